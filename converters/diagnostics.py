@@ -1,0 +1,84 @@
+"""What went wrong, where, and what to do about it."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+
+class Code(StrEnum):
+    """Stable diagnostic codes. docs/diagnostics.md explains each."""
+
+    UNKNOWN_TARGET = "unknown_target"
+    UNKNOWN_OPTION = "unknown_option"
+    INVALID_OPTION = "invalid_option"
+    UNREADABLE_FILE = "unreadable_file"
+    EMPTY_FILE = "empty_file"
+    GIT_LFS_POINTER = "git_lfs_pointer"
+    UNSUPPORTED_FORMAT = "unsupported_format"
+    TRUNCATED_MODEL = "truncated_model"
+    INVALID_MODEL = "invalid_model"
+    INVALID_NODE = "invalid_node"
+    INVALID_INPUTS = "invalid_inputs"
+    MISSING_EXTERNAL_DATA = "missing_external_data"
+    UNSAFE_EXTERNAL_DATA = "unsafe_external_data"
+    UNSUPPORTED_OPSET = "unsupported_opset"
+    UNSUPPORTED_OPERATOR = "unsupported_operator"
+    UNSUPPORTED_TYPE = "unsupported_type"
+    DYNAMIC_OPERAND = "dynamic_operand"
+    UNBOUND_DIMENSION = "unbound_dimension"
+    DEFAULTED_DIMENSION = "defaulted_dimension"
+    NARROWED_TYPE = "narrowed_type"
+    NOT_LEGALIZABLE = "not_legalizable"
+    VERIFICATION_MISMATCH = "verification_mismatch"
+    VERIFICATION_UNAVAILABLE = "verification_unavailable"
+    VERIFICATION_INCONCLUSIVE = "verification_inconclusive"
+    REFERENCES_DISAGREE = "references_disagree"
+    ARTIFACT_REJECTED = "artifact_rejected"
+    TIME_LIMIT = "time_limit"
+    MEMORY_LIMIT = "memory_limit"
+    CONVERTER_CRASHED = "converter_crashed"
+    WORKER_LOST = "worker_lost"
+    CANCELLED = "cancelled"
+    SERVER_ERROR = "server_error"
+    INTERNAL_ERROR = "internal_error"
+
+
+class Diagnostic(BaseModel):
+    severity: Literal["error", "warning", "info"]
+    code: str = Field(description="Stable, for programs to match on.")
+    message: str
+    node: str | None = Field(None, description="The source node at fault, where there is one.")
+    op: str | None = Field(None, description="That node's operator.")
+    hint: str | None = Field(None, description="What to do about it.")
+
+    def __str__(self) -> str:
+        return f"{self.severity}[{self.code}]: {self.message}" + (f" {self.hint}" if self.hint else "")
+
+
+def error(code: Code, message: str, hint: str | None = None) -> Diagnostic:
+    return Diagnostic(severity="error", code=code.value, message=message, hint=hint)
+
+
+def warning(code: Code, message: str, hint: str | None = None) -> Diagnostic:
+    return Diagnostic(severity="warning", code=code.value, message=message, hint=hint)
+
+
+class ConversionError(Exception):
+    """Ends a conversion, with every cause that was found."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__("\n".join(map(str, diagnostics)))
+        self.diagnostics = diagnostics
+
+
+class NodeError(Exception):
+    """One op can't be converted. Whoever walks the graph adds the node and goes on to the next."""
+
+    def __init__(self, reason: str, hint: str | None = None, code: Code = Code.UNSUPPORTED_OPERATOR) -> None:
+        super().__init__(reason)
+        self.reason, self.hint, self.code = reason, hint, code
+
+    def at(self, node: str, op: str) -> Diagnostic:
+        message = f'{op} "{node}": {self.reason.rstrip(".")}.'
+        return error(self.code, message, self.hint).model_copy(update={"node": node, "op": op})

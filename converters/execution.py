@@ -1,0 +1,70 @@
+"""The boundary of an artifact: how the source's inputs and outputs map to its own, and running it."""
+
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Array, Graph, TensorType, Value
+from converters.report import REPORT_NAME, Report, TensorInfo
+from converters.samples import converted, matched_to
+from converters.targets import find_target
+from converters.targets.backend import Backend
+
+
+def describe_source(report: Report, graph: Graph, outputs: Container[str]) -> None:
+    def described(name: str, value: Value) -> TensorInfo:
+        return TensorInfo(name=name, shape=list(value.shape), dtype=value.dtype.name)
+
+    report.inputs = [described(name, value) for name, value in graph.inputs.items()]
+    report.outputs = [described(name, value) for name, value in graph.outputs.items() if name in outputs]
+
+
+def describe_interface(report: Report, legal: Graph, backend: Backend[Any]) -> None:
+    for infos, values in ((report.inputs, legal.inputs), (report.outputs, legal.outputs)):
+        for info in infos:
+            info.artifact_dtype = backend.storage_type(values[info.name].dtype).name
+
+
+def artifact_type(info: TensorInfo) -> TensorType:
+    return TensorType(np.dtype(info.artifact_dtype), tuple(info.shape))
+
+
+def _value_type(info: TensorInfo) -> np.dtype[Any]:
+    """A target without unsigned types holds their bits in a signed one."""
+    stored = artifact_type(info).dtype
+    return np.dtype(f"u{stored.itemsize}") if np.dtype(info.dtype).kind == "u" else stored
+
+
+def _to_artifact(info: TensorInfo, array: Array) -> Array:
+    narrowed = converted(array, _value_type(info))
+    if narrowed is None:
+        message = f'Input "{info.name}" has values that do not fit {_value_type(info)}, its type in the artifact.'
+        raise ConversionError(error(Code.INVALID_INPUTS, message, "Use a target that keeps 64-bit types."))
+    return np.asarray(narrowed.view(info.artifact_dtype), order="C")
+
+
+def _to_source(info: TensorInfo, array: Array) -> Array:
+    return array.view(_value_type(info)).astype(info.dtype)
+
+
+def execute(backend: Backend[Any], out: Path, report: Report, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    arguments = [_to_artifact(info, inputs[info.name]) for info in report.inputs]
+    results = backend.run(out, arguments, [artifact_type(info) for info in report.outputs])
+    return {info.name: _to_source(info, result) for info, result in zip(report.outputs, results, strict=True)}
+
+
+def run_delivered(out: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    hint = "Give the folder that `lowerdeck convert` wrote, or an unpacked bundle.zip."
+    try:
+        report = Report.load(out)
+    except (OSError, ValueError):
+        raise ConversionError(error(Code.UNREADABLE_FILE, f"{out} has no readable {REPORT_NAME}.", hint)) from None
+    delivered = [artifact.name for artifact in report.artifacts if not artifact.name.startswith("ir/")]
+    if not delivered:
+        raise ConversionError(error(Code.UNREADABLE_FILE, f"The conversion in {out} made no artifact.", hint))
+    target = find_target(report.target)
+    types = {info.name: TensorType(np.dtype(info.dtype), tuple(info.shape)) for info in report.inputs}
+    return execute(target.backend(target.parse_options(report.options)), out, report, matched_to(types, inputs))

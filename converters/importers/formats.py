@@ -1,0 +1,65 @@
+"""Recognises files by content, to say what a file is when it is not a model that we read."""
+
+import re
+import zipfile
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.importers.source import Source
+
+_EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
+_UNPACK = "Unpack it and send the .onnx file inside."
+
+
+def open_source(path: Path) -> Source:
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+    except OSError as failure:
+        raise ConversionError(error(Code.UNREADABLE_FILE, f"Can't read the model: {failure.strerror}.")) from None
+    if not head:
+        hint = "Check the export or download that made it."
+        raise ConversionError(error(Code.EMPTY_FILE, "The model file is empty.", hint))
+    if head.startswith(b"version https://git-lfs"):
+        message = "The file is a Git LFS pointer, not the model that it points to."
+        hint = "Run `git lfs pull`. In GitHub Actions, check out with `lfs: true`."
+        raise ConversionError(error(Code.GIT_LFS_POINTER, message, hint))
+    if foreign := _foreign_format(path, head):
+        what, hint = foreign
+        raise ConversionError(error(Code.UNSUPPORTED_FORMAT, f"The file is {what}, not an ONNX model.", hint))
+
+    from converters.importers.onnx import OnnxSource
+
+    return OnnxSource(path)
+
+
+def _foreign_format(path: Path, head: bytes) -> tuple[str, str] | None:
+    if head[4:8] == b"TFL3":
+        return "a TFLite model", "Convert it with `python -m tf2onnx.convert --tflite`."
+    if head[4:8] == b"ORTM":
+        return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."
+    if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 28:
+        return "a safetensors file, which holds weights but no graph", _EXPORT_FROM_PYTORCH
+    if head.startswith(b"PK\x03\x04"):
+        if b"data.pkl" in head or any(name.endswith(".pkl") for name in _zip_members(path)):
+            return "a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
+        return "a zip archive", _UNPACK
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return "a pickle, most likely a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
+    if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
+        return "a gzip or tar archive", _UNPACK
+    if head.startswith(b"\x89HDF"):
+        return "an HDF5 file, most likely a Keras model", "Export it with model.export(path, format='onnx')."
+    if head.startswith(b"GGUF"):
+        return "a GGUF file", "Export the original model to ONNX."
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):
+        return "a web page or XML", "Download the raw file instead of the page that shows it."
+    return None
+
+
+def _zip_members(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
+        return []

@@ -1,0 +1,22 @@
+"""ONNX as a source."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from converters.diagnostics import Diagnostic
+from converters.importers.onnx.loading import declared_inputs, load_model
+from converters.importers.onnx.runtimes import references_for
+from converters.importers.onnx.walker import import_model
+from converters.ir import Graph, TensorType
+
+
+class OnnxSource:
+    def __init__(self, path: Path) -> None:
+        self._folder = path.absolute().parent
+        self._model = load_model(path)
+        self.inputs = declared_inputs(self._model)
+        self.outputs = [output.name for output in self._model.graph.output]
+        self.references = references_for(path.absolute())
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        return import_model(self._model, self._folder, types)

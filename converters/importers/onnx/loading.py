@@ -1,0 +1,120 @@
+"""Reads an ONNX file, and checks what must hold before any node is looked at."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from converters.diagnostics import Code, ConversionError, NodeError, error
+from converters.importers.onnx.tensors import check_external_data, dtype_of
+from converters.importers.signature import DeclaredInput, Dimension
+
+OLDEST_OPSET = 7
+_EXPORT_AGAIN = "Export or download the model again."
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    model = _parse(path)
+    opset, newest = opsets_of(model.opset_import).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset <= newest:
+        message = f"The model uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are read."
+        hint = "Export it at one of those, or pass it through onnx.version_converter."
+        raise ConversionError(error(Code.UNSUPPORTED_OPSET, message, hint))
+    if not model.graph.output:
+        raise ConversionError(error(Code.INVALID_MODEL, "The model has no outputs.", _EXPORT_AGAIN))
+    if not all(isinstance(name, str) for name in _names(model)):  # Protobuf hands invalid text over as bytes.
+        message = "The model is damaged: a name in it is not UTF-8."
+        raise ConversionError(error(Code.INVALID_MODEL, message, _EXPORT_AGAIN))
+    check_external_data(_tensors(model), path.absolute().parent)
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size >= 2**31:
+        message = "The file is over 2 GB, which no single ONNX file can be."
+        raise ConversionError(error(Code.INVALID_MODEL, message, "Save the weights as external data."))
+    data = path.read_bytes()
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(data)
+        if model.HasField("graph") and model.opset_import:
+            return model
+    except DecodeError:
+        pass
+    if re.match(rb"\x08([\x01-\x1f]([\x12\x1a\x22\x28\x32\x3a\x42]|\Z)|\Z)", data):  # ir_version, a known field.
+        message = f"The file starts as an ONNX model, but is truncated or damaged ({len(data):,} bytes)."
+        raise ConversionError(error(Code.TRUNCATED_MODEL, message, _EXPORT_AGAIN))
+    hint = "Send a binary .onnx file, as torch.onnx.export or onnx.save writes it."
+    raise ConversionError(error(Code.UNSUPPORTED_FORMAT, "The file is not an ONNX model.", hint))
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while pending:
+        yield (node := pending.pop())
+        pending += [inner for graph in subgraphs(node) for inner in graph.node]
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    graphs = [model.graph]
+    for node in _all_nodes(model):
+        graphs += subgraphs(node)
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    for graph in graphs:
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+
+
+def _names(model: onnx.ModelProto) -> Iterator[Any]:
+    for info in (*model.graph.input, *model.graph.output):
+        yield from (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
+    for node in _all_nodes(model):
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+    for tensor in _tensors(model):
+        yield from (tensor.name, *(entry.value for entry in tensor.external_data))
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> Dimension:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return None if dim.dim_param in ("", "?", "None", "-1") else str(dim.dim_param)
+
+
+def declare(info: onnx.ValueInfoProto) -> DeclaredInput:
+    if not info.type.HasField("tensor_type"):
+        kind = (info.type.WhichOneof("value") or "no_type").removesuffix("_type")
+        raise NodeError(f"only tensors are supported, not {kind}", code=Code.UNSUPPORTED_TYPE)
+    tensor = info.type.tensor_type
+    dims = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return DeclaredInput(info.name, dtype_of(tensor.elem_type), dims)
+
+
+def declared_inputs(model: onnx.ModelProto) -> list[DeclaredInput]:
+    """Old exporters list the weights as inputs too. They stay weights."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs, found = [], []
+    for info in model.graph.input:
+        try:
+            if info.name not in weights:
+                inputs.append(declare(info))
+        except NodeError as refusal:
+            found.append(refusal.at(info.name, "Input"))
+    if found:
+        raise ConversionError(*found)
+    return inputs

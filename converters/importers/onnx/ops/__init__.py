@@ -1,0 +1,7 @@
+"""ONNX importers, a file for each family of operators."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -1,0 +1,148 @@
+"""Elementwise arithmetic, logic and casts."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from converters.importers.onnx.registry import one_of, onnx_op
+from converters.importers.onnx.tensors import dtype_of
+from converters.ir import Value, ops
+from converters.ir.builder import uniform_value
+from converters.ir.types import F32, F64, is_float
+
+
+def _register_unary(name: str, op: Callable[[Value], Value]) -> None:
+    onnx_op(name)(lambda x: op(x))
+
+
+def _register_binary(name: str, op: Callable[[Value, Value], Value]) -> None:
+    onnx_op(name)(lambda a, b: op(a, b))
+
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "Abs": ops.abs_,
+    "BitwiseNot": ops.not_,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "IsNaN": ops.is_nan,
+    "Log": ops.log,
+    "Neg": ops.negate,
+    "Not": ops.not_,
+    "Reciprocal": ops.reciprocal,
+    "Round": ops.round_even,
+    "Sigmoid": ops.sigmoid,
+    "Sin": ops.sin,
+    "Sqrt": ops.sqrt,
+    "Tanh": ops.tanh,
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": ops.add,
+    "And": ops.and_,
+    "BitwiseAnd": ops.and_,
+    "BitwiseOr": ops.or_,
+    "BitwiseXor": ops.xor,
+    "Div": ops.divide,
+    "Equal": ops.equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "Less": lambda a, b: a < b,
+    "LessOrEqual": lambda a, b: a <= b,
+    "Mul": ops.multiply,
+    "Or": ops.or_,
+    "Sub": ops.subtract,
+    "Xor": ops.xor,
+}
+for _name, _unary in _UNARY.items():
+    _register_unary(_name, _unary)
+for _name, _binary in _BINARY.items():
+    _register_binary(_name, _binary)
+
+
+@onnx_op("Sum")
+def sum_(*terms: Value) -> Value:
+    return reduce(ops.add, terms)
+
+
+@onnx_op("Mean")
+def mean(*terms: Value) -> Value:
+    return sum_(*terms) / len(terms)
+
+
+@onnx_op("Max")
+def max_(*terms: Value) -> Value:
+    return reduce(ops.maximum, terms)
+
+
+@onnx_op("Min")
+def min_(*terms: Value) -> Value:
+    return reduce(ops.minimum, terms)
+
+
+@onnx_op("Where")
+def where(condition: Value, if_true: Value, if_false: Value) -> Value:
+    return ops.select(condition, if_true, if_false)
+
+
+@onnx_op("Sign")
+def sign(x: Value) -> Value:
+    return ops.select(x > 0, 1, x if x.dtype.kind == "u" else ops.select(x < 0, -1, x))
+
+
+@onnx_op("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = ops.remainder(a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    return ops.select(((rest < 0) ^ (b < 0)) & ~ops.equal(rest, 0), rest + b, rest)
+
+
+@onnx_op("Pow")
+def pow_(base: Value, exponent: Value) -> Value:
+    if is_float(base.dtype):
+        working = F64 if F64 in (base.dtype, exponent.dtype) else F32 if base.dtype != exponent.dtype else base.dtype
+        return ops.power(base.astype(working), exponent.astype(working)).astype(base.dtype)
+    whole = uniform_value(exponent)
+    if whole is not None and whole in range(64):
+        factors = [ops.full(base.shape, 1, base.dtype), *[base] * int(whole)]
+        return reduce(ops.multiply, factors) * ops.full(exponent.shape, 1, base.dtype)
+    if is_float(exponent.dtype):
+        return ops.power(base.astype(F64), exponent.astype(F64)).astype(base.dtype)
+    return _integer_power(base, exponent)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring. Six bits of exponent are enough: with more, every base but -1, 0 and 1 overflows."""
+    result = ops.full((), 1, base.dtype)
+    square = base
+    for bit in range(6):
+        is_set = ops.equal((exponent >> bit) & 1, 1)
+        result = result * ops.select(is_set, square, 1)
+        square = square * square
+    vanishes = ((exponent < 0) | (exponent > 63)) & ~ops.equal(abs(base), 1)
+    return ops.select(vanishes, 0, result)
+
+
+@onnx_op("BitShift")
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    one_of("direction", direction, "LEFT", "RIGHT")
+    last = x.dtype.itemsize * 8 - 1
+    bounded = ops.minimum(amount, last)
+    return ops.select(amount > last, 0, x << bounded if direction == "LEFT" else x >> bounded)
+
+
+@onnx_op("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return (ops.equal(x, -math.inf) & bool(detect_negative)) | (ops.equal(x, math.inf) & bool(detect_positive))
+
+
+@onnx_op("Cast")
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.astype(dtype_of(to))  # The other attributes concern only 8-bit floats.
+
+
+@onnx_op("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.astype(like.dtype)

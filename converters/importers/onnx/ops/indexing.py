@@ -1,0 +1,83 @@
+"""Operators that pick elements."""
+
+import math
+from collections.abc import Sequence
+
+from converters.importers.onnx.registry import NodeInfo, axes_in, axis_in, ints, known, onnx_op
+from converters.ir import Value, constant, ops
+from converters.ir.types import I64, require
+
+
+@onnx_op("Slice")
+def slice_by_attributes(
+    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Value:
+    return slice_(x, constant(starts, I64), constant(ends, I64), None if axes is None else constant(axes, I64))
+
+
+@onnx_op("Slice", since=10)
+def slice_(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
+    firsts, lasts = ints(starts, "starts"), ints(ends, "ends")
+    sliced = range(len(firsts)) if axes is None else axes_in(ints(axes, "axes"), x.rank)
+    strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
+    index = [slice(None)] * x.rank
+    for axis, first, last, stride in zip(sliced, firsts, lasts, strides, strict=True):
+        # Going backward, ONNX clamps a start before the beginning to 0, where Python takes nothing.
+        index[axis] = slice(max(first, -x.shape[axis]), last, stride)
+    return x[tuple(index)]
+
+
+def wrapped(indices: Value, length: int) -> Value:
+    if indices.is_constant and indices.size:
+        extremes = int(indices.array.min()), int(indices.array.max())
+        require(-length <= extremes[0] and extremes[1] < length, f"an index is out of range for length {length}")
+    return ops.wrap_index(indices, length=length)
+
+
+@onnx_op("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_in(axis, x.rank)
+    return ops.gather(x, wrapped(indices, x.shape[axis]), axis=axis)
+
+
+def _flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+    flat = coordinates[0].astype(I64)
+    for coordinate, length in zip(coordinates[1:], shape[1:], strict=True):
+        flat = flat * length + coordinate.astype(I64)
+    return flat
+
+
+@onnx_op("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = axis_in(axis, x.rank)
+    require(indices.rank == x.rank, "the data and the indices differ in rank")
+    coordinates = [ops.iota(indices.shape, other) for other in range(x.rank)]
+    coordinates[axis] = wrapped(indices, x.shape[axis])
+    return ops.gather(x.reshape((-1,)), _flat_index(coordinates, x.shape), axis=0)
+
+
+@onnx_op("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    positions, depth = indices.shape[:-1], batch_dims + indices.shape[-1]
+    require(depth <= x.rank, "the indices address more axes than the data has")
+    coordinates = [ops.iota(positions, axis) for axis in range(batch_dims)]
+    for column, length in enumerate(x.shape[batch_dims:depth]):
+        coordinates.append(wrapped(indices[..., column : column + 1].reshape(positions), length))
+    rows = x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:]))
+    return ops.gather(rows, _flat_index(coordinates, x.shape[:depth]), axis=0)
+
+
+@onnx_op("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, node: NodeInfo) -> Value:
+    classes, axis = int(known(depth, "depth").item()), axis_in(axis, indices.rank + 1)
+    index = indices.astype(I64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    index = ops.wrap_index(index, length=classes) if node.opset >= 11 else index
+    is_hot = ops.equal(index, ops.iota(ops.replaced(index.shape, axis, classes), axis, I64))
+    return ops.select(is_hot, values[1:2].reshape(()), values[0:1].reshape(()))
+
+
+@onnx_op("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    diagonal = ops.iota(x.shape[-2:], 1, I64) - ops.iota(x.shape[-2:], 0, I64)
+    offset = 0 if k is None else k.reshape(())
+    return ops.select(diagonal >= offset if upper else diagonal <= offset, x, 0)

@@ -1,0 +1,110 @@
+"""Pools."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from converters.importers.onnx.ops.windows import OptionalInts, channels_first, channels_last, rounded_up, window_over
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.ir import Value, constant, ops
+from converters.ir.types import I32, I64, is_float, lowest
+
+
+@onnx_op("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: OptionalInts = None,
+    pads: OptionalInts = None,
+    storage_order: int = 0,
+    strides: OptionalInts = None,
+    node: NodeInfo,
+) -> list[Value]:
+    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = rounded_up(x, window) if ceil_mode else window
+    image = channels_last(x)
+    peaks = ops.pool(image, kind="max", window=window)
+    indices = [_peak_indices(image, peaks, window, storage_order)] if node.wants(1) else []
+    if is_float(x.dtype) and not (counts := window.counts(x.shape[2:])).all():
+        # A dilated window can miss the input. The standard is silent; ONNX Runtime gives the lowest number.
+        peaks = ops.select(constant(counts == 0), float(np.finfo(x.dtype).min), peaks)
+    return [channels_first(result) for result in (peaks, *indices)]
+
+
+def _peak_indices(image: Value, peaks: Value, window: ops.Window, storage_order: int) -> Value:
+    """The place in the flattened channels-first input of each window's first largest element."""
+    batch, *space, channels = image.shape
+    area = math.prod(space)
+    places = np.arange(area, dtype=I32).reshape((1, *space, 1), order="F" if storage_order else "C")
+    padded_places = np.pad(places, window.tensor_pads, constant_values=-1)
+    taps = zip(window.taps(ops.pad_for(image, window, lowest(image.dtype))), window.taps(padded_places), strict=True)
+    found = ops.full(peaks.shape, -1, I32)
+    for values, tap_places in reversed(list(taps)):
+        is_peak = ops.equal(values, peaks) | ops.is_nan(values) if is_float(image.dtype) else ops.equal(values, peaks)
+        found = ops.select(is_peak & constant(tap_places >= 0), constant(tap_places), found)
+    planes = np.arange(batch * channels).reshape(batch, *[1] * len(space), channels) * area
+    return found.astype(I64) + constant(planes, I64)
+
+
+@onnx_op("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: OptionalInts = None,
+    pads: OptionalInts = None,
+    strides: OptionalInts = None,
+) -> Value:
+    stated = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = rounded_up(x, stated) if ceil_mode else stated
+    image = channels_last(x)
+    if count_include_pad:  # Stated padding counts; what ceil_mode adds never does.
+        pairs = list(zip(stated.pads, window.pads, strict=True))
+        counted = tuple((before, min(after, reach)) for (before, after), (_, reach) in pairs)
+        image = ops.pad_for(image, replace(window, pads=counted), 0)
+        window = replace(window, pads=tuple((0, max(reach - after, 0)) for (_, after), (_, reach) in pairs))
+    return channels_first(ops.average_pool(image, window=window))
+
+
+@onnx_op("LpPool")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: OptionalInts = None,
+    p: int = 2,
+    pads: OptionalInts = None,
+    strides: OptionalInts = None,
+) -> Value:
+    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = rounded_up(x, window) if ceil_mode else window
+
+    def formula(image: Value) -> Value:
+        return ops.power(ops.pool(ops.power(abs(image), p), kind="sum", window=window), 1 / p)
+
+    return channels_first(ops.in_float32(formula, channels_last(x)))
+
+
+@onnx_op("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return ops.mean(x, axes=range(2, x.rank))
+
+
+@onnx_op("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return ops.max_(x, range(2, x.rank))
+
+
+@onnx_op("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return ops.in_float32(lambda x: ops.power(ops.sum_(ops.power(abs(x), p), range(2, x.rank)), 1 / p), x)

@@ -1,0 +1,200 @@
+"""Constants, shapes, and operators that rearrange a tensor."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from converters.diagnostics import Code, NodeError
+from converters.importers.onnx.registry import NodeInfo, axes_in, axis_in, either, ints, known, one_of, onnx_op
+from converters.importers.onnx.tensors import dtype_of
+from converters.ir import Array, Value, constant, ops
+from converters.ir.types import F32, I64, is_float, require
+
+
+@onnx_op("Constant")
+def constant_(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
+) -> Value:
+    forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)]
+    given = [constant(data, dtype) for data, dtype in forms if data is not None]
+    require(len(given) == 1, "it needs exactly one value")
+    return given[0]
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    fill = np.zeros((), F32) if value is None else value
+    return ops.full(ints(shape, "shape"), fill.item(), fill.dtype)
+
+
+@onnx_op("Range")
+def range_(start: Value, limit: Value, delta: Value) -> Value:
+    first, last, step = (known(bound, "bounds").item() for bound in (start, limit, delta))
+    require(step != 0, "delta is 0")
+    count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
+    return constant(first + np.arange(max(count, 0)) * step, start.dtype)
+
+
+@onnx_op("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    return constant(np.eye(rows, columns, k), x.dtype if dtype is None else dtype_of(dtype))
+
+
+@onnx_op("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@onnx_op("Shape")
+def shape_(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return constant(x.shape[start:end], I64)
+
+
+@onnx_op("Size")
+def size_(x: Value) -> Value:
+    return constant(x.size, I64)
+
+
+@onnx_op("Reshape")
+def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = ints(shape, "shape")
+    require(sizes.count(-1) <= 1, "more than one dimension is -1")
+    return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
+
+
+@onnx_op("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@onnx_op("Squeeze")
+def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
+    given = either(axes_input, axes, "axes")
+    dropped = axes_in(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if size == 1]
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
+
+
+@onnx_op("Unsqueeze")
+def unsqueeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
+    added = either(axes_input, axes, "axes") or []
+    shape = list(x.shape)
+    for axis in sorted(axes_in(added, x.rank + len(added))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+@onnx_op("Transpose")
+def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+    return x.transpose(range(x.rank)[::-1] if perm is None else perm)
+
+
+@onnx_op("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    return ops.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(ints(shape, "shape"))))
+
+
+@onnx_op("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    counts = ints(repeats, "repeats")
+    require(len(counts) == x.rank, f"{len(counts)} repeats for {x.rank} axes")
+    for axis, count in enumerate(counts):
+        rows = x.reshape((math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
+        repeated = ops.broadcast(rows, shape=ops.replaced(rows.shape, 1, count))
+        x = repeated.reshape(ops.replaced(x.shape, axis, x.shape[axis] * count))
+    return x
+
+
+@onnx_op("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    filled = [part for part in parts if part.size] or parts  # Exporters write an empty part with any shape.
+    return ops.concat(*filled, axis=axis_in(axis, filled[0].rank))
+
+
+@onnx_op("Split")
+def split_(
+    x: Value,
+    sizes_input: Value | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] | None = None,
+    num_outputs: int | None = None,
+    node: NodeInfo,
+) -> list[Value]:
+    axis = axis_in(axis, x.rank)
+    length, count = x.shape[axis], num_outputs or len(node.outputs)
+    sizes = either(sizes_input, split, "split")
+    if not sizes:
+        chunk = -(-length // count)
+        sizes = [max(min(chunk, length - index * chunk), 0) for index in range(len(node.outputs))]
+    require(sum(sizes) == length and min(sizes) >= 0, f"the sizes {sizes} do not add up to {length}")
+    edges = itertools.accumulate(sizes, initial=0)
+    return [ops.along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+
+
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    one_of("mode", mode, "DCR", "CRD")
+    n, _, h, w = x.shape
+    if mode == "DCR":
+        blocks = x.reshape((n, blocksize, blocksize, -1, h, w)).transpose((0, 3, 4, 1, 5, 2))
+    else:
+        blocks = x.reshape((n, -1, blocksize, blocksize, h, w)).transpose((0, 1, 4, 2, 5, 3))
+    return blocks.reshape((n, -1, h * blocksize, w * blocksize))
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int) -> Value:
+    n, c, h, w = x.shape
+    blocks = x.reshape((n, c, h // blocksize, blocksize, w // blocksize, blocksize))
+    return blocks.transpose((0, 3, 5, 1, 2, 4)).reshape((n, -1, h // blocksize, w // blocksize))
+
+
+@onnx_op("Pad")
+def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
+    return pad(x, constant(pads, I64), constant(value, x.dtype), mode=mode)
+
+
+@onnx_op("Pad", since=11)
+def pad(
+    x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+) -> Value:
+    one_of("mode", mode, "constant", "reflect", "edge", "wrap")
+    padded_axes = range(x.rank) if axes is None else axes_in(ints(axes, "axes"), x.rank)
+    amounts = ints(pads, "pads")
+    require(len(amounts) == 2 * len(padded_axes), f"{len(amounts)} pads for {len(padded_axes)} axes")
+    by_axis = {axis: (amounts[i], amounts[i + len(padded_axes)]) for i, axis in enumerate(padded_axes)}
+    pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode != "constant":
+        x = ops.pad_or_crop(x, [(min(before, 0), min(after, 0)) for before, after in pairs], 0)
+        for axis, (before, after) in enumerate(pairs):
+            indices = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
+            x = ops.gather(x, constant(indices), axis=axis)
+        return x
+    if value is None or value.size == 0 or value.is_constant:
+        return ops.pad_or_crop(x, pairs, value.array.item() if value is not None and value.size else 0)
+    inside = ops.pad_or_crop(ops.full(x.shape, True, np.dtype(bool)), pairs, False)
+    return ops.select(inside, ops.pad_or_crop(x, pairs, 0), value.reshape(()))
+
+
+@onnx_op("If")
+def if_(
+    condition: Value, *, then_branch: Callable[[], list[Value]], else_branch: Callable[[], list[Value]]
+) -> list[Value]:
+    if condition.is_constant:
+        return then_branch() if condition.array.item() else else_branch()
+    # Ops have no effects, so running both branches is right, if slower.
+    pairs = list(zip(then_branch(), else_branch(), strict=True))
+    if any(a.type != b.type for a, b in pairs):
+        hint = "Make the condition a constant, or give both branches the same shapes."
+        raise NodeError("its output shape depends on its condition", hint, Code.DYNAMIC_OPERAND)
+    return [ops.select(condition.reshape(()), a, b) for a, b in pairs]

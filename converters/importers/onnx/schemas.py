@@ -1,0 +1,81 @@
+"""What the onnx package knows about nodes: whether they are valid, their function bodies, their types."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import helper
+
+from converters.diagnostics import NodeError
+from converters.importers.onnx.loading import declare, subgraphs
+from converters.ir import TensorType, Value
+from converters.ir.types import TypeRuleError
+
+
+def _type_proto(type: TensorType) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)
+
+
+def find_schema(name: str, opset: int) -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(name, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def check_node(node: onnx.NodeProto, opset: int) -> None:
+    """Checks the number of inputs and outputs, and the attributes' names and types."""
+    if subgraphs(node) or node.op_type == "Constant":  # The checker can't see outer names or external data.
+        return
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
+    try:
+        onnx.checker.check_node(node, context)
+    except onnx.checker.ValidationError as invalid:
+        raise TypeRuleError(str(invalid).splitlines()[0]) from None
+
+
+def has_function_body(schema: onnx.defs.OpSchema) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def function_body(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]
+) -> onnx.FunctionProto:
+    """The standard's own definition of an operator in terms of others."""
+    if schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        types = [(onnx.TypeProto() if x is None else _type_proto(x.type)).SerializeToString() for x in inputs]
+        body = onnx.FunctionProto()
+        body.ParseFromString(schema.get_context_dependent_function(node.SerializeToString(), types))  # type: ignore[attr-defined]
+    else:
+        body = schema.function_body  # type: ignore[attr-defined]
+    if not body.node:
+        raise TypeRuleError("the ONNX standard does not define it for these inputs and attributes")
+    defaults = [attribute.default_value for attribute in schema.attributes.values()]
+    body.attribute_proto.extend(default for default in defaults if default.name)
+    return body
+
+
+def inferred_types(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    """The static types that ONNX can infer. They let the import go on past a node that it refuses."""
+    graph = model.graph
+    small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= 1024]
+    large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > 1024]
+    infos = [helper.make_value_info(name, _type_proto(type)) for name, type in inputs.items()]
+    infos += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
+    light = helper.make_graph(graph.node, "types", infos, graph.output, small, value_info=graph.value_info)
+    try:
+        bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
+        graph = onnx.shape_inference.infer_shapes(bound, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+        pass  # The types that the file states will do.
+    types = {}
+    for info in (*graph.value_info, *graph.output):
+        try:
+            declared = declare(info)
+        except NodeError:
+            continue
+        sizes = tuple(dim for dim in declared.dims or () if isinstance(dim, int))
+        if sizes == declared.dims:
+            types[info.name] = TensorType(declared.dtype, sizes)
+    return types

@@ -1,0 +1,231 @@
+"""Walks an ONNX graph, calls each node's importer, inlines functions, and collects every refusal."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, TensorProto
+
+import converters.importers.onnx.ops  # noqa: F401  (fills the table)
+from converters.diagnostics import Code, Diagnostic, NodeError, error
+from converters.importers.onnx import schemas
+from converters.importers.onnx.loading import domain_of, opsets_of
+from converters.importers.onnx.ordering import names_read_by, needed_nodes
+from converters.importers.onnx.refusals import refusal_for
+from converters.importers.onnx.registry import NodeInfo, find_importer
+from converters.importers.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
+from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, parameter
+from converters.ir.builder import building, current_builder
+from converters.ir.graph import in_order
+from converters.ir.types import require
+
+_MAX_NESTING = 64
+# What a node with nonsense in its attributes or operands makes an importer raise.
+_MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError)
+
+
+class _Unknown:
+    """The result of a refused node whose type can't be inferred."""
+
+
+class _DependsOnUnknown(Exception):
+    pass
+
+
+Slot = Value | _Unknown | None  # None is an omitted input.
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """One graph or one call of a function."""
+
+    slots: ChainMap[str, Slot]
+    opsets: Mapping[str, int]
+    stored_types: dict[str, int] = field(default_factory=dict)
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # The caller's.
+    prefix: str = ""
+    standing_for: Origin | None = None  # Inside a standard operator's body, the user's node is that operator.
+    depth: int = 0
+
+
+def import_model(
+    model: onnx.ModelProto, folder: Path, types: Mapping[str, TensorType]
+) -> tuple[Graph | None, list[Diagnostic]]:
+    walker = _Walker(model, folder, types)
+    inputs = {name: parameter(type) for name, type in types.items()}
+    with building():
+        slots = walker.graph(model.graph, _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
+    outputs = {}
+    for info, slot in zip(model.graph.output, slots, strict=True):
+        if isinstance(slot, Value):
+            outputs[info.name] = slot
+            walker.check_output(info, slot)
+    if len(outputs) < len({info.name for info in model.graph.output}):
+        # What leads up to the refused nodes can still be checked against the target.
+        outputs |= {f"#{index}": value for index, value in enumerate(walker.stranded)}
+    return Graph(inputs, outputs) if outputs else None, walker.found
+
+
+class _Walker:
+    def __init__(self, model: onnx.ModelProto, folder: Path, types: Mapping[str, TensorType]) -> None:
+        self.model, self.folder, self.types = model, folder, types
+        self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self.found: list[Diagnostic] = []
+        self.stranded: list[Value] = []
+
+    @cached_property
+    def inferred(self) -> dict[str, TensorType]:
+        return schemas.inferred_types(self.model, self.types)
+
+    def check_output(self, info: onnx.ValueInfoProto, value: Value) -> None:
+        """Shapes in a file are often stale, so only the element type is held against the result."""
+        try:
+            declared = info.type.tensor_type.elem_type
+            if declared and dtype_of(declared) != value.dtype:
+                message = f'Output "{info.name}" is declared {dtype_of(declared)}, but computed as {value.dtype}.'
+                self.found.append(error(Code.INVALID_MODEL, message, "Export the model again."))
+        except NodeError as refusal:
+            self.found.append(refusal.at(info.name, "Output"))
+
+    def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Slot]:
+        used = {name for node in graph.node for name in names_read_by(node)} | {one.name for one in graph.output}
+        readers = {tensor.name: partial(read_tensor, tensor) for tensor in graph.initializer}
+        readers |= {s.values.name: partial(read_sparse_tensor, s) for s in graph.sparse_initializer}
+        scope.stored_types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
+        for name, read in readers.items():
+            try:
+                scope.slots[name] = constant(read(self.folder)) if name in used else _Unknown()
+            except (NodeError, *_MALFORMED) as failure:
+                self.found.append(_as_refusal(failure).at(name, "Initializer"))
+                scope.slots[name] = _Unknown()
+        return self.nodes(graph.node, [output.name for output in graph.output], scope)
+
+    def nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Slot]:
+        require(scope.depth <= _MAX_NESTING, f"functions or subgraphs nest more than {_MAX_NESTING} deep")
+        for index in needed_nodes(nodes, outputs, scope.slots):
+            node = _with_references_resolved(nodes[index], scope.attributes)
+            origin = scope.standing_for or Origin(scope.prefix + (node.name or f"{node.op_type}_{index}"), node.op_type)
+            current_builder().origins = (origin,)
+            inputs = [scope.slots[name] if name else None for name in node.input]
+            try:
+                results = self.node(node, inputs, origin, scope)
+                require(len(results) >= len(_trimmed(node.output)), "it asks for outputs that it doesn't have")
+            except (NodeError, _DependsOnUnknown, *_MALFORMED) as failure:
+                if scope.standing_for:
+                    raise
+                results = self.refused(node, inputs, origin, scope, failure)
+            scope.slots.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
+        return [scope.slots[name] for name in outputs]
+
+    def refused(
+        self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope, failure: Exception
+    ) -> list[Slot]:
+        values = [slot for slot in inputs if isinstance(slot, Value)]
+        refusal = _as_refusal(failure)
+        # An operand may be unknown only because the node that computes it was refused.
+        is_echo = isinstance(failure, _DependsOnUnknown) or (
+            refusal.code is Code.DYNAMIC_OPERAND and any(x.prim.name == "opaque" for x in in_order(values))
+        )
+        if not is_echo:
+            self.found.append(refusal.at(*origin))
+        self.stranded += values
+        types = self.inferred if scope.depth == 0 else {}
+        return [opaque(types[name], *values) if name in types else _Unknown() for name in node.output]
+
+    def node(self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope) -> Sequence[Slot]:
+        domain = domain_of(node.domain)
+        opset = scope.opsets.get(domain, 1)
+        importer = find_importer(domain, node.op_type, opset)
+        if importer is None and (function := self.functions.get((domain, node.op_type, node.overload))):
+            return self.call(function, node, inputs, replace(scope, prefix=f"{origin.node}/"))
+        schema = None if domain else schemas.find_schema(node.op_type, opset)
+        if importer is None and not (schema and schemas.has_function_body(schema)):
+            raise refusal_for(domain, node.op_type, opset)
+        if not domain:
+            schemas.check_node(node, opset)
+        values = [slot for slot in inputs if not isinstance(slot, _Unknown)]
+        if len(values) < len(inputs):
+            raise _DependsOnUnknown
+        if importer is None:
+            assert schema is not None
+            body = schemas.function_body(schema, node, values)
+            return self.call(body, node, inputs, replace(scope, standing_for=origin))
+
+        attributes = {attribute.name: self.attribute(attribute, origin, scope) for attribute in node.attribute}
+        if unknown := sorted(attributes.keys() - importer.keywords):
+            raise NodeError(f"the attribute {', '.join(unknown)} is not supported", "Export the node without it.")
+        if "node" in importer.keywords:
+            stored = [scope.stored_types.get(name, TensorProto.UNDEFINED) for name in node.input]
+            attributes["node"] = NodeInfo(opset, [bool(name) for name in node.output], stored)
+        if node.op_type == "Constant" and node.attribute:
+            scope.stored_types[node.output[0]] = node.attribute[0].t.data_type
+        results = importer.function(*values[: len(_trimmed(node.input))], **attributes)
+        return [results] if isinstance(results, Value) else results
+
+    def call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Slot], scope: _Scope
+    ) -> list[Slot]:
+        require(len(inputs) <= len(function.input), f"it takes {len(function.input)} inputs, got {len(inputs)}")
+        slots: dict[str, Slot] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        inner = replace(
+            scope,
+            slots=ChainMap(slots),
+            opsets={**scope.opsets, **opsets_of(function.opset_import)},
+            stored_types={},
+            attributes={attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
+            depth=scope.depth + 1,
+        )
+        wanted = [name for name, outer in zip(function.output, node.output, strict=False) if outer]
+        results = dict(zip(wanted, self.nodes(function.node, wanted, inner), strict=True))
+        return [results.get(name) for name in function.output]
+
+    def attribute(self, attribute: AttributeProto, origin: Origin, scope: _Scope) -> Any:
+        if attribute.type == AttributeProto.GRAPH:
+            return partial(self.branch, attribute.g, origin, scope)
+        if attribute.type == AttributeProto.TENSOR:
+            return read_tensor(attribute.t, self.folder)
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+        value = onnx.helper.get_attribute_value(attribute)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def branch(self, graph: onnx.GraphProto, origin: Origin, scope: _Scope) -> list[Value]:
+        inner = replace(scope, slots=scope.slots.new_child(), prefix=f"{origin.node}/", depth=scope.depth + 1)
+        slots = self.graph(graph, inner)
+        current_builder().origins = (origin,)
+        values = [slot for slot in slots if isinstance(slot, Value)]
+        if len(values) < len(slots):
+            raise _DependsOnUnknown
+        return values
+
+
+def _as_refusal(failure: Exception) -> NodeError:
+    if isinstance(failure, NodeError):
+        return failure
+    hint = "Check the dimensions that you bound, and that the model runs in ONNX Runtime with them."
+    return NodeError(str(failure), hint, Code.INVALID_NODE)
+
+
+def _trimmed(names: Sequence[str]) -> list[str]:
+    kept = list(names)
+    while kept and not kept[-1]:
+        kept.pop()
+    return kept
+
+
+def _with_references_resolved(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> onnx.NodeProto:
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    resolved = onnx.NodeProto()
+    resolved.CopyFrom(node)
+    del resolved.attribute[:]
+    for attribute in node.attribute:
+        source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None:
+            resolved.attribute.append(source)
+            resolved.attribute[-1].name = attribute.name
+    return resolved

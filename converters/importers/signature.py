@@ -1,0 +1,114 @@
+"""Gives every dimension of a model's inputs a size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
+from converters.ir import DType, TensorType
+from converters.options import Options, suggestion
+
+Dimension = int | str | None  # A size, a name, or neither.
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    name: str
+    dtype: DType
+    dims: tuple[Dimension, ...] | None  # None when even the rank is unknown.
+
+    def __str__(self) -> str:
+        dims = "any shape" if self.dims is None else ", ".join("?" if d is None else str(d) for d in self.dims)
+        return f'"{self.name}" [{dims}]'
+
+
+def bind_inputs(
+    inputs: Sequence[DeclaredInput], options: Options, sample_shapes: Mapping[str, Sequence[int]]
+) -> tuple[dict[str, TensorType], list[Diagnostic]]:
+    """Sizes come from the options, then from the sample inputs. A leading dimension still unbound is 1."""
+    shapes = {**sample_shapes, **options.input_shapes}
+    sizes = dict(options.dims)
+    found = _misnamed(inputs, options)
+    for declared in inputs:
+        if declared.name in shapes and (conflict := _adopt(declared, shapes[declared.name], sizes)):
+            code = Code.INVALID_OPTION if declared.name in options.input_shapes else Code.INVALID_INPUTS
+            message = f"The shape {list(shapes[declared.name])} does not fit input {declared}: {conflict}."
+            found.append(error(code, message, "Give shapes that agree with the model and with each other."))
+
+    open_inputs = [declared for declared in inputs if declared.name not in shapes]
+    found += _default_leading(open_inputs, sizes)
+    for declared in open_inputs:
+        dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in declared.dims or ()]
+        if declared.dims and declared.dims[0] is None:
+            dims[0] = 1
+        if declared.dims is not None and None not in dims:
+            shapes[declared.name] = [dim for dim in dims if dim is not None]
+    if unbound := [declared for declared in inputs if declared.name not in shapes]:
+        found.append(_unbound(unbound, sizes))
+    found += _unused_dims(inputs, options, matters=bool(found))
+
+    if any(diagnostic.severity == "error" for diagnostic in found):
+        raise ConversionError(*found)
+    return {one.name: TensorType(one.dtype, tuple(shapes[one.name])) for one in inputs}, found
+
+
+def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnostic]:
+    names = [declared.name for declared in inputs]
+    return [
+        error(Code.INVALID_OPTION, f'input_shapes names "{name}", which is no input.', suggestion(name, names))
+        for name in options.input_shapes
+        if name not in names
+    ]
+
+
+def _unused_dims(inputs: Sequence[DeclaredInput], options: Options, matters: bool) -> list[Diagnostic]:
+    """A spare name is likely a typo when something is left unbound, and harmless otherwise."""
+    names = dict.fromkeys(dim for declared in inputs for dim in declared.dims or () if isinstance(dim, str))
+    report = error if matters else warning
+    return [
+        report(Code.INVALID_OPTION, f'dims names "{name}", which no input has.', suggestion(name, names))
+        for name in options.dims
+        if name not in names
+    ]
+
+
+def _adopt(declared: DeclaredInput, shape: Sequence[int], sizes: dict[str, int]) -> str | None:
+    """Learns named sizes from a whole shape. Returns the contradiction, if there is one."""
+    if declared.dims is None:
+        return None
+    if len(shape) != len(declared.dims):
+        return f"its rank is {len(declared.dims)}"
+    for axis, (dim, size) in enumerate(zip(declared.dims, shape, strict=True)):
+        if isinstance(dim, int) and dim != size:
+            return f"axis {axis} is fixed at {dim}"
+        if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+            return f'"{dim}" is already {sizes[dim]}'
+    return None
+
+
+def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> list[Diagnostic]:
+    found = []
+    for declared in inputs:
+        leading = declared.dims[0] if declared.dims else 0
+        if isinstance(leading, str) and leading not in sizes:
+            sizes[leading] = 1
+            hint = f'For another size, pass --dim {leading}=N (option "dims").'
+        elif leading is None:
+            hint = f'For another size, pass --input-shape {declared.name}=... (option "input_shapes").'
+        else:
+            continue
+        message = f"The leading dimension of input {declared} is unbound, and was set to 1."
+        found.append(warning(Code.DEFAULTED_DIMENSION, message, hint))
+    return found
+
+
+def _unbound(inputs: Sequence[DeclaredInput], sizes: Mapping[str, int]) -> Diagnostic:
+    names = dict.fromkeys(d for one in inputs for d in one.dims or () if isinstance(d, str) and d not in sizes)
+    nameless = [one.name for one in inputs if one.dims is None or None in one.dims[1:]]
+    ways = []
+    if names:
+        ways.append(" ".join(f"--dim {name}=N" for name in names) + ' (option "dims")')
+    if nameless:
+        ways.append(" ".join(f"--input-shape {name}=N,N,..." for name in nameless) + ' (option "input_shapes")')
+    what = ", ".join([*names, *(f'unnamed ones of "{name}"' for name in nameless)])
+    message = f"Unbound dimensions: {what}. They are in {', '.join(map(str, inputs))}."
+    return error(Code.UNBOUND_DIMENSION, message, f"Pass {' and '.join(ways)}.")

@@ -1,0 +1,32 @@
+"""What the pipeline needs from a source model, whatever its format."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from converters.diagnostics import Diagnostic
+from converters.importers.signature import DeclaredInput
+from converters.ir import Array, Graph, TensorType
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An outside runtime for the uploaded file. `run` raises EngineError when it can't."""
+
+    name: str
+    run: Callable[[Mapping[str, Array]], dict[str, Array]]
+
+
+class Source(Protocol):
+    @property
+    def inputs(self) -> Sequence[DeclaredInput]: ...
+
+    @property
+    def outputs(self) -> Sequence[str]: ...
+
+    @property
+    def references(self) -> Sequence[Reference]:
+        """The model's own runtime first, then any that can give a second opinion."""
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        """Nodes at fault become opaque ops, so later stages can add their own findings."""

@@ -1,0 +1,194 @@
+"""Primitives, and what happens when one is called: type check, folding, simplification and sharing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.ir.graph import PRIMITIVES, Origin, Value
+from converters.ir.types import DTYPES, Array, DType, Scalar, TensorType, compact, is_float, require
+
+P = ParamSpec("P")
+Rule = TypeVar("Rule", bound=Callable[..., Value | None])
+
+_SHARED_CONSTANT_BYTES = 1024  # Larger constants are not hashed, so that weights are not read.
+
+
+class Trait(Flag):
+    NONE = 0
+    ELEMENTWISE = auto()  # Operands have the result's rank, and their axes of length 1 broadcast.
+    MOVEMENT = auto()  # Only copies elements of its first operand.
+
+
+@dataclass
+class Builder:
+    """The state of one graph under construction."""
+
+    origins: tuple[Origin, ...] = ()
+    intercept: Callable[[Value], Value] | None = None  # Sees every new op, and may replace it.
+    built: dict[Hashable, Value] = field(default_factory=dict)
+
+
+_builder: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+def current_builder() -> Builder:
+    return _builder.get() or Builder()
+
+
+@contextmanager
+def building(intercept: Callable[[Value], Value] | None = None) -> Iterator[Builder]:
+    builder = Builder(intercept=intercept)
+    token = _builder.set(builder)
+    try:
+        yield builder
+    finally:
+        _builder.reset(token)
+
+
+def _plain(attr: Any) -> Any:
+    if isinstance(attr, list | range) or type(attr) is tuple:
+        return tuple(map(_plain, attr))
+    return attr.item() if isinstance(attr, np.generic) else attr
+
+
+class Primitive(Generic[P]):
+    """An op's whole definition. Calling it builds the op: operands by position, attributes by keyword."""
+
+    def __init__(
+        self,
+        name: str,
+        type_rule: Callable[P, TensorType],
+        evaluate: Callable[..., ArrayLike] | None,
+        traits: Trait = Trait.NONE,
+    ) -> None:
+        require(name not in PRIMITIVES, f"primitive {name} is defined twice")
+        PRIMITIVES[name] = self
+        self.name, self.traits = name, traits
+        self.decompose: Callable[..., Value] | None = None
+        self.worth_folding: Callable[..., bool] = lambda *_, **__: True
+        self._type_rule: Callable[..., TensorType] = type_rule
+        self._defaults = getattr(type_rule, "__kwdefaults__", None) or {}
+        self._evaluate = evaluate
+        self._simplifiers: list[Callable[..., Value | None]] = []
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *operands: P.args, **attrs: P.kwargs) -> Value:
+        plain = {name: _plain(attr) for name, attr in sorted({**self._defaults, **attrs}.items())}
+        return self._build(self.prepare(operands), plain)
+
+    def prepare(self, operands: tuple[Any, ...]) -> tuple[Value, ...]:
+        return operands
+
+    def simplifier(self, rule: Rule) -> Rule:
+        """Adds a local rewrite that always holds and always helps. It returns None where it doesn't apply."""
+        self._simplifiers.append(rule)
+        return rule
+
+    def decomposition(self, rule: Callable[..., Value]) -> Callable[..., Value]:
+        """Sets the default way to express this op in others, for targets that can't take it whole."""
+        self.decompose = rule
+        return rule
+
+    def evaluate(self, op: Value, arrays: list[Array]) -> Array:
+        """The op's result in NumPy. A composite with no evaluation of its own runs its decomposition."""
+        if op.size == 0:
+            return np.empty(op.shape, op.dtype)
+        if Trait.ELEMENTWISE in self.traits:
+            arrays = [compact(array) for array in arrays]
+        with np.errstate(all="ignore"):
+            if self._evaluate is not None:
+                result = np.asarray(self._evaluate(*arrays, **op.attrs))
+            else:
+                require(self.decompose, f"{self.name} can't be evaluated")
+                assert self.decompose is not None
+                with building(intercept=_evaluated):
+                    result = self.decompose(*map(constant, arrays), **op.attrs).array
+            return np.broadcast_to(result.astype(op.dtype, copy=False), op.shape)
+
+    def _build(self, operands: tuple[Value, ...], attrs: dict[str, Any]) -> Value:
+        builder = current_builder()
+        key = (self, operands, tuple(attrs.values()))
+        if (known := builder.built.get(key)) is not None:
+            return known
+        op = Value(self, operands, attrs, self._type_rule(*operands, **attrs), builder.origins)
+        result = builder.built[key] = self._reduced(op, builder)
+        return result
+
+    def _reduced(self, op: Value, builder: Builder) -> Value:
+        if op.size == 0:
+            return constant(np.empty(op.shape, op.dtype))
+        operands = [constant(np.empty(x.shape, x.dtype)) if x.size == 0 else x for x in op.operands]
+        if all(x.is_constant for x in operands) and self.worth_folding(*operands, **op.attrs):
+            return constant(self.evaluate(op, [x.array for x in operands]))
+        for simplify in self._simplifiers:
+            if (simpler := simplify(*op.operands, **op.attrs)) is not None and simpler.type == op.type:
+                return simpler
+        return builder.intercept(op) if builder.intercept else op
+
+
+AnyPrimitive = Primitive[...]
+
+
+def _evaluated(op: Value) -> Value:
+    return constant(op.prim.evaluate(op, [operand.array for operand in op.operands]))
+
+
+def primitive(
+    evaluate: Callable[..., ArrayLike] | None = None, traits: Trait = Trait.NONE
+) -> Callable[[Callable[P, TensorType]], Primitive[P]]:
+    """Defines a primitive by its type rule, whose signature becomes the primitive's."""
+    return lambda rule: Primitive(rule.__name__.rstrip("_"), rule, evaluate, traits)
+
+
+def _leaf_type(*, type: TensorType) -> TensorType:
+    return type
+
+
+CONSTANT = Primitive("constant", _leaf_type, None)
+PARAMETER = Primitive("parameter", _leaf_type, None)
+OPAQUE = Primitive("opaque", _leaf_type, None)
+
+
+def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
+    """Wraps an array without copying it: it may be memory-mapped, transposed or broadcast."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(data, dtype)
+    require(array.dtype in DTYPES, f"the core IR has no type {array.dtype}")
+    builder = current_builder()
+    value = Value(CONSTANT, (), {"data": array}, TensorType(array.dtype, array.shape), builder.origins)
+    distinct = compact(array)
+    if distinct.nbytes > _SHARED_CONSTANT_BYTES:
+        return value
+    return builder.built.setdefault((value.type, distinct.shape, distinct.tobytes()), value)
+
+
+def scalar(number: Scalar, dtype: DType) -> Value:
+    require(is_float(dtype) or number == int(number), f"{number} is not a value of {dtype}")
+    return constant(number, dtype)
+
+
+def parameter(type: TensorType) -> Value:
+    return Value(PARAMETER, (), {}, type, ())
+
+
+def opaque(type: TensorType, *operands: Value) -> Value:
+    """Stands in for an op that was refused, so that the rest of the graph can still be checked."""
+    return Value(OPAQUE, operands, {}, type, current_builder().origins)
+
+
+def uniform_value(value: Value) -> Scalar | None:
+    """The one number that fills a constant, if it plainly is so. Does not scan weights."""
+    if not value.is_constant or not 0 < (data := compact(value.array)).size <= 4096:
+        return None
+    first: Scalar = data.flat[0].item()
+    return first if (data == first).all() else None

@@ -1,0 +1,179 @@
+"""Values and graphs. An op has one result, so a value is also the op that makes it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from converters.ir.types import Array, DType, Scalar, Shape, TensorType
+
+if TYPE_CHECKING:
+    from converters.ir.builder import AnyPrimitive
+
+# Filled as primitives are defined. Value's operators find them here, since they are defined on top of Value.
+PRIMITIVES: dict[str, AnyPrimitive] = {}
+
+
+class Origin(NamedTuple):
+    """A node of the source model."""
+
+    node: str
+    op: str
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scalar], Value]:
+    def apply(self: Value, other: Value | Scalar) -> Value:
+        return PRIMITIVES[name](other, self) if swapped else PRIMITIVES[name](self, other)
+
+    return apply
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Value:
+    prim: AnyPrimitive
+    operands: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    type: TensorType
+    origins: tuple[Origin, ...]
+
+    __array_ufunc__ = None  # Makes NumPy scalars defer to the operators below.
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __gt__, __lt__ = _operator("greater"), _operator("greater", swapped=True)
+    __ge__, __le__ = _operator("greater_equal"), _operator("greater_equal", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+
+    def __neg__(self) -> Value:
+        return PRIMITIVES["negate"](self)
+
+    def __abs__(self) -> Value:
+        return PRIMITIVES["abs"](self)
+
+    def __invert__(self) -> Value:
+        return PRIMITIVES["not"](self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth value; use select, or compare with None")
+
+    def __repr__(self) -> str:
+        return f"<{self.prim.name} {self.type}>"
+
+    def __getitem__(self, index: slice | EllipsisType | tuple[slice | EllipsisType, ...]) -> Value:
+        """Slices as NumPy does, negative steps included."""
+        given = list(index) if isinstance(index, tuple) else [index]
+        if ... not in given:
+            given.append(...)
+        slices: list[slice] = []
+        for part in given:
+            slices += [part] if isinstance(part, slice) else [slice(None)] * (self.rank - len(given) + 1)
+        ranges = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
+        forward = [taken if taken.step > 0 else taken[::-1] for taken in ranges]
+        sliced = PRIMITIVES["slice"](
+            self,
+            starts=[taken.start if taken else 0 for taken in forward],
+            sizes=[len(taken) for taken in forward],
+            strides=[taken.step if len(taken) > 1 else 1 for taken in forward],
+        )
+        backward = [axis for axis, taken in enumerate(ranges) if taken.step < 0 and len(taken) > 1]
+        return PRIMITIVES["reverse"](sliced, axes=backward)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def is_constant(self) -> bool:
+        return self.prim.name == "constant"
+
+    @property
+    def array(self) -> Array:
+        """The data of a constant."""
+        data: Array = self.attrs["data"]
+        return data
+
+    def reshape(self, shape: Sequence[int]) -> Value:
+        """One dimension may be -1."""
+        known = TensorType(self.dtype, tuple(size for size in shape if size != -1)).size
+        resolved = [self.size // max(known, 1) if size == -1 else size for size in shape]
+        return PRIMITIVES["reshape"](self, shape=resolved)
+
+    def transpose(self, perm: Sequence[int]) -> Value:
+        return PRIMITIVES["transpose"](self, perm=perm)
+
+    def astype(self, dtype: DType) -> Value:
+        return PRIMITIVES["convert"](self, dtype=dtype)
+
+    def with_operands(self, *operands: Value, **changed: Any) -> Value:
+        """The same op on other operands, with some attributes changed."""
+        return self.prim(*operands, **{**self.attrs, **changed})
+
+
+def in_order(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """Everything that the roots depend on, operands first, not looking behind `stop`. Uses no recursion."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            if not stop(value):
+                stack.extend((operand, False) for operand in reversed(value.operands))
+    return order
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A graph is what its outputs depend on, so it never holds dead code."""
+
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+
+    @cached_property
+    def ops(self) -> list[Value]:
+        """All values but the inputs, operands first."""
+        return [value for value in in_order(self.outputs.values()) if value.prim.name != "parameter"]
+
+    @cached_property
+    def users(self) -> Mapping[Value, list[Value]]:
+        users: dict[Value, list[Value]] = {value: [] for value in (*self.inputs.values(), *self.ops)}
+        for op in self.ops:
+            for operand in dict.fromkeys(op.operands):
+                users[operand].append(op)
+        return users
+
+    @cached_property
+    def _output_values(self) -> frozenset[Value]:
+        return frozenset(self.outputs.values())
+
+    def is_output(self, value: Value) -> bool:
+        return value in self._output_values
+
+    def has_one_use(self, value: Value) -> bool:
+        return len(self.users[value]) + self.is_output(value) == 1
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(sorted(Counter(op.prim.name for op in self.ops).items()))

@@ -1,0 +1,160 @@
+"""Ops that stay whole until a target says that it can't take them. Each has one default decomposition."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce as fold
+
+from converters.ir.builder import constant, primitive
+from converters.ir.graph import Value
+from converters.ir.ops.elementwise import (
+    FLOATS,
+    INTEGERS,
+    add,
+    clip,
+    elementwise_op,
+    equal,
+    erf,
+    exp,
+    in_float32,
+    log,
+    rsqrt,
+    select,
+    tanh,
+)
+from converters.ir.ops.movement import Ints, gather, replaced
+from converters.ir.ops.reductions import max_, mean, sum_
+from converters.ir.types import F64, Array, TensorType, is_float, require
+
+gelu = elementwise_op("gelu", None, FLOATS)
+log1p = elementwise_op("log1p", None, FLOATS)
+expm1 = elementwise_op("expm1", None, FLOATS)
+wrap_index = elementwise_op("wrap_index", None, INTEGERS)
+
+
+@gelu.decomposition
+def _gelu(x: Value, *, approximate: bool) -> Value:
+    def formula(x: Value) -> Value:
+        if approximate:
+            return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+    return in_float32(formula, x)
+
+
+def _series_range(x: Value) -> float:
+    """Up to here three terms of a Taylor series beat the direct formula, which cancels near zero."""
+    return 1e-4 if x.dtype == F64 else 2e-2
+
+
+@log1p.decomposition
+def _log1p(x: Value) -> Value:
+    return in_float32(lambda x: select(abs(x) < _series_range(x), x * (1 + x * (x / 3 - 0.5)), log(1 + x)), x)
+
+
+@expm1.decomposition
+def _expm1(x: Value) -> Value:
+    return in_float32(lambda x: select(abs(x) < _series_range(x), x * (1 + x * (x / 6 + 0.5)), exp(x) - 1), x)
+
+
+@wrap_index.decomposition
+def _wrap_index(index: Value, *, length: int) -> Value:
+    """A negative index counts from the end."""
+    return index + select(index < 0, constant(length, index.dtype), 0)
+
+
+def _normalized_type(x: Value, axes: Ints) -> TensorType:
+    require(is_float(x.dtype), f"a float input is needed, got {x.dtype}")
+    require(all(0 <= axis < x.rank for axis in axes), f"axes {list(axes)} are out of range for rank {x.rank}")
+    return x.type
+
+
+@primitive()
+def softmax(x: Value, *, axes: Ints) -> TensorType:
+    return _normalized_type(x, axes)
+
+
+@softmax.decomposition
+def _softmax(x: Value, *, axes: Ints) -> Value:
+    def formula(x: Value) -> Value:
+        weights = exp(x - max_(x, axes))
+        return weights / sum_(weights, axes)
+
+    return in_float32(formula, x)
+
+
+@primitive()
+def layer_norm(x: Value, *, axes: Ints, epsilon: float) -> TensorType:
+    """To mean 0 and variance 1. Scale and bias are ops of their own."""
+    return _normalized_type(x, axes)
+
+
+@layer_norm.decomposition
+def _layer_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
+    def formula(x: Value) -> Value:
+        deviation = x - mean(x, axes=axes)
+        return deviation * rsqrt(mean(deviation * deviation, axes=axes) + epsilon)
+
+    return in_float32(formula, x)
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """Along one axis, output i is the sum over t of weights[t, i] × input[indices[t, i]]."""
+
+    indices: Array
+    weights: Array
+
+    def __str__(self) -> str:
+        return f"({len(self.indices)} taps, {self.indices.shape[1]} outputs)"
+
+
+@primitive()
+def resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> TensorType:
+    """Separable interpolation. Every mode and coordinate convention comes down to its taps."""
+    shape = _normalized_type(x, axes).shape
+    for axis, axis_taps in zip(axes, taps, strict=True):
+        shape = replaced(shape, axis, axis_taps.indices.shape[1])
+    return TensorType(x.dtype, shape)
+
+
+def apply_taps(x: Value, axis: int, taps: Taps) -> Value:
+    shape = replaced([1] * x.rank, axis, -1)
+    terms = [
+        gather(x, constant(indices), axis=axis) * constant(weights.reshape(shape), x.dtype)
+        for indices, weights in zip(taps.indices, taps.weights, strict=True)
+    ]
+    return fold(add, terms)
+
+
+@resize.decomposition
+def _resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> Value:
+    def formula(x: Value) -> Value:
+        for axis, axis_taps in zip(axes, taps, strict=True):
+            x = apply_taps(x, axis, axis_taps)
+        return x
+
+    return in_float32(formula, x)
+
+
+@erf.decomposition
+def _erf_by_polynomials(x: Value) -> Value:
+    """Near 0 the Taylor series; elsewhere Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+
+    def formula(x: Value) -> Value:
+        near = clip(x, -0.5, 0.5)
+        taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+        t = 1 / (1 + 0.3275911 * abs(x))
+        tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+        far = 1 - tail * exp(-(x * x))
+        return select(equal(near, x), near * polynomial(near * near, taylor), select(x < 0, -far, far))
+
+    return in_float32(formula, x)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Coefficients start at the constant term."""
+    total = x * coefficients[-1]
+    for coefficient in reversed(coefficients[1:-1]):
+        total = (total + coefficient) * x
+    return total + coefficients[0]

@@ -1,0 +1,126 @@
+"""Matrix products and convolutions.
+
+On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.ir.builder import primitive
+from converters.ir.graph import Value
+from converters.ir.ops.movement import Ints, along, broadcast_to, pad_axis, pad_or_crop, replaced, reverse
+from converters.ir.ops.reductions import sum_
+from converters.ir.ops.windows import Window
+from converters.ir.types import F16, F32, F64, I32, Array, DType, TensorType, is_integer, require
+
+
+def is_byte(dtype: DType) -> bool:
+    return is_integer(dtype) and dtype.itemsize == 1
+
+
+def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:
+    if is_byte(a.dtype) and is_byte(b.dtype):
+        return I32
+    require(a.dtype == b.dtype, f"operand types differ: {a.dtype} and {b.dtype}")
+    require(not any(zeros), f"{a.dtype} operands have no zero points")
+    return a.dtype
+
+
+def _widened(x: Array, zero: int) -> Array:
+    """Float64 holds sums of 8-bit products exactly, and unlike integers it has a fast matrix product."""
+    if is_byte(x.dtype):
+        return x.astype(F64) - zero
+    return x.astype(F32) if x.dtype == F16 else x
+
+
+def centered(x: Value, zero: int) -> Value:
+    return x.astype(I32) - zero if is_byte(x.dtype) else x
+
+
+@primitive(lambda a, b, zeros: _widened(a, zeros[0]) @ _widened(b, zeros[1]))
+def matmul(a: Value, b: Value, *, zeros: Ints = (0, 0)) -> TensorType:
+    """[*batch, m, k] by [*batch, k, n], or by one [k, n] matrix for the whole batch."""
+    fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2] and b.shape[:-2] in ((), a.shape[:-2])
+    require(fits, f"can't multiply matrices {list(a.shape)} and {list(b.shape)}")
+    return TensorType(_accumulator(a, b, zeros), (*a.shape[:-1], b.shape[-1]))
+
+
+@matmul.decomposition
+def _matmul_by_products(a: Value, b: Value, *, zeros: Ints) -> Value:
+    rows = centered(a, zeros[0]).reshape((*a.shape, 1))
+    columns = centered(b, zeros[1]).reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    return sum_(rows * columns, [a.rank - 1]).reshape((*a.shape[:-1], b.shape[-1]))
+
+
+def batched_matmul(a: Value, b: Value, zeros: Ints = (0, 0)) -> Value:
+    """NumPy's `matmul`: vectors are promoted, and batch axes broadcast."""
+    require(a.rank and b.rank, "can't multiply a scalar as a matrix")
+    left, right = a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if all(size == 1 for size in right.shape[:-2]):
+        right = right.reshape(right.shape[-2:])
+    else:
+        right = broadcast_to(right, (*batch, *right.shape[-2:]))
+    product = matmul(broadcast_to(left, (*batch, *left.shape[-2:])), right, zeros=zeros)
+    return product.reshape((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
+
+
+def _conv(x: Array, weight: Array, bias: Array, window: Window, groups: int, zeros: Ints) -> ArrayLike:
+    padded = np.pad(_widened(x, zeros[0]), window.tensor_pads)
+    filters = _widened(weight, zeros[1]).reshape(groups, len(weight) // groups, -1, weight.shape[-1])
+    total = np.zeros((), padded.dtype)
+    for index, tap in enumerate(window.taps(padded)):
+        rows = tap.reshape(-1, groups, weight.shape[-1]).swapaxes(0, 1)
+        total = total + rows @ np.ascontiguousarray(filters[:, :, index].swapaxes(1, 2))
+    result: Array = total.swapaxes(0, 1).reshape(*tap.shape[:-1], -1) + bias
+    return result
+
+
+def _conv_dtype(x: Value, weight: Value, bias: Value, window: Window, groups: int, zeros: Ints) -> DType:
+    require(x.rank == weight.rank == window.rank + 2, "the input, the weights and the kernel differ in rank")
+    require(weight.shape[1:-1] == window.sizes, f"the weights do not have the kernel's shape {list(window.sizes)}")
+    fits = groups > 0 and x.shape[-1] == weight.shape[-1] * groups and weight.shape[0] % groups == 0
+    filters = f"{weight.shape[0]} filters of {weight.shape[-1]} channels"
+    require(fits, f"an input of {x.shape[-1]} channels does not fit {filters} in {groups} group(s)")
+    dtype = _accumulator(x, weight, zeros)
+    require(bias.type == TensorType(dtype, weight.shape[:1]), f"a bias of {bias.type} does not fit {filters}")
+    return dtype
+
+
+@primitive(_conv)
+def conv(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints = (0, 0)) -> TensorType:
+    """The weights are [output channels, *kernel, input channels of one group]."""
+    dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
+    return TensorType(dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), weight.shape[0]))
+
+
+@primitive()
+def conv_transpose(
+    x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints = (0, 0)
+) -> TensorType:
+    """Each input element adds its multiple of the kernel to the output. Pads crop; negative ones extend."""
+    dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
+    axes = zip(x.shape[1:-1], window.strides, window.extents, window.pads, strict=True)
+    space = [(size - 1) * stride + extent - sum(pair) for size, stride, extent, pair in axes]
+    require(min(space) > 0, "the pads leave no output")
+    return TensorType(dtype, (x.shape[0], *space, weight.shape[0]))
+
+
+def transposed_pads(window: Window) -> list[tuple[int, int]]:
+    """The padding of the plain convolution that a transposed one equals."""
+    return [(n - 1 - before, n - 1 - after) for n, (before, after) in zip(window.extents, window.pads, strict=True)]
+
+
+@conv_transpose.decomposition
+def _conv_of_spread_input(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints) -> Value:
+    for axis, stride in enumerate(window.strides, start=1):
+        length = x.shape[axis]
+        rows = x.reshape((int(np.prod(x.shape[: axis + 1])), 1, -1))
+        spread = pad_axis(rows, 1, 0, stride - 1, zeros[0]).reshape(replaced(x.shape, axis, length * stride))
+        x = along(spread, axis, slice((length - 1) * stride + 1))
+    x = pad_or_crop(x, [(0, 0), *transposed_pads(window), (0, 0)], zeros[0])
+    flipped = reverse(weight, axes=range(1, weight.rank - 1))
+    dense = replace(window.unpadded(), strides=(1,) * window.rank)
+    return conv(x, flipped, bias, window=dense, groups=groups, zeros=zeros)

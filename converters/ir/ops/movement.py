@@ -1,0 +1,188 @@
+"""Primitives that move data without computing on it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.ir.builder import Trait, constant, primitive
+from converters.ir.graph import Value
+from converters.ir.types import I32, Array, DType, Scalar, TensorType, is_integer, require
+
+Ints = Sequence[int]
+Pads = Sequence[Sequence[int]]  # (before, after) for each axis.
+
+
+def replaced(sizes: Ints, axis: int, size: int) -> tuple[int, ...]:
+    return (*sizes[:axis], size, *sizes[axis + 1 :])
+
+
+def inverse(perm: Ints) -> tuple[int, ...]:
+    return tuple(sorted(range(len(perm)), key=perm.__getitem__))
+
+
+@primitive(lambda x, shape: x.reshape(shape), Trait.MOVEMENT)
+def reshape(x: Value, *, shape: Ints) -> TensorType:
+    fits = min(shape, default=0) >= 0 and math.prod(shape) == x.size
+    require(fits, f"can't reshape {list(x.shape)} to {list(shape)}")
+    return TensorType(x.dtype, tuple(shape))
+
+
+@reshape.simplifier
+def _merge_reshapes(x: Value, *, shape: Ints) -> Value | None:
+    if x.shape == shape:
+        return x
+    return reshape(x.operands[0], shape=shape) if x.prim is reshape else None
+
+
+@primitive(lambda x, perm: x.transpose(perm), Trait.MOVEMENT)
+def transpose(x: Value, *, perm: Ints) -> TensorType:
+    require(sorted(perm) == list(range(x.rank)), f"{list(perm)} is no permutation of {x.rank} axes")
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in perm))
+
+
+@transpose.simplifier
+def _merge_transposes(x: Value, *, perm: Ints) -> Value | None:
+    if x.prim is transpose:
+        return transpose(x.operands[0], perm=[x.attrs["perm"][axis] for axis in perm])
+    moved = [axis for axis in perm if x.shape[axis] != 1]
+    return reshape(x, shape=[x.shape[axis] for axis in perm]) if moved == sorted(moved) else None
+
+
+@primitive(lambda x, shape: np.broadcast_to(x, shape), Trait.MOVEMENT)
+def broadcast(x: Value, *, shape: Ints) -> TensorType:
+    """Repeats axes of length 1. The rank stays."""
+    fits = len(shape) == x.rank and all(have in (1, want) for have, want in zip(x.shape, shape, strict=True))
+    require(fits and min(shape, default=0) >= 0, f"can't broadcast {list(x.shape)} to {list(shape)}")
+    return TensorType(x.dtype, tuple(shape))
+
+
+@broadcast.simplifier
+def _merge_broadcasts(x: Value, *, shape: Ints) -> Value | None:
+    if x.shape == shape:
+        return x
+    return broadcast(x.operands[0], shape=shape) if x.prim is broadcast else None
+
+
+def _slice(x: Array, starts: Ints, sizes: Ints, strides: Ints) -> ArrayLike:
+    spans = zip(starts, sizes, strides, strict=True)
+    return x[(*(slice(start, start + size * stride, stride) for start, size, stride in spans), ...)]
+
+
+@primitive(_slice, Trait.MOVEMENT)
+def slice_(x: Value, *, starts: Ints, sizes: Ints, strides: Ints) -> TensorType:
+    for length, start, size, stride in zip(x.shape, starts, sizes, strides, strict=True):
+        inside = size == 0 or (size > 0 and start >= 0 and start + (size - 1) * stride < length)
+        require(stride > 0 and inside, f"the slice leaves a tensor of shape {list(x.shape)}")
+    return TensorType(x.dtype, tuple(sizes))
+
+
+@slice_.simplifier
+def _whole_slice(x: Value, *, starts: Ints, sizes: Ints, strides: Ints) -> Value | None:
+    return x if x.shape == sizes else None
+
+
+@primitive(lambda x, axes: np.flip(x, axes), Trait.MOVEMENT)
+def reverse(x: Value, *, axes: Ints) -> TensorType:
+    require(all(0 <= axis < x.rank for axis in axes), f"axes {list(axes)} are out of range")
+    return x.type
+
+
+@reverse.simplifier
+def _nothing_to_reverse(x: Value, *, axes: Ints) -> Value | None:
+    return x if all(x.shape[axis] == 1 for axis in axes) else None
+
+
+@primitive(lambda x, pads, value: np.pad(x, pads, constant_values=np.asarray(value, x.dtype)) if pads else x)
+def pad(x: Value, *, pads: Pads, value: Scalar) -> TensorType:
+    require(len(pads) == x.rank, f"{len(pads)} pairs of pads for {x.rank} axes")
+    require(all(min(pair) >= 0 for pair in pads), "pads are negative")
+    return TensorType(x.dtype, tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)))
+
+
+@pad.simplifier
+def _no_padding(x: Value, *, pads: Pads, value: Scalar) -> Value | None:
+    return None if any(map(any, pads)) else x
+
+
+@primitive(lambda *parts, axis: np.concatenate(parts, axis))
+def concat(*parts: Value, axis: int) -> TensorType:
+    first = parts[0]
+    require(0 <= axis < first.rank, f"axis {axis} is out of range for rank {first.rank}")
+    for part in parts:
+        alike = part.rank == first.rank and replaced(part.shape, axis, 0) == replaced(first.shape, axis, 0)
+        require(alike and part.dtype == first.dtype, f"can't join {first.type} and {part.type} on axis {axis}")
+    return TensorType(first.dtype, replaced(first.shape, axis, sum(part.shape[axis] for part in parts)))
+
+
+@concat.simplifier
+def _drop_empty_parts(*parts: Value, axis: int) -> Value | None:
+    kept = [part for part in parts if part.size]
+    if len(kept) == 1:
+        return kept[0]
+    return concat(*kept, axis=axis) if len(kept) < len(parts) else None
+
+
+@primitive(lambda x, indices, axis: np.take(x, indices, axis, mode="clip"), Trait.MOVEMENT)
+def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
+    """NumPy's `take`. An index out of range is clamped, so no target reads outside the tensor."""
+    require(is_integer(indices.dtype), f"indices are {indices.dtype}, not integers")
+    require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    require(x.shape[axis] or not indices.size, "can't gather from an empty axis")
+    return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@gather.simplifier
+def _gather_as_slice_or_repeat(x: Value, indices: Value, *, axis: int) -> Value | None:
+    if not indices.is_constant:
+        return None
+    length = x.shape[axis]
+    taken = np.clip(indices.array.reshape(-1), 0, length - 1)
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    if (np.diff(taken) == 1).all():
+        return along(x, axis, slice(int(taken[0]), int(taken[-1]) + 1)).reshape(shape)
+    times = taken.size // length
+    if np.array_equal(taken, np.repeat(np.arange(length), times)):
+        rows = x.reshape((math.prod(x.shape[: axis + 1]), 1, -1))
+        return broadcast(rows, shape=replaced(rows.shape, 1, times)).reshape(shape)
+    return None
+
+
+def full(shape: Ints, number: Scalar, dtype: DType) -> Value:
+    return constant(np.broadcast_to(np.asarray(number, dtype), tuple(shape)))
+
+
+def iota(shape: Ints, axis: int, dtype: DType = I32) -> Value:
+    """Each element's position along `axis`. The other axes have length 1."""
+    return constant(np.arange(shape[axis], dtype=dtype).reshape(replaced([1] * len(shape), axis, -1)))
+
+
+def broadcast_to(x: Value, shape: Ints) -> Value:
+    return broadcast(x.reshape((1,) * (len(shape) - x.rank) + x.shape), shape=shape)
+
+
+def along(x: Value, axis: int, part: slice) -> Value:
+    return x[(*[slice(None)] * axis, part)]
+
+
+def pad_axis(x: Value, axis: int, before: int, after: int, value: Scalar) -> Value:
+    return pad(x, pads=[(before, after) if i == axis else (0, 0) for i in range(x.rank)], value=value)
+
+
+def pad_or_crop(x: Value, pads: Pads, value: Scalar) -> Value:
+    """Negative pads crop."""
+    x = pad(x, pads=[(max(before, 0), max(after, 0)) for before, after in pads], value=value)
+    kept = zip(x.shape, pads, strict=True)
+    return x[tuple(slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in kept)]
+
+
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    perm = [axis for axis in range(x.rank) if axis != source % x.rank]
+    perm.insert(destination % x.rank, source % x.rank)
+    return transpose(x, perm=perm)
+
+
+def around_axis(x: Value, axis: int) -> Value:
+    """Views `x` as [everything before, the axis, everything after]."""
+    return x.reshape((math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))

@@ -1,0 +1,84 @@
+"""Element types and tensor types."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+Scalar = bool | int | float
+
+BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
+I16: DType = np.dtype(np.int16)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+U8: DType = np.dtype(np.uint8)
+U16: DType = np.dtype(np.uint16)
+U32: DType = np.dtype(np.uint32)
+U64: DType = np.dtype(np.uint64)
+F16: DType = np.dtype(np.float16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+DTYPES = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64})
+
+
+class TypeRuleError(ValueError):
+    """Operands or attributes break a primitive's type rule."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise TypeRuleError(message)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def short_name(dtype: DType) -> str:
+    return "bool" if dtype == BOOL else f"{dtype.kind}{dtype.itemsize * 8}"
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f"
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def lowest(dtype: DType) -> Scalar:
+    """The identity of `max`."""
+    if dtype == BOOL:
+        return False
+    return -math.inf if is_float(dtype) else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: DType) -> Scalar:
+    """The identity of `min`."""
+    if dtype == BOOL:
+        return True
+    return math.inf if is_float(dtype) else int(np.iinfo(dtype).max)
+
+
+def compact(array: Array) -> Array:
+    """The array without the repeats that broadcasting made: such axes get length 1."""
+    return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]

@@ -1,0 +1,138 @@
+"""Runs outside engines in a helper process, because native code aborts on input that it dislikes.
+
+The helper stays alive between calls, so an engine is imported once. After a crash the next call starts another.
+"""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+_LOG_TAIL = 1500
+
+
+class EngineError(Exception):
+    """An outside engine or tool refused its input, or crashed on it."""
+
+
+class EngineUnavailable(EngineError):
+    """An outside engine or tool is not installed."""
+
+    def __init__(self, reason: str, hint: str) -> None:
+        super().__init__(reason, hint)
+        self.reason, self.hint = reason, hint
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def python_command(module: str) -> list[str]:
+    """-P keeps the current folder off the path: a user's own app.py must not shadow our packages."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def python_path() -> str:
+    """Lets a child import this very copy of the project, installed or not."""
+    return os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    return f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (lives as long as the helper)
+        # With no PATH, the TOSA reference model can't start gdb when it aborts.
+        environment = os.environ | {"PYTHONPATH": python_path(), "PATH": os.devnull}
+        self.process = subprocess.Popen(
+            python_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, env=environment
+        )
+
+    def call(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
+        assert self.process.stdin and self.process.stdout
+        self.log.truncate(0)
+        try:
+            pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
+            self.process.stdin.flush()
+            succeeded, answer = pickle.load(self.process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            return False, f"the engine {describe_exit(self.process.wait())}. {self.output()}".strip()
+        except BaseException:  # An interrupt leaves the exchange half done.
+            self.close()
+            raise
+        return (True, answer) if succeeded else (False, f"{answer} {self.output()}".strip())
+
+    def output(self) -> str:
+        self.log.seek(0)
+        return " ".join(self.log.read(_LOG_TAIL).decode(errors="replace").split())
+
+    def close(self) -> None:
+        if self.owner == os.getpid():
+            self.process.kill()
+            self.process.wait()
+            for stream in (self.process.stdin, self.process.stdout, self.log):
+                with suppress(BrokenPipeError):
+                    assert stream
+                    stream.close()
+
+
+_lock = threading.Lock()
+_helper: _Helper | None = None
+
+
+@atexit.register
+def _close_helper() -> None:
+    if _helper:
+        _helper.close()
+
+
+def isolated(function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
+    """Calls a module-level function in the helper. Any failure there is an EngineError here."""
+    global _helper
+    with _lock:
+        if _helper is None or _helper.owner != os.getpid() or _helper.process.poll() is not None:
+            _close_helper()
+            _helper = _Helper()
+        succeeded, answer = _helper.call((Path.cwd(), function, args, kwargs))
+    if not succeeded:
+        raise EngineError(answer)
+    result: Result = answer
+    return result
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Engines print.
+    while True:
+        try:
+            folder, function, args, kwargs = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            os._exit(0)
+        try:
+            os.chdir(folder)
+            answer = (True, function(*args, **kwargs))
+        except Exception as failure:
+            answer = (False, " ".join(str(failure).split())[:_LOG_TAIL] or type(failure).__name__)
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+        del answer, args, kwargs
+
+
+if __name__ == "__main__":
+    _serve()

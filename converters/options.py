@@ -1,0 +1,59 @@
+"""Options that every target takes, and the parsing of a target's options."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from converters.diagnostics import Code, ConversionError, error
+
+Length = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    dims: dict[str, Length] = Field(
+        default_factory=dict,
+        description="Sizes of the model's named dimensions.",
+        examples=[{"batch_size": 1, "sequence_length": 128}],
+    )
+    input_shapes: dict[str, list[Length]] = Field(
+        default_factory=dict,
+        description="Whole shapes by input name, for dimensions that have no name.",
+        examples=[{"image": [1, 3, 224, 224]}],
+    )
+    verify: bool = Field(True, description="Run the artifact and compare it with the source.")
+    tolerance: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Relative error allowed in float outputs. The default follows the model's float type.",
+    )
+
+
+TargetOptions = TypeVar("TargetOptions", bound=Options)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    listing = f"Known: {', '.join(choices)}." if choices else "There are none."
+    return f'Did you mean "{nearest[0]}"? {listing}' if nearest else listing
+
+
+def parse_options(model: type[TargetOptions], given: Mapping[str, Any]) -> TargetOptions:
+    try:
+        return model.model_validate(given)
+    except ValidationError as invalid:
+        found = []
+        for problem in invalid.errors():
+            key = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                hint = suggestion(key, model.model_fields)
+                found.append(error(Code.UNKNOWN_OPTION, f'Unknown option "{key}".', hint))
+            else:
+                reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+                found.append(error(Code.INVALID_OPTION, f'Option "{key}": {reason}.' if key else f"{reason}."))
+        raise ConversionError(*found) from None

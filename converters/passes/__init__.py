@@ -1,0 +1,1 @@
+"""Rewrites that know no target, and the legalization driver."""

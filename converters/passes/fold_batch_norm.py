@@ -1,0 +1,45 @@
+"""Folds a constant scale or offset per channel into the convolution or matrix product before it.
+
+That is what a batch normalization is after import: conv(x, w, b) × s + o = conv(x, w × s, b × s + o).
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from converters.ir import Graph, Value, ops
+from converters.ir.rewrite import absorb, rewrite_graph
+from converters.ir.types import is_float
+
+
+def _as_channel_vector(factor: Value, channels: int) -> Value | None:
+    if not factor.is_constant or factor.size != factor.shape[-1] or factor.size > channels:
+        return None
+    return ops.broadcast_to(factor.reshape((-1,)), (channels,)) if np.isfinite(factor.array).all() else None
+
+
+def _folded(layer: Value, op: Value, vector: Value) -> Value | None:
+    x, weight, *bias = layer.operands
+    if op.prim is ops.add:
+        return layer.with_operands(x, weight, bias[0] + vector) if bias and bias[0].is_constant else None
+    if not weight.is_constant:
+        return None
+    if not bias:
+        return layer.with_operands(x, weight * vector)
+    return layer.with_operands(x, weight * vector.reshape((-1,) + (1,) * (weight.rank - 1)), bias[0] * vector)
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    def fold(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim not in (ops.add, ops.multiply) or not is_float(op.dtype):
+            return None
+        for data, factor in (op.operands, op.operands[::-1]):
+            layer = new[data]
+            if layer.prim in (ops.conv, ops.conv_transpose, ops.matmul) and graph.has_one_use(data):
+                vector = _as_channel_vector(new[factor], layer.shape[-1])
+                if vector is not None and (op.prim is ops.multiply or layer.prim is not ops.matmul):
+                    absorb(layer)
+                    return _folded(layer, op, vector)
+        return None
+
+    return rewrite_graph(graph, fold)

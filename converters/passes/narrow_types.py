@@ -1,0 +1,63 @@
+"""Replaces the element types that a target lacks with narrower ones, and says so."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, Diagnostic, NodeError, warning
+from converters.ir import DType, Graph, TensorType, Value, constant, opaque, ops, parameter
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.types import F32, F64, I32, I64, U32, U64, compact, highest, is_float, lowest
+from converters.passes.legalize import blame
+from converters.samples import converted
+
+TO_32_BITS = {I64: I32, U64: U32, F64: F32}
+
+# These only look at order, so a sentinel such as the largest int64 may become the largest int32.
+_ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
+
+
+def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DType], target: str) -> Graph:
+    def narrowed(type: TensorType) -> TensorType:
+        return TensorType(narrower.get(type.dtype, type.dtype), type.shape)
+
+    def refuse(op: Value, dtype: DType, users: list[Value]) -> Value:
+        reason = f"it uses {op.dtype} constants that do not fit {dtype}, and {target} has no {op.dtype}"
+        for user in users:
+            blame(user, NodeError(reason, "Use smaller constants, or the stablehlo target.", Code.UNSUPPORTED_TYPE), found)
+        return opaque(narrowed(op.type))
+
+    def narrow(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.dtype not in narrower:
+            return None
+        dtype, operands = narrower[op.dtype], [new[operand] for operand in op.operands]
+        if op.prim.name == "opaque":
+            return opaque(narrowed(op.type), *operands)
+        if op.is_constant:
+            data = converted(compact(op.array), dtype)
+            if data is None:
+                exact_users = [user for user in graph.users[op] if user.prim not in _ORDERING]
+                if exact_users or graph.is_output(op):
+                    return refuse(op, dtype, exact_users or [op])
+                data = _saturated(compact(op.array), dtype)
+            return constant(np.broadcast_to(data, op.shape))
+        if op.prim is ops.clamp:
+            return ops.clip(*operands, *(_saturated(op.attrs[end], dtype).item() for end in ("low", "high")))
+        if op.prim is ops.pad and converted(np.asarray(op.attrs["value"]), dtype) is None:
+            return refuse(op, dtype, [op])
+        return op.with_operands(*operands, dtype=dtype) if "dtype" in op.attrs else None
+
+    values = [*graph.inputs.values(), *(op for op in graph.ops if not op.is_constant or graph.is_output(op))]
+    for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
+        names = [f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide]
+        where = f"{', '.join(names)} and all other {wide} tensors" if names else f"{wide} tensors inside the model"
+        hint = "Expect less precision." if is_float(wide) else f"Their values must stay within {narrower[wide]}."
+        found.append(warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrower[wide]}.", hint))
+    inputs = {name: parameter(narrowed(value.type)) for name, value in graph.inputs.items()}
+    return rewrite_graph(graph, narrow, inputs)
+
+
+def _saturated(data: Any, dtype: DType) -> Any:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.clip(data, lowest(dtype), highest(dtype))).astype(dtype)

@@ -1,0 +1,59 @@
+"""Sinks transposes toward the outputs, until they meet their inverse.
+
+Importers wrap each convolution and pool in transposes to and from channels-last. After this pass a
+convolutional network keeps only the ones at its edges.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from converters.ir import Graph, Trait, Value, ops
+from converters.ir.rewrite import rewrite_graph
+
+_BY_AXIS_NUMBER = {"axis", "axes"}
+_ONE_PER_AXIS = {"starts", "sizes", "strides", "pads", "shape"}
+_ANY_LAYOUT = {
+    *(ops.argmax, ops.broadcast, ops.concat, ops.cumulative, ops.gather, ops.layer_norm, ops.mean),
+    *(ops.pad, ops.reduce, ops.resize, ops.reverse, ops.slice_, ops.softmax),
+}
+
+
+def _works_in_any_layout(op: Value) -> bool:
+    if op.prim is ops.gather:
+        return op.operands[1].rank == 1
+    return Trait.ELEMENTWISE in op.prim.traits or op.prim in _ANY_LAYOUT
+
+
+def _attributes_before(op: Value, perm: ops.Ints) -> dict[str, Any]:
+    attrs = dict(op.attrs)
+    for name in attrs.keys() & _BY_AXIS_NUMBER:
+        attrs[name] = perm[attrs[name]] if name == "axis" else [perm[axis] for axis in attrs[name]]
+    for name in attrs.keys() & _ONE_PER_AXIS:
+        attrs[name] = [attrs[name][axis] for axis in ops.inverse(perm)]
+    return attrs
+
+
+def propagate_layout(graph: Graph) -> Graph:
+    reaches_transpose: set[Value] = set()
+    for op in reversed(graph.ops):
+        if op.prim is ops.transpose or (_works_in_any_layout(op) and not reaches_transpose.isdisjoint(graph.users[op])):
+            reaches_transpose.add(op)
+
+    def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not _works_in_any_layout(op):
+            return None
+        operands = [new[operand] for operand in op.operands]
+        tensors, indices = (operands[:1], operands[1:]) if op.prim is ops.gather else (operands, [])
+        transposed = [x for x in tensors if x.prim is ops.transpose]
+        if not transposed:
+            return None
+        leader = max(transposed, key=lambda x: x.size)
+        perm = leader.attrs["perm"]
+        before = [x.transpose(ops.inverse(perm)) for x in tensors]
+        # New transposes, or a larger one, pay off only if a transpose further on cancels this one.
+        costs_more = leader.size < op.size or any(x.prim is ops.transpose for x in before)
+        if costs_more and op not in reaches_transpose:
+            return None
+        return op.prim(*before, *indices, **_attributes_before(op, perm)).transpose(perm)
+
+    return rewrite_graph(graph, sink)

@@ -1,0 +1,77 @@
+"""The whole conversion."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.execution import describe_interface, describe_source
+from converters.importers.formats import open_source
+from converters.importers.signature import bind_inputs
+from converters.ir import Array
+from converters.passes.simplify import simplify
+from converters.recorder import Progress, Recorder
+from converters.report import Report, clear_previous
+from converters.samples import load_arrays, matched_to
+from converters.targets import find_target
+from converters.verify.verification import verify
+
+Samples = Path | Mapping[str, Array] | None
+
+
+def run_pipeline(
+    model: Path, target: str, out: Path, options: Mapping[str, Any], inputs: Samples = None, progress: Progress | None = None
+) -> Report:
+    clear_previous(out)
+    report = Report(target=target)
+    try:
+        _convert(model, options, inputs, Recorder(report, out, progress))
+        report.status = "succeeded"
+    except ConversionError as refusal:
+        report.fail(*refusal.diagnostics)
+    except MemoryError as exhausted:
+        message = f"The conversion ran out of memory. {exhausted}"
+        report.fail(error(Code.MEMORY_LIMIT, message, "Bind smaller dimensions, or use a larger machine."))
+    except Exception as bug:
+        logging.getLogger(__name__).debug("conversion failed", exc_info=True)
+        stage = report.stages[-1].name if report.stages else "setup"
+        message = f'Stage "{stage}" failed unexpectedly: {type(bug).__name__}: {bug}'
+        report.fail(error(Code.INTERNAL_ERROR, message, "Please report this, with the ir/ folder."))
+    report.save(out)
+    return report
+
+
+def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, recorder: Recorder) -> None:
+    report = recorder.report
+    target = find_target(report.target)
+    options = target.parse_options(given_options)
+    report.options = options.model_dump(mode="json")
+    backend = target.backend(options)
+
+    with recorder.stage("import"):
+        source = open_source(model)
+        samples = load_arrays(inputs) if isinstance(inputs, Path) else inputs
+        types, notes = bind_inputs(source.inputs, options, {name: x.shape for name, x in (samples or {}).items()})
+        report.diagnostics += notes
+        samples = None if samples is None else matched_to(types, samples)
+        imported, refusals = source.import_graph(types)
+        report.diagnostics += refusals
+        if imported is None:
+            raise ConversionError
+        recorder.keep_graph(imported)
+        describe_source(report, imported, source.outputs)
+
+    # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
+    graph = imported
+    for name, transform in [("simplify", simplify), *backend.passes()]:
+        graph = recorder.run_pass(name, transform, graph)
+    recorder.stop_on_errors()
+
+    describe_interface(report, graph, backend)
+    backend.emit(graph, recorder)
+
+    if options.verify:
+        with recorder.stage("verify"):
+            verify(report, recorder.out, backend, source, imported, samples)
+        recorder.stop_on_errors()

@@ -1,0 +1,55 @@
+"""Keeps the record of one conversion: its stages, their IR, its files and its findings."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from converters.diagnostics import ConversionError, Diagnostic
+from converters.ir import Graph
+from converters.ir.printer import print_graph
+from converters.report import Artifact, Report, Stage
+
+# Called as each stage starts, with the report so far.
+Progress = Callable[[Report], None]
+Pass = Callable[[Graph, list[Diagnostic]], Graph]
+
+
+class Recorder:
+    def __init__(self, report: Report, out: Path, progress: Progress | None) -> None:
+        self.report, self.out, self._progress = report, out, progress
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.report.stages.append(stage := Stage(name=name))
+        if self._progress:
+            self._progress(self.report)
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            stage.seconds = round(time.perf_counter() - started, 4)
+
+    def run_pass(self, name: str, transform: Pass, graph: Graph) -> Graph:
+        with self.stage(name):
+            graph = transform(graph, self.report.diagnostics)
+            self.keep_graph(graph)
+        return graph
+
+    def keep_graph(self, graph: Graph) -> None:
+        self.keep_ir(print_graph(graph), graph.op_counts())
+
+    def keep_ir(self, text: str, op_counts: Mapping[str, int]) -> None:
+        stage = self.report.stages[-1]
+        stage.ir = f"ir/{len(self.report.stages):02}-{stage.name}.txt"
+        stage.ops, stage.op_counts = sum(op_counts.values()), dict(op_counts)
+        (self.out / "ir").mkdir(exist_ok=True)
+        (self.out / stage.ir).write_text(text, encoding="utf-8")
+        self.keep_files(stage.ir)
+
+    def keep_files(self, *names: str) -> None:
+        self.report.artifacts += [Artifact.of(self.out, name) for name in names]
+
+    def stop_on_errors(self) -> None:
+        if self.report.errors:
+            raise ConversionError

@@ -1,0 +1,116 @@
+"""report.json: what a conversion did, and what it found."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from converters import __version__
+from converters.diagnostics import Diagnostic
+
+REPORT_NAME = "report.json"
+
+
+class TensorInfo(BaseModel):
+    name: str
+    shape: list[int]
+    dtype: str = Field(description="In the source.")
+    artifact_dtype: str | None = Field(None, description="In the artifact.")
+
+
+class Tolerance(BaseModel):
+    relative: float
+    reason: str
+
+
+class OutputError(BaseModel):
+    name: str
+    passed: bool
+    max_abs_error: float | None = Field(description="Null when a NaN or an infinity is on one side only.")
+    error_ratio: float | None = Field(description="The largest error as a share of what is allowed.")
+    mismatched: int = Field(description="Elements outside the tolerance.")
+    elements: int
+
+
+class Verification(BaseModel):
+    status: Literal["passed", "failed", "skipped", "unavailable"] = "skipped"
+    engine: str | None = Field(None, description="What ran the artifact.")
+    reference: str | None = Field(None, description="What ran the source.")
+    inputs: Literal["given", "seeded"] | None = None
+    tolerance: Tolerance | None = None
+    outputs: list[OutputError] = []
+    reason: str | None = Field(None, description="Why it did not pass.")
+
+
+class Stage(BaseModel):
+    name: str
+    seconds: float = 0
+    ops: int = 0
+    op_counts: dict[str, int] = {}
+    ir: str | None = Field(None, description="The artifact that holds the IR after this stage.")
+
+
+class Artifact(BaseModel):
+    name: str
+    bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, folder: Path, name: str) -> Self:
+        with (folder / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return cls(name=name, bytes=file.tell(), sha256=digest)
+
+
+class Report(BaseModel):
+    format_version: int = 1
+    converter_version: str = __version__
+    status: Literal["succeeded", "failed"] = "failed"
+    target: str
+    options: dict[str, Any] = Field({}, description="As they took effect, defaults included.")
+    diagnostics: list[Diagnostic] = []
+    inputs: list[TensorInfo] = []
+    outputs: list[TensorInfo] = []
+    verification: Verification = Verification()
+    stages: list[Stage] = []
+    artifacts: list[Artifact] = []
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "error"]
+
+    def fail(self, *diagnostics: Diagnostic) -> Self:
+        self.status = "failed"
+        self.diagnostics += diagnostics
+        return self
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
+    def save(self, folder: Path) -> None:
+        partial = folder / f".{REPORT_NAME}.partial"
+        partial.write_text(self.to_json(), encoding="utf-8")
+        partial.replace(folder / REPORT_NAME)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / REPORT_NAME).read_bytes())
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The path of an artifact. Names come from files and servers, so one that would leave the folder is refused."""
+    if not name or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise ValueError(f'"{name}" is not an artifact name')
+    return folder / name
+
+
+def clear_previous(folder: Path) -> None:
+    """Removes an earlier conversion's files, so that a refusal never sits beside a stale artifact."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        stale = [inside(folder, artifact.name) for artifact in Report.load(folder).artifacts]
+    except (OSError, ValueError):
+        return
+    for path in (*stale, folder / REPORT_NAME):
+        path.unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""Arrays that users bring: reading them, and fitting them to a model's inputs."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Array, DType, TensorType
+from converters.ir.types import is_float
+from converters.options import suggestion
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError) as failure:
+        message = f"Can't read the sample inputs as an .npz file: {failure}."
+        hint = "Write them with numpy.savez(path, **{input_name: array})."
+        raise ConversionError(error(Code.INVALID_INPUTS, message, hint)) from None
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As numpy.savez, which can't take names such as "file"."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def converted(array: Array, dtype: DType) -> Array | None:
+    """The same values in another type, or None. Floats may round, but not overflow."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "biuf":
+        return None
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    kept = np.isfinite(result) == np.isfinite(array) if is_float(dtype) else result == array
+    return result if kept.all() else None
+
+
+def matched_to(types: Mapping[str, TensorType], arrays: Mapping[str, Array]) -> dict[str, Array]:
+    problems = [(f'"{name}" is not an input of the model.', suggestion(name, types)) for name in arrays if name not in types]
+    matched = {}
+    for name, type in types.items():
+        hint = f"Give {type.dtype} values of shape {list(type.shape)}."
+        if name not in arrays:
+            problems.append((f'Input "{name}" is missing.', hint))
+        elif (array := np.asarray(arrays[name])).shape != type.shape:
+            problems.append((f'Input "{name}" has shape {list(array.shape)}.', hint))
+        elif (fitted := converted(array, type.dtype)) is None:
+            problems.append((f'Input "{name}" holds {array.dtype} values that do not fit {type.dtype}.', hint))
+        else:
+            matched[name] = fitted
+    if problems:
+        raise ConversionError(*(error(Code.INVALID_INPUTS, message, hint) for message, hint in problems))
+    return matched

@@ -1,0 +1,15 @@
+"""The registry of targets. It is light, so the API can list targets and check options without a compiler."""
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.options import suggestion
+from converters.targets.stablehlo import STABLEHLO
+from converters.targets.target import Target
+from converters.targets.tosa import TOSA
+
+TARGETS = {target.name: target for target in (TOSA, STABLEHLO)}
+
+
+def find_target(name: str) -> Target:
+    if name not in TARGETS:
+        raise ConversionError(error(Code.UNKNOWN_TARGET, f'Unknown target "{name}".', suggestion(name, TARGETS)))
+    return TARGETS[name]

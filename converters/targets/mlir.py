@@ -1,0 +1,153 @@
+"""MLIR text with ops in the generic form, which parses alike in every LLVM version."""
+
+import binascii
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from converters.ir import Array, DType, Origin, TensorType
+from converters.ir.types import BOOL, compact, is_float
+
+_LITERAL_ELEMENTS = 16  # Up to here constants are written as readable numbers; beyond, as hex.
+_CHUNK_BYTES = 1 << 22
+
+
+def string(text: str) -> str:
+    """Escapes every byte that could end the literal or the line."""
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(escaped)}"'
+
+
+def element_type(dtype: DType) -> str:
+    return "i1" if dtype == BOOL else f"{'ui' if dtype.kind == 'u' else dtype.kind}{dtype.itemsize * 8}"
+
+
+def shaped(shape: Sequence[int], element: str) -> str:
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+
+
+def tensor_type(type: TensorType) -> str:
+    return shaped(type.shape, element_type(type.dtype))
+
+
+def number(value: Any, dtype: DType) -> str:
+    scalar = np.asarray(value, dtype)
+    if not is_float(dtype):
+        return json.dumps(scalar.item())
+    if not np.isfinite(scalar):
+        return f"0x{scalar.view(f'u{dtype.itemsize}').item():X}"
+    return np.format_float_scientific(scalar[()], unique=True, trim="0")
+
+
+def int_array(values: Sequence[int], element: str = "i64") -> str:
+    return f"array<{element}{': ' if values else ''}{', '.join(map(str, values))}>"
+
+
+@dataclass(frozen=True)
+class Dense:
+    array: Array
+    type: str
+
+    def write(self, file: BinaryIO, elide: bool) -> None:
+        array, distinct = self.array, compact(self.array)
+        file.write(b"dense<")
+        if array.size == 0:
+            pass
+        elif distinct.size == 1:
+            file.write(number(distinct.flat[0], array.dtype).encode())
+        elif array.size <= _LITERAL_ELEMENTS:
+            file.write(_literal(array).encode())
+        elif elide:
+            file.write(b"elided")
+        elif array.dtype == BOOL:  # Its hex form differs between LLVM versions.
+            file.write(json.dumps(array.tolist()).encode())
+        else:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            file.write(b'"0x')
+            for start in range(0, len(data), _CHUNK_BYTES):
+                file.write(binascii.hexlify(data[start : start + _CHUNK_BYTES].data))
+            file.write(b'"')
+        file.write(f"> : {self.type}".encode())
+
+
+def _literal(array: Array) -> str:
+    return f"[{', '.join(map(_literal, array))}]" if array.ndim else number(array, array.dtype)
+
+
+@dataclass(frozen=True)
+class Ref:
+    name: str
+    type: str
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    operands: Sequence[Ref]
+    result: Ref
+    attributes: Mapping[str, Any]  # Dense, or anything whose str() is MLIR.
+    region: str
+    origins: Sequence[Origin]
+
+    @property
+    def location(self) -> str:
+        names = [string(origin.node) for origin in self.origins]
+        return f"loc(fused[{', '.join(names)}])" if len(names) > 1 else f"loc({names[0] if names else 'unknown'})"
+
+    def write(self, file: BinaryIO, elide: bool) -> None:
+        file.write(f'    {self.result.name} = "{self.name}"({", ".join(x.name for x in self.operands)})'.encode())
+        if self.region:
+            file.write(f" ({{\n{self.region}\n    }})".encode())
+        for index, (name, attribute) in enumerate(self.attributes.items()):
+            file.write(f"{', ' if index else ' {'}{name} = ".encode())
+            if isinstance(attribute, Dense):
+                attribute.write(file, elide)
+            else:
+                file.write(str(attribute).encode())
+        signature = f"({', '.join(x.type for x in self.operands)}) -> {self.result.type}"
+        file.write(f"{'}' if self.attributes else ''} : {signature} {self.location}\n".encode())
+
+
+@dataclass
+class Module:
+    """One function, `main`. The two attributes named here carry the source's input and output names."""
+
+    input_attribute: str
+    output_attribute: str
+    inputs: dict[str, Ref] = field(default_factory=dict)
+    outputs: dict[str, Ref] = field(default_factory=dict)
+    ops: list[Op] = field(default_factory=list)
+    origins: Sequence[Origin] = ()  # Given to the ops that are added next.
+
+    def add_input(self, name: str, type: str) -> Ref:
+        self.inputs[name] = Ref(f"%arg{len(self.inputs)}", type)
+        return self.inputs[name]
+
+    def add(self, name: str, operands: Sequence[Ref], type: str, region: str = "", **attributes: Any) -> Ref:
+        result = Ref(f"%{len(self.ops)}", type)
+        self.ops.append(Op(name, operands, result, attributes, region, self.origins))
+        return result
+
+    def write(self, file: BinaryIO, elide: bool = False) -> None:
+        def listed(refs: Mapping[str, Ref], form: Callable[[str, Ref], str]) -> str:
+            return ", ".join(form(string(name), ref) for name, ref in refs.items())
+
+        arguments = listed(self.inputs, lambda name, x: f"{x.name}: {x.type} {{{self.input_attribute} = {name}}}")
+        results = listed(self.outputs, lambda name, x: f"{x.type} {{{self.output_attribute} = {name}}}")
+        file.write(f"module {{\n  func.func @main({arguments}) -> ({results}) {{\n".encode())
+        for op in self.ops:
+            op.write(file, elide)
+        returned = listed(self.outputs, lambda _, x: x.name), listed(self.outputs, lambda _, x: x.type)
+        file.write(f'    "func.return"({returned[0]}) : ({returned[1]}) -> ()\n  }}\n}}\n'.encode())
+
+    def listing(self) -> str:
+        self.write(buffer := io.BytesIO(), elide=True)
+        return buffer.getvalue().decode()
+
+    def op_counts(self) -> dict[str, int]:
+        return dict(sorted(Counter(op.name for op in self.ops).items()))

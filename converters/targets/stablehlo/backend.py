@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Array, Graph, TensorType
+from converters.isolation import EngineError, isolated
+from converters.passes.legalize import legalize
+from converters.recorder import Pass, Recorder
+from converters.targets.backend import Backend
+from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine
+from converters.targets.stablehlo.emitter import build_module
+from converters.targets.stablehlo.legality import LEGALITY
+
+
+class StablehloBackend(Backend[StablehloOptions]):
+    def passes(self) -> list[tuple[str, Pass]]:
+        return [("legalize", partial(legalize, legality=LEGALITY))]
+
+    def emit(self, graph: Graph, recorder: Recorder) -> None:
+        with recorder.stage("emit"):
+            if problem := isolated(engine.why_unwritable, self.options.version):
+                raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
+            module = build_module(graph)
+            recorder.keep_ir(module.listing(), module.op_counts())
+            with (recorder.out / TEXT).open("wb") as file:
+                module.write(file)
+            recorder.keep_files(TEXT)
+            # Made from the delivered text, so the two can't differ.
+            isolated(engine.serialize, recorder.out / TEXT, recorder.out / PORTABLE, self.options.version)
+            recorder.keep_files(PORTABLE)
+
+    def engine(self) -> str:
+        return f"XLA on the CPU (jaxlib {version('jaxlib')})"
+
+    def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
+        results = isolated(engine.run, out / PORTABLE, inputs)
+        if [TensorType(result.dtype, result.shape) for result in results] != list(outputs):
+            raise EngineError("the artifact's results do not have the types in its report")
+        return results

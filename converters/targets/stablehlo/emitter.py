@@ -1,0 +1,261 @@
+"""Writes each op of a legal graph as StableHLO."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
+from converters.ir.types import Scalar, compact, is_float
+from converters.targets import mlir
+from converters.targets.mlir import Ref, int_array, tensor_type
+
+# Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
+_FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.module = mlir.Module("jax.arg_info", "jax.result_info")
+        self.refs: dict[Value, Ref] = {}
+
+    def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType | str, **attributes: Any) -> Ref:
+        refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
+        text = type if isinstance(type, str) else tensor_type(type)
+        return self.module.add(f"stablehlo.{name}", refs, text, **attributes)
+
+    def ref(self, value: Value) -> Ref:
+        """Constants are written at their first use, since some users want them in another form."""
+        if value not in self.refs:
+            self.refs[value] = self.constant(value.array)
+        return self.refs[value]
+
+    def constant(self, array: Array) -> Ref:
+        distinct = compact(array)
+        stored = distinct if distinct.size > 1 else array
+        type = tensor_type(TensorType(array.dtype, stored.shape))
+        written = self.op("constant", [], type, value=mlir.Dense(stored, type))
+        return written if stored.shape == array.shape else self.broadcast(written, array.dtype, array.shape)
+
+    def scalar(self, number: Scalar, dtype: DType) -> Ref:
+        return self.constant(np.asarray(number, dtype))
+
+    def broadcast(self, x: Value | Ref, dtype: DType, shape: Shape, axes: Sequence[int] | None = None) -> Ref:
+        dimensions = int_array(range(len(shape)) if axes is None else axes)
+        return self.op("broadcast_in_dim", [x], TensorType(dtype, shape), broadcast_dimensions=dimensions)
+
+    def expanded(self, x: Value, shape: Shape) -> Ref:
+        if x.shape == shape:
+            return self.ref(x)
+        return self.constant(np.broadcast_to(x.array, shape)) if x.is_constant else self.broadcast(x, x.dtype, shape)
+
+    def elementwise(self, name: str, op: Value, **attributes: Any) -> Ref:
+        return self.op(name, [self.expanded(x, op.shape) for x in op.operands], op.type, **attributes)
+
+    def reduction(self, name: str, op: Value, type: TensorType, **attributes: Any) -> Ref:
+        kind, scalar = op.attrs["kind"], tensor_type(TensorType(op.dtype, ()))
+        combiner = _ELEMENTWISE[ops.combiner_of(kind, op.dtype)]
+        region = (
+            f"    ^bb0(%a: {scalar}, %b: {scalar}):\n"
+            f'      %c = "stablehlo.{combiner}"(%a, %b) : ({scalar}, {scalar}) -> {scalar}\n'
+            f'      "stablehlo.return"(%c) : ({scalar}) -> ()'
+        )
+        initial = self.scalar(ops.identity_of(kind, op.dtype), op.dtype)
+        return self.op(name, [op.operands[0], initial], type, region=region, **attributes)
+
+
+Emit = Callable[..., Ref]  # Takes the emitter, the op, and the op's attributes.
+EMITTERS: dict[AnyPrimitive, Emit] = {}
+
+
+def emits(*prims: AnyPrimitive) -> Callable[[Emit], Emit]:
+    def register(emit: Emit) -> Emit:
+        EMITTERS.update(dict.fromkeys(prims, emit))
+        return emit
+
+    return register
+
+
+def build_module(graph: Graph) -> mlir.Module:
+    out = Emitter()
+    for name, value in graph.inputs.items():
+        out.refs[value] = out.module.add_input(name, tensor_type(value.type))
+    for op in graph.ops:
+        if not op.is_constant:
+            out.module.origins = op.origins
+            out.refs[op] = EMITTERS[op.prim](out, op, **op.attrs)
+    out.module.outputs = {name: out.ref(value) for name, value in graph.outputs.items()}
+    return out.module
+
+
+_SAME_NAME = [
+    *(ops.abs_, ops.add, ops.and_, ops.ceil, ops.convert, ops.divide, ops.floor, ops.log, ops.maximum),
+    *(ops.minimum, ops.multiply, ops.negate, ops.not_, ops.or_, ops.power, ops.remainder, ops.rsqrt),
+    *(ops.select, ops.shift_left, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
+]
+_ELEMENTWISE: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
+    ops.bitcast: "bitcast_convert",
+    ops.cos: "cosine",
+    ops.exp: "exponential",
+    ops.expm1: "exponential_minus_one",
+    ops.log1p: "log_plus_one",
+    ops.round_even: "round_nearest_even",
+    ops.sigmoid: "logistic",
+    ops.sin: "sine",
+}
+_COMPARISONS: dict[AnyPrimitive, str] = {ops.equal: "EQ", ops.greater: "GT", ops.greater_equal: "GE"}
+
+
+@emits(*_ELEMENTWISE)
+def _elementwise(out: Emitter, op: Value, **_: Any) -> Ref:
+    return out.elementwise(_ELEMENTWISE[op.prim], op)
+
+
+@emits(*_COMPARISONS)
+def _compare(out: Emitter, op: Value) -> Ref:
+    direction = f"#stablehlo<comparison_direction {_COMPARISONS[op.prim]}>"
+    return out.elementwise("compare", op, comparison_direction=direction)
+
+
+@emits(ops.shift_right)
+def _shift_right(out: Emitter, op: Value) -> Ref:
+    return out.elementwise("shift_right_logical" if op.dtype.kind == "u" else "shift_right_arithmetic", op)
+
+
+@emits(ops.reciprocal)
+def _reciprocal(out: Emitter, op: Value) -> Ref:
+    return out.op("divide", [out.constant(np.broadcast_to(np.ones((), op.dtype), op.shape)), *op.operands], op.type)
+
+
+@emits(ops.clamp)
+def _clamp(out: Emitter, op: Value, low: Scalar, high: Scalar) -> Ref:
+    return out.op("clamp", [out.scalar(low, op.dtype), *op.operands, out.scalar(high, op.dtype)], op.type)
+
+
+@emits(ops.reshape)
+def _reshape(out: Emitter, op: Value, shape: Shape) -> Ref:
+    return out.op("reshape", op.operands, op.type)
+
+
+@emits(ops.transpose)
+def _transpose(out: Emitter, op: Value, perm: Shape) -> Ref:
+    return out.op("transpose", op.operands, op.type, permutation=int_array(perm))
+
+
+@emits(ops.broadcast)
+def _broadcast(out: Emitter, op: Value, shape: Shape) -> Ref:
+    return out.broadcast(op.operands[0], op.dtype, shape)
+
+
+@emits(ops.slice_)
+def _slice(out: Emitter, op: Value, starts: Shape, sizes: Shape, strides: Shape) -> Ref:
+    limits = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, sizes, strides, strict=True)]
+    bounds = {"start_indices": starts, "limit_indices": limits, "strides": strides}
+    return out.op("slice", op.operands, op.type, **{name: int_array(values) for name, values in bounds.items()})
+
+
+@emits(ops.reverse)
+def _reverse(out: Emitter, op: Value, axes: Shape) -> Ref:
+    return out.op("reverse", op.operands, op.type, dimensions=int_array(axes))
+
+
+@emits(ops.pad)
+def _pad(out: Emitter, op: Value, pads: ops.Pads, value: Scalar) -> Ref:
+    low, high = zip(*pads, strict=True)
+    return out.op(
+        "pad",
+        [*op.operands, out.scalar(value, op.dtype)],
+        op.type,
+        edge_padding_low=int_array(low),
+        edge_padding_high=int_array(high),
+        interior_padding=int_array([0] * op.rank),
+    )
+
+
+@emits(ops.concat)
+def _concat(out: Emitter, op: Value, axis: int) -> Ref:
+    return out.op("concatenate", op.operands, op.type, dimension=f"{axis} : i64")
+
+
+@emits(ops.gather)
+def _gather(out: Emitter, op: Value, axis: int) -> Ref:
+    x, indices = op.operands
+    offsets = [*range(axis), *range(axis + indices.rank, op.rank)]
+    numbers = (
+        f"#stablehlo.gather<offset_dims = {offsets}, collapsed_slice_dims = [{axis}], "
+        f"start_index_map = [{axis}], index_vector_dim = {indices.rank}>"
+    )
+    sizes = int_array(ops.replaced(x.shape, axis, 1))
+    return out.op("gather", op.operands, op.type, dimension_numbers=numbers, slice_sizes=sizes)
+
+
+@emits(ops.reduce)
+def _reduce(out: Emitter, op: Value, kind: str, axes: Shape) -> Ref:
+    squeezed = TensorType(op.dtype, tuple(size for axis, size in enumerate(op.shape) if axis not in axes))
+    return out.op("reshape", [out.reduction("reduce", op, squeezed, dimensions=int_array(axes))], op.type)
+
+
+def _padding(pads: ops.Pads) -> mlir.Dense:
+    return mlir.Dense(np.array(pads, np.int64), f"tensor<{len(pads)}x2xi64>")
+
+
+@emits(ops.pool)
+def _pool(out: Emitter, op: Value, kind: str, window: ops.Window) -> Ref:
+    whole = window.with_unit_axes(1, 1)
+    return out.reduction(
+        "reduce_window",
+        op,
+        op.type,
+        window_dimensions=int_array(whole.sizes),
+        window_strides=int_array(whole.strides),
+        window_dilations=int_array(whole.dilations),
+        padding=_padding(whole.pads),
+    )
+
+
+def _precision(op: Value) -> dict[str, Any]:
+    return {"precision_config": _FULL_PRECISION} if is_float(op.dtype) else {}
+
+
+def dot_numbers(a: Value, b: Value) -> str:
+    batch = list(range(b.rank - 2))
+    return (
+        f"#stablehlo.dot<lhs_batching_dimensions = {batch}, rhs_batching_dimensions = {batch}, "
+        f"lhs_contracting_dimensions = [{a.rank - 1}], rhs_contracting_dimensions = [{b.rank - 2}]>"
+    )
+
+
+@emits(ops.matmul)
+def _matmul(out: Emitter, op: Value, zeros: Shape) -> Ref:
+    numbers = dot_numbers(*op.operands)
+    return out.op("dot_general", op.operands, op.type, dot_dimension_numbers=numbers, **_precision(op))
+
+
+def conv_attributes(window: ops.Window, groups: int, transposed: bool, filters_first: bool) -> dict[str, Any]:
+    space = ", ".join(map(str, range(window.rank)))
+    kernel = f"[o, {space}, i]" if filters_first else f"[{space}, i, o]"
+    return {
+        "dimension_numbers": f"#stablehlo.conv<[b, {space}, f]x{kernel}->[b, {space}, f]>",
+        "lhs_dilation" if transposed else "window_strides": int_array(window.strides),
+        "rhs_dilation": int_array(window.dilations),
+        "padding": _padding(ops.transposed_pads(window) if transposed else window.pads),
+        "feature_group_count": f"{groups} : i64",
+        "batch_group_count": "1 : i64",
+    }
+
+
+@emits(ops.conv, ops.conv_transpose)
+def _conv(out: Emitter, op: Value, window: ops.Window, groups: int, zeros: Shape) -> Ref:
+    x, weight, bias = op.operands
+    transposed, space = op.prim is ops.conv_transpose, tuple(range(1, weight.rank - 1))
+    if weight.is_constant:  # [*kernel, inputs, outputs] is the layout that consumers run without a transpose.
+        kernel = out.constant(np.moveaxis(np.flip(weight.array, space if transposed else ()), 0, -1))
+    elif transposed:
+        kernel = out.op("reverse", [weight], weight.type, dimensions=int_array(space))
+    else:
+        kernel = out.ref(weight)
+    attributes = conv_attributes(window, groups, transposed, filters_first=not weight.is_constant)
+    result = out.op("convolution", [x, kernel], op.type, **attributes, **_precision(op))
+    if bias.is_constant and not bias.array.any():
+        return result
+    return out.op("add", [result, out.broadcast(bias, op.dtype, op.shape, [op.rank - 1])], op.type)

@@ -1,0 +1,41 @@
+"""Calls into jaxlib, which has the only StableHLO bindings on PyPI. These run in the helper process."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from converters.ir import Array
+
+
+def why_unwritable(version: str) -> str | None:
+    from jaxlib.mlir.dialects import stablehlo
+
+    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    low, wanted, high = (tuple(map(int, text.split("."))) for text in (oldest, version, newest))
+    if not low <= wanted <= high:
+        return f"{version} is outside {oldest} to {newest}, the versions that can be written"
+    try:
+        stablehlo.serialize_portable_artifact_str("module {}", version)
+    except ValueError:
+        return f"{version} is not a version of StableHLO"
+    return None
+
+
+def serialize(text: Path, portable: Path, version: str) -> None:
+    from jaxlib.mlir.dialects import stablehlo
+
+    portable.write_bytes(stablehlo.serialize_portable_artifact_str(text.read_bytes(), version))
+
+
+def run(portable: Path, inputs: Sequence[Array]) -> list[Array]:
+    os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    import jax
+    from jaxlib import xla_client
+    from jaxlib.mlir.dialects import stablehlo
+
+    device = jax.devices("cpu")[0]
+    module = stablehlo.deserialize_portable_artifact_str(portable.read_bytes())
+    executable = device.client.compile_and_load(module, [device], xla_client.CompileOptions())
+    return [np.asarray(result) for result in executable.execute([jax.device_put(x, device) for x in inputs])]

@@ -1,0 +1,31 @@
+"""StableHLO takes nearly every primitive. Composites use their default decompositions."""
+
+from converters.ir import Value, ops
+from converters.ir.types import I8
+from converters.passes import zero_points
+from converters.passes.legalize import Legality
+from converters.targets.stablehlo.emitter import EMITTERS
+
+
+def _why_illegal(op: Value) -> str | None:
+    if op.prim not in EMITTERS:
+        return f"{op.prim} does not exist"
+    if op.prim is ops.convert and op.attrs["nearest"]:
+        return "a rounding conversion does not exist"
+    if op.prim in (ops.conv, ops.conv_transpose, ops.matmul):
+        if any(op.attrs["zeros"]):
+            return f"{op.prim} takes no zero points"
+        if ops.is_byte(op.operands[0].dtype) and not op.operands[0].dtype == op.operands[1].dtype == I8:
+            return f"{op.prim} takes only signed bytes"
+    return None
+
+
+LEGALITY = Legality("StableHLO", _why_illegal)
+LEGALITY.rule(ops.conv, ops.matmul)(zero_points.with_signed_operands)
+LEGALITY.rule(ops.conv)(zero_points.conv_without_zero_points)
+LEGALITY.rule(ops.matmul)(zero_points.matmul_without_zero_points)
+
+
+@LEGALITY.rule(ops.convert)
+def _round_then_convert(op: Value) -> Value:
+    return ops.round_even(op.operands[0]).astype(op.dtype)

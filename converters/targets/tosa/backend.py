@@ -1,0 +1,49 @@
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
+from converters.diagnostics import Diagnostic
+from converters.ir import Array, DType, Graph, TensorType
+from converters.isolation import isolated
+from converters.passes.legalize import legalize
+from converters.passes.narrow_types import TO_32_BITS, narrow_types
+from converters.recorder import Pass, Recorder
+from converters.targets.backend import Backend
+from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
+from converters.targets.tosa.emitter import build_module, storage_type
+from converters.targets.tosa.exact_quotients import keep_quotients_exact
+from converters.targets.tosa.flatbuffer import write_flatbuffer
+from converters.targets.tosa.legality import LEGALITY, check_tensors
+
+
+class TosaBackend(Backend[TosaOptions]):
+    def passes(self) -> list[tuple[str, Pass]]:
+        return [("legalize", self._legalize)]
+
+    def _legalize(self, graph: Graph, found: list[Diagnostic]) -> Graph:
+        graph = keep_quotients_exact(narrow_types(graph, found, TO_32_BITS, "TOSA"))
+        graph = legalize(graph, found, LEGALITY)
+        check_tensors(graph, found)
+        return graph
+
+    def emit(self, graph: Graph, recorder: Recorder) -> None:
+        with recorder.stage("emit"):
+            module = build_module(graph)
+            recorder.keep_ir(module.listing(), module.op_counts())
+            with (recorder.out / TEXT).open("wb") as file:
+                module.write(file)
+            write_flatbuffer(module, recorder.out / FLATBUFFER)
+            recorder.keep_files(FLATBUFFER, TEXT)
+
+    def storage_type(self, dtype: DType) -> DType:
+        return storage_type(dtype)
+
+    def engine(self) -> str:
+        return f"TOSA reference model (tosa-tools {version('tosa-tools')})"
+
+    def validate(self, out: Path) -> None:
+        engine.validate(out / TEXT, out / FLATBUFFER, "pro_int,pro_fp")
+
+    def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
+        return isolated(engine.run, out / FLATBUFFER, inputs, outputs)

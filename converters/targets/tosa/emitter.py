@@ -1,0 +1,286 @@
+"""Writes each op of a legal graph as TOSA. The MLIR and the flatbuffer are two spellings of the result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
+from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float
+from converters.targets import mlir
+from converters.targets.mlir import Ref
+from converters.targets.tosa import native
+
+
+@dataclass(frozen=True)
+class Attribute:
+    text: str  # For MLIR.
+    value: Any  # For the flatbuffer. A pair of strings names an enum and its member.
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _ints(values: Sequence[int], element: str = "i64") -> Attribute:
+    return Attribute(mlir.int_array(values, element), list(values))
+
+
+def _axis(axis: int) -> Attribute:
+    return Attribute(f"{axis} : i32", axis)
+
+
+def flag(value: bool) -> Attribute:
+    return Attribute(str(value).lower(), value)
+
+
+def _accumulator(dtype: DType) -> Attribute:
+    return Attribute("f32", ("DType", "FP32")) if is_float(dtype) else Attribute("i32", ("DType", "INT32"))
+
+
+_PROPAGATE_NAN = Attribute("#tosa.nan_mode<PROPAGATE>", ("NanPropagationMode", "PROPAGATE"))
+
+
+def storage_type(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype
+
+
+class TosaModule(mlir.Module):
+    def __init__(self) -> None:
+        super().__init__("tosa.tensor_name", "tosa.tensor_name")
+        self.types: dict[Ref, TensorType] = {}  # Of tensors; shapes are not in here.
+        self.refs: dict[Value, Ref] = {}
+        self._small_constants: dict[tuple[str, bytes], Ref] = {}
+
+    def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
+        """Attributes go in the order of the flatbuffer schema."""
+        stored = TensorType(storage_type(type.dtype), type.shape)
+        refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
+        result = self.add(f"tosa.{name}", refs, mlir.tensor_type(stored), **attributes)
+        self.types[result] = stored
+        return result
+
+    def ref(self, value: Value) -> Ref:
+        if value not in self.refs:
+            self.refs[value] = self.constant(value.array)
+        return self.refs[value]
+
+    def constant(self, array: Array) -> Ref:
+        array = array.view(storage_type(array.dtype))
+        type = TensorType(array.dtype, array.shape)
+        return self.op("const", [], type, values=mlir.Dense(array, mlir.tensor_type(type)))
+
+    def single(self, number: Scalar, dtype: DType) -> Ref:
+        """Zero points, shifts and pad values are operands of shape [1]."""
+        array = np.asarray([number], dtype)
+        key = (dtype.name, array.tobytes())
+        if key not in self._small_constants:
+            self._small_constants[key] = self.constant(array)
+        return self._small_constants[key]
+
+    def shape(self, sizes: Sequence[int]) -> Ref:
+        array = np.asarray(sizes, np.int64)
+        key = ("shape", array.tobytes())
+        if key not in self._small_constants:
+            values = mlir.Dense(array, mlir.shaped([len(sizes)], "index"))
+            self._small_constants[key] = self.add("tosa.const_shape", [], f"!tosa.shape<{len(sizes)}>", values=values)
+        return self._small_constants[key]
+
+
+Emit = Callable[..., Ref]  # Takes the module, the op, and the op's attributes.
+EMITTERS: dict[AnyPrimitive, Emit] = {}
+
+
+def emits(*prims: AnyPrimitive) -> Callable[[Emit], Emit]:
+    def register(emit: Emit) -> Emit:
+        EMITTERS.update(dict.fromkeys(prims, emit))
+        return emit
+
+    return register
+
+
+def build_module(graph: Graph) -> TosaModule:
+    out = TosaModule()
+    for name, value in graph.inputs.items():
+        stored = TensorType(storage_type(value.dtype), value.shape)
+        out.refs[value] = out.add_input(name, mlir.tensor_type(stored))
+        out.types[out.refs[value]] = stored
+    for op in graph.ops:
+        if not op.is_constant:
+            out.origins = op.origins
+            out.refs[op] = EMITTERS[op.prim](out, op, **op.attrs)
+    for name, value in graph.outputs.items():
+        result = out.ref(value)
+        # In the flatbuffer a tensor has one name, and an output must come from an operator.
+        if value.is_constant or result in (*out.inputs.values(), *out.outputs.values()):
+            result = out.op("identity", [result], value.type)
+        out.outputs[name] = result
+    return out
+
+
+_SAME_NAME = [
+    *(ops.abs_, ops.add, ops.ceil, ops.cos, ops.equal, ops.erf, ops.exp, ops.floor, ops.greater),
+    *(ops.greater_equal, ops.log, ops.reciprocal, ops.rsqrt, ops.select, ops.sigmoid, ops.sin, ops.tanh),
+]
+_PLAIN: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
+    ops.convert: "cast",
+    ops.divide: "intdiv",
+    ops.shift_left: "logical_left_shift",
+    ops.subtract: "sub",
+    native.tosa_gather: "gather",
+    native.tosa_pow: "pow",
+}
+
+
+@emits(*_PLAIN)
+def _plain(out: TosaModule, op: Value, **_: Any) -> Ref:
+    return out.op(_PLAIN[op.prim], op.operands, op.type)
+
+
+@emits(ops.bitcast)
+def _bitcast(out: TosaModule, op: Value, dtype: DType) -> Ref:
+    return out.ref(op.operands[0])
+
+
+@emits(ops.not_, ops.and_, ops.or_, ops.xor)
+def _logic(out: TosaModule, op: Value) -> Ref:
+    return out.op(f"{'logical' if op.dtype == BOOL else 'bitwise'}_{op.prim.name}", op.operands, op.type)
+
+
+@emits(ops.shift_right)
+def _shift_right(out: TosaModule, op: Value) -> Ref:
+    if op.dtype == I32:
+        return out.op("arithmetic_right_shift", op.operands, op.type, round=flag(False))
+    return out.op("logical_right_shift", op.operands, op.type)
+
+
+@emits(ops.maximum, ops.minimum)
+def _extreme(out: TosaModule, op: Value) -> Ref:
+    return out.op(op.prim.name, op.operands, op.type, nan_mode=_PROPAGATE_NAN)
+
+
+@emits(ops.multiply)
+def _multiply(out: TosaModule, op: Value) -> Ref:
+    return out.op("mul", [*op.operands, out.single(0, I8)], op.type)
+
+
+@emits(ops.negate)
+def _negate(out: TosaModule, op: Value) -> Ref:
+    zero = out.single(0, op.dtype)
+    return out.op("negate", [*op.operands, zero, zero], op.type)
+
+
+@emits(ops.clamp)
+def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
+    def bound(number: Scalar) -> Attribute:
+        text = f"{mlir.number(number, op.dtype)} : {mlir.element_type(op.dtype)}"
+        return Attribute(text, list(np.asarray(number, op.dtype).tobytes().ljust(8, b"\0")))
+
+    return out.op("clamp", op.operands, op.type, min_val=bound(low), max_val=bound(high), nan_mode=_PROPAGATE_NAN)
+
+
+@emits(ops.reshape)
+def _reshape(out: TosaModule, op: Value, shape: Shape) -> Ref:
+    return out.op("reshape", [*op.operands, out.shape(shape)], op.type)
+
+
+@emits(ops.transpose)
+def _transpose(out: TosaModule, op: Value, perm: Shape) -> Ref:
+    return out.op("transpose", op.operands, op.type, perms=_ints(perm, "i32"))
+
+
+@emits(ops.broadcast)
+def _tile(out: TosaModule, op: Value, shape: Shape) -> Ref:
+    multiples = [want // have for want, have in zip(shape, op.operands[0].shape, strict=True)]
+    return out.op("tile", [*op.operands, out.shape(multiples)], op.type)
+
+
+@emits(ops.slice_)
+def _slice(out: TosaModule, op: Value, starts: Shape, sizes: Shape, strides: Shape) -> Ref:
+    return out.op("slice", [*op.operands, out.shape(starts), out.shape(sizes)], op.type)
+
+
+@emits(ops.reverse)
+def _reverse(out: TosaModule, op: Value, axes: Shape) -> Ref:
+    return out.op("reverse", op.operands, op.type, axis=_axis(*axes))
+
+
+def _flat(pads: ops.Pads) -> list[int]:
+    return [amount for pair in pads for amount in pair]
+
+
+@emits(ops.pad)
+def _pad(out: TosaModule, op: Value, pads: ops.Pads, value: Scalar) -> Ref:
+    return out.op("pad", [*op.operands, out.shape(_flat(pads)), out.single(value, op.dtype)], op.type)
+
+
+@emits(ops.concat)
+def _concat(out: TosaModule, op: Value, axis: int) -> Ref:
+    return out.op("concat", op.operands, op.type, axis=_axis(axis))
+
+
+@emits(ops.reduce)
+def _reduce(out: TosaModule, op: Value, kind: str, axes: Shape) -> Ref:
+    if op.dtype == BOOL:
+        return out.op("reduce_any" if kind == "max" else "reduce_all", op.operands, op.type, axis=_axis(*axes))
+    nan_mode = {"nan_mode": _PROPAGATE_NAN} if kind in ("max", "min") else {}
+    return out.op(f"reduce_{kind}", op.operands, op.type, axis=_axis(*axes), **nan_mode)
+
+
+@emits(native.tosa_argmax)
+def _argmax(out: TosaModule, op: Value, axis: int) -> Ref:
+    return out.op("argmax", op.operands, op.type, axis=_axis(axis), nan_mode=_PROPAGATE_NAN)
+
+
+def _pool_window(window: ops.Window) -> dict[str, Attribute]:
+    return {"kernel": _ints(window.sizes), "stride": _ints(window.strides), "pad": _ints(_flat(window.pads))}
+
+
+@emits(ops.pool)
+def _max_pool(out: TosaModule, op: Value, kind: str, window: ops.Window) -> Ref:
+    return out.op("max_pool2d", op.operands, op.type, **_pool_window(window), nan_mode=_PROPAGATE_NAN)
+
+
+@emits(ops.average_pool)
+def _average_pool(out: TosaModule, op: Value, window: ops.Window) -> Ref:
+    zero = out.single(0, op.dtype)
+    return out.op("avg_pool2d", [*op.operands, zero, zero], op.type, **_pool_window(window), acc_type=_accumulator(op.dtype))
+
+
+def _with_zero_points(out: TosaModule, op: Value, zeros: Shape) -> list[Value | Ref]:
+    return [*op.operands, *(out.single(zero, x.dtype) for zero, x in zip(zeros, op.operands, strict=False))]
+
+
+@emits(ops.matmul)
+def _matmul(out: TosaModule, op: Value, zeros: Shape) -> Ref:
+    operands = _with_zero_points(out, op, zeros)
+    if op.dtype.itemsize == 4:
+        return out.op("matmul", operands, op.type)
+    return out.op("cast", [out.op("matmul", operands, TensorType(F32, op.shape))], op.type)  # Sums in float32.
+
+
+@emits(ops.conv, native.tosa_depthwise)
+def _conv(out: TosaModule, op: Value, window: ops.Window, zeros: Shape, groups: int = 1) -> Ref:
+    return out.op(
+        f"conv{window.rank}d" if op.prim is ops.conv else "depthwise_conv2d",
+        _with_zero_points(out, op, zeros),
+        op.type,
+        pad=_ints(_flat(window.pads)),
+        stride=_ints(window.strides),
+        dilation=_ints(window.dilations),
+        local_bound=flag(False),
+        acc_type=_accumulator(op.dtype),
+    )
+
+
+@emits(ops.conv_transpose)
+def _conv_transpose(out: TosaModule, op: Value, window: ops.Window, zeros: Shape, groups: int) -> Ref:
+    return out.op(
+        "transpose_conv2d",
+        _with_zero_points(out, op, zeros),
+        op.type,
+        out_pad=_ints([-amount for amount in _flat(window.pads)]),
+        stride=_ints(window.strides),
+        local_bound=flag(False),
+        acc_type=_accumulator(op.dtype),
+    )

@@ -1,0 +1,57 @@
+"""Arm's validator and reference model, from the tosa-tools wheel."""
+
+import hashlib
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib.metadata import distribution
+from pathlib import Path
+
+import numpy as np
+
+from converters.ir import Array, TensorType
+from converters.isolation import EngineError, describe_exit
+
+
+def tool(name: str) -> Path:
+    return Path(str(distribution("tosa-tools").locate_file(f"tosa_tools/bin/{name}")))
+
+
+def _call(name: str, *arguments: str | Path) -> None:
+    done = subprocess.run([tool(name), *arguments], capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        said = [line[:400] for line in done.stderr.decode(errors="replace").splitlines() if "error" in line.lower()]
+        raise EngineError(f"{name} {describe_exit(done.returncode)}: {' '.join(said[:3])}")
+
+
+def validate(text: Path, flatbuffer: Path, profiles: str) -> None:
+    """Holds the text to the specification, and the flatbuffer to the text: running one then runs both."""
+    strict = [
+        f"--tosa-attach-target=specification_version=1.0 profiles={profiles} level=8k",
+        "--tosa-validate=strict-op-spec-alignment",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        from_text, from_flatbuffer = Path(folder, "text.mlir"), Path(folder, "flatbuffer.mlir")
+        _call("tosa-opt", text.absolute(), *strict, "-o", from_text)
+        _call("tosa-translate", "--deserialize", flatbuffer.absolute(), "-o", from_flatbuffer)
+        if _digest_of_ops(from_text) != _digest_of_ops(from_flatbuffer):
+            raise EngineError(f"{flatbuffer.name} and {text.name} hold different programs")
+
+
+def _digest_of_ops(printed: Path) -> bytes:
+    digest = hashlib.sha256()
+    with printed.open("rb") as lines:
+        for line in lines:
+            if line.startswith(b"    "):  # Module and function lines differ in their attributes.
+                digest.update(line.replace(b"input_unsigned(false) :", b" :"))  # A default, spelled out.
+    return digest.digest()
+
+
+def run(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
+    """Runs in the helper process: the reference model aborts on a fatal error."""
+    from tosa_tools import tosa_reference_model
+
+    results, status = tosa_reference_model.run(flatbuffer.read_bytes(), list(inputs), tosa_level="EIGHTK")
+    if status != tosa_reference_model.GraphStatus.TOSA_VALID:
+        raise EngineError(f"the reference model ended with status {status.name}.")
+    return [np.frombuffer(x.tobytes(), type.dtype).reshape(type.shape) for x, type in zip(results, outputs, strict=True)]

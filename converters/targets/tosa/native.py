@@ -1,0 +1,35 @@
+"""TOSA operators that differ from the core primitive of the same purpose."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.ir import Array, TensorType, Value, constant, ops
+from converters.ir.builder import building, primitive
+from converters.ir.types import I32
+
+# Defined only for finite operands, a base that isn't negative, and not for 0 to the power of 0 or less.
+tosa_pow = ops.elementwise_op("tosa_pow", np.power, ops.FLOATS, 2)
+
+
+@primitive(lambda x, axis: np.argmax(x, axis))
+def tosa_argmax(x: Value, *, axis: int) -> TensorType:
+    """Drops the axis."""
+    return TensorType(I32, x.shape[:axis] + x.shape[axis + 1 :])
+
+
+@primitive(lambda table, indices: table[:, indices[0]])
+def tosa_gather(table: Value, indices: Value) -> TensorType:
+    """Rows [1, k, c] by indices [1, w], which must be in range."""
+    return TensorType(table.dtype, (1, indices.shape[1], table.shape[2]))
+
+
+def _depthwise(x: Array, weight: Array, bias: Array, window: ops.Window, zeros: ops.Ints) -> ArrayLike:
+    filters = np.moveaxis(weight.reshape(*window.sizes, -1, 1), 2, 0)
+    with building():
+        return ops.conv(*map(constant, (x, filters, bias)), window=window, groups=x.shape[-1], zeros=zeros).array
+
+
+@primitive(_depthwise)
+def tosa_depthwise(x: Value, weight: Value, bias: Value, *, window: ops.Window, zeros: ops.Ints) -> TensorType:
+    """The weights are [height, width, channels, multiplier]."""
+    return TensorType(bias.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), bias.size))

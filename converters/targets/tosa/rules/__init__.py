@@ -1,0 +1,5 @@
+"""Rewrites for ops that TOSA lacks. For one primitive they are tried in the order of their definition."""
+
+from converters.targets.tosa.rules import arithmetic, integers, movement, windows
+
+__all__ = ["arithmetic", "integers", "movement", "windows"]

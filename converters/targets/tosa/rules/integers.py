@@ -1,0 +1,77 @@
+"""Integer types other than int32, which is the only one that TOSA computes in."""
+
+import numpy as np
+
+from converters.ir import DType, Trait, Value, ops
+from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer
+from converters.targets.tosa.legality import LEGALITY, operand_type
+
+
+def _signed(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _bits(x: Value) -> Value:
+    return ops.bitcast(x, dtype=_signed(x.dtype))
+
+
+@LEGALITY.rule(ops.convert)
+def _cast_from_unsigned(op: Value) -> Value | None:
+    (x,) = op.operands
+    if x.dtype.kind != "u":
+        return None
+    if x.dtype == U32 and is_float(op.dtype):
+        return (_bits(x >> 16).astype(F32) * 65536 + _bits(x & 0xFFFF).astype(F32)).astype(op.dtype)
+    if op.dtype == BOOL or (is_integer(op.dtype) and op.dtype.itemsize <= x.dtype.itemsize):
+        return _bits(x).astype(op.dtype)
+    return (_bits(x).astype(I32) & highest(x.dtype)).astype(op.dtype)
+
+
+@LEGALITY.rule(ops.convert)
+def _cast_to_unsigned(op: Value) -> Value | None:
+    (x,) = op.operands
+    if op.dtype.kind != "u":
+        return None
+    if is_float(x.dtype) and op.dtype == U32:
+        x = ops.relu(x.astype(F32))
+        low, high = (op.with_operands(part, dtype=I32) for part in (x, x - 2.0**31))
+        x = ops.select(x >= 2.0**31, high | -(2**31), low)
+    elif is_float(x.dtype):
+        x = op.with_operands(ops.clip(x.astype(F32), 0, highest(op.dtype)), dtype=I32)
+    return ops.bitcast(x.astype(_signed(op.dtype)), dtype=op.dtype)
+
+
+@LEGALITY.rule(ops.add, ops.subtract, ops.multiply, ops.negate, ops.equal)
+def _same_for_uint32_bits(op: Value) -> Value | None:
+    if operand_type(op) != U32:
+        return None
+    result = op.with_operands(*map(_bits, op.operands))
+    return result if op.dtype == BOOL else ops.bitcast(result, dtype=U32)
+
+
+@LEGALITY.rule(ops.greater, ops.greater_equal, ops.maximum, ops.minimum, ops.argmax, ops.pool)
+def _order_of_unsigned(op: Value) -> Value | None:
+    native_type = U8 if op.prim in (ops.argmax, ops.pool) else U32
+    if operand_type(op) != native_type or op.attrs.get("kind", "max") != "max":
+        return None
+    result = op.with_operands(*map(ops.flip_sign, op.operands))
+    return ops.flip_sign(result) if op.dtype == native_type else result
+
+
+@LEGALITY.rule(ops.divide)
+def _divide_uint32(op: Value) -> Value | None:
+    """Half the dividend fits int32. Doubling that quotient falls short by at most one."""
+    if op.dtype != U32:
+        return None
+    a, b = op.operands
+    estimate = ops.select(_bits(b) < 0, 0, ops.bitcast(_bits(a >> 1) / _bits(b), dtype=U32) << 1)
+    return estimate + (a - estimate * b >= b).astype(U32)
+
+
+@LEGALITY.rule()
+def _compute_in_int32(op: Value) -> Value | None:
+    dtype = operand_type(op)
+    computes = Trait.ELEMENTWISE in op.prim.traits or op.prim in (ops.reduce, ops.concat)
+    if not computes or op.prim in (ops.convert, ops.bitcast) or not is_integer(dtype) or dtype.itemsize >= 4:
+        return None
+    return op.with_operands(*(x.astype(I32) if x.dtype == dtype else x for x in op.operands)).astype(op.dtype)

@@ -1,0 +1,113 @@
+"""The verification stage."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, Diagnostic, error, warning
+from converters.execution import execute
+from converters.importers.source import Reference, Source
+from converters.ir import Array, Graph
+from converters.isolation import EngineError, EngineUnavailable
+from converters.report import OutputError, Report, Tolerance
+from converters.targets.backend import Backend
+from converters.verify.comparison import compare, default_tolerance, why_uninformative
+from converters.verify.seeded import seeded_inputs
+
+Arrays = Mapping[str, Array]
+
+_SECOND_OPINION_ELEMENTS = 2_000_000  # Second references are plain Python, too slow for larger models.
+_OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
+
+
+def verify(
+    report: Report, out: Path, backend: Backend[Any], source: Source, imported: Graph, samples: Arrays | None
+) -> None:
+    """Fills in report.verification, and adds an error to the report if the artifact is wrong."""
+    result, reference = report.verification, source.references[0]
+    result.reference, result.inputs = reference.name, "seeded" if samples is None else "given"
+    result.tolerance = _tolerance(report, backend, imported)
+    try:
+        result.engine = backend.engine()
+        backend.validate(out)
+        inputs, expected = _run_reference(reference, imported, samples)
+        actual = execute(backend, out, report, inputs)
+    except EngineUnavailable as missing:
+        result.status, result.reason = "unavailable", missing.reason
+        message = f"The artifact was not verified: {missing.reason}"
+        report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+        return
+    except EngineError as failure:
+        result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
+        hint = "If the inputs are valid (no overflow, no division by zero), please report this."
+        report.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, hint))
+        return
+
+    relative = result.tolerance.relative
+    result.outputs = _compare_all(actual, expected, relative)
+    if not _all_pass(result.outputs) and sum(op.size for op in imported.ops) <= _SECOND_OPINION_ELEMENTS:
+        for second in source.references[1:]:
+            with suppress(EngineError):
+                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), relative)):
+                    message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
+                    hint = "The two runtimes read the standard differently here; check which one you rely on."
+                    report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
+                    result.reference, result.outputs, expected = second.name, errors, opinion
+
+    result.status = "passed" if _all_pass(result.outputs) else "failed"
+    for output in result.outputs:
+        if not output.passed:
+            report.diagnostics.append(mismatch := _mismatch(output, actual[output.name], expected[output.name]))
+            result.reason = result.reason or mismatch.message
+        elif kind := why_uninformative(expected[output.name]):
+            message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
+            report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+
+
+def _tolerance(report: Report, backend: Backend[Any], imported: Graph) -> Tolerance:
+    if backend.options.tolerance is not None:
+        return Tolerance(relative=backend.options.tolerance, reason='set by the option "tolerance"')
+    computed = {value.dtype for value in (*imported.inputs.values(), *imported.ops)}
+    return default_tolerance(computed | {np.dtype(info.artifact_dtype) for info in (*report.inputs, *report.outputs)})
+
+
+def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -> tuple[Arrays, Arrays]:
+    """Seeded inputs get a second, gentler try when the first are rejected or give NaN."""
+    best: tuple[int, Arrays, Arrays] | None = None
+    reason = None
+    for gentle in (False, True) if samples is None else (False,):
+        inputs = seeded_inputs(graph, gentle) if samples is None else samples
+        try:
+            expected = reference.run(inputs)
+        except EngineError as failure:
+            reason = reason or failure
+            continue
+        nans = sum(int(np.count_nonzero(array != array)) for array in expected.values())
+        best = best if best and best[0] <= nans else (nans, inputs, expected)
+        if nans == 0:
+            break
+    if best is None:
+        hint = "Check the artifact yourself with `lowerdeck run`." + (f" If the inputs are at fault: {_OWN_INPUTS}" * (samples is None))
+        raise EngineUnavailable(f"{reference.name} can't run the source model: {reason}", hint)
+    return best[1:]
+
+
+def _compare_all(actual: Arrays, expected: Arrays, relative: float) -> list[OutputError]:
+    return [compare(name, array, np.asarray(expected[name]), relative) for name, array in actual.items()]
+
+
+def _all_pass(outputs: list[OutputError]) -> bool:
+    return all(output.passed for output in outputs)
+
+
+def _mismatch(output: OutputError, actual: Array, expected: Array) -> Diagnostic:
+    if actual.shape != expected.shape:
+        detail = f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+    else:
+        size = "NaN or infinite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
+        detail = f"{output.mismatched:,} of {output.elements:,} elements are off, and the largest error is {size}"
+    hint = "Do not deploy this artifact. If the warnings do not explain it, please report it."
+    return error(Code.VERIFICATION_MISMATCH, f'Output "{output.name}" differs from the source: {detail}.', hint)

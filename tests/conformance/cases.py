@@ -1,0 +1,80 @@
+"""The onnx package's operator tests, made ready to convert."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+import converters
+from converters.ir.types import DTYPES
+from converters.verify.comparison import compare, default_tolerance
+
+# Operands that decide a shape or an axis become constants. Data stays a run-time input.
+FROZEN = {
+    "AffineGrid": [1], "BlackmanWindow": [0], "CenterCropPad": [1], "Col2Im": [1, 2], "ConstantOfShape": [0],
+    "CumProd": [1], "CumSum": [1], "DFT": [1, 2], "Dropout": [1, 2], "Expand": [1], "HammingWindow": [0],
+    "HannWindow": [0], "MaxUnpool": [2], "MelWeightMatrix": [0, 1], "OneHot": [1], "Pad": [1, 3],
+    "Range": [0, 1, 2], "Reshape": [1], "Resize": [1, 2, 3], "STFT": [1, 3], "Slice": [1, 2, 3, 4], "Split": [1],
+    "Squeeze": [1], "Tile": [1], "TopK": [1], "Unsqueeze": [1], "Upsample": [1],
+}  # fmt: skip
+INELIGIBLE = {"Bernoulli", "RandomUniformLike", "NonZero", "NonMaxSuppression", "Unique", "Compress", "ImageDecoder"}
+
+
+@dataclass
+class Case:
+    name: str
+    op: str
+    model: onnx.ModelProto
+    inputs: dict
+    outputs: dict
+
+
+def _array(value):
+    value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) and value.dtype in DTYPES else None
+
+
+def _prepare(test):
+    graph = test.model.graph
+    node = graph.node[0] if len(graph.node) == 1 else graph.node[-1]
+    inputs, outputs = ([_array(value) for value in side] for side in test.data_sets[0])
+    is_random = node.op_type == "Dropout" and "training" in test.name and "zero_ratio" not in test.name
+    if "_expanded" in test.name or node.domain or node.op_type in INELIGIBLE or is_random:
+        return None
+    if any(x is None for x in (*inputs, *outputs)) or any(not i.type.HasField("tensor_type") for i in graph.input):
+        return None
+    feeds = {info.name: array for info, array in zip(graph.input, inputs, strict=True)}
+    positions = [1] if node.op_type.startswith("Reduce") else FROZEN.get(node.op_type, [])
+    for name in {node.input[i] for i in positions if i < len(node.input)} & feeds.keys():
+        graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+    expected = {info.name: array for info, array in zip(graph.output, outputs, strict=True)}
+    return Case(test.name, node.op_type, test.model, feeds, expected)
+
+
+@cache
+def all_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [case for test in collect_testcases(None) if (case := _prepare(test))]
+
+
+def run_case(case, target, folder):
+    """Returns ("passed" | "refused" | "wrong", reason), by running the delivered artifact against the stored outputs."""
+    onnx.save(case.model, folder / "case.onnx")
+    report = converters.convert(folder / "case.onnx", target, folder / "out", inputs=case.inputs)
+    unexpected = [d for d in report.errors if d.code in ("internal_error", "artifact_rejected")]
+    if unexpected:
+        return "wrong", unexpected[0].message
+    if report.status == "failed" and report.verification.status != "failed":
+        return "refused", report.errors[0].message
+    actual = converters.run(folder / "out", case.inputs)
+    tolerance = report.verification.tolerance or default_tolerance(x.dtype for x in case.outputs.values())
+    for name, expected in case.outputs.items():
+        error = compare(name, actual[name], expected, tolerance.relative)
+        if not error.passed or actual[name].dtype != expected.dtype:
+            return "wrong", str(error)
+    return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")
