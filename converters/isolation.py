@@ -60,7 +60,11 @@ class _Helper:
         # With no PATH, the TOSA reference model can't start gdb when it aborts.
         environment = os.environ | {"PYTHONPATH": python_path(), "PATH": os.devnull}
         self.process = subprocess.Popen(
-            python_command(__name__), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log, env=environment
+            python_command(__name__),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=environment,
         )
 
     def call(self, request: tuple[Any, ...]) -> tuple[bool, Any]:

@@ -21,7 +21,12 @@ Samples = Path | Mapping[str, Array] | None
 
 
 def run_pipeline(
-    model: Path, target: str, out: Path, options: Mapping[str, Any], inputs: Samples = None, progress: Progress | None = None
+    model: Path,
+    target: str,
+    out: Path,
+    options: Mapping[str, Any],
+    inputs: Samples = None,
+    progress: Progress | None = None,
 ) -> Report:
     clear_previous(out)
     report = Report(target=target)

@@ -88,14 +88,14 @@ class Report(BaseModel):
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
 
-    def save(self, folder: Path) -> None:
-        partial = folder / f".{REPORT_NAME}.partial"
+    def save(self, folder: Path, name: str = REPORT_NAME) -> None:
+        partial = folder / f".{name}.partial"
         partial.write_text(self.to_json(), encoding="utf-8")
-        partial.replace(folder / REPORT_NAME)
+        partial.replace(folder / name)
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls.model_validate_json((folder / REPORT_NAME).read_bytes())
+    def load(cls, folder: Path, name: str = REPORT_NAME) -> Self:
+        return cls.model_validate_json((folder / name).read_bytes())
 
 
 def inside(folder: Path, name: str) -> Path:

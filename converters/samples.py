@@ -21,7 +21,15 @@ def load_arrays(path: Path) -> dict[str, Array]:
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()
             }
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError) as failure:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+    ) as failure:
         message = f"Can't read the sample inputs as an .npz file: {failure}."
         hint = "Write them with numpy.savez(path, **{input_name: array})."
         raise ConversionError(error(Code.INVALID_INPUTS, message, hint)) from None
@@ -48,7 +56,9 @@ def converted(array: Array, dtype: DType) -> Array | None:
 
 
 def matched_to(types: Mapping[str, TensorType], arrays: Mapping[str, Array]) -> dict[str, Array]:
-    problems = [(f'"{name}" is not an input of the model.', suggestion(name, types)) for name in arrays if name not in types]
+    problems = [
+        (f'"{name}" is not an input of the model.', suggestion(name, types)) for name in arrays if name not in types
+    ]
     matched = {}
     for name, type in types.items():
         hint = f"Give {type.dtype} values of shape {list(type.shape)}."

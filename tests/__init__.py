@@ -1,0 +1,1 @@
+# A real package, since tosa-tools installs one named `tests` too.

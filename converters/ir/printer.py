@@ -53,7 +53,6 @@ def _body(graph: Graph, origins: bool) -> Iterator[str]:
 
 def print_graph(graph: Graph) -> str:
     inputs = [
-        f"  %in{index}: {value.type} = input {quoted(name)}"
-        for index, (name, value) in enumerate(graph.inputs.items())
+        f"  %in{index}: {value.type} = input {quoted(name)}" for index, (name, value) in enumerate(graph.inputs.items())
     ]
     return "\n".join(["graph {", *inputs, *_body(graph, origins=True), "}", ""])

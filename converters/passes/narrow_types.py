@@ -25,7 +25,11 @@ def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType,
     def refuse(op: Value, dtype: DType, users: list[Value]) -> Value:
         reason = f"it uses {op.dtype} constants that do not fit {dtype}, and {target} has no {op.dtype}"
         for user in users:
-            blame(user, NodeError(reason, "Use smaller constants, or the stablehlo target.", Code.UNSUPPORTED_TYPE), found)
+            blame(
+                user,
+                NodeError(reason, "Use smaller constants, or the stablehlo target.", Code.UNSUPPORTED_TYPE),
+                found,
+            )
         return opaque(narrowed(op.type))
 
     def narrow(op: Value, new: Mapping[Value, Value]) -> Value | None:
@@ -43,7 +47,7 @@ def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType,
                 data = _saturated(compact(op.array), dtype)
             return constant(np.broadcast_to(data, op.shape))
         if op.prim is ops.clamp:
-            return ops.clip(*operands, *(_saturated(op.attrs[end], dtype).item() for end in ("low", "high")))
+            return ops.clip(operands[0], *(_saturated(op.attrs[end], dtype).item() for end in ("low", "high")))
         if op.prim is ops.pad and converted(np.asarray(op.attrs["value"]), dtype) is None:
             return refuse(op, dtype, [op])
         return op.with_operands(*operands, dtype=dtype) if "dtype" in op.attrs else None

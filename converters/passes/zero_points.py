@@ -33,7 +33,8 @@ def matmul_without_zero_points(op: Value) -> Value | None:
 
 
 def conv_without_zero_points(op: Value) -> Value | None:
-    (x, weight, bias), (a, b) = op.operands, op.attrs["zeros"]
+    x, weight, bias = op.operands
+    a, b = map(int, op.attrs["zeros"])
     if a == b == 0:
         return None
     window, groups = op.attrs["window"], op.attrs["groups"]

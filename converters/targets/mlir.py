@@ -36,7 +36,7 @@ def tensor_type(type: TensorType) -> str:
 
 
 def number(value: Any, dtype: DType) -> str:
-    scalar = np.asarray(value, dtype)
+    scalar: Any = np.asarray(value, dtype)
     if not is_float(dtype):
         return json.dumps(scalar.item())
     if not np.isfinite(scalar):

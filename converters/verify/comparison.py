@@ -30,7 +30,9 @@ def _small_magnitude(expected: Array) -> float:
 def compare(name: str, actual: Array, expected: Array, relative: float) -> OutputError:
     if actual.shape != expected.shape:
         size = max(expected.size, 1)
-        return OutputError(name=name, passed=False, max_abs_error=None, error_ratio=None, mismatched=size, elements=size)
+        return OutputError(
+            name=name, passed=False, max_abs_error=None, error_ratio=None, mismatched=size, elements=size
+        )
     got, want = actual.astype(F64).reshape(-1), expected.astype(F64).reshape(-1)
     same = (actual == expected).reshape(-1) | (np.isnan(got) & np.isnan(want))
     with np.errstate(all="ignore"):

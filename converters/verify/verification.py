@@ -90,7 +90,9 @@ def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -
         if nans == 0:
             break
     if best is None:
-        hint = "Check the artifact yourself with `lowerdeck run`." + (f" If the inputs are at fault: {_OWN_INPUTS}" * (samples is None))
+        hint = "Check the artifact yourself with `lowerdeck run`." + (
+            f" If the inputs are at fault: {_OWN_INPUTS}" * (samples is None)
+        )
         raise EngineUnavailable(f"{reference.name} can't run the source model: {reason}", hint)
     return best[1:]
 

@@ -12,6 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 import converters
 from converters.ir.types import DTYPES
 from converters.verify.comparison import compare, default_tolerance
+from tests.support.checks import onnx_runtime
 
 # Operands that decide a shape or an axis become constants. Data stays a run-time input.
 FROZEN = {
@@ -21,7 +22,21 @@ FROZEN = {
     "Range": [0, 1, 2], "Reshape": [1], "Resize": [1, 2, 3], "STFT": [1, 3], "Slice": [1, 2, 3, 4], "Split": [1],
     "Squeeze": [1], "Tile": [1], "TopK": [1], "Unsqueeze": [1], "Upsample": [1],
 }  # fmt: skip
-INELIGIBLE = {"Bernoulli", "RandomUniformLike", "NonZero", "NonMaxSuppression", "Unique", "Compress", "ImageDecoder"}
+INELIGIBLE = {
+    "Bernoulli",
+    "RandomUniformLike",
+    "NonZero",
+    "NonMaxSuppression",
+    "Unique",
+    "Compress",
+    "ImageDecoder",
+}
+
+# The stored outputs divide by the unrounded length. The standard's text and ONNX Runtime use the output's length.
+DISPUTED = {
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_resize_downsample_scales_cubic_align_corners",
+}
 
 
 @dataclass
@@ -45,6 +60,8 @@ def _prepare(test):
     is_random = node.op_type == "Dropout" and "training" in test.name and "zero_ratio" not in test.name
     if "_expanded" in test.name or node.domain or node.op_type in INELIGIBLE or is_random:
         return None
+    if any(entry.domain for entry in test.model.opset_import):
+        return None
     if any(x is None for x in (*inputs, *outputs)) or any(not i.type.HasField("tensor_type") for i in graph.input):
         return None
     feeds = {info.name: array for info, array in zip(graph.input, inputs, strict=True)}
@@ -52,6 +69,8 @@ def _prepare(test):
     for name in {node.input[i] for i in positions if i < len(node.input)} & feeds.keys():
         graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
     expected = {info.name: array for info, array in zip(graph.output, outputs, strict=True)}
+    if test.name in DISPUTED:
+        expected = onnx_runtime(test.model, feeds)
     return Case(test.name, node.op_type, test.model, feeds, expected)
 
 

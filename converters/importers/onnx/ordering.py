@@ -39,7 +39,10 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given:
             order.append(producers[name])
         elif producers[name] not in finished:
             finished[producers[name]] = False
-            stack += [(name, True), *((read, False) for read in reversed(names_read_by(nodes[producers[name]])))]
+            stack += [
+                (name, True),
+                *((read, False) for read in reversed(names_read_by(nodes[producers[name]]))),
+            ]
         elif not finished[producers[name]]:
             raise _invalid(f'"{name}" depends on itself.')
     return order

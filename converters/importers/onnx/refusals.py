@@ -11,7 +11,7 @@ _CUT = "Cut the model before it with onnx.utils.extract_model, and do this step 
 def refusal_for(domain: str, name: str, opset: int) -> NodeError:
     if domain:
         hint = "Export the model with standard operators, or include the operator's ONNX function."
-        return NodeError(f'the operator {domain}.{name} is not supported', hint)
+        return NodeError(f"the operator {domain}.{name} is not supported", hint)
     if find_schema(name, opset) is None:
         return NodeError(f"ONNX opset {opset} has no such operator", "Check the model's opset and the node's domain.")
     if name in _DATA_DEPENDENT_SHAPE:

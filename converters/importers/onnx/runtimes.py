@@ -1,7 +1,6 @@
 """The runtimes that say what an ONNX model computes."""
 
 from collections.abc import Mapping
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from converters.isolation import isolated
 
 def references_for(path: Path) -> list[Reference]:
     return [
-        Reference(f"ONNX Runtime {version('onnxruntime')}", partial(isolated, _run_onnx_runtime, path)),
-        Reference(f"ONNX reference evaluator {version('onnx')}", partial(isolated, _run_evaluator, path)),
+        Reference(f"ONNX Runtime {version('onnxruntime')}", lambda inputs: isolated(_run_onnx_runtime, path, inputs)),
+        Reference(f"ONNX reference evaluator {version('onnx')}", lambda inputs: isolated(_run_evaluator, path, inputs)),
     ]
 
 

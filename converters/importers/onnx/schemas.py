@@ -48,7 +48,7 @@ def function_body(
         body = onnx.FunctionProto()
         body.ParseFromString(schema.get_context_dependent_function(node.SerializeToString(), types))  # type: ignore[attr-defined]
     else:
-        body = schema.function_body  # type: ignore[attr-defined]
+        body = schema.function_body
     if not body.node:
         raise TypeRuleError("the ONNX standard does not define it for these inputs and attributes")
     defaults = [attribute.default_value for attribute in schema.attributes.values()]

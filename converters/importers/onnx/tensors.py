@@ -11,10 +11,15 @@ from onnx import TensorProto, numpy_helper
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.ir.types import DTYPES, I8, U8, Array, DType, require
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
 # Packed weights are widened to a byte each as they are read.
-PACKED: dict[int, DType] = {TensorProto.INT4: I8, TensorProto.UINT4: U8, TensorProto.INT2: I8, TensorProto.UINT2: U8}
+PACKED: dict[int, DType] = {
+    TensorProto.INT4: I8,
+    TensorProto.UINT4: U8,
+    TensorProto.INT2: I8,
+    TensorProto.UINT2: U8,
+}
 
 
 def dtype_of(element_type: int) -> DType:
@@ -30,7 +35,10 @@ def _extent(tensor: TensorProto) -> tuple[str, int, int]:
     """The file, offset and length of a tensor's external data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     item_size = _DTYPES[tensor.data_type].itemsize if tensor.data_type in _DTYPES else 0
-    offset, length = entries.get("offset", "0"), entries.get("length", str(math.prod(tensor.dims) * item_size))
+    offset, length = (
+        entries.get("offset", "0"),
+        entries.get("length", str(math.prod(tensor.dims) * item_size)),
+    )
     if not (offset.isdecimal() and length.isdecimal()):
         message = f'The external data of "{tensor.name}" has an invalid offset or length.'
         raise ConversionError(error(Code.INVALID_MODEL, message, "Export the model again."))

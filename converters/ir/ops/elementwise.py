@@ -164,8 +164,8 @@ convert = Elementwise("convert", _convert_type, _convert)
 bitcast = Elementwise("bitcast", _bitcast_type, lambda x, dtype: x.view(dtype))
 
 # Widening 8-bit weights ahead of time would multiply the size of the artifact.
-convert.worth_folding = lambda x, dtype, nearest: not (
-    x.dtype.itemsize == 1 and is_integer(x.dtype) and is_float(dtype) and compact(x.array).size > 4096
+convert.worth_folding = lambda x, dtype, nearest: (
+    not (x.dtype.itemsize == 1 and is_integer(x.dtype) and is_float(dtype) and compact(x.array).size > 4096)
 )
 
 

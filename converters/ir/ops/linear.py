@@ -31,7 +31,7 @@ def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:
 def _widened(x: Array, zero: int) -> Array:
     """Float64 holds sums of 8-bit products exactly, and unlike integers it has a fast matrix product."""
     if is_byte(x.dtype):
-        return x.astype(F64) - zero
+        return np.asarray(x.astype(F64) - zero)
     return x.astype(F32) if x.dtype == F16 else x
 
 
@@ -57,7 +57,10 @@ def _matmul_by_products(a: Value, b: Value, *, zeros: Ints) -> Value:
 def batched_matmul(a: Value, b: Value, zeros: Ints = (0, 0)) -> Value:
     """NumPy's `matmul`: vectors are promoted, and batch axes broadcast."""
     require(a.rank and b.rank, "can't multiply a scalar as a matrix")
-    left, right = a.reshape((1, *a.shape)) if a.rank == 1 else a, b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    left, right = (
+        a.reshape((1, *a.shape)) if a.rank == 1 else a,
+        b.reshape((*b.shape, 1)) if b.rank == 1 else b,
+    )
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     if all(size == 1 for size in right.shape[:-2]):
         right = right.reshape(right.shape[-2:])

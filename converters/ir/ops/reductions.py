@@ -8,9 +8,34 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import primitive
 from converters.ir.graph import Value
-from converters.ir.ops.elementwise import Elementwise, add, and_, equal, is_nan, maximum, minimum, multiply, or_, select
+from converters.ir.ops.elementwise import (
+    Elementwise,
+    add,
+    and_,
+    equal,
+    is_nan,
+    maximum,
+    minimum,
+    multiply,
+    or_,
+    select,
+)
 from converters.ir.ops.movement import Ints, along, concat, iota, pad_axis, replaced
-from converters.ir.types import BOOL, F16, F32, F64, I32, Array, DType, Scalar, TensorType, highest, is_float, lowest, require
+from converters.ir.types import (
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I32,
+    Array,
+    DType,
+    Scalar,
+    TensorType,
+    highest,
+    is_float,
+    lowest,
+    require,
+)
 
 ReduceKind = Literal["sum", "product", "max", "min"]
 
@@ -26,7 +51,12 @@ def combiner_of(kind: ReduceKind, dtype: DType) -> Elementwise:
 
 
 def _reduce(x: Array, kind: ReduceKind, axes: Ints) -> ArrayLike:
-    functions: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
+    functions: dict[str, np.ufunc] = {
+        "sum": np.add,
+        "product": np.multiply,
+        "max": np.maximum,
+        "min": np.minimum,
+    }
     dtype = F64 if is_float(x.dtype) else x.dtype
     result: Array = functions[kind].reduce(x, tuple(axes), dtype, keepdims=True, initial=identity_of(kind, x.dtype))
     return result

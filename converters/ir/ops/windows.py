@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce as fold
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,10 @@ class Window:
     def __post_init__(self) -> None:
         lengths = {len(self.sizes), len(self.strides), len(self.dilations), len(self.pads)}
         require(len(lengths) == 1, "kernel, strides, dilations and pads differ in length")
-        require(min((*self.sizes, *self.strides, *self.dilations)) > 0, "kernel, strides and dilations must be positive")
+        require(
+            min((*self.sizes, *self.strides, *self.dilations)) > 0,
+            "kernel, strides and dilations must be positive",
+        )
 
     def __str__(self) -> str:
         parts = {"size": self.sizes, "stride": self.strides, "dilation": self.dilations}
@@ -79,7 +82,8 @@ class Window:
         for position in itertools.product(*map(range, self.sizes)):
             spans = zip(position, self.dilations, self.strides, outputs, strict=True)
             space = (slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, step, n in spans)
-            yield padded[(slice(None), *space, slice(None))]
+            index: Any = (slice(None), *space, slice(None))
+            yield padded[index]
 
     def counts(self, space: Shape) -> Array:
         """How many elements of the input each output covers, as [1, *outputs, 1]."""

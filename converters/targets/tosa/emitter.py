@@ -244,7 +244,13 @@ def _max_pool(out: TosaModule, op: Value, kind: str, window: ops.Window) -> Ref:
 @emits(ops.average_pool)
 def _average_pool(out: TosaModule, op: Value, window: ops.Window) -> Ref:
     zero = out.single(0, op.dtype)
-    return out.op("avg_pool2d", [*op.operands, zero, zero], op.type, **_pool_window(window), acc_type=_accumulator(op.dtype))
+    return out.op(
+        "avg_pool2d",
+        [*op.operands, zero, zero],
+        op.type,
+        **_pool_window(window),
+        acc_type=_accumulator(op.dtype),
+    )
 
 
 def _with_zero_points(out: TosaModule, op: Value, zeros: Shape) -> list[Value | Ref]:

@@ -54,4 +54,6 @@ def run(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
     results, status = tosa_reference_model.run(flatbuffer.read_bytes(), list(inputs), tosa_level="EIGHTK")
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
         raise EngineError(f"the reference model ended with status {status.name}.")
-    return [np.frombuffer(x.tobytes(), type.dtype).reshape(type.shape) for x, type in zip(results, outputs, strict=True)]
+    return [
+        np.frombuffer(x.tobytes(), type.dtype).reshape(type.shape) for x, type in zip(results, outputs, strict=True)
+    ]

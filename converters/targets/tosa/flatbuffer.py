@@ -9,7 +9,14 @@ from tosa_tools import tosa_serializer as serializer
 from converters.targets.mlir import Ref
 from converters.targets.tosa.emitter import Attribute, TosaModule
 
-_DTYPES = {"bool": "BOOL", "int8": "INT8", "int16": "INT16", "int32": "INT32", "float16": "FP16", "float32": "FP32"}
+_DTYPES = {
+    "bool": "BOOL",
+    "int8": "INT8",
+    "int16": "INT16",
+    "int32": "INT32",
+    "float16": "FP16",
+    "float32": "FP32",
+}
 _ATTRIBUTE_SETTERS = {name.lower(): name for name in dir(serializer.TosaSerializerAttribute)}
 
 

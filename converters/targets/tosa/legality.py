@@ -38,7 +38,12 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_ANY, [ops.slice_, ops.reverse, ops.pad]),
 ]
 OPERAND_TYPES = {prim: types for types, prims in _TYPES for prim in prims}
-_REDUCED_TYPES = {"sum": _FLOAT | {I32}, "product": _FLOAT, "max": _ANY - {U8, U16, U32}, "min": _ANY - {U8, U16, U32}}
+_REDUCED_TYPES = {
+    "sum": _FLOAT | {I32},
+    "product": _FLOAT,
+    "max": _ANY - {U8, U16, U32},
+    "min": _ANY - {U8, U16, U32},
+}
 
 
 def operand_type(op: Value) -> DType:

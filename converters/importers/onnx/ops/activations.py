@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from converters.importers.onnx.registry import NodeInfo, axis_in, known, one_of, onnx_op
 from converters.diagnostics import NodeError
+from converters.importers.onnx.registry import NodeInfo, axis_in, known, one_of, onnx_op
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.types import BOOL
@@ -119,7 +119,13 @@ def hardmax(x: Value, *, axis: int | None = None, node: NodeInfo) -> Value:
 
 @onnx_op("Dropout")
 def dropout(
-    x: Value, rate: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0, node: NodeInfo
+    x: Value,
+    rate: Value | None = None,
+    training: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+    node: NodeInfo,
 ) -> tuple[Value, Value]:
     is_training = training is not None and known(training, "training_mode").any()
     if is_training and (rate is None or known(rate, "ratio").any()):

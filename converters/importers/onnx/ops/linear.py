@@ -26,7 +26,14 @@ def matmul(a: Value, b: Value) -> Value:
 
 @onnx_op("Gemm")
 def gemm(
-    a: Value, b: Value, c: Value | None = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
 ) -> Value:
     require(a.rank == b.rank == 2, f"it takes matrices, got {list(a.shape)} and {list(b.shape)}")
     product = ops.matmul(a.transpose((1, 0)) if transA else a, b.transpose((1, 0)) if transB else b) * alpha
@@ -107,7 +114,10 @@ def _subscripts(equation: str, operands: Sequence[Value]) -> tuple[list[str], st
         raise NodeError("an ellipsis stands for more than 10 axes", "Merge those axes with a Reshape.")
     batch = string.digits[: max(spans)]
     terms = [term.replace("...", batch[len(batch) - span :]) for term, span in zip(terms, spans, strict=True)]
-    require(all(len(t) == x.rank for t, x in zip(terms, operands, strict=True)), "the equation doesn't fit the ranks")
+    require(
+        all(len(t) == x.rank for t, x in zip(terms, operands, strict=True)),
+        "the equation doesn't fit the ranks",
+    )
     once = sorted(label for label in inputs if label.isalpha() and inputs.count(label) == 1)
     return terms, result.replace("...", batch) if arrow else batch + "".join(once)
 
@@ -142,5 +152,7 @@ def _contract(a: Value, a_labels: str, b: Value, b_labels: str, needed: str) -> 
         whole = ops.broadcast(_arranged(x, labels, order), shape=[sizes[label] for label in order])
         return whole.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
-    product = ops.batched_matmul(as_matrices(a, a_labels, batch, rows, inner), as_matrices(b, b_labels, batch, inner, columns))
+    product = ops.batched_matmul(
+        as_matrices(a, a_labels, batch, rows, inner), as_matrices(b, b_labels, batch, inner, columns)
+    )
     return product.reshape([sizes[label] for label in batch + rows + columns]), batch + rows + columns

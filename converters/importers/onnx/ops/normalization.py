@@ -50,7 +50,14 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 
 @onnx_op("GroupNormalization")
 def group_normalization(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, node: NodeInfo
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: NodeInfo,
 ) -> Value:
     groups = ops.layer_norm(x.reshape((x.shape[0], num_groups, -1)), axes=[2], epsilon=epsilon)
     affine = groups if node.opset < 21 else groups.reshape(x.shape)  # Per group at first, later per channel.
@@ -59,7 +66,13 @@ def group_normalization(
 
 @onnx_op("LayerNormalization")
 def layer_normalization(
-    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> list[Value]:
     axes = range(axis_in(axis, x.rank), x.rank)
     y = ops.layer_norm(x, axes=axes, epsilon=epsilon) * scale

@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters.importers.onnx.ops.windows import OptionalInts, channels_first, channels_last, rounded_up, window_over
+from converters.importers.onnx.ops.windows import (
+    OptionalInts,
+    channels_first,
+    channels_last,
+    rounded_up,
+    window_over,
+)
 from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.ir import Value, constant, ops
 from converters.ir.types import I32, I64, is_float, lowest

@@ -7,7 +7,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from converters.diagnostics import Code, NodeError
-from converters.importers.onnx.registry import NodeInfo, axes_in, axis_in, either, ints, known, one_of, onnx_op
+from converters.importers.onnx.registry import (
+    NodeInfo,
+    axes_in,
+    axis_in,
+    either,
+    ints,
+    known,
+    one_of,
+    onnx_op,
+)
 from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import F32, I64, is_float, require
@@ -23,7 +32,14 @@ def constant_(
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
 ) -> Value:
-    forms = [(value, None), (sparse_value, None), (value_float, F32), (value_floats, F32), (value_int, I64), (value_ints, I64)]
+    forms = [
+        (value, None),
+        (sparse_value, None),
+        (value_float, F32),
+        (value_floats, F32),
+        (value_int, I64),
+        (value_ints, I64),
+    ]
     given = [constant(data, dtype) for data, dtype in forms if data is not None]
     require(len(given) == 1, "it needs exactly one value")
     return given[0]

@@ -23,7 +23,9 @@ def split_padding(total: int, extra_at_end: bool) -> tuple[int, int]:
     return (total // 2, total - total // 2) if extra_at_end else (total - total // 2, total // 2)
 
 
-def explicit_window(kernel: Sequence[int], strides: OptionalInts, dilations: OptionalInts, pads: OptionalInts) -> ops.Window:
+def explicit_window(
+    kernel: Sequence[int], strides: OptionalInts, dilations: OptionalInts, pads: OptionalInts
+) -> ops.Window:
     rank = len(kernel)
     pads = pads or [0] * (2 * rank)
     require(len(pads) == 2 * rank, f"{len(pads)} pads for a {rank}-D kernel")
@@ -32,7 +34,12 @@ def explicit_window(kernel: Sequence[int], strides: OptionalInts, dilations: Opt
 
 
 def window_over(
-    x: Value, kernel: Sequence[int], strides: OptionalInts, dilations: OptionalInts, pads: OptionalInts, auto_pad: str
+    x: Value,
+    kernel: Sequence[int],
+    strides: OptionalInts,
+    dilations: OptionalInts,
+    pads: OptionalInts,
+    auto_pad: str,
 ) -> ops.Window:
     """`x` is channels-first, as ONNX has it."""
     one_of("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -50,7 +57,9 @@ def window_over(
 def rounded_up(x: Value, window: ops.Window) -> ops.Window:
     """`ceil_mode` as more padding at the end. A window that would start in the padding there is dropped."""
     pads = []
-    for size, stride, extent, (before, after) in zip(x.shape[2:], window.strides, window.extents, window.pads, strict=True):
+    for size, stride, extent, (before, after) in zip(
+        x.shape[2:], window.strides, window.extents, window.pads, strict=True
+    ):
         last_start = -(-(size + before + after - extent) // stride) * stride
         if last_start >= size + before:
             last_start -= stride

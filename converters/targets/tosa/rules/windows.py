@@ -87,5 +87,7 @@ def _grouped_conv(op: Value) -> Value | None:
     parts = []
     for group in range(groups):
         mine = slice(group * outputs, (group + 1) * outputs)
-        parts.append(op.with_operands(x[..., group * inputs : (group + 1) * inputs], weight[mine], bias[mine], groups=1))
+        parts.append(
+            op.with_operands(x[..., group * inputs : (group + 1) * inputs], weight[mine], bias[mine], groups=1)
+        )
     return ops.concat(*parts, axis=op.rank - 1)

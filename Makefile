@@ -1,0 +1,29 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+
+.PHONY: install install-dev serve lint test lock
+
+install:
+	@PYTHON=$(PYTHON) scripts/install.sh runtime
+
+install-dev:
+	@PYTHON=$(PYTHON) scripts/install.sh dev
+
+# Flags go in ARGS: make serve ARGS="--port 9000"
+serve: install
+	@exec $(BIN)/lowerdeck serve $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+# Needs uv. The locks hold versions only, so they work with any package index.
+lock:
+	uv pip compile -q --python-version 3.11 --no-header --no-annotate pyproject.toml -o requirements/runtime.txt
+	uv pip compile -q --python-version 3.11 --no-header --no-annotate pyproject.toml --extra dev \
+		-c requirements/runtime.txt -o requirements/dev.txt

@@ -1,0 +1,86 @@
+"""The `lowerdeck` command. Each subcommand is a module that loads only when it runs, to keep start-up quick."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from enum import IntEnum
+from pathlib import Path
+
+from converters import __version__
+
+
+class Exit(IntEnum):
+    OK = 0
+    REFUSED = 1
+    USAGE = 2
+    MISMATCH = 3
+    INTERNAL = 4
+
+
+class UsageError(Exception):
+    pass
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number')
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lowerdeck", description="Converts ML models, and checks every result.")
+    parser.add_argument("--version", action="version", version=f"lowerdeck {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="start the HTTP API, and a worker")
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=_count, default=8000, help="default: %(default)s; 0 picks a free one")
+    worker = commands.add_parser("worker", help="start a worker alone")
+    for command, note in ((serve, "; 0 starts the API alone"), (worker, "")):
+        command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ./lowerdeck-data")
+        command.add_argument("--workers", type=_count, metavar="N", help=f"jobs at a time (default: 1){note}")
+
+    convert = commands.add_parser(
+        "convert",
+        help="convert a model, here or on a server",
+        epilog="exit status: 0 converted, 1 refused, 2 wrong usage, 3 mismatch, 4 internal or server error",
+    )
+    convert.add_argument("model", type=Path, metavar="MODEL")
+    convert.add_argument("--target", required=True, help="`lowerdeck doctor` lists them")
+    convert.add_argument("--out", required=True, type=Path, metavar="DIR")
+    convert.add_argument("--dim", action="append", default=[], metavar="NAME=N", help="bind a named dimension")
+    convert.add_argument(
+        "--input-shape", action="append", default=[], metavar="NAME=1,3,224,224", help="bind a whole shape"
+    )
+    convert.add_argument(
+        "--option", action="append", default=[], metavar="KEY=VALUE", help="VALUE is JSON or plain text"
+    )
+    convert.add_argument("--inputs", type=Path, metavar="SAMPLE.npz", help="verify on these inputs")
+    convert.add_argument("--no-verify", action="store_true", help="don't run the artifact")
+    convert.add_argument("--server", metavar="URL", help="convert on this server")
+
+    run = commands.add_parser("run", help="run a converted model, by the source's names and types")
+    run.add_argument("folder", type=Path, metavar="DIR")
+    run.add_argument("--inputs", required=True, type=Path, metavar="IN.npz")
+    run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
+
+    example = commands.add_parser("example", help="write a small ONNX model to try things on")
+    example.add_argument("path", type=Path, nargs="?", default=Path("example.onnx"), help="default: %(default)s")
+
+    commands.add_parser("doctor", help="show which engines work here, and how to get the rest")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))
+    except UsageError as wrong:
+        print(f"lowerdeck {arguments.command}: {wrong}", file=sys.stderr)
+        return Exit.USAGE
+    except OSError as failure:
+        print(f"lowerdeck {arguments.command}: {failure}", file=sys.stderr)
+        return Exit.INTERNAL
+    except KeyboardInterrupt:
+        return 130

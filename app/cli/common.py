@@ -1,0 +1,41 @@
+"""What several subcommands share."""
+
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from app.cli import UsageError
+from converters.diagnostics import Diagnostic
+from workers.settings import Limits
+
+AnySettings = TypeVar("AnySettings", bound=Limits)
+
+
+def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
+    """Flags win over the environment."""
+    flags = {name: value for name, value in vars(arguments).items() if name in kind.model_fields and value is not None}
+    try:
+        return kind(**flags)
+    except ValidationError as invalid:
+        causes = [f"LOWERDECK_{str(cause['loc'][0]).upper()}: {cause['msg']}" for cause in invalid.errors()]
+        raise UsageError("; ".join(causes)) from None
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("app", "workers"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        print(printable(str(diagnostic)), file=sys.stderr)

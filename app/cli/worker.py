@@ -1,0 +1,29 @@
+import os
+import signal
+import tempfile
+import threading
+from argparse import Namespace
+
+from app.cli import UsageError
+from app.cli.common import read_settings, start_logging
+from app.cli.startup import SUPERVISED, explaining_failures
+from workers.settings import Settings
+from workers.worker import run_worker
+
+
+def _stop_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main(arguments: Namespace) -> int:
+    settings = read_settings(Settings, arguments)
+    if settings.workers == 0:
+        raise UsageError("a worker needs --workers 1 or more")
+    start_logging()
+    tempfile.tempdir = str(settings.folder("tmp"))
+    if os.environ.get(SUPERVISED):
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+    with explaining_failures():
+        return run_worker(settings)

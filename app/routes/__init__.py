@@ -1,0 +1,1 @@
+"""The routes. Each parses a request, calls one function and returns a schema."""

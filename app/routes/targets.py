@@ -1,0 +1,36 @@
+from fastapi import APIRouter
+
+from app import schemas
+from app.problems import ProblemError, documented
+from converters.options import suggestion
+from converters.support import operator_support
+from converters.targets import TARGETS
+
+router = APIRouter(prefix="/v1/targets", tags=["Targets"])
+
+
+@router.get("", summary="List the targets and their options")
+def list_targets() -> schemas.TargetList:
+    return schemas.TargetList(
+        targets=[
+            schemas.TargetInfo(
+                name=target.name,
+                description=target.description,
+                artifacts=list(target.artifacts),
+                verified_on=target.verified_on,
+                options=target.options.model_json_schema(),
+            )
+            for target in TARGETS.values()
+        ]
+    )
+
+
+@router.get(
+    "/{target}/ops",
+    summary="List the ONNX operators, and how each fares on a target",
+    responses=documented({404: "`unknown_target`", 422: "`invalid_request`"}),
+)
+def list_operators(target: str) -> schemas.OperatorList:
+    if target not in TARGETS:
+        raise ProblemError(404, "unknown_target", f"There is no such target. {suggestion(target, TARGETS)}")
+    return schemas.OperatorList(target=target, ops=operator_support(target))

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Builds .venv from a lock, after the Debian packages that are missing. A second run does nothing.
+# Usage: install.sh runtime|dev
+set -euo pipefail
+cd "$(dirname "$0")/.."
+level=$1
+python=${PYTHON:-python3.11}
+
+command -v "$python" >/dev/null || { echo "$python is missing. Install it, or set PYTHON." >&2; exit 1; }
+
+missing=()
+"$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3.11-venv)
+while read -r needed_by package proof; do
+  [[ $needed_by == runtime || $needed_by == "$level" ]] || continue
+  command -v "$proof" >/dev/null || compgen -G "$proof" >/dev/null || missing+=("$package")
+done < <(grep -v '^#' requirements/debian.txt)
+
+if ((${#missing[@]})); then
+  as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing Debian packages: ${missing[*]}"
+  if ! { "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null; }; then
+    echo "Could not install them. As root, run: apt-get install ${missing[*]}" >&2
+    # Converting works without the engines, and reports say that verification was unavailable.
+    [[ $level == runtime ]] || exit 1
+  fi
+fi
+
+stamp=.venv/.installed-$level
+wanted=$({ pwd; cat pyproject.toml "requirements/$level.txt"; } | sha256sum)
+if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+  echo "Installing Python packages from requirements/$level.txt"
+  [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
+  .venv/bin/python -m pip install -q --no-deps -r "requirements/$level.txt"
+  .venv/bin/python -m pip install -q --no-deps -e .
+  .venv/bin/python -m compileall -q app workers converters
+  echo "$wanted" >"$stamp"
+fi

@@ -1,0 +1,35 @@
+import shutil
+
+from playwright.sync_api import expect, sync_playwright
+
+
+def test_swagger_ui_converts_a_model_with_no_internet(server, example):
+    outside = []
+
+    def only_the_server(route):
+        if route.request.url.startswith(server.url):
+            route.continue_()
+        else:
+            outside.append(route.request.url)
+            route.abort()
+
+    with sync_playwright() as playwright:
+        chromium = shutil.which("chromium")
+        assert chromium, "install Debian's chromium"
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.route(lambda url: not url.startswith(server.url), only_the_server)
+        page.goto(server.url)
+        operation = page.locator(".opblock-post", has_text="Convert a model")
+        operation.locator(".opblock-summary").click()
+        expect(operation).to_contain_text("input_shapes")
+        expect(operation).to_contain_text("unknown_option")
+        operation.locator("tr[data-property-name=model] input[type=file]").set_input_files(example)
+        expect(operation.locator("tr[data-property-name=inputs] input[type=file]")).to_be_visible()
+        operation.locator("tr[data-property-name=target] select").select_option("stablehlo")
+        operation.locator("tr[data-param-name=wait] input").fill("120")
+        operation.get_by_role("button", name="Execute").click()
+        answer = operation.locator(".live-responses-table")
+        expect(answer).to_contain_text('"status": "succeeded"', timeout=120_000)
+        expect(answer).to_contain_text("model.stablehlo.mlirbc")
+        expect(page.locator("section.models")).to_contain_text("StablehloOptions")
+    assert outside == []

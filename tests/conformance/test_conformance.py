@@ -1,0 +1,37 @@
+"""A spread of the onnx package's operator tests. benchmarks/conformance.py runs them all."""
+
+import json
+import zlib
+from itertools import groupby
+
+import pytest
+
+from converters.importers.onnx.registry import IMPORTERS
+from converters.support import SUPPORT_FILE
+from tests.conformance.cases import all_cases, run_case
+
+SUPPORT = json.loads(SUPPORT_FILE.read_text())
+
+
+def spread(target):
+    """Every MaxPool case and one of each other operator, a different one for each target."""
+    for op, group in groupby(sorted(all_cases(), key=lambda case: (case.op, case.name)), lambda case: case.op):
+        cases = list(group)
+        yield from cases if op == "MaxPool" else [cases[zlib.crc32(target.encode()) % len(cases)]]
+
+
+@pytest.mark.timeout(900)
+def test_no_case_is_wrong_and_supported_operators_stay_supported(target, tmp_path):
+    faults = []
+    for case in spread(target):
+        outcome, reason = run_case(case, target, tmp_path)
+        row = SUPPORT[case.op]
+        if outcome == "wrong" or (outcome == "refused" and row["passed"][target] == row["cases"]):
+            faults.append((case.name, outcome, reason))
+    assert faults == []
+
+
+def test_the_support_table_knows_every_importer():
+    import converters.importers.onnx.ops  # noqa: F401
+
+    assert [name for domain, name in IMPORTERS if not domain and not SUPPORT[name]["imported"]] == []

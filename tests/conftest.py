@@ -1,0 +1,63 @@
+import numpy as np
+import onnx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from converters.example import example_model
+from tests.support import networks
+from tests.support.checks import ALL_TARGETS
+from tests.support.models import Net, floats
+from tests.support.servers import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=ALL_TARGETS, scope="session")
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def example(models):
+    onnx.save(example_model(), models / "example.onnx")
+    return models / "example.onnx"
+
+
+@pytest.fixture(scope="session")
+def slow_model(models):
+    """A small file that keeps a conversion busy for minutes."""
+    net = Net()
+    x, filters = net.input("x", [1, 64, 256, 256]), net.weight(floats(64, 64, 3, 3) / np.float32(24))
+    for _ in range(400):
+        x = net.Tanh(net.Conv(x, filters, pads=[1] * 4))
+    return net.save(models / "slow.onnx", x)
+
+
+@pytest.fixture(scope="session")
+def resnet18(models):
+    return networks.resnet18(models / "resnet18.onnx")
+
+
+@pytest.fixture(scope="session")
+def depthwise_network(models):
+    return networks.depthwise_network(models / "depthwise.onnx")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("data")) as running:
+        yield running

@@ -1,0 +1,59 @@
+import pytest
+
+import converters
+from tests.support.checks import assert_verified, codes
+from tests.support.models import Net, floats
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def convert(shapes, **options):
+        net = Net()
+        outputs = [net.Relu(net.input(name, shape)) for name, shape in shapes.items()]
+        return converters.convert(net.save(tmp_path / "m.onnx", *outputs), "tosa", tmp_path, **options)
+
+    return convert
+
+
+@pytest.mark.parametrize("leading", ["batch", None, -1])
+def test_an_unbound_leading_dimension_is_1_with_a_warning(convert, leading):
+    report = convert({"x": [leading, 3]})
+    assert_verified(report)
+    assert (report.inputs[0].shape, codes(report, "warning")) == ([1, 3], ["defaulted_dimension"])
+
+
+def test_other_unbound_dimensions_are_listed_with_the_option_to_pass(convert):
+    report = convert({"x": [1, "height", "width"], "y": [1, None], "z": None})
+    assert codes(report) == ["unbound_dimension"]
+    for words in ("--dim height=N", "--dim width=N", "--input-shape y=", "--input-shape z="):
+        assert words in report.errors[0].hint
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dims": {"n": 2, "m": 5}},
+        {"input_shapes": {"x": [2, 5]}},
+        {"inputs": {"x": floats(2, 5), "y": floats(5, 2)}},
+    ],
+)
+def test_a_name_bound_once_holds_everywhere(convert, options):
+    report = convert({"x": ["n", "m"], "y": ["m", "n"]}, **options)
+    assert_verified(report)
+    assert ([output.shape for output in report.outputs], report.diagnostics) == ([[2, 5], [5, 2]], [])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"dims": {"batsh": 2}}, 'Did you mean "batch"'),
+        ({"input_shapes": {"xx": [1, 3]}}, 'Did you mean "x"'),
+        ({"input_shapes": {"x": [1, 4]}}, "fixed at 3"),
+        ({"input_shapes": {"x": [3]}}, "rank is 2"),
+        ({"input_shapes": {"x": [2, 3]}, "dims": {"batch": 4}}, "already 4"),
+        ({"dims": {"batch": 0}}, "greater than"),
+    ],
+)
+def test_bindings_that_do_not_fit(convert, options, words):
+    report = convert({"x": ["batch", 3]}, **options)
+    assert (codes(report), words in str(report.errors[0])) == (["invalid_option"], True)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from converters.importers.formats import open_source
+from converters.ir import Graph, TensorType, constant, ops, parameter
+from converters.ir.builder import building
+from converters.ir.interpreter import interpret
+from converters.ir.printer import print_graph
+from converters.ir.types import F32, I32, TypeRuleError
+from converters.passes.simplify import simplify
+from converters.targets import find_target
+from tests.support.checks import assert_same, onnx_runtime
+from tests.support.models import floats
+
+
+def test_known_operands_fold_and_equal_ops_are_shared():
+    x = parameter(TensorType(F32, (2,)))
+    with building():
+        scale = ops.exp(constant([0, 0], F32)) * 3
+        ops.log(x)  # Dead.
+        graph = Graph({"x": x}, {"y": ops.tanh(x * scale) + ops.tanh(x * constant([3, 3], F32))})
+    assert graph.op_counts() == {"add": 1, "constant": 1, "multiply": 1, "tanh": 1}
+
+
+def test_weights_are_not_copied_and_not_printed():
+    weights = floats(64, 32)
+    x = parameter(TensorType(F32, (1, 32)))
+    product = ops.matmul(x, constant(weights).transpose((1, 0)))
+    assert np.shares_memory(product.operands[1].array, weights)
+    assert print_graph(Graph({"x": x}, {'a"\n': product})).splitlines() == [
+        "graph {",
+        '  %in0: f32[1,32] = input "x"',
+        "  %0: f32[32,64] = constant(data=<2048 values>)",
+        "  %1: f32[1,64] = matmul(%in0, %0, zeros=[0,0])",
+        '  output "a\\"\\n" = %1',
+        "}",
+    ]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: x + x.astype(I32),
+        lambda x: x.reshape((4,)),
+        lambda x: ops.matmul(x, x),
+        lambda x: x & x,
+        lambda x: x.astype(I32) * 0.5,
+    ],
+)
+def test_type_rules_refuse(build):
+    with pytest.raises(TypeRuleError):
+        build(parameter(TensorType(F32, (2, 3))))
+
+
+@given(st.slices(5), st.slices(7))
+def test_slicing_is_numpys(rows, columns):
+    x, data = parameter(TensorType(F32, (5, 7))), floats(5, 7)
+    np.testing.assert_array_equal(
+        interpret(Graph({"x": x}, {"y": x[rows, columns]}), {"x": data})["y"], data[rows, columns]
+    )
+
+
+def test_a_long_chain_needs_no_recursion():
+    y = x = parameter(TensorType(F32, ()))
+    for _ in range(5000):
+        y = y + 1
+    assert interpret(simplify(Graph({"x": x}, {"y": y}), []), {"x": np.float32(1)})["y"] == 5001
+
+
+def test_the_interpreter_runs_every_stage(depthwise_network, target):
+    feeds = {"image": floats(1, 3, 96, 96)}
+    expected = onnx_runtime(depthwise_network, feeds)
+    graph, _ = open_source(depthwise_network).import_graph({"image": TensorType(F32, (1, 3, 96, 96))})
+    backend = find_target(target).backend(find_target(target).parse_options({}))
+    for transform in (lambda graph, _: graph, simplify, *(transform for _, transform in backend.passes())):
+        graph = transform(graph, [])
+        assert_same(interpret(graph, feeds), expected)

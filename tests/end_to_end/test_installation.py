@@ -1,0 +1,104 @@
+"""The ways to install, each used from outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.servers import Server, lowerdeck
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A git repository of the working tree as it is now."""
+    listed = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
+    copy = tmp_path / "checkout"
+    for name in filter(lambda name: (ROOT / name).is_file(), listed.splitlines()):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "test"]):
+        subprocess.run(["git", *command], cwd=copy, check=True)
+    return copy
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
+    package = f"git+file://{checkout}"
+    if source == "wheel":
+        subprocess.run(
+            [sys.executable, "-m", "build", "--wheel", "-o", tmp_path, checkout],
+            check=True,
+            capture_output=True,
+        )
+        (package,) = tmp_path.glob("*.whl")
+    venv.create(prefix := tmp_path / "venv")
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pip",
+            "--python",
+            prefix / "bin/python",
+            "install",
+            "-q",
+            "--no-deps",
+            package,
+        ],
+        check=True,
+    )
+    shutil.rmtree(checkout)
+    # Borrows the locked dependencies. A path in a .pth file doesn't bring the checkout's editable install along.
+    (next(prefix.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    (project := tmp_path / "project").mkdir()
+    for name in ("app", "workers", "converters", "celeryconfig"):
+        (project / f"{name}.py").write_text("raise SystemExit('imported the wrong module')")
+    installed = {"program": prefix / "bin/lowerdeck", "cwd": project}
+    assert lowerdeck("example", **installed).returncode == 0
+    with Server("data", **installed) as server:
+        assert server.http.get("/v1/targets/tosa/ops").is_success
+        for target in (one["name"] for one in server.http.get("/v1/targets").json()["targets"]):
+            for where in ([], ["--server", server.url]):
+                done = lowerdeck("convert", "example.onnx", "--target", target, "--out", "out", *where, **installed)
+                assert (done.returncode, "verification passed" in done.stdout) == (0, True), done.stderr
+
+
+def test_the_locks_pin_every_package_without_urls():
+    runtime, dev = (set((ROOT / f"requirements/{name}.txt").read_text().splitlines()) for name in ("runtime", "dev"))
+    assert runtime < dev
+    assert all(re.fullmatch(r"[\w.-]+==[\w.]+", line) for line in dev)
+
+
+def test_the_compose_file_is_valid_and_has_no_default_password():
+    def config(**environment):
+        others = {name: value for name, value in os.environ.items() if name != "POSTGRES_PASSWORD"}
+        command = ["docker-compose", "--env-file", os.devnull, "config"]
+        return subprocess.run(command, cwd=ROOT, env=others | environment, capture_output=True, text=True)
+
+    assert "POSTGRES_PASSWORD" in config().stderr
+    done = config(POSTGRES_PASSWORD="chosen")
+    assert done.returncode == 0, done.stderr
+    services = yaml.safe_load(done.stdout)["services"]
+    assert set(services) == {"api", "worker", "redis", "postgres"}
+    for name in ("api", "worker"):
+        assert lowerdeck(*services[name]["command"], "--help").returncode == 0
+        assert "chosen" in services[name]["environment"]["LOWERDECK_DATABASE_URL"]
+
+
+def test_the_image_installs_with_make_and_is_not_root():
+    lines = (ROOT / "Dockerfile").read_text().splitlines()
+    assert any(line.startswith("RUN") and "make install" in line for line in lines)
+    assert [line for line in lines if line.startswith("USER")] == ["USER lowerdeck"]
+    assert any(line.startswith("HEALTHCHECK") for line in lines)
+    copied = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    assert all((ROOT / name).exists() for name in copied)

@@ -1,0 +1,80 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import converters
+from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.models import floats
+from tests.support.networks import MINILM_DIMS, minilm
+
+LIGHT_NETWORKS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
+MLIR_TARGETS = {"tosa": "model.tosa.mlir", "stablehlo": "model.stablehlo.mlir"}
+
+
+def assert_job_verified(job):
+    assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][
+        "diagnostics"
+    ]
+    assert "verification_inconclusive" not in [found["code"] for found in job["report"]["diagnostics"]]
+
+
+@pytest.mark.parametrize("target", MLIR_TARGETS)
+def test_resnet18_through_the_service_and_iree(server, resnet18, target, tmp_path):
+    job = server.convert(resnet18, target)
+    assert_job_verified(job)
+    text = server.http.get(f"/v1/jobs/{job['id']}/artifacts/{MLIR_TARGETS[target]}").content
+    assert re.findall(rb'"\w+\.transpose"\((%\w+)\)', text) == [b"%arg0"]
+    counts = next(stage["op_counts"] for stage in job["report"]["stages"] if stage["name"] == "simplify")
+    assert (counts["conv"], counts["add"], "multiply" in counts) == (20, 9, False)  # No batch norm is left.
+
+    (tmp_path / "model.mlir").write_bytes(text)
+    np.save(tmp_path / "image.npy", image := floats(1, 3, 224, 224))
+    tools = Path(sys.executable).parent
+    flags = [
+        f"--iree-input-type={target}",
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+    ]
+    subprocess.run(
+        [tools / "iree-compile", "model.mlir", *flags, "--iree-llvmcpu-target-cpu=host", "-o", "model.vmfb"],
+        check=True,
+        cwd=tmp_path,
+    )
+    flags = [
+        "--module=model.vmfb",
+        "--device=local-task",
+        "--function=main",
+        "--input=@image.npy",
+        "--output=@logits.npy",
+    ]
+    subprocess.run([tools / "iree-run-module", *flags], check=True, cwd=tmp_path)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "logits.npy"), onnx_runtime(resnet18, {"image": image})["logits"], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("target", MLIR_TARGETS)
+def test_minilm_through_the_service(server, target):
+    job = server.convert(minilm(), target, dims=MINILM_DIMS)
+    assert_job_verified(job)
+    narrowed = "int32" if target == "tosa" else "int64"
+    assert [(x["name"], x["shape"], x["dtype"], x["artifact_dtype"]) for x in job["report"]["inputs"]] == [
+        (name, [1, 128], "int64", narrowed) for name in ("input_ids", "attention_mask", "token_type_ids")
+    ]
+
+
+def test_the_onnx_package_ships_nine_light_networks():
+    assert len(LIGHT_NETWORKS) == 9
+
+
+@pytest.mark.parametrize("target", MLIR_TARGETS)
+@pytest.mark.parametrize("model", LIGHT_NETWORKS, ids=lambda path: path.stem)
+def test_light_networks(model, target, tmp_path):
+    report = converters.convert(model, target, tmp_path)
+    assert_verified(report)
+    assert codes(report, "warning") == ["verification_inconclusive"]  # All their weights are one number.
