@@ -49,7 +49,7 @@ def page(table: dict) -> str:
         "bool, 8- to 64-bit integers and float16, 32 or 64, and has no output whose shape depends on data. Operands",
         "that decide a shape or an axis are made constants; data stays a run-time input.",
         "",
-        "These cases are compared with ONNX Runtime instead, since their stored outputs contradict the standard's text:",
+        "These are compared with ONNX Runtime instead, since their stored outputs contradict the standard's text:",
         ", ".join(f"`{name}`" for name in sorted(DISPUTED)) + ".",
         "",
         f"| Operator | Cases | {' | '.join(TARGETS)} |",

@@ -56,7 +56,7 @@ def describe_exit(returncode: int) -> str:
 class _Helper:
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (lives as long as the helper)
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the helper)
         # With no PATH, the TOSA reference model can't start gdb when it aborts.
         environment = os.environ | {"PYTHONPATH": python_path(), "PATH": os.devnull}
         self.process = subprocess.Popen(
@@ -69,7 +69,7 @@ class _Helper:
 
     def call(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
         assert self.process.stdin and self.process.stdout
-        self.log.truncate(0)
+        self.log.truncate(self.log.seek(0))
         try:
             pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()

@@ -82,7 +82,7 @@ def all_cases():
 
 
 def run_case(case, target, folder):
-    """Returns ("passed" | "refused" | "wrong", reason), by running the delivered artifact against the stored outputs."""
+    """Runs the delivered artifact against the stored outputs. Returns "passed", "refused" or "wrong", and why."""
     onnx.save(case.model, folder / "case.onnx")
     report = converters.convert(folder / "case.onnx", target, folder / "out", inputs=case.inputs)
     unexpected = [d for d in report.errors if d.code in ("internal_error", "artifact_rejected")]

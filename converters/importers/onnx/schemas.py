@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import onnx
 from onnx import helper
@@ -10,6 +11,7 @@ from converters.diagnostics import NodeError
 from converters.importers.onnx.loading import declare, subgraphs
 from converters.ir import TensorType, Value
 from converters.ir.types import TypeRuleError
+from converters.isolation import EngineError, isolated
 
 
 def _type_proto(type: TensorType) -> onnx.TypeProto:
@@ -64,11 +66,9 @@ def inferred_types(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> 
     infos = [helper.make_value_info(name, _type_proto(type)) for name, type in inputs.items()]
     infos += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
     light = helper.make_graph(graph.node, "types", infos, graph.output, small, value_info=graph.value_info)
-    try:
-        bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
-        graph = onnx.shape_inference.infer_shapes(bound, data_prop=True).graph
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
-        pass  # The types that the file states will do.
+    bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
+    with suppress(EngineError):  # It aborts on some malformed nodes. Then the types that the file states will do.
+        graph = isolated(onnx.shape_inference.infer_shapes, bound, data_prop=True).graph
     types = {}
     for info in (*graph.value_info, *graph.output):
         try:

@@ -81,7 +81,7 @@ class Window:
         outputs = self.unpadded().output_space(padded.shape[1:-1])
         for position in itertools.product(*map(range, self.sizes)):
             spans = zip(position, self.dilations, self.strides, outputs, strict=True)
-            space = (slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, step, n in spans)
+            space: list[slice] = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, step, n in spans]
             index: Any = (slice(None), *space, slice(None))
             yield padded[index]
 

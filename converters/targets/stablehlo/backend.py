@@ -1,11 +1,11 @@
 from collections.abc import Sequence
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, Graph, TensorType
 from converters.isolation import EngineError, isolated
+from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.recorder import Pass, Recorder
 from converters.targets.backend import Backend
@@ -16,7 +16,7 @@ from converters.targets.stablehlo.legality import LEGALITY
 
 class StablehloBackend(Backend[StablehloOptions]):
     def passes(self) -> list[tuple[str, Pass]]:
-        return [("legalize", partial(legalize, legality=LEGALITY))]
+        return [("legalize", lambda graph, found: legalize(keep_quotients_exact(graph), found, LEGALITY))]
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         with recorder.stage("emit"):

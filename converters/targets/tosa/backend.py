@@ -6,13 +6,13 @@ import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
 from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph, TensorType
 from converters.isolation import isolated
+from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.recorder import Pass, Recorder
 from converters.targets.backend import Backend
 from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
 from converters.targets.tosa.emitter import build_module, storage_type
-from converters.targets.tosa.exact_quotients import keep_quotients_exact
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.legality import LEGALITY, check_tensors
 

@@ -9,7 +9,7 @@ from tests.support.models import Net, floats
 def convert(tmp_path):
     def convert(shapes, **options):
         net = Net()
-        outputs = [net.Relu(net.input(name, shape)) for name, shape in shapes.items()]
+        outputs = [net.Tanh(net.input(name, shape)) for name, shape in shapes.items()]
         return converters.convert(net.save(tmp_path / "m.onnx", *outputs), "tosa", tmp_path, **options)
 
     return convert

@@ -96,7 +96,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = ops.remainder(a, b)
     if fmod or a.dtype.kind == "u":
         return rest
-    return ops.select(((rest < 0) ^ (b < 0)) & ~ops.equal(rest, 0), rest + b, rest)
+    return rest + ops.select(((rest < 0) ^ (b < 0)) & ~ops.equal(rest, 0), b, 0)
 
 
 @onnx_op("Pow")

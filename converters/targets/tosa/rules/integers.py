@@ -41,7 +41,18 @@ def _cast_to_unsigned(op: Value) -> Value | None:
     return ops.bitcast(x.astype(_signed(op.dtype)), dtype=op.dtype)
 
 
-@LEGALITY.rule(ops.add, ops.subtract, ops.multiply, ops.negate, ops.equal)
+@LEGALITY.rule(ops.add, ops.subtract)
+def _wrapping_uint32(op: Value) -> Value | None:
+    """Signed overflow is unpredictable in TOSA, so the top bit is worked out apart from the other 31."""
+    if op.dtype != U32:
+        return None
+    (a, b), top, rest = map(_bits, op.operands), -(2**31), 2**31 - 1
+    if op.prim is ops.add:
+        return ops.bitcast(((a | top) + (b & rest)) ^ (~(a ^ b) & top), dtype=U32)
+    return ops.bitcast(((a & rest) - (b & rest)) ^ ((a ^ b) & top), dtype=U32)
+
+
+@LEGALITY.rule(ops.multiply, ops.equal)
 def _same_for_uint32_bits(op: Value) -> Value | None:
     if operand_type(op) != U32:
         return None

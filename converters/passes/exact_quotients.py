@@ -1,6 +1,7 @@
 """Keeps whole quotients and roots whole where they are rounded or compared next.
 
-TOSA has no float division or square root. Through a reciprocal, 41 / 41 is 0.99999994, and its floor is 0.
+TOSA has no float division or square root, and XLA turns division by a broadcast value into a product.
+Through a reciprocal, 41 / 41 is 0.99999994, and its floor is 0.
 Random samples would never show that, so the result snaps to the whole number that proves to be exact.
 """
 
