@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.ir import Array, Graph, TensorType, Value
+from converters.ir import Array, Graph, TensorType, Value, constant, ops
 from converters.report import REPORT_NAME, Report, TensorInfo
 from converters.samples import converted, matched_to
 from converters.targets import find_target
@@ -39,6 +39,9 @@ def _value_type(info: TensorInfo) -> np.dtype[Any]:
 
 
 def _to_artifact(info: TensorInfo, array: Array) -> Array:
+    if info.scale is not None:
+        grid = constant(info.scale, array.dtype), constant(info.zero_point or 0, artifact_type(info).dtype)
+        return np.array(ops.quantize(constant(array), *grid).array, order="C")
     narrowed = converted(array, _value_type(info))
     if narrowed is None:
         message = f'Input "{info.name}" has values that do not fit {_value_type(info)}, its type in the artifact.'
@@ -47,6 +50,8 @@ def _to_artifact(info: TensorInfo, array: Array) -> Array:
 
 
 def _to_source(info: TensorInfo, array: Array) -> Array:
+    if info.scale is not None:
+        return np.asarray((array.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale), info.dtype)
     return array.view(_value_type(info)).astype(info.dtype)
 
 

@@ -2,13 +2,17 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from converters.diagnostics import Code, ConversionError, error
 
 Length = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
+
+CANONICALIZE_QNN = (
+    "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
+)
 
 
 class Options(BaseModel):
@@ -30,6 +34,14 @@ class Options(BaseModel):
         ge=0,
         allow_inf_nan=False,
         description="Relative error allowed in float outputs. The default follows the model's float type.",
+    )
+    canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
+    quantized_io: bool = Field(
+        False,
+        description="Drop the quantize and dequantize at the edges; the report gives their scales and zero points.",
+    )
+    quantize: Literal["int8"] | None = Field(
+        None, description="Quantize a float model first, calibrated on the sample inputs."
     )
 
 

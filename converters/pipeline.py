@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from converters.calibration import quantize_source
 from converters.diagnostics import Code, ConversionError, error
 from converters.execution import describe_interface, describe_source
 from converters.importers.formats import open_source
 from converters.importers.signature import bind_inputs
-from converters.ir import Array
+from converters.ir import Array, Graph
+from converters.passes.quantization.stages import quantization_stages
 from converters.passes.simplify import simplify
-from converters.recorder import Progress, Recorder
+from converters.recorder import Pass, Progress, Recorder
 from converters.report import Report, clear_previous
 from converters.samples import load_arrays, matched_to
 from converters.targets import find_target
+from converters.targets.backend import Backend
 from converters.verify.verification import verify
 
 Samples = Path | Mapping[str, Array] | None
@@ -54,9 +57,12 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
     report.options = options.model_dump(mode="json")
     backend = target.backend(options)
 
-    with recorder.stage("import"):
+    with recorder.stage("quantize" if options.quantize else "import"):
         source = open_source(model)
         samples = load_arrays(inputs) if isinstance(inputs, Path) else inputs
+        if options.quantize:
+            source, samples = quantize_source(source, samples, options, recorder)
+            recorder.next_stage("import")
         types, notes = bind_inputs(source.inputs, options, {name: x.shape for name, x in (samples or {}).items()})
         report.diagnostics += notes
         samples = None if samples is None else matched_to(types, samples)
@@ -69,7 +75,7 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
 
     # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
     graph = imported
-    for name, transform in [("simplify", simplify), *backend.passes()]:
+    for name, transform in stages(imported, backend):
         graph = recorder.run_pass(name, transform, graph)
     recorder.stop_on_errors()
 
@@ -80,3 +86,8 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
         with recorder.stage("verify"):
             verify(report, recorder.out, backend, source, imported, samples)
         recorder.stop_on_errors()
+
+
+def stages(imported: Graph, backend: Backend[Any]) -> list[tuple[str, Pass]]:
+    quantization = quantization_stages(imported, backend.quantized_io, backend.routing())
+    return [("simplify", simplify), *quantization, *backend.passes()]

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from converters.diagnostics import ConversionError, Diagnostic
+from converters.diagnostics import ConversionError
 from converters.ir import Graph
 from converters.ir.printer import print_graph
 from converters.report import Artifact, Report, Stage
 
 # Called as each stage starts, with the report so far.
 Progress = Callable[[Report], None]
-Pass = Callable[[Graph, list[Diagnostic]], Graph]
+Pass = Callable[[Graph, Report], Graph]
 
 
 class Recorder:
@@ -21,18 +21,29 @@ class Recorder:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self.report.stages.append(stage := Stage(name=name))
-        if self._progress:
-            self._progress(self.report)
-        started = time.perf_counter()
+        self._start(name)
         try:
             yield
         finally:
-            stage.seconds = round(time.perf_counter() - started, 4)
+            self._stop()
+
+    def next_stage(self, name: str) -> None:
+        """Inside `stage`, ends the running stage and starts another."""
+        self._stop()
+        self._start(name)
+
+    def _start(self, name: str) -> None:
+        self.report.stages.append(Stage(name=name))
+        if self._progress:
+            self._progress(self.report)
+        self._started = time.perf_counter()
+
+    def _stop(self) -> None:
+        self.report.stages[-1].seconds = round(time.perf_counter() - self._started, 4)
 
     def run_pass(self, name: str, transform: Pass, graph: Graph) -> Graph:
         with self.stage(name):
-            graph = transform(graph, self.report.diagnostics)
+            graph = transform(graph, self.report)
             self.keep_graph(graph)
         return graph
 

@@ -17,6 +17,8 @@ class TensorInfo(BaseModel):
     shape: list[int]
     dtype: str = Field(description="In the source.")
     artifact_dtype: str | None = Field(None, description="In the artifact.")
+    scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
+    zero_point: int | None = None
 
 
 class Tolerance(BaseModel):
@@ -31,6 +33,9 @@ class OutputError(BaseModel):
     error_ratio: float | None = Field(description="The largest error as a share of what is allowed.")
     mismatched: int = Field(description="Elements outside the tolerance.")
     elements: int
+    snr_db: float | None = Field(None, description="Signal to error, for a quantized output. Null if they are equal.")
+    step: float | None = Field(None, description="The quantization step that each element may be off by.")
+    noise_db: float | None = Field(None, description="Signal to the model's own rounding noise, where that was needed.")
 
 
 class Verification(BaseModel):
@@ -41,6 +46,22 @@ class Verification(BaseModel):
     tolerance: Tolerance | None = None
     outputs: list[OutputError] = []
     reason: str | None = Field(None, description="Why it did not pass.")
+
+
+class QuantizedOp(BaseModel):
+    node: str
+    op: str
+    route: Literal["float", "integer", "kernel"] = Field(
+        description="Through float; as integer primitives; or whole, in a form of the target's own."
+    )
+    kernel: str | None = None
+    reason: str | None = Field(None, description="Why it goes through float.")
+
+
+class QuantizationLoss(BaseModel):
+    name: str
+    snr_db: float | None = Field(description="The float model's output against the quantized one's. Null if equal.")
+    max_abs_error: float | None
 
 
 class Stage(BaseModel):
@@ -73,6 +94,8 @@ class Report(BaseModel):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     verification: Verification = Verification()
+    quantized_ops: list[QuantizedOp] = []
+    quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
     stages: list[Stage] = []
     artifacts: list[Artifact] = []
 

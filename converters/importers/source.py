@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from converters.diagnostics import Diagnostic
@@ -27,6 +28,9 @@ class Source(Protocol):
     @property
     def references(self) -> Sequence[Reference]:
         """The model's own runtime first, then any that can give a second opinion."""
+
+    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
+        """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         """Nodes at fault become opaque ops, so later stages can add their own findings."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -109,11 +109,13 @@ class Primitive(Generic[P]):
             if self._evaluate is not None:
                 result = np.asarray(self._evaluate(*arrays, **op.attrs))
             else:
-                require(self.decompose, f"{self.name} can't be evaluated")
-                assert self.decompose is not None
-                with building(intercept=_evaluated):
-                    result = self.decompose(*map(constant, arrays), **op.attrs).array
+                result = self.run_decomposition(arrays, op.attrs)
             return np.broadcast_to(result.astype(op.dtype, copy=False), op.shape)
+
+    def run_decomposition(self, arrays: list[Array], attrs: Mapping[str, Any]) -> Array:
+        assert self.decompose, f"{self.name} can't be evaluated"
+        with building(intercept=_evaluated):
+            return self.decompose(*map(constant, arrays), **attrs).array
 
     def _build(self, operands: tuple[Value, ...], attrs: dict[str, Any]) -> Value:
         builder = current_builder()

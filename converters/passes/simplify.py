@@ -4,11 +4,11 @@ Constant folding and the removal of dead code and common subexpressions need no 
 whenever a graph is built.
 """
 
-from converters.diagnostics import Diagnostic
 from converters.ir import Graph
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.propagate_layout import propagate_layout
+from converters.report import Report
 
 
-def simplify(graph: Graph, _: list[Diagnostic]) -> Graph:
+def simplify(graph: Graph, _: Report) -> Graph:
     return fold_batch_norm(propagate_layout(graph))

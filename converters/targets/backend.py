@@ -7,12 +7,21 @@ from typing import Generic
 
 from converters.ir import Array, DType, Graph, TensorType
 from converters.options import TargetOptions
+from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
 
 
 class Backend(ABC, Generic[TargetOptions]):
     def __init__(self, options: TargetOptions) -> None:
         self.options = options
+
+    @property
+    def quantized_io(self) -> bool:
+        return self.options.quantized_io
+
+    def routing(self) -> Routing:
+        """How quantized ops are lowered."""
+        return Routing(self.options.canonicalize_qnn)
 
     @abstractmethod
     def passes(self) -> list[tuple[str, Pass]]:

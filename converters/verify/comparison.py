@@ -27,7 +27,20 @@ def _small_magnitude(expected: Array) -> float:
     return max(float(np.quantile(sizes, 0.25, method="lower")), min(float(sizes.max()), 1) / 100)
 
 
-def compare(name: str, actual: Array, expected: Array, relative: float) -> OutputError:
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values)))) if values.size else 0.0
+
+
+def snr_db(signal: Array, errors: Array) -> float | None:
+    with np.errstate(all="ignore"):
+        ratio = 20 * np.log10(np.divide(_rms(signal[np.isfinite(signal)]), _rms(errors)))
+    return round(float(ratio), 2) if np.isfinite(ratio) else None
+
+
+def compare(
+    name: str, actual: Array, expected: Array, relative: float, step: float | None = None, noise: Array | None = None
+) -> OutputError:
+    """An output that depends on quantization has a `step`, and may have samples of its rounding `noise`."""
     if actual.shape != expected.shape:
         size = max(expected.size, 1)
         return OutputError(
@@ -36,21 +49,47 @@ def compare(name: str, actual: Array, expected: Array, relative: float) -> Outpu
     got, want = actual.astype(F64).reshape(-1), expected.astype(F64).reshape(-1)
     same = (actual == expected).reshape(-1) | (np.isnan(got) & np.isnan(want))
     with np.errstate(all="ignore"):
-        errors = np.where(same, 0, np.abs(got - want))
-        allowed = relative * (np.abs(want) + _small_magnitude(want)) if is_float(expected.dtype) else 0
-        ratios = np.where(same, 0, errors / allowed)
+        errors = np.where(same, 0, got - want)
+        allowed = np.zeros_like(want)
+        if is_float(expected.dtype):
+            allowed = relative * (np.abs(want) + _small_magnitude(want))
+        overall = 0.0
+        if step is not None:
+            samples = np.zeros(1) if noise is None else noise
+            overall = _overall_ratio(errors, step, _rms(samples) + _rms(allowed[np.isfinite(allowed)]))
+            # On a grid, float error is only that of the last multiplication.
+            allowed = (
+                step * 1.02 + np.abs(want) * np.finfo(expected.dtype).eps
+                if step and is_float(expected.dtype)
+                else step + allowed
+            )
+            allowed = allowed + 3 * np.abs(samples).max(initial=0)
+        ratios = np.where(same, 0, np.abs(errors) / allowed)
     mismatched = int(np.count_nonzero(~(ratios <= 1)))
-    return OutputError(
+    result = OutputError(
         name=name,
-        passed=mismatched == 0,
-        max_abs_error=_largest(errors),
-        error_ratio=_largest(ratios),
+        passed=mismatched == 0 and overall <= 1,
+        max_abs_error=largest(np.abs(errors)),
+        error_ratio=largest(np.append(ratios, overall)),
         mismatched=mismatched,
         elements=expected.size,
+        step=step,
     )
+    if step is not None:
+        result.snr_db, result.noise_db = snr_db(want, errors), None if noise is None else snr_db(want, noise)
+    return result
 
 
-def _largest(values: Array) -> float | None:
+def _overall_ratio(errors: Array, step: float, noise: float) -> float:
+    """Rounding goes both ways and is mostly right. A wrong zero point or rounding mode is off by one all the time."""
+    if not errors.any():
+        return 0.0
+    chance = 1 / np.sqrt(errors.size)
+    bias = np.divide(abs(errors.mean()), step * (0.3 + chance) + 2 * noise)
+    return float(np.max([bias, np.divide(_rms(errors), step * (0.75 + chance) + 2 * noise)]))
+
+
+def largest(values: Array) -> float | None:
     return float(values.max(initial=0)) if np.isfinite(values).all() else None
 
 

@@ -22,6 +22,7 @@ class _Needs:
     positive: bool = False
     nonzero: bool = False
     mask: bool = False
+    grid: ops.Quantization | None = None
 
 
 def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]:
@@ -58,6 +59,8 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
             needs.positive = True
         if user.prim in (ops.divide, ops.remainder) and user.operands[1] is value:
             needs.nonzero = True
+        if user.prim in (ops.quantize, ops.dequantize) and user.operands[0] is value:
+            needs.grid = needs.grid or ops.Quantization.of(user)
         is_complemented = user.prim is ops.subtract and uniform_value(user.operands[0]) == 1
         if not is_float(start.dtype) and (is_complemented or (user.prim is ops.convert and user.dtype == BOOL)):
             needs.mask = True
@@ -76,13 +79,17 @@ def _sample(value: Value, needs: _Needs, random: np.random.Generator, gentle: bo
         return _mask(value)
     if dtype == BOOL:
         return np.asarray(random.random(shape) < 0.5)
+    if (grid := needs.grid) and grid.per_tensor and is_float(dtype):
+        # Bell-shaped over the calibrated range, which is 8 standard deviations wide.
+        stored = random.normal((grid.low + grid.high) / 2, (grid.high - grid.low) / 8, shape)
+        return np.asarray((stored - grid.zero) * grid.scale)
     if is_float(dtype) and needs.below is None:
         if gentle:
             return random.uniform(0.1, 0.9, shape)
         return random.uniform(0.1, 4, shape) if needs.positive else random.standard_normal(shape)
     if needs.below is not None:
         low, high = 0, min(needs.below - 1, 1 if gentle else highest(dtype))
-    elif dtype.itemsize == 1 and not gentle:
+    elif (dtype.itemsize == 1 or needs.grid) and not gentle:
         low, high = int(lowest(dtype)), highest(dtype)
     else:
         low, high = (0, 1) if gentle else (0 if needs.positive or dtype.kind == "u" else -20, 20)

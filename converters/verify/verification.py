@@ -15,11 +15,13 @@ from converters.isolation import EngineError, EngineUnavailable
 from converters.report import OutputError, Report, Tolerance
 from converters.targets.backend import Backend
 from converters.verify.comparison import compare, default_tolerance, why_uninformative
+from converters.verify.rounding import Rounding
 from converters.verify.seeded import seeded_inputs
 
 Arrays = Mapping[str, Array]
 
 _SECOND_OPINION_ELEMENTS = 2_000_000  # Second references are plain Python, too slow for larger models.
+_NOISY_DB = 15
 _OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
 
 
@@ -46,12 +48,14 @@ def verify(
         report.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, hint))
         return
 
-    relative = result.tolerance.relative
-    result.outputs = _compare_all(actual, expected, relative)
+    relative, rounding = result.tolerance.relative, Rounding(imported, inputs)
+    if rounding.steps:
+        result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
+    result.outputs = _compare_all(actual, expected, relative, rounding)
     if not _all_pass(result.outputs) and sum(op.size for op in imported.ops) <= _SECOND_OPINION_ELEMENTS:
         for second in source.references[1:]:
             with suppress(EngineError):
-                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), relative)):
+                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), relative, rounding)):
                     message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
                     hint = "The two runtimes read the standard differently here; check which one you rely on."
                     report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
@@ -62,6 +66,9 @@ def verify(
         if not output.passed:
             report.diagnostics.append(mismatch := _mismatch(output, actual[output.name], expected[output.name]))
             result.reason = result.reason or mismatch.message
+        elif output.noise_db is not None and output.noise_db < _NOISY_DB:
+            message = f'Output "{output.name}" is only {output.noise_db} dB above rounding noise, which shows little.'
+            report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
         elif kind := why_uninformative(expected[output.name]):
             message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
             report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
@@ -97,8 +104,13 @@ def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -
     return best[1:]
 
 
-def _compare_all(actual: Arrays, expected: Arrays, relative: float) -> list[OutputError]:
-    return [compare(name, array, np.asarray(expected[name]), relative) for name, array in actual.items()]
+def _compare_all(actual: Arrays, expected: Arrays, relative: float, rounding: Rounding) -> list[OutputError]:
+    errors = []
+    for name, array in actual.items():
+        arguments = name, array, np.asarray(expected[name]), relative, rounding.steps.get(name)
+        outcome = compare(*arguments)
+        errors.append(outcome if outcome.passed or outcome.step is None else compare(*arguments, rounding.noise[name]))
+    return errors
 
 
 def _all_pass(outputs: list[OutputError]) -> bool:
@@ -108,6 +120,8 @@ def _all_pass(outputs: list[OutputError]) -> bool:
 def _mismatch(output: OutputError, actual: Array, expected: Array) -> Diagnostic:
     if actual.shape != expected.shape:
         detail = f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
+    elif output.mismatched == 0:
+        detail = "no element is far off, but together they are off by more than rounding explains"
     else:
         size = "NaN or infinite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
         detail = f"{output.mismatched:,} of {output.elements:,} elements are off, and the largest error is {size}"

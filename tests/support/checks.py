@@ -16,7 +16,12 @@ ALL_TARGETS = list(TARGETS)
 def onnx_runtime(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    nodes = (model if isinstance(model, onnx.ModelProto) else onnx.load(model)).graph.node
+    if {"QLinearConv", "QLinearMatMul", "QGemm", "MatMulInteger"} & {node.op_type for node in nodes}:
+        # Its own way to keep integer products from saturating, which only works with optimizations on.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

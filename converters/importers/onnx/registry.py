@@ -37,11 +37,16 @@ class Importer:
 IMPORTERS: dict[tuple[str, str], list[Importer]] = {}
 
 
-def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
-    """Registers an importer from opset `since` up to the next one registered for the same operator."""
+def onnx_op(
+    *names: str, since: int = 1, domain: str = "", like: Callable[..., Results] | None = None
+) -> Callable[[Function], Function]:
+    """Registers an importer from opset `since` up to the next one registered for the same operator.
+
+    With `like`, it takes that function's attributes too.
+    """
 
     def register(function: Function) -> Function:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = [p for f in (function, like or function) for p in inspect.signature(f).parameters.values()]
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for name in names:
             IMPORTERS.setdefault((domain, name), []).append(Importer(since, function, keywords))

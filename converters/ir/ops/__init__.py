@@ -4,5 +4,6 @@ from converters.ir.ops.composites import *  # noqa: F403
 from converters.ir.ops.elementwise import *  # noqa: F403
 from converters.ir.ops.linear import *  # noqa: F403
 from converters.ir.ops.movement import *  # noqa: F403
+from converters.ir.ops.quantization import *  # noqa: F403
 from converters.ir.ops.reductions import *  # noqa: F403
 from converters.ir.ops.windows import *  # noqa: F403

@@ -300,13 +300,6 @@ def _remainder_by_division(a: Value, b: Value) -> Value:
     return in_float32(reduce_magnitude, a, b)
 
 
-def flip_sign(x: Value) -> Value:
-    """Between a signed and an unsigned type, keeping the order: uint8 0 is int8 −128."""
-    signed, unsigned = (np.dtype(f"{kind}{x.dtype.itemsize}") for kind in "iu")
-    flipped = bitcast(x, dtype=signed) ^ lowest(signed)
-    return flipped if x.dtype == unsigned else bitcast(flipped, dtype=unsigned)
-
-
 @xor.simplifier
 def _xor_twice(a: Value, b: Value) -> Value | None:
     return a.operands[0] if a.prim is xor and a.operands[1] is b else None

@@ -3,17 +3,18 @@
 On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir.builder import primitive
+from converters.ir.builder import AnyPrimitive, primitive, uniform_value
 from converters.ir.graph import Value
-from converters.ir.ops.movement import Ints, along, broadcast_to, pad_axis, pad_or_crop, replaced, reverse
+from converters.ir.ops.movement import Ints, along, broadcast_to, full, pad_axis, pad_or_crop, replaced, reverse
 from converters.ir.ops.reductions import sum_
 from converters.ir.ops.windows import Window
-from converters.ir.types import F16, F32, F64, I32, Array, DType, TensorType, is_integer, require
+from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
 
 
 def is_byte(dtype: DType) -> bool:
@@ -127,3 +128,49 @@ def _conv_of_spread_input(x: Value, weight: Value, bias: Value, *, window: Windo
     flipped = reverse(weight, axes=range(1, weight.rank - 1))
     dense = replace(window.unpadded(), strides=(1,) * window.rank)
     return conv(x, flipped, bias, window=dense, groups=groups, zeros=zeros)
+
+
+def _with_zero_points(
+    product: Callable[..., Value], x: Value, weight: Value, a: Value, b: Value, ones: Sequence[Value], *bias: Value
+) -> Value:
+    """Σ (x − a)(w − b) for zero points that vary, or are only known at run time.
+
+    The product is bilinear, so such a zero point comes out as a multiple of a product with ones.
+    """
+    known = uniform_value(a), uniform_value(b)
+    inner = [int(zero or 0) for zero in known]
+    total = product(x, weight, inner, *bias)
+    if known[0] is None:
+        total -= a.astype(I32) * product(ones[0], weight, (0, inner[1]))
+    if known[1] is None:
+        sums = product(x, ones[1], (inner[0], 0))
+        if known[0] is None:
+            sums -= a.astype(I32) * product(*ones, (0, 0))
+        total -= b.astype(I32) * sums
+    return total
+
+
+def integer_matmul(x: Value, weight: Value, x_zero: Value, weight_zero: Value) -> Value:
+    """The zero points broadcast against the result: one for each row of `x`, one for each column of `weight`."""
+    ones = full((1, x.shape[-1]), 1, I8), full((x.shape[-1], 1), 1, I8)
+    return _with_zero_points(batched_matmul, x, weight, x_zero, weight_zero, ones)
+
+
+def integer_conv(
+    prim: AnyPrimitive,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    x_zero: Value,
+    weight_zero: Value,
+    *,
+    window: Window,
+    groups: int,
+    **_: Ints,
+) -> Value:
+    def product(image: Value, filters: Value, zeros: Ints, added: Value | None = None) -> Value:
+        added = full(filters.shape[:1], 0, I32) if added is None else added
+        return prim(image, filters, added, window=window, groups=groups, zeros=zeros)
+
+    ones = full((1, *x.shape[1:]), 1, I8), full((1 if groups == 1 else weight.shape[0], *weight.shape[1:]), 1, I8)
+    return _with_zero_points(product, x, weight, x_zero, weight_zero, ones, bias)

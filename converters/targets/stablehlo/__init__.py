@@ -14,6 +14,9 @@ class StablehloOptions(Options):
         pattern=r"^[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}$",
         description="StableHLO version of the portable artifact. Any consumer at or above it can read the file.",
     )
+    quantized_types: bool = Field(
+        False, description="Emit !quant.uniform types instead of integer arithmetic. XLA can't run those directly."
+    )
 
 
 STABLEHLO = Target(

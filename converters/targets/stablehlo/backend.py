@@ -7,22 +7,32 @@ from converters.ir import Array, Graph, TensorType
 from converters.isolation import EngineError, isolated
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
+from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
+from converters.report import Report
 from converters.targets.backend import Backend
 from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine
-from converters.targets.stablehlo.emitter import build_module
-from converters.targets.stablehlo.legality import LEGALITY
+from converters.targets.stablehlo.emitter import Emitter
+from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
+from converters.targets.stablehlo.quantized_types import QuantizedEmitter, quantized_form
 
 
 class StablehloBackend(Backend[StablehloOptions]):
+    def routing(self) -> Routing:
+        return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
+
     def passes(self) -> list[tuple[str, Pass]]:
-        return [("legalize", lambda graph, found: legalize(keep_quotients_exact(graph), found, LEGALITY))]
+        return [("legalize", self._legalize)]
+
+    def _legalize(self, graph: Graph, report: Report) -> Graph:
+        legality = WITH_QUANTIZED_TYPES if self.options.quantized_types else LEGALITY
+        return legalize(keep_quotients_exact(graph), report.diagnostics, legality)
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         with recorder.stage("emit"):
             if problem := isolated(engine.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
-            module = build_module(graph)
+            module = (QuantizedEmitter() if self.options.quantized_types else Emitter()).build(graph)
             recorder.keep_ir(module.listing(), module.op_counts())
             with (recorder.out / TEXT).open("wb") as file:
                 module.write(file)
@@ -32,10 +42,11 @@ class StablehloBackend(Backend[StablehloOptions]):
             recorder.keep_files(PORTABLE)
 
     def engine(self) -> str:
-        return f"XLA on the CPU (jaxlib {version('jaxlib')})"
+        lowering = ", after stablehlo-legalize-quant-to-math" if self.options.quantized_types else ""
+        return f"XLA on the CPU (jaxlib {version('jaxlib')}){lowering}"
 
     def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
-        results = isolated(engine.run, out / PORTABLE, inputs)
+        results = isolated(engine.run, out / PORTABLE, inputs, self.options.quantized_types)
         if [TensorType(result.dtype, result.shape) for result in results] != list(outputs):
             raise EngineError("the artifact's results do not have the types in its report")
         return results

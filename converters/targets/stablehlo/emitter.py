@@ -19,6 +19,19 @@ class Emitter:
         self.module = mlir.Module("jax.arg_info", "jax.result_info")
         self.refs: dict[Value, Ref] = {}
 
+    def build(self, graph: Graph) -> mlir.Module:
+        for name, value in graph.inputs.items():
+            self.refs[value] = self.module.add_input(name, tensor_type(value.type))
+        for op in graph.ops:
+            if not op.is_constant:
+                self.module.origins = op.origins
+                self.emit(op)
+        self.module.outputs = {name: self.ref(value) for name, value in graph.outputs.items()}
+        return self.module
+
+    def emit(self, op: Value) -> None:
+        self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
+
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType | str, **attributes: Any) -> Ref:
         refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
         text = type if isinstance(type, str) else tensor_type(type)
@@ -54,7 +67,7 @@ class Emitter:
 
     def reduction(self, name: str, op: Value, type: TensorType, **attributes: Any) -> Ref:
         kind, scalar = op.attrs["kind"], tensor_type(TensorType(op.dtype, ()))
-        combiner = _ELEMENTWISE[ops.combiner_of(kind, op.dtype)]
+        combiner = ELEMENTWISE_NAMES[ops.combiner_of(kind, op.dtype)]
         region = (
             f"    ^bb0(%a: {scalar}, %b: {scalar}):\n"
             f'      %c = "stablehlo.{combiner}"(%a, %b) : ({scalar}, {scalar}) -> {scalar}\n'
@@ -76,24 +89,12 @@ def emits(*prims: AnyPrimitive) -> Callable[[Emit], Emit]:
     return register
 
 
-def build_module(graph: Graph) -> mlir.Module:
-    out = Emitter()
-    for name, value in graph.inputs.items():
-        out.refs[value] = out.module.add_input(name, tensor_type(value.type))
-    for op in graph.ops:
-        if not op.is_constant:
-            out.module.origins = op.origins
-            out.refs[op] = EMITTERS[op.prim](out, op, **op.attrs)
-    out.module.outputs = {name: out.ref(value) for name, value in graph.outputs.items()}
-    return out.module
-
-
 _SAME_NAME = [
     *(ops.abs_, ops.add, ops.and_, ops.ceil, ops.convert, ops.divide, ops.floor, ops.log, ops.maximum),
     *(ops.minimum, ops.multiply, ops.negate, ops.not_, ops.or_, ops.power, ops.remainder, ops.rsqrt),
     *(ops.select, ops.shift_left, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
 ]
-_ELEMENTWISE: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
+ELEMENTWISE_NAMES: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
     ops.bitcast: "bitcast_convert",
     ops.cos: "cosine",
     ops.exp: "exponential",
@@ -106,9 +107,9 @@ _ELEMENTWISE: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME}
 _COMPARISONS: dict[AnyPrimitive, str] = {ops.equal: "EQ", ops.greater: "GT", ops.greater_equal: "GE"}
 
 
-@emits(*_ELEMENTWISE)
+@emits(*ELEMENTWISE_NAMES)
 def _elementwise(out: Emitter, op: Value, **_: Any) -> Ref:
-    return out.elementwise(_ELEMENTWISE[op.prim], op)
+    return out.elementwise(ELEMENTWISE_NAMES[op.prim], op)
 
 
 @emits(*_COMPARISONS)

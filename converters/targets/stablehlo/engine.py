@@ -1,5 +1,6 @@
 """Calls into jaxlib, which has the only StableHLO bindings on PyPI. These run in the helper process."""
 
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,13 +30,31 @@ def serialize(text: Path, portable: Path, version: str) -> None:
     portable.write_bytes(stablehlo.serialize_portable_artifact_str(text.read_bytes(), version))
 
 
-def run(portable: Path, inputs: Sequence[Array]) -> list[Array]:
+def _without_quantized_types(portable: bytes) -> bytes:
+    """XLA refuses them, so StableHLO's own pass lowers them first."""
+    from jaxlib.mlir import ir, passmanager
+    from jaxlib.mlir.dialects import stablehlo
+
+    with ir.Context() as context:
+        stablehlo.register_dialect(context)
+        stablehlo.register_stablehlo_passes()
+        module = stablehlo.deserialize_portable_artifact(context, portable)
+        passmanager.PassManager.parse("builtin.module(func.func(stablehlo-legalize-quant-to-math))").run(
+            module.operation
+        )
+        module.operation.write_bytecode(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def run(portable: Path, inputs: Sequence[Array], quantized_types: bool) -> list[Array]:
     os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
     import jax
     from jaxlib import xla_client
     from jaxlib.mlir.dialects import stablehlo
 
     device = jax.devices("cpu")[0]
-    module = stablehlo.deserialize_portable_artifact_str(portable.read_bytes())
+    module = (_without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str)(
+        portable.read_bytes()
+    )
     executable = device.client.compile_and_load(module, [device], xla_client.CompileOptions())
     return [np.asarray(result) for result in executable.execute([jax.device_put(x, device) for x in inputs])]

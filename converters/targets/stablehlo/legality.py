@@ -1,10 +1,13 @@
 """StableHLO takes nearly every primitive. Composites use their default decompositions."""
 
+from dataclasses import replace
+
 from converters.ir import Value, ops
 from converters.ir.types import I8
 from converters.passes import zero_points
 from converters.passes.legalize import Legality
 from converters.targets.stablehlo.emitter import EMITTERS
+from converters.targets.stablehlo.quantized_types import has_quantized_type
 
 
 def _why_illegal(op: Value) -> str | None:
@@ -29,3 +32,6 @@ LEGALITY.rule(ops.matmul)(zero_points.matmul_without_zero_points)
 @LEGALITY.rule(ops.convert)
 def _round_then_convert(op: Value) -> Value:
     return ops.round_even(op.operands[0]).astype(op.dtype)
+
+
+WITH_QUANTIZED_TYPES = replace(LEGALITY, why_illegal=lambda op: None if has_quantized_type(op) else _why_illegal(op))

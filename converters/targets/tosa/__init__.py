@@ -1,5 +1,9 @@
 """TOSA 1.0 at level 8K, as a flatbuffer and as MLIR."""
 
+from typing import Literal
+
+from pydantic import Field
+
 from converters.options import Options
 from converters.targets.target import Target
 
@@ -7,7 +11,9 @@ FLATBUFFER, TEXT = "model.tosa", "model.tosa.mlir"
 
 
 class TosaOptions(Options):
-    pass
+    profile: Literal["auto", "int"] = Field(
+        "auto", description="`int` gives an integer-only PRO-INT module or refuses, and implies quantized_io."
+    )
 
 
 TOSA = Target(

@@ -3,25 +3,37 @@ from importlib.metadata import version
 from pathlib import Path
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
-from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph, TensorType
 from converters.isolation import isolated
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
+from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
+from converters.report import Report
 from converters.targets.backend import Backend
 from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
 from converters.targets.tosa.emitter import build_module, storage_type
 from converters.targets.tosa.flatbuffer import write_flatbuffer
+from converters.targets.tosa.integer_profile import integer_form, refuse_floats
 from converters.targets.tosa.legality import LEGALITY, check_tensors
 
 
 class TosaBackend(Backend[TosaOptions]):
+    @property
+    def quantized_io(self) -> bool:
+        return self.options.quantized_io or self.options.profile == "int"
+
+    def routing(self) -> Routing:
+        return Routing(self.options.canonicalize_qnn, integer_form=integer_form)
+
     def passes(self) -> list[tuple[str, Pass]]:
         return [("legalize", self._legalize)]
 
-    def _legalize(self, graph: Graph, found: list[Diagnostic]) -> Graph:
+    def _legalize(self, graph: Graph, report: Report) -> Graph:
+        found = report.diagnostics
+        if self.options.profile == "int":
+            refuse_floats(graph, report)
         graph = keep_quotients_exact(narrow_types(graph, found, TO_32_BITS, "TOSA"))
         graph = legalize(graph, found, LEGALITY)
         check_tensors(graph, found)
@@ -43,7 +55,7 @@ class TosaBackend(Backend[TosaOptions]):
         return f"TOSA reference model (tosa-tools {version('tosa-tools')})"
 
     def validate(self, out: Path) -> None:
-        engine.validate(out / TEXT, out / FLATBUFFER, "pro_int,pro_fp")
+        engine.validate(out / TEXT, out / FLATBUFFER, "pro_int" if self.options.profile == "int" else "pro_int,pro_fp")
 
     def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
         return isolated(engine.run, out / FLATBUFFER, inputs, outputs)

@@ -179,6 +179,28 @@ def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
     return out.op("clamp", op.operands, op.type, min_val=bound(low), max_val=bound(high), nan_mode=_PROPAGATE_NAN)
 
 
+@emits(ops.rescale)
+def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: Shape) -> Ref:
+    x, *factors = op.operands
+    per_channel = any(factor.size > 1 for factor in factors)
+    vectors = [out.constant(np.broadcast_to(f.array.reshape(-1), op.shape[-1] if per_channel else 1)) for f in factors]
+    return out.op(
+        "rescale",
+        [x, *vectors, out.single(zeros[0], x.dtype), out.single(zeros[1], dtype)],
+        op.type,
+        scale32=flag(True),
+        rounding_mode=Attribute("#tosa.rounding_mode<SINGLE_ROUND>", ("RoundingMode", "SINGLE_ROUND")),
+        per_channel=flag(per_channel),
+        input_unsigned=flag(False),
+        output_unsigned=flag(False),
+    )
+
+
+@emits(ops.table)
+def _table(out: TosaModule, op: Value, entries: ops.Entries) -> Ref:
+    return out.op("table", [*op.operands, out.constant(entries.array)], op.type)
+
+
 @emits(ops.reshape)
 def _reshape(out: TosaModule, op: Value, shape: Shape) -> Ref:
     return out.op("reshape", [*op.operands, out.shape(shape)], op.type)

@@ -10,6 +10,8 @@ from converters.ir.interpreter import interpret
 from converters.ir.printer import print_graph
 from converters.ir.types import F32, I32, TypeRuleError
 from converters.passes.simplify import simplify
+from converters.pipeline import stages
+from converters.report import Report
 from converters.targets import find_target
 from tests.support.checks import assert_same, onnx_runtime
 from tests.support.models import floats
@@ -66,7 +68,7 @@ def test_a_long_chain_needs_no_recursion():
     y = x = parameter(TensorType(F32, ()))
     for _ in range(5000):
         y = y + 1
-    assert interpret(simplify(Graph({"x": x}, {"y": y}), []), {"x": np.float32(1)})["y"] == 5001
+    assert interpret(simplify(Graph({"x": x}, {"y": y}), None), {"x": np.float32(1)})["y"] == 5001
 
 
 def test_the_interpreter_runs_every_stage(depthwise_network, target):
@@ -74,6 +76,6 @@ def test_the_interpreter_runs_every_stage(depthwise_network, target):
     expected = onnx_runtime(depthwise_network, feeds)
     graph, _ = open_source(depthwise_network).import_graph({"image": TensorType(F32, (1, 3, 96, 96))})
     backend = find_target(target).backend(find_target(target).parse_options({}))
-    for transform in (lambda graph, _: graph, simplify, *(transform for _, transform in backend.passes())):
-        graph = transform(graph, [])
+    for _, transform in [("import", lambda graph, _: graph), *stages(graph, backend)]:
+        graph = transform(graph, Report(target=target))
         assert_same(interpret(graph, feeds), expected)

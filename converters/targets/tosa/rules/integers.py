@@ -6,6 +6,8 @@ from converters.ir import DType, Trait, Value, ops
 from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer
 from converters.targets.tosa.legality import LEGALITY, operand_type
 
+_KEEP_THEIR_TYPES = {ops.convert, ops.bitcast, ops.flip_sign, ops.dequantize, ops.rescale, ops.table}
+
 
 def _signed(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
@@ -83,6 +85,6 @@ def _divide_uint32(op: Value) -> Value | None:
 def _compute_in_int32(op: Value) -> Value | None:
     dtype = operand_type(op)
     computes = Trait.ELEMENTWISE in op.prim.traits or op.prim in (ops.reduce, ops.concat)
-    if not computes or op.prim in (ops.convert, ops.bitcast) or not is_integer(dtype) or dtype.itemsize >= 4:
+    if not computes or op.prim in _KEEP_THEIR_TYPES or not is_integer(dtype) or dtype.itemsize >= 4:
         return None
     return op.with_operands(*(x.astype(I32) if x.dtype == dtype else x for x in op.operands)).astype(op.dtype)

@@ -1,0 +1,214 @@
+"""Quantization: real = (stored − zero) × scale.
+
+Scales and zero points are operands that broadcast, so one form serves per tensor, per axis, per block and
+computed at run time. They belong to ops and not to types, since two ops may read one tensor differently.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.ir.builder import constant, primitive, uniform_value
+from converters.ir.graph import Graph, Value
+from converters.ir.ops.elementwise import Elementwise, bitcast, broadcast_shape, clip, convert, minimum, select
+from converters.ir.ops.movement import gather
+from converters.ir.printer import describe_array
+from converters.ir.rewrite import inline
+from converters.ir.types import F32, I32, I64, Array, DType, TensorType, highest, is_float, is_integer, lowest, require
+
+
+def _quantize_type(x: Value, scale: Value, zero: Value) -> TensorType:
+    require(is_float(x.dtype) and scale.dtype == x.dtype, f"can't quantize {x.dtype} with a scale of {scale.dtype}")
+    require(is_integer(zero.dtype) and zero.dtype.itemsize <= 2, f"can't quantize to {zero.dtype}")
+    return TensorType(zero.dtype, broadcast_shape(x, scale, zero))
+
+
+def _dequantize_type(x: Value, scale: Value, zero: Value) -> TensorType:
+    require(is_integer(x.dtype) and x.dtype.itemsize <= 4, f"can't dequantize {x.dtype}")
+    require(zero.dtype == x.dtype, f"the zero point is {zero.dtype}, but the data is {x.dtype}")
+    require(is_float(scale.dtype), f"the scale is {scale.dtype}")
+    return TensorType(scale.dtype, broadcast_shape(x, scale, zero))
+
+
+quantize = Elementwise("quantize", _quantize_type, None)
+dequantize = Elementwise("dequantize", _dequantize_type, None)
+dequantize.worth_folding = lambda *_: False  # That would lose the integer weights before they are fused.
+
+
+@quantize.decomposition
+def _quantize(x: Value, scale: Value, zero: Value) -> Value:
+    """Rounds half to even and saturates. NaN becomes the lowest value, as in ONNX Runtime."""
+    steps, limit = x.astype(F32) / scale.astype(F32), 2.0**17
+    whole = convert(select(steps > -limit, minimum(steps, limit), -limit), dtype=I32, nearest=True)
+    return clip(whole + zero.astype(I32), lowest(zero.dtype), highest(zero.dtype)).astype(zero.dtype)
+
+
+@dequantize.decomposition
+def _dequantize(x: Value, scale: Value, zero: Value) -> Value:
+    return ((x.astype(F32) - zero.astype(F32)) * scale.astype(F32)).astype(scale.dtype)
+
+
+def _other_sign(dtype: DType) -> DType:
+    return np.dtype(f"{'i' if dtype.kind == 'u' else 'u'}{dtype.itemsize}")
+
+
+# Between a signed and an unsigned type, keeping the order: uint8 0 is int8 −128.
+flip_sign = Elementwise("flip_sign", lambda x: TensorType(_other_sign(x.dtype), x.shape), None)
+
+
+@flip_sign.simplifier
+def _flip_twice(x: Value) -> Value | None:
+    return x.operands[0] if x.prim is flip_sign else None
+
+
+@flip_sign.decomposition
+def _flip_top_bit(x: Value) -> Value:
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    return bitcast(bitcast(x, dtype=signed) ^ lowest(signed), dtype=_other_sign(x.dtype))
+
+
+def _rescale_type(
+    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int] = (0, 0)
+) -> TensorType:
+    require(x.dtype.kind == dtype.kind == "i" and multiplier.dtype == I32, "rescale takes signed integers")
+    return TensorType(dtype, broadcast_shape(x, multiplier, shift))
+
+
+# (x − zeros[0]) × multiplier / 2^shift, rounded half up, plus zeros[1], saturated. TOSA's single rounding.
+rescale = Elementwise("rescale", _rescale_type, None)
+
+
+@rescale.decomposition
+def _rescale(x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int]) -> Value:
+    factor, bits = uniform_value(multiplier), uniform_value(shift)
+    if dtype == I32 and factor is not None and bits is not None and factor % 2**bits == 0:
+        return (x.astype(I32) - zeros[0]) * (int(factor) >> int(bits)) + zeros[1]
+    amount = shift.astype(I64)
+    scaled = ((x.astype(I64) - zeros[0]) * multiplier.astype(I64) + (constant(1, I64) << (amount - 1))) >> amount
+    return clip(scaled + zeros[1], lowest(dtype), highest(dtype)).astype(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """A result for each value of a signed type, from the lowest up."""
+
+    array: Array
+
+    def __str__(self) -> str:
+        return f"<{self.array.size} entries>"
+
+
+def _table_type(x: Value, *, entries: Entries) -> TensorType:
+    require(x.dtype.kind == "i" and entries.array.size == 256**x.dtype.itemsize, f"the table doesn't cover {x.dtype}")
+    return TensorType(entries.array.dtype, x.shape)
+
+
+def _look_up(x: Array, entries: Entries) -> ArrayLike:
+    return np.asarray(np.take(entries.array, x.astype(I32) + entries.array.size // 2))
+
+
+table = Elementwise("table", _table_type, _look_up)
+
+
+@table.simplifier
+def _table_of_table(x: Value, *, entries: Entries) -> Value | None:
+    if x.prim is not table:
+        return None
+    return table(x.operands[0], entries=Entries(np.asarray(_look_up(x.attrs["entries"].array, entries))))
+
+
+@table.decomposition
+def _table_by_gather(x: Value, *, entries: Entries) -> Value:
+    return gather(constant(entries.array), x.astype(I32) + entries.array.size // 2, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """How one tensor of a fused op is stored. A fused activation narrows `low` and `high`."""
+
+    scale: Array
+    zero: Array
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, op: Value) -> Self | None:
+        """Of a quantize or dequantize op, if it is known at conversion time."""
+        if op.prim not in (quantize, dequantize) or not all(x.is_constant for x in op.operands[1:]):
+            return None
+        scale, zero = (x.array.reshape(()) if x.size == 1 else x.array for x in op.operands[1:])
+        return cls(scale, zero, int(lowest(zero.dtype)), int(highest(zero.dtype)))
+
+    def __str__(self) -> str:
+        bounds = f", within {self.low}..{self.high}" if self.is_narrowed else ""
+        return f"(scale {describe_array(self.scale)}, zero {describe_array(self.zero)}{bounds})"
+
+    @property
+    def dtype(self) -> DType:
+        return self.zero.dtype
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scale.size == self.zero.size == 1
+
+    @property
+    def is_narrowed(self) -> bool:
+        return (self.low, self.high) != (lowest(self.dtype), highest(self.dtype))
+
+    @property
+    def reach(self) -> int:
+        """The largest distance of a stored value from the zero point."""
+        return max(int(highest(self.dtype)) - int(self.zero.min()), int(self.zero.max()) - int(lowest(self.dtype)))
+
+    def same_grid(self, other: "Quantization") -> bool:
+        return (
+            self.dtype == other.dtype
+            and np.array_equal(self.scale, other.scale)
+            and np.array_equal(self.zero, other.zero)
+        )
+
+    def quantize(self, x: Value) -> Value:
+        return self.clamp(quantize(x, constant(self.scale), constant(self.zero)))
+
+    def dequantize(self, x: Value) -> Value:
+        return dequantize(x, constant(self.scale), constant(self.zero))
+
+    def clamp(self, x: Value) -> Value:
+        return clip(x, self.low, self.high)
+
+    def stored(self, real: float) -> int:
+        return int(self.quantize(constant(real, self.scale.dtype)).array.item())
+
+    def within(self, low: float, high: float) -> Self:
+        return replace(self, low=self.stored(low), high=self.stored(high))
+
+
+QuantizedKind = Literal[
+    "conv", "conv_transpose", "matmul", "add", "subtract", "multiply", "affine", "unary",
+    "average_pool", "mean", "resize", "softmax",
+]  # fmt: skip
+
+
+@primitive()
+def quantized(
+    *operands: Value, kind: QuantizedKind, body: Graph, inputs: Sequence[Quantization], output: Quantization
+) -> TensorType:
+    """Integers in and out, around a float `body`. Operands beyond `inputs` are float constants, such as a bias."""
+    (result,) = body.outputs.values()
+    return TensorType(output.dtype, result.shape)
+
+
+@quantized.decomposition
+def _through_float(
+    *operands: Value, body: Graph, inputs: Sequence[Quantization], output: Quantization, **_: Any
+) -> Value:
+    reals = [stored.dequantize(x) for stored, x in zip(inputs, operands, strict=False)]
+    return output.quantize(*inline(body, [*reals, *operands[len(inputs) :]]))
+
+
+def core_attributes(op: Value) -> dict[str, Any]:
+    """The attributes of the float op that a quantized one is named after."""
+    return next(dict(inner.attrs) for inner in op.attrs["body"].ops if inner.prim.name == op.attrs["kind"])

@@ -1,0 +1,1 @@
+"""From dequantize → op → quantize to quantized ops, and from those to what a target runs."""

@@ -1,0 +1,37 @@
+"""`quantized_io`: drops the quantize after each float input, and the dequantize before each float output."""
+
+from converters.diagnostics import Code, warning
+from converters.ir import Graph, TensorType, Value, ops, parameter
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.types import is_float
+from converters.report import Report, TensorInfo
+
+
+def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None:
+    grids = [ops.Quantization.of(op) if op.prim is prim else None for op in edge_ops]
+    first = grids[0] if grids else None
+    return first if first and first.per_tensor and all(grid and first.same_grid(grid) for grid in grids) else None
+
+
+def drop_float_edges(graph: Graph, report: Report) -> Graph:
+    def describe(info: TensorInfo, grid: ops.Quantization | None, role: str) -> None:
+        if grid:
+            info.scale, info.zero_point = float(grid.scale), int(grid.zero)
+        else:
+            message = f'{role} "{info.name}" stays {info.dtype}: the model does not quantize it with one fixed scale.'
+            report.diagnostics.append(warning(Code.FLOAT_INTERFACE, message, "Quantize the whole model statically."))
+
+    outputs, inputs = dict(graph.outputs), dict(graph.inputs)
+    for info in report.outputs:
+        if is_float((value := outputs[info.name]).dtype):
+            describe(info, grid := _shared_grid([value], ops.dequantize), "Output")
+            outputs[info.name] = value.operands[0] if grid else value
+    replaced: dict[Value, Value] = {}
+    for info in report.inputs:
+        if is_float((value := inputs[info.name]).dtype):
+            grid = None if graph.is_output(value) else _shared_grid(graph.users[value], ops.quantize)
+            describe(info, grid, "Input")
+            if grid:
+                inputs[info.name] = parameter(TensorType(grid.dtype, value.shape))
+                replaced |= dict.fromkeys(graph.users[value], inputs[info.name])
+    return rewrite_graph(Graph(graph.inputs, outputs), lambda op, _: replaced.get(op), inputs)

@@ -1,0 +1,82 @@
+"""Sends each quantized op down one of three routes, and records which."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from converters.diagnostics import Code, warning
+from converters.ir import Graph, Value, ops
+from converters.ir.rewrite import rewrite_graph
+from converters.passes.quantization.fixed_point import NoIntegerForm
+from converters.passes.quantization.integer_forms import INTEGER_FORMS
+from converters.passes.quantization.sink import keeps_values
+from converters.report import QuantizedOp, Report
+
+Route = Literal["float", "integer", "kernel"]
+
+_EDGE_OPERATORS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A target's part in the choice."""
+
+    canonicalize: bool
+    # The kernel's name and the op that calls it, or None if the target has none for this op.
+    kernel_for: Callable[[Value], tuple[str, Value] | None] = lambda _: None
+    integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
+    # Where there is no kernel. Float is the default for any quantized op.
+    fallback: Literal["float", "integer"] = "float"
+
+
+def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
+    entries: dict[str, QuantizedOp] = {}
+
+    def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
+        for node, name in [origin for origin in op.origins if origin.op not in _EDGE_OPERATORS] or op.origins:
+            if node not in entries or op.prim is ops.quantized or route == "float":
+                entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
+
+    def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
+        if old.prim is not ops.quantized:
+            if route := _route_of_plain_op(old):
+                record(old, route, reason="it has no quantized form here" if route == "float" else None)
+            return None
+        op = old.with_operands(*(new[operand] for operand in old.operands))
+        if op.prim is not ops.quantized:
+            return op
+        if not routing.canonicalize and (kernel := routing.kernel_for(op)):
+            record(old, "kernel", kernel[0])
+            return kernel[1]
+        reason = "the target has no kernel for it, and canonicalize_qnn is false"
+        if routing.canonicalize or routing.fallback == "integer":
+            try:
+                lowered = routing.integer_form(op)
+                record(old, "integer")
+                return lowered
+            except NoIntegerForm as impossible:
+                reason = str(impossible)
+        record(old, "float", reason=reason)
+        assert op.prim.decompose
+        return op.prim.decompose(*op.operands, **op.attrs)
+
+    lowered = rewrite_graph(graph, lower)
+    report.quantized_ops = list(entries.values())
+    for reason in dict.fromkeys(entry.reason for entry in entries.values() if entry.reason):
+        nodes = [f'"{entry.node}"' for entry in entries.values() if entry.reason == reason]
+        listed = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
+        message = f"{listed}: dequantized and computed in float, because {reason}."
+        report.diagnostics.append(
+            warning(Code.QUANTIZED_THROUGH_FLOAT, message, "The report's quantized_ops lists each.")
+        )
+    return lowered
+
+
+def _route_of_plain_op(op: Value) -> Route | None:
+    if not op.operands or all(origin.op in _EDGE_OPERATORS for origin in op.origins):
+        return None
+    if op.prim not in (ops.quantize, ops.dequantize) and any(x.prim is ops.dequantize for x in op.operands):
+        return "float"
+    is_product = op.prim in (ops.conv, ops.matmul) and ops.is_byte(op.operands[0].dtype)
+    is_choice = keeps_values(op) or op.prim in (ops.maximum, ops.minimum, ops.clamp)
+    return "integer" if is_product or (is_choice and op.dtype.kind == "i" and op.dtype.itemsize <= 2) else None

@@ -1,0 +1,35 @@
+"""What PRO-INT asks of a quantized model."""
+
+from converters.diagnostics import Code, NodeError
+from converters.ir import Graph, Value
+from converters.ir.types import is_float
+from converters.passes.legalize import blame
+from converters.passes.quantization.integer_forms import INTEGER_FORMS, matmul_as_conv
+from converters.report import Report
+
+_HINT = "Quantize it statically (quantize=int8 does), or use profile=auto."
+
+
+def integer_form(op: Value) -> Value:
+    """NPUs keep weights compressed only for convolutions, so a dense layer becomes one."""
+    if op.attrs["kind"] == "matmul" and op.operands[1].is_constant and op.operands[1].rank == 2:
+        return matmul_as_conv(op)
+    return INTEGER_FORMS[op.attrs["kind"]](op)
+
+
+def refuse_floats(graph: Graph, report: Report) -> None:
+    reasons = {entry.node: entry.reason for entry in report.quantized_ops if entry.reason}
+    at_fault = [op for op in graph.ops if op.operands and any(is_float(x.dtype) for x in (op, *op.operands))]
+    # A quantize or a dequantize is only there because of the float op beside it.
+    causes = [op for op in at_fault if op.prim.name not in ("quantize", "dequantize")]
+    for op in causes or at_fault:
+        reason = next((f", because {reasons[origin.node]}" for origin in op.origins if origin.node in reasons), "")
+        blame(
+            op,
+            NodeError(f"it needs float{reason}, which profile=int rules out", _HINT, Code.NEEDS_FLOAT),
+            report.diagnostics,
+        )
+    for role, side in (("Input", graph.inputs), ("Output", graph.outputs)):
+        for name, value in side.items():
+            if is_float(value.dtype) and not at_fault:
+                report.diagnostics.append(NodeError(f"it is {value.dtype}", _HINT, Code.NEEDS_FLOAT).at(name, role))
