@@ -29,6 +29,7 @@ def _bytes_only(*grids: Quantization) -> None:
 class Accumulation:
     """The integer side of a convolution or matrix product. Arrays have an entry for each output channel."""
 
+    weights: Value
     weight_zero: Array
     bias: Array
     ratio: Array  # From a sum to output steps.
@@ -49,42 +50,53 @@ def accumulation(op: Value) -> Accumulation:
             part.size == 1 or part.size == part.shape[channel_axis], "its weights are not scaled by output channel"
         )
     scale, zero = (np.broadcast_to(part.reshape(-1), channels) for part in (weight_grid.scale, weight_grid.zero))
+    out_scale, unit = float(output.scale), float(x_grid.scale) * scale.astype(F64)
     if weight.is_constant:
-        rows = np.moveaxis(weight.array, channel_axis, 0).reshape(channels, -1)
-        mass = np.abs(rows - zero.astype(np.int16)[:, None]).sum(1, F64)
+        by_channel = np.moveaxis(weight.array, channel_axis, 0)
+        rows = by_channel.reshape(channels, -1) - zero.astype(np.int16)[:, None]
+        mass = np.abs(rows).sum(1, F64) * x_grid.reach
+        unit = np.where(mass == 0, out_scale / 256, unit)  # The scale of a channel of zeros is arbitrary.
     else:
         terms = weight.shape[-2] if op.attrs["kind"] == "matmul" else weight.size // channels
-        mass = np.full(channels, float(terms * weight_grid.reach))
-    out_scale = float(output.scale)
-    # A channel of zero weights has an arbitrary scale. It gets one that holds its bias well.
-    unit = np.where(mass == 0, out_scale / 256, float(x_grid.scale) * scale.astype(F64))
-    # A bias that saturates the output whatever the input can be cut down to one that still does.
-    saturating = mass * x_grid.reach + 2.0 * output.reach * out_scale / unit + 1
-    exact = np.clip(bias.array.astype(F64) / unit, -saturating, saturating)
-    whole = np.rint(exact)
-    _require(
-        (np.abs(exact - whole) * unit <= out_scale / 4 + np.abs(exact) * unit * 2e-7).all(),
-        "its bias is finer than its sums",
-    )
-    bound = mass * x_grid.reach + np.abs(whole)
-    _require(bound.max() < 2**31, "its sums could overflow int32")
-    return Accumulation(zero, whole.astype(I32), unit / out_scale, bound)
+        mass = np.full(channels, float(terms * weight_grid.reach * x_grid.reach))
+    # A bias that saturates the output whatever the input is cut down to one that still does.
+    saturating = mass * unit + (output.reach + 1) * out_scale
+    real_bias = np.clip(bias.array.astype(F64), -saturating, saturating)
+
+    # A nearly dead channel has so fine a scale that its bias fills int32. It gives up low bits of its weights,
+    # which move the output by a small part of a step.
+    coarser = np.exp2(np.maximum(np.frexp((np.abs(real_bias) / unit + mass + 1) / 2**31)[1], 0))
+    error = np.zeros(channels)
+    if weight.is_constant and coarser.max() > 1:
+        rounded = np.rint(rows / coarser[:, None])
+        error = np.abs(rounded * coarser[:, None] - rows).sum(1) * x_grid.reach * unit
+        stored = (rounded + zero[:, None]).astype(I8).reshape(by_channel.shape)
+        weight, unit = constant(np.moveaxis(stored, 0, channel_axis)), unit * coarser
+        mass = np.abs(rounded).sum(1) * x_grid.reach
+    whole = np.rint(real_bias / unit)
+    bound = mass + np.abs(whole)
+    _require(bound.max() < 2**31 and error.max() <= out_scale / 2, "its sums could overflow int32")
+    slack = out_scale / 4 + np.abs(real_bias) * 2.0**-22  # A float32 bias is itself no more exact.
+    _require((np.abs(real_bias - whole * unit) <= slack).all(), "its bias is finer than its sums")
+    return Accumulation(weight, zero, whole.astype(I32), unit / out_scale, bound)
 
 
 def _linear(op: Value) -> Value:
-    (x, weight, _), kind, sums = op.operands, op.attrs["kind"], accumulation(op)
+    x, kind, sums = op.operands[0], op.attrs["kind"], accumulation(op)
     zeros = constant(op.attrs["inputs"][0].zero), constant(sums.weight_zero)
     if kind == "matmul":
-        total = ops.integer_matmul(x, weight, *zeros) + constant(sums.bias)
+        total = ops.integer_matmul(x, sums.weights, *zeros) + constant(sums.bias)
     else:
-        total = ops.integer_conv(PRIMITIVES[kind], x, weight, constant(sums.bias), *zeros, **ops.core_attributes(op))
+        total = ops.integer_conv(
+            PRIMITIVES[kind], x, sums.weights, constant(sums.bias), *zeros, **ops.core_attributes(op)
+        )
     return sums.requantized(total, op.attrs["output"])
 
 
 def matmul_as_conv(op: Value) -> Value:
     """A quantized product with constant weights as a 1×1 convolution, which takes the bias as an operand."""
-    (x, weight, _), sums, window = op.operands, accumulation(op), ops.Window.plain((1, 1))
-    image, filters = x.reshape((1, 1, -1, x.shape[-1])), weight.transpose((1, 0)).reshape((-1, 1, 1, x.shape[-1]))
+    x, sums, window = op.operands[0], accumulation(op), ops.Window.plain((1, 1))
+    image, filters = x.reshape((1, 1, -1, x.shape[-1])), sums.weights.transpose((1, 0)).reshape((-1, 1, 1, x.shape[-1]))
     zeros = constant(op.attrs["inputs"][0].zero), constant(sums.weight_zero)
     total = ops.integer_conv(ops.conv, image, filters, constant(sums.bias), *zeros, window=window, groups=1)
     return sums.requantized(total, op.attrs["output"]).reshape(op.shape)

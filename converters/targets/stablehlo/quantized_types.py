@@ -61,7 +61,8 @@ def has_quantized_type(op: Value) -> bool:
     grid = Quantization.of(op)
     if grid is None or grid.scale.dtype != F32 or op.operands[0].shape != op.shape:
         return False
-    return grid.per_tensor or (op.prim is ops.dequantize and _axis(grid.scale, grid.zero) is not None)
+    # StableHLO's own lowering handles scales only along the last axis.
+    return grid.per_tensor or (op.prim is ops.dequantize and _axis(grid.scale, grid.zero) == op.rank - 1)
 
 
 def _axis(scale: Array, zero: Array) -> int | None:
@@ -152,7 +153,7 @@ class QuantizedEmitter(Emitter):
             return _element(scale if per_axis else scale[0], np.zeros((), dtype), axis if per_axis else None)
 
         is_conv = op.attrs["kind"] == "conv"
-        filters = np.moveaxis(weight.array, 0, -1) if is_conv else weight.array
+        filters = np.moveaxis(sums.weights.array, 0, -1) if is_conv else sums.weights.array
         operands = [
             self.typed(x, _element_of(x_grid)),
             self.typed_constant(filters, element(weight_scale, weight.dtype, weight.rank - 1)),

@@ -50,6 +50,7 @@ class TosaModule(mlir.Module):
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
         self.types: dict[Ref, TensorType] = {}  # Of tensors; shapes are not in here.
         self.refs: dict[Value, Ref] = {}
+        self.depths: dict[Value, int] = {}  # The longest chain of ops that leads to each.
         self._small_constants: dict[tuple[str, bytes], Ref] = {}
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
@@ -108,6 +109,7 @@ def build_module(graph: Graph) -> TosaModule:
     for op in graph.ops:
         if not op.is_constant:
             out.origins = op.origins
+            out.depths[op] = 1 + max(out.depths.get(x, 0) for x in op.operands)
             out.refs[op] = EMITTERS[op.prim](out, op, **op.attrs)
     for name, value in graph.outputs.items():
         result = out.ref(value)
@@ -119,7 +121,7 @@ def build_module(graph: Graph) -> TosaModule:
 
 
 _SAME_NAME = [
-    *(ops.abs_, ops.add, ops.ceil, ops.cos, ops.equal, ops.erf, ops.exp, ops.floor, ops.greater),
+    *(ops.abs_, ops.ceil, ops.cos, ops.equal, ops.erf, ops.exp, ops.floor, ops.greater),
     *(ops.greater_equal, ops.log, ops.reciprocal, ops.rsqrt, ops.select, ops.sigmoid, ops.sin, ops.tanh),
 ]
 _PLAIN: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
@@ -135,6 +137,12 @@ _PLAIN: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
 @emits(*_PLAIN)
 def _plain(out: TosaModule, op: Value, **_: Any) -> Ref:
     return out.op(_PLAIN[op.prim], op.operands, op.type)
+
+
+@emits(ops.add)
+def _add(out: TosaModule, op: Value) -> Ref:
+    """A shortcut goes first. Vela then schedules the long branch before it, and fits its default SRAM more often."""
+    return out.op("add", sorted(op.operands, key=lambda x: out.depths.get(x, 0)), op.type)
 
 
 @emits(ops.bitcast)

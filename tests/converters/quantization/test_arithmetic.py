@@ -112,6 +112,14 @@ def test_layers(target, form, dtype, weight_dtype, symmetric, zero, out_zero, ou
     assert_within(1, net, y, target, NOT_FLOAT)
 
 
+@pytest.mark.parametrize("scale", [1e-8, 3e-9, 1e-20])
+def test_a_nearly_dead_channel_whose_bias_fills_int32(target, scale):
+    net = Net()
+    weights = net.DequantizeLinear(integers("int8", 2, 64, 3, 3), np.float32([scale, 1e-4]), np.int8([0, 0]), axis=0)
+    y = net.Conv(real(net, integers("int8", 1, 64, 5, 5), 0.02, -128), weights, np.float32([0.429, -0.1]))
+    assert_within(1, net, net.QuantizeLinear(y, *grid(0.004, -20)), target, NOT_FLOAT)
+
+
 @pytest.mark.parametrize("out_scale", [1e-12, 1e-4, 1e20])
 def test_layers_with_extreme_ratios(target, out_scale):
     net = Net()  # Powers of two keep the reference exact, even where a sum cancels.

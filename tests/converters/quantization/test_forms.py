@@ -24,7 +24,7 @@ QOPERATORS = {
     "QLinearConv": lambda net, x, y: net.QLinearConv(
         x, *A, integers("int8", 4, 3, 3, 3), *WEIGHTS, *OUT, np.int32([9, -900, 0, 5000]), pads=[1] * 4
     ),
-    "QLinearMatMul": lambda net, x, y: net.QLinearMatMul(x, *A, integers("int8", 5, 4), *WEIGHTS, *OUT),
+    "QLinearMatMul": lambda net, x, y: net.QLinearMatMul(x, *A, integers("int8", 5, 4) // 2, *WEIGHTS, *OUT),
     "QLinearAdd": lambda net, x, y: net.QLinearAdd(x, *A, y, *B, *OUT, **MS),
     "QLinearMul": lambda net, x, y: net.QLinearMul(x, *A, y, *B, *OUT, **MS),
     "QLinearSigmoid": lambda net, x, y: net.QLinearSigmoid(x, *A, *grid(1 / 256, 0, "uint8"), **MS),
@@ -204,6 +204,14 @@ def test_quantized_types(name):
         "QLinearSigmoid": "logistic",
     }
     assert name not in whole or f"stablehlo.{whole[name]}" in [entry.kernel for entry in report.quantized_ops]
+
+
+def test_quantized_types_with_weights_that_stay_dequantized():
+    net = Net()
+    filters = net.DequantizeLinear(integers("int8", 4, 3, 2, 2), *WEIGHTS, axis=0)
+    columns = net.DequantizeLinear(integers("int8", 4, 4), *WEIGHTS, axis=1)
+    y = net.MatMul(net.Conv(through(net, net.feed(floats(1, 3, 5, 5)), A), filters), columns)
+    assert_like_runtime(net, y, "stablehlo", quantized_types=True)
 
 
 def shift_zero_point(op, new):
