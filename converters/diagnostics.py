@@ -35,6 +35,8 @@ class Code(StrEnum):
     NEEDS_FLOAT = "needs_float"
     CALIBRATION_FAILED = "calibration_failed"
     QUANTIZATION_LOSS = "quantization_loss"
+    SCALAR_FLOAT = "scalar_float"
+    MISSING_EXTRA = "missing_extra"
     NOT_LEGALIZABLE = "not_legalizable"
     VERIFICATION_MISMATCH = "verification_mismatch"
     VERIFICATION_UNAVAILABLE = "verification_unavailable"

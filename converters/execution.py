@@ -11,7 +11,7 @@ from converters.ir import Array, Graph, TensorType, Value, constant, ops
 from converters.report import REPORT_NAME, Report, TensorInfo
 from converters.samples import converted, matched_to
 from converters.targets import find_target
-from converters.targets.backend import Backend
+from converters.targets.backend import Backend, artifact_type
 
 
 def describe_source(report: Report, graph: Graph, outputs: Container[str]) -> None:
@@ -26,10 +26,6 @@ def describe_interface(report: Report, legal: Graph, backend: Backend[Any]) -> N
     for infos, values in ((report.inputs, legal.inputs), (report.outputs, legal.outputs)):
         for info in infos:
             info.artifact_dtype = backend.storage_type(values[info.name].dtype).name
-
-
-def artifact_type(info: TensorInfo) -> TensorType:
-    return TensorType(np.dtype(info.artifact_dtype), tuple(info.shape))
 
 
 def _value_type(info: TensorInfo) -> np.dtype[Any]:
@@ -57,7 +53,7 @@ def _to_source(info: TensorInfo, array: Array) -> Array:
 
 def execute(backend: Backend[Any], out: Path, report: Report, inputs: Mapping[str, Array]) -> dict[str, Array]:
     arguments = [_to_artifact(info, inputs[info.name]) for info in report.inputs]
-    results = backend.run(out, arguments, [artifact_type(info) for info in report.outputs])
+    results = backend.run(out, report, arguments)
     return {info.name: _to_source(info, result) for info, result in zip(report.outputs, results, strict=True)}
 
 

@@ -23,6 +23,9 @@ class TensorInfo(BaseModel):
 
 class Tolerance(BaseModel):
     relative: float
+    near_zero: Literal["quartile", "peak"] = Field(
+        "quartile", description="Which magnitude of an output its errors near zero are measured against."
+    )
     reason: str
 
 
@@ -64,6 +67,16 @@ class QuantizationLoss(BaseModel):
     max_abs_error: float | None
 
 
+class Kernel(BaseModel):
+    """One step of generated code."""
+
+    name: str = Field(description="Its function in the source.")
+    kernel: str = Field(description="The tuned kernel that it calls, or `loops` for a generic loop nest.")
+    nodes: list[str]
+    multiply_adds: int
+    packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+
+
 class Stage(BaseModel):
     name: str
     seconds: float = 0
@@ -96,6 +109,8 @@ class Report(BaseModel):
     verification: Verification = Verification()
     quantized_ops: list[QuantizedOp] = []
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
+    kernels: list[Kernel] = []
+    emulation_estimate_seconds: float | None = None
     stages: list[Stage] = []
     artifacts: list[Artifact] = []
 

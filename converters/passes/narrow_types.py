@@ -1,4 +1,4 @@
-"""Replaces the element types that a target lacks with narrower ones, and says so."""
+"""Replaces the element types that a target lacks with ones that it has, mostly narrower, and says so."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -57,6 +57,7 @@ def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType,
         names = [f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide]
         where = f"{', '.join(names)} and all other {wide} tensors" if names else f"{wide} tensors inside the model"
         hint = "Expect less precision." if is_float(wide) else f"Their values must stay within {narrower[wide]}."
+        hint = "That costs memory, not precision." if narrower[wide].itemsize > wide.itemsize else hint
         found.append(warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrower[wide]}.", hint))
     inputs = {name: parameter(narrowed(value.type)) for name, value in graph.inputs.items()}
     return rewrite_graph(graph, narrow, inputs)

@@ -5,10 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic
 
+import numpy as np
+
 from converters.ir import Array, DType, Graph, TensorType
 from converters.options import TargetOptions
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
+from converters.report import Report, TensorInfo, Tolerance
+
+
+def artifact_type(info: TensorInfo) -> TensorType:
+    return TensorType(np.dtype(info.artifact_dtype), tuple(info.shape))
+
+
+def output_types(report: Report) -> list[TensorType]:
+    return [artifact_type(info) for info in report.outputs]
 
 
 class Backend(ABC, Generic[TargetOptions]):
@@ -36,13 +47,17 @@ class Backend(ABC, Generic[TargetOptions]):
         return dtype
 
     @abstractmethod
-    def engine(self) -> str:
+    def engine(self, report: Report) -> str:
         """Names what `run` uses. Raises EngineUnavailable."""
+
+    def tolerance(self, usual: Tolerance) -> Tolerance:
+        """For an engine that computes in less precision than the artifact's types say."""
+        return usual
 
     def validate(self, out: Path) -> None:
         """Checks the delivered files beyond what running them does. Raises EngineError."""
         return
 
     @abstractmethod
-    def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
-        """Runs the delivered files. Raises EngineError."""
+    def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
+        """Runs the delivered files, and notes in the report what it measured. Raises EngineError."""

@@ -20,7 +20,7 @@ class Target:
     artifacts: tuple[str, ...]
     verified_on: str
     options: type[Options]
-    backend_class: str  # As "module:Class", imported on first use.
+    backend_class: str  # As "module:name", imported on first use. It is called with the options.
 
     def parse_options(self, given: Mapping[str, Any]) -> Options:
         return parse_options(self.options, given)

@@ -19,11 +19,13 @@ def default_tolerance(dtypes: Iterable[DType]) -> Tolerance:
     return Tolerance(relative=0, reason="integers and booleans must be equal")
 
 
-def _small_magnitude(expected: Array) -> float:
+def _small_magnitude(expected: Array, tolerance: Tolerance) -> float:
     """What an error near zero is measured against. Unlike a maximum, a quartile ignores masks of −1e38."""
     sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
     if sizes.size == 0:
         return 0.01
+    if tolerance.near_zero == "peak":
+        return float(sizes.max())
     return max(float(np.quantile(sizes, 0.25, method="lower")), min(float(sizes.max()), 1) / 100)
 
 
@@ -38,7 +40,12 @@ def snr_db(signal: Array, errors: Array) -> float | None:
 
 
 def compare(
-    name: str, actual: Array, expected: Array, relative: float, step: float | None = None, noise: Array | None = None
+    name: str,
+    actual: Array,
+    expected: Array,
+    tolerance: Tolerance,
+    step: float | None = None,
+    noise: Array | None = None,
 ) -> OutputError:
     """An output that depends on quantization has a `step`, and may have samples of its rounding `noise`."""
     if actual.shape != expected.shape:
@@ -52,7 +59,7 @@ def compare(
         errors = np.where(same, 0, got - want)
         allowed = np.zeros_like(want)
         if is_float(expected.dtype):
-            allowed = relative * (np.abs(want) + _small_magnitude(want))
+            allowed = tolerance.relative * (np.abs(want) + _small_magnitude(want, tolerance))
         overall = 0.0
         if step is not None:
             samples = np.zeros(1) if noise is None else noise

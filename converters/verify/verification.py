@@ -33,7 +33,7 @@ def verify(
     result.reference, result.inputs = reference.name, "seeded" if samples is None else "given"
     result.tolerance = _tolerance(report, backend, imported)
     try:
-        result.engine = backend.engine()
+        result.engine = backend.engine(report)
         backend.validate(out)
         inputs, expected = _run_reference(reference, imported, samples)
         actual = execute(backend, out, report, inputs)
@@ -48,14 +48,14 @@ def verify(
         report.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, hint))
         return
 
-    relative, rounding = result.tolerance.relative, Rounding(imported, inputs)
+    tolerance, rounding = result.tolerance, Rounding(imported, inputs)
     if rounding.steps:
         result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
-    result.outputs = _compare_all(actual, expected, relative, rounding)
+    result.outputs = _compare_all(actual, expected, tolerance, rounding)
     if not _all_pass(result.outputs) and sum(op.size for op in imported.ops) <= _SECOND_OPINION_ELEMENTS:
         for second in source.references[1:]:
             with suppress(EngineError):
-                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), relative, rounding)):
+                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), tolerance, rounding)):
                     message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
                     hint = "The two runtimes read the standard differently here; check which one you rely on."
                     report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
@@ -78,7 +78,8 @@ def _tolerance(report: Report, backend: Backend[Any], imported: Graph) -> Tolera
     if backend.options.tolerance is not None:
         return Tolerance(relative=backend.options.tolerance, reason='set by the option "tolerance"')
     computed = {value.dtype for value in (*imported.inputs.values(), *imported.ops)}
-    return default_tolerance(computed | {np.dtype(info.artifact_dtype) for info in (*report.inputs, *report.outputs)})
+    stored = {np.dtype(info.artifact_dtype) for info in (*report.inputs, *report.outputs)}
+    return backend.tolerance(default_tolerance(computed | stored))
 
 
 def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -> tuple[Arrays, Arrays]:
@@ -104,10 +105,10 @@ def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -
     return best[1:]
 
 
-def _compare_all(actual: Arrays, expected: Arrays, relative: float, rounding: Rounding) -> list[OutputError]:
+def _compare_all(actual: Arrays, expected: Arrays, tolerance: Tolerance, rounding: Rounding) -> list[OutputError]:
     errors = []
     for name, array in actual.items():
-        arguments = name, array, np.asarray(expected[name]), relative, rounding.steps.get(name)
+        arguments = name, array, np.asarray(expected[name]), tolerance, rounding.steps.get(name)
         outcome = compare(*arguments)
         errors.append(outcome if outcome.passed or outcome.step is None else compare(*arguments, rounding.noise[name]))
     return errors

@@ -93,7 +93,7 @@ def run_case(case, target, folder):
     actual = converters.run(folder / "out", case.inputs)
     tolerance = report.verification.tolerance or default_tolerance(x.dtype for x in case.outputs.values())
     for name, expected in case.outputs.items():
-        error = compare(name, actual[name], expected, tolerance.relative)
+        error = compare(name, actual[name], expected, tolerance)
         if not error.passed or actual[name].dtype != expected.dtype:
             return "wrong", str(error)
     return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")

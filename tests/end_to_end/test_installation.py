@@ -79,10 +79,12 @@ def test_the_locks_pin_every_package_without_urls():
     assert all(re.fullmatch(r"[\w.-]+==[\w.]+", line) for line in dev)
 
 
-def test_the_compose_file_is_valid_and_has_no_default_password():
+def test_the_compose_file_is_valid_and_has_no_default_password(tmp_path):
+    (tmp_path / "empty").touch()
+
     def config(**environment):
         others = {name: value for name, value in os.environ.items() if name != "POSTGRES_PASSWORD"}
-        command = ["docker-compose", "--env-file", os.devnull, "config"]
+        command = ["docker-compose", "--env-file", tmp_path / "empty", "config"]
         return subprocess.run(command, cwd=ROOT, env=others | environment, capture_output=True, text=True)
 
     assert "POSTGRES_PASSWORD" in config().stderr

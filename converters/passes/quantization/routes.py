@@ -14,7 +14,7 @@ from converters.report import QuantizedOp, Report
 
 Route = Literal["float", "integer", "kernel"]
 
-_EDGE_OPERATORS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+EDGE_OPERATORS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,21 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
     entries: dict[str, QuantizedOp] = {}
 
     def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
-        for node, name in [origin for origin in op.origins if origin.op not in _EDGE_OPERATORS] or op.origins:
-            if node not in entries or op.prim is ops.quantized or route == "float":
+        for node, name in [origin for origin in op.origins if origin.op not in EDGE_OPERATORS] or op.origins:
+            if node not in entries or op.prim is ops.quantized or route != "integer":
                 entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
 
     def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
-        if old.prim is not ops.quantized:
-            if route := _route_of_plain_op(old):
-                record(old, route, reason="it has no quantized form here" if route == "float" else None)
+        route = _route_of_plain_op(old)
+        if old.prim is not ops.quantized and route is None:
             return None
         op = old.with_operands(*(new[operand] for operand in old.operands))
-        if op.prim is not ops.quantized:
-            return op
         if not routing.canonicalize and (kernel := routing.kernel_for(op)):
             record(old, "kernel", kernel[0])
             return kernel[1]
+        if op.prim is not ops.quantized:
+            record(old, route or "integer", reason="it has no quantized form here" if route == "float" else None)
+            return op
         reason = "the target has no kernel for it, and canonicalize_qnn is false"
         if routing.canonicalize or routing.fallback == "integer":
             try:
@@ -73,7 +73,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
 
 
 def _route_of_plain_op(op: Value) -> Route | None:
-    if not op.operands or all(origin.op in _EDGE_OPERATORS for origin in op.origins):
+    if op.prim is ops.quantized or not op.operands or all(origin.op in EDGE_OPERATORS for origin in op.origins):
         return None
     if op.prim not in (ops.quantize, ops.dequantize) and any(x.prim is ops.dequantize for x in op.operands):
         return "float"

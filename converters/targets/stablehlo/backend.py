@@ -10,7 +10,7 @@ from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
 from converters.report import Report
-from converters.targets.backend import Backend
+from converters.targets.backend import Backend, output_types
 from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine
 from converters.targets.stablehlo.emitter import Emitter
 from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
@@ -41,12 +41,12 @@ class StablehloBackend(Backend[StablehloOptions]):
             isolated(engine.serialize, recorder.out / TEXT, recorder.out / PORTABLE, self.options.version)
             recorder.keep_files(PORTABLE)
 
-    def engine(self) -> str:
+    def engine(self, report: Report) -> str:
         lowering = ", after stablehlo-legalize-quant-to-math" if self.options.quantized_types else ""
         return f"XLA on the CPU (jaxlib {version('jaxlib')}){lowering}"
 
-    def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
+    def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
         results = isolated(engine.run, out / PORTABLE, inputs, self.options.quantized_types)
-        if [TensorType(result.dtype, result.shape) for result in results] != list(outputs):
+        if [TensorType(result.dtype, result.shape) for result in results] != output_types(report):
             raise EngineError("the artifact's results do not have the types in its report")
         return results

@@ -10,11 +10,17 @@ from converters.targets.stablehlo.emitter import EMITTERS
 from converters.targets.stablehlo.quantized_types import has_quantized_type
 
 
+def _is_peak_of(peak: Value, x: Value) -> bool:
+    return peak.prim is ops.reduce and peak.attrs["kind"] == "max" and peak.operands[0] is x
+
+
 def _why_illegal(op: Value) -> str | None:
     if op.prim not in EMITTERS:
         return f"{op.prim} does not exist"
     if op.prim is ops.convert and op.attrs["nearest"]:
         return "a rounding conversion does not exist"
+    if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]):
+        return "a tensor minus its maximum can't be trusted"
     if op.prim in (ops.conv, ops.conv_transpose, ops.matmul):
         if any(op.attrs["zeros"]):
             return f"{op.prim} takes no zero points"
@@ -27,6 +33,14 @@ LEGALITY = Legality("StableHLO", _why_illegal)
 LEGALITY.rule(ops.conv, ops.matmul)(zero_points.with_signed_operands)
 LEGALITY.rule(ops.conv)(zero_points.conv_without_zero_points)
 LEGALITY.rule(ops.matmul)(zero_points.matmul_without_zero_points)
+
+
+@LEGALITY.rule(ops.subtract)
+def _distance_to_peak(op: Value) -> Value:
+    """XLA fuses a product that makes x into this subtraction, unrounded. With large x the peak is then far from 0,
+    and softmax gives NaN. The minimum changes no value, but stands between the two."""
+    x, peak = op.operands
+    return ops.minimum(x, peak) - peak
 
 
 @LEGALITY.rule(ops.convert)

@@ -48,7 +48,7 @@ def _operator_for(op: Value) -> str | None:
 
 
 def quantized_form(op: Value) -> tuple[str, Value] | None:
-    if (name := _operator_for(op)) is None:
+    if op.prim is not ops.quantized or (name := _operator_for(op)) is None:
         return None
     output = op.attrs["output"]
     whole_range = replace(output, low=lowest(op.dtype), high=highest(op.dtype))

@@ -3,7 +3,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
-from converters.ir import Array, DType, Graph, TensorType
+from converters.ir import Array, DType, Graph
 from converters.isolation import isolated
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
@@ -11,7 +11,7 @@ from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
 from converters.report import Report
-from converters.targets.backend import Backend
+from converters.targets.backend import Backend, output_types
 from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
 from converters.targets.tosa.emitter import build_module, storage_type
 from converters.targets.tosa.flatbuffer import write_flatbuffer
@@ -51,11 +51,11 @@ class TosaBackend(Backend[TosaOptions]):
     def storage_type(self, dtype: DType) -> DType:
         return storage_type(dtype)
 
-    def engine(self) -> str:
+    def engine(self, report: Report) -> str:
         return f"TOSA reference model (tosa-tools {version('tosa-tools')})"
 
     def validate(self, out: Path) -> None:
         engine.validate(out / TEXT, out / FLATBUFFER, "pro_int" if self.options.profile == "int" else "pro_int,pro_fp")
 
-    def run(self, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
-        return isolated(engine.run, out / FLATBUFFER, inputs, outputs)
+    def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
+        return isolated(engine.run, out / FLATBUFFER, inputs, output_types(report))

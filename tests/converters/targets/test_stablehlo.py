@@ -48,3 +48,15 @@ def test_64_bit_types_and_empty_tensors_are_kept():
         net.Relu(net.feed(floats(0, 2))),
     ]
     assert "narrowed_type" not in codes(assert_like_runtime(net, outputs, "stablehlo", 1e-14), "warning")
+
+
+def test_uniform_weights_before_a_pool():
+    net = Net()
+    features = net.Conv(net.feed(floats(1, 256, 56, 56)), np.full((128, 256, 1, 1), 0.02, np.float32))
+    assert_like_runtime(net, net.AveragePool(features, kernel_shape=[2, 2], strides=[2, 2]), "stablehlo")
+
+
+def test_softmax_of_a_huge_product():
+    net = Net()
+    logits = net.Mul(net.feed(floats(4, 1000) * np.float32(1e12)), np.float32(1 / 169))
+    assert_like_runtime(net, [net.Softmax(logits), net.ReduceLogSumExp(logits, [1])], "stablehlo")

@@ -10,9 +10,9 @@ from converters import pipeline
 from converters.importers.formats import open_source
 from converters.ir import TensorType, constant, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import I64
+from converters.ir.types import F32, I64
 from converters.isolation import EngineError, isolated
-from converters.verify.comparison import compare
+from converters.verify.comparison import compare, default_tolerance
 from converters.verify.seeded import seeded_inputs
 from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, floats
@@ -130,11 +130,11 @@ def test_seeded_inputs_respect_offsets_divisors_and_roots(tmp_path):
     ],
 )
 def test_comparison(actual, expected, passes):
-    assert compare("y", np.float32(actual), np.float32(expected), 1e-3).passed is passes
+    assert compare("y", np.float32(actual), np.float32(expected), default_tolerance([F32])).passed is passes
 
 
 def test_integers_must_be_equal():
-    assert not compare("y", np.int64([2**62 + 1]), np.int64([2**62]), 1e-3).passed
+    assert not compare("y", np.int64([2**62 + 1]), np.int64([2**62]), default_tolerance([F32])).passed
 
 
 def test_an_engine_that_aborts_is_an_error_and_the_next_call_works():

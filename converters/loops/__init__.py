@@ -1,0 +1,1 @@
+"""The loop IR: explicit buffers, loop nests, loads and stores. Targets that emit code share it."""

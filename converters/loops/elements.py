@@ -1,0 +1,194 @@
+"""How one element of each primitive is computed. Composites reach this point through their decompositions."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+from converters.ir import AnyPrimitive, Shape, Value, ops
+from converters.ir.types import I32, I64, Scalar, highest, lowest
+from converters.loops.index import ZERO, Index, flatten, unflatten
+from converters.loops.nest import Nest, apply
+from converters.loops.nodes import Expression, Local, Number
+
+Position = Sequence[Index]
+
+
+class Reader(Protocol):
+    @property
+    def nest(self) -> Nest: ...
+
+    def read(self, value: Value, position: Position) -> Expression:
+        """Loads the element if the value has a buffer, and otherwise computes it in place."""
+
+
+Rule = Callable[..., Expression]  # Takes the reader, the op, the position, and the op's attributes.
+ELEMENT_RULES: dict[AnyPrimitive, Rule] = {}
+
+
+def _rule(*prims: AnyPrimitive) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        ELEMENT_RULES.update(dict.fromkeys(prims, rule))
+        return rule
+
+    return register
+
+
+def _broadcast_position(position: Position, shape: Shape) -> list[Index]:
+    return [index if size > 1 else ZERO for index, size in zip(position, shape, strict=True)]
+
+
+@_rule(
+    *(ops.abs_, ops.add, ops.and_, ops.bitcast, ops.ceil, ops.convert, ops.cos, ops.divide, ops.equal, ops.exp),
+    *(ops.floor, ops.greater, ops.greater_equal, ops.log, ops.maximum, ops.minimum, ops.multiply, ops.negate),
+    *(ops.not_, ops.or_, ops.power, ops.reciprocal, ops.remainder, ops.round_even, ops.rsqrt, ops.select),
+    *(ops.shift_left, ops.shift_right, ops.sigmoid, ops.sin, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
+)
+def _elementwise(reader: Reader, op: Value, position: Position, nearest: bool = False, **_: Any) -> Expression:
+    elements = {x: reader.read(x, _broadcast_position(position, x.shape)) for x in dict.fromkeys(op.operands)}
+    operands = [elements[x] for x in op.operands]
+    return reader.nest.define(
+        apply(op.prim.name, *([apply("round_even", *operands)] if nearest else operands), dtype=op.dtype)
+    )
+
+
+@_rule(ops.clamp)
+def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Scalar) -> Expression:
+    x = reader.read(op.operands[0], position)
+    x = apply("maximum", x, Number(low, op.dtype)) if low > lowest(op.dtype) else x
+    return reader.nest.define(apply("minimum", x, Number(high, op.dtype)) if high < highest(op.dtype) else x)
+
+
+@_rule(ops.reshape)
+def _reshape(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
+    return reader.read(op.operands[0], unflatten(flatten(position, shape), op.operands[0].shape))
+
+
+@_rule(ops.transpose)
+def _transpose(reader: Reader, op: Value, position: Position, perm: Shape) -> Expression:
+    return reader.read(op.operands[0], [position[axis] for axis in ops.inverse(perm)])
+
+
+@_rule(ops.broadcast)
+def _broadcast(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
+    return reader.read(op.operands[0], _broadcast_position(position, op.operands[0].shape))
+
+
+@_rule(ops.slice_)
+def _slice(reader: Reader, op: Value, position: Position, starts: Shape, sizes: Shape, strides: Shape) -> Expression:
+    return reader.read(
+        op.operands[0], [i * stride + start for i, start, stride in zip(position, starts, strides, strict=True)]
+    )
+
+
+@_rule(ops.reverse)
+def _reverse(reader: Reader, op: Value, position: Position, axes: Shape) -> Expression:
+    return reader.read(
+        op.operands[0], [i * -1 + op.shape[axis] - 1 if axis in axes else i for axis, i in enumerate(position)]
+    )
+
+
+def _fill_from(reader: Reader, result: Local, part: Value, position: Position, starts: Sequence[int]) -> None:
+    """Takes the element from `part`, if the position lies where that has been placed."""
+    spans = [(i, range(start, start + size)) for i, start, size in zip(position, starts, part.shape, strict=True)]
+    with reader.nest.within(*spans):
+        inner = _broadcast_position([i - start for i, start in zip(position, starts, strict=True)], part.shape)
+        reader.nest.assign(result, reader.read(part, inner))
+
+
+@_rule(ops.pad)
+def _pad(reader: Reader, op: Value, position: Position, pads: ops.Pads, value: Scalar) -> Expression:
+    result = reader.nest.define(Number(value, op.dtype), mutable=True)
+    _fill_from(reader, result, op.operands[0], position, [before for before, _ in pads])
+    return result
+
+
+@_rule(ops.concat)
+def _concat(reader: Reader, op: Value, position: Position, axis: int) -> Expression:
+    result, start = reader.nest.define(Number(0, op.dtype), mutable=True), 0
+    for part in op.operands:
+        _fill_from(reader, result, part, position, ops.replaced([0] * op.rank, axis, start))
+        start += part.shape[axis]
+    return result
+
+
+@_rule(ops.gather)
+def _gather(reader: Reader, op: Value, position: Position, axis: int) -> Expression:
+    x, indices = op.operands
+    length, end = x.shape[axis], axis + indices.rank
+    if length == 1:
+        return reader.read(x, [*position[:axis], ZERO, *position[end:]])
+    wide = I32 if indices.dtype.itemsize < 4 or indices.dtype == I32 else I64
+    wanted = apply("convert", reader.read(indices, position[axis:end]), dtype=wide)
+    inside = apply("minimum", apply("maximum", wanted, Number(0, wide)), Number(length - 1, wide))
+    return reader.read(
+        x, [*position[:axis], reader.nest.index(apply("convert", inside, dtype=I32), length), *position[end:]]
+    )
+
+
+def _accumulate(nest: Nest, total: Local, kind: ops.ReduceKind, term: Expression) -> None:
+    nest.assign(total, apply(ops.combiner_of(kind, total.dtype).name, total, term))
+
+
+@_rule(ops.reduce)
+def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, axes: Shape) -> Expression:
+    (x,), nest = op.operands, reader.nest
+    total = nest.define(Number(ops.identity_of(kind, op.dtype), op.dtype), "total", mutable=True)
+    with nest.loops([x.shape[axis] for axis in axes], "r") as reduced:
+        along = dict(zip(axes, reduced, strict=True))
+        _accumulate(nest, total, kind, reader.read(x, [along.get(axis, i) for axis, i in enumerate(position)]))
+    return total
+
+
+@contextmanager
+def _window(
+    nest: Nest, window: ops.Window, outputs: Position, space: Shape
+) -> Iterator[tuple[list[Index], list[Index]]]:
+    """Loops over the taps that fall inside the input, so that nothing is padded. Gives the taps and their places."""
+    taps, places = [], []
+    with ExitStack() as stack:
+        for axis, (size, gap) in enumerate(zip(window.sizes, window.dilations, strict=True)):
+            origin = outputs[axis] * window.strides[axis] - window.pads[axis][0]
+            first, end = ((origin * -1 + edge + gap - 1) // gap for edge in (0, space[axis]))
+            start = None if first.high <= 0 else apply("maximum", first, ZERO)
+            stop = None if end.low >= size else apply("minimum", end, ZERO + size)
+            taps.append(stack.enter_context(nest.loop(size, "k", start, stop)))
+            places.append(origin + taps[-1] * gap)
+        yield taps, places
+
+
+@_rule(ops.pool)
+def _pool(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, window: ops.Window) -> Expression:
+    (x,), nest = op.operands, reader.nest
+    total = nest.define(Number(ops.identity_of(kind, op.dtype), op.dtype), "total", mutable=True)
+    with _window(nest, window, position[1:-1], x.shape[1:-1]) as (_, places):
+        _accumulate(nest, total, kind, reader.read(x, [position[0], *places, position[-1]]))
+    return total
+
+
+def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros: Shape) -> None:
+    terms = [apply("convert", factor, dtype=total.dtype) for factor in factors]
+    centered = [
+        apply("subtract", term, Number(zero, I32)) if zero else term for term, zero in zip(terms, zeros, strict=True)
+    ]
+    _accumulate(nest, total, "sum", apply("multiply", *centered))
+
+
+@_rule(ops.conv)
+def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, groups: int, zeros: Shape) -> Expression:
+    (x, weight, bias), nest, channel = op.operands, reader.nest, position[-1]
+    first_input = channel // (weight.shape[0] // groups) * weight.shape[-1]
+    total = nest.define(reader.read(bias, [channel]), "total", mutable=True)
+    with _window(nest, window, position[1:-1], x.shape[1:-1]) as (taps, places), nest.loop(weight.shape[-1], "c") as c:
+        factors = reader.read(x, [position[0], *places, first_input + c]), reader.read(weight, [channel, *taps, c])
+        _add_product(nest, total, factors, zeros)
+    return total
+
+
+@_rule(ops.matmul)
+def _matmul(reader: Reader, op: Value, position: Position, zeros: Shape) -> Expression:
+    (a, b), nest = op.operands, reader.nest
+    total = nest.define(Number(0, op.dtype), "total", mutable=True)
+    with nest.loop(a.shape[-1], "k") as k:
+        factors = reader.read(a, [*position[:-1], k]), reader.read(b, [*position[: b.rank - 2], k, position[-1]])
+        _add_product(nest, total, factors, zeros)
+    return total

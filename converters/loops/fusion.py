@@ -1,0 +1,63 @@
+"""Decides which values get a buffer. Every other op is computed inside the loop nest of its user.
+
+An op is fused when its user asks for each of its elements once, so fusion never repeats work. That puts
+elementwise and index-only ops into their neighbours, and a convolution into the activation after it.
+"""
+
+import math
+
+from converters.ir import Graph, Trait, Value, ops
+from converters.loops.routines import call
+
+_LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
+_FREE_VIEWS = (ops.reshape, ops.broadcast)
+
+
+def is_product(op: Value) -> bool:
+    return op.prim in (ops.conv, ops.matmul)
+
+
+def work_of(op: Value) -> int:
+    """Multiply-adds for a product, and otherwise elements touched."""
+    if op.prim is call:
+        return work_of(op.attrs["routine"].meaning)
+    if op.prim is ops.quantized:
+        return max(map(work_of, op.attrs["body"].ops), default=op.size)
+    if op.prim is ops.matmul:
+        return op.size * op.operands[0].shape[-1]
+    if op.prim in (ops.conv, ops.conv_transpose):
+        return op.size * math.prod(op.operands[1].shape[1:])
+    if "window" in op.attrs:
+        return op.size * math.prod(op.attrs["window"].sizes)
+    return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.size for x in (op, *op.operands[:1]))
+
+
+def _reads_again(user: Value, operand: Value) -> bool:
+    if Trait.ELEMENTWISE in user.prim.traits or user.prim is ops.broadcast:
+        return operand.size < user.size
+    if user.prim is ops.gather:
+        return operand is user.operands[0] or operand.size < user.size
+    return is_product(user) or user.prim is ops.pool or user.operands.count(operand) > 1
+
+
+def buffered_values(graph: Graph) -> set[Value]:
+    buffered: set[Value] = set()
+    read_again: set[Value] = set()
+    addressed: set[Value] = set()  # Routines take pointers, which only a reshape leaves valid.
+    chain: dict[Value, int] = {}
+    for op in reversed(graph.ops):
+        users = graph.users[op]
+        fused_users = [user for user in users if user not in buffered]
+        if len(users) > 1 or any(_reads_again(user, op) for user in users) or not read_again.isdisjoint(fused_users):
+            read_again.add(op)
+        if any(user.prim is call for user in users) or not addressed.isdisjoint(fused_users):
+            addressed.add(op)
+        chain[op] = 1 + max((chain[user] for user in fused_users), default=0)
+        needs_buffer = (op in read_again and op.prim not in _FREE_VIEWS) or (
+            op in addressed and op.prim is not ops.reshape
+        )
+        if not op.is_constant and (
+            needs_buffer or graph.is_output(op) or op.prim is call or chain[op] > _LONGEST_CHAIN
+        ):
+            buffered.add(op)
+    return buffered

@@ -1,0 +1,110 @@
+"""Index arithmetic. Known ranges let most divisions that a reshape brings cancel out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Division:
+    """The dividend is never negative, so C's `/` and `%` mean the same as Python's."""
+
+    dividend: Index
+    operator: str
+    divisor: int
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        dividend = str(self.dividend)
+        return f"({dividend if dividend.isidentifier() else f'({dividend})'} {self.operator} {self.divisor})"
+
+
+@dataclass(frozen=True)
+class Index:
+    """A sum of multiples of terms, and an offset."""
+
+    terms: tuple[tuple[Variable | Division, int], ...] = ()
+    offset: int = 0
+
+    @classmethod
+    def of(cls, term: Variable | Division) -> Index:
+        return cls((), term.low) if term.low == term.high else cls(((term, 1),))
+
+    @property
+    def low(self) -> int:
+        return self.offset + sum(min(term.low * factor, term.high * factor) for term, factor in self.terms)
+
+    @property
+    def high(self) -> int:
+        return self.offset + sum(max(term.low * factor, term.high * factor) for term, factor in self.terms)
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.offset + other)
+        factors = dict(self.terms)
+        for term, factor in other.terms:
+            factors[term] = factors.get(term, 0) + factor
+        return Index(tuple(item for item in factors.items() if item[1]), self.offset + other.offset)
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Index:
+        return Index(tuple((term, own * factor) for term, own in self.terms if factor), self.offset * factor)
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        """(6i + j) divided by 3 is 2i and j, when j is below 3."""
+        whole = Index(tuple((term, factor // divisor) for term, factor in self.terms if factor % divisor == 0))
+        rest = self - whole * divisor
+        carried = rest.low // divisor
+        whole, rest = whole + carried, rest - carried * divisor
+        if rest.high < divisor:
+            return whole, rest
+        quotient = Division(rest, "/", divisor, 0, rest.high // divisor)
+        return whole + Index.of(quotient), Index.of(Division(rest, "%", divisor, 0, divisor - 1))
+
+    def __floordiv__(self, divisor: int) -> Index:
+        return divmod(self, divisor)[0]
+
+    def __str__(self) -> str:
+        parts = [(factor, str(term) if abs(factor) == 1 else f"{term} * {abs(factor)}") for term, factor in self.terms]
+        parts += [(self.offset, str(abs(self.offset)))] if self.offset or not parts else []
+        text = "".join(f" {'-' if sign < 0 else '+'} {part}" for sign, part in parts)
+        return text[3:] if text.startswith(" +") else f"-{text[3:]}"
+
+
+ZERO = Index()
+
+
+def flatten(position: Sequence[Index], shape: Sequence[int]) -> Index:
+    """Axes of length 1 broadcast."""
+    flat = ZERO
+    for index, size in zip(position, shape, strict=True):
+        flat = flat * size + (index if size > 1 else ZERO)
+    return flat
+
+
+def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
+    position = []
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            position.append(ZERO)
+        elif math.prod(shape[:axis]) == 1:
+            position.append(flat)
+        else:
+            flat, index = divmod(flat, shape[axis])
+            position.append(index)
+    return position[::-1]

@@ -1,0 +1,158 @@
+/* Convolution, and with a 1x1 window, the matrix product.
+ *
+ * vrmpy multiplies 32 lanes of four unsigned bytes by four signed bytes from a scalar register, twice a packet.
+ * So the weights are the vectors, stored 128 higher, and the activations are the scalars. That offset comes back
+ * out as a multiple of each window's sum.
+ *
+ * weights: [block of 64 outputs][kernel y][kernel x][depth / 4][even, odd outputs][32][4]
+ * biases, shifts: [block][even, odd][32]      multipliers: [block][64]
+ */
+#include "window.h"
+
+#define CONV_BLOCK 64
+#define CONV_MOST_PIXELS 8
+
+typedef struct {
+    window w;
+    output_grid grid;
+    int out_channels, input_zero, weight_offset;
+    int depth;    /* Input channels, rounded up to a multiple of 4. */
+    int staged;   /* Whether the input is first copied to scratch, for padding or for alignment. */
+    int aligned;  /* Whether the output starts on a vector boundary. */
+    int pixels;   /* How many outputs of a row share each load of weights. */
+    int band;     /* How many output rows meet all the weights before the next: their input stays in the cache. */
+    int sums_at;  /* Where in scratch the windows' sums go. */
+} conv_shape;
+
+typedef uint64_t eight_bytes __attribute__((may_alias));
+typedef uint32_t four_bytes __attribute__((may_alias));
+
+/* A window is read as runs of neighbouring bytes: one for each of its rows, unless it is dilated. */
+INLINE int conv_runs(conv_shape s) { return s.w.dilation_x == 1 ? 1 : s.w.kernel_x; }
+INLINE int conv_run_bytes(conv_shape s) { return s.depth * s.w.kernel_x / conv_runs(s); }
+INLINE int conv_row_bytes(conv_shape s) { return (s.staged ? padded_width(s.w) : s.w.width) * s.depth; }
+
+INLINE const int8_t *conv_run(const int8_t *corner, int run, conv_shape s) {
+    return corner + run / conv_runs(s) * s.w.dilation_y * conv_row_bytes(s) + run % conv_runs(s) * s.w.dilation_x * s.depth;
+}
+
+INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
+#if USE_HVX
+    const uint64_t ones = 0x0101010101010101;
+    const int step = s.depth % 8 ? 4 : 8;
+    int64_t sums[2] = {0, 0};
+    for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
+        const int8_t *bytes = conv_run(corner, run, s);
+#pragma clang loop unroll_count(32)
+        for (int i = 0; i < conv_run_bytes(s); i += step) {
+            const uint64_t group = step == 8 ? *(const eight_bytes *)(bytes + i) : *(const four_bytes *)(bytes + i);
+            const int64_t sum = __builtin_HEXAGON_M5_vrmacbsu(sums[0], (int64_t)group, (int64_t)ones);
+            sums[0] = sums[1], sums[1] = sum; /* Two chains, so that two fit in a packet. */
+        }
+    }
+    const int64_t both = __builtin_HEXAGON_A2_vaddw(sums[0], sums[1]);
+    return (int32_t)both + (int32_t)(both >> 32);
+#else
+    int32_t sum = 0;
+    for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run)
+        for (int i = 0; i < conv_run_bytes(s); ++i) sum += conv_run(corner, run, s)[i];
+    return sum;
+#endif
+}
+
+/* `pixels` neighbouring outputs of one block, of which `count` channels exist. */
+INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict weights, const int32_t *restrict biases,
+                      const int32_t *restrict shifts, const int16_t *restrict multipliers,
+                      const int32_t *restrict offsets, int8_t *restrict out, int count, conv_shape s) {
+    const int next_pixel = s.w.stride_x * s.depth;
+#if USE_HVX
+    const vector *filter = (const vector *)weights;
+    vector even[CONV_MOST_PIXELS], odd[CONV_MOST_PIXELS];
+    UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
+        const vector offset = HVX(lvsplatw)(p < s.pixels ? offsets[p] : 0);
+        even[p] = HVX(vsubw)(((const vector *)biases)[0], offset);
+        odd[p] = HVX(vsubw)(((const vector *)biases)[1], offset);
+    }
+#pragma clang loop unroll(disable)
+    for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
+        const int8_t *bytes = conv_run(corner, run, s);
+        const int groups = s.depth % 8 ? 1 : 2;
+        for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) {
+            UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
+                if (p >= s.pixels) continue;
+                const int8_t *at = bytes + i + p * next_pixel;
+                const uint64_t group = groups == 2 ? *(const eight_bytes *)at : *(const four_bytes *)at;
+                even[p] = HVX(vrmpybus_acc)(even[p], filter[0], (int32_t)group);
+                odd[p] = HVX(vrmpybus_acc)(odd[p], filter[1], (int32_t)group);
+                if (groups == 1) continue;
+                even[p] = HVX(vrmpybus_acc)(even[p], filter[2], (int32_t)(group >> 32));
+                odd[p] = HVX(vrmpybus_acc)(odd[p], filter[3], (int32_t)(group >> 32));
+            }
+        }
+    }
+    UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
+        if (p >= s.pixels) continue;
+        const vector *amounts = (const vector *)shifts;
+        const vector scaled = scale_sums(HVX(vasrwv)(even[p], amounts[0]), HVX(vasrwv)(odd[p], amounts[1]),
+                                         *(const vector *)multipliers, s.grid);
+        const vector whole = HVX(vasrh)(scaled, FRACTION_BITS);
+        const vector twice = clamp_bytes(HVX(vpackhb_sat)(whole, whole), s.grid);
+        int8_t *to = out + p * s.out_channels;
+        if (s.aligned && s.out_channels % CONV_BLOCK == 0) { /* One half of an aligned vector, and both hold the bytes. */
+            const int first = (int)((uintptr_t)(out + p % 2 * (s.out_channels % VECTOR_BYTES)) % VECTOR_BYTES);
+            store_between((uintptr_t)to, twice, first, first + CONV_BLOCK);
+        } else {
+            store_first(to, twice, count);
+        }
+    }
+#else
+    for (int p = 0; p < s.pixels; ++p) {
+        int32_t sums[CONV_BLOCK];
+        const uint8_t *filter = weights;
+        for (int lane = 0; lane < CONV_BLOCK; ++lane) sums[lane] = subtract_i32(biases[lane], offsets[p]);
+        for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
+            const int8_t *x = conv_run(corner + p * next_pixel, run, s);
+            for (int i = 0; i < conv_run_bytes(s); i += 4, x += 4)
+                for (int lane = 0; lane < CONV_BLOCK; ++lane, filter += 4)
+                    sums[lane] = add_i32(sums[lane], x[0] * filter[0] + x[1] * filter[1] + x[2] * filter[2] + x[3] * filter[3]);
+        }
+        for (int channel = 0; channel < count; ++channel) {
+            const int lane = channel % 2 * 32 + channel / 2;
+            out[p * s.out_channels + channel] = requantize(sums[lane], shifts[lane], multipliers[channel], s.grid);
+        }
+    }
+#endif
+}
+
+INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases, const int32_t *shifts,
+                 const int16_t *multipliers, int8_t *out, uint8_t *scratch, conv_shape s) {
+    const window w = s.w;
+    if (s.staged) {
+        stage_image((int8_t *)scratch, in, w, s.depth, s.input_zero);
+        in = (const int8_t *)scratch;
+    }
+    const int next_row = w.stride_y * conv_row_bytes(s), next_pixel = w.stride_x * s.depth;
+    int32_t *offsets = (int32_t *)(scratch + s.sums_at);
+    for (int top = 0; top < w.out_height; top += s.band) {
+        const int rows = minimum_i32(s.band, w.out_height - top);
+        for (int y = 0; y < rows; ++y)
+            for (int x = 0; x < w.out_width; ++x)
+                offsets[y * w.out_width + x] = multiply_i32(s.weight_offset, conv_window_sum(in + (top + y) * next_row + x * next_pixel, s));
+        for (int first = 0; first < s.out_channels; first += CONV_BLOCK) {
+            const uint8_t *filters = weights + first * w.kernel_y * w.kernel_x * s.depth;
+            for (int y = 0; y < rows; ++y) {
+#if USE_HVX
+#pragma clang loop unroll(disable)
+#endif
+                for (int start = 0; start < w.out_width; start += s.pixels) {
+                    /* The last tile steps back to end with the row, and writes some outputs again. */
+                    const int x = w.out_width % s.pixels ? minimum_i32(start, w.out_width - s.pixels) : start;
+                    conv_tile(in + (top + y) * next_row + x * next_pixel, filters, biases + first, shifts + first,
+                              multipliers + first, offsets + y * w.out_width + x,
+                              out + ((top + y) * w.out_width + x) * s.out_channels + first,
+                              minimum_i32(CONV_BLOCK, s.out_channels - first), s);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+/* Add, subtract, multiply and table lookup on runs of bytes. An unsigned operand is the signed one, 128 higher. */
+#include "vector.h"
+
+typedef struct {
+    int repeats;  /* One element serves the whole run. */
+    int flip;     /* 0x80 for uint8. */
+    int zero, factor;
+} operand;
+
+enum { BINARY_SUM, BINARY_PRODUCT };
+
+typedef struct {
+    int count, kind, flip;
+    operand a, b;
+    output_grid grid;
+    /* A sum is (a * a.factor + b * b.factor + offset) >> shift.
+     * A product is (a - a.zero) * (b - b.zero) + offset, requantized by the shift and the multiplier. */
+    int offset, shift, multiplier;
+} binary_shape;
+
+typedef struct {
+    int count, flip;
+    operand a;
+} lookup_shape;
+
+#if USE_HVX
+INLINE vector flip_bytes(vector bytes, int flip) { return flip ? HVX(vxor)(bytes, HVX(lvsplatb)(flip)) : bytes; }
+
+INLINE vector load_operand(const int8_t *from, int at, const int8_t *end, int count, operand x) {
+    return flip_bytes(x.repeats ? HVX(lvsplatb)(*from) : count < VECTOR_BYTES ? load_before(from, end) : load(from + at), x.flip);
+}
+
+/* Stores RESULT(at) over a run. The last vector steps back to end with the run, and writes some bytes again. */
+#define FOR_EACH_VECTOR(out, count, RESULT)                                                           \
+    if ((count) < VECTOR_BYTES) {                                                                     \
+        store_first(out, RESULT(0), count);                                                           \
+    } else {                                                                                          \
+        _Pragma("clang loop unroll_count(4)")                                                         \
+        for (int at = 0; at + VECTOR_BYTES <= (count); at += VECTOR_BYTES) store(out + at, RESULT(at)); \
+        if ((count) % VECTOR_BYTES) store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES)); \
+    }
+
+/* Of the even, or of the odd, bytes of a vector. */
+INLINE vector binary_halves(vector a, vector b, binary_shape s) {
+    vector_pair sums = HVX(vcombine)(HVX(lvsplatw)(s.offset), HVX(lvsplatw)(s.offset));
+    if (s.kind == BINARY_SUM) {
+        sums = HVX(vmpyh_acc)(sums, a, __builtin_HEXAGON_A2_combine_ll(s.a.factor, s.a.factor));
+        sums = HVX(vmpyh_acc)(sums, b, __builtin_HEXAGON_A2_combine_ll(s.b.factor, s.b.factor));
+        return HVX(vasrwhsat)(HVX(hi)(sums), HVX(lo)(sums), s.shift);
+    }
+    sums = HVX(vmpyhv_acc)(sums, HVX(vsubh)(a, HVX(lvsplath)(s.a.zero)), HVX(vsubh)(b, HVX(lvsplath)(s.b.zero)));
+    const vector shift = HVX(lvsplatw)(s.shift);
+    return scale_sums(HVX(vasrwv)(HVX(lo)(sums), shift), HVX(vasrwv)(HVX(hi)(sums), shift), HVX(lvsplath)(s.multiplier), s.grid);
+}
+
+INLINE vector binary_vector(vector a, vector b, binary_shape s) {
+    const vector_pair left = HVX(vsb)(a), right = HVX(vsb)(b);
+    const vector even = binary_halves(HVX(lo)(left), HVX(lo)(right), s);
+    const vector odd = binary_halves(HVX(hi)(left), HVX(hi)(right), s);
+    const vector bytes = HVX(vasrhbsat)(odd, even, s.kind == BINARY_SUM ? 0 : FRACTION_BITS);
+    return flip_bytes(clamp_bytes(bytes, s.grid), s.flip);
+}
+
+/* vlut32 looks up 32 entries at a time, in a table whose two halves are shuffled together. */
+INLINE vector lookup_vector(vector index, vector lower, vector upper) {
+    vector low = HVX(vlutvvb)(index, lower, 0), high = HVX(vlutvvb)(index, upper, 4);
+    UNROLLED for (int part = 1; part < 4; ++part) {
+        low = HVX(vlutvvb_oracc)(low, index, lower, part);
+        high = HVX(vlutvvb_oracc)(high, index, upper, 4 + part);
+    }
+    return HVX(vor)(low, high);
+}
+#endif
+
+/* `a_end` and `b_end` are the ends of the whole tensors: a short run may be loaded together with what follows it. */
+INLINE void binary(const void *a_run, const void *a_end, const void *b_run, const void *b_end, void *result, binary_shape s) {
+    const int8_t *restrict a = a_run, *restrict b = b_run;
+    int8_t *restrict out = result;
+#if USE_HVX
+#define BINARY_AT(at) binary_vector(load_operand(a, at, a_end, s.count, s.a), load_operand(b, at, b_end, s.count, s.b), s)
+    FOR_EACH_VECTOR(out, s.count, BINARY_AT)
+#else
+    (void)a_end, (void)b_end;
+    for (int i = 0; i < s.count; ++i) {
+        const int32_t x = (int8_t)(a[s.a.repeats ? 0 : i] ^ s.a.flip), y = (int8_t)(b[s.b.repeats ? 0 : i] ^ s.b.flip);
+        const int32_t stored =
+            s.kind == BINARY_SUM
+                ? minimum_i32(maximum_i32((x * s.a.factor + y * s.b.factor + s.offset) >> s.shift, s.grid.low), s.grid.high)
+                : requantize((x - s.a.zero) * (y - s.b.zero) + s.offset, s.shift, s.multiplier, s.grid);
+        out[i] = (int8_t)(stored ^ s.flip);
+    }
+#endif
+}
+
+/* The table is indexed by the bits of the signed input. */
+INLINE void lookup(const void *run, const void *end, const int8_t *restrict table, void *result, lookup_shape s) {
+    const int8_t *restrict in = run;
+    int8_t *restrict out = result;
+#if USE_HVX
+    const vector first = flip_bytes(HVX(vshuffb)(load(table + s.a.flip)), s.flip);
+    const vector second = flip_bytes(HVX(vshuffb)(load(table + (VECTOR_BYTES - s.a.flip))), s.flip);
+#define LOOKUP_AT(at) lookup_vector(load_operand(in, at, end, s.count, (operand){0, 0, 0, 0}), first, second)
+    FOR_EACH_VECTOR(out, s.count, LOOKUP_AT)
+#else
+    (void)end;
+    for (int i = 0; i < s.count; ++i) out[i] = (int8_t)(table[(uint8_t)in[i] ^ s.a.flip] ^ s.flip);
+#endif
+}

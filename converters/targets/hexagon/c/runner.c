@@ -1,0 +1,76 @@
+/* Runs the model under qemu-hexagon, with no C library.
+ *
+ * Standard input: weights.bin, then each input. Standard output: each output, then the packets of each step
+ * as 32-bit numbers. Every buffer ends at a page that may not be touched, so a stray access is a crash.
+ */
+#include <stdint.h>
+
+#include "model.h"
+
+enum { SYS_READ = 63, SYS_WRITE = 64, SYS_EXIT = 93, SYS_MMAP = 222, SYS_MPROTECT = 226 };
+enum { EXIT_NO_MEMORY = 2, EXIT_SHORT_INPUT, EXIT_SHORT_OUTPUT, EXIT_MODEL_FAILED };
+enum { PAGE = 1 << 16, PROT_READ_WRITE = 3, MAP_PRIVATE_ANONYMOUS = 0x22, FILLER = 0xA5 };
+
+static long system_call(long number, long a, long b, long c, long d, long e) {
+    register long r0 __asm__("r0") = a, r1 __asm__("r1") = b, r2 __asm__("r2") = c, r3 __asm__("r3") = d;
+    register long r4 __asm__("r4") = e, r5 __asm__("r5") = 0, r6 __asm__("r6") = number;
+    __asm__ volatile("trap0(#1)" : "+r"(r0) : "r"(r1), "r"(r2), "r"(r3), "r"(r4), "r"(r5), "r"(r6) : "memory");
+    return r0;
+}
+
+static void leave(int status) { system_call(SYS_EXIT, status, 0, 0, 0, 0); }
+
+/* QEMU counts packets in control register c20, a name that the assembler refuses. */
+static uint32_t packets(void) {
+    register uint32_t r0 __asm__("r0");
+    __asm__ volatile(".word 0x6a14c000" : "=r"(r0) : : "memory");
+    return r0;
+}
+
+static uint8_t *guarded(uint32_t bytes) {
+    const uint32_t usable = (bytes + PAGE - 1) / PAGE * PAGE;
+    const uint32_t start = (uint32_t)system_call(SYS_MMAP, 0, (long)(usable + 2 * PAGE), 0, MAP_PRIVATE_ANONYMOUS, -1);
+    if (start >= (uint32_t)-4096) leave(EXIT_NO_MEMORY);
+    if (usable && system_call(SYS_MPROTECT, (long)(start + PAGE), (long)usable, PROT_READ_WRITE, 0, 0)) leave(EXIT_NO_MEMORY);
+    return (uint8_t *)(start + PAGE + usable - bytes);
+}
+
+static void transfer(long number, int file, const void *data, uint32_t bytes, int failure) {
+    for (uint32_t done = 0; done < bytes;) {
+        const long moved = system_call(number, file, (long)data + (long)done, (long)(bytes - done), 0, 0);
+        if (moved <= 0) leave(failure);
+        done += (uint32_t)moved;
+    }
+}
+
+static uint8_t *read_buffer(uint32_t bytes) {
+    uint8_t *buffer = guarded(bytes);
+    transfer(SYS_READ, 0, buffer, bytes, EXIT_SHORT_INPUT);
+    return buffer;
+}
+
+__attribute__((used)) static void run(void) {
+    /* Each array has a spare last element, since a model may have no inputs. */
+    const uint32_t input_bytes[] = {MODEL_INPUT_BYTES 0}, output_bytes[] = {MODEL_OUTPUT_BYTES 0};
+    const void *inputs[MODEL_INPUT_COUNT + 1];
+    void *outputs[MODEL_OUTPUT_COUNT + 1];
+    const void *weights = read_buffer(MODEL_WEIGHTS_BYTES);
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) inputs[i] = read_buffer(input_bytes[i]);
+    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) outputs[i] = guarded(output_bytes[i]);
+
+    /* A caller's workspace is not zeroed, so neither is this one. */
+    volatile uint64_t *workspace = (volatile uint64_t *)guarded(MODEL_WORKSPACE_BYTES);
+    for (uint32_t i = 0; i != MODEL_WORKSPACE_BYTES / 8; ++i) workspace[i] = FILLER * 0x0101010101010101u;
+
+    uint32_t *counts = (uint32_t *)guarded(4 * MODEL_STEP_COUNT);
+    for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
+        const uint32_t before = packets();
+        if (model_run_step(step, weights, (void *)workspace, inputs, outputs)) leave(EXIT_MODEL_FAILED);
+        counts[step] = packets() - before;
+    }
+    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) transfer(SYS_WRITE, 1, outputs[i], output_bytes[i], EXIT_SHORT_OUTPUT);
+    transfer(SYS_WRITE, 1, counts, 4 * MODEL_STEP_COUNT, EXIT_SHORT_OUTPUT);
+    leave(0);
+}
+
+__asm__(".globl _start\n_start:\n r29 = and(r29, #-128)\n jump run");

@@ -1,0 +1,92 @@
+/* Scalar operations, defined for every input: integers wrap, conversions saturate, and NaN wins a maximum. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define INFINITY_F32 __builtin_inff()
+#define NAN_F32 __builtin_nanf("")
+
+#define COMPARISONS(S, T)                                   \
+    INLINE uint8_t equal_##S(T a, T b) { return a == b; }   \
+    INLINE uint8_t greater_##S(T a, T b) { return a > b; }  \
+    INLINE uint8_t greater_equal_##S(T a, T b) { return a >= b; }
+
+#define BIT_OPERATIONS(S, T)                          \
+    INLINE T and_##S(T a, T b) { return (T)(a & b); } \
+    INLINE T or_##S(T a, T b) { return (T)(a | b); }  \
+    INLINE T xor_##S(T a, T b) { return (T)(a ^ b); }
+
+/* U is the unsigned type that T computes in. */
+#define INTEGER_OPERATIONS(S, T, U, LOW, HIGH)                                                          \
+    COMPARISONS(S, T)                                                                                   \
+    BIT_OPERATIONS(S, T)                                                                                \
+    INLINE T not_##S(T a) { return (T) ~(U)a; }                                                         \
+    INLINE T add_##S(T a, T b) { return (T)((U)a + (U)b); }                                             \
+    INLINE T subtract_##S(T a, T b) { return (T)((U)a - (U)b); }                                        \
+    INLINE T multiply_##S(T a, T b) { return (T)((U)a * (U)b); }                                        \
+    INLINE T negate_##S(T a) { return subtract_##S(0, a); }                                             \
+    INLINE T abs_##S(T a) { return greater_##S(0, a) ? negate_##S(a) : a; }                             \
+    INLINE T maximum_##S(T a, T b) { return a > b ? a : b; }                                            \
+    INLINE T minimum_##S(T a, T b) { return a < b ? a : b; }                                            \
+    INLINE T divide_##S(T a, T b) {                                                                     \
+        return b == 0 ? 0 : (LOW) != 0 && b == (T)-1 ? negate_##S(a) : (T)(a / b);                      \
+    }                                                                                                   \
+    INLINE T remainder_##S(T a, T b) { return subtract_##S(a, multiply_##S(divide_##S(a, b), b)); }     \
+    INLINE T shift_left_##S(T a, T b) { return (T)((U)a << ((U)b & (8 * sizeof(T) - 1))); }             \
+    INLINE T shift_right_##S(T a, T b) { return (T)(a >> ((U)b & (8 * sizeof(T) - 1))); }               \
+    INLINE T to_##S(float x) { return x >= (float)(HIGH) ? (HIGH) : x > (float)(LOW) ? (T)x : x == x ? (LOW) : 0; }
+
+INTEGER_OPERATIONS(i8, int8_t, uint32_t, INT8_MIN, INT8_MAX)
+INTEGER_OPERATIONS(i16, int16_t, uint32_t, INT16_MIN, INT16_MAX)
+INTEGER_OPERATIONS(i32, int32_t, uint32_t, INT32_MIN, INT32_MAX)
+INTEGER_OPERATIONS(i64, int64_t, uint64_t, INT64_MIN, INT64_MAX)
+INTEGER_OPERATIONS(u8, uint8_t, uint32_t, 0, UINT8_MAX)
+INTEGER_OPERATIONS(u16, uint16_t, uint32_t, 0, UINT16_MAX)
+INTEGER_OPERATIONS(u32, uint32_t, uint32_t, 0, UINT32_MAX)
+INTEGER_OPERATIONS(u64, uint64_t, uint64_t, 0, UINT64_MAX)
+
+COMPARISONS(bool, uint8_t)
+BIT_OPERATIONS(bool, uint8_t)
+INLINE uint8_t not_bool(uint8_t a) { return !a; }
+
+/* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf and fmodf at link time. */
+COMPARISONS(f32, float)
+INLINE float negate_f32(float x) { return -x; }
+INLINE float abs_f32(float x) { return __builtin_fabsf(x); }
+INLINE float floor_f32(float x) { return __builtin_floorf(x); }
+INLINE float ceil_f32(float x) { return __builtin_ceilf(x); }
+INLINE float exp_f32(float x) { return __builtin_expf(x); }
+INLINE float log_f32(float x) { return __builtin_logf(x); }
+INLINE float sin_f32(float x) { return __builtin_sinf(x); }
+INLINE float cos_f32(float x) { return __builtin_cosf(x); }
+INLINE float sqrt_f32(float x) { return __builtin_sqrtf(x); }
+INLINE float remainder_f32(float a, float b) { return __builtin_fmodf(a, b); }
+INLINE float reciprocal_f32(float x) { return 1.0f / x; }
+INLINE float rsqrt_f32(float x) { return 1.0f / sqrt_f32(x); }
+INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp_f32(-x)); }
+INLINE float maximum_f32(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
+INLINE float minimum_f32(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
+
+/* Adding 2^23 leaves no bits for a fraction. Do not build with -ffast-math, which would cancel it. */
+INLINE float round_even_f32(float x) {
+    const float size = abs_f32(x), rounded = __builtin_copysignf((size + 8388608.0f) - 8388608.0f, x);
+    return size < 8388608.0f ? rounded : x;
+}
+
+INLINE float tanh_f32(float x) {
+    const float square = x * x;
+    if (square < 0.04f) return x * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - square * (17.0f / 315))));
+    return __builtin_copysignf(1.0f - 2.0f / (exp_f32(2.0f * abs_f32(x)) + 1.0f), x);
+}
+
+INLINE float power_f32(float x, float y) {
+    const int is_whole = floor_f32(y) == y;
+    if (is_whole && abs_f32(y) <= 64.0f) { /* By squaring, so that whole results are exact. */
+        float result = 1.0f;
+        for (int bits = (int)abs_f32(y); bits; bits >>= 1, x *= x) result *= bits & 1 ? x : 1.0f;
+        return y < 0.0f ? 1.0f / result : result;
+    }
+    const float size = abs_f32(x) == 1.0f ? 1.0f : exp_f32(y * log_f32(abs_f32(x)));
+    if (!(x < 0.0f)) return size;
+    return !is_whole ? NAN_F32 : floor_f32(y * 0.5f) * 2.0f == y ? size : -size;
+}

@@ -1,0 +1,47 @@
+/* Sliding windows over a channels-last image. */
+#include "vector.h"
+
+typedef struct {
+    int height, width, channels;
+    int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, top, left;
+    int out_height, out_width;
+} window;
+
+INLINE int padded_height(window w) { return (w.out_height - 1) * w.stride_y + (w.kernel_y - 1) * w.dilation_y + 1; }
+INLINE int padded_width(window w) { return (w.out_width - 1) * w.stride_x + (w.kernel_x - 1) * w.dilation_x + 1; }
+
+INLINE void fill_bytes(int8_t *to, int value, int count) {
+#if USE_HVX
+    for (int i = 0; i < count; i += VECTOR_BYTES) {
+        if (count - i >= VECTOR_BYTES) store(to + i, HVX(lvsplatb)(value));
+        else store_first(to + i, HVX(lvsplatb)(value), count - i);
+    }
+#else
+    for (int i = 0; i < count; ++i) to[i] = (int8_t)value;
+#endif
+}
+
+INLINE void copy_bytes(int8_t *restrict to, const int8_t *restrict from, int count) {
+#if USE_HVX
+    if (count >= VECTOR_BYTES) {
+        for (int i = 0; i < count - VECTOR_BYTES; i += VECTOR_BYTES) store(to + i, load(from + i));
+        store(to + count - VECTOR_BYTES, load(from + count - VECTOR_BYTES));
+        return;
+    }
+#endif
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+}
+
+/* Copies what the windows see of an image, with `zero` around it and `depth` bytes to a pixel. */
+INLINE void stage_image(int8_t *restrict to, const int8_t *restrict from, window w, int depth, int zero) {
+    const int row_bytes = padded_width(w) * depth;
+    const int rows = minimum_i32(w.height, padded_height(w) - w.top);
+    const int columns = minimum_i32(w.width, padded_width(w) - w.left);
+    fill_bytes(to, zero, padded_height(w) * row_bytes);
+    for (int y = 0; y < rows && columns > 0; ++y) {
+        int8_t *row = to + (y + w.top) * row_bytes + w.left * depth;
+        const int8_t *source = from + y * w.width * w.channels;
+        if (depth == w.channels) copy_bytes(row, source, columns * depth);
+        else for (int x = 0; x < columns; ++x) copy_bytes(row + x * depth, source + x * w.channels, w.channels);
+    }
+}

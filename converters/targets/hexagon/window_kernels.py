@@ -1,0 +1,207 @@
+"""Packs weights for the convolution and pool kernels, and calls them. The layouts are described in c/."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters.ir import Array, Shape, Value, constant, ops
+from converters.ir.types import I16, I32
+from converters.loops.index import ZERO
+from converters.loops.nest import Nest
+from converters.loops.nodes import Buffer, Call
+from converters.loops.routines import Routine, call_for
+from converters.passes.quantization.fixed_point import NoIntegerForm
+from converters.passes.quantization.integer_forms import Accumulation, accumulation
+from converters.targets.hexagon.scaling import grid_fields, scaling_for
+
+_VECTOR, _BLOCK, _MOST_PIXELS = 128, 64, 8
+_BAND_BYTES = 64 << 10  # Of input. With a block of weights it fits the smallest L2 cache, of 512 KB.
+
+
+@dataclass(frozen=True)
+class _Image:
+    """An op's input as [batch, height, width, channels], under a 2-D window."""
+
+    shape: Shape
+    window: ops.Window
+
+    @classmethod
+    def of(cls, x: Value, window: ops.Window) -> "_Image":
+        if window.rank > 2:
+            raise NoIntegerForm("the kernels take 1-D and 2-D windows")
+        flat = 2 - window.rank
+        return cls((x.shape[0], *[1] * flat, *x.shape[1:]), window.with_unit_axes(flat, 0))
+
+    @property
+    def outputs(self) -> Shape:
+        return self.window.output_space(self.shape[1:3])
+
+    @property
+    def seen(self) -> Shape:
+        """The height and width that the windows cover, padding included."""
+        axes = zip(self.outputs, self.window.strides, self.window.extents, strict=True)
+        return tuple((count - 1) * stride + extent for count, stride, extent in axes)
+
+    def fields(self) -> dict[str, int]:
+        window = self.window
+        names = "height width channels kernel_y kernel_x stride_y stride_x dilation_y dilation_x top left out_height out_width"
+        befores = [before for before, _ in window.pads]
+        values = (*self.shape[1:], *window.sizes, *window.strides, *window.dilations, *befores, *self.outputs)
+        return {f"w.{name}": value for name, value in zip(names.split(), values, strict=True)}
+
+
+def _for_each_image(
+    function: str, batch: int, fields: Callable[[Sequence[Buffer]], dict[str, int]], batched: Sequence[int]
+) -> Callable[[Nest, Sequence[Buffer]], None]:
+    """`batched` says which buffers hold a part for each image."""
+
+    def emit(nest: Nest, buffers: Sequence[Buffer]) -> None:
+        with nest.loop(batch, "n") as n:
+            addresses = [
+                nest.element(x, n * (x.type.size // batch) if i in batched else ZERO) for i, x in enumerate(buffers)
+            ]
+            nest.add(Call(function, tuple(addresses), fields(buffers)))
+
+    return emit
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _dealt(x: Value, block: int, splits: int) -> Value:
+    """Pads the last axis to whole blocks, and deals each block into even and odd, `splits` times over."""
+    x = ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
+    dealt = x.reshape((-1, block >> splits, *[2] * splits))
+    return dealt.transpose((0, *range(splits + 1, 0, -1))).reshape(x.shape)
+
+
+def _pixels_per_tile(width: int) -> int:
+    """Each tile costs its pixels and about two more, for its loads of weights and its loop."""
+    return min(range(min(width, _MOST_PIXELS), 0, -1), key=lambda pixels: -(-width // pixels) * (pixels + 2))
+
+
+def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulation) -> Value:
+    """`filters` is [sets, outputs, kernel y, kernel x, inputs], with one set, or one for each image.
+
+    The packing is written as ops: it folds for constant weights, and runs on the DSP for others.
+    """
+    if (sums.weight_zero != sums.weight_zero[0]).any():
+        raise NoIntegerForm("its weights have a zero point for each channel")
+    input_zero, weight_zero = int(op.attrs["inputs"][0].zero), int(sums.weight_zero[0])
+    sets, outputs, *_, channels = filters.shape
+    depth, scaling = _rounded_up(channels, 4), scaling_for(sums.ratio, sums.bound)
+
+    padded = ops.pad(
+        filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=weight_zero
+    )
+    groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK // 2, 2, -1, 4))
+    weight_sums = ops.sum_(filters.astype(I32) - weight_zero, [2, 3, 4]).reshape((sets, outputs))
+    biases = constant(sums.bias + scaling.rounding) - input_zero * weight_sums
+    packed = [
+        groups.transpose((0, 3, 2, 1, 4)),
+        _dealt(biases, _BLOCK, 1),
+        _dealt(constant(scaling.shift), _BLOCK, 1),
+        _dealt(constant(scaling.multiplier), _BLOCK, 0),
+    ]
+
+    (out_height, out_width), seen = image.outputs, image.seen
+    band = min(max(_BAND_BYTES // (seen[1] * depth * image.window.strides[0]), 1), out_height)
+    is_padded = any(before for before, _ in image.window.pads) or seen[0] > image.shape[1] or seen[1] > image.shape[2]
+    sums_at = _rounded_up(math.prod(seen) * depth, _VECTOR)
+    fields = image.fields() | grid_fields(op.attrs["output"])
+    fields |= {"out_channels": outputs, "input_zero": input_zero, "weight_offset": 128 + weight_zero, "depth": depth}
+    fields |= {"pixels": _pixels_per_tile(out_width), "band": band, "sums_at": sums_at}
+
+    def with_alignment(buffers: Sequence[Buffer]) -> dict[str, int]:
+        """The caller's own buffers may start anywhere."""
+        staged = is_padded or depth != channels or buffers[0].space in ("input", "output")
+        return fields | {"staged": int(staged), "aligned": int(buffers[5].space == "workspace")}
+
+    emit = _for_each_image("conv", image.shape[0], with_alignment, (0, 5) if sets == 1 else (0, 1, 2, 5))
+    return call_for(Routine(name, op, (0, 3, 4, 5, 6), emit, sums_at + 4 * band * out_width), *packed)
+
+
+def _depthwise(
+    op: Value,
+    name: str,
+    image: _Image,
+    weights: Array,
+    bias: Array,
+    ratios: Array,
+    bound: Array,
+    divisors: Array | None,
+) -> Value:
+    """`weights` is [taps, channels] with no zero point left, and `ratios` is [divisors, channels]."""
+    input_zero, scaling = int(op.attrs["inputs"][0].zero), scaling_for(ratios, bound)
+    taps = math.prod(image.window.sizes)
+    biases = bias + scaling.rounding.min(0) - input_zero * weights.sum(0, np.int64) * (taps // len(weights))
+    by_chunk = _dealt(constant(weights, I16), _VECTOR, 1).reshape((len(weights), -1, _VECTOR)).transpose((1, 0, 2))
+    packed = [
+        by_chunk,
+        _dealt(constant(biases.astype(I32)), _VECTOR, 2),
+        _dealt(constant(scaling.shift), _VECTOR, 2),
+        _dealt(constant(scaling.multiplier), _VECTOR, 1),
+        constant([0] if divisors is None else divisors, I16),
+    ]
+    fields = (
+        image.fields()
+        | grid_fields(op.attrs["output"])
+        | {"input_zero": input_zero, "pooling": int(divisors is not None)}
+    )
+    emit = _for_each_image("depthwise", image.shape[0], lambda _: fields, (0, 6))
+    reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
+    return call_for(Routine(name, op, reads, emit, math.prod(image.seen) * image.shape[-1] + _VECTOR), *packed)
+
+
+def convolution(op: Value) -> Value:
+    attrs, sums = ops.core_attributes(op), accumulation(op)
+    image, weights = _Image.of(op.operands[0], attrs["window"]), sums.weights
+    size = "x".join(map(str, image.window.sizes))
+    if attrs["groups"] == 1:
+        filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
+        return _conv(op, f"hvx_conv_{size}", image, filters, sums)
+    if not (attrs["groups"] == image.shape[-1] == op.shape[-1] and weights.is_constant):
+        raise NoIntegerForm("its groups hold more than one channel")
+    taps = weights.array.reshape(op.shape[-1], -1).T.astype(I16) - sums.weight_zero
+    return _depthwise(op, f"hvx_depthwise_{size}", image, taps, sums.bias, sums.ratio[None], sums.bound, None)
+
+
+def matrix_product(op: Value) -> Value:
+    sums = accumulation(op)
+    depth, outputs = sums.weights.shape[-2:]
+    filters = sums.weights.reshape((-1, depth, 1, 1, outputs)).transpose((0, 4, 2, 3, 1))
+    sets = filters.shape[0]
+    rows = op.operands[0].size // (sets * depth)
+    # Rows are folded into an image, so that the kernel's bands keep a long input within the cache.
+    width = max(n for n in range(1, rows + 1) if rows % n == 0 and n * depth <= max(_BAND_BYTES, _MOST_PIXELS * depth))
+    width = width if width >= _MOST_PIXELS else rows
+    return _conv(op, "hvx_matmul", _Image((sets, rows // width, width, depth), ops.Window.plain((1, 1))), filters, sums)
+
+
+def average_pool(op: Value) -> Value:
+    (x,), (grid,), attrs = op.operands, op.attrs["inputs"], ops.core_attributes(op)
+    if op.attrs["kind"] == "average_pool":
+        image = _Image.of(x, attrs["window"])
+    else:
+        first, last = min(attrs["axes"], default=0), max(attrs["axes"], default=0)
+        if (count := math.prod(x.shape[first : last + 1])) != x.size // op.size:
+            raise NoIntegerForm("its axes are not neighbours")
+        image = _Image(
+            (math.prod(x.shape[:first]), 1, count, math.prod(x.shape[last + 1 :])), ops.Window.plain((1, count))
+        )
+    counts, divisors = np.unique(np.maximum(image.window.counts(image.shape[1:3]), 1), return_inverse=True)
+    ones = np.ones((1, image.shape[-1]), I16)
+    ratios = float(grid.scale) / float(op.attrs["output"].scale) / counts[:, None] * ones
+    return _depthwise(
+        op, "hvx_average_pool", image, ones, ones[0] * 0, ratios, counts.max() * float(grid.reach), divisors
+    )
+
+
+def max_pool(op: Value) -> Value:
+    image = _Image.of(op.operands[0], op.attrs["window"])
+    return call_for(
+        Routine("hvx_max_pool", op, (0,), _for_each_image("max_pool", image.shape[0], lambda _: image.fields(), (0, 1)))
+    )
