@@ -10,14 +10,11 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.execution import describe_interface, describe_source
 from converters.importers.formats import open_source
 from converters.importers.signature import bind_inputs
-from converters.ir import Array, Graph
-from converters.passes.quantization.stages import quantization_stages
-from converters.passes.simplify import simplify
-from converters.recorder import Pass, Progress, Recorder
+from converters.ir import Array
+from converters.recorder import Progress, Recorder
 from converters.report import Report, clear_previous
 from converters.samples import load_arrays, matched_to
 from converters.targets import find_target
-from converters.targets.backend import Backend
 from converters.verify.verification import verify
 
 Samples = Path | Mapping[str, Array] | None
@@ -34,7 +31,7 @@ def run_pipeline(
     clear_previous(out)
     report = Report(target=target)
     try:
-        _convert(model, options, inputs, Recorder(report, out, progress))
+        _convert(options, inputs, Recorder(report, model, out, progress))
         report.status = "succeeded"
     except ConversionError as refusal:
         report.fail(*refusal.diagnostics)
@@ -50,7 +47,7 @@ def run_pipeline(
     return report
 
 
-def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, recorder: Recorder) -> None:
+def _convert(given_options: Mapping[str, Any], inputs: Samples, recorder: Recorder) -> None:
     report = recorder.report
     target = find_target(report.target)
     options = target.parse_options(given_options)
@@ -58,7 +55,7 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
     backend = target.backend(options)
 
     with recorder.stage("quantize" if options.quantize else "import"):
-        source = open_source(model)
+        source = open_source(recorder.source)
         samples = load_arrays(inputs) if isinstance(inputs, Path) else inputs
         if options.quantize:
             source, samples = quantize_source(source, samples, options, recorder)
@@ -75,7 +72,7 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
 
     # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
     graph = imported
-    for name, transform in stages(imported, backend):
+    for name, transform in backend.stages(imported):
         graph = recorder.run_pass(name, transform, graph)
     recorder.stop_on_errors()
 
@@ -86,8 +83,3 @@ def _convert(model: Path, given_options: Mapping[str, Any], inputs: Samples, rec
         with recorder.stage("verify"):
             verify(report, recorder.out, backend, source, imported, samples)
         recorder.stop_on_errors()
-
-
-def stages(imported: Graph, backend: Backend[Any]) -> list[tuple[str, Pass]]:
-    quantization = quantization_stages(imported, backend.quantized_io, backend.routing())
-    return [("simplify", simplify), *quantization, *backend.passes()]

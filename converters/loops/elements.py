@@ -44,8 +44,7 @@ def _broadcast_position(position: Position, shape: Shape) -> list[Index]:
     *(ops.shift_left, ops.shift_right, ops.sigmoid, ops.sin, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
 )
 def _elementwise(reader: Reader, op: Value, position: Position, nearest: bool = False, **_: Any) -> Expression:
-    elements = {x: reader.read(x, _broadcast_position(position, x.shape)) for x in dict.fromkeys(op.operands)}
-    operands = [elements[x] for x in op.operands]
+    operands = [reader.read(x, _broadcast_position(position, x.shape)) for x in op.operands]
     return reader.nest.define(
         apply(op.prim.name, *([apply("round_even", *operands)] if nearest else operands), dtype=op.dtype)
     )

@@ -45,10 +45,20 @@ def buffered_values(graph: Graph) -> set[Value]:
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Routines take pointers, which only a reshape leaves valid.
     chain: dict[Value, int] = {}
+    # The last op of the elementwise expression that a value is part of. Users within one share the element.
+    expression: dict[Value, Value] = {}
     for op in reversed(graph.ops):
         users = graph.users[op]
         fused_users = [user for user in users if user not in buffered]
-        if len(users) > 1 or any(_reads_again(user, op) for user in users) or not read_again.isdisjoint(fused_users):
+        is_shared = (
+            all(Trait.ELEMENTWISE in user.prim.traits for user in users)
+            and len({expression[user] for user in users}) == 1
+        )
+        if (
+            (len(users) > 1 and not is_shared)
+            or any(_reads_again(user, op) for user in users)
+            or not read_again.isdisjoint(fused_users)
+        ):
             read_again.add(op)
         if any(user.prim is call for user in users) or not addressed.isdisjoint(fused_users):
             addressed.add(op)
@@ -60,4 +70,5 @@ def buffered_values(graph: Graph) -> set[Value]:
             needs_buffer or graph.is_output(op) or op.prim is call or chain[op] > _LONGEST_CHAIN
         ):
             buffered.add(op)
+        expression[op] = expression[users[0]] if is_shared and op not in buffered else op
     return buffered

@@ -9,7 +9,7 @@ from converters.ir import Graph, Origin, TensorType, Value, ops
 from converters.ir.types import U8, compact
 from converters.loops.elements import ELEMENT_RULES, Position
 from converters.loops.fusion import buffered_values, is_product, work_of
-from converters.loops.index import flatten
+from converters.loops.index import Index, flatten
 from converters.loops.nest import Nest
 from converters.loops.nodes import Buffer, Expression, Number, Program, Step
 from converters.loops.routines import Routine, call
@@ -36,6 +36,7 @@ class _Lowering:
         self.buffers = {graph.inputs[name]: buffer for name, buffer in inputs.items()}
         self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
         self.nest: Nest
+        self._computed: dict[tuple[Value, tuple[Index, ...]], Expression] = {}
 
     def run(self) -> Program:
         buffered = buffered_values(self.graph)
@@ -51,7 +52,7 @@ class _Lowering:
 
     def _fill(self, buffer: Buffer, op: Value) -> None:
         step = Step("", GENERIC, (), buffer)
-        self.nest = Nest(step)
+        self.nest, self._computed = Nest(step), {}
         if op.prim is call and op not in self.buffers:
             self._call(op, op.attrs["routine"])
         else:
@@ -106,9 +107,11 @@ class _Lowering:
         viewed = value.operands[0] if value.prim is ops.reshape and value not in self.buffers else value
         if viewed in self.buffers:
             return self.nest.element(self.buffers[viewed], flatten(position, value.shape))
-        result = ELEMENT_RULES[value.prim](self, value, position, **value.attrs)
-        self._credit(value)
-        return result
+        key = value, tuple(position)
+        if key not in self._computed:
+            self._computed[key] = ELEMENT_RULES[value.prim](self, value, position, **value.attrs)
+            self._credit(value)
+        return self._computed[key]
 
 
 def lower_to_loops(graph: Graph) -> Program:

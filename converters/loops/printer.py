@@ -82,7 +82,7 @@ class Printer:
                 case Call():
                     yield f"{indent}{self.call(node, [f'&{self.expression(x)}' for x in node.addresses])};"
                 case Loop():
-                    yield f"{indent}{self.loop(node.variable, self.expression(node.start), self.expression(node.stop))} {{"
+                    yield f"{indent}{self.loop(node.variable, *map(self.expression, (node.start, node.stop)))} {{"
                 case If():
                     yield f"{indent}if ({self.condition(node)}) {{"
             if isinstance(node, Loop | If):

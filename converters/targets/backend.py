@@ -10,6 +10,8 @@ import numpy as np
 from converters.ir import Array, DType, Graph, TensorType
 from converters.options import TargetOptions
 from converters.passes.quantization.routes import Routing
+from converters.passes.quantization.stages import quantization_stages
+from converters.passes.simplify import simplify
 from converters.recorder import Pass, Recorder
 from converters.report import Report, TensorInfo, Tolerance
 
@@ -33,6 +35,11 @@ class Backend(ABC, Generic[TargetOptions]):
     def routing(self) -> Routing:
         """How quantized ops are lowered."""
         return Routing(self.options.canonicalize_qnn)
+
+    def stages(self, imported: Graph) -> list[tuple[str, Pass]]:
+        """Everything between the import and `emit`."""
+        quantization = quantization_stages(imported, self.quantized_io, self.routing())
+        return [("simplify", simplify), *quantization, *self.passes()]
 
     @abstractmethod
     def passes(self) -> list[tuple[str, Pass]]:

@@ -1,6 +1,6 @@
 """Hexagon: C with HVX kernels, or a context binary from Qualcomm's own compiler."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,14 +23,23 @@ class HexagonOptions(Options):
     backend: Literal["c", "qnn"] = Field(
         "c", description="`c` gives C with HVX kernels. `qnn` gives an HTP context binary, and needs the extra `qnn`."
     )
-    arch: Literal["v66", "v68", "v69", "v73"] = Field("v68", description="The Hexagon version to build for.")
-    soc_model: int = Field(0, ge=0, description="With backend=qnn, Qualcomm's number for the chip. 0 leaves it open.")
+    arch: Literal["v66", "v68", "v69", "v73"] = Field(
+        "v68", description="The Hexagon version to build for. With backend=qnn the default is v73."
+    )
+    soc_model: int | None = Field(
+        None, ge=1, description="With backend=qnn, Qualcomm's number for the chip. The default follows `arch`."
+    )
     emulation_seconds: float = Field(
         60,
         ge=0,
         allow_inf_nan=False,
         description="A model estimated to take longer than this under the emulator is verified on its host build.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _qnn_default_arch(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"arch": "v73", **given} if given.get("backend") == "qnn" else given
 
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:

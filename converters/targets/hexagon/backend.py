@@ -106,7 +106,8 @@ class HexagonBackend(Backend[HexagonOptions]):
 
     def engine(self, report: Report) -> str:
         if not self._is_emulated(report):
-            return f"the host build of model.c, plain C path (emulation would take about {report.emulation_estimate_seconds:.0f} s)"
+            estimate = report.emulation_estimate_seconds
+            return f"the host build of model.c, plain C path (emulation would take about {estimate:.0f} s)"
         command, version = engine.emulator()
         return (
             f"qemu-hexagon {version}{' as v67' if '-cpu' in command else ''}, emulating the {self.options.arch} runner"

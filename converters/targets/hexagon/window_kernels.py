@@ -46,7 +46,8 @@ class _Image:
 
     def fields(self) -> dict[str, int]:
         window = self.window
-        names = "height width channels kernel_y kernel_x stride_y stride_x dilation_y dilation_x top left out_height out_width"
+        names = "height width channels kernel_y kernel_x stride_y stride_x dilation_y dilation_x top left"
+        names += " out_height out_width"
         befores = [before for before, _ in window.pads]
         values = (*self.shape[1:], *window.sizes, *window.strides, *window.dilations, *befores, *self.outputs)
         return {f"w.{name}": value for name, value in zip(names.split(), values, strict=True)}

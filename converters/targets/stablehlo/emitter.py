@@ -50,13 +50,6 @@ class Emitter:
         written = self.op("constant", [], type, value=mlir.Dense(stored, type))
         return written if stored.shape == array.shape else self.broadcast(written, array.dtype, array.shape)
 
-    def weights(self, array: Array, ref: Ref) -> Ref:
-        """XLA turns a product with weights that are all one number into a sum. On the CPU, jaxlib 0.10 then fuses that
-        sum with a pool after it, and returns garbage. A barrier hides the weights' values."""
-        distinct = compact(array)
-        is_uniform = distinct.flat[0] == distinct.flat[-1] and (distinct == distinct.flat[0]).all()
-        return self.op("optimization_barrier", [ref], ref.type) if is_uniform and array.size > 1 else ref
-
     def scalar(self, number: Scalar, dtype: DType) -> Ref:
         return self.constant(np.asarray(number, dtype))
 
@@ -236,8 +229,7 @@ def dot_numbers(a: Value, b: Value) -> str:
 @emits(ops.matmul)
 def _matmul(out: Emitter, op: Value, zeros: Shape) -> Ref:
     numbers = dot_numbers(*op.operands)
-    operands = [out.weights(x.array, out.ref(x)) if x.is_constant else x for x in op.operands]
-    return out.op("dot_general", operands, op.type, dot_dimension_numbers=numbers, **_precision(op))
+    return out.op("dot_general", op.operands, op.type, dot_dimension_numbers=numbers, **_precision(op))
 
 
 def conv_attributes(window: ops.Window, groups: int, transposed: bool, filters_first: bool) -> dict[str, Any]:
@@ -258,8 +250,7 @@ def _conv(out: Emitter, op: Value, window: ops.Window, groups: int, zeros: Shape
     x, weight, bias = op.operands
     transposed, space = op.prim is ops.conv_transpose, tuple(range(1, weight.rank - 1))
     if weight.is_constant:  # [*kernel, inputs, outputs] is the layout that consumers run without a transpose.
-        filters = np.moveaxis(np.flip(weight.array, space if transposed else ()), 0, -1)
-        kernel = out.weights(filters, out.constant(filters))
+        kernel = out.constant(np.moveaxis(np.flip(weight.array, space if transposed else ()), 0, -1))
     elif transposed:
         kernel = out.op("reverse", [weight], weight.type, dimensions=int_array(space))
     else:

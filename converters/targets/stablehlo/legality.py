@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from converters.ir import Value, ops
-from converters.ir.types import I8
+from converters.ir import Trait, Value, ops
+from converters.ir.types import I8, compact, is_float
 from converters.passes import zero_points
 from converters.passes.legalize import Legality
 from converters.targets.stablehlo.emitter import EMITTERS
@@ -14,6 +14,16 @@ def _is_peak_of(peak: Value, x: Value) -> bool:
     return peak.prim is ops.reduce and peak.attrs["kind"] == "max" and peak.operands[0] is x
 
 
+def _follows_uniform_product(x: Value, depth: int = 4) -> bool:
+    """On the CPU, jaxlib 0.10 returns garbage for a reduce_window right after a product whose weights are all one
+    number, as in onnx's light networks. Such a pool is written as slices instead."""
+    if x.prim in (ops.conv, ops.matmul):
+        weights = [compact(operand.array) for operand in x.operands[:2] if operand.is_constant]
+        return is_float(x.dtype) and any((array == array.flat[0]).all() for array in weights)
+    is_light = x.prim.traits != Trait.NONE or x.prim is ops.pad
+    return is_light and depth > 0 and any(_follows_uniform_product(operand, depth - 1) for operand in x.operands)
+
+
 def _why_illegal(op: Value) -> str | None:
     if op.prim not in EMITTERS:
         return f"{op.prim} does not exist"
@@ -21,6 +31,8 @@ def _why_illegal(op: Value) -> str | None:
         return "a rounding conversion does not exist"
     if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]):
         return "a tensor minus its maximum can't be trusted"
+    if op.prim is ops.pool and _follows_uniform_product(op.operands[0]):
+        return "this pool can't be trusted"
     if op.prim in (ops.conv, ops.conv_transpose, ops.matmul):
         if any(op.attrs["zeros"]):
             return f"{op.prim} takes no zero points"

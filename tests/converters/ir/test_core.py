@@ -10,7 +10,6 @@ from converters.ir.interpreter import interpret
 from converters.ir.printer import print_graph
 from converters.ir.types import F32, I32, TypeRuleError
 from converters.passes.simplify import simplify
-from converters.pipeline import stages
 from converters.report import Report
 from converters.targets import find_target
 from tests.support.checks import assert_same, onnx_runtime
@@ -76,6 +75,6 @@ def test_the_interpreter_runs_every_stage(depthwise_network, target):
     expected = onnx_runtime(depthwise_network, feeds)
     graph, _ = open_source(depthwise_network).import_graph({"image": TensorType(F32, (1, 3, 96, 96))})
     backend = find_target(target).backend(find_target(target).parse_options({}))
-    for _, transform in [("import", lambda graph, _: graph), *stages(graph, backend)]:
+    for _, transform in [("import", lambda graph, _: graph), *backend.stages(graph)]:
         graph = transform(graph, Report(target=target))
         assert_same(interpret(graph, feeds), expected)

@@ -7,11 +7,11 @@ import pytest
 from onnx import TensorProto, helper
 
 import converters
-from converters import pipeline
 from converters.ir import ops
 from converters.ir.rewrite import rewrite_graph
 from converters.passes.quantization import stages
 from converters.passes.quantization.fuse import fuse_quantized
+from converters.targets import backend
 from tests.support.checks import assert_like_runtime, assert_verified, codes, convert_and_run, onnx_runtime
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, quantized_copy, real
@@ -238,7 +238,7 @@ def test_verification_catches_one_wrong_layer_of_a_quantized_network(monkeypatch
             else None
         )
 
-    monkeypatch.setattr(pipeline, "simplify", lambda graph, _: rewrite_graph(graph, mirror_a_kernel))
+    monkeypatch.setattr(backend, "simplify", lambda graph, _: rewrite_graph(graph, mirror_a_kernel))
     report = converters.convert(quantized_copy(depthwise_network, (1, 3, 96, 96), "qdq-int8"), "tosa", tmp_path)
     assert codes(report) == ["verification_mismatch"]
 

@@ -53,7 +53,11 @@ def test_64_bit_types_and_empty_tensors_are_kept():
 def test_uniform_weights_before_a_pool():
     net = Net()
     features = net.Conv(net.feed(floats(1, 256, 56, 56)), np.full((128, 256, 1, 1), 0.02, np.float32))
-    assert_like_runtime(net, net.AveragePool(features, kernel_shape=[2, 2], strides=[2, 2]), "stablehlo")
+    assert_like_runtime(
+        net,
+        [pool(features, kernel_shape=[2, 2], strides=[2, 2]) for pool in (net.AveragePool, net.MaxPool)],
+        "stablehlo",
+    )
 
 
 def test_softmax_of_a_huge_product():

@@ -12,6 +12,7 @@ from converters.ir import TensorType, constant, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, I64
 from converters.isolation import EngineError, isolated
+from converters.targets import backend
 from converters.verify.comparison import compare, default_tolerance
 from converters.verify.seeded import seeded_inputs
 from tests.support.checks import assert_verified, codes
@@ -33,7 +34,7 @@ def swap_an_operator(op, new):
 
 @pytest.mark.parametrize("fault", [change_one_weight, swap_an_operator])
 def test_a_fault_in_a_pass_fails_the_job_and_keeps_the_artifacts(monkeypatch, tmp_path, example, target, fault):
-    monkeypatch.setattr(pipeline, "simplify", lambda graph, _: rewrite_graph(graph, fault))
+    monkeypatch.setattr(backend, "simplify", lambda graph, _: rewrite_graph(graph, fault))
     report = converters.convert(example, target, tmp_path)
     assert (report.status, report.verification.status, codes(report)) == (
         "failed",

@@ -35,7 +35,8 @@ def _through_float(reduction: Reduction) -> Reduction:
 def _log_sum_exp(x: Value, axes: list[int]) -> Value:
     peak = ops.max_(x, axes)
     shift = ops.select(abs(peak) < float("inf"), peak, 0)
-    return ops.log(ops.sum_(ops.exp(x - shift), axes)) + shift
+    # The minimum changes no value. It keeps a compiler from fusing a product that makes x into the subtraction.
+    return ops.log(ops.sum_(ops.exp(ops.minimum(x, peak) - shift), axes)) + shift
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -1,0 +1,255 @@
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import example as also
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import converters
+from converters.isolation import EngineError
+from converters.targets.hexagon import engine, toolchain
+from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.models import Net, floats, integers
+from tests.support.quantized import grid, real
+
+CHANNELS = st.sampled_from([1, 3, 4, 12, 64, 65, 128, 200])
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+
+
+def sanitized_host_run(out, feeds):
+    command = [
+        "gcc",
+        "-std=c11",
+        "-O1",
+        *STRICT,
+        "-ffp-contract=off",
+        "-fsanitize=address,undefined,float-cast-overflow",
+        "-fno-sanitize-recover=all",
+    ]
+    subprocess.run(
+        [*command, "-I.", Path(__file__).with_name("hexagon_main.c"), "model.c", "-lm", "-o", "host"],
+        cwd=out,
+        check=True,
+    )
+    data = (out / "weights.bin").read_bytes() + b"".join(array.tobytes() for array in feeds.values())
+    done = subprocess.run([out / "host"], input=data, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
+    return done.stdout
+
+
+def check_kernel(net, y, kernel, dtype="int8"):
+    """Under the emulator, where guard pages follow each buffer, and on the host under the sanitizers."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = net.save(Path(folder, "m.onnx"), net.QuantizeLinear(y, *grid(0.05, 3, dtype)))
+        report = converters.convert(model, "hexagon", out := Path(folder, "out"), inputs=net.feeds)
+        assert_verified(report)
+        assert "qemu-hexagon" in report.verification.engine
+        assert kernel in [step.kernel for step in report.kernels] and kernel in [
+            op.kernel for op in report.quantized_ops
+        ]
+        (got,), (want,) = converters.run(out, net.feeds).values(), onnx_runtime(model, net.feeds).values()
+        assert np.abs(got.astype(int) - want).max() <= 1
+        assert sanitized_host_run(out, net.feeds) == got.tobytes()
+
+
+def image(net, batch, space, channels):
+    """Channels-last, so that the kernel reads and writes the caller's own buffers."""
+    return net.Transpose(real(net, integers("int8", batch, *space, channels), 0.05, 3), perm=[0, 3, 1, 2])
+
+
+@st.composite
+def windows(draw):
+    def pair(low, high):
+        return draw(st.lists(st.integers(low, high), min_size=2, max_size=2))
+
+    kernel, dilations = pair(1, 3), pair(1, 2)
+    space = [(size - 1) * gap + extra for size, gap, extra in zip(kernel, dilations, pair(1, 11), strict=True)]
+    pads = [draw(st.integers(0, size - 1)) for size in kernel * 2]
+    return {"kernel_shape": kernel, "strides": pair(1, 2), "dilations": dilations, "pads": pads}, space
+
+
+@settings(max_examples=20)
+@given(windows(), CHANNELS, CHANNELS, st.integers(1, 2), st.booleans(), st.booleans())
+@also(({"kernel_shape": [1, 1]}, [3, 9]), 8, 192, 2, False, False)
+@also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [30, 20]), 200, 64, 1, False, False)  # More than one band.
+def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
+    (attributes, space), net = window, Net()
+    shape = (inputs, 1) if is_depthwise else (outputs, inputs)
+    scales = np.linspace(0.002, 0.008, shape[0], dtype=np.float32) / np.float32(np.sqrt(shape[1]))
+    weights = net.DequantizeLinear(
+        integers("int8", *shape, *attributes["kernel_shape"]), scales, np.full(shape[0], 5, "int8"), axis=0
+    )
+    y = net.Relu(
+        net.Conv(
+            image(net, batch, space, inputs),
+            weights,
+            floats(shape[0]),
+            group=inputs if is_depthwise else 1,
+            **attributes,
+        )
+    )
+    name = (
+        f"hvx_{'depthwise' if is_depthwise and inputs > 1 else 'conv'}_{'x'.join(map(str, attributes['kernel_shape']))}"
+    )
+    check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]) if at_the_edge else y, name)
+
+
+@settings(max_examples=12)
+@given(windows(), CHANNELS, st.sampled_from(["MaxPool", "AveragePool", "GlobalAveragePool"]))
+def test_pools(window, channels, op):
+    (attributes, space), net = window, Net()
+    if attributes["kernel_shape"] == [1, 1] or space == [1, 1]:
+        attributes, space = {"kernel_shape": [2, 2]}, [2, 3]
+    y = getattr(net, op)(image(net, 2, space, channels), **({} if op == "GlobalAveragePool" else attributes))
+    check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]), "hvx_max_pool" if op == "MaxPool" else "hvx_average_pool")
+
+
+@settings(max_examples=8)
+@given(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans())
+def test_matrix_products(rows, depth, columns, both_are_inputs):
+    net, scale = Net(), 0.005 / np.sqrt(depth)
+    weights = integers("int8", *[2] * both_are_inputs, depth, columns)
+    b = real(net, weights, scale, -9) if both_are_inputs else net.DequantizeLinear(weights, *grid(scale, 0))
+    check_kernel(net, net.MatMul(real(net, integers("int8", 2, rows, depth), 0.05, 3), b), "hvx_matmul")
+
+
+@settings(max_examples=16)
+@given(
+    st.sampled_from(["add", "subtract", "multiply", "tanh", "rsqrt", "requantize"]),
+    st.sampled_from([2, 127, 128, 129, 1000]),
+    st.sampled_from(["same", "row", "column", "scalar"]),
+    st.sampled_from(["int8", "uint8"]),
+)
+def test_elementwise(op, length, broadcast, dtype):
+    net = Net()
+    x = real(net, integers(dtype, 3, length), 0.03, 100)
+    shape = {"same": (3, length), "row": (length,), "column": (3, 1), "scalar": ()}[broadcast]
+    binary = {"add": "Add", "subtract": "Sub", "multiply": "Mul"}
+    if op in binary:
+        y = getattr(net, binary[op])(real(net, integers("int8", *shape, seed=1), 0.02, -7), x)
+    else:
+        y = net.Tanh(x) if op == "tanh" else net.Reciprocal(net.Sqrt(x)) if op == "rsqrt" else x
+    check_kernel(net, y, f"hvx_{op}", dtype)
+
+
+@settings(max_examples=6)
+@given(windows(), st.integers(1, 5))
+def test_generic_loops_under_the_sanitizers(tmp_path, window, channels):
+    (attributes, space), net = window, Net()
+    x, counts = net.feed(floats(2, channels, *space) * 100), net.feed(integers("int32", 7))
+    features = net.Conv(x, floats(3, channels, *attributes["kernel_shape"]), **attributes)
+    outputs = [
+        net.Softmax(net.Concat(net.MaxPool(x, **attributes), net.Pad(features, [0, 1] + [0] * 6), axis=1)),
+        net.Gather(x, counts, axis=3),  # Far out of range.
+        net.Div(net.Mul(counts, counts), net.Sub(counts, counts)),
+        net.Cast(net.Exp(x), to=6),
+    ]
+    assert (
+        converters.convert(net.save(tmp_path / "m.onnx", *outputs), "hexagon", tmp_path, verify=False).status
+        == "succeeded"
+    )
+    assert len(sanitized_host_run(tmp_path, net.feeds)) == sum(
+        x.nbytes for x in converters.run(tmp_path, net.feeds).values()
+    )
+
+
+@pytest.fixture(scope="module")
+def bundle(depthwise_network, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bundle")
+    assert_verified(
+        converters.convert(depthwise_network, "hexagon", out, quantize="int8", inputs={"image": floats(4, 3, 96, 96)})
+    )
+    return out
+
+
+def test_the_library_has_no_warnings_no_data_and_links_into_a_shared_object(bundle, tmp_path):
+    toolchain.build_for_hexagon(bundle, tmp_path, "v68", STRICT)
+    assert (tmp_path / "libmodel.a").read_bytes() == (bundle / "libmodel.a").read_bytes()
+    symbols = [
+        line.split()[-2:]
+        for line in subprocess.check_output(["nm", "libmodel.a"], cwd=bundle, text=True).splitlines()[2:]
+    ]
+    assert sorted(name for kind, name in symbols if kind == "T") == ["model_run", "model_run_step"]
+    assert not [name for kind, name in symbols if kind in "BbDdGgSsC" or "alloc" in name]
+    link = [
+        "cc",
+        "-target",
+        "hexagon-linux-none",
+        "-nostdlib",
+        "-shared",
+        "-Wl,-z,text",
+        "-Wl,--whole-archive",
+        "libmodel.a",
+        "-o",
+        "skel.so",
+    ]
+    toolchain._zig(tmp_path, *link)
+    assert b"model_run" in (tmp_path / "skel.so").read_bytes()
+
+
+def test_the_notes_emulator_command_works(bundle):
+    (commands,) = re.findall(r"```sh\n(chmod.*?)```", (bundle / "HEXAGON.md").read_text(), re.DOTALL)
+    floats(1, 3, 96, 96).tofile(bundle / "input.raw")
+    subprocess.run(["bash", "-ec", commands], cwd=bundle, check=True)
+    expected = converters.run(bundle, {"image": floats(1, 3, 96, 96)})["logits"]
+    np.testing.assert_array_equal(np.fromfile(bundle / "output.raw", np.float32, 100), expected[0])
+
+
+def test_the_runner_catches_a_read_past_a_buffer(tmp_path):
+    net = Net()
+    converters.convert(net.save(tmp_path / "m.onnx", net.Neg(net.feed(floats(5)))), "hexagon", tmp_path)
+    source = tmp_path / "model.c"
+    source.write_text(source.read_text().replace("in0[i0]", "in0[i0 + 1]"))
+    toolchain.build_for_hexagon(tmp_path, tmp_path, "v68")
+    with pytest.raises(EngineError, match="signal 11"):
+        converters.run(tmp_path, net.feeds)
+
+
+@pytest.mark.parametrize("arch", ["v66", "v68", "v69", "v73"])
+def test_each_arch(tmp_path, example, arch):
+    report = converters.convert(
+        example, "hexagon", tmp_path, arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}
+    )
+    assert_verified(report)
+    assert f"{arch} runner" in report.verification.engine
+    assert int.from_bytes((tmp_path / "runner").read_bytes()[36:40], "little") & 0xFF == int(
+        arch[1:], 16
+    )  # ELF's e_flags.
+    assert all(step.packets > 0 for step in report.kernels)
+
+
+def test_the_report_says_when_another_arch_ran(monkeypatch, tmp_path, example):
+    emulate = engine.emulate
+
+    def only_v66(runner, *rest):
+        if runner.read_bytes()[36] != 0x66:
+            raise engine.UnknownInstruction
+        return emulate(runner, *rest)
+
+    monkeypatch.setattr(engine, "emulate", only_v66)
+    assert_verified(report := converters.convert(example, "hexagon", tmp_path, arch="v73"))
+    assert "v66 build of model.c in place of the v73 runner" in report.verification.engine
+
+
+def test_float_work_is_reported_and_a_slow_model_runs_on_the_host(tmp_path, example):
+    assert_verified(report := converters.convert(example, "hexagon", tmp_path, emulation_seconds=0.001))
+    assert "host build" in report.verification.engine and report.kernels[0].packets is None
+    (warning,) = report.diagnostics
+    assert (warning.code, warning.message[:6]) == ("scalar_float", "100.0%")
+    assert "quantize=int8" in warning.hint and "backend=qnn" in warning.hint
+
+
+def test_without_the_emulator(monkeypatch, tmp_path, example):
+    monkeypatch.setenv("PATH", os.devnull)
+    report = converters.convert(example, "hexagon", tmp_path)
+    assert (report.status, report.verification.status) == ("succeeded", "unavailable")
+    assert (
+        codes(report, "warning")[-1] == "verification_unavailable"
+        and "apt-get install qemu-user" in report.diagnostics[-1].hint
+    )
+    assert (tmp_path / "libmodel.a").exists()
