@@ -18,11 +18,11 @@ _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-er
 _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
 
 
-def _zig(folder: Path, *arguments: str) -> None:
-    zig = str(distribution("ziglang").locate_file("ziglang/zig"))
+def zig(folder: Path, *arguments: str) -> None:
+    program = str(distribution("ziglang").locate_file("ziglang/zig"))
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     done = subprocess.run(
-        [zig, *arguments], cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=False
+        [program, *arguments], cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=False
     )
     if done.returncode:
         raise EngineError(
@@ -39,15 +39,17 @@ def _copy_of_source(out: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def build_for_hexagon(out: Path, destination: Path, arch: str, flags: Sequence[str] = ()) -> None:
-    """Makes the library, and the runner from that very library."""
+def build_for_hexagon(
+    out: Path, destination: Path, arch: str, flags: Sequence[str] = (), objects: Sequence[str] = ()
+) -> None:
+    """Makes the library, and the runner from that very library. Benchmarks pass other flags and objects."""
     target = ["-target", "hexagon-linux-none", f"-mcpu=hexagon{arch}+hvx{arch}+hvx_length128b"]
     with _copy_of_source(out) as folder:
-        _zig(folder, "cc", *target, *_COMMON, *flags, "-c", SOURCE, "-o", "model.o")
-        _zig(folder, "ar", "rcsD", LIBRARY, "model.o")
-        _zig(folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
+        zig(folder, "cc", *target, *_COMMON, *flags, "-c", SOURCE, "-o", "model.o")
+        zig(folder, "ar", "rcsD", LIBRARY, "model.o", *objects)
+        zig(folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
         # expf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.
-        _zig(
+        zig(
             folder,
             "build-exe",
             *target,
@@ -66,5 +68,5 @@ def build_for_hexagon(out: Path, destination: Path, arch: str, flags: Sequence[s
 @contextmanager
 def host_library(out: Path) -> Iterator[Path]:
     with _copy_of_source(out) as folder:
-        _zig(folder, "cc", "-target", f"{os.uname().machine}-linux-none", *_COMMON, "-shared", SOURCE, "-o", "model.so")
+        zig(folder, "cc", "-target", f"{os.uname().machine}-linux-none", *_COMMON, "-shared", SOURCE, "-o", "model.so")
         yield folder / "model.so"

@@ -188,7 +188,7 @@ def test_the_library_has_no_warnings_no_data_and_links_into_a_shared_object(bund
         "-o",
         "skel.so",
     ]
-    toolchain._zig(tmp_path, *link)
+    toolchain.zig(tmp_path, *link)
     assert b"model_run" in (tmp_path / "skel.so").read_bytes()
 
 

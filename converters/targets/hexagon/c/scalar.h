@@ -50,7 +50,14 @@ BIT_OPERATIONS(bool, uint8_t)
 INLINE uint8_t not_bool(uint8_t a) { return !a; }
 
 /* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf and fmodf at link time. */
+#ifdef __hexagon__
+/* LLVM turns `a > b ? a : b` into sfmax, which drops a NaN. It leaves the intrinsics alone. */
+INLINE uint8_t equal_f32(float a, float b) { return a == b; }
+INLINE uint8_t greater_f32(float a, float b) { return __builtin_HEXAGON_F2_sfcmpgt(a, b) != 0; }
+INLINE uint8_t greater_equal_f32(float a, float b) { return __builtin_HEXAGON_F2_sfcmpge(a, b) != 0; }
+#else
 COMPARISONS(f32, float)
+#endif
 INLINE float negate_f32(float x) { return -x; }
 INLINE float abs_f32(float x) { return __builtin_fabsf(x); }
 INLINE float floor_f32(float x) { return __builtin_floorf(x); }
@@ -64,8 +71,8 @@ INLINE float remainder_f32(float a, float b) { return __builtin_fmodf(a, b); }
 INLINE float reciprocal_f32(float x) { return 1.0f / x; }
 INLINE float rsqrt_f32(float x) { return 1.0f / sqrt_f32(x); }
 INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp_f32(-x)); }
-INLINE float maximum_f32(float a, float b) { return ((a > b) | (a != a)) ? a : b; }
-INLINE float minimum_f32(float a, float b) { return ((a < b) | (a != a)) ? a : b; }
+INLINE float maximum_f32(float a, float b) { return __builtin_isunordered(a, b) ? NAN_F32 : a > b ? a : b; }
+INLINE float minimum_f32(float a, float b) { return __builtin_isunordered(a, b) ? NAN_F32 : a < b ? a : b; }
 
 /* Adding 2^23 leaves no bits for a fraction. Do not build with -ffast-math, which would cancel it. */
 INLINE float round_even_f32(float x) {

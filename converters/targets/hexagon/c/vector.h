@@ -27,8 +27,9 @@ typedef int32_t vector __attribute__((vector_size(VECTOR_BYTES), aligned(VECTOR_
 typedef int32_t vector_pair __attribute__((vector_size(2 * VECTOR_BYTES), aligned(VECTOR_BYTES)));
 typedef int32_t unaligned_vector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 
-INLINE vector load(const void *from) { return *(const unaligned_vector *)from; }
-INLINE void store(void *to, vector bytes) { *(unaligned_vector *)to = bytes; }
+/* Volatile, or LLVM merges neighbouring unaligned accesses into aligned ones that reach past the buffer. */
+INLINE vector load(const void *from) { return *(const volatile unaligned_vector *)from; }
+INLINE void store(void *to, vector bytes) { *(volatile unaligned_vector *)to = bytes; }
 
 static __attribute__((noinline, unused)) vector load_tail(const int8_t *from, const int8_t *end) {
     vector bytes = HVX(vd0)();
