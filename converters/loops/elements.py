@@ -57,6 +57,15 @@ def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Sca
     return reader.nest.define(apply("minimum", x, Number(high, op.dtype)) if high < highest(op.dtype) else x)
 
 
+@_rule(ops.quantize)
+def _quantize(reader: Reader, op: Value, position: Position) -> Expression:
+    """Its decomposition would do, but every element of a float input passes through here."""
+    x, scale, zero = (reader.read(x, _broadcast_position(position, x.shape)) for x in op.operands)
+    stored = apply("add", apply("steps", apply("divide", x, scale), dtype=I32), apply("convert", zero, dtype=I32))
+    stored = apply("minimum", apply("maximum", stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))
+    return reader.nest.define(apply("convert", stored, dtype=op.dtype))
+
+
 @_rule(ops.reshape)
 def _reshape(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
     return reader.read(op.operands[0], unflatten(flatten(position, shape), op.operands[0].shape))

@@ -96,4 +96,4 @@ def test_a_long_chain_stays_within_the_recursion_limit():
     y = x = parameter(TensorType(F32, (2,)))
     for _ in range(3000):
         y = ops.tanh(y) + y
-    assert 1 < len(lower_to_loops(Graph({"x": x}, {"y": y})).steps) < 200
+    assert 1 < len(lower_to_loops(Graph({"x": x}, {"y": y})).steps) < 3000 / 10

@@ -60,6 +60,14 @@ INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
 #endif
 }
 
+/* What the weights' offset adds to each output of a row. Short sums go four at a time, to fill the packets. */
+INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, conv_shape s) {
+    const int together = s.w.kernel_y * s.w.kernel_x * s.depth <= 256 && s.w.out_width % 4 == 0 ? 4 : 1;
+    for (int x = 0; x < s.w.out_width; x += together)
+        for (int i = x; i < x + together; ++i)
+            offsets[i] = multiply_i32(s.weight_offset, conv_window_sum(row + i * s.w.stride_x * s.depth, s));
+}
+
 /* `pixels` neighbouring outputs of one block, of which `count` channels exist. */
 INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict weights, const int32_t *restrict biases,
                       const int32_t *restrict shifts, const int16_t *restrict multipliers,
@@ -77,6 +85,7 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
         const int8_t *bytes = conv_run(corner, run, s);
         const int groups = s.depth % 8 ? 1 : 2;
+#pragma clang loop unroll_count(8) /* Then the next weights load while these multiply. */
         for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) {
             UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
                 if (p >= s.pixels) continue;
@@ -135,9 +144,7 @@ INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases
     int32_t *offsets = (int32_t *)(scratch + s.sums_at);
     for (int top = 0; top < w.out_height; top += s.band) {
         const int rows = minimum_i32(s.band, w.out_height - top);
-        for (int y = 0; y < rows; ++y)
-            for (int x = 0; x < w.out_width; ++x)
-                offsets[y * w.out_width + x] = multiply_i32(s.weight_offset, conv_window_sum(in + (top + y) * next_row + x * next_pixel, s));
+        for (int y = 0; y < rows; ++y) conv_offsets(in + (top + y) * next_row, offsets + y * w.out_width, s);
         for (int first = 0; first < s.out_channels; first += CONV_BLOCK) {
             const uint8_t *filters = weights + first * w.kernel_y * w.kernel_x * s.depth;
             for (int y = 0; y < rows; ++y) {

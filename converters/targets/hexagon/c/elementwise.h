@@ -26,18 +26,31 @@ typedef struct {
 #if USE_HVX
 INLINE vector flip_bytes(vector bytes, int flip) { return flip ? HVX(vxor)(bytes, HVX(lvsplatb)(flip)) : bytes; }
 
-INLINE vector load_operand(const int8_t *from, int at, const int8_t *end, int count, operand x) {
-    return flip_bytes(x.repeats ? HVX(lvsplatb)(*from) : count < VECTOR_BYTES ? load_before(from, end) : load(from + at), x.flip);
+INLINE vector load_operand(const int8_t *from, int at, int aligned, const int8_t *end, int count, operand x) {
+    if (x.repeats) return flip_bytes(HVX(lvsplatb)(*from), x.flip);
+    if (count < VECTOR_BYTES) return flip_bytes(load_before(from, end), x.flip);
+    return flip_bytes(aligned ? *(const vector *)(from + at) : load(from + at), x.flip);
 }
 
-/* Stores RESULT(at) over a run. The last vector steps back to end with the run, and writes some bytes again. */
-#define FOR_EACH_VECTOR(out, count, RESULT)                                                           \
-    if ((count) < VECTOR_BYTES) {                                                                     \
-        store_first(out, RESULT(0), count);                                                           \
-    } else {                                                                                          \
-        _Pragma("clang loop unroll_count(4)")                                                         \
-        for (int at = 0; at + VECTOR_BYTES <= (count); at += VECTOR_BYTES) store(out + at, RESULT(at)); \
-        if ((count) % VECTOR_BYTES) store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES)); \
+INLINE int in_phase(const void *in, const void *out, operand x) {
+    return x.repeats || ((uintptr_t)in - (uintptr_t)out) % VECTOR_BYTES == 0;
+}
+
+/* Stores RESULT(at, aligned) over a run. The first and the last vector may overlap their neighbours, and write some
+ * bytes again. Between them, a long run whose operands are in phase uses aligned accesses, which cost less. */
+#define FOR_EACH_VECTOR(out, count, IN_PHASE, RESULT)                                               \
+    if ((count) < VECTOR_BYTES) {                                                                   \
+        store_first(out, RESULT(0, 0), count);                                                      \
+    } else if ((count) >= 8 * VECTOR_BYTES && (IN_PHASE)) {                                         \
+        store(out, RESULT(0, 0));                                                                   \
+        _Pragma("clang loop unroll_count(4)")                                                       \
+        for (int at = -(uintptr_t)out % VECTOR_BYTES; at + VECTOR_BYTES <= (count); at += VECTOR_BYTES) \
+            *(vector *)(out + at) = RESULT(at, 1);                                                  \
+        store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES, 0));                     \
+    } else {                                                                                        \
+        _Pragma("clang loop unroll_count(2)")                                                       \
+        for (int at = 0; at + VECTOR_BYTES < (count); at += VECTOR_BYTES) store(out + at, RESULT(at, 0)); \
+        store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES, 0));                     \
     }
 
 /* Of the even, or of the odd, bytes of a vector. */
@@ -77,8 +90,9 @@ INLINE void binary(const void *a_run, const void *a_end, const void *b_run, cons
     const int8_t *restrict a = a_run, *restrict b = b_run;
     int8_t *restrict out = result;
 #if USE_HVX
-#define BINARY_AT(at) binary_vector(load_operand(a, at, a_end, s.count, s.a), load_operand(b, at, b_end, s.count, s.b), s)
-    FOR_EACH_VECTOR(out, s.count, BINARY_AT)
+#define BINARY_AT(at, aligned) \
+    binary_vector(load_operand(a, at, aligned, a_end, s.count, s.a), load_operand(b, at, aligned, b_end, s.count, s.b), s)
+    FOR_EACH_VECTOR(out, s.count, in_phase(a, out, s.a) && in_phase(b, out, s.b), BINARY_AT)
 #else
     (void)a_end, (void)b_end;
     for (int i = 0; i < s.count; ++i) {
@@ -99,8 +113,9 @@ INLINE void lookup(const void *run, const void *end, const int8_t *restrict tabl
 #if USE_HVX
     const vector first = flip_bytes(HVX(vshuffb)(load(table + s.a.flip)), s.flip);
     const vector second = flip_bytes(HVX(vshuffb)(load(table + (VECTOR_BYTES - s.a.flip))), s.flip);
-#define LOOKUP_AT(at) lookup_vector(load_operand(in, at, end, s.count, (operand){0, 0, 0, 0}), first, second)
-    FOR_EACH_VECTOR(out, s.count, LOOKUP_AT)
+    const operand bits = {0, 0, 0, 0};
+#define LOOKUP_AT(at, aligned) lookup_vector(load_operand(in, at, aligned, end, s.count, bits), first, second)
+    FOR_EACH_VECTOR(out, s.count, in_phase(in, out, bits), LOOKUP_AT)
 #else
     (void)end;
     for (int i = 0; i < s.count; ++i) out[i] = (int8_t)(table[(uint8_t)in[i] ^ s.a.flip] ^ s.flip);

@@ -49,7 +49,7 @@ COMPARISONS(bool, uint8_t)
 BIT_OPERATIONS(bool, uint8_t)
 INLINE uint8_t not_bool(uint8_t a) { return !a; }
 
-/* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf and fmodf at link time. */
+/* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf, fmodf, fminf and fmaxf at link time. */
 #ifdef __hexagon__
 /* LLVM turns `a > b ? a : b` into sfmax, which drops a NaN. It leaves the intrinsics alone. */
 INLINE uint8_t equal_f32(float a, float b) { return a == b; }
@@ -78,6 +78,15 @@ INLINE float minimum_f32(float a, float b) { return __builtin_isunordered(a, b) 
 INLINE float round_even_f32(float x) {
     const float size = abs_f32(x), rounded = __builtin_copysignf((size + 8388608.0f) - 8388608.0f, x);
     return size < 8388608.0f ? rounded : x;
+}
+
+/* Rounds half to even, within 2^17 of zero; NaN becomes the lowest. After the addition, the low bits are the integer. */
+INLINE int32_t steps_f32(float x) {
+    const union {
+        float real;
+        int32_t bits;
+    } shifted = {__builtin_fminf(__builtin_fmaxf(x, -131072.0f), 131072.0f) + 12582912.0f};
+    return shifted.bits - 0x4B400000;
 }
 
 INLINE float tanh_f32(float x) {
