@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 
+from app.bundle import is_program
 from converters.diagnostics import Code, ConversionError, error
 from converters.report import Artifact, Report, clear_previous, inside
 
@@ -22,7 +23,7 @@ def convert_on_server(
     url: str, model: Path, target: str, out: Path, options: dict[str, Any], inputs: Path | None
 ) -> Report:
     """Raises ConversionError when the server refuses the request itself. Other failures are reports."""
-    clear_previous(out)
+    clear_previous(out, model)
     try:
         with httpx.Client(
             base_url=url if "://" in url else f"http://{url}", timeout=httpx.Timeout(600, connect=10)
@@ -75,6 +76,8 @@ def _download(http: httpx.Client, job_id: str, artifact: Artifact, out: Path) ->
                 file.write(chunk)
         if digest.hexdigest() != artifact.sha256:
             raise ServerError(f"{artifact.name} arrived damaged")
+        if is_program(partial):
+            partial.chmod(partial.stat().st_mode | 0o111)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

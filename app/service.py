@@ -75,7 +75,7 @@ class Service:
 def _json_object(text: str | None) -> dict[str, Any]:
     hint = 'Send an object, such as {"dims": {"batch_size": 1}}.'
     try:
-        options = json.loads(text) if text and text.strip() else {}
+        options = json.loads((text or "").removeprefix("\ufeff").strip() or "{}")  # Windows saves JSON with a BOM.
         json.dumps(options, ensure_ascii=False, allow_nan=False).encode()  # Refuses NaN and lone surrogates.
     except (ValueError, RecursionError) as invalid:
         raise ConversionError(error(Code.INVALID_OPTION, f"`options` is not valid JSON: {invalid}.", hint)) from None

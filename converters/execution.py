@@ -63,8 +63,7 @@ def run_delivered(out: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:
         report = Report.load(out)
     except (OSError, ValueError):
         raise ConversionError(error(Code.UNREADABLE_FILE, f"{out} has no readable {REPORT_NAME}.", hint)) from None
-    delivered = [artifact.name for artifact in report.artifacts if not artifact.name.startswith("ir/")]
-    if not delivered:
+    if report.status == "failed" and "verify" not in [stage.name for stage in report.stages]:
         raise ConversionError(error(Code.UNREADABLE_FILE, f"The conversion in {out} made no artifact.", hint))
     target = find_target(report.target)
     types = {info.name: TensorType(np.dtype(info.dtype), tuple(info.shape)) for info in report.inputs}

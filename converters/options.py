@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from converters.diagnostics import Code, ConversionError, error
 
-Length = Annotated[int, Field(ge=1, lt=2**31, strict=True)]
+Length = Annotated[int, Field(ge=1, lt=2**31)]
 
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."

@@ -28,7 +28,7 @@ def run_pipeline(
     inputs: Samples = None,
     progress: Progress | None = None,
 ) -> Report:
-    clear_previous(out)
+    clear_previous(out, model)
     report = Report(target=target)
     try:
         _convert(options, inputs, Recorder(report, model, out, progress))

@@ -143,7 +143,7 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def clear_previous(folder: Path) -> None:
+def clear_previous(folder: Path, source: Path) -> None:
     """Removes an earlier conversion's files, so that a refusal never sits beside a stale artifact."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -151,4 +151,5 @@ def clear_previous(folder: Path) -> None:
     except (OSError, ValueError):
         return
     for path in (*stale, folder / REPORT_NAME):
-        path.unlink(missing_ok=True)
+        if path.resolve() != source.resolve():  # An earlier artifact may be what is being converted now.
+            path.unlink(missing_ok=True)

@@ -1,9 +1,14 @@
 """The Celery app. A message carries nothing: it wakes a worker, which then asks the job table for work."""
 
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from celery import Celery
+from kombu import Connection
 
 from workers.settings import Settings
 
@@ -41,12 +46,29 @@ def make_celery(settings: Settings) -> Celery:
     return celery
 
 
+@contextmanager
+def _sending_connection(celery: Celery) -> Iterator[Connection]:
+    """kombu's folder transport writes a message in place, and a worker that reads it half written stops.
+    So it is written in a folder of its own, and then renamed."""
+    options = celery.conf.broker_transport_options
+    if "data_folder_out" not in options:
+        with celery.connection_for_write() as connection:
+            yield connection
+        return
+    messages = Path(options["data_folder_out"])
+    with tempfile.TemporaryDirectory(dir=messages.parent) as outbox:
+        with celery.connection_for_write(transport_options={"data_folder_out": outbox}) as connection:
+            yield connection
+        for message in Path(outbox).iterdir():
+            message.rename(messages / message.name)
+
+
 def wake_a_worker(celery: Celery) -> None:
     """A failure loses nothing: idle workers look for queued jobs and send the message again."""
     try:
-        with celery.connection_for_write() as connection:
+        with _sending_connection(celery) as connection:
             connection.ensure_connection(max_retries=0)
-            celery.send_task(WAKE_TASK, connection=connection, retry=False)
+            celery.send_task(WAKE_TASK, producer=celery.amqp.Producer(connection), retry=False)
     except Exception as failure:
         logger.warning("The broker can't be reached, so jobs wait: %s", failure)
 

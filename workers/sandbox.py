@@ -35,7 +35,7 @@ class Request(BaseModel):
 
 
 def convert_in_child(request: Request, limits: Limits, watch: Watcher = lambda _: None) -> Report:
-    clear_previous(request.out)
+    clear_previous(request.out, request.model)
     with tempfile.TemporaryDirectory(prefix="lowerdeck-") as folder, Path(folder, "log").open("w+b") as log:
         request = request.model_copy(update={"scratch": Path(folder)})
         # The child runs code generated from an upload, so it gets none of the service's settings.

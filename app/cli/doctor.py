@@ -1,11 +1,16 @@
 import tempfile
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import converters
 from app.cli import Exit
+from converters.diagnostics import Code
 from converters.example import example_model
 from converters.targets import TARGETS
+
+_ROUTES: list[tuple[str, str, dict[str, Any]]] = [(name, name, {}) for name in TARGETS]
+_ROUTES.append(("hexagon/qnn", "hexagon", {"backend": "qnn"}))
 
 
 def main(_: Namespace) -> Exit:
@@ -13,16 +18,17 @@ def main(_: Namespace) -> Exit:
     broken = False
     with tempfile.TemporaryDirectory() as folder:
         (model := Path(folder, "example.onnx")).write_bytes(example_model().SerializeToString())
-        for name in TARGETS:
-            report = converters.convert(model, name, Path(folder, name))
+        for name, target, options in _ROUTES:
+            report = converters.convert(model, target, Path(folder, "out"), **options)
             check = report.verification
             if check.status == "passed":
-                print(f"{name:10} ok       {check.engine}, against {check.reference}")
+                print(f"{name:12} ok       {check.engine}, against {check.reference}")
                 continue
-            broken |= report.status == "failed"
-            print(f"{name:10} {'broken' if report.status == 'failed' else 'missing'}")
-            for found in report.diagnostics:
-                print(f"{'':10} {found.message} {found.hint or ''}")
+            is_broken = any(found.code != Code.MISSING_EXTRA for found in report.errors)
+            broken |= is_broken
+            print(f"{name:12} {'broken' if is_broken else 'missing'}")
+            for found in report.errors or report.diagnostics[-1:]:
+                print(f"{'':12} {found.message} {found.hint or ''}")
     if broken:
         print("Installing again (`make install`) restores the engines that come as Python packages.")
     return Exit.INTERNAL if broken else Exit.OK

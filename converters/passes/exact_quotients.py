@@ -27,7 +27,9 @@ def keep_quotients_exact(graph: Graph) -> Graph:
         operands = [new[operand] for operand in op.operands]
         rough = op.with_operands(*operands)
         nearest = ops.floor(rough * 2 + 0.5) * 0.5  # Halves too: they decide which way Round goes.
-        product = nearest * (operands[1] if op.prim is ops.divide else nearest)
-        return ops.select(ops.equal(product, operands[0]), nearest, rough)
+        factor = operands[1] if op.prim is ops.divide else nearest
+        # With a divisor such as 0.1 the product is rounded, and being equal would prove nothing.
+        has_few_bits = ops.equal(ops.floor(factor * 256), factor * 256)
+        return ops.select(ops.equal(nearest * factor, operands[0]) & has_few_bits, nearest, rough)
 
     return rewrite_graph(graph, snap)

@@ -6,7 +6,7 @@ with a little dither before each rounding. That only sizes the tolerance; expect
 """
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -60,19 +60,19 @@ class Rounding:
         # A last rounding that also feeds further ops matters to those.
         feeds_more = set(in_order(x for op in graph.ops if self._computes(op) for x in op.operands))
 
-        def dithered(op: Value, operands: list[Array]) -> Array:
+        def dithered(op: Value, operands: list[Array], sign: int) -> Array:
             if op.prim is ops.quantize and (op not in self._last or op in feeds_more):
                 is_input = all(source.prim.name == "parameter" for source in _sources(op.operands[0]))
                 x, scale, zero = operands
-                dither = random.uniform(-1, 1, op.shape) * (_INPUT_DITHER if is_input else _DITHER) * scale
-                operands = [(x + dither).astype(x.dtype), scale, zero]
+                # An input is pushed up in one run and down in the next, which finds each of its near ties.
+                dither = sign * _INPUT_DITHER if is_input else random.uniform(-_DITHER, _DITHER, op.shape)
+                operands = [(x + dither * scale).astype(x.dtype), scale, zero]
             return evaluate(op, operands)
 
         plain = interpret(graph, self._inputs)
         smallest = min(max(plain[name].size, 1) for name in self.steps)
-        runs = [
-            interpret(graph, self._inputs, dithered) for _ in range(min(-(-_WANTED_ELEMENTS // smallest), _MOST_RUNS))
-        ]
+        count = min(max(-(-_WANTED_ELEMENTS // smallest), 2), _MOST_RUNS)
+        runs = [interpret(graph, self._inputs, partial(dithered, sign=(-1) ** run)) for run in range(count)]
         with np.errstate(invalid="ignore"):
             changes = {name: np.stack([run[name].astype(F64) - plain[name] for run in runs]) for name in self.steps}
         return {name: np.where(np.isfinite(change), change, 0) for name, change in changes.items()}

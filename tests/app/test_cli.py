@@ -95,12 +95,14 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     assert "\\x1b[2Jgone" in lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path).stderr
 
 
-def test_doctor_runs_every_engine():
-    done = lowerdeck("doctor")
-    assert done.returncode == 0
-    assert [line.split()[:2] for line in done.stdout.splitlines()][: len(ALL_TARGETS)] == [
-        [name, "ok"] for name in ALL_TARGETS
-    ]
+@pytest.mark.parametrize("has_emulator", [True, False])
+def test_doctor_runs_every_engine(has_emulator):
+    done = lowerdeck("doctor", env=os.environ | ({} if has_emulator else {"PATH": os.devnull}))
+    verdicts = dict(line.split()[:2] for line in done.stdout.splitlines() if not line.startswith(" "))
+    assert verdicts == dict.fromkeys([*ALL_TARGETS, "hexagon/qnn"], "ok") | {
+        "hexagon": "ok" if has_emulator else "missing"
+    }
+    assert (done.returncode, "apt-get install qemu-user" in done.stdout) == (0, not has_emulator)
 
 
 def test_example_does_not_overwrite(tmp_path):

@@ -21,6 +21,8 @@ _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
 def zig(folder: Path, *arguments: str) -> None:
     program = str(distribution("ziglang").locate_file("ziglang/zig"))
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
+    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))  # Slower, but it works.
     done = subprocess.run(
         [program, *arguments], cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=False
     )

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import converters
@@ -33,7 +34,7 @@ def test_other_unbound_dimensions_are_listed_with_the_option_to_pass(convert):
     "options",
     [
         {"dims": {"n": 2, "m": 5}},
-        {"input_shapes": {"x": [2, 5]}},
+        {"input_shapes": {"x": (np.int64(2), 5)}},
         {"inputs": {"x": floats(2, 5), "y": floats(5, 2)}},
     ],
 )

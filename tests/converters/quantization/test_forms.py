@@ -257,6 +257,12 @@ def test_quantizing_a_float_model(tmp_path, example, target, shape):
     assert loss.max_abs_error == pytest.approx(np.abs(np.subtract(*pairs)).max()) and 15 < loss.snr_db < 60
 
 
+def test_converting_an_earlier_artifact_in_place_keeps_it(tmp_path, example):
+    converters.convert(example, "tosa", tmp_path, quantize="int8", inputs={"image": floats(2, 3, 16, 16)})
+    assert_verified(converters.convert(tmp_path / "model.quantized.onnx", "stablehlo", tmp_path))
+    assert not (tmp_path / "model.tosa").exists()
+
+
 def test_quantizing_needs_samples_and_a_float_model(tmp_path, example):
     assert codes(converters.convert(example, "tosa", tmp_path, quantize="int8")) == ["invalid_inputs"]
     assert codes(

@@ -36,21 +36,25 @@ INLINE const int8_t *conv_run(const int8_t *corner, int run, conv_shape s) {
     return corner + run / conv_runs(s) * s.w.dilation_y * conv_row_bytes(s) + run % conv_runs(s) * s.w.dilation_x * s.depth;
 }
 
+/* How many groups of four activations one load brings. */
+INLINE int conv_groups(conv_shape s) { return s.depth % 8 ? 1 : 2; }
+
+INLINE uint64_t conv_load(const int8_t *bytes, conv_shape s) {
+    return conv_groups(s) == 2 ? *(const eight_bytes *)bytes : *(const four_bytes *)bytes;
+}
+
 INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
 #if USE_HVX
-    const uint64_t ones = 0x0101010101010101;
-    const int step = s.depth % 8 ? 4 : 8;
-    int64_t sums[2] = {0, 0};
+    int64_t sum = 0, other = 0;
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
-        const int8_t *bytes = conv_run(corner, run, s);
 #pragma clang loop unroll_count(32)
-        for (int i = 0; i < conv_run_bytes(s); i += step) {
-            const uint64_t group = step == 8 ? *(const eight_bytes *)(bytes + i) : *(const four_bytes *)(bytes + i);
-            const int64_t sum = __builtin_HEXAGON_M5_vrmacbsu(sums[0], (int64_t)group, (int64_t)ones);
-            sums[0] = sums[1], sums[1] = sum; /* Two chains, so that two fit in a packet. */
+        for (int i = 0; i < conv_run_bytes(s); i += 4 * conv_groups(s)) {
+            sum = __builtin_HEXAGON_M5_vrmacbsu(sum, (int64_t)conv_load(conv_run(corner, run, s) + i, s), 0x0101010101010101);
+            const int64_t next = other; /* Two chains take turns, so that two fit in a packet. */
+            other = sum, sum = next;
         }
     }
-    const int64_t both = __builtin_HEXAGON_A2_vaddw(sums[0], sums[1]);
+    const int64_t both = __builtin_HEXAGON_A2_vaddw(sum, other);
     return (int32_t)both + (int32_t)(both >> 32);
 #else
     int32_t sum = 0;
@@ -60,19 +64,34 @@ INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
 #endif
 }
 
-/* What the weights' offset adds to each output of a row. Short sums go four at a time, to fill the packets. */
+/* What the weights' offset adds to each output of a row. Short sums go a tile at a time, to fill the packets. */
 INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, conv_shape s) {
-    const int together = s.w.kernel_y * s.w.kernel_x * s.depth <= 256 && s.w.out_width % 4 == 0 ? 4 : 1;
+    const int is_short = s.w.kernel_y * s.w.kernel_x * s.depth <= 256;
+    const int together = is_short && s.w.out_width % s.pixels == 0 ? s.pixels : 1;
     for (int x = 0; x < s.w.out_width; x += together)
         for (int i = x; i < x + together; ++i)
             offsets[i] = multiply_i32(s.weight_offset, conv_window_sum(row + i * s.w.stride_x * s.depth, s));
 }
 
+#if USE_HVX
+/* One load of activations for each pixel, against the weights that go with it. */
+INLINE void conv_accumulate(vector even[], vector odd[], const vector *filter, const int8_t *bytes, conv_shape s) {
+    UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
+        if (p >= s.pixels) continue;
+        const uint64_t group = conv_load(bytes + p * s.w.stride_x * s.depth, s);
+        even[p] = HVX(vrmpybus_acc)(even[p], filter[0], (int32_t)group);
+        odd[p] = HVX(vrmpybus_acc)(odd[p], filter[1], (int32_t)group);
+        if (conv_groups(s) == 1) continue;
+        even[p] = HVX(vrmpybus_acc)(even[p], filter[2], (int32_t)(group >> 32));
+        odd[p] = HVX(vrmpybus_acc)(odd[p], filter[3], (int32_t)(group >> 32));
+    }
+}
+#endif
+
 /* `pixels` neighbouring outputs of one block, of which `count` channels exist. */
 INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict weights, const int32_t *restrict biases,
                       const int32_t *restrict shifts, const int16_t *restrict multipliers,
                       const int32_t *restrict offsets, int8_t *restrict out, int count, conv_shape s) {
-    const int next_pixel = s.w.stride_x * s.depth;
 #if USE_HVX
     const vector *filter = (const vector *)weights;
     vector even[CONV_MOST_PIXELS], odd[CONV_MOST_PIXELS];
@@ -84,19 +103,14 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
 #pragma clang loop unroll(disable)
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
         const int8_t *bytes = conv_run(corner, run, s);
-        const int groups = s.depth % 8 ? 1 : 2;
-#pragma clang loop unroll_count(8) /* Then the next weights load while these multiply. */
-        for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) {
-            UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
-                if (p >= s.pixels) continue;
-                const int8_t *at = bytes + i + p * next_pixel;
-                const uint64_t group = groups == 2 ? *(const eight_bytes *)at : *(const four_bytes *)at;
-                even[p] = HVX(vrmpybus_acc)(even[p], filter[0], (int32_t)group);
-                odd[p] = HVX(vrmpybus_acc)(odd[p], filter[1], (int32_t)group);
-                if (groups == 1) continue;
-                even[p] = HVX(vrmpybus_acc)(even[p], filter[2], (int32_t)(group >> 32));
-                odd[p] = HVX(vrmpybus_acc)(odd[p], filter[3], (int32_t)(group >> 32));
-            }
+        const int groups = conv_groups(s);
+        /* Unrolled, the next weights load while these multiply. A short run unrolled whole would spill registers. */
+        if (conv_run_bytes(s) > 32 * groups) {
+#pragma clang loop unroll_count(8)
+            for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(even, odd, filter, bytes + i, s);
+        } else {
+#pragma clang loop unroll_count(4)
+            for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(even, odd, filter, bytes + i, s);
         }
     }
     UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
@@ -120,7 +134,7 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
         const uint8_t *filter = weights;
         for (int lane = 0; lane < CONV_BLOCK; ++lane) sums[lane] = subtract_i32(biases[lane], offsets[p]);
         for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
-            const int8_t *x = conv_run(corner + p * next_pixel, run, s);
+            const int8_t *x = conv_run(corner + p * s.w.stride_x * s.depth, run, s);
             for (int i = 0; i < conv_run_bytes(s); i += 4, x += 4)
                 for (int lane = 0; lane < CONV_BLOCK; ++lane, filter += 4)
                     sums[lane] = add_i32(sums[lane], x[0] * filter[0] + x[1] * filter[1] + x[2] * filter[2] + x[3] * filter[3]);
