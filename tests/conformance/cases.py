@@ -1,5 +1,6 @@
 """The onnx package's operator tests, made ready to convert."""
 
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -32,10 +33,20 @@ INELIGIBLE = {
     "ImageDecoder",
 }
 
-# The stored outputs divide by the unrounded length. The standard's text and ONNX Runtime use the output's length.
+
+def _saturating_product(model, feeds):
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (array.astype(float) for array in feeds.values())
+    steps = np.rint(((a - a_zero) * a_scale) @ ((b - b_zero) * b_scale) / scale) + zero
+    return {"y": np.clip(steps, -128, 127).astype(np.int8)}
+
+
+# Cases whose stored outputs contradict the standard's text: why, and what gives the right ones.
 DISPUTED = {
-    "test_resize_downsample_scales_linear_align_corners",
-    "test_resize_downsample_scales_cubic_align_corners",
+    r"test_resize_downsample_scales_(linear|cubic)_align_corners": (
+        "they divide by the length before it is rounded",
+        onnx_runtime,
+    ),
+    r"test_qlinearmatmul_[23]D_int8_float(16|32)": ("they wrap where the standard saturates", _saturating_product),
 }
 
 
@@ -69,8 +80,9 @@ def _prepare(test):
     for name in {node.input[i] for i in positions if i < len(node.input)} & feeds.keys():
         graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
     expected = {info.name: array for info, array in zip(graph.output, outputs, strict=True)}
-    if test.name in DISPUTED:
-        expected = onnx_runtime(test.model, feeds)
+    for pattern, (_, right_outputs) in DISPUTED.items():
+        if re.fullmatch(pattern, test.name):
+            expected = right_outputs(test.model, feeds)
     return Case(test.name, node.op_type, test.model, feeds, expected)
 
 

@@ -26,7 +26,8 @@ class StablehloBackend(Backend[StablehloOptions]):
 
     def _legalize(self, graph: Graph, report: Report) -> Graph:
         legality = WITH_QUANTIZED_TYPES if self.options.quantized_types else LEGALITY
-        return legalize(keep_quotients_exact(graph), report.diagnostics, legality)
+        graph = keep_quotients_exact(graph, in_quantize=not self.options.quantized_types)
+        return legalize(graph, report.diagnostics, legality)
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         with recorder.stage("emit"):

@@ -121,9 +121,17 @@ def test_pow_outside_tosas_domain(target):
 
 def test_whole_quotients_and_roots_stay_whole(target):
     net, numbers = Net(), np.arange(1, 400, dtype=np.float32)
-    quotient = net.Div(net.feed(numbers[:, None] * numbers[:9]), net.feed(numbers[:, None]))
+    quotient = net.Div(net.feed(numbers[:, None] * np.float32([*range(1, 9), 5001])), net.feed(numbers[:, None]))
     outputs = [net.Floor(quotient), net.Cast(quotient, to=6), net.Ceil(net.Sqrt(net.feed(numbers**2)))]
     assert_like_runtime(net, outputs, target, tolerance=0)
+
+
+def test_quotients_near_a_whole_number_round_as_a_true_division_does(target):
+    net, divisors = Net(), abs(floats(2000)) + np.float32(0.1)
+    halves = net.feed(divisors * np.arange(2000, dtype=np.float32) / 2)
+    quotient = net.Div(halves, net.feed(divisors))
+    special = net.Div(net.feed(SPECIAL[:, None]), net.feed(SPECIAL))
+    assert_like_runtime(net, [net.Floor(quotient), net.Round(quotient), net.Ceil(special)], target, tolerance=0)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])

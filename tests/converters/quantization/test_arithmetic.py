@@ -78,6 +78,15 @@ def test_binary_ops_broadcast(target, op, shapes):
     assert_within(1, net, net.QuantizeLinear(net.Relu(getattr(net, op)(a, b)), *grid(0.03, -20)), target, NOT_FLOAT)
 
 
+def test_quantizing_rounds_ties_as_the_reference_does(target):
+    net, scale = Net(), np.float32(5 / 255)
+    near_ties = np.arange(-300, 300, dtype=np.float32) / 2 * scale
+    x = np.concatenate(
+        [near_ties, np.nextafter(near_ties, 9), np.nextafter(near_ties, -9), np.float32([np.inf, -np.inf])]
+    )
+    assert_within(0, net, net.QuantizeLinear(net.feed(x), *grid(scale, 3)), target)
+
+
 def dequantized_weights(net, shape, axis, dtype, symmetric):
     """The first channel is all zeros, with an absurd scale."""
     weights, channels = integers(dtype, *shape), shape[axis]

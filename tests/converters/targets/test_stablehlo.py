@@ -60,12 +60,6 @@ def test_uniform_weights_before_a_pool():
     )
 
 
-def test_an_inexact_quotient_is_not_made_whole():
-    net, divisors = Net(), abs(floats(2000)) + np.float32(0.1)
-    quotient = net.Div(net.feed(divisors * np.arange(2000, dtype=np.float32)), net.feed(divisors))
-    assert_like_runtime(net, net.Floor(quotient), "stablehlo", tolerance=0)
-
-
 def test_softmax_of_a_huge_product():
     net = Net()
     logits = net.Mul(net.feed(floats(4, 1000) * np.float32(1e12)), np.float32(1 / 169))
