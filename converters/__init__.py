@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from converters.version import __version__
+
 if TYPE_CHECKING:
     from converters.ir import Array
     from converters.report import Report
 
-__version__ = "0.1.0"
-__all__ = ["convert", "run"]
+__all__ = ["__version__", "convert", "run"]
 
 
 def convert(

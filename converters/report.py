@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from converters import __version__
 from converters.diagnostics import Diagnostic
+from converters.version import __version__
 
 REPORT_NAME = "report.json"
 
@@ -58,7 +58,7 @@ class QuantizedOp(BaseModel):
         description="Through float; as integer primitives; or whole, in a form of the target's own."
     )
     kernel: str | None = None
-    reason: str | None = Field(None, description="Why it goes through float.")
+    reason: str | None = Field(None, description="Why it goes through float, or why a kernel declined it.")
 
 
 class QuantizationLoss(BaseModel):

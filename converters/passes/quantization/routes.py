@@ -23,6 +23,7 @@ class Routing:
 
     canonicalize: bool
     # The kernel's name and the op that calls it, or None if the target has none for this op.
+    # A kernel that declines the op raises NoIntegerForm with its reason.
     kernel_for: Callable[[Value], tuple[str, Value] | None] = lambda _: None
     integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
     # Where there is no kernel. Float is the default for any quantized op.
@@ -42,17 +43,21 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
         if old.prim is not ops.quantized and route is None:
             return None
         op = old.with_operands(*(new[operand] for operand in old.operands))
-        if not routing.canonicalize and (kernel := routing.kernel_for(op)):
-            record(old, "kernel", kernel[0])
-            return kernel[1]
+        declined = None
+        try:
+            if not routing.canonicalize and (kernel := routing.kernel_for(op)):
+                record(old, "kernel", kernel[0])
+                return kernel[1]
+        except NoIntegerForm as unfit:
+            declined = str(unfit)
         if op.prim is not ops.quantized:
-            record(old, route or "integer", reason="it has no quantized form here" if route == "float" else None)
+            record(old, route or "integer", reason="it has no quantized form here" if route == "float" else declined)
             return op
-        reason = "the target has no kernel for it, and canonicalize_qnn is false"
+        reason = declined or "the target has no kernel for it, and canonicalize_qnn is false"
         if routing.canonicalize or routing.fallback == "integer":
             try:
                 lowered = routing.integer_form(op)
-                record(old, "integer")
+                record(old, "integer", reason=declined)
                 return lowered
             except NoIntegerForm as impossible:
                 reason = str(impossible)
@@ -62,8 +67,9 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
 
     lowered = rewrite_graph(graph, lower)
     report.quantized_ops = list(entries.values())
-    for reason in dict.fromkeys(entry.reason for entry in entries.values() if entry.reason):
-        nodes = [f'"{entry.node}"' for entry in entries.values() if entry.reason == reason]
+    through_float = [entry for entry in entries.values() if entry.route == "float"]
+    for reason in dict.fromkeys(entry.reason for entry in through_float):
+        nodes = [f'"{entry.node}"' for entry in through_float if entry.reason == reason]
         listed = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
         message = f"{listed}: dequantized and computed in float, because {reason}."
         report.diagnostics.append(

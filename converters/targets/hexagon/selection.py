@@ -8,7 +8,6 @@ from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import I8, U8, is_float
 from converters.loops.fusion import work_of
 from converters.loops.routines import call
-from converters.passes.quantization.fixed_point import NoIntegerForm
 from converters.passes.quantization.routes import EDGE_OPERATORS
 from converters.report import Report
 from converters.targets.hexagon import elementwise_kernels, window_kernels
@@ -33,10 +32,7 @@ def kernel_for(op: Value) -> tuple[str, Value] | None:
         kernel = (
             window_kernels.max_pool if op.prim is ops.pool and op.dtype == I8 and op.attrs["kind"] == "max" else None
         )
-    try:
-        called = kernel(op) if kernel else None
-    except NoIntegerForm:
-        return None
+    called = kernel(op) if kernel else None
     return (called.attrs["routine"].name, called) if called is not None and called.prim is call else None
 
 

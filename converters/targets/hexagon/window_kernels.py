@@ -89,23 +89,22 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
 
     The packing is written as ops: it folds for constant weights, and runs on the DSP for others.
     """
-    if (sums.weight_zero != sums.weight_zero[0]).any():
-        raise NoIntegerForm("its weights have a zero point for each channel")
-    input_zero, weight_zero = int(op.attrs["inputs"][0].zero), int(sums.weight_zero[0])
+    input_zero, offsets = int(op.attrs["inputs"][0].zero), sums.weight_zero.astype(I32) + 128
     sets, outputs, *_, channels = filters.shape
     depth, scaling = _rounded_up(channels, 4), scaling_for(sums.ratio, sums.bound)
 
-    padded = ops.pad(
-        filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=weight_zero
-    )
+    # Padding meets activations that equal their zero point, so the bias must take it in like any other weight.
+    padded = ops.pad(filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=0)
     groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK // 2, 2, -1, 4))
-    weight_sums = ops.sum_(filters.astype(I32) - weight_zero, [2, 3, 4]).reshape((sets, outputs))
+    weight_sums = ops.sum_(padded[:, :outputs].astype(I32), [2, 3, 4]).reshape((sets, outputs))
+    weight_sums -= constant((offsets - 128) * math.prod(padded.shape[2:]))
     biases = constant(sums.bias + scaling.rounding) - input_zero * weight_sums
     packed = [
         groups.transpose((0, 3, 2, 1, 4)),
         _dealt(biases, _BLOCK, 1),
         _dealt(constant(scaling.shift), _BLOCK, 1),
         _dealt(constant(scaling.multiplier), _BLOCK, 0),
+        _dealt(constant(offsets), _BLOCK, 1),
     ]
 
     (out_height, out_width), seen = image.outputs, image.seen
@@ -113,16 +112,17 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     is_padded = any(before for before, _ in image.window.pads) or seen[0] > image.shape[1] or seen[1] > image.shape[2]
     sums_at = _rounded_up(math.prod(seen) * depth, _VECTOR)
     fields = image.fields() | grid_fields(op.attrs["output"])
-    fields |= {"out_channels": outputs, "input_zero": input_zero, "weight_offset": 128 + weight_zero, "depth": depth}
+    fields |= {"out_channels": outputs, "input_zero": input_zero, "depth": depth}
+    fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1
     fields |= {"pixels": _pixels_per_tile(out_width), "band": band, "sums_at": sums_at}
 
     def with_alignment(buffers: Sequence[Buffer]) -> dict[str, int]:
         """The caller's own buffers may start anywhere."""
         staged = is_padded or depth != channels or buffers[0].space in ("input", "output")
-        return fields | {"staged": int(staged), "aligned": int(buffers[5].space == "workspace")}
+        return fields | {"staged": int(staged), "aligned": int(buffers[6].space == "workspace")}
 
-    emit = _for_each_image("conv", image.shape[0], with_alignment, (0, 5) if sets == 1 else (0, 1, 2, 5))
-    return call_for(Routine(name, op, (0, 3, 4, 5, 6), emit, sums_at + 4 * band * out_width), *packed)
+    emit = _for_each_image("conv", image.shape[0], with_alignment, (0, 6) if sets == 1 else (0, 1, 2, 6))
+    return call_for(Routine(name, op, (0, 3, 4, 5, 6, 7), emit, sums_at + 4 * band * out_width), *packed)
 
 
 def _depthwise(
@@ -165,7 +165,7 @@ def convolution(op: Value) -> Value:
         filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
         return _conv(op, f"hvx_conv_{size}", image, filters, sums)
     if not (attrs["groups"] == image.shape[-1] == op.shape[-1] and weights.is_constant):
-        raise NoIntegerForm("its groups hold more than one channel")
+        raise NoIntegerForm("the kernels take one group, or one constant filter for each channel")
     taps = weights.array.reshape(op.shape[-1], -1).T.astype(I16) - sums.weight_zero
     return _depthwise(op, f"hvx_depthwise_{size}", image, taps, sums.bias, sums.ratio[None], sums.bound, None)
 

@@ -10,7 +10,6 @@ import numpy as np
 from converters.ir import Array, DType, Shape, TensorType, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.types import F32, I32, highest, lowest
-from converters.passes.quantization.fixed_point import NoIntegerForm
 from converters.passes.quantization.integer_forms import accumulation
 from converters.targets import mlir
 from converters.targets.mlir import Ref, int_array
@@ -33,10 +32,7 @@ def _operator_for(op: Value) -> str | None:
         return None if (inner := _only_op(op)) is None else ELEMENTWISE_NAMES[inner.prim]
     if kind not in ("conv", "matmul") or (kind == "conv" and op.rank != 4):
         return None
-    try:
-        sums = accumulation(op)
-    except NoIntegerForm:
-        return None
+    sums = accumulation(op)
     # The specification wants a zero point of 0 for weights; other layers keep their dequantize and quantize.
     return (
         None

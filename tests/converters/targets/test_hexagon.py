@@ -15,7 +15,7 @@ from converters.isolation import EngineError
 from converters.targets.hexagon import engine, toolchain
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats, integers
-from tests.support.quantized import grid, real
+from tests.support.quantized import assert_within, grid, real
 
 CHANNELS = st.sampled_from([1, 3, 4, 12, 64, 65, 128, 200])
 STRICT = ["-Wall", "-Wextra", "-Werror"]
@@ -82,7 +82,10 @@ def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
     shape = (inputs, 1) if is_depthwise else (outputs, inputs)
     scales = np.linspace(0.002, 0.008, shape[0], dtype=np.float32) / np.float32(np.sqrt(shape[1]))
     weights = net.DequantizeLinear(
-        integers("int8", *shape, *attributes["kernel_shape"]), scales, np.full(shape[0], 5, "int8"), axis=0
+        integers("int8", *shape, *attributes["kernel_shape"]),
+        scales,
+        integers("int8", shape[0]) // 4 if batch == 2 else np.full(shape[0], 5, "int8"),
+        axis=0,
     )
     y = net.Relu(
         net.Conv(
@@ -97,6 +100,18 @@ def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
         f"hvx_{'depthwise' if is_depthwise and inputs > 1 else 'conv'}_{'x'.join(map(str, attributes['kernel_shape']))}"
     )
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]) if at_the_edge else y, name)
+
+
+def test_the_report_says_why_a_kernel_declined():
+    net = Net()
+    y = net.Conv(
+        image(net, 1, [4, 4], 4),
+        net.DequantizeLinear(integers("int8", 4, 2, 1, 1), *grid(0.004, 0)),
+        group=2,
+        name="grouped",
+    )
+    report = assert_within(1, net, net.QuantizeLinear(y, *grid(0.05, 3)), "hexagon", "integer")
+    assert ["one group" in op.reason for op in report.quantized_ops if op.node == "grouped"] == [True]
 
 
 @settings(max_examples=12)

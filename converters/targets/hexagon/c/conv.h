@@ -5,7 +5,7 @@
  * out as a multiple of each window's sum.
  *
  * weights: [block of 64 outputs][kernel y][kernel x][depth / 4][even, odd outputs][32][4]
- * biases, shifts: [block][even, odd][32]      multipliers: [block][64]
+ * biases, shifts, weight_offsets: [block][even, odd][32]      multipliers: [block][64]
  */
 #include "window.h"
 
@@ -15,7 +15,8 @@
 typedef struct {
     window w;
     output_grid grid;
-    int out_channels, input_zero, weight_offset;
+    int out_channels, input_zero;
+    int weight_offset; /* 128 plus the weights' zero point; or -1, and `weight_offsets` has one for each channel. */
     int depth;    /* Input channels, rounded up to a multiple of 4. */
     int staged;   /* Whether the input is first copied to scratch, for padding or for alignment. */
     int aligned;  /* Whether the output starts on a vector boundary. */
@@ -70,7 +71,7 @@ INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, 
     const int together = is_short && s.w.out_width % s.pixels == 0 ? s.pixels : 1;
     for (int x = 0; x < s.w.out_width; x += together)
         for (int i = x; i < x + together; ++i)
-            offsets[i] = multiply_i32(s.weight_offset, conv_window_sum(row + i * s.w.stride_x * s.depth, s));
+            offsets[i] = multiply_i32(abs_i32(s.weight_offset), conv_window_sum(row + i * s.w.stride_x * s.depth, s));
 }
 
 #if USE_HVX
@@ -91,14 +92,16 @@ INLINE void conv_accumulate(vector even[], vector odd[], const vector *filter, c
 /* `pixels` neighbouring outputs of one block, of which `count` channels exist. */
 INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict weights, const int32_t *restrict biases,
                       const int32_t *restrict shifts, const int16_t *restrict multipliers,
-                      const int32_t *restrict offsets, int8_t *restrict out, int count, conv_shape s) {
+                      const int32_t *restrict weight_offsets, const int32_t *restrict offsets,
+                      int8_t *restrict out, int count, conv_shape s) {
 #if USE_HVX
     const vector *filter = (const vector *)weights;
     vector even[CONV_MOST_PIXELS], odd[CONV_MOST_PIXELS];
     UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
         const vector offset = HVX(lvsplatw)(p < s.pixels ? offsets[p] : 0);
-        even[p] = HVX(vsubw)(((const vector *)biases)[0], offset);
-        odd[p] = HVX(vsubw)(((const vector *)biases)[1], offset);
+        const vector *start = (const vector *)biases, *factors = (const vector *)weight_offsets;
+        even[p] = HVX(vsubw)(start[0], s.weight_offset < 0 ? HVX(vmpyiewuh)(offset, factors[0]) : offset);
+        odd[p] = HVX(vsubw)(start[1], s.weight_offset < 0 ? HVX(vmpyiewuh)(offset, factors[1]) : offset);
     }
 #pragma clang loop unroll(disable)
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
@@ -132,7 +135,8 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
     for (int p = 0; p < s.pixels; ++p) {
         int32_t sums[CONV_BLOCK];
         const uint8_t *filter = weights;
-        for (int lane = 0; lane < CONV_BLOCK; ++lane) sums[lane] = subtract_i32(biases[lane], offsets[p]);
+        for (int lane = 0; lane < CONV_BLOCK; ++lane)
+            sums[lane] = subtract_i32(biases[lane], multiply_i32(offsets[p], s.weight_offset < 0 ? weight_offsets[lane] : 1));
         for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
             const int8_t *x = conv_run(corner + p * s.w.stride_x * s.depth, run, s);
             for (int i = 0; i < conv_run_bytes(s); i += 4, x += 4)
@@ -148,7 +152,8 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
 }
 
 INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases, const int32_t *shifts,
-                 const int16_t *multipliers, int8_t *out, uint8_t *scratch, conv_shape s) {
+                 const int16_t *multipliers, const int32_t *weight_offsets, int8_t *out, uint8_t *scratch,
+                 conv_shape s) {
     const window w = s.w;
     if (s.staged) {
         stage_image((int8_t *)scratch, in, w, s.depth, s.input_zero);
@@ -169,7 +174,7 @@ INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases
                     /* The last tile steps back to end with the row, and writes some outputs again. */
                     const int x = w.out_width % s.pixels ? minimum_i32(start, w.out_width - s.pixels) : start;
                     conv_tile(in + (top + y) * next_row + x * next_pixel, filters, biases + first, shifts + first,
-                              multipliers + first, offsets + y * w.out_width + x,
+                              multipliers + first, weight_offsets + first, offsets + y * w.out_width + x,
                               out + ((top + y) * w.out_width + x) * s.out_channels + first,
                               minimum_i32(CONV_BLOCK, s.out_channels - first), s);
                 }
