@@ -17,7 +17,7 @@ from converters.passes.quantization.integer_forms import Accumulation, accumulat
 from converters.targets.hexagon.scaling import grid_fields, scaling_for
 
 _VECTOR, _BLOCK, _MOST_PIXELS = 128, 64, 8
-_BAND_BYTES = 64 << 10  # Of input. With a block of weights it fits the smallest L2 cache, of 512 KB.
+_BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 KB, it fits a 512 KB cache.
 
 
 @dataclass(frozen=True)
