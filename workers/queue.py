@@ -26,7 +26,7 @@ def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
         "data_folder_out": messages,
         "control_folder": str(settings.folder("queue/control")),
     }
-    return "filesystem://", {**folders, "polling_interval": 0.05}
+    return "filesystem://localhost", {**folders, "polling_interval": 0.05}
 
 
 def make_celery(settings: Settings) -> Celery:

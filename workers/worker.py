@@ -4,8 +4,10 @@ import logging
 import os
 import socket
 import threading
+import warnings
 
 from celery import Celery, signals
+from celery.exceptions import SecurityWarning
 
 from workers.queue import WAKE_TASK, make_celery, wake_a_worker
 from workers.recovery import recover_abandoned_jobs
@@ -32,7 +34,9 @@ def run_worker(settings: Settings) -> int:
     """Runs until SIGINT or SIGTERM. Jobs in progress go back to the queue."""
     runner, celery = Runner(settings, Store.open(settings)), make_celery(settings)
     os.chdir(settings.data_dir)  # Celery imports from the current folder, which may hold a user's own modules.
-    os.environ["C_FORCE_ROOT"] = "1"  # Its warning about root concerns pickled messages; ours are JSON.
+    warnings.filterwarnings(
+        "ignore", category=SecurityWarning
+    )  # Under root it advises a flag that only its own command has.
 
     @celery.task(name=WAKE_TASK)  # type: ignore[untyped-decorator]
     def convert_queued_jobs() -> None:

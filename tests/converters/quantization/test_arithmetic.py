@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from tests.support.models import Net, floats, integers
@@ -53,6 +53,8 @@ def test_unary_ops_over_scales(target, name, dtype, scale, zero, out_scale, out_
 
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
 @given(BYTES, st.tuples(SCALES, SCALES, SCALES), st.tuples(ZEROS, ZEROS, ZEROS), st.booleans())
+@example("int8", (81.3, 77.7, 0.01), (100, 130, 128), True)  # Only near cancellation stays in range.
+@example("int8", (81.3, 0.03, 0.01), (100, 130, 128), False)
 @example("uint8", (0.02, 0.03, 0.04), (120, 3, 128), False)
 @example("int8", (2.0**-40, 2.0**-40, 2.0**30), (0, 255, 128), True)  # The shift would pass 62.
 @example("int8", (2.0**30, 0.01, 0.01), (128, 128, 128), True)  # The shift would fall below 2.
@@ -61,13 +63,13 @@ def test_binary_ops_on_all_65536_pairs(target, op, dtype, scales, zeros, canonic
     grids = [on(dtype, scale, zero) for scale, zero in zip(scales, zeros, strict=True)]
     a, b = np.meshgrid(every(dtype), every(dtype))
     y = getattr(net, op)(real(net, a, *grids[0]), real(net, b, *grids[1]))
-    # Where both inputs are far coarser than the output, the reference's own float rounding is many steps.
-    coarse = op != "Mul" and min(scales[:2]) > 2**9 * scales[2]
-    if not coarse:
-        route = NOT_FLOAT if canonicalize else None
-        assert_within(
-            1, net, net.QuantizeLinear(y, *grid(*grids[2], dtype)), target, route, canonicalize_qnn=canonicalize
-        )
+    # Beyond this, half a unit in the last place of a float32 operand is a quarter of an output step, and where the two
+    # cancel, the reference no longer says what is right.
+    assume(op == "Mul" or min(scales[:2]) <= 2**14 * scales[2])
+    # With the coarser input counted at its cap, int32 holds a sum's fraction up to here.
+    fits = op == "Mul" or min(scales[:2]) <= 2**9 * scales[2]
+    y = net.QuantizeLinear(y, *grid(*grids[2], dtype))
+    assert_within(1, net, y, target, NOT_FLOAT if canonicalize and fits else None, canonicalize_qnn=canonicalize)
 
 
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Min", "Max"])
