@@ -16,6 +16,7 @@ from converters.ir.graph import PRIMITIVES, Origin, Value
 from converters.ir.types import DTYPES, Array, DType, Scalar, TensorType, compact, is_float, require
 
 P = ParamSpec("P")
+Result = TypeVar("Result")
 Rule = TypeVar("Rule", bound=Callable[..., Value | None])
 
 _SHARED_CONSTANT_BYTES = 1024  # Larger constants are not hashed, so that weights are not read.
@@ -139,6 +140,17 @@ class Primitive(Generic[P]):
 
 
 AnyPrimitive = Primitive[...]
+
+
+class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
+    """A function for each primitive, such as an emitter."""
+
+    def register(self, *prims: AnyPrimitive) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+        def add(function: Callable[..., Result]) -> Callable[..., Result]:
+            self.update(dict.fromkeys(prims, function))
+            return function
+
+        return add
 
 
 def _evaluated(op: Value) -> Value:

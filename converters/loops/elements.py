@@ -1,10 +1,11 @@
 """How one element of each primitive is computed. Composites reach this point through their decompositions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from converters.ir import AnyPrimitive, Shape, Value, ops
+from converters.ir import Shape, Value, ops
+from converters.ir.builder import ByPrimitive
 from converters.ir.types import I32, I64, Scalar, highest, lowest
 from converters.loops.index import ZERO, Index, flatten, unflatten
 from converters.loops.nest import Nest, apply
@@ -21,16 +22,8 @@ class Reader(Protocol):
         """Loads the element if the value has a buffer, and otherwise computes it in place."""
 
 
-Rule = Callable[..., Expression]  # Takes the reader, the op, the position, and the op's attributes.
-ELEMENT_RULES: dict[AnyPrimitive, Rule] = {}
-
-
-def _rule(*prims: AnyPrimitive) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        ELEMENT_RULES.update(dict.fromkeys(prims, rule))
-        return rule
-
-    return register
+ELEMENT_RULES = ByPrimitive[Expression]()  # Each takes the reader, the op, the position, and the op's attributes.
+_rule = ELEMENT_RULES.register
 
 
 def _broadcast_position(position: Position, shape: Shape) -> list[Index]:

@@ -41,9 +41,9 @@ class Backend(ABC, Generic[TargetOptions]):
         quantization = quantization_stages(imported, self.quantized_io, self.routing())
         return [("simplify", simplify), *quantization, *self.passes()]
 
-    @abstractmethod
     def passes(self) -> list[tuple[str, Pass]]:
         """The named stages that make a simplified graph legal."""
+        return []
 
     @abstractmethod
     def emit(self, graph: Graph, recorder: Recorder) -> None:

@@ -38,9 +38,6 @@ class QnnBackend(Backend[HexagonOptions]):
     def stages(self, imported: Graph) -> list[tuple[str, Pass]]:
         return []
 
-    def passes(self) -> list[tuple[str, Pass]]:
-        return []
-
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         report = recorder.report
         with recorder.stage("compile"), tempfile.TemporaryDirectory() as folder:

@@ -1,11 +1,12 @@
 """Writes each op of a legal graph as StableHLO."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
+from converters.ir.builder import ByPrimitive
 from converters.ir.types import Scalar, compact, is_float
 from converters.targets import mlir
 from converters.targets.mlir import Ref, int_array, tensor_type
@@ -77,17 +78,8 @@ class Emitter:
         return self.op(name, [op.operands[0], initial], type, region=region, **attributes)
 
 
-Emit = Callable[..., Ref]  # Takes the emitter, the op, and the op's attributes.
-EMITTERS: dict[AnyPrimitive, Emit] = {}
-
-
-def emits(*prims: AnyPrimitive) -> Callable[[Emit], Emit]:
-    def register(emit: Emit) -> Emit:
-        EMITTERS.update(dict.fromkeys(prims, emit))
-        return emit
-
-    return register
-
+EMITTERS = ByPrimitive[Ref]()  # Each takes the emitter, the op, and the op's attributes.
+emits = EMITTERS.register
 
 _SAME_NAME = [
     *(ops.abs_, ops.add, ops.and_, ops.ceil, ops.convert, ops.divide, ops.floor, ops.log, ops.maximum),

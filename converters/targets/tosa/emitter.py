@@ -1,12 +1,13 @@
 """Writes each op of a legal graph as TOSA. The MLIR and the flatbuffer are two spellings of the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
+from converters.ir.builder import ByPrimitive
 from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float
 from converters.targets import mlir
 from converters.targets.mlir import Ref
@@ -88,16 +89,8 @@ class TosaModule(mlir.Module):
         return self._small_constants[key]
 
 
-Emit = Callable[..., Ref]  # Takes the module, the op, and the op's attributes.
-EMITTERS: dict[AnyPrimitive, Emit] = {}
-
-
-def emits(*prims: AnyPrimitive) -> Callable[[Emit], Emit]:
-    def register(emit: Emit) -> Emit:
-        EMITTERS.update(dict.fromkeys(prims, emit))
-        return emit
-
-    return register
+EMITTERS = ByPrimitive[Ref]()  # Each takes the module, the op, and the op's attributes.
+emits = EMITTERS.register
 
 
 def build_module(graph: Graph) -> TosaModule:
