@@ -34,7 +34,7 @@ def _value_type(info: TensorInfo) -> np.dtype[Any]:
     return np.dtype(f"u{stored.itemsize}") if np.dtype(info.dtype).kind == "u" else stored
 
 
-def _to_artifact(info: TensorInfo, array: Array) -> Array:
+def to_artifact(info: TensorInfo, array: Array) -> Array:
     if info.scale is not None:
         grid = constant(info.scale, array.dtype), constant(info.zero_point or 0, artifact_type(info).dtype)
         return np.array(ops.quantize(constant(array), *grid).array, order="C")
@@ -52,7 +52,7 @@ def _to_source(info: TensorInfo, array: Array) -> Array:
 
 
 def execute(backend: Backend[Any], out: Path, report: Report, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    arguments = [_to_artifact(info, inputs[info.name]) for info in report.inputs]
+    arguments = [to_artifact(info, inputs[info.name]) for info in report.inputs]
     results = backend.run(out, report, arguments)
     return {info.name: _to_source(info, result) for info, result in zip(report.outputs, results, strict=True)}
 

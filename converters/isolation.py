@@ -57,8 +57,7 @@ class _Helper:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the helper)
-        # With no PATH, the TOSA reference model can't start gdb when it aborts.
-        environment = os.environ | {"PYTHONPATH": python_path(), "PATH": os.devnull}
+        environment = os.environ | {"PYTHONPATH": python_path()}
         self.process = subprocess.Popen(
             python_command(__name__),
             stdin=subprocess.PIPE,

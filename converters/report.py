@@ -75,6 +75,15 @@ class Kernel(BaseModel):
     nodes: list[str]
     multiply_adds: int
     packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+    bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
+
+
+class DeviceUse(BaseModel):
+    """What one run asks of a GPU. These are counts from the generated code, and hold on any device."""
+
+    launches: int
+    bytes_moved: int
+    peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
 
 
 class Stage(BaseModel):
@@ -110,6 +119,7 @@ class Report(BaseModel):
     quantized_ops: list[QuantizedOp] = []
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
     kernels: list[Kernel] = []
+    device_use: DeviceUse | None = None
     emulation_estimate_seconds: float | None = None
     stages: list[Stage] = []
     artifacts: list[Artifact] = []

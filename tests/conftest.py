@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from converters.example import example_model
 from tests.support import networks
@@ -15,9 +15,12 @@ settings.register_profile(
     deadline=None,
     database=None,
     max_examples=25,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking takes minutes where each example compiles a model.
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300)
+settings.register_profile(
+    "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300, phases=list(Phase)
+)
 settings.load_profile("seeded")
 
 

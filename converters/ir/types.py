@@ -79,6 +79,18 @@ def highest(dtype: DType) -> Scalar:
     return math.inf if is_float(dtype) else int(np.iinfo(dtype).max)
 
 
+def ceil_divide(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def ceil_log2(size: int) -> int:
+    return max(size - 1, 0).bit_length()
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return ceil_divide(size, multiple) * multiple
+
+
 def compact(array: Array) -> Array:
     """The array without the repeats that broadcasting made: such axes get length 1."""
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]

@@ -4,14 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
-from converters.ir import Shape, Value, ops
+from converters.ir import DType, Shape, Value, ops
 from converters.ir.builder import ByPrimitive
 from converters.ir.types import I32, I64, Scalar, highest, lowest
-from converters.loops.index import ZERO, Index, flatten, unflatten
+from converters.loops.index import ZERO, Index, Position, broadcast_position, flatten, unflatten
 from converters.loops.nest import Nest, apply
 from converters.loops.nodes import Expression, Local, Number
-
-Position = Sequence[Index]
 
 
 class Reader(Protocol):
@@ -26,10 +24,6 @@ ELEMENT_RULES = ByPrimitive[Expression]()  # Each takes the reader, the op, the 
 _rule = ELEMENT_RULES.register
 
 
-def _broadcast_position(position: Position, shape: Shape) -> list[Index]:
-    return [index if size > 1 else ZERO for index, size in zip(position, shape, strict=True)]
-
-
 @_rule(
     *(ops.abs_, ops.add, ops.and_, ops.bitcast, ops.ceil, ops.convert, ops.cos, ops.divide, ops.equal, ops.exp),
     *(ops.floor, ops.greater, ops.greater_equal, ops.log, ops.maximum, ops.minimum, ops.multiply, ops.negate),
@@ -37,7 +31,7 @@ def _broadcast_position(position: Position, shape: Shape) -> list[Index]:
     *(ops.shift_left, ops.shift_right, ops.sigmoid, ops.sin, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
 )
 def _elementwise(reader: Reader, op: Value, position: Position, nearest: bool = False, **_: Any) -> Expression:
-    operands = [reader.read(x, _broadcast_position(position, x.shape)) for x in op.operands]
+    operands = [reader.read(x, broadcast_position(position, x.shape)) for x in op.operands]
     return reader.nest.define(
         apply(op.prim.name, *([apply("round_even", *operands)] if nearest else operands), dtype=op.dtype)
     )
@@ -53,7 +47,7 @@ def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Sca
 @_rule(ops.quantize)
 def _quantize(reader: Reader, op: Value, position: Position) -> Expression:
     """Its decomposition would do, but every element of a float input passes through here."""
-    x, scale, zero = (reader.read(x, _broadcast_position(position, x.shape)) for x in op.operands)
+    x, scale, zero = (reader.read(x, broadcast_position(position, x.shape)) for x in op.operands)
     stored = apply("add", apply("steps", apply("divide", x, scale), dtype=I32), apply("convert", zero, dtype=I32))
     stored = apply("minimum", apply("maximum", stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))
     return reader.nest.define(apply("convert", stored, dtype=op.dtype))
@@ -71,7 +65,7 @@ def _transpose(reader: Reader, op: Value, position: Position, perm: Shape) -> Ex
 
 @_rule(ops.broadcast)
 def _broadcast(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
-    return reader.read(op.operands[0], _broadcast_position(position, op.operands[0].shape))
+    return reader.read(op.operands[0], broadcast_position(position, op.operands[0].shape))
 
 
 @_rule(ops.slice_)
@@ -92,7 +86,7 @@ def _fill_from(reader: Reader, result: Local, part: Value, position: Position, s
     """Takes the element from `part`, if the position lies where that has been placed."""
     spans = [(i, range(start, start + size)) for i, start, size in zip(position, starts, part.shape, strict=True)]
     with reader.nest.within(*spans):
-        inner = _broadcast_position([i - start for i, start in zip(position, starts, strict=True)], part.shape)
+        inner = broadcast_position([i - start for i, start in zip(position, starts, strict=True)], part.shape)
         reader.nest.assign(result, reader.read(part, inner))
 
 
@@ -126,29 +120,36 @@ def _gather(reader: Reader, op: Value, position: Position, axis: int) -> Express
     )
 
 
-def _accumulate(nest: Nest, total: Local, kind: ops.ReduceKind, term: Expression) -> None:
+def start_total(nest: Nest, kind: ops.ReduceKind, dtype: DType) -> Local:
+    return nest.define(Number(ops.identity_of(kind, dtype), dtype), "total", mutable=True)
+
+
+def accumulate(nest: Nest, total: Local, kind: ops.ReduceKind, term: Expression) -> None:
     nest.assign(total, apply(ops.combiner_of(kind, total.dtype).name, total, term))
 
 
 @_rule(ops.reduce)
 def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, axes: Shape) -> Expression:
     (x,), nest = op.operands, reader.nest
-    total = nest.define(Number(ops.identity_of(kind, op.dtype), op.dtype), "total", mutable=True)
+    total = start_total(nest, kind, op.dtype)
     with nest.loops([x.shape[axis] for axis in axes], "r") as reduced:
         along = dict(zip(axes, reduced, strict=True))
-        _accumulate(nest, total, kind, reader.read(x, [along.get(axis, i) for axis, i in enumerate(position)]))
+        accumulate(nest, total, kind, reader.read(x, [along.get(axis, i) for axis, i in enumerate(position)]))
     return total
 
 
 @contextmanager
-def _window(
+def window_taps(
     nest: Nest, window: ops.Window, outputs: Position, space: Shape
 ) -> Iterator[tuple[list[Index], list[Index]]]:
-    """Loops over the taps that fall inside the input, so that nothing is padded. Gives the taps and their places."""
+    """Loops over the taps that fall inside the input, so that nothing is padded. Gives the taps and their places.
+
+    It covers as many of the window's axes as `outputs` has.
+    """
     taps, places = [], []
     with ExitStack() as stack:
-        for axis, (size, gap) in enumerate(zip(window.sizes, window.dilations, strict=True)):
-            origin = outputs[axis] * window.strides[axis] - window.pads[axis][0]
+        for axis, (output, size, gap) in enumerate(zip(outputs, window.sizes, window.dilations, strict=False)):
+            origin = output * window.strides[axis] - window.pads[axis][0]
             first, end = ((origin * -1 + edge + gap - 1) // gap for edge in (0, space[axis]))
             start = None if first.high <= 0 else apply("maximum", first, ZERO)
             stop = None if end.low >= size else apply("minimum", end, ZERO + size)
@@ -160,9 +161,9 @@ def _window(
 @_rule(ops.pool)
 def _pool(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, window: ops.Window) -> Expression:
     (x,), nest = op.operands, reader.nest
-    total = nest.define(Number(ops.identity_of(kind, op.dtype), op.dtype), "total", mutable=True)
-    with _window(nest, window, position[1:-1], x.shape[1:-1]) as (_, places):
-        _accumulate(nest, total, kind, reader.read(x, [position[0], *places, position[-1]]))
+    total = start_total(nest, kind, op.dtype)
+    with window_taps(nest, window, position[1:-1], x.shape[1:-1]) as (_, places):
+        accumulate(nest, total, kind, reader.read(x, [position[0], *places, position[-1]]))
     return total
 
 
@@ -171,7 +172,7 @@ def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros:
     centered = [
         apply("subtract", term, Number(zero, I32)) if zero else term for term, zero in zip(terms, zeros, strict=True)
     ]
-    _accumulate(nest, total, "sum", apply("multiply", *centered))
+    accumulate(nest, total, "sum", apply("multiply", *centered))
 
 
 @_rule(ops.conv)
@@ -179,7 +180,10 @@ def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, gro
     (x, weight, bias), nest, channel = op.operands, reader.nest, position[-1]
     first_input = channel // (weight.shape[0] // groups) * weight.shape[-1]
     total = nest.define(reader.read(bias, [channel]), "total", mutable=True)
-    with _window(nest, window, position[1:-1], x.shape[1:-1]) as (taps, places), nest.loop(weight.shape[-1], "c") as c:
+    with (
+        window_taps(nest, window, position[1:-1], x.shape[1:-1]) as (taps, places),
+        nest.loop(weight.shape[-1], "c") as c,
+    ):
         factors = reader.read(x, [position[0], *places, first_input + c]), reader.read(weight, [channel, *taps, c])
         _add_product(nest, total, factors, zeros)
     return total

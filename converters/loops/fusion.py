@@ -5,12 +5,14 @@ elementwise and index-only ops into their neighbours, and a convolution into the
 """
 
 import math
+from collections.abc import Container
 
 from converters.ir import Graph, Trait, Value, ops
 from converters.loops.routines import call
 
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
 _FREE_VIEWS = (ops.reshape, ops.broadcast)
+_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.cumulative)
 
 
 def is_product(op: Value) -> bool:
@@ -37,10 +39,11 @@ def _reads_again(user: Value, operand: Value) -> bool:
         return operand.size < user.size
     if user.prim is ops.gather:
         return operand is user.operands[0] or operand.size < user.size
-    return is_product(user) or user.prim is ops.pool or user.operands.count(operand) > 1
+    return is_product(user) or user.prim in _SEVERAL_PASSES or user.operands.count(operand) > 1
 
 
-def buffered_values(graph: Graph) -> set[Value]:
+def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
+    """The `cheap` values are computed again wherever they are read."""
     buffered: set[Value] = set()
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Routines take pointers, which only a reshape leaves valid.
@@ -63,7 +66,7 @@ def buffered_values(graph: Graph) -> set[Value]:
         if any(user.prim is call for user in users) or not addressed.isdisjoint(fused_users):
             addressed.add(op)
         chain[op] = 1 + max((chain[user] for user in fused_users), default=0)
-        needs_buffer = (op in read_again and op.prim not in _FREE_VIEWS) or (
+        needs_buffer = (op in read_again and op.prim not in _FREE_VIEWS and op not in cheap) or (
             op in addressed and op.prim is not ops.reshape
         )
         if not op.is_constant and (

@@ -13,7 +13,7 @@ class Variable:
     low: int
     high: int
 
-    def __str__(self) -> str:
+    def text(self, wide_type: str = "") -> str:
         return self.name
 
 
@@ -27,9 +27,10 @@ class Division:
     low: int
     high: int
 
-    def __str__(self) -> str:
-        dividend = str(self.dividend)
-        return f"({dividend if dividend.isidentifier() else f'({dividend})'} {self.operator} {self.divisor})"
+    def text(self, wide_type: str = "") -> str:
+        dividend = self.dividend.text(wide_type)
+        is_one_term = self.dividend.offset == 0 and [factor for _, factor in self.dividend.terms] == [1]
+        return f"({dividend if is_one_term else f'({dividend})'} {self.operator} {self.divisor})"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,16 @@ class Index:
         return divmod(self, divisor)[0]
 
     def __str__(self) -> str:
-        parts = [(factor, str(term) if abs(factor) == 1 else f"{term} * {abs(factor)}") for term, factor in self.terms]
+        return self.text()
+
+    def text(self, wide_type: str = "") -> str:
+        """In C, where terms are cast to `wide_type` only if their sum might leave 32 bits."""
+        reach = abs(self.offset) + sum(max(-term.low, term.high) * abs(factor) for term, factor in self.terms)
+        cast = f"({wide_type})" if wide_type and reach >= 2**31 else ""
+        parts = [
+            (factor, cast + term.text(wide_type) + f" * {abs(factor)}" * (abs(factor) != 1))
+            for term, factor in self.terms
+        ]
         parts += [(self.offset, str(abs(self.offset)))] if self.offset or not parts else []
         text = "".join(f" {'-' if sign < 0 else '+'} {part}" for sign, part in parts)
         return text[3:] if text.startswith(" +") else f"-{text[3:]}"
@@ -88,8 +98,14 @@ class Index:
 
 ZERO = Index()
 
+Position = Sequence[Index]
 
-def flatten(position: Sequence[Index], shape: Sequence[int]) -> Index:
+
+def broadcast_position(position: Position, shape: Sequence[int]) -> list[Index]:
+    return [index if size > 1 else ZERO for index, size in zip(position, shape, strict=True)]
+
+
+def flatten(position: Position, shape: Sequence[int]) -> Index:
     """Axes of length 1 broadcast."""
     flat = ZERO
     for index, size in zip(position, shape, strict=True):

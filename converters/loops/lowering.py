@@ -1,18 +1,19 @@
 """From a legal graph to steps over buffers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
-from converters.ir import Graph, Origin, TensorType, Value, ops
+from converters.ir import Array, Graph, Origin, Shape, TensorType, Value, ops
 from converters.ir.types import U8, compact
-from converters.loops.elements import ELEMENT_RULES, Position
+from converters.loops.elements import ELEMENT_RULES
 from converters.loops.fusion import buffered_values, is_product, work_of
-from converters.loops.index import Index, flatten
+from converters.loops.index import Position, flatten
 from converters.loops.nest import Nest
 from converters.loops.nodes import Buffer, Expression, Number, Program, Step
 from converters.loops.routines import Routine, call
+from converters.report import Kernel
 
 GENERIC = "loops"
 
@@ -27,38 +28,62 @@ def _identifier(number: int, origins: Sequence[Origin]) -> str:
     return "_".join([f"step{number}", *words])[:56].rstrip("_")
 
 
-class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+class Lowering:
+    """For one processor, with dense buffers. A target that stores or schedules otherwise overrides the public parts."""
+
+    def __init__(self, graph: Graph, buffered: Container[Value]) -> None:
+        self.graph, self.buffered = graph, buffered
         inputs = {name: Buffer(f"in{i}", x.type, "input", i) for i, (name, x) in enumerate(graph.inputs.items())}
         outputs = {name: Buffer(f"out{i}", x.type, "output", i) for i, (name, x) in enumerate(graph.outputs.items())}
         self.program = Program(inputs, outputs, [])
         self.buffers = {graph.inputs[name]: buffer for name, buffer in inputs.items()}
         self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
         self.nest: Nest
-        self._computed: dict[tuple[Value, tuple[Index, ...]], Expression] = {}
 
     def run(self) -> Program:
-        buffered = buffered_values(self.graph)
         # An output is computed straight into the caller's buffer.
         homes = {value: self.program.outputs[name] for name, value in self.graph.outputs.items()}
+        for value, home in list(homes.items()):
+            if value.prim is ops.reshape and value.operands[0] in self.buffered:
+                homes.setdefault(value.operands[0], home)
         for op in self.graph.ops:
-            if op in buffered:
-                self._fill(homes.get(op) or Buffer(f"t{len(self.program.steps)}", op.type, "workspace"), op)
+            if op.prim is ops.reshape and op in homes and homes[op] is homes.get(op.operands[0]):
+                self.buffers[op] = homes[op]
+            elif op in self.buffered:
+                self._fill(homes.get(op) or self.workspace(f"t{len(self.program.steps)}", op), op)
         for name, value in self.graph.outputs.items():
             if self.buffers.get(value) is not self.program.outputs[name] and value.size:
                 self._fill(self.program.outputs[name], value)
         return self.program
 
+    def workspace(self, name: str, op: Value) -> Buffer:
+        return Buffer(name, op.type, "workspace")
+
+    def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
+        """A buffer for a constant, and the order in which it holds the constant's axes."""
+        order = list(range(x.rank))
+        if all(user.prim is ops.matmul and user.operands[0] is not x for user in self.graph.users[x]):
+            order[-2:] = order[:-3:-1]  # A column of a matrix is read from end to end.
+        return weight_buffer(name, compact(x.array).transpose(order)), order
+
+    def load(self, buffer: Buffer, position: Position, shape: Shape) -> Expression:
+        """`shape` is the buffer's, or another of as many elements."""
+        return self.nest.element(buffer, flatten(position, shape))
+
+    def compute(self, op: Value) -> None:
+        """Adds the statements that fill the step's result."""
+        with self.nest.loops(op.shape, "i") as position:
+            value = self.read(op, position)
+            place = self.nest.element(self.nest.step.result, flatten(position, op.shape), written=True)
+            self.nest.assign(place, value)
+
     def _fill(self, buffer: Buffer, op: Value) -> None:
         step = Step("", GENERIC, (), buffer)
-        self.nest, self._computed = Nest(step), {}
+        self.nest, self._credited = Nest(step), set[Value]()
         if op.prim is call and op not in self.buffers:
             self._call(op, op.attrs["routine"])
         else:
-            with self.nest.loops(op.shape, "i") as position:
-                value = self.read(op, position)
-                self.nest.assign(self.nest.element(buffer, flatten(position, op.shape), written=True), value)
+            self.compute(op)
         step.name = _identifier(len(self.program.steps), step.origins)
         self.program.steps.append(step)
         if not op.is_constant:
@@ -67,7 +92,7 @@ class _Lowering:
     def _call(self, op: Value, routine: Routine) -> None:
         step, read = self.nest.step, [op.operands[index] for index in routine.reads]
         step.kernel = routine.name
-        self._credit(op)
+        self.credit(op)
         buffers = []
         for x in read:
             while x not in self.buffers and x.prim is ops.reshape:
@@ -79,40 +104,50 @@ class _Lowering:
         step.buffers.update({buffer: index >= len(read) for index, buffer in enumerate(buffers)})
         routine.emit(self.nest, buffers)
 
-    def _credit(self, op: Value) -> None:
+    def credit(self, op: Value) -> None:
+        """Notes that the step computes this op."""
         step, inner = self.nest.step, op.attrs["routine"].meaning if op.prim is call else op
         step.origins = tuple(dict.fromkeys((*step.origins, *op.origins)))
-        if is_product(inner) or inner.attrs.get("kind") in ("conv", "matmul"):
+        if op not in self._credited and (is_product(inner) or inner.attrs.get("kind") in ("conv", "matmul")):
             step.multiply_adds += work_of(op)
+        self._credited.add(op)
 
     def _weight(self, x: Value, whole: bool) -> tuple[Buffer, list[int]]:
-        """The buffer, and the order in which it holds the constant's axes."""
         if (x, whole) not in self._weights:
-            order = list(range(x.rank))
-            if not whole and all(user.prim is ops.matmul and user.operands[0] is not x for user in self.graph.users[x]):
-                order[-2:] = order[:-3:-1]  # A column of a matrix is read from end to end.
-            data = (x.array if whole else compact(x.array)).transpose(order)
-            self._weights[x, whole] = (
-                Buffer(f"w{len(self._weights)}", TensorType(x.dtype, data.shape), "weights", data=data),
-                order,
-            )
+            name = f"w{len(self._weights)}"
+            self._weights[x, whole] = (weight_buffer(name, x.array), []) if whole else self.weight(name, x)
         return self._weights[x, whole]
 
-    def read(self, value: Value, position: Position) -> Expression:
+    def stored(self, value: Value, position: Position) -> tuple[Buffer, Position, Shape] | None:
+        """The arguments of `load`, if the value is in memory."""
         if value.is_constant:
-            if (distinct := compact(value.array)).size == 1:
-                return Number(np.asarray(distinct).item(), value.dtype)
+            if compact(value.array).size == 1:
+                return None
             buffer, order = self._weight(value, whole=False)
-            return self.nest.element(buffer, flatten([position[axis] for axis in order], buffer.type.shape))
+            return buffer, [position[axis] for axis in order], buffer.type.shape
         viewed = value.operands[0] if value.prim is ops.reshape and value not in self.buffers else value
-        if viewed in self.buffers:
-            return self.nest.element(self.buffers[viewed], flatten(position, value.shape))
+        return (self.buffers[viewed], position, value.shape) if viewed in self.buffers else None
+
+    def read(self, value: Value, position: Position) -> Expression:
+        if place := self.stored(value, position):
+            return self.load(*place)
+        if value.is_constant:
+            return Number(np.asarray(compact(value.array)).item(), value.dtype)
         key = value, tuple(position)
-        if key not in self._computed:
-            self._computed[key] = ELEMENT_RULES[value.prim](self, value, position, **value.attrs)
-            self._credit(value)
-        return self._computed[key]
+        if key not in self.nest.known:
+            self.nest.known[key] = ELEMENT_RULES[value.prim](self, value, position, **value.attrs)
+            self.credit(value)
+        return self.nest.known[key]
+
+
+def describe_step(step: Step) -> Kernel:
+    nodes = [origin.node for origin in step.origins]
+    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, multiply_adds=step.multiply_adds)
+
+
+def weight_buffer(name: str, data: Array) -> Buffer:
+    return Buffer(name, TensorType(data.dtype, data.shape), "weights", data=data)
 
 
 def lower_to_loops(graph: Graph) -> Program:
-    return _Lowering(graph).run()
+    return Lowering(graph, buffered_values(graph)).run()

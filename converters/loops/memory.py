@@ -1,39 +1,56 @@
 """The static memory plan: every buffer gets a fixed place in the weights or in the workspace."""
 
 import bisect
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 
+from converters.ir.types import rounded_up
 from converters.loops.nodes import Buffer, Program
 
 
-def _aligned(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
+def place_weights(program: Program, alignment: int) -> None:
+    for buffer in program.buffers("weights"):
+        buffer.place = program.weight_bytes
+        program.weight_bytes += rounded_up(buffer.nbytes, alignment)
+
+
+def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
+    """For each step, the workspace buffers that it is the first to need, and those that it is the last to."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for number, step in enumerate(program.steps):
+        for buffer in (buffer for buffer in step.buffers if buffer.space == "workspace"):
+            first.setdefault(buffer, number)
+            last[buffer] = number
+    changes: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in program.steps]
+    for buffer, number in first.items():
+        changes[number][0].append(buffer)
+        changes[last[buffer]][1].append(buffer)
+    yield from changes
 
 
 def plan_memory(program: Program, alignment: int) -> None:
     """A workspace buffer takes the lowest gap that fits, and gives it back after its last use."""
-    for buffer in program.buffers("weights"):
-        buffer.place = program.weight_bytes
-        program.weight_bytes += _aligned(buffer.type.nbytes, alignment)
-
-    last_use = {buffer: step for step in program.steps for buffer in step.buffers}
+    place_weights(program, alignment)
     live: list[Buffer] = []  # In the order of their places.
-    for step in program.steps:
-        for buffer in (buffer for buffer, written in step.buffers.items() if written and buffer.space == "workspace"):
-            size, buffer.place = _aligned(buffer.type.nbytes, alignment), 0
+    for needed, done in lifetimes(program):
+        for buffer in needed:
+            size, buffer.place = rounded_up(buffer.nbytes, alignment), 0
             for other in live:
                 if buffer.place + size <= other.place:
                     break
-                buffer.place = other.place + _aligned(other.type.nbytes, alignment)
+                buffer.place = other.place + rounded_up(other.nbytes, alignment)
             bisect.insort(live, buffer, key=lambda one: one.place)
             program.workspace_bytes = max(program.workspace_bytes, buffer.place + size)
-        live = [buffer for buffer in live if last_use[buffer] is not step]
+        live = [buffer for buffer in live if buffer not in done]
 
 
 def write_weights(program: Program, file: BinaryIO) -> None:
     for buffer in program.buffers("weights"):
         file.write(bytes(buffer.place - file.tell()))
-        file.write(np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8).data)
+        assert buffer.data is not None
+        data = buffer.texels.arranged(buffer.data) if buffer.texels else buffer.data
+        file.write(np.ascontiguousarray(data, buffer.stored_dtype).reshape(-1).view(np.uint8).data)
     file.write(bytes(program.weight_bytes - file.tell()))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from converters.ir import Array, DType, Origin, TensorType
-from converters.ir.types import Scalar
+from converters.ir.types import F16, F32, I32, Scalar, is_float
 from converters.loops.index import Index
+from converters.loops.texels import LANES, Texels
 
-Space = Literal["input", "output", "weights", "workspace"]
+Space = Literal["input", "output", "weights", "workspace", "local"]  # A work-group shares local memory.
 
 
 @dataclass(eq=False)
@@ -20,6 +22,16 @@ class Buffer:
     space: Space
     place: int = 0  # Which input or output; or the offset in bytes, once memory is planned.
     data: Array | None = None
+    texels: Texels | None = None  # Without them it is dense and row-major.
+    halved: bool = False  # Its floats are stored as float16.
+
+    @property
+    def stored_dtype(self) -> DType:
+        return F16 if self.halved else self.type.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return (self.texels.count * LANES if self.texels else self.type.size) * self.stored_dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Number:
 class Local:
     name: str
     dtype: DType
+    lanes: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,15 +60,28 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Texel:
+    """Four elements, loaded or stored at once. Bytes widen to int32 on the way, and halves to float32."""
+
+    buffer: Buffer
+    coordinates: tuple[Index, ...]  # Column and row in an image; otherwise the texel's number.
+
+    @property
+    def dtype(self) -> DType:
+        return F32 if is_float(self.buffer.type.dtype) else I32
+
+
+@dataclass(frozen=True)
 class Apply:
-    """An elementwise primitive, on scalars."""
+    """An elementwise primitive, or a function that the target's printer knows."""
 
     name: str
     operands: tuple[Expression, ...]
     dtype: DType
+    lanes: int = 1
 
 
-Expression = Number | Local | Element | Apply | Index
+Expression = Number | Local | Element | Texel | Apply | Index
 
 
 @dataclass(frozen=True)
@@ -67,7 +93,7 @@ class Define:
 
 @dataclass(frozen=True)
 class Assign:
-    place: Local | Element
+    place: Local | Element | Texel
     value: Expression
 
 
@@ -77,6 +103,7 @@ class Loop:
     start: Expression
     stop: Expression
     body: list[Statement]
+    step: Index | None = None
 
 
 @dataclass(frozen=True)
@@ -96,7 +123,21 @@ class Call:
     sizes: Mapping[str, int]
 
 
-Statement = Define | Assign | Loop | If | Call
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for the whole work-group, and for its writes."""
+
+
+Statement = Define | Assign | Loop | If | Call | Barrier
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a GPU runs a step. The host may make groups smaller, but keeps them a power of two."""
+
+    count: int
+    group_size: int
+    counts_groups: bool  # Otherwise `count` is of work items.
 
 
 @dataclass
@@ -110,6 +151,17 @@ class Step:
     body: list[Statement] = field(default_factory=list)
     buffers: dict[Buffer, bool] = field(default_factory=dict)  # All that it touches, and whether it writes them.
     multiply_adds: int = 0
+    accesses: Counter[Buffer] = field(default_factory=Counter)  # In elements, at most.
+    launch: Launch | None = None
+
+    @property
+    def bytes_moved(self) -> int:
+        """With a perfect cache: no element counts twice."""
+        return sum(
+            min(buffer.nbytes, count * buffer.stored_dtype.itemsize)
+            for buffer, count in self.accesses.items()
+            if buffer.space != "local"
+        )
 
 
 @dataclass

@@ -2,12 +2,13 @@
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.options import suggestion
+from converters.targets.adreno import ADRENO
 from converters.targets.hexagon import HEXAGON
 from converters.targets.stablehlo import STABLEHLO
 from converters.targets.target import Target
 from converters.targets.tosa import TOSA
 
-TARGETS = {target.name: target for target in (TOSA, STABLEHLO, HEXAGON)}
+TARGETS = {target.name: target for target in (TOSA, STABLEHLO, HEXAGON, ADRENO)}
 
 
 def find_target(name: str) -> Target:

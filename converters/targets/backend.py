@@ -1,7 +1,7 @@
 """What a target implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic
 
@@ -14,6 +14,9 @@ from converters.passes.quantization.stages import quantization_stages
 from converters.passes.simplify import simplify
 from converters.recorder import Pass, Recorder
 from converters.report import Report, TensorInfo, Tolerance
+
+# Gives, in the artifact's types, the inputs, and each expected output with the error allowed in its elements.
+Sample = Callable[[], tuple[list[Array], list[tuple[Array, Array]]]]
 
 
 def artifact_type(info: TensorInfo) -> TensorType:
@@ -64,6 +67,10 @@ class Backend(ABC, Generic[TargetOptions]):
     def validate(self, out: Path) -> None:
         """Checks the delivered files beyond what running them does. Raises EngineError."""
         return
+
+    def keep_sample(self, out: Path, sample: Sample) -> list[str]:
+        """Writes files with which a user repeats the check on a device, and gives their names."""
+        return []
 
     @abstractmethod
     def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:

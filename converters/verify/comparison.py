@@ -39,6 +39,21 @@ def snr_db(signal: Array, errors: Array) -> float | None:
     return round(float(ratio), 2) if np.isfinite(ratio) else None
 
 
+def allowed_errors(
+    expected: Array, tolerance: Tolerance, step: float | None = None, noise: Array | None = None
+) -> Array:
+    want = np.abs(expected.astype(F64))
+    allowed = np.zeros_like(want)
+    with np.errstate(all="ignore"):
+        if step and is_float(expected.dtype):  # On a grid, float error is only that of the last multiplication.
+            allowed = step * 1.02 + want * np.finfo(expected.dtype).eps
+        elif is_float(expected.dtype):
+            allowed = tolerance.relative * (want + _small_magnitude(want.reshape(-1), tolerance))
+        elif step:
+            allowed = allowed + step
+    return np.asarray(allowed + (0 if noise is None else 3 * np.abs(noise).max(initial=0)))
+
+
 def compare(
     name: str,
     actual: Array,
@@ -57,20 +72,12 @@ def compare(
     same = (actual == expected).reshape(-1) | (np.isnan(got) & np.isnan(want))
     with np.errstate(all="ignore"):
         errors = np.where(same, 0, got - want)
-        allowed = np.zeros_like(want)
-        if is_float(expected.dtype):
-            allowed = tolerance.relative * (np.abs(want) + _small_magnitude(want, tolerance))
-        overall = 0.0
+        allowed, overall = allowed_errors(expected, tolerance, step, noise).reshape(-1), 0.0
         if step is not None:
-            samples = np.zeros(1) if noise is None else noise
-            overall = _overall_ratio(errors, step, _rms(samples) + _rms(allowed[np.isfinite(allowed)]))
-            # On a grid, float error is only that of the last multiplication.
-            allowed = (
-                step * 1.02 + np.abs(want) * np.finfo(expected.dtype).eps
-                if step and is_float(expected.dtype)
-                else step + allowed
+            floats = allowed_errors(expected, tolerance)
+            overall = _overall_ratio(
+                errors, step, (0 if noise is None else _rms(noise)) + _rms(floats[np.isfinite(floats)])
             )
-            allowed = allowed + 3 * np.abs(samples).max(initial=0)
         ratios = np.where(same, 0, np.abs(errors) / allowed)
     mismatched = int(np.count_nonzero(~(ratios <= 1)))
     result = OutputError(

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, error, warning
-from converters.execution import execute
+from converters.execution import execute, to_artifact
 from converters.importers.source import Reference, Source
 from converters.ir import Array, Graph
 from converters.isolation import EngineError, EngineUnavailable
-from converters.report import OutputError, Report, Tolerance
+from converters.report import Artifact, OutputError, Report, Tolerance
 from converters.targets.backend import Backend
-from converters.verify.comparison import compare, default_tolerance, why_uninformative
+from converters.verify.comparison import allowed_errors, compare, default_tolerance, why_uninformative
 from converters.verify.rounding import Rounding
 from converters.verify.seeded import seeded_inputs
 
@@ -32,15 +33,21 @@ def verify(
     result, reference = report.verification, source.references[0]
     result.reference, result.inputs = reference.name, "seeded" if samples is None else "given"
     result.tolerance = _tolerance(report, backend, imported)
+    tolerance, sample = result.tolerance, None
     try:
         result.engine = backend.engine(report)
         backend.validate(out)
         inputs, expected = _run_reference(reference, imported, samples)
+        rounding = Rounding(imported, inputs)
+        # Without an engine here, the check on the user's device matters all the more.
+        sample = partial(_sample, report, inputs, tolerance, rounding)
         actual = execute(backend, out, report, inputs)
     except EngineUnavailable as missing:
         result.status, result.reason = "unavailable", missing.reason
         message = f"The artifact was not verified: {missing.reason}"
         report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+        if sample:
+            report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
         return
     except EngineError as failure:
         result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
@@ -48,7 +55,6 @@ def verify(
         report.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, hint))
         return
 
-    tolerance, rounding = result.tolerance, Rounding(imported, inputs)
     if rounding.steps:
         result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
     result.outputs = _compare_all(actual, expected, tolerance, rounding)
@@ -61,6 +67,7 @@ def verify(
                     report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
                     result.reference, result.outputs, expected = second.name, errors, opinion
 
+    report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
     result.status = "passed" if _all_pass(result.outputs) else "failed"
     for output in result.outputs:
         if not output.passed:
@@ -72,6 +79,19 @@ def verify(
         elif kind := why_uninformative(expected[output.name]):
             message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
             report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+
+
+def _sample(
+    report: Report, inputs: Arrays, tolerance: Tolerance, rounding: Rounding, expected: Arrays
+) -> tuple[list[Array], list[tuple[Array, Array]]]:
+    outputs = []
+    for info in report.outputs:
+        want, step = np.asarray(expected[info.name]), rounding.steps.get(info.name)
+        allowed = allowed_errors(want, tolerance, step, None if step is None else rounding.noise[info.name])
+        with np.errstate(over="ignore"):
+            stored = want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want)
+        outputs.append((stored, allowed / (info.scale or 1)))
+    return [to_artifact(info, inputs[info.name]) for info in report.inputs], outputs
 
 
 def _tolerance(report: Report, backend: Backend[Any], imported: Graph) -> Tolerance:

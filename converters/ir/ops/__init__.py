@@ -6,4 +6,5 @@ from converters.ir.ops.linear import *  # noqa: F403
 from converters.ir.ops.movement import *  # noqa: F403
 from converters.ir.ops.quantization import *  # noqa: F403
 from converters.ir.ops.reductions import *  # noqa: F403
+from converters.ir.ops.sorting import *  # noqa: F403
 from converters.ir.ops.windows import *  # noqa: F403

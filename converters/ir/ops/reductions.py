@@ -31,6 +31,7 @@ from converters.ir.types import (
     DType,
     Scalar,
     TensorType,
+    ceil_log2,
     highest,
     is_float,
     lowest,
@@ -140,7 +141,7 @@ def cumulative(x: Value, *, kind: ReduceKind, axis: int) -> TensorType:
 def _cumulative_by_doubling(x: Value, *, kind: ReduceKind, axis: int) -> Value:
     """After the round at distance d, each element holds the total of the 2d elements that end at it."""
     total = x.astype(F32) if x.dtype == F16 else x
-    for round_ in range((x.shape[axis] - 1).bit_length()):
+    for round_ in range(ceil_log2(x.shape[axis])):
         distance = 1 << round_
         earlier = pad_axis(along(total, axis, slice(-distance)), axis, distance, 0, identity_of(kind, x.dtype))
         total = combiner_of(kind, x.dtype)(total, earlier)

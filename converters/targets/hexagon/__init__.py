@@ -16,6 +16,7 @@ SOURCE, HEADER, WEIGHTS, LIBRARY, RUNNER, NOTE = (
     "HEXAGON.md",
 )
 CONTEXT_MODEL = "model_ctx.onnx"
+ALIGNMENT = 128  # The bytes of an HVX vector.
 
 
 class HexagonOptions(Options):

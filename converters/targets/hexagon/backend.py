@@ -8,7 +8,7 @@ from converters.ir import Array, Graph, Value
 from converters.ir.types import F16, F32, F64, is_float
 from converters.isolation import isolated
 from converters.loops.fusion import work_of
-from converters.loops.lowering import lower_to_loops, why_not_lowerable
+from converters.loops.lowering import describe_step, lower_to_loops, why_not_lowerable
 from converters.loops.memory import plan_memory, write_weights
 from converters.loops.printer import print_program
 from converters.loops.routines import call
@@ -16,9 +16,10 @@ from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
-from converters.report import Kernel, Report
+from converters.report import Report
 from converters.targets.backend import Backend, output_types
 from converters.targets.hexagon import (
+    ALIGNMENT,
     HEADER,
     HEXAGON,
     NOTE,
@@ -33,7 +34,6 @@ from converters.targets.hexagon import (
 from converters.targets.hexagon.selection import absorb_sign_flips, kernel_for, warn_about_float_work
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
-_ALIGNMENT = 128
 _ADDRESS_SPACE = 2**31
 _OLDEST_ARCH = "v66"
 # Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
@@ -71,21 +71,13 @@ class HexagonBackend(Backend[HexagonOptions]):
         out, report = recorder.out, recorder.report
         with recorder.stage("loops"):
             program = lower_to_loops(graph)
-            plan_memory(program, _ALIGNMENT)
+            plan_memory(program, ALIGNMENT)
             recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
             edges = sum(x.type.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
             if (needed := program.weight_bytes + program.workspace_bytes + edges) >= _ADDRESS_SPACE:
                 message = f"The model needs {needed:,} bytes, and Hexagon's 32-bit indices reach 2 GB."
                 raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Quantize it, or bind smaller dimensions."))
-        report.kernels = [
-            Kernel(
-                name=step.name,
-                kernel=step.kernel,
-                nodes=[origin.node for origin in step.origins],
-                multiply_adds=step.multiply_adds,
-            )
-            for step in program.steps
-        ]
+        report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.ops)), 6)
         with recorder.stage("emit"):
             texts = {

@@ -13,8 +13,7 @@ import numpy as np
 
 from converters.ir import Array, TensorType
 from converters.isolation import EngineError, EngineUnavailable, describe_exit
-
-_ALIGNMENT = 128
+from converters.targets.hexagon import ALIGNMENT
 
 
 class UnknownInstruction(EngineError):
@@ -60,8 +59,8 @@ def emulate(
 
 
 def _aligned_bytes(size: int) -> Array:
-    block = np.full(size + _ALIGNMENT, 0xA5, np.uint8)
-    return block[-block.ctypes.data % _ALIGNMENT :][:size]
+    block = np.full(size + ALIGNMENT, 0xA5, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
 def run_on_host(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.ir import Array, Shape, Value, constant, ops
-from converters.ir.types import I16, I32
+from converters.ir.types import I16, I32, rounded_up
 from converters.loops.index import ZERO
 from converters.loops.nest import Nest
 from converters.loops.nodes import Buffer, Call
@@ -68,10 +68,6 @@ def _for_each_image(
     return emit
 
 
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _dealt(x: Value, block: int, splits: int) -> Value:
     """Pads the last axis to whole blocks, and deals each block into even and odd, `splits` times over."""
     x = ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
@@ -91,7 +87,7 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     """
     input_zero, offsets = int(op.attrs["inputs"][0].zero), sums.weight_zero.astype(I32) + 128
     sets, outputs, *_, channels = filters.shape
-    depth, scaling = _rounded_up(channels, 4), scaling_for(sums.ratio, sums.bound)
+    depth, scaling = rounded_up(channels, 4), scaling_for(sums.ratio, sums.bound)
 
     # Padding meets activations that equal their zero point, so the bias must take it in like any other weight.
     padded = ops.pad(filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=0)
@@ -110,7 +106,7 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     (out_height, out_width), seen = image.outputs, image.seen
     band = min(max(_BAND_BYTES // (seen[1] * depth * image.window.strides[0]), 1), out_height)
     is_padded = any(before for before, _ in image.window.pads) or seen[0] > image.shape[1] or seen[1] > image.shape[2]
-    sums_at = _rounded_up(math.prod(seen) * depth, _VECTOR)
+    sums_at = rounded_up(math.prod(seen) * depth, _VECTOR)
     fields = image.fields() | grid_fields(op.attrs["output"])
     fields |= {"out_channels": outputs, "input_zero": input_zero, "depth": depth}
     fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1

@@ -1,11 +1,13 @@
 """Arm's validator and reference model, from the tosa-tools wheel."""
 
 import hashlib
+import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -51,7 +53,8 @@ def run(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
     """Runs in the helper process: the reference model aborts on a fatal error."""
     from tosa_tools import tosa_reference_model
 
-    results, status = tosa_reference_model.run(flatbuffer.read_bytes(), list(inputs), tosa_level="EIGHTK")
+    with patch.dict(os.environ, PATH=os.devnull):  # It would start gdb when it aborts.
+        results, status = tosa_reference_model.run(flatbuffer.read_bytes(), list(inputs), tosa_level="EIGHTK")
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
         raise EngineError(f"the reference model ended with status {status.name}.")
     return [

@@ -41,19 +41,14 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
-    flat = coordinates[0].astype(I64)
-    for coordinate, length in zip(coordinates[1:], shape[1:], strict=True):
-        flat = flat * length + coordinate.astype(I64)
-    return flat
+    return ops.flat_index([coordinate.astype(I64) for coordinate in coordinates], shape)
 
 
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = axis_in(axis, x.rank)
     require(indices.rank == x.rank, "the data and the indices differ in rank")
-    coordinates = [ops.iota(indices.shape, other) for other in range(x.rank)]
-    coordinates[axis] = wrapped(indices, x.shape[axis])
-    return ops.gather(x.reshape((-1,)), _flat_index(coordinates, x.shape), axis=0)
+    return ops.take_along(x, wrapped(indices, x.shape[axis]).astype(I64), axis)
 
 
 @onnx_op("GatherND")
@@ -65,6 +60,19 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         coordinates.append(wrapped(indices[..., column : column + 1].reshape(positions), length))
     rows = x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:]))
     return ops.gather(rows, _flat_index(coordinates, x.shape[:depth]), axis=0)
+
+
+@onnx_op("TopK")
+def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Value]:
+    return top_k(x, constant(k, I64), axis=axis)
+
+
+@onnx_op("TopK", since=10)
+def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
+    """Unsorted results may come in any order, so they are sorted too."""
+    axis, count = axis_in(axis, x.rank), int(known(k, "k").item())
+    positions = ops.argsort(x, axis=axis, descending=bool(largest), count=count)
+    return ops.take_along(x, positions, axis), positions.astype(I64)
 
 
 @onnx_op("OneHot")

@@ -1,0 +1,30 @@
+"""Moves reshapes past elementwise ops, so that none stands between a layer and its bias or activation."""
+
+import math
+from collections.abc import Mapping
+
+from converters.ir import Graph, Shape, Trait, Value, ops
+from converters.ir.rewrite import rewrite_graph
+
+
+def _shape_before(operand: Shape, after: Shape, before: Shape) -> Shape | None:
+    """What an operand that broadcasts to `after` must be reshaped to, to broadcast alike to `before`."""
+    if operand == after:
+        return before
+    varying = {(size, math.prod(after[axis + 1 :])) for axis, size in enumerate(operand) if size > 1}
+    shape = tuple(size if (size, math.prod(before[axis + 1 :])) in varying else 1 for axis, size in enumerate(before))
+    return shape if math.prod(shape) == math.prod(operand) else None
+
+
+def sink_reshapes(graph: Graph) -> Graph:
+    def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        operands = [new[operand] for operand in op.operands]
+        for leader in operands if Trait.ELEMENTWISE in op.prim.traits else ():
+            if leader.prim is ops.reshape and leader.shape == op.shape and leader.operands[0].operands:
+                shapes = [_shape_before(x.shape, op.shape, leader.operands[0].shape) for x in operands]
+                moved = [x.reshape(shape) for x, shape in zip(operands, shapes, strict=True) if shape is not None]
+                if len(moved) == len(operands):
+                    return op.with_operands(*moved).reshape(op.shape)
+        return None
+
+    return rewrite_graph(graph, sink)

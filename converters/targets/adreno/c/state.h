@@ -1,0 +1,51 @@
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define COUNT_OF(table) ((int)(sizeof table / sizeof *table) - 1)
+
+struct model {
+    opencl cl;
+    handle device, context, queue, program;
+    handle memory[COUNT_OF(ALLOCATIONS) + 1];
+    struct {
+        handle kernel, event;
+        size_t items, group_size;
+    } launches[COUNT_OF(LAUNCHES) + 1];
+    char device_name[256];
+    int timed, was_cached;
+};
+
+static __attribute__((format(printf, 4, 5))) int fail(model_error *error, int code, int status, const char *format, ...) {
+    if (error) {
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(error->message, sizeof error->message, format, arguments);
+        va_end(arguments);
+        error->code = code;
+        error->opencl_status = status;
+    }
+    return code;
+}
+
+static int opencl_failed(model_error *error, int32_t status, const char *action, const char *subject) {
+    const int is_memory = status == CL_MEM_OBJECT_ALLOCATION_FAILURE || status == CL_OUT_OF_HOST_MEMORY ||
+                          status == CL_INVALID_BUFFER_SIZE;
+    return fail(error, is_memory ? MODEL_OUT_OF_MEMORY : MODEL_OPENCL_ERROR, status, "could not %s %s: OpenCL error %d",
+                action, subject, (int)status);
+}
+
+/* The whole file with a zero after it, to be freed; or null. */
+static char *read_file(const char *folder, const char *name, size_t *bytes) {
+    char path[4096], *data = NULL;
+    FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "rb") : NULL;
+    if (!file) return NULL;
+    const long length = fseek(file, 0, SEEK_END) ? -1 : ftell(file);
+    if (length >= 0 && !fseek(file, 0, SEEK_SET) && (data = calloc((size_t)length + 1, 1))) {
+        *bytes = (size_t)length;
+        if (fread(data, 1, *bytes, file) != *bytes) free(data), data = NULL;
+    }
+    fclose(file);
+    return data;
+}

@@ -1,0 +1,20 @@
+"""The limits of each Adreno series. docs/adreno.md names the source of each figure."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceName = Literal["6xx", "7xx", "8xx"]
+
+
+@dataclass(frozen=True)
+class Device:
+    wave_size: int  # The most work items that run in step.
+    opencl_c: str = "1.2"
+    image_width: int = 16384
+    image_height: int = 16384
+    local_memory_bytes: int = 32768
+    work_group_size: int = 1024  # For the simplest kernel. The host asks for each kernel's own.
+    kernel_arguments: int = 128  # 1,024 bytes of pointers; also the most images that a kernel reads.
+
+
+DEVICES: dict[DeviceName, Device] = {"6xx": Device(128), "7xx": Device(128), "8xx": Device(64)}

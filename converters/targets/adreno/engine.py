@@ -1,0 +1,109 @@
+"""Runs an Adreno bundle: builds its own host code, and calls that on the OpenCL device at hand."""
+
+import _ctypes
+import ctypes
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from converters.ir import Array, TensorType
+from converters.isolation import EngineError, EngineUnavailable, isolated
+from converters.targets.adreno import HEADER, KERNELS, SOURCE
+from converters.targets.zig import build_folder, zig
+
+_NO_DEVICE = 3  # MODEL_NO_DEVICE
+_INSTALL = "Install one with `apt-get install pocl-opencl-icd`, or run the bundle's benchmark on a phone."
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("folder", ctypes.c_char_p),
+        ("kernels", ctypes.c_char_p),
+        ("kernels_bytes", ctypes.c_size_t),
+        ("weights", ctypes.c_void_p),
+        ("weights_bytes", ctypes.c_size_t),
+        ("cache_folder", ctypes.c_char_p),
+        ("opencl_library", ctypes.c_char_p),
+        ("timed", ctypes.c_int),
+    )
+
+
+class _Error(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_int), ("opencl_status", ctypes.c_int), ("message", ctypes.c_char * 1024))
+
+
+def find_clang() -> str | None:
+    """PoCL brings one with a version in its name."""
+    return next(
+        filter(None, map(shutil.which, ["clang", *(f"clang-{version}" for version in range(25, 13, -1))])), None
+    )
+
+
+def check_without_double(clang: str, out: Path, opencl_c: str) -> None:
+    """The verifying device may well have doubles, and so would accept what Adreno doesn't."""
+    language = [
+        "-x",
+        "cl",
+        f"-cl-std=CL{opencl_c}",
+        "-target",
+        "spir64",
+        "-Xclang",
+        "-cl-ext=-cl_khr_fp64",
+    ]
+    with (out / KERNELS).open("rb") as kernels:
+        command = [clang, *language, "-Werror", "-fsyntax-only", "-"]
+        done = subprocess.run(command, stdin=kernels, capture_output=True, check=False)
+    if done.returncode:
+        raise EngineError(f"{KERNELS} is not OpenCL C without doubles: {done.stderr.decode(errors='replace')[:1500]}")
+
+
+def run(out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> tuple[list[Array], str]:
+    """The outputs, and the name of the device."""
+    with build_folder(out / SOURCE, out / HEADER) as folder:
+        machine = os.uname().machine
+        zig(
+            folder,
+            "cc",
+            "-target",
+            f"{machine}-linux-gnu.2.34",
+            "-std=c11",
+            "-O1",
+            "-g0",
+            "-fPIC",
+            "-c",
+            SOURCE,
+            "-o",
+            "model.o",
+        )
+        # Linking no C library saves building zig's stubs of it. The helper process has one loaded.
+        zig(folder, "cc", "-target", f"{machine}-linux-none", "-nostdlib", "-shared", "model.o", "-o", "model.so")
+        results, said = isolated(_call, folder / "model.so", out, inputs, outputs)
+    if results is None:
+        raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", _INSTALL)
+    return results, said
+
+
+def _call(
+    path: Path, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
+) -> tuple[list[Array] | None, str]:
+    """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
+    library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
+    library.model_device_name.restype = ctypes.c_char_p
+    results = [np.empty(type.shape, type.dtype) for type in outputs]
+    lists = [(ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)) for arrays in (inputs, results)]
+    try:
+        config = _Config(folder=os.fsencode(out))
+        code = library.model_create(ctypes.byref(config), ctypes.byref(model), ctypes.byref(error))
+        code = code or library.model_run(model, *lists, ctypes.byref(error))
+        if code == _NO_DEVICE:
+            return None, error.message.decode(errors="replace")
+        if code:
+            raise RuntimeError(error.message.decode(errors="replace"))
+        return results, library.model_device_name(model).decode(errors="replace")
+    finally:
+        library.model_destroy(model)
+        _ctypes.dlclose(library._handle)

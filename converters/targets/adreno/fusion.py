@@ -1,0 +1,91 @@
+"""Decides which ops share a kernel.
+
+A kernel is built around at most one *anchor*: an op with a schedule of its own, such as a convolution. The
+elementwise ops after it run on its results before they are stored.
+"""
+
+from collections.abc import Callable, Mapping
+
+from converters.ir import Graph, Trait, Value, ops
+from converters.ir.types import is_float
+from converters.loops.fusion import buffered_values, is_product
+
+IsAnchor = Callable[[Value], bool]
+
+_CHEAP_CHAIN = 6
+
+
+def _is_elementwise(op: Value) -> bool:
+    return Trait.ELEMENTWISE in op.prim.traits
+
+
+def _cheap_values(graph: Graph) -> set[Value]:
+    """Values that cost less to compute at each use than a launch and a trip through memory would."""
+    of_weights: set[Value] = set()  # Widening 8-bit weights ahead of their use would store them as floats.
+    for op in graph.ops:
+        if op.is_constant or (op.prim.traits != Trait.NONE and of_weights.issuperset(op.operands)):
+            of_weights.add(op)
+    cheap, indices, views = set[Value](), dict[Value, int](), set[Value]()
+    for op in reversed(graph.ops):
+        users = graph.users[op]
+        if op in of_weights and all(is_product(user) or user.prim is ops.gather or user in cheap for user in users):
+            cheap.add(op)
+        elif op.prim in (ops.transpose, ops.reshape) and all(u.prim is ops.matmul or u in views for u in users):
+            views.add(op)
+        elif _is_elementwise(op) and not any(is_float(x.dtype) for x in op.operands):
+            only_indexes = all(u in indices or (u.prim is ops.gather and u.operands[0] is not op) for u in users)
+            depth = 1 + max((indices.get(user, 0) for user in users), default=0)
+            if only_indexes and depth <= _CHEAP_CHAIN:
+                indices[op] = depth
+    return cheap | views | indices.keys()
+
+
+def _limit_arguments(graph: Graph, buffered: set[Value], most: int) -> None:
+    reads: dict[Value, set[Value]] = {}
+    for op in graph.ops:
+        parts = {x: {x} if x in buffered or not x.operands else reads[x] for x in op.operands}
+        if len(set().union(*parts.values())) > most:
+            buffered.update(x for x, part in parts.items() if len(part) > 1)
+            parts = {x: {x} if x in buffered else part for x, part in parts.items()}
+        reads[op] = set().union(*parts.values())
+
+
+def _best_cut(anchor: Value, graph: Graph, fed: Mapping[Value, set[Value]]) -> Value:
+    """The last of the narrowest values on the way from an anchor to where it meets another."""
+    best = op = anchor
+    while len(users := graph.users[op]) == 1 and fed.get(users[0]) == {anchor}:
+        op = users[0]
+        best = op if op.dtype.itemsize <= best.dtype.itemsize else best
+    return best
+
+
+def kernel_results(graph: Graph, is_anchor: IsAnchor, most_arguments: int) -> set[Value]:
+    """The values that are stored. Each is the result of one kernel."""
+    buffered = buffered_values(graph, _cheap_values(graph))
+    _limit_arguments(graph, buffered, most_arguments)
+    place = {op: number for number, op in enumerate(graph.ops)}
+    fed: dict[Value, set[Value]] = {}  # The anchors that a value's kernel would have to run.
+    cut: set[Value] = set()
+    for op in graph.ops:
+        sources = {x: fed.get(x, set()) - cut for x in op.operands if x not in buffered}
+        fused = {x: anchors for x, anchors in sources.items() if anchors}
+        if not _is_elementwise(op) or any(x.shape != op.shape for x in fused):
+            buffered.update(fused)
+            fed[op] = {op} if is_anchor(op) else set()
+            continue
+        anchors = sorted(set().union(*fused.values()), key=place.__getitem__)
+        buffered.update(_best_cut(anchor, graph, fed) for anchor in anchors[:-1])
+        cut.update(anchors[:-1])
+        fed[op] = set(anchors[-1:])
+    return buffered
+
+
+def anchor_of(result: Value, is_stored: Callable[[Value], bool], is_anchor: IsAnchor) -> Value | None:
+    pending, seen = [result], {result}
+    while pending:
+        if is_anchor(op := pending.pop()):
+            return op
+        if _is_elementwise(op):
+            pending += (fresh := [x for x in dict.fromkeys(op.operands) if x not in seen and not is_stored(x)])
+            seen.update(fresh)
+    return None

@@ -1,0 +1,36 @@
+"""The tuned kernels. Any other op is computed by the generic loop nest, one work item for each texel."""
+
+import math
+
+from converters.ir import Value, ops
+from converters.ir.types import is_float
+from converters.loops.texels import LANES
+from converters.targets.adreno.kernel import Schedule
+from converters.targets.adreno.schedules import ordering, products, reductions
+
+_WORTH_A_GROUP = 16  # Elements in a reduction.
+
+_ALWAYS = {
+    ops.argsort: Schedule("sort", ordering.sort, by_texel=False),
+    ops.cumulative: Schedule("prefix", ordering.prefix_totals, by_texel=False),
+    ops.layer_norm: Schedule("layer_norm", reductions.layer_norm),
+    ops.pool: Schedule("pool", reductions.pool),
+    ops.softmax: Schedule("softmax", reductions.softmax),
+}
+
+
+def schedule_for(op: Value) -> Schedule | None:
+    if op.prim is ops.reduce:
+        count = math.prod(op.operands[0].shape[axis] for axis in op.attrs["axes"])
+        return Schedule("reduce", reductions.reduce) if count >= _WORTH_A_GROUP else None
+    if op.prim not in (ops.conv, ops.matmul):
+        return _ALWAYS.get(op.prim)
+    if not is_float(op.dtype) and not ops.is_byte(op.operands[0].dtype):
+        return None
+    if op.prim is ops.matmul:
+        return Schedule("matmul", products.matrix_product)
+    if products.is_depthwise(op):
+        return Schedule("depthwise", products.convolution)
+    # The four filters of a texel must read the same channels.
+    shares_inputs = op.attrs["groups"] == 1 or op.shape[-1] // op.attrs["groups"] % LANES == 0
+    return Schedule("conv", products.convolution) if shares_inputs else None

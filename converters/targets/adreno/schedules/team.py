@@ -1,0 +1,78 @@
+"""A work-group that shares one row of a tensor. Its size is a power of two that only the host knows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from converters.ir import ops
+from converters.ir.types import I32, ceil_log2
+from converters.loops.index import ZERO, Index
+from converters.loops.nest import apply
+from converters.loops.nodes import Apply, Barrier, Buffer, Local
+from converters.targets.adreno.kernel import Kernel
+
+
+@dataclass
+class Team:
+    kernel: Kernel
+    row: list[Index]
+    most: int  # Members. A team of one is a plain work item, and never waits.
+    member: Index = ZERO
+    size: Index = ZERO + 1
+
+    @contextmanager
+    def share(self, count: int, stem: str = "j") -> Iterator[Index]:
+        """Loops over this member's part of `count` things."""
+        start, step = (self.member, self.size) if self.most > 1 else (None, None)
+        with self.kernel.nest.loop(count, stem, start, step=step) as index:
+            yield index
+
+    @contextmanager
+    def rounds(self, length: Index, stem: str = "round") -> Iterator[Index]:
+        """As many as it takes to double from one up to `length`."""
+        # PoCL 3.1 miscompiles a loop with barriers if its condition calls a built-in.
+        count = self.kernel.nest.define(apply("ceil_log2", length), f"{stem}s")
+        with self.kernel.nest.loop(max(ceil_log2(length.high), 1), stem, stop=count) as number:
+            yield number
+
+    def wait(self) -> None:
+        if self.most > 1:
+            self.kernel.nest.add(Barrier())
+
+    def board(self, totals: Sequence[Local]) -> Buffer:
+        """Local memory in which every member has put its totals."""
+        nest = self.kernel.nest
+        board = self.kernel.scratch(f"{totals[0].name}_board", totals[0].dtype, self.most * len(totals))
+        for number, total in enumerate(totals):
+            nest.assign(nest.element(board, self.member * len(totals) + number, written=True), total)
+        self.wait()
+        return board
+
+    def combine(self, kind: ops.ReduceKind, totals: Sequence[Local]) -> None:
+        """Gives every member the whole team's totals, by halving."""
+        if self.most == 1:
+            return
+        nest, count, board = self.kernel.nest, len(totals), self.board(totals)
+        combiner = ops.combiner_of(kind, totals[0].dtype).name
+        with self.rounds(self.size) as number:
+            half = nest.index(apply("shift_right", self.size, number + 1), self.most // 2 + 1, "half_size")
+            with nest.within((half - self.member, range(1, self.most))):
+                for slot in (self.member * count + lane for lane in range(count)):
+                    own = nest.element(board, slot, written=True)
+                    nest.assign(own, apply(combiner, own, nest.element(board, slot + half * count)))
+            self.wait()
+        for lane, total in enumerate(totals):
+            nest.assign(total, nest.element(board, ZERO + lane))
+
+
+@contextmanager
+def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Iterator[Team]:
+    """One for each row, with about a member for each two pieces of `work`, up to some `waves`."""
+    most = min(1 << ceil_log2(work) >> 1, kernel.device.wave_size * waves, kernel.device.work_group_size)
+    if most < 4:
+        with kernel.work_items(rows) as row:
+            yield Team(kernel, row, 1)
+        return
+    row = kernel.work_groups(rows, most)
+    member = kernel.nest.index(Apply("local_id", (), I32), most, "member")
+    yield Team(kernel, row, most, member, kernel.nest.index(Apply("local_size", (), I32), most + 1, "members"))
