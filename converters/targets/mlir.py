@@ -2,9 +2,11 @@
 
 import binascii
 import io
+import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -85,13 +87,25 @@ class Ref:
     type: str
 
 
+@dataclass
+class Region:
+    arguments: list[Ref]
+    ops: list["Op"] = field(default_factory=list)  # The last one is its terminator.
+
+    def write(self, file: BinaryIO, elide: bool, indent: str) -> None:
+        file.write(f"{{\n{indent}^bb0({', '.join(f'{x.name}: {x.type}' for x in self.arguments)}):\n".encode())
+        for op in self.ops:
+            op.write(file, elide, indent + "  ")
+        file.write(f"{indent}}}".encode())
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
     operands: Sequence[Ref]
-    result: Ref
+    results: Sequence[Ref]
     attributes: Mapping[str, Any]  # Dense, or anything whose str() is MLIR.
-    region: str
+    regions: Sequence[Region]
     origins: Sequence[Origin]
 
     @property
@@ -99,17 +113,21 @@ class Op:
         names = [string(origin.node) for origin in self.origins]
         return f"loc(fused[{', '.join(names)}])" if len(names) > 1 else f"loc({names[0] if names else 'unknown'})"
 
-    def write(self, file: BinaryIO, elide: bool) -> None:
-        file.write(f'    {self.result.name} = "{self.name}"({", ".join(x.name for x in self.operands)})'.encode())
-        if self.region:
-            file.write(f" ({{\n{self.region}\n    }})".encode())
+    def write(self, file: BinaryIO, elide: bool, indent: str = "    ") -> None:
+        defined = ", ".join(x.name for x in self.results) + " = " * bool(self.results)
+        file.write(f'{indent}{defined}"{self.name}"({", ".join(x.name for x in self.operands)})'.encode())
+        for index, region in enumerate(self.regions):
+            file.write(b", " if index else b" (")
+            region.write(file, elide, indent)
+        file.write(b")" * bool(self.regions))
         for index, (name, attribute) in enumerate(self.attributes.items()):
             file.write(f"{', ' if index else ' {'}{name} = ".encode())
             if isinstance(attribute, Dense):
                 attribute.write(file, elide)
             else:
                 file.write(str(attribute).encode())
-        signature = f"({', '.join(x.type for x in self.operands)}) -> {self.result.type}"
+        taken, given = (", ".join(x.type for x in refs) for refs in (self.operands, self.results))
+        signature = f"({taken}) -> {given if len(self.results) == 1 else f'({given})'}"
         file.write(f"{'}' if self.attributes else ''} : {signature} {self.location}\n".encode())
 
 
@@ -123,15 +141,39 @@ class Module:
     outputs: dict[str, Ref] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)
     origins: Sequence[Origin] = ()  # Given to the ops that are added next.
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def add_input(self, name: str, type: str) -> Ref:
         self.inputs[name] = Ref(f"%arg{len(self.inputs)}", type)
         return self.inputs[name]
 
-    def add(self, name: str, operands: Sequence[Ref], type: str, region: str = "", **attributes: Any) -> Ref:
-        result = Ref(f"%{len(self.ops)}", type)
-        self.ops.append(Op(name, operands, result, attributes, region, self.origins))
-        return result
+    def add(
+        self, name: str, operands: Sequence[Ref], type: str, regions: Sequence[Region] = (), **attributes: Any
+    ) -> Ref:
+        return self.add_several(name, operands, [type], regions, **attributes)[0]
+
+    def add_several(
+        self,
+        name: str,
+        operands: Sequence[Ref],
+        types: Sequence[str],
+        regions: Sequence[Region] = (),
+        **attributes: Any,
+    ) -> list[Ref]:
+        results = self._fresh(types)
+        self.ops.append(Op(name, operands, results, attributes, regions, self.origins))
+        return results
+
+    @contextmanager
+    def region(self, argument_types: Sequence[str]) -> Iterator[Region]:
+        """Ops go into the region until this ends."""
+        region, outer, origins = Region(self._fresh(argument_types)), self.ops, self.origins
+        self.ops = region.ops
+        yield region
+        self.ops, self.origins = outer, origins
+
+    def _fresh(self, types: Sequence[str]) -> list[Ref]:
+        return [Ref(f"%{next(self._numbers)}", type) for type in types]
 
     def write(self, file: BinaryIO, elide: bool = False) -> None:
         def listed(refs: Mapping[str, Ref], form: Callable[[str, Ref], str]) -> str:

@@ -8,19 +8,12 @@ import onnx
 import pytest
 
 import converters
-from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.checks import assert_job_verified, assert_verified, codes, onnx_runtime
 from tests.support.models import floats
 from tests.support.networks import MINILM_DIMS, minilm
 
 LIGHT_NETWORKS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
 MLIR_TARGETS = {"tosa": "model.tosa.mlir", "stablehlo": "model.stablehlo.mlir"}
-
-
-def assert_job_verified(job):
-    assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][
-        "diagnostics"
-    ]
-    assert "verification_inconclusive" not in [found["code"] for found in job["report"]["diagnostics"]]
 
 
 @pytest.mark.parametrize("target", MLIR_TARGETS)

@@ -33,6 +33,13 @@ def assert_verified(report):
     assert report.verification.status == "passed", report.verification
 
 
+def assert_job_verified(job):
+    assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][
+        "diagnostics"
+    ]
+    assert "verification_inconclusive" not in [found["code"] for found in job["report"]["diagnostics"]]
+
+
 def convert_and_run(model, feeds, target, **options):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))

@@ -36,7 +36,7 @@ class Storage:
     halves: bool
 
     def of_result(self, name: str, op: Value, by_texel: bool) -> Buffer:
-        halved = self.halves and op.dtype == F32 and op not in self._needs_range
+        halved = self.halves and op.dtype == F32 and op not in self._unfit_for_halves
         buffer = Buffer(name, op.type, "workspace", halved=halved)
         if by_texel and op.dtype in TEXEL_TYPES and op.rank and op.shape[-1] >= _FEWEST_CHANNELS:
             splits = [Texels(op.shape, op.rank - 1, split) for split in range(op.rank + 1)]
@@ -71,19 +71,20 @@ class Storage:
         return replace(images[0], row_axes=None)
 
     @cached_property
-    def _needs_range(self) -> set[Value]:
-        """Values that may overflow a half: masked scores, whatever a huge constant went into, and totals."""
+    def _unfit_for_halves(self) -> set[Value]:
+        """Masked scores, totals and what a huge constant went into may overflow a half. The residual stream around
+        layer norms has outliers, whose rounding would be most of a transformer's error."""
         huge: set[Value] = set()
         totals: set[Value] = set()
         for op in self.graph.ops:
             passes_on = op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
             if _has_huge_constant(op) or (passes_on and not huge.isdisjoint(op.operands)):
                 huge.add(op)
-            if op.prim in (ops.reduce, ops.cumulative) or (
+            if op.prim in (ops.reduce, ops.cumulative, ops.layer_norm) or (
                 passes_on and any(x in totals and x.size >= op.size for x in op.operands)
             ):
                 totals.add(op)
-        return huge | totals | {op.operands[0] for op in self.graph.ops if op.prim is ops.softmax}
+        return huge | totals | {op.operands[0] for op in self.graph.ops if op.prim in (ops.softmax, ops.layer_norm)}
 
 
 def _has_huge_constant(op: Value) -> bool:

@@ -7,7 +7,8 @@ import numpy as np
 
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
-from converters.ir.types import Scalar, compact, is_float
+from converters.ir.rewrite import traced
+from converters.ir.types import I32, Scalar, compact, is_float
 from converters.targets import mlir
 from converters.targets.mlir import Ref, int_array, tensor_type
 
@@ -23,12 +24,23 @@ class Emitter:
     def build(self, graph: Graph) -> mlir.Module:
         for name, value in graph.inputs.items():
             self.refs[value] = self.module.add_input(name, tensor_type(value.type))
+        self.module.outputs = dict(zip(graph.outputs, self._emit_all(graph), strict=True))
+        return self.module
+
+    def _emit_all(self, graph: Graph) -> list[Ref]:
         for op in graph.ops:
             if not op.is_constant:
-                self.module.origins = op.origins
+                self.module.origins = op.origins or self.module.origins
                 self.emit(op)
-        self.module.outputs = {name: self.ref(value) for name, value in graph.outputs.items()}
-        return self.module
+        return [self.ref(value) for value in graph.outputs.values()]
+
+    def region(self, graph: Graph) -> mlir.Region:
+        outer = self.refs
+        with self.module.region([tensor_type(x.type) for x in graph.inputs.values()]) as region:
+            self.refs = dict(zip(graph.inputs.values(), region.arguments, strict=True))
+            self.module.add_several("stablehlo.return", self._emit_all(graph), [])
+        self.refs = outer
+        return region
 
     def emit(self, op: Value) -> None:
         self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
@@ -67,15 +79,10 @@ class Emitter:
         return self.op(name, [self.expanded(x, op.shape) for x in op.operands], op.type, **attributes)
 
     def reduction(self, name: str, op: Value, type: TensorType, **attributes: Any) -> Ref:
-        kind, scalar = op.attrs["kind"], tensor_type(TensorType(op.dtype, ()))
-        combiner = ELEMENTWISE_NAMES[ops.combiner_of(kind, op.dtype)]
-        region = (
-            f"    ^bb0(%a: {scalar}, %b: {scalar}):\n"
-            f'      %c = "stablehlo.{combiner}"(%a, %b) : ({scalar}, {scalar}) -> {scalar}\n'
-            f'      "stablehlo.return"(%c) : ({scalar}) -> ()'
-        )
+        kind = op.attrs["kind"]
+        region = self.region(traced(ops.combiner_of(kind, op.dtype), *[TensorType(op.dtype, ())] * 2))
         initial = self.scalar(ops.identity_of(kind, op.dtype), op.dtype)
-        return self.op(name, [op.operands[0], initial], type, region=region, **attributes)
+        return self.op(name, [op.operands[0], initial], type, regions=[region], **attributes)
 
 
 EMITTERS = ByPrimitive[Ref]()  # Each takes the emitter, the op, and the op's attributes.
@@ -142,9 +149,13 @@ def _broadcast(out: Emitter, op: Value, shape: Shape) -> Ref:
 
 @emits(ops.slice_)
 def _slice(out: Emitter, op: Value, starts: Shape, sizes: Shape, strides: Shape) -> Ref:
-    limits = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, sizes, strides, strict=True)]
+    return _sliced(out, op.operands[0], op.type, starts, strides)
+
+
+def _sliced(out: Emitter, x: Value | Ref, type: TensorType, starts: Sequence[int], strides: Sequence[int]) -> Ref:
+    limits = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, type.shape, strides, strict=True)]
     bounds = {"start_indices": starts, "limit_indices": limits, "strides": strides}
-    return out.op("slice", op.operands, op.type, **{name: int_array(values) for name, values in bounds.items()})
+    return out.op("slice", [x], type, **{name: int_array(values) for name, values in bounds.items()})
 
 
 @emits(ops.reverse)
@@ -186,6 +197,26 @@ def _gather(out: Emitter, op: Value, axis: int) -> Ref:
 def _reduce(out: Emitter, op: Value, kind: str, axes: Shape) -> Ref:
     squeezed = TensorType(op.dtype, tuple(size for axis, size in enumerate(op.shape) if axis not in axes))
     return out.op("reshape", [out.reduction("reduce", op, squeezed, dimensions=int_array(axes))], op.type)
+
+
+@emits(ops.argsort)
+def _argsort(out: Emitter, op: Value, axis: int, descending: bool, count: int) -> Ref:
+    (x,) = op.operands
+    positions = TensorType(I32, x.shape)
+
+    def precedes(a: Value, b: Value, *_: Value) -> Value:
+        return ops.is_larger(a, b) if descending else ops.is_larger(b, a)
+
+    comparator = traced(precedes, *(TensorType(dtype, ()) for dtype in (x.dtype, x.dtype, I32, I32)))
+    _, order = out.module.add_several(
+        "stablehlo.sort",
+        [out.ref(x), out.op("iota", [], positions, iota_dimension=f"{axis} : i64")],
+        [tensor_type(x.type), tensor_type(positions)],
+        regions=[out.region(comparator)],
+        dimension=f"{axis} : i64",
+        is_stable="true",
+    )
+    return _sliced(out, order, op.type, [0] * op.rank, [1] * op.rank)
 
 
 def _padding(pads: ops.Pads) -> mlir.Dense:

@@ -30,7 +30,7 @@ def _tensor_names(module: TosaModule) -> dict[Ref, str]:
     prefix = "t"
     while any(name.startswith(prefix) and name[len(prefix) :].isdigit() for name in names.values()):
         prefix += "_"
-    return {op.result: f"{prefix}{index}" for index, op in enumerate(module.ops)} | names
+    return {op.results[0]: f"{prefix}{index}" for index, op in enumerate(module.ops)} | names
 
 
 def _field(attribute: Attribute) -> Any:
@@ -57,13 +57,13 @@ def write_flatbuffer(module: TosaModule, path: Path) -> None:
         block.addInput(names[ref])
     for op in module.ops:
         name, fields = op.name.removeprefix("tosa."), dict(op.attributes)
-        declare(op.result, fields.pop("values").array if "values" in fields else None)
+        declare(op.results[0], fields.pop("values").array if "values" in fields else None)
         attribute = serializer.TosaSerializerAttribute()
         setter = _ATTRIBUTE_SETTERS[f"{name.replace('_', '')}attribute"]
         getattr(attribute, setter)(*map(_field, fields.values()), *([False] if name == "cast" else []))
         inputs = [names[operand] for operand in op.operands]
         location = serializer.TosaOpLocation(op.location)
-        block.addOperator(getattr(serializer.Op, name.upper()), inputs, [names[op.result]], attribute, location)
+        block.addOperator(getattr(serializer.Op, name.upper()), inputs, [names[op.results[0]]], attribute, location)
     for ref in module.outputs.values():
         block.addOutput(names[ref])
     path.write_bytes(graph.serialize())

@@ -75,6 +75,24 @@ def test_each_opset_has_its_own_semantics(target, name):
     assert_like_runtime(net, build(net, net.feed(floats(2, 3, 4, 5))), target)
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_keeps_ties_in_order(target, largest):
+    net = Net()
+    tied, whole = net.feed(np.round(floats(3, 11, 2) * 2)), net.feed(np.array([5, -(2**31), 5, 2**31 - 1, 0], np.int32))
+    outputs = [
+        *net.TopK(tied, [7], axis=-2, largest=largest, outputs=2),
+        *net.TopK(whole, [5], largest=largest, outputs=2),
+    ]
+    assert_like_runtime(net, outputs, target)
+
+
+def test_top_k_takes_nan_for_the_largest(target):
+    net = Net()
+    values, positions = net.TopK(net.feed(np.array([1, np.nan, np.inf, -0.0, 0, np.nan], np.float32)), [5], outputs=2)
+    _, actual = convert_and_run(net.model(values, positions), net.feeds, target, verify=False)
+    assert actual[positions].tolist() == [1, 5, 2, 0, 3]
+
+
 def test_every_opset_is_read(target):
     for opset in range(7, onnx.defs.onnx_opset_version() + 1):
         net = Net(opset)

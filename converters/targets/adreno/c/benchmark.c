@@ -60,21 +60,26 @@ static int output_matches(FILE *sample, int number, const unsigned char *actual)
     size_t wrong = 0;
     double largest = 0;
     for (size_t i = 0; i < count; ++i) {
-        const double got = number_at(actual + i * size, type[0], size), want = number_at(expected + i * size, type[0], size);
+        const double got = number_at(actual + i * size, type[0], size),
+                     want = number_at(expected + i * size, type[0], size);
         if (!memcmp(actual + i * size, expected + i * size, size) || (isnan(got) && isnan(want))) continue;
         wrong += !(isfinite(want) && fabs(got - want) <= allowed[i] && (type[0] == 'f' || allowed[i] > 0));
         largest = fmax(largest, fabs(got - want));
     }
-    printf("output %d: %s, %zu of %zu elements off, largest error %g\n", number, wrong ? "WRONG" : "ok", wrong, count, largest);
+    printf("output %d: %s, %zu of %zu elements off, largest error %g\n", number, wrong ? "WRONG" : "ok", wrong, count,
+           largest);
     free(type), free(expected), free(allowed);
     return !wrong;
 }
 
 int main(int count, char **arguments) {
     const int runs = count > 2 ? atoi(arguments[2]) : 10;
-    if (count < 2 || count > 4 || runs < 1) return fprintf(stderr, "usage: benchmark FOLDER [RUNS] [OPENCL_LIBRARY]\n"), 2;
-    const model_config config = {
-        .folder = arguments[1], .cache_folder = arguments[1], .opencl_library = count > 3 ? arguments[3] : NULL, .timed = 1};
+    if (count < 2 || count > 4 || runs < 1)
+        return fprintf(stderr, "usage: benchmark FOLDER [RUNS] [OPENCL_LIBRARY]\n"), 2;
+    const model_config config = {.folder = arguments[1],
+                                 .cache_folder = arguments[1],
+                                 .opencl_library = count > 3 ? arguments[3] : NULL,
+                                 .timed = 1};
     model *self;
     model_error error;
     double start = now(), fastest = INFINITY;

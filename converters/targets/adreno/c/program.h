@@ -12,7 +12,8 @@ static uint64_t hashed(uint64_t hash, const void *data, size_t bytes) { /* FNV-1
 /* It changes with the kernels, the device and the driver, so a system update never loads a stale binary. */
 static void name_cache_file(model *self, const model_config *config, char name[32]) {
     static const uint32_t facts[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION, CL_DRIVER_VERSION};
-    uint64_t hash = hashed(hashed(HASH_START, config->kernels, config->kernels_bytes), BUILD_OPTIONS, sizeof BUILD_OPTIONS);
+    uint64_t hash =
+        hashed(hashed(HASH_START, config->kernels, config->kernels_bytes), BUILD_OPTIONS, sizeof BUILD_OPTIONS);
     for (int i = 0; i < 3; ++i) {
         char fact[512] = "";
         self->cl.GetDeviceInfo(self->device, facts[i], sizeof fact, fact, NULL);
@@ -31,7 +32,8 @@ static int load_cached(model *self, const char *folder, const char *name) {
         bytes -= sizeof hash;
         memcpy(&hash, file, sizeof hash);
         if (hash == hashed(HASH_START, binary, bytes))
-            self->program = self->cl.CreateProgramWithBinary(self->context, 1, &self->device, &bytes, &binary, NULL, &status);
+            self->program =
+                self->cl.CreateProgramWithBinary(self->context, 1, &self->device, &bytes, &binary, NULL, &status);
         if (self->program && self->cl.BuildProgram(self->program, 1, &self->device, BUILD_OPTIONS, NULL, NULL)) {
             self->cl.ReleaseProgram(self->program);
             self->program = NULL;

@@ -15,7 +15,8 @@ static int open_device(model *self, const model_config *config, model_error *err
     self->context = self->cl.CreateContext(NULL, 1, &self->device, NULL, NULL, &status);
     if (!self->context) return opencl_failed(error, status, "open", self->device_name);
     self->timed = config->timed;
-    self->queue = self->cl.CreateCommandQueue(self->context, self->device, self->timed ? CL_QUEUE_PROFILING_ENABLE : 0, &status);
+    self->queue =
+        self->cl.CreateCommandQueue(self->context, self->device, self->timed ? CL_QUEUE_PROFILING_ENABLE : 0, &status);
     return self->queue ? MODEL_OK : opencl_failed(error, status, "make a queue on", self->device_name);
 }
 
@@ -28,15 +29,18 @@ static int allocate(model *self, const char *weights, model_error *error) {
         const char *data = wanted->weights_offset == NOT_A_WEIGHT ? NULL : weights + wanted->weights_offset;
         const uint64_t flags = data ? CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR : CL_MEM_READ_WRITE;
         const image_format format = {CL_RGBA, wanted->channel_type};
-        const image_description image = {.type = CL_MEM_OBJECT_IMAGE2D, .width = wanted->width, .height = wanted->height};
+        const image_description image = {
+            .type = CL_MEM_OBJECT_IMAGE2D, .width = wanted->width, .height = wanted->height};
         int32_t status = 0;
         if (!wanted->width) continue;
         if (wanted->channel_type && (wanted->width > widest || wanted->height > tallest))
             return fail(error, MODEL_NO_DEVICE, 0, "%s has no images of %zu by %zu; convert with storage=buffer",
                         self->device_name, image.width, image.height);
-        self->memory[i] = wanted->channel_type ? self->cl.CreateImage(self->context, flags, &format, &image, data, &status)
-                                               : self->cl.CreateBuffer(self->context, flags, wanted->width, data, &status);
-        if (!self->memory[i]) return opencl_failed(error, status, "allocate", wanted->channel_type ? "an image" : "a buffer");
+        self->memory[i] = wanted->channel_type
+                              ? self->cl.CreateImage(self->context, flags, &format, &image, data, &status)
+                              : self->cl.CreateBuffer(self->context, flags, wanted->width, data, &status);
+        if (!self->memory[i])
+            return opencl_failed(error, status, "allocate", wanted->channel_type ? "an image" : "a buffer");
     }
     return MODEL_OK;
 }
@@ -51,9 +55,12 @@ static int prepare_launches(model *self, model_error *error) {
         const handle kernel = self->launches[i].kernel = self->cl.CreateKernel(self->program, plan->kernel, &status);
         if (!kernel) return fail(error, MODEL_BAD_FILE, status, "kernels.cl has no kernel %s", plan->kernel);
         for (int n = 0; n < plan->argument_count && !status; ++n)
-            status = self->cl.SetKernelArg(kernel, (uint32_t)n, sizeof(handle), &self->memory[ARGUMENTS[plan->first_argument + n]]);
+            status = self->cl.SetKernelArg(kernel, (uint32_t)n, sizeof(handle),
+                                           &self->memory[ARGUMENTS[plan->first_argument + n]]);
         /* A kernel that needs many registers has a lower limit than the device. */
-        if (!status) status = self->cl.GetKernelWorkGroupInfo(kernel, self->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit, &limit, NULL);
+        if (!status)
+            status = self->cl.GetKernelWorkGroupInfo(kernel, self->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof limit,
+                                                     &limit, NULL);
         if (status) return opencl_failed(error, status, "prepare", plan->name);
         while (size > 1 && (size > limit || size > item_limits[0])) size /= 2;
         self->launches[i].group_size = size;
@@ -64,13 +71,13 @@ static int prepare_launches(model *self, model_error *error) {
 
 static int set_up(model *self, const model_config *config, model_error *error) {
     if (!config->kernels || !config->kernels_bytes) return fail(error, MODEL_BAD_FILE, 0, "kernels.cl can't be read");
-    if (!config->weights && MODEL_WEIGHTS_BYTES) return fail(error, MODEL_BAD_FILE, 0, "weights.bin can't be read");
+    if (!config->weights && MODEL_WEIGHTS_BYTES > 0) return fail(error, MODEL_BAD_FILE, 0, "weights.bin can't be read");
     if (config->weights_bytes != MODEL_WEIGHTS_BYTES)
         return fail(error, MODEL_BAD_FILE, 0, "weights.bin has %zu bytes, not %llu", config->weights_bytes,
                     (unsigned long long)MODEL_WEIGHTS_BYTES);
     int code = open_device(self, config, error);
     if (!code) code = allocate(self, config->weights, error);
-    if (!code && COUNT_OF(LAUNCHES)) code = build_program(self, config, error);
+    if (!code && COUNT_OF(LAUNCHES) > 0) code = build_program(self, config, error);
     return code ? code : prepare_launches(self, error);
 }
 
@@ -81,13 +88,17 @@ int model_create(const model_config *config, model **created, model_error *error
     if (!self) return fail(error, MODEL_OUT_OF_MEMORY, 0, "out of host memory");
     model_config whole = *config;
     char *kernels = NULL, *weights = NULL;
-    if (whole.folder && !whole.kernels) whole.kernels = kernels = read_file(whole.folder, "kernels.cl", &whole.kernels_bytes);
-    if (whole.folder && !whole.weights) whole.weights = weights = read_file(whole.folder, "weights.bin", &whole.weights_bytes);
+    if (whole.folder && !whole.kernels)
+        whole.kernels = kernels = read_file(whole.folder, "kernels.cl", &whole.kernels_bytes);
+    if (whole.folder && !whole.weights)
+        whole.weights = weights = read_file(whole.folder, "weights.bin", &whole.weights_bytes);
     const int code = set_up(self, &whole, error);
     free(kernels);
     free(weights);
-    if (code) model_destroy(self);
-    else *created = self;
+    if (code)
+        model_destroy(self);
+    else
+        *created = self;
     return code;
 }
 
@@ -101,19 +112,22 @@ static int enqueue(model *self, const void *const inputs[], void *const outputs[
     for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
         if (!self->memory[i]) continue;
         if (!inputs || !inputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "input %d is null", i);
-        status = self->cl.EnqueueWriteBuffer(self->queue, self->memory[i], 0, 0, ALLOCATIONS[i].width, inputs[i], 0, NULL, NULL);
+        status = self->cl.EnqueueWriteBuffer(self->queue, self->memory[i], 0, 0, ALLOCATIONS[i].width, inputs[i], 0,
+                                             NULL, NULL);
         if (status) return opencl_failed(error, status, "write", "an input");
     }
     for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) {
         forget_event(self, i);
         status = self->cl.EnqueueNDRangeKernel(self->queue, self->launches[i].kernel, 1, NULL, &self->launches[i].items,
-                                               &self->launches[i].group_size, 0, NULL, self->timed ? &self->launches[i].event : NULL);
+                                               &self->launches[i].group_size, 0, NULL,
+                                               self->timed ? &self->launches[i].event : NULL);
         if (status) return opencl_failed(error, status, "launch", LAUNCHES[i].name);
     }
     for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
         if (!self->memory[n]) continue;
         if (!outputs || !outputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "output %d is null", i);
-        status = self->cl.EnqueueReadBuffer(self->queue, self->memory[n], 1, 0, ALLOCATIONS[n].width, outputs[i], 0, NULL, NULL);
+        status = self->cl.EnqueueReadBuffer(self->queue, self->memory[n], 1, 0, ALLOCATIONS[n].width, outputs[i], 0,
+                                            NULL, NULL);
         if (status) return opencl_failed(error, status, "read", "an output");
     }
     return MODEL_OK;
@@ -144,7 +158,9 @@ const char *model_device_name(const model *self) { return self ? self->device_na
 
 int model_was_cached(const model *self) { return self && self->was_cached; }
 
-const char *model_launch_name(int number) { return number >= 0 && number < COUNT_OF(LAUNCHES) ? LAUNCHES[number].name : ""; }
+const char *model_launch_name(int number) {
+    return number >= 0 && number < COUNT_OF(LAUNCHES) ? LAUNCHES[number].name : "";
+}
 
 float model_launch_seconds(const model *self, int number) {
     uint64_t start = 0, end = 0;

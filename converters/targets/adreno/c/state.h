@@ -17,7 +17,8 @@ struct model {
     int timed, was_cached;
 };
 
-static __attribute__((format(printf, 4, 5))) int fail(model_error *error, int code, int status, const char *format, ...) {
+static __attribute__((format(printf, 4, 5))) int fail(model_error *error, int code, int status, const char *format,
+                                                      ...) {
     if (error) {
         va_list arguments;
         va_start(arguments, format);
