@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, convert_and_run
 from tests.support.models import Net, floats, integers
-from tests.support.opencl import assert_right, benchmark, bundle, under_oclgrind
+from tests.support.opencl import assert_right, benchmark, bundle, convolution_counts, under_oclgrind
 
 few = settings(max_examples=max(settings().max_examples // 4, 1))
 OPTIONS = st.fixed_dictionaries(
@@ -159,3 +159,9 @@ def test_float16_models_keep_their_interface():
     report = assert_like_runtime(net, y, "adreno", tolerance=1e-2)
     assert [info.artifact_dtype for info in (*report.inputs, *report.outputs)] == ["float32", "float16", "float16"]
     assert report.diagnostics == []
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_3x3_convolution_reuses_each_texel_ten_times(stride, tmp_path):
+    reuse, accumulators = convolution_counts(tmp_path, 32, 14, stride)
+    assert reuse >= 10 and 1 < accumulators <= 8
