@@ -42,9 +42,8 @@ def counts(resnet: Path, folder: Path) -> None:
     ]:
         assert_verified(report := converters.convert(model, "adreno", folder / "out", **options))
         use, error = report.device_use, report.verification.outputs[0].error_ratio
-        print(
-            f"| {name} | {use.launches} | {use.bytes_moved / 1e6:.1f} | {use.peak_memory_bytes / 1e6:.1f} | {error:.1%} |"
-        )
+        megabytes = f"{use.bytes_moved / 1e6:.1f} | {use.peak_memory_bytes / 1e6:.1f}"
+        print(f"| {name} | {use.launches} | {megabytes} | {error:.1%} |")
 
 
 def reuse(folder: Path) -> None:

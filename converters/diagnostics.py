@@ -1,5 +1,6 @@
 """What went wrong, where, and what to do about it."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -37,6 +38,10 @@ class Code(StrEnum):
     QUANTIZATION_LOSS = "quantization_loss"
     SCALAR_FLOAT = "scalar_float"
     MISSING_EXTRA = "missing_extra"
+    NEEDS_EXTENSION = "needs_extension"
+    SYNTAX_ERROR = "syntax_error"
+    UPGRADED = "upgraded"
+    NARROWING_OVERFLOW = "narrowing_overflow"
     NOT_LEGALIZABLE = "not_legalizable"
     VERIFICATION_MISMATCH = "verification_mismatch"
     VERIFICATION_UNAVAILABLE = "verification_unavailable"
@@ -70,6 +75,10 @@ def error(code: Code, message: str, hint: str | None = None) -> Diagnostic:
 
 def warning(code: Code, message: str, hint: str | None = None) -> Diagnostic:
     return Diagnostic(severity="warning", code=code.value, message=message, hint=hint)
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 class ConversionError(Exception):

@@ -63,6 +63,7 @@ def _convert(given_options: Mapping[str, Any], inputs: Samples, recorder: Record
         types, notes = bind_inputs(source.inputs, options, {name: x.shape for name, x in (samples or {}).items()})
         report.diagnostics += notes
         samples = None if samples is None else matched_to(types, samples)
+        report.upgrades = list(source.upgrades)
         imported, refusals = source.import_graph(types)
         report.diagnostics += refusals
         if imported is None:

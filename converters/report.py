@@ -67,6 +67,12 @@ class QuantizationLoss(BaseModel):
     max_abs_error: float | None
 
 
+class Upgrade(BaseModel):
+    node: str
+    op: str
+    change: str
+
+
 class Kernel(BaseModel):
     """One step of generated code."""
 
@@ -116,6 +122,7 @@ class Report(BaseModel):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     verification: Verification = Verification()
+    upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
     quantized_ops: list[QuantizedOp] = []
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
     kernels: list[Kernel] = []

@@ -1,5 +1,6 @@
-"""Recognises files by content, to say what a file is when it is not a model that we read."""
+"""Recognises files by content, and says what a file is when it is not a model that we read."""
 
+import mmap
 import re
 import zipfile
 from pathlib import Path
@@ -8,7 +9,9 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.importers.source import Source
 
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
-_UNPACK = "Unpack it and send the .onnx file inside."
+_UNPACK = "Unpack it and send the model file inside."
+_HLO = {"stablehlo", "chlo", "vhlo"}
+_MLIR_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|[#!][\w.]+\s*=|"?(builtin\.)?module\b|"?func[. ])')
 
 
 def open_source(path: Path) -> Source:
@@ -24,13 +27,50 @@ def open_source(path: Path) -> Source:
         message = "The file is a Git LFS pointer, not the model that it points to."
         hint = "Run `git lfs pull`. In GitHub Actions, check out with `lfs: true`."
         raise ConversionError(error(Code.GIT_LFS_POINTER, message, hint))
+    if mlir := _mlir_source(path, head):
+        return mlir
     if foreign := _foreign_format(path, head):
         what, hint = foreign
-        raise ConversionError(error(Code.UNSUPPORTED_FORMAT, f"The file is {what}, not an ONNX model.", hint))
+        raise ConversionError(
+            error(Code.UNSUPPORTED_FORMAT, f"The file is {what}, not an ONNX, StableHLO or TOSA model.", hint)
+        )
 
     from converters.importers.onnx import OnnxSource
 
     return OnnxSource(path)
+
+
+def _mlir_source(path: Path, head: bytes) -> Source | None:
+    is_bytecode, is_text = head.startswith(b"ML\xefR"), bool(_MLIR_TEXT.match(head))
+    if head[4:8] == b"TOSA":
+        dialects = {"tosa"}
+    elif is_bytecode or is_text:
+        dialects = _dialects(path, is_bytecode)
+    elif head[:1] != b"\x08" and head[2:4] == bytes(2) and _search(path, rb"ML\xefR.{1,2}StableHLO_v"):
+        dialects = {"jax"}  # A flatbuffer around a portable artifact.
+    else:
+        return None
+    if "tosa" in dialects and not dialects & _HLO:
+        from converters.importers.tosa import TosaSource
+
+        return TosaSource(path)
+    if dialects and not dialects & (_HLO | {"jax"}):
+        message = f"The file is MLIR in the dialect {', '.join(sorted(dialects))}, not StableHLO or TOSA."
+        raise ConversionError(error(Code.UNSUPPORTED_FORMAT, message, "Lower it to one of those two first."))
+    from converters.importers.stablehlo import StablehloSource
+
+    return StablehloSource(path, is_jax_export="jax" in dialects)
+
+
+def _search(path: Path, pattern: bytes) -> set[str]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return {found.decode(errors="replace") for found in re.findall(pattern, data, re.DOTALL)}
+
+
+def _dialects(path: Path, is_bytecode: bool) -> set[str]:
+    if is_bytecode:  # Its table of strings ends each with a zero.
+        return _search(path, rb"\0(stablehlo|chlo|vhlo|tosa|mhlo|torch|linalg)(?=\0)")
+    return _search(path, rb'=\s*"?([a-z_]+)\.[a-z_][\w.]*["\s(]') - {"func", "arith", "tensor", "shape", "builtin"}
 
 
 def _foreign_format(path: Path, head: bytes) -> tuple[str, str] | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
+from converters.importers.dimensions import size_of, variables_of
 from converters.ir import DType, TensorType
 from converters.options import Options, suggestion
 
@@ -37,7 +38,7 @@ def bind_inputs(
     open_inputs = [declared for declared in inputs if declared.name not in shapes]
     found += _default_leading(open_inputs, sizes)
     for declared in open_inputs:
-        dims = [sizes.get(dim) if isinstance(dim, str) else dim for dim in declared.dims or ()]
+        dims = [size_of(dim, sizes) if isinstance(dim, str) else dim for dim in declared.dims or ()]
         if declared.dims and declared.dims[0] is None:
             dims[0] = 1
         if declared.dims is not None and None not in dims:
@@ -62,7 +63,8 @@ def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnos
 
 def _unused_dims(inputs: Sequence[DeclaredInput], options: Options, matters: bool) -> list[Diagnostic]:
     """A spare name is likely a typo when something is left unbound, and harmless otherwise."""
-    names = dict.fromkeys(dim for declared in inputs for dim in declared.dims or () if isinstance(dim, str))
+    symbols = [dim for declared in inputs for dim in declared.dims or () if isinstance(dim, str)]
+    names = dict.fromkeys(name for dim in symbols for name in (dim, *variables_of(dim)))
     report = error if matters else warning
     return [
         report(Code.INVALID_OPTION, f'dims names "{name}", which no input has.', suggestion(name, names))
@@ -89,7 +91,10 @@ def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> 
     found = []
     for declared in inputs:
         leading = declared.dims[0] if declared.dims else 0
-        if isinstance(leading, str) and leading not in sizes:
+        if isinstance(leading, str) and size_of(leading, sizes) is None:
+            leading = (
+                unknown[0] if len(unknown := [v for v in variables_of(leading) if v not in sizes]) == 1 else leading
+            )
             sizes[leading] = 1
             hint = f'For another size, pass --dim {leading}=N (option "dims").'
         elif leading is None:
@@ -102,7 +107,8 @@ def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> 
 
 
 def _unbound(inputs: Sequence[DeclaredInput], sizes: Mapping[str, int]) -> Diagnostic:
-    names = dict.fromkeys(d for one in inputs for d in one.dims or () if isinstance(d, str) and d not in sizes)
+    symbols = [d for one in inputs for d in one.dims or () if isinstance(d, str) and size_of(d, sizes) is None]
+    names = dict.fromkeys(name for d in symbols for name in variables_of(d) if name not in sizes)
     nameless = [one.name for one in inputs if one.dims is None or None in one.dims[1:]]
     ways = []
     if names:

@@ -8,6 +8,7 @@ from typing import Protocol
 from converters.diagnostics import Diagnostic
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array, Graph, TensorType
+from converters.report import Upgrade
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Source(Protocol):
     @property
     def references(self) -> Sequence[Reference]:
         """The model's own runtime first, then any that can give a second opinion."""
+
+    @property
+    def upgrades(self) -> Sequence[Upgrade]:
+        """What was changed to bring an old model to today's form."""
 
     def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
         """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""

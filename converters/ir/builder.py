@@ -54,6 +54,17 @@ def building(intercept: Callable[[Value], Value] | None = None) -> Iterator[Buil
         _builder.reset(token)
 
 
+@contextmanager
+def credited_to(op: Value) -> Iterator[None]:
+    """What is built meanwhile comes from the source nodes of `op`."""
+    builder = current_builder()
+    origins, builder.origins = builder.origins, op.origins
+    try:
+        yield
+    finally:
+        builder.origins = origins
+
+
 def _plain(attr: Any) -> Any:
     if isinstance(attr, list | range) or type(attr) is tuple:
         return tuple(map(_plain, attr))

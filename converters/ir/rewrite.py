@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from converters.ir.builder import CONSTANT, OPAQUE, building, constant, current_builder, opaque, parameter
+from converters.ir.builder import CONSTANT, OPAQUE, building, constant, current_builder, opaque
 from converters.ir.graph import Graph, Value
-from converters.ir.types import TensorType
 
 # Takes an op of the old graph and the new value of everything before it. None keeps the op.
 Rewrite = Callable[[Value, Mapping[Value, Value]], Value | None]
@@ -41,15 +40,6 @@ def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
     for op in graph.ops:
         new[op] = rebuilt(op, [new[operand] for operand in op.operands])
     return [new[output] for output in graph.outputs.values()]
-
-
-def traced(function: Callable[..., Value | Sequence[Value]], *types: TensorType) -> Graph:
-    """The graph of a function, apart from the graph under construction."""
-    inputs, origins = {f"in{number}": parameter(type) for number, type in enumerate(types)}, current_builder().origins
-    with building() as builder:
-        builder.origins = origins
-        results = function(*inputs.values())
-    return Graph(inputs, {f"out{n}": x for n, x in enumerate([results] if isinstance(results, Value) else results)})
 
 
 def absorb(*ops: Value) -> None:

@@ -12,7 +12,8 @@ from converters.loops.routines import call
 
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
 _FREE_VIEWS = (ops.reshape, ops.broadcast)
-_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.cumulative)
+_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.cumulative, ops.scatter)
+_ALWAYS_STORED = (call, ops.scatter, ops.carried, ops.while_, ops.final)
 
 
 def is_product(op: Value) -> bool:
@@ -42,9 +43,15 @@ def _reads_again(user: Value, operand: Value) -> bool:
     return is_product(user) or user.prim in _SEVERAL_PASSES or user.operands.count(operand) > 1
 
 
+def _is_in_deeper_loop(user: Value, operand: Value, scopes: ops.Scopes) -> bool:
+    if user.prim is ops.while_:
+        return user.attrs["loop"] not in scopes.of(operand)
+    return scopes.of(user) - ({user.attrs["loop"]} if user.prim is ops.carried else set()) != scopes.of(operand)
+
+
 def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
     """The `cheap` values are computed again wherever they are read."""
-    buffered: set[Value] = set()
+    scopes, buffered = ops.Scopes(graph), set[Value]()
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Routines take pointers, which only a reshape leaves valid.
     chain: dict[Value, int] = {}
@@ -59,7 +66,7 @@ def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
         )
         if (
             (len(users) > 1 and not is_shared)
-            or any(_reads_again(user, op) for user in users)
+            or any(_reads_again(user, op) or _is_in_deeper_loop(user, op, scopes) for user in users)
             or not read_again.isdisjoint(fused_users)
         ):
             read_again.add(op)
@@ -70,7 +77,7 @@ def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
             op in addressed and op.prim is not ops.reshape
         )
         if not op.is_constant and (
-            needs_buffer or graph.is_output(op) or op.prim is call or chain[op] > _LONGEST_CHAIN
+            needs_buffer or graph.is_output(op) or op.prim in _ALWAYS_STORED or chain[op] > _LONGEST_CHAIN
         ):
             buffered.add(op)
         expression[op] = expression[users[0]] if is_shared and op not in buffered else op

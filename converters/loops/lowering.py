@@ -5,21 +5,24 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
-from converters.ir import Array, Graph, Origin, Shape, TensorType, Value, ops
+from converters.ir import Array, Graph, Origin, Shape, TensorType, Value, ops, parameter
 from converters.ir.types import U8, compact
 from converters.loops.elements import ELEMENT_RULES
 from converters.loops.fusion import buffered_values, is_product, work_of
 from converters.loops.index import Position, flatten
 from converters.loops.nest import Nest
-from converters.loops.nodes import Buffer, Expression, Number, Program, Step
+from converters.loops.nodes import Buffer, Expression, Jump, Number, Program, Step
 from converters.loops.routines import Routine, call
+from converters.loops.scatter import scatter_column
 from converters.report import Kernel
 
 GENERIC = "loops"
 
+_WHOLE_STEPS = (call, ops.scatter, ops.carried, ops.while_, ops.final)
+
 
 def why_not_lowerable(op: Value) -> str | None:
-    return None if op.prim in ELEMENT_RULES or op.prim is call else f"{op.prim} has no loop nest"
+    return None if op.prim in ELEMENT_RULES or op.prim in _WHOLE_STEPS else f"{op.prim} has no loop nest"
 
 
 def _identifier(number: int, origins: Sequence[Origin]) -> str:
@@ -38,23 +41,50 @@ class Lowering:
         self.program = Program(inputs, outputs, [])
         self.buffers = {graph.inputs[name]: buffer for name, buffer in inputs.items()}
         self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
+        self._scopes, self._done = ops.Scopes(graph), set(graph.inputs.values())
+        # An output is computed straight into the caller's buffer.
+        self._homes = {value: outputs[name] for name, value in graph.outputs.items()}
+        for value, home in list(self._homes.items()):
+            if value.prim is ops.reshape and value.operands[0] in buffered and value.operands[0].prim is not ops.final:
+                self._homes.setdefault(value.operands[0], home)
         self.nest: Nest
 
     def run(self) -> Program:
-        # An output is computed straight into the caller's buffer.
-        homes = {value: self.program.outputs[name] for name, value in self.graph.outputs.items()}
-        for value, home in list(homes.items()):
-            if value.prim is ops.reshape and value.operands[0] in self.buffered:
-                homes.setdefault(value.operands[0], home)
-        for op in self.graph.ops:
-            if op.prim is ops.reshape and op in homes and homes[op] is homes.get(op.operands[0]):
-                self.buffers[op] = homes[op]
-            elif op in self.buffered:
-                self._fill(homes.get(op) or self.workspace(f"t{len(self.program.steps)}", op), op)
+        self._lower(self._scopes.outermost, frozenset())
         for name, value in self.graph.outputs.items():
             if self.buffers.get(value) is not self.program.outputs[name] and value.size:
-                self._fill(self.program.outputs[name], value)
+                self._fill(value, self.program.outputs[name])
         return self.program
+
+    def _lower(self, block: Sequence[Value], running: frozenset[int]) -> None:
+        for op in block:
+            self._done.add(op)
+            home = self._homes.get(op)
+            if op.prim is ops.while_:
+                self._loop(op, running | {op.attrs["loop"]})
+            elif op.prim is ops.final:
+                self.buffers[op] = self.buffers[ops.parts_of(op.operands[0].operands).state[op.attrs["number"]]]
+            elif op.prim is ops.reshape and home and home is self._homes.get(op.operands[0]):
+                self.buffers[op] = home
+            elif op in self.buffered:
+                self.buffers[op] = self._fill(op, home)
+
+    def _loop(self, op: Value, running: frozenset[int]) -> None:
+        (condition, state, following), steps = ops.parts_of(op.operands), self.program.steps
+        for x in state:
+            self.buffers[x] = self._fill(x.operands[0], self.workspace(f"t{len(steps)}", x))
+        self._done.update(state)
+        top = len(steps)
+        self._lower(self._scopes.block([condition], self._done, running), running)
+        self._fill(condition)
+        test = steps[-1]
+        self._lower(self._scopes.block(following, self._done, running), running)
+        # All of the next state is computed before any of the old one is overwritten.
+        staged = [self._fill(y) if y in state or y not in self.buffers else self.buffers[y] for y in following]
+        for x, buffer in zip(state, staged, strict=True):
+            self.buffers[source := parameter(x.type)] = buffer
+            self._fill(source, self.buffers[x])
+        test.jump, steps[-1].jump = Jump(len(steps), if_false=True), Jump(top)
 
     def workspace(self, name: str, op: Value) -> Buffer:
         return Buffer(name, op.type, "workspace")
@@ -72,12 +102,18 @@ class Lowering:
 
     def compute(self, op: Value) -> None:
         """Adds the statements that fill the step's result."""
+        if op.prim is ops.scatter and op not in self.buffers:
+            self.credit(op)
+            with self.nest.loop(op.shape[1], "column") as column:
+                scatter_column(self, op, column)
+            return
         with self.nest.loops(op.shape, "i") as position:
             value = self.read(op, position)
             place = self.nest.element(self.nest.step.result, flatten(position, op.shape), written=True)
             self.nest.assign(place, value)
 
-    def _fill(self, buffer: Buffer, op: Value) -> None:
+    def _fill(self, op: Value, buffer: Buffer | None = None) -> Buffer:
+        buffer = buffer or self.workspace(f"t{len(self.program.steps)}", op)
         step = Step("", GENERIC, (), buffer)
         self.nest, self._credited = Nest(step), set[Value]()
         if op.prim is call and op not in self.buffers:
@@ -86,8 +122,7 @@ class Lowering:
             self.compute(op)
         step.name = _identifier(len(self.program.steps), step.origins)
         self.program.steps.append(step)
-        if not op.is_constant:
-            self.buffers.setdefault(op, buffer)
+        return buffer
 
     def _call(self, op: Value, routine: Routine) -> None:
         step, read = self.nest.step, [op.operands[index] for index in routine.reads]

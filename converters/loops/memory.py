@@ -24,6 +24,8 @@ def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
         for buffer in (buffer for buffer in step.buffers if buffer.space == "workspace"):
             first.setdefault(buffer, number)
             last[buffer] = number
+    for loop in program.loops:  # The next iteration reads again what was there before the first.
+        last.update({buffer: loop[-1] for buffer in first if first[buffer] < loop[0] and last[buffer] in loop})
     changes: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in program.steps]
     for buffer, number in first.items():
         changes[number][0].append(buffer)

@@ -140,6 +140,14 @@ class Launch:
     counts_groups: bool  # Otherwise `count` is of work items.
 
 
+@dataclass(frozen=True)
+class Jump:
+    """Which step follows: always, or only if this step's result, one bool, is false."""
+
+    target: int
+    if_false: bool = False
+
+
 @dataclass
 class Step:
     """One loop nest or one call, which fills one buffer."""
@@ -153,6 +161,7 @@ class Step:
     multiply_adds: int = 0
     accesses: Counter[Buffer] = field(default_factory=Counter)  # In elements, at most.
     launch: Launch | None = None
+    jump: Jump | None = None
 
     @property
     def bytes_moved(self) -> int:
@@ -171,6 +180,12 @@ class Program:
     steps: list[Step]
     weight_bytes: int = 0
     workspace_bytes: int = 0
+
+    @property
+    def loops(self) -> list[range]:
+        """The steps of each loop, inner ones first."""
+        jumps = [(number, step.jump) for number, step in enumerate(self.steps) if step.jump and not step.jump.if_false]
+        return [range(jump.target, number + 1) for number, jump in jumps]
 
     def buffers(self, space: Space) -> list[Buffer]:
         return list(dict.fromkeys(buffer for step in self.steps for buffer in step.buffers if buffer.space == space))

@@ -132,6 +132,8 @@ def print_program(program: Program) -> str:
             lines.append(f"    launch {step.launch.count} {unit} of up to {step.launch.group_size}")
         lines += [f"    buffer {_placed(buffer)}" for buffer in step.buffers if buffer.space not in ("input", "output")]
         lines += [*Printer().block(step.body, "    "), "}"]
+        if step.jump:
+            lines.append(f"{f'unless {step.result.name}: ' * step.jump.if_false}go to step{step.jump.target}")
     return "\n".join(lines) + "\n"
 
 
@@ -167,6 +169,8 @@ class CPrinter(Printer):
             return f"({operands[0]} ? {operands[1]} : {operands[2]})"
         if name in _FLOAT_OPERATORS and is_float(source):
             return f"({operands[0]} {_FLOAT_OPERATORS[name]} {operands[1]})"
+        if name == "bitcast" and is_float(source) != is_float(node.dtype):
+            return self.float_bitcast(source, node.dtype, operands[0])
         if name in ("convert", "bitcast"):
             if node.dtype == BOOL:
                 return f"({operands[0]} != 0)"
@@ -176,6 +180,9 @@ class CPrinter(Printer):
                 else f"({self.type_name(node.dtype)}){operands[0]}"
             )
         return f"{name}_{self.helper_type(source)}({', '.join(operands)})"
+
+    def float_bitcast(self, source: DType, result: DType, x: str) -> str:
+        return f"float_of_bits((uint32_t){x})" if is_float(result) else f"({self.type_name(result)})bits_of_float({x})"
 
     def helper_type(self, dtype: DType) -> str:
         return short_name(dtype)

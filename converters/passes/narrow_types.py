@@ -33,6 +33,12 @@ def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType,
         return opaque(narrowed(op.type))
 
     def narrow(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.bitcast and (op.dtype in narrower or op.operands[0].dtype in narrower):
+            wide = op.dtype if op.dtype in narrower else op.operands[0].dtype
+            if is_float(wide) or is_float(op.operands[0].dtype):
+                reason = f"it works on the bits of {wide}, and {target} has no {wide}"
+                blame(op, NodeError(reason, "Use another type, or the stablehlo target.", Code.UNSUPPORTED_TYPE), found)
+                return opaque(narrowed(op.type), new[op.operands[0]])
         if op.dtype not in narrower:
             return None
         dtype, operands = narrower[op.dtype], [new[operand] for operand in op.operands]

@@ -21,6 +21,7 @@ class _Needs:
     below: int | None = None
     positive: bool = False
     nonzero: bool = False
+    distinct: bool = False
     mask: bool = False
     grid: ops.Quantization | None = None
 
@@ -38,7 +39,7 @@ def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]
             elif user.prim is ops.select:
                 if user.operands[0] is value:
                     continue
-            elif user.prim not in (ops.convert, ops.concat, ops.pad) and not (
+            elif user.prim not in (ops.convert, ops.concat, ops.pad, ops.clamp) and not (
                 Trait.MOVEMENT in user.prim.traits and user.operands[0] is value
             ):
                 continue
@@ -53,6 +54,9 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
         if user.prim is ops.wrap_index:
             room = max(int(user.attrs["length"] - offset), 1)
             needs.below = min(needs.below or room, room)
+        if user.prim in (ops.gather, ops.scatter) and user.operands[1] is value:
+            room = max(int(user.operands[0].shape[user.attrs.get("axis", 0)] - offset), 1)
+            needs.below, needs.distinct = min(needs.below or room, room), user.prim is ops.scatter
         if user.prim in _NEEDS_POSITIVE and user.operands[0] is value:
             needs.positive = True
         if user.prim is ops.convert and user.dtype.kind == "u":
@@ -87,6 +91,10 @@ def _sample(value: Value, needs: _Needs, random: np.random.Generator, gentle: bo
         if gentle:
             return random.uniform(0.1, 0.9, shape)
         return random.uniform(0.1, 4, shape) if needs.positive else random.standard_normal(shape)
+    if needs.distinct and needs.below and shape and shape[-1] <= needs.below:
+        return random.permuted(np.broadcast_to(np.arange(needs.below), (*shape[:-1], needs.below)), axis=-1)[
+            ..., : shape[-1]
+        ]
     if needs.below is not None:
         low, high = 0, min(needs.below - 1, 1 if gentle else highest(dtype))
     elif (dtype.itemsize == 1 or needs.grid) and not gentle:

@@ -13,6 +13,8 @@ from converters.isolation import isolated
 
 
 class OnnxSource:
+    upgrades = ()
+
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self._model = load_model(path)

@@ -208,6 +208,11 @@ _with_identity(multiply, 1, commutes=True)
 _with_identity(divide, 1, commutes=False)
 
 
+@maximum.simplifier
+def _maximum_with_the_lowest(a: Value, b: Value) -> Value | None:
+    return a if uniform_value(b) == lowest(a.dtype) else b if uniform_value(a) == lowest(a.dtype) else None
+
+
 @divide.simplifier
 def _one_over(a: Value, b: Value) -> Value | None:
     return reciprocal(b) if is_float(a.dtype) and uniform_value(a) == 1 else None

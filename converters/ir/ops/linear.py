@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import AnyPrimitive, primitive, uniform_value
 from converters.ir.graph import Value
-from converters.ir.ops.movement import Ints, along, broadcast_to, full, pad_axis, pad_or_crop, replaced, reverse
+from converters.ir.ops.movement import Ints, broadcast_to, full, pad_or_crop, reverse, spread
 from converters.ir.ops.reductions import sum_
-from converters.ir.ops.windows import Window
+from converters.ir.ops.windows import Window, pad_for
 from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
 
 
@@ -100,6 +100,16 @@ def conv(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, z
     return TensorType(dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), weight.shape[0]))
 
 
+@conv.decomposition
+def _conv_by_products(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints) -> Value:
+    filters, total = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[-1])), bias
+    for number, tap in enumerate(window.taps(pad_for(x, window, zeros[0]))):
+        rows = tap.reshape((-1, groups, weight.shape[-1])).transpose((1, 0, 2))
+        columns = filters[:, :, number : number + 1].reshape((groups, -1, weight.shape[-1])).transpose((0, 2, 1))
+        total = total + matmul(rows, columns, zeros=zeros).transpose((1, 0, 2)).reshape((*tap.shape[:-1], -1))
+    return total
+
+
 @primitive()
 def conv_transpose(
     x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints = (0, 0)
@@ -119,11 +129,7 @@ def transposed_pads(window: Window) -> list[tuple[int, int]]:
 
 @conv_transpose.decomposition
 def _conv_of_spread_input(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints) -> Value:
-    for axis, stride in enumerate(window.strides, start=1):
-        length = x.shape[axis]
-        rows = x.reshape((int(np.prod(x.shape[: axis + 1])), 1, -1))
-        spread = pad_axis(rows, 1, 0, stride - 1, zeros[0]).reshape(replaced(x.shape, axis, length * stride))
-        x = along(spread, axis, slice((length - 1) * stride + 1))
+    x = spread(x, (1, *window.strides, 1), zeros[0])
     x = pad_or_crop(x, [(0, 0), *transposed_pads(window), (0, 0)], zeros[0])
     flipped = reverse(weight, axes=range(1, weight.rank - 1))
     dense = replace(window.unpadded(), strides=(1,) * window.rank)

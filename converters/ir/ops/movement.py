@@ -177,6 +177,25 @@ def pad_or_crop(x: Value, pads: Pads, value: Scalar) -> Value:
     return x[tuple(slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in kept)]
 
 
+def spread(x: Value, steps: Ints, value: Scalar) -> Value:
+    """Moves neighbours `steps` apart, and fills the gaps."""
+    for axis, (length, step) in enumerate(zip(x.shape, steps, strict=True)):
+        if step > 1 and x.size:
+            rows = x.reshape((math.prod(x.shape[: axis + 1]), 1, -1))
+            wide = pad_axis(rows, 1, 0, step - 1, value).reshape(replaced(x.shape, axis, length * step))
+            x = along(wide, axis, slice((length - 1) * step + 1))
+    return x
+
+
+def tiled(x: Value, repeats: Ints) -> Value:
+    for axis, (length, times) in enumerate(zip(x.shape, repeats, strict=True)):
+        rows = reshape(x, shape=(math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
+        x = reshape(
+            broadcast(rows, shape=replaced(rows.shape, 1, times)), shape=replaced(x.shape, axis, length * times)
+        )
+    return x
+
+
 def move_axis(x: Value, source: int, destination: int) -> Value:
     perm = [axis for axis in range(x.rank) if axis != source % x.rank]
     perm.insert(destination % x.rank, source % x.rank)

@@ -13,11 +13,36 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import constant, primitive, uniform_value
 from converters.ir.graph import Graph, Value
-from converters.ir.ops.elementwise import Elementwise, bitcast, broadcast_shape, clip, convert, minimum, select
+from converters.ir.ops.elementwise import (
+    Elementwise,
+    bitcast,
+    broadcast_shape,
+    clip,
+    convert,
+    elementwise_op,
+    minimum,
+    select,
+)
 from converters.ir.ops.movement import gather
+from converters.ir.ops.windows import Window, pool
 from converters.ir.printer import describe_array
 from converters.ir.rewrite import inline
-from converters.ir.types import F32, I32, I64, Array, DType, TensorType, highest, is_float, is_integer, lowest, require
+from converters.ir.types import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Array,
+    DType,
+    TensorType,
+    ceil_log2,
+    highest,
+    is_float,
+    is_integer,
+    lowest,
+    require,
+)
 
 
 def _quantize_type(x: Value, scale: Value, zero: Value) -> TensorType:
@@ -71,24 +96,53 @@ def _flip_top_bit(x: Value) -> Value:
 
 
 def _rescale_type(
-    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int] = (0, 0)
+    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int] = (0, 0), twice: bool = False
 ) -> TensorType:
-    require(x.dtype.kind == dtype.kind == "i" and multiplier.dtype == I32, "rescale takes signed integers")
+    require(x.dtype.kind == dtype.kind == "i" and multiplier.dtype in (I16, I32), "rescale takes signed integers")
     return TensorType(dtype, broadcast_shape(x, multiplier, shift))
 
 
-# (x − zeros[0]) × multiplier / 2^shift, rounded half up, plus zeros[1], saturated. TOSA's single rounding.
+# (x − zeros[0]) × multiplier / 2^shift, rounded half up, plus zeros[1], saturated. `twice` is TOSA's double rounding.
 rescale = Elementwise("rescale", _rescale_type, None)
 
 
 @rescale.decomposition
-def _rescale(x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int]) -> Value:
+def _rescale(x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int], twice: bool) -> Value:
     factor, bits = uniform_value(multiplier), uniform_value(shift)
     if dtype == I32 and factor is not None and bits is not None and factor % 2**bits == 0:
         return (x.astype(I32) - zeros[0]) * (int(factor) >> int(bits)) + zeros[1]
-    amount = shift.astype(I64)
-    scaled = ((x.astype(I64) - zeros[0]) * multiplier.astype(I64) + (constant(1, I64) << (amount - 1))) >> amount
-    return clip(scaled + zeros[1], lowest(dtype), highest(dtype)).astype(dtype)
+    amount, centered = shift.astype(I64), x.astype(I64) - zeros[0]
+    total = centered * multiplier.astype(I64) + (constant(1, I64) << (amount - 1))
+    if twice and uniform_value(amount > 31) is not False:
+        nudge = select(amount > 31, constant(1 << 30, I64), 0)
+        total += select(centered >= 0, nudge, -nudge)
+    return clip((total >> amount) + zeros[1], lowest(dtype), highest(dtype)).astype(dtype)
+
+
+# a × b / 2^shift of int32, rounded half up, with no overflow on the way.
+multiply_shift = elementwise_op("multiply_shift", None, "i", 2)
+
+
+@multiply_shift.decomposition
+def _multiply_shift(a: Value, b: Value, *, shift: int) -> Value:
+    return ((a.astype(I64) * b.astype(I64) + (1 << (shift - 1))) >> shift).astype(a.dtype)
+
+
+@primitive()
+def integer_average_pool(x: Value, *, window: Window, zeros: Sequence[int]) -> TensorType:
+    """TOSA's, which divides by a fixed-point reciprocal of the count."""
+    require(x.dtype in (I8, I16), f"integer_average_pool does not take {x.dtype}")
+    return TensorType(x.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), x.shape[-1]))
+
+
+@integer_average_pool.decomposition
+def _average_by_rescale(x: Value, *, window: Window, zeros: Sequence[int]) -> Value:
+    counts = np.maximum(window.counts(x.shape[1:-1]), 1).astype(I64)
+    counts = counts.max() if counts.min() == counts.max() else counts
+    bits = np.vectorize(ceil_log2, [I64])(counts.astype(object))
+    multiplier, shift = constant((((1 << 30) + 1) << bits) // counts, I32), constant(30 + bits, I8)
+    total = pool(x.astype(I32) - zeros[0], kind="sum", window=window)
+    return rescale(total, multiplier, shift, dtype=x.dtype, zeros=(0, zeros[1]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,6 +39,7 @@ from converters.ir.types import (
 )
 
 ReduceKind = Literal["sum", "product", "max", "min"]
+UFUNCS: dict[ReduceKind, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def identity_of(kind: ReduceKind, dtype: DType) -> Scalar:
@@ -52,14 +53,8 @@ def combiner_of(kind: ReduceKind, dtype: DType) -> Elementwise:
 
 
 def _reduce(x: Array, kind: ReduceKind, axes: Ints) -> ArrayLike:
-    functions: dict[str, np.ufunc] = {
-        "sum": np.add,
-        "product": np.multiply,
-        "max": np.maximum,
-        "min": np.minimum,
-    }
     dtype = F64 if is_float(x.dtype) else x.dtype
-    result: Array = functions[kind].reduce(x, tuple(axes), dtype, keepdims=True, initial=identity_of(kind, x.dtype))
+    result: Array = UFUNCS[kind].reduce(x, tuple(axes), dtype, keepdims=True, initial=identity_of(kind, x.dtype))
     return result
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from converters.diagnostics import Code, warning
+from converters.diagnostics import Code, first_few, warning
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.passes.quantization.fixed_point import NoIntegerForm
@@ -70,8 +70,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
     through_float = [entry for entry in entries.values() if entry.route == "float"]
     for reason in dict.fromkeys(entry.reason for entry in through_float):
         nodes = [f'"{entry.node}"' for entry in through_float if entry.reason == reason]
-        listed = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
-        message = f"{listed}: dequantized and computed in float, because {reason}."
+        message = f"{first_few(nodes)}: dequantized and computed in float, because {reason}."
         report.diagnostics.append(
             warning(Code.QUANTIZED_THROUGH_FLOAT, message, "The report's quantized_ops lists each.")
         )

@@ -25,11 +25,15 @@ def _table(declaration: str, rows: list[str], end: str) -> str:
 
 def model_source(program: Program, memory: MemoryPlan, kernels: KernelFile, device: Device) -> str:
     launches, arguments, first = [], [], 0
-    for step in program.steps:
+    for number, step in enumerate(program.steps):
         assert step.launch
         numbers = [memory.numbers[buffer] for buffer in arguments_of(step)]
         sizes = step.launch.count, step.launch.group_size, int(step.launch.counts_groups), first, len(numbers)
-        launches.append(f'{{"{step.name}", "{kernels.names[step.name]}", {", ".join(map(str, sizes))}}}')
+        flag = memory.numbers[step.result] if step.jump and step.jump.if_false else -1
+        following = step.jump.target if step.jump else number + 1
+        launches.append(
+            f'{{"{step.name}", "{kernels.names[step.name]}", {", ".join(map(str, (*sizes, following, flag)))}}}'
+        )
         arguments.append(", ".join(map(str, numbers)))
         first += len(numbers)
     return "\n".join(

@@ -108,15 +108,12 @@ class OpenClPrinter(CPrinter):
         if node.name == "convert" and is_float(node.dtype):
             widened = operands[0] if is_float(source) else f"(float){operands[0]}"
             return f"nearest_half({widened})" if node.dtype == F16 else widened
-        if node.name == "bitcast" and F16 in (source, node.dtype):
-            return (
-                f"half_from_bits((ushort){operands[0]})"
-                if node.dtype == F16
-                else f"({self.type_name(node.dtype)})half_bits({operands[0]})"
-            )
-        if node.name == "bitcast" and F32 in (source, node.dtype):
-            return f"as_{self.type_name(node.dtype)}({operands[0]})"
         return super().application(node, operands)
+
+    def float_bitcast(self, source: DType, result: DType, x: str) -> str:
+        if F16 not in (source, result):
+            return f"as_{self.type_name(result)}({x})"
+        return f"half_from_bits((ushort){x})" if result == F16 else f"({self.type_name(result)})half_bits({x})"
 
     def helper_type(self, dtype: DType) -> str:
         return short_name(F32 if is_float(dtype) else dtype)

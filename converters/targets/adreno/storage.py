@@ -80,7 +80,7 @@ class Storage:
             passes_on = op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
             if _has_huge_constant(op) or (passes_on and not huge.isdisjoint(op.operands)):
                 huge.add(op)
-            if op.prim in (ops.reduce, ops.cumulative, ops.layer_norm) or (
+            if op.prim in (ops.reduce, ops.cumulative, ops.scatter, ops.carried, ops.layer_norm) or (
                 passes_on and any(x in totals and x.size >= op.size for x in op.operands)
             ):
                 totals.add(op)

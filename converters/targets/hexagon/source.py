@@ -44,12 +44,22 @@ def _function(step: Step) -> str:
     return "\n".join([*lines, "}", ""])
 
 
-def _case(number: int, step: Step) -> str:
-    def address(x: Buffer, written: bool) -> str:
-        place = f"{x.space}s[{x.place}]" if x.space in ("input", "output") else f"({x.space} + {x.place})"
-        return f"({_pointer_type(x, written)}){place}"
+def _address(x: Buffer, written: bool) -> str:
+    place = f"{x.space}s[{x.place}]" if x.space in ("input", "output") else f"({x.space} + {x.place})"
+    return f"({_pointer_type(x, written)}){place}"
 
-    return f"    case {number}: {step.name}({', '.join(address(*use) for use in step.buffers.items())}); break;"
+
+def _cases(program: Program) -> Iterator[str]:
+    """A whole loop runs as its first step, so that callers can still run each step once."""
+    loops = program.loops
+    for number, step in enumerate(program.steps):
+        around = [loop for loop in loops if number in loop]
+        text = f"{step.name}({', '.join(_address(*use) for use in step.buffers.items())});"
+        if step.jump:
+            text += f" if (!*{_address(step.result, False)}) break;" if step.jump.if_false else " }"
+        text = "for (;;) { " * any(loop[0] == number for loop in around) + text
+        opens, closes = (not around or around[-1][end] == number for end in (0, -1))
+        yield f"    {f'case {number}:' if opens else '   '} {text}{' break;' * closes}"
 
 
 def model_source(program: Program) -> str:
@@ -62,7 +72,7 @@ def model_source(program: Program) -> str:
             f"static void dispatch(int step, {_PARAMETERS}) {{",
             "    (void)weights, (void)workspace, (void)inputs, (void)outputs;",
             "    switch (step) {",
-            *(_case(number, step) for number, step in enumerate(program.steps)),
+            *_cases(program),
             "    }\n}\n",
             (FIXED_CODE / "entry.c").read_text(),
         ]

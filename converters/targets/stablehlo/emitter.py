@@ -1,16 +1,15 @@
 """Writes each op of a legal graph as StableHLO."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
-from converters.ir.builder import ByPrimitive
-from converters.ir.rewrite import traced
+from converters.ir.builder import ByPrimitive, building, parameter
 from converters.ir.types import I32, Scalar, compact, is_float
-from converters.targets import mlir
-from converters.targets.mlir import Ref, int_array, tensor_type
+from converters.mlir import writer as mlir
+from converters.mlir.writer import Ref, int_array, tensor_type
 
 # Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
 _FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
@@ -20,27 +19,43 @@ class Emitter:
     def __init__(self) -> None:
         self.module = mlir.Module("jax.arg_info", "jax.result_info")
         self.refs: dict[Value, Ref] = {}
+        self.final_states: dict[Value, list[Ref]] = {}
+        self._done: set[Value] = set()
+        self._running: frozenset[int] = frozenset()
 
     def build(self, graph: Graph) -> mlir.Module:
+        self._scopes = ops.Scopes(graph)
         for name, value in graph.inputs.items():
             self.refs[value] = self.module.add_input(name, tensor_type(value.type))
-        self.module.outputs = dict(zip(graph.outputs, self._emit_all(graph), strict=True))
+        self._emit_all(self._scopes.outermost)
+        self.module.outputs = {name: self.ref(value) for name, value in graph.outputs.items()}
         return self.module
 
-    def _emit_all(self, graph: Graph) -> list[Ref]:
-        for op in graph.ops:
+    def _emit_all(self, block: Sequence[Value]) -> None:
+        for op in block:
+            self._done.add(op)
             if not op.is_constant:
                 self.module.origins = op.origins or self.module.origins
                 self.emit(op)
-        return [self.ref(value) for value in graph.outputs.values()]
 
-    def region(self, graph: Graph) -> mlir.Region:
-        outer = self.refs
-        with self.module.region([tensor_type(x.type) for x in graph.inputs.values()]) as region:
-            self.refs = dict(zip(graph.inputs.values(), region.arguments, strict=True))
-            self.module.add_several("stablehlo.return", self._emit_all(graph), [])
-        self.refs = outer
+    def region(self, arguments: Sequence[Value], results: Sequence[Value], loop: int | None = None) -> mlir.Region:
+        outer = self.refs, self._done, self._running
+        with self.module.region([tensor_type(x.type) for x in arguments]) as region:
+            # A loop's regions see what is outside them. Others must not, not even constants.
+            self.refs = ({} if loop is None else self.refs) | dict(zip(arguments, region.arguments, strict=True))
+            self._done, self._running = (
+                (set() if loop is None else self._done) | self.refs.keys(),
+                self._running.union([] if loop is None else [loop]),
+            )
+            self._emit_all(self._scopes.block(results, self._done, self._running))
+            self.module.add_several("stablehlo.return", [self.ref(x) for x in results], [])
+        self.refs, self._done, self._running = outer
         return region
+
+    def scalar_region(self, function: Callable[..., Value], *dtypes: DType) -> mlir.Region:
+        arguments = [parameter(TensorType(dtype, ())) for dtype in dtypes]
+        with building():
+            return self.region(arguments, [function(*arguments)])
 
     def emit(self, op: Value) -> None:
         self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
@@ -80,7 +95,7 @@ class Emitter:
 
     def reduction(self, name: str, op: Value, type: TensorType, **attributes: Any) -> Ref:
         kind = op.attrs["kind"]
-        region = self.region(traced(ops.combiner_of(kind, op.dtype), *[TensorType(op.dtype, ())] * 2))
+        region = self.scalar_region(ops.combiner_of(kind, op.dtype), op.dtype, op.dtype)
         initial = self.scalar(ops.identity_of(kind, op.dtype), op.dtype)
         return self.op(name, [op.operands[0], initial], type, regions=[region], **attributes)
 
@@ -193,6 +208,30 @@ def _gather(out: Emitter, op: Value, axis: int) -> Ref:
     return out.op("gather", op.operands, op.type, dimension_numbers=numbers, slice_sizes=sizes)
 
 
+@emits(ops.scatter)
+def _scatter(out: Emitter, op: Value, kind: ops.ReduceKind | None) -> Ref:
+    numbers = (
+        "#stablehlo.scatter<update_window_dims = [1], inserted_window_dims = [0], "
+        "scatter_dims_to_operand_dims = [0], index_vector_dim = 1>"
+    )
+    region = out.scalar_region(ops.combiner_of(kind, op.dtype) if kind else lambda _, new: new, op.dtype, op.dtype)
+    return out.op("scatter", op.operands, op.type, regions=[region], scatter_dimension_numbers=numbers)
+
+
+@emits(ops.while_, ops.carried)
+def _while(out: Emitter, op: Value, loop: int) -> Ref:
+    condition, state, following = ops.parts_of(op.operands)
+    first = [out.ref(x.operands[0]) for x in state]
+    regions = [out.region(state, results, loop) for results in ([condition], following)]
+    out.final_states[op] = out.module.add_several("stablehlo.while", first, [x.type for x in first], regions)
+    return out.final_states[op][0]
+
+
+@emits(ops.final)
+def _final(out: Emitter, op: Value, number: int) -> Ref:
+    return out.final_states[op.operands[0]][number]
+
+
 @emits(ops.reduce)
 def _reduce(out: Emitter, op: Value, kind: str, axes: Shape) -> Ref:
     squeezed = TensorType(op.dtype, tuple(size for axis, size in enumerate(op.shape) if axis not in axes))
@@ -207,12 +246,11 @@ def _argsort(out: Emitter, op: Value, axis: int, descending: bool, count: int) -
     def precedes(a: Value, b: Value, *_: Value) -> Value:
         return ops.is_larger(a, b) if descending else ops.is_larger(b, a)
 
-    comparator = traced(precedes, *(TensorType(dtype, ()) for dtype in (x.dtype, x.dtype, I32, I32)))
     _, order = out.module.add_several(
         "stablehlo.sort",
         [out.ref(x), out.op("iota", [], positions, iota_dimension=f"{axis} : i64")],
         [tensor_type(x.type), tensor_type(positions)],
-        regions=[out.region(comparator)],
+        regions=[out.scalar_region(precedes, x.dtype, x.dtype, I32, I32)],
         dimension=f"{axis} : i64",
         is_stable="true",
     )

@@ -46,15 +46,22 @@ def _without_quantized_types(portable: bytes) -> bytes:
     return buffer.getvalue()
 
 
-def run(portable: Path, inputs: Sequence[Array], quantized_types: bool) -> list[Array]:
+def start_jax() -> None:
     os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+def run_module(module: bytes, inputs: Sequence[Array]) -> list[Array]:
+    start_jax()
     import jax
     from jaxlib import xla_client
-    from jaxlib.mlir.dialects import stablehlo
 
     device = jax.devices("cpu")[0]
-    module = (_without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str)(
-        portable.read_bytes()
-    )
     executable = device.client.compile_and_load(module, [device], xla_client.CompileOptions())
     return [np.asarray(result) for result in executable.execute([jax.device_put(x, device) for x in inputs])]
+
+
+def run(portable: Path, inputs: Sequence[Array], quantized_types: bool) -> list[Array]:
+    from jaxlib.mlir.dialects import stablehlo
+
+    read = _without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str
+    return run_module(read(portable.read_bytes()), inputs)

@@ -9,6 +9,8 @@ from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.passes.quantization.routes import Routing
+from converters.passes.recover_rescales import recover_rescales
+from converters.passes.unroll_loops import unroll_loops
 from converters.recorder import Pass, Recorder
 from converters.report import Report
 from converters.targets.backend import Backend, output_types
@@ -16,10 +18,12 @@ from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
 from converters.targets.tosa.emitter import build_module, storage_type
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.integer_profile import integer_form, refuse_floats
-from converters.targets.tosa.legality import LEGALITY, check_tensors
+from converters.targets.tosa.legality import LEGALITY, check_tensors, needed_extensions
 
 
 class TosaBackend(Backend[TosaOptions]):
+    _extensions: Sequence[str] = ()
+
     @property
     def quantized_io(self) -> bool:
         return self.options.quantized_io or self.options.profile == "int"
@@ -34,9 +38,11 @@ class TosaBackend(Backend[TosaOptions]):
         found = report.diagnostics
         if self.options.profile == "int":
             refuse_floats(graph, report)
+        graph = recover_rescales(unroll_loops(graph))
         graph = keep_quotients_exact(narrow_types(graph, found, TO_32_BITS, "TOSA"))
         graph = legalize(graph, found, LEGALITY)
         check_tensors(graph, found)
+        self._extensions = needed_extensions(graph, found)
         return graph
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
@@ -45,7 +51,10 @@ class TosaBackend(Backend[TosaOptions]):
             recorder.keep_ir(module.listing(), module.op_counts())
             with (recorder.out / TEXT).open("wb") as file:
                 module.write(file)
-            write_flatbuffer(module, recorder.out / FLATBUFFER)
+            if any(op.regions for op in module.ops):
+                engine.serialize(recorder.out / TEXT, recorder.out / FLATBUFFER)
+            else:
+                write_flatbuffer(module, recorder.out / FLATBUFFER)
             recorder.keep_files(FLATBUFFER, TEXT)
 
     def storage_type(self, dtype: DType) -> DType:
@@ -55,7 +64,8 @@ class TosaBackend(Backend[TosaOptions]):
         return f"TOSA reference model (tosa-tools {version('tosa-tools')})"
 
     def validate(self, out: Path) -> None:
-        engine.validate(out / TEXT, out / FLATBUFFER, "pro_int" if self.options.profile == "int" else "pro_int,pro_fp")
+        profiles = "pro_int" if self.options.profile == "int" else "pro_int,pro_fp"
+        engine.validate(out / TEXT, out / FLATBUFFER, profiles, self._extensions)
 
     def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
         return isolated(engine.run, out / FLATBUFFER, inputs, output_types(report))

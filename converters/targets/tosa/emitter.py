@@ -8,9 +8,10 @@ import numpy as np
 
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
+from converters.ir.graph import in_order
 from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float
-from converters.targets import mlir
-from converters.targets.mlir import Ref
+from converters.mlir import writer as mlir
+from converters.mlir.writer import Ref
 from converters.targets.tosa import native
 
 
@@ -46,13 +47,38 @@ def storage_type(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype
 
 
+def _stored_type(x: Value) -> str:
+    return mlir.tensor_type(TensorType(storage_type(x.dtype), x.shape))
+
+
 class TosaModule(mlir.Module):
-    def __init__(self) -> None:
+    def __init__(self, scopes: ops.Scopes) -> None:
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
+        self.scopes, self.running = scopes, frozenset[int]()
+        self.final_states: dict[Value, list[Ref]] = {}
         self.types: dict[Ref, TensorType] = {}  # Of tensors; shapes are not in here.
         self.refs: dict[Value, Ref] = {}
         self.depths: dict[Value, int] = {}  # The longest chain of ops that leads to each.
         self._small_constants: dict[tuple[str, bytes], Ref] = {}
+
+    def emit_all(self, block: Sequence[Value]) -> None:
+        for op in block:
+            if not op.is_constant:
+                self.origins = op.origins
+                self.depths[op] = 1 + max(self.depths.get(x, 0) for x in op.operands)
+                self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
+
+    def loop_region(self, loop: int, arguments: Sequence[Value], results: Sequence[Value]) -> mlir.Region:
+        """It sees nothing outside itself, so constants are written again."""
+        outer = self.refs, self._small_constants, self.running
+        with self.region([_stored_type(x) for x in arguments]) as region:
+            self.refs, self._small_constants = dict(zip(arguments, region.arguments, strict=True)), {}
+            self.running |= {loop}
+            self.emit_all(self.scopes.block(results, set(arguments), self.running))
+            # Each result must come from an operator of its own.
+            self.add_several("tosa.yield", [self.op("identity", [x], x.type) for x in results], [])
+        self.refs, self._small_constants, self.running = outer
+        return region
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
         """Attributes go in the order of the flatbuffer schema."""
@@ -94,16 +120,12 @@ emits = EMITTERS.register
 
 
 def build_module(graph: Graph) -> TosaModule:
-    out = TosaModule()
+    out = TosaModule(ops.Scopes(graph))
     for name, value in graph.inputs.items():
         stored = TensorType(storage_type(value.dtype), value.shape)
         out.refs[value] = out.add_input(name, mlir.tensor_type(stored))
         out.types[out.refs[value]] = stored
-    for op in graph.ops:
-        if not op.is_constant:
-            out.origins = op.origins
-            out.depths[op] = 1 + max(out.depths.get(x, 0) for x in op.operands)
-            out.refs[op] = EMITTERS[op.prim](out, op, **op.attrs)
+    out.emit_all(out.scopes.outermost)
     for name, value in graph.outputs.items():
         result = out.ref(value)
         # In the flatbuffer a tensor has one name, and an output must come from an operator.
@@ -136,6 +158,34 @@ def _plain(out: TosaModule, op: Value, **_: Any) -> Ref:
 def _add(out: TosaModule, op: Value) -> Ref:
     """A shortcut goes first. Vela then schedules the long branch before it, and fits its default SRAM more often."""
     return out.op("add", sorted(op.operands, key=lambda x: out.depths.get(x, 0)), op.type)
+
+
+@emits(ops.while_)
+def _while(out: TosaModule, op: Value, loop: int) -> Ref:
+    """What the loop reads from outside is handed round as more state."""
+    condition, state, following = ops.parts_of(op.operands)
+
+    def is_outside(x: Value) -> bool:
+        return out.scopes.of(x) <= out.running
+
+    read = in_order([condition, *following], stop=lambda x: is_outside(x) or x in state)
+    captured = [x for x in read if is_outside(x) and not x.is_constant]
+    first = [out.ref(x) for x in (*(x.operands[0] for x in state), *captured)]
+    regions = [
+        out.loop_region(loop, [*state, *captured], results) for results in ([condition], [*following, *captured])
+    ]
+    out.final_states[op] = out.add_several("tosa.while_loop", first, [x.type for x in first], regions)
+    return out.final_states[op][0]
+
+
+@emits(ops.final)
+def _final(out: TosaModule, op: Value, number: int) -> Ref:
+    return out.final_states[op.operands[0]][number]
+
+
+@emits(ops.multiply_shift)
+def _multiply_shift(out: TosaModule, op: Value, shift: int) -> Ref:
+    return out.op("mul", [*op.operands, out.single(shift, I8)], op.type)
 
 
 @emits(ops.bitcast)
@@ -181,16 +231,17 @@ def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
 
 
 @emits(ops.rescale)
-def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: Shape) -> Ref:
+def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: Shape, twice: bool) -> Ref:
     x, *factors = op.operands
+    rounding = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
     per_channel = any(factor.size > 1 for factor in factors)
     vectors = [out.constant(np.broadcast_to(f.array.reshape(-1), op.shape[-1] if per_channel else 1)) for f in factors]
     return out.op(
         "rescale",
         [x, *vectors, out.single(zeros[0], x.dtype), out.single(zeros[1], dtype)],
         op.type,
-        scale32=flag(True),
-        rounding_mode=Attribute("#tosa.rounding_mode<SINGLE_ROUND>", ("RoundingMode", "SINGLE_ROUND")),
+        scale32=flag(factors[0].dtype == I32),
+        rounding_mode=Attribute(f"#tosa.rounding_mode<{rounding}>", ("RoundingMode", rounding)),
         per_channel=flag(per_channel),
         input_unsigned=flag(False),
         output_unsigned=flag(False),
@@ -264,12 +315,11 @@ def _max_pool(out: TosaModule, op: Value, kind: str, window: ops.Window) -> Ref:
     return out.op("max_pool2d", op.operands, op.type, **_pool_window(window), nan_mode=_PROPAGATE_NAN)
 
 
-@emits(ops.average_pool)
-def _average_pool(out: TosaModule, op: Value, window: ops.Window) -> Ref:
-    zero = out.single(0, op.dtype)
+@emits(ops.average_pool, ops.integer_average_pool)
+def _average_pool(out: TosaModule, op: Value, window: ops.Window, zeros: Shape = (0, 0)) -> Ref:
     return out.op(
         "avg_pool2d",
-        [*op.operands, zero, zero],
+        [*op.operands, *(out.single(zero, op.dtype) for zero in zeros)],
         op.type,
         **_pool_window(window),
         acc_type=_accumulator(op.dtype),

@@ -26,10 +26,25 @@ def _call(name: str, *arguments: str | Path) -> None:
         raise EngineError(f"{name} {describe_exit(done.returncode)}: {' '.join(said[:3])}")
 
 
-def validate(text: Path, flatbuffer: Path, profiles: str) -> None:
+def serialize(text: Path, flatbuffer: Path, keep_names: bool = True) -> None:
+    flags = ["--retain-graph-input-output-names"] * keep_names
+    _call("tosa-translate", "--serialize", *flags, text.absolute(), "-o", flatbuffer.absolute())
+
+
+def as_text(path: Path, is_flatbuffer: bool) -> bytes:
+    """A flatbuffer or MLIR bytecode, in the generic form."""
+    command = ["tosa-translate", "--deserialize"] if is_flatbuffer else ["tosa-opt"]
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "generic.mlir")
+        _call(*command, path.absolute(), "--mlir-print-op-generic", "--mlir-print-debuginfo", "-o", text)
+        return text.read_bytes()
+
+
+def validate(text: Path, flatbuffer: Path, profiles: str, extensions: Sequence[str] = ()) -> None:
     """Holds the text to the specification, and the flatbuffer to the text: running one then runs both."""
     strict = [
-        f"--tosa-attach-target=specification_version=1.0 profiles={profiles} level=8k",
+        f"--tosa-attach-target=specification_version=1.0 profiles={profiles} level=8k"
+        + f" extensions={','.join(extensions)}" * bool(extensions),
         "--tosa-validate=strict-op-spec-alignment",
     ]
     with tempfile.TemporaryDirectory() as folder:

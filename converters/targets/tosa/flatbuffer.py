@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tosa_tools import tosa_serializer as serializer
 
-from converters.targets.mlir import Ref
+from converters.mlir.writer import Ref
 from converters.targets.tosa.emitter import Attribute, TosaModule
 
 _DTYPES = {

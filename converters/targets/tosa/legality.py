@@ -5,7 +5,7 @@ Unsigned tensors keep their bits in the signed type of the same width, so they m
 
 from collections.abc import Callable
 
-from converters.diagnostics import Code, Diagnostic, NodeError
+from converters.diagnostics import Code, Diagnostic, NodeError, first_few, warning
 from converters.ir import AnyPrimitive, DType, Graph, Value, ops
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, U8, U16, U32, is_float, is_integer
 from converters.passes.legalize import Legality, blame, illegal
@@ -29,15 +29,15 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_FLOAT | {I8}, [ops.clamp, native.tosa_argmax, ops.pool, ops.matmul]),
     (_FLOAT | {I8}, [ops.conv, ops.conv_transpose, native.tosa_depthwise]),
     (_FLOAT | _INTEGER, [native.tosa_gather]),
-    ({I32}, [ops.divide]),
-    ({I8}, [ops.table]),
+    ({I32}, [ops.divide, ops.multiply_shift]),
+    ({I8}, [ops.table, ops.integer_average_pool]),
     (_SIGNED, [ops.rescale]),
     ({I32, U32}, [ops.shift_left, ops.shift_right]),
     (_INTEGER, [ops.bitcast]),
     (_INTEGER | {BOOL}, [ops.not_, ops.and_, ops.or_, ops.xor]),
     (_ANY - {I16, U16}, [ops.concat]),
     (_ANY, [ops.select, ops.convert, ops.reduce, ops.reshape, ops.transpose, ops.broadcast]),
-    (_ANY, [ops.slice_, ops.reverse, ops.pad]),
+    (_ANY, [ops.slice_, ops.reverse, ops.pad, ops.carried, ops.while_, ops.final]),
 ]
 OPERAND_TYPES = {prim: types for types, prims in _TYPES for prim in prims}
 _REDUCED_TYPES = {
@@ -93,6 +93,17 @@ def _can_conv_transpose(op: Value) -> bool:
     return is_native and pads_below_kernel(window) and within_level(window)
 
 
+def has_zero_point_too_wide(op: Value) -> bool:
+    return any(
+        zero and dtype != I8 for zero, dtype in zip(op.attrs["zeros"], (operand_type(op), op.dtype), strict=True)
+    )
+
+
+def _can_rescale(op: Value) -> bool:
+    by_last_axis = all(x.is_constant and (x.size == 1 or x.size == x.shape[-1]) for x in op.operands[1:])
+    return by_last_axis and not has_zero_point_too_wide(op)
+
+
 def _same_operand_types(op: Value) -> bool:
     return op.operands[0].dtype == op.operands[1].dtype
 
@@ -107,7 +118,8 @@ _FORMS: dict[AnyPrimitive, Callable[[Value], bool]] = {
     ops.matmul: lambda op: op.rank == op.operands[1].rank == 3 and _same_operand_types(op),
     ops.pool: _can_pool,
     ops.reduce: lambda op: len(op.attrs["axes"]) == 1 and op.dtype in _REDUCED_TYPES[op.attrs["kind"]],
-    ops.rescale: lambda op: all(x.size == x.shape[-1] for x in op.operands[1:] if x.rank),
+    ops.rescale: _can_rescale,
+    ops.integer_average_pool: _can_pool,
     ops.table: lambda op: op.dtype == I8,
     ops.reverse: lambda op: len(op.attrs["axes"]) == 1,
     ops.slice_: lambda op: max(op.attrs["strides"]) == 1,
@@ -153,3 +165,17 @@ def check_tensors(graph: Graph, found: list[Diagnostic]) -> None:
     for op in graph.ops:
         if op not in at_fault and not refused and (reason := _why_illegal_tensor(op)):
             blame(op, illegal(reason, "TOSA"), found)
+
+
+def needed_extensions(graph: Graph, found: list[Diagnostic]) -> list[str]:
+    """With a warning for each, since not every consumer has them."""
+    needs = {
+        "controlflow": [op for op in graph.ops if op.prim is ops.while_],
+        "doubleround": [op for op in graph.ops if op.prim is ops.rescale and op.attrs["twice"]],
+    }
+    for name, users in needs.items():
+        if users:
+            nodes = list(dict.fromkeys(f'"{origin.node}"' for op in users for origin in op.origins))
+            message = f"The artifact needs TOSA's extension EXT-{name.upper()}, for {first_few(nodes)}."
+            found.append(warning(Code.NEEDS_EXTENSION, message, "Check that what runs it has the extension."))
+    return [name for name, users in needs.items() if users]

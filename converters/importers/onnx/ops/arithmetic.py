@@ -86,9 +86,7 @@ def where(condition: Value, if_true: Value, if_false: Value) -> Value:
     return ops.select(condition, if_true, if_false)
 
 
-@onnx_op("Sign")
-def sign(x: Value) -> Value:
-    return ops.select(x > 0, 1, x if x.dtype.kind == "u" else ops.select(x < 0, -1, x))
+onnx_op("Sign")(ops.sign)
 
 
 @onnx_op("Mod")
@@ -110,19 +108,7 @@ def pow_(base: Value, exponent: Value) -> Value:
         return reduce(ops.multiply, factors) * ops.full(exponent.shape, 1, base.dtype)
     if is_float(exponent.dtype):
         return ops.power(base.astype(F64), exponent.astype(F64)).astype(base.dtype)
-    return _integer_power(base, exponent)
-
-
-def _integer_power(base: Value, exponent: Value) -> Value:
-    """By squaring. Six bits of exponent are enough: with more, every base but -1, 0 and 1 overflows."""
-    result = ops.full((), 1, base.dtype)
-    square = base
-    for bit in range(6):
-        is_set = ops.equal((exponent >> bit) & 1, 1)
-        result = result * ops.select(is_set, square, 1)
-        square = square * square
-    vanishes = ((exponent < 0) | (exponent > 63)) & ~ops.equal(abs(base), 1)
-    return ops.select(vanishes, 0, result)
+    return ops.integer_power(base, exponent)
 
 
 @onnx_op("BitShift")

@@ -123,11 +123,7 @@ def expand(x: Value, shape: Value) -> Value:
 def tile(x: Value, repeats: Value) -> Value:
     counts = ints(repeats, "repeats")
     require(len(counts) == x.rank, f"{len(counts)} repeats for {x.rank} axes")
-    for axis, count in enumerate(counts):
-        rows = x.reshape((math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
-        repeated = ops.broadcast(rows, shape=ops.replaced(rows.shape, 1, count))
-        x = repeated.reshape(ops.replaced(x.shape, axis, x.shape[axis] * count))
-    return x
+    return ops.tiled(x, counts)
 
 
 @onnx_op("Concat")

@@ -116,12 +116,17 @@ static int enqueue(model *self, const void *const inputs[], void *const outputs[
                                              NULL, NULL);
         if (status) return opencl_failed(error, status, "write", "an input");
     }
-    for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) {
+    for (int i = 0; i < COUNT_OF(LAUNCHES);) {
+        unsigned char goes_on = 0;
         forget_event(self, i);
         status = self->cl.EnqueueNDRangeKernel(self->queue, self->launches[i].kernel, 1, NULL, &self->launches[i].items,
                                                &self->launches[i].group_size, 0, NULL,
                                                self->timed ? &self->launches[i].event : NULL);
+        if (!status && LAUNCHES[i].flag >= 0)
+            status =
+                self->cl.EnqueueReadBuffer(self->queue, self->memory[LAUNCHES[i].flag], 1, 0, 1, &goes_on, 0, NULL, NULL);
         if (status) return opencl_failed(error, status, "launch", LAUNCHES[i].name);
+        i = goes_on ? i + 1 : LAUNCHES[i].next;
     }
     for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
         if (!self->memory[n]) continue;

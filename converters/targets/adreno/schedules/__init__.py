@@ -15,6 +15,7 @@ _ALWAYS = {
     ops.cumulative: Schedule("prefix", ordering.prefix_totals, by_texel=False),
     ops.layer_norm: Schedule("layer_norm", reductions.layer_norm),
     ops.pool: Schedule("pool", reductions.pool),
+    ops.scatter: Schedule("scatter", ordering.scatter, by_texel=False),
     ops.softmax: Schedule("softmax", reductions.softmax),
 }
 

@@ -1,4 +1,4 @@
-"""Sorting and running totals, with one work-group for each row."""
+"""Ops in which an element depends on the order of many: sorting, running totals and scatters."""
 
 import math
 
@@ -8,9 +8,11 @@ from converters.loops.elements import accumulate, start_total
 from converters.loops.index import ZERO, Index, Position, flatten
 from converters.loops.nest import apply, dtype_of
 from converters.loops.nodes import Expression, Number
+from converters.loops.scatter import scatter_column
 from converters.targets.adreno.kernel import Kernel
 from converters.targets.adreno.schedules.team import Team, teams
 
+_BUSY_DEVICE = 4096  # Work items.
 _WAVES = 4  # Rows are often few and long, as in top-k over a vocabulary.
 
 
@@ -44,6 +46,13 @@ def prefix_totals(kernel: Kernel, op: Value) -> None:
         with nest.loop(length, "j", first, end) as index:
             accumulate(nest, total, kind, kernel.read(x, _at(team, axis, index)))
             kernel.finish_one(_at(team, axis, index), total)
+
+
+def scatter(kernel: Kernel, op: Value) -> None:
+    """Each owner of rows looks at every index, so there are only as many as fill the device."""
+    owners = max(min(op.shape[0], _BUSY_DEVICE // op.shape[1]), 1)
+    with kernel.work_items((owners, op.shape[1])) as (owner, column):
+        scatter_column(kernel, op, column, owner, owners)
 
 
 def _is_larger(a: Expression, b: Expression) -> Expression:

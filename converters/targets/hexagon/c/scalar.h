@@ -22,6 +22,13 @@ COMPARISONS(bool, uint8_t)
 BIT_OPERATIONS(bool, uint8_t)
 INLINE uint8_t not_bool(uint8_t a) { return !a; }
 
+typedef union {
+    float real;
+    uint32_t bits;
+} float_bits;
+INLINE uint32_t bits_of_float(float x) { return (float_bits){.real = x}.bits; }
+INLINE float float_of_bits(uint32_t bits) { return (float_bits){.bits = bits}.real; }
+
 /* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf, fmodf, fminf and fmaxf at link time. */
 #ifdef __hexagon__
 /* LLVM turns `a > b ? a : b` into sfmax, which drops a NaN. It leaves the intrinsics alone. */
@@ -55,11 +62,7 @@ INLINE float round_even_f32(float x) {
 
 /* Rounds half to even, within 2^17 of zero; NaN becomes the lowest. After the addition, the low bits are the integer. */
 INLINE int32_t steps_f32(float x) {
-    const union {
-        float real;
-        int32_t bits;
-    } shifted = {__builtin_fminf(__builtin_fmaxf(x, -131072.0f), 131072.0f) + 12582912.0f};
-    return shifted.bits - 0x4B400000;
+    return (int32_t)bits_of_float(__builtin_fminf(__builtin_fmaxf(x, -131072.0f), 131072.0f) + 12582912.0f) - 0x4B400000;
 }
 
 INLINE float tanh_f32(float x) {

@@ -50,6 +50,13 @@ def _cast_with_floats(op: Value) -> Value | None:
     return None
 
 
+@LEGALITY.rule(ops.sign_bit)
+def _sign_without_bits(op: Value) -> Value:
+    """TOSA can't see a float's bits, so NaN counts as positive."""
+    (x,) = op.operands
+    return (x < 0) | (ops.reciprocal(x) < 0)
+
+
 @LEGALITY.rule(ops.equal)
 def _equal_of_bool(op: Value) -> Value | None:
     a, b = op.operands

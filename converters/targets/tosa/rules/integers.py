@@ -3,8 +3,8 @@
 import numpy as np
 
 from converters.ir import DType, Trait, Value, ops
-from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer
-from converters.targets.tosa.legality import LEGALITY, operand_type
+from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer, lowest
+from converters.targets.tosa.legality import LEGALITY, has_zero_point_too_wide, operand_type
 
 _KEEP_THEIR_TYPES = {ops.convert, ops.bitcast, ops.flip_sign, ops.dequantize, ops.rescale, ops.table}
 
@@ -13,20 +13,16 @@ def _signed(dtype: DType) -> DType:
     return np.dtype(f"i{dtype.itemsize}")
 
 
-def _bits(x: Value) -> Value:
-    return ops.bitcast(x, dtype=_signed(x.dtype))
-
-
 @LEGALITY.rule(ops.convert)
 def _cast_from_unsigned(op: Value) -> Value | None:
     (x,) = op.operands
     if x.dtype.kind != "u":
         return None
     if x.dtype == U32 and is_float(op.dtype):
-        return (_bits(x >> 16).astype(F32) * 65536 + _bits(x & 0xFFFF).astype(F32)).astype(op.dtype)
+        return (ops.as_signed(x >> 16).astype(F32) * 65536 + ops.as_signed(x & 0xFFFF).astype(F32)).astype(op.dtype)
     if op.dtype == BOOL or (is_integer(op.dtype) and op.dtype.itemsize <= x.dtype.itemsize):
-        return _bits(x).astype(op.dtype)
-    return (_bits(x).astype(I32) & highest(x.dtype)).astype(op.dtype)
+        return ops.as_signed(x).astype(op.dtype)
+    return (ops.as_signed(x).astype(I32) & highest(x.dtype)).astype(op.dtype)
 
 
 @LEGALITY.rule(ops.convert)
@@ -48,7 +44,7 @@ def _wrapping_uint32(op: Value) -> Value | None:
     """Signed overflow is unpredictable in TOSA, so the top bit is worked out apart from the other 31."""
     if op.dtype != U32:
         return None
-    (a, b), top, rest = map(_bits, op.operands), -(2**31), 2**31 - 1
+    (a, b), top, rest = map(ops.as_signed, op.operands), -(2**31), 2**31 - 1
     if op.prim is ops.add:
         return ops.bitcast(((a | top) + (b & rest)) ^ (~(a ^ b) & top), dtype=U32)
     return ops.bitcast(((a & rest) - (b & rest)) ^ ((a ^ b) & top), dtype=U32)
@@ -58,7 +54,7 @@ def _wrapping_uint32(op: Value) -> Value | None:
 def _same_for_uint32_bits(op: Value) -> Value | None:
     if operand_type(op) != U32:
         return None
-    result = op.with_operands(*map(_bits, op.operands))
+    result = op.with_operands(*map(ops.as_signed, op.operands))
     return result if op.dtype == BOOL else ops.bitcast(result, dtype=U32)
 
 
@@ -77,8 +73,23 @@ def _divide_uint32(op: Value) -> Value | None:
     if op.dtype != U32:
         return None
     a, b = op.operands
-    estimate = ops.select(_bits(b) < 0, 0, ops.bitcast(_bits(a >> 1) / _bits(b), dtype=U32) << 1)
+    estimate = ops.select(
+        ops.as_signed(b) < 0, 0, ops.bitcast(ops.as_signed(a >> 1) / ops.as_signed(b), dtype=U32) << 1
+    )
     return estimate + (a - estimate * b >= b).astype(U32)
+
+
+@LEGALITY.rule(ops.rescale)
+def _plainer_rescale(op: Value) -> Value | None:
+    """Only int8 has zero points, and factors vary only along the last axis."""
+    (x, *factors), (before, after) = op.operands, op.attrs["zeros"]
+    if has_zero_point_too_wide(op):
+        scaled = op.with_operands(x.astype(I32) - before, *factors, dtype=I32, zeros=(0, 0)) + after
+        return ops.clip(scaled, lowest(op.dtype), highest(op.dtype)).astype(op.dtype)
+    if not all(factor.is_constant for factor in factors) or op.rank == 1:
+        return None
+    whole = (ops.broadcast(operand, shape=op.shape).reshape((-1,)) for operand in op.operands)
+    return op.with_operands(*whole).reshape(op.shape)
 
 
 @LEGALITY.rule()

@@ -192,4 +192,11 @@ class Module:
         return buffer.getvalue().decode()
 
     def op_counts(self) -> dict[str, int]:
-        return dict(sorted(Counter(op.name for op in self.ops).items()))
+        return dict(sorted(Counter(op.name for op in self.walk()).items()))
+
+    def walk(self) -> Iterator[Op]:
+        """Ops in regions too."""
+        pending = list(self.ops)
+        while pending:
+            yield (op := pending.pop())
+            pending += (inner for region in op.regions for inner in region.ops)

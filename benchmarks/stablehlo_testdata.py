@@ -1,0 +1,91 @@
+"""Converts the programs of the StableHLO repository's `stablehlo/testdata`, and checks the delivered artifacts.
+
+    .venv/bin/python -m benchmarks.stablehlo_testdata FOLDER [--target T]... [--only REGEX] [--jobs N]
+
+A program's `@inputs` become run-time inputs, so folding passes nothing, and its `@expected` are the right results.
+Programs with complex, bfloat16 or 8-bit float types are left out. Exits 1 if an artifact is wrong.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import converters
+from converters.targets import TARGETS
+from converters.targets.stablehlo.engine import run_module
+from converters.verify.comparison import compare
+
+INELIGIBLE = re.compile(r"complex|bf16|f8E")
+
+
+def constants_of(text: str, function: str) -> list[np.ndarray]:
+    """XLA evaluates them, so that they don't depend on the parser that is being tested."""
+    found = re.search(rf"  func\.func private @{function}\(\).*?\n  }}\n", text, re.DOTALL)
+    return run_module(found[0].replace(f"private @{function}", "@main").encode(), []) if found else []
+
+
+def with_run_time_inputs(text: str) -> str:
+    """`main` takes what it got from `@inputs`, returns what it checked, and checks nothing."""
+    checks = re.findall(r"custom_call @check\.\w+\((%[\w#]+), (%[\w#]+)\).*: \((tensor<[^>]*>)", text)
+    expected = re.search(r"(%\w+)(?::\d+)? = call @expected", text)[1]
+    checked = sorted((b, a, type) if b.split("#")[0] == expected else (a, b, type) for a, b, type in checks)
+    text = re.sub(r".*(custom_call @check\.|= call @expected\(\)).*\n", "", text)
+    types, arguments = ", ".join(type for _, _, type in checked), ""
+    text = re.sub(r"\n    return .*", f"\n    return {', '.join(x for _, x, _ in checked)} : {types}", text, count=1)
+    if call := re.search(r"call @inputs\(\) : \(\) -> (.*)", text):
+        taken = re.findall(r"tensor<[^>]*>", call[1])
+        names = [f"%input{number}" for number in range(len(taken))]
+        arguments = ", ".join(f"{name}: {type}" for name, type in zip(names, taken, strict=True))
+        text = text.replace(call[0], f"stablehlo.optimization_barrier {', '.join(names)} : {', '.join(taken)}")
+    text = re.sub(r"  func\.func private @(inputs|expected)\(\).*?\n  }\n", "", text, flags=re.DOTALL)
+    return re.sub(r"func\.func public @main\(\).*\{\n", f"func.func public @main({arguments}) -> ({types}) {{\n", text)
+
+
+def outcome(path: Path, target: str) -> tuple[str, str]:
+    text = path.read_text()
+    feeds = {f"input_{number}": x for number, x in enumerate(constants_of(text, "inputs"))}
+    with tempfile.TemporaryDirectory() as name:
+        (model := Path(name, "model.mlir")).write_text(with_run_time_inputs(text))
+        report = converters.convert(model, target, Path(name), inputs=feeds)
+        if report.errors:
+            is_wrong = report.errors[0].code in ("verification_mismatch", "artifact_rejected", "internal_error")
+            return "wrong" if is_wrong else "refused", f"{report.errors[0].code}: {report.errors[0].message}"
+        actual = converters.run(Path(name), feeds)
+    for (output, got), want in zip(actual.items(), constants_of(text, "expected"), strict=True):
+        if not (error := compare(output, got, want, report.verification.tolerance)).passed or got.dtype != want.dtype:
+            return "wrong", f"verification {report.verification.status}, but against the stored result: {error}"
+    return "passed", ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--target", action="append", choices=list(TARGETS))
+    parser.add_argument("--only", default="")
+    parser.add_argument("--jobs", type=int, default=1)
+    given = parser.parse_args()
+    paths = [path for path in sorted(given.folder.glob("*.mlir")) if re.search(given.only, path.stem)]
+    paths = [path for path in paths if not INELIGIBLE.search(path.read_text())]
+    wrong = 0
+    for target in given.target or TARGETS:
+        counts: Counter[str] = Counter()
+        with ProcessPoolExecutor(given.jobs) as pool:
+            for path, (verdict, why) in zip(paths, pool.map(partial(outcome, target=target), paths), strict=True):
+                counts[verdict] += 1
+                if why:
+                    print(f"{verdict} on {target}: {path.stem}: {why[:300]}", flush=True)
+        share = counts["passed"] / len(paths)
+        print(f"{target}: {counts['passed']} of {len(paths)} passed ({share:.1%}), {counts['wrong']} wrong", flush=True)
+        wrong += counts["wrong"]
+    return int(wrong > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Symbolic dimensions that are formulas of others, such as `2*batch` or `past + 1`."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_LONGEST = 200
+_OPERATORS: dict[Any, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
+
+
+def _evaluated(node: ast.expr, look_up: Callable[[str], int]) -> int:
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.Name(id=name):
+            return look_up(name)
+        case ast.BinOp(left=a, op=op, right=b):
+            return _OPERATORS[type(op)](_evaluated(a, look_up), _evaluated(b, look_up))
+        case ast.Call(func=ast.Name(id=name), args=[a, b]):
+            return _OPERATORS[name](_evaluated(a, look_up), _evaluated(b, look_up))
+    raise ValueError("not a formula")
+
+
+def _formula(dim: str, look_up: Callable[[str], int]) -> int | None:
+    try:
+        return _evaluated(ast.parse(dim, mode="eval").body, look_up) if len(dim) <= _LONGEST else None
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+        return None
+
+
+def size_of(dim: str, sizes: Mapping[str, int]) -> int | None:
+    size = sizes[dim] if dim in sizes else _formula(dim, sizes.__getitem__) if variables_of(dim) != [dim] else None
+    return size if size is not None and size > 0 else None
+
+
+def variables_of(dim: str) -> list[str]:
+    """Any text that is no formula is one name."""
+    names: dict[str, int] = {}
+    is_formula = _formula(dim, lambda name: names.setdefault(name, 1 << 20)) is not None
+    return list(names) if is_formula and names else [dim]

@@ -1,0 +1,230 @@
+"""Reads, specializes and runs a StableHLO module with jaxlib. All of this runs in the helper process."""
+
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.importers.signature import Dimension
+from converters.ir import Array, Shape
+from converters.targets.stablehlo.engine import run_module, start_jax
+
+# The core IR has these whole, which beats their expansions.
+_KEPT_WHOLE = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
+
+
+@dataclass(frozen=True)
+class ModuleFile:
+    path: Path
+    is_jax_export: bool
+
+
+@dataclass
+class Interface:
+    input_types: list[str]
+    input_names: list[str | None]
+    output_names: list[str | None]
+    symbolic_shapes: list[tuple[Dimension, ...]]
+
+
+Runtime = Callable[[ModuleFile, Sequence[Array]], list[Array]]
+
+
+class _Module:
+    def __init__(self, file: ModuleFile) -> None:
+        from jaxlib.mlir import ir
+
+        self.ir, self.exported, data = ir, None, file.path.read_bytes()
+        if file.is_jax_export:
+            self.exported = _exported(data)
+            data = self.exported.mlir_module_serialized
+        self.module = self._parsed(data)
+        if self.exported:
+            self._take_the_callers_arguments(self.exported)
+
+    def _parsed(self, data: bytes) -> Any:
+        from jaxlib.mlir.dialects import stablehlo
+
+        if re.match(rb"ML\xefR.{1,2}StableHLO_v", data, re.DOTALL):
+            return stablehlo.deserialize_portable_artifact(self.ir.Context.current, data)
+        if b"quant" in data:  # jaxlib offers no way to load that dialect but to deserialize a module that uses it.
+            sample = "func.func private @f(%a: tensor<!quant.uniform<i8:f32, 1.0>>) { return }"
+            self._parsed(stablehlo.serialize_portable_artifact_str(sample, stablehlo.get_current_version()))
+        return self.ir.Module.parse(data)
+
+    @property
+    def main(self) -> Any:
+        functions = [op for op in self.module.body.operations if op.operation.name == "func.func"]
+        public = [op for op in functions if "sym_visibility" not in op.attributes or op.visibility.value == "public"]
+        found = [op for op in functions if op.name.value == "main"] or public
+        if len(found) != 1 or found[0].is_external:
+            raise ValueError("it has no function `main`, and not just one public function")
+        return found[0]
+
+    def _retype_main(self) -> None:
+        taken = [argument.type for argument in self.main.entry_block.arguments]
+        self.main.attributes["function_type"] = self.ir.TypeAttr.get(
+            self.ir.FunctionType.get(taken, self.main.type.results)
+        )
+
+    def _take_the_callers_arguments(self, exported: Any) -> None:
+        """The module has an extra argument that picks a platform, and lacks those that the function ignores."""
+        from jax._src.interpreters.mlir import dtype_to_ir_type
+        from jaxlib.mlir.dialects import stablehlo
+
+        ir, block = self.ir, self.main.entry_block
+        if exported.ordered_effects:
+            raise ValueError("the function has side effects, such as printing")
+        old, dynamic = list(block.arguments), ir.ShapedType.get_dynamic_size()
+        shapes = [[size if isinstance(size, int) else dynamic for size in x.shape] for x in exported.in_avals]
+        types = [
+            ir.RankedTensorType.get(s, dtype_to_ir_type(x.dtype))
+            for s, x in zip(shapes, exported.in_avals, strict=True)
+        ]
+        new = [block.add_argument(type, ir.Location.unknown()) for type in types]
+        replacements = [new[number] for number in exported.module_kept_var_idx]
+        if len(exported.platforms) > 1:
+            platform = exported.platforms.index("cpu") if "cpu" in exported.platforms else 0
+            number = np.asarray(platform, np.int64 if "i64" in str(old[0].type) else np.int32)
+            with ir.InsertionPoint.at_block_begin(block):
+                replacements.insert(0, stablehlo.constant(ir.DenseElementsAttr.get(number)))
+        for argument, replacement in zip(old, replacements, strict=True):
+            argument.replace_all_uses_with(replacement)
+        for _ in old:
+            block.erase_argument(0)
+        if "arg_attrs" in self.main.attributes:
+            del self.main.attributes["arg_attrs"]
+        self._retype_main()
+
+    def apply(self, passes: str) -> None:
+        from jaxlib.mlir.passmanager import PassManager
+
+        PassManager.parse(f"builtin.module({passes})").run(self.module.operation)
+
+    def operations(self) -> list[Any]:
+        found: list[Any] = []
+
+        def collect(op: Any) -> Any:
+            found.append(op)
+            return self.ir.WalkResult.ADVANCE
+
+        self.module.operation.walk(collect)
+        return found
+
+    def bytecode(self) -> bytes:
+        self.module.operation.write_bytecode(buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def specialize(self, shapes: Sequence[Shape]) -> None:
+        """Makes every shape static. JAX's own assertions about the dimensions are checked on the way."""
+        from jaxlib import _jax
+
+        self.main.attributes["sym_name"] = self.ir.StringAttr.get("main")
+        arguments = list(self.main.entry_block.arguments)
+        if any(op.name.startswith("shape.") for op in self.operations()):
+            self.apply("func.func(shape-legalize-to-stablehlo)")
+        if not all(x.type.has_static_shape for x in arguments):
+            types = [
+                self.ir.RankedTensorType.get(shape, x.type.element_type)
+                for shape, x in zip(shapes, arguments, strict=True)
+            ]
+            self.apply(f"stablehlo-refine-arguments{{types='{','.join(map(str, types))}'}}")
+        elif not any(op.name.startswith("stablehlo.") and _is_dynamic(op.name) for op in self.operations()):
+            return
+        refined = _jax.mlir.refine_polymorphic_shapes(
+            self.bytecode(), enable_shape_assertions=True, validate_static_shapes=False, enable_shardy=True
+        )
+        self.module = self._parsed(refined)
+
+
+def _is_dynamic(name: str) -> bool:
+    return "dynamic_" in name and name not in ("stablehlo.dynamic_slice", "stablehlo.dynamic_update_slice")
+
+
+def _exported(data: bytes) -> Any:
+    from unittest.mock import patch
+
+    from jax import export, tree_util
+    from jax._src.export import serialization
+
+    # Only flat arguments matter here, and the classes that held them exist in the exporting program alone.
+    with patch.object(serialization, "_deserialize_pytreedef_to_pytree", lambda *_, **__: tree_util.tree_structure(0)):
+        return export.deserialize(bytearray(data))
+
+
+@contextmanager
+def _opened(file: ModuleFile) -> Iterator[_Module]:
+    start_jax()
+    from jax._src.interpreters.mlir import make_ir_context
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    stablehlo.register_stablehlo_passes()
+    with make_ir_context(), ir.Location.unknown():
+        yield _Module(file)
+
+
+def read_interface(file: ModuleFile) -> Interface:
+    with _opened(file) as module:
+        main = module.main
+
+        def names(listing: str, key: str, count: int) -> list[str | None]:
+            found = main.attributes[listing] if listing in main.attributes else [{}] * count
+            return [str(attributes[key].value) if key in attributes else None for attributes in found]
+
+        avals = module.exported.in_avals if module.exported else ()
+        return Interface(
+            [str(type) for type in main.type.inputs],
+            names("arg_attrs", "jax.arg_info", len(main.type.inputs)),
+            names("res_attrs", "jax.result_info", len(main.type.results)),
+            [tuple(size if isinstance(size, int) else str(size) for size in x.shape) for x in avals],
+        )
+
+
+def write_generic(file: ModuleFile, shapes: Sequence[Shape], destination: Path) -> None:
+    """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
+    with _opened(file) as module:
+        module.specialize(shapes)
+        ir = module.ir
+        for op in (op for op in module.operations() if op.name in _KEPT_WHOLE):
+            attributes = {"call_target_name": ir.StringAttr.get(_KEPT_WHOLE[op.name])}
+            types = [result.type for result in op.results]
+            call = ir.Operation.create(
+                "stablehlo.custom_call", types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op)
+            )
+            for old, new in zip(op.results, call.results, strict=True):
+                old.replace_all_uses_with(new)
+            op.erase()
+        if any(op.name.startswith("chlo.") for op in module.operations()):
+            module.apply("func.func(chlo-legalize-to-stablehlo)")
+        module.apply("func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
+        with destination.open("wb") as text:
+            module.module.operation.print(file=text, binary=True, print_generic_op_form=True, enable_debug_info=True)
+
+
+def run_on_xla(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
+    with _opened(file) as module:
+        module.specialize([x.shape for x in inputs])
+        if any("!quant." in str(x.type) for op in module.operations() for x in (*op.operands, *op.results)):
+            # XLA refuses quantized types. The first pass expands the ops that the second has no integer form for.
+            try:
+                module.apply("func.func(stablehlo-legalize-quant-to-math)")
+            except Exception:
+                module.apply("func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)")
+        return run_module(module.bytecode(), inputs)
+
+
+def run_on_interpreter(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
+    from jaxlib.mlir.dialects import stablehlo
+
+    with _opened(file) as module:
+        module.specialize([x.shape for x in inputs])
+        module.apply("func.func(chlo-legalize-to-stablehlo)")
+        pairs = zip(inputs, module.main.type.inputs, strict=True)
+        arguments = [module.ir.Attribute.parse(f'dense<"0x{x.tobytes().hex()}"> : {type}') for x, type in pairs]
+        return [np.array(result) for result in stablehlo.eval_module(module.module, arguments)]

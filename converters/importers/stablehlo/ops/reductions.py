@@ -1,0 +1,176 @@
+"""Reductions, windows and sorting. Common regions become primitives; any other is applied to whole tensors."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from converters.importers.mlir import Node
+from converters.importers.stablehlo.ops.elementwise import compare
+from converters.importers.stablehlo.ops.indexing import scattered
+from converters.importers.stablehlo.ops.movement import Ints
+from converters.importers.stablehlo.ops.regions import ScalarFunction
+from converters.importers.stablehlo.ops.table import stablehlo_op
+from converters.ir import Array, Value, constant, ops
+from converters.ir.builder import uniform_value
+from converters.ir.types import BOOL, I8, I32, highest, is_float, lowest
+
+
+def _split(operands: Sequence[Value], node: Node) -> tuple[list[Value], list[Value], ScalarFunction]:
+    """The tensors in the types that the region computes in, their initial values, and the region."""
+    count = len(operands) // 2
+    dtypes = [node.walker.dtype_of(type) for type in node.operation.results.values()]
+    widened = [x.astype(dtype) for x, dtype in zip(operands, dtypes * 2, strict=True)]
+    return widened[:count], widened[count:], ScalarFunction.of(node.regions[0], dtypes * 2)
+
+
+def _with_initial(total: Value, initial: Value, kind: ops.ReduceKind) -> Value:
+    is_neutral = uniform_value(initial) == ops.identity_of(kind, total.dtype)
+    return total if is_neutral else ops.combiner_of(kind, total.dtype)(total, initial)
+
+
+def _as_argmax(tensors: list[Value], initial: list[Value], body: ScalarFunction, axis: int) -> list[Value] | None:
+    """JAX's argmax and argmin: a value and its position, where NaN and then the lower position win."""
+    (x, positions), (a, i, b, j) = tensors, body.arguments
+    counts_up = positions.is_constant and bool((positions.array == ops.iota(x.shape, axis).array).all())
+    ends: list[tuple[str, ops.ReduceKind, float]] = [("GT", "max", lowest(x.dtype)), ("LT", "min", highest(x.dtype))]
+    for direction, kind, worst in ends if counts_up and x.dtype != BOOL and x.size else ():
+        wins = compare(a, b, comparison_direction=direction) | ops.is_nan(a)
+        keeps = wins | (ops.equal(a, b) & (i < j))
+        is_it = body.results == [ops.select(wins, a, b), ops.select(keeps, i, j)]
+        if is_it and [uniform_value(start) for start in initial] == [worst, 0]:
+            ranked = x if kind == "max" else -x if is_float(x.dtype) else ~x
+            return [ops.reduce(x, kind=kind, axes=[axis]), ops.argmax(ranked, axis=axis).astype(positions.dtype)]
+    return None
+
+
+@stablehlo_op("reduce")
+def reduce(*operands: Value, dimensions: Ints, node: Node) -> list[Value]:
+    tensors, initial, body = _split(operands, node)
+    if kind := body.kind:
+        total = ops.reduce(tensors[0], kind=kind, axes=dimensions)
+        return [_with_initial(total, initial[0], kind).reshape(node.shape)]
+    if len(tensors) == 2 and len(dimensions) == 1 and (found := _as_argmax(tensors, initial, body, *dimensions)):
+        return [x.reshape(node.shape) for x in found]
+    if not tensors[0].size:
+        return [ops.broadcast_to(x, node.shape) for x in initial]
+    order = [*sorted(dimensions), *(axis for axis in range(tensors[0].rank) if axis not in dimensions)]
+    rows = [x.transpose(order).reshape((-1, math.prod(node.shape))) for x in tensors]
+    while (count := rows[0].shape[0]) > 1:  # Neighbours meet, so the order is kept.
+        pairs = body(*(x[: count - 1 : 2] for x in rows), *(x[1::2] for x in rows))
+        rows = [ops.concat(pair, x[count - count % 2 :], axis=0) for pair, x in zip(pairs, rows, strict=True)]
+    return [x.reshape(node.shape) for x in body(*initial, *rows)]
+
+
+def _window(rank: int, sizes: Ints, strides: Ints | None, dilations: Ints | None, padding: Array | None) -> ops.Window:
+    pads = np.zeros((rank, 2), int) if padding is None else padding
+    ones = (1,) * rank
+    return ops.Window(tuple(sizes), tuple(strides or ones), tuple(dilations or ones), tuple(map(tuple, pads.tolist())))
+
+
+def _taps(x: Value, window: ops.Window) -> Iterator[Value]:
+    """Of a padded tensor, every axis of which the window covers."""
+    return (tap.reshape(tap.shape[1:-1]) for tap in window.taps(x.reshape((1, *x.shape, 1))))
+
+
+def _pooled(x: Value, window: ops.Window, kind: ops.ReduceKind) -> Value:
+    moving = [n for n in range(x.rank) if window.only(n) != ops.Window.plain((1,))]
+    if not moving:
+        return x
+    if len(moving) == 1 and kind in ("sum", "product"):
+        (axis,), length = moving, x.shape[moving[0]]
+        for pads, flipped in (((length - 1, 0), []), ((0, length - 1), moving)):
+            if window.only(axis) == ops.Window((length,), (1,), (1,), (pads,)):
+                return ops.reverse(ops.cumulative(ops.reverse(x, axes=flipped), kind=kind, axis=axis), axes=flipped)
+    # Channels last. Of NCHW that is the transpose which cancels a convolution's.
+    batch = [0] * (0 not in moving)
+    order = [*batch, *moving, *(axis for axis in range(len(batch), x.rank) if axis not in moving)]
+    turned, first, end = x.transpose(order), len(batch), len(batch) + len(moving)
+    images = turned.reshape((math.prod(turned.shape[:first]), *turned.shape[first:end], -1))
+    pooled = ops.pool(images, kind=kind, window=window.only(*moving))
+    return pooled.reshape((*turned.shape[:first], *pooled.shape[1:-1], *turned.shape[end:])).transpose(
+        ops.inverse(order)
+    )
+
+
+@stablehlo_op("reduce_window")
+def reduce_window(
+    *operands: Value,
+    window_dimensions: Ints,
+    window_strides: Ints | None = None,
+    base_dilations: Ints | None = None,
+    window_dilations: Ints | None = None,
+    padding: Array | None = None,
+    node: Node,
+) -> list[Value]:
+    tensors, initial, body = _split(operands, node)
+    if 0 in node.shape:
+        return [ops.full(node.shape, 0, x.dtype) for x in tensors]
+    if not node.shape:
+        return body(*initial, *tensors)
+    window = _window(len(node.shape), window_dimensions, window_strides, window_dilations, padding)
+    kind, steps = body.kind, base_dilations or [1] * window.rank
+    is_neutral = kind and uniform_value(initial[0]) == ops.identity_of(kind, initial[0].dtype)
+    if not is_neutral or max(steps) > 1 or min(map(min, window.pads)) < 0:
+        tensors = [ops.padded(x, filler, window.pads, steps) for x, filler in zip(tensors, initial, strict=True)]
+        window = window.unpadded()
+    if kind:
+        return [_with_initial(_pooled(tensors[0], window, kind), initial[0], kind)]
+    totals = initial
+    for seen in zip(*(_taps(x, window) for x in tensors), strict=True):
+        totals = body(*totals, *seen)
+    return totals
+
+
+@stablehlo_op("select_and_scatter")
+def select_and_scatter(
+    x: Value,
+    source: Value,
+    initial: Value,
+    *,
+    window_dimensions: Ints,
+    window_strides: Ints | None = None,
+    padding: Array | None = None,
+    node: Node,
+) -> Value:
+    window = _window(x.rank, window_dimensions, window_strides, None, padding)
+    keeps, ones = ScalarFunction.of(node.regions[0], [x.dtype] * 2), [1] * x.rank
+    places = ops.padded(constant(np.arange(x.size, dtype=I32).reshape(x.shape)), constant(-1, I32), window.pads, ones)
+    values = ops.padded(x, constant(0, x.dtype), window.pads, ones)
+    (best, chosen), *others = zip(_taps(values, window), _taps(places, window), strict=True)
+    for value, place in others:  # Padding is never chosen.
+        changes = (place >= 0) & ((chosen < 0) | ~keeps(best, value)[0])
+        best, chosen = ops.select(changes, value, best), ops.select(changes, place, chosen)
+    rows, updates = ops.broadcast_to(initial, (x.size, 1)), source.reshape((-1, 1))
+    body = ScalarFunction.of(node.regions[1], [node.dtype] * 2)
+    (result,) = scattered([rows.astype(node.dtype)], chosen.reshape((-1,)), [updates.astype(node.dtype)], body, False)
+    return result.reshape(x.shape)
+
+
+def _plain_order(body: ScalarFunction) -> bool | None:
+    """Whether the comparison sorts by its first key descending, if it does no more than that."""
+    a, b = body.arguments[:2]
+    if is_float(a.dtype):  # As JAX writes it: both zeros are equal, and so are all NaNs.
+        a, b = (ops.select(ops.is_nan(x), math.nan, ops.select(ops.equal(x, 0), 0, x)) for x in (a, b))
+    for descending, direction in enumerate(("LT", "GT")):
+        if body.results == [compare(a, b, comparison_direction=direction, compare_type="TOTALORDER")]:
+            return bool(descending)
+    return None
+
+
+@stablehlo_op("sort")
+def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: Node) -> list[Value]:
+    first = tensors[0].astype(I8) if tensors[0].dtype == BOOL else tensors[0]
+    axis, body = dimension % first.rank, ScalarFunction.of(node.regions[0], [x.dtype for x in tensors for _ in "ab"])
+    if not first.size:
+        return list(tensors)
+
+    def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
+        return body(*itertools.chain(*zip(a, b, strict=True)))[0]
+
+    if (descending := _plain_order(body)) is None:
+        order = ops.sorting_network(tensors, axis, precedes)
+    else:
+        order = ops.argsort(first, axis=axis, descending=descending, count=first.shape[axis])
+    return [ops.take_along(x, order, axis) for x in tensors]

@@ -1,0 +1,47 @@
+"""Regions that compute on scalars: what they mean, and applying them to whole tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from converters.diagnostics import NodeError
+from converters.importers.mlir import Region
+from converters.importers.stablehlo.ops import elementwise
+from converters.ir import DType, TensorType, Trait, Value, ops, parameter
+from converters.ir.graph import in_order
+
+_COMBINERS: dict[ops.ReduceKind, Callable[[Value, Value], Value]] = {
+    "max": elementwise.maximum,
+    "min": elementwise.minimum,
+    "sum": elementwise.add,
+    "product": elementwise.multiply,
+}
+
+
+@dataclass(frozen=True)
+class ScalarFunction:
+    """Equal ops are built once, so a formula is recognised by building it too and getting the very same value."""
+
+    arguments: list[Value]
+    results: list[Value]
+
+    @classmethod
+    def of(cls, region: Region, dtypes: Sequence[DType]) -> "ScalarFunction":
+        arguments = [parameter(TensorType(dtype, ())) for dtype in dtypes]
+        return cls(arguments, region(arguments))
+
+    @property
+    def kind(self) -> ops.ReduceKind | None:
+        if len(self.arguments) != 2:
+            return None
+        a, b = self.arguments
+        return next((kind for kind, f in _COMBINERS.items() if self.results in ([f(a, b)], [f(b, a)])), None)
+
+    def __call__(self, *tensors: Value) -> list[Value]:
+        varying = set(self.arguments)
+        for op in in_order(self.results):
+            if not varying.isdisjoint(op.operands):
+                varying.add(op)
+                if Trait.ELEMENTWISE not in op.prim.traits:
+                    raise NodeError(f"its region has a {op.prim}, and only elementwise ops are supported there")
+        results = ops.substituted(self.results, dict(zip(self.arguments, tensors, strict=True)))
+        return [ops.broadcast_to(x, max((tensor.shape for tensor in tensors), key=len)) for x in results]

@@ -1,0 +1,3 @@
+from converters.importers.mlir import Importers
+
+stablehlo_op = Importers("stablehlo")

@@ -1,0 +1,104 @@
+"""TOSA as a source: a flatbuffer, or MLIR as text or bytecode. A module from before 1.0 is upgraded first."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error
+from converters.importers.mlir import Walker, declared_inputs, entry_of, interface_names
+from converters.importers.source import Reference
+from converters.importers.tosa import old_flatbuffer
+from converters.importers.tosa.ops import tosa_op
+from converters.importers.tosa.reprint import write_generic
+from converters.importers.tosa.upgrade import upgrade
+from converters.ir import Array, Graph, TensorType
+from converters.isolation import EngineError, isolated
+from converters.mlir.parser import parse_module
+from converters.mlir.scanner import MlirSyntaxError
+from converters.mlir.syntax import Function
+from converters.targets.tosa import engine
+from converters.targets.tosa.emitter import storage_type
+
+
+def _own_name(name: object) -> object:
+    """Arm's translator numbers the tensors that have no name."""
+    return None if isinstance(name, str) and re.fullmatch(r"Tosa(Input|Output)_\d+", name) else name
+
+
+def _read(path: Path, data: bytes) -> dict[str, Function]:
+    try:
+        if data[4:8] == b"TOSA":
+            return (
+                old_flatbuffer.read(data) if old_flatbuffer.is_old(data) else parse_module(engine.as_text(path, True))
+            )
+        return parse_module(engine.as_text(path, False) if data.startswith(b"ML\xefR") else data)
+    except MlirSyntaxError as failure:
+        message = f"{str(failure)[0].upper()}{str(failure)[1:]}."
+        raise ConversionError(error(Code.SYNTAX_ERROR, message, "Mend the text, or send a flatbuffer.")) from None
+    except EngineError as failure:
+        message = f"The TOSA module can't be read: {failure}"
+        raise ConversionError(error(Code.INVALID_MODEL, message, "It may be damaged. Export it again.")) from None
+
+
+class TosaSource:
+    def __init__(self, path: Path) -> None:
+        data, self._path = path.read_bytes(), path.absolute()
+        functions = _read(self._path, data)
+        self._is_flatbuffer, self._main = data[4:8] == b"TOSA", entry_of(functions)
+        self.upgrades = [change for function in functions.values() for change in upgrade(function)]
+        self._walker, body = Walker(functions, tosa_op), self._main.body
+        sides = [
+            ("input", self._main.argument_attributes, len(body.arguments)),
+            ("output", self._main.result_attributes, len(body.operations[-1].operands)),
+        ]
+        names, self.outputs = (
+            interface_names([_own_name(x.get("tosa.tensor_name")) for x in given], count, stem)
+            for stem, given, count in sides
+        )
+        self.inputs = declared_inputs(names, list(body.arguments.values()))
+        self._is_as_uploaded = self._is_flatbuffer and not old_flatbuffer.is_old(data)
+        name = f"TOSA reference model (tosa-tools {version('tosa-tools')})"
+        caveat = ", on the module as upgraded to 1.0 here: no runtime for the old version was at hand"
+        self.references = [Reference(name + caveat * bool(self.upgrades), self._run)]
+        self._types: tuple[list[TensorType], list[TensorType]] = ([], [])
+
+    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
+        raise EngineError("only ONNX models can be quantized here")
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found = self._walker.graph(self._main, types, self.outputs)
+        self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []
+        if self.upgrades:
+            counts = Counter(op for op, _ in dict.fromkeys((change.op, change.node) for change in self.upgrades))
+            message = (
+                f"The module is from before TOSA 1.0. Upgraded: {', '.join(f'{n} {op}' for op, n in counts.items())}."
+            )
+            hint = "The report's `upgrades` lists each change."
+            found.insert(0, Diagnostic(severity="info", code=Code.UPGRADED.value, message=message, hint=hint))
+        return graph, found
+
+    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        arrays = [np.array(x := inputs[one.name], order="C").view(storage_type(x.dtype)) for one in self.inputs]
+        with tempfile.TemporaryDirectory() as folder:
+            flatbuffer = self._path if self._is_as_uploaded else self._serialized(Path(folder))
+            return dict(zip(self.outputs, isolated(engine.run, flatbuffer, arrays, self._types[1]), strict=True))
+
+    def _serialized(self, folder: Path) -> Path:
+        """By Arm's translator: from the upload itself if it can, and otherwise from a copy in the generic form."""
+        flatbuffer, text = folder / "source.tosa", folder / "source.mlir"
+        is_plain = all(
+            x.dims == type.shape and x.dtype.kind != "u" for x, type in zip(self.inputs, self._types[0], strict=True)
+        )
+        try:
+            if self.upgrades or self._is_flatbuffer or not is_plain or self._main.name != "main":
+                raise EngineError
+            engine.serialize(self._path, flatbuffer, keep_names=False)
+        except EngineError:
+            write_generic(self._main, self._types[0], self._walker.types, text)
+            engine.serialize(text, flatbuffer, keep_names=False)
+        return flatbuffer

@@ -1,0 +1,6 @@
+"""An importer for each operator of TOSA 1.0. A file holds one family."""
+
+from converters.importers.tosa.ops import elementwise, movement, windows
+from converters.importers.tosa.ops.table import tosa_op
+
+__all__ = ["elementwise", "movement", "tosa_op", "windows"]

@@ -1,0 +1,89 @@
+"""Operators that move data, and control flow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from converters.diagnostics import NodeError
+from converters.importers.mlir import Node
+from converters.importers.tosa.ops.table import known, tosa_op
+from converters.ir import Value, ops
+from converters.ir.types import I32, require
+
+
+@tosa_op("identity", "tensor.cast")
+def identity(x: Value) -> Value:
+    return x
+
+
+@tosa_op("concat")
+def concat(*parts: Value, axis: int) -> Value:
+    return ops.concat(*parts, axis=axis)
+
+
+@tosa_op("pad")
+def pad(x: Value, padding: Value, filler: Value) -> Value:
+    amounts = known(padding, "padding")
+    return ops.padded(x, filler.reshape(()), list(zip(amounts[::2], amounts[1::2], strict=True)), [1] * x.rank)
+
+
+@tosa_op("reshape")
+def reshape(x: Value, shape: Value) -> Value:
+    return x.reshape(known(shape, "shape"))
+
+
+@tosa_op("reverse")
+def reverse(x: Value, *, axis: int) -> Value:
+    return ops.reverse(x, axes=[axis])
+
+
+@tosa_op("slice")
+def slice_(x: Value, start: Value, size: Value) -> Value:
+    """A size of −1 takes the rest."""
+    starts = known(start, "start")
+    sizes = [
+        n - first if taken == -1 else taken
+        for n, first, taken in zip(x.shape, starts, known(size, "size"), strict=True)
+    ]
+    return ops.slice_(x, starts=starts, sizes=sizes, strides=[1] * x.rank)
+
+
+@tosa_op("tile")
+def tile(x: Value, multiples: Value) -> Value:
+    return ops.tiled(x, known(multiples, "multiples"))
+
+
+@tosa_op("transpose")
+def transpose(x: Value, *, perms: Sequence[int]) -> Value:
+    return x.transpose(perms)
+
+
+def _rows(x: Value, indices: Value) -> tuple[Value, Value]:
+    """Of all batches as one."""
+    require(x.rank == 3 and indices.rank == 2, "its operands have the wrong ranks")
+    return x.reshape((-1, x.shape[2])), indices.astype(I32) + ops.iota(indices.shape, 0) * x.shape[1]
+
+
+@tosa_op("gather")
+def gather(x: Value, indices: Value) -> Value:
+    return ops.gather(*_rows(x, indices), axis=0)
+
+
+@tosa_op("scatter")
+def scatter(x: Value, indices: Value, updates: Value) -> Value:
+    rows, places = _rows(x, indices)
+    return ops.scatter(rows, places.reshape((-1,)), updates.reshape((-1, x.shape[2])), kind=None).reshape(x.shape)
+
+
+@tosa_op("cond_if")
+def cond_if(condition: Value, *arguments: Value, node: Node) -> list[Value]:
+    return node.choice([condition.reshape(()), ~condition.reshape(())], arguments)
+
+
+@tosa_op("while_loop")
+def while_loop(*first: Value, node: Node) -> list[Value]:
+    return node.loop(first)
+
+
+@tosa_op("custom")
+def custom(*operands: Value, operator_name: str = "", **_: Any) -> Value:
+    raise NodeError(f'the custom operator "{operator_name}" is not supported', "Express it with TOSA's own operators.")

@@ -1,0 +1,100 @@
+"""Products, convolutions, pools and resizing."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from converters.importers.mlir import Node
+from converters.importers.tosa.ops.elementwise import extreme_of
+from converters.importers.tosa.ops.table import known, tosa_op, zero_points
+from converters.ir import Value, constant, ops
+from converters.ir.types import I32, is_float, require
+
+Ints = Sequence[int]
+
+
+def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) -> ops.Window:
+    pads = tuple(zip(pad[::2], pad[1::2], strict=True))
+    return ops.Window(tuple(sizes), tuple(stride), tuple(dilation or [1] * len(sizes)), pads)
+
+
+def _factors(a: Value, b: Value, node: Node) -> tuple[Value, Value]:
+    """Halves may be summed into float32."""
+    return (a, b) if ops.is_byte(a.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
+
+
+@tosa_op("matmul")
+def matmul(a: Value, b: Value, a_zero: Value, b_zero: Value, *, node: Node) -> Value:
+    return ops.batched_matmul(*_factors(a, b, node), zero_points(a_zero, b_zero))
+
+
+@tosa_op("conv2d", "conv3d", "depthwise_conv2d")
+def convolution(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    *zeros: Value,
+    pad: Ints,
+    stride: Ints,
+    dilation: Ints,
+    acc_type: str,
+    local_bound: bool = False,
+    node: Node,
+) -> Value:
+    (x, weight), groups = _factors(x, weight, node), 1
+    if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
+        weight, groups = ops.move_axis(weight.reshape((*weight.shape[:2], -1, 1)), 2, 0), x.shape[-1]
+    window, bias = _window(weight.shape[1:-1], stride, pad, dilation), ops.broadcast(bias, shape=weight.shape[:1])
+    return ops.conv(x, weight, bias, window=window, groups=groups, zeros=zero_points(*zeros))
+
+
+@tosa_op("transpose_conv2d")
+def transpose_conv2d(
+    x: Value,
+    weight: Value,
+    bias: Value,
+    *zeros: Value,
+    out_pad: Ints,
+    stride: Ints,
+    acc_type: str,
+    local_bound: bool = False,
+    node: Node,
+) -> Value:
+    window = _window(weight.shape[1:-1], stride, [-amount for amount in out_pad])
+    bias = ops.broadcast(bias, shape=weight.shape[:1])
+    return ops.conv_transpose(*_factors(x, weight, node), bias, window=window, groups=1, zeros=zero_points(*zeros))
+
+
+@tosa_op("max_pool2d")
+def max_pool2d(x: Value, *, kernel: Ints, stride: Ints, pad: Ints, nan_mode: str = "PROPAGATE") -> Value:
+    return extreme_of(x, partial(ops.pool, kind="max", window=_window(kernel, stride, pad)), "max", nan_mode)
+
+
+@tosa_op("avg_pool2d")
+def avg_pool2d(x: Value, *zeros: Value, kernel: Ints, stride: Ints, pad: Ints, acc_type: str) -> Value:
+    window = _window(kernel, stride, pad)
+    if is_float(x.dtype):
+        return ops.average_pool(x, window=window)
+    return ops.integer_average_pool(x, window=window, zeros=zero_points(*zeros))
+
+
+@tosa_op("resize")
+def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: Node) -> Value:
+    """Interpolated integers are not divided: they come out times both numerators."""
+    require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
+    factors = known(scale, "scale")
+    for axis, up, down, start, extra in zip(
+        (1, 2), factors[::2], factors[1::2], known(offset, "offset"), known(border, "border"), strict=True
+    ):
+        last = x.shape[axis] - 1
+        require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
+        below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
+        neighbours = np.clip([below, below + 1], 0, last).astype(I32)
+        if mode != "BILINEAR":
+            x = ops.gather(x, constant(np.where(2 * fraction >= up, *neighbours[::-1])), axis=axis)
+        elif is_float(x.dtype):
+            x = ops.resize(x, axes=[axis], taps=[ops.Taps(neighbours, np.array([up - fraction, fraction]) / up)])
+        else:
+            x = ops.apply_taps(x.astype(node.dtype), axis, ops.Taps(neighbours, np.array([up - fraction, fraction])))
+    return x

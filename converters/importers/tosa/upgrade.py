@@ -1,0 +1,250 @@
+"""Rewrites the ops of a module from before TOSA 1.0 into today's, and notes each change."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
+from converters.ir import Array, DType, TensorType
+from converters.ir.types import I8, I16, I32, I64, is_float
+from converters.mlir.syntax import Block, Function, Operation, Type
+from converters.report import Upgrade
+
+_RENAMED = {"tosa.div": "tosa.intdiv", "tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}
+_BROADCASTING = (
+    "add arithmetic_right_shift bitwise_and bitwise_or bitwise_xor equal greater greater_equal intdiv logical_and "
+    "logical_left_shift logical_or logical_right_shift logical_xor maximum minimum mul pow select sub"
+)
+
+
+@dataclass
+class _Upgrader:
+    """Works on one op at a time. What it adds goes before that op."""
+
+    types: dict[str, Type]
+    op: Operation = field(default_factory=lambda: Operation(""))
+    added: list[Operation] = field(default_factory=list)
+    constants: dict[str, Array] = field(default_factory=dict)
+    changes: list[Upgrade] = field(default_factory=list)
+
+    def note(self, change: str) -> None:
+        self.changes.append(Upgrade(node=self.op.location, op=self.op.name, change=change))
+
+    def dtype(self, operand: int | None = None) -> DType:
+        """Of an operand, or of the result."""
+        type = next(iter(self.op.results.values())) if operand is None else self.types[self.op.operands[operand]]
+        if type.dtype is None:
+            raise NodeError(f"the type {type.text} is not supported", code=Code.UNSUPPORTED_TYPE)
+        return type.dtype
+
+    def add(self, name: str, operands: Sequence[str], type: Type, **attributes: Any) -> str:
+        self.types[result := f"new#{len(self.types)}"] = type
+        self.added.append(Operation(name, list(operands), {result: type}, attributes, location=self.op.location))
+        return result
+
+    def tensor(self, data: ArrayLike, dtype: DType) -> str:
+        array = np.asarray(data).reshape(-1).astype(dtype)
+        return self.add("tosa.const", [], Type.of(TensorType(dtype, array.shape)), values=array)
+
+    def shape(self, sizes: ArrayLike) -> str:
+        array = np.asarray(sizes, I64).reshape(-1)
+        return self.add("tosa.const_shape", [], Type(f"!tosa.shape<{array.size}>"), values=array)
+
+    def reshaped(self, name: str, dims: Sequence[int | None]) -> str:
+        sizes = self.shape([-1 if size is None else size for size in dims])
+        return self.add("tosa.reshape", [name, sizes], Type("tensor", self.types[name].element, tuple(dims)))
+
+    def move(self, name: str, dtype: DType | None = None) -> None:
+        """From an attribute to the next operand: a tensor, or without a type, a shape."""
+        data = self.op.attributes.pop(name)
+        self.op.operands.append(self.shape(data) if dtype is None else self.tensor(data, dtype))
+        self.note(f"{name} became an operand")
+
+    def known(self, operand: int) -> Array:
+        if self.op.operands[operand] not in self.constants:
+            raise NodeError("TOSA 1.0 needs an operand of it to be a constant", code=Code.DYNAMIC_OPERAND)
+        return self.constants[self.op.operands[operand]]
+
+    def zero_points(self, count: int, **dtypes: DType) -> None:
+        """They follow `count` operands. They were attributes, in one struct or apart, and could be left out."""
+        if len(self.op.operands) == count:
+            given = self.op.attributes.pop("quantization_info", {}) | self.op.attributes
+            for name, dtype in dtypes.items():
+                self.op.attributes[name] = given.get(name, given.get(name.replace("1", ""), 0))
+                self.move(name, dtype)
+
+
+_RULES: dict[str, Callable[[_Upgrader], None]] = {}
+
+
+def _upgrades(names: str) -> Callable[[Callable[[_Upgrader], None]], None]:
+    return lambda rule: _RULES.update({f"tosa.{name}": rule for name in names.split()})
+
+
+@_upgrades("const const_shape")
+def _constant(up: _Upgrader) -> None:
+    if "value" in up.op.attributes:
+        up.op.attributes["values"] = up.op.attributes.pop("value")
+        up.note("value became values")
+    if isinstance(data := up.op.attributes.get("values"), np.ndarray):
+        up.constants.update(dict.fromkeys(up.op.results, data))
+
+
+@_upgrades("rescale")
+def _rescale(up: _Upgrader) -> None:
+    attributes = up.op.attributes
+    if "multiplier" in attributes:
+        up.move("multiplier", I32 if attributes["scale32"] else I16)
+        up.move("shift", I8)
+    up.zero_points(3, input_zp=up.dtype(0), output_zp=up.dtype())
+    if "double_round" in attributes:
+        is_double = attributes.pop("double_round") and attributes["scale32"]
+        attributes["rounding_mode"] = "DOUBLE_ROUND" if is_double else "SINGLE_ROUND"
+        up.note(f"double_round became rounding_mode = {attributes['rounding_mode']}")
+    for name, dtype in (("input_unsigned", up.dtype(0)), ("output_unsigned", up.dtype())):
+        if name not in attributes or (dtype.kind == "u" and not attributes[name]):
+            attributes[name] = dtype.kind == "u"
+            up.note(f"{name} = {str(attributes[name]).lower()} was added")
+
+
+@_upgrades("negate")
+def _negate(up: _Upgrader) -> None:
+    up.zero_points(1, input1_zp=up.dtype(), output_zp=up.dtype())
+
+
+def _accumulator(up: _Upgrader) -> None:
+    if "acc_type" not in up.op.attributes:
+        up.op.attributes["acc_type"] = "f32" if is_float(up.dtype()) else "i32"
+        up.note(f"acc_type = {up.op.attributes['acc_type']} was added")
+
+
+@_upgrades("avg_pool2d")
+def _average_pool(up: _Upgrader) -> None:
+    up.zero_points(1, input_zp=up.dtype(), output_zp=up.dtype())
+    _accumulator(up)
+
+
+@_upgrades("conv2d conv3d depthwise_conv2d transpose_conv2d")
+def _convolution(up: _Upgrader) -> None:
+    up.zero_points(3, input_zp=up.dtype(0), weight_zp=up.dtype(1))
+    _accumulator(up)
+    if up.op.attributes.pop("out_shape", None) is not None:
+        up.note("out_shape was dropped, since the pads give it")
+
+
+@_upgrades("fully_connected")
+def _fully_connected(up: _Upgrader) -> None:
+    op, ((name, result),) = up.op, up.op.results.items()
+    up.note("it became a 1×1 conv2d between reshapes")
+    for number in (0, 1):
+        rows, depth = up.types[op.operands[number]].dims or ()
+        op.operands[number] = up.reshaped(op.operands[number], [rows, 1, 1, depth])
+    op.attributes |= {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
+    _RULES["tosa.conv2d"](up)
+    rows, columns = result.dims or ()
+    image = up.add("tosa.conv2d", op.operands, Type("tensor", result.element, (rows, 1, 1, columns)), **op.attributes)
+    op.name, op.operands, op.attributes = "tosa.reshape", [image, up.shape([rows or -1, columns or -1])], {}
+    up.types[name] = result
+
+
+@_upgrades("matmul")
+def _matmul(up: _Upgrader) -> None:
+    up.zero_points(2, a_zp=up.dtype(0), b_zp=up.dtype(1))
+
+
+@_upgrades(_BROADCASTING)
+def _broadcasting(up: _Upgrader) -> None:
+    op = up.op
+    tensors = op.operands[: 3 if op.name == "tosa.select" else 2]
+    rank = max(len(up.types[name].dims or ()) for name in tensors)
+    for number, name in enumerate(tensors):
+        if (dims := up.types[name].dims) is not None and len(dims) < rank:
+            op.operands[number] = up.reshaped(name, [1] * (rank - len(dims)) + list(dims))
+            up.note(f"operand {number} was reshaped to rank {rank}")
+    if op.name == "tosa.mul" and len(op.operands) == 2:
+        op.attributes.setdefault("shift", 0)
+        up.move("shift", I8)
+
+
+@_upgrades("reshape slice tile resize")
+def _shapes(up: _Upgrader) -> None:
+    for name in ("new_shape", "start", "size", "multiples", "scale", "offset", "border"):
+        if name in up.op.attributes:
+            up.move(name)
+
+
+@_upgrades("pad")
+def _pad(up: _Upgrader) -> None:
+    op = up.op
+    if up.types[op.operands[1]].element:
+        op.operands[1] = up.shape(up.known(1))
+        up.note("the padding became a shape")
+    zero = op.attributes.pop("quantization_info", {}).get("input_zp", op.attributes.pop("input_zp", 0))
+    if len(op.operands) == 2:
+        op.operands.append(up.tensor(zero, up.dtype()))
+        up.note("pad_const became an operand")
+    elif up.types[op.operands[2]].dims == ():
+        op.operands[2] = up.tensor(up.known(2), up.dtype())
+        up.note("pad_const was given the shape [1]")
+
+
+@_upgrades("transpose")
+def _transpose(up: _Upgrader) -> None:
+    if len(up.op.operands) == 2:
+        up.op.attributes["perms"] = up.known(1).tolist()
+        del up.op.operands[1]
+        up.note("perms became an attribute")
+
+
+@_upgrades("clamp")
+def _clamp(up: _Upgrader) -> None:
+    attributes, dtype = up.op.attributes, up.dtype()
+    if "min_val" not in attributes:
+        old = {name: attributes.pop(name, None) for name in ("min_int", "max_int", "min_fp", "max_fp")}
+        kind = "fp" if is_float(dtype) else "int"
+        for end in ("min", "max"):
+            bound = old[f"{end}_{kind}"]
+            with np.errstate(over="ignore"):
+                fitted = (
+                    dtype.type(bound) if is_float(dtype) else np.clip(bound, np.iinfo(dtype).min, np.iinfo(dtype).max)
+                )
+            attributes[f"{end}_val"] = fitted.item()
+        up.note(f"min_{kind} and max_{kind} became min_val and max_val")
+
+
+def upgrade(function: Function) -> list[Upgrade]:
+    """In place. A module of 1.0 stays as it is, and gives no changes."""
+    up = _Upgrader({})
+
+    def walk(block: Block) -> None:
+        up.types.update(block.arguments)
+        operations: list[Operation] = []
+        for op in block.operations:
+            for region in op.regions:
+                walk(region)
+            up.op, up.added = op, operations
+            if op.name in _RENAMED:
+                up.note(f"it became {_RENAMED[op.name]}")
+                op.name = _RENAMED[op.name]
+            try:
+                if op.name in _RULES:
+                    _RULES[op.name](up)
+            except NodeError as refusal:
+                refusals.append(refusal.at(op.location, op.name))
+            except (KeyError, IndexError, ValueError, TypeError, AttributeError, OverflowError) as failure:
+                reason = f"its operands and attributes are those of no TOSA version ({failure!r})"
+                refusals.append(
+                    NodeError(reason, "Export the module again.", Code.INVALID_NODE).at(op.location, op.name)
+                )
+            up.types.update(op.results)
+            operations.append(op)
+        block.operations = operations
+
+    refusals: list[Diagnostic] = []
+    walk(function.body)
+    if refusals:
+        raise ConversionError(*refusals)
+    return up.changes

@@ -1,0 +1,66 @@
+"""Functions of a number's bits."""
+
+import numpy as np
+
+from converters.ir.graph import Value
+from converters.ir.ops.elementwise import FLOATS, bitcast, elementwise_op, equal, is_nan, select
+from converters.ir.ops.movement import full
+from converters.ir.types import BOOL, DType
+
+sign_bit = elementwise_op("sign_bit", np.signbit, FLOATS, result=BOOL)
+
+
+@sign_bit.decomposition
+def _sign_bit_by_bitcast(x: Value) -> Value:
+    return bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}")) < 0
+
+
+def width_of(dtype: DType) -> int:
+    return dtype.itemsize * 8
+
+
+def as_unsigned(x: Value) -> Value:
+    return bitcast(x, dtype=np.dtype(f"u{x.dtype.itemsize}"))
+
+
+def as_signed(x: Value) -> Value:
+    return bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def shift_in_zeros(x: Value, amount: Value) -> Value:
+    """To the right, whatever the type's sign."""
+    return bitcast(as_unsigned(x) >> as_unsigned(amount), dtype=x.dtype)
+
+
+def count_ones(x: Value) -> Value:
+    """Sums neighbouring fields, each time twice as wide."""
+    total, width = as_unsigned(x), width_of(x.dtype)
+    for field in (1 << level for level in range(width.bit_length() - 1)):
+        mask = (2**width - 1) // (2**field + 1)
+        total = (total & mask) + ((total >> field) & mask)
+    return bitcast(total, dtype=x.dtype)
+
+
+def count_leading_zeros(x: Value) -> Value:
+    smeared = as_unsigned(x)
+    for level in range(width_of(x.dtype).bit_length() - 1):
+        smeared = smeared | (smeared >> (1 << level))
+    return bitcast(count_ones(~smeared), dtype=x.dtype)
+
+
+def is_totally_below(a: Value, b: Value) -> Value:
+    """IEEE's total order, with all NaNs of one sign equal: −NaN, −∞, …, −0, +0, …, +∞, +NaN."""
+    a_negative, b_negative = sign_bit(a), sign_bit(b)
+    nan_decides = select(a_negative, is_nan(a) & ~is_nan(b), is_nan(b) & ~is_nan(a))
+    return select(a_negative ^ b_negative, a_negative, (a < b) | nan_decides)
+
+
+def integer_power(base: Value, exponent: Value, wraps: bool = False) -> Value:
+    """By squaring. Past six bits of exponent every base but −1, 0 and 1 overflows, which counts only if it `wraps`."""
+    result, square = full((), 1, base.dtype), base
+    bits = width_of(exponent.dtype) if wraps else 6
+    for bit in range(bits):
+        result = result * select(equal((exponent >> bit) & 1, 1), square, 1)
+        square = square * square
+    vanishes = exponent < 0 if wraps else (exponent < 0) | (exponent > 63)
+    return select(vanishes & ~equal(abs(base), 1), 0, result)

@@ -1,0 +1,1 @@
+"""Reading and writing MLIR as text, with no LLVM."""
