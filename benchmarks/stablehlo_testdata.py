@@ -36,7 +36,7 @@ def with_run_time_inputs(text: str) -> str:
     checks = re.findall(r"custom_call @check\.\w+\((%[\w#]+), (%[\w#]+)\).*: \((tensor<[^>]*>)", text)
     expected = re.search(r"(%\w+)(?::\d+)? = call @expected", text)[1]
     checked = sorted((b, a, type) if b.split("#")[0] == expected else (a, b, type) for a, b, type in checks)
-    text = re.sub(r".*(custom_call @check\.|= call @expected\(\)).*\n", "", text)
+    text = re.sub(r"(?m)^.*(custom_call @check\.|= call @expected\(\)).*\n", "", text)
     types, arguments = ", ".join(type for _, _, type in checked), ""
     text = re.sub(r"\n    return .*", f"\n    return {', '.join(x for _, x, _ in checked)} : {types}", text, count=1)
     if call := re.search(r"call @inputs\(\) : \(\) -> (.*)", text):

@@ -41,7 +41,7 @@ class Code(StrEnum):
     NEEDS_EXTENSION = "needs_extension"
     SYNTAX_ERROR = "syntax_error"
     UPGRADED = "upgraded"
-    NARROWING_OVERFLOW = "narrowing_overflow"
+    UNREPRESENTABLE_VALUE = "unrepresentable_value"
     NOT_LEGALIZABLE = "not_legalizable"
     VERIFICATION_MISMATCH = "verification_mismatch"
     VERIFICATION_UNAVAILABLE = "verification_unavailable"

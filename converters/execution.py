@@ -48,7 +48,8 @@ def to_artifact(info: TensorInfo, array: Array) -> Array:
 def _to_source(info: TensorInfo, array: Array) -> Array:
     if info.scale is not None:
         return np.asarray((array.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale), info.dtype)
-    return array.view(_value_type(info)).astype(info.dtype)
+    with np.errstate(over="ignore"):  # A float16 result that was computed in float32.
+        return array.view(_value_type(info)).astype(info.dtype)
 
 
 def execute(backend: Backend[Any], out: Path, report: Report, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,8 @@ from tests.support import networks
 from tests.support.checks import ALL_TARGETS
 from tests.support.models import Net, floats
 from tests.support.servers import Server
+
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 settings.register_profile(
     "seeded",
@@ -27,6 +31,16 @@ settings.load_profile("seeded")
 @pytest.fixture(params=ALL_TARGETS, scope="session")
 def target(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def fewer_examples_where_each_is_compiled(request, monkeypatch):
+    """PoCL takes seconds for each model. The thorough profile runs as many there as on any target."""
+    own = getattr(request.function, "_hypothesis_internal_use_settings", None)
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if own and own.derandomize and parameters.get("target") == "adreno":
+        fewer = settings(own, max_examples=max(own.max_examples // 4, 2))
+        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ async def create_job(
     service: ServiceDependency,
     request: Request,
     response: Response,
-    model: Annotated[UploadFile, File(description="An ONNX file.")],
+    model: Annotated[UploadFile, File(description="ONNX, StableHLO or TOSA, recognised by content.")],
     target: Annotated[str, Form(json_schema_extra={"enum": list(TARGETS)})],
     options: Annotated[str, Form(description="A JSON object with options from the table above.")] = "{}",
     inputs: Annotated[UploadFile | None, File(description="Sample inputs for verification, as .npz.")] = None,

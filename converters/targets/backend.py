@@ -1,12 +1,13 @@
 """What a target implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic
 
 import numpy as np
 
+from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph, TensorType
 from converters.options import TargetOptions
 from converters.passes.quantization.routes import Routing
@@ -67,6 +68,10 @@ class Backend(ABC, Generic[TargetOptions]):
     def validate(self, out: Path) -> None:
         """Checks the delivered files beyond what running them does. Raises EngineError."""
         return
+
+    def unrepresentable_on(self, inputs: Mapping[str, Array]) -> Diagnostic | None:
+        """After a failed verification: the node with values that the target can't hold, if there is one."""
+        return None
 
     def keep_sample(self, out: Path, sample: Sample) -> list[str]:
         """Writes files with which a user repeats the check on a device, and gives their names."""

@@ -52,7 +52,8 @@ def verify(
     except EngineError as failure:
         result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
         hint = "If the inputs are valid (no overflow, no division by zero), please report this."
-        report.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, hint))
+        cause = backend.unrepresentable_on(inputs) if sample else None
+        report.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
         return
 
     if rounding.steps:
@@ -69,6 +70,8 @@ def verify(
 
     report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
     result.status = "passed" if _all_pass(result.outputs) else "failed"
+    if result.status == "failed" and (cause := backend.unrepresentable_on(inputs)):
+        report.diagnostics.append(cause)
     for output in result.outputs:
         if not output.passed:
             report.diagnostics.append(mismatch := _mismatch(output, actual[output.name], expected[output.name]))

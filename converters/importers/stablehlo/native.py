@@ -153,7 +153,9 @@ def _exported(data: bytes) -> Any:
     from jax._src.export import serialization
 
     # Only flat arguments matter here, and the classes that held them exist in the exporting program alone.
-    with patch.object(serialization, "_deserialize_pytreedef_to_pytree", lambda *_, **__: tree_util.tree_structure(0)):
+    with patch.object(
+        serialization, "_deserialize_pytreedef", lambda _, leaves: tree_util.tree_structure(list(leaves))
+    ):
         return export.deserialize(bytearray(data))
 
 

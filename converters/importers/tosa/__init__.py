@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -61,7 +62,7 @@ class TosaSource:
             for stem, given, count in sides
         )
         self.inputs = declared_inputs(names, list(body.arguments.values()))
-        self._is_as_uploaded = self._is_flatbuffer and not old_flatbuffer.is_old(data)
+        self._is_old_flatbuffer = self._is_flatbuffer and old_flatbuffer.is_old(data)
         name = f"TOSA reference model (tosa-tools {version('tosa-tools')})"
         caveat = ", on the module as upgraded to 1.0 here: no runtime for the old version was at hand"
         self.references = [Reference(name + caveat * bool(self.upgrades), self._run)]
@@ -83,22 +84,20 @@ class TosaSource:
         return graph, found
 
     def _run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The upload itself where Arm's tools take it, and otherwise a copy in the generic form."""
         arrays = [np.array(x := inputs[one.name], order="C").view(storage_type(x.dtype)) for one in self.inputs]
-        with tempfile.TemporaryDirectory() as folder:
-            flatbuffer = self._path if self._is_as_uploaded else self._serialized(Path(folder))
+
+        def run(flatbuffer: Path) -> dict[str, Array]:
             return dict(zip(self.outputs, isolated(engine.run, flatbuffer, arrays, self._types[1]), strict=True))
 
-    def _serialized(self, folder: Path) -> Path:
-        """By Arm's translator: from the upload itself if it can, and otherwise from a copy in the generic form."""
-        flatbuffer, text = folder / "source.tosa", folder / "source.mlir"
-        is_plain = all(
-            x.dims == type.shape and x.dtype.kind != "u" for x, type in zip(self.inputs, self._types[0], strict=True)
-        )
-        try:
-            if self.upgrades or self._is_flatbuffer or not is_plain or self._main.name != "main":
-                raise EngineError
-            engine.serialize(self._path, flatbuffer, keep_names=False)
-        except EngineError:
+        if self._is_flatbuffer and not self._is_old_flatbuffer:
+            return run(self._path)
+        with tempfile.TemporaryDirectory() as folder:
+            flatbuffer, text = Path(folder, "source.tosa"), Path(folder, "source.mlir")
+            if not self.upgrades and self._main.name == "main" and all(x.dtype.kind != "u" for x in self.inputs):
+                with suppress(EngineError):
+                    engine.serialize(self._path, flatbuffer, keep_names=False)
+                    return run(flatbuffer)
             write_generic(self._main, self._types[0], self._walker.types, text)
             engine.serialize(text, flatbuffer, keep_names=False)
-        return flatbuffer
+            return run(flatbuffer)

@@ -7,9 +7,11 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import constant, primitive
 from converters.ir.graph import Value
+from converters.ir.ops.bits import as_signed
+from converters.ir.ops.control import while_loop
 from converters.ir.ops.elementwise import is_nan, select
 from converters.ir.ops.movement import along, broadcast, gather, iota, replaced
-from converters.ir.types import BOOL, I32, Array, TensorType, ceil_log2, is_float, require
+from converters.ir.types import BOOL, I32, Array, TensorType, ceil_log2, highest, is_float, require
 
 # Given the keys of two elements, whether the first must come before the second.
 Precedes = Callable[[Sequence[Value], Sequence[Value]], Value]
@@ -44,6 +46,19 @@ def _argsort_by_network(x: Value, *, axis: int, descending: bool, count: int) ->
     return along(sorting_network([x], axis, precedes), axis, slice(count))
 
 
+@primitive()
+def top_in_total_order(x: Value, *, count: int) -> TensorType:
+    """Where the largest floats along the last axis are, if −0 is below +0 and a NaN's sign counts."""
+    require(is_float(x.dtype) and x.rank and 0 <= count <= x.shape[-1], f"can't take the top {count} of {x.type}")
+    return TensorType(I32, (*x.shape[:-1], count))
+
+
+@top_in_total_order.decomposition
+def _top_by_bits(x: Value, *, count: int) -> Value:
+    bits = as_signed(x)
+    return argsort(select(bits < 0, bits ^ highest(bits.dtype), bits), axis=x.rank - 1, descending=True, count=count)
+
+
 def _bitonic_masks(length: int) -> Iterator[int]:
     """In each round element i meets element i ^ mask. Every exchange goes the same way, so any length works."""
     for merge in range(ceil_log2(length)):
@@ -51,21 +66,30 @@ def _bitonic_masks(length: int) -> Iterator[int]:
         yield from (1 << bit for bit in reversed(range(merge)))
 
 
-def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes) -> Value:
-    """The positions of a stable sort by any comparison, in log² rounds of whole-tensor ops."""
+def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, loop: int | None = None) -> Value:
+    """The positions of a stable sort by any comparison, in log² rounds of whole-tensor ops.
+
+    Given a number for a `loop`, the rounds are one. XLA takes exponential time to fuse them if they are written out.
+    """
     shape = keys[0].shape
-    own = np.arange(shape[axis], dtype=I32)
-    order = broadcast(iota(shape, axis), shape=shape)
-    for mask in _bitonic_masks(shape[axis]):
-        partner = np.where(own ^ mask < shape[axis], own ^ mask, own)
-        *others, other_order = (gather(x, constant(partner), axis=axis) for x in (*keys, order))
+    own, masks = iota(shape[axis : axis + 1], 0), constant(list(_bitonic_masks(shape[axis])), I32)
+
+    def exchange(number: Value, *tensors: Value) -> list[Value]:
+        mirrored = own ^ gather(masks, number, axis=0)
+        partner = select(mirrored < shape[axis], mirrored, own)
+        others = [gather(x, partner, axis=axis) for x in tensors]
         # A comparison such as <= holds both ways for equal keys.
-        ahead, behind = precedes(others, keys), precedes(keys, others)
-        other_is_first = select(ahead ^ behind, ahead, other_order < order)
-        takes_other = other_is_first ^ constant((own > partner).reshape(iota(shape, axis).shape))
-        keys = [select(takes_other, other, key) for other, key in zip(others, keys, strict=True)]
-        order = select(takes_other, other_order, order)
-    return order
+        ahead, behind = precedes(others[1:], tensors[1:]), precedes(tensors[1:], others[1:])
+        other_is_first = select(ahead ^ behind, ahead, others[0] < tensors[0])
+        takes_other = other_is_first ^ (own > partner).reshape(iota(shape, axis).shape)
+        return [number + 1, *(select(takes_other, other, x) for other, x in zip(others, tensors, strict=True))]
+
+    state = [constant(0, I32), broadcast(iota(shape, axis), shape=shape), *keys]
+    if loop is not None and masks.size:
+        return while_loop(loop, state, lambda now: now[0] < masks.size, lambda now: exchange(*now))[1]
+    for _ in range(masks.size):
+        state = exchange(*state)
+    return state[1]
 
 
 def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:

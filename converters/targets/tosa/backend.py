@@ -1,8 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
+from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph
 from converters.isolation import isolated
 from converters.passes.exact_quotients import keep_quotients_exact
@@ -19,6 +20,7 @@ from converters.targets.tosa.emitter import build_module, storage_type
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.integer_profile import integer_form, refuse_floats
 from converters.targets.tosa.legality import LEGALITY, check_tensors, needed_extensions
+from converters.targets.tosa.unrepresentable import first_unrepresentable
 
 
 class TosaBackend(Backend[TosaOptions]):
@@ -38,7 +40,7 @@ class TosaBackend(Backend[TosaOptions]):
         found = report.diagnostics
         if self.options.profile == "int":
             refuse_floats(graph, report)
-        graph = recover_rescales(unroll_loops(graph))
+        graph = self._before_narrowing = recover_rescales(unroll_loops(graph))
         graph = keep_quotients_exact(narrow_types(graph, found, TO_32_BITS, "TOSA"))
         graph = legalize(graph, found, LEGALITY)
         check_tensors(graph, found)
@@ -56,6 +58,9 @@ class TosaBackend(Backend[TosaOptions]):
             else:
                 write_flatbuffer(module, recorder.out / FLATBUFFER)
             recorder.keep_files(FLATBUFFER, TEXT)
+
+    def unrepresentable_on(self, inputs: Mapping[str, Array]) -> Diagnostic | None:
+        return None if self.quantized_io else first_unrepresentable(self._before_narrowing, inputs)
 
     def storage_type(self, dtype: DType) -> DType:
         return storage_type(dtype)

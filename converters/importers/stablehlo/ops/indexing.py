@@ -11,7 +11,7 @@ from converters.importers.stablehlo.ops.movement import Ints
 from converters.importers.stablehlo.ops.regions import ScalarFunction
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Shape, Value, constant, ops
-from converters.ir.types import BOOL, I32, highest
+from converters.ir.types import BOOL, I8, I32, highest, is_float
 
 _MOST_SEQUENTIAL_UPDATES = 256
 
@@ -155,5 +155,8 @@ def scatter(
 
 
 def top_k(x: Value, count: int) -> Sequence[Value]:
-    positions = ops.argsort(x, axis=x.rank - 1, descending=True, count=count)
+    if is_float(x.dtype):
+        positions = ops.top_in_total_order(x, count=count)
+    else:
+        positions = ops.argsort(x.astype(I8) if x.dtype == BOOL else x, axis=x.rank - 1, descending=True, count=count)
     return [ops.take_along(x, positions, x.rank - 1), positions]

@@ -148,29 +148,39 @@ def select_and_scatter(
     return result.reshape(x.shape)
 
 
-def _plain_order(body: ScalarFunction) -> bool | None:
-    """Whether the comparison sorts by its first key descending, if it does no more than that."""
-    a, b = body.arguments[:2]
-    if is_float(a.dtype):  # As JAX writes it: both zeros are equal, and so are all NaNs.
-        a, b = (ops.select(ops.is_nan(x), math.nan, ops.select(ops.equal(x, 0), 0, x)) for x in (a, b))
-    for descending, direction in enumerate(("LT", "GT")):
-        if body.results == [compare(a, b, comparison_direction=direction, compare_type="TOTALORDER")]:
-            return bool(descending)
+def _plain_order(body: ScalarFunction) -> tuple[int, bool] | None:
+    """How many keys the comparison goes through in turn, and whether it descends, if it does no more than that."""
+
+    def compared(key: int, direction: str) -> Value:
+        a, b = body.arguments[2 * key : 2 * key + 2]
+        if is_float(a.dtype):  # As JAX writes it: both zeros are equal, and so are all NaNs.
+            a, b = (ops.select(ops.is_nan(x), math.nan, ops.select(ops.equal(x, 0), 0, x)) for x in (a, b))
+        return compare(a, b, comparison_direction=direction, compare_type="TOTALORDER")
+
+    for count, direction in itertools.product(range(1, len(body.arguments) // 2 + 1), ("LT", "GT")):
+        precedes = compared(count - 1, direction)
+        for key in reversed(range(count - 1)):
+            precedes = compared(key, direction) | (compared(key, "EQ") & precedes)
+        if body.results == [precedes]:
+            return count, direction == "GT"
     return None
 
 
 @stablehlo_op("sort")
 def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: Node) -> list[Value]:
-    first = tensors[0].astype(I8) if tensors[0].dtype == BOOL else tensors[0]
-    axis, body = dimension % first.rank, ScalarFunction.of(node.regions[0], [x.dtype for x in tensors for _ in "ab"])
-    if not first.size:
+    axis, dtypes = dimension % tensors[0].rank, [x.dtype for x in tensors for _ in range(2)]
+    body, length = ScalarFunction.of(node.regions[0], dtypes), tensors[0].shape[axis]
+    if not tensors[0].size:
         return list(tensors)
 
     def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
         return body(*itertools.chain(*zip(a, b, strict=True)))[0]
 
-    if (descending := _plain_order(body)) is None:
-        order = ops.sorting_network(tensors, axis, precedes)
-    else:
-        order = ops.argsort(first, axis=axis, descending=descending, count=first.shape[axis])
-    return [ops.take_along(x, order, axis) for x in tensors]
+    if not (plain := _plain_order(body)):
+        order = ops.sorting_network(tensors, axis, precedes, next(node.walker.loops))
+        return [ops.take_along(x, order, axis) for x in tensors]
+    for key in reversed(range(plain[0])):  # Each sort is stable, so the last one decides and the earlier break ties.
+        ranked = tensors[key].astype(I8) if tensors[key].dtype == BOOL else tensors[key]
+        order = ops.argsort(ranked, axis=axis, descending=plain[1], count=length)
+        tensors = tuple(ops.take_along(x, order, axis) for x in tensors)
+    return list(tensors)

@@ -57,6 +57,12 @@ def _sign_without_bits(op: Value) -> Value:
     return (x < 0) | (ops.reciprocal(x) < 0)
 
 
+@LEGALITY.rule(ops.top_in_total_order)
+def _top_without_bits(op: Value) -> Value:
+    order = ops.sorting_network(op.operands, op.rank - 1, lambda a, b: ops.is_totally_below(b[0], a[0]))
+    return order[..., : op.attrs["count"]]
+
+
 @LEGALITY.rule(ops.equal)
 def _equal_of_bool(op: Value) -> Value | None:
     a, b = op.operands

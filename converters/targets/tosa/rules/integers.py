@@ -50,6 +50,11 @@ def _wrapping_uint32(op: Value) -> Value | None:
     return ops.bitcast(((a & rest) - (b & rest)) ^ ((a ^ b) & top), dtype=U32)
 
 
+@LEGALITY.rule(ops.negate)
+def _negate_uint32(op: Value) -> Value | None:
+    return 0 - op.operands[0] if op.dtype == U32 else None
+
+
 @LEGALITY.rule(ops.multiply, ops.equal)
 def _same_for_uint32_bits(op: Value) -> Value | None:
     if operand_type(op) != U32:
