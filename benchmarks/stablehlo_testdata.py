@@ -18,9 +18,12 @@ from pathlib import Path
 import numpy as np
 
 import converters
+from converters.diagnostics import ConversionError
+from converters.isolation import EngineError
+from converters.report import Report
 from converters.targets import TARGETS
 from converters.targets.stablehlo.engine import run_module
-from converters.verify.comparison import compare
+from converters.verify.comparison import compare, default_tolerance
 
 INELIGIBLE = re.compile(r"complex|bf16|f8E")
 
@@ -48,20 +51,40 @@ def with_run_time_inputs(text: str) -> str:
     return re.sub(r"func\.func public @main\(\).*\{\n", f"func.func public @main({arguments}) -> ({types}) {{\n", text)
 
 
+def first_error(report: Report) -> tuple[str, str]:
+    is_wrong = report.errors[0].code in ("verification_mismatch", "artifact_rejected", "internal_error")
+    stopped = "stopped" if report.verification.status == "failed" else "refused"
+    return "wrong" if is_wrong else stopped, f"{report.errors[0].code}: {report.errors[0].message}"
+
+
+def why_not_as_stored(folder: Path, report: Report, feeds: dict, expected: list[np.ndarray]) -> str | None:
+    """The tolerance is verification's default for the coarsest float type at either end."""
+    target, ends = TARGETS[report.target], (*report.inputs, *report.outputs)
+    tolerance = default_tolerance(np.dtype(name) for x in ends for name in (x.dtype, x.artifact_dtype))
+    try:
+        if report.target == "adreno":
+            target.backend(target.parse_options({})).validate(folder)
+        actual = converters.run(folder, feeds)
+    except (EngineError, ConversionError) as failure:
+        return str(failure)
+    for (name, got), want in zip(actual.items(), expected, strict=True):
+        if not (error := compare(name, got, want, tolerance)).passed or got.dtype != want.dtype:
+            return str(error)
+    return None
+
+
 def outcome(path: Path, target: str) -> tuple[str, str]:
+    """`stopped` is an artifact that its target's types make wrong on these inputs, where verification says so."""
     text = path.read_text()
     feeds = {f"input_{number}": x for number, x in enumerate(constants_of(text, "inputs"))}
     with tempfile.TemporaryDirectory() as name:
         (model := Path(name, "model.mlir")).write_text(with_run_time_inputs(text))
+        if (report := converters.convert(model, target, Path(name), inputs=feeds, verify=False)).errors:
+            return first_error(report)
+        if not (why := why_not_as_stored(Path(name), report, feeds, constants_of(text, "expected"))):
+            return "passed", ""
         report = converters.convert(model, target, Path(name), inputs=feeds)
-        if report.errors:
-            is_wrong = report.errors[0].code in ("verification_mismatch", "artifact_rejected", "internal_error")
-            return "wrong" if is_wrong else "refused", f"{report.errors[0].code}: {report.errors[0].message}"
-        actual = converters.run(Path(name), feeds)
-    for (output, got), want in zip(actual.items(), constants_of(text, "expected"), strict=True):
-        if not (error := compare(output, got, want, report.verification.tolerance)).passed or got.dtype != want.dtype:
-            return "wrong", f"verification {report.verification.status}, but against the stored result: {error}"
-    return "passed", ""
+    return first_error(report) if report.errors else ("wrong", f"verification {report.verification.status}, but {why}")
 
 
 def main() -> int:
@@ -82,7 +105,8 @@ def main() -> int:
                 if why:
                     print(f"{verdict} on {target}: {path.stem}: {why[:300]}", flush=True)
         share = counts["passed"] / len(paths)
-        print(f"{target}: {counts['passed']} of {len(paths)} passed ({share:.1%}), {counts['wrong']} wrong", flush=True)
+        others = ", ".join(f"{counts[verdict]} {verdict}" for verdict in ("refused", "stopped", "wrong"))
+        print(f"{target}: {counts['passed']} of {len(paths)} passed ({share:.1%}), {others}", flush=True)
         wrong += counts["wrong"]
     return int(wrong > 0)
 

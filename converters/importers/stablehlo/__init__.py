@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
+from converters.importers.dimensions import size_of
 from converters.importers.mlir import declared_inputs, entry_of, interface_names
 from converters.importers.source import Reference
 from converters.importers.stablehlo import native
@@ -57,6 +58,12 @@ class StablehloSource:
         raise EngineError("only ONNX models can be quantized here")
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        bound = [pair for x in self.inputs for pair in zip(x.dims or (), types[x.name].shape, strict=False)]
+        names = {dim: size for dim, size in bound if isinstance(dim, str) and dim.isidentifier()}
+        for dim, size in bound:
+            if isinstance(dim, str) and (wanted := size_of(dim, names)) not in (None, size):
+                message = f"The dimension {dim} is given as {size}, but the other inputs make it {wanted}."
+                raise ConversionError(error(Code.INVALID_OPTION, message, "Give shapes that agree with each other."))
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "generic.mlir")
             try:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -136,10 +137,38 @@ class _Module:
             self.apply(f"stablehlo-refine-arguments{{types='{','.join(map(str, types))}'}}")
         elif not any(op.name.startswith("stablehlo.") and _is_dynamic(op.name) for op in self.operations()):
             return
-        refined = _jax.mlir.refine_polymorphic_shapes(
-            self.bytecode(), enable_shape_assertions=True, validate_static_shapes=False, enable_shardy=True
+        refine = partial(
+            _jax.mlir.refine_polymorphic_shapes,
+            enable_shape_assertions=True,
+            validate_static_shapes=False,
+            enable_shardy=True,
         )
-        self.module = self._parsed(refined)
+        located = self.bytecode()
+        self.forget_locations()
+        refine(self.bytecode())
+        self.module = self._parsed(refine(located))
+
+    def forget_locations(self) -> None:
+        """XLA's errors quote the line at a location from whatever file it names, on this machine."""
+        self.apply("strip-debuginfo")
+
+    def as_xla_takes_it(self) -> bytes:
+        self.forget_locations()
+        operations = self.operations()
+        is_quantized = any("!quant." in str(x.type) for op in operations for x in (*op.operands, *op.results))
+        constants = (op.attributes["value"] for op in operations if op.name.endswith(".constant"))
+        if is_quantized or any(not isinstance(x, self.ir.DenseElementsAttr) for x in constants):
+            text, _, resources = self.module.operation.get_asm(print_generic_op_form=True).partition("\n{-#")
+            data = dict(re.findall(r'([^\s"]+)"?: "0x\w{8}(\w*)"', resources))
+            text = re.sub(r'dense_resource<"?([^">]+)"?>', lambda found: f'dense<"0x{data[found[1]]}">', text)
+            # Spelled `u8`, the pass below would store it as signed.
+            self.module = self._parsed(re.sub(r"(!quant\.uniform<)u(\d)", r"\1ui\2", text).encode())
+        if is_quantized:
+            try:
+                self.apply("func.func(stablehlo-legalize-quant-to-math)")
+            except self.ir.MLIRError:  # It has integer forms for few ops. The rest go through float.
+                self.apply("func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)")
+        return self.bytecode()
 
 
 def _is_dynamic(name: str) -> bool:
@@ -212,13 +241,7 @@ def write_generic(file: ModuleFile, shapes: Sequence[Shape], destination: Path) 
 def run_on_xla(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
     with _opened(file) as module:
         module.specialize([x.shape for x in inputs])
-        if any("!quant." in str(x.type) for op in module.operations() for x in (*op.operands, *op.results)):
-            # XLA refuses quantized types. The first pass expands the ops that the second has no integer form for.
-            try:
-                module.apply("func.func(stablehlo-legalize-quant-to-math)")
-            except Exception:
-                module.apply("func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)")
-        return run_module(module.bytecode(), inputs)
+        return run_module(module.as_xla_takes_it(), inputs)
 
 
 def run_on_interpreter(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
@@ -226,7 +249,7 @@ def run_on_interpreter(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]
 
     with _opened(file) as module:
         module.specialize([x.shape for x in inputs])
-        module.apply("func.func(chlo-legalize-to-stablehlo)")
+        module.apply("strip-debuginfo,func.func(chlo-legalize-to-stablehlo)")
         pairs = zip(inputs, module.main.type.inputs, strict=True)
         arguments = [module.ir.Attribute.parse(f'dense<"0x{x.tobytes().hex()}"> : {type}') for x, type in pairs]
         return [np.array(result) for result in stablehlo.eval_module(module.module, arguments)]

@@ -55,9 +55,9 @@ def check_without_double(clang: str, out: Path, opencl_c: str) -> None:
         "-cl-ext=-cl_khr_fp64",
     ]
     with (out / KERNELS).open("rb") as kernels:
-        command = [clang, *language, "-Werror", "-fsyntax-only", "-"]
+        command = [clang, *language, "-fsyntax-only", "-fno-caret-diagnostics", "-"]
         done = subprocess.run(command, stdin=kernels, capture_output=True, check=False)
-    if done.returncode:
+    if done.returncode or b"double" in done.stderr:  # A double literal is only a warning.
         raise EngineError(f"{KERNELS} is not OpenCL C without doubles: {done.stderr.decode(errors='replace')[:1500]}")
 
 

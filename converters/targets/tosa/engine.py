@@ -22,8 +22,9 @@ def tool(name: str) -> Path:
 def _call(name: str, *arguments: str | Path) -> None:
     done = subprocess.run([tool(name), *arguments], capture_output=True, stdin=subprocess.DEVNULL, check=False)
     if done.returncode:
+        # What follows the first error may quote any file that a location in the module names.
         said = [line[:400] for line in done.stderr.decode(errors="replace").splitlines() if "error" in line.lower()]
-        raise EngineError(f"{name} {describe_exit(done.returncode)}: {' '.join(said[:3])}")
+        raise EngineError(f"{name} {describe_exit(done.returncode)}: {''.join(said[:1])}")
 
 
 def serialize(text: Path, flatbuffer: Path, keep_names: bool = True) -> None:

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import converters
+from converters.isolation import EngineError
+from converters.targets.tosa import engine
 from tests.support.checks import assert_same, assert_verified, codes
 from tests.support.mlir import assert_exact, assert_like_jax, convert_source, exported, numbered, ops_in
 from tests.support.models import Net, floats, integers
@@ -61,7 +63,7 @@ def test_symbolic_dimensions_are_bound_by_the_usual_options():
     report, _ = convert_source(source, "tosa")
     assert codes(report) == ["unbound_dimension"] and "--dim length=N (" in report.errors[0].hint
     report, _ = convert_source(source, "tosa", input_shapes={"input_0": [3, 5], "input_1": [4, 6]})
-    assert codes(report) == ["invalid_model"] and "2*batch" in report.errors[0].message
+    assert codes(report) == ["invalid_option"] and "2*batch" in report.errors[0].message
     report, _ = convert_source(export.mlir_module(), "tosa", input_shapes={"input_0": [1, 2], "input_1": [2, 3]})
     assert_verified(report)
 
@@ -103,6 +105,24 @@ def test_every_op_at_fault_is_named_with_its_location():
 def test_modules_that_cannot_be_converted(source, code, words):
     (found,) = convert_source(source, "tosa")[0].errors
     assert found.code == code and words in str(found)
+
+
+def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
+    (secret := tmp_path / "secret").write_text("an error: hunter2\n")
+    refined = f"""func.func @main(%a: tensor<?xf32>) -> tensor<?xf32> {{
+      %no = stablehlo.constant dense<false> : tensor<i1>
+      stablehlo.custom_call @shape_assertion(%no) {{error_message = "too short", has_side_effect = true}}
+        : (tensor<i1>) -> () loc("{secret}":1:1)
+      return %a : tensor<?xf32> }}"""
+    serialized = f"""func.func @main(%a: tensor<2xi64>) -> tensor<2xi64> {{
+      %0 = tosa.ceil %a : (tensor<2xi64>) -> tensor<3xi64> loc("{secret}":1:1)
+      return %0 : tensor<3xi64> }}"""
+    assert "too short" in (report := convert_source(refined, "tosa")[0]).errors[0].message
+    assert "hunter2" not in report.to_json()
+    (tmp_path / "model.mlir").write_text(serialized)
+    with pytest.raises(EngineError) as failure:
+        engine.serialize(tmp_path / "model.mlir", tmp_path / "model.tosa")
+    assert "hunter2" not in str(failure.value)
 
 
 def test_loops_and_branches(target):
@@ -250,7 +270,7 @@ def test_general_products(left, right, count, dtype):
     numbers = tuple(tuple(tuple(map(side.index, group)) for side in (left, right)) for group in (summed, batch))
     arrays = [(floats(*map(sizes.get, side)) * 20).astype(dtype) for side in (left, right)]
     wide = np.int32 if dtype == np.int8 else dtype
-    assert_like_jax(lambda a, b: lax.dot_general(a, b, numbers, preferred_element_type=wide), arrays, "tosa", 1e-3)
+    assert_like_jax(lambda a, b: lax.dot_general(a, b, numbers, preferred_element_type=wide), arrays, "stablehlo", 1e-3)
 
 
 @some
@@ -314,7 +334,7 @@ def test_a_network_with_quantized_types_comes_back(depthwise_network, tmp_path):
     report = converters.convert(tmp_path / "model.stablehlo.mlirbc", "tosa", tmp_path / "tosa")
     assert_verified(report)
     assert [x.name for x in (*report.inputs, *report.outputs)] == ["image", "logits"]
-    assert {entry.route for entry in report.quantized_ops if entry.op == "stablehlo.convolution"} == {"integer"}
+    assert [entry.route for entry in report.quantized_ops if entry.node.startswith("conv")] == ["integer"] * 22
 
 
 def test_names_and_weights_in_resources_survive(tmp_path):
