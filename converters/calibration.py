@@ -7,7 +7,7 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error, warning
 from converters.importers.formats import open_source
 from converters.importers.signature import DeclaredInput, bind_inputs
-from converters.importers.source import Source
+from converters.importers.source import QuantizableSource, Source
 from converters.ir import Array
 from converters.isolation import EngineError
 from converters.options import Options
@@ -28,6 +28,9 @@ def quantize_source(
     source: Source, arrays: Mapping[str, Array] | None, options: Options, recorder: Recorder
 ) -> tuple[Source, dict[str, Array]]:
     """Returns the quantized model, which is the source from here on, and the first sample."""
+    if not isinstance(source, QuantizableSource):
+        hint = "Quantize it in the framework that exported it, or send the model as ONNX."
+        raise ConversionError(error(Code.CALIBRATION_FAILED, "quantize=int8 takes ONNX models only.", hint))
     if not arrays:
         raise ConversionError(error(Code.INVALID_INPUTS, "quantize=int8 needs calibration samples.", _HOW))
     samples = _split(source, arrays, options)

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,8 +33,10 @@ def _evaluated(node: ast.expr, look_up: Callable[[str], int]) -> int:
 
 
 def _formula(dim: str, look_up: Callable[[str], int]) -> int | None:
+    if len(dim) > _LONGEST or re.search(r"\w-\w", dim):  # `batch-size` is a name.
+        return None
     try:
-        return _evaluated(ast.parse(dim, mode="eval").body, look_up) if len(dim) <= _LONGEST else None
+        return _evaluated(ast.parse(dim, mode="eval").body, look_up)
     except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
         return None
 

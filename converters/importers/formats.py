@@ -70,7 +70,8 @@ def _search(path: Path, pattern: bytes) -> set[str]:
 def _dialects(path: Path, is_bytecode: bool) -> set[str]:
     if is_bytecode:  # Its table of strings ends each with a zero.
         return _search(path, rb"\0(stablehlo|chlo|vhlo|tosa|mhlo|torch|linalg)(?=\0)")
-    return _search(path, rb'=\s*"?([a-z_]+)\.[a-z_][\w.]*["\s(]') - {"func", "arith", "tensor", "shape", "builtin"}
+    used = _search(path, rb'%[\w$.-]+(?::\d+)?\s*=\s*"?([a-z_]+)\.')
+    return used - {"func", "arith", "tensor", "shape", "builtin"}
 
 
 def _foreign_format(path: Path, head: bytes) -> tuple[str, str] | None:

@@ -92,9 +92,8 @@ def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> 
     for declared in inputs:
         leading = declared.dims[0] if declared.dims else 0
         if isinstance(leading, str) and size_of(leading, sizes) is None:
-            leading = (
-                unknown[0] if len(unknown := [v for v in variables_of(leading) if v not in sizes]) == 1 else leading
-            )
+            names = (name for name in variables_of(leading) if name not in sizes)
+            leading = next((name for name in names if size_of(leading, {**sizes, name: 1})), leading)
             sizes[leading] = 1
             hint = f'For another size, pass --dim {leading}=N (option "dims").'
         elif leading is None:

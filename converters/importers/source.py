@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from converters.diagnostics import Diagnostic
 from converters.importers.signature import DeclaredInput
@@ -34,8 +34,11 @@ class Source(Protocol):
     def upgrades(self) -> Sequence[Upgrade]:
         """What was changed to bring an old model to today's form."""
 
-    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
-        """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""
-
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         """Nodes at fault become opaque ops, so later stages can add their own findings."""
+
+
+@runtime_checkable
+class QuantizableSource(Source, Protocol):
+    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
+        """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""

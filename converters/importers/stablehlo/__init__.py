@@ -54,9 +54,6 @@ class StablehloSource:
         results = isolated(runtime, self._file, [inputs[declared.name] for declared in self.inputs])
         return dict(zip(self.outputs, results, strict=True))
 
-    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
-        raise EngineError("only ONNX models can be quantized here")
-
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         bound = [pair for x in self.inputs for pair in zip(x.dims or (), types[x.name].shape, strict=False)]
         names = {dim: size for dim, size in bound if isinstance(dim, str) and dim.isidentifier()}

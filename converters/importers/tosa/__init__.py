@@ -68,9 +68,6 @@ class TosaSource:
         self.references = [Reference(name + caveat * bool(self.upgrades), self._run)]
         self._types: tuple[list[TensorType], list[TensorType]] = ([], [])
 
-    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
-        raise EngineError("only ONNX models can be quantized here")
-
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         graph, found = self._walker.graph(self._main, types, self.outputs)
         self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []

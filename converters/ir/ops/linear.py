@@ -21,6 +21,10 @@ def is_byte(dtype: DType) -> bool:
     return is_integer(dtype) and dtype.itemsize == 1
 
 
+def is_product_of_bytes(op: Value) -> bool:
+    return op.prim in (conv, matmul) and is_byte(op.operands[0].dtype)
+
+
 def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:
     if is_byte(a.dtype) and is_byte(b.dtype):
         return I32

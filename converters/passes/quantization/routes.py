@@ -82,6 +82,9 @@ def _route_of_plain_op(op: Value) -> Route | None:
         return None
     if op.prim not in (ops.quantize, ops.dequantize) and any(x.prim is ops.dequantize for x in op.operands):
         return "float"
-    is_product = op.prim in (ops.conv, ops.matmul) and ops.is_byte(op.operands[0].dtype)
     is_choice = keeps_values(op) or op.prim in (ops.maximum, ops.minimum, ops.clamp)
-    return "integer" if is_product or (is_choice and op.dtype.kind == "i" and op.dtype.itemsize <= 2) else None
+    return (
+        "integer"
+        if ops.is_product_of_bytes(op) or (is_choice and op.dtype.kind == "i" and op.dtype.itemsize <= 2)
+        else None
+    )

@@ -12,11 +12,7 @@ from converters.report import Report
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(
-        op.prim in (ops.quantize, ops.dequantize)
-        or (op.prim in (ops.conv, ops.matmul) and ops.is_byte(op.operands[0].dtype))
-        for op in graph.ops
-    )
+    return any(op.prim in (ops.quantize, ops.dequantize) or ops.is_product_of_bytes(op) for op in graph.ops)
 
 
 def quantization_stages(graph: Graph, quantized_io: bool, routing: Routing) -> Iterator[tuple[str, Pass]]:

@@ -32,6 +32,7 @@ class OpenClPrinter(CPrinter):
         # Names that depend on the step alone make the kernels of repeated layers equal.
         counts: Counter[str] = Counter()
         self.names = {}
+        self._has_global_scratch = sum(arguments_of(step).values()) > 1
         for buffer, written in step.buffers.items():
             stem = "weights" if buffer.space == "weights" else "source"
             self.names[buffer] = (
@@ -49,8 +50,7 @@ class OpenClPrinter(CPrinter):
         )
 
     def barrier(self) -> str:
-        shares_global = any(name == "keys" and buffer.space != "local" for buffer, name in self.names.items())
-        return f"barrier(CLK_{'GLOBAL' if shares_global else 'LOCAL'}_MEM_FENCE)"
+        return f"barrier(CLK_{'GLOBAL' if self._has_global_scratch else 'LOCAL'}_MEM_FENCE)"
 
     def element(self, node: Element) -> str:
         name, index = self.names[node.buffer], self.index(node.index)

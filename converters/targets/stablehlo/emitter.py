@@ -220,6 +220,7 @@ def _scatter(out: Emitter, op: Value, kind: ops.ReduceKind | None) -> Ref:
 
 @emits(ops.while_, ops.carried)
 def _while(out: Emitter, op: Value, loop: int) -> Ref:
+    """The carried values become the arguments of its regions."""
     condition, state, following = ops.parts_of(op.operands)
     first = [out.ref(x.operands[0]) for x in state]
     regions = [out.region(state, results, loop) for results in ([condition], following)]

@@ -58,3 +58,20 @@ def test_a_name_bound_once_holds_everywhere(convert, options):
 def test_bindings_that_do_not_fit(convert, options, words):
     report = convert({"x": ["batch", 3]}, **options)
     assert (codes(report), words in str(report.errors[0])) == (["invalid_option"], True)
+
+
+@pytest.mark.parametrize(
+    ("dims", "given", "shape"),
+    [
+        (["n", "n + 2", "2*n"], {"n": 3}, [3, 5, 6]),
+        (["n", "n + 2"], {"n": 3, "n + 2": 9}, [3, 9]),
+        (["2*n", 4], {}, [2, 4]),
+        (["n - 1", 4], {}, [1, 4]),
+        (["batch-size", "seq-len"], {"seq-len": 7}, [1, 7]),
+        (["__import__('os')", 2], {}, [1, 2]),
+    ],
+)
+def test_dimensions_that_are_formulas(dims, given, shape, tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Relu(net.input("x", dims)))
+    assert converters.convert(model, "tosa", tmp_path, dims=given, verify=False).inputs[0].shape == shape

@@ -125,6 +125,11 @@ def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
     assert "hunter2" not in str(failure.value)
 
 
+def test_quantize_says_that_it_takes_onnx_only():
+    source = bytes(exported(jnp.sin, floats(2)).serialize())
+    assert "ONNX models only" in convert_source(source, "tosa", [floats(2)], quantize="int8")[0].errors[0].message
+
+
 def test_loops_and_branches(target):
     def program(x, steps, branch):
         def collatz(state):
