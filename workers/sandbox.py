@@ -41,6 +41,7 @@ def convert_in_child(request: Request, limits: Limits, watch: Watcher = lambda _
         # The child runs code generated from an upload, so it gets none of the service's settings.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LOWERDECK_")}
         environment |= {"PYTHONPATH": python_path(), "TMPDIR": folder}
+        environment.setdefault("POCL_CACHE_DIR", folder)  # Or PoCL keeps every job's kernels for ever.
         command = python_command("workers.child")
         with subprocess.Popen(
             command,

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from converters.ir import Array, Graph, Trait, Value, ops
-from converters.ir.types import F16, F32, I8, U8, compact
+from converters.ir.types import F16, F32, I8, U8, compact, is_float, is_integer
 from converters.loops.fusion import is_product
 from converters.loops.lowering import weight_buffer
 from converters.loops.nodes import Buffer
@@ -72,13 +72,13 @@ class Storage:
 
     @cached_property
     def _unfit_for_halves(self) -> set[Value]:
-        """Masked scores, totals and what a huge constant went into may overflow a half. The residual stream around
-        layer norms has outliers, whose rounding would be most of a transformer's error."""
+        """Masked scores, totals, and what a huge constant or an integer went into may overflow a half. The residual
+        stream around layer norms has outliers, whose rounding would be most of a transformer's error."""
         huge: set[Value] = set()
         totals: set[Value] = set()
         for op in self.graph.ops:
             passes_on = op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
-            if _has_huge_constant(op) or (passes_on and not huge.isdisjoint(op.operands)):
+            if _may_be_huge(op) or (passes_on and not huge.isdisjoint(op.operands)):
                 huge.add(op)
             if op.prim in (ops.reduce, ops.cumulative, ops.scatter, ops.carried, ops.layer_norm) or (
                 passes_on and any(x in totals and x.size >= op.size for x in op.operands)
@@ -87,7 +87,9 @@ class Storage:
         return huge | totals | {op.operands[0] for op in self.graph.ops if op.prim in (ops.softmax, ops.layer_norm)}
 
 
-def _has_huge_constant(op: Value) -> bool:
+def _may_be_huge(op: Value) -> bool:
+    if op.prim is ops.convert:  # Halves hold whole numbers only up to 2048.
+        return is_integer(op.operands[0].dtype) and op.operands[0].dtype.itemsize > 1 and is_float(op.dtype)
     if op.prim is ops.pad:
         return _LARGEST_HALF < math.fabs(op.attrs["value"]) < math.inf
     return op.is_constant and op.dtype == F32 and op.size > 0 and _peak(compact(op.array)) > _LARGEST_HALF

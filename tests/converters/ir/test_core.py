@@ -7,6 +7,7 @@ from converters.importers.formats import open_source
 from converters.ir import Graph, TensorType, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.interpreter import interpret
+from converters.ir.ops.scatters import _scatter_by_sorting
 from converters.ir.printer import print_graph
 from converters.ir.types import F32, I32, TypeRuleError
 from converters.passes.simplify import simplify
@@ -78,3 +79,39 @@ def test_the_interpreter_runs_every_stage(depthwise_network, target):
     for _, transform in [("import", lambda graph, _: graph), *backend.stages(graph)]:
         graph = transform(graph, Report(target=target))
         assert_same(interpret(graph, feeds), expected)
+
+
+def test_the_interpreter_runs_nested_loops():
+    """Sums i × j over j < i < n, with a factor that doesn't change."""
+    n, zero = parameter(TensorType(np.dtype(np.int32), ())), constant(np.int32(0))
+
+    def outer(state):
+        i, total = state
+        inner = ops.while_loop(1, [zero, total], lambda s: s[0] < i, lambda s: [s[0] + 1, s[1] + i * s[0] * (n + 1)])
+        return [i + 1, inner[1]]
+
+    with building():
+        graph = Graph({"n": n}, {"total": ops.while_loop(0, [zero, zero], lambda s: s[0] < n, outer)[1]})
+    for count in (0, 1, 6):
+        expected = sum(i * j * (count + 1) for i in range(count) for j in range(i))
+        assert interpret(graph, {"n": np.int32(count)})["total"] == expected
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.sampled_from([None, "sum", "max"]), st.integers(0, 99))
+def test_each_way_to_scatter_without_the_op(count, rows, kind, seed):
+    random = np.random.default_rng(seed)
+    x, updates = (random.integers(-9, 9, (length, 2), np.int32) for length in (rows, count))
+    indices, expected = random.integers(-1, rows + 1, count, np.int32), x.copy()
+    for row, update in zip(indices, updates, strict=True):
+        if 0 <= row < rows:
+            expected[row] = {None: update, "sum": expected[row] + update, "max": np.maximum(expected[row], update)}[
+                kind
+            ]
+    places = parameter(constant(indices).type)
+    for formula, given_places in [
+        (ops.scatter.decompose, constant(indices)),
+        (ops.scatter.decompose, places),
+        (_scatter_by_sorting, places),
+    ]:
+        graph = Graph({"i": places}, {"y": formula(constant(x), given_places, constant(updates), kind=kind)})
+        np.testing.assert_array_equal(interpret(graph, {"i": indices})["y"], expected)

@@ -72,6 +72,12 @@ def test_masks_that_overflow_half_give_no_nan(mask_is_an_input):
     assert_like_runtime(net, [net.Softmax(net.Add(scores, mask)), other], "adreno", 1e-2, precision="fp16")
 
 
+def test_fp16_keeps_whole_numbers_that_pass_through_floats():
+    net = Net()
+    ids = net.Cast(net.feed(np.int32([[2049, 30_001, 70_003, 5]])), to=1)
+    assert_like_runtime(net, net.Cast(net.Sub(ids, net.Transpose(ids)), to=6), "adreno", precision="fp16")
+
+
 def test_fp16_halves_weights_and_traffic(depthwise_network, tmp_path):
     whole, half = (
         converters.convert(

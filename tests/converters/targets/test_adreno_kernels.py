@@ -1,5 +1,6 @@
 """Each tuned kernel on awkward shapes: right on PoCL against ONNX Runtime, and right and clean under oclgrind."""
 
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -118,13 +119,31 @@ def test_top_k_and_running_totals(length, axis, largest, dtype):
     check(net, [*top, total], ["sort", "prefix"], {}, small_groups=length < 300)
 
 
+# An OpenCL library whose kernels take 64 work items in a group, although its device takes more, as on Adreno.
+LOW_KERNEL_LIMIT = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stddef.h>
+int clGetKernelWorkGroupInfo(void *kernel, void *device, unsigned what, size_t size, size_t *limit, void *given) {
+    return *limit = 64, what == 0x11B0 ? 0 : -30;
+}
+int clEnqueueNDRangeKernel(void *queue, void *kernel, unsigned rank, void *offset, void *items, size_t *group,
+                           unsigned waits, void *events, void *event) {
+    __typeof__(clEnqueueNDRangeKernel) *real = dlsym(RTLD_NEXT, "clEnqueueNDRangeKernel");
+    return *group > 64 ? -54 : real(queue, kernel, rank, offset, items, group, waits, events, event);
+}
+"""
+
+
 def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     net = Net()
     x = net.feed(floats(1, 8, 6, 1500))
     y = net.Softmax(net.Conv(x, floats(8, 8, 3, 3) / 8, pads=[1] * 4))
     bundle(net, [net.CumSum(y, np.int32(3)), *net.TopK(x, [5], outputs=2), net.ReduceMax(y, [1, 3])], tmp_path)
     assert "up to 512" in next(tmp_path.glob("ir/*loops.txt")).read_text()
-    assert_right(benchmark(tmp_path, POCL_MAX_WORK_GROUP_SIZE="64"))
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o", "limited.so"]
+    subprocess.run(command, input=LOW_KERNEL_LIMIT, text=True, cwd=tmp_path, check=True)
+    assert_right(benchmark(tmp_path, tmp_path / "limited.so"))
 
 
 def test_a_tensor_too_large_for_an_image_is_a_buffer(tmp_path):
