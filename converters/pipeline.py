@@ -47,6 +47,10 @@ def run_pipeline(
     return report
 
 
+def _arrays(inputs: Samples) -> Mapping[str, Array] | None:
+    return load_arrays(inputs) if isinstance(inputs, Path) else inputs
+
+
 def _convert(given_options: Mapping[str, Any], inputs: Samples, recorder: Recorder) -> None:
     report = recorder.report
     target = find_target(report.target)
@@ -54,12 +58,13 @@ def _convert(given_options: Mapping[str, Any], inputs: Samples, recorder: Record
     report.options = options.model_dump(mode="json")
     backend = target.backend(options)
 
-    with recorder.stage("quantize" if options.quantize else "import"):
-        source = open_source(recorder.source)
-        samples = load_arrays(inputs) if isinstance(inputs, Path) else inputs
-        if options.quantize:
-            source, samples = quantize_source(source, samples, options, recorder)
-            recorder.next_stage("import")
+    samples: Mapping[str, Array] | None
+    if options.quantize:
+        with recorder.stage("quantize"):
+            source, samples = quantize_source(open_source(recorder.source), _arrays(inputs), options, recorder)
+    with recorder.stage("import"):
+        if not options.quantize:
+            source, samples = open_source(recorder.source), _arrays(inputs)
         types, notes = bind_inputs(source.inputs, options, {name: x.shape for name, x in (samples or {}).items()})
         report.diagnostics += notes
         samples = None if samples is None else matched_to(types, samples)

@@ -22,25 +22,14 @@ class Recorder:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        self._start(name)
+        self.report.stages.append(stage := Stage(name=name))
+        if self._progress:
+            self._progress(self.report)
+        started = time.perf_counter()
         try:
             yield
         finally:
-            self._stop()
-
-    def next_stage(self, name: str) -> None:
-        """Inside `stage`, ends the running stage and starts another."""
-        self._stop()
-        self._start(name)
-
-    def _start(self, name: str) -> None:
-        self.report.stages.append(Stage(name=name))
-        if self._progress:
-            self._progress(self.report)
-        self._started = time.perf_counter()
-
-    def _stop(self) -> None:
-        self.report.stages[-1].seconds = round(time.perf_counter() - self._started, 4)
+            stage.seconds = round(time.perf_counter() - started, 4)
 
     def run_pass(self, name: str, transform: Pass, graph: Graph) -> Graph:
         with self.stage(name):

@@ -9,6 +9,7 @@ from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import I8, I16, I32, I64, compact, highest, lowest
+from converters.samples import converted
 
 
 def _peeled(value: Value, prim: AnyPrimitive, otherwise: int) -> tuple[Value, Array]:
@@ -33,28 +34,35 @@ def _is_double_rounding(term: Value, centered: Value, shift: Array) -> bool:
     return is_sign_test and bool((up.array == nudge).all() and (down.array == -nudge).all())
 
 
-def _recovered(op: Value, new: Mapping[Value, Value]) -> Value | None:
-    clamp = op.operands[0] if op.operands[0].prim is ops.clamp else None
-    shifted, output_zero = _peeled(op.operands[0] if clamp is None else clamp.operands[0], ops.add, 0)
-    total, shift = _peeled(shifted, ops.shift_right, 0)
+def _rounded_shift(value: Value) -> tuple[Value, Array, Value | None] | None:
+    """Of (product + half [+ nudge]) >> shift, the product, the shift and the nudge."""
+    total, shift = _peeled(value, ops.shift_right, 0)
     nudge = total.operands[1] if total.prim is ops.add and not total.operands[1].is_constant else None
     product, half = _peeled(total if nudge is None else total.operands[0], ops.add, 0)
-    if not 1 <= shift.min() <= shift.max() <= 62 or not (half == 1 << (shift - 1)).all() or output_zero.size > 1:
+    return (
+        (product, shift, nudge) if 1 <= shift.min() <= shift.max() <= 62 and (half == 1 << (shift - 1)).all() else None
+    )
+
+
+def _as_multiply_shift(op: Value, new: Mapping[Value, Value]) -> Value | None:
+    if op.dtype != I32 or not (parts := _rounded_shift(op.operands[0])):
         return None
-    if clamp is None:
-        if (
-            product.prim is not ops.multiply
-            or nudge is not None
-            or output_zero.any()
-            or shift.size > 1
-            or op.dtype != I32
-        ):
-            return None
-        factors = [
-            x if x.is_constant and np.abs(x.array).max() < 2**31 else _narrow_source(x) for x in product.operands
-        ]
-        narrow = [new[x].astype(I32) for x in factors if x is not None]
-        return ops.multiply_shift(*narrow, shift=shift.item()) if len(narrow) == 2 else None
+    product, shift, nudge = parts
+    if product.prim is not ops.multiply or nudge is not None or shift.size > 1:
+        return None
+    factors = [
+        x if x.is_constant and converted(x.array, I32) is not None else _narrow_source(x) for x in product.operands
+    ]
+    narrow = [new[x].astype(I32) for x in factors if x is not None]
+    return ops.multiply_shift(*narrow, shift=shift.item()) if len(narrow) == 2 else None
+
+
+def _as_rescale(op: Value, new: Mapping[Value, Value]) -> Value | None:
+    (clamp,) = op.operands
+    shifted, output_zero = _peeled(clamp.operands[0], ops.add, 0)
+    if output_zero.size > 1 or not (parts := _rounded_shift(shifted)):
+        return None
+    product, shift, nudge = parts
     centered, multiplier = _peeled(product, ops.multiply, 1)
     widened, input_zero = _peeled(centered, ops.subtract, 0)
     x, bounds = _narrow_source(widened), (clamp.attrs["low"], clamp.attrs["high"])
@@ -77,6 +85,9 @@ def recover_rescales(graph: Graph) -> Graph:
     def ends_one(op: Value) -> bool:
         return op.prim is ops.convert and op.operands[0].dtype == I64 and op.dtype in (I8, I16, I32)
 
-    if not any(map(ends_one, graph.ops)):
-        return graph
-    return rewrite_graph(graph, lambda op, new: _recovered(op, new) if ends_one(op) else None)
+    def recover(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not ends_one(op):
+            return None
+        return _as_rescale(op, new) if op.operands[0].prim is ops.clamp else _as_multiply_shift(op, new)
+
+    return rewrite_graph(graph, recover) if any(map(ends_one, graph.ops)) else graph

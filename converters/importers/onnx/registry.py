@@ -38,7 +38,7 @@ IMPORTERS: dict[tuple[str, str], list[Importer]] = {}
 
 
 def onnx_op(
-    *names: str, since: int = 1, domain: str = "", like: Callable[..., Results] | None = None
+    *names: str, since: int = 1, domain: str = "", like: Callable[..., Any] | None = None
 ) -> Callable[[Function], Function]:
     """Registers an importer from opset `since` up to the next one registered for the same operator.
 

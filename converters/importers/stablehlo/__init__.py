@@ -9,7 +9,7 @@ from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.importers.dimensions import size_of
-from converters.importers.mlir import declared_inputs, entry_of, interface_names
+from converters.importers.mlir.interface import declared_inputs, entry_of, interface_names
 from converters.importers.source import Reference
 from converters.importers.stablehlo import native
 from converters.importers.stablehlo.walker import StablehloWalker

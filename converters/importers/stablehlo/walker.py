@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, NodeError
-from converters.importers.mlir import Region, Walker
+from converters.importers.mlir.walker import Region, Walker
 from converters.importers.stablehlo.ops import stablehlo_op
 from converters.ir import DType, Value, constant, ops
 from converters.ir.types import F64, highest, lowest

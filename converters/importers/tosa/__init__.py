@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
-from converters.importers.mlir import Walker, declared_inputs, entry_of, interface_names
+from converters.importers.mlir.interface import declared_inputs, entry_of, interface_names
+from converters.importers.mlir.walker import Walker
 from converters.importers.source import Reference
 from converters.importers.tosa import old_flatbuffer
 from converters.importers.tosa.ops import tosa_op

@@ -4,6 +4,7 @@ import math
 import string
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from converters.diagnostics import NodeError
 from converters.importers.onnx.ops.windows import (
@@ -40,11 +41,9 @@ def gemm(
     return product if c is None or beta == 0 else product + c * beta
 
 
-@onnx_op("Conv")
-def conv(
+def conv_attributes(
     x: Value,
     weight: Value,
-    bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: OptionalInts = None,
@@ -52,10 +51,17 @@ def conv(
     kernel_shape: OptionalInts = None,
     pads: OptionalInts = None,
     strides: OptionalInts = None,
-) -> Value:
+) -> dict[str, Any]:
     window = window_over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
+    return {"window": window, "groups": group}
+
+
+@onnx_op("Conv", like=conv_attributes)
+def conv(x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
     bias = ops.full(weight.shape[:1], 0, x.dtype) if bias is None else bias
-    return channels_first(ops.conv(channels_last(x), channels_last(weight), bias, window=window, groups=group))
+    return channels_first(
+        ops.conv(channels_last(x), channels_last(weight), bias, **conv_attributes(x, weight, **attributes))
+    )
 
 
 @onnx_op("ConvTranspose")

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from converters.diagnostics import Code, NodeError
-from converters.importers.onnx.ops.linear import conv
-from converters.importers.onnx.ops.windows import OptionalInts, channels_first, channels_last, window_over
+from converters.importers.onnx.ops.linear import conv, conv_attributes
+from converters.importers.onnx.ops.windows import channels_first, channels_last
 from converters.importers.onnx.registry import NodeInfo, axis_in, onnx_op
 from converters.importers.onnx.tensors import PACKED, dtype_of
 from converters.ir import Value, constant, ops
@@ -110,24 +110,13 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
     return product.reshape((*product.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
 
-@onnx_op("ConvInteger")
+@onnx_op("ConvInteger", like=conv_attributes)
 def conv_integer(
-    x: Value,
-    weight: Value,
-    x_zero: Value | None = None,
-    weight_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: OptionalInts = None,
-    group: int = 1,
-    kernel_shape: OptionalInts = None,
-    pads: OptionalInts = None,
-    strides: OptionalInts = None,
+    x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    window = window_over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
     operands = channels_last(x), channels_last(weight), ops.full(weight.shape[:1], 0, I32)
     zeros = _zero_of(x, x_zero).reshape(()), _zero_of(weight, weight_zero)
-    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, window=window, groups=group))
+    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, **conv_attributes(x, weight, **attributes)))
 
 
 def real_bias(bias: Value, x_scale: Value, weight_scale: Value) -> Value:
@@ -135,7 +124,7 @@ def real_bias(bias: Value, x_scale: Value, weight_scale: Value) -> Value:
     return bias.astype(F32) * (x_scale.reshape(()) * weight_scale.reshape((-1,)))
 
 
-@onnx_op("QLinearConv", like=conv)
+@onnx_op("QLinearConv", like=conv_attributes)
 def qlinear_conv(
     x: Value,
     x_scale: Value,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.indexing import top_k
 from converters.importers.stablehlo.ops.regions import ScalarFunction
 from converters.importers.stablehlo.ops.table import stablehlo_op

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value

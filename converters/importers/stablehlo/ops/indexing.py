@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.movement import Ints
 from converters.importers.stablehlo.ops.regions import ScalarFunction
 from converters.importers.stablehlo.ops.table import stablehlo_op

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.movement import Ints
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Array, DType, Value, ops

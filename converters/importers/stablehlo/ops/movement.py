@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import I64

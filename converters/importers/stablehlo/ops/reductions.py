@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.elementwise import compare
 from converters.importers.stablehlo.ops.indexing import scattered
 from converters.importers.stablehlo.ops.movement import Ints

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir import Region
+from converters.importers.mlir.walker import Region
 from converters.importers.stablehlo.ops import elementwise
 from converters.ir import DType, TensorType, Trait, Value, ops, parameter
 from converters.ir.graph import in_order

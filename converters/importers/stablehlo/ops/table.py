@@ -1,3 +1,3 @@
-from converters.importers.mlir import Importers
+from converters.importers.mlir.table import Importers
 
 stablehlo_op = Importers("stablehlo")

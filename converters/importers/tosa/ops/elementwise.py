@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.table import known, tosa_op, zero_points
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import I8, I16, I32, Scalar, highest, is_float, is_integer, lowest, require

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.table import known, tosa_op
 from converters.ir import Value, ops
 from converters.ir.types import I32, require

@@ -1,5 +1,5 @@
 from converters.diagnostics import Code, NodeError
-from converters.importers.mlir import Importers
+from converters.importers.mlir.table import Importers
 from converters.ir import Value
 
 tosa_op = Importers("tosa")

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from converters.importers.mlir import Node
+from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.elementwise import extreme_of
 from converters.importers.tosa.ops.table import known, tosa_op, zero_points
 from converters.ir import Value, constant, ops

@@ -1,29 +1,23 @@
-"""What the StableHLO and TOSA importers share: the table of importers, and the walk over a parsed module.
+"""Walks a parsed module, and calls each op's importer."""
 
-An importer takes an op's operands by position and its attributes by keyword. An attribute that it doesn't list is
-refused, unless it has a dialect's prefix, which marks it as a mere annotation. A keyword `node` receives a Node.
-"""
-
-import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
-from converters.importers.signature import DeclaredInput
+from converters.importers.mlir.interface import unsupported_type
+from converters.importers.mlir.table import ANY_OTHER, Importers
 from converters.ir import DType, Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.builder import building, current_builder
 from converters.ir.types import BOOL, require
 from converters.mlir.syntax import Block, Function, Operation, Type, Unreadable
 
-Importer = TypeVar("Importer", bound=Callable[..., Any])
 Region = Callable[[Sequence[Value]], list[Value]]
 
-_ANY_OTHER = "**"
 _DEEPEST = 64
 _MOST_OPS = 2_000_000  # Calls are inlined, so a small module can stand for an enormous graph.
 _MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError)
@@ -32,20 +26,6 @@ _UNKNOWN: Any = object()  # The result of a refused op whose type the core IR la
 
 class _DependsOnUnknown(Exception):
     pass
-
-
-class Importers(dict[str, tuple[Callable[..., Any], frozenset[str]]]):
-    def __init__(self, dialect: str) -> None:
-        self.dialect = dialect
-
-    def __call__(self, *names: str) -> Callable[[Importer], Importer]:
-        def register(function: Importer) -> Importer:
-            named = (p for p in inspect.signature(function).parameters.values() if p.kind >= p.KEYWORD_ONLY)
-            keywords = frozenset(p.name if p.kind is p.KEYWORD_ONLY else _ANY_OTHER for p in named)
-            self.update({name if "." in name else f"{self.dialect}.{name}": (function, keywords) for name in names})
-            return function
-
-        return register
 
 
 @dataclass(frozen=True)
@@ -90,38 +70,6 @@ class Node:
 
 def _and(condition: Value, other: Value) -> Value:
     return condition if other.is_constant else condition & other
-
-
-def entry_of(functions: Mapping[str, Function]) -> Function:
-    public = [function for function in functions.values() if function.is_public]
-    if "main" not in functions and len(public) != 1:
-        names = ", ".join(function.name for function in public) or "none"
-        message = f"The module has no function `main`, and not just one public function (it has {names})."
-        raise ConversionError(error(Code.INVALID_MODEL, message, "Name the one to convert `main`."))
-    return functions.get("main") or public[0]
-
-
-def interface_names(given: Sequence[Any], count: int, stem: str) -> list[str]:
-    """Those without a name of their own are numbered."""
-    names = [name if isinstance(name, str) and name else None for name in (*given, *[None] * count)[:count]]
-    names = [name if names.count(name) == 1 else None for name in names]
-    for number, name in enumerate(names):
-        fallback = f"{stem}_{number}"
-        while name is None and fallback in names:
-            fallback += "_"
-        names[number] = name or fallback
-    return [str(name) for name in names]
-
-
-def declared_inputs(names: Sequence[str], types: Sequence[Type]) -> list[DeclaredInput]:
-    if refused := [(name, type) for name, type in zip(names, types, strict=True) if type.dtype is None]:
-        raise ConversionError(*(_unsupported(type).at(name, "Input") for name, type in refused))
-    return [DeclaredInput(name, t.dtype, t.dims) for name, t in zip(names, types, strict=True) if t.dtype is not None]
-
-
-def _unsupported(type: Type) -> NodeError:
-    hint = "Export the model with bool, 8- to 64-bit integers, and float16, 32 or 64."
-    return NodeError(f"the type {type.text[:200]} is not supported", hint, Code.UNSUPPORTED_TYPE)
 
 
 class Walker:
@@ -187,7 +135,7 @@ class Walker:
 
     def dtype_of(self, type: Type) -> DType:
         if type.dtype is None:
-            raise _unsupported(type)
+            raise unsupported_type(type)
         return type.dtype
 
     def _operation(self, operation: Operation, slots: ChainMap[str, Any]) -> list[Any]:
@@ -236,7 +184,7 @@ class Walker:
                 self.dtype_of(type)
         function, keywords = self.importers[operation.name]
         attributes = {name: x for name, x in operation.attributes.items() if "." not in name}
-        if _ANY_OTHER not in keywords and (unknown := sorted(attributes.keys() - keywords)):
+        if ANY_OTHER not in keywords and (unknown := sorted(attributes.keys() - keywords)):
             raise NodeError(f"the attribute {', '.join(unknown)} is not supported", "Export the op without it.")
         if unread := [x.reason for x in attributes.values() if isinstance(x, Unreadable)]:
             raise NodeError(unread[0], "Print the module with all its constants.", Code.INVALID_NODE)

@@ -1,0 +1,1 @@
+"""What the StableHLO and TOSA importers share."""
