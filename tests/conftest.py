@@ -33,16 +33,6 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(autouse=True)
-def fewer_examples_where_each_is_compiled(request, monkeypatch):
-    """PoCL takes seconds for each model. The thorough profile runs as many there as on any target."""
-    own = getattr(request.function, "_hypothesis_internal_use_settings", None)
-    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
-    if own and own.derandomize and parameters.get("target") == "adreno":
-        fewer = settings(own, max_examples=max(own.max_examples // 4, 2))
-        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
-
-
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return tmp_path_factory.mktemp("models")

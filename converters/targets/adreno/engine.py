@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from converters.targets.adreno import HEADER, KERNELS, SOURCE
 from converters.targets.zig import build_folder, zig
 
 _NO_DEVICE = 3  # MODEL_NO_DEVICE
+_DEFAULT_DEVICE = 1  # CL_DEVICE_TYPE_DEFAULT
 _INSTALL = "Install one with `apt-get install pocl-opencl-icd`, or run the bundle's benchmark on a phone."
 
 
@@ -88,10 +91,18 @@ def run(out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> tu
     return results, said
 
 
+@cache
+def _keep_opencl_warm() -> None:
+    """PoCL drops its compiler's state with its last context, and takes a second to load it again."""
+    with suppress(OSError):
+        ctypes.CDLL("libOpenCL.so.1").clCreateContextFromType(None, ctypes.c_uint64(_DEFAULT_DEVICE), None, None, None)
+
+
 def _call(
     path: Path, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
 ) -> tuple[list[Array] | None, str]:
     """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
+    _keep_opencl_warm()
     library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
     library.model_device_name.restype = ctypes.c_char_p
     results = [np.empty(type.shape, type.dtype) for type in outputs]
