@@ -17,4 +17,8 @@ class Device:
     kernel_arguments: int = 128  # 1,024 bytes of pointers; also the most images that a kernel reads.
 
 
-DEVICES: dict[DeviceName, Device] = {"6xx": Device(128), "7xx": Device(128), "8xx": Device(64)}
+DEVICES: dict[DeviceName, Device] = {
+    "6xx": Device(128, local_memory_bytes=16384),
+    "7xx": Device(128),
+    "8xx": Device(64),
+}
