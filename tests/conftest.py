@@ -33,6 +33,16 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def fewer_examples_where_each_is_compiled(request, monkeypatch):
+    """Keeps `make test` within its half hour. The thorough profile runs as many there as on any target."""
+    own = getattr(request.function, "_hypothesis_internal_use_settings", None)
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    if own and own.derandomize and (share := {"hexagon": 2, "adreno": 4}.get(parameters.get("target"))):
+        fewer = settings(own, max_examples=max(own.max_examples // share, 2))
+        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return tmp_path_factory.mktemp("models")

@@ -13,7 +13,7 @@ from converters.ir.builder import AnyPrimitive, primitive, uniform_value
 from converters.ir.graph import Value
 from converters.ir.ops.movement import Ints, broadcast_to, full, pad_or_crop, reverse, spread
 from converters.ir.ops.reductions import sum_
-from converters.ir.ops.windows import Window, pad_for
+from converters.ir.ops.windows import Window
 from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
 
 
@@ -102,16 +102,6 @@ def conv(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, z
     """The weights are [output channels, *kernel, input channels of one group]."""
     dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
     return TensorType(dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), weight.shape[0]))
-
-
-@conv.decomposition
-def _conv_by_products(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints) -> Value:
-    filters, total = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[-1])), bias
-    for number, tap in enumerate(window.taps(pad_for(x, window, zeros[0]))):
-        rows = tap.reshape((-1, groups, weight.shape[-1])).transpose((1, 0, 2))
-        columns = filters[:, :, number : number + 1].reshape((groups, -1, weight.shape[-1])).transpose((0, 2, 1))
-        total = total + matmul(rows, columns, zeros=zeros).transpose((1, 0, 2)).reshape((*tap.shape[:-1], -1))
-    return total
 
 
 @primitive()

@@ -130,6 +130,11 @@ def test_quantize_says_that_it_takes_onnx_only():
     assert "ONNX models only" in convert_source(source, "tosa", [floats(2)], quantize="int8")[0].errors[0].message
 
 
+def test_a_convolution_of_int32_reaches_tosa():
+    arrays = [integers(np.int32, *shape) % 50 for shape in ((1, 2, 4, 5), (3, 2, 2, 3))]
+    assert_like_jax(lambda x, w: lax.conv(x, w, (1, 2), "SAME"), arrays, "tosa")
+
+
 def test_loops_and_branches(target):
     def program(x, steps, branch):
         def collatz(state):

@@ -91,3 +91,17 @@ def _grouped_conv(op: Value) -> Value | None:
             op.with_operands(x[..., group * inputs : (group + 1) * inputs], weight[mine], bias[mine], groups=1)
         )
     return ops.concat(*parts, axis=op.rank - 1)
+
+
+@LEGALITY.rule(ops.conv)
+def _conv_of_wide_integers(op: Value) -> Value | None:
+    """A product for each tap of the window."""
+    (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
+    if is_float(op.dtype) or ops.is_byte(x.dtype):
+        return None
+    filters, total = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[-1])), bias
+    for number, tap in enumerate(window.taps(ops.pad_for(x, window, 0))):
+        rows = tap.reshape((-1, groups, weight.shape[-1])).transpose((1, 0, 2))
+        columns = filters[:, :, number : number + 1].reshape((groups, -1, weight.shape[-1])).transpose((0, 2, 1))
+        total = total + ops.matmul(rows, columns).transpose((1, 0, 2)).reshape((*tap.shape[:-1], -1))
+    return total
