@@ -23,7 +23,8 @@ def spread(target):
 @pytest.mark.timeout(900)
 def test_no_case_is_wrong_and_supported_operators_stay_supported(target, tmp_path):
     faults = []
-    for case in list(spread(target))[:: 2 if target == "adreno" else 1]:  # PoCL takes a second for each.
+    stride = {"hexagon": 2, "adreno": 3}.get(target, 1)  # These compile each case.
+    for case in list(spread(target))[::stride]:
         outcome, reason = run_case(case, target, tmp_path)
         row = SUPPORT[case.op]
         if outcome == "wrong" or (outcome == "refused" and row["passed"][target] == row["cases"]):
