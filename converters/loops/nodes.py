@@ -26,6 +26,10 @@ class Buffer:
     halved: bool = False  # Its floats are stored as float16.
 
     @property
+    def is_image(self) -> bool:
+        return self.texels is not None and self.texels.row_axes is not None
+
+    @property
     def stored_dtype(self) -> DType:
         return F16 if self.halved else self.type.dtype
 

@@ -22,7 +22,7 @@ class Allocation:
     @classmethod
     def of(cls, buffer: Buffer) -> "Allocation":
         offset = buffer.place if buffer.space == "weights" else None
-        if buffer.texels and buffer.texels.row_axes is not None:
+        if buffer.texels and buffer.is_image:
             return cls(buffer.stored_dtype, *buffer.texels.extent, offset)
         return cls(None, buffer.nbytes, 1, offset)
 

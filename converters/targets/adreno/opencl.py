@@ -19,10 +19,6 @@ _AS_NAMED = {"ceil_log2", "bitonic_low", "bitonic_high"}
 _IDS = {"global_id", "group_id", "local_id", "local_size"}
 
 
-def _is_image(buffer: Buffer) -> bool:
-    return buffer.texels is not None and buffer.texels.row_axes is not None
-
-
 class OpenClPrinter(CPrinter):
     """Halves are only stored: every float in a variable is float32."""
 
@@ -58,11 +54,11 @@ class OpenClPrinter(CPrinter):
 
     def _address(self, node: Texel) -> str:
         coordinates = ", ".join(map(self.index, node.coordinates))
-        return f"(int2)({coordinates})" if _is_image(node.buffer) else f"(size_t)({coordinates})"
+        return f"(int2)({coordinates})" if node.buffer.is_image else f"(size_t)({coordinates})"
 
     def texel(self, node: Texel) -> str:
         name, address, dtype = self.names[node.buffer], self._address(node), node.buffer.stored_dtype
-        if _is_image(node.buffer):
+        if node.buffer.is_image:
             read = f"read_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, NEAREST, {address})"
         else:
             read = f"vload{'_half' * (dtype == F16)}4({address}, {name})"
@@ -74,7 +70,7 @@ class OpenClPrinter(CPrinter):
         name, dtype = self.names[place.buffer], place.buffer.stored_dtype
         if isinstance(place, Element):
             return f"vstore_half_rte({value}, (size_t)({self.index(place.index)}), {name})"
-        if _is_image(place.buffer):
+        if place.buffer.is_image:
             value = f"convert_uint4({value})" if dtype.kind == "u" else value
             return f"write_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, {self._address(place)}, {value})"
         value = value if is_float(dtype) else f"convert_{self.type_name(dtype, 4)}({value})"
@@ -119,7 +115,7 @@ class OpenClPrinter(CPrinter):
         return short_name(F32 if is_float(dtype) else dtype)
 
     def parameter(self, buffer: Buffer, written: bool) -> str:
-        if _is_image(buffer):
+        if buffer.is_image:
             return f"{'write' if written else 'read'}_only image2d_t {self.names[buffer]}"
         element = "half" if buffer.stored_dtype == F16 else self.type_name(buffer.type.dtype)
         return f"global {'' if written else 'const '}{element} *restrict {self.names[buffer]}"
