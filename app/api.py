@@ -6,8 +6,9 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 
+from app.metrics import TimeRequests, make_registry
 from app.problems import Problem, install_problem_handlers
-from app.routes import artifacts, health, jobs, targets
+from app.routes import artifacts, batches, health, jobs, models, targets
 from app.service import Service
 from converters import __version__
 from converters.targets import TARGETS
@@ -22,22 +23,23 @@ def create_app(service: Service) -> FastAPI:
         # By default Swagger UI sends the schema to an outside validator.
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
-    app.state.service = service
+    app.state.service, app.state.metrics = service, make_registry(service.store)
+    app.add_middleware(TimeRequests, app.state.metrics)
     install_problem_handlers(app)
-    for routes in (jobs, artifacts, targets, health):
+    for routes in (jobs, artifacts, models, batches, targets, health):
         app.include_router(routes.router)
 
     # No route has these as its typed body: options travel as JSON inside a form field.
     document = app.openapi()
     schemas: dict[str, Any] = document["components"]["schemas"]
-    models: list[type[BaseModel]] = [Problem, *(target.options for target in TARGETS.values())]
-    for model in models:
+    bodies: list[type[BaseModel]] = [Problem, *(target.options for target in TARGETS.values())]
+    for model in bodies:
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         for name, nested in {**schema.pop("$defs", {}), model.__name__: schema}.items():
             schemas.setdefault(name, nested)
     # Swagger UI shows a file picker only for this form, and would send sample text for an optional file.
-    fields = next(schema for name, schema in schemas.items() if name.startswith("Body_create_job"))["properties"]
-    for name in ("model", "inputs"):
-        fields[name] = {"type": "string", "format": "binary", "description": fields[name]["description"]}
+    for form in (schema["properties"] for name, schema in schemas.items() if name.startswith("Body_")):
+        for name in form.keys() & {"model", "inputs"}:
+            form[name] = {"type": "string", "format": "binary", "description": form[name]["description"]}
     app.openapi = lambda: document  # type: ignore[method-assign]
     return app

@@ -1,12 +1,32 @@
-"""Streams a job's files as one zip archive."""
+"""Streams files as one zip archive, whose bytes are the same each time."""
 
+import hashlib
 import io
+import itertools
 import zipfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
-_CHUNK_BYTES = 1 << 20
+from converters.report import Artifact, is_program
+from workers.store.shelves import CHUNK_BYTES, Shelf
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: int
+    sha256: str
+    read: Callable[[], Iterator[bytes]]
+
+    @classmethod
+    def of_blob(cls, shelf: Shelf, artifact: Artifact, folder: str = "") -> Self:
+        return cls(folder + artifact.name, artifact.bytes, artifact.sha256, partial(shelf.read, artifact.sha256))
+
+    @classmethod
+    def of_bytes(cls, name: str, data: bytes) -> Self:
+        return cls(name, len(data), hashlib.sha256(data).hexdigest(), lambda: iter([data]))
 
 
 class _Outbox(io.RawIOBase):
@@ -22,21 +42,41 @@ class _Outbox(io.RawIOBase):
         return data
 
 
-def is_program(path: Path) -> bool:
-    """Blobs keep no permissions, so a download is made executable by what it holds."""
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
-
-
-def zip_stream(files: Iterable[tuple[str, Path]]) -> Iterator[bytes]:
+def zip_stream(entries: Iterable[Entry]) -> Iterator[bytes]:
     outbox = _Outbox()
     with zipfile.ZipFile(outbox, "w") as archive:
-        for name, path in files:
-            entry = zipfile.ZipInfo(name)  # With a fixed date, so that a bundle's bytes repeat.
-            entry.file_size = path.stat().st_size
-            entry.external_attr = (0o100755 if is_program(path) else 0o100644) << 16
-            with path.open("rb") as source, archive.open(entry, "w") as member:
-                while chunk := source.read(_CHUNK_BYTES):
+        for entry in entries:
+            head = next(chunks := entry.read(), b"")
+            info = zipfile.ZipInfo(entry.name)  # With a fixed date.
+            info.file_size, info.external_attr = entry.size, (0o100755 if is_program(head) else 0o100644) << 16
+            with archive.open(info, "w") as member:
+                for chunk in itertools.chain([head], chunks):
                     member.write(chunk)
                     yield outbox.take()
     yield outbox.take()
+
+
+def zip_digest(entries: Sequence[Entry]) -> str:
+    """Stands for the archive's content, without making it."""
+    return hashlib.sha256("".join(f"{entry.sha256} {entry.name}\n" for entry in entries).encode()).hexdigest()
+
+
+def zip_size(entries: Sequence[Entry]) -> int:
+    """Nothing is compressed, so zeros in the files' place give the same length."""
+
+    def zeros(size: int) -> Iterator[bytes]:
+        return (bytes(min(CHUNK_BYTES, size - start)) for start in range(0, size, CHUNK_BYTES))
+
+    return sum(map(len, zip_stream(replace(entry, read=partial(zeros, entry.size)) for entry in entries)))
+
+
+def zip_part(entries: Sequence[Entry], part: range | None) -> Iterator[bytes]:
+    position = 0
+    for chunk in zip_stream(entries):
+        if part is None:
+            yield chunk
+        elif position >= part.stop:
+            return
+        elif position + len(chunk) > part.start:
+            yield chunk[max(part.start - position, 0) : part.stop - position]
+        position += len(chunk)

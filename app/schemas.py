@@ -1,10 +1,12 @@
 """The bodies of the API's responses."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from converters.description import Description
+from converters.diagnostics import Diagnostic
 from converters.report import Artifact, Report
 from converters.support import OperatorSupport
 from workers.store.tables import Status
@@ -25,11 +27,63 @@ class Job(BaseModel):
     started_at: datetime | None = None
     finished_at: datetime | None = None
     report: Report | None = Field(None, description="Present once the job has ended.")
+    cached: bool = Field(False, description="The result is that of an earlier job.")
+    batch_id: str | None = None
+    option_set: str | None = Field(None, description="In a batch: the name of the job's option set.")
+    folder: str | None = Field(None, description="In a batch: where its archive has the job's files.")
+
+    @classmethod
+    def without_report(cls, row: object) -> Self:
+        return cls(**{name: getattr(row, name) for name in cls.model_fields if name != "report"})
 
 
 class JobList(BaseModel):
     jobs: list[Job]
     next: str | None = Field(description="Pass it as `after` for the next page. Null on the last one.")
+
+
+class StoredFile(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
+    id: str = Field(validation_alias=AliasChoices("id", "sha256"), description="The SHA-256 of the file.")
+    name: str
+    bytes: int
+    created_at: datetime
+
+
+class Model(StoredFile):
+    status: Literal["stored", "inspecting", "ready", "unreadable"] = Field(
+        "stored", description="`stored` only with `describe=false`."
+    )
+    description: Description | None = Field(None, description="Present when it is `ready`.")
+    diagnostics: list[Diagnostic] = Field([], description="Why it is `unreadable`.")
+
+
+class ModelList(BaseModel):
+    models: list[StoredFile]
+    next: str | None
+
+
+class Counts(BaseModel):
+    queued: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+
+class Batch(BaseModel):
+    id: str
+    name: str
+    status: Status = Field(description="Once all jobs have ended: `cancelled` if any was, else `failed` if any did.")
+    total: int
+    counts: Counts
+    created_at: datetime
+
+
+class BatchList(BaseModel):
+    batches: list[Batch]
+    next: str | None
 
 
 class ArtifactLink(Artifact):
@@ -60,3 +114,7 @@ class OperatorList(BaseModel):
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
     version: str
+
+
+class Readiness(Health):
+    worker_slots: dict[str, int] = Field(description="How many jobs of each target can run at a time.")

@@ -53,18 +53,50 @@ def describe_exit(returncode: int) -> str:
     return f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
 
 
+class _Forked:
+    """As much of Popen as a helper needs."""
+
+    def __init__(self, log: int) -> None:
+        (requests, stdin), (stdout, answers) = os.pipe(), os.pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                for old, new in ((requests, 0), (answers, 1), (log, 2)):
+                    os.dup2(old, new)
+                for spare in (requests, stdin, stdout, answers):
+                    os.close(spare)
+                _serve()
+            finally:
+                os._exit(1)
+        os.close(requests)
+        os.close(answers)
+        self.pid, self.stdin, self.stdout = pid, os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
+        self._returncode: int | None = None
+
+    def poll(self, flags: int = os.WNOHANG) -> int | None:
+        if self._returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self._returncode = os.waitstatus_to_exitcode(ended[1])
+        return self._returncode
+
+    def wait(self) -> int:
+        return self.poll(0) or 0
+
+    def kill(self) -> None:
+        if self._returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
 class _Helper:
-    def __init__(self) -> None:
+    def __init__(self, forked: bool = False) -> None:
         self.owner = os.getpid()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the helper)
-        environment = os.environ | {"PYTHONPATH": python_path()}
-        self.process = subprocess.Popen(
-            python_command(__name__),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env=environment,
-        )
+        self.process: _Forked | subprocess.Popen[bytes]
+        if forked:
+            self.process = _Forked(self.log.fileno())
+        else:
+            environment, pipe = os.environ | {"PYTHONPATH": python_path()}, subprocess.PIPE
+            self.process = subprocess.Popen(
+                python_command(__name__), stdin=pipe, stdout=pipe, stderr=self.log, env=environment
+            )
 
     def call(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
         assert self.process.stdin and self.process.stdout
@@ -104,6 +136,13 @@ def _close_helper() -> None:
         _helper.close()
 
 
+def fork_helper() -> None:
+    """Starts the helper as a copy of this process, with all that it has imported. Only safe before any thread."""
+    global _helper
+    _close_helper()
+    _helper = _Helper(forked=True)
+
+
 def isolated(function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
     """Calls a module-level function in the helper. Any failure there is an EngineError here."""
     global _helper
@@ -120,11 +159,11 @@ def isolated(function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Engines print.
     while True:
         try:
-            folder, function, args, kwargs = pickle.load(sys.stdin.buffer)
+            folder, function, args, kwargs = pickle.load(requests)
         except EOFError:
             os._exit(0)
         try:

@@ -28,6 +28,7 @@ class Options(BaseModel):
         description="Whole shapes by input name, for dimensions that have no name.",
         examples=[{"image": [1, 3, 224, 224]}],
     )
+    archive_member: str | None = Field(None, description="Which file of a zip or tar to convert, if it has several.")
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
     tolerance: float | None = Field(
         None,

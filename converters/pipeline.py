@@ -1,16 +1,20 @@
 """The whole conversion."""
 
 import logging
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from converters.calibration import quantize_source
 from converters.diagnostics import Code, ConversionError, error
 from converters.execution import describe_interface, describe_source
+from converters.importers.archives import model_in
 from converters.importers.formats import open_source
 from converters.importers.signature import bind_inputs
 from converters.ir import Array
+from converters.options import Options
 from converters.recorder import Progress, Recorder
 from converters.report import Report, clear_previous
 from converters.samples import load_arrays, matched_to
@@ -28,10 +32,21 @@ def run_pipeline(
     inputs: Samples = None,
     progress: Progress | None = None,
 ) -> Report:
-    clear_previous(out, model)
     report = Report(target=target)
+    with recording(report, model, out, progress) as recorder:
+        parsed = find_target(target).parse_options(options)
+        report.options = parsed.model_dump(mode="json")
+        with unpacked(recorder, parsed.archive_member):
+            _convert(parsed, inputs, recorder)
+    return report
+
+
+@contextmanager
+def recording(report: Report, model: Path, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
+    """Whatever the block raises ends up in the report, which is then saved."""
+    clear_previous(out, model)
     try:
-        _convert(options, inputs, Recorder(report, model, out, progress))
+        yield Recorder(report, model, out, progress)
         report.status = "succeeded"
     except ConversionError as refusal:
         report.fail(*refusal.diagnostics)
@@ -44,19 +59,22 @@ def run_pipeline(
         message = f'Stage "{stage}" failed unexpectedly: {type(bug).__name__}: {bug}'
         report.fail(error(Code.INTERNAL_ERROR, message, "Please report this, with the ir/ folder."))
     report.save(out)
-    return report
+
+
+@contextmanager
+def unpacked(recorder: Recorder, member: str | None) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        recorder.source = model_in(recorder.source, Path(folder), member)
+        yield
 
 
 def _arrays(inputs: Samples) -> Mapping[str, Array] | None:
     return load_arrays(inputs) if isinstance(inputs, Path) else inputs
 
 
-def _convert(given_options: Mapping[str, Any], inputs: Samples, recorder: Recorder) -> None:
+def _convert(options: Options, inputs: Samples, recorder: Recorder) -> None:
     report = recorder.report
-    target = find_target(report.target)
-    options = target.parse_options(given_options)
-    report.options = options.model_dump(mode="json")
-    backend = target.backend(options)
+    backend = find_target(report.target).backend(options)
 
     samples: Mapping[str, Array] | None
     if options.quantize:

@@ -18,7 +18,7 @@ Pass = Callable[[Graph, Report], Graph]
 class Recorder:
     def __init__(self, report: Report, source: Path, out: Path, progress: Progress | None) -> None:
         self.report, self.out, self._progress = report, out, progress
-        self.source = source  # The file that is being converted. Quantizing replaces it.
+        self.source = source  # The file that is being converted. Unpacking and quantizing replace it.
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -160,6 +160,11 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def is_program(head: bytes) -> bool:
+    """Stored artifacts keep no permissions, so a download is made executable by how it starts."""
+    return head.startswith(b"\x7fELF")
+
+
 def clear_previous(folder: Path, source: Path) -> None:
     """Removes an earlier conversion's files, so that a refusal never sits beside a stale artifact."""
     folder.mkdir(parents=True, exist_ok=True)

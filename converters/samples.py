@@ -11,12 +11,16 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, DType, TensorType
 from converters.ir.types import is_float
+from converters.limits import current_limits, over_limit
 from converters.options import suggestion
 
 
 def load_arrays(path: Path) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
+            megabytes = current_limits().max_unpacked_mb
+            if sum(member.file_size for member in archive.infolist()) > megabytes << 20:
+                raise over_limit(f"Unpacked, the sample inputs are over {megabytes:,} MB.", "max_unpacked_mb")
             return {
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()

@@ -37,3 +37,10 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
   .venv/bin/python -m compileall -q app workers converters
   echo "$wanted" >"$stamp"
 fi
+
+# The tests' S3 server, which Debian doesn't package.
+if [[ $level == dev && ! -x .venv/seaweedfs/bin/weed ]] && ! command -v weed >/dev/null; then
+  command -v micromamba >/dev/null || { echo "The tests need SeaweedFS's weed, or micromamba to get it." >&2; exit 1; }
+  echo "Installing SeaweedFS from conda-forge"
+  micromamba create -q -y -p "$PWD/.venv/seaweedfs" -c conda-forge seaweedfs=4.18 >/dev/null
+fi

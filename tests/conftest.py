@@ -65,6 +65,21 @@ def slow_model(models):
 
 
 @pytest.fixture(scope="session")
+def refused_model(models):
+    net = Net()
+    return net.save(models / "refused.onnx", net.NonZero(net.Relu(net.input("x", [4])), name="<find>|&"))
+
+
+@pytest.fixture(scope="session")
+def split_model(models):
+    """The example, with its weights in a file of their own."""
+    (models / "split").mkdir()
+    path = models / "split/model.onnx"
+    onnx.save(example_model(), path, save_as_external_data=True, location="model.onnx_data", size_threshold=0)
+    return path
+
+
+@pytest.fixture(scope="session")
 def resnet18(models):
     return networks.resnet18(models / "resnet18.onnx")
 

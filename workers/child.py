@@ -1,31 +1,26 @@
-"""The process in which a model is parsed and converted. `sandbox` starts it."""
+"""What runs in a job's own process: the only place where a model is parsed. `launcher` starts it."""
 
 import os
-import signal
-import sys
-import threading
+import tempfile
 
+from converters.inspection import inspect_model
+from converters.isolation import fork_helper
+from converters.limits import limited_by
 from converters.pipeline import run_pipeline
 from converters.report import Report
-from workers.sandbox import CHECKPOINT_NAME, Request
+from workers.request import CHECKPOINT_NAME, INSPECT, Request
 
 
-def _end_with_parent() -> None:
-    """The parent holds our stdin open. If it dies, nothing else would stop us and what we started."""
-    while os.read(0, 1):
-        pass
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    request = Request.model_validate_json(sys.stdin.buffer.readline())
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def run(request: Request) -> None:
+    tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
+    os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Or PoCL keeps every job's kernels for ever.
+    fork_helper()
 
     def checkpoint(report: Report) -> None:
         report.save(request.scratch, CHECKPOINT_NAME)
 
-    run_pipeline(request.model, request.target, request.out, request.options, request.inputs, checkpoint)
-
-
-if __name__ == "__main__":
-    main()
+    with limited_by(request.limits):
+        if request.target == INSPECT:
+            inspect_model(request.model, request.out, request.options.get("archive_member"))
+        else:
+            run_pipeline(request.model, request.target, request.out, request.options, request.inputs, checkpoint)

@@ -2,7 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,19 @@ from kombu import Connection
 from workers.settings import Settings
 
 WAKE_TASK = "lowerdeck.convert_queued_jobs"
+_MOST_MESSAGES = 16  # A worker that is awake goes on until the queue is empty.
 
 logger = logging.getLogger(__name__)
 
 
+def queue_of(target: str) -> str:
+    return f"lowerdeck.{target}"
+
+
 def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
     if settings.broker_url:
-        return settings.broker_url, {"socket_connect_timeout": 2, "socket_timeout": 5}
+        timeouts = {"socket_connect_timeout": 2, "socket_timeout": 5, "visibility_timeout": settings.visibility_seconds}
+        return settings.broker_url, timeouts
     messages = str(settings.folder("queue/messages"))
     folders = {
         "data_folder_in": messages,
@@ -63,12 +70,15 @@ def _sending_connection(celery: Celery) -> Iterator[Connection]:
             message.rename(messages / message.name)
 
 
-def wake_a_worker(celery: Celery) -> None:
-    """A failure loses nothing: idle workers look for queued jobs and send the message again."""
+def wake_workers(celery: Celery, targets: Iterable[str]) -> None:
+    """Takes each new job's target. A failure loses nothing: idle workers look for queued jobs and send it again."""
     try:
         with _sending_connection(celery) as connection:
             connection.ensure_connection(max_retries=0)
-            celery.send_task(WAKE_TASK, producer=celery.amqp.Producer(connection), retry=False)
+            producer = celery.amqp.Producer(connection)
+            for target, jobs in Counter(targets).items():
+                for _ in range(min(jobs, _MOST_MESSAGES)):
+                    celery.send_task(WAKE_TASK, queue=queue_of(target), producer=producer, retry=False)
     except Exception as failure:
         logger.warning("The broker can't be reached, so jobs wait: %s", failure)
 

@@ -1,28 +1,44 @@
 """Ends jobs, and stores what they made."""
 
-import io
+import errno
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import Code, Diagnostic, error
 from converters.report import REPORT_NAME, Artifact, Report, Stage, inside
 from workers.store import Store
-from workers.store.tables import Job, Status
+from workers.store.blobs import Content
+from workers.store.tables import ACTIVE, Job, Status
 
 
-def publish(store: Store, job: Job, report: Report, out: Path, status: Status | None = None) -> bool:
-    """False when someone else ended the job first."""
-    text = report.to_json().encode()
-    with store.blobs.adding() as put:
-        artifacts = [Artifact(name=REPORT_NAME, bytes=len(text), sha256=put(io.BytesIO(text)))]
-        for artifact in report.artifacts:
-            with inside(out, artifact.name).open("rb") as file:
-                artifacts.append(Artifact(name=artifact.name, sha256=put(file), bytes=file.tell()))
-        ended = store.jobs.finish(job, status or Status(report.status), report, artifacts)
-    if not ended:
-        store.blobs.discard([artifact.sha256 for artifact in artifacts], in_use=store.jobs.uses_blob)
-    return ended
+def publish(store: Store, jobs: Sequence[Job], report: Report, out: Path, status: Status | None = None) -> bool:
+    """False when someone else ended the jobs first."""
+    contents = {REPORT_NAME: Content.of(report.to_json())}
+    for artifact in report.artifacts:
+        contents[artifact.name] = content = Content.of(inside(out, artifact.name))
+        if content.sha256 != artifact.sha256:
+            raise OSError(errno.EIO, f"{artifact.name} changed after it was written")
+    artifacts = [Artifact(name=name, bytes=x.bytes, sha256=x.sha256) for name, x in contents.items()]
+    with store.blobs.storing(list(contents.values())):
+        return store.leases.finish(jobs, status or Status(report.status), report, artifacts)
 
 
-def end_without_result(store: Store, job: Job, status: Status, reason: Diagnostic) -> bool:
-    report = Report(target=job.target, options=job.options, stages=[Stage(name=name) for name in job.stages])
-    return publish(store, job, report.fail(reason), Path(), status)
+def _without_result(job: Job, reason: Diagnostic) -> Report:
+    return Report(target=job.target, options=job.options, stages=[Stage(name=x) for x in job.stages]).fail(reason)
+
+
+def fail(store: Store, job: Job, reason: Diagnostic) -> bool:
+    return publish(store, [job], _without_result(job, reason), Path())
+
+
+def cancel(store: Store, jobs: Iterable[Job]) -> None:
+    """A batch's thousands of jobs have only a few different reports, and end in as many steps."""
+    reason, alike = error(Code.CANCELLED, "The job was cancelled."), defaultdict(list)
+    for job in jobs:
+        if job.status in ACTIVE:
+            alike[_without_result(job, reason).to_json()].append(job)
+    # Queued ones first, or a worker whose job is cancelled would start the next.
+    for group in sorted(alike.values(), key=lambda group: bool(group[0].stages)):
+        for start in range(0, len(group), 10_000):
+            publish(store, group[start : start + 10_000], _without_result(group[0], reason), Path(), Status.CANCELLED)

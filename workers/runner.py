@@ -1,72 +1,140 @@
 """Takes jobs from the table under a lease, and runs them."""
 
+import errno
 import logging
+import os
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-
-from sqlalchemy.exc import SQLAlchemyError
+from typing import TypeVar
 
 from converters.diagnostics import Code, Diagnostic, error
-from workers.results import end_without_result, publish
-from workers.sandbox import Request, convert_in_child
+from converters.report import Report
+from workers.launcher import Launcher
+from workers.request import INSPECT, Request
+from workers.results import fail, publish
+from workers.sandbox import convert_in_child
 from workers.settings import Settings
 from workers.store import Store
-from workers.store.tables import Job, Status
+from workers.store.database import UNAVAILABLE
+from workers.store.shelves.folder import check_room
+from workers.store.tables import Job
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 _RENEW_SECONDS = 0.5  # Also how soon a cancelled job stops.
 _INTERRUPTED = error(Code.CANCELLED, "The job was taken from this worker.")
-
-
-class Runner:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self.settings, self.store = settings, store
-        self.stopping = threading.Event()
-        self.running: set[str] = set()
-
-    def run_queued_jobs(self) -> None:
-        while not self.stopping.is_set() and (job := self.store.jobs.claim_next(self.settings.lease_seconds)):
-            assert job.lease
-            self.running.add(job.lease)
-            started, folder = time.monotonic(), work_folder(self.settings, job)
-            try:
-                outcome = self._run(job, folder)
-                logger.info("Job %s (%s) %s after %.1f s", job.id, job.target, outcome, time.monotonic() - started)
-            except OSError as failure:
-                logger.exception("Job %s failed", job.id)
-                shutil.rmtree(folder, ignore_errors=True)
-                reason = error(
-                    Code.SERVER_ERROR, f"The worker's storage failed: {failure.strerror}.", "Check its disk."
-                )
-                end_without_result(self.store, job, Status.FAILED, reason)
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-                self.running.discard(job.lease)
-
-    def _run(self, job: Job, folder: Path) -> str:
-        blobs = self.store.blobs
-        # Alone in its folder, so that external data can't name another upload.
-        (folder / "source").mkdir(parents=True)
-        (model := folder / "source" / "model").symlink_to(blobs.path(job.model_sha256))
-        inputs = blobs.path(job.inputs_sha256) if job.inputs_sha256 else None
-        request = Request(model=model, target=job.target, out=folder / "out", options=job.options, inputs=inputs)
-        with _Lease(self, job) as lease:
-            report = convert_in_child(request, self.settings, lease.watch)
-            if _INTERRUPTED in report.diagnostics:
-                self.store.jobs.requeue(job, counts_as_attempt=False)  # Does nothing if it is no longer ours.
-                return "was interrupted"
-            return report.status if publish(self.store, job, report, request.out) else "was interrupted"
+_DISK_FULL = os.strerror(errno.ENOSPC)
 
 
 def work_folder(settings: Settings, job: Job) -> Path:
     return settings.folder("work") / f"{job.id}-{job.lease}"
 
 
+class Runner:
+    def __init__(self, settings: Settings, store: Store, launcher: Launcher) -> None:
+        self.settings, self.store, self._launcher = settings, store, launcher
+        self.targets = [INSPECT, *settings.targets]
+        self.draining = threading.Event()  # No more jobs are taken.
+        self.stopping = threading.Event()  # The running ones go back to the queue.
+        self.running: set[Job] = set()
+        self._storage_failed = False
+
+    def run_queued_jobs(self) -> None:
+        try:
+            while not self.draining.is_set() and self.storage_works():
+                if (job := self.store.leases.claim_next(self.targets, self.settings.lease_seconds)) is None:
+                    return
+                self._attempt(job)
+        except (OSError, *UNAVAILABLE) as failure:  # A job that was claimed comes back when its lease expires.
+            logger.warning("Jobs wait for the storage or the database: %s", getattr(failure, "orig", failure))
+
+    def storage_works(self) -> bool:
+        """While it doesn't, jobs wait in the queue instead of using up their attempts."""
+        try:
+            check_room(self.settings.folder("work"), self.settings.min_free_mb)
+            self.store.blobs.shelf.check()
+        except OSError as failure:
+            if not self._storage_failed:
+                logger.warning("Taking no jobs until the storage works again: %s", failure.strerror)
+            self._storage_failed = True
+        else:
+            self._storage_failed = False
+        return not self._storage_failed
+
+    def _attempt(self, job: Job) -> None:
+        about: dict[str, object] = {
+            "job_id": job.id,
+            "batch_id": job.batch_id,
+            "target": job.target,
+            "attempt": job.attempts,
+        }
+        logger.info("Job %s (%s) started", job.id, job.target, extra=about)
+        started, folder = time.monotonic(), work_folder(self.settings, job)
+        self.running.add(job)
+        try:
+            with _Lease(self, job) as lease:
+                try:
+                    outcome = self._run(job, folder, lease)
+                except OSError as failure:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    outcome = self._after_storage_failure(job, failure)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            self.running.discard(job)
+        about |= {"outcome": outcome, "seconds": (seconds := round(time.monotonic() - started, 3))}
+        logger.info("Job %s (%s) %s after %.1f s", job.id, job.target, outcome, seconds, extra=about)
+
+    def _run(self, job: Job, folder: Path, lease: "_Lease") -> str:
+        if job.use_cache and self._patiently(lambda: self.store.leases.finish_from_cache(job)):
+            return "came from the cache"
+        # Alone in its folder, so that external data can't name another upload.
+        request = Request(model=folder / "source" / "model", target=job.target, out=folder / "out", options=job.options)
+        request.model.parent.mkdir(parents=True)
+        self.store.blobs.shelf.fetch(job.model_sha256, request.model)
+        if job.inputs_sha256:
+            request.inputs = folder / "inputs.npz"
+            self.store.blobs.shelf.fetch(job.inputs_sha256, request.inputs)
+        report = convert_in_child(self._launcher, request, self.settings, lease.watch, scratch=folder)
+        if _INTERRUPTED in report.diagnostics:
+            self.store.leases.requeue(job, counts_as_attempt=False)  # Does nothing if it is no longer ours.
+            return "was interrupted"
+        if _ran_out_of_room(report):
+            raise OSError(errno.ENOSPC, _DISK_FULL)
+        if report.status == "failed" or report.verification.status == "unavailable":
+            check_room(folder, self.settings.min_free_mb)  # Tools blame all sorts of things for a full disk.
+        ended = self._patiently(lambda: publish(self.store, [job], report, request.out))
+        return report.status if ended else "was interrupted"
+
+    def _after_storage_failure(self, job: Job, failure: OSError) -> str:
+        cause = failure.strerror or str(failure)
+        if job.attempts < self.settings.max_attempts:
+            self.store.leases.requeue(job, counts_as_attempt=True)
+            return f"was queued again ({cause})"
+        message = f"The worker's storage failed on attempt {job.attempts}: {cause}."
+        fail(self.store, job, error(Code.SERVER_ERROR, message, "Check its disk and the blob store."))
+        return "failed"
+
+    def _patiently(self, action: Callable[[], Result]) -> Result:
+        """Waits for a database that is away, rather than throw a result away."""
+        while True:
+            try:
+                return action()
+            except UNAVAILABLE:
+                if self.stopping.wait(0.5):
+                    raise
+
+
+def _ran_out_of_room(report: Report) -> bool:
+    machine = Code.INTERNAL_ERROR, Code.CONVERTER_CRASHED, Code.ARTIFACT_REJECTED, Code.VERIFICATION_UNAVAILABLE
+    return any(found.code in machine and _DISK_FULL in found.message for found in report.diagnostics)
+
+
 class _Lease:
-    """Renews a job's lease from a thread of its own, since storing large results takes a while too."""
+    """Renews a job's lease from a thread of its own, since fetching and storing large files takes a while too."""
 
     def __init__(self, runner: Runner, job: Job) -> None:
         self._runner, self._job = runner, job
@@ -88,9 +156,11 @@ class _Lease:
         return _INTERRUPTED if self._lost or self._runner.stopping.is_set() else None
 
     def _renew(self) -> None:
-        seconds = self._runner.settings.lease_seconds
+        seconds, failing = self._runner.settings.lease_seconds, False
         while not self._lost and not self._done.wait(min(_RENEW_SECONDS, seconds / 4)):
             try:
-                self._lost = not self._runner.store.jobs.renew(self._job, seconds, self._stages)
-            except SQLAlchemyError as failure:
-                logger.warning("Can't renew the lease of job %s: %s", self._job.id, failure)
+                self._lost, failing = not self._runner.store.leases.renew(self._job, seconds, self._stages), False
+            except UNAVAILABLE:
+                if not failing:
+                    logger.warning("Can't renew the lease of job %s", self._job.id, extra={"job_id": self._job.id})
+                failing = True

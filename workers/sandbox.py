@@ -1,72 +1,46 @@
 """Runs one conversion in a child process, under time and memory limits. Whatever happens, there is a report."""
 
 import os
-import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
-from pydantic import BaseModel
 
 from converters.diagnostics import Code, Diagnostic, error
-from converters.isolation import describe_exit, python_command, python_path
+from converters.isolation import describe_exit
+from converters.limits import ModelLimits
 from converters.report import Report, clear_previous
+from workers.launcher import Child, Launcher
+from workers.request import CHECKPOINT_NAME, Request
 from workers.settings import Limits
 
-CHECKPOINT_NAME = "progress.json"
 _POLL_SECONDS = 0.05
 
 # Called often, with the names of the stages started so far. Returning a diagnostic stops the conversion.
 Watcher = Callable[[list[str]], Diagnostic | None]
 
 
-class Request(BaseModel):
-    model: Path
-    target: str
-    out: Path
-    options: dict[str, Any]
-    inputs: Path | None = None
-    scratch: Path = Path()
-
-
-def convert_in_child(request: Request, limits: Limits, watch: Watcher = lambda _: None) -> Report:
+def convert_in_child(
+    launcher: Launcher, request: Request, limits: Limits, watch: Watcher = lambda _: None, scratch: Path | None = None
+) -> Report:
     clear_previous(request.out, request.model)
-    with tempfile.TemporaryDirectory(prefix="lowerdeck-") as folder, Path(folder, "log").open("w+b") as log:
-        request = request.model_copy(update={"scratch": Path(folder)})
-        # The child runs code generated from an upload, so it gets none of the service's settings.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("LOWERDECK_")}
-        environment |= {"PYTHONPATH": python_path(), "TMPDIR": folder}
-        environment.setdefault("POCL_CACHE_DIR", folder)  # Or PoCL keeps every job's kernels for ever.
-        command = python_command("workers.child")
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
-            bufsize=0,
-        ) as child:
-            try:
-                assert child.stdin
-                with suppress(BrokenPipeError):
-                    child.stdin.write(request.model_dump_json().encode() + b"\n")
-                stopped = _supervise(child.pid, request, limits, watch)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)  # It is not reaped yet, so the id is still its own.
+    with (
+        tempfile.TemporaryDirectory(prefix="lowerdeck-", dir=scratch, ignore_cleanup_errors=True) as folder,
+        Path(folder, "log").open("w+b") as log,
+    ):
+        request = request.model_copy(update={"scratch": Path(folder), "limits": ModelLimits(**dict(limits))})
+        with launcher.launch(request, log) as child:
+            stopped = _supervise(child, request, limits, watch)
         if stopped is None and child.returncode == 0:
             return Report.load(request.out)
         log.seek(max(log.seek(0, os.SEEK_END) - 400, 0))
         last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
         report = _progress(request)
     stage = f' in stage "{report.stages[-1].name}"' if report.stages else ""
-    message = f"The converter {describe_exit(child.returncode)}{stage}. {last_words}".strip()
+    message = f"The converter {describe_exit(child.returncode or 0)}{stage}. {last_words}".strip()
     hint = "Signal 9 usually means that the machine ran out of memory. Otherwise, please report this."
     report.fail(stopped or error(Code.CONVERTER_CRASHED, message, hint)).save(request.out)
     return report
@@ -79,28 +53,36 @@ def _progress(request: Request) -> Report:
         return Report(target=request.target, options=request.options)
 
 
-def _supervise(pid: int, request: Request, limits: Limits, watch: Watcher) -> Diagnostic | None:
+def _supervise(child: Child, request: Request, limits: Limits, watch: Watcher) -> Diagnostic | None:
     """Returns when the child has ended, or with the reason to end it."""
-    deadline, process = time.monotonic() + limits.job_seconds, psutil.Process(pid)
-    while os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+    deadline = time.monotonic() + limits.job_seconds
+    while child.returncode is None:
+        if child.pid is None:  # The launcher is still loading, which is not the job's time.
+            deadline = time.monotonic() + limits.job_seconds
         if time.monotonic() > deadline:
             message = f"The conversion ran longer than its limit of {limits.job_seconds:g} s."
             return error(Code.TIME_LIMIT, message, "Raise LOWERDECK_JOB_SECONDS, or set verify=false.")
-        if _resident_bytes(process) > limits.job_memory_mb << 20:
+        if child.pid and _own_bytes(child.pid) > limits.job_memory_mb << 20:
             message = f"The conversion used more than its limit of {limits.job_memory_mb:,} MB of memory."
             return error(Code.MEMORY_LIMIT, message, "Raise LOWERDECK_JOB_MEMORY_MB, or bind smaller dimensions.")
         if reason := watch([stage.name for stage in _progress(request).stages]):
             return reason
-        time.sleep(_POLL_SECONDS)
+        child.wait(_POLL_SECONDS)
     return None
 
 
-def _resident_bytes(root: psutil.Process) -> int:
-    """Of the whole tree. An address-space limit won't do: XLA reserves far more than it uses."""
+def _own_bytes(keeper: int) -> int:
+    """Resident in the whole tree. An address-space limit won't do: XLA reserves far more than it uses."""
+
+    def resident(process: psutil.Process) -> int:
+        usage = process.memory_info()
+        return int(usage.rss - getattr(usage, "shared", 0))  # Mapped weights can be paged out.
+
     total = 0
     with suppress(psutil.Error):
-        for process in (root, *root.children(recursive=True)):
+        root = psutil.Process(keeper)
+        inherited = resident(root)
+        for process in root.children(recursive=True):
             with suppress(psutil.Error):
-                usage = process.memory_info()
-                total += usage.rss - getattr(usage, "shared", 0)  # Mapped weights can be paged out.
+                total += resident(process) - inherited * (process.exe() == root.exe())
     return total

@@ -1,12 +1,24 @@
 """Settings, read from LOWERDECK_* environment variables. docs/deployment.md lists them."""
 
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, Field, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from converters.limits import ModelLimits
+from converters.options import suggestion
+from converters.targets import TARGETS
 
 
-class Limits(BaseSettings):
+def _split(given: Any) -> Any:
+    return " ".join([given] if isinstance(given, str) else given).replace(",", " ").split()
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+
+
+class Limits(BaseSettings, ModelLimits):
     """What one conversion may use."""
 
     model_config = SettingsConfigDict(env_prefix="LOWERDECK_", env_ignore_empty=True)
@@ -19,14 +31,45 @@ class Settings(Limits):
     data_dir: Path = Field(Path("lowerdeck-data"), validate_default=True)
     broker_url: str | None = None  # Without it, the queue is a folder in data_dir.
     database_url: str | None = None  # Without it, SQLite in data_dir.
+    blob_url: str | None = None  # Without it, a folder in data_dir.
+    s3_endpoint_url: str | None = None
+
     workers: int = Field(1, ge=0)
+    targets: Names = list(TARGETS)
+    pass_environment: Names = []
     lease_seconds: float = Field(30, gt=0)
     max_attempts: int = Field(3, ge=1)
+    drain_seconds: float = Field(60, ge=0)
+    visibility_seconds: int = Field(3600, ge=1)
+    min_free_mb: int = Field(64, ge=0)
+    retention_days: float | None = Field(None, gt=0, le=36500)
+
+    max_upload_mb: int = Field(32768, gt=0)
+    max_batch_jobs: int = Field(10_000, gt=0)
+    max_queued_jobs: int = Field(50_000, gt=0)
+
+    require_keys: bool = False
+    allow_no_keys: bool = False
+    log_format: Literal["auto", "json", "text"] = "auto"
 
     @field_validator("data_dir")
     @classmethod
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
+
+    @field_validator("blob_url")
+    @classmethod
+    def _folder_or_bucket(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("/", "s3://")):
+            raise ValueError("give an absolute path, or s3://BUCKET/PREFIX")
+        return url
+
+    @field_validator("targets")
+    @classmethod
+    def _known(cls, names: list[str]) -> list[str]:
+        if unknown := [name for name in names if name not in TARGETS]:
+            raise ValueError(f'there is no target "{unknown[0]}". {suggestion(unknown[0], TARGETS)}')
+        return list(dict.fromkeys(names)) or list(TARGETS)
 
     def folder(self, name: str) -> Path:
         path = self.data_dir / name

@@ -1,63 +1,72 @@
-"""The worker process: Celery, and a thread that looks after lost jobs and lost messages."""
+"""The worker process."""
 
 import logging
 import os
 import socket
 import threading
 import warnings
+from contextlib import closing
 
-from celery import Celery, signals
+from celery import signals
 from celery.exceptions import SecurityWarning
 
-from workers.queue import WAKE_TASK, make_celery, wake_a_worker
-from workers.recovery import recover_abandoned_jobs
+from workers.launcher import Launcher, without_secrets
+from workers.queue import WAKE_TASK, make_celery, queue_of
 from workers.runner import Runner
 from workers.settings import Settings
 from workers.store import Store
+from workers.upkeep import Upkeep
 
 logger = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 1
-
-
-def _sweep(runner: Runner, celery: Celery) -> None:
-    while not runner.stopping.wait(_SWEEP_SECONDS):
-        try:
-            recover_abandoned_jobs(runner.settings, runner.store)
-            if len(runner.running) < runner.settings.workers and runner.store.jobs.has_queued():
-                wake_a_worker(celery)
-        except Exception as failure:
-            logger.warning("Can't look for waiting jobs: %s", failure)
-
 
 def run_worker(settings: Settings) -> int:
-    """Runs until SIGINT or SIGTERM. Jobs in progress go back to the queue."""
-    runner, celery = Runner(settings, Store.open(settings)), make_celery(settings)
-    os.chdir(settings.data_dir)  # Celery imports from the current folder, which may hold a user's own modules.
-    warnings.filterwarnings(
-        "ignore", category=SecurityWarning
-    )  # Under root it advises a flag that only its own command has.
+    """Runs until a signal. SIGTERM lets running jobs finish first; SIGINT puts them back in the queue."""
+    os.chdir(settings.folder("."))  # Celery imports from the current folder, which may hold a user's own modules.
+    # The jobs' processes run code generated from an upload.
+    with closing(Launcher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
+        _serve(Runner(settings, Store(settings), launcher))
+    return 0
+
+
+def _serve(runner: Runner) -> None:
+    settings, celery = runner.settings, make_celery(runner.settings)
+    upkeep = Upkeep(runner, celery)
+    # Under root it advises a flag that only its own command has.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
 
     @celery.task(name=WAKE_TASK)  # type: ignore[untyped-decorator]
     def convert_queued_jobs() -> None:
         runner.run_queued_jobs()
 
+    def on_signal(sig: str, **_: object) -> None:
+        patience = settings.drain_seconds if sig == "SIGTERM" and not runner.draining.is_set() else 0
+        runner.draining.set()
+        timer = threading.Timer(patience, runner.stopping.set)
+        timer.daemon = True
+        timer.start()
+
     signals.setup_logging.connect(lambda **_: None, weak=False)
-    signals.worker_shutting_down.connect(lambda **_: runner.stopping.set(), weak=False)
-    threading.Thread(target=_sweep, args=(runner, celery), daemon=True).start()
-    logger.info("Worker started, for %d job(s) at a time", settings.workers)
+    signals.worker_shutting_down.connect(on_signal, weak=False)
     # Threads are enough, since every conversion has a process of its own.
     worker = celery.Worker(
         hostname=f"lowerdeck-{os.getpid()}@{socket.gethostname()}",
         pool_cls="threads",
         concurrency=settings.workers,
+        queues=[queue_of(target) for target in runner.targets],
+        prefetch_multiplier=1,
         quiet=True,
         without_gossip=True,
         without_mingle=True,
         without_heartbeat=True,
     )
+    upkeep.start()
+    logger.info("Worker started, for %d job(s) at a time: %s", settings.workers, ", ".join(settings.targets))
     try:
         worker.start()
+        while runner.running and not runner.stopping.wait(0.05):  # Celery doesn't wait if its broker is away.
+            pass
     finally:
+        runner.draining.set()
         runner.stopping.set()
-    return 0
+        upkeep.withdraw()

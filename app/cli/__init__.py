@@ -36,10 +36,31 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="start the HTTP API, and a worker")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=_count, default=8000, help="default: %(default)s; 0 picks a free one")
+    serve.add_argument("--require-keys", action="store_true", default=None, help="even before a key is created")
+    serve.add_argument(
+        "--allow-no-keys", action="store_true", default=None, help="listen beyond loopback although there is no key"
+    )
     worker = commands.add_parser("worker", help="start a worker alone")
     for command, note in ((serve, "; 0 starts the API alone"), (worker, "")):
         command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ./lowerdeck-data")
         command.add_argument("--workers", type=_count, metavar="N", help=f"jobs at a time (default: 1){note}")
+        command.add_argument(
+            "--target", action="append", dest="targets", metavar="T", help="convert only for these (default: all)"
+        )
+
+    keys = commands.add_parser("keys", help="manage API keys, on a machine of the service")
+    actions = keys.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, text in {
+        "create": "print a new key; from then on every request needs one",
+        "list": "show the keys' names",
+        "revoke": "stop a key from working",
+        "rotate": "print a new secret for a key, which keeps its jobs",
+        "adopt": "give a key what was stored while there were no keys",
+    }.items():
+        action = actions.add_parser(name, help=text)
+        action.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ./lowerdeck-data")
+        if name != "list":
+            action.add_argument("name", metavar="NAME")
 
     convert = commands.add_parser(
         "convert",
@@ -58,7 +79,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--inputs", type=Path, metavar="SAMPLE.npz", help="verify on these inputs")
     convert.add_argument("--no-verify", action="store_true", help="don't run the artifact")
-    convert.add_argument("--server", metavar="URL", help="convert on this server")
+    convert.add_argument("--server", metavar="URL", help="convert on this server, with LOWERDECK_API_KEY")
+
+    batch = commands.add_parser(
+        "batch",
+        help="convert the models of a manifest on a server; run it again to resume",
+        epilog="exit status: as for convert, of the job that fared worst",
+    )
+    batch.add_argument("manifest", type=Path, metavar="MANIFEST", help="YAML or JSON")
+    batch.add_argument("--out", required=True, type=Path, metavar="DIR")
+    batch.add_argument("--server", required=True, metavar="URL", help="the key comes from LOWERDECK_API_KEY")
+    batch.add_argument("--retry-failed", action="store_true", help="on resuming, run failed and cancelled jobs again")
+    for command in (convert, batch):
+        command.add_argument("--no-cache", action="store_true", help="have the server convert again")
 
     run = commands.add_parser("run", help="run a converted model, by the source's names and types")
     run.add_argument("folder", type=Path, metavar="DIR")

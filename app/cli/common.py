@@ -1,6 +1,5 @@
 """What several subcommands share."""
 
-import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
@@ -8,8 +7,9 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from app.cli import UsageError
-from converters.diagnostics import Diagnostic
+from app.cli import Exit, UsageError
+from converters.diagnostics import Code, Diagnostic
+from converters.report import Report
 from workers.settings import Limits
 
 AnySettings = TypeVar("AnySettings", bound=Limits)
@@ -25,12 +25,6 @@ def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
         raise UsageError("; ".join(causes)) from None
 
 
-def start_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("app", "workers"):
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
 def printable(text: str) -> str:
     """Names come from the model, and must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -39,3 +33,17 @@ def printable(text: str) -> str:
 def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
     for diagnostic in diagnostics:
         print(printable(str(diagnostic)), file=sys.stderr)
+
+
+_NOT_THE_MODELS_FAULT = {
+    *(Code.CANCELLED, Code.CONVERTER_CRASHED, Code.INTERNAL_ERROR, Code.SERVER_ERROR, Code.WORKER_LOST),
+    *(Code.MEMORY_LIMIT, Code.TIME_LIMIT),
+}
+
+
+def exit_status(report: Report) -> Exit:
+    if report.status == "succeeded":
+        return Exit.OK
+    if report.verification.status == "failed":
+        return Exit.MISMATCH
+    return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED

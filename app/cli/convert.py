@@ -1,20 +1,19 @@
 import json
+import os
 from argparse import Namespace
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from app.cli import Exit, UsageError
-from app.cli.common import printable, read_settings, show_diagnostics
-from converters.diagnostics import Code, ConversionError
+from app.cli.common import exit_status, printable, read_settings, show_diagnostics
+from converters.diagnostics import ConversionError
 from converters.report import REPORT_NAME, Report
 from converters.targets import find_target
-from workers.sandbox import Request, convert_in_child
+from workers.launcher import Launcher
+from workers.request import Request
+from workers.sandbox import convert_in_child
 from workers.settings import Limits
-
-_NOT_THE_MODELS_FAULT = {
-    *(Code.CANCELLED, Code.CONVERTER_CRASHED, Code.INTERNAL_ERROR, Code.SERVER_ERROR, Code.WORKER_LOST),
-    *(Code.MEMORY_LIMIT, Code.TIME_LIMIT),
-}
 
 
 def main(arguments: Namespace) -> Exit:
@@ -32,26 +31,20 @@ def main(arguments: Namespace) -> Exit:
     }
     try:
         if arguments.server:
-            from app.client import convert_on_server
+            from app.client.convert import convert_on_server
 
-            report = convert_on_server(arguments.server, options=options, **job)
+            report = convert_on_server(arguments.server, options=options, cache=not arguments.no_cache, **job)
         else:
             find_target(arguments.target).parse_options(options)
-            report = convert_in_child(Request(options=options, **job), read_settings(Limits, arguments))
+            limits = read_settings(Limits, arguments)
+            with closing(Launcher(os.environ)) as launcher:
+                report = convert_in_child(launcher, Request(options=options, **job), limits)
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
     show_diagnostics(report.diagnostics)
     _summarize(report, arguments.out)
     return exit_status(report)
-
-
-def exit_status(report: Report) -> Exit:
-    if report.status == "succeeded":
-        return Exit.OK
-    if report.verification.status == "failed":
-        return Exit.MISMATCH
-    return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED
 
 
 def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:

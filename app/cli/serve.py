@@ -1,21 +1,25 @@
 import logging
+import math
 import os
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
+import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from ipaddress import ip_address
+from queue import Empty, SimpleQueue
 from types import FrameType
 
 import uvicorn
 
 from app.api import create_app
-from app.cli import Exit
-from app.cli.common import read_settings, start_logging
-from app.cli.startup import SUPERVISED, explaining_failures
+from app.cli import Exit, UsageError
+from app.cli.common import read_settings
+from app.cli.startup import SUPERVISED, explaining_failures, start_logging
 from app.service import Service
 from converters.isolation import describe_exit, python_command, python_path
 from workers.queue import make_celery
@@ -29,46 +33,66 @@ _STOP_SECONDS = 10
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
-        config = uvicorn.Config(create_app(service), log_level="warning", timeout_graceful_shutdown=_STOP_SECONDS)
-        super().__init__(config)
+        app = create_app(service)
+        super().__init__(
+            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_STOP_SECONDS)
+        )
         self._service = service
+        self.signals: SimpleQueue[int] = SimpleQueue()  # For the worker.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.closing = True
-        super().handle_exit(sig, frame)
+        self.signals.put(sig)
+        self.force_exit, self.should_exit = self.should_exit, True  # uvicorn's own would raise the signal again.
 
 
 @contextmanager
-def _supervised_worker(settings: Settings) -> Iterator[None]:
-    """Keeps a worker running. It has its own session, so Ctrl-C reaches it once, through us."""
+def _supervised_worker(settings: Settings, signals: SimpleQueue[int]) -> Iterator[None]:
+    """Keeps a worker running. It has its own session, so a signal reaches it once, through us."""
     command = [
         *python_command("app"),
         "worker",
         f"--data-dir={settings.data_dir}",
         f"--workers={settings.workers}",
+        *(f"--target={target}" for target in settings.targets),
     ]
     environment = os.environ | {"PYTHONPATH": python_path(), SUPERVISED: "1"}
-    stopping = threading.Event()
+
+    def next_signal(seconds: float) -> int | None:
+        with suppress(Empty):
+            return signals.get(timeout=seconds)
+        return None
 
     def supervise() -> None:
-        while not stopping.is_set():
+        while True:
+            deadline = math.inf
             with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as worker:
-                while worker.poll() is None and not stopping.wait(0.2):
-                    pass
-                worker.terminate()
-                try:
-                    worker.wait(_STOP_SECONDS)
-                except subprocess.TimeoutExpired:
-                    worker.kill()
-            if not stopping.wait(1):
-                logger.warning("The worker %s. Starting another.", describe_exit(worker.returncode))
+                while worker.poll() is None:
+                    if number := next_signal(0.05):
+                        worker.send_signal(number)
+                        deadline = (
+                            time.monotonic() + _STOP_SECONDS + settings.drain_seconds * (number == signal.SIGTERM)
+                        )
+                    if time.monotonic() > deadline:
+                        worker.kill()
+            if deadline < math.inf or next_signal(1):
+                return
+            logger.warning("The worker %s. Starting another.", describe_exit(worker.returncode))
 
     (thread := threading.Thread(target=supervise, daemon=True)).start()
-    try:
-        yield
-    finally:
-        stopping.set()
-        thread.join()
+    yield  # If the API fails, the worker sees its stdin close.
+    thread.join()
+
+
+def _check_exposure(listener: socket.socket, service: Service) -> None:
+    address, settings = listener.getsockname()[0], service.settings
+    if not (ip_address(address).is_loopback or settings.require_keys or service.store.keys.exist()):
+        if not settings.allow_no_keys:
+            raise UsageError(
+                f"anyone who reaches {address} could run and read every job. Create a key first (`lowerdeck keys create"
+                " NAME`), or pass --require-keys to create one later, or --allow-no-keys if a proxy guards the service."
+            )
+        logger.warning("Listening on %s without API keys", address)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -82,15 +106,16 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def main(arguments: Namespace) -> Exit:
     settings = read_settings(Settings, arguments)
-    start_logging()
+    start_logging(settings)
     tempfile.tempdir = str(settings.folder("tmp"))  # Uploads spool here, since /tmp may be memory.
     with _listen(arguments.host, arguments.port) as listener:
         with explaining_failures():
-            server = _Server(Service(Store.open(settings), make_celery(settings)))
-        # uvicorn raises the signal again once it has stopped, and the worker must be stopped after that.
+            service = Service(settings, Store(settings), make_celery(settings))
+        _check_exposure(listener, service)
+        server = _Server(service)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        with _supervised_worker(settings) if settings.workers else nullcontext():
+        with _supervised_worker(settings, server.signals) if settings.workers else nullcontext():
             host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
             url = f"http://{host}:{listener.getsockname()[1]}"
             print(f"Lowerdeck is at {url} (Swagger UI: {url}/docs). Ctrl-C stops it.", flush=True)

@@ -1,12 +1,16 @@
-"""What `serve` and `worker` share as they start."""
+"""What the commands that open the store share."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from alembic.util import CommandError
+from pythonjsonlogger.json import JsonFormatter
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from app.cli import UsageError
+from workers.settings import Settings
 
 SUPERVISED = "LOWERDECK_SUPERVISED"  # Set for a worker that `serve` started: it stops when its stdin closes.
 
@@ -21,3 +25,16 @@ def explaining_failures() -> Iterator[None]:
         raise OSError(f"can't open the database: {failure.orig}") from None
     except CommandError as failure:
         raise OSError(f"the database was written by a newer release of Lowerdeck ({failure})") from None
+
+
+def start_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    else:
+        names = {"levelname": "level", "name": "logger"}
+        handler.setFormatter(JsonFormatter("%(levelname)s %(name)s %(message)s", rename_fields=names, timestamp=True))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    for package in ("app", "workers"):
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,26 +1,25 @@
-from pathlib import PurePosixPath
-
-from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi import Request, Response
 
 from app import schemas
-from app.bundle import zip_stream
+from app.access import CallerDependency, guarded_router
+from app.bundle import Entry
+from app.downloads import download_responses, file_download, zip_download
+from app.operations import jobs
 from app.problems import ProblemError, documented
 from app.routes.jobs import NO_JOB
-from app.service import ServiceDependency
+from app.routes.parameters import url_of
 
-router = APIRouter(
-    prefix="/v1/jobs/{id}", tags=["Artifacts"], responses=documented({**NO_JOB, 422: "`invalid_request`"})
+router = guarded_router("/v1/jobs/{id}", "Artifacts")
+
+_NOT_ENDED = documented({409: "`job_not_ended`"})
+
+
+@router.get(
+    "/artifacts", summary="List a job's files", description="The list is empty until the job ends.", responses=NO_JOB
 )
-
-_NOT_ENDED = {409: "`job_not_ended`"}
-_MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain; charset=utf-8"}
-
-
-@router.get("/artifacts", summary="List a job's files", description="The list is empty until the job ends.")
-def list_artifacts(service: ServiceDependency, request: Request, id: str) -> schemas.ArtifactList:
-    base = f"{request.scope.get('root_path', '')}/v1/jobs/{id}/artifacts"
-    found = service.store.jobs.artifacts(service.job(id).id)
+def list_artifacts(caller: CallerDependency, request: Request, id: str) -> schemas.ArtifactList:
+    base = url_of(request, f"/v1/jobs/{id}/artifacts")
+    found = caller.store.jobs.artifacts(jobs.find(caller, id).id)
     return schemas.ArtifactList(
         artifacts=[schemas.ArtifactLink(**one.model_dump(), url=f"{base}/{one.name}") for one in found]
     )
@@ -29,32 +28,24 @@ def list_artifacts(service: ServiceDependency, request: Request, id: str) -> sch
 @router.get(
     "/artifacts/{name:path}",
     summary="Download one file",
-    response_class=FileResponse,
-    responses={
-        200: {"content": {"application/octet-stream": {}, "application/json": {}, "text/plain": {}}},
-        **documented({404: "`job_not_found` or `artifact_not_found`", **_NOT_ENDED}),
-    },
+    response_class=Response,
+    responses=download_responses("application/octet-stream", "application/json", "text/plain")
+    | documented({404: "`job_not_found` or `artifact_not_found`"})
+    | _NOT_ENDED,
 )
-def get_artifact(service: ServiceDependency, id: str, name: str) -> FileResponse:
-    artifacts = {artifact.name: artifact for artifact in service.artifacts(id)}
+def get_artifact(caller: CallerDependency, request: Request, id: str, name: str) -> Response:
+    artifacts = {artifact.name: artifact for artifact in jobs.artifacts(caller, id)}
     if name not in artifacts:
         raise ProblemError(404, "artifact_not_found", f"The job has no such file. It has: {', '.join(artifacts)}.")
-    path, digest = PurePosixPath(name), artifacts[name].sha256
-    return FileResponse(
-        service.store.blobs.path(digest),
-        filename=path.name,
-        media_type=_MEDIA_TYPES.get(path.suffix, "application/octet-stream"),
-        headers={"ETag": f'"{digest}"', "X-Content-Type-Options": "nosniff"},
-    )
+    return file_download(request, caller.store.blobs.shelf, artifacts[name])
 
 
 @router.get(
     "/bundle.zip",
     summary="Download all of a job's files",
-    response_class=StreamingResponse,
-    responses={200: {"content": {"application/zip": {}}}, **documented(_NOT_ENDED)},
+    response_class=Response,
+    responses=download_responses("application/zip") | NO_JOB | _NOT_ENDED,
 )
-def get_bundle(service: ServiceDependency, id: str) -> StreamingResponse:
-    files = [(artifact.name, service.store.blobs.path(artifact.sha256)) for artifact in service.artifacts(id)]
-    headers = {"Content-Disposition": f'attachment; filename="{id}.zip"'}
-    return StreamingResponse(zip_stream(files), media_type="application/zip", headers=headers)
+def get_bundle(caller: CallerDependency, request: Request, id: str) -> Response:
+    entries = [Entry.of_blob(caller.store.blobs.shelf, artifact) for artifact in jobs.artifacts(caller, id)]
+    return zip_download(request, f"{id}.zip", entries)

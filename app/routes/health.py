@@ -1,9 +1,11 @@
 from collections.abc import Callable
 
-from fastapi import APIRouter
-from fastapi.responses import RedirectResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import generate_latest
 
 from app import schemas
+from app.metrics import worker_slots
 from app.problems import ProblemError, documented
 from app.service import ServiceDependency
 from converters import __version__
@@ -27,18 +29,26 @@ async def healthz() -> schemas.Health:
     summary="Can it take jobs?",
     responses=documented({503: "`not_ready`: names the parts at fault."}),
 )
-def readyz(service: ServiceDependency) -> schemas.Health:
+def readyz(service: ServiceDependency) -> schemas.Readiness:
+    slots: dict[str, int] = {}
     checks: dict[str, Callable[[], object]] = {
-        "database": service.store.jobs.has_queued,
+        "database": lambda: slots.update(worker_slots(service.store)),
         "broker": lambda: check_broker(service.celery),
-        "blobs": service.store.blobs.check,
+        "blobs": service.store.blobs.shelf.check,
     }
     broken = []
     for part, check in checks.items():
         try:
             check()
-        except Exception as failure:
-            broken.append(f"{part} ({type(failure).__name__})")  # The message could hold a URL with a password.
+        except Exception as failure:  # Its message could hold a URL with a password.
+            broken.append(f"{part} ({getattr(failure, 'strerror', None) or type(failure).__name__})")
+    if slots and not any(slots.values()):
+        broken.append("workers (none is running)")
     if broken:
-        raise ProblemError(503, "not_ready", f"Can't reach: {', '.join(broken)}.")
-    return schemas.Health(version=__version__)
+        raise ProblemError(503, "not_ready", f"Can't use: {', '.join(broken)}.")
+    return schemas.Readiness(version=__version__, worker_slots=slots)
+
+
+@router.get("/metrics", summary="Metrics for Prometheus", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    return Response(generate_latest(request.app.state.metrics), media_type="text/plain; version=0.0.4; charset=utf-8")

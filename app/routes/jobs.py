@@ -1,28 +1,36 @@
 import json
-import math
-import time
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, File, Form, Query, Request, Response, UploadFile
+from fastapi import File, Form, Query, Request, Response, UploadFile
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
+from pydantic import AfterValidator
 
 from app import schemas
-from app.problems import ProblemError, documented
-from app.service import Service, ServiceDependency
+from app.access import CallerDependency, guarded_router
+from app.events import event_stream, job_changes
+from app.operations import jobs
+from app.problems import documented
+from app.routes.parameters import BAD_BODY, EVENT_STREAM, QUEUE_FULL, After, IdempotencyKey, Limit, Wait, url_of
 from converters.targets import TARGETS
-from workers.store.tables import ACTIVE, Status
+from workers.store.jobs import JobFilter
+from workers.store.tables import Status
 
-router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], responses=documented({422: "`invalid_request`"}))
+router = guarded_router("/v1/jobs", "Jobs")
 
-NO_JOB = {404: "`job_not_found`"}
-Wait = Annotated[
-    float, Query(ge=0, le=86400, description="Hold the answer until the job ends, up to this many seconds.")
-]
+NO_JOB = documented({404: "`job_not_found`"})
 
-_KEEP_ALIVE_SECONDS = 15
+
+def _in_utc(time: datetime | None) -> datetime | None:
+    try:
+        return time and (time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC))
+    except OverflowError:
+        raise ValueError("it is out of range") from None
+
+
+Word = Annotated[str | None, Query(pattern=r"^\w+$")]
+Time = Annotated[datetime | None, AfterValidator(_in_utc), Query(description="In UTC, unless it has an offset.")]
 
 
 def _options_table() -> str:
@@ -48,78 +56,87 @@ def _options_table() -> str:
     response_description="The job is queued or running. `Location` says where to ask again.",
     responses={
         200: {"model": schemas.Job, "description": "The job ended within `wait`."},
-        **documented({400: "`bad_request`: the body is not a readable form."}),
-        **documented({422: "`unknown_target`, `unknown_option`, `invalid_option` or `invalid_request`"}),
+        **documented({404: "`model_not_found` or `inputs_not_found`"}),
+        **documented({422: "`unknown_target`, `unknown_option`, `invalid_option`, `invalid_request` or `key_reused`"}),
+        **BAD_BODY,
+        **QUEUE_FULL,
     },
 )
 async def create_job(
-    service: ServiceDependency,
+    caller: CallerDependency,
     request: Request,
     response: Response,
-    model: Annotated[UploadFile, File(description="ONNX, StableHLO or TOSA, recognised by content.")],
+    *,
+    model: Annotated[
+        UploadFile | None, File(description="ONNX, StableHLO or TOSA, alone or in a zip or a tar.")
+    ] = None,
     target: Annotated[str, Form(json_schema_extra={"enum": list(TARGETS)})],
     options: Annotated[str, Form(description="A JSON object with options from the table above.")] = "{}",
     inputs: Annotated[UploadFile | None, File(description="Sample inputs for verification, as .npz.")] = None,
+    model_id: Annotated[str, Form(description="A stored model, in the place of `model`.")] = "",
+    inputs_id: Annotated[str, Form(description="Stored sample inputs, in the place of `inputs`.")] = "",
+    cache: Annotated[bool, Form(description="False converts again what was converted before.")] = True,
     wait: Wait = 0,
+    idempotency_key: IdempotencyKey = None,
 ) -> schemas.Job:
-    samples = inputs.file if inputs and (inputs.filename or inputs.size) else None  # A blank picker sends a part.
-    job = await run_in_threadpool(service.submit, target, options, model.filename or "", model.file, samples)
-    await model.close()
-    response.headers["Location"] = f"{request.scope.get('root_path', '')}/v1/jobs/{job.id}"
-    if wait and (job := await service.wait_for(job.id, wait)).status not in ACTIVE:
+    given = _given(model, model_id), _given(inputs, inputs_id)
+    job = await run_in_threadpool(jobs.submit, caller, target, options, *given, cache, idempotency_key or None)
+    await request.close()  # The spooled upload need not take up the disk while we wait.
+    response.headers["Location"] = url_of(request, f"/v1/jobs/{job.id}")
+    if wait and not jobs.has_ended(job):
+        job = await caller.service.wait_for(partial(jobs.find, caller, job.id), jobs.has_ended, wait)
+    if wait and jobs.has_ended(job):
         response.status_code = 200
     return schemas.Job.model_validate(job)
 
 
-@router.get("", summary="List jobs, newest first", responses=documented(NO_JOB))
+def _given(part: UploadFile | None, stored_id: str) -> jobs.Given:
+    if part is None or not (part.filename or part.size):  # A blank picker sends a part too.
+        return jobs.Given(None, stored_id)
+    return jobs.Given(part.file, stored_id, part.filename or "")
+
+
+@router.get("", summary="List jobs, newest first", responses=NO_JOB)
 def list_jobs(
-    service: ServiceDependency,
+    caller: CallerDependency,
     status: Status | None = None,
-    target: Annotated[str | None, Query(pattern=r"^\w+$")] = None,
-    limit: Annotated[int, Query(ge=1, le=500)] = 50,
-    after: Annotated[str | None, Query(description="`next` of the page before.")] = None,
+    target: Word = None,
+    batch_id: Word = None,
+    model_id: Word = None,
+    created_after: Time = None,
+    created_before: Time = None,
+    reports: Annotated[bool, Query(description="False leaves the reports out, which is quicker.")] = True,
+    limit: Limit = 50,
+    after: After = None,
 ) -> schemas.JobList:
-    found = service.store.jobs.page(limit + 1, status, target, service.job(after) if after else None)
-    jobs = [schemas.Job.model_validate(job) for job in found[:limit]]
-    return schemas.JobList(jobs=jobs, next=jobs[-1].id if len(found) > limit else None)
+    only = JobFilter(status, target, batch_id, model_id, created_after, created_before)
+    found = caller.store.jobs.page(caller.owner, only, limit + 1, jobs.find(caller, after) if after else None, reports)
+    listed = [(schemas.Job.model_validate if reports else schemas.Job.without_report)(job) for job in found[:limit]]
+    return schemas.JobList(jobs=listed, next=listed[-1].id if len(found) > limit else None)
 
 
-@router.get("/{id}", summary="Get a job and its report", responses=documented(NO_JOB))
-async def get_job(service: ServiceDependency, id: str, wait: Wait = 0) -> schemas.Job:
-    return schemas.Job.model_validate(await service.wait_for(id, wait))
-
-
-async def _events(service: Service, job_id: str) -> AsyncIterator[str]:
-    status, sent, last_word = None, 0, time.monotonic()
-    with suppress(ProblemError):  # The job was deleted.
-        async for job in service.follow(job_id, math.inf):
-            stages = [("stage", {"name": name}) for name in job.stages[sent:]]
-            change = [("status", {"id": job.id, "status": job.status})] if job.status != status else []
-            status, sent = job.status, len(job.stages)
-            for event, data in change + stages if status in ACTIVE else stages + change:
-                yield f"event: {event}\ndata: {json.dumps(data)}\n\n"
-            if time.monotonic() - last_word > _KEEP_ALIVE_SECONDS:
-                last_word = time.monotonic()
-                yield ": waiting\n\n"
+@router.get("/{id}", summary="Get a job and its report", responses=NO_JOB)
+async def get_job(caller: CallerDependency, id: str, wait: Wait = 0) -> schemas.Job:
+    job = await caller.service.wait_for(partial(jobs.find, caller, id), jobs.has_ended, wait)
+    return schemas.Job.model_validate(job)
 
 
 @router.get(
     "/{id}/events",
     summary="Follow a job as server-sent events",
     description="`stage` events name each stage as it starts. The last event is the `status` that the job ends in.",
-    response_class=StreamingResponse,
-    responses={200: {"content": {"text/event-stream": {}}}, **documented(NO_JOB)},
+    response_class=Response,
+    responses=EVENT_STREAM | NO_JOB,
 )
-def job_events(service: ServiceDependency, id: str) -> StreamingResponse:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_events(service, service.job(id).id), media_type="text/event-stream", headers=headers)
+def job_events(caller: CallerDependency, id: str) -> Response:
+    return event_stream(caller.service, partial(jobs.find, caller, id), jobs.has_ended, job_changes)
 
 
-@router.post("/{id}/cancel", summary="Cancel a job", responses=documented({**NO_JOB, 409: "`job_already_ended`"}))
-def cancel_job(service: ServiceDependency, id: str) -> schemas.Job:
-    return schemas.Job.model_validate(service.cancel(id))
+@router.post("/{id}/cancel", summary="Cancel a job", responses=NO_JOB | documented({409: "`job_already_ended`"}))
+def cancel_job(caller: CallerDependency, id: str) -> schemas.Job:
+    return schemas.Job.model_validate(jobs.cancel(caller, id))
 
 
-@router.delete("/{id}", status_code=204, summary="Stop a job and delete its files", responses=documented(NO_JOB))
-def delete_job(service: ServiceDependency, id: str) -> None:
-    service.store.delete_job(service.job(id).id)
+@router.delete("/{id}", status_code=204, summary="Stop a job and delete its files", responses=NO_JOB)
+def delete_job(caller: CallerDependency, id: str) -> None:
+    jobs.delete(caller, id)

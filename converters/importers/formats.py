@@ -2,14 +2,13 @@
 
 import mmap
 import re
-import zipfile
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.importers.archives import is_checkpoint
 from converters.importers.source import Source
 
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
-_UNPACK = "Unpack it and send the model file inside."
 _HLO = {"stablehlo", "chlo", "vhlo"}
 _MLIR_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|[#!][\w.]+\s*=|"?(builtin\.)?module\b|"?func[. ])')
 
@@ -81,14 +80,14 @@ def _foreign_format(path: Path, head: bytes) -> tuple[str, str] | None:
         return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 28:
         return "a safetensors file, which holds weights but no graph", _EXPORT_FROM_PYTORCH
-    if head.startswith(b"PK\x03\x04"):
-        if b"data.pkl" in head or any(name.endswith(".pkl") for name in _zip_members(path)):
-            return "a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
-        return "a zip archive", _UNPACK
+    if is_checkpoint(path):
+        return "a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
     if re.match(rb"\x80[\x02-\x05]", head):
         return "a pickle, most likely a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
-    if head.startswith(b"\x1f\x8b") or head[257:262] == b"ustar":
-        return "a gzip or tar archive", _UNPACK
+    if head.startswith((b"PK\x03\x04", b"\x1f\x8b")) or head[257:262] == b"ustar":
+        return "an archive within an archive", "Pack the model and its weights once."
+    if head.startswith((b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd")):
+        return "a 7z, rar or zstd archive", "Pack it as a zip, or as a tar with gzip, bzip2 or xz."
     if head.startswith(b"\x89HDF"):
         return "an HDF5 file, most likely a Keras model", "Export it with model.export(path, format='onnx')."
     if head.startswith(b"GGUF"):
@@ -96,11 +95,3 @@ def _foreign_format(path: Path, head: bytes) -> tuple[str, str] | None:
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):
         return "a web page or XML", "Download the raw file instead of the page that shows it."
     return None
-
-
-def _zip_members(path: Path) -> list[str]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
-        return []

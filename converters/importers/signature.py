@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.importers.dimensions import size_of, variables_of
 from converters.ir import DType, TensorType
+from converters.limits import current_limits, over_limit
 from converters.options import Options, suggestion
 
 Dimension = int | str | None  # A size, a name, or neither.
@@ -49,7 +50,12 @@ def bind_inputs(
 
     if any(diagnostic.severity == "error" for diagnostic in found):
         raise ConversionError(*found)
-    return {one.name: TensorType(one.dtype, tuple(shapes[one.name])) for one in inputs}, found
+    types = {one.name: TensorType(one.dtype, tuple(shapes[one.name])) for one in inputs}
+    for name, type in types.items():
+        if type.nbytes > (megabytes := current_limits().max_input_mb) << 20:
+            message = f'Input "{name}" is {type}, which takes {type.nbytes >> 20:,} MB. The limit is {megabytes:,} MB.'
+            raise over_limit(message, "max_input_mb")
+    return types, found
 
 
 def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnostic]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from converters.diagnostics import Diagnostic
 from converters.importers.signature import DeclaredInput
@@ -20,6 +20,13 @@ class Reference:
 
 
 class Source(Protocol):
+    @property
+    def format(self) -> Literal["onnx", "stablehlo", "tosa"]: ...
+
+    @property
+    def operators(self) -> Mapping[str, int]:
+        """How often each is used. Complete once the graph has been imported."""
+
     @property
     def inputs(self) -> Sequence[DeclaredInput]: ...
 

@@ -12,8 +12,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from converters.diagnostics import Code, ConversionError, NodeError
 from converters.ir.graph import PRIMITIVES, Origin, Value
 from converters.ir.types import DTYPES, Array, DType, Scalar, TensorType, compact, is_float, require
+from converters.limits import current_limits, how_to_raise
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -143,6 +145,7 @@ class Primitive(Generic[P]):
             return constant(np.empty(op.shape, op.dtype))
         operands = [constant(np.empty(x.shape, x.dtype)) if x.size == 0 else x for x in op.operands]
         if all(x.is_constant for x in operands) and self.worth_folding(*operands, **op.attrs):
+            check_constant_size(op.type)
             return constant(self.evaluate(op, [x.array for x in operands]))
         for simplify in self._simplifiers:
             if (simpler := simplify(*op.operands, **op.attrs)) is not None and simpler.type == op.type:
@@ -162,6 +165,13 @@ class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
             return function
 
         return add
+
+
+def check_constant_size(type: TensorType) -> None:
+    if type.nbytes > (megabytes := current_limits().max_constant_mb) << 20:
+        reason = f"it makes a constant {type} of {type.nbytes >> 20:,} MB, over the limit of {megabytes:,} MB"
+        origins = current_builder().origins or (Origin("?", "Constant"),)
+        raise ConversionError(NodeError(reason, how_to_raise("max_constant_mb"), Code.SIZE_LIMIT).at(*origins[0]))
 
 
 def _evaluated(op: Value) -> Value:
@@ -191,6 +201,7 @@ def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
     require(array.dtype in DTYPES, f"the core IR has no type {array.dtype}")
     builder = current_builder()
     value = Value(CONSTANT, (), {"data": array}, TensorType(array.dtype, array.shape), builder.origins)
+    check_constant_size(value.type)
     distinct = compact(array)
     if distinct.nbytes > _SHARED_CONSTANT_BYTES:
         return value

@@ -11,15 +11,7 @@ import pytest
 import converters
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
 from tests.support.models import Net, floats
-from tests.support.servers import Server, until
-
-
-def assert_problem(response, status, code):
-    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
-    body = response.json()
-    assert (body["code"], body["status"]) == (code, status)
-    assert body["title"] and body["detail"]
-    return body
+from tests.support.servers import Server, assert_problem, until
 
 
 def test_a_job_from_upload_to_download(server, example, target, tmp_path):
@@ -139,6 +131,7 @@ def test_targets_and_health(server):
     support = {op["name"]: op["status"] for op in server.http.get("/v1/targets/tosa/ops").json()["ops"]}
     assert (support["MaxPool"], support["NonZero"]) == ("supported", "unsupported")
     assert_problem(server.http.get("/v1/targets/gpu/ops"), 404, "unknown_target")
+    until(lambda: server.http.get("/readyz").is_success)
     assert [server.http.get(path).json()["status"] for path in ("/healthz", "/readyz")] == ["ok", "ok"]
 
 

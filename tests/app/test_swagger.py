@@ -2,8 +2,11 @@ import shutil
 
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.servers import Server, lowerdeck
 
-def test_swagger_ui_converts_a_model_with_no_internet(server, example):
+
+def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
+    key = lowerdeck("keys", "create", "browser", "--data-dir", tmp_path).stdout.strip()
     outside = []
 
     def only_the_server(route):
@@ -13,13 +16,17 @@ def test_swagger_ui_converts_a_model_with_no_internet(server, example):
             outside.append(route.request.url)
             route.abort()
 
-    with sync_playwright() as playwright:
+    with Server(tmp_path) as server, sync_playwright() as playwright:
         chromium = shutil.which("chromium")
         assert chromium, "install Debian's chromium"
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.route(lambda url: not url.startswith(server.url), only_the_server)
         page.goto(server.url)
-        operation = page.locator(".opblock-post", has_text="Convert a model")
+        page.locator("button.authorize").click()
+        page.locator(".auth-container input").fill(key)
+        page.get_by_role("button", name="Apply credentials").click()
+        page.locator(".auth-btn-wrapper .btn-done").click()
+        operation = page.locator(".opblock-post", has_text="Convert a model").first
         operation.locator(".opblock-summary").click()
         expect(operation).to_contain_text("input_shapes")
         expect(operation).to_contain_text("unknown_option")

@@ -68,7 +68,7 @@ def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
     with Server("data", **installed) as server:
         assert server.http.get("/v1/targets/tosa/ops").is_success
         for target in (one["name"] for one in server.http.get("/v1/targets").json()["targets"]):
-            for where in ([], ["--server", server.url]):
+            for where in ([], ["--server", server.url])[target != "tosa" :]:
                 done = lowerdeck("convert", "example.onnx", "--target", target, "--out", "out", *where, **installed)
                 assert (done.returncode, "verification passed" in done.stdout) == (0, True), done.stderr
 

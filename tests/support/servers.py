@@ -1,5 +1,6 @@
-"""Real servers for tests, on loopback: Lowerdeck, Redis and PostgreSQL."""
+"""Real servers for tests, on loopback: Lowerdeck, Redis, PostgreSQL and SeaweedFS."""
 
+import hashlib
 import json
 import os
 import re
@@ -10,11 +11,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import boto3
 import httpx
 import psutil
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from prometheus_client.parser import text_string_to_metric_families
 
 LOWERDECK = Path(sys.executable).with_name("lowerdeck")
 
@@ -45,12 +50,16 @@ def lowerdeck(*arguments, program=LOWERDECK, **keywords):
 class Process:
     """A `lowerdeck` subcommand in the background. Keyword arguments are LOWERDECK_* settings."""
 
-    def __init__(self, *arguments, program=LOWERDECK, cwd=None, **settings):
-        environment = os.environ | {f"LOWERDECK_{name.upper()}": str(value) for name, value in settings.items()}
+    def __init__(self, *arguments, program=LOWERDECK, cwd=None, environment=(), prefix=(), **settings):
+        settings = {f"LOWERDECK_{name.upper()}": str(value) for name, value in settings.items()}
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        command = [program, *map(str, arguments)]
         self.process = psutil.Popen(
-            command, stdout=self._log, stderr=self._log, env=environment, cwd=cwd, start_new_session=True
+            [*prefix, program, *map(str, arguments)],
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | dict(environment) | settings,
+            cwd=cwd,
+            start_new_session=True,
         )
 
     def __enter__(self):
@@ -59,7 +68,7 @@ class Process:
     def __exit__(self, *_):
         family = self.family() if self.process.poll() is None else []
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
             self.process.wait(30)
         for process in filter(is_alive, family):
             process.kill()
@@ -77,45 +86,104 @@ class Process:
     def descendant(self, word):
         def find():
             with suppress(psutil.Error):
-                return next((process for process in self.family() if word in process.cmdline()), None)
+                return next((x for x in self.family() if is_alive(x) and word in (x.name(), *x.cmdline())), None)
 
         return until(find)
+
+    def job_processes(self):
+        """Those of the one running job, once it has reached its engine."""
+        keeper = self.descendant("lowerdeck-keep")
+        return until(lambda: len(tree := keeper.children(recursive=True)) > 1 and tree)
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(30)
 
 
-class Server(Process):
-    def __init__(self, data_dir, *arguments, **keywords):
-        super().__init__("serve", "--port", 0, "--data-dir", data_dir, *arguments, **keywords)
-        until(lambda: "http://" in self.log or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log
-        self.url = re.search(r"http://\S+", self.log).group()
-        self.http = httpx.Client(base_url=self.url, timeout=500)
+class Client:
+    """Unless told otherwise it converts afresh, so that tests on one server don't depend on each other."""
 
-    def __exit__(self, *_):
-        self.http.close()
-        super().__exit__()
+    def __init__(self, url, key=None):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=500, headers={"Authorization": f"Bearer {key}"} if key else {})
 
-    def post(self, model, target, wait=None, inputs=None, **options):
+    def post(self, model, target, wait=None, inputs=None, cache=False, headers=None, **options):
         with Path(model).open("rb") as file:
             files = {"model": file} | ({"inputs": Path(inputs).read_bytes()} if inputs else {})
-            data = {"target": target, "options": json.dumps(options)}
-            return self.http.post("/v1/jobs", params={"wait": wait} if wait else {}, data=data, files=files)
+            data = {"target": target, "options": json.dumps(options), "cache": cache}
+            query = {"wait": wait} if wait else {}
+            return self.http.post("/v1/jobs", params=query, data=data, files=files, headers=headers)
 
     def submit(self, model, target, **options):
         response = self.post(model, target, **options)
         assert response.status_code == 202, response.text
         return response.json()["id"]
 
+    def get(self, path, **query):
+        return self.http.get(path, params=query).raise_for_status().json()
+
     def job(self, job_id, wait=0):
-        return self.http.get(f"/v1/jobs/{job_id}", params={"wait": wait}).raise_for_status().json()
+        return self.get(f"/v1/jobs/{job_id}", wait=wait)
 
     def convert(self, model, target, **options):
         response = self.post(model, target, wait=480, **options)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def store(self, model, **query):
+        with Path(model).open("rb") as file:
+            return self.http.post("/v1/models", params=query, files={"model": file}).raise_for_status().json()
+
+    def batch(self, models, targets=("tosa",), wait=0, **body):
+        ids = [self.store(model, describe=False)["id"] if isinstance(model, Path) else model for model in models]
+        request = {"models": ids, "targets": list(targets), "cache": False, **body}
+        return self.http.post("/v1/batches", params={"wait": wait}, json=request)
+
+    def answer_to_unfinished_upload(self, framing, body):
+        head = (
+            f"POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n{framing}\r\n\r\n"
+        )
+        with socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=10) as connection:
+            connection.sendall(head.encode() + body)
+            answer = b""
+            while not answer.endswith(b"}"):
+                answer += connection.recv(4096) or b"}"
+        return answer.decode()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [x for family in families for x in family.samples if x.name == name]
+        return sum(x.value for x in samples if labels.items() <= x.labels.items())
+
+    def assert_whole(self, job):
+        """It succeeded, and each file that its report lists arrives as the report says."""
+        assert job["status"] == "succeeded", job["report"]
+        assert self.get(f"/v1/jobs/{job['id']}/artifacts/report.json") == job["report"]
+        for artifact in job["report"]["artifacts"]:
+            data = self.http.get(f"/v1/jobs/{job['id']}/artifacts/{artifact['name']}").content
+            assert hashlib.sha256(data).hexdigest() == artifact["sha256"]
+
+
+class Server(Process, Client):
+    def __init__(self, data_dir, *arguments, **keywords):
+        Process.__init__(self, "serve", "--port", 0, "--data-dir", data_dir, *arguments, **keywords)
+        until(lambda: "http://" in self.log or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        Client.__init__(self, re.search(r"http://\S+", self.log).group())
+
+    def __exit__(self, *_):
+        self.http.close()
+        super().__exit__()
+
+
+def assert_problem(response, status, code):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json"), (
+        response.text
+    )
+    body = response.json()
+    assert (body["code"], body["status"]) == (code, status)
+    assert body["title"] and body["detail"]
+    return body
 
 
 def _accepts_connections(port):
@@ -135,26 +203,90 @@ def redis_server(port=None):
             process.terminate()
 
 
-@contextmanager
-def postgres_server():
-    programs, port = max(Path("/usr/lib/postgresql").glob("*/bin")), free_port()
-    user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
+class Postgres:
+    def __init__(self):
+        self._programs, self._port = max(Path("/usr/lib/postgresql").glob("*/bin")), free_port()
+        self._user = "postgres" if os.geteuid() == 0 else None  # It refuses to run as root.
+        self._folder = tempfile.mkdtemp()
+        self.url = f"postgresql://lowerdeck@127.0.0.1:{self._port}/postgres"
 
-        def run(program, *arguments):
-            subprocess.run(
-                [programs / program, "-D", "data", *arguments],
-                check=True,
-                user=user,
-                cwd=folder,
-                stdout=subprocess.DEVNULL,
+    def __enter__(self):
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "-U", "lowerdeck", "-A", "trust", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        with suppress(subprocess.CalledProcessError):
+            self.stop()
+        shutil.rmtree(self._folder)
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", "data", *arguments]
+        subprocess.run(command, check=True, user=self._user, cwd=self._folder, stdout=subprocess.DEVNULL)
+
+    def start(self):
+        self._run("pg_ctl", "-w", "-l", "log", "-o", f"-p {self._port} -h 127.0.0.1 -k {self._folder}", "start")
+
+    def stop(self):
+        """As a crash would."""
+        self._run("pg_ctl", "-m", "immediate", "stop")
+
+
+class Seaweed:
+    """An S3 server with one bucket, which checks credentials."""
+
+    def __init__(self):
+        self._folder = Path(tempfile.mkdtemp())
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        with ExitStack() as taken:
+            self._ports = {
+                x: taken.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for x in names
+            }
+        endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
+        self.settings = {"blob_url": "s3://models/some/prefix", "s3_endpoint_url": endpoint}
+        self.credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-service"}
+        keys, once = (
+            {name.lower(): x for name, x in self.credentials.items()},
+            Config(retries={"total_max_attempts": 1}),
+        )
+        self.client = boto3.client("s3", endpoint_url=endpoint, config=once, **keys)
+
+    def __enter__(self):
+        program = shutil.which("weed") or Path(sys.prefix, "seaweedfs/bin/weed")
+        flags = [
+            "-dir=.",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-s3",
+            "-s3.port.iceberg=0",
+        ]
+        flags += ["-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms", "-volume.max=100"]
+        flags += [f"-{part}.localSocket={self._folder}/{part}.sock" for part in ("filer", "s3")]
+        flags += [f"-{name}={port}" for name, port in self._ports.items()]
+        with (self._folder / "log").open("w") as log:
+            self.process = psutil.Popen(
+                [program, "server", *flags], cwd=self._folder, env=self.credentials, stdout=log, stderr=log
             )
-
-        run("initdb", "-U", "lowerdeck", "-A", "trust", "--no-sync")
-        run("pg_ctl", "-w", "-l", "log", "-o", f"-p {port} -h 127.0.0.1 -k {folder}", "start")
         try:
-            yield f"postgresql://lowerdeck@127.0.0.1:{port}/postgres"
-        finally:
-            run("pg_ctl", "-m", "immediate", "stop")
+            until(self._takes_objects)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self._folder)
+
+    def _takes_objects(self):
+        with suppress(BotoCoreError, ClientError):
+            with suppress(ClientError):
+                self.client.create_bucket(Bucket="models")
+            return self.client.put_object(Bucket="models", Key="not-ours", Body=b"x")
+
+    def keys(self):
+        return [entry["Key"] for entry in self.client.list_objects_v2(Bucket="models")["Contents"]]

@@ -1,11 +1,15 @@
 """What happens to jobs when processes stop, crash or overrun."""
 
 import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
-from tests.support.models import Net
-from tests.support.servers import Server, is_alive, until
+from tests.support.models import Net, floats
+from tests.support.servers import LOWERDECK, Process, Server, assert_problem, free_port, is_alive, until
 
 
 def error_of(job):
@@ -16,9 +20,16 @@ def error_of(job):
 def start_slow_job(server, slow_model):
     job_id = server.submit(slow_model, "tosa")
     until(lambda: "verify" in server.job(job_id)["stages"])
-    server.descendant("converters.isolation")
-    child = server.descendant("workers.child")
-    return job_id, [child, *child.children(recursive=True)]
+    return job_id, server.job_processes()
+
+
+def hold_a_job(server, worker, example):
+    """A job that is running, and stays so until its process is resumed."""
+    launcher = worker.descendant("workers.forking")
+    launcher.suspend()
+    job_id = server.submit(example, "tosa")
+    until(lambda: server.job(job_id)["status"] == "running")
+    return job_id, launcher
 
 
 def test_ctrl_c_stops_everything_and_jobs_survive(tmp_path, example, slow_model):
@@ -41,7 +52,7 @@ def test_ctrl_c_stops_everything_and_jobs_survive(tmp_path, example, slow_model)
 
 
 def test_killing_the_server_leaves_no_process(tmp_path, slow_model):
-    with Server(tmp_path) as server:
+    with Server(tmp_path, targets="tosa") as server:
         start_slow_job(server, slow_model)
         family = server.family()
         server.process.kill()
@@ -71,7 +82,7 @@ def test_ending_a_running_job_stops_its_processes(server, slow_model, ending):
 
 
 def test_time_and_memory_limits(tmp_path, example, slow_model):
-    with Server(tmp_path, job_seconds=2) as server:
+    with Server(tmp_path, targets="tosa", job_seconds=2) as server:
         assert error_of(server.convert(slow_model, "tosa"))["code"] == "time_limit"
     net = Net()
     hungry = net.save(tmp_path / "hungry.onnx", net.Relu(net.input("x", [20_000, 10_000])))
@@ -81,13 +92,120 @@ def test_time_and_memory_limits(tmp_path, example, slow_model):
 
 
 def test_a_job_that_keeps_losing_its_worker_fails(tmp_path, example, slow_model):
-    with Server(tmp_path, lease_seconds=2, max_attempts=2) as server:
+    with Server(tmp_path, targets="tosa", lease_seconds=2, max_attempts=2) as server:
         job_id = server.submit(slow_model, "tosa")
         for attempt in (1, 2):
             until(lambda attempt=attempt: server.job(job_id)["attempts"] == attempt)
-            child = server.descendant("workers.child")
-            assert not any(name.startswith("LOWERDECK_") for name in child.environ())
+            child = server.job_processes()[0]
             server.descendant("worker").kill()
             until(lambda child=child: not is_alive(child), 20)
         assert error_of(server.job(job_id, wait=60))["code"] == "worker_lost"
         assert server.convert(example, "tosa")["status"] == "succeeded"
+
+
+def test_the_job_of_a_killed_worker_ends_once_on_another(tmp_path, example):
+    settings = {"data_dir": tmp_path, "targets": "tosa", "lease_seconds": 2}
+    with Server(tmp_path, "--workers", 0) as api, Process("worker", **settings) as doomed:
+        job_id, launcher = hold_a_job(api, doomed, example)
+        until(lambda: list(tmp_path.glob("work/*")))
+        doomed.process.kill()
+        launcher.resume()
+        with Process("worker", **settings):
+            api.assert_whole(job := api.job(job_id, wait=60))
+            assert (job["attempts"], api.metric("lowerdeck_jobs_ended_total")) == (2, 1)
+            until(lambda: not list(tmp_path.glob("work/*")) and not is_alive(launcher))
+
+
+def test_a_dead_launcher_is_replaced(server, example):
+    (launcher := server.descendant("workers.forking")).kill()
+    until(lambda: not is_alive(launcher))
+    server.assert_whole(server.convert(example, "tosa"))
+
+
+def test_the_command_line_waits_out_a_killed_api(tmp_path, example):
+    arguments = tmp_path, "--workers", 0, "--port", free_port()
+    with Process("worker", data_dir=tmp_path, targets="tosa") as worker:
+        (launcher := worker.descendant("workers.forking")).suspend()
+        with Server(*arguments) as api:
+            command = ["convert", example, "--target", "tosa", "--out", tmp_path / "out", "--server", api.url]
+            client = subprocess.Popen([LOWERDECK, *command])
+            until(lambda: api.get("/v1/jobs", status="running")["jobs"])
+            api.process.kill()
+        launcher.resume()
+        with Server(*arguments) as api:
+            assert client.wait(60) == 0
+            (job,) = api.get("/v1/jobs")["jobs"]
+            api.assert_whole(job)
+    assert (job["attempts"], (tmp_path / "out/model.tosa").read_bytes()[4:8]) == (1, b"TOSA")
+
+
+def test_sigterm_lets_a_running_job_finish_and_takes_no_other(tmp_path, example):
+    with Server(tmp_path, targets="tosa") as server:
+        running, launcher = hold_a_job(server, server, example)
+        waiting = server.submit(example, "tosa")
+        server.process.terminate()
+        time.sleep(1.5)
+        assert server.process.poll() is None
+        launcher.resume()
+        assert server.process.wait(30) == 0
+    with Server(tmp_path, "--workers", 0) as api:
+        api.assert_whole(api.job(running))
+        assert (api.job(waiting)["status"], api.job(waiting)["attempts"]) == ("queued", 0)
+        assert "workers" in assert_problem(api.http.get("/readyz"), 503, "not_ready")["detail"]
+
+
+@pytest.mark.parametrize(("drain_seconds", "signals"), [(0.5, 1), (600, 2)])
+def test_draining_ends_at_its_limit_or_a_second_signal(tmp_path, slow_model, drain_seconds, signals):
+    with Server(tmp_path, "--workers", 0) as api:
+        with Process("worker", data_dir=tmp_path, targets="tosa", drain_seconds=drain_seconds) as worker:
+            job_id, tree = api.submit(slow_model, "tosa"), worker.job_processes()
+            for _ in range(signals):
+                worker.process.terminate()
+                time.sleep(0.4)
+            assert worker.process.wait(20) == 0
+        assert (api.job(job_id)["status"], api.job(job_id)["attempts"]) == ("queued", 0)
+        until(lambda: not any(map(is_alive, tree)), 5)
+
+
+def test_a_client_that_hangs_up_leaves_nothing(tmp_path):
+    head = "POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+    head += 'Content-Length: 99999999\r\n\r\n--b\r\nContent-Disposition: form-data; name="model"; filename="m"\r\n\r\n'
+    with Server(tmp_path, "--workers", 0) as api:
+
+        def spooled():
+            return [
+                link
+                for link in Path(f"/proc/{api.process.pid}/fd").iterdir()
+                if f"{tmp_path}/tmp/" in str(link.resolve())
+            ]
+
+        with socket.create_connection(("127.0.0.1", api.http.base_url.port)) as client:
+            client.sendall(head.encode() + bytes(5 << 20))
+            until(spooled)
+        until(lambda: not spooled(), 10)
+        assert api.get("/v1/jobs")["jobs"] == list(tmp_path.glob("blobs/*/*")) == []
+        assert "Traceback" not in api.log
+
+
+def test_a_full_disk_refuses_uploads_and_delays_jobs(tmp_path, example):
+    (data := tmp_path / "data").mkdir()
+    small_disk = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs -o size=24m disk "$0"; exec "$@"', data]
+    net = Net()
+    too_large = net.save(tmp_path / "large.onnx", net.MatMul(net.input("x", [1, 1024]), net.weight(floats(1024, 2048))))
+    with Server(data, prefix=small_disk, targets="tosa", min_free_mb=1, lease_seconds=4, max_attempts=2) as server:
+        job_id, launcher = hold_a_job(server, server, example)
+        filler = Path(f"/proc/{server.process.pid}/root{data}/filler")
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(24 << 20))
+        assert_problem(server.post(too_large, "tosa"), 507, "storage_full")
+        assert "blobs" in assert_problem(server.http.get("/readyz"), 503, "not_ready")["detail"]
+        launcher.resume()
+        until(lambda: "Taking no jobs" in server.log)
+        assert server.job(job_id, wait=1)["status"] in ("queued", "running")
+        filler.unlink()
+        server.assert_whole(server.job(job_id, wait=60))
+
+        job = server.convert(too_large, "tosa")  # Its artifacts alone fill the disk.
+        assert (error_of(job)["code"], job["attempts"]) == ("server_error", 2)
+        assert "No space" in error_of(job)["message"]
+        assert server.metric("lowerdeck_jobs_ended_total") == 2

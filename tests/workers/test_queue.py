@@ -3,7 +3,7 @@ from pathlib import Path
 
 from kombu.transport import filesystem
 
-from workers.queue import make_celery, wake_a_worker
+from workers.queue import make_celery, wake_workers
 from workers.settings import Settings
 
 
@@ -17,7 +17,7 @@ def test_an_embedded_message_appears_whole(tmp_path, monkeypatch):
 
     monkeypatch.setattr(filesystem, "lock", watching_lock)
     celery = make_celery(Settings(data_dir=tmp_path))
-    senders = [threading.Thread(target=wake_a_worker, args=(celery,)) for _ in range(8)]
+    senders = [threading.Thread(target=wake_workers, args=(celery, ["tosa"])) for _ in range(8)]
     for step in (threading.Thread.start, threading.Thread.join):
         for sender in senders:
             step(sender)

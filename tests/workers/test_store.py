@@ -1,48 +1,196 @@
+import hashlib
+import json
+import random
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from converters.report import Report
-from tests.support.servers import postgres_server
+from tests.support.servers import Postgres, Server, lowerdeck, until
 from workers.recovery import recover_abandoned_jobs
-from workers.results import publish
+from workers.results import cancel, publish
 from workers.settings import Settings
-from workers.store import Store
-from workers.store.tables import Base
+from workers.store import Store, migrations
+from workers.store.blobs import Content
+from workers.store.retention import delete_some_older_than
+from workers.store.submission import Order, QueueFull
+from workers.store.tables import Base, Batch, UploadKind, new_id, now
+
+TOSA = ["tosa"]
+SUCCESS = Report(target="tosa", status="succeeded")
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def settings(request, tmp_path):
     if request.param == "sqlite":
-        yield Settings(data_dir=tmp_path)
-    else:
-        with postgres_server() as url:
-            yield Settings(data_dir=tmp_path, database_url=url)
+        return Settings(data_dir=tmp_path, database_url=f"sqlite:///{tmp_path}/jobs.sqlite")
+    url, name = request.getfixturevalue("postgres").url.replace("postgresql:", "postgresql+psycopg:"), f"d{new_id()}"
+    with sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    return Settings(data_dir=tmp_path, database_url=url.removesuffix("postgres") + name)
 
 
-def test_migrations_make_the_tables_that_the_code_expects(settings):
-    with Store.open(settings).jobs.engine.connect() as connection:
+@pytest.fixture
+def store(settings):
+    yield (store := Store(settings))
+    store.database.engine.dispose()
+
+
+def order(name="m", digest="0" * 64, **fields):
+    return Order("", "tosa", {}, name, digest, **{"use_cache": False, **fields})
+
+
+def add_batch(store, name, count, digest="0" * 64):
+    batch = Batch(id=new_id(), owner="", name=name, request_sha256="", created_at=now())
+    return store.submission.add_batch(batch, [order(name, digest, batch_id=batch.id)] * count, [])
+
+
+def test_migrations_make_the_tables_that_the_code_expects(store):
+    with store.database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
 
 
-def test_each_job_is_claimed_once(settings):
-    jobs = Store.open(settings).jobs
-    created = [jobs.create("tosa", {}, "m", "0" * 64, None).id for _ in range(40)]
+def test_each_job_is_claimed_once(store):
+    created = [store.submission.add_job(order()).id for _ in range(40)]
     with ThreadPoolExecutor(4) as pool:
-        claims = list(pool.map(lambda _: list(iter(lambda: jobs.claim_next(30), None)), range(4)))
+        claims = list(pool.map(lambda _: list(iter(lambda: store.leases.claim_next(TOSA, 30), None)), range(4)))
     assert sorted(job.id for mine in claims for job in mine) == sorted(created)
 
 
-def test_a_worker_that_lost_its_lease_cannot_end_the_job(settings, tmp_path):
-    store = Store.open(settings)
-    store.jobs.create("tosa", {}, "m", "0" * 64, None)
-    stale = store.jobs.claim_next(-1)
+def test_a_worker_that_lost_its_lease_cannot_end_the_job(settings, store, tmp_path):
+    store.submission.add_job(order())
+    stale = store.leases.claim_next(TOSA, -1)
     recover_abandoned_jobs(settings, store)
-    current = store.jobs.claim_next(30)
-    assert not store.jobs.renew(stale, 30, [])
-    assert not publish(store, stale, Report(target="tosa"), tmp_path)
+    current = store.leases.claim_next(TOSA, 30)
+    assert not store.leases.renew(stale, 30, [])
+    assert not publish(store, [stale], Report(target="tosa"), tmp_path)
     assert list(tmp_path.glob("blobs/*/*")) == []
-    assert publish(store, current, Report(target="tosa", status="succeeded"), tmp_path)
-    assert (store.jobs.get(current.id).status, current.attempts) == ("succeeded", 2)
+    assert publish(store, [current], SUCCESS, tmp_path)
+    assert (store.jobs.get("", current.id).status, current.attempts) == ("succeeded", 2)
+    assert [(total.status, total.jobs) for total in store.activity.totals()] == [("succeeded", 1)]
+
+
+def test_single_jobs_go_first_and_batches_take_turns(store):
+    def next_names(count):
+        return "".join(store.leases.claim_next(TOSA, 30).model_name for _ in range(count))
+
+    add_batch(store, "a", 100)
+    assert next_names(30) == "a" * 30
+    add_batch(store, "b", 3)
+    store.submission.add_job(order("1"))
+    store.submission.add_job(order("2"))
+    assert next_names(10) == "12abababaa"
+
+
+def test_racing_requests_share_one_job_and_never_overfill_the_queue(settings):
+    submission = Store(settings.model_copy(update={"max_queued_jobs": 5})).submission
+
+    def submit(key):
+        try:
+            return submission.add_job(order(idempotency_key=key)).id
+        except QueueFull:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(submit, ["same"] * 8))) == 1
+        assert len(list(filter(None, pool.map(submit, [None] * 12)))) == 4
+
+
+def test_a_blob_in_use_is_never_removed(store, tmp_path):
+    def churn(seed):
+        choices = random.Random(seed)
+        for _ in range(25):
+            with store.blobs.storing([content := Content.of(choices.choice("ab"))]):
+                store.blobs.collect()
+                job = store.submission.add_job(order(digest=content.sha256))
+            store.blobs.collect()
+            assert store.blobs.shelf.has(content.sha256)
+            store.jobs.delete(job.id)
+            store.blobs.collect()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(churn, range(4)))
+    store.blobs.collect()
+    assert list(tmp_path.glob("blobs/*/*")) == []
+
+
+def test_retention_keeps_what_is_recent_or_in_use(store, tmp_path):
+    def stored(text):
+        with store.blobs.storing([content := Content.of(text)]):
+            return store.uploads.add("", UploadKind.MODEL, text, content)[0].sha256
+
+    def finished(job):
+        publish(store, [store.leases.claim_next(TOSA, 30)], SUCCESS, tmp_path)
+        return job
+
+    unused, of_old, of_waiting = map(stored, "abc")
+    old = finished(store.submission.add_job(order(digest=of_old)))
+    old_batch, half_done = add_batch(store, "old", 2, of_old), add_batch(store, "half", 2, of_waiting)
+    cancel(store, [*store.batches.jobs(old_batch.id), store.batches.jobs(half_done.id)[0]])
+    cutoff = now()
+    recent = store.submission.add_job(order(digest=of_old, use_cache=True))
+    assert recent.cached
+
+    while delete_some_older_than(store.database, cutoff):
+        pass
+    store.blobs.collect()
+    assert (store.jobs.get("", old.id), store.batches.get("", old_batch.id)) == (None, None)
+    assert store.batches.counts(half_done.id) == {"cancelled": 1, "queued": 1}
+    assert [store.blobs.shelf.has(digest) for digest in (unused, of_old, of_waiting)] == [False, True, True]
+    assert [store.blobs.shelf.has(artifact.sha256) for artifact in store.jobs.artifacts(recent.id)] == [True]
+
+
+def test_a_worker_applies_retention_and_clears_up_after_crashes(tmp_path, example):
+    store = Store(Settings(data_dir=tmp_path))
+    with store.database.transaction() as session:  # What a process leaves that dies while it stores.
+        orphan = Content.of("orphan")
+        session.execute(sa.insert(Base.metadata.tables["blob_holds"]).values((orphan.sha256, "dead", now())))
+        with orphan.open() as source:
+            store.blobs.shelf.put(orphan.sha256, source)
+    with Server(tmp_path, targets="tosa", retention_days=timedelta(seconds=2) / timedelta(days=1)) as server:
+        server.assert_whole(job := server.convert(example, "tosa"))
+        server.store(example)
+        until(lambda: not list(tmp_path.glob("blobs/*/*")))
+        assert server.http.get(f"/v1/jobs/{job['id']}").status_code == 404
+
+
+def test_a_database_of_revision_0001_opens_whole(settings, tmp_path, example):
+    report = {"format_version": 1, "converter_version": "0.1.0", "status": "succeeded", "target": "tosa"}
+    blobs = {"model": example.read_bytes(), "report": json.dumps(report).encode()}
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in blobs.items()}
+    for name, digest in digests.items():
+        (tmp_path / "blobs" / digest[:2]).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "blobs" / digest[:2] / digest).write_bytes(blobs[name])
+    with sa.create_engine(settings.database_url, poolclass=sa.NullPool).begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+        command.upgrade(config, "0001")
+        (old := sa.MetaData()).reflect(connection)
+        row = {"target": "tosa", "options": {}, "model_name": "m", "model_sha256": digests["model"], "stages": []}
+        row |= {"attempts": 0, "created_at": datetime(2020, 1, 1, tzinfo=UTC)}
+        connection.execute(old.tables["jobs"].insert().values(id="done", status="succeeded", report=report, **row))
+        connection.execute(old.tables["jobs"].insert().values(id="waiting", status="queued", **row))
+        connection.execute(
+            old.tables["artifacts"].insert().values(("done", "report.json", len(blobs["report"]), digests["report"]))
+        )
+
+    with Server(tmp_path, targets="tosa", database_url=settings.database_url) as server:
+        server.assert_whole(server.job("waiting", wait=60))
+        assert report.items() <= server.job("done")["report"].items()
+        key = [lowerdeck("keys", x, "ci", env=server.process.environ(), cwd=tmp_path) for x in ("create", "adopt")][0]  # noqa: RUF015
+        server.http.headers["Authorization"] = f"Bearer {key.stdout.strip()}"
+        assert {job["id"] for job in server.get("/v1/jobs")["jobs"]} == {"done", "waiting"}
+        assert server.http.get("/v1/jobs/done/artifacts/report.json").content == blobs["report"]

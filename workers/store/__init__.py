@@ -1,22 +1,26 @@
-"""What the service keeps: the job table and the blobs."""
-
-from dataclasses import dataclass
-from typing import Self
+"""What the service keeps: the tables and the blobs."""
 
 from workers.settings import Settings
+from workers.store.activity import Activity
+from workers.store.batches import Batches
 from workers.store.blobs import Blobs
 from workers.store.database import open_database
 from workers.store.jobs import Jobs
+from workers.store.keys import Keys
+from workers.store.leases import Leases
+from workers.store.shelves import open_shelf
+from workers.store.submission import Submission
+from workers.store.uploads import Uploads
 
 
-@dataclass(frozen=True)
 class Store:
-    jobs: Jobs
-    blobs: Blobs
-
-    @classmethod
-    def open(cls, settings: Settings) -> Self:
-        return cls(Jobs(open_database(settings)), Blobs(settings.folder("blobs")))
-
-    def delete_job(self, job_id: str) -> None:
-        self.blobs.discard(self.jobs.delete(job_id), in_use=self.jobs.uses_blob)
+    def __init__(self, settings: Settings) -> None:
+        self.database = database = open_database(settings)
+        self.blobs = Blobs(database, open_shelf(settings))
+        self.submission = Submission(database, settings.max_queued_jobs)
+        self.leases = Leases(database)
+        self.jobs = Jobs(database)
+        self.batches = Batches(database)
+        self.uploads = Uploads(database)
+        self.keys = Keys(database)
+        self.activity = Activity(database)

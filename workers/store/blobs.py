@@ -1,61 +1,101 @@
-"""Files by their SHA-256, in a folder that several machines may share."""
+"""Files by their SHA-256. The database orders storing against removing, so no blob in use is ever removed."""
 
-import fcntl
 import hashlib
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
-_CHUNK_BYTES = 1 << 20
+from sqlalchemy import ColumnElement, delete, exists, or_, select, update
+from sqlalchemy.orm import Session
+
+from workers.store.database import UNAVAILABLE, Database, Lock
+from workers.store.shelves import Shelf
+from workers.store.tables import BlobHold, Job, JobArtifact, Upload, new_id, now
+
+LONGEST_WRITE = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Content:
+    sha256: str
+    bytes: int
+    open: Callable[[], AbstractContextManager[BinaryIO]]
+
+    @classmethod
+    def of(cls, source: Path | BinaryIO | str) -> Self:
+        def opened() -> AbstractContextManager[BinaryIO]:
+            if isinstance(source, Path):
+                return source.open("rb")
+            if isinstance(source, str):
+                return io.BytesIO(source.encode())
+            source.seek(0)
+            return nullcontext(source)
+
+        with opened() as file:
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+            return cls(digest.hexdigest(), file.seek(0, io.SEEK_END), opened)
+
+
+def release_blobs(session: Session, digests: Iterable[str | None]) -> None:
+    """For the transaction that drops a use of these blobs. `Blobs.collect` then removes those with none left."""
+    holder = new_id()
+    session.add_all(BlobHold(sha256=digest, holder=holder, expires_at=now()) for digest in set(digests) if digest)
 
 
 class Blobs:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def path(self, digest: str) -> Path:
-        return self.root / digest[:2] / digest
+    def __init__(self, database: Database, shelf: Shelf) -> None:
+        self._database, self.shelf = database, shelf
 
     @contextmanager
-    def adding(self) -> Iterator[Callable[[BinaryIO], str]]:
-        """Store blobs and record what uses them inside this block, so that `discard` can't come in between."""
-        with self._locked(fcntl.LOCK_SH):
-            yield self._put
-
-    def discard(self, digests: Iterable[str], in_use: Callable[[str], bool]) -> None:
-        with self._locked(fcntl.LOCK_EX):
-            for digest in digests:
-                if not in_use(digest):
-                    self.path(digest).unlink(missing_ok=True)
-
-    def check(self) -> None:
-        tempfile.TemporaryFile(dir=self.root).close()
-
-    @contextmanager
-    def _locked(self, mode: int) -> Iterator[None]:
-        with (self.root / ".lock").open("a+") as lock:
-            fcntl.flock(lock, mode)
-            yield
-
-    def _put(self, source: BinaryIO) -> str:
-        """A blob appears whole or not at all."""
-        digest = hashlib.sha256()
-        handle, partial = tempfile.mkstemp(dir=self.root, prefix=".partial-")
+    def storing(self, contents: Sequence[Content]) -> Iterator[None]:
+        """Record what uses the blobs inside this block. Those that nothing uses by its end are removed again."""
+        distinct, holder = {content.sha256: content for content in contents}, new_id()
+        with self._database.transaction(Lock.BLOBS) as session:
+            session.add_all(BlobHold(sha256=x, holder=holder, expires_at=now() + LONGEST_WRITE) for x in distinct)
         try:
-            with os.fdopen(handle, "wb") as file:
-                while chunk := source.read(_CHUNK_BYTES):
-                    digest.update(chunk)
-                    file.write(chunk)
-                path = self.path(digest.hexdigest())
-                if not path.exists():
-                    file.flush()
-                    os.fchmod(handle, 0o644)
-                    os.fsync(handle)
-                    path.parent.mkdir(exist_ok=True)
-                    Path(partial).replace(path)
+            for digest, content in distinct.items():
+                if not self.shelf.has(digest):
+                    with content.open() as source:
+                        self.shelf.put(digest, source)
+            yield
         finally:
-            Path(partial).unlink(missing_ok=True)
-        return digest.hexdigest()
+            with suppress(OSError, *UNAVAILABLE):  # The holds expire by themselves.
+                self._let_go(list(distinct), holder)
+
+    def _let_go(self, digests: list[str], holder: str) -> None:
+        ours = BlobHold.sha256.in_(digests), BlobHold.holder == holder
+        with self._database.transaction(Lock.BLOBS) as session:
+            session.execute(delete(BlobHold).where(*ours, _is_used()), execution_options={"synchronize_session": False})
+            unused = session.scalars(update(BlobHold).where(*ours).values(expires_at=now()).returning(BlobHold.sha256))
+            leftovers = unused.all()
+        for digest in leftovers:
+            self._remove_if_unused(digest)
+
+    def collect(self, most: int = 1000) -> int:
+        """Looks at blobs that may have lost their last use, and says at how many."""
+        with self._database.transaction() as session:
+            expired = select(BlobHold.sha256).where(BlobHold.expires_at <= now()).distinct().limit(most)
+            digests = session.scalars(expired).all()
+        for digest in digests:
+            self._remove_if_unused(digest)
+        return len(digests)
+
+    def _remove_if_unused(self, digest: str) -> None:
+        with self._database.transaction(Lock.BLOBS) as session:
+            query = select(BlobHold, _is_used()).filter_by(sha256=digest)
+            holds = session.execute(query).all()
+            expired = [hold for hold, _ in holds if hold.expires_at <= now()]
+            if holds and len(expired) == len(holds) and not holds[0][1]:
+                self.shelf.remove(digest)
+            for hold in expired:
+                session.delete(hold)
+
+
+def _is_used() -> ColumnElement[bool]:
+    """Of the blob of a hold."""
+    columns = Job.model_sha256, Job.inputs_sha256, JobArtifact.sha256, Upload.sha256
+    return or_(*(exists().where(column == BlobHold.sha256).correlate(BlobHold) for column in columns))

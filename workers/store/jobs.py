@@ -1,137 +1,77 @@
-"""The job table, which is the truth about every job. Each change is one conditional update."""
+"""Reading and deleting jobs. `submission` adds them, and `leases` runs them."""
 
-import uuid
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime
 
-from sqlalchemy import ColumnElement, Engine, delete, exists, or_, select, tuple_, update
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy import ColumnElement, delete, select, tuple_, update
+from sqlalchemy.orm import Session, defer
 
-from converters.report import Artifact, Report
-from workers.store.tables import ACTIVE, Job, JobArtifact, Status
-
-_NO_LEASE = {"lease": None, "lease_expires_at": None}
-
-
-def _now() -> datetime:
-    return datetime.now(UTC)
+from converters.report import Artifact
+from workers.request import INSPECT
+from workers.store.blobs import release_blobs
+from workers.store.database import Database
+from workers.store.tables import Job, JobArtifact
 
 
-def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -> Job | None:
-    statement = update(Job).where(*conditions).values(**values).returning(Job)
-    return session.scalars(statement, execution_options={"synchronize_session": False}).first()
+@dataclass(frozen=True)
+class JobFilter:
+    status: str | None = None
+    target: str | None = None
+    batch_id: str | None = None
+    model_sha256: str | None = None
+    created_after: datetime | None = None
+    created_before: datetime | None = None
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        names = "status", "target", "batch_id", "model_sha256"
+        found = [getattr(Job, name) == value for name in names if (value := getattr(self, name))]
+        found += [~Job.superseded] * bool(self.batch_id)
+        found += [Job.created_at > self.created_after] if self.created_after else []
+        found += [Job.created_at < self.created_before] if self.created_before else []
+        return found
 
 
-def _holds(job: Job) -> tuple[ColumnElement[bool], ...]:
-    """The job is still in the state that its holder saw."""
-    return Job.id == job.id, Job.status == job.status, Job.lease == job.lease
+def is_id(text: str) -> bool:
+    """PostgreSQL raises an error on some text, such as a zero byte."""
+    return text.isascii() and text.isalnum()
+
+
+def delete_jobs(session: Session, *conditions: ColumnElement[bool]) -> int:
+    plain = {"synchronize_session": False}
+    # Locks the rows first, against a worker that finishes and a request that copies a cached result.
+    locking = update(Job).where(*conditions).values(lease=None).returning(Job.model_sha256, Job.inputs_sha256)
+    uploaded = session.execute(locking, execution_options=plain).all()
+    theirs = JobArtifact.job_id.in_(select(Job.id).where(*conditions))
+    made = session.scalars(delete(JobArtifact).where(theirs).returning(JobArtifact.sha256), execution_options=plain)
+    release_blobs(session, [*made, *(digest for pair in uploaded for digest in pair)])
+    session.execute(delete(Job).where(*conditions), execution_options=plain)
+    return len(uploaded)
 
 
 class Jobs:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._transaction = sessionmaker(engine, expire_on_commit=False).begin
+    def __init__(self, database: Database) -> None:
+        self._transaction = database.transaction
 
-    def create(
-        self,
-        target: str,
-        options: dict[str, Any],
-        model_name: str,
-        model_sha256: str,
-        inputs_sha256: str | None,
-    ) -> Job:
-        job = Job(
-            id=uuid.uuid4().hex,
-            target=target,
-            status=Status.QUEUED,
-            options=options,
-            model_name=model_name,
-            model_sha256=model_sha256,
-            inputs_sha256=inputs_sha256,
-            stages=[],
-            attempts=0,
-            created_at=_now(),
-        )
+    def get(self, owner: str, job_id: str) -> Job | None:
         with self._transaction() as session:
-            session.add(job)
-        return job
+            job = session.get(Job, job_id) if is_id(job_id) else None
+        return job if job and job.owner == owner else None
 
-    def get(self, job_id: str) -> Job | None:
-        with self._transaction() as session:
-            return session.get(Job, job_id) if job_id.isalnum() else None
-
-    def page(self, limit: int, status: str | None, target: str | None, after: Job | None) -> Sequence[Job]:
+    def page(self, owner: str, only: JobFilter, limit: int, after: Job | None, reports: bool = True) -> Sequence[Job]:
         """Newest first."""
-        query = select(Job).order_by(Job.created_at.desc(), Job.id.desc()).limit(limit)
-        query = query.filter_by(**{key: value for key, value in (("status", status), ("target", target)) if value})
+        query = select(Job).where(Job.owner == owner, Job.target != INSPECT, *only.conditions())
         if after:
             query = query.where(tuple_(Job.created_at, Job.id) < (after.created_at, after.id))
+        query = query.order_by(Job.created_at.desc(), Job.id.desc()).limit(limit)
         with self._transaction() as session:
-            return session.scalars(query).all()
+            return session.scalars(query if reports else query.options(defer(Job.report, raiseload=True))).all()
 
     def artifacts(self, job_id: str) -> list[Artifact]:
         with self._transaction() as session:
             rows = session.scalars(select(JobArtifact).filter_by(job_id=job_id).order_by(JobArtifact.name))
             return [Artifact(name=row.name, bytes=row.bytes, sha256=row.sha256) for row in rows]
 
-    def has_queued(self) -> bool:
+    def delete(self, job_id: str) -> None:
         with self._transaction() as session:
-            return bool(session.scalar(select(exists().where(Job.status == Status.QUEUED))))
-
-    def claim_next(self, lease_seconds: float) -> Job | None:
-        oldest = select(Job.id).filter_by(status=Status.QUEUED).order_by(Job.created_at).limit(1)
-        with self._transaction() as session:
-            return _update(
-                session,
-                Job.id == oldest.with_for_update(skip_locked=True).scalar_subquery(),
-                Job.status == Status.QUEUED,
-                status=Status.RUNNING,
-                attempts=Job.attempts + 1,
-                stages=[],
-                started_at=_now(),
-                lease=uuid.uuid4().hex,
-                lease_expires_at=_now() + timedelta(seconds=lease_seconds),
-            )
-
-    def renew(self, job: Job, lease_seconds: float, stages: list[str]) -> bool:
-        """False when the job is no longer ours: it was cancelled, deleted, or given to another worker."""
-        expiry = _now() + timedelta(seconds=lease_seconds)
-        with self._transaction() as session:
-            return _update(session, *_holds(job), lease_expires_at=expiry, stages=stages) is not None
-
-    def requeue(self, job: Job, counts_as_attempt: bool) -> None:
-        attempts = job.attempts - (not counts_as_attempt)
-        with self._transaction() as session:
-            _update(session, *_holds(job), status=Status.QUEUED, attempts=attempts, stages=[], **_NO_LEASE)
-
-    def abandoned(self) -> Sequence[Job]:
-        with self._transaction() as session:
-            return session.scalars(
-                select(Job).filter_by(status=Status.RUNNING).where(Job.lease_expires_at < _now())
-            ).all()
-
-    def finish(self, job: Job, status: Status, report: Report, artifacts: Sequence[Artifact]) -> bool:
-        """Ends a job once: the status, the report and the artifacts become visible together."""
-        conditions = (Job.id == job.id, Job.status.in_(ACTIVE)) if status is Status.CANCELLED else _holds(job)
-        result = {"report": report.model_dump(mode="json"), "stages": [stage.name for stage in report.stages]}
-        with self._transaction() as session:
-            if _update(session, *conditions, status=status, finished_at=_now(), **result, **_NO_LEASE) is None:
-                return False
-            session.add_all(JobArtifact(job_id=job.id, **artifact.model_dump()) for artifact in artifacts)
-            return True
-
-    def delete(self, job_id: str) -> set[str]:
-        """Returns the blobs that the job used."""
-        with self._transaction() as session:
-            job = _update(session, Job.id == job_id, **_NO_LEASE)  # Locks the row against a worker that finishes.
-            if job is None:
-                return set()
-            made = session.scalars(delete(JobArtifact).filter_by(job_id=job_id).returning(JobArtifact.sha256)).all()
-            session.delete(job)
-            return {*made, *filter(None, (job.model_sha256, job.inputs_sha256))}
-
-    def uses_blob(self, digest: str) -> bool:
-        uploaded = exists().where(or_(Job.model_sha256 == digest, Job.inputs_sha256 == digest))
-        with self._transaction() as session:
-            return bool(session.scalar(select(uploaded | exists().where(JobArtifact.sha256 == digest))))
+            delete_jobs(session, Job.id == job_id)

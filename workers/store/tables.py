@@ -1,10 +1,11 @@
 """The tables. A change here needs a migration in migrations/versions."""
 
+import uuid
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, Text, TypeDecorator
+from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, Text, TypeDecorator, false, true
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 
@@ -17,6 +18,20 @@ class Status(StrEnum):
 
 
 ACTIVE = (Status.QUEUED, Status.RUNNING)
+NOBODY = ""  # The owner of what is stored while there are no API keys.
+
+
+class UploadKind(StrEnum):
+    MODEL = "model"
+    INPUTS = "inputs"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
 
 
 class UtcTime(TypeDecorator[datetime]):
@@ -24,6 +39,9 @@ class UtcTime(TypeDecorator[datetime]):
 
     impl = DateTime(timezone=True)
     cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
@@ -35,7 +53,15 @@ class Base(DeclarativeBase):
 
 class Job(Base):
     __tablename__ = "jobs"
-    __table_args__ = (Index("ix_jobs_status_created_at", "status", "created_at"),)
+    __table_args__ = (
+        Index("ix_jobs_queue", "status", "target", "turn", "created_at"),
+        Index("ix_jobs_list", "owner", "created_at", "id"),
+        Index("ix_jobs_list_by_status", "owner", "status", "created_at", "id"),
+        Index("ix_jobs_list_by_target", "owner", "target", "created_at", "id"),
+        Index("ix_jobs_batch", "batch_id", "superseded", "status"),
+        Index("ix_jobs_cache", "cache_key", "owner", "created_at"),
+        Index("ix_jobs_idempotency", "idempotency_key", "owner", unique=True),
+    )
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True)
     target: Mapped[str] = mapped_column(String(32))
@@ -51,7 +77,17 @@ class Job(Base):
     lease_expires_at: Mapped[datetime | None] = mapped_column(UtcTime)
     created_at: Mapped[datetime] = mapped_column(UtcTime, index=True)
     started_at: Mapped[datetime | None] = mapped_column(UtcTime)
-    finished_at: Mapped[datetime | None] = mapped_column(UtcTime)
+    finished_at: Mapped[datetime | None] = mapped_column(UtcTime, index=True)
+    owner: Mapped[str] = mapped_column(String(32), server_default=NOBODY)
+    turn: Mapped[int] = mapped_column(BigInteger, server_default="0")  # Lowest first. Outside a batch it is 0.
+    idempotency_key: Mapped[str | None] = mapped_column(String(255))
+    use_cache: Mapped[bool] = mapped_column(server_default=true())
+    cache_key: Mapped[str | None] = mapped_column(String(64))  # Set with a result that others may reuse.
+    cached: Mapped[bool] = mapped_column(server_default=false())
+    batch_id: Mapped[str | None] = mapped_column(String(32))
+    option_set: Mapped[str | None] = mapped_column(Text)
+    folder: Mapped[str | None] = mapped_column(Text)  # In its batch's archive.
+    superseded: Mapped[bool] = mapped_column(server_default=false())  # By a retry.
 
 
 class JobArtifact(Base):
@@ -61,3 +97,73 @@ class JobArtifact(Base):
     name: Mapped[str] = mapped_column(String(255), primary_key=True)
     bytes: Mapped[int] = mapped_column(BigInteger)
     sha256: Mapped[str] = mapped_column(String(64), index=True)
+
+
+class Batch(Base):
+    __tablename__ = "batches"
+    __table_args__ = (
+        Index("ix_batches_list", "owner", "created_at", "id"),
+        Index("ix_batches_idempotency", "idempotency_key", "owner", unique=True),
+    )
+
+    id: Mapped[str] = mapped_column(String(32), primary_key=True)
+    owner: Mapped[str] = mapped_column(String(32))
+    name: Mapped[str] = mapped_column(Text)
+    request_sha256: Mapped[str] = mapped_column(String(64))
+    idempotency_key: Mapped[str | None] = mapped_column(String(255))
+    created_at: Mapped[datetime] = mapped_column(UtcTime)
+
+
+class Upload(Base):
+    """A model or a set of sample inputs, stored for later jobs."""
+
+    __tablename__ = "uploads"
+
+    sha256: Mapped[str] = mapped_column(String(64), primary_key=True)
+    owner: Mapped[str] = mapped_column(String(32), primary_key=True)
+    kind: Mapped[str] = mapped_column(String(16), primary_key=True)
+    name: Mapped[str] = mapped_column(Text)
+    bytes: Mapped[int] = mapped_column(BigInteger)
+    created_at: Mapped[datetime] = mapped_column(UtcTime)
+    used_at: Mapped[datetime] = mapped_column(UtcTime)
+
+
+class BlobHold(Base):
+    """Protects a blob that is being stored. Once it has expired, it marks the blob as one that may be unused."""
+
+    __tablename__ = "blob_holds"
+
+    sha256: Mapped[str] = mapped_column(String(64), primary_key=True)
+    holder: Mapped[str] = mapped_column(String(32), primary_key=True)
+    expires_at: Mapped[datetime] = mapped_column(UtcTime, index=True)
+
+
+class ApiKey(Base):
+    __tablename__ = "api_keys"
+
+    id: Mapped[str] = mapped_column(String(32), primary_key=True)  # The `owner` of other rows.
+    name: Mapped[str] = mapped_column(String(255), unique=True)
+    sha256: Mapped[str] = mapped_column(String(64), unique=True)
+    created_at: Mapped[datetime] = mapped_column(UtcTime)
+    revoked_at: Mapped[datetime | None] = mapped_column(UtcTime)
+
+
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(String(32), primary_key=True)
+    targets: Mapped[list[str]] = mapped_column(JSON)
+    slots: Mapped[int]
+    expires_at: Mapped[datetime] = mapped_column(UtcTime)
+
+
+class Total(Base):
+    """Counts of ended jobs. They outlive the jobs, and all API processes report the same."""
+
+    __tablename__ = "totals"
+
+    target: Mapped[str] = mapped_column(String(32), primary_key=True)
+    status: Mapped[str] = mapped_column(String(16), primary_key=True)
+    jobs: Mapped[int] = mapped_column(BigInteger)
+    cached: Mapped[int] = mapped_column(BigInteger)
+    seconds: Mapped[float]

@@ -1,10 +1,12 @@
 """A module's entry function, and the names and types of its inputs and outputs."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.importers.signature import DeclaredInput
+from converters.limits import check_node_count
 from converters.mlir.syntax import Function, Type
 
 
@@ -38,3 +40,17 @@ def declared_inputs(names: Sequence[str], types: Sequence[Type]) -> list[Declare
 def unsupported_type(type: Type) -> NodeError:
     hint = "Export the model with bool, 8- to 64-bit integers, and float16, 32 or 64."
     return NodeError(f"the type {type.text[:200]} is not supported", hint, Code.UNSUPPORTED_TYPE)
+
+
+def count_operators(functions: Mapping[str, Function]) -> Counter[str]:
+    """Refuses a module that is too large."""
+    bodies = {
+        f"@{name}": Counter(
+            f"@{op.attributes.get('callee')}" if op.name == "func.call" else op.name
+            for op in function.body.walk()
+            if not op.name.endswith((".return", ".yield"))
+        )
+        for name, function in functions.items()
+    }
+    check_node_count(bodies[f"@{entry_of(functions).name}"], bodies)
+    return Counter({name: n for name, n in sum(bodies.values(), Counter[str]()).items() if not name.startswith("@")})

@@ -14,12 +14,11 @@ from converters.importers.mlir.table import ANY_OTHER, Importers
 from converters.ir import DType, Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.builder import building, current_builder
 from converters.ir.types import BOOL, require
+from converters.limits import current_limits, over_limit
 from converters.mlir.syntax import Block, Function, Operation, Type, Unreadable
 
 Region = Callable[[Sequence[Value]], list[Value]]
 
-_DEEPEST = 64
-_MOST_OPS = 2_000_000  # Calls are inlined, so a small module can stand for an enormous graph.
 _MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError)
 _UNKNOWN: Any = object()  # The result of a refused op whose type the core IR lacks.
 
@@ -110,8 +109,8 @@ class Walker:
         return self.block(self.functions[name].body, ChainMap(), arguments)
 
     def block(self, block: Block, outer: ChainMap[str, Any], arguments: Sequence[Any]) -> list[Any]:
-        if self._depth >= _DEEPEST:
-            raise ConversionError(error(Code.INVALID_MODEL, f"Calls and regions nest more than {_DEEPEST} deep."))
+        if self._depth >= (deepest := current_limits().max_nesting):
+            raise over_limit(f"Calls and regions nest more than {deepest} deep.", "max_nesting", Code.INVALID_MODEL)
         require(
             len(arguments) == len(block.arguments) or not block.arguments, "a region gets the wrong number of values"
         )
@@ -139,8 +138,10 @@ class Walker:
         return type.dtype
 
     def _operation(self, operation: Operation, slots: ChainMap[str, Any]) -> list[Any]:
-        if next(self._count) > _MOST_OPS:
-            raise ConversionError(error(Code.INVALID_MODEL, f"With its calls inlined, it has over {_MOST_OPS:,} ops."))
+        if next(self._count) > (most := current_limits().max_nodes):  # A region may be applied many times.
+            raise over_limit(
+                f"With its calls inlined, the model has over {most:,} ops.", "max_nodes", Code.INVALID_MODEL
+            )
         origin = Origin(operation.location or "?", operation.name)
         current_builder().origins, operands = (origin,), []
         try:

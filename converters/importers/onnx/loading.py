@@ -1,7 +1,9 @@
 """Reads an ONNX file, and checks what must hold before any node is looked at."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from google.protobuf.message import DecodeError
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.importers.onnx.tensors import check_external_data, dtype_of
 from converters.importers.signature import DeclaredInput, Dimension
+from converters.limits import check_node_count
 
 OLDEST_OPSET = 7
 _EXPORT_AGAIN = "Export or download the model again."
@@ -25,7 +28,7 @@ def domain_of(name: str) -> str:
 
 
 def load_model(path: Path) -> onnx.ModelProto:
-    model = _parse(path)
+    model = parse_model(path)
     opset, newest = opsets_of(model.opset_import).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opset <= newest:
         message = f"The model uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are read."
@@ -36,11 +39,11 @@ def load_model(path: Path) -> onnx.ModelProto:
     if not all(isinstance(name, str) for name in _names(model)):  # Protobuf hands invalid text over as bytes.
         message = "The model is damaged: a name in it is not UTF-8."
         raise ConversionError(error(Code.INVALID_MODEL, message, _EXPORT_AGAIN))
-    check_external_data(_tensors(model), path.absolute().parent)
+    check_external_data(stored_tensors(model), path.absolute().parent)
     return model
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def parse_model(path: Path) -> onnx.ModelProto:
     if path.stat().st_size >= 2**31:
         message = "The file is over 2 GB, which no single ONNX file can be."
         raise ConversionError(error(Code.INVALID_MODEL, message, "Save the weights as external data."))
@@ -63,21 +66,48 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    pending = list(nodes)
     while pending:
         yield (node := pending.pop())
         pending += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    graphs = [model.graph]
-    for node in _all_nodes(model):
-        graphs += subgraphs(node)
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    defaults = [x.g.node for function in model.functions for x in function.attribute_proto]
+    return _nested(chain(model.graph.node, *(function.node for function in model.functions), *defaults))
+
+
+def count_operators(model: onnx.ModelProto) -> Counter[str]:
+    """Refuses a model that is too large."""
+
+    def qualified(domain: str, name: str) -> str:
+        return f"{domain}.{name}" if domain_of(domain) else name
+
+    def counted(nodes: Iterable[onnx.NodeProto]) -> Counter[str]:
+        return Counter(qualified(node.domain, node.op_type) for node in _nested(nodes))
+
+    used, bodies = counted(model.graph.node), dict[str, Counter[str]]()
+    for function in model.functions:  # Overloads share a name, and count as the largest of them.
+        name = qualified(function.domain, function.name)
+        bodies[name] = bodies.get(name, Counter()) | counted(function.node)
+    check_node_count(used, bodies)
+    return Counter({name: n for name, n in sum(bodies.values(), used).items() if name not in bodies})
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Wherever the format can hold one: any of them may name an external file."""
+    attributes = [x for node in _all_nodes(model) for x in node.attribute]
+    attributes += [x for function in model.functions for x in function.attribute_proto]
+    graphs, sparse = [model.graph], list[onnx.SparseTensorProto]()
+    for attribute in attributes:
+        graphs += [attribute.g] if attribute.HasField("g") else attribute.graphs
+        sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
     for graph in graphs:
         yield from graph.initializer
-        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+        sparse += graph.sparse_initializer
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def _names(model: onnx.ModelProto) -> Iterator[Any]:
@@ -86,7 +116,7 @@ def _names(model: onnx.ModelProto) -> Iterator[Any]:
     for node in _all_nodes(model):
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
-    for tensor in _tensors(model):
+    for tensor in stored_tensors(model):
         yield from (tensor.name, *(entry.value for entry in tensor.external_data))
 
 

@@ -9,7 +9,8 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
-from converters.ir.types import DTYPES, I8, U8, Array, DType, require
+from converters.ir.builder import check_constant_size
+from converters.ir.types import DTYPES, I8, U8, Array, DType, TensorType, require
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
@@ -45,21 +46,30 @@ def _extent(tensor: TensorProto) -> tuple[str, int, int]:
     return entries.get("location", ""), int(offset), int(length)
 
 
-def check_external_data(tensors: Iterable[TensorProto], folder: Path) -> None:
+def stays_in_folder(location: str) -> bool:
+    relative = PurePosixPath(location)
+    return not (relative.is_absolute() or ".." in relative.parts or "\0" in location or len(location) > 250)
+
+
+def external_files(tensors: Iterable[TensorProto]) -> dict[str, int]:
+    """Each location, with the bytes that are needed of it."""
     needed: dict[str, int] = {}
     for tensor in tensors:
         if tensor.data_location == TensorProto.EXTERNAL:
             location, offset, length = _extent(tensor)
             needed[location] = max(needed.get(location, 0), offset + length)
+    return needed
+
+
+def check_external_data(tensors: Iterable[TensorProto], folder: Path) -> None:
     found = []
-    for location, size in needed.items():
-        relative = PurePosixPath(location)
-        if relative.is_absolute() or ".." in relative.parts or "\0" in location or len(location) > 250:
+    for location, size in external_files(tensors).items():
+        if not stays_in_folder(location):
             message = f'The model refers to weights at "{location}", which is not a file name in its folder.'
             found.append(error(Code.UNSAFE_EXTERNAL_DATA, message, "Save the weights beside the model."))
         elif not (path := folder / location).is_file():
             message = f'The model keeps its weights in the external file "{location}", which is missing.'
-            hint = "Put that file beside the model. For an upload, embed the weights: onnx.save(onnx.load(a), b)."
+            hint = "Put that file beside the model. For an upload, send both in a zip or a tar."
             found.append(error(Code.MISSING_EXTERNAL_DATA, message, hint))
         elif (actual := path.stat().st_size) < size:
             message = f'The external weights "{location}" have {actual:,} bytes, but the model needs {size:,}.'
@@ -74,6 +84,7 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
     require(min(tensor.dims, default=0) >= 0, "a dimension is negative")
     if tensor.data_location == TensorProto.EXTERNAL:
         location, offset, length = _extent(tensor)
+        require(stays_in_folder(location), "its external data lies outside the model's folder")
         if 0 in tensor.dims:
             return np.empty(tuple(tensor.dims), dtype)
         data = np.memmap(folder / location, np.uint8, "r", offset, (length,) if length else None)
@@ -85,6 +96,7 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
 
 def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path) -> Array:
     values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    check_constant_size(TensorType(values.dtype, tuple(tensor.dims)))
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     if indices.ndim == 1:
         dense.flat[indices] = values

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 import converters.importers.onnx.ops  # noqa: F401  (fills the table)
-from converters.diagnostics import Code, Diagnostic, NodeError, error
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
 from converters.importers.onnx import schemas
 from converters.importers.onnx.loading import domain_of, opsets_of
 from converters.importers.onnx.ordering import names_read_by, needed_nodes
@@ -22,8 +22,8 @@ from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, pa
 from converters.ir.builder import building, current_builder
 from converters.ir.graph import in_order
 from converters.ir.types import require
+from converters.limits import current_limits, how_to_raise
 
-_MAX_NESTING = 64
 # What a node with nonsense in its attributes or operands makes an importer raise.
 _MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError)
 
@@ -105,7 +105,10 @@ class _Walker:
         return self.nodes(graph.node, [output.name for output in graph.output], scope)
 
     def nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Slot]:
-        require(scope.depth <= _MAX_NESTING, f"functions or subgraphs nest more than {_MAX_NESTING} deep")
+        if scope.depth > (deepest := current_limits().max_nesting):
+            reason = f"functions or subgraphs nest more than {deepest} deep"
+            refusal = NodeError(reason, how_to_raise("max_nesting"), Code.INVALID_NODE)
+            raise ConversionError(refusal.at(*current_builder().origins[0]))
         for index in needed_nodes(nodes, outputs, scope.slots):
             node = _with_references_resolved(nodes[index], scope.attributes)
             origin = scope.standing_for or Origin(scope.prefix + (node.name or f"{node.op_type}_{index}"), node.op_type)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Final
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.importers.dimensions import size_of
-from converters.importers.mlir.interface import declared_inputs, entry_of, interface_names
+from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
 from converters.importers.source import Reference
 from converters.importers.stablehlo import native
 from converters.importers.stablehlo.walker import StablehloWalker
@@ -28,9 +29,11 @@ def _result_name(given: str | None) -> str | None:
 
 
 class StablehloSource:
+    format: Final = "stablehlo"
     upgrades = ()
 
     def __init__(self, path: Path, is_jax_export: bool) -> None:
+        self.operators: Mapping[str, int] = {}
         self._file = native.ModuleFile(path.absolute(), is_jax_export)
         try:
             interface = isolated(native.read_interface, self._file)
@@ -71,6 +74,7 @@ class StablehloSource:
                 raise ConversionError(
                     error(Code.INVALID_MODEL, message, "Check the dimensions that you bound.")
                 ) from None
+        self.operators = count_operators(functions)
         return StablehloWalker(functions).graph(entry_of(functions), types, self.outputs)
 
 

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Final
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
-from converters.importers.mlir.interface import declared_inputs, entry_of, interface_names
+from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
 from converters.importers.mlir.walker import Walker
 from converters.importers.source import Reference
 from converters.importers.tosa import old_flatbuffer
@@ -48,9 +49,12 @@ def _read(path: Path, data: bytes) -> dict[str, Function]:
 
 
 class TosaSource:
+    format: Final = "tosa"
+
     def __init__(self, path: Path) -> None:
         data, self._path = path.read_bytes(), path.absolute()
         functions = _read(self._path, data)
+        self.operators = count_operators(functions)
         self._is_flatbuffer, self._main = data[4:8] == b"TOSA", entry_of(functions)
         self.upgrades = [change for function in functions.values() for change in upgrade(function)]
         self._walker, body = Walker(functions, tosa_op), self._main.body

@@ -1,0 +1,101 @@
+"""Who is asking, and how much they may send. Both are settled before a body is read."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
+from fastapi.security import HTTPBearer
+from python_multipart.exceptions import FormParserError
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
+
+from app.problems import ProblemError, documented
+from app.service import Service, service_of
+from workers.store import Store
+from workers.store.tables import NOBODY
+
+_LARGEST_JSON_MB = 16  # It is read into memory, unlike a file.
+_bearer = HTTPBearer(auto_error=False, scheme_name="ApiKey", description="From `lowerdeck keys create NAME`.")
+
+
+@dataclass(frozen=True)
+class Caller:
+    service: Service
+    owner: str
+
+    @property
+    def store(self) -> Store:
+        return self.service.store
+
+
+def _owner(service: Service, secret: str | None) -> str:
+    if secret and (owner := service.store.keys.owner_of(secret)):
+        return owner
+    if not service.settings.require_keys and not service.store.keys.exist():
+        return NOBODY
+    detail = "This API key is unknown or revoked." if secret else "Send an API key, as `Authorization: Bearer KEY`."
+    raise ProblemError(401, "unauthorized", detail, {"WWW-Authenticate": "Bearer"})
+
+
+def _with_size_limit(request: Request, megabytes: int, advice: str) -> Request:
+    too_large = ProblemError(413, "upload_too_large", f"The request is over the limit of {megabytes:,} MB. {advice}")
+    if int(request.headers.get("content-length", 0)) > megabytes << 20:
+        raise too_large
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        if (received := received + len(message.get("body", b""))) > megabytes << 20:
+            raise too_large
+        return message
+
+    return Request(request.scope, receive)
+
+
+class _GuardedRoute(APIRoute):
+    """FastAPI reads a body before it runs a route's dependencies, which is too late for these checks."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            service, given = await service_of(request), await _bearer(request)
+            owner = await run_in_threadpool(_owner, service, given.credentials if given else None)
+            request.state.caller = Caller(service, owner)
+            takes = getattr(self.body_field and self.body_field.field_info, "media_type", None)
+            try:
+                if takes == request.headers.get("content-type", "").partition(";")[0].lower() == "multipart/form-data":
+                    advice = "LOWERDECK_MAX_UPLOAD_MB on the server sets it."
+                    request = _with_size_limit(request, service.settings.max_upload_mb, advice)
+                    await request.form(max_files=8, max_fields=16)  # Each may keep a megabyte in memory.
+                elif takes:
+                    request = _with_size_limit(request, _LARGEST_JSON_MB, "Only files may be larger.")
+                    await request.body()
+            except (ClientDisconnect, FormParserError, UnicodeError, LookupError):
+                raise HTTPException(400, "The body is cut off or malformed.") from None
+            return await handle(request)
+
+        return guarded
+
+
+def guarded_router(prefix: str, tag: str) -> APIRouter:
+    problems = {401: "`unauthorized`", 422: "`invalid_request`", 503: "`database_unavailable` or `storage_unavailable`"}
+    return APIRouter(
+        prefix=prefix,
+        tags=[tag],
+        route_class=_GuardedRoute,
+        dependencies=[Depends(_bearer)],  # For Swagger's Authorize.
+        responses=documented(problems),
+    )
+
+
+async def _caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+CallerDependency = Annotated[Caller, Depends(_caller_of)]

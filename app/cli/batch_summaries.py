@@ -1,0 +1,71 @@
+"""A batch's results for CI: JUnit XML and Markdown."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from app.cli import Exit
+from app.cli.common import exit_status, printable
+from app.client.batch import Outcome
+from converters.report import Report
+
+_VERDICTS = {Exit.REFUSED: "refused", Exit.MISMATCH: "mismatch", Exit.INTERNAL: "error"}
+_MOST_CAUSES = 5
+
+
+def verdict(report: Report) -> str:
+    return _VERDICTS.get(exit_status(report)) or (
+        "verified" if report.verification.status == "passed" else "unverified"
+    )
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter(verdict(outcome.report) for outcome in outcomes)
+    return f"{len(outcomes)} jobs: " + ", ".join(f"{count} {name}" for name, count in counts.most_common())
+
+
+def _seconds(report: Report) -> float:
+    return sum(stage.seconds for stage in report.stages)
+
+
+def junit_xml(name: str, outcomes: Sequence[Outcome]) -> bytes:
+    """`printable` also keeps out the characters that XML can't hold."""
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
+    for outcome in outcomes:
+        report, title = outcome.report, printable(f"{outcome.target} [{outcome.option_set}]")
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=printable(outcome.model), name=title, time=f"{_seconds(report):.3f}"
+        )
+        said = "\n".join(printable(str(found)) for found in report.diagnostics)
+        if report.status == "failed":
+            kind = "error" if exit_status(report) is Exit.INTERNAL else "failure"
+            first = {"type": report.errors[0].code, "message": report.errors[0].message} if report.errors else {}
+            ElementTree.SubElement(case, kind, {key: printable(text) for key, text in first.items()}).text = said
+        else:
+            ElementTree.SubElement(
+                case, "system-out"
+            ).text = f"verification {report.verification.status}\n{said}".strip()
+    for key, path in (("tests", "testcase"), ("failures", "testcase/failure"), ("errors", "testcase/error")):
+        root.attrib[key] = suite.attrib[key] = str(len(suite.findall(path)))
+    suite.set("time", f"{sum(_seconds(outcome.report) for outcome in outcomes):.3f}")
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#!$@:]", r"\\\g<0>", printable(text))
+
+
+def markdown(name: str, outcomes: Sequence[Outcome]) -> str:
+    lines = [f"# {_as_text(name)}", "", tally(outcomes) + ".", ""]
+    lines += ["| Model | Target | Options | Result | Seconds | Causes |", "|---|---|---|---|---|---|"]
+    for outcome in sorted(outcomes, key=lambda outcome: -exit_status(outcome.report)):
+        errors = outcome.report.errors
+        causes = [_as_text(f"{found.message} {found.hint or ''}".strip()) for found in errors[:_MOST_CAUSES]]
+        causes += [f"And {len(errors) - _MOST_CAUSES} more."] * (len(errors) > _MOST_CAUSES)
+        seconds = "cached" if outcome.cached else f"{_seconds(outcome.report):.1f}"
+        cells = *map(_as_text, (outcome.model, outcome.target, outcome.option_set)), verdict(outcome.report), seconds
+        lines.append(f"| {' | '.join(cells)} | {'<br>'.join(causes)} |")
+    return "\n".join(lines) + "\n"

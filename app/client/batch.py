@@ -1,0 +1,110 @@
+"""Runs a batch on a server. Every step can be repeated, so an interrupted run goes on where it stopped."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from app.batch_request import BatchModel, BatchRequest, options_for
+from app.client.connection import Connection
+from app.client.manifest import ListedModel, Manifest
+from app.client.packing import packed
+from converters.report import Artifact, Report, clear_previous, inside
+
+_STATE_NAME = ".lowerdeck-batch.json"
+
+Progress = Callable[[str, int, int], None]  # What is being done, and how many of how many.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: str
+    target: str
+    option_set: str
+    folder: str
+    cached: bool
+    report: Report
+
+
+def _stored(server: Connection, kind: str, path: Path) -> str:
+    route = "v1/models" if kind == "model" else "v1/inputs"
+    with packed(path) if kind == "model" else nullcontext(path) as upload:
+        digest = Artifact.of(upload.parent, upload.name).sha256
+        if not server.has(f"{route}/{digest}", describe=False):
+            return str(server.call("POST", route, {kind: (path.name, upload)}, params={"describe": False})["id"])
+    return digest
+
+
+def upload(server: Connection, manifest: Manifest, models: Sequence[ListedModel], progress: Progress) -> BatchRequest:
+    listed: list[BatchModel | str] = []
+    for done, model in enumerate(models):
+        progress("Uploading", done, len(models))
+        inputs_id = _stored(server, "inputs", model.inputs) if model.inputs else None
+        digest = _stored(server, "model", model.path)
+        listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=model.options))
+    progress("Uploading", len(models), len(models))
+    option_sets = {
+        name: {target: options_for(target, manifest.options, options) for target in manifest.targets}
+        for name, options in manifest.option_sets.items()
+    }
+    return BatchRequest(name=manifest.name, models=listed, targets=manifest.targets, option_sets=option_sets)
+
+
+def start(server: Connection, request: BatchRequest, out: Path) -> str:
+    """The same batch as last time, if that run was for the same request and did not come to its end."""
+    body = request.model_dump(mode="json")
+    state = {"request": hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest(), "key": uuid.uuid4().hex}
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (earlier := json.loads((out / _STATE_NAME).read_bytes()))["request"] == state["request"]:
+            state["key"] = str(earlier["key"])
+    (out / _STATE_NAME).write_text(json.dumps(state))  # First, as the answer may never arrive.
+    return str(server.call("POST", "v1/batches", json=body, headers={"Idempotency-Key": state["key"]})["id"])
+
+
+def forget(out: Path) -> None:
+    (out / _STATE_NAME).unlink(missing_ok=True)
+
+
+def wait(server: Connection, batch_id: str, progress: Progress) -> int:
+    while True:
+        batch = server.call("GET", f"v1/batches/{batch_id}", params={"wait": 1})
+        left = batch["counts"]["queued"] + batch["counts"]["running"]
+        progress("Converting", batch["total"] - left, batch["total"])
+        if not left:
+            return int(batch["total"])
+
+
+def _jobs(server: Connection, batch_id: str) -> Iterator[dict[str, Any]]:
+    query: dict[str, Any] = {"batch_id": batch_id, "limit": 100}
+    while True:
+        page = server.call("GET", "v1/jobs", params=query)
+        yield from page["jobs"]
+        if page["next"] is None:
+            return
+        query["after"] = page["next"]
+
+
+def _is_downloaded(report: Report, folder: Path) -> bool:
+    try:
+        return Report.load(folder) == report and all(Artifact.of(folder, x.name) == x for x in report.artifacts)
+    except (OSError, ValueError):
+        return False
+
+
+def download(server: Connection, batch_id: str, total: int, out: Path, progress: Progress) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    for job in _jobs(server, batch_id):
+        report, folder = Report.model_validate(job["report"]), inside(out, job["folder"])
+        if not _is_downloaded(report, folder):
+            clear_previous(folder, Path())
+            server.download(job["id"], report, folder)
+            report.save(folder)
+        outcomes.append(
+            Outcome(job["model_name"], job["target"], job["option_set"], job["folder"], job["cached"], report)
+        )
+        progress("Downloading", len(outcomes), total)
+    return sorted(outcomes, key=lambda outcome: outcome.folder)

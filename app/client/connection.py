@@ -1,0 +1,141 @@
+"""Requests to a server, repeated through a restart or a full queue, and checked downloads."""
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from converters.diagnostics import ConversionError
+from converters.report import Artifact, Report, inside, is_program
+
+Result = TypeVar("Result")
+Files = Mapping[str, tuple[str, Path]]  # By form field: the name to send, and the file.
+
+WAIT_SECONDS = 20  # Short enough for proxies that drop idle requests.
+_PATIENCE_SECONDS = 300
+_PASSING = {429, 502, 503, 504, 507}
+
+
+class ServerError(Exception):
+    def __init__(self, message: str, status: int = 0, retry_after: str = "") -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, int(retry_after) if retry_after.isdecimal() else 1
+
+
+# What can go wrong with a server, or with something else that answers at its address.
+FAILURES = (ServerError, httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError)
+
+
+def explain(failure: Exception) -> tuple[str, str]:
+    """A message and a hint."""
+    status = getattr(failure, "status", 0)
+    if status == 401:
+        return f"The server answered {failure}", "Put a valid key into LOWERDECK_API_KEY."
+    if status == 413 or status in _PASSING:
+        return f"The server answered {failure}", "Ask its operator."
+    hint = "Check the address given to --server, and that `lowerdeck serve` runs there."
+    return f"The conversion on the server failed: {type(failure).__name__}: {failure}.", hint
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_success:
+        return response
+    response.read()
+    problem = response.json() if "problem+json" in response.headers.get("content-type", "") else {}
+    if response.status_code == 422 and problem.get("diagnostics"):
+        raise ConversionError(*Report(target="", diagnostics=problem["diagnostics"]).diagnostics)
+    message = f"HTTP {response.status_code}, {problem.get('detail', response.reason_phrase)}"
+    raise ServerError(message, response.status_code, response.headers.get("retry-after", ""))
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        key = os.environ.get("LOWERDECK_API_KEY", "").strip()
+        if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
+            raise ServerError("nothing: LOWERDECK_API_KEY holds characters that no key has.", 401)
+        self._http = httpx.Client(
+            base_url=url if "://" in url else f"http://{url}",
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(600, connect=10),
+        )
+        self._has_answered = False
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _persisting(self, attempt: Callable[[], Result]) -> Result:
+        """An address where nothing ever listened is more likely wrong than restarting, and fails at once."""
+        deadline = None
+        while True:
+            try:
+                result, self._has_answered = attempt(), True
+                return result
+            except (ServerError, httpx.TransportError) as failure:
+                if isinstance(failure, ServerError):
+                    passes, pause = failure.status in _PASSING, failure.retry_after
+                else:
+                    passes, pause = self._has_answered or isinstance(failure, httpx.ReadError | httpx.WriteError), 1
+                if not passes or (deadline and time.monotonic() > deadline):
+                    raise
+                if deadline is None:
+                    print(f"Trying again for up to {_PATIENCE_SECONDS} s: {failure!r}", file=sys.stderr)
+                self._has_answered, deadline = True, deadline or time.monotonic() + _PATIENCE_SECONDS
+                time.sleep(min(pause, 30))
+
+    def call(self, method: str, path: str, uploads: Files | None = None, **request: Any) -> Any:
+        """The request must be safe to repeat."""
+
+        def attempt() -> Any:
+            with ExitStack() as stack:
+                files = {
+                    field: (name, stack.enter_context(x.open("rb"))) for field, (name, x) in (uploads or {}).items()
+                }
+                return _checked(self._http.request(method, path, files=files or None, **request)).json()
+
+        return self._persisting(attempt)
+
+    def has(self, path: str, **parameters: Any) -> bool:
+        try:
+            self.call("GET", path, params=parameters)
+        except ServerError as failure:
+            if failure.status != 404:
+                raise
+            self._has_answered = True
+            return False
+        return True
+
+    def download(self, job_id: str, report: Report, out: Path) -> None:
+        for artifact in report.artifacts:
+            path = inside(out, artifact.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f".{path.name}.partial")
+            try:
+                partial.write_bytes(b"")
+                self._download(f"v1/jobs/{job_id}/artifacts/{artifact.name}", artifact, partial)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _download(self, url: str, artifact: Artifact, path: Path) -> None:
+        def fetch_the_rest() -> None:
+            have = path.stat().st_size
+            headers = {"Range": f"bytes={have}-"} if 0 < have < artifact.bytes else {}
+            with (
+                self._http.stream("GET", url, headers=headers) as response,
+                path.open("ab" if _checked(response).status_code == 206 else "wb") as file,
+            ):
+                file.writelines(response.iter_bytes())
+
+        self._persisting(fetch_the_rest)
+        with path.open("rb") as file:
+            if is_program(file.read(4)):
+                path.chmod(path.stat().st_mode | 0o111)
+            file.seek(0)
+            if hashlib.file_digest(file, "sha256").hexdigest() != artifact.sha256:
+                raise ServerError(f"{artifact.name} arrived damaged")

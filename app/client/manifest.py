@@ -1,0 +1,105 @@
+"""Reads the manifest of `lowerdeck batch`. Paths in it are relative to its folder."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from app.batch_request import ONE_SET, OptionSet
+from converters.options import suggestion
+
+
+class ManifestError(Exception):
+    pass
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+def _named(sets: Any) -> Any:
+    pairs = enumerate(sets, 1) if isinstance(sets, list) else sets.items() if isinstance(sets, dict) else None
+    return sets if pairs is None else {str(name): options or {} for name, options in pairs}
+
+
+class _Models(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    path: str
+    inputs: str | None = None
+    options: OptionSet = {}
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    name: str = ""
+    models: Annotated[
+        list[Annotated[_Models, BeforeValidator(lambda x: {"path": x} if isinstance(x, str) else x)]],
+        BeforeValidator(_as_list),
+    ] = Field(min_length=1)
+    targets: Annotated[list[str], BeforeValidator(_as_list)] = Field(min_length=1)
+    options: OptionSet = {}
+    option_sets: Annotated[dict[str, OptionSet], BeforeValidator(_named)] = Field(ONE_SET, min_length=1)
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    name: str
+    path: Path
+    inputs: Path | None
+    options: dict[str, Any]
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        document = YAML(typ="safe", pure=True).load(path.read_bytes())  # YAML 1.2, of which JSON is a part.
+    except OSError as failure:
+        raise ManifestError(f"can't read {path}: {failure.strerror}") from None
+    except (YAMLError, ValueError, RecursionError) as failure:
+        raise ManifestError(f"{path} is neither YAML nor JSON: {' '.join(str(failure).split())}") from None
+    if not isinstance(document, dict):
+        raise ManifestError(f"{path} must be a mapping with `models` and `targets`")
+    try:
+        return Manifest.model_validate({key: value for key, value in document.items() if value is not None})
+    except ValidationError as invalid:
+        causes = []
+        for cause in invalid.errors():
+            known = (Manifest if len(cause["loc"]) == 1 else _Models).model_fields
+            is_unknown = cause["type"] == "extra_forbidden"
+            reason = f"unknown key. {suggestion(str(cause['loc'][-1]), known)}" if is_unknown else cause["msg"]
+            causes.append(f"{'.'.join(map(str, cause['loc']))}: {reason}")
+        raise ManifestError(f"{path}: {'; '.join(causes)}") from None
+
+
+def listed_models(manifest: Manifest, folder: Path, out: Path) -> list[ListedModel]:
+    """A file that several entries match takes the last one's settings, so exceptions can follow a glob."""
+    found: dict[str, ListedModel] = {}
+    for entry in manifest.models:
+        inputs = folder / _portable(entry.inputs) if entry.inputs else None
+        if inputs and not inputs.is_file():
+            raise ManifestError(f"the inputs {inputs} are not a file")
+        for name in _matches(entry.path, folder, out):
+            found[name] = ListedModel(name, folder / name, inputs, entry.options)
+    return list(found.values())
+
+
+def _portable(path: str) -> Path:
+    return Path(path.replace("\\", "/")).expanduser()
+
+
+def _matches(pattern: str, folder: Path, out: Path) -> list[str]:
+    if (folder / (path := _portable(pattern))).is_file():  # A name such as model[v2].onnx is no pattern.
+        return [str(path)]
+    names = sorted(glob.glob(str(path), root_dir=folder, recursive=True))  # noqa: PTH207  (it may be absolute)
+    results = None if folder.resolve().is_relative_to(out.resolve()) else out.resolve()
+    names = [
+        x for x in names if (folder / x).is_file() and not (results and (folder / x).resolve().is_relative_to(results))
+    ]
+    if not names:
+        raise ManifestError(f'"{pattern}" matches no file in {folder.absolute()}')
+    return names

@@ -1,0 +1,45 @@
+"""Packs an ONNX model with its external weights, so that both travel as one upload."""
+
+import mmap
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from converters.diagnostics import ConversionError
+
+
+def _weights_beside(model: Path) -> list[str]:
+    """What is wrong with a model is for the server to say."""
+    with model.open("rb") as file:
+        if file.read(1) != b"\x08":
+            return []
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data.find(b"\x0a\x08location\x12") < 0:  # Spares most models the import of onnx, and a parse.
+                return []
+    from converters.importers.onnx.loading import parse_model, stored_tensors
+    from converters.importers.onnx.tensors import external_files, stays_in_folder
+
+    try:
+        locations = [x for x in external_files(stored_tensors(parse_model(model))) if isinstance(x, str)]
+    except ConversionError:
+        return []
+    return sorted(name for name in locations if stays_in_folder(name) and (model.parent / name).is_file())
+
+
+@contextmanager
+def packed(model: Path) -> Iterator[Path]:
+    """The model itself if it needs no other file. The tar has no times or owners, so its bytes repeat."""
+    if not (weights := _weights_beside(model)):
+        yield model
+        return
+    with tempfile.NamedTemporaryFile(suffix=".tar") as file:
+        with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
+            members = {f"{model.stem.lstrip('.')}.onnx": model} | {name: model.parent / name for name in weights}
+            for name, path in members.items():
+                (info := tarfile.TarInfo(name)).size = path.stat().st_size
+                with path.open("rb") as source:
+                    archive.addfile(info, source)
+        file.flush()
+        yield Path(file.name)

@@ -1,0 +1,70 @@
+from contextlib import suppress
+from typing import BinaryIO
+
+from app import schemas
+from app.access import Caller
+from converters.description import DESCRIPTION_NAME, Description
+from converters.report import Report
+from workers.queue import wake_workers
+from workers.request import INSPECT
+from workers.store.blobs import Content
+from workers.store.cache import converter_fingerprint
+from workers.store.submission import NotStored, Order
+from workers.store.tables import ACTIVE, Job, Status, Upload, UploadKind
+
+
+def printable(name: str) -> str:
+    return "".join(c for c in name if c.isprintable())[:255]
+
+
+def shown_name(file_name: str) -> str:
+    return printable(file_name.replace("\\", "/").rpartition("/")[2])
+
+
+def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO) -> tuple[Upload, bool]:
+    """Also says whether it is new to the caller."""
+    with caller.store.blobs.storing([content := Content.of(file)]):
+        return caller.store.uploads.add(caller.owner, kind, shown_name(name), content)
+
+
+def find(caller: Caller, kind: UploadKind, digest: str) -> Upload:
+    if (upload := caller.store.uploads.get(caller.owner, kind, digest)) is None:
+        raise NotStored(kind, digest)
+    return upload
+
+
+def delete(caller: Caller, kind: UploadKind, digest: str) -> None:
+    caller.store.uploads.delete(find(caller, kind, digest))
+    free_space(caller)
+
+
+def free_space(caller: Caller) -> None:
+    with suppress(OSError):  # The workers collect what is left.
+        caller.store.blobs.collect(200)
+
+
+def _inspection(caller: Caller, model: Upload, archive_member: str | None, retry: bool) -> Job:
+    """The API parses no model, so a worker is asked, and again once the converter has changed."""
+    options = {"archive_member": archive_member, "converter": converter_fingerprint()}
+    job = next((job for job in caller.store.uploads.inspections(model) if job.options == options), None)
+    if job is None or (retry and job.status == Status.FAILED):
+        order = Order(caller.owner, INSPECT, options, model.name, model.sha256, use_cache=False)
+        job = caller.store.submission.add_job(order, [(UploadKind.MODEL, model.sha256)])
+        wake_workers(caller.service.celery, [INSPECT])
+    return job
+
+
+def describe(caller: Caller, digest: str, archive_member: str | None, retry: bool = False) -> schemas.Model:
+    job = _inspection(caller, upload := find(caller, UploadKind.MODEL, digest), archive_member, retry)
+    model = schemas.Model.model_validate(upload)
+    if job.status in ACTIVE:
+        model.status = "inspecting"
+    elif job.status == Status.SUCCEEDED:
+        made = {artifact.name: artifact.sha256 for artifact in caller.store.jobs.artifacts(job.id)}
+        if DESCRIPTION_NAME not in made:  # Deleted this very moment.
+            raise NotStored(UploadKind.MODEL, digest)
+        text = b"".join(caller.store.blobs.shelf.read(made[DESCRIPTION_NAME]))
+        model.status, model.description = "ready", Description.model_validate_json(text)
+    else:
+        model.status, model.diagnostics = "unreadable", Report.model_validate(job.report).diagnostics
+    return model

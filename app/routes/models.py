@@ -1,0 +1,100 @@
+from functools import partial
+from typing import Annotated
+
+from fastapi import File, Query, Request, Response, UploadFile
+from fastapi.concurrency import run_in_threadpool
+
+from app import schemas
+from app.access import Caller, CallerDependency, guarded_router
+from app.operations import uploads
+from app.problems import documented
+from app.routes.parameters import BAD_BODY, QUEUE_FULL, After, Limit, Wait, url_of
+from workers.store.tables import Upload, UploadKind
+
+router = guarded_router("/v1", "Models")
+
+_NO_MODEL = documented({404: "`model_not_found`"})
+_NO_INPUTS = documented({404: "`inputs_not_found`"})
+Describe = Annotated[bool, Query(description="False spares a worker the inspection.")]
+ArchiveMember = Annotated[str | None, Query(description="Which file of an archive, if it has several models.")]
+
+
+async def _described(caller: Caller, digest: str, archive_member: str | None, wait: float) -> schemas.Model:
+    read = partial(uploads.describe, caller, digest, archive_member)
+    return await caller.service.wait_for(read, lambda model: model.status != "inspecting", wait)
+
+
+def _store(caller: Caller, kind: UploadKind, file: UploadFile, response: Response) -> Upload:
+    upload, is_new = uploads.store(caller, kind, file.filename or "", file.file)
+    file.file.close()
+    response.status_code = 201 if is_new else 200
+    return upload
+
+
+@router.post(
+    "/models",
+    status_code=201,
+    summary="Store a model for later jobs",
+    responses={200: {"model": schemas.Model, "description": "It was stored already."}} | BAD_BODY | QUEUE_FULL,
+)
+async def create_model(
+    caller: CallerDependency,
+    request: Request,
+    response: Response,
+    model: Annotated[UploadFile, File(description="ONNX, StableHLO or TOSA, alone or in a zip or a tar.")],
+    wait: Wait = 0,
+    describe: Describe = True,
+    archive_member: ArchiveMember = None,
+) -> schemas.Model:
+    upload = await run_in_threadpool(_store, caller, UploadKind.MODEL, model, response)
+    response.headers["Location"] = url_of(request, f"/v1/models/{upload.sha256}")
+    if not describe:
+        return schemas.Model.model_validate(upload)
+    await run_in_threadpool(uploads.describe, caller, upload.sha256, archive_member, retry=True)
+    return await _described(caller, upload.sha256, archive_member, wait)
+
+
+@router.get("/models", summary="List stored models, newest first", responses=_NO_MODEL)
+def list_models(caller: CallerDependency, limit: Limit = 50, after: After = None) -> schemas.ModelList:
+    last = uploads.find(caller, UploadKind.MODEL, after) if after else None
+    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, limit + 1, last)
+    models = [schemas.StoredFile.model_validate(upload) for upload in found[:limit]]
+    return schemas.ModelList(models=models, next=models[-1].id if len(found) > limit else None)
+
+
+@router.get(
+    "/models/{id}", summary="Describe a model, and what stands in each target's way", responses=_NO_MODEL | QUEUE_FULL
+)
+async def get_model(
+    caller: CallerDependency, id: str, wait: Wait = 0, describe: Describe = True, archive_member: ArchiveMember = None
+) -> schemas.Model:
+    if describe:
+        return await _described(caller, id, archive_member, wait)
+    return schemas.Model.model_validate(await run_in_threadpool(uploads.find, caller, UploadKind.MODEL, id))
+
+
+@router.delete("/models/{id}", status_code=204, summary="Forget a model; its jobs stay", responses=_NO_MODEL)
+def delete_model(caller: CallerDependency, id: str) -> None:
+    uploads.delete(caller, UploadKind.MODEL, id)
+
+
+@router.post(
+    "/inputs",
+    status_code=201,
+    summary="Store sample inputs for later jobs",
+    responses={200: {"model": schemas.StoredFile, "description": "They were stored already."}} | BAD_BODY,
+)
+def create_inputs(
+    caller: CallerDependency, response: Response, inputs: Annotated[UploadFile, File(description="An .npz file.")]
+) -> schemas.StoredFile:
+    return schemas.StoredFile.model_validate(_store(caller, UploadKind.INPUTS, inputs, response))
+
+
+@router.get("/inputs/{id}", summary="Are these sample inputs stored?", responses=_NO_INPUTS)
+def get_inputs(caller: CallerDependency, id: str) -> schemas.StoredFile:
+    return schemas.StoredFile.model_validate(uploads.find(caller, UploadKind.INPUTS, id))
+
+
+@router.delete("/inputs/{id}", status_code=204, summary="Forget sample inputs", responses=_NO_INPUTS)
+def delete_inputs(caller: CallerDependency, id: str) -> None:
+    uploads.delete(caller, UploadKind.INPUTS, id)

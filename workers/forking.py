@@ -1,0 +1,95 @@
+"""The launcher's process. It imports the compilers once, and forks for each job, so that a job starts warm and
+leaves nothing behind. It never sees a model, and starts no thread.
+
+Each job gets two processes in a session of their own. The keeper only waits: it reports how the other one ended,
+and kills the session when the worker hangs up, which a worker that dies does too.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_ENGINES = {
+    "tosa": ["tosa_tools.tosa_reference_model"],
+    "stablehlo": ["jax", "jaxlib.mlir.dialects.stablehlo"],
+}
+
+
+def _load_compilers(targets: list[str]) -> None:
+    from converters.targets import TARGETS
+    from converters.targets.stablehlo.engine import start_jax
+
+    start_jax()
+    modules = ["workers.child", "converters.importers.onnx", "onnxruntime"]
+    for name in targets:
+        modules += [TARGETS[name].backend_class.partition(":")[0], *_ENGINES.get(name, ())]
+    for module in modules:
+        with suppress(Exception):  # The job that needs it will say what is wrong.
+            importlib.import_module(module)
+    gc.freeze()  # Or each job's collector touches, and so copies, every page.
+
+
+def _fork(name: str, work: Callable[[], None]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        with suppress(OSError):
+            Path("/proc/self/comm").write_text(name)
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _keep(worker: socket.socket, log: int) -> None:
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for old, new in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(old, new)
+    with worker.makefile("rb") as lines:
+        request = lines.readline()
+
+    def convert() -> None:
+        worker.close()
+        from workers.child import run
+        from workers.request import Request
+
+        run(Request.model_validate_json(request))
+
+    def report_the_end() -> None:
+        worker.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
+
+    try:
+        job = _fork("lowerdeck-job", convert)
+        worker.sendall(b"%d\n" % os.getpid())
+        threading.Thread(target=report_the_end, daemon=True).start()
+        worker.recv(1)
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    if targets := sys.argv[1:]:
+        _load_compilers(targets)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
+    orders = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(orders, 1, 2)[1]:
+        worker, log = descriptors
+        _fork("lowerdeck-keep", lambda: _keep(socket.socket(fileno=worker), log))  # noqa: B023
+        os.close(worker)
+        os.close(log)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Starts jobs' processes through a launcher process (see `forking`), and replaces that one if it dies."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from typing import IO
+
+from converters.isolation import python_command, python_path
+from workers.request import Request
+
+# What Python, the compilers and OpenCL drivers read. A list of what to hide would miss somebody's secret.
+_HARMLESS = (
+    *("PATH", "HOME", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "PYTHONHOME", "PYTHONUSERBASE"),
+    *("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "OMP_*", "OPENBLAS_*", "XLA_FLAGS", "ZIG_*_CACHE_DIR"),
+    *("OCL_ICD_*", "OPENCL_VENDOR_PATH", "POCL_*", "CUDA_VISIBLE_DEVICES"),
+)
+
+
+def without_secrets(also_pass: Sequence[str]) -> dict[str, str]:
+    patterns = (*_HARMLESS, *also_pass)
+    return {name: x for name, x in os.environ.items() if any(fnmatchcase(name, pattern) for pattern in patterns)}
+
+
+class Child:
+    """A job's processes, as their keeper reports on them."""
+
+    def __init__(self, keeper: socket.socket) -> None:
+        self._keeper, self._heard = keeper, b""
+        self.pid: int | None = None  # The keeper's, and so the id of the session and of the process group.
+        self.returncode: int | None = None
+
+    def wait(self, seconds: float) -> None:
+        if not select.select([self._keeper], [], [], seconds)[0]:
+            return
+        try:
+            said = self._keeper.recv(64)
+        except ConnectionError:
+            said = b""
+        self._heard += said
+        numbers = [int(line) for line in self._heard.split(b"\n")[:-1]]
+        self.pid = numbers[0] if numbers else None
+        self.returncode = numbers[1] if len(numbers) > 1 else None if said else -signal.SIGKILL
+
+
+class Launcher:
+    def __init__(self, environment: Mapping[str, str], warm_for: Sequence[str] = ()) -> None:
+        self._environment = {name: x for name, x in environment.items() if not name.startswith("LOWERDECK_")}
+        self._warm_for, self._lock = warm_for, threading.Lock()
+        self._start()
+
+    def _start(self) -> None:
+        self._orders, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python_command("workers.forking"), *self._warm_for],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=self._environment | {"PYTHONPATH": python_path()},
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        self._orders.close()
+        self._process.kill()
+        self._process.wait()
+
+    @contextmanager
+    def launch(self, request: Request, log: IO[bytes]) -> Iterator[Child]:
+        """When the block is left, the job's processes are killed."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._lock:
+                if self._process.poll() is not None:
+                    self.close()
+                    self._start()
+                socket.send_fds(self._orders, [b"."], [theirs.fileno(), log.fileno()])
+            with suppress(ConnectionError):
+                ours.sendall(request.model_dump_json().encode() + b"\n")
+            child = Child(ours)
+            try:
+                yield child
+            finally:
+                if child.pid:  # The keeper would do it, unless it is the one that was killed.
+                    with suppress(ProcessLookupError):
+                        os.killpg(child.pid, signal.SIGKILL)

@@ -1,0 +1,103 @@
+"""A job's way from queued to ended. The table is the truth, and each change is one conditional update."""
+
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import ColumnElement, exists, insert, select, update
+from sqlalchemy.orm import Session
+
+from converters.report import Artifact, Report
+from workers.store import cache
+from workers.store.activity import count_ended
+from workers.store.database import Database, Lock
+from workers.store.tables import ACTIVE, Job, JobArtifact, Status, new_id, now
+
+_NO_LEASE = {"lease": None, "lease_expires_at": None}
+
+
+def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -> Sequence[Job]:
+    statement = update(Job).where(*conditions).values(**values).returning(Job)
+    return session.scalars(statement, execution_options={"synchronize_session": False}).all()
+
+
+def _holds(job: Job) -> tuple[ColumnElement[bool], ...]:
+    """The job is still in the state that its holder saw."""
+    return Job.id == job.id, Job.status == job.status, Job.lease == job.lease
+
+
+class Leases:
+    def __init__(self, database: Database) -> None:
+        self._database, self._transaction = database, database.transaction
+
+    def waiting(self, targets: Collection[str]) -> list[str]:
+        """Those of the targets that have a queued job."""
+        with self._transaction() as session:
+            queued = [exists().where(Job.status == Status.QUEUED, Job.target == target) for target in targets]
+            return [target for target, has in zip(targets, session.execute(select(*queued)).one(), strict=True) if has]
+
+    def claim_next(self, targets: Collection[str], lease_seconds: float) -> Job | None:
+        order = Job.turn, Job.created_at
+        first = select(*order, Job.id).filter_by(status=Status.QUEUED).order_by(*order).limit(1)
+        while True:
+            with self._transaction() as session:
+                heads = [tuple(row) for target in targets for row in session.execute(first.filter_by(target=target))]
+                if not heads:
+                    return None
+                claimed = _update(
+                    session,
+                    Job.id == min(heads)[-1],
+                    Job.status == Status.QUEUED,  # Unless another worker was quicker.
+                    status=Status.RUNNING,
+                    attempts=Job.attempts + 1,
+                    stages=[],
+                    started_at=now(),
+                    lease=new_id(),
+                    lease_expires_at=now() + timedelta(seconds=lease_seconds),
+                )
+            if claimed:
+                return claimed[0]
+
+    def renew(self, job: Job, lease_seconds: float, stages: list[str]) -> bool:
+        """False when the job is no longer ours: it was cancelled, deleted, or given to another worker."""
+        expiry = now() + timedelta(seconds=lease_seconds)
+        with self._transaction() as session:
+            return bool(_update(session, *_holds(job), lease_expires_at=expiry, stages=stages))
+
+    def requeue(self, job: Job, counts_as_attempt: bool, only_if_expired: bool = False) -> None:
+        conditions = [*_holds(job), *[Job.lease_expires_at < now()] * only_if_expired]
+        attempts = job.attempts - (not counts_as_attempt)
+        with self._transaction() as session:
+            _update(session, *conditions, status=Status.QUEUED, attempts=attempts, stages=[], **_NO_LEASE)
+
+    def running(self) -> Sequence[Job]:
+        with self._transaction() as session:
+            return session.scalars(select(Job).filter_by(status=Status.RUNNING)).all()
+
+    def finish(self, jobs: Sequence[Job], status: Status, report: Report, artifacts: Sequence[Artifact]) -> bool:
+        """Ends jobs once: the status, the report and the artifacts become visible together.
+
+        Only cancelling takes several jobs, and needs no lease.
+        """
+        if status is Status.CANCELLED:
+            conditions: Sequence[ColumnElement[bool]] = Job.id.in_(job.id for job in jobs), Job.status.in_(ACTIVE)
+        else:
+            conditions = _holds(jobs[0])
+        result: dict[str, Any] = {"report": report.model_dump(mode="json"), "stages": [x.name for x in report.stages]}
+        result["cache_key"] = cache.key_of(jobs[0]) if cache.is_repeatable(report) else None
+        with self._transaction() as session:
+            ended = _update(session, *conditions, status=status, finished_at=now(), **result, **_NO_LEASE)
+            if rows := [{"job_id": job.id, **artifact.model_dump()} for job in ended for artifact in artifacts]:
+                session.execute(insert(JobArtifact), rows)
+            count_ended(self._database, session, ended)
+            return bool(ended)
+
+    def finish_from_cache(self, job: Job) -> bool:
+        """For a job whose twin ended while it was queued."""
+        with self._transaction(Lock.SUBMISSION) as session:
+            if (earlier := cache.find(session, job)) is None:
+                return False
+            for ended in _update(session, *_holds(job), **cache.result_of(earlier), **_NO_LEASE):
+                cache.copy_artifacts(session, earlier, ended)
+                count_ended(self._database, session, [ended])
+            return True

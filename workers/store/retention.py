@@ -1,0 +1,34 @@
+"""Deletes what has not been used since a given time. `Blobs.collect` then frees the space."""
+
+from datetime import datetime
+
+from sqlalchemy import delete, exists, or_, select
+
+from workers.request import INSPECT
+from workers.store.database import Database, Lock
+from workers.store.jobs import delete_jobs
+from workers.store.tables import Batch, Job, Upload
+from workers.store.uploads import delete_upload
+
+_STEP = 500  # Submissions wait while a step runs.
+
+
+def delete_some_older_than(database: Database, cutoff: datetime) -> int:
+    """Says how much it deleted. A batch goes whole, once its last job is old."""
+    with database.transaction(Lock.SUBMISSION) as session:
+        single = select(Job.id).where(Job.finished_at < cutoff, Job.batch_id.is_(None)).limit(_STEP)
+        deleted = delete_jobs(session, Job.id.in_(session.scalars(single).all()))
+
+        is_recent = exists().where(Job.batch_id == Batch.id, or_(Job.finished_at.is_(None), Job.finished_at >= cutoff))
+        if batch_id := session.scalar(select(Batch.id).where(Batch.created_at < cutoff, ~is_recent).limit(1)):
+            deleted += 1 + delete_jobs(session, Job.batch_id == batch_id)
+            session.execute(delete(Batch).filter_by(id=batch_id))
+
+        uses = [
+            exists().where(column == Upload.sha256, Job.owner == Upload.owner, Job.target != INSPECT)
+            for column in (Job.model_sha256, Job.inputs_sha256)
+        ]
+        for upload in session.scalars(select(Upload).where(Upload.used_at < cutoff, ~or_(*uses)).limit(_STEP)).all():
+            delete_upload(session, upload)
+            deleted += 1
+    return deleted

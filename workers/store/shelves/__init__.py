@@ -1,0 +1,38 @@
+"""Where the bytes of blobs lie: a folder, or S3. A blob appears whole or not at all. Every failure is an OSError."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from workers.settings import Settings
+
+CHUNK_BYTES = 1 << 20
+
+
+class Shelf(Protocol):
+    def has(self, digest: str) -> bool: ...
+
+    def put(self, digest: str, source: BinaryIO) -> None: ...
+
+    def read(self, digest: str, part: range | None = None) -> Iterator[bytes]:
+        """A missing blob raises at once, not at the first chunk."""
+
+    def fetch(self, digest: str, destination: Path) -> None:
+        """Makes the blob readable at a local path."""
+
+    def remove(self, digest: str) -> None: ...
+
+    def check(self) -> None: ...
+
+    def tidy(self, before: float) -> None:
+        """Removes what writers that died before this time left half written."""
+
+
+def open_shelf(settings: Settings) -> Shelf:
+    if settings.blob_url and settings.blob_url.startswith("s3://"):
+        from workers.store.shelves.s3 import S3Shelf
+
+        return S3Shelf(settings.blob_url, settings.s3_endpoint_url)
+    from workers.store.shelves.folder import FolderShelf
+
+    return FolderShelf(settings.folder(settings.blob_url or "blobs"), settings.min_free_mb)

@@ -1,0 +1,75 @@
+"""What a worker does besides jobs: it says that it is alive, looks after lost jobs and messages, and frees space."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from celery import Celery
+
+from workers.queue import wake_workers
+from workers.recovery import recover_abandoned_jobs
+from workers.runner import Runner
+from workers.store.blobs import LONGEST_WRITE
+from workers.store.database import UNAVAILABLE
+from workers.store.retention import delete_some_older_than
+from workers.store.tables import new_id, now
+
+logger = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 1
+_CLEANING_SECONDS = 600
+
+
+class Upkeep:
+    def __init__(self, runner: Runner, celery: Celery) -> None:
+        self._runner, self._celery = runner, celery
+        self._settings, self._store = runner.settings, runner.store
+        self._id = new_id()
+        self._announced_at = self._database_away_at = -float("inf")
+
+    def start(self) -> None:
+        retention_seconds = (self._settings.retention_days or 1) * 86400
+        chores = (self._sweep, _SWEEP_SECONDS), (self._clean, max(min(_CLEANING_SECONDS, retention_seconds / 2), 0.5))
+        for chore in chores:
+            threading.Thread(target=self._repeat, args=chore, daemon=True).start()
+
+    def withdraw(self) -> None:
+        self._attempt(lambda: self._store.activity.withdraw_worker(self._id))
+
+    def _repeat(self, chore: Callable[[], None], seconds: float) -> None:
+        while not self._runner.draining.is_set():
+            self._attempt(chore)
+            self._runner.draining.wait(seconds)
+
+    def _attempt(self, chore: Callable[[], None]) -> None:
+        try:
+            chore()
+        except UNAVAILABLE as failure:
+            if time.monotonic() - self._database_away_at > 10 * _SWEEP_SECONDS:
+                logger.warning("The database can't be used: %s", getattr(failure, "orig", failure))
+            self._database_away_at = time.monotonic()
+        except Exception:
+            logger.exception("A chore of the worker failed")
+
+    def _sweep(self) -> None:
+        settings, runner = self._settings, self._runner
+        if time.monotonic() - self._announced_at > settings.lease_seconds / 4:
+            lasts = settings.lease_seconds + 2 * _SWEEP_SECONDS
+            self._store.activity.announce_worker(self._id, settings.targets, settings.workers, lasts)
+            self._announced_at = time.monotonic()
+        waiting = self._store.leases.waiting(runner.targets)
+        if waiting and len(runner.running) < settings.workers and runner.storage_works():
+            wake_workers(self._celery, waiting)
+        # Nobody could renew a lease while the database was away, so the living get time to.
+        if time.monotonic() - self._database_away_at > settings.lease_seconds:
+            recover_abandoned_jobs(settings, self._store)
+
+    def _clean(self) -> None:
+        if days := self._settings.retention_days:
+            while deleted := delete_some_older_than(self._store.database, now() - timedelta(days=days)):
+                logger.info("Retention deleted %d jobs, batches and uploads", deleted)
+        while self._store.blobs.collect() and not self._runner.draining.is_set():
+            pass
+        self._store.blobs.shelf.tidy((now() - LONGEST_WRITE).timestamp())
