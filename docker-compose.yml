@@ -1,4 +1,5 @@
 # POSTGRES_PASSWORD=$(openssl rand -hex 16) docker compose up --build
+# docker compose exec api lowerdeck keys create ci
 x-lowerdeck: &lowerdeck
   build: .
   init: true
@@ -17,13 +18,14 @@ x-lowerdeck: &lowerdeck
 services:
   api:
     <<: *lowerdeck
-    command: ["serve", "--host", "0.0.0.0", "--workers", "0"]
+    command: ["serve", "--host", "0.0.0.0", "--require-keys", "--workers", "0"]
     ports:
       - "127.0.0.1:8000:8000"
 
   worker:
     <<: *lowerdeck
     command: ["worker"]
+    stop_grace_period: 75s # Longer than LOWERDECK_DRAIN_SECONDS.
     deploy:
       replicas: 2
     healthcheck:

@@ -25,8 +25,8 @@ def queue_of(target: str) -> str:
 
 def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
     if settings.broker_url:
-        timeouts = {"socket_connect_timeout": 2, "socket_timeout": 5, "visibility_timeout": settings.visibility_seconds}
-        return settings.broker_url, timeouts
+        # Without emulated acknowledgements there is no visibility timeout, and no failed one can stall a worker.
+        return settings.broker_url, {"socket_connect_timeout": 2, "socket_timeout": 5, "ack_emulation": False}
     messages = str(settings.folder("queue/messages"))
     folders = {
         "data_folder_in": messages,

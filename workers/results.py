@@ -1,8 +1,7 @@
 """Ends jobs, and stores what they made."""
 
 import errno
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from converters.diagnostics import Code, Diagnostic, error
@@ -11,9 +10,11 @@ from workers.store import Store
 from workers.store.blobs import Content
 from workers.store.tables import ACTIVE, Job, Status
 
+_CANCEL_STEP = 250  # Submissions wait while a step runs.
 
-def publish(store: Store, jobs: Sequence[Job], report: Report, out: Path, status: Status | None = None) -> bool:
-    """False when someone else ended the jobs first."""
+
+def publish(store: Store, job: Job, report: Report, out: Path) -> bool:
+    """False when someone else ended the job first."""
     contents = {REPORT_NAME: Content.of(report.to_json())}
     for artifact in report.artifacts:
         contents[artifact.name] = content = Content.of(inside(out, artifact.name))
@@ -21,7 +22,7 @@ def publish(store: Store, jobs: Sequence[Job], report: Report, out: Path, status
             raise OSError(errno.EIO, f"{artifact.name} changed after it was written")
     artifacts = [Artifact(name=name, bytes=x.bytes, sha256=x.sha256) for name, x in contents.items()]
     with store.blobs.storing(list(contents.values())):
-        return store.leases.finish(jobs, status or Status(report.status), report, artifacts)
+        return store.leases.finish(job, report, artifacts)
 
 
 def _without_result(job: Job, reason: Diagnostic) -> Report:
@@ -29,16 +30,16 @@ def _without_result(job: Job, reason: Diagnostic) -> Report:
 
 
 def fail(store: Store, job: Job, reason: Diagnostic) -> bool:
-    return publish(store, [job], _without_result(job, reason), Path())
+    return publish(store, job, _without_result(job, reason), Path())
 
 
 def cancel(store: Store, jobs: Iterable[Job]) -> None:
-    """A batch's thousands of jobs have only a few different reports, and end in as many steps."""
-    reason, alike = error(Code.CANCELLED, "The job was cancelled."), defaultdict(list)
-    for job in jobs:
-        if job.status in ACTIVE:
-            alike[_without_result(job, reason).to_json()].append(job)
+    reason = error(Code.CANCELLED, "The job was cancelled.")
     # Queued ones first, or a worker whose job is cancelled would start the next.
-    for group in sorted(alike.values(), key=lambda group: bool(group[0].stages)):
-        for start in range(0, len(group), 10_000):
-            publish(store, group[start : start + 10_000], _without_result(group[0], reason), Path(), Status.CANCELLED)
+    active = sorted((job for job in jobs if job.status in ACTIVE), key=lambda job: job.status == Status.RUNNING)
+    for start in range(0, len(active), _CANCEL_STEP):
+        reports = [(job, _without_result(job, reason)) for job in active[start : start + _CANCEL_STEP]]
+        contents = [Content.of(report.to_json()) for _, report in reports]
+        artifacts = [Artifact(name=REPORT_NAME, bytes=x.bytes, sha256=x.sha256) for x in contents]
+        with store.blobs.storing(contents):
+            store.leases.cancel([(*pair, artifact) for pair, artifact in zip(reports, artifacts, strict=True)])

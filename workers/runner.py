@@ -106,7 +106,7 @@ class Runner:
             raise OSError(errno.ENOSPC, _DISK_FULL)
         if report.status == "failed" or report.verification.status == "unavailable":
             check_room(folder, self.settings.min_free_mb)  # Tools blame all sorts of things for a full disk.
-        ended = self._patiently(lambda: publish(self.store, [job], report, request.out))
+        ended = self._patiently(lambda: publish(self.store, job, report, request.out))
         return report.status if ended else "was interrupted"
 
     def _after_storage_failure(self, job: Job, failure: OSError) -> str:

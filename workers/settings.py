@@ -40,7 +40,6 @@ class Settings(Limits):
     lease_seconds: float = Field(30, gt=0)
     max_attempts: int = Field(3, ge=1)
     drain_seconds: float = Field(60, ge=0)
-    visibility_seconds: int = Field(3600, ge=1)
     min_free_mb: int = Field(64, ge=0)
     retention_days: float | None = Field(None, gt=0, le=36500)
 

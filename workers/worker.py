@@ -54,7 +54,6 @@ def _serve(runner: Runner) -> None:
         pool_cls="threads",
         concurrency=settings.workers,
         queues=[queue_of(target) for target in runner.targets],
-        prefetch_multiplier=1,
         quiet=True,
         without_gossip=True,
         without_mingle=True,

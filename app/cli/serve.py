@@ -1,3 +1,4 @@
+import gc
 import logging
 import math
 import os
@@ -113,6 +114,7 @@ def main(arguments: Namespace) -> Exit:
             service = Service(settings, Store(settings), make_celery(settings))
         _check_exposure(listener, service)
         server = _Server(service)
+        gc.freeze()  # A full collection of all that is imported would stall a request for 100 ms now and then.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         with _supervised_worker(settings, server.signals) if settings.workers else nullcontext():

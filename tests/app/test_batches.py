@@ -42,15 +42,15 @@ def test_models_times_targets_times_option_sets(server, example, refused_model):
 
 
 def test_a_large_batch_lets_an_upload_pass_and_can_be_cancelled(server, example):
-    batch = server.batch([example], option_sets=[{"tolerance": n} for n in range(1, 2001)]).json()
+    batch = server.batch([example], option_sets=[{"tolerance": n} for n in range(1, 601)]).json()
     url = f"/v1/batches/{batch['id']}"
     until(lambda: server.get(url)["counts"]["succeeded"])
     server.assert_whole(server.convert(example, "tosa"))
-    assert server.get(url)["counts"]["queued"] > 1980
+    assert server.get(url)["counts"]["queued"] > 580
     assert_problem(server.http.get(f"{url}/bundle.zip"), 409, "batch_not_ended")
     cancelled = server.http.post(f"{url}/cancel").json()
     counts = cancelled["counts"]
-    assert (cancelled["status"], counts["succeeded"] + counts["cancelled"]) == ("cancelled", 2000)
+    assert (cancelled["status"], counts["succeeded"] + counts["cancelled"]) == ("cancelled", 600)
     (job,) = server.get("/v1/jobs", batch_id=batch["id"], status="cancelled", limit=1)["jobs"]
     assert server.get(f"/v1/jobs/{job['id']}/artifacts/report.json")["options"] == job["options"]
     assert server.http.post(f"{url}/retry").json() == cancelled

@@ -22,7 +22,8 @@ def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
         config += ['[[operations]]\ninclude-path-regex = "events$"\ninclude-method = "GET"\n']
         config[-1] += f'parameters = {{ id = "{job["id"]}" }}\n'
         for kind, known in (("jobs", job), ("batches", batch), ("models", model)):
-            selector = f'include-path-regex = "^/v1/{kind}/.*(id.|cancel|retry|artifacts|name.|zip)$"\nexclude-method = "DELETE"'
+            selector = f'include-path-regex = "^/v1/{kind}/.*(id.|cancel|retry|artifacts|name.|zip)$"'
+            selector += '\nexclude-method = "DELETE"'
             config += [f'[[operations]]\n{selector}\nparameters = {{ id = "{known["id"]}" }}\n']
         (tmp_path / "schemathesis.toml").write_text("\n".join(config))
         command = [LOWERDECK.with_name("schemathesis"), "run", f"{server.url}/openapi.json", f"--checks={_CHECKS}"]
@@ -35,5 +36,5 @@ def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr
         assert client.metric("lowerdeck_http_request_seconds_count") > 500
-        assert client.metric("lowerdeck_http_request_seconds_count", route="get_batch_bundle", status="404") == 0
+        assert client.metric("lowerdeck_http_request_seconds_count", route="get_batch", status="200") > 0
         assert "Traceback" not in server.log

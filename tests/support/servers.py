@@ -65,14 +65,15 @@ class Process:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *failure):
         family = self.family() if self.process.poll() is None else []
         with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
             self.process.send_signal(signal.SIGINT)
             self.process.wait(30)
         for process in filter(is_alive, family):
             process.kill()
-        print(self.log)
+        if failure[0]:
+            print(self.log)
         self._log.close()
 
     @property
@@ -125,6 +126,11 @@ class Client:
     def job(self, job_id, wait=0):
         return self.get(f"/v1/jobs/{job_id}", wait=wait)
 
+    def all_jobs(self):
+        page = {"next": ""}
+        while page["next"] is not None:
+            yield from (page := self.get("/v1/jobs", limit=500, after=page["next"]))["jobs"]
+
     def convert(self, model, target, **options):
         response = self.post(model, target, wait=480, **options)
         assert response.status_code == 200, response.text
@@ -171,9 +177,9 @@ class Server(Process, Client):
         assert self.process.poll() is None, self.log
         Client.__init__(self, re.search(r"http://\S+", self.log).group())
 
-    def __exit__(self, *_):
+    def __exit__(self, *failure):
         self.http.close()
-        super().__exit__()
+        super().__exit__(*failure)
 
 
 def assert_problem(response, status, code):

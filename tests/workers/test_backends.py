@@ -8,6 +8,8 @@ import redis
 
 from tests.support.servers import Postgres, Process, Seaweed, Server, assert_problem, free_port, redis_server, until
 from tests.workers.test_faults import hold_a_job
+from workers.queue import make_celery, wake_workers
+from workers.settings import Settings
 
 
 def test_each_target_has_its_queue_and_workers_specialise(tmp_path, example):
@@ -42,20 +44,21 @@ def test_jobs_outlive_redis(tmp_path, example):
         assert [job["attempts"] for job in server.get("/v1/jobs")["jobs"]] == [1] * 4
 
 
-def test_a_job_longer_than_the_visibility_timeout_and_its_lease_runs_once(tmp_path, example):
+def test_a_long_job_runs_once_though_its_message_comes_again(tmp_path, example):
+    """As it would after a broker's visibility timeout. The job outlasts its lease's length too."""
     with redis_server() as url:
-        settings = {"broker_url": url, "targets": "tosa", "visibility_seconds": 1, "lease_seconds": 2}
+        settings = {"broker_url": url, "targets": "tosa", "lease_seconds": 2}
         with Server(tmp_path, **settings) as server:
             job_id, launcher = hold_a_job(server, server, example)
-            for _ in range(2):  # Their messages stay unacknowledged with the busy worker.
-                server.submit(example, "tosa", verify=False)
-            time.sleep(1)
-            with Process("worker", data_dir=tmp_path, **settings) as second:  # It restores them as it starts.
-                until(lambda: server.metric("lowerdeck_jobs_ended_total") == 2)
+            with Process("worker", data_dir=tmp_path, **settings) as second:
+                until(lambda: server.metric("lowerdeck_worker_slots", target="tosa") == 2)
+                wake_workers(make_celery(Settings(data_dir=tmp_path, broker_url=url)), ["tosa"] * 16)
+                until(lambda: redis.from_url(url).llen("lowerdeck.tosa") == 0)
+                assert not redis.from_url(url).exists("unacked")  # Nothing is left that could time out.
                 time.sleep(2)
                 launcher.resume()
                 server.assert_whole(job := server.job(job_id, wait=60))
-                assert (job["attempts"], server.metric("lowerdeck_jobs_ended_total")) == (1, 3)
+                assert (job["attempts"], server.metric("lowerdeck_jobs_ended_total")) == (1, 1)
                 assert job_id not in second.log
 
 

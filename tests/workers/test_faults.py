@@ -200,7 +200,7 @@ def test_a_full_disk_refuses_uploads_and_delays_jobs(tmp_path, example):
         assert_problem(server.post(too_large, "tosa"), 507, "storage_full")
         assert "blobs" in assert_problem(server.http.get("/readyz"), 503, "not_ready")["detail"]
         launcher.resume()
-        until(lambda: "Taking no jobs" in server.log)
+        until(lambda: "Taking no jobs" in server.log or "Jobs wait" in server.log)
         assert server.job(job_id, wait=1)["status"] in ("queued", "running")
         filler.unlink()
         server.assert_whole(server.job(job_id, wait=60))

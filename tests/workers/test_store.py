@@ -76,9 +76,9 @@ def test_a_worker_that_lost_its_lease_cannot_end_the_job(settings, store, tmp_pa
     recover_abandoned_jobs(settings, store)
     current = store.leases.claim_next(TOSA, 30)
     assert not store.leases.renew(stale, 30, [])
-    assert not publish(store, [stale], Report(target="tosa"), tmp_path)
+    assert not publish(store, stale, Report(target="tosa"), tmp_path)
     assert list(tmp_path.glob("blobs/*/*")) == []
-    assert publish(store, [current], SUCCESS, tmp_path)
+    assert publish(store, current, SUCCESS, tmp_path)
     assert (store.jobs.get("", current.id).status, current.attempts) == ("succeeded", 2)
     assert [(total.status, total.jobs) for total in store.activity.totals()] == [("succeeded", 1)]
 
@@ -133,7 +133,7 @@ def test_retention_keeps_what_is_recent_or_in_use(store, tmp_path):
             return store.uploads.add("", UploadKind.MODEL, text, content)[0].sha256
 
     def finished(job):
-        publish(store, [store.leases.claim_next(TOSA, 30)], SUCCESS, tmp_path)
+        publish(store, store.leases.claim_next(TOSA, 30), SUCCESS, tmp_path)
         return job
 
     unused, of_old, of_waiting = map(stored, "abc")

@@ -31,7 +31,7 @@ class Batches:
     def counts(self, batch_id: str) -> Counter[str]:
         query = select(Job.status, func.count()).filter_by(batch_id=batch_id, superseded=False).group_by(Job.status)
         with self._transaction() as session:
-            return Counter(dict(session.execute(query).tuples().all()))
+            return Counter(dict(session.execute(query).all()))
 
     def jobs(self, batch_id: str) -> Sequence[Job]:
         """Without their reports."""

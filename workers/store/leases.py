@@ -26,6 +26,20 @@ def _holds(job: Job) -> tuple[ColumnElement[bool], ...]:
     return Job.id == job.id, Job.status == job.status, Job.lease == job.lease
 
 
+def _end(
+    session: Session,
+    conditions: Sequence[ColumnElement[bool]],
+    report: Report,
+    artifacts: Sequence[Artifact],
+    **values: Any,
+) -> Sequence[Job]:
+    """A job ends once: the status, the report and the artifacts become visible together."""
+    result = {"report": report.model_dump(mode="json"), "stages": [stage.name for stage in report.stages]}
+    for job in (ended := _update(session, *conditions, finished_at=now(), **values, **result, **_NO_LEASE)):
+        session.execute(insert(JobArtifact), [{"job_id": job.id, **artifact.model_dump()} for artifact in artifacts])
+    return ended
+
+
 class Leases:
     def __init__(self, database: Database) -> None:
         self._database, self._transaction = database, database.transaction
@@ -74,23 +88,21 @@ class Leases:
         with self._transaction() as session:
             return session.scalars(select(Job).filter_by(status=Status.RUNNING)).all()
 
-    def finish(self, jobs: Sequence[Job], status: Status, report: Report, artifacts: Sequence[Artifact]) -> bool:
-        """Ends jobs once: the status, the report and the artifacts become visible together.
-
-        Only cancelling takes several jobs, and needs no lease.
-        """
-        if status is Status.CANCELLED:
-            conditions: Sequence[ColumnElement[bool]] = Job.id.in_(job.id for job in jobs), Job.status.in_(ACTIVE)
-        else:
-            conditions = _holds(jobs[0])
-        result: dict[str, Any] = {"report": report.model_dump(mode="json"), "stages": [x.name for x in report.stages]}
-        result["cache_key"] = cache.key_of(jobs[0]) if cache.is_repeatable(report) else None
+    def finish(self, job: Job, report: Report, artifacts: Sequence[Artifact]) -> bool:
         with self._transaction() as session:
-            ended = _update(session, *conditions, status=status, finished_at=now(), **result, **_NO_LEASE)
-            if rows := [{"job_id": job.id, **artifact.model_dump()} for job in ended for artifact in artifacts]:
-                session.execute(insert(JobArtifact), rows)
+            cache_key = cache.key_of(job) if cache.is_repeatable(report) else None
+            ended = _end(session, _holds(job), report, artifacts, status=report.status, cache_key=cache_key)
             count_ended(self._database, session, ended)
             return bool(ended)
+
+    def cancel(self, endings: Sequence[tuple[Job, Report, Artifact]]) -> None:
+        """Needs no lease. The lock keeps two requests from taking the rows in different orders."""
+        ended: list[Job] = []
+        with self._transaction(Lock.SUBMISSION) as session:
+            for job, report, artifact in endings:
+                is_active = Job.id == job.id, Job.status.in_(ACTIVE)
+                ended += _end(session, is_active, report, [artifact], status=Status.CANCELLED)
+            count_ended(self._database, session, ended)
 
     def finish_from_cache(self, job: Job) -> bool:
         """For a job whose twin ended while it was queued."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir.builder import Trait, constant, primitive
+from converters.ir.builder import Trait, check_constant_size, constant, primitive
 from converters.ir.graph import Value
 from converters.ir.types import I32, Array, DType, Scalar, TensorType, is_integer, require
 
@@ -155,6 +155,7 @@ def full(shape: Ints, number: Scalar, dtype: DType) -> Value:
 
 def iota(shape: Ints, axis: int, dtype: DType = I32) -> Value:
     """Each element's position along `axis`. The other axes have length 1."""
+    check_constant_size(TensorType(dtype, (shape[axis],)))
     return constant(np.arange(shape[axis], dtype=dtype).reshape(replaced([1] * len(shape), axis, -1)))
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from converters.importers.onnx.registry import axes_in, ints, known, one_of, onnx_op
 from converters.ir import Array, Value, constant, ops
-from converters.ir.types import F32, F64, is_float, require
+from converters.ir.builder import check_constant_size
+from converters.ir.types import F32, F64, TensorType, is_float, require
 
 
 @onnx_op("Upsample")
@@ -84,6 +85,7 @@ def _targets(lengths: list[int], scales: Value | None, sizes: Value | None, poli
 
 def _coordinates(mode: str, length: int, size: int, scale: float, region: Array) -> Array:
     """Where each output lies in the input. In float32, as runtimes do: that decides ties in nearest mode."""
+    check_constant_size(TensorType(F32, (size,)))
     index, factor = np.arange(size, dtype=F32), np.float32(scale)
     start, end = region.astype(F32)
     centers = (index + 0.5) / factor

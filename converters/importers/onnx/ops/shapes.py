@@ -19,7 +19,8 @@ from converters.importers.onnx.registry import (
 )
 from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Array, Value, constant, ops
-from converters.ir.types import F32, I64, is_float, require
+from converters.ir.builder import check_constant_size
+from converters.ir.types import F32, F64, I64, TensorType, is_float, require
 
 
 @onnx_op("Constant")
@@ -56,12 +57,14 @@ def range_(start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (known(bound, "bounds").item() for bound in (start, limit, delta))
     require(step != 0, "delta is 0")
     count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
+    check_constant_size(TensorType(start.dtype, (max(count, 0),)))
     return constant(first + np.arange(max(count, 0)) * step, start.dtype)
 
 
 @onnx_op("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     rows, columns = x.shape
+    check_constant_size(TensorType(F64, x.shape))
     return constant(np.eye(rows, columns, k), x.dtype if dtype is None else dtype_of(dtype))
 
 
@@ -189,6 +192,7 @@ def pad(
     if mode != "constant":
         x = ops.pad_or_crop(x, [(min(before, 0), min(after, 0)) for before, after in pairs], 0)
         for axis, (before, after) in enumerate(pairs):
+            check_constant_size(TensorType(I64, (x.shape[axis] + before + after,)))
             indices = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
             x = ops.gather(x, constant(indices), axis=axis)
         return x
