@@ -1,25 +1,32 @@
 """The boundary of an artifact: how the source's inputs and outputs map to its own, and running it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.importers.source import Source
 from converters.ir import Array, Graph, TensorType, Value, constant, ops
+from converters.ir.symbols import Size, example_of, is_symbolic
+from converters.ir.types import BF16, F32
 from converters.report import REPORT_NAME, Report, TensorInfo
 from converters.samples import converted, matched_to
 from converters.targets import find_target
 from converters.targets.backend import Backend, artifact_type
 
 
-def describe_source(report: Report, graph: Graph, outputs: Container[str]) -> None:
+def describe_source(report: Report, graph: Graph, source: Source) -> None:
     def described(name: str, value: Value) -> TensorInfo:
-        return TensorInfo(name=name, shape=list(value.shape), dtype=value.dtype.name)
+        dtype = BF16 if name in source.bfloat16_edges else value.dtype
+        info = TensorInfo(name=name, shape=list(map(example_of, value.shape)), dtype=dtype.name)
+        if is_symbolic(value.shape):
+            info.symbolic_shape = [str(size) if isinstance(size, Size) else size for size in value.shape]
+        return info
 
     report.inputs = [described(name, value) for name, value in graph.inputs.items()]
-    report.outputs = [described(name, value) for name, value in graph.outputs.items() if name in outputs]
+    report.outputs = [described(name, value) for name, value in graph.outputs.items() if name in source.outputs]
 
 
 def describe_interface(report: Report, legal: Graph, backend: Backend[Any]) -> None:
@@ -67,5 +74,9 @@ def run_delivered(out: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:
     if report.status == "failed" and "verify" not in [stage.name for stage in report.stages]:
         raise ConversionError(error(Code.UNREADABLE_FILE, f"The conversion in {out} made no artifact.", hint))
     target = find_target(report.target)
-    types = {info.name: TensorType(np.dtype(info.dtype), tuple(info.shape)) for info in report.inputs}
-    return execute(target.backend(target.parse_options(report.options)), out, report, matched_to(types, inputs))
+    narrow = {info.name for info in report.inputs if info.dtype == BF16.name}
+    types = {
+        x.name: TensorType(F32 if x.name in narrow else np.dtype(x.dtype), tuple(x.symbolic_shape or x.shape))  # type: ignore[arg-type]
+        for x in report.inputs
+    }
+    return execute(target.backend(target.parse_options(report.options)), out, report, matched_to(types, inputs, narrow))

@@ -110,7 +110,7 @@ def _quantization(operators: Iterable[str]) -> list[QuantizationForm]:
 def _outlook(target: Target, source: Source, trial: _Trial) -> TargetOutlook:
     report = Report(target=target.name, diagnostics=list(trial.found))
     if graph := trial.graph:
-        describe_source(report, graph, source.outputs)
+        describe_source(report, graph, source)
         try:
             for _, transform in target.backend(target.parse_options({})).stages(graph):
                 graph = transform(graph, report)

@@ -4,11 +4,12 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from converters.diagnostics import Code, ConversionError, error
 
 Length = Annotated[int, Field(ge=1, lt=2**31)]
+Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
 
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
@@ -29,6 +30,12 @@ class Options(BaseModel):
         examples=[{"image": [1, 3, 224, 224]}],
     )
     archive_member: str | None = Field(None, description="Which file of a zip or tar to convert, if it has several.")
+    cut_inputs: Names = Field(
+        [], description="Tensors of an ONNX model that become inputs; what computes them is dropped."
+    )
+    cut_outputs: Names = Field(
+        [], description="Tensors of an ONNX model that become its outputs; what follows is dropped."
+    )
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
     tolerance: float | None = Field(
         None,

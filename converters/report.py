@@ -15,6 +15,9 @@ REPORT_NAME = "report.json"
 class TensorInfo(BaseModel):
     name: str
     shape: list[int]
+    symbolic_shape: list[int | str] | None = Field(
+        None, description="With open dimensions; `shape` is then an example."
+    )
     dtype: str = Field(description="In the source.")
     artifact_dtype: str | None = Field(None, description="In the artifact.")
     scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
@@ -46,6 +49,7 @@ class Verification(BaseModel):
     engine: str | None = Field(None, description="What ran the artifact.")
     reference: str | None = Field(None, description="What ran the source.")
     inputs: Literal["given", "seeded"] | None = None
+    sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
     tolerance: Tolerance | None = None
     outputs: list[OutputError] = []
     reason: str | None = Field(None, description="Why it did not pass.")
@@ -121,6 +125,7 @@ class Report(BaseModel):
     diagnostics: list[Diagnostic] = []
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
+    constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
     verification: Verification = Verification()
     upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
     quantized_ops: list[QuantizedOp] = []

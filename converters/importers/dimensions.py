@@ -41,8 +41,12 @@ def _formula(dim: str, look_up: Callable[[str], int]) -> int | None:
         return None
 
 
+def formula_at(dim: str, sizes: Mapping[str, int]) -> int | None:
+    return _formula(dim, sizes.__getitem__)
+
+
 def size_of(dim: str, sizes: Mapping[str, int]) -> int | None:
-    size = sizes[dim] if dim in sizes else _formula(dim, sizes.__getitem__) if variables_of(dim) != [dim] else None
+    size = sizes[dim] if dim in sizes else formula_at(dim, sizes) if variables_of(dim) != [dim] else None
     return size if size is not None and size > 0 else None
 
 

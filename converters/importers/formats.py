@@ -6,14 +6,14 @@ from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.importers.archives import is_checkpoint
-from converters.importers.source import Source
+from converters.importers.source import Cut, Source
 
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
 _HLO = {"stablehlo", "chlo", "vhlo"}
 _MLIR_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|[#!][\w.]+\s*=|"?(builtin\.)?module\b|"?func[. ])')
 
 
-def open_source(path: Path) -> Source:
+def open_source(path: Path, cut: Cut | None = None) -> Source:
     try:
         with path.open("rb") as file:
             head = file.read(512)
@@ -27,6 +27,9 @@ def open_source(path: Path) -> Source:
         hint = "Run `git lfs pull`. In GitHub Actions, check out with `lfs: true`."
         raise ConversionError(error(Code.GIT_LFS_POINTER, message, hint))
     if mlir := _mlir_source(path, head):
+        if cut:
+            message = "cut_inputs and cut_outputs take ONNX models only: tensors in MLIR have no names."
+            raise ConversionError(error(Code.INVALID_OPTION, message, "Export the part that you want."))
         return mlir
     if foreign := _foreign_format(path, head):
         what, hint = foreign
@@ -36,7 +39,7 @@ def open_source(path: Path) -> Source:
 
     from converters.importers.onnx import OnnxSource
 
-    return OnnxSource(path)
+    return OnnxSource(path, cut or Cut())
 
 
 def _mlir_source(path: Path, head: bytes) -> Source | None:

@@ -1,6 +1,6 @@
 """What the pipeline needs from a source model, whatever its format."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
@@ -19,7 +19,21 @@ class Reference:
     run: Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
+@dataclass(frozen=True)
+class Cut:
+    """Tensors that become the model's inputs and outputs."""
+
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.inputs or self.outputs)
+
+
 class Source(Protocol):
+    has_bfloat16: bool
+    bfloat16_edges: Container[str]  # The inputs and outputs of that type, which are float32 in the graph.
+
     @property
     def format(self) -> Literal["onnx", "stablehlo", "tosa"]: ...
 

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike
 
 from converters.diagnostics import Code, ConversionError, NodeError
 from converters.ir.graph import PRIMITIVES, Origin, Value
-from converters.ir.types import DTYPES, Array, DType, Scalar, TensorType, compact, is_float, require
+from converters.ir.symbols import Size, example_of, is_symbolic
+from converters.ir.types import DTYPES, I64, Array, DType, Scalar, Shape, TensorType, compact, is_float, require
 from converters.limits import current_limits, how_to_raise
 
 P = ParamSpec("P")
@@ -90,7 +91,7 @@ class Primitive(Generic[P]):
         self.worth_folding: Callable[..., bool] = lambda *_, **__: True
         self._type_rule: Callable[..., TensorType] = type_rule
         self._defaults = getattr(type_rule, "__kwdefaults__", None) or {}
-        self._evaluate = evaluate
+        self.numpy = evaluate
         self._simplifiers: list[Callable[..., Value | None]] = []
 
     def __repr__(self) -> str:
@@ -120,8 +121,8 @@ class Primitive(Generic[P]):
         if Trait.ELEMENTWISE in self.traits:
             arrays = [compact(array) for array in arrays]
         with np.errstate(all="ignore"):
-            if self._evaluate is not None:
-                result = np.asarray(self._evaluate(*arrays, **op.attrs))
+            if self.numpy is not None:
+                result = np.asarray(self.numpy(*arrays, **op.attrs))
             else:
                 result = self.run_decomposition(arrays, op.attrs)
             return np.broadcast_to(result.astype(op.dtype, copy=False), op.shape)
@@ -142,11 +143,14 @@ class Primitive(Generic[P]):
 
     def _reduced(self, op: Value, builder: Builder) -> Value:
         if op.size == 0:
-            return constant(np.empty(op.shape, op.dtype))
-        operands = [constant(np.empty(x.shape, x.dtype)) if x.size == 0 else x for x in op.operands]
-        if all(x.is_constant for x in operands) and self.worth_folding(*operands, **op.attrs):
-            check_constant_size(op.type)
-            return constant(self.evaluate(op, [x.array for x in operands]))
+            return _empty(op)
+        operands = [_empty(x) if x.size == 0 else x for x in op.operands]
+        if all(x.is_constant or x.prim is DIMENSIONS for x in operands) and self.worth_folding(*operands, **op.attrs):
+            if all(x.is_constant for x in operands) and not is_symbolic(op.attrs.values()):
+                check_constant_size(op.type)
+                return constant(self.evaluate(op, [x.array for x in operands]))
+            if (formula := DIMENSIONS.fold_users(op)) is not None:
+                return formula
         for simplify in self._simplifiers:
             if (simpler := simplify(*op.operands, **op.attrs)) is not None and simpler.type == op.type:
                 return simpler
@@ -165,6 +169,11 @@ class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
             return function
 
         return add
+
+
+def _empty(value: Value) -> Value:
+    """Even with open dimensions it is a constant, of their example sizes: no element can tell."""
+    return constant(np.empty(tuple(map(example_of, value.shape)), value.dtype))
 
 
 def check_constant_size(type: TensorType) -> None:
@@ -194,8 +203,33 @@ PARAMETER = Primitive("parameter", _leaf_type, None)
 OPAQUE = Primitive("opaque", _leaf_type, None)
 
 
-def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
-    """Wraps an array without copying it: it may be memory-mapped, transposed or broadcast."""
+class _Dimensions(Primitive[...]):
+    """A small tensor of integers, some of which are formulas of open dimensions."""
+
+    fold_users: Callable[[Value], Value | None]
+
+
+def _dimensions_type(*, sizes: Shape, shape: Shape, dtype: DType) -> TensorType:
+    return TensorType(dtype, shape)
+
+
+DIMENSIONS = _Dimensions("dimensions", _dimensions_type, None)
+DIMENSIONS.worth_folding = lambda **_: False
+
+
+def constant(data: Any, dtype: DType | None = None, shape: Shape | None = None) -> Value:
+    """Wraps an array without copying it: it may be memory-mapped, transposed or broadcast.
+
+    A size, or a flat list of sizes, may be open. Then the result is no constant, but `dimensions`.
+    """
+    if isinstance(data, Size) or (isinstance(data, list | tuple) and is_symbolic(data)):
+        sizes, own = ([data], ()) if isinstance(data, Size) else (data, (len(data),))
+        is_wide = dtype is None or (dtype.kind in "iu" and dtype.itemsize >= 4)
+        listed = DIMENSIONS(
+            sizes=sizes, shape=own if shape is None else shape, dtype=dtype if is_wide and dtype else I64
+        )
+        return listed if dtype is None or is_wide else listed.astype(dtype)
+    data = data if shape is None else np.asarray(data, dtype).reshape(shape)
     with np.errstate(over="ignore"):
         array = np.asarray(data, dtype)
     require(array.dtype in DTYPES, f"the core IR has no type {array.dtype}")
@@ -209,7 +243,8 @@ def constant(data: ArrayLike, dtype: DType | None = None) -> Value:
 
 
 def scalar(number: Scalar, dtype: DType) -> Value:
-    require(is_float(dtype) or number == int(number), f"{number} is not a value of {dtype}")
+    if not (is_float(dtype) or isinstance(number, Size)):
+        require(number == int(number), f"{number} is not a value of {dtype}")
     return constant(number, dtype)
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from converters.ir.types import Array, DType, Scalar, Shape, TensorType
+from converters.ir.types import Array, DType, Scalar, Shape, TensorType, require
 
 if TYPE_CHECKING:
     from converters.ir.builder import AnyPrimitive
@@ -30,6 +30,20 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scal
         return PRIMITIVES[name](other, self) if swapped else PRIMITIVES[name](self, other)
 
     return apply
+
+
+def _span(size: int, part: slice) -> tuple[int, int, int]:
+    """The first position, the count and the step. It is `range(size)[part]`, for open dimensions too."""
+    step = 1 if part.step is None else part.step
+    require(step != 0, "a slice's step is zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(given: int | None, otherwise: int) -> int:
+        return otherwise if given is None else max(given + size, low) if given < 0 else min(given, high)
+
+    first, last = position(part.start, low if step > 0 else high), position(part.stop, high if step > 0 else low)
+    distance = last - first if step > 0 else first - last
+    return first, max((distance + abs(step) - 1) // abs(step), 0), step
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -74,15 +88,14 @@ class Value:
         slices: list[slice] = []
         for part in given:
             slices += [part] if isinstance(part, slice) else [slice(None)] * (self.rank - len(given) + 1)
-        ranges = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
-        forward = [taken if taken.step > 0 else taken[::-1] for taken in ranges]
+        spans = [_span(size, part) for size, part in zip(self.shape, slices, strict=True)]
         sliced = PRIMITIVES["slice"](
             self,
-            starts=[taken.start if taken else 0 for taken in forward],
-            sizes=[len(taken) for taken in forward],
-            strides=[taken.step if len(taken) > 1 else 1 for taken in forward],
+            starts=[0 if count == 0 else first + (count - 1) * min(step, 0) for first, count, step in spans],
+            sizes=[count for _, count, _ in spans],
+            strides=[1 if count in (0, 1) else abs(step) for _, count, step in spans],
         )
-        backward = [axis for axis, taken in enumerate(ranges) if taken.step < 0 and len(taken) > 1]
+        backward = [axis for axis, (_, count, step) in enumerate(spans) if step < 0 and count not in (0, 1)]
         return PRIMITIVES["reverse"](sliced, axes=backward)
 
     @property

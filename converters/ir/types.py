@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +25,7 @@ U64: DType = np.dtype(np.uint64)
 F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)  # Only at a model's edges. The core IR holds it in float32.
 DTYPES = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64})
 
 

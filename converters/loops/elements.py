@@ -1,6 +1,6 @@
 """How one element of each primitive is computed. Composites reach this point through their decompositions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -9,12 +9,15 @@ from converters.ir.builder import ByPrimitive
 from converters.ir.types import I32, I64, Scalar, highest, lowest
 from converters.loops.index import ZERO, Index, Position, broadcast_position, flatten, unflatten
 from converters.loops.nest import Nest, apply
-from converters.loops.nodes import Expression, Local, Number
+from converters.loops.nodes import Buffer, Expression, Local, Number
 
 
 class Reader(Protocol):
     @property
     def nest(self) -> Nest: ...
+
+    @property
+    def buffers(self) -> Mapping[Value, Buffer]: ...
 
     def read(self, value: Value, position: Position) -> Expression:
         """Loads the element if the value has a buffer, and otherwise computes it in place."""

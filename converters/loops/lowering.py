@@ -71,8 +71,10 @@ class Lowering:
 
     def _loop(self, op: Value, running: frozenset[int]) -> None:
         (condition, state, following), steps = ops.parts_of(op.operands), self.program.steps
+        in_place = {x: y for x, y in zip(state, following, strict=True) if self._only_scatters_into(y, x, op)}
         for x in state:
-            self.buffers[x] = self._fill(x.operands[0], self.workspace(f"t{len(steps)}", x))
+            self.buffers[x] = self._fill(x.operands[0], self.workspace(f"t{len(steps)}", in_place.get(x, x)))
+        self._homes |= {y: self.buffers[x] for x, y in in_place.items()}
         self._done.update(state)
         top = len(steps)
         self._lower(self._scopes.block([condition], self._done, running), running)
@@ -82,9 +84,16 @@ class Lowering:
         # All of the next state is computed before any of the old one is overwritten.
         staged = [self._fill(y) if y in state or y not in self.buffers else self.buffers[y] for y in following]
         for x, buffer in zip(state, staged, strict=True):
-            self.buffers[source := parameter(x.type)] = buffer
-            self._fill(source, self.buffers[x])
+            if x not in in_place:
+                self.buffers[source := parameter(x.type)] = buffer
+                self._fill(source, self.buffers[x])
         test.jump, steps[-1].jump = Jump(len(steps), if_false=True), Jump(top)
+
+    def _only_scatters_into(self, following: Value, state: Value, loop: Value) -> bool:
+        """Then the state is updated where it lies, and stacking a row doesn't cost a copy of all rows."""
+        is_update = following.prim is ops.scatter and following.operands[0] is state is not following.operands[2]
+        is_alone = set(self.graph.users[state]) == {following, loop} and self.graph.users[following] == [loop]
+        return is_update and is_alone and loop.operands.count(following) == 1
 
     def workspace(self, name: str, op: Value) -> Buffer:
         return Buffer(name, op.type, "workspace")

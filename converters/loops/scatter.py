@@ -11,9 +11,10 @@ def scatter_column(reader: Reader, op: Value, column: Index, owner: Index = ZERO
     """Fills the rows that leave `owner` when divided by `owners`. Owners share no element, so they can't race."""
     (x, indices, updates), nest, kind, rows = op.operands, reader.nest, op.attrs["kind"], op.shape[0]
     shared = owners > 1
-    with nest.loop(rows, "row", owner if shared else None, step=ZERO + owners if shared else None) as row:
-        first = reader.read(x, [row, column])
-        nest.assign(nest.element(nest.step.result, flatten([row, column], op.shape), written=True), first)
+    if reader.buffers.get(x) is not nest.step.result:
+        with nest.loop(rows, "row", owner if shared else None, step=ZERO + owners if shared else None) as row:
+            first = reader.read(x, [row, column])
+            nest.assign(nest.element(nest.step.result, flatten([row, column], op.shape), written=True), first)
     with nest.loop(indices.size, "u") as number:
         wanted = nest.define(reader.read(indices, [number]), "wanted")
         with nest.within((Index.of(Variable(wanted.name, -1, rows)), range(rows))):

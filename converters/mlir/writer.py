@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from converters.ir import Array, DType, Origin, TensorType
+from converters.ir.symbols import Size
 from converters.ir.types import BOOL, compact, is_float
 
 _LITERAL_ELEMENTS = 16  # Up to here constants are written as readable numbers; beyond, as hex.
@@ -30,7 +31,7 @@ def element_type(dtype: DType) -> str:
 
 
 def shaped(shape: Sequence[int], element: str) -> str:
-    return f"tensor<{''.join(f'{size}x' for size in shape)}{element}>"
+    return f"tensor<{''.join('?x' if isinstance(size, Size) else f'{size}x' for size in shape)}{element}>"
 
 
 def tensor_type(type: TensorType) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from converters.ir import Graph, Trait, Value, ops
 from converters.ir.rewrite import rewrite_graph
+from converters.ir.symbols import example_of
 
 _BY_AXIS_NUMBER = {"axis", "axes"}
 _ONE_PER_AXIS = {"starts", "sizes", "strides", "pads", "shape"}
@@ -47,11 +48,11 @@ def propagate_layout(graph: Graph) -> Graph:
         transposed = [x for x in tensors if x.prim is ops.transpose]
         if not transposed:
             return None
-        leader = max(transposed, key=lambda x: x.size)
+        leader = max(transposed, key=lambda x: example_of(x.size))
         perm = leader.attrs["perm"]
         before = [x.transpose(ops.inverse(perm)) for x in tensors]
         # New transposes, or a larger one, pay off only if a transpose further on cancels this one.
-        costs_more = leader.size < op.size or any(x.prim is ops.transpose for x in before)
+        costs_more = example_of(leader.size) < example_of(op.size) or any(x.prim is ops.transpose for x in before)
         if costs_more and op not in reaches_transpose:
             return None
         return op.prim(*before, *indices, **_attributes_before(op, perm)).transpose(perm)

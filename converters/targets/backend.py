@@ -36,6 +36,10 @@ class Backend(ABC, Generic[TargetOptions]):
     def quantized_io(self) -> bool:
         return self.options.quantized_io
 
+    @property
+    def keeps_dimensions_open(self) -> bool:
+        return False
+
     def routing(self) -> Routing:
         """How quantized ops are lowered."""
         return Routing(self.options.canonicalize_qnn)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from converters.ir import Array, DType
-from converters.ir.types import F16, F32, F64, is_float
+from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.report import OutputError, Tolerance
 
-_RELATIVE = {F16: 2e-2, F32: 1e-3, F64: 1e-6}  # Coarsest first.
+_RELATIVE = {BF16: 2e-2, F16: 2e-2, F32: 1e-3, F64: 1e-6}  # Coarsest first.
 
 
 def default_tolerance(dtypes: Iterable[DType]) -> Tolerance:

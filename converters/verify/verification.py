@@ -12,8 +12,10 @@ from converters.diagnostics import Code, Diagnostic, error, warning
 from converters.execution import execute, to_artifact
 from converters.importers.source import Reference, Source
 from converters.ir import Array, Graph
+from converters.ir.types import BF16
 from converters.isolation import EngineError, EngineUnavailable
 from converters.report import Artifact, OutputError, Report, Tolerance
+from converters.samples import as_bfloat16
 from converters.targets.backend import Backend
 from converters.verify.comparison import allowed_errors, compare, default_tolerance, why_uninformative
 from converters.verify.rounding import Rounding
@@ -30,18 +32,19 @@ def verify(
     report: Report, out: Path, backend: Backend[Any], source: Source, imported: Graph, samples: Arrays | None
 ) -> None:
     """Fills in report.verification, and adds an error to the report if the artifact is wrong."""
-    result, reference = report.verification, source.references[0]
-    result.reference, result.inputs = reference.name, "seeded" if samples is None else "given"
-    result.tolerance = _tolerance(report, backend, imported)
+    result = report.verification
+    result.reference, result.inputs = source.references[0].name, "seeded" if samples is None else "given"
+    result.tolerance = _tolerance(report, backend, imported, source)
     tolerance, sample = result.tolerance, None
     try:
         result.engine = backend.engine(report)
         backend.validate(out)
-        inputs, expected = _run_reference(reference, imported, samples)
+        reference, inputs, expected = _run_references(source, imported, samples)
+        result.reference = reference.name
         rounding = Rounding(imported, inputs)
         # Without an engine here, the check on the user's device matters all the more.
         sample = partial(_sample, report, inputs, tolerance, rounding)
-        actual = execute(backend, out, report, inputs)
+        actual = _rounded(execute(backend, out, report, inputs), source)
     except EngineUnavailable as missing:
         result.status, result.reason = "unavailable", missing.reason
         message = f"The artifact was not verified: {missing.reason}"
@@ -59,10 +62,12 @@ def verify(
     if rounding.steps:
         result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
     result.outputs = _compare_all(actual, expected, tolerance, rounding)
-    if not _all_pass(result.outputs) and sum(op.size for op in imported.ops) <= _SECOND_OPINION_ELEMENTS:
-        for second in source.references[1:]:
+    if not _all_pass(result.outputs) and _is_small(imported):
+        for second in (one for one in source.references[1:] if one is not reference):
             with suppress(EngineError):
-                if _all_pass(errors := _compare_all(actual, opinion := second.run(inputs), tolerance, rounding)):
+                if _all_pass(
+                    errors := _compare_all(actual, opinion := _rounded(second.run(inputs), source), tolerance, rounding)
+                ):
                     message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
                     hint = "The two runtimes read the standard differently here; check which one you rely on."
                     report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
@@ -97,22 +102,43 @@ def _sample(
     return [to_artifact(info, inputs[info.name]) for info in report.inputs], outputs
 
 
-def _tolerance(report: Report, backend: Backend[Any], imported: Graph) -> Tolerance:
+def _tolerance(report: Report, backend: Backend[Any], imported: Graph, source: Source) -> Tolerance:
     if backend.options.tolerance is not None:
         return Tolerance(relative=backend.options.tolerance, reason='set by the option "tolerance"')
     computed = {value.dtype for value in (*imported.inputs.values(), *imported.ops)}
     stored = {np.dtype(info.artifact_dtype) for info in (*report.inputs, *report.outputs)}
-    return backend.tolerance(default_tolerance(computed | stored))
+    return backend.tolerance(default_tolerance(computed | stored | ({BF16} if source.has_bfloat16 else set())))
 
 
-def _run_reference(reference: Reference, graph: Graph, samples: Arrays | None) -> tuple[Arrays, Arrays]:
+def _rounded(arrays: Arrays, source: Source) -> Arrays:
+    return {name: as_bfloat16(x) if name in source.bfloat16_edges else x for name, x in arrays.items()}
+
+
+def _is_small(graph: Graph) -> bool:
+    return sum(op.size for op in graph.ops) <= _SECOND_OPINION_ELEMENTS
+
+
+def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> tuple[Reference, Arrays, Arrays]:
+    """The model's own runtime, or if that lacks a kernel, a second one."""
+    try:
+        return source.references[0], *_run_reference(source, source.references[0], graph, samples)
+    except EngineUnavailable as refusal:
+        lacks_kernel = "NOT_IMPLEMENTED" in refusal.reason
+        for second in source.references[1:] if lacks_kernel and _is_small(graph) else ():
+            with suppress(EngineUnavailable):
+                return second, *_run_reference(source, second, graph, samples)
+        raise
+
+
+def _run_reference(source: Source, reference: Reference, graph: Graph, samples: Arrays | None) -> tuple[Arrays, Arrays]:
     """Seeded inputs get a second, gentler try when the first are rejected or give NaN."""
     best: tuple[int, Arrays, Arrays] | None = None
     reason = None
     for gentle in (False, True) if samples is None else (False,):
         inputs = seeded_inputs(graph, gentle) if samples is None else samples
+        inputs = _rounded(inputs, source)
         try:
-            expected = reference.run(inputs)
+            expected = _rounded(reference.run(inputs), source)
         except EngineError as failure:
             reason = reason or failure
             continue

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -19,7 +19,7 @@ from tests.support.checks import onnx_runtime
 FROZEN = {
     "AffineGrid": [1], "BlackmanWindow": [0], "CenterCropPad": [1], "Col2Im": [1, 2], "ConstantOfShape": [0],
     "CumProd": [1], "CumSum": [1], "DFT": [1, 2], "Dropout": [1, 2], "Expand": [1], "HammingWindow": [0],
-    "HannWindow": [0], "MaxUnpool": [2], "MelWeightMatrix": [0, 1], "OneHot": [1], "Pad": [1, 3],
+    "HannWindow": [0], "Loop": [0, 1], "MaxUnpool": [2], "MelWeightMatrix": [0, 1], "OneHot": [1], "Pad": [1, 3],
     "Range": [0, 1, 2], "Reshape": [1], "Resize": [1, 2, 3], "STFT": [1, 3], "Slice": [1, 2, 3, 4], "Split": [1],
     "Squeeze": [1], "Tile": [1], "TopK": [1], "Unsqueeze": [1], "Upsample": [1],
 }  # fmt: skip
@@ -46,6 +46,7 @@ DISPUTED = {
         "they divide by the length before it is rounded",
         onnx_runtime,
     ),
+    r"test_maxunpool_export_with_output_shape": ("its indices don't count in `output_shape`", onnx_runtime),
     r"test_qlinearmatmul_[23]D_int8_float(16|32)": ("they wrap where the standard saturates", _saturating_product),
 }
 
@@ -93,10 +94,10 @@ def all_cases():
         return [case for test in collect_testcases(None) if (case := _prepare(test))]
 
 
-def run_case(case, target, folder):
+def run_case(case, target, folder, **options):
     """Runs the delivered artifact against the stored outputs. Returns "passed", "refused" or "wrong", and why."""
     onnx.save(case.model, folder / "case.onnx")
-    report = converters.convert(folder / "case.onnx", target, folder / "out", inputs=case.inputs)
+    report = converters.convert(folder / "case.onnx", target, folder / "out", inputs=case.inputs, **options)
     unexpected = [d for d in report.errors if d.code in ("internal_error", "artifact_rejected")]
     if unexpected:
         return "wrong", unexpected[0].message
@@ -109,3 +110,15 @@ def run_case(case, target, folder):
         if not error.passed or actual[name].dtype != expected.dtype:
             return "wrong", str(error)
     return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")
+
+
+def run_case_with_open_dimensions(case, folder):
+    """Equal sizes get one name. Verification then runs the artifact at the stored size and at others."""
+    (model := onnx.ModelProto()).CopyFrom(case.model)
+    for info in model.graph.input:
+        for dim in info.type.tensor_type.shape.dim if info.name in case.inputs else ():
+            if dim.dim_value > 1:
+                dim.dim_param = f"n{dim.dim_value}"
+    for info in model.graph.output:
+        info.type.tensor_type.ClearField("shape")
+    return run_case(replace(case, model=model), "stablehlo", folder, dynamic=True)

@@ -1,5 +1,7 @@
 """Small ONNX models, built for tests."""
 
+import itertools
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -17,15 +19,9 @@ def integers(dtype, *shape, seed=0):
 class Net:
     """`net.Relu(x)` adds a node and returns its output's name. Arrays and lists become initializers."""
 
-    def __init__(self, opset=21):
-        self.opset, self.nodes, self.inputs, self.weights, self.feeds, self.functions = (
-            opset,
-            [],
-            [],
-            [],
-            {},
-            [],
-        )
+    def __init__(self, opset=21, prefix=""):
+        self.opset, self.prefix, self._bodies = opset, prefix, itertools.count()
+        self.nodes, self.inputs, self.weights, self.feeds, self.functions = [], [], [], {}, []
 
     def input(self, name, shape, dtype=np.float32):
         self.inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
@@ -39,14 +35,22 @@ class Net:
 
     def weight(self, data):
         tensor = data if isinstance(data, onnx.TensorProto) else numpy_helper.from_array(np.asarray(data))
-        tensor.name = f"w{len(self.weights)}"
+        tensor.name = f"{self.prefix}w{len(self.weights)}"
         self.weights.append(tensor)
         return tensor.name
+
+    def body(self, *inputs):
+        """A net for a subgraph, whose names can't clash with this one's. Inputs are (dtype, shape)."""
+        inner = Net(self.opset, f"{self.prefix}body{next(self._bodies)}_")
+        return inner, *(inner.input(f"{inner.prefix}{n}", shape, dtype) for n, (dtype, shape) in enumerate(inputs))
+
+    def graph(self, *outputs):
+        return self.model(*(self.Identity(output) for output in outputs)).graph
 
     def __getattr__(self, op):
         def add(*operands, outputs=1, name=None, **attributes):
             inputs = [x if isinstance(x, str) else self.weight(x) for x in operands]
-            name = name or f"{op.lower()}{len(self.nodes)}"
+            name = name or f"{self.prefix}{op.lower()}{len(self.nodes)}"
             results = [f"{name}_{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
             self.nodes.append(helper.make_node(op, inputs, results, name, **attributes))
             return results[0] if len(results) == 1 else results

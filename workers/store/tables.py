@@ -58,6 +58,7 @@ class Job(Base):
         Index("ix_jobs_list", "owner", "created_at", "id"),
         Index("ix_jobs_list_by_status", "owner", "status", "created_at", "id"),
         Index("ix_jobs_list_by_target", "owner", "target", "created_at", "id"),
+        Index("ix_jobs_list_by_model", "owner", "model_sha256", "created_at", "id"),
         Index("ix_jobs_batch", "batch_id", "superseded", "status"),
         Index("ix_jobs_cache", "cache_key", "owner", "created_at"),
         Index("ix_jobs_idempotency", "idempotency_key", "owner", unique=True),

@@ -30,7 +30,7 @@ def domain_of(name: str) -> str:
 def load_model(path: Path) -> onnx.ModelProto:
     model = parse_model(path)
     opset, newest = opsets_of(model.opset_import).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
+    if opset > newest or (opset < OLDEST_OPSET and not _means_the_same_later(model, opset)):
         message = f"The model uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are read."
         hint = "Export it at one of those, or pass it through onnx.version_converter."
         raise ConversionError(error(Code.UNSUPPORTED_OPSET, message, hint))
@@ -41,6 +41,15 @@ def load_model(path: Path) -> onnx.ModelProto:
         raise ConversionError(error(Code.INVALID_MODEL, message, _EXPORT_AGAIN))
     check_external_data(stored_tensors(model), path.absolute().parent)
     return model
+
+
+def _means_the_same_later(model: onnx.ModelProto, opset: int) -> bool:
+    """Whether none of its operators changed up to the oldest opset that is read."""
+    try:
+        names = {node.op_type for node in all_nodes(model) if not domain_of(node.domain)}
+        return all(onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset for name in names)
+    except (onnx.defs.SchemaError, TypeError):
+        return False
 
 
 def parse_model(path: Path) -> onnx.ModelProto:
@@ -73,9 +82,13 @@ def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         pending += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     defaults = [x.g.node for function in model.functions for x in function.attribute_proto]
     return _nested(chain(model.graph.node, *(function.node for function in model.functions), *defaults))
+
+
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
 
 
 def count_operators(model: onnx.ModelProto) -> Counter[str]:
@@ -97,7 +110,7 @@ def count_operators(model: onnx.ModelProto) -> Counter[str]:
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Wherever the format can hold one: any of them may name an external file."""
-    attributes = [x for node in _all_nodes(model) for x in node.attribute]
+    attributes = [x for node in all_nodes(model) for x in node.attribute]
     attributes += [x for function in model.functions for x in function.attribute_proto]
     graphs, sparse = [model.graph], list[onnx.SparseTensorProto]()
     for attribute in attributes:
@@ -113,7 +126,7 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def _names(model: onnx.ModelProto) -> Iterator[Any]:
     for info in (*model.graph.input, *model.graph.output):
         yield from (info.name, *(dim.dim_param for dim in info.type.tensor_type.shape.dim))
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
     for tensor in stored_tensors(model):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from converters.importers.onnx.runtimes import ModelFile
 from converters.ir import Array
 
 _PER_AXIS_OPSET = 13
@@ -20,13 +21,13 @@ class _Samples:
         return next(self._remaining, None)
 
 
-def quantize_int8(source: Path, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
+def quantize_int8(source: ModelFile, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
     """QDQ, with int8 activations by min and max, and symmetric int8 weights for each channel."""
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
     from onnxruntime.quantization.shape_inference import quant_pre_process
 
     logging.disable(logging.WARNING)
-    model = onnx.load(source, format="protobuf")
+    model = source.load(weights=True)
     if next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < _PER_AXIS_OPSET:
         model = onnx.version_converter.convert_version(model, _PER_AXIS_OPSET)
     # Old files list their weights as inputs, which the quantizer would take for activations.

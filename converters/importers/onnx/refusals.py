@@ -5,7 +5,7 @@ from converters.importers.onnx.schemas import find_schema
 
 _DATA_DEPENDENT_SHAPE = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
-_CUT = "Cut the model before it with onnx.utils.extract_model, and do this step in the application."
+_CUT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
 
 
 def refusal_for(domain: str, name: str, opset: int) -> NodeError:

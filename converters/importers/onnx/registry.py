@@ -7,13 +7,34 @@ An attribute that it doesn't list is refused, never ignored. A keyword `node` re
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from converters.diagnostics import Code, NodeError
-from converters.ir import Array, Value
+from converters.ir import Array, Value, ops
+from converters.ir.symbols import Size
 from converters.ir.types import require
 
-Results = Value | Sequence[Value]
+MICROSOFT = "com.microsoft"
+ABSENT = object()  # An optional that holds nothing.
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """An ONNX sequence."""
+
+    items: tuple[Value, ...]
+
+
+class Subgraph(Protocol):
+    """A graph attribute. Each call imports it anew. In a `trial`, a refusal is raised instead of reported."""
+
+    @property
+    def outputs(self) -> int: ...
+
+    def __call__(self, *arguments: Any, only_if: Value | None = None, trial: bool = False) -> list[Any]: ...
+
+
+Results = Value | Tensors | Sequence[Value | Tensors]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 
@@ -22,6 +43,8 @@ class NodeInfo:
     opset: int
     outputs: Sequence[bool]  # Whether each output is asked for.
     stored_types: Sequence[int]  # For an input that is a stored tensor, its ONNX element type; otherwise 0.
+    reached: Value  # Whether every If around the node takes its branch.
+    new_loop: Callable[[], int]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output]
@@ -62,15 +85,16 @@ def find_importer(domain: str, name: str, opset: int) -> Importer | None:
 
 def known(value: Value, what: str) -> Array:
     """The data of an operand that decides a shape or an axis."""
-    if not value.is_constant:
+    if (data := ops.known_sizes(value)) is None:
         hint = "Make it a constant or an initializer, or compute it from input shapes alone."
         raise NodeError(f"its {what} must be known at conversion time", hint, Code.DYNAMIC_OPERAND)
-    return value.array
+    return data
 
 
 def ints(value: Value | Sequence[int], what: str) -> list[int]:
     """A list that is an attribute in old opsets and an input in new ones."""
-    return [int(n) for n in (known(value, what).reshape(-1) if isinstance(value, Value) else value)]
+    listed: Any = known(value, what).reshape(-1) if isinstance(value, Value) else value
+    return [n if isinstance(n, Size) else int(n) for n in listed]  # type: ignore[misc]
 
 
 def either(operand: Value | None, attribute: Sequence[int] | None, what: str) -> list[int] | None:

@@ -10,12 +10,14 @@ from onnx import helper
 from converters.diagnostics import NodeError
 from converters.importers.onnx.loading import declare, subgraphs
 from converters.ir import TensorType, Value
+from converters.ir.symbols import Size
 from converters.ir.types import TypeRuleError
 from converters.isolation import EngineError, isolated
 
 
 def _type_proto(type: TensorType) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), type.shape)
+    shape = [str(size) if isinstance(size, Size) else size for size in type.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), shape)
 
 
 def find_schema(name: str, opset: int) -> onnx.defs.OpSchema | None:
@@ -29,6 +31,8 @@ def check_node(node: onnx.NodeProto, opset: int) -> None:
     """Checks the number of inputs and outputs, and the attributes' names and types."""
     if subgraphs(node) or node.op_type == "Constant":  # The checker can't see outer names or external data.
         return
+    if find_schema(node.op_type, opset) is None and node.op_type.endswith("LayerNormalization"):
+        return  # ONNX Runtime's optimizer writes these into the standard's domain, at any opset.
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
     try:
@@ -58,19 +62,24 @@ def function_body(
     return body
 
 
-def inferred_types(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    """The static types that ONNX can infer. They let the import go on past a node that it refuses."""
+def inferred_infos(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> dict[str, onnx.ValueInfoProto]:
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= 1024]
     large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > 1024]
-    infos = [helper.make_value_info(name, _type_proto(type)) for name, type in inputs.items()]
-    infos += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large]
-    light = helper.make_graph(graph.node, "types", infos, graph.output, small, value_info=graph.value_info)
+    infos = {x.name: x for x in graph.input} | {x: helper.make_value_info(x, _type_proto(t)) for x, t in inputs.items()}
+    infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large}
+    light = helper.make_graph(graph.node, "types", [*infos.values()], graph.output, small, value_info=graph.value_info)
     bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
     with suppress(EngineError):  # It aborts on some malformed nodes. Then the types that the file states will do.
         graph = isolated(onnx.shape_inference.infer_shapes, bound, data_prop=True).graph
+    infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in small}
+    return {info.name: info for info in (*graph.value_info, *graph.output)} | infos
+
+
+def inferred_types(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    """The static types that ONNX can infer. They let the import go on past a node that it refuses."""
     types = {}
-    for info in (*graph.value_info, *graph.output):
+    for info in inferred_infos(model, inputs).values():
         try:
             declared = declare(info)
         except NodeError:

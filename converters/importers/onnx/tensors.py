@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.ir.builder import check_constant_size
-from converters.ir.types import DTYPES, I8, U8, Array, DType, TensorType, require
+from converters.ir.types import DTYPES, F32, I8, U8, Array, DType, TensorType, require
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
@@ -24,10 +24,12 @@ PACKED: dict[int, DType] = {
 
 
 def dtype_of(element_type: int) -> DType:
+    if element_type == TensorProto.BFLOAT16:
+        return F32
     if element_type not in _DTYPES:
         known = element_type in TensorProto.DataType.values()
         name = TensorProto.DataType.Name(element_type).lower() if known else f"number {element_type}"
-        hint = "Export the model with bool, integer, float16, float32 or float64 tensors."
+        hint = "Export the model with bool, integer, bfloat16, float16, float32 or float64 tensors."
         raise NodeError(f"the element type {name} is not supported", hint, Code.UNSUPPORTED_TYPE)
     return _DTYPES[element_type]
 
@@ -88,7 +90,7 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
         if 0 in tensor.dims:
             return np.empty(tuple(tensor.dims), dtype)
         data = np.memmap(folder / location, np.uint8, "r", offset, (length,) if length else None)
-        if tensor.data_type not in PACKED:
+        if tensor.data_type in _DTYPES:
             return np.asarray(data).view(dtype).reshape(tuple(tensor.dims))
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
     return numpy_helper.to_array(tensor).astype(dtype, copy=False)

@@ -1,9 +1,10 @@
 """Walks an ONNX graph, calls each node's importer, inlines functions, and collects every refusal."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,16 @@ from converters.importers.onnx import schemas
 from converters.importers.onnx.loading import domain_of, opsets_of
 from converters.importers.onnx.ordering import names_read_by, needed_nodes
 from converters.importers.onnx.refusals import refusal_for
-from converters.importers.onnx.registry import NodeInfo, find_importer
+from converters.importers.onnx.registry import NodeInfo, Tensors, find_importer
 from converters.importers.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
-from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, parameter
-from converters.ir.builder import building, current_builder
+from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
+from converters.ir.builder import building, credited_to, current_builder
 from converters.ir.graph import in_order
 from converters.ir.types import require
-from converters.limits import current_limits, how_to_raise
+from converters.limits import current_limits, how_to_raise, over_limit
 
 # What a node with nonsense in its attributes or operands makes an importer raise.
-_MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError)
+_MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError)
 
 
 class _Unknown:
@@ -36,7 +37,7 @@ class _DependsOnUnknown(Exception):
     pass
 
 
-Slot = Value | _Unknown | None  # None is an omitted input.
+Slot = Value | Tensors | _Unknown | None  # None is an omitted input.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,40 @@ class _Scope:
     prefix: str = ""
     standing_for: Origin | None = None  # Inside a standard operator's body, the user's node is that operator.
     depth: int = 0
+    reached: Value | None = None
+    is_trial: bool = False
+
+
+@dataclass(frozen=True)
+class _Subgraph:
+    walker: "_Walker"
+    graph: onnx.GraphProto
+    origin: Origin
+    scope: _Scope
+
+    @property
+    def outputs(self) -> int:
+        return len(self.graph.output)
+
+    def __call__(self, *arguments: Any, only_if: Value | None = None, trial: bool = False) -> list[Any]:
+        outer, names = self.scope, [info.name for info in self.graph.input]
+        require(len(names) >= len(arguments), f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
+        conditions = [x for x in (outer.reached, only_if) if x is not None]
+        inner = replace(
+            outer,
+            slots=outer.slots.new_child(dict(zip(names, arguments, strict=False))),
+            prefix=f"{self.origin.node}/",
+            depth=outer.depth + 1,
+            reached=reduce(ops.and_, conditions) if conditions else None,
+            is_trial=outer.is_trial or trial,
+        )
+        try:
+            slots = self.walker.graph(self.graph, inner)
+        finally:
+            current_builder().origins = (self.origin,)
+        if any(isinstance(slot, _Unknown) for slot in slots):
+            raise _DependsOnUnknown
+        return slots
 
 
 def import_model(
@@ -59,11 +94,11 @@ def import_model(
     inputs = {name: parameter(type) for name, type in types.items()}
     with building():
         slots = walker.graph(model.graph, _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
-    outputs = {}
-    for info, slot in zip(model.graph.output, slots, strict=True):
-        if isinstance(slot, Value):
-            outputs[info.name] = slot
-            walker.check_output(info, slot)
+        outputs = {
+            info.name: value
+            for info, slot in zip(model.graph.output, slots, strict=True)
+            if (value := walker.output(info, slot)) is not None
+        }
     if len(outputs) < len({info.name for info in model.graph.output}):
         # What leads up to the refused nodes can still be checked against the target.
         outputs |= {f"#{index}": value for index, value in enumerate(walker.stranded)}
@@ -76,20 +111,31 @@ class _Walker:
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self.found: list[Diagnostic] = []
         self.stranded: list[Value] = []
+        self._blamed: set[Origin] = set()
+        self._loops, self._imported = itertools.count(), itertools.count()
 
     @cached_property
     def inferred(self) -> dict[str, TensorType]:
         return schemas.inferred_types(self.model, self.types)
 
-    def check_output(self, info: onnx.ValueInfoProto, value: Value) -> None:
+    def output(self, info: onnx.ValueInfoProto, slot: Slot) -> Value | None:
         """Shapes in a file are often stale, so only the element type is held against the result."""
+        if isinstance(slot, _Unknown):
+            return None
         try:
+            if not isinstance(slot, Value):
+                hint = "Join a sequence with ConcatFromSequence, or give its tensors as outputs."
+                raise NodeError("only tensors are supported", hint, Code.UNSUPPORTED_TYPE)
             declared = info.type.tensor_type.elem_type
-            if declared and dtype_of(declared) != value.dtype:
-                message = f'Output "{info.name}" is declared {dtype_of(declared)}, but computed as {value.dtype}.'
+            if declared and dtype_of(declared) != slot.dtype:
+                message = f'Output "{info.name}" is declared {dtype_of(declared)}, but computed as {slot.dtype}.'
                 self.found.append(error(Code.INVALID_MODEL, message, "Export the model again."))
+            elif declared == TensorProto.BFLOAT16:
+                with credited_to(slot):
+                    return ops.round_to_bfloat16(slot)
         except NodeError as refusal:
             self.found.append(refusal.at(info.name, "Output"))
+        return slot if isinstance(slot, Value) else None
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Slot]:
         used = {name for node in graph.node for name in names_read_by(node)} | {one.name for one in graph.output}
@@ -110,6 +156,8 @@ class _Walker:
             refusal = NodeError(reason, how_to_raise("max_nesting"), Code.INVALID_NODE)
             raise ConversionError(refusal.at(*current_builder().origins[0]))
         for index in needed_nodes(nodes, outputs, scope.slots):
+            if next(self._imported) > (most := current_limits().max_nodes):
+                raise over_limit(f"With its loops written out, the model has over {most:,} nodes.", "max_nodes")
             node = _with_references_resolved(nodes[index], scope.attributes)
             origin = scope.standing_for or Origin(scope.prefix + (node.name or f"{node.op_type}_{index}"), node.op_type)
             current_builder().origins = (origin,)
@@ -118,7 +166,7 @@ class _Walker:
                 results = self.node(node, inputs, origin, scope)
                 require(len(results) >= len(_trimmed(node.output)), "it asks for outputs that it doesn't have")
             except (NodeError, _DependsOnUnknown, *_MALFORMED) as failure:
-                if scope.standing_for:
+                if scope.standing_for or scope.is_trial:
                     raise
                 results = self.refused(node, inputs, origin, scope, failure)
             scope.slots.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
@@ -133,7 +181,8 @@ class _Walker:
         is_echo = isinstance(failure, _DependsOnUnknown) or (
             refusal.code is Code.DYNAMIC_OPERAND and any(x.prim.name == "opaque" for x in in_order(values))
         )
-        if not is_echo:
+        if not is_echo and origin not in self._blamed:  # A loop's body may be imported many times.
+            self._blamed.add(origin)
             self.found.append(refusal.at(*origin))
         self.stranded += values
         types = self.inferred if scope.depth == 0 else {}
@@ -155,7 +204,7 @@ class _Walker:
             raise _DependsOnUnknown
         if importer is None:
             assert schema is not None
-            body = schemas.function_body(schema, node, values)
+            body = schemas.function_body(schema, node, [x if isinstance(x, Value) else None for x in values])
             return self.call(body, node, inputs, replace(scope, standing_for=origin))
 
         attributes = {attribute.name: self.attribute(attribute, origin, scope) for attribute in node.attribute}
@@ -163,11 +212,12 @@ class _Walker:
             raise NodeError(f"the attribute {', '.join(unknown)} is not supported", "Export the node without it.")
         if "node" in importer.keywords:
             stored = [scope.stored_types.get(name, TensorProto.UNDEFINED) for name in node.input]
-            attributes["node"] = NodeInfo(opset, [bool(name) for name in node.output], stored)
+            reached = constant(True) if scope.reached is None else scope.reached
+            attributes["node"] = NodeInfo(opset, list(map(bool, node.output)), stored, reached, self._loops.__next__)
         if node.op_type == "Constant" and node.attribute:
             scope.stored_types[node.output[0]] = node.attribute[0].t.data_type
         results = importer.function(*values[: len(_trimmed(node.input))], **attributes)
-        return [results] if isinstance(results, Value) else results
+        return [results] if isinstance(results, Value | Tensors) else results
 
     def call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Slot], scope: _Scope
@@ -188,22 +238,13 @@ class _Walker:
 
     def attribute(self, attribute: AttributeProto, origin: Origin, scope: _Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
-            return partial(self.branch, attribute.g, origin, scope)
+            return _Subgraph(self, attribute.g, origin, scope)
         if attribute.type == AttributeProto.TENSOR:
             return read_tensor(attribute.t, self.folder)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             return read_sparse_tensor(attribute.sparse_tensor, self.folder)
         value = onnx.helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
-
-    def branch(self, graph: onnx.GraphProto, origin: Origin, scope: _Scope) -> list[Value]:
-        inner = replace(scope, slots=scope.slots.new_child(), prefix=f"{origin.node}/", depth=scope.depth + 1)
-        slots = self.graph(graph, inner)
-        current_builder().origins = (origin,)
-        values = [slot for slot in slots if isinstance(slot, Value)]
-        if len(values) < len(slots):
-            raise _DependsOnUnknown
-        return values
 
 
 def _as_refusal(failure: Exception) -> NodeError:

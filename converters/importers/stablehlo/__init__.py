@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -31,6 +31,8 @@ def _result_name(given: str | None) -> str | None:
 class StablehloSource:
     format: Final = "stablehlo"
     upgrades = ()
+    has_bfloat16 = False
+    bfloat16_edges: Container[str] = ()
 
     def __init__(self, path: Path, is_jax_export: bool) -> None:
         self.operators: Mapping[str, int] = {}

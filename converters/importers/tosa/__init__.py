@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -50,6 +50,8 @@ def _read(path: Path, data: bytes) -> dict[str, Function]:
 
 class TosaSource:
     format: Final = "tosa"
+    has_bfloat16 = False
+    bfloat16_edges: Container[str] = ()
 
     def __init__(self, path: Path) -> None:
         data, self._path = path.read_bytes(), path.absolute()

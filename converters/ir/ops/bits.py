@@ -5,7 +5,7 @@ import numpy as np
 from converters.ir.graph import Value
 from converters.ir.ops.elementwise import FLOATS, bitcast, elementwise_op, equal, is_nan, select
 from converters.ir.ops.movement import full
-from converters.ir.types import BOOL, DType
+from converters.ir.types import BF16, BOOL, Array, DType
 
 sign_bit = elementwise_op("sign_bit", np.signbit, FLOATS, result=BOOL)
 
@@ -64,3 +64,17 @@ def integer_power(base: Value, exponent: Value, wraps: bool = False) -> Value:
         square = square * square
     vanishes = exponent < 0 if wraps else (exponent < 0) | (exponent > 63)
     return select(vanishes & ~equal(abs(base), 1), 0, result)
+
+
+def _round_to_bfloat16(x: Array) -> Array:
+    return x.astype(BF16)
+
+
+round_to_bfloat16 = elementwise_op("round_to_bfloat16", _round_to_bfloat16, FLOATS)
+
+
+@round_to_bfloat16.decomposition
+def _round_by_bits(x: Value) -> Value:
+    """Drops the low half of a float32, with ties to even."""
+    bits = as_unsigned(x)
+    return select(is_nan(x), x, bitcast((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, dtype=x.dtype))

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import Primitive, Trait, constant, scalar, uniform_value
 from converters.ir.graph import Value
+from converters.ir.ops.movement import common_shape
 from converters.ir.types import (
     BOOL,
     F32,
@@ -34,10 +35,7 @@ def broadcast_shape(*operands: Value) -> Shape:
     shapes = {operand.shape for operand in operands}
     if len(shapes) == 1:
         return operands[0].shape
-    lengths = [set(column) - {1} for column in zip(*shapes, strict=True)]
-    listed = " and ".join(str(list(operand.shape)) for operand in operands)
-    require(all(len(found) <= 1 for found in lengths), f"shapes {listed} do not broadcast")
-    return tuple(found.pop() if found else 1 for found in lengths)
+    return common_shape(*(operand.shape for operand in operands))
 
 
 def _unexpanded(value: Value) -> Value:

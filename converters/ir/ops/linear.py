@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import AnyPrimitive, primitive, uniform_value
 from converters.ir.graph import Value
-from converters.ir.ops.movement import Ints, broadcast_to, full, pad_or_crop, reverse, spread
+from converters.ir.ops.movement import Ints, broadcast_to, common_shape, full, pad_or_crop, reverse, spread
 from converters.ir.ops.reductions import sum_
 from converters.ir.ops.windows import Window
+from converters.ir.symbols import must_equal, must_match
 from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
 
 
@@ -47,7 +48,8 @@ def centered(x: Value, zero: int) -> Value:
 @primitive(lambda a, b, zeros: _widened(a, zeros[0]) @ _widened(b, zeros[1]))
 def matmul(a: Value, b: Value, *, zeros: Ints = (0, 0)) -> TensorType:
     """[*batch, m, k] by [*batch, k, n], or by one [k, n] matrix for the whole batch."""
-    fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2] and b.shape[:-2] in ((), a.shape[:-2])
+    fits = min(a.rank, b.rank) >= 2 and must_equal(a.shape[-1], b.shape[-2])
+    fits = fits and (b.rank == 2 or must_match(a.shape[:-2], b.shape[:-2]))
     require(fits, f"can't multiply matrices {list(a.shape)} and {list(b.shape)}")
     return TensorType(_accumulator(a, b, zeros), (*a.shape[:-1], b.shape[-1]))
 
@@ -66,7 +68,7 @@ def batched_matmul(a: Value, b: Value, zeros: Ints = (0, 0)) -> Value:
         a.reshape((1, *a.shape)) if a.rank == 1 else a,
         b.reshape((*b.shape, 1)) if b.rank == 1 else b,
     )
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    batch = common_shape(left.shape[:-2], right.shape[:-2])
     if all(size == 1 for size in right.shape[:-2]):
         right = right.reshape(right.shape[-2:])
     else:
@@ -112,7 +114,7 @@ def conv_transpose(
     dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
     axes = zip(x.shape[1:-1], window.strides, window.extents, window.pads, strict=True)
     space = [(size - 1) * stride + extent - sum(pair) for size, stride, extent, pair in axes]
-    require(min(space) > 0, "the pads leave no output")
+    require(all(size > 0 for size in space), "the pads leave no output")
     return TensorType(dtype, (x.shape[0], *space, weight.shape[0]))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from converters.ir.builder import Trait, check_constant_size, constant, primitive
 from converters.ir.graph import Value
+from converters.ir.symbols import is_symbolic, must_equal, must_match
 from converters.ir.types import I32, Array, DType, Scalar, TensorType, is_integer, require
 
 Ints = Sequence[int]
@@ -24,7 +25,7 @@ def inverse(perm: Ints) -> tuple[int, ...]:
 
 @primitive(lambda x, shape: x.reshape(shape), Trait.MOVEMENT)
 def reshape(x: Value, *, shape: Ints) -> TensorType:
-    fits = min(shape, default=0) >= 0 and math.prod(shape) == x.size
+    fits = all(size >= 0 for size in shape) and must_equal(math.prod(shape), x.size)
     require(fits, f"can't reshape {list(x.shape)} to {list(shape)}")
     return TensorType(x.dtype, tuple(shape))
 
@@ -53,8 +54,10 @@ def _merge_transposes(x: Value, *, perm: Ints) -> Value | None:
 @primitive(lambda x, shape: np.broadcast_to(x, shape), Trait.MOVEMENT)
 def broadcast(x: Value, *, shape: Ints) -> TensorType:
     """Repeats axes of length 1. The rank stays."""
-    fits = len(shape) == x.rank and all(have in (1, want) for have, want in zip(x.shape, shape, strict=True))
-    require(fits and min(shape, default=0) >= 0, f"can't broadcast {list(x.shape)} to {list(shape)}")
+    fits = len(shape) == x.rank and all(
+        have == 1 or must_equal(have, want) for have, want in zip(x.shape, shape, strict=True)
+    )
+    require(fits and all(size >= 0 for size in shape), f"can't broadcast {list(x.shape)} to {list(shape)}")
     return TensorType(x.dtype, tuple(shape))
 
 
@@ -73,7 +76,7 @@ def _slice(x: Array, starts: Ints, sizes: Ints, strides: Ints) -> ArrayLike:
 @primitive(_slice, Trait.MOVEMENT)
 def slice_(x: Value, *, starts: Ints, sizes: Ints, strides: Ints) -> TensorType:
     for length, start, size, stride in zip(x.shape, starts, sizes, strides, strict=True):
-        inside = size == 0 or (size > 0 and start >= 0 and start + (size - 1) * stride < length)
+        inside = size == 0 or (size >= 0 and start >= 0 and start + (size - 1) * stride < length)
         require(stride > 0 and inside, f"the slice leaves a tensor of shape {list(x.shape)}")
     return TensorType(x.dtype, tuple(sizes))
 
@@ -97,13 +100,13 @@ def _nothing_to_reverse(x: Value, *, axes: Ints) -> Value | None:
 @primitive(lambda x, pads, value: np.pad(x, pads, constant_values=np.asarray(value, x.dtype)) if pads else x)
 def pad(x: Value, *, pads: Pads, value: Scalar) -> TensorType:
     require(len(pads) == x.rank, f"{len(pads)} pairs of pads for {x.rank} axes")
-    require(all(min(pair) >= 0 for pair in pads), "pads are negative")
+    require(all(amount >= 0 for pair in pads for amount in pair), "pads are negative")
     return TensorType(x.dtype, tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)))
 
 
 @pad.simplifier
 def _no_padding(x: Value, *, pads: Pads, value: Scalar) -> Value | None:
-    return None if any(map(any, pads)) else x
+    return x if all(pair == (0, 0) for pair in pads) else None
 
 
 @primitive(lambda *parts, axis: np.concatenate(parts, axis))
@@ -111,14 +114,14 @@ def concat(*parts: Value, axis: int) -> TensorType:
     first = parts[0]
     require(0 <= axis < first.rank, f"axis {axis} is out of range for rank {first.rank}")
     for part in parts:
-        alike = part.rank == first.rank and replaced(part.shape, axis, 0) == replaced(first.shape, axis, 0)
+        alike = part.rank == first.rank and must_match(replaced(part.shape, axis, 0), replaced(first.shape, axis, 0))
         require(alike and part.dtype == first.dtype, f"can't join {first.type} and {part.type} on axis {axis}")
     return TensorType(first.dtype, replaced(first.shape, axis, sum(part.shape[axis] for part in parts)))
 
 
 @concat.simplifier
 def _drop_empty_parts(*parts: Value, axis: int) -> Value | None:
-    kept = [part for part in parts if part.size]
+    kept = [part for part in parts if part.size != 0]
     if len(kept) == 1:
         return kept[0]
     return concat(*kept, axis=axis) if len(kept) < len(parts) else None
@@ -135,7 +138,7 @@ def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
 
 @gather.simplifier
 def _gather_as_slice_or_repeat(x: Value, indices: Value, *, axis: int) -> Value | None:
-    if not indices.is_constant:
+    if not indices.is_constant or is_symbolic([x.shape[axis]]):
         return None
     length = x.shape[axis]
     taken = np.clip(indices.array.reshape(-1), 0, length - 1)
@@ -150,17 +153,42 @@ def _gather_as_slice_or_repeat(x: Value, indices: Value, *, axis: int) -> Value 
 
 
 def full(shape: Ints, number: Scalar, dtype: DType) -> Value:
+    if is_symbolic((*shape, number)):
+        return broadcast_to(constant(number, dtype), shape)
     return constant(np.broadcast_to(np.asarray(number, dtype), tuple(shape)))
+
+
+@primitive()
+def open_iota(*, length: int, dtype: DType) -> TensorType:
+    """Counts up to an open dimension."""
+    return TensorType(dtype, (length,))
 
 
 def iota(shape: Ints, axis: int, dtype: DType = I32) -> Value:
     """Each element's position along `axis`. The other axes have length 1."""
-    check_constant_size(TensorType(dtype, (shape[axis],)))
-    return constant(np.arange(shape[axis], dtype=dtype).reshape(replaced([1] * len(shape), axis, -1)))
+    line = replaced([1] * len(shape), axis, shape[axis])
+    if is_symbolic(line):
+        return open_iota(length=shape[axis], dtype=dtype).reshape(line)
+    check_constant_size(TensorType(dtype, line))
+    return constant(np.arange(shape[axis], dtype=dtype).reshape(line))
+
+
+def common_shape(*shapes: Ints) -> tuple[int, ...]:
+    """What they broadcast to."""
+    rank, common = max(map(len, shapes)), []
+    for sizes in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
+        common.append(size := next((size for size in sizes if size != 1), 1))
+        if not all(other == 1 or must_equal(other, size) for other in sizes):
+            require(False, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(common)
 
 
 def broadcast_to(x: Value, shape: Ints) -> Value:
     return broadcast(x.reshape((1,) * (len(shape) - x.rank) + x.shape), shape=shape)
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat(*(x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts), axis=axis)
 
 
 def along(x: Value, axis: int, part: slice) -> Value:

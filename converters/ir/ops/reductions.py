@@ -20,7 +20,8 @@ from converters.ir.ops.elementwise import (
     or_,
     select,
 )
-from converters.ir.ops.movement import Ints, along, concat, iota, pad_axis, replaced
+from converters.ir.ops.movement import Ints, along, concat, iota, move_axis, pad_axis, replaced
+from converters.ir.symbols import is_symbolic
 from converters.ir.types import (
     BOOL,
     F16,
@@ -136,6 +137,15 @@ def cumulative(x: Value, *, kind: ReduceKind, axis: int) -> TensorType:
 def _cumulative_by_doubling(x: Value, *, kind: ReduceKind, axis: int) -> Value:
     """After the round at distance d, each element holds the total of the 2d elements that end at it."""
     total = x.astype(F32) if x.dtype == F16 else x
+    if is_symbolic([x.shape[axis]]):  # Then the number of rounds is open too, so each element totals its own.
+        rows = move_axis(total, axis, -1)
+        square = (rows.shape[-1],) * 2
+        terms = select(
+            iota(square, 1) <= iota(square, 0),
+            rows.reshape((*rows.shape[:-1], 1, square[0])),
+            identity_of(kind, x.dtype),
+        )
+        return move_axis(reduce(terms, kind=kind, axes=[x.rank]).reshape(rows.shape), -1, axis).astype(x.dtype)
     for round_ in range(ceil_log2(x.shape[axis])):
         distance = 1 << round_
         earlier = pad_axis(along(total, axis, slice(-distance)), axis, distance, 0, identity_of(kind, x.dtype))

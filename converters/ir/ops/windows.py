@@ -11,8 +11,9 @@ import numpy as np
 from converters.ir.builder import constant, primitive
 from converters.ir.graph import Value
 from converters.ir.ops.elementwise import in_float32
-from converters.ir.ops.movement import pad
+from converters.ir.ops.movement import full, pad
 from converters.ir.ops.reductions import ReduceKind, combiner_of, identity_of
+from converters.ir.symbols import is_symbolic
 from converters.ir.types import Array, Scalar, Shape, TensorType, is_float, require
 
 Tensor = TypeVar("Tensor", Value, Array)
@@ -73,7 +74,10 @@ class Window:
         require(len(space) == self.rank, f"a {self.rank}-D window on {len(space)} spatial axes")
         require(all(min(pair) >= 0 for pair in self.pads), "pads are negative")
         slack = [n + sum(pair) - extent for n, pair, extent in zip(space, self.pads, self.extents, strict=True)]
-        require(min(slack) >= 0, f"the window {list(self.extents)} is larger than the padded input {list(space)}")
+        require(
+            all(room >= 0 for room in slack),
+            f"the window {list(self.extents)} is larger than the padded input {list(space)}",
+        )
         return tuple(room // stride + 1 for room, stride in zip(slack, self.strides, strict=True))
 
     def taps(self, padded: Tensor) -> Iterator[Tensor]:
@@ -84,6 +88,11 @@ class Window:
             space: list[slice] = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, step, n in spans]
             index: Any = (slice(None), *space, slice(None))
             yield padded[index]
+
+    def can_miss(self, space: Shape) -> bool:
+        """Whether some output may cover no element of the input."""
+        reaches = all(max(pair) < extent for pair, extent in zip(self.pads, self.extents, strict=True))
+        return not (reaches and max(self.dilations) == 1) and not self.counts(space).all()
 
     def counts(self, space: Shape) -> Array:
         """How many elements of the input each output covers, as [1, *outputs, 1]."""
@@ -134,6 +143,11 @@ def average_pool(x: Value, *, window: Window) -> TensorType:
 
 @average_pool.decomposition
 def _average_by_sum(x: Value, *, window: Window) -> Value:
+    if is_symbolic(x.shape[1:-1]):
+        ones = full((1, *x.shape[1:-1], 1), 1, x.dtype)
+        return in_float32(
+            lambda x, ones: pool(x, kind="sum", window=window) / pool(ones, kind="sum", window=window), x, ones
+        )
     counts = np.maximum(window.counts(x.shape[1:-1]), 1)
     divisor = counts.max() if counts.min() == counts.max() else counts
     return in_float32(lambda x: pool(x, kind="sum", window=window) / constant(divisor, x.dtype), x)

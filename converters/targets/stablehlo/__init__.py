@@ -1,6 +1,8 @@
 """StableHLO, as a portable artifact and as text."""
 
-from pydantic import Field
+from typing import Self
+
+from pydantic import Field, model_validator
 
 from converters.options import Options
 from converters.targets.target import Target
@@ -17,6 +19,13 @@ class StablehloOptions(Options):
     quantized_types: bool = Field(
         False, description="Emit !quant.uniform types instead of integer arithmetic. XLA can't run those directly."
     )
+    dynamic: bool = Field(False, description="Keep the dimensions that no option binds open, for an ONNX source.")
+
+    @model_validator(mode="after")
+    def _one_or_the_other(self) -> Self:
+        if self.dynamic and self.quantized_types:
+            raise ValueError("dynamic and quantized_types don't go together")
+        return self
 
 
 STABLEHLO = Target(

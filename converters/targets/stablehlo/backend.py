@@ -1,23 +1,30 @@
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.ir import Array, Graph, TensorType
+from converters.ir import Array, Graph
+from converters.ir.symbols import is_symbolic
 from converters.isolation import EngineError, isolated
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Pass, Recorder
 from converters.report import Report
-from converters.targets.backend import Backend, output_types
+from converters.targets.backend import Backend
 from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine
 from converters.targets.stablehlo.emitter import Emitter
 from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
+from converters.targets.stablehlo.open_shapes import BROKEN_CONSTRAINT, OpenShapeEmitter
 from converters.targets.stablehlo.quantized_types import QuantizedEmitter, quantized_form
 
 
 class StablehloBackend(Backend[StablehloOptions]):
+    @property
+    def keeps_dimensions_open(self) -> bool:
+        return self.options.dynamic
+
     def routing(self) -> Routing:
         return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
 
@@ -33,7 +40,9 @@ class StablehloBackend(Backend[StablehloOptions]):
         with recorder.stage("emit"):
             if problem := isolated(engine.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
-            module = (QuantizedEmitter() if self.options.quantized_types else Emitter()).build(graph)
+            is_open = any(is_symbolic(x.shape) for x in graph.inputs.values())
+            emitter = OpenShapeEmitter if is_open else QuantizedEmitter if self.options.quantized_types else Emitter
+            module = emitter().build(graph)
             recorder.keep_ir(module.listing(), module.op_counts())
             with (recorder.out / TEXT).open("wb") as file:
                 module.write(file)
@@ -47,7 +56,17 @@ class StablehloBackend(Backend[StablehloOptions]):
         return f"XLA on the CPU (jaxlib {version('jaxlib')}){lowering}"
 
     def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
-        results = isolated(engine.run, out / PORTABLE, inputs, self.options.quantized_types)
-        if [TensorType(result.dtype, result.shape) for result in results] != output_types(report):
+        try:
+            results = isolated(engine.run, out / PORTABLE, inputs, self.options.quantized_types, self.options.dynamic)
+        except EngineError as failure:
+            if broken := re.search(f"{BROKEN_CONSTRAINT} .*?\\.(?= |$)", str(failure)):
+                hint = "The report's `constraints` lists what the artifact needs of its dimensions."
+                raise ConversionError(error(Code.INVALID_INPUTS, broken[0], hint)) from None
+            raise
+        pairs = zip(results, report.outputs, strict=True)
+        if any(
+            x.dtype != info.artifact_dtype or not (info.symbolic_shape or list(x.shape) == info.shape)
+            for x, info in pairs
+        ):
             raise EngineError("the artifact's results do not have the types in its report")
         return results

@@ -27,9 +27,13 @@ class Emitter:
         self._scopes = ops.Scopes(graph)
         for name, value in graph.inputs.items():
             self.refs[value] = self.module.add_input(name, tensor_type(value.type))
+        self.begin(graph)
         self._emit_all(self._scopes.outermost)
         self.module.outputs = {name: self.ref(value) for name, value in graph.outputs.items()}
         return self.module
+
+    def begin(self, graph: Graph) -> None:
+        """What comes before the first op."""
 
     def _emit_all(self, block: Sequence[Value]) -> None:
         for op in block:
@@ -90,6 +94,10 @@ class Emitter:
             return self.ref(x)
         return self.constant(np.broadcast_to(x.array, shape)) if x.is_constant else self.broadcast(x, x.dtype, shape)
 
+    def sliced(self, x: Value | Ref, type: TensorType, starts: Shape, limits: Shape, strides: Shape) -> Ref:
+        bounds = {"start_indices": starts, "limit_indices": limits, "strides": strides}
+        return self.op("slice", [x], type, **{name: int_array(values) for name, values in bounds.items()})
+
     def elementwise(self, name: str, op: Value, **attributes: Any) -> Ref:
         return self.op(name, [self.expanded(x, op.shape) for x in op.operands], op.type, **attributes)
 
@@ -139,7 +147,7 @@ def _shift_right(out: Emitter, op: Value) -> Ref:
 
 @emits(ops.reciprocal)
 def _reciprocal(out: Emitter, op: Value) -> Ref:
-    return out.op("divide", [out.constant(np.broadcast_to(np.ones((), op.dtype), op.shape)), *op.operands], op.type)
+    return out.op("divide", [out.expanded(ops.full((1,) * op.rank, 1, op.dtype), op.shape), *op.operands], op.type)
 
 
 @emits(ops.clamp)
@@ -169,8 +177,7 @@ def _slice(out: Emitter, op: Value, starts: Shape, sizes: Shape, strides: Shape)
 
 def _sliced(out: Emitter, x: Value | Ref, type: TensorType, starts: Sequence[int], strides: Sequence[int]) -> Ref:
     limits = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, type.shape, strides, strict=True)]
-    bounds = {"start_indices": starts, "limit_indices": limits, "strides": strides}
-    return out.op("slice", [x], type, **{name: int_array(values) for name, values in bounds.items()})
+    return out.sliced(x, type, tuple(starts), tuple(limits), tuple(strides))
 
 
 @emits(ops.reverse)
@@ -196,16 +203,18 @@ def _concat(out: Emitter, op: Value, axis: int) -> Ref:
     return out.op("concatenate", op.operands, op.type, dimension=f"{axis} : i64")
 
 
+def gather_numbers(op: Value) -> str:
+    axis, depth = op.attrs["axis"], op.operands[1].rank
+    return (
+        f"#stablehlo.gather<offset_dims = {[*range(axis), *range(axis + depth, op.rank)]}, "
+        f"collapsed_slice_dims = [{axis}], start_index_map = [{axis}], index_vector_dim = {depth}>"
+    )
+
+
 @emits(ops.gather)
 def _gather(out: Emitter, op: Value, axis: int) -> Ref:
-    x, indices = op.operands
-    offsets = [*range(axis), *range(axis + indices.rank, op.rank)]
-    numbers = (
-        f"#stablehlo.gather<offset_dims = {offsets}, collapsed_slice_dims = [{axis}], "
-        f"start_index_map = [{axis}], index_vector_dim = {indices.rank}>"
-    )
-    sizes = int_array(ops.replaced(x.shape, axis, 1))
-    return out.op("gather", op.operands, op.type, dimension_numbers=numbers, slice_sizes=sizes)
+    sizes = int_array(ops.replaced(op.operands[0].shape, axis, 1))
+    return out.op("gather", op.operands, op.type, dimension_numbers=gather_numbers(op), slice_sizes=sizes)
 
 
 @emits(ops.scatter)

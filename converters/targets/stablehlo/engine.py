@@ -4,10 +4,12 @@ import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from converters.ir import Array
+from converters.ir import Array, TensorType
+from converters.mlir.writer import tensor_type
 
 
 def why_unwritable(version: str) -> str | None:
@@ -60,8 +62,51 @@ def run_module(module: bytes, inputs: Sequence[Array]) -> list[Array]:
     return [np.asarray(result) for result in executable.execute([jax.device_put(x, device) for x in inputs])]
 
 
-def run(portable: Path, inputs: Sequence[Array], quantized_types: bool) -> list[Array]:
+def _specialized(module: bytes, inputs: Sequence[Array]) -> bytes:
+    """XLA takes static shapes only. StableHLO's own passes refine them, and check the module's assertions."""
+    start_jax()
+    from jax._src.interpreters.mlir import make_ir_context
+    from jaxlib import _jax
+    from jaxlib.mlir import ir, passmanager
+    from jaxlib.mlir.dialects import stablehlo
+
+    stablehlo.register_stablehlo_passes()
+    types = ",".join(tensor_type(TensorType(x.dtype, x.shape)) for x in inputs)
+
+    def refined(parsed: Any) -> bytes:
+        passes = f"builtin.module(strip-debuginfo,stablehlo-refine-arguments{{types='{types}'}})"
+        passmanager.PassManager.parse(passes).run(parsed.operation)
+        parsed.operation.write_bytecode(buffer := io.BytesIO())
+        checks = {"enable_shape_assertions": True, "validate_static_shapes": True}
+        return bytes(_jax.mlir.refine_polymorphic_shapes(buffer.getvalue(), **checks))
+
+    with make_ir_context(), ir.Location.unknown():
+        try:
+            return refined(ir.Module.parse(module))
+        except Exception:  # An op may object to the sizes before the assertion that says why is looked at.
+            refined(_only_assertions(ir.Module.parse(module)))
+            raise
+
+
+def _only_assertions(module: Any) -> Any:
+    from jaxlib.mlir import ir
+
+    main = module.body.operations[0]
+    *body, end = block = list(main.regions[0].blocks[0].operations)
+    with ir.InsertionPoint(end):
+        ir.Operation.create("func.return")
+    last = max((n for n, op in enumerate(body) if op.operation.name == "stablehlo.custom_call"), default=-1)
+    for op in reversed(block[last + 1 :]):
+        op.operation.erase()
+    arguments = [argument.type for argument in main.regions[0].blocks[0].arguments]
+    main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(arguments, []))
+    del main.attributes["res_attrs"]
+    return module
+
+
+def run(portable: Path, inputs: Sequence[Array], quantized_types: bool, dynamic: bool) -> list[Array]:
     from jaxlib.mlir.dialects import stablehlo
 
     read = _without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str
-    return run_module(read(portable.read_bytes()), inputs)
+    module = read(portable.read_bytes())
+    return run_module(_specialized(module, inputs) if dynamic and inputs else module, inputs)

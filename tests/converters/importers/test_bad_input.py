@@ -126,7 +126,7 @@ def test_malformed_nodes(tmp_path, build, code, words):
     assert (codes(report), words in report.errors[0].message) == ([code], True), report.errors
 
 
-@pytest.mark.parametrize("opset", [6, 99])
+@pytest.mark.parametrize("opset", [5, 99])
 def test_opsets_out_of_range(tmp_path, opset):
     net = Net(opset)
     assert codes(

@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+from onnx import TensorProto
+
+from converters.diagnostics import Code, NodeError
 from converters.importers.onnx.registry import one_of, onnx_op
 from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
-from converters.ir.types import F32, F64, is_float
+from converters.ir.types import BOOL, F32, F64, is_float, require
 
 
 def _register_unary(name: str, op: Callable[[Value], Value]) -> None:
@@ -126,7 +129,20 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 
 @onnx_op("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.astype(dtype_of(to))  # The other attributes concern only 8-bit floats.
+    """The other attributes concern only 8-bit floats."""
+    y = x.astype(dtype_of(to))
+    return ops.round_to_bfloat16(y) if to == TensorProto.BFLOAT16 else y
+
+
+@onnx_op("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    if to == TensorProto.BFLOAT16:
+        raise NodeError("the bits of bfloat16 are not kept", "Use Cast.", Code.UNSUPPORTED_TYPE)
+    dtype = dtype_of(to)
+    if BOOL in (x.dtype, dtype):
+        require(x.dtype.itemsize == dtype.itemsize, f"{x.dtype} and {dtype} differ in width")
+        return x.astype(dtype)
+    return ops.bitcast(x, dtype=dtype)
 
 
 @onnx_op("CastLike")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from converters.importers.onnx.registry import NodeInfo, axes_in, axis_in, ints, known, onnx_op
 from converters.ir import Value, constant, ops
-from converters.ir.types import I64, require
+from converters.ir.types import I32, I64, require
 
 
 @onnx_op("Slice")
@@ -31,6 +31,8 @@ def wrapped(indices: Value, length: int) -> Value:
     if indices.is_constant and indices.size:
         extremes = int(indices.array.min()), int(indices.array.max())
         require(-length <= extremes[0] and extremes[1] < length, f"an index is out of range for length {length}")
+        if extremes[0] >= 0:
+            return indices
     return ops.wrap_index(indices, length=length)
 
 
@@ -89,3 +91,13 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     diagonal = ops.iota(x.shape[-2:], 1, I64) - ops.iota(x.shape[-2:], 0, I64)
     offset = 0 if k is None else k.reshape(())
     return ops.select(diagonal >= offset if upper else diagonal <= offset, x, 0)
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    require({batch_axis, time_axis} == {0, 1}, "the batch and time axes must be the first two")
+    time, batch = ops.iota(x.shape[:2], time_axis), ops.iota(x.shape[:2], batch_axis)
+    ends = lengths.astype(I32).reshape(batch.shape)
+    source = ops.select(time < ends, ends - 1 - time, time)
+    rows = x.reshape((x.shape[0] * x.shape[1], *x.shape[2:]))
+    return ops.gather(rows, ops.flat_index([batch, source] if time_axis else [source, batch], x.shape[:2]), axis=0)

@@ -99,6 +99,26 @@ def conv_transpose(
     return channels_first(ops.conv_transpose(channels_last(x), filters, bias, window=window, groups=group))
 
 
+@onnx_op("Det")
+def determinant(x: Value) -> Value:
+    """Gaussian elimination with partial pivoting, on all matrices at once."""
+    require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "it takes square matrices")
+
+    def formula(x: Value) -> Value:
+        rest = x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:]))
+        product = ops.full((rest.shape[0], 1, 1), 1, x.dtype)
+        for _ in range(x.shape[-1]):
+            best = ops.argmax(abs(rest[..., :1]), axis=1)
+            is_best = ops.equal(ops.iota(rest.shape, 1), best)
+            row = ops.sum_(ops.select(is_best, rest, 0), [1])
+            pivot, others = row[..., :1], ops.select(is_best, rest[:, :1], rest)[:, 1:]
+            product *= ops.select(best > 0, -pivot, pivot)
+            rest = others[..., 1:] - others[..., :1] / ops.select(ops.equal(pivot, 0), 1, pivot) * row[..., 1:]
+        return product.reshape(x.shape[:-2])
+
+    return ops.in_float32(formula, x)
+
+
 @onnx_op("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
     terms, result = _subscripts(equation, operands)

@@ -36,9 +36,9 @@ def max_pool(
     image = channels_last(x)
     peaks = ops.pool(image, kind="max", window=window)
     indices = [_peak_indices(image, peaks, window, storage_order)] if node.wants(1) else []
-    if is_float(x.dtype) and not (counts := window.counts(x.shape[2:])).all():
+    if is_float(x.dtype) and window.can_miss(x.shape[2:]):
         # A dilated window can miss the input. The standard is silent; ONNX Runtime gives the lowest number.
-        peaks = ops.select(constant(counts == 0), float(np.finfo(x.dtype).min), peaks)
+        peaks = ops.select(constant(window.counts(x.shape[2:]) == 0), float(np.finfo(x.dtype).min), peaks)
     return [channels_first(result) for result in (peaks, *indices)]
 
 

@@ -7,10 +7,9 @@ from typing import Any
 from converters.importers.onnx.ops import activations, linear, pooling, shapes
 from converters.importers.onnx.ops.quantization import dequantized, quantized, real_bias
 from converters.importers.onnx.ops.windows import channels_first
-from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.ir import Value, constant, ops
 
-_DOMAIN = "com.microsoft"
 Zero = Value | None
 
 
@@ -19,7 +18,7 @@ def _requantized(y: Value, scale: Value, zero: Zero, like: Value) -> Value:
 
 
 def _register_binary(name: str, op: Callable[[Value, Value], Value]) -> None:
-    @onnx_op(name, domain=_DOMAIN)
+    @onnx_op(name, domain=MICROSOFT)
     def binary(
         a: Value, a_scale: Value, a_zero: Zero, b: Value, b_scale: Value, b_zero: Zero, scale: Value, zero: Zero = None
     ) -> Value:
@@ -27,7 +26,7 @@ def _register_binary(name: str, op: Callable[[Value, Value], Value]) -> None:
 
 
 def _register_unary(name: str, op: Callable[..., Value]) -> None:
-    @onnx_op(name, domain=_DOMAIN, like=op)
+    @onnx_op(name, domain=MICROSOFT, like=op)
     def unary(
         x: Value,
         x_scale: Value,
@@ -56,13 +55,13 @@ _register_unary("QLinearSigmoid", lambda x: ops.sigmoid(x))
 _register_unary("QLinearSoftmax", _softmax)
 
 
-@onnx_op("QLinearConcat", domain=_DOMAIN)
+@onnx_op("QLinearConcat", domain=MICROSOFT)
 def qlinear_concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     parts = [dequantized(*part) for part in zip(triples[::3], triples[1::3], triples[2::3], strict=True)]
     return quantized(shapes.concat(*parts, axis=axis), scale, zero)
 
 
-@onnx_op("QLinearWhere", domain=_DOMAIN)
+@onnx_op("QLinearWhere", domain=MICROSOFT)
 def qlinear_where(
     condition: Value,
     a: Value,
@@ -78,7 +77,7 @@ def qlinear_where(
     return ops.select(condition, *(quantized(real, scale, zero) for real in reals))
 
 
-@onnx_op("QGemm", domain=_DOMAIN)
+@onnx_op("QGemm", domain=MICROSOFT)
 def qgemm(
     a: Value,
     a_scale: Value,

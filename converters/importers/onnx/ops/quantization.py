@@ -8,7 +8,7 @@ from onnx import TensorProto
 from converters.diagnostics import Code, NodeError
 from converters.importers.onnx.ops.linear import conv, conv_attributes
 from converters.importers.onnx.ops.windows import channels_first, channels_last
-from converters.importers.onnx.registry import NodeInfo, axis_in, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, axis_in, onnx_op
 from converters.importers.onnx.tensors import PACKED, dtype_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, I32, U8, require
@@ -56,7 +56,7 @@ def quantized(x: Value, scale: Value, zero: Value) -> Value:
 
 
 @onnx_op("QuantizeLinear")
-@onnx_op("QuantizeLinear", domain="com.microsoft")
+@onnx_op("QuantizeLinear", domain=MICROSOFT)
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -77,7 +77,7 @@ def quantize_linear(
 
 
 @onnx_op("DequantizeLinear")
-@onnx_op("DequantizeLinear", domain="com.microsoft")
+@onnx_op("DequantizeLinear", domain=MICROSOFT)
 def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:

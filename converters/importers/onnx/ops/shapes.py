@@ -2,11 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from converters.diagnostics import Code, NodeError
 from converters.importers.onnx.registry import (
     NodeInfo,
     axes_in,
@@ -20,6 +19,7 @@ from converters.importers.onnx.registry import (
 from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
+from converters.ir.symbols import is_symbolic, must_equal
 from converters.ir.types import F32, F64, I64, TensorType, is_float, require
 
 
@@ -57,6 +57,8 @@ def range_(start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (known(bound, "bounds").item() for bound in (start, limit, delta))
     require(step != 0, "delta is 0")
     count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
+    if is_symbolic((first, count, step)):
+        return ops.iota((max(count, 0),), 0, start.dtype) * delta.reshape(()) + start.reshape(())
     check_constant_size(TensorType(start.dtype, (max(count, 0),)))
     return constant(first + np.arange(max(count, 0)) * step, start.dtype)
 
@@ -87,6 +89,7 @@ def size_(x: Value) -> Value:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = ints(shape, "shape")
     require(sizes.count(-1) <= 1, "more than one dimension is -1")
+    require(all(size in (0, -1) or size > 0 for size in sizes), "a dimension is negative")
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
 
 
@@ -99,7 +102,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @onnx_op("Squeeze")
 def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     given = either(axes_input, axes, "axes")
-    dropped = axes_in(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if size == 1]
+    dropped = axes_in(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if 0 < size < 2]
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -119,7 +122,7 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @onnx_op("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return ops.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(ints(shape, "shape"))))
+    return ops.broadcast_to(x, ops.common_shape(x.shape, ints(shape, "shape")))
 
 
 @onnx_op("Tile")
@@ -131,7 +134,7 @@ def tile(x: Value, repeats: Value) -> Value:
 
 @onnx_op("Concat")
 def concat(*parts: Value, axis: int) -> Value:
-    filled = [part for part in parts if part.size] or parts  # Exporters write an empty part with any shape.
+    filled = [part for part in parts if part.size != 0] or parts  # Exporters write an empty part with any shape.
     return ops.concat(*filled, axis=axis_in(axis, filled[0].rank))
 
 
@@ -151,7 +154,10 @@ def split_(
     if not sizes:
         chunk = -(-length // count)
         sizes = [max(min(chunk, length - index * chunk), 0) for index in range(len(node.outputs))]
-    require(sum(sizes) == length and min(sizes) >= 0, f"the sizes {sizes} do not add up to {length}")
+    require(
+        must_equal(sum(sizes), length) and all(size >= 0 for size in sizes),
+        f"the sizes {sizes} do not add up to {length}",
+    )
     edges = itertools.accumulate(sizes, initial=0)
     return [ops.along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
 
@@ -192,6 +198,8 @@ def pad(
     if mode != "constant":
         x = ops.pad_or_crop(x, [(min(before, 0), min(after, 0)) for before, after in pairs], 0)
         for axis, (before, after) in enumerate(pairs):
+            if max(before, after) <= 0:
+                continue
             check_constant_size(TensorType(I64, (x.shape[axis] + before + after,)))
             indices = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
             x = ops.gather(x, constant(indices), axis=axis)
@@ -200,17 +208,3 @@ def pad(
         return ops.pad_or_crop(x, pairs, value.array.item() if value is not None and value.size else 0)
     inside = ops.pad_or_crop(ops.full(x.shape, True, np.dtype(bool)), pairs, False)
     return ops.select(inside, ops.pad_or_crop(x, pairs, 0), value.reshape(()))
-
-
-@onnx_op("If")
-def if_(
-    condition: Value, *, then_branch: Callable[[], list[Value]], else_branch: Callable[[], list[Value]]
-) -> list[Value]:
-    if condition.is_constant:
-        return then_branch() if condition.array.item() else else_branch()
-    # Ops have no effects, so running both branches is right, if slower.
-    pairs = list(zip(then_branch(), else_branch(), strict=True))
-    if any(a.type != b.type for a, b in pairs):
-        hint = "Make the condition a constant, or give both branches the same shapes."
-        raise NodeError("its output shape depends on its condition", hint, Code.DYNAMIC_OPERAND)
-    return [ops.select(condition.reshape(()), a, b) for a, b in pairs]

@@ -75,3 +75,15 @@ def _native_argmax(op: Value) -> Value | None:
     if (x.dtype != I8 and not is_float(x.dtype)) or x.rank > MAX_RANK:
         return None
     return native.tosa_argmax(x, **op.attrs).reshape(op.shape)
+
+
+@LEGALITY.rule(ops.round_to_bfloat16)
+def _round_to_eight_bits(op: Value) -> Value:
+    """TOSA can't see a float's bits. A search finds the spacing of its neighbours, and scaling by that is exact."""
+    (x,) = op.operands
+    unit = ops.full((1,) * x.rank, 2.0**-126, x.dtype)
+    for bit in (64, 64, 64, 32, 16, 8, 4, 2, 1):
+        unit = ops.select(abs(x) >= unit * 2.0**bit, unit * 2.0**bit, unit)
+    return ops.select(
+        abs(x) < 2.0**127 * (2 - 2.0**-23), ops.round_even(x * ops.reciprocal(unit * 0.5) * 64) * 2.0**-7 * unit, x * 2
+    )

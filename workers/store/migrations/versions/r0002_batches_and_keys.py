@@ -79,6 +79,7 @@ def _extend_jobs() -> None:
     op.create_index("ix_jobs_list", "jobs", ["owner", "created_at", "id"])
     op.create_index("ix_jobs_list_by_status", "jobs", ["owner", "status", "created_at", "id"])
     op.create_index("ix_jobs_list_by_target", "jobs", ["owner", "target", "created_at", "id"])
+    op.create_index("ix_jobs_list_by_model", "jobs", ["owner", "model_sha256", "created_at", "id"])
     op.create_index("ix_jobs_batch", "jobs", ["batch_id", "superseded", "status"])
     op.create_index("ix_jobs_cache", "jobs", ["cache_key", "owner", "created_at"])
     op.create_index("ix_jobs_idempotency", "jobs", ["idempotency_key", "owner"], unique=True)

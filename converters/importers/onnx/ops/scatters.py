@@ -1,0 +1,114 @@
+"""Operators that place elements."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from converters.importers.onnx.ops.indexing import wrapped
+from converters.importers.onnx.ops.windows import OptionalInts, explicit_window
+from converters.importers.onnx.registry import axis_in, ints, one_of, onnx_op
+from converters.ir import Value, ops
+from converters.ir.types import BOOL, I32, require
+
+_KINDS: dict[str, ops.ReduceKind | None] = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min"}
+
+
+def _placed(x: Value, coordinates: Sequence[Value], updates: Value, reduction: str = "none") -> Value:
+    """The coordinates address the leading axes of `x`, and broadcast to the leading axes of `updates`."""
+    one_of("reduction", reduction, *_KINDS)
+    kind, depth = _KINDS[reduction], len(coordinates)
+    if x.dtype == BOOL and kind in ("sum", "product"):
+        kind = "max" if kind == "sum" else "min"
+    positions, width = updates.shape[: updates.rank - x.rank + depth], math.prod(x.shape[depth:])
+    flat = ops.broadcast_to(ops.flat_index([one.astype(I32) for one in coordinates], x.shape[:depth]), positions)
+    rows = x.reshape((math.prod(x.shape[:depth]), width))
+    return ops.scatter(rows, flat.reshape((flat.size,)), updates.reshape((flat.size, width)), kind=kind).reshape(
+        x.shape
+    )
+
+
+@onnx_op("Scatter", "ScatterElements")
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+    axis = axis_in(axis, x.rank)
+    require(indices.rank == x.rank and indices.shape == updates.shape, "the indices don't fit the data or the updates")
+    require(all(indices.shape[n] <= x.shape[n] for n in range(x.rank) if n != axis), "the indices exceed the data")
+    coordinates = [wrapped(indices, x.shape[n]) if n == axis else ops.iota(indices.shape, n) for n in range(x.rank)]
+    return _placed(x, coordinates, updates, reduction)
+
+
+@onnx_op("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    *positions, depth = indices.shape
+    require(0 < depth <= x.rank, f"the indices address {depth} axes of {x.rank}")
+    columns = [wrapped(indices[..., n : n + 1].reshape(positions), x.shape[n]) for n in range(depth)]
+    return _placed(x, columns, updates.reshape((*positions, *x.shape[depth:])), reduction)
+
+
+@onnx_op("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Value:
+    """Each element of the cache looks up which of the update it gets, if any."""
+    one_of("mode", mode, "linear", "circular")
+    length, source = cache.shape[axis := axis_in(axis, cache.rank)], ops.iota(cache.shape, axis)
+    require(axis > 0, "the sequence axis can't be the batch axis")
+    if starts is not None:
+        source -= starts.astype(I32).reshape((-1,) + (1,) * (cache.rank - 1))
+    if mode == "circular":
+        source = ops.wrap_index(ops.remainder(source, length), length=length)
+    inside = ops.minimum(ops.maximum(source, 0), update.shape[axis] - 1)
+    return ops.select(
+        ops.equal(inside, source), ops.take_along(update, ops.broadcast(inside, shape=cache.shape), axis), cache
+    )
+
+
+@onnx_op("MaxUnpool")
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: OptionalInts = None,
+    strides: OptionalInts = None,
+) -> Value:
+    """The indices count in the tensor that was pooled, which `output_shape` describes."""
+    window = explicit_window(kernel_shape, strides, None, pads)
+    axes = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
+    shape = [*x.shape[:2], *((size - 1) * stride + kernel - sum(pair) for size, stride, kernel, pair in axes)]
+    shape = shape if output_shape is None else ints(output_shape, "output_shape")
+    size = math.prod(shape)
+    return _placed(ops.full((size,), 0, x.dtype), [wrapped(indices, size)], x).reshape(shape)
+
+
+@onnx_op("Col2Im")
+def col2im(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: OptionalInts = None,
+    pads: OptionalInts = None,
+    strides: OptionalInts = None,
+) -> Value:
+    space, window = (
+        ints(image_shape, "image_shape"),
+        explicit_window(ints(block_shape, "block_shape"), strides, dilations, pads),
+    )
+    blocks, area = window.output_space(tuple(space)), math.prod(window.sizes)
+    columns = x.reshape((x.shape[0], x.shape[1] // area, area, math.prod(blocks)))
+
+    def share(number: int, position: Sequence[int]) -> Value:
+        spaced = ops.spread(
+            columns[:, :, number : number + 1].reshape((*columns.shape[:2], *blocks)), (1, 1, *window.strides), 0
+        )
+        starts = [
+            at * gap - before for at, gap, (before, _) in zip(position, window.dilations, window.pads, strict=True)
+        ]
+        margins = [
+            (start, size - start - used) for start, size, used in zip(starts, space, spaced.shape[2:], strict=True)
+        ]
+        return ops.pad_or_crop(spaced, [(0, 0), (0, 0), *margins], 0)
+
+    return reduce(ops.add, itertools.starmap(share, enumerate(itertools.product(*map(range, window.sizes)))))

@@ -1,0 +1,108 @@
+"""dynamic=true: one StableHLO artifact for every size."""
+
+import numpy as np
+import pytest
+
+import converters
+from converters.diagnostics import ConversionError
+from converters.ir.symbols import Size
+from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
+from tests.converters.importers.test_control_flow import recurrent
+from tests.support import networks
+from tests.support.checks import assert_same, assert_verified, onnx_runtime
+from tests.support.models import Net, floats
+
+
+def convert(model, out, **options):
+    return converters.convert(model, "stablehlo", out, dynamic=True, **options)
+
+
+def test_minilm_converts_once_and_runs_at_any_size(tmp_path):
+    assert_verified(report := convert(model := networks.minilm(), tmp_path))
+    assert report.outputs[0].symbolic_shape == ["batch_size", "sequence_length", 384]
+    assert (report.constraints, len(report.verification.sizes)) == (["sequence_length <= 512"], 3)
+
+    def tokens(*shape):
+        ids = np.random.default_rng(0).integers(1000, 20000, shape)
+        return {"input_ids": ids, "attention_mask": (ids % 7 > 0).astype(int), "token_type_ids": ids % 2}
+
+    assert_same(converters.run(tmp_path, feeds := tokens(5, 23)), onnx_runtime(model, feeds), 1e-4)
+    with pytest.raises(ConversionError, match="sequence_length <= 512"):
+        converters.run(tmp_path, tokens(1, 513))
+
+
+def image_network(net):
+    x = net.input("x", ["n", 3, "h", "w"])
+    small = net.MaxPool(net.Relu(net.Conv(x, floats(4, 3, 3, 3), pads=[1] * 4)), kernel_shape=[2, 2], strides=[2, 2])
+    smooth = net.AveragePool(small, kernel_shape=[3, 3], pads=[1] * 4)
+    joined = net.Concat(x, net.ConvTranspose(smooth, floats(4, 2, 2, 2), strides=[2, 2]), axis=1)
+    return [joined, net.Flatten(net.GlobalAveragePool(joined)), net.Reshape(small, [0, 4, -1])], {"x": (3, 3, 6, 10)}
+
+
+def decoding_step(net):
+    new, past = net.input("new", ["b", "s", 4]), net.input("past", ["b", "p", 4])
+    keys, mask = net.Concat(past, new, axis=1), net.input("mask", ["b", "p + s"])
+    scores = net.Add(net.MatMul(new, net.Transpose(keys, perm=[0, 2, 1])), net.Unsqueeze(mask, [1]))
+    length = net.Squeeze(net.Shape(keys, start=1, end=2))
+    positions = net.Cast(net.Range(net.Squeeze(net.Shape(past, start=1, end=2)), length, np.array(1)), to=1)
+    outputs = [net.Softmax(net.Trilu(scores, np.array(1), upper=0)), positions, net.CumSum(mask, np.array(1))]
+    outputs += [
+        net.Slice(keys, [-1], [-(2**63)], [1], [-2]),
+        net.Gather(keys, np.array(-1), axis=1),
+        net.ArgMax(mask, axis=1),
+    ]
+    return outputs, {"new": (3, 2, 4), "past": (3, 5, 4), "mask": (3, 7)}
+
+
+def sequence_model(net):
+    outputs = recurrent(net, "LSTM", 5, direction="bidirectional", extras=False)
+    for dim, name in zip(net.inputs[0].type.tensor_type.shape.dim, ("steps", "batch"), strict=False):
+        dim.dim_param = name
+    return outputs, {"x0": (9, 4, 5)}
+
+
+@pytest.mark.parametrize("build", [image_network, decoding_step, sequence_model])
+def test_other_sizes_than_those_verified(build, tmp_path):
+    outputs, shapes = build(net := Net())
+    assert_verified(report := convert(model := net.save(tmp_path / "m.onnx", *outputs), tmp_path / "out"))
+    assert len(report.verification.sizes) == 3
+    feeds = {name: floats(*shape) for name, shape in shapes.items()}
+    assert_same(converters.run(tmp_path / "out", feeds), onnx_runtime(model, feeds))
+    if build is image_network:
+        assert "2*floordiv(h, 2) == h" in report.constraints
+        with pytest.raises(ConversionError, match="== h"):
+            converters.run(tmp_path / "out", {"x": floats(1, 3, 7, 10)})
+    if build is decoding_step:
+        with pytest.raises(ConversionError, match="axes of size"):
+            converters.run(tmp_path / "out", feeds | {"mask": floats(3, 8)})
+
+
+def test_options_bind_some_dimensions_and_names_stay_text(tmp_path):
+    net = Net()
+    y = net.Slice(net.input("x", ['a"{0}\n', "b", None]), [0], [100], [0])
+    report = convert(net.save(tmp_path / "m.onnx", y), tmp_path, dims={"b": 3}, inputs={"x": floats(1, 3, 5)})
+    assert_verified(report)
+    assert report.inputs[0].symbolic_shape == ['"a\\"{0}\\n"', 3, "x_2"]
+    assert (report.verification.sizes[0], len(report.constraints)) == ({'a"{0}\n': 1, "x_2": 5}, 1)
+
+
+def test_a_node_that_needs_a_number_names_the_dimension_to_bind(tmp_path):
+    net = Net()
+    y = net.Pad(net.input("x", ["n", "length"]), [0, 1, 0, 1], mode="reflect", name="edge")
+    (found,) = convert(model := net.save(tmp_path / "m.onnx", y), tmp_path).errors
+    assert (found.node, found.code, found.hint) == ("edge", "unbound_dimension", "Bind it: --dim length=N.")
+    assert_verified(convert(model, tmp_path, dims={"length": 5}))
+
+
+def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch):
+    sizes = OpenShapeEmitter.sizes
+
+    def frozen(self, given):
+        return sizes(self, [64 if isinstance(x, Size) and len(given) == 1 else x for x in given])
+
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.ReduceMean(net.input("x", [2, "n"]), [1]))
+    monkeypatch.setattr(OpenShapeEmitter, "sizes", frozen)
+    report = convert(model, tmp_path)
+    assert report.verification.status == "failed"
+    assert [found.message.split(":")[0] for found in report.errors] == ["At n=1", "At n=65"]
