@@ -2,7 +2,9 @@
 
 Run it in an environment of its own, with torch, torchvision, timm, transformers and onnxscript:
 
-    python benchmarks/export_models.py FOLDER [NAME]...
+    python benchmarks/export_models.py FOLDER [NAME]... [--small]
+
+With --small, the same weights take inputs that are small enough for the Hexagon emulator.
 """
 
 import sys
@@ -15,6 +17,7 @@ import torchvision
 import transformers
 from torch import nn
 
+SMALL = "--small" in sys.argv
 TEXT = "A converter that runs every artifact before it hands it over can be trusted with a model."
 
 
@@ -31,11 +34,16 @@ class Calling(nn.Module):
 
 def picture(side):
     """Smooth, as photographs are."""
+    side = 32 if SMALL else side
     return nn.functional.interpolate(torch.randn(1, 3, 14, 14), side, mode="bicubic").contiguous()
 
 
 def classifier(name):
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    if SMALL and "vit" in name:  # The first of its position embeddings, for two by two patches.
+        embeddings = model.vit.embeddings
+        embeddings.position_embeddings = nn.Parameter(embeddings.position_embeddings[:, :5])
+        embeddings.image_size = embeddings.patch_embeddings.image_size = (32, 32)
     return Calling(model, lambda model, image: model(image).logits), {"image": picture(224)}
 
 
@@ -45,7 +53,7 @@ def distilbert():
         TEXT, padding="max_length", max_length=32, return_tensors="pt"
     )
     model = Calling(transformers.AutoModel.from_pretrained(name), lambda model, *both: model(*both).last_hidden_state)
-    return model, {key: tokens[key] for key in ("input_ids", "attention_mask")}
+    return model, {key: tokens[key][:, : 3 if SMALL else None] for key in ("input_ids", "attention_mask")}
 
 
 def distilgpt2():
@@ -74,6 +82,10 @@ def whisper():
     sound = np.sin(2 * np.pi * (200 + 60 * seconds) * seconds) * np.sin(3 * seconds) ** 2
     features = transformers.AutoFeatureExtractor.from_pretrained(name)(sound, sampling_rate=16_000, return_tensors="pt")
     encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    if SMALL:
+        encoder.config.max_source_positions = 8
+        encoder.embed_positions = nn.Embedding.from_pretrained(encoder.embed_positions.weight[:8])
+        features["input_features"] = features.input_features[..., 100:116].contiguous()
     return Calling(encoder, lambda model, x: model(x).last_hidden_state), {"features": features.input_features}
 
 
@@ -83,6 +95,9 @@ def detr():
         return result.logits, result.pred_boxes
 
     model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    if SMALL:  # Its hundred queries cost the same for any image.
+        model.config.num_queries, queries = 4, model.model.query_position_embeddings.weight
+        model.model.query_position_embeddings = nn.Embedding.from_pretrained(queries[:4])
     return Calling(model, detect), {"image": picture(256)}
 
 
@@ -123,7 +138,7 @@ def lstm():
         return outputs, hidden, cell
 
     model = nn.LSTM(40, 128, num_layers=2, batch_first=True, bidirectional=True)
-    return Calling(model, run), {"frames": torch.randn(1, 200, 40)}
+    return Calling(model, run), {"frames": torch.randn(1, 40 if SMALL else 200, 40)}
 
 
 MODELS = {
@@ -141,7 +156,7 @@ MODELS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or MODELS:
+    for name in [name for name in sys.argv[2:] if name != "--small"] or MODELS:
         torch.manual_seed(0)
         with torch.no_grad():
             model, inputs = MODELS[name]()

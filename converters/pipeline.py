@@ -56,7 +56,7 @@ def recording(report: Report, model: Path, out: Path, progress: Progress | None 
     except ConversionError as refusal:
         report.fail(*refusal.diagnostics)
     except NeedsStaticShape as refusal:
-        report.fail(refusal.at(report.stages[-1].name, "Stage"))
+        report.fail(refusal.at(*refusal.origin))
     except MemoryError as exhausted:
         message = f"The conversion ran out of memory. {exhausted}"
         report.fail(error(Code.MEMORY_LIMIT, message, "Bind smaller dimensions, or use a larger machine."))

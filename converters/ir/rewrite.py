@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from converters.ir.builder import CONSTANT, OPAQUE, building, constant, current_builder, opaque
 from converters.ir.graph import Graph, Value
+from converters.ir.symbols import NeedsStaticShape
 
 # Takes an op of the old graph and the new value of everything before it. None keeps the op.
 Rewrite = Callable[[Value, Mapping[Value, Value]], Value | None]
@@ -29,8 +30,12 @@ def rewrite_graph(
     with building(intercept) as builder:
         for op in graph.ops:
             builder.origins = op.origins
-            replacement = rewrite(op, new)
-            new[op] = rebuilt(op, [new[x] for x in op.operands]) if replacement is None else replacement
+            try:
+                replacement = rewrite(op, new)
+                new[op] = rebuilt(op, [new[x] for x in op.operands]) if replacement is None else replacement
+            except NeedsStaticShape as refusal:
+                refusal.origin = op.origins[0] if op.origins else refusal.origin
+                raise
     return Graph(inputs, {name: new[old] for name, old in graph.outputs.items()})
 
 

@@ -21,6 +21,8 @@ LARGEST = 2**31 - 1
 
 
 class NeedsStaticShape(NodeError):
+    origin = "?", "Node"  # Set by a pass that knows which node it was working on.
+
     def __init__(self, size: Size) -> None:
         flags = " ".join(f"--dim {name}=N" for name in size.names)
         super().__init__(f"it needs the size {size} as a number", f"Bind it: {flags}.", Code.UNBOUND_DIMENSION)

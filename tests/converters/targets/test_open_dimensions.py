@@ -39,6 +39,22 @@ def image_network(net):
     return [joined, net.Flatten(net.GlobalAveragePool(joined)), net.Reshape(small, [0, 4, -1])], {"x": (3, 3, 6, 10)}
 
 
+def upsampling(net):
+    x, guide = net.input("x", ["n", 2, "h", "w"]), net.input("guide", ["n", 2, "height", "width"])
+    outputs = []
+    for convention in ("half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners"):
+        linear = {"mode": "linear", "coordinate_transformation_mode": convention}
+        outputs += [
+            net.Resize(x, "", np.float32([1, 1, 2, 3]), **linear),
+            net.Resize(x, "", "", net.Shape(guide), **linear),
+        ]
+        for rounding in ("floor", "round_prefer_ceil") if convention != "align_corners" else ():
+            outputs += [
+                net.Resize(x, "", np.float32([1, 1, 2, 4]), nearest_mode=rounding, **linear | {"mode": "nearest"})
+            ]
+    return outputs, {"x": (3, 2, 5, 4), "guide": (3, 2, 1, 11)}
+
+
 def decoding_step(net):
     new, past = net.input("new", ["b", "s", 4]), net.input("past", ["b", "p", 4])
     keys, mask = net.Concat(past, new, axis=1), net.input("mask", ["b", "p + s"])
@@ -61,7 +77,7 @@ def sequence_model(net):
     return outputs, {"x0": (9, 4, 5)}
 
 
-@pytest.mark.parametrize("build", [image_network, decoding_step, sequence_model])
+@pytest.mark.parametrize("build", [image_network, upsampling, decoding_step, sequence_model])
 def test_other_sizes_than_those_verified(build, tmp_path):
     outputs, shapes = build(net := Net())
     assert_verified(report := convert(model := net.save(tmp_path / "m.onnx", *outputs), tmp_path / "out"))

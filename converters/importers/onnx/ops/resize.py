@@ -1,4 +1,4 @@
-"""Resize and Upsample. Sizes are static, so which inputs an output blends is worked out here, once."""
+"""Resize and Upsample. Where sizes are static, which inputs an output blends is worked out here, once."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ import numpy as np
 from converters.importers.onnx.registry import axes_in, ints, known, one_of, onnx_op
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
-from converters.ir.types import F32, F64, TensorType, is_float, require
+from converters.ir.symbols import NeedsStaticShape, Size, is_symbolic
+from converters.ir.types import F32, F64, I32, TensorType, is_float, require
 
 
 @onnx_op("Upsample")
@@ -53,6 +54,9 @@ def resize(
     for axis, length, (size, scale), region in zip(resized, lengths, targets, regions, strict=True):
         if size == length and scale == 1 and tuple(region) == (0, 1):
             continue
+        if is_symbolic((length, size)) and not (antialias or exclude_outside):
+            x = _resized_open(x, axis, size, mode, coordinate_transformation_mode, nearest_mode)
+            continue
         at = _coordinates(coordinate_transformation_mode, length, size, scale, region)
         if crops:
             outside = outside | ((at < 0) | (at > length - 1)).reshape(ops.replaced([1] * x.rank, axis, -1))
@@ -71,7 +75,10 @@ def _targets(lengths: list[int], scales: Value | None, sizes: Value | None, poli
     """The output size and the scale of each resized axis."""
     one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     if sizes is not None and sizes.size:
-        wanted = [(size, size / length) for size, length in zip(ints(sizes, "sizes"), lengths, strict=True)]
+        wanted = [  # An open axis needs no scale, but for telling that it stays as it is.
+            (size, float(size == length) if policy == "stretch" and is_symbolic((size, length)) else size / length)
+            for size, length in zip(ints(sizes, "sizes"), lengths, strict=True)
+        ]
         if policy == "stretch":
             return wanted
         common = (min if policy == "not_larger" else max)(scale for _, scale in wanted)
@@ -80,7 +87,36 @@ def _targets(lengths: list[int], scales: Value | None, sizes: Value | None, poli
     assert scales is not None
     factors = known(scales, "scales").astype(F32)
     require((factors > 0).all(), "scales must be positive")
-    return [(int(factor * np.float32(length)), float(factor)) for factor, length in zip(factors, lengths, strict=True)]
+    return [(_scaled(length, factor), float(factor)) for factor, length in zip(factors, lengths, strict=True)]
+
+
+def _scaled(length: int, factor: np.float32) -> int:
+    return length * int(factor) if factor % 1 == 0 else int(factor * np.float32(int(length)))
+
+
+def _resized_open(x: Value, axis: int, size: int, mode: str, convention: str, nearest_mode: str) -> Value:
+    """Along an open axis. Linear is continuous, so its coordinates may be computed at run time. Nearest has ties, and
+    takes only a whole factor, with which they repeat for each input."""
+    length, index = x.shape[axis], ops.iota((size,), 0)
+    times = size // length
+    repeats = convention in ("half_pixel", "pytorch_half_pixel", "asymmetric")
+    if mode == "nearest" and repeats and isinstance(times, int) and times * length == size:
+        offsets = _nearest(_coordinates(convention, 2, 2 * times, times, np.zeros(2))[times:], nearest_mode, times) - 1
+        taken = index / times + ops.gather(constant(offsets), ops.remainder(index, times), axis=0)
+        return ops.gather(x, taken, axis=axis)
+    if mode != "linear" or not is_float(x.dtype) or not (repeats or convention == "align_corners"):
+        raise NeedsStaticShape(next(n for n in (length, size) if isinstance(n, Size)))
+    place, inputs, outputs = index.astype(F32), constant(length, F32), constant(size, F32)
+    if convention == "align_corners":
+        place *= (inputs - 1) / ops.maximum(outputs - 1, 1)
+    elif convention == "asymmetric":
+        place *= inputs / outputs
+    else:
+        place = ops.select((outputs > 1) | (convention == "half_pixel"), (place + 0.5) * (inputs / outputs) - 0.5, 0)
+    below = ops.floor(place)
+    low, high = (ops.gather(x, below.astype(I32) + step, axis=axis) for step in (0, 1))
+    weight = (place - below).astype(x.dtype).reshape(ops.replaced([1] * x.rank, axis, size))
+    return low * (1 - weight) + high * weight
 
 
 def _coordinates(mode: str, length: int, size: int, scale: float, region: Array) -> Array:
