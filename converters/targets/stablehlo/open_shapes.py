@@ -23,6 +23,11 @@ class OpenShapeEmitter(Emitter):
         super().__init__()
         self._known: dict[Any, Ref] = {}
 
+    def build(self, graph: Graph) -> mlir.Module:
+        """The assertions come first, so if writing the ops assumed anything more, it is all written again."""
+        module = super().build(graph)
+        return module if self._symbols.constraints == self._asserted else OpenShapeEmitter().build(graph)
+
     def begin(self, graph: Graph) -> None:
         stated = [
             (size, self._size_of(x, axis))
@@ -36,7 +41,9 @@ class OpenShapeEmitter(Emitter):
         for size, actual in stated:
             if (expected := self.size(size)) is not actual:
                 self._assert(actual, "EQ", expected, f"that all axes of size {size} are equal")
-        for one in stated[0][0].symbols.constraints:
+        self._symbols = stated[0][0].symbols
+        self._asserted = self._symbols.constraints
+        for one in self._asserted:
             self._check(one)
 
     def _size_of(self, x: Value, axis: int) -> Ref:
