@@ -21,6 +21,7 @@ class Job(BaseModel):
     options: dict[str, Any]
     model_name: str = Field(description="The name of the uploaded file.")
     model_sha256: str
+    inputs_sha256: str | None = None
     stages: list[str] = Field(description="The stages started so far.")
     attempts: int
     created_at: datetime

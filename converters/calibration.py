@@ -37,8 +37,7 @@ def quantize_source(
     try:
         source.quantize(recorder.out / QUANTIZED_MODEL, samples)
         recorder.keep_files(QUANTIZED_MODEL)
-        recorder.source = recorder.out / QUANTIZED_MODEL
-        quantized = open_source(recorder.source)
+        quantized = open_source(recorder.out / QUANTIZED_MODEL)
         results = [[one.references[0].run(sample) for sample in samples[:_LOSS_SAMPLES]] for one in (source, quantized)]
     except EngineError as failure:
         message = f"ONNX Runtime can't quantize the model: {failure}"

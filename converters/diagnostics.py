@@ -1,6 +1,7 @@
 """What went wrong, where, and what to do about it."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Literal
 
@@ -50,6 +51,7 @@ class Code(StrEnum):
     VERIFICATION_UNAVAILABLE = "verification_unavailable"
     VERIFICATION_INCONCLUSIVE = "verification_inconclusive"
     REFERENCES_DISAGREE = "references_disagree"
+    NOT_EXPLAINED = "not_explained"
     ARTIFACT_REJECTED = "artifact_rejected"
     SIZE_LIMIT = "size_limit"
     TIME_LIMIT = "time_limit"
@@ -69,6 +71,17 @@ class Diagnostic(BaseModel):
     op: str | None = Field(None, description="That node's operator.")
     hint: str | None = Field(None, description="What to do about it.")
 
+    @property
+    def reason(self) -> str:
+        """The message, without the node that it starts with."""
+        return self.message.removeprefix(f'{self.op} "{self.node}": ')
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        """The same for nodes that differ only in their names and sizes."""
+        general = re.sub(r"\[[^\]]*\]|\b\d[\d,.]*", "", self.reason) if self.node else self.reason
+        return self.severity, self.code, self.op, general, self.hint
+
     def __str__(self) -> str:
         return f"{self.severity}[{self.code}]: {self.message}" + (f" {self.hint}" if self.hint else "")
 
@@ -79,6 +92,13 @@ def error(code: Code, message: str, hint: str | None = None) -> Diagnostic:
 
 def warning(code: Code, message: str, hint: str | None = None) -> Diagnostic:
     return Diagnostic(severity="warning", code=code.value, message=message, hint=hint)
+
+
+def by_cause(diagnostics: Iterable[Diagnostic]) -> list[list[Diagnostic]]:
+    groups: dict[tuple[object, ...], list[Diagnostic]] = {}
+    for diagnostic in diagnostics:
+        groups.setdefault(diagnostic.cause, []).append(diagnostic)
+    return list(groups.values())
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -52,7 +52,7 @@ def to_artifact(info: TensorInfo, array: Array) -> Array:
     return np.asarray(narrowed.view(info.artifact_dtype), order="C")
 
 
-def _to_source(info: TensorInfo, array: Array) -> Array:
+def from_artifact(info: TensorInfo, array: Array) -> Array:
     if info.scale is not None:
         return np.asarray((array.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale), info.dtype)
     with np.errstate(over="ignore"):  # A float16 result that was computed in float32.
@@ -62,7 +62,7 @@ def _to_source(info: TensorInfo, array: Array) -> Array:
 def execute(backend: Backend[Any], out: Path, report: Report, inputs: Mapping[str, Array]) -> dict[str, Array]:
     arguments = [to_artifact(info, inputs[info.name]) for info in report.inputs]
     results = backend.run(out, report, arguments)
-    return {info.name: _to_source(info, result) for info, result in zip(report.outputs, results, strict=True)}
+    return {info.name: from_artifact(info, result) for info, result in zip(report.outputs, results, strict=True)}
 
 
 def run_delivered(out: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -42,8 +42,8 @@ class _Trial:
 def inspect_model(model: Path, out: Path, archive_member: str | None = None) -> Report:
     """Writes description.json into `out`. The report fails only if the file can't be read as a model."""
     report = Report(target="")
-    with recording(report, model, out) as recorder, unpacked(recorder, archive_member), recorder.stage("inspect"):
-        description = _describe(open_source(recorder.source))
+    with recording(report, model, out) as recorder, unpacked(model, archive_member) as path, recorder.stage("inspect"):
+        description = _describe(open_source(path))
         (out / DESCRIPTION_NAME).write_text(description.model_dump_json(), encoding="utf-8")
         recorder.keep_files(DESCRIPTION_NAME)
     return report

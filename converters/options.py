@@ -43,6 +43,10 @@ class Options(BaseModel):
         allow_inf_nan=False,
         description="Relative error allowed in float outputs. The default follows the model's float type.",
     )
+    per_layer: bool = Field(False, description="Measure the error at every node, with a second artifact.")
+    diagnose_seconds: float = Field(
+        300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no repro.onnx."
+    )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
     quantized_io: bool = Field(
         False,

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from converters.diagnostics import ConversionError
+from converters.importers.source import Source
 from converters.ir import Graph
 from converters.ir.printer import print_graph
+from converters.mlir.writer import Module
 from converters.report import Artifact, Report, Stage
 
 # Called as each stage starts, with the report so far.
@@ -16,9 +18,12 @@ Pass = Callable[[Graph, Report], Graph]
 
 
 class Recorder:
-    def __init__(self, report: Report, source: Path, out: Path, progress: Progress | None) -> None:
-        self.report, self.out, self._progress = report, out, progress
-        self.source = source  # The file that is being converted. Unpacking and quantizing replace it.
+    source: Source  # For a target whose compiler takes the model itself.
+
+    def __init__(self, report: Report, out: Path, progress: Progress | None, keeps_graphs: bool = False) -> None:
+        self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
+        self.graphs: dict[str, Graph] = {}  # By stage. Only on request, since they keep their weights alive.
+        self.code: list[tuple[str, list[str]]] = []  # Each op of the artifact, with its source nodes.
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -39,6 +44,13 @@ class Recorder:
 
     def keep_graph(self, graph: Graph) -> None:
         self.keep_ir(print_graph(graph), graph.op_counts())
+        if self._keeps_graphs:
+            self.graphs[self.report.stages[-1].name] = graph
+
+    def keep_module(self, module: Module) -> None:
+        self.keep_ir(module.listing(), module.op_counts())
+        computing = (op for op in module.ops if "const" not in op.name.partition(".")[2])
+        self.code = [(op.name, [origin.node for origin in op.origins]) for op in computing]
 
     def keep_ir(self, text: str, op_counts: Mapping[str, int]) -> None:
         stage = self.report.stages[-1]

@@ -55,6 +55,30 @@ class Verification(BaseModel):
     reason: str | None = Field(None, description="Why it did not pass.")
 
 
+class FirstWrong(BaseModel):
+    node: str | None = None
+    op: str | None = None
+    tensor: str | None = None
+    stage: str | None = Field(None, description="The first after which it is wrong.")
+    is_first: bool = Field(False, description="False if time ran out before all earlier nodes were cleared.")
+
+
+class LayerError(BaseModel):
+    node: str
+    op: str
+    tensor: str
+    max_abs_error: float | None
+    error_ratio: float | None = Field(description="As a share of what an output is allowed. Null if it is quantized.")
+    snr_db: float | None = Field(description="Null if they are equal.")
+
+
+class Repro(BaseModel):
+    """Of the artifacts repro.onnx and repro.npz."""
+
+    nodes: list[str]
+    options: dict[str, Any] = Field(description="Those with which it fails.")
+
+
 class QuantizedOp(BaseModel):
     node: str
     op: str
@@ -127,6 +151,9 @@ class Report(BaseModel):
     outputs: list[TensorInfo] = []
     constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
     verification: Verification = Verification()
+    first_wrong: FirstWrong | None = None
+    repro: Repro | None = None
+    layers: list[LayerError] = Field([], description="With the option `per_layer`.")
     upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
     quantized_ops: list[QuantizedOp] = []
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")

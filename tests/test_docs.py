@@ -1,11 +1,20 @@
 """The docs say what the code does."""
 
+import json
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
+import yaml
+
+import converters
 from converters.diagnostics import Code
 from converters.targets import TARGETS
+from tests.support.checks import onnx_runtime
+from tests.support.models import floats
 from tests.support.servers import LOWERDECK
 from workers.settings import Settings
 
@@ -31,3 +40,32 @@ def test_every_code_option_and_setting_is_documented():
 def test_links_lead_somewhere():
     links = [path.parent / link for path, text in PAGES.items() for link in re.findall(r"\]\(([\w./]+)[#)]", text)]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_lines_that_load_an_artifact_work(target, example, tmp_path):
+    language, code = re.search(
+        rf"## {target}\n.*?```(\w+)\n(.*?)```", PAGES[ROOT / "docs/loading.md"], re.DOTALL
+    ).groups()
+    converters.convert(example, target, tmp_path, verify=False)
+    (image := floats(1, 3, 16, 16)).tofile(tmp_path / "input.raw")
+    (tmp_path / "main.c").write_text(code)
+    command = [sys.executable, "-c", code] if language == "python" else ["sh", "-c", "cc main.c model.c -lm && ./a.out"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    (expected,) = onnx_runtime(example, {"image": image}).values()
+    np.testing.assert_allclose(np.array(printed[-expected.size :], float), expected.ravel(), rtol=1e-3, atol=1e-6)
+
+
+def test_the_ci_recipes_work(server, example, tmp_path):
+    github, gitlab = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", PAGES[ROOT / "docs/ci.md"], re.DOTALL))
+    (tmp_path / "models.yaml").write_text(json.dumps({"models": [str(example)], "targets": ["tosa"]}))
+    variables = {
+        "LOWERDECK_SERVER": server.url,
+        "GITHUB_STEP_SUMMARY": "step.md",
+        "PATH": f"{LOWERDECK.parent}:{os.defpath}",
+    }
+    scripts = [step["run"] for step in github["jobs"]["convert"]["steps"] if "run" in step], gitlab["convert"]["script"]
+    for install, *commands in scripts:
+        assert install.startswith("pip install")
+        subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, env=variables, check=True)
+    assert "1 verified" in (tmp_path / "step.md").read_text()
+    assert (tmp_path / gitlab["convert"]["artifacts"]["reports"]["junit"]).exists()

@@ -79,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--inputs", type=Path, metavar="SAMPLE.npz", help="verify on these inputs")
     convert.add_argument("--no-verify", action="store_true", help="don't run the artifact")
+    convert.add_argument("--json", action="store_true", help="print the report instead of a summary")
     convert.add_argument("--server", metavar="URL", help="convert on this server, with LOWERDECK_API_KEY")
 
     batch = commands.add_parser(

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from app.cli import Exit
-from app.cli.common import exit_status, printable
+from app.cli.common import exit_status, one_line, printable
 from app.client.batch import Outcome
+from converters.diagnostics import by_cause
 from converters.report import Report
 
 _VERDICTS = {Exit.REFUSED: "refused", Exit.MISMATCH: "mismatch", Exit.INTERNAL: "error"}
@@ -38,7 +39,7 @@ def junit_xml(name: str, outcomes: Sequence[Outcome]) -> bytes:
         case = ElementTree.SubElement(
             suite, "testcase", classname=printable(outcome.model), name=title, time=f"{_seconds(report):.3f}"
         )
-        said = "\n".join(printable(str(found)) for found in report.diagnostics)
+        said = "\n".join(printable(one_line(group)) for group in by_cause(report.diagnostics))
         if report.status == "failed":
             kind = "error" if exit_status(report) is Exit.INTERNAL else "failure"
             first = {"type": report.errors[0].code, "message": report.errors[0].message} if report.errors else {}
@@ -62,8 +63,8 @@ def markdown(name: str, outcomes: Sequence[Outcome]) -> str:
     lines = [f"# {_as_text(name)}", "", tally(outcomes) + ".", ""]
     lines += ["| Model | Target | Options | Result | Seconds | Causes |", "|---|---|---|---|---|---|"]
     for outcome in sorted(outcomes, key=lambda outcome: -exit_status(outcome.report)):
-        errors = outcome.report.errors
-        causes = [_as_text(f"{found.message} {found.hint or ''}".strip()) for found in errors[:_MOST_CAUSES]]
+        errors = by_cause(outcome.report.errors)
+        causes = [_as_text(one_line(group).partition("]: ")[2]) for group in errors[:_MOST_CAUSES]]
         causes += [f"And {len(errors) - _MOST_CAUSES} more."] * (len(errors) > _MOST_CAUSES)
         seconds = "cached" if outcome.cached else f"{_seconds(outcome.report):.1f}"
         cells = *map(_as_text, (outcome.model, outcome.target, outcome.option_set)), verdict(outcome.report), seconds

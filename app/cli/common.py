@@ -2,13 +2,13 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from app.cli import Exit, UsageError
-from converters.diagnostics import Code, Diagnostic
+from converters.diagnostics import Code, Diagnostic, by_cause, first_few
 from converters.report import Report
 from workers.settings import Limits
 
@@ -30,9 +30,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def one_line(group: Sequence[Diagnostic]) -> str:
+    """For diagnostics of one cause."""
+    if len(group) == 1 or not (first := group[0]).node:
+        return str(group[0])
+    names = first_few([f'"{found.node}"' for found in group])
+    return str(first.model_copy(update={"message": f"{len(group):,} × {first.op} ({names}): {first.reason}"}))
+
+
 def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
-    for diagnostic in diagnostics:
-        print(printable(str(diagnostic)), file=sys.stderr)
+    for group in by_cause(diagnostics):
+        print(printable(one_line(group)), file=sys.stderr)
 
 
 _NOT_THE_MODELS_FAULT = {

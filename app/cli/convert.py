@@ -2,13 +2,15 @@ import json
 import os
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from app.cli import Exit, UsageError
-from app.cli.common import exit_status, printable, read_settings, show_diagnostics
+from app.cli.common import exit_status, read_settings, show_diagnostics
+from app.cli.progress import showing_progress
+from app.cli.summary import show_summary
+from app.client.progress import Progress
 from converters.diagnostics import ConversionError
-from converters.report import REPORT_NAME, Report
+from converters.report import Report
 from converters.targets import find_target
 from workers.launcher import Launcher
 from workers.request import Request
@@ -30,21 +32,34 @@ def main(arguments: Namespace) -> Exit:
         "inputs": arguments.inputs,
     }
     try:
-        if arguments.server:
-            from app.client.convert import convert_on_server
+        with showing_progress(transient=True) as progress:
+            if arguments.server:
+                from app.client.convert import convert_on_server
 
-            report = convert_on_server(arguments.server, options=options, cache=not arguments.no_cache, **job)
-        else:
-            find_target(arguments.target).parse_options(options)
-            limits = read_settings(Limits, arguments)
-            with closing(Launcher(os.environ)) as launcher:
-                report = convert_in_child(launcher, Request(options=options, **job), limits)
+                report = convert_on_server(
+                    arguments.server, options=options, cache=not arguments.no_cache, progress=progress, **job
+                )
+            else:
+                report = _convert_here(Request(options=options, **job), read_settings(Limits, arguments), progress)
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
     show_diagnostics(report.diagnostics)
-    _summarize(report, arguments.out)
+    if arguments.json:
+        print(report.to_json(), end="")
+    else:
+        show_summary(report, arguments.out)
     return exit_status(report)
+
+
+def _convert_here(request: Request, limits: Limits, progress: Progress) -> Report:
+    def watch(stages: list[str]) -> None:
+        if stages:
+            progress(f"Stage {stages[-1]}", 0, 0)
+
+    find_target(request.target).parse_options(request.options)
+    with closing(Launcher(os.environ)) as launcher:
+        return convert_in_child(launcher, request, limits, watch)
 
 
 def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:
@@ -73,15 +88,3 @@ def _options(arguments: Namespace) -> dict[str, Any]:
         if sizes and isinstance(given := options.get(key, {}), dict):
             options[key] = given | sizes
     return options | {"verify": False} if arguments.no_verify else options
-
-
-def _summarize(report: Report, out: Path) -> None:
-    check = report.verification
-    print(f"{report.target}: {report.status}, verification {check.status}")
-    if check.outputs:
-        print(f"  ran on {check.engine}, against {check.reference}")
-    for output in check.outputs:
-        error = "not finite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
-        print(f"  {printable(output.name)}: largest error {error}")
-    for name in (*(artifact.name for artifact in report.artifacts if "/" not in artifact.name), REPORT_NAME):
-        print(f"  {out / name}")

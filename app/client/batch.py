@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +13,10 @@ from app.batch_request import BatchModel, BatchRequest, options_for
 from app.client.connection import Connection
 from app.client.manifest import ListedModel, Manifest
 from app.client.packing import packed
+from app.client.progress import Progress
 from converters.report import Artifact, Report, clear_previous, inside
 
 _STATE_NAME = ".lowerdeck-batch.json"
-
-Progress = Callable[[str, int, int], None]  # What is being done, and how many of how many.
 
 
 @dataclass(frozen=True)

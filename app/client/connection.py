@@ -4,20 +4,20 @@ import hashlib
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
 
+from app.client.progress import Progress
 from converters.diagnostics import ConversionError
 from converters.report import Artifact, Report, inside, is_program
 
 Result = TypeVar("Result")
 Files = Mapping[str, tuple[str, Path]]  # By form field: the name to send, and the file.
 
-WAIT_SECONDS = 20  # Short enough for proxies that drop idle requests.
 _PATIENCE_SECONDS = 300
 _PASSING = {429, 502, 503, 504, 507}
 
@@ -54,6 +54,18 @@ def _checked(response: httpx.Response) -> httpx.Response:
     raise ServerError(message, response.status_code, response.headers.get("retry-after", ""))
 
 
+class _Counted(httpx.SyncByteStream):
+    def __init__(self, request: httpx.Request, progress: Progress) -> None:
+        self._body: Any = request.stream
+        self._total, self._progress = int(request.headers["content-length"]), progress
+
+    def __iter__(self) -> Iterator[bytes]:
+        sent = 0
+        for chunk in self._body:
+            yield chunk
+            self._progress("Uploading bytes", sent := sent + len(chunk), self._total)
+
+
 class Connection:
     def __init__(self, url: str) -> None:
         key = os.environ.get("LOWERDECK_API_KEY", "").strip()
@@ -88,7 +100,9 @@ class Connection:
                 self._has_answered, deadline = True, deadline or time.monotonic() + _PATIENCE_SECONDS
                 time.sleep(min(pause, 30))
 
-    def call(self, method: str, path: str, uploads: Files | None = None, **request: Any) -> Any:
+    def call(
+        self, method: str, path: str, uploads: Files | None = None, progress: Progress | None = None, **request: Any
+    ) -> Any:
         """The request must be safe to repeat."""
 
         def attempt() -> Any:
@@ -96,7 +110,10 @@ class Connection:
                 files = {
                     field: (name, stack.enter_context(x.open("rb"))) for field, (name, x) in (uploads or {}).items()
                 }
-                return _checked(self._http.request(method, path, files=files or None, **request)).json()
+                prepared = self._http.build_request(method, path, files=files or None, **request)
+                if progress:
+                    prepared.stream = _Counted(prepared, progress)
+                return _checked(self._http.send(prepared)).json()
 
         return self._persisting(attempt)
 

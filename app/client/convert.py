@@ -6,14 +6,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from app.client.connection import FAILURES, WAIT_SECONDS, Connection, explain
+from app.client.connection import FAILURES, Connection, explain
 from app.client.packing import packed
+from app.client.progress import Progress
 from converters.diagnostics import Code, error
 from converters.report import Report, clear_previous
 
 
 def convert_on_server(
-    url: str, model: Path, target: str, out: Path, options: dict[str, Any], inputs: Path | None, cache: bool
+    url: str,
+    model: Path,
+    target: str,
+    out: Path,
+    options: dict[str, Any],
+    inputs: Path | None,
+    cache: bool,
+    progress: Progress,
 ) -> Report:
     """Raises ConversionError when the server refuses the request itself. Other failures are reports."""
     clear_previous(out, model)
@@ -22,9 +30,13 @@ def convert_on_server(
         with closing(Connection(url)) as server:
             with packed(model) as upload:
                 files = {"model": (model.name, upload)} | ({"inputs": (inputs.name, inputs)} if inputs else {})
-                job = server.call("POST", "v1/jobs", files, data=form, headers={"Idempotency-Key": uuid.uuid4().hex})
+                job = server.call(
+                    "POST", "v1/jobs", files, progress, data=form, headers={"Idempotency-Key": uuid.uuid4().hex}
+                )
             while job["report"] is None:
-                job = server.call("GET", f"v1/jobs/{job['id']}", params={"wait": WAIT_SECONDS})
+                progress(f"Stage {job['stages'][-1]}" if job.get("stages") else "Waiting for a worker", 0, 0)
+                job = server.call("GET", f"v1/jobs/{job['id']}", params={"wait": 1})
+            progress("Downloading", 0, 0)
             server.download(job["id"], report := Report.model_validate(job["report"]), out)
     except FAILURES as failure:
         report = Report(target=target, options=options).fail(error(Code.SERVER_ERROR, *explain(failure)))

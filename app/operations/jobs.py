@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from app.access import Caller
+from app.ir_diff import ir_diff
 from app.operations import uploads
 from app.problems import ProblemError
 from converters.diagnostics import Code, ConversionError, error
@@ -14,6 +15,8 @@ from workers.request import INSPECT
 from workers.store.blobs import Content
 from workers.store.submission import Order
 from workers.store.tables import ACTIVE, Job, Status, UploadKind
+
+_LONGEST_DIFFED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,18 @@ def artifacts(caller: Caller, job_id: str) -> list[Artifact]:
     if not has_ended(job := find(caller, job_id)):
         raise ProblemError(409, "job_not_ended", f"The job is still {job.status}. Wait for it with ?wait=SECONDS.")
     return caller.store.jobs.artifacts(job_id)
+
+
+def stage_diff(caller: Caller, job_id: str, stage: str) -> str:
+    listings = [artifact for artifact in artifacts(caller, job_id) if artifact.name.startswith("ir/")]
+    names = [artifact.name.partition("-")[2].removesuffix(".txt") for artifact in listings]
+    if stage not in names[1:]:
+        raise ProblemError(
+            404, "stage_not_found", f"The stages that changed an IR are: {', '.join(names[1:]) or 'none'}."
+        )
+    pair = listings[names.index(stage, 1) - 1 :][:2]
+    parts = (caller.store.blobs.shelf.read(x.sha256, range(min(x.bytes, _LONGEST_DIFFED_BYTES))) for x in pair)
+    return ir_diff(*(b"".join(chunks).decode(errors="replace") for chunks in parts))
 
 
 def _json_object(text: str) -> dict[str, Any]:

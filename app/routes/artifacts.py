@@ -1,4 +1,5 @@
 from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
 
 from app import schemas
 from app.access import CallerDependency, guarded_router
@@ -38,6 +39,16 @@ def get_artifact(caller: CallerDependency, request: Request, id: str, name: str)
     if name not in artifacts:
         raise ProblemError(404, "artifact_not_found", f"The job has no such file. It has: {', '.join(artifacts)}.")
     return file_download(request, caller.store.blobs.shelf, artifacts[name])
+
+
+@router.get(
+    "/stages/{name}/diff",
+    summary="What a stage changed in the IR",
+    response_class=PlainTextResponse,
+    responses=documented({404: "`job_not_found` or `stage_not_found`"}) | _NOT_ENDED,
+)
+def get_stage_diff(caller: CallerDependency, id: str, name: str) -> Response:
+    return PlainTextResponse(jobs.stage_diff(caller, id, name), headers={"X-Content-Type-Options": "nosniff"})
 
 
 @router.get(

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
 from app import schemas
@@ -12,11 +12,6 @@ from converters import __version__
 from workers.queue import check_broker
 
 router = APIRouter(tags=["Health"])
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("docs")
 
 
 @router.get("/healthz", summary="Is the API process alive?")

@@ -1,14 +1,17 @@
 """What the pipeline needs from a source model, whatever its format."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from converters.diagnostics import Diagnostic
 from converters.importers.signature import DeclaredInput
-from converters.ir import Array, Graph, TensorType
+from converters.ir import Array, Graph, TensorType, Value
 from converters.report import Upgrade
+
+if TYPE_CHECKING:
+    import onnx
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,18 @@ class Cut:
 
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    types: Mapping[str, TensorType] = field(default_factory=dict)  # Of inputs, where they need not be inferred.
 
     def __bool__(self) -> bool:
         return bool(self.inputs or self.outputs)
+
+
+@dataclass(frozen=True)
+class SourceNode:
+    name: str
+    op: str
+    reads: Sequence[str]  # Tensors.
+    gives: Sequence[str]
 
 
 class Source(Protocol):
@@ -63,3 +75,25 @@ class Source(Protocol):
 class QuantizableSource(Source, Protocol):
     def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
         """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""
+
+
+@runtime_checkable
+class Dissectable(Source, Protocol):
+    @property
+    def nodes(self) -> Sequence[SourceNode]:
+        """Those of the main graph, in order."""
+
+    @property
+    def values(self) -> Mapping[str, Value]:
+        """What its tensors were imported as."""
+
+    def part(self, cut: Cut) -> "Dissectable": ...
+
+
+@runtime_checkable
+class Savable(Dissectable, Protocol):
+    def load(self) -> "onnx.ModelProto":
+        """With its weights."""
+
+    def save(self, path: Path) -> bool:
+        """False if it is too large for one file."""

@@ -42,13 +42,13 @@ def verify_at_sizes(
     imported: Graph,
     samples: Mapping[str, Array] | None,
     symbols: Symbols,
-) -> None:
+) -> Mapping[str, Array] | None:
     """The report gets the run that fared worst. Inputs are seeded from a static import, but only the artifact runs."""
     first = dict(symbols.examples)
     for name, sample in (samples or {}).items():
         given = dict(zip(imported.inputs[name].shape, sample.shape, strict=True))
         first |= {x: given[size] for x in first if (size := symbols.size(x, 0)) in given}
-    runs = []
+    runs, inputs = [], {}
     for sizes in (first, *_other_sizes(symbols, first)):
         types = {x: TensorType(v.dtype, tuple(size_at(n, sizes) for n in v.shape)) for x, v in imported.inputs.items()}
         static, found = source.import_graph(types)
@@ -57,7 +57,7 @@ def verify_at_sizes(
         runs.append(run := Report(target=report.target))
         describe_source(run, static, source)
         describe_interface(run, static, backend)
-        verify(run, out, backend, source, static, samples if sizes is first else None)
+        inputs[id(run)] = verify(run, out, backend, source, static, samples if sizes is first else None)
         run.verification.sizes = [sizes]
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         report.diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in run.diagnostics]
@@ -67,7 +67,8 @@ def verify_at_sizes(
         return ["passed", "unavailable", "failed"].index(run.verification.status), max(ratios, default=0)
 
     sizes_run = [run.verification.sizes[0] for run in runs]
-    report.verification = max(runs, key=badness).verification.model_copy(update={"sizes": sizes_run})
+    report.verification = (worst := max(runs, key=badness)).verification.model_copy(update={"sizes": sizes_run})
     if len(runs) == 1:
         message = "The constraints on the open dimensions left no second size to verify at."
         report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
+    return inputs[id(worst)]

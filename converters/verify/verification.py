@@ -30,8 +30,8 @@ _OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`).
 
 def verify(
     report: Report, out: Path, backend: Backend[Any], source: Source, imported: Graph, samples: Arrays | None
-) -> None:
-    """Fills in report.verification, and adds an error to the report if the artifact is wrong."""
+) -> Arrays | None:
+    """Fills in report.verification, and adds an error to the report if the artifact is wrong. Returns the inputs."""
     result = report.verification
     result.reference, result.inputs = source.references[0].name, "seeded" if samples is None else "given"
     result.tolerance = _tolerance(report, backend, imported, source)
@@ -51,22 +51,22 @@ def verify(
         report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
         if sample:
             report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
-        return
+        return samples
     except EngineError as failure:
         result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
         hint = "If the inputs are valid (no overflow, no division by zero), please report this."
         cause = backend.unrepresentable_on(inputs) if sample else None
         report.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
-        return
+        return inputs if sample else samples
 
     if rounding.steps:
         result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
-    result.outputs = _compare_all(actual, expected, tolerance, rounding)
+    result.outputs = compare_all(actual, expected, tolerance, rounding)
     if not _all_pass(result.outputs) and _is_small(imported):
         for second in (one for one in source.references[1:] if one is not reference):
             with suppress(EngineError):
                 if _all_pass(
-                    errors := _compare_all(actual, opinion := _rounded(second.run(inputs), source), tolerance, rounding)
+                    errors := compare_all(actual, opinion := _rounded(second.run(inputs), source), tolerance, rounding)
                 ):
                     message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
                     hint = "The two runtimes read the standard differently here; check which one you rely on."
@@ -87,6 +87,7 @@ def verify(
         elif kind := why_uninformative(expected[output.name]):
             message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
             report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+    return inputs
 
 
 def _sample(
@@ -154,7 +155,7 @@ def _run_reference(source: Source, reference: Reference, graph: Graph, samples: 
     return best[1:]
 
 
-def _compare_all(actual: Arrays, expected: Arrays, tolerance: Tolerance, rounding: Rounding) -> list[OutputError]:
+def compare_all(actual: Arrays, expected: Arrays, tolerance: Tolerance, rounding: Rounding) -> list[OutputError]:
     errors = []
     for name, array in actual.items():
         arguments = name, array, np.asarray(expected[name]), tolerance, rounding.steps.get(name)

@@ -21,7 +21,7 @@ def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
         assert chromium, "install Debian's chromium"
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.route(lambda url: not url.startswith(server.url), only_the_server)
-        page.goto(server.url)
+        page.goto(f"{server.url}/docs")
         page.locator("button.authorize").click()
         page.locator(".auth-container input").fill(key)
         page.get_by_role("button", name="Apply credentials").click()

@@ -1,10 +1,11 @@
 """Cuts a model at named tensors."""
 
 import onnx
+from onnx import helper
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.importers.onnx.ordering import names_read_by, needed_nodes
-from converters.importers.onnx.schemas import inferred_infos
+from converters.importers.onnx.ordering import name_of, names_read_by, needed_nodes
+from converters.importers.onnx.schemas import inferred_infos, type_proto
 from converters.importers.source import Cut
 from converters.options import suggestion
 
@@ -15,24 +16,27 @@ def cut_model(model: onnx.ModelProto, cut: Cut) -> None:
     weights = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
     names = [*(x.name for x in graph.input), *(name for node in graph.node for name in node.output if name), *weights]
     _check_names(graph, cut, names)
-    infos = inferred_infos(model, {}) if cut.inputs else {}
+    infos = inferred_infos(model, {}) if set(cut.inputs) - cut.types.keys() else {}
+    infos |= {name: helper.make_value_info(name, type_proto(type)) for name, type in cut.types.items()}
     if untyped := [name for name in cut.inputs if name not in infos or not infos[name].type.tensor_type.elem_type]:
         message = f'Option "cut_inputs": the type of "{untyped[0]}" is not stated, and can\'t be inferred.'
         raise ConversionError(
             error(Code.INVALID_OPTION, message, "Cut after a standard operator, or add a value_info.")
         )
     new_inputs = {name: _without_made_up_names(infos[name]) for name in cut.inputs}
-    outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(cut.outputs)] or [*graph.output]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(cut.outputs)] or [*graph.output]
 
-    for node in graph.node:
+    for index, node in enumerate(graph.node):
+        node.name = name_of(node, index)  # Or a node without a name would be called otherwise after the cut.
         node.output[:] = [f"{name}/before the cut" if name in new_inputs else name for name in node.output]
     kept = [graph.node[index] for index in needed_nodes(graph.node, (x.name for x in outputs), set(names))]
     used = {name for node in kept for name in names_read_by(node)} | {x.name for x in outputs}
-    if idle := [name for name in new_inputs if name not in used]:
+    if idle := [name for name in new_inputs if name not in used and name not in cut.types]:
         message = f'Option "cut_inputs": no output depends on "{idle[0]}".'
         raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out, or cut elsewhere."))
+    inputs = [x for name, x in new_inputs.items() if name in used]
     used -= new_inputs.keys()
-    inputs = [*new_inputs.values(), *(x for x in graph.input if x.name in used)]
+    inputs += [x for x in graph.input if x.name in used]
     for field, items in ((graph.node, kept), (graph.input, inputs), (graph.output, outputs)):
         field.extend(items)  # type: ignore[arg-type]
         del field[: len(field) - len(items)]

@@ -8,6 +8,10 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.importers.onnx.loading import subgraphs
 
 
+def name_of(node: onnx.NodeProto, index: int) -> str:
+    return node.name or f"{node.op_type}_{index}"
+
+
 def names_read_by(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and what its subgraphs take from around it."""
     names = [name for name in node.input if name]
@@ -46,6 +50,12 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given:
         elif not finished[producers[name]]:
             raise _invalid(f'"{name}" depends on itself.')
     return order
+
+
+def main_order(graph: onnx.GraphProto) -> list[int]:
+    given = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+    given |= {x.values.name for x in graph.sparse_initializer}
+    return needed_nodes(graph.node, (x.name for x in graph.output), given)
 
 
 def _invalid(message: str) -> ConversionError:

@@ -11,7 +11,7 @@ import onnx
 from converters.importers.onnx.bfloat16 import as_float32
 from converters.importers.onnx.cutting import cut_model
 from converters.importers.onnx.loading import all_graphs, domain_of
-from converters.importers.onnx.ordering import needed_nodes
+from converters.importers.onnx.ordering import main_order
 from converters.importers.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
 from converters.importers.source import Cut, Reference
 from converters.ir import Array
@@ -25,17 +25,19 @@ _OLDEST_OPSET = 7
 @dataclass(frozen=True)
 class ModelFile:
     path: Path
-    cut: Cut
+    cuts: tuple[Cut, ...]  # One after the other.
 
     def load(self, weights: bool) -> onnx.ModelProto:
-        model = onnx.load(self.path, format="protobuf", load_external_data=weights)
-        if self.cut:
-            cut_model(model, self.cut)
+        model = onnx.load(self.path, format="protobuf", load_external_data=False)
+        for cut in self.cuts:
+            cut_model(model, cut)
+        if weights:
+            onnx.load_external_data_for_model(model, str(self.path.parent))
         return model
 
 
 def references_for(file: ModelFile, model: onnx.ModelProto, has_bfloat16: bool) -> list[Reference]:
-    as_it_is = not (file.cut or has_bfloat16 or any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node))
+    as_it_is = not (file.cuts or has_bfloat16 or any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node))
     caveat = ", in float32 with the model's casts to bfloat16: it has no kernels for that type" * has_bfloat16
     return [
         Reference(
@@ -86,9 +88,7 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
             if info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
     graph = model.graph
-    given = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-    given |= {x.values.name for x in graph.sparse_initializer}
-    ordered = [graph.node[index] for index in needed_nodes(graph.node, (x.name for x in graph.output), given)]
+    ordered = [graph.node[index] for index in main_order(graph)]
     graph.node.extend(ordered)
     del graph.node[: len(graph.node) - len(ordered)]
     for entry in model.opset_import:

@@ -15,7 +15,7 @@ from converters.ir.types import TypeRuleError
 from converters.isolation import EngineError, isolated
 
 
-def _type_proto(type: TensorType) -> onnx.TypeProto:
+def type_proto(type: TensorType) -> onnx.TypeProto:
     shape = [str(size) if isinstance(size, Size) else size for size in type.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), shape)
 
@@ -50,7 +50,7 @@ def function_body(
 ) -> onnx.FunctionProto:
     """The standard's own definition of an operator in terms of others."""
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
-        types = [(onnx.TypeProto() if x is None else _type_proto(x.type)).SerializeToString() for x in inputs]
+        types = [(onnx.TypeProto() if x is None else type_proto(x.type)).SerializeToString() for x in inputs]
         body = onnx.FunctionProto()
         body.ParseFromString(schema.get_context_dependent_function(node.SerializeToString(), types))  # type: ignore[attr-defined]
     else:
@@ -66,7 +66,7 @@ def inferred_infos(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> 
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= 1024]
     large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) > 1024]
-    infos = {x.name: x for x in graph.input} | {x: helper.make_value_info(x, _type_proto(t)) for x, t in inputs.items()}
+    infos = {x.name: x for x in graph.input} | {x: helper.make_value_info(x, type_proto(t)) for x, t in inputs.items()}
     infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large}
     light = helper.make_graph(graph.node, "types", [*infos.values()], graph.output, small, value_info=graph.value_info)
     bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)

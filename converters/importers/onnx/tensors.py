@@ -53,6 +53,10 @@ def stays_in_folder(location: str) -> bool:
     return not (relative.is_absolute() or ".." in relative.parts or "\0" in location or len(location) > 250)
 
 
+def external_sizes(tensors: Iterable[TensorProto]) -> list[int]:
+    return [_extent(tensor)[2] for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+
+
 def external_files(tensors: Iterable[TensorProto]) -> dict[str, int]:
     """Each location, with the bytes that are needed of it."""
     needed: dict[str, int] = {}

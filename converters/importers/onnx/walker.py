@@ -15,7 +15,7 @@ import converters.importers.onnx.ops  # noqa: F401  (fills the table)
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
 from converters.importers.onnx import schemas
 from converters.importers.onnx.loading import domain_of, opsets_of
-from converters.importers.onnx.ordering import names_read_by, needed_nodes
+from converters.importers.onnx.ordering import name_of, names_read_by, needed_nodes
 from converters.importers.onnx.refusals import refusal_for
 from converters.importers.onnx.registry import NodeInfo, Tensors, find_importer
 from converters.importers.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
@@ -89,11 +89,12 @@ class _Subgraph:
 
 def import_model(
     model: onnx.ModelProto, folder: Path, types: Mapping[str, TensorType]
-) -> tuple[Graph | None, list[Diagnostic]]:
+) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
+    """Also gives the value of each tensor of the main graph."""
     walker = _Walker(model, folder, types)
     inputs = {name: parameter(type) for name, type in types.items()}
     with building():
-        slots = walker.graph(model.graph, _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
+        slots = walker.graph(model.graph, scope := _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
         outputs = {
             info.name: value
             for info, slot in zip(model.graph.output, slots, strict=True)
@@ -102,7 +103,8 @@ def import_model(
     if len(outputs) < len({info.name for info in model.graph.output}):
         # What leads up to the refused nodes can still be checked against the target.
         outputs |= {f"#{index}": value for index, value in enumerate(walker.stranded)}
-    return Graph(inputs, outputs) if outputs else None, walker.found
+    values = {name: slot for name, slot in scope.slots.items() if isinstance(slot, Value)}
+    return Graph(inputs, outputs) if outputs else None, walker.found, values
 
 
 class _Walker:
@@ -159,7 +161,7 @@ class _Walker:
             if next(self._imported) > (most := current_limits().max_nodes):
                 raise over_limit(f"With its loops written out, the model has over {most:,} nodes.", "max_nodes")
             node = _with_references_resolved(nodes[index], scope.attributes)
-            origin = scope.standing_for or Origin(scope.prefix + (node.name or f"{node.op_type}_{index}"), node.op_type)
+            origin = scope.standing_for or Origin(scope.prefix + name_of(node, index), node.op_type)
             current_builder().origins = (origin,)
             inputs = [scope.slots[name] if name else None for name in node.input]
             try:

@@ -11,6 +11,7 @@ from pathlib import Path
 import onnx
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
+from converters.importers.source import Savable
 from converters.ir import Array, Graph
 from converters.isolation import EngineError, isolated
 from converters.recorder import Pass, Recorder
@@ -40,10 +41,13 @@ class QnnBackend(Backend[HexagonOptions]):
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         report = recorder.report
+        if not isinstance(recorder.source, Savable):
+            raise ConversionError(error(Code.INVALID_OPTION, "backend=qnn takes ONNX models only.", "Use backend=c."))
         with recorder.stage("compile"), tempfile.TemporaryDirectory() as folder:
             (made := Path(folder, "made")).mkdir()
             onnx.save(
-                prepared_model(recorder.source, report.inputs, report.outputs), source := Path(folder, "model.onnx")
+                prepared_model(recorder.source.load(), report.inputs, report.outputs),
+                source := Path(folder, "model.onnx"),
             )
             try:
                 isolated(qnn_engine.compile_context, source, made / CONTEXT_MODEL, self.options.arch, self._soc_model)

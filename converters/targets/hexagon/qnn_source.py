@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,8 +14,9 @@ from converters.report import TensorInfo
 _PREFIX = "lowerdeck/encoding/"
 
 
-def prepared_model(path: Path, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> onnx.ModelProto:
-    model = onnx.load(path, format="protobuf")
+def prepared_model(
+    model: onnx.ModelProto, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+) -> onnx.ModelProto:
     graph = model.graph
     for field, infos in ((graph.input, inputs), (graph.output, outputs)):
         del field[:]

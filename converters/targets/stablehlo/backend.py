@@ -43,7 +43,7 @@ class StablehloBackend(Backend[StablehloOptions]):
             is_open = any(is_symbolic(x.shape) for x in graph.inputs.values())
             emitter = OpenShapeEmitter if is_open else QuantizedEmitter if self.options.quantized_types else Emitter
             module = emitter().build(graph)
-            recorder.keep_ir(module.listing(), module.op_counts())
+            recorder.keep_module(module)
             with (recorder.out / TEXT).open("wb") as file:
                 module.write(file)
             recorder.keep_files(TEXT)

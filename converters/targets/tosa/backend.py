@@ -50,7 +50,7 @@ class TosaBackend(Backend[TosaOptions]):
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         with recorder.stage("emit"):
             module = build_module(graph)
-            recorder.keep_ir(module.listing(), module.op_counts())
+            recorder.keep_module(module)
             with (recorder.out / TEXT).open("wb") as file:
                 module.write(file)
             if any(op.regions for op in module.ops):

@@ -1,0 +1,48 @@
+"""What `convert` prints at its end."""
+
+import sys
+from pathlib import Path
+
+from app.cli.common import printable
+from converters.report import REPORT_NAME, Report
+
+_WORST_LAYERS = 3
+
+
+def _findings(report: Report) -> list[tuple[str, str]]:
+    check, rows = report.verification, []
+    if check.outputs:
+        rows.append(("ran on", f"{check.engine}, against {check.reference}"))
+    for output in check.outputs:
+        error = "not finite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
+        rows.append((f"{output.name}:", f"largest error {error}"))
+    if wrong := report.first_wrong:
+        where = [f'{wrong.op} "{wrong.node}"'] * bool(wrong.node) + [f"stage {wrong.stage}"] * bool(wrong.stage)
+        rows += [("first wrong:", ", ".join(where))] * bool(where)
+    inexact = [layer for layer in report.layers if layer.snr_db is not None]
+    for layer in sorted(inexact, key=lambda layer: layer.snr_db or 0)[:_WORST_LAYERS]:
+        rows.append(("noisy layer:", f'{layer.op} "{layer.node}", {layer.snr_db} dB'))
+    return [(printable(label), printable(text)) for label, text in rows]
+
+
+def show_summary(report: Report, out: Path) -> None:
+    verdict = f"{report.target}: {report.status}, verification {report.verification.status}"
+    files = [
+        out / x for x in (*(artifact.name for artifact in report.artifacts if "/" not in artifact.name), REPORT_NAME)
+    ]
+    if not sys.stdout.isatty():
+        print(verdict, *(f"{label} {text}" for label, text in _findings(report)), *files, sep="\n  ")
+        return
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Column, Table
+
+    tone = "red" if report.status == "failed" else "green" if report.verification.status == "passed" else "yellow"
+    table = Table.grid(Column(style="dim", justify="right"), Column(overflow="fold"), padding=(0, 2))
+    for label, text in _findings(report):
+        table.add_row(label.removesuffix(":"), text)
+    for path in files:
+        table.add_row(decimal(path.stat().st_size), printable(str(path)))
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(verdict, style=f"bold {tone}")
+    console.print(table)

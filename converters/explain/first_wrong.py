@@ -1,0 +1,121 @@
+"""Finds the first node whose value departs from the reference, and the first stage at which it does.
+
+Each step converts and verifies the model up to one tensor. More outputs in one artifact would be quicker, but would
+undo the very fusions that may be at fault.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from converters.conversion import Conversion
+from converters.execution import from_artifact, to_artifact
+from converters.explain.parts import Parts
+from converters.explain.repro import keep_repro
+from converters.importers.source import Cut, Savable, Source
+from converters.ir import Array, Graph, TensorType
+from converters.ir.interpreter import interpret
+from converters.isolation import EngineError
+from converters.report import FirstWrong
+from converters.verify.rounding import Rounding
+from converters.verify.verification import compare_all
+
+_WIDENINGS = 3
+
+
+def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
+    whole, check = parts.whole, parts.whole.recorder.report.verification
+    if parts.source is not whole.source and (stage := first_wrong_stage(whole, only="import")):
+        return FirstWrong(stage=stage)  # The imported graph would be the reference for its parts.
+    wrong = next((output.name for output in check.outputs if not output.passed), whole.source.outputs[0])
+    if wrong not in parts.producers:
+        return FirstWrong(tensor=wrong)
+    wrong, is_first = _bisect(parts, wrong, deadline)
+    node = parts.node_behind(wrong)
+    found = FirstWrong(node=node.name, op=node.op, tensor=wrong, is_first=is_first)
+    for part, arrays in _growing_parts(parts, wrong):
+        if time.monotonic() > deadline:
+            break
+        with parts.converted(part, arrays) as attempt:
+            if _is_wrong(attempt):
+                found.stage = first_wrong_stage(attempt)
+                if isinstance(part, Savable):
+                    keep_repro(parts, part, attempt.inputs)
+                break
+    return found
+
+
+def _is_wrong(attempt: Conversion) -> bool:
+    return attempt.recorder.report.verification.status == "failed"
+
+
+def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
+    """Also says whether there was time to clear everything before it."""
+
+    def before(name: str) -> list[str]:
+        earlier = parts.behind([name], through_points=True)
+        return [point for point in suspects if point in earlier]
+
+    suspects = list(parts.points)
+    suspects = before(wrong)
+    while suspects and time.monotonic() < deadline:
+        middle = suspects[len(suspects) // 2]
+        with parts.converted(parts.source.part(Cut(outputs=[middle])), parts.whole.inputs) as attempt:
+            verdict = attempt.recorder.report.verification.status
+        if verdict == "failed":
+            wrong, suspects = middle, before(middle)
+        else:
+            cleared = {middle, *(before(middle) if verdict == "passed" else ())}
+            suspects = [point for point in suspects if point not in cleared]
+    return wrong, not suspects
+
+
+def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[Source, Mapping[str, Array] | None]]:
+    """The node alone, on the reference's values; then with more before it, which a fault in a fusion needs."""
+    inputs, edge = parts.whole.inputs, [wrong]
+    for _ in range(_WIDENINGS if inputs else 0):
+        assert inputs
+        if not (edge := [name for name in parts.behind(edge, through_points=False) if name in parts.points]):
+            break
+        edge = [name for name in edge if name not in parts.behind(edge, through_points=True)] or edge
+        with suppress(EngineError):
+            leading = parts.source.part(Cut(outputs=edge))
+            arrays = leading.references[0].run({one.name: inputs[one.name] for one in leading.inputs})
+            types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
+            yield parts.source.part(Cut(edge, [wrong], types)), {**inputs, **arrays}
+    yield parts.source.part(Cut(outputs=[wrong])), inputs
+
+
+def first_wrong_stage(attempt: Conversion, only: str | None = None) -> str | None:
+    """Interprets the graph after each stage. If all are right, it is the stage that wrote the code."""
+    report, inputs, imported = attempt.recorder.report, attempt.inputs, attempt.imported
+    if inputs is None or imported is None or attempt.symbols.examples or report.verification.tolerance is None:
+        return None
+    expected, rounding = attempt.source.references[0].run(inputs), Rounding(imported, inputs)
+    graphs = {only: imported} if only else attempt.recorder.graphs
+    for name, graph in graphs.items():
+        errors = compare_all(_interpreted(attempt, graph, inputs), expected, report.verification.tolerance, rounding)
+        if not all(error.passed for error in errors):
+            return name
+    return None if only else next(stage.name for stage in report.stages if stage.name not in graphs)
+
+
+def _interpreted(attempt: Conversion, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """By the source's types, which later stages narrow or quantize."""
+    report, arguments = attempt.recorder.report, {}
+    for info in report.inputs:
+        dtype = graph.inputs[info.name].dtype
+        is_quantized = info.scale is not None and dtype.kind != "f"
+        arguments[info.name] = (to_artifact(info, inputs[info.name]) if is_quantized else inputs[info.name]).astype(
+            dtype
+        )
+    results = interpret(graph, arguments)
+    return {
+        info.name: from_artifact(info, x)
+        if info.scale is not None and x.dtype.kind != "f"
+        else x.astype(np.dtype(info.dtype))
+        for info in report.outputs
+        for x in [results[info.name]]
+    }

@@ -1,0 +1,78 @@
+"""The error at every node, from one more artifact that has all their tensors as outputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, warning
+from converters.execution import execute
+from converters.explain.parts import Parts
+from converters.importers.source import Cut, Source
+from converters.ir import Graph, TensorType
+from converters.ir.builder import building, credited_to
+from converters.ir.types import F64, is_float
+from converters.isolation import EngineError
+from converters.passes.quantization.stages import is_quantized
+from converters.report import LayerError
+from converters.verify.comparison import compare, snr_db
+
+
+class _Copying:
+    """Gives copies of the outputs. So the tensors themselves stay inside, stored as the real artifact stores them."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found = self._source.import_graph(types)
+        if graph is None or is_quantized(graph):
+            return graph, found
+        outputs = dict(graph.outputs)
+        with building():
+            for name, x in graph.outputs.items():
+                with credited_to(x):
+                    outputs[name] = -(-x) if is_float(x.dtype) else x  # noqa: B002
+        return Graph(graph.inputs, outputs), found
+
+
+def errors_by_layer(parts: Parts) -> list[LayerError]:
+    whole, report = parts.whole, parts.whole.recorder.report
+    tolerance = report.verification.tolerance
+    try:
+        if whole.inputs is None or whole.imported is None or tolerance is None or not report.verification.outputs:
+            raise EngineError("it needs a verification that ran.")
+        if not parts.points:
+            return []
+        part = parts.source.part(Cut(outputs=list(parts.points)))
+        with parts.converted(_Copying(part), whole.inputs, verify=False) as attempt:
+            attempt.recorder.stop_on_errors()
+            assert attempt.inputs is not None
+            expected = part.references[0].run(attempt.inputs)
+            actual = execute(attempt.backend, attempt.recorder.out, attempt.recorder.report, attempt.inputs)
+    except (EngineError, ConversionError) as failure:
+        cause = str(failure) or str(attempt.recorder.report.errors[0])
+        report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, f"per_layer gave nothing: {cause}"))
+        return []
+    layers, has_steps = [], is_quantized(whole.imported)
+    for name, array in actual.items():
+        want, node = np.asarray(expected[name]), parts.node_behind(name)
+        outcome = compare(name, array, want, tolerance)
+        with np.errstate(invalid="ignore"):
+            real = want.astype(F64)
+            difference = np.where(array == want, 0, array.astype(F64) - real) if array.shape == want.shape else real
+            signal = real - real.mean() if has_steps and not is_float(want.dtype) else real  # Less its zero point.
+        layers.append(
+            LayerError(
+                node=node.name,
+                op=node.op,
+                tensor=name,
+                max_abs_error=outcome.max_abs_error,
+                error_ratio=None if has_steps else outcome.error_ratio,
+                snr_db=snr_db(signal, difference),
+            )
+        )
+    return layers

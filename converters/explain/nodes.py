@@ -1,0 +1,83 @@
+"""nodes.json: what each source node became, by which route, and what it costs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Container
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from converters.conversion import Conversion
+from converters.importers.source import Dissectable
+from converters.ir import ops
+from converters.ir.symbols import example_of
+from converters.loops.fusion import work_of
+
+NODES_NAME = "nodes.json"
+
+
+class NodeRecord(BaseModel):
+    name: str
+    op: str
+    reads: list[int] = Field(description="The nodes that feed it, by their place in this list.")
+    route: Literal["ops", "kernel", "float", "integer", "folded", "refused", "unknown"] = "unknown"
+    became: dict[str, int] = Field({}, description="Ops of the artifact, or functions of its code.")
+    multiply_adds: int = 0
+    bytes: int = Field(0, description="Of its results and its weights, in the source.")
+    launches: int | None = None
+    bytes_moved: int | None = None
+    packets: int | None = None
+
+
+class NodeList(BaseModel):
+    nodes: list[NodeRecord]
+
+
+def _holder(name: str, known: Container[str | None]) -> str | None:
+    """A node in a function or a subgraph counts toward the one that holds it."""
+    while name and name not in known:
+        name = name.rpartition("/")[0]
+    return name or None
+
+
+def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
+    report, places = whole.recorder.report, {x: n for n, node in enumerate(source.nodes) for x in node.gives}
+    listed, by_name = [], dict[str | None, NodeRecord]()
+    for node in source.nodes:
+        tensors = [*node.gives, *(x for x in node.reads if x in source.values and source.values[x].is_constant)]
+        size = sum(example_of(source.values[x].type.nbytes) for x in tensors if x in source.values)
+        reads = list(dict.fromkeys(places[x] for x in node.reads if x in places))
+        listed.append(record := NodeRecord(name=node.name, op=node.op, reads=reads, bytes=size))
+        by_name.setdefault(node.name, record)
+    nobody = NodeRecord(name="", op="", reads=[])
+
+    def record_of(name: str) -> NodeRecord:
+        return by_name.get(_holder(name, by_name), nobody)
+
+    for op in whole.imported.ops if whole.imported else ():
+        if op.prim in (ops.conv, ops.conv_transpose, ops.matmul) and op.origins:
+            record_of(op.origins[0].node).multiply_adds += example_of(work_of(op))
+
+    became: dict[int, Counter[str]] = defaultdict(Counter)
+    code = [(f"{x.name} ({x.kernel})", x.nodes) for x in report.kernels] or whole.recorder.code
+    for name, origins in code:
+        for record in {id(x): x for x in map(record_of, origins)}.values():
+            became[id(record)][name] += 1
+    for kernel in report.kernels:  # A kernel that several nodes share is charged to the heaviest, so sums are right.
+        record = max(map(record_of, kernel.nodes), key=lambda x: x.multiply_adds, default=nobody)
+        costs = {
+            "packets": kernel.packets,
+            "bytes_moved": kernel.bytes_moved,
+            "launches": 1 if report.device_use else None,
+        }
+        for key, cost in costs.items():
+            if cost is not None:
+                setattr(record, key, (getattr(record, key) or 0) + cost)
+
+    for record in listed if code else ():
+        record.became = dict(became[id(by_name[record.name])])
+        record.route = ("kernel" if report.kernels else "ops") if record.became else "folded"
+    for quantized in report.quantized_ops:
+        record_of(quantized.node).route = quantized.route
+    for found in report.errors if report.verification.status != "failed" else ():
+        record_of(found.node or "").route = "refused"
+    return NodeList(nodes=listed)

@@ -1,0 +1,98 @@
+"""Converts parts of a model, the way the whole was converted."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from converters.conversion import Conversion
+from converters.diagnostics import ConversionError
+from converters.importers.graph_source import GraphSource
+from converters.importers.source import Dissectable, Source, SourceNode
+from converters.ir import Array
+from converters.recorder import Recorder
+from converters.report import Report
+from converters.targets import find_target
+
+# These are about the whole model.
+_NOT_FOR_PARTS = {"cut_inputs", "cut_outputs", "archive_member", "quantize", "per_layer", "input_shapes"}
+_HIGHEST_RANK = 6  # That every target can give as an output.
+_FUSED_BEFORE_QUANTIZING = {"Relu", "Clip"}
+
+
+def dissectable(whole: Conversion) -> Dissectable | None:
+    if isinstance(whole.source, Dissectable):
+        return whole.source
+    return None if whole.imported is None else GraphSource(whole.imported)
+
+
+class Parts:
+    def __init__(self, whole: Conversion, source: Dissectable) -> None:
+        self.whole, self.source = whole, source
+        self.producers = {name: node for node in source.nodes for name in node.gives}
+        self.options = {
+            k: x for k, x in whole.backend.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS
+        }
+
+    @cached_property
+    def points(self) -> dict[str, None]:
+        """The tensors to look at, in order. Between a dequantize and its quantize, looking would change the route."""
+        readers, inner = defaultdict[str, list[SourceNode]](list), set[str]()
+        for node in reversed(self.source.nodes):
+            for name in node.gives:
+                fused = (
+                    x.op == "QuantizeLinear" or (x.op in _FUSED_BEFORE_QUANTIZING and x.gives[0] in inner)
+                    for x in readers[name]
+                )
+                if readers[name] and (node.op == "DequantizeLinear" or all(fused)) and name not in self.source.outputs:
+                    inner.add(name)
+            for name in node.reads:
+                readers[name].append(node)
+        values = ((name, self.source.values.get(name)) for name in self.producers if name not in inner)
+        return {name: None for name, x in values if x is not None and not x.is_constant and x.rank <= _HIGHEST_RANK}
+
+    def behind(self, names: Iterable[str], through_points: bool) -> dict[str, None]:
+        """The tensors that these are computed from: all of them, or only up to the nearest points."""
+        found: dict[str, None] = {}
+        pending = [read for name in names if name in self.producers for read in self.producers[name].reads]
+        while pending:
+            if (name := pending.pop()) not in found:
+                found[name] = None
+                if name in self.producers and (through_points or name not in self.points):
+                    pending += self.producers[name].reads
+        return found
+
+    def node_behind(self, name: str) -> SourceNode:
+        """What computed a tensor, looking past the quantize that ends a quantized op."""
+        node = self.producers[name]
+        while (
+            node.op in ("QuantizeLinear", "DequantizeLinear", *_FUSED_BEFORE_QUANTIZING)
+            and node.reads[0] in self.producers
+        ):
+            earlier = self.producers[node.reads[0]]
+            if earlier.op == "DequantizeLinear" or (node.reads[0] in self.points and node.op != "DequantizeLinear"):
+                break
+            node = earlier
+        return node
+
+    def inputs_of(self, part: Source, arrays: Mapping[str, Array] | None) -> dict[str, Array] | None:
+        return None if arrays is None else {one.name: arrays[one.name] for one in part.inputs}
+
+    @contextmanager
+    def converted(self, part: Source, arrays: Mapping[str, Array] | None, **changes: Any) -> Iterator[Conversion]:
+        target = find_target(self.whole.recorder.report.target)
+        options = target.parse_options(self.options | changes)
+        with tempfile.TemporaryDirectory() as folder:
+            report = Report(target=target.name, options=options.model_dump(mode="json"))
+            recorder = Recorder(report, Path(folder), None, keeps_graphs=True)
+            conversion = Conversion(part, target.backend(options), recorder, self.inputs_of(part, arrays))
+            try:
+                with recorder.stage("import"):
+                    conversion.read()
+                conversion.finish()
+            except ConversionError as failure:
+                report.fail(*failure.diagnostics)
+            yield conversion

@@ -1,0 +1,59 @@
+"""repro.onnx: the nodes at fault alone, with inputs, failing as the whole model did."""
+
+from collections.abc import Mapping
+
+from converters.diagnostics import Code, Diagnostic
+from converters.explain.parts import Parts
+from converters.importers.source import Cut, Savable
+from converters.ir import Array, Graph, TensorType, parameter
+from converters.ir.symbols import example_of, is_symbolic
+from converters.report import Repro
+from converters.samples import save_arrays
+from converters.verify.seeded import seeded_inputs
+
+MODEL, INPUTS = "repro.onnx", "repro.npz"
+
+_MOST_CAUSES = 10
+_ABOUT_A_NODE = {
+    *(Code.UNSUPPORTED_OPERATOR, Code.UNSUPPORTED_TYPE, Code.INVALID_NODE, Code.DYNAMIC_OPERAND),
+    *(Code.NOT_LEGALIZABLE, Code.INVALID_SCALE, Code.NEEDS_FLOAT, Code.UNBOUND_DIMENSION),
+}
+
+
+def keep_repro(parts: Parts, part: Savable, inputs: Mapping[str, Array] | None) -> None:
+    recorder = parts.whole.recorder
+    if inputs is not None and part.save(recorder.out / MODEL):
+        save_arrays(recorder.out / INPUTS, inputs)
+        recorder.keep_files(MODEL, INPUTS)
+        defaults = type(parts.whole.backend.options)().model_dump(mode="json")
+        options = {key: x for key, x in parts.options.items() if x != defaults[key] and key != "dims"}
+        recorder.report.repro = Repro(nodes=[node.name for node in part.nodes], options=options)
+
+
+def explain_refusal(parts: Parts) -> None:
+    """Takes one node for each cause. A nested node stands for the one that holds it."""
+    nodes = {node.name: node for node in parts.source.nodes}
+    examples: dict[tuple[object, ...], tuple[Diagnostic, str]] = {}
+    for found in parts.whole.recorder.report.errors:
+        prefixes = (
+            found.node[:n] for n in range(len(found.node or ""), 0, -1) if found.node and found.node[n : n + 1] in "/"
+        )
+        if found.code in _ABOUT_A_NODE and (name := next((x for x in prefixes if x in nodes), None)):
+            examples.setdefault(found.cause, (found, name))
+    chosen = list(examples.values())[:_MOST_CAUSES]
+    if not chosen:
+        return
+    outputs = list(dict.fromkeys(tensor for _, name in chosen for tensor in nodes[name].gives))
+    values = parts.source.values
+    edge = [x for x in parts.behind(outputs, through_points=False) if x in parts.points and x not in outputs]
+    types = {name: values[name].type for name in edge if not is_symbolic(values[name].shape)}
+    for cut in (Cut(list(types), outputs, types), Cut(outputs=outputs)):
+        part = parts.source.part(cut)
+        shapes = {x.name: list(map(example_of, values[x.name].shape)) for x in part.inputs}
+        bound = {} if parts.whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
+        with parts.converted(part, None, verify=False, **bound) as attempt:
+            again = {(found.code, found.op) for found in attempt.recorder.report.errors}
+        if isinstance(part, Savable) and all((found.code, found.op) in again for found, _ in chosen):
+            inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}
+            keep_repro(parts, part, seeded_inputs(Graph(inputs, {}), gentle=True))
+            return

@@ -1,0 +1,55 @@
+"""Adds the explanations to a conversion that has ended, well or badly. They never change its verdict."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from converters.conversion import Conversion
+from converters.diagnostics import Code, warning
+from converters.explain.first_wrong import explain_mismatch
+from converters.explain.layers import errors_by_layer
+from converters.explain.nodes import NODES_NAME, describe_nodes
+from converters.explain.parts import Parts, dissectable
+from converters.explain.repro import explain_refusal
+from converters.report import Report
+
+
+@contextmanager
+def _at_best(report: Report, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        logging.getLogger(__name__).debug("%s failed", what, exc_info=True)
+        message = f"{what} failed: {type(failure).__name__}: {str(failure)[:300]}"
+        report.diagnostics.append(warning(Code.NOT_EXPLAINED, message, "The verdict stands."))
+
+
+def explain(whole: Conversion) -> None:
+    recorder, report, options = whole.recorder, whole.recorder.report, whole.backend.options
+    if (source := dissectable(whole)) is None or not source.values:
+        return
+    parts = Parts(whole, source)
+    if options.per_layer and (report.verification.outputs or not report.errors):
+        with recorder.stage("per-layer"), _at_best(report, "Measuring each layer"):
+            report.layers = errors_by_layer(parts)
+    if options.diagnose_seconds and report.verification.status == "failed":
+        with recorder.stage("diagnose"), _at_best(report, "Looking for the first wrong node"):
+            report.first_wrong = explain_mismatch(parts, time.monotonic() + options.diagnose_seconds)
+            _name_the_node(report)
+    elif options.diagnose_seconds and report.errors and source is whole.source:
+        with _at_best(report, "Making repro.onnx"):
+            explain_refusal(parts)
+    with _at_best(report, f"Writing {NODES_NAME}"):
+        (recorder.out / NODES_NAME).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
+        recorder.keep_files(NODES_NAME)
+
+
+def _name_the_node(report: Report) -> None:
+    wrong = report.first_wrong
+    found = next((one for one in report.errors if one.node is None), None)
+    if wrong and found and (wrong.node or wrong.stage):
+        words = [f'{"first" if wrong.is_first else "already"} at {wrong.op} "{wrong.node}"'] * bool(wrong.node)
+        words += [f'in stage "{wrong.stage}"'] * bool(wrong.stage)
+        found.node, found.op = wrong.node, wrong.op
+        found.message += f" It goes wrong {', '.join(words)}."

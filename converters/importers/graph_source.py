@@ -1,0 +1,61 @@
+"""An imported graph as a source, for taking apart a model whose own format has no names to cut at."""
+
+from collections.abc import Container, Mapping, Sequence
+from functools import cached_property
+from typing import Final
+
+from converters.diagnostics import Diagnostic
+from converters.importers.signature import DeclaredInput
+from converters.importers.source import Cut, Reference, SourceNode
+from converters.ir import Graph, TensorType, Value, ops, parameter
+from converters.ir.builder import building
+from converters.ir.graph import in_order
+from converters.ir.interpreter import interpret
+
+
+class GraphSource:
+    format: Final = "stablehlo"
+    upgrades = ()
+    has_bfloat16 = False
+    bfloat16_edges: Container[str] = ()
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.outputs, self.operators = graph, list(graph.outputs), graph.op_counts()
+        self.inputs = [DeclaredInput(name, x.dtype, x.shape) for name, x in graph.inputs.items()]
+        self.references = [Reference("the imported graph, interpreted", lambda inputs: interpret(graph, inputs))]
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        return self._graph, []
+
+    @cached_property
+    def _names(self) -> dict[Value, str]:
+        """Of the values that leave their source op. Inner ones are numbered as in the import's IR."""
+        graph, scopes = self._graph, ops.Scopes(self._graph)
+        names = {
+            op: f"%{number}"
+            for number, op in enumerate(graph.ops)
+            if op.origins and not (op.is_constant or scopes.of(op) or op.prim is ops.while_)
+            if any(user.origins != op.origins for user in graph.users[op])
+        }
+        return names | {x: name for name, x in (*reversed([*graph.outputs.items()]), *graph.inputs.items())}
+
+    @cached_property
+    def values(self) -> Mapping[str, Value]:
+        return {name: value for value, name in self._names.items()}
+
+    @cached_property
+    def nodes(self) -> Sequence[SourceNode]:
+        names, found = self._names, []
+        for op in (op for op in self._graph.ops if op in names and op.origins):
+            reads = [names[x] for x in in_order(op.operands, stop=names.__contains__) if x in names]
+            found.append(SourceNode(*op.origins[0], reads, [names[op]]))
+        return found
+
+    def part(self, cut: Cut) -> "GraphSource":
+        fresh = {self.values[name]: parameter(self.values[name].type) for name in cut.inputs}
+        with building():
+            outputs = ops.substituted([self.values[name] for name in cut.outputs], fresh)
+        used = set(in_order(outputs))
+        inputs = {self._names[old]: x for old, x in fresh.items()} | dict(self._graph.inputs)
+        inputs = {name: x for name, x in inputs.items() if x in used}
+        return GraphSource(Graph(inputs, dict(zip(cut.outputs, outputs, strict=True))))
