@@ -32,9 +32,10 @@ wanted=$({ pwd; cat pyproject.toml "requirements/$level.txt"; } | sha256sum)
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
   echo "Installing Python packages from requirements/$level.txt"
   [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
-  .venv/bin/python -m pip install -q --no-deps -r "requirements/$level.txt"
+  .venv/bin/python -m pip install -q --no-deps --no-compile -r "requirements/$level.txt"
   .venv/bin/python -m pip install -q --no-deps -e .
-  .venv/bin/python -m compileall -q app workers converters
+  # pip would compile on one core. Packages ship templates that are no valid Python, so errors don't count.
+  .venv/bin/python -m compileall -qq -j 0 -x '/(tests?|ziglang)/' .venv/lib app workers converters || true
   echo "$wanted" >"$stamp"
 fi
 

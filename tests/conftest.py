@@ -1,4 +1,5 @@
 import os
+import re
 
 import numpy as np
 import onnx
@@ -12,6 +13,30 @@ from tests.support.models import Net, floats
 from tests.support.servers import Server
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For subprocesses. Each core has a test running, and idle threads spin.
+
+# Variants of whole-network tests, left out of `make test` for its half hour. Each has a sibling that stays in.
+EXTENDED = re.compile(
+    r"test_light_networks\[light_(vgg19-|(?!squeezenet|shufflenet|inception_v1)\w+-tosa)"
+    r"|test_quantized_types\[resnet18"
+    r"|test_profile_int_has_no_float\w+\[resnet18-(qoperator|qdq-uint8)"
+    r"|test_quantized_networks_verify\[resnet18-(tosa|stablehlo-qdq)"
+    r"|test_dynamically_quantized_minilm\[stablehlo"
+    r"|test_resnet18\[\{'storage"
+    r"|test_minilm\[fp32"
+    r"|test_float_networks_under_the_emulator_at_a_small_size\[minilm"
+    r"|test_float_networks\[resnet18-host"
+    r"|test_resnet18_from_torch_mlir\[stablehlo"
+    r"|test_an_installed_copy_serves_and_converts\[git"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if EXTENDED.match(item.name):
+            item.add_marker("extended")
+
 
 settings.register_profile(
     "seeded",

@@ -39,8 +39,8 @@ const TONES = { succeeded: "good", failed: "bad", cancelled: "warn", running: "b
 export const badge = (text, tone = TONES[text]) => h("span", { class: `badge ${tone ?? ""}` }, text);
 
 export const compact = (number) => new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(number);
-export const precise = (number) => (number == null ? "not finite" : number === 0 ? "0" : number.toPrecision(3));
-export const time = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+export const precise = (number) => (number == null ? "not finite" : number === 0 ? "0" : number < 0.001 ? number.toExponential(2) : number.toPrecision(3));
+export const time = (text) => h("time", { datetime: text }, new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" }));
 export const shape = (sizes) => (sizes ? `[${sizes.map((size) => size ?? "?").join(", ")}]` : "any shape");
 
 export function bytes(count) {

@@ -45,7 +45,7 @@ function interfaceTable({ inputs, outputs, verification, constraints }) {
     return [info.name, kind, type, shape(info.symbolic_shape ?? info.shape), error && [precise(error.max_abs_error), share]];
   };
   const rows = [...inputs.map(cells("input")), ...outputs.map(cells("output"))];
-  return [table(["Tensor", "Role", "Type", "Shape", "Largest error"], rows), constraints.length > 0 && faint(`Needs ${constraints.join(", ")}.`)];
+  return [table(["Tensor", "Role", "Type", "Shape", errors.size > 0 && "Largest error"], rows), constraints.length > 0 && faint(`Needs ${constraints.join(", ")}.`)];
 }
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -65,7 +65,7 @@ async function findings(job) {
   const graph = nodes.length > 0 && graphView(nodes, report);
   const hasRun = report.verification.outputs.length > 0;
   const links = files.map((file) => h("li", null, download(`${base}/artifacts/${file.name}`, file.name), h("span", { class: "faint" }, ` ${bytes(file.bytes)}`)));
-  const repro = report.repro && faint(`repro.onnx fails in the same way with ${report.repro.nodes.length} node(s), on the inputs in repro.npz.`);
+  const repro = report.repro && faint(`repro.onnx has ${report.repro.nodes.length} of the nodes, and fails in the same way on repro.npz.`);
   return [
     report.diagnostics.length > 0 && section("Diagnostics", diagnosticCards(report.diagnostics, graph?.show), repro),
     hasRun && section("Error by layer", report.layers.length ? errorPlot(report, graph?.show) : faint("Convert with the option per_layer to see it.")),

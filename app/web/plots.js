@@ -2,9 +2,9 @@
 
 import { action, choice, compact, faint, fill, h, precise } from "./dom.js";
 
-const [WIDTH, HEIGHT, LEFT, MOST_BARS] = [1000, 150, 56, 300];
+const [WIDTH, HEIGHT, LEFT, MOST_BARS] = [1000, 150, 68, 300];
 
-function bars(items, { ticks, level, limit, label, show, title }) {
+function bars(items, { ticks, level, limit, label, show, title, top = "Highest" }) {
   const group = Math.ceil(items.length / MOST_BARS);
   const shown = [];
   for (let start = 0; start < items.length; start += group) {
@@ -18,10 +18,10 @@ function bars(items, { ticks, level, limit, label, show, title }) {
     { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title },
     ticks.map(([value, text]) => [line(value), h("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, text)]),
     shown.map((item, n) => {
-      const top = Math.min(y(item.value), HEIGHT - 21);
-      const box = { x: LEFT + n * step + 1, y: top, width: Math.max(step * 0.8, 1), height: HEIGHT - 20 - top };
+      const height = Math.max(HEIGHT - 20 - y(item.value), 1);
+      const box = { x: LEFT + n * step + 1, y: HEIGHT - 20 - height, width: Math.max(step * 0.8, 1), height };
       return [
-        h("rect", { ...box, class: item.isBad && "bad", onclick: () => show?.(item.name) }, h("title", null, `${item.name}: ${label(item)}`)),
+        h("rect", { ...box, class: item.isBad ? "bad" : limit && item.value > limit && "warn", onclick: () => show?.(item.name) }, h("title", null, `${item.name}: ${label(item)}`)),
         step === 60 && h("text", { x: box.x + box.width / 2, y: HEIGHT - 5, "text-anchor": "middle" }, item.op.split(".").at(-1).slice(0, 8)),
       ];
     }),
@@ -30,7 +30,7 @@ function bars(items, { ticks, level, limit, label, show, title }) {
   );
   const highest = [...items].filter((item) => item.value > 0).sort((a, b) => b.value - a.value).slice(0, 3);
   const named = highest.map((item, n) => [n > 0 && ", ", show ? action(item.name, () => show(item.name)) : item.name, ` (${label(item)})`]);
-  return [h("div", { class: "scroll" }, plot), faint(title, highest.length > 0 && [" Highest: ", named, "."])];
+  return [h("div", { class: "scroll" }, plot), faint(title, highest.length > 0 && [` ${top}: `, named, "."])];
 }
 
 export function errorPlot({ layers, first_wrong: wrong }, show) {
@@ -38,7 +38,7 @@ export function errorPlot({ layers, first_wrong: wrong }, show) {
   const noise = (layer) => (layer.snr_db == null ? 0 : 10 ** (-layer.snr_db / 20));
   const items = layers.map((layer) => {
     const value = layer.max_abs_error == null ? Infinity : isQuantized ? noise(layer) : (layer.error_ratio ?? (layer.max_abs_error ? Infinity : 0));
-    return { name: layer.node, op: layer.op, value, layer, isBad: layer.node === wrong?.node || (!isQuantized && value > 1) };
+    return { name: layer.node, op: layer.op, value, layer, isBad: layer.node === wrong?.node };
   });
   const top = Math.ceil(items.reduce((most, { value }) => (Number.isFinite(value) ? Math.max(most, Math.log10(value)) : most), 0) / 2) * 2;
   const powers = Array.from({ length: top / 2 + 3 }, (_, n) => 2 * n - 4).filter((_, n, all) => n % Math.ceil(all.length / 6) === 0);
@@ -48,6 +48,7 @@ export function errorPlot({ layers, first_wrong: wrong }, show) {
     limit: !isQuantized && 1,
     label: ({ layer }) => (isQuantized ? `${layer.snr_db} dB` : `off by ${precise(layer.max_abs_error)}`),
     title: isQuantized ? "Signal to error." : "Largest error, as a multiple of the tolerance (dashed).",
+    top: "Worst",
     show,
   });
 }

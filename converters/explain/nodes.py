@@ -62,8 +62,10 @@ def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
     for name, origins in code:
         for record in {id(x): x for x in map(record_of, origins)}.values():
             became[id(record)][name] += 1
-    for kernel in report.kernels:  # A kernel that several nodes share is charged to the heaviest, so sums are right.
-        record = max(map(record_of, kernel.nodes), key=lambda x: x.multiply_adds, default=nobody)
+    for kernel in report.kernels:  # A kernel that several nodes share is charged to one, so sums are right.
+        # One without a product may still hold a product's layout change, and is not that node's cost.
+        heaviest = max if kernel.multiply_adds else min
+        record = heaviest(map(record_of, kernel.nodes), key=lambda x: x.multiply_adds, default=nobody)
         costs = {
             "packets": kernel.packets,
             "bytes_moved": kernel.bytes_moved,
