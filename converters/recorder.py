@@ -10,11 +10,11 @@ from converters.importers.source import Source
 from converters.ir import Graph
 from converters.ir.printer import print_graph
 from converters.mlir.writer import Module
+from converters.passes import Pass
 from converters.report import Artifact, Report, Stage
 
 # Called as each stage starts, with the report so far.
 Progress = Callable[[Report], None]
-Pass = Callable[[Graph, Report], Graph]
 
 
 class Recorder:

@@ -10,10 +10,11 @@ import numpy as np
 from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph, TensorType
 from converters.options import TargetOptions
+from converters.passes import Pass
 from converters.passes.quantization.routes import Routing
 from converters.passes.quantization.stages import quantization_stages
 from converters.passes.simplify import simplify
-from converters.recorder import Pass, Recorder
+from converters.recorder import Recorder
 from converters.report import Report, TensorInfo, Tolerance
 
 # Gives, in the artifact's types, the inputs, and each expected output with the error allowed in its elements.

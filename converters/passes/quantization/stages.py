@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from converters.ir import Graph, ops
+from converters.passes import Pass
 from converters.passes.quantization.edges import drop_float_edges
 from converters.passes.quantization.fuse import fuse_quantized
 from converters.passes.quantization.routes import Routing, lower_quantized
-from converters.recorder import Pass
 from converters.report import Report
 
 

@@ -10,11 +10,12 @@ from converters.loops.lowering import describe_step, why_not_lowerable
 from converters.loops.memory import write_weights
 from converters.loops.nodes import Program
 from converters.loops.printer import print_program
+from converters.passes import Pass
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.sink_reshapes import sink_reshapes
-from converters.recorder import Pass, Recorder
+from converters.recorder import Recorder
 from converters.report import DeviceUse, Report, Tolerance
 from converters.targets.adreno import (
     BENCHMARK,

@@ -12,10 +12,11 @@ from converters.loops.lowering import describe_step, lower_to_loops, why_not_low
 from converters.loops.memory import plan_memory, write_weights
 from converters.loops.printer import print_program
 from converters.loops.routines import call
+from converters.passes import Pass
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.quantization.routes import Routing
-from converters.recorder import Pass, Recorder
+from converters.recorder import Recorder
 from converters.report import Report
 from converters.targets.backend import Backend, output_types
 from converters.targets.hexagon import (

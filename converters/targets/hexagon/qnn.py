@@ -14,7 +14,8 @@ from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.importers.source import Savable
 from converters.ir import Array, Graph
 from converters.isolation import EngineError, isolated
-from converters.recorder import Pass, Recorder
+from converters.passes import Pass
+from converters.recorder import Recorder
 from converters.report import Report, Tolerance
 from converters.targets.backend import Backend
 from converters.targets.hexagon import CONTEXT_MODEL, HexagonOptions, qnn_engine

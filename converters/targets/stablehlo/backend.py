@@ -7,10 +7,11 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, Graph
 from converters.ir.symbols import is_symbolic
 from converters.isolation import EngineError, isolated
+from converters.passes import Pass
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
-from converters.recorder import Pass, Recorder
+from converters.recorder import Recorder
 from converters.report import Report
 from converters.targets.backend import Backend
 from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine

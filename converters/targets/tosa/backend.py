@@ -6,13 +6,14 @@ import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
 from converters.diagnostics import Diagnostic
 from converters.ir import Array, DType, Graph
 from converters.isolation import isolated
+from converters.passes import Pass
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.passes.quantization.routes import Routing
 from converters.passes.recover_rescales import recover_rescales
 from converters.passes.unroll_loops import unroll_loops
-from converters.recorder import Pass, Recorder
+from converters.recorder import Recorder
 from converters.report import Report
 from converters.targets.backend import Backend, output_types
 from converters.targets.tosa import FLATBUFFER, TEXT, TosaOptions, engine
