@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from converters.diagnostics import Code, ConversionError, NodeError
 from converters.ir.graph import PRIMITIVES, Origin, Value
-from converters.ir.symbols import Size, example_of, is_symbolic
+from converters.ir.symbols import Size, example_of, is_symbolic, must_match
 from converters.ir.types import DTYPES, I64, Array, DType, Scalar, Shape, TensorType, compact, is_float, require
 from converters.limits import current_limits, how_to_raise
 
@@ -143,6 +143,7 @@ class Primitive(Generic[P]):
 
     def _reduced(self, op: Value, builder: Builder) -> Value:
         if op.size == 0:
+            must_match(op.shape, map(example_of, op.shape))  # A constant has no open dimensions.
             return _empty(op)
         operands = [_empty(x) if x.size == 0 else x for x in op.operands]
         if all(x.is_constant or x.prim is DIMENSIONS for x in operands) and self.worth_folding(*operands, **op.attrs):
@@ -172,7 +173,6 @@ class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
 
 
 def _empty(value: Value) -> Value:
-    """Even with open dimensions it is a constant, of their example sizes: no element can tell."""
     return constant(np.empty(tuple(map(example_of, value.shape)), value.dtype))
 
 

@@ -110,6 +110,12 @@ def test_a_node_that_needs_a_number_names_the_dimension_to_bind(tmp_path):
     assert_verified(convert(model, tmp_path, dims={"length": 5}))
 
 
+def test_an_empty_result_fixes_its_other_dimensions(tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Slice(net.input("x", ["n", 3]), [0], [0], [1]))
+    assert convert(model, tmp_path, verify=False).constraints == ["n == 2"]
+
+
 def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch):
     sizes = OpenShapeEmitter.sizes
 
