@@ -13,18 +13,20 @@ def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
         key = lowerdeck("keys", "create", "fuzzer", env=server.process.environ(), cwd=tmp_path).stdout.strip()
         client = Client(server.url, key)
         with Process("worker", data_dir=tmp_path, database_url=database.url, targets="tosa"):
-            batch = client.batch([example, refused_model], wait=60).json()
-            model = client.store(example, wait=60)
-        job = client.get("/v1/jobs", status="succeeded")["jobs"][0]
+            ids = {
+                "batches": client.batch([example], wait=60).json()["id"],
+                "models": client.store(example, wait=60)["id"],
+            }
+            ids["jobs"], spare = (client.convert(model, "tosa")["id"] for model in (example, refused_model))
 
-        # Real ids take it past the 404s. Deleting gets made-up ones, so that they stay.
+        # Real ids take it past the 404s. Deleting gets another, or it would take those from the lists.
         config = ['[parameters]\n"query.wait" = 0\n', '[[operations]]\ninclude-path = "/readyz"\nenabled = false\n']
-        config += ['[[operations]]\ninclude-path-regex = "events$"\ninclude-method = "GET"\n']
-        config[-1] += f'parameters = {{ id = "{job["id"]}" }}\n'
-        for kind, known in (("jobs", job), ("batches", batch), ("models", model)):
-            selector = f'include-path-regex = "^/v1/{kind}/.*(id.|cancel|retry|artifacts|name.|zip)$"'
-            selector += '\nexclude-method = "DELETE"'
-            config += [f'[[operations]]\n{selector}\nparameters = {{ id = "{known["id"]}" }}\n']
+        for path, operations in client.get("/openapi.json")["paths"].items():
+            for method in operations if "{id}" in path else ():
+                known = spare if method == "delete" else ids.get(path.split("/")[2], "none")
+                name = "simplify" if "stages" in path else "report.json"
+                given = f'"path.id" = "{known}"' + f', "path.name" = "{name}"' * ("{name}" in path)
+                config += [f'[[operations]]\ninclude-name = "{method.upper()} {path}"\nparameters = {{ {given} }}\n']
         (tmp_path / "schemathesis.toml").write_text("\n".join(config))
         command = [LOWERDECK.with_name("schemathesis"), "run", f"{server.url}/openapi.json", f"--checks={_CHECKS}"]
         command += [
@@ -36,5 +38,7 @@ def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=400)
         assert done.returncode == 0, done.stdout[-6000:] + done.stderr
         assert client.metric("lowerdeck_http_request_seconds_count") > 500
-        assert client.metric("lowerdeck_http_request_seconds_count", route="get_batch", status="200") > 0
+        reached = "get_batch get_batch_bundle batch_events get_model get_job get_artifact get_bundle get_stage_diff"
+        for route in reached.split():
+            assert client.metric("lowerdeck_http_request_seconds_count", route=route, status="200"), route
         assert "Traceback" not in server.log
