@@ -9,9 +9,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from converters.targets import TARGETS
 
 
+def require_storable(options: Any) -> None:
+    """Raises ValueError for NaN and lone surrogates, which JSON columns don't take."""
+    json.dumps(options, ensure_ascii=False, allow_nan=False).encode()
+
+
 def _storable(options: dict[str, Any]) -> dict[str, Any]:
     try:
-        json.dumps(options, ensure_ascii=False, allow_nan=False).encode()  # Refuses NaN and lone surrogates.
+        require_storable(options)
     except (TypeError, RecursionError) as invalid:
         raise ValueError(str(invalid)) from None
     if wrong := [target for target in TARGETS if not isinstance(options.get(target, {}), dict)]:

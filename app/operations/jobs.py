@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from app.access import Caller
+from app.batch_request import require_storable
 from app.ir_diff import ir_diff
 from app.operations import uploads
 from app.problems import ProblemError
@@ -110,7 +111,7 @@ def _json_object(text: str) -> dict[str, Any]:
     hint = 'Send an object, such as {"dims": {"batch_size": 1}}.'
     try:
         options = json.loads(text.removeprefix("\ufeff").strip() or "{}")  # Windows saves JSON with a BOM.
-        json.dumps(options, ensure_ascii=False, allow_nan=False).encode()  # Refuses NaN and lone surrogates.
+        require_storable(options)
     except (ValueError, RecursionError) as invalid:
         raise ConversionError(error(Code.INVALID_OPTION, f"`options` is not valid JSON: {invalid}.", hint)) from None
     if not isinstance(options, dict):

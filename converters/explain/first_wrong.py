@@ -12,7 +12,7 @@ import numpy as np
 
 from converters.conversion import Conversion
 from converters.execution import from_artifact, to_artifact
-from converters.explain.parts import Parts
+from converters.explain.parts import Parts, inputs_of
 from converters.explain.repro import keep_repro
 from converters.importers.source import Cut, Savable, Source
 from converters.ir import Array, Graph, TensorType
@@ -79,10 +79,11 @@ def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[Source, Mapping[s
         assert inputs
         if not (edge := [name for name in parts.behind(edge, through_points=False) if name in parts.points]):
             break
-        edge = [name for name in edge if name not in parts.behind(edge, through_points=True)] or edge
+        earlier = parts.behind(edge, through_points=True)
+        edge = [name for name in edge if name not in earlier] or edge
         with suppress(EngineError):
             leading = parts.source.part(Cut(outputs=edge))
-            arrays = leading.references[0].run({one.name: inputs[one.name] for one in leading.inputs})
+            arrays = leading.references[0].run(inputs_of(leading, inputs))
             types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
             yield parts.source.part(Cut(edge, [wrong], types)), {**inputs, **arrays}
     yield parts.source.part(Cut(outputs=[wrong])), inputs

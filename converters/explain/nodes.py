@@ -1,12 +1,12 @@
 """nodes.json: what each source node became, by which route, and what it costs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from converters.conversion import Conversion
+from converters.explain.parts import holder_of
 from converters.importers.source import Dissectable
 from converters.ir import ops
 from converters.ir.symbols import example_of
@@ -32,13 +32,6 @@ class NodeList(BaseModel):
     nodes: list[NodeRecord]
 
 
-def _holder(name: str, known: Container[str | None]) -> str | None:
-    """A node in a function or a subgraph counts toward the one that holds it."""
-    while name and name not in known:
-        name = name.rpartition("/")[0]
-    return name or None
-
-
 def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
     report, places = whole.recorder.report, {x: n for n, node in enumerate(source.nodes) for x in node.gives}
     listed, by_name = [], dict[str | None, NodeRecord]()
@@ -51,7 +44,7 @@ def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
     nobody = NodeRecord(name="", op="", reads=[])
 
     def record_of(name: str) -> NodeRecord:
-        return by_name.get(_holder(name, by_name), nobody)
+        return by_name.get(holder_of(name, by_name), nobody)
 
     for op in whole.imported.ops if whole.imported else ():
         if op.prim in (ops.conv, ops.conv_transpose, ops.matmul) and op.origins:

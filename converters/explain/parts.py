@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +27,17 @@ def dissectable(whole: Conversion) -> Dissectable | None:
     if isinstance(whole.source, Dissectable):
         return whole.source
     return None if whole.imported is None else GraphSource(whole.imported)
+
+
+def holder_of(name: str, known: Container[str | None]) -> str | None:
+    """A node in a function or a subgraph counts as the one that holds it."""
+    while name and name not in known:
+        name = name.rpartition("/")[0]
+    return name or None
+
+
+def inputs_of(part: Source, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {one.name: arrays[one.name] for one in part.inputs}
 
 
 class Parts:
@@ -78,9 +89,6 @@ class Parts:
             node = earlier
         return node
 
-    def inputs_of(self, part: Source, arrays: Mapping[str, Array] | None) -> dict[str, Array] | None:
-        return None if arrays is None else {one.name: arrays[one.name] for one in part.inputs}
-
     @contextmanager
     def converted(self, part: Source, arrays: Mapping[str, Array] | None, **changes: Any) -> Iterator[Conversion]:
         target = find_target(self.whole.recorder.report.target)
@@ -88,7 +96,9 @@ class Parts:
         with tempfile.TemporaryDirectory() as folder:
             report = Report(target=target.name, options=options.model_dump(mode="json"))
             recorder = Recorder(report, Path(folder), None, keeps_graphs=True)
-            conversion = Conversion(part, target.backend(options), recorder, self.inputs_of(part, arrays))
+            conversion = Conversion(
+                part, target.backend(options), recorder, None if arrays is None else inputs_of(part, arrays)
+            )
             try:
                 with recorder.stage("import"):
                     conversion.read()

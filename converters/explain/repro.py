@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from converters.diagnostics import Code, Diagnostic
-from converters.explain.parts import Parts
+from converters.explain.parts import Parts, holder_of
 from converters.importers.source import Cut, Savable
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
@@ -31,14 +31,11 @@ def keep_repro(parts: Parts, part: Savable, inputs: Mapping[str, Array] | None) 
 
 
 def explain_refusal(parts: Parts) -> None:
-    """Takes one node for each cause. A nested node stands for the one that holds it."""
+    """Takes one node for each cause."""
     nodes = {node.name: node for node in parts.source.nodes}
     examples: dict[tuple[object, ...], tuple[Diagnostic, str]] = {}
     for found in parts.whole.recorder.report.errors:
-        prefixes = (
-            found.node[:n] for n in range(len(found.node or ""), 0, -1) if found.node and found.node[n : n + 1] in "/"
-        )
-        if found.code in _ABOUT_A_NODE and (name := next((x for x in prefixes if x in nodes), None)):
+        if found.code in _ABOUT_A_NODE and (name := holder_of(found.node or "", nodes)):
             examples.setdefault(found.cause, (found, name))
     chosen = list(examples.values())[:_MOST_CAUSES]
     if not chosen:

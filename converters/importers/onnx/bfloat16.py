@@ -44,6 +44,6 @@ def as_float32(model: onnx.ModelProto) -> None:
                 if info.type.tensor_type.elem_type == TensorProto.BFLOAT16:
                     info.type.tensor_type.elem_type = TensorProto.FLOAT
         del body.value_info[:]
-        for name in narrow:  # Right before the first reader, since a function's nodes must be in order.
+        for name in narrow:  # Right after what makes it, since a function's nodes must be in order.
             place = next((n + 1 for n, node in enumerate(body.node) if f"{name}/bfloat16" in node.output), 0)
             body.node.insert(place, helper.make_node("Cast", [f"{name}/bfloat16"], [name], to=TensorProto.FLOAT))

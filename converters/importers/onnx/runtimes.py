@@ -10,16 +10,12 @@ import onnx
 
 from converters.importers.onnx.bfloat16 import as_float32
 from converters.importers.onnx.cutting import cut_model
-from converters.importers.onnx.loading import all_graphs, domain_of
+from converters.importers.onnx.loading import OLDEST_OPSET, all_graphs, domain_of
 from converters.importers.onnx.ordering import main_order
 from converters.importers.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
 from converters.importers.source import Cut, Reference
 from converters.ir import Array
-from converters.ir.types import BF16, F32
 from converters.isolation import isolated
-
-# Where ONNX Runtime's kernels start. Older models are upgraded for it.
-_OLDEST_OPSET = 7
 
 
 @dataclass(frozen=True)
@@ -61,8 +57,7 @@ def _run_onnx_runtime(
     def run(source: str | bytes) -> dict[str, Array]:
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
-        feeds = {name: x.astype(F32) if x.dtype == BF16 else x for name, x in inputs.items()}
-        return dict(zip(names, session.run(names, feeds), strict=True))
+        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
     refusal = None
     if as_it_is:
@@ -92,8 +87,10 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
     graph.node.extend(ordered)
     del graph.node[: len(graph.node) - len(ordered)]
     for entry in model.opset_import:
-        if not domain_of(entry.domain):  # `load_model` lets an older one through only if this changes nothing.
-            entry.version = max(entry.version, _OLDEST_OPSET)
+        if not domain_of(
+            entry.domain
+        ):  # Its kernels start there. `load_model` takes older ones only if they mean the same.
+            entry.version = max(entry.version, OLDEST_OPSET)
     return model
 
 
