@@ -15,8 +15,6 @@ from converters.ir.symbols import Symbols
 from converters.recorder import Recorder
 from converters.samples import matched_to
 from converters.targets.backend import Backend
-from converters.verify.sizes import verify_at_sizes
-from converters.verify.verification import verify
 
 
 @dataclass
@@ -63,6 +61,9 @@ class Conversion:
         report.constraints = list(map(str, self.symbols.constraints))
 
         if backend.options.verify:
+            from converters.verify.sizes import verify_at_sizes
+            from converters.verify.verification import verify
+
             with recorder.stage("verify"):
                 check = partial(verify_at_sizes, symbols=self.symbols) if self.symbols.examples else verify
                 self.inputs = check(report, recorder.out, backend, self.source, self.imported, self.inputs)

@@ -26,7 +26,8 @@ def describe_source(report: Report, graph: Graph, source: Source) -> None:
         return info
 
     report.inputs = [described(name, value) for name, value in graph.inputs.items()]
-    report.outputs = [described(name, value) for name, value in graph.outputs.items() if name in source.outputs]
+    wanted = set(source.outputs)
+    report.outputs = [described(name, value) for name, value in graph.outputs.items() if name in wanted]
 
 
 def describe_interface(report: Report, legal: Graph, backend: Backend[Any]) -> None:

@@ -1,6 +1,7 @@
 """Runs outside engines in a helper process, because native code aborts on input that it dislikes.
 
-The helper stays alive between calls, so an engine is imported once. After a crash the next call starts another.
+A helper stays alive between calls, so an engine is imported once. After a crash the next call starts another.
+There are two, so that something can be checked aside while an engine runs.
 """
 
 import atexit
@@ -126,35 +127,50 @@ class _Helper:
                     stream.close()
 
 
-_lock = threading.Lock()
-_helper: _Helper | None = None
+class Lane:
+    """Calls a module-level function in its helper. Any failure there is an EngineError here."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._helper: _Helper | None = None
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        if self._helper:
+            self._helper.close()
+
+    def fork(self) -> None:
+        self.close()
+        self._helper = _Helper(forked=True)
+
+    def __call__(self, function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
+        with self._lock:
+            if self._helper is None or self._helper.owner != os.getpid() or self._helper.process.poll() is not None:
+                self.close()
+                self._helper = _Helper()
+            succeeded, answer = self._helper.call((Path.cwd(), function, args, kwargs))
+        if not succeeded:
+            raise EngineError(answer)
+        result: Result = answer
+        return result
+
+    def warm_up(self, function: Callable[[], object]) -> None:
+        """Returns at once. A failure is left for the call that needs the engine to report."""
+
+        def quietly() -> None:
+            with suppress(Exception):
+                self(function)
+
+        threading.Thread(target=quietly, daemon=True).start()
 
 
-@atexit.register
-def _close_helper() -> None:
-    if _helper:
-        _helper.close()
+isolated, aside = Lane(), Lane()
 
 
-def fork_helper() -> None:
-    """Starts the helper as a copy of this process, with all that it has imported. Only safe before any thread."""
-    global _helper
-    _close_helper()
-    _helper = _Helper(forked=True)
-
-
-def isolated(function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
-    """Calls a module-level function in the helper. Any failure there is an EngineError here."""
-    global _helper
-    with _lock:
-        if _helper is None or _helper.owner != os.getpid() or _helper.process.poll() is not None:
-            _close_helper()
-            _helper = _Helper()
-        succeeded, answer = _helper.call((Path.cwd(), function, args, kwargs))
-    if not succeeded:
-        raise EngineError(answer)
-    result: Result = answer
-    return result
+def fork_helpers() -> None:
+    """Starts them as copies of this process, with all that it has imported. Only safe before any thread."""
+    isolated.fork()
+    aside.fork()
 
 
 def _serve() -> None:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from converters.calibration import quantize_source
 from converters.conversion import Conversion
 from converters.diagnostics import Code, ConversionError, error
 from converters.explain.stage import explain
@@ -32,13 +31,15 @@ def run_pipeline(
     options: Mapping[str, Any],
     inputs: Samples = None,
     progress: Progress | None = None,
+    references: Path | None = None,
 ) -> Report:
+    """With `references`, what the source's runtime computes is kept in files whose paths start so."""
     report = Report(target=target)
     with recording(report, model, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)
         report.options = parsed.model_dump(mode="json")
         with unpacked(model, parsed.archive_member) as path:
-            _convert(path, parsed, inputs, recorder)
+            _convert(path, parsed, inputs, recorder, references)
     return report
 
 
@@ -74,17 +75,22 @@ def _arrays(inputs: Samples) -> Mapping[str, Array] | None:
     return load_arrays(inputs) if isinstance(inputs, Path) else inputs
 
 
-def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder) -> None:
+def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, references: Path | None) -> None:
     backend = find_target(recorder.report.target).backend(options)
+    backend.warm_up()
     cut = Cut(options.cut_inputs, options.cut_outputs)
 
     samples: Mapping[str, Array] | None
     if options.quantize:
+        from converters.calibration import quantize_source
+
         with recorder.stage("quantize"):
             source, samples = quantize_source(open_source(path, cut), _arrays(inputs), options, recorder)
     with recorder.stage("import"):
         if not options.quantize:
             source, samples = open_source(path, cut), _arrays(inputs)
+            if references:
+                source.references[0].keep_results(references, [options.archive_member, cut.inputs, cut.outputs])
         conversion = Conversion(source, backend, recorder, samples)
         conversion.read()
     try:

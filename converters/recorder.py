@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from converters.ir.printer import print_graph
 from converters.mlir.writer import Module
 from converters.passes import Pass
 from converters.report import Artifact, Report, Stage
+from converters.streaming import Sink, hashed_file
 
 # Called as each stage starts, with the report so far.
 Progress = Callable[[Report], None]
@@ -59,6 +61,18 @@ class Recorder:
         (self.out / "ir").mkdir(exist_ok=True)
         (self.out / stage.ir).write_text(text, encoding="utf-8")
         self.keep_files(stage.ir)
+
+    def write_files(self, writers: Mapping[str, Callable[[Sink], object]]) -> None:
+        """Side by side: hashing, copying and outside tools all leave Python free."""
+
+        def written(name: str) -> Artifact:
+            with hashed_file(self.out / name) as file:
+                writers[name](file)
+            return Artifact(name=name, bytes=file.size, sha256=file.digest.hexdigest())
+
+        with ThreadPoolExecutor() as threads:
+            for artifact in threads.map(written, writers):
+                self.report.artifacts.append(artifact)
 
     def keep_files(self, *names: str) -> None:
         self.report.artifacts += [Artifact.of(self.out, name) for name in names]

@@ -48,6 +48,8 @@ class Verification(BaseModel):
     status: Literal["passed", "failed", "skipped", "unavailable"] = "skipped"
     engine: str | None = Field(None, description="What ran the artifact.")
     reference: str | None = Field(None, description="What ran the source.")
+    reference_reused: bool = Field(False, description="Its results were kept from a job with this model and inputs.")
+    seconds: dict[str, float] = Field({}, description="For `validate`, `reference`, `run` and `compare`. Some overlap.")
     inputs: Literal["given", "seeded"] | None = None
     sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
     tolerance: Tolerance | None = None
@@ -60,7 +62,7 @@ class FirstWrong(BaseModel):
     op: str | None = None
     tensor: str | None = None
     stage: str | None = Field(None, description="The first after which it is wrong.")
-    is_first: bool = Field(False, description="False if time ran out before all earlier nodes were cleared.")
+    is_first: bool = Field(False, description="False if an earlier node was not cleared, as when time ran out.")
 
 
 class LayerError(BaseModel):

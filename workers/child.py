@@ -3,8 +3,7 @@
 import os
 import tempfile
 
-from converters.inspection import inspect_model
-from converters.isolation import fork_helper
+from converters.isolation import fork_helpers
 from converters.limits import limited_by
 from converters.pipeline import run_pipeline
 from converters.report import Report
@@ -14,13 +13,16 @@ from workers.request import CHECKPOINT_NAME, INSPECT, Request
 def run(request: Request) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
     os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Or PoCL keeps every job's kernels for ever.
-    fork_helper()
+    fork_helpers()
 
     def checkpoint(report: Report) -> None:
         report.save(request.scratch, CHECKPOINT_NAME)
 
     with limited_by(request.limits):
         if request.target == INSPECT:
+            from converters.inspection import inspect_model
+
             inspect_model(request.model, request.out, request.options.get("archive_member"))
         else:
-            run_pipeline(request.model, request.target, request.out, request.options, request.inputs, checkpoint)
+            job = request.model, request.target, request.out, request.options, request.inputs
+            run_pipeline(*job, checkpoint, request.references)

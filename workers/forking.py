@@ -17,24 +17,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+_ALWAYS = ["workers.child", "converters.importers.onnx"]
+_VERIFYING = ["converters.verify.sizes", "converters.explain.first_wrong", "converters.inspection", "onnxruntime"]
 _ENGINES = {
-    "tosa": ["tosa_tools.tosa_reference_model"],
+    "tosa": ["tosa_tools.tosa_reference_model", "unittest.mock"],
     "stablehlo": ["jax", "jaxlib.mlir.dialects.stablehlo"],
 }
 
 
-def _load_compilers(targets: list[str]) -> None:
+def _load(targets: list[str], with_engines: bool) -> None:
+    gc.disable()  # Imports make no garbage.
     from converters.targets import TARGETS
-    from converters.targets.stablehlo.engine import start_jax
 
-    start_jax()
-    modules = ["workers.child", "converters.importers.onnx", "onnxruntime"]
-    for name in targets:
-        modules += [TARGETS[name].backend_class.partition(":")[0], *_ENGINES.get(name, ())]
+    modules = [*_ALWAYS, *(TARGETS[name].backend_class.partition(":")[0] for name in targets if name in TARGETS)]
+    if with_engines:
+        from converters.targets.stablehlo.engine import start_jax
+
+        start_jax()
+        modules += [*_VERIFYING, *(module for name in targets for module in _ENGINES.get(name, ()))]
     for module in modules:
         with suppress(Exception):  # The job that needs it will say what is wrong.
             importlib.import_module(module)
     gc.freeze()  # Or each job's collector touches, and so copies, every page.
+    gc.set_threshold(100_000, 50, 50)  # Graphs are many small objects without cycles, which it would scan in vain.
+    gc.enable()
 
 
 def _fork(name: str, work: Callable[[], None]) -> int:
@@ -79,8 +85,7 @@ def _keep(worker: socket.socket, log: int) -> None:
 
 
 def main() -> None:
-    if targets := sys.argv[1:]:
-        _load_compilers(targets)
+    _load(sys.argv[2:], with_engines=sys.argv[1] == "engines")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
     orders = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(orders, 1, 2)[1]:

@@ -1,5 +1,7 @@
 """Starts jobs' processes through a launcher process (see `forking`), and replaces that one if it dies."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal
@@ -9,10 +11,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from converters.isolation import python_command, python_path
-from workers.request import Request
+
+if TYPE_CHECKING:
+    from workers.request import Request
 
 # What Python, the compilers and OpenCL drivers read. A list of what to hide would miss somebody's secret.
 _HARMLESS = (
@@ -20,6 +24,8 @@ _HARMLESS = (
     *("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "OMP_*", "OPENBLAS_*", "XLA_FLAGS", "ZIG_*_CACHE_DIR"),
     *("OCL_ICD_*", "OPENCL_VENDOR_PATH", "POCL_*", "CUDA_VISIBLE_DEVICES"),
 )
+# OpenBLAS's idle threads would spin on the cores that imports need. Pydantic would search all packages for plugins.
+_QUICK_START = {"OPENBLAS_THREAD_TIMEOUT": "18", "PYDANTIC_DISABLE_PLUGINS": "1"}
 
 
 def without_secrets(also_pass: Sequence[str]) -> dict[str, str]:
@@ -49,19 +55,20 @@ class Child:
 
 
 class Launcher:
-    def __init__(self, environment: Mapping[str, str], warm_for: Sequence[str] = ()) -> None:
+    def __init__(self, environment: Mapping[str, str], warm_for: Sequence[str], for_one_job: bool = False) -> None:
+        """For one job, the engines are left to that job, which may not need them."""
         self._environment = {name: x for name, x in environment.items() if not name.startswith("LOWERDECK_")}
-        self._warm_for, self._lock = warm_for, threading.Lock()
+        self._arguments, self._lock = ["compilers" if for_one_job else "engines", *warm_for], threading.Lock()
         self._start()
 
     def _start(self) -> None:
         self._orders, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [*python_command("workers.forking"), *self._warm_for],
+                [*python_command("workers.forking"), *self._arguments],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=self._environment | {"PYTHONPATH": python_path()},
+                env=_QUICK_START | self._environment | {"PYTHONPATH": python_path()},
                 start_new_session=True,
             )
 

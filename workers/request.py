@@ -17,5 +17,6 @@ class Request(BaseModel):
     out: Path
     options: dict[str, Any]
     inputs: Path | None = None
+    references: Path | None = None  # See `workers.references`.
     scratch: Path = Path()
     limits: ModelLimits = ModelLimits()

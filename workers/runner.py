@@ -13,6 +13,7 @@ from typing import TypeVar
 from converters.diagnostics import Code, Diagnostic, error
 from converters.report import Report
 from workers.launcher import Launcher
+from workers.references import references_of
 from workers.request import INSPECT, Request
 from workers.results import fail, publish
 from workers.sandbox import convert_in_child
@@ -93,6 +94,7 @@ class Runner:
             return "came from the cache"
         # Alone in its folder, so that external data can't name another upload.
         request = Request(model=folder / "source" / "model", target=job.target, out=folder / "out", options=job.options)
+        request.references = references_of(self.settings, job)
         request.model.parent.mkdir(parents=True)
         self.store.blobs.shelf.fetch(job.model_sha256, request.model)
         if job.inputs_sha256:

@@ -10,6 +10,7 @@ from celery import Celery
 
 from workers.queue import wake_workers
 from workers.recovery import recover_abandoned_jobs
+from workers.references import forget_old_references
 from workers.runner import Runner
 from workers.store.blobs import LONGEST_WRITE
 from workers.store.database import UNAVAILABLE
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 1
 _CLEANING_SECONDS = 600
+_FORGETTING_SECONDS = 10
 
 
 class Upkeep:
@@ -31,7 +33,11 @@ class Upkeep:
 
     def start(self) -> None:
         retention_seconds = (self._settings.retention_days or 1) * 86400
-        chores = (self._sweep, _SWEEP_SECONDS), (self._clean, max(min(_CLEANING_SECONDS, retention_seconds / 2), 0.5))
+        chores = [
+            (self._sweep, _SWEEP_SECONDS),
+            (self._clean, max(min(_CLEANING_SECONDS, retention_seconds / 2), 0.5)),
+            (lambda: forget_old_references(self._settings), _FORGETTING_SECONDS),
+        ]
         for chore in chores:
             threading.Thread(target=self._repeat, args=chore, daemon=True).start()
 

@@ -1,90 +1,22 @@
-import json
+"""Starts the job's process before anything else is imported, so that both load side by side."""
+
+import gc
 import os
 from argparse import Namespace
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
 
-from app.cli import Exit, UsageError
-from app.cli.common import exit_status, read_settings, show_diagnostics
-from app.cli.progress import showing_progress
-from app.cli.summary import show_summary
-from app.client.progress import Progress
-from converters.diagnostics import ConversionError
-from converters.report import Report
-from converters.targets import find_target
+from app.cli import Exit
 from workers.launcher import Launcher
-from workers.request import Request
-from workers.sandbox import convert_in_child
-from workers.settings import Limits
 
 
 def main(arguments: Namespace) -> Exit:
-    options = _options(arguments)
-    for path in filter(None, (arguments.model, arguments.inputs)):
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file")
-    if arguments.out.exists() and not arguments.out.is_dir():
-        raise UsageError(f"{arguments.out} is not a folder")
-    job = {
-        "model": arguments.model,
-        "target": arguments.target,
-        "out": arguments.out,
-        "inputs": arguments.inputs,
-    }
-    try:
-        with showing_progress(transient=True) as progress:
-            if arguments.server:
-                from app.client.convert import convert_on_server
+    with ExitStack() as stack:
+        launcher = None
+        if not arguments.server:
+            launcher = stack.enter_context(closing(Launcher(os.environ, [arguments.target], for_one_job=True)))
+        gc.disable()  # Imports make no garbage.
+        from app.cli.converting import convert
 
-                report = convert_on_server(
-                    arguments.server, options=options, cache=not arguments.no_cache, progress=progress, **job
-                )
-            else:
-                report = _convert_here(Request(options=options, **job), read_settings(Limits, arguments), progress)
-    except ConversionError as wrong:
-        show_diagnostics(wrong.diagnostics)
-        return Exit.USAGE
-    show_diagnostics(report.diagnostics)
-    if arguments.json:
-        print(report.to_json(), end="")
-    else:
-        show_summary(report, arguments.out)
-    return exit_status(report)
-
-
-def _convert_here(request: Request, limits: Limits, progress: Progress) -> Report:
-    def watch(stages: list[str]) -> None:
-        if stages:
-            progress(f"Stage {stages[-1]}", 0, 0)
-
-    find_target(request.target).parse_options(request.options)
-    with closing(Launcher(os.environ)) as launcher:
-        return convert_in_child(launcher, request, limits, watch)
-
-
-def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:
-    name, _, text = pair.rpartition("=")
-    sizes = [part.strip() for part in text.strip("[]() ").replace("x", ",").split(",") if part.strip()]
-    if not name or not all(size.isdecimal() for size in sizes) or (flag == "--dim" and len(sizes) != 1):
-        raise UsageError(f'{flag} takes {"NAME=N" if flag == "--dim" else "NAME=N,N,..."}, got "{pair}"')
-    return name, list(map(int, sizes))
-
-
-def _options(arguments: Namespace) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for pair in arguments.option:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise UsageError(f'--option takes KEY=VALUE, got "{pair}"')
-        try:
-            options[key] = json.loads(text)
-        except ValueError:
-            options[key] = text
-    bound: dict[str, dict[str, Any]] = {
-        "dims": {name: sizes[0] for name, sizes in (_sizes("--dim", pair) for pair in arguments.dim)},
-        "input_shapes": dict(_sizes("--input-shape", pair) for pair in arguments.input_shape),
-    }
-    for key, sizes in bound.items():
-        if sizes and isinstance(given := options.get(key, {}), dict):
-            options[key] = given | sizes
-    return options | {"verify": False} if arguments.no_verify else options
+        gc.freeze()
+        gc.enable()
+        return convert(arguments, launcher)

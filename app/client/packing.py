@@ -19,10 +19,10 @@ def _weights_beside(model: Path) -> list[str]:
             if data.find(b"\x0a\x08location\x12") < 0:  # Spares most models the import of onnx, and a parse.
                 return []
     from converters.importers.onnx.loading import parse_model, stored_tensors
-    from converters.importers.onnx.tensors import external_files, stays_in_folder
+    from converters.importers.onnx.tensors import WeightFiles, external_files, stays_in_folder
 
     try:
-        locations = [x for x in external_files(stored_tensors(parse_model(model))) if isinstance(x, str)]
+        locations = [x for x in external_files(stored_tensors(parse_model(WeightFiles(model)))) if isinstance(x, str)]
     except ConversionError:
         return []
     return sorted(name for name in locations if stays_in_folder(name) and (model.parent / name).is_file())

@@ -52,14 +52,14 @@ def _is_wrong(attempt: Conversion) -> bool:
 
 
 def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
-    """Also says whether there was time to clear everything before it."""
+    """Also says whether everything before it was cleared: time may run out, and a part may not be verifiable."""
 
     def before(name: str) -> list[str]:
         earlier = parts.behind([name], through_points=True)
         return [point for point in suspects if point in earlier]
 
     suspects = list(parts.points)
-    suspects = before(wrong)
+    suspects, undecided = before(wrong), set[str]()
     while suspects and time.monotonic() < deadline:
         middle = suspects[len(suspects) // 2]
         with parts.converted(parts.source.part(Cut(outputs=[middle])), parts.whole.inputs) as attempt:
@@ -67,9 +67,10 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
         if verdict == "failed":
             wrong, suspects = middle, before(middle)
         else:
-            cleared = {middle, *(before(middle) if verdict == "passed" else ())}
-            suspects = [point for point in suspects if point not in cleared]
-    return wrong, not suspects
+            cleared = {middle, *parts.behind([middle], through_points=True)} if verdict == "passed" else set()
+            undecided = (undecided | {middle}) - cleared
+            suspects = [point for point in suspects if point not in cleared and point != middle]
+    return wrong, not suspects and undecided.isdisjoint(parts.behind([wrong], through_points=True))
 
 
 def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[Source, Mapping[str, Array] | None]]:

@@ -10,7 +10,6 @@ from converters.explain.parts import holder_of
 from converters.importers.source import Dissectable
 from converters.ir import ops
 from converters.ir.symbols import example_of
-from converters.loops.fusion import work_of
 
 NODES_NAME = "nodes.json"
 
@@ -47,8 +46,8 @@ def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
         return by_name.get(holder_of(name, by_name), nobody)
 
     for op in whole.imported.ops if whole.imported else ():
-        if op.prim in (ops.conv, ops.conv_transpose, ops.matmul) and op.origins:
-            record_of(op.origins[0].node).multiply_adds += example_of(work_of(op))
+        if (work := ops.multiply_adds(op)) is not None and op.origins:
+            record_of(op.origins[0].node).multiply_adds += example_of(work)
 
     became: dict[int, Counter[str]] = defaultdict(Counter)
     code = [(f"{x.name} ({x.kernel})", x.nodes) for x in report.kernels] or whole.recorder.code

@@ -7,11 +7,8 @@ from contextlib import contextmanager
 
 from converters.conversion import Conversion
 from converters.diagnostics import Code, warning
-from converters.explain.first_wrong import explain_mismatch
-from converters.explain.layers import errors_by_layer
 from converters.explain.nodes import NODES_NAME, describe_nodes
 from converters.explain.parts import Parts, dissectable
-from converters.explain.repro import explain_refusal
 from converters.report import Report
 
 
@@ -29,7 +26,20 @@ def explain(whole: Conversion) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.backend.options
     if (source := dissectable(whole)) is None or not source.values:
         return
-    parts = Parts(whole, source)
+    if options.per_layer or report.errors:
+        _look_at_parts(Parts(whole, source))
+    with _at_best(report, f"Writing {NODES_NAME}"):
+        (recorder.out / NODES_NAME).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
+        recorder.keep_files(NODES_NAME)
+
+
+def _look_at_parts(parts: Parts) -> None:
+    from converters.explain.first_wrong import explain_mismatch  # Most jobs need none of these.
+    from converters.explain.layers import errors_by_layer
+    from converters.explain.repro import explain_refusal
+
+    whole = parts.whole
+    recorder, report, options = whole.recorder, whole.recorder.report, whole.backend.options
     if options.per_layer and (report.verification.outputs or not report.errors):
         with recorder.stage("per-layer"), _at_best(report, "Measuring each layer"):
             report.layers = errors_by_layer(parts)
@@ -37,12 +47,9 @@ def explain(whole: Conversion) -> None:
         with recorder.stage("diagnose"), _at_best(report, "Looking for the first wrong node"):
             report.first_wrong = explain_mismatch(parts, time.monotonic() + options.diagnose_seconds)
             _name_the_node(report)
-    elif options.diagnose_seconds and report.errors and source is whole.source:
+    elif options.diagnose_seconds and report.errors and parts.source is whole.source:
         with _at_best(report, "Making repro.onnx"):
             explain_refusal(parts)
-    with _at_best(report, f"Writing {NODES_NAME}"):
-        (recorder.out / NODES_NAME).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
-        recorder.keep_files(NODES_NAME)
 
 
 def _name_the_node(report: Report) -> None:

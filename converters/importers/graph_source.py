@@ -5,8 +5,9 @@ from functools import cached_property
 from typing import Final
 
 from converters.diagnostics import Diagnostic
+from converters.importers.reference import Reference
 from converters.importers.signature import DeclaredInput
-from converters.importers.source import Cut, Reference, SourceNode
+from converters.importers.source import Cut, SourceNode
 from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.builder import building
 from converters.ir.graph import in_order

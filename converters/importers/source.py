@@ -1,25 +1,18 @@
 """What the pipeline needs from a source model, whatever its format."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 from converters.diagnostics import Diagnostic
+from converters.importers.reference import Reference
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array, Graph, TensorType, Value
 from converters.report import Upgrade
 
 if TYPE_CHECKING:
     import onnx
-
-
-@dataclass(frozen=True)
-class Reference:
-    """An outside runtime for the uploaded file. `run` raises EngineError when it can't."""
-
-    name: str
-    run: Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,8 @@ def work_of(op: Value) -> int:
         return work_of(op.attrs["routine"].meaning)
     if op.prim is ops.quantized:
         return max(map(work_of, op.attrs["body"].ops), default=op.size)
-    if op.prim is ops.matmul:
-        return op.size * op.operands[0].shape[-1]
-    if op.prim in (ops.conv, ops.conv_transpose):
-        return op.size * math.prod(op.operands[1].shape[1:])
+    if (work := ops.multiply_adds(op)) is not None:
+        return work
     if "window" in op.attrs:
         return op.size * math.prod(op.attrs["window"].sizes)
     return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.size for x in (op, *op.operands[:1]))

@@ -2,12 +2,10 @@
 
 import bisect
 from collections.abc import Iterator
-from typing import BinaryIO
-
-import numpy as np
 
 from converters.ir.types import rounded_up
 from converters.loops.nodes import Buffer, Program
+from converters.streaming import Sink, write_array
 
 
 def place_weights(program: Program, alignment: int) -> None:
@@ -49,10 +47,12 @@ def plan_memory(program: Program, alignment: int) -> None:
         live = [buffer for buffer in live if buffer not in done]
 
 
-def write_weights(program: Program, file: BinaryIO) -> None:
+def write_weights(program: Program, file: Sink) -> None:
+    end = 0
     for buffer in program.buffers("weights"):
-        file.write(bytes(buffer.place - file.tell()))
+        file.write(bytes(buffer.place - end))
         assert buffer.data is not None
         data = buffer.texels.arranged(buffer.data) if buffer.texels else buffer.data
-        file.write(np.ascontiguousarray(data, buffer.stored_dtype).reshape(-1).view(np.uint8).data)
-    file.write(bytes(program.weight_bytes - file.tell()))
+        write_array(file, data, buffer.stored_dtype)
+        end = buffer.place + data.size * buffer.stored_dtype.itemsize
+    file.write(bytes(program.weight_bytes - end))

@@ -8,20 +8,26 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from functools import cache
+from typing import Any
 
 import numpy as np
 
 from converters.ir import Array, DType, Origin, TensorType
 from converters.ir.symbols import Size
 from converters.ir.types import BOOL, compact, is_float
+from converters.streaming import LARGE_BYTES, Sink, pieces_of
 
 _LITERAL_ELEMENTS = 16  # Up to here constants are written as readable numbers; beyond, as hex.
-_CHUNK_BYTES = 1 << 22
+
+# What to write in place of a constant's elements. None keeps them.
+StandIn = Callable[["Dense"], str | None]
 
 
 def string(text: str) -> str:
     """Escapes every byte that could end the literal or the line."""
+    if text.isascii() and text.isprintable() and '"' not in text and "\\" not in text:
+        return f'"{text}"'
     escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
     return f'"{"".join(escaped)}"'
 
@@ -51,12 +57,24 @@ def int_array(values: Sequence[int], element: str = "i64") -> str:
     return f"array<{element}{': ' if values else ''}{', '.join(map(str, values))}>"
 
 
-@dataclass(frozen=True)
+@cache
+def _hex_of_pairs() -> Array:
+    return np.frombuffer(binascii.hexlify(np.arange(1 << 16, dtype=np.uint16).tobytes()), np.uint32)
+
+
+def _hex(data: Array) -> bytes | memoryview:
+    """NumPy is quicker on weights, and lets other threads run meanwhile."""
+    if len(data) < LARGE_BYTES or len(data) % 2:
+        return binascii.hexlify(data.data)
+    return _hex_of_pairs().take(data.view(np.uint16), mode="wrap").view(np.uint8).data
+
+
+@dataclass(frozen=True, eq=False)
 class Dense:
     array: Array
     type: str
 
-    def write(self, file: BinaryIO, elide: bool) -> None:
+    def write(self, file: Sink, stand_in: StandIn) -> None:
         array, distinct = self.array, compact(self.array)
         file.write(b"dense<")
         if array.size == 0:
@@ -65,15 +83,14 @@ class Dense:
             file.write(number(distinct.flat[0], array.dtype).encode())
         elif array.size <= _LITERAL_ELEMENTS:
             file.write(_literal(array).encode())
-        elif elide:
-            file.write(b"elided")
+        elif text := stand_in(self):
+            file.write(text.encode())
         elif array.dtype == BOOL:  # Its hex form differs between LLVM versions.
             file.write(json.dumps(array.tolist()).encode())
         else:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             file.write(b'"0x')
-            for start in range(0, len(data), _CHUNK_BYTES):
-                file.write(binascii.hexlify(data[start : start + _CHUNK_BYTES].data))
+            for piece in pieces_of(array):
+                file.write(_hex(piece))
             file.write(b'"')
         file.write(f"> : {self.type}".encode())
 
@@ -93,10 +110,10 @@ class Region:
     arguments: list[Ref]
     ops: list["Op"] = field(default_factory=list)  # The last one is its terminator.
 
-    def write(self, file: BinaryIO, elide: bool, indent: str) -> None:
+    def write(self, file: Sink, stand_in: StandIn, indent: str) -> None:
         file.write(f"{{\n{indent}^bb0({', '.join(f'{x.name}: {x.type}' for x in self.arguments)}):\n".encode())
         for op in self.ops:
-            op.write(file, elide, indent + "  ")
+            op.write(file, stand_in, indent + "  ")
         file.write(f"{indent}}}".encode())
 
 
@@ -114,17 +131,17 @@ class Op:
         names = [string(origin.node) for origin in self.origins]
         return f"loc(fused[{', '.join(names)}])" if len(names) > 1 else f"loc({names[0] if names else 'unknown'})"
 
-    def write(self, file: BinaryIO, elide: bool, indent: str = "    ") -> None:
+    def write(self, file: Sink, stand_in: StandIn, indent: str = "    ") -> None:
         defined = ", ".join(x.name for x in self.results) + " = " * bool(self.results)
         file.write(f'{indent}{defined}"{self.name}"({", ".join(x.name for x in self.operands)})'.encode())
         for index, region in enumerate(self.regions):
             file.write(b", " if index else b" (")
-            region.write(file, elide, indent)
+            region.write(file, stand_in, indent)
         file.write(b")" * bool(self.regions))
         for index, (name, attribute) in enumerate(self.attributes.items()):
             file.write(f"{', ' if index else ' {'}{name} = ".encode())
             if isinstance(attribute, Dense):
-                attribute.write(file, elide)
+                attribute.write(file, stand_in)
             else:
                 file.write(str(attribute).encode())
         taken, given = (", ".join(x.type for x in refs) for refs in (self.operands, self.results))
@@ -176,7 +193,7 @@ class Module:
     def _fresh(self, types: Sequence[str]) -> list[Ref]:
         return [Ref(f"%{next(self._numbers)}", type) for type in types]
 
-    def write(self, file: BinaryIO, elide: bool = False) -> None:
+    def write(self, file: Sink, stand_in: StandIn = lambda _: None) -> None:
         def listed(refs: Mapping[str, Ref], form: Callable[[str, Ref], str]) -> str:
             return ", ".join(form(string(name), ref) for name, ref in refs.items())
 
@@ -184,13 +201,16 @@ class Module:
         results = listed(self.outputs, lambda name, x: f"{x.type} {{{self.output_attribute} = {name}}}")
         file.write(f"module {{\n  func.func @main({arguments}) -> ({results}) {{\n".encode())
         for op in self.ops:
-            op.write(file, elide)
+            op.write(file, stand_in)
         returned = listed(self.outputs, lambda _, x: x.name), listed(self.outputs, lambda _, x: x.type)
         file.write(f'    "func.return"({returned[0]}) : ({returned[1]}) -> ()\n  }}\n}}\n'.encode())
 
+    def text(self, stand_in: StandIn) -> bytes:
+        self.write(buffer := io.BytesIO(), stand_in)
+        return buffer.getvalue()
+
     def listing(self) -> str:
-        self.write(buffer := io.BytesIO(), elide=True)
-        return buffer.getvalue().decode()
+        return self.text(lambda _: "elided").decode()
 
     def op_counts(self) -> dict[str, int]:
         return dict(sorted(Counter(op.name for op in self.walk()).items()))

@@ -41,6 +41,10 @@ class Backend(ABC, Generic[TargetOptions]):
     def keeps_dimensions_open(self) -> bool:
         return False
 
+    def warm_up(self) -> None:
+        """Starts loading the engines that the options will need, while the model is converted."""
+        return
+
     def routing(self) -> Routing:
         """How quantized ops are lowered."""
         return Routing(self.options.canonicalize_qnn)

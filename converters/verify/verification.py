@@ -1,16 +1,19 @@
 """The verification stage."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, error, warning
 from converters.execution import execute, to_artifact
-from converters.importers.source import Reference, Source
+from converters.importers.reference import Reference
+from converters.importers.source import Source
 from converters.ir import Array, Graph
 from converters.ir.types import BF16
 from converters.isolation import EngineError, EngineUnavailable
@@ -24,8 +27,16 @@ from converters.verify.seeded import seeded_inputs
 Arrays = Mapping[str, Array]
 
 _SECOND_OPINION_ELEMENTS = 2_000_000  # Second references are plain Python, too slow for larger models.
+_SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
 _NOISY_DB = 15
 _OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
+
+
+class _Truth(NamedTuple):
+    reference: Reference
+    inputs: Arrays
+    expected: Arrays
+    rounding: Rounding
 
 
 def verify(
@@ -35,45 +46,38 @@ def verify(
     result = report.verification
     result.reference, result.inputs = source.references[0].name, "seeded" if samples is None else "given"
     result.tolerance = _tolerance(report, backend, imported, source)
-    tolerance, sample = result.tolerance, None
+    tolerance, timed = result.tolerance, partial(_timed, result.seconds)
+    truth: _Truth | None = None
     try:
         result.engine = backend.engine(report)
-        backend.validate(out)
-        reference, inputs, expected = _run_references(source, imported, samples)
-        result.reference = reference.name
-        rounding = Rounding(imported, inputs)
-        # Without an engine here, the check on the user's device matters all the more.
-        sample = partial(_sample, report, inputs, tolerance, rounding)
-        actual = _rounded(execute(backend, out, report, inputs), source)
+        with _validating(backend, out, report):
+            with timed("reference"):
+                truth = _run_references(source, imported, samples)
+            result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
+            with timed("run"):
+                actual = _rounded(execute(backend, out, report, truth.inputs), source)
     except EngineUnavailable as missing:
         result.status, result.reason = "unavailable", missing.reason
         message = f"The artifact was not verified: {missing.reason}"
         report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
-        if sample:
-            report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
+        if truth:  # Without an engine here, the check on the user's device matters all the more.
+            _keep_sample(report, out, backend, truth)
         return samples
     except EngineError as failure:
         result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
         hint = "If the inputs are valid (no overflow, no division by zero), please report this."
-        cause = backend.unrepresentable_on(inputs) if sample else None
+        cause = backend.unrepresentable_on(truth.inputs) if truth else None
         report.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
-        return inputs if sample else samples
+        return truth.inputs if truth else samples
 
-    if rounding.steps:
-        result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
-    result.outputs = compare_all(actual, expected, tolerance, rounding)
-    if not _all_pass(result.outputs) and _is_small(imported):
-        for second in (one for one in source.references[1:] if one is not reference):
-            with suppress(EngineError):
-                if _all_pass(
-                    errors := compare_all(actual, opinion := _rounded(second.run(inputs), source), tolerance, rounding)
-                ):
-                    message = f"The artifact agrees with {second.name}, but {reference.name} disagrees with both."
-                    hint = "The two runtimes read the standard differently here; check which one you rely on."
-                    report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
-                    result.reference, result.outputs, expected = second.name, errors, opinion
-
-    report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, partial(sample, expected))]
+    with timed("compare"):
+        result.outputs = compare_all(actual, truth.expected, tolerance, truth.rounding)
+        if not _all_pass(result.outputs) and _is_small(imported):
+            truth = _with_second_opinion(report, source, actual, truth, tolerance)
+        _keep_sample(report, out, backend, truth)
+    inputs, expected = truth.inputs, truth.expected
+    if truth.rounding.steps:
+        tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
     result.status = "passed" if _all_pass(result.outputs) else "failed"
     if result.status == "failed" and (cause := backend.unrepresentable_on(inputs)):
         report.diagnostics.append(cause)
@@ -90,17 +94,62 @@ def verify(
     return inputs
 
 
-def _sample(
-    report: Report, inputs: Arrays, tolerance: Tolerance, rounding: Rounding, expected: Arrays
-) -> tuple[list[Array], list[tuple[Array, Array]]]:
-    outputs = []
-    for info in report.outputs:
-        want, step = np.asarray(expected[info.name]), rounding.steps.get(info.name)
-        allowed = allowed_errors(want, tolerance, step, None if step is None else rounding.noise[info.name])
-        with np.errstate(over="ignore"):
-            stored = want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want)
-        outputs.append((stored, allowed / (info.scale or 1)))
-    return [to_artifact(info, inputs[info.name]) for info in report.inputs], outputs
+@contextmanager
+def _timed(seconds: dict[str, float], part: str) -> Iterator[None]:
+    started = time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds[part] = round(time.perf_counter() - started, 3)
+
+
+@contextmanager
+def _validating(backend: Backend[Any], out: Path, report: Report) -> Iterator[None]:
+    """Meanwhile, unless both at once would take too much memory. What validation finds goes before the block's."""
+
+    def validate() -> None:
+        with _timed(report.verification.seconds, "validate"):
+            backend.validate(out)
+
+    with ThreadPoolExecutor(1) as thread:
+        validated = thread.submit(validate)
+        if sum(artifact.bytes for artifact in report.artifacts) > _SIDE_BY_SIDE_BYTES:
+            validated.result()
+        try:
+            yield
+        except Exception:
+            validated.result()
+            raise
+        validated.result()
+
+
+def _with_second_opinion(report: Report, source: Source, actual: Arrays, truth: _Truth, tolerance: Tolerance) -> _Truth:
+    for second in (one for one in source.references[1:] if one is not truth.reference):
+        with suppress(EngineError):
+            opinion = _rounded(second.run(truth.inputs), source)
+            if _all_pass(errors := compare_all(actual, opinion, tolerance, truth.rounding)):
+                message = f"The artifact agrees with {second.name}, but {truth.reference.name} disagrees with both."
+                hint = "The two runtimes read the standard differently here; check which one you rely on."
+                report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
+                result = report.verification
+                result.reference, result.reference_reused, result.outputs = second.name, False, errors
+                return truth._replace(reference=second, expected=opinion)
+    return truth
+
+
+def _keep_sample(report: Report, out: Path, backend: Backend[Any], truth: _Truth) -> None:
+    def sample() -> tuple[list[Array], list[tuple[Array, Array]]]:
+        outputs, tolerance = [], report.verification.tolerance
+        assert tolerance
+        for info in report.outputs:
+            want, step = np.asarray(truth.expected[info.name]), truth.rounding.steps.get(info.name)
+            allowed = allowed_errors(want, tolerance, step, None if step is None else truth.rounding.noise[info.name])
+            with np.errstate(over="ignore"):
+                stored = want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want)
+            outputs.append((stored, allowed / (info.scale or 1)))
+        return [to_artifact(info, truth.inputs[info.name]) for info in report.inputs], outputs
+
+    report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, sample)]
 
 
 def _tolerance(report: Report, backend: Backend[Any], imported: Graph, source: Source) -> Tolerance:
@@ -119,19 +168,19 @@ def _is_small(graph: Graph) -> bool:
     return sum(op.size for op in graph.ops) <= _SECOND_OPINION_ELEMENTS
 
 
-def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> tuple[Reference, Arrays, Arrays]:
+def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> _Truth:
     """The model's own runtime, or if that lacks a kernel, a second one."""
     try:
-        return source.references[0], *_run_reference(source, source.references[0], graph, samples)
+        return _run_reference(source, source.references[0], graph, samples)
     except EngineUnavailable as refusal:
         lacks_kernel = "NOT_IMPLEMENTED" in refusal.reason
         for second in source.references[1:] if lacks_kernel and _is_small(graph) else ():
             with suppress(EngineUnavailable):
-                return second, *_run_reference(source, second, graph, samples)
+                return _run_reference(source, second, graph, samples)
         raise
 
 
-def _run_reference(source: Source, reference: Reference, graph: Graph, samples: Arrays | None) -> tuple[Arrays, Arrays]:
+def _run_reference(source: Source, reference: Reference, graph: Graph, samples: Arrays | None) -> _Truth:
     """Seeded inputs get a second, gentler try when the first are rejected or give NaN."""
     best: tuple[int, Arrays, Arrays] | None = None
     reason = None
@@ -152,7 +201,7 @@ def _run_reference(source: Source, reference: Reference, graph: Graph, samples: 
             f" If the inputs are at fault: {_OWN_INPUTS}" * (samples is None)
         )
         raise EngineUnavailable(f"{reference.name} can't run the source model: {reason}", hint)
-    return best[1:]
+    return _Truth(reference, *best[1:], Rounding(graph, best[1]))
 
 
 def compare_all(actual: Arrays, expected: Arrays, tolerance: Tolerance, rounding: Rounding) -> list[OutputError]:

@@ -14,7 +14,7 @@ from converters.importers.onnx.loading import count_operators, declared_inputs, 
 from converters.importers.onnx.ordering import main_order, name_of, names_read_by
 from converters.importers.onnx.quantizer import quantize_int8
 from converters.importers.onnx.runtimes import ModelFile, references_for
-from converters.importers.onnx.tensors import external_sizes
+from converters.importers.onnx.tensors import WeightFiles, external_sizes
 from converters.importers.onnx.walker import import_model
 from converters.importers.source import Cut, SourceNode
 from converters.ir import Array, Graph, TensorType, Value
@@ -27,7 +27,8 @@ class OnnxSource:
 
     def __init__(self, path: Path, *cuts: Cut) -> None:
         self._file = ModelFile(path.absolute(), tuple(filter(None, cuts)))
-        self._model = model = load_model(path)
+        self._weights = WeightFiles(path)
+        self._model = model = load_model(self._weights)
         for cut in self._file.cuts:
             cut_model(model, cut)
         self.values: Mapping[str, Value] = {}
@@ -60,14 +61,16 @@ class OnnxSource:
     def save(self, path: Path) -> bool:
         if sum(external_sizes(stored_tensors(self._model))) + self._model.ByteSize() >= 2**31:
             return False
-        path.write_bytes(self.load().SerializeToString())
+        data = self.load().SerializeToString()
+        path.unlink(missing_ok=True)  # It may be this very model, whose weights are mapped.
+        path.write_bytes(data)
         return True
 
     def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
         isolated(quantize_int8, self._file, destination, samples)
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        graph, found, values = import_model(self._model, self._file.path.parent, types)
+        graph, found, values = import_model(self._model, self._weights, types)
         self.values = self.values or values  # Verifying open dimensions imports again.
         if self.has_bfloat16:
             message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."

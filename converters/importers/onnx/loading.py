@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
-from converters.importers.onnx.tensors import check_external_data, dtype_of
+from converters.importers.onnx.skeleton import OWN_FILE, without_weights
+from converters.importers.onnx.tensors import WeightFiles, check_external_data, dtype_of
 from converters.importers.signature import DeclaredInput, Dimension
 from converters.limits import check_node_count
 
@@ -27,8 +27,8 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def load_model(path: Path) -> onnx.ModelProto:
-    model = parse_model(path)
+def load_model(files: WeightFiles) -> onnx.ModelProto:
+    model = parse_model(files)
     opset, newest = opsets_of(model.opset_import).get("", OLDEST_OPSET), onnx.defs.onnx_opset_version()
     if opset > newest or (opset < OLDEST_OPSET and not _means_the_same_later(model, opset)):
         message = f"The model uses opset {opset}; opsets {OLDEST_OPSET} to {newest} are read."
@@ -39,7 +39,7 @@ def load_model(path: Path) -> onnx.ModelProto:
     if not all(isinstance(name, str) for name in _names(model)):  # Protobuf hands invalid text over as bytes.
         message = "The model is damaged: a name in it is not UTF-8."
         raise ConversionError(error(Code.INVALID_MODEL, message, _EXPORT_AGAIN))
-    check_external_data(stored_tensors(model), path.absolute().parent)
+    check_external_data(stored_tensors(model), files.model.parent)
     return model
 
 
@@ -52,14 +52,14 @@ def _means_the_same_later(model: onnx.ModelProto, opset: int) -> bool:
         return False
 
 
-def parse_model(path: Path) -> onnx.ModelProto:
-    if path.stat().st_size >= 2**31:
+def parse_model(files: WeightFiles) -> onnx.ModelProto:
+    """Its weights stay in the files."""
+    if len(data := files[OWN_FILE]) >= 2**31:
         message = "The file is over 2 GB, which no single ONNX file can be."
         raise ConversionError(error(Code.INVALID_MODEL, message, "Save the weights as external data."))
-    data = path.read_bytes()
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(data)
+        model.ParseFromString(without_weights(data))
         if model.HasField("graph") and model.opset_import:
             return model
     except DecodeError:

@@ -13,7 +13,8 @@ from converters.importers.onnx.cutting import cut_model
 from converters.importers.onnx.loading import OLDEST_OPSET, all_graphs, domain_of
 from converters.importers.onnx.ordering import main_order
 from converters.importers.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
-from converters.importers.source import Cut, Reference
+from converters.importers.reference import Reference
+from converters.importers.source import Cut
 from converters.ir import Array
 from converters.isolation import isolated
 

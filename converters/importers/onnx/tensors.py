@@ -1,6 +1,7 @@
-"""ONNX tensors as arrays. External data is memory-mapped, and only from the model's own folder."""
+"""ONNX tensors as arrays. Weights are memory-mapped, and external ones only from the model's own folder."""
 
 import math
+import mmap
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -9,6 +10,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
+from converters.importers.onnx.skeleton import OWN_FILE
 from converters.ir.builder import check_constant_size
 from converters.ir.types import DTYPES, F32, I8, U8, Array, DType, TensorType, require
 
@@ -21,6 +23,22 @@ PACKED: dict[int, DType] = {
     TensorProto.INT2: I8,
     TensorProto.UINT2: U8,
 }
+
+
+class WeightFiles:
+    """A model's file and those beside it. Each is mapped once, since a map holds a file descriptor."""
+
+    def __init__(self, model: Path) -> None:
+        self.model, self._mapped = model.absolute(), dict[str, memoryview]()
+
+    def __getitem__(self, location: str) -> memoryview:
+        if location not in self._mapped:
+            with (self.model if location == OWN_FILE else self.model.parent / location).open("rb") as file:
+                is_empty = not file.peek(1)
+                self._mapped[location] = memoryview(
+                    b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                )
+        return self._mapped[location]
 
 
 def dtype_of(element_type: int) -> DType:
@@ -64,6 +82,7 @@ def external_files(tensors: Iterable[TensorProto]) -> dict[str, int]:
         if tensor.data_location == TensorProto.EXTERNAL:
             location, offset, length = _extent(tensor)
             needed[location] = max(needed.get(location, 0), offset + length)
+    needed.pop(OWN_FILE, None)
     return needed
 
 
@@ -85,7 +104,7 @@ def check_external_data(tensors: Iterable[TensorProto], folder: Path) -> None:
         raise ConversionError(*found)
 
 
-def read_tensor(tensor: TensorProto, folder: Path) -> Array:
+def read_tensor(tensor: TensorProto, files: WeightFiles) -> Array:
     dtype = PACKED.get(tensor.data_type) or dtype_of(tensor.data_type)
     require(min(tensor.dims, default=0) >= 0, "a dimension is negative")
     if tensor.data_location == TensorProto.EXTERNAL:
@@ -93,15 +112,15 @@ def read_tensor(tensor: TensorProto, folder: Path) -> Array:
         require(stays_in_folder(location), "its external data lies outside the model's folder")
         if 0 in tensor.dims:
             return np.empty(tuple(tensor.dims), dtype)
-        data = np.memmap(folder / location, np.uint8, "r", offset, (length,) if length else None)
+        data = np.frombuffer(files[location], np.uint8, length or -1, offset)
         if tensor.data_type in _DTYPES:
-            return np.asarray(data).view(dtype).reshape(tuple(tensor.dims))
+            return data.view(dtype).reshape(tuple(tensor.dims))
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
     return numpy_helper.to_array(tensor).astype(dtype, copy=False)
 
 
-def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path) -> Array:
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, files: WeightFiles) -> Array:
+    values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
     check_constant_size(TensorType(values.dtype, tuple(tensor.dims)))
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     if indices.ndim == 1:

@@ -5,7 +5,6 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -18,7 +17,7 @@ from converters.importers.onnx.loading import domain_of, opsets_of
 from converters.importers.onnx.ordering import name_of, names_read_by, needed_nodes
 from converters.importers.onnx.refusals import refusal_for
 from converters.importers.onnx.registry import NodeInfo, Tensors, find_importer
-from converters.importers.onnx.tensors import dtype_of, read_sparse_tensor, read_tensor
+from converters.importers.onnx.tensors import WeightFiles, dtype_of, read_sparse_tensor, read_tensor
 from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.builder import building, credited_to, current_builder
 from converters.ir.graph import in_order
@@ -88,10 +87,10 @@ class _Subgraph:
 
 
 def import_model(
-    model: onnx.ModelProto, folder: Path, types: Mapping[str, TensorType]
+    model: onnx.ModelProto, files: WeightFiles, types: Mapping[str, TensorType]
 ) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
     """Also gives the value of each tensor of the main graph."""
-    walker = _Walker(model, folder, types)
+    walker = _Walker(model, files, types)
     inputs = {name: parameter(type) for name, type in types.items()}
     with building():
         slots = walker.graph(model.graph, scope := _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
@@ -108,8 +107,8 @@ def import_model(
 
 
 class _Walker:
-    def __init__(self, model: onnx.ModelProto, folder: Path, types: Mapping[str, TensorType]) -> None:
-        self.model, self.folder, self.types = model, folder, types
+    def __init__(self, model: onnx.ModelProto, files: WeightFiles, types: Mapping[str, TensorType]) -> None:
+        self.model, self.files, self.types = model, files, types
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self.found: list[Diagnostic] = []
         self.stranded: list[Value] = []
@@ -146,7 +145,7 @@ class _Walker:
         scope.stored_types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
         for name, read in readers.items():
             try:
-                scope.slots[name] = constant(read(self.folder)) if name in used else _Unknown()
+                scope.slots[name] = constant(read(self.files)) if name in used else _Unknown()
             except (NodeError, *_MALFORMED) as failure:
                 self.found.append(_as_refusal(failure).at(name, "Initializer"))
                 scope.slots[name] = _Unknown()
@@ -242,9 +241,9 @@ class _Walker:
         if attribute.type == AttributeProto.GRAPH:
             return _Subgraph(self, attribute.g, origin, scope)
         if attribute.type == AttributeProto.TENSOR:
-            return read_tensor(attribute.t, self.folder)
+            return read_tensor(attribute.t, self.files)
         if attribute.type == AttributeProto.SPARSE_TENSOR:
-            return read_sparse_tensor(attribute.sparse_tensor, self.folder)
+            return read_sparse_tensor(attribute.sparse_tensor, self.files)
         value = onnx.helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
 

@@ -11,7 +11,7 @@ from typing import Final
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.importers.dimensions import size_of
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
-from converters.importers.source import Reference
+from converters.importers.reference import Reference
 from converters.importers.stablehlo import native
 from converters.importers.stablehlo.walker import StablehloWalker
 from converters.ir import Array, Graph, TensorType

@@ -14,7 +14,7 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
 from converters.importers.mlir.walker import Walker
-from converters.importers.source import Reference
+from converters.importers.reference import Reference
 from converters.importers.tosa import old_flatbuffer
 from converters.importers.tosa.ops import tosa_op
 from converters.importers.tosa.reprint import write_generic

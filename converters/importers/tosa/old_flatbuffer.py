@@ -1,16 +1,13 @@
 """Reads a flatbuffer of TOSA 0.80, whose schema today's tools have dropped, into the ops that MLIR had then."""
 
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
-from flatbuffers import number_types
-from flatbuffers.table import Table
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.flatbuffer_tables import Record, root_of
 from converters.ir import TensorType
 from converters.ir.types import I32, is_float
 from converters.mlir.attributes import from_bytes
@@ -55,44 +52,8 @@ _ATTRIBUTES = [
 _DAMAGE = (struct.error, IndexError, KeyError, ValueError, TypeError, OverflowError, RecursionError)
 
 
-@dataclass
-class _Record:
-    table: Table
-
-    def _offset(self, field: int) -> int:
-        return int(self.table.Offset(4 + 2 * field))
-
-    def number(self, field: int, format: str, default: int = 0) -> Any:
-        offset = self._offset(field)
-        return struct.unpack_from(f"<{format}", self.table.Bytes, self.table.Pos + offset)[0] if offset else default
-
-    def vector(self, field: int, format: str = "B") -> np.ndarray[Any, Any]:
-        if not (offset := self._offset(field)):
-            return np.empty(0, format)
-        return np.frombuffer(self.table.Bytes, f"<{format}", self.table.VectorLen(offset), self.table.Vector(offset))
-
-    def text(self, field: int) -> str:
-        return self.vector(field).tobytes().decode(errors="replace")
-
-    def _places(self, field: int) -> Iterator[int]:
-        return (self.table.Vector(self._offset(field)) + 4 * n for n in range(len(self.vector(field, "I"))))
-
-    def texts(self, field: int) -> list[str]:
-        return [bytes(self.table.String(place)).decode(errors="replace") for place in self._places(field)]
-
-    def record(self, field: int) -> "_Record":
-        return _Record(Table(self.table.Bytes, self.table.Indirect(self.table.Pos + self._offset(field))))
-
-    def records(self, field: int) -> list["_Record"]:
-        return [_Record(Table(self.table.Bytes, self.table.Indirect(place))) for place in self._places(field)]
-
-
-def _root(data: bytes) -> _Record:
-    return _Record(Table(data, Table(data, 0).Get(number_types.UOffsetTFlags, 0)))
-
-
 def _version(data: bytes) -> tuple[int, int]:
-    version = _root(data).record(0)
+    version = root_of(data).record(0)
     return version.number(0, "i", -1), version.number(1, "i", -1)
 
 
@@ -108,7 +69,7 @@ def read(data: bytes) -> dict[str, Function]:
         message = f"The flatbuffer is of TOSA 0.{minor}. Of those before 1.0, only 0.80 can be read."
         raise ConversionError(error(Code.UNSUPPORTED_FORMAT, message, "Send the module as MLIR, or export it again."))
     try:
-        records = [block for region in _root(data).records(1) for block in region.records(1)]
+        records = [block for region in root_of(data).records(1) for block in region.records(1)]
         blocks = {record.text(0): record for record in records}
         main = blocks.pop("main", records[0])
         inputs, outputs = ([{"tosa.tensor_name": name} for name in main.texts(field)] for field in (3, 4))
@@ -118,14 +79,14 @@ def read(data: bytes) -> dict[str, Function]:
         raise ConversionError(error(Code.INVALID_MODEL, message, "Export it again.")) from None
 
 
-def _type(tensor: _Record) -> Type:
+def _type(tensor: Record) -> Type:
     dims, element = tuple(tensor.vector(1, "i").tolist()), _ELEMENTS[tensor.number(2, "I")]
     if min(dims, default=0) < 0 or len(dims) > 32:
         raise ValueError(f"a tensor has the shape {list(dims)}")
     return Type(f"tensor<{''.join(f'{size}x' for size in dims)}{element}>", element, dims)
 
 
-def _attributes(operator: _Record) -> dict[str, Any]:
+def _attributes(operator: Record) -> dict[str, Any]:
     fields = [field.split(":") for field in _ATTRIBUTES[operator.number(1, "B")].split()]
     return {
         name: operator.record(2).vector(n, form[1]).tolist() if "[" in form else operator.record(2).number(n, form)
@@ -133,7 +94,7 @@ def _attributes(operator: _Record) -> dict[str, Any]:
     }
 
 
-def _block(record: _Record, others: dict[str, _Record]) -> Block:
+def _block(record: Record, others: dict[str, Record]) -> Block:
     """Each of the `others` is used once at most, so blocks can't contain themselves."""
     tensors = {tensor.text(0): tensor for tensor in record.records(2)}
     operations = []

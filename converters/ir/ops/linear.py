@@ -3,6 +3,7 @@
 On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -24,6 +25,13 @@ def is_byte(dtype: DType) -> bool:
 
 def is_product_of_bytes(op: Value) -> bool:
     return op.prim in (conv, matmul) and is_byte(op.operands[0].dtype)
+
+
+def multiply_adds(op: Value) -> int | None:
+    """None if it is no product."""
+    if op.prim is matmul:
+        return op.size * op.operands[0].shape[-1]
+    return op.size * math.prod(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
 
 
 def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:

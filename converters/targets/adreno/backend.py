@@ -1,11 +1,13 @@
 import shutil
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, Graph, Value, ops
 from converters.ir.types import F16, F32, F64
+from converters.isolation import isolated
 from converters.loops.lowering import describe_step, why_not_lowerable
 from converters.loops.memory import write_weights
 from converters.loops.nodes import Program
@@ -59,6 +61,10 @@ def _concat_in_groups(op: Value) -> Value:
 
 
 class AdrenoBackend(Backend[AdrenoOptions]):
+    def warm_up(self) -> None:
+        if self.options.verify:
+            isolated.warm_up(engine.keep_opencl_warm)
+
     def passes(self) -> list[tuple[str, Pass]]:
         return [("legalize", self._legalize)]
 
@@ -84,11 +90,11 @@ class AdrenoBackend(Backend[AdrenoOptions]):
             }
             for name, text in texts.items():
                 (out / name).write_text(text, encoding="utf-8")
-            with (out / WEIGHTS).open("wb") as file:
-                write_weights(program, file)
             for name in (BUILD_FILE, BENCHMARK, NOTE):
                 shutil.copyfile(FIXED_CODE / name, out / name)
-            recorder.keep_files(*texts, WEIGHTS, BUILD_FILE, BENCHMARK, NOTE)
+            recorder.keep_files(*texts)
+            recorder.write_files({WEIGHTS: partial(write_weights, program)})
+            recorder.keep_files(BUILD_FILE, BENCHMARK, NOTE)
 
     def engine(self, report: Report) -> str:
         return "model.c on an OpenCL device"

@@ -92,7 +92,7 @@ def run(out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> tu
 
 
 @cache
-def _keep_opencl_warm() -> None:
+def keep_opencl_warm() -> None:
     """PoCL drops its compiler's state with its last context, and takes a second to load it again."""
     with suppress(OSError):
         ctypes.CDLL("libOpenCL.so.1").clCreateContextFromType(None, ctypes.c_uint64(_DEFAULT_DEVICE), None, None, None)
@@ -102,7 +102,7 @@ def _call(
     path: Path, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
 ) -> tuple[list[Array] | None, str]:
     """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
-    _keep_opencl_warm()
+    keep_opencl_warm()
     library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
     library.model_device_name.restype = ctypes.c_char_p
     results = [np.empty(type.shape, type.dtype) for type in outputs]

@@ -1,6 +1,8 @@
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
@@ -88,10 +90,11 @@ class HexagonBackend(Backend[HexagonOptions]):
             }
             for name, text in texts.items():
                 (out / name).write_text(text, encoding="utf-8")
-            with (out / WEIGHTS).open("wb") as file:
-                write_weights(program, file)
-            recorder.keep_files(*texts, WEIGHTS)
-            toolchain.build_for_hexagon(out, out, self.options.arch)
+            recorder.keep_files(*texts)
+            with ThreadPoolExecutor(1) as thread:
+                built = thread.submit(toolchain.build_for_hexagon, out, out, self.options.arch)
+                recorder.write_files({WEIGHTS: partial(write_weights, program)})
+                built.result()
             recorder.keep_files(*(name for name in HEXAGON.artifacts if name not in (*texts, WEIGHTS)))
 
     def _is_emulated(self, report: Report) -> bool:

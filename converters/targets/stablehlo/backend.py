@@ -1,23 +1,27 @@
 import re
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, Graph
 from converters.ir.symbols import is_symbolic
-from converters.isolation import EngineError, isolated
+from converters.isolation import EngineError, aside, isolated
+from converters.mlir.writer import Module
 from converters.passes import Pass
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
 from converters.recorder import Recorder
 from converters.report import Report
+from converters.streaming import Sink
 from converters.targets.backend import Backend
 from converters.targets.stablehlo import PORTABLE, TEXT, StablehloOptions, engine
 from converters.targets.stablehlo.emitter import Emitter
 from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
 from converters.targets.stablehlo.open_shapes import BROKEN_CONSTRAINT, OpenShapeEmitter
+from converters.targets.stablehlo.portable import Weights
 from converters.targets.stablehlo.quantized_types import QuantizedEmitter, quantized_form
 
 
@@ -25,6 +29,11 @@ class StablehloBackend(Backend[StablehloOptions]):
     @property
     def keeps_dimensions_open(self) -> bool:
         return self.options.dynamic
+
+    def warm_up(self) -> None:
+        aside.warm_up(engine.bindings_version)
+        if self.options.verify:
+            isolated.warm_up(engine.start_xla)
 
     def routing(self) -> Routing:
         return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
@@ -39,18 +48,20 @@ class StablehloBackend(Backend[StablehloOptions]):
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         with recorder.stage("emit"):
-            if problem := isolated(engine.why_unwritable, self.options.version):
+            if problem := aside(engine.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
             is_open = any(is_symbolic(x.shape) for x in graph.inputs.values())
             emitter = OpenShapeEmitter if is_open else QuantizedEmitter if self.options.quantized_types else Emitter
             module = emitter().build(graph)
             recorder.keep_module(module)
-            with (recorder.out / TEXT).open("wb") as file:
-                module.write(file)
-            recorder.keep_files(TEXT)
-            # Made from the delivered text, so the two can't differ.
-            isolated(engine.serialize, recorder.out / TEXT, recorder.out / PORTABLE, self.options.version)
-            recorder.keep_files(PORTABLE)
+            recorder.write_files({TEXT: module.write, PORTABLE: partial(self._write_portable, module)})
+
+    def _write_portable(self, module: Module, file: Sink) -> None:
+        weights = Weights(module)
+        weights.write_into(aside(engine.serialize, module.text(weights.stand_in), self.options.version), file)
+
+    def validate(self, out: Path) -> None:
+        aside(engine.check_same_program, out / TEXT, out / PORTABLE, self.options.version)
 
     def engine(self, report: Report) -> str:
         lowering = ", after stablehlo-legalize-quant-to-math" if self.options.quantized_types else ""

@@ -12,24 +12,36 @@ from converters.ir import Array, TensorType
 from converters.mlir.writer import tensor_type
 
 
-def why_unwritable(version: str) -> str | None:
-    from jaxlib.mlir.dialects import stablehlo
+def _bindings() -> Any:
+    from jaxlib.mlir._mlir_libs import _stablehlo  # Without the classes of its ops, which load slowly.
 
-    oldest, newest = stablehlo.get_minimum_version(), stablehlo.get_current_version()
+    return _stablehlo
+
+
+def bindings_version() -> str:
+    return str(_bindings().get_current_version())
+
+
+def why_unwritable(version: str) -> str | None:
+    oldest, newest = _bindings().get_minimum_version(), bindings_version()
     low, wanted, high = (tuple(map(int, text.split("."))) for text in (oldest, version, newest))
     if not low <= wanted <= high:
         return f"{version} is outside {oldest} to {newest}, the versions that can be written"
     try:
-        stablehlo.serialize_portable_artifact_str("module {}", version)
+        serialize(b"module {}", version)
     except ValueError:
         return f"{version} is not a version of StableHLO"
     return None
 
 
-def serialize(text: Path, portable: Path, version: str) -> None:
-    from jaxlib.mlir.dialects import stablehlo
+def serialize(text: bytes, version: str) -> bytes:
+    return bytes(_bindings().serialize_portable_artifact_str(text, version))
 
-    portable.write_bytes(stablehlo.serialize_portable_artifact_str(text.read_bytes(), version))
+
+def check_same_program(text: Path, portable: Path, version: str) -> None:
+    """Then running one runs both."""
+    if serialize(text.read_bytes(), version) != portable.read_bytes():
+        raise ValueError(f"{portable.name} and {text.name} hold different programs")
 
 
 def _without_quantized_types(portable: bytes) -> bytes:
@@ -50,6 +62,13 @@ def _without_quantized_types(portable: bytes) -> bytes:
 
 def start_jax() -> None:
     os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+def start_xla() -> None:
+    start_jax()
+    import jax
+
+    jax.devices("cpu")
 
 
 def run_module(module: bytes, inputs: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -52,13 +53,12 @@ class TosaBackend(Backend[TosaOptions]):
         with recorder.stage("emit"):
             module = build_module(graph)
             recorder.keep_module(module)
-            with (recorder.out / TEXT).open("wb") as file:
-                module.write(file)
             if any(op.regions for op in module.ops):
+                recorder.write_files({TEXT: module.write})
                 engine.serialize(recorder.out / TEXT, recorder.out / FLATBUFFER)
+                recorder.keep_files(FLATBUFFER)
             else:
-                write_flatbuffer(module, recorder.out / FLATBUFFER)
-            recorder.keep_files(FLATBUFFER, TEXT)
+                recorder.write_files({FLATBUFFER: partial(write_flatbuffer, module), TEXT: module.write})
 
     def unrepresentable_on(self, inputs: Mapping[str, Array]) -> Diagnostic | None:
         return None if self.quantized_io else first_unrepresentable(self._before_narrowing, inputs)

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -67,6 +66,8 @@ def _digest_of_ops(printed: Path) -> bytes:
 
 def run(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
     """Runs in the helper process: the reference model aborts on a fatal error."""
+    from unittest.mock import patch
+
     from tosa_tools import tosa_reference_model
 
     with patch.dict(os.environ, PATH=os.devnull):  # It would start gdb when it aborts.
