@@ -60,13 +60,13 @@ class HashedFile:
         self._small, self._hashing = bytearray(), deque[Future[None]]()
 
     def write(self, data: bytes | memoryview, /) -> None:
-        is_small = len(data) < LARGE_BYTES
-        if is_small:
-            self._small += data
-        if not is_small or len(self._small) > _PIECE_BYTES:
+        if len(data) >= LARGE_BYTES:
             self.flush()
-        if not is_small:
             self._pass_on(data)
+        else:
+            self._small += data
+            if len(self._small) > _PIECE_BYTES:
+                self.flush()
 
     def flush(self) -> None:
         if self._small:

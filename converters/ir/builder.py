@@ -232,19 +232,35 @@ def constant(data: Any, dtype: DType | None = None, shape: Shape | None = None) 
     data = data if shape is None else np.asarray(data, dtype).reshape(shape)
     with np.errstate(over="ignore"):
         array = np.asarray(data, dtype)
-    require(array.dtype in DTYPES, f"the core IR has no type {array.dtype}")
+    if array.dtype not in DTYPES:
+        require(False, f"the core IR has no type {array.dtype}")
     builder = current_builder()
     value = Value(CONSTANT, (), {"data": array}, TensorType(array.dtype, array.shape), builder.origins)
     check_constant_size(value.type)
-    distinct = compact(array)
+    return _shared(value, builder)
+
+
+def _shared(value: Value, builder: Builder) -> Value:
+    distinct = compact(value.array)
     if distinct.nbytes > _SHARED_CONSTANT_BYTES:
         return value
     return builder.built.setdefault((value.type, distinct.shape, distinct.tobytes()), value)
 
 
+def adopted(op: Value) -> Value:
+    """Takes an op of an earlier graph into the one under construction. It was checked and simplified then."""
+    builder = current_builder()
+    if op.prim is CONSTANT:
+        return _shared(op, builder)
+    key = (op.prim, op.operands, tuple(op.attrs.values()))
+    if (known := builder.built.get(key)) is None:
+        known = builder.built[key] = builder.intercept(op) if builder.intercept else op
+    return known
+
+
 def scalar(number: Scalar, dtype: DType) -> Value:
-    if not (is_float(dtype) or isinstance(number, Size)):
-        require(number == int(number), f"{number} is not a value of {dtype}")
+    if not (is_float(dtype) or isinstance(number, Size) or number == int(number)):
+        require(False, f"{number} is not a value of {dtype}")
     return constant(number, dtype)
 
 
@@ -261,5 +277,5 @@ def uniform_value(value: Value) -> Scalar | None:
     """The one number that fills a constant, if it plainly is so. Does not scan weights."""
     if not value.is_constant or not 0 < (data := compact(value.array)).size <= 4096:
         return None
-    first: Scalar = data.flat[0].item()
-    return first if (data == first).all() else None
+    first: Scalar = data.item(0)
+    return first if data.item(-1) == first and (data.size == 1 or (data == first).all()) else None

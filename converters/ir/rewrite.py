@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from converters.ir.builder import CONSTANT, OPAQUE, building, constant, current_builder, opaque
+from converters.ir.builder import CONSTANT, OPAQUE, adopted, building, constant, current_builder, opaque
 from converters.ir.graph import Graph, Value
 from converters.ir.symbols import NeedsStaticShape
 
@@ -11,10 +11,12 @@ Rewrite = Callable[[Value, Mapping[Value, Value]], Value | None]
 
 
 def rebuilt(op: Value, operands: Sequence[Value]) -> Value:
-    if op.prim is CONSTANT:
-        return constant(op.array)
     if op.prim is OPAQUE:
         return opaque(op.type, *operands)
+    if op.origins is current_builder().origins and op.operands == tuple(operands):
+        return adopted(op)
+    if op.prim is CONSTANT:
+        return constant(op.array)
     return op.with_operands(*operands)
 
 

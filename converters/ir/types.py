@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -55,6 +56,7 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
 
+@cache
 def short_name(dtype: DType) -> str:
     return "bool" if dtype == BOOL else f"{dtype.kind}{dtype.itemsize * 8}"
 
@@ -95,4 +97,6 @@ def rounded_up(size: int, multiple: int) -> int:
 
 def compact(array: Array) -> Array:
     """The array without the repeats that broadcasting made: such axes get length 1."""
+    if 0 not in array.strides:
+        return array
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]

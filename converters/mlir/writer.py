@@ -4,12 +4,13 @@ import binascii
 import io
 import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,7 @@ def string(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+@cache
 def element_type(dtype: DType) -> str:
     return "i1" if dtype == BOOL else f"{'ui' if dtype.kind == 'u' else dtype.kind}{dtype.itemsize * 8}"
 
@@ -45,12 +47,19 @@ def tensor_type(type: TensorType) -> str:
 
 
 def number(value: Any, dtype: DType) -> str:
-    scalar: Any = np.asarray(value, dtype)
-    if not is_float(dtype):
-        return json.dumps(scalar.item())
-    if not np.isfinite(scalar):
-        return f"0x{scalar.view(f'u{dtype.itemsize}').item():X}"
-    return np.format_float_scientific(scalar[()], unique=True, trim="0")
+    return _literal(np.asarray(value, dtype))
+
+
+def _float(scalar: Any) -> str:
+    if math.isfinite(scalar):
+        return np.format_float_scientific(scalar, unique=True, trim="0")
+    return f"0x{scalar.view(f'u{scalar.itemsize}').item():X}"
+
+
+def _literal(array: Array) -> str:
+    if not is_float(array.dtype):
+        return json.dumps(array.tolist())
+    return f"[{', '.join(map(_literal if array.ndim > 1 else _float, array))}]" if array.ndim else _float(array[()])
 
 
 def int_array(values: Sequence[int], element: str = "i64") -> str:
@@ -74,33 +83,28 @@ class Dense:
     array: Array
     type: str
 
+    @cached_property
+    def _readable(self) -> str | None:
+        if self.array.size == 0:
+            return ""
+        if (distinct := compact(self.array)).size == 1:
+            return _literal(distinct.reshape(()))
+        return _literal(self.array) if self.array.size <= _LITERAL_ELEMENTS else None
+
     def write(self, file: Sink, stand_in: StandIn) -> None:
-        array, distinct = self.array, compact(self.array)
-        file.write(b"dense<")
-        if array.size == 0:
-            pass
-        elif distinct.size == 1:
-            file.write(number(distinct.flat[0], array.dtype).encode())
-        elif array.size <= _LITERAL_ELEMENTS:
-            file.write(_literal(array).encode())
-        elif text := stand_in(self):
-            file.write(text.encode())
-        elif array.dtype == BOOL:  # Its hex form differs between LLVM versions.
-            file.write(json.dumps(array.tolist()).encode())
-        else:
-            file.write(b'"0x')
-            for piece in pieces_of(array):
-                file.write(_hex(piece))
-            file.write(b'"')
-        file.write(f"> : {self.type}".encode())
+        text = stand_in(self) if self._readable is None else self._readable
+        if text is None and self.array.dtype == BOOL:  # Its hex form differs between LLVM versions.
+            text = _literal(self.array)
+        if text is not None:
+            file.write(f"dense<{text}> : {self.type}".encode())
+            return
+        file.write(b'dense<"0x')
+        for piece in pieces_of(self.array):
+            file.write(_hex(piece))
+        file.write(f'"> : {self.type}'.encode())
 
 
-def _literal(array: Array) -> str:
-    return f"[{', '.join(map(_literal, array))}]" if array.ndim else number(array, array.dtype)
-
-
-@dataclass(frozen=True)
-class Ref:
+class Ref(NamedTuple):
     name: str
     type: str
 
@@ -131,22 +135,30 @@ class Op:
         names = [string(origin.node) for origin in self.origins]
         return f"loc(fused[{', '.join(names)}])" if len(names) > 1 else f"loc({names[0] if names else 'unknown'})"
 
+    @cached_property
+    def _ends(self) -> tuple[str, bytes]:
+        """What comes before its regions, and after its attributes. A module is written several times."""
+        defined = ", ".join([x.name for x in self.results]) + " = " * bool(self.results)
+        taken, given = (", ".join([x.type for x in refs]) for refs in (self.operands, self.results))
+        signature = f"({taken}) -> {given if len(self.results) == 1 else f'({given})'}"
+        return (
+            f'{defined}"{self.name}"({", ".join([x.name for x in self.operands])})',
+            f"{'}' if self.attributes else ''} : {signature} {self.location}\n".encode(),
+        )
+
     def write(self, file: Sink, stand_in: StandIn, indent: str = "    ") -> None:
-        defined = ", ".join(x.name for x in self.results) + " = " * bool(self.results)
-        file.write(f'{indent}{defined}"{self.name}"({", ".join(x.name for x in self.operands)})'.encode())
+        file.write((indent + self._ends[0]).encode())
         for index, region in enumerate(self.regions):
             file.write(b", " if index else b" (")
             region.write(file, stand_in, indent)
-        file.write(b")" * bool(self.regions))
+        if self.regions:
+            file.write(b")")
         for index, (name, attribute) in enumerate(self.attributes.items()):
-            file.write(f"{', ' if index else ' {'}{name} = ".encode())
-            if isinstance(attribute, Dense):
+            is_dense = isinstance(attribute, Dense)
+            file.write(f"{', ' if index else ' {'}{name} = {'' if is_dense else attribute}".encode())
+            if is_dense:
                 attribute.write(file, stand_in)
-            else:
-                file.write(str(attribute).encode())
-        taken, given = (", ".join(x.type for x in refs) for refs in (self.operands, self.results))
-        signature = f"({taken}) -> {given if len(self.results) == 1 else f'({given})'}"
-        file.write(f"{'}' if self.attributes else ''} : {signature} {self.location}\n".encode())
+        file.write(self._ends[1])
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import onnx
 from onnx import helper
@@ -20,6 +21,7 @@ def type_proto(type: TensorType) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), shape)
 
 
+@lru_cache(1024)
 def find_schema(name: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(name, opset)

@@ -24,6 +24,8 @@ class _Malformed(Exception):
 
 
 def _read_varint(data: memoryview, at: int, end: int) -> tuple[int, int]:
+    if at < end and data[at] < 128:
+        return data[at], at + 1
     number = 0
     for shift in range(0, 70, 7):
         if at >= end:

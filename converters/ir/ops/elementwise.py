@@ -58,12 +58,10 @@ class Elementwise(Primitive[...]):
         values = [x if isinstance(x, Value) else scalar(x, dtype) for x in operands]
         rank = max(value.rank for value in values)
         values = [x if x.rank == rank else x.reshape((1,) * (rank - x.rank) + x.shape) for x in values]
-        if len(values) > 1:
-            shape = broadcast_shape(*values)
-            for index, value in enumerate(values):
-                if (small := _unexpanded(value)) is not value:
-                    others = [*values[:index], small, *values[index + 1 :]]
-                    values = others if broadcast_shape(*others) == shape else values
+        for index, value in enumerate(values if len(values) > 1 else ()):
+            if (small := _unexpanded(value)) is not value:
+                others = [*values[:index], small, *values[index + 1 :]]
+                values = others if broadcast_shape(*values) == broadcast_shape(*others) else values
         return tuple(values)
 
 

@@ -175,11 +175,13 @@ def iota(shape: Ints, axis: int, dtype: DType = I32) -> Value:
 
 def common_shape(*shapes: Ints) -> tuple[int, ...]:
     """What they broadcast to."""
-    rank, common = max(map(len, shapes)), []
-    for sizes in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
-        common.append(size := next((size for size in sizes if size != 1), 1))
-        if not all(other == 1 or must_equal(other, size) for other in sizes):
-            require(False, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    common = [1] * (rank := max(map(len, shapes)))
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size != 1 and not must_equal(size, common[axis]):
+                require(False, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
     return tuple(common)
 
 

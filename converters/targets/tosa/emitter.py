@@ -101,7 +101,7 @@ class TosaModule(mlir.Module):
     def single(self, number: Scalar, dtype: DType) -> Ref:
         """Zero points, shifts and pad values are operands of shape [1]."""
         array = np.asarray([number], dtype)
-        key = (dtype.name, array.tobytes())
+        key = (dtype.str, array.tobytes())
         if key not in self._small_constants:
             self._small_constants[key] = self.constant(array)
         return self._small_constants[key]

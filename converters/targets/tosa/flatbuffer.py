@@ -12,19 +12,12 @@ from tosa_tools import tosa_serializer as serializer
 
 from converters.flatbuffer_tables import root_of
 from converters.ir import Array
-from converters.ir.types import rounded_up
+from converters.ir.types import BOOL, F16, F32, I8, I16, I32, rounded_up
 from converters.mlir.writer import Ref
 from converters.streaming import LARGE_BYTES, Sink, write_array
 from converters.targets.tosa.emitter import Attribute, TosaModule
 
-_DTYPES = {
-    "bool": "BOOL",
-    "int8": "INT8",
-    "int16": "INT16",
-    "int32": "INT32",
-    "float16": "FP16",
-    "float32": "FP32",
-}
+_DTYPES = {BOOL: "BOOL", I8: "INT8", I16: "INT16", I32: "INT32", F16: "FP16", F32: "FP32"}
 _MOST_BYTES = 2**31 - 1  # In a larger file, the schema puts data after the flatbuffer, by offset and size.
 _REGIONS, _BLOCKS, _TENSORS = 1, 1, 2  # Fields of the schema's tables.
 _NAME, _DATA, _OFFSET, _SIZE = 0, 3, 7, 8
@@ -89,7 +82,7 @@ def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[st
             if data is not None and data.nbytes >= LARGE_BYTES:
                 weights[names[ref]], data = data, data.flat[:1]
             array = None if data is None else np.ascontiguousarray(data)
-            block.addTensor(names[ref], type.shape, getattr(serializer.DType, _DTYPES[type.dtype.name]), array)
+            block.addTensor(names[ref], type.shape, getattr(serializer.DType, _DTYPES[type.dtype]), array)
 
     for ref in module.inputs.values():
         declare(ref, None)
