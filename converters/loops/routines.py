@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from converters.ir import Array, DType, TensorType, Value, constant, ops
 from converters.ir.builder import primitive
+from converters.loops.index import ZERO
 from converters.loops.nest import Nest
-from converters.loops.nodes import Buffer
+from converters.loops.nodes import Buffer, Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +43,18 @@ def call(*operands: Value, routine: Routine, dtype: DType) -> TensorType:
 
 def call_for(routine: Routine, *packed: Value) -> Value:
     return call(*routine.meaning.operands, *packed, routine=routine, dtype=routine.meaning.dtype)
+
+
+def for_each_part(
+    function: str, batch: int, fields: Callable[[Sequence[Buffer]], dict[str, int]], batched: Sequence[int]
+) -> Callable[[Nest, Sequence[Buffer]], None]:
+    """Calls a function for each of `batch` parts. `batched` says which buffers have such parts."""
+
+    def emit(nest: Nest, buffers: Sequence[Buffer]) -> None:
+        with nest.loop(batch, "n") as n:
+            addresses = [
+                nest.element(x, n * (x.type.size // batch) if i in batched else ZERO) for i, x in enumerate(buffers)
+            ]
+            nest.add(Call(function, tuple(addresses), fields(buffers)))
+
+    return emit

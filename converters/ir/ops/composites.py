@@ -137,17 +137,17 @@ def _resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> Value:
     return in_float32(formula, x)
 
 
+# A minimax fit of erf(x) / x as a quotient of polynomials in x², within 2.5e-8 of it up to 4, where erf rounds to 1.
+_ERF_ABOVE = [1.12837914, 0.193545295, 0.0531017797, 0.00388335525, 0.000284566374, 1.98678324e-06]
+_ERF_BELOW = [1.0, 0.504857607, 0.115350099, 0.0152072729, 0.00118557431, 3.74202093e-05]
+
+
 @erf.decomposition
 def _erf_by_polynomials(x: Value) -> Value:
-    """Near 0 the Taylor series; elsewhere Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
-
     def formula(x: Value) -> Value:
-        near = clip(x, -0.5, 0.5)
-        taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
-        t = 1 / (1 + 0.3275911 * abs(x))
-        tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-        far = 1 - tail * exp(-(x * x))
-        return select(equal(near, x), near * polynomial(near * near, taylor), select(x < 0, -far, far))
+        near = clip(x, -4, 4)
+        ratio = polynomial(near * near, _ERF_ABOVE) / polynomial(near * near, _ERF_BELOW)
+        return clip(select(equal(near, x), near * ratio, near), -1, 1)  # Exactly ±1 far out, or GELU would leak.
 
     return in_float32(formula, x)
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.ir import Array, Graph, Value
+from converters.ir import Array, Graph, Value, ops
 from converters.ir.types import F16, F32, F64, is_float
 from converters.isolation import isolated
 from converters.loops.fusion import work_of
@@ -34,6 +34,7 @@ from converters.targets.hexagon import (
     source,
     toolchain,
 )
+from converters.targets.hexagon.plain_kernels import with_byte_kernels, with_float_kernels
 from converters.targets.hexagon.selection import absorb_sign_flips, kernel_for, warn_about_float_work
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
@@ -41,6 +42,14 @@ _ADDRESS_SPACE = 2**31
 _OLDEST_ARCH = "v66"
 # Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
 _EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX = 4e6, 40e6, 400e6
+
+
+@_LEGALITY.rule(ops.softmax)
+def _softmax_with_one_division(op: Value) -> Value:
+    """A division takes a dozen packets."""
+    (x,), axes = op.operands, op.attrs["axes"]
+    weights = ops.exp(x - ops.max_(x, axes))
+    return weights * ops.reciprocal(ops.sum_(weights, axes))
 
 
 def backend_for(options: HexagonOptions) -> Backend[HexagonOptions]:
@@ -52,7 +61,7 @@ def backend_for(options: HexagonOptions) -> Backend[HexagonOptions]:
 
 
 def _emulation_seconds(op: Value) -> float:
-    if op.prim is call:
+    if op.prim is call and not is_float(op.dtype):
         return work_of(op) / _EMULATED_HVX
     return work_of(op) / (_EMULATED_FLOAT if any(is_float(x.dtype) for x in op.operands) else _EMULATED_INTEGER)
 
@@ -67,8 +76,9 @@ class HexagonBackend(Backend[HexagonOptions]):
 
     def _legalize(self, graph: Graph, report: Report) -> Graph:
         warn_about_float_work(graph, report)
+        graph = graph if self.options.canonicalize_qnn else with_byte_kernels(graph)
         graph = narrow_types(absorb_sign_flips(graph), report.diagnostics, {F64: F32, F16: F32}, "Hexagon C")
-        return legalize(graph, report.diagnostics, _LEGALITY)
+        return legalize(with_float_kernels(graph), report.diagnostics, _LEGALITY)
 
     def emit(self, graph: Graph, recorder: Recorder) -> None:
         out, report = recorder.out, recorder.report

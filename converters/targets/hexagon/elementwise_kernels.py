@@ -20,7 +20,7 @@ _SUM, _PRODUCT = 0, 1
 _FEWEST_FRACTION_BITS = 10  # Rounding the two factors then moves a sum by at most a quarter of a step.
 
 
-def _flip(buffer: Buffer) -> int:
+def flip_of(buffer: Buffer) -> int:
     return 0x80 if buffer.type.dtype == U8 else 0
 
 
@@ -35,9 +35,9 @@ def _binary(op: Value, fields: dict[str, int]) -> Value:
     shapes = _merged([(1,) * (op.rank - x.rank) + x.shape for x in (*op.operands, op)])
 
     def emit(nest: Nest, buffers: Sequence[Buffer]) -> None:
-        sizes = {"count": shapes[-1][-1], "flip": _flip(buffers[-1]), **fields, **grid_fields(op.attrs["output"])}
+        sizes = {"count": shapes[-1][-1], "flip": flip_of(buffers[-1]), **fields, **grid_fields(op.attrs["output"])}
         for name, buffer, shape in zip("ab", buffers, shapes, strict=False):
-            sizes |= {f"{name}.repeats": int(shape[-1] == 1), f"{name}.flip": _flip(buffer)}
+            sizes |= {f"{name}.repeats": int(shape[-1] == 1), f"{name}.flip": flip_of(buffer)}
         with nest.loops(shapes[-1][:-1], "i") as position:
             a, b, out = (
                 nest.element(x, flatten([*position, ZERO], shape)) for x, shape in zip(buffers, shapes, strict=True)
@@ -75,7 +75,7 @@ def _emit_lookup(nest: Nest, buffers: Sequence[Buffer]) -> None:
         nest.element(table, ZERO),
         nest.element(out, ZERO),
     )
-    nest.add(Call("lookup", addresses, {"count": out.type.size, "flip": _flip(out), "a.flip": _flip(x)}))
+    nest.add(Call("lookup", addresses, {"count": out.type.size, "flip": flip_of(out), "a.flip": flip_of(x)}))
 
 
 def lookup(op: Value) -> Value:

@@ -28,6 +28,8 @@ def kernel_for(op: Value) -> tuple[str, Value] | None:
     if op.prim is ops.quantized:
         is_bytes = all(grid.dtype == I8 for grid in (*op.attrs["inputs"], op.attrs["output"]))
         kernel = _KERNELS.get(op.attrs["kind"]) if is_bytes else None
+    elif ops.is_product_of_bytes(op):
+        kernel = window_kernels.integer_product
     else:
         kernel = (
             window_kernels.max_pool if op.prim is ops.pool and op.dtype == I8 and op.attrs["kind"] == "max" else None

@@ -24,7 +24,7 @@ def build_for_hexagon(
         zig(folder, "cc", *target, *_COMMON, *flags, "-c", SOURCE, "-o", "model.o")
         zig(folder, "ar", "rcsD", LIBRARY, "model.o", *objects)
         zig(folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
-        # expf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.
+        # logf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.
         zig(
             folder,
             "build-exe",

@@ -1,19 +1,18 @@
 """Packs weights for the convolution and pool kernels, and calls them. The layouts are described in c/."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from converters.ir import Array, Shape, Value, constant, ops
 from converters.ir.types import I16, I32, rounded_up
-from converters.loops.index import ZERO
-from converters.loops.nest import Nest
-from converters.loops.nodes import Buffer, Call
-from converters.loops.routines import Routine, call_for
+from converters.loops.nodes import Buffer
+from converters.loops.routines import Routine, call_for, for_each_part
 from converters.passes.quantization.fixed_point import NoIntegerForm
 from converters.passes.quantization.integer_forms import Accumulation, accumulation
+from converters.passes.zero_points import with_signed_operands
 from converters.targets.hexagon.scaling import grid_fields, scaling_for
 
 _VECTOR, _BLOCK, _MOST_PIXELS = 128, 64, 8
@@ -53,21 +52,6 @@ class _Image:
         return {f"w.{name}": value for name, value in zip(names.split(), values, strict=True)}
 
 
-def _for_each_image(
-    function: str, batch: int, fields: Callable[[Sequence[Buffer]], dict[str, int]], batched: Sequence[int]
-) -> Callable[[Nest, Sequence[Buffer]], None]:
-    """`batched` says which buffers hold a part for each image."""
-
-    def emit(nest: Nest, buffers: Sequence[Buffer]) -> None:
-        with nest.loop(batch, "n") as n:
-            addresses = [
-                nest.element(x, n * (x.type.size // batch) if i in batched else ZERO) for i, x in enumerate(buffers)
-            ]
-            nest.add(Call(function, tuple(addresses), fields(buffers)))
-
-    return emit
-
-
 def _dealt(x: Value, block: int, splits: int) -> Value:
     """Pads the last axis to whole blocks, and deals each block into even and odd, `splits` times over."""
     x = ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
@@ -80,21 +64,39 @@ def _pixels_per_tile(width: int) -> int:
     return min(range(min(width, _MOST_PIXELS), 0, -1), key=lambda pixels: -(-width // pixels) * (pixels + 2))
 
 
-def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulation) -> Value:
+def _in_long_rows(shape: Shape, depth: int) -> _Image:
+    """A 1×1 window sees pixels in any order. Long rows fill the tiles, and several keep a band within the cache."""
+    pixels, most = math.prod(shape[1:-1]), max(_BAND_BYTES // depth, _MOST_PIXELS)
+    width = max(n for n in range(1, min(pixels, most) + 1) if pixels % n == 0)
+    width = width if width >= _MOST_PIXELS else pixels
+    return _Image((shape[0], pixels // width, width, shape[-1]), ops.Window.plain((1, 1)))
+
+
+def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulation | None) -> Value:
     """`filters` is [sets, outputs, kernel y, kernel x, inputs], with one set, or one for each image.
 
-    The packing is written as ops: it folds for constant weights, and runs on the DSP for others.
+    Without `sums`, the op is a plain product of signed bytes, and gives its int32 sums. The packing is written as
+    ops: it folds for constant weights, and runs on the DSP for others.
     """
-    input_zero, offsets = int(op.attrs["inputs"][0].zero), sums.weight_zero.astype(I32) + 128
     sets, outputs, *_, channels = filters.shape
-    depth, scaling = rounded_up(channels, 4), scaling_for(sums.ratio, sums.bound)
+    if sums:
+        input_zero, offsets = int(op.attrs["inputs"][0].zero), sums.weight_zero.astype(I32) + 128
+        scaling = scaling_for(sums.ratio, sums.bound)
+        bias, result = constant(sums.bias + scaling.rounding), grid_fields(op.attrs["output"])
+    else:
+        input_zero, offsets = op.attrs["zeros"][0], np.full(outputs, op.attrs["zeros"][1] + 128, I32)
+        scaling = scaling_for([1], 0)  # Never read.
+        bias, result = op.operands[2] if op.prim is ops.conv else constant(0, I32), {"raw": 1}
+    depth = rounded_up(channels, 4)
+    if image.window == ops.Window.plain((1, 1)):
+        image = _in_long_rows(image.shape if sets > 1 else (1, *image.shape), depth)
 
     # Padding meets activations that equal their zero point, so the bias must take it in like any other weight.
     padded = ops.pad(filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=0)
     groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK // 2, 2, -1, 4))
-    weight_sums = ops.sum_(padded[:, :outputs].astype(I32), [2, 3, 4]).reshape((sets, outputs))
+    weight_sums = ops.sum_(filters.astype(I32), [2, 3, 4]).reshape((sets, outputs))
     weight_sums -= constant((offsets - 128) * math.prod(padded.shape[2:]))
-    biases = constant(sums.bias + scaling.rounding) - input_zero * weight_sums
+    biases = bias - input_zero * weight_sums
     packed = [
         groups.transpose((0, 3, 2, 1, 4)),
         _dealt(biases, _BLOCK, 1),
@@ -107,7 +109,11 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     band = min(max(_BAND_BYTES // (seen[1] * depth * image.window.strides[0]), 1), out_height)
     is_padded = any(before for before, _ in image.window.pads) or seen[0] > image.shape[1] or seen[1] > image.shape[2]
     sums_at = rounded_up(math.prod(seen) * depth, _VECTOR)
-    fields = image.fields() | grid_fields(op.attrs["output"])
+    scratch = sums_at + 4 * band * out_width
+    fields = image.fields() | result
+    if image.window.sizes[1] > image.window.strides[1] and image.window.dilations[1] == 1:
+        fields["columns_at"] = rounded_up(scratch, _VECTOR)
+        scratch = fields["columns_at"] + rounded_up(4 * seen[1], _VECTOR)
     fields |= {"out_channels": outputs, "input_zero": input_zero, "depth": depth}
     fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1
     fields |= {"pixels": _pixels_per_tile(out_width), "band": band, "sums_at": sums_at}
@@ -117,8 +123,9 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
         staged = is_padded or depth != channels or buffers[0].space in ("input", "output")
         return fields | {"staged": int(staged), "aligned": int(buffers[6].space == "workspace")}
 
-    emit = _for_each_image("conv", image.shape[0], with_alignment, (0, 6) if sets == 1 else (0, 1, 2, 6))
-    return call_for(Routine(name, op, (0, 3, 4, 5, 6, 7), emit, sums_at + 4 * band * out_width), *packed)
+    emit = for_each_part("conv", image.shape[0], with_alignment, (0, 6) if sets == 1 else (0, 1, 2, 6))
+    reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
+    return call_for(Routine(name, op, reads, emit, scratch), *packed)
 
 
 def _depthwise(
@@ -148,7 +155,7 @@ def _depthwise(
         | grid_fields(op.attrs["output"])
         | {"input_zero": input_zero, "pooling": int(divisors is not None)}
     )
-    emit = _for_each_image("depthwise", image.shape[0], lambda _: fields, (0, 6))
+    emit = for_each_part("depthwise", image.shape[0], lambda _: fields, (0, 6))
     reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
     return call_for(Routine(name, op, reads, emit, math.prod(image.seen) * image.shape[-1] + _VECTOR), *packed)
 
@@ -166,16 +173,28 @@ def convolution(op: Value) -> Value:
     return _depthwise(op, f"hvx_depthwise_{size}", image, taps, sums.bias, sums.ratio[None], sums.bound, None)
 
 
+def _matrix_product(op: Value, weights: Value, sums: Accumulation | None) -> Value:
+    depth, outputs = weights.shape[-2:]
+    filters = weights.reshape((-1, depth, 1, 1, outputs)).transpose((0, 4, 2, 3, 1))
+    shape = (filters.shape[0], 1, op.operands[0].size // (filters.shape[0] * depth), depth)
+    return _conv(op, "hvx_matmul", _Image(shape, ops.Window.plain((1, 1))), filters, sums)
+
+
 def matrix_product(op: Value) -> Value:
-    sums = accumulation(op)
-    depth, outputs = sums.weights.shape[-2:]
-    filters = sums.weights.reshape((-1, depth, 1, 1, outputs)).transpose((0, 4, 2, 3, 1))
-    sets = filters.shape[0]
-    rows = op.operands[0].size // (sets * depth)
-    # Rows are folded into an image, so that the kernel's bands keep a long input within the cache.
-    width = max(n for n in range(1, rows + 1) if rows % n == 0 and n * depth <= max(_BAND_BYTES, _MOST_PIXELS * depth))
-    width = width if width >= _MOST_PIXELS else rows
-    return _conv(op, "hvx_matmul", _Image((sets, rows // width, width, depth), ops.Window.plain((1, 1))), filters, sums)
+    return _matrix_product(op, (sums := accumulation(op)).weights, sums)
+
+
+def integer_product(op: Value) -> Value:
+    """As `MatMulInteger` and `ConvInteger` are, and so every layer of a dynamically quantized model."""
+    op = op if (signed := with_signed_operands(op)) is None else signed
+    x, weights = op.operands[:2]
+    if op.prim is ops.matmul:
+        return _matrix_product(op, weights, None)
+    if op.attrs["groups"] > 1:
+        raise NoIntegerForm("the kernel for int32 sums takes one group")
+    image = _Image.of(x, op.attrs["window"])
+    filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
+    return _conv(op, f"hvx_conv_{'x'.join(map(str, image.window.sizes))}", image, filters, None)
 
 
 def average_pool(op: Value) -> Value:
@@ -200,5 +219,5 @@ def average_pool(op: Value) -> Value:
 def max_pool(op: Value) -> Value:
     image = _Image.of(op.operands[0], op.attrs["window"])
     return call_for(
-        Routine("hvx_max_pool", op, (0,), _for_each_image("max_pool", image.shape[0], lambda _: image.fields(), (0, 1)))
+        Routine("hvx_max_pool", op, (0,), for_each_part("max_pool", image.shape[0], lambda _: image.fields(), (0, 1)))
     )

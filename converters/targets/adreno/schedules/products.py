@@ -19,6 +19,7 @@ from converters.targets.adreno.kernel import Kernel, lane_of, packed
 
 MOST_ACCUMULATORS = 8  # More would spill out of Adreno's registers.
 _MOST_UNROLLED_TAPS = 7
+_SHORT_SUM, _WORTH_WRITING_OUT = 64, 4096  # Terms of one output, and outputs.
 _TEXELS_SIDE_BY_SIDE = 8  # A wave covers this many output texels of several pixels, so both operands hit the cache.
 
 
@@ -77,11 +78,21 @@ class _Tile:
         return [lane_of(texel, ZERO + lane, self.dtype) for texel in texels]
 
     def finish(self, totals: Sequence[Local]) -> None:
-        """In a loop, so that the fused ops are written once. Choosing by comparison keeps the totals in registers."""
-        nest = self.kernel.nest
-        with nest.loop(len(totals), "p") as pixel, nest.within((self.first + pixel, range(self.op.shape[-2]))):
-            total = nest.define(Apply("choose", (pixel, *totals), self.dtype, LANES))
-            position = [*self.outer, self.first + pixel, self.channel]
+        """In a loop, so that the fused ops are written once. Choosing by comparison keeps the totals in registers.
+
+        After a short sum that choice would cost about as much as the sum, so then each pixel is written out.
+        """
+        nest, terms = self.kernel.nest, (ops.multiply_adds(self.op) or 0) // self.op.size
+        if terms <= _SHORT_SUM and self.op.size >= _WORTH_WRITING_OUT:
+            for number, total in enumerate(totals):
+                self._finish_pixel(self.first + number, total)
+            return
+        with nest.loop(len(totals), "p") as pixel:
+            self._finish_pixel(self.first + pixel, nest.define(Apply("choose", (pixel, *totals), self.dtype, LANES)))
+
+    def _finish_pixel(self, pixel: Index, total: Local) -> None:
+        with self.kernel.nest.within((pixel, range(self.op.shape[-2]))):
+            position = [*self.outer, pixel, self.channel]
             self.kernel.finish(position, lambda lane, _: lane_of(total, ZERO + lane, self.op.dtype))
 
 

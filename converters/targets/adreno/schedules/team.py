@@ -1,5 +1,6 @@
 """A work-group that shares one row of a tensor. Its size is a power of two that only the host knows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from converters.loops.index import ZERO, Index
 from converters.loops.nest import apply
 from converters.loops.nodes import Apply, Barrier, Buffer, Local
 from converters.targets.adreno.kernel import Kernel
+
+_ENOUGH_WAVES = 8
 
 
 @dataclass
@@ -69,7 +72,9 @@ class Team:
 def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Iterator[Team]:
     """One for each row, with about a member for each two pieces of `work`, up to some `waves`."""
     most = min(1 << ceil_log2(work) >> 1, kernel.device.wave_size * waves, kernel.device.work_group_size)
-    if most < 4:
+    # A small group leaves most of its wave idle. That pays only while there are too few rows to fill the waves.
+    has_enough_rows = math.prod(rows) >= _ENOUGH_WAVES * kernel.device.wave_size
+    if most < 4 or (has_enough_rows and most < kernel.device.wave_size // 2):
         with kernel.work_items(rows) as row:
             yield Team(kernel, row, 1)
         return

@@ -23,6 +23,8 @@ typedef struct {
     int pixels;   /* How many outputs of a row share each load of weights. */
     int band;     /* How many output rows meet all the weights before the next: their input stays in the cache. */
     int sums_at;  /* Where in scratch the windows' sums go. */
+    int columns_at; /* Where the sums of their columns go, if neighbours share those; otherwise 0. */
+    int raw;      /* The output is the int32 sums themselves. */
 } conv_shape;
 
 typedef uint64_t eight_bytes __attribute__((may_alias));
@@ -44,12 +46,13 @@ INLINE uint64_t conv_load(const int8_t *bytes, conv_shape s) {
     return conv_groups(s) == 2 ? *(const eight_bytes *)bytes : *(const four_bytes *)bytes;
 }
 
-INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
+/* Of the first `bytes` of each run. */
+INLINE int32_t conv_window_sum(const int8_t *corner, int bytes, conv_shape s) {
 #if USE_HVX
     int64_t sum = 0, other = 0;
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
 #pragma clang loop unroll_count(32)
-        for (int i = 0; i < conv_run_bytes(s); i += 4 * conv_groups(s)) {
+        for (int i = 0; i < bytes; i += 4 * conv_groups(s)) {
             sum = __builtin_HEXAGON_M5_vrmacbsu(sum, (int64_t)conv_load(conv_run(corner, run, s) + i, s), 0x0101010101010101);
             const int64_t next = other; /* Two chains take turns, so that two fit in a packet. */
             other = sum, sum = next;
@@ -60,18 +63,43 @@ INLINE int32_t conv_window_sum(const int8_t *corner, conv_shape s) {
 #else
     int32_t sum = 0;
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run)
-        for (int i = 0; i < conv_run_bytes(s); ++i) sum += conv_run(corner, run, s)[i];
+        for (int i = 0; i < bytes; ++i) sum += conv_run(corner, run, s)[i];
     return sum;
 #endif
 }
 
+INLINE void conv_column_sums(const int8_t *restrict row, int32_t *restrict columns, conv_shape s) {
+#if USE_HVX
+    if (s.depth == 4 && s.staged) { /* A lane is a pixel. The last loads reach into what follows in scratch. */
+        for (int x = 0; x < padded_width(s.w); x += 32) {
+            vector sums = HVX(vd0)();
+            for (int y = 0; y < s.w.kernel_y; ++y)
+                sums = HVX(vrmpybv_acc)(sums, load(conv_run(row + 4 * x, y, s)), HVX(lvsplatb)(1));
+            *(vector *)(columns + x) = sums;
+        }
+        return;
+    }
+#pragma clang loop unroll(disable)
+#endif
+    for (int x = 0; x < padded_width(s.w); ++x) columns[x] = conv_window_sum(row + x * s.depth, s.depth, s);
+}
+
 /* What the weights' offset adds to each output of a row. Short sums go a tile at a time, to fill the packets. */
-INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, conv_shape s) {
+INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, int32_t *restrict columns, conv_shape s) {
+    if (s.columns_at) {
+        conv_column_sums(row, columns, s);
+        for (int x = 0; x < s.w.out_width; ++x) {
+            int32_t sum = 0;
+            for (int k = 0; k < s.w.kernel_x; ++k) sum += columns[x * s.w.stride_x + k];
+            offsets[x] = multiply_i32(abs_i32(s.weight_offset), sum);
+        }
+        return;
+    }
     const int is_short = s.w.kernel_y * s.w.kernel_x * s.depth <= 256;
     const int together = is_short && s.w.out_width % s.pixels == 0 ? s.pixels : 1;
     for (int x = 0; x < s.w.out_width; x += together)
         for (int i = x; i < x + together; ++i)
-            offsets[i] = multiply_i32(abs_i32(s.weight_offset), conv_window_sum(row + i * s.w.stride_x * s.depth, s));
+            offsets[i] = multiply_i32(abs_i32(s.weight_offset), conv_window_sum(row + i * s.w.stride_x * s.depth, conv_run_bytes(s), s));
 }
 
 #if USE_HVX
@@ -89,11 +117,11 @@ INLINE void conv_accumulate(vector even[], vector odd[], const vector *filter, c
 }
 #endif
 
-/* `pixels` neighbouring outputs of one block, of which `count` channels exist. */
+/* `pixels` neighbouring outputs of one block, of which `count` channels exist. The output has `room` more bytes. */
 INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict weights, const int32_t *restrict biases,
                       const int32_t *restrict shifts, const int16_t *restrict multipliers,
                       const int32_t *restrict weight_offsets, const int32_t *restrict offsets,
-                      int8_t *restrict out, int count, conv_shape s) {
+                      int8_t *restrict out, int room, int count, conv_shape s) {
 #if USE_HVX
     const vector *filter = (const vector *)weights;
     vector even[CONV_MOST_PIXELS], odd[CONV_MOST_PIXELS];
@@ -118,6 +146,13 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
     }
     UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) {
         if (p >= s.pixels) continue;
+        if (s.raw) {
+            const vector_pair sums = HVX(vshuffvdd)(odd[p], even[p], -4);
+            int8_t *to = out + 4 * p * s.out_channels;
+            store_before(to, HVX(lo)(sums), to + 4 * count);
+            if (count > 32) store_before(to + VECTOR_BYTES, HVX(hi)(sums), to + 4 * count);
+            continue;
+        }
         const vector *amounts = (const vector *)shifts;
         const vector scaled = scale_sums(HVX(vasrwv)(even[p], amounts[0]), HVX(vasrwv)(odd[p], amounts[1]),
                                          *(const vector *)multipliers, s.grid);
@@ -127,11 +162,14 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
         if (s.aligned && s.out_channels % CONV_BLOCK == 0) { /* One half of an aligned vector, and both hold the bytes. */
             const int first = (int)((uintptr_t)(out + p % 2 * (s.out_channels % VECTOR_BYTES)) % VECTOR_BYTES);
             store_between((uintptr_t)to, twice, first, first + CONV_BLOCK);
+        } else if (s.out_channels <= CONV_BLOCK && __builtin_expect(room >= s.pixels * s.out_channels + VECTOR_BYTES, 1)) {
+            store(to, twice); /* What it spills, the next pixels overwrite. */
         } else {
             store_first(to, twice, count);
         }
     }
 #else
+    (void)room;
     for (int p = 0; p < s.pixels; ++p) {
         int32_t sums[CONV_BLOCK];
         const uint8_t *filter = weights;
@@ -145,14 +183,15 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
         }
         for (int channel = 0; channel < count; ++channel) {
             const int lane = channel % 2 * 32 + channel / 2;
-            out[p * s.out_channels + channel] = requantize(sums[lane], shifts[lane], multipliers[channel], s.grid);
+            if (s.raw) ((int32_t *)out)[p * s.out_channels + channel] = sums[lane];
+            else out[p * s.out_channels + channel] = requantize(sums[lane], shifts[lane], multipliers[channel], s.grid);
         }
     }
 #endif
 }
 
 INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases, const int32_t *shifts,
-                 const int16_t *multipliers, const int32_t *weight_offsets, int8_t *out, uint8_t *scratch,
+                 const int16_t *multipliers, const int32_t *weight_offsets, void *out, uint8_t *scratch,
                  conv_shape s) {
     const window w = s.w;
     if (s.staged) {
@@ -160,10 +199,11 @@ INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases
         in = (const int8_t *)scratch;
     }
     const int next_row = w.stride_y * conv_row_bytes(s), next_pixel = w.stride_x * s.depth;
-    int32_t *offsets = (int32_t *)(scratch + s.sums_at);
+    const int item = s.raw ? 4 : 1, size = w.out_height * w.out_width * s.out_channels * item;
+    int32_t *offsets = (int32_t *)(scratch + s.sums_at), *columns = (int32_t *)(scratch + s.columns_at);
     for (int top = 0; top < w.out_height; top += s.band) {
         const int rows = minimum_i32(s.band, w.out_height - top);
-        for (int y = 0; y < rows; ++y) conv_offsets(in + (top + y) * next_row, offsets + y * w.out_width, s);
+        for (int y = 0; y < rows; ++y) conv_offsets(in + (top + y) * next_row, offsets + y * w.out_width, columns, s);
         for (int first = 0; first < s.out_channels; first += CONV_BLOCK) {
             const uint8_t *filters = weights + first * w.kernel_y * w.kernel_x * s.depth;
             for (int y = 0; y < rows; ++y) {
@@ -173,10 +213,10 @@ INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases
                 for (int start = 0; start < w.out_width; start += s.pixels) {
                     /* The last tile steps back to end with the row, and writes some outputs again. */
                     const int x = w.out_width % s.pixels ? minimum_i32(start, w.out_width - s.pixels) : start;
+                    const int at = (((top + y) * w.out_width + x) * s.out_channels + first) * item;
                     conv_tile(in + (top + y) * next_row + x * next_pixel, filters, biases + first, shifts + first,
                               multipliers + first, weight_offsets + first, offsets + y * w.out_width + x,
-                              out + ((top + y) * w.out_width + x) * s.out_channels + first,
-                              minimum_i32(CONV_BLOCK, s.out_channels - first), s);
+                              (int8_t *)out + at, size - at, minimum_i32(CONV_BLOCK, s.out_channels - first), s);
                 }
             }
         }

@@ -24,8 +24,6 @@ typedef struct {
 } lookup_shape;
 
 #if USE_HVX
-INLINE vector flip_bytes(vector bytes, int flip) { return flip ? HVX(vxor)(bytes, HVX(lvsplatb)(flip)) : bytes; }
-
 INLINE vector load_operand(const int8_t *from, int at, int aligned, const int8_t *end, int count, operand x) {
     if (x.repeats) return flip_bytes(HVX(lvsplatb)(*from), x.flip);
     if (count < VECTOR_BYTES) return flip_bytes(load_before(from, end), x.flip);

@@ -29,7 +29,7 @@ typedef union {
 INLINE uint32_t bits_of_float(float x) { return (float_bits){.real = x}.bits; }
 INLINE float float_of_bits(uint32_t bits) { return (float_bits){.bits = bits}.real; }
 
-/* These need expf, logf, sinf, cosf, sqrtf, floorf, ceilf, fmodf, fminf and fmaxf at link time. */
+/* These need logf, sinf, cosf, sqrtf, floorf, ceilf, fmodf, fminf and fmaxf at link time. */
 #ifdef __hexagon__
 /* LLVM turns `a > b ? a : b` into sfmax, which drops a NaN. It leaves the intrinsics alone. */
 INLINE uint8_t equal_f32(float a, float b) { return a == b; }
@@ -42,7 +42,6 @@ INLINE float negate_f32(float x) { return -x; }
 INLINE float abs_f32(float x) { return __builtin_fabsf(x); }
 INLINE float floor_f32(float x) { return __builtin_floorf(x); }
 INLINE float ceil_f32(float x) { return __builtin_ceilf(x); }
-INLINE float exp_f32(float x) { return __builtin_expf(x); }
 INLINE float log_f32(float x) { return __builtin_logf(x); }
 INLINE float sin_f32(float x) { return __builtin_sinf(x); }
 INLINE float cos_f32(float x) { return __builtin_cosf(x); }
@@ -50,7 +49,6 @@ INLINE float sqrt_f32(float x) { return __builtin_sqrtf(x); }
 INLINE float remainder_f32(float a, float b) { return __builtin_fmodf(a, b); }
 INLINE float reciprocal_f32(float x) { return 1.0f / x; }
 INLINE float rsqrt_f32(float x) { return 1.0f / sqrt_f32(x); }
-INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp_f32(-x)); }
 INLINE float maximum_f32(float a, float b) { return __builtin_isunordered(a, b) ? NAN_F32 : a > b ? a : b; }
 INLINE float minimum_f32(float a, float b) { return __builtin_isunordered(a, b) ? NAN_F32 : a < b ? a : b; }
 
@@ -64,6 +62,20 @@ INLINE float round_even_f32(float x) {
 INLINE int32_t steps_f32(float x) {
     return (int32_t)bits_of_float(__builtin_fminf(__builtin_fmaxf(x, -131072.0f), 131072.0f) + 12582912.0f) - 0x4B400000;
 }
+
+/* 2^n e^r, with r within ln(2) / 2 and a fitted polynomial, to about one unit in the last place. It has no branch
+ * and no call, so that the iterations of a loop overlap. 2^n comes in two factors, which stay normal floats. */
+INLINE float exp_f32(float x) {
+    const float inside = __builtin_fminf(__builtin_fmaxf(x, -104.0f), 89.0f);
+    const float shifted = inside * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
+    const float r = (inside - whole * 0.693359375f) + whole * 2.12194440e-4f, square = r * r;
+    const float curve = (0.49999988f + r * 0.16666518f) + square * ((0.04166954f + r * 0.008368969f) + square * 0.0013751318f);
+    const int32_t n = (int32_t)bits_of_float(shifted) - 0x4B400000, half = n >> 1;
+    const float power = (1.0f + (r + square * curve)) * float_of_bits((uint32_t)(half + 127) << 23);
+    return __builtin_isunordered(x, x) ? x : power * float_of_bits((uint32_t)(n - half + 127) << 23);
+}
+
+INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp_f32(-x)); }
 
 INLINE float tanh_f32(float x) {
     const float square = x * x;

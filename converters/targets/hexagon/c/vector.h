@@ -2,7 +2,11 @@
 #include "scalar.h"
 
 #define VECTOR_BYTES 128
+#ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED
+#endif
 
 /* A sum becomes an int8 in three moves: a shift that leaves six bits of fraction, a saturation to 16 bits,
  * and a multiplier between 1/2 and 1 with 15 bits of fraction. A negative shift goes left. */
@@ -54,6 +58,24 @@ INLINE void store_first(void *to, vector bytes, int count) {
     const vector rotated = HVX(vror)(bytes, -first);
     store_between((uintptr_t)to, rotated, first, minimum_i32(last, VECTOR_BYTES));
     if (last > VECTOR_BYTES) store_between((uintptr_t)to + VECTOR_BYTES, rotated, 0, last - VECTOR_BYTES);
+}
+
+/* Writes nothing at or past `end`. */
+INLINE void store_before(int8_t *to, vector bytes, const int8_t *end) {
+    if (__builtin_expect(end - to >= VECTOR_BYTES, 1)) store(to, bytes);
+    else store_first(to, bytes, (int)(end - to));
+}
+
+INLINE vector flip_bytes(vector bytes, int flip) { return flip ? HVX(vxor)(bytes, HVX(lvsplatb)(flip)) : bytes; }
+
+#define NO_BYTE (-1)
+
+/* Ors into each lane the byte, of the first `count`, that `places` names for it. */
+INLINE vector pick_bytes(vector into, vector bytes, vector places, int count) {
+    const vector table = HVX(vshuffb)(bytes);
+    UNROLLED for (int part = 0; part < 4; ++part)
+        if (32 * part < count) into = HVX(vlutvvb_oracc)(into, places, table, part);
+    return into;
 }
 
 /* Two vectors of sums, already shifted, become one of 16-bit values that only lack the last shift. They interleave. */

@@ -38,10 +38,25 @@ INLINE void stage_image(int8_t *restrict to, const int8_t *restrict from, window
     const int rows = minimum_i32(w.height, padded_height(w) - w.top);
     const int columns = minimum_i32(w.width, padded_width(w) - w.left);
     fill_bytes(to, zero, padded_height(w) * row_bytes);
+#if USE_HVX
+    const int together = depth == w.channels ? 0 : VECTOR_BYTES / depth; /* Pixels that one vector widens. */
+    vector places, padding;
+    for (int i = 0; together && i < VECTOR_BYTES; ++i) {
+        ((int8_t *)&places)[i] = (int8_t)(i % depth < w.channels ? i / depth * w.channels + i % depth : NO_BYTE);
+        ((int8_t *)&padding)[i] = (int8_t)(i % depth < w.channels ? 0 : zero);
+    }
+#endif
     for (int y = 0; y < rows && columns > 0; ++y) {
         int8_t *row = to + (y + w.top) * row_bytes + w.left * depth;
         const int8_t *source = from + y * w.width * w.channels;
         if (depth == w.channels) copy_bytes(row, source, columns * depth);
+#if USE_HVX
+        else if (together)
+            for (int x = 0; x < columns; x += together) {
+                const vector bytes = load_before(source + x * w.channels, from + w.height * w.width * w.channels);
+                store_before(row + x * depth, pick_bytes(padding, bytes, places, VECTOR_BYTES), row + columns * depth);
+            }
+#endif
         else for (int x = 0; x < columns; ++x) copy_bytes(row + x * depth, source + x * w.channels, w.channels);
     }
 }
