@@ -64,3 +64,12 @@ def test_softmax_of_a_huge_product():
     net = Net()
     logits = net.Mul(net.feed(floats(4, 1000) * np.float32(1e12)), np.float32(1 / 169))
     assert_like_runtime(net, [net.Softmax(logits), net.ReduceLogSumExp(logits, [1])], "stablehlo")
+
+
+@pytest.mark.parametrize("width", [7, 1000])
+@pytest.mark.parametrize("mask_is_input", [False, True])
+def test_softmax_of_a_huge_product_under_a_mask(width, mask_is_input):
+    net, mask = Net(), floats(width) * np.float32(1e9)
+    logits = net.Mul(net.feed(floats(64, width) * np.float32(1e12)), np.float32(1 / 169))
+    logits = net.Add(logits, net.feed(mask) if mask_is_input else mask)
+    assert_like_runtime(net, [net.Softmax(logits)], "stablehlo")
