@@ -6,6 +6,7 @@ import select
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from pathlib import Path
 import psutil
 
 MOST_MEGABYTES = 20_000
+# A file's device and inode, then kilobytes.
+_MAPPING = re.compile(r" (\w+:\w+ [1-9]\d*) .*\n(?:.*\n)+?Rss: +(\d+).*\n(?:.*\n)+?Anonymous: +(\d+)")
 
 
 @dataclass
@@ -24,13 +27,16 @@ class Run:
 
 
 def _megabytes(processes: list[psutil.Process]) -> float:
-    """Pages that a fork shares count once. Mapped files, weights and libraries alike, count in each process."""
-    total = 0
+    """Resident, with mapped files: weights and libraries. What several of the processes share counts once."""
+    own, files = 0, Counter()
     for process in processes:
-        with suppress(OSError, KeyError):
-            fields = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
-            total += int(fields["Pss_Anon"]) + int(fields["Rss"]) - int(fields["Anonymous"])
-    return total * 1024 / 1e6
+        with suppress(OSError, IndexError):
+            maps, mapped = Path(f"/proc/{process.pid}/smaps").read_text(), Counter()
+            for place, resident, anonymous in _MAPPING.findall(maps):
+                mapped[place] += int(resident) - int(anonymous)
+            files |= mapped
+            own += int(re.findall(r"Pss_Anon: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())[0])
+    return (own + files.total()) * 1024 / 1e6
 
 
 def _run_one(command: list, sample_seconds: float, limit_seconds: float) -> Run:

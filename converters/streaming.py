@@ -14,9 +14,9 @@ import numpy as np
 from converters.ir import Array, DType
 
 LARGE_BYTES = 1 << 14  # From here on a constant is streamed, and not handed to a serializer.
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES, _SLAB_BYTES = 1 << 19, 1 << 21  # What is written at once, and the most that is copied at once.
 _TILE = 64  # Rows and columns of a transposition that stay in the cache.
-_PIECES_AHEAD = 4
+_PIECES_AHEAD = 3
 
 
 class Sink(Protocol):
@@ -34,15 +34,15 @@ def _contiguous(part: Array, dtype: DType) -> Array:
 
 
 def pieces_of(array: Array, dtype: DType | None = None) -> Iterator[Array]:
-    """Its bytes in row-major order, about a megabyte at a time. Only what is transposed or converted is copied."""
+    """Its bytes in row-major order, a piece at a time. Only what is transposed or converted is copied."""
     dtype = array.dtype if dtype is None else dtype
     array = array.reshape(-1) if array.flags.c_contiguous else array
     row = math.prod(array.shape[1:]) * dtype.itemsize
-    if row > 16 * _PIECE_BYTES:
+    if row > _SLAB_BYTES:
         for part in array:
             yield from pieces_of(part, dtype)
         return
-    step = max(_PIECE_BYTES // max(row, 1), min(_TILE, 16 * _PIECE_BYTES // max(row, 1)))
+    step = max(_PIECE_BYTES // max(row, 1), min(_TILE, _SLAB_BYTES // max(row, 1)))
     for start in range(0, len(array), step):
         flat = _contiguous(array[start : start + step], dtype).reshape(-1).view(np.uint8)
         yield from (flat[at : at + _PIECE_BYTES] for at in range(0, len(flat), _PIECE_BYTES))

@@ -1,6 +1,7 @@
 """What runs in a job's own process: the only place where a model is parsed. `launcher` starts it."""
 
 import os
+import sys
 import tempfile
 
 from converters.isolation import fork_helpers
@@ -14,6 +15,7 @@ def run(request: Request) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
     os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Or PoCL keeps every job's kernels for ever.
     fork_helpers()
+    sys.setswitchinterval(2e-4)  # Threads that write files need Python for moments only, and must not wait long for it.
 
     def checkpoint(report: Report) -> None:
         report.save(request.scratch, CHECKPOINT_NAME)

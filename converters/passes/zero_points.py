@@ -3,8 +3,18 @@
 Σ (x − a)(w − b) = Σ xw − a Σ w − b Σ x + n a b. With constant weights and b = 0, that only changes the bias.
 """
 
-from converters.ir import DType, Value, ops
+import math
+from collections.abc import Sequence
+
+from converters.ir import DType, Value, constant, ops
 from converters.ir.types import I8, I32
+
+
+def sum_of_bytes(x: Value, axes: Sequence[int]) -> Value:
+    """In int32. Folding a conversion would make a copy of the weights, four times their size."""
+    if x.is_constant:
+        return constant(x.array.sum(tuple(axes), I32, keepdims=True))
+    return ops.sum_(x.astype(I32), axes)
 
 
 def with_sign(x: Value, zero: int, dtype: DType) -> tuple[Value, int]:
@@ -28,8 +38,8 @@ def matmul_without_zero_points(op: Value) -> Value | None:
         return None
     total = ops.matmul(x, weight)
     if a:
-        total -= a * (ops.sum_(weight.astype(I32), [weight.rank - 2]) - b * x.shape[-1])
-    return total - b * ops.sum_(x.astype(I32), [x.rank - 1]) if b else total
+        total -= a * (sum_of_bytes(weight, [weight.rank - 2]) - b * x.shape[-1])
+    return total - b * sum_of_bytes(x, [x.rank - 1]) if b else total
 
 
 def conv_without_zero_points(op: Value) -> Value | None:
@@ -40,7 +50,7 @@ def conv_without_zero_points(op: Value) -> Value | None:
     window, groups = op.attrs["window"], op.attrs["groups"]
     if a:
         x, window = ops.pad_for(x, window, a), window.unpadded()
-        bias -= a * ops.sum_(weight.astype(I32) - b, range(1, weight.rank)).reshape((-1,))
+        bias -= a * (sum_of_bytes(weight, range(1, weight.rank)) - b * math.prod(weight.shape[1:])).reshape((-1,))
     total = ops.conv(x, weight, bias, window=window, groups=groups)
     if not b:
         return total

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from converters.targets.zig import build_folder, zig
 # Without contraction the emulator and the host round alike, and the emulator is faster.
 _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector"]
 _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
+# These passes over scalar bit fields take a quarter of the compiler's time, and save under half a percent of packets.
+_QUICKER = [word for name in ("bit", "insert", "loop-resched") for word in ("-mllvm", f"-hexagon-{name}=false")]
 
 
 def build_for_hexagon(
@@ -21,9 +24,11 @@ def build_for_hexagon(
     """Makes the library, and the runner from that very library. Benchmarks pass other flags and objects."""
     target = ["-target", "hexagon-linux-none", f"-mcpu=hexagon{arch}+hvx{arch}+hvx_length128b"]
     with build_folder(out / SOURCE, out / HEADER, FIXED_CODE / "runner.c") as folder:
-        zig(folder, "cc", *target, *_COMMON, *flags, "-c", SOURCE, "-o", "model.o")
-        zig(folder, "ar", "rcsD", LIBRARY, "model.o", *objects)
-        zig(folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
+        with ThreadPoolExecutor(1) as thread:
+            runner = thread.submit(zig, folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
+            zig(folder, "cc", *target, *_COMMON, *_QUICKER, *flags, "-c", SOURCE, "-o", "model.o")
+            zig(folder, "ar", "rcsD", LIBRARY, "model.o", *objects)
+            runner.result()
         # logf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.
         zig(
             folder,

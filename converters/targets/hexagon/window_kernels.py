@@ -12,7 +12,7 @@ from converters.loops.nodes import Buffer
 from converters.loops.routines import Routine, call_for, for_each_part
 from converters.passes.quantization.fixed_point import NoIntegerForm
 from converters.passes.quantization.integer_forms import Accumulation, accumulation
-from converters.passes.zero_points import with_signed_operands
+from converters.passes.zero_points import sum_of_bytes, with_signed_operands
 from converters.targets.hexagon.scaling import grid_fields, scaling_for
 
 _VECTOR, _BLOCK, _MOST_PIXELS = 128, 64, 8
@@ -94,15 +94,17 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     # Padding meets activations that equal their zero point, so the bias must take it in like any other weight.
     padded = ops.pad(filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=0)
     groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK // 2, 2, -1, 4))
-    weight_sums = ops.sum_(filters.astype(I32), [2, 3, 4]).reshape((sets, outputs))
+    weight_sums = sum_of_bytes(filters, [2, 3, 4]).reshape((sets, outputs))
     weight_sums -= constant((offsets - 128) * math.prod(padded.shape[2:]))
     biases = bias - input_zero * weight_sums
+    zeros = [input_zero, result.pop("grid.zero", 0)]
     packed = [
         groups.transpose((0, 3, 2, 1, 4)),
         _dealt(biases, _BLOCK, 1),
         _dealt(constant(scaling.shift), _BLOCK, 1),
         _dealt(constant(scaling.multiplier), _BLOCK, 0),
         _dealt(constant(offsets), _BLOCK, 1),
+        constant(zeros, I32),
     ]
 
     (out_height, out_width), seen = image.outputs, image.seen
@@ -114,16 +116,16 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     if image.window.sizes[1] > image.window.strides[1] and image.window.dilations[1] == 1:
         fields["columns_at"] = rounded_up(scratch, _VECTOR)
         scratch = fields["columns_at"] + rounded_up(4 * seen[1], _VECTOR)
-    fields |= {"out_channels": outputs, "input_zero": input_zero, "depth": depth}
+    fields |= {"out_channels": outputs, "depth": depth}
     fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1
     fields |= {"pixels": _pixels_per_tile(out_width), "band": band, "sums_at": sums_at}
 
     def with_alignment(buffers: Sequence[Buffer]) -> dict[str, int]:
         """The caller's own buffers may start anywhere."""
         staged = is_padded or depth != channels or buffers[0].space in ("input", "output")
-        return fields | {"staged": int(staged), "aligned": int(buffers[6].space == "workspace")}
+        return fields | {"staged": int(staged), "aligned": int(buffers[7].space == "workspace")}
 
-    emit = for_each_part("conv", image.shape[0], with_alignment, (0, 6) if sets == 1 else (0, 1, 2, 6))
+    emit = for_each_part("conv", image.shape[0], with_alignment, (0, 7) if sets == 1 else (0, 1, 2, 7))
     reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
     return call_for(Routine(name, op, reads, emit, scratch), *packed)
 

@@ -191,8 +191,9 @@ INLINE void conv_tile(const int8_t *restrict corner, const uint8_t *restrict wei
 }
 
 INLINE void conv(const int8_t *in, const uint8_t *weights, const int32_t *biases, const int32_t *shifts,
-                 const int16_t *multipliers, const int32_t *weight_offsets, void *out, uint8_t *scratch,
-                 conv_shape s) {
+                 const int16_t *multipliers, const int32_t *weight_offsets, const int32_t *zeros, void *out,
+                 uint8_t *scratch, conv_shape s) {
+    s.input_zero = zeros[0], s.grid.zero = zeros[1]; /* As data, so that layers of one shape share their code. */
     const window w = s.w;
     if (s.staged) {
         stage_image((int8_t *)scratch, in, w, s.depth, s.input_zero);
