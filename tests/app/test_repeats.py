@@ -1,14 +1,20 @@
 """The cache, and Idempotency-Key."""
 
+import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import converters
 from tests.support.models import floats
 from tests.support.servers import assert_problem
+from workers import references
+from workers.settings import Settings
 from workers.store import cache
+from workers.store.tables import Job
 
 
 def test_only_the_same_request_is_answered_from_the_cache(server, example, tmp_path):
@@ -23,6 +29,31 @@ def test_only_the_same_request_is_answered_from_the_cache(server, example, tmp_p
     assert [job["cached"] for job in others] == [False] * 4
     server.http.delete(f"/v1/jobs/{first['id']}")
     server.assert_whole(repeat)
+
+
+def test_the_reference_runs_once_for_a_model_and_its_inputs(server, example, tmp_path):
+    def reused(target, cache=True, seed=77, **options):
+        np.savez(tmp_path / "in.npz", image=floats(1, 3, 16, 16, seed=seed))
+        check = server.convert(example, target, cache=cache, inputs=tmp_path / "in.npz", **options)["report"]
+        assert check["verification"]["status"] == "passed"
+        return check["verification"]["reference_reused"]
+
+    assert [reused("tosa"), reused("stablehlo"), reused("tosa", tolerance=0.01)] == [False, True, True]
+    first = onnx.load(example).graph.node[0].output[0]
+    assert not (reused("tosa", cache=False) or reused("tosa", seed=78) or reused("tosa", cut_outputs=[first]))
+
+
+def test_kept_references_are_an_owners_and_are_forgotten(tmp_path, monkeypatch):
+    settings = Settings(data_dir=tmp_path)
+    prefixes = [references.references_of(settings, Job(owner=x, model_sha256="0", use_cache=True)) for x in "ab"]
+    assert prefixes[0] != prefixes[1]
+    monkeypatch.setattr(references, "_MOST_BYTES", 25)
+    for ages, kept in (([10, 3700], ["10"]), ([20, 30], ["10", "20"])):
+        for age in ages:
+            (path := prefixes[0].with_name(str(age))).write_bytes(bytes(10))
+            os.utime(path, (time.time() - age,) * 2)
+        references.forget_old_references(settings)
+        assert sorted(x.name for x in path.parent.iterdir()) == kept
 
 
 def test_twins_in_the_queue_run_once_and_a_cancelled_job_is_no_answer(server, example, slow_model):

@@ -10,10 +10,12 @@ import converters
 from converters.importers.onnx.registry import IMPORTERS, Importer
 from converters.ir import ops
 from converters.ir.rewrite import rewrite_graph
+from converters.isolation import EngineUnavailable
 from converters.loops.elements import ELEMENT_RULES
 from converters.samples import load_arrays
 from converters.targets import backend
 from converters.targets.stablehlo import emitter as stablehlo_emitter
+from converters.targets.tosa import backend as tosa_backend
 from converters.targets.tosa import emitter as tosa_emitter
 from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, floats
@@ -66,6 +68,20 @@ def test_a_fault_in_a_kernel(target, branching, monkeypatch, tmp_path):
         monkeypatch.setitem(ELEMENT_RULES, ops.tanh, lambda reader, op, position: reader.read(op.operands[0], position))
     report = converters.convert(branching, target, tmp_path)
     assert_found(report, tmp_path, "culprit", "emit" if target in ("tosa", "stablehlo") else "loops", ["culprit"])
+
+
+def test_a_part_that_was_not_verified_clears_nothing(branching, monkeypatch, tmp_path):
+    with_pass(monkeypatch, wrong_tanh)
+    run = tosa_backend.TosaBackend.run
+
+    def not_for_the_culprit(self, out, report, inputs):
+        if report.outputs[0].name == "culprit_0":
+            raise EngineUnavailable("It is away.", "Wait.")
+        return run(self, out, report, inputs)
+
+    monkeypatch.setattr(tosa_backend.TosaBackend, "run", not_for_the_culprit)
+    wrong = converters.convert(branching, "tosa", tmp_path).first_wrong
+    assert (wrong.node, wrong.is_first) == ("left", False)
 
 
 def test_a_fault_in_a_pass_and_its_reproducer(branching, monkeypatch, tmp_path):

@@ -5,13 +5,14 @@ follow its output, and the tensors are pointed at them.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tosa_tools import tosa_serializer as serializer
 
-from converters.flatbuffer_tables import root_of
-from converters.ir import Array
+from converters.flatbuffer_tables import Record, root_of
+from converters.ir import Array, TensorType
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, rounded_up
 from converters.mlir.writer import Ref
 from converters.streaming import LARGE_BYTES, Sink, write_array
@@ -22,7 +23,10 @@ _MOST_BYTES = 2**31 - 1  # In a larger file, the schema puts data after the flat
 _REGIONS, _BLOCKS, _TENSORS = 1, 1, 2  # Fields of the schema's tables.
 _NAME, _DATA, _OFFSET, _SIZE = 0, 3, 7, 8
 _ALIGNMENT = 8
+_MOST_TENSORS = 4096  # In one serializer, which compares each new name with all that it has.
 _ATTRIBUTE_SETTERS = {name.lower(): name for name in dir(serializer.TosaSerializerAttribute)}
+
+_Tensor = tuple[str, TensorType, Array | None]
 
 
 def _tensor_names(module: TosaModule) -> dict[Ref, str]:
@@ -49,14 +53,13 @@ def write_flatbuffer(module: TosaModule, file: Sink) -> None:
     head, weights = _serialized(module, _MOST_BYTES)
     is_inside = len(head) + sum(array.nbytes + 2 * _ALIGNMENT for array in weights.values()) <= _MOST_BYTES
     head = head if is_inside else _serialized(module, 0)[0]
-    tensors = root_of(head).records(_REGIONS)[0].records(_BLOCKS)[0].records(_TENSORS) if weights else []
-    by_name = {tensor.text(_NAME): tensor for tensor in tensors}
+    by_name = {tensor.text(_NAME): tensor for tensor in _block_of(head).records(_TENSORS)} if weights else {}
     end, gaps = len(head), []
     for name, array in weights.items():
         tensor, length = by_name[name], struct.pack("<I", array.nbytes) if is_inside else b""
         start = rounded_up(end + len(length), _ALIGNMENT)
-        if is_inside:  # An offset counts from its own place, to the length that a vector starts with.
-            struct.pack_into("<I", head, tensor.place(_DATA), start - len(length) - tensor.place(_DATA))
+        if is_inside:
+            _point(head, tensor.place(_DATA), start - len(length))
         else:
             struct.pack_into("<Q", head, tensor.place(_OFFSET), start)
             struct.pack_into("<Q", head, tensor.place(_SIZE), array.nbytes)
@@ -68,34 +71,69 @@ def write_flatbuffer(module: TosaModule, file: Sink) -> None:
         write_array(file, array)
 
 
-def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[str, Array]]:
-    """Also gives the constants that it left out, by tensor."""
+def _block_of(data: bytes | bytearray) -> Record:
+    return root_of(data).records(_REGIONS)[0].records(_BLOCKS)[0]
+
+
+def _point(data: bytearray, place: int, target: int) -> None:
+    """An offset counts from its own place, to a table or to the length that a vector starts with."""
+    struct.pack_into("<I", data, place, target - place)
+
+
+def _new_graph(most_bytes: int, tensors: Sequence[_Tensor] = ()) -> Any:
     version = {"targetMajor": 1, "targetMinor": 0, "targetPatch": 0, "targetDraft": False}
     graph = serializer.TosaSerializer("", **version, fb_size_cap=most_bytes)
-    block, names, weights = graph.currRegion.currBasicBlock, _tensor_names(module), {}
+    block = graph.currRegion.currBasicBlock
+    for name, type, data in tensors:
+        block.addTensor(name, type.shape, getattr(serializer.DType, _DTYPES[type.dtype]), data)
+    return graph
 
-    def declare(ref: Ref, data: Any) -> None:
-        if ref not in module.types:
-            block.addShape(names[ref], len(data), data)
-        else:
-            type = module.types[ref]
-            if data is not None and data.nbytes >= LARGE_BYTES:
-                weights[names[ref]], data = data, data.flat[:1]
-            array = None if data is None else np.ascontiguousarray(data)
-            block.addTensor(names[ref], type.shape, getattr(serializer.DType, _DTYPES[type.dtype]), array)
 
+def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[str, Array]]:
+    """Also gives the constants that it left out, by tensor."""
+    names, tensors, weights = _tensor_names(module), list[_Tensor](), {}
+    constants = {op.results[0]: op.attributes["values"].array for op in module.ops if "values" in op.attributes}
+    for ref, type in module.types.items():
+        if (data := constants.get(ref)) is not None and data.nbytes >= LARGE_BYTES:
+            weights[names[ref]], data = data, data.flat[:1]
+        tensors.append((names[ref], type, None if data is None else np.ascontiguousarray(data)))
+    groups = [tensors[start : start + _MOST_TENSORS] for start in range(0, len(tensors), _MOST_TENSORS)]
+
+    graph = _new_graph(most_bytes, tensors if len(groups) == 1 else ())
+    block = graph.currRegion.currBasicBlock
     for ref in module.inputs.values():
-        declare(ref, None)
         block.addInput(names[ref])
     for op in module.ops:
-        name, fields = op.name.removeprefix("tosa."), dict(op.attributes)
-        declare(op.results[0], fields.pop("values").array if "values" in fields else None)
+        name, (result,) = op.name.removeprefix("tosa."), op.results
+        if result not in module.types:
+            block.addShape(names[result], len(constants[result]), constants[result])
         attribute = serializer.TosaSerializerAttribute()
-        setter = _ATTRIBUTE_SETTERS[f"{name.replace('_', '')}attribute"]
-        getattr(attribute, setter)(*map(_field, fields.values()), *([False] if name == "cast" else []))
+        fields = [_field(field) for key, field in op.attributes.items() if key != "values"]
+        getattr(attribute, _ATTRIBUTE_SETTERS[f"{name.replace('_', '')}attribute"])(
+            *fields, *[False] * (name == "cast")
+        )
         inputs = [names[operand] for operand in op.operands]
         location = serializer.TosaOpLocation(op.location)
-        block.addOperator(getattr(serializer.Op, name.upper()), inputs, [names[op.results[0]]], attribute, location)
+        block.addOperator(getattr(serializer.Op, name.upper()), inputs, [names[result]], attribute, location)
     for ref in module.outputs.values():
         block.addOutput(names[ref])
-    return bytearray(graph.serialize()), weights
+    head = bytearray(graph.serialize())
+    if len(groups) > 1:
+        _append_tensors(head, [_new_graph(most_bytes, group).serialize() for group in groups], len(tensors))
+    return head, weights
+
+
+def _append_tensors(head: bytearray, others: Sequence[bytes], count: int) -> None:
+    """Makes the tensors of other flatbuffers this one's: a vector of them all follows it, and then those buffers."""
+    head += bytes(-len(head) % _ALIGNMENT)
+    _point(head, _block_of(head).place(_TENSORS), len(head))
+    slots = iter(range(len(head) + 4, len(head) + 4 + 4 * count, 4))
+    head += struct.pack("<I", count) + bytes(4 * count)
+    for other in others:
+        head += bytes(-len(head) % _ALIGNMENT)
+        base = len(head)
+        head += other
+        for tensor in _block_of(other).records(_TENSORS):
+            _point(head, next(slots), base + tensor.table.Pos)
+            if offset := tensor.number(_OFFSET, "Q"):
+                struct.pack_into("<Q", head, base + tensor.place(_OFFSET), base + offset)

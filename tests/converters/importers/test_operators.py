@@ -1,5 +1,7 @@
 """Semantics that the onnx package's own cases don't reach, against ONNX Runtime."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -262,3 +264,11 @@ def test_old_files_with_unsorted_nodes_and_weights_as_inputs(target):
     model.graph.node.reverse()
     model.graph.input.append(helper.make_tensor_value_info("w0", 1, [3]))
     assert_same(convert_and_run(model, net.feeds, target)[1], expected)
+
+
+def test_erf_is_accurate_bounded_and_exactly_one_far_out(target):
+    net = Net()
+    x = np.float32([*np.linspace(-6, 6, 20_001), 1e-30, -1e-7, 1e30, np.inf, -np.inf, np.nan])
+    (got,) = convert_and_run(net.model(net.Erf(net.feed(x))), net.feeds, target, verify=False)[1].values()
+    np.testing.assert_allclose(got, list(map(math.erf, x)), rtol=5e-7)
+    assert np.nanmax(np.abs(got)) == 1 and (got == np.sign(x))[np.abs(x) > 4].all()

@@ -184,3 +184,21 @@ def test_float16_models_keep_their_interface():
 def test_a_3x3_convolution_reuses_each_texel_ten_times(stride, tmp_path):
     reuse, accumulators = convolution_counts(tmp_path, 32, 14, stride)
     assert reuse >= 10 and 1 < accumulators <= 8
+
+
+@pytest.mark.parametrize("groups", [1, 10])
+def test_short_sums_finish_each_pixel_by_itself(tmp_path, groups):
+    net = Net()
+    x = between_layers(net, net.feed(floats(1, 10, 19, 23)))  # The last run of a row is not whole.
+    y = net.Relu(net.Add(net.Conv(x, floats(10, 10 // groups, 1, 3), pads=[0, 1, 0, 1], group=groups), x))
+    bundle(net, between_layers(net, y), tmp_path)
+    assert_right(under_oclgrind(tmp_path))
+    assert "p0" not in (tmp_path / "kernels.cl").read_text()
+
+
+@pytest.mark.parametrize(("rows", "has_groups"), [(1030, False), (30, True)])
+def test_many_short_rows_get_a_work_item_each(tmp_path, rows, has_groups):
+    net = Net()
+    bundle(net, net.Softmax(net.feed(floats(rows, 41))), tmp_path)
+    assert_right(under_oclgrind(tmp_path))
+    assert ("barrier" in (tmp_path / "kernels.cl").read_text().split("kernel void")[1]) == has_groups

@@ -14,32 +14,9 @@ import converters
 from converters.isolation import EngineError
 from converters.targets.hexagon import engine, toolchain
 from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, real
-
-CHANNELS = st.sampled_from([1, 3, 4, 12, 64, 65, 128, 200])
-STRICT = ["-Wall", "-Wextra", "-Werror"]
-
-
-def sanitized_host_run(out, feeds):
-    command = [
-        "gcc",
-        "-std=c11",
-        "-O1",
-        *STRICT,
-        "-ffp-contract=off",
-        "-fsanitize=address,undefined,float-cast-overflow",
-        "-fno-sanitize-recover=all",
-    ]
-    subprocess.run(
-        [*command, "-I.", Path(__file__).with_name("hexagon_main.c"), "model.c", "-lm", "-o", "host"],
-        cwd=out,
-        check=True,
-    )
-    data = (out / "weights.bin").read_bytes() + b"".join(array.tobytes() for array in feeds.values())
-    done = subprocess.run([out / "host"], input=data, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
-    assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
-    return done.stdout
 
 
 def check_kernel(net, y, kernel, dtype="int8"):
@@ -60,17 +37,6 @@ def check_kernel(net, y, kernel, dtype="int8"):
 def image(net, batch, space, channels):
     """Channels-last, so that the kernel reads and writes the caller's own buffers."""
     return net.Transpose(real(net, integers("int8", batch, *space, channels), 0.05, 3), perm=[0, 3, 1, 2])
-
-
-@st.composite
-def windows(draw):
-    def pair(low, high):
-        return draw(st.lists(st.integers(low, high), min_size=2, max_size=2))
-
-    kernel, dilations = pair(1, 3), pair(1, 2)
-    space = [(size - 1) * gap + extra for size, gap, extra in zip(kernel, dilations, pair(1, 11), strict=True)]
-    pads = [draw(st.integers(0, size - 1)) for size in kernel * 2]
-    return {"kernel_shape": kernel, "strides": pair(1, 2), "dilations": dilations, "pads": pads}, space
 
 
 @settings(max_examples=20)

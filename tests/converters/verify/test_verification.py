@@ -8,6 +8,7 @@ import pytest
 import converters
 from converters import pipeline
 from converters.importers.formats import open_source
+from converters.importers.reference import Reference
 from converters.ir import TensorType, constant, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, I64
@@ -142,3 +143,31 @@ def test_an_engine_that_aborts_is_an_error_and_the_next_call_works():
     with pytest.raises(EngineError, match="signal 6"):
         isolated(os.abort)
     assert isolated(os.getppid) == os.getpid()
+
+
+def test_a_reference_is_kept_by_its_inputs_and_a_damaged_file_only_costs_a_run(tmp_path):
+    calls = []
+
+    def reference(choice=None):
+        made = Reference("test", lambda x: calls.append(1) or {"a/../b\0": x["x"] * 2, "names": x["x"]})
+        made.keep_results(tmp_path / "model", choice)
+        return made
+
+    x = {"x": floats(2, 3)}
+    for one in (first := reference(), first, second := reference()):
+        np.testing.assert_equal(one.run(x), {"a/../b\0": x["x"] * 2, "names": x["x"]})
+    assert (len(calls), first.reused, second.reused) == (1, False, True)
+    (kept,) = tmp_path.iterdir()
+    kept.write_bytes(kept.read_bytes().replace(x["x"].tobytes(), bytes(24)))
+    np.testing.assert_equal(reference().run(x)["names"], x["x"])
+    for other in (x["x"].reshape(3, 2), x["x"].view(np.int32), x["x"] + 1):
+        reference().run({"x": other})
+    reference("a cut").run(x)
+    assert len(calls) == 6
+
+
+def test_the_report_says_where_verification_spent_its_time(example, tmp_path):
+    report = converters.convert(example, "tosa", tmp_path)
+    seconds = report.verification.seconds
+    assert sorted(seconds) == ["compare", "reference", "run", "validate"]
+    assert 0 < seconds["reference"] + seconds["run"] <= report.stages[-1].seconds + 0.002

@@ -1,0 +1,41 @@
+"""What the tests of Hexagon's kernels share."""
+
+import subprocess
+from pathlib import Path
+
+from hypothesis import strategies as st
+
+CHANNELS = st.sampled_from([1, 3, 4, 12, 64, 65, 128, 200])
+STRICT = ["-Wall", "-Wextra", "-Werror"]
+
+
+def sanitized_host_run(out, feeds):
+    command = [
+        "gcc",
+        "-std=c11",
+        "-O1",
+        *STRICT,
+        "-ffp-contract=off",
+        "-fsanitize=address,undefined,float-cast-overflow",
+        "-fno-sanitize-recover=all",
+    ]
+    subprocess.run(
+        [*command, "-I.", Path(__file__).with_name("hexagon_main.c"), "model.c", "-lm", "-o", "host"],
+        cwd=out,
+        check=True,
+    )
+    data = (out / "weights.bin").read_bytes() + b"".join(array.tobytes() for array in feeds.values())
+    done = subprocess.run([out / "host"], input=data, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
+    return done.stdout
+
+
+@st.composite
+def windows(draw):
+    def pair(low, high):
+        return draw(st.lists(st.integers(low, high), min_size=2, max_size=2))
+
+    kernel, dilations = pair(1, 3), pair(1, 2)
+    space = [(size - 1) * gap + extra for size, gap, extra in zip(kernel, dilations, pair(1, 11), strict=True)]
+    pads = [draw(st.integers(0, size - 1)) for size in kernel * 2]
+    return {"kernel_shape": kernel, "strides": pair(1, 2), "dilations": dilations, "pads": pads}, space
