@@ -10,9 +10,11 @@ import os
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import converters
 from tests.support import networks, opencl
@@ -53,6 +55,31 @@ def reuse(folder: Path) -> None:
         print(f"| {side}×{side}×{channels} | {stride} | {ratio:.1f} | {accumulators} |", flush=True)
 
 
+def costliest(resnet: Path, folder: Path) -> None:
+    """By their share of the time on the device at hand."""
+    print("\n| Model | First | Second | Third |\n|---|---|---|---|")
+    for name, model, dims in [
+        ("ResNet-18", resnet, {}),
+        ("Depthwise network", networks.depthwise_network(folder / "d.onnx"), {}),
+        ("MiniLM", networks.minilm(), networks.MINILM_DIMS),
+    ]:
+        assert_verified(report := converters.convert(model, "adreno", folder, dims=dims, storage="buffer"))
+        opencl.build(folder)
+        opencl.assert_right(done := opencl.benchmark(folder, runs=RUNS))
+        measured = {step: float(time) for time, step in re.findall(r"([0-9.]+) ms +(\S+)", done.stdout)}
+        windows, spent = _windows(model), Counter()
+        for step in report.kernels:
+            window = next((windows[node] for node in step.nodes if node in windows and step.multiply_adds), "")
+            spent[f"`{step.kernel}` {window}".strip()] += measured[step.name]
+        print(f"| {name} | {' | '.join(f'{x} {time / spent.total():.0%}' for x, time in spent.most_common(3))} |")
+
+
+def _windows(model: Path) -> dict[str, str]:
+    graph = onnx.load(model).graph
+    sizes = {tensor.name: "×".join(map(str, tensor.dims[2:])) for tensor in graph.initializer}
+    return {node.name: sizes[node.input[1]] for node in graph.node if node.op_type == "Conv"}
+
+
 def times(resnet: Path, folder: Path, tinygrad: str | None) -> None:
     feeds = {"image": floats(1, 3, 224, 224)}
     print()
@@ -75,4 +102,5 @@ if __name__ == "__main__":
         resnet = networks.resnet18((folder := Path(name)) / "resnet18.onnx")
         counts(resnet, folder)
         reuse(folder)
+        costliest(resnet, folder)
         times(resnet, folder, peer)
