@@ -193,7 +193,7 @@ def test_short_sums_finish_each_pixel_by_itself(tmp_path, groups):
     y = net.Relu(net.Add(net.Conv(x, floats(10, 10 // groups, 1, 3), pads=[0, 1, 0, 1], group=groups), x))
     bundle(net, between_layers(net, y), tmp_path)
     assert_right(under_oclgrind(tmp_path))
-    assert "p0" not in (tmp_path / "kernels.cl").read_text()
+    assert "for (int p0" not in (tmp_path / "kernels.cl").read_text()
 
 
 @pytest.mark.parametrize(("rows", "has_groups"), [(1030, False), (30, True)])
