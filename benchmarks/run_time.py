@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-SECONDS, LEAST_TURNS = 6, 5
+SECONDS, LEAST_TURNS = 15, 5
 
 
 def on_xla(module: Path, inputs: list[np.ndarray]) -> Callable[[], np.ndarray]:

@@ -9,7 +9,7 @@ from converters.diagnostics import ConversionError
 from converters.execution import describe_interface, describe_source
 from converters.importers.open_inputs import open_inputs
 from converters.importers.signature import bind_inputs
-from converters.importers.source import Source
+from converters.importers.source import Mapped, Source
 from converters.ir import Array, Graph
 from converters.ir.symbols import Symbols
 from converters.recorder import Recorder
@@ -54,6 +54,8 @@ class Conversion:
         for name, transform in backend.stages(self.imported):
             graph = recorder.run_pass(name, transform, graph)
         recorder.stop_on_errors()
+        if isinstance(self.source, Mapped):  # What was folded won't be read again.
+            self.source.release_pages()
 
         describe_interface(report, graph, backend)
         recorder.source = self.source

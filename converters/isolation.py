@@ -134,6 +134,8 @@ class Lane:
         self._lock = threading.Lock()
         self._helper: _Helper | None = None
         atexit.register(self.close)
+        # The caller may fork while a warm-up still holds the lock, which no thread of the child would release.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
 
     def close(self) -> None:
         if self._helper:

@@ -71,6 +71,12 @@ class QuantizableSource(Source, Protocol):
 
 
 @runtime_checkable
+class Mapped(Protocol):
+    def release_pages(self) -> None:
+        """Gives back the memory of weights that have been read. Their arrays stay valid."""
+
+
+@runtime_checkable
 class Dissectable(Source, Protocol):
     @property
     def nodes(self) -> Sequence[SourceNode]:

@@ -55,6 +55,9 @@ class OnnxSource:
     def part(self, cut: Cut) -> "OnnxSource":
         return OnnxSource(self._file.path, *self._file.cuts, cut)
 
+    def release_pages(self) -> None:
+        self._weights.release_pages()
+
     def load(self) -> ModelProto:
         return self._file.load(weights=True)
 

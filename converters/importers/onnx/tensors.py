@@ -40,6 +40,11 @@ class WeightFiles:
                 )
         return self._mapped[location]
 
+    def release_pages(self) -> None:
+        for view in self._mapped.values():
+            if isinstance(view.obj, mmap.mmap):
+                view.obj.madvise(mmap.MADV_DONTNEED)
+
 
 def dtype_of(element_type: int) -> DType:
     if element_type == TensorProto.BFLOAT16:

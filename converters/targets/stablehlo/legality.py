@@ -1,9 +1,10 @@
 """StableHLO takes nearly every primitive. Composites use their default decompositions."""
 
+import math
 from dataclasses import replace
 
 from converters.ir import Trait, Value, ops
-from converters.ir.builder import DIMENSIONS
+from converters.ir.builder import DIMENSIONS, uniform_value
 from converters.ir.symbols import NeedsStaticShape, Size
 from converters.ir.types import I8, compact, is_float
 from converters.passes import zero_points
@@ -14,6 +15,12 @@ from converters.targets.stablehlo.quantized_types import has_quantized_type
 
 def _is_peak_of(peak: Value, x: Value) -> bool:
     return peak.prim is ops.reduce and peak.attrs["kind"] == "max" and peak.operands[0] is x
+
+
+def _rounds_alike(x: Value) -> bool:
+    """Whether fused or not: a sum, or a product with 1/2, 1/4 and so on. That spares most attention the remedy."""
+    factors = map(uniform_value, x.operands) if x.prim is ops.multiply else ()
+    return x.prim is ops.add or any(f and f <= 1 and math.frexp(f)[0] == 0.5 for f in factors)
 
 
 def _follows_uniform_product(x: Value, depth: int = 4) -> bool:
@@ -34,8 +41,7 @@ def _why_illegal(op: Value) -> str | None:
             raise NeedsStaticShape(size)
     if op.prim is ops.convert and op.attrs["nearest"]:
         return "a rounding conversion does not exist"
-    # A sum is rounded in any case, and masked attention runs quicker without the remedy.
-    if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]) and op.operands[0].prim is not ops.add:
+    if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]) and not _rounds_alike(op.operands[0]):
         return "a tensor minus its maximum can't be trusted"
     if op.prim is ops.pool and _follows_uniform_product(op.operands[0]):
         return "this pool can't be trusted"

@@ -60,9 +60,10 @@ def test_uniform_weights_before_a_pool():
     )
 
 
-def test_softmax_of_a_huge_product():
+@pytest.mark.parametrize("factor", [1 / 169, 1 / 8])
+def test_softmax_of_a_huge_product(factor):
     net = Net()
-    logits = net.Mul(net.feed(floats(4, 1000) * np.float32(1e12)), np.float32(1 / 169))
+    logits = net.Mul(net.feed(floats(4, 1000) * np.float32(1e12)), np.float32(factor))
     assert_like_runtime(net, [net.Softmax(logits), net.ReduceLogSumExp(logits, [1])], "stablehlo")
 
 

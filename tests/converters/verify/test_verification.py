@@ -1,6 +1,8 @@
 """Verification must be able to fail."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -171,3 +173,17 @@ def test_the_report_says_where_verification_spent_its_time(example, tmp_path):
     seconds = report.verification.seconds
     assert sorted(seconds) == ["compare", "reference", "run", "validate"]
     assert 0 < seconds["reference"] + seconds["run"] <= report.stages[-1].seconds + 0.002
+
+
+def test_a_fork_during_a_warm_up_can_still_call_an_engine():
+    script = """if True:
+        import functools, os, signal, time
+        from converters.isolation import isolated
+        isolated.warm_up(functools.partial(time.sleep, 30))
+        time.sleep(0.2)
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(isolated(abs, -7))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "7\n"
