@@ -1,4 +1,4 @@
-"""The service under faults and load, on real servers. docs/deployment.md has the figures.
+"""The service under faults and load, on real servers. docs/performance.md has the figures.
 
 python -m benchmarks.service [faults] [latency] [upload] [status] [large]
 """

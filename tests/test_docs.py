@@ -38,8 +38,16 @@ def test_every_code_option_and_setting_is_documented():
 
 
 def test_links_lead_somewhere():
-    links = [path.parent / link for path, text in PAGES.items() for link in re.findall(r"\]\(([\w./]+)[#)]", text)]
-    assert links and [link for link in links if not link.exists()] == []
+    pages = PAGES | {(path := ROOT / "benchmarks/README.md"): path.read_text()}
+    links = [(path, *link) for path, text in pages.items() for link in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text)]
+
+    def leads_somewhere(page, file, anchor):
+        target = page.parent / file if file else page
+        headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+        return anchor in anchors if anchor else target.exists()
+
+    assert links and [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_the_lines_that_load_an_artifact_work(target, example, tmp_path):
