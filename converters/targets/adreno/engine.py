@@ -19,7 +19,7 @@ from converters.targets.zig import build_folder, zig
 
 _NO_DEVICE = 3  # MODEL_NO_DEVICE
 _DEFAULT_DEVICE = 1  # CL_DEVICE_TYPE_DEFAULT
-_INSTALL = "Install one with `apt-get install pocl-opencl-icd`, or run the bundle's benchmark on a phone."
+_INSTALL = "Run `apt-get install pocl-opencl-icd ocl-icd-libopencl1`, or the bundle's benchmark on a phone."
 
 
 class _Config(ctypes.Structure):

@@ -172,7 +172,7 @@ def test_without_a_device_it_converts_and_says_how_to_get_one(example, tmp_path)
     done = lowerdeck("convert", example, "--target", "adreno", "--out", tmp_path, env=environment)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.returncode, report["status"], report["verification"]["status"]) == (0, "succeeded", "unavailable")
-    assert "apt-get install pocl-opencl-icd" in report["diagnostics"][-1]["hint"]
+    assert "apt-get install pocl-opencl-icd ocl-icd-libopencl1" in report["diagnostics"][-1]["hint"]
     build(tmp_path)
     assert_right(benchmark(tmp_path))  # The check can still be made elsewhere.
 
