@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-CHANNELS = st.sampled_from([1, 3, 4, 12, 64, 65, 128, 200])
+CHANNELS = st.sampled_from([1, 3, 4, 12, 40, 64, 65, 100, 128, 144, 200])
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 

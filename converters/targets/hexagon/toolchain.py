@@ -16,6 +16,8 @@ _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-er
 _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
 # These passes over scalar bit fields take a quarter of the compiler's time, and save under half a percent of packets.
 _QUICKER = [word for name in ("bit", "insert", "loop-resched") for word in ("-mllvm", f"-hexagon-{name}=false")]
+# In LLVM 22 this pass drops a needed copy of a pair of vector registers that was spilled.
+_SAFER = ["-mllvm", "-disable-copyprop"]
 
 
 def build_for_hexagon(
@@ -26,7 +28,7 @@ def build_for_hexagon(
     with build_folder(out / SOURCE, out / HEADER, FIXED_CODE / "runner.c") as folder:
         with ThreadPoolExecutor(1) as thread:
             runner = thread.submit(zig, folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
-            zig(folder, "cc", *target, *_COMMON, *_QUICKER, *flags, "-c", SOURCE, "-o", "model.o")
+            zig(folder, "cc", *target, *_COMMON, *_QUICKER, *_SAFER, *flags, "-c", SOURCE, "-o", "model.o")
             zig(folder, "ar", "rcsD", LIBRARY, "model.o", *objects)
             runner.result()
         # logf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.

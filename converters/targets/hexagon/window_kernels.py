@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.ir import Array, Shape, Value, constant, ops
-from converters.ir.types import I16, I32, rounded_up
+from converters.ir import Array, DType, Shape, Value, constant, ops
+from converters.ir.types import I8, I16, I32, rounded_up
 from converters.loops.nodes import Buffer
 from converters.loops.routines import Routine, call_for, for_each_part
 from converters.passes.quantization.fixed_point import NoIntegerForm
@@ -15,7 +15,9 @@ from converters.passes.quantization.integer_forms import Accumulation, accumulat
 from converters.passes.zero_points import sum_of_bytes, with_signed_operands
 from converters.targets.hexagon.scaling import grid_fields, scaling_for
 
-_VECTOR, _BLOCK, _MOST_PIXELS = 128, 64, 8
+_VECTOR, _BLOCK, _LANES = 128, 64, 32
+_MOST_PIXELS, _MOST_SUMS = 8, 18  # In a tile. A vector of sums takes one of the 32 registers.
+_MOST_BYTE_TAPS = 49  # That depthwise.h unrolls.
 _BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 KB, it fits a 512 KB cache.
 
 
@@ -59,9 +61,18 @@ def _dealt(x: Value, block: int, splits: int) -> Value:
     return dealt.transpose((0, *range(splits + 1, 0, -1))).reshape(x.shape)
 
 
-def _pixels_per_tile(width: int) -> int:
+def _pixels_per_tile(width: int, channels: int) -> int:
     """Each tile costs its pixels and about two more, for its loads of weights and its loop."""
-    return min(range(min(width, _MOST_PIXELS), 0, -1), key=lambda pixels: -(-width // pixels) * (pixels + 2))
+    most = min(width, _MOST_PIXELS, _MOST_SUMS // max(-(-channels // _LANES), 1))
+    return min(range(most, 0, -1), key=lambda pixels: -(-width // pixels) * (pixels + 2))
+
+
+def _tile_fields(width: int, outputs: int) -> dict[str, int]:
+    """Whole blocks go one at a time, so that their weights stay in the cache. Others fill a vector for each store."""
+    channels = _VECTOR if outputs % _BLOCK else _BLOCK
+    rest = outputs % channels
+    pixels = {"tile.pixels": _pixels_per_tile(width, channels), "rest.pixels": _pixels_per_tile(width, rest)}
+    return pixels | {"tile.channels": channels, "rest.channels": rest}
 
 
 def _in_long_rows(shape: Shape, depth: int) -> _Image:
@@ -93,19 +104,13 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
 
     # Padding meets activations that equal their zero point, so the bias must take it in like any other weight.
     padded = ops.pad(filters, pads=[(0, 0), (0, -outputs % _BLOCK), (0, 0), (0, 0), (0, depth - channels)], value=0)
-    groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK // 2, 2, -1, 4))
+    groups = ops.flip_sign(padded).reshape((sets * padded.shape[1] // _BLOCK, _BLOCK, -1, 4))
     weight_sums = sum_of_bytes(filters, [2, 3, 4]).reshape((sets, outputs))
     weight_sums -= constant((offsets - 128) * math.prod(padded.shape[2:]))
     biases = bias - input_zero * weight_sums
     zeros = [input_zero, result.pop("grid.zero", 0)]
-    packed = [
-        groups.transpose((0, 3, 2, 1, 4)),
-        _dealt(biases, _BLOCK, 1),
-        _dealt(constant(scaling.shift), _BLOCK, 1),
-        _dealt(constant(scaling.multiplier), _BLOCK, 0),
-        _dealt(constant(offsets), _BLOCK, 1),
-        constant(zeros, I32),
-    ]
+    by_output = biases, *map(constant, (scaling.shift, scaling.multiplier, offsets))
+    packed = [groups.transpose((0, 2, 1, 3)), *(_dealt(x, _BLOCK, 0) for x in by_output), constant(zeros, I32)]
 
     (out_height, out_width), seen = image.outputs, image.seen
     band = min(max(_BAND_BYTES // (seen[1] * depth * image.window.strides[0]), 1), out_height)
@@ -118,7 +123,7 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
         scratch = fields["columns_at"] + rounded_up(4 * seen[1], _VECTOR)
     fields |= {"out_channels": outputs, "depth": depth}
     fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1
-    fields |= {"pixels": _pixels_per_tile(out_width), "band": band, "sums_at": sums_at}
+    fields |= _tile_fields(out_width, outputs) | {"band": band, "sums_at": sums_at}
 
     def with_alignment(buffers: Sequence[Buffer]) -> dict[str, int]:
         """The caller's own buffers may start anywhere."""
@@ -128,6 +133,19 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     emit = for_each_part("conv", image.shape[0], with_alignment, (0, 7) if sets == 1 else (0, 1, 2, 7))
     reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
     return call_for(Routine(name, op, reads, emit, scratch), *packed)
+
+
+def _pixels_per_span(image: _Image) -> int:
+    """Without a stride, a row's windows are runs of bytes. A chunk costs about one more vector, for its constants."""
+    width, channels = image.outputs[1], image.shape[-1]
+    most = min(width, _VECTOR // math.gcd(channels, _VECTOR)) if image.window.strides[1] == 1 else 1
+    return min(range(1, most + 1), key=lambda pixels: -(-pixels * channels // _VECTOR) * (-(-width // pixels) + 1))
+
+
+def _fit_bytes(weights: Array) -> bool:
+    """Only -128 × -128, twice, takes the sum of two products out of 16 bits."""
+    pairs = weights[:-1:2] + weights[1::2]
+    return len(weights) <= _MOST_BYTE_TAPS and weights.min() >= -128 and weights.max() < 128 and (pairs > -256).all()
 
 
 def _depthwise(
@@ -142,24 +160,27 @@ def _depthwise(
 ) -> Value:
     """`weights` is [taps, channels] with no zero point left, and `ratios` is [divisors, channels]."""
     input_zero, scaling = int(op.attrs["inputs"][0].zero), scaling_for(ratios, bound)
-    taps = math.prod(image.window.sizes)
+    taps, is_pool = math.prod(image.window.sizes), divisors is not None
     biases = bias + scaling.rounding.min(0) - input_zero * weights.sum(0, np.int64) * (taps // len(weights))
-    by_chunk = _dealt(constant(weights, I16), _VECTOR, 1).reshape((len(weights), -1, _VECTOR)).transpose((1, 0, 2))
+    pixels, byte_weights = (1, False) if is_pool else (_pixels_per_span(image), _fit_bytes(weights))
+
+    def for_a_span(by_channel: Array, dtype: DType, splits: int) -> Value:
+        return _dealt(constant(np.tile(by_channel, pixels), dtype), _VECTOR, splits)
+
+    filters = for_a_span(weights, I8, 0) if byte_weights else for_a_span(weights, I16, 1)
     packed = [
-        by_chunk,
-        _dealt(constant(biases.astype(I32)), _VECTOR, 2),
-        _dealt(constant(scaling.shift), _VECTOR, 2),
-        _dealt(constant(scaling.multiplier), _VECTOR, 1),
+        filters.reshape((len(weights), -1, _VECTOR)).transpose((1, 0, 2)),
+        for_a_span(biases, I32, 2),
+        for_a_span(scaling.shift, I32, 2),
+        for_a_span(scaling.multiplier, I16, 1),
         constant([0] if divisors is None else divisors, I16),
     ]
-    fields = (
-        image.fields()
-        | grid_fields(op.attrs["output"])
-        | {"input_zero": input_zero, "pooling": int(divisors is not None)}
-    )
+    fields = image.fields() | grid_fields(op.attrs["output"]) | {"input_zero": input_zero, "pixels": pixels}
+    fields |= {"byte_weights": int(byte_weights), "pooling": int(is_pool)}
     emit = for_each_part("depthwise", image.shape[0], lambda _: fields, (0, 6))
     reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
-    return call_for(Routine(name, op, reads, emit, math.prod(image.seen) * image.shape[-1] + _VECTOR), *packed)
+    scratch = (math.prod(image.seen) + image.outputs[1]) * image.shape[-1] + 2 * _VECTOR
+    return call_for(Routine(name, op, reads, emit, scratch), *packed)
 
 
 def convolution(op: Value) -> Value:
@@ -220,6 +241,5 @@ def average_pool(op: Value) -> Value:
 
 def max_pool(op: Value) -> Value:
     image = _Image.of(op.operands[0], op.attrs["window"])
-    return call_for(
-        Routine("hvx_max_pool", op, (0,), for_each_part("max_pool", image.shape[0], lambda _: image.fields(), (0, 1)))
-    )
+    emit = for_each_part("max_pool", image.shape[0], lambda _: image.fields(), (0, 1))
+    return call_for(Routine("hvx_max_pool", op, (0,), emit, image.seen[1] * image.shape[-1] + 2 * _VECTOR))

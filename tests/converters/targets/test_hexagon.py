@@ -43,6 +43,7 @@ def image(net, batch, space, channels):
 @given(windows(), CHANNELS, CHANNELS, st.integers(1, 2), st.booleans(), st.booleans())
 @also(({"kernel_shape": [1, 1]}, [3, 9]), 8, 192, 2, False, False)
 @also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [30, 20]), 200, 64, 1, False, False)  # More than one band.
+@also(({"kernel_shape": [3, 1], "pads": [1, 0] * 2}, [30, 19]), 200, 144, 1, False, True)  # Spills from band to band.
 def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
     (attributes, space), net = window, Net()
     shape = (inputs, 1) if is_depthwise else (outputs, inputs)
@@ -66,6 +67,24 @@ def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
         f"hvx_{'depthwise' if is_depthwise and inputs > 1 else 'conv'}_{'x'.join(map(str, attributes['kernel_shape']))}"
     )
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]) if at_the_edge else y, name)
+
+
+@settings(max_examples=10)
+@given(windows(), CHANNELS.filter(lambda channels: channels > 1), st.just(-127))
+@also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [4, 11]), 96, -128)
+@also(({"kernel_shape": [7, 7], "pads": [3] * 4}, [2, 9]), 24, -127)
+@also(({"kernel_shape": [1, 50]}, [1, 52]), 4, -127)
+@also(({"kernel_shape": [3, 2], "dilations": [2, 2], "pads": [1, 1, 0, 0]}, [8, 4]), 128, -127)  # Short of registers.
+def test_depthwise_weights_that_fit_bytes_at_their_extremes(window, channels, lowest):
+    (attributes, space), net = window, Net()
+    weights = np.maximum(integers("int8", channels, 1, *attributes["kernel_shape"]), -127)
+    weights[0], weights[1] = lowest, 127
+    x = integers("int8", 2, *space, channels)
+    x[0, ..., :2] = -128
+    x = net.Transpose(real(net, x, 0.05, 3), perm=[0, 3, 1, 2])
+    y = net.Conv(x, net.DequantizeLinear(weights, *grid(0.005 / weights[0].size, 0)), group=channels, **attributes)
+    name = f"hvx_depthwise_{'x'.join(map(str, attributes['kernel_shape']))}"
+    check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]), name)
 
 
 def test_the_report_says_why_a_kernel_declined():

@@ -1,39 +1,48 @@
-/* Max pool. Taps outside the image are skipped, so nothing is padded. */
+/* Max pool: first down the rows of a window, into scratch, and then along that row. */
 #include "window.h"
 
 typedef struct {
     window w;
 } max_pool_shape;
 
-INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, max_pool_shape s) {
+/* Of the rows that the output row `y` sees. Taps outside the image are skipped. */
+INLINE void max_pool_columns(const int8_t *restrict in, int8_t *restrict peaks, int y, int count, window w) {
+    const int row_bytes = w.width * w.channels;
+    fill_bytes(peaks, INT8_MIN, count);
+    for (int tap = 0; tap < w.kernel_y; ++tap) {
+        const int row = y * w.stride_y - w.top + tap * w.dilation_y;
+        if (row < 0 || row >= w.height) continue;
+        const int8_t *from = in + row * row_bytes;
+#if USE_HVX
+        int i = 0;
+        for (; i + VECTOR_BYTES <= count; i += VECTOR_BYTES) *(vector *)(peaks + i) = HVX(vmaxb)(*(vector *)(peaks + i), load(from + i));
+        if (i < count) store_first(peaks + i, HVX(vmaxb)(*(vector *)(peaks + i), load_before(from + i, from + count)), count - i);
+#else
+        for (int i = 0; i < count; ++i) peaks[i] = maximum_i8(peaks[i], from[i]);
+#endif
+    }
+}
+
+/* Scratch holds a padded row, and a vector before and after it. The image's own part of it starts on a boundary. */
+INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, uint8_t *restrict scratch, max_pool_shape s) {
     const window w = s.w;
-    const int lanes = USE_HVX ? VECTOR_BYTES : 1;
+    const int before = w.left * w.channels, columns = maximum_i32(minimum_i32(w.width, padded_width(w) - w.left), 0);
+    int8_t *padded = (int8_t *)scratch + (VECTOR_BYTES - before % VECTOR_BYTES);
+    const int8_t *end = out + w.out_height * w.out_width * w.channels;
+    fill_bytes(padded, INT8_MIN, padded_width(w) * w.channels);
     for (int y = 0; y < w.out_height; ++y) {
+        if (columns) max_pool_columns(in, padded + before, y, columns * w.channels, w);
         for (int x = 0; x < w.out_width; ++x, out += w.channels) {
-            for (int first = 0; first < w.channels; first += lanes) {
+            for (int first = 0; first < w.channels; first += USE_HVX ? VECTOR_BYTES : 1) {
+                const int8_t *taps = padded + x * w.stride_x * w.channels + first;
 #if USE_HVX
-                vector peak = HVX(lvsplatb)(INT8_MIN);
+                vector peak = load(taps);
+                for (int tap = 1; tap < w.kernel_x; ++tap) peak = HVX(vmaxb)(peak, load(taps + tap * w.dilation_x * w.channels));
+                store_before(out + first, peak, end); /* What it spills, the next pixels overwrite. */
 #else
-                int8_t peak = INT8_MIN;
-#endif
-                for (int tap_y = 0; tap_y < w.kernel_y; ++tap_y) {
-                    const int row = y * w.stride_y - w.top + tap_y * w.dilation_y;
-                    if (row < 0 || row >= w.height) continue;
-                    for (int tap_x = 0; tap_x < w.kernel_x; ++tap_x) {
-                        const int column = x * w.stride_x - w.left + tap_x * w.dilation_x;
-                        if (column < 0 || column >= w.width) continue;
-                        const int8_t *at = in + (row * w.width + column) * w.channels + first;
-#if USE_HVX
-                        peak = HVX(vmaxb)(peak, load_before(at, in + w.height * w.width * w.channels));
-#else
-                        peak = maximum_i8(peak, *at);
-#endif
-                    }
-                }
-#if USE_HVX
-                store_first(out + first, peak, minimum_i32(VECTOR_BYTES, w.channels - first));
-#else
-                out[first] = peak;
+                (void)end;
+                out[first] = *taps;
+                for (int tap = 1; tap < w.kernel_x; ++tap) out[first] = maximum_i8(out[first], taps[tap * w.dilation_x * w.channels]);
 #endif
             }
         }

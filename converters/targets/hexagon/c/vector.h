@@ -35,15 +35,12 @@ typedef int32_t unaligned_vector __attribute__((vector_size(VECTOR_BYTES), align
 INLINE vector load(const void *from) { return *(const volatile unaligned_vector *)from; }
 INLINE void store(void *to, vector bytes) { *(volatile unaligned_vector *)to = bytes; }
 
-static __attribute__((noinline, unused)) vector load_tail(const int8_t *from, const int8_t *end) {
-    vector bytes = HVX(vd0)();
-    for (int i = 0; from + i < end; ++i) ((volatile int8_t *)&bytes)[i] = from[i];
-    return bytes;
-}
+INLINE vector line_around(const int8_t *byte) { return *(const volatile vector *)(byte - (uintptr_t)byte % VECTOR_BYTES); }
 
-/* Reads nothing at or past `end`. */
+/* Lanes from `end` on mean nothing. It reads only aligned lines that hold a byte before `end`, so it can't fault. */
 INLINE vector load_before(const int8_t *from, const int8_t *end) {
-    return __builtin_expect(end - from >= VECTOR_BYTES, 1) ? load(from) : load_tail(from, end);
+    if (__builtin_expect(end - from >= VECTOR_BYTES, 1)) return load(from);
+    return HVX(valignb)(line_around(end - 1), line_around(from), (int)(uintptr_t)from);
 }
 
 /* Writes the bytes of an aligned vector that lie in [first, last). */
@@ -58,6 +55,11 @@ INLINE void store_first(void *to, vector bytes, int count) {
     const vector rotated = HVX(vror)(bytes, -first);
     store_between((uintptr_t)to, rotated, first, minimum_i32(last, VECTOR_BYTES));
     if (last > VECTOR_BYTES) store_between((uintptr_t)to + VECTOR_BYTES, rotated, 0, last - VECTOR_BYTES);
+}
+
+/* For rare paths, which should not grow the code. */
+static __attribute__((noinline, cold, unused)) void store_near_the_end(void *to, vector bytes, int count) {
+    store_first(to, bytes, count);
 }
 
 /* Writes nothing at or past `end`. */
@@ -78,10 +80,15 @@ INLINE vector pick_bytes(vector into, vector bytes, vector places, int count) {
     return into;
 }
 
-/* Two vectors of sums, already shifted, become one of 16-bit values that only lack the last shift. They interleave. */
-INLINE vector scale_sums(vector even, vector odd, vector multipliers, output_grid grid) {
-    const vector scaled = HVX(vmpyhvsrs)(HVX(vsatwh)(odd, even), multipliers);
+/* Sums, already shifted and saturated to 16 bits, become values that only lack the last shift. */
+INLINE vector scale_halves(vector halves, vector multipliers, output_grid grid) {
+    const vector scaled = HVX(vmpyhvsrs)(halves, multipliers);
     return HVX(vaddhsat)(scaled, HVX(lvsplath)(grid.zero * (1 << FRACTION_BITS) + (1 << (FRACTION_BITS - 1))));
+}
+
+/* The same from two vectors of shifted sums, which interleave. */
+INLINE vector scale_sums(vector even, vector odd, vector multipliers, output_grid grid) {
+    return scale_halves(HVX(vsatwh)(odd, even), multipliers, grid);
 }
 
 INLINE vector clamp_bytes(vector bytes, output_grid grid) {
