@@ -1,6 +1,7 @@
 """Exports the models of `benchmarks.models` with both of PyTorch's ONNX exporters, each with real sample inputs.
 
-Run it in an environment of its own, with torch, torchvision, timm, transformers and onnxscript:
+Run it in an environment of its own, with timm, transformers, onnxscript, and torch and torchvision of one build
+(PyPI's torchvision doesn't load beside a CPU build of torch):
 
     python benchmarks/export_models.py FOLDER [NAME]... [--small]
 
