@@ -142,8 +142,7 @@ INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *
 #pragma clang loop unroll(disable)
 #endif
         for (int start = 0; start < w.out_width; start += t.pixels) {
-            /* The last tile steps back to end with the row, and writes some outputs again. */
-            const int x = w.out_width % t.pixels ? minimum_i32(start, w.out_width - t.pixels) : start;
+            const int x = start_within_row(start, t.pixels, w);
             const int at = ((y * w.out_width + x) * s.out_channels + first) * item;
             conv_tile(in + y * w.stride_y * conv_row_bytes(s) + x * w.stride_x * s.depth, f, offsets + x, out + at, size - at, t, s);
         }

@@ -101,8 +101,7 @@ INLINE void depthwise_row(const int8_t *restrict in, depthwise_filters chunk, co
 #pragma clang loop unroll(disable)
 #endif
     for (int start = 0; start < w.out_width; start += s.pixels) {
-        /* The last span steps back to end with the row, and writes some outputs again. */
-        const int x = w.out_width % s.pixels ? minimum_i32(start, w.out_width - s.pixels) : start;
+        const int x = start_within_row(start, s.pixels, w);
         const int scales = s.pooling ? divisors[x] * depthwise_lanes(s) : 0;
         const depthwise_filters f = {chunk.weights, chunk.biases, chunk.shifts + scales, chunk.multipliers + scales};
         const int8_t *corner = in + x * w.stride_x * w.channels;

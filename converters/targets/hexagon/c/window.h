@@ -10,6 +10,11 @@ typedef struct {
 INLINE int padded_height(window w) { return (w.out_height - 1) * w.stride_y + (w.kernel_y - 1) * w.dilation_y + 1; }
 INLINE int padded_width(window w) { return (w.out_width - 1) * w.stride_x + (w.kernel_x - 1) * w.dilation_x + 1; }
 
+/* The last group of `pixels` steps back to end with the row, and writes some outputs again. */
+INLINE int start_within_row(int start, int pixels, window w) {
+    return w.out_width % pixels ? minimum_i32(start, w.out_width - pixels) : start;
+}
+
 INLINE void fill_bytes(int8_t *to, int value, int count) {
 #if USE_HVX
     for (int i = 0; i < count; i += VECTOR_BYTES) {
