@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from converters.description import Description
 from converters.diagnostics import Diagnostic
+from converters.inspection.description import Description
 from converters.report import Artifact, Report
-from converters.support import OperatorSupport
+from converters.targets.support import OperatorSupport
 from workers.store.tables import Status
 
 

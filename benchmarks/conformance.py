@@ -14,8 +14,8 @@ import onnx
 import converters.importers.onnx.ops  # noqa: F401
 from converters.importers.onnx.registry import IMPORTERS
 from converters.importers.onnx.schemas import has_function_body
-from converters.support import SUPPORT_FILE
 from converters.targets import TARGETS
+from converters.targets.support import SUPPORT_FILE
 from tests.conformance.cases import DISPUTED, all_cases, run_case
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"

@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import converters
+from converters.engines.bundle import artifact_type
+from converters.engines.hexagon import emulator, toolchain
 from converters.ir import TensorType
 from converters.loops.nodes import Buffer, Program, Step
-from converters.targets.backend import output_types
-from converters.targets.hexagon import engine, source, toolchain
+from converters.targets.hexagon import source
 from tests.support import networks
 from tests.support.checks import assert_verified
 from tests.support.models import Net, floats, integers
@@ -35,12 +36,12 @@ OTHER_BUILDS = {
 def measure(model: Path, feeds: dict, out: Path):
     """The report, and each build's packets by step. Every build must give the same bits."""
     assert_verified(report := converters.convert(model, "hexagon", out, inputs=feeds, arch=ARCH))
-    arguments = out / "weights.bin", list(feeds.values()), output_types(report)
-    expected, packets = engine.emulate(out / "runner", *arguments)
+    arguments = out / "weights.bin", list(feeds.values()), list(map(artifact_type, report.outputs))
+    expected, packets = emulator.emulate(out / "runner", *arguments)
     counts = {"HVX": np.array(packets)}
     for name, flags in OTHER_BUILDS.items():
         toolchain.build_for_hexagon(out, out, ARCH, flags)
-        results, packets = engine.emulate(out / "runner", *arguments)
+        results, packets = emulator.emulate(out / "runner", *arguments)
         np.testing.assert_equal(results, expected)
         counts[name] = np.array(packets)
     return report, counts
@@ -115,7 +116,7 @@ def against_tvm(python: str, out: Path, side: int = 28, channels: int = 128) -> 
     (out / "weights.bin").write_bytes(b"")
     for schedule in ("vectorized", "default"):
         toolchain.build_for_hexagon(out, out, ARCH, objects=[str(out / f"{schedule}.o")])
-        (actual,), (packets,) = engine.emulate(out / "runner", out / "weights.bin", [image, weights], [sums])
+        (actual,), (packets,) = emulator.emulate(out / "runner", out / "weights.bin", [image, weights], [sums])
         np.testing.assert_array_equal(actual, expected)
         row(f"The same from TVM {version}, {schedule} schedule", [f"{work / packets:.1f}", "", ""])
 

@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 import sqlalchemy as sa
 
-from converters.example import example_model
+from app.example import example_model
 from tests.support.checks import ALL_TARGETS
 from tests.support.models import Net
 from tests.support.servers import Postgres, Process, Seaweed, Server, free_port, lowerdeck, redis_server

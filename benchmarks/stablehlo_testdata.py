@@ -19,10 +19,11 @@ import numpy as np
 
 import converters
 from converters.diagnostics import ConversionError
-from converters.isolation import EngineError
+from converters.engines.isolation import EngineError
+from converters.engines.stablehlo.xla import run_module
 from converters.report import Report
 from converters.targets import TARGETS
-from converters.targets.stablehlo.engine import run_module
+from converters.targets.bundles import open_bundle
 from converters.verify.comparison import compare, default_tolerance
 
 INELIGIBLE = re.compile(r"complex|bf16|f8E")
@@ -59,11 +60,11 @@ def first_error(report: Report) -> tuple[str, str]:
 
 def why_not_as_stored(folder: Path, report: Report, feeds: dict, expected: list[np.ndarray]) -> str | None:
     """The tolerance is verification's default for the coarsest float type at either end."""
-    target, ends = TARGETS[report.target], (*report.inputs, *report.outputs)
+    ends = *report.inputs, *report.outputs
     tolerance = default_tolerance(np.dtype(name) for x in ends for name in (x.dtype, x.artifact_dtype))
     try:
         if report.target == "adreno":
-            target.backend(target.parse_options({})).validate(folder)
+            open_bundle(folder).engine.validate()
         actual = converters.run(folder, feeds)
     except (EngineError, ConversionError) as failure:
         return str(failure)

@@ -37,6 +37,8 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
-    from converters.execution import run_delivered
+    from converters.targets.bundles import open_bundle
 
-    return run_delivered(Path(out), inputs)
+    bundle = open_bundle(Path(out))
+    outputs, _ = bundle.run(bundle.fitted(inputs))
+    return outputs

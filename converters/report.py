@@ -11,6 +11,8 @@ from converters.version import __version__
 
 REPORT_NAME = "report.json"
 
+QuantizationForm = Literal["qdq", "qoperator", "dynamic", "integer", "weights"]
+
 
 class TensorInfo(BaseModel):
     name: str
@@ -62,6 +64,7 @@ class FirstWrong(BaseModel):
     op: str | None = None
     tensor: str | None = None
     stage: str | None = Field(None, description="The first after which it is wrong.")
+    pass_name: str | None = Field(None, description="The pass of that stage, if one of its passes is at fault.")
     is_first: bool = Field(False, description="False if an earlier node was not cleared, as when time ran out.")
 
 
@@ -122,12 +125,18 @@ class DeviceUse(BaseModel):
     peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
 
 
+class PassRun(BaseModel):
+    name: str
+    seconds: float
+
+
 class Stage(BaseModel):
     name: str
     seconds: float = 0
     ops: int = 0
     op_counts: dict[str, int] = {}
     ir: str | None = Field(None, description="The artifact that holds the IR after this stage.")
+    passes: list[PassRun] = Field([], description="The rewrites that it ran, in order.")
 
 
 class Artifact(BaseModel):
@@ -152,6 +161,7 @@ class Report(BaseModel):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
+    extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
     verification: Verification = Verification()
     first_wrong: FirstWrong | None = None
     repro: Repro | None = None

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from converters.example import example_model
+from app.example import example_model
 from tests.support import networks
 from tests.support.checks import ALL_TARGETS
 from tests.support.models import Net, floats

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from converters.isolation import fork_helpers
+from converters.engines.isolation import fork_helpers
 from converters.limits import limited_by
 from converters.pipeline import run_pipeline
 from converters.report import Report
@@ -22,7 +22,7 @@ def run(request: Request) -> None:
 
     with limited_by(request.limits):
         if request.target == INSPECT:
-            from converters.inspection import inspect_model
+            from converters.inspection.trials import inspect_model
 
             inspect_model(request.model, request.out, request.options.get("archive_member"))
         else:

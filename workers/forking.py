@@ -17,8 +17,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-_ALWAYS = ["workers.child", "converters.importers.onnx"]
-_VERIFYING = ["converters.verify.sizes", "converters.explain.first_wrong", "converters.inspection", "onnxruntime"]
+_ALWAYS = ["workers.child", "converters.importers.onnx.source"]
+_VERIFYING = [
+    "converters.verify.sizes",
+    "converters.explain.first_wrong",
+    "converters.inspection.trials",
+    "onnxruntime",
+]
 _ENGINES = {
     "tosa": ["tosa_tools.tosa_reference_model", "unittest.mock"],
     "stablehlo": ["jax", "jaxlib.mlir.dialects.stablehlo"],
@@ -29,9 +34,9 @@ def _load(targets: list[str], with_engines: bool) -> None:
     gc.disable()  # Imports make no garbage.
     from converters.targets import TARGETS
 
-    modules = [*_ALWAYS, *(TARGETS[name].backend_class.partition(":")[0] for name in targets if name in TARGETS)]
+    modules = [*_ALWAYS, *(TARGETS[name].compiler_class.partition(":")[0] for name in targets if name in TARGETS)]
     if with_engines:
-        from converters.targets.stablehlo.engine import start_jax
+        from converters.engines.stablehlo.xla import start_jax
 
         start_jax()
         modules += [*_VERIFYING, *(module for name in targets for module in _ENGINES.get(name, ()))]

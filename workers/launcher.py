@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import IO, TYPE_CHECKING
 
-from converters.isolation import python_command, python_path
+from converters.engines.isolation import python_command, python_path
 
 if TYPE_CHECKING:
     from workers.request import Request

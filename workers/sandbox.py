@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from converters.diagnostics import Code, Diagnostic, error
-from converters.isolation import describe_exit
+from converters.engines.isolation import describe_exit
 from converters.limits import ModelLimits
 from converters.report import Report, clear_previous
 from workers.launcher import Child, Launcher

@@ -5,8 +5,8 @@ from typing import Any
 
 import converters
 from app.cli import Exit
+from app.example import example_model
 from converters.diagnostics import Code
-from converters.example import example_model
 from converters.targets import TARGETS
 
 _ROUTES: list[tuple[str, str, dict[str, Any]]] = [(name, name, {}) for name in TARGETS]

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
 from app.cli import Exit, UsageError
-from converters.example import example_model
+from app.example import example_model
 
 
 def main(arguments: Namespace) -> Exit:

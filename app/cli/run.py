@@ -5,8 +5,8 @@ import converters
 from app.cli import Exit
 from app.cli.common import printable, show_diagnostics
 from converters.diagnostics import ConversionError
-from converters.isolation import EngineError, EngineUnavailable
-from converters.samples import load_arrays, save_arrays
+from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.formats.npz import load_arrays, save_arrays
 
 
 def main(arguments: Namespace) -> Exit:

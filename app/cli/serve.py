@@ -22,7 +22,7 @@ from app.cli import Exit, UsageError
 from app.cli.common import read_settings
 from app.cli.startup import SUPERVISED, explaining_failures, start_logging
 from app.service import Service
-from converters.isolation import describe_exit, python_command, python_path
+from converters.engines.isolation import describe_exit, python_command, python_path
 from workers.queue import make_celery
 from workers.settings import Settings
 from workers.store import Store

@@ -18,8 +18,8 @@ def _weights_beside(model: Path) -> list[str]:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data.find(b"\x0a\x08location\x12") < 0:  # Spares most models the import of onnx, and a parse.
                 return []
-    from converters.importers.onnx.loading import parse_model, stored_tensors
-    from converters.importers.onnx.tensors import WeightFiles, external_files, stays_in_folder
+    from converters.formats.onnx.loading import parse_model, stored_tensors
+    from converters.formats.onnx.tensors import WeightFiles, external_files, stays_in_folder
 
     try:
         locations = [x for x in external_files(stored_tensors(parse_model(WeightFiles(model)))) if isinstance(x, str)]

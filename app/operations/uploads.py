@@ -3,7 +3,7 @@ from typing import BinaryIO
 
 from app import schemas
 from app.access import Caller
-from converters.description import DESCRIPTION_NAME, Description
+from converters.inspection.description import DESCRIPTION_NAME, Description
 from converters.report import Report
 from workers.queue import wake_workers
 from workers.request import INSPECT

@@ -3,8 +3,8 @@ from fastapi import APIRouter
 from app import schemas
 from app.problems import ProblemError, documented
 from converters.options import suggestion
-from converters.support import operator_support
 from converters.targets import TARGETS
+from converters.targets.support import operator_support
 
 router = APIRouter(prefix="/v1/targets", tags=["Targets"])
 

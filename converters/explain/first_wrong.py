@@ -5,20 +5,22 @@ undo the very fusions that may be at fault.
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from converters.conversion import Conversion
-from converters.execution import from_artifact, to_artifact
+from converters.conversion.steps import Conversion
+from converters.engines.bundle import from_artifact, to_artifact
+from converters.engines.isolation import EngineError
 from converters.explain.parts import Parts, inputs_of
 from converters.explain.repro import keep_repro
-from converters.importers.source import Cut, Savable, Source
-from converters.ir import Array, Graph, TensorType
+from converters.importers.source import Cut, CuttableSource
+from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.interpreter import interpret
-from converters.isolation import EngineError
+from converters.ir.types import is_float
 from converters.report import FirstWrong
+from converters.targets.recorder import Snapshot
 from converters.verify.rounding import Rounding
 from converters.verify.verification import compare_all
 
@@ -27,8 +29,12 @@ _WIDENINGS = 3
 
 def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
     whole, check = parts.whole, parts.whole.recorder.report.verification
-    if parts.source is not whole.source and (stage := first_wrong_stage(whole, only="import")):
-        return FirstWrong(stage=stage)  # The imported graph would be the reference for its parts.
+    if (
+        parts.source is not whole.source
+        and whole.imported
+        and _first_wrong_graph(whole, [Snapshot("import", None, whole.imported)])
+    ):
+        return FirstWrong(stage="import")  # The imported graph would be the reference for its parts.
     wrong = next((output.name for output in check.outputs if not output.passed), whole.source.outputs[0])
     if wrong not in parts.producers:
         return FirstWrong(tensor=wrong)
@@ -40,9 +46,8 @@ def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
             break
         with parts.converted(part, arrays) as attempt:
             if _is_wrong(attempt):
-                found.stage = first_wrong_stage(attempt)
-                if isinstance(part, Savable):
-                    keep_repro(parts, part, attempt.inputs)
+                found.stage, found.pass_name = _first_wrong_stage(attempt)
+                keep_repro(parts, part, attempt.inputs)
                 break
     return found
 
@@ -73,7 +78,7 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
     return wrong, not suspects and undecided.isdisjoint(parts.behind([wrong], through_points=True))
 
 
-def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[Source, Mapping[str, Array] | None]]:
+def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[CuttableSource, Mapping[str, Array] | None]]:
     """The node alone, on the reference's values; then with more before it, which a fault in a fusion needs."""
     inputs, edge = parts.whole.inputs, [wrong]
     for _ in range(_WIDENINGS if inputs else 0):
@@ -90,34 +95,49 @@ def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[Source, Mapping[s
     yield parts.source.part(Cut(outputs=[wrong])), inputs
 
 
-def first_wrong_stage(attempt: Conversion, only: str | None = None) -> str | None:
-    """Interprets the graph after each stage. If all are right, it is the stage that wrote the code."""
-    report, inputs, imported = attempt.recorder.report, attempt.inputs, attempt.imported
-    if inputs is None or imported is None or attempt.symbols.examples or report.verification.tolerance is None:
+def _can_interpret(attempt: Conversion) -> bool:
+    has_run = attempt.inputs is not None and attempt.recorder.report.verification.tolerance is not None
+    return has_run and not attempt.symbols.examples
+
+
+def _first_wrong_stage(attempt: Conversion) -> tuple[str | None, str | None]:
+    """The stage and its pass. If the graph is right after every pass, it is the stage that wrote the code."""
+    if not _can_interpret(attempt):
+        return None, None
+    snapshots = attempt.recorder.snapshots
+    if wrong := _first_wrong_graph(attempt, snapshots):
+        return wrong.stage, wrong.pass_name
+    with_graphs = {snapshot.stage for snapshot in snapshots}
+    return next(stage.name for stage in attempt.recorder.report.stages if stage.name not in with_graphs), None
+
+
+def _first_wrong_graph(attempt: Conversion, snapshots: Sequence[Snapshot]) -> Snapshot | None:
+    if not _can_interpret(attempt):
         return None
-    expected, rounding = attempt.source.references[0].run(inputs), Rounding(imported, inputs)
-    graphs = {only: imported} if only else attempt.recorder.graphs
-    for name, graph in graphs.items():
-        errors = compare_all(_interpreted(attempt, graph, inputs), expected, report.verification.tolerance, rounding)
+    inputs, tolerance = attempt.inputs, attempt.recorder.report.verification.tolerance
+    assert inputs is not None and tolerance and attempt.imported
+    expected, rounding = attempt.source.references[0].run(inputs), Rounding(attempt.imported, inputs)
+    checked: set[Value] = set()
+    for snapshot in snapshots:
+        if checked.issuperset(snapshot.graph.outputs.values()):  # The pass changed nothing.
+            continue
+        checked.update(snapshot.graph.outputs.values())
+        errors = compare_all(_interpreted(attempt, snapshot.graph, inputs), expected, tolerance, rounding)
         if not all(error.passed for error in errors):
-            return name
-    return None if only else next(stage.name for stage in report.stages if stage.name not in graphs)
+            return snapshot
+    return None
 
 
 def _interpreted(attempt: Conversion, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """By the source's types, which later stages narrow or quantize."""
     report, arguments = attempt.recorder.report, {}
     for info in report.inputs:
-        dtype = graph.inputs[info.name].dtype
-        is_quantized = info.scale is not None and dtype.kind != "f"
-        arguments[info.name] = (to_artifact(info, inputs[info.name]) if is_quantized else inputs[info.name]).astype(
-            dtype
-        )
+        dtype, array = graph.inputs[info.name].dtype, inputs[info.name]
+        is_quantized = info.scale is not None and not is_float(dtype)
+        arguments[info.name] = (to_artifact(info, array) if is_quantized else array).astype(dtype)
     results = interpret(graph, arguments)
-    return {
-        info.name: from_artifact(info, x)
-        if info.scale is not None and x.dtype.kind != "f"
-        else x.astype(np.dtype(info.dtype))
-        for info in report.outputs
-        for x in [results[info.name]]
-    }
+    for info in report.outputs:
+        array = results[info.name]
+        is_quantized = info.scale is not None and not is_float(array.dtype)
+        results[info.name] = from_artifact(info, array) if is_quantized else array.astype(np.dtype(info.dtype))
+    return {info.name: results[info.name] for info in report.outputs}

@@ -1,31 +1,29 @@
 """The error at every node, from one more artifact that has all their tensors as outputs."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, warning
-from converters.execution import execute
+from converters.engines.isolation import EngineError
 from converters.explain.parts import Parts
 from converters.importers.source import Cut, Source
 from converters.ir import Graph, TensorType
 from converters.ir.builder import building, credited_to
+from converters.ir.ops import is_quantized
 from converters.ir.types import F64, is_float
-from converters.isolation import EngineError
-from converters.passes.quantization.stages import is_quantized
 from converters.report import LayerError
 from converters.verify.comparison import compare, snr_db
 
 
-class _Copying:
+class _Copying(Source):
     """Gives copies of the outputs. So the tensors themselves stay inside, stored as the real artifact stores them."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
+        self.inputs, self.outputs, self.references = source.inputs, source.outputs, source.references
+        self.has_bfloat16, self.bfloat16_edges = source.has_bfloat16, source.bfloat16_edges
+        self.takes_open_dimensions, self.onnx_file = source.takes_open_dimensions, source.onnx_file
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         graph, found = self._source.import_graph(types)
@@ -52,7 +50,7 @@ def errors_by_layer(parts: Parts) -> list[LayerError]:
             attempt.recorder.stop_on_errors()
             assert attempt.inputs is not None
             expected = part.references[0].run(attempt.inputs)
-            actual = execute(attempt.backend, attempt.recorder.out, attempt.recorder.report, attempt.inputs)
+            actual, _ = attempt.bundle.run(attempt.inputs)
     except (EngineError, ConversionError) as failure:
         cause = str(failure) or str(attempt.recorder.report.errors[0])
         report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, f"per_layer gave nothing: {cause}"))

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from converters.conversion import Conversion
+from converters.conversion.steps import Conversion
 from converters.explain.parts import holder_of
-from converters.importers.source import Dissectable
+from converters.importers.source import CuttableSource
 from converters.ir import ops
 from converters.ir.symbols import example_of
 
@@ -31,7 +31,7 @@ class NodeList(BaseModel):
     nodes: list[NodeRecord]
 
 
-def describe_nodes(whole: Conversion, source: Dissectable) -> NodeList:
+def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
     report, places = whole.recorder.report, {x: n for n, node in enumerate(source.nodes) for x in node.gives}
     listed, by_name = [], dict[str | None, NodeRecord]()
     for node in source.nodes:

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from converters.conversion import Conversion
+from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.importers.graph_source import GraphSource
-from converters.importers.source import Dissectable, Source, SourceNode
+from converters.importers.source import CuttableSource, Source, SourceNode
 from converters.ir import Array
-from converters.recorder import Recorder
 from converters.report import Report
 from converters.targets import find_target
+from converters.targets.recorder import Recorder
 
 # These are about the whole model.
 _NOT_FOR_PARTS = {"cut_inputs", "cut_outputs", "archive_member", "quantize", "per_layer", "input_shapes"}
@@ -23,8 +23,8 @@ _HIGHEST_RANK = 6  # That every target can give as an output.
 _FUSED_BEFORE_QUANTIZING = {"Relu", "Clip"}
 
 
-def dissectable(whole: Conversion) -> Dissectable | None:
-    if isinstance(whole.source, Dissectable):
+def cuttable_source(whole: Conversion) -> CuttableSource | None:
+    if isinstance(whole.source, CuttableSource):
         return whole.source
     return None if whole.imported is None else GraphSource(whole.imported)
 
@@ -41,11 +41,11 @@ def inputs_of(part: Source, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 class Parts:
-    def __init__(self, whole: Conversion, source: Dissectable) -> None:
+    def __init__(self, whole: Conversion, source: CuttableSource) -> None:
         self.whole, self.source = whole, source
         self.producers = {name: node for node in source.nodes for name in node.gives}
         self.options = {
-            k: x for k, x in whole.backend.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS
+            k: x for k, x in whole.compiler.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS
         }
 
     @cached_property
@@ -97,12 +97,13 @@ class Parts:
             report = Report(target=target.name, options=options.model_dump(mode="json"))
             recorder = Recorder(report, Path(folder), None, keeps_graphs=True)
             conversion = Conversion(
-                part, target.backend(options), recorder, None if arrays is None else inputs_of(part, arrays)
+                part, target.compiler(options), recorder, None if arrays is None else inputs_of(part, arrays)
             )
             try:
                 with recorder.stage("import"):
                     conversion.read()
-                conversion.finish()
+                conversion.compile()
+                conversion.verify()
             except ConversionError as failure:
                 report.fail(*failure.diagnostics)
             yield conversion

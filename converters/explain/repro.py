@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from converters.diagnostics import Code, Diagnostic
 from converters.explain.parts import Parts, holder_of
-from converters.importers.source import Cut, Savable
+from converters.formats.npz import save_arrays
+from converters.importers.source import Cut, CuttableSource
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
 from converters.report import Repro
-from converters.samples import save_arrays
 from converters.verify.seeded import seeded_inputs
 
 MODEL, INPUTS = "repro.onnx", "repro.npz"
@@ -20,12 +20,12 @@ _ABOUT_A_NODE = {
 }
 
 
-def keep_repro(parts: Parts, part: Savable, inputs: Mapping[str, Array] | None) -> None:
+def keep_repro(parts: Parts, part: CuttableSource, inputs: Mapping[str, Array] | None) -> None:
     recorder = parts.whole.recorder
     if inputs is not None and part.save(recorder.out / MODEL):
         save_arrays(recorder.out / INPUTS, inputs)
         recorder.keep_files(MODEL, INPUTS)
-        defaults = type(parts.whole.backend.options)().model_dump(mode="json")
+        defaults = type(parts.whole.compiler.options)().model_dump(mode="json")
         options = {key: x for key, x in parts.options.items() if x != defaults[key] and key != "dims"}
         recorder.report.repro = Repro(nodes=[node.name for node in part.nodes], options=options)
 
@@ -50,7 +50,7 @@ def explain_refusal(parts: Parts) -> None:
         bound = {} if parts.whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
         with parts.converted(part, None, verify=False, **bound) as attempt:
             again = {(found.code, found.op) for found in attempt.recorder.report.errors}
-        if isinstance(part, Savable) and all((found.code, found.op) in again for found, _ in chosen):
+        if all((found.code, found.op) in again for found, _ in chosen):
             inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}
             keep_repro(parts, part, seeded_inputs(Graph(inputs, {}), gentle=True))
             return

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from converters.conversion import Conversion
+from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, warning
 from converters.explain.nodes import NODES_NAME, describe_nodes
-from converters.explain.parts import Parts, dissectable
+from converters.explain.parts import Parts, cuttable_source
 from converters.report import Report
 
 
@@ -23,8 +23,8 @@ def _at_best(report: Report, what: str) -> Iterator[None]:
 
 
 def explain(whole: Conversion) -> None:
-    recorder, report, options = whole.recorder, whole.recorder.report, whole.backend.options
-    if (source := dissectable(whole)) is None or not source.values:
+    recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
+    if (source := cuttable_source(whole)) is None or not source.values:
         return
     if options.per_layer or report.errors:
         _look_at_parts(Parts(whole, source))
@@ -39,7 +39,7 @@ def _look_at_parts(parts: Parts) -> None:
     from converters.explain.repro import explain_refusal
 
     whole = parts.whole
-    recorder, report, options = whole.recorder, whole.recorder.report, whole.backend.options
+    recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
     if options.per_layer and (report.verification.outputs or not report.errors):
         with recorder.stage("per-layer"), _at_best(report, "Measuring each layer"):
             report.layers = errors_by_layer(parts)
@@ -55,8 +55,14 @@ def _look_at_parts(parts: Parts) -> None:
 def _name_the_node(report: Report) -> None:
     wrong = report.first_wrong
     found = next((one for one in report.errors if one.node is None), None)
-    if wrong and found and (wrong.node or wrong.stage):
-        words = [f'{"first" if wrong.is_first else "already"} at {wrong.op} "{wrong.node}"'] * bool(wrong.node)
-        words += [f'in stage "{wrong.stage}"'] * bool(wrong.stage)
-        found.node, found.op = wrong.node, wrong.op
-        found.message += f" It goes wrong {', '.join(words)}."
+    if not (wrong and found and (wrong.node or wrong.stage)):
+        return
+    places = []
+    if wrong.node:
+        places.append(f'{"first" if wrong.is_first else "already"} at {wrong.op} "{wrong.node}"')
+    if wrong.stage:
+        places.append(f'in stage "{wrong.stage}"')
+    if wrong.pass_name:
+        places.append(f'pass "{wrong.pass_name}"')
+    found.node, found.op = wrong.node, wrong.op
+    found.message += f" It goes wrong {', '.join(places)}."

@@ -1,25 +1,19 @@
 """An imported graph as a source, for taking apart a model whose own format has no names to cut at."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Final
 
 from converters.diagnostics import Diagnostic
-from converters.importers.reference import Reference
+from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
-from converters.importers.source import Cut, SourceNode
+from converters.importers.source import Cut, CuttableSource, SourceNode
 from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.builder import building
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
 
 
-class GraphSource:
-    format: Final = "stablehlo"
-    upgrades = ()
-    has_bfloat16 = False
-    bfloat16_edges: Container[str] = ()
-
+class GraphSource(CuttableSource):
     def __init__(self, graph: Graph) -> None:
         self._graph, self.outputs, self.operators = graph, list(graph.outputs), graph.op_counts()
         self.inputs = [DeclaredInput(name, x.dtype, x.shape) for name, x in graph.inputs.items()]

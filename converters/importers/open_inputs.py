@@ -35,7 +35,7 @@ def open_inputs(
     formulas = [dim for dim in examples if variables_of(dim) != [dim] and set(variables_of(dim)) <= {*examples, *bound}]
     sizes: dict[str, Any] = {x: symbols.size(x, n) for x, n in examples.items() if x not in (*bound, *formulas)} | bound
     sizes |= {dim: formula_at(dim, sizes) for dim in formulas if dim not in bound}
-    if symbols.examples and source.format != "onnx":
+    if symbols.examples and not source.takes_open_dimensions:
         message = (
             f'Option "dynamic" takes ONNX models only, and this one has open dimensions: {", ".join(symbols.examples)}.'
         )

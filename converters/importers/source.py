@@ -1,18 +1,19 @@
 """What the pipeline needs from a source model, whatever its format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING
 
 from converters.diagnostics import Diagnostic
-from converters.importers.reference import Reference
+from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
-from converters.ir import Array, Graph, TensorType, Value
-from converters.report import Upgrade
+from converters.ir import Graph, TensorType, Value
+from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
-    import onnx
+    from converters.formats.onnx.file import OnnxFile
 
 
 @dataclass(frozen=True)
@@ -35,64 +36,46 @@ class SourceNode:
     gives: Sequence[str]
 
 
-class Source(Protocol):
-    has_bfloat16: bool
-    bfloat16_edges: Container[str]  # The inputs and outputs of that type, which are float32 in the graph.
+class Source(ABC):
+    inputs: Sequence[DeclaredInput]
+    outputs: Sequence[str]
+    operators: Mapping[str, int]  # How often each is used. Complete once the graph has been imported.
+    references: Sequence[Reference]  # The model's own runtime first, then any that can give a second opinion.
+    upgrades: Sequence[Upgrade] = ()  # What was changed to bring an old model to today's form.
+    has_bfloat16 = False
+    bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
+    takes_open_dimensions = False  # Whether `import_graph` does.
+    onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
 
-    @property
-    def format(self) -> Literal["onnx", "stablehlo", "tosa"]: ...
-
-    @property
-    def operators(self) -> Mapping[str, int]:
-        """How often each is used. Complete once the graph has been imported."""
-
-    @property
-    def inputs(self) -> Sequence[DeclaredInput]: ...
-
-    @property
-    def outputs(self) -> Sequence[str]: ...
-
-    @property
-    def references(self) -> Sequence[Reference]:
-        """The model's own runtime first, then any that can give a second opinion."""
-
-    @property
-    def upgrades(self) -> Sequence[Upgrade]:
-        """What was changed to bring an old model to today's form."""
-
+    @abstractmethod
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         """Nodes at fault become opaque ops, so later stages can add their own findings."""
 
+    def quantization_forms(self) -> list[QuantizationForm]:
+        """Those that its operators belong to."""
+        return []
 
-@runtime_checkable
-class QuantizableSource(Source, Protocol):
-    def quantize(self, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
-        """Writes an int8 copy of the model, calibrated on the samples. Raises EngineError."""
-
-
-@runtime_checkable
-class Mapped(Protocol):
     def release_pages(self) -> None:
         """Gives back the memory of weights that have been read. Their arrays stay valid."""
+        return
 
 
-@runtime_checkable
-class Dissectable(Source, Protocol):
+class CuttableSource(Source):
+    """A source whose tensors have names, so that a part of it can be converted alone."""
+
     @property
+    @abstractmethod
     def nodes(self) -> Sequence[SourceNode]:
         """Those of the main graph, in order."""
 
     @property
+    @abstractmethod
     def values(self) -> Mapping[str, Value]:
         """What its tensors were imported as."""
 
-    def part(self, cut: Cut) -> "Dissectable": ...
-
-
-@runtime_checkable
-class Savable(Dissectable, Protocol):
-    def load(self) -> "onnx.ModelProto":
-        """With its weights."""
+    @abstractmethod
+    def part(self, cut: Cut) -> "CuttableSource": ...
 
     def save(self, path: Path) -> bool:
-        """False if it is too large for one file."""
+        """False if it can't be written as one file."""
+        return False

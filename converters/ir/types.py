@@ -100,3 +100,28 @@ def compact(array: Array) -> Array:
     if 0 not in array.strides:
         return array
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+
+
+def converted(array: Array, dtype: DType) -> Array | None:
+    """The same values in another type, or None. Floats may round, but not overflow."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype in (BF16, np.dtype("V2")):  # An .npz keeps bfloat16 as plain bytes.
+        array = array.view(BF16).astype(F32)
+    if array.dtype.kind not in "biuf":
+        return None
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+    kept = np.isfinite(result) == np.isfinite(array) if is_float(dtype) else result == array
+    return result if kept.all() else None
+
+
+def as_bfloat16(array: Array) -> Array:
+    """Rounded, and still float32."""
+    with np.errstate(all="ignore"):
+        return np.asarray(array).astype(BF16).astype(F32)
+
+
+def signless(dtype: DType) -> DType:
+    """The signed type that holds an unsigned one's bits, where a format has no unsigned types."""
+    return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from converters.ir.types import rounded_up
 from converters.loops.nodes import Buffer, Program
-from converters.streaming import Sink, write_array
 
 
 def place_weights(program: Program, alignment: int) -> None:
@@ -45,14 +44,3 @@ def plan_memory(program: Program, alignment: int) -> None:
             bisect.insort(live, buffer, key=lambda one: one.place)
             program.workspace_bytes = max(program.workspace_bytes, buffer.place + size)
         live = [buffer for buffer in live if buffer not in done]
-
-
-def write_weights(program: Program, file: Sink) -> None:
-    end = 0
-    for buffer in program.buffers("weights"):
-        file.write(bytes(buffer.place - end))
-        assert buffer.data is not None
-        data = buffer.texels.arranged(buffer.data) if buffer.texels else buffer.data
-        write_array(file, data, buffer.stored_dtype)
-        end = buffer.place + data.size * buffer.stored_dtype.itemsize
-    file.write(bytes(program.weight_bytes - end))

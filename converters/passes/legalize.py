@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from converters.diagnostics import Code, Diagnostic, NodeError
 from converters.ir import AnyPrimitive, Graph, Origin, Value, opaque
 from converters.ir.rewrite import rebuilt, rewrite_graph
+from converters.report import Report
 
 # Gives the same value in other ops, or None where it doesn't apply. What it builds is legalized in turn.
 Rule = Callable[[Value], Value | None]
@@ -50,7 +51,7 @@ def illegal(reason: str, target: str) -> NodeError:
     return NodeError(f"{reason} on {target}", "Change the node, or use another target.", Code.NOT_LEGALIZABLE)
 
 
-def legalize(graph: Graph, found: list[Diagnostic], legality: Legality) -> Graph:
+def legalize(graph: Graph, report: Report, legality: Legality) -> Graph:
     depth = 0
 
     def make_legal(op: Value) -> Value:
@@ -72,7 +73,7 @@ def legalize(graph: Graph, found: list[Diagnostic], legality: Legality) -> Graph
         try:
             return rebuilt(op, operands)
         except NodeError as refusal:
-            blame(op, refusal, found)
+            blame(op, refusal, report.diagnostics)
             return opaque(op.type, *operands)
 
     return rewrite_graph(graph, build, intercept=make_legal)

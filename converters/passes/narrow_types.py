@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, Diagnostic, NodeError, warning
+from converters.diagnostics import Code, NodeError, warning
 from converters.ir import DType, Graph, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, F64, I32, I64, U32, U64, compact, highest, is_float, lowest
+from converters.ir.types import F32, F64, I32, I64, U32, U64, compact, converted, highest, is_float, lowest
 from converters.passes.legalize import blame
-from converters.samples import converted
+from converters.report import Report
 
 TO_32_BITS = {I64: I32, U64: U32, F64: F32}
 
@@ -18,7 +18,9 @@ TO_32_BITS = {I64: I32, U64: U32, F64: F32}
 _ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
 
 
-def narrow_types(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DType], target: str) -> Graph:
+def narrow_types(graph: Graph, report: Report, narrower: Mapping[DType, DType], target: str) -> Graph:
+    found = report.diagnostics
+
     def narrowed(type: TensorType) -> TensorType:
         return TensorType(narrower.get(type.dtype, type.dtype), type.shape)
 

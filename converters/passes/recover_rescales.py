@@ -8,8 +8,7 @@ from converters.ir import AnyPrimitive, Array, Graph, Value, constant, ops
 from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.types import I8, I16, I32, I64, compact, highest, lowest
-from converters.samples import converted
+from converters.ir.types import I8, I16, I32, I64, compact, converted, highest, lowest
 
 
 def _peeled(value: Value, prim: AnyPrimitive, otherwise: int) -> tuple[Value, Array]:

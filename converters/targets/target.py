@@ -1,4 +1,4 @@
-"""What is known about a target before its backend is loaded."""
+"""What is known about a target before its compiler is loaded."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from converters.options import Options, parse_options
 
 if TYPE_CHECKING:
-    from converters.targets.backend import Backend
+    from converters.targets.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Target:
     artifacts: tuple[str, ...]
     verified_on: str
     options: type[Options]
-    backend_class: str  # As "module:name", imported on first use. It is called with the options.
+    compiler_class: str  # As "module:name", imported on first use. It is called with the options.
 
     def parse_options(self, given: Mapping[str, Any]) -> Options:
         return parse_options(self.options, given)
 
-    def backend(self, options: Options) -> Backend[Any]:
-        backend: Backend[Any] = pkgutil.resolve_name(self.backend_class)(options)
-        return backend
+    def compiler(self, options: Options) -> Compiler[Any]:
+        compiler: Compiler[Any] = pkgutil.resolve_name(self.compiler_class)(options)
+        return compiler

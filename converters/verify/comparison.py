@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from converters.engines.engine import HalfPrecision
 from converters.ir import Array, DType
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.report import OutputError, Tolerance
@@ -17,6 +18,17 @@ def default_tolerance(dtypes: Iterable[DType]) -> Tolerance:
         if dtype in present:
             return Tolerance(relative=relative, reason=f"the default for models that compute in {dtype}")
     return Tolerance(relative=0, reason="integers and booleans must be equal")
+
+
+def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
+    """For an engine that works in less precision than the artifact's types say."""
+    if use == "arithmetic" and usual.relative:
+        return Tolerance(
+            relative=1e-2, near_zero="peak", reason="the HTP computes float models in float16, sums included"
+        )
+    if use == "storage" and 0 < usual.relative < _RELATIVE[F16]:
+        return Tolerance(relative=_RELATIVE[F16], reason="the default for float16, in which precision=fp16 stores")
+    return usual
 
 
 def _small_magnitude(expected: Array, tolerance: Tolerance) -> float:

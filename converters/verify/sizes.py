@@ -2,17 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 from converters.diagnostics import Code, ConversionError, warning
-from converters.execution import describe_interface, describe_source
-from converters.importers.source import Source
-from converters.ir import Array, Graph, TensorType
+from converters.ir import Array, TensorType
 from converters.ir.symbols import Symbols, size_at
-from converters.report import Report
-from converters.targets.backend import Backend
-from converters.verify.verification import verify
+from converters.verify.interface import with_shapes_of
+from converters.verify.verification import Check, Verdict
 
 Sizes = dict[str, int]
 
@@ -34,41 +30,44 @@ def _other_sizes(symbols: Symbols, first: Sizes) -> Iterator[Sizes]:
             yield found
 
 
-def verify_at_sizes(
-    report: Report,
-    out: Path,
-    backend: Backend[Any],
-    source: Source,
-    imported: Graph,
-    samples: Mapping[str, Array] | None,
-    symbols: Symbols,
-) -> Mapping[str, Array] | None:
-    """The report gets the run that fared worst. Inputs are seeded from a static import, but only the artifact runs."""
+def _check_at(check: Check, sizes: Sizes, samples: Mapping[str, Array] | None) -> Check:
+    """Inputs are seeded from a static import, but only the artifact runs."""
+    types = {
+        name: TensorType(x.dtype, tuple(size_at(size, sizes) for size in x.shape))
+        for name, x in check.imported.inputs.items()
+    }
+    static, found = check.source.import_graph(types)
+    if static is None or any(one.severity == "error" for one in found):
+        raise ConversionError(*found)
+    inputs, outputs = (
+        with_shapes_of(check.bundle.inputs, static.inputs),
+        with_shapes_of(check.bundle.outputs, static.outputs),
+    )
+    return replace(
+        check, bundle=replace(check.bundle, inputs=inputs, outputs=outputs), imported=static, samples=samples
+    )
+
+
+def _badness(verdict: Verdict) -> tuple[int, float]:
+    ratios = (output.error_ratio or 0 for output in verdict.verification.outputs)
+    return ["passed", "unavailable", "failed"].index(verdict.verification.status), max(ratios, default=0)
+
+
+def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
+    """Gives the run that fared worst, with the diagnostics of all."""
     first = dict(symbols.examples)
-    for name, sample in (samples or {}).items():
-        given = dict(zip(imported.inputs[name].shape, sample.shape, strict=True))
+    for name, sample in (check.samples or {}).items():
+        given = dict(zip(check.imported.inputs[name].shape, sample.shape, strict=True))
         first |= {x: given[size] for x in first if (size := symbols.size(x, 0)) in given}
-    runs, inputs = [], {}
-    for sizes in (first, *_other_sizes(symbols, first)):
-        types = {x: TensorType(v.dtype, tuple(size_at(n, sizes) for n in v.shape)) for x, v in imported.inputs.items()}
-        static, found = source.import_graph(types)
-        if static is None or any(one.severity == "error" for one in found):
-            raise ConversionError(*found)
-        runs.append(run := Report(target=report.target))
-        describe_source(run, static, source)
-        describe_interface(run, static, backend)
-        inputs[id(run)] = verify(run, out, backend, source, static, samples if sizes is first else None)
-        run.verification.sizes = [sizes]
+    all_sizes = [first, *_other_sizes(symbols, first)]
+    verdicts, diagnostics = [], []
+    for sizes in all_sizes:
+        verdicts.append(_check_at(check, sizes, check.samples if sizes is first else None).run())
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        report.diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in run.diagnostics]
-
-    def badness(run: Report) -> tuple[int, float]:
-        ratios = (output.error_ratio or 0 for output in run.verification.outputs)
-        return ["passed", "unavailable", "failed"].index(run.verification.status), max(ratios, default=0)
-
-    sizes_run = [run.verification.sizes[0] for run in runs]
-    report.verification = (worst := max(runs, key=badness)).verification.model_copy(update={"sizes": sizes_run})
-    if len(runs) == 1:
+        diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in verdicts[-1].diagnostics]
+    if len(all_sizes) == 1:
         message = "The constraints on the open dimensions left no second size to verify at."
-        report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
-    return inputs[id(worst)]
+        diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
+    worst = max(verdicts, key=_badness)
+    worst.verification.sizes = all_sizes
+    return replace(worst, diagnostics=diagnostics)

@@ -1,26 +1,31 @@
-"""The verification stage."""
+"""Runs a bundle and its source on the same inputs, and gives the verdict."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, error, warning
-from converters.execution import execute, to_artifact
-from converters.importers.reference import Reference
+from converters.engines.bundle import Bundle, to_artifact
+from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.engines.reference import Reference
 from converters.importers.source import Source
 from converters.ir import Array, Graph
-from converters.ir.types import BF16
-from converters.isolation import EngineError, EngineUnavailable
-from converters.report import Artifact, OutputError, Report, Tolerance
-from converters.samples import as_bfloat16
-from converters.targets.backend import Backend
-from converters.verify.comparison import allowed_errors, compare, default_tolerance, why_uninformative
+from converters.ir.types import BF16, as_bfloat16
+from converters.report import OutputError, Tolerance, Verification
+from converters.targets.compiler import Compiler, Sample
+from converters.verify.comparison import (
+    allowed_errors,
+    compare,
+    default_tolerance,
+    in_half_precision,
+    why_uninformative,
+)
 from converters.verify.rounding import Rounding
 from converters.verify.seeded import seeded_inputs
 
@@ -39,59 +44,132 @@ class _Truth(NamedTuple):
     rounding: Rounding
 
 
-def verify(
-    report: Report, out: Path, backend: Backend[Any], source: Source, imported: Graph, samples: Arrays | None
-) -> Arrays | None:
-    """Fills in report.verification, and adds an error to the report if the artifact is wrong. Returns the inputs."""
-    result = report.verification
-    result.reference, result.inputs = source.references[0].name, "seeded" if samples is None else "given"
-    result.tolerance = _tolerance(report, backend, imported, source)
-    tolerance, timed = result.tolerance, partial(_timed, result.seconds)
-    truth: _Truth | None = None
-    try:
-        result.engine = backend.engine(report)
-        with _validating(backend, out, report):
-            with timed("reference"):
-                truth = _run_references(source, imported, samples)
-            result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
-            with timed("run"):
-                actual = _rounded(execute(backend, out, report, truth.inputs), source)
-    except EngineUnavailable as missing:
-        result.status, result.reason = "unavailable", missing.reason
-        message = f"The artifact was not verified: {missing.reason}"
-        report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
-        if truth:  # Without an engine here, the check on the user's device matters all the more.
-            _keep_sample(report, out, backend, truth)
-        return samples
-    except EngineError as failure:
-        result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
-        hint = "If the inputs are valid (no overflow, no division by zero), please report this."
-        cause = backend.unrepresentable_on(truth.inputs) if truth else None
-        report.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
-        return truth.inputs if truth else samples
+@dataclass
+class Verdict:
+    verification: Verification
+    inputs: Arrays | None  # Those that were used.
+    diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
+    packets: Sequence[int] = ()
+    make_sample: Callable[[], Sample] | None = None  # Costly for a quantized model, and few targets ask for it.
 
-    with timed("compare"):
-        result.outputs = compare_all(actual, truth.expected, tolerance, truth.rounding)
-        if not _all_pass(result.outputs) and _is_small(imported):
-            truth = _with_second_opinion(report, source, actual, truth, tolerance)
-        _keep_sample(report, out, backend, truth)
-    inputs, expected = truth.inputs, truth.expected
-    if truth.rounding.steps:
-        tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
-    result.status = "passed" if _all_pass(result.outputs) else "failed"
-    if result.status == "failed" and (cause := backend.unrepresentable_on(inputs)):
-        report.diagnostics.append(cause)
-    for output in result.outputs:
-        if not output.passed:
-            report.diagnostics.append(mismatch := _mismatch(output, actual[output.name], expected[output.name]))
-            result.reason = result.reason or mismatch.message
-        elif output.noise_db is not None and output.noise_db < _NOISY_DB:
-            message = f'Output "{output.name}" is only {output.noise_db} dB above rounding noise, which shows little.'
-            report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
-        elif kind := why_uninformative(expected[output.name]):
-            message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
-            report.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
-    return inputs
+
+@dataclass(frozen=True)
+class Check:
+    bundle: Bundle
+    compiler: Compiler[Any]
+    source: Source
+    imported: Graph
+    samples: Arrays | None  # The user's.
+
+    def run(self) -> Verdict:
+        source, tolerance = self.source, self._tolerance()
+        inputs_kind: Literal["given", "seeded"] = "seeded" if self.samples is None else "given"
+        result = Verification(reference=source.references[0].name, inputs=inputs_kind, tolerance=tolerance)
+        verdict = Verdict(result, self.samples)
+        truth: _Truth | None = None
+        try:
+            result.engine = self.bundle.engine.describe()
+            with self._validating(result.seconds):
+                with _timed(result.seconds, "reference"):
+                    truth = _run_references(source, self.imported, self.samples)
+                result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
+                with _timed(result.seconds, "run"):
+                    actual, run = self.bundle.run(truth.inputs)
+        except EngineUnavailable as missing:
+            result.status, result.reason = "unavailable", missing.reason
+            message = f"The artifact was not verified: {missing.reason}"
+            verdict.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+            if truth:  # Without an engine here, the check on the user's device matters all the more.
+                verdict.make_sample = partial(self._sample, truth, tolerance)
+            return verdict
+        except EngineError as failure:
+            result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
+            hint = "If the inputs are valid (no overflow, no division by zero), please report this."
+            cause = self.compiler.find_unrepresentable(self.imported, truth.inputs) if truth else None
+            verdict.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
+            verdict.inputs = truth.inputs if truth else self.samples
+            return verdict
+
+        result.engine, verdict.packets, verdict.inputs = run.engine, run.packets, truth.inputs
+        actual = _rounded(actual, source)
+        with _timed(result.seconds, "compare"):
+            result.outputs = compare_all(actual, truth.expected, tolerance, truth.rounding)
+            if not _all_pass(result.outputs) and _is_small(self.imported):
+                truth = self._with_second_opinion(verdict, actual, truth, tolerance)
+        verdict.make_sample = partial(self._sample, truth, tolerance)
+        if truth.rounding.steps:
+            tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
+        self._judge(verdict, actual, truth)
+        return verdict
+
+    def _tolerance(self) -> Tolerance:
+        if (given := self.compiler.options.tolerance) is not None:
+            return Tolerance(relative=given, reason='set by the option "tolerance"')
+        dtypes = {value.dtype for value in (*self.imported.inputs.values(), *self.imported.ops)}
+        dtypes |= {np.dtype(info.artifact_dtype) for info in (*self.bundle.inputs, *self.bundle.outputs)}
+        if self.source.has_bfloat16:
+            dtypes.add(BF16)
+        return in_half_precision(default_tolerance(dtypes), self.bundle.engine.half_precision)
+
+    @contextmanager
+    def _validating(self, seconds: dict[str, float]) -> Iterator[None]:
+        """Meanwhile, unless both at once would take too much memory. What validation finds goes before the block's."""
+
+        def validate() -> None:
+            with _timed(seconds, "validate"):
+                self.bundle.engine.validate()
+
+        with ThreadPoolExecutor(1) as thread:
+            validated = thread.submit(validate)
+            if self.bundle.nbytes > _SIDE_BY_SIDE_BYTES:
+                validated.result()
+            try:
+                yield
+            except Exception:
+                validated.result()
+                raise
+            validated.result()
+
+    def _with_second_opinion(self, verdict: Verdict, actual: Arrays, truth: _Truth, tolerance: Tolerance) -> _Truth:
+        for second in (one for one in self.source.references[1:] if one is not truth.reference):
+            with suppress(EngineError):
+                opinion = _rounded(second.run(truth.inputs), self.source)
+                if _all_pass(errors := compare_all(actual, opinion, tolerance, truth.rounding)):
+                    message = f"The artifact agrees with {second.name}, but {truth.reference.name} disagrees with both."
+                    hint = "The two runtimes read the standard differently here; check which one you rely on."
+                    verdict.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
+                    result = verdict.verification
+                    result.reference, result.reference_reused, result.outputs = second.name, False, errors
+                    return truth._replace(reference=second, expected=opinion)
+        return truth
+
+    def _judge(self, verdict: Verdict, actual: Arrays, truth: _Truth) -> None:
+        result, found = verdict.verification, verdict.diagnostics
+        result.status = "passed" if _all_pass(result.outputs) else "failed"
+        if result.status == "failed" and (cause := self.compiler.find_unrepresentable(self.imported, truth.inputs)):
+            found.append(cause)
+        for output in result.outputs:
+            if not output.passed:
+                found.append(mismatch := _mismatch(output, actual[output.name], truth.expected[output.name]))
+                result.reason = result.reason or mismatch.message
+            elif output.noise_db is not None and output.noise_db < _NOISY_DB:
+                message = (
+                    f'Output "{output.name}" is only {output.noise_db} dB above rounding noise, which shows little.'
+                )
+                found.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+            elif kind := why_uninformative(truth.expected[output.name]):
+                message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
+                found.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+
+    def _sample(self, truth: _Truth, tolerance: Tolerance) -> Sample:
+        expected, allowed = [], []
+        for info in self.bundle.outputs:
+            want, step = np.asarray(truth.expected[info.name]), truth.rounding.steps.get(info.name)
+            noise = None if step is None else truth.rounding.noise[info.name]
+            allowed.append(allowed_errors(want, tolerance, step, noise) / (info.scale or 1))
+            with np.errstate(over="ignore"):
+                expected.append(want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want))
+        return Sample([to_artifact(info, truth.inputs[info.name]) for info in self.bundle.inputs], expected, allowed)
 
 
 @contextmanager
@@ -103,64 +181,7 @@ def _timed(seconds: dict[str, float], part: str) -> Iterator[None]:
         seconds[part] = round(time.perf_counter() - started, 3)
 
 
-@contextmanager
-def _validating(backend: Backend[Any], out: Path, report: Report) -> Iterator[None]:
-    """Meanwhile, unless both at once would take too much memory. What validation finds goes before the block's."""
-
-    def validate() -> None:
-        with _timed(report.verification.seconds, "validate"):
-            backend.validate(out)
-
-    with ThreadPoolExecutor(1) as thread:
-        validated = thread.submit(validate)
-        if sum(artifact.bytes for artifact in report.artifacts) > _SIDE_BY_SIDE_BYTES:
-            validated.result()
-        try:
-            yield
-        except Exception:
-            validated.result()
-            raise
-        validated.result()
-
-
-def _with_second_opinion(report: Report, source: Source, actual: Arrays, truth: _Truth, tolerance: Tolerance) -> _Truth:
-    for second in (one for one in source.references[1:] if one is not truth.reference):
-        with suppress(EngineError):
-            opinion = _rounded(second.run(truth.inputs), source)
-            if _all_pass(errors := compare_all(actual, opinion, tolerance, truth.rounding)):
-                message = f"The artifact agrees with {second.name}, but {truth.reference.name} disagrees with both."
-                hint = "The two runtimes read the standard differently here; check which one you rely on."
-                report.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
-                result = report.verification
-                result.reference, result.reference_reused, result.outputs = second.name, False, errors
-                return truth._replace(reference=second, expected=opinion)
-    return truth
-
-
-def _keep_sample(report: Report, out: Path, backend: Backend[Any], truth: _Truth) -> None:
-    def sample() -> tuple[list[Array], list[tuple[Array, Array]]]:
-        outputs, tolerance = [], report.verification.tolerance
-        assert tolerance
-        for info in report.outputs:
-            want, step = np.asarray(truth.expected[info.name]), truth.rounding.steps.get(info.name)
-            allowed = allowed_errors(want, tolerance, step, None if step is None else truth.rounding.noise[info.name])
-            with np.errstate(over="ignore"):
-                stored = want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want)
-            outputs.append((stored, allowed / (info.scale or 1)))
-        return [to_artifact(info, truth.inputs[info.name]) for info in report.inputs], outputs
-
-    report.artifacts += [Artifact.of(out, name) for name in backend.keep_sample(out, sample)]
-
-
-def _tolerance(report: Report, backend: Backend[Any], imported: Graph, source: Source) -> Tolerance:
-    if backend.options.tolerance is not None:
-        return Tolerance(relative=backend.options.tolerance, reason='set by the option "tolerance"')
-    computed = {value.dtype for value in (*imported.inputs.values(), *imported.ops)}
-    stored = {np.dtype(info.artifact_dtype) for info in (*report.inputs, *report.outputs)}
-    return backend.tolerance(default_tolerance(computed | stored | ({BF16} if source.has_bfloat16 else set())))
-
-
-def _rounded(arrays: Arrays, source: Source) -> Arrays:
+def _rounded(arrays: Arrays, source: Source) -> dict[str, Array]:
     return {name: as_bfloat16(x) if name in source.bfloat16_edges else x for name, x in arrays.items()}
 
 
@@ -197,9 +218,9 @@ def _run_reference(source: Source, reference: Reference, graph: Graph, samples: 
         if nans == 0:
             break
     if best is None:
-        hint = "Check the artifact yourself with `lowerdeck run`." + (
-            f" If the inputs are at fault: {_OWN_INPUTS}" * (samples is None)
-        )
+        hint = "Check the artifact yourself with `lowerdeck run`."
+        if samples is None:
+            hint += f" If the inputs are at fault: {_OWN_INPUTS}"
         raise EngineUnavailable(f"{reference.name} can't run the source model: {reason}", hint)
     return _Truth(reference, *best[1:], Rounding(graph, best[1]))
 

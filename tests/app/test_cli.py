@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 
-from converters.samples import load_arrays, save_arrays
+from converters.formats.npz import load_arrays, save_arrays
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
 from tests.support.models import Net, floats
 from tests.support.servers import Server, free_port, lowerdeck

@@ -72,7 +72,7 @@ def test_any_change_to_the_converter_empties_the_cache(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(converters, "__file__", str(copy / "__init__.py"))
     before = cache.converter_fingerprint.__wrapped__()
-    (copy / "loops/c/integers.h").write_text("")
+    (copy / "targets/c/integers.h").write_text("")
     assert cache.converter_fingerprint.__wrapped__() != before
     monkeypatch.undo()
     assert cache.converter_fingerprint() == before

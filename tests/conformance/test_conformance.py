@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 
 from converters.importers.onnx.registry import IMPORTERS
-from converters.support import SUPPORT_FILE
+from converters.targets.support import SUPPORT_FILE
 from tests.conformance.cases import all_cases, run_case, run_case_with_open_dimensions
 
 SUPPORT = json.loads(SUPPORT_FILE.read_text())

@@ -7,17 +7,16 @@ import onnx
 import pytest
 
 import converters
+from converters.engines.bundle import Bundle
+from converters.engines.isolation import EngineUnavailable
+from converters.formats.npz import load_arrays
 from converters.importers.onnx.registry import IMPORTERS, Importer
 from converters.ir import ops
-from converters.ir.rewrite import rewrite_graph
-from converters.isolation import EngineUnavailable
 from converters.loops.elements import ELEMENT_RULES
-from converters.samples import load_arrays
-from converters.targets import backend
 from converters.targets.stablehlo import emitter as stablehlo_emitter
-from converters.targets.tosa import backend as tosa_backend
 from converters.targets.tosa import emitter as tosa_emitter
 from tests.support.checks import assert_verified, codes
+from tests.support.faults import with_faulty_pass
 from tests.support.models import Net, floats
 from tests.support.quantized import quantized_copy
 
@@ -29,10 +28,6 @@ def branching(models):
     left = net.MatMul(net.Tanh(stem, name="culprit"), floats(8, 8, seed=1), name="left")
     joined = net.Add(left, net.Sigmoid(stem, name="right"), name="join")
     return net.save(models / "branching.onnx", net.Reshape(joined, net.Shape(stem, name="size"), name="view"))
-
-
-def with_pass(monkeypatch, fault):
-    monkeypatch.setattr(backend, "simplify", lambda graph, _: rewrite_graph(graph, fault))
 
 
 def wrong_tanh(op, new):
@@ -71,23 +66,24 @@ def test_a_fault_in_a_kernel(target, branching, monkeypatch, tmp_path):
 
 
 def test_a_part_that_was_not_verified_clears_nothing(branching, monkeypatch, tmp_path):
-    with_pass(monkeypatch, wrong_tanh)
-    run = tosa_backend.TosaBackend.run
+    with_faulty_pass(monkeypatch, wrong_tanh)
+    run = Bundle.run
 
-    def not_for_the_culprit(self, out, report, inputs):
-        if report.outputs[0].name == "culprit_0":
+    def not_for_the_culprit(self, inputs):
+        if self.outputs[0].name == "culprit_0":
             raise EngineUnavailable("It is away.", "Wait.")
-        return run(self, out, report, inputs)
+        return run(self, inputs)
 
-    monkeypatch.setattr(tosa_backend.TosaBackend, "run", not_for_the_culprit)
+    monkeypatch.setattr(Bundle, "run", not_for_the_culprit)
     wrong = converters.convert(branching, "tosa", tmp_path).first_wrong
     assert (wrong.node, wrong.is_first) == ("left", False)
 
 
 def test_a_fault_in_a_pass_and_its_reproducer(branching, monkeypatch, tmp_path):
-    with_pass(monkeypatch, wrong_tanh)
+    with_faulty_pass(monkeypatch, wrong_tanh)
     report = converters.convert(branching, "tosa", tmp_path, per_layer=True)
     assert_found(report, tmp_path, "culprit", "simplify", ["culprit"])
+    assert report.first_wrong.pass_name == "fault" and 'pass "fault"' in report.errors[0].message
     assert [layer.node for layer in report.layers if layer.error_ratio > 1] == ["culprit", "left", "join", "view"]
     assert codes(repeated(report, tmp_path)) == ["verification_mismatch"]
     monkeypatch.undo()
@@ -100,7 +96,7 @@ def test_a_fault_in_an_importer(branching, monkeypatch, tmp_path):
 
 
 def test_a_fault_in_a_fusion_keeps_the_nodes_that_it_needs(branching, monkeypatch, tmp_path):
-    with_pass(
+    with_faulty_pass(
         monkeypatch, lambda op, new: wrong_tanh(op, new) if op.operands and op.operands[0].prim is ops.clamp else None
     )
     assert_found(converters.convert(branching, "tosa", tmp_path), tmp_path, "culprit", "simplify", ["relu", "culprit"])
@@ -108,7 +104,7 @@ def test_a_fault_in_a_fusion_keeps_the_nodes_that_it_needs(branching, monkeypatc
 
 def test_a_fault_in_one_layer_of_a_quantized_model(example, monkeypatch, tmp_path):
     model = quantized_copy(example, (1, 3, 16, 16), "qdq-int8")
-    with_pass(
+    with_faulty_pass(
         monkeypatch, lambda op, new: -op.with_operands(*(new[x] for x in op.operands)) if op.prim is ops.conv else None
     )
     report = converters.convert(model, "tosa", tmp_path)
@@ -119,13 +115,13 @@ def test_a_fault_in_one_layer_of_a_quantized_model(example, monkeypatch, tmp_pat
 
 def test_a_fault_with_an_mlir_source(branching, monkeypatch, tmp_path):
     converters.convert(branching, "stablehlo", tmp_path / "source", verify=False)
-    with_pass(monkeypatch, wrong_tanh)
+    with_faulty_pass(monkeypatch, wrong_tanh)
     wrong = converters.convert(tmp_path / "source/model.stablehlo.mlir", "tosa", tmp_path / "out").first_wrong
     assert (wrong.node, wrong.op, wrong.stage) == ("culprit", "stablehlo.tanh", "simplify")
 
 
 def test_without_time_it_claims_no_first_node(branching, monkeypatch, tmp_path):
-    with_pass(monkeypatch, wrong_tanh)
+    with_faulty_pass(monkeypatch, wrong_tanh)
     report = converters.convert(branching, "tosa", tmp_path, diagnose_seconds=1e-9)
     assert (report.first_wrong.node, report.first_wrong.is_first, report.repro) == ("view", False, None)
 

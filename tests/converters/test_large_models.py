@@ -16,9 +16,9 @@ from jaxlib.mlir.dialects import stablehlo
 from onnx import numpy_helper
 
 import converters
-from converters import streaming
-from converters.importers.onnx import skeleton
-from converters.importers.onnx.loading import stored_tensors
+from converters.formats import streaming
+from converters.formats.onnx import skeleton
+from converters.formats.onnx.loading import stored_tensors
 from converters.targets.stablehlo.portable import Weights
 from converters.targets.tosa import flatbuffer
 from tests.support.checks import assert_like_runtime, assert_verified, codes

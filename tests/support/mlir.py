@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import converters
-from converters.targets.tosa import engine
+from converters.engines import tosa
 from tests.support.checks import assert_same, assert_verified
 
 TOOLS = Path(sys.executable).parent
@@ -110,7 +110,7 @@ class Tosa:
 
 def tool(name, source, *flags):
     """Pipes a module through an outside MLIR tool."""
-    program = engine.tool(name) if name.startswith("tosa") else TOOLS / name
+    program = tosa.tool(name) if name.startswith("tosa") else TOOLS / name
     data = source.encode() if isinstance(source, str) else source
     done = subprocess.run([program, *flags], input=data, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr[:2000]

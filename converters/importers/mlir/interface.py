@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
+from converters.formats.mlir.syntax import Function, Type
 from converters.importers.signature import DeclaredInput
 from converters.limits import check_node_count
-from converters.mlir.syntax import Function, Type
 
 
 def entry_of(functions: Mapping[str, Function]) -> Function:

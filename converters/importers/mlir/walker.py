@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.formats.mlir.syntax import Block, Function, Operation, Type, Unreadable
 from converters.importers.mlir.interface import unsupported_type
 from converters.importers.mlir.table import ANY_OTHER, Importers
 from converters.ir import DType, Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.builder import building, current_builder
 from converters.ir.types import BOOL, require
 from converters.limits import current_limits, over_limit
-from converters.mlir.syntax import Block, Function, Operation, Type, Unreadable
 
 Region = Callable[[Sequence[Value]], list[Value]]
 

@@ -9,11 +9,12 @@ import onnx
 from onnx import helper
 
 from converters.diagnostics import NodeError
-from converters.importers.onnx.loading import declare, subgraphs
+from converters.engines.isolation import EngineError, isolated
+from converters.formats.onnx.loading import subgraphs
+from converters.importers.onnx.interface import declare
 from converters.ir import TensorType, Value
 from converters.ir.symbols import Size
 from converters.ir.types import TypeRuleError
-from converters.isolation import EngineError, isolated
 
 
 def type_proto(type: TensorType) -> onnx.TypeProto:

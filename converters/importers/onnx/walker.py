@@ -12,12 +12,12 @@ from onnx import AttributeProto, TensorProto
 
 import converters.importers.onnx.ops  # noqa: F401  (fills the table)
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.formats.onnx.loading import domain_of, opsets_of
+from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
+from converters.formats.onnx.tensors import WeightFiles, dtype_of, read_sparse_tensor, read_tensor
 from converters.importers.onnx import schemas
-from converters.importers.onnx.loading import domain_of, opsets_of
-from converters.importers.onnx.ordering import name_of, names_read_by, needed_nodes
 from converters.importers.onnx.refusals import refusal_for
 from converters.importers.onnx.registry import NodeInfo, Tensors, find_importer
-from converters.importers.onnx.tensors import WeightFiles, dtype_of, read_sparse_tensor, read_tensor
 from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.builder import building, credited_to, current_builder
 from converters.ir.graph import in_order

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, NodeError
+from converters.formats.mlir.syntax import Function, Operation, Type
 from converters.importers.mlir.walker import Region, Walker
 from converters.importers.stablehlo.ops import stablehlo_op
 from converters.ir import DType, Value, constant, ops
 from converters.ir.types import F64, highest, lowest
-from converters.mlir.syntax import Function, Operation, Type
 
 # Their results lie on the grid already.
 _PASS_ON = {

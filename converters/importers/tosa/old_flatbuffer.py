@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.flatbuffer_tables import Record, root_of
+from converters.formats.flatbuffer_tables import Record, root_of
+from converters.formats.mlir.attributes import from_bytes
+from converters.formats.mlir.syntax import Block, Function, Operation, Type
 from converters.ir import TensorType
 from converters.ir.types import I32, is_float
-from converters.mlir.attributes import from_bytes
-from converters.mlir.syntax import Block, Function, Operation, Type
 
 # The members of the schema's enums and the fields of its tables, in their order.
 _ELEMENTS = ["?", "i1", "ui8", "i4", "i8", "i16", "i32", "i48", "f32", "ui16", "f16", "bf16", "shape"]

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from converters.engines.isolation import EngineError
+from converters.formats.mlir import writer
+from converters.formats.mlir.syntax import Block, Function, Operation
+from converters.formats.mlir.writer import Ref
 from converters.ir import TensorType
-from converters.isolation import EngineError
-from converters.mlir import writer
-from converters.mlir.syntax import Block, Function, Operation
-from converters.mlir.writer import Ref
-from converters.targets.tosa.emitter import storage_type
+from converters.ir.types import signless
 
 _ENUMS = {"nan_mode": "nan_mode", "rounding_mode": "rounding_mode", "mode": "resize_mode"}
 
 
 def _text_of(type: TensorType) -> str:
-    return writer.tensor_type(TensorType(storage_type(type.dtype), type.shape))
+    return writer.tensor_type(TensorType(signless(type.dtype), type.shape))
 
 
 def _attribute(name: str, value: Any, operation: Operation, result: TensorType) -> Any:
-    stored = storage_type(result.dtype)
+    stored = signless(result.dtype)
     if isinstance(value, np.ndarray):
         is_shape = operation.name == "tosa.const_shape"
         return writer.Dense(value.view(stored), writer.shaped(value.shape, "index") if is_shape else _text_of(result))

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
+from converters.formats.mlir.syntax import Block, Function, Operation, Type
 from converters.ir import Array, DType, TensorType
 from converters.ir.types import I8, I16, I32, I64, is_float
-from converters.mlir.syntax import Block, Function, Operation, Type
 from converters.report import Upgrade
 
 _RENAMED = {"tosa.div": "tosa.intdiv", "tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}

@@ -23,6 +23,7 @@ from converters.ir.ops.elementwise import (
     minimum,
     select,
 )
+from converters.ir.ops.linear import is_product_of_bytes
 from converters.ir.ops.movement import gather
 from converters.ir.ops.windows import Window, pool
 from converters.ir.printer import describe_array
@@ -266,3 +267,7 @@ def _through_float(
 def core_attributes(op: Value) -> dict[str, Any]:
     """The attributes of the float op that a quantized one is named after."""
     return next(dict(inner.attrs) for inner in op.attrs["body"].ops if inner.prim.name == op.attrs["kind"])
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(op.prim in (quantize, dequantize) or is_product_of_bytes(op) for op in graph.ops)

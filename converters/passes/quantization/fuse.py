@@ -16,7 +16,6 @@ from converters.passes.quantization.sink import (
     is_known,
     keeps_values,
     known_value,
-    sink_dequantize,
     with_data,
 )
 
@@ -159,4 +158,4 @@ def fuse_quantized(graph: Graph) -> Graph:
         output = Quantization.of(op) if op.prim is ops.quantize else None
         return _as_integers(new[op.operands[0]], output) if output and output.per_tensor else None
 
-    return rewrite_graph(sink_dequantize(graph), fuse)
+    return rewrite_graph(graph, fuse)

@@ -4,12 +4,19 @@ from typing import Literal
 
 from pydantic import Field
 
+from converters.formats.artifacts import (
+    ADRENO_BENCHMARK,
+    ADRENO_BUILD_FILE,
+    ADRENO_GUIDE,
+    ADRENO_SAMPLE,
+    C_HEADER,
+    C_SOURCE,
+    OPENCL_KERNELS,
+    WEIGHTS,
+)
 from converters.options import Options
 from converters.targets.adreno.devices import DeviceName
 from converters.targets.target import Target
-
-KERNELS, SOURCE, HEADER, WEIGHTS = "kernels.cl", "model.c", "model.h", "weights.bin"
-BUILD_FILE, BENCHMARK, SAMPLE, NOTE = "CMakeLists.txt", "benchmark.c", "sample.bin", "ADRENO.md"
 
 
 class AdrenoOptions(Options):
@@ -25,8 +32,17 @@ class AdrenoOptions(Options):
 ADRENO = Target(
     name="adreno",
     description="OpenCL C 1.2 kernels for Qualcomm's Adreno GPUs, with host code for a CMake project.",
-    artifacts=(KERNELS, SOURCE, HEADER, WEIGHTS, BUILD_FILE, BENCHMARK, SAMPLE, NOTE),
+    artifacts=(
+        OPENCL_KERNELS,
+        C_SOURCE,
+        C_HEADER,
+        WEIGHTS,
+        ADRENO_BUILD_FILE,
+        ADRENO_BENCHMARK,
+        ADRENO_SAMPLE,
+        ADRENO_GUIDE,
+    ),
     verified_on="any OpenCL device; PoCL where there is no GPU",
     options=AdrenoOptions,
-    backend_class="converters.targets.adreno.backend:AdrenoBackend",
+    compiler_class="converters.targets.adreno.compiler:AdrenoCompiler",
 )

@@ -4,12 +4,12 @@ from string import Template
 
 from converters.ir import DType
 from converters.ir.types import F16, F32, I8, U8
-from converters.loops.c_files import header_constants, pasted
 from converters.loops.nodes import Program
 from converters.loops.printer import CPrinter
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryPlan
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of
+from converters.targets.c_bundle import header_constants, pasted
 
 _CHANNEL_TYPES = {F32: "CL_FLOAT", F16: "CL_HALF_FLOAT", I8: "CL_SIGNED_INT8", U8: "CL_UNSIGNED_INT8"}
 

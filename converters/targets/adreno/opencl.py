@@ -6,11 +6,11 @@ from pathlib import Path
 
 from converters.ir import DType
 from converters.ir.types import BOOL, F16, F32, is_float, short_name
-from converters.loops.c_files import pasted
 from converters.loops.index import Index
 from converters.loops.nest import dtype_of, lanes_of
 from converters.loops.nodes import Apply, Buffer, Define, Element, Local, Program, Step, Texel
 from converters.loops.printer import CPrinter, describe_buffer, describe_origins
+from converters.targets.c_bundle import pasted
 
 FIXED_CODE = Path(__file__).with_name("c")
 

@@ -4,18 +4,17 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from converters.formats.artifacts import (
+    C_HEADER,
+    C_SOURCE,
+    HEXAGON_GUIDE,
+    HEXAGON_LIBRARY,
+    HEXAGON_RUNNER,
+    WEIGHTS,
+)
 from converters.options import CANONICALIZE_QNN, Options
 from converters.targets.target import Target
 
-SOURCE, HEADER, WEIGHTS, LIBRARY, RUNNER, NOTE = (
-    "model.c",
-    "model.h",
-    "weights.bin",
-    "libmodel.a",
-    "runner",
-    "HEXAGON.md",
-)
-CONTEXT_MODEL = "model_ctx.onnx"
 ALIGNMENT = 128  # The bytes of an HVX vector.
 
 
@@ -56,8 +55,8 @@ class HexagonOptions(Options):
 HEXAGON = Target(
     name="hexagon",
     description="C with HVX kernels for Qualcomm's Hexagon DSPs, or with backend=qnn, an HTP context binary.",
-    artifacts=(SOURCE, HEADER, WEIGHTS, LIBRARY, RUNNER, NOTE),
+    artifacts=(C_SOURCE, C_HEADER, WEIGHTS, HEXAGON_LIBRARY, HEXAGON_RUNNER, HEXAGON_GUIDE),
     verified_on="qemu-hexagon, or with backend=qnn, Qualcomm's HTP emulation",
     options=HexagonOptions,
-    backend_class="converters.targets.hexagon.backend:backend_for",
+    compiler_class="converters.targets.hexagon.compiler:compiler_for",
 )

@@ -3,84 +3,76 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from importlib.metadata import version
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import onnx
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
-from converters.importers.source import Savable
-from converters.ir import Array, Graph
-from converters.isolation import EngineError, isolated
-from converters.passes import Pass
-from converters.recorder import Recorder
-from converters.report import Report, Tolerance
-from converters.targets.backend import Backend
-from converters.targets.hexagon import CONTEXT_MODEL, HexagonOptions, qnn_engine
+from converters.engines.hexagon.qnn import QnnEngine, compile_context
+from converters.engines.isolation import EngineError
+from converters.formats.artifacts import QNN_CONTEXT_MODEL
+from converters.ir import Graph
+from converters.passes import Pass, Stage
+from converters.report import Report
+from converters.targets.compiler import Compiler, Model
+from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.qnn_source import prepared_model
+from converters.targets.recorder import Recorder
 
 _INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
 # SM8350, SM8450 and SM8550. With no chip named, the compiler assumes one without float16, and fails on larger models.
 _SOC_MODELS = {"v68": 30, "v69": 36, "v73": 43}
-_HALF_PRECISION = Tolerance(
-    relative=1e-2, near_zero="peak", reason="the HTP computes float models in float16, sums included"
+_REJECTED = NodeError(
+    "Qualcomm's HTP backend does not take it", "Change the node, or use backend=c.", Code.NOT_LEGALIZABLE
 )
 
 
-class QnnBackend(Backend[HexagonOptions]):
-    def __init__(self, options: HexagonOptions) -> None:
+@dataclass(frozen=True)
+class QnnCompiler(Compiler[HexagonOptions]):
+    def __post_init__(self) -> None:
         if find_spec("onnxruntime_qnn") is None:
             message = "backend=qnn needs Qualcomm's onnxruntime-qnn package, which is under its own licence."
             raise ConversionError(error(Code.MISSING_EXTRA, message, _INSTALL))
-        super().__init__(options)
-        self._soc_model = options.soc_model or _SOC_MODELS[options.arch]
 
-    def stages(self, imported: Graph) -> list[tuple[str, Pass]]:
+    @property
+    def _soc_model(self) -> int:
+        return self.options.soc_model or _SOC_MODELS[self.options.arch]
+
+    def stages(self, imported: Graph) -> list[Stage]:
         return []
 
-    def emit(self, graph: Graph, recorder: Recorder) -> None:
-        report = recorder.report
-        if not isinstance(recorder.source, Savable):
+    def legalizing_passes(self) -> list[Pass]:
+        return []
+
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        if model.onnx_file is None:
             raise ConversionError(error(Code.INVALID_OPTION, "backend=qnn takes ONNX models only.", "Use backend=c."))
+        report = recorder.report
         with recorder.stage("compile"), tempfile.TemporaryDirectory() as folder:
-            (made := Path(folder, "made")).mkdir()
-            onnx.save(
-                prepared_model(recorder.source.load(), report.inputs, report.outputs),
-                source := Path(folder, "model.onnx"),
-            )
-            try:
-                isolated(qnn_engine.compile_context, source, made / CONTEXT_MODEL, self.options.arch, self._soc_model)
-            except EngineError as failure:
-                hint = "Try a later arch, a soc_model, a quantized model, or backend=c."
-                raise ConversionError(
-                    error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler failed: {failure}", hint)
-                ) from None
-            # With no node taken, no wrapper is written.
-            wrapper = onnx.load(made / CONTEXT_MODEL if (made / CONTEXT_MODEL).exists() else source)
-            listing = "".join(f"{node.op_type} {node.name!a}\n" for node in wrapper.graph.node)
-            recorder.keep_ir(listing, Counter(node.op_type for node in wrapper.graph.node))
-            rejected = NodeError(
-                "Qualcomm's HTP backend does not take it", "Change the node, or use backend=c.", Code.NOT_LEGALIZABLE
-            )
-            if found := [
-                rejected.at(node.name, node.op_type) for node in wrapper.graph.node if node.op_type != "EPContext"
-            ]:
-                raise ConversionError(*found)
+            source, made = Path(folder, "model.onnx"), Path(folder, "made")
+            onnx.save(prepared_model(model.onnx_file.load(weights=True), report.inputs, report.outputs), source)
+            nodes = self._compile(source, made).graph.node
+            listing = "".join(f"{node.op_type} {node.name!a}\n" for node in nodes)
+            recorder.keep_ir(listing, Counter(node.op_type for node in nodes))
+            if rejected := [node for node in nodes if node.op_type != "EPContext"]:
+                raise ConversionError(*(_REJECTED.at(node.name, node.op_type) for node in rejected))
             for path in sorted(made.iterdir()):
                 shutil.move(path, recorder.out / path.name)
                 recorder.keep_files(path.name)
 
-    def engine(self, report: Report) -> str:
-        return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
+    def _compile(self, source: Path, folder: Path) -> onnx.ModelProto:
+        """Gives the model that wraps the context binary."""
+        folder.mkdir()
+        wrapper = folder / QNN_CONTEXT_MODEL
+        try:
+            compile_context(source, wrapper, self.options.arch, self._soc_model)
+        except EngineError as failure:
+            hint = "Try a later arch, a soc_model, a quantized model, or backend=c."
+            raise ConversionError(error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler failed: {failure}", hint)) from None
+        return onnx.load(wrapper if wrapper.exists() else source)  # With no node taken, no wrapper is written.
 
-    def tolerance(self, usual: Tolerance) -> Tolerance:
-        return _HALF_PRECISION.model_copy() if usual.relative else usual
-
-    def run(self, out: Path, report: Report, inputs: Sequence[Array]) -> list[Array]:
-        named = {info.name: array for info, array in zip(report.inputs, inputs, strict=True)}
-        outputs = [info.name for info in report.outputs]
-        return isolated(
-            qnn_engine.run, out.absolute() / CONTEXT_MODEL, self.options.arch, self._soc_model, named, outputs
-        )
+    def engine(self, folder: Path, report: Report) -> QnnEngine:
+        inputs, outputs = [x.name for x in report.inputs], [x.name for x in report.outputs]
+        return QnnEngine(folder, self.options.arch, self._soc_model, inputs, outputs)

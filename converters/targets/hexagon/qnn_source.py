@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from converters.importers.onnx.ordering import name_of
+from converters.formats.onnx.ordering import name_of
 from converters.ir import Array
 from converters.report import TensorInfo
 

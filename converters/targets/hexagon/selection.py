@@ -55,7 +55,7 @@ def absorb_sign_flips(graph: Graph) -> Graph:
     return rewrite_graph(graph, absorb)
 
 
-def warn_about_float_work(graph: Graph, report: Report) -> None:
+def warn_about_float_work(graph: Graph, report: Report) -> Graph:
     inner = [op for op in graph.ops if any(origin.op not in EDGE_OPERATORS for origin in op.origins)]
     in_float = sum(work_of(op) for op in inner if op.prim is not call and any(is_float(x.dtype) for x in op.operands))
     if in_float:
@@ -63,3 +63,4 @@ def warn_about_float_work(graph: Graph, report: Report) -> None:
         message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
         hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
         report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
+    return graph

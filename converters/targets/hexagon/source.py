@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import Template
 
-from converters.loops.c_files import header_constants, pasted
 from converters.loops.nodes import Buffer, Call, If, Loop, Program, Statement, Step
 from converters.loops.printer import CPrinter, describe_origins
+from converters.targets.c_bundle import header_constants, pasted
 from converters.targets.hexagon import ALIGNMENT
 
 FIXED_CODE = Path(__file__).with_name("c")

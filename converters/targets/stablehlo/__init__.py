@@ -4,10 +4,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT
 from converters.options import Options
 from converters.targets.target import Target
-
-PORTABLE, TEXT = "model.stablehlo.mlirbc", "model.stablehlo.mlir"
 
 
 class StablehloOptions(Options):
@@ -31,8 +30,8 @@ class StablehloOptions(Options):
 STABLEHLO = Target(
     name="stablehlo",
     description="StableHLO, for XLA, IREE and other OpenXLA consumers.",
-    artifacts=(PORTABLE, TEXT),
+    artifacts=(STABLEHLO_PORTABLE, STABLEHLO_TEXT),
     verified_on="XLA on the CPU",
     options=StablehloOptions,
-    backend_class="converters.targets.stablehlo.backend:StablehloBackend",
+    compiler_class="converters.targets.stablehlo.compiler:StablehloCompiler",
 )

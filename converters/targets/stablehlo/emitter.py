@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from converters.formats.mlir import writer as mlir
+from converters.formats.mlir.writer import Ref, int_array, tensor_type
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive, building, parameter
 from converters.ir.types import I32, Scalar, compact, is_float
-from converters.mlir import writer as mlir
-from converters.mlir.writer import Ref, int_array, tensor_type
 
 # Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
 _FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from converters.engines.stablehlo.engine import BROKEN_CONSTRAINT
+from converters.formats.mlir import writer as mlir
+from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import DIMENSIONS
 from converters.ir.symbols import Atom, Constraint, Size, is_symbolic
 from converters.ir.types import BOOL, I32, I64
-from converters.mlir import writer as mlir
-from converters.mlir.writer import Ref, int_array
 from converters.targets.stablehlo.emitter import Emitter, gather_numbers
-
-BROKEN_CONSTRAINT = "The input shapes break the constraint"
 
 _SIZE = TensorType(I64, ())
 _TAKE_THEIR_SHAPE = {"reshape", "iota", "broadcast_in_dim"}

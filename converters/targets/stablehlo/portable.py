@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from converters.formats.mlir.writer import Dense, Module
+from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Array, Shape
-from converters.mlir.writer import Dense, Module
-from converters.streaming import LARGE_BYTES, Sink, write_array
 
 _ATTRIBUTES, _SIZES = 2, 3  # Sections of MLIR's bytecode.
 _TENSOR, _RANKED_TENSOR = 15, 20  # VHLO's codes for an attribute and a type, which its compatibility promise fixes.

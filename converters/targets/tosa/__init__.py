@@ -4,10 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
+from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.options import Options
 from converters.targets.target import Target
-
-FLATBUFFER, TEXT = "model.tosa", "model.tosa.mlir"
 
 
 class TosaOptions(Options):
@@ -19,8 +18,8 @@ class TosaOptions(Options):
 TOSA = Target(
     name="tosa",
     description="TOSA 1.0, for Arm's Vela, IREE and other TOSA consumers.",
-    artifacts=(FLATBUFFER, TEXT),
+    artifacts=(TOSA_FLATBUFFER, TOSA_TEXT),
     verified_on="Arm's validator and reference model",
     options=TosaOptions,
-    backend_class="converters.targets.tosa.backend:TosaBackend",
+    compiler_class="converters.targets.tosa.compiler:TosaCompiler",
 )

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from converters.formats.mlir import writer as mlir
+from converters.formats.mlir.writer import Ref
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
 from converters.ir.graph import in_order
-from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float
-from converters.mlir import writer as mlir
-from converters.mlir.writer import Ref
+from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float, signless
 from converters.targets.tosa import native
 
 
@@ -43,12 +43,8 @@ def _accumulator(dtype: DType) -> Attribute:
 _PROPAGATE_NAN = Attribute("#tosa.nan_mode<PROPAGATE>", ("NanPropagationMode", "PROPAGATE"))
 
 
-def storage_type(dtype: DType) -> DType:
-    return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype
-
-
 def _stored_type(x: Value) -> str:
-    return mlir.tensor_type(TensorType(storage_type(x.dtype), x.shape))
+    return mlir.tensor_type(TensorType(signless(x.dtype), x.shape))
 
 
 class TosaModule(mlir.Module):
@@ -82,7 +78,7 @@ class TosaModule(mlir.Module):
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
         """Attributes go in the order of the flatbuffer schema."""
-        stored = TensorType(storage_type(type.dtype), type.shape)
+        stored = TensorType(signless(type.dtype), type.shape)
         refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
         result = self.add(f"tosa.{name}", refs, mlir.tensor_type(stored), **attributes)
         self.types[result] = stored
@@ -94,7 +90,7 @@ class TosaModule(mlir.Module):
         return self.refs[value]
 
     def constant(self, array: Array) -> Ref:
-        array = array.view(storage_type(array.dtype))
+        array = array.view(signless(array.dtype))
         type = TensorType(array.dtype, array.shape)
         return self.op("const", [], type, values=mlir.Dense(array, mlir.tensor_type(type)))
 
@@ -122,7 +118,7 @@ emits = EMITTERS.register
 def build_module(graph: Graph) -> TosaModule:
     out = TosaModule(ops.Scopes(graph))
     for name, value in graph.inputs.items():
-        stored = TensorType(storage_type(value.dtype), value.shape)
+        stored = TensorType(signless(value.dtype), value.shape)
         out.refs[value] = out.add_input(name, mlir.tensor_type(stored))
         out.types[out.refs[value]] = stored
     out.emit_all(out.scopes.outermost)

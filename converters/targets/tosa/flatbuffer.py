@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from tosa_tools import tosa_serializer as serializer
 
-from converters.flatbuffer_tables import Record, root_of
+from converters.formats.flatbuffer_tables import Record, root_of
+from converters.formats.mlir.writer import Ref
+from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Array, TensorType
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, rounded_up
-from converters.mlir.writer import Ref
-from converters.streaming import LARGE_BYTES, Sink, write_array
 from converters.targets.tosa.emitter import Attribute, TosaModule
 
 _DTYPES = {BOOL: "BOOL", I8: "INT8", I16: "INT16", I32: "INT32", F16: "FP16", F32: "FP32"}

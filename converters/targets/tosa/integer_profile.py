@@ -17,7 +17,7 @@ def integer_form(op: Value) -> Value:
     return INTEGER_FORMS[op.attrs["kind"]](op)
 
 
-def refuse_floats(graph: Graph, report: Report) -> None:
+def refuse_floats(graph: Graph, report: Report) -> Graph:
     reasons = {entry.node: entry.reason for entry in report.quantized_ops if entry.reason}
     at_fault = [op for op in graph.ops if op.operands and any(is_float(x.dtype) for x in (op, *op.operands))]
     # A quantize or a dequantize is only there because of the float op beside it.
@@ -33,3 +33,4 @@ def refuse_floats(graph: Graph, report: Report) -> None:
         for name, value in side.items():
             if is_float(value.dtype) and not at_fault:
                 report.diagnostics.append(NodeError(f"it is {value.dtype}", _HINT, Code.NEEDS_FLOAT).at(name, role))
+    return graph

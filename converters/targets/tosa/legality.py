@@ -5,10 +5,11 @@ Unsigned tensors keep their bits in the signed type of the same width, so they m
 
 from collections.abc import Callable
 
-from converters.diagnostics import Code, Diagnostic, NodeError, first_few, warning
+from converters.diagnostics import Code, NodeError, first_few, warning
 from converters.ir import AnyPrimitive, DType, Graph, Value, ops
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, U8, U16, U32, is_float, is_integer
 from converters.passes.legalize import Legality, blame, illegal
+from converters.report import Report
 from converters.targets.tosa import native
 
 MAX_RANK = 6
@@ -153,7 +154,8 @@ def _why_illegal_tensor(value: Value) -> str | None:
     return f"a tensor of {value.type.nbytes:,} bytes is too large" if value.type.nbytes > MAX_TENSOR_BYTES else None
 
 
-def check_tensors(graph: Graph, found: list[Diagnostic]) -> None:
+def check_tensors(graph: Graph, report: Report) -> Graph:
+    found = report.diagnostics
     refused = any(diagnostic.severity == "error" for diagnostic in found)
     at_fault = set()
     for role, side in (("Input", graph.inputs), ("Output", {} if refused else graph.outputs)):
@@ -165,9 +167,10 @@ def check_tensors(graph: Graph, found: list[Diagnostic]) -> None:
     for op in graph.ops:
         if op not in at_fault and not refused and (reason := _why_illegal_tensor(op)):
             blame(op, illegal(reason, "TOSA"), found)
+    return graph
 
 
-def needed_extensions(graph: Graph, found: list[Diagnostic]) -> list[str]:
+def list_extensions(graph: Graph, report: Report) -> Graph:
     """With a warning for each, since not every consumer has them."""
     needs = {
         "controlflow": [op for op in graph.ops if op.prim is ops.while_],
@@ -177,5 +180,7 @@ def needed_extensions(graph: Graph, found: list[Diagnostic]) -> list[str]:
         if users:
             nodes = list(dict.fromkeys(f'"{origin.node}"' for op in users for origin in op.origins))
             message = f"The artifact needs TOSA's extension EXT-{name.upper()}, for {first_few(nodes)}."
-            found.append(warning(Code.NEEDS_EXTENSION, message, "Check that what runs it has the extension."))
-    return [name for name, users in needs.items() if users]
+            hint = "Check that what runs it has the extension."
+            report.diagnostics.append(warning(Code.NEEDS_EXTENSION, message, hint))
+            report.extensions.append(name)
+    return graph

@@ -7,9 +7,8 @@ import numpy as np
 from converters.diagnostics import Code, Diagnostic, NodeError
 from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.interpreter import evaluate, interpret
-from converters.ir.types import F64, I32, I64, U64, highest, lowest
+from converters.ir.types import F64, I32, I64, U64, converted, highest, lowest
 from converters.passes.narrow_types import TO_32_BITS
-from converters.samples import converted
 
 _MUST_NOT_WRAP = (ops.add, ops.subtract, ops.negate, ops.abs_, ops.reduce, ops.matmul)
 

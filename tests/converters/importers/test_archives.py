@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import converters
 from converters.diagnostics import ConversionError
-from converters.importers.archives import model_in
+from converters.formats.archives import model_in
 from converters.limits import ModelLimits, limited_by
 from tests.support.checks import assert_verified, codes
 
@@ -132,7 +132,7 @@ def test_a_damaged_archive_is_a_refusal(kind, data):
     with tempfile.TemporaryDirectory() as name:
         (upload := Path(name, "upload")).write_bytes(damaged[: len(damaged) - data.draw(st.integers(0, 40))])
         try:
-            assert model_in(upload, Path(name, "in/side"), None).is_file()
+            assert model_in(upload, Path(name, "in/side"), None, [".onnx"]).is_file()
         except ConversionError as refusal:
             assert refusal.diagnostics[0].hint
         assert {path.name for path in Path(name).glob("in/*")} <= {"side"}

@@ -11,7 +11,7 @@ from onnx import helper
 from safetensors.numpy import save as safetensors_bytes
 
 import converters
-from converters.example import example_model
+from app.example import example_model
 from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, floats
 

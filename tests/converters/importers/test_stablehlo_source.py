@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import converters
-from converters.isolation import EngineError
-from converters.targets.tosa import engine
+from converters.engines import tosa
+from converters.engines.isolation import EngineError
 from tests.support.checks import assert_same, assert_verified, codes
 from tests.support.mlir import assert_exact, assert_like_jax, convert_source, exported, numbered, ops_in
 from tests.support.models import Net, floats, integers
@@ -121,7 +121,7 @@ def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
     assert "hunter2" not in report.to_json()
     (tmp_path / "model.mlir").write_text(serialized)
     with pytest.raises(EngineError) as failure:
-        engine.serialize(tmp_path / "model.mlir", tmp_path / "model.tosa")
+        tosa.serialize(tmp_path / "model.mlir", tmp_path / "model.tosa")
     assert "hunter2" not in str(failure.value)
 
 

@@ -10,7 +10,7 @@ from converters.ir.interpreter import interpret
 from converters.ir.ops.scatters import _scatter_by_sorting
 from converters.ir.printer import print_graph
 from converters.ir.types import F32, I32, TypeRuleError
-from converters.passes.simplify import simplify
+from converters.passes.propagate_layout import propagate_layout
 from converters.report import Report
 from converters.targets import find_target
 from tests.support.checks import assert_same, onnx_runtime
@@ -68,16 +68,18 @@ def test_a_long_chain_needs_no_recursion():
     y = x = parameter(TensorType(F32, ()))
     for _ in range(5000):
         y = y + 1
-    assert interpret(simplify(Graph({"x": x}, {"y": y}), None), {"x": np.float32(1)})["y"] == 5001
+    assert interpret(propagate_layout(Graph({"x": x}, {"y": y})), {"x": np.float32(1)})["y"] == 5001
 
 
 def test_the_interpreter_runs_every_stage(depthwise_network, target):
     feeds = {"image": floats(1, 3, 96, 96)}
     expected = onnx_runtime(depthwise_network, feeds)
     graph, _ = open_source(depthwise_network).import_graph({"image": TensorType(F32, (1, 3, 96, 96))})
-    backend = find_target(target).backend(find_target(target).parse_options({}))
-    for _, transform in [("import", lambda graph, _: graph), *backend.stages(graph)]:
-        graph = transform(graph, Report(target=target))
+    compiler = find_target(target).compiler(find_target(target).parse_options({}))
+    assert_same(interpret(graph, feeds), expected)
+    for stage in compiler.stages(graph):
+        for one in stage.passes:
+            graph = one.run(graph, Report(target=target))
         assert_same(interpret(graph, feeds), expected)
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from converters.mlir.attributes import AttributeParser
-from converters.mlir.parser import parse_module
-from converters.mlir.scanner import MlirSyntaxError
+from converters.formats.mlir.attributes import AttributeParser
+from converters.formats.mlir.parser import parse_module
+from converters.formats.mlir.scanner import MlirSyntaxError
 from tests.converters.importers.test_old_tosa import FLOAT, INTEGER
 from tests.converters.importers.test_tosa_source import CONTROL_FLOW
 from tests.support.checks import codes

@@ -8,11 +8,8 @@ from onnx import TensorProto, helper
 
 import converters
 from converters.ir import ops
-from converters.ir.rewrite import rewrite_graph
-from converters.passes.quantization import stages
-from converters.passes.quantization.fuse import fuse_quantized
-from converters.targets import backend
 from tests.support.checks import assert_like_runtime, assert_verified, codes, convert_and_run, onnx_runtime
+from tests.support.faults import with_faulty_pass
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, quantized_copy, real
 
@@ -223,7 +220,7 @@ def shift_zero_point(op, new):
 
 
 def test_verification_catches_a_zero_point_that_is_off_by_one(monkeypatch, tmp_path):
-    monkeypatch.setattr(stages, "fuse_quantized", lambda graph: rewrite_graph(fuse_quantized(graph), shift_zero_point))
+    with_faulty_pass(monkeypatch, shift_zero_point, after="FUSE_QUANTIZED")
     net = Net()
     y = through(net, net.Add(through(net, net.input("a", [500]), A), through(net, net.input("b", [500]), B)), OUT)
     assert codes(converters.convert(net.save(tmp_path / "m.onnx", y), "tosa", tmp_path)) == ["verification_mismatch"]
@@ -238,7 +235,7 @@ def test_verification_catches_one_wrong_layer_of_a_quantized_network(monkeypatch
             else None
         )
 
-    monkeypatch.setattr(backend, "simplify", lambda graph, _: rewrite_graph(graph, mirror_a_kernel))
+    with_faulty_pass(monkeypatch, mirror_a_kernel)
     report = converters.convert(quantized_copy(depthwise_network, (1, 3, 96, 96), "qdq-int8"), "tosa", tmp_path)
     assert codes(report) == ["verification_mismatch"]
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import converters
-from converters.isolation import EngineError
-from converters.targets.adreno import engine
-from converters.targets.zig import zig
+from converters.engines.isolation import EngineError
+from converters.engines.opencl import check_without_double, find_clang
+from converters.engines.zig import zig
 from tests.support.checks import assert_like_runtime, assert_verified, codes
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import STRICT, assert_right, benchmark, build, bundle, under_oclgrind
@@ -43,7 +43,7 @@ def test_the_check_rejects_doubles_and_ambiguous_calls(built, fault):
     with (built / "kernels.cl").open("a") as kernels:
         kernels.write(f"kernel void extra(global float *out) {{ {fault} *out = x; }}\n")
     with pytest.raises(EngineError, match="not OpenCL C without doubles"):
-        engine.check_without_double(engine.find_clang(), built, "1.2")
+        check_without_double(find_clang(), built, "1.2")
 
 
 def test_ceil_log2_is_exact_around_every_power_of_two(tmp_path):

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import converters
-from converters.isolation import EngineError
-from converters.targets.hexagon import engine, toolchain
+from converters.engines.hexagon import emulator, toolchain
+from converters.engines.isolation import EngineError
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
 from tests.support.models import Net, floats, integers
@@ -223,14 +223,14 @@ def test_each_arch(tmp_path, example, arch):
 
 
 def test_the_report_says_when_another_arch_ran(monkeypatch, tmp_path, example):
-    emulate = engine.emulate
+    emulate = emulator.emulate
 
     def only_v66(runner, *rest):
         if runner.read_bytes()[36] != 0x66:
-            raise engine.UnknownInstruction
+            raise emulator.UnknownInstruction
         return emulate(runner, *rest)
 
-    monkeypatch.setattr(engine, "emulate", only_v66)
+    monkeypatch.setattr(emulator, "emulate", only_v66)
     assert_verified(report := converters.convert(example, "hexagon", tmp_path, arch="v73"))
     assert "v66 build of model.c in place of the v73 runner" in report.verification.engine
 

@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 import converters
-from converters.isolation import EngineError
-from converters.targets.tosa import engine
+from converters.engines import tosa
+from converters.engines.isolation import EngineError
 from tests.support.checks import assert_like_runtime, assert_verified
 from tests.support.models import Net, floats
 
@@ -13,12 +13,12 @@ from tests.support.models import Net, floats
 def test_the_flatbuffer_is_version_1_0_with_the_sources_names(tmp_path, example):
     assert_verified(converters.convert(example, "tosa", tmp_path))
     command = [
-        engine.tool("flatc"),
+        tosa.tool("flatc"),
         "--json",
         "--strict-json",
         "--defaults-json",
         "--raw-binary",
-        engine.tool("tosa.fbs"),
+        tosa.tool("tosa.fbs"),
         "--",
         "model.tosa",
     ]
@@ -34,10 +34,10 @@ def test_validation_can_fail(tmp_path, example):
     converters.convert(example, "tosa", tmp_path, verify=False)
     text, flatbuffer = tmp_path / "model.tosa.mlir", tmp_path / "model.tosa"
     with pytest.raises(EngineError, match="pro_fp"):
-        engine.validate(text, flatbuffer, "pro_int")
+        tosa.validate(text, flatbuffer, "pro_int")
     text.write_text(text.read_text().replace("tosa.exp", "tosa.tanh"))
     with pytest.raises(EngineError, match="different programs"):
-        engine.validate(text, flatbuffer, "pro_int,pro_fp")
+        tosa.validate(text, flatbuffer, "pro_int,pro_fp")
 
 
 def test_more_operands_than_the_level_allows():

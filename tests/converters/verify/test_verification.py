@@ -9,16 +9,15 @@ import pytest
 
 import converters
 from converters import pipeline
+from converters.engines.isolation import EngineError, isolated
+from converters.engines.reference import Reference
 from converters.importers.formats import open_source
-from converters.importers.reference import Reference
 from converters.ir import TensorType, constant, ops
-from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, I64
-from converters.isolation import EngineError, isolated
-from converters.targets import backend
 from converters.verify.comparison import compare, default_tolerance
 from converters.verify.seeded import seeded_inputs
 from tests.support.checks import assert_verified, codes
+from tests.support.faults import with_faulty_pass
 from tests.support.models import Net, floats
 from tests.support.networks import minilm
 
@@ -37,7 +36,7 @@ def swap_an_operator(op, new):
 
 @pytest.mark.parametrize("fault", [change_one_weight, swap_an_operator])
 def test_a_fault_in_a_pass_fails_the_job_and_keeps_the_artifacts(monkeypatch, tmp_path, example, target, fault):
-    monkeypatch.setattr(backend, "simplify", lambda graph, _: rewrite_graph(graph, fault))
+    with_faulty_pass(monkeypatch, fault)
     report = converters.convert(example, target, tmp_path)
     assert (report.status, report.verification.status, codes(report)) == (
         "failed",
@@ -178,7 +177,7 @@ def test_the_report_says_where_verification_spent_its_time(example, tmp_path):
 def test_a_fork_during_a_warm_up_can_still_call_an_engine():
     script = """if True:
         import functools, os, signal, time
-        from converters.isolation import isolated
+        from converters.engines.isolation import isolated
         isolated.warm_up(functools.partial(time.sleep, 30))
         time.sleep(0.2)
         if os.fork() == 0:

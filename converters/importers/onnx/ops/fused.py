@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import NodeError
+from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.ops import activations, linear, normalization, quantization
 from converters.importers.onnx.ops.indexing import gather
 from converters.importers.onnx.ops.recurrent import activation
 from converters.importers.onnx.registry import MICROSOFT, axis_in, one_of, onnx_op
-from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, I32, U8, ceil_divide, is_float
 

@@ -6,10 +6,10 @@ import numpy as np
 from onnx import TensorProto
 
 from converters.diagnostics import Code, NodeError
+from converters.formats.onnx.tensors import PACKED, dtype_of
 from converters.importers.onnx.ops.linear import conv, conv_attributes
 from converters.importers.onnx.ops.windows import channels_first, channels_last
 from converters.importers.onnx.registry import MICROSOFT, NodeInfo, axis_in, onnx_op
-from converters.importers.onnx.tensors import PACKED, dtype_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, I32, U8, require
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import (
     NodeInfo,
     axes_in,
@@ -16,7 +17,6 @@ from converters.importers.onnx.registry import (
     one_of,
     onnx_op,
 )
-from converters.importers.onnx.tensors import dtype_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import is_symbolic, must_equal

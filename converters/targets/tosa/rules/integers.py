@@ -1,16 +1,10 @@
 """Integer types other than int32, which is the only one that TOSA computes in."""
 
-import numpy as np
-
-from converters.ir import DType, Trait, Value, ops
-from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer, lowest
+from converters.ir import Trait, Value, ops
+from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer, lowest, signless
 from converters.targets.tosa.legality import LEGALITY, has_zero_point_too_wide, operand_type
 
 _KEEP_THEIR_TYPES = {ops.convert, ops.bitcast, ops.flip_sign, ops.dequantize, ops.rescale, ops.table}
-
-
-def _signed(dtype: DType) -> DType:
-    return np.dtype(f"i{dtype.itemsize}")
 
 
 @LEGALITY.rule(ops.convert)
@@ -36,7 +30,7 @@ def _cast_to_unsigned(op: Value) -> Value | None:
         x = ops.select(x >= 2.0**31, high | -(2**31), low)
     elif is_float(x.dtype):
         x = op.with_operands(ops.clip(x.astype(F32), 0, highest(op.dtype)), dtype=I32)
-    return ops.bitcast(x.astype(_signed(op.dtype)), dtype=op.dtype)
+    return ops.bitcast(x.astype(signless(op.dtype)), dtype=op.dtype)
 
 
 @LEGALITY.rule(ops.add, ops.subtract)

@@ -1,0 +1,33 @@
+"""Turns whatever ends a job into its report."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir.symbols import NeedsStaticShape
+from converters.report import Report, clear_previous
+from converters.targets.recorder import Progress, Recorder
+
+
+@contextmanager
+def recording(report: Report, model: Path, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
+    """Whatever the block raises ends up in the report, which is then saved."""
+    clear_previous(out, model)
+    try:
+        yield Recorder(report, out, progress)
+        report.status = "succeeded"
+    except ConversionError as refusal:
+        report.fail(*refusal.diagnostics)
+    except NeedsStaticShape as refusal:
+        report.fail(refusal.at(*refusal.origin))
+    except MemoryError as exhausted:
+        message = f"The conversion ran out of memory. {exhausted}"
+        report.fail(error(Code.MEMORY_LIMIT, message, "Bind smaller dimensions, or use a larger machine."))
+    except Exception as bug:
+        logging.getLogger(__name__).debug("conversion failed", exc_info=True)
+        stage = report.stages[-1].name if report.stages else "setup"
+        message = f'Stage "{stage}" failed unexpectedly: {type(bug).__name__}: {bug}'
+        report.fail(error(Code.INTERNAL_ERROR, message, "Please report this, with the ir/ folder."))
+    report.save(out)

@@ -1,0 +1,67 @@
+"""A bundle: an artifact's files, its engine, and how the source's inputs and outputs map to its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.engine import Engine, Run
+from converters.engines.inputs import Wanted, matched_to
+from converters.ir import Array, TensorType, constant, ops
+from converters.ir.types import BF16, F32, converted
+from converters.report import TensorInfo
+
+
+def artifact_type(info: TensorInfo) -> TensorType:
+    return TensorType(np.dtype(info.artifact_dtype), tuple(info.shape))
+
+
+def _value_type(info: TensorInfo) -> np.dtype[Any]:
+    """A target without unsigned types holds their bits in a signed one."""
+    stored = artifact_type(info).dtype
+    return np.dtype(f"u{stored.itemsize}") if np.dtype(info.dtype).kind == "u" else stored
+
+
+def to_artifact(info: TensorInfo, array: Array) -> Array:
+    if info.scale is not None:
+        grid = constant(info.scale, array.dtype), constant(info.zero_point or 0, artifact_type(info).dtype)
+        return np.array(ops.quantize(constant(array), *grid).array, order="C")
+    narrowed = converted(array, _value_type(info))
+    if narrowed is None:
+        message = f'Input "{info.name}" has values that do not fit {_value_type(info)}, its type in the artifact.'
+        raise ConversionError(error(Code.INVALID_INPUTS, message, "Use a target that keeps 64-bit types."))
+    return np.asarray(narrowed.view(info.artifact_dtype), order="C")
+
+
+def from_artifact(info: TensorInfo, array: Array) -> Array:
+    if info.scale is not None:
+        return np.asarray((array.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale), info.dtype)
+    with np.errstate(over="ignore"):  # A float16 result that was computed in float32.
+        return array.view(_value_type(info)).astype(info.dtype)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    engine: Engine
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
+    nbytes: int  # Of all its files.
+
+    def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Run]:
+        """Takes and gives the source's names and types. Also gives the run itself, for what the engine measured."""
+        arguments = [to_artifact(info, inputs[info.name]) for info in self.inputs]
+        run = self.engine.run(arguments, [artifact_type(info) for info in self.outputs])
+        return {info.name: from_artifact(info, x) for info, x in zip(self.outputs, run.outputs, strict=True)}, run
+
+    def fitted(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A user's arrays, in the source's types. Raises ConversionError if they don't fit."""
+        in_bfloat16 = {info.name for info in self.inputs if info.dtype == BF16.name}
+        types = {
+            info.name: Wanted(
+                F32 if info.name in in_bfloat16 else np.dtype(info.dtype), info.symbolic_shape or info.shape
+            )
+            for info in self.inputs
+        }
+        return matched_to(types, inputs, in_bfloat16)

@@ -1,0 +1,1 @@
+"""The Hexagon compiler and emulator, and Qualcomm's own."""

@@ -1,0 +1,89 @@
+"""Runs a Hexagon bundle's runner under QEMU."""
+
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from converters.engines.engine import Engine, Run
+from converters.engines.hexagon.toolchain import build_for_hexagon
+from converters.engines.isolation import EngineError, EngineUnavailable, describe_exit
+from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
+from converters.ir import Array, TensorType
+
+_OLDEST_ARCH = "v66"
+
+
+class UnknownInstruction(EngineError):
+    pass
+
+
+def emulator() -> tuple[list[str], str]:
+    """Its command, and its version."""
+    program = shutil.which("qemu-hexagon") or shutil.which("qemu-hexagon-static")
+    if program is None:
+        raise EngineUnavailable("qemu-hexagon is not installed.", "Install it with `apt-get install qemu-user`.")
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    version = found[1] if (found := re.search(r"version ((\d+)\.\d+)", banner)) else "0.0"
+    # Before 8.1 its only CPU is v67, and it must be told so for a program built for any other.
+    is_old = tuple(map(int, version.split("."))) < (8, 1)
+    return [program, "-cpu", "v67"] if is_old else [program], version
+
+
+def emulate(
+    runner: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
+) -> tuple[list[Array], list[int]]:
+    """The outputs, and the packets of each step."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stream:
+        # A download loses the permission to execute, which QEMU asks for.
+        shutil.copyfile(runner, program := Path(folder, "runner"))
+        program.chmod(0o700)
+        with weights.open("rb") as file:
+            shutil.copyfileobj(file, stream)
+        stream.writelines(array.tobytes() for array in inputs)
+        stream.seek(0)
+        done = subprocess.run([*emulator()[0], program], stdin=stream, capture_output=True, cwd=folder, check=False)
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()[:300]
+        is_unknown = done.returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
+        raise (UnknownInstruction if is_unknown else EngineError)(
+            f"the runner {describe_exit(done.returncode)}. {said}"
+        )
+    results, offset = [], 0
+    for type in outputs:
+        results.append(np.frombuffer(done.stdout, type.dtype, type.size, offset).reshape(type.shape))
+        offset += type.nbytes
+    return results, np.frombuffer(done.stdout[offset:], np.uint32).tolist()
+
+
+@dataclass(frozen=True)
+class EmulatorEngine(Engine):
+    folder: Path
+    arch: str
+
+    def describe(self) -> str:
+        command, version = emulator()
+        return f"qemu-hexagon {version}{' as v67' if '-cpu' in command else ''}, emulating the {self.arch} runner"
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+        try:
+            results, packets = emulate(self.folder / HEXAGON_RUNNER, self.folder / WEIGHTS, inputs, outputs)
+        except UnknownInstruction:
+            return self._run_oldest_build(inputs, outputs)
+        return Run(results, self.describe(), packets)
+
+    def _run_oldest_build(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+        with tempfile.TemporaryDirectory() as build:
+            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH)
+            results, packets = emulate(Path(build, HEXAGON_RUNNER), self.folder / WEIGHTS, inputs, outputs)
+        described = (
+            f"qemu-hexagon {emulator()[1]}, emulating a {_OLDEST_ARCH} build of model.c "
+            f"in place of the {self.arch} runner, which it can't run"
+        )
+        return Run(results, described, packets)

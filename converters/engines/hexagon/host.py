@@ -1,0 +1,55 @@
+"""Runs a Hexagon bundle's plain C path on this machine, for a model that is too large to emulate."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from converters.engines.engine import Engine, Run
+from converters.engines.hexagon.toolchain import host_library
+from converters.engines.isolation import isolated
+from converters.formats.artifacts import C_HEADER, WEIGHTS
+from converters.ir import Array, TensorType
+
+
+@dataclass(frozen=True)
+class HostEngine(Engine):
+    folder: Path
+    emulation_seconds: float  # The estimate that ruled the emulator out.
+
+    def describe(self) -> str:
+        return f"the host build of model.c, plain C path (emulation would take about {self.emulation_seconds:.0f} s)"
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+        with host_library(self.folder) as library:
+            results = isolated(_run, library, self.folder / C_HEADER, self.folder / WEIGHTS, inputs, outputs)
+        return Run(results, self.describe())
+
+
+def _aligned_bytes(size: int, alignment: int) -> Array:
+    block = np.full(size + alignment, 0xA5, np.uint8)
+    return block[-block.ctypes.data % alignment :][:size]
+
+
+def _run(
+    library: Path, header: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
+) -> list[Array]:
+    """Runs in the helper process."""
+    sizes = {
+        name: int(size) for name, size in re.findall(r"^#define MODEL_(\w+) (\d+)$", header.read_text(), re.MULTILINE)
+    }
+    stored = _aligned_bytes(sizes["WEIGHTS_BYTES"], sizes["ALIGNMENT"])
+    workspace = _aligned_bytes(sizes["WORKSPACE_BYTES"], sizes["ALIGNMENT"])
+    with weights.open("rb") as file:
+        if file.readinto(stored.data) != stored.size:
+            raise ValueError(f"{weights.name} is truncated")
+    results = [np.empty(type.shape, type.dtype) for type in outputs]
+    blocks = [ctypes.c_void_p(block.ctypes.data if block.size else 0) for block in (stored, workspace)]
+    lists = [(ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)) for arrays in (inputs, results)]
+    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # The library is built against no C library.
+    if status := ctypes.CDLL(str(library)).model_run(*blocks, *lists):
+        raise RuntimeError(f"model_run returned {status}")
+    return results

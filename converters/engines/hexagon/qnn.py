@@ -1,0 +1,75 @@
+"""Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from converters.engines.engine import Engine, HalfPrecision, Run
+from converters.engines.isolation import isolated
+from converters.formats.artifacts import QNN_CONTEXT_MODEL
+from converters.ir import Array, TensorType
+
+
+@cache
+def _devices() -> list[Any]:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
+
+
+def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str]) -> Any:
+    import onnxruntime
+    import onnxruntime_qnn
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    provider = {
+        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
+        "htp_arch": arch.removeprefix("v"),
+        "soc_model": str(soc_model),
+    }
+    options.add_provider_for_devices(_devices(), provider | {"offload_graph_io_quantization": "0"})
+    for name, value in settings.items():
+        options.add_session_config_entry(name, value)
+    # Without this, a provider that fails is silently replaced by the CPU.
+    return onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
+
+
+def _compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
+    settings = {"ep.context_enable": "1", "ep.context_file_path": str(wrapper), "ep.context_embed_mode": "0"}
+    _session(model, arch, soc_model, settings)
+
+
+def _run(wrapper: Path, arch: str, soc_model: int, inputs: Mapping[str, Array], outputs: list[str]) -> list[Array]:
+    session = _session(wrapper, arch, soc_model, {"session.disable_cpu_ep_fallback": "1"})
+    return list(session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}))
+
+
+def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
+    """Nodes that QNN rejects stay in the wrapper, where the caller finds them."""
+    isolated(_compile_context, model, wrapper, arch, soc_model)
+
+
+@dataclass(frozen=True)
+class QnnEngine(Engine):
+    folder: Path
+    arch: str
+    soc_model: int
+    input_names: list[str]
+    output_names: list[str]
+
+    @property
+    def half_precision(self) -> HalfPrecision:
+        return "arithmetic"
+
+    def describe(self) -> str:
+        return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+        wrapper, named = self.folder.absolute() / QNN_CONTEXT_MODEL, dict(zip(self.input_names, inputs, strict=True))
+        return Run(isolated(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())

@@ -1,0 +1,48 @@
+"""Fits the arrays that users bring to a model's inputs."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Array, DType, TensorType
+from converters.ir.symbols import Size
+from converters.ir.types import as_bfloat16, converted
+from converters.options import suggestion
+
+
+class Wanted(NamedTuple):
+    """An input's type as a report states it, with the text of each open dimension."""
+
+    dtype: DType
+    shape: Sequence[int | str]
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[object]) -> bool:
+    """An open dimension takes any size. The artifact checks how they relate."""
+    return len(shape) == len(wanted) and all(
+        n > 0 if isinstance(x, Size | str) else n == x for n, x in zip(shape, wanted, strict=True)
+    )
+
+
+def matched_to(
+    types: Mapping[str, TensorType | Wanted], arrays: Mapping[str, Array], bfloat16: Container[str] = ()
+) -> dict[str, Array]:
+    problems = [
+        (f'"{name}" is not an input of the model.', suggestion(name, types)) for name in arrays if name not in types
+    ]
+    matched = {}
+    for name, type in types.items():
+        hint = f"Give {type.dtype} values of shape {list(type.shape)}."
+        if name not in arrays:
+            problems.append((f'Input "{name}" is missing.', hint))
+        elif not _fits((array := np.asarray(arrays[name])).shape, type.shape):
+            problems.append((f'Input "{name}" has shape {list(array.shape)}.', hint))
+        elif (fitted := converted(array, type.dtype)) is None:
+            problems.append((f'Input "{name}" holds {array.dtype} values that do not fit {type.dtype}.', hint))
+        else:
+            matched[name] = as_bfloat16(fitted) if name in bfloat16 else fitted
+    if problems:
+        raise ConversionError(*(error(Code.INVALID_INPUTS, message, hint) for message, hint in problems))
+    return matched

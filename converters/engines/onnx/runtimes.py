@@ -1,0 +1,84 @@
+"""The runtimes that say what an ONNX model computes. They get the file itself wherever they take it."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+
+import numpy as np
+import onnx
+
+from converters.engines.isolation import isolated
+from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
+from converters.engines.reference import Reference
+from converters.formats.onnx.bfloat16 import as_float32
+from converters.formats.onnx.file import OnnxFile
+from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, domain_of
+from converters.formats.onnx.ordering import main_order
+from converters.ir import Array
+
+
+def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -> list[Reference]:
+    as_it_is = not (file.cuts or has_bfloat16 or any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node))
+    name = f"ONNX Runtime {version('onnxruntime')}"
+    if has_bfloat16:
+        name += ", in float32 with the model's casts to bfloat16: it has no kernels for that type"
+    return [
+        Reference(name, lambda inputs: isolated(_run_onnx_runtime, file, as_it_is, has_bfloat16, inputs)),
+        Reference(f"ONNX reference evaluator {version('onnx')}", lambda inputs: isolated(_run_evaluator, file, inputs)),
+    ]
+
+
+def _run_onnx_runtime(
+    file: OnnxFile, as_it_is: bool, has_bfloat16: bool, inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    # Its graph optimizations change the results of quantized models.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+
+    def run(source: str | bytes) -> dict[str, Array]:
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+
+    refusal = None
+    if as_it_is:
+        try:
+            return run(str(file.path))
+        except Exception as failure:  # Perhaps only over what the file says of its shapes.
+            refusal = failure
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.path.parent))
+    try:
+        model = _tidied(file.load(weights=False))
+        if has_bfloat16:
+            as_float32(model)
+        with_unsigned_weights(model)
+        return run(model.SerializeToString())
+    except Exception as failure:
+        raise refusal or failure from None
+
+
+def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same computation, with its nodes in order, and without the shape annotations that old files get wrong."""
+    for graph in all_graphs(model):
+        for info in (*graph.value_info, *graph.output):
+            if info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+    graph = model.graph
+    ordered = [graph.node[index] for index in main_order(graph)]
+    graph.node.extend(ordered)
+    del graph.node[: len(graph.node) - len(ordered)]
+    for entry in model.opset_import:
+        if not domain_of(entry.domain):
+            # Its kernels start there. `load_model` takes older opsets only if they mean the same.
+            entry.version = max(entry.version, OLDEST_OPSET)
+    return model
+
+
+def _run_evaluator(file: OnnxFile, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(_tidied(file.load(weights=True)))
+    results = evaluator.run(None, dict(inputs))
+    return {name: np.asarray(result) for name, result in zip(evaluator.output_names, results, strict=True)}

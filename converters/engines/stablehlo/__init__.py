@@ -1,0 +1,1 @@
+"""jaxlib, which has XLA and the only StableHLO bindings on PyPI."""

@@ -1,0 +1,35 @@
+"""The clang and lld inside the ziglang wheel, which build generated C for any processor."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import distribution
+from pathlib import Path
+
+from converters.engines.isolation import EngineError, describe_exit
+
+
+def zig(folder: Path, *arguments: str) -> None:
+    program = str(distribution("ziglang").locate_file("ziglang/zig"))
+    environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
+    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
+        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))  # Slower, but it works.
+    done = subprocess.run(
+        [program, *arguments], cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=False
+    )
+    if done.returncode:
+        raise EngineError(
+            f"the C compiler {describe_exit(done.returncode)}: {done.stderr.decode(errors='replace')[:1500]}"
+        )
+
+
+@contextmanager
+def build_folder(*sources: Path) -> Iterator[Path]:
+    """Builds use relative names in a folder of their own, so no path gets into an artifact or a command."""
+    with tempfile.TemporaryDirectory() as name:
+        for path in sources:
+            shutil.copyfile(path, Path(name, path.name))
+        yield Path(name)

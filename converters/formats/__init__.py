@@ -1,0 +1,1 @@
+"""Reading and writing bytes: ONNX files, MLIR text, flatbuffers, archives, `.npz` and streamed weights."""

@@ -1,0 +1,47 @@
+"""Arrays by name, in NumPy's `.npz` format."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Array
+from converters.ir.types import BF16, F32
+from converters.limits import current_limits, over_limit
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            megabytes = current_limits().max_unpacked_mb
+            if sum(member.file_size for member in archive.infolist()) > megabytes << 20:
+                raise over_limit(f"Unpacked, the sample inputs are over {megabytes:,} MB.", "max_unpacked_mb")
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+                for name in archive.namelist()
+            }
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+    ) as failure:
+        message = f"Can't read the sample inputs as an .npz file: {failure}."
+        hint = "Write them with numpy.savez(path, **{input_name: array})."
+        raise ConversionError(error(Code.INVALID_INPUTS, message, hint)) from None
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As numpy.savez, which can't take names such as "file"."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                plain = array.astype(F32) if array.dtype == BF16 else np.asarray(array)  # The format lacks that type.
+                np.lib.format.write_array(member, plain, allow_pickle=False)

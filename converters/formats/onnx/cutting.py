@@ -1,0 +1,48 @@
+"""Cuts a model at named tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper
+
+from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
+
+
+@dataclass(frozen=True)
+class TypedCut:
+    inputs: Sequence[onnx.ValueInfoProto]
+    outputs: Sequence[str]  # With none, the model keeps its own.
+
+
+def tensor_names(graph: onnx.GraphProto) -> list[str]:
+    return [
+        *(x.name for x in graph.input),
+        *(name for node in graph.node for name in node.output if name),
+        *(x.name for x in graph.initializer),
+        *(x.values.name for x in graph.sparse_initializer),
+    ]
+
+
+def cut_model(model: onnx.ModelProto, cut: TypedCut) -> None:
+    """In place. An input, new or the model's own, stays only if the remaining nodes read it."""
+    graph = model.graph
+    known = set(tensor_names(graph))
+    new_inputs = {info.name: info for info in cut.inputs}
+    outputs = [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(cut.outputs)] or [*graph.output]
+
+    for index, node in enumerate(graph.node):
+        node.name = name_of(node, index)  # Or a node without a name would be called otherwise after the cut.
+        node.output[:] = [f"{name}/before the cut" if name in new_inputs else name for name in node.output]
+    kept = [graph.node[index] for index in needed_nodes(graph.node, (x.name for x in outputs), known)]
+    used = {name for node in kept for name in names_read_by(node)} | {x.name for x in outputs}
+    inputs = [x for name, x in new_inputs.items() if name in used]
+    used -= new_inputs.keys()
+    inputs += [x for x in graph.input if x.name in used]
+    for field, items in ((graph.node, kept), (graph.input, inputs), (graph.output, outputs)):
+        field.extend(items)  # type: ignore[arg-type]
+        del field[: len(field) - len(items)]
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+    del graph.value_info[:]

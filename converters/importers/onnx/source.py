@@ -1,0 +1,94 @@
+"""An ONNX file, opened."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from onnx import TensorProto
+
+from converters.diagnostics import Code, Diagnostic, warning
+from converters.engines.onnx.runtimes import references_for
+from converters.formats.onnx.bfloat16 import uses_bfloat16
+from converters.formats.onnx.cutting import cut_model
+from converters.formats.onnx.file import OnnxFile
+from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
+from converters.formats.onnx.ordering import main_order, name_of, names_read_by
+from converters.formats.onnx.tensors import WeightFiles, external_sizes
+from converters.importers.onnx.cuts import apply_cut
+from converters.importers.onnx.interface import declared_inputs
+from converters.importers.onnx.walker import import_model
+from converters.importers.source import Cut, CuttableSource, SourceNode
+from converters.ir import Graph, TensorType, Value
+from converters.report import QuantizationForm
+
+# How the names of each form's operators start.
+_FORMS: dict[QuantizationForm, tuple[str, ...]] = {
+    "qdq": ("QuantizeLinear",),
+    "qoperator": ("QLinear", "QGemm"),
+    "dynamic": ("DynamicQuantize",),
+    "integer": ("ConvInteger", "MatMulInteger"),
+    "weights": ("DequantizeLinear", "MatMulNBits"),
+}
+
+
+class OnnxSource(CuttableSource):
+    takes_open_dimensions = True
+    onnx_file: OnnxFile
+
+    def __init__(self, file: OnnxFile, cut: Cut | None = None) -> None:
+        self._weights = WeightFiles(file.path)
+        self._model = model = load_model(self._weights)
+        for earlier in file.cuts:
+            cut_model(model, earlier)
+        self.onnx_file = OnnxFile(file.path, (*file.cuts, apply_cut(model, cut))) if cut else file
+        self._values: Mapping[str, Value] = {}
+        self.operators = count_operators(model)
+        self.inputs = declared_inputs(model)
+        self.outputs = [output.name for output in model.graph.output]
+        self.has_bfloat16 = uses_bfloat16(model)
+        edges = *model.graph.input, *model.graph.output
+        self.bfloat16_edges = {x.name for x in edges if x.type.tensor_type.elem_type == TensorProto.BFLOAT16}
+        self.references = references_for(self.onnx_file, model, self.has_bfloat16)
+
+    @cached_property
+    def nodes(self) -> Sequence[SourceNode]:
+        found = []
+        for index in main_order(self._model.graph):
+            node = self._model.graph.node[index]
+            gives = [name for name in node.output if name]
+            found.append(SourceNode(name_of(node, index), node.op_type, names_read_by(node), gives))
+        return found
+
+    @property
+    def values(self) -> Mapping[str, Value]:
+        return self._values
+
+    def part(self, cut: Cut) -> "OnnxSource":
+        return OnnxSource(self.onnx_file, cut)
+
+    def quantization_forms(self) -> list[QuantizationForm]:
+        names = [name.removeprefix("com.microsoft.") for name in self.operators]
+        return [form for form, stems in _FORMS.items() if any(name.startswith(stems) for name in names)]
+
+    def release_pages(self) -> None:
+        self._weights.release_pages()
+
+    def save(self, path: Path) -> bool:
+        if sum(external_sizes(stored_tensors(self._model))) + self._model.ByteSize() >= 2**31:
+            return False
+        data = self.onnx_file.load(weights=True).SerializeToString()
+        path.unlink(missing_ok=True)  # It may be this very model, whose weights are mapped.
+        path.write_bytes(data)
+        return True
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found, values = import_model(self._model, self._weights, types)
+        self._values = self._values or values  # Verifying open dimensions imports again.
+        if self.has_bfloat16:
+            message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."
+            found.append(warning(Code.NARROWED_TYPE, message, "That costs memory, not precision."))
+        return graph, found
+
+
+def open_onnx(path: Path, cut: Cut | None = None) -> OnnxSource:
+    return OnnxSource(OnnxFile(path.absolute()), cut)

@@ -1,0 +1,105 @@
+"""A TOSA file, opened: a flatbuffer, or MLIR as text or bytecode. A module from before 1.0 is upgraded first."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error
+from converters.engines import tosa
+from converters.engines.isolation import EngineError
+from converters.engines.reference import Reference
+from converters.formats.mlir.parser import parse_module
+from converters.formats.mlir.scanner import MlirSyntaxError
+from converters.formats.mlir.syntax import Function
+from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
+from converters.importers.mlir.walker import Walker
+from converters.importers.source import Source
+from converters.importers.tosa import old_flatbuffer
+from converters.importers.tosa.ops import tosa_op
+from converters.importers.tosa.reprint import write_generic
+from converters.importers.tosa.upgrade import upgrade
+from converters.ir import Array, Graph, TensorType
+from converters.ir.types import signless
+from converters.report import QuantizationForm
+
+
+def _own_name(name: object) -> object:
+    """Arm's translator numbers the tensors that have no name."""
+    return None if isinstance(name, str) and re.fullmatch(r"Tosa(Input|Output)_\d+", name) else name
+
+
+def _read(path: Path, data: bytes) -> dict[str, Function]:
+    try:
+        if data[4:8] == b"TOSA":
+            return old_flatbuffer.read(data) if old_flatbuffer.is_old(data) else parse_module(tosa.as_text(path, True))
+        return parse_module(tosa.as_text(path, False) if data.startswith(b"ML\xefR") else data)
+    except MlirSyntaxError as failure:
+        message = f"{str(failure)[0].upper()}{str(failure)[1:]}."
+        raise ConversionError(error(Code.SYNTAX_ERROR, message, "Mend the text, or send a flatbuffer.")) from None
+    except EngineError as failure:
+        message = f"The TOSA module can't be read: {failure}"
+        raise ConversionError(error(Code.INVALID_MODEL, message, "It may be damaged. Export it again.")) from None
+
+
+class TosaSource(Source):
+    def __init__(self, path: Path) -> None:
+        data, self._path = path.read_bytes(), path.absolute()
+        functions = _read(self._path, data)
+        self.operators = count_operators(functions)
+        self._is_flatbuffer, self._main = data[4:8] == b"TOSA", entry_of(functions)
+        self.upgrades = [change for function in functions.values() for change in upgrade(function)]
+        self._walker, body = Walker(functions, tosa_op), self._main.body
+        sides = [
+            ("input", self._main.argument_attributes, len(body.arguments)),
+            ("output", self._main.result_attributes, len(body.operations[-1].operands)),
+        ]
+        names, self.outputs = (
+            interface_names([_own_name(x.get("tosa.tensor_name")) for x in given], count, stem)
+            for stem, given, count in sides
+        )
+        self.inputs = declared_inputs(names, list(body.arguments.values()))
+        self._is_old_flatbuffer = self._is_flatbuffer and old_flatbuffer.is_old(data)
+        name = tosa.reference_model_name()
+        if self.upgrades:
+            name += ", on the module as upgraded to 1.0 here: no runtime for the old version was at hand"
+        self.references = [Reference(name, self._run)]
+        self._types: tuple[list[TensorType], list[TensorType]] = ([], [])
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found = self._walker.graph(self._main, types, self.outputs)
+        self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []
+        if self.upgrades:
+            counts = Counter(op for op, _ in dict.fromkeys((change.op, change.node) for change in self.upgrades))
+            message = (
+                f"The module is from before TOSA 1.0. Upgraded: {', '.join(f'{n} {op}' for op, n in counts.items())}."
+            )
+            hint = "The report's `upgrades` lists each change."
+            found.insert(0, Diagnostic(severity="info", code=Code.UPGRADED.value, message=message, hint=hint))
+        return graph, found
+
+    def quantization_forms(self) -> list[QuantizationForm]:
+        return ["integer"] if "tosa.rescale" in self.operators else []
+
+    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The upload itself where Arm's tools take it, and otherwise a copy in the generic form."""
+        arrays = [np.array(x := inputs[one.name], order="C").view(signless(x.dtype)) for one in self.inputs]
+
+        def run(flatbuffer: Path) -> dict[str, Array]:
+            return dict(zip(self.outputs, tosa.run_reference_model(flatbuffer, arrays, self._types[1]), strict=True))
+
+        if self._is_flatbuffer and not self._is_old_flatbuffer:
+            return run(self._path)
+        with tempfile.TemporaryDirectory() as folder:
+            flatbuffer, text = Path(folder, "source.tosa"), Path(folder, "source.mlir")
+            if not self.upgrades and self._main.name == "main" and all(x.dtype.kind != "u" for x in self.inputs):
+                with suppress(EngineError):
+                    tosa.serialize(self._path, flatbuffer, keep_names=False)
+                    return run(flatbuffer)
+            write_generic(self._main, self._types[0], self._walker.types, text)
+            tosa.serialize(text, flatbuffer, keep_names=False)
+            return run(flatbuffer)

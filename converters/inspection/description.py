@@ -1,0 +1,32 @@
+"""What a stored model is, and what stands in the way of each target. `inspection` fills it in."""
+
+from pydantic import BaseModel, Field
+
+from converters.diagnostics import Diagnostic
+from converters.report import QuantizationForm
+
+DESCRIPTION_NAME = "description.json"
+
+
+class DescribedInput(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str | None] | None = Field(description="A size, a name or null for each axis. Null: any rank.")
+
+
+class TargetOutlook(BaseModel):
+    convertible: bool = Field(description="It legalizes with default options. Only a job shows that it is right.")
+    blockers: list[Diagnostic]
+    warnings: list[Diagnostic]
+
+
+class Description(BaseModel):
+    format: str = Field(examples=["onnx", "stablehlo", "tosa"])
+    inputs: list[DescribedInput]
+    outputs: list[str]
+    unbound_dimensions: list[str] = Field(description="Names for the option `dims`.")
+    needs_input_shapes: list[str] = Field(description="Inputs with nameless open dimensions, for `input_shapes`.")
+    assumed_shapes: dict[str, list[int]] = Field(description="The input shapes at which the targets were tried.")
+    operators: dict[str, int] = Field(description="How often each is used.")
+    quantization: list[QuantizationForm] = Field(description="The forms in use. Empty for a float model.")
+    targets: dict[str, TargetOutlook]

@@ -1,0 +1,1 @@
+"""Quantizes a float model: chooses scales, and measures what they cost."""

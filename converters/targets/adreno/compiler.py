@@ -1,0 +1,124 @@
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.isolation import isolated
+from converters.engines.opencl import OpenClEngine, keep_opencl_warm
+from converters.formats.artifacts import (
+    ADRENO_BENCHMARK,
+    ADRENO_BUILD_FILE,
+    ADRENO_GUIDE,
+    ADRENO_SAMPLE,
+    C_HEADER,
+    C_SOURCE,
+    OPENCL_KERNELS,
+    WEIGHTS,
+)
+from converters.ir import Value, ops
+from converters.ir.types import F32, F64
+from converters.loops.lowering import describe_step, why_not_lowerable
+from converters.loops.nodes import Program
+from converters.loops.printer import print_program
+from converters.passes import Pass, reporting, rewriting
+from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.legalize import Legality, legalize
+from converters.passes.narrow_types import narrow_types
+from converters.passes.sink_reshapes import sink_reshapes
+from converters.report import DeviceUse, Report
+from converters.targets.adreno import AdrenoOptions, host
+from converters.targets.adreno.devices import DEVICES
+from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.memory import MemoryPlan, plan_device_memory
+from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
+from converters.targets.adreno.schedules import schedule_for
+from converters.targets.adreno.storage import Storage
+from converters.targets.c_bundle import write_weights
+from converters.targets.compiler import Compiler, Model, Sample
+from converters.targets.recorder import Recorder
+
+_FIXED_FILES = ADRENO_BUILD_FILE, ADRENO_BENCHMARK, ADRENO_GUIDE
+_MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
+_MOST_ITEMS = 2**31 - 1024
+
+
+def _why_illegal(op: Value) -> str | None:
+    if op.prim is ops.concat and len(op.operands) > _MOST_PARTS:
+        return "a kernel can't read so many tensors"
+    return None if schedule_for(op) else why_not_lowerable(op)
+
+
+_LEGALITY = Legality("Adreno", _why_illegal)
+
+
+@_LEGALITY.rule(ops.concat)
+def _concat_in_groups(op: Value) -> Value:
+    groups = [op.operands[start : start + _MOST_PARTS] for start in range(0, len(op.operands), _MOST_PARTS)]
+    return op.with_operands(*(op.with_operands(*group) for group in groups))
+
+
+class AdrenoCompiler(Compiler[AdrenoOptions]):
+    def warm_up(self) -> None:
+        if self.options.verify:
+            isolated.warm_up(keep_opencl_warm)
+
+    def legalizing_passes(self) -> list[Pass]:
+        return [
+            rewriting(fuse_normalizations),
+            rewriting(sink_reshapes),
+            reporting(narrow_types, {F64: F32}, "Adreno"),
+            reporting(legalize, _LEGALITY),
+        ]
+
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        device, graph = DEVICES[self.options.device], model.graph
+        with recorder.stage("loops"):
+            storage = Storage(graph, device, self.options.storage == "image", self.options.precision == "fp16")
+            program = Kernel(graph, storage, schedule_for).run()
+            memory = plan_device_memory(program)
+            recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
+            _refuse_huge_launches(program)
+            _describe(recorder.report, program, memory)
+        with recorder.stage("emit"):
+            kernels = KernelFile.of(program)
+            recorder.write_texts(
+                {
+                    OPENCL_KERNELS: kernels.text(),
+                    C_SOURCE: host.model_source(program, memory, kernels, device),
+                    C_HEADER: host.model_header(program, memory),
+                }
+            )
+            recorder.write_files({WEIGHTS: partial(write_weights, program)})
+            recorder.write_texts({name: (FIXED_CODE / name).read_text(encoding="utf-8") for name in _FIXED_FILES})
+
+    def engine(self, folder: Path, report: Report) -> OpenClEngine:
+        return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, self.options.precision == "fp16")
+
+    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+        """benchmark.c describes the format."""
+        sample = make_sample()
+        with (recorder.out / ADRENO_SAMPLE).open("wb") as file:
+            file.writelines(array.tobytes() for array in sample.inputs)
+            for expected, allowed in zip(sample.expected, sample.allowed, strict=True):
+                file.write(expected.dtype.kind.encode() + bytes([expected.itemsize]))
+                file.writelines([expected.tobytes(), allowed.astype(F32).tobytes()])
+        recorder.keep_files(ADRENO_SAMPLE)
+
+
+def _refuse_huge_launches(program: Program) -> None:
+    for step in program.steps:
+        if step.launch and step.launch.count > _MOST_ITEMS:
+            message = f"{step.name} makes {step.result.type}, more than one Adreno kernel can."
+            raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Bind smaller dimensions."))
+
+
+def _describe(report: Report, program: Program, memory: MemoryPlan) -> None:
+    report.kernels = [
+        describe_step(step).model_copy(update={"bytes_moved": step.bytes_moved}) for step in program.steps
+    ]
+    report.device_use = DeviceUse(
+        launches=len(program.steps),
+        bytes_moved=sum(step.bytes_moved for step in program.steps),
+        peak_memory_bytes=memory.nbytes,
+    )

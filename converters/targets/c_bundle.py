@@ -1,0 +1,49 @@
+"""What the bundles of the targets that emit C have in common."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from converters.formats.streaming import Sink, write_array
+from converters.ir import DType
+from converters.loops.nodes import Program
+from converters.loops.printer import comment_text
+
+_SHARED_CODE = Path(__file__).with_name("c")
+
+
+def pasted(folder: Path, *names: str) -> str:
+    """Fixed files as one text, with each that they include in its place, once."""
+    seen: set[str] = set()
+
+    def text_of(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        path = folder / name if (folder / name).exists() else _SHARED_CODE / name
+        return re.sub(r'#include "(\w+\.h)"\n', lambda match: text_of(match[1]), path.read_text()) + "\n"
+
+    return "".join(map(text_of, names))
+
+
+def header_constants(program: Program, sizes: Mapping[str, int], type_name: Callable[[DType], str]) -> str:
+    lines = [f"#define MODEL_{name} {size}" for name, size in sizes.items()]
+    for side, buffers in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
+        lines += ["", f"#define MODEL_{side}_COUNT {len(buffers)}"]
+        for index, (name, x) in enumerate(buffers.items()):
+            described = f"{comment_text(name)}: {type_name(x.type.dtype)} {list(x.type.shape)}"
+            lines.append(f"#define MODEL_{side}_{index}_BYTES {x.type.nbytes} /* {described} */")
+        listed = "".join(f" MODEL_{side}_{index}_BYTES," for index in range(len(buffers)))
+        lines.append(f"#define MODEL_{side}_BYTES{listed} /* All of them, for an initializer. */")
+    return "\n".join(lines)
+
+
+def write_weights(program: Program, file: Sink) -> None:
+    end = 0
+    for buffer in program.buffers("weights"):
+        file.write(bytes(buffer.place - end))
+        assert buffer.data is not None
+        data = buffer.texels.arranged(buffer.data) if buffer.texels else buffer.data
+        write_array(file, data, buffer.stored_dtype)
+        end = buffer.place + data.size * buffer.stored_dtype.itemsize
+    file.write(bytes(program.weight_bytes - end))

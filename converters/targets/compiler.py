@@ -1,0 +1,106 @@
+"""What a target implements: the way from a graph to a bundle."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic
+
+from converters.diagnostics import Diagnostic
+from converters.engines.bundle import Bundle
+from converters.engines.engine import Engine
+from converters.ir import Array, DType, Graph, ops
+from converters.options import TargetOptions
+from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes.fold_batch_norm import fold_batch_norm
+from converters.passes.propagate_layout import propagate_layout
+from converters.passes.quantization.edges import drop_float_edges
+from converters.passes.quantization.fuse import fuse_quantized
+from converters.passes.quantization.routes import Routing, lower_quantized
+from converters.passes.quantization.sink import sink_dequantize
+from converters.report import Report
+from converters.targets.recorder import Recorder
+
+if TYPE_CHECKING:
+    from converters.formats.onnx.file import OnnxFile
+
+# Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
+SIMPLIFY = [rewriting(propagate_layout), rewriting(fold_batch_norm)]
+FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized)]
+
+
+@dataclass(frozen=True)
+class Model:
+    graph: Graph  # Legal for the target.
+    onnx_file: OnnxFile | None = None  # The source, for a vendor's compiler that reads only ONNX.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What verification ran, in the artifact's types."""
+
+    inputs: Sequence[Array]
+    expected: Sequence[Array]
+    allowed: Sequence[Array]  # The error that each element of an output may have.
+
+
+@dataclass(frozen=True)
+class Compiler(ABC, Generic[TargetOptions]):
+    """It holds its options and nothing else, so one conversion can't leave anything behind for the next."""
+
+    options: TargetOptions
+
+    @property
+    def quantized_io(self) -> bool:
+        return self.options.quantized_io
+
+    @property
+    def keeps_dimensions_open(self) -> bool:
+        return False
+
+    def warm_up(self) -> None:
+        """Starts loading the engines that the options will need, while the model is converted."""
+        return
+
+    def routing(self) -> Routing:
+        """How quantized ops are lowered."""
+        return Routing(self.options.canonicalize_qnn)
+
+    def stages(self, imported: Graph) -> list[Stage]:
+        """Everything between the import and `emit`."""
+        stages = [Stage("simplify", SIMPLIFY)]
+        if self.quantized_io or ops.is_quantized(imported):
+            fusing = [*FUSE_QUANTIZED, reporting(drop_float_edges)] if self.quantized_io else FUSE_QUANTIZED
+            stages.append(Stage("fuse-quantized", fusing))
+            stages.append(Stage("lower-quantized", [reporting(lower_quantized, self.routing())]))
+        return [*stages, Stage("legalize", self.legalizing_passes())]
+
+    @abstractmethod
+    def legalizing_passes(self) -> list[Pass]:
+        """What makes a simplified graph legal."""
+
+    @abstractmethod
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        """Writes the bundle's files, in one or more stages."""
+
+    def storage_type(self, dtype: DType) -> DType:
+        """How the artifact declares a type of the legal graph."""
+        return dtype
+
+    @abstractmethod
+    def engine(self, folder: Path, report: Report) -> Engine:
+        """For the files that `emit` wrote, now or in an earlier release."""
+
+    def bundle(self, folder: Path, report: Report) -> Bundle:
+        nbytes = sum(artifact.bytes for artifact in report.artifacts)
+        return Bundle(self.engine(folder, report), report.inputs, report.outputs, nbytes)
+
+    def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
+        """After a failed verification: the node with values that the target can't hold, if there is one."""
+        return None
+
+    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+        """Adds files with which a user repeats the check on a device."""
+        return

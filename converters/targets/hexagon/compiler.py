@@ -1,0 +1,109 @@
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.engine import Engine
+from converters.engines.hexagon.emulator import EmulatorEngine
+from converters.engines.hexagon.host import HostEngine
+from converters.engines.hexagon.toolchain import build_for_hexagon
+from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_GUIDE, HEXAGON_LIBRARY, HEXAGON_RUNNER, WEIGHTS
+from converters.ir import Value, ops
+from converters.ir.types import F16, F32, F64, is_float
+from converters.loops.fusion import work_of
+from converters.loops.lowering import describe_step, lower_to_loops, why_not_lowerable
+from converters.loops.memory import plan_memory
+from converters.loops.nodes import Program
+from converters.loops.printer import print_program
+from converters.loops.routines import call
+from converters.passes import Pass, reporting, rewriting
+from converters.passes.legalize import Legality, legalize
+from converters.passes.narrow_types import narrow_types
+from converters.passes.quantization.routes import Routing
+from converters.report import Report
+from converters.targets.c_bundle import write_weights
+from converters.targets.compiler import Compiler, Model
+from converters.targets.hexagon import ALIGNMENT, HexagonOptions, source
+from converters.targets.hexagon.plain_kernels import with_byte_kernels, with_float_kernels
+from converters.targets.hexagon.selection import absorb_sign_flips, kernel_for, warn_about_float_work
+from converters.targets.recorder import Recorder
+
+_LEGALITY = Legality("Hexagon", why_not_lowerable)
+_ADDRESS_SPACE = 2**31
+# Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
+_EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX = 4e6, 40e6, 400e6
+
+
+@_LEGALITY.rule(ops.softmax)
+def _softmax_with_one_division(op: Value) -> Value:
+    """A division takes a dozen packets."""
+    (x,), axes = op.operands, op.attrs["axes"]
+    weights = ops.exp(x - ops.max_(x, axes))
+    return weights * ops.reciprocal(ops.sum_(weights, axes))
+
+
+def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
+    if options.backend == "c":
+        return HexagonCompiler(options)
+    from converters.targets.hexagon.qnn import QnnCompiler
+
+    return QnnCompiler(options)
+
+
+def _emulation_seconds(op: Value) -> float:
+    if op.prim is call and not is_float(op.dtype):
+        return work_of(op) / _EMULATED_HVX
+    return work_of(op) / (_EMULATED_FLOAT if any(is_float(x.dtype) for x in op.operands) else _EMULATED_INTEGER)
+
+
+class HexagonCompiler(Compiler[HexagonOptions]):
+    def routing(self) -> Routing:
+        # Scalar integers are still far quicker here than scalar floats.
+        return Routing(self.options.canonicalize_qnn, kernel_for, fallback="integer")
+
+    def legalizing_passes(self) -> list[Pass]:
+        return [
+            reporting(warn_about_float_work),
+            *([] if self.options.canonicalize_qnn else [rewriting(with_byte_kernels)]),
+            rewriting(absorb_sign_flips),
+            reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
+            rewriting(with_float_kernels),
+            reporting(legalize, _LEGALITY),
+        ]
+
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        out, report, graph = recorder.out, recorder.report, model.graph
+        with recorder.stage("loops"):
+            program = lower_to_loops(graph)
+            plan_memory(program, ALIGNMENT)
+            recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
+            _refuse_beyond_32_bits(program)
+        report.kernels = list(map(describe_step, program.steps))
+        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.ops)), 6)
+        with recorder.stage("emit"):
+            recorder.write_texts(
+                {
+                    C_SOURCE: source.model_source(program),
+                    C_HEADER: source.model_header(program),
+                    HEXAGON_GUIDE: source.usage_note(self.options.arch),
+                }
+            )
+            with ThreadPoolExecutor(1) as thread:
+                built = thread.submit(build_for_hexagon, out, out, self.options.arch)
+                recorder.write_files({WEIGHTS: partial(write_weights, program)})
+                built.result()
+            recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
+
+    def engine(self, folder: Path, report: Report) -> Engine:
+        estimate = report.emulation_estimate_seconds or 0
+        if estimate < self.options.emulation_seconds:
+            return EmulatorEngine(folder, self.options.arch)
+        return HostEngine(folder, estimate)
+
+
+def _refuse_beyond_32_bits(program: Program) -> None:
+    edges = sum(x.type.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
+    if (needed := program.weight_bytes + program.workspace_bytes + edges) >= _ADDRESS_SPACE:
+        message = f"The model needs {needed:,} bytes, and Hexagon's 32-bit indices reach 2 GB."
+        raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Quantize it, or bind smaller dimensions."))

@@ -1,0 +1,102 @@
+"""Keeps the record of one conversion: its stages, their IR, its files and its findings."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from converters import passes
+from converters.diagnostics import ConversionError
+from converters.formats.mlir.writer import Module
+from converters.formats.streaming import Sink, hashed_file
+from converters.ir import Graph
+from converters.ir.printer import print_graph
+from converters.report import Artifact, PassRun, Report, Stage
+
+# Called as each stage starts, with the report so far.
+Progress = Callable[[Report], None]
+
+
+class Snapshot(NamedTuple):
+    stage: str
+    pass_name: str | None
+    graph: Graph
+
+
+class Recorder:
+    def __init__(self, report: Report, out: Path, progress: Progress | None, keeps_graphs: bool = False) -> None:
+        self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
+        self.snapshots: list[Snapshot] = []  # Only on request, since they keep their weights alive.
+        self.code: list[tuple[str, list[str]]] = []  # Each op of the artifact, with its source nodes.
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.report.stages.append(stage := Stage(name=name))
+        if self._progress:
+            self._progress(self.report)
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            stage.seconds = round(time.perf_counter() - started, 4)
+
+    def run_stage(self, stage: passes.Stage, graph: Graph) -> Graph:
+        with self.stage(stage.name):
+            for one in stage.passes:
+                with self.timed_pass(one.name):
+                    graph = one.run(graph, self.report)
+                self.keep_snapshot(graph, one.name)
+            self.keep_graph(graph)
+        return graph
+
+    @contextmanager
+    def timed_pass(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.report.stages[-1].passes.append(PassRun(name=name, seconds=round(time.perf_counter() - started, 4)))
+
+    def keep_snapshot(self, graph: Graph, pass_name: str | None = None) -> None:
+        if self._keeps_graphs:
+            self.snapshots.append(Snapshot(self.report.stages[-1].name, pass_name, graph))
+
+    def keep_graph(self, graph: Graph) -> None:
+        self.keep_ir(print_graph(graph), graph.op_counts())
+
+    def keep_module(self, module: Module) -> None:
+        self.keep_ir(module.listing(), module.op_counts())
+        computing = (op for op in module.ops if "const" not in op.name.partition(".")[2])
+        self.code = [(op.name, [origin.node for origin in op.origins]) for op in computing]
+
+    def keep_ir(self, text: str, op_counts: Mapping[str, int]) -> None:
+        stage = self.report.stages[-1]
+        stage.ir = f"ir/{len(self.report.stages):02}-{stage.name}.txt"
+        stage.ops, stage.op_counts = sum(op_counts.values()), dict(op_counts)
+        (self.out / "ir").mkdir(exist_ok=True)
+        (self.out / stage.ir).write_text(text, encoding="utf-8")
+        self.keep_files(stage.ir)
+
+    def write_files(self, writers: Mapping[str, Callable[[Sink], object]]) -> None:
+        """Side by side: hashing, copying and outside tools all leave Python free."""
+
+        def written(name: str) -> Artifact:
+            with hashed_file(self.out / name) as file:
+                writers[name](file)
+            return Artifact(name=name, bytes=file.size, sha256=file.digest.hexdigest())
+
+        with ThreadPoolExecutor() as threads:
+            for artifact in threads.map(written, writers):
+                self.report.artifacts.append(artifact)
+
+    def write_texts(self, texts: Mapping[str, str]) -> None:
+        for name, text in texts.items():
+            (self.out / name).write_text(text, encoding="utf-8")
+        self.keep_files(*texts)
+
+    def keep_files(self, *names: str) -> None:
+        self.report.artifacts += [Artifact.of(self.out, name) for name in names]
+
+    def stop_on_errors(self) -> None:
+        if self.report.errors:
+            raise ConversionError

@@ -1,0 +1,67 @@
+from functools import partial
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.isolation import aside, isolated
+from converters.engines.stablehlo import portable, xla
+from converters.engines.stablehlo.engine import StablehloEngine
+from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT
+from converters.formats.mlir.writer import Module
+from converters.formats.streaming import Sink
+from converters.ir import Graph
+from converters.ir.symbols import is_symbolic
+from converters.passes import Pass, reporting, rewriting
+from converters.passes.exact_quotients import keep_quotients_exact
+from converters.passes.legalize import legalize
+from converters.passes.quantization.routes import Routing
+from converters.report import Report
+from converters.targets.compiler import Compiler, Model
+from converters.targets.recorder import Recorder
+from converters.targets.stablehlo import StablehloOptions
+from converters.targets.stablehlo.emitter import Emitter
+from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
+from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
+from converters.targets.stablehlo.portable import Weights
+from converters.targets.stablehlo.quantized_types import QuantizedEmitter, quantized_form
+
+
+class StablehloCompiler(Compiler[StablehloOptions]):
+    @property
+    def keeps_dimensions_open(self) -> bool:
+        return self.options.dynamic
+
+    def warm_up(self) -> None:
+        aside.warm_up(portable.bindings_version)
+        if self.options.verify:
+            isolated.warm_up(xla.start_xla)
+
+    def routing(self) -> Routing:
+        return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
+
+    def legalizing_passes(self) -> list[Pass]:
+        return [
+            rewriting(keep_quotients_exact, in_quantize=not self.options.quantized_types),
+            reporting(legalize, WITH_QUANTIZED_TYPES if self.options.quantized_types else LEGALITY),
+        ]
+
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        with recorder.stage("emit"):
+            if problem := aside(portable.why_unwritable, self.options.version):
+                raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
+            module = self._emitter(model.graph).build(model.graph)
+            recorder.keep_module(module)
+            recorder.write_files(
+                {STABLEHLO_TEXT: module.write, STABLEHLO_PORTABLE: partial(self._write_portable, module)}
+            )
+
+    def _emitter(self, graph: Graph) -> Emitter:
+        if any(is_symbolic(x.shape) for x in graph.inputs.values()):
+            return OpenShapeEmitter()
+        return QuantizedEmitter() if self.options.quantized_types else Emitter()
+
+    def _write_portable(self, module: Module, file: Sink) -> None:
+        weights = Weights(module)
+        weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
+
+    def engine(self, folder: Path, report: Report) -> StablehloEngine:
+        return StablehloEngine(folder, self.options.version, self.options.quantized_types, self.options.dynamic)
