@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx
 
 import converters.importers.onnx.ops  # noqa: F401
-from converters.importers.onnx.registry import IMPORTERS
+from converters.importers.onnx.registry import onnx_op
 from converters.importers.onnx.schemas import has_function_body
 from converters.targets import TARGETS
 from converters.targets.support import SUPPORT_FILE
@@ -77,7 +77,7 @@ def main(targets: list[str]) -> int:
         passed = before.get(name, {}).get("passed", {}) | {
             target: counts[name] for target, (counts, _) in results.items()
         }
-        imported = ("", name) in IMPORTERS or has_function_body(schema)
+        imported = name in onnx_op.importers or has_function_body(schema)
         table[name] = {"imported": imported, "cases": cases[name], "passed": passed}
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
     SUPPORT_FILE.write_text(f"{{\n{rows}\n}}\n")

@@ -18,7 +18,8 @@ import converters
 from converters.engines.bundle import artifact_type
 from converters.engines.hexagon import emulator, toolchain
 from converters.ir import TensorType
-from converters.loops.nodes import Buffer, Program, Step
+from converters.loops.buffers import Buffer
+from converters.loops.program import Program, Step
 from converters.targets.hexagon import source
 from tests.support import networks
 from tests.support.checks import assert_verified

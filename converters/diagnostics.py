@@ -43,6 +43,7 @@ class Code(StrEnum):
     SCALAR_FLOAT = "scalar_float"
     MISSING_EXTRA = "missing_extra"
     NEEDS_EXTENSION = "needs_extension"
+    BOTH_BRANCHES_RUN = "both_branches_run"
     SYNTAX_ERROR = "syntax_error"
     UPGRADED = "upgraded"
     UNREPRESENTABLE_VALUE = "unrepresentable_value"

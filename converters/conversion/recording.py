@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Origin
 from converters.ir.symbols import NeedsStaticShape
 from converters.report import Report, clear_previous
 from converters.targets.recorder import Progress, Recorder
@@ -21,7 +22,7 @@ def recording(report: Report, model: Path, out: Path, progress: Progress | None 
     except ConversionError as refusal:
         report.fail(*refusal.diagnostics)
     except NeedsStaticShape as refusal:
-        report.fail(refusal.at(*refusal.origin))
+        report.fail((refusal.origin or Origin("?", "Node")).blame(refusal))
     except MemoryError as exhausted:
         message = f"The conversion ran out of memory. {exhausted}"
         report.fail(error(Code.MEMORY_LIMIT, message, "Bind smaller dimensions, or use a larger machine."))

@@ -45,7 +45,7 @@ def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
     def record_of(name: str) -> NodeRecord:
         return by_name.get(holder_of(name, by_name), nobody)
 
-    for op in whole.imported.ops if whole.imported else ():
+    for op in whole.imported.all_ops if whole.imported else ():
         if (work := ops.multiply_adds(op)) is not None and op.origins:
             record_of(op.origins[0].node).multiply_adds += example_of(work)
 

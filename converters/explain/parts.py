@@ -12,7 +12,7 @@ from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.importers.graph_source import GraphSource
 from converters.importers.source import CuttableSource, Source, SourceNode
-from converters.ir import Array
+from converters.ir import Array, Role, ops
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.recorder import Recorder
@@ -20,7 +20,6 @@ from converters.targets.recorder import Recorder
 # These are about the whole model.
 _NOT_FOR_PARTS = {"cut_inputs", "cut_outputs", "archive_member", "quantize", "per_layer", "input_shapes"}
 _HIGHEST_RANK = 6  # That every target can give as an output.
-_FUSED_BEFORE_QUANTIZING = {"Relu", "Clip"}
 
 
 def cuttable_source(whole: Conversion) -> CuttableSource | None:
@@ -48,17 +47,25 @@ class Parts:
             k: x for k, x in whole.compiler.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS
         }
 
+    def _only_clamps(self, node: SourceNode) -> bool:
+        """Such an activation is fused into the quantized op before it."""
+        value = self.source.values.get(node.gives[0]) if node.gives and node.reads else None
+        return (
+            value is not None and value.prim is ops.clamp and value.operands[0] is self.source.values.get(node.reads[0])
+        )
+
     @cached_property
     def points(self) -> dict[str, None]:
         """The tensors to look at, in order. Between a dequantize and its quantize, looking would change the route."""
         readers, inner = defaultdict[str, list[SourceNode]](list), set[str]()
+
+        def ends_in_quantize(reader: SourceNode) -> bool:
+            return reader.role is Role.QUANTIZE or (self._only_clamps(reader) and reader.gives[0] in inner)
+
         for node in reversed(self.source.nodes):
             for name in node.gives:
-                fused = (
-                    x.op == "QuantizeLinear" or (x.op in _FUSED_BEFORE_QUANTIZING and x.gives[0] in inner)
-                    for x in readers[name]
-                )
-                if readers[name] and (node.op == "DequantizeLinear" or all(fused)) and name not in self.source.outputs:
+                is_fused = node.role is Role.DEQUANTIZE or all(map(ends_in_quantize, readers[name]))
+                if readers[name] and is_fused and name not in self.source.outputs:
                     inner.add(name)
             for name in node.reads:
                 readers[name].append(node)
@@ -80,11 +87,12 @@ class Parts:
         """What computed a tensor, looking past the quantize that ends a quantized op."""
         node = self.producers[name]
         while (
-            node.op in ("QuantizeLinear", "DequantizeLinear", *_FUSED_BEFORE_QUANTIZING)
+            (node.role is not Role.COMPUTE or self._only_clamps(node))
+            and node.reads
             and node.reads[0] in self.producers
         ):
             earlier = self.producers[node.reads[0]]
-            if earlier.op == "DequantizeLinear" or (node.reads[0] in self.points and node.op != "DequantizeLinear"):
+            if earlier.role is Role.DEQUANTIZE or (node.reads[0] in self.points and node.role is not Role.DEQUANTIZE):
                 break
             node = earlier
         return node

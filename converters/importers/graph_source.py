@@ -7,10 +7,11 @@ from converters.diagnostics import Diagnostic
 from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
 from converters.importers.source import Cut, CuttableSource, SourceNode
-from converters.ir import Graph, TensorType, Value, ops, parameter
+from converters.ir import Graph, TensorType, Value, parameter
 from converters.ir.builder import building
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
+from converters.ir.rewrite import substituted
 
 
 class GraphSource(CuttableSource):
@@ -25,11 +26,11 @@ class GraphSource(CuttableSource):
     @cached_property
     def _names(self) -> dict[Value, str]:
         """Of the values that leave their source op. Inner ones are numbered as in the import's IR."""
-        graph, scopes = self._graph, ops.Scopes(self._graph)
+        graph = self._graph
         names = {
             op: f"%{number}"
             for number, op in enumerate(graph.ops)
-            if op.origins and not (op.is_constant or scopes.of(op) or op.prim is ops.while_)
+            if op.origins and not (op.is_constant or op.regions)
             if any(user.origins != op.origins for user in graph.users[op])
         }
         return names | {x: name for name, x in (*reversed([*graph.outputs.items()]), *graph.inputs.items())}
@@ -43,13 +44,13 @@ class GraphSource(CuttableSource):
         names, found = self._names, []
         for op in (op for op in self._graph.ops if op in names and op.origins):
             reads = [names[x] for x in in_order(op.operands, stop=names.__contains__) if x in names]
-            found.append(SourceNode(*op.origins[0], reads, [names[op]]))
+            found.append(SourceNode(op.origins[0].node, op.origins[0].op, reads, [names[op]], op.origins[0].role))
         return found
 
     def part(self, cut: Cut) -> "GraphSource":
         fresh = {self.values[name]: parameter(self.values[name].type) for name in cut.inputs}
         with building():
-            outputs = ops.substituted([self.values[name] for name in cut.outputs], fresh)
+            outputs = substituted([self.values[name] for name in cut.outputs], fresh)
         used = set(in_order(outputs))
         inputs = {self._names[old]: x for old, x in fresh.items()} | dict(self._graph.inputs)
         inputs = {name: x for name, x in inputs.items() if x in used}

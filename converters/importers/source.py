@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from converters.diagnostics import Diagnostic
 from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
-from converters.ir import Graph, TensorType, Value
+from converters.ir import Graph, Role, TensorType, Value
 from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class SourceNode:
     op: str
     reads: Sequence[str]  # Tensors.
     gives: Sequence[str]
+    role: Role = Role.COMPUTE
 
 
 class Source(ABC):

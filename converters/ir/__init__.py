@@ -2,7 +2,7 @@
 
 from converters.ir import ops
 from converters.ir.builder import AnyPrimitive, Trait, constant, opaque, parameter, scalar
-from converters.ir.graph import Graph, Origin, Value
+from converters.ir.graph import Graph, Origin, Role, Value
 from converters.ir.types import Array, DType, Shape, TensorType
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "DType",
     "Graph",
     "Origin",
+    "Role",
     "Shape",
     "TensorType",
     "Trait",

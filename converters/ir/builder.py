@@ -38,6 +38,12 @@ class Builder:
     origins: tuple[Origin, ...] = ()
     intercept: Callable[[Value], Value] | None = None  # Sees every new op, and may replace it.
     built: dict[Hashable, Value] = field(default_factory=dict)
+    made: set[Value] | None = None  # In a region: the ops that belong to it. Any other value comes from outside.
+
+    def own(self, op: Value) -> Value:
+        if self.made is not None:
+            self.made.add(op)
+        return op
 
 
 _builder: ContextVar[Builder | None] = ContextVar("builder", default=None)
@@ -137,7 +143,7 @@ class Primitive(Generic[P]):
         key = (self, operands, tuple(attrs.values()))
         if (known := builder.built.get(key)) is not None:
             return known
-        op = Value(self, operands, attrs, self._type_rule(*operands, **attrs), builder.origins)
+        op = builder.own(Value(self, operands, attrs, self._type_rule(*operands, **attrs), builder.origins))
         result = builder.built[key] = self._reduced(op, builder)
         return result
 
@@ -180,7 +186,7 @@ def check_constant_size(type: TensorType) -> None:
     if type.nbytes > (megabytes := current_limits().max_constant_mb) << 20:
         reason = f"it makes a constant {type} of {type.nbytes >> 20:,} MB, over the limit of {megabytes:,} MB"
         origins = current_builder().origins or (Origin("?", "Constant"),)
-        raise ConversionError(NodeError(reason, how_to_raise("max_constant_mb"), Code.SIZE_LIMIT).at(*origins[0]))
+        raise ConversionError(origins[0].blame(NodeError(reason, how_to_raise("max_constant_mb"), Code.SIZE_LIMIT)))
 
 
 def _evaluated(op: Value) -> Value:
@@ -254,6 +260,7 @@ def adopted(op: Value) -> Value:
         return _shared(op, builder)
     key = (op.prim, op.operands, tuple(op.attrs.values()))
     if (known := builder.built.get(key)) is None:
+        builder.own(op)
         known = builder.built[key] = builder.intercept(op) if builder.intercept else op
     return known
 
@@ -270,7 +277,8 @@ def parameter(type: TensorType) -> Value:
 
 def opaque(type: TensorType, *operands: Value) -> Value:
     """Stands in for an op that was refused, so that the rest of the graph can still be checked."""
-    return Value(OPAQUE, operands, {}, type, current_builder().origins)
+    builder = current_builder()
+    return builder.own(Value(OPAQUE, operands, {}, type, builder.origins))
 
 
 def uniform_value(value: Value) -> Scalar | None:

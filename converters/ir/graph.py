@@ -1,14 +1,19 @@
-"""Values and graphs. An op has one result, so a value is also the op that makes it."""
+"""Values and graphs.
+
+A value is also the op that makes it. An op with several results makes a tuple, whose parts `get_result` reads.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from converters.diagnostics import Diagnostic, NodeError
 from converters.ir.types import Array, DType, Scalar, Shape, TensorType, require
 
 if TYPE_CHECKING:
@@ -18,11 +23,23 @@ if TYPE_CHECKING:
 PRIMITIVES: dict[str, AnyPrimitive] = {}
 
 
+class Role(Enum):
+    """What a source node is for. Its importer says so, since shared code knows no format's operator names."""
+
+    COMPUTE = auto()
+    QUANTIZE = auto()
+    DEQUANTIZE = auto()
+
+
 class Origin(NamedTuple):
     """A node of the source model."""
 
     node: str
     op: str
+    role: Role = Role.COMPUTE
+
+    def blame(self, refusal: NodeError) -> Diagnostic:
+        return refusal.at(self.node, self.op)
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scalar], Value]:
@@ -124,6 +141,12 @@ class Value:
         data: Array = self.attrs["data"]
         return data
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        """The graphs that a loop or a conditional runs. Their inputs stand for the op's last operands."""
+        regions: tuple[Graph, ...] = self.attrs.get("regions", ())
+        return regions
+
     def reshape(self, shape: Sequence[int]) -> Value:
         """One dimension may be -1."""
         known = TensorType(self.dtype, tuple(size for size in shape if size != -1)).size
@@ -158,6 +181,12 @@ def in_order(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: F
     return order
 
 
+class Use(NamedTuple):
+    graph: Graph  # The one that holds the user.
+    user: Value
+    operand: Value
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A graph is what its outputs depend on, so it never holds dead code."""
@@ -171,12 +200,35 @@ class Graph:
         return [value for value in in_order(self.outputs.values()) if value.prim.name != "parameter"]
 
     @cached_property
+    def all_ops(self) -> list[Value]:
+        """Those in regions too, each region before the op that holds it."""
+        found: list[Value] = []
+        for op in self.ops:
+            for region in op.regions:
+                found += region.all_ops
+            found.append(op)
+        return found
+
+    @property
+    def has_regions(self) -> bool:
+        return any(op.regions for op in self.ops)
+
+    @cached_property
     def users(self) -> Mapping[Value, list[Value]]:
         users: dict[Value, list[Value]] = {value: [] for value in (*self.inputs.values(), *self.ops)}
         for op in self.ops:
             for operand in dict.fromkeys(op.operands):
                 users[operand].append(op)
         return users
+
+    def uses(self, value: Value) -> Iterator[Use]:
+        """Looks into regions: where a loop or a conditional takes the value, the ops that read it in there."""
+        for user in self.users[value]:
+            yield Use(self, user, value)
+            for region in user.regions:
+                for operand, inner in zip(reversed(user.operands), reversed([*region.inputs.values()]), strict=False):
+                    if operand is value:
+                        yield from region.uses(inner)
 
     @cached_property
     def _output_values(self) -> frozenset[Value]:
@@ -189,4 +241,4 @@ class Graph:
         return len(self.users[value]) + self.is_output(value) == 1
 
     def op_counts(self) -> dict[str, int]:
-        return dict(sorted(Counter(op.prim.name for op in self.ops).items()))
+        return dict(sorted(Counter(op.prim.name for op in self.all_ops).items()))

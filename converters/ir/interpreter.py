@@ -1,12 +1,12 @@
 """Runs a graph in NumPy, at any stage. It is a debugging aid, never the reference for verification."""
 
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from converters.ir.graph import Graph, Value
-from converters.ir.ops.control import Scopes, final, parts_of, while_
+from converters.ir.ops.control import get_result, if_, while_
 from converters.ir.types import Array, TensorType, require
 
 Evaluate = Callable[[Value, list[Array]], Array]
@@ -16,43 +16,35 @@ def evaluate(op: Value, operands: list[Array]) -> Array:
     return op.array if op.is_constant else op.prim.evaluate(op, operands)
 
 
-class _Interpreter:
-    def __init__(self, graph: Graph, evaluate: Evaluate) -> None:
-        self.scopes, self._evaluate = Scopes(graph), evaluate
-        self._final_states: dict[Value, list[Array]] = {}
+def _run_loop(op: Value, operands: Sequence[Array], evaluate: Evaluate) -> list[Array]:
+    condition, body = op.regions
+    state, captures = list(operands[: len(body.outputs)]), operands[len(body.outputs) :]
+    while _run(condition, [*state, *captures], evaluate)[0]:
+        state = _run(body, [*state, *captures], evaluate)
+    return state
 
-    def run(self, ops: Iterable[Value], arrays: MutableMapping[Value, Array], running: frozenset[int]) -> None:
-        for op in ops:
-            if op.prim is while_:
-                self._final_states[op] = self._loop(op, arrays, running | {op.attrs["loop"]})
-                arrays[op] = np.asarray(False)
-            elif op.prim is final:
-                arrays[op] = self._final_states[op.operands[0]][op.attrs["number"]]
-            else:
-                arrays[op] = self._evaluate(op, [arrays[operand] for operand in op.operands])
 
-    def _loop(self, op: Value, arrays: MutableMapping[Value, Array], running: frozenset[int]) -> list[Array]:
-        condition, state, following = parts_of(op.operands)
-        now = [arrays[x.operands[0]] for x in state]
-        while True:
-            inner = ChainMap(dict(zip(state, now, strict=True)), arrays)
-            self.run(self.scopes.block([condition], inner, running), inner, running)
-            if not inner[condition]:
-                return now
-            self.run(self.scopes.block(following, inner, running), inner, running)
-            now = [inner[x] for x in following]
+def _run(graph: Graph, arguments: Sequence[Array], evaluate: Evaluate) -> list[Array]:
+    known: dict[Value, Any] = dict(zip(graph.inputs.values(), arguments, strict=True))  # A tuple is a list.
+    for op in graph.ops:
+        operands = [known[x] for x in op.operands]
+        if op.prim is while_:
+            known[op] = _run_loop(op, operands, evaluate)
+        elif op.prim is if_:
+            known[op] = _run(op.regions[0 if operands[0] else 1], operands[1:], evaluate)
+        elif op.prim is get_result:
+            known[op] = operands[0][op.attrs["number"]]
+        else:
+            known[op] = evaluate(op, operands)
+        for x in set(op.operands):
+            if graph.users[x][-1] is op and not graph.is_output(x):
+                del known[x]
+    return [known[x] for x in graph.outputs.values()]
 
 
 def interpret(graph: Graph, inputs: Mapping[str, Array], evaluate: Evaluate = evaluate) -> dict[str, Array]:
-    arrays, interpreter = {}, _Interpreter(graph, evaluate)
-    for name, value in graph.inputs.items():
-        arrays[value] = array = np.asarray(inputs[name])
+    arguments = [np.asarray(inputs[name]) for name in graph.inputs]
+    for (name, value), array in zip(graph.inputs.items(), arguments, strict=True):
         given = TensorType(array.dtype, array.shape)
         require(given == value.type, f'input "{name}" is {given}, not {value.type}')
-    for op in interpreter.scopes.outermost:
-        interpreter.run([op], arrays, frozenset())
-        for operand in set(op.operands) & arrays.keys():
-            users = graph.users[operand]
-            if users[-1] is op and not graph.is_output(operand) and not any(map(interpreter.scopes.of, users)):
-                del arrays[operand]
-    return {name: np.array(arrays[value]) for name, value in graph.outputs.items()}
+    return dict(zip(graph.outputs, map(np.array, _run(graph, arguments, evaluate)), strict=True))

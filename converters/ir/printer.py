@@ -37,18 +37,24 @@ def _attribute(attr: Any) -> str:
     return str(attr)
 
 
-def _body(graph: Graph, origins: bool) -> Iterator[str]:
-    names: dict[Value, str] = {value: f"%in{i}" for i, value in enumerate(graph.inputs.values())}
+def _body(graph: Graph, origins: bool, prefix: str = "%", indent: str = "  ") -> Iterator[str]:
+    """The values of a region are named after the op that holds it: %7.2 is the third of %7."""
+    names: dict[Value, str] = {value: f"{prefix}in{i}" for i, value in enumerate(graph.inputs.values())}
     for index, op in enumerate(graph.ops):
-        names[op] = f"%{index}"
+        names[op] = f"{prefix}{index}"
         arguments = [names[operand] for operand in op.operands]
-        arguments += [f"{name}={_attribute(attr)}" for name, attr in op.attrs.items()]
-        line = f"  {names[op]}: {op.type} = {op.prim.name}({', '.join(arguments)})"
+        arguments += [f"{name}={_attribute(attr)}" for name, attr in op.attrs.items() if name != "regions"]
+        line = f"{indent}{names[op]}: {op.type} = {op.prim.name}({', '.join(arguments)})"
         if origins and op.origins and not op.is_constant:
             line += "  # " + ", ".join(quoted(origin.node) for origin in op.origins)
         yield line
+        for region in op.regions:
+            taken = ", ".join(f"{names[op]}.in{i}: {x.type}" for i, x in enumerate(region.inputs.values()))
+            yield f"{indent}region ({taken}) {{"
+            yield from _body(region, origins, f"{names[op]}.", indent + "  ")
+            yield f"{indent}}}"
     for name, value in graph.outputs.items():
-        yield f"  output {quoted(name)} = {names[value]}"
+        yield f"{indent}output {quoted(name)} = {names[value]}"
 
 
 def print_graph(graph: Graph) -> str:

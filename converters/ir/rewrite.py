@@ -1,16 +1,19 @@
 """Graphs are immutable, so a pass builds a new one, op by op."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from converters.ir.builder import CONSTANT, OPAQUE, adopted, building, constant, current_builder, opaque
-from converters.ir.graph import Graph, Value
+from converters.ir.builder import CONSTANT, OPAQUE, adopted, building, constant, credited_to, current_builder, opaque
+from converters.ir.graph import Graph, Value, in_order
 from converters.ir.symbols import NeedsStaticShape
 
 # Takes an op of the old graph and the new value of everything before it. None keeps the op.
 Rewrite = Callable[[Value, Mapping[Value, Value]], Value | None]
 
 
-def rebuilt(op: Value, operands: Sequence[Value]) -> Value:
+def rebuilt(op: Value, operands: Sequence[Value], regions: Callable[[Graph], Graph] | None = None) -> Value:
+    if regions and op.regions:
+        return op.with_operands(*operands, regions=[regions(region) for region in op.regions])
     if op.prim is OPAQUE:
         return opaque(op.type, *operands)
     if op.origins is current_builder().origins and op.operands == tuple(operands):
@@ -25,8 +28,12 @@ def rewrite_graph(
     rewrite: Rewrite,
     inputs: Mapping[str, Value] | None = None,
     intercept: Callable[[Value], Value] | None = None,
+    regions: Callable[[Graph], Graph] | None = None,
 ) -> Graph:
-    """New ops are folded, simplified and shared as they are built, and inherit the old op's origins."""
+    """New ops are folded, simplified and shared as they are built, and inherit the old op's origins.
+
+    `rewrite` sees the ops of this graph only. The regions of an op that it keeps go through `regions`.
+    """
     inputs = inputs or graph.inputs
     new = {old: inputs[name] for name, old in graph.inputs.items()}
     with building(intercept) as builder:
@@ -34,15 +41,41 @@ def rewrite_graph(
             builder.origins = op.origins
             try:
                 replacement = rewrite(op, new)
-                new[op] = rebuilt(op, [new[x] for x in op.operands]) if replacement is None else replacement
+                new[op] = rebuilt(op, [new[x] for x in op.operands], regions) if replacement is None else replacement
             except NeedsStaticShape as refusal:
-                refusal.origin = op.origins[0] if op.origins else refusal.origin
+                refusal.origin = refusal.origin or next(iter(op.origins), None)
                 raise
     return Graph(inputs, {name: new[old] for name, old in graph.outputs.items()})
 
 
+def in_every_region(transform: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Transforms each region, the innermost first, and then the graph itself."""
+    if graph.has_regions:
+        graph = rewrite_graph(graph, lambda op, new: None, regions=partial(in_every_region, transform))
+    return transform(graph)
+
+
+def substituted(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
+    """The roots as they would be, had they been built from other values."""
+    new = dict(replacements)
+    for op in in_order(roots, stop=replacements.__contains__) if new else ():
+        if op not in new and any(x in new for x in op.operands):
+            with credited_to(op):
+                new[op] = rebuilt(op, [new.get(x, x) for x in op.operands])
+    return [new.get(root, root) for root in roots]
+
+
+def inline_region(region: Graph, arguments: Sequence[Value]) -> list[Value]:
+    """Builds a region's ops again, into the graph under construction. Each keeps its own origins."""
+    new = dict(zip(region.inputs.values(), arguments, strict=True))
+    for op in region.ops:
+        with credited_to(op):
+            new[op] = rebuilt(op, [new[operand] for operand in op.operands])
+    return [new[output] for output in region.outputs.values()]
+
+
 def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """Builds a graph's ops again, into the graph under construction."""
+    """Builds a formula's ops again, into the graph under construction, for the source nodes at hand."""
     new = dict(zip(graph.inputs.values(), arguments, strict=True))
     for op in graph.ops:
         new[op] = rebuilt(op, [new[operand] for operand in op.operands])

@@ -13,15 +13,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from converters.diagnostics import Code, NodeError
+
+if TYPE_CHECKING:
+    from converters.ir.graph import Origin
 
 LARGEST = 2**31 - 1
 
 
 class NeedsStaticShape(NodeError):
-    origin = "?", "Node"  # Set by a pass that knows which node it was working on.
+    origin: Origin | None = None  # Set by a pass that knows which node it was working on.
 
     def __init__(self, size: Size) -> None:
         flags = " ".join(f"--dim {name}=N" for name in size.names)

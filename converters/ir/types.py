@@ -1,6 +1,7 @@
 """Element types and tensor types."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,6 +28,7 @@ F16: DType = np.dtype(np.float16)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 BF16: DType = np.dtype(ml_dtypes.bfloat16)  # Only at a model's edges. The core IR holds it in float32.
+VOID: DType = np.dtype("V1")
 DTYPES = frozenset({BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64})
 
 
@@ -54,6 +56,20 @@ class TensorType:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class TupleType(TensorType):
+    """Of an op with several results. Its element type is void, so no rule about tensors applies to it."""
+
+    parts: tuple[TensorType, ...]
+
+    @classmethod
+    def of(cls, parts: Iterable[TensorType]) -> "TupleType":
+        return cls(VOID, (), tuple(parts))
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.parts))})"
 
 
 @cache

@@ -2,14 +2,25 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 from converters.ir import DType, Shape, Value, ops
 from converters.ir.builder import ByPrimitive
 from converters.ir.types import I32, I64, Scalar, highest, lowest
+from converters.loops.buffers import Buffer
+from converters.loops.expressions import (
+    Expression,
+    Lane,
+    Local,
+    Number,
+    apply,
+    bitcast,
+    convert,
+)
 from converters.loops.index import ZERO, Index, Position, broadcast_position, flatten, unflatten
-from converters.loops.nest import Nest, apply
-from converters.loops.nodes import Buffer, Expression, Local, Number
+from converters.loops.nest import Nest
+from converters.loops.operations import OP_OF_PRIMITIVE, Op, combiner
+from converters.loops.statements import Axis
 
 
 class Reader(Protocol):
@@ -27,33 +38,37 @@ ELEMENT_RULES = ByPrimitive[Expression]()  # Each takes the reader, the op, the 
 _rule = ELEMENT_RULES.register
 
 
-@_rule(
-    *(ops.abs_, ops.add, ops.and_, ops.bitcast, ops.ceil, ops.convert, ops.cos, ops.divide, ops.equal, ops.exp),
-    *(ops.floor, ops.greater, ops.greater_equal, ops.log, ops.maximum, ops.minimum, ops.multiply, ops.negate),
-    *(ops.not_, ops.or_, ops.power, ops.reciprocal, ops.remainder, ops.round_even, ops.rsqrt, ops.select),
-    *(ops.shift_left, ops.shift_right, ops.sigmoid, ops.sin, ops.sqrt, ops.subtract, ops.tanh, ops.xor),
-)
-def _elementwise(reader: Reader, op: Value, position: Position, nearest: bool = False, **_: Any) -> Expression:
+@_rule(*(prim for prim in OP_OF_PRIMITIVE if prim not in (ops.convert, ops.bitcast)))
+def _elementwise(reader: Reader, op: Value, position: Position) -> Expression:
     operands = [reader.read(x, broadcast_position(position, x.shape)) for x in op.operands]
-    return reader.nest.define(
-        apply(op.prim.name, *([apply("round_even", *operands)] if nearest else operands), dtype=op.dtype)
-    )
+    return reader.nest.define(apply(OP_OF_PRIMITIVE[op.prim], *operands))
+
+
+@_rule(ops.convert)
+def _convert(reader: Reader, op: Value, position: Position, dtype: DType, nearest: bool) -> Expression:
+    x = reader.read(op.operands[0], position)
+    return reader.nest.define(convert(apply(Op.ROUND_EVEN, x) if nearest else x, dtype))
+
+
+@_rule(ops.bitcast)
+def _bitcast(reader: Reader, op: Value, position: Position, dtype: DType) -> Expression:
+    return reader.nest.define(bitcast(reader.read(op.operands[0], position), dtype))
 
 
 @_rule(ops.clamp)
 def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Scalar) -> Expression:
     x = reader.read(op.operands[0], position)
-    x = apply("maximum", x, Number(low, op.dtype)) if low > lowest(op.dtype) else x
-    return reader.nest.define(apply("minimum", x, Number(high, op.dtype)) if high < highest(op.dtype) else x)
+    x = apply(Op.MAXIMUM, x, Number(low, op.dtype)) if low > lowest(op.dtype) else x
+    return reader.nest.define(apply(Op.MINIMUM, x, Number(high, op.dtype)) if high < highest(op.dtype) else x)
 
 
 @_rule(ops.quantize)
 def _quantize(reader: Reader, op: Value, position: Position) -> Expression:
     """Its decomposition would do, but every element of a float input passes through here."""
     x, scale, zero = (reader.read(x, broadcast_position(position, x.shape)) for x in op.operands)
-    stored = apply("add", apply("steps", apply("divide", x, scale), dtype=I32), apply("convert", zero, dtype=I32))
-    stored = apply("minimum", apply("maximum", stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))
-    return reader.nest.define(apply("convert", stored, dtype=op.dtype))
+    stored = apply(Op.ADD, apply(Op.STEPS, apply(Op.DIVIDE, x, scale)), convert(zero, I32))
+    stored = apply(Op.MINIMUM, apply(Op.MAXIMUM, stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))
+    return reader.nest.define(convert(stored, op.dtype))
 
 
 @_rule(ops.reshape)
@@ -116,26 +131,24 @@ def _gather(reader: Reader, op: Value, position: Position, axis: int) -> Express
     if length == 1:
         return reader.read(x, [*position[:axis], ZERO, *position[end:]])
     wide = I32 if indices.dtype.itemsize < 4 or indices.dtype == I32 else I64
-    wanted = apply("convert", reader.read(indices, position[axis:end]), dtype=wide)
-    inside = apply("minimum", apply("maximum", wanted, Number(0, wide)), Number(length - 1, wide))
-    return reader.read(
-        x, [*position[:axis], reader.nest.index(apply("convert", inside, dtype=I32), length), *position[end:]]
-    )
+    wanted = convert(reader.read(indices, position[axis:end]), wide)
+    inside = apply(Op.MINIMUM, apply(Op.MAXIMUM, wanted, Number(0, wide)), Number(length - 1, wide))
+    return reader.read(x, [*position[:axis], reader.nest.index(convert(inside, I32), length), *position[end:]])
 
 
-def start_total(nest: Nest, kind: ops.ReduceKind, dtype: DType) -> Local:
-    return nest.define(Number(ops.identity_of(kind, dtype), dtype), "total", mutable=True)
+def start_total(nest: Nest, kind: ops.ReduceKind, dtype: DType, lanes: int = 1) -> Local:
+    return nest.define(Number(ops.identity_of(kind, dtype), dtype, lanes), "total", mutable=True)
 
 
-def accumulate(nest: Nest, total: Local, kind: ops.ReduceKind, term: Expression) -> None:
-    nest.assign(total, apply(ops.combiner_of(kind, total.dtype).name, total, term))
+def accumulate(nest: Nest, total: Local | Lane, kind: ops.ReduceKind, term: Expression) -> None:
+    nest.assign(total, apply(combiner(kind, total.dtype), total, term))
 
 
 @_rule(ops.reduce)
 def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, axes: Shape) -> Expression:
     (x,), nest = op.operands, reader.nest
     total = start_total(nest, kind, op.dtype)
-    with nest.loops([x.shape[axis] for axis in axes], "r") as reduced:
+    with nest.loops(Axis.REDUCTION, [x.shape[axis] for axis in axes], "r") as reduced:
         along = dict(zip(axes, reduced, strict=True))
         accumulate(nest, total, kind, reader.read(x, [along.get(axis, i) for axis, i in enumerate(position)]))
     return total
@@ -154,9 +167,9 @@ def window_taps(
         for axis, (output, size, gap) in enumerate(zip(outputs, window.sizes, window.dilations, strict=False)):
             origin = output * window.strides[axis] - window.pads[axis][0]
             first, end = ((origin * -1 + edge + gap - 1) // gap for edge in (0, space[axis]))
-            start = None if first.high <= 0 else apply("maximum", first, ZERO)
-            stop = None if end.low >= size else apply("minimum", end, ZERO + size)
-            taps.append(stack.enter_context(nest.loop(size, "k", start, stop)))
+            start = None if first.high <= 0 else apply(Op.MAXIMUM, first, ZERO)
+            stop = None if end.low >= size else apply(Op.MINIMUM, end, ZERO + size)
+            taps.append(stack.enter_context(nest.loop(Axis.REDUCTION, size, "k", start, stop)))
             places.append(origin + taps[-1] * gap)
         yield taps, places
 
@@ -171,11 +184,11 @@ def _pool(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, w
 
 
 def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros: Shape) -> None:
-    terms = [apply("convert", factor, dtype=total.dtype) for factor in factors]
+    terms = [convert(factor, total.dtype) for factor in factors]
     centered = [
-        apply("subtract", term, Number(zero, I32)) if zero else term for term, zero in zip(terms, zeros, strict=True)
+        apply(Op.SUBTRACT, term, Number(zero, I32)) if zero else term for term, zero in zip(terms, zeros, strict=True)
     ]
-    accumulate(nest, total, "sum", apply("multiply", *centered))
+    accumulate(nest, total, "sum", apply(Op.MULTIPLY, *centered))
 
 
 @_rule(ops.conv)
@@ -185,7 +198,7 @@ def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, gro
     total = nest.define(reader.read(bias, [channel]), "total", mutable=True)
     with (
         window_taps(nest, window, position[1:-1], x.shape[1:-1]) as (taps, places),
-        nest.loop(weight.shape[-1], "c") as c,
+        nest.loop(Axis.REDUCTION, weight.shape[-1], "c") as c,
     ):
         factors = reader.read(x, [position[0], *places, first_input + c]), reader.read(weight, [channel, *taps, c])
         _add_product(nest, total, factors, zeros)
@@ -196,7 +209,7 @@ def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, gro
 def _matmul(reader: Reader, op: Value, position: Position, zeros: Shape) -> Expression:
     (a, b), nest = op.operands, reader.nest
     total = nest.define(Number(0, op.dtype), "total", mutable=True)
-    with nest.loop(a.shape[-1], "k") as k:
+    with nest.loop(Axis.REDUCTION, a.shape[-1], "k") as k:
         factors = reader.read(a, [*position[:-1], k]), reader.read(b, [*position[: b.rank - 2], k, position[-1]])
         _add_product(nest, total, factors, zeros)
     return total

@@ -13,7 +13,7 @@ from converters.loops.routines import call
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
 _FREE_VIEWS = (ops.reshape, ops.broadcast)
 _SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.cumulative, ops.scatter)
-_ALWAYS_STORED = (call, ops.scatter, ops.carried, ops.while_, ops.final)
+_ALWAYS_STORED = (call, ops.scatter, ops.while_, ops.if_, ops.get_result)
 
 
 def is_product(op: Value) -> bool:
@@ -30,6 +30,8 @@ def work_of(op: Value) -> int:
         return work
     if "window" in op.attrs:
         return op.size * math.prod(op.attrs["window"].sizes)
+    if op.regions or op.prim is ops.get_result:  # Their work is that of the ops in the regions.
+        return 0
     return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.size for x in (op, *op.operands[:1]))
 
 
@@ -41,17 +43,18 @@ def _reads_again(user: Value, operand: Value) -> bool:
     return is_product(user) or user.prim in _SEVERAL_PASSES or user.operands.count(operand) > 1
 
 
-def _is_in_deeper_loop(user: Value, operand: Value, scopes: ops.Scopes) -> bool:
+def _needs_address(user: Value, operand: Value) -> bool:
+    """Routines take pointers, and regions read their captures from memory. A loop's first state is copied anyway."""
     if user.prim is ops.while_:
-        return user.attrs["loop"] not in scopes.of(operand)
-    return scopes.of(user) - ({user.attrs["loop"]} if user.prim is ops.carried else set()) != scopes.of(operand)
+        return operand in ops.state_and_captures(user.operands, user.regions[1])[1]
+    return user.prim in (call, ops.if_)
 
 
 def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
     """The `cheap` values are computed again wherever they are read."""
-    scopes, buffered = ops.Scopes(graph), set[Value]()
+    buffered: set[Value] = set()
     read_again: set[Value] = set()
-    addressed: set[Value] = set()  # Routines take pointers, which only a reshape leaves valid.
+    addressed: set[Value] = set()  # Only a reshape leaves an address valid.
     chain: dict[Value, int] = {}
     # The last op of the elementwise expression that a value is part of. Users within one share the element.
     expression: dict[Value, Value] = {}
@@ -64,11 +67,11 @@ def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
         )
         if (
             (len(users) > 1 and not is_shared)
-            or any(_reads_again(user, op) or _is_in_deeper_loop(user, op, scopes) for user in users)
+            or any(_reads_again(user, op) for user in users)
             or not read_again.isdisjoint(fused_users)
         ):
             read_again.add(op)
-        if any(user.prim is call for user in users) or not addressed.isdisjoint(fused_users):
+        if any(_needs_address(user, op) for user in users) or not addressed.isdisjoint(fused_users):
             addressed.add(op)
         chain[op] = 1 + max((chain[user] for user in fused_users), default=0)
         needs_buffer = (op in read_again and op.prim not in _FREE_VIEWS and op not in cheap) or (

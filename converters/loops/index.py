@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,16 @@ class Division:
     """The dividend is never negative, so C's `/` and `%` mean the same as Python's."""
 
     dividend: Index
-    operator: str
+    operator: Literal["/", "%"]
     divisor: int
     low: int
     high: int
+
+    def substituted(self, replace: Callable[[Variable], Index | None]) -> Index | None:
+        if (dividend := self.dividend.substituted(replace)) is self.dividend:
+            return None
+        quotient, remainder = divmod(dividend, self.divisor)
+        return quotient if self.operator == "/" else remainder
 
     def text(self, wide_type: str = "") -> str:
         dividend = self.dividend.text(wide_type)
@@ -80,6 +87,15 @@ class Index:
     def __floordiv__(self, divisor: int) -> Index:
         return divmod(self, divisor)[0]
 
+    def substituted(self, replace: Callable[[Variable], Index | None]) -> Index:
+        """With other indices for some variables. Divisions are worked out anew, so they may cancel."""
+        total, changed = Index((), self.offset), False
+        for term, factor in self.terms:
+            new = replace(term) if isinstance(term, Variable) else term.substituted(replace)
+            changed = changed or new is not None
+            total += Index(((term, factor),)) if new is None else new * factor
+        return total if changed else self
+
     def __str__(self) -> str:
         return self.text()
 
@@ -88,7 +104,7 @@ class Index:
         reach = abs(self.offset) + sum(max(-term.low, term.high) * abs(factor) for term, factor in self.terms)
         cast = f"({wide_type})" if wide_type and reach >= 2**31 else ""
         parts = [
-            (factor, cast + term.text(wide_type) + f" * {abs(factor)}" * (abs(factor) != 1))
+            (factor, cast + term.text(wide_type) + ("" if abs(factor) == 1 else f" * {abs(factor)}"))
             for term, factor in self.terms
         ]
         parts += [(self.offset, str(abs(self.offset)))] if self.offset or not parts else []
@@ -124,3 +140,7 @@ def unflatten(flat: Index, shape: Sequence[int]) -> list[Index]:
             flat, index = divmod(flat, shape[axis])
             position.append(index)
     return position[::-1]
+
+
+def always_within(*ranges: tuple[Index, range]) -> bool:
+    return all(index.low in wanted and index.high in wanted for index, wanted in ranges)

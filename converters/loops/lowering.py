@@ -1,24 +1,25 @@
 """From a legal graph to steps over buffers."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from converters.ir import Array, Graph, Origin, Shape, TensorType, Value, ops, parameter
+from converters.ir import Graph, Origin, TensorType, Value, ops, parameter
 from converters.ir.types import U8, compact
+from converters.loops.buffers import Buffer
 from converters.loops.elements import ELEMENT_RULES
+from converters.loops.expressions import Expression, Number
 from converters.loops.fusion import buffered_values, is_product, work_of
-from converters.loops.index import Position, flatten
+from converters.loops.index import Position
 from converters.loops.nest import Nest
-from converters.loops.nodes import Buffer, Expression, Jump, Number, Program, Step
-from converters.loops.routines import Routine, call
+from converters.loops.program import GENERIC, Block, Branch, Node, Program, Step, While
+from converters.loops.routines import RESULT, SCRATCH, Routine, call
 from converters.loops.scatter import scatter_column
-from converters.report import Kernel
+from converters.loops.statements import Axis
 
-GENERIC = "loops"
-
-_WHOLE_STEPS = (call, ops.scatter, ops.carried, ops.while_, ops.final)
+_WHOLE_STEPS = (call, ops.scatter, ops.while_, ops.if_)
 
 
 def why_not_lowerable(op: Value) -> str | None:
@@ -31,69 +32,47 @@ def _identifier(number: int, origins: Sequence[Origin]) -> str:
     return "_".join([f"step{number}", *words])[:56].rstrip("_")
 
 
+@dataclass
+class _Scope:
+    """The model's graph, or one region, while it is lowered."""
+
+    graph: Graph
+    buffered: Container[Value]  # The values that get a step of their own.
+    buffers: dict[Value, Buffer]  # Where those lie that have been computed.
+    destinations: dict[Value, Buffer]  # Where some are wanted. They are computed straight into there.
+    block: list[Node] = field(default_factory=list)
+    results: dict[Value, list[Buffer]] = field(default_factory=dict)  # Of loops and conditionals.
+
+
 class Lowering:
     """For one processor, with dense buffers. A target that stores or schedules otherwise overrides the public parts."""
 
-    def __init__(self, graph: Graph, buffered: Container[Value]) -> None:
-        self.graph, self.buffered = graph, buffered
+    nest: Nest  # Of the step that is being built.
+    _scope: _Scope
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
+        self._step_count = self._buffer_count = 0
+        self._computed: dict[Value, None] = {}  # By the step that is being built.
+
+    @property
+    def graph(self) -> Graph:
+        return self._scope.graph
+
+    @property
+    def buffers(self) -> Mapping[Value, Buffer]:
+        return self._scope.buffers
+
+    def run(self, graph: Graph) -> Program:
         inputs = {name: Buffer(f"in{i}", x.type, "input", i) for i, (name, x) in enumerate(graph.inputs.items())}
         outputs = {name: Buffer(f"out{i}", x.type, "output", i) for i, (name, x) in enumerate(graph.outputs.items())}
-        self.program = Program(inputs, outputs, [])
-        self.buffers = {graph.inputs[name]: buffer for name, buffer in inputs.items()}
-        self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
-        self._scopes, self._done = ops.Scopes(graph), set(graph.inputs.values())
-        # An output is computed straight into the caller's buffer.
-        self._homes = {value: outputs[name] for name, value in graph.outputs.items()}
-        for value, home in list(self._homes.items()):
-            if value.prim is ops.reshape and value.operands[0] in buffered and value.operands[0].prim is not ops.final:
-                self._homes.setdefault(value.operands[0], home)
-        self.nest: Nest
+        self._scope = self._enter(graph, list(inputs.values()), list(outputs.values()))
+        self._lower_ops()
+        self._deliver(list(outputs.values()))
+        return Program(inputs, outputs, self._scope.block)
 
-    def run(self) -> Program:
-        self._lower(self._scopes.outermost, frozenset())
-        for name, value in self.graph.outputs.items():
-            if self.buffers.get(value) is not self.program.outputs[name] and value.size:
-                self._fill(value, self.program.outputs[name])
-        return self.program
-
-    def _lower(self, block: Sequence[Value], running: frozenset[int]) -> None:
-        for op in block:
-            self._done.add(op)
-            home = self._homes.get(op)
-            if op.prim is ops.while_:
-                self._loop(op, running | {op.attrs["loop"]})
-            elif op.prim is ops.final:
-                self.buffers[op] = self.buffers[ops.parts_of(op.operands[0].operands).state[op.attrs["number"]]]
-            elif op.prim is ops.reshape and home and home is self._homes.get(op.operands[0]):
-                self.buffers[op] = home
-            elif op in self.buffered:
-                self.buffers[op] = self._fill(op, home)
-
-    def _loop(self, op: Value, running: frozenset[int]) -> None:
-        (condition, state, following), steps = ops.parts_of(op.operands), self.program.steps
-        in_place = {x: y for x, y in zip(state, following, strict=True) if self._only_scatters_into(y, x, op)}
-        for x in state:
-            self.buffers[x] = self._fill(x.operands[0], self.workspace(f"t{len(steps)}", in_place.get(x, x)))
-        self._homes |= {y: self.buffers[x] for x, y in in_place.items()}
-        self._done.update(state)
-        top = len(steps)
-        self._lower(self._scopes.block([condition], self._done, running), running)
-        self._fill(condition)
-        test = steps[-1]
-        self._lower(self._scopes.block(following, self._done, running), running)
-        # All of the next state is computed before any of the old one is overwritten.
-        staged = [self._fill(y) if y in state or y not in self.buffers else self.buffers[y] for y in following]
-        for x, buffer in zip(state, staged, strict=True):
-            if x not in in_place:
-                self.buffers[source := parameter(x.type)] = buffer
-                self._fill(source, self.buffers[x])
-        test.jump, steps[-1].jump = Jump(len(steps), if_false=True), Jump(top)
-
-    def _only_scatters_into(self, following: Value, state: Value, loop: Value) -> bool:
-        """Then the state is updated where it lies, and stacking a row doesn't cost a copy of all rows."""
-        is_update = following.prim is ops.scatter and following.operands[0] is state is not following.operands[2]
-        is_alone = set(self.graph.users[state]) == {following, loop} and self.graph.users[following] == [loop]
-        return is_update and is_alone and loop.operands.count(following) == 1
+    def stored_values(self, graph: Graph) -> Container[Value]:
+        return buffered_values(graph)
 
     def workspace(self, name: str, op: Value) -> Buffer:
         return Buffer(name, op.type, "workspace")
@@ -103,67 +82,32 @@ class Lowering:
         order = list(range(x.rank))
         if all(user.prim is ops.matmul and user.operands[0] is not x for user in self.graph.users[x]):
             order[-2:] = order[:-3:-1]  # A column of a matrix is read from end to end.
-        return weight_buffer(name, compact(x.array).transpose(order)), order
+        return Buffer.of_weights(name, compact(x.array).transpose(order)), order
 
-    def load(self, buffer: Buffer, position: Position, shape: Shape) -> Expression:
-        """`shape` is the buffer's, or another of as many elements."""
-        return self.nest.element(buffer, flatten(position, shape))
-
-    def compute(self, op: Value) -> None:
-        """Adds the statements that fill the step's result."""
+    def compute(self, op: Value) -> str:
+        """Adds the statements that fill the step's result, and gives the name of the kernel that they are."""
+        if op.prim is call and op not in self.buffers:
+            return self._call(op, op.attrs["routine"])
         if op.prim is ops.scatter and op not in self.buffers:
             self.credit(op)
-            with self.nest.loop(op.shape[1], "column") as column:
+            with self.nest.loop(Axis.PARALLEL, op.shape[1], "column") as column:
                 scatter_column(self, op, column)
-            return
-        with self.nest.loops(op.shape, "i") as position:
-            value = self.read(op, position)
-            place = self.nest.element(self.nest.step.result, flatten(position, op.shape), written=True)
-            self.nest.assign(place, value)
-
-    def _fill(self, op: Value, buffer: Buffer | None = None) -> Buffer:
-        buffer = buffer or self.workspace(f"t{len(self.program.steps)}", op)
-        step = Step("", GENERIC, (), buffer)
-        self.nest, self._credited = Nest(step), set[Value]()
-        if op.prim is call and op not in self.buffers:
-            self._call(op, op.attrs["routine"])
         else:
-            self.compute(op)
-        step.name = _identifier(len(self.program.steps), step.origins)
-        self.program.steps.append(step)
-        return buffer
+            with self.nest.loops(Axis.PARALLEL, op.shape, "i") as position:
+                self.store(op, position)
+        return GENERIC
 
-    def _call(self, op: Value, routine: Routine) -> None:
-        step, read = self.nest.step, [op.operands[index] for index in routine.reads]
-        step.kernel = routine.name
-        self.credit(op)
-        buffers = []
-        for x in read:
-            while x not in self.buffers and x.prim is ops.reshape:
-                x = x.operands[0]
-            buffers.append(self._weight(x, whole=True)[0] if x.is_constant else self.buffers[x])
-        buffers.append(step.result)
-        if routine.scratch_bytes:
-            buffers.append(Buffer("scratch", TensorType(U8, (routine.scratch_bytes,)), "workspace"))
-        step.buffers.update({buffer: index >= len(read) for index, buffer in enumerate(buffers)})
-        routine.emit(self.nest, buffers)
+    def store(self, op: Value, position: Position) -> None:
+        """Computes one element of the step's result."""
+        element = self.read(op, position)
+        self.nest.assign(self.nest.element_at(self.nest.result, position, op.shape, written=True), element)
 
     def credit(self, op: Value) -> None:
         """Notes that the step computes this op."""
-        step, inner = self.nest.step, op.attrs["routine"].meaning if op.prim is call else op
-        step.origins = tuple(dict.fromkeys((*step.origins, *op.origins)))
-        if op not in self._credited and (is_product(inner) or inner.attrs.get("kind") in ("conv", "matmul")):
-            step.multiply_adds += work_of(op)
-        self._credited.add(op)
+        self._computed[op] = None
 
-    def _weight(self, x: Value, whole: bool) -> tuple[Buffer, list[int]]:
-        if (x, whole) not in self._weights:
-            name = f"w{len(self._weights)}"
-            self._weights[x, whole] = (weight_buffer(name, x.array), []) if whole else self.weight(name, x)
-        return self._weights[x, whole]
-
-    def stored(self, value: Value, position: Position) -> tuple[Buffer, Position, Shape] | None:
-        """The arguments of `load`, if the value is in memory."""
+    def stored(self, value: Value, position: Position) -> tuple[Buffer, Position, Sequence[int]] | None:
+        """If the value is in memory: its buffer, the position there, and the shape that this counts in."""
         if value.is_constant:
             if compact(value.array).size == 1:
                 return None
@@ -174,7 +118,7 @@ class Lowering:
 
     def read(self, value: Value, position: Position) -> Expression:
         if place := self.stored(value, position):
-            return self.load(*place)
+            return self.nest.element_at(*place)
         if value.is_constant:
             return Number(np.asarray(compact(value.array)).item(), value.dtype)
         key = value, tuple(position)
@@ -183,15 +127,148 @@ class Lowering:
             self.credit(value)
         return self.nest.known[key]
 
+    def _enter(self, graph: Graph, arguments: Sequence[Buffer], wanted: Sequence[Buffer | None]) -> _Scope:
+        buffered = self.stored_values(graph)
+        destinations = {x: buffer for x, buffer in zip(graph.outputs.values(), wanted, strict=True) if buffer}
+        for value, buffer in list(destinations.items()):
+            source = value.operands[0] if value.prim is ops.reshape else None
+            if source is not None and source in buffered and source.prim is not ops.get_result:
+                destinations.setdefault(source, buffer)
+        return _Scope(graph, buffered, dict(zip(graph.inputs.values(), arguments, strict=True)), destinations)
 
-def describe_step(step: Step) -> Kernel:
-    nodes = [origin.node for origin in step.origins]
-    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, multiply_adds=step.multiply_adds)
+    def _lower_ops(self) -> None:
+        scope = self._scope
+        for op in scope.graph.ops:
+            destination = scope.destinations.get(op)
+            if op.prim is ops.while_:
+                scope.results[op] = self._loop(op)
+            elif op.prim is ops.if_:
+                scope.results[op] = self._conditional(op)
+            elif op.prim is ops.get_result:
+                scope.buffers[op] = scope.results[op.operands[0]][op.attrs["number"]]
+            elif op.prim is ops.reshape and destination and destination is scope.buffers.get(op.operands[0]):
+                scope.buffers[op] = destination
+            elif op in scope.buffered:
+                scope.buffers[op] = self._step(op, destination)
+
+    def _deliver(self, wanted: Sequence[Buffer]) -> None:
+        """Copies the outputs that could not be computed where they are wanted."""
+        for value, buffer in zip(self.graph.outputs.values(), wanted, strict=True):
+            if self.buffers.get(value) is not buffer and value.size:
+                self._step(value, buffer)
+
+    def _address_of(self, x: Value) -> Buffer:
+        while x not in self.buffers and x.prim is ops.reshape:
+            x = x.operands[0]
+        return self._weight(x, whole=True)[0] if x.is_constant else self.buffers[x]
+
+    def _conditional(self, op: Value) -> list[Buffer]:
+        """Both branches write their results to the same buffers."""
+        outer, (flag, *captures) = self._scope, map(self._address_of, op.operands)
+        wanted = {reader.attrs["number"]: outer.destinations.get(reader) for reader in self.graph.users[op]}
+        results = [
+            wanted.get(number) or Buffer(self._buffer_name(), x.type, "workspace")
+            for number, x in enumerate(op.regions[0].outputs.values())
+        ]
+        blocks = []
+        for region in op.regions:
+            self._scope = self._enter(region, captures, results)
+            self._lower_ops()
+            self._deliver(results)
+            blocks.append(self._scope.block)
+        self._scope = outer
+        outer.block.append(Branch(flag, *blocks))
+        return results
+
+    def _loop(self, op: Value) -> list[Buffer]:
+        outer, (condition, body) = self._scope, op.regions
+        first, captures = ops.state_and_captures(op.operands, body)
+        parts = list(zip(body.inputs.values(), body.outputs.values(), strict=False))
+        in_place = [_only_scatters_into(body, now, following) for now, following in parts]
+        state = [
+            self._step(x, self.workspace(self._buffer_name(), following if is_in_place else now))
+            for x, (now, following), is_in_place in zip(first, parts, in_place, strict=True)
+        ]
+        arguments = [*state, *map(self._address_of, captures)]
+        test, flag = self._loop_test(condition, arguments)
+        updated = [buffer if is_in_place else None for buffer, is_in_place in zip(state, in_place, strict=True)]
+        self._scope = self._enter(body, arguments, updated)
+        self._lower_ops()
+        self._hand_on(state)
+        outer.block.append(While(test, flag, self._scope.block))
+        self._scope = outer
+        return state
+
+    def _loop_test(self, condition: Graph, arguments: Sequence[Buffer]) -> tuple[Block, Buffer]:
+        self._scope = self._enter(condition, arguments, [None])
+        self._lower_ops()
+        (goes_on,) = condition.outputs.values()
+        return self._scope.block, self.buffers.get(goes_on) or self._step(goes_on)
+
+    def _hand_on(self, state: Sequence[Buffer]) -> None:
+        """Makes the body's outputs the state. All of them are in memory before any of the old state is overwritten."""
+        copies = []
+        for following, buffer in zip(self.graph.outputs.values(), state, strict=True):
+            source = self.buffers.get(following)
+            if source is not buffer:
+                copies.append((self._step(following) if source is None or source in state else source, buffer))
+        for source, buffer in copies:
+            self._scope.buffers[copied := parameter(buffer.type)] = source
+            self._step(copied, buffer)
+
+    def _buffer_name(self) -> str:
+        self._buffer_count += 1
+        return f"t{self._buffer_count - 1}"
+
+    def _step(self, op: Value, result: Buffer | None = None) -> Buffer:
+        """Adds the step that computes the op, or copies it if it is in memory."""
+        self.nest = nest = Nest(result or self.workspace(self._buffer_name(), op))
+        self._computed = {}
+        kernel = self.compute(op)
+        origins = tuple(dict.fromkeys(origin for inner in self._computed for origin in inner.origins))
+        step = Step(
+            name=_identifier(self._step_count, origins),
+            kernel=kernel,
+            origins=origins,
+            result=nest.result,
+            body=nest.body,
+            buffers=nest.buffers,
+            multiply_adds=sum(work_of(inner) for inner in self._computed if _multiplies(inner)),
+            bytes_moved=nest.bytes_moved,
+            team_size=nest.team_size,
+        )
+        self._step_count += 1
+        self._scope.block.append(step)
+        return nest.result
+
+    def _call(self, op: Value, routine: Routine) -> str:
+        self.credit(op)
+        read = {name: self._address_of(op.operands[number]) for name, number in routine.reads.items()}
+        written = {RESULT: self.nest.result}
+        if routine.scratch_bytes:
+            written[SCRATCH] = Buffer("scratch", TensorType(U8, (routine.scratch_bytes,)), "workspace")
+        self.nest.buffers |= dict.fromkeys(read.values(), False) | dict.fromkeys(written.values(), True)
+        routine.emit(self.nest, read | written)
+        return routine.name
+
+    def _weight(self, x: Value, whole: bool) -> tuple[Buffer, list[int]]:
+        if (x, whole) not in self._weights:
+            name = f"w{len(self._weights)}"
+            self._weights[x, whole] = (Buffer.of_weights(name, x.array), []) if whole else self.weight(name, x)
+        return self._weights[x, whole]
 
 
-def weight_buffer(name: str, data: Array) -> Buffer:
-    return Buffer(name, TensorType(data.dtype, data.shape), "weights", data=data)
+def _multiplies(op: Value) -> bool:
+    inner = op.attrs["routine"].meaning if op.prim is call else op
+    return is_product(inner) or inner.attrs.get("kind") in ("conv", "matmul")
+
+
+def _only_scatters_into(body: Graph, now: Value, following: Value) -> bool:
+    """Then that part of the state is updated where it lies, and stacking a row doesn't cost a copy of all rows."""
+    is_update = following.prim is ops.scatter and following.operands[0] is now is not following.operands[2]
+    is_alone = body.users[now] == [following] and not body.users[following] and not body.is_output(now)
+    return is_update and is_alone and list(body.outputs.values()).count(following) == 1
 
 
 def lower_to_loops(graph: Graph) -> Program:
-    return Lowering(graph, buffered_values(graph)).run()
+    return Lowering().run(graph)

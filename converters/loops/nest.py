@@ -4,66 +4,54 @@ from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from converters.ir import DType
-from converters.ir.types import I32
-from converters.loops.index import Index, Variable
-from converters.loops.nodes import (
-    Apply,
-    Assign,
-    Buffer,
-    Define,
-    Element,
-    Expression,
-    If,
-    Local,
-    Loop,
-    Statement,
-    Step,
-    Texel,
-)
-from converters.loops.texels import LANES
-
-
-def dtype_of(expression: Expression) -> DType:
-    return I32 if isinstance(expression, Index) else expression.dtype
-
-
-def lanes_of(expression: Expression) -> int:
-    return LANES if isinstance(expression, Texel) else expression.lanes if isinstance(expression, Local | Apply) else 1
-
-
-def apply(name: str, *operands: Expression, dtype: DType | None = None) -> Apply:
-    return Apply(name, operands, dtype or dtype_of(operands[-1]), max(map(lanes_of, operands)))
+from converters.ir.types import require
+from converters.loops.buffers import Buffer
+from converters.loops.expressions import Element, Expression, Local, Place, are_alike, dtype_of, lanes_of
+from converters.loops.index import ZERO, Index, Position, Variable, always_within, flatten, unflatten
+from converters.loops.statements import Assign, Axis, Define, If, Loop, Statement
 
 
 class Nest:
-    def __init__(self, step: Step) -> None:
-        self.step, self._block = step, step.body
+    def __init__(self, result: Buffer) -> None:
+        self.result = result
+        self.body: list[Statement] = []
+        self.buffers: dict[Buffer, bool] = {}  # All that it touches, and whether it writes them.
         self.known: ChainMap[Hashable, Expression] = ChainMap()  # What has been computed, and is still in scope.
-        self.repeats = 1  # How often the current block runs, at most.
-        self._counts: Counter[str] = Counter()
+        self.team_size = 1
+        self._block = self.body
+        self._repeats = 1  # How often the current block runs, at most.
+        self._accesses: Counter[Buffer] = Counter()  # In elements, at most.
+        self._names: Counter[str] = Counter()
+
+    @property
+    def bytes_moved(self) -> int:
+        counts = ((buffer, count) for buffer, count in self._accesses.items() if buffer.space != "local")
+        return sum(min(buffer.nbytes, count * buffer.stored_dtype.itemsize) for buffer, count in counts)
 
     def add(self, statement: Statement) -> None:
         self._block.append(statement)
 
+    def touch(self, element: Element, written: bool = False) -> Element:
+        """Notes a use of the element's buffer."""
+        self.buffers[element.buffer] = self.buffers.get(element.buffer, False) or written
+        self._accesses[element.buffer] += element.lanes * self._repeats
+        return element
+
     def element(self, buffer: Buffer, index: Index, written: bool = False) -> Element:
-        self._touch(buffer, written, 1)
-        return Element(buffer, index)
+        """Of a dense buffer, by its flat index."""
+        return self.touch(Element(buffer, index, buffer.type.dtype), written)
 
-    def texel(self, buffer: Buffer, coordinates: tuple[Index, ...], written: bool = False) -> Texel:
-        self._touch(buffer, written, LANES)
-        return Texel(buffer, coordinates)
-
-    def _touch(self, buffer: Buffer, written: bool, elements: int) -> None:
-        self.step.buffers[buffer] = self.step.buffers.get(buffer, False) or written
-        self.step.accesses[buffer] += elements * self.repeats
+    def element_at(self, buffer: Buffer, position: Position, shape: Sequence[int], written: bool = False) -> Element:
+        return self.touch(locate(buffer, position, shape), written)
 
     def define(self, value: Expression, stem: str = "v", mutable: bool = False) -> Local:
         local = Local(self._name(stem), dtype_of(value), lanes_of(value))
         self.add(Define(local, value, mutable))
         return local
 
-    def assign(self, place: Local | Element | Texel, value: Expression) -> None:
+    def assign(self, place: Place, value: Expression) -> None:
+        if not (are_alike(place.dtype, dtype_of(value)) and place.lanes == lanes_of(value)):
+            require(False, f"can't assign {dtype_of(value)}x{lanes_of(value)} to {place.dtype}x{place.lanes}")
         self.add(Assign(place, value))
 
     def index(self, value: Expression, length: int, stem: str = "at") -> Index:
@@ -76,6 +64,7 @@ class Nest:
     @contextmanager
     def loop(
         self,
+        axis: Axis,
         length: int,
         stem: str,
         start: Expression | None = None,
@@ -84,37 +73,50 @@ class Nest:
     ) -> Iterator[Index]:
         """`start`, `stop` and `step` narrow the range at run time."""
         if length == 1 and start is None and stop is None:
-            yield Index()
+            yield ZERO
             return
-        loop = Loop(self._name(stem), start or Index(), stop or Index((), length), [], step)
-        self.repeats *= length
-        with self._inside(loop):
-            yield Index.of(Variable(loop.variable, 0, length - 1))
-        self.repeats //= length
+        name, body = self._name(stem), list[Statement]()
+        with self._inside(Loop(axis, name, length, start or ZERO, stop or ZERO + length, body, step), body, length):
+            yield Index.of(Variable(name, 0, length - 1))
 
     @contextmanager
-    def loops(self, shape: Sequence[int], stem: str) -> Iterator[list[Index]]:
+    def loops(self, axis: Axis, shape: Sequence[int], stem: str) -> Iterator[list[Index]]:
         with ExitStack() as stack:
-            yield [stack.enter_context(self.loop(length, stem)) for length in shape]
+            yield [stack.enter_context(self.loop(axis, length, stem)) for length in shape]
+
+    @contextmanager
+    def vector_loop(self, first: Index, lanes: int, end: int) -> Iterator[Index]:
+        """Over `lanes` indices from `first` on, as far as they lie below `end`."""
+        name, body = self._name("lane"), list[Statement]()
+        with self._inside(Loop(Axis.VECTOR, name, lanes, first, ZERO + end, body), body, min(lanes, end - first.low)):
+            yield Index.of(Variable(name, first.low, min(first.high + lanes, end) - 1))
 
     @contextmanager
     def within(self, *ranges: tuple[Index, range]) -> Iterator[None]:
         with ExitStack() as stack:
             if not always_within(*ranges):
-                stack.enter_context(self._inside(If(ranges, [])))
+                body: list[Statement] = []
+                stack.enter_context(self._inside(If(ranges, body), body, 1))
             yield
 
     @contextmanager
-    def _inside(self, statement: Loop | If) -> Iterator[None]:
+    def _inside(self, statement: Loop | If, body: list[Statement], times: int) -> Iterator[None]:
         self.add(statement)
-        outer, self._block, self.known = self._block, statement.body, self.known.new_child()
+        outer = self._block, self.known, self._repeats
+        self._block, self.known, self._repeats = body, self.known.new_child(), self._repeats * times
         yield
-        self._block, self.known = outer, self.known.parents
+        self._block, self.known, self._repeats = outer
 
     def _name(self, stem: str) -> str:
-        self._counts[stem] += 1
-        return f"{stem}{self._counts[stem] - 1}"
+        self._names[stem] += 1
+        return f"{stem}{self._names[stem] - 1}"
 
 
-def always_within(*ranges: tuple[Index, range]) -> bool:
-    return all(index.low in wanted and index.high in wanted for index, wanted in ranges)
+def locate(buffer: Buffer, position: Position, shape: Sequence[int]) -> Element:
+    """`shape` is the buffer's, or another of as many elements."""
+    if buffer.packing is None:
+        return Element(buffer, flatten(position, shape), buffer.type.dtype)
+    if tuple(shape) != buffer.packing.shape:
+        position = unflatten(flatten(position, shape), buffer.packing.shape)
+    index, row = buffer.packing.locate(position)
+    return Element(buffer, index, buffer.type.dtype, row)

@@ -1,25 +1,30 @@
 """The loop nest of a scatter, which can't be computed one element at a time."""
 
 from converters.ir import Value
-from converters.ir.ops import combiner_of
 from converters.loops.elements import Reader
+from converters.loops.expressions import (
+    apply,
+)
 from converters.loops.index import ZERO, Index, Variable, flatten
-from converters.loops.nest import apply
+from converters.loops.operations import combiner
+from converters.loops.statements import Axis
 
 
 def scatter_column(reader: Reader, op: Value, column: Index, owner: Index = ZERO, owners: int = 1) -> None:
     """Fills the rows that leave `owner` when divided by `owners`. Owners share no element, so they can't race."""
     (x, indices, updates), nest, kind, rows = op.operands, reader.nest, op.attrs["kind"], op.shape[0]
     shared = owners > 1
-    if reader.buffers.get(x) is not nest.step.result:
-        with nest.loop(rows, "row", owner if shared else None, step=ZERO + owners if shared else None) as row:
+    if reader.buffers.get(x) is not nest.result:
+        with nest.loop(
+            Axis.PARALLEL, rows, "row", owner if shared else None, step=ZERO + owners if shared else None
+        ) as row:
             first = reader.read(x, [row, column])
-            nest.assign(nest.element(nest.step.result, flatten([row, column], op.shape), written=True), first)
-    with nest.loop(indices.size, "u") as number:
+            nest.assign(nest.element(nest.result, flatten([row, column], op.shape), written=True), first)
+    with nest.loop(Axis.SEQUENTIAL, indices.size, "u") as number:
         wanted = nest.define(reader.read(indices, [number]), "wanted")
         with nest.within((Index.of(Variable(wanted.name, -1, rows)), range(rows))):
             row = nest.named(wanted, rows)
             with nest.within((divmod(row, owners)[1] - owner, range(1))):
                 update = reader.read(updates, [number, column])
-                place = nest.element(nest.step.result, flatten([row, column], op.shape), written=True)
-                nest.assign(place, apply(combiner_of(kind, op.dtype).name, place, update) if kind else update)
+                place = nest.element(nest.result, flatten([row, column], op.shape), written=True)
+                nest.assign(place, apply(combiner(kind, op.dtype), place, update) if kind else update)

@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Concatenate, ParamSpec
 
 from converters.ir import Graph
+from converters.ir.rewrite import in_every_region
 from converters.report import Report
 
 Settings = ParamSpec("Settings")
 
 
+class Declined(Exception):
+    """A kernel or an integer form can't give this op's result, so a more general way is taken. The message says why."""
+
+
 @dataclass(frozen=True)
 class Pass:
-    name: str
+    name: str  # That of its function.
     run: Callable[[Graph, Report], Graph]
 
 
@@ -27,12 +32,16 @@ class Stage:
 def rewriting(
     function: Callable[Concatenate[Graph, Settings], Graph], *args: Settings.args, **kwargs: Settings.kwargs
 ) -> Pass:
-    """A pass that only looks at a graph. It is named after its function."""
-    return Pass(function.__name__, lambda graph, _: function(graph, *args, **kwargs))
+    """A pass that only looks at one graph, and keeps the types of its inputs and outputs. Each region gets it too."""
+
+    def transform(graph: Graph) -> Graph:
+        return function(graph, *args, **kwargs)
+
+    return Pass(function.__name__, lambda graph, _: in_every_region(transform, graph))
 
 
 def reporting(
     function: Callable[Concatenate[Graph, Report, Settings], Graph], *args: Settings.args, **kwargs: Settings.kwargs
 ) -> Pass:
-    """A pass that also adds its findings to the report. It is named after its function."""
+    """A pass that also adds its findings to the report. It runs once, and sees to the regions itself."""
     return Pass(function.__name__, lambda graph, report: function(graph, report, *args, **kwargs))

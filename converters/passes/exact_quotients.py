@@ -40,7 +40,7 @@ def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
     def is_rounded(value: Value) -> bool:
         return any(
             user.prim in _DISCONTINUOUS or (user.prim is ops.convert and not is_float(user.dtype))
-            for user in graph.users[value]
+            for _, user, _ in graph.uses(value)
         )
 
     def refine(op: Value, new: Mapping[Value, Value]) -> Value | None:

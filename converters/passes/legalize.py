@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from converters.diagnostics import Code, Diagnostic, NodeError
-from converters.ir import AnyPrimitive, Graph, Origin, Value, opaque
+from converters.ir import AnyPrimitive, Graph, Origin, Value, opaque, ops
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.report import Report
 
@@ -44,7 +44,7 @@ def blame(op: Value, refusal: NodeError, found: list[Diagnostic]) -> None:
     """One entry for each source node, however many of its ops fail."""
     for origin in op.origins or [Origin("?", op.prim.name)]:
         if not any(known.node == origin.node and known.severity == "error" for known in found):
-            found.append(refusal.at(*origin))
+            found.append(origin.blame(refusal))
 
 
 def illegal(reason: str, target: str) -> NodeError:
@@ -52,11 +52,18 @@ def illegal(reason: str, target: str) -> NodeError:
 
 
 def legalize(graph: Graph, report: Report, legality: Legality) -> Graph:
+    """Replaces each op that the target lacks, by its own rules or else by the op's decomposition. For TOSA:
+
+    %1 = divide(%a, %b)    →    %1 = reciprocal(%b)
+                                %2 = multiply(%a, %1)
+
+    What a rule builds is legalized as it is built, so one walk is enough. An op that no rule helps becomes opaque.
+    """
     depth = 0
 
     def make_legal(op: Value) -> Value:
         nonlocal depth
-        if (reason := legality.why_illegal(op)) is None:
+        if op.prim in (ops.tuple_, ops.get_result) or (reason := legality.why_illegal(op)) is None:
             return op
         depth += 1
         try:
@@ -71,9 +78,12 @@ def legalize(graph: Graph, report: Report, legality: Legality) -> Graph:
     def build(op: Value, new: Mapping[Value, Value]) -> Value:
         operands = [new[operand] for operand in op.operands]
         try:
-            return rebuilt(op, operands)
+            return rebuilt(op, operands, regions=legal)
         except NodeError as refusal:
             blame(op, refusal, report.diagnostics)
             return opaque(op.type, *operands)
 
-    return rewrite_graph(graph, build, intercept=make_legal)
+    def legal(graph: Graph) -> Graph:
+        return rewrite_graph(graph, build, intercept=make_legal)
+
+    return legal(graph)

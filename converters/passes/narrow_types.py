@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, NodeError, warning
+from converters.diagnostics import Code, Diagnostic, NodeError, warning
 from converters.ir import DType, Graph, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, F64, I32, I64, U32, U64, compact, converted, highest, is_float, lowest
@@ -19,8 +19,31 @@ _ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal
 
 
 def narrow_types(graph: Graph, report: Report, narrower: Mapping[DType, DType], target: str) -> Graph:
-    found = report.diagnostics
+    """With int64 → int32:
 
+    %1: i64[4] = add(%in0, 7)    →    %1: i32[4] = add(%in0, 7)
+
+    A constant that doesn't fit refuses the nodes that read it.
+    """
+    values = [*graph.inputs.values(), *(op for op in graph.all_ops if not op.is_constant or graph.is_output(op))]
+    if not any(x.dtype in narrower for x in (*values, *graph.all_ops)):
+        return graph
+    for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
+        report.diagnostics.append(_notice(graph, wide, narrower[wide], target))
+    return _narrowed(graph, report.diagnostics, narrower, target)
+
+
+def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic:
+    names = [f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide]
+    where = f"{', '.join(names)} and all other {wide} tensors" if names else f"{wide} tensors inside the model"
+    if narrow.itemsize > wide.itemsize:
+        hint = "That costs memory, not precision."
+    else:
+        hint = "Expect less precision." if is_float(wide) else f"Their values must stay within {narrow}."
+    return warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrow}.", hint)
+
+
+def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DType], target: str) -> Graph:
     def narrowed(type: TensorType) -> TensorType:
         return TensorType(narrower.get(type.dtype, type.dtype), type.shape)
 
@@ -60,15 +83,8 @@ def narrow_types(graph: Graph, report: Report, narrower: Mapping[DType, DType], 
             return refuse(op, dtype, [op])
         return op.with_operands(*operands, dtype=dtype) if "dtype" in op.attrs else None
 
-    values = [*graph.inputs.values(), *(op for op in graph.ops if not op.is_constant or graph.is_output(op))]
-    for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
-        names = [f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide]
-        where = f"{', '.join(names)} and all other {wide} tensors" if names else f"{wide} tensors inside the model"
-        hint = "Expect less precision." if is_float(wide) else f"Their values must stay within {narrower[wide]}."
-        hint = "That costs memory, not precision." if narrower[wide].itemsize > wide.itemsize else hint
-        found.append(warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrower[wide]}.", hint))
     inputs = {name: parameter(narrowed(value.type)) for name, value in graph.inputs.items()}
-    return rewrite_graph(graph, narrow, inputs)
+    return rewrite_graph(graph, narrow, inputs, regions=lambda region: _narrowed(region, found, narrower, target))
 
 
 def _saturated(data: Any, dtype: DType) -> Any:

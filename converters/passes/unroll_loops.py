@@ -4,38 +4,31 @@ from collections.abc import Mapping, Sequence
 
 from converters.ir import Graph, Value, ops
 from converters.ir.builder import uniform_value
-from converters.ir.rewrite import rewrite_graph
+from converters.ir.rewrite import inline_region, rewrite_graph
 
 _MOST_OPS = 5000  # In one unrolled loop.
 
 
-def _unrolled(operands: Sequence[Value], most_iterations: int) -> list[Value] | None:
-    condition, state, following = ops.parts_of(operands)
-    now = [x.operands[0] for x in state]
-    for _ in range(most_iterations + 1):
-        replacements = dict(zip(state, now, strict=True))
-        goes_on = uniform_value(ops.substituted([condition], replacements)[0])
+def _unrolled(operands: Sequence[Value], condition: Graph, body: Graph) -> Value | None:
+    state, captures = ops.state_and_captures(operands, body)
+    size = sum(not op.is_constant for region in (condition, body) for op in region.all_ops)
+    for _ in range(_MOST_OPS // max(size, 1) + 1):
+        goes_on = uniform_value(inline_region(condition, [*state, *captures])[0])
         if not goes_on:
-            return None if goes_on is None else now
-        now = ops.substituted(following, replacements)
+            return None if goes_on is None else ops.tuple_(*state)
+        state = inline_region(body, [*state, *captures])
     return None
 
 
 def unroll_loops(graph: Graph) -> Graph:
-    scopes = ops.Scopes(graph)
-    results: dict[Value, list[Value]] = {}
-    sizes: dict[Value, int] = {}
+    """The condition must fold at each iteration:
+
+    i, x = 0, %in0                  %0 = tanh(%in0)
+    while i < 2:               →    %1 = tanh(%0)
+        i, x = i + 1, tanh(x)
+    """
 
     def unroll(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim is ops.final and op.operands[0] in results:
-            return results[op.operands[0]][int(op.attrs["number"])]
-        if op.prim is ops.while_:
-            body = [inner for inner in graph.ops if op.attrs["loop"] in scopes.of(inner)]
-            # Copies of an inner loop would share its number.
-            if all(inner in results for inner in body if inner.prim is ops.while_):
-                size = sum(sizes.get(inner, 1) for inner in body)
-                if (unrolled := _unrolled([new[x] for x in op.operands], _MOST_OPS // size)) is not None:
-                    results[op], sizes[op] = unrolled, _MOST_OPS // 10
-        return None
+        return _unrolled([new[x] for x in op.operands], *op.regions) if op.prim is ops.while_ else None
 
-    return rewrite_graph(graph, unroll) if len(scopes.outermost) < len(graph.ops) else graph
+    return rewrite_graph(graph, unroll) if graph.has_regions else graph

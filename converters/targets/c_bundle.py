@@ -1,13 +1,17 @@
 """What the bundles of the targets that emit C have in common."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from converters.formats.streaming import Sink, write_array
 from converters.ir import DType
-from converters.loops.nodes import Program
-from converters.loops.printer import comment_text
+from converters.loops.printer import comment_text, print_program
+from converters.loops.program import Program, Step
+from converters.report import Kernel
+from converters.targets.recorder import Recorder
 
 _SHARED_CODE = Path(__file__).with_name("c")
 
@@ -41,9 +45,22 @@ def header_constants(program: Program, sizes: Mapping[str, int], type_name: Call
 def write_weights(program: Program, file: Sink) -> None:
     end = 0
     for buffer in program.buffers("weights"):
-        file.write(bytes(buffer.place - end))
+        file.write(bytes(program.places[buffer] - end))
         assert buffer.data is not None
-        data = buffer.texels.arranged(buffer.data) if buffer.texels else buffer.data
-        write_array(file, data, buffer.stored_dtype)
-        end = buffer.place + data.size * buffer.stored_dtype.itemsize
+        write_array(file, buffer.packing.arranged(buffer.data) if buffer.packing else buffer.data, buffer.stored_dtype)
+        end = program.places[buffer] + buffer.nbytes
     file.write(bytes(program.weight_bytes - end))
+
+
+def describe_step(step: Step) -> Kernel:
+    nodes = [origin.node for origin in step.origins]
+    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, multiply_adds=step.multiply_adds)
+
+
+def run_loop_passes(program: Program, passes: Sequence[partial[Program]], recorder: Recorder) -> Program:
+    """Within the stage at hand, which gets the last program as its IR."""
+    for one in passes:
+        with recorder.timed_pass(one.func.__name__):
+            program = one(program)
+    recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
+    return program

@@ -14,6 +14,7 @@ from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, ops
 from converters.options import TargetOptions
 from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.propagate_layout import propagate_layout
 from converters.passes.quantization.edges import drop_float_edges
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from converters.formats.onnx.file import OnnxFile
 
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
-SIMPLIFY = [rewriting(propagate_layout), rewriting(fold_batch_norm)]
+SIMPLIFY = [rewriting(drop_unused_results), rewriting(propagate_layout), rewriting(fold_batch_norm)]
 FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized)]
 
 

@@ -43,7 +43,7 @@ class Rounding:
         self.steps: dict[str, float] = {}  # For each output that depends on a rounding. 0 if float ops follow the last.
         self._last: set[Value] = set()
         for name, output in graph.outputs.items():
-            if not any(op.prim is ops.quantize for op in in_order([output])):
+            if not any(op.prim is ops.quantize for op in Graph(graph.inputs, {name: output}).all_ops):
                 continue
             self.steps[name] = 0.0
             for source in _sources(output):
@@ -57,12 +57,13 @@ class Rounding:
     def noise(self) -> dict[str, Array]:
         """Samples of the change in each output that earlier roundings can cause."""
         random, graph = np.random.default_rng(0), self._graph
+        model_inputs = set(graph.inputs.values())
         # A last rounding that also feeds further ops matters to those.
         feeds_more = set(in_order(x for op in graph.ops if self._computes(op) for x in op.operands))
 
         def dithered(op: Value, operands: list[Array], sign: int) -> Array:
             if op.prim is ops.quantize and (op not in self._last or op in feeds_more):
-                is_input = all(source.prim.name == "parameter" for source in _sources(op.operands[0]))
+                is_input = model_inputs.issuperset(_sources(op.operands[0]))
                 x, scale, zero = operands
                 # An input is pushed up in one run and down in the next, which finds each of its near ties.
                 dither = sign * _INPUT_DITHER if is_input else random.uniform(-_DITHER, _DITHER, op.shape)

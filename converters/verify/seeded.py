@@ -28,10 +28,10 @@ class _Needs:
 
 def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]:
     """Each op that sees the input's values, as which operand, and with how much added on the way."""
-    pending, seen = [(start, 0.0)], {start}
+    pending, seen = [(graph, start, 0.0)], {start}
     while pending:
-        value, offset = pending.pop()
-        for user in graph.users[value]:
+        holder, read, offset = pending.pop()
+        for inner, user, value in holder.uses(read):
             yield user, value, offset
             added = 0.0
             if user.prim is ops.add and not is_float(user.dtype):
@@ -45,7 +45,7 @@ def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]
                 continue
             if user not in seen:
                 seen.add(user)
-                pending.append((user, offset + added))
+                pending.append((inner, user, offset + added))
 
 
 def _needs(graph: Graph, name: str, start: Value) -> _Needs:

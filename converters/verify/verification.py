@@ -105,7 +105,7 @@ class Check:
     def _tolerance(self) -> Tolerance:
         if (given := self.compiler.options.tolerance) is not None:
             return Tolerance(relative=given, reason='set by the option "tolerance"')
-        dtypes = {value.dtype for value in (*self.imported.inputs.values(), *self.imported.ops)}
+        dtypes = {value.dtype for value in (*self.imported.inputs.values(), *self.imported.all_ops)}
         dtypes |= {np.dtype(info.artifact_dtype) for info in (*self.bundle.inputs, *self.bundle.outputs)}
         if self.source.has_bfloat16:
             dtypes.add(BF16)
@@ -186,7 +186,7 @@ def _rounded(arrays: Arrays, source: Source) -> dict[str, Array]:
 
 
 def _is_small(graph: Graph) -> bool:
-    return sum(op.size for op in graph.ops) <= _SECOND_OPINION_ELEMENTS
+    return sum(op.size for op in graph.all_ops) <= _SECOND_OPINION_ELEMENTS
 
 
 def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> _Truth:

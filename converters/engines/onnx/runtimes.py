@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import helper
 
-from converters.engines.isolation import isolated
+from converters.engines.isolation import EngineError, isolated
 from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
 from converters.engines.reference import Reference
 from converters.formats.onnx.bfloat16 import as_float32
@@ -27,34 +29,52 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
     ]
 
 
-def _run_onnx_runtime(
-    file: OnnxFile, as_it_is: bool, has_bfloat16: bool, inputs: Mapping[str, Array]
-) -> dict[str, Array]:
+def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int]) -> str | None:
+    """What ONNX Runtime says when it runs the node alone. None if it does, or only lacks a kernel for it."""
+    infos = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in inputs.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    model = helper.make_model(helper.make_graph([node], "node", infos, outputs), opset_imports=imports)
+    try:
+        isolated(_run_session, model.SerializeToString(), inputs)
+    except EngineError as failure:
+        return None if "NOT_IMPLEMENTED" in str(failure) else str(failure)[-300:]
+    return None
+
+
+def _run_session(model: str | bytes, inputs: Mapping[str, Array], weights: Path | None = None) -> dict[str, Array]:
+    """`model` is a path, or bytes whose external data lies in the folder `weights`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     # Its graph optimizations change the results of quantized models.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
+    if weights:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
-    def run(source: str | bytes) -> dict[str, Array]:
-        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        names = [output.name for output in session.get_outputs()]
-        return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
+def _run_onnx_runtime(
+    file: OnnxFile, as_it_is: bool, has_bfloat16: bool, inputs: Mapping[str, Array]
+) -> dict[str, Array]:
     refusal = None
     if as_it_is:
         try:
-            return run(str(file.path))
+            return _run_session(str(file.path), inputs)
         except Exception as failure:  # Perhaps only over what the file says of its shapes.
             refusal = failure
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.path.parent))
     try:
         model = _tidied(file.load(weights=False))
         if has_bfloat16:
             as_float32(model)
         with_unsigned_weights(model)
-        return run(model.SerializeToString())
+        return _run_session(model.SerializeToString(), inputs, file.path.parent)
     except Exception as failure:
         raise refusal or failure from None
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.formats.onnx.skeleton import OWN_FILE
 from converters.ir.builder import check_constant_size
-from converters.ir.types import DTYPES, F32, I8, U8, Array, DType, TensorType, require
+from converters.ir.types import DTYPES, F32, I8, U8, Array, DType, TensorType, TypeRuleError, require
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
@@ -110,6 +110,13 @@ def check_external_data(tensors: Iterable[TensorProto], folder: Path) -> None:
 
 
 def read_tensor(tensor: TensorProto, files: WeightFiles) -> Array:
+    try:
+        return _as_array(tensor, files)
+    except ValueError as mismatch:  # NumPy and onnx check the data against the shape.
+        raise TypeRuleError(str(mismatch)) from None
+
+
+def _as_array(tensor: TensorProto, files: WeightFiles) -> Array:
     dtype = PACKED.get(tensor.data_type) or dtype_of(tensor.data_type)
     require(min(tensor.dims, default=0) >= 0, "a dimension is negative")
     if tensor.data_location == TensorProto.EXTERNAL:
@@ -126,8 +133,13 @@ def read_tensor(tensor: TensorProto, files: WeightFiles) -> Array:
 
 def read_sparse_tensor(tensor: onnx.SparseTensorProto, files: WeightFiles) -> Array:
     values, indices = read_tensor(tensor.values, files), read_tensor(tensor.indices, files)
-    check_constant_size(TensorType(values.dtype, tuple(tensor.dims)))
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    shape = tuple(tensor.dims)
+    ends = math.prod(shape) if indices.ndim == 1 else shape
+    fits = values.ndim == 1 and indices.dtype.kind == "i" and indices.shape in (values.shape, (values.size, len(shape)))
+    require(fits and min(shape, default=0) >= 0, "its values and indices don't fit its shape")
+    require(((indices >= 0) & (indices < ends)).all(), "an index is out of range")
+    check_constant_size(TensorType(values.dtype, shape))
+    dense = np.zeros(shape, values.dtype)
     if indices.ndim == 1:
         dense.flat[indices] = values
     else:

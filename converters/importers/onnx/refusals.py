@@ -1,7 +1,16 @@
-"""Why an operator has no importer, and what its user can do."""
+"""Why a node can't be imported, and what its user can do."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
 
 from converters.diagnostics import NodeError
+from converters.engines.onnx.runtimes import why_node_is_invalid
+from converters.formats.onnx.loading import subgraphs
 from converters.importers.onnx.schemas import find_schema
+from converters.ir import Array, Value, ops
+from converters.ir.symbols import example_of
 
 _DATA_DEPENDENT_SHAPE = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
@@ -19,3 +28,19 @@ def refusal_for(domain: str, name: str, opset: int) -> NodeError:
     if name in _RANDOM:
         return NodeError("its result is random, so it can't be verified", "Pass the random values in as an input.")
     return NodeError("this operator is not supported", f"Express it with supported operators. Or: {_CUT}")
+
+
+def _example_array(value: Value) -> Array:
+    if (known := ops.known_sizes(value)) is None:
+        return np.zeros(tuple(map(example_of, value.shape)), value.dtype)
+    return np.array(np.vectorize(example_of, [value.dtype])(known) if known.dtype == object else known)
+
+
+def why_the_runtime_refuses(node: onnx.NodeProto, inputs: Sequence[object], opsets: Mapping[str, int]) -> str | None:
+    """For a node that its importer crashed on. If ONNX Runtime runs it, the fault is ours."""
+    named = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
+    if subgraphs(node) or not all(isinstance(x, Value) for x in named.values()):  # It can't stand alone.
+        return None
+    arrays = {name: _example_array(x) for name, x in named.items() if isinstance(x, Value)}
+    said = why_node_is_invalid(node, arrays, opsets)
+    return said and f"ONNX Runtime refuses it too: {said}"

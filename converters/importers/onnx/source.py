@@ -16,7 +16,7 @@ from converters.formats.onnx.ordering import main_order, name_of, names_read_by
 from converters.formats.onnx.tensors import WeightFiles, external_sizes
 from converters.importers.onnx.cuts import apply_cut
 from converters.importers.onnx.interface import declared_inputs
-from converters.importers.onnx.walker import import_model
+from converters.importers.onnx.walker import import_model, role_of
 from converters.importers.source import Cut, CuttableSource, SourceNode
 from converters.ir import Graph, TensorType, Value
 from converters.report import QuantizationForm
@@ -56,7 +56,7 @@ class OnnxSource(CuttableSource):
         for index in main_order(self._model.graph):
             node = self._model.graph.node[index]
             gives = [name for name in node.output if name]
-            found.append(SourceNode(name_of(node, index), node.op_type, names_read_by(node), gives))
+            found.append(SourceNode(name_of(node, index), node.op_type, names_read_by(node), gives, role_of(node)))
         return found
 
     @property

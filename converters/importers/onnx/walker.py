@@ -1,42 +1,32 @@
-"""Walks an ONNX graph, calls each node's importer, inlines functions, and collects every refusal."""
+"""Walks an ONNX graph: calls each node's importer, and inlines functions."""
 
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, TensorProto
 
 import converters.importers.onnx.ops  # noqa: F401  (fills the table)
-from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.diagnostics import Code, Diagnostic, NodeError, error
 from converters.formats.onnx.loading import domain_of, opsets_of
 from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
 from converters.formats.onnx.tensors import WeightFiles, dtype_of, read_sparse_tensor, read_tensor
+from converters.importers.context import REFUSALS, UNKNOWN, ImportContext, NodeImport, Unknown, require_known
 from converters.importers.onnx import schemas
-from converters.importers.onnx.refusals import refusal_for
-from converters.importers.onnx.registry import NodeInfo, Tensors, find_importer
-from converters.ir import Graph, Origin, TensorType, Value, constant, opaque, ops, parameter
-from converters.ir.builder import building, credited_to, current_builder
-from converters.ir.graph import in_order
+from converters.importers.onnx.refusals import refusal_for, why_the_runtime_refuses
+from converters.importers.onnx.registry import NodeInfo, Subgraph, Tensors, onnx_op
+from converters.importers.registry import qualified
+from converters.ir import Graph, Origin, Role, TensorType, Value, constant, ops, parameter
+from converters.ir.builder import building, credited_to
 from converters.ir.types import require
-from converters.limits import current_limits, how_to_raise, over_limit
 
-# What a node with nonsense in its attributes or operands makes an importer raise.
-_MALFORMED = (ValueError, TypeError, IndexError, KeyError, ArithmeticError, AttributeError)
+_INVALID_HINT = "Check the dimensions that you bound, and that the model runs in ONNX Runtime with them."
 
-
-class _Unknown:
-    """The result of a refused node whose type can't be inferred."""
-
-
-class _DependsOnUnknown(Exception):
-    pass
-
-
-Slot = Value | Tensors | _Unknown | None  # None is an omitted input.
+Slot = Value | Tensors | Unknown | None  # None is an omitted input.
 
 
 @dataclass(frozen=True)
@@ -47,15 +37,12 @@ class _Scope:
     opsets: Mapping[str, int]
     stored_types: dict[str, int] = field(default_factory=dict)
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # The caller's.
-    prefix: str = ""
+    prefix: str = ""  # Of its nodes' names. Empty in the main graph.
     standing_for: Origin | None = None  # Inside a standard operator's body, the user's node is that operator.
-    depth: int = 0
-    reached: Value | None = None
-    is_trial: bool = False
 
 
 @dataclass(frozen=True)
-class _Subgraph:
+class _Subgraph(Subgraph):
     walker: "_Walker"
     graph: onnx.GraphProto
     origin: Origin
@@ -65,25 +52,18 @@ class _Subgraph:
     def outputs(self) -> int:
         return len(self.graph.output)
 
-    def __call__(self, *arguments: Any, only_if: Value | None = None, trial: bool = False) -> list[Any]:
-        outer, names = self.scope, [info.name for info in self.graph.input]
+    def __call__(self, *arguments: Any, trial: bool = False) -> list[Any]:
+        context, names = self.walker.context, [info.name for info in self.graph.input]
         require(len(names) >= len(arguments), f"its subgraph takes {len(names)} inputs, not {len(arguments)}")
-        conditions = [x for x in (outer.reached, only_if) if x is not None]
-        inner = replace(
-            outer,
-            slots=outer.slots.new_child(dict(zip(names, arguments, strict=False))),
-            prefix=f"{self.origin.node}/",
-            depth=outer.depth + 1,
-            reached=reduce(ops.and_, conditions) if conditions else None,
-            is_trial=outer.is_trial or trial,
-        )
-        try:
-            slots = self.walker.graph(self.graph, inner)
-        finally:
-            current_builder().origins = (self.origin,)
-        if any(isinstance(slot, _Unknown) for slot in slots):
-            raise _DependsOnUnknown
-        return slots
+        slots = self.scope.slots.new_child(dict(zip(names, arguments, strict=False)))
+        with context.nested(), context.raising() if trial else nullcontext():
+            results = self.walker.graph(self.graph, replace(self.scope, slots=slots, prefix=f"{self.origin.node}/"))
+        require_known(results)
+        return results
+
+
+def role_of(node: onnx.NodeProto) -> Role:
+    return onnx_op.role_of(qualified(domain_of(node.domain), node.op_type))
 
 
 def import_model(
@@ -92,37 +72,28 @@ def import_model(
     """Also gives the value of each tensor of the main graph."""
     walker = _Walker(model, files, types)
     inputs = {name: parameter(type) for name, type in types.items()}
+    scope = _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import))
     with building():
-        slots = walker.graph(model.graph, scope := _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import)))
-        outputs = {
-            info.name: value
-            for info, slot in zip(model.graph.output, slots, strict=True)
-            if (value := walker.output(info, slot)) is not None
-        }
-    if len(outputs) < len({info.name for info in model.graph.output}):
-        # What leads up to the refused nodes can still be checked against the target.
-        outputs |= {f"#{index}": value for index, value in enumerate(walker.stranded)}
+        slots = walker.graph(model.graph, scope)
+        outputs = {info.name: walker.output(info, slot) for info, slot in zip(model.graph.output, slots, strict=True)}
     values = {name: slot for name, slot in scope.slots.items() if isinstance(slot, Value)}
-    return Graph(inputs, outputs) if outputs else None, walker.found, values
+    return walker.context.graph(inputs, outputs), walker.context.found, values
 
 
 class _Walker:
     def __init__(self, model: onnx.ModelProto, files: WeightFiles, types: Mapping[str, TensorType]) -> None:
         self.model, self.files, self.types = model, files, types
         self.functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
-        self.found: list[Diagnostic] = []
-        self.stranded: list[Value] = []
-        self._blamed: set[Origin] = set()
-        self._loops, self._imported = itertools.count(), itertools.count()
+        self.context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_NODE)
 
     @cached_property
     def inferred(self) -> dict[str, TensorType]:
         return schemas.inferred_types(self.model, self.types)
 
-    def output(self, info: onnx.ValueInfoProto, slot: Slot) -> Value | None:
+    def output(self, info: onnx.ValueInfoProto, slot: Slot) -> Slot:
         """Shapes in a file are often stale, so only the element type is held against the result."""
-        if isinstance(slot, _Unknown):
-            return None
+        if slot is UNKNOWN:
+            return slot
         try:
             if not isinstance(slot, Value):
                 hint = "Join a sequence with ConcatFromSequence, or give its tensors as outputs."
@@ -130,13 +101,13 @@ class _Walker:
             declared = info.type.tensor_type.elem_type
             if declared and dtype_of(declared) != slot.dtype:
                 message = f'Output "{info.name}" is declared {dtype_of(declared)}, but computed as {slot.dtype}.'
-                self.found.append(error(Code.INVALID_MODEL, message, "Export the model again."))
+                self.context.found.append(error(Code.INVALID_MODEL, message, "Export the model again."))
             elif declared == TensorProto.BFLOAT16:
                 with credited_to(slot):
                     return ops.round_to_bfloat16(slot)
         except NodeError as refusal:
-            self.found.append(refusal.at(info.name, "Output"))
-        return slot if isinstance(slot, Value) else None
+            self.context.found.append(refusal.at(info.name, "Output"))
+        return slot
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Slot]:
         used = {name for node in graph.node for name in names_read_by(node)} | {one.name for one in graph.output}
@@ -145,54 +116,42 @@ class _Walker:
         scope.stored_types.update({tensor.name: tensor.data_type for tensor in graph.initializer})
         for name, read in readers.items():
             try:
-                scope.slots[name] = constant(read(self.files)) if name in used else _Unknown()
-            except (NodeError, *_MALFORMED) as failure:
-                self.found.append(_as_refusal(failure).at(name, "Initializer"))
-                scope.slots[name] = _Unknown()
+                scope.slots[name] = constant(read(self.files)) if name in used else UNKNOWN
+            except REFUSALS as failure:
+                self.context.found.append(self.context.as_refusal(failure).at(name, "Initializer"))
+                scope.slots[name] = UNKNOWN
         return self.nodes(graph.node, [output.name for output in graph.output], scope)
 
     def nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Slot]:
-        if scope.depth > (deepest := current_limits().max_nesting):
-            reason = f"functions or subgraphs nest more than {deepest} deep"
-            refusal = NodeError(reason, how_to_raise("max_nesting"), Code.INVALID_NODE)
-            raise ConversionError(refusal.at(*current_builder().origins[0]))
         for index in needed_nodes(nodes, outputs, scope.slots):
-            if next(self._imported) > (most := current_limits().max_nodes):
-                raise over_limit(f"With its loops written out, the model has over {most:,} nodes.", "max_nodes")
             node = _with_references_resolved(nodes[index], scope.attributes)
-            origin = scope.standing_for or Origin(scope.prefix + name_of(node, index), node.op_type)
-            current_builder().origins = (origin,)
+            origin = scope.standing_for or Origin(scope.prefix + name_of(node, index), node.op_type, role_of(node))
             inputs = [scope.slots[name] if name else None for name in node.input]
-            try:
-                results = self.node(node, inputs, origin, scope)
-                require(len(results) >= len(_trimmed(node.output)), "it asks for outputs that it doesn't have")
-            except (NodeError, _DependsOnUnknown, *_MALFORMED) as failure:
-                if scope.standing_for or scope.is_trial:
-                    raise
-                results = self.refused(node, inputs, origin, scope, failure)
+            results = self.context.import_node(
+                NodeImport(
+                    origin,
+                    inputs,
+                    build=partial(self.node, node, inputs, origin, scope),
+                    result_types=partial(self.result_types, node, scope),
+                    why_invalid=partial(why_the_runtime_refuses, node, inputs, scope.opsets),
+                )
+            )
             scope.slots.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
         return [scope.slots[name] for name in outputs]
 
-    def refused(
-        self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope, failure: Exception
-    ) -> list[Slot]:
-        values = [slot for slot in inputs if isinstance(slot, Value)]
-        refusal = _as_refusal(failure)
-        # An operand may be unknown only because the node that computes it was refused.
-        is_echo = isinstance(failure, _DependsOnUnknown) or (
-            refusal.code is Code.DYNAMIC_OPERAND and any(x.prim.name == "opaque" for x in in_order(values))
-        )
-        if not is_echo and origin not in self._blamed:  # A loop's body may be imported many times.
-            self._blamed.add(origin)
-            self.found.append(refusal.at(*origin))
-        self.stranded += values
-        types = self.inferred if scope.depth == 0 else {}
-        return [opaque(types[name], *values) if name in types else _Unknown() for name in node.output]
+    def result_types(self, node: onnx.NodeProto, scope: _Scope) -> list[TensorType | None]:
+        """ONNX infers them for the main graph only."""
+        return [None if scope.prefix else self.inferred.get(name) for name in node.output]
 
     def node(self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope) -> Sequence[Slot]:
+        results = self.results(node, inputs, origin, scope)
+        require(len(results) >= len(_trimmed(node.output)), "it asks for outputs that it doesn't have")
+        return results
+
+    def results(self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope) -> Sequence[Slot]:
         domain = domain_of(node.domain)
         opset = scope.opsets.get(domain, 1)
-        importer = find_importer(domain, node.op_type, opset)
+        importer = onnx_op.find(qualified(domain, node.op_type), opset)
         if importer is None and (function := self.functions.get((domain, node.op_type, node.overload))):
             return self.call(function, node, inputs, replace(scope, prefix=f"{origin.node}/"))
         schema = None if domain else schemas.find_schema(node.op_type, opset)
@@ -200,25 +159,21 @@ class _Walker:
             raise refusal_for(domain, node.op_type, opset)
         if not domain:
             schemas.check_node(node, opset)
-        values = [slot for slot in inputs if not isinstance(slot, _Unknown)]
-        if len(values) < len(inputs):
-            raise _DependsOnUnknown
+        require_known(inputs)
         if importer is None:
             assert schema is not None
-            body = schemas.function_body(schema, node, [x if isinstance(x, Value) else None for x in values])
-            return self.call(body, node, inputs, replace(scope, standing_for=origin))
+            body = schemas.function_body(schema, node, [x if isinstance(x, Value) else None for x in inputs])
+            with self.context.raising():
+                return self.call(body, node, inputs, replace(scope, standing_for=origin))
+
+        def describe() -> NodeInfo:
+            stored = [scope.stored_types.get(name, TensorProto.UNDEFINED) for name in node.input]
+            return NodeInfo(opset, list(map(bool, node.output)), stored)
 
         attributes = {attribute.name: self.attribute(attribute, origin, scope) for attribute in node.attribute}
-        if unknown := sorted(attributes.keys() - importer.keywords):
-            raise NodeError(f"the attribute {', '.join(unknown)} is not supported", "Export the node without it.")
-        if "node" in importer.keywords:
-            stored = [scope.stored_types.get(name, TensorProto.UNDEFINED) for name in node.input]
-            reached = constant(True) if scope.reached is None else scope.reached
-            attributes["node"] = NodeInfo(opset, list(map(bool, node.output)), stored, reached, self._loops.__next__)
         if node.op_type == "Constant" and node.attribute:
             scope.stored_types[node.output[0]] = node.attribute[0].t.data_type
-        results = importer.function(*values[: len(_trimmed(node.input))], **attributes)
-        return [results] if isinstance(results, Value | Tensors) else results
+        return importer(inputs[: len(_trimmed(node.input))], attributes, describe)
 
     def call(
         self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: Sequence[Slot], scope: _Scope
@@ -231,10 +186,10 @@ class _Walker:
             opsets={**scope.opsets, **opsets_of(function.opset_import)},
             stored_types={},
             attributes={attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
-            depth=scope.depth + 1,
         )
         wanted = [name for name, outer in zip(function.output, node.output, strict=False) if outer]
-        results = dict(zip(wanted, self.nodes(function.node, wanted, inner), strict=True))
+        with self.context.nested():
+            results = dict(zip(wanted, self.nodes(function.node, wanted, inner), strict=True))
         return [results.get(name) for name in function.output]
 
     def attribute(self, attribute: AttributeProto, origin: Origin, scope: _Scope) -> Any:
@@ -245,14 +200,7 @@ class _Walker:
         if attribute.type == AttributeProto.SPARSE_TENSOR:
             return read_sparse_tensor(attribute.sparse_tensor, self.files)
         value = onnx.helper.get_attribute_value(attribute)
-        return value.decode() if isinstance(value, bytes) else value
-
-
-def _as_refusal(failure: Exception) -> NodeError:
-    if isinstance(failure, NodeError):
-        return failure
-    hint = "Check the dimensions that you bound, and that the model runs in ONNX Runtime with them."
-    return NodeError(str(failure), hint, Code.INVALID_NODE)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:

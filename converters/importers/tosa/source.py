@@ -53,7 +53,7 @@ class TosaSource(Source):
         self.operators = count_operators(functions)
         self._is_flatbuffer, self._main = data[4:8] == b"TOSA", entry_of(functions)
         self.upgrades = [change for function in functions.values() for change in upgrade(function)]
-        self._walker, body = Walker(functions, tosa_op), self._main.body
+        self._functions, body = functions, self._main.body
         sides = [
             ("input", self._main.argument_attributes, len(body.arguments)),
             ("output", self._main.result_attributes, len(body.operations[-1].operands)),
@@ -71,6 +71,7 @@ class TosaSource(Source):
         self._types: tuple[list[TensorType], list[TensorType]] = ([], [])
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        self._walker = Walker(self._functions, tosa_op)
         graph, found = self._walker.graph(self._main, types, self.outputs)
         self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []
         if self.upgrades:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
 from converters.formats.mlir.syntax import Block, Function, Operation, Type
 from converters.ir import Array, DType, TensorType
-from converters.ir.types import I8, I16, I32, I64, is_float
+from converters.ir.types import F64, I8, I16, I32, I64, TypeRuleError, highest, is_float, lowest, require
 from converters.report import Upgrade
 
 _RENAMED = {"tosa.div": "tosa.intdiv", "tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}
@@ -33,9 +33,36 @@ class _Upgrader:
     def note(self, change: str) -> None:
         self.changes.append(Upgrade(node=self.op.location, op=self.op.name, change=change))
 
-    def dtype(self, operand: int | None = None) -> DType:
+    def type(self, operand: int | None = None) -> Type:
         """Of an operand, or of the result."""
-        type = next(iter(self.op.results.values())) if operand is None else self.types[self.op.operands[operand]]
+        if operand is None:
+            require(len(self.op.results) == 1, "it does not have one result")
+            return next(iter(self.op.results.values()))
+        require(operand < len(self.op.operands), f"operand {operand} is missing")
+        require(self.op.operands[operand] in self.types, f"operand {operand} is not defined")
+        return self.types[self.op.operands[operand]]
+
+    def matrix_dims(self, operand: int | None = None) -> tuple[int | None, ...]:
+        dims = self.type(operand).dims or ()
+        require(len(dims) == 2, "it takes and gives matrices")
+        return dims
+
+    def take(self, name: str) -> Array:
+        """Removes an attribute that holds numbers."""
+        require(name in self.op.attributes, f"the attribute {name} is missing")
+        given = self.op.attributes.pop(name)
+        items = given.flat if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
+        are_numbers = all(isinstance(x, np.number | float) or (isinstance(x, int) and abs(x) < 2**63) for x in items)
+        require(are_numbers, f"the attribute {name} does not hold numbers")
+        return np.asarray(given)
+
+    def take_quantization_info(self) -> dict[str, Any]:
+        fields = self.op.attributes.pop("quantization_info", {})
+        require(isinstance(fields, dict), "the attribute quantization_info has no fields")
+        return dict(fields)
+
+    def dtype(self, operand: int | None = None) -> DType:
+        type = self.type(operand)
         if type.dtype is None:
             raise NodeError(f"the type {type.text} is not supported", code=Code.UNSUPPORTED_TYPE)
         return type.dtype
@@ -59,7 +86,7 @@ class _Upgrader:
 
     def move(self, name: str, dtype: DType | None = None) -> None:
         """From an attribute to the next operand: a tensor, or without a type, a shape."""
-        data = self.op.attributes.pop(name)
+        data = self.take(name)
         self.op.operands.append(self.shape(data) if dtype is None else self.tensor(data, dtype))
         self.note(f"{name} became an operand")
 
@@ -71,7 +98,7 @@ class _Upgrader:
     def zero_points(self, count: int, **dtypes: DType) -> None:
         """They follow `count` operands. They were attributes, in one struct or apart, and could be left out."""
         if len(self.op.operands) == count:
-            given = self.op.attributes.pop("quantization_info", {}) | self.op.attributes
+            given = self.take_quantization_info() | self.op.attributes
             for name, dtype in dtypes.items():
                 self.op.attributes[name] = given.get(name, given.get(name.replace("1", ""), 0))
                 self.move(name, dtype)
@@ -97,11 +124,11 @@ def _constant(up: _Upgrader) -> None:
 def _rescale(up: _Upgrader) -> None:
     attributes = up.op.attributes
     if "multiplier" in attributes:
-        up.move("multiplier", I32 if attributes["scale32"] else I16)
+        up.move("multiplier", I32 if attributes.get("scale32") else I16)
         up.move("shift", I8)
     up.zero_points(3, input_zp=up.dtype(0), output_zp=up.dtype())
     if "double_round" in attributes:
-        is_double = attributes.pop("double_round") and attributes["scale32"]
+        is_double = attributes.pop("double_round") and attributes.get("scale32")
         attributes["rounding_mode"] = "DOUBLE_ROUND" if is_double else "SINGLE_ROUND"
         up.note(f"double_round became rounding_mode = {attributes['rounding_mode']}")
     for name, dtype in (("input_unsigned", up.dtype(0)), ("output_unsigned", up.dtype())):
@@ -137,17 +164,16 @@ def _convolution(up: _Upgrader) -> None:
 
 @_upgrades("fully_connected")
 def _fully_connected(up: _Upgrader) -> None:
-    op, ((name, result),) = up.op, up.op.results.items()
+    op, result = up.op, up.type()
     up.note("it became a 1×1 conv2d between reshapes")
     for number in (0, 1):
-        rows, depth = up.types[op.operands[number]].dims or ()
+        rows, depth = up.matrix_dims(number)
         op.operands[number] = up.reshaped(op.operands[number], [rows, 1, 1, depth])
     op.attributes |= {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
     _RULES["tosa.conv2d"](up)
-    rows, columns = result.dims or ()
+    rows, columns = up.matrix_dims()
     image = up.add("tosa.conv2d", op.operands, Type("tensor", result.element, (rows, 1, 1, columns)), **op.attributes)
     op.name, op.operands, op.attributes = "tosa.reshape", [image, up.shape([rows or -1, columns or -1])], {}
-    up.types[name] = result
 
 
 @_upgrades("matmul")
@@ -158,11 +184,11 @@ def _matmul(up: _Upgrader) -> None:
 @_upgrades(_BROADCASTING)
 def _broadcasting(up: _Upgrader) -> None:
     op = up.op
-    tensors = op.operands[: 3 if op.name == "tosa.select" else 2]
-    rank = max(len(up.types[name].dims or ()) for name in tensors)
-    for number, name in enumerate(tensors):
-        if (dims := up.types[name].dims) is not None and len(dims) < rank:
-            op.operands[number] = up.reshaped(name, [1] * (rank - len(dims)) + list(dims))
+    shapes = [up.type(number).dims for number in range(3 if op.name == "tosa.select" else 2)]
+    rank = max(len(dims or ()) for dims in shapes)
+    for number, dims in enumerate(shapes):
+        if dims is not None and len(dims) < rank:
+            op.operands[number] = up.reshaped(op.operands[number], [1] * (rank - len(dims)) + list(dims))
             up.note(f"operand {number} was reshaped to rank {rank}")
     if op.name == "tosa.mul" and len(op.operands) == 2:
         op.attributes.setdefault("shift", 0)
@@ -179,14 +205,15 @@ def _shapes(up: _Upgrader) -> None:
 @_upgrades("pad")
 def _pad(up: _Upgrader) -> None:
     op = up.op
-    if up.types[op.operands[1]].element:
+    if up.type(1).element:
         op.operands[1] = up.shape(up.known(1))
         up.note("the padding became a shape")
-    zero = op.attributes.pop("quantization_info", {}).get("input_zp", op.attributes.pop("input_zp", 0))
+    op.attributes["input_zp"] = up.take_quantization_info().get("input_zp", op.attributes.get("input_zp", 0))
+    zero = up.take("input_zp")
     if len(op.operands) == 2:
         op.operands.append(up.tensor(zero, up.dtype()))
         up.note("pad_const became an operand")
-    elif up.types[op.operands[2]].dims == ():
+    elif up.type(2).dims == ():
         op.operands[2] = up.tensor(up.known(2), up.dtype())
         up.note("pad_const was given the shape [1]")
 
@@ -203,15 +230,15 @@ def _transpose(up: _Upgrader) -> None:
 def _clamp(up: _Upgrader) -> None:
     attributes, dtype = up.op.attributes, up.dtype()
     if "min_val" not in attributes:
-        old = {name: attributes.pop(name, None) for name in ("min_int", "max_int", "min_fp", "max_fp")}
-        kind = "fp" if is_float(dtype) else "int"
+        kind, unused = ("fp", "int") if is_float(dtype) else ("int", "fp")
         for end in ("min", "max"):
-            bound = old[f"{end}_{kind}"]
-            with np.errstate(over="ignore"):
-                fitted = (
-                    dtype.type(bound) if is_float(dtype) else np.clip(bound, np.iinfo(dtype).min, np.iinfo(dtype).max)
+            attributes.pop(f"{end}_{unused}", None)
+            bound = up.take(f"{end}_{kind}")
+            require(bound.size == 1, f"the attribute {end}_{kind} is not one number")
+            with np.errstate(over="ignore", invalid="ignore"):
+                attributes[f"{end}_val"] = (
+                    np.clip(bound.astype(F64), lowest(dtype), highest(dtype)).astype(dtype).item()
                 )
-            attributes[f"{end}_val"] = fitted.item()
         up.note(f"min_{kind} and max_{kind} became min_val and max_val")
 
 
@@ -234,8 +261,8 @@ def upgrade(function: Function) -> list[Upgrade]:
                     _RULES[op.name](up)
             except NodeError as refusal:
                 refusals.append(refusal.at(op.location, op.name))
-            except (KeyError, IndexError, ValueError, TypeError, AttributeError, OverflowError) as failure:
-                reason = f"its operands and attributes are those of no TOSA version ({failure!r})"
+            except TypeRuleError as failure:
+                reason = f"its operands and attributes are those of no TOSA version: {failure}"
                 refusals.append(
                     NodeError(reason, "Export the module again.", Code.INVALID_NODE).at(op.location, op.name)
                 )

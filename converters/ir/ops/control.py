@@ -1,99 +1,166 @@
-"""Loops. A loop's body lies in the same graph as everything else, so passes rewrite it without knowing of loops.
+"""Loops and conditionals, and the tuples that hold their several results."""
 
-An op is inside a loop if it depends on one of the loop's `carried` values. All others are computed before it.
-"""
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from converters.ir.builder import credited_to, parameter, primitive, uniform_value
+from converters.ir.graph import Graph, Value
+from converters.ir.ops.elementwise import select
+from converters.ir.regions import close, numbered_graph, trace, with_fewer_captures
+from converters.ir.rewrite import inline_region, rebuilt
+from converters.ir.types import BOOL, TensorType, TupleType, require
 
-from converters.ir.builder import credited_to, primitive
-from converters.ir.graph import Graph, Value, in_order
-from converters.ir.rewrite import rebuilt
-from converters.ir.types import BOOL, TensorType, require
-
-_NO_LOOPS: frozenset[int] = frozenset()
-
-
-@primitive()
-def carried(first: Value, *, loop: int, number: int) -> TensorType:
-    """One part of a loop's state, as it is at the top of an iteration."""
-    return first.type
-
-
-carried.worth_folding = lambda *_, **__: False
-
-
-class LoopParts(NamedTuple):
-    condition: Value
-    state: Sequence[Value]
-    following: Sequence[Value]  # The state of the next iteration.
-
-
-def parts_of(operands: Sequence[Value]) -> LoopParts:
-    count = len(operands) // 2
-    return LoopParts(operands[0], operands[1 : 1 + count], operands[1 + count :])
+_ONE_BOOL = TensorType(BOOL, ())
 
 
 @primitive()
-def while_(*operands: Value, loop: int) -> TensorType:
-    """Takes the parts of a loop, flattened. Only `final` reads it."""
-    condition, state, following = parts_of(operands)
-    require(condition.type == TensorType(BOOL, ()), f"the condition is {condition.type}, not one bool")
-    require([x.type for x in state] == [x.type for x in following], "the body changes the types of the loop's state")
-    return condition.type
+def tuple_(*parts: Value) -> TensorType:
+    """What a rewrite gives in place of an op with several results. `get_result` folds it away."""
+    return TupleType.of(x.type for x in parts)
 
 
 @primitive()
-def final(loop: Value, *, number: int) -> TensorType:
-    """One part of the state, once the condition is false."""
-    return parts_of(loop.operands).state[number].type
+def get_result(op: Value, *, number: int) -> TensorType:
+    assert isinstance(op.type, TupleType)
+    return op.type.parts[number]
+
+
+@get_result.simplifier
+def _part_of_tuple(op: Value, *, number: int) -> Value | None:
+    return op.operands[number] if op.prim is tuple_ else None
+
+
+def results_of(op: Value) -> list[Value]:
+    assert isinstance(op.type, TupleType)
+    return [get_result(op, number=number) for number in range(len(op.type.parts))]
+
+
+def _output_types(region: Graph) -> list[TensorType]:
+    return [x.type for x in region.outputs.values()]
+
+
+def _check_inputs(operands: Sequence[Value], regions: Sequence[Graph]) -> None:
+    for region in regions:
+        fits = [x.type for x in region.inputs.values()] == [x.type for x in operands]
+        require(fits, "a region's inputs do not have the types of its operands")
+
+
+@primitive()
+def while_(*operands: Value, regions: Sequence[Graph]) -> TensorType:
+    """The operands are the first state, then the captures. It means:
+
+    condition, body = regions
+    while condition(*state, *captures):
+        state = body(*state, *captures)
+    return state
+    """
+    condition, body = regions
+    _check_inputs(operands, regions)
+    require(_output_types(condition) == [_ONE_BOOL], "the condition is not one bool")
+    state = [x.type for x in operands[: len(body.outputs)]]
+    require(_output_types(body) == state, "the body changes the types of the loop's state")
+    return TupleType.of(state)
+
+
+def state_and_captures(loop_operands: Sequence[Value], body: Graph) -> tuple[Sequence[Value], Sequence[Value]]:
+    return loop_operands[: len(body.outputs)], loop_operands[len(body.outputs) :]
+
+
+@while_.simplifier
+def _unchanged_state_as_captures(*operands: Value, regions: Sequence[Graph]) -> Value | None:
+    condition, body = regions
+    inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
+    changing = [n for n, following in enumerate(outputs) if following is not inputs[n] and following.size != 0]
+    if len(changing) == len(outputs):
+        return None
+    results = list(operands[: len(outputs)])
+    if changing:
+        order = [*changing, *(n for n in range(len(operands)) if n not in changing)]
+
+        def reordered(region: Graph, kept: Sequence[Value]) -> Graph:
+            own = list(region.inputs.values())
+            return numbered_graph([own[n] for n in order], kept)
+
+        smaller = [reordered(condition, [*condition.outputs.values()]), reordered(body, [outputs[n] for n in changing])]
+        loop = while_(*(operands[n] for n in order), regions=smaller)
+        for number, final in zip(changing, results_of(loop), strict=True):
+            results[number] = final
+    return tuple_(*results)
+
+
+@while_.simplifier
+def _loop_with_fewer_captures(*operands: Value, regions: Sequence[Graph]) -> Value | None:
+    state, captures = state_and_captures(operands, regions[1])
+    fewer = with_fewer_captures(captures, regions)
+    return None if fewer is None else while_(*state, *fewer[0], regions=fewer[1])
+
+
+@primitive()
+def if_(condition: Value, *captures: Value, regions: Sequence[Graph]) -> TensorType:
+    """Only one of its regions runs. It means:
+
+    then, otherwise = regions
+    return then(*captures) if condition else otherwise(*captures)
+    """
+    then, otherwise = regions
+    _check_inputs(captures, regions)
+    require(condition.type == _ONE_BOOL, f"the condition is {condition.type}, not one bool")
+    require(_output_types(then) == _output_types(otherwise), "its branches give different types")
+    return TupleType.of(_output_types(then))
+
+
+@if_.simplifier
+def _known_branch(condition: Value, *captures: Value, regions: Sequence[Graph]) -> Value | None:
+    if (known := uniform_value(condition)) is None:
+        return None
+    return tuple_(*inline_region(regions[0 if known else 1], captures))
+
+
+@if_.simplifier
+def _nothing_to_skip(condition: Value, *captures: Value, regions: Sequence[Graph]) -> Value | None:
+    computes = any(op.operands for region in regions for op in region.ops)
+    return None if computes else both_branches(condition, *captures, regions=regions)
+
+
+@if_.simplifier
+def _conditional_with_fewer_captures(condition: Value, *captures: Value, regions: Sequence[Graph]) -> Value | None:
+    fewer = with_fewer_captures(captures, regions)
+    return None if fewer is None else if_(condition, *fewer[0], regions=fewer[1])
+
+
+for _prim in (tuple_, while_, if_):
+    _prim.worth_folding = lambda *_, **__: False
+
+
+def both_branches(condition: Value, *captures: Value, regions: Sequence[Graph]) -> Value:
+    """A conditional as selects, for the places where none can stand. Both branches run, and so do those inside."""
+    sides = []
+    for region in regions:
+        new = dict(zip(region.inputs.values(), captures, strict=True))
+        for op in region.ops:
+            operands = [new[x] for x in op.operands]
+            with credited_to(op):
+                new[op] = both_branches(*operands, **op.attrs) if op.prim is if_ else rebuilt(op, operands)
+        sides.append([new[x] for x in region.outputs.values()])
+    return tuple_(*(select(condition, a, b) for a, b in zip(*sides, strict=True)))
 
 
 def while_loop(
-    loop: int,
-    first: Sequence[Value],
-    condition: Callable[[list[Value]], Value],
-    body: Callable[[list[Value]], Sequence[Value]],
+    first: Sequence[Value], condition: Callable[[list[Value]], Value], body: Callable[[list[Value]], Sequence[Value]]
 ) -> list[Value]:
-    """`loop` is a number that no other loop in the graph has. What the body hands on unchanged is no state."""
-    state = [carried(x, loop=loop, number=number) for number, x in enumerate(first)]
-    goes_on, following = condition(state), body(state)
-    require(len(following) == len(state), f"the body gives {len(following)} values for {len(state)}")
-    fixed = {x: start for x, start, y in zip(state, first, following, strict=True) if x is y and x.size}
-    goes_on, *following = substituted([goes_on, *following], fixed)
-    changing = [number for number, x in enumerate(state) if x.size and x not in fixed]
-    if not changing:
-        return list(first)
-    op = while_(goes_on, *(state[n] for n in changing), *(following[n] for n in changing), loop=loop)
-    return [final(op, number=changing.index(n)) if n in changing else x for n, x in enumerate(first)]
+    """Gives the last state. The two functions take the state, and may read any value from around the loop."""
+    state = [parameter(x.type) for x in first]
+    traces = [trace(lambda: [condition(state)]), trace(partial(body, state))]
+    require(len(traces[1].results) == len(state), f"the body gives {len(traces[1].results)} values for {len(state)}")
+    captures, regions = close(traces, state)
+    return results_of(while_(*first, *captures, regions=regions))
 
 
-def substituted(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
-    """The roots as they would be, had they been built from other values."""
-    new = dict(replacements)
-    for op in in_order(roots, stop=replacements.__contains__) if new else ():
-        if op not in new and any(x in new for x in op.operands):
-            with credited_to(op):
-                new[op] = rebuilt(op, [new.get(x, x) for x in op.operands])
-    return [new.get(root, root) for root in roots]
-
-
-class Scopes:
-    """Which loops each op of a graph is inside."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._inside: dict[Value, frozenset[int]] = {}
-        for op in graph.ops:
-            loops = _NO_LOOPS.union(*(self._inside[x] for x in op.operands if x in self._inside))
-            if op.prim in (carried, while_):
-                loops = loops | {op.attrs["loop"]} if op.prim is carried else loops - {op.attrs["loop"]}
-            if loops:
-                self._inside[op] = loops
-        self.outermost = [op for op in graph.ops if op not in self._inside]
-
-    def of(self, op: Value) -> frozenset[int]:
-        return self._inside.get(op, _NO_LOOPS)
-
-    def block(self, roots: Iterable[Value], known: Container[Value], running: frozenset[int]) -> list[Value]:
-        """What is left to compute for the roots while these loops run. Inner loops compute their own."""
-        return [op for op in in_order(roots, stop=known.__contains__) if op not in known and self.of(op) <= running]
+def conditional(
+    condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+) -> list[Value]:
+    """The results of the branch that is taken. If that is known, the other function is never called."""
+    if condition.is_constant:
+        return list(then() if condition.array.item() else otherwise())
+    captures, regions = close([trace(then), trace(otherwise)])
+    return results_of(if_(condition, *captures, regions=regions))

@@ -270,4 +270,4 @@ def core_attributes(op: Value) -> dict[str, Any]:
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(op.prim in (quantize, dequantize) or is_product_of_bytes(op) for op in graph.ops)
+    return any(op.prim in (quantize, dequantize) or is_product_of_bytes(op) for op in graph.all_ops)

@@ -7,16 +7,18 @@ from converters.ir.graph import Value
 from converters.ir.ops.control import while_loop
 from converters.ir.ops.movement import full
 from converters.ir.ops.scatters import scatter
+from converters.ir.regions import trace
 from converters.ir.types import I32
 
 # From the iteration's number and the state: the next state, then the values to stack.
 ScanStep = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 
-def scan(loop: int, length: int, first: Sequence[Value], step: ScanStep, backward: bool = False) -> list[Value]:
-    """The last state, then the stacks. `loop` is as for `while_loop`."""
+def scan(length: int, first: Sequence[Value], step: ScanStep, backward: bool = False) -> list[Value]:
+    """The last state, then the stacks."""
     parts, zero = len(first), constant(0, I32)
-    stacked = [x.type for x in step(parameter(zero.type), [parameter(x.type) for x in first])[parts:]]
+    trial = trace(lambda: step(parameter(zero.type), [parameter(x.type) for x in first]))
+    stacked = [x.type for x in trial.results[parts:]]
 
     def body(now: list[Value]) -> list[Value]:
         number = length - 1 - now[0] if backward else now[0]
@@ -28,5 +30,5 @@ def scan(loop: int, length: int, first: Sequence[Value], step: ScanStep, backwar
         return [now[0] + 1, *results[:parts], *stacks]
 
     empty = [full((length, type.size), 0, type.dtype) for type in stacked]
-    _, *last = while_loop(loop, [zero, *first, *empty], lambda now: now[0] < length, body)
+    _, *last = while_loop([zero, *first, *empty], lambda now: now[0] < length, body)
     return [*last[:parts], *(x.reshape((length, *type.shape)) for x, type in zip(last[parts:], stacked, strict=True))]

@@ -66,10 +66,10 @@ def _bitonic_masks(length: int) -> Iterator[int]:
         yield from (1 << bit for bit in reversed(range(merge)))
 
 
-def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, loop: int | None = None) -> Value:
+def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, as_loop: bool = False) -> Value:
     """The positions of a stable sort by any comparison, in log² rounds of whole-tensor ops.
 
-    Given a number for a `loop`, the rounds are one. XLA takes exponential time to fuse them if they are written out.
+    With `as_loop` the rounds are one loop. XLA takes exponential time to fuse them if they are written out.
     """
     shape = keys[0].shape
     own, masks = iota(shape[axis : axis + 1], 0), constant(list(_bitonic_masks(shape[axis])), I32)
@@ -85,8 +85,8 @@ def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, loop: 
         return [number + 1, *(select(takes_other, other, x) for other, x in zip(others, tensors, strict=True))]
 
     state = [constant(0, I32), broadcast(iota(shape, axis), shape=shape), *keys]
-    if loop is not None and masks.size:
-        return while_loop(loop, state, lambda now: now[0] < masks.size, lambda now: exchange(*now))[1]
+    if as_loop and masks.size:
+        return while_loop(state, lambda now: now[0] < masks.size, lambda now: exchange(*now))[1]
     for _ in range(masks.size):
         state = exchange(*state)
     return state[1]

@@ -5,13 +5,10 @@ from numpy.typing import ArrayLike
 
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import F64, I8, I32
+from converters.passes import Declined
 
 _LARGEST_RATIO = 2.0**17  # From here on, any value but zero saturates 16 bits.
 _LARGEST_SHIFT = 62
-
-
-class NoIntegerForm(Exception):
-    """Integers can't give this op's result to within one step. The message says why."""
 
 
 def multiplier_and_shift(ratio: ArrayLike) -> tuple[Array, Array]:
@@ -31,7 +28,7 @@ def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
 def requantized(total: Value, ratio: ArrayLike, bound: ArrayLike, output: ops.Quantization) -> Value:
     """total × ratio on the output's grid, for an int32 total within ±bound."""
     if np.max(bound) >= 2**31:
-        raise NoIntegerForm("its sums could overflow int32")
+        raise Declined("its sums could overflow int32")
     multiplier, shift = multiplier_and_shift(np.minimum(ratio, _LARGEST_RATIO))
     # TOSA wants |total| < 2^(shift − 1). Anything near that saturates the output, so clamping changes nothing.
     limit = np.minimum(np.ldexp(1.0, shift.astype(I32) - 1) - 1, 2**31 - 1)

@@ -1,6 +1,6 @@
 """Each quantized op in integer primitives, to within one step of its float result.
 
-A form that can't promise that raises NoIntegerForm, and the op goes through float instead.
+A form that can't promise that raises Declined, and the op goes through float instead.
 """
 
 import math
@@ -13,12 +13,13 @@ from converters.ir import Array, Value, constant, ops
 from converters.ir.graph import PRIMITIVES
 from converters.ir.ops import Quantization
 from converters.ir.types import F64, I8, I32, highest, lowest
-from converters.passes.quantization.fixed_point import NoIntegerForm, multiplier_and_shift, requantized, widened
+from converters.passes import Declined
+from converters.passes.quantization.fixed_point import multiplier_and_shift, requantized, widened
 
 
 def _require(condition: object, reason: str) -> None:
     if not condition:
-        raise NoIntegerForm(reason)
+        raise Declined(reason)
 
 
 def _bytes_only(*grids: Quantization) -> None:

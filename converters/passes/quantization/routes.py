@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from converters.diagnostics import Code, first_few, warning
-from converters.ir import Graph, Value, ops
+from converters.ir import Graph, Role, Value, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.passes.quantization.fixed_point import NoIntegerForm
+from converters.passes import Declined
 from converters.passes.quantization.integer_forms import INTEGER_FORMS
 from converters.passes.quantization.sink import keeps_values
 from converters.report import QuantizedOp, Report
 
 Route = Literal["float", "integer", "kernel"]
-
-EDGE_OPERATORS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Routing:
 
     canonicalize: bool
     # The kernel's name and the op that calls it, or None if the target has none for this op.
-    # A kernel that declines the op raises NoIntegerForm with its reason.
+    # A kernel that declines the op raises Declined with its reason.
     kernel_for: Callable[[Value], tuple[str, Value] | None] = lambda _: None
     integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
     # Where there is no kernel. Float is the default for any quantized op.
@@ -34,7 +32,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
     entries: dict[str, QuantizedOp] = {}
 
     def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
-        for node, name in [origin for origin in op.origins if origin.op not in EDGE_OPERATORS] or op.origins:
+        for node, name, _ in [origin for origin in op.origins if origin.role is Role.COMPUTE] or op.origins:
             if node not in entries or op.prim is ops.quantized or route != "integer":
                 entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
 
@@ -48,7 +46,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
             if not routing.canonicalize and (kernel := routing.kernel_for(op)):
                 record(old, "kernel", kernel[0])
                 return kernel[1]
-        except NoIntegerForm as unfit:
+        except Declined as unfit:
             declined = str(unfit)
         if op.prim is not ops.quantized:
             record(old, route or "integer", reason="it has no quantized form here" if route == "float" else declined)
@@ -59,13 +57,16 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
                 lowered = routing.integer_form(op)
                 record(old, "integer", reason=declined)
                 return lowered
-            except NoIntegerForm as impossible:
+            except Declined as impossible:
                 reason = str(impossible)
         record(old, "float", reason=reason)
         assert op.prim.decompose
         return op.prim.decompose(*op.operands, **op.attrs)
 
-    lowered = rewrite_graph(graph, lower)
+    def lower_all(graph: Graph) -> Graph:
+        return rewrite_graph(graph, lower, regions=lower_all)
+
+    lowered = lower_all(graph)
     report.quantized_ops = list(entries.values())
     through_float = [entry for entry in entries.values() if entry.route == "float"]
     for reason in dict.fromkeys(entry.reason for entry in through_float):
@@ -77,14 +78,16 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
     return lowered
 
 
+def only_converts(op: Value) -> bool:
+    """Whether it is part of quantizing or dequantizing a tensor, such as finding its range, and no layer's work."""
+    return op.prim in (ops.quantize, ops.dequantize) or all(origin.role is not Role.COMPUTE for origin in op.origins)
+
+
 def _route_of_plain_op(op: Value) -> Route | None:
-    if op.prim is ops.quantized or not op.operands or all(origin.op in EDGE_OPERATORS for origin in op.origins):
+    if op.prim is ops.quantized or op.regions or not op.operands or only_converts(op):
         return None
-    if op.prim not in (ops.quantize, ops.dequantize) and any(x.prim is ops.dequantize for x in op.operands):
+    if any(x.prim is ops.dequantize for x in op.operands):
         return "float"
     is_choice = keeps_values(op) or op.prim in (ops.maximum, ops.minimum, ops.clamp)
-    return (
-        "integer"
-        if ops.is_product_of_bytes(op) or (is_choice and op.dtype.kind == "i" and op.dtype.itemsize <= 2)
-        else None
-    )
+    is_narrow = op.dtype.kind == "i" and op.dtype.itemsize <= 2
+    return "integer" if ops.is_product_of_bytes(op) or (is_choice and is_narrow) else None

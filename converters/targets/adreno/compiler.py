@@ -1,4 +1,3 @@
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,29 +17,35 @@ from converters.formats.artifacts import (
 )
 from converters.ir import Value, ops
 from converters.ir.types import F32, F64
-from converters.loops.lowering import describe_step, why_not_lowerable
-from converters.loops.nodes import Program
-from converters.loops.printer import print_program
+from converters.loops.lowering import why_not_lowerable
+from converters.loops.passes.launches import launch_parallel_loops
+from converters.loops.passes.memory import place_weights
+from converters.loops.passes.vector_loops import split_vector_loops, unroll_vector_loops
+from converters.loops.passes.widen_loads import widen_loads
+from converters.loops.program import GENERIC, Program, Step
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.sink_reshapes import sink_reshapes
 from converters.report import DeviceUse, Report
 from converters.targets.adreno import AdrenoOptions, host
-from converters.targets.adreno.devices import DEVICES
+from converters.targets.adreno.devices import DEVICES, Device
 from converters.targets.adreno.kernel import Kernel
-from converters.targets.adreno.memory import MemoryPlan, plan_device_memory
+from converters.targets.adreno.memory import MemoryTable, share_memory_objects
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
 from converters.targets.adreno.schedules import schedule_for
-from converters.targets.adreno.storage import Storage
-from converters.targets.c_bundle import write_weights
+from converters.targets.adreno.storage import LANES, Storage, texel_type
+from converters.targets.c_bundle import describe_step, run_loop_passes, write_weights
 from converters.targets.compiler import Compiler, Model, Sample
 from converters.targets.recorder import Recorder
 
 _FIXED_FILES = ADRENO_BUILD_FILE, ADRENO_BENCHMARK, ADRENO_GUIDE
 _MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
 _MOST_ITEMS = 2**31 - 1024
+_WORTH_TEXELS = 1024  # Elements.
+_WEIGHT_ALIGNMENT = 16
 
 
 def _why_illegal(op: Value) -> str | None:
@@ -58,6 +63,23 @@ def _concat_in_groups(op: Value) -> Value:
     return op.with_operands(*(op.with_operands(*group) for group in groups))
 
 
+def _lanes_for(step: Step, length: int) -> int:
+    """A generic kernel gets a work item for each texel, unless its result is dense and small or ragged."""
+    is_worth_it = step.result.type.size >= _WORTH_TEXELS and length % LANES == 0
+    return LANES if step.kernel == GENERIC and (step.result.packing or is_worth_it) else 1
+
+
+def _loop_passes(device: Device) -> list[partial[Program]]:
+    return [
+        partial(split_vector_loops, lanes_for=_lanes_for),
+        partial(unroll_vector_loops, vector_type=texel_type),
+        partial(widen_loads, lanes=LANES, vector_type=texel_type),
+        partial(launch_parallel_loops, wave_size=device.wave_size),
+        partial(place_weights, alignment=_WEIGHT_ALIGNMENT),
+        partial(share_memory_objects),
+    ]
+
+
 class AdrenoCompiler(Compiler[AdrenoOptions]):
     def warm_up(self) -> None:
         if self.options.verify:
@@ -66,6 +88,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
     def legalizing_passes(self) -> list[Pass]:
         return [
             rewriting(fuse_normalizations),
+            rewriting(hoist_invariants, fuses_reads=True),
             rewriting(sink_reshapes),
             reporting(narrow_types, {F64: F32}, "Adreno"),
             reporting(legalize, _LEGALITY),
@@ -75,9 +98,8 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         device, graph = DEVICES[self.options.device], model.graph
         with recorder.stage("loops"):
             storage = Storage(graph, device, self.options.storage == "image", self.options.precision == "fp16")
-            program = Kernel(graph, storage, schedule_for).run()
-            memory = plan_device_memory(program)
-            recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
+            program = run_loop_passes(Kernel(storage, schedule_for).run(graph), _loop_passes(device), recorder)
+            memory = MemoryTable.of(program)
             _refuse_huge_launches(program)
             _describe(recorder.report, program, memory)
         with recorder.stage("emit"):
@@ -113,7 +135,7 @@ def _refuse_huge_launches(program: Program) -> None:
             raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Bind smaller dimensions."))
 
 
-def _describe(report: Report, program: Program, memory: MemoryPlan) -> None:
+def _describe(report: Report, program: Program, memory: MemoryTable) -> None:
     report.kernels = [
         describe_step(step).model_copy(update={"bytes_moved": step.bytes_moved}) for step in program.steps
     ]

@@ -1,13 +1,12 @@
 """Assigns each tensor to an OpenCL memory object. Tensors whose lives don't overlap share one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from converters.ir import DType
-from converters.loops.memory import lifetimes, place_weights
-from converters.loops.nodes import Buffer, Program
-from converters.loops.texels import LANES
-
-_WEIGHT_ALIGNMENT = 16
+from converters.loops.buffers import Buffer
+from converters.loops.passes.memory import lifetimes
+from converters.loops.program import Program
+from converters.targets.adreno.storage import LANES
 
 
 @dataclass(eq=False)
@@ -20,11 +19,10 @@ class Allocation:
     weights_offset: int | None = None
 
     @classmethod
-    def of(cls, buffer: Buffer) -> "Allocation":
-        offset = buffer.place if buffer.space == "weights" else None
-        if buffer.texels and buffer.is_image:
-            return cls(buffer.stored_dtype, *buffer.texels.extent, offset)
-        return cls(None, buffer.nbytes, 1, offset)
+    def of(cls, buffer: Buffer, weights_offset: int | None = None) -> "Allocation":
+        if buffer.packing and buffer.is_image:
+            return cls(buffer.stored_dtype, *buffer.packing.extent, weights_offset)
+        return cls(None, buffer.nbytes, 1, weights_offset)
 
     @property
     def nbytes(self) -> int:
@@ -34,39 +32,52 @@ class Allocation:
         return Allocation(self.channel_type, max(self.width, other.width), max(self.height, other.height))
 
 
-@dataclass
-class MemoryPlan:
-    allocations: list[Allocation]  # The inputs, the outputs, then the rest.
-    numbers: dict[Buffer, int]
+def share_memory_objects(program: Program) -> Program:
+    """Gives each workspace buffer the number of a memory object: the free one that has to grow the least.
 
-    @property
-    def nbytes(self) -> int:
-        return sum(allocation.nbytes for allocation in self.allocations)
+    t0: 8x8 image; t1 = f(t0); t2: 4x16 image = g(t1)    →    t0 and t2 in one 8x16 image, t1 in another
 
-
-def plan_device_memory(program: Program) -> MemoryPlan:
-    """Kernels never read past a tensor's edge, so one may lie in the corner of a larger image."""
-    place_weights(program, _WEIGHT_ALIGNMENT)
-    fixed = [*program.inputs.values(), *program.outputs.values(), *program.buffers("weights")]
-    allocations = list(map(Allocation.of, fixed))
+    Kernels never read past a tensor's edge, so one may lie in the corner of a larger image.
+    """
+    objects: list[Allocation] = []
+    places: dict[Buffer, int] = {}
     free: list[int] = []
     for needed, done in lifetimes(program):
         for buffer in needed:
             wanted = Allocation.of(buffer)
             costs = [
-                (allocations[n].covering(wanted).nbytes - allocations[n].nbytes, allocations[n].nbytes, n)
+                (objects[n].covering(wanted).nbytes - objects[n].nbytes, objects[n].nbytes, n)
                 for n in free
-                if str(allocations[n].channel_type) == str(wanted.channel_type)
+                if str(objects[n].channel_type) == str(wanted.channel_type)
             ]
             if costs and min(costs)[0] < wanted.nbytes:
                 free.remove(number := min(costs)[2])
-                allocations[number] = allocations[number].covering(wanted)
+                objects[number] = objects[number].covering(wanted)
             else:
-                number = len(allocations)
-                allocations.append(wanted)
-            buffer.place = number
-        free += [buffer.place for buffer in done]
-    numbers = {buffer: number for number, buffer in enumerate(fixed)}
-    plan = MemoryPlan(allocations, numbers | {buffer: buffer.place for buffer in program.buffers("workspace")})
-    program.workspace_bytes = sum(allocation.nbytes for allocation in allocations[len(fixed) :])
-    return plan
+                number = len(objects)
+                objects.append(wanted)
+            places[buffer] = number
+        free += [places[buffer] for buffer in done]
+    return replace(program, places={**program.places, **places}, workspace_bytes=sum(x.nbytes for x in objects))
+
+
+@dataclass(frozen=True)
+class MemoryTable:
+    """What the host allocates for a program whose memory is planned."""
+
+    allocations: list[Allocation]  # The inputs, the outputs, the weights, then the workspace.
+    numbers: dict[Buffer, int]
+
+    @classmethod
+    def of(cls, program: Program) -> "MemoryTable":
+        fixed = [*program.inputs.values(), *program.outputs.values(), *program.buffers("weights")]
+        numbers = {buffer: number for number, buffer in enumerate(fixed)}
+        allocations = {numbers[buffer]: Allocation.of(buffer, program.places.get(buffer)) for buffer in fixed}
+        for buffer in program.buffers("workspace"):
+            number, own = len(fixed) + program.places[buffer], Allocation.of(buffer)
+            numbers[buffer], allocations[number] = number, allocations.get(number, own).covering(own)
+        return cls([allocations[number] for number in sorted(allocations)], numbers)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(allocation.nbytes for allocation in self.allocations)

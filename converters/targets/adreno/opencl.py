@@ -6,17 +6,20 @@ from pathlib import Path
 
 from converters.ir import DType
 from converters.ir.types import BOOL, F16, F32, is_float, short_name
-from converters.loops.index import Index
-from converters.loops.nest import dtype_of, lanes_of
-from converters.loops.nodes import Apply, Buffer, Define, Element, Local, Program, Step, Texel
-from converters.loops.printer import CPrinter, describe_buffer, describe_origins
+from converters.loops.buffers import Buffer
+from converters.loops.c_printer import CPrinter
+from converters.loops.expressions import Apply, Element, Lane, Number, Pack, Place, dtype_of, lanes_of
+from converters.loops.operations import Op
+from converters.loops.printer import describe_buffer, describe_origins
+from converters.loops.program import Program, Step
+from converters.loops.statements import Define
 from converters.targets.c_bundle import pasted
 
 FIXED_CODE = Path(__file__).with_name("c")
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_AS_NAMED = {"ceil_log2", "bitonic_low", "bitonic_high"}
-_IDS = {"global_id", "group_id", "local_id", "local_size"}
+_WITHOUT_TYPE_SUFFIX = {Op.CEIL_LOG2, Op.BITONIC_LOW, Op.BITONIC_HIGH}
+_IDS = {Op.GLOBAL_ID, Op.GROUP_ID, Op.LOCAL_ID, Op.LOCAL_SIZE}
 
 
 class OpenClPrinter(CPrinter):
@@ -31,14 +34,16 @@ class OpenClPrinter(CPrinter):
         self._has_global_scratch = sum(arguments_of(step).values()) > 1
         for buffer, written in step.buffers.items():
             stem = "weights" if buffer.space == "weights" else "source"
-            self.names[buffer] = (
-                "result" if buffer is step.result else buffer.name if written else f"{stem}{counts[stem]}"
-            )
-            counts[stem] += not written
+            if written:
+                self.names[buffer] = "result" if buffer is step.result else buffer.name
+            else:
+                self.names[buffer] = f"{stem}{counts[stem]}"
+                counts[stem] += 1
 
     def type_name(self, dtype: DType, lanes: int = 1) -> str:
         name = "uchar" if dtype == BOOL else "float" if is_float(dtype) else _INTEGERS[dtype.itemsize]
-        return "u" * (dtype.kind == "u") + name + str(lanes) * (lanes > 1)
+        scalar = f"u{name}" if dtype.kind == "u" else name
+        return scalar if lanes == 1 else f"{scalar}{lanes}"
 
     def definition(self, node: Define) -> str:
         return (
@@ -48,61 +53,66 @@ class OpenClPrinter(CPrinter):
     def barrier(self) -> str:
         return f"barrier(CLK_{'GLOBAL' if self._has_global_scratch else 'LOCAL'}_MEM_FENCE)"
 
+    def number(self, node: Number) -> str:
+        scalar = super().number(node)
+        return scalar if node.lanes == 1 else f"({self.type_name(node.dtype, node.lanes)})({scalar})"
+
     def element(self, node: Element) -> str:
-        name, index = self.names[node.buffer], self.index(node.index)
-        return f"vload_half((size_t)({index}), {name})" if _in_halves(node.buffer) else f"{name}[{index}]"
-
-    def _address(self, node: Texel) -> str:
-        coordinates = ", ".join(map(self.index, node.coordinates))
-        return f"(int2)({coordinates})" if node.buffer.is_image else f"(size_t)({coordinates})"
-
-    def texel(self, node: Texel) -> str:
-        name, address, dtype = self.names[node.buffer], self._address(node), node.buffer.stored_dtype
+        name, dtype = self.names[node.buffer], node.buffer.stored_dtype
+        if node.lanes == 1:
+            assert not node.buffer.is_image, "an image is read by texel"
+            index = self.index(node.index)
+            return f"vload_half((size_t)({index}), {name})" if _in_halves(node.buffer) else f"{name}[{index}]"
         if node.buffer.is_image:
-            read = f"read_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, NEAREST, {address})"
+            read = f"read_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, NEAREST, {self._vector_address(node)})"
         else:
-            read = f"vload{'_half' * (dtype == F16)}4({address}, {name})"
-        return read if is_float(dtype) else f"convert_int4({read})"
+            read = f"{'vload_half' if dtype == F16 else 'vload'}{node.lanes}({self._vector_address(node)}, {name})"
+        return read if is_float(dtype) else f"convert_{self.type_name(node.dtype, node.lanes)}({read})"
 
-    def assignment(self, place: Local | Element | Texel, value: str) -> str:
-        if isinstance(place, Local) or (isinstance(place, Element) and not _in_halves(place.buffer)):
+    def _vector_address(self, node: Element) -> str:
+        number = self.index(node.index // node.lanes)
+        return f"(int2)({number}, {self.index(node.row)})" if node.buffer.is_image else f"(size_t)({number})"
+
+    def assignment(self, place: Place, value: str) -> str:
+        if not isinstance(place, Element) or (place.lanes == 1 and not _in_halves(place.buffer)):
             return super().assignment(place, value)
         name, dtype = self.names[place.buffer], place.buffer.stored_dtype
-        if isinstance(place, Element):
+        if place.lanes == 1:
+            assert not place.buffer.is_image, "an image is written by texel"
             return f"vstore_half_rte({value}, (size_t)({self.index(place.index)}), {name})"
         if place.buffer.is_image:
             value = f"convert_uint4({value})" if dtype.kind == "u" else value
-            return f"write_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, {self._address(place)}, {value})"
-        value = value if is_float(dtype) else f"convert_{self.type_name(dtype, 4)}({value})"
-        return f"{'vstore_half4_rte' if dtype == F16 else 'vstore4'}({value}, {self._address(place)}, {name})"
+            return f"write_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, {self._vector_address(place)}, {value})"
+        value = value if is_float(dtype) else f"convert_{self.type_name(dtype, place.lanes)}({value})"
+        function = f"vstore_half{place.lanes}_rte" if dtype == F16 else f"vstore{place.lanes}"
+        return f"{function}({value}, {self._vector_address(place)}, {name})"
+
+    def pack(self, node: Pack, elements: list[str]) -> str:
+        listed = elements[0] if len(set(elements)) == 1 else ", ".join(elements)
+        return f"({self.type_name(node.dtype, node.lanes)})({listed})"
+
+    def lane(self, node: Lane, vector: str) -> str:
+        source, result = self.type_name(dtype_of(node.vector)), self.type_name(node.dtype)
+        if node.lane.terms:
+            picked = f"lane_{self.helper_type(dtype_of(node.vector))}({vector}, {self.index(node.lane)})"
+        else:
+            picked = f"{vector}.{'xyzw'[node.lane.offset]}"
+        return picked if source == result else f"({result}){picked}"
 
     def application(self, node: Apply, operands: list[str]) -> str:
-        name, vector = node.name, self.type_name(node.dtype, node.lanes)
-        if name in _IDS:
-            return f"(int)get_{name}(0)"
-        if name in _AS_NAMED:
-            return f"{name}({', '.join(operands)})"
-        if name == "pack":
-            return f"({vector})({', '.join(operands[:1] if len(set(operands)) == 1 else operands)})"
-        if name == "lane":
-            lane, source = node.operands
-            assert isinstance(lane, Index)
-            picked = f"lane_{short_name(dtype_of(source))}({operands[1]}, {operands[0]})"
-            picked = picked if lane.terms else f"{operands[1]}.{'xyzw'[lane.offset]}"
-            return picked if self.type_name(dtype_of(source)) == vector else f"({vector}){picked}"
-        if name == "choose":
-            return "".join(f"{operands[0]} == {n} ? {x} : " for n, x in enumerate(operands[1:-1])) + operands[-1]
-        if name == "multiply_add":
+        op = node.op
+        if op in _IDS:
+            return f"(int)get_{op.text}(0)"
+        if op in _WITHOUT_TYPE_SUFFIX:
+            return f"{op.text}({', '.join(operands)})"
+        if op is Op.MULTIPLY_ADD:
+            vector = self.type_name(node.dtype, node.lanes)
             first = operands[0] if lanes_of(node.operands[0]) > 1 else f"({vector})({operands[0]})"
             return f"{'mad' if is_float(node.dtype) else 'mad24'}({first}, {operands[1]}, {operands[2]})"
-        if name == "subtract" and node.lanes > 1:
+        if op is Op.SUBTRACT and node.lanes > 1:
             return f"({operands[0]} - {operands[1]})"
-        return self._scalar_application(node, operands)
-
-    def _scalar_application(self, node: Apply, operands: list[str]) -> str:
-        source = dtype_of(node.operands[-1])
-        if node.name == "convert" and is_float(node.dtype):
-            widened = operands[0] if is_float(source) else f"(float){operands[0]}"
+        if op is Op.CONVERT and is_float(node.dtype):
+            widened = operands[0] if is_float(dtype_of(node.operands[0])) else f"(float){operands[0]}"
             return f"nearest_half({widened})" if node.dtype == F16 else widened
         return super().application(node, operands)
 

@@ -15,8 +15,6 @@ from converters.formats.artifacts import (
 from converters.options import CANONICALIZE_QNN, Options
 from converters.targets.target import Target
 
-ALIGNMENT = 128  # The bytes of an HVX vector.
-
 
 class HexagonOptions(Options):
     canonicalize_qnn: bool = Field(False, description=CANONICALIZE_QNN)

@@ -1,4 +1,3 @@
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,24 +11,34 @@ from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_GUIDE, HEXA
 from converters.ir import Value, ops
 from converters.ir.types import F16, F32, F64, is_float
 from converters.loops.fusion import work_of
-from converters.loops.lowering import describe_step, lower_to_loops, why_not_lowerable
-from converters.loops.memory import plan_memory
-from converters.loops.nodes import Program
-from converters.loops.printer import print_program
+from converters.loops.lowering import lower_to_loops, why_not_lowerable
+from converters.loops.passes.memory import place_weights, place_workspace
+from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.passes import Pass, reporting, rewriting
+from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.quantization.routes import Routing
 from converters.report import Report
-from converters.targets.c_bundle import write_weights
+from converters.targets.c_bundle import describe_step, run_loop_passes, write_weights
 from converters.targets.compiler import Compiler, Model
-from converters.targets.hexagon import ALIGNMENT, HexagonOptions, source
-from converters.targets.hexagon.plain_kernels import with_byte_kernels, with_float_kernels
-from converters.targets.hexagon.selection import absorb_sign_flips, kernel_for, warn_about_float_work
+from converters.targets.hexagon import HexagonOptions, source
+from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.selection import (
+    absorb_sign_flips,
+    kernel_for,
+    quantize_before_transposing,
+    select_kernels,
+    warn_about_float_work,
+)
 from converters.targets.recorder import Recorder
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
+_LOOP_PASSES = [
+    partial(place_weights, alignment=source.ALIGNMENT),
+    partial(place_workspace, alignment=source.ALIGNMENT),
+]
 _ADDRESS_SPACE = 2**31
 # Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
 _EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX = 4e6, 40e6, 400e6
@@ -63,24 +72,24 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return Routing(self.options.canonicalize_qnn, kernel_for, fallback="integer")
 
     def legalizing_passes(self) -> list[Pass]:
+        kernels = [record for record in KERNELS if record.is_for_floats or not self.options.canonicalize_qnn]
         return [
             reporting(warn_about_float_work),
-            *([] if self.options.canonicalize_qnn else [rewriting(with_byte_kernels)]),
-            rewriting(absorb_sign_flips),
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
-            rewriting(with_float_kernels),
+            rewriting(quantize_before_transposing),
+            rewriting(select_kernels, kernels),
+            rewriting(absorb_sign_flips),
+            rewriting(hoist_invariants),
             reporting(legalize, _LEGALITY),
         ]
 
     def emit(self, model: Model, recorder: Recorder) -> None:
         out, report, graph = recorder.out, recorder.report, model.graph
         with recorder.stage("loops"):
-            program = lower_to_loops(graph)
-            plan_memory(program, ALIGNMENT)
-            recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
+            program = run_loop_passes(lower_to_loops(graph), _LOOP_PASSES, recorder)
             _refuse_beyond_32_bits(program)
         report.kernels = list(map(describe_step, program.steps))
-        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.ops)), 6)
+        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
         with recorder.stage("emit"):
             recorder.write_texts(
                 {

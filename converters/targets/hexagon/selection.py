@@ -1,45 +1,68 @@
-"""Chooses a kernel for each quantized op, and leaves the rest to the generic loops."""
+"""Puts calls of the tuned kernels in place of ops, and leaves the rest to the generic loops."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 
 from converters.diagnostics import Code, warning
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import I8, U8, is_float
+from converters.ir.types import U8, is_float
 from converters.loops.fusion import work_of
 from converters.loops.routines import call
-from converters.passes.quantization.routes import EDGE_OPERATORS
+from converters.passes import Declined
+from converters.passes.quantization.routes import only_converts
 from converters.report import Report
-from converters.targets.hexagon import elementwise_kernels, window_kernels
-
-_KERNELS: dict[ops.QuantizedKind, Callable[[Value], Value]] = {
-    "add": elementwise_kernels.sum_of_two,
-    "average_pool": window_kernels.average_pool,
-    "conv": window_kernels.convolution,
-    "matmul": window_kernels.matrix_product,
-    "mean": window_kernels.average_pool,
-    "multiply": elementwise_kernels.product,
-    "subtract": elementwise_kernels.sum_of_two,
-    "unary": elementwise_kernels.lookup,
-}
+from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
+from converters.targets.hexagon.kernels.record import KernelRecord
+from converters.targets.hexagon.kernels.table import KERNELS
 
 
-def kernel_for(op: Value) -> tuple[str, Value] | None:
-    if op.prim is ops.quantized:
-        is_bytes = all(grid.dtype == I8 for grid in (*op.attrs["inputs"], op.attrs["output"]))
-        kernel = _KERNELS.get(op.attrs["kind"]) if is_bytes else None
-    elif ops.is_product_of_bytes(op):
-        kernel = window_kernels.integer_product
-    else:
-        kernel = (
-            window_kernels.max_pool if op.prim is ops.pool and op.dtype == I8 and op.attrs["kind"] == "max" else None
-        )
-    called = kernel(op) if kernel else None
-    return (called.attrs["routine"].name, called) if called is not None and called.prim is call else None
+def kernel_for(op: Value, kernels: Sequence[KernelRecord] = KERNELS) -> tuple[str, Value] | None:
+    """The kernel's name and its call. None if no kernel is meant for such an op. Raises Declined."""
+    for record in kernels:
+        if record.matches(op):
+            called = record.call_for(op)
+            return (called.attrs["routine"].name, called) if called.prim is call else None
+    return None
+
+
+def select_kernels(graph: Graph, kernels: Sequence[KernelRecord]) -> Graph:
+    """For the ops that are left. Quantized ones got theirs in `lower_quantized`, which reports why one was declined.
+
+    %1 = matmul(%a, %b)    →    %1 = call(%a, %b, routine=float_matmul)
+    """
+
+    def select(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not any(record.matches(op) for record in kernels):
+            return None
+        try:
+            chosen = kernel_for(op.with_operands(*(new[x] for x in op.operands)), kernels)
+        except Declined:
+            return None
+        return None if chosen is None else chosen[1]
+
+    return rewrite_graph(graph, select)
+
+
+def quantize_before_transposing(graph: Graph) -> Graph:
+    """Bytes are less to move, and both ops then have a kernel.
+
+    quantize(transpose(%x), %scale, %zero)    →    transpose(quantize(%x, %scale, %zero))
+    """
+
+    def swap(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not quantizes_to_bytes(op):
+            return None
+        x, scale, zero = (new[operand] for operand in op.operands)
+        return ops.quantize(x.operands[0], scale, zero).transpose(x.attrs["perm"]) if x.prim is ops.transpose else None
+
+    return rewrite_graph(graph, swap) if any(map(quantizes_to_bytes, graph.ops)) else graph
 
 
 def absorb_sign_flips(graph: Graph) -> Graph:
-    """Elementwise kernels read and write uint8 themselves, which saves a scalar pass over each uint8 edge."""
+    """Elementwise kernels read and write uint8 themselves, which saves a scalar pass over each uint8 edge.
+
+    flip_sign(hvx_add(flip_sign(%a), %b))    →    hvx_add(%a, %b), which gives uint8
+    """
 
     def takes_any_sign(op: Value) -> bool:
         return op.prim is call and op.attrs["routine"].any_sign
@@ -56,10 +79,10 @@ def absorb_sign_flips(graph: Graph) -> Graph:
 
 
 def warn_about_float_work(graph: Graph, report: Report) -> Graph:
-    inner = [op for op in graph.ops if any(origin.op not in EDGE_OPERATORS for origin in op.origins)]
-    in_float = sum(work_of(op) for op in inner if op.prim is not call and any(is_float(x.dtype) for x in op.operands))
+    scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
+    in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
     if in_float:
-        share = in_float / sum(map(work_of, graph.ops))
+        share = in_float / sum(map(work_of, graph.all_ops))
         message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
         hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
         report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))

@@ -2,34 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from string import Template
 
-from converters.loops.nodes import Buffer, Call, If, Loop, Program, Statement, Step
-from converters.loops.printer import CPrinter, describe_origins
+from converters.loops.buffers import Buffer
+from converters.loops.c_printer import CPrinter
+from converters.loops.printer import INDENT, describe_origins
+from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
+from converters.loops.statements import Call, walk
 from converters.targets.c_bundle import header_constants, pasted
-from converters.targets.hexagon import ALIGNMENT
+from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
+from converters.targets.hexagon.kernels.table import KERNELS
 
-FIXED_CODE = Path(__file__).with_name("c")
+ALIGNMENT = defined_in("vector.h", "VECTOR_BYTES")
 
-_HEADERS = {
-    "binary": "elementwise.h",
-    "lookup": "elementwise.h",
-    "conv": "conv.h",
-    "depthwise": "depthwise.h",
-    **{name: f"{name}.h" for name in ("float_matmul", "interleave", "max_pool", "quantize")},
-}
+_HEADERS = {record.function: record.header for record in KERNELS}
 _PARAMETERS = "const uint8_t *weights, uint8_t *workspace, const void *const inputs[], void *const outputs[]"
 _STEPS_TOGETHER = 32
 _C = CPrinter()
-
-
-def _called(statements: Sequence[Statement]) -> Iterator[str]:
-    for statement in statements:
-        if isinstance(statement, Call):
-            yield statement.function
-        elif isinstance(statement, Loop | If):
-            yield from _called(statement.body)
 
 
 def _pointer_type(buffer: Buffer, written: bool) -> str:
@@ -54,48 +43,79 @@ def _without_names(code: str, names: Sequence[str]) -> str:
     return re.sub(r"\w+", lambda word: places.get(word[0], word[0]), code)
 
 
-def _address(x: Buffer, written: bool) -> str:
-    place = f"{x.space}s[{x.place}]" if x.space in ("input", "output") else f"({x.space} + {x.place})"
+def _address(program: Program, x: Buffer, written: bool) -> str:
+    place = f"{x.space}s[{x.number}]" if x.space in ("input", "output") else f"({x.space} + {program.places[x]})"
     return f"({_pointer_type(x, written)}){place}"
 
 
-def _cases(program: Program) -> Iterator[str]:
-    """A whole loop runs as its first step, so that callers can still run each step once."""
-    loops = program.loops
-    for number, step in enumerate(program.steps):
-        around = [loop for loop in loops if number in loop]
-        text = f"{step.name}({', '.join(_address(*use) for use in step.buffers.items())});"
-        if step.jump:
-            text += f" if (!*{_address(step.result, False)}) break;" if step.jump.if_false else " }"
-        text = "for (;;) { " * any(loop[0] == number for loop in around) + text
-        opens, closes = (not around or around[-1][end] == number for end in (0, -1))
-        yield f"    {f'case {number}:' if opens else '   '} {text}{' break;' * closes}"
+def _holds(program: Program, flag: Buffer) -> str:
+    return f"*{_address(program, flag, written=False)}"
+
+
+def _statements(program: Program, block: Block, indent: str) -> Iterator[str]:
+    for node in block:
+        if isinstance(node, Step):
+            yield f"{indent}{node.name}({', '.join(_address(program, *use) for use in node.buffers.items())});"
+            continue
+        first, second = (_statements(program, inner, indent + INDENT) for inner in node.blocks)
+        holds = _holds(program, node.flag)
+        if isinstance(node, While):
+            yield from (f"{indent}for (;;) {{", *first, f"{indent}{INDENT}if (!{holds}) break;", *second)
+        else:
+            yield from (f"{indent}if ({holds}) {{", *first, f"{indent}}} else {{", *second)
+        yield f"{indent}}}"
+
+
+def _guarded(program: Program, block: Block, guards: Sequence[str] = ()) -> Iterator[tuple[Node, Sequence[str]]]:
+    """Each step and each outermost loop, with the conditions under which it runs."""
+    for node in block:
+        if isinstance(node, Branch):
+            holds = _holds(program, node.flag)
+            yield from _guarded(program, node.then, [*guards, holds])
+            yield from _guarded(program, node.otherwise, [*guards, f"!{holds}"])
+        else:
+            yield node, guards
+
+
+def _cases(program: Program) -> dict[int, list[str]]:
+    """By step. A whole loop runs as its first step, so that callers can still run each step once."""
+    cases, number = {}, 0
+    for node, guards in _guarded(program, program.body):
+        lines = [f"{INDENT}case {number}:"]
+        if guards:
+            lines.append(f"{INDENT * 2}if (!({' && '.join(guards)})) break;")
+        cases[number] = [*lines, *_statements(program, [node], INDENT * 2), f"{INDENT * 2}break;"]
+        number += len(list(steps_in([node])))
+    return cases
+
+
+def _switch(declaration: str, cases: Sequence[Sequence[str]]) -> Iterator[str]:
+    yield f"static {declaration}(int step, {_PARAMETERS}) {{"
+    yield from ("    (void)weights, (void)workspace, (void)inputs, (void)outputs;", "    switch (step) {")
+    yield from (line for case in cases for line in case)
+    yield "    }\n}\n"
 
 
 def _dispatchers(program: Program) -> Iterator[str]:
     """A compiler's time grows faster than a function's length, so a long model gets several."""
-    groups: list[list[str]] = [[]]
-    ends = []
-    for number, line in enumerate(_cases(program)):
-        if len(groups[-1]) >= _STEPS_TOGETHER and line.lstrip().startswith("case"):
-            groups.append([])
-            ends.append(number)
-        groups[-1].append(line)
-    for index, cases in enumerate(groups):
-        name = f"dispatch{index}" if ends else "dispatch"
-        yield f"static {'__attribute__((noinline)) ' * bool(ends)}void {name}(int step, {_PARAMETERS}) {{"
-        yield from ("    (void)weights, (void)workspace, (void)inputs, (void)outputs;", "    switch (step) {", *cases)
-        yield "    }\n}\n"
-    if ends:
-        yield f"static void dispatch(int step, {_PARAMETERS}) {{"
-        for index, end in enumerate([*ends, len(program.steps)]):
-            call = f"dispatch{index}(step, weights, workspace, inputs, outputs)"
-            yield f"    {'else ' * bool(index)}if (step < {end}) {call};"
-        yield "}\n"
+    cases = _cases(program)
+    numbers = list(cases)
+    if len(numbers) <= _STEPS_TOGETHER:
+        yield from _switch("void dispatch", list(cases.values()))
+        return
+    groups = [numbers[start : start + _STEPS_TOGETHER] for start in range(0, len(numbers), _STEPS_TOGETHER)]
+    for index, group in enumerate(groups):
+        yield from _switch(f"__attribute__((noinline)) void dispatch{index}", [cases[number] for number in group])
+    yield f"static void dispatch(int step, {_PARAMETERS}) {{"
+    for index, group in enumerate(groups):
+        test = f"{'else if' if index else 'if'} (step < {group[-1] + 1})"
+        yield f"    {test} dispatch{index}(step, weights, workspace, inputs, outputs);"
+    yield "}\n"
 
 
 def model_source(program: Program) -> str:
-    headers = ["scalar.h", *(_HEADERS[function] for step in program.steps for function in _called(step.body))]
+    calls = (statement for step in program.steps for statement in walk(step.body) if isinstance(statement, Call))
+    headers = ["scalar.h", *(_HEADERS[one.function] for one in calls)]
     return "\n".join(
         [
             '/* Generated by Lowerdeck. */\n#include "model.h"\n',

@@ -12,6 +12,7 @@ from converters.ir import Graph
 from converters.ir.symbols import is_symbolic
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
+from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
 from converters.report import Report
@@ -40,6 +41,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
 
     def legalizing_passes(self) -> list[Pass]:
         return [
+            rewriting(hoist_invariants),
             rewriting(keep_quotients_exact, in_quantize=not self.options.quantized_types),
             reporting(legalize, WITH_QUANTIZED_TYPES if self.options.quantized_types else LEGALITY),
         ]

@@ -9,6 +9,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref, int_array, tensor_type
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive, building, parameter
+from converters.ir.regions import numbered_graph
 from converters.ir.types import I32, Scalar, compact, is_float
 
 # Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
@@ -19,47 +20,40 @@ class Emitter:
     def __init__(self) -> None:
         self.module = mlir.Module("jax.arg_info", "jax.result_info")
         self.refs: dict[Value, Ref] = {}
-        self.final_states: dict[Value, list[Ref]] = {}
-        self._done: set[Value] = set()
-        self._running: frozenset[int] = frozenset()
+        self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.
 
     def build(self, graph: Graph) -> mlir.Module:
-        self._scopes = ops.Scopes(graph)
         for name, value in graph.inputs.items():
             self.refs[value] = self.module.add_input(name, tensor_type(value.type))
         self.begin(graph)
-        self._emit_all(self._scopes.outermost)
+        self._emit_all(graph)
         self.module.outputs = {name: self.ref(value) for name, value in graph.outputs.items()}
         return self.module
 
     def begin(self, graph: Graph) -> None:
         """What comes before the first op."""
 
-    def _emit_all(self, block: Sequence[Value]) -> None:
-        for op in block:
-            self._done.add(op)
+    def _emit_all(self, graph: Graph) -> None:
+        for op in graph.ops:
             if not op.is_constant:
                 self.module.origins = op.origins or self.module.origins
                 self.emit(op)
 
-    def region(self, arguments: Sequence[Value], results: Sequence[Value], loop: int | None = None) -> mlir.Region:
-        outer = self.refs, self._done, self._running
-        with self.module.region([tensor_type(x.type) for x in arguments]) as region:
-            # A loop's regions see what is outside them. Others must not, not even constants.
-            self.refs = ({} if loop is None else self.refs) | dict(zip(arguments, region.arguments, strict=True))
-            self._done, self._running = (
-                (set() if loop is None else self._done) | self.refs.keys(),
-                self._running.union([] if loop is None else [loop]),
-            )
-            self._emit_all(self._scopes.block(results, self._done, self._running))
-            self.module.add_several("stablehlo.return", [self.ref(x) for x in results], [])
-        self.refs, self._done, self._running = outer
+    def region(self, graph: Graph, captures: Sequence[Value] = ()) -> mlir.Region:
+        """The graph's last inputs stand for the `captures`, which StableHLO's regions read from around them."""
+        captured, inputs = [self.ref(x) for x in captures], list(graph.inputs.values())
+        outer = self.refs
+        with self.module.region([tensor_type(x.type) for x in inputs[: len(inputs) - len(captures)]]) as region:
+            self.refs = dict(zip(inputs, [*region.arguments, *captured], strict=True))
+            self._emit_all(graph)
+            self.module.add_several("stablehlo.return", [self.ref(x) for x in graph.outputs.values()], [])
+        self.refs = outer
         return region
 
     def scalar_region(self, function: Callable[..., Value], *dtypes: DType) -> mlir.Region:
         arguments = [parameter(TensorType(dtype, ())) for dtype in dtypes]
         with building():
-            return self.region(arguments, [function(*arguments)])
+            return self.region(numbered_graph(arguments, [function(*arguments)]))
 
     def emit(self, op: Value) -> None:
         self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
@@ -227,19 +221,27 @@ def _scatter(out: Emitter, op: Value, kind: ops.ReduceKind | None) -> Ref:
     return out.op("scatter", op.operands, op.type, regions=[region], scatter_dimension_numbers=numbers)
 
 
-@emits(ops.while_, ops.carried)
-def _while(out: Emitter, op: Value, loop: int) -> Ref:
-    """The carried values become the arguments of its regions."""
-    condition, state, following = ops.parts_of(op.operands)
-    first = [out.ref(x.operands[0]) for x in state]
-    regions = [out.region(state, results, loop) for results in ([condition], following)]
-    out.final_states[op] = out.module.add_several("stablehlo.while", first, [x.type for x in first], regions)
-    return out.final_states[op][0]
+@emits(ops.while_)
+def _while(out: Emitter, op: Value, regions: Sequence[Graph]) -> Ref:
+    state, captures = ops.state_and_captures(op.operands, regions[1])
+    first = [out.ref(x) for x in state]
+    written = [out.region(region, captures) for region in regions]
+    out.results[op] = out.module.add_several("stablehlo.while", first, [x.type for x in first], written)
+    return out.results[op][0]
 
 
-@emits(ops.final)
-def _final(out: Emitter, op: Value, number: int) -> Ref:
-    return out.final_states[op.operands[0]][number]
+@emits(ops.if_)
+def _if(out: Emitter, op: Value, regions: Sequence[Graph]) -> Ref:
+    condition, *captures = op.operands
+    types = [tensor_type(x.type) for x in regions[0].outputs.values()]
+    written = [out.region(region, captures) for region in regions]
+    out.results[op] = out.module.add_several("stablehlo.if", [out.ref(condition)], types, written)
+    return out.results[op][0]
+
+
+@emits(ops.get_result)
+def _get_result(out: Emitter, op: Value, number: int) -> Ref:
+    return out.results[op.operands[0]][number]
 
 
 @emits(ops.reduce)

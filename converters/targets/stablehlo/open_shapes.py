@@ -62,9 +62,9 @@ class OpenShapeEmitter(Emitter):
         attributes = {"call_target_name": '"shape_assertion"', "error_message": mlir.string(message)}
         self.module.add_several("stablehlo.custom_call", [holds], [], (), has_side_effect="true", **attributes)
 
-    def region(self, arguments: Sequence[Value], results: Sequence[Value], loop: int | None = None) -> mlir.Region:
+    def region(self, graph: Graph, captures: Sequence[Value] = ()) -> mlir.Region:
         outer, self._known = self._known, dict(self._known)
-        region = super().region(arguments, results, loop)
+        region = super().region(graph, captures)
         self._known = outer
         return region
 

@@ -7,9 +7,11 @@ from converters.diagnostics import Diagnostic
 from converters.engines import tosa
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, DType, Graph
+from converters.ir.rewrite import in_every_region
 from converters.ir.types import signless
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
+from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.passes.quantization.routes import Routing
@@ -23,6 +25,7 @@ from converters.targets.tosa.emitter import build_module
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.integer_profile import integer_form, refuse_floats
 from converters.targets.tosa.legality import LEGALITY, check_tensors, list_extensions
+from converters.targets.tosa.nesting import limit_nesting
 from converters.targets.tosa.unrepresentable import first_unrepresentable
 
 
@@ -36,9 +39,11 @@ class TosaCompiler(Compiler[TosaOptions]):
 
     def legalizing_passes(self) -> list[Pass]:
         passes = [
+            rewriting(hoist_invariants),
             rewriting(unroll_loops),
             rewriting(recover_rescales),
             reporting(narrow_types, TO_32_BITS, "TOSA"),
+            reporting(limit_nesting),
             rewriting(keep_quotients_exact),
             reporting(legalize, LEGALITY),
             reporting(check_tensors),
@@ -66,4 +71,4 @@ class TosaCompiler(Compiler[TosaOptions]):
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         # The int64 inside a rescale is no value of the artifact.
-        return first_unrepresentable(recover_rescales(imported), inputs)
+        return first_unrepresentable(in_every_region(recover_rescales, imported), inputs)

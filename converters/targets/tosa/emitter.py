@@ -10,7 +10,6 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
-from converters.ir.graph import in_order
 from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float, signless
 from converters.targets.tosa import native
 
@@ -48,32 +47,31 @@ def _stored_type(x: Value) -> str:
 
 
 class TosaModule(mlir.Module):
-    def __init__(self, scopes: ops.Scopes) -> None:
+    def __init__(self) -> None:
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
-        self.scopes, self.running = scopes, frozenset[int]()
-        self.final_states: dict[Value, list[Ref]] = {}
+        self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.
         self.types: dict[Ref, TensorType] = {}  # Of tensors; shapes are not in here.
         self.refs: dict[Value, Ref] = {}
         self.depths: dict[Value, int] = {}  # The longest chain of ops that leads to each.
         self._small_constants: dict[tuple[str, bytes], Ref] = {}
 
-    def emit_all(self, block: Sequence[Value]) -> None:
-        for op in block:
+    def emit_graph(self, graph: Graph) -> None:
+        for op in graph.ops:
             if not op.is_constant:
                 self.origins = op.origins
                 self.depths[op] = 1 + max(self.depths.get(x, 0) for x in op.operands)
                 self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
 
-    def loop_region(self, loop: int, arguments: Sequence[Value], results: Sequence[Value]) -> mlir.Region:
-        """It sees nothing outside itself, so constants are written again."""
-        outer = self.refs, self._small_constants, self.running
-        with self.region([_stored_type(x) for x in arguments]) as region:
-            self.refs, self._small_constants = dict(zip(arguments, region.arguments, strict=True)), {}
-            self.running |= {loop}
-            self.emit_all(self.scopes.block(results, set(arguments), self.running))
+    def emit_region(self, graph: Graph, handed_on: Sequence[Value] = ()) -> mlir.Region:
+        """It sees nothing outside itself, so constants are written again. It yields its outputs, then `handed_on`."""
+        outer = self.refs, self._small_constants
+        with self.region([_stored_type(x) for x in graph.inputs.values()]) as region:
+            self.refs, self._small_constants = dict(zip(graph.inputs.values(), region.arguments, strict=True)), {}
+            self.emit_graph(graph)
             # Each result must come from an operator of its own.
-            self.add_several("tosa.yield", [self.op("identity", [x], x.type) for x in results], [])
-        self.refs, self._small_constants, self.running = outer
+            results = [self.op("identity", [x], x.type) for x in (*graph.outputs.values(), *handed_on)]
+            self.add_several("tosa.yield", results, [])
+        self.refs, self._small_constants = outer
         return region
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
@@ -116,12 +114,12 @@ emits = EMITTERS.register
 
 
 def build_module(graph: Graph) -> TosaModule:
-    out = TosaModule(ops.Scopes(graph))
+    out = TosaModule()
     for name, value in graph.inputs.items():
         stored = TensorType(signless(value.dtype), value.shape)
         out.refs[value] = out.add_input(name, mlir.tensor_type(stored))
         out.types[out.refs[value]] = stored
-    out.emit_all(out.scopes.outermost)
+    out.emit_graph(graph)
     for name, value in graph.outputs.items():
         result = out.ref(value)
         # In the flatbuffer a tensor has one name, and an output must come from an operator.
@@ -157,26 +155,27 @@ def _add(out: TosaModule, op: Value) -> Ref:
 
 
 @emits(ops.while_)
-def _while(out: TosaModule, op: Value, loop: int) -> Ref:
-    """What the loop reads from outside is handed round as more state."""
-    condition, state, following = ops.parts_of(op.operands)
-
-    def is_outside(x: Value) -> bool:
-        return out.scopes.of(x) <= out.running
-
-    read = in_order([condition, *following], stop=lambda x: is_outside(x) or x in state)
-    captured = [x for x in read if is_outside(x) and not x.is_constant]
-    first = [out.ref(x) for x in (*(x.operands[0] for x in state), *captured)]
-    regions = [
-        out.loop_region(loop, [*state, *captured], results) for results in ([condition], [*following, *captured])
-    ]
-    out.final_states[op] = out.add_several("tosa.while_loop", first, [x.type for x in first], regions)
-    return out.final_states[op][0]
+def _while(out: TosaModule, op: Value, regions: Sequence[Graph]) -> Ref:
+    """TOSA has no captures, so they are handed round as more state."""
+    condition, body = regions
+    _, captures = ops.state_and_captures(list(body.inputs.values()), body)
+    first = [out.ref(x) for x in op.operands]
+    written = [out.emit_region(condition), out.emit_region(body, handed_on=captures)]
+    out.results[op] = out.add_several("tosa.while_loop", first, [x.type for x in first], written)
+    return out.results[op][0]
 
 
-@emits(ops.final)
-def _final(out: TosaModule, op: Value, number: int) -> Ref:
-    return out.final_states[op.operands[0]][number]
+@emits(ops.if_)
+def _if(out: TosaModule, op: Value, regions: Sequence[Graph]) -> Ref:
+    operands = [out.ref(x) for x in op.operands]
+    types = [_stored_type(x) for x in regions[0].outputs.values()]
+    out.results[op] = out.add_several("tosa.cond_if", operands, types, [out.emit_region(x) for x in regions])
+    return out.results[op][0]
+
+
+@emits(ops.get_result)
+def _get_result(out: TosaModule, op: Value, number: int) -> Ref:
+    return out.results[op.operands[0]][number]
 
 
 @emits(ops.multiply_shift)

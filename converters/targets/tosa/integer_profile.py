@@ -19,7 +19,11 @@ def integer_form(op: Value) -> Value:
 
 def refuse_floats(graph: Graph, report: Report) -> Graph:
     reasons = {entry.node: entry.reason for entry in report.quantized_ops if entry.reason}
-    at_fault = [op for op in graph.ops if op.operands and any(is_float(x.dtype) for x in (op, *op.operands))]
+    at_fault = [
+        op
+        for op in graph.all_ops
+        if op.operands and not op.regions and any(is_float(x.dtype) for x in (op, *op.operands))
+    ]
     # A quantize or a dequantize is only there because of the float op beside it.
     causes = [op for op in at_fault if op.prim.name not in ("quantize", "dequantize")]
     for op in causes or at_fault:

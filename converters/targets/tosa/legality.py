@@ -14,7 +14,8 @@ from converters.targets.tosa import native
 
 MAX_RANK = 6
 MAX_KERNEL = 8192  # Also the largest stride and pad.
-MAX_OPERANDS = 64
+MAX_OPERANDS = 64  # In a list of tensors.
+MAX_NESTING = 6  # Of loops and conditionals.
 MAX_TENSOR_BYTES = 2**31 - 1
 
 _FLOAT = {F16, F32}
@@ -38,7 +39,7 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_INTEGER | {BOOL}, [ops.not_, ops.and_, ops.or_, ops.xor]),
     (_ANY - {I16, U16}, [ops.concat]),
     (_ANY, [ops.select, ops.convert, ops.reduce, ops.reshape, ops.transpose, ops.broadcast]),
-    (_ANY, [ops.slice_, ops.reverse, ops.pad, ops.carried, ops.while_, ops.final]),
+    (_ANY, [ops.slice_, ops.reverse, ops.pad, ops.while_, ops.if_]),
 ]
 OPERAND_TYPES = {prim: types for types, prims in _TYPES for prim in prims}
 _REDUCED_TYPES = {
@@ -116,6 +117,8 @@ _FORMS: dict[AnyPrimitive, Callable[[Value], bool]] = {
     ops.conv: lambda op: op.rank in (4, 5) and op.attrs["groups"] == 1 and _same_operand_types(op) and _can_slide(op),
     ops.conv_transpose: _can_conv_transpose,
     ops.convert: _can_cast,
+    ops.if_: lambda op: max(len(op.operands) - 1, len(op.regions[0].outputs)) <= MAX_OPERANDS,
+    ops.while_: lambda op: len(op.operands) <= MAX_OPERANDS,
     ops.matmul: lambda op: op.rank == op.operands[1].rank == 3 and _same_operand_types(op),
     ops.pool: _can_pool,
     ops.reduce: lambda op: len(op.attrs["axes"]) == 1 and op.dtype in _REDUCED_TYPES[op.attrs["kind"]],
@@ -164,7 +167,7 @@ def check_tensors(graph: Graph, report: Report) -> Graph:
                 hint = "Reshape or remove it in the model, or use the stablehlo target."
                 found.append(NodeError(f"{reason} on TOSA", hint, Code.NOT_LEGALIZABLE).at(name, role))
                 at_fault.add(value)
-    for op in graph.ops:
+    for op in graph.all_ops:
         if op not in at_fault and not refused and (reason := _why_illegal_tensor(op)):
             blame(op, illegal(reason, "TOSA"), found)
     return graph
@@ -173,8 +176,8 @@ def check_tensors(graph: Graph, report: Report) -> Graph:
 def list_extensions(graph: Graph, report: Report) -> Graph:
     """With a warning for each, since not every consumer has them."""
     needs = {
-        "controlflow": [op for op in graph.ops if op.prim is ops.while_],
-        "doubleround": [op for op in graph.ops if op.prim is ops.rescale and op.attrs["twice"]],
+        "controlflow": [op for op in graph.all_ops if op.regions],
+        "doubleround": [op for op in graph.all_ops if op.prim is ops.rescale and op.attrs["twice"]],
     }
     for name, users in needs.items():
         if users:

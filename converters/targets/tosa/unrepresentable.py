@@ -35,11 +35,10 @@ def first_unrepresentable(graph: Graph, inputs: Mapping[str, Array]) -> Diagnost
         result = evaluate(op, operands)
         if not found and op.origins and (reason := _why(op, operands, result)):
             hint = "Avoid such values, or use another target."
-            found.append(
-                NodeError(f"on the sample inputs {reason}", hint, Code.UNREPRESENTABLE_VALUE).at(*op.origins[0])
-            )
+            refusal = NodeError(f"on the sample inputs {reason}", hint, Code.UNREPRESENTABLE_VALUE)
+            found.append(op.origins[0].blame(refusal))
         return np.asarray(result)
 
-    if any(op.dtype in (I32, I64, U64) or op.prim is ops.sign_bit for op in graph.ops):
+    if any(op.dtype in (I32, I64, U64) or op.prim is ops.sign_bit for op in graph.all_ops):
         interpret(graph, inputs, checked)
     return found[0] if found else None

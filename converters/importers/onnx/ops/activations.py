@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from converters.diagnostics import NodeError
-from converters.importers.onnx.registry import NodeInfo, axis_in, known, one_of, onnx_op
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.operands import axis_in, known, one_of
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.types import BOOL

@@ -8,7 +8,8 @@ from onnx import TensorProto
 
 from converters.diagnostics import Code, NodeError
 from converters.formats.onnx.tensors import dtype_of
-from converters.importers.onnx.registry import one_of, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.types import BOOL, F32, F64, is_float, require

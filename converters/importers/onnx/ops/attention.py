@@ -3,15 +3,24 @@
 Heads are [batch, heads, tokens, width].
 """
 
-import math
 from collections.abc import Sequence
 
 from converters.diagnostics import NodeError
+from converters.importers.builders.attention import (
+    append_to_cache,
+    attend,
+    attention_scores,
+    causal_mask,
+    merge_heads,
+    rotate,
+    split_heads,
+)
 from converters.importers.onnx.ops.fused import plus
 from converters.importers.onnx.ops.indexing import gather
-from converters.importers.onnx.registry import MICROSOFT, NodeInfo, one_of, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, ops
-from converters.ir.types import F16, F32, I32, require
+from converters.ir.types import I32, require
 
 _MASKED = -10000.0
 
@@ -21,28 +30,8 @@ def _refuse(**inputs: Value | None) -> None:
         raise NodeError(f"the input {', '.join(given)} is not supported", "Export the model without fusing attention.")
 
 
-def _heads(x: Value, count: int) -> Value:
-    return x if x.rank == 4 else x.reshape((*x.shape[:2], count, x.shape[2] // count)).transpose((0, 2, 1, 3))
-
-
-def _merged(heads: Value) -> Value:
-    batch, count, tokens, width = heads.shape
-    return heads.transpose((0, 2, 1, 3)).reshape((batch, tokens, count * width))
-
-
 def _split(x: Value, widths: Sequence[int]) -> list[Value]:
     return [x[..., sum(widths[:n]) : sum(widths[: n + 1])] for n in range(len(widths))]
-
-
-def _scores(query: Value, key: Value, scale: float) -> Value:
-    working = F32 if query.dtype == F16 else query.dtype
-    product = ops.batched_matmul(query.astype(working), key.astype(working).transpose((0, 1, 3, 2)))
-    return product * (scale or 1 / math.sqrt(query.shape[-1]))
-
-
-def _mixed(scores: Value, values: Value, allowed: Value | None) -> Value:
-    scores = scores if allowed is None else ops.select(allowed, scores, -3e38)
-    return _merged(ops.batched_matmul(ops.softmax(scores, axes=[3]).astype(values.dtype), values))
 
 
 def _kept_keys(mask: Value, shape: Sequence[int]) -> Value:
@@ -61,12 +50,11 @@ def _attended(
 ) -> Value:
     """With a number of `past` tokens it is causal."""
     query, key, value = heads
-    scores = _scores(query, key, scale)
+    scores = attention_scores(query, key, scale)
     scores = plus(scores, None if bias is None else bias.astype(scores.dtype))
     if mask is not None:
         scores += ops.select(_kept_keys(mask, scores.shape), 0, ops.full((), masked, scores.dtype))
-    is_earlier = None if past is None else ops.iota(scores.shape, 3) <= ops.iota(scores.shape, 2) + past
-    return _mixed(scores, value, is_earlier)
+    return merge_heads(attend(scores, value, None if past is None else causal_mask(scores, past)))
 
 
 @onnx_op("Attention", domain=MICROSOFT)
@@ -92,7 +80,7 @@ def attention(
     one_of("do_rotary", do_rotary, 0)
     one_of("past_present_share_buffer", past_present_share_buffer, 0)
     projected = _split(plus(ops.matmul(x, weights), bias), qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    query, *memory = (_heads(part, num_heads) for part in projected)
+    query, *memory = (split_heads(part, num_heads) for part in projected)
     if past is not None:
         memory = [ops.concat(past[n : n + 1].reshape(past.shape[1:]), new, axis=2) for n, new in enumerate(memory)]
     earlier = memory[0].shape[2] - x.shape[1] if unidirectional else None
@@ -125,7 +113,7 @@ def multi_head_attention(
     if bias is not None:  # Keys and values that are in heads already have had theirs.
         widths = query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]
         parts = [x + own if x.rank == 3 else x for x, own in zip(parts, _split(bias, widths), strict=True)]
-    heads, earlier = [_heads(x, num_heads) for x in parts], 0
+    heads, earlier = [split_heads(x, num_heads) for x in parts], 0
     if past_key is not None and past_value is not None:
         heads[1:] = ops.concat(past_key, heads[1], axis=2), ops.concat(past_value, heads[2], axis=2)
         earlier = past_key.shape[2]
@@ -137,12 +125,7 @@ def multi_head_attention(
 
 
 def _rotated(heads: Value, positions: Value, cos: Value, sin: Value, interleaved: int) -> Value:
-    """Turns the first of each head's pairs, as many as the caches have angles."""
-    half = cos.shape[-1]
-    cos, sin = (gather(x, positions).reshape((positions.shape[0], 1, positions.shape[1], half)) for x in (cos, sin))
-    a, b = (heads[..., n : 2 * half : 2] if interleaved else heads[..., n * half : (n + 1) * half] for n in (0, 1))
-    turned = ops.stack([a * cos - b * sin, b * cos + a * sin], 4 if interleaved else 3)
-    return ops.concat(turned.reshape((*heads.shape[:3], 2 * half)), heads[..., 2 * half :], axis=3)
+    return rotate(heads, gather(cos, positions), gather(sin, positions), bool(interleaved))
 
 
 @onnx_op("RotaryEmbedding", domain=MICROSOFT)
@@ -161,11 +144,11 @@ def rotary_embedding(
     one_of("is_packed_batching", is_packed_batching, 0)
     one_of("scale", scale, 1.0)
     half = rotary_embedding_dim // 2 or cos.shape[-1]
-    heads = _heads(x, num_heads or x.shape[-1] // (2 * half))
+    heads = split_heads(x, num_heads or x.shape[-1] // (2 * half))
     if positions.rank < 2:  # Where the tokens start.
         positions = positions.reshape(()) + ops.iota((1, heads.shape[2]), 1, positions.dtype)
     turned = _rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved)
-    return turned if x.rank == 4 else _merged(turned)
+    return turned if x.rank == 4 else merge_heads(turned)
 
 
 @onnx_op("GroupQueryAttention", domain=MICROSOFT)
@@ -197,8 +180,8 @@ def group_query_attention(
     counts = num_heads, kv_num_heads, kv_num_heads
     is_packed = key is None or value is None or not key.size
     parts = _split(query, [n * (query.shape[2] // sum(counts)) for n in counts]) if is_packed else (query, key, value)
-    query, *new = (_heads(x, count) for x, count in zip(parts, counts, strict=True) if x is not None)
-    batch, _, tokens, width = query.shape
+    query, *new = (split_heads(x, count) for x, count in zip(parts, counts, strict=True) if x is not None)
+    batch, _, tokens, _ = query.shape
     stored, total = 0 if past_key is None else past_key.shape[2], ops.known_sizes(total_length)
     room = stored + tokens if total is None else max(stored, total.item())
 
@@ -210,22 +193,11 @@ def group_query_attention(
         assert cos is not None and sin is not None
         query, new[0] = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, new[0]))
 
-    shape = (batch, kv_num_heads, room, width)
-    source = ops.iota(shape, 2) - starts.reshape((batch, 1, 1, 1))
-    inside = ops.broadcast(ops.minimum(ops.maximum(source, 0), tokens - 1), shape=shape)
-    present = []
-    for past, fresh in zip((past_key, past_value), new, strict=True):
-        kept = ops.full(shape, 0, fresh.dtype) if past is None else ops.pad_axis(past, 2, 0, room - stored, 0)
-        present.append(ops.select(source < 0, kept, ops.select(source < tokens, ops.take_along(fresh, inside, 2), 0)))
-
-    # The queries of one group become more rows against the same keys.
-    grouped = (batch, kv_num_heads, num_heads // kv_num_heads * tokens)
-    scores = _scores(query.reshape((*grouped, width)), present[0], scale).reshape((batch, num_heads, tokens, room))
-    scores = softcap * ops.tanh(scores / softcap) if softcap else scores
+    present = [append_to_cache(past, x, starts, room) for past, x in zip((past_key, past_value), new, strict=True)]
+    scores = attention_scores(query, present[0], scale, softcap)
     scores = plus(scores, None if attention_bias is None else attention_bias.astype(scores.dtype))
     key_at, query_at = ops.iota(scores.shape, 3), positions.reshape((batch, 1, tokens, 1))
     allowed = (key_at <= query_at) & (key_at < ends.reshape((batch, 1, 1, 1)))
     if local_window_size > 0:
         allowed &= key_at > query_at - local_window_size
-    weights = ops.softmax(ops.select(allowed, scores, -3e38), axes=[3]).astype(query.dtype)
-    return [_merged(ops.batched_matmul(weights.reshape((*grouped, room)), present[1]).reshape(query.shape)), *present]
+    return [merge_heads(attend(scores, present[1], allowed)), *present]

@@ -4,27 +4,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.diagnostics import Code, NodeError
-from converters.importers.onnx.registry import NodeInfo, Subgraph, axis_in, onnx_op
-from converters.ir import Value, constant, ops
+from converters.importers.context import REFUSALS
+from converters.importers.onnx.registry import Subgraph, onnx_op
+from converters.importers.operands import axis_in
+from converters.ir import TensorType, Value, constant, ops
 from converters.ir.builder import uniform_value
 from converters.ir.types import BOOL, I32, I64, highest, require
 
 _SHORT = 4  # Written out, so that loops which only compute shapes fold away.
 _LONGEST_UNROLLED = 4096
-_ERRORS = NodeError, ValueError, TypeError, AttributeError
 
 
 @onnx_op("If")
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
-    if condition.is_constant:
-        return then_branch() if condition.array.item() else else_branch()
-    # Ops have no effects, so running both branches is right, if slower.
     condition = condition.reshape(())
-    pairs = list(zip(then_branch(only_if=condition), else_branch(only_if=~condition), strict=True))
-    if not all(isinstance(a, Value) and isinstance(b, Value) and a.type == b.type for a, b in pairs):
-        hint = "Make the condition a constant, or give both branches tensors of the same shapes."
-        raise NodeError("its output shape depends on its condition", hint, Code.DYNAMIC_OPERAND)
-    return [ops.select(condition, a, b) for a, b in pairs]
+    if condition.is_constant:  # Then the branch may give anything, sequences too.
+        return then_branch() if condition.array.item() else else_branch()
+    seen: list[list[TensorType]] = []
+
+    def tensors_of(branch: Subgraph) -> list[Value]:
+        results = branch()
+        seen.append([x.type for x in results if isinstance(x, Value)])
+        if len(seen[-1]) < len(results) or seen[-1] != seen[0]:
+            hint = "Make the condition a constant, or give both branches tensors of the same shapes."
+            raise NodeError("its output shape depends on its condition", hint, Code.DYNAMIC_OPERAND)
+        return results
+
+    return ops.conditional(condition, lambda: tensors_of(then_branch), lambda: tensors_of(else_branch))
 
 
 class _Loop:
@@ -36,6 +42,7 @@ class _Loop:
 
     def step(self, number: Value, state: Sequence[Any], trial: bool = False) -> tuple[Value, list[Any]]:
         goes_on, *results = self.body(number.astype(I64), constant(True), *state, trial=trial)
+        require(isinstance(goes_on, Value), "its body's condition is no tensor")
         return goes_on.reshape(()) if self.has_condition else constant(True), results
 
     def written_out(self, limit: int) -> list[Any] | None:
@@ -51,38 +58,38 @@ class _Loop:
             state, rows = results[:parts], [*rows, results[parts:]]
         if not (goes_on.is_constant or len(rows) == self.count) or (not rows and self.body.outputs > parts + 1):
             return None
+        require(all(isinstance(x, Value) for row in rows for x in row), "a scan output is no tensor")
         return [*state, *map(ops.stack, zip(*rows, strict=True))]
 
-    def rolled(self, node: NodeInfo, trial: bool) -> list[Value]:
+    def rolled(self, trial: bool) -> list[Value]:
         if not all(isinstance(x, Value) for x in self.first):
             raise _open_ended("it carries a sequence")
         if self.body.outputs > len(self.first) + 1:
-            return self._stacking(node, trial)
+            return self._stacking(trial)
 
         def may_run(now: list[Value]) -> Value:
-            # Both branches of an If are computed, and a loop in the one that is not taken must still end.
-            return now[1] & node.reached if limit is None else now[1] & node.reached & (now[0] < limit)
+            return now[1] if limit is None else now[1] & (now[0] < limit)
 
         def body(now: list[Value]) -> list[Value]:
             goes_on, state = self.step(now[0], now[2:], trial)
-            if [x.type for x in state] != [x.type for x in self.first]:
+            if [x.type for x in state if isinstance(x, Value)] != [x.type for x in self.first]:
                 raise _open_ended("its state changes shape")
             return [now[0] + 1, goes_on, *state]
 
         limit = None if self.most is None else ops.clip(self.most.reshape(()), 0, highest(I32)).astype(I32)
-        return ops.while_loop(node.new_loop(), [constant(0, I32), self.starts, *self.first], may_run, body)[2:]
+        return ops.while_loop([constant(0, I32), self.starts, *self.first], may_run, body)[2:]
 
-    def _stacking(self, node: NodeInfo, trial: bool) -> list[Value]:
+    def _stacking(self, trial: bool) -> list[Value]:
         def step(number: Value, state: Sequence[Value]) -> list[Value]:
             goes_on, results = self.step(number, state, trial)
-            if not uniform_value(goes_on):
+            if not uniform_value(goes_on) or not all(isinstance(x, Value) for x in results):
                 raise _open_ended("it has scan outputs")
             return results
 
         length = None if self.most is None else ops.known_sizes(self.most)
         if length is None or length.item() >= highest(I32) or not self.starts.is_constant:
             raise _open_ended("it has scan outputs")
-        return ops.scan(node.new_loop(), max(length.item(), 0) if self.starts.array else 0, self.first, step)
+        return ops.scan(max(length.item(), 0) if self.starts.array else 0, self.first, step)
 
 
 def _open_ended(cause: str) -> NodeError:
@@ -95,17 +102,16 @@ def _open_ended(cause: str) -> NodeError:
 
 
 @onnx_op("Loop")
-def loop(
-    most: Value | None = None, condition: Value | None = None, *first: Any, body: Subgraph, node: NodeInfo
-) -> list[Any]:
+def loop(most: Value | None = None, condition: Value | None = None, *first: Any, body: Subgraph) -> list[Any]:
     require(most is not None or condition is not None, "it has neither a trip count nor a condition, and never ends")
+    require(body.outputs > len(first), "its body gives no condition, or not all of its state")
     it = _Loop(most, None if condition is None else condition.astype(BOOL), first, body)
     if (results := it.written_out(_SHORT)) is not None:
         return results
     try:
-        return it.rolled(node, trial=True)
-    except _ERRORS:
-        return it.written_out(_LONGEST_UNROLLED) or it.rolled(node, trial=False)
+        return it.rolled(trial=True)
+    except REFUSALS:
+        return it.written_out(_LONGEST_UNROLLED) or it.rolled(trial=False)
 
 
 @onnx_op("Scan", since=9)
@@ -117,7 +123,6 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-    node: NodeInfo,
 ) -> list[Value]:
     require(0 < num_scan_inputs <= len(operands), f"it has no {num_scan_inputs} inputs to scan")
     first, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
@@ -125,17 +130,20 @@ def scan(
     def by_tensor(
         tensors: Sequence[Value], axes: Sequence[int], back: Sequence[int]
     ) -> list[tuple[Value, int, list[int]]]:
+        require({len(axes), len(back)} <= {0, len(tensors)}, "it needs one axis and direction for each scanned tensor")
         listed = zip(tensors, axes or [0] * len(tensors), back or [0] * len(tensors), strict=True)
-        return [(x, axis_in(axis, x.rank), [0] * bool(is_reversed)) for x, axis, is_reversed in listed]
+        return [(x, axis_in(axis, x.rank), [0] if is_reversed else []) for x, axis, is_reversed in listed]
 
     inputs = by_tensor(scanned, scan_input_axes, scan_input_directions)
     rows = [ops.reverse(ops.move_axis(x, axis, 0), axes=flipped) for x, axis, flipped in inputs]
     require(len({x.shape[0] for x in rows}) == 1, "the scanned inputs differ in length")
 
     def step(number: Value, state: Sequence[Value]) -> list[Value]:
-        return body(*state, *(ops.gather(x, number, axis=0) for x in rows))
+        results = body(*state, *(ops.gather(x, number, axis=0) for x in rows))
+        require(all(isinstance(x, Value) for x in results), "its body gives something that is no tensor")
+        return results
 
-    results = ops.scan(node.new_loop(), rows[0].shape[0], first, step)
+    results = ops.scan(rows[0].shape[0], first, step)
     outputs = by_tensor(results[len(first) :], scan_output_axes, scan_output_directions)
     return [
         *results[: len(first)],
@@ -150,14 +158,14 @@ def batched_scan(
     body: Subgraph,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
-    node: NodeInfo,
 ) -> list[Value]:
     """In opset 8 every operand has a batch axis."""
     if lengths is not None:
         raise NodeError("sequence_lens is not supported", "Export the model at opset 9 or later.")
+    require(operands and all(x.rank for x in operands), "its operands have no batch axis")
 
     def one(number: Value, _: Sequence[Value]) -> list[Value]:
         items = (ops.gather(x, number, axis=0) for x in operands)
-        return scan(*items, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, node=node)
+        return scan(*items, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
 
-    return ops.scan(node.new_loop(), operands[0].shape[0], [], one)
+    return ops.scan(operands[0].shape[0], [], one)

@@ -11,7 +11,8 @@ from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.ops import activations, linear, normalization, quantization
 from converters.importers.onnx.ops.indexing import gather
 from converters.importers.onnx.ops.recurrent import activation
-from converters.importers.onnx.registry import MICROSOFT, axis_in, one_of, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, onnx_op
+from converters.importers.operands import axis_in, one_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, I32, U8, ceil_divide, is_float
 
@@ -132,14 +133,17 @@ def fused_conv(
 
 @onnx_op("FusedGemm", domain=MICROSOFT, like=linear.gemm)
 def fused_gemm(
-    *operands: Value,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     **attributes: Any,
 ) -> Value:
     numbers = [number for number in (activation_alpha, activation_beta) if number is not None]
-    return _activated(linear.gemm(*operands, **attributes), activation, numbers)
+    return _activated(linear.gemm(a, b, c, **attributes), activation, numbers)
 
 
 @onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)

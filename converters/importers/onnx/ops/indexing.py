@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from converters.importers.onnx.registry import NodeInfo, axes_in, axis_in, ints, known, onnx_op
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.operands import axes_in, axis_in, ints, known
 from converters.ir import Value, constant, ops
 from converters.ir.types import I32, I64, require
 

@@ -15,7 +15,8 @@ from converters.importers.onnx.ops.windows import (
     split_padding,
     window_over,
 )
-from converters.importers.onnx.registry import one_of, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, ops
 from converters.ir.types import require
 

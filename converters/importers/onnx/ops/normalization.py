@@ -2,7 +2,8 @@
 
 from converters.diagnostics import NodeError
 from converters.formats.onnx.tensors import dtype_of
-from converters.importers.onnx.registry import NodeInfo, axis_in, one_of, onnx_op
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.operands import axis_in, one_of
 from converters.ir import Value, ops
 from converters.ir.types import F16, F32
 

@@ -9,8 +9,9 @@ from converters.diagnostics import Code, NodeError
 from converters.formats.onnx.tensors import PACKED, dtype_of
 from converters.importers.onnx.ops.linear import conv, conv_attributes
 from converters.importers.onnx.ops.windows import channels_first, channels_last
-from converters.importers.onnx.registry import MICROSOFT, NodeInfo, axis_in, onnx_op
-from converters.ir import Value, constant, ops
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
+from converters.importers.operands import axis_in
+from converters.ir import Role, Value, constant, ops
 from converters.ir.types import F32, I32, U8, require
 
 _PACKED_RANGES: dict[int, tuple[int, int]] = {
@@ -55,8 +56,7 @@ def quantized(x: Value, scale: Value, zero: Value) -> Value:
     return _apply(ops.quantize, x, scale.astype(x.dtype), zero)
 
 
-@onnx_op("QuantizeLinear")
-@onnx_op("QuantizeLinear", domain=MICROSOFT)
+@onnx_op("QuantizeLinear", f"{MICROSOFT}.QuantizeLinear", role=Role.QUANTIZE)
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -76,15 +76,14 @@ def quantize_linear(
     return ops.clip(result, *_PACKED_RANGES.get(stored_as, ()))
 
 
-@onnx_op("DequantizeLinear")
-@onnx_op("DequantizeLinear", domain=MICROSOFT)
+@onnx_op("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear", role=Role.DEQUANTIZE)
 def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     return dequantized(x, scale.astype(dtype_of(output_dtype)) if output_dtype else scale, zero, axis, block_size)
 
 
-@onnx_op("DynamicQuantizeLinear")
+@onnx_op("DynamicQuantizeLinear", role=Role.QUANTIZE)
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     axes = range(x.rank)
     low = ops.minimum(ops.reduce(x, kind="min", axes=axes), 0).reshape(())

@@ -1,16 +1,23 @@
-"""RNN, GRU and LSTM. Each direction is one loop, and the inputs' share of the gates is one product before it."""
+"""RNN, GRU and LSTM: their attributes, directions and layouts."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from converters.importers.builders.recurrent import (
+    Activation,
+    Cell,
+    Gates,
+    gru_cell,
+    lstm_cell,
+    recurrent_layer,
+    rnn_cell,
+)
 from converters.importers.onnx.ops import activations as functions
-from converters.importers.onnx.registry import NodeInfo, one_of, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
-from converters.ir.types import F16, F32, I32, require
-
-Activation = Callable[[Value], Value]
+from converters.ir.types import F16, F32, require
 
 
 def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
@@ -45,29 +52,10 @@ def activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Ac
     return lambda x: function(x, **{key: number for key, number in given.items() if number is not None})
 
 
-@dataclass(frozen=True)
-class _Direction:
-    number: int
-    recurrence: Value  # [hidden, gates × hidden]
-    bias: Value  # That of the recurrence.
-    activations: Sequence[Activation]
-    clip: float | None
-
-    def gate(self, activation: int, x: Value) -> Value:
-        return self.activations[activation](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
-
-    def part(self, x: Value, first: int, count: int = 1) -> Value:
-        hidden = self.recurrence.shape[0]
-        return x[..., first * hidden : (first + count) * hidden]
-
-
-# From a direction, the inputs' share of the gates, and the state: the next state.
-Cell = Callable[..., list[Value]]
-
-
 def _recurrent(
-    cell: Cell,
-    usual: Sequence[str],
+    cell_for: Callable[[Gates, int], Cell],  # Also takes the number of the direction.
+    gate_count: int,
+    usual_activations: Sequence[str],
     x: Value,
     weights: Value,
     recurrences: Value,
@@ -82,21 +70,23 @@ def _recurrent(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
-    node: NodeInfo,
 ) -> list[Value]:
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     count, width, hidden = recurrences.shape
     require(
-        count == 1 + (direction == "bidirectional") and hidden_size in (None, hidden), "R doesn't fit the attributes"
+        width == gate_count * hidden,
+        f"R has {width} rows, and {gate_count} gates of {hidden} need {gate_count * hidden}",
+    )
+    require(
+        count == (2 if direction == "bidirectional" else 1) and hidden_size in (None, hidden),
+        "R doesn't fit the attributes",
     )
     working, swap = F32 if x.dtype == F16 else x.dtype, (1, 0, 2) if layout else (0, 1, 2)
     frames = x.transpose(swap).astype(working)
-    steps, batch, _ = frames.shape
-    names, numbers = (
-        [name.decode() for name in activations] or [*usual] * count,
-        (iter(activation_alpha), iter(activation_beta)),
-    )
-    require(len(names) >= len(usual) * count, f"it needs {len(usual) * count} activations")
+    batch = frames.shape[1]
+    names = [name.decode(errors="replace") for name in activations] or [*usual_activations] * count
+    numbers = iter(activation_alpha), iter(activation_beta)
+    require(len(names) >= len(usual_activations) * count, f"it needs {len(usual_activations) * count} activations")
     chosen = [activation(name, *numbers) for name in names]
     states = [ops.full((count, batch, hidden), 0, working) if s is None else s.transpose(swap) for s in initial]
     biases = ops.full((count, 2 * width), 0, working) if biases is None else biases
@@ -105,20 +95,9 @@ def _recurrent(
         w, r, b, *first = (
             ops.gather(t, constant(number), axis=0).astype(working) for t in (weights, recurrences, biases, *states)
         )
-        this = _Direction(number, r.transpose((1, 0)), b[width:], chosen[number * len(usual) :], clip)
+        gates = Gates(r, b[width:], chosen[number * len(usual_activations) :], clip)
         shares = ops.matmul(frames, w.transpose((1, 0))) + b[:width]
-
-        def step(time: Value, state: Sequence[Value]) -> list[Value]:
-            following = cell(this, ops.gather(shares, time, axis=0), *state)
-            if lengths is None:
-                return [*following, following[0]]
-            is_live = time < lengths.astype(I32).reshape((batch, 1))
-            return [
-                *(ops.select(is_live, *pair) for pair in zip(following, state, strict=True)),
-                ops.select(is_live, following[0], 0),
-            ]
-
-        return ops.scan(node.new_loop(), steps, first, step, backward=direction == "reverse" or number == 1)
+        return recurrent_layer(cell_for(gates, number), shares, first, lengths, direction == "reverse" or number == 1)
 
     *last, outputs = zip(*map(run, range(count)), strict=True)
     finals = [ops.stack(parts) for parts in last]
@@ -138,10 +117,9 @@ def rnn(
     initial: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(it: _Direction, share: Value, hidden: Value) -> list[Value]:
-        return [it.gate(0, share + ops.matmul(hidden, it.recurrence) + it.bias)]
-
-    return _recurrent(cell, ["Tanh"], x, weights, recurrences, biases, lengths, [initial], **attributes)
+    return _recurrent(
+        lambda gates, _: rnn_cell(gates), 1, ["Tanh"], x, weights, recurrences, biases, lengths, [initial], **attributes
+    )
 
 
 @onnx_op("GRU", like=_recurrent)
@@ -156,16 +134,10 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(it: _Direction, share: Value, hidden: Value) -> list[Value]:
-        def own(state: Value, first: int, count: int) -> Value:
-            return ops.matmul(state, it.part(it.recurrence, first, count)) + it.part(it.bias, first, count)
+    def cell(gates: Gates, _: int) -> Cell:
+        return gru_cell(gates, reset_after=bool(linear_before_reset))
 
-        gates = it.gate(0, it.part(share, 0, 2) + own(hidden, 0, 2))
-        update, reset = it.part(gates, 0), it.part(gates, 1)
-        remembered = reset * own(hidden, 2, 1) if linear_before_reset else own(reset * hidden, 2, 1)
-        return [(1 - update) * it.gate(1, it.part(share, 2) + remembered) + update * hidden]
-
-    return _recurrent(cell, ["Sigmoid", "Tanh"], x, weights, recurrences, biases, lengths, [initial], **attributes)
+    return _recurrent(cell, 3, ["Sigmoid", "Tanh"], x, weights, recurrences, biases, lengths, [initial], **attributes)
 
 
 @onnx_op("LSTM", like=_recurrent)
@@ -182,18 +154,9 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Value]:
-    def cell(it: _Direction, share: Value, hidden: Value, memory: Value) -> list[Value]:
-        sums = share + ops.matmul(hidden, it.recurrence) + it.bias
-
-        def gate(number: int, seen: Value) -> Value:
-            if peepholes is None:
-                return it.gate(0, it.part(sums, number))
-            peephole = it.part(peepholes[it.number : it.number + 1], number).astype(seen.dtype)
-            return it.gate(0, it.part(sums, number) + peephole * seen)
-
-        admitted = gate(0, memory)
-        memory = (1 - admitted if input_forget else gate(2, memory)) * memory + admitted * it.gate(1, it.part(sums, 3))
-        return [gate(1, memory) * it.activations[2](memory), memory]
+    def cell(gates: Gates, direction: int) -> Cell:
+        own = None if peepholes is None else peepholes[direction : direction + 1]
+        return lstm_cell(gates, own, coupled=bool(input_forget))
 
     usual, initial = ["Sigmoid", "Tanh", "Tanh"], [initial_hidden, initial_cell]
-    return _recurrent(cell, usual, x, weights, recurrences, biases, lengths, initial, **attributes)
+    return _recurrent(cell, 4, usual, x, weights, recurrences, biases, lengths, initial, **attributes)

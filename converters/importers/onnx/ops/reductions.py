@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from converters.importers.onnx.registry import axes_in, axis_in, either, known, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import axes_in, axis_in, either, known
 from converters.ir import Value, ops
 from converters.ir.types import F32, F64, I64, is_float
 

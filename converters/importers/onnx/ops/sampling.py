@@ -8,7 +8,8 @@ from typing import Any
 
 from converters.importers.onnx.ops.linear import conv_attributes
 from converters.importers.onnx.ops.windows import channels_first, channels_last
-from converters.importers.onnx.registry import NodeInfo, one_of, onnx_op
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, F64, I32, require
 
@@ -126,7 +127,7 @@ def roi_align(
         return [number + 1, total]
 
     most, zeros = ops.max_(samples, [0]).reshape(()), ops.full((*shape, x.shape[1]), 0, image.dtype)
-    _, total = ops.while_loop(node.new_loop(), [constant(0, I32), zeros], lambda now: now[0] < most, body)
+    _, total = ops.while_loop([constant(0, I32), zeros], lambda now: now[0] < most, body)
     if mode == "avg":
         total /= _for_channels(ops.maximum(samples, 1).astype(image.dtype))
     return channels_first(total).astype(x.dtype)

@@ -7,7 +7,8 @@ from functools import reduce
 
 from converters.importers.onnx.ops.indexing import wrapped
 from converters.importers.onnx.ops.windows import OptionalInts, explicit_window
-from converters.importers.onnx.registry import axis_in, ints, one_of, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import axis_in, ints, one_of
 from converters.ir import Value, ops
 from converters.ir.types import BOOL, I32, require
 

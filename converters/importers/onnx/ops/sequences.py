@@ -3,7 +3,8 @@
 import itertools
 from typing import Any
 
-from converters.importers.onnx.registry import ABSENT, Subgraph, Tensors, axis_in, ints, known, onnx_op
+from converters.importers.onnx.registry import ABSENT, Subgraph, Tensors, onnx_op
+from converters.importers.operands import axis_in, ints, known
 from converters.ir import Value, constant, ops
 from converters.ir.types import I64, require
 

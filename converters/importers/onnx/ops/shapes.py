@@ -7,16 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
-from converters.importers.onnx.registry import (
-    NodeInfo,
-    axes_in,
-    axis_in,
-    either,
-    ints,
-    known,
-    one_of,
-    onnx_op,
-)
+from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.operands import axes_in, axis_in, either, ints, known, one_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import is_symbolic, must_equal
@@ -71,8 +63,9 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 
 @onnx_op("Identity")
-def identity(x: Value) -> Value:
-    return x
+def identity(x: object) -> list[object]:
+    """Of a sequence or an optional too."""
+    return [x]
 
 
 @onnx_op("Shape")

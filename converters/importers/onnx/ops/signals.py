@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
-from converters.importers.onnx.registry import axis_in, ints, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import axis_in, ints
 from converters.ir import TensorType, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.types import F64, require

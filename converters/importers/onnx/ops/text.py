@@ -5,7 +5,8 @@ from functools import reduce
 
 import numpy as np
 
-from converters.importers.onnx.registry import one_of, onnx_op
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
 from converters.ir.types import F32, I32
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from converters.importers.onnx.registry import one_of
+from converters.importers.operands import one_of
 from converters.ir import Value, ops
 from converters.ir.types import require
 

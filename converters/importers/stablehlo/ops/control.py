@@ -1,6 +1,7 @@
 """Control flow, calls to outside, and ops that only annotate."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from converters.diagnostics import NodeError
@@ -26,25 +27,33 @@ def while_(*first: Value, node: Node) -> list[Value]:
 
 @stablehlo_op("if")
 def if_(condition: Value, *, node: Node) -> list[Value]:
-    return node.choice([condition, ~condition], [])
+    return node.conditional(condition)
 
 
 @stablehlo_op("case")
 def case(index: Value, *, node: Node) -> list[Value]:
     """An index out of range takes the last branch."""
-    last = len(node.regions) - 1
-    return node.choice([*(ops.equal(index, number) for number in range(last)), (index < 0) | (index >= last)], [])
+    chosen = ops.select(index < 0, len(node.regions) - 1, index)
+
+    def among(first: int, end: int) -> list[Value]:
+        """By halves, so that many branches nest only a little."""
+        if end - first == 1:
+            return node.regions[first]([])
+        middle = (first + end) // 2
+        return ops.conditional(chosen < middle, lambda: among(first, middle), lambda: among(middle, end))
+
+    return among(0, len(node.regions))
 
 
 @stablehlo_op("composite")
 def composite(
-    *operands: Value, name: str, decomposition: str, composite_attributes: Any = None, version: int = 0, node: Node
+    *operands: Any, name: str, decomposition: str, composite_attributes: Any = None, version: int = 0, node: Node
 ) -> list[Value]:
     return list(_BY_NAME[name](operands, node)) if name in _BY_NAME else node.walker.call(decomposition, operands)
 
 
 @stablehlo_op("custom_call")
-def custom_call(*operands: Value, node: Node, **_: Any) -> list[Value]:
+def custom_call(*operands: Any, node: Node, **_: Any) -> list[Value]:
     name = node.operation.attributes["call_target_name"]
     if name not in _BY_NAME:
         hint = "It calls code outside the module. Export the model without it, or do this step in the application."
@@ -65,15 +74,22 @@ def map_(*tensors: Value, dimensions: Sequence[int], node: Node) -> list[Value]:
 
 
 @stablehlo_op("optimization_barrier", "sdy.sharding_constraint")
-def unchanged(*operands: Value, sharding: Any = None) -> list[Value]:
+def unchanged(*operands: Any, sharding: Any = None) -> list[Any]:
     return list(operands)
 
 
+@dataclass(frozen=True)
+class Tuple:
+    """Its parts are known while importing, so none reaches the core IR."""
+
+    parts: tuple[Any, ...]
+
+
 @stablehlo_op("tuple")
-def tuple_(*parts: Any) -> tuple[Any, ...]:
-    return parts
+def tuple_(*parts: Any) -> Tuple:
+    return Tuple(parts)
 
 
 @stablehlo_op("get_tuple_element")
-def get_tuple_element(parts: tuple[Any, ...], *, index: int) -> Any:
-    return parts[index]
+def get_tuple_element(whole: Tuple, *, index: int) -> list[Any]:
+    return [whole.parts[index]]

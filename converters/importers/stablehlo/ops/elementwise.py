@@ -10,7 +10,7 @@ import numpy as np
 from converters.diagnostics import NodeError
 from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.table import stablehlo_op
-from converters.ir import Value, ops
+from converters.ir import Role, Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.types import BOOL, I8, is_float, lowest
 
@@ -141,7 +141,9 @@ def compare(a: Value, b: Value, *, comparison_direction: str, compare_type: str 
     return {"LT": a < b, "GT": a > b, "LE": a <= b, "GE": a >= b, "NE": ~equal, "EQ": equal}[comparison_direction]
 
 
-@stablehlo_op("convert", "uniform_quantize", "uniform_dequantize")
+@stablehlo_op("convert")
+@stablehlo_op("uniform_quantize", role=Role.QUANTIZE)
+@stablehlo_op("uniform_dequantize", role=Role.DEQUANTIZE)
 def convert(x: Value, *, node: Node) -> Value:
     return x.astype(node.dtype)
 

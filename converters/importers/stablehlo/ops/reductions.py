@@ -84,7 +84,7 @@ def _pooled(x: Value, window: ops.Window, kind: ops.ReduceKind) -> Value:
             if window.only(axis) == ops.Window((length,), (1,), (1,), (pads,)):
                 return ops.reverse(ops.cumulative(ops.reverse(x, axes=flipped), kind=kind, axis=axis), axes=flipped)
     # Channels last. Of NCHW that is the transpose which cancels a convolution's.
-    batch = [0] * (0 not in moving)
+    batch = [] if 0 in moving else [0]
     order = [*batch, *moving, *(axis for axis in range(len(batch), x.rank) if axis not in moving)]
     turned, first, end = x.transpose(order), len(batch), len(batch) + len(moving)
     images = turned.reshape((math.prod(turned.shape[:first]), *turned.shape[first:end], -1))
@@ -177,7 +177,7 @@ def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: No
         return body(*itertools.chain(*zip(a, b, strict=True)))[0]
 
     if not (plain := _plain_order(body)):
-        order = ops.sorting_network(tensors, axis, precedes, next(node.walker.loops))
+        order = ops.sorting_network(tensors, axis, precedes, as_loop=True)
         return [ops.take_along(x, order, axis) for x in tensors]
     for key in reversed(range(plain[0])):  # Each sort is stable, so the last one decides and the earlier break ties.
         ranked = tensors[key].astype(I8) if tensors[key].dtype == BOOL else tensors[key]

@@ -7,7 +7,9 @@ from converters.diagnostics import NodeError
 from converters.importers.mlir.walker import Region
 from converters.importers.stablehlo.ops import elementwise
 from converters.ir import DType, TensorType, Trait, Value, ops, parameter
+from converters.ir.builder import credited_to
 from converters.ir.graph import in_order
+from converters.ir.rewrite import rebuilt, substituted
 
 _COMBINERS: dict[ops.ReduceKind, Callable[[Value, Value], Value]] = {
     "max": elementwise.maximum,
@@ -15,6 +17,17 @@ _COMBINERS: dict[ops.ReduceKind, Callable[[Value, Value], Value]] = {
     "sum": elementwise.add,
     "product": elementwise.multiply,
 }
+
+
+def _without_branches(arguments: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """Each element of a tensor takes its own branch, so both are computed."""
+    new = {x: x for x in arguments}
+    for op in in_order(results):
+        if op not in new and any(x in new for x in op.operands):
+            operands = [new.get(x, x) for x in op.operands]
+            with credited_to(op):
+                new[op] = ops.both_branches(*operands, **op.attrs) if op.prim is ops.if_ else rebuilt(op, operands)
+    return [new.get(x, x) for x in results]
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,7 @@ class ScalarFunction:
     @classmethod
     def of(cls, region: Region, dtypes: Sequence[DType]) -> "ScalarFunction":
         arguments = [parameter(TensorType(dtype, ())) for dtype in dtypes]
-        return cls(arguments, region(arguments))
+        return cls(arguments, _without_branches(arguments, region(arguments)))
 
     @property
     def kind(self) -> ops.ReduceKind | None:
@@ -43,5 +56,5 @@ class ScalarFunction:
                 varying.add(op)
                 if Trait.ELEMENTWISE not in op.prim.traits:
                     raise NodeError(f"its region has a {op.prim}, and only elementwise ops are supported there")
-        results = ops.substituted(self.results, dict(zip(self.arguments, tensors, strict=True)))
+        results = substituted(self.results, dict(zip(self.arguments, tensors, strict=True)))
         return [ops.broadcast_to(x, max((tensor.shape for tensor in tensors), key=len)) for x in results]

@@ -1,3 +1,3 @@
-from converters.importers.mlir.table import Importers
+from converters.importers.registry import Registry
 
-stablehlo_op = Importers("stablehlo")
+stablehlo_op = Registry("stablehlo")

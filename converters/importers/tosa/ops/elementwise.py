@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from converters.importers.mlir.walker import Node
-from converters.importers.tosa.ops.table import known, tosa_op, zero_points
+from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import I8, I16, I32, Scalar, highest, is_float, is_integer, lowest, require
 
@@ -77,7 +77,7 @@ def arithmetic_right_shift(x: Value, amount: Value, *, round: bool) -> Value:
 
 @tosa_op("mul")
 def mul(a: Value, b: Value, shift: Value, *, node: Node) -> Value:
-    (bits,) = known(shift, "shift")
+    (bits,) = known_ints(shift, "shift", 1)
     require(bits == 0 or (0 < bits < 64 and a.dtype == I32), f"it can't shift {a.dtype} by {bits}")
     return ops.multiply_shift(a, b, shift=bits) if bits else a.astype(node.dtype) * b.astype(node.dtype)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from converters.diagnostics import NodeError
 from converters.importers.mlir.walker import Node
-from converters.importers.tosa.ops.table import known, tosa_op
+from converters.importers.tosa.ops.table import known_ints, tosa_op
 from converters.ir import Value, ops
 from converters.ir.types import I32, require
 
@@ -16,19 +16,19 @@ def identity(x: Value) -> Value:
 
 
 @tosa_op("concat")
-def concat(*parts: Value, axis: int) -> Value:
-    return ops.concat(*parts, axis=axis)
+def concat(first: Value, *others: Value, axis: int) -> Value:
+    return ops.concat(first, *others, axis=axis)
 
 
 @tosa_op("pad")
 def pad(x: Value, padding: Value, filler: Value) -> Value:
-    amounts = known(padding, "padding")
+    amounts = known_ints(padding, "padding", 2 * x.rank)
     return ops.padded(x, filler.reshape(()), list(zip(amounts[::2], amounts[1::2], strict=True)), [1] * x.rank)
 
 
 @tosa_op("reshape")
 def reshape(x: Value, shape: Value) -> Value:
-    return x.reshape(known(shape, "shape"))
+    return x.reshape(known_ints(shape, "shape", shape.size))
 
 
 @tosa_op("reverse")
@@ -39,17 +39,17 @@ def reverse(x: Value, *, axis: int) -> Value:
 @tosa_op("slice")
 def slice_(x: Value, start: Value, size: Value) -> Value:
     """A size of −1 takes the rest."""
-    starts = known(start, "start")
+    starts = known_ints(start, "start", x.rank)
     sizes = [
         n - first if taken == -1 else taken
-        for n, first, taken in zip(x.shape, starts, known(size, "size"), strict=True)
+        for n, first, taken in zip(x.shape, starts, known_ints(size, "size", x.rank), strict=True)
     ]
     return ops.slice_(x, starts=starts, sizes=sizes, strides=[1] * x.rank)
 
 
 @tosa_op("tile")
 def tile(x: Value, multiples: Value) -> Value:
-    return ops.tiled(x, known(multiples, "multiples"))
+    return ops.tiled(x, known_ints(multiples, "multiples", x.rank))
 
 
 @tosa_op("transpose")
@@ -76,7 +76,7 @@ def scatter(x: Value, indices: Value, updates: Value) -> Value:
 
 @tosa_op("cond_if")
 def cond_if(condition: Value, *arguments: Value, node: Node) -> list[Value]:
-    return node.choice([condition.reshape(()), ~condition.reshape(())], arguments)
+    return node.conditional(condition, arguments)
 
 
 @tosa_op("while_loop")

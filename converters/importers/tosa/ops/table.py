@@ -1,15 +1,17 @@
-from converters.diagnostics import Code, NodeError
-from converters.importers.mlir.table import Importers
+from converters.importers.operands import known
+from converters.importers.registry import Registry
 from converters.ir import Value
+from converters.ir.types import is_integer, require
 
-tosa_op = Importers("tosa")
+tosa_op = Registry("tosa")
 
 
-def known(value: Value, what: str) -> list[int]:
-    if not value.is_constant:
-        raise NodeError(f"its {what} must be known at conversion time", "Make it a constant.", Code.DYNAMIC_OPERAND)
-    return [int(number) for number in value.array.reshape(-1)]
+def known_ints(value: Value, what: str, count: int) -> list[int]:
+    fits = is_integer(value.dtype) and value.size == count
+    require(fits, f"its {what} is {value.type}, where {count} whole numbers are needed")
+    return [int(number) for number in known(value, what).flat]
 
 
 def zero_points(*values: Value) -> list[int]:
-    return [known(value, "zero point")[0] for value in values]
+    require(all(value.size == 1 for value in values), "a zero point is not one number")
+    return [int(known(value, "zero point").item()) for value in values]

@@ -5,16 +5,18 @@ from functools import partial
 
 import numpy as np
 
+from converters.importers.builders.resize import fixed_point_taps, take_nearest
 from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.elementwise import extreme_of
-from converters.importers.tosa.ops.table import known, tosa_op, zero_points
-from converters.ir import Value, constant, ops
-from converters.ir.types import I32, is_float, require
+from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
+from converters.ir import Value, ops
+from converters.ir.types import is_float, require
 
 Ints = Sequence[int]
 
 
 def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) -> ops.Window:
+    require(sizes and len(pad) == 2 * len(sizes), f"{len(pad)} pads for a {len(sizes)}-D window")
     pads = tuple(zip(pad[::2], pad[1::2], strict=True))
     return ops.Window(tuple(sizes), tuple(stride), tuple(dilation or [1] * len(sizes)), pads)
 
@@ -34,7 +36,9 @@ def convolution(
     x: Value,
     weight: Value,
     bias: Value,
-    *zeros: Value,
+    x_zero: Value,
+    weight_zero: Value,
+    *,
     pad: Ints,
     stride: Ints,
     dilation: Ints,
@@ -46,7 +50,7 @@ def convolution(
     if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
         weight, groups = ops.move_axis(weight.reshape((*weight.shape[:2], -1, 1)), 2, 0), x.shape[-1]
     window, bias = _window(weight.shape[1:-1], stride, pad, dilation), ops.broadcast(bias, shape=weight.shape[:1])
-    return ops.conv(x, weight, bias, window=window, groups=groups, zeros=zero_points(*zeros))
+    return ops.conv(x, weight, bias, window=window, groups=groups, zeros=zero_points(x_zero, weight_zero))
 
 
 @tosa_op("transpose_conv2d")
@@ -54,7 +58,9 @@ def transpose_conv2d(
     x: Value,
     weight: Value,
     bias: Value,
-    *zeros: Value,
+    x_zero: Value,
+    weight_zero: Value,
+    *,
     out_pad: Ints,
     stride: Ints,
     acc_type: str,
@@ -63,7 +69,9 @@ def transpose_conv2d(
 ) -> Value:
     window = _window(weight.shape[1:-1], stride, [-amount for amount in out_pad])
     bias = ops.broadcast(bias, shape=weight.shape[:1])
-    return ops.conv_transpose(*_factors(x, weight, node), bias, window=window, groups=1, zeros=zero_points(*zeros))
+    return ops.conv_transpose(
+        *_factors(x, weight, node), bias, window=window, groups=1, zeros=zero_points(x_zero, weight_zero)
+    )
 
 
 @tosa_op("max_pool2d")
@@ -72,29 +80,37 @@ def max_pool2d(x: Value, *, kernel: Ints, stride: Ints, pad: Ints, nan_mode: str
 
 
 @tosa_op("avg_pool2d")
-def avg_pool2d(x: Value, *zeros: Value, kernel: Ints, stride: Ints, pad: Ints, acc_type: str) -> Value:
+def avg_pool2d(
+    x: Value, x_zero: Value, y_zero: Value, *, kernel: Ints, stride: Ints, pad: Ints, acc_type: str
+) -> Value:
     window = _window(kernel, stride, pad)
     if is_float(x.dtype):
         return ops.average_pool(x, window=window)
-    return ops.integer_average_pool(x, window=window, zeros=zero_points(*zeros))
+    return ops.integer_average_pool(x, window=window, zeros=zero_points(x_zero, y_zero))
 
 
 @tosa_op("resize")
 def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: Node) -> Value:
     """Interpolated integers are not divided: they come out times both numerators."""
     require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
-    factors = known(scale, "scale")
+    require(x.rank == 4, "its input does not have rank 4")
+    factors = known_ints(scale, "scale", 4)
     for axis, up, down, start, extra in zip(
-        (1, 2), factors[::2], factors[1::2], known(offset, "offset"), known(border, "border"), strict=True
+        (1, 2),
+        factors[::2],
+        factors[1::2],
+        known_ints(offset, "offset", 2),
+        known_ints(border, "border", 2),
+        strict=True,
     ):
         last = x.shape[axis] - 1
         require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
         below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
-        neighbours = np.clip([below, below + 1], 0, last).astype(I32)
+        taps = fixed_point_taps(below, fraction, up, last + 1)
         if mode != "BILINEAR":
-            x = ops.gather(x, constant(np.where(2 * fraction >= up, *neighbours[::-1])), axis=axis)
+            x = take_nearest(x, axis, np.where(2 * fraction >= up, below + 1, below))
         elif is_float(x.dtype):
-            x = ops.resize(x, axes=[axis], taps=[ops.Taps(neighbours, np.array([up - fraction, fraction]) / up)])
+            x = ops.resize(x, axes=[axis], taps=[ops.Taps(taps.indices, taps.weights / up)])
         else:
-            x = ops.apply_taps(x.astype(node.dtype), axis, ops.Taps(neighbours, np.array([up - fraction, fraction])))
+            x = ops.apply_taps(x.astype(node.dtype), axis, taps)
     return x

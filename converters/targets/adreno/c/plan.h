@@ -13,5 +13,4 @@ typedef struct {
     uint32_t count, group_size;
     int counts_groups; /* Otherwise `count` is of work items. */
     int first_argument, argument_count;
-    int next, flag; /* The launch that follows. If `flag` is not negative, only when that allocation holds false. */
 } launch;

@@ -107,6 +107,37 @@ static void forget_event(model *self, int number) {
     self->launches[number].event = NULL;
 }
 
+/* After a failure the two functions below do nothing and every flag is false, so the program runs out. */
+typedef struct {
+    model *self;
+    model_error *error;
+    int code;
+} run_state;
+
+static void enqueue_launches(run_state *run, int first, int end) {
+    model *self = run->self;
+    for (int i = first; i < end && !run->code; ++i) {
+        forget_event(self, i);
+        const int32_t status = self->cl.EnqueueNDRangeKernel(
+            self->queue, self->launches[i].kernel, 1, NULL, &self->launches[i].items, &self->launches[i].group_size, 0,
+            NULL, self->timed ? &self->launches[i].event : NULL);
+        if (status) run->code = opencl_failed(run->error, status, "launch", LAUNCHES[i].name);
+    }
+}
+
+/* Waits for the launches so far, and reads the one bool in an allocation. */
+static int holds_true(run_state *run, int flag) {
+    model *self = run->self;
+    unsigned char value = 0;
+    if (run->code) return 0;
+    const int32_t status = self->cl.EnqueueReadBuffer(self->queue, self->memory[flag], 1, 0, 1, &value, 0, NULL, NULL);
+    if (status) run->code = opencl_failed(run->error, status, "read", "a condition");
+    return !status && value;
+}
+
+/* The model's launches, loops and conditionals. It is generated, at the end of this file. */
+static void run_program(run_state *run);
+
 static int enqueue(model *self, const void *const inputs[], void *const outputs[], model_error *error) {
     int32_t status;
     for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
@@ -116,18 +147,10 @@ static int enqueue(model *self, const void *const inputs[], void *const outputs[
                                              NULL, NULL);
         if (status) return opencl_failed(error, status, "write", "an input");
     }
-    for (int i = 0; i < COUNT_OF(LAUNCHES);) {
-        unsigned char goes_on = 0;
-        forget_event(self, i);
-        status = self->cl.EnqueueNDRangeKernel(self->queue, self->launches[i].kernel, 1, NULL, &self->launches[i].items,
-                                               &self->launches[i].group_size, 0, NULL,
-                                               self->timed ? &self->launches[i].event : NULL);
-        if (!status && LAUNCHES[i].flag >= 0)
-            status =
-                self->cl.EnqueueReadBuffer(self->queue, self->memory[LAUNCHES[i].flag], 1, 0, 1, &goes_on, 0, NULL, NULL);
-        if (status) return opencl_failed(error, status, "launch", LAUNCHES[i].name);
-        i = goes_on ? i + 1 : LAUNCHES[i].next;
-    }
+    for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) forget_event(self, i); /* A launch that is skipped takes no time. */
+    run_state run = {self, error, MODEL_OK};
+    run_program(&run);
+    if (run.code) return run.code;
     for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
         if (!self->memory[n]) continue;
         if (!outputs || !outputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "output %d is null", i);

@@ -4,9 +4,9 @@ import math
 
 from converters.ir import Value, ops
 from converters.ir.types import is_float
-from converters.loops.texels import LANES
 from converters.targets.adreno.kernel import Schedule
 from converters.targets.adreno.schedules import ordering, products, reductions
+from converters.targets.adreno.storage import LANES
 
 _WORTH_A_GROUP = 16  # Elements in a reduction.
 

@@ -5,10 +5,16 @@ import math
 from converters.ir import Value, ops
 from converters.ir.types import BOOL, F32, I32, ceil_log2, is_float
 from converters.loops.elements import accumulate, start_total
+from converters.loops.expressions import (
+    Expression,
+    Number,
+    apply,
+    dtype_of,
+)
 from converters.loops.index import ZERO, Index, Position, flatten
-from converters.loops.nest import apply, dtype_of
-from converters.loops.nodes import Expression, Number
+from converters.loops.operations import Op
 from converters.loops.scatter import scatter_column
+from converters.loops.statements import Axis
 from converters.targets.adreno.kernel import Kernel
 from converters.targets.adreno.schedules.team import Team, teams
 
@@ -27,15 +33,15 @@ def prefix_totals(kernel: Kernel, op: Value) -> None:
     with teams(kernel, ops.replaced(x.shape, axis, 1), length, _WAVES) as team:
         total, first, end = start_total(nest, kind, op.dtype), None, None
         if team.most > 1:
-            stretch = nest.define(apply("divide", team.size + (length - 1), team.size), "stretch")
-            first = nest.define(apply("multiply", team.member, stretch), "first")
-            end = nest.define(apply("minimum", apply("add", first, stretch), ZERO + length), "end")
+            stretch = nest.define(apply(Op.DIVIDE, team.size + (length - 1), team.size), "stretch")
+            first = nest.define(apply(Op.MULTIPLY, team.member, stretch), "first")
+            end = nest.define(apply(Op.MINIMUM, apply(Op.ADD, first, stretch), ZERO + length), "end")
             own = start_total(nest, kind, op.dtype)
-            with nest.loop(length, "j", first, end) as index:
+            with nest.loop(Axis.REDUCTION, length, "j", first, end) as index:
                 accumulate(nest, own, kind, kernel.read(x, _at(team, axis, index)))
-            board = team.board([own])
+            board = team.board(own)
             with team.rounds(team.size) as number:
-                earlier = team.member - nest.index(apply("shift_left", ZERO + 1, number), team.most, "distance")
+                earlier = team.member - nest.index(apply(Op.SHIFT_LEFT, ZERO + 1, number), team.most, "distance")
                 with nest.within((earlier, range(team.most))):
                     accumulate(nest, own, kind, nest.element(board, earlier))
                 team.wait()
@@ -43,7 +49,7 @@ def prefix_totals(kernel: Kernel, op: Value) -> None:
                 team.wait()
             with nest.within((team.member, range(1, team.most))):
                 nest.assign(total, nest.element(board, team.member - 1))
-        with nest.loop(length, "j", first, end) as index:
+        with nest.loop(Axis.SEQUENTIAL, length, "j", first, end) as index:
             accumulate(nest, total, kind, kernel.read(x, _at(team, axis, index)))
             kernel.finish_one(_at(team, axis, index), total)
 
@@ -56,7 +62,7 @@ def scatter(kernel: Kernel, op: Value) -> None:
 
 
 def _is_larger(a: Expression, b: Expression) -> Expression:
-    return apply("larger" if is_float(dtype_of(a)) else "greater", a, b, dtype=BOOL)
+    return apply(Op.LARGER if is_float(dtype_of(a)) else Op.GREATER, a, b)
 
 
 def sort(kernel: Kernel, op: Value) -> None:
@@ -69,29 +75,27 @@ def sort(kernel: Kernel, op: Value) -> None:
         start, size = (ZERO, length) if is_local else (flatten(team.row, rows) * length, math.prod(x.shape))
         keys = kernel.scratch("keys", key_type, size, "local" if is_local else "workspace")
         order = kernel.scratch("order", I32, size, keys.space)
-        with team.share(length) as index:
+        with team.share(Axis.PARALLEL, length) as index:
             key = kernel.read(x, _at(team, axis, index))
             nest.assign(nest.element(keys, start + index, written=True), key)
             nest.assign(nest.element(order, start + index, written=True), index)
         team.wait()
         with (
             team.rounds(ZERO + length, "merge") as merge,
-            nest.loop(ceil_log2(length) + 1, "r", stop=merge + 1) as r,
+            nest.loop(Axis.SEQUENTIAL, ceil_log2(length) + 1, "r", stop=merge + 1) as r,
         ):
-            with team.share(pairs) as pair:
-                low = nest.index(apply("bitonic_low", pair, merge - r), 2 * pairs, "low")
-                high = nest.index(apply("bitonic_high", low, merge, r), 2 * pairs + 1, "high")
+            with team.share(Axis.PARALLEL, pairs) as pair:
+                low = nest.index(apply(Op.BITONIC_LOW, pair, merge - r), 2 * pairs, "low")
+                high = nest.index(apply(Op.BITONIC_HIGH, low, merge, r), 2 * pairs + 1, "high")
                 with nest.within((high, range(length))):
                     places = [nest.element(b, start + i, written=True) for b in (keys, order) for i in (low, high)]
                     a, b, a_from, b_from = (nest.define(place) for place in places)
                     ahead, behind = _is_larger(a, b), _is_larger(b, a)
                     ahead, behind = (behind, ahead) if op.attrs["descending"] else (ahead, behind)
-                    by_origin = apply(
-                        "select", behind, Number(False, BOOL), apply("greater", a_from, b_from, dtype=BOOL)
-                    )
-                    swaps = nest.define(apply("or", ahead, by_origin), "swaps")
+                    by_origin = apply(Op.SELECT, behind, Number(False, BOOL), apply(Op.GREATER, a_from, b_from))
+                    swaps = nest.define(apply(Op.OR, ahead, by_origin), "swaps")
                     for place, own, other in zip(places, (a, b, a_from, b_from), (b, a, b_from, a_from), strict=True):
-                        nest.assign(place, apply("select", swaps, other, own))
+                        nest.assign(place, apply(Op.SELECT, swaps, other, own))
             team.wait()
-        with team.share(op.shape[axis]) as index:
+        with team.share(Axis.PARALLEL, op.shape[axis]) as index:
             kernel.finish_one(_at(team, axis, index), nest.define(nest.element(order, start + index)))

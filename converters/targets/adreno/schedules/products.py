@@ -11,11 +11,20 @@ from dataclasses import dataclass
 from converters.ir import DType, Value, ops
 from converters.ir.types import F32, I32, ceil_divide, is_float
 from converters.loops.elements import window_taps
-from converters.loops.index import ZERO, Index, Position
-from converters.loops.nest import Nest, always_within, apply
-from converters.loops.nodes import Apply, Expression, Local, Number
-from converters.loops.texels import LANES
-from converters.targets.adreno.kernel import Kernel, lane_of, packed
+from converters.loops.expressions import (
+    Choose,
+    Expression,
+    Lane,
+    Local,
+    Number,
+    apply,
+)
+from converters.loops.index import ZERO, Index, Position, always_within
+from converters.loops.nest import Nest
+from converters.loops.operations import Op
+from converters.loops.statements import Axis
+from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.storage import LANES
 
 MOST_ACCUMULATORS = 8  # More would spill out of Adreno's registers.
 _MOST_UNROLLED_TAPS = 7
@@ -50,7 +59,7 @@ class _Tile:
         """A texel, less its zero point."""
         texel = self.kernel.read_texel(self.op.operands[number], position, self.dtype, axis)
         if zero := self.op.attrs["zeros"][number]:
-            texel = apply("subtract", texel, Number(zero, I32))
+            texel = apply(Op.SUBTRACT, texel, Number(zero, I32))
         return texel if isinstance(texel, Local) else self.kernel.nest.define(texel)
 
     def pixel(self, position: Position) -> Expression:
@@ -65,17 +74,17 @@ class _Tile:
         return texel
 
     def zeros(self) -> Expression:
-        return packed([Number(0, self.dtype)], self.dtype)
+        return Number(0, self.dtype, LANES)
 
     def totals(self, run: int, start: Expression) -> list[Local]:
         return [self.kernel.nest.define(start, "total", mutable=True) for _ in range(run)]
 
     def add_products(self, totals: Sequence[Local], inputs: Sequence[Expression], weight: Expression) -> None:
         for total, x in zip(totals, inputs, strict=True):
-            self.kernel.nest.assign(total, apply("multiply_add", x, weight, total))
+            self.kernel.nest.assign(total, apply(Op.MULTIPLY_ADD, x, weight, total))
 
     def lanes(self, texels: Sequence[Expression], lane: int) -> list[Expression]:
-        return [lane_of(texel, ZERO + lane, self.dtype) for texel in texels]
+        return [Lane(texel, ZERO + lane, self.dtype) for texel in texels]
 
     def finish(self, totals: Sequence[Local]) -> None:
         """In a loop, so that the fused ops are written once. Choosing by comparison keeps the totals in registers.
@@ -87,13 +96,13 @@ class _Tile:
             for number, total in enumerate(totals):
                 self._finish_pixel(self.first + number, total)
             return
-        with nest.loop(len(totals), "p") as pixel:
-            self._finish_pixel(self.first + pixel, nest.define(Apply("choose", (pixel, *totals), self.dtype, LANES)))
+        with nest.loop(Axis.PARALLEL, len(totals), "p") as pixel:
+            self._finish_pixel(self.first + pixel, nest.define(Choose(pixel, tuple(totals))))
 
     def _finish_pixel(self, pixel: Index, total: Local) -> None:
         with self.kernel.nest.within((pixel, range(self.op.shape[-2]))):
             position = [*self.outer, pixel, self.channel]
-            self.kernel.finish(position, lambda lane, _: lane_of(total, ZERO + lane, self.op.dtype))
+            self.kernel.finish(position, lambda lane, _: Lane(total, lane, self.op.dtype))
 
 
 @contextmanager
@@ -108,7 +117,7 @@ def _tiles(kernel: Kernel, op: Value, run: int) -> Iterator[_Tile]:
 def _depth_steps(nest: Nest, depth: int) -> Iterator[tuple[Index, int]]:
     """Goes through the input channels a texel at a time. Gives the first of each, and how many it has."""
     if depth >= LANES:
-        with nest.loop(depth // LANES, "c") as texel:
+        with nest.loop(Axis.REDUCTION, depth // LANES, "c") as texel:
             yield texel * LANES, LANES
     if depth % LANES:
         yield ZERO + (depth - depth % LANES), depth % LANES
@@ -142,7 +151,7 @@ def convolution(kernel: Kernel, op: Value) -> None:
         first_input = tile.channel if is_depthwise(op) else tile.channel // (op.shape[-1] // op.attrs["groups"]) * depth
         with (
             window_taps(nest, window, tile.outer[1:], x.shape[1:-2]) as (taps, places),
-            nest.loop(size // unrolled, "k") as column,
+            nest.loop(Axis.REDUCTION, size // unrolled, "k") as column,
         ):
             left = tile.first * stride + column * gap - window.pads[-1][0]
             for channel, count in _depth_steps(nest, depth):

@@ -1,31 +1,39 @@
 """Pools, reductions, softmax and layer normalization."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from converters.ir import Shape, Value, ops
+from converters.ir import Value, ops
 from converters.loops.elements import accumulate, start_total, window_taps
-from converters.loops.index import Position
-from converters.loops.nest import apply
-from converters.loops.nodes import Expression, Number
-from converters.loops.texels import LANES
+from converters.loops.expressions import Expression, Lane, Local, Number, Pack, apply
+from converters.loops.index import ZERO, Index, Position, unflatten
+from converters.loops.operations import Op
+from converters.loops.statements import Axis
 from converters.targets.adreno.kernel import Kernel, texel_count
 from converters.targets.adreno.schedules.team import Team, teams
+from converters.targets.adreno.storage import LANES
 
 # Takes a lane, and the element in it.
-Term = Callable[[int, Expression], Expression]
+Term = Callable[[Index, Expression], Expression]
+
+
+def _in_lane(total: Local, lane: Index) -> Local | Lane:
+    """A scalar is the total of all lanes."""
+    return total if total.lanes == 1 else Lane(total, lane, total.dtype)
 
 
 def pool(kernel: Kernel, op: Value) -> None:
     (x,), nest, kind = op.operands, kernel.nest, op.attrs["kind"]
     with kernel.work_items(texel_count(op.shape)) as (batch, *space, texel):
-        totals = [start_total(nest, kind, op.dtype) for _ in range(min(LANES, op.shape[-1]))]
-        with window_taps(nest, op.attrs["window"], space, x.shape[1:-1]) as (_, places):
-            for lane, position in kernel.lanes(x.shape, [batch, *places, texel * LANES]):
-                accumulate(nest, totals[lane], kind, kernel.read(x, position))
-        kernel.finish([batch, *space, texel * LANES], lambda lane, _: totals[lane])
+        total = start_total(nest, kind, op.dtype, min(LANES, op.shape[-1]))
+        with (
+            window_taps(nest, op.attrs["window"], space, x.shape[1:-1]) as (_, places),
+            kernel.lanes(x.shape, [batch, *places, texel * LANES]) as (lane, position),
+        ):
+            accumulate(nest, _in_lane(total, lane), kind, kernel.read(x, position))
+        kernel.finish([batch, *space, texel * LANES], lambda lane, _: _in_lane(total, lane))
 
 
 @dataclass
@@ -35,38 +43,37 @@ class _Row:
     kernel: Kernel
     team: Team
     x: Value
-    axes: Shape
+    axes: Sequence[int]
 
     @property
     def start(self) -> Position:
         return [*self.team.row[:-1], self.team.row[-1] * LANES]
 
     @contextmanager
-    def texels(self) -> Iterator[Position]:
+    def texels(self, kind: Axis) -> Iterator[Position]:
         """This member's share."""
         extent = [size if axis in self.axes else 1 for axis, size in enumerate(texel_count(self.x.shape))]
-        with self.team.share(math.prod(extent)) as number:
-            *outer, texel = (a + b for a, b in zip(self.team.row, self.kernel.coordinates(number, extent), strict=True))
+        with self.team.share(kind, math.prod(extent)) as number:
+            steps = zip(unflatten(number, extent), extent, strict=True)
+            named = [at if at in (ZERO, number) else self.kernel.nest.index(at, size, "i") for at, size in steps]
+            *outer, texel = (a + b for a, b in zip(self.team.row, named, strict=True))
             yield [*outer, texel * LANES]
 
-    def total(self, kind: ops.ReduceKind, term: Term = lambda _, x: x) -> list[Expression]:
-        """For each lane, of its row."""
+    def total(self, kind: ops.ReduceKind, term: Term = lambda _, x: x) -> Local:
+        """With a lane for each row."""
         nest, is_one_row = self.kernel.nest, self.x.rank - 1 in self.axes
-        totals = [
-            start_total(nest, kind, self.x.dtype) for _ in range(1 if is_one_row else min(LANES, self.x.shape[-1]))
-        ]
-        with self.texels() as first:
-            for lane, position in self.kernel.lanes(self.x.shape, first):
-                accumulate(nest, totals[lane % len(totals)], kind, term(lane, self.kernel.read(self.x, position)))
-        self.team.combine(kind, totals)
-        return [totals[lane % len(totals)] for lane in range(LANES)]
+        total = start_total(nest, kind, self.x.dtype, 1 if is_one_row else min(LANES, self.x.shape[-1]))
+        with self.texels(Axis.REDUCTION) as first, self.kernel.lanes(self.x.shape, first) as (lane, position):
+            accumulate(nest, _in_lane(total, lane), kind, term(lane, self.kernel.read(self.x, position)))
+        self.team.combine(kind, total)
+        return total
 
-    def each(self, totals: list[Expression], formula: Callable[[Expression], Expression]) -> list[Expression]:
-        results = {total: self.kernel.nest.define(formula(total)) for total in dict.fromkeys(totals)}
-        return [results[total] for total in totals]
+    def each(self, total: Local, formula: Callable[[Expression], Expression]) -> Local:
+        results = tuple(formula(_in_lane(total, ZERO + lane)) for lane in range(total.lanes))
+        return self.kernel.nest.define(results[0] if total.lanes == 1 else Pack(results, total.dtype))
 
     def finish(self, term: Term) -> None:
-        with self.texels() as first:
+        with self.texels(Axis.PARALLEL) as first:
             nest = self.kernel.nest
             self.kernel.finish(first, lambda lane, at: nest.define(term(lane, self.kernel.read(self.x, at))))
 
@@ -81,35 +88,38 @@ def _rows(kernel: Kernel, op: Value) -> Iterator[_Row]:
 
 def reduce(kernel: Kernel, op: Value) -> None:
     with _rows(kernel, op) as row:
-        totals = row.total(op.attrs["kind"])
+        total = row.total(op.attrs["kind"])
         with kernel.nest.within((row.team.member, range(1))):
-            kernel.finish(row.start, lambda lane, _: totals[lane])
+            kernel.finish(row.start, lambda lane, _: _in_lane(total, lane))
 
 
 def softmax(kernel: Kernel, op: Value) -> None:
     with _rows(kernel, op) as row:
         peak = row.total("max")
 
-        def weight(lane: int, x: Expression) -> Expression:
-            return apply("exp", apply("subtract", x, peak[lane]))
+        def weight(lane: Index, x: Expression) -> Expression:
+            return apply(Op.EXP, apply(Op.SUBTRACT, x, _in_lane(peak, lane)))
 
-        share = row.each(row.total("sum", weight), lambda total: apply("reciprocal", total))
-        row.finish(lambda lane, x: apply("multiply", weight(lane, x), share[lane]))
+        share = row.each(row.total("sum", weight), lambda total: apply(Op.RECIPROCAL, total))
+        row.finish(lambda lane, x: apply(Op.MULTIPLY, weight(lane, x), _in_lane(share, lane)))
 
 
 def layer_norm(kernel: Kernel, op: Value) -> None:
     """Two passes, since the mean of squares less the squared mean cancels."""
-    count, epsilon = (
-        Number(n, op.dtype) for n in (math.prod(op.shape[i] for i in op.attrs["axes"]), op.attrs["epsilon"])
-    )
+    count = Number(math.prod(op.shape[axis] for axis in op.attrs["axes"]), op.dtype)
+    epsilon = Number(op.attrs["epsilon"], op.dtype)
     with _rows(kernel, op) as row:
-        mean = row.each(row.total("sum"), lambda total: apply("divide", total, count))
+        mean = row.each(row.total("sum"), lambda total: apply(Op.DIVIDE, total, count))
 
-        def square(lane: int, x: Expression) -> Expression:
-            deviation = kernel.nest.define(apply("subtract", x, mean[lane]))
-            return apply("multiply", deviation, deviation)
+        def deviation(lane: Index, x: Expression) -> Expression:
+            return apply(Op.SUBTRACT, x, _in_lane(mean, lane))
 
-        scale = row.each(
-            row.total("sum", square), lambda total: apply("rsqrt", apply("add", apply("divide", total, count), epsilon))
-        )
-        row.finish(lambda lane, x: apply("multiply", apply("subtract", x, mean[lane]), scale[lane]))
+        def square(lane: Index, x: Expression) -> Expression:
+            named = kernel.nest.define(deviation(lane, x))
+            return apply(Op.MULTIPLY, named, named)
+
+        def inverse_deviation(squares: Expression) -> Expression:
+            return apply(Op.RSQRT, apply(Op.ADD, apply(Op.DIVIDE, squares, count), epsilon))
+
+        scale = row.each(row.total("sum", square), inverse_deviation)
+        row.finish(lambda lane, x: apply(Op.MULTIPLY, deviation(lane, x), _in_lane(scale, lane)))

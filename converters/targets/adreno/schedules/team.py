@@ -6,13 +6,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from converters.ir import ops
-from converters.ir.types import I32, ceil_log2
+from converters.ir.types import ceil_log2
+from converters.loops.buffers import Buffer
+from converters.loops.expressions import (
+    Lane,
+    Local,
+    apply,
+)
 from converters.loops.index import ZERO, Index
-from converters.loops.nest import apply
-from converters.loops.nodes import Apply, Barrier, Buffer, Local
+from converters.loops.operations import Op, combiner
+from converters.loops.statements import Axis, Barrier
 from converters.targets.adreno.kernel import Kernel
 
 _ENOUGH_WAVES = 8
+
+
+def _lanes_of(total: Local) -> list[Local | Lane]:
+    return [total] if total.lanes == 1 else [Lane(total, ZERO + lane, total.dtype) for lane in range(total.lanes)]
 
 
 @dataclass
@@ -24,48 +34,47 @@ class Team:
     size: Index = ZERO + 1
 
     @contextmanager
-    def share(self, count: int, stem: str = "j") -> Iterator[Index]:
+    def share(self, axis: Axis, count: int, stem: str = "j") -> Iterator[Index]:
         """Loops over this member's part of `count` things."""
         start, step = (self.member, self.size) if self.most > 1 else (None, None)
-        with self.kernel.nest.loop(count, stem, start, step=step) as index:
+        with self.kernel.nest.loop(axis, count, stem, start, step=step) as index:
             yield index
 
     @contextmanager
     def rounds(self, length: Index, stem: str = "round") -> Iterator[Index]:
         """As many as it takes to double from one up to `length`."""
         # PoCL 3.1 miscompiles a loop with barriers if its condition calls a built-in.
-        count = self.kernel.nest.define(apply("ceil_log2", length), f"{stem}s")
-        with self.kernel.nest.loop(max(ceil_log2(length.high), 1), stem, stop=count) as number:
+        count = self.kernel.nest.define(apply(Op.CEIL_LOG2, length), f"{stem}s")
+        with self.kernel.nest.loop(Axis.SEQUENTIAL, max(ceil_log2(length.high), 1), stem, stop=count) as number:
             yield number
 
     def wait(self) -> None:
         if self.most > 1:
             self.kernel.nest.add(Barrier())
 
-    def board(self, totals: Sequence[Local]) -> Buffer:
-        """Local memory in which every member has put its totals."""
+    def board(self, total: Local) -> Buffer:
+        """Local memory in which every member has put its total, with the lanes side by side."""
         nest = self.kernel.nest
-        board = self.kernel.scratch(f"{totals[0].name}_board", totals[0].dtype, self.most * len(totals))
-        for number, total in enumerate(totals):
-            nest.assign(nest.element(board, self.member * len(totals) + number, written=True), total)
+        board = self.kernel.scratch(f"{total.name}_board", total.dtype, self.most * total.lanes)
+        for lane, part in enumerate(_lanes_of(total)):
+            nest.assign(nest.element(board, self.member * total.lanes + lane, written=True), part)
         self.wait()
         return board
 
-    def combine(self, kind: ops.ReduceKind, totals: Sequence[Local]) -> None:
-        """Gives every member the whole team's totals, by halving."""
+    def combine(self, kind: ops.ReduceKind, total: Local) -> None:
+        """Gives every member the whole team's total, by halving."""
         if self.most == 1:
             return
-        nest, count, board = self.kernel.nest, len(totals), self.board(totals)
-        combiner = ops.combiner_of(kind, totals[0].dtype).name
+        nest, count, board = self.kernel.nest, total.lanes, self.board(total)
         with self.rounds(self.size) as number:
-            half = nest.index(apply("shift_right", self.size, number + 1), self.most // 2 + 1, "half_size")
+            half = nest.index(apply(Op.SHIFT_RIGHT, self.size, number + 1), self.most // 2 + 1, "half_size")
             with nest.within((half - self.member, range(1, self.most))):
                 for slot in (self.member * count + lane for lane in range(count)):
                     own = nest.element(board, slot, written=True)
-                    nest.assign(own, apply(combiner, own, nest.element(board, slot + half * count)))
+                    nest.assign(own, apply(combiner(kind, total.dtype), own, nest.element(board, slot + half * count)))
             self.wait()
-        for lane, total in enumerate(totals):
-            nest.assign(total, nest.element(board, ZERO + lane))
+        for lane, part in enumerate(_lanes_of(total)):
+            nest.assign(part, nest.element(board, ZERO + lane))
 
 
 @contextmanager
@@ -74,10 +83,10 @@ def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Ite
     most = min(1 << ceil_log2(work) >> 1, kernel.device.wave_size * waves, kernel.device.work_group_size)
     # A small group leaves most of its wave idle. That pays only while there are too few rows to fill the waves.
     has_enough_rows = math.prod(rows) >= _ENOUGH_WAVES * kernel.device.wave_size
-    if most < 4 or (has_enough_rows and most < kernel.device.wave_size // 2):
-        with kernel.work_items(rows) as row:
+    with kernel.work_items(rows) as row:
+        if most < 4 or (has_enough_rows and most < kernel.device.wave_size // 2):
             yield Team(kernel, row, 1)
-        return
-    row = kernel.work_groups(rows, most)
-    member = kernel.nest.index(Apply("local_id", (), I32), most, "member")
-    yield Team(kernel, row, most, member, kernel.nest.index(Apply("local_size", (), I32), most + 1, "members"))
+            return
+        kernel.nest.team_size = most
+        member = kernel.nest.index(apply(Op.LOCAL_ID), most, "member")
+        yield Team(kernel, row, most, member, kernel.nest.index(apply(Op.LOCAL_SIZE), most + 1, "members"))

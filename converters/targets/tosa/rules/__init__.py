@@ -1,5 +1,5 @@
 """Rewrites for ops that TOSA lacks. For one primitive they are tried in the order of their definition."""
 
-from converters.targets.tosa.rules import arithmetic, integers, movement, windows
+from converters.targets.tosa.rules import arithmetic, control, integers, movement, windows
 
-__all__ = ["arithmetic", "integers", "movement", "windows"]
+__all__ = ["arithmetic", "control", "integers", "movement", "windows"]

@@ -7,9 +7,10 @@ from numpy.typing import ArrayLike
 
 from converters.ir import Array, ops
 from converters.ir.types import F64, I16, I32
-from converters.passes.quantization.fixed_point import NoIntegerForm
+from converters.passes import Declined
+from converters.targets.hexagon.kernels.record import defined_in
 
-_FRACTION_BITS = 6
+_FRACTION_BITS = defined_in("vector.h", "FRACTION_BITS")
 _LARGEST_RATIO = 256  # From here on, any sum but zero saturates a byte.
 
 
@@ -27,7 +28,7 @@ def scaling_for(ratio: ArrayLike, bound: ArrayLike) -> Scaling:
     multiplier = np.minimum(np.rint(np.ldexp(real, shift + 15)), 2**15 - 1)
     rounding = np.where(shift > 0, np.ldexp(1.0, shift - 1), 0)
     if (np.ldexp(bound + rounding, np.maximum(-shift, 0)) >= 2**31).any():
-        raise NoIntegerForm("its sums could overflow int32")
+        raise Declined("its sums could overflow int32")
     return Scaling(np.asarray(shift, I32), np.asarray(multiplier, I16), np.asarray(rounding, I32))
 
 

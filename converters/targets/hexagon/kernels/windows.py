@@ -1,4 +1,4 @@
-"""Packs weights for the convolution and pool kernels, and calls them. The layouts are described in c/."""
+"""Plans the convolution and pool kernels, and packs their weights. The headers describe the layouts."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,18 @@ import numpy as np
 
 from converters.ir import Array, DType, Shape, Value, constant, ops
 from converters.ir.types import I8, I16, I32, rounded_up
-from converters.loops.nodes import Buffer
-from converters.loops.routines import Routine, call_for, for_each_part
-from converters.passes.quantization.fixed_point import NoIntegerForm
+from converters.passes import Declined
 from converters.passes.quantization.integer_forms import Accumulation, accumulation
 from converters.passes.zero_points import sum_of_bytes, with_signed_operands
-from converters.targets.hexagon.scaling import grid_fields, scaling_for
+from converters.targets.hexagon.kernels.record import Buffers, Plan, batch_parts, defined_in
+from converters.targets.hexagon.kernels.scaling import grid_fields, scaling_for
 
-_VECTOR, _BLOCK, _LANES = 128, 64, 32
-_MOST_PIXELS, _MOST_SUMS = 8, 18  # In a tile. A vector of sums takes one of the 32 registers.
-_MOST_BYTE_TAPS = 49  # That depthwise.h unrolls.
+_VECTOR = defined_in("vector.h", "VECTOR_BYTES")
+_BLOCK = defined_in("conv.h", "CONV_BLOCK")
+_LANES = defined_in("conv.h", "CONV_LANES")
+_MOST_PIXELS = defined_in("conv.h", "CONV_MOST_PIXELS")
+_MOST_BYTE_TAPS = defined_in("depthwise.h", "DEPTHWISE_MOST_UNROLLED")
+_MOST_SUMS = 18  # In a tile. A vector of sums takes one of the 32 registers.
 _BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 KB, it fits a 512 KB cache.
 
 
@@ -31,7 +33,7 @@ class _Image:
     @classmethod
     def of(cls, x: Value, window: ops.Window) -> "_Image":
         if window.rank > 2:
-            raise NoIntegerForm("the kernels take 1-D and 2-D windows")
+            raise Declined("the kernels take 1-D and 2-D windows")
         flat = 2 - window.rank
         return cls((x.shape[0], *[1] * flat, *x.shape[1:]), window.with_unit_axes(flat, 0))
 
@@ -45,6 +47,14 @@ class _Image:
         axes = zip(self.outputs, self.window.strides, self.window.extents, strict=True)
         return tuple((count - 1) * stride + extent for count, stride, extent in axes)
 
+    @property
+    def window_name(self) -> str:
+        return "x".join(map(str, self.window.sizes))
+
+    def parts(self, op: Value) -> dict[str, Sequence[int]]:
+        """A call takes one image."""
+        return batch_parts(self.shape[0], **{"in": op.operands[0], "out": op})
+
     def fields(self) -> dict[str, int]:
         window = self.window
         names = "height width channels kernel_y kernel_x stride_y stride_x dilation_y dilation_x top left"
@@ -54,11 +64,18 @@ class _Image:
         return {f"w.{name}": value for name, value in zip(names.split(), values, strict=True)}
 
 
-def _dealt(x: Value, block: int, splits: int) -> Value:
-    """Pads the last axis to whole blocks, and deals each block into even and odd, `splits` times over."""
-    x = ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
-    dealt = x.reshape((-1, block >> splits, *[2] * splits))
-    return dealt.transpose((0, *range(splits + 1, 0, -1))).reshape(x.shape)
+def _padded_to(x: Value, block: int) -> Value:
+    return ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
+
+
+def _deinterleaved(x: Value, times: int) -> Value:
+    """Each vector of the last axis in the order that HVX's widening gives: the even lanes, then the odd ones.
+
+    0 1 2 3 4 5 6 7 becomes 0 2 4 6 1 3 5 7, and after a second widening, 0 4 2 6 1 5 3 7.
+    """
+    x = _padded_to(x, _VECTOR)
+    by_bit = x.reshape((-1, _VECTOR >> times, *[2] * times))
+    return by_bit.transpose((0, *range(times + 1, 0, -1))).reshape(x.shape)
 
 
 def _pixels_per_tile(width: int, channels: int) -> int:
@@ -83,11 +100,10 @@ def _in_long_rows(shape: Shape, depth: int) -> _Image:
     return _Image((shape[0], pixels // width, width, shape[-1]), ops.Window.plain((1, 1)))
 
 
-def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulation | None) -> Value:
+def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulation | None) -> Plan:
     """`filters` is [sets, outputs, kernel y, kernel x, inputs], with one set, or one for each image.
 
-    Without `sums`, the op is a plain product of signed bytes, and gives its int32 sums. The packing is written as
-    ops: it folds for constant weights, and runs on the DSP for others.
+    Without `sums`, the op is a plain product of signed bytes, and gives its int32 sums.
     """
     sets, outputs, *_, channels = filters.shape
     if sums:
@@ -109,8 +125,15 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     weight_sums -= constant((offsets - 128) * math.prod(padded.shape[2:]))
     biases = bias - input_zero * weight_sums
     zeros = [input_zero, result.pop("grid.zero", 0)]
-    by_output = biases, *map(constant, (scaling.shift, scaling.multiplier, offsets))
-    packed = [groups.transpose((0, 2, 1, 3)), *(_dealt(x, _BLOCK, 0) for x in by_output), constant(zeros, I32)]
+    operands = {
+        "in": op.operands[0],
+        "weights": groups.transpose((0, 2, 1, 3)),
+        "biases": _padded_to(biases, _BLOCK),
+        "shifts": _padded_to(constant(scaling.shift), _BLOCK),
+        "multipliers": _padded_to(constant(scaling.multiplier), _BLOCK),
+        "weight_offsets": _padded_to(constant(offsets), _BLOCK),
+        "zeros": constant(zeros, I32),
+    }
 
     (out_height, out_width), seen = image.outputs, image.seen
     band = min(max(_BAND_BYTES // (seen[1] * depth * image.window.strides[0]), 1), out_height)
@@ -125,14 +148,15 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
     fields["weight_offset"] = int(offsets[0]) if (offsets == offsets[0]).all() else -1
     fields |= _tile_fields(out_width, outputs) | {"band": band, "sums_at": sums_at}
 
-    def with_alignment(buffers: Sequence[Buffer]) -> dict[str, int]:
+    def with_alignment(buffers: Buffers) -> dict[str, int]:
         """The caller's own buffers may start anywhere."""
-        staged = is_padded or depth != channels or buffers[0].space in ("input", "output")
-        return fields | {"staged": int(staged), "aligned": int(buffers[7].space == "workspace")}
+        staged = is_padded or depth != channels or buffers["in"].space in ("input", "output")
+        return fields | {"staged": int(staged), "aligned": int(buffers["out"].space == "workspace")}
 
-    emit = for_each_part("conv", image.shape[0], with_alignment, (0, 7) if sets == 1 else (0, 1, 2, 7))
-    reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
-    return call_for(Routine(name, op, reads, emit, scratch), *packed)
+    batch, parts = image.shape[0], image.parts(op)
+    if sets > 1:
+        parts |= batch_parts(batch, weights=operands["weights"], biases=operands["biases"])
+    return Plan(name, op, operands, with_alignment, scratch, [batch], parts)
 
 
 def _pixels_per_span(image: _Image) -> int:
@@ -157,77 +181,82 @@ def _depthwise(
     ratios: Array,
     bound: Array,
     divisors: Array | None,
-) -> Value:
+) -> Plan:
     """`weights` is [taps, channels] with no zero point left, and `ratios` is [divisors, channels]."""
     input_zero, scaling = int(op.attrs["inputs"][0].zero), scaling_for(ratios, bound)
     taps, is_pool = math.prod(image.window.sizes), divisors is not None
     biases = bias + scaling.rounding.min(0) - input_zero * weights.sum(0, np.int64) * (taps // len(weights))
     pixels, byte_weights = (1, False) if is_pool else (_pixels_per_span(image), _fit_bytes(weights))
 
-    def for_a_span(by_channel: Array, dtype: DType, splits: int) -> Value:
-        return _dealt(constant(np.tile(by_channel, pixels), dtype), _VECTOR, splits)
+    def for_a_span(by_channel: Array, dtype: DType, widenings: int) -> Value:
+        return _deinterleaved(constant(np.tile(by_channel, pixels), dtype), widenings)
 
     filters = for_a_span(weights, I8, 0) if byte_weights else for_a_span(weights, I16, 1)
-    packed = [
-        filters.reshape((len(weights), -1, _VECTOR)).transpose((1, 0, 2)),
-        for_a_span(biases, I32, 2),
-        for_a_span(scaling.shift, I32, 2),
-        for_a_span(scaling.multiplier, I16, 1),
-        constant([0] if divisors is None else divisors, I16),
-    ]
+    operands = {
+        "in": op.operands[0],
+        "weights": filters.reshape((len(weights), -1, _VECTOR)).transpose((1, 0, 2)),
+        "biases": for_a_span(biases, I32, 2),
+        "shifts": for_a_span(scaling.shift, I32, 2),
+        "multipliers": for_a_span(scaling.multiplier, I16, 1),
+        "divisors": constant([0] if divisors is None else divisors, I16),
+    }
     fields = image.fields() | grid_fields(op.attrs["output"]) | {"input_zero": input_zero, "pixels": pixels}
     fields |= {"byte_weights": int(byte_weights), "pooling": int(is_pool)}
-    emit = for_each_part("depthwise", image.shape[0], lambda _: fields, (0, 6))
-    reads = (0, *range(len(op.operands), len(op.operands) + len(packed)))
     scratch = (math.prod(image.seen) + image.outputs[1]) * image.shape[-1] + 2 * _VECTOR
-    return call_for(Routine(name, op, reads, emit, scratch), *packed)
+    return Plan(name, op, operands, lambda _: fields, scratch, image.shape[:1], image.parts(op))
 
 
-def convolution(op: Value) -> Value:
+def _dense_convolution(op: Value, window: ops.Window, weights: Value, sums: Accumulation | None) -> Plan:
+    image = _Image.of(op.operands[0], window)
+    filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
+    return _conv(op, f"hvx_conv_{image.window_name}", image, filters, sums)
+
+
+def convolution(op: Value) -> Plan:
+    sums = accumulation(op)
+    return _dense_convolution(op, ops.core_attributes(op)["window"], sums.weights, sums)
+
+
+def depthwise_convolution(op: Value) -> Plan:
     attrs, sums = ops.core_attributes(op), accumulation(op)
     image, weights = _Image.of(op.operands[0], attrs["window"]), sums.weights
-    size = "x".join(map(str, image.window.sizes))
-    if attrs["groups"] == 1:
-        filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
-        return _conv(op, f"hvx_conv_{size}", image, filters, sums)
     if not (attrs["groups"] == image.shape[-1] == op.shape[-1] and weights.is_constant):
-        raise NoIntegerForm("the kernels take one group, or one constant filter for each channel")
+        raise Declined("the kernels take one group, or one constant filter for each channel")
     taps = weights.array.reshape(op.shape[-1], -1).T.astype(I16) - sums.weight_zero
-    return _depthwise(op, f"hvx_depthwise_{size}", image, taps, sums.bias, sums.ratio[None], sums.bound, None)
+    return _depthwise(
+        op, f"hvx_depthwise_{image.window_name}", image, taps, sums.bias, sums.ratio[None], sums.bound, None
+    )
 
 
-def _matrix_product(op: Value, weights: Value, sums: Accumulation | None) -> Value:
+def _matrix_product(op: Value, weights: Value, sums: Accumulation | None) -> Plan:
     depth, outputs = weights.shape[-2:]
     filters = weights.reshape((-1, depth, 1, 1, outputs)).transpose((0, 4, 2, 3, 1))
     shape = (filters.shape[0], 1, op.operands[0].size // (filters.shape[0] * depth), depth)
     return _conv(op, "hvx_matmul", _Image(shape, ops.Window.plain((1, 1))), filters, sums)
 
 
-def matrix_product(op: Value) -> Value:
+def matrix_product(op: Value) -> Plan:
     return _matrix_product(op, (sums := accumulation(op)).weights, sums)
 
 
-def integer_product(op: Value) -> Value:
-    """As `MatMulInteger` and `ConvInteger` are, and so every layer of a dynamically quantized model."""
+def integer_product(op: Value) -> Plan:
+    """Of bytes, with int32 sums as its result. So is every layer of a dynamically quantized model."""
     op = op if (signed := with_signed_operands(op)) is None else signed
-    x, weights = op.operands[:2]
     if op.prim is ops.matmul:
-        return _matrix_product(op, weights, None)
+        return _matrix_product(op, op.operands[1], None)
     if op.attrs["groups"] > 1:
-        raise NoIntegerForm("the kernel for int32 sums takes one group")
-    image = _Image.of(x, op.attrs["window"])
-    filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
-    return _conv(op, f"hvx_conv_{'x'.join(map(str, image.window.sizes))}", image, filters, None)
+        raise Declined("the kernel for int32 sums takes one group")
+    return _dense_convolution(op, op.attrs["window"], op.operands[1], None)
 
 
-def average_pool(op: Value) -> Value:
+def average_pool(op: Value) -> Plan:
     (x,), (grid,), attrs = op.operands, op.attrs["inputs"], ops.core_attributes(op)
     if op.attrs["kind"] == "average_pool":
         image = _Image.of(x, attrs["window"])
     else:
         first, last = min(attrs["axes"], default=0), max(attrs["axes"], default=0)
         if (count := math.prod(x.shape[first : last + 1])) != x.size // op.size:
-            raise NoIntegerForm("its axes are not neighbours")
+            raise Declined("its axes are not neighbours")
         image = _Image(
             (math.prod(x.shape[:first]), 1, count, math.prod(x.shape[last + 1 :])), ops.Window.plain((1, count))
         )
@@ -239,7 +268,8 @@ def average_pool(op: Value) -> Value:
     )
 
 
-def max_pool(op: Value) -> Value:
-    image = _Image.of(op.operands[0], op.attrs["window"])
-    emit = for_each_part("max_pool", image.shape[0], lambda _: image.fields(), (0, 1))
-    return call_for(Routine("hvx_max_pool", op, (0,), emit, image.seen[1] * image.shape[-1] + 2 * _VECTOR))
+def max_pool(op: Value) -> Plan:
+    (x,) = op.operands
+    image = _Image.of(x, op.attrs["window"])
+    scratch = image.seen[1] * image.shape[-1] + 2 * _VECTOR
+    return Plan("hvx_max_pool", op, {"in": x}, lambda _: image.fields(), scratch, image.shape[:1], image.parts(op))

@@ -1,0 +1,140 @@
+"""What the walk over a model keeps track of, whatever its format: limits, the nodes at fault, and their stand-ins."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
+from converters.ir import Graph, Origin, TensorType, Value, opaque
+from converters.ir.builder import OPAQUE, PARAMETER, current_builder
+from converters.ir.graph import in_order
+from converters.ir.types import TypeRuleError
+from converters.limits import current_limits, how_to_raise, over_limit
+
+# The ways in which an importer says that the model is at fault. Any other exception is a fault of ours.
+REFUSALS = NodeError, TypeRuleError
+
+
+class Unknown:
+    """The result of a refused node, where not even its type can be told."""
+
+
+UNKNOWN = Unknown()
+
+
+class DependsOnUnknown(Exception):
+    """The node can't be looked at, and is not at fault."""
+
+
+def require_known(values: Sequence[Any]) -> None:
+    if any(x is UNKNOWN for x in values):
+        raise DependsOnUnknown
+
+
+@dataclass(frozen=True)
+class NodeImport:
+    """How a walker imports one node."""
+
+    origin: Origin
+    operands: Sequence[Any]
+    build: Callable[[], Sequence[Any]]  # Gives the results.
+    result_types: Callable[[], Sequence[TensorType | None]]  # As far as the format tells them without `build`.
+    # Asked only if `build` crashes: what the format's own tools find wrong with the node, if anything.
+    why_invalid: Callable[[], str | None] = lambda: None
+
+
+class ImportContext:
+    """A node at fault becomes an opaque op and the walk goes on, so that one report names them all."""
+
+    def __init__(self, invalid_hint: str, nesting_code: Code) -> None:
+        self.found: list[Diagnostic] = []
+        self._invalid_hint, self._nesting_code = invalid_hint, nesting_code
+        self._blamed: set[Origin] = set()
+        self._stranded: list[Value] = []  # The operands of refused nodes.
+        self._imported = itertools.count()
+        self._depth = 0
+        self._is_raising = False
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        """Around a call or a subgraph."""
+        builder = current_builder()
+        origins = builder.origins
+        if self._depth >= (deepest := current_limits().max_nesting):
+            reason = f"functions or subgraphs nest more than {deepest} deep"
+            raise ConversionError(origins[0].blame(NodeError(reason, how_to_raise("max_nesting"), self._nesting_code)))
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            builder.origins = origins
+
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        """Meanwhile a failure is raised to the importer around it, which may try another way."""
+        outer, self._is_raising = self._is_raising, True
+        try:
+            yield
+        finally:
+            self._is_raising = outer
+
+    def import_node(self, node: NodeImport) -> Sequence[Any]:
+        if next(self._imported) > (most := current_limits().max_nodes):  # A body may be imported many times.
+            raise over_limit(f"With its calls and loops written out, the model has over {most:,} nodes.", "max_nodes")
+        current_builder().origins = (node.origin,)
+        try:
+            return node.build()
+        except (ConversionError, MemoryError):
+            raise
+        except Exception as failure:
+            if self._is_raising:
+                raise
+            return self._stand_ins(node, failure)
+
+    def _stand_ins(self, node: NodeImport, failure: Exception) -> list[Value | Unknown]:
+        values = [x for x in node.operands if isinstance(x, Value)]
+        if node.origin not in self._blamed and not _is_echo(failure, values):
+            self._blamed.add(node.origin)
+            self.found.append(node.origin.blame(self._explained(failure, node.why_invalid)))
+        self._stranded += values
+        return [UNKNOWN if type is None else opaque(type, *values) for type in node.result_types()]
+
+    def _explained(self, failure: Exception, why_invalid: Callable[[], str | None]) -> NodeError:
+        if isinstance(failure, REFUSALS):
+            return self.as_refusal(failure)
+        if reason := why_invalid():
+            return NodeError(reason, self._invalid_hint, Code.INVALID_NODE)
+        logging.getLogger(__name__).debug("an importer failed", exc_info=failure)
+        reason = f"its importer failed unexpectedly: {type(failure).__name__}: {failure}"
+        return NodeError(reason, "This is no fault of the model. Please report it.", Code.INTERNAL_ERROR)
+
+    def as_refusal(self, failure: NodeError | TypeRuleError) -> NodeError:
+        if isinstance(failure, NodeError):
+            return failure
+        return NodeError(str(failure), self._invalid_hint, Code.INVALID_NODE)
+
+    def graph(self, inputs: Mapping[str, Value], results: Mapping[str, Any]) -> Graph | None:
+        """Where a result is missing, what leads up to the refused nodes is kept, to be checked against the target."""
+        outputs = {name: x for name, x in results.items() if isinstance(x, Value)}
+        if len(outputs) < len(results):
+            outputs |= {f"#{number}": x for number, x in enumerate(_outside_loops(self._stranded, inputs))}
+        return Graph(inputs, outputs) if outputs else None
+
+
+def _is_echo(failure: Exception, operands: Sequence[Value]) -> bool:
+    """An operand may be unknown only because the node that computes it was refused."""
+    if isinstance(failure, NodeError) and failure.code is Code.DYNAMIC_OPERAND:
+        return any(x.prim is OPAQUE for x in in_order(operands))
+    return isinstance(failure, DependsOnUnknown)
+
+
+def _outside_loops(values: Sequence[Value], inputs: Mapping[str, Value]) -> list[Value]:
+    own, inside = set(inputs.values()), set[Value]()
+    for op in in_order(values):
+        if (op.prim is PARAMETER and op not in own) or not inside.isdisjoint(op.operands):
+            inside.add(op)
+    return [x for x in values if x not in inside]

@@ -1,0 +1,38 @@
+"""A tensor in memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from converters.ir import Array, DType, TensorType
+from converters.ir.types import F16
+from converters.loops.packing import Packing
+
+Space = Literal["input", "output", "weights", "workspace", "local"]  # A work-group shares local memory.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    type: TensorType
+    space: Space
+    number: int = 0  # Which input or output.
+    data: Array | None = None  # Of weights.
+    packing: Packing | None = None  # Without one it is dense and row-major.
+    halved: bool = False  # Its floats are stored as float16.
+
+    @classmethod
+    def of_weights(cls, name: str, data: Array) -> "Buffer":
+        return cls(name, TensorType(data.dtype, data.shape), "weights", data=data)
+
+    @property
+    def is_image(self) -> bool:
+        return self.packing is not None and self.packing.row_axes is not None
+
+    @property
+    def stored_dtype(self) -> DType:
+        return F16 if self.halved else self.type.dtype
+
+    @property
+    def nbytes(self) -> int:
+        elements = self.packing.vectors * self.packing.lanes if self.packing else self.type.size
+        return elements * self.stored_dtype.itemsize

@@ -1,0 +1,70 @@
+"""The operations of the loop IR, with their types. On vectors they work lane by lane."""
+
+from enum import Enum
+
+from converters.ir import AnyPrimitive, DType, ops
+from converters.ir.graph import PRIMITIVES
+from converters.ir.types import BOOL, I32
+
+
+class Op(Enum):
+    """Each is a name, a number of operands, and the result's type, where that is not the operands' own."""
+
+    # The core primitives of the same names.
+    ABS = "abs", 1
+    ADD = "add", 2
+    AND = "and", 2
+    BITCAST = "bitcast", 1
+    CEIL = "ceil", 1
+    CONVERT = "convert", 1
+    COS = "cos", 1
+    DIVIDE = "divide", 2
+    EQUAL = "equal", 2, BOOL
+    EXP = "exp", 1
+    FLOOR = "floor", 1
+    GREATER = "greater", 2, BOOL
+    GREATER_EQUAL = "greater_equal", 2, BOOL
+    LOG = "log", 1
+    MAXIMUM = "maximum", 2
+    MINIMUM = "minimum", 2
+    MULTIPLY = "multiply", 2
+    NEGATE = "negate", 1
+    NOT = "not", 1
+    OR = "or", 2
+    POWER = "power", 2
+    RECIPROCAL = "reciprocal", 1
+    REMAINDER = "remainder", 2
+    ROUND_EVEN = "round_even", 1
+    RSQRT = "rsqrt", 1
+    SELECT = "select", 3
+    SHIFT_LEFT = "shift_left", 2
+    SHIFT_RIGHT = "shift_right", 2
+    SIGMOID = "sigmoid", 1
+    SIN = "sin", 1
+    SQRT = "sqrt", 1
+    SUBTRACT = "subtract", 2
+    TANH = "tanh", 1
+    XOR = "xor", 2
+
+    MULTIPLY_ADD = "multiply_add", 3
+    STEPS = "steps", 1, I32  # Rounds a float as `quantize` does, to within ±2^17.
+    LARGER = "larger", 2, BOOL  # As GREATER, but NaN is the largest.
+    CEIL_LOG2 = "ceil_log2", 1
+    BITONIC_LOW = "bitonic_low", 2  # The two elements that a pair compares in a round of a bitonic sort.
+    BITONIC_HIGH = "bitonic_high", 3
+
+    # Which work item of a launch this is.
+    GLOBAL_ID = "global_id", 0, I32
+    GROUP_ID = "group_id", 0, I32
+    LOCAL_ID = "local_id", 0, I32
+    LOCAL_SIZE = "local_size", 0, I32
+
+    def __init__(self, text: str, arity: int, result: DType | None = None) -> None:
+        self.text, self.arity, self.result = text, arity, result
+
+
+OP_OF_PRIMITIVE: dict[AnyPrimitive, Op] = {PRIMITIVES[op.text]: op for op in Op if op.text in PRIMITIVES}
+
+
+def combiner(kind: ops.ReduceKind, dtype: DType) -> Op:
+    return OP_OF_PRIMITIVE[ops.combiner_of(kind, dtype)]

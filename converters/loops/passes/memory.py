@@ -1,0 +1,79 @@
+"""The static memory plan: every buffer gets a fixed place in the weights or in the workspace."""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from converters.ir.types import rounded_up
+from converters.loops.buffers import Buffer
+from converters.loops.program import Block, Program, Step, While
+
+
+def place_weights(program: Program, alignment: int) -> Program:
+    """One after the other, in the order of their first use.
+
+    w0: 200 bytes, w1: 8 bytes    →    w0 at weights+0, w1 at weights+256
+    """
+    places, end = {}, 0
+    for buffer in program.buffers("weights"):
+        places[buffer] = end
+        end += rounded_up(buffer.nbytes, alignment)
+    return replace(program, places={**program.places, **places}, weight_bytes=end)
+
+
+@dataclass
+class _Uses:
+    """The number of the first step that needs each workspace buffer, and of the last."""
+
+    first: dict[Buffer, int] = field(default_factory=dict)
+    last: dict[Buffer, int] = field(default_factory=dict)
+    steps: int = 0
+
+    def visit(self, block: Block) -> None:
+        for node in block:
+            start = self.steps
+            if isinstance(node, Step):
+                for buffer in (buffer for buffer in node.buffers if buffer.space == "workspace"):
+                    self.first.setdefault(buffer, start)
+                    self.last[buffer] = start
+                self.steps += 1
+                continue
+            for inner in node.blocks:
+                self.visit(inner)
+            kept = [node.flag] if node.flag.space == "workspace" else []
+            if isinstance(node, While):  # The next iteration reads again what was there before the first.
+                kept += [buffer for buffer, first in self.first.items() if first < start <= self.last[buffer]]
+            self.last.update(dict.fromkeys(kept, self.steps - 1))
+
+
+def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
+    """For each step, the workspace buffers that it is the first to need, and those that it is the last to."""
+    uses = _Uses()
+    uses.visit(program.body)
+    changes: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in program.steps]
+    for buffer, number in uses.first.items():
+        changes[number][0].append(buffer)
+        changes[uses.last[buffer]][1].append(buffer)
+    yield from changes
+
+
+def place_workspace(program: Program, alignment: int) -> Program:
+    """A buffer takes the lowest gap that fits, and gives it back after its last use.
+
+    t0 = f(in0); t1 = g(t0); t2 = h(t1)    →    t0 at workspace+0, t1 after it, and t2 at workspace+0 again
+    """
+    places: dict[Buffer, int] = {}
+    live: list[Buffer] = []  # In the order of their places.
+    total = 0
+    for needed, done in lifetimes(program):
+        for buffer in needed:
+            size, place = rounded_up(buffer.nbytes, alignment), 0
+            for other in live:
+                if place + size <= places[other]:
+                    break
+                place = places[other] + rounded_up(other.nbytes, alignment)
+            places[buffer] = place
+            bisect.insort(live, buffer, key=places.__getitem__)
+            total = max(total, place + size)
+        live = [buffer for buffer in live if buffer not in done]
+    return replace(program, places={**program.places, **places}, workspace_bytes=total)

@@ -1,0 +1,98 @@
+"""The statements of one step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from converters.loops.expressions import Element, Expression, Local, Place
+from converters.loops.index import ZERO, Index
+
+
+class Axis(Enum):
+    """How the iterations of a loop relate, and so what a pass may do with them."""
+
+    PARALLEL = "parallel"  # None reads what another writes, so they may run in any order, or at once.
+    VECTOR = "vector"  # The lanes of one vector. They are parallel, apart from combining terms into a total.
+    REDUCTION = "reduction"  # They only combine terms into totals that are defined outside the loop.
+    SEQUENTIAL = "sequential"
+
+
+@dataclass(frozen=True, slots=True)
+class Define:
+    local: Local
+    value: Expression
+    mutable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    place: Place
+    value: Expression
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Its variable counts from `start` while it is below `stop`, `length` times at most."""
+
+    axis: Axis
+    variable: str
+    length: int
+    start: Expression
+    stop: Expression
+    body: Sequence[Statement]
+    step: Index | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it simply counts up to its length."""
+        return self.start == ZERO and self.stop == ZERO + self.length and self.step is None
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    """Runs its body when each index lies in its range."""
+
+    ranges: tuple[tuple[Index, range], ...]
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Of a tuned routine, which takes its sizes as one struct of the type `<function>_shape`."""
+
+    function: str
+    addresses: tuple[Element, ...]
+    sizes: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for the whole work-group, and for its writes."""
+
+
+Statement = Define | Assign | Loop | If | Call | Barrier
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Those inside loops and conditions too."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from walk(statement.body)
+
+
+def map_body(statement: Statement, change: Callable[[Sequence[Statement]], Sequence[Statement]]) -> Statement:
+    return replace(statement, body=change(statement.body)) if isinstance(statement, Loop | If) else statement
+
+
+def outer_parallel_loops(statements: Sequence[Statement]) -> tuple[list[Loop], Sequence[Statement]]:
+    """The whole parallel loops that hold all of the statements, and the body of the innermost."""
+    loops = []
+    while len(statements) == 1 and isinstance(loop := statements[0], Loop):
+        if loop.axis is not Axis.PARALLEL or not loop.is_whole:
+            break
+        loops.append(loop)
+        statements = loop.body
+    return loops, statements

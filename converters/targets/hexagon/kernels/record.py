@@ -1,0 +1,83 @@
+"""What is known of a tuned kernel, and how a planned call of one becomes an op."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from converters.ir import Value
+from converters.loops.buffers import Buffer
+from converters.loops.index import ZERO, flatten
+from converters.loops.nest import Nest
+from converters.loops.routines import Routine, call
+from converters.loops.statements import Axis, Call
+
+FIXED_CODE = Path(__file__).parents[1] / "c"
+
+Buffers = Mapping[str, Buffer]
+
+
+def defined_in(header: str, macro: str) -> int:
+    """A limit that the C and its planner must agree on stands in the C alone."""
+    found = re.search(rf"^#define {macro} (\d+)\b", (FIXED_CODE / header).read_text(), re.MULTILINE)
+    assert found, f"{header} does not define {macro}"
+    return int(found[1])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One call of a kernel. Weights are packed by ordinary ops, which fold for constants and otherwise run as steps."""
+
+    name: str  # For the report.
+    meaning: Value  # The op that it computes.
+    operands: Mapping[str, Value]  # What it reads, by the names of the C function's parameters.
+    fields: Callable[[Buffers], Mapping[str, int]]  # Of its shape struct. Some depend on where the tensors lie.
+    scratch_bytes: int = 0
+    # The function is called at each position of `repeats`. A tensor with a shape in `parts` is viewed so, and the call
+    # gets the row at that position; axes of length 1 broadcast. Other tensors are passed whole.
+    repeats: Sequence[int] = ()
+    parts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+
+def batch_parts(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
+    return {name: (batch, x.size // batch) for name, x in tensors.items()}
+
+
+@dataclass(frozen=True)
+class KernelRecord:
+    header: str
+    function: str
+    parameters: Sequence[str]  # Its pointers, in order. `x_end` is the end of the whole tensor `x`.
+    matches: Callable[[Value], bool]  # Whether it is meant for such an op.
+    plan: Callable[[Value], Plan]  # Raises Declined if it can't take this one.
+    any_sign: bool = False  # It takes and gives uint8 for int8 too.
+    is_for_floats: bool = False  # The others serve quantized models.
+
+    def call_for(self, op: Value) -> Value:
+        plan = self.plan(op)
+        operands = list(plan.meaning.operands)
+        reads = {}
+        for name, x in plan.operands.items():
+            if x in plan.meaning.operands:
+                reads[name] = operands.index(x)
+            else:
+                reads[name] = len(operands)
+                operands.append(x)
+        emit = partial(self._emit, plan)
+        routine = Routine(plan.name, plan.meaning, reads, emit, plan.scratch_bytes, self.any_sign)
+        return call(*operands, routine=routine, dtype=plan.meaning.dtype)
+
+    def _emit(self, plan: Plan, nest: Nest, buffers: Buffers) -> None:
+        # The calls share the scratch.
+        with nest.loops(Axis.SEQUENTIAL if plan.scratch_bytes else Axis.PARALLEL, plan.repeats, "n") as position:
+            addresses = []
+            for name in self.parameters:
+                buffer = buffers[name.removesuffix("_end")]
+                if name.endswith("_end"):
+                    addresses.append(nest.element(buffer, ZERO + buffer.type.size))
+                elif name in plan.parts:
+                    addresses.append(nest.element(buffer, flatten([*position, ZERO], plan.parts[name])))
+                else:
+                    addresses.append(nest.element(buffer, ZERO))
+            nest.add(Call(self.function, tuple(addresses), plan.fields(buffers)))
