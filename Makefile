@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install install-dev serve lint test lock
+.PHONY: install install-dev serve lint test test-quick lock
 
 install:
 	@PYTHON=$(PYTHON) scripts/install.sh runtime
@@ -21,6 +21,9 @@ lint: install-dev
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not extended" --hypothesis-profile quick $(ARGS)
 
 # Needs uv. The locks hold versions only, so they work with any package index.
 lock:

@@ -1,5 +1,5 @@
 import os
-import re
+import signal
 
 import numpy as np
 import onnx
@@ -9,33 +9,19 @@ from hypothesis import HealthCheck, Phase, settings
 from app.example import example_model
 from tests.support import networks
 from tests.support.checks import ALL_TARGETS
+from tests.support.marks import slow
 from tests.support.models import Net, floats
+from tests.support.properties import COMPILING_TARGETS, USUAL_EXAMPLES
 from tests.support.servers import Server
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For subprocesses. Each core has a test running, and idle threads spin.
 
-# Variants of whole-network tests, left out of `make test` for its half hour. Each has a sibling that stays in.
-EXTENDED = re.compile(
-    r"test_light_networks\[light_(vgg19-|(?!squeezenet|shufflenet|inception_v1)\w+-tosa)"
-    r"|test_quantized_types\[resnet18"
-    r"|test_profile_int_has_no_float\w+\[resnet18-(qoperator|qdq-uint8)"
-    r"|test_quantized_networks_verify\[resnet18-(tosa|stablehlo-qdq)"
-    r"|test_dynamically_quantized_minilm\[stablehlo"
-    r"|test_resnet18\[\{'storage"
-    r"|test_minilm\[fp32"
-    r"|test_float_networks_under_the_emulator_at_a_small_size\[minilm"
-    r"|test_float_networks\[resnet18-host"
-    r"|test_resnet18_from_torch_mlir\[stablehlo"
-    r"|test_an_installed_copy_serves_and_converts\[git"
-)
 
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if EXTENDED.match(item.name):
-            item.add_marker("extended")
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored. The commands that tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 settings.register_profile(
@@ -43,29 +29,20 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=25,
+    max_examples=USUAL_EXAMPLES,
     phases=[Phase.explicit, Phase.generate],  # Shrinking takes minutes where each example compiles a model.
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(
     "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300, phases=list(Phase)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=3)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=ALL_TARGETS, scope="session")
+@pytest.fixture(params=[slow(name) if name in COMPILING_TARGETS else name for name in ALL_TARGETS], scope="session")
 def target(request):
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def fewer_examples_where_each_is_compiled(request, monkeypatch):
-    """Keeps `make test` within its half hour. The thorough profile runs as many there as on any target."""
-    own = getattr(request.function, "_hypothesis_internal_use_settings", None)
-    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
-    if own and own.derandomize and (share := {"hexagon": 2, "adreno": 4}.get(parameters.get("target"))):
-        fewer = settings(own, max_examples=max(own.max_examples // share, 2))
-        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
 
 
 @pytest.fixture(scope="session")

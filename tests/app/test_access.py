@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.servers import Client, Server, assert_problem, lowerdeck
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):

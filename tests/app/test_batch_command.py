@@ -9,6 +9,8 @@ from app.client.manifest import listed_models, read_manifest
 from tests.support.models import floats
 from tests.support.servers import Process, Server, lowerdeck, until
 
+pytestmark = pytest.mark.slow
+
 MANIFEST = """
 name: nightly
 models:

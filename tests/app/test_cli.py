@@ -9,6 +9,8 @@ from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
 from tests.support.models import Net, floats
 from tests.support.servers import Server, free_port, lowerdeck
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["local", "server"])
 def where(request, server):

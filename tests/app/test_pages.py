@@ -12,6 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.models import Net, floats
 from tests.support.servers import Server, lowerdeck
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<img src=x onerror=alert(1)>'\""
 
 expect.set_options(timeout=30_000)

@@ -2,7 +2,11 @@
 
 import subprocess
 
+import pytest
+
 from tests.support.servers import LOWERDECK, Client, Postgres, Process, Server, lowerdeck
+
+pytestmark = pytest.mark.slow
 
 _CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 

@@ -1,8 +1,11 @@
 import shutil
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.servers import Server, lowerdeck
+
+pytestmark = pytest.mark.slow
 
 
 def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):

@@ -4,13 +4,17 @@ import json
 import zlib
 from itertools import groupby
 
+import onnx
 import pytest
 
-from converters.importers.onnx.registry import IMPORTERS
+import converters.importers.onnx.ops  # noqa: F401  (registers the importers)
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.onnx.schemas import has_function_body
 from converters.targets.support import SUPPORT_FILE
 from tests.conformance.cases import all_cases, run_case, run_case_with_open_dimensions
 
 SUPPORT = json.loads(SUPPORT_FILE.read_text())
+PARTS = 3  # Of the spread, so that both processes share it.
 
 
 def spread(target):
@@ -20,11 +24,11 @@ def spread(target):
         yield from cases if op == "MaxPool" else [cases[zlib.crc32(target.encode()) % len(cases)]]
 
 
-@pytest.mark.timeout(900)
-def test_no_case_is_wrong_and_supported_operators_stay_supported(target, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(PARTS))
+def test_no_case_is_wrong_and_supported_operators_stay_supported(target, part, tmp_path):
     faults = []
-    stride = {"hexagon": 2, "adreno": 3}.get(target, 1)  # These compile each case.
-    for case in list(spread(target))[::stride]:
+    for case in list(spread(target))[part::PARTS]:
         outcome, reason = run_case(case, target, tmp_path)
         row = SUPPORT[case.op]
         if outcome == "wrong" or (outcome == "refused" and row["passed"][target] == row["cases"]):
@@ -32,6 +36,7 @@ def test_no_case_is_wrong_and_supported_operators_stay_supported(target, tmp_pat
     assert faults == []
 
 
+@pytest.mark.slow
 def test_no_case_is_wrong_with_open_dimensions(tmp_path):
     outcomes = {case.name: run_case_with_open_dimensions(case, tmp_path) for case in list(spread("open"))[::5]}
     assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}
@@ -39,8 +44,6 @@ def test_no_case_is_wrong_with_open_dimensions(tmp_path):
 
 
 def test_the_support_table_knows_every_importer():
-    import converters.importers.onnx.ops  # noqa: F401
-
-    assert [
-        name for domain, name in IMPORTERS if not domain and not SUPPORT.get(name, {"imported": True})["imported"]
-    ] == []
+    schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
+    imported = {schema.name: schema.name in onnx_op.importers or has_function_body(schema) for schema in schemas}
+    assert {name: row["imported"] for name, row in SUPPORT.items()} == imported

@@ -10,7 +10,8 @@ import converters
 from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineUnavailable
 from converters.formats.npz import load_arrays
-from converters.importers.onnx.registry import IMPORTERS, Importer
+from converters.importers.onnx.registry import onnx_op
+from converters.importers.registry import Importer
 from converters.ir import ops
 from converters.loops.elements import ELEMENT_RULES
 from converters.targets.stablehlo import emitter as stablehlo_emitter
@@ -91,7 +92,7 @@ def test_a_fault_in_a_pass_and_its_reproducer(branching, monkeypatch, tmp_path):
 
 
 def test_a_fault_in_an_importer(branching, monkeypatch, tmp_path):
-    monkeypatch.setitem(IMPORTERS, ("", "Sigmoid"), [Importer(1, ops.tanh, frozenset())])
+    monkeypatch.setitem(onnx_op.importers, "Sigmoid", [Importer(lambda x: ops.tanh(x))])
     assert_found(converters.convert(branching, "tosa", tmp_path), tmp_path, "right", "import", ["right"])
 
 

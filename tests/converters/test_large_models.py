@@ -24,6 +24,8 @@ from converters.targets.tosa import flatbuffer
 from tests.support.checks import assert_like_runtime, assert_verified, codes
 from tests.support.models import Net, floats, integers
 
+pytestmark = pytest.mark.slow
+
 
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from([1, 2, 3, 9, 70]), max_size=3), st.randoms(), st.sampled_from(["f4", "f2", "i8"]))

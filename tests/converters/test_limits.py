@@ -58,7 +58,7 @@ def large_input(path, length):
         ("max_nodes", 2_000_000, doubling_functions, 5, 60),
         ("max_nodes", 2_000_000, doubling_calls, 5, 40),
         ("max_nesting", 4, doubling_functions, 4, 5),
-        ("max_nesting", 4, doubling_calls, 4, 5),
+        ("max_nesting", 4, doubling_calls, 5, 6),  # One of its levels is the entry function.
         ("max_constant_mb", 1, large_constant, 1 << 18, 1 << 19),
         ("max_constant_mb", 16384, large_constant, 8, 1 << 40),
         ("max_input_mb", 1, large_input, 1 << 18, (1 << 18) + 1),

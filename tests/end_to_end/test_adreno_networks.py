@@ -3,8 +3,11 @@
 import pytest
 
 from tests.support.checks import assert_job_verified
+from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import quantized_copy
+
+pytestmark = pytest.mark.slow
 
 
 def launches(job):
@@ -13,7 +16,9 @@ def launches(job):
     return job["report"]["device_use"]["launches"]
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "fp16", "device": "8xx"}, {"storage": "buffer"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"precision": "fp16", "device": "8xx"}, extended({"storage": "buffer"})], ids=str
+)
 def test_resnet18(server, resnet18, options):
     assert launches(server.convert(resnet18, "adreno", **options)) <= 24
 
@@ -30,6 +35,6 @@ def test_depthwise_network(server, depthwise_network):
     assert [kernel["kernel"] for kernel in job["report"]["kernels"]].count("depthwise") == 6
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [extended("fp32"), "fp16"])
 def test_minilm(server, precision):
     assert launches(server.convert(minilm(), "adreno", dims=MINILM_DIMS, precision=precision)) <= 70

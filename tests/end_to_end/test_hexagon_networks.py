@@ -3,8 +3,11 @@ import pytest
 import converters
 from tests.support import networks
 from tests.support.checks import assert_verified, codes
+from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import quantized_copy
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,11 @@ def test_the_same_network_through_integer_primitives(depthwise_network, tmp_path
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "qnn"}], ids=["host build", "HTP emulation"])
-@pytest.mark.parametrize("name", ["resnet18", "minilm"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [extended("resnet18", {}), ("minilm", {}), ("resnet18", {"backend": "qnn"}), ("minilm", {"backend": "qnn"})],
+    ids=str,
+)
 def test_float_networks(request, resnet18, tmp_path, name, options):
     model, dims = (resnet18, {}) if name == "resnet18" else (minilm(), MINILM_DIMS)
     assert_verified(report := converters.convert(model, "hexagon", tmp_path, dims=dims, **options))
@@ -41,7 +47,7 @@ def test_float_networks(request, resnet18, tmp_path, name, options):
     assert "verification_inconclusive" not in codes(report, "warning")
 
 
-@pytest.mark.parametrize("name", ["resnet18", "minilm"])
+@pytest.mark.parametrize("name", ["resnet18", extended("minilm")])
 def test_float_networks_under_the_emulator_at_a_small_size(tmp_path, name):
     model, dims = (
         (networks.resnet18(tmp_path / "m.onnx", 32), {})

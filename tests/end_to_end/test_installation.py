@@ -12,7 +12,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.marks import extended
 from tests.support.servers import Server, lowerdeck
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,7 +34,7 @@ def checkout(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", extended("git")])
 def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
     package = f"git+file://{checkout}"
     if source == "wheel":

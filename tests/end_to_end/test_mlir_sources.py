@@ -12,9 +12,12 @@ from jax import lax
 
 import converters
 from tests.support.checks import assert_job_verified, assert_same, assert_verified
+from tests.support.marks import extended
 from tests.support.mlir import TOOLS, Tosa, assert_round_trip, exported, ops_in
 from tests.support.models import floats, integers
 from tests.support.quantized import quantized_copy
+
+pytestmark = pytest.mark.slow
 
 
 def convolutional(image):
@@ -65,7 +68,7 @@ def test_int8_resnet18_from_tosa_to_stablehlo_and_back_is_bit_equal(resnet18, tm
     assert ops_in(reports[2], "emit")["tosa.conv2d"] == ops_in(reports[0], "emit")["tosa.conv2d"]
 
 
-@pytest.mark.parametrize(("dialect", "target"), [("tosa", "stablehlo"), ("stablehlo", "tosa")])
+@pytest.mark.parametrize(("dialect", "target"), [("tosa", "stablehlo"), extended("stablehlo", "tosa")])
 def test_resnet18_from_torch_mlir(resnet18, dialect, target, tmp_path):
     subprocess.run([TOOLS / "torch-mlir-import-onnx", resnet18, "-o", "torch.mlir"], cwd=tmp_path, check=True)
     passes = f"builtin.module(torch-onnx-to-torch-backend-pipeline,torch-backend-to-{dialect}-backend-pipeline)"

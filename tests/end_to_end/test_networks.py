@@ -9,10 +9,15 @@ import pytest
 
 import converters
 from tests.support.checks import assert_job_verified, assert_verified, codes, onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import floats
 from tests.support.networks import MINILM_DIMS, minilm
 
-LIGHT_NETWORKS = sorted(Path(onnx.__file__).parent.glob("backend/test/data/light/*.onnx"))
+pytestmark = pytest.mark.slow
+
+LIGHT_NETWORKS = Path(onnx.__file__).parent / "backend/test/data/light"
+SMALL_NETWORKS = ["inception_v1", "shufflenet", "squeezenet"]
+LARGE_NETWORKS = ["bvlc_alexnet", "densenet121", "inception_v2", "resnet50", "zfnet512"]
 MLIR_TARGETS = {"tosa": "model.tosa.mlir", "stablehlo": "model.stablehlo.mlir"}
 
 
@@ -61,13 +66,22 @@ def test_minilm_through_the_service(server, target):
     ]
 
 
-def test_the_onnx_package_ships_nine_light_networks():
-    assert len(LIGHT_NETWORKS) == 9
+def test_those_are_all_the_light_networks():
+    shipped = {path.stem.removeprefix("light_") for path in LIGHT_NETWORKS.glob("*.onnx")}
+    assert shipped == {*SMALL_NETWORKS, *LARGE_NETWORKS, "vgg19"}
 
 
-@pytest.mark.parametrize("target", MLIR_TARGETS)
-@pytest.mark.parametrize("model", LIGHT_NETWORKS, ids=lambda path: path.stem)
-def test_light_networks(model, target, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, target) for name in SMALL_NETWORKS for target in MLIR_TARGETS),
+        *((name, "stablehlo") for name in LARGE_NETWORKS),
+        *(extended(name, "tosa") for name in LARGE_NETWORKS),
+        *(extended("vgg19", target) for target in MLIR_TARGETS),
+    ],
+)
+def test_light_networks(name, target, tmp_path):
+    model = LIGHT_NETWORKS / f"light_{name}.onnx"
     report = converters.convert(model, target, tmp_path)
     assert_verified(report)
     assert codes(report, "warning") == ["verification_inconclusive"]  # All their weights are one number.

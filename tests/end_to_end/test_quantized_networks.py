@@ -7,19 +7,30 @@ import pytest
 
 import converters
 from tests.support.checks import assert_verified, codes
+from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import FORMS, quantized_copy
+
+pytestmark = pytest.mark.slow
 
 SHAPES = {"resnet18": (1, 3, 224, 224), "depthwise_network": (1, 3, 96, 96)}
 
 
-@pytest.fixture(params=SHAPES)
+@pytest.fixture
 def network(request):
     return request.getfixturevalue(request.param), SHAPES[request.param]
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("target", ["tosa", "stablehlo"])
+@pytest.mark.parametrize(
+    ("network", "form", "target"),
+    [
+        *(("depthwise_network", form, target) for form in FORMS for target in ("tosa", "stablehlo")),
+        *(extended("resnet18", form, "tosa") for form in FORMS),
+        *(extended("resnet18", form, "stablehlo") for form in ("qdq-int8", "qdq-uint8")),
+        ("resnet18", "qoperator", "stablehlo"),
+    ],
+    indirect=["network"],
+)
 def test_quantized_networks_verify(network, form, target, tmp_path):
     report = converters.convert(quantized_copy(*network, form), target, tmp_path)
     assert_verified(report)
@@ -27,7 +38,15 @@ def test_quantized_networks_verify(network, form, target, tmp_path):
     assert {entry.route for entry in report.quantized_ops if "Conv" in entry.op} == {"integer"}
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("network", "form"),
+    [
+        *(("depthwise_network", form) for form in FORMS),
+        *(extended("resnet18", form) for form in ("qdq-uint8", "qoperator")),
+        ("resnet18", "qdq-int8"),
+    ],
+    indirect=["network"],
+)
 def test_profile_int_has_no_float_and_vela_places_every_operator(network, form, tmp_path):
     assert_verified(converters.convert(quantized_copy(*network, form), "tosa", tmp_path, profile="int"))
     assert not re.search(r"[x<]f(16|32)>", (tmp_path / "model.tosa.mlir").read_text())
@@ -41,6 +60,7 @@ def test_batch_norms_that_the_quantizer_left_stay_integer(resnet18, tmp_path):
     assert_verified(converters.convert(model, "tosa", tmp_path, profile="int"))
 
 
+@pytest.mark.parametrize("network", ["depthwise_network", extended("resnet18")], indirect=True)
 def test_quantized_types(network, tmp_path):
     assert_verified(
         converters.convert(quantized_copy(*network, "qdq-int8"), "stablehlo", tmp_path, quantized_types=True)
@@ -49,7 +69,7 @@ def test_quantized_types(network, tmp_path):
     assert convolutions and all(line.count("!quant.uniform") == 3 for line in convolutions)
 
 
-@pytest.mark.parametrize("target", ["tosa", "stablehlo"])
+@pytest.mark.parametrize("target", ["tosa", extended("stablehlo")])
 def test_dynamically_quantized_minilm(server, target):
     job = server.convert(minilm("model_quantized.onnx"), target, dims=MINILM_DIMS)
     assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][

@@ -4,12 +4,15 @@ import io
 import time
 import zipfile
 
+import pytest
 import redis
 
 from tests.support.servers import Postgres, Process, Seaweed, Server, assert_problem, free_port, redis_server, until
 from tests.workers.test_faults import hold_a_job
 from workers.queue import make_celery, wake_workers
 from workers.settings import Settings
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_target_has_its_queue_and_workers_specialise(tmp_path, example):

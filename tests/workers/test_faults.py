@@ -11,6 +11,8 @@ import pytest
 from tests.support.models import Net, floats
 from tests.support.servers import LOWERDECK, Process, Server, assert_problem, free_port, is_alive, until
 
+pytestmark = pytest.mark.slow
+
 
 def error_of(job):
     assert job["status"] == "failed"

@@ -23,6 +23,8 @@ from workers.store.retention import delete_some_older_than
 from workers.store.submission import Order, QueueFull
 from workers.store.tables import Base, Batch, UploadKind, new_id, now
 
+pytestmark = pytest.mark.slow
+
 TOSA = ["tosa"]
 SUCCESS = Report(target="tosa", status="succeeded")
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import converters
@@ -11,6 +11,7 @@ from tests.converters.importers.test_sampling import drawn
 from tests.support import networks
 from tests.support.checks import assert_like_runtime, assert_verified
 from tests.support.models import Net, floats, integers
+from tests.support.properties import given_on_target
 
 MS = {"domain": "com.microsoft"}
 
@@ -155,8 +156,7 @@ def test_over_attributes_and_optional_inputs(build, data):
     assert_like_runtime(net, build(net, data), "tosa", tolerance=1e-4)
 
 
-@settings(max_examples=2)
-@given(data=st.data())
+@given_on_target(data=st.data(), examples=2)
 def test_all_of_them_on_each_target(target, data):
     net = Net()
     assert_like_runtime(net, [y for build in BUILDERS for y in build(net, data)], target, tolerance=1e-4)

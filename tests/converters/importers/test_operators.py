@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from onnx import AttributeProto, helper
 
 from tests.support.checks import assert_like_runtime, assert_same, convert_and_run, onnx_runtime
 from tests.support.models import Net, floats, integers
+from tests.support.properties import given_on_target
 
 SPECIAL = np.float32([0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 1e-6, -1e-6, 30, -30, np.inf, -np.inf, np.nan])
 
@@ -190,7 +190,7 @@ def test_ranks_past_tosas_level_inside_a_model(target):
     assert_like_runtime(net, [net.Flatten(net.ReduceMax(x, [0, 5])), net.Flatten(net.ArgMax(x, axis=2))], target)
 
 
-@given(
+@given_on_target(
     st.sampled_from(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]),
     st.sampled_from(["linear", "cubic", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
     st.tuples(st.integers(1, 12), st.integers(1, 12)),

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, assert_same, convert_and_run
 from tests.support.models import Net, floats
+from tests.support.properties import given_on_target
 
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=4)
 
@@ -132,8 +133,7 @@ def test_over_attributes_ranks_and_types(build, data):
     assert_like_runtime(net, build(net, data), "tosa", tolerance=1e-4)
 
 
-@settings(max_examples=2)
-@given(data=st.data())
+@given_on_target(data=st.data(), examples=2)
 def test_all_of_them_on_each_target(target, data):
     net = Net()
     assert_like_runtime(net, [build(net, data) for build in BUILDERS], target, tolerance=1e-4)

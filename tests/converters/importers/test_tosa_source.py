@@ -135,7 +135,7 @@ def test_those_programs_hold_every_operator_of_the_two_profiles():
     schema = [name.lower() for name in tosa_serializer.Op.__members__]
     of_extensions = {"unknown", "fft2d", "rfft2d", "custom", "variable", "variable_read", "variable_write"}
     assert set(schema[: schema.index("const_shape") + 1]) - used - of_extensions == {"rescale", "cond_if", "while_loop"}
-    assert {f"tosa.{name}" for name in used} <= tosa_op.keys()
+    assert {f"tosa.{name}" for name in used} <= tosa_op.importers.keys()
 
 
 def rescale(m, x, data, source, result):

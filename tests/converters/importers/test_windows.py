@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, assert_same, convert_and_run
 from tests.support.models import Net, floats, integers
+from tests.support.properties import given_on_target
 
 
 @st.composite
@@ -31,11 +31,11 @@ def windows(draw, ranks=(1, 2, 3), pools=True):
     return attributes | {"auto_pad": auto_pad}, space
 
 
-@settings(max_examples=60)
-@given(
+@given_on_target(
     windows(),
     st.sampled_from(["float32", "negative", "ties", "int8", "uint8", "float16"]),
     st.sampled_from([None, 0, 1]),
+    examples=60,
 )
 def test_max_pool(target, window, kind, storage_order):
     attributes, space = window
@@ -72,7 +72,7 @@ def test_max_pool_by_the_standards_text(target, data, attributes, peaks, indices
     assert_same(actual, {"peaks": np.float32([[peaks]]), "indices": np.int64([[indices]])})
 
 
-@given(windows(), st.integers(0, 1))
+@given_on_target(windows(), st.integers(0, 1))
 def test_average_pool(target, window, count_include_pad):
     attributes, space = window
     net = Net(22)
@@ -83,7 +83,7 @@ def test_average_pool(target, window, count_include_pad):
     )
 
 
-@given(windows(pools=False), st.sampled_from([(1, 3, 5), (2, 2, 3), (3, 1, 1), (3, 1, 2)]), st.booleans())
+@given_on_target(windows(pools=False), st.sampled_from([(1, 3, 5), (2, 2, 3), (3, 1, 1), (3, 1, 2)]), st.booleans())
 def test_conv(target, window, channels, weights_are_inputs):
     (attributes, space), (groups, inputs, outputs) = window, channels
     net = Net()
@@ -95,7 +95,7 @@ def test_conv(target, window, channels, weights_are_inputs):
     assert_like_runtime(net, net.Conv(*operands, floats(groups * outputs), group=groups, **attributes), target)
 
 
-@given(windows(), st.sampled_from([1, 2]), st.booleans(), st.booleans())
+@given_on_target(windows(), st.sampled_from([1, 2]), st.booleans(), st.booleans())
 def test_conv_transpose(target, window, groups, extends, weights_are_inputs):
     attributes, space = window
     attributes.pop("ceil_mode", None)

@@ -89,11 +89,11 @@ def test_the_interpreter_runs_nested_loops():
 
     def outer(state):
         i, total = state
-        inner = ops.while_loop(1, [zero, total], lambda s: s[0] < i, lambda s: [s[0] + 1, s[1] + i * s[0] * (n + 1)])
+        inner = ops.while_loop([zero, total], lambda s: s[0] < i, lambda s: [s[0] + 1, s[1] + i * s[0] * (n + 1)])
         return [i + 1, inner[1]]
 
     with building():
-        graph = Graph({"n": n}, {"total": ops.while_loop(0, [zero, zero], lambda s: s[0] < n, outer)[1]})
+        graph = Graph({"n": n}, {"total": ops.while_loop([zero, zero], lambda s: s[0] < n, outer)[1]})
     for count in (0, 1, 6):
         expected = sum(i * j * (count + 1) for i in range(count) for j in range(i))
         assert interpret(graph, {"n": np.int32(count)})["total"] == expected

@@ -11,7 +11,7 @@ from converters.ir import Graph, TensorType, constant, ops, parameter
 from converters.ir.types import F32
 from converters.loops.index import Index, Variable, flatten, unflatten
 from converters.loops.lowering import lower_to_loops
-from converters.loops.memory import plan_memory
+from converters.loops.passes.memory import place_workspace
 from tests.support.checks import assert_like_runtime
 from tests.support.models import Net, floats
 
@@ -66,7 +66,7 @@ def test_max_pool_clamps_its_window_and_copies_nothing(tmp_path):
     report = converters.convert(model, "hexagon", tmp_path)
     text = (tmp_path / next(stage.ir for stage in report.stages if stage.name == "loops")).read_text()
     assert "workspace 0 bytes" in text and "if (" not in text
-    assert len(re.findall(r"for k\d in maximum\(.*\) \.\. minimum\(", text)) == 2
+    assert len(re.findall(r"for reduction k\d in maximum\(.*\) \.\. minimum\(", text)) == 2
 
 
 @given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20)), min_size=1, max_size=20))
@@ -75,20 +75,24 @@ def test_live_buffers_never_overlap(layers):
     for width, other in layers:
         joined = ops.concat(values[-1], values[other % len(values)], axis=1)
         values.append(ops.matmul(joined, constant(floats(joined.shape[1], width))))
-    program = lower_to_loops(Graph({"x": values[0]}, {"y": values[-1]}))
-    plan_memory(program, 16)
+    program = place_workspace(lower_to_loops(Graph({"x": values[0]}, {"y": values[-1]})), 16)
     spans = {x: [i for i, step in enumerate(program.steps) if x in step.buffers] for x in program.buffers("workspace")}
-    assert all(x.place % 16 == 0 and x.place + x.type.nbytes <= program.workspace_bytes for x in spans)
+    assert all(
+        program.places[x] % 16 == 0 and program.places[x] + x.type.nbytes <= program.workspace_bytes for x in spans
+    )
     for a, b in itertools.combinations(spans, 2):
         if spans[a][0] <= spans[b][-1] and spans[b][0] <= spans[a][-1]:
-            assert a.place + a.type.nbytes <= b.place or b.place + b.type.nbytes <= a.place
+            assert (
+                program.places[a] + a.type.nbytes <= program.places[b]
+                or program.places[b] + b.type.nbytes <= program.places[a]
+            )
 
 
 def test_memory_is_reused():
     y = x = parameter(TensorType(F32, (8, 8)))
     for _ in range(30):
         y = ops.matmul(y, constant(np.eye(8, dtype=F32)))
-    plan_memory(program := lower_to_loops(Graph({"x": x}, {"y": y})), 128)
+    program = place_workspace(lower_to_loops(Graph({"x": x}, {"y": y})), 128)
     assert program.workspace_bytes == 2 * 4 * math.prod(x.shape)
 
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import converters
@@ -11,6 +10,7 @@ from converters.passes.legalize import Legality, legalize
 from converters.report import Report
 from tests.support.checks import assert_like_runtime, codes, onnx_runtime
 from tests.support.models import Net, floats
+from tests.support.properties import given_on_target
 
 
 def counts_after(report, name):
@@ -76,8 +76,9 @@ STEPS = [
 ]
 
 
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 9)), min_size=2, max_size=8))
+@given_on_target(
+    st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 9)), min_size=2, max_size=8), examples=40
+)
 def test_random_graphs(target, steps):
     net = Net()
     values = [net.feed(floats(1, 3, 3, 3, seed=seed)) for seed in (1, 2)]

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, example, given
+from hypothesis import assume, example
 from hypothesis import strategies as st
 
 from tests.support.models import Net, floats, integers
+from tests.support.properties import given_on_target
 from tests.support.quantized import assert_within, every, grid, real
 
 BYTES = st.sampled_from(["int8", "uint8"])
@@ -44,7 +45,7 @@ def test_unary_ops_equal_the_reference_on_all_256_inputs(target, name, dtype, ca
     assert says_so == (report.quantized_ops[0].route == "float")
 
 
-@given(st.sampled_from(["sqrt then div", "tanh"]), BYTES, SCALES, ZEROS, MODERATE_SCALES, ZEROS)
+@given_on_target(st.sampled_from(["sqrt then div", "tanh"]), BYTES, SCALES, ZEROS, MODERATE_SCALES, ZEROS)
 def test_unary_ops_over_scales(target, name, dtype, scale, zero, out_scale, out_zero):
     net = Net()
     y = UNARY[name](net, real(net, every(dtype), *on(dtype, scale, zero)))
@@ -52,7 +53,7 @@ def test_unary_ops_over_scales(target, name, dtype, scale, zero, out_scale, out_
 
 
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
-@given(BYTES, st.tuples(SCALES, SCALES, SCALES), st.tuples(ZEROS, ZEROS, ZEROS), st.booleans())
+@given_on_target(BYTES, st.tuples(SCALES, SCALES, SCALES), st.tuples(ZEROS, ZEROS, ZEROS), st.booleans())
 @example("int8", (81.3, 77.7, 0.01), (100, 130, 128), True)  # Only near cancellation stays in range.
 @example("int8", (81.3, 0.03, 0.01), (100, 130, 128), False)
 @example("uint8", (0.02, 0.03, 0.04), (120, 3, 128), False)
@@ -98,7 +99,7 @@ def dequantized_weights(net, shape, axis, dtype, symmetric):
     return net.DequantizeLinear(weights, scales, zeros, axis=axis)
 
 
-@given(
+@given_on_target(
     st.sampled_from(["plain", "strided", "grouped", "depthwise", "transposed", "1-D", "dense"]),
     BYTES, BYTES, st.booleans(), ZEROS, ZEROS, st.sampled_from([0.02, 0.1, 1e6]),
 )  # fmt: skip

@@ -4,18 +4,18 @@ import json
 import os
 
 import numpy as np
-from hypothesis import example, given, settings
+from hypothesis import example
 from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime
 from tests.support.models import Net, floats
+from tests.support.properties import given_on_target
 from tests.support.servers import lowerdeck
 
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=12)
 
 
-@settings(max_examples=6)
-@given(st.lists(NAMES, min_size=3, max_size=3, unique=True))
+@given_on_target(st.lists(NAMES, min_size=3, max_size=3, unique=True), examples=6)
 @example(['in"}) // \\', "*/ #error\n%0", "é,</b>$(x)??/"])
 @example(["t0", "t1", "main"])
 def test_names_stay_text(target, names):
