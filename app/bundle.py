@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from converters.report import Artifact, is_program
-from workers.store.shelves import CHUNK_BYTES, Shelf
+from workers.store.blob_backends import CHUNK_BYTES, BlobBackend
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Entry:
     read: Callable[[], Iterator[bytes]]
 
     @classmethod
-    def of_blob(cls, shelf: Shelf, artifact: Artifact, folder: str = "") -> Self:
-        return cls(folder + artifact.name, artifact.bytes, artifact.sha256, partial(shelf.read, artifact.sha256))
+    def of_blob(cls, backend: BlobBackend, artifact: Artifact, folder: str = "") -> Self:
+        return cls(folder + artifact.name, artifact.bytes, artifact.sha256, partial(backend.read, artifact.sha256))
 
     @classmethod
     def of_bytes(cls, name: str, data: bytes) -> Self:

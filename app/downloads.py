@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from app.bundle import Entry, zip_digest, zip_part, zip_size
 from app.problems import ProblemError, documented
 from converters.report import Artifact
-from workers.store.shelves import Shelf
+from workers.store.blob_backends import BlobBackend
 
 _MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain; charset=utf-8", ".zip": "application/zip"}
 
@@ -64,8 +64,8 @@ def _download(
     return StreamingResponse(read(part), 206 if part else 200, headers, media_type)
 
 
-def file_download(request: Request, shelf: Shelf, artifact: Artifact) -> Response:
-    return _download(request, artifact.name, artifact.sha256, artifact.bytes, partial(shelf.read, artifact.sha256))
+def file_download(request: Request, backend: BlobBackend, artifact: Artifact) -> Response:
+    return _download(request, artifact.name, artifact.sha256, artifact.bytes, partial(backend.read, artifact.sha256))
 
 
 def zip_download(request: Request, name: str, entries: Sequence[Entry]) -> Response:

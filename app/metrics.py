@@ -9,10 +9,9 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from converters.targets import TARGETS
-from workers.request import INSPECT
 from workers.store import Store
 from workers.store.database import UNAVAILABLE
-from workers.store.tables import ACTIVE, Status, now
+from workers.store.tables import ACTIVE, INSPECTION_QUEUE, Status, now
 
 
 def worker_slots(store: Store) -> dict[str, int]:
@@ -37,11 +36,11 @@ class _FromDatabase(Collector):
         jobs = GaugeMetricFamily("lowerdeck_jobs", "Jobs that have not ended.", labels=["target", "status"])
         age = GaugeMetricFamily("lowerdeck_oldest_queued_seconds", "Age of the oldest queued job.", labels=["target"])
         slots = GaugeMetricFamily("lowerdeck_worker_slots", "Jobs that can run at a time.", labels=["target"])
-        for target in (*TARGETS, INSPECT):
+        for queue in (*TARGETS, INSPECTION_QUEUE):
             for status in ACTIVE:
-                jobs.add_metric([target, status], active.get((target, status), (0,))[0])
-            waiting = active.get((target, Status.QUEUED))
-            age.add_metric([target], (now() - waiting[1]).total_seconds() if waiting else 0)
+                jobs.add_metric([queue, status], active.get((queue, status), (0,))[0])
+            waiting = active.get((queue, Status.QUEUED))
+            age.add_metric([queue], (now() - waiting[1]).total_seconds() if waiting else 0)
         for target, count in worker_slots(self._store).items():
             slots.add_metric([target], count)
         yield from (jobs, age, slots)
@@ -55,7 +54,7 @@ class _FromDatabase(Collector):
         ):
             family = CounterMetricFamily(name, text, labels=labels)
             for total in totals:
-                family.add_metric([total.target, total.status], getattr(total, column))
+                family.add_metric([total.queue, total.status], getattr(total, column))
             yield family
 
 

@@ -8,7 +8,7 @@ from converters.engines.isolation import fork_helpers
 from converters.limits import limited_by
 from converters.pipeline import run_pipeline
 from converters.report import Report
-from workers.request import CHECKPOINT_NAME, INSPECT, Request
+from workers.request import CHECKPOINT_NAME, JobKind, Request
 
 
 def run(request: Request) -> None:
@@ -21,7 +21,7 @@ def run(request: Request) -> None:
         report.save(request.scratch, CHECKPOINT_NAME)
 
     with limited_by(request.limits):
-        if request.target == INSPECT:
+        if request.kind is JobKind.INSPECTION:
             from converters.inspection.trials import inspect_model
 
             inspect_model(request.model, request.out, request.options.get("archive_member"))

@@ -19,8 +19,8 @@ _MOST_MESSAGES = 16  # A worker that is awake goes on until the queue is empty.
 logger = logging.getLogger(__name__)
 
 
-def queue_of(target: str) -> str:
-    return f"lowerdeck.{target}"
+def broker_queue(queue: str) -> str:
+    return f"lowerdeck.{queue}"
 
 
 def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
@@ -70,15 +70,15 @@ def _sending_connection(celery: Celery) -> Iterator[Connection]:
             message.rename(messages / message.name)
 
 
-def wake_workers(celery: Celery, targets: Iterable[str]) -> None:
-    """Takes each new job's target. A failure loses nothing: idle workers look for queued jobs and send it again."""
+def wake_workers(celery: Celery, queues: Iterable[str]) -> None:
+    """Takes each new job's queue. A failure loses nothing: idle workers look for queued jobs and send it again."""
     try:
         with _sending_connection(celery) as connection:
             connection.ensure_connection(max_retries=0)
             producer = celery.amqp.Producer(connection)
-            for target, jobs in Counter(targets).items():
+            for queue, jobs in Counter(queues).items():
                 for _ in range(min(jobs, _MOST_MESSAGES)):
-                    celery.send_task(WAKE_TASK, queue=queue_of(target), producer=producer, retry=False)
+                    celery.send_task(WAKE_TASK, queue=broker_queue(queue), producer=producer, retry=False)
     except Exception as failure:
         logger.warning("The broker can't be reached, so jobs wait: %s", failure)
 

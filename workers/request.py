@@ -1,5 +1,6 @@
 """What a job's process is asked to do."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,15 @@ from pydantic import BaseModel
 from converters.limits import ModelLimits
 
 CHECKPOINT_NAME = "progress.json"
-INSPECT = "inspect"  # In a target's place: describe the model instead of converting it.
+
+
+class JobKind(StrEnum):
+    CONVERSION = "conversion"
+    INSPECTION = "inspection"  # Describes a stored model. It has no target.
 
 
 class Request(BaseModel):
+    kind: JobKind = JobKind.CONVERSION
     model: Path
     target: str
     out: Path

@@ -7,7 +7,7 @@ from pathlib import Path
 from converters.diagnostics import Code, Diagnostic, error
 from converters.report import REPORT_NAME, Artifact, Report, Stage, inside
 from workers.store import Store
-from workers.store.blobs import Content
+from workers.store.blobs import NewBlob
 from workers.store.tables import ACTIVE, Job, Status
 
 _CANCEL_STEP = 250  # Submissions wait while a step runs.
@@ -15,13 +15,13 @@ _CANCEL_STEP = 250  # Submissions wait while a step runs.
 
 def publish(store: Store, job: Job, report: Report, out: Path) -> bool:
     """False when someone else ended the job first."""
-    contents = {REPORT_NAME: Content.of(report.to_json())}
+    blobs = {REPORT_NAME: NewBlob.of(report.to_json())}
     for artifact in report.artifacts:
-        contents[artifact.name] = content = Content.of(inside(out, artifact.name))
-        if content.sha256 != artifact.sha256:
+        blobs[artifact.name] = blob = NewBlob.of(inside(out, artifact.name))
+        if blob.sha256 != artifact.sha256:
             raise OSError(errno.EIO, f"{artifact.name} changed after it was written")
-    artifacts = [Artifact(name=name, bytes=x.bytes, sha256=x.sha256) for name, x in contents.items()]
-    with store.blobs.storing(list(contents.values())):
+    artifacts = [Artifact(name=name, bytes=x.bytes, sha256=x.sha256) for name, x in blobs.items()]
+    with store.blobs.storing(list(blobs.values())):
         return store.leases.finish(job, report, artifacts)
 
 
@@ -39,7 +39,7 @@ def cancel(store: Store, jobs: Iterable[Job]) -> None:
     active = sorted((job for job in jobs if job.status in ACTIVE), key=lambda job: job.status == Status.RUNNING)
     for start in range(0, len(active), _CANCEL_STEP):
         reports = [(job, _without_result(job, reason)) for job in active[start : start + _CANCEL_STEP]]
-        contents = [Content.of(report.to_json()) for _, report in reports]
-        artifacts = [Artifact(name=REPORT_NAME, bytes=x.bytes, sha256=x.sha256) for x in contents]
-        with store.blobs.storing(contents):
+        blobs = [NewBlob.of(report.to_json()) for _, report in reports]
+        artifacts = [Artifact(name=REPORT_NAME, bytes=x.bytes, sha256=x.sha256) for x in blobs]
+        with store.blobs.storing(blobs):
             store.leases.cancel([(*pair, artifact) for pair, artifact in zip(reports, artifacts, strict=True)])

@@ -14,14 +14,14 @@ from converters.diagnostics import Code, Diagnostic, error
 from converters.report import Report
 from workers.launcher import Launcher
 from workers.references import references_of
-from workers.request import INSPECT, Request
+from workers.request import JobKind, Request
 from workers.results import fail, publish
 from workers.sandbox import convert_in_child
 from workers.settings import Settings
 from workers.store import Store
+from workers.store.blob_backends.folder import check_room
 from workers.store.database import UNAVAILABLE
-from workers.store.shelves.folder import check_room
-from workers.store.tables import Job
+from workers.store.tables import INSPECTION_QUEUE, Job
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -38,7 +38,7 @@ def work_folder(settings: Settings, job: Job) -> Path:
 class Runner:
     def __init__(self, settings: Settings, store: Store, launcher: Launcher) -> None:
         self.settings, self.store, self._launcher = settings, store, launcher
-        self.targets = [INSPECT, *settings.targets]
+        self.queues = [INSPECTION_QUEUE, *settings.targets]
         self.draining = threading.Event()  # No more jobs are taken.
         self.stopping = threading.Event()  # The running ones go back to the queue.
         self.running: set[Job] = set()
@@ -47,7 +47,7 @@ class Runner:
     def run_queued_jobs(self) -> None:
         try:
             while not self.draining.is_set() and self.storage_works():
-                if (job := self.store.leases.claim_next(self.targets, self.settings.lease_seconds)) is None:
+                if (job := self.store.leases.claim_next(self.queues, self.settings.lease_seconds)) is None:
                     return
                 self._attempt(job)
         except (OSError, *UNAVAILABLE) as failure:  # A job that was claimed comes back when its lease expires.
@@ -57,7 +57,7 @@ class Runner:
         """While it doesn't, jobs wait in the queue instead of using up their attempts."""
         try:
             check_room(self.settings.folder("work"), self.settings.min_free_mb)
-            self.store.blobs.shelf.check()
+            self.store.blobs.backend.check()
         except OSError as failure:
             if not self._storage_failed:
                 logger.warning("Taking no jobs until the storage works again: %s", failure.strerror)
@@ -70,10 +70,10 @@ class Runner:
         about: dict[str, object] = {
             "job_id": job.id,
             "batch_id": job.batch_id,
-            "target": job.target,
+            "target": job.queue,
             "attempt": job.attempts,
         }
-        logger.info("Job %s (%s) started", job.id, job.target, extra=about)
+        logger.info("Job %s (%s) started", job.id, job.queue, extra=about)
         started, folder = time.monotonic(), work_folder(self.settings, job)
         self.running.add(job)
         try:
@@ -87,19 +87,25 @@ class Runner:
             shutil.rmtree(folder, ignore_errors=True)
             self.running.discard(job)
         about |= {"outcome": outcome, "seconds": (seconds := round(time.monotonic() - started, 3))}
-        logger.info("Job %s (%s) %s after %.1f s", job.id, job.target, outcome, seconds, extra=about)
+        logger.info("Job %s (%s) %s after %.1f s", job.id, job.queue, outcome, seconds, extra=about)
 
     def _run(self, job: Job, folder: Path, lease: "_Lease") -> str:
         if job.use_cache and self._patiently(lambda: self.store.leases.finish_from_cache(job)):
             return "came from the cache"
         # Alone in its folder, so that external data can't name another upload.
-        request = Request(model=folder / "source" / "model", target=job.target, out=folder / "out", options=job.options)
+        request = Request(
+            kind=JobKind(job.kind),
+            model=folder / "source" / "model",
+            target=job.target,
+            out=folder / "out",
+            options=job.options,
+        )
         request.references = references_of(self.settings, job)
         request.model.parent.mkdir(parents=True)
-        self.store.blobs.shelf.fetch(job.model_sha256, request.model)
+        self.store.blobs.backend.fetch(job.model_sha256, request.model)
         if job.inputs_sha256:
             request.inputs = folder / "inputs.npz"
-            self.store.blobs.shelf.fetch(job.inputs_sha256, request.inputs)
+            self.store.blobs.backend.fetch(job.inputs_sha256, request.inputs)
         report = convert_in_child(self._launcher, request, self.settings, lease.watch, scratch=folder)
         if _INTERRUPTED in report.diagnostics:
             self.store.leases.requeue(job, counts_as_attempt=False)  # Does nothing if it is no longer ours.

@@ -84,5 +84,6 @@ def _own_bytes(keeper: int) -> int:
         inherited = resident(root)
         for process in root.children(recursive=True):
             with suppress(psutil.Error):
-                total += resident(process) - inherited * (process.exe() == root.exe())
+                is_fork = process.exe() == root.exe()
+                total += resident(process) - (inherited if is_fork else 0)
     return total

@@ -65,7 +65,7 @@ class Upkeep:
             lasts = settings.lease_seconds + 2 * _SWEEP_SECONDS
             self._store.activity.announce_worker(self._id, settings.targets, settings.workers, lasts)
             self._announced_at = time.monotonic()
-        waiting = self._store.leases.waiting(runner.targets)
+        waiting = self._store.leases.waiting(runner.queues)
         if waiting and len(runner.running) < settings.workers and runner.storage_works():
             wake_workers(self._celery, waiting)
         # Nobody could renew a lease while the database was away, so the living get time to.
@@ -78,4 +78,4 @@ class Upkeep:
                 logger.info("Retention deleted %d jobs, batches and uploads", deleted)
         while self._store.blobs.collect() and not self._runner.draining.is_set():
             pass
-        self._store.blobs.shelf.tidy((now() - LONGEST_WRITE).timestamp())
+        self._store.blobs.backend.tidy((now() - LONGEST_WRITE).timestamp())

@@ -11,7 +11,7 @@ from celery import signals
 from celery.exceptions import SecurityWarning
 
 from workers.launcher import Launcher, without_secrets
-from workers.queue import WAKE_TASK, make_celery, queue_of
+from workers.queue import WAKE_TASK, broker_queue, make_celery
 from workers.runner import Runner
 from workers.settings import Settings
 from workers.store import Store
@@ -53,7 +53,7 @@ def _serve(runner: Runner) -> None:
         hostname=f"lowerdeck-{os.getpid()}@{socket.gethostname()}",
         pool_cls="threads",
         concurrency=settings.workers,
-        queues=[queue_of(target) for target in runner.targets],
+        queues=[broker_queue(queue) for queue in runner.queues],
         quiet=True,
         without_gossip=True,
         without_mingle=True,

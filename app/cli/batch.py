@@ -5,11 +5,12 @@ from contextlib import closing
 from app.batch_request import options_for
 from app.cli import Exit, UsageError
 from app.cli.batch_summaries import junit_xml, markdown, tally, verdict
-from app.cli.common import exit_status, printable, show_diagnostics
+from app.cli.common import exit_status, show_diagnostics
 from app.cli.progress import showing_progress
 from app.client import batch
 from app.client.connection import FAILURES, Connection, explain
 from app.client.manifest import ListedModel, Manifest, ManifestError, listed_models, read_manifest
+from app.text import printable
 from converters.diagnostics import ConversionError
 from converters.targets import find_target
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from app.cli import Exit
-from app.cli.common import exit_status, one_line, printable
+from app.cli.common import exit_status, one_line
 from app.client.batch import Outcome
+from app.text import printable
 from converters.diagnostics import by_cause
 from converters.report import Report
 
@@ -65,7 +66,8 @@ def markdown(name: str, outcomes: Sequence[Outcome]) -> str:
     for outcome in sorted(outcomes, key=lambda outcome: -exit_status(outcome.report)):
         errors = by_cause(outcome.report.errors)
         causes = [_as_text(one_line(group).partition("]: ")[2]) for group in errors[:_MOST_CAUSES]]
-        causes += [f"And {len(errors) - _MOST_CAUSES} more."] * (len(errors) > _MOST_CAUSES)
+        if len(errors) > _MOST_CAUSES:
+            causes.append(f"And {len(errors) - _MOST_CAUSES} more.")
         seconds = "cached" if outcome.cached else f"{_seconds(outcome.report):.1f}"
         cells = *map(_as_text, (outcome.model, outcome.target, outcome.option_set)), verdict(outcome.report), seconds
         lines.append(f"| {' | '.join(cells)} | {'<br>'.join(causes)} |")

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from app.cli import Exit, UsageError
+from app.text import printable
 from converters.diagnostics import Code, Diagnostic, by_cause, first_few
 from converters.report import Report
 from workers.settings import Limits
@@ -23,11 +24,6 @@ def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
     except ValidationError as invalid:
         causes = [f"LOWERDECK_{str(cause['loc'][0]).upper()}: {cause['msg']}" for cause in invalid.errors()]
         raise UsageError("; ".join(causes)) from None
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def one_line(group: Sequence[Diagnostic]) -> str:

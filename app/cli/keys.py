@@ -2,8 +2,9 @@ import sys
 from argparse import Namespace
 
 from app.cli import Exit, UsageError
-from app.cli.common import printable, read_settings
+from app.cli.common import read_settings
 from app.cli.startup import explaining_failures
+from app.text import printable
 from workers.settings import Settings
 from workers.store.database import open_database
 from workers.store.keys import KeyNameError, Keys

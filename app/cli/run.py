@@ -3,7 +3,8 @@ from argparse import Namespace
 
 import converters
 from app.cli import Exit
-from app.cli.common import printable, show_diagnostics
+from app.cli.common import show_diagnostics
+from app.text import printable
 from converters.diagnostics import ConversionError
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.formats.npz import load_arrays, save_arrays

@@ -71,9 +71,8 @@ def _supervised_worker(settings: Settings, signals: SimpleQueue[int]) -> Iterato
                 while worker.poll() is None:
                     if number := next_signal(0.05):
                         worker.send_signal(number)
-                        deadline = (
-                            time.monotonic() + _STOP_SECONDS + settings.drain_seconds * (number == signal.SIGTERM)
-                        )
+                        draining = settings.drain_seconds if number == signal.SIGTERM else 0
+                        deadline = time.monotonic() + draining + _STOP_SECONDS
                     if time.monotonic() > deadline:
                         worker.kill()
             if deadline < math.inf or next_signal(1):

@@ -3,10 +3,21 @@
 import sys
 from pathlib import Path
 
-from app.cli.common import printable
-from converters.report import REPORT_NAME, Report
+from app.text import printable
+from converters.report import REPORT_NAME, FirstWrong, Report
 
 _WORST_LAYERS = 3
+
+
+def _place_of(wrong: FirstWrong) -> str:
+    parts = []
+    if wrong.node:
+        parts.append(f'{wrong.op} "{wrong.node}"')
+    if wrong.stage:
+        parts.append(f"stage {wrong.stage}")
+    if wrong.pass_name:
+        parts.append(f"pass {wrong.pass_name}")
+    return ", ".join(parts)
 
 
 def _findings(report: Report) -> list[tuple[str, str]]:
@@ -16,9 +27,8 @@ def _findings(report: Report) -> list[tuple[str, str]]:
     for output in check.outputs:
         error = "not finite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
         rows.append((f"{output.name}:", f"largest error {error}"))
-    if wrong := report.first_wrong:
-        where = [f'{wrong.op} "{wrong.node}"'] * bool(wrong.node) + [f"stage {wrong.stage}"] * bool(wrong.stage)
-        rows += [("first wrong:", ", ".join(where))] * bool(where)
+    if report.first_wrong and (where := _place_of(report.first_wrong)):
+        rows.append(("first wrong:", where))
     inexact = [layer for layer in report.layers if layer.snr_db is not None]
     for layer in sorted(inexact, key=lambda layer: layer.snr_db or 0)[:_WORST_LAYERS]:
         rows.append(("noisy layer:", f'{layer.op} "{layer.node}", {layer.snr_db} dB'))

@@ -14,7 +14,7 @@ from converters.diagnostics import ConversionError
 from converters.targets import find_target
 from workers import results
 from workers.queue import wake_workers
-from workers.store.submission import Order
+from workers.store.submission import NewJob
 from workers.store.tables import Batch, Status, UploadKind, new_id, now
 
 
@@ -28,16 +28,16 @@ def submit(caller: Caller, request: BatchRequest, idempotency_key: str | None) -
     batch = Batch(
         id=new_id(),
         owner=caller.owner,
-        name=uploads.printable(request.name),
+        name=uploads.stored_name(request.name),
         request_sha256=hashlib.sha256(json.dumps(request.model_dump(), sort_keys=True).encode()).hexdigest(),
         idempotency_key=idempotency_key,
         created_at=now(),
     )
-    orders = _orders(caller, request, batch.id)
-    stored = [(UploadKind.MODEL, order.model_sha256) for order in orders]
-    stored += [(UploadKind.INPUTS, order.inputs_sha256) for order in orders if order.inputs_sha256]
-    batch = caller.store.submission.add_batch(batch, orders, stored)
-    wake_workers(caller.service.celery, (order.target for order in orders))
+    new_jobs = _new_jobs(caller, request, batch.id)
+    stored = [(UploadKind.MODEL, new_job.model_sha256) for new_job in new_jobs]
+    stored += [(UploadKind.INPUTS, new_job.inputs_sha256) for new_job in new_jobs if new_job.inputs_sha256]
+    batch = caller.store.submission.add_batch(batch, new_jobs, stored)
+    wake_workers(caller.service.celery, (new_job.target for new_job in new_jobs))
     return summary(caller, batch)
 
 
@@ -53,12 +53,12 @@ def _folders(names: Iterable[str]) -> list[str]:
     return list(taken.values())
 
 
-def _orders(caller: Caller, request: BatchRequest, batch_id: str) -> list[Order]:
+def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJob]:
     models, option_sets = request.listed_models, request.named_option_sets
-    names = [uploads.printable(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
+    names = [uploads.stored_name(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
     set_folders = dict(zip(option_sets, _folders(option_sets), strict=True))
     return [
-        Order(
+        NewJob(
             owner=caller.owner,
             target=target,
             options=_checked(options_for(target, options, model.options), target, f'"{name}", option set "{set_name}"'),
@@ -67,7 +67,7 @@ def _orders(caller: Caller, request: BatchRequest, batch_id: str) -> list[Order]
             inputs_sha256=model.inputs_id,
             use_cache=request.cache,
             batch_id=batch_id,
-            option_set=uploads.printable(set_name),
+            option_set=uploads.stored_name(set_name),
             folder=f"{folder}/{target}/{set_folders[set_name]}",
         )
         for model, name, folder in zip(models, names, _folders(names), strict=True)
@@ -124,9 +124,9 @@ def cancel(caller: Caller, batch_id: str) -> schemas.Batch:
 
 
 def retry(caller: Caller, batch_id: str, cancelled: bool) -> schemas.Batch:
-    statuses = [Status.FAILED, *[Status.CANCELLED] * cancelled]
-    orders = caller.store.submission.retry(find(caller, batch_id).id, statuses)
-    wake_workers(caller.service.celery, (order.target for order in orders))
+    statuses = [Status.FAILED, Status.CANCELLED] if cancelled else [Status.FAILED]
+    new_jobs = caller.store.submission.retry(find(caller, batch_id).id, statuses)
+    wake_workers(caller.service.celery, (new_job.target for new_job in new_jobs))
     return describe(caller, batch_id)
 
 
@@ -141,6 +141,6 @@ def archive_entries(caller: Caller, batch_id: str) -> list[Entry]:
     jobs, made = caller.store.batches.jobs(batch_id), caller.store.batches.artifacts(batch_id)
     listing = [schemas.Job.without_report(job).model_dump(mode="json", exclude={"report"}) for job in jobs]
     index = json.dumps({**batch.model_dump(mode="json"), "jobs": listing}, indent=2).encode()
-    shelf = caller.store.blobs.shelf
-    files = [Entry.of_blob(shelf, artifact, f"{job.folder}/") for job in jobs for artifact in made[job.id]]
+    backend = caller.store.blobs.backend
+    files = [Entry.of_blob(backend, artifact, f"{job.folder}/") for job in jobs for artifact in made[job.id]]
     return [Entry.of_bytes("batch.json", index), *files]

@@ -12,16 +12,15 @@ from converters.report import Artifact
 from converters.targets import find_target
 from workers import results
 from workers.queue import wake_workers
-from workers.request import INSPECT
-from workers.store.blobs import Content
-from workers.store.submission import Order
+from workers.store.blobs import NewBlob
+from workers.store.submission import NewJob
 from workers.store.tables import ACTIVE, Job, Status, UploadKind
 
 _LONGEST_DIFFED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Given:
+class FileOrId:
     """A file that came with the request, or the id of one that is stored."""
 
     file: BinaryIO | None
@@ -33,8 +32,8 @@ def submit(
     caller: Caller,
     target: str,
     options_text: str,
-    model: Given,
-    inputs: Given,
+    model: FileOrId,
+    inputs: FileOrId,
     cache: bool,
     idempotency_key: str | None,
 ) -> Job:
@@ -45,9 +44,9 @@ def submit(
         raise ProblemError(422, "invalid_request", detail)
     sides = {UploadKind.MODEL: model, UploadKind.INPUTS: inputs}
     stored = {kind: uploads.find(caller, kind, given.id) for kind, given in sides.items() if given.id}
-    sent = {kind: Content.of(given.file) for kind, given in sides.items() if given.file}
+    sent = {kind: NewBlob.of(given.file) for kind, given in sides.items() if given.file}
     digests = {kind: x.sha256 for kind, x in stored.items()} | {kind: x.sha256 for kind, x in sent.items()}
-    order = Order(
+    new_job = NewJob(
         owner=caller.owner,
         target=target,
         options=options,
@@ -58,16 +57,16 @@ def submit(
         idempotency_key=idempotency_key,
     )
     named = [(kind, upload.sha256) for kind, upload in stored.items()]
-    if job := caller.store.submission.answer_at_once(order, named):
+    if job := caller.store.submission.answer_at_once(new_job, named):
         return job
     with caller.store.blobs.storing(list(sent.values())):
-        job = caller.store.submission.add_job(order, named)
+        job = caller.store.submission.add_job(new_job, named)
     wake_workers(caller.service.celery, [target])
     return job
 
 
 def find(caller: Caller, job_id: str) -> Job:
-    if (job := caller.store.jobs.get(caller.owner, job_id)) is None or job.target == INSPECT:
+    if (job := caller.store.jobs.get(caller.owner, job_id)) is None:
         raise ProblemError(404, "job_not_found", "There is no job with this id.")
     return job
 
@@ -103,7 +102,7 @@ def stage_diff(caller: Caller, job_id: str, stage: str) -> str:
             404, "stage_not_found", f"The stages that changed an IR are: {', '.join(names[1:]) or 'none'}."
         )
     pair = listings[names.index(stage, 1) - 1 :][:2]
-    parts = (caller.store.blobs.shelf.read(x.sha256, range(min(x.bytes, _LONGEST_DIFFED_BYTES))) for x in pair)
+    parts = (caller.store.blobs.backend.read(x.sha256, range(min(x.bytes, _LONGEST_DIFFED_BYTES))) for x in pair)
     return ir_diff(*(b"".join(chunks).decode(errors="replace") for chunks in parts))
 
 

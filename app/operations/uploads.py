@@ -3,28 +3,29 @@ from typing import BinaryIO
 
 from app import schemas
 from app.access import Caller
+from app.text import printable
 from converters.inspection.description import DESCRIPTION_NAME, Description
 from converters.report import Report
 from workers.queue import wake_workers
-from workers.request import INSPECT
-from workers.store.blobs import Content
+from workers.request import JobKind
+from workers.store.blobs import NewBlob
 from workers.store.cache import converter_fingerprint
-from workers.store.submission import NotStored, Order
+from workers.store.submission import NewJob, NotStored
 from workers.store.tables import ACTIVE, Job, Status, Upload, UploadKind
 
 
-def printable(name: str) -> str:
-    return "".join(c for c in name if c.isprintable())[:255]
+def stored_name(name: str) -> str:
+    return printable(name)[:255]
 
 
 def shown_name(file_name: str) -> str:
-    return printable(file_name.replace("\\", "/").rpartition("/")[2])
+    return stored_name(file_name.replace("\\", "/").rpartition("/")[2])
 
 
 def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO) -> tuple[Upload, bool]:
     """Also says whether it is new to the caller."""
-    with caller.store.blobs.storing([content := Content.of(file)]):
-        return caller.store.uploads.add(caller.owner, kind, shown_name(name), content)
+    with caller.store.blobs.storing([blob := NewBlob.of(file)]):
+        return caller.store.uploads.add(caller.owner, kind, shown_name(name), blob)
 
 
 def find(caller: Caller, kind: UploadKind, digest: str) -> Upload:
@@ -48,9 +49,9 @@ def _inspection(caller: Caller, model: Upload, archive_member: str | None, retry
     options = {"archive_member": archive_member, "converter": converter_fingerprint()}
     job = next((job for job in caller.store.uploads.inspections(model) if job.options == options), None)
     if job is None or (retry and job.status == Status.FAILED):
-        order = Order(caller.owner, INSPECT, options, model.name, model.sha256, use_cache=False)
-        job = caller.store.submission.add_job(order, [(UploadKind.MODEL, model.sha256)])
-        wake_workers(caller.service.celery, [INSPECT])
+        new_job = NewJob(caller.owner, "", options, model.name, model.sha256, use_cache=False, kind=JobKind.INSPECTION)
+        job = caller.store.submission.add_job(new_job, [(UploadKind.MODEL, model.sha256)])
+        wake_workers(caller.service.celery, [job.queue])
     return job
 
 
@@ -63,7 +64,7 @@ def describe(caller: Caller, digest: str, archive_member: str | None, retry: boo
         made = {artifact.name: artifact.sha256 for artifact in caller.store.jobs.artifacts(job.id)}
         if DESCRIPTION_NAME not in made:  # Deleted this very moment.
             raise NotStored(UploadKind.MODEL, digest)
-        text = b"".join(caller.store.blobs.shelf.read(made[DESCRIPTION_NAME]))
+        text = b"".join(caller.store.blobs.backend.read(made[DESCRIPTION_NAME]))
         model.status, model.description = "ready", Description.model_validate_json(text)
     else:
         model.status, model.diagnostics = "unreadable", Report.model_validate(job.report).diagnostics

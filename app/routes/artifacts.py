@@ -38,7 +38,7 @@ def get_artifact(caller: CallerDependency, request: Request, id: str, name: str)
     artifacts = {artifact.name: artifact for artifact in jobs.artifacts(caller, id)}
     if name not in artifacts:
         raise ProblemError(404, "artifact_not_found", f"The job has no such file. It has: {', '.join(artifacts)}.")
-    return file_download(request, caller.store.blobs.shelf, artifacts[name])
+    return file_download(request, caller.store.blobs.backend, artifacts[name])
 
 
 @router.get(
@@ -58,5 +58,5 @@ def get_stage_diff(caller: CallerDependency, id: str, name: str) -> Response:
     responses=download_responses("application/zip") | NO_JOB | _NOT_ENDED,
 )
 def get_bundle(caller: CallerDependency, request: Request, id: str) -> Response:
-    entries = [Entry.of_blob(caller.store.blobs.shelf, artifact) for artifact in jobs.artifacts(caller, id)]
+    entries = [Entry.of_blob(caller.store.blobs.backend, artifact) for artifact in jobs.artifacts(caller, id)]
     return zip_download(request, f"{id}.zip", entries)

@@ -29,7 +29,7 @@ def readyz(service: ServiceDependency) -> schemas.Readiness:
     checks: dict[str, Callable[[], object]] = {
         "database": lambda: slots.update(worker_slots(service.store)),
         "broker": lambda: check_broker(service.celery),
-        "blobs": service.store.blobs.shelf.check,
+        "blobs": service.store.blobs.backend.check,
     }
     broken = []
     for part, check in checks.items():

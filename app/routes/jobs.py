@@ -79,7 +79,7 @@ async def create_job(
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> schemas.Job:
-    given = _given(model, model_id), _given(inputs, inputs_id)
+    given = _file_or_id(model, model_id), _file_or_id(inputs, inputs_id)
     job = await run_in_threadpool(jobs.submit, caller, target, options, *given, cache, idempotency_key or None)
     await request.close()  # The spooled upload need not take up the disk while we wait.
     response.headers["Location"] = url_of(request, f"/v1/jobs/{job.id}")
@@ -90,10 +90,10 @@ async def create_job(
     return schemas.Job.model_validate(job)
 
 
-def _given(part: UploadFile | None, stored_id: str) -> jobs.Given:
+def _file_or_id(part: UploadFile | None, stored_id: str) -> jobs.FileOrId:
     if part is None or not (part.filename or part.size):  # A blank picker sends a part too.
-        return jobs.Given(None, stored_id)
-    return jobs.Given(part.file, stored_id, part.filename or "")
+        return jobs.FileOrId(None, stored_id)
+    return jobs.FileOrId(part.file, stored_id, part.filename or "")
 
 
 @router.get("", summary="List jobs, newest first", responses=NO_JOB)

@@ -24,7 +24,7 @@ function verdictCard(job) {
   const wrong = job.report?.first_wrong;
   const toneOf = (name, n) => (name === wrong?.stage ? "bad" : !job.report && n === job.stages.length - 1 ? "busy" : null);
   const stages = job.stages.map((name, n) => h("li", { class: toneOf(name, n) }, name, job.report && ` ${job.report.stages[n].seconds.toFixed(2)} s`));
-  const where = [wrong?.node && `${wrong.op} "${wrong.node}"`, wrong?.stage && `stage ${wrong.stage}`].filter(Boolean).join(", ");
+  const where = [wrong?.node && `${wrong.op} "${wrong.node}"`, wrong?.stage && `stage ${wrong.stage}`, wrong?.pass_name && `pass ${wrong.pass_name}`].filter(Boolean).join(", ");
   return h(
     "div",
     { class: `card verdict ${tone}` },

@@ -18,9 +18,9 @@ from workers.recovery import recover_abandoned_jobs
 from workers.results import cancel, publish
 from workers.settings import Settings
 from workers.store import Store, migrations
-from workers.store.blobs import Content
+from workers.store.blobs import NewBlob
 from workers.store.retention import delete_some_older_than
-from workers.store.submission import Order, QueueFull
+from workers.store.submission import NewJob, QueueFull
 from workers.store.tables import Base, Batch, UploadKind, new_id, now
 
 pytestmark = pytest.mark.slow
@@ -52,7 +52,7 @@ def store(settings):
 
 
 def order(name="m", digest="0" * 64, **fields):
-    return Order("", "tosa", {}, name, digest, **{"use_cache": False, **fields})
+    return NewJob("", "tosa", {}, name, digest, **{"use_cache": False, **fields})
 
 
 def add_batch(store, name, count, digest="0" * 64):
@@ -115,11 +115,11 @@ def test_a_blob_in_use_is_never_removed(store, tmp_path):
     def churn(seed):
         choices = random.Random(seed)
         for _ in range(25):
-            with store.blobs.storing([content := Content.of(choices.choice("ab"))]):
+            with store.blobs.storing([content := NewBlob.of(choices.choice("ab"))]):
                 store.blobs.collect()
                 job = store.submission.add_job(order(digest=content.sha256))
             store.blobs.collect()
-            assert store.blobs.shelf.has(content.sha256)
+            assert store.blobs.backend.has(content.sha256)
             store.jobs.delete(job.id)
             store.blobs.collect()
 
@@ -131,7 +131,7 @@ def test_a_blob_in_use_is_never_removed(store, tmp_path):
 
 def test_retention_keeps_what_is_recent_or_in_use(store, tmp_path):
     def stored(text):
-        with store.blobs.storing([content := Content.of(text)]):
+        with store.blobs.storing([content := NewBlob.of(text)]):
             return store.uploads.add("", UploadKind.MODEL, text, content)[0].sha256
 
     def finished(job):
@@ -151,17 +151,17 @@ def test_retention_keeps_what_is_recent_or_in_use(store, tmp_path):
     store.blobs.collect()
     assert (store.jobs.get("", old.id), store.batches.get("", old_batch.id)) == (None, None)
     assert store.batches.counts(half_done.id) == {"cancelled": 1, "queued": 1}
-    assert [store.blobs.shelf.has(digest) for digest in (unused, of_old, of_waiting)] == [False, True, True]
-    assert [store.blobs.shelf.has(artifact.sha256) for artifact in store.jobs.artifacts(recent.id)] == [True]
+    assert [store.blobs.backend.has(digest) for digest in (unused, of_old, of_waiting)] == [False, True, True]
+    assert [store.blobs.backend.has(artifact.sha256) for artifact in store.jobs.artifacts(recent.id)] == [True]
 
 
 def test_a_worker_applies_retention_and_clears_up_after_crashes(tmp_path, example):
     store = Store(Settings(data_dir=tmp_path))
     with store.database.transaction() as session:  # What a process leaves that dies while it stores.
-        orphan = Content.of("orphan")
+        orphan = NewBlob.of("orphan")
         session.execute(sa.insert(Base.metadata.tables["blob_holds"]).values((orphan.sha256, "dead", now())))
         with orphan.open() as source:
-            store.blobs.shelf.put(orphan.sha256, source)
+            store.blobs.backend.put(orphan.sha256, source)
     with Server(tmp_path, targets="tosa", retention_days=timedelta(seconds=2) / timedelta(days=1)) as server:
         server.assert_whole(job := server.convert(example, "tosa"))
         server.store(example)

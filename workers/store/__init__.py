@@ -3,12 +3,12 @@
 from workers.settings import Settings
 from workers.store.activity import Activity
 from workers.store.batches import Batches
+from workers.store.blob_backends import open_backend
 from workers.store.blobs import Blobs
 from workers.store.database import open_database
 from workers.store.jobs import Jobs
 from workers.store.keys import Keys
 from workers.store.leases import Leases
-from workers.store.shelves import open_shelf
 from workers.store.submission import Submission
 from workers.store.uploads import Uploads
 
@@ -16,7 +16,7 @@ from workers.store.uploads import Uploads
 class Store:
     def __init__(self, settings: Settings) -> None:
         self.database = database = open_database(settings)
-        self.blobs = Blobs(database, open_shelf(settings))
+        self.blobs = Blobs(database, open_backend(settings))
         self.submission = Submission(database, settings.max_queued_jobs)
         self.leases = Leases(database)
         self.jobs = Jobs(database)

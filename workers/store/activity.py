@@ -15,12 +15,12 @@ def count_ended(database: Database, session: Session, jobs: Iterable[Job]) -> No
     """In the transaction that ends them, so each counts once."""
     groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for job in jobs:
-        groups[job.target, job.status].append(job)
-    for (target, status), group in sorted(groups.items()):  # In one order, or two transactions could deadlock.
+        groups[job.queue, job.status].append(job)
+    for (queue, status), group in sorted(groups.items()):  # In one order, or two transactions could deadlock.
         seconds = sum((x.finished_at - x.started_at).total_seconds() for x in group if x.started_at and x.finished_at)
         added = {"jobs": len(group), "cached": sum(job.cached for job in group), "seconds": seconds}
         sums = {name: getattr(Total, name) + amount for name, amount in added.items()}
-        first = database.insert(Total).values(target=target, status=status, **added)
+        first = database.insert(Total).values(queue=queue, status=status, **added)
         session.execute(first.on_conflict_do_update(index_elements=["target", "status"], set_=sums))
 
 
@@ -42,11 +42,11 @@ class Activity:
             return session.scalars(select(Worker).where(Worker.expires_at >= now())).all()
 
     def active_jobs(self) -> dict[tuple[str, str], tuple[int, datetime]]:
-        """By target and status: how many, and when the oldest was made."""
-        query = select(Job.target, Job.status, func.count(), func.min(Job.created_at)).where(Job.status.in_(ACTIVE))
+        """By queue and status: how many, and when the oldest was made."""
+        query = select(Job.queue, Job.status, func.count(), func.min(Job.created_at)).where(Job.status.in_(ACTIVE))
         with self._transaction() as session:
-            rows = session.execute(query.group_by(Job.target, Job.status))
-            return {(target, status): (count, oldest) for target, status, count, oldest in rows}
+            rows = session.execute(query.group_by(Job.queue, Job.status))
+            return {(queue, status): (count, oldest) for queue, status, count, oldest in rows}
 
     def totals(self) -> Sequence[Total]:
         with self._transaction() as session:

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import delete, func, select, tuple_
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import defer
 
 from converters.report import Artifact
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
+from workers.store.paging import newest_first
 from workers.store.tables import Batch, Job, JobArtifact
 
 
@@ -22,9 +23,7 @@ class Batches:
         return batch if batch and batch.owner == owner else None
 
     def page(self, owner: str, limit: int, after: Batch | None) -> Sequence[Batch]:
-        query = select(Batch).filter_by(owner=owner).order_by(Batch.created_at.desc(), Batch.id.desc()).limit(limit)
-        if after:
-            query = query.where(tuple_(Batch.created_at, Batch.id) < (after.created_at, after.id))
+        query = newest_first(select(Batch).filter_by(owner=owner), Batch.id, limit, after)
         with self._transaction() as session:
             return session.scalars(query).all()
 

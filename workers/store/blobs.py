@@ -12,15 +12,17 @@ from typing import BinaryIO, Self
 from sqlalchemy import ColumnElement, delete, exists, or_, select, update
 from sqlalchemy.orm import Session
 
+from workers.store.blob_backends import BlobBackend
 from workers.store.database import UNAVAILABLE, Database, Lock
-from workers.store.shelves import Shelf
 from workers.store.tables import BlobHold, Job, JobArtifact, Upload, new_id, now
 
 LONGEST_WRITE = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
-class Content:
+class NewBlob:
+    """Bytes that are about to be stored."""
+
     sha256: str
     bytes: int
     open: Callable[[], AbstractContextManager[BinaryIO]]
@@ -47,20 +49,20 @@ def release_blobs(session: Session, digests: Iterable[str | None]) -> None:
 
 
 class Blobs:
-    def __init__(self, database: Database, shelf: Shelf) -> None:
-        self._database, self.shelf = database, shelf
+    def __init__(self, database: Database, backend: BlobBackend) -> None:
+        self._database, self.backend = database, backend
 
     @contextmanager
-    def storing(self, contents: Sequence[Content]) -> Iterator[None]:
+    def storing(self, blobs: Sequence[NewBlob]) -> Iterator[None]:
         """Record what uses the blobs inside this block. Those that nothing uses by its end are removed again."""
-        distinct, holder = {content.sha256: content for content in contents}, new_id()
+        distinct, holder = {blob.sha256: blob for blob in blobs}, new_id()
         with self._database.transaction(Lock.BLOBS) as session:
             session.add_all(BlobHold(sha256=x, holder=holder, expires_at=now() + LONGEST_WRITE) for x in distinct)
         try:
-            for digest, content in distinct.items():
-                if not self.shelf.has(digest):
-                    with content.open() as source:
-                        self.shelf.put(digest, source)
+            for digest, blob in distinct.items():
+                if not self.backend.has(digest):
+                    with blob.open() as source:
+                        self.backend.put(digest, source)
             yield
         finally:
             with suppress(OSError, *UNAVAILABLE):  # The holds expire by themselves.
@@ -90,7 +92,7 @@ class Blobs:
             holds = session.execute(query).all()
             expired = [hold for hold, _ in holds if hold.expires_at <= now()]
             if holds and len(expired) == len(holds) and not holds[0][1]:
-                self.shelf.remove(digest)
+                self.backend.remove(digest)
             for hold in expired:
                 session.delete(hold)
 

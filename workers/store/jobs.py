@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session, defer
 
 from converters.report import Artifact
-from workers.request import INSPECT
 from workers.store.blobs import release_blobs
 from workers.store.database import Database
-from workers.store.tables import Job, JobArtifact
+from workers.store.paging import newest_first
+from workers.store.tables import IS_CONVERSION, Job, JobArtifact
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,12 @@ class JobFilter:
     def conditions(self) -> list[ColumnElement[bool]]:
         names = "status", "target", "batch_id", "model_sha256"
         found = [getattr(Job, name) == value for name in names if (value := getattr(self, name))]
-        found += [~Job.superseded] * bool(self.batch_id)
-        found += [Job.created_at > self.created_after] if self.created_after else []
-        found += [Job.created_at < self.created_before] if self.created_before else []
+        if self.batch_id:
+            found.append(~Job.superseded)
+        if self.created_after:
+            found.append(Job.created_at > self.created_after)
+        if self.created_before:
+            found.append(Job.created_at < self.created_before)
         return found
 
 
@@ -54,16 +57,14 @@ class Jobs:
         self._transaction = database.transaction
 
     def get(self, owner: str, job_id: str) -> Job | None:
+        if not is_id(job_id):
+            return None
         with self._transaction() as session:
-            job = session.get(Job, job_id) if is_id(job_id) else None
-        return job if job and job.owner == owner else None
+            return session.scalar(select(Job).where(Job.id == job_id, Job.owner == owner, IS_CONVERSION))
 
     def page(self, owner: str, only: JobFilter, limit: int, after: Job | None, reports: bool = True) -> Sequence[Job]:
-        """Newest first."""
-        query = select(Job).where(Job.owner == owner, Job.target != INSPECT, *only.conditions())
-        if after:
-            query = query.where(tuple_(Job.created_at, Job.id) < (after.created_at, after.id))
-        query = query.order_by(Job.created_at.desc(), Job.id.desc()).limit(limit)
+        theirs = select(Job).where(Job.owner == owner, IS_CONVERSION, *only.conditions())
+        query = newest_first(theirs, Job.id, limit, after)
         with self._transaction() as session:
             return session.scalars(query if reports else query.options(defer(Job.report, raiseload=True))).all()
 

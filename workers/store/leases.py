@@ -44,18 +44,18 @@ class Leases:
     def __init__(self, database: Database) -> None:
         self._database, self._transaction = database, database.transaction
 
-    def waiting(self, targets: Collection[str]) -> list[str]:
-        """Those of the targets that have a queued job."""
+    def waiting(self, queues: Collection[str]) -> list[str]:
+        """Those of the queues that have a queued job."""
         with self._transaction() as session:
-            queued = [exists().where(Job.status == Status.QUEUED, Job.target == target) for target in targets]
-            return [target for target, has in zip(targets, session.execute(select(*queued)).one(), strict=True) if has]
+            queued = [exists().where(Job.status == Status.QUEUED, Job.queue == queue) for queue in queues]
+            return [queue for queue, has in zip(queues, session.execute(select(*queued)).one(), strict=True) if has]
 
-    def claim_next(self, targets: Collection[str], lease_seconds: float) -> Job | None:
+    def claim_next(self, queues: Collection[str], lease_seconds: float) -> Job | None:
         order = Job.turn, Job.created_at
         first = select(*order, Job.id).filter_by(status=Status.QUEUED).order_by(*order).limit(1)
         while True:
             with self._transaction() as session:
-                heads = [tuple(row) for target in targets for row in session.execute(first.filter_by(target=target))]
+                heads = [tuple(row) for queue in queues for row in session.execute(first.filter_by(queue=queue))]
                 if not heads:
                     return None
                 claimed = _update(
@@ -79,8 +79,10 @@ class Leases:
             return bool(_update(session, *_holds(job), lease_expires_at=expiry, stages=stages))
 
     def requeue(self, job: Job, counts_as_attempt: bool, only_if_expired: bool = False) -> None:
-        conditions = [*_holds(job), *[Job.lease_expires_at < now()] * only_if_expired]
-        attempts = job.attempts - (not counts_as_attempt)
+        conditions = list(_holds(job))
+        if only_if_expired:
+            conditions.append(Job.lease_expires_at < now())
+        attempts = job.attempts if counts_as_attempt else job.attempts - 1
         with self._transaction() as session:
             _update(session, *conditions, status=Status.QUEUED, attempts=attempts, stages=[], **_NO_LEASE)
 

@@ -4,10 +4,9 @@ from datetime import datetime
 
 from sqlalchemy import delete, exists, or_, select
 
-from workers.request import INSPECT
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs
-from workers.store.tables import Batch, Job, Upload
+from workers.store.tables import IS_CONVERSION, Batch, Job, Upload
 from workers.store.uploads import delete_upload
 
 _STEP = 500  # Submissions wait while a step runs.
@@ -25,7 +24,7 @@ def delete_some_older_than(database: Database, cutoff: datetime) -> int:
             session.execute(delete(Batch).filter_by(id=batch_id))
 
         uses = [
-            exists().where(column == Upload.sha256, Job.owner == Upload.owner, Job.target != INSPECT)
+            exists().where(column == Upload.sha256, Job.owner == Upload.owner, IS_CONVERSION)
             for column in (Job.model_sha256, Job.inputs_sha256)
         ]
         for upload in session.scalars(select(Upload).where(Upload.used_at < cutoff, ~or_(*uses)).limit(_STEP)).all():

@@ -7,10 +7,11 @@ from typing import Any
 from sqlalchemy import func, select, update
 from sqlalchemy.orm import Session
 
+from workers.request import JobKind
 from workers.store import cache
 from workers.store.activity import count_ended
 from workers.store.database import Database, Lock
-from workers.store.tables import Batch, Job, Status, Upload, UploadKind, new_id, now
+from workers.store.tables import INSPECTION_QUEUE, Batch, Job, Status, Upload, UploadKind, new_id, now
 
 
 class QueueFull(Exception):
@@ -27,7 +28,7 @@ class NotStored(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class NewJob:
     """A job that is asked for."""
 
     owner: str
@@ -41,14 +42,19 @@ class Order:
     batch_id: str | None = None
     option_set: str | None = None
     folder: str | None = None
+    kind: JobKind = JobKind.CONVERSION
+
+    @property
+    def queue(self) -> str:
+        return INSPECTION_QUEUE if self.kind == JobKind.INSPECTION else self.target
 
     def as_job(self) -> Job:
         start = {"status": Status.QUEUED, "stages": [], "attempts": 0, "turn": 0, "cached": False, "superseded": False}
         unset = dict.fromkeys(("report", "started_at", "finished_at"))
-        return Job(id=new_id(), created_at=now(), **asdict(self), **start, **unset)
+        return Job(id=new_id(), created_at=now(), queue=self.queue, **asdict(self), **start, **unset)
 
     @classmethod
-    def repeating(cls, job: Job) -> "Order":
+    def repeating(cls, job: Job) -> "NewJob":
         return replace(cls(**{field.name: getattr(job, field.name) for field in fields(cls)}), use_cache=False)
 
 
@@ -59,25 +65,25 @@ class Submission:
     def __init__(self, database: Database, max_queued: int) -> None:
         self._database, self._max_queued = database, max_queued
 
-    def answer_at_once(self, order: Order, stored: Stored = ()) -> Job | None:
+    def answer_at_once(self, new_job: NewJob, stored: Stored = ()) -> Job | None:
         """The job of a repeated request, or a new one from the cache. Then an upload need not be stored at all.
 
         Raises QueueFull if there is neither, and no room.
         """
         with self._database.transaction(Lock.SUBMISSION) as session:
-            job = self._answer(session, order, stored)
+            job = self._answer(session, new_job, stored)
             if job is None:
                 self._check_room(session, 1, in_batch=False)
             return job
 
-    def add_job(self, order: Order, stored: Stored = ()) -> Job:
+    def add_job(self, new_job: NewJob, stored: Stored = ()) -> Job:
         with self._database.transaction(Lock.SUBMISSION) as session:
-            if (job := self._answer(session, order, stored)) is None:
+            if (job := self._answer(session, new_job, stored)) is None:
                 self._check_room(session, 1, in_batch=False)
-                session.add(job := order.as_job())
+                session.add(job := new_job.as_job())
             return job
 
-    def add_batch(self, batch: Batch, orders: Sequence[Order], stored: Stored) -> Batch:
+    def add_batch(self, batch: Batch, new_jobs: Sequence[NewJob], stored: Stored) -> Batch:
         with self._database.transaction(Lock.SUBMISSION) as session:
             same_key = select(Batch).filter_by(idempotency_key=batch.idempotency_key, owner=batch.owner)
             if batch.idempotency_key and (earlier := session.scalar(same_key)):
@@ -86,28 +92,29 @@ class Submission:
                 return earlier
             _use(session, batch.owner, stored)
             session.add(batch)
-            self._queue_in_turns(session, orders)
+            self._queue_in_turns(session, new_jobs)
             return batch
 
-    def retry(self, batch_id: str, statuses: Sequence[Status]) -> list[Order]:
+    def retry(self, batch_id: str, statuses: Sequence[Status]) -> list[NewJob]:
         """A job ends once, so new jobs take the place of these."""
         again = update(Job).where(Job.batch_id == batch_id, ~Job.superseded, Job.status.in_(statuses))
         with self._database.transaction(Lock.SUBMISSION) as session:
             replaced = session.scalars(again.values(superseded=True).returning(Job))
-            orders = [Order.repeating(job) for job in sorted(replaced, key=lambda job: job.turn)]
-            self._queue_in_turns(session, orders)
-            return orders
+            new_jobs = [NewJob.repeating(job) for job in sorted(replaced, key=lambda job: job.turn)]
+            self._queue_in_turns(session, new_jobs)
+            return new_jobs
 
-    def _answer(self, session: Session, order: Order, stored: Stored) -> Job | None:
-        same_key = select(Job).filter_by(idempotency_key=order.idempotency_key, owner=order.owner)
-        if order.idempotency_key and (earlier := session.scalar(same_key)):
+    def _answer(self, session: Session, new_job: NewJob, stored: Stored) -> Job | None:
+        same_key = select(Job).filter_by(idempotency_key=new_job.idempotency_key, owner=new_job.owner)
+        if new_job.idempotency_key and (earlier := session.scalar(same_key)):
             if any(
-                getattr(earlier, x) != getattr(order, x) for x in ("target", "options", "model_sha256", "inputs_sha256")
+                getattr(earlier, x) != getattr(new_job, x)
+                for x in ("target", "options", "model_sha256", "inputs_sha256")
             ):
                 raise KeyReused
             return earlier
-        _use(session, order.owner, stored)
-        if (earlier := cache.find(session, job := order.as_job())) is None:
+        _use(session, new_job.owner, stored)
+        if (earlier := cache.find(session, job := new_job.as_job())) is None:
             return None
         for name, value in cache.result_of(earlier).items():
             setattr(job, name, value)
@@ -119,20 +126,21 @@ class Submission:
 
     def _check_room(self, session: Session, wanted: int, in_batch: bool) -> None:
         """Batches and single jobs count apart, so that a large batch locks no upload out."""
-        lane = Job.turn > 0 if in_batch else Job.turn == 0
-        queued = session.scalars(select(func.count()).where(Job.status == Status.QUEUED, lane)).one()
+        of_its_kind = Job.turn > 0 if in_batch else Job.turn == 0
+        queued = session.scalars(select(func.count()).where(Job.status == Status.QUEUED, of_its_kind)).one()
         if wanted and queued and queued + wanted > self._max_queued:
             kind = "jobs of batches" if in_batch else "jobs"
             raise QueueFull(f"{queued:,} {kind} are waiting, and the queue takes {self._max_queued:,}.")
 
-    def _queue_in_turns(self, session: Session, orders: Sequence[Order]) -> None:
+    def _queue_in_turns(self, session: Session, new_jobs: Sequence[NewJob]) -> None:
         """A new batch starts at the turn that the others have reached, so from then on they alternate."""
-        self._check_room(session, len(orders), in_batch=True)
+        self._check_room(session, len(new_jobs), in_batch=True)
         heads = select(func.min(Job.turn)).where(Job.status == Status.QUEUED, Job.turn > 0)
-        turns = {x: session.scalar(heads.where(Job.target == x)) or 1 for x in {order.target for order in orders}}
-        for order in orders:
-            session.add(job := order.as_job())
-            job.turn, turns[order.target] = turns[order.target], turns[order.target] + 1
+        turns = {x: session.scalar(heads.where(Job.queue == x)) or 1 for x in {new_job.queue for new_job in new_jobs}}
+        for new_job in new_jobs:
+            session.add(job := new_job.as_job())
+            job.turn = turns[job.queue]
+            turns[job.queue] += 1
 
 
 def _use(session: Session, owner: str, stored: Stored) -> None:

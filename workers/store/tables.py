@@ -8,6 +8,8 @@ from typing import Any
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, Text, TypeDecorator, false, true
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
+from workers.request import JobKind
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -18,6 +20,7 @@ class Status(StrEnum):
 
 
 ACTIVE = (Status.QUEUED, Status.RUNNING)
+INSPECTION_QUEUE = "inspect"  # Each target has a queue of its own name.
 NOBODY = ""  # The owner of what is stored while there are no API keys.
 
 
@@ -54,7 +57,7 @@ class Base(DeclarativeBase):
 class Job(Base):
     __tablename__ = "jobs"
     __table_args__ = (
-        Index("ix_jobs_queue", "status", "target", "turn", "created_at"),
+        Index("ix_jobs_queue", "status", "queue", "turn", "created_at"),
         Index("ix_jobs_list", "owner", "created_at", "id"),
         Index("ix_jobs_list_by_status", "owner", "status", "created_at", "id"),
         Index("ix_jobs_list_by_target", "owner", "target", "created_at", "id"),
@@ -65,7 +68,9 @@ class Job(Base):
     )
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True)
-    target: Mapped[str] = mapped_column(String(32))
+    kind: Mapped[str] = mapped_column(String(16), server_default=JobKind.CONVERSION)
+    target: Mapped[str] = mapped_column(String(32))  # Empty for an inspection.
+    queue: Mapped[str] = mapped_column(String(32), server_default="")  # A worker takes jobs from some of the queues.
     status: Mapped[str] = mapped_column(String(16))
     options: Mapped[dict[str, Any]] = mapped_column(JSON)
     model_name: Mapped[str] = mapped_column(Text)
@@ -89,6 +94,9 @@ class Job(Base):
     option_set: Mapped[str | None] = mapped_column(Text)
     folder: Mapped[str | None] = mapped_column(Text)  # In its batch's archive.
     superseded: Mapped[bool] = mapped_column(server_default=false())  # By a retry.
+
+
+IS_CONVERSION = Job.kind == JobKind.CONVERSION  # Users see no other job.
 
 
 class JobArtifact(Base):
@@ -163,7 +171,7 @@ class Total(Base):
 
     __tablename__ = "totals"
 
-    target: Mapped[str] = mapped_column(String(32), primary_key=True)
+    queue: Mapped[str] = mapped_column("target", String(32), primary_key=True)
     status: Mapped[str] = mapped_column(String(16), primary_key=True)
     jobs: Mapped[int] = mapped_column(BigInteger)
     cached: Mapped[int] = mapped_column(BigInteger)

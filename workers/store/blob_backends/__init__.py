@@ -9,7 +9,7 @@ from workers.settings import Settings
 CHUNK_BYTES = 1 << 20
 
 
-class Shelf(Protocol):
+class BlobBackend(Protocol):
     def has(self, digest: str) -> bool: ...
 
     def put(self, digest: str, source: BinaryIO) -> None: ...
@@ -28,11 +28,11 @@ class Shelf(Protocol):
         """Removes what writers that died before this time left half written."""
 
 
-def open_shelf(settings: Settings) -> Shelf:
+def open_backend(settings: Settings) -> BlobBackend:
     if settings.blob_url and settings.blob_url.startswith("s3://"):
-        from workers.store.shelves.s3 import S3Shelf
+        from workers.store.blob_backends.s3 import S3Backend
 
-        return S3Shelf(settings.blob_url, settings.s3_endpoint_url)
-    from workers.store.shelves.folder import FolderShelf
+        return S3Backend(settings.blob_url, settings.s3_endpoint_url)
+    from workers.store.blob_backends.folder import FolderBackend
 
-    return FolderShelf(settings.folder(settings.blob_url or "blobs"), settings.min_free_mb)
+    return FolderBackend(settings.folder(settings.blob_url or "blobs"), settings.min_free_mb)

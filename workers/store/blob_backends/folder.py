@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from workers.store.shelves import CHUNK_BYTES
+from workers.store.blob_backends import CHUNK_BYTES
 
 _PARTIAL = ".partial-"
 
@@ -19,7 +19,7 @@ def check_room(folder: Path, megabytes: int) -> None:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-class FolderShelf:
+class FolderBackend:
     def __init__(self, root: Path, min_free_mb: int) -> None:
         self._root, self._min_free_mb = root, min_free_mb
 

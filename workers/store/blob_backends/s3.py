@@ -12,7 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from workers.store.shelves import CHUNK_BYTES
+from workers.store.blob_backends import CHUNK_BYTES
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def _as_os_errors() -> Iterator[None]:
         raise OSError(errno.EIO, f"S3 can't be used ({type(failure).__name__})") from failure
 
 
-class S3Shelf:
+class S3Backend:
     def __init__(self, url: str, endpoint_url: str | None) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")

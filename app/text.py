@@ -1,0 +1,3 @@
+def printable(text: str) -> str:
+    """With control characters escaped. Users' names must not steer a terminal, or hold what XML or SQL can't."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
