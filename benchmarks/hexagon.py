@@ -72,13 +72,13 @@ def costliest(label: str, model: Path, out: Path, **options) -> None:
     packets, work = Counter(), Counter()
     for step in report.kernels:  # Generic loops go by what they are for.
         part = next((x for x in ("Softmax", "Erf") if any(x in node for node in step.nodes)), "other")
-        name = f"`{step.kernel}`" + f" with {part}" * (step.kernel == "loops")
+        name = f"`loops` with {part}" if step.kernel == "loops" else f"`{step.kernel}`"
         packets[name] += step.packets
         work[name] += step.multiply_adds
-    cells = [
-        f"{name} {count / packets.total():.0%}" + f" ({work[name] / count:.3g})" * bool(work[name])
-        for name, count in packets.most_common(3)
-    ]
+    cells = []
+    for name, count in packets.most_common(3):
+        share = f"{name} {count / packets.total():.0%}"
+        cells.append(f"{share} ({work[name] / count:.3g})" if work[name] else share)
     row(label, [f"{packets.total() / 1e6:.2f}", *cells])
 
 

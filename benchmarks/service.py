@@ -128,8 +128,8 @@ def peak_megabytes(process, action):
 def upload(folder):
     with (folder / "big").open("wb") as file:
         file.truncate(2 << 30)
-    for name, shelf in (("a folder", nullcontext()), ("S3", Seaweed())):
-        with shelf as s3, Postgres() as database:
+    for name, backend in (("a folder", nullcontext()), ("S3", Seaweed())):
+        with backend as s3, Postgres() as database:
             settings = {"database_url": database.url} | ({"environment": s3.credentials, **s3.settings} if s3 else {})
             with Server(folder / name, "--workers", 0, **settings) as api:
                 peak = peak_megabytes(api.process, lambda api=api: api.submit(folder / "big", "tosa"))

@@ -66,7 +66,7 @@ def lowerdeck(path: Path, target: str, *flags: str) -> Commands:
 
 def torch_mlir(name: str, target: str, *flags: str) -> Commands:
     passes = f"builtin.module(torch-onnx-to-torch-backend-pipeline,torch-backend-to-{target}-backend-pipeline)"
-    upgrade = ["--opset-version", "17"] * (name == "minilm")
+    upgrade = ["--opset-version", "17"] if name == "minilm" else []
     return lambda out: [
         [BIN / "torch-mlir-import-onnx", model(name), "--temp-dir", out, "-o", out / "torch.mlir", *upgrade],
         [BIN / "torch-mlir-opt", out / "torch.mlir", f"--pass-pipeline={passes}", "-o", out / "model.mlir", *flags],
@@ -106,8 +106,10 @@ def _compared(ours: Run, peer: Run) -> Row:
         return f"{figures}: {one.failure}" if one.failure else figures
 
     is_bound = peer.failure is not None and peer.failure.startswith("stopped")
-    is_comparable = not ours.failure and (is_bound or not peer.failure)
-    return [cell(ours), cell(peer), f"{'over ' * is_bound}{peer.seconds / ours.seconds:.1f}×" * is_comparable]
+    if ours.failure or (peer.failure and not is_bound):
+        return [cell(ours), cell(peer), ""]
+    ratio = f"{peer.seconds / ours.seconds:.1f}×"
+    return [cell(ours), cell(peer), f"over {ratio}" if is_bound else ratio]
 
 
 def against_torch_mlir() -> Iterator[Row]:

@@ -185,7 +185,7 @@ def _empty(value: Value) -> Value:
 def check_constant_size(type: TensorType) -> None:
     if type.nbytes > (megabytes := current_limits().max_constant_mb) << 20:
         reason = f"it makes a constant {type} of {type.nbytes >> 20:,} MB, over the limit of {megabytes:,} MB"
-        origins = current_builder().origins or (Origin("?", "Constant"),)
+        origins = current_builder().origins or (Origin("?", "constant"),)
         raise ConversionError(origins[0].blame(NodeError(reason, how_to_raise("max_constant_mb"), Code.SIZE_LIMIT)))
 
 

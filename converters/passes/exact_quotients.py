@@ -37,6 +37,13 @@ def _root(x: Value) -> Value:
 
 
 def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
+    """Before and after:
+
+    %0 = divide(%a, %b)         %0 = divide(%a, %b)
+    %1 = floor(%0)         →    %n = the multiple of a half that is nearest to %0
+                                %1 = floor(%n + (%a - %n × %b) / %b), with an exact product
+    """
+
     def is_rounded(value: Value) -> bool:
         return any(
             user.prim in _DISCONTINUOUS or (user.prim is ops.convert and not is_float(user.dtype))

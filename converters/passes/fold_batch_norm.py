@@ -1,6 +1,6 @@
 """Folds a constant scale or offset per channel into the convolution or matrix product before it.
 
-That is what a batch normalization is after import: conv(x, w, b) × s + o = conv(x, w × s, b × s + o).
+That is what a batch normalization is after import.
 """
 
 from collections.abc import Mapping
@@ -31,6 +31,13 @@ def _folded(layer: Value, op: Value, vector: Value) -> Value | None:
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
+    """Before and after, where w, b, s and o are constants:
+
+    %1 = conv(%0, w, b)
+    %2 = multiply(%1, s)    →    %3 = conv(%0, w × s, b × s + o)
+    %3 = add(%2, o)
+    """
+
     def fold(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim not in (ops.add, ops.multiply) or not is_float(op.dtype):
             return None

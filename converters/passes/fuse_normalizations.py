@@ -54,6 +54,12 @@ _PATTERNS: dict[AnyPrimitive, Callable[[Value], Match]] = {ops.layer_norm: _laye
 
 
 def fuse_normalizations(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1 = exp(%0 - max(%0, axes=[1]))
+    %2 = %1 / sum(%1, axes=[1])         →    %2 = softmax(%0, axes=[1])
+    """
+
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim not in (ops.divide, ops.multiply) or not is_float(op.dtype):
             return None

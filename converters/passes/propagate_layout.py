@@ -35,6 +35,13 @@ def _attributes_before(op: Value, perm: ops.Ints) -> dict[str, Any]:
 
 
 def propagate_layout(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1 = transpose(%0, perm=[0,3,1,2])
+    %2 = tanh(%1)                         →    %3 = tanh(%0)
+    %3 = transpose(%2, perm=[0,2,3,1])
+    """
+
     reaches_transpose: set[Value] = set()
     for op in reversed(graph.ops):
         if op.prim is ops.transpose or (_works_in_any_layout(op) and not reaches_transpose.isdisjoint(graph.users[op])):

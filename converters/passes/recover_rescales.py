@@ -81,6 +81,12 @@ def _as_rescale(op: Value, new: Mapping[Value, Value]) -> Value | None:
 
 
 def recover_rescales(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1: i64 = convert(%0) × m + 2^(s - 1)
+    %2: i32 = convert(shift_right(%1, s))    →    %2 = rescale(%0, m, s)
+    """
+
     def ends_one(op: Value) -> bool:
         return op.prim is ops.convert and op.operands[0].dtype == I64 and op.dtype in (I8, I16, I32)
 

@@ -17,6 +17,12 @@ def _shape_before(operand: Shape, after: Shape, before: Shape) -> Shape | None:
 
 
 def sink_reshapes(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1 = reshape(%0, shape=[2,8,64])    →    %1 = tanh(%0)
+    %2 = tanh(%1)                            %2 = reshape(%1, shape=[2,8,64])
+    """
+
     def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[operand] for operand in op.operands]
         for leader in operands if Trait.ELEMENTWISE in op.prim.traits else ():

@@ -29,7 +29,7 @@ def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
             for method in operations if "{id}" in path else ():
                 known = spare if method == "delete" else ids.get(path.split("/")[2], "none")
                 name = "simplify" if "stages" in path else "report.json"
-                given = f'"path.id" = "{known}"' + f', "path.name" = "{name}"' * ("{name}" in path)
+                given = f'"path.id" = "{known}"' + (f', "path.name" = "{name}"' if "{name}" in path else "")
                 config += [f'[[operations]]\ninclude-name = "{method.upper()} {path}"\nparameters = {{ {given} }}\n']
         (tmp_path / "schemathesis.toml").write_text("\n".join(config))
         command = [LOWERDECK.with_name("schemathesis"), "run", f"{server.url}/openapi.json", f"--checks={_CHECKS}"]

@@ -138,7 +138,7 @@ class Op:
     @cached_property
     def _ends(self) -> tuple[str, bytes]:
         """What comes before its regions, and after its attributes. A module is written several times."""
-        defined = ", ".join([x.name for x in self.results]) + " = " * bool(self.results)
+        defined = ", ".join([x.name for x in self.results]) + " = " if self.results else ""
         taken, given = (", ".join([x.type for x in refs]) for refs in (self.operands, self.results))
         signature = f"({taken}) -> {given if len(self.results) == 1 else f'({given})'}"
         return (

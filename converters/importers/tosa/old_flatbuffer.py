@@ -139,7 +139,8 @@ def _as_in_mlir(op: Operation, type: Type) -> list[Operation]:
             attributes.pop("pad_const_fp"),
             attributes.pop("padding"),
         )
-        constants += [np.array(padding, I32)] * (len(op.operands) == 1)
+        if len(op.operands) == 1:
+            constants.append(np.array(padding, I32))
         constants.append(np.array([real if is_float(dtype) else whole]).astype(dtype))
     names = [f"{op.location}#{number}" for number in range(len(constants))]
     op.operands += names

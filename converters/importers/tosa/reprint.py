@@ -65,7 +65,8 @@ class _Reprinter:
             with self.module.region([x.type for x in operands[0 if is_loop else 1 :]]) as region:
                 inner = dict(zip(block.arguments, region.arguments, strict=False))
                 inner.update(zip(captured[::-1], region.arguments[::-1], strict=False))
-                self.module.add_several("tosa.yield", self.body(block, inner, captured * (is_loop and number)), [])
+                is_loop_body = is_loop and number == 1  # It hands the captures on as part of the state.
+                self.module.add_several("tosa.yield", self.body(block, inner, captured if is_loop_body else []), [])
             regions.append(region)
         texts = [f"!tosa.shape<{x.size}>" if op.name == "tosa.const_shape" else _text_of(x) for x in types]
         texts += [refs[name].type for name in captured if is_loop]

@@ -14,6 +14,14 @@ def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None
 
 
 def drop_float_edges(graph: Graph, report: Report) -> Graph:
+    """Before and after. The report gets the scales and zero points.
+
+    %in0: f32 = input                      %in0: i8 = input
+    %0: i8 = quantize(%in0, s, z)
+    %1: i8 = quantized(%0)            →    %1: i8 = quantized(%in0)
+    output dequantize(%1, t, y)            output %1
+    """
+
     def describe(info: TensorInfo, grid: ops.Quantization | None, role: str) -> None:
         if grid:
             info.scale, info.zero_point = float(grid.scale), int(grid.zero)

@@ -154,6 +154,13 @@ def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | 
 
 
 def fuse_quantized(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1: f32 = dequantize(%0, s, z)
+    %2: f32 = tanh(%1)                →    %3: i8 = quantized(%0), whose body is those three ops
+    %3: i8 = quantize(%2, t, y)
+    """
+
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
         output = Quantization.of(op) if op.prim is ops.quantize else None
         return _as_integers(new[op.operands[0]], output) if output and output.per_tensor else None

@@ -29,6 +29,13 @@ class Routing:
 
 
 def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
+    """What `%1: i8 = quantized(%0)`, a convolution, becomes on each route:
+
+    kernel:     %1 = call(%0, ...)
+    integer:    %1 = rescale(conv(%0, w, b), m, s)
+    float:      %1 = quantize(conv(dequantize(%0), dequantize(w), dequantize(b)))
+    """
+
     entries: dict[str, QuantizedOp] = {}
 
     def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:

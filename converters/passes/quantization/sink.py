@@ -94,6 +94,12 @@ def known_value(x: Value) -> Value:
 
 
 def sink_dequantize(graph: Graph) -> Graph:
+    """Before and after:
+
+    %1: f32 = dequantize(%0, s, z)    →    %1: i8 = pool(%0, kind=max)
+    %2: f32 = pool(%1, kind=max)           %2: f32 = dequantize(%1, s, z)
+    """
+
     def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[operand] for operand in op.operands]
         if op.prim in (ops.quantize, ops.dequantize):

@@ -78,9 +78,12 @@ class OpenShapeEmitter(Emitter):
             return reduce(lambda a, b: self.op(name, [a, b], _SIZE), refs)
 
         if size not in self._known and isinstance(size, Size):
-            terms = [
-                [*map(self._atom, term), *map(self.size, [n] * (n != 1 or not term))] for term, n in size.terms.items()
-            ]
+            terms = []
+            for term, coefficient in size.terms.items():
+                factors = [self._atom(atom) for atom in term]
+                if coefficient != 1 or not factors:
+                    factors.append(self.size(coefficient))
+                terms.append(factors)
             self._known[size] = total("add", [total("multiply", factors) for factors in terms])
         elif size not in self._known:
             self._known[size] = self.scalar(size, I64)

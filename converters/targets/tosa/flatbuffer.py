@@ -109,9 +109,9 @@ def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[st
             block.addShape(names[result], len(constants[result]), constants[result])
         attribute = serializer.TosaSerializerAttribute()
         fields = [_field(field) for key, field in op.attributes.items() if key != "values"]
-        getattr(attribute, _ATTRIBUTE_SETTERS[f"{name.replace('_', '')}attribute"])(
-            *fields, *[False] * (name == "cast")
-        )
+        if name == "cast":
+            fields.append(False)  # The serializer wants `input_unsigned`, which the text leaves out.
+        getattr(attribute, _ATTRIBUTE_SETTERS[f"{name.replace('_', '')}attribute"])(*fields)
         inputs = [names[operand] for operand in op.operands]
         location = serializer.TosaOpLocation(op.location)
         block.addOperator(getattr(serializer.Op, name.upper()), inputs, [names[result]], attribute, location)

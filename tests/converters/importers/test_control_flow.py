@@ -93,7 +93,8 @@ def recurrent(net, kind, steps, batch=3, hidden=4, direction="forward", extras=T
     if extras:
         lengths = net.feed(np.array([steps, 0, steps // 2][:batch], np.int32))
         operands += [floats(count, 2 * width), lengths, net.feed(floats(count, batch, hidden))]
-        operands += [floats(count, batch, hidden, seed=1), floats(count, 3 * hidden)] * (kind == "LSTM")
+        if kind == "LSTM":
+            operands += [floats(count, batch, hidden, seed=1), floats(count, 3 * hidden)]
     outputs = 3 if kind == "LSTM" else 2
     return getattr(net, kind)(*operands, hidden_size=hidden, direction=direction, outputs=outputs, **attributes)
 

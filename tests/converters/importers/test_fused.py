@@ -132,7 +132,8 @@ def activations_and_products(net, data):
 def n_bit_weights(net, data):
     bits, depth, block = drawn(data, 4, 8, 2), drawn(data, 32, 40), 16
     blocks = -(-depth // block)
-    zeros = drawn(data, "", integers(np.uint8, 5, -(-blocks * bits // 8)), *[floats(5, blocks) + 7] * (bits == 4))
+    float_zeros = [floats(5, blocks) + 7] if bits == 4 else []
+    zeros = drawn(data, "", integers(np.uint8, 5, -(-blocks * bits // 8)), *float_zeros)
     operands = (
         net.feed(floats(2, 3, depth)),
         integers(np.uint8, 5, blocks, block * bits // 8),

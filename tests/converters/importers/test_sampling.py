@@ -24,7 +24,7 @@ def scatter_elements(net, data):
         if reduction == "none"
         else np.abs(floats(*shape) * 9).astype(int) % shape[axis]
     )
-    indices = places[tuple(map(slice, part))] - shape[axis] * (floats(*part) > 0)
+    indices = places[tuple(map(slice, part))] - np.where(floats(*part) > 0, shape[axis], 0)
     dtype = drawn(data, np.float32, np.int32)
     x, updates = (net.feed((floats(*s) * 4).astype(dtype)) for s in (shape, part))
     return net.ScatterElements(

@@ -113,7 +113,7 @@ def test_pools(window, channels, op):
 @given(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans())
 def test_matrix_products(rows, depth, columns, both_are_inputs):
     net, scale = Net(), 0.005 / np.sqrt(depth)
-    weights = integers("int8", *[2] * both_are_inputs, depth, columns)
+    weights = integers("int8", *((2, depth, columns) if both_are_inputs else (depth, columns)))
     b = real(net, weights, scale, -9) if both_are_inputs else net.DequantizeLinear(weights, *grid(scale, 0))
     check_kernel(net, net.MatMul(real(net, integers("int8", 2, rows, depth), 0.05, 3), b), "hvx_matmul")
 

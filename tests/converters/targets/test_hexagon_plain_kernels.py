@@ -59,7 +59,11 @@ def test_planes_become_pixels(batch, channels, pixels, from_floats):
 @given(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans(), st.sampled_from(["int8", "uint8"]), st.booleans())
 @also(9, 12, 33, False, "uint8", True)
 def test_integer_matrix_products(rows, depth, columns, both_are_inputs, dtype, zero_is_input):
-    net, a, b = Net(), integers(dtype, 2, rows, depth), integers("int8", *[2] * both_are_inputs, depth, columns)
+    net, a, b = (
+        Net(),
+        integers(dtype, 2, rows, depth),
+        integers("int8", *((2, depth, columns) if both_are_inputs else (depth, columns))),
+    )
     zero = np.array(100, dtype)
     operands = net.feed(a), net.feed(b) if both_are_inputs else b, net.feed(zero) if zero_is_input else zero
     y = net.MatMulInteger(*operands, np.int8(-9))
@@ -80,7 +84,7 @@ def test_integer_convolutions(window, inputs, outputs):
 @given(st.integers(4, 11), st.integers(16, 40), st.integers(4, 11), st.booleans())
 def test_float_products(rows, depth, columns, both_are_inputs):
     """Of whole numbers, whose sums are the same in any order."""
-    net, b = Net(), integers("int8", *[2] * both_are_inputs, depth, columns).astype(np.float32)
+    net, b = Net(), integers("int8", *((2, depth, columns) if both_are_inputs else (depth, columns))).astype(np.float32)
     a = net.feed(integers("int8", 2, rows, depth).astype(np.float32))
     check(net, net.MatMul(a, net.feed(b) if both_are_inputs else b), ["float_matmul"])
 

@@ -99,7 +99,8 @@ def roi_align(
     one_of("coordinate_transformation_mode", convention, "half_pixel", "output_half_pixel")
     one_of("mode", mode, "avg", "max")
     image, shape = channels_last(_widened(x)), (rois.shape[0], output_height, output_width)
-    edges = rois.astype(image.dtype).reshape((shape[0], 1, 4)) * spatial_scale - 0.5 * (convention == "half_pixel")
+    shift = 0.5 if convention == "half_pixel" else 0.0
+    edges = rois.astype(image.dtype).reshape((shape[0], 1, 4)) * spatial_scale - shift
     batch = ops.wrap_index(batch_indices.astype(I32), length=x.shape[0]).reshape((shape[0], 1, 1))
     starts, bins, counts = [edges[..., 1:2], edges[..., 0:1]], [], []
     for start, end, parts in zip(starts, (edges[..., 3:4], edges[..., 2:3]), shape[1:], strict=True):
