@@ -9,7 +9,9 @@ from converters.conversion.steps import Conversion
 from converters.explain.parts import holder_of
 from converters.importers.source import CuttableSource
 from converters.ir import ops
-from converters.ir.symbols import example_of
+from converters.ir.symbols import (
+    example_of,
+)
 
 NODES_NAME = "nodes.json"
 
@@ -36,7 +38,8 @@ def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
     listed, by_name = [], dict[str | None, NodeRecord]()
     for node in source.nodes:
         tensors = [*node.gives, *(x for x in node.reads if x in source.values and source.values[x].is_constant)]
-        size = sum(example_of(source.values[x].type.nbytes) for x in tensors if x in source.values)
+        values = [source.values[x] for x in tensors if x in source.values]
+        size = sum(example_of(x.size) * x.dtype.itemsize for x in values)
         reads = list(dict.fromkeys(places[x] for x in node.reads if x in places))
         listed.append(record := NodeRecord(name=node.name, op=node.op, reads=reads, bytes=size))
         by_name.setdefault(node.name, record)

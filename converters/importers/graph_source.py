@@ -17,7 +17,7 @@ from converters.ir.rewrite import substituted
 class GraphSource(CuttableSource):
     def __init__(self, graph: Graph) -> None:
         self._graph, self.outputs, self.operators = graph, list(graph.outputs), graph.op_counts()
-        self.inputs = [DeclaredInput(name, x.dtype, x.shape) for name, x in graph.inputs.items()]
+        self.inputs = [DeclaredInput(name, x.dtype, x.static_shape) for name, x in graph.inputs.items()]
         self.references = [Reference("the imported graph, interpreted", lambda inputs: interpret(graph, inputs))]
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:

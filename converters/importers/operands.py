@@ -5,7 +5,11 @@ from typing import Any
 
 from converters.diagnostics import Code, NodeError
 from converters.ir import Array, Value, ops
-from converters.ir.symbols import Size
+from converters.ir.symbols import (
+    Dim,
+    Size,
+    static,
+)
 from converters.ir.types import require
 
 
@@ -17,10 +21,14 @@ def known(value: Value, what: str) -> Array:
     return data
 
 
+def dims(value: Value | Sequence[int], what: str) -> list[Dim]:
+    """A list that is an attribute in old opsets and an input in new ones. Its sizes may be open."""
+    listed = known(value, what).reshape(-1) if isinstance(value, Value) else value
+    return [n if isinstance(n, Size) else int(n) for n in listed]
+
+
 def ints(value: Value | Sequence[int], what: str) -> list[int]:
-    """A list that is an attribute in old opsets and an input in new ones."""
-    listed: Any = known(value, what).reshape(-1) if isinstance(value, Value) else value
-    return [n if isinstance(n, Size) else int(n) for n in listed]  # type: ignore[misc]
+    return list(map(static, dims(value, what)))
 
 
 def either(operand: Value | None, attribute: Sequence[int] | None, what: str) -> list[int] | None:

@@ -3,7 +3,7 @@
 from converters.ir import ops
 from converters.ir.builder import AnyPrimitive, Trait, constant, opaque, parameter, scalar
 from converters.ir.graph import Graph, Origin, Role, Value
-from converters.ir.types import Array, DType, Shape, TensorType
+from converters.ir.types import Array, DType, Shape, StaticShape, TensorType
 
 __all__ = [
     "AnyPrimitive",
@@ -13,6 +13,7 @@ __all__ = [
     "Origin",
     "Role",
     "Shape",
+    "StaticShape",
     "TensorType",
     "Trait",
     "Value",

@@ -14,7 +14,12 @@ from numpy.typing import ArrayLike
 
 from converters.diagnostics import Code, ConversionError, NodeError
 from converters.ir.graph import PRIMITIVES, Origin, Value
-from converters.ir.symbols import Size, example_of, is_symbolic, must_match
+from converters.ir.symbols import (
+    Size,
+    example_of,
+    guard_same_shape,
+    is_symbolic,
+)
 from converters.ir.types import DTYPES, I64, Array, DType, Scalar, Shape, TensorType, compact, is_float, require
 from converters.limits import current_limits, how_to_raise
 
@@ -123,7 +128,7 @@ class Primitive(Generic[P]):
     def evaluate(self, op: Value, arrays: list[Array]) -> Array:
         """The op's result in NumPy. A composite with no evaluation of its own runs its decomposition."""
         if op.size == 0:
-            return np.empty(op.shape, op.dtype)
+            return np.empty(op.static_shape, op.dtype)
         if Trait.ELEMENTWISE in self.traits:
             arrays = [compact(array) for array in arrays]
         with np.errstate(all="ignore"):
@@ -131,7 +136,7 @@ class Primitive(Generic[P]):
                 result = np.asarray(self.numpy(*arrays, **op.attrs))
             else:
                 result = self.run_decomposition(arrays, op.attrs)
-            return np.broadcast_to(result.astype(op.dtype, copy=False), op.shape)
+            return np.broadcast_to(result.astype(op.dtype, copy=False), op.static_shape)
 
     def run_decomposition(self, arrays: list[Array], attrs: Mapping[str, Any]) -> Array:
         assert self.decompose, f"{self.name} can't be evaluated"
@@ -149,7 +154,7 @@ class Primitive(Generic[P]):
 
     def _reduced(self, op: Value, builder: Builder) -> Value:
         if op.size == 0:
-            must_match(op.shape, map(example_of, op.shape))  # A constant has no open dimensions.
+            guard_same_shape(op.shape, map(example_of, op.shape))  # A constant has no open dimensions.
             return _empty(op)
         operands = [_empty(x) if x.size == 0 else x for x in op.operands]
         if all(x.is_constant or x.prim is DIMENSIONS for x in operands) and self.worth_folding(*operands, **op.attrs):
@@ -265,7 +270,7 @@ def adopted(op: Value) -> Value:
     return known
 
 
-def scalar(number: Scalar, dtype: DType) -> Value:
+def scalar(number: Scalar | Size, dtype: DType) -> Value:
     if not (is_float(dtype) or isinstance(number, Size) or number == int(number)):
         require(False, f"{number} is not a value of {dtype}")
     return constant(number, dtype)

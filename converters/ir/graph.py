@@ -14,7 +14,14 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converters.diagnostics import Diagnostic, NodeError
-from converters.ir.types import Array, DType, Scalar, Shape, TensorType, require
+from converters.ir.symbols import (
+    Dim,
+    Size,
+    guard_greater,
+    guard_max,
+    guard_min,
+)
+from converters.ir.types import Array, DType, Scalar, Shape, StaticShape, TensorType, require
 
 if TYPE_CHECKING:
     from converters.ir.builder import AnyPrimitive
@@ -42,25 +49,36 @@ class Origin(NamedTuple):
         return refusal.at(self.node, self.op)
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scalar], Value]:
-    def apply(self: Value, other: Value | Scalar) -> Value:
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scalar | Size], Value]:
+    def apply(self: Value, other: Value | Scalar | Size) -> Value:
         return PRIMITIVES[name](other, self) if swapped else PRIMITIVES[name](self, other)
 
     return apply
 
 
-def _span(size: int, part: slice) -> tuple[int, int, int]:
-    """The first position, the count and the step. It is `range(size)[part]`, for open dimensions too."""
+def _span(size: Dim, part: slice) -> tuple[Dim, Dim, Dim, bool]:
+    """It is `range(size)[part]`, for open dimensions too: the lowest position, the count, the stride, and whether the
+    order is backward."""
     step = 1 if part.step is None else part.step
     require(step != 0, "a slice's step is zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
+    is_backward = guard_greater(0, step)
+    low, high = (-1, size - 1) if is_backward else (0, size)
 
-    def position(given: int | None, otherwise: int) -> int:
-        return otherwise if given is None else max(given + size, low) if given < 0 else min(given, high)
+    def position(given: Dim | None, otherwise: Dim) -> Dim:
+        if given is None:
+            return otherwise
+        return guard_max(given + size, low) if guard_greater(0, given) else guard_min(given, high)
 
-    first, last = position(part.start, low if step > 0 else high), position(part.stop, high if step > 0 else low)
-    distance = last - first if step > 0 else first - last
-    return first, max((distance + abs(step) - 1) // abs(step), 0), step
+    if is_backward:
+        first, stride = position(part.start, high), -step
+        distance = first - position(part.stop, low)
+    else:
+        first, stride = position(part.start, low), step
+        distance = position(part.stop, high) - first
+    count = guard_max((distance + stride - 1) // stride, 0)
+    if count in (0, 1):
+        return first if count else 0, count, 1, False
+    return first - (count - 1) * stride if is_backward else first, count, stride, is_backward
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -106,13 +124,9 @@ class Value:
         for part in given:
             slices += [part] if isinstance(part, slice) else [slice(None)] * (self.rank - len(given) + 1)
         spans = [_span(size, part) for size, part in zip(self.shape, slices, strict=True)]
-        sliced = PRIMITIVES["slice"](
-            self,
-            starts=[0 if count == 0 else first + (count - 1) * min(step, 0) for first, count, step in spans],
-            sizes=[count for _, count, _ in spans],
-            strides=[1 if count in (0, 1) else abs(step) for _, count, step in spans],
-        )
-        backward = [axis for axis, (_, count, step) in enumerate(spans) if step < 0 and count not in (0, 1)]
+        starts, sizes, strides = ([span[field] for span in spans] for field in range(3))
+        sliced = PRIMITIVES["slice"](self, starts=starts, sizes=sizes, strides=strides)
+        backward = [axis for axis, (*_, is_backward) in enumerate(spans) if is_backward]
         return PRIMITIVES["reverse"](sliced, axes=backward)
 
     @property
@@ -128,8 +142,16 @@ class Value:
         return len(self.type.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return self.type.size
+
+    @property
+    def static_shape(self) -> StaticShape:
+        return self.type.static_shape
+
+    @property
+    def static_size(self) -> int:
+        return self.type.static_size
 
     @property
     def is_constant(self) -> bool:
@@ -147,10 +169,10 @@ class Value:
         regions: tuple[Graph, ...] = self.attrs.get("regions", ())
         return regions
 
-    def reshape(self, shape: Sequence[int]) -> Value:
+    def reshape(self, shape: Sequence[Dim]) -> Value:
         """One dimension may be -1."""
         known = TensorType(self.dtype, tuple(size for size in shape if size != -1)).size
-        resolved = [self.size // max(known, 1) if size == -1 else size for size in shape]
+        resolved = [self.size // guard_max(known, 1) if size == -1 else size for size in shape]
         return PRIMITIVES["reshape"](self, shape=resolved)
 
     def transpose(self, perm: Sequence[int]) -> Value:

@@ -1,8 +1,12 @@
 """Dimensions that stay open: polynomials over named sizes, and over quotients of such polynomials.
 
-A `Size` stands in shapes where an int does, so importers and type rules need not know of it. Each name has an example
-value. A comparison that can't be proved is decided by the examples, and what was assumed becomes a constraint, which
-the artifact checks. `==` assumes nothing: it holds only for the same formula. Whatever needs a plain number is refused.
+A dimension, `Dim`, is a number or a `Size`, and arithmetic works on both. There are three ways to compare them:
+
+- `==` holds for the same formula, and `<` and its kin answer what can be proved. Where the answer depends on the
+  size they raise `NeedsStaticShape`, as does whatever needs a plain number.
+- A guard (`guard_at_least`, `guard_equal` and so on) goes by each name's example value, and records its answer as a
+  constraint. The artifact checks its constraints on each run.
+- `example_of` is for a choice that is right either way, and so needs no constraint.
 """
 
 from __future__ import annotations
@@ -10,10 +14,10 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from converters.diagnostics import Code, NodeError
 
@@ -39,7 +43,7 @@ class Symbols:
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     assumed: dict[Constraint, None] = field(default_factory=dict)
 
-    def size(self, name: str, example: int) -> Any:
+    def size(self, name: str, example: int) -> Size:
         self.examples.setdefault(name, example)
         self.ranges.setdefault(name, (1, LARGEST))
         return Size(self, {(name,): 1})
@@ -48,8 +52,10 @@ class Symbols:
     def constraints(self) -> list[Constraint]:
         found = []
         for name, (low, high) in self.ranges.items():
-            found += [Constraint(self.size(name, 0) - low)] * (low > 1)
-            found += [Constraint(high - self.size(name, 0))] * (high < LARGEST)
+            if low > 1:
+                found.append(Constraint(Size(self, {(name,): 1, (): -low})))
+            if high < LARGEST:
+                found.append(Constraint(Size(self, {(name,): -1, (): high})))
         return found + [one for one in self.assumed if one.is_equality or not one.slack.is_surely_not_negative()]
 
     def allow(self, sizes: Mapping[str, int]) -> bool:
@@ -78,8 +84,8 @@ class Constraint:
 class Quotient:
     """Rounded down. Neither part is negative."""
 
-    dividend: Any
-    divisor: Any
+    dividend: Dim
+    divisor: Dim
 
     def __str__(self) -> str:
         return f"floordiv({self.dividend}, {self.divisor})"
@@ -90,7 +96,7 @@ Term = tuple[Atom, ...]  # A product, sorted by text.
 Terms = Mapping[Term, int]
 
 
-def _terms_of(size: Any) -> Terms | None:
+def _terms_of(size: object) -> Terms | None:
     return size.terms if isinstance(size, Size) else {(): int(size)} if isinstance(size, Integral) else None
 
 
@@ -102,22 +108,12 @@ def _product(a: Terms, b: Terms) -> Counter[Term]:
     return total
 
 
-def _comparison(slack: Callable[[Size, Any], Any]) -> Callable[[Size, Any], Any]:
-    def compare(self: Size, other: Any) -> Any:
-        if _terms_of(other) is None:
-            return NotImplemented
-        difference = slack(self, other)
-        return difference.assume_sign() if isinstance(difference, Size) else difference >= 0
-
-    return compare
-
-
 class Size:
     def __init__(self, symbols: Symbols, terms: Terms) -> None:
         self.symbols, self.terms = symbols, terms
         self._hash = hash(frozenset(terms.items()))
 
-    def like(self, terms: Terms) -> Any:
+    def like(self, terms: Terms) -> Dim:
         """A plain int where no name is left."""
         terms = {term: n for term, n in terms.items() if n}
         return Size(self.symbols, terms) if any(terms) else terms.get((), 0)
@@ -131,7 +127,7 @@ class Size:
     def __repr__(self) -> str:
         def text(term: Term, n: int) -> str:
             factors = [json.dumps(x) if isinstance(x, str) and not x.isidentifier() else str(x) for x in term]
-            return "*".join([str(n)] * (n != 1 or not term) + factors)
+            return "*".join(factors if n == 1 and factors else [str(n), *factors])
 
         ordered = sorted(self.terms.items(), key=lambda item: (item[1] < 0, -len(item[0]), str(item[0])))
         return (
@@ -156,79 +152,95 @@ class Size:
 
         return sum(n * math.prod(map(value, term)) for term, n in self.terms.items())
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Dim) -> Dim:
         if (added := _terms_of(other)) is None:
             return NotImplemented
         return self.like({term: self.terms.get(term, 0) + added.get(term, 0) for term in {**self.terms, **added}})
 
-    def __mul__(self, other: Any) -> Any:
-        return NotImplemented if (factor := _terms_of(other)) is None else self.like(_product(self.terms, factor))
+    def __radd__(self, other: int) -> Dim:
+        return self.__add__(other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __mul__(self, other: Dim) -> Dim:
+        if (factor := _terms_of(other)) is None:
+            return NotImplemented
+        return self.like(_product(self.terms, factor))
 
-    def __neg__(self) -> Any:
-        return self * -1
+    def __rmul__(self, other: int) -> Dim:
+        return self.__mul__(other)
 
-    def __sub__(self, other: Any) -> Any:
-        return NotImplemented if _terms_of(other) is None else self + -other
+    def __neg__(self) -> Size:
+        return Size(self.symbols, {term: -n for term, n in self.terms.items()})
 
-    def __rsub__(self, other: Any) -> Any:
+    def __sub__(self, other: Dim) -> Dim:
+        if _terms_of(other) is None:
+            return NotImplemented
+        return self + -other
+
+    def __rsub__(self, other: int) -> Dim:
         return -self + other
 
-    def __abs__(self) -> Any:
-        return self if self >= 0 else -self
+    def __floordiv__(self, divisor: Dim) -> Dim:
+        if isinstance(divisor, Size):
+            return self._divided_by_size(divisor)
+        if (number := int(divisor)) < 0:
+            return -self // -number
+        rest = self.like({term: n % number for term, n in self.terms.items()})
+        whole = self.like({term: n // number for term, n in self.terms.items()})
+        return whole + self.like({(Quotient(rest, number),): 1}) if isinstance(rest, Size) else whole
 
-    def __floordiv__(self, divisor: Any) -> Any:
-        if isinstance(divisor, Integral) and (number := int(divisor)) > 0:
-            rest = self.like({term: n % number for term, n in self.terms.items()})
-            whole = self.like({term: n // number for term, n in self.terms.items()})
-            return whole + self.like({(Quotient(rest, number),): 1}) if isinstance(rest, Size) else whole
-        if divisor < 0:
-            return -self // -divisor
-        if not divisor:
-            raise ZeroDivisionError("a size is divided by zero")
-        exact = self._divided_exactly(divisor)
-        return _quotient(self, self, divisor) if exact is None else exact
+    def __rfloordiv__(self, dividend: int) -> Dim:
+        return _quotient(dividend, self) if dividend else 0
 
-    def __rfloordiv__(self, dividend: Any) -> Any:
-        return dividend and (_quotient(self, dividend, self) if self > 0 else -dividend // -self)
-
-    def __mod__(self, divisor: Any) -> Any:
+    def __mod__(self, divisor: Dim) -> Dim:
         return self - self // divisor * divisor
 
-    def __rmod__(self, dividend: Any) -> Any:
+    def __rmod__(self, dividend: int) -> Dim:
         return dividend - dividend // self * self
 
-    def _divided_exactly(self, divisor: Size) -> Any:
-        def leading(size: Any) -> tuple[Term, int]:
+    def _divided_by_size(self, divisor: Size) -> Dim:
+        """Long division. If that leaves a rest, the result is a `Quotient`."""
+
+        def leading(size: Dim) -> tuple[Term, int]:
             return max((_terms_of(size) or {}).items(), key=lambda item: (len(item[0]), list(map(str, item[0]))))
 
-        quotient, rest, (divisor_term, divisor_n) = 0, self, leading(divisor)
+        if not guard_greater(divisor, 0) and not guard_greater(0, divisor):
+            raise ZeroDivisionError("a size is divided by zero")
+        quotient: Dim = 0
+        rest: Dim = self
+        divisor_term, divisor_n = leading(divisor)
         while rest != 0:
             term, n = leading(rest)
             if n % divisor_n or Counter(divisor_term) - Counter(term):
-                return None
+                return _quotient(self, divisor)
             part = self.like({tuple((Counter(term) - Counter(divisor_term)).elements()): n // divisor_n})
             quotient, rest = quotient + part, rest - part * divisor
         return quotient
 
-    __ge__ = _comparison(lambda a, b: a - b)
-    __gt__ = _comparison(lambda a, b: a - b - 1)
-    __le__ = _comparison(lambda a, b: b - a)
-    __lt__ = _comparison(lambda a, b: b - a - 1)
+    def _is_at_least(self, other: Dim, margin: int = 0) -> bool:
+        if _terms_of(other) is None:  # A tensor, whose own operator takes over.
+            return NotImplemented  # type: ignore[no-any-return]
+        if (holds := proved_at_least(self, other + margin)) is None:
+            raise NeedsStaticShape(self)
+        return holds
+
+    def __ge__(self, other: Dim) -> bool:
+        return self._is_at_least(other)
+
+    def __gt__(self, other: Dim) -> bool:
+        return self._is_at_least(other, margin=1)
+
+    def __le__(self, other: Dim) -> bool:
+        return NotImplemented if _terms_of(other) is None else not self > other
+
+    def __lt__(self, other: Dim) -> bool:
+        return NotImplemented if _terms_of(other) is None else not self >= other
 
     def __bool__(self) -> bool:
-        return bool(self > 0 or self < 0)
+        return self > 0 or self < 0
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def __index__(self) -> NoReturn:
+        """`int`, `float`, `range` and NumPy all ask this."""
         raise NeedsStaticShape(self)
-
-    __index__ = __int__ = __float__ = _refuse
-
-    def __truediv__(self, other: Any) -> Any:
-        return self._refuse() if isinstance(other, int | float | Size) else NotImplemented
-
-    __rtruediv__ = __truediv__
 
     def _range(self, atom: Atom) -> tuple[int, int]:
         if isinstance(atom, str):
@@ -255,41 +267,92 @@ class Size:
             shifted.update(product)
         return self.bounds()[0] >= 0 or min(shifted.values()) >= 0
 
-    def assume_sign(self) -> bool:
-        """Whether it is at least zero. From now on that must stay so."""
-        holds = example_of(self) >= 0
-        slack: Size = self if holds else -self - 1
-        if not slack.is_surely_not_negative():
-            (term, n), *others = (item for item in slack.terms.items() if item[0])
-            if not others and len(term) == 1 and isinstance(name := term[0], str):
-                (low, high), offset = self.symbols.ranges[name], slack.terms.get((), 0)
-                self.symbols.ranges[name] = (-(offset // n), high) if n > 0 else (low, offset // -n)
-            else:
-                self.symbols.assumed[Constraint(slack)] = None
-        return holds
+    def constrain_not_negative(self) -> None:
+        if self.is_surely_not_negative():
+            return
+        (term, n), *others = (item for item in self.terms.items() if item[0])
+        if not others and len(term) == 1 and isinstance(name := term[0], str):
+            (low, high), offset = self.symbols.ranges[name], self.terms.get((), 0)
+            self.symbols.ranges[name] = (-(offset // n), high) if n > 0 else (low, offset // -n)
+        else:
+            self.symbols.assumed[Constraint(self)] = None
 
 
-def _quotient(some: Size, dividend: Any, divisor: Any) -> Any:
-    if dividend < 0:
+Dim = int | Size
+
+
+def _quotient(dividend: Dim, divisor: Size) -> Dim:
+    """The artifact divides numbers that are not negative, so the signs are guarded."""
+    if not guard_greater(divisor, 0):
+        if not guard_greater(0, divisor):
+            raise ZeroDivisionError("a size is divided by zero")
+        return -dividend // -divisor
+    if guard_greater(0, dividend):
         return -((divisor - 1 - dividend) // divisor)
-    return some.like({(Quotient(dividend, divisor),): 1})
+    return divisor.like({(Quotient(dividend, divisor),): 1})
 
 
-def size_at(size: Any, sizes: Mapping[str, int]) -> int:
-    return size.at(sizes) if isinstance(size, Size) else int(size)
+def product_of(dims: Iterable[Dim]) -> Dim:
+    return math.prod(dims)
 
 
-def example_of(size: Any) -> int:
-    """For choices that are right either way, and so should assume nothing."""
-    return size.at(size.symbols.examples) if isinstance(size, Size) else int(size)
+def sum_of(dims: Iterable[Dim]) -> Dim:
+    return sum(dims)
 
 
-def is_symbolic(sizes: Iterable[Any]) -> bool:
+def static(dim: Dim) -> int:
+    if isinstance(dim, Size):
+        raise NeedsStaticShape(dim)
+    return dim
+
+
+def size_at(dim: Dim, sizes: Mapping[str, int]) -> int:
+    return dim.at(sizes) if isinstance(dim, Size) else int(dim)
+
+
+def example_of(dim: Dim) -> int:
+    return dim.at(dim.symbols.examples) if isinstance(dim, Size) else int(dim)
+
+
+def is_symbolic(sizes: Iterable[object]) -> bool:
     return any(isinstance(x, Size) or (type(x) is tuple and is_symbolic(x)) for x in sizes)
 
 
-def must_equal(a: Any, b: Any) -> bool:
-    """For sizes that a type rule needs to be equal. If the examples are, it is assumed."""
+def proved_at_least(a: Dim, b: Dim) -> bool | None:
+    """None if it depends on the sizes."""
+    if not isinstance(difference := a - b, Size):
+        return bool(difference >= 0)
+    if difference.is_surely_not_negative():
+        return True
+    shortfall = -difference - 1
+    assert isinstance(shortfall, Size)
+    return False if shortfall.is_surely_not_negative() else None
+
+
+def guard_at_least(a: Dim, b: Dim) -> bool:
+    if not isinstance(difference := a - b, Size):
+        return bool(difference >= 0)
+    holds = example_of(difference) >= 0
+    slack = difference if holds else -difference - 1
+    assert isinstance(slack, Size)
+    slack.constrain_not_negative()
+    return holds
+
+
+def guard_greater(a: Dim, b: Dim) -> bool:
+    return guard_at_least(a, b + 1)
+
+
+def guard_min(a: Dim, b: Dim) -> Dim:
+    return b if guard_greater(a, b) else a
+
+
+def guard_max(a: Dim, b: Dim) -> Dim:
+    return b if guard_greater(b, a) else a
+
+
+def guard_equal(a: Dim, b: Dim) -> bool:
+    """For sizes that a type rule needs to be equal. Only a yes is recorded, since a no refuses the node."""
     if a == b or not isinstance(difference := a - b, Size) or example_of(difference):
         return bool(a == b)
     if Constraint(-difference, is_equality=True) not in difference.symbols.assumed:
@@ -297,6 +360,12 @@ def must_equal(a: Any, b: Any) -> bool:
     return True
 
 
-def must_match(a: Iterable[Any], b: Iterable[Any]) -> bool:
+def guard_number(dim: Dim) -> int:
+    """For a size that is no use open, such as a kernel's. The artifact then takes only its example."""
+    guard_equal(dim, number := example_of(dim))
+    return number
+
+
+def guard_same_shape(a: Iterable[Dim], b: Iterable[Dim]) -> bool:
     first, second = tuple(a), tuple(b)
-    return first == second or (len(first) == len(second) and all(map(must_equal, first, second)))
+    return first == second or (len(first) == len(second) and all(map(guard_equal, first, second)))

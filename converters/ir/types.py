@@ -4,15 +4,18 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, overload
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from converters.ir.symbols import Dim, product_of, static
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
-Shape = tuple[int, ...]
+Shape = tuple[Dim, ...]
+StaticShape = tuple[int, ...]
 Scalar = bool | int | float
 
 BOOL: DType = np.dtype(np.bool_)
@@ -50,12 +53,21 @@ class TensorType:
         return f"{short_name(self.dtype)}[{','.join(map(str, self.shape))}]"
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Dim:
+        return product_of(self.shape)
+
+    @property
+    def static_shape(self) -> StaticShape:
+        """For code that needs numbers. An open dimension raises NeedsStaticShape, which refuses the node at hand."""
+        return tuple(map(static, self.shape))
+
+    @property
+    def static_size(self) -> int:
+        return static(self.size)
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self.static_size * self.dtype.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +111,11 @@ def highest(dtype: DType) -> Scalar:
     return math.inf if is_float(dtype) else int(np.iinfo(dtype).max)
 
 
-def ceil_divide(size: int, part: int) -> int:
+@overload
+def ceil_divide(size: int, part: int) -> int: ...
+@overload
+def ceil_divide(size: Dim, part: Dim) -> Dim: ...
+def ceil_divide(size: Dim, part: Dim) -> Dim:
     return -(-size // part)
 
 

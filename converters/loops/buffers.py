@@ -34,5 +34,5 @@ class Buffer:
 
     @property
     def nbytes(self) -> int:
-        elements = self.packing.vectors * self.packing.lanes if self.packing else self.type.size
+        elements = self.packing.vectors * self.packing.lanes if self.packing else self.type.static_size
         return elements * self.stored_dtype.itemsize

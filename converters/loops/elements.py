@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
-from converters.ir import DType, Shape, Value, ops
+from converters.ir import DType, StaticShape, Value, ops
 from converters.ir.builder import ByPrimitive
 from converters.ir.types import I32, I64, Scalar, highest, lowest
 from converters.loops.buffers import Buffer
@@ -40,7 +40,7 @@ _rule = ELEMENT_RULES.register
 
 @_rule(*(prim for prim in OP_OF_PRIMITIVE if prim not in (ops.convert, ops.bitcast)))
 def _elementwise(reader: Reader, op: Value, position: Position) -> Expression:
-    operands = [reader.read(x, broadcast_position(position, x.shape)) for x in op.operands]
+    operands = [reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands]
     return reader.nest.define(apply(OP_OF_PRIMITIVE[op.prim], *operands))
 
 
@@ -65,51 +65,55 @@ def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Sca
 @_rule(ops.quantize)
 def _quantize(reader: Reader, op: Value, position: Position) -> Expression:
     """Its decomposition would do, but every element of a float input passes through here."""
-    x, scale, zero = (reader.read(x, broadcast_position(position, x.shape)) for x in op.operands)
+    x, scale, zero = (reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands)
     stored = apply(Op.ADD, apply(Op.STEPS, apply(Op.DIVIDE, x, scale)), convert(zero, I32))
     stored = apply(Op.MINIMUM, apply(Op.MAXIMUM, stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))
     return reader.nest.define(convert(stored, op.dtype))
 
 
 @_rule(ops.reshape)
-def _reshape(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
-    return reader.read(op.operands[0], unflatten(flatten(position, shape), op.operands[0].shape))
+def _reshape(reader: Reader, op: Value, position: Position, shape: StaticShape) -> Expression:
+    return reader.read(op.operands[0], unflatten(flatten(position, shape), op.operands[0].static_shape))
 
 
 @_rule(ops.transpose)
-def _transpose(reader: Reader, op: Value, position: Position, perm: Shape) -> Expression:
+def _transpose(reader: Reader, op: Value, position: Position, perm: StaticShape) -> Expression:
     return reader.read(op.operands[0], [position[axis] for axis in ops.inverse(perm)])
 
 
 @_rule(ops.broadcast)
-def _broadcast(reader: Reader, op: Value, position: Position, shape: Shape) -> Expression:
-    return reader.read(op.operands[0], broadcast_position(position, op.operands[0].shape))
+def _broadcast(reader: Reader, op: Value, position: Position, shape: StaticShape) -> Expression:
+    return reader.read(op.operands[0], broadcast_position(position, op.operands[0].static_shape))
 
 
 @_rule(ops.slice_)
-def _slice(reader: Reader, op: Value, position: Position, starts: Shape, sizes: Shape, strides: Shape) -> Expression:
+def _slice(
+    reader: Reader, op: Value, position: Position, starts: StaticShape, sizes: StaticShape, strides: StaticShape
+) -> Expression:
     return reader.read(
         op.operands[0], [i * stride + start for i, start, stride in zip(position, starts, strides, strict=True)]
     )
 
 
 @_rule(ops.reverse)
-def _reverse(reader: Reader, op: Value, position: Position, axes: Shape) -> Expression:
+def _reverse(reader: Reader, op: Value, position: Position, axes: StaticShape) -> Expression:
     return reader.read(
-        op.operands[0], [i * -1 + op.shape[axis] - 1 if axis in axes else i for axis, i in enumerate(position)]
+        op.operands[0], [i * -1 + op.static_shape[axis] - 1 if axis in axes else i for axis, i in enumerate(position)]
     )
 
 
 def _fill_from(reader: Reader, result: Local, part: Value, position: Position, starts: Sequence[int]) -> None:
     """Takes the element from `part`, if the position lies where that has been placed."""
-    spans = [(i, range(start, start + size)) for i, start, size in zip(position, starts, part.shape, strict=True)]
+    spans = [
+        (i, range(start, start + size)) for i, start, size in zip(position, starts, part.static_shape, strict=True)
+    ]
     with reader.nest.within(*spans):
-        inner = broadcast_position([i - start for i, start in zip(position, starts, strict=True)], part.shape)
+        inner = broadcast_position([i - start for i, start in zip(position, starts, strict=True)], part.static_shape)
         reader.nest.assign(result, reader.read(part, inner))
 
 
 @_rule(ops.pad)
-def _pad(reader: Reader, op: Value, position: Position, pads: ops.Pads, value: Scalar) -> Expression:
+def _pad(reader: Reader, op: Value, position: Position, pads: Sequence[Sequence[int]], value: Scalar) -> Expression:
     result = reader.nest.define(Number(value, op.dtype), mutable=True)
     _fill_from(reader, result, op.operands[0], position, [before for before, _ in pads])
     return result
@@ -120,14 +124,14 @@ def _concat(reader: Reader, op: Value, position: Position, axis: int) -> Express
     result, start = reader.nest.define(Number(0, op.dtype), mutable=True), 0
     for part in op.operands:
         _fill_from(reader, result, part, position, ops.replaced([0] * op.rank, axis, start))
-        start += part.shape[axis]
+        start += part.static_shape[axis]
     return result
 
 
 @_rule(ops.gather)
 def _gather(reader: Reader, op: Value, position: Position, axis: int) -> Expression:
     x, indices = op.operands
-    length, end = x.shape[axis], axis + indices.rank
+    length, end = x.static_shape[axis], axis + indices.rank
     if length == 1:
         return reader.read(x, [*position[:axis], ZERO, *position[end:]])
     wide = I32 if indices.dtype.itemsize < 4 or indices.dtype == I32 else I64
@@ -145,10 +149,10 @@ def accumulate(nest: Nest, total: Local | Lane, kind: ops.ReduceKind, term: Expr
 
 
 @_rule(ops.reduce)
-def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, axes: Shape) -> Expression:
+def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, axes: StaticShape) -> Expression:
     (x,), nest = op.operands, reader.nest
     total = start_total(nest, kind, op.dtype)
-    with nest.loops(Axis.REDUCTION, [x.shape[axis] for axis in axes], "r") as reduced:
+    with nest.loops(Axis.REDUCTION, [x.static_shape[axis] for axis in axes], "r") as reduced:
         along = dict(zip(axes, reduced, strict=True))
         accumulate(nest, total, kind, reader.read(x, [along.get(axis, i) for axis, i in enumerate(position)]))
     return total
@@ -156,7 +160,7 @@ def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind,
 
 @contextmanager
 def window_taps(
-    nest: Nest, window: ops.Window, outputs: Position, space: Shape
+    nest: Nest, window: ops.Window, outputs: Position, space: StaticShape
 ) -> Iterator[tuple[list[Index], list[Index]]]:
     """Loops over the taps that fall inside the input, so that nothing is padded. Gives the taps and their places.
 
@@ -178,12 +182,12 @@ def window_taps(
 def _pool(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind, window: ops.Window) -> Expression:
     (x,), nest = op.operands, reader.nest
     total = start_total(nest, kind, op.dtype)
-    with window_taps(nest, window, position[1:-1], x.shape[1:-1]) as (_, places):
+    with window_taps(nest, window, position[1:-1], x.static_shape[1:-1]) as (_, places):
         accumulate(nest, total, kind, reader.read(x, [position[0], *places, position[-1]]))
     return total
 
 
-def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros: Shape) -> None:
+def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros: StaticShape) -> None:
     terms = [convert(factor, total.dtype) for factor in factors]
     centered = [
         apply(Op.SUBTRACT, term, Number(zero, I32)) if zero else term for term, zero in zip(terms, zeros, strict=True)
@@ -192,13 +196,15 @@ def _add_product(nest: Nest, total: Local, factors: Sequence[Expression], zeros:
 
 
 @_rule(ops.conv)
-def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, groups: int, zeros: Shape) -> Expression:
+def _conv(
+    reader: Reader, op: Value, position: Position, window: ops.Window, groups: int, zeros: StaticShape
+) -> Expression:
     (x, weight, bias), nest, channel = op.operands, reader.nest, position[-1]
-    first_input = channel // (weight.shape[0] // groups) * weight.shape[-1]
+    first_input = channel // (weight.static_shape[0] // groups) * weight.static_shape[-1]
     total = nest.define(reader.read(bias, [channel]), "total", mutable=True)
     with (
-        window_taps(nest, window, position[1:-1], x.shape[1:-1]) as (taps, places),
-        nest.loop(Axis.REDUCTION, weight.shape[-1], "c") as c,
+        window_taps(nest, window, position[1:-1], x.static_shape[1:-1]) as (taps, places),
+        nest.loop(Axis.REDUCTION, weight.static_shape[-1], "c") as c,
     ):
         factors = reader.read(x, [position[0], *places, first_input + c]), reader.read(weight, [channel, *taps, c])
         _add_product(nest, total, factors, zeros)
@@ -206,10 +212,10 @@ def _conv(reader: Reader, op: Value, position: Position, window: ops.Window, gro
 
 
 @_rule(ops.matmul)
-def _matmul(reader: Reader, op: Value, position: Position, zeros: Shape) -> Expression:
+def _matmul(reader: Reader, op: Value, position: Position, zeros: StaticShape) -> Expression:
     (a, b), nest = op.operands, reader.nest
     total = nest.define(Number(0, op.dtype), "total", mutable=True)
-    with nest.loop(Axis.REDUCTION, a.shape[-1], "k") as k:
+    with nest.loop(Axis.REDUCTION, a.static_shape[-1], "k") as k:
         factors = reader.read(a, [*position[:-1], k]), reader.read(b, [*position[: b.rank - 2], k, position[-1]])
         _add_product(nest, total, factors, zeros)
     return total

@@ -8,6 +8,9 @@ import math
 from collections.abc import Container
 
 from converters.ir import Graph, Trait, Value, ops
+from converters.ir.symbols import (
+    static,
+)
 from converters.loops.routines import call
 
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
@@ -25,14 +28,14 @@ def work_of(op: Value) -> int:
     if op.prim is call:
         return work_of(op.attrs["routine"].meaning)
     if op.prim is ops.quantized:
-        return max(map(work_of, op.attrs["body"].ops), default=op.size)
+        return max(map(work_of, op.attrs["body"].ops), default=op.static_size)
     if (work := ops.multiply_adds(op)) is not None:
-        return work
+        return static(work)
     if "window" in op.attrs:
-        return op.size * math.prod(op.attrs["window"].sizes)
+        return op.static_size * math.prod(op.attrs["window"].sizes)
     if op.regions or op.prim is ops.get_result:  # Their work is that of the ops in the regions.
         return 0
-    return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.size for x in (op, *op.operands[:1]))
+    return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.static_size for x in (op, *op.operands[:1]))
 
 
 def _reads_again(user: Value, operand: Value) -> bool:

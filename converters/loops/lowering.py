@@ -90,17 +90,17 @@ class Lowering:
             return self._call(op, op.attrs["routine"])
         if op.prim is ops.scatter and op not in self.buffers:
             self.credit(op)
-            with self.nest.loop(Axis.PARALLEL, op.shape[1], "column") as column:
+            with self.nest.loop(Axis.PARALLEL, op.static_shape[1], "column") as column:
                 scatter_column(self, op, column)
         else:
-            with self.nest.loops(Axis.PARALLEL, op.shape, "i") as position:
+            with self.nest.loops(Axis.PARALLEL, op.static_shape, "i") as position:
                 self.store(op, position)
         return GENERIC
 
     def store(self, op: Value, position: Position) -> None:
         """Computes one element of the step's result."""
         element = self.read(op, position)
-        self.nest.assign(self.nest.element_at(self.nest.result, position, op.shape, written=True), element)
+        self.nest.assign(self.nest.element_at(self.nest.result, position, op.static_shape, written=True), element)
 
     def credit(self, op: Value) -> None:
         """Notes that the step computes this op."""
@@ -112,9 +112,9 @@ class Lowering:
             if compact(value.array).size == 1:
                 return None
             buffer, order = self._weight(value, whole=False)
-            return buffer, [position[axis] for axis in order], buffer.type.shape
+            return buffer, [position[axis] for axis in order], buffer.type.static_shape
         viewed = value.operands[0] if value.prim is ops.reshape and value not in self.buffers else value
-        return (self.buffers[viewed], position, value.shape) if viewed in self.buffers else None
+        return (self.buffers[viewed], position, value.static_shape) if viewed in self.buffers else None
 
     def read(self, value: Value, position: Position) -> Expression:
         if place := self.stored(value, position):

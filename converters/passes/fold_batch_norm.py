@@ -9,12 +9,20 @@ import numpy as np
 
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.symbols import is_symbolic
+from converters.ir.symbols import (
+    Dim,
+    Size,
+)
 from converters.ir.types import is_float
 
 
-def _as_channel_vector(factor: Value, channels: int) -> Value | None:
-    if is_symbolic([channels]) or not factor.is_constant or factor.size != factor.shape[-1] or factor.size > channels:
+def _as_channel_vector(factor: Value, channels: Dim) -> Value | None:
+    if (
+        isinstance(channels, Size)
+        or not factor.is_constant
+        or factor.size != factor.shape[-1]
+        or factor.static_size > channels
+    ):
         return None
     return ops.broadcast_to(factor.reshape((-1,)), (channels,)) if np.isfinite(factor.array).all() else None
 

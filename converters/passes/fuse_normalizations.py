@@ -1,12 +1,12 @@
 """Finds layer normalization and softmax where an exporter wrote them out, for targets with kernels for them."""
 
-import math
 from collections.abc import Callable, Mapping
 
 from converters.ir import AnyPrimitive, Graph, Shape, Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import absorb, rewrite_graph
+from converters.ir.symbols import product_of
 from converters.ir.types import is_float
 
 Match = tuple[Value, dict[str, object]] | None  # The operand and the attributes.
@@ -20,7 +20,7 @@ def _mean(op: Value) -> tuple[Value, Shape] | None:
     if op.prim is ops.mean:
         return op.operands[0], op.attrs["axes"]
     total = _reduction(op.operands[0], "sum") if op.prim is ops.divide else None
-    is_mean = total and uniform_value(op.operands[1]) == math.prod(total[0].shape[axis] for axis in total[1])
+    is_mean = total and uniform_value(op.operands[1]) == product_of(total[0].shape[axis] for axis in total[1])
     return total if is_mean else None
 
 

@@ -76,7 +76,7 @@ def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DT
                 if exact_users or graph.is_output(op):
                     return refuse(op, dtype, exact_users or [op])
                 data = _saturated(compact(op.array), dtype)
-            return constant(np.broadcast_to(data, op.shape))
+            return constant(np.broadcast_to(data, op.static_shape))
         if op.prim is ops.clamp:
             return ops.clip(operands[0], *(_saturated(op.attrs[end], dtype).item() for end in ("low", "high")))
         if op.prim is ops.pad and converted(np.asarray(op.attrs["value"]), dtype) is None:

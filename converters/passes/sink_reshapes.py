@@ -1,19 +1,19 @@
 """Moves reshapes past elementwise ops, so that none stands between a layer and its bias or activation."""
 
-import math
 from collections.abc import Mapping
 
 from converters.ir import Graph, Shape, Trait, Value, ops
 from converters.ir.rewrite import rewrite_graph
+from converters.ir.symbols import product_of
 
 
 def _shape_before(operand: Shape, after: Shape, before: Shape) -> Shape | None:
     """What an operand that broadcasts to `after` must be reshaped to, to broadcast alike to `before`."""
     if operand == after:
         return before
-    varying = {(size, math.prod(after[axis + 1 :])) for axis, size in enumerate(operand) if size > 1}
-    shape = tuple(size if (size, math.prod(before[axis + 1 :])) in varying else 1 for axis, size in enumerate(before))
-    return shape if math.prod(shape) == math.prod(operand) else None
+    varying = {(size, product_of(after[axis + 1 :])) for axis, size in enumerate(operand) if size != 1}
+    shape = tuple(size if (size, product_of(before[axis + 1 :])) in varying else 1 for axis, size in enumerate(before))
+    return shape if product_of(shape) == product_of(operand) else None
 
 
 def sink_reshapes(graph: Graph) -> Graph:

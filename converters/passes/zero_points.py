@@ -3,10 +3,10 @@
 Σ (x − a)(w − b) = Σ xw − a Σ w − b Σ x + n a b. With constant weights and b = 0, that only changes the bias.
 """
 
-import math
 from collections.abc import Sequence
 
 from converters.ir import DType, Value, constant, ops
+from converters.ir.symbols import product_of
 from converters.ir.types import I8, I32
 
 
@@ -50,7 +50,7 @@ def conv_without_zero_points(op: Value) -> Value | None:
     window, groups = op.attrs["window"], op.attrs["groups"]
     if a:
         x, window = ops.pad_for(x, window, a), window.unpadded()
-        bias -= a * (sum_of_bytes(weight, range(1, weight.rank)) - b * math.prod(weight.shape[1:])).reshape((-1,))
+        bias -= a * (sum_of_bytes(weight, range(1, weight.rank)) - b * product_of(weight.shape[1:])).reshape((-1,))
     total = ops.conv(x, weight, bias, window=window, groups=groups)
     if not b:
         return total

@@ -72,7 +72,7 @@ def _split(source: Source, arrays: Mapping[str, Array], options: Options) -> lis
     given = [declared for declared in source.inputs if declared.name in arrays]
     shapes = {declared.name: _shape_of_one(declared, np.asarray(arrays[declared.name]), options) for declared in given}
     types, _ = bind_inputs(source.inputs, options, shapes)
-    counts = {np.size(arrays[name]) / max(types[name].size, 1) for name in shapes} or {1.0}
+    counts = {np.size(arrays[name]) / max(types[name].static_size, 1) for name in shapes} or {1.0}
     if len(counts) > 1 or (count := counts.pop()) % 1 or count == 0:
         raise ConversionError(
             error(Code.INVALID_INPUTS, "The inputs do not hold the same whole number of samples.", _HOW)

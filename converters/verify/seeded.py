@@ -73,12 +73,14 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
 
 def _mask(value: Value) -> Array:
     """Ones, then some zeros, as after padding a text. Never a row of only zeros, which makes softmax NaN."""
-    length = value.shape[-1] if value.rank else 1
-    return np.broadcast_to(np.arange(length) < max(length * 3 // 4, 1), value.shape or (1,)).reshape(value.shape)
+    length = value.static_shape[-1] if value.rank else 1
+    return np.broadcast_to(np.arange(length) < max(length * 3 // 4, 1), value.static_shape or (1,)).reshape(
+        value.static_shape
+    )
 
 
 def _sample(value: Value, needs: _Needs, random: np.random.Generator, gentle: bool) -> Array:
-    shape, dtype = value.shape, value.dtype
+    shape, dtype = value.static_shape, value.dtype
     if needs.mask:
         return _mask(value)
     if dtype == BOOL:

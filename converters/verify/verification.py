@@ -16,6 +16,9 @@ from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Reference
 from converters.importers.source import Source
 from converters.ir import Array, Graph
+from converters.ir.symbols import (
+    example_of,
+)
 from converters.ir.types import BF16, as_bfloat16
 from converters.report import OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
@@ -186,7 +189,7 @@ def _rounded(arrays: Arrays, source: Source) -> dict[str, Array]:
 
 
 def _is_small(graph: Graph) -> bool:
-    return sum(op.size for op in graph.all_ops) <= _SECOND_OPINION_ELEMENTS
+    return sum(example_of(op.size) for op in graph.all_ops) <= _SECOND_OPINION_ELEMENTS
 
 
 def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> _Truth:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from converters.engines.stablehlo.xla import start_jax
-from converters.ir import Shape
+from converters.ir import StaticShape
 
 
 class Module:
@@ -96,7 +96,7 @@ class Module:
         self.module.operation.write_bytecode(buffer := io.BytesIO())
         return buffer.getvalue()
 
-    def specialize(self, shapes: Sequence[Shape], keep_locations: bool = True) -> None:
+    def specialize(self, shapes: Sequence[StaticShape], keep_locations: bool = True) -> None:
         """Makes every shape static. JAX's own assertions about the dimensions are checked on the way."""
         from jaxlib import _jax
 

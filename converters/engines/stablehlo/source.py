@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.xla import run_module
-from converters.ir import Array, Shape
+from converters.ir import Array, StaticShape
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def read_interface(file: ModuleFile) -> Interface:
         )
 
 
-def write_generic(file: ModuleFile, shapes: Sequence[Shape], destination: Path) -> None:
+def write_generic(file: ModuleFile, shapes: Sequence[StaticShape], destination: Path) -> None:
     """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
         module.specialize(shapes)

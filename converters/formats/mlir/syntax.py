@@ -39,7 +39,7 @@ class Type:
     @classmethod
     def of(cls, type: TensorType) -> "Type":
         text = tensor_type(type)
-        return cls(text, text[:-1].rpartition("x")[2].removeprefix("tensor<"), type.shape)
+        return cls(text, text[:-1].rpartition("x")[2].removeprefix("tensor<"), type.static_shape)
 
     @property
     def dtype(self) -> DType | None:

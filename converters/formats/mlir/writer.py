@@ -16,7 +16,10 @@ import numpy as np
 
 from converters.formats.streaming import LARGE_BYTES, Sink, pieces_of
 from converters.ir import Array, DType, Origin, TensorType
-from converters.ir.symbols import Size
+from converters.ir.symbols import (
+    Dim,
+    Size,
+)
 from converters.ir.types import BOOL, compact, is_float
 
 _LITERAL_ELEMENTS = 16  # Up to here constants are written as readable numbers; beyond, as hex.
@@ -38,7 +41,7 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype == BOOL else f"{'ui' if dtype.kind == 'u' else dtype.kind}{dtype.itemsize * 8}"
 
 
-def shaped(shape: Sequence[int], element: str) -> str:
+def shaped(shape: Sequence[Dim], element: str) -> str:
     return f"tensor<{''.join('?x' if isinstance(size, Size) else f'{size}x' for size in shape)}{element}>"
 
 

@@ -3,12 +3,15 @@
 import math
 
 from converters.ir import Value, ops
+from converters.ir.symbols import (
+    Dim,
+)
 from converters.ir.types import F16, F32
 
 _FORBIDDEN = -3e38  # A score whose weight is zero. Unlike −∞ it gives no NaN in a row that has no other.
 
 
-def split_heads(x: Value, count: int) -> Value:
+def split_heads(x: Value, count: Dim) -> Value:
     """From [batch, tokens, heads × width], unless it is in heads already."""
     return x if x.rank == 4 else x.reshape((*x.shape[:2], count, x.shape[2] // count)).transpose((0, 2, 1, 3))
 
@@ -40,7 +43,7 @@ def attend(scores: Value, values: Value, allowed: Value | None = None) -> Value:
     return _per_group(ops.softmax(scores, axes=[3]).astype(values.dtype), values)
 
 
-def causal_mask(scores: Value, earlier_tokens: int) -> Value:
+def causal_mask(scores: Value, earlier_tokens: Dim) -> Value:
     return ops.iota(scores.shape, 3) <= ops.iota(scores.shape, 2) + earlier_tokens
 
 
@@ -56,7 +59,7 @@ def rotate(heads: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
     return ops.concat(turned.reshape((*heads.shape[:3], 2 * half)), heads[..., 2 * half :], axis=3)
 
 
-def append_to_cache(cache: Value | None, fresh: Value, starts: Value, room: int) -> Value:
+def append_to_cache(cache: Value | None, fresh: Value, starts: Value, room: Dim) -> Value:
     """Puts each sequence's `fresh` tokens at its start, in a cache of `room` tokens. What follows them is zero."""
     batch, heads, tokens, width = fresh.shape
     shape = (batch, heads, room, width)

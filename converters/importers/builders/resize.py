@@ -7,7 +7,12 @@ import numpy as np
 from converters.importers.operands import one_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
-from converters.ir.symbols import NeedsStaticShape, Size
+from converters.ir.symbols import (
+    Dim,
+    NeedsStaticShape,
+    Size,
+    static,
+)
 from converters.ir.types import F32, F64, I32, TensorType, is_float
 
 
@@ -49,7 +54,7 @@ def nearest_indices(at: Array, mode: str, scale: float) -> Array:
 
 def take_nearest(x: Value, axis: int, indices: Array) -> Value:
     """Past an edge, the edge is repeated."""
-    return ops.gather(x, constant(np.clip(indices, 0, x.shape[axis] - 1).astype(I32)), axis=axis)
+    return ops.gather(x, constant(np.clip(indices, 0, static(x.shape[axis]) - 1).astype(I32)), axis=axis)
 
 
 def filter_taps(at: Array, length: int, mode: str, a: float, stretch: float, exclude_outside: bool) -> ops.Taps:
@@ -73,7 +78,7 @@ def fixed_point_taps(below: Array, fraction: Array, unit: int, length: int) -> o
     return ops.Taps(np.clip([below, below + 1], 0, length - 1).astype(I32), np.array([unit - fraction, fraction]))
 
 
-def resize_open_axis(x: Value, axis: int, size: int, mode: str, convention: str, nearest_mode: str) -> Value:
+def resize_open_axis(x: Value, axis: int, size: Dim, mode: str, convention: str, nearest_mode: str) -> Value:
     """Along an open axis. Linear is continuous, so its coordinates may be computed at run time. Nearest has ties, and
     takes only a whole factor, with which they repeat for each input."""
     length, index = x.shape[axis], ops.iota((size,), 0)

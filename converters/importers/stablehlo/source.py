@@ -62,7 +62,7 @@ class StablehloSource(Source):
         return dict(zip(self.outputs, results, strict=True))
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        bound = [pair for x in self.inputs for pair in zip(x.dims or (), types[x.name].shape, strict=False)]
+        bound = [pair for x in self.inputs for pair in zip(x.dims or (), types[x.name].static_shape, strict=False)]
         names = {dim: size for dim, size in bound if isinstance(dim, str) and dim.isidentifier()}
         for dim, size in bound:
             if isinstance(dim, str) and (wanted := size_of(dim, names)) not in (None, size):
@@ -71,7 +71,7 @@ class StablehloSource(Source):
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "generic.mlir")
             try:
-                isolated(jaxlib.write_generic, self._file, [type.shape for type in types.values()], text)
+                isolated(jaxlib.write_generic, self._file, [type.static_shape for type in types.values()], text)
                 functions = parse_module(text.read_bytes())
             except (EngineError, MlirSyntaxError) as failure:
                 message = f"The module does not hold for these input shapes: {failure}"

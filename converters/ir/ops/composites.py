@@ -24,6 +24,9 @@ from converters.ir.ops.elementwise import (
 )
 from converters.ir.ops.movement import Ints, gather, replaced
 from converters.ir.ops.reductions import max_, mean, sum_
+from converters.ir.symbols import (
+    Dim,
+)
 from converters.ir.types import F64, Array, TensorType, is_float, require
 
 gelu = elementwise_op("gelu", None, FLOATS)
@@ -58,7 +61,7 @@ def _expm1(x: Value) -> Value:
 
 
 @wrap_index.decomposition
-def _wrap_index(index: Value, *, length: int) -> Value:
+def _wrap_index(index: Value, *, length: Dim) -> Value:
     """A negative index counts from the end."""
     return index + select(index < 0, constant(length, index.dtype), 0)
 

@@ -1,6 +1,6 @@
 """Arithmetic on shapes that hold open dimensions. It folds as that on constants does, to formulas."""
 
-import math
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,15 @@ from converters.ir.builder import DIMENSIONS, AnyPrimitive, constant
 from converters.ir.graph import Value
 from converters.ir.ops import elementwise, movement, reductions
 from converters.ir.ops.composites import wrap_index
-from converters.ir.symbols import Size
+from converters.ir.symbols import (
+    Dim,
+    Size,
+    guard_at_least,
+    guard_greater,
+    guard_max,
+    guard_min,
+    proved_at_least,
+)
 from converters.ir.types import Array, is_integer
 
 _MOST_ELEMENTS = 64
@@ -28,56 +36,50 @@ def known_sizes(value: Value) -> Array | None:
     return value.array if value.is_constant else None
 
 
-def _at_least(a: Any, b: Any) -> bool:
-    """Unlike `>=`, it assumes nothing."""
-    if not isinstance(difference := a - b, Size):
-        return bool(difference >= 0)
-    if (holds := difference.is_surely_not_negative()) or (-difference - 1).is_surely_not_negative():
-        return holds
+def _at_least(a: Dim, b: Dim) -> bool:
+    if (holds := proved_at_least(a, b)) is None:
+        raise _Undecided
+    return holds
+
+
+def _equal(a: Dim, b: Dim) -> bool:
+    if a == b:
+        return True
+    if proved_at_least(a, b + 1) or proved_at_least(b, a + 1):
+        return False
     raise _Undecided
 
 
-def _equal(a: Any, b: Any) -> bool:
-    for larger, smaller in ((a, b), (b, a)):
-        try:
-            if _at_least(larger, smaller + 1):
-                return False
-        except _Undecided:
-            pass
-    if a != b:
-        raise _Undecided
-    return True
+def _toward_zero(a: Dim, b: Dim) -> Dim:
+    return a // b if guard_at_least(a, 0) == guard_at_least(b, 0) else -(-a // b)
 
 
-def _toward_zero(a: Any, b: Any) -> Any:
-    return a // b if (a >= 0) == (b >= 0) else -(-a // b)
-
-
+# A comparison that can't be proved stays in the graph. A choice between sizes is guarded, so shapes stay known.
 _BY_ELEMENT: dict[AnyPrimitive, Callable[..., Any]] = {
-    elementwise.abs_: abs,
+    elementwise.abs_: lambda x: x if guard_at_least(x, 0) else -x,
     elementwise.add: operator.add,
     elementwise.divide: _toward_zero,
     elementwise.equal: _equal,
     elementwise.greater: lambda a, b: _at_least(a, b + 1),
     elementwise.greater_equal: _at_least,
-    elementwise.maximum: max,
-    elementwise.minimum: min,
+    elementwise.maximum: guard_max,
+    elementwise.minimum: guard_min,
     elementwise.multiply: operator.mul,
     elementwise.negate: operator.neg,
     elementwise.remainder: lambda a, b: a - _toward_zero(a, b) * b,
     elementwise.select: lambda condition, a, b: a if condition else b,
     elementwise.subtract: operator.sub,
     elementwise.convert: lambda x, dtype, nearest: x,
-    elementwise.clamp: lambda x, low, high: min(max(x, low), high),
-    wrap_index: lambda index, length: index + length if index < 0 else index,
+    elementwise.clamp: lambda x, low, high: guard_min(guard_max(x, low), high),
+    wrap_index: lambda index, length: index + length if guard_greater(0, index) else index,
 }
 
 
 def _total(x: Array, kind: str, axes: tuple[int, ...]) -> Any:
-    totals: dict[str, Callable[..., Any]] = {"sum": sum, "product": math.prod, "max": max, "min": min}
+    combiners = {"sum": operator.add, "product": operator.mul, "max": guard_max, "min": guard_min}
     if len(axes) < sum(size > 1 for size in x.shape):
         raise _Undecided
-    return totals[kind](x.flat)
+    return functools.reduce(combiners[kind], x.flat)
 
 
 def _gathered(x: Array, indices: Array, axis: int) -> Any:

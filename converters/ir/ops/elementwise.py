@@ -41,7 +41,7 @@ def broadcast_shape(*operands: Value) -> Shape:
 def _unexpanded(value: Value) -> Value:
     if value.prim.name == "broadcast":
         return value.operands[0]
-    if value.is_constant and value.size and (distinct := compact(value.array)).shape != value.shape:
+    if value.is_constant and value.size != 0 and (distinct := compact(value.array)).shape != value.shape:
         return constant(distinct)
     return value
 

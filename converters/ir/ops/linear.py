@@ -3,7 +3,6 @@
 On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,13 @@ from converters.ir.graph import Value
 from converters.ir.ops.movement import Ints, broadcast_to, common_shape, full, pad_or_crop, reverse, spread
 from converters.ir.ops.reductions import sum_
 from converters.ir.ops.windows import Window
-from converters.ir.symbols import must_equal, must_match
+from converters.ir.symbols import (
+    Dim,
+    guard_equal,
+    guard_greater,
+    guard_same_shape,
+    product_of,
+)
 from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
 
 
@@ -27,11 +32,11 @@ def is_product_of_bytes(op: Value) -> bool:
     return op.prim in (conv, matmul) and is_byte(op.operands[0].dtype)
 
 
-def multiply_adds(op: Value) -> int | None:
+def multiply_adds(op: Value) -> Dim | None:
     """None if it is no product."""
     if op.prim is matmul:
         return op.size * op.operands[0].shape[-1]
-    return op.size * math.prod(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
+    return op.size * product_of(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
 
 
 def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:
@@ -56,8 +61,8 @@ def centered(x: Value, zero: int) -> Value:
 @primitive(lambda a, b, zeros: _widened(a, zeros[0]) @ _widened(b, zeros[1]))
 def matmul(a: Value, b: Value, *, zeros: Ints = (0, 0)) -> TensorType:
     """[*batch, m, k] by [*batch, k, n], or by one [k, n] matrix for the whole batch."""
-    fits = min(a.rank, b.rank) >= 2 and must_equal(a.shape[-1], b.shape[-2])
-    fits = fits and (b.rank == 2 or must_match(a.shape[:-2], b.shape[:-2]))
+    fits = min(a.rank, b.rank) >= 2 and guard_equal(a.shape[-1], b.shape[-2])
+    fits = fits and (b.rank == 2 or guard_same_shape(a.shape[:-2], b.shape[:-2]))
     require(fits, f"can't multiply matrices {list(a.shape)} and {list(b.shape)}")
     return TensorType(_accumulator(a, b, zeros), (*a.shape[:-1], b.shape[-1]))
 
@@ -98,7 +103,8 @@ def _conv(x: Array, weight: Array, bias: Array, window: Window, groups: int, zer
 
 def _conv_dtype(x: Value, weight: Value, bias: Value, window: Window, groups: int, zeros: Ints) -> DType:
     require(x.rank == weight.rank == window.rank + 2, "the input, the weights and the kernel differ in rank")
-    require(weight.shape[1:-1] == window.sizes, f"the weights do not have the kernel's shape {list(window.sizes)}")
+    has_kernel = guard_same_shape(weight.shape[1:-1], window.sizes)
+    require(has_kernel, f"the weights do not have the kernel's shape {list(window.sizes)}")
     fits = groups > 0 and x.shape[-1] == weight.shape[-1] * groups and weight.shape[0] % groups == 0
     filters = f"{weight.shape[0]} filters of {weight.shape[-1]} channels"
     require(fits, f"an input of {x.shape[-1]} channels does not fit {filters} in {groups} group(s)")
@@ -122,7 +128,7 @@ def conv_transpose(
     dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
     axes = zip(x.shape[1:-1], window.strides, window.extents, window.pads, strict=True)
     space = [(size - 1) * stride + extent - sum(pair) for size, stride, extent, pair in axes]
-    require(all(size > 0 for size in space), "the pads leave no output")
+    require(all(guard_greater(size, 0) for size in space), "the pads leave no output")
     return TensorType(dtype, (x.shape[0], *space, weight.shape[0]))
 
 

@@ -1,21 +1,36 @@
 """Primitives that move data without computing on it."""
 
-import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from converters.ir.builder import Trait, check_constant_size, constant, primitive
 from converters.ir.graph import Value
-from converters.ir.symbols import is_symbolic, must_equal, must_match
-from converters.ir.types import I32, Array, DType, Scalar, TensorType, is_integer, require
+from converters.ir.symbols import (
+    Dim,
+    Size,
+    guard_at_least,
+    guard_equal,
+    guard_greater,
+    guard_max,
+    guard_min,
+    guard_same_shape,
+    is_symbolic,
+    product_of,
+    static,
+    sum_of,
+)
+from converters.ir.types import I32, Array, DType, Scalar, Shape, TensorType, is_integer, require
 
+_Size = TypeVar("_Size", bound=Dim)
 Ints = Sequence[int]
-Pads = Sequence[Sequence[int]]  # (before, after) for each axis.
+Dims = Sequence[Dim]
+Pads = Sequence[Sequence[Dim]]  # (before, after) for each axis.
 
 
-def replaced(sizes: Ints, axis: int, size: int) -> tuple[int, ...]:
+def replaced(sizes: Sequence[_Size], axis: int, size: _Size) -> tuple[_Size, ...]:
     return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
@@ -24,14 +39,14 @@ def inverse(perm: Ints) -> tuple[int, ...]:
 
 
 @primitive(lambda x, shape: x.reshape(shape), Trait.MOVEMENT)
-def reshape(x: Value, *, shape: Ints) -> TensorType:
-    fits = all(size >= 0 for size in shape) and must_equal(math.prod(shape), x.size)
+def reshape(x: Value, *, shape: Dims) -> TensorType:
+    fits = all(guard_at_least(size, 0) for size in shape) and guard_equal(product_of(shape), x.size)
     require(fits, f"can't reshape {list(x.shape)} to {list(shape)}")
     return TensorType(x.dtype, tuple(shape))
 
 
 @reshape.simplifier
-def _merge_reshapes(x: Value, *, shape: Ints) -> Value | None:
+def _merge_reshapes(x: Value, *, shape: Dims) -> Value | None:
     if x.shape == shape:
         return x
     return reshape(x.operands[0], shape=shape) if x.prim is reshape else None
@@ -52,17 +67,19 @@ def _merge_transposes(x: Value, *, perm: Ints) -> Value | None:
 
 
 @primitive(lambda x, shape: np.broadcast_to(x, shape), Trait.MOVEMENT)
-def broadcast(x: Value, *, shape: Ints) -> TensorType:
+def broadcast(x: Value, *, shape: Dims) -> TensorType:
     """Repeats axes of length 1. The rank stays."""
     fits = len(shape) == x.rank and all(
-        have == 1 or must_equal(have, want) for have, want in zip(x.shape, shape, strict=True)
+        have == 1 or guard_equal(have, want) for have, want in zip(x.shape, shape, strict=True)
     )
-    require(fits and all(size >= 0 for size in shape), f"can't broadcast {list(x.shape)} to {list(shape)}")
+    require(
+        fits and all(guard_at_least(size, 0) for size in shape), f"can't broadcast {list(x.shape)} to {list(shape)}"
+    )
     return TensorType(x.dtype, tuple(shape))
 
 
 @broadcast.simplifier
-def _merge_broadcasts(x: Value, *, shape: Ints) -> Value | None:
+def _merge_broadcasts(x: Value, *, shape: Dims) -> Value | None:
     if x.shape == shape:
         return x
     return broadcast(x.operands[0], shape=shape) if x.prim is broadcast else None
@@ -74,15 +91,16 @@ def _slice(x: Array, starts: Ints, sizes: Ints, strides: Ints) -> ArrayLike:
 
 
 @primitive(_slice, Trait.MOVEMENT)
-def slice_(x: Value, *, starts: Ints, sizes: Ints, strides: Ints) -> TensorType:
+def slice_(x: Value, *, starts: Dims, sizes: Dims, strides: Dims) -> TensorType:
     for length, start, size, stride in zip(x.shape, starts, sizes, strides, strict=True):
-        inside = size == 0 or (size >= 0 and start >= 0 and start + (size - 1) * stride < length)
+        last = start + (size - 1) * stride
+        inside = size == 0 or (guard_at_least(size, 0) and guard_at_least(start, 0) and guard_greater(length, last))
         require(stride > 0 and inside, f"the slice leaves a tensor of shape {list(x.shape)}")
     return TensorType(x.dtype, tuple(sizes))
 
 
 @slice_.simplifier
-def _whole_slice(x: Value, *, starts: Ints, sizes: Ints, strides: Ints) -> Value | None:
+def _whole_slice(x: Value, *, starts: Dims, sizes: Dims, strides: Dims) -> Value | None:
     return x if x.shape == sizes else None
 
 
@@ -100,8 +118,8 @@ def _nothing_to_reverse(x: Value, *, axes: Ints) -> Value | None:
 @primitive(lambda x, pads, value: np.pad(x, pads, constant_values=np.asarray(value, x.dtype)) if pads else x)
 def pad(x: Value, *, pads: Pads, value: Scalar) -> TensorType:
     require(len(pads) == x.rank, f"{len(pads)} pairs of pads for {x.rank} axes")
-    require(all(amount >= 0 for pair in pads for amount in pair), "pads are negative")
-    return TensorType(x.dtype, tuple(size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)))
+    require(all(guard_at_least(amount, 0) for pair in pads for amount in pair), "pads are negative")
+    return TensorType(x.dtype, tuple(size + sum_of(pair) for size, pair in zip(x.shape, pads, strict=True)))
 
 
 @pad.simplifier
@@ -114,9 +132,11 @@ def concat(*parts: Value, axis: int) -> TensorType:
     first = parts[0]
     require(0 <= axis < first.rank, f"axis {axis} is out of range for rank {first.rank}")
     for part in parts:
-        alike = part.rank == first.rank and must_match(replaced(part.shape, axis, 0), replaced(first.shape, axis, 0))
+        alike = part.rank == first.rank and guard_same_shape(
+            replaced(part.shape, axis, 0), replaced(first.shape, axis, 0)
+        )
         require(alike and part.dtype == first.dtype, f"can't join {first.type} and {part.type} on axis {axis}")
-    return TensorType(first.dtype, replaced(first.shape, axis, sum(part.shape[axis] for part in parts)))
+    return TensorType(first.dtype, replaced(first.shape, axis, sum_of(part.shape[axis] for part in parts)))
 
 
 @concat.simplifier
@@ -132,60 +152,59 @@ def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
     """NumPy's `take`. An index out of range is clamped, so no target reads outside the tensor."""
     require(is_integer(indices.dtype), f"indices are {indices.dtype}, not integers")
     require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    require(x.shape[axis] or not indices.size, "can't gather from an empty axis")
+    require(guard_greater(x.shape[axis], 0) or indices.size == 0, "can't gather from an empty axis")
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 @gather.simplifier
 def _gather_as_slice_or_repeat(x: Value, indices: Value, *, axis: int) -> Value | None:
-    if not indices.is_constant or is_symbolic([x.shape[axis]]):
+    if not indices.is_constant or isinstance(length := x.shape[axis], Size):
         return None
-    length = x.shape[axis]
     taken = np.clip(indices.array.reshape(-1), 0, length - 1)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if (np.diff(taken) == 1).all():
         return along(x, axis, slice(int(taken[0]), int(taken[-1]) + 1)).reshape(shape)
     times = taken.size // length
     if np.array_equal(taken, np.repeat(np.arange(length), times)):
-        rows = x.reshape((math.prod(x.shape[: axis + 1]), 1, -1))
+        rows = x.reshape((product_of(x.shape[: axis + 1]), 1, -1))
         return broadcast(rows, shape=replaced(rows.shape, 1, times)).reshape(shape)
     return None
 
 
-def full(shape: Ints, number: Scalar, dtype: DType) -> Value:
+def full(shape: Dims, number: Scalar | Size, dtype: DType) -> Value:
     if is_symbolic((*shape, number)):
         return broadcast_to(constant(number, dtype), shape)
-    return constant(np.broadcast_to(np.asarray(number, dtype), tuple(shape)))
+    return constant(np.broadcast_to(np.asarray(number, dtype), tuple(map(static, shape))))
 
 
 @primitive()
-def open_iota(*, length: int, dtype: DType) -> TensorType:
+def open_iota(*, length: Dim, dtype: DType) -> TensorType:
     """Counts up to an open dimension."""
     return TensorType(dtype, (length,))
 
 
-def iota(shape: Ints, axis: int, dtype: DType = I32) -> Value:
+def iota(shape: Dims, axis: int, dtype: DType = I32) -> Value:
     """Each element's position along `axis`. The other axes have length 1."""
     line = replaced([1] * len(shape), axis, shape[axis])
     if is_symbolic(line):
         return open_iota(length=shape[axis], dtype=dtype).reshape(line)
     check_constant_size(TensorType(dtype, line))
-    return constant(np.arange(shape[axis], dtype=dtype).reshape(line))
+    return constant(np.arange(static(shape[axis]), dtype=dtype).reshape(line))
 
 
-def common_shape(*shapes: Ints) -> tuple[int, ...]:
+def common_shape(*shapes: Dims) -> Shape:
     """What they broadcast to."""
-    common = [1] * (rank := max(map(len, shapes)))
+    common: list[Dim] = [1] * (rank := max(map(len, shapes)))
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
             if common[axis] == 1:
                 common[axis] = size
-            elif size != 1 and not must_equal(size, common[axis]):
+            elif size != 1 and not guard_equal(size, common[axis]):
                 require(False, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
     return tuple(common)
 
 
-def broadcast_to(x: Value, shape: Ints) -> Value:
+def broadcast_to(x: Value, shape: Dims) -> Value:
     return broadcast(x.reshape((1,) * (len(shape) - x.rank) + x.shape), shape=shape)
 
 
@@ -197,30 +216,32 @@ def along(x: Value, axis: int, part: slice) -> Value:
     return x[(*[slice(None)] * axis, part)]
 
 
-def pad_axis(x: Value, axis: int, before: int, after: int, value: Scalar) -> Value:
+def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: Scalar) -> Value:
     return pad(x, pads=[(before, after) if i == axis else (0, 0) for i in range(x.rank)], value=value)
 
 
 def pad_or_crop(x: Value, pads: Pads, value: Scalar) -> Value:
     """Negative pads crop."""
-    x = pad(x, pads=[(max(before, 0), max(after, 0)) for before, after in pads], value=value)
+    x = pad(x, pads=[(guard_max(before, 0), guard_max(after, 0)) for before, after in pads], value=value)
     kept = zip(x.shape, pads, strict=True)
-    return x[tuple(slice(max(-before, 0), max(size + min(after, 0), 0)) for size, (before, after) in kept)]
+    return x[
+        tuple(slice(guard_max(-before, 0), guard_max(size + guard_min(after, 0), 0)) for size, (before, after) in kept)
+    ]
 
 
 def spread(x: Value, steps: Ints, value: Scalar) -> Value:
     """Moves neighbours `steps` apart, and fills the gaps."""
     for axis, (length, step) in enumerate(zip(x.shape, steps, strict=True)):
-        if step > 1 and x.size:
-            rows = x.reshape((math.prod(x.shape[: axis + 1]), 1, -1))
+        if step > 1 and x.size != 0:
+            rows = x.reshape((product_of(x.shape[: axis + 1]), 1, -1))
             wide = pad_axis(rows, 1, 0, step - 1, value).reshape(replaced(x.shape, axis, length * step))
             x = along(wide, axis, slice((length - 1) * step + 1))
     return x
 
 
-def tiled(x: Value, repeats: Ints) -> Value:
+def tiled(x: Value, repeats: Dims) -> Value:
     for axis, (length, times) in enumerate(zip(x.shape, repeats, strict=True)):
-        rows = reshape(x, shape=(math.prod(x.shape[:axis]), 1, math.prod(x.shape[axis:])))
+        rows = reshape(x, shape=(product_of(x.shape[:axis]), 1, product_of(x.shape[axis:])))
         x = reshape(
             broadcast(rows, shape=replaced(rows.shape, 1, times)), shape=replaced(x.shape, axis, length * times)
         )
@@ -235,4 +256,4 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def around_axis(x: Value, axis: int) -> Value:
     """Views `x` as [everything before, the axis, everything after]."""
-    return x.reshape((math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+    return x.reshape((product_of(x.shape[:axis]), x.shape[axis], product_of(x.shape[axis + 1 :])))

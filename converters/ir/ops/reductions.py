@@ -1,6 +1,5 @@
 """Reductions. The reduced axes stay, with length 1."""
 
-import math
 from typing import Literal
 
 import numpy as np
@@ -21,7 +20,7 @@ from converters.ir.ops.elementwise import (
     select,
 )
 from converters.ir.ops.movement import Ints, along, concat, iota, move_axis, pad_axis, replaced
-from converters.ir.symbols import is_symbolic
+from converters.ir.symbols import guard_greater, is_symbolic, product_of, static
 from converters.ir.types import (
     BOOL,
     F16,
@@ -85,7 +84,7 @@ def _simpler_reduction(x: Value, *, kind: ReduceKind, axes: Ints) -> Value | Non
 def _reduce_by_halving(x: Value, *, kind: ReduceKind, axes: Ints) -> Value:
     combine = combiner_of(kind, x.dtype)
     for axis in axes:
-        while (half := x.shape[axis] // 2) > 0:
+        while (half := static(x.shape[axis]) // 2) > 0:
             pairs = combine(along(x, axis, slice(half)), along(x, axis, slice(half, 2 * half)))
             x = concat(pairs, along(x, axis, slice(2 * half, None)), axis=axis)
     return x
@@ -107,14 +106,14 @@ def mean(x: Value, *, axes: Ints) -> TensorType:
 @mean.decomposition
 def _mean_by_sum(x: Value, *, axes: Ints) -> Value:
     wide = x.astype(F32) if x.dtype == F16 else x
-    return (sum_(wide, axes) / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    return (sum_(wide, axes) / product_of(x.shape[axis] for axis in axes)).astype(x.dtype)
 
 
 @primitive(lambda x, axis: np.argmax(x, axis, keepdims=True))
 def argmax(x: Value, *, axis: int) -> TensorType:
     """The first of the largest elements. NaN counts as the largest."""
     _reduced_type(x, [axis])
-    require(x.shape[axis], "an empty axis has no largest element")
+    require(guard_greater(x.shape[axis], 0), "an empty axis has no largest element")
     return TensorType(I32, replaced(x.shape, axis, 1))
 
 
@@ -146,7 +145,7 @@ def _cumulative_by_doubling(x: Value, *, kind: ReduceKind, axis: int) -> Value:
             identity_of(kind, x.dtype),
         )
         return move_axis(reduce(terms, kind=kind, axes=[x.rank]).reshape(rows.shape), -1, axis).astype(x.dtype)
-    for round_ in range(ceil_log2(x.shape[axis])):
+    for round_ in range(ceil_log2(static(x.shape[axis]))):
         distance = 1 << round_
         earlier = pad_axis(along(total, axis, slice(-distance)), axis, distance, 0, identity_of(kind, x.dtype))
         total = combiner_of(kind, x.dtype)(total, earlier)

@@ -8,13 +8,16 @@ from converters.ir.ops.control import while_loop
 from converters.ir.ops.movement import full
 from converters.ir.ops.scatters import scatter
 from converters.ir.regions import trace
+from converters.ir.symbols import (
+    Dim,
+)
 from converters.ir.types import I32
 
 # From the iteration's number and the state: the next state, then the values to stack.
 ScanStep = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 
-def scan(length: int, first: Sequence[Value], step: ScanStep, backward: bool = False) -> list[Value]:
+def scan(length: Dim, first: Sequence[Value], step: ScanStep, backward: bool = False) -> list[Value]:
     """The last state, then the stacks."""
     parts, zero = len(first), constant(0, I32)
     trial = trace(lambda: step(parameter(zero.type), [parameter(x.type) for x in first]))

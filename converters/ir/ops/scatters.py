@@ -9,6 +9,10 @@ from converters.ir.ops.elementwise import equal, minimum, select
 from converters.ir.ops.movement import Ints, Pads, full, gather, iota, pad_axis, pad_or_crop, spread
 from converters.ir.ops.reductions import UFUNCS, ReduceKind, combiner_of, identity_of, max_, reduce
 from converters.ir.ops.sorting import argsort
+from converters.ir.symbols import (
+    guard_greater,
+    static,
+)
 from converters.ir.types import BOOL, I32, Array, TensorType, ceil_log2, require
 
 _LARGEST_MASK = 1 << 22
@@ -44,7 +48,7 @@ def scatter(x: Value, indices: Value, updates: Value, *, kind: ReduceKind | None
 
 @scatter.simplifier
 def _no_updates(x: Value, indices: Value, updates: Value, *, kind: ReduceKind | None) -> Value | None:
-    return None if indices.size else x
+    return x if indices.size == 0 else None
 
 
 def _merged(x: Value, updates: Value, source: Value, kind: ReduceKind | None) -> Value:
@@ -55,11 +59,11 @@ def _merged(x: Value, updates: Value, source: Value, kind: ReduceKind | None) ->
 
 @scatter.decomposition
 def _scatter_by_gathers(x: Value, indices: Value, updates: Value, *, kind: ReduceKind | None) -> Value:
-    if indices.is_constant and (rounds := _rounds(indices.array, x.shape[0], kind)) is not None:
+    if indices.is_constant and (rounds := _rounds(indices.array, static(x.shape[0]), kind)) is not None:
         for source in rounds:
             x = _merged(x, updates, constant(source), kind)
         return x
-    if x.shape[0] * (updates.size if kind else indices.size) > _LARGEST_MASK:
+    if guard_greater(x.shape[0] * (updates.size if kind else indices.size), _LARGEST_MASK):
         return _scatter_by_sorting(x, indices, updates, kind)
     hits = equal(iota((x.shape[0], 1), 0), indices.reshape((1, -1)))
     if kind is None:
@@ -80,7 +84,7 @@ def _rounds(indices: Array, rows: int, kind: ReduceKind | None) -> list[Array] |
 
 def _scatter_by_sorting(x: Value, indices: Value, updates: Value, kind: ReduceKind | None) -> Value:
     """Sorts the updates by row, totals each run of one row, and finds each row's last update by bisection."""
-    count = indices.size
+    count = indices.static_size
     order = argsort(indices, axis=0, descending=False, count=count)
     rows, totals = gather(indices, order, axis=0), gather(updates, order, axis=0)
     for distance in (1 << bit for bit in range(ceil_log2(count) if kind else 0)):

@@ -11,6 +11,11 @@ from converters.ir.ops.bits import as_signed
 from converters.ir.ops.control import while_loop
 from converters.ir.ops.elementwise import is_nan, select
 from converters.ir.ops.movement import along, broadcast, gather, iota, replaced
+from converters.ir.symbols import (
+    Dim,
+    guard_at_least,
+    static,
+)
 from converters.ir.types import BOOL, I32, Array, TensorType, ceil_log2, highest, is_float, require
 
 # Given the keys of two elements, whether the first must come before the second.
@@ -25,11 +30,15 @@ def _argsort(x: Array, axis: int, descending: bool, count: int) -> ArrayLike:
     return np.asarray(np.take(order, range(count), axis))
 
 
+def _can_take(count: Dim, length: Dim) -> bool:
+    return guard_at_least(count, 0) and guard_at_least(length, count)
+
+
 @primitive(_argsort)
-def argsort(x: Value, *, axis: int, descending: bool, count: int) -> TensorType:
+def argsort(x: Value, *, axis: int, descending: bool, count: Dim) -> TensorType:
     """Where the first `count` elements in order are. Equal ones keep their order, and NaN counts as the largest."""
     require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    require(0 <= count <= x.shape[axis], f"can't take {count} of {x.shape[axis]} elements")
+    require(_can_take(count, x.shape[axis]), f"can't take {count} of {x.shape[axis]} elements")
     require(x.dtype != BOOL, "can't sort bool")
     return TensorType(I32, replaced(x.shape, axis, count))
 
@@ -39,7 +48,7 @@ def is_larger(a: Value, b: Value) -> Value:
 
 
 @argsort.decomposition
-def _argsort_by_network(x: Value, *, axis: int, descending: bool, count: int) -> Value:
+def _argsort_by_network(x: Value, *, axis: int, descending: bool, count: Dim) -> Value:
     def precedes(first: Sequence[Value], second: Sequence[Value]) -> Value:
         return is_larger(first[0], second[0]) if descending else is_larger(second[0], first[0])
 
@@ -47,14 +56,14 @@ def _argsort_by_network(x: Value, *, axis: int, descending: bool, count: int) ->
 
 
 @primitive()
-def top_in_total_order(x: Value, *, count: int) -> TensorType:
+def top_in_total_order(x: Value, *, count: Dim) -> TensorType:
     """Where the largest floats along the last axis are, if −0 is below +0 and a NaN's sign counts."""
-    require(is_float(x.dtype) and x.rank and 0 <= count <= x.shape[-1], f"can't take the top {count} of {x.type}")
+    require(is_float(x.dtype) and x.rank and _can_take(count, x.shape[-1]), f"can't take the top {count} of {x.type}")
     return TensorType(I32, (*x.shape[:-1], count))
 
 
 @top_in_total_order.decomposition
-def _top_by_bits(x: Value, *, count: int) -> Value:
+def _top_by_bits(x: Value, *, count: Dim) -> Value:
     bits = as_signed(x)
     return argsort(select(bits < 0, bits ^ highest(bits.dtype), bits), axis=x.rank - 1, descending=True, count=count)
 
@@ -72,7 +81,7 @@ def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, as_loo
     With `as_loop` the rounds are one loop. XLA takes exponential time to fuse them if they are written out.
     """
     shape = keys[0].shape
-    own, masks = iota(shape[axis : axis + 1], 0), constant(list(_bitonic_masks(shape[axis])), I32)
+    own, masks = iota(shape[axis : axis + 1], 0), constant(list(_bitonic_masks(static(shape[axis]))), I32)
 
     def exchange(number: Value, *tensors: Value) -> list[Value]:
         mirrored = own ^ gather(masks, number, axis=0)
@@ -92,7 +101,7 @@ def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, as_loo
     return state[1]
 
 
-def flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+def flat_index(coordinates: Sequence[Value], shape: Sequence[Dim]) -> Value:
     flat = coordinates[0]
     for coordinate, length in zip(coordinates[1:], shape[1:], strict=True):
         flat = flat * length + coordinate

@@ -13,17 +13,21 @@ from converters.ir.graph import Value
 from converters.ir.ops.elementwise import in_float32
 from converters.ir.ops.movement import full, pad
 from converters.ir.ops.reductions import ReduceKind, combiner_of, identity_of
-from converters.ir.symbols import is_symbolic
-from converters.ir.types import Array, Scalar, Shape, TensorType, is_float, require
+from converters.ir.symbols import (
+    guard_at_least,
+    is_symbolic,
+    static,
+)
+from converters.ir.types import Array, Scalar, Shape, StaticShape, TensorType, is_float, require
 
 Tensor = TypeVar("Tensor", Value, Array)
 
 
 @dataclass(frozen=True)
 class Window:
-    sizes: Shape
-    strides: Shape
-    dilations: Shape
+    sizes: StaticShape
+    strides: StaticShape
+    dilations: StaticShape
     pads: tuple[tuple[int, int], ...]
 
     def __post_init__(self) -> None:
@@ -40,7 +44,7 @@ class Window:
         return f"({', '.join(text)}, pad {'x'.join(f'{before}_{after}' for before, after in self.pads)})"
 
     @classmethod
-    def plain(cls, sizes: Shape) -> Self:
+    def plain(cls, sizes: StaticShape) -> Self:
         return cls(sizes, (1,) * len(sizes), (1,) * len(sizes), ((0, 0),) * len(sizes))
 
     @property
@@ -48,7 +52,7 @@ class Window:
         return len(self.sizes)
 
     @property
-    def extents(self) -> Shape:
+    def extents(self) -> StaticShape:
         """How far the window reaches, gaps included."""
         return tuple((size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True))
 
@@ -75,7 +79,7 @@ class Window:
         require(all(min(pair) >= 0 for pair in self.pads), "pads are negative")
         slack = [n + sum(pair) - extent for n, pair, extent in zip(space, self.pads, self.extents, strict=True)]
         require(
-            all(room >= 0 for room in slack),
+            all(guard_at_least(room, 0) for room in slack),
             f"the window {list(self.extents)} is larger than the padded input {list(space)}",
         )
         return tuple(room // stride + 1 for room, stride in zip(slack, self.strides, strict=True))
@@ -97,10 +101,10 @@ class Window:
     def counts(self, space: Shape) -> Array:
         """How many elements of the input each output covers, as [1, *outputs, 1]."""
         total = np.ones((), np.int32)
-        for axis, outputs in enumerate(self.output_space(space)):
+        for axis, outputs in enumerate(map(static, self.output_space(space))):
             starts = np.arange(outputs) * self.strides[axis] - self.pads[axis][0]
             seen = starts[:, None] + np.arange(self.sizes[axis]) * self.dilations[axis]
-            total = np.multiply.outer(total, ((seen >= 0) & (seen < space[axis])).sum(1, np.int32))
+            total = np.multiply.outer(total, ((seen >= 0) & (seen < static(space[axis]))).sum(1, np.int32))
         return total[None, ..., None]
 
 

@@ -12,6 +12,10 @@ import numpy as np
 from converters.ir import Array, Value, constant, ops
 from converters.ir.graph import PRIMITIVES
 from converters.ir.ops import Quantization
+from converters.ir.symbols import (
+    product_of,
+    static,
+)
 from converters.ir.types import F64, I8, I32, highest, lowest
 from converters.passes import Declined
 from converters.passes.quantization.fixed_point import multiplier_and_shift, requantized, widened
@@ -45,7 +49,7 @@ class Accumulation:
 def accumulation(op: Value) -> Accumulation:
     (_, weight, bias), (x_grid, weight_grid), output = op.operands, op.attrs["inputs"], op.attrs["output"]
     _bytes_only(x_grid, weight_grid)
-    channels, channel_axis = op.shape[-1], weight.rank - 1 if op.attrs["kind"] == "matmul" else 0
+    channels, channel_axis = static(op.shape[-1]), weight.rank - 1 if op.attrs["kind"] == "matmul" else 0
     for part in (weight_grid.scale, weight_grid.zero):
         _require(
             part.size == 1 or part.size == part.shape[channel_axis], "its weights are not scaled by output channel"
@@ -158,14 +162,14 @@ def _ratio(op: Value) -> float:
 
 def _mean(op: Value) -> Value:
     (x,), (grid,) = op.operands, op.attrs["inputs"]
-    count = x.size // op.size
+    count = static(x.size // op.size)
     total = ops.sum_(widened(x, int(grid.zero)), ops.core_attributes(op)["axes"])
     return requantized(total, _ratio(op) / count, count * grid.reach, op.attrs["output"])
 
 
 def _average_pool(op: Value) -> Value:
     (x,), (grid,), window = op.operands, op.attrs["inputs"], ops.core_attributes(op)["window"]
-    channels, counts = x.shape[-1], np.maximum(window.counts(x.shape[1:-1]), 1)
+    channels, counts = static(x.shape[-1]), np.maximum(window.counts(x.shape[1:-1]), 1)
     if grid.dtype == I8:  # NPUs sum windows as a depthwise convolution.
         ones, bias = ops.full((channels, *window.sizes, 1), 1, I8), ops.full((channels,), 0, I32)
         total = ops.conv(x, ones, bias, window=window, groups=channels, zeros=(int(grid.zero), 0))
@@ -199,7 +203,7 @@ def _resize(op: Value) -> Value:
 def _softmax(op: Value) -> Value:
     """A table gives exp(x − max) with 30 bits of fraction. Its sum is taken in two halves, to stay within int32."""
     (x,), (grid,), output, axes = op.operands, op.attrs["inputs"], op.attrs["output"], ops.core_attributes(op)["axes"]
-    split = (math.prod(x.shape[axis] for axis in axes) - 1).bit_length()
+    split = (static(product_of(x.shape[axis] for axis in axes)) - 1).bit_length()
     fraction = max(math.ceil(-math.log2(output.scale)) + 3, split)
     _require(split <= 15, "it is over more than 32,768 classes")
     _require(fraction <= 20 and 2.0 ** (fraction - 30) * output.reach <= 0.5, "its output steps are too fine")

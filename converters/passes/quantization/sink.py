@@ -77,7 +77,9 @@ def _below_dequantize(op: Value, operands: list[Value]) -> Value | None:
 def _moved_with_its_scales(op: Value, stored: Value, grid: ops.Quantization) -> Value | None:
     if op.prim not in (ops.transpose, ops.reshape, ops.reverse, ops.slice_):
         return None
-    spread = (op.with_operands(constant(np.broadcast_to(part, stored.shape))) for part in (grid.scale, grid.zero))
+    spread = (
+        op.with_operands(constant(np.broadcast_to(part, stored.static_shape))) for part in (grid.scale, grid.zero)
+    )
     scale, zero = (tightest(part.array) for part in spread)
     if scale.size > grid.scale.size or zero.size > grid.zero.size:  # Blocks that no longer line up with an axis.
         return None

@@ -93,7 +93,7 @@ class Kernel(Lowering):
                 self.nest.known[texel] = self.nest.define(self.nest.touch(texel), "texel")
             return self.nest.known[texel]
         gathered = self.nest.define(Number(0, dtype, LANES), "texel", mutable=True)
-        with self.lanes(value.shape, position, axis) as (lane, at):
+        with self.lanes(value.static_shape, position, axis) as (lane, at):
             element = self.read(value, at)
             self.nest.assign(Lane(gathered, lane, dtype), element if is_float(dtype) else convert(element, dtype))
         return gathered
@@ -110,7 +110,7 @@ class Kernel(Lowering):
 
     def finish(self, first: Position, anchored: Callable[[Index, Position], Expression]) -> None:
         """Computes and stores the texel that starts here. `anchored` gives the anchor's element in a lane."""
-        with self.lanes(self._result.shape, first) as (lane, position):
+        with self.lanes(self._result.static_shape, first) as (lane, position):
             self.finish_one(position, anchored(lane, position))
 
     def finish_one(self, position: Position, anchored: Expression) -> None:

@@ -45,7 +45,7 @@ class Storage:
     def of_result(self, name: str, op: Value, by_texel: bool) -> Buffer:
         halved, packing = self.halves and op.dtype == F32 and op not in self._unfit_for_halves, None
         if by_texel and op.dtype in TEXEL_TYPES and op.rank and op.shape[-1] >= _FEWEST_CHANNELS:
-            splits = [Packing(op.shape, op.rank - 1, LANES, split) for split in range(op.rank + 1)]
+            splits = [Packing(op.static_shape, op.rank - 1, LANES, split) for split in range(op.rank + 1)]
             # The texture cache holds squares, so the squarest image keeps the most neighbours together.
             packing = self._first_that_fits(sorted(splits, key=lambda split: max(split.extent)))
         return Buffer(name, op.type, "workspace", packing=packing, halved=halved)
@@ -58,7 +58,7 @@ class Storage:
             order = [order[-1], *order[:-1]]
         buffer = Buffer.of_weights(name, data.transpose(order))
         if product is not None:
-            splits = [Packing(buffer.type.shape, 0, LANES, split) for split in range(1, x.rank + 1)]
+            splits = [Packing(buffer.type.static_shape, 0, LANES, split) for split in range(1, x.rank + 1)]
             buffer = replace(buffer, packing=self._first_that_fits(splits))
         if self.halves and x.dtype == F32 and (product is not None or data.size >= _LARGE_CONSTANT):
             buffer = replace(buffer, halved=_SMALLEST_PEAK <= _peak(data) <= _LARGEST_HALF)

@@ -10,6 +10,10 @@ from converters.formats.mlir.writer import Ref, int_array, tensor_type
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive, building, parameter
 from converters.ir.regions import numbered_graph
+from converters.ir.symbols import (
+    Dim,
+    static,
+)
 from converters.ir.types import I32, Scalar, compact, is_float
 
 # Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
@@ -86,11 +90,17 @@ class Emitter:
     def expanded(self, x: Value, shape: Shape) -> Ref:
         if x.shape == shape:
             return self.ref(x)
-        return self.constant(np.broadcast_to(x.array, shape)) if x.is_constant else self.broadcast(x, x.dtype, shape)
+        return (
+            self.constant(np.broadcast_to(x.array, tuple(map(static, shape))))
+            if x.is_constant
+            else self.broadcast(x, x.dtype, shape)
+        )
 
     def sliced(self, x: Value | Ref, type: TensorType, starts: Shape, limits: Shape, strides: Shape) -> Ref:
         bounds = {"start_indices": starts, "limit_indices": limits, "strides": strides}
-        return self.op("slice", [x], type, **{name: int_array(values) for name, values in bounds.items()})
+        return self.op(
+            "slice", [x], type, **{name: int_array([*map(static, values)]) for name, values in bounds.items()}
+        )
 
     def elementwise(self, name: str, op: Value, **attributes: Any) -> Ref:
         return self.op(name, [self.expanded(x, op.shape) for x in op.operands], op.type, **attributes)
@@ -155,7 +165,7 @@ def _reshape(out: Emitter, op: Value, shape: Shape) -> Ref:
 
 
 @emits(ops.transpose)
-def _transpose(out: Emitter, op: Value, perm: Shape) -> Ref:
+def _transpose(out: Emitter, op: Value, perm: ops.Ints) -> Ref:
     return out.op("transpose", op.operands, op.type, permutation=int_array(perm))
 
 
@@ -169,13 +179,13 @@ def _slice(out: Emitter, op: Value, starts: Shape, sizes: Shape, strides: Shape)
     return _sliced(out, op.operands[0], op.type, starts, strides)
 
 
-def _sliced(out: Emitter, x: Value | Ref, type: TensorType, starts: Sequence[int], strides: Sequence[int]) -> Ref:
+def _sliced(out: Emitter, x: Value | Ref, type: TensorType, starts: Sequence[Dim], strides: Sequence[Dim]) -> Ref:
     limits = [start + (size - 1) * stride + 1 for start, size, stride in zip(starts, type.shape, strides, strict=True)]
     return out.sliced(x, type, tuple(starts), tuple(limits), tuple(strides))
 
 
 @emits(ops.reverse)
-def _reverse(out: Emitter, op: Value, axes: Shape) -> Ref:
+def _reverse(out: Emitter, op: Value, axes: ops.Ints) -> Ref:
     return out.op("reverse", op.operands, op.type, dimensions=int_array(axes))
 
 
@@ -207,7 +217,7 @@ def gather_numbers(op: Value) -> str:
 
 @emits(ops.gather)
 def _gather(out: Emitter, op: Value, axis: int) -> Ref:
-    sizes = int_array(ops.replaced(op.operands[0].shape, axis, 1))
+    sizes = int_array([*map(static, ops.replaced(op.operands[0].shape, axis, 1))])
     return out.op("gather", op.operands, op.type, dimension_numbers=gather_numbers(op), slice_sizes=sizes)
 
 
@@ -245,7 +255,7 @@ def _get_result(out: Emitter, op: Value, number: int) -> Ref:
 
 
 @emits(ops.reduce)
-def _reduce(out: Emitter, op: Value, kind: str, axes: Shape) -> Ref:
+def _reduce(out: Emitter, op: Value, kind: str, axes: ops.Ints) -> Ref:
     squeezed = TensorType(op.dtype, tuple(size for axis, size in enumerate(op.shape) if axis not in axes))
     return out.op("reshape", [out.reduction("reduce", op, squeezed, dimensions=int_array(axes))], op.type)
 

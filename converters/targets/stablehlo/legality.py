@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from converters.ir import Trait, Value, ops
 from converters.ir.builder import DIMENSIONS, uniform_value
-from converters.ir.symbols import NeedsStaticShape, Size
 from converters.ir.types import I8, compact, is_float
 from converters.passes import zero_points
 from converters.passes.legalize import Legality
@@ -36,9 +35,6 @@ def _follows_uniform_product(x: Value, depth: int = 4) -> bool:
 def _why_illegal(op: Value) -> str | None:
     if op.prim not in EMITTERS and op.prim not in (DIMENSIONS, ops.open_iota):
         return f"{op.prim} does not exist"
-    for size in (size for pair in op.attrs["window"].pads for size in pair) if "window" in op.attrs else ():
-        if isinstance(size, Size):
-            raise NeedsStaticShape(size)
     if op.prim is ops.convert and op.attrs["nearest"]:
         return "a rounding conversion does not exist"
     if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]) and not _rounds_alike(op.operands[0]):

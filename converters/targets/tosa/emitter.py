@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref
-from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
+from converters.ir import AnyPrimitive, Array, DType, Graph, StaticShape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
 from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float, signless
 from converters.targets.tosa import native
@@ -76,7 +76,7 @@ class TosaModule(mlir.Module):
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
         """Attributes go in the order of the flatbuffer schema."""
-        stored = TensorType(signless(type.dtype), type.shape)
+        stored = TensorType(signless(type.dtype), type.static_shape)
         refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
         result = self.add(f"tosa.{name}", refs, mlir.tensor_type(stored), **attributes)
         self.types[result] = stored
@@ -116,7 +116,7 @@ emits = EMITTERS.register
 def build_module(graph: Graph) -> TosaModule:
     out = TosaModule()
     for name, value in graph.inputs.items():
-        stored = TensorType(signless(value.dtype), value.shape)
+        stored = TensorType(signless(value.dtype), value.static_shape)
         out.refs[value] = out.add_input(name, mlir.tensor_type(stored))
         out.types[out.refs[value]] = stored
     out.emit_graph(graph)
@@ -226,11 +226,13 @@ def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
 
 
 @emits(ops.rescale)
-def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: Shape, twice: bool) -> Ref:
+def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice: bool) -> Ref:
     x, *factors = op.operands
     rounding = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
-    per_channel = any(factor.size > 1 for factor in factors)
-    vectors = [out.constant(np.broadcast_to(f.array.reshape(-1), op.shape[-1] if per_channel else 1)) for f in factors]
+    per_channel = any(factor.static_size > 1 for factor in factors)
+    vectors = [
+        out.constant(np.broadcast_to(f.array.reshape(-1), op.static_shape[-1] if per_channel else 1)) for f in factors
+    ]
     return out.op(
         "rescale",
         [x, *vectors, out.single(zeros[0], x.dtype), out.single(zeros[1], dtype)],
@@ -249,37 +251,37 @@ def _table(out: TosaModule, op: Value, entries: ops.Entries) -> Ref:
 
 
 @emits(ops.reshape)
-def _reshape(out: TosaModule, op: Value, shape: Shape) -> Ref:
+def _reshape(out: TosaModule, op: Value, shape: StaticShape) -> Ref:
     return out.op("reshape", [*op.operands, out.shape(shape)], op.type)
 
 
 @emits(ops.transpose)
-def _transpose(out: TosaModule, op: Value, perm: Shape) -> Ref:
+def _transpose(out: TosaModule, op: Value, perm: StaticShape) -> Ref:
     return out.op("transpose", op.operands, op.type, perms=_ints(perm, "i32"))
 
 
 @emits(ops.broadcast)
-def _tile(out: TosaModule, op: Value, shape: Shape) -> Ref:
-    multiples = [want // have for want, have in zip(shape, op.operands[0].shape, strict=True)]
+def _tile(out: TosaModule, op: Value, shape: StaticShape) -> Ref:
+    multiples = [want // have for want, have in zip(shape, op.operands[0].static_shape, strict=True)]
     return out.op("tile", [*op.operands, out.shape(multiples)], op.type)
 
 
 @emits(ops.slice_)
-def _slice(out: TosaModule, op: Value, starts: Shape, sizes: Shape, strides: Shape) -> Ref:
+def _slice(out: TosaModule, op: Value, starts: StaticShape, sizes: StaticShape, strides: StaticShape) -> Ref:
     return out.op("slice", [*op.operands, out.shape(starts), out.shape(sizes)], op.type)
 
 
 @emits(ops.reverse)
-def _reverse(out: TosaModule, op: Value, axes: Shape) -> Ref:
+def _reverse(out: TosaModule, op: Value, axes: StaticShape) -> Ref:
     return out.op("reverse", op.operands, op.type, axis=_axis(*axes))
 
 
-def _flat(pads: ops.Pads) -> list[int]:
+def _flat(pads: Sequence[Sequence[int]]) -> list[int]:
     return [amount for pair in pads for amount in pair]
 
 
 @emits(ops.pad)
-def _pad(out: TosaModule, op: Value, pads: ops.Pads, value: Scalar) -> Ref:
+def _pad(out: TosaModule, op: Value, pads: Sequence[Sequence[int]], value: Scalar) -> Ref:
     return out.op("pad", [*op.operands, out.shape(_flat(pads)), out.single(value, op.dtype)], op.type)
 
 
@@ -289,7 +291,7 @@ def _concat(out: TosaModule, op: Value, axis: int) -> Ref:
 
 
 @emits(ops.reduce)
-def _reduce(out: TosaModule, op: Value, kind: str, axes: Shape) -> Ref:
+def _reduce(out: TosaModule, op: Value, kind: str, axes: StaticShape) -> Ref:
     if op.dtype == BOOL:
         return out.op("reduce_any" if kind == "max" else "reduce_all", op.operands, op.type, axis=_axis(*axes))
     nan_mode = {"nan_mode": _PROPAGATE_NAN} if kind in ("max", "min") else {}
@@ -311,7 +313,7 @@ def _max_pool(out: TosaModule, op: Value, kind: str, window: ops.Window) -> Ref:
 
 
 @emits(ops.average_pool, ops.integer_average_pool)
-def _average_pool(out: TosaModule, op: Value, window: ops.Window, zeros: Shape = (0, 0)) -> Ref:
+def _average_pool(out: TosaModule, op: Value, window: ops.Window, zeros: StaticShape = (0, 0)) -> Ref:
     return out.op(
         "avg_pool2d",
         [*op.operands, *(out.single(zero, op.dtype) for zero in zeros)],
@@ -321,12 +323,12 @@ def _average_pool(out: TosaModule, op: Value, window: ops.Window, zeros: Shape =
     )
 
 
-def _with_zero_points(out: TosaModule, op: Value, zeros: Shape) -> list[Value | Ref]:
+def _with_zero_points(out: TosaModule, op: Value, zeros: StaticShape) -> list[Value | Ref]:
     return [*op.operands, *(out.single(zero, x.dtype) for zero, x in zip(zeros, op.operands, strict=False))]
 
 
 @emits(ops.matmul)
-def _matmul(out: TosaModule, op: Value, zeros: Shape) -> Ref:
+def _matmul(out: TosaModule, op: Value, zeros: StaticShape) -> Ref:
     operands = _with_zero_points(out, op, zeros)
     if op.dtype.itemsize == 4:
         return out.op("matmul", operands, op.type)
@@ -334,7 +336,7 @@ def _matmul(out: TosaModule, op: Value, zeros: Shape) -> Ref:
 
 
 @emits(ops.conv, native.tosa_depthwise)
-def _conv(out: TosaModule, op: Value, window: ops.Window, zeros: Shape, groups: int = 1) -> Ref:
+def _conv(out: TosaModule, op: Value, window: ops.Window, zeros: StaticShape, groups: int = 1) -> Ref:
     return out.op(
         f"conv{window.rank}d" if op.prim is ops.conv else "depthwise_conv2d",
         _with_zero_points(out, op, zeros),
@@ -348,7 +350,7 @@ def _conv(out: TosaModule, op: Value, window: ops.Window, zeros: Shape, groups: 
 
 
 @emits(ops.conv_transpose)
-def _conv_transpose(out: TosaModule, op: Value, window: ops.Window, zeros: Shape, groups: int) -> Ref:
+def _conv_transpose(out: TosaModule, op: Value, window: ops.Window, zeros: StaticShape, groups: int) -> Ref:
     return out.op(
         "transpose_conv2d",
         _with_zero_points(out, op, zeros),

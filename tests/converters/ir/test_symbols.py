@@ -2,14 +2,15 @@ import itertools
 import operator
 from contextlib import suppress
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from converters.ir import TensorType, parameter
-from converters.ir.symbols import Symbols, size_at
+from converters.ir.symbols import NeedsStaticShape, Symbols, guard_greater, guard_max, guard_min, size_at
 from converters.ir.types import F32
 
-OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
+OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, guard_min, guard_max]
 formulas = st.recursive(
     st.one_of(st.sampled_from("ab"), st.integers(-4, 9)),
     lambda x: st.tuples(st.sampled_from(OPERATORS), x, x),
@@ -56,5 +57,15 @@ def test_what_can_be_proved_assumes_nothing():
     assert (a * b * 384 // (a * 12), (a * b + a) // (b + 1), (2 * b + 3) // 2) == (32 * b, a, b + 1)
     assert a * b >= b > 0 and min(b, 2**63 - 1) == b
     assert symbols.constraints == []
-    assert min(b, 512) == b and a + b > 5
+    assert guard_min(b, 512) == b and guard_greater(a + b, 5)
     assert list(map(str, symbols.constraints)) == ["b <= 512", "a + b >= 6"]
+
+
+@pytest.mark.parametrize(
+    "ask", [lambda n: n > 5, lambda n: n <= 5, lambda n: min(n, 512), lambda n: bool(n - 1), range, float]
+)
+def test_what_depends_on_the_size_is_refused_and_assumes_nothing(ask):
+    symbols = Symbols()
+    with pytest.raises(NeedsStaticShape):
+        ask(symbols.size("tokens", 64))
+    assert symbols.constraints == []

@@ -1,7 +1,5 @@
 """Activations. Those not here come from the function bodies in the ONNX standard."""
 
-import math
-
 import numpy as np
 
 from converters.diagnostics import NodeError
@@ -9,6 +7,7 @@ from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.importers.operands import axis_in, known, one_of
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
+from converters.ir.symbols import product_of
 from converters.ir.types import BOOL
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -114,7 +113,7 @@ def log_softmax(x: Value, *, axis: int | None = None, node: NodeInfo) -> Value:
 @onnx_op("Hardmax")
 def hardmax(x: Value, *, axis: int | None = None, node: NodeInfo) -> Value:
     axes = _class_axes(x, axis, node.opset)
-    rows = x.reshape((math.prod(x.shape[: axes[0]]), -1, math.prod(x.shape[axes[-1] + 1 :])))
+    rows = x.reshape((product_of(x.shape[: axes[0]]), -1, product_of(x.shape[axes[-1] + 1 :])))
     return ops.equal(ops.argmax(rows, axis=1), ops.iota(rows.shape, 1)).astype(x.dtype).reshape(x.shape)
 
 

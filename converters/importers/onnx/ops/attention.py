@@ -20,6 +20,11 @@ from converters.importers.onnx.ops.indexing import gather
 from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, ops
+from converters.ir.symbols import (
+    Dim,
+    guard_max,
+    sum_of,
+)
 from converters.ir.types import I32, require
 
 _MASKED = -10000.0
@@ -30,11 +35,11 @@ def _refuse(**inputs: Value | None) -> None:
         raise NodeError(f"the input {', '.join(given)} is not supported", "Export the model without fusing attention.")
 
 
-def _split(x: Value, widths: Sequence[int]) -> list[Value]:
-    return [x[..., sum(widths[:n]) : sum(widths[: n + 1])] for n in range(len(widths))]
+def _split(x: Value, widths: Sequence[Dim]) -> list[Value]:
+    return [x[..., sum_of(widths[:n]) : sum_of(widths[: n + 1])] for n in range(len(widths))]
 
 
-def _kept_keys(mask: Value, shape: Sequence[int]) -> Value:
+def _kept_keys(mask: Value, shape: Sequence[Dim]) -> Value:
     """A mask is ones and zeros, or each sequence's end, or all the ends and then all the starts."""
     batch, _, queries, keys = shape
     if mask.rank in (2, 3):
@@ -46,7 +51,7 @@ def _kept_keys(mask: Value, shape: Sequence[int]) -> Value:
 
 
 def _attended(
-    heads: Sequence[Value], mask: Value | None, bias: Value | None, scale: float, masked: float, past: int | None
+    heads: Sequence[Value], mask: Value | None, bias: Value | None, scale: float, masked: float, past: Dim | None
 ) -> Value:
     """With a number of `past` tokens it is causal."""
     query, key, value = heads
@@ -113,7 +118,8 @@ def multi_head_attention(
     if bias is not None:  # Keys and values that are in heads already have had theirs.
         widths = query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]
         parts = [x + own if x.rank == 3 else x for x, own in zip(parts, _split(bias, widths), strict=True)]
-    heads, earlier = [split_heads(x, num_heads) for x in parts], 0
+    heads = [split_heads(x, num_heads) for x in parts]
+    earlier: Dim = 0
     if past_key is not None and past_value is not None:
         heads[1:] = ops.concat(past_key, heads[1], axis=2), ops.concat(past_value, heads[2], axis=2)
         earlier = past_key.shape[2]
@@ -183,7 +189,7 @@ def group_query_attention(
     query, *new = (split_heads(x, count) for x, count in zip(parts, counts, strict=True) if x is not None)
     batch, _, tokens, _ = query.shape
     stored, total = 0 if past_key is None else past_key.shape[2], ops.known_sizes(total_length)
-    room = stored + tokens if total is None else max(stored, total.item())
+    room = stored + tokens if total is None else guard_max(stored, total.item())
 
     ends = last_positions.astype(I32).reshape((batch, 1)) + 1
     starts = ops.maximum(ends - tokens, 0)  # A first prompt may be padded at its end.

@@ -1,6 +1,5 @@
 """What ONNX Runtime's optimizers and quantizers fuse, apart from attention."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from converters.importers.onnx.ops.recurrent import activation
 from converters.importers.onnx.registry import MICROSOFT, onnx_op
 from converters.importers.operands import axis_in, one_of
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import product_of
 from converters.ir.types import F32, I32, U8, ceil_divide, is_float
 
 _EPSILON = 1e-12
@@ -200,5 +200,5 @@ def matmul_n_bits(
     elif not is_float(zeros.dtype):
         zeros = _unpacked(zeros, bits, N)[:, : by_block[1]]
     weights = (steps.astype(scales.dtype) - zeros.reshape(by_block).astype(scales.dtype)) * scales
-    matrix = weights.reshape((N, math.prod(weights.shape[1:])))[:, :K].transpose((1, 0))
+    matrix = weights.reshape((N, product_of(weights.shape[1:])))[:, :K].transpose((1, 0))
     return plus(ops.batched_matmul(a, matrix), bias)

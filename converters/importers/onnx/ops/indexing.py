@@ -1,11 +1,11 @@
 """Operators that pick elements."""
 
-import math
 from collections.abc import Sequence
 
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, ints, known
+from converters.importers.operands import axes_in, axis_in, dims, ints, known
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import Dim, guard_at_least, guard_greater, guard_max, product_of, static
 from converters.ir.types import I32, I64, require
 
 
@@ -18,20 +18,21 @@ def slice_by_attributes(
 
 @onnx_op("Slice", since=10)
 def slice_(x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None) -> Value:
-    firsts, lasts = ints(starts, "starts"), ints(ends, "ends")
+    firsts, lasts = dims(starts, "starts"), dims(ends, "ends")
     sliced = range(len(firsts)) if axes is None else axes_in(ints(axes, "axes"), x.rank)
     strides = [1] * len(firsts) if steps is None else ints(steps, "steps")
     index = [slice(None)] * x.rank
     for axis, first, last, stride in zip(sliced, firsts, lasts, strides, strict=True):
         # Going backward, ONNX clamps a start before the beginning to 0, where Python takes nothing.
-        index[axis] = slice(max(first, -x.shape[axis]), last, stride)
+        index[axis] = slice(guard_max(first, -x.shape[axis]), last, stride)
     return x[tuple(index)]
 
 
-def wrapped(indices: Value, length: int) -> Value:
+def wrapped(indices: Value, length: Dim) -> Value:
     if indices.is_constant and indices.size:
         extremes = int(indices.array.min()), int(indices.array.max())
-        require(-length <= extremes[0] and extremes[1] < length, f"an index is out of range for length {length}")
+        is_inside = guard_at_least(extremes[0], -length) and guard_greater(length, extremes[1])
+        require(is_inside, f"an index is out of range for length {length}")
         if extremes[0] >= 0:
             return indices
     return ops.wrap_index(indices, length=length)
@@ -43,7 +44,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.gather(x, wrapped(indices, x.shape[axis]), axis=axis)
 
 
-def _flat_index(coordinates: Sequence[Value], shape: Sequence[int]) -> Value:
+def _flat_index(coordinates: Sequence[Value], shape: Sequence[Dim]) -> Value:
     return ops.flat_index([coordinate.astype(I64) for coordinate in coordinates], shape)
 
 
@@ -56,12 +57,12 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @onnx_op("GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    positions, depth = indices.shape[:-1], batch_dims + indices.shape[-1]
+    positions, depth = indices.shape[:-1], batch_dims + static(indices.shape[-1])
     require(depth <= x.rank, "the indices address more axes than the data has")
     coordinates = [ops.iota(positions, axis) for axis in range(batch_dims)]
     for column, length in enumerate(x.shape[batch_dims:depth]):
         coordinates.append(wrapped(indices[..., column : column + 1].reshape(positions), length))
-    rows = x.reshape((math.prod(x.shape[:depth]), *x.shape[depth:]))
+    rows = x.reshape((product_of(x.shape[:depth]), *x.shape[depth:]))
     return ops.gather(rows, _flat_index(coordinates, x.shape[:depth]), axis=0)
 
 

@@ -1,6 +1,5 @@
 """Matrix products and convolutions."""
 
-import math
 import string
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +17,12 @@ from converters.importers.onnx.ops.windows import (
 from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, ops
+from converters.ir.symbols import (
+    Dim,
+    guard_number,
+    product_of,
+    static,
+)
 from converters.ir.types import require
 
 
@@ -53,7 +58,9 @@ def conv_attributes(
     pads: OptionalInts = None,
     strides: OptionalInts = None,
 ) -> dict[str, Any]:
-    window = window_over(x, kernel_shape or weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = window_over(
+        x, kernel_shape or [guard_number(n) for n in weight.shape[2:]], strides, dilations, pads, auto_pad
+    )
     return {"window": window, "groups": group}
 
 
@@ -81,15 +88,15 @@ def conv_transpose(
     strides: OptionalInts = None,
 ) -> Value:
     one_of("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-    window = explicit_window(kernel_shape or weight.shape[2:], strides, dilations, pads)
+    window = explicit_window(kernel_shape or [guard_number(n) for n in weight.shape[2:]], strides, dilations, pads)
     extra = output_padding or [0] * window.rank
-    wanted = output_shape[-window.rank :] if output_shape else None
+    wanted: Sequence[Dim] | None = output_shape[-window.rank :] if output_shape else None
     if wanted is None and auto_pad.startswith("SAME"):
         wanted = [size * stride for size, stride in zip(x.shape[2:], window.strides, strict=True)]
     crops = window.pads
     if wanted is not None:
         axes = zip(x.shape[2:], window.strides, window.extents, extra, wanted, strict=True)
-        totals = [(size - 1) * stride + extent + more - want for size, stride, extent, more, want in axes]
+        totals = [static((size - 1) * stride + extent + more - want) for size, stride, extent, more, want in axes]
         crops = tuple(split_padding(n, auto_pad == "SAME_UPPER") if n >= 0 else (0, n) for n in totals)
     window = replace(window, pads=tuple((a, b - more) for (a, b), more in zip(crops, extra, strict=True)))
 
@@ -106,7 +113,7 @@ def determinant(x: Value) -> Value:
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "it takes square matrices")
 
     def formula(x: Value) -> Value:
-        rest = x.reshape((math.prod(x.shape[:-2]), *x.shape[-2:]))
+        rest = x.reshape((product_of(x.shape[:-2]), *x.shape[-2:]))
         product = ops.full((rest.shape[0], 1, 1), 1, x.dtype)
         for _ in range(x.shape[-1]):
             best = ops.argmax(abs(rest[..., :1]), axis=1)
@@ -177,7 +184,7 @@ def _contract(a: Value, a_labels: str, b: Value, b_labels: str, needed: str) -> 
     def as_matrices(x: Value, labels: str, *groups: str) -> Value:
         order = "".join(groups)
         whole = ops.broadcast(_arranged(x, labels, order), shape=[sizes[label] for label in order])
-        return whole.reshape([math.prod(sizes[label] for label in group) for group in groups])
+        return whole.reshape([product_of(sizes[label] for label in group) for group in groups])
 
     product = ops.batched_matmul(
         as_matrices(a, a_labels, batch, rows, inner), as_matrices(b, b_labels, batch, inner, columns)

@@ -10,11 +10,17 @@ from converters.importers.onnx.ops.windows import (
     OptionalInts,
     channels_first,
     channels_last,
+    end_pads_of_ceil_mode,
     rounded_up,
     window_over,
 )
 from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import (
+    guard_max,
+    guard_min,
+    static,
+)
 from converters.ir.types import I32, I64, is_float, lowest
 
 
@@ -44,7 +50,7 @@ def max_pool(
 
 def _peak_indices(image: Value, peaks: Value, window: ops.Window, storage_order: int) -> Value:
     """The place in the flattened channels-first input of each window's first largest element."""
-    batch, *space, channels = image.shape
+    batch, *space, channels = image.static_shape
     area = math.prod(space)
     places = np.arange(area, dtype=I32).reshape((1, *space, 1), order="F" if storage_order else "C")
     padded_places = np.pad(places, window.tensor_pads, constant_values=-1)
@@ -70,14 +76,15 @@ def average_pool(
     strides: OptionalInts = None,
 ) -> Value:
     stated = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = rounded_up(x, stated) if ceil_mode else stated
     image = channels_last(x)
-    if count_include_pad:  # Stated padding counts; what ceil_mode adds never does.
-        pairs = list(zip(stated.pads, window.pads, strict=True))
-        counted = tuple((before, min(after, reach)) for (before, after), (_, reach) in pairs)
-        image = ops.pad_for(image, replace(window, pads=counted), 0)
-        window = replace(window, pads=tuple((0, max(reach - after, 0)) for (_, after), (_, reach) in pairs))
-    return channels_first(ops.average_pool(image, window=window))
+    if not count_include_pad:
+        return channels_first(ops.average_pool(image, window=rounded_up(x, stated) if ceil_mode else stated))
+    # Stated padding counts, so it becomes part of the image. What ceil_mode adds never counts.
+    ends = end_pads_of_ceil_mode(x, stated) if ceil_mode else [after for _, after in stated.pads]
+    pairs = list(zip(stated.pads, ends, strict=True))
+    counted = [(before, guard_min(after, end)) for (before, after), end in pairs]
+    window = replace(stated, pads=tuple((0, static(guard_max(end - after, 0))) for (_, after), end in pairs))
+    return channels_first(ops.average_pool(ops.pad(image, pads=[(0, 0), *counted, (0, 0)], value=0), window=window))
 
 
 @onnx_op("LpPool")

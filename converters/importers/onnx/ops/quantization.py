@@ -12,6 +12,9 @@ from converters.importers.onnx.ops.windows import channels_first, channels_last
 from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.importers.operands import axis_in
 from converters.ir import Role, Value, constant, ops
+from converters.ir.symbols import (
+    guard_greater,
+)
 from converters.ir.types import F32, I32, U8, require
 
 _PACKED_RANGES: dict[int, tuple[int, int]] = {
@@ -43,7 +46,9 @@ def _apply(op: ops.Elementwise, x: Value, scale: Value, zero: Value, axis: int =
     require(scale.shape == ops.replaced(x.shape, axis, blocks), f"the scales do not fit blocks of {block_size}")
     whole = ops.pad_axis(x, axis, 0, blocks * block_size - length, 0)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
-    parts = (part.reshape((*before, blocks, 1, *after) if part.size > 1 else ()) for part in (scale, zero))
+    parts = (
+        part.reshape((*before, blocks, 1, *after) if guard_greater(part.size, 1) else ()) for part in (scale, zero)
+    )
     result = op(whole.reshape((*before, blocks, block_size, *after)), *parts)
     return ops.along(result.reshape(whole.shape), axis, slice(length))
 
@@ -99,7 +104,7 @@ def _zero_of(x: Value, zero: Value | None) -> Value:
 
 
 def _by_row(part: Value) -> Value:
-    return part.reshape((-1, 1)) if part.rank == 1 and part.size > 1 else part
+    return part.reshape((-1, 1)) if part.rank == 1 and guard_greater(part.size, 1) else part
 
 
 @onnx_op("MatMulInteger")

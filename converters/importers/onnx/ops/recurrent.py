@@ -17,6 +17,9 @@ from converters.importers.onnx.ops import activations as functions
 from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import (
+    static,
+)
 from converters.ir.types import F16, F32, require
 
 
@@ -73,6 +76,7 @@ def _recurrent(
 ) -> list[Value]:
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     count, width, hidden = recurrences.shape
+    count = static(count)
     require(
         width == gate_count * hidden,
         f"R has {width} rows, and {gate_count} gates of {hidden} need {gate_count * hidden}",

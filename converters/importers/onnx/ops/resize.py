@@ -13,9 +13,13 @@ from converters.importers.builders.resize import (
     take_nearest,
 )
 from converters.importers.onnx.registry import onnx_op
-from converters.importers.operands import axes_in, ints, known, one_of
+from converters.importers.operands import axes_in, dims, known, one_of
 from converters.ir import Value, constant, ops
-from converters.ir.symbols import is_symbolic
+from converters.ir.symbols import (
+    Dim,
+    is_symbolic,
+    static,
+)
 from converters.ir.types import F32, is_float, require
 
 
@@ -64,6 +68,7 @@ def resize(
         if is_symbolic((length, size)) and not (antialias or exclude_outside):
             x = resize_open_axis(x, axis, size, mode, coordinate_transformation_mode, nearest_mode)
             continue
+        length, size = static(length), static(size)
         at = source_coordinates(coordinate_transformation_mode, length, size, scale, region)
         if crops:
             outside = outside | ((at < 0) | (at > length - 1)).reshape(ops.replaced([1] * x.rank, axis, -1))
@@ -78,18 +83,23 @@ def resize(
     return ops.select(constant(outside), constant(extrapolation_value, x.dtype), x)
 
 
-def _targets(lengths: list[int], scales: Value | None, sizes: Value | None, policy: str) -> list[tuple[int, float]]:
+def _targets(lengths: list[Dim], scales: Value | None, sizes: Value | None, policy: str) -> list[tuple[Dim, float]]:
     """The output size and the scale of each resized axis."""
     one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     if sizes is not None and sizes.size:
         wanted = [  # An open axis needs no scale, but for telling that it stays as it is.
-            (size, float(size == length) if policy == "stretch" and is_symbolic((size, length)) else size / length)
-            for size, length in zip(ints(sizes, "sizes"), lengths, strict=True)
+            (
+                size,
+                float(size == length)
+                if policy == "stretch" and is_symbolic((size, length))
+                else static(size) / static(length),
+            )
+            for size, length in zip(dims(sizes, "sizes"), lengths, strict=True)
         ]
         if policy == "stretch":
             return wanted
         common = (min if policy == "not_larger" else max)(scale for _, scale in wanted)
-        return [(math.floor(common * length + 0.5), common) for length in lengths]
+        return [(math.floor(common * static(length) + 0.5), common) for length in lengths]
     require(scales is not None and scales.size == len(lengths), "it needs scales or sizes, one for each axis")
     assert scales is not None
     factors = known(scales, "scales").astype(F32)
@@ -97,5 +107,5 @@ def _targets(lengths: list[int], scales: Value | None, sizes: Value | None, poli
     return [(_scaled(length, factor), float(factor)) for factor, length in zip(factors, lengths, strict=True)]
 
 
-def _scaled(length: int, factor: np.float32) -> int:
-    return length * int(factor) if factor % 1 == 0 else int(factor * np.float32(int(length)))
+def _scaled(length: Dim, factor: np.float32) -> Dim:
+    return length * int(factor) if factor % 1 == 0 else int(factor * np.float32(static(length)))

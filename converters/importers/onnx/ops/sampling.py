@@ -11,6 +11,11 @@ from converters.importers.onnx.ops.windows import channels_first, channels_last
 from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import (
+    Dim,
+    guard_max,
+    product_of,
+)
 from converters.ir.types import F32, F64, I32, require
 
 Tap = tuple[Value, Value]  # Along one axis: a pixel's position, and its weight.
@@ -35,13 +40,13 @@ def _taps(place: Value, mode: str) -> list[Tap]:
     return [(below + offset, weight) for offset, weight in enumerate((far[0], *near, far[1]), -1)]
 
 
-def _clamped(index: Value, size: int) -> Value:
+def _clamped(index: Value, size: Dim) -> Value:
     return ops.minimum(ops.maximum(index, 0), size - 1)
 
 
 def _weighted_pixels(image: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> Iterator[Value]:
     """Each as [*places, channels], from a channels-last image. A pixel outside it is zero."""
-    rows = image.reshape((math.prod(image.shape[:-1]), image.shape[-1]))
+    rows = image.reshape((product_of(image.shape[:-1]), image.shape[-1]))
     for corner in itertools.product(*taps):
         inside = [_clamped(index, size) for (index, _), size in zip(corner, image.shape[1:-1], strict=True)]
         is_inside = reduce(ops.and_, map(ops.equal, inside, (index for index, _ in corner)))
@@ -54,10 +59,10 @@ def _for_channels(x: Value) -> Value:
     return x.reshape((*x.shape, 1))
 
 
-def _reflected(index: Value, size: int, about_centres: bool) -> Value:
-    period = max(2 * size - 2 * about_centres, 1)
+def _reflected(index: Value, size: Dim, about_centres: bool) -> Value:
+    period = guard_max(2 * size - 2 if about_centres else 2 * size, 1)
     folded = ops.wrap_index(ops.remainder(index, period), length=period)
-    return ops.minimum(folded, period - (not about_centres) - folded)
+    return ops.minimum(folded, (period if about_centres else period - 1) - folded)
 
 
 @onnx_op("GridSample")
@@ -149,7 +154,7 @@ def deform_conv(
     window, groups = conv_attributes(x, weight, **attributes).values()
     (batch, channels, *space), area = x.shape, math.prod(window.sizes)
     outputs = window.output_space(tuple(space))
-    shape = (batch * offset_group, area, math.prod(outputs))
+    shape = (batch * offset_group, area, product_of(outputs))
     image = channels_last(_widened(x).reshape((shape[0], channels // offset_group, *space)))
     moves = offsets.astype(image.dtype).reshape((*shape[:2], window.rank, shape[2]))
 

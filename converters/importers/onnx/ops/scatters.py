@@ -8,8 +8,13 @@ from functools import reduce
 from converters.importers.onnx.ops.indexing import wrapped
 from converters.importers.onnx.ops.windows import OptionalInts, explicit_window
 from converters.importers.onnx.registry import onnx_op
-from converters.importers.operands import axis_in, ints, one_of
+from converters.importers.operands import axis_in, dims, ints, one_of
 from converters.ir import Value, ops
+from converters.ir.symbols import (
+    guard_at_least,
+    product_of,
+    static,
+)
 from converters.ir.types import BOOL, I32, require
 
 _KINDS: dict[str, ops.ReduceKind | None] = {"none": None, "add": "sum", "mul": "product", "max": "max", "min": "min"}
@@ -21,9 +26,9 @@ def _placed(x: Value, coordinates: Sequence[Value], updates: Value, reduction: s
     kind, depth = _KINDS[reduction], len(coordinates)
     if x.dtype == BOOL and kind in ("sum", "product"):
         kind = "max" if kind == "sum" else "min"
-    positions, width = updates.shape[: updates.rank - x.rank + depth], math.prod(x.shape[depth:])
+    positions, width = updates.shape[: updates.rank - x.rank + depth], product_of(x.shape[depth:])
     flat = ops.broadcast_to(ops.flat_index([one.astype(I32) for one in coordinates], x.shape[:depth]), positions)
-    rows = x.reshape((math.prod(x.shape[:depth]), width))
+    rows = x.reshape((product_of(x.shape[:depth]), width))
     return ops.scatter(rows, flat.reshape((flat.size,)), updates.reshape((flat.size, width)), kind=kind).reshape(
         x.shape
     )
@@ -33,14 +38,17 @@ def _placed(x: Value, coordinates: Sequence[Value], updates: Value, reduction: s
 def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
     axis = axis_in(axis, x.rank)
     require(indices.rank == x.rank and indices.shape == updates.shape, "the indices don't fit the data or the updates")
-    require(all(indices.shape[n] <= x.shape[n] for n in range(x.rank) if n != axis), "the indices exceed the data")
+    require(
+        all(guard_at_least(x.shape[n], indices.shape[n]) for n in range(x.rank) if n != axis),
+        "the indices exceed the data",
+    )
     coordinates = [wrapped(indices, x.shape[n]) if n == axis else ops.iota(indices.shape, n) for n in range(x.rank)]
     return _placed(x, coordinates, updates, reduction)
 
 
 @onnx_op("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    *positions, depth = indices.shape
+    positions, depth = indices.shape[:-1], static(indices.shape[-1])
     require(0 < depth <= x.rank, f"the indices address {depth} axes of {x.rank}")
     columns = [wrapped(indices[..., n : n + 1].reshape(positions), x.shape[n]) for n in range(depth)]
     return _placed(x, columns, updates.reshape((*positions, *x.shape[depth:])), reduction)
@@ -78,8 +86,8 @@ def max_unpool(
     window = explicit_window(kernel_shape, strides, None, pads)
     axes = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
     shape = [*x.shape[:2], *((size - 1) * stride + kernel - sum(pair) for size, stride, kernel, pair in axes)]
-    shape = shape if output_shape is None else ints(output_shape, "output_shape")
-    size = math.prod(shape)
+    shape = shape if output_shape is None else dims(output_shape, "output_shape")
+    size = product_of(shape)
     return _placed(ops.full((size,), 0, x.dtype), [wrapped(indices, size)], x).reshape(shape)
 
 
@@ -94,11 +102,11 @@ def col2im(
     strides: OptionalInts = None,
 ) -> Value:
     space, window = (
-        ints(image_shape, "image_shape"),
+        dims(image_shape, "image_shape"),
         explicit_window(ints(block_shape, "block_shape"), strides, dilations, pads),
     )
     blocks, area = window.output_space(tuple(space)), math.prod(window.sizes)
-    columns = x.reshape((x.shape[0], x.shape[1] // area, area, math.prod(blocks)))
+    columns = x.reshape((x.shape[0], x.shape[1] // area, area, product_of(blocks)))
 
     def share(number: int, position: Sequence[int]) -> Value:
         spaced = ops.spread(

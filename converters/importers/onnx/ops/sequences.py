@@ -4,8 +4,15 @@ import itertools
 from typing import Any
 
 from converters.importers.onnx.registry import ABSENT, Subgraph, Tensors, onnx_op
-from converters.importers.operands import axis_in, ints, known
+from converters.importers.operands import axis_in, dims, known
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import (
+    Dim,
+    guard_at_least,
+    guard_min,
+    static,
+    sum_of,
+)
 from converters.ir.types import I64, require
 
 
@@ -55,11 +62,12 @@ def erase(sequence: Tensors, position: Value | None = None) -> Tensors:
 @onnx_op("SplitToSequence")
 def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
     length = x.shape[axis := axis_in(axis, x.rank)]
-    given = [1] if sizes is None else ints(sizes, "split")
+    given: list[Dim] = [1] if sizes is None else dims(sizes, "split")
     if sizes is None or sizes.rank == 0:
-        require(given[0] > 0, "the size of the parts is not positive")
-        given = [min(given[0], length - start) for start in range(0, length, given[0])]
-    require(sum(given) == length and min(given, default=0) >= 0, f"the sizes {given} do not add up to {length}")
+        require((each := static(given[0])) > 0, "the size of the parts is not positive")
+        given = [guard_min(each, length - start) for start in range(0, length, each)]
+    adds_up = sum_of(given) == length and all(guard_at_least(size, 0) for size in given)
+    require(adds_up, f"the sizes {given} do not add up to {length}")
     parts = [ops.along(x, axis, slice(*span)) for span in itertools.pairwise(itertools.accumulate(given, initial=0))]
     if sizes is None and not keepdims:
         parts = [part.reshape(x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]

@@ -8,11 +8,21 @@ import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, either, ints, known, one_of
+from converters.importers.operands import axes_in, axis_in, dims, either, ints, known, one_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
-from converters.ir.symbols import is_symbolic, must_equal
-from converters.ir.types import F32, F64, I64, TensorType, is_float, require
+from converters.ir.symbols import (
+    guard_at_least,
+    guard_equal,
+    guard_greater,
+    guard_max,
+    guard_min,
+    is_symbolic,
+    product_of,
+    static,
+    sum_of,
+)
+from converters.ir.types import F32, F64, I64, TensorType, ceil_divide, is_float, require
 
 
 @onnx_op("Constant")
@@ -41,7 +51,7 @@ def constant_(
 @onnx_op("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     fill = np.zeros((), F32) if value is None else value
-    return ops.full(ints(shape, "shape"), fill.item(), fill.dtype)
+    return ops.full(dims(shape, "shape"), fill.item(), fill.dtype)
 
 
 @onnx_op("Range")
@@ -50,14 +60,14 @@ def range_(start: Value, limit: Value, delta: Value) -> Value:
     require(step != 0, "delta is 0")
     count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
     if is_symbolic((first, count, step)):
-        return ops.iota((max(count, 0),), 0, start.dtype) * delta.reshape(()) + start.reshape(())
+        return ops.iota((guard_max(count, 0),), 0, start.dtype) * delta.reshape(()) + start.reshape(())
     check_constant_size(TensorType(start.dtype, (max(count, 0),)))
     return constant(first + np.arange(max(count, 0)) * step, start.dtype)
 
 
 @onnx_op("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    rows, columns = x.shape
+    rows, columns = x.static_shape
     check_constant_size(TensorType(F64, x.shape))
     return constant(np.eye(rows, columns, k), x.dtype if dtype is None else dtype_of(dtype))
 
@@ -80,22 +90,25 @@ def size_(x: Value) -> Value:
 
 @onnx_op("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = ints(shape, "shape")
+    sizes = dims(shape, "shape")
     require(sizes.count(-1) <= 1, "more than one dimension is -1")
-    require(all(size in (0, -1) or size > 0 for size in sizes), "a dimension is negative")
+    require(all(size in (0, -1) or guard_greater(size, 0) for size in sizes), "a dimension is negative")
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
 
 
 @onnx_op("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
     require(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return x.reshape((product_of(x.shape[:axis]), product_of(x.shape[axis:])))
 
 
 @onnx_op("Squeeze")
 def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     given = either(axes_input, axes, "axes")
-    dropped = axes_in(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if 0 < size < 2]
+    if given:
+        dropped = axes_in(given, x.rank)
+    else:
+        dropped = [axis for axis, size in enumerate(x.shape) if guard_greater(size, 0) and guard_greater(2, size)]
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -115,12 +128,12 @@ def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @onnx_op("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    return ops.broadcast_to(x, ops.common_shape(x.shape, ints(shape, "shape")))
+    return ops.broadcast_to(x, ops.common_shape(x.shape, dims(shape, "shape")))
 
 
 @onnx_op("Tile")
 def tile(x: Value, repeats: Value) -> Value:
-    counts = ints(repeats, "repeats")
+    counts = dims(repeats, "repeats")
     require(len(counts) == x.rank, f"{len(counts)} repeats for {x.rank} axes")
     return ops.tiled(x, counts)
 
@@ -143,12 +156,12 @@ def split_(
 ) -> list[Value]:
     axis = axis_in(axis, x.rank)
     length, count = x.shape[axis], num_outputs or len(node.outputs)
-    sizes = either(sizes_input, split, "split")
+    sizes = dims((split or []) if sizes_input is None else sizes_input, "split")
     if not sizes:
-        chunk = -(-length // count)
-        sizes = [max(min(chunk, length - index * chunk), 0) for index in range(len(node.outputs))]
+        chunk = ceil_divide(length, count)
+        sizes = [guard_max(guard_min(chunk, length - index * chunk), 0) for index in range(len(node.outputs))]
     require(
-        must_equal(sum(sizes), length) and all(size >= 0 for size in sizes),
+        guard_equal(sum_of(sizes), length) and all(guard_at_least(size, 0) for size in sizes),
         f"the sizes {sizes} do not add up to {length}",
     )
     edges = itertools.accumulate(sizes, initial=0)
@@ -184,17 +197,19 @@ def pad(
 ) -> Value:
     one_of("mode", mode, "constant", "reflect", "edge", "wrap")
     padded_axes = range(x.rank) if axes is None else axes_in(ints(axes, "axes"), x.rank)
-    amounts = ints(pads, "pads")
+    amounts = dims(pads, "pads")
     require(len(amounts) == 2 * len(padded_axes), f"{len(amounts)} pads for {len(padded_axes)} axes")
     by_axis = {axis: (amounts[i], amounts[i + len(padded_axes)]) for i, axis in enumerate(padded_axes)}
     pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode != "constant":
-        x = ops.pad_or_crop(x, [(min(before, 0), min(after, 0)) for before, after in pairs], 0)
+        x = ops.pad_or_crop(x, [(guard_min(before, 0), guard_min(after, 0)) for before, after in pairs], 0)
         for axis, (before, after) in enumerate(pairs):
-            if max(before, after) <= 0:
+            added = max(static(before), 0), max(static(after), 0)
+            if added == (0, 0):
                 continue
-            check_constant_size(TensorType(I64, (x.shape[axis] + before + after,)))
-            indices = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
+            length = static(x.shape[axis])
+            check_constant_size(TensorType(I64, (length + sum(added),)))
+            indices = np.pad(np.arange(length), added, mode)  # type: ignore[call-overload]
             x = ops.gather(x, constant(indices), axis=axis)
         return x
     if value is None or value.size == 0 or value.is_constant:

@@ -9,6 +9,12 @@ from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import axis_in, ints
 from converters.ir import TensorType, Value, constant, ops
 from converters.ir.builder import check_constant_size
+from converters.ir.symbols import (
+    guard_at_least,
+    guard_min,
+    product_of,
+    static,
+)
 from converters.ir.types import F64, require
 
 
@@ -16,17 +22,20 @@ def _transformed(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
     """Along the axis before the last, which is cropped or padded with zeros to `length`."""
     require(length > 0 and x.shape[-1] in (1, 2), "it needs a positive length, and a last axis of 1 or 2")
     half, is_real = length // 2 + 1, inverse and onesided
-    given, made = min(x.shape[-2], half if is_real else length), half if onesided and not inverse else length
+    given, made = (
+        static(guard_min(x.shape[-2], half if is_real else length)),
+        half if onesided and not inverse else length,
+    )
     check_constant_size(TensorType(F64, (given, 2, made, 2)))
     angles = np.outer(np.arange(given), np.arange(made)) % length * (2 * math.pi / length)
     waves = np.exp(1j * angles) / length if inverse else np.exp(-1j * angles)
     if is_real:  # Each frequency stands for its mirror image too, unless it is its own.
         waves *= np.where(2 * np.arange(given) % length == 0, 1, 2)[:, None]
     by_part = np.stack([waves, 1j * waves][: x.shape[-1]], 1)
-    matrix = np.stack([by_part.real, by_part.imag][: 2 - is_real], -1)
+    matrix = np.stack([by_part.real, by_part.imag][: 1 if is_real else 2], -1)
 
     def product(x: Value) -> Value:
-        rows = x[..., :given, :].reshape((math.prod(x.shape[:-2]), given * x.shape[-1]))
+        rows = x[..., :given, :].reshape((product_of(x.shape[:-2]), given * x.shape[-1]))
         result = ops.matmul(rows, constant(matrix.reshape(rows.shape[1], -1), x.dtype))
         return result.reshape((*x.shape[:-2], *matrix.shape[2:]))
 
@@ -39,7 +48,7 @@ def dft_by_attribute(
 ) -> Value:
     require((axis := axis_in(axis, x.rank)) < x.rank - 1, "the last axis holds the real and imaginary parts")
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    size = usual if length is None else ints(length, "dft_length")[0]
+    size = static(usual) if length is None else ints(length, "dft_length")[0]
     return ops.move_axis(_transformed(ops.move_axis(x, axis, -2), size, bool(inverse), bool(onesided)), -2, axis)
 
 
@@ -58,8 +67,10 @@ def stft(
 ) -> Value:
     signal = signal.reshape((*signal.shape, 1)) if signal.rank == 2 else signal  # As PyTorch exports it.
     usual = signal.shape[1] if window is None else window.size
-    size, hop = usual if length is None else ints(length, "frame_length")[0], ints(step, "frame_step")[0]
-    require(hop > 0 and 0 < size <= signal.shape[1], "the step or the frame's length is out of range")
+    size, hop = static(usual) if length is None else ints(length, "frame_length")[0], ints(step, "frame_step")[0]
+    require(
+        hop > 0 and size > 0 and guard_at_least(signal.shape[1], size), "the step or the frame's length is out of range"
+    )
     shape = ((signal.shape[1] - size) // hop + 1, size)
     frames = ops.gather(signal, ops.iota(shape, 0) * hop + ops.iota(shape, 1), axis=1)
     return _transformed(frames if window is None else frames * window.reshape((size, 1)), size, False, bool(onesided))

@@ -8,6 +8,9 @@ import numpy as np
 from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import (
+    guard_min,
+)
 from converters.ir.types import F32, I32
 
 
@@ -29,7 +32,7 @@ def tf_idf(
     for size, pool in enumerate(np.split(np.asarray(pool_int64s), ngram_counts[1:]), 1):
         grams = pool.reshape(-1, size)
         totals.append(ops.full((rows.shape[0], 1, len(grams)), 0, F32))
-        widest = min(max_skip_count + 1, (x.shape[-1] - 1) // (size - 1)) if size > 1 else 1
+        widest = guard_min(max_skip_count + 1, (x.shape[-1] - 1) // (size - 1)) if size > 1 else 1
         for gap in range(1, widest + 1) if min_gram_length <= size <= max_gram_length else ():
             starts = x.shape[-1] - gap * (size - 1)
             hits = (ops.equal(rows[:, n * gap : n * gap + starts], constant(grams[:, n], x.dtype)) for n in range(size))

@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from converters.importers.operands import one_of
 from converters.ir import Value, ops
-from converters.ir.types import require
+from converters.ir.symbols import (
+    Dim,
+    guard_at_least,
+    guard_max,
+    static,
+)
+from converters.ir.types import ceil_divide, require
 
 OptionalInts = Sequence[int] | None
 
@@ -50,18 +56,25 @@ def window_over(
     if auto_pad == "VALID":
         return window.unpadded()
     axes = zip(x.shape[2:], window.strides, window.extents, strict=True)
-    totals = [max((-(-size // stride) - 1) * stride + extent - size, 0) for size, stride, extent in axes]
+    totals = [
+        static(guard_max((ceil_divide(size, stride) - 1) * stride + extent - size, 0)) for size, stride, extent in axes
+    ]
     return replace(window, pads=tuple(split_padding(total, auto_pad == "SAME_UPPER") for total in totals))
 
 
-def rounded_up(x: Value, window: ops.Window) -> ops.Window:
+def end_pads_of_ceil_mode(x: Value, window: ops.Window) -> list[Dim]:
     """`ceil_mode` as more padding at the end. A window that would start in the padding there is dropped."""
     pads = []
     for size, stride, extent, (before, after) in zip(
         x.shape[2:], window.strides, window.extents, window.pads, strict=True
     ):
-        last_start = -(-(size + before + after - extent) // stride) * stride
-        if last_start >= size + before:
+        last_start = ceil_divide(size + before + after - extent, stride) * stride
+        if guard_at_least(last_start, size + before):
             last_start -= stride
-        pads.append((before, max(last_start + extent - size - before, 0)))
-    return replace(window, pads=tuple(pads))
+        pads.append(guard_max(last_start + extent - size - before, 0))
+    return pads
+
+
+def rounded_up(x: Value, window: ops.Window) -> ops.Window:
+    pairs = zip(window.pads, end_pads_of_ceil_mode(x, window), strict=True)
+    return replace(window, pads=tuple((before, static(after)) for (before, _), after in pairs))

@@ -10,8 +10,8 @@ from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.movement import Ints
 from converters.importers.stablehlo.ops.regions import ScalarFunction
 from converters.importers.stablehlo.ops.table import stablehlo_op
-from converters.ir import Shape, Value, constant, ops
-from converters.ir.types import BOOL, I8, I32, highest, is_float
+from converters.ir import Value, constant, ops
+from converters.ir.types import BOOL, I8, I32, StaticShape, highest, is_float
 
 _MOST_SEQUENTIAL_UPDATES = 256
 
@@ -24,7 +24,7 @@ def _clamped(start: Value, last: int) -> Value:
 def dynamic_slice(x: Value, *starts: Value, slice_sizes: Ints) -> Value:
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         if size < x.shape[axis]:
-            x = ops.gather(x, ops.iota((size,), 0) + _clamped(start, x.shape[axis] - size), axis=axis)
+            x = ops.gather(x, ops.iota((size,), 0) + _clamped(start, x.static_shape[axis] - size), axis=axis)
     return x
 
 
@@ -33,7 +33,7 @@ def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
     if not update.size:
         return x
     inside = constant(True, BOOL)
-    for axis, (start, size, length) in enumerate(zip(starts, update.shape, x.shape, strict=True)):
+    for axis, (start, size, length) in enumerate(zip(starts, update.static_shape, x.static_shape, strict=True)):
         if size < length:
             offset = ops.iota((length,), 0) - _clamped(start, length - size)
             update = update if size == 1 else ops.gather(update, offset, axis=axis)
@@ -52,11 +52,17 @@ class _Windows:
 
     @classmethod
     def of(
-        cls, shape: Shape, sizes: Ints, indices: Value, vector_axis: int, mapped: Ints, batching: Mapping[int, int]
+        cls,
+        shape: StaticShape,
+        sizes: Ints,
+        indices: Value,
+        vector_axis: int,
+        mapped: Ints,
+        batching: Mapping[int, int],
     ) -> "_Windows":
-        vectors = indices.reshape((*indices.shape, 1)) if vector_axis == indices.rank else indices
+        vectors = indices.reshape((*indices.static_shape, 1)) if vector_axis == indices.rank else indices
         vectors = ops.move_axis(vectors, vector_axis, -1)
-        batch = vectors.shape[:-1]
+        batch = vectors.static_shape[:-1]
         axes = [axis for axis, size in enumerate(sizes) if size < shape[axis]]
         whole, column = (*batch, *(sizes[axis] for axis in axes)), (*batch, *[1] * len(axes))
         starts = {axis: vectors[..., n : n + 1].reshape(column) for n, axis in enumerate(mapped)}
@@ -77,7 +83,7 @@ class _Windows:
     def layout(self, sizes: Ints, dropped: Ints, window_axes: Ints) -> tuple[list[int], list[int]]:
         """The shape of all windows as rows have them, and the transpose from that to the op's own order."""
         kept = [axis for axis in (*self.axes, *self.rest) if axis not in dropped]
-        batch = self.rows.shape[: self.rows.rank - len(self.axes)]
+        batch = self.rows.static_shape[: self.rows.rank - len(self.axes)]
         windows, batches = iter(len(batch) + kept.index(axis) for axis in sorted(kept)), iter(range(len(batch)))
         order = [next(windows if axis in window_axes else batches) for axis in range(len(batch) + len(kept))]
         return [*batch, *(sizes[axis] for axis in kept)], order
@@ -98,7 +104,7 @@ def gather(
     numbers = dimension_numbers.get
     batching = dict(zip(numbers("operand_batching_dims", []), numbers("start_indices_batching_dims", []), strict=True))
     windows = _Windows.of(
-        x.shape, slice_sizes, indices, numbers("index_vector_dim", 0), numbers("start_index_map", []), batching
+        x.static_shape, slice_sizes, indices, numbers("index_vector_dim", 0), numbers("start_index_map", []), batching
     )
     shape, order = windows.layout(
         slice_sizes, [*numbers("collapsed_slice_dims", []), *batching], numbers("offset_dims", [])
@@ -115,7 +121,7 @@ def scattered(
     if not is_unique and rows.size > _MOST_SEQUENTIAL_UPDATES:
         hint = "Combine with one of add, multiply, maximum and minimum, or promise unique_indices."
         raise NodeError(f"its region must be applied to {rows.size:,} updates one after another", hint)
-    for part in [slice(None)] if is_unique else (slice(n, n + 1) for n in range(rows.size)):
+    for part in [slice(None)] if is_unique else (slice(n, n + 1) for n in range(rows.static_size)):
         merged = body(*(ops.gather(x, rows[part], axis=0) for x in tensors), *(update[part] for update in updates))
         tensors = [ops.scatter(x, rows[part], update, kind=None) for x, update in zip(tensors, merged, strict=True)]
     return tensors
@@ -133,11 +139,14 @@ def scatter(
     count, numbers = len(operands) // 2, scatter_dimension_numbers.get
     dtypes = [node.walker.dtype_of(type) for type in node.operation.results.values()]
     tensors, updates = (list(map(Value.astype, part, dtypes)) for part in (operands[:count], operands[count + 1 :]))
-    shape, window_axes = tensors[0].shape, numbers("update_window_dims", [])
+    shape, window_axes = tensors[0].static_shape, numbers("update_window_dims", [])
     if not tensors[0].size or not updates[0].size:
         return tensors
     batching = dict(zip(numbers("input_batching_dims", []), numbers("scatter_indices_batching_dims", []), strict=True))
-    dropped, lengths = [*numbers("inserted_window_dims", []), *batching], (updates[0].shape[n] for n in window_axes)
+    dropped, lengths = (
+        [*numbers("inserted_window_dims", []), *batching],
+        (updates[0].static_shape[n] for n in window_axes),
+    )
     sizes = [1 if axis in dropped else next(lengths) for axis in range(len(shape))]
     mapped = numbers("scatter_dims_to_operand_dims", [])
     windows = _Windows.of(shape, sizes, operands[count], numbers("index_vector_dim", 0), mapped, batching)

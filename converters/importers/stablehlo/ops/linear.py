@@ -41,7 +41,7 @@ def dot_general(
         return batch, [axis for axis in range(x.rank) if axis not in (*batch, *summed)], summed
 
     def size(x: Value, axes: Ints) -> int:
-        return math.prod(x.shape[axis] for axis in axes)
+        return math.prod(x.static_shape[axis] for axis in axes)
 
     a, b = _factors(a, b, node.dtype)
     (a_batch, rows, a_summed), (b_batch, columns, b_summed) = turned(a, "lhs"), turned(b, "rhs")
@@ -93,15 +93,15 @@ def convolution(
         x, kernel = (v.reshape((v.shape[0], 1, v.shape[1])) for v in (x, kernel))
         result = ops.conv(x, kernel, bias, window=ops.Window.plain((1,)), groups=groups)
     elif max(spread) > 1 and max(strides) == 1 and x.size:
-        crops = ops.transposed_pads(ops.Window(kernel.shape[1:-1], spread, dilations, pads))
-        window = ops.Window(kernel.shape[1:-1], spread, dilations, tuple(crops))
+        crops = ops.transposed_pads(ops.Window(kernel.static_shape[1:-1], spread, dilations, pads))
+        window = ops.Window(kernel.static_shape[1:-1], spread, dilations, tuple(crops))
         result = ops.conv_transpose(x, ops.reverse(kernel, axes=range(1, rank + 1)), bias, window=window, groups=groups)
     else:
         x = ops.spread(x, (1, *spread, 1), 0)
         if min(map(min, pads)) < 0:
             x, pads = ops.pad_or_crop(x, [(0, 0), *pads, (0, 0)], 0), ((0, 0),) * rank
         result = ops.conv(
-            x, kernel, bias, window=ops.Window(kernel.shape[1:-1], strides, dilations, pads), groups=groups
+            x, kernel, bias, window=ops.Window(kernel.static_shape[1:-1], strides, dilations, pads), groups=groups
         )
     laid_out = result.reshape([node.shape[axis] for axis in output_order])
     return laid_out.astype(node.dtype).transpose(ops.inverse(output_order))

@@ -35,7 +35,7 @@ def _as_argmax(tensors: list[Value], initial: list[Value], body: ScalarFunction,
     (x, positions), (a, i, b, j) = tensors, body.arguments
     counts_up = positions.is_constant and bool((positions.array == ops.iota(x.shape, axis).array).all())
     ends: list[tuple[str, ops.ReduceKind, float]] = [("GT", "max", lowest(x.dtype)), ("LT", "min", highest(x.dtype))]
-    for direction, kind, worst in ends if counts_up and x.dtype != BOOL and x.size else ():
+    for direction, kind, worst in ends if counts_up and x.dtype != BOOL and x.static_size else ():
         wins = compare(a, b, comparison_direction=direction) | ops.is_nan(a)
         keeps = wins | (ops.equal(a, b) & (i < j))
         is_it = body.results == [ops.select(wins, a, b), ops.select(keeps, i, j)]
@@ -79,7 +79,7 @@ def _pooled(x: Value, window: ops.Window, kind: ops.ReduceKind) -> Value:
     if not moving:
         return x
     if len(moving) == 1 and kind in ("sum", "product"):
-        (axis,), length = moving, x.shape[moving[0]]
+        (axis,), length = moving, x.static_shape[moving[0]]
         for pads, flipped in (((length - 1, 0), []), ((0, length - 1), moving)):
             if window.only(axis) == ops.Window((length,), (1,), (1,), (pads,)):
                 return ops.reverse(ops.cumulative(ops.reverse(x, axes=flipped), kind=kind, axis=axis), axes=flipped)
@@ -87,7 +87,7 @@ def _pooled(x: Value, window: ops.Window, kind: ops.ReduceKind) -> Value:
     batch = [] if 0 in moving else [0]
     order = [*batch, *moving, *(axis for axis in range(len(batch), x.rank) if axis not in moving)]
     turned, first, end = x.transpose(order), len(batch), len(batch) + len(moving)
-    images = turned.reshape((math.prod(turned.shape[:first]), *turned.shape[first:end], -1))
+    images = turned.reshape((math.prod(turned.static_shape[:first]), *turned.static_shape[first:end], -1))
     pooled = ops.pool(images, kind=kind, window=window.only(*moving))
     return pooled.reshape((*turned.shape[:first], *pooled.shape[1:-1], *turned.shape[end:])).transpose(
         ops.inverse(order)
@@ -169,7 +169,7 @@ def _plain_order(body: ScalarFunction) -> tuple[int, bool] | None:
 @stablehlo_op("sort")
 def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: Node) -> list[Value]:
     axis, dtypes = dimension % tensors[0].rank, [x.dtype for x in tensors for _ in range(2)]
-    body, length = ScalarFunction.of(node.regions[0], dtypes), tensors[0].shape[axis]
+    body, length = ScalarFunction.of(node.regions[0], dtypes), tensors[0].static_shape[axis]
     if not tensors[0].size:
         return list(tensors)
 

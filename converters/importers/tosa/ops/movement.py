@@ -28,7 +28,7 @@ def pad(x: Value, padding: Value, filler: Value) -> Value:
 
 @tosa_op("reshape")
 def reshape(x: Value, shape: Value) -> Value:
-    return x.reshape(known_ints(shape, "shape", shape.size))
+    return x.reshape(known_ints(shape, "shape", shape.static_size))
 
 
 @tosa_op("reverse")

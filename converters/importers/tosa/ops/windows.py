@@ -48,8 +48,11 @@ def convolution(
 ) -> Value:
     (x, weight), groups = _factors(x, weight, node), 1
     if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
-        weight, groups = ops.move_axis(weight.reshape((*weight.shape[:2], -1, 1)), 2, 0), x.shape[-1]
-    window, bias = _window(weight.shape[1:-1], stride, pad, dilation), ops.broadcast(bias, shape=weight.shape[:1])
+        weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), x.static_shape[-1]
+    window, bias = (
+        _window(weight.static_shape[1:-1], stride, pad, dilation),
+        ops.broadcast(bias, shape=weight.static_shape[:1]),
+    )
     return ops.conv(x, weight, bias, window=window, groups=groups, zeros=zero_points(x_zero, weight_zero))
 
 
@@ -67,7 +70,7 @@ def transpose_conv2d(
     local_bound: bool = False,
     node: Node,
 ) -> Value:
-    window = _window(weight.shape[1:-1], stride, [-amount for amount in out_pad])
+    window = _window(weight.static_shape[1:-1], stride, [-amount for amount in out_pad])
     bias = ops.broadcast(bias, shape=weight.shape[:1])
     return ops.conv_transpose(
         *_factors(x, weight, node), bias, window=window, groups=1, zeros=zero_points(x_zero, weight_zero)
@@ -103,7 +106,7 @@ def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, n
         known_ints(border, "border", 2),
         strict=True,
     ):
-        last = x.shape[axis] - 1
+        last = x.static_shape[axis] - 1
         require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
         below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
         taps = fixed_point_taps(below, fraction, up, last + 1)

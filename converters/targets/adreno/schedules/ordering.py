@@ -29,8 +29,8 @@ def _at(team: Team, axis: int, index: Index) -> Position:
 def prefix_totals(kernel: Kernel, op: Value) -> None:
     """Each member totals a stretch of the row, the team scans those totals, and each goes over its stretch again."""
     (x,), nest, kind, axis = op.operands, kernel.nest, op.attrs["kind"], op.attrs["axis"]
-    length = x.shape[axis]
-    with teams(kernel, ops.replaced(x.shape, axis, 1), length, _WAVES) as team:
+    length = x.static_shape[axis]
+    with teams(kernel, ops.replaced(x.static_shape, axis, 1), length, _WAVES) as team:
         total, first, end = start_total(nest, kind, op.dtype), None, None
         if team.most > 1:
             stretch = nest.define(apply(Op.DIVIDE, team.size + (length - 1), team.size), "stretch")
@@ -56,8 +56,8 @@ def prefix_totals(kernel: Kernel, op: Value) -> None:
 
 def scatter(kernel: Kernel, op: Value) -> None:
     """Each owner of rows looks at every index, so there are only as many as fill the device."""
-    owners = max(min(op.shape[0], _BUSY_DEVICE // op.shape[1]), 1)
-    with kernel.work_items((owners, op.shape[1])) as (owner, column):
+    owners = max(min(op.static_shape[0], _BUSY_DEVICE // op.static_shape[1]), 1)
+    with kernel.work_items((owners, op.static_shape[1])) as (owner, column):
         scatter_column(kernel, op, column, owner, owners)
 
 
@@ -68,11 +68,11 @@ def _is_larger(a: Expression, b: Expression) -> Expression:
 def sort(kernel: Kernel, op: Value) -> None:
     """The network of `ops.sorting_network`, in local memory if the row fits there."""
     (x,), nest, axis = op.operands, kernel.nest, op.attrs["axis"]
-    length, rows = x.shape[axis], ops.replaced(x.shape, axis, 1)
+    length, rows = x.static_shape[axis], ops.replaced(x.static_shape, axis, 1)
     key_type, pairs = F32 if is_float(x.dtype) else x.dtype, max(1 << ceil_log2(length) >> 1, 1)
     with teams(kernel, rows, length, _WAVES) as team:
         is_local = team.most > 1 and length * (key_type.itemsize + 4) <= kernel.device.local_memory_bytes // 2
-        start, size = (ZERO, length) if is_local else (flatten(team.row, rows) * length, math.prod(x.shape))
+        start, size = (ZERO, length) if is_local else (flatten(team.row, rows) * length, math.prod(x.static_shape))
         keys = kernel.scratch("keys", key_type, size, "local" if is_local else "workspace")
         order = kernel.scratch("order", I32, size, keys.space)
         with team.share(Axis.PARALLEL, length) as index:

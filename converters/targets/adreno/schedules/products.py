@@ -64,7 +64,7 @@ class _Tile:
 
     def pixel(self, position: Position) -> Expression:
         """A texel of the input, or zeros beyond its width."""
-        nest, span = self.kernel.nest, (position[-2], range(self.op.operands[0].shape[-2]))
+        nest, span = self.kernel.nest, (position[-2], range(self.op.operands[0].static_shape[-2]))
         if always_within(span):
             return self.operand(0, position)
         texel = nest.define(self.zeros(), "edge", mutable=True)
@@ -107,9 +107,9 @@ class _Tile:
 
 @contextmanager
 def _tiles(kernel: Kernel, op: Value, run: int) -> Iterator[_Tile]:
-    texels = ceil_divide(op.shape[-1], LANES)
+    texels = ceil_divide(op.static_shape[-1], LANES)
     across = max(count for count in range(1, _TEXELS_SIDE_BY_SIDE + 1) if texels % count == 0)
-    shape = (texels // across, *op.shape[:-2], ceil_divide(op.shape[-2], run), across)
+    shape = (texels // across, *op.static_shape[:-2], ceil_divide(op.static_shape[-2], run), across)
     with kernel.work_items(shape) as (band, *outer, block, texel):
         yield _Tile(kernel, op, outer, block * run, (band * across + texel) * LANES)
 
@@ -125,10 +125,10 @@ def _depth_steps(nest: Nest, depth: int) -> Iterator[tuple[Index, int]]:
 
 def matrix_product(kernel: Kernel, op: Value) -> None:
     a, b = op.operands
-    run = _best_run(op.shape[-2], lambda run: run + LANES)
+    run = _best_run(op.static_shape[-2], lambda run: run + LANES)
     with _tiles(kernel, op, run) as tile:
         totals = tile.totals(run, tile.zeros())
-        for k, count in _depth_steps(kernel.nest, a.shape[-1]):
+        for k, count in _depth_steps(kernel.nest, a.static_shape[-1]):
             rows = [tile.pixel([*tile.outer, tile.first + row, k]) for row in range(run)]
             for lane in range(count):
                 weight = tile.operand(1, [*tile.outer[: b.rank - 2], k + lane, tile.channel])
@@ -139,18 +139,20 @@ def matrix_product(kernel: Kernel, op: Value) -> None:
 def convolution(kernel: Kernel, op: Value) -> None:
     (x, filters, bias), nest = op.operands, kernel.nest
     window: ops.Window = op.attrs["window"]
-    size, stride, gap, depth = window.sizes[-1], window.strides[-1], window.dilations[-1], filters.shape[-1]
+    size, stride, gap, depth = window.sizes[-1], window.strides[-1], window.dilations[-1], filters.static_shape[-1]
     unrolled = size if size <= _MOST_UNROLLED_TAPS else 1
 
     def offsets(run: int, taps: Sequence[int] = range(unrolled)) -> list[int]:
         return [pixel * stride + tap * gap for tap in taps for pixel in range(run)]
 
-    run = _best_run(op.shape[-2], lambda run: len(set(offsets(run))) + unrolled * min(depth, LANES))
+    run = _best_run(op.static_shape[-2], lambda run: len(set(offsets(run))) + unrolled * min(depth, LANES))
     with _tiles(kernel, op, run) as tile:
         totals = tile.totals(run, kernel.read_texel(bias, [tile.channel], tile.dtype))
-        first_input = tile.channel if is_depthwise(op) else tile.channel // (op.shape[-1] // op.attrs["groups"]) * depth
+        first_input = (
+            tile.channel if is_depthwise(op) else tile.channel // (op.static_shape[-1] // op.attrs["groups"]) * depth
+        )
         with (
-            window_taps(nest, window, tile.outer[1:], x.shape[1:-2]) as (taps, places),
+            window_taps(nest, window, tile.outer[1:], x.static_shape[1:-2]) as (taps, places),
             nest.loop(Axis.REDUCTION, size // unrolled, "k") as column,
         ):
             left = tile.first * stride + column * gap - window.pads[-1][0]

@@ -26,11 +26,11 @@ def _in_lane(total: Local, lane: Index) -> Local | Lane:
 
 def pool(kernel: Kernel, op: Value) -> None:
     (x,), nest, kind = op.operands, kernel.nest, op.attrs["kind"]
-    with kernel.work_items(texel_count(op.shape)) as (batch, *space, texel):
-        total = start_total(nest, kind, op.dtype, min(LANES, op.shape[-1]))
+    with kernel.work_items(texel_count(op.static_shape)) as (batch, *space, texel):
+        total = start_total(nest, kind, op.dtype, min(LANES, op.static_shape[-1]))
         with (
-            window_taps(nest, op.attrs["window"], space, x.shape[1:-1]) as (_, places),
-            kernel.lanes(x.shape, [batch, *places, texel * LANES]) as (lane, position),
+            window_taps(nest, op.attrs["window"], space, x.static_shape[1:-1]) as (_, places),
+            kernel.lanes(x.static_shape, [batch, *places, texel * LANES]) as (lane, position),
         ):
             accumulate(nest, _in_lane(total, lane), kind, kernel.read(x, position))
         kernel.finish([batch, *space, texel * LANES], lambda lane, _: _in_lane(total, lane))
@@ -52,7 +52,7 @@ class _Row:
     @contextmanager
     def texels(self, kind: Axis) -> Iterator[Position]:
         """This member's share."""
-        extent = [size if axis in self.axes else 1 for axis, size in enumerate(texel_count(self.x.shape))]
+        extent = [size if axis in self.axes else 1 for axis, size in enumerate(texel_count(self.x.static_shape))]
         with self.team.share(kind, math.prod(extent)) as number:
             steps = zip(unflatten(number, extent), extent, strict=True)
             named = [at if at in (ZERO, number) else self.kernel.nest.index(at, size, "i") for at, size in steps]
@@ -62,8 +62,8 @@ class _Row:
     def total(self, kind: ops.ReduceKind, term: Term = lambda _, x: x) -> Local:
         """With a lane for each row."""
         nest, is_one_row = self.kernel.nest, self.x.rank - 1 in self.axes
-        total = start_total(nest, kind, self.x.dtype, 1 if is_one_row else min(LANES, self.x.shape[-1]))
-        with self.texels(Axis.REDUCTION) as first, self.kernel.lanes(self.x.shape, first) as (lane, position):
+        total = start_total(nest, kind, self.x.dtype, 1 if is_one_row else min(LANES, self.x.static_shape[-1]))
+        with self.texels(Axis.REDUCTION) as first, self.kernel.lanes(self.x.static_shape, first) as (lane, position):
             accumulate(nest, _in_lane(total, lane), kind, term(lane, self.kernel.read(self.x, position)))
         self.team.combine(kind, total)
         return total
@@ -81,8 +81,8 @@ class _Row:
 @contextmanager
 def _rows(kernel: Kernel, op: Value) -> Iterator[_Row]:
     x, axes = op.operands[0], op.attrs["axes"]
-    rows = [1 if axis in axes else size for axis, size in enumerate(texel_count(x.shape))]
-    with teams(kernel, rows, math.prod(texel_count(x.shape)) // math.prod(rows)) as team:
+    rows = [1 if axis in axes else size for axis, size in enumerate(texel_count(x.static_shape))]
+    with teams(kernel, rows, math.prod(texel_count(x.static_shape)) // math.prod(rows)) as team:
         yield _Row(kernel, team, x, axes)
 
 

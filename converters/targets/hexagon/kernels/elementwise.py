@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.ir import Shape, Value, constant
+from converters.ir import StaticShape, Value, constant
 from converters.ir.types import U8
 from converters.loops.buffers import Buffer
 from converters.passes import Declined
@@ -22,7 +22,7 @@ def flip_of(buffer: Buffer) -> int:
     return 0x80 if buffer.type.dtype == U8 else 0
 
 
-def _merged(shapes: Sequence[Shape]) -> list[Shape]:
+def _merged(shapes: Sequence[StaticShape]) -> list[StaticShape]:
     """Joins neighbouring axes that every operand either has or broadcasts. The last shape is the result's."""
     axes = [sizes for sizes in zip(*shapes, strict=True) if sizes[-1] > 1] or [(1,) * len(shapes)]
     runs = itertools.groupby(axes, key=lambda sizes: [size > 1 for size in sizes])
@@ -31,7 +31,7 @@ def _merged(shapes: Sequence[Shape]) -> list[Shape]:
 
 def _binary(op: Value, arithmetic: dict[str, int]) -> Plan:
     a, b = op.operands
-    merged = _merged([(1,) * (op.rank - x.rank) + x.shape for x in (a, b, op)])
+    merged = _merged([(1,) * (op.rank - x.rank) + x.static_shape for x in (a, b, op)])
     shapes = dict(zip(("a", "b", "out"), merged, strict=True))
 
     def fields(buffers: Buffers) -> dict[str, int]:
@@ -67,7 +67,7 @@ def lookup(op: Value) -> Plan:
     """Any chain of elementwise ops: tanh, rsqrt, a change of scale."""
 
     def fields(buffers: Buffers) -> dict[str, int]:
-        return {"count": op.size, "flip": flip_of(buffers["out"]), "a.flip": flip_of(buffers["in"])}
+        return {"count": op.static_size, "flip": flip_of(buffers["out"]), "a.flip": flip_of(buffers["in"])}
 
     steps = [inner.prim.name for inner in op.attrs["body"].ops if inner.operands]
     name = "requantize" if not steps else steps[0] if len(steps) == 1 else "lookup"

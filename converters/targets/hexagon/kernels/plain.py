@@ -23,7 +23,7 @@ def quantizes_to_bytes(op: Value) -> bool:
 
 def quantize(op: Value) -> Plan:
     def fields(buffers: Buffers) -> dict[str, int]:
-        return {"count": op.size, "zero_flip": flip_of(buffers["zero_point"]), "flip": flip_of(buffers["out"])}
+        return {"count": op.static_size, "zero_flip": flip_of(buffers["zero_point"]), "flip": flip_of(buffers["out"])}
 
     x, scale, zero = op.operands
     return Plan("hvx_quantize", op, {"in": x, "scale": scale, "zero_point": zero}, fields)
@@ -39,16 +39,16 @@ def moves_planes_last(op: Value) -> bool:
 
 def interleave(op: Value) -> Plan:
     (x,), moved = op.operands, op.attrs["perm"][-1]
-    sizes = {"channels": op.shape[-1], "pixels": math.prod(op.shape[moved:-1])}
-    batch = math.prod(op.shape[:moved])
+    sizes = {"channels": op.static_shape[-1], "pixels": math.prod(op.static_shape[moved:-1])}
+    batch = math.prod(op.static_shape[:moved])
     parts = batch_parts(batch, **{"in": x, "out": op})
     return Plan("hvx_interleave", op, {"in": x}, lambda _: sizes, repeats=[batch], parts=parts)
 
 
 def float_product(op: Value) -> Plan:
     a, b = op.operands
-    (depth, columns), batch = b.shape[-2:], math.prod(b.shape[:-2])
-    rows = op.size // (batch * columns)
+    (depth, columns), batch = b.static_shape[-2:], math.prod(b.static_shape[:-2])
+    rows = op.static_size // (batch * columns)
     if min(rows, columns) < _FLOAT_TILE or depth < _LEAST_DEPTH:
         raise Declined("it is smaller than a tile")
     sizes = {"rows": rows, "depth": depth, "columns": columns}

@@ -41,7 +41,7 @@ class Plan:
 
 
 def batch_parts(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
-    return {name: (batch, x.size // batch) for name, x in tensors.items()}
+    return {name: (batch, x.static_size // batch) for name, x in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class KernelRecord:
             for name in self.parameters:
                 buffer = buffers[name.removesuffix("_end")]
                 if name.endswith("_end"):
-                    addresses.append(nest.element(buffer, ZERO + buffer.type.size))
+                    addresses.append(nest.element(buffer, ZERO + buffer.type.static_size))
                 elif name in plan.parts:
                     addresses.append(nest.element(buffer, flatten([*position, ZERO], plan.parts[name])))
                 else:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.ir import Array, DType, Shape, Value, constant, ops
+from converters.ir import Array, DType, StaticShape, Value, constant, ops
+from converters.ir.symbols import (
+    static,
+)
 from converters.ir.types import I8, I16, I32, rounded_up
 from converters.passes import Declined
 from converters.passes.quantization.integer_forms import Accumulation, accumulation
@@ -27,7 +30,7 @@ _BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 
 class _Image:
     """An op's input as [batch, height, width, channels], under a 2-D window."""
 
-    shape: Shape
+    shape: StaticShape
     window: ops.Window
 
     @classmethod
@@ -35,14 +38,14 @@ class _Image:
         if window.rank > 2:
             raise Declined("the kernels take 1-D and 2-D windows")
         flat = 2 - window.rank
-        return cls((x.shape[0], *[1] * flat, *x.shape[1:]), window.with_unit_axes(flat, 0))
+        return cls((x.static_shape[0], *[1] * flat, *x.static_shape[1:]), window.with_unit_axes(flat, 0))
 
     @property
-    def outputs(self) -> Shape:
-        return self.window.output_space(self.shape[1:3])
+    def outputs(self) -> StaticShape:
+        return tuple(map(static, self.window.output_space(self.shape[1:3])))
 
     @property
-    def seen(self) -> Shape:
+    def seen(self) -> StaticShape:
         """The height and width that the windows cover, padding included."""
         axes = zip(self.outputs, self.window.strides, self.window.extents, strict=True)
         return tuple((count - 1) * stride + extent for count, stride, extent in axes)
@@ -65,7 +68,7 @@ class _Image:
 
 
 def _padded_to(x: Value, block: int) -> Value:
-    return ops.pad_axis(x, x.rank - 1, 0, -x.shape[-1] % block, 0)
+    return ops.pad_axis(x, x.rank - 1, 0, -x.static_shape[-1] % block, 0)
 
 
 def _deinterleaved(x: Value, times: int) -> Value:
@@ -92,7 +95,7 @@ def _tile_fields(width: int, outputs: int) -> dict[str, int]:
     return pixels | {"tile.channels": channels, "rest.channels": rest}
 
 
-def _in_long_rows(shape: Shape, depth: int) -> _Image:
+def _in_long_rows(shape: StaticShape, depth: int) -> _Image:
     """A 1×1 window sees pixels in any order. Long rows fill the tiles, and several keep a band within the cache."""
     pixels, most = math.prod(shape[1:-1]), max(_BAND_BYTES // depth, _MOST_PIXELS)
     width = max(n for n in range(1, min(pixels, most) + 1) if pixels % n == 0)
@@ -105,7 +108,7 @@ def _conv(op: Value, name: str, image: _Image, filters: Value, sums: Accumulatio
 
     Without `sums`, the op is a plain product of signed bytes, and gives its int32 sums.
     """
-    sets, outputs, *_, channels = filters.shape
+    sets, outputs, *_, channels = filters.static_shape
     if sums:
         input_zero, offsets = int(op.attrs["inputs"][0].zero), sums.weight_zero.astype(I32) + 128
         scaling = scaling_for(sums.ratio, sums.bound)
@@ -208,7 +211,7 @@ def _depthwise(
 
 def _dense_convolution(op: Value, window: ops.Window, weights: Value, sums: Accumulation | None) -> Plan:
     image = _Image.of(op.operands[0], window)
-    filters = weights.reshape((1, weights.shape[0], *image.window.sizes, -1))
+    filters = weights.reshape((1, weights.static_shape[0], *image.window.sizes, -1))
     return _conv(op, f"hvx_conv_{image.window_name}", image, filters, sums)
 
 
@@ -222,16 +225,16 @@ def depthwise_convolution(op: Value) -> Plan:
     image, weights = _Image.of(op.operands[0], attrs["window"]), sums.weights
     if not (attrs["groups"] == image.shape[-1] == op.shape[-1] and weights.is_constant):
         raise Declined("the kernels take one group, or one constant filter for each channel")
-    taps = weights.array.reshape(op.shape[-1], -1).T.astype(I16) - sums.weight_zero
+    taps = weights.array.reshape(op.static_shape[-1], -1).T.astype(I16) - sums.weight_zero
     return _depthwise(
         op, f"hvx_depthwise_{image.window_name}", image, taps, sums.bias, sums.ratio[None], sums.bound, None
     )
 
 
 def _matrix_product(op: Value, weights: Value, sums: Accumulation | None) -> Plan:
-    depth, outputs = weights.shape[-2:]
+    depth, outputs = weights.static_shape[-2:]
     filters = weights.reshape((-1, depth, 1, 1, outputs)).transpose((0, 4, 2, 3, 1))
-    shape = (filters.shape[0], 1, op.operands[0].size // (filters.shape[0] * depth), depth)
+    shape = (filters.static_shape[0], 1, op.operands[0].static_size // (filters.static_shape[0] * depth), depth)
     return _conv(op, "hvx_matmul", _Image(shape, ops.Window.plain((1, 1))), filters, sums)
 
 
@@ -255,10 +258,11 @@ def average_pool(op: Value) -> Plan:
         image = _Image.of(x, attrs["window"])
     else:
         first, last = min(attrs["axes"], default=0), max(attrs["axes"], default=0)
-        if (count := math.prod(x.shape[first : last + 1])) != x.size // op.size:
+        if (count := math.prod(x.static_shape[first : last + 1])) != x.size // op.size:
             raise Declined("its axes are not neighbours")
         image = _Image(
-            (math.prod(x.shape[:first]), 1, count, math.prod(x.shape[last + 1 :])), ops.Window.plain((1, count))
+            (math.prod(x.static_shape[:first]), 1, count, math.prod(x.static_shape[last + 1 :])),
+            ops.Window.plain((1, count)),
         )
     counts, divisors = np.unique(np.maximum(image.window.counts(image.shape[1:3]), 1), return_inverse=True)
     ones = np.ones((1, image.shape[-1]), I16)

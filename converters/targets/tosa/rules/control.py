@@ -19,7 +19,7 @@ def _unpacked(packs: Sequence[Value], like: Sequence[Value]) -> list[Value]:
     by_dtype = dict(zip(_dtypes(like), packs, strict=True))
     starts, values = dict.fromkeys(by_dtype, 0), []
     for x in like:
-        start, starts[x.dtype] = starts[x.dtype], starts[x.dtype] + x.size
+        start, starts[x.dtype] = starts[x.dtype], starts[x.dtype] + x.static_size
         values.append(by_dtype[x.dtype][start : start + x.size].reshape(x.shape))
     return values
 

@@ -87,7 +87,7 @@ def _plainer_rescale(op: Value) -> Value | None:
         return ops.clip(scaled, lowest(op.dtype), highest(op.dtype)).astype(op.dtype)
     if not all(factor.is_constant for factor in factors) or op.rank == 1:
         return None
-    whole = (ops.broadcast(operand, shape=op.shape).reshape((-1,)) for operand in op.operands)
+    whole = (ops.broadcast(operand, shape=op.static_shape).reshape((-1,)) for operand in op.operands)
     return op.with_operands(*whole).reshape(op.shape)
 
 

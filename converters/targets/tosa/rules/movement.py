@@ -12,14 +12,14 @@ from converters.targets.tosa.legality import LEGALITY, MAX_OPERANDS, MAX_RANK
 def _by_axis(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
     """Changes one axis, as the middle one of three."""
     changed = change(ops.around_axis(x, axis))
-    return changed.reshape(ops.replaced(x.shape, axis, changed.shape[1]))
+    return changed.reshape(ops.replaced(x.static_shape, axis, changed.static_shape[1]))
 
 
 def _every_nth(rows: Value, start: int, size: int, stride: int) -> Value:
     rows = rows[:, start : start + size * stride]
     if stride == 1:
         return rows
-    whole = ops.pad_axis(rows, 1, 0, size * stride - rows.shape[1], 0)
+    whole = ops.pad_axis(rows, 1, 0, size * stride - rows.static_shape[1], 0)
     return whole.reshape((rows.shape[0], size, stride, -1))[:, :, :1].reshape((rows.shape[0], size, -1))
 
 
@@ -51,7 +51,7 @@ def _pad_by_axis(op: Value) -> Value:
     (x,) = op.operands
     for axis, pads in enumerate(op.attrs["pads"]):
         padded = op.with_operands(ops.around_axis(x, axis), pads=[(0, 0), pads, (0, 0)])
-        x = padded.reshape(ops.replaced(x.shape, axis, op.shape[axis]))
+        x = padded.reshape(ops.replaced(x.static_shape, axis, op.static_shape[axis]))
     return x
 
 
@@ -60,7 +60,9 @@ def _broadcast_by_axis(op: Value) -> Value:
     (x,) = op.operands
     for axis, size in enumerate(op.shape):
         rows = ops.around_axis(x, axis)
-        x = ops.broadcast(rows, shape=ops.replaced(rows.shape, 1, size)).reshape(ops.replaced(x.shape, axis, size))
+        x = ops.broadcast(rows, shape=ops.replaced(rows.static_shape, 1, size)).reshape(
+            ops.replaced(x.static_shape, axis, size)
+        )
     return x
 
 
@@ -93,7 +95,7 @@ def _transpose_by_moves(op: Value) -> Value:
 def _flatten_elementwise(op: Value) -> Value | None:
     if Trait.ELEMENTWISE not in op.prim.traits or op.rank <= MAX_RANK:
         return None
-    whole = (x if x.size == 1 else ops.broadcast(x, shape=op.shape) for x in op.operands)
+    whole = (x if x.static_size == 1 else ops.broadcast(x, shape=op.static_shape) for x in op.operands)
     return op.with_operands(*(x.reshape((-1,)) for x in whole)).reshape(op.shape)
 
 
