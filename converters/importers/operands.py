@@ -21,6 +21,11 @@ def known(value: Value, what: str) -> Array:
     return data
 
 
+def known_number(value: Value, what: str) -> Any:
+    require(value.size == 1, f"its {what} has the shape {list(value.shape)}, and must be one number")
+    return known(value, what).item()
+
+
 def dims(value: Value | Sequence[int], what: str) -> list[Dim]:
     """A list that is an attribute in old opsets and an input in new ones. Its sizes may be open."""
     listed = known(value, what).reshape(-1) if isinstance(value, Value) else value

@@ -174,6 +174,7 @@ def _gather_as_slice_or_repeat(x: Value, indices: Value, *, axis: int) -> Value 
 def full(shape: Dims, number: Scalar | Size, dtype: DType) -> Value:
     if is_symbolic((*shape, number)):
         return broadcast_to(constant(number, dtype), shape)
+    require(all(size >= 0 for size in shape), f"the shape {list(shape)} has a negative size")
     return constant(np.broadcast_to(np.asarray(number, dtype), tuple(map(static, shape))))
 
 

@@ -96,7 +96,8 @@ class OpenClPrinter(CPrinter):
         if node.lane.terms:
             picked = f"lane_{self.helper_type(dtype_of(node.vector))}({vector}, {self.index(node.lane)})"
         else:
-            picked = f"{vector}.{'xyzw'[node.lane.offset]}"
+            lane = node.lane.offset
+            picked = f"{vector}.{'xyzw'[lane]}" if lane < 4 else f"{vector}.s{lane:x}"
         return picked if source == result else f"({result}){picked}"
 
     def application(self, node: Apply, operands: list[str]) -> str:

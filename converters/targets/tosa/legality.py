@@ -15,7 +15,7 @@ from converters.targets.tosa import native
 MAX_RANK = 6
 MAX_KERNEL = 8192  # Also the largest stride and pad.
 MAX_OPERANDS = 64  # In a list of tensors.
-MAX_NESTING = 6  # Of loops and conditionals.
+MAX_NESTING = 5  # Of loops and conditionals. Level 8K says 6, and the validator counts the function as one.
 MAX_TENSOR_BYTES = 2**31 - 1
 
 _FLOAT = {F16, F32}

@@ -16,7 +16,7 @@ from converters.engines.isolation import EngineError
 from tests.support.checks import assert_same, assert_verified, codes
 from tests.support.mlir import assert_exact, assert_like_jax, convert_source, exported, numbered, ops_in
 from tests.support.models import Net, floats, integers
-from tests.support.quantized import quantized_copy
+from tests.support.quantized import grid, quantized_copy
 
 SPECIAL = np.float32([np.nan, -np.inf, -2.5, -1, -0.5, -0.0, 0, 0.5, 1, 1.5, 3, np.inf])
 some = settings(max_examples=settings().max_examples * 3 // 5)
@@ -362,3 +362,14 @@ def test_names_and_weights_in_resources_survive(tmp_path):
     report, actual = convert_source(text, "tosa", [floats(2)])
     assert_verified(report)
     assert_same(actual, numbered("output", [floats(2) + np.float32([1, 2])]))
+
+
+def test_a_quantized_tanh_is_as_clean_as_from_onnx(tmp_path):
+    net = Net()
+    real = net.DequantizeLinear(net.QuantizeLinear(net.input("x", [256]), *grid(0.03, 5)), *grid(0.03, 5))
+    y = net.DequantizeLinear(net.QuantizeLinear(net.Tanh(real), *grid(1 / 128, 0)), *grid(1 / 128, 0))
+    model = net.save(tmp_path / "m.onnx", y)
+    assert_verified(converters.convert(model, "stablehlo", tmp_path, quantized_types=True))
+    for source in (model, tmp_path / "model.stablehlo.mlir"):
+        assert_verified(report := converters.convert(source, "hexagon", tmp_path / "hexagon"))
+        assert "scalar_float" not in codes(report, "warning")

@@ -1,8 +1,10 @@
 import itertools
 import math
 import re
+from functools import partial
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +14,10 @@ from converters.ir.types import F32
 from converters.loops.index import Index, Variable, flatten, unflatten
 from converters.loops.lowering import lower_to_loops
 from converters.loops.passes.memory import place_workspace
-from tests.support.checks import assert_like_runtime
+from converters.loops.passes.vector_loops import split_vector_loops
+from converters.loops.passes.widen_loads import widen_loads
+from converters.targets.adreno import compiler as adreno
+from tests.support.checks import assert_like_runtime, assert_verified
 from tests.support.models import Net, floats
 
 
@@ -101,3 +106,22 @@ def test_a_long_chain_stays_within_the_recursion_limit():
     for _ in range(3000):
         y = ops.tanh(y) + y
     assert 1 < len(lower_to_loops(Graph({"x": x}, {"y": y})).steps) < 3000 / 10
+
+
+@pytest.mark.parametrize("lanes", [2, 8, 16])
+@pytest.mark.parametrize("width", [32, 21])
+def test_the_vector_passes_take_any_lane_count(monkeypatch, tmp_path, lanes, width):
+    usual = adreno._loop_passes
+
+    def with_other_lanes(device):
+        passes = {one.func: one for one in usual(device)}
+        passes[split_vector_loops] = partial(split_vector_loops, lanes_for=lambda step, length: lanes)
+        passes[widen_loads] = partial(passes[widen_loads], lanes=lanes)
+        return list(passes.values())
+
+    monkeypatch.setattr(adreno, "_loop_passes", with_other_lanes)
+    net = Net()
+    y = net.Mul(net.Tanh(net.feed(floats(16, width))), net.feed(floats(16, 1)))
+    assert_verified(converters.convert(net.save(tmp_path / "m.onnx", y), "adreno", tmp_path))
+    kernels = (tmp_path / "kernels.cl").read_text()
+    assert f"float{lanes} " in kernels or width % lanes

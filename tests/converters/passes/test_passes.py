@@ -134,3 +134,10 @@ def test_a_constant_that_narrowing_would_change_is_refused(tmp_path, build):
     assert [x.tolist() for x in converters.run(tmp_path, net.feeds).values()] == [
         x.tolist() for x in onnx_runtime(model, net.feeds).values()
     ]
+
+
+def test_the_report_lists_each_stages_passes():
+    net = Net()
+    report = assert_like_runtime(net, net.Relu(net.feed(floats(3))), "tosa")
+    passes = {stage.name: [one.name for one in stage.passes] for stage in report.stages}
+    assert "propagate_layout" in passes["simplify"] and {"narrow_types", "legalize"} <= set(passes["legalize"])

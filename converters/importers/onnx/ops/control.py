@@ -9,6 +9,10 @@ from converters.importers.onnx.registry import Subgraph, onnx_op
 from converters.importers.operands import axis_in
 from converters.ir import TensorType, Value, constant, ops
 from converters.ir.builder import uniform_value
+from converters.ir.symbols import (
+    guard_at_least,
+    guard_max,
+)
 from converters.ir.types import BOOL, I32, I64, highest, require
 
 _SHORT = 4  # Written out, so that loops which only compute shapes fold away.
@@ -86,10 +90,10 @@ class _Loop:
                 raise _open_ended("it has scan outputs")
             return results
 
-        length = None if self.most is None else ops.known_sizes(self.most)
-        if length is None or length.item() >= highest(I32) or not self.starts.is_constant:
+        length = None if self.most is None else ops.known_sizes(self.most.reshape(()))
+        if length is None or guard_at_least(length.item(), int(highest(I32))) or not self.starts.is_constant:
             raise _open_ended("it has scan outputs")
-        return ops.scan(max(length.item(), 0) if self.starts.array else 0, self.first, step)
+        return ops.scan(guard_max(length.item(), 0) if self.starts.array else 0, self.first, step)
 
 
 def _open_ended(cause: str) -> NodeError:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, dims, ints, known
+from converters.importers.operands import axes_in, axis_in, dims, ints, known_number
 from converters.ir import Value, constant, ops
 from converters.ir.symbols import Dim, guard_at_least, guard_greater, guard_max, product_of, static
 from converters.ir.types import I32, I64, require
@@ -74,14 +74,14 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 @onnx_op("TopK", since=10)
 def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """Unsorted results may come in any order, so they are sorted too."""
-    axis, count = axis_in(axis, x.rank), int(known(k, "k").item())
+    axis, count = axis_in(axis, x.rank), int(known_number(k, "k"))
     positions = ops.argsort(x, axis=axis, descending=bool(largest), count=count)
     return ops.take_along(x, positions, axis), positions.astype(I64)
 
 
 @onnx_op("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, node: NodeInfo) -> Value:
-    classes, axis = int(known(depth, "depth").item()), axis_in(axis, indices.rank + 1)
+    classes, axis = int(known_number(depth, "depth")), axis_in(axis, indices.rank + 1)
     index = indices.astype(I64).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
     index = ops.wrap_index(index, length=classes) if node.opset >= 11 else index
     is_hot = ops.equal(index, ops.iota(ops.replaced(index.shape, axis, classes), axis, I64))

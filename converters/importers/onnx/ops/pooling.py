@@ -21,7 +21,7 @@ from converters.ir.symbols import (
     guard_min,
     static,
 )
-from converters.ir.types import I32, I64, is_float, lowest
+from converters.ir.types import I32, I64, is_float, lowest, require
 
 
 @onnx_op("MaxPool")
@@ -99,6 +99,7 @@ def lp_pool(
     pads: OptionalInts = None,
     strides: OptionalInts = None,
 ) -> Value:
+    require(p > 0, "p is not positive")
     window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     window = rounded_up(x, window) if ceil_mode else window
 

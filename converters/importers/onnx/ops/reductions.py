@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from converters.importers.onnx.registry import onnx_op
-from converters.importers.operands import axes_in, axis_in, either, known
+from converters.importers.operands import axes_in, axis_in, either, known_number
 from converters.ir import Value, ops
 from converters.ir.types import F32, F64, I64, is_float
 
@@ -75,7 +75,7 @@ def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: in
 def _register_running(name: str, kind: ops.ReduceKind) -> None:
     @onnx_op(name)
     def running_total(x: Value, axis_input: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-        axis = axis_in(known(axis_input, "axis").item(), x.rank)
+        axis = axis_in(known_number(axis_input, "axis"), x.rank)
         flipped = [axis] if reverse else []
         x = ops.reverse(x, axes=flipped)
         if exclusive:

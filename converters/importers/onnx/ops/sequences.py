@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from converters.importers.onnx.registry import ABSENT, Subgraph, Tensors, onnx_op
-from converters.importers.operands import axis_in, dims, known
+from converters.importers.operands import axis_in, dims, known_number
 from converters.ir import Value, constant, ops
 from converters.ir.symbols import (
     Dim,
@@ -17,7 +17,7 @@ from converters.ir.types import I64, require
 
 
 def _position(position: Value, length: int, end: int) -> int:
-    number = int(known(position, "position").item())
+    number = int(known_number(position, "position"))
     require(-length <= number < end, f"position {number} is outside a sequence of {length}")
     return number + length if number < 0 else number
 

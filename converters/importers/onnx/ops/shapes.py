@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, dims, either, ints, known, one_of
+from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import (
@@ -56,7 +56,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 @onnx_op("Range")
 def range_(start: Value, limit: Value, delta: Value) -> Value:
-    first, last, step = (known(bound, "bounds").item() for bound in (start, limit, delta))
+    first, last, step = (known_number(bound, "bound") for bound in (start, limit, delta))
     require(step != 0, "delta is 0")
     count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
     if is_symbolic((first, count, step)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import onnx_op
-from converters.importers.operands import axis_in, ints
+from converters.importers.operands import axis_in, known_number
 from converters.ir import TensorType, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import (
@@ -48,7 +48,7 @@ def dft_by_attribute(
 ) -> Value:
     require((axis := axis_in(axis, x.rank)) < x.rank - 1, "the last axis holds the real and imaginary parts")
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    size = static(usual) if length is None else ints(length, "dft_length")[0]
+    size = static(usual) if length is None else int(known_number(length, "dft_length"))
     return ops.move_axis(_transformed(ops.move_axis(x, axis, -2), size, bool(inverse), bool(onesided)), -2, axis)
 
 
@@ -57,7 +57,7 @@ def dft(
     x: Value, length: Value | None = None, axis: Value | None = None, *, inverse: int = 0, onesided: int = 0
 ) -> Value:
     return dft_by_attribute(
-        x, length, axis=-2 if axis is None else ints(axis, "axis")[0], inverse=inverse, onesided=onesided
+        x, length, axis=-2 if axis is None else int(known_number(axis, "axis")), inverse=inverse, onesided=onesided
     )
 
 
@@ -67,7 +67,10 @@ def stft(
 ) -> Value:
     signal = signal.reshape((*signal.shape, 1)) if signal.rank == 2 else signal  # As PyTorch exports it.
     usual = signal.shape[1] if window is None else window.size
-    size, hop = static(usual) if length is None else ints(length, "frame_length")[0], ints(step, "frame_step")[0]
+    size, hop = (
+        static(usual) if length is None else int(known_number(length, "frame_length")),
+        int(known_number(step, "frame_step")),
+    )
     require(
         hop > 0 and size > 0 and guard_at_least(signal.shape[1], size), "the step or the frame's length is out of range"
     )
@@ -81,7 +84,7 @@ def mel_weight_matrix(
     bands: Value, dft_length: Value, sample_rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
 ) -> Value:
     """Triangles between bins that are evenly spaced in mel."""
-    (count,), (length,) = ints(bands, "num_mel_bins"), ints(dft_length, "dft_length")
+    count, length = int(known_number(bands, "num_mel_bins")), int(known_number(dft_length, "dft_length"))
     low, high = (ops.log(1 + hertz.astype(F64).reshape(()) / 700) for hertz in (lowest, highest))
     hertz = 700 * (ops.exp(low + ops.iota((count + 2,), 0, F64) * (high - low) / (count + 2)) - 1)
     corners = ops.floor((length + 1) * hertz / sample_rate.astype(F64).reshape(()))

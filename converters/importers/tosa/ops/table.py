@@ -1,4 +1,4 @@
-from converters.importers.operands import known
+from converters.importers.operands import known, known_number
 from converters.importers.registry import Registry
 from converters.ir import Value
 from converters.ir.types import is_integer, require
@@ -14,4 +14,4 @@ def known_ints(value: Value, what: str, count: int) -> list[int]:
 
 def zero_points(*values: Value) -> list[int]:
     require(all(value.size == 1 for value in values), "a zero point is not one number")
-    return [int(known(value, "zero point").item()) for value in values]
+    return [int(known_number(value, "zero point")) for value in values]
