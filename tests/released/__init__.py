@@ -1,0 +1,1 @@
+"""Data folders that released versions wrote. Every later version must open them whole."""

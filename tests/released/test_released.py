@@ -1,0 +1,90 @@
+import io
+import json
+import re
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+
+import converters
+from tests.released.record import ANSWERS, ARCHIVES
+from tests.support import opencl
+from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
+from tests.support.models import floats
+from tests.support.servers import Server, until
+
+pytestmark = pytest.mark.slow
+
+RELEASES = ["bcd086d"]
+# By the name of the model, with how far a result may be from ONNX Runtime's.
+RUNS = {
+    "loop.onnx": ({"count": np.array(3), "x": floats(4)}, 2e-5),
+    "example-qdq-int8-True.onnx": ({"image": floats(1, 3, 16, 16)}, 1 / 255),  # One step of its softmax.
+}
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def upgraded(request, tmp_path_factory):
+    data = tmp_path_factory.mktemp("released")
+    with tarfile.open(ARCHIVES / f"{request.param}.tar.xz") as archive:
+        archive.extractall(data, filter="data")
+    with Server(data) as server:
+        yield server, data
+
+
+def assert_kept(now, then, where):
+    """An answer may gain fields, and nothing else."""
+    if isinstance(then, dict):
+        for key in then:
+            assert_kept(now[key], then[key], f"{where}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for number, pair in enumerate(zip(now, then, strict=True)):
+            assert_kept(*pair, f"{where}[{number}]")
+    else:
+        assert now == then, where
+
+
+def test_jobs_and_batches_are_as_they_were(upgraded):
+    server, data = upgraded
+    answers = json.loads((data / ANSWERS).read_text())
+    known = {model["id"]: model for model in server.get("/v1/models")["models"]}
+    for model in answers.pop("/v1/models")["models"]:
+        assert [known[model["id"]][key] for key in ("name", "bytes")] == [model["name"], model["bytes"]]
+    for path, then in answers.items():
+        assert_kept(server.get(path), then, path)
+
+
+def test_what_was_waiting_gets_done(upgraded):
+    server, _ = upgraded
+    jobs = list(server.all_jobs())
+    assert {job["target"] for job in jobs} == set(ALL_TARGETS)
+    server.assert_whole(server.job(jobs[0]["id"], wait=60))
+    until(lambda: server.metric("lowerdeck_jobs", target="inspect") == 0)
+    assert server.metric("lowerdeck_jobs_ended_total", target="inspect", status="succeeded") >= 2
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_its_bundles_run(upgraded, target, name, tmp_path):
+    server, data = upgraded
+    (job,) = (job for job in server.all_jobs() if (job["model_name"], job["target"]) == (name, target))
+    zipfile.ZipFile(io.BytesIO(server.http.get(f"/v1/jobs/{job['id']}/bundle.zip").content)).extractall(
+        old := tmp_path / "old"
+    )
+    model, (feeds, tolerance) = data / "blobs" / job["model_sha256"][:2] / job["model_sha256"], RUNS[name]
+    assert_same(converters.run(old, feeds), onnx_runtime(model, feeds), tolerance)
+    if target == "adreno":
+        opencl.build(old)
+        opencl.assert_right(opencl.benchmark(old))
+    if target in ("hexagon", "adreno"):
+        converters.convert(model, target, tmp_path / "new", verify=False)
+        assert interface_of(old) <= interface_of(tmp_path / "new")
+
+
+def interface_of(bundle):
+    """The functions that model.h declares, and the names that it defines."""
+    header = re.sub(r"/\*.*?\*/", "", (bundle / "model.h").read_text(), flags=re.DOTALL)
+    functions = {" ".join(found.split()) for found in re.findall(r"^\w[^;{}#]*\([^;{}]*\);", header, re.MULTILINE)}
+    assert any("model_run" in function for function in functions)
+    return functions | set(re.findall(r"#define (\w+)", header))
