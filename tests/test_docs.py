@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +14,11 @@ import yaml
 
 import converters
 from converters.diagnostics import Code
+from converters.ir import Graph, TensorType, Value, ops, parameter
+from converters.ir.rewrite import rewrite_graph
 from converters.targets import TARGETS
 from tests.support.checks import onnx_runtime
-from tests.support.models import floats
+from tests.support.models import Net, floats
 from tests.support.servers import LOWERDECK
 from workers.settings import Settings
 
@@ -77,3 +81,27 @@ def test_the_ci_recipes_work(server, example, tmp_path):
         subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, env=variables, check=True)
     assert "1 verified" in (tmp_path / "step.md").read_text()
     assert (tmp_path / gitlab["convert"]["artifacts"]["reports"]["junit"]).exists()
+
+
+def test_the_worked_example_shows_real_listings(tmp_path):
+    net = Net()
+    y = net.Conv(net.input("image", [1, 4, 6, 6]), floats(8, 4, 1, 1), floats(8), name="conv")
+    y = net.BatchNormalization(y, floats(8), floats(8, seed=1), floats(8, seed=2), abs(floats(8)) + 1, name="norm")
+    model = net.save(tmp_path / "m.onnx", net.GlobalAveragePool(net.Relu(y, name="relu"), name="pool"))
+    for target in ("tosa", "hexagon"):
+        converters.convert(model, target, tmp_path / target, verify=False)
+    listings = re.findall(r"```text\n(.*?)```", PAGES[ROOT / "docs/architecture.md"], re.DOTALL)
+    stages = ["tosa/ir/*import", "tosa/ir/*simplify", "tosa/ir/*legalize", "hexagon/ir/*loops", "tosa/ir/*emit"]
+    for listing, stage in zip(listings, stages, strict=True):
+        (path,) = tmp_path.glob(f"{stage}.txt")
+        for line in listing.splitlines():
+            assert re.search(".*".join(map(re.escape, line.strip().split("…"))), path.read_text()), line
+
+
+def test_the_recipe_for_a_pass_works():
+    (code,) = re.findall(r"```python\n( +def cancel_negations.*?)```", PAGES[ROOT / "docs/contributing.md"], re.DOTALL)
+    names = {"Graph": Graph, "Value": Value, "Mapping": Mapping, "ops": ops, "rewrite_graph": rewrite_graph}
+    exec(textwrap.dedent(code), names)
+    x = parameter(TensorType(np.dtype("float32"), (2,)))
+    before = Graph({"x": x}, {"y": ops.tanh(ops.negate(ops.negate(x)))})
+    assert (len(before.ops), names["cancel_negations"](before).op_counts()) == (3, {"tanh": 1})

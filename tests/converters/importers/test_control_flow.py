@@ -118,6 +118,7 @@ def test_recurrent_layers_by_their_attributes(kind, direction, data):
     assert_like_runtime(net, outputs, "tosa")
 
 
+@pytest.mark.slow
 def test_a_long_sequence_stays_a_loop(target):
     net = Net()
     outputs = [*recurrent(net, "LSTM", 600, direction="bidirectional"), *recurrent(net, "GRU", 600, extras=False)]

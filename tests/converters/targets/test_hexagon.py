@@ -18,6 +18,8 @@ from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, real
 
+pytestmark = pytest.mark.slow
+
 
 def check_kernel(net, y, kernel, dtype="int8"):
     """Under the emulator, where guard pages follow each buffer, and on the host under the sanitizers."""

@@ -17,6 +17,7 @@ def convert(model, out, **options):
     return converters.convert(model, "stablehlo", out, dynamic=True, **options)
 
 
+@pytest.mark.slow
 def test_minilm_converts_once_and_runs_at_any_size(tmp_path):
     assert_verified(report := convert(model := networks.minilm(), tmp_path))
     assert report.outputs[0].symbolic_shape == ["batch_size", "sequence_length", 384]
