@@ -1,62 +1,77 @@
-"""Makes quotients and roots exact where they are rounded or compared next.
+"""Makes quotients, roots and powers exact where they are rounded or compared next.
 
-TOSA has no float division or square root, and XLA turns division by a broadcast value into a product. Through a
-reciprocal, 41 / 41 is 0.99999994, and its floor is 0. Random samples would never show that. Only results near a
-whole number or a half matter, so the error from the nearest of those is worked out exactly, and added back.
+TOSA has no float division or square root, XLA turns division by a broadcast value into a product, and OpenCL lets a
+division be 2.5 units in the last place off. Then 41 / 41 can be 0.99999994, and its floor 0. Random samples would never
+show that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from converters.ir import Graph, Value, constant, ops
+from converters.ir import Graph, Trait, Value, constant, ops
+from converters.ir.ops.exact import exact_power, exact_quotient, exact_root, split
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, F64, is_float
+from converters.ir.symbols import product_of
+from converters.ir.types import F32, is_float
 
-_DISCONTINUOUS = {ops.floor, ops.ceil, ops.round_even, ops.equal, ops.greater, ops.greater_equal}
-
-
-def _nearest_half(x: Value) -> Value:
-    return ops.floor(x * 2 + 0.5) * 0.5
-
-
-def _quotient(a: Value, b: Value, whole_when_large: bool = True) -> Value:
-    half_bits = 27 if a.dtype == F64 else 12
-    rough = a / b
-    nearest = _nearest_half(rough)
-    # Dekker's split: each part of b has half the bits, so its product with a small `nearest` is exact.
-    spread = b * (2**half_bits + 1)
-    high = spread - (spread - b)
-    refined = nearest + (a - nearest * high - nearest * (b - high)) / b
-    if whole_when_large:
-        rough = ops.select(ops.equal(nearest * b, a) & ops.equal(ops.floor(b), b), nearest, rough)
-    return ops.select(abs(refined) < 2 ** (half_bits - 1), refined, rough)  # False for NaN too.
+_ROUNDINGS = {ops.floor, ops.ceil, ops.round_even, ops.equal}
+_THRESHOLDS = {ops.greater, ops.greater_equal}
+_KEEP_TIES = {ops.abs_, ops.add, ops.clamp, ops.convert, ops.multiply, ops.negate, ops.subtract}  # With constants.
+_LONGEST_WAY = 4  # Ops between a quotient and its rounding.
 
 
-def _root(x: Value) -> Value:
-    nearest = _nearest_half(rough := ops.sqrt(x))
-    return ops.select(ops.equal(nearest * nearest, x), nearest, rough)
+def _steps(x: Value, scale: Value) -> Value:
+    """For quantizing. Only small results near a half matter there, which takes fewer ops."""
+    rough = x / scale
+    nearest = ops.floor(rough * 2 + 0.5) * 0.5
+    high, low = split(scale)
+    refined = nearest + (x - nearest * high - nearest * low) / scale
+    return ops.select(abs(refined) < 2**11, refined, rough)  # False for NaN too.
+
+
+def _mean(x: Value, axes: ops.Ints) -> Value:
+    return exact_quotient(ops.sum_(x, axes), constant(product_of(x.shape[axis] for axis in axes), x.dtype))
+
+
+_EXACT: dict[object, Callable[..., Value]] = {
+    ops.divide: exact_quotient,
+    ops.mean: _mean,
+    ops.power: exact_power,
+    ops.reciprocal: lambda x: exact_quotient(constant(1, x.dtype), x),
+    ops.sqrt: exact_root,
+}
+
+
+def _is_rounded(graph: Graph, value: Value, way: int = 0) -> bool:
+    for holder, user, _ in graph.uses(value):
+        if user.prim in _ROUNDINGS or (user.prim is ops.convert and not is_float(user.dtype)):
+            return True
+        if user.prim in _THRESHOLDS and way == 0:  # Further on, that is mostly an activation such as LeakyRelu.
+            return True
+        with_constants = user.prim in _KEEP_TIES and sum(not x.is_constant for x in user.operands) == 1
+        if (
+            (with_constants or Trait.MOVEMENT in user.prim.traits)
+            and way < _LONGEST_WAY
+            and _is_rounded(holder, user, way + 1)
+        ):
+            return True
+    return False
 
 
 def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
-    """Before and after:
+    """Before and after, where the product is exact:
 
-    %0 = divide(%a, %b)         %0 = divide(%a, %b)
-    %1 = floor(%0)         →    %n = the multiple of a half that is nearest to %0
-                                %1 = floor(%n + (%a - %n × %b) / %b), with an exact product
+    %0 = divide(%a, %b)    →    %0 = divide(%a, %b)
+    %1 = floor(%0)              %1 = floor(%0 + (%a - %0 × %b) / %b)
     """
-
-    def is_rounded(value: Value) -> bool:
-        return any(
-            user.prim in _DISCONTINUOUS or (user.prim is ops.convert and not is_float(user.dtype))
-            for _, user, _ in graph.uses(value)
-        )
 
     def refine(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[operand] for operand in op.operands]
         if op.prim is ops.quantize and in_quantize:
             x, scale, zero = operands
-            return ops.quantize(_quotient(x.astype(F32), scale.astype(F32), False), constant(1, F32), zero)
-        if op.prim in (ops.divide, ops.sqrt) and is_float(op.dtype) and is_rounded(op):
-            return ops.in_float32(_quotient if op.prim is ops.divide else _root, *operands)
+            return ops.quantize(_steps(x.astype(F32), scale.astype(F32)), constant(1, F32), zero)
+        if op.prim in _EXACT and is_float(op.dtype) and _is_rounded(graph, op):
+            return ops.in_float32(partial(_EXACT[op.prim], **op.attrs), *operands)
         return None
 
     return rewrite_graph(graph, refine)

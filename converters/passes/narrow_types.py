@@ -8,7 +8,7 @@ import numpy as np
 from converters.diagnostics import Code, Diagnostic, NodeError, warning
 from converters.ir import DType, Graph, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, F64, I32, I64, U32, U64, compact, converted, highest, is_float, lowest
+from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, compact, converted, highest, is_float, lowest
 from converters.passes.legalize import blame
 from converters.report import Report
 
@@ -77,6 +77,8 @@ def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DT
                     return refuse(op, dtype, exact_users or [op])
                 data = _saturated(compact(op.array), dtype)
             return constant(np.broadcast_to(data, op.static_shape))
+        if op.prim is ops.convert and op.dtype == F16:  # It is held in more bits, but must lose the same ones.
+            return ops.round_to_float16(operands[0].astype(dtype))
         if op.prim is ops.clamp:
             return ops.clip(operands[0], *(_saturated(op.attrs[end], dtype).item() for end in ("low", "high")))
         if op.prim is ops.pad and converted(np.asarray(op.attrs["value"]), dtype) is None:

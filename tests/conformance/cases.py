@@ -47,6 +47,7 @@ DISPUTED = {
         onnx_runtime,
     ),
     r"test_maxunpool_export_with_output_shape": ("its indices don't count in `output_shape`", onnx_runtime),
+    r"test_attention_.*_qk_matmul_(bias.*|softcap)": ("they are from before the errata of onnx 1.22", onnx_runtime),
     r"test_qlinearmatmul_[23]D_int8_float(16|32)": ("they wrap where the standard saturates", _saturating_product),
 }
 

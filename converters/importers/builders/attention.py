@@ -37,10 +37,14 @@ def attention_scores(query: Value, key: Value, scale: float | None = None, softc
     return softcap * ops.tanh(scores / softcap) if softcap else scores
 
 
+def mix_values(weights: Value, values: Value) -> Value:
+    return _per_group(weights.astype(values.dtype), values)
+
+
 def attend(scores: Value, values: Value, allowed: Value | None = None) -> Value:
     """Each query's mix of the values, over the keys that it is `allowed` to see."""
     scores = scores if allowed is None else ops.select(allowed, scores, _FORBIDDEN)
-    return _per_group(ops.softmax(scores, axes=[3]).astype(values.dtype), values)
+    return mix_values(ops.softmax(scores, axes=[3]), values)
 
 
 def causal_mask(scores: Value, earlier_tokens: Dim) -> Value:

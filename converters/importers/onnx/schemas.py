@@ -36,6 +36,8 @@ def check_node(node: onnx.NodeProto, opset: int) -> None:
         return
     if find_schema(node.op_type, opset) is None and node.op_type.endswith("LayerNormalization"):
         return  # ONNX Runtime's optimizer writes these into the standard's domain, at any opset.
+    if node.op_type == "Attention" and opset >= 25:
+        return  # It has attributes that this onnx does not know. The importer's signature checks them.
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
     try:

@@ -5,6 +5,7 @@ from converters.ir.ops.composites import *  # noqa: F403
 from converters.ir.ops.control import *  # noqa: F403
 from converters.ir.ops.dimensions import *  # noqa: F403
 from converters.ir.ops.elementwise import *  # noqa: F403
+from converters.ir.ops.exact import *  # noqa: F403
 from converters.ir.ops.formulas import *  # noqa: F403
 from converters.ir.ops.linear import *  # noqa: F403
 from converters.ir.ops.movement import *  # noqa: F403

@@ -1,11 +1,13 @@
 """Functions of a number's bits."""
 
+import math
+
 import numpy as np
 
 from converters.ir.graph import Value
-from converters.ir.ops.elementwise import FLOATS, bitcast, elementwise_op, equal, is_nan, select
+from converters.ir.ops.elementwise import FLOATS, bitcast, elementwise_op, equal, is_nan, round_even, select
 from converters.ir.ops.movement import full
-from converters.ir.types import BF16, BOOL, Array, DType
+from converters.ir.types import BF16, BOOL, F16, Array, DType
 
 sign_bit = elementwise_op("sign_bit", np.signbit, FLOATS, result=BOOL)
 
@@ -78,3 +80,14 @@ def _round_by_bits(x: Value) -> Value:
     """Drops the low half of a float32, with ties to even."""
     bits = as_unsigned(x)
     return select(is_nan(x), x, bitcast((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000, dtype=x.dtype))
+
+
+round_to_float16 = elementwise_op("round_to_float16", lambda x: x.astype(F16), FLOATS)
+
+
+@round_to_float16.decomposition
+def _round_to_eleven_bits(x: Value) -> Value:
+    bits = as_unsigned(x)
+    normal = bitcast((bits + 0xFFF + ((bits >> 13) & 1)) & 0xFFFFE000, dtype=x.dtype)
+    rounded = select(abs(x) < 2.0**-14, round_even(x * 2.0**24) * 2.0**-24, normal)
+    return select(abs(x) < 65520, rounded, x * math.inf)

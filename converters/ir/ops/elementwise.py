@@ -286,21 +286,6 @@ def _round_by_floor(x: Value) -> Value:
     return select((fraction > 0.5) | (equal(fraction, 0.5) & is_odd), below + 1, below)
 
 
-@remainder.decomposition
-def _remainder_by_division(a: Value, b: Value) -> Value:
-    if is_integer(a.dtype):
-        return a - a / b * b
-
-    def reduce_magnitude(a: Value, b: Value) -> Value:
-        dividend, divisor = abs(a), abs(b)
-        rest = dividend - floor(dividend / divisor) * divisor
-        # A quotient that rounded across a whole number leaves the rest one divisor off.
-        rest = select(rest < 0, rest + divisor, select(rest >= divisor, rest - divisor, rest))
-        return select(dividend < divisor, a, select(a < 0, -rest, rest))
-
-    return in_float32(reduce_magnitude, a, b)
-
-
 @xor.simplifier
 def _xor_twice(a: Value, b: Value) -> Value | None:
     return a.operands[0] if a.prim is xor and a.operands[1] is b else None

@@ -24,6 +24,7 @@ from converters.loops.passes.vector_loops import split_vector_loops, unroll_vect
 from converters.loops.passes.widen_loads import widen_loads
 from converters.loops.program import GENERIC, Program, Step
 from converters.passes import Pass, reporting, rewriting
+from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
@@ -91,6 +92,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             rewriting(hoist_invariants, fuses_reads=True),
             rewriting(sink_reshapes),
             reporting(narrow_types, {F64: F32}, "Adreno"),
+            rewriting(keep_quotients_exact, in_quantize=False),
             reporting(legalize, _LEGALITY),
         ]
 

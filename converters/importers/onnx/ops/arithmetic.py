@@ -12,7 +12,7 @@ from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import one_of
 from converters.ir import Value, ops
 from converters.ir.builder import uniform_value
-from converters.ir.types import BOOL, F32, F64, is_float, require
+from converters.ir.types import BOOL, F32, F64, I32, is_float, require
 
 
 def _register_unary(name: str, op: Callable[[Value], Value]) -> None:
@@ -110,8 +110,10 @@ def pow_(base: Value, exponent: Value) -> Value:
     if whole is not None and whole in range(64):
         factors = [ops.full(base.shape, 1, base.dtype), *[base] * int(whole)]
         return reduce(ops.multiply, factors) * ops.full(exponent.shape, 1, base.dtype)
-    if is_float(exponent.dtype):
-        return ops.power(base.astype(F64), exponent.astype(F64)).astype(base.dtype)
+    if is_float(exponent.dtype):  # A target without float64 can't hold every int32, so whole powers stay in integers.
+        is_whole = ops.equal(ops.floor(exponent), exponent) & (exponent >= 0) & (exponent < 64)
+        exact = ops.integer_power(base, ops.select(is_whole, exponent, 0).astype(I32))
+        return ops.select(is_whole, exact, ops.power(base.astype(F64), exponent.astype(F64)).astype(base.dtype))
     return ops.integer_power(base, exponent)
 
 
@@ -119,8 +121,11 @@ def pow_(base: Value, exponent: Value) -> Value:
 def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
     one_of("direction", direction, "LEFT", "RIGHT")
     last = x.dtype.itemsize * 8 - 1
-    bounded = ops.minimum(amount, last)
-    return ops.select(amount > last, 0, x << bounded if direction == "LEFT" else x >> bounded)
+    is_beyond = (amount > last) | (amount < 0)
+    bounded = ops.select(is_beyond, last, amount)
+    if direction == "RIGHT" and x.dtype.kind == "i":  # The sign fills it.
+        return x >> bounded
+    return ops.select(is_beyond, 0, x << bounded if direction == "LEFT" else x >> bounded)
 
 
 @onnx_op("IsInf")

@@ -52,7 +52,8 @@ INLINE float exp_f32(float x) { return exp(x); }
 INLINE float log_f32(float x) { return log(x); }
 INLINE float sin_f32(float x) { return sin(x); }
 INLINE float cos_f32(float x) { return cos(x); }
-INLINE float tanh_f32(float x) { return tanh(x); }
+/* A driver's tanh may stop just short of 1. Then x * (1 + tanh(x)) would never reach 0. */
+INLINE float tanh_f32(float x) { return fabs(x) > 9.1f ? copysign(1.0f, x) : tanh(x); }
 INLINE float sqrt_f32(float x) { return sqrt(x); }
 INLINE float rsqrt_f32(float x) { return rsqrt(x); }
 INLINE float remainder_f32(float a, float b) { return fmod(a, b); }

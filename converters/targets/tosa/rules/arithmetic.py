@@ -79,11 +79,16 @@ def _native_argmax(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.round_to_bfloat16)
 def _round_to_eight_bits(op: Value) -> Value:
-    """TOSA can't see a float's bits. A search finds the spacing of its neighbours, and scaling by that is exact."""
+    """TOSA can't see a float's bits. A search finds the power of two below it, and scaling by that is exact.
+
+    No step goes through a subnormal number, since TOSA may flush those to zero.
+    """
     (x,) = op.operands
-    unit = ops.full((1,) * x.rank, 2.0**-126, x.dtype)
-    for bit in (64, 64, 64, 32, 16, 8, 4, 2, 1):
-        unit = ops.select(abs(x) >= unit * 2.0**bit, unit * 2.0**bit, unit)
-    return ops.select(
-        abs(x) < 2.0**127 * (2 - 2.0**-23), ops.round_even(x * ops.reciprocal(unit * 0.5) * 64) * 2.0**-7 * unit, x * 2
-    )
+    is_large = abs(x) >= 2.0**64
+    inward = ops.select(is_large, x * 2.0**-64, x)
+    unit, inverse = (ops.full((1,) * x.rank, 2.0**n, x.dtype) for n in (-126, 126))
+    for bit in (64, 64, 32, 16, 8, 4, 2, 1):
+        is_above = abs(inward) >= unit * 2.0**bit
+        unit, inverse = ops.select(is_above, unit * 2.0**bit, unit), ops.select(is_above, inverse * 2.0**-bit, inverse)
+    rounded = ops.round_even(inward * inverse * 128) * 2.0**-7 * unit
+    return ops.select(abs(x) < math.inf, ops.select(is_large, rounded * 2.0**64, rounded), x)

@@ -1,0 +1,46 @@
+"""Computes the statistics of a written-out normalization in float32, where the model says float16.
+
+A square overflows float16 from 256 on, and vanishes below 2⁻¹². ONNX Runtime computes such a chain in float32.
+"""
+
+from collections.abc import Mapping
+
+from converters.ir import Graph, Trait, Value, ops
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.types import F16, F32
+
+
+def _is_total(op: Value) -> bool:
+    return op.prim in (ops.mean, ops.average_pool) or (op.prim in (ops.reduce, ops.pool) and op.attrs["kind"] == "sum")
+
+
+def _is_summed(graph: Graph, x: Value) -> bool:
+    for user in graph.users[x]:
+        passes_on = Trait.MOVEMENT in user.prim.traits or user.prim in (ops.convert, ops.pad)
+        if _is_total(user) or (passes_on and _is_summed(graph, user)):
+            return True
+    return False
+
+
+def widen_half_statistics(graph: Graph) -> Graph:
+    """From a square that is summed, up to the op that applies the statistic to the data:
+
+    %1: f16 = multiply(%0, %0)           %w: f32 = convert(%0)
+    %2: f16 = sqrt(mean(%1))        →    %2: f32 = sqrt(mean(multiply(%w, %w)))
+    %3: f16 = divide(%0, %2)             %3: f16 = convert(divide(%w, %2))
+    """
+    wide: dict[Value, Value] = {}
+
+    def widen(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        is_square = op.prim is ops.multiply and op.operands[0] is op.operands[1] and op.dtype == F16
+        starts = is_square and _is_summed(graph, op)
+        continues = any(x in wide for x in op.operands) and (op.prim.traits != Trait.NONE or _is_total(op))
+        if not (starts or continues) or op.prim is ops.bitcast:
+            return None
+        operands = [wide[x] if x in wide else new[x].astype(F32) if x.dtype == F16 else new[x] for x in op.operands]
+        result = operands[0] if op.prim is ops.convert and op.dtype == F16 else op.with_operands(*operands)
+        if starts or all(x in wide or x.is_constant for x in op.operands):
+            wide[op] = result
+        return result.astype(op.dtype)
+
+    return rewrite_graph(graph, widen) if any(op.dtype == F16 for op in graph.ops) else graph
