@@ -32,7 +32,7 @@ INELIGIBLE = re.compile(r"complex|bf16|f8E")
 def constants_of(text: str, function: str) -> list[np.ndarray]:
     """XLA evaluates them, so that they don't depend on the parser that is being tested."""
     found = re.search(rf"  func\.func private @{function}\(\).*?\n  }}\n", text, re.DOTALL)
-    return run_module(found[0].replace(f"private @{function}", "@main").encode(), []) if found else []
+    return run_module(found[0].replace(f"private @{function}", "@main").encode(), [[]])[0] if found else []
 
 
 def with_run_time_inputs(text: str) -> str:

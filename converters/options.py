@@ -36,6 +36,11 @@ class Options(BaseModel):
     cut_outputs: Names = Field(
         [], description="Tensors of an ONNX model that become its outputs; what follows is dropped."
     )
+    fixed_inputs: dict[str, bool | int | float | list[Any]] = Field(
+        default_factory=dict,
+        description="Inputs that become constants, each with one value or with nested lists.",
+        examples=[{"sample_rate": 16000}],
+    )
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
     tolerance: float | None = Field(
         None,

@@ -1,23 +1,22 @@
 """The whole conversion."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from converters.conversion.opening import Samples, open_model
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
+from converters.engines.reference import Arrays
 from converters.explain.stage import explain
-from converters.formats.npz import load_arrays
-from converters.importers.formats import open_source, unpacked
-from converters.importers.source import Cut
-from converters.ir import Array
+from converters.importers.formats import unpacked
+from converters.importers.samples import split_samples
 from converters.options import Options
-from converters.report import Report
+from converters.report import Artifact, Report
 from converters.targets import find_target
 from converters.targets.recorder import Progress, Recorder
-
-Samples = Path | Mapping[str, Array] | None
+from converters.version import build_digest
 
 
 def run_pipeline(
@@ -30,7 +29,7 @@ def run_pipeline(
     references: Path | None = None,
 ) -> Report:
     """With `references`, what the source's runtime computes is kept in files whose paths start so."""
-    report = Report(target=target)
+    report = Report(target=target, converter_build=build_digest())
     with recording(report, model, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)
         report.options = parsed.model_dump(mode="json")
@@ -39,26 +38,24 @@ def run_pipeline(
     return report
 
 
-def _arrays(inputs: Samples) -> Mapping[str, Array] | None:
-    return load_arrays(inputs) if isinstance(inputs, Path) else inputs
-
-
 def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, references: Path | None) -> None:
     compiler = find_target(recorder.report.target).compiler(options)
     compiler.warm_up()
-    cut = Cut(options.cut_inputs, options.cut_outputs)
 
-    samples: Mapping[str, Array] | None
+    samples: Sequence[Arrays] | None
     if options.quantize:
         from converters.quantize.calibration import quantize_source
 
         with recorder.stage("quantize"):
-            source, samples = quantize_source(open_source(path, cut), _arrays(inputs), options, recorder)
+            recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256
+            source, samples = quantize_source(*open_model(path, options, inputs), options, recorder)
     with recorder.stage("import"):
         if not options.quantize:
-            source, samples = open_source(path, cut), _arrays(inputs)
+            source, arrays = open_model(path, options, inputs)
+            samples = None if arrays is None else split_samples(source.inputs, arrays, options)
             if references:
-                source.references[0].keep_results(references, [options.archive_member, cut.inputs, cut.outputs])
+                choice = [options.archive_member, options.cut_inputs, options.cut_outputs, options.fixed_inputs]
+                source.references[0].keep_results(references, choice)
         conversion = Conversion(source, compiler, recorder, samples)
         conversion.read()
     try:

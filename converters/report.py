@@ -12,6 +12,7 @@ from converters.version import __version__
 REPORT_NAME = "report.json"
 
 QuantizationForm = Literal["qdq", "qoperator", "dynamic", "integer", "weights"]
+Explanation = Literal["boundary", "rounding", "precision", "quantization"]
 
 
 class TensorInfo(BaseModel):
@@ -41,9 +42,23 @@ class OutputError(BaseModel):
     error_ratio: float | None = Field(description="The largest error as a share of what is allowed.")
     mismatched: int = Field(description="Elements outside the tolerance.")
     elements: int
-    snr_db: float | None = Field(None, description="Signal to error, for a quantized output. Null if they are equal.")
-    step: float | None = Field(None, description="The quantization step that each element may be off by.")
+    sample: int = Field(0, description="The number of the sample that fared worst, which the figures above are of.")
+    snr_db: float | None = Field(None, description="Signal to error, the lowest of any sample. Null if they are equal.")
+    cosine: float | None = Field(None, description="The cosine similarity, the lowest of any sample.")
+    top1_agreement: float | None = Field(
+        None, description="The share of rows with the same best class, if it has classes."
+    )
+    step: float | None = Field(None, description="The largest quantization step that an element may be off by.")
     noise_db: float | None = Field(None, description="Signal to the model's own rounding noise, where that was needed.")
+    explained_by: Explanation | None = Field(None, description="Why elements outside the plain tolerance are no fault.")
+
+
+class Unexercised(BaseModel):
+    """A part of the model that no sample ran."""
+
+    node: str
+    op: str
+    part: Literal["then", "else", "body"]
 
 
 class Verification(BaseModel):
@@ -51,8 +66,11 @@ class Verification(BaseModel):
     engine: str | None = Field(None, description="What ran the artifact.")
     reference: str | None = Field(None, description="What ran the source.")
     reference_reused: bool = Field(False, description="Its results were kept from a job with this model and inputs.")
-    seconds: dict[str, float] = Field({}, description="For `validate`, `reference`, `run` and `compare`. Some overlap.")
+    seconds: dict[str, float] = Field({}, description="For each part of the check. Some overlap.")
     inputs: Literal["given", "seeded"] | None = None
+    samples: int = Field(0, description="How many were compared.")
+    layers_checked: int = Field(0, description="Quantized tensors that were compared one by one.")
+    unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")
     sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
     tolerance: Tolerance | None = None
     outputs: list[OutputError] = []
@@ -154,6 +172,7 @@ class Artifact(BaseModel):
 class Report(BaseModel):
     format_version: int = 1
     converter_version: str = __version__
+    converter_build: str | None = Field(None, description="A digest of the converter's code.")
     status: Literal["succeeded", "failed"] = "failed"
     target: str
     options: dict[str, Any] = Field({}, description="As they took effect, defaults included.")
@@ -169,6 +188,7 @@ class Report(BaseModel):
     upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
     quantized_ops: list[QuantizedOp] = []
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
+    quantized_from: str | None = Field(None, description="With that option, the SHA-256 of the float model's file.")
     kernels: list[Kernel] = []
     device_use: DeviceUse | None = None
     emulation_estimate_seconds: float | None = None

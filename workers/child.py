@@ -25,6 +25,11 @@ def run(request: Request) -> None:
             from converters.inspection.trials import inspect_model
 
             inspect_model(request.model, request.out, request.options.get("archive_member"))
+        elif request.kind is JobKind.VERIFICATION:
+            from converters.recheck import recheck
+
+            assert request.bundle
+            recheck(request.model, request.bundle, request.out, request.inputs, checkpoint)
         else:
             job = request.model, request.target, request.out, request.options, request.inputs
             run_pipeline(*job, checkpoint, request.references)

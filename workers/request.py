@@ -14,6 +14,7 @@ CHECKPOINT_NAME = "progress.json"
 class JobKind(StrEnum):
     CONVERSION = "conversion"
     INSPECTION = "inspection"  # Describes a stored model. It has no target.
+    VERIFICATION = "verification"  # Checks an existing bundle. Only the command line has it.
 
 
 class Request(BaseModel):
@@ -23,6 +24,7 @@ class Request(BaseModel):
     out: Path
     options: dict[str, Any]
     inputs: Path | None = None
+    bundle: Path | None = None  # For a verification.
     references: Path | None = None  # See `workers.references`.
     scratch: Path = Path()
     limits: ModelLimits = ModelLimits()

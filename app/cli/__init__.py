@@ -99,6 +99,16 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--inputs", required=True, type=Path, metavar="IN.npz")
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
 
+    verify = commands.add_parser(
+        "verify",
+        help="check a converted model against its source; DIR stays as it is",
+        epilog="exit status: 0 not wrong, 1 refused, 2 wrong usage, 3 mismatch, 4 internal error",
+    )
+    verify.add_argument("model", type=Path, metavar="MODEL")
+    verify.add_argument("folder", type=Path, metavar="DIR")
+    verify.add_argument("--inputs", type=Path, metavar="SAMPLES.npz", help="verify on these inputs")
+    verify.add_argument("--json", action="store_true", help="print the report instead of a summary")
+
     example = commands.add_parser("example", help="write a small ONNX model to try things on")
     example.add_argument("path", type=Path, nargs="?", default=Path("example.onnx"), help="default: %(default)s")
 

@@ -1,10 +1,10 @@
-"""What `convert` prints at its end."""
+"""What `convert` and `verify` print at their end."""
 
 import sys
 from pathlib import Path
 
 from app.text import printable
-from converters.report import REPORT_NAME, FirstWrong, Report
+from converters.report import REPORT_NAME, FirstWrong, OutputError, Report
 
 _WORST_LAYERS = 3
 
@@ -20,13 +20,25 @@ def _place_of(wrong: FirstWrong) -> str:
     return ", ".join(parts)
 
 
+def _figures(output: OutputError) -> str:
+    figures = [f"largest error {'not finite' if output.max_abs_error is None else f'{output.max_abs_error:.3g}'}"]
+    if output.snr_db is not None:
+        figures.append(f"signal to noise {output.snr_db:.0f} dB")
+    if output.cosine is not None:
+        figures.append(f"cosine {output.cosine:.6f}")
+    if output.top1_agreement is not None:
+        figures.append(f"top-1 agreement {output.top1_agreement:.1%}")
+    return ", ".join(figures)
+
+
 def _findings(report: Report) -> list[tuple[str, str]]:
     check, rows = report.verification, []
     if check.outputs:
         rows.append(("ran on", f"{check.engine}, against {check.reference}"))
-    for output in check.outputs:
-        error = "not finite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
-        rows.append((f"{output.name}:", f"largest error {error}"))
+    if check.samples:
+        layers = f", and {check.layers_checked} quantized tensors one by one" if check.layers_checked else ""
+        rows.append(("samples:", f"{check.samples} {check.inputs}{layers}"))
+    rows += [(f"{output.name}:", _figures(output)) for output in check.outputs]
     if report.first_wrong and (where := _place_of(report.first_wrong)):
         rows.append(("first wrong:", where))
     inexact = [layer for layer in report.layers if layer.snr_db is not None]
@@ -35,11 +47,11 @@ def _findings(report: Report) -> list[tuple[str, str]]:
     return [(printable(label), printable(text)) for label, text in rows]
 
 
-def show_summary(report: Report, out: Path) -> None:
+def show_summary(report: Report, out: Path | None) -> None:
+    """With the files in `out`, if any were written."""
     verdict = f"{report.target}: {report.status}, verification {report.verification.status}"
-    files = [
-        out / x for x in (*(artifact.name for artifact in report.artifacts if "/" not in artifact.name), REPORT_NAME)
-    ]
+    names = [*(artifact.name for artifact in report.artifacts if "/" not in artifact.name), REPORT_NAME]
+    files = [out / name for name in names] if out else []
     if not sys.stdout.isatty():
         print(verdict, *(f"{label} {text}" for label, text in _findings(report)), *files, sep="\n  ")
         return

@@ -1,20 +1,45 @@
 """From an opened source to a verified bundle: read, compile, verify."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle
 from converters.engines.inputs import matched_to
+from converters.engines.reference import Arrays
+from converters.importers.graph_source import GraphSource
 from converters.importers.open_inputs import open_inputs
 from converters.importers.signature import bind_inputs
-from converters.importers.source import Source
-from converters.ir import Array, Graph
+from converters.importers.source import Cut, CuttableSource, Source
+from converters.ir import Graph
 from converters.ir.symbols import Symbols
+from converters.report import Report
+from converters.targets import find_target
 from converters.targets.compiler import Compiler, Model
 from converters.targets.recorder import Recorder
 from converters.verify.interface import describe_interface
+from converters.version import build_digest
+
+if TYPE_CHECKING:
+    from converters.verify.verification import Verdict
+
+# These are about the whole model.
+_NOT_FOR_PARTS = {
+    "cut_inputs",
+    "cut_outputs",
+    "archive_member",
+    "quantize",
+    "per_layer",
+    "input_shapes",
+    "fixed_inputs",
+}
 
 
 @dataclass
@@ -24,7 +49,9 @@ class Conversion:
     source: Source
     compiler: Compiler[Any]
     recorder: Recorder
-    inputs: Mapping[str, Array] | None  # The user's, and once it is verified, those that were used.
+    samples: Sequence[Arrays] | None  # The user's.
+    inputs: Arrays | None = None  # The user's first sample, and once it is verified, the one that fared worst.
+    wrong_tensor: str | None = None  # If the check by layers found one.
     imported: Graph | None = None
     symbols: Symbols = field(default_factory=Symbols)
 
@@ -34,13 +61,15 @@ class Conversion:
 
     def read(self) -> None:
         source, report, options = self.source, self.recorder.report, self.compiler.options
-        shapes = {name: x.shape for name, x in (self.inputs or {}).items()}
+        shapes = {name: np.shape(x) for name, x in self.samples[0].items()} if self.samples else {}
         if self.compiler.keeps_dimensions_open:
             types, notes = open_inputs(source, options, shapes, self.symbols)
         else:
             types, notes = bind_inputs(source.inputs, options, shapes)
         report.diagnostics += notes
-        self.inputs = None if self.inputs is None else matched_to(types, self.inputs, source.bfloat16_edges)
+        if self.samples:
+            self.samples = [matched_to(types, sample, source.bfloat16_edges) for sample in self.samples]
+            self.inputs = self.samples[0]
         report.upgrades = list(source.upgrades)
         self.imported, refusals = source.import_graph(types)
         report.diagnostics += refusals
@@ -67,21 +96,69 @@ class Conversion:
         compiler.emit(Model(graph, self.source.onnx_file), recorder)
         report.constraints = list(map(str, self.symbols.constraints))
 
-    def verify(self) -> None:
-        if not self.compiler.options.verify:
-            return
-        from converters.verify.sizes import verify_at_sizes  # A job without verification needs none of this.
-        from converters.verify.verification import Check
+    @cached_property
+    def cuttable_source(self) -> CuttableSource | None:
+        if isinstance(self.source, CuttableSource):
+            return self.source
+        return None if self.imported is None else GraphSource(self.imported)
 
-        assert self.imported is not None
-        recorder, report = self.recorder, self.recorder.report
-        with recorder.stage("verify"):
-            check = Check(self.bundle, self.compiler, self.source, self.imported, self.inputs)
-            verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
-            self.inputs, report.verification = verdict.inputs, verdict.verification
-            report.diagnostics += verdict.diagnostics
-            for kernel, packets in zip(report.kernels, verdict.packets, strict=False):
-                kernel.packets = packets
-            if verdict.make_sample:
-                self.compiler.write_sample(verdict.make_sample, recorder)
-        recorder.stop_on_errors()
+    @property
+    def options_for_parts(self) -> dict[str, Any]:
+        return {k: x for k, x in self.compiler.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS}
+
+    @contextmanager
+    def of_part(self, part: Source, inputs: Arrays | None, **changes: Any) -> Iterator["Conversion"]:
+        """Converts a part of the model as the whole, in a folder that goes with the block. It may have failed."""
+        target = find_target(self.recorder.report.target)
+        options = target.parse_options(self.options_for_parts | changes)
+        samples = None if inputs is None else [{one.name: inputs[one.name] for one in part.inputs}]
+        with tempfile.TemporaryDirectory() as folder:
+            report = Report(target=target.name, options=options.model_dump(mode="json"))
+            recorder = Recorder(report, Path(folder), None, keeps_graphs=options.verify)
+            conversion = Conversion(part, target.compiler(options), recorder, samples)
+            try:
+                with recorder.stage("import"):
+                    conversion.read()
+                conversion.compile()
+                conversion.verify(by_layers=False)
+            except ConversionError as failure:
+                report.fail(*failure.diagnostics)
+            yield conversion
+
+    @contextmanager
+    def bundle_of(self, cut: Cut) -> Iterator[Bundle]:
+        """Another artifact of the model, or of a part, unverified. Raises ConversionError."""
+        assert self.imported and self.cuttable_source
+        part = self.cuttable_source.part(cut) if cut else self.source
+        shapes = {one.name: list(self.imported.inputs[one.name].shape) for one in part.inputs}
+        with self.of_part(part, None, input_shapes=shapes, dims={}, verify=False) as attempt:
+            if errors := attempt.recorder.report.errors:
+                raise ConversionError(*errors)
+            yield attempt.bundle
+
+    def verify(self, by_layers: bool = True) -> None:
+        if self.compiler.options.verify:
+            with self.recorder.stage("verify"):
+                verdict = self.check(self.bundle, by_layers)
+                for kernel, packets in zip(self.recorder.report.kernels, verdict.packets, strict=False):
+                    kernel.packets = packets
+                if verdict.make_sample:
+                    self.compiler.write_sample(verdict.make_sample, self.recorder)
+            self.recorder.stop_on_errors()
+
+    def check(self, bundle: Bundle, by_layers: bool = True, made_by: str | None = None) -> "Verdict":
+        """`made_by` is the build of the converter, if the bundle is not this conversion's own."""
+        from converters.verify.sizes import verify_at_sizes  # A job without verification needs none of this.
+        from converters.verify.verification import Check, Reconversion
+
+        assert self.imported and self.cuttable_source
+        again = None
+        if by_layers and not self.symbols.examples:
+            is_foreign = made_by is not None
+            again = Reconversion(self.cuttable_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
+        check = Check(bundle, self.compiler, self.source, self.imported, self.samples, again)
+        verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
+        self.inputs, self.wrong_tensor = verdict.inputs, verdict.wrong_tensor
+        self.recorder.report.verification = verdict.verification
+        self.recorder.report.diagnostics += verdict.diagnostics
+        return verdict

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.engine import Engine, Run
+from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.inputs import Wanted, matched_to
 from converters.ir import Array, TensorType, constant, ops
 from converters.ir.types import BF16, F32, converted
@@ -50,10 +50,17 @@ class Bundle:
     nbytes: int  # Of all its files.
 
     def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Run]:
+        (outputs,), run = self.run_all([inputs])
+        return outputs, run
+
+    def run_all(self, samples: Sequence[Mapping[str, Array]]) -> tuple[list[dict[str, Array]], Run]:
         """Takes and gives the source's names and types. Also gives the run itself, for what the engine measured."""
-        arguments = [to_artifact(info, inputs[info.name]) for info in self.inputs]
+        arguments = [[to_artifact(info, sample[info.name]) for info in self.inputs] for sample in samples]
         run = self.engine.run(arguments, [artifact_type(info) for info in self.outputs])
-        return {info.name: from_artifact(info, x) for info, x in zip(self.outputs, run.outputs, strict=True)}, run
+        return [self._by_name(outputs) for outputs in run.outputs], run
+
+    def _by_name(self, outputs: Tensors) -> dict[str, Array]:
+        return {info.name: from_artifact(info, x) for info, x in zip(self.outputs, outputs, strict=True)}
 
     def fitted(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A user's arrays, in the source's types. Raises ConversionError if they don't fit."""

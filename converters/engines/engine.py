@@ -11,11 +11,14 @@ from converters.ir import Array, TensorType
 HalfPrecision = Literal["storage", "arithmetic"]
 
 
+Tensors = Sequence[Array]  # The inputs or the outputs of one run, in the artifact's order and types.
+
+
 @dataclass(frozen=True)
 class Run:
-    outputs: Sequence[Array]  # In the artifact's order and types.
+    outputs: Sequence[Tensors]  # For each sample.
     engine: str  # What ran it, for the report.
-    packets: Sequence[int] = ()  # Of each step, where the engine counts them.
+    packets: Sequence[int] = ()  # Of each step on the first sample, where the engine counts them.
 
 
 class Engine(ABC):
@@ -34,6 +37,10 @@ class Engine(ABC):
         """Checks the files beyond what running them does. Raises EngineError."""
         return
 
+    def seconds_per_sample(self, work: int) -> float:
+        """A rough guess, from the model's multiply-adds and elements. It decides how many samples are run."""
+        return work / 2e9
+
     @abstractmethod
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
-        """Raises EngineError."""
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        """Loads the artifact once for all samples, where the engine can. Raises EngineError."""

@@ -7,13 +7,15 @@ There are two, so that something can be checked aside while an engine runs.
 import atexit
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +23,7 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 
 _LOG_TAIL = 1500
+_seconds_per_call: ContextVar[float | None] = ContextVar("seconds_per_call", default=None)
 
 
 class EngineError(Exception):
@@ -36,6 +39,20 @@ class EngineUnavailable(EngineError):
 
     def __str__(self) -> str:
         return self.reason
+
+
+class EngineTimeout(EngineError):
+    """An outside engine was ended at its time limit."""
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """For each call of a helper that the block makes."""
+    token = _seconds_per_call.set(seconds)
+    try:
+        yield
+    finally:
+        _seconds_per_call.reset(token)
 
 
 def python_command(module: str) -> list[str]:
@@ -107,10 +124,13 @@ class _Connection:
         try:
             pickle.dump(request, self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
+            seconds = _seconds_per_call.get()
+            if seconds is not None and not select.select([self.process.stdout], [], [], seconds)[0]:
+                raise EngineTimeout(f"it did not end within {seconds:g} s.")
             succeeded, answer = pickle.load(self.process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             return False, f"the engine {describe_exit(self.process.wait())}. {self.output()}".strip()
-        except BaseException:  # An interrupt leaves the exchange half done.
+        except BaseException:  # An interrupt or a time limit leaves the exchange half done.
             self.close()
             raise
         return (True, answer) if succeeded else (False, f"{answer} {self.output()}".strip())

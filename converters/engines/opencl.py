@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engines.engine import Engine, HalfPrecision, Run
+from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineError, EngineUnavailable, isolated
-from converters.engines.zig import build_folder, zig
+from converters.engines.zig import build_folder, pointers_to, zig
 from converters.formats.artifacts import (
     C_HEADER,
     C_SOURCE,
@@ -89,9 +89,9 @@ class OpenClEngine(Engine):
         if clang := find_clang():
             check_without_double(clang, self.folder, self.opencl_c)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with _host_library(self.folder) as library:
-            results, said = isolated(_call, library, self.folder, inputs, outputs)
+            results, said = isolated(_call, library, self.folder, samples, outputs)
         if results is None:
             raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", _INSTALL)
         checked = "checked by clang without doubles" if find_clang() else "not checked for doubles: no clang"
@@ -118,18 +118,18 @@ def keep_opencl_warm() -> None:
 
 
 def _call(
-    path: Path, out: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
-) -> tuple[list[Array] | None, str]:
+    path: Path, out: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+) -> tuple[list[list[Array]] | None, str]:
     """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
     keep_opencl_warm()
     library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
     library.model_device_name.restype = ctypes.c_char_p
-    results = [np.empty(type.shape, type.dtype) for type in outputs]
-    lists = [(ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)) for arrays in (inputs, results)]
+    results = [[np.empty(type.shape, type.dtype) for type in outputs] for _ in samples]
     try:
         config = _Config(folder=os.fsencode(out))
         code = library.model_create(ctypes.byref(config), ctypes.byref(model), ctypes.byref(error))
-        code = code or library.model_run(model, *lists, ctypes.byref(error))
+        for inputs, own in zip(samples, results, strict=True):
+            code = code or library.model_run(model, pointers_to(inputs), pointers_to(own), ctypes.byref(error))
         if code == _NO_DEVICE:
             return None, error.message.decode(errors="replace")
         if code:

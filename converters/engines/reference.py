@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +17,26 @@ from converters.ir.types import DTYPES
 
 _MOST_KEPT_BYTES = 1 << 28
 
+Arrays = Mapping[str, Array]
+
+
+class RuntimeFault(NamedTuple):
+    """Where a runtime is known to depart from its standard."""
+
+    node: str
+    what: str
+    source: str  # Where that can be checked.
+    remedy: str = ""  # How a user gets a model that all runtimes agree on.
+
 
 class Reference:
-    def __init__(self, name: str, run: Callable[[Mapping[str, Array]], dict[str, Array]]) -> None:
-        self.name, self._run = name, run
-        self.reused = False  # Whether the last results were those of an earlier job.
-        self._last: tuple[str, dict[str, Array]] | None = None
+    def __init__(
+        self, name: str, run: Callable[[Sequence[Arrays]], list[dict[str, Array]]], faults: Sequence[RuntimeFault] = ()
+    ) -> None:
+        """`run` takes samples of the same shapes. `faults` are those that this model runs into."""
+        self.name, self._run, self.faults = name, run, faults
+        self.reused = False  # Whether the last results were all those of an earlier job.
+        self._last: dict[str, dict[str, Array]] = {}
         self._prefix: Path | None = None
         self._choice: object = None
 
@@ -29,16 +44,27 @@ class Reference:
         """In files whose paths start with `prefix`, which stands for the upload. `choice` is JSON for its part."""
         self._prefix, self._choice = prefix, choice
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Raises EngineError when it can't."""
-        key = self._key(inputs)
-        if self._last is None or self._last[0] != key:
-            path = self._prefix and self._prefix.with_name(f"{self._prefix.name}-{key}.npz")
-            kept = _kept_in(path) if path else None
-            self._last, self.reused = (key, kept or self._run(inputs)), bool(kept)
-            if path and not kept:
-                _keep(path, self._last[1])
-        return dict(self._last[1])
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        return self.run_all([inputs])[0]
+
+    def run_all(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        """Raises EngineError when it can't run one of them."""
+        keys = [self._key(sample) for sample in samples]
+        if not self._last.keys() >= set(keys):
+            known = {key: found for key in keys if (found := self._last.get(key) or self._kept(key))}
+            missing = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in known}
+            computed = dict(zip(missing, self._run(list(missing.values())), strict=True)) if missing else {}
+            self._last, self.reused = known | computed, not computed
+            for key, results in computed.items() if self._prefix else ():
+                _keep(self._path(key), results)
+        return [dict(self._last[key]) for key in keys]
+
+    def _path(self, key: str) -> Path:
+        assert self._prefix
+        return self._prefix.with_name(f"{self._prefix.name}-{key}.npz")
+
+    def _kept(self, key: str) -> dict[str, Array] | None:
+        return _kept_in(self._path(key)) if self._prefix else None
 
     def _key(self, inputs: Mapping[str, Array]) -> str:
         names = sorted(inputs)

@@ -1,20 +1,25 @@
 """Arm's validator and reference model, from the tosa-tools wheel."""
 
 import hashlib
+import itertools
 import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import distribution, version
 from pathlib import Path
 
 import numpy as np
 
-from converters.engines.engine import Engine, Run
-from converters.engines.isolation import EngineError, describe_exit, isolated
+from converters.engines.engine import Engine, Run, Tensors
+from converters.engines.isolation import EngineError, aside, describe_exit, isolated
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, TensorType
+
+# A smaller model is done before a second helper has loaded the engine. A larger one would take too much memory twice.
+_SIDE_BY_SIDE_BYTES = range(1 << 20, 1 << 29)
 
 
 def tool(name: str) -> Path:
@@ -70,9 +75,14 @@ def reference_model_name() -> str:
     return f"TOSA reference model (tosa-tools {version('tosa-tools')})"
 
 
-def run_reference_model(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
-    """In the helper process, because it aborts on a fatal error."""
-    return isolated(_run, flatbuffer, inputs, outputs)
+def run_reference_model(flatbuffer: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> list[Tensors]:
+    """In the helper processes, because it aborts on a fatal error. It uses one core."""
+    if len(samples) < 2 or flatbuffer.stat().st_size not in _SIDE_BY_SIDE_BYTES:
+        return [isolated(_run, flatbuffer, inputs, outputs) for inputs in samples]
+    with ThreadPoolExecutor(2) as threads:
+        helpers = itertools.cycle([isolated, aside])
+        runs = [threads.submit(next(helpers), _run, flatbuffer, inputs, outputs) for inputs in samples]
+    return [run.result() for run in runs]
 
 
 def _run(flatbuffer: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> list[Array]:
@@ -101,5 +111,8 @@ class TosaEngine(Engine):
     def validate(self) -> None:
         validate(self.folder / TOSA_TEXT, self.folder / TOSA_FLATBUFFER, self.profiles, self.extensions)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
-        return Run(run_reference_model(self.folder / TOSA_FLATBUFFER, inputs, outputs), self.describe())
+    def seconds_per_sample(self, work: int) -> float:
+        return work / 8e8 + (self.folder / TOSA_FLATBUFFER).stat().st_size / 1e8  # It reads the file each time.
+
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        return Run(run_reference_model(self.folder / TOSA_FLATBUFFER, samples, outputs), self.describe())

@@ -1,15 +1,17 @@
 """The clang and lld inside the ziglang wheel, which build generated C for any processor."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 
 from converters.engines.isolation import EngineError, describe_exit
+from converters.ir import Array
 
 
 def zig(folder: Path, *arguments: str) -> None:
@@ -33,3 +35,8 @@ def build_folder(*sources: Path) -> Iterator[Path]:
         for path in sources:
             shutil.copyfile(path, Path(name, path.name))
         yield Path(name)
+
+
+def pointers_to(arrays: Sequence[Array]) -> "ctypes.Array[ctypes.c_void_p]":
+    """The list of inputs or of outputs that a bundle's `model_run` takes."""
+    return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

@@ -21,8 +21,7 @@ from converters.ir.interpreter import interpret
 from converters.ir.types import is_float
 from converters.report import FirstWrong
 from converters.targets.recorder import Snapshot
-from converters.verify.rounding import Rounding
-from converters.verify.verification import compare_all
+from converters.verify.judge import Judge, Trial, all_pass
 
 _WIDENINGS = 3
 
@@ -36,15 +35,18 @@ def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
     ):
         return FirstWrong(stage="import")  # The imported graph would be the reference for its parts.
     wrong = next((output.name for output in check.outputs if not output.passed), whole.source.outputs[0])
-    if wrong not in parts.producers:
+    if (wrong := whole.wrong_tensor or wrong) not in parts.producers:
         return FirstWrong(tensor=wrong)
-    wrong, is_first = _bisect(parts, wrong, deadline)
+    if whole.wrong_tensor and wrong not in whole.source.outputs:
+        is_first = True
+    else:
+        wrong, is_first = _bisect(parts, wrong, deadline)
     node = parts.node_behind(wrong)
     found = FirstWrong(node=node.name, op=node.op, tensor=wrong, is_first=is_first)
     for part, arrays in _growing_parts(parts, wrong):
         if time.monotonic() > deadline:
             break
-        with parts.converted(part, arrays) as attempt:
+        with parts.whole.of_part(part, arrays) as attempt:
             if _is_wrong(attempt):
                 found.stage, found.pass_name = _first_wrong_stage(attempt)
                 keep_repro(parts, part, attempt.inputs)
@@ -67,7 +69,7 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
     suspects, undecided = before(wrong), set[str]()
     while suspects and time.monotonic() < deadline:
         middle = suspects[len(suspects) // 2]
-        with parts.converted(parts.source.part(Cut(outputs=[middle])), parts.whole.inputs) as attempt:
+        with parts.whole.of_part(parts.source.part(Cut(outputs=[middle])), parts.whole.inputs) as attempt:
             verdict = attempt.recorder.report.verification.status
         if verdict == "failed":
             wrong, suspects = middle, before(middle)
@@ -116,14 +118,14 @@ def _first_wrong_graph(attempt: Conversion, snapshots: Sequence[Snapshot]) -> Sn
         return None
     inputs, tolerance = attempt.inputs, attempt.recorder.report.verification.tolerance
     assert inputs is not None and tolerance and attempt.imported
-    expected, rounding = attempt.source.references[0].run(inputs), Rounding(attempt.imported, inputs)
+    expected = attempt.source.references[0].run(inputs)
+    judge = Judge(attempt.imported, tolerance, float_noise=attempt.compiler.options.tolerance is None)
     checked: set[Value] = set()
     for snapshot in snapshots:
         if checked.issuperset(snapshot.graph.outputs.values()):  # The pass changed nothing.
             continue
         checked.update(snapshot.graph.outputs.values())
-        errors = compare_all(_interpreted(attempt, snapshot.graph, inputs), expected, tolerance, rounding)
-        if not all(error.passed for error in errors):
+        if not all_pass(judge.with_leeway(Trial(inputs, expected, _interpreted(attempt, snapshot.graph, inputs)))):
             return snapshot
     return None
 

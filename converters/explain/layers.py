@@ -13,7 +13,8 @@ from converters.ir.builder import building, credited_to
 from converters.ir.ops import is_quantized
 from converters.ir.types import F64, is_float
 from converters.report import LayerError
-from converters.verify.comparison import compare, snr_db
+from converters.verify.comparison import compare
+from converters.verify.figures import snr_db
 
 
 class _Copying(Source):
@@ -46,7 +47,7 @@ def errors_by_layer(parts: Parts) -> list[LayerError]:
         if not parts.points:
             return []
         part = parts.source.part(Cut(outputs=list(parts.points)))
-        with parts.converted(_Copying(part), whole.inputs, verify=False) as attempt:
+        with parts.whole.of_part(_Copying(part), whole.inputs, verify=False) as attempt:
             attempt.recorder.stop_on_errors()
             assert attempt.inputs is not None
             expected = part.references[0].run(attempt.inputs)

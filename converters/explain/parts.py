@@ -1,31 +1,14 @@
-"""Converts parts of a model, the way the whole was converted."""
+"""Where a model can be taken apart, and which node is behind each tensor."""
 
-import tempfile
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 from converters.conversion.steps import Conversion
-from converters.diagnostics import ConversionError
-from converters.importers.graph_source import GraphSource
 from converters.importers.source import CuttableSource, Source, SourceNode
 from converters.ir import Array, Role, ops
-from converters.report import Report
-from converters.targets import find_target
-from converters.targets.recorder import Recorder
 
-# These are about the whole model.
-_NOT_FOR_PARTS = {"cut_inputs", "cut_outputs", "archive_member", "quantize", "per_layer", "input_shapes"}
 _HIGHEST_RANK = 6  # That every target can give as an output.
-
-
-def cuttable_source(whole: Conversion) -> CuttableSource | None:
-    if isinstance(whole.source, CuttableSource):
-        return whole.source
-    return None if whole.imported is None else GraphSource(whole.imported)
 
 
 def holder_of(name: str, known: Container[str | None]) -> str | None:
@@ -43,9 +26,6 @@ class Parts:
     def __init__(self, whole: Conversion, source: CuttableSource) -> None:
         self.whole, self.source = whole, source
         self.producers = {name: node for node in source.nodes for name in node.gives}
-        self.options = {
-            k: x for k, x in whole.compiler.options.model_dump(mode="json").items() if k not in _NOT_FOR_PARTS
-        }
 
     def _only_clamps(self, node: SourceNode) -> bool:
         """Such an activation is fused into the quantized op before it."""
@@ -96,22 +76,3 @@ class Parts:
                 break
             node = earlier
         return node
-
-    @contextmanager
-    def converted(self, part: Source, arrays: Mapping[str, Array] | None, **changes: Any) -> Iterator[Conversion]:
-        target = find_target(self.whole.recorder.report.target)
-        options = target.parse_options(self.options | changes)
-        with tempfile.TemporaryDirectory() as folder:
-            report = Report(target=target.name, options=options.model_dump(mode="json"))
-            recorder = Recorder(report, Path(folder), None, keeps_graphs=True)
-            conversion = Conversion(
-                part, target.compiler(options), recorder, None if arrays is None else inputs_of(part, arrays)
-            )
-            try:
-                with recorder.stage("import"):
-                    conversion.read()
-                conversion.compile()
-                conversion.verify()
-            except ConversionError as failure:
-                report.fail(*failure.diagnostics)
-            yield conversion

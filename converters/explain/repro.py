@@ -26,7 +26,7 @@ def keep_repro(parts: Parts, part: CuttableSource, inputs: Mapping[str, Array] |
         save_arrays(recorder.out / INPUTS, inputs)
         recorder.keep_files(MODEL, INPUTS)
         defaults = type(parts.whole.compiler.options)().model_dump(mode="json")
-        options = {key: x for key, x in parts.options.items() if x != defaults[key] and key != "dims"}
+        options = {key: x for key, x in parts.whole.options_for_parts.items() if x != defaults[key] and key != "dims"}
         recorder.report.repro = Repro(nodes=[node.name for node in part.nodes], options=options)
 
 
@@ -48,7 +48,7 @@ def explain_refusal(parts: Parts) -> None:
         part = parts.source.part(cut)
         shapes = {x.name: list(map(example_of, values[x.name].shape)) for x in part.inputs}
         bound = {} if parts.whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
-        with parts.converted(part, None, verify=False, **bound) as attempt:
+        with parts.whole.of_part(part, None, verify=False, **bound) as attempt:
             again = {(found.code, found.op) for found in attempt.recorder.report.errors}
         if all((found.code, found.op) in again for found, _ in chosen):
             inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}

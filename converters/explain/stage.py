@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, warning
 from converters.explain.nodes import NODES_NAME, describe_nodes
-from converters.explain.parts import Parts, cuttable_source
+from converters.explain.parts import Parts
 from converters.report import Report
 
 
@@ -24,7 +24,7 @@ def _at_best(report: Report, what: str) -> Iterator[None]:
 
 def explain(whole: Conversion) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
-    if (source := cuttable_source(whole)) is None or not source.values:
+    if (source := whole.cuttable_source) is None or not source.values:
         return
     if options.per_layer or report.errors:
         _look_at_parts(Parts(whole, source))

@@ -10,7 +10,7 @@ from pathlib import Path
 from converters.diagnostics import Code, ConversionError, error
 from converters.formats.archives import model_in
 from converters.formats.recognition import foreign_format, head_of, is_jax_export, mlir_dialects
-from converters.importers.source import Cut, Source
+from converters.importers.source import Cut, FileSource
 
 _HLO_DIALECTS = {"stablehlo", "chlo", "vhlo"}
 
@@ -98,10 +98,10 @@ def find_format(path: Path) -> Format:
     raise ConversionError(error(Code.UNSUPPORTED_FORMAT, message, "Lower it to one of those two first."))
 
 
-def open_source(path: Path, cut: Cut | None = None) -> Source:
+def open_source(path: Path, cut: Cut | None = None) -> FileSource:
     format = find_format(path)
     if cut and not format.can_be_cut:
         message = f"cut_inputs and cut_outputs take ONNX models only: tensors in {format.title} have no names."
         raise ConversionError(error(Code.INVALID_OPTION, message, "Export the part that you want."))
-    opener: Callable[..., Source] = pkgutil.resolve_name(format.opener)
+    opener: Callable[..., FileSource] = pkgutil.resolve_name(format.opener)
     return opener(path, cut) if cut else opener(path)

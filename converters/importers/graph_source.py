@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from converters.diagnostics import Diagnostic
-from converters.engines.reference import Reference
+from converters.engines.reference import Arrays, Reference
 from converters.importers.signature import DeclaredInput
-from converters.importers.source import Cut, CuttableSource, SourceNode
-from converters.ir import Graph, TensorType, Value, parameter
-from converters.ir.builder import building
+from converters.importers.source import Cut, CuttableSource, SourceNode, computed_name
+from converters.ir import Array, Graph, TensorType, Value, parameter
+from converters.ir.builder import building, credited_to
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
 from converters.ir.rewrite import substituted
@@ -18,7 +18,10 @@ class GraphSource(CuttableSource):
     def __init__(self, graph: Graph) -> None:
         self._graph, self.outputs, self.operators = graph, list(graph.outputs), graph.op_counts()
         self.inputs = [DeclaredInput(name, x.dtype, x.static_shape) for name, x in graph.inputs.items()]
-        self.references = [Reference("the imported graph, interpreted", lambda inputs: interpret(graph, inputs))]
+        self.references = [Reference("the imported graph, interpreted", self._interpret)]
+
+    def _interpret(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        return [interpret(self._graph, inputs) for inputs in samples]
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         return self._graph, []
@@ -55,3 +58,16 @@ class GraphSource(CuttableSource):
         inputs = {self._names[old]: x for old, x in fresh.items()} | dict(self._graph.inputs)
         inputs = {name: x for name, x in inputs.items() if x in used}
         return GraphSource(Graph(inputs, dict(zip(cut.outputs, outputs, strict=True))))
+
+    def unchained(self, names: Sequence[str]) -> "GraphSource":
+        fresh = {self.values[name]: parameter(self.values[name].type) for name in names}
+        outputs = {}
+        with building():
+            operands = [x for op in fresh for x in op.operands]
+            new = dict(zip(operands, substituted(operands, fresh), strict=True))
+            for name, op in zip(names, fresh, strict=True):
+                with credited_to(op):
+                    outputs[computed_name(name)] = op.with_operands(*(new[x] for x in op.operands))
+            others = {name: x for name, x in self._graph.outputs.items() if name not in names}
+            outputs |= zip(others, substituted(list(others.values()), fresh), strict=True)
+        return GraphSource(Graph({**self._graph.inputs, **dict(zip(names, fresh.values(), strict=True))}, outputs))

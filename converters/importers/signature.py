@@ -63,7 +63,7 @@ def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnos
     return [
         error(Code.INVALID_OPTION, f'input_shapes names "{name}", which is no input.', suggestion(name, names))
         for name in options.input_shapes
-        if name not in names
+        if name not in names and name not in options.fixed_inputs
     ]
 
 

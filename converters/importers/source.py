@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from converters.diagnostics import Diagnostic
 from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
-from converters.ir import Graph, Role, TensorType, Value
+from converters.ir import Array, Graph, Role, TensorType, Value
 from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
@@ -61,6 +61,18 @@ class Source(ABC):
         return
 
 
+class FileSource(Source):
+    """A model as a user sent it."""
+
+    @abstractmethod
+    def with_fixed_inputs(self, values: Mapping[str, Array]) -> "FileSource":
+        """The model in which these inputs are constants. The values have the inputs' types."""
+
+
+def computed_name(tensor: str) -> str:
+    return f"{tensor}/as computed"
+
+
 class CuttableSource(Source):
     """A source whose tensors have names, so that a part of it can be converted alone."""
 
@@ -76,6 +88,13 @@ class CuttableSource(Source):
 
     @abstractmethod
     def part(self, cut: Cut) -> "CuttableSource": ...
+
+    @abstractmethod
+    def unchained(self, names: Sequence[str]) -> Source:
+        """The model with each of these tensors as an input, and under `computed_name` as an output too.
+
+        So every layer between them is computed from given values. The model's other outputs stay.
+        """
 
     def save(self, path: Path) -> bool:
         """False if it can't be written as one file."""

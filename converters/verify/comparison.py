@@ -1,6 +1,7 @@
 """When two results count as the same. docs/verification.md gives the reasons for the numbers."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,8 +9,14 @@ from converters.engines.engine import HalfPrecision
 from converters.ir import Array, DType
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.report import OutputError, Tolerance
+from converters.verify.figures import largest, rms, snr_db
+from converters.verify.output_layout import OutputLayout
 
 _RELATIVE = {BF16: 2e-2, F16: 2e-2, F32: 1e-3, F64: 1e-6}  # Coarsest first.
+_LEAST_MAGNITUDE = 0.01
+_LEAST_SLICE = 4  # Elements. Fewer may all be small by chance.
+_FLOAT_NOISE_FACTOR, _STEP_NOISE_FACTOR = 5, 3
+_PLAIN = OutputLayout()
 
 
 def default_tolerance(dtypes: Iterable[DType]) -> Tolerance:
@@ -31,39 +38,67 @@ def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
     return usual
 
 
-def _small_magnitude(expected: Array, tolerance: Tolerance) -> float:
-    """What an error near zero is measured against. Unlike a maximum, a quartile ignores masks of −1e38."""
-    sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-    if sizes.size == 0:
-        return 0.01
+@dataclass(frozen=True)
+class Leeway:
+    """What rounding can do to each element of an output on one sample, as `perturbation` measures it."""
+
+    low: Array  # The least and the greatest value that it took.
+    high: Array
+    unstable: Array  # Where an order, or whether the value is a number at all, hangs on rounding.
+    noise: Array  # The root mean square of its changes, and the largest.
+    peak: Array
+
+
+def _typical_magnitude(sizes: Array, tolerance: Tolerance) -> float:
+    """Unlike a maximum, a quartile ignores masks of −1e38."""
+    if not (sizes := sizes[sizes != 0]).size:
+        return _LEAST_MAGNITUDE
     if tolerance.near_zero == "peak":
         return float(sizes.max())
-    return max(float(np.quantile(sizes, 0.25, method="lower")), min(float(sizes.max()), 1) / 100)
+    return max(float(np.quantile(sizes, 0.25, method="lower")), min(float(sizes.max()), 1) * _LEAST_MAGNITUDE)
 
 
-def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values)))) if values.size else 0.0
+def _small_magnitudes(sizes: Array, tolerance: Tolerance, layout: OutputLayout) -> Array:
+    """What an error near zero is measured against: the values of its part, or of its slice if those are far less."""
+    small = np.zeros_like(sizes)
+    for part in layout.masks(sizes.shape):
+        small[part] = _typical_magnitude(sizes[part], tolerance)
+    for axis, length in enumerate(sizes.shape):
+        if length > 1 and sizes.size >= length * _LEAST_SLICE:
+            peaks = sizes.max(tuple(set(range(sizes.ndim)) - {axis}), keepdims=True)
+            small = np.where(4 * peaks < small, np.minimum(small, np.maximum(peaks / 4, _LEAST_MAGNITUDE)), small)
+    return small
 
 
-def snr_db(signal: Array, errors: Array) -> float | None:
-    with np.errstate(all="ignore"):
-        ratio = 20 * np.log10(np.divide(_rms(signal[np.isfinite(signal)]), _rms(errors)))
-    return round(float(ratio), 2) if np.isfinite(ratio) else None
+def float_errors(expected: Array, tolerance: Tolerance, layout: OutputLayout = _PLAIN) -> Array:
+    """The plain tolerance of each element. It is 0 where the value is not finite."""
+    if not is_float(expected.dtype) or not tolerance.relative:
+        return np.zeros(expected.shape)
+    is_finite = np.isfinite(expected)
+    sizes = np.where(is_finite, np.abs(expected.astype(F64)), 0)
+    allowed = tolerance.relative * (sizes + _small_magnitudes(sizes, tolerance, layout))
+    return np.where(is_finite, np.maximum(allowed, np.minimum(layout.absolute, tolerance.relative)), 0)
 
 
 def allowed_errors(
-    expected: Array, tolerance: Tolerance, step: float | None = None, noise: Array | None = None
+    expected: Array, tolerance: Tolerance, layout: OutputLayout = _PLAIN, leeway: Leeway | None = None
 ) -> Array:
-    want = np.abs(expected.astype(F64))
-    allowed = np.zeros_like(want)
-    with np.errstate(all="ignore"):
-        if step and is_float(expected.dtype):  # On a grid, float error is only that of the last multiplication.
-            allowed = step * 1.02 + want * np.finfo(expected.dtype).eps
-        elif is_float(expected.dtype):
-            allowed = tolerance.relative * (want + _small_magnitude(want.reshape(-1), tolerance))
-        elif step:
-            allowed = allowed + step
-    return np.asarray(allowed + (0 if noise is None else 3 * np.abs(noise).max(initial=0)))
+    allowed, steps = float_errors(expected, tolerance, layout), layout.steps
+    if steps is not None and is_float(expected.dtype):  # On a grid, float error is that of the last multiplication.
+        last_place = np.nan_to_num(np.abs(expected.astype(F64)), posinf=0) * np.finfo(expected.dtype).eps
+        allowed = np.where(steps > 0, steps * 1.02 + last_place, allowed)
+    elif steps is not None:
+        allowed = allowed + steps
+    allowed = np.array(allowed)
+    if leeway and (is_float(expected.dtype) or (steps is not None and steps.any())):
+        for part in layout.masks(expected.shape):
+            if not (peaks := leeway.peak[part]).size:
+                continue
+            if steps is None:
+                allowed[part] += _FLOAT_NOISE_FACTOR * np.maximum(peaks, np.quantile(peaks, 0.75))
+            else:
+                allowed[part] += _STEP_NOISE_FACTOR * peaks.max()
+    return allowed
 
 
 def compare(
@@ -71,26 +106,26 @@ def compare(
     actual: Array,
     expected: Array,
     tolerance: Tolerance,
-    step: float | None = None,
-    noise: Array | None = None,
+    layout: OutputLayout = _PLAIN,
+    leeway: Leeway | None = None,
 ) -> OutputError:
-    """An output that depends on quantization has a `step`, and may have samples of its rounding `noise`."""
     if actual.shape != expected.shape:
         size = max(expected.size, 1)
         return OutputError(
             name=name, passed=False, max_abs_error=None, error_ratio=None, mismatched=size, elements=size
         )
-    got, want = actual.astype(F64).reshape(-1), expected.astype(F64).reshape(-1)
-    same = (actual == expected).reshape(-1) | (np.isnan(got) & np.isnan(want))
+    got, want = actual.astype(F64), expected.astype(F64)
     with np.errstate(all="ignore"):
+        same = (actual == expected) | (np.isnan(got) & np.isnan(want))
         errors = np.where(same, 0, got - want)
-        allowed, overall = allowed_errors(expected, tolerance, step, noise).reshape(-1), 0.0
-        if step is not None:
-            floats = allowed_errors(expected, tolerance)
-            overall = _overall_ratio(
-                errors, step, (0 if noise is None else _rms(noise)) + _rms(floats[np.isfinite(floats)])
-            )
-        ratios = np.where(same, 0, np.abs(errors) / allowed)
+        ratios, overall = np.zeros(()), 0.0
+        if not same.all():
+            allowed = allowed_errors(expected, tolerance, layout, leeway)
+            if leeway:
+                same |= _at_a_boundary(got, want, float_errors(expected, tolerance, layout), leeway)
+            ratios = np.where(same, 0, np.abs(errors) / allowed)
+            if layout.steps is not None:
+                overall = _overall_ratio(np.where(same, 0, errors), expected, tolerance, layout, leeway)
     mismatched = int(np.count_nonzero(~(ratios <= 1)))
     result = OutputError(
         name=name,
@@ -99,24 +134,38 @@ def compare(
         error_ratio=largest(np.append(ratios, overall)),
         mismatched=mismatched,
         elements=expected.size,
-        step=step,
+        step=None if layout.steps is None else float(layout.steps.max(initial=0)),
     )
-    if step is not None:
-        result.snr_db, result.noise_db = snr_db(want, errors), None if noise is None else snr_db(want, noise)
+    if is_float(expected.dtype) or result.step:
+        result.snr_db = snr_db(want, errors)
+        result.noise_db = snr_db(want, leeway.noise) if leeway else None
     return result
 
 
-def _overall_ratio(errors: Array, step: float, noise: float) -> float:
+def _at_a_boundary(got: Array, want: Array, slack: Array, leeway: Leeway) -> Array:
+    """Where both sides have values that the element takes when floats before it move within their tolerance."""
+    low, high = leeway.low - slack, leeway.high + slack
+    between = (np.minimum(got, want) >= low) & (np.maximum(got, want) <= high)
+    return np.asarray(leeway.unstable | (between & (leeway.high - leeway.low > 2 * slack)))
+
+
+def _overall_ratio(
+    errors: Array, expected: Array, tolerance: Tolerance, layout: OutputLayout, leeway: Leeway | None
+) -> float:
     """Rounding goes both ways and is mostly right. A wrong zero point or rounding mode is off by one all the time."""
-    if not errors.any():
-        return 0.0
-    chance = 1 / np.sqrt(errors.size)
-    bias = np.divide(abs(errors.mean()), step * (0.3 + chance) + 2 * noise)
-    return float(np.max([bias, np.divide(_rms(errors), step * (0.75 + chance) + 2 * noise)]))
-
-
-def largest(values: Array) -> float | None:
-    return float(values.max(initial=0)) if np.isfinite(values).all() else None
+    assert layout.steps is not None
+    ratios, floats = [0.0], float_errors(expected, tolerance, layout)
+    for part in layout.masks(expected.shape):
+        if not errors[part].any():
+            continue
+        # What an activation has cut off is the same either way, and would thin out a bias in the rest.
+        counts = part & ((errors != 0) | (expected != expected[part].min()))
+        own, step = errors[counts], rms(np.broadcast_to(layout.steps, expected.shape)[counts])
+        noise = rms(floats[counts]) + (rms(leeway.noise[counts]) if leeway else 0)
+        chance = 1 / np.sqrt(own.size)
+        ratios.append(np.divide(abs(own.mean()), step * (0.3 + chance) + 2 * noise))
+        ratios.append(np.divide(rms(own), step * (0.75 + chance) + 2 * noise))
+    return float(np.max(ratios))
 
 
 def why_uninformative(expected: Array) -> str | None:

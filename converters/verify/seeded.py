@@ -2,16 +2,37 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from converters.ir import Array, Graph, Trait, Value, ops
+from converters.ir import Array, Graph, StaticShape, Trait, Value, ops
 from converters.ir.builder import uniform_value
-from converters.ir.types import BOOL, highest, is_float, lowest
+from converters.ir.types import BOOL, F16, I32, converted, highest, is_float, lowest
 
-_SEED = 20260
+SEED = 20260
 _NEEDS_POSITIVE = {ops.log, ops.sqrt, ops.rsqrt, ops.power}
+_COMPARISONS = (ops.equal, ops.greater, ops.greater_equal)
+_FEW = 4  # An input with no more elements is a setting, such as a sample rate.
+_IMAGE_SIDE = 32
+
+
+class _Style(NamedTuple):
+    factor: float  # Of floats. The second style has the first one's numbers, so each element gets both signs.
+    grid_factor: float  # For a float that is quantized, where the extremes would only saturate or vanish.
+    is_positive: bool = False
+    mask_share: float = 3 / 4
+
+
+_STYLES = [
+    _Style(1, 1),
+    _Style(-4, -2, mask_share=1),
+    _Style(1, 1, is_positive=True, mask_share=1 / 2),
+    _Style(100, 4),
+    _Style(-1e-3, 1 / 4),
+]
+_LARGEST_HALF_FACTOR = 16
 
 
 @dataclass
@@ -24,6 +45,7 @@ class _Needs:
     distinct: bool = False
     mask: bool = False
     grid: ops.Quantization | None = None
+    settings: list[float | None] = field(default_factory=list)  # Values to try, where None is an ordinary one.
 
 
 def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]:
@@ -48,6 +70,43 @@ def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]
                 pending.append((inner, user, offset + added))
 
 
+def _comparisons(graph: Graph, start: Value) -> Iterator[tuple[Value, float]]:
+    """Each comparison of the input, or of a statistic of it, with a constant."""
+    pending, seen = [(graph, start)], {start}
+    while pending:
+        holder, read = pending.pop()
+        for inner, user, value in holder.uses(read):
+            if user.prim in _COMPARISONS:
+                for other in (x for x in user.operands if x.is_constant and x.static_size <= _FEW):
+                    yield from ((user, x) for x in other.array.ravel().tolist() if abs(x) < highest(I32))
+            elif (
+                user not in seen
+                and user.operands[0] is value
+                and (Trait.MOVEMENT in user.prim.traits or user.prim in (ops.convert, ops.abs_, ops.mean, ops.reduce))
+            ):
+                seen.add(user)
+                pending.append((inner, user))
+
+
+def _settings(graph: Graph, start: Value, needs: _Needs) -> list[float | None]:
+    """The constants that it is tested for come first, since they usually name the cases that the model is for."""
+    equal, near = [], []
+    for comparison, constant in _comparisons(graph, start):
+        if comparison.prim is ops.equal:
+            equal.append(constant)
+        else:
+            step = max(abs(constant), 1) / 8 if is_float(start.dtype) else 1
+            near += [constant + step, constant - step, constant]
+
+    def is_valid(x: float) -> bool:
+        if (needs.nonzero and x == 0) or (needs.positive and x <= 0) or (needs.below and not 0 <= x < needs.below):
+            return False
+        return converted(np.asarray(x), start.dtype) is not None
+
+    equal, near = (list(filter(is_valid, dict.fromkeys(numbers))) for numbers in (equal, near))
+    return [*equal, None, None, *near] if equal or near else []
+
+
 def _needs(graph: Graph, name: str, start: Value) -> _Needs:
     needs = _Needs(mask=bool(re.search(r"mask(?!ed)", name, re.IGNORECASE)))
     for user, value, offset in _readers(graph, start):
@@ -68,49 +127,117 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
         is_complemented = user.prim is ops.subtract and uniform_value(user.operands[0]) == 1
         if not is_float(start.dtype) and (is_complemented or (user.prim is ops.convert and user.dtype == BOOL)):
             needs.mask = True
+    if not needs.mask and start.dtype != BOOL:
+        needs.settings = _settings(graph, start, needs)
     return needs
 
 
-def _mask(value: Value) -> Array:
+def _mask(shape: StaticShape, share: float) -> Array:
     """Ones, then some zeros, as after padding a text. Never a row of only zeros, which makes softmax NaN."""
-    length = value.static_shape[-1] if value.rank else 1
-    return np.broadcast_to(np.arange(length) < max(length * 3 // 4, 1), value.static_shape or (1,)).reshape(
-        value.static_shape
-    )
+    length = shape[-1] if shape else 1
+    return np.broadcast_to(np.arange(length) < max(int(length * share), 1), shape or (1,)).reshape(shape)
 
 
-def _sample(value: Value, needs: _Needs, random: np.random.Generator, gentle: bool) -> Array:
-    shape, dtype = value.static_shape, value.dtype
-    if needs.mask:
-        return _mask(value)
-    if dtype == BOOL:
-        return np.asarray(random.random(shape) < 0.5)
-    if (grid := needs.grid) and grid.per_tensor and is_float(dtype):
+def _normal(shape: StaticShape, random: np.random.Generator) -> Array:
+    """An image gets patches of all sizes. White noise would average out early, and leave later layers idle."""
+    noise = random.standard_normal(shape, np.float32)
+    sides = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _IMAGE_SIDE]
+    if len(shape) < 4 or len(sides) < 2:
+        return np.asarray(noise)
+    for patch in (3, 10, 30):
+        coarse = [-(-size // patch) if axis in sides else size for axis, size in enumerate(shape)]
+        patches = random.standard_normal(coarse, np.float32)
+        for axis in sides:
+            patches = patches.take(np.arange(shape[axis]) // patch, axis)
+        noise += patches
+    return np.asarray(noise / 2)
+
+
+def _floats(value: Value, needs: _Needs, style: _Style, random: np.random.Generator, gentle: bool) -> Array:
+    shape = value.static_shape
+    if (grid := needs.grid) and grid.per_tensor:
         # Bell-shaped over the calibrated range, which is 8 standard deviations wide.
-        stored = random.normal((grid.low + grid.high) / 2, (grid.high - grid.low) / 8, shape)
+        stored = (grid.low + grid.high) / 2 + _normal(shape, random) * style.grid_factor * (grid.high - grid.low) / 8
         return np.asarray((stored - grid.zero) * grid.scale)
-    if is_float(dtype) and needs.below is None:
-        if gentle:
-            return random.uniform(0.1, 0.9, shape)
-        return random.uniform(0.1, 4, shape) if needs.positive else random.standard_normal(shape)
+    if gentle:
+        return random.uniform(0.1, 0.9, shape)
+    factor = min(style.factor, _LARGEST_HALF_FACTOR) if value.dtype == F16 else style.factor
+    if needs.positive:
+        return random.uniform(0.1, 4, shape) * abs(factor)
+    if style.is_positive:
+        return np.asarray(1 / (1 + np.exp(-2 * _normal(shape, random))))
+    return _normal(shape, random) * factor
+
+
+def _integers(value: Value, needs: _Needs, style: _Style, random: np.random.Generator, gentle: bool) -> Array:
+    shape, dtype = value.static_shape, value.dtype
     if needs.distinct and needs.below and shape and shape[-1] <= needs.below:
-        return random.permuted(np.broadcast_to(np.arange(needs.below), (*shape[:-1], needs.below)), axis=-1)[
-            ..., : shape[-1]
-        ]
+        indices = np.broadcast_to(np.arange(needs.below), (*shape[:-1], needs.below))
+        return random.permuted(indices, axis=-1)[..., : shape[-1]]
     if needs.below is not None:
         low, high = 0, min(needs.below - 1, 1 if gentle else highest(dtype))
-    elif (dtype.itemsize == 1 or needs.grid) and not gentle:
+    elif gentle:
+        low, high = 0, 1
+    elif dtype.itemsize == 1 or needs.grid:
         low, high = int(lowest(dtype)), highest(dtype)
-    else:
-        low, high = (0, 1) if gentle else (0 if needs.positive or dtype.kind == "u" else -20, 20)
-    numbers = random.integers(low, int(high), shape, endpoint=True)
+    else:  # Larger ones would overflow in products, which no target defines.
+        high = 20 if abs(style.factor) >= 1 else 2
+        low = 0 if needs.positive or style.is_positive or dtype.kind == "u" else -high
+    numbers: Array = random.integers(low, int(high), shape, endpoint=True)
+    if style.factor < 0:
+        numbers = low + int(high) - numbers
     return np.where(numbers == 0, 1, numbers) if needs.nonzero else numbers
 
 
+def _ordinary(value: Value, needs: _Needs, style: _Style, random: np.random.Generator, gentle: bool) -> Array:
+    if needs.mask:
+        if value.size == 1:  # A flag.
+            return np.full(value.static_shape, style.factor > 0)
+        return _mask(value.static_shape, style.mask_share)
+    if value.dtype == BOOL:
+        return np.asarray((random.random(value.static_shape) < 0.5) ^ (style.factor < 0))
+    if is_float(value.dtype) and needs.below is None:
+        return _floats(value, needs, style, random, gentle)
+    return _integers(value, needs, style, random, gentle)
+
+
+class Seeder:
+    """The first samples differ in sign and magnitude. Later ones also try the compared constants in any combination."""
+
+    def __init__(self, graph: Graph, seed: int = SEED) -> None:
+        self._graph, self._seed = graph, seed
+        self._needs = {name: _needs(graph, name, value) for name, value in graph.inputs.items()}
+
+    @property
+    def count(self) -> int:
+        """How many samples it takes to use every style, and every constant of each setting."""
+        settings = [len(self._needs[name].settings) for name, x in self._graph.inputs.items() if x.static_size <= _FEW]
+        return max([len(_STYLES), *settings]) if self._needs else 1
+
+    def sample(self, number: int, gentle: bool = False) -> dict[str, Array]:
+        """`gentle` keeps floats within (0, 1) and integers within {0, 1}, for models that reject the usual ones."""
+        sample = {}
+        for position, (name, value) in enumerate(self._graph.inputs.items()):
+            random = np.random.default_rng([self._seed, position, 0 if number == 1 else number])
+            needs = self._needs[name]
+            array = _ordinary(value, needs, _STYLES[number % len(_STYLES)], random, gentle)
+            if needs.settings and not needs.distinct:
+                array = self._with_setting(np.asarray(array), needs.settings, number, random)
+            sample[name] = np.array(array, value.dtype, order="C")
+        return sample
+
+    def _with_setting(
+        self, array: Array, settings: list[float | None], number: int, random: np.random.Generator
+    ) -> Array:
+        is_search = number >= self.count
+        if array.size <= _FEW or is_search:
+            setting = settings[random.integers(len(settings)) if is_search else number % len(settings)]
+            return array if setting is None else np.full(array.shape, setting)
+        if number == 0:
+            return array
+        constants = random.choice([x for x in settings if x is not None], array.shape)
+        return np.where(random.random(array.shape) < 1 / 8, constants, array)
+
+
 def seeded_inputs(graph: Graph, gentle: bool = False) -> dict[str, Array]:
-    """`gentle` keeps floats within (0, 1) and integers within {0, 1}, for models that reject the usual ones."""
-    random = np.random.default_rng(_SEED)
-    return {
-        name: np.array(_sample(value, _needs(graph, name, value), random, gentle), value.dtype, order="C")
-        for name, value in graph.inputs.items()
-    }
+    return Seeder(graph).sample(0, gentle)

@@ -1,12 +1,14 @@
 """Verifies an artifact with open dimensions, at several sizes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from converters.diagnostics import Code, ConversionError, warning
-from converters.ir import Array, TensorType
+from converters.engines.reference import Arrays
+from converters.ir import TensorType
 from converters.ir.symbols import Symbols, size_at
+from converters.verify.findings import never_ran
 from converters.verify.interface import with_shapes_of
 from converters.verify.verification import Check, Verdict
 
@@ -30,7 +32,7 @@ def _other_sizes(symbols: Symbols, first: Sizes) -> Iterator[Sizes]:
             yield found
 
 
-def _check_at(check: Check, sizes: Sizes, samples: Mapping[str, Array] | None) -> Check:
+def _check_at(check: Check, sizes: Sizes, samples: Sequence[Arrays] | None) -> Check:
     """Inputs are seeded from a static import, but only the artifact runs."""
     types = {
         name: TensorType(x.dtype, tuple(size_at(size, sizes) for size in x.shape))
@@ -56,7 +58,7 @@ def _badness(verdict: Verdict) -> tuple[int, float]:
 def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
     """Gives the run that fared worst, with the diagnostics of all."""
     first = dict(symbols.examples)
-    for name, sample in (check.samples or {}).items():
+    for name, sample in check.samples[0].items() if check.samples else ():
         given = dict(zip(check.imported.inputs[name].shape, sample.shape, strict=True))
         first |= {x: given[size] for x in first if (size := symbols.size(x, 0)) in given}
     all_sizes = [first, *_other_sizes(symbols, first)]
@@ -64,10 +66,14 @@ def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
     for sizes in all_sizes:
         verdicts.append(_check_at(check, sizes, check.samples if sizes is first else None).run())
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in verdicts[-1].diagnostics]
+        own = (x for x in verdicts[-1].diagnostics if x.code != Code.UNEXERCISED)
+        diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in own]
     if len(all_sizes) == 1:
         message = "The constraints on the open dimensions left no second size to verify at."
         diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
     worst = max(verdicts, key=_badness)
-    worst.verification.sizes = all_sizes
+    lists = [x.verification.unexercised for x in verdicts if x.verification.samples]
+    unexercised = [part for part in lists[0] if all(part in other for other in lists)] if lists else []
+    diagnostics += [never_ran(part, check.samples is not None) for part in unexercised]
+    worst.verification.sizes, worst.verification.unexercised = all_sizes, unexercised
     return replace(worst, diagnostics=diagnostics)

@@ -1,59 +1,55 @@
 """Runs a bundle and its source on the same inputs, and gives the verdict."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, Diagnostic, error, warning
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.bundle import Bundle, to_artifact
-from converters.engines.isolation import EngineError, EngineUnavailable
-from converters.engines.reference import Reference
-from converters.importers.source import Source
-from converters.ir import Array, Graph
-from converters.ir.symbols import (
-    example_of,
-)
-from converters.ir.types import BF16, as_bfloat16
+from converters.engines.isolation import EngineError, EngineUnavailable, time_limit
+from converters.engines.reference import Arrays, RuntimeFault
+from converters.importers.source import Cut, CuttableSource, Source
+from converters.ir import Graph
+from converters.ir.types import BF16, is_float
 from converters.report import OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
-from converters.verify.comparison import (
-    allowed_errors,
-    compare,
-    default_tolerance,
-    in_half_precision,
-    why_uninformative,
-)
-from converters.verify.rounding import Rounding
-from converters.verify.seeded import seeded_inputs
+from converters.verify import findings
+from converters.verify.comparison import default_tolerance, in_half_precision
+from converters.verify.judge import Judge, Trial, all_pass, work_in
+from converters.verify.layer_check import ConvertPart, LayerFindings, check_layers, quantized_tensors
+from converters.verify.seeded import SEED
+from converters.verify.trials import SECOND_REFERENCE_SECONDS, Sampler, Truth, rounded_edges
+from converters.verify.undefined import first_undefined
 
-Arrays = Mapping[str, Array]
-
-_SECOND_OPINION_ELEMENTS = 2_000_000  # Second references are plain Python, too slow for larger models.
 _SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
-_NOISY_DB = 15
-_OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
-
-
-class _Truth(NamedTuple):
-    reference: Reference
-    inputs: Arrays
-    expected: Arrays
-    rounding: Rounding
+_LEAST_LAYERS = 3  # With fewer quantized tensors than this, the outputs are held to one step anyway.
 
 
 @dataclass
 class Verdict:
     verification: Verification
-    inputs: Arrays | None  # Those that were used.
+    inputs: Arrays | None  # The sample that fared worst.
     diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
     packets: Sequence[int] = ()
     make_sample: Callable[[], Sample] | None = None  # Costly for a quantized model, and few targets ask for it.
+    wrong_tensor: str | None = None  # The first that the check by layers found.
+
+
+@dataclass(frozen=True)
+class Reconversion:
+    """How to make further artifacts of the model, as the bundle was made."""
+
+    source: CuttableSource
+    convert: ConvertPart
+    # The bundle came from elsewhere, so what is found in those artifacts holds for it only if it gives their results.
+    is_foreign: bool = False
+    is_same_converter: bool = True
 
 
 @dataclass(frozen=True)
@@ -62,69 +58,83 @@ class Check:
     compiler: Compiler[Any]
     source: Source
     imported: Graph
-    samples: Arrays | None  # The user's.
+    samples: Sequence[Arrays] | None  # The user's.
+    again: Reconversion | None = None
+    seed: int = SEED
 
     def run(self) -> Verdict:
-        source, tolerance = self.source, self._tolerance()
-        inputs_kind: Literal["given", "seeded"] = "seeded" if self.samples is None else "given"
-        result = Verification(reference=source.references[0].name, inputs=inputs_kind, tolerance=tolerance)
-        verdict = Verdict(result, self.samples)
-        truth: _Truth | None = None
-        try:
-            result.engine = self.bundle.engine.describe()
-            with self._validating(result.seconds):
-                with _timed(result.seconds, "reference"):
-                    truth = _run_references(source, self.imported, self.samples)
-                result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
-                with _timed(result.seconds, "run"):
-                    actual, run = self.bundle.run(truth.inputs)
-        except EngineUnavailable as missing:
-            result.status, result.reason = "unavailable", missing.reason
-            message = f"The artifact was not verified: {missing.reason}"
-            verdict.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
-            if truth:  # Without an engine here, the check on the user's device matters all the more.
-                verdict.make_sample = partial(self._sample, truth, tolerance)
-            return verdict
-        except EngineError as failure:
-            result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
-            hint = "If the inputs are valid (no overflow, no division by zero), please report this."
-            cause = self.compiler.find_unrepresentable(self.imported, truth.inputs) if truth else None
-            verdict.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
-            verdict.inputs = truth.inputs if truth else self.samples
-            return verdict
+        return _Checking(self).run()
 
-        result.engine, verdict.packets, verdict.inputs = run.engine, run.packets, truth.inputs
-        actual = _rounded(actual, source)
-        with _timed(result.seconds, "compare"):
-            result.outputs = compare_all(actual, truth.expected, tolerance, truth.rounding)
-            if not _all_pass(result.outputs) and _is_small(self.imported):
-                truth = self._with_second_opinion(verdict, actual, truth, tolerance)
-        verdict.make_sample = partial(self._sample, truth, tolerance)
-        if truth.rounding.steps:
-            tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
-        self._judge(verdict, actual, truth)
-        return verdict
-
-    def _tolerance(self) -> Tolerance:
+    @cached_property
+    def judge(self) -> Judge:
+        in_half = self.bundle.engine.half_precision is not None
         if (given := self.compiler.options.tolerance) is not None:
-            return Tolerance(relative=given, reason='set by the option "tolerance"')
+            tolerance = Tolerance(relative=given, reason='set by the option "tolerance"')
+            return Judge(self.imported, tolerance, in_half, float_noise=False)
         dtypes = {value.dtype for value in (*self.imported.inputs.values(), *self.imported.all_ops)}
         dtypes |= {np.dtype(info.artifact_dtype) for info in (*self.bundle.inputs, *self.bundle.outputs)}
         if self.source.has_bfloat16:
             dtypes.add(BF16)
-        return in_half_precision(default_tolerance(dtypes), self.bundle.engine.half_precision)
+        tolerance = in_half_precision(default_tolerance(dtypes), self.bundle.engine.half_precision)
+        return Judge(self.imported, tolerance, in_half)
+
+
+class _Checking:
+    """The state of one check while it runs."""
+
+    def __init__(self, check: Check) -> None:
+        self._check, self._judge, self._are_given = check, check.judge, check.samples is not None
+        self._result = Verification(
+            reference=check.source.references[0].name,
+            inputs="given" if self._are_given else "seeded",
+            tolerance=self._judge.tolerance.model_copy(),
+        )
+        self._verdict = Verdict(self._result, check.samples[0] if check.samples else None)
+        self._truth: Truth | None = None
+
+    def run(self) -> Verdict:
+        check, result, verdict = self._check, self._result, self._verdict
+        try:
+            result.engine = check.bundle.engine.describe()
+            seconds_per_sample = check.bundle.engine.seconds_per_sample(work_in(check.imported))
+            sampler = Sampler(check.source, check.imported, check.samples, check.seed, seconds_per_sample)
+            with self._validating():
+                with self._timed("reference"):
+                    self._truth = truth = sampler.truth()
+                result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
+                verdict.inputs = truth.samples[0]
+                with self._timed("run"):
+                    trials = self._run_artifact(truth)
+        except EngineUnavailable as missing:
+            self._give_up(missing)
+        except EngineError as failure:
+            self._reject(failure)
+        else:
+            trials = self._compare(trials)
+            result.unexercised = sampler.coverage.unexercised([trial.inputs for trial in trials])
+            verdict.diagnostics += [findings.never_ran(part, self._are_given) for part in result.unexercised]
+        return verdict
 
     @contextmanager
-    def _validating(self, seconds: dict[str, float]) -> Iterator[None]:
+    def _timed(self, part: str) -> Iterator[None]:
+        started, seconds = time.perf_counter(), self._result.seconds
+        try:
+            yield
+        finally:
+            seconds[part] = round(seconds.get(part, 0) + time.perf_counter() - started, 3)
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
         """Meanwhile, unless both at once would take too much memory. What validation finds goes before the block's."""
+        bundle = self._check.bundle
 
         def validate() -> None:
-            with _timed(seconds, "validate"):
-                self.bundle.engine.validate()
+            with self._timed("validate"):
+                bundle.engine.validate()
 
         with ThreadPoolExecutor(1) as thread:
             validated = thread.submit(validate)
-            if self.bundle.nbytes > _SIDE_BY_SIDE_BYTES:
+            if bundle.nbytes > _SIDE_BY_SIDE_BYTES:
                 validated.result()
             try:
                 yield
@@ -133,121 +143,191 @@ class Check:
                 raise
             validated.result()
 
-    def _with_second_opinion(self, verdict: Verdict, actual: Arrays, truth: _Truth, tolerance: Tolerance) -> _Truth:
-        for second in (one for one in self.source.references[1:] if one is not truth.reference):
-            with suppress(EngineError):
-                opinion = _rounded(second.run(truth.inputs), self.source)
-                if _all_pass(errors := compare_all(actual, opinion, tolerance, truth.rounding)):
-                    message = f"The artifact agrees with {second.name}, but {truth.reference.name} disagrees with both."
-                    hint = "The two runtimes read the standard differently here; check which one you rely on."
-                    verdict.diagnostics.append(warning(Code.REFERENCES_DISAGREE, message, hint))
-                    result = verdict.verification
-                    result.reference, result.reference_reused, result.outputs = second.name, False, errors
-                    return truth._replace(reference=second, expected=opinion)
-        return truth
+    def _give_up(self, missing: EngineUnavailable) -> None:
+        self._result.status, self._result.reason = "unavailable", missing.reason
+        message = f"The artifact was not verified: {missing.reason}"
+        self._verdict.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+        if truth := self._truth:  # Without an engine here, the check on the user's device matters all the more.
+            self._verdict.make_sample = partial(self._sample, truth.samples[0], truth.expected[0], with_leeway=True)
 
-    def _judge(self, verdict: Verdict, actual: Arrays, truth: _Truth) -> None:
-        result, found = verdict.verification, verdict.diagnostics
-        result.status = "passed" if _all_pass(result.outputs) else "failed"
-        if result.status == "failed" and (cause := self.compiler.find_unrepresentable(self.imported, truth.inputs)):
-            found.append(cause)
-        for output in result.outputs:
-            if not output.passed:
-                found.append(mismatch := _mismatch(output, actual[output.name], truth.expected[output.name]))
-                result.reason = result.reason or mismatch.message
-            elif output.noise_db is not None and output.noise_db < _NOISY_DB:
-                message = (
-                    f'Output "{output.name}" is only {output.noise_db} dB above rounding noise, which shows little.'
-                )
-                found.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
-            elif kind := why_uninformative(truth.expected[output.name]):
-                message = f'Output "{output.name}" is {kind} on both sides, so comparing it showed nothing.'
-                found.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, _OWN_INPUTS))
+    def _reject(self, failure: EngineError) -> None:
+        check, result, inputs = self._check, self._result, self._verdict.inputs
+        result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
+        hint = "If the inputs are valid (no overflow, no division by zero), please report this."
+        cause = check.compiler.find_unrepresentable(check.imported, inputs) if self._truth and inputs else None
+        self._verdict.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
 
-    def _sample(self, truth: _Truth, tolerance: Tolerance) -> Sample:
-        expected, allowed = [], []
-        for info in self.bundle.outputs:
-            want, step = np.asarray(truth.expected[info.name]), truth.rounding.steps.get(info.name)
-            noise = None if step is None else truth.rounding.noise[info.name]
-            allowed.append(allowed_errors(want, tolerance, step, noise) / (info.scale or 1))
-            with np.errstate(over="ignore"):
-                expected.append(want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want))
-        return Sample([to_artifact(info, truth.inputs[info.name]) for info in self.bundle.inputs], expected, allowed)
+    def _is_our_doing(self, number: int, sample: Arrays) -> bool:
+        """Whether a further seeded sample asks for what the model's types don't define. It then shows nothing."""
+        if self._are_given or number == 0:
+            return False
+        check = self._check
+        return bool(
+            first_undefined(check.imported, sample, self._judge.in_half)
+            or check.compiler.find_unrepresentable(check.imported, sample)
+        )
 
-
-@contextmanager
-def _timed(seconds: dict[str, float], part: str) -> Iterator[None]:
-    started = time.perf_counter()
-    try:
-        yield
-    finally:
-        seconds[part] = round(time.perf_counter() - started, 3)
-
-
-def _rounded(arrays: Arrays, source: Source) -> dict[str, Array]:
-    return {name: as_bfloat16(x) if name in source.bfloat16_edges else x for name, x in arrays.items()}
-
-
-def _is_small(graph: Graph) -> bool:
-    return sum(example_of(op.size) for op in graph.all_ops) <= _SECOND_OPINION_ELEMENTS
-
-
-def _run_references(source: Source, graph: Graph, samples: Arrays | None) -> _Truth:
-    """The model's own runtime, or if that lacks a kernel, a second one."""
-    try:
-        return _run_reference(source, source.references[0], graph, samples)
-    except EngineUnavailable as refusal:
-        lacks_kernel = "NOT_IMPLEMENTED" in refusal.reason
-        for second in source.references[1:] if lacks_kernel and _is_small(graph) else ():
-            with suppress(EngineUnavailable):
-                return _run_reference(source, second, graph, samples)
-        raise
-
-
-def _run_reference(source: Source, reference: Reference, graph: Graph, samples: Arrays | None) -> _Truth:
-    """Seeded inputs get a second, gentler try when the first are rejected or give NaN."""
-    best: tuple[int, Arrays, Arrays] | None = None
-    reason = None
-    for gentle in (False, True) if samples is None else (False,):
-        inputs = seeded_inputs(graph, gentle) if samples is None else samples
-        inputs = _rounded(inputs, source)
+    def _run_artifact(self, truth: Truth) -> list[Trial]:
+        bundle, pairs = self._check.bundle, list(zip(truth.samples, truth.expected, strict=True))
         try:
-            expected = _rounded(reference.run(inputs), source)
+            results, run = bundle.run_all(truth.samples)
         except EngineError as failure:
-            reason = reason or failure
-            continue
-        nans = sum(int(np.count_nonzero(array != array)) for array in expected.values())
-        best = best if best and best[0] <= nans else (nans, inputs, expected)
-        if nans == 0:
-            break
-    if best is None:
-        hint = "Check the artifact yourself with `lowerdeck run`."
-        if samples is None:
-            hint += f" If the inputs are at fault: {_OWN_INPUTS}"
-        raise EngineUnavailable(f"{reference.name} can't run the source model: {reason}", hint)
-    return _Truth(reference, *best[1:], Rounding(graph, best[1]))
+            if isinstance(failure, EngineUnavailable) or len(pairs) == 1:
+                raise
+            pairs, results = [x for number, x in enumerate(pairs) if not self._is_our_doing(number, x[0])], []
+            for sample, _ in pairs:  # One at a time, to know which it is.
+                self._verdict.inputs = sample
+                outputs, run = bundle.run(sample)
+                results.append(outputs)
+        self._result.engine, self._verdict.packets = run.engine, run.packets
+        source = self._check.source
+        return [Trial(*pair, rounded_edges(actual, source)) for pair, actual in zip(pairs, results, strict=True)]
+
+    def _compare(self, all_trials: Sequence[Trial]) -> list[Trial]:
+        """Gives the trials that counted. After the first that fails, none is looked at."""
+        with self._timed("compare"):
+            plain = [self._judge.plainly(trial) for trial in all_trials]
+        layers = self._check_layers(all_trials, all(map(all_pass, plain)))
+        trials, results = list[Trial](), list[list[OutputError]]()
+        with self._timed("compare"):
+            for number, (trial, outputs) in enumerate(zip(all_trials, plain, strict=True)):
+                if not all_pass(outputs):
+                    outputs = self._explained(trial, outputs, layers, number)
+                if not all_pass(outputs):
+                    if self._is_our_doing(number, trial.inputs):
+                        continue
+                    trial, outputs = self._with_second_opinion(trial, outputs)
+                trials.append(trial)
+                results.append(outputs)
+                if not all_pass(outputs):
+                    break
+            self._result.outputs = self._judge.summary(trials, results)
+        self._conclude(trials, not any(output.explained_by for output in results[0]))
+        if (
+            layers
+            and layers.wrong
+            and not self._is_our_doing(layers.wrong.sample, all_trials[layers.wrong.sample].inputs)
+        ):
+            self._blame_layer(layers.wrong, all_trials)
+        return trials
+
+    def _check_layers(self, trials: Sequence[Trial], all_within_tolerance: bool) -> LayerFindings | None:
+        again = self._check.again
+        if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not self._judge.is_quantized:
+            return None
+        if self._check.bundle.engine.half_precision == "arithmetic" or (again.is_foreign and all_within_tolerance):
+            return None
+        if len(tensors := quantized_tensors(again.source)) < _LEAST_LAYERS:
+            return None
+        with self._timed("layers"):
+            try:
+                found = check_layers(again.source, tensors, again.convert, self._judge, [x.inputs for x in trials])
+            except (EngineError, ConversionError) as failure:
+                message = f"The layers were not checked one by one: {failure}"
+                hint = "A fault that is smaller than the network's rounding noise would not show."
+                self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, hint))
+                return None
+        self._result.layers_checked = found.layers
+        return found
+
+    def _explained(
+        self, trial: Trial, plain: list[OutputError], layers: LayerFindings | None, number: int
+    ) -> list[OutputError]:
+        """For a trial that misses the plain tolerance."""
+        judge, again = self._judge, self._check.again
+        # The layers vouch for the outputs if the source's own runtime was their reference, and the probe is alike.
+        can_vouch = layers and not layers.wrong and again and again.source is self._check.source
+        if can_vouch and layers and number < len(layers.outputs):
+            as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
+            if all_pass(as_probed):
+                return [_vouched_for(own, probed) for own, probed in zip(plain, as_probed, strict=True)]
+        is_noisy = judge.is_quantized or judge.uses_half
+        if is_noisy and again and again.is_foreign and again.is_same_converter:
+            # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
+            with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:
+                if not all_pass(judge.plainly(replace(trial, expected=twin.run(trial.inputs)[0]))):
+                    return plain
+        return judge.with_leeway(trial, plain)
+
+    def _fault_behind(self, outputs: Sequence[OutputError]) -> RuntimeFault | None:
+        """A listed fault of the reference, if every output that differs depends on one."""
+        assert self._truth
+        graph, found = self._check.imported, None
+        for output in (output for output in outputs if not output.passed):
+            behind = Graph(graph.inputs, {output.name: graph.outputs[output.name]}).all_ops
+            nodes = {origin.node for op in behind for origin in op.origins}
+            faults = self._truth.reference.faults
+            found = next((x for x in faults for node in nodes if f"/{node}".endswith(f"/{x.node}")), None)
+            if found is None:
+                return None
+        return found
+
+    def _with_second_opinion(self, trial: Trial, outputs: list[OutputError]) -> tuple[Trial, list[OutputError]]:
+        assert self._truth
+        source, first, found = self._check.source, self._truth.reference, self._verdict.diagnostics
+        if (fault := self._fault_behind(outputs)) is None:
+            return trial, outputs
+        for second in (x for x in source.references if x is not first and not x.faults):
+            try:
+                with time_limit(SECOND_REFERENCE_SECONDS):
+                    opinion = replace(trial, expected=rounded_edges(second.run(trial.inputs), source))
+            except EngineError as failure:
+                found.append(findings.no_second_opinion(first.name, second.name, fault, failure))
+                continue
+            if all_pass(errors := self._judge.with_leeway(opinion)):
+                if self._result.reference != second.name:
+                    found.append(findings.overruled(first.name, second.name, fault))
+                self._result.reference, self._result.reference_reused = second.name, False
+                return opinion, errors
+        return trial, outputs
+
+    def _conclude(self, trials: Sequence[Trial], first_is_plain: bool) -> None:
+        check, result, verdict = self._check, self._result, self._verdict
+        assert result.tolerance
+        result.samples, result.status = len(trials), "passed" if all_pass(result.outputs) else "failed"
+        if self._judge.is_quantized:
+            result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
+        is_smooth = (
+            first_is_plain
+            and not self._judge.is_quantized
+            and all(is_float(x.dtype) for x in check.imported.outputs.values())
+        )
+        verdict.make_sample = partial(self._sample, trials[0].inputs, trials[0].expected, with_leeway=not is_smooth)
+        verdict.inputs = trials[-1 if result.status == "failed" else 0].inputs
+        if result.status == "failed":
+            if cause := check.compiler.find_unrepresentable(check.imported, verdict.inputs):
+                verdict.diagnostics.append(cause)
+            elif undefined := first_undefined(check.imported, verdict.inputs, self._judge.in_half):
+                verdict.diagnostics.append(findings.undefined(undefined, self._judge.in_half, self._are_given))
+        elif check.samples and len(trials) < len(check.samples):
+            verdict.diagnostics.append(findings.samples_left_out(len(trials), len(check.samples)))
+        for output in result.outputs:
+            if output.passed:
+                verdict.diagnostics += findings.caveats(output, trials, self._are_given)
+            else:
+                verdict.diagnostics.append(mismatch := findings.mismatch(output, trials))
+                result.reason = result.reason or mismatch.message
+
+    def _blame_layer(self, wrong: OutputError, trials: Sequence[Trial]) -> None:
+        result, verdict = self._result, self._verdict
+        verdict.inputs, verdict.wrong_tensor = trials[wrong.sample].inputs, wrong.name
+        if result.status == "passed":
+            verdict.diagnostics.append(found := findings.wrong_layer(wrong, len(trials)))
+            result.status, result.reason = "failed", found.message
+
+    def _sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> Sample:
+        bundle, stored, allowed = self._check.bundle, [], self._judge.allowed(inputs, expected, with_leeway)
+        for info in bundle.outputs:
+            want = np.asarray(expected[info.name])
+            with np.errstate(over="ignore"):
+                stored.append(want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want))
+        errors = [allowed[info.name] / (info.scale or 1) for info in bundle.outputs]
+        return Sample([to_artifact(info, inputs[info.name]) for info in bundle.inputs], stored, errors)
 
 
-def compare_all(actual: Arrays, expected: Arrays, tolerance: Tolerance, rounding: Rounding) -> list[OutputError]:
-    errors = []
-    for name, array in actual.items():
-        arguments = name, array, np.asarray(expected[name]), tolerance, rounding.steps.get(name)
-        outcome = compare(*arguments)
-        errors.append(outcome if outcome.passed or outcome.step is None else compare(*arguments, rounding.noise[name]))
-    return errors
-
-
-def _all_pass(outputs: list[OutputError]) -> bool:
-    return all(output.passed for output in outputs)
-
-
-def _mismatch(output: OutputError, actual: Array, expected: Array) -> Diagnostic:
-    if actual.shape != expected.shape:
-        detail = f"its shape is {list(actual.shape)}, not {list(expected.shape)}"
-    elif output.mismatched == 0:
-        detail = "no element is far off, but together they are off by more than rounding explains"
-    else:
-        size = "NaN or infinite" if output.max_abs_error is None else f"{output.max_abs_error:.3g}"
-        detail = f"{output.mismatched:,} of {output.elements:,} elements are off, and the largest error is {size}"
-    hint = "Do not deploy this artifact. If the warnings do not explain it, please report it."
-    return error(Code.VERIFICATION_MISMATCH, f'Output "{output.name}" differs from the source: {detail}.', hint)
+def _vouched_for(own: OutputError, as_probed: OutputError) -> OutputError:
+    """Its distance from the reference is the sum of roundings that were each found right."""
+    if own.passed:
+        return own
+    update = {"passed": True, "mismatched": 0, "error_ratio": as_probed.error_ratio, "explained_by": "quantization"}
+    return own.model_copy(update=update)

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from converters.engines.engine import Engine, Run
+from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.hexagon.toolchain import build_for_hexagon
 from converters.engines.isolation import EngineError, EngineUnavailable, describe_exit
 from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
@@ -66,22 +67,33 @@ def emulate(
 class EmulatorEngine(Engine):
     folder: Path
     arch: str
+    estimated_seconds: float
 
     def describe(self) -> str:
         command, version = emulator()
         return f"qemu-hexagon {version}{' as v67' if '-cpu' in command else ''}, emulating the {self.arch} runner"
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+    def seconds_per_sample(self, work: int) -> float:
+        return self.estimated_seconds + 0.02
+
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         try:
-            results, packets = emulate(self.folder / HEXAGON_RUNNER, self.folder / WEIGHTS, inputs, outputs)
+            results, packets = self._emulate_all(self.folder / HEXAGON_RUNNER, samples, outputs)
         except UnknownInstruction:
-            return self._run_oldest_build(inputs, outputs)
+            return self._run_oldest_build(samples, outputs)
         return Run(results, self.describe(), packets)
 
-    def _run_oldest_build(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+    def _emulate_all(
+        self, runner: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    ) -> tuple[list[Tensors], list[int]]:
+        with ThreadPoolExecutor(2) as threads:  # QEMU uses one core.
+            runs = list(threads.map(lambda inputs: emulate(runner, self.folder / WEIGHTS, inputs, outputs), samples))
+        return [results for results, _ in runs], runs[0][1]
+
+    def _run_oldest_build(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with tempfile.TemporaryDirectory() as build:
             build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH)
-            results, packets = emulate(Path(build, HEXAGON_RUNNER), self.folder / WEIGHTS, inputs, outputs)
+            results, packets = self._emulate_all(Path(build, HEXAGON_RUNNER), samples, outputs)
         described = (
             f"qemu-hexagon {emulator()[1]}, emulating a {_OLDEST_ARCH} build of model.c "
             f"in place of the {self.arch} runner, which it can't run"

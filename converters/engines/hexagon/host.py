@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engines.engine import Engine, Run
+from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.hexagon.toolchain import host_library
 from converters.engines.isolation import isolated
+from converters.engines.zig import pointers_to
 from converters.formats.artifacts import C_HEADER, WEIGHTS
 from converters.ir import Array, TensorType
 
@@ -23,9 +24,9 @@ class HostEngine(Engine):
     def describe(self) -> str:
         return f"the host build of model.c, plain C path (emulation would take about {self.emulation_seconds:.0f} s)"
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with host_library(self.folder) as library:
-            results = isolated(_run, library, self.folder / C_HEADER, self.folder / WEIGHTS, inputs, outputs)
+            results = isolated(_run, library, self.folder / C_HEADER, self.folder / WEIGHTS, samples, outputs)
         return Run(results, self.describe())
 
 
@@ -35,8 +36,8 @@ def _aligned_bytes(size: int, alignment: int) -> Array:
 
 
 def _run(
-    library: Path, header: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
-) -> list[Array]:
+    library: Path, header: Path, weights: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+) -> list[list[Array]]:
     """Runs in the helper process."""
     sizes = {
         name: int(size) for name, size in re.findall(r"^#define MODEL_(\w+) (\d+)$", header.read_text(), re.MULTILINE)
@@ -46,10 +47,11 @@ def _run(
     with weights.open("rb") as file:
         if file.readinto(stored.data) != stored.size:
             raise ValueError(f"{weights.name} is truncated")
-    results = [np.empty(type.shape, type.dtype) for type in outputs]
+    results = [[np.empty(type.shape, type.dtype) for type in outputs] for _ in samples]
     blocks = [ctypes.c_void_p(block.ctypes.data if block.size else 0) for block in (stored, workspace)]
-    lists = [(ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays)) for arrays in (inputs, results)]
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # The library is built against no C library.
-    if status := ctypes.CDLL(str(library)).model_run(*blocks, *lists):
-        raise RuntimeError(f"model_run returned {status}")
+    model_run = ctypes.CDLL(str(library)).model_run
+    for inputs, own in zip(samples, results, strict=True):
+        if status := model_run(*blocks, pointers_to(inputs), pointers_to(own)):
+            raise RuntimeError(f"model_run returned {status}")
     return results

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from converters.engines.engine import Engine, HalfPrecision, Run
+from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import isolated
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
 from converters.ir import Array, TensorType
@@ -45,9 +45,11 @@ def _compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> N
     _session(model, arch, soc_model, settings)
 
 
-def _run(wrapper: Path, arch: str, soc_model: int, inputs: Mapping[str, Array], outputs: list[str]) -> list[Array]:
+def _run(
+    wrapper: Path, arch: str, soc_model: int, samples: Sequence[Mapping[str, Array]], outputs: list[str]
+) -> list[Tensors]:
     session = _session(wrapper, arch, soc_model, {"session.disable_cpu_ep_fallback": "1"})
-    return list(session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}))
+    return [session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}) for inputs in samples]
 
 
 def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
@@ -70,6 +72,10 @@ class QnnEngine(Engine):
     def describe(self) -> str:
         return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
-        wrapper, named = self.folder.absolute() / QNN_CONTEXT_MODEL, dict(zip(self.input_names, inputs, strict=True))
+    def seconds_per_sample(self, work: int) -> float:
+        return work / 2e8
+
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        wrapper = self.folder.absolute() / QNN_CONTEXT_MODEL
+        named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
         return Run(isolated(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())

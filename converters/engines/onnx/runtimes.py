@@ -1,6 +1,6 @@
 """The runtimes that say what an ONNX model computes. They get the file itself wherever they take it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,24 +9,42 @@ import onnx
 from onnx import helper
 
 from converters.engines.isolation import EngineError, isolated
+from converters.engines.onnx.known_faults import faults_of_evaluator, faults_of_onnx_runtime
 from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
-from converters.engines.reference import Reference
+from converters.engines.reference import Arrays, Reference
 from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
-from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, domain_of
+from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
 from converters.formats.onnx.ordering import main_order
 from converters.ir import Array
 
 
 def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -> list[Reference]:
-    as_it_is = not (file.cuts or has_bfloat16 or any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node))
+    has_integer_products = any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node)
+    takes_shortcuts = bool(_accuracy_levels(model))
+    as_it_is = not (file.edits or has_bfloat16 or has_integer_products or takes_shortcuts)
     name = f"ONNX Runtime {version('onnxruntime')}"
     if has_bfloat16:
         name += ", in float32 with the model's casts to bfloat16: it has no kernels for that type"
+    if takes_shortcuts:
+        name += ", with MatMulNBits at full accuracy"
+
+    def runtime(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        return isolated(_run_onnx_runtime, file, as_it_is, has_bfloat16, samples)
+
+    def evaluator(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        return isolated(_run_evaluator, file, samples)
+
     return [
-        Reference(name, lambda inputs: isolated(_run_onnx_runtime, file, as_it_is, has_bfloat16, inputs)),
-        Reference(f"ONNX reference evaluator {version('onnx')}", lambda inputs: isolated(_run_evaluator, file, inputs)),
+        Reference(name, runtime, faults_of_onnx_runtime(model)),
+        Reference(f"ONNX reference evaluator {version('onnx')}", evaluator, faults_of_evaluator(model)),
     ]
+
+
+def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
+    """Those that allow the runtime to round a product's activations. The operator's meaning is the exact product."""
+    products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
+    return [x for node in products for x in node.attribute if x.name == "accuracy_level" and x.i > 1]
 
 
 def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int]) -> str | None:
@@ -39,13 +57,13 @@ def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opset
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     model = helper.make_model(helper.make_graph([node], "node", infos, outputs), opset_imports=imports)
     try:
-        isolated(_run_session, model.SerializeToString(), inputs)
+        isolated(_run_session, model.SerializeToString(), [inputs])
     except EngineError as failure:
         return None if "NOT_IMPLEMENTED" in str(failure) else str(failure)[-300:]
     return None
 
 
-def _run_session(model: str | bytes, inputs: Mapping[str, Array], weights: Path | None = None) -> dict[str, Array]:
+def _run_session(model: str | bytes, samples: Sequence[Arrays], weights: Path | None = None) -> list[dict[str, Array]]:
     """`model` is a path, or bytes whose external data lies in the folder `weights`."""
     import onnxruntime
 
@@ -57,16 +75,16 @@ def _run_session(model: str | bytes, inputs: Mapping[str, Array], weights: Path 
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+    return [dict(zip(names, session.run(names, dict(inputs)), strict=True)) for inputs in samples]
 
 
 def _run_onnx_runtime(
-    file: OnnxFile, as_it_is: bool, has_bfloat16: bool, inputs: Mapping[str, Array]
-) -> dict[str, Array]:
+    file: OnnxFile, as_it_is: bool, has_bfloat16: bool, samples: Sequence[Arrays]
+) -> list[dict[str, Array]]:
     refusal = None
     if as_it_is:
         try:
-            return _run_session(str(file.path), inputs)
+            return _run_session(str(file.path), samples)
         except Exception as failure:  # Perhaps only over what the file says of its shapes.
             refusal = failure
     try:
@@ -74,7 +92,9 @@ def _run_onnx_runtime(
         if has_bfloat16:
             as_float32(model)
         with_unsigned_weights(model)
-        return _run_session(model.SerializeToString(), inputs, file.path.parent)
+        for level in _accuracy_levels(model):
+            level.i = 0
+        return _run_session(model.SerializeToString(), samples, file.path.parent)
     except Exception as failure:
         raise refusal or failure from None
 
@@ -96,9 +116,9 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _run_evaluator(file: OnnxFile, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def _run_evaluator(file: OnnxFile, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(_tidied(file.load(weights=True)))
-    results = evaluator.run(None, dict(inputs))
-    return {name: np.asarray(result) for name, result in zip(evaluator.output_names, results, strict=True)}
+    runs = (map(np.asarray, evaluator.run(None, dict(inputs))) for inputs in samples)
+    return [dict(zip(evaluator.output_names, results, strict=True)) for results in runs]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.engine import Engine, Run
+from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.isolation import EngineError, aside, isolated
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.portable import check_same_program
@@ -31,26 +31,30 @@ class StablehloEngine(Engine):
     def validate(self) -> None:
         aside(check_same_program, self.folder / STABLEHLO_TEXT, self.folder / STABLEHLO_PORTABLE, self.version)
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[TensorType]) -> Run:
+    def seconds_per_sample(self, work: int) -> float:
+        return work / (1e9 if self.quantized_types else 1e10)
+
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         try:
-            results = isolated(_run, self.folder / STABLEHLO_PORTABLE, inputs, self.quantized_types, self.dynamic)
+            results = isolated(_run, self.folder / STABLEHLO_PORTABLE, samples, self.quantized_types, self.dynamic)
         except EngineError as failure:
             if broken := re.search(f"{BROKEN_CONSTRAINT} .*?\\.(?= |$)", str(failure)):
                 hint = "The report's `constraints` lists what the artifact needs of its dimensions."
                 raise ConversionError(error(Code.INVALID_INPUTS, broken[0], hint)) from None
             raise
-        for result, stated in zip(results, outputs, strict=True):
+        for result, stated in zip(results[0], outputs, strict=True):
             if result.dtype != stated.dtype or not (self.dynamic or result.shape == stated.shape):
                 raise EngineError("the artifact's results do not have the types in its report")
         return Run(results, self.describe())
 
 
-def _run(portable: Path, inputs: Sequence[Array], quantized_types: bool, dynamic: bool) -> list[Array]:
+def _run(portable: Path, samples: Sequence[Tensors], quantized_types: bool, dynamic: bool) -> list[list[Array]]:
+    """All samples have the same shapes."""
     from jaxlib.mlir.dialects import stablehlo
 
     read = _without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str
     module = read(portable.read_bytes())
-    return run_module(_with_static_shapes(module, inputs) if dynamic and inputs else module, inputs)
+    return run_module(_with_static_shapes(module, samples[0]) if dynamic and samples[0] else module, samples)
 
 
 def _with_static_shapes(data: bytes, inputs: Sequence[Array]) -> bytes:

@@ -25,7 +25,7 @@ class Interface:
     symbolic_shapes: list[tuple[int | str | None, ...]]
 
 
-Runtime = Callable[[ModuleFile, Sequence[Array]], list[Array]]
+Runtime = Callable[[ModuleFile, Sequence[Sequence[Array]]], list[list[Array]]]  # For samples of the same shapes.
 
 
 # The core IR has these whole, which beats their expansions.
@@ -70,18 +70,21 @@ def write_generic(file: ModuleFile, shapes: Sequence[StaticShape], destination: 
             module.module.operation.print(file=text, binary=True, print_generic_op_form=True, enable_debug_info=True)
 
 
-def run_on_xla(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
+def run_on_xla(file: ModuleFile, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
-        module.specialize([x.shape for x in inputs])
-        return run_module(module.as_xla_takes_it(), inputs)
+        module.specialize([x.shape for x in samples[0]])
+        return run_module(module.as_xla_takes_it(), samples)
 
 
-def run_on_interpreter(file: ModuleFile, inputs: Sequence[Array]) -> list[Array]:
+def run_on_interpreter(file: ModuleFile, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
     from jaxlib.mlir.dialects import stablehlo
 
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
-        module.specialize([x.shape for x in inputs])
+        module.specialize([x.shape for x in samples[0]])
         module.apply("strip-debuginfo,func.func(chlo-legalize-to-stablehlo)")
-        pairs = zip(inputs, module.main.type.inputs, strict=True)
-        arguments = [module.ir.Attribute.parse(f'dense<"0x{x.tobytes().hex()}"> : {type}') for x, type in pairs]
-        return [np.array(result) for result in stablehlo.eval_module(module.module, arguments)]
+        results = []
+        for inputs in samples:
+            pairs = zip(inputs, module.main.type.inputs, strict=True)
+            arguments = [module.ir.Attribute.parse(f'dense<"0x{x.tobytes().hex()}"> : {type}') for x, type in pairs]
+            results.append([np.array(result) for result in stablehlo.eval_module(module.module, arguments)])
+        return results

@@ -20,14 +20,15 @@ def start_xla() -> None:
     jax.devices("cpu")
 
 
-def run_module(module: bytes, inputs: Sequence[Array]) -> list[Array]:
+def run_module(module: bytes, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
     start_jax()
     import jax
     from jaxlib import xla_client
 
     device = jax.devices("cpu")[0]
     executable = device.client.compile_and_load(module, [device], xla_client.CompileOptions())
-    return [np.asarray(result) for result in executable.execute([jax.device_put(x, device) for x in inputs])]
+    runs = (executable.execute([jax.device_put(x, device) for x in inputs]) for inputs in samples)
+    return [[np.asarray(result) for result in results] for results in runs]
 
 
 def xla_name() -> str:

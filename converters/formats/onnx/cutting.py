@@ -1,12 +1,13 @@
-"""Cuts a model at named tensors."""
+"""Changes which tensors are a model's inputs and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
+from converters.ir import Array
 
 
 @dataclass(frozen=True)
@@ -46,3 +47,25 @@ def cut_model(model: onnx.ModelProto, cut: TypedCut) -> None:
         if graph.initializer[index].name not in used:
             del graph.initializer[index]
     del graph.value_info[:]
+
+
+def fix_inputs(model: onnx.ModelProto, values: Mapping[str, Array]) -> None:
+    """In place. These inputs become initializers."""
+    graph = model.graph
+    for index in reversed(range(len(graph.input))):
+        if (info := graph.input[index]).name in values:
+            dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+            graph.initializer.append(numpy_helper.from_array(values[info.name].astype(dtype), info.name))
+            del graph.input[index]
+    model.ir_version = max(model.ir_version, 4)  # Before that, every initializer had to be an input.
+
+
+def unchain(model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], renamed: Mapping[str, str]) -> None:
+    """In place. Readers of these tensors get new inputs, and what the model computes for them becomes outputs."""
+    graph = model.graph
+    for node in graph.node:
+        node.output[:] = [renamed.get(name, name) for name in node.output]
+    outputs = [*renamed.values(), *(info.name for info in graph.output if info.name not in renamed)]
+    del graph.output[:], graph.value_info[:]
+    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    graph.input.extend(inputs)

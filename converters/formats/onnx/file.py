@@ -1,22 +1,26 @@
 """An uploaded ONNX model, for tools that want the protobuf itself."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
-from converters.formats.onnx.cutting import TypedCut, cut_model
+Edit = Callable[[onnx.ModelProto], None]  # Changes a model in place. It is sent to helper processes.
 
 
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
-    cuts: tuple[TypedCut, ...] = ()  # One after the other.
+    edits: tuple[Edit, ...] = ()  # One after the other.
+
+    def edited(self, edit: Edit) -> "OnnxFile":
+        return OnnxFile(self.path, (*self.edits, edit))
 
     def load(self, weights: bool) -> onnx.ModelProto:
         model = onnx.load(self.path, format="protobuf", load_external_data=False)
-        for cut in self.cuts:
-            cut_model(model, cut)
+        for edit in self.edits:
+            edit(model)
         if weights:
             onnx.load_external_data_for_model(model, str(self.path.parent))
         return model

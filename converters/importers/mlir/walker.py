@@ -11,7 +11,7 @@ from converters.formats.mlir.syntax import Block, Function, Operation, Type, Unr
 from converters.importers.context import REFUSALS, ImportContext, NodeImport, require_known
 from converters.importers.mlir.interface import unsupported_type
 from converters.importers.registry import Registry
-from converters.ir import DType, Graph, Origin, TensorType, Value, ops, parameter
+from converters.ir import Array, DType, Graph, Origin, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.types import require
 
@@ -67,12 +67,14 @@ class Walker:
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
 
     def graph(
-        self, function: Function, types: Mapping[str, TensorType], names: Sequence[str]
+        self, function: Function, types: Mapping[str, TensorType], names: Sequence[str], fixed: Mapping[str, Array]
     ) -> tuple[Graph | None, list[Diagnostic]]:
-        inputs, found = {name: parameter(type) for name, type in types.items()}, self._context.found
+        """`types` are those of all arguments. The `fixed` ones become constants."""
+        inputs = {name: parameter(type) for name, type in types.items() if name not in fixed}
+        found = self._context.found
         with building():
             try:
-                results = self.run_entry(function, list(inputs.values()))
+                results = self.run_entry(function, [constant(fixed[x]) if x in fixed else inputs[x] for x in types])
             except REFUSALS as failure:
                 message = f"The function {function.name} is malformed: {failure}."
                 raise ConversionError(*found, error(Code.INVALID_MODEL, message)) from None

@@ -1,24 +1,28 @@
 """An ONNX file, opened."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from converters.diagnostics import Code, Diagnostic, warning
 from converters.engines.onnx.runtimes import references_for
 from converters.formats.onnx.bfloat16 import uses_bfloat16
-from converters.formats.onnx.cutting import cut_model
+from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
 from converters.formats.onnx.ordering import main_order, name_of, names_read_by
 from converters.formats.onnx.tensors import WeightFiles, external_sizes
 from converters.importers.onnx.cuts import apply_cut
 from converters.importers.onnx.interface import declared_inputs
+from converters.importers.onnx.schemas import type_proto
 from converters.importers.onnx.walker import import_model, role_of
-from converters.importers.source import Cut, CuttableSource, SourceNode
-from converters.ir import Graph, TensorType, Value
+from converters.importers.source import Cut, CuttableSource, FileSource, SourceNode, computed_name
+from converters.ir import Array, Graph, TensorType, Value
+from converters.ir.rewrite import in_every_region
+from converters.ir.types import F16
+from converters.passes.half_statistics import widen_half_statistics
 from converters.report import QuantizationForm
 
 # How the names of each form's operators start.
@@ -31,16 +35,16 @@ _FORMS: dict[QuantizationForm, tuple[str, ...]] = {
 }
 
 
-class OnnxSource(CuttableSource):
+class OnnxSource(CuttableSource, FileSource):
     takes_open_dimensions = True
     onnx_file: OnnxFile
 
     def __init__(self, file: OnnxFile, cut: Cut | None = None) -> None:
         self._weights = WeightFiles(file.path)
         self._model = model = load_model(self._weights)
-        for earlier in file.cuts:
-            cut_model(model, earlier)
-        self.onnx_file = OnnxFile(file.path, (*file.cuts, apply_cut(model, cut))) if cut else file
+        for edit in file.edits:
+            edit(model)
+        self.onnx_file = file.edited(partial(cut_model, cut=apply_cut(model, cut))) if cut else file
         self._values: Mapping[str, Value] = {}
         self.operators = count_operators(model)
         self.inputs = declared_inputs(model)
@@ -66,6 +70,14 @@ class OnnxSource(CuttableSource):
     def part(self, cut: Cut) -> "OnnxSource":
         return OnnxSource(self.onnx_file, cut)
 
+    def unchained(self, names: Sequence[str]) -> "OnnxSource":
+        inputs = [helper.make_value_info(name, type_proto(self._values[name].type)) for name in names]
+        renamed = {name: computed_name(name) for name in names}
+        return OnnxSource(self.onnx_file.edited(partial(unchain, inputs=inputs, renamed=renamed)))
+
+    def with_fixed_inputs(self, values: Mapping[str, Array]) -> "OnnxSource":
+        return OnnxSource(self.onnx_file.edited(partial(fix_inputs, values=values)))
+
     def quantization_forms(self) -> list[QuantizationForm]:
         names = [name.removeprefix("com.microsoft.") for name in self.operators]
         return [form for form, stems in _FORMS.items() if any(name.startswith(stems) for name in names)]
@@ -84,6 +96,8 @@ class OnnxSource(CuttableSource):
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         graph, found, values = import_model(self._model, self._weights, types)
         self._values = self._values or values  # Verifying open dimensions imports again.
+        if graph is not None and any(op.dtype == F16 for op in graph.all_ops):
+            graph = in_every_region(widen_half_statistics, graph)
         if self.has_bfloat16:
             message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."
             found.append(warning(Code.NARROWED_TYPE, message, "That costs memory, not precision."))

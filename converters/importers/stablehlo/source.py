@@ -2,13 +2,13 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines.isolation import EngineError, isolated
-from converters.engines.reference import Reference
+from converters.engines.reference import Arrays, Reference
 from converters.engines.stablehlo import source as jaxlib
 from converters.engines.stablehlo.xla import xla_name
 from converters.formats.mlir.attributes import AttributeParser
@@ -17,7 +17,7 @@ from converters.formats.mlir.scanner import MlirSyntaxError
 from converters.formats.recognition import is_jax_export
 from converters.importers.dimensions import size_of
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
-from converters.importers.source import Source
+from converters.importers.mlir.source import ModuleSource
 from converters.importers.stablehlo.walker import StablehloWalker
 from converters.ir import Array, Graph, TensorType
 from converters.report import QuantizationForm
@@ -32,7 +32,7 @@ def _result_name(given: str | None) -> str | None:
     return key[1] if (key := re.fullmatch(r"(?:result)?\['([^']+)'\]", given)) else given
 
 
-class StablehloSource(Source):
+class StablehloSource(ModuleSource):
     def __init__(self, path: Path) -> None:
         self.operators = {}
         self._file = jaxlib.ModuleFile(path.absolute(), is_jax_export(path))
@@ -41,11 +41,10 @@ class StablehloSource(Source):
         except EngineError as failure:
             raise ConversionError(_unreadable(str(failure))) from None
         names = interface_names(interface.input_names, len(interface.input_types), "input")
-        self.inputs = declared_inputs(names, [AttributeParser(text.encode()).type() for text in interface.input_types])
+        arguments = declared_inputs(names, [AttributeParser(text.encode()).type() for text in interface.input_types])
         if interface.symbolic_shapes:
-            self.inputs = [
-                replace(x, dims=dims) for x, dims in zip(self.inputs, interface.symbolic_shapes, strict=True)
-            ]
+            arguments = [replace(x, dims=dims) for x, dims in zip(arguments, interface.symbolic_shapes, strict=True)]
+        super().__init__(arguments)
         # A module that names its inputs was not written by JAX's exporter, and its results' names are meant.
         results = interface.output_names if any(interface.input_names) else map(_result_name, interface.output_names)
         self.outputs = interface_names(list(results), len(interface.output_names), "output")
@@ -57,12 +56,13 @@ class StablehloSource(Source):
     def quantization_forms(self) -> list[QuantizationForm]:
         return [form for form, name in _FORMS.items() if name in self.operators]
 
-    def _run(self, runtime: jaxlib.Runtime, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        results = isolated(runtime, self._file, [inputs[declared.name] for declared in self.inputs])
-        return dict(zip(self.outputs, results, strict=True))
+    def _run(self, runtime: jaxlib.Runtime, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        runs = isolated(runtime, self._file, list(map(self._argument_values, samples)))
+        return [dict(zip(self.outputs, results, strict=True)) for results in runs]
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        bound = [pair for x in self.inputs for pair in zip(x.dims or (), types[x.name].static_shape, strict=False)]
+        types = self._argument_types(types)
+        bound = [pair for x in self._arguments for pair in zip(x.dims or (), types[x.name].static_shape, strict=False)]
         names = {dim: size for dim, size in bound if isinstance(dim, str) and dim.isidentifier()}
         for dim, size in bound:
             if isinstance(dim, str) and (wanted := size_of(dim, names)) not in (None, size):
@@ -79,7 +79,7 @@ class StablehloSource(Source):
                     error(Code.INVALID_MODEL, message, "Check the dimensions that you bound.")
                 ) from None
         self.operators = count_operators(functions)
-        return StablehloWalker(functions).graph(entry_of(functions), types, self.outputs)
+        return StablehloWalker(functions).graph(entry_of(functions), types, self.outputs, self._fixed)
 
 
 def _unreadable(said: str) -> Diagnostic:

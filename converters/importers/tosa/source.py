@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +12,13 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines import tosa
 from converters.engines.isolation import EngineError
-from converters.engines.reference import Reference
+from converters.engines.reference import Arrays, Reference
 from converters.formats.mlir.parser import parse_module
 from converters.formats.mlir.scanner import MlirSyntaxError
 from converters.formats.mlir.syntax import Function
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
+from converters.importers.mlir.source import ModuleSource
 from converters.importers.mlir.walker import Walker
-from converters.importers.source import Source
 from converters.importers.tosa import old_flatbuffer
 from converters.importers.tosa.ops import tosa_op
 from converters.importers.tosa.reprint import write_generic
@@ -46,7 +46,7 @@ def _read(path: Path, data: bytes) -> dict[str, Function]:
         raise ConversionError(error(Code.INVALID_MODEL, message, "It may be damaged. Export it again.")) from None
 
 
-class TosaSource(Source):
+class TosaSource(ModuleSource):
     def __init__(self, path: Path) -> None:
         data, self._path = path.read_bytes(), path.absolute()
         functions = _read(self._path, data)
@@ -62,7 +62,7 @@ class TosaSource(Source):
             interface_names([_own_name(x.get("tosa.tensor_name")) for x in given], count, stem)
             for stem, given, count in sides
         )
-        self.inputs = declared_inputs(names, list(body.arguments.values()))
+        super().__init__(declared_inputs(names, list(body.arguments.values())))
         self._is_old_flatbuffer = self._is_flatbuffer and old_flatbuffer.is_old(data)
         name = tosa.reference_model_name()
         if self.upgrades:
@@ -72,7 +72,8 @@ class TosaSource(Source):
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         self._walker = Walker(self._functions, tosa_op)
-        graph, found = self._walker.graph(self._main, types, self.outputs)
+        types = self._argument_types(types)
+        graph, found = self._walker.graph(self._main, types, self.outputs, self._fixed)
         self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []
         if self.upgrades:
             counts = Counter(op for op, _ in dict.fromkeys((change.op, change.node) for change in self.upgrades))
@@ -86,18 +87,21 @@ class TosaSource(Source):
     def quantization_forms(self) -> list[QuantizationForm]:
         return ["integer"] if "tosa.rescale" in self.operators else []
 
-    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def _run(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         """The upload itself where Arm's tools take it, and otherwise a copy in the generic form."""
-        arrays = [np.array(x := inputs[one.name], order="C").view(signless(x.dtype)) for one in self.inputs]
+        arrays = [
+            [np.array(x, order="C").view(signless(x.dtype)) for x in self._argument_values(one)] for one in samples
+        ]
 
-        def run(flatbuffer: Path) -> dict[str, Array]:
-            return dict(zip(self.outputs, tosa.run_reference_model(flatbuffer, arrays, self._types[1]), strict=True))
+        def run(flatbuffer: Path) -> list[dict[str, Array]]:
+            runs = tosa.run_reference_model(flatbuffer, arrays, self._types[1])
+            return [dict(zip(self.outputs, results, strict=True)) for results in runs]
 
         if self._is_flatbuffer and not self._is_old_flatbuffer:
             return run(self._path)
         with tempfile.TemporaryDirectory() as folder:
             flatbuffer, text = Path(folder, "source.tosa"), Path(folder, "source.mlir")
-            if not self.upgrades and self._main.name == "main" and all(x.dtype.kind != "u" for x in self.inputs):
+            if not self.upgrades and self._main.name == "main" and all(x.dtype.kind != "u" for x in self._arguments):
                 with suppress(EngineError):
                     tosa.serialize(self._path, flatbuffer, keep_names=False)
                     return run(flatbuffer)

@@ -107,7 +107,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0
         if estimate < self.options.emulation_seconds:
-            return EmulatorEngine(folder, self.options.arch)
+            return EmulatorEngine(folder, self.options.arch, estimate)
         return HostEngine(folder, estimate)
 
 

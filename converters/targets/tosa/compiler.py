@@ -1,9 +1,10 @@
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import Code, Diagnostic
 from converters.engines import tosa
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, DType, Graph
@@ -67,7 +68,10 @@ class TosaCompiler(Compiler[TosaOptions]):
 
     def engine(self, folder: Path, report: Report) -> tosa.TosaEngine:
         profiles = "pro_int" if self.options.profile == "int" else "pro_int,pro_fp"
-        return tosa.TosaEngine(folder, profiles, report.extensions)
+        # A report from before the field `extensions` names them only in its warnings.
+        warnings = " ".join(found.message for found in report.diagnostics if found.code == Code.NEEDS_EXTENSION)
+        named = [name.lower() for name in re.findall(r"TOSA's extension EXT-(\w+)", warnings)]
+        return tosa.TosaEngine(folder, profiles, report.extensions or named)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         # The int64 inside a rescale is no value of the artifact.

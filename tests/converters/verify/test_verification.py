@@ -150,7 +150,7 @@ def test_a_reference_is_kept_by_its_inputs_and_a_damaged_file_only_costs_a_run(t
     calls = []
 
     def reference(choice=None):
-        made = Reference("test", lambda x: calls.append(1) or {"a/../b\0": x["x"] * 2, "names": x["x"]})
+        made = Reference("test", lambda xs: calls.append(1) or [{"a/../b\0": x["x"] * 2, "names": x["x"]} for x in xs])
         made.keep_results(tmp_path / "model", choice)
         return made
 

@@ -1,0 +1,111 @@
+"""Checks an existing bundle against a model. It only reads the bundle's folder."""
+
+from pathlib import Path
+
+from converters.conversion.opening import Samples, open_model
+from converters.conversion.recording import recording
+from converters.conversion.steps import Conversion
+from converters.diagnostics import Code, ConversionError, error, first_few, warning
+from converters.engines.bundle import Bundle
+from converters.importers.formats import open_source, unpacked
+from converters.importers.samples import split_samples
+from converters.options import Options
+from converters.quantize.calibration import QUANTIZED_MODEL
+from converters.report import Artifact, Report, TensorInfo, inside
+from converters.targets import find_target
+from converters.targets.bundles import open_bundle, read_report
+from converters.targets.recorder import Progress, Recorder
+
+_OTHER_MODEL = "Give the model that the bundle was converted from."
+
+
+def recheck(model: Path, folder: Path, out: Path, inputs: Samples = None, progress: Progress | None = None) -> Report:
+    """The report of this check goes into `out`, a folder of its own."""
+    report = Report(target="")
+    with recording(report, model, out, progress) as recorder:
+        stored, bundle = read_report(folder), open_bundle(folder)
+        report.target, report.options = stored.target, stored.options
+        _look_for_changes(folder, stored, report)
+        options = find_target(stored.target).parse_options(stored.options)
+        with unpacked(model, options.archive_member) as path:
+            with recorder.stage("import"):
+                conversion = _read(path, folder, stored, options, inputs, recorder)
+            report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.
+            recorder.stop_on_errors()
+            _require_same_interface(report, bundle)
+            report.inputs, report.outputs = stored.inputs, stored.outputs
+            with recorder.stage("verify"):
+                conversion.check(bundle, made_by=stored.converter_build or "an earlier release")
+        recorder.stop_on_errors()
+    return report
+
+
+def _look_for_changes(folder: Path, stored: Report, report: Report) -> None:
+    """An engine runs only some of a bundle's files, so its verdict says nothing of changes to the others."""
+    changed = [
+        artifact.name
+        for artifact in stored.artifacts
+        if not artifact.name.startswith("ir/")
+        if not inside(folder, artifact.name).is_file() or Artifact.of(folder, artifact.name) != artifact
+    ]
+    if changed:
+        message = f"Changed or removed since the conversion: {first_few(changed)}."
+        report.diagnostics.append(
+            warning(Code.BUNDLE_CHANGED, message, "Only the files that the engine runs are checked.")
+        )
+
+
+def _read(
+    path: Path, folder: Path, stored: Report, options: Options, inputs: Samples, recorder: Recorder
+) -> Conversion:
+    if options.quantize:
+        _require_origin(path, folder, stored, recorder.report)
+    source, arrays = open_model(path, options, inputs)
+    if options.quantize:
+        source = open_source(folder / QUANTIZED_MODEL)
+    names = {one.name for one in source.inputs}
+    if names != {info.name for info in stored.inputs}:
+        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in stored.inputs)}.")
+    shapes = {info.name: info.shape for info in stored.inputs if not info.symbolic_shape}
+    options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
+    compiler = find_target(stored.target).compiler(options)
+    compiler.warm_up()
+    samples = None if arrays is None else split_samples(source.inputs, arrays, options)
+    conversion = Conversion(source, compiler, recorder, samples)
+    try:
+        conversion.read()
+    except ConversionError as failure:
+        if misfit := next((x for x in failure.diagnostics if x.code == Code.INVALID_OPTION), None):
+            raise _other_model(misfit.message) from None
+        raise
+    return conversion
+
+
+def _require_origin(path: Path, folder: Path, stored: Report, report: Report) -> None:
+    """A bundle that `quantize` made is compared with the quantized model in it, so that must stem from this model."""
+    digest = Artifact.of(path.parent, path.name).sha256
+    if digest == stored.quantized_from or digest == Artifact.of(folder, QUANTIZED_MODEL).sha256:
+        return
+    if stored.quantized_from:
+        raise _other_model("The bundle was quantized from another file.")
+    message = (
+        f"The bundle doesn't record what it was quantized from, so it is compared only with its {QUANTIZED_MODEL}."
+    )
+    report.diagnostics.append(
+        warning(Code.VERIFICATION_INCONCLUSIVE, message, "Convert it again to tie it to the model.")
+    )
+
+
+def _require_same_interface(report: Report, bundle: Bundle) -> None:
+    def describe(info: TensorInfo) -> str:
+        return f'"{info.name}" {info.dtype}{info.symbolic_shape or info.shape}'
+
+    for side, own, stored in (("inputs", report.inputs, bundle.inputs), ("outputs", report.outputs, bundle.outputs)):
+        of_model, of_bundle = set(map(describe, own)), set(map(describe, stored))
+        if of_model != of_bundle:
+            listings = [first_few(sorted(x)) or "no more" for x in (of_model - of_bundle, of_bundle - of_model)]
+            raise _other_model(f"Its {side} have {listings[0]}, and the bundle's {listings[1]}.")
+
+
+def _other_model(why: str) -> ConversionError:
+    return ConversionError(error(Code.WRONG_MODEL, f"This is not the bundle's model. {why}", _OTHER_MODEL))

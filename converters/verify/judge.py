@@ -1,0 +1,133 @@
+"""Compares all outputs of one run with the reference's, and looks for the cause where they differ."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from converters.engines.reference import Arrays
+from converters.ir import Array, Graph
+from converters.ir.types import F16, is_float
+from converters.loops.fusion import work_of
+from converters.report import Explanation, OutputError, Tolerance
+from converters.verify.comparison import Leeway, allowed_errors, compare
+from converters.verify.figures import class_axis, cosine, top1_agreement
+from converters.verify.output_layout import OutputLayout, output_layouts
+from converters.verify.perturbation import Perturbation
+
+_ROUNDS = range(3, 9)  # Of disturbed runs, before a difference is called a fault. Smaller models get more.
+_WORK_FOR_ROUNDS = 1e10
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One sample, and what both sides made of it."""
+
+    inputs: Arrays
+    expected: Arrays
+    actual: Arrays
+
+
+def all_pass(outputs: Sequence[OutputError]) -> bool:
+    return all(output.passed for output in outputs)
+
+
+def badness(output: OutputError) -> tuple[bool, bool, float]:
+    return (
+        not output.passed,
+        output.explained_by is not None,
+        np.inf if output.error_ratio is None else output.error_ratio,
+    )
+
+
+def work_in(graph: Graph) -> int:
+    return sum(map(work_of, graph.all_ops))
+
+
+@dataclass(frozen=True)
+class Judge:
+    graph: Graph  # As imported.
+    tolerance: Tolerance
+    in_half: bool = False  # The engine holds every float in float16.
+    float_noise: bool = True  # False where the user has said how large a float's error may be.
+
+    @cached_property
+    def layouts(self) -> dict[str, OutputLayout]:
+        return output_layouts(self.graph)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(layout.steps is not None for layout in self.layouts.values())
+
+    @property
+    def uses_half(self) -> bool:
+        return self.in_half or any(op.dtype == F16 for op in self.graph.all_ops)
+
+    def _compare(self, trial: Trial, name: str, leeway: Leeway | None = None) -> OutputError:
+        expected = np.asarray(trial.expected[name])
+        fits = expected.shape == self.graph.outputs[name].shape
+        layout = self.layouts[name] if fits else OutputLayout()
+        return compare(name, trial.actual[name], expected, self.tolerance, layout, leeway if fits else None)
+
+    def _perturbation(self, graph: Graph, inputs: Arrays) -> Perturbation:
+        return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise)
+
+    def plainly(self, trial: Trial) -> list[OutputError]:
+        """By the tolerance alone."""
+        return [self._compare(trial, name) for name in trial.actual]
+
+    def with_leeway(self, trial: Trial, plain: Sequence[OutputError] | None = None) -> list[OutputError]:
+        """Where that is missed, with what the model's own rounding explains."""
+        results = {output.name: output for output in plain or self.plainly(trial)}
+        failing = [name for name, output in results.items() if not output.passed]
+        if not failing or any(trial.actual[x].shape != np.shape(trial.expected[x]) for x in failing):
+            return list(results.values())
+        graph = Graph(self.graph.inputs, {name: self.graph.outputs[name] for name in failing})
+        rounds = int(np.clip(_WORK_FOR_ROUNDS / (work_in(graph) + 1), _ROUNDS[0], _ROUNDS[-1]))
+        for leeways, is_shifted in self._perturbation(graph, trial.inputs).leeways(rounds):
+            for name in failing:
+                results[name] = output = self._compare(trial, name, leeways[name])
+                if output.passed:
+                    output.explained_by = self._explanation(name, is_shifted)
+            if not (failing := [name for name in failing if not results[name].passed]):
+                break
+        return list(results.values())
+
+    def _explanation(self, name: str, is_shifted: bool) -> Explanation:
+        if self.layouts[name].steps is not None:
+            return "quantization"
+        if is_shifted or not is_float(self.graph.outputs[name].dtype):
+            return "boundary"
+        return "precision" if self.uses_half else "rounding"
+
+    def allowed(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> dict[str, Array]:
+        """The error that each element may have, for a check that can't measure the leeway when it needs it."""
+        leeways: Mapping[str, Leeway] = {}
+        for wider, _ in self._perturbation(self.graph, inputs).leeways(1) if with_leeway else ():
+            leeways = wider
+        allowed = {}
+        for name, layout in self.layouts.items():
+            leeway = leeways.get(name)
+            allowed[name] = allowed_errors(np.asarray(expected[name]), self.tolerance, layout, leeway)
+            if leeway:
+                spread = np.where(leeway.unstable, np.inf, np.nan_to_num(leeway.high - leeway.low))
+                allowed[name] = np.maximum(allowed[name], spread)
+        return allowed
+
+    def summary(self, trials: Sequence[Trial], results: Sequence[Sequence[OutputError]]) -> list[OutputError]:
+        """For each output, the sample that fared worst, with figures over all samples."""
+        outputs = []
+        for of_samples in zip(*results, strict=True):
+            number, worst = max(enumerate(of_samples), key=lambda pair: badness(pair[1]))
+            name = worst.name
+            worst = worst.model_copy(update={"sample": number})
+            worst.snr_db = min((x.snr_db for x in of_samples if x.snr_db is not None), default=None)
+            pairs = [(trial.actual[name], np.asarray(trial.expected[name])) for trial in trials]
+            if all(got.shape == want.shape == self.graph.outputs[name].shape for got, want in pairs):
+                if is_float(pairs[0][1].dtype):
+                    worst.cosine = min((x for pair in pairs if (x := cosine(*pair)) is not None), default=None)
+                if (axis := class_axis(name, self.graph.outputs[name])) is not None:
+                    worst.top1_agreement = round(float(np.mean([top1_agreement(*x, axis) for x in pairs])), 6)
+            outputs.append(worst)
+        return outputs

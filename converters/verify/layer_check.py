@@ -1,0 +1,64 @@
+"""Checks a quantized network one layer at a time, since a fault in one layer hides in the noise of the whole.
+
+A second artifact, the probe, has every quantized tensor as an output. The reference computes each of those from the
+probe's own values of the tensors before it. So no difference is handed on, and each layer must be right to one step.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from converters.engines.bundle import Bundle
+from converters.engines.reference import Arrays
+from converters.importers.source import Cut, CuttableSource, computed_name
+from converters.ir import TensorType, Value, ops
+from converters.report import OutputError
+from converters.verify.judge import Judge, Trial
+
+# Converts a part of the model as the whole was converted. Raises ConversionError.
+ConvertPart = Callable[[Cut], AbstractContextManager[Bundle]]
+
+_HIGHEST_RANK = 6  # That every target can give as an output.
+_MOST_BYTES = 1 << 29  # Of the probe's outputs on all samples.
+
+
+@dataclass(frozen=True)
+class LayerFindings:
+    layers: int
+    outputs: Sequence[Arrays]  # What the probe gave for the model's outputs, on the first samples.
+    wrong: OutputError | None = None  # The first tensor that is.
+
+
+def quantized_tensors(source: CuttableSource) -> list[str]:
+    """The results of the nodes that round to a grid."""
+    names: dict[Value, str] = {}  # A node such as Identity gives a value a second name.
+    for name in (name for node in source.nodes for name in node.gives):
+        value = source.values.get(name)
+        if value is not None and value.prim is ops.quantize and value.rank <= _HIGHEST_RANK:
+            names.setdefault(value, name)
+    return list(names.values())
+
+
+def check_layers(
+    source: CuttableSource, tensors: Sequence[str], convert: ConvertPart, judge: Judge, samples: Sequence[Arrays]
+) -> LayerFindings:
+    """Raises EngineError or ConversionError if the probe can't be made or run."""
+    nbytes = sum(source.values[name].type.nbytes for name in tensors)
+    samples = samples[: max(_MOST_BYTES // (nbytes + 1), 1)]
+    with convert(Cut(outputs=list(dict.fromkeys([*source.outputs, *tensors])))) as probe:
+        probed, _ = probe.run_all(samples)
+
+    layers = source.unchained(tensors)
+    given = [{**sample, **{name: own[name] for name in tensors}} for sample, own in zip(samples, probed, strict=True)]
+    graph, _ = layers.import_graph({name: TensorType(x.dtype, x.shape) for name, x in given[0].items()})
+    assert graph
+    layer_judge = replace(judge, graph=graph)
+    tensor_of = {computed_name(name): name for name in tensors}
+    findings = LayerFindings(len(tensors), [{name: own[name] for name in source.outputs} for own in probed])
+    for number, expected in enumerate(layers.references[0].run_all(given)):
+        actual = {name: probed[number][tensor_of.get(name, name)] for name in layers.outputs}
+        results = layer_judge.with_leeway(Trial(given[number], expected, actual))
+        if wrong := next((output for output in results if not output.passed), None):
+            update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}
+            return replace(findings, wrong=wrong.model_copy(update=update))
+    return findings
