@@ -43,8 +43,8 @@ class OutputError(BaseModel):
     mismatched: int = Field(description="Elements outside the tolerance.")
     elements: int
     sample: int = Field(0, description="The number of the sample that fared worst, which the figures above are of.")
-    snr_db: float | None = Field(None, description="Signal to error, the lowest of any sample. Null if they are equal.")
-    cosine: float | None = Field(None, description="The cosine similarity, the lowest of any sample.")
+    snr_db: float | None = Field(None, description="Signal to error, over all samples. Null if they are equal.")
+    cosine: float | None = Field(None, description="The cosine similarity, over all samples.")
     top1_agreement: float | None = Field(
         None, description="The share of rows with the same best class, if it has classes."
     )

@@ -136,9 +136,8 @@ def compare(
         elements=expected.size,
         step=None if layout.steps is None else float(layout.steps.max(initial=0)),
     )
-    if is_float(expected.dtype) or result.step:
-        result.snr_db = snr_db(want, errors)
-        result.noise_db = snr_db(want, leeway.noise) if leeway else None
+    if leeway and (is_float(expected.dtype) or result.step):
+        result.noise_db = snr_db(want, leeway.noise)
     return result
 
 

@@ -16,6 +16,13 @@ def largest(values: Array) -> float | None:
     return float(values.max(initial=0)) if np.isfinite(values).all() else None
 
 
+def differences(actual: Array, expected: Array) -> Array:
+    """Equal infinities, and NaN on both sides, differ by 0."""
+    with np.errstate(all="ignore"):
+        same = (actual == expected) | ((actual != actual) & (expected != expected))
+        return np.where(same, 0, actual.astype(F64) - expected.astype(F64))
+
+
 def snr_db(signal: Array, errors: Array) -> float | None:
     with np.errstate(all="ignore"):
         ratio = 20 * np.log10(np.divide(rms(signal[np.isfinite(signal)]), rms(errors)))

@@ -8,11 +8,11 @@ import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph
-from converters.ir.types import F16, is_float
+from converters.ir.types import F16, F64, is_float
 from converters.loops.fusion import work_of
 from converters.report import Explanation, OutputError, Tolerance
 from converters.verify.comparison import Leeway, allowed_errors, compare
-from converters.verify.figures import class_axis, cosine, top1_agreement
+from converters.verify.figures import class_axis, cosine, differences, snr_db, top1_agreement
 from converters.verify.output_layout import OutputLayout, output_layouts
 from converters.verify.perturbation import Perturbation
 
@@ -120,14 +120,20 @@ class Judge:
         outputs = []
         for of_samples in zip(*results, strict=True):
             number, worst = max(enumerate(of_samples), key=lambda pair: badness(pair[1]))
-            name = worst.name
-            worst = worst.model_copy(update={"sample": number})
-            worst.snr_db = min((x.snr_db for x in of_samples if x.snr_db is not None), default=None)
-            pairs = [(trial.actual[name], np.asarray(trial.expected[name])) for trial in trials]
-            if all(got.shape == want.shape == self.graph.outputs[name].shape for got, want in pairs):
-                if is_float(pairs[0][1].dtype):
-                    worst.cosine = min((x for pair in pairs if (x := cosine(*pair)) is not None), default=None)
-                if (axis := class_axis(name, self.graph.outputs[name])) is not None:
-                    worst.top1_agreement = round(float(np.mean([top1_agreement(*x, axis) for x in pairs])), 6)
-            outputs.append(worst)
+            outputs.append(self._with_figures(worst.model_copy(update={"sample": number}), trials))
         return outputs
+
+    def _with_figures(self, output: OutputError, trials: Sequence[Trial]) -> OutputError:
+        name = output.name
+        pairs = [(trial.actual[name], np.asarray(trial.expected[name])) for trial in trials]
+        if any(not got.shape == want.shape == self.graph.outputs[name].shape for got, want in pairs):
+            return output
+        actual, expected = (np.stack(side) for side in zip(*pairs, strict=True))
+        if is_float(expected.dtype) or output.step:
+            output.snr_db, output.cosine = (
+                snr_db(expected.astype(F64), differences(actual, expected)),
+                cosine(actual, expected),
+            )
+        if (axis := class_axis(name, self.graph.outputs[name])) is not None:
+            output.top1_agreement = round(top1_agreement(actual, expected, axis + 1), 6)
+        return output

@@ -111,6 +111,7 @@ class Perturbation:
         self._outermost = set(graph.ops)
         self._before: dict[Value, Array] = {}  # The float before each outermost boundary, and how far noise moved it.
         self._drift: dict[Value, Array] = {}
+        self._unquantized: dict[Value, Array] = {}  # The float before each of the other quantizations.
 
     def _may_flip(self, op: Value) -> bool:
         varying = [x for x in op.operands if x not in self._sensitivity.determined]
@@ -168,6 +169,8 @@ class Perturbation:
     def _plain(self, op: Value, operands: list[Array]) -> Array:
         if op in self._boundaries and op in self._outermost:
             self._before[op] = self._distance(op, operands)
+        elif op.prim is ops.quantize and op not in self._inner_grids:
+            self._unquantized[op] = operands[0]
         return evaluate(op, operands)
 
     def _jitter(self, shape: tuple[int, ...]) -> Array:
@@ -180,6 +183,9 @@ class Perturbation:
         if op in self._inner_grids:
             x, scale, zero = operands
             return evaluate(op, [(x + _DITHER * self._jitter(op.static_shape) * scale).astype(x.dtype), scale, zero])
+        if (plain := self._unquantized.get(op)) is not None:  # A tie that flips is a boundary, and no noise.
+            x, scale, zero = operands
+            return evaluate(op, [np.where(np.abs(x - plain) < _TIE * scale, plain, x), scale, zero])
         if not self._float_noise or not _rounds(op) or op in self._sensitivity.determined or op.prim is ops.dequantize:
             return evaluate(op, operands)
 
