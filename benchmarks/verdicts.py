@@ -47,6 +47,7 @@ TARGETS = {
 }
 OTHER_INPUTS, OTHER_SEED = 20, 1
 MOST_TRIES_PER_FAULT = 4
+NOT_QUANTIZABLE = ("silero_vad", "magika")  # ONNX Runtime's quantizer skips the one's branches, and fails on the other.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def variant_of(network: str, precision: str, folder: Path) -> Variant | None:
 
     original, shapes = shipped_models.fetch(network, folder)
     path = original if precision == "float" else folder / f"{network}.{precision}.onnx"
-    if (network, precision) == ("silero_vad", "int8"):  # The quantizer doesn't look into branches.
+    if precision == "int8" and network in NOT_QUANTIZABLE:
         return None
     if (network, precision) == ("minilm", "int8"):
         path = minilm("model_quantized.onnx")
@@ -174,7 +175,7 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="", help='matched against names such as "minilm in int8"')
-    parser.add_argument("--faults", type=int, default=11, help="that count, for each network and precision")
+    parser.add_argument("--faults", type=int, default=12, help="that count, for each network and precision")
     parser.add_argument("--seeds", type=int, default=20, help="for each unchanged network and precision")
     parser.add_argument("--seed", type=int, default=100, help="the first")
     parser.add_argument("--jobs", type=int, default=1)

@@ -14,7 +14,7 @@ from converters.engines.isolation import describe_exit
 from converters.limits import ModelLimits
 from converters.report import Report, clear_previous
 from workers.launcher import Child, Launcher
-from workers.request import CHECKPOINT_NAME, Request
+from workers.request import CHECKPOINT_NAME, JobKind, Request
 from workers.settings import Limits
 
 _POLL_SECONDS = 0.05
@@ -61,7 +61,9 @@ def _supervise(child: Child, request: Request, limits: Limits, watch: Watcher) -
             deadline = time.monotonic() + limits.job_seconds
         if time.monotonic() > deadline:
             message = f"The conversion ran longer than its limit of {limits.job_seconds:g} s."
-            return error(Code.TIME_LIMIT, message, "Raise LOWERDECK_JOB_SECONDS, or set verify=false.")
+            can_skip = request.kind is JobKind.CONVERSION and request.options.get("verify", True)
+            hint = f"Raise LOWERDECK_JOB_SECONDS, or {'set verify=false' if can_skip else 'bind smaller dimensions'}."
+            return error(Code.TIME_LIMIT, message, hint)
         if child.pid and _own_bytes(child.pid) > limits.job_memory_mb << 20:
             message = f"The conversion used more than its limit of {limits.job_memory_mb:,} MB of memory."
             return error(Code.MEMORY_LIMIT, message, "Raise LOWERDECK_JOB_MEMORY_MB, or bind smaller dimensions.")

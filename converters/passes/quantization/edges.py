@@ -27,7 +27,10 @@ def drop_float_edges(graph: Graph, report: Report) -> Graph:
             info.scale, info.zero_point = float(grid.scale), int(grid.zero)
         else:
             message = f'{role} "{info.name}" stays {info.dtype}: the model does not quantize it with one fixed scale.'
-            report.diagnostics.append(warning(Code.FLOAT_INTERFACE, message, "Quantize the whole model statically."))
+            hint = "Quantize the whole model statically."
+            if report.options.get("quantize"):
+                hint = "The quantizer leaves the node beside it in float. Cut the model there, or keep it as it is."
+            report.diagnostics.append(warning(Code.FLOAT_INTERFACE, message, hint))
 
     outputs, inputs = dict(graph.outputs), dict(graph.inputs)
     for info in report.outputs:

@@ -87,7 +87,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         out, report, graph = recorder.out, recorder.report, model.graph
         with recorder.stage("loops"):
             program = run_loop_passes(lower_to_loops(graph), _LOOP_PASSES, recorder)
-            _refuse_beyond_32_bits(program)
+            _refuse_beyond_32_bits(program, bool(report.quantized_ops))
         report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
         with recorder.stage("emit"):
@@ -111,8 +111,9 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return HostEngine(folder, estimate)
 
 
-def _refuse_beyond_32_bits(program: Program) -> None:
+def _refuse_beyond_32_bits(program: Program, is_quantized: bool) -> None:
     edges = sum(x.type.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
     if (needed := program.weight_bytes + program.workspace_bytes + edges) >= _ADDRESS_SPACE:
         message = f"The model needs {needed:,} bytes, and Hexagon's 32-bit indices reach 2 GB."
-        raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Quantize it, or bind smaller dimensions."))
+        hint = f"{'Cut it into parts' if is_quantized else 'Quantize it'}, or bind smaller dimensions."
+        raise ConversionError(error(Code.NOT_LEGALIZABLE, message, hint))

@@ -69,7 +69,13 @@ class QnnCompiler(Compiler[HexagonOptions]):
         try:
             compile_context(source, wrapper, self.options.arch, self._soc_model)
         except EngineError as failure:
-            hint = "Try a later arch, a soc_model, a quantized model, or backend=c."
+            untried = {
+                "a later arch": self.options.arch != max(_SOC_MODELS),
+                "a soc_model": not self.options.soc_model,
+                "a quantized model": not self.options.quantize,
+                "backend=c": True,
+            }
+            hint = f"Try {', or '.join(way for way, is_open in untried.items() if is_open)}."
             raise ConversionError(error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler failed: {failure}", hint)) from None
         return onnx.load(wrapper if wrapper.exists() else source)  # With no node taken, no wrapper is written.
 

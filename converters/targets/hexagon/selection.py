@@ -85,5 +85,7 @@ def warn_about_float_work(graph: Graph, report: Report) -> Graph:
         share = in_float / sum(map(work_of, graph.all_ops))
         message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
         hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
+        if report.quantized_ops or report.options.get("quantize"):
+            hint = "The report's `kernels` lists those steps as `loops`. backend=qnn may run them faster."
         report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
     return graph

@@ -8,6 +8,7 @@ from converters.passes.quantization.integer_forms import INTEGER_FORMS, matmul_a
 from converters.report import Report
 
 _HINT = "Quantize it statically (quantize=int8 does), or use profile=auto."
+_HINT_IF_QUANTIZED = "Cut the model before this with the option cut_outputs, or use profile=auto."
 
 
 def integer_form(op: Value) -> Value:
@@ -19,6 +20,7 @@ def integer_form(op: Value) -> Value:
 
 def refuse_floats(graph: Graph, report: Report) -> Graph:
     reasons = {entry.node: entry.reason for entry in report.quantized_ops if entry.reason}
+    hint = _HINT_IF_QUANTIZED if report.options.get("quantize") else _HINT
     at_fault = [
         op
         for op in graph.all_ops
@@ -30,11 +32,11 @@ def refuse_floats(graph: Graph, report: Report) -> Graph:
         reason = next((f", because {reasons[origin.node]}" for origin in op.origins if origin.node in reasons), "")
         blame(
             op,
-            NodeError(f"it needs float{reason}, which profile=int rules out", _HINT, Code.NEEDS_FLOAT),
+            NodeError(f"it needs float{reason}, which profile=int rules out", hint, Code.NEEDS_FLOAT),
             report.diagnostics,
         )
     for role, side in (("Input", graph.inputs), ("Output", graph.outputs)):
         for name, value in side.items():
             if is_float(value.dtype) and not at_fault:
-                report.diagnostics.append(NodeError(f"it is {value.dtype}", _HINT, Code.NEEDS_FLOAT).at(name, role))
+                report.diagnostics.append(NodeError(f"it is {value.dtype}", hint, Code.NEEDS_FLOAT).at(name, role))
     return graph
