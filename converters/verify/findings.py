@@ -6,8 +6,10 @@ import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, NodeError, error, warning
 from converters.engines.reference import RuntimeFault
+from converters.ir.types import F64
 from converters.report import OutputError, Unexercised
 from converters.verify.comparison import why_uninformative
+from converters.verify.figures import differences, snr_db
 from converters.verify.judge import Trial
 from converters.verify.trials import OWN_INPUTS
 from converters.verify.undefined import Undefined
@@ -80,6 +82,11 @@ def never_ran(part: Unexercised, are_given: bool) -> Diagnostic:
     return warning(Code.UNEXERCISED, message, hint).model_copy(update={"node": part.node, "op": part.op})
 
 
+def _agreement_db(name: str, trial: Trial) -> float | None:
+    expected = np.asarray(trial.expected[name])
+    return snr_db(expected.astype(F64), differences(trial.actual[name], expected))
+
+
 def caveats(output: OutputError, trials: Sequence[Trial], are_given: bool) -> Iterator[Diagnostic]:
     """For an output that passed."""
     name, hint = output.name, "Try samples on which it varies more." if are_given else OWN_INPUTS
@@ -88,9 +95,13 @@ def caveats(output: OutputError, trials: Sequence[Trial], are_given: bool) -> It
         message = f'Output "{name}" loses more to float16 than the tolerance: {figures}.'
         loss_hint = "This is the cost of the precision, and no fault. If it is too much, convert in float32."
         yield warning(Code.PRECISION_LOSS, message, loss_hint)
+    telling = trials[output.sample if are_given else 0]  # Further seeded samples are extreme on purpose.
     kinds = [why_uninformative(np.asarray(trial.expected[name])) for trial in trials]
     if output.noise_db is not None and output.noise_db < _NOISY_DB and (are_given or output.sample == 0):
         message = f'Output "{name}" is only {output.noise_db} dB above rounding noise, which shows little.'
+        yield warning(Code.VERIFICATION_INCONCLUSIVE, message, hint)
+    elif output.explained_by and (agreement := _agreement_db(name, telling)) is not None and agreement < _NOISY_DB:
+        message = f'Output "{name}" hangs on rounding so much that right results agree to only {agreement} dB.'
         yield warning(Code.VERIFICATION_INCONCLUSIVE, message, hint)
     elif all(kinds):
         message = f'Output "{name}" is {kinds[0]} on both sides, so comparing it showed nothing.'

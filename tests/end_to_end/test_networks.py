@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 
 import converters
 from tests.support.checks import assert_job_verified, assert_verified, codes, onnx_runtime
+from tests.support.iree import run_on_iree
 from tests.support.marks import extended
 from tests.support.models import floats
 from tests.support.networks import MINILM_DIMS, minilm
@@ -31,29 +30,8 @@ def test_resnet18_through_the_service_and_iree(server, resnet18, target, tmp_pat
     assert (counts["conv"], counts["add"], "multiply" in counts) == (20, 9, False)  # No batch norm is left.
 
     (tmp_path / "model.mlir").write_bytes(text)
-    np.save(tmp_path / "image.npy", image := floats(1, 3, 224, 224))
-    tools = Path(sys.executable).parent
-    flags = [
-        f"--iree-input-type={target}",
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-    ]
-    subprocess.run(
-        [tools / "iree-compile", "model.mlir", *flags, "--iree-llvmcpu-target-cpu=host", "-o", "model.vmfb"],
-        check=True,
-        cwd=tmp_path,
-    )
-    flags = [
-        "--module=model.vmfb",
-        "--device=local-task",
-        "--function=main",
-        "--input=@image.npy",
-        "--output=@logits.npy",
-    ]
-    subprocess.run([tools / "iree-run-module", *flags], check=True, cwd=tmp_path)
-    np.testing.assert_allclose(
-        np.load(tmp_path / "logits.npy"), onnx_runtime(resnet18, {"image": image})["logits"], atol=1e-3
-    )
+    logits = run_on_iree(tmp_path / "model.mlir", target, image := floats(1, 3, 224, 224))
+    np.testing.assert_allclose(logits, onnx_runtime(resnet18, {"image": image})["logits"], atol=1e-3)
 
 
 @pytest.mark.parametrize("target", MLIR_TARGETS)

@@ -12,7 +12,7 @@ from tests.released.record import ANSWERS, ARCHIVES
 from tests.support import opencl
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
 from tests.support.models import floats
-from tests.support.servers import Server, until
+from tests.support.servers import Server, lowerdeck, until
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,7 @@ def test_its_bundles_run(upgraded, target, name, tmp_path):
     )
     model, (feeds, tolerance) = data / "blobs" / job["model_sha256"][:2] / job["model_sha256"], RUNS[name]
     assert_same(converters.run(old, feeds), onnx_runtime(model, feeds), tolerance)
+    assert lowerdeck("verify", model, old).returncode == 0
     if target == "adreno":
         opencl.build(old)
         opencl.assert_right(opencl.benchmark(old))

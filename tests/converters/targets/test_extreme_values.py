@@ -5,7 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+import converters
 from tests.support.checks import convert_and_run, onnx_runtime
+from tests.support.iree import run_on_iree
 from tests.support.models import Net, floats
 
 TINY = [0, 1e-30, 1e-10, 1e-4]
@@ -54,6 +56,14 @@ def test_a_cast_through_a_narrow_float_rounds(target, narrow):
     _, actual = convert_and_run(net.model(y), net.feeds, target, verify=False)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(actual[y], x.astype(onnx.helper.tensor_dtype_to_np_dtype(narrow)).astype("f4"))
+
+
+def test_bfloat16_on_a_consumer_of_tosa_that_flushes_subnormals(tmp_path):
+    net = Net()
+    y = net.Cast(net.Cast(net.feed(VALUES), to=TensorProto.BFLOAT16), to=TensorProto.FLOAT)
+    converters.convert(net.save(tmp_path / "m.onnx", y), "tosa", tmp_path, verify=False)
+    expected = VALUES.astype(onnx.helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)).astype("f4")
+    np.testing.assert_array_equal(run_on_iree(tmp_path / "model.tosa.mlir", "tosa", VALUES), expected)
 
 
 def test_remainders_are_exact(target):
