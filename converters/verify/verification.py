@@ -12,8 +12,8 @@ import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.bundle import Bundle, to_artifact
-from converters.engines.isolation import EngineError, EngineUnavailable, time_limit
-from converters.engines.reference import Arrays, RuntimeFault
+from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.engines.reference import Arrays
 from converters.importers.source import Cut, CuttableSource, Source
 from converters.ir import Graph
 from converters.ir.types import BF16, is_float
@@ -23,8 +23,9 @@ from converters.verify import findings
 from converters.verify.comparison import default_tolerance, in_half_precision
 from converters.verify.judge import Judge, Trial, all_pass, work_in
 from converters.verify.layer_check import ConvertPart, LayerFindings, check_layers, quantized_tensors
+from converters.verify.second_opinion import Opinion, second_opinion
 from converters.verify.seeded import SEED
-from converters.verify.trials import SECOND_REFERENCE_SECONDS, Sampler, Truth, rounded_edges
+from converters.verify.trials import Sampler, Truth, rounded_edges
 from converters.verify.undefined import first_undefined
 
 _SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
@@ -203,11 +204,7 @@ class _Checking:
                     break
             self._result.outputs = self._judge.summary(trials, results)
         self._conclude(trials, not any(output.explained_by for output in results[0]))
-        if (
-            layers
-            and layers.wrong
-            and not self._is_our_doing(layers.wrong.sample, all_trials[layers.wrong.sample].inputs)
-        ):
+        if layers and layers.wrong:
             self._blame_layer(layers.wrong, all_trials)
         return trials
 
@@ -249,37 +246,14 @@ class _Checking:
                     return plain
         return judge.with_leeway(trial, plain)
 
-    def _fault_behind(self, outputs: Sequence[OutputError]) -> RuntimeFault | None:
-        """A listed fault of the reference, if every output that differs depends on one."""
-        assert self._truth
-        graph, found = self._check.imported, None
-        for output in (output for output in outputs if not output.passed):
-            behind = Graph(graph.inputs, {output.name: graph.outputs[output.name]}).all_ops
-            nodes = {origin.node for op in behind for origin in op.origins}
-            faults = self._truth.reference.faults
-            found = next((x for x in faults for node in nodes if f"/{node}".endswith(f"/{x.node}")), None)
-            if found is None:
-                return None
-        return found
-
     def _with_second_opinion(self, trial: Trial, outputs: list[OutputError]) -> tuple[Trial, list[OutputError]]:
         assert self._truth
-        source, first, found = self._check.source, self._truth.reference, self._verdict.diagnostics
-        if (fault := self._fault_behind(outputs)) is None:
-            return trial, outputs
-        for second in (x for x in source.references if x is not first and not x.faults):
-            try:
-                with time_limit(SECOND_REFERENCE_SECONDS):
-                    opinion = replace(trial, expected=rounded_edges(second.run(trial.inputs), source))
-            except EngineError as failure:
-                found.append(findings.no_second_opinion(first.name, second.name, fault, failure))
-                continue
-            if all_pass(errors := self._judge.with_leeway(opinion)):
-                if self._result.reference != second.name:
-                    found.append(findings.overruled(first.name, second.name, fault))
-                self._result.reference, self._result.reference_reused = second.name, False
-                return opinion, errors
-        return trial, outputs
+        opinion = second_opinion(Opinion(self._truth.reference, trial, outputs), self._check.source, self._judge)
+        if opinion.note and opinion.note not in self._verdict.diagnostics:
+            self._verdict.diagnostics.append(opinion.note)
+        if opinion.reference is not self._truth.reference:
+            self._result.reference, self._result.reference_reused = opinion.reference.name, False
+        return opinion.trial, opinion.outputs
 
     def _conclude(self, trials: Sequence[Trial], first_is_plain: bool) -> None:
         check, result, verdict = self._check, self._result, self._verdict
@@ -310,6 +284,8 @@ class _Checking:
 
     def _blame_layer(self, wrong: OutputError, trials: Sequence[Trial]) -> None:
         result, verdict = self._result, self._verdict
+        if self._is_our_doing(wrong.sample, trials[wrong.sample].inputs):
+            return
         verdict.inputs, verdict.wrong_tensor = trials[wrong.sample].inputs, wrong.name
         if result.status == "passed":
             verdict.diagnostics.append(found := findings.wrong_layer(wrong, len(trials)))

@@ -12,7 +12,7 @@ import converters
 from converters.ir import Graph, TensorType, ops, parameter
 from converters.ir.builder import building
 from converters.ir.types import F32, I32
-from converters.verify import trials, verification
+from converters.verify import second_opinion, trials
 from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial, all_pass
 from tests.support.checks import assert_verified, codes
@@ -130,7 +130,7 @@ def test_a_loop_that_never_ends_on_seeded_inputs(tmp_path):
 
 
 def test_a_second_opinion_has_a_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(verification, "SECOND_REFERENCE_SECONDS", 0.01)
+    monkeypatch.setattr(second_opinion, "SECOND_REFERENCE_SECONDS", 0.01)
     net = Net()
     y = net.MaxPool(net.input("x", [1, 8, 64, 64]), kernel_shape=[9, 9], dilations=[2, 2], auto_pad="SAME_UPPER")
     report = converters.convert(net.save(tmp_path / "m.onnx", y), "stablehlo", tmp_path, diagnose_seconds=0)
