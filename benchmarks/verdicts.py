@@ -2,9 +2,11 @@
 
     .venv/bin/python -m benchmarks.verdicts FOLDER [--only REGEX] [--faults N] [--seeds N] [--seed N] [--jobs N]
 
-FOLDER keeps the downloaded networks. A fault is planted in a copy of the model. Every artifact is made from that copy,
-as by a faulty converter, and checked against the original on seeded inputs. A fault counts if ONNX Runtime's results
-for the two files differ beyond the plain tolerance on one of 20 other inputs. Exits 1 if a goal is missed.
+With --jobs, set OPENBLAS_NUM_THREADS=1. FOLDER keeps the downloaded networks.
+
+A fault is planted in a copy of the model. Every artifact is made from that copy, as by a faulty converter, and checked
+against the original on seeded inputs. A fault counts if ONNX Runtime's results for the two files differ beyond the
+plain tolerance on one of 20 other inputs. Exits 1 if a goal is missed.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import itertools
 import re
 import sys
 import tempfile
+import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -163,11 +166,11 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
 
 
 def measure(variant: Variant, faults: int, seeds: int, first_seed: int) -> Counter[str]:
+    started = time.monotonic()
     counts = false_alarms(variant, seeds, first_seed) if seeds else Counter()
     counts += planted(variant, faults, first_seed) if faults else Counter()
-    print(
-        f"{variant}: {counts['caught']} of {counts['faults']} caught, {counts['false alarms']} false alarms", flush=True
-    )
+    found = f"{counts['caught']} of {counts['faults']} caught, {counts['false alarms']} false alarms"
+    print(f"{variant}: {found}, in {time.monotonic() - started:.0f} s", flush=True)
     return counts
 
 

@@ -18,6 +18,7 @@ from converters.verify.perturbation import Perturbation
 
 _ROUNDS = range(3, 9)  # Of disturbed runs, before a difference is called a fault. Smaller models get more.
 _WORK_FOR_ROUNDS = 1e10
+_HOPELESS_RATIO = 20  # Further runs refine the size of the noise, and never multiply it by this.
 
 
 @dataclass(frozen=True)
@@ -85,12 +86,16 @@ class Judge:
             return list(results.values())
         graph = Graph(self.graph.inputs, {name: self.graph.outputs[name] for name in failing})
         rounds = int(np.clip(_WORK_FOR_ROUNDS / (work_in(graph) + 1), _ROUNDS[0], _ROUNDS[-1]))
-        for leeways, is_shifted in self._perturbation(graph, trial.inputs).leeways(rounds):
+        perturbation = self._perturbation(graph, trial.inputs)
+        for step, (leeways, is_shifted) in enumerate(perturbation.leeways(rounds)):
             for name in failing:
                 results[name] = output = self._compare(trial, name, leeways[name])
                 if output.passed:
                     output.explained_by = self._explanation(name, is_shifted)
             if not (failing := [name for name in failing if not results[name].passed]):
+                break
+            is_hopeless = all((results[name].error_ratio or 0) > _HOPELESS_RATIO for name in failing)
+            if step and is_hopeless and not perturbation.has_boundaries:
                 break
         return list(results.values())
 

@@ -113,6 +113,10 @@ class Perturbation:
         self._drift: dict[Value, Array] = {}
         self._unquantized: dict[Value, Array] = {}  # The float before each of the other quantizations.
 
+    @property
+    def has_boundaries(self) -> bool:
+        return bool(self._boundaries)
+
     def _may_flip(self, op: Value) -> bool:
         varying = [x for x in op.operands if x not in self._sensitivity.determined]
         return any(is_float(x.dtype) or x in self._quantized for x in varying)

@@ -224,6 +224,8 @@ class _Checking:
                 hint = "A fault that is smaller than the network's rounding noise would not show."
                 self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, hint))
                 return None
+        if found.wrong and self._is_our_doing(found.wrong.sample, trials[found.wrong.sample].inputs):
+            found = replace(found, outputs=found.outputs[: found.wrong.sample], wrong=None)
         self._result.layers_checked = found.layers
         return found
 
@@ -232,9 +234,10 @@ class _Checking:
     ) -> list[OutputError]:
         """For a trial that misses the plain tolerance."""
         judge, again = self._judge, self._check.again
+        if layers and layers.wrong:
+            return plain
         # The layers vouch for the outputs if the source's own runtime was their reference, and the probe is alike.
-        can_vouch = layers and not layers.wrong and again and again.source is self._check.source
-        if can_vouch and layers and number < len(layers.outputs):
+        if layers and again and again.source is self._check.source and number < len(layers.outputs):
             as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
             if all_pass(as_probed):
                 return [_vouched_for(own, probed) for own, probed in zip(plain, as_probed, strict=True)]
@@ -284,8 +287,6 @@ class _Checking:
 
     def _blame_layer(self, wrong: OutputError, trials: Sequence[Trial]) -> None:
         result, verdict = self._result, self._verdict
-        if self._is_our_doing(wrong.sample, trials[wrong.sample].inputs):
-            return
         verdict.inputs, verdict.wrong_tensor = trials[wrong.sample].inputs, wrong.name
         if result.status == "passed":
             verdict.diagnostics.append(found := findings.wrong_layer(wrong, len(trials)))
