@@ -69,7 +69,7 @@ class Verification(BaseModel):
     seconds: dict[str, float] = Field({}, description="For each part of the check. Some overlap.")
     inputs: Literal["given", "seeded"] | None = None
     samples: int = Field(0, description="How many were compared.")
-    layers_checked: int = Field(0, description="Quantized tensors that were compared one by one.")
+    layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
     unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")
     sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
     tolerance: Tolerance | None = None

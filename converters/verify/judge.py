@@ -65,6 +65,10 @@ class Judge:
     def uses_half(self) -> bool:
         return self.in_half or any(op.dtype == F16 for op in self.graph.all_ops)
 
+    @property
+    def is_noisy(self) -> bool:
+        return self.is_quantized or self.uses_half
+
     def _compare(self, trial: Trial, name: str, leeway: Leeway | None = None) -> OutputError:
         expected = np.asarray(trial.expected[name])
         fits = expected.shape == self.graph.outputs[name].shape

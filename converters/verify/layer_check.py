@@ -1,7 +1,7 @@
-"""Checks a quantized network one layer at a time, since a fault in one layer hides in the noise of the whole.
+"""Checks a quantized or half-precision network layer by layer, since a fault in one hides in the noise of the whole.
 
-A second artifact, the probe, has every quantized tensor as an output. The reference computes each of those from the
-probe's own values of the tensors before it. So no difference is handed on, and each layer must be right to one step.
+A second artifact, the probe, has the tensors between layers as outputs. The reference computes each of those from the
+probe's own values of the tensors before it. So no difference is handed on, and each layer must be right by itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut, CuttableSource, computed_name
-from converters.ir import TensorType, Value, ops
+from converters.ir import Graph, TensorType, Value, ops
+from converters.ir.types import is_float
 from converters.report import OutputError
 from converters.verify.judge import Judge, Trial
 
@@ -35,6 +36,19 @@ def quantized_tensors(source: CuttableSource) -> list[str]:
     for name in (name for node in source.nodes for name in node.gives):
         value = source.values.get(name)
         if value is not None and value.prim is ops.quantize and value.rank <= _HIGHEST_RANK:
+            names.setdefault(value, name)
+    return list(names.values())
+
+
+def layer_inputs(source: CuttableSource, graph: Graph) -> list[str]:
+    """The floats that products read, which an artifact stores anyway, and those that a softmax would flatten."""
+    starts = (op for op in graph.ops if ops.multiply_adds(op) or op.prim is ops.softmax)
+    readers = {origin.node for op in starts for origin in op.origins}
+    read = {name for node in source.nodes if node.name in readers for name in node.reads}
+    names: dict[Value, str] = {}
+    for name in (name for node in source.nodes for name in node.gives if name in read):
+        value = source.values.get(name)
+        if value is not None and is_float(value.dtype) and not value.is_constant and value.rank <= _HIGHEST_RANK:
             names.setdefault(value, name)
     return list(names.values())
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.graph import in_order
-from converters.ir.types import F64, is_float
+from converters.ir.types import F16, F64, is_float
 from converters.passes.quantization.sink import data_operands, keeps_values
 
 SATURATING = (ops.sigmoid, ops.tanh, ops.erf)
@@ -37,8 +37,13 @@ class OutputLayout:
 
 
 def saturation_error(op: Value) -> float:
-    """Runtimes approximate these curves with an absolute error of a few units in the last place of 1."""
-    return 2.0**-21 if op.prim in SATURATING and op.dtype != F64 else 0
+    """Runtimes approximate these curves with an absolute error of a few units in the last place of 1.
+
+    In float16, 1 / (1 + exp(-x)) is 0 as soon as the result would be subnormal, since the exponential overflows.
+    """
+    if op.prim not in SATURATING or op.dtype == F64:
+        return 0
+    return float(np.finfo(F16).smallest_normal) if op.prim is ops.sigmoid and op.dtype == F16 else 2.0**-21
 
 
 def _data_of(op: Value) -> list[Value]:

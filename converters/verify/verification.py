@@ -22,14 +22,14 @@ from converters.targets.compiler import Compiler, Sample
 from converters.verify import findings
 from converters.verify.comparison import default_tolerance, in_half_precision
 from converters.verify.judge import Judge, Trial, all_pass, work_in
-from converters.verify.layer_check import ConvertPart, LayerFindings, check_layers, quantized_tensors
+from converters.verify.layer_check import ConvertPart, LayerFindings, check_layers, layer_inputs, quantized_tensors
 from converters.verify.second_opinion import Opinion, second_opinion
 from converters.verify.seeded import SEED
 from converters.verify.trials import Sampler, Truth, rounded_edges
 from converters.verify.undefined import first_undefined
 
 _SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
-_LEAST_LAYERS = 3  # With fewer quantized tensors than this, the outputs are held to one step anyway.
+_LEAST_LAYERS = 3  # With fewer, a fault has no noise to hide in.
 
 
 @dataclass
@@ -209,16 +209,17 @@ class _Checking:
         return trials
 
     def _check_layers(self, trials: Sequence[Trial], all_within_tolerance: bool) -> LayerFindings | None:
-        again = self._check.again
-        if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not self._judge.is_quantized:
+        again, judge = self._check.again, self._judge
+        if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not judge.is_noisy:
             return None
         if self._check.bundle.engine.half_precision == "arithmetic" or (again.is_foreign and all_within_tolerance):
             return None
-        if len(tensors := quantized_tensors(again.source)) < _LEAST_LAYERS:
+        tensors = quantized_tensors(again.source) if judge.is_quantized else layer_inputs(again.source, judge.graph)
+        if len(tensors) < _LEAST_LAYERS:
             return None
         with self._timed("layers"):
             try:
-                found = check_layers(again.source, tensors, again.convert, self._judge, [x.inputs for x in trials])
+                found = check_layers(again.source, tensors, again.convert, judge, [x.inputs for x in trials])
             except (EngineError, ConversionError) as failure:
                 message = f"The layers were not checked one by one: {failure}"
                 hint = "A fault that is smaller than the network's rounding noise would not show."
@@ -237,12 +238,12 @@ class _Checking:
         if layers and layers.wrong:
             return plain
         # The layers vouch for the outputs if the source's own runtime was their reference, and the probe is alike.
-        if layers and again and again.source is self._check.source and number < len(layers.outputs):
+        can_vouch = judge.is_quantized and again is not None and again.source is self._check.source
+        if layers and can_vouch and number < len(layers.outputs):
             as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
             if all_pass(as_probed):
                 return [_vouched_for(own, probed) for own, probed in zip(plain, as_probed, strict=True)]
-        is_noisy = judge.is_quantized or judge.uses_half
-        if is_noisy and again and again.is_foreign and again.is_same_converter:
+        if judge.is_noisy and again and again.is_foreign and again.is_same_converter:
             # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
             with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:
                 if not all_pass(judge.plainly(replace(trial, expected=twin.run(trial.inputs)[0]))):

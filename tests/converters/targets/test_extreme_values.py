@@ -126,6 +126,17 @@ def test_squares_of_halves_do_not_overflow_in_a_norm(target):
     np.testing.assert_allclose(actual[y], exact, rtol=2e-3, atol=1e-6)
 
 
+def test_a_mean_of_halves_does_not_overflow_in_a_one_pass_variance(target):
+    net, x = Net(), floats(2, 512, dtype=np.float16) * np.float16(100) + np.float16([[3], [300]])
+    given, share = net.feed(x), np.float16(1 / 512)
+    mean = net.Mul(net.ReduceSum(given, [-1]), share)
+    variance = net.Sub(net.Mul(net.ReduceSum(net.Mul(given, given), [-1]), share), net.Mul(mean, mean))
+    y = net.Div(net.Sub(given, mean), net.Sqrt(variance))
+    actual, _ = results(net, [y], target)
+    exact = (x - x.mean(-1, float, keepdims=True)) / x.std(-1, float, keepdims=True)
+    np.testing.assert_allclose(actual[y], exact, atol=0.01)
+
+
 def test_squares_do_not_overflow_where_adreno_stores_halves():
     net = Net()
     hidden = net.MatMul(net.feed(floats(4, 64) * 100), floats(64, 64))

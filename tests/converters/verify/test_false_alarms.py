@@ -142,3 +142,10 @@ def test_no_hint_asks_for_inputs_that_were_given(tmp_path):
     net = Net()
     report = verified(tmp_path, net, net.Relu(net.feed(-np.abs(floats(8)))), inputs=net.feeds)
     assert [(x.code, x.hint == trials.OWN_INPUTS) for x in report.diagnostics] == [("verification_inconclusive", False)]
+
+
+def test_a_half_precision_score_may_vanish_where_it_would_be_subnormal(tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Sigmoid(net.input("x", [64], np.float16)))
+    logits = np.linspace(-13, -7, 64, dtype=np.float16)
+    assert_verified(converters.convert(model, "stablehlo", tmp_path, inputs={"x": logits}))
