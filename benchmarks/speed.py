@@ -174,7 +174,7 @@ def start_up() -> Iterator[Row]:
 
 
 def verification() -> Iterator[Row]:
-    parts = ["validate", "reference", "run", "compare"]
+    parts = ["validate", "reference", "run", "layers", "compare"]
     yield ["Model", "Target", "Whole job", "Verification", *(f"`{part}`" for part in parts), "Status"]
     for name in (name for name in ARGUMENTS.models if name in ("resnet", "int8", "minilm")):
         for target, label in TARGETS.items():

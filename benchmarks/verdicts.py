@@ -19,7 +19,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,9 +30,11 @@ import onnx
 from benchmarks import planted_faults, shipped_models
 from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
+from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineError
 from converters.engines.onnx.quantizer import quantize_int8
 from converters.importers.formats import open_source
+from converters.importers.source import Cut
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.recorder import Recorder
@@ -104,10 +106,17 @@ def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
     choices = TARGETS[variant.precision]
     target, options = choices[shipped_models.NAMES.index(variant.network) % len(choices)]
     counts: Counter[str] = Counter()
-    with imported(
-        variant.float_path if "precision" in options else variant.path, variant.shapes, target, **options
-    ) as made:
-        check = check_of(made, made)
+    path = variant.float_path if "precision" in options else variant.path
+    with imported(path, variant.shapes, target, **options) as made, ExitStack() as kept:
+        probes = []
+
+        def same_probe(cut: Cut) -> AbstractContextManager[Bundle]:
+            """It doesn't depend on the seed, so it is converted once."""
+            if not probes:
+                probes.append(kept.enter_context(made.bundle_of(cut)))
+            return nullcontext(probes[0])
+
+        check = replace(check_of(made, made), again=Reconversion(made.source, same_probe))
         for seed in range(first_seed, first_seed + seeds):
             result = replace(check, seed=seed).run().verification
             counts["unchanged"] += 1

@@ -4,11 +4,26 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from converters.diagnostics import Code, ConversionError, error
 
-Length = Annotated[int, Field(ge=1, lt=2**31)]
+
+def _no_boolean(given: Any) -> Any:
+    """pydantic would take true for 1."""
+    if isinstance(given, bool):
+        raise ValueError(f"it can't be {str(given).lower()}")
+    return given
+
+
+def _number_or_list(given: Any) -> Any:
+    if not isinstance(given, int | float | list):
+        raise ValueError("give a number, a boolean or nested lists")
+    return given
+
+
+Length = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_boolean)]
+FixedValue = Annotated[bool | int | float | list[Any], BeforeValidator(_number_or_list)]
 Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
 
 CANONICALIZE_QNN = (
@@ -36,7 +51,7 @@ class Options(BaseModel):
     cut_outputs: Names = Field(
         [], description="Tensors of an ONNX model that become its outputs; what follows is dropped."
     )
-    fixed_inputs: dict[str, bool | int | float | list[Any]] = Field(
+    fixed_inputs: dict[str, FixedValue] = Field(
         default_factory=dict,
         description="Inputs that become constants, each with one value or with nested lists.",
         examples=[{"sample_rate": 16000}],
@@ -60,6 +75,11 @@ class Options(BaseModel):
     quantize: Literal["int8"] | None = Field(
         None, description="Quantize a float model first, calibrated on the sample inputs."
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _only_flags_are_booleans(cls, given: Any, info: ValidationInfo) -> Any:
+        return given if cls.model_fields[info.field_name or ""].annotation is bool else _no_boolean(given)
 
 
 TargetOptions = TypeVar("TargetOptions", bound=Options)

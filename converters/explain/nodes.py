@@ -9,9 +9,7 @@ from converters.conversion.steps import Conversion
 from converters.explain.parts import holder_of
 from converters.importers.source import CuttableSource
 from converters.ir import ops
-from converters.ir.symbols import (
-    example_of,
-)
+from converters.ir.symbols import example_of
 
 NODES_NAME = "nodes.json"
 
@@ -75,6 +73,10 @@ def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
         record.route = ("kernel" if report.kernels else "ops") if record.became else "folded"
     for quantized in report.quantized_ops:
         record_of(quantized.node).route = quantized.route
+    shared = {record.name for record in listed if by_name[record.name] is not record}
     for found in report.errors if report.verification.status != "failed" else ():
-        record_of(found.node or "").route = "refused"
+        # Several ops of an MLIR module may have one location.
+        alike = [x for x in listed if (x.name, x.op) == (found.node, found.op)] if found.node in shared else []
+        for record in alike or [record_of(found.node or "")]:
+            record.route = "refused"
     return NodeList(nodes=listed)

@@ -1,5 +1,6 @@
 """Splits the arrays that a user sends into samples."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array
-from converters.options import Options
+from converters.options import Options, suggestion
 
 HOW_TO_STACK = "Stack the samples along a first axis of each array, or join them along the batch axis."
 
@@ -23,6 +24,22 @@ def _count(declared: DeclaredInput, array: Array, options: Options, open_batch: 
     return len(array) // batch if batch and len(array) > batch and len(array) % batch == 0 else 0
 
 
+def _require_names(inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array]) -> None:
+    """Before dimensions are bound from the arrays, which would otherwise get the blame."""
+    names = [one.name for one in inputs]
+    found = []
+    for name in (name for name in arrays if name not in names):
+        hint = suggestion(name, names)
+        if re.fullmatch(r"arr_\d+", name) and names:
+            hint = f"Name each array for its input: numpy.savez(path, **{{{names[0]!r}: array}})."
+        found.append(error(Code.INVALID_INPUTS, f'"{name}" is not an input of the model.', hint))
+    for missing in (one for one in inputs if one.name not in arrays):
+        hint = f"Give {missing.dtype} values for {missing}."
+        found.append(error(Code.INVALID_INPUTS, f'Input "{missing.name}" is missing.', hint))
+    if found:
+        raise ConversionError(*found)
+
+
 def split_samples(
     inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array], options: Options, open_batch: int | None = None
 ) -> list[dict[str, Array]]:
@@ -30,8 +47,9 @@ def split_samples(
 
     A batch axis that nothing binds has the size `open_batch`, or else that of the array.
     """
+    _require_names(inputs, arrays)
     stacks = {}
-    for declared in (one for one in inputs if one.name in arrays):
+    for declared in inputs:
         array = np.asarray(arrays[declared.name])
         if count := _count(declared, array, options, open_batch):
             rank = len(options.input_shapes.get(declared.name, declared.dims or ()))

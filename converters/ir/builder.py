@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 Rule = TypeVar("Rule", bound=Callable[..., Value | None])
 
 _SHARED_CONSTANT_BYTES = 1024  # Larger constants are not hashed, so that weights are not read.
+_LARGEST_TENSOR_BYTES = 1 << 40
 
 
 class Trait(Flag):
@@ -156,6 +157,7 @@ class Primitive(Generic[P]):
         if op.size == 0:
             guard_same_shape(op.shape, map(example_of, op.shape))  # A constant has no open dimensions.
             return _empty(op)
+        check_tensor_size(op.type)
         operands = [_empty(x) if x.size == 0 else x for x in op.operands]
         if all(x.is_constant or x.prim is DIMENSIONS for x in operands) and self.worth_folding(*operands, **op.attrs):
             if all(x.is_constant for x in operands) and not is_symbolic(op.attrs.values()):
@@ -187,11 +189,21 @@ def _empty(value: Value) -> Value:
     return constant(np.empty(tuple(map(example_of, value.shape)), value.dtype))
 
 
+def _too_large(reason: str, hint: str) -> ConversionError:
+    origins = current_builder().origins or (Origin("?", "constant"),)
+    return ConversionError(origins[0].blame(NodeError(reason, hint, Code.SIZE_LIMIT)))
+
+
+def check_tensor_size(type: TensorType) -> None:
+    """No device holds such a tensor, and the engines' own arithmetic on its size would overflow."""
+    if example_of(type.nbytes) > _LARGEST_TENSOR_BYTES:
+        raise _too_large(f"it makes a tensor {type} of over 1 TB", "Check the operand or attribute that sets its size.")
+
+
 def check_constant_size(type: TensorType) -> None:
     if type.nbytes > (megabytes := current_limits().max_constant_mb) << 20:
         reason = f"it makes a constant {type} of {type.nbytes >> 20:,} MB, over the limit of {megabytes:,} MB"
-        origins = current_builder().origins or (Origin("?", "constant"),)
-        raise ConversionError(origins[0].blame(NodeError(reason, how_to_raise("max_constant_mb"), Code.SIZE_LIMIT)))
+        raise _too_large(reason, how_to_raise("max_constant_mb"))
 
 
 def _evaluated(op: Value) -> Value:

@@ -4,12 +4,13 @@ import onnx
 
 from converters.engines.reference import RuntimeFault
 from converters.formats.onnx.loading import all_graphs, domain_of
-from converters.formats.onnx.ordering import name_of
+from converters.formats.onnx.ordering import node_names
 
 
 def _standard_nodes(model: onnx.ModelProto) -> list[tuple[str, onnx.NodeProto]]:
     bodies = [*(graph.node for graph in all_graphs(model)), *(function.node for function in model.functions)]
-    return [(name_of(node, n), node) for body in bodies for n, node in enumerate(body) if not domain_of(node.domain)]
+    named = [pair for body in bodies for pair in zip(node_names(body), body, strict=True)]
+    return [(name, node) for name, node in named if not domain_of(node.domain)]
 
 
 def _is_dilated_pool_with_same_padding(node: onnx.NodeProto) -> bool:

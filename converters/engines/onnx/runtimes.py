@@ -1,5 +1,6 @@
 """The runtimes that say what an ONNX model computes. They get the file itself wherever they take it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -63,7 +64,19 @@ def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opset
     return None
 
 
-def _run_session(model: str | bytes, samples: Sequence[Arrays], weights: Path | None = None) -> list[dict[str, Array]]:
+class _RawPath:
+    """ONNX Runtime refuses a str that is not UTF-8, and takes plain bytes for the model itself."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __fspath__(self) -> bytes:
+        return os.fsencode(self._path)
+
+
+def _run_session(
+    model: _RawPath | bytes, samples: Sequence[Arrays], weights: Path | None = None
+) -> list[dict[str, Array]]:
     """`model` is a path, or bytes whose external data lies in the folder `weights`."""
     import onnxruntime
 
@@ -72,7 +85,7 @@ def _run_session(model: str | bytes, samples: Sequence[Arrays], weights: Path | 
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     if weights:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(weights))
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(names, dict(inputs)), strict=True)) for inputs in samples]
@@ -84,7 +97,7 @@ def _run_onnx_runtime(
     refusal = None
     if as_it_is:
         try:
-            return _run_session(str(file.path), samples)
+            return _run_session(_RawPath(file.path), samples)
         except Exception as failure:  # Perhaps only over what the file says of its shapes.
             refusal = failure
     try:

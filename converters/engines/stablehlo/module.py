@@ -1,5 +1,6 @@
 """A StableHLO module in jaxlib's bindings, for use in the helper process."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator, Sequence
@@ -183,4 +184,4 @@ def opened(data: bytes, is_jax_export: bool = False) -> Iterator[Module]:
 
     stablehlo.register_stablehlo_passes()
     with make_ir_context(), ir.Location.unknown():
-        yield Module(data, is_jax_export)
+        yield Module(data.removeprefix(codecs.BOM_UTF8), is_jax_export)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper, numpy_helper
 
-from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
+from converters.formats.onnx.ordering import name_nodes, names_read_by, needed_nodes
 from converters.ir import Array
 
 
@@ -32,8 +32,8 @@ def cut_model(model: onnx.ModelProto, cut: TypedCut) -> None:
     new_inputs = {info.name: info for info in cut.inputs}
     outputs = [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(cut.outputs)] or [*graph.output]
 
-    for index, node in enumerate(graph.node):
-        node.name = name_of(node, index)  # Or a node without a name would be called otherwise after the cut.
+    name_nodes(graph.node)
+    for node in graph.node:
         node.output[:] = [f"{name}/before the cut" if name in new_inputs else name for name in node.output]
     kept = [graph.node[index] for index in needed_nodes(graph.node, (x.name for x in outputs), known)]
     used = {name for node in kept for name in names_read_by(node)} | {x.name for x in outputs}

@@ -8,8 +8,21 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.formats.onnx.loading import subgraphs
 
 
-def name_of(node: onnx.NodeProto, index: int) -> str:
-    return node.name or f"{node.op_type}_{index}"
+def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
+    """Distinct ones, so that a report can point at a node. A name that is taken gets the node's index."""
+    names: dict[str, None] = {}
+    for index, node in enumerate(nodes):
+        name = node.name or f"{node.op_type}_{index}"
+        while name in names:
+            name = f"{name}#{index}"
+        names[name] = None
+    return list(names)
+
+
+def name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
+    """Writes those names into the nodes, so that they outlast a change of the graph."""
+    for node, name in zip(nodes, node_names(nodes), strict=True):
+        node.name = name
 
 
 def names_read_by(node: onnx.NodeProto) -> list[str]:

@@ -12,7 +12,7 @@ from converters.formats.onnx.bfloat16 import uses_bfloat16
 from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
-from converters.formats.onnx.ordering import main_order, name_of, names_read_by
+from converters.formats.onnx.ordering import main_order, names_read_by, node_names
 from converters.formats.onnx.tensors import WeightFiles, external_sizes
 from converters.importers.onnx.cuts import apply_cut
 from converters.importers.onnx.interface import declared_inputs
@@ -56,11 +56,11 @@ class OnnxSource(CuttableSource, FileSource):
 
     @cached_property
     def nodes(self) -> Sequence[SourceNode]:
-        found = []
+        found, names = [], node_names(self._model.graph.node)
         for index in main_order(self._model.graph):
             node = self._model.graph.node[index]
             gives = [name for name in node.output if name]
-            found.append(SourceNode(name_of(node, index), node.op_type, names_read_by(node), gives, role_of(node)))
+            found.append(SourceNode(names[index], node.op_type, names_read_by(node), gives, role_of(node)))
         return found
 
     @property

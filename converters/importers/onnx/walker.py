@@ -13,7 +13,7 @@ from onnx import AttributeProto, TensorProto
 import converters.importers.onnx.ops  # noqa: F401  (fills the table)
 from converters.diagnostics import Code, Diagnostic, NodeError, error
 from converters.formats.onnx.loading import domain_of, opsets_of
-from converters.formats.onnx.ordering import name_of, names_read_by, needed_nodes
+from converters.formats.onnx.ordering import names_read_by, needed_nodes, node_names
 from converters.formats.onnx.tensors import WeightFiles, dtype_of, read_sparse_tensor, read_tensor
 from converters.importers.context import REFUSALS, UNKNOWN, ImportContext, NodeImport, Unknown, require_known
 from converters.importers.onnx import schemas
@@ -123,9 +123,10 @@ class _Walker:
         return self.nodes(graph.node, [output.name for output in graph.output], scope)
 
     def nodes(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Slot]:
+        names = node_names(nodes)
         for index in needed_nodes(nodes, outputs, scope.slots):
             node = _with_references_resolved(nodes[index], scope.attributes)
-            origin = scope.standing_for or Origin(scope.prefix + name_of(node, index), node.op_type, role_of(node))
+            origin = scope.standing_for or Origin(scope.prefix + names[index], node.op_type, role_of(node))
             inputs = [scope.slots[name] if name else None for name in node.input]
             results = self.context.import_node(
                 NodeImport(

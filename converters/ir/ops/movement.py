@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir.builder import Trait, check_constant_size, constant, primitive
+from converters.ir.builder import Trait, check_constant_size, check_tensor_size, constant, primitive
 from converters.ir.graph import Value
 from converters.ir.symbols import (
     Dim,
@@ -175,6 +175,7 @@ def full(shape: Dims, number: Scalar | Size, dtype: DType) -> Value:
     if is_symbolic((*shape, number)):
         return broadcast_to(constant(number, dtype), shape)
     require(all(size >= 0 for size in shape), f"the shape {list(shape)} has a negative size")
+    check_tensor_size(TensorType(dtype, tuple(shape)))
     return constant(np.broadcast_to(np.asarray(number, dtype), tuple(map(static, shape))))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from converters.formats.onnx.ordering import name_of
+from converters.formats.onnx.ordering import name_nodes
 from converters.ir import Array
 from converters.report import TensorInfo
 
@@ -29,8 +29,7 @@ def prepared_model(
             )
     del graph.value_info[:]
     model.ir_version = max(model.ir_version, 4)  # Before 4, weights must be listed as inputs.
-    for index, node in enumerate(graph.node):
-        node.name = name_of(node, index)
+    name_nodes(graph.node)
     separate_encodings(graph)
     return model
 

@@ -40,6 +40,12 @@ def scatter_nd(net, data):
     return net.ScatterND(*map(net.feed, operands), reduction=drawn(data, "add", "mul", "max", "min"))
 
 
+def affine_grid(net, data):
+    batch, space = data.draw(st.integers(1, 2)), data.draw(st.lists(st.integers(1, 4), min_size=2, max_size=3))
+    theta = net.feed(floats(batch, len(space), len(space) + 1))
+    return net.AffineGrid(theta, [batch, 1, *space], align_corners=data.draw(st.integers(0, 1)))
+
+
 def grid_sample(net, data):
     mode = drawn(data, "linear", "nearest", "cubic")
     space = [data.draw(st.integers(2, 5)) for _ in range(2 if mode == "cubic" else drawn(data, 2, 3))]
@@ -121,7 +127,7 @@ def indices_and_slices(net, data):
 
 
 BUILDERS = [
-    *(scatter_elements, scatter_nd, grid_sample, roi_align, deform_conv, col2im, max_unpool),
+    *(scatter_elements, scatter_nd, affine_grid, grid_sample, roi_align, deform_conv, col2im, max_unpool),
     *(determinant, reverse_sequence, tf_idf, stft, indices_and_slices),
 ]
 

@@ -9,11 +9,12 @@ from typing import Any
 from converters.importers.onnx.ops.linear import conv_attributes
 from converters.importers.onnx.ops.windows import channels_first, channels_last
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import one_of
+from converters.importers.operands import dims, one_of
 from converters.ir import Value, constant, ops
 from converters.ir.symbols import (
     Dim,
     guard_max,
+    guard_same_shape,
     product_of,
 )
 from converters.ir.types import F32, F64, I32, require
@@ -83,6 +84,25 @@ def grid_sample(
             found = [(_reflected(index, size, bool(align_corners)), weight) for index, weight in found]
         taps.append(found)
     return channels_first(reduce(ops.add, _weighted_pixels(image, ops.iota(grid.shape[:-1], 0), taps))).astype(x.dtype)
+
+
+@onnx_op("AffineGrid")
+def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    """The standard's function body squeezes a batch of 1 away, and then fails."""
+    lengths = dims(size, "size")
+    rank = len(lengths) - 2
+    fits = rank in (2, 3) and guard_same_shape(theta.shape[1:], (rank, rank + 1))
+    require(fits, f"theta {theta.type} doesn't fit a size of {len(lengths)} numbers")
+    wide, ones = _widened(theta), (1,) * rank
+    columns = [wide[..., k : k + 1].reshape((theta.shape[0], *ones, rank)) for k in range(rank + 1)]
+    grid = columns[rank]
+    for axis, length in enumerate(lengths[2:]):
+        index = ops.iota((1, *ones[:axis], length, *ones[axis:]), axis + 1).astype(wide.dtype)
+        # With aligned corners, an axis of one pixel is both −1 and 1. ONNX Runtime takes 1.
+        from_end = length - 1 - index
+        unit = 1 - 2 * from_end / guard_max(length - 1, 1) if align_corners else (2 * index + 1) / length - 1
+        grid = grid + columns[rank - 1 - axis] * unit  # The grid lists the innermost axis first.
+    return grid.astype(theta.dtype)
 
 
 @onnx_op("RoiAlign")
