@@ -14,6 +14,13 @@ from workers.request import CHECKPOINT_NAME, JobKind, Request
 def run(request: Request) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
     os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Or PoCL keeps every job's kernels for ever.
+    if request.confinement:
+        from workers.confinement import confine
+
+        os.environ.pop("ZIG_GLOBAL_CACHE_DIR", None)
+        os.environ["HOME"] = str(request.scratch)
+        os.environ["XDG_CACHE_HOME"] = str(request.tool_cache or request.scratch)
+        confine(request.confinement)
     fork_helpers()
     sys.setswitchinterval(2e-4)  # Threads that write files need Python for moments only, and must not wait long for it.
 
@@ -24,7 +31,7 @@ def run(request: Request) -> None:
         if request.kind is JobKind.INSPECTION:
             from converters.inspection.trials import inspect_model
 
-            inspect_model(request.model, request.out, request.options.get("archive_member"))
+            inspect_model(request.model, request.out, request.options)
         elif request.kind is JobKind.VERIFICATION:
             from converters.recheck import recheck
 

@@ -8,6 +8,7 @@ and kills the session when the worker hangs up, which a worker that dies does to
 import gc
 import importlib
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ from pathlib import Path
 
 _ALWAYS = ["workers.child", "converters.importers.onnx.source"]
 _VERIFYING = [
+    "workers.confinement",
     "converters.verify.sizes",
     "converters.explain.first_wrong",
     "converters.inspection.trials",
@@ -62,20 +64,19 @@ def _fork(name: str, work: Callable[[], None]) -> int:
         os._exit(1)
 
 
-def _keep(worker: socket.socket, log: int) -> None:
+def _keep(worker: socket.socket, order: int, log: int) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for old, new in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(old, new)
-    with worker.makefile("rb") as lines:
-        request = lines.readline()
 
     def convert() -> None:
         worker.close()
         from workers.child import run
-        from workers.request import Request
 
-        run(Request.model_validate_json(request))
+        with os.fdopen(order, "rb") as file:
+            request = pickle.load(file)
+        run(request)
 
     def report_the_end() -> None:
         worker.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
@@ -93,11 +94,11 @@ def main() -> None:
     _load(sys.argv[2:], with_engines=sys.argv[1] == "engines")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for the keepers.
     orders = socket.socket(fileno=0)
-    while descriptors := socket.recv_fds(orders, 1, 2)[1]:
-        worker, log = descriptors
-        _fork("lowerdeck-keep", lambda: _keep(socket.socket(fileno=worker), log))  # noqa: B023
-        os.close(worker)
-        os.close(log)
+    while descriptors := socket.recv_fds(orders, 1, 3)[1]:
+        worker, order, log = descriptors
+        _fork("lowerdeck-keep", lambda: _keep(socket.socket(fileno=worker), order, log))  # noqa: B023
+        for descriptor in descriptors:
+            os.close(descriptor)
     os._exit(0)
 
 

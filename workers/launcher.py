@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import pickle
 import select
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -26,6 +29,7 @@ _HARMLESS = (
 )
 # OpenBLAS's idle threads would spin on the cores that imports need. Pydantic would search all packages for plugins.
 _QUICK_START = {"OPENBLAS_THREAD_TIMEOUT": "18", "PYDANTIC_DISABLE_PLUGINS": "1"}
+_LOADING_SECONDS = 120  # On a cold disk, with no bytecode compiled.
 
 
 def without_secrets(also_pass: Sequence[str]) -> dict[str, str]:
@@ -62,6 +66,7 @@ class Launcher:
         self._start()
 
     def _start(self) -> None:
+        self._started_at = time.monotonic()
         self._orders, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -72,6 +77,18 @@ class Launcher:
                 start_new_session=True,
             )
 
+    @property
+    def may_be_loading(self) -> bool:
+        with suppress(ChildProcessError):
+            if os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                return False
+        return time.monotonic() - self._started_at < _LOADING_SECONDS
+
+    def replace(self) -> None:
+        with self._lock:
+            self.close()
+            self._start()
+
     def close(self) -> None:
         self._orders.close()
         self._process.kill()
@@ -81,14 +98,15 @@ class Launcher:
     def launch(self, request: Request, log: IO[bytes]) -> Iterator[Child]:
         """When the block is left, the job's processes are killed."""
         ours, theirs = socket.socketpair()
-        with ours:
+        # In a file, since a launcher that is stuck would block a write. As a pickle, since a path need not be UTF-8.
+        with ours, tempfile.TemporaryFile(dir=request.scratch) as order:
+            pickle.dump(request, order)
+            order.seek(0)
             with theirs, self._lock:
                 if self._process.poll() is not None:
                     self.close()
                     self._start()
-                socket.send_fds(self._orders, [b"."], [theirs.fileno(), log.fileno()])
-            with suppress(ConnectionError):
-                ours.sendall(request.model_dump_json().encode() + b"\n")
+                socket.send_fds(self._orders, [b"."], [theirs.fileno(), order.fileno(), log.fileno()])
             child = Child(ours)
             try:
                 yield child

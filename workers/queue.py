@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 from kombu import Connection
@@ -23,10 +24,20 @@ def broker_queue(queue: str) -> str:
     return f"lowerdeck.{queue}"
 
 
+def _verifying(url: str) -> str:
+    """Left alone, kombu takes any certificate. The URL's own parameters win."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss":
+        return url
+    query = {"ssl_cert_reqs": "required", **dict(parse_qsl(parts.query))}
+    return parts._replace(query=urlencode(query)).geturl()
+
+
 def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
     if settings.broker_url:
         # Without emulated acknowledgements there is no visibility timeout, and no failed one can stall a worker.
-        return settings.broker_url, {"socket_connect_timeout": 2, "socket_timeout": 5, "ack_emulation": False}
+        options = {"socket_connect_timeout": 2, "socket_timeout": 5, "ack_emulation": False}
+        return _verifying(settings.broker_url), options
     messages = str(settings.folder("queue/messages"))
     folders = {
         "data_folder_in": messages,

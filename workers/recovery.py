@@ -4,8 +4,8 @@ import logging
 import shutil
 
 from converters.diagnostics import Code, error
+from workers.job_files import work_folder
 from workers.results import fail
-from workers.runner import work_folder
 from workers.settings import Settings
 from workers.store import Store
 from workers.store.tables import now

@@ -14,16 +14,19 @@ _MOST_BYTES = 1 << 30
 
 
 def references_of(settings: Settings, job: Job) -> Path | None:
-    """How the paths of its files start. Like the cache of results, they are not shared between owners."""
+    """How the paths of its files start. Like the cache of results, their folder is not shared between owners."""
+    if not job.use_cache:
+        return None
     key = hashlib.sha256(f"{job.owner}/{job.model_sha256}/{converter_fingerprint()}".encode()).hexdigest()
-    return settings.folder("references") / key if job.use_cache else None
+    return settings.folder(f"references/{job.owner or 'anyone'}") / key
 
 
 def forget_old_references(settings: Settings) -> None:
     files = []
-    for path in settings.folder("references").iterdir():
+    for path in settings.folder("references").rglob("*"):
         with suppress(FileNotFoundError):
-            files.append((path.stat(), path))
+            if path.is_file():
+                files.append((path.stat(), path))
     total = 0
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         total += status.st_size

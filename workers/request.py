@@ -17,6 +17,14 @@ class JobKind(StrEnum):
     VERIFICATION = "verification"  # Checks an existing bundle. Only the command line has it.
 
 
+class Confinement(BaseModel):
+    """What a job may touch besides the tools."""
+
+    readable: list[Path]
+    writable: list[Path]
+    private: list[Path]  # A folder that holds one of these is no tool, even if it is on a search path.
+
+
 class Request(BaseModel):
     kind: JobKind = JobKind.CONVERSION
     model: Path
@@ -26,5 +34,7 @@ class Request(BaseModel):
     inputs: Path | None = None
     bundle: Path | None = None  # For a verification.
     references: Path | None = None  # See `workers.references`.
+    tool_cache: Path | None = None  # For what compilers keep between jobs, in the place of the user's cache.
+    confinement: Confinement | None = None
     scratch: Path = Path()
     limits: ModelLimits = ModelLimits()

@@ -12,9 +12,8 @@ from typing import TypeVar
 
 from converters.diagnostics import Code, Diagnostic, error
 from converters.report import Report
+from workers.job_files import prepare, work_folder
 from workers.launcher import Launcher
-from workers.references import references_of
-from workers.request import JobKind, Request
 from workers.results import fail, publish
 from workers.sandbox import convert_in_child
 from workers.settings import Settings
@@ -29,10 +28,6 @@ Result = TypeVar("Result")
 _RENEW_SECONDS = 0.5  # Also how soon a cancelled job stops.
 _INTERRUPTED = error(Code.CANCELLED, "The job was taken from this worker.")
 _DISK_FULL = os.strerror(errno.ENOSPC)
-
-
-def work_folder(settings: Settings, job: Job) -> Path:
-    return settings.folder("work") / f"{job.id}-{job.lease}"
 
 
 class Runner:
@@ -92,20 +87,7 @@ class Runner:
     def _run(self, job: Job, folder: Path, lease: "_Lease") -> str:
         if job.use_cache and self._patiently(lambda: self.store.leases.finish_from_cache(job)):
             return "came from the cache"
-        # Alone in its folder, so that external data can't name another upload.
-        request = Request(
-            kind=JobKind(job.kind),
-            model=folder / "source" / "model",
-            target=job.target,
-            out=folder / "out",
-            options=job.options,
-        )
-        request.references = references_of(self.settings, job)
-        request.model.parent.mkdir(parents=True)
-        self.store.blobs.backend.fetch(job.model_sha256, request.model)
-        if job.inputs_sha256:
-            request.inputs = folder / "inputs.npz"
-            self.store.blobs.backend.fetch(job.inputs_sha256, request.inputs)
+        request = prepare(self.settings, self.store.blobs.backend, job)
         report = convert_in_child(self._launcher, request, self.settings, lease.watch, scratch=folder)
         if _INTERRUPTED in report.diagnostics:
             self.store.leases.requeue(job, counts_as_attempt=False)  # Does nothing if it is no longer ours.

@@ -33,7 +33,7 @@ def convert_in_child(
     ):
         request = request.model_copy(update={"scratch": Path(folder), "limits": ModelLimits(**dict(limits))})
         with launcher.launch(request, log) as child:
-            stopped = _supervise(child, request, limits, watch)
+            stopped = _supervise(launcher, child, request, limits, watch)
         if stopped is None and child.returncode == 0:
             return Report.load(request.out)
         log.seek(max(log.seek(0, os.SEEK_END) - 400, 0))
@@ -53,12 +53,16 @@ def _progress(request: Request) -> Report:
         return Report(target=request.target, options=request.options)
 
 
-def _supervise(child: Child, request: Request, limits: Limits, watch: Watcher) -> Diagnostic | None:
+def _supervise(launcher: Launcher, child: Child, request: Request, limits: Limits, watch: Watcher) -> Diagnostic | None:
     """Returns when the child has ended, or with the reason to end it."""
     deadline = time.monotonic() + limits.job_seconds
     while child.returncode is None:
-        if child.pid is None:  # The launcher is still loading, which is not the job's time.
+        if child.pid is None and launcher.may_be_loading:  # That is not the job's time.
             deadline = time.monotonic() + limits.job_seconds
+        if child.pid is None and time.monotonic() > deadline:
+            launcher.replace()
+            message = f"The converter did not start within the limit of {limits.job_seconds:g} s, and was replaced."
+            return error(Code.TIME_LIMIT, message, "This is no fault of the model. Convert it again.")
         if time.monotonic() > deadline:
             message = f"The conversion ran longer than its limit of {limits.job_seconds:g} s."
             can_skip = request.kind is JobKind.CONVERSION and request.options.get("verify", True)

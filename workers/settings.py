@@ -37,6 +37,8 @@ class Settings(Limits):
     workers: int = Field(1, ge=0)
     targets: Names = list(TARGETS)
     pass_environment: Names = []
+    confine_jobs: bool = True
+    tool_paths: Names = []
     lease_seconds: float = Field(30, gt=0)
     max_attempts: int = Field(3, ge=1)
     drain_seconds: float = Field(60, ge=0)

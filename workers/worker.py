@@ -10,6 +10,7 @@ from contextlib import closing
 from celery import signals
 from celery.exceptions import SecurityWarning
 
+from workers.confinement import gaps
 from workers.launcher import Launcher, without_secrets
 from workers.queue import WAKE_TASK, broker_queue, make_celery
 from workers.runner import Runner
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 def run_worker(settings: Settings) -> int:
     """Runs until a signal. SIGTERM lets running jobs finish first; SIGINT puts them back in the queue."""
     os.chdir(settings.folder("."))  # Celery imports from the current folder, which may hold a user's own modules.
+    for gap in gaps() if settings.confine_jobs else ():
+        logger.warning(gap)
     # The jobs' processes run code generated from an upload.
     with closing(Launcher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
         _serve(Runner(settings, Store(settings), launcher))

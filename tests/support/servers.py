@@ -198,9 +198,9 @@ def _accepts_connections(port):
 
 
 @contextmanager
-def redis_server(port=None):
+def redis_server(port=None, *flags):
     port = port or free_port()
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             until(lambda: _accepts_connections(port))

@@ -1,9 +1,11 @@
 """What happens to jobs when processes stop, crash or overrun."""
 
+import os
 import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -122,6 +124,40 @@ def test_a_dead_launcher_is_replaced(server, example):
     (launcher := server.descendant("workers.forking")).kill()
     until(lambda: not is_alive(launcher))
     server.assert_whole(server.convert(example, "tosa"))
+
+
+def test_a_stopped_launcher_does_not_escape_the_time_limit(tmp_path, example):
+    with Server(tmp_path, targets="tosa", job_seconds=4) as server:
+        job_id, launcher = hold_a_job(server, server, example)
+        assert error_of(server.job(job_id, wait=30))["code"] == "time_limit"
+        assert not is_alive(launcher)
+        server.assert_whole(server.convert(example, "tosa", verify=False))
+
+
+def test_a_forced_stop_logs_no_traceback(tmp_path, slow_model):
+    with Server(tmp_path, targets="tosa") as server, socket.socket() as unfinished:
+        start_slow_job(server, slow_model)
+        unfinished.connect(("127.0.0.1", server.http.base_url.port))
+        head = (
+            "POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\nContent-Length: 99"
+        )
+        unfinished.sendall(f"{head}\r\n\r\n--b".encode())
+        time.sleep(0.3)
+        os.killpg(server.process.pid, signal.SIGINT)
+        time.sleep(0.3)
+        server.press_ctrl_c()
+        assert "Traceback" not in server.log
+
+
+def test_clients_that_hung_up_on_a_wait_cost_nothing(tmp_path, example):
+    with Server(tmp_path, "--workers", 0) as api:
+        request = f"GET /v1/jobs/{api.submit(example, 'tosa')}?wait=600 HTTP/1.1\r\nHost: x\r\n\r\n".encode()
+        with ExitStack() as clients:
+            for _ in range(150):
+                clients.enter_context(socket.create_connection(("127.0.0.1", api.http.base_url.port))).sendall(request)
+            time.sleep(1)
+            assert api.metric("lowerdeck_http_request_seconds_count", route="get_job") == 0
+        until(lambda: api.metric("lowerdeck_http_request_seconds_count", route="get_job") == 150, 20)
 
 
 def test_the_command_line_waits_out_a_killed_api(tmp_path, example):

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -51,8 +52,8 @@ def store(settings):
     store.database.engine.dispose()
 
 
-def order(name="m", digest="0" * 64, **fields):
-    return NewJob("", "tosa", {}, name, digest, **{"use_cache": False, **fields})
+def order(name="m", digest="0" * 64, owner="", **fields):
+    return NewJob(owner, "tosa", {}, name, digest, **{"use_cache": False, **fields})
 
 
 def add_batch(store, name, count, digest="0" * 64):
@@ -85,16 +86,60 @@ def test_a_worker_that_lost_its_lease_cannot_end_the_job(settings, store, tmp_pa
     assert [(total.status, total.jobs) for total in store.activity.totals()] == [("succeeded", 1)]
 
 
-def test_single_jobs_go_first_and_batches_take_turns(store):
-    def next_names(count):
-        return "".join(store.leases.claim_next(TOSA, 30).model_name for _ in range(count))
+def next_names(store, count):
+    return "".join(store.leases.claim_next(TOSA, 30).model_name for _ in range(count))
 
+
+def test_single_jobs_go_first_and_batches_take_turns(store):
     add_batch(store, "a", 100)
-    assert next_names(30) == "a" * 30
+    assert next_names(store, 30) == "a" * 30
     add_batch(store, "b", 3)
     store.submission.add_job(order("1"))
     store.submission.add_job(order("2"))
-    assert next_names(10) == "12abababaa"
+    assert next_names(store, 10) == "12abababaa"
+
+
+def test_steady_single_jobs_do_not_starve_a_batch(store):
+    add_batch(store, "b", 3)
+    for _ in range(10):
+        store.submission.add_job(order("1"))
+    assert next_names(store, 13) == "111b111b111b1"
+
+
+def test_one_key_neither_fills_the_queue_nor_holds_it_up_for_another(settings):
+    store = Store(settings.model_copy(update={"max_queued_jobs": 5}))
+    for _ in range(5):
+        store.submission.add_job(order("a", owner="ann"))
+    with pytest.raises(QueueFull):
+        store.submission.add_job(order("a", owner="ann"))
+    for _ in range(2):
+        store.submission.add_job(order("b", owner="bob"))
+    assert next_names(store, 7) == "ababaaa"
+
+
+def test_a_slow_removal_holds_up_only_a_writer_of_that_blob(store, monkeypatch):
+    has_started, may_end, remove = threading.Event(), threading.Event(), store.blobs.backend.remove
+
+    def slow_remove(digest):
+        has_started.set()
+        assert may_end.wait(30)
+        remove(digest)
+
+    def store_for_a_job(text):
+        with store.blobs.storing([content := NewBlob.of(text)]):
+            return store.submission.add_job(order(digest=content.sha256))
+
+    store.jobs.delete(store_for_a_job("old").id)
+    monkeypatch.setattr(store.blobs.backend, "remove", slow_remove)
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(store.blobs.collect)
+        assert has_started.wait(10)
+        again = pool.submit(store_for_a_job, "old")
+        pool.submit(store_for_a_job, "other").result(5)
+        assert store.leases.renew(store.leases.claim_next(TOSA, 30), 30, [])
+        assert not again.done()
+        may_end.set()
+    assert store.blobs.backend.has(again.result().model_sha256)
 
 
 def test_racing_requests_share_one_job_and_never_overfill_the_queue(settings):

@@ -1,4 +1,4 @@
-"""Reading and deleting batches. A batch has no state of its own: its jobs have."""
+"""Reading and deleting batches. A batch's state is that of its jobs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from sqlalchemy.orm import defer
 from converters.report import Artifact
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
-from workers.store.paging import newest_first
+from workers.store.paging import Position, named_like, newest_first
 from workers.store.tables import Batch, Job, JobArtifact
 
 
@@ -22,8 +22,9 @@ class Batches:
             batch = session.get(Batch, batch_id) if is_id(batch_id) else None
         return batch if batch and batch.owner == owner else None
 
-    def page(self, owner: str, limit: int, after: Batch | None) -> Sequence[Batch]:
-        query = newest_first(select(Batch).filter_by(owner=owner), Batch.id, limit, after)
+    def page(self, owner: str, name: str | None, limit: int, after: Position | None) -> Sequence[Batch]:
+        theirs = select(Batch).where(Batch.owner == owner, *named_like(Batch.name, name))
+        query = newest_first(theirs, Batch.id, limit, after)
         with self._transaction() as session:
             return session.scalars(query).all()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from workers.store.database import UNAVAILABLE, Database, Lock
 from workers.store.tables import BlobHold, Job, JobArtifact, Upload, new_id, now
 
 LONGEST_WRITE = timedelta(hours=24)
+_LONGEST_REMOVAL = timedelta(minutes=5)  # Longer than S3's timeouts and retries together.
+_REMOVER = "removing"  # The holder of a blob that is being removed.
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Blobs:
         with self._database.transaction(Lock.BLOBS) as session:
             session.add_all(BlobHold(sha256=x, holder=holder, expires_at=now() + LONGEST_WRITE) for x in distinct)
         try:
+            while self._is_being_removed(list(distinct)):  # From before our holds. None can start after them.
+                time.sleep(0.1)
             for digest, blob in distinct.items():
                 if not self.backend.has(digest):
                     with blob.open() as source:
@@ -86,15 +91,36 @@ class Blobs:
             self._remove_if_unused(digest)
         return len(digests)
 
+    def _is_being_removed(self, digests: list[str]) -> bool:
+        removal = exists().where(BlobHold.sha256.in_(digests), BlobHold.holder == _REMOVER, BlobHold.expires_at > now())
+        with self._database.transaction() as session:
+            return bool(session.scalar(select(removal)))
+
     def _remove_if_unused(self, digest: str) -> None:
+        """The backend may be slow, so it is not called under the lock, for which every lease's renewal would wait."""
+        if not self._claim_for_removal(digest):
+            return
+        ours = BlobHold.sha256 == digest, BlobHold.holder == _REMOVER
+        try:
+            self.backend.remove(digest)
+        except OSError:
+            with self._database.transaction() as session:
+                session.execute(update(BlobHold).where(*ours).values(expires_at=now()))
+            raise
+        with self._database.transaction() as session:
+            session.execute(delete(BlobHold).where(*ours))
+
+    def _claim_for_removal(self, digest: str) -> bool:
         with self._database.transaction(Lock.BLOBS) as session:
-            query = select(BlobHold, _is_used()).filter_by(sha256=digest)
-            holds = session.execute(query).all()
+            holds = session.execute(select(BlobHold, _is_used()).filter_by(sha256=digest)).all()
             expired = [hold for hold, _ in holds if hold.expires_at <= now()]
-            if holds and len(expired) == len(holds) and not holds[0][1]:
-                self.backend.remove(digest)
+            is_unused = bool(holds) and len(expired) == len(holds) and not holds[0][1]
             for hold in expired:
                 session.delete(hold)
+            session.flush()
+            if is_unused:
+                session.add(BlobHold(sha256=digest, holder=_REMOVER, expires_at=now() + _LONGEST_REMOVAL))
+            return is_unused
 
 
 def _is_used() -> ColumnElement[bool]:

@@ -65,7 +65,7 @@ def find(session: Session, job: Job) -> Job | None:
 
 
 def result_of(earlier: Job) -> dict[str, Any]:
-    copied = {name: getattr(earlier, name) for name in ("status", "report", "stages", "cache_key")}
+    copied = {name: getattr(earlier, name) for name in ("status", "report", "verification", "stages", "cache_key")}
     return copied | {"cached": True, "started_at": now(), "finished_at": now()}
 
 

@@ -1,5 +1,6 @@
 """Reading and deleting jobs. `submission` adds them, and `leases` runs them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,9 +10,9 @@ from sqlalchemy.orm import Session, defer
 
 from converters.report import Artifact
 from workers.store.blobs import release_blobs
-from workers.store.database import Database
-from workers.store.paging import newest_first
-from workers.store.tables import IS_CONVERSION, Job, JobArtifact
+from workers.store.database import Database, Lock
+from workers.store.paging import Position, named_like, newest_first
+from workers.store.tables import ACTIVE, IS_CONVERSION, Batch, Job, JobArtifact, Status
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class JobFilter:
     model_sha256: str | None = None
     created_after: datetime | None = None
     created_before: datetime | None = None
+    name: str | None = None
 
     def conditions(self) -> list[ColumnElement[bool]]:
         names = "status", "target", "batch_id", "model_sha256"
@@ -32,7 +34,7 @@ class JobFilter:
             found.append(Job.created_at > self.created_after)
         if self.created_before:
             found.append(Job.created_at < self.created_before)
-        return found
+        return found + named_like(Job.model_name, self.name)
 
 
 def is_id(text: str) -> bool:
@@ -62,7 +64,9 @@ class Jobs:
         with self._transaction() as session:
             return session.scalar(select(Job).where(Job.id == job_id, Job.owner == owner, IS_CONVERSION))
 
-    def page(self, owner: str, only: JobFilter, limit: int, after: Job | None, reports: bool = True) -> Sequence[Job]:
+    def page(
+        self, owner: str, only: JobFilter, limit: int, after: Position | None, reports: bool = True
+    ) -> Sequence[Job]:
         theirs = select(Job).where(Job.owner == owner, IS_CONVERSION, *only.conditions())
         query = newest_first(theirs, Job.id, limit, after)
         with self._transaction() as session:
@@ -74,5 +78,10 @@ class Jobs:
             return [Artifact(name=row.name, bytes=row.bytes, sha256=row.sha256) for row in rows]
 
     def delete(self, job_id: str) -> None:
-        with self._transaction() as session:
+        """Its batch remembers how it ended, or tidying a failure away would make the batch a success."""
+        with self._transaction(Lock.SUBMISSION) as session:
+            in_batch = select(Batch, Job.status).join(Job, Job.batch_id == Batch.id)
+            for batch, status in session.execute(in_batch.where(Job.id == job_id, ~Job.superseded).with_for_update()):
+                ending = Status.CANCELLED if status in ACTIVE else status
+                batch.deleted = dict(Counter(batch.deleted) + Counter([ending]))
             delete_jobs(session, Job.id == job_id)

@@ -71,6 +71,6 @@ class Keys:
         with self._transaction() as session:
             return bool(session.scalar(select(exists().select_from(ApiKey))))
 
-    def owner_of(self, secret: str) -> str | None:
+    def find(self, secret: str) -> ApiKey | None:
         with self._transaction() as session:
-            return session.scalar(select(ApiKey.id).filter_by(sha256=_hashed(secret), revoked_at=None))
+            return session.scalar(select(ApiKey).filter_by(sha256=_hashed(secret), revoked_at=None))

@@ -12,6 +12,7 @@ from workers.store import cache
 from workers.store.activity import count_ended
 from workers.store.database import Database, Lock
 from workers.store.tables import ACTIVE, Job, JobArtifact, Status, new_id, now
+from workers.store.turns import Turns
 
 _NO_LEASE = {"lease": None, "lease_expires_at": None}
 
@@ -34,7 +35,11 @@ def _end(
     **values: Any,
 ) -> Sequence[Job]:
     """A job ends once: the status, the report and the artifacts become visible together."""
-    result = {"report": report.model_dump(mode="json"), "stages": [stage.name for stage in report.stages]}
+    result = {
+        "report": report.model_dump(mode="json"),
+        "verification": report.verification.status,
+        "stages": [stage.name for stage in report.stages],
+    }
     for job in (ended := _update(session, *conditions, finished_at=now(), **values, **result, **_NO_LEASE)):
         session.execute(insert(JobArtifact), [{"job_id": job.id, **artifact.model_dump()} for artifact in artifacts])
     return ended
@@ -43,6 +48,7 @@ def _end(
 class Leases:
     def __init__(self, database: Database) -> None:
         self._database, self._transaction = database, database.transaction
+        self._turns = Turns()
 
     def waiting(self, queues: Collection[str]) -> list[str]:
         """Those of the queues that have a queued job."""
@@ -51,16 +57,13 @@ class Leases:
             return [queue for queue, has in zip(queues, session.execute(select(*queued)).one(), strict=True) if has]
 
     def claim_next(self, queues: Collection[str], lease_seconds: float) -> Job | None:
-        order = Job.turn, Job.created_at
-        first = select(*order, Job.id).filter_by(status=Status.QUEUED).order_by(*order).limit(1)
         while True:
             with self._transaction() as session:
-                heads = [tuple(row) for queue in queues for row in session.execute(first.filter_by(queue=queue))]
-                if not heads:
+                if (job_id := self._turns.next_job(session, queues)) is None:
                     return None
                 claimed = _update(
                     session,
-                    Job.id == min(heads)[-1],
+                    Job.id == job_id,
                     Job.status == Status.QUEUED,  # Unless another worker was quicker.
                     status=Status.RUNNING,
                     attempts=Job.attempts + 1,
@@ -70,6 +73,7 @@ class Leases:
                     lease_expires_at=now() + timedelta(seconds=lease_seconds),
                 )
             if claimed:
+                self._turns.count(claimed[0])
                 return claimed[0]
 
     def renew(self, job: Job, lease_seconds: float, stages: list[str]) -> bool:

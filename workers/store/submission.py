@@ -43,6 +43,7 @@ class NewJob:
     option_set: str | None = None
     folder: str | None = None
     kind: JobKind = JobKind.CONVERSION
+    inputs_name: str | None = None
 
     @property
     def queue(self) -> str:
@@ -50,7 +51,7 @@ class NewJob:
 
     def as_job(self) -> Job:
         start = {"status": Status.QUEUED, "stages": [], "attempts": 0, "turn": 0, "cached": False, "superseded": False}
-        unset = dict.fromkeys(("report", "started_at", "finished_at"))
+        unset = dict.fromkeys(("report", "verification", "started_at", "finished_at"))
         return Job(id=new_id(), created_at=now(), queue=self.queue, **asdict(self), **start, **unset)
 
     @classmethod
@@ -73,13 +74,13 @@ class Submission:
         with self._database.transaction(Lock.SUBMISSION) as session:
             job = self._answer(session, new_job, stored)
             if job is None:
-                self._check_room(session, 1, in_batch=False)
+                self._check_room(session, new_job.owner, 1, in_batch=False)
             return job
 
     def add_job(self, new_job: NewJob, stored: Stored = ()) -> Job:
         with self._database.transaction(Lock.SUBMISSION) as session:
             if (job := self._answer(session, new_job, stored)) is None:
-                self._check_room(session, 1, in_batch=False)
+                self._check_room(session, new_job.owner, 1, in_batch=False)
                 session.add(job := new_job.as_job())
             return job
 
@@ -124,18 +125,22 @@ class Submission:
         count_ended(self._database, session, [job])
         return job
 
-    def _check_room(self, session: Session, wanted: int, in_batch: bool) -> None:
-        """Batches and single jobs count apart, so that a large batch locks no upload out."""
+    def _check_room(self, session: Session, owner: str, wanted: int, in_batch: bool) -> None:
+        """Each key has room of its own. Its batches count apart, so that a large one locks no single job out."""
         of_its_kind = Job.turn > 0 if in_batch else Job.turn == 0
-        queued = session.scalars(select(func.count()).where(Job.status == Status.QUEUED, of_its_kind)).one()
-        if wanted and queued and queued + wanted > self._max_queued:
+        theirs = select(func.count()).where(Job.status == Status.QUEUED, Job.owner == owner, of_its_kind)
+        queued = session.scalars(theirs).one()
+        if queued and queued + wanted > self._max_queued:
             kind = "jobs of batches" if in_batch else "jobs"
-            raise QueueFull(f"{queued:,} {kind} are waiting, and the queue takes {self._max_queued:,}.")
+            raise QueueFull(f"{queued:,} of your {kind} are waiting, and the queue takes {self._max_queued:,}.")
 
     def _queue_in_turns(self, session: Session, new_jobs: Sequence[NewJob]) -> None:
         """A new batch starts at the turn that the others have reached, so from then on they alternate."""
-        self._check_room(session, len(new_jobs), in_batch=True)
-        heads = select(func.min(Job.turn)).where(Job.status == Status.QUEUED, Job.turn > 0)
+        if not new_jobs:
+            return
+        owner = new_jobs[0].owner
+        self._check_room(session, owner, len(new_jobs), in_batch=True)
+        heads = select(func.min(Job.turn)).where(Job.status == Status.QUEUED, Job.owner == owner, Job.turn > 0)
         turns = {x: session.scalar(heads.where(Job.queue == x)) or 1 for x in {new_job.queue for new_job in new_jobs}}
         for new_job in new_jobs:
             session.add(job := new_job.as_job())

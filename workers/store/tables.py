@@ -57,7 +57,7 @@ class Base(DeclarativeBase):
 class Job(Base):
     __tablename__ = "jobs"
     __table_args__ = (
-        Index("ix_jobs_queue", "status", "queue", "turn", "created_at"),
+        Index("ix_jobs_queue", "status", "queue", "owner", "turn", "created_at"),
         Index("ix_jobs_list", "owner", "created_at", "id"),
         Index("ix_jobs_list_by_status", "owner", "status", "created_at", "id"),
         Index("ix_jobs_list_by_target", "owner", "target", "created_at", "id"),
@@ -94,6 +94,8 @@ class Job(Base):
     option_set: Mapped[str | None] = mapped_column(Text)
     folder: Mapped[str | None] = mapped_column(Text)  # In its batch's archive.
     superseded: Mapped[bool] = mapped_column(server_default=false())  # By a retry.
+    inputs_name: Mapped[str | None] = mapped_column(Text)
+    verification: Mapped[str | None] = mapped_column(String(16))  # Its report's status, for lists without reports.
 
 
 IS_CONVERSION = Job.kind == JobKind.CONVERSION  # Users see no other job.
@@ -121,6 +123,7 @@ class Batch(Base):
     request_sha256: Mapped[str] = mapped_column(String(64))
     idempotency_key: Mapped[str | None] = mapped_column(String(255))
     created_at: Mapped[datetime] = mapped_column(UtcTime)
+    deleted: Mapped[dict[str, int] | None] = mapped_column(JSON(none_as_null=True))  # Jobs, by their last status.
 
 
 class Upload(Base):
@@ -138,7 +141,7 @@ class Upload(Base):
 
 
 class BlobHold(Base):
-    """Protects a blob that is being stored. Once it has expired, it marks the blob as one that may be unused."""
+    """On a blob that is being stored or removed. Once it has expired, it marks the blob as one that may be unused."""
 
     __tablename__ = "blob_holds"
 

@@ -2,21 +2,29 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from workers.request import JobKind
 from workers.store.blobs import NewBlob, release_blobs
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
-from workers.store.paging import newest_first
-from workers.store.tables import Job, Upload, UploadKind, now
+from workers.store.paging import Position, named_like, newest_first
+from workers.store.tables import Job, Status, Upload, UploadKind, now
+
+
+def _new_upload(owner: str, kind: UploadKind, name: str, digest: str, size: int) -> Upload:
+    return Upload(sha256=digest, owner=owner, kind=kind, name=name, bytes=size, created_at=now(), used_at=now())
+
+
+def _inspections_of(model: Upload) -> list[ColumnElement[bool]]:
+    return [Job.model_sha256 == model.sha256, Job.owner == model.owner, Job.kind == JobKind.INSPECTION]
 
 
 def delete_upload(session: Session, upload: Upload) -> None:
     session.execute(delete(Upload).filter_by(sha256=upload.sha256, owner=upload.owner, kind=upload.kind))
     release_blobs(session, [upload.sha256])
-    delete_jobs(session, Job.model_sha256 == upload.sha256, Job.owner == upload.owner, Job.kind == JobKind.INSPECTION)
+    delete_jobs(session, *_inspections_of(upload))
 
 
 class Uploads:
@@ -24,27 +32,40 @@ class Uploads:
         self._transaction = database.transaction
 
     def add(self, owner: str, kind: UploadKind, name: str, blob: NewBlob) -> tuple[Upload, bool]:
-        """Also says whether it is new."""
+        """Also says whether it is new. If not, it takes the new name, and is inspected afresh if that had failed."""
         with self._transaction(Lock.SUBMISSION) as session:
             if known := session.get(Upload, (blob.sha256, owner, kind)):
-                known.used_at = now()
+                known.name, known.used_at = name, now()
+                delete_jobs(session, *_inspections_of(known), Job.status == Status.FAILED)
                 return known, False
-            times = {"created_at": now(), "used_at": now()}
-            session.add(new := Upload(sha256=blob.sha256, owner=owner, kind=kind, name=name, bytes=blob.bytes, **times))
+            session.add(new := _new_upload(owner, kind, name, blob.sha256, blob.bytes))
             return new, True
+
+    def add_from_job(self, job: Job, kind: UploadKind, name: str, digest: str, size: int) -> Upload | None:
+        """A file that came with a job's request. None if the job was deleted meanwhile, and perhaps the blob too."""
+        with self._transaction(Lock.SUBMISSION) as session:
+            if session.get(Job, job.id) is None:
+                return None
+            if (upload := session.get(Upload, (digest, job.owner, kind))) is None:
+                session.add(upload := _new_upload(job.owner, kind, name, digest, size))
+            upload.name, upload.used_at = name, now()
+            return upload
 
     def get(self, owner: str, kind: UploadKind, digest: str) -> Upload | None:
         with self._transaction() as session:
             return session.get(Upload, (digest, owner, kind)) if is_id(digest) else None
 
-    def page(self, owner: str, kind: UploadKind, limit: int, after: Upload | None) -> Sequence[Upload]:
-        query = newest_first(select(Upload).filter_by(owner=owner, kind=kind), Upload.sha256, limit, after)
+    def page(
+        self, owner: str, kind: UploadKind, name: str | None, limit: int, after: Position | None
+    ) -> Sequence[Upload]:
+        theirs = select(Upload).where(Upload.owner == owner, Upload.kind == kind, *named_like(Upload.name, name))
+        query = newest_first(theirs, Upload.sha256, limit, after)
         with self._transaction() as session:
             return session.scalars(query).all()
 
     def inspections(self, model: Upload) -> Sequence[Job]:
         """Newest first."""
-        query = select(Job).filter_by(model_sha256=model.sha256, owner=model.owner, kind=JobKind.INSPECTION)
+        query = select(Job).where(*_inspections_of(model))
         with self._transaction() as session:
             return session.scalars(query.order_by(Job.created_at.desc())).all()
 

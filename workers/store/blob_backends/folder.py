@@ -29,6 +29,9 @@ class FolderBackend:
     def has(self, digest: str) -> bool:
         return self._path(digest).exists()
 
+    def size(self, digest: str) -> int:
+        return self._path(digest).stat().st_size
+
     def put(self, digest: str, source: BinaryIO) -> None:
         path = self._path(digest)
         path.parent.mkdir(exist_ok=True)
@@ -49,7 +52,7 @@ class FolderBackend:
             os.close(folder)
 
     def read(self, digest: str, part: range | None = None) -> Iterator[bytes]:
-        whole = range(self._path(digest).stat().st_size)
+        whole = range(self.size(digest))
         return self._chunks(digest, whole if part is None else part)
 
     def _chunks(self, digest: str, part: range) -> Iterator[bytes]:

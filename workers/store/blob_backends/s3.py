@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from workers.store.blob_backends import CHUNK_BYTES
 
+_ERRNOS = {"404": errno.ENOENT, "NoSuchKey": errno.ENOENT, "403": errno.EACCES, "AccessDenied": errno.EACCES}
+
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
@@ -21,7 +23,7 @@ def _as_os_errors() -> Iterator[None]:
         yield
     except ClientError as failure:
         code = failure.response.get("Error", {}).get("Code")
-        raise OSError(errno.ENOENT if code in ("404", "NoSuchKey") else errno.EIO, f"S3 answered {code}") from failure
+        raise OSError(_ERRNOS.get(code, errno.EIO), f"S3 answered {code}") from failure
     except (BotoCoreError, Boto3Error) as failure:
         raise OSError(errno.EIO, f"S3 can't be used ({type(failure).__name__})") from failure
 
@@ -30,7 +32,13 @@ class S3Backend:
     def __init__(self, url: str, endpoint_url: str | None) -> None:
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
-        config = Config(connect_timeout=3, retries={"mode": "standard", "total_max_attempts": 3})
+        config = Config(
+            connect_timeout=3,
+            retries={"mode": "standard", "total_max_attempts": 3},
+            # Some servers refuse the checksums that boto3 adds by default. A download is checked by its SHA-256.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
         self._client = boto3.client("s3", endpoint_url=endpoint_url, config=config)
         self._transfer = TransferConfig(max_concurrency=2)
         self._transfer.max_in_memory_upload_chunks = 2  # Of 8 MB each. The default would double the API's memory.
@@ -39,12 +47,16 @@ class S3Backend:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}{digest[:2]}/{digest}"}
 
     def has(self, digest: str) -> bool:
+        """Without s3:ListBucket a missing key is a 403. If access is really denied, `put` says so."""
         try:
-            with _as_os_errors():
-                self._client.head_object(**self._object(digest))
-        except FileNotFoundError:
+            self.size(digest)
+        except (FileNotFoundError, PermissionError):
             return False
         return True
+
+    def size(self, digest: str) -> int:
+        with _as_os_errors():
+            return int(self._client.head_object(**self._object(digest))["ContentLength"])
 
     def put(self, digest: str, source: BinaryIO) -> None:
         with _as_os_errors():
@@ -68,14 +80,18 @@ class S3Backend:
             self._client.delete_object(**self._object(digest))
 
     def check(self) -> None:
-        with _as_os_errors():
-            self._client.head_bucket(Bucket=self._bucket)
+        try:
+            with _as_os_errors():
+                self._client.head_bucket(Bucket=self._bucket)
+        except PermissionError:  # That needs s3:ListBucket. Writing shows as well that the credentials work.
+            with _as_os_errors():
+                self._client.put_object(Bucket=self._bucket, Key=f"{self._prefix}.writable", Body=b"")
 
     def tidy(self, before: float) -> None:
-        with _as_os_errors():
-            for upload in self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._prefix).get(
-                "Uploads", ()
-            ):
+        """Without the right to list them, that is left to the bucket's lifecycle rules."""
+        with suppress(PermissionError), _as_os_errors():
+            listing = self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._prefix)
+            for upload in listing.get("Uploads", ()):
                 is_ours = upload["Key"] == self._object(upload["Key"][-64:])["Key"]
                 if is_ours and "Initiated" in upload and upload["Initiated"].timestamp() < before:
                     self._client.abort_multipart_upload(

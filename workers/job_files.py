@@ -1,0 +1,50 @@
+"""Lays out the folder that a job runs in, and says what else it may touch."""
+
+import os
+from pathlib import Path
+
+from workers.references import references_of
+from workers.request import Confinement, JobKind, Request
+from workers.settings import Settings
+from workers.store.blob_backends import BlobBackend
+from workers.store.tables import Job
+
+
+def work_folder(settings: Settings, job: Job) -> Path:
+    return settings.folder("work") / f"{job.id}-{job.lease}"
+
+
+def _tool_cache(owner: str) -> Path | None:
+    """Each key has its own: what a job leaves there is linked into later artifacts. Without one, jobs are slower."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    try:
+        (folder := caches.expanduser() / "lowerdeck" / (owner or "anyone")).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    return folder.absolute()
+
+
+def prepare(settings: Settings, backend: BlobBackend, job: Job) -> Request:
+    folder = work_folder(settings, job)
+    request = Request(
+        kind=JobKind(job.kind),
+        model=folder / "source" / "model",  # Alone there, so that external data can't name another upload.
+        target=job.target,
+        out=folder / "out",
+        options=job.options,
+        references=references_of(settings, job),
+    )
+    request.model.parent.mkdir(parents=True)
+    backend.fetch(job.model_sha256, request.model)
+    if job.inputs_sha256:
+        request.inputs = folder / "inputs.npz"
+        backend.fetch(job.inputs_sha256, request.inputs)
+    if settings.confine_jobs:
+        request.tool_cache = _tool_cache(job.owner)
+        references = request.references.parent if request.references else None
+        request.confinement = Confinement(
+            readable=[*filter(None, (request.model, request.inputs)), *map(Path, settings.tool_paths)],
+            writable=[folder, *filter(None, (request.tool_cache, references))],
+            private=[settings.data_dir, request.model.resolve()],
+        )
+    return request
