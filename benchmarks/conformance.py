@@ -1,38 +1,52 @@
 """Runs the onnx package's operator tests on each target, and writes the support table.
 
-.venv/bin/python -m benchmarks.conformance [TARGET]...
+.venv/bin/python -m benchmarks.conformance [TARGET]... [--list-only]
+
+--list-only runs no case. It is enough after adding an operator that the onnx package has no cases for.
 """
 
+import argparse
 import json
+import re
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 
-import converters.importers.onnx.ops  # noqa: F401
-from converters.importers.onnx.registry import onnx_op
-from converters.importers.onnx.schemas import has_function_body
 from converters.targets import TARGETS
 from converters.targets.support import SUPPORT_FILE
 from tests.conformance.cases import DISPUTED, all_cases, run_case
+from tests.conformance.operators import known_operators
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 
 
-def sweep(target: str) -> tuple[Counter[str], int]:
-    passed: Counter[str] = Counter()
-    wrong = 0
+@dataclass
+class Sweep:
+    """By operator."""
+
+    passed: Counter[str] = field(default_factory=Counter)
+    refusals: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # One text for each cause.
+    wrong: int = 0
+
+
+def sweep(target: str) -> Sweep:
+    found = Sweep()
     for case in all_cases():
         with tempfile.TemporaryDirectory() as folder:
             outcome, reason = run_case(case, target, Path(folder))
-        passed[case.op] += outcome == "passed"
-        if outcome == "wrong":
-            wrong += 1
+        if outcome == "passed":
+            found.passed[case.op] += 1
+        elif outcome == "refused":
+            found.refusals[case.op].setdefault(re.sub(r'"[^"]*"|\[[^\]]*\]|\d+', "", reason), reason)
+        else:
+            found.wrong += 1
             print(f"WRONG on {target}: {case.name}: {reason}", flush=True)
-    print(f"{target}: {passed.total()} of {len(all_cases())} passed, {wrong} wrong", flush=True)
-    return passed, wrong
+    print(f"{target}: {found.passed.total()} of {len(all_cases())} passed, {found.wrong} wrong", flush=True)
+    return found
 
 
 def page(table: dict) -> str:
@@ -47,7 +61,7 @@ def page(table: dict) -> str:
         "",
         "A case counts if it is deterministic, in the standard domain, not an `_expanded` twin, has only tensors of",
         "bool, 8- to 64-bit integers and float16, 32 or 64, and has no output whose shape depends on data. Operands",
-        "that decide a shape or an axis are made constants; data stays a run-time input.",
+        "that decide a shape, an axis or a type are made constants; data stays a run-time input.",
         "",
         "Where stored outputs contradict the standard's text, the text is followed:",
         "",
@@ -68,18 +82,21 @@ def main(targets: list[str]) -> int:
     results = {target: sweep(target) for target in targets}
     cases = Counter(case.op for case in all_cases())
     table = {}
-    for schema in sorted((s for s in onnx.defs.get_all_schemas() if not s.domain), key=lambda s: s.name):
-        name = schema.name
-        passed = before.get(name, {}).get("passed", {}) | {
-            target: counts[name] for target, (counts, _) in results.items()
-        }
-        imported = name in onnx_op.importers or has_function_body(schema)
-        table[name] = {"imported": imported, "cases": cases[name], "passed": passed}
+    for name, row in known_operators().items():
+        passed, refusals = (before.get(name, {}).get(key, {}) for key in ("passed", "refusals"))
+        for target, found in results.items() if cases[name] else ():
+            passed[target], refusals[target] = found.passed[name], list(found.refusals[name].values())
+        refusals = {target: reasons for target, reasons in refusals.items() if reasons}
+        table[name] = row | {"cases": cases[name], "passed": passed if cases[name] else {}, "refusals": refusals}
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(row)}" for name, row in table.items())
     SUPPORT_FILE.write_text(f"{{\n{rows}\n}}\n")
     PAGE.write_text(page(table))
-    return int(any(wrong for _, wrong in results.values()))
+    return int(any(found.wrong for found in results.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(TARGETS)))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("targets", nargs="*", default=list(TARGETS))
+    parser.add_argument("--list-only", action="store_true")
+    given = parser.parse_args()
+    sys.exit(main([] if given.list_only else given.targets))

@@ -6,6 +6,7 @@ from converters.diagnostics import Diagnostic
 from converters.report import QuantizationForm
 
 DESCRIPTION_NAME = "description.json"
+READING_OPTIONS = {"archive_member", "cut_inputs", "cut_outputs", "dims", "fixed_inputs", "input_shapes"}
 
 
 class DescribedInput(BaseModel):
@@ -16,6 +17,7 @@ class DescribedInput(BaseModel):
 
 class TargetOutlook(BaseModel):
     convertible: bool = Field(description="It legalizes with default options. Only a job shows that it is right.")
+    depends_on_sizes: bool = Field(False, description="The blockers may only mean that the assumed sizes don't fit.")
     blockers: list[Diagnostic]
     warnings: list[Diagnostic]
 

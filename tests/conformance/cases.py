@@ -15,9 +15,10 @@ from converters.ir.types import DTYPES
 from converters.verify.comparison import compare, default_tolerance
 from tests.support.checks import onnx_runtime
 
-# Operands that decide a shape or an axis become constants. Data stays a run-time input.
+# Operands that decide a shape, an axis or a type become constants. Data stays a run-time input.
 FROZEN = {
-    "AffineGrid": [1], "BlackmanWindow": [0], "CenterCropPad": [1], "Col2Im": [1, 2], "ConstantOfShape": [0],
+    "AffineGrid": [1], "BlackmanWindow": [0], "CastLike": [1], "CenterCropPad": [1], "Col2Im": [1, 2],
+    "ConstantOfShape": [0],
     "CumProd": [1], "CumSum": [1], "DFT": [1, 2], "Dropout": [1, 2], "Expand": [1], "HammingWindow": [0],
     "HannWindow": [0], "Loop": [0, 1], "MaxUnpool": [2], "MelWeightMatrix": [0, 1], "OneHot": [1], "Pad": [1, 3],
     "Range": [0, 1, 2], "Reshape": [1], "Resize": [1, 2, 3], "STFT": [1, 3], "Slice": [1, 2, 3, 4], "Split": [1],
@@ -103,7 +104,7 @@ def run_case(case, target, folder, **options):
     if unexpected:
         return "wrong", unexpected[0].message
     if report.status == "failed" and report.verification.status != "failed":
-        return "refused", report.errors[0].message
+        return "refused", report.errors[0].reason
     actual = converters.run(folder / "out", case.inputs)
     tolerance = report.verification.tolerance or default_tolerance(x.dtype for x in case.outputs.values())
     for name, expected in case.outputs.items():

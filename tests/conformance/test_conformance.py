@@ -4,14 +4,11 @@ import json
 import zlib
 from itertools import groupby
 
-import onnx
 import pytest
 
-import converters.importers.onnx.ops  # noqa: F401  (registers the importers)
-from converters.importers.onnx.registry import onnx_op
-from converters.importers.onnx.schemas import has_function_body
 from converters.targets.support import SUPPORT_FILE
 from tests.conformance.cases import all_cases, run_case, run_case_with_open_dimensions
+from tests.conformance.operators import known_operators
 
 SUPPORT = json.loads(SUPPORT_FILE.read_text())
 PARTS = 3  # Of the spread, so that both processes share it.
@@ -44,6 +41,12 @@ def test_no_case_is_wrong_with_open_dimensions(tmp_path):
 
 
 def test_the_support_table_knows_every_importer():
-    schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
-    imported = {schema.name: schema.name in onnx_op.importers or has_function_body(schema) for schema in schemas}
-    assert {name: row["imported"] for name, row in SUPPORT.items()} == imported
+    listed = {name: {"source": row["source"], "imported": row["imported"]} for name, row in SUPPORT.items()}
+    assert listed == known_operators()
+
+
+def test_the_support_table_says_why_each_case_is_refused():
+    for name, row in SUPPORT.items():
+        assert {target for target, passed in row["passed"].items() if passed < row["cases"]} == set(row["refusals"]), (
+            name
+        )
