@@ -1,64 +1,80 @@
 // Requests to the service. Paths are relative, so the pages work under any prefix.
 
-import { h } from "./dom.js";
+import { Shared } from "./view.js";
 
-const KEY = "lowerdeck-api-key";
-export const key = { get: () => localStorage.getItem(KEY) ?? "", set: (secret) => localStorage.setItem(KEY, secret) };
-const authorization = () => (key.get() ? { Authorization: `Bearer ${key.get()}` } : {});
+const STORED_KEY = "lowerdeck-api-key";
+const PROXY_FAILURES = [502, 503, 504];
 
-function failure(status, body) {
-  const error = Object.assign(new Error(body?.detail ?? `The server answered ${status || "nothing"}.`), { status });
-  if (status === 401) dispatchEvent(new CustomEvent("needs-key", { detail: error }));
-  return error;
+export const secret = new Shared(localStorage.getItem(STORED_KEY) ?? "");
+export const keyRefusal = new Shared(null); // What the service said, when it wants another key.
+export const isOffline = new Shared(false);
+
+export function setSecret(text) {
+  localStorage.setItem(STORED_KEY, text);
+  keyRefusal.set(null);
+  secret.set(text);
 }
 
-export async function request(path, init = {}) {
-  const response = await fetch(path, { ...init, headers: authorization() });
-  if (!response.ok) throw failure(response.status, await response.json().catch(() => null));
+class Problem extends Error {
+  // The status is 0 if nothing answered.
+  constructor(status, body) {
+    super(body?.detail ?? (status ? `The server answered ${status}.` : "The service can't be reached."));
+    this.status = status;
+    this.mayPass = status === 0 || PROXY_FAILURES.includes(status);
+    this.isUnanswered = this.mayPass && !body?.code;
+  }
+}
+
+function failure(status, body, sentKey) {
+  const problem = new Problem(status, body);
+  isOffline.set(problem.isUnanswered);
+  if (status === 401 && sentKey === secret.value) keyRefusal.set(problem.message);
+  return problem;
+}
+
+const authorization = (key) => (key ? { Authorization: `Bearer ${key}` } : {});
+
+export async function request(path, { key = secret.value, ...init } = {}) {
+  let response;
+  try {
+    response = await fetch(path, { ...init, headers: authorization(key) });
+  } catch (error) {
+    throw init.signal?.aborted ? error : failure(0);
+  }
+  if (!response.ok) throw failure(response.status, await response.json().catch(() => null), key);
+  isOffline.set(false);
   return response;
 }
 
-export const json = async (path, init) => (await request(path, init)).json();
-export const post = (path, body) => json(path, { method: "POST", body });
+export const getJson = async (path, init) => (await request(path, init)).json();
+export const getText = async (path, init) => (await request(path, init)).text();
+export const post = (path, body) => getJson(path, { method: "POST", body });
+export const postJson = (path, body) => post(path, new Blob([JSON.stringify(body)], { type: "application/json" }));
+export const remove = (path) => request(path, { method: "DELETE" });
 
-export function form(fields) {
+export function formData(fields) {
   const data = new FormData();
-  for (const [name, value] of Object.entries(fields)) if (value) data.append(name, value);
+  for (const [name, value] of Object.entries(fields)) {
+    if (value) data.append(name, value);
+  }
   return data;
 }
 
 // fetch can't report an upload's progress.
-export function upload(path, body, onProgress) {
+export function upload(path, body, { onProgress, signal }) {
   return new Promise((resolve, reject) => {
-    const call = Object.assign(new XMLHttpRequest(), { responseType: "json" });
+    const key = secret.value;
+    const call = new XMLHttpRequest();
+    call.responseType = "json";
     call.open("POST", path);
-    for (const [name, value] of Object.entries(authorization())) call.setRequestHeader(name, value);
+    for (const [name, value] of Object.entries(authorization(key))) call.setRequestHeader(name, value);
     call.upload.onprogress = (event) => onProgress(event.loaded / event.total);
-    call.onloadend = () => (call.status >= 200 && call.status < 300 ? resolve(call.response) : reject(failure(call.status, call.response)));
+    call.onloadend = () => {
+      if (signal.aborted) reject(signal.reason);
+      else if (call.status >= 200 && call.status < 300) resolve(call.response);
+      else reject(failure(call.status, call.response, key));
+    };
+    signal.addEventListener("abort", () => call.abort());
     call.send(body);
   });
-}
-
-// Asks again until `show` returns true or the page is left, through restarts of the service.
-export async function poll(path, signal, show) {
-  for (let isFirst = true; !signal.aborted; isFirst = false) {
-    try {
-      if (await show(await json(path, { signal }))) return;
-    } catch (error) {
-      if (isFirst || (error.status && error.status < 500)) throw error;
-    }
-    await new Promise((resume) => setTimeout(resume, 400));
-  }
-}
-
-// A plain link can't carry the key.
-export function download(path, name, text = name) {
-  async function withKey(event) {
-    if (!key.get()) return;
-    event.preventDefault();
-    const url = URL.createObjectURL(await (await request(path)).blob());
-    h("a", { href: url, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(url), 60_000);
-  }
-  return h("a", { href: path, download: name, onclick: withKey }, text);
 }

@@ -1,68 +1,111 @@
-// Lists of jobs and batches, and one batch.
+// Lists of jobs, batches and stored models. They keep themselves up to date.
 
-import { download, json, poll, post } from "./api.js";
-import { badge, choice, faint, fill, h, row, table, time } from "./dom.js";
+import { changedLink, link, withQuery } from "./address.js";
+import { bytes } from "./format.js";
+import { LATER, Loaded, SOON, useResource, useSettled } from "./loading.js";
+import { html } from "./view.js";
+import { Badge, Choice, DeleteButton, Search, Table, Time } from "./widgets.js";
 
 const STATUSES = ["", "queued", "running", "succeeded", "failed", "cancelled"];
+const TONES = { succeeded: "good", failed: "bad", cancelled: "warn", running: "busy" };
+const FIRST_PAGE = { after: null };
+const TYPING_MILLISECONDS = 250;
 
-// Loads the first page, and the next on request.
-async function pagedTable(kind, query, headings, cells) {
-  const view = table(headings, []);
-  const more = h("button", { type: "button", onclick: () => load() }, "Older");
-  let after = "";
-  async function load() {
-    const page = await json(`v1/${kind}?${new URLSearchParams(Object.entries({ ...query, after }).filter(([, value]) => value))}`);
-    view.querySelector("tbody").append(...page[kind].map((item) => row(cells(item))));
-    more.hidden = !(after = page.next);
-    return page[kind].length;
-  }
-  return (await load()) ? [view, h("p", null, more)] : faint(`No ${kind}.`);
+export const isActive = (item) => item.status === "queued" || item.status === "running";
+export const Status = ({ of }) => html`<${Badge} tone=${TONES[of.status]}>${of.status}<//>`;
+
+export function describeCounts(counts, prefix = "") {
+  return Object.entries(counts).filter(([, count]) => count).map(([status, count]) => `${count} ${prefix}${status}`).join(", ");
 }
 
-function jobTable(query) {
-  const cells = (job) => [
-    h("a", { href: `#/jobs/${job.id}` }, job.model_name || job.id),
-    job.target,
-    [badge(job.status), job.cached && " (cached)", job.status === "running" && ` ${job.stages.at(-1) ?? ""}`],
-    query.batch_id ? job.option_set : time(job.created_at),
-  ];
-  return pagedTable("jobs", { ...query, reports: "false" }, ["Model", "Target", "Status", query.batch_id ? "Options" : "Created"], cells);
-}
-
-export async function jobsPage(page) {
-  const [list, query] = [h("div"), {}];
-  const refresh = async (change) => fill(list, await jobTable(Object.assign(query, change)));
-  const targets = ["", ...(await json("v1/targets")).targets.map((target) => target.name)];
-  const filters = [choice("Status", STATUSES, (status) => refresh({ status })), choice("Target", targets, (target) => refresh({ target }))];
-  fill(page, h("h1", null, "Jobs"), h("div", { class: "row" }, filters), list);
-  await refresh();
-}
-
-const counts = (batch) => Object.entries(batch.counts).filter(([, count]) => count).map(([status, count]) => `${count} ${status}`).join(", ");
-
-export async function batchesPage(page) {
-  const cells = (batch) => [h("a", { href: `#/batches/${batch.id}` }, batch.name || batch.id), badge(batch.status), counts(batch), time(batch.created_at)];
-  fill(page, h("h1", null, "Batches"), await pagedTable("batches", {}, ["Batch", "Status", "Jobs", "Created"], cells));
-}
-
-export async function batchPage(page, signal, id) {
-  const [title, summary, actions, list] = [h("h1"), h("div", { role: "status" }), h("div", { class: "row" }), h("div")];
-  const query = { batch_id: id };
-  const refresh = async (change) => fill(list, await jobTable(Object.assign(query, change)));
-  const button = (text, verb) => h("button", { type: "button", onclick: () => post(`v1/batches/${id}/${verb}`) }, text);
-  fill(page, title, summary, actions, choice("Status", STATUSES, (status) => refresh({ status })), list);
-  let shown = {};
-  await poll(`v1/batches/${id}`, signal, async (batch) => {
-    const left = batch.counts.queued + batch.counts.running;
-    if (batch.status !== shown.status) {
-      fill(actions, left ? button("Cancel", "cancel") : download(`v1/batches/${id}/bundle.zip`, `${id}.zip`, "Download all"), batch.status === "failed" && button("Retry the failed", "retry"));
-    }
-    if (JSON.stringify(batch) !== JSON.stringify(shown)) {
-      fill(title, `Batch ${batch.name || batch.id}`);
-      fill(summary, h("p", null, badge(batch.status), `: ${counts(batch)}`), left > 0 && h("progress", { value: batch.total - left, max: batch.total, "aria-label": "Jobs ended" }));
-      await refresh();
-    }
-    shown = batch;
-    return !left && batch.status !== "failed"; // A retry may start it again.
+// One page of the API's list `kind`. `version` changes when the rows are known to have.
+function PagedTable({ kind, query, filters, columns, describe, version, onDeleted }) {
+  const name = useSettled(query.name, TYPING_MILLISECONDS);
+  const page = useResource(withQuery(`v1/${kind}`, { ...filters, name, after: query.after }), {
+    refresh: (data) => (data[kind].some(isActive) ? SOON : LATER),
+    version,
   });
+
+  function deleteButton(item) {
+    function afterwards() {
+      page.reload();
+      onDeleted?.();
+    }
+    return html`<${DeleteButton} class="link" path=${`v1/${kind}/${item.id}`} what=${describe(item)} onDeleted=${afterwards} />`;
+  }
+
+  function rows(data) {
+    const isNarrowed = query.name || query.status || query.target || query.after;
+    return html`
+      ${data[kind].length > 0 && html`<${Table} columns=${{ ...columns, "": deleteButton }} items=${data[kind]} />`}
+      ${data[kind].length === 0 && html`<p class="faint">No ${kind}${isNarrowed && " match"}.</p>`}
+      <p class="row">
+        ${query.after && html`<a href=${changedLink(FIRST_PAGE)}>Newest</a>`}
+        ${data.next && html`<a href=${changedLink({ after: data.next })} onClick=${() => scrollTo(0, 0)}>Older</a>`}
+      </p>`;
+  }
+
+  return html`<${Loaded} resource=${page}>${rows}<//>`;
+}
+
+const NameSearch = ({ query }) => html`<${Search} label="Name" name="name" value=${query.name} resets=${FIRST_PAGE} />`;
+
+function JobStatus({ job }) {
+  if (job.status === "running") return html`<${Status} of=${job} /> ${job.stages.at(-1)}`;
+  if (job.status === "failed" && job.verification === "failed") return html`<${Badge} tone="bad">failed: wrong results<//>`;
+  if (job.status !== "succeeded") return html`<${Status} of=${job} />`;
+  const isVerified = job.verification === "passed";
+  return html`
+    <${Badge} tone=${isVerified ? "good" : "warn"}>succeeded, ${isVerified ? "verified" : "not verified"}<//>
+    ${job.cached && html`<span class="faint"> (cached)</span>`}`;
+}
+
+export function JobList({ query, batchId, version, onDeleted }) {
+  const targets = useResource("v1/targets").data?.targets.map((target) => target.name) ?? [];
+  const columns = {
+    Model: (job) => html`<a href=${link(`jobs/${job.id}`)}>${job.model_name || job.id}</a>`,
+    Target: (job) => job.target,
+    Status: (job) => html`<${JobStatus} job=${job} />`,
+    Options: batchId && ((job) => job.option_set),
+    Created: (job) => html`<${Time} at=${job.created_at} />`,
+  };
+  const filters = { status: query.status, target: query.target, batch_id: batchId, reports: "false" };
+  const describe = (job) => `the ${job.target} job of "${job.model_name}" and its files`;
+  return html`
+    <div class="row">
+      <${NameSearch} query=${query} />
+      <${Choice} label="Status" name="status" value=${query.status} values=${STATUSES} resets=${FIRST_PAGE} />
+      <${Choice} label="Target" name="target" value=${query.target} values=${["", ...targets]} resets=${FIRST_PAGE} />
+    </div>
+    <${PagedTable} kind="jobs" ...${{ query, filters, columns, describe, version, onDeleted }} />`;
+}
+
+export const JobsPage = ({ query }) => html`<h1>Jobs</h1><${JobList} query=${query} />`;
+
+export const describeBatch = (batch) => `the batch "${batch.name || batch.id}" and its jobs`;
+
+export function BatchesPage({ query }) {
+  const columns = {
+    Batch: (batch) => html`<a href=${link(`batches/${batch.id}`)}>${batch.name || batch.id}</a>`,
+    Status: (batch) => html`<${Status} of=${batch} />`,
+    Jobs: (batch) => describeCounts(batch.counts),
+    Created: (batch) => html`<${Time} at=${batch.created_at} />`,
+  };
+  return html`
+    <h1>Batches</h1>
+    <${NameSearch} query=${query} />
+    <${PagedTable} kind="batches" query=${query} columns=${columns} describe=${describeBatch} />`;
+}
+
+export function ModelsPage({ query }) {
+  const columns = {
+    Model: (model) => html`<a href=${link("", { model: model.id, name: model.name })}>${model.name || model.id}</a>`,
+    Size: (model) => bytes(model.bytes),
+    Stored: (model) => html`<${Time} at=${model.created_at} />`,
+  };
+  return html`
+    <h1>Models</h1>
+    <p class="faint">Choose one to convert it without another upload. Deleting one leaves its jobs.</p>
+    <${NameSearch} query=${query} />
+    <${PagedTable} kind="models" query=${query} columns=${columns} describe=${(model) => `the stored model "${model.name}"`} />`;
 }

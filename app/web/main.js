@@ -1,61 +1,65 @@
 // Shows the page that the address names.
 
-import { key } from "./api.js";
-import { convertPage } from "./convert.js";
-import { faint, fill, h, problem } from "./dom.js";
-import { jobPage } from "./job.js";
-import { batchesPage, batchPage, jobsPage } from "./lists.js";
-import { operatorsPage } from "./operators.js";
+import { address, link } from "./address.js";
+import { keyRefusal } from "./api.js";
+import { BatchPage } from "./batch.js";
+import { ConvertPage } from "./convert/page.js";
+import { JobPage } from "./job/page.js";
+import { Account, KeyPage } from "./key.js";
+import { BatchesPage, JobsPage, ModelsPage } from "./lists.js";
+import { notice, Notices } from "./notices.js";
+import { OperatorsPage } from "./operators.js";
+import { html, render, useLayoutEffect, useRef, useShared } from "./view.js";
 
-const main = document.querySelector("main");
-let leaving = new AbortController();
+const PAGES = new Map([
+  ["", { title: "Convert", Page: ConvertPage }],
+  ["jobs", { title: "Jobs", Page: JobsPage, ItemPage: JobPage }],
+  ["batches", { title: "Batches", Page: BatchesPage, ItemPage: BatchPage }],
+  ["models", { title: "Models", Page: ModelsPage }],
+  ["operators", { title: "Operators", Page: OperatorsPage, isPublic: true }],
+  ["key", { title: "API key", Page: KeyPage, isHidden: true }],
+]);
 
-function keyPage(page, _signal, reason) {
-  const field = h("input", { type: "password", size: 48, autocomplete: "off", pattern: " *[!-~]* *" });
-  function save(event) {
-    event.preventDefault();
-    key.set(field.value.trim());
-    if (location.hash === "#/key") location.hash = "#/";
-    else show();
-  }
-  const note = faint("It stays in this browser. `lowerdeck keys create NAME` makes one; an empty field forgets it.");
-  const button = h("button", { class: "primary" }, "Save");
-  fill(page, h("h1", null, "API key"), reason && problem(reason), h("form", { onsubmit: save }, h("label", null, "Key ", field), note, button));
+const NoPage = () => html`<p class="card bad" role="alert">There is no such page.</p>`;
+
+function pageFor(known, id, needsKey) {
+  if (!known) return NoPage;
+  if (needsKey && !known.isPublic) return KeyPage;
+  return (id ? known.ItemPage : known.Page) ?? NoPage;
 }
 
-const PAGES = {
-  "": convertPage,
-  jobs: (page, signal, id) => (id ? jobPage : jobsPage)(page, signal, id),
-  batches: (page, signal, id) => (id ? batchPage : batchesPage)(page, signal, id),
-  operators: operatorsPage,
-  key: (page) => keyPage(page),
-};
+function App() {
+  const { path, query } = useShared(address);
+  const [name, id] = path.split("/");
+  const Page = pageFor(PAGES.get(name), id, useShared(keyRefusal));
+  const main = useRef();
 
-function freshPage() {
-  leaving.abort();
-  leaving = new AbortController();
-  return fill(main, h("div")).firstChild;
+  useLayoutEffect(() => {
+    document.title = `${PAGES.get(name)?.title ?? "No such page"} · Lowerdeck`;
+    if (notice.value?.isError) notice.set(null);
+    if (!main.current.contains(document.activeElement)) main.current.focus();
+  }, [path]);
+
+  const links = [...PAGES].filter(([, page]) => !page.isHidden);
+  return html`
+    <header>
+      <strong>Lowerdeck</strong>
+      <nav aria-label="Pages">
+        ${links.map(([to, page]) => html`<a href=${link(to)} aria-current=${to === name ? "page" : null}>${page.title}</a>`)}
+        <a href="docs">Swagger</a>
+      </nav>
+      <${Account} />
+    </header>
+    <main ref=${main} tabindex="-1"><${Page} key=${path} id=${id && encodeURIComponent(id)} query=${query} /></main>
+    <${Notices} />`;
 }
 
-async function show() {
-  const [, name = "", id] = location.hash.split("/");
-  const page = freshPage();
-  const { signal } = leaving;
-  for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.getAttribute("href") === `#/${name}` ? "page" : null;
-  }
-  try {
-    if (!Object.hasOwn(PAGES, name)) throw new Error("There is no such page.");
-    await PAGES[name](page, signal, id && encodeURIComponent(id));
-  } catch (error) {
-    if (!signal.aborted) fill(page, problem(error));
-  }
+// By the second click of a double click, the first may be done, and another control may be in its place.
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("a, button:not(.repeats)")) return;
+  event.preventDefault();
+  event.stopPropagation();
 }
 
-addEventListener("hashchange", () => (show(), main.focus()));
-addEventListener("needs-key", (event) => {
-  keyPage(freshPage(), null, event.detail);
-  main.querySelector("input").focus();
-});
-addEventListener("unhandledrejection", (event) => event.reason.status !== 401 && main.prepend(problem(event.reason)));
-show();
+addEventListener("click", ignoreSecondClick, { capture: true });
+render(html`<${App} />`, document.querySelector("#app"));

@@ -1,0 +1,62 @@
+// What became of a job, in a few lines.
+
+import { link } from "../address.js";
+import { counted, decibels, precise } from "../format.js";
+import { html } from "../view.js";
+
+const OUTSIDE_THE_MODEL = ["converter_crashed", "internal_error", "server_error", "worker_lost", "memory_limit", "time_limit"];
+const SHOWN_LOSSES = 3;
+
+function howChecked({ verification: check, quantization_loss: losses }) {
+  const reference = losses.length > 0 ? `the quantized model on ${check.reference}` : check.reference;
+  return `Run on ${check.engine}, against ${reference}, with ${counted(check.samples || 1, `${check.inputs} sample`)}.`;
+}
+
+function outcome({ status, report }) {
+  if (!report) return { title: status === "queued" ? "Waiting for a worker" : "Converting", tone: "busy" };
+  const check = report.verification;
+  if (status === "cancelled") return { title: "Cancelled", tone: "warn" };
+  if (check.status === "failed") return { title: "Wrong results: do not deploy", tone: "bad", detail: howChecked(report) };
+  if (status === "succeeded" && check.status === "passed") return { title: "Converted and verified", tone: "good", detail: howChecked(report) };
+  if (status === "succeeded") return { title: "Converted, not verified", tone: "warn", detail: check.reason };
+  const hasBrokenDown = report.diagnostics.some((found) => OUTSIDE_THE_MODEL.includes(found.code));
+  return { title: hasBrokenDown ? "The conversion broke down" : "Refused", tone: "bad" };
+}
+
+// With the option `quantize`, this is what the user gets, and it is usually far above the conversion's own error.
+function Loss({ losses }) {
+  const worst = losses.toSorted((a, b) => (a.snr_db ?? Infinity) - (b.snr_db ?? Infinity)).slice(0, SHOWN_LOSSES);
+  const texts = worst.map((loss) => `${loss.name} is off by up to ${precise(loss.max_abs_error)} (${decibels(loss)})`);
+  return html`<p><strong>Loss against the uploaded model: </strong>${texts.join("; ")}${losses.length > worst.length && "; more below"}.</p>`;
+}
+
+function FirstWrong({ wrong }) {
+  const parts = [wrong.node && `${wrong.op} "${wrong.node}"`, wrong.stage && `stage ${wrong.stage}`, wrong.pass_name && `pass ${wrong.pass_name}`];
+  const where = parts.filter(Boolean).join(", ");
+  return where && html`<p><strong>${wrong.is_first || !wrong.node ? "First wrong: " : "Already wrong: "}</strong>${where}</p>`;
+}
+
+function Stages({ job: { stages, report } }) {
+  function stage(name, place) {
+    if (!report) return html`<li class=${place === stages.length - 1 ? "busy" : null}>${name}</li>`;
+    const seconds = report.stages[place]?.seconds;
+    return html`<li class=${name === report.first_wrong?.stage ? "bad" : null}>${name}${seconds != null && ` ${seconds.toFixed(2)} s`}</li>`;
+  }
+  return html`<ol class="stages" aria-label="Stages">${stages.map(stage)}</ol>`;
+}
+
+export function Verdict({ job }) {
+  const { title, tone, detail } = outcome(job);
+  return html`
+    <div class="card verdict ${tone}">
+      <h1>${title}</h1>
+      <p>
+        ${job.model_name} → ${job.target}${job.cached && " (from the cache)"}
+        ${job.batch_id && html`, in <a href=${link(`batches/${job.batch_id}`)}>a batch</a>`}
+      </p>
+      ${job.report?.quantization_loss.length > 0 && html`<${Loss} losses=${job.report.quantization_loss} />`}
+      ${job.report?.first_wrong && html`<${FirstWrong} wrong=${job.report.first_wrong} />`}
+      ${detail && html`<p class="faint">${detail}</p>`}
+      <${Stages} job=${job} />
+    </div>`;
+}

@@ -1,0 +1,159 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.pages import button, expect_heading, field, look
+from tests.support.servers import Process, Server, free_port, lowerdeck
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def api(tmp_path):
+    """Without a worker, so that jobs stay queued."""
+    with Server(tmp_path, "--workers", 0) as running:
+        yield running
+
+
+def rows(page):
+    return page.locator("tbody tr")
+
+
+def choice(page, name):
+    return page.get_by_role("combobox", name=name)
+
+
+def large_batch(api, example):
+    sets = [{"tolerance": n} for n in range(70)]
+    return api.batch([example], ["tosa", "adreno"], name="large", option_sets=sets).json()
+
+
+def test_filters_and_paging_outlast_back_reload_and_deletions(page, api, example, tmp_path):
+    api.submit(shutil.copy(example, tmp_path / "needle.onnx"), "tosa")
+    large_batch(api, example)
+    page.goto(f"{api.url}/#/jobs")
+    choice(page, "Target").select_option("tosa")
+    expect(rows(page).filter(has_text="tosa")).to_have_count(50)
+    api.http.delete(f"/v1/{rows(page).last.get_by_role('link').get_attribute('href').removeprefix('#/')}")
+    page.get_by_role("link", name="Older").dblclick()
+    expect(rows(page).last).to_contain_text("needle.onnx")
+    count = rows(page).count()
+    assert count in (20, 21)  # The first page may have been refreshed since the deletion.
+    rows(page).last.get_by_role("link").click()
+    expect_heading(page, "Waiting for a worker")
+    page.go_back()
+    page.reload()
+    expect(rows(page)).to_have_count(count)
+    expect(choice(page, "Target")).to_have_value("tosa")
+    field(page, "Name").press_sequentially("NEED")
+    expect(rows(page)).to_have_count(1)
+
+
+def test_a_slow_answer_does_not_replace_a_newer_one(page, api, example):
+    held = []
+    api.submit(example, "tosa")
+    page.route("**/v1/jobs?status=queued*", lambda route: held.append((route, route.fetch())))
+    page.goto(f"{api.url}/#/jobs")
+    with page.expect_request("**/v1/jobs?status=queued*"):
+        choice(page, "Status").select_option("queued")
+    choice(page, "Status").select_option("failed")
+    expect(page.locator("main")).to_contain_text("No jobs match")
+    route, answer = held[0]
+    route.fulfill(response=answer)
+    page.wait_for_timeout(300)
+    assert rows(page).count() == 0
+
+
+def test_rows_follow_their_jobs_and_say_what_was_verified(page, api, example, tmp_path):
+    api.submit(example, "tosa")
+    api.submit(example, "tosa", verify=False)
+    page.goto(f"{api.url}/#/jobs")
+    expect(page.locator("tbody .badge")).to_have_text(["queued", "queued"])
+    with Process("worker", data_dir=tmp_path, targets="tosa"):
+        expect(page.locator("tbody .badge")).to_have_text(["succeeded, not verified", "succeeded, verified"])
+    look(page, "verified-or-not")
+
+
+def test_a_batch_keeps_its_page_and_can_be_retried_after_a_cancel(page, api, example):
+    batch = large_batch(api, example)
+    page.goto(f"{api.url}/#/batches/{batch['id']}")
+    for _ in range(2):
+        with page.expect_response("**/v1/jobs?*after=*"):
+            page.get_by_role("link", name="Older").click()
+    expect(rows(page)).to_have_count(40)
+    button(page, "Cancel").click()
+    expect(rows(page).filter(has_text="cancelled")).to_have_count(40)
+    button(page, "Retry 140 jobs").click()
+    expect(page.locator(".notices")).to_contain_text("Started 140 jobs again")
+    expect(page.locator("main").get_by_role("status")).to_contain_text("140 queued")
+    expect(rows(page).first).to_contain_text("queued")
+
+
+def test_a_quick_retry_shows_and_a_deleted_failure_still_counts(page, server, example, refused_model):
+    page.goto(f"{server.url}/#/batches/{server.batch([example, refused_model], wait=120).json()['id']}")
+    link = rows(page).filter(has_text="refused.onnx").get_by_role("link")
+    before = link.get_attribute("href")
+    button(page, "Retry 1 job").click()
+    expect(page.locator(".notices")).to_contain_text("Started 1 job again")
+    expect(link).not_to_have_attribute("href", before)
+    rows(page).filter(has_text="failed").get_by_role("button", name="Delete").click()
+    expect(page.locator("main").get_by_role("status")).to_have_text("failed: 1 succeeded; 1 deleted that had failed")
+
+
+def test_jobs_batches_and_models_can_be_deleted(page, api, example):
+    api.submit(example, "tosa")
+    api.batch([example], name="mine")
+    for kind in ("batches", "jobs", "models"):
+        page.goto(f"{api.url}/#/{kind}")
+        expect_heading(page, kind.title())
+        button(page, "Delete").click()
+        expect(page.locator("main")).to_contain_text(f"No {kind}.")
+        assert api.get(f"/v1/{kind}")[kind] == []
+
+
+def test_a_lost_connection_is_shown_until_it_is_back(page, tmp_path, example):
+    arguments = tmp_path, "--workers", 0, "--port", free_port()
+    with Server(*arguments) as api:
+        job_id = api.submit(example, "tosa")
+        page.goto(f"{api.url}/#/jobs")
+        expect(rows(page)).to_have_count(1)
+    expect(page.get_by_role("alert")).to_contain_text("The connection is lost")
+    expect(rows(page)).to_have_count(1)
+    with Server(*arguments) as api:
+        api.http.post(f"/v1/jobs/{job_id}/cancel")
+        expect(rows(page)).to_contain_text("cancelled")
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_signing_in_and_out(page, api, tmp_path):
+    key = lowerdeck("keys", "create", "ann", "--data-dir", tmp_path).stdout.strip()
+    page.goto(f"{api.url}/#/batches")
+    expect_heading(page, "Sign in")
+    look(page, "sign-in")
+    field(page, "API key").fill("wrong")
+    button(page, "Sign in").click()
+    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+    assert "wrong" not in page.evaluate("JSON.stringify(localStorage)")
+    for way_out in (button(page, "Sign out").click, lambda: lowerdeck("keys", "revoke", "ann", "--data-dir", tmp_path)):
+        field(page, "API key").fill(key)
+        button(page, "Sign in").click()
+        expect_heading(page, "Batches")
+        expect(page.locator("header")).to_contain_text("Signed in as ann")
+        way_out()
+        expect_heading(page, "Sign in")
+        expect(page.locator("header")).not_to_contain_text("ann")
+
+
+def test_the_support_table_has_every_source_and_says_what_is_refused(page, server):
+    page.goto(f"{server.url}/#/operators")
+    field(page, "Search").fill("maxp")
+    expect(page.locator("tbody td:first-child")).to_have_text(["GlobalMaxPool", "MaxPool"])
+    field(page, "Search").fill("cast")
+    expect(rows(page).filter(has_text="CastLike").locator("td").nth(1)).to_have_text("6 of 6")
+    expect(rows(page).filter(has_text="BitCast").locator(".refusal").first).to_contain_text("TOSA")
+    expect(rows(page).filter(has_text="tosa.cast")).to_have_count(1)
+    look(page, "operators")
+    field(page, "Search").fill("nbits")
+    page.reload()
+    expect(rows(page)).to_contain_text("com.microsoft.MatMulNBits")
