@@ -1,7 +1,7 @@
 """Who is asking, and how much they may send. Both are settled before a body is read."""
 
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -25,17 +25,24 @@ _bearer = HTTPBearer(auto_error=False, scheme_name="ApiKey", description="From `
 class Caller:
     service: Service
     owner: str
+    key_name: str | None
+    request: Request
+    secret: str | None = field(repr=False)
 
     @property
     def store(self) -> Store:
         return self.service.store
 
+    def confirm(self) -> None:
+        """Raises if the key no longer works."""
+        _identify(self.service, self.request, self.secret)
 
-def _owner(service: Service, secret: str | None) -> str:
-    if secret and (owner := service.store.keys.owner_of(secret)):
-        return owner
+
+def _identify(service: Service, request: Request, secret: str | None) -> Caller:
+    if secret and (key := service.store.keys.find(secret)):
+        return Caller(service, key.id, key.name, request, secret)
     if not service.settings.require_keys and not service.store.keys.exist():
-        return NOBODY
+        return Caller(service, NOBODY, None, request, secret)
     detail = "This API key is unknown or revoked." if secret else "Send an API key, as `Authorization: Bearer KEY`."
     raise ProblemError(401, "unauthorized", detail, {"WWW-Authenticate": "Bearer"})
 
@@ -64,8 +71,8 @@ class _GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             service, given = await service_of(request), await _bearer(request)
-            owner = await run_in_threadpool(_owner, service, given.credentials if given else None)
-            request.state.caller = Caller(service, owner)
+            secret = given.credentials if given else None
+            request.state.caller = await run_in_threadpool(_identify, service, request, secret)
             takes = getattr(self.body_field and self.body_field.field_info, "media_type", None)
             try:
                 if takes == request.headers.get("content-type", "").partition(";")[0].lower() == "multipart/form-data":

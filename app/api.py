@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from app.metrics import TimeRequests, make_registry
 from app.problems import Problem, install_problem_handlers
-from app.routes import artifacts, batches, health, jobs, models, pages, targets
+from app.routes import artifacts, batches, health, jobs, key, models, pages, targets
 from app.service import Service
 from converters import __version__
 from converters.targets import TARGETS
@@ -26,7 +26,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service, app.state.metrics = service, make_registry(service.store)
     app.add_middleware(TimeRequests, app.state.metrics)
     install_problem_handlers(app)
-    for routes in (jobs, artifacts, models, batches, targets, health, pages):
+    for routes in (jobs, artifacts, models, batches, targets, key, health, pages):
         app.include_router(routes.router)
 
     # No route has these as its typed body: options travel as JSON inside a form field.

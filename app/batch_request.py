@@ -1,17 +1,13 @@
 """The body that starts a batch: models × targets × option sets."""
 
-import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, JsonValue, Tag
 
+from app.option_text import require_storable
 from converters.targets import TARGETS
-
-
-def require_storable(options: Any) -> None:
-    """Raises ValueError for NaN and lone surrogates, which JSON columns don't take."""
-    json.dumps(options, ensure_ascii=False, allow_nan=False).encode()
 
 
 def _storable(options: dict[str, Any]) -> dict[str, Any]:
@@ -24,32 +20,57 @@ def _storable(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+def _digest(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", text):
+        raise ValueError("give the `id` of a stored file, which has 64 hexadecimal digits")
+    return text
+
+
+EXAMPLE = "example"  # Stands for the model of `lowerdeck example`.
+Digest = Annotated[str, AfterValidator(_digest)]
+ModelId = Annotated[str, AfterValidator(lambda text: text if text == EXAMPLE else _digest(text))]
 OptionSet = Annotated[
     dict[str, Any],
     AfterValidator(_storable),
     Field(description="Options for every target. A key that is a target's name holds options for that one alone."),
 ]
-OptionSets = Annotated[dict[str, OptionSet], Field(min_length=1)] | Annotated[list[OptionSet], Field(min_length=1)]
 ONE_SET: dict[str, dict[str, Any]] = {"default": {}}
 
 
 class BatchModel(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    id: Digest = Field(description="From POST /v1/models.")
+    id: ModelId = Field(description=f"From POST /v1/models, or `{EXAMPLE}` for a small model to try things on.")
     name: str | None = Field(None, description="By default, that of the file.")
     inputs_id: Digest | None = Field(None, description="From POST /v1/inputs.")
     options: OptionSet = {}
 
 
+# A plain union would report each mistake once for every form.
+_ModelOrId = Annotated[
+    Annotated[BatchModel, Tag("<object>")] | Annotated[ModelId, Tag("<id>")],
+    Discriminator(lambda given: "<id>" if isinstance(given, str) else "<object>"),
+]
+_OptionSets = Annotated[
+    Annotated[dict[str, OptionSet], Field(min_length=1), Tag("<object>")]
+    | Annotated[list[OptionSet], Field(min_length=1), Tag("<list>")],
+    Discriminator(lambda given: "<list>" if isinstance(given, list) else "<object>"),
+]
+_SAMPLE: JsonValue = {
+    "name": "first try",
+    "models": [EXAMPLE],
+    "targets": ["tosa", "stablehlo"],
+    "option_sets": {"plain": {}, "strict": {"tolerance": 1e-4}},
+}
+
+
 class BatchRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [_SAMPLE]})
 
     name: str = ""
-    models: list[BatchModel | Digest] = Field(min_length=1)
+    models: list[_ModelOrId] = Field(min_length=1)
     targets: list[Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)})]] = Field(min_length=1)
-    option_sets: OptionSets = Field(ONE_SET, description="By name. Those of a list are named 1, 2 and so on.")
+    option_sets: _OptionSets = Field(ONE_SET, description="By name. Those of a list are named 1, 2 and so on.")
     cache: bool = Field(True, description="False converts again what was converted before.")
 
     @property

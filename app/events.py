@@ -10,8 +10,9 @@ from typing import Any
 from fastapi.responses import StreamingResponse
 
 from app import schemas
+from app.access import Caller
 from app.problems import ProblemError
-from app.service import Service, State
+from app.waiting import State, follow
 from workers.store.database import UNAVAILABLE
 from workers.store.tables import ACTIVE, Job
 
@@ -33,15 +34,17 @@ def batch_changes(before: schemas.Batch | None, batch: schemas.Batch) -> list[Ev
 
 
 def event_stream(
-    service: Service,
+    caller: Caller,
     read: Callable[[], State],
     has_ended: Callable[[State], bool],
     changes: Callable[[State | None, State], list[Event]],
 ) -> StreamingResponse:
     async def events() -> AsyncIterator[str]:
         before, last_word = None, time.monotonic()
-        with suppress(ProblemError, *UNAVAILABLE):  # It was deleted, or the client should connect again.
-            async for state in service.follow(read, has_ended, math.inf):
+        with suppress(
+            ProblemError, *UNAVAILABLE
+        ):  # It was deleted, the key was revoked, or the client should connect again.
+            async for state in follow(caller, read, has_ended, math.inf):
                 for event, data in changes(before, state):
                     yield f"event: {event}\ndata: {json.dumps(data)}\n\n"
                 before = state

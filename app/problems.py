@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
+from app.validation import describe_mistake
 from converters.diagnostics import ConversionError, Diagnostic
 from workers.store.database import UNAVAILABLE
 from workers.store.submission import KeyReused, NotStored, QueueFull
@@ -77,7 +78,7 @@ def _as_problem(_: Request, failure: Exception) -> Response:
             detail = " ".join(f"{one.message} {one.hint or ''}".strip() for one in found)
             return _response(422, found[0].code, detail, found)
         case RequestValidationError():
-            causes = [f"{'.'.join(map(str, cause['loc'][1:]))}: {cause['msg']}" for cause in failure.errors()]
+            causes = [describe_mistake(cause["loc"][1:], cause) for cause in failure.errors()]
             return _response(422, "invalid_request", "; ".join(causes))
         case HTTPException(__cause__=OSError() as cause):  # FastAPI calls any failure to read a body a 400.
             return _as_problem(_, cause)

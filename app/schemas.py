@@ -22,12 +22,14 @@ class Job(BaseModel):
     model_name: str = Field(description="The name of the uploaded file.")
     model_sha256: str
     inputs_sha256: str | None = None
+    inputs_name: str | None = Field(None, description="The name of the file with the sample inputs.")
     stages: list[str] = Field(description="The stages started so far.")
     attempts: int
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
     report: Report | None = Field(None, description="Present once the job has ended.")
+    verification: str | None = Field(None, description="Once the job has ended, its report's `verification.status`.")
     cached: bool = Field(False, description="The result is that of an earlier job.")
     batch_id: str | None = None
     option_set: str | None = Field(None, description="In a batch: the name of the job's option set.")
@@ -50,6 +52,11 @@ class StoredFile(BaseModel):
     name: str
     bytes: int
     created_at: datetime
+
+
+class JobFiles(BaseModel):
+    model: StoredFile
+    inputs: StoredFile | None = None
 
 
 class Model(StoredFile):
@@ -79,6 +86,7 @@ class Batch(BaseModel):
     status: Status = Field(description="Once all jobs have ended: `cancelled` if any was, else `failed` if any did.")
     total: int
     counts: Counts
+    deleted: Counts = Field(Counts(), description="Jobs that were deleted from it. They still count for `status`.")
     created_at: datetime
 
 
@@ -110,6 +118,10 @@ class TargetList(BaseModel):
 class OperatorList(BaseModel):
     target: str
     ops: list[OperatorSupport]
+
+
+class Key(BaseModel):
+    name: str | None = Field(description="Null where the service has no keys.")
 
 
 class Health(BaseModel):

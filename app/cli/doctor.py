@@ -8,9 +8,19 @@ from app.cli import Exit
 from app.example import example_model
 from converters.diagnostics import Code
 from converters.targets import TARGETS
+from workers.confinement import gaps
 
 _ROUTES: list[tuple[str, str, dict[str, Any]]] = [(name, name, {}) for name in TARGETS]
 _ROUTES.append(("hexagon/qnn", "hexagon", {"backend": "qnn"}))
+
+
+def _show_confinement() -> None:
+    if missing := gaps():
+        print(f"{'confinement':12} missing")
+        for gap in missing:
+            print(f"{'':12} {gap}")
+    else:
+        print(f"{'confinement':12} ok       a worker's jobs see only their own files and the tools, and no network")
 
 
 def main(_: Namespace) -> Exit:
@@ -29,6 +39,7 @@ def main(_: Namespace) -> Exit:
             print(f"{name:12} {'broken' if is_broken else 'missing'}")
             for found in report.errors or report.diagnostics[-1:]:
                 print(f"{'':12} {found.message} {found.hint or ''}")
+    _show_confinement()
     if broken:
         print("Installing again (`make install`) restores the engines that come as Python packages.")
     return Exit.INTERNAL if broken else Exit.OK

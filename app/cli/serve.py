@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import logging
 import math
@@ -32,12 +33,20 @@ logger = logging.getLogger(__name__)
 _STOP_SECONDS = 10
 
 
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn logs a traceback for each request that a forced stop cuts off."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         app = create_app(service)
         super().__init__(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_STOP_SECONDS)
+            uvicorn.Config(
+                app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=_STOP_SECONDS
+            )
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         self._service = service
         self.signals: SimpleQueue[int] = SimpleQueue()  # For the worker.
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import httpx
 
 from app.client.progress import Progress
+from app.text import printable
 from converters.diagnostics import ConversionError
 from converters.report import Artifact, Report, inside, is_program
 
@@ -108,7 +109,8 @@ class Connection:
         def attempt() -> Any:
             with ExitStack() as stack:
                 files = {
-                    field: (name, stack.enter_context(x.open("rb"))) for field, (name, x) in (uploads or {}).items()
+                    field: (printable(name), stack.enter_context(x.open("rb")))
+                    for field, (name, x) in (uploads or {}).items()
                 }
                 prepared = self._http.build_request(method, path, files=files or None, **request)
                 if progress:

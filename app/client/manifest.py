@@ -7,14 +7,25 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 
 from app.batch_request import ONE_SET, OptionSet
+from app.text import printable
+from app.validation import describe_mistake
 from converters.options import suggestion
 
 
 class ManifestError(Exception):
     pass
+
+
+class _JoiningSurrogates(SafeConstructor):
+    """JSON escapes an emoji as two halves, which ruamel leaves apart."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _as_list(given: Any) -> Any:
@@ -57,7 +68,9 @@ class ListedModel:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        document = YAML(typ="safe", pure=True).load(path.read_bytes())  # YAML 1.2, of which JSON is a part.
+        reader = YAML(typ="safe", pure=True)  # YAML 1.2, of which JSON is a part.
+        reader.Constructor = _JoiningSurrogates
+        document = reader.load(path.read_bytes())
     except OSError as failure:
         raise ManifestError(f"can't read {path}: {failure.strerror}") from None
     except (YAMLError, ValueError, RecursionError) as failure:
@@ -70,21 +83,23 @@ def read_manifest(path: Path) -> Manifest:
         causes = []
         for cause in invalid.errors():
             known = (Manifest if len(cause["loc"]) == 1 else _Models).model_fields
-            is_unknown = cause["type"] == "extra_forbidden"
-            reason = f"unknown key. {suggestion(str(cause['loc'][-1]), known)}" if is_unknown else cause["msg"]
-            causes.append(f"{'.'.join(map(str, cause['loc']))}: {reason}")
+            causes.append(describe_mistake(cause["loc"], cause))
+            if cause["type"] == "extra_forbidden":
+                causes[-1] += f". {suggestion(str(cause['loc'][-1]), known)}"
         raise ManifestError(f"{path}: {'; '.join(causes)}") from None
 
 
 def listed_models(manifest: Manifest, folder: Path, out: Path) -> list[ListedModel]:
     """A file that several entries match takes the last one's settings, so exceptions can follow a glob."""
-    found: dict[str, ListedModel] = {}
+    found: dict[Path, ListedModel] = {}
     for entry in manifest.models:
         inputs = folder / _portable(entry.inputs) if entry.inputs else None
         if inputs and not inputs.is_file():
             raise ManifestError(f"the inputs {inputs} are not a file")
         for name in _matches(entry.path, folder, out):
-            found[name] = ListedModel(name, folder / name, inputs, entry.options)
+            path = (folder / name).parent.resolve() / Path(name).name  # However it is spelled.
+            first_name = found[path].name if path in found else printable(name)
+            found[path] = ListedModel(first_name, path, inputs, entry.options)
     return list(found.values())
 
 

@@ -1,12 +1,13 @@
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from app import schemas
 from app.access import Caller
-from app.batch_request import BatchRequest, options_for
+from app.batch_folders import folders_for
+from app.batch_request import EXAMPLE, BatchRequest, options_for
 from app.bundle import Entry
 from app.operations import uploads
 from app.problems import ProblemError
@@ -41,22 +42,15 @@ def submit(caller: Caller, request: BatchRequest, idempotency_key: str | None) -
     return summary(caller, batch)
 
 
-def _folders(names: Iterable[str]) -> list[str]:
-    """Users' names as path segments that are harmless, and distinct on any file system."""
-    taken: dict[str, str] = {}
-    for name in names:
-        folder = stem = re.sub(r"[^\w.+=@-]+", "_", name, flags=re.ASCII)[-100:].strip(".-") or "_"
-        number = len(taken)
-        while folder.lower() in taken or folder.lower() == "batch.json":
-            folder = f"{stem}-{(number := number + 1)}"
-        taken[folder.lower()] = folder
-    return list(taken.values())
-
-
 def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJob]:
     models, option_sets = request.listed_models, request.named_option_sets
+    if any(model.id == EXAMPLE for model in models):
+        example = uploads.store_example(caller).sha256
+        models = [x.model_copy(update={"id": example}) if x.id == EXAMPLE else x for x in models]
     names = [uploads.stored_name(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
-    set_folders = dict(zip(option_sets, _folders(option_sets), strict=True))
+    inputs_ids = {model.inputs_id for model in models if model.inputs_id}
+    inputs_names = {digest: uploads.find(caller, UploadKind.INPUTS, digest).name for digest in inputs_ids}
+    set_folders = dict(zip(option_sets, folders_for(list(option_sets)), strict=True))
     return [
         NewJob(
             owner=caller.owner,
@@ -65,12 +59,13 @@ def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJ
             model_name=name,
             model_sha256=model.id,
             inputs_sha256=model.inputs_id,
+            inputs_name=inputs_names.get(model.inputs_id or ""),
             use_cache=request.cache,
             batch_id=batch_id,
             option_set=uploads.stored_name(set_name),
             folder=f"{folder}/{target}/{set_folders[set_name]}",
         )
-        for model, name, folder in zip(models, names, _folders(names), strict=True)
+        for model, name, folder in zip(models, names, folders_for(names), strict=True)
         for target in dict.fromkeys(request.targets)
         for set_name, options in option_sets.items()
     ]
@@ -103,9 +98,10 @@ def summary(caller: Caller, batch: Batch) -> schemas.Batch:
     return schemas.Batch(
         id=batch.id,
         name=batch.name,
-        status=_status(counts),
+        status=_status(counts + Counter(batch.deleted)),
         total=counts.total(),
         counts=schemas.Counts(**counts),
+        deleted=schemas.Counts(**batch.deleted or {}),
         created_at=batch.created_at,
     )
 

@@ -1,13 +1,12 @@
-import json
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+from app import schemas
 from app.access import Caller
-from app.batch_request import require_storable
 from app.ir_diff import ir_diff
 from app.operations import uploads
+from app.option_text import options_from_json
 from app.problems import ProblemError
-from converters.diagnostics import Code, ConversionError, error
 from converters.report import Artifact
 from converters.targets import find_target
 from workers import results
@@ -37,7 +36,7 @@ def submit(
     cache: bool,
     idempotency_key: str | None,
 ) -> Job:
-    options = _json_object(options_text)
+    options = options_from_json(options_text)
     find_target(target).parse_options(options)
     if bool(model.file) == bool(model.id) or (inputs.file and inputs.id):
         detail = "Send either `model` or `model_id`, and at most one of `inputs` and `inputs_id`."
@@ -46,13 +45,19 @@ def submit(
     stored = {kind: uploads.find(caller, kind, given.id) for kind, given in sides.items() if given.id}
     sent = {kind: NewBlob.of(given.file) for kind, given in sides.items() if given.file}
     digests = {kind: x.sha256 for kind, x in stored.items()} | {kind: x.sha256 for kind, x in sent.items()}
+    names = {
+        kind: uploads.shown_name(given.name) if given.name or given.file else stored[kind].name
+        for kind, given in sides.items()
+        if kind in digests
+    }
     new_job = NewJob(
         owner=caller.owner,
         target=target,
         options=options,
-        model_name=stored[UploadKind.MODEL].name if model.id else uploads.shown_name(model.name),
+        model_name=names[UploadKind.MODEL],
         model_sha256=digests[UploadKind.MODEL],
         inputs_sha256=digests.get(UploadKind.INPUTS),
+        inputs_name=names.get(UploadKind.INPUTS),
         use_cache=cache,
         idempotency_key=idempotency_key,
     )
@@ -65,10 +70,28 @@ def submit(
     return job
 
 
+def _not_found() -> ProblemError:
+    return ProblemError(404, "job_not_found", "There is no job with this id.")
+
+
 def find(caller: Caller, job_id: str) -> Job:
     if (job := caller.store.jobs.get(caller.owner, job_id)) is None:
-        raise ProblemError(404, "job_not_found", "There is no job with this id.")
+        raise _not_found()
     return job
+
+
+def store_files(caller: Caller, job_id: str) -> schemas.JobFiles:
+    job, store = find(caller, job_id), caller.store
+
+    def stored(kind: UploadKind, name: str, digest: str) -> schemas.StoredFile:
+        if (upload := store.uploads.add_from_job(job, kind, name, digest, store.blobs.backend.size(digest))) is None:
+            raise _not_found()
+        return schemas.StoredFile.model_validate(upload)
+
+    files = schemas.JobFiles(model=stored(UploadKind.MODEL, job.model_name, job.model_sha256))
+    if job.inputs_sha256:
+        files.inputs = stored(UploadKind.INPUTS, job.inputs_name or "inputs.npz", job.inputs_sha256)
+    return files
 
 
 def has_ended(job: Job) -> bool:
@@ -104,15 +127,3 @@ def stage_diff(caller: Caller, job_id: str, stage: str) -> str:
     pair = listings[names.index(stage, 1) - 1 :][:2]
     parts = (caller.store.blobs.backend.read(x.sha256, range(min(x.bytes, _LONGEST_DIFFED_BYTES))) for x in pair)
     return ir_diff(*(b"".join(chunks).decode(errors="replace") for chunks in parts))
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    hint = 'Send an object, such as {"dims": {"batch_size": 1}}.'
-    try:
-        options = json.loads(text.removeprefix("\ufeff").strip() or "{}")  # Windows saves JSON with a BOM.
-        require_storable(options)
-    except (ValueError, RecursionError) as invalid:
-        raise ConversionError(error(Code.INVALID_OPTION, f"`options` is not valid JSON: {invalid}.", hint)) from None
-    if not isinstance(options, dict):
-        raise ConversionError(error(Code.INVALID_OPTION, "`options` is not a JSON object.", hint))
-    return options

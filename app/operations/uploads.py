@@ -1,10 +1,13 @@
+import io
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from app import schemas
 from app.access import Caller
+from app.option_text import options_from_json
 from app.text import printable
-from converters.inspection.description import DESCRIPTION_NAME, Description
+from converters.inspection.description import DESCRIPTION_NAME, READING_OPTIONS, Description
+from converters.options import Options, parse_options
 from converters.report import Report
 from workers.queue import wake_workers
 from workers.request import JobKind
@@ -28,6 +31,12 @@ def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO) -> tuple[
         return caller.store.uploads.add(caller.owner, kind, shown_name(name), blob)
 
 
+def store_example(caller: Caller) -> Upload:
+    from app.example import example_model  # Few requests need onnx in this process.
+
+    return store(caller, UploadKind.MODEL, "example.onnx", io.BytesIO(example_model().SerializeToString()))[0]
+
+
 def find(caller: Caller, kind: UploadKind, digest: str) -> Upload:
     if (upload := caller.store.uploads.get(caller.owner, kind, digest)) is None:
         raise NotStored(kind, digest)
@@ -44,19 +53,26 @@ def free_space(caller: Caller) -> None:
         caller.store.blobs.collect(200)
 
 
-def _inspection(caller: Caller, model: Upload, archive_member: str | None, retry: bool) -> Job:
+def inspection_options(text: str, archive_member: str | None) -> dict[str, Any]:
+    """Only those that change what is read, so that others don't cause another inspection."""
+    given = options_from_json(text) | ({"archive_member": archive_member} if archive_member else {})
+    return parse_options(Options, given).model_dump(mode="json", include=READING_OPTIONS)
+
+
+def _inspection(caller: Caller, model: Upload, chosen: dict[str, Any], retry: bool) -> Job:
     """The API parses no model, so a worker is asked, and again once the converter has changed."""
-    options = {"archive_member": archive_member, "converter": converter_fingerprint()}
+    options = chosen | {"converter": converter_fingerprint()}
     job = next((job for job in caller.store.uploads.inspections(model) if job.options == options), None)
-    if job is None or (retry and job.status == Status.FAILED):
+    has_broken_down = job is not None and job.status == Status.FAILED and job.cache_key is None
+    if job is None or (retry and has_broken_down):
         new_job = NewJob(caller.owner, "", options, model.name, model.sha256, use_cache=False, kind=JobKind.INSPECTION)
         job = caller.store.submission.add_job(new_job, [(UploadKind.MODEL, model.sha256)])
         wake_workers(caller.service.celery, [job.queue])
     return job
 
 
-def describe(caller: Caller, digest: str, archive_member: str | None, retry: bool = False) -> schemas.Model:
-    job = _inspection(caller, upload := find(caller, UploadKind.MODEL, digest), archive_member, retry)
+def describe(caller: Caller, digest: str, options: dict[str, Any], retry: bool = False) -> schemas.Model:
+    job = _inspection(caller, upload := find(caller, UploadKind.MODEL, digest), options, retry)
     model = schemas.Model.model_validate(upload)
     if job.status in ACTIVE:
         model.status = "inspecting"

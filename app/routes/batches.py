@@ -11,7 +11,20 @@ from app.downloads import download_responses, zip_download
 from app.events import batch_changes, event_stream
 from app.operations import batches
 from app.problems import documented
-from app.routes.parameters import BAD_BODY, EVENT_STREAM, QUEUE_FULL, After, IdempotencyKey, Limit, Wait, url_of
+from app.routes.parameters import (
+    BAD_BODY,
+    EVENT_STREAM,
+    QUEUE_FULL,
+    After,
+    IdempotencyKey,
+    Limit,
+    Name,
+    Wait,
+    next_page,
+    position_after,
+    url_of,
+)
+from app.waiting import wait_for
 
 router = guarded_router("/v1/batches", "Batches")
 
@@ -44,15 +57,18 @@ async def create_batch(
 
 
 @router.get("", summary="List batches, newest first", responses=_NO_BATCH)
-def list_batches(caller: CallerDependency, limit: Limit = 50, after: After = None) -> schemas.BatchList:
-    found = caller.store.batches.page(caller.owner, limit + 1, batches.find(caller, after) if after else None)
+def list_batches(
+    caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
+) -> schemas.BatchList:
+    start = position_after(after, partial(batches.find, caller))
+    found = caller.store.batches.page(caller.owner, name, limit + 1, start)
     listed = [batches.summary(caller, batch) for batch in found[:limit]]
-    return schemas.BatchList(batches=listed, next=listed[-1].id if len(found) > limit else None)
+    return schemas.BatchList(batches=listed, next=next_page(found, limit))
 
 
 @router.get("/{id}", summary="Get a batch's counts by status", responses=_NO_BATCH)
 async def get_batch(caller: CallerDependency, id: str, wait: Wait = 0) -> schemas.Batch:
-    return await caller.service.wait_for(partial(batches.describe, caller, id), batches.has_ended, wait)
+    return await wait_for(caller, partial(batches.describe, caller, id), batches.has_ended, wait)
 
 
 @router.get(
@@ -63,7 +79,7 @@ async def get_batch(caller: CallerDependency, id: str, wait: Wait = 0) -> schema
     responses=EVENT_STREAM | _NO_BATCH,
 )
 def batch_events(caller: CallerDependency, id: str) -> Response:
-    return event_stream(caller.service, partial(batches.describe, caller, id), batches.has_ended, batch_changes)
+    return event_stream(caller, partial(batches.describe, caller, id), batches.has_ended, batch_changes)
 
 
 @router.post("/{id}/cancel", summary="Cancel the jobs that have not ended", responses=_NO_BATCH)

@@ -12,7 +12,20 @@ from app.access import CallerDependency, guarded_router
 from app.events import event_stream, job_changes
 from app.operations import jobs
 from app.problems import documented
-from app.routes.parameters import BAD_BODY, EVENT_STREAM, QUEUE_FULL, After, IdempotencyKey, Limit, Wait, url_of
+from app.routes.parameters import (
+    BAD_BODY,
+    EVENT_STREAM,
+    QUEUE_FULL,
+    After,
+    IdempotencyKey,
+    Limit,
+    Name,
+    Wait,
+    next_page,
+    position_after,
+    url_of,
+)
+from app.waiting import wait_for
 from converters.targets import TARGETS
 from workers.store.jobs import JobFilter
 from workers.store.tables import Status
@@ -75,25 +88,26 @@ async def create_job(
     inputs: Annotated[UploadFile | None, File(description="Sample inputs for verification, as .npz.")] = None,
     model_id: Annotated[str, Form(description="A stored model, in the place of `model`.")] = "",
     inputs_id: Annotated[str, Form(description="Stored sample inputs, in the place of `inputs`.")] = "",
+    model_name: Annotated[str, Form(description="What the job calls its model. By default, the file's name.")] = "",
     cache: Annotated[bool, Form(description="False converts again what was converted before.")] = True,
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> schemas.Job:
-    given = _file_or_id(model, model_id), _file_or_id(inputs, inputs_id)
+    given = _file_or_id(model, model_id, model_name), _file_or_id(inputs, inputs_id)
     job = await run_in_threadpool(jobs.submit, caller, target, options, *given, cache, idempotency_key or None)
     await request.close()  # The spooled upload need not take up the disk while we wait.
     response.headers["Location"] = url_of(request, f"/v1/jobs/{job.id}")
     if wait and not jobs.has_ended(job):
-        job = await caller.service.wait_for(partial(jobs.find, caller, job.id), jobs.has_ended, wait)
+        job = await wait_for(caller, partial(jobs.find, caller, job.id), jobs.has_ended, wait)
     if wait and jobs.has_ended(job):
         response.status_code = 200
     return schemas.Job.model_validate(job)
 
 
-def _file_or_id(part: UploadFile | None, stored_id: str) -> jobs.FileOrId:
+def _file_or_id(part: UploadFile | None, stored_id: str, name: str = "") -> jobs.FileOrId:
     if part is None or not (part.filename or part.size):  # A blank picker sends a part too.
-        return jobs.FileOrId(None, stored_id)
-    return jobs.FileOrId(part.file, stored_id, part.filename or "")
+        return jobs.FileOrId(None, stored_id, name)
+    return jobs.FileOrId(part.file, stored_id, name or part.filename or "")
 
 
 @router.get("", summary="List jobs, newest first", responses=NO_JOB)
@@ -103,21 +117,24 @@ def list_jobs(
     target: Word = None,
     batch_id: Word = None,
     model_id: Word = None,
+    name: Name = None,
     created_after: Time = None,
     created_before: Time = None,
     reports: Annotated[bool, Query(description="False leaves the reports out, which is quicker.")] = True,
     limit: Limit = 50,
     after: After = None,
 ) -> schemas.JobList:
-    only = JobFilter(status, target, batch_id, model_id, created_after, created_before)
-    found = caller.store.jobs.page(caller.owner, only, limit + 1, jobs.find(caller, after) if after else None, reports)
+    only = JobFilter(status, target, batch_id, model_id, created_after, created_before, name)
+    found = caller.store.jobs.page(
+        caller.owner, only, limit + 1, position_after(after, partial(jobs.find, caller)), reports
+    )
     listed = [(schemas.Job.model_validate if reports else schemas.Job.without_report)(job) for job in found[:limit]]
-    return schemas.JobList(jobs=listed, next=listed[-1].id if len(found) > limit else None)
+    return schemas.JobList(jobs=listed, next=next_page(found, limit))
 
 
 @router.get("/{id}", summary="Get a job and its report", responses=NO_JOB)
 async def get_job(caller: CallerDependency, id: str, wait: Wait = 0) -> schemas.Job:
-    job = await caller.service.wait_for(partial(jobs.find, caller, id), jobs.has_ended, wait)
+    job = await wait_for(caller, partial(jobs.find, caller, id), jobs.has_ended, wait)
     return schemas.Job.model_validate(job)
 
 
@@ -129,12 +146,21 @@ async def get_job(caller: CallerDependency, id: str, wait: Wait = 0) -> schemas.
     responses=EVENT_STREAM | NO_JOB,
 )
 def job_events(caller: CallerDependency, id: str) -> Response:
-    return event_stream(caller.service, partial(jobs.find, caller, id), jobs.has_ended, job_changes)
+    return event_stream(caller, partial(jobs.find, caller, id), jobs.has_ended, job_changes)
 
 
 @router.post("/{id}/cancel", summary="Cancel a job", responses=NO_JOB | documented({409: "`job_already_ended`"}))
 def cancel_job(caller: CallerDependency, id: str) -> schemas.Job:
     return schemas.Job.model_validate(jobs.cancel(caller, id))
+
+
+@router.post(
+    "/{id}/store",
+    summary="Store a job's model and sample inputs, to convert them again",
+    responses=NO_JOB,
+)
+def store_job_files(caller: CallerDependency, id: str) -> schemas.JobFiles:
+    return jobs.store_files(caller, id)
 
 
 @router.delete("/{id}", status_code=204, summary="Stop a job and delete its files", responses=NO_JOB)

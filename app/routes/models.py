@@ -1,5 +1,5 @@
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import File, Query, Request, Response, UploadFile
 from fastapi.concurrency import run_in_threadpool
@@ -8,7 +8,8 @@ from app import schemas
 from app.access import Caller, CallerDependency, guarded_router
 from app.operations import uploads
 from app.problems import documented
-from app.routes.parameters import BAD_BODY, QUEUE_FULL, After, Limit, Wait, url_of
+from app.routes.parameters import BAD_BODY, QUEUE_FULL, After, Limit, Name, Wait, next_page, position_after, url_of
+from app.waiting import wait_for
 from workers.store.tables import Upload, UploadKind
 
 router = guarded_router("/v1", "Models")
@@ -19,9 +20,9 @@ Describe = Annotated[bool, Query(description="False spares a worker the inspecti
 ArchiveMember = Annotated[str | None, Query(description="Which file of an archive, if it has several models.")]
 
 
-async def _described(caller: Caller, digest: str, archive_member: str | None, wait: float) -> schemas.Model:
-    read = partial(uploads.describe, caller, digest, archive_member)
-    return await caller.service.wait_for(read, lambda model: model.status != "inspecting", wait)
+async def _described(caller: Caller, digest: str, options: dict[str, Any], wait: float) -> schemas.Model:
+    read = partial(uploads.describe, caller, digest, options)
+    return await wait_for(caller, read, lambda model: model.status != "inspecting", wait)
 
 
 def _store(caller: Caller, kind: UploadKind, file: UploadFile, response: Response) -> Upload:
@@ -50,27 +51,37 @@ async def create_model(
     response.headers["Location"] = url_of(request, f"/v1/models/{upload.sha256}")
     if not describe:
         return schemas.Model.model_validate(upload)
-    await run_in_threadpool(uploads.describe, caller, upload.sha256, archive_member, retry=True)
-    return await _described(caller, upload.sha256, archive_member, wait)
+    return await _described(caller, upload.sha256, uploads.inspection_options("", archive_member), wait)
 
 
 @router.get("/models", summary="List stored models, newest first", responses=_NO_MODEL)
-def list_models(caller: CallerDependency, limit: Limit = 50, after: After = None) -> schemas.ModelList:
-    last = uploads.find(caller, UploadKind.MODEL, after) if after else None
-    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, limit + 1, last)
+def list_models(
+    caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
+) -> schemas.ModelList:
+    start = position_after(after, partial(uploads.find, caller, UploadKind.MODEL))
+    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, name, limit + 1, start)
     models = [schemas.StoredFile.model_validate(upload) for upload in found[:limit]]
-    return schemas.ModelList(models=models, next=models[-1].id if len(found) > limit else None)
+    return schemas.ModelList(models=models, next=next_page(found, limit))
 
 
 @router.get(
     "/models/{id}", summary="Describe a model, and what stands in each target's way", responses=_NO_MODEL | QUEUE_FULL
 )
 async def get_model(
-    caller: CallerDependency, id: str, wait: Wait = 0, describe: Describe = True, archive_member: ArchiveMember = None
+    caller: CallerDependency,
+    id: str,
+    wait: Wait = 0,
+    describe: Describe = True,
+    archive_member: ArchiveMember = None,
+    options: Annotated[str, Query(description="A JSON object with sizes, cuts or fixed inputs to try it at.")] = "{}",
+    retry: Annotated[bool, Query(description="Inspect it again, if that broke down the last time.")] = False,
 ) -> schemas.Model:
-    if describe:
-        return await _described(caller, id, archive_member, wait)
-    return schemas.Model.model_validate(await run_in_threadpool(uploads.find, caller, UploadKind.MODEL, id))
+    if not describe:
+        return schemas.Model.model_validate(await run_in_threadpool(uploads.find, caller, UploadKind.MODEL, id))
+    chosen = uploads.inspection_options(options, archive_member)
+    if retry:
+        await run_in_threadpool(uploads.describe, caller, id, chosen, retry=True)
+    return await _described(caller, id, chosen, wait)
 
 
 @router.delete("/models/{id}", status_code=204, summary="Forget a model; its jobs stay", responses=_NO_MODEL)

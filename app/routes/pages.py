@@ -9,8 +9,8 @@ from fastapi.responses import FileResponse
 router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parents[1] / "web"
-_FILES = {path.name: path for path in _FOLDER.iterdir()}
-_FILES["dagre.js"] = Path(str(distribution("netron").locate_file("netron/dagre.js")))  # The graph layout.
+_FILES = {path.relative_to(_FOLDER).as_posix(): path for path in _FOLDER.rglob("*.*")}
+_FILES["vendor/dagre.js"] = Path(str(distribution("netron").locate_file("netron/dagre.js")))  # The graph layout.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -24,7 +24,7 @@ async def home() -> FileResponse:
     return await web_file("index.html")
 
 
-@router.get("/web/{name}")
+@router.get("/web/{name:path}")
 async def web_file(name: str) -> FileResponse:
     if name not in _FILES:
         raise HTTPException(404)

@@ -1,10 +1,12 @@
+from typing import Literal
+
 from fastapi import APIRouter
 
 from app import schemas
 from app.problems import ProblemError, documented
 from converters.options import suggestion
 from converters.targets import TARGETS
-from converters.targets.support import operator_support
+from converters.targets.support import OperatorSource, operator_support
 
 router = APIRouter(prefix="/v1/targets", tags=["Targets"])
 
@@ -27,10 +29,12 @@ def list_targets() -> schemas.TargetList:
 
 @router.get(
     "/{target}/ops",
-    summary="List the ONNX operators, and how each fares on a target",
+    summary="List a source's operators, and how each fares on a target",
     responses=documented({404: "`unknown_target`", 422: "`invalid_request`"}),
 )
-def list_operators(target: str) -> schemas.OperatorList:
+def list_operators(target: str, source: Literal[OperatorSource, "all"] = "onnx") -> schemas.OperatorList:
     if target not in TARGETS:
         raise ProblemError(404, "unknown_target", f"There is no such target. {suggestion(target, TARGETS)}")
-    return schemas.OperatorList(target=target, ops=operator_support(target))
+    return schemas.OperatorList(
+        target=target, ops=[op for op in operator_support(target) if source in (op.source, "all")]
+    )

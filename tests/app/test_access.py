@@ -1,5 +1,6 @@
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -75,6 +76,20 @@ def test_keys_are_stored_hashed_revoked_and_rotated(guarded, data, example, tmp_
     assert len(Client(guarded.url, keys(data, "rotate", "green").stdout.strip()).get("/v1/jobs")["jobs"]) == 1
     assert [keys(data, *wrong).returncode for wrong in (("create", "green"), ("revoke", "pink"))] == [2, 2]
     assert secret not in guarded.log
+
+
+def test_a_key_says_its_name(guarded):
+    assert Client(guarded.url, guarded.secrets["red"]).get("/v1/key") == {"name": "red"}
+
+
+def test_a_wait_and_an_event_stream_end_with_their_key(guarded, data, example):
+    client = Client(guarded.url, keys(data, "create", "brief").stdout.strip())
+    path = f"/v1/jobs/{client.submit(example, 'hexagon')}"  # No worker here takes it.
+    with ThreadPoolExecutor() as pool, client.http.stream("GET", f"{path}/events", timeout=20) as stream:
+        waiting = pool.submit(client.http.get, path, params={"wait": 60})
+        assert keys(data, "revoke", "brief").returncode == 0
+        assert_problem(waiting.result(20), 401, "unauthorized")
+        assert stream.read().count(b"event: ") == 1
 
 
 def test_a_jobs_process_gets_no_secret(guarded, slow_model):

@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from junitparser import Failure, JUnitXml
 
+from app.batch_folders import folders_for
 from app.client.manifest import listed_models, read_manifest
 from tests.support.models import floats
 from tests.support.servers import Process, Server, lowerdeck, until
@@ -98,3 +102,32 @@ def test_a_wrong_manifest_is_named_before_anything_is_sent(project, capsys, serv
     assert main(["batch", str(project / "m"), "--out", str(project / "out"), "--server", server.url]) == 2
     assert words in capsys.readouterr().err
     assert not (project / "out").exists()
+
+
+def batch_of(project, server, manifest):
+    (project / "m.json").write_text(json.dumps({"targets": "tosa", "options": {"verify": False}, **manifest}))
+    done = lowerdeck("batch", project / "m.json", "--out", project / "out", "--server", server.url)
+    assert done.returncode == 0, done.stderr
+    return sorted(path.parts[-4] for path in project.glob("out/*/tosa/*/model.tosa"))
+
+
+def test_names_in_any_script_keep_folders_of_their_own(tmp_path, example, server):
+    names = ["检测.onnx", "识别.onnx", "🙂.onnx", os.fsdecode(b"caf\xe9.onnx")]
+    for name in names:
+        shutil.copy(example, tmp_path / name)
+    folders = batch_of(tmp_path, server, {"name": "🙂", "models": ["🙂.onnx", "*.onnx"]})  # JSON escapes the emoji.
+    assert (len(folders), {"检测.onnx", "识别.onnx"} <= set(folders)) == (4, True)
+
+
+def test_a_file_that_is_named_twice_makes_one_job(project, server):
+    spellings = ["models/a [1].onnx", "./models/../models/a [1].onnx", str(project / "models/a [1].onnx")]
+    assert batch_of(project, server, {"models": spellings}) == ["models_a_1_.onnx"]
+
+
+@given(st.lists(st.text("aA/.检测🙂🙃", max_size=3), unique=True, max_size=6), st.randoms())
+def test_folders_are_distinct_and_do_not_depend_on_the_order(names, random):
+    folders = dict(zip(names, folders_for(names), strict=True))
+    assert len({folder.casefold() for folder in folders.values()}) == len(names)
+    assert not [folder for folder in folders.values() if "/" in folder or folder.startswith(".")]
+    random.shuffle(names)
+    assert folders_for(names) == [folders[name] for name in names]

@@ -42,4 +42,10 @@ def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
         expect(answer).to_contain_text('"status": "succeeded"', timeout=120_000)
         expect(answer).to_contain_text("model.stablehlo.mlirbc")
         expect(page.locator("section.models")).to_contain_text("StablehloOptions")
+
+        batch = page.locator(".opblock-post", has_text="option sets").first  # With its example as it stands.
+        batch.locator(".opblock-summary").click()
+        batch.locator("tr[data-param-name=wait] input").fill("120")
+        batch.get_by_role("button", name="Execute").click()
+        expect(batch.locator(".live-responses-table")).to_contain_text('"succeeded": 4', timeout=120_000)
     assert outside == []

@@ -1,0 +1,42 @@
+"""Users' names as folders that are harmless, and distinct on any file system.
+
+A name keeps its folder when other names come, go or move, unless two would share it.
+"""
+
+import hashlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+_LONGEST_BYTES = 100
+_TAKEN = {"batch.json", "junit.xml", "summary.md"}
+
+
+def _mark(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
+
+
+def _folder(name: str) -> str:
+    """Punctuation goes silently. If more is lost, a mark stands for it."""
+    name = unicodedata.normalize("NFC", name)
+    whole = re.sub(r"[^\w.+=@-]+", "_", name)
+    folder = whole.encode()[-_LONGEST_BYTES:].decode(errors="ignore")
+    loses_more = folder != whole or not re.sub(r"\w", "", name).isascii()
+    folder = folder.strip(".-") or "_"
+    return f"{folder}-{_mark(name)}" if loses_more or folder.lower() in _TAKEN else folder
+
+
+def folders_for(names: Sequence[str]) -> list[str]:
+    wanted = {name: _folder(name) for name in names}
+    claims = Counter(folder.casefold() for folder in wanted.values())
+    folders, taken = list[str](), set[str]()
+    for name in names:
+        folder = stem = wanted[name] if claims[wanted[name].casefold()] == 1 else f"{wanted[name]}-{_mark(name)}"
+        number = len(folders)
+        while folder.casefold() in taken:  # The very same name again.
+            number += 1
+            folder = f"{stem}-{number}"
+        taken.add(folder.casefold())
+        folders.append(folder)
+    return folders
