@@ -3,6 +3,9 @@
 TOSA has no float division or square root, XLA turns division by a broadcast value into a product, and OpenCL lets a
 division be 2.5 units in the last place off. Then 41 / 41 can be 0.99999994, and its floor 0. Random samples would never
 show that.
+
+In float16 a constant's reciprocal is off the same way in every element: 1/6 by 0.02%. Over the hard-swishes of a
+network that adds up, so such a quotient is computed in float32.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,7 +15,7 @@ from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.ops.exact import exact_power, exact_quotient, exact_root, split
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import product_of
-from converters.ir.types import F32, is_float
+from converters.ir.types import F16, F32, is_float
 
 _ROUNDINGS = {ops.floor, ops.ceil, ops.round_even, ops.equal}
 _THRESHOLDS = {ops.greater, ops.greater_equal}
@@ -72,6 +75,8 @@ def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
             return ops.quantize(_steps(x.astype(F32), scale.astype(F32)), constant(1, F32), zero)
         if op.prim in _EXACT and is_float(op.dtype) and _is_rounded(graph, op):
             return ops.in_float32(partial(_EXACT[op.prim], **op.attrs), *operands)
+        if op.prim is ops.divide and op.dtype == F16 and operands[1].is_constant:
+            return ops.in_float32(ops.divide, *operands)
         return None
 
     return rewrite_graph(graph, refine)

@@ -143,3 +143,11 @@ def test_squares_do_not_overflow_where_adreno_stores_halves():
     y = net.MatMul(written_out_norm(net, hidden, np.float32), floats(64, 8))
     actual, expected = results(net, [y], "adreno", precision="fp16")
     np.testing.assert_allclose(actual[y], expected[y], atol=0.03)
+
+
+def test_a_half_divided_by_a_constant_has_no_bias(target):
+    """A product with 1/6 in float16 is 0.02% too small everywhere, which adds up over a network's hard-swishes."""
+    net, x = Net(), np.linspace(1, 6, 2000).astype("float16")
+    y = net.Div(net.feed(x), np.float16(6))
+    actual = convert_and_run(net.model(y), net.feeds, target)[1][y]
+    assert abs(np.mean(actual / (x.astype("float64") / 6)) - 1) < 5e-5
