@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
@@ -117,6 +118,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold any character, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     arguments = _parser().parse_args(argv)
     try:
         return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))

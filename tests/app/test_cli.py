@@ -123,3 +123,11 @@ def test_serve_explains_why_it_cannot_start(tmp_path):
     for name, value in (("LOWERDECK_JOB_SECONDS", "soon"), ("LOWERDECK_DATABASE_URL", "nonsense")):
         done = lowerdeck("serve", "--data-dir", tmp_path, "--port", 0, env=os.environ | {name: value})
         assert (done.returncode, name in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_names_are_printed_in_a_locale_that_lacks_their_characters(tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Relu(net.input("图像", [4]), name="激活"))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path, "--json", env=ascii_only)
+    assert (done.returncode, json.loads(done.stdout)["inputs"][0]["name"]) == (0, "图像")
