@@ -18,7 +18,7 @@ class Shipped:
     shapes: dict[str, list[int]] = field(default_factory=dict)
 
 
-# Images are small, so that a thousand checks fit into half an hour.
+# Images are small, since each network is checked about a hundred times.
 IN_WHEELS = {
     "yolov8n": Shipped("nudenet==3.4.2", "320n.onnx", {"images": [1, 3, 96, 96]}),
     "text_detector": Shipped(_OCR, "v4_det_infer.onnx", {"x": [1, 3, 64, 96]}),

@@ -41,6 +41,8 @@ class Code(StrEnum):
     CALIBRATION_FAILED = "calibration_failed"
     QUANTIZATION_LOSS = "quantization_loss"
     SCALAR_FLOAT = "scalar_float"
+    EXPORT_FAILED = "export_failed"
+    EXPORT_MISMATCH = "export_mismatch"
     MISSING_EXTRA = "missing_extra"
     NEEDS_EXTENSION = "needs_extension"
     BOTH_BRANCHES_RUN = "both_branches_run"

@@ -45,12 +45,11 @@ class Options(BaseModel):
         examples=[{"image": [1, 3, 224, 224]}],
     )
     archive_member: str | None = Field(None, description="Which file of a zip or tar to convert, if it has several.")
-    cut_inputs: Names = Field(
-        [], description="Tensors of an ONNX model that become inputs; what computes them is dropped."
+    signature: str | None = Field(
+        None, description="Which signature of a TFLite model to convert, if not its main one."
     )
-    cut_outputs: Names = Field(
-        [], description="Tensors of an ONNX model that become its outputs; what follows is dropped."
-    )
+    cut_inputs: Names = Field([], description="Tensors that become the model's inputs; what computes them is dropped.")
+    cut_outputs: Names = Field([], description="Tensors that become the model's outputs; what follows is dropped.")
     fixed_inputs: dict[str, FixedValue] = Field(
         default_factory=dict,
         description="Inputs that become constants, each with one value or with nested lists.",
@@ -65,7 +64,7 @@ class Options(BaseModel):
     )
     per_layer: bool = Field(False, description="Measure the error at every node, with a second artifact.")
     diagnose_seconds: float = Field(
-        300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no repro.onnx."
+        300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no reproducer."
     )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
     quantized_io: bool = Field(

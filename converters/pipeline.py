@@ -18,6 +18,8 @@ from converters.targets import find_target
 from converters.targets.recorder import Progress, Recorder
 from converters.version import build_digest
 
+_CHOOSE_THE_MODEL = {"archive_member", "signature", "cut_inputs", "cut_outputs", "fixed_inputs"}
+
 
 def run_pipeline(
     model: Path,
@@ -54,7 +56,7 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
             source, arrays = open_model(path, options, inputs)
             samples = None if arrays is None else split_samples(source.inputs, arrays, options)
             if references:
-                choice = [options.archive_member, options.cut_inputs, options.cut_outputs, options.fixed_inputs]
+                choice = options.model_dump(include=_CHOOSE_THE_MODEL)
                 source.references[0].keep_results(references, choice)
         conversion = Conversion(source, compiler, recorder, samples)
         conversion.read()

@@ -25,6 +25,7 @@ class TensorInfo(BaseModel):
     artifact_dtype: str | None = Field(None, description="In the artifact.")
     scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
     zero_point: int | None = None
+    ties_away: bool = Field(False, description="The source rounds such an input's ties away from zero, not to even.")
 
 
 class Tolerance(BaseModel):
@@ -96,8 +97,9 @@ class LayerError(BaseModel):
 
 
 class Repro(BaseModel):
-    """Of the artifacts repro.onnx and repro.npz."""
+    """Of a small model that fails as the whole did, on the inputs in the artifact repro.npz."""
 
+    model: str = Field("repro.onnx", description="The artifact, which has the format of the source.")
     nodes: list[str]
     options: dict[str, Any] = Field(description="Those with which it fails.")
 

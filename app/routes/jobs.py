@@ -81,7 +81,7 @@ async def create_job(
     response: Response,
     *,
     model: Annotated[
-        UploadFile | None, File(description="ONNX, StableHLO or TOSA, alone or in a zip or a tar.")
+        UploadFile | None, File(description="ONNX, TFLite, StableHLO or TOSA, alone or in a zip or a tar.")
     ] = None,
     target: Annotated[str, Form(json_schema_extra={"enum": list(TARGETS)})],
     options: Annotated[str, Form(description="A JSON object with options from the table above.")] = "{}",

@@ -42,7 +42,7 @@ async def create_model(
     caller: CallerDependency,
     request: Request,
     response: Response,
-    model: Annotated[UploadFile, File(description="ONNX, StableHLO or TOSA, alone or in a zip or a tar.")],
+    model: Annotated[UploadFile, File(description="ONNX, TFLite, StableHLO or TOSA, alone or in a zip or a tar.")],
     wait: Wait = 0,
     describe: Describe = True,
     archive_member: ArchiveMember = None,

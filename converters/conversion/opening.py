@@ -1,21 +1,26 @@
 """Opens a model and its samples as the options ask: cut, and with its fixed inputs as constants."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from converters.engines.reference import Arrays
 from converters.formats.npz import load_arrays
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
+from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Cut, Source
-from converters.ir import Array
+from converters.ir import Array, TensorType
 from converters.options import Options
 
 Samples = Path | Mapping[str, Array] | None
 
 
 def open_model(path: Path, options: Options, samples: Samples) -> tuple[Source, Arrays | None]:
-    source = open_source(path, Cut(options.cut_inputs, options.cut_outputs))
+    def bind(inputs: Sequence[DeclaredInput]) -> Mapping[str, TensorType]:
+        shapes = {one.name: options.input_shapes[one.name] for one in inputs if one.name in options.input_shapes}
+        return bind_inputs(inputs, options.model_copy(update={"input_shapes": shapes}), {})[0]
+
+    source = open_source(path, Cut(options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind))
     arrays = load_arrays(samples) if isinstance(samples, Path) else samples
     if not options.fixed_inputs:
         return source, arrays

@@ -17,7 +17,7 @@ from converters.engines.reference import Arrays
 from converters.importers.graph_source import GraphSource
 from converters.importers.open_inputs import open_inputs
 from converters.importers.signature import bind_inputs
-from converters.importers.source import Cut, CuttableSource, Source
+from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Graph
 from converters.ir.symbols import Symbols
 from converters.report import Report
@@ -35,6 +35,7 @@ _NOT_FOR_PARTS = {
     "cut_inputs",
     "cut_outputs",
     "archive_member",
+    "signature",
     "quantize",
     "per_layer",
     "input_shapes",
@@ -97,8 +98,8 @@ class Conversion:
         report.constraints = list(map(str, self.symbols.constraints))
 
     @cached_property
-    def cuttable_source(self) -> CuttableSource | None:
-        if isinstance(self.source, CuttableSource):
+    def layered_source(self) -> LayeredSource | None:
+        if isinstance(self.source, LayeredSource):
             return self.source
         return None if self.imported is None else GraphSource(self.imported)
 
@@ -128,8 +129,8 @@ class Conversion:
     @contextmanager
     def bundle_of(self, cut: Cut) -> Iterator[Bundle]:
         """Another artifact of the model, or of a part, unverified. Raises ConversionError."""
-        assert self.imported and self.cuttable_source
-        part = self.cuttable_source.part(cut) if cut else self.source
+        assert self.imported and self.layered_source
+        part = self.layered_source.part(cut) if cut else self.source
         shapes = {one.name: list(self.imported.inputs[one.name].shape) for one in part.inputs}
         with self.of_part(part, None, input_shapes=shapes, dims={}, verify=False) as attempt:
             if errors := attempt.recorder.report.errors:
@@ -151,11 +152,11 @@ class Conversion:
         from converters.verify.sizes import verify_at_sizes  # A job without verification needs none of this.
         from converters.verify.verification import Check, Reconversion
 
-        assert self.imported and self.cuttable_source
+        assert self.imported and self.layered_source
         again = None
         if by_layers and not self.symbols.examples:
             is_foreign = made_by is not None
-            again = Reconversion(self.cuttable_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
+            again = Reconversion(self.layered_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
         check = Check(bundle, self.compiler, self.source, self.imported, self.samples, again)
         verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
         self.inputs, self.wrong_tensor = verdict.inputs, verdict.wrong_tensor

@@ -11,6 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from converters.conversion.steps import Conversion
+from converters.diagnostics import ConversionError
 from converters.engines.bundle import from_artifact, to_artifact
 from converters.engines.isolation import EngineError
 from converters.explain.parts import Parts, inputs_of
@@ -27,13 +28,23 @@ _WIDENINGS = 3
 
 
 def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
+    whole, file = parts.whole, parts.of_the_file
+    if file is parts:
+        return _search(parts, deadline)
+    # The imported graph has finer parts than the file, and is their reference. So it must be right itself.
+    assert whole.imported
+    if _first_wrong_graph(whole, [Snapshot("import", None, whole.imported)]):
+        return _search(file, deadline).model_copy(update={"stage": "import"})
+    found = _search(parts, deadline)
+    value = parts.source.values.get(found.tensor or "")
+    if value is not None and (tensor := file.first_after(value)):
+        with suppress(ConversionError):
+            _reproduce(file, tensor, deadline)
+    return found
+
+
+def _search(parts: Parts, deadline: float) -> FirstWrong:
     whole, check = parts.whole, parts.whole.recorder.report.verification
-    if (
-        parts.source is not whole.source
-        and whole.imported
-        and _first_wrong_graph(whole, [Snapshot("import", None, whole.imported)])
-    ):
-        return FirstWrong(stage="import")  # The imported graph would be the reference for its parts.
     wrong = next((output.name for output in check.outputs if not output.passed), whole.source.outputs[0])
     if (wrong := whole.wrong_tensor or wrong) not in parts.producers:
         return FirstWrong(tensor=wrong)
@@ -42,16 +53,20 @@ def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
     else:
         wrong, is_first = _bisect(parts, wrong, deadline)
     node = parts.node_behind(wrong)
-    found = FirstWrong(node=node.name, op=node.op, tensor=wrong, is_first=is_first)
+    stage, pass_name = _reproduce(parts, wrong, deadline)
+    return FirstWrong(node=node.name, op=node.op, tensor=wrong, is_first=is_first, stage=stage, pass_name=pass_name)
+
+
+def _reproduce(parts: Parts, wrong: str, deadline: float) -> tuple[str | None, str | None]:
+    """Keeps the smallest part that fails too. Gives the stage and the pass at which that goes wrong."""
     for part, arrays in _growing_parts(parts, wrong):
         if time.monotonic() > deadline:
             break
         with parts.whole.of_part(part, arrays) as attempt:
             if _is_wrong(attempt):
-                found.stage, found.pass_name = _first_wrong_stage(attempt)
                 keep_repro(parts, part, attempt.inputs)
-                break
-    return found
+                return _first_wrong_stage(attempt)
+    return None, None
 
 
 def _is_wrong(attempt: Conversion) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from converters.conversion.steps import Conversion
 from converters.importers.source import CuttableSource, Source, SourceNode
-from converters.ir import Array, Role, ops
+from converters.ir import Array, Role, Value, ops
 
 _HIGHEST_RANK = 6  # That every target can give as an output.
 
@@ -26,6 +26,21 @@ class Parts:
     def __init__(self, whole: Conversion, source: CuttableSource) -> None:
         self.whole, self.source = whole, source
         self.producers = {name: node for node in source.nodes for name in node.gives}
+
+    @property
+    def of_the_file(self) -> "Parts":
+        """Where these are parts of the imported graph, the coarser ones that the source's own runtime can run."""
+        file = self.whole.source
+        return Parts(self.whole, file) if file is not self.source and isinstance(file, CuttableSource) else self
+
+    def first_after(self, value: Value) -> str | None:
+        """The first point that is computed from a value of the imported graph."""
+        assert self.whole.imported
+        after = {value}
+        for op in self.whole.imported.ops:
+            if not after.isdisjoint(op.operands):
+                after.add(op)
+        return next((name for name in self.points if self.source.values[name] in after), None)
 
     def _only_clamps(self, node: SourceNode) -> bool:
         """Such an activation is fused into the quantized op before it."""

@@ -1,17 +1,17 @@
-"""repro.onnx: the nodes at fault alone, with inputs, failing as the whole model did."""
+"""The reproducer: the nodes at fault alone, with inputs, failing as the whole model did."""
 
 from collections.abc import Mapping
 
 from converters.diagnostics import Code, Diagnostic
 from converters.explain.parts import Parts, holder_of
 from converters.formats.npz import save_arrays
-from converters.importers.source import Cut, CuttableSource
+from converters.importers.source import Cut, CuttableSource, SourceNode
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
 from converters.report import Repro
 from converters.verify.seeded import seeded_inputs
 
-MODEL, INPUTS = "repro.onnx", "repro.npz"
+INPUTS = "repro.npz"
 
 _MOST_CAUSES = 10
 _ABOUT_A_NODE = {
@@ -21,26 +21,29 @@ _ABOUT_A_NODE = {
 
 
 def keep_repro(parts: Parts, part: CuttableSource, inputs: Mapping[str, Array] | None) -> None:
-    recorder = parts.whole.recorder
-    if inputs is not None and part.save(recorder.out / MODEL):
+    recorder, model = parts.whole.recorder, f"repro{part.suffix}"
+    if inputs is not None and part.save(recorder.out / model):
         save_arrays(recorder.out / INPUTS, inputs)
-        recorder.keep_files(MODEL, INPUTS)
+        recorder.keep_files(model, INPUTS)
         defaults = type(parts.whole.compiler.options)().model_dump(mode="json")
         options = {key: x for key, x in parts.whole.options_for_parts.items() if x != defaults[key] and key != "dims"}
-        recorder.report.repro = Repro(nodes=[node.name for node in part.nodes], options=options)
+        recorder.report.repro = Repro(
+            model=model, nodes=list(dict.fromkeys(node.name for node in part.nodes)), options=options
+        )
 
 
 def explain_refusal(parts: Parts) -> None:
     """Takes one node for each cause."""
-    nodes = {node.name: node for node in parts.source.nodes}
-    examples: dict[tuple[object, ...], tuple[Diagnostic, str]] = {}
+    nodes = {name: node for node in parts.source.nodes for name in (*node.holds, node.name)}
+    alike = {(node.name, node.op): node for node in parts.source.nodes}  # Ops of an MLIR module may share a name.
+    examples: dict[tuple[object, ...], tuple[Diagnostic, SourceNode]] = {}
     for found in parts.whole.recorder.report.errors:
         if found.code in _ABOUT_A_NODE and (name := holder_of(found.node or "", nodes)):
-            examples.setdefault(found.cause, (found, name))
+            examples.setdefault(found.cause, (found, alike.get((name, found.op or ""), nodes[name])))
     chosen = list(examples.values())[:_MOST_CAUSES]
     if not chosen:
         return
-    outputs = list(dict.fromkeys(tensor for _, name in chosen for tensor in nodes[name].gives))
+    outputs = list(dict.fromkeys(tensor for _, node in chosen for tensor in node.gives))
     values = parts.source.values
     edge = [x for x in parts.behind(outputs, through_points=False) if x in parts.points and x not in outputs]
     types = {name: values[name].type for name in edge if not is_symbolic(values[name].shape)}

@@ -24,7 +24,7 @@ def _at_best(report: Report, what: str) -> Iterator[None]:
 
 def explain(whole: Conversion) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
-    if (source := whole.cuttable_source) is None or not source.values:
+    if (source := whole.layered_source) is None or not source.values:
         return
     if options.per_layer or report.errors:
         _look_at_parts(Parts(whole, source))
@@ -47,9 +47,9 @@ def _look_at_parts(parts: Parts) -> None:
         with recorder.stage("diagnose"), _at_best(report, "Looking for the first wrong node"):
             report.first_wrong = explain_mismatch(parts, time.monotonic() + options.diagnose_seconds)
             _name_the_node(report)
-    elif options.diagnose_seconds and report.errors and parts.source is whole.source:
-        with _at_best(report, "Making repro.onnx"):
-            explain_refusal(parts)
+    elif options.diagnose_seconds and report.errors:
+        with _at_best(report, "Making the reproducer"):
+            explain_refusal(parts.of_the_file)
 
 
 def _name_the_node(report: Report) -> None:

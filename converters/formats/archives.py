@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.recognition import head_of, is_checkpoint
+from converters.formats.recognition import head_of, is_checkpoint, is_pytorch_export
 from converters.limits import current_limits, over_limit
 from converters.options import suggestion
 
@@ -50,7 +50,8 @@ def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[
         head = head_of(path)
     except OSError:
         return path  # Reading it as a model says why.
-    if head.startswith(b"PK\x03\x04") and not is_checkpoint(path):
+    # MediaPipe's .task files are zips that may start with padding.
+    if head.lstrip(b"\0").startswith(b"PK\x03\x04") and not (is_checkpoint(path) or is_pytorch_export(path)):
         kind, members = "zip", _zip_members(path)
     elif head.startswith(_COMPRESSED) or head[257:262] == b"ustar":
         kind, members = "tar", _tar_members(path, is_gzip=head.startswith(_COMPRESSED[0]))
@@ -67,15 +68,20 @@ def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[
     return folder / _choose(names, wanted, suffixes, kind)
 
 
-def _zip_members(path: Path) -> Iterator[_Member]:
-    with zipfile.ZipFile(path) as archive:
+def _zip_members(file: Path | IO[bytes], folder: str = "") -> Iterator[_Member]:
+    """A MediaPipe task may hold other tasks, which are unpacked as folders."""
+    with zipfile.ZipFile(file) as archive:
         # The directory of a zip tells the sizes, so a bomb is refused before a byte is written.
         _check_totals(len(archive.infolist()), sum(info.file_size for info in archive.infolist()))
         for info in archive.infolist():
-            name = info.filename.replace("\\", "/")
+            name = folder + info.filename.replace("\\", "/")
             if stat.S_ISLNK(info.external_attr >> 16):
                 target = os.fsdecode(archive.open(info).read(_LONGEST_LINK))
                 yield _Member(name, link_to=posixpath.join(posixpath.dirname(name), target))
+            elif (
+                name.endswith(".task") and not folder and not _is_stray(name) and zipfile.is_zipfile(archive.open(info))
+            ):
+                yield from _zip_members(archive.open(info), f"{name}/")
             else:
                 yield _Member(name, info.file_size, None if name.endswith("/") else partial(archive.open, info))
 

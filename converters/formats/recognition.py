@@ -2,10 +2,12 @@
 
 import mmap
 import re
+import zipfile
 from pathlib import Path
 
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
 _MLIR_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|[#!][\w.]+\s*=|"?(builtin\.)?module\b|"?func[. ])')
+_EXPORTED_PROGRAM = re.compile(r"([^/]*/)?(archive_format|serialized_exported_program\.json)")
 _HELPER_DIALECTS = {"func", "arith", "tensor", "shape", "builtin"}
 
 
@@ -40,15 +42,27 @@ def is_checkpoint(path: Path) -> bool:
     return bool(re.match(rb"PK\x03\x04.{26}[^/]*/data\.pkl", head_of(path), re.DOTALL))
 
 
+def is_pytorch_export(path: Path) -> bool:
+    """A .pt2 file, by the names in its zip. None of them is opened."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(_EXPORTED_PROGRAM.fullmatch(name) for name in archive.namelist())
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return False
+
+
 def foreign_format(path: Path) -> tuple[str, str] | None:
     """What a file is that users take for a model, and what to do about it."""
     head = head_of(path)
-    if head[4:8] == b"TFL3":
-        return "a TFLite model", "Convert it with `python -m tf2onnx.convert --tflite`."
     if head[4:8] == b"ORTM":
         return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 28:
         return "a safetensors file, which holds weights but no graph", _EXPORT_FROM_PYTORCH
+    if is_pytorch_export(path):
+        hint = (
+            "Loading one can run code, so the service never does. `lowerdeck convert` exports it with your own PyTorch."
+        )
+        return "a PyTorch export (.pt2)", hint
     if is_checkpoint(path):
         return "a PyTorch checkpoint", _EXPORT_FROM_PYTORCH
     if re.match(rb"\x80[\x02-\x05]", head):

@@ -30,8 +30,12 @@ class Format:
     title: str
     suffixes: tuple[str, ...]  # For finding the model in an archive.
     recognises: Callable[[Evidence], bool]
-    opener: str  # As "module:name". It is called with the file's path, and gives a Source.
-    can_be_cut: bool = False  # Then the opener also takes a Cut.
+    opener: str  # As "module:name". It is called with the file's path and any Cut, and gives a Source.
+    has_signatures: bool = False
+
+
+def _is_tflite(file: Evidence) -> bool:
+    return file.head[4:8] == b"TFL3"
 
 
 def _is_tosa(file: Evidence) -> bool:
@@ -53,15 +57,23 @@ def _may_be_onnx(file: Evidence) -> bool:
 
 # The first that recognises a file gets it.
 FORMATS = [
-    Format("tosa", "TOSA", (".tosa", ".mlir", ".mlirbc"), _is_tosa, "converters.importers.tosa.source:TosaSource"),
+    Format(
+        "tflite",
+        "TFLite",
+        (".tflite", ".lite"),
+        _is_tflite,
+        "converters.importers.tflite.source:open_tflite",
+        has_signatures=True,
+    ),
+    Format("tosa", "TOSA", (".tosa", ".mlir", ".mlirbc"), _is_tosa, "converters.importers.tosa.source:open_tosa"),
     Format(
         "stablehlo",
         "StableHLO",
         (".stablehlo", ".mlir", ".mlirbc"),
         _is_stablehlo,
-        "converters.importers.stablehlo.source:StablehloSource",
+        "converters.importers.stablehlo.source:open_stablehlo",
     ),
-    Format("onnx", "ONNX", (".onnx",), _may_be_onnx, "converters.importers.onnx.source:open_onnx", can_be_cut=True),
+    Format("onnx", "ONNX", (".onnx",), _may_be_onnx, "converters.importers.onnx.source:open_onnx"),
 ]
 
 
@@ -100,8 +112,8 @@ def find_format(path: Path) -> Format:
 
 def open_source(path: Path, cut: Cut | None = None) -> FileSource:
     format = find_format(path)
-    if cut and not format.can_be_cut:
-        message = f"cut_inputs and cut_outputs take ONNX models only: tensors in {format.title} have no names."
-        raise ConversionError(error(Code.INVALID_OPTION, message, "Export the part that you want."))
+    if cut and cut.signature and not format.has_signatures:
+        message = f'Option "signature" takes TFLite models only, and this one is {format.title}.'
+        raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out."))
     opener: Callable[..., FileSource] = pkgutil.resolve_name(format.opener)
-    return opener(path, cut) if cut else opener(path)
+    return opener(path, cut or None)

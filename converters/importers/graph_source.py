@@ -6,7 +6,7 @@ from functools import cached_property
 from converters.diagnostics import Diagnostic
 from converters.engines.reference import Arrays, Reference
 from converters.importers.signature import DeclaredInput
-from converters.importers.source import Cut, CuttableSource, SourceNode, computed_name
+from converters.importers.source import Cut, LayeredSource, SourceNode, computed_name
 from converters.ir import Array, Graph, TensorType, Value, parameter
 from converters.ir.builder import building, credited_to
 from converters.ir.graph import in_order
@@ -14,7 +14,7 @@ from converters.ir.interpreter import interpret
 from converters.ir.rewrite import substituted
 
 
-class GraphSource(CuttableSource):
+class GraphSource(LayeredSource):
     def __init__(self, graph: Graph) -> None:
         self._graph, self.outputs, self.operators = graph, list(graph.outputs), graph.op_counts()
         self.inputs = [DeclaredInput(name, x.dtype, x.static_shape) for name, x in graph.inputs.items()]

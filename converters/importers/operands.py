@@ -16,7 +16,7 @@ from converters.ir.types import require
 def known(value: Value, what: str) -> Array:
     """The data of an operand that decides a shape or an axis."""
     if (data := ops.known_sizes(value)) is None:
-        hint = "Make it a constant or an initializer, or compute it from input shapes alone."
+        hint = "Make it a constant (for an input, with the option fixed_inputs), or compute it from input shapes alone."
         raise NodeError(f"its {what} must be known at conversion time", hint, Code.DYNAMIC_OPERAND)
     return data
 

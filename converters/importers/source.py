@@ -1,15 +1,16 @@
 """What the pipeline needs from a source model, whatever its format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.reference import Reference
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array, Graph, Role, TensorType, Value
+from converters.options import suggestion
 from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
@@ -23,9 +24,35 @@ class Cut:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     types: Mapping[str, TensorType] = field(default_factory=dict)  # Of inputs, where they need not be inferred.
+    signature: str | None = None  # The entry point to start from, in a format that has several.
+    # Gives the model's own inputs their shapes, for a format that must know them to cut.
+    bind: Callable[[Sequence[DeclaredInput]], Mapping[str, TensorType]] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.inputs or self.outputs)
+        return bool(self.inputs or self.outputs or self.signature)
+
+    def require_all_read(self, inputs_of_part: Container[str]) -> None:
+        """A cut with types is our own, and may be generous."""
+        if idle := [name for name in self.inputs if name not in inputs_of_part and name not in self.types]:
+            message = f'Option "cut_inputs": no output depends on "{idle[0]}".'
+            raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out, or cut elsewhere."))
+
+
+def require_tensors(
+    cut: Cut,
+    tensors: Collection[str],
+    hints: Mapping[str, str] | None = None,
+    otherwise: str = "ir/01-import.txt and Netron show the graph.",
+) -> None:
+    """`hints` are for names that a user may take for a tensor's."""
+    known, found = set(tensors), []
+    for option, wanted in (("cut_inputs", cut.inputs), ("cut_outputs", cut.outputs)):
+        for name in (name for name in wanted if name not in known):
+            hint = (hints or {}).get(name) or suggestion(name, tensors).partition("Known:")[0].strip()
+            message = f'Option "{option}": there is no tensor "{name}".'
+            found.append(error(Code.INVALID_OPTION, message, hint or otherwise))
+    if found:
+        raise ConversionError(*found)
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,7 @@ class SourceNode:
     reads: Sequence[str]  # Tensors.
     gives: Sequence[str]
     role: Role = Role.COMPUTE
+    holds: Sequence[str] = ()  # The nodes in its regions and callees, where their names don't tell.
 
 
 class Source(ABC):
@@ -69,12 +97,19 @@ class FileSource(Source):
         """The model in which these inputs are constants. The values have the inputs' types."""
 
 
+def bfloat16_notice() -> Diagnostic:
+    message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."
+    return warning(Code.NARROWED_TYPE, message, "That costs memory, not precision.")
+
+
 def computed_name(tensor: str) -> str:
     return f"{tensor}/as computed"
 
 
 class CuttableSource(Source):
     """A source whose tensors have names, so that a part of it can be converted alone."""
+
+    suffix = ""  # Of the file that `save` writes.
 
     @property
     @abstractmethod
@@ -89,13 +124,20 @@ class CuttableSource(Source):
     @abstractmethod
     def part(self, cut: Cut) -> "CuttableSource": ...
 
+    def save(self, path: Path) -> bool:
+        """False if it can't be written as one file."""
+        return False
+
+
+class LayeredSource(CuttableSource):
+    """One whose nodes are the model's layers. Those of an MLIR module may be calls of whole networks."""
+
+    @abstractmethod
+    def part(self, cut: Cut) -> "LayeredSource": ...
+
     @abstractmethod
     def unchained(self, names: Sequence[str]) -> Source:
         """The model with each of these tensors as an input, and under `computed_name` as an output too.
 
         So every layer between them is computed from given values. The model's other outputs stay.
         """
-
-    def save(self, path: Path) -> bool:
-        """False if it can't be written as one file."""
-        return False

@@ -63,8 +63,9 @@ def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Sca
 
 
 @_rule(ops.quantize)
-def _quantize(reader: Reader, op: Value, position: Position) -> Expression:
+def _quantize(reader: Reader, op: Value, position: Position, ties_away: bool) -> Expression:
     """Its decomposition would do, but every element of a float input passes through here."""
+    assert not ties_away, "settle_ties has run"
     x, scale, zero = (reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands)
     stored = apply(Op.ADD, apply(Op.STEPS, apply(Op.DIVIDE, x, scale)), convert(zero, I32))
     stored = apply(Op.MINIMUM, apply(Op.MAXIMUM, stored, Number(lowest(op.dtype), I32)), Number(highest(op.dtype), I32))

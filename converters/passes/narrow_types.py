@@ -1,6 +1,6 @@
 """Replaces the element types that a target lacks with ones that it has, mostly narrower, and says so."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,26 @@ TO_32_BITS = {I64: I32, U64: U32, F64: F32}
 _ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
 
 
-def narrow_types(graph: Graph, report: Report, narrower: Mapping[DType, DType], target: str) -> Graph:
+def narrow_types(
+    graph: Graph,
+    report: Report,
+    narrower: Mapping[DType, DType],
+    target: str,
+    stays_wide: Callable[[Value], bool] = lambda _: False,
+) -> Graph:
     """With int64 → int32:
 
     %1: i64[4] = add(%in0, 7)    →    %1: i32[4] = add(%in0, 7)
 
-    A constant that doesn't fit refuses the nodes that read it.
+    A constant that doesn't fit refuses the nodes that read it. An op that `stays_wide` keeps its constants too.
     """
     values = [*graph.inputs.values(), *(op for op in graph.all_ops if not op.is_constant or graph.is_output(op))]
+    values = [x for x in values if not stays_wide(x)]
     if not any(x.dtype in narrower for x in (*values, *graph.all_ops)):
         return graph
     for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
         report.diagnostics.append(_notice(graph, wide, narrower[wide], target))
-    return _narrowed(graph, report.diagnostics, narrower, target)
+    return _narrowed(graph, report.diagnostics, narrower, target, stays_wide)
 
 
 def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic:
@@ -43,7 +50,13 @@ def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic
     return warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrow}.", hint)
 
 
-def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DType], target: str) -> Graph:
+def _narrowed(
+    graph: Graph,
+    found: list[Diagnostic],
+    narrower: Mapping[DType, DType],
+    target: str,
+    stays_wide: Callable[[Value], bool],
+) -> Graph:
     def narrowed(type: TensorType) -> TensorType:
         return TensorType(narrower.get(type.dtype, type.dtype), type.shape)
 
@@ -67,12 +80,14 @@ def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DT
         if op.dtype not in narrower:
             return None
         dtype, operands = narrower[op.dtype], [new[operand] for operand in op.operands]
+        if stays_wide(op):
+            return op.with_operands(*(x if x.is_constant else new[x] for x in op.operands))
         if op.prim.name == "opaque":
             return opaque(narrowed(op.type), *operands)
         if op.is_constant:
             data = converted(compact(op.array), dtype)
             if data is None:
-                exact_users = [user for user in graph.users[op] if user.prim not in _ORDERING]
+                exact_users = [user for user in graph.users[op] if not (user.prim in _ORDERING or stays_wide(user))]
                 if exact_users or graph.is_output(op):
                     return refuse(op, dtype, exact_users or [op])
                 data = _saturated(compact(op.array), dtype)
@@ -86,7 +101,9 @@ def _narrowed(graph: Graph, found: list[Diagnostic], narrower: Mapping[DType, DT
         return op.with_operands(*operands, dtype=dtype) if "dtype" in op.attrs else None
 
     inputs = {name: parameter(narrowed(value.type)) for name, value in graph.inputs.items()}
-    return rewrite_graph(graph, narrow, inputs, regions=lambda region: _narrowed(region, found, narrower, target))
+    return rewrite_graph(
+        graph, narrow, inputs, regions=lambda region: _narrowed(region, found, narrower, target, stays_wide)
+    )
 
 
 def _saturated(data: Any, dtype: DType) -> Any:

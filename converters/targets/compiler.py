@@ -21,6 +21,7 @@ from converters.passes.quantization.edges import drop_float_edges
 from converters.passes.quantization.fuse import fuse_quantized
 from converters.passes.quantization.routes import Routing, lower_quantized
 from converters.passes.quantization.sink import sink_dequantize
+from converters.passes.quantization.ties import settle_ties
 from converters.report import Report
 from converters.targets.recorder import Recorder
 
@@ -75,7 +76,8 @@ class Compiler(ABC, Generic[TargetOptions]):
         if self.quantized_io or ops.is_quantized(imported):
             fusing = [*FUSE_QUANTIZED, reporting(drop_float_edges)] if self.quantized_io else FUSE_QUANTIZED
             stages.append(Stage("fuse-quantized", fusing))
-            stages.append(Stage("lower-quantized", [reporting(lower_quantized, self.routing())]))
+            lowering = [reporting(lower_quantized, self.routing()), rewriting(settle_ties)]
+            stages.append(Stage("lower-quantized", lowering))
         return [*stages, Stage("legalize", self.legalizing_passes())]
 
     @abstractmethod

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 SUPPORT_FILE = Path(__file__).with_name("support.json")
 
-OperatorSource = Literal["onnx", "onnxruntime", "stablehlo", "tosa"]
+OperatorSource = Literal["onnx", "onnxruntime", "stablehlo", "tflite", "tosa"]
 SupportStatus = Literal["supported", "partial", "unsupported", "untested"]
 
 

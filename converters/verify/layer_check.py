@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
-from converters.importers.source import Cut, CuttableSource, computed_name
+from converters.importers.source import Cut, LayeredSource, computed_name
 from converters.ir import Graph, TensorType, Value, ops
 from converters.ir.types import is_float
 from converters.report import OutputError
@@ -30,17 +30,25 @@ class LayerFindings:
     wrong: OutputError | None = None  # The first tensor that is.
 
 
-def quantized_tensors(source: CuttableSource) -> list[str]:
+def _ends_in_rounding(value: Value) -> bool:
+    """A node may go on to clamp or reshape what it has rounded."""
+    last = value
+    while last.prim in (ops.clamp, ops.reshape, ops.flip_sign) and last.operands[0].origins == value.origins:
+        last = last.operands[0]
+    return ops.rounds_to_grid(last)
+
+
+def quantized_tensors(source: LayeredSource) -> list[str]:
     """The results of the nodes that round to a grid."""
     names: dict[Value, str] = {}  # A node such as Identity gives a value a second name.
     for name in (name for node in source.nodes for name in node.gives):
         value = source.values.get(name)
-        if value is not None and value.prim is ops.quantize and value.rank <= _HIGHEST_RANK:
+        if value is not None and _ends_in_rounding(value) and value.rank <= _HIGHEST_RANK:
             names.setdefault(value, name)
     return list(names.values())
 
 
-def layer_inputs(source: CuttableSource, graph: Graph) -> list[str]:
+def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
     """The floats that products read, which an artifact stores anyway, and those that a softmax would flatten."""
     starts = (op for op in graph.ops if ops.multiply_adds(op) or op.prim is ops.softmax)
     readers = {origin.node for op in starts for origin in op.origins}
@@ -54,7 +62,7 @@ def layer_inputs(source: CuttableSource, graph: Graph) -> list[str]:
 
 
 def check_layers(
-    source: CuttableSource, tensors: Sequence[str], convert: ConvertPart, judge: Judge, samples: Sequence[Arrays]
+    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, judge: Judge, samples: Sequence[Arrays]
 ) -> LayerFindings:
     """Raises EngineError or ConversionError if the probe can't be made or run."""
     nbytes = sum(source.values[name].type.nbytes for name in tensors)

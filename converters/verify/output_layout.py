@@ -99,7 +99,7 @@ def after_quantization(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     for op in graph.ops:
         inner = (x for region in op.regions for x in region.all_ops)
-        if any(x.prim is ops.quantize for x in (op, *inner)) or not found.isdisjoint(op.operands):
+        if any(map(ops.rounds_to_grid, (op, *inner))) or not found.isdisjoint(op.operands):
             found.add(op)
     return found
 
@@ -111,6 +111,6 @@ def output_layouts(graph: Graph) -> dict[str, OutputLayout]:
         absolute = _traced(output, _keeps_grid, saturation_error, scaled=False)
         steps = None
         if output in quantized:
-            steps = _traced(output, _keeps_grid, lambda op: op.prim is ops.quantize, scaled=True)
+            steps = _traced(output, _keeps_grid, ops.rounds_to_grid, scaled=True)
         layouts[name] = OutputLayout(parts, steps, absolute)
     return layouts

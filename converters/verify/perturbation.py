@@ -14,7 +14,7 @@ import numpy as np
 from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.interpreter import Evaluate, evaluate, interpret
-from converters.ir.types import F16, F32, F64, is_float, is_integer
+from converters.ir.types import F16, F32, F64, highest, is_float, is_integer, lowest
 from converters.passes.quantization.sink import keeps_values
 from converters.report import Tolerance
 from converters.verify.comparison import Leeway, default_tolerance, float_errors
@@ -44,6 +44,11 @@ def _rounds(op: Value) -> bool:
     return is_float(op.dtype) and bool(op.operands) and not (keeps_values(op) or op.prim in _EXACT)
 
 
+def _is_layer(op: Value) -> bool:
+    """Of a model that computes in integers."""
+    return op.prim is ops.rescale or ops.is_integer_product(op)
+
+
 class _Sensitivity:
     """Which values two right implementations may get differently."""
 
@@ -51,7 +56,7 @@ class _Sensitivity:
         self.exact: set[Value] = set()  # Nothing was rounded on the way.
         self.determined: set[Value] = set()  # Those, and what IEEE 754 fixes given them.
         for x in (*graph.inputs.values(), *graph.all_ops):
-            if (in_half and is_float(x.dtype)) or x.regions or x.prim is ops.quantize:
+            if (in_half and is_float(x.dtype)) or x.regions or ops.rounds_to_grid(x):
                 continue
             if not _rounds(x) and self.determined.issuperset(x.operands):
                 self.determined.add(x)
@@ -124,7 +129,7 @@ class Perturbation:
     def _find_inner_grids(self) -> set[Value]:
         """The quantizations that further ops compute with, but not those of an input: both sides round that alike."""
         graph = self._graph
-        computing = (op for op in graph.ops if op.regions or _rounds(op) or _is_boundary(op))
+        computing = (op for op in graph.ops if op.regions or _rounds(op) or _is_boundary(op) or _is_layer(op))
         feeding = set(in_order(x for op in computing if op.prim is not ops.dequantize for x in op.operands))
         feeding |= set(graph.all_ops) - set(graph.ops)
         return {op for op in feeding if op.prim is ops.quantize and op.operands[0] not in self._sensitivity.exact}
@@ -187,6 +192,8 @@ class Perturbation:
         if op in self._inner_grids:
             x, scale, zero = operands
             return evaluate(op, [(x + _DITHER * self._jitter(op.static_shape) * scale).astype(x.dtype), scale, zero])
+        if op.prim is ops.rescale and op.attrs["nearly"]:
+            return self._with_flips(evaluate(op, operands))
         if (plain := self._unquantized.get(op)) is not None:  # A tie that flips is a boundary, and no noise.
             x, scale, zero = operands
             return evaluate(op, [np.where(np.abs(x - plain) < _TIE * scale, plain, x), scale, zero])
@@ -209,6 +216,11 @@ class Perturbation:
         error = np.where(np.abs(wide) < 1, saturation_error(op), 0) if saturation_error(op) else 0
         noisy = wide + (unit * np.abs(wide) + error) * self._jitter(result.shape)
         return np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)
+
+    def _with_flips(self, stored: Array) -> Array:
+        """As many as the dither makes."""
+        flips = np.trunc(self._jitter(stored.shape) / (1 - _DITHER / 2))
+        return np.asarray(np.clip(stored + flips, lowest(stored.dtype), highest(stored.dtype)), stored.dtype)
 
     def _shifted(self, op: Value, operands: list[Array], shift: float, seed: int) -> Array:
         if op.prim is ops.quantize:

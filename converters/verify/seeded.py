@@ -14,6 +14,7 @@ from converters.ir.types import BOOL, F16, I32, converted, highest, is_float, lo
 SEED = 20260
 _NEEDS_POSITIVE = {ops.log, ops.sqrt, ops.rsqrt, ops.power}
 _COMPARISONS = (ops.equal, ops.greater, ops.greater_equal)
+_READ_STORED = (ops.rescale, ops.conv, ops.conv_transpose, ops.table, ops.interpolated_table, ops.integer_average_pool)
 _FEW = 4  # An input with no more elements is a setting, such as a sample rate.
 _IMAGE_SIDE = 32
 
@@ -45,6 +46,7 @@ class _Needs:
     distinct: bool = False
     mask: bool = False
     grid: ops.Quantization | None = None
+    is_stored: bool = False  # Integers that stand for real numbers, on a grid that is not told.
     settings: list[float | None] = field(default_factory=list)  # Values to try, where None is an ordinary one.
 
 
@@ -61,7 +63,7 @@ def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]
             elif user.prim is ops.select:
                 if user.operands[0] is value:
                     continue
-            elif user.prim not in (ops.convert, ops.concat, ops.pad, ops.clamp) and not (
+            elif user.prim not in (ops.convert, ops.concat, ops.pad, ops.clamp, ops.flip_sign) and not (
                 Trait.MOVEMENT in user.prim.traits and user.operands[0] is value
             ):
                 continue
@@ -124,6 +126,8 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
             needs.nonzero = True
         if user.prim in (ops.quantize, ops.dequantize) and user.operands[0] is value:
             needs.grid = needs.grid or ops.Quantization.of(user)
+        if user.prim in _READ_STORED and user.operands[0] is value and start.dtype.itemsize <= 2:
+            needs.is_stored = not is_float(start.dtype)
         is_complemented = user.prim is ops.subtract and uniform_value(user.operands[0]) == 1
         if not is_float(start.dtype) and (is_complemented or (user.prim is ops.convert and user.dtype == BOOL)):
             needs.mask = True
@@ -174,11 +178,15 @@ def _integers(value: Value, needs: _Needs, style: _Style, random: np.random.Gene
     if needs.distinct and needs.below and shape and shape[-1] <= needs.below:
         indices = np.broadcast_to(np.arange(needs.below), (*shape[:-1], needs.below))
         return random.permuted(indices, axis=-1)[..., : shape[-1]]
+    if needs.is_stored and needs.below is None and style.grid_factor > 0:
+        least, most = lowest(dtype), highest(dtype)
+        bell = (least + most) / 2 + _normal(shape, random) * style.grid_factor * (most - least) / 8
+        return np.asarray(np.clip(np.rint(bell), least, most))
     if needs.below is not None:
         low, high = 0, min(needs.below - 1, 1 if gentle else highest(dtype))
     elif gentle:
         low, high = 0, 1
-    elif dtype.itemsize == 1 or needs.grid:
+    elif dtype.itemsize == 1 or needs.grid or needs.is_stored:
         low, high = int(lowest(dtype)), highest(dtype)
     else:  # Larger ones would overflow in products, which no target defines.
         high = 20 if abs(style.factor) >= 1 else 2

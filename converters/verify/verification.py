@@ -14,7 +14,7 @@ from converters.diagnostics import Code, ConversionError, Diagnostic, error, war
 from converters.engines.bundle import Bundle, to_artifact
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
-from converters.importers.source import Cut, CuttableSource, Source
+from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Graph
 from converters.ir.types import BF16, is_float
 from converters.report import OutputError, Tolerance, Verification
@@ -46,7 +46,7 @@ class Verdict:
 class Reconversion:
     """How to make further artifacts of the model, as the bundle was made."""
 
-    source: CuttableSource
+    source: LayeredSource
     convert: ConvertPart
     # The bundle came from elsewhere, so what is found in those artifacts holds for it only if it gives their results.
     is_foreign: bool = False
@@ -215,6 +215,8 @@ class _Checking:
         if self._check.bundle.engine.half_precision == "arithmetic" or (again.is_foreign and all_within_tolerance):
             return None
         tensors = quantized_tensors(again.source) if judge.is_quantized else layer_inputs(again.source, judge.graph)
+        if not tensors:  # Its layers quantize their own inputs, and hand on floats.
+            tensors = layer_inputs(again.source, judge.graph)
         if len(tensors) < _LEAST_LAYERS:
             return None
         with self._timed("layers"):

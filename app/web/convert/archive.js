@@ -1,7 +1,7 @@
 // Several files as one tar, for a model whose weights lie beside it. No file is read: the upload streams them.
 
 const BLOCK = 512;
-const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tosa)$/i;
+const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tflite|lite|tosa)$/i;
 const encoder = new TextEncoder();
 
 // A GNU tar header. Each field is at its byte offset.

@@ -137,7 +137,7 @@ export function ConvertPage({ query }) {
   return html`
     <h1>Convert a model</h1>
     <${DropZone} onFiles=${(files) => model.send(packed(files))}>
-      Drop a model here: ONNX, StableHLO or TOSA. If its weights are in other files, drop them with it, or as a zip or tar.
+      Drop a model here: ONNX, TFLite, StableHLO or TOSA. If its weights are in other files, drop them with it, or as a zip or tar.
     <//>
     ${model.progress || (query.model && html`<${Loaded} resource=${known}>${form}<//>`)}`;
 }

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,9 @@ import numpy as np
 
 from converters.engines.stablehlo.xla import start_jax
 from converters.ir import StaticShape
+
+# Of a value in the main function: the number of its operation, or None for an argument, and its own number.
+Place = tuple[int | None, int]
 
 
 class Module:
@@ -139,18 +142,48 @@ class Module:
         """XLA's errors quote the line at a location from whatever file it names, on this machine."""
         self.apply("strip-debuginfo")
 
+    def _reprint(self) -> None:
+        """With each resource written where it is used."""
+        printed = self.module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
+        text, _, resources = printed.partition("\n{-#")
+        data = dict(re.findall(r'([^\s"]+)"?: "0x\w{8}(\w*)"', resources))
+        text = re.sub(r'dense_resource<"?([^">]+)"?>', lambda found: f'dense<"0x{data[found[1]]}">', text)
+        # Spelled `u8`, StableHLO's lowering of quantized types would store it as signed.
+        self.module = self._parsed(re.sub(r"(!quant\.uniform<)u(\d)", r"\1ui\2", text).encode())
+
+    def inline_resources(self) -> None:
+        constants = (op.attributes["value"] for op in self.operations() if op.name.endswith(".constant"))
+        if any(not isinstance(x, self.ir.DenseElementsAttr) for x in constants):
+            self._reprint()
+
+    def cut(self, inputs: Mapping[str, Place], kept: Container[int], outputs: Mapping[str, Place]) -> None:
+        """Of the main function, only the operations with the numbers in `kept` stay."""
+        ir, block = self.ir, self.main.entry_block
+        arguments, operations = list(block.arguments), list(block.operations)
+
+        def value_at(place: Place) -> Any:
+            return arguments[place[1]] if place[0] is None else operations[place[0]].results[place[1]]
+
+        with ir.InsertionPoint(operations[-1]):
+            end = ir.Operation.create("func.return", operands=[value_at(place) for place in outputs.values()])
+        for old in map(value_at, inputs.values()):
+            old.replace_all_uses_with(block.add_argument(old.type, ir.Location.unknown()))
+        for number in reversed(range(len(operations))):
+            if number not in kept:
+                operations[number].operation.erase()
+        for _ in arguments:
+            block.erase_argument(0)
+        self._retype_main([x.type for x in end.operands])
+        for listing, key, names in (("arg_attrs", "jax.arg_info", inputs), ("res_attrs", "jax.result_info", outputs)):
+            named = [ir.DictAttr.get({key: ir.StringAttr.get(name)}) for name in names]
+            self.main.attributes[listing] = ir.ArrayAttr.get(named)
+        self.apply("symbol-dce")
+
     def as_xla_takes_it(self) -> bytes:
         self.forget_locations()
-        operations = self.operations()
-        is_quantized = any("!quant." in str(x.type) for op in operations for x in (*op.operands, *op.results))
-        constants = (op.attributes["value"] for op in operations if op.name.endswith(".constant"))
-        if is_quantized or any(not isinstance(x, self.ir.DenseElementsAttr) for x in constants):
-            text, _, resources = self.module.operation.get_asm(print_generic_op_form=True).partition("\n{-#")
-            data = dict(re.findall(r'([^\s"]+)"?: "0x\w{8}(\w*)"', resources))
-            text = re.sub(r'dense_resource<"?([^">]+)"?>', lambda found: f'dense<"0x{data[found[1]]}">', text)
-            # Spelled `u8`, the pass below would store it as signed.
-            self.module = self._parsed(re.sub(r"(!quant\.uniform<)u(\d)", r"\1ui\2", text).encode())
-        if is_quantized:
+        self.inline_resources()
+        if any("!quant." in str(x.type) for op in self.operations() for x in (*op.operands, *op.results)):
+            self._reprint()
             try:
                 self.apply("func.func(stablehlo-legalize-quant-to-math)")
             except self.ir.MLIRError:  # It has integer forms for few ops. The rest go through float.

@@ -1,12 +1,15 @@
 """Reads and runs an uploaded StableHLO module. All of this runs in the helper process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from converters.engines.stablehlo.module import opened
+from converters.engines.stablehlo.bfloat16 import uses_bfloat16, widen_bfloat16
+from converters.engines.stablehlo.module import Module, Place, opened
 from converters.engines.stablehlo.xla import run_module
 from converters.ir import Array, StaticShape
 
@@ -20,6 +23,8 @@ class ModuleFile:
 @dataclass
 class Interface:
     input_types: list[str]
+    output_types: list[str]
+    has_bfloat16: bool
     input_names: list[str | None]
     output_names: list[str | None]
     symbolic_shapes: list[tuple[int | str | None, ...]]
@@ -43,44 +48,80 @@ def read_interface(file: ModuleFile) -> Interface:
         avals = module.exported.in_avals if module.exported else ()
         return Interface(
             [str(type) for type in main.type.inputs],
+            [str(type) for type in main.type.results],
+            uses_bfloat16(module),
             names("arg_attrs", "jax.arg_info", len(main.type.inputs)),
             names("res_attrs", "jax.result_info", len(main.type.results)),
             [tuple(size if isinstance(size, int) else str(size) for size in x.shape) for x in avals],
         )
 
 
-def write_generic(file: ModuleFile, shapes: Sequence[StaticShape], destination: Path) -> None:
-    """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
+def _keep_whole(module: Module, op: Any) -> None:
+    """As the custom call that JAX writes for it, which XLA runs too."""
+    ir = module.ir
+    settings = {"k": op.attributes["k"], "largest": ir.BoolAttr.get(True)} if "k" in op.attributes else {}
+    attributes = {
+        "call_target_name": ir.StringAttr.get(_KEPT_WHOLE[op.name]),
+        "mhlo.attributes": ir.DictAttr.get(settings),
+        "mhlo.version": ir.Attribute.parse("1 : i64"),
+    }
+    types = [result.type for result in op.results]
+    call = ir.Operation.create(
+        "stablehlo.custom_call", types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op)
+    )
+    for old, new in zip(op.results, call.results, strict=True):
+        old.replace_all_uses_with(new)
+    op.erase()
+
+
+@contextmanager
+def _specialized(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[Module]:
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
         module.specialize(shapes)
-        ir = module.ir
+        widen_bfloat16(module)
+        yield module
+
+
+@contextmanager
+def _as_imported(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[Module]:
+    """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
+    with _specialized(file, shapes) as module:
         for op in (op for op in module.operations() if op.name in _KEPT_WHOLE):
-            attributes = {"call_target_name": ir.StringAttr.get(_KEPT_WHOLE[op.name])}
-            types = [result.type for result in op.results]
-            call = ir.Operation.create(
-                "stablehlo.custom_call", types, list(op.operands), attributes, loc=op.location, ip=ir.InsertionPoint(op)
-            )
-            for old, new in zip(op.results, call.results, strict=True):
-                old.replace_all_uses_with(new)
-            op.erase()
+            _keep_whole(module, op)
         if any(op.name.startswith("chlo.") for op in module.operations()):
             module.apply("func.func(chlo-legalize-to-stablehlo)")
         module.apply("func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
-        with destination.open("wb") as text:
-            module.module.operation.print(file=text, binary=True, print_generic_op_form=True, enable_debug_info=True)
+        yield module
+
+
+def write_generic(file: ModuleFile, shapes: Sequence[StaticShape], destination: Path) -> None:
+    with _as_imported(file, shapes) as module, destination.open("wb") as text:
+        module.module.operation.print(file=text, binary=True, print_generic_op_form=True, enable_debug_info=True)
+
+
+def write_part(
+    file: ModuleFile,
+    shapes: Sequence[StaticShape],
+    inputs: Mapping[str, Place],
+    kept: Container[int],
+    outputs: Mapping[str, Place],
+    destination: Path,
+) -> None:
+    """The numbers are those in what `write_generic` writes."""
+    with _as_imported(file, shapes) as module, destination.open("wb") as text:
+        module.cut(inputs, kept, outputs)
+        module.module.operation.print(file=text, binary=True, enable_debug_info=True)
 
 
 def run_on_xla(file: ModuleFile, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    with opened(file.path.read_bytes(), file.is_jax_export) as module:
-        module.specialize([x.shape for x in samples[0]])
+    with _specialized(file, [x.shape for x in samples[0]]) as module:
         return run_module(module.as_xla_takes_it(), samples)
 
 
 def run_on_interpreter(file: ModuleFile, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
     from jaxlib.mlir.dialects import stablehlo
 
-    with opened(file.path.read_bytes(), file.is_jax_export) as module:
-        module.specialize([x.shape for x in samples[0]])
+    with _specialized(file, [x.shape for x in samples[0]]) as module:
         module.apply("strip-debuginfo,func.func(chlo-legalize-to-stablehlo)")
         results = []
         for inputs in samples:

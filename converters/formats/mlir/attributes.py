@@ -34,6 +34,9 @@ def from_bytes(data: bytes | memoryview, type: Type) -> Array | Unreadable:
     if dtype is None or shape is None:
         return Unreadable(f"its type {type.text} is not supported")
     size = math.prod(shape)
+    if type.element == "i48" and len(data) in (6, 6 * size):  # Two bytes go below each, and a shift brings the sign.
+        widened = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 6), [(0, 0), (2, 0)]).view(dtype) >> 16
+        data = widened.tobytes()
     if len(data) == size * dtype.itemsize:
         array = np.frombuffer(data, np.uint8 if dtype == BOOL else dtype).reshape(shape)
         return array != 0 if dtype == BOOL else array

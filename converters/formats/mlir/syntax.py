@@ -11,7 +11,7 @@ from converters.formats.mlir.writer import tensor_type
 from converters.ir import Array, DType, TensorType
 from converters.ir.types import BOOL, DTYPES, I64
 
-_ELEMENTS = {"i1": BOOL, "index": I64} | {
+_ELEMENTS = {"i1": BOOL, "index": I64, "i48": I64} | {
     f"{prefix}{dtype.itemsize * 8}": dtype
     for dtype in DTYPES
     for prefix in {"f": ["f"], "i": ["i", "si"], "u": ["ui", "u"], "b": []}[dtype.kind]

@@ -96,7 +96,8 @@ class Dense:
 
     def write(self, file: Sink, stand_in: StandIn) -> None:
         text = stand_in(self) if self._readable is None else self._readable
-        if text is None and self.array.dtype == BOOL:  # Its hex form differs between LLVM versions.
+        # The hex form of i1 differs between LLVM versions, and that of i48 is not the array's.
+        if text is None and (self.array.dtype == BOOL or self.type.endswith("i48>")):
             text = _literal(self.array)
         if text is not None:
             file.write(f"dense<{text}> : {self.type}".encode())

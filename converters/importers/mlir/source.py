@@ -1,18 +1,36 @@
 """What the sources that are MLIR modules share: an entry function whose arguments go by position."""
 
+import tempfile
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Self
 
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.isolation import EngineError
 from converters.engines.reference import Arrays
-from converters.importers.signature import DeclaredInput
-from converters.importers.source import FileSource
-from converters.ir import Array, TensorType
+from converters.formats.mlir.syntax import Function, Operation
+from converters.importers.mlir.cuts import FunctionPart, function_part, operations_within, tensor_names, values_read_by
+from converters.importers.mlir.walker import Walker
+from converters.importers.signature import DeclaredInput, bind_inputs
+from converters.importers.source import Cut, CuttableSource, FileSource, SourceNode, require_tensors
+from converters.ir import Array, TensorType, Value
+from converters.options import Options
 
 
-class ModuleSource(FileSource):
-    def __init__(self, arguments: Sequence[DeclaredInput]) -> None:
-        self.inputs = self._arguments = arguments
+class ModuleSource(FileSource, CuttableSource):
+    """It can be cut once it has been imported, since only then are its shapes known."""
+
+    suffix = ".mlir"
+    _main: Function
+    _walker: Walker
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._arguments: Sequence[DeclaredInput] = ()
         self._fixed: Mapping[str, Array] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None  # That of a part, which lives as long as it.
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> Self:
         """Changes this source. Its runtime still takes them as arguments."""
@@ -27,3 +45,64 @@ class ModuleSource(FileSource):
     def _argument_values(self, inputs: Arrays) -> list[Array]:
         known = {**inputs, **self._fixed}
         return [known[one.name] for one in self._arguments]
+
+    @abstractmethod
+    def _name_in_text(self, operation: Operation) -> str:
+        """That of its result, such as %3."""
+
+    @abstractmethod
+    def _write_part(self, part: FunctionPart, path: Path) -> None:
+        """As text. Raises EngineError."""
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return tensor_names(self._main.body, [one.name for one in self._arguments], self.outputs, self._name_in_text)
+
+    @cached_property
+    def nodes(self) -> Sequence[SourceNode]:
+        found = []
+        for operation in self._main.body.operations[:-1]:
+            reads = [self._names[value] for value in values_read_by(operation) if value in self._names]
+            gives = [self._names[value] for value in operation.results]
+            holds = [inner.location for inner in operations_within(operation, self._walker.functions)]
+            role = self._walker.importers.role_of(operation.name)
+            found.append(SourceNode(operation.location or "?", operation.name, reads, gives, role, holds))
+        return found
+
+    @cached_property
+    def values(self) -> Mapping[str, Value]:
+        imported = self._walker.entry_values
+        return {name: imported[value] for value, name in self._names.items() if value in imported}
+
+    def part(self, cut: Cut) -> Self:
+        body = self._main.body
+        places = dict(zip(self.outputs, body.operations[-1].operands, strict=True))
+        places |= {name: value for value, name in self._names.items()}
+        require_tensors(cut, places, otherwise=f"The tensors start with: {', '.join([*places][:20])}.")
+        outputs = {name: places[name] for name in cut.outputs or self.outputs}
+        kept = function_part(body, self._names, [places[name] for name in cut.inputs], outputs)
+        cut.require_all_read(kept.inputs)
+        folder = tempfile.TemporaryDirectory()
+        try:
+            self._write_part(kept, path := Path(folder.name, f"part{self.suffix}"))
+        except EngineError as failure:
+            message = f"The module can't be cut there: {failure}"
+            raise ConversionError(error(Code.INVALID_OPTION, message, "Cut between other tensors.")) from None
+        part = type(self)(path)
+        part._folder = folder
+        part.import_graph(bind_inputs(part.inputs, Options(), {})[0])
+        return part.with_fixed_inputs({name: x for name, x in self._fixed.items() if name in kept.inputs})
+
+    def cut_as_asked(self, cut: Cut | None) -> Self:
+        if cut is None:
+            return self
+        assert cut.bind
+        self.import_graph(cut.bind(self.inputs))
+        return self.part(cut)
+
+    def save(self, path: Path) -> bool:
+        """Only a part, which is text, and only if the file alone says all about it."""
+        if self._folder is None or self._fixed:
+            return False
+        path.write_bytes(self._path.read_bytes())
+        return True

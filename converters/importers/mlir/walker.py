@@ -64,6 +64,7 @@ class Walker:
     def __init__(self, functions: Mapping[str, Function], importers: Registry) -> None:
         self.functions, self.importers = functions, importers
         self.types: dict[Operation, list[TensorType]] = {}  # As computed, with every dimension known.
+        self.entry_values: dict[str, Value] = {}  # What the entry function's plain tensors were imported as.
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
 
     def graph(
@@ -85,18 +86,23 @@ class Walker:
         return self._context.graph(inputs, dict(zip(names, results, strict=True))), found
 
     def run_entry(self, function: Function, arguments: Sequence[Value]) -> list[Any]:
-        return self.block(function.body, ChainMap(), arguments)
+        body, slots = function.body, dict[str, Any]()
+        results = self.block(body, ChainMap(slots), arguments)
+        types = body.arguments | {name: type for op in body.operations for name, type in op.results.items()}
+        self.entry_values = {name: x for name, x in slots.items() if isinstance(x, Value) and not types[name].quantized}
+        return results
 
     def call(self, name: object, arguments: Sequence[Any]) -> list[Any]:
         require(isinstance(name, str) and name in self.functions, f"there is no function {name}")
         with self._context.nested():
             return self.block(self.functions[str(name)].body, ChainMap(), arguments)
 
-    def block(self, block: Block, outer: ChainMap[str, Any], arguments: Sequence[Any]) -> list[Any]:
+    def block(self, block: Block, slots: ChainMap[str, Any], arguments: Sequence[Any]) -> list[Any]:
+        """It adds its own values to `slots`."""
         fits = len(arguments) == len(block.arguments) or not block.arguments
         require(fits, "a region gets the wrong number of values")
         require(block.operations and block.operations[-1].name.endswith((".return", ".yield")), "a block has no return")
-        slots = outer.new_child(dict(zip(block.arguments, arguments, strict=False)))
+        slots.update(zip(block.arguments, arguments, strict=False))
         for operation in block.operations[:-1]:
             origin = Origin(operation.location or "?", operation.name, self.importers.role_of(operation.name))
             operands = [slots.get(name) for name in operation.operands]
@@ -121,7 +127,7 @@ class Walker:
 
     def _region(self, block: Block, slots: ChainMap[str, Any], arguments: Sequence[Value]) -> list[Value]:
         with self._context.nested():
-            results = self.block(block, slots, arguments)
+            results = self.block(block, slots.new_child(), arguments)
         require_known(results)
         if not all(isinstance(x, Value) for x in results):
             raise NodeError("its region gives something that is no tensor", "Use plain tensors.", Code.UNSUPPORTED_TYPE)

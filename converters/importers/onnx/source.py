@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from converters.diagnostics import Code, Diagnostic, warning
+from converters.diagnostics import Diagnostic
 from converters.engines.onnx.runtimes import references_for
 from converters.formats.onnx.bfloat16 import uses_bfloat16
 from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
@@ -18,7 +18,7 @@ from converters.importers.onnx.cuts import apply_cut
 from converters.importers.onnx.interface import declared_inputs
 from converters.importers.onnx.schemas import type_proto
 from converters.importers.onnx.walker import import_model, role_of
-from converters.importers.source import Cut, CuttableSource, FileSource, SourceNode, computed_name
+from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, bfloat16_notice, computed_name
 from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.rewrite import in_every_region
 from converters.ir.types import F16
@@ -35,8 +35,9 @@ _FORMS: dict[QuantizationForm, tuple[str, ...]] = {
 }
 
 
-class OnnxSource(CuttableSource, FileSource):
+class OnnxSource(LayeredSource, FileSource):
     takes_open_dimensions = True
+    suffix = ".onnx"
     onnx_file: OnnxFile
 
     def __init__(self, file: OnnxFile, cut: Cut | None = None) -> None:
@@ -99,8 +100,7 @@ class OnnxSource(CuttableSource, FileSource):
         if graph is not None and any(op.dtype == F16 for op in graph.all_ops):
             graph = in_every_region(widen_half_statistics, graph)
         if self.has_bfloat16:
-            message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."
-            found.append(warning(Code.NARROWED_TYPE, message, "That costs memory, not precision."))
+            found.append(bfloat16_notice())
         return graph, found
 
 

@@ -4,20 +4,25 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.reference import Arrays, Reference
 from converters.engines.stablehlo import source as jaxlib
+from converters.engines.stablehlo.module import Place
 from converters.engines.stablehlo.xla import xla_name
 from converters.formats.mlir.attributes import AttributeParser
 from converters.formats.mlir.parser import parse_module
 from converters.formats.mlir.scanner import MlirSyntaxError
+from converters.formats.mlir.syntax import Operation, Type
 from converters.formats.recognition import is_jax_export
 from converters.importers.dimensions import size_of
+from converters.importers.mlir.cuts import FunctionPart
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
 from converters.importers.mlir.source import ModuleSource
+from converters.importers.source import Cut, bfloat16_notice
 from converters.importers.stablehlo.walker import StablehloWalker
 from converters.ir import Array, Graph, TensorType
 from converters.report import QuantizationForm
@@ -32,8 +37,13 @@ def _result_name(given: str | None) -> str | None:
     return key[1] if (key := re.fullmatch(r"(?:result)?\['([^']+)'\]", given)) else given
 
 
+def _widened(type_text: str) -> Type:
+    return AttributeParser(type_text.replace("bf16>", "f32>").encode()).type()
+
+
 class StablehloSource(ModuleSource):
     def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self.operators = {}
         self._file = jaxlib.ModuleFile(path.absolute(), is_jax_export(path))
         try:
@@ -41,15 +51,18 @@ class StablehloSource(ModuleSource):
         except EngineError as failure:
             raise ConversionError(_unreadable(str(failure))) from None
         names = interface_names(interface.input_names, len(interface.input_types), "input")
-        arguments = declared_inputs(names, [AttributeParser(text.encode()).type() for text in interface.input_types])
+        arguments = declared_inputs(names, [_widened(text) for text in interface.input_types])
         if interface.symbolic_shapes:
             arguments = [replace(x, dims=dims) for x, dims in zip(arguments, interface.symbolic_shapes, strict=True)]
-        super().__init__(arguments)
+        self.inputs = self._arguments = arguments
         # A module that names its inputs was not written by JAX's exporter, and its results' names are meant.
         results = interface.output_names if any(interface.input_names) else map(_result_name, interface.output_names)
         self.outputs = interface_names(list(results), len(interface.output_names), "output")
+        edges = zip((*names, *self.outputs), (*interface.input_types, *interface.output_types), strict=True)
+        self.has_bfloat16, self.bfloat16_edges = interface.has_bfloat16, {x for x, type in edges if "bf16>" in type}
+        widened = ", in float32 with the module's conversions to bfloat16" if self.has_bfloat16 else ""
         self.references = [
-            Reference(xla_name(), lambda x: self._run(jaxlib.run_on_xla, x)),
+            Reference(xla_name() + widened, lambda x: self._run(jaxlib.run_on_xla, x)),
             Reference("StableHLO's reference interpreter", lambda x: self._run(jaxlib.run_on_interpreter, x)),
         ]
 
@@ -68,10 +81,11 @@ class StablehloSource(ModuleSource):
             if isinstance(dim, str) and (wanted := size_of(dim, names)) not in (None, size):
                 message = f"The dimension {dim} is given as {size}, but the other inputs make it {wanted}."
                 raise ConversionError(error(Code.INVALID_OPTION, message, "Give shapes that agree with each other."))
+        self._shapes = [type.static_shape for type in types.values()]
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "generic.mlir")
             try:
-                isolated(jaxlib.write_generic, self._file, [type.static_shape for type in types.values()], text)
+                isolated(jaxlib.write_generic, self._file, self._shapes, text)
                 functions = parse_module(text.read_bytes())
             except (EngineError, MlirSyntaxError) as failure:
                 message = f"The module does not hold for these input shapes: {failure}"
@@ -79,7 +93,31 @@ class StablehloSource(ModuleSource):
                     error(Code.INVALID_MODEL, message, "Check the dimensions that you bound.")
                 ) from None
         self.operators = count_operators(functions)
-        return StablehloWalker(functions).graph(entry_of(functions), types, self.outputs, self._fixed)
+        self._main, self._walker = entry_of(functions), StablehloWalker(functions)
+        graph, found = self._walker.graph(self._main, types, self.outputs, self._fixed)
+        return graph, [*found, bfloat16_notice()] if self.has_bfloat16 else found
+
+    @cached_property
+    def _lines(self) -> list[bytes]:
+        return self._path.read_bytes().split(b"\n")
+
+    def _name_in_text(self, operation: Operation) -> str:
+        """jaxlib numbers the values anew, but remembers where each op stood."""
+        if place := re.fullmatch(r"line (\d+), column (\d+)", operation.location):
+            line = b"".join(self._lines[int(place[1]) - 1 : int(place[1])])
+            if names := re.findall(rb"(%[\w$.-]+)(?::\d+)?\s*=", line[: int(place[2])]):
+                return str(names[-1].decode())
+        return operation.name
+
+    def _write_part(self, part: FunctionPart, path: Path) -> None:
+        body = self._main.body
+        numbers = {operation: number for number, operation in enumerate(body.operations)}
+        places: dict[str, Place] = {value: (None, n) for n, value in enumerate(body.arguments)}
+        places |= {value: (numbers[op], n) for op in body.operations for n, value in enumerate(op.results)}
+        inputs, outputs = ({name: places[x] for name, x in side.items()} for side in (part.inputs, part.outputs))
+        isolated(
+            jaxlib.write_part, self._file, self._shapes, inputs, {numbers[op] for op in part.operations}, outputs, path
+        )
 
 
 def _unreadable(said: str) -> Diagnostic:
@@ -88,3 +126,7 @@ def _unreadable(said: str) -> Diagnostic:
         return error(Code.SYNTAX_ERROR, message, "Mend the text, or send a portable artifact.")
     hint = "It may be damaged, or newer than this converter: serialize it for an older version."
     return error(Code.INVALID_MODEL, f"The StableHLO module can't be read: {said[:600]}", hint)
+
+
+def open_stablehlo(path: Path, cut: Cut | None = None) -> StablehloSource:
+    return StablehloSource(path).cut_as_asked(cut)

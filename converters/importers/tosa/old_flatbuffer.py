@@ -116,7 +116,8 @@ def _block(record: Record, others: dict[str, Record]) -> Block:
 
 
 def _stored_bytes(type: Type) -> int:
-    return TensorType(type.dtype or I32, type.shape or ()).nbytes
+    stored = TensorType(type.dtype or I32, type.shape or ())
+    return 6 * stored.static_size if type.element == "i48" else stored.nbytes
 
 
 def _as_in_mlir(op: Operation, type: Type) -> list[Operation]:

@@ -15,13 +15,15 @@ from converters.engines.isolation import EngineError
 from converters.engines.reference import Arrays, Reference
 from converters.formats.mlir.parser import parse_module
 from converters.formats.mlir.scanner import MlirSyntaxError
-from converters.formats.mlir.syntax import Function
+from converters.formats.mlir.syntax import Function, Operation
+from converters.importers.mlir.cuts import FunctionPart
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
 from converters.importers.mlir.source import ModuleSource
 from converters.importers.mlir.walker import Walker
+from converters.importers.source import Cut
 from converters.importers.tosa import old_flatbuffer
 from converters.importers.tosa.ops import tosa_op
-from converters.importers.tosa.reprint import write_generic
+from converters.importers.tosa.reprint import result_types, write_generic
 from converters.importers.tosa.upgrade import upgrade
 from converters.ir import Array, Graph, TensorType
 from converters.ir.types import signless
@@ -48,7 +50,8 @@ def _read(path: Path, data: bytes) -> dict[str, Function]:
 
 class TosaSource(ModuleSource):
     def __init__(self, path: Path) -> None:
-        data, self._path = path.read_bytes(), path.absolute()
+        super().__init__(path)
+        data = path.read_bytes()
         functions = _read(self._path, data)
         self.operators = count_operators(functions)
         self._is_flatbuffer, self._main = data[4:8] == b"TOSA", entry_of(functions)
@@ -62,7 +65,7 @@ class TosaSource(ModuleSource):
             interface_names([_own_name(x.get("tosa.tensor_name")) for x in given], count, stem)
             for stem, given, count in sides
         )
-        super().__init__(declared_inputs(names, list(body.arguments.values())))
+        self.inputs = self._arguments = declared_inputs(names, list(body.arguments.values()))
         self._is_old_flatbuffer = self._is_flatbuffer and old_flatbuffer.is_old(data)
         name = tosa.reference_model_name()
         if self.upgrades:
@@ -83,6 +86,20 @@ class TosaSource(ModuleSource):
             hint = "The report's `upgrades` lists each change."
             found.insert(0, Diagnostic(severity="info", code=Code.UPGRADED.value, message=message, hint=hint))
         return graph, found
+
+    def _name_in_text(self, operation: Operation) -> str:
+        return next(iter(operation.results), "").partition("#")[0]
+
+    def _write_part(self, part: FunctionPart, path: Path) -> None:
+        write_generic(part, self._known_types(), self._walker.types, path)
+
+    def _known_types(self) -> dict[str, TensorType]:
+        """By SSA value."""
+        body = self._main.body
+        known = dict(zip(body.arguments, self._types[0], strict=True))
+        for operation in body.operations[:-1]:
+            known.update(zip(operation.results, result_types(operation, self._walker.types) or (), strict=False))
+        return known
 
     def quantization_forms(self) -> list[QuantizationForm]:
         return ["integer"] if "tosa.rescale" in self.operators else []
@@ -105,6 +122,12 @@ class TosaSource(ModuleSource):
                 with suppress(EngineError):
                     tosa.serialize(self._path, flatbuffer, keep_names=False)
                     return run(flatbuffer)
-            write_generic(self._main, self._types[0], self._walker.types, text)
+            body = self._main.body
+            outputs = {f"out{number}": value for number, value in enumerate(body.operations[-1].operands)}
+            self._write_part(FunctionPart({name: name for name in body.arguments}, body.operations[:-1], outputs), text)
             tosa.serialize(text, flatbuffer, keep_names=False)
             return run(flatbuffer)
+
+
+def open_tosa(path: Path, cut: Cut | None = None) -> TosaSource:
+    return TosaSource(path).cut_as_asked(cut)

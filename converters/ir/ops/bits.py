@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from converters.ir.graph import Value
-from converters.ir.ops.elementwise import FLOATS, bitcast, elementwise_op, equal, is_nan, round_even, select
+from converters.ir.ops.elementwise import FLOATS, INTEGERS, bitcast, elementwise_op, equal, is_nan, round_even, select
 from converters.ir.ops.movement import full
 from converters.ir.types import BF16, BOOL, F16, Array, DType
 
@@ -43,7 +43,11 @@ def count_ones(x: Value) -> Value:
     return bitcast(total, dtype=x.dtype)
 
 
-def count_leading_zeros(x: Value) -> Value:
+count_leading_zeros = elementwise_op("count_leading_zeros", None, INTEGERS)
+
+
+@count_leading_zeros.decomposition
+def _leading_zeros_by_smearing(x: Value) -> Value:
     smeared = as_unsigned(x)
     for level in range(width_of(x.dtype).bit_length() - 1):
         smeared = smeared | (smeared >> (1 << level))

@@ -1,6 +1,7 @@
 """Matrix products and convolutions.
 
-On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32.
+On 8-bit operands they subtract a zero point from each (`zeros`) and accumulate in int32. A convolution of int16 with
+int8 weights accumulates in int64.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from converters.ir.symbols import (
     guard_same_shape,
     product_of,
 )
-from converters.ir.types import F16, F32, F64, I8, I32, Array, DType, TensorType, is_integer, require
+from converters.ir.types import F16, F32, F64, I8, I16, I32, I64, Array, DType, TensorType, is_integer, require
 
 
 def is_byte(dtype: DType) -> bool:
@@ -30,6 +31,15 @@ def is_byte(dtype: DType) -> bool:
 
 def is_product_of_bytes(op: Value) -> bool:
     return op.prim in (conv, matmul) and is_byte(op.operands[0].dtype)
+
+
+def is_wide_convolution(op: Value) -> bool:
+    return op.prim in (conv, conv_transpose) and (op.operands[0].dtype, op.operands[1].dtype) == (I16, I8)
+
+
+def is_integer_product(op: Value) -> bool:
+    """The heart of a quantized layer."""
+    return is_product_of_bytes(op) or is_wide_convolution(op)
 
 
 def multiply_adds(op: Value) -> Dim | None:
@@ -108,7 +118,7 @@ def _conv_dtype(x: Value, weight: Value, bias: Value, window: Window, groups: in
     fits = groups > 0 and x.shape[-1] == weight.shape[-1] * groups and weight.shape[0] % groups == 0
     filters = f"{weight.shape[0]} filters of {weight.shape[-1]} channels"
     require(fits, f"an input of {x.shape[-1]} channels does not fit {filters} in {groups} group(s)")
-    dtype = _accumulator(x, weight, zeros)
+    dtype = I64 if (x.dtype, weight.dtype) == (I16, I8) and not any(zeros) else _accumulator(x, weight, zeros)
     require(bias.type == TensorType(dtype, weight.shape[:1]), f"a bias of {bias.type} does not fit {filters}")
     return dtype
 

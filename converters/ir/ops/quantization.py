@@ -23,7 +23,8 @@ from converters.ir.ops.elementwise import (
     minimum,
     select,
 )
-from converters.ir.ops.linear import is_product_of_bytes
+from converters.ir.ops.formulas import round_half_away
+from converters.ir.ops.linear import is_integer_product
 from converters.ir.ops.movement import gather
 from converters.ir.ops.windows import Window, pool
 from converters.ir.printer import describe_array
@@ -46,7 +47,7 @@ from converters.ir.types import (
 )
 
 
-def _quantize_type(x: Value, scale: Value, zero: Value) -> TensorType:
+def _quantize_type(x: Value, scale: Value, zero: Value, *, ties_away: bool = False) -> TensorType:
     require(is_float(x.dtype) and scale.dtype == x.dtype, f"can't quantize {x.dtype} with a scale of {scale.dtype}")
     require(is_integer(zero.dtype) and zero.dtype.itemsize <= 2, f"can't quantize to {zero.dtype}")
     return TensorType(zero.dtype, broadcast_shape(x, scale, zero))
@@ -65,9 +66,10 @@ dequantize.worth_folding = lambda *_: False  # That would lose the integer weigh
 
 
 @quantize.decomposition
-def _quantize(x: Value, scale: Value, zero: Value) -> Value:
-    """Rounds half to even and saturates. NaN becomes the lowest value, as in ONNX Runtime."""
+def _quantize(x: Value, scale: Value, zero: Value, *, ties_away: bool) -> Value:
+    """Rounds half to even, or away from zero, and saturates. NaN becomes the lowest value, as in ONNX Runtime."""
     steps, limit = x.astype(F32) / scale.astype(F32), 2.0**17
+    steps = round_half_away(steps) if ties_away else steps
     whole = convert(select(steps > -limit, minimum(steps, limit), -limit), dtype=I32, nearest=True)
     return clip(whole + zero.astype(I32), lowest(zero.dtype), highest(zero.dtype)).astype(zero.dtype)
 
@@ -97,18 +99,28 @@ def _flip_top_bit(x: Value) -> Value:
 
 
 def _rescale_type(
-    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int] = (0, 0), twice: bool = False
+    x: Value,
+    multiplier: Value,
+    shift: Value,
+    *,
+    dtype: DType,
+    zeros: Sequence[int] = (0, 0),
+    twice: bool = False,
+    nearly: bool = False,
 ) -> TensorType:
     require(x.dtype.kind == dtype.kind == "i" and multiplier.dtype in (I16, I32), "rescale takes signed integers")
     return TensorType(dtype, broadcast_shape(x, multiplier, shift))
 
 
 # (x − zeros[0]) × multiplier / 2^shift, rounded half up, plus zeros[1], saturated. `twice` is TOSA's double rounding.
+# `nearly` changes no result. It tells the check that the source multiplies by a float here, and may be a step away.
 rescale = Elementwise("rescale", _rescale_type, None)
 
 
 @rescale.decomposition
-def _rescale(x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int], twice: bool) -> Value:
+def _rescale(
+    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int], twice: bool, nearly: bool
+) -> Value:
     factor, bits = uniform_value(multiplier), uniform_value(shift)
     if dtype == I32 and factor is not None and bits is not None and factor % 2**bits == 0:
         return (x.astype(I32) - zeros[0]) * (int(factor) >> int(bits)) + zeros[1]
@@ -148,7 +160,7 @@ def _average_by_rescale(x: Value, *, window: Window, zeros: Sequence[int]) -> Va
 
 @dataclass(frozen=True, eq=False)
 class Entries:
-    """A result for each value of a signed type, from the lowest up."""
+    """A table's results for the values of a signed type, from the lowest up."""
 
     array: Array
 
@@ -178,6 +190,30 @@ def _table_of_table(x: Value, *, entries: Entries) -> Value | None:
 @table.decomposition
 def _table_by_gather(x: Value, *, entries: Entries) -> Value:
     return gather(constant(entries.array), x.astype(I32) + entries.array.size // 2, axis=0)
+
+
+def _interpolation_type(x: Value, *, entries: Entries) -> TensorType:
+    fits = x.dtype == entries.array.dtype == I16 and entries.array.shape == (513,)
+    require(fits, f"a table of {entries.array.size} {entries.array.dtype} entries does not fit {x.dtype}")
+    return TensorType(I32, x.shape)
+
+
+# TOSA's 16-bit table: 512 straight pieces. The result has 7 bits of fraction.
+interpolated_table = Elementwise("interpolated_table", _interpolation_type, None)
+
+
+def interpolate_entries(x: Value, entries: Value) -> Value:
+    index, fraction = (x.astype(I32) >> 7) + 256, x.astype(I32) & 127
+    base, following = (gather(entries.astype(I32), index + step, axis=0) for step in (0, 1))
+    return (base << 7) + (following - base) * fraction
+
+
+interpolated_table.decomposition(lambda x, entries: interpolate_entries(x, constant(entries.array)))
+
+
+def rounds_to_grid(op: Value) -> bool:
+    """Whether two right implementations may give results that are a step apart."""
+    return op.prim is quantize or (op.prim is rescale and op.attrs["nearly"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,4 +306,4 @@ def core_attributes(op: Value) -> dict[str, Any]:
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(op.prim in (quantize, dequantize) or is_product_of_bytes(op) for op in graph.all_ops)
+    return any(op.prim in (quantize, dequantize) or is_integer_product(op) for op in graph.all_ops)

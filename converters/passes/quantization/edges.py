@@ -44,5 +44,6 @@ def drop_float_edges(graph: Graph, report: Report) -> Graph:
             describe(info, grid, "Input")
             if grid:
                 inputs[info.name] = parameter(TensorType(grid.dtype, value.shape))
+                info.ties_away = graph.users[value][0].attrs["ties_away"]
                 replaced |= dict.fromkeys(graph.users[value], inputs[info.name])
     return rewrite_graph(Graph(graph.inputs, outputs), lambda op, _: replaced.get(op), inputs)

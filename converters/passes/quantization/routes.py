@@ -97,4 +97,4 @@ def _route_of_plain_op(op: Value) -> Route | None:
         return "float"
     is_choice = keeps_values(op) or op.prim in (ops.maximum, ops.minimum, ops.clamp)
     is_narrow = op.dtype.kind == "i" and op.dtype.itemsize <= 2
-    return "integer" if ops.is_product_of_bytes(op) or (is_choice and is_narrow) else None
+    return "integer" if ops.is_integer_product(op) or (is_choice and is_narrow) else None

@@ -44,7 +44,7 @@ def _signed(op: Value, operands: list[Value]) -> Value:
     if zero.dtype.kind != "u":
         return op.with_operands(x, scale, zero)
     if op.prim is ops.quantize:
-        return ops.flip_sign(ops.quantize(x, scale, ops.flip_sign(zero)))
+        return ops.flip_sign(op.with_operands(x, scale, ops.flip_sign(zero)))
     return ops.dequantize(ops.flip_sign(x), scale, ops.flip_sign(zero))
 
 

@@ -338,6 +338,9 @@ def _conv(out: Emitter, op: Value, window: ops.Window, groups: int, zeros: Shape
         kernel = out.op("reverse", [weight], weight.type, dimensions=int_array(space))
     else:
         kernel = out.ref(weight)
+    if ops.is_wide_convolution(op):  # Both operands must have one type.
+        shape = (*weight.shape[1:], weight.shape[0]) if weight.is_constant else weight.shape
+        kernel = out.op("convert", [kernel], TensorType(x.dtype, shape))
     attributes = conv_attributes(window, groups, transposed, filters_first=not weight.is_constant)
     result = out.op("convolution", [x, kernel], op.type, **attributes, **_precision(op))
     if bias.is_constant and not bias.array.any():

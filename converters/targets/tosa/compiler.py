@@ -26,8 +26,10 @@ from converters.targets.tosa.emitter import build_module
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.integer_profile import integer_form, refuse_floats
 from converters.targets.tosa.legality import LEGALITY, check_tensors, list_extensions
+from converters.targets.tosa.native import has_wide_sums
 from converters.targets.tosa.nesting import limit_nesting
 from converters.targets.tosa.unrepresentable import first_unrepresentable
+from converters.targets.tosa.wide_sums import rescale_wide_sums
 
 
 class TosaCompiler(Compiler[TosaOptions]):
@@ -43,7 +45,8 @@ class TosaCompiler(Compiler[TosaOptions]):
             rewriting(hoist_invariants),
             rewriting(unroll_loops),
             rewriting(recover_rescales),
-            reporting(narrow_types, TO_32_BITS, "TOSA"),
+            rewriting(rescale_wide_sums),
+            reporting(narrow_types, TO_32_BITS, "TOSA", has_wide_sums),
             reporting(limit_nesting),
             rewriting(keep_quotients_exact),
             reporting(legalize, LEGALITY),

@@ -10,7 +10,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref
 from converters.ir import AnyPrimitive, Array, DType, Graph, StaticShape, TensorType, Value, ops
 from converters.ir.builder import ByPrimitive
-from converters.ir.types import BOOL, F32, I8, I32, Scalar, is_float, signless
+from converters.ir.types import BOOL, F32, I8, I32, I64, Scalar, is_float, signless
 from converters.targets.tosa import native
 
 
@@ -36,14 +36,21 @@ def flag(value: bool) -> Attribute:
 
 
 def _accumulator(dtype: DType) -> Attribute:
+    if dtype == I64:
+        return Attribute("i48", ("DType", "INT48"))
     return Attribute("f32", ("DType", "FP32")) if is_float(dtype) else Attribute("i32", ("DType", "INT32"))
 
 
 _PROPAGATE_NAN = Attribute("#tosa.nan_mode<PROPAGATE>", ("NanPropagationMode", "PROPAGATE"))
 
 
+def type_text(type: TensorType) -> str:
+    """An int64 that is still there stands for int48."""
+    return mlir.shaped(type.shape, "i48" if type.dtype == I64 else mlir.element_type(signless(type.dtype)))
+
+
 def _stored_type(x: Value) -> str:
-    return mlir.tensor_type(TensorType(signless(x.dtype), x.shape))
+    return type_text(x.type)
 
 
 class TosaModule(mlir.Module):
@@ -78,7 +85,7 @@ class TosaModule(mlir.Module):
         """Attributes go in the order of the flatbuffer schema."""
         stored = TensorType(signless(type.dtype), type.static_shape)
         refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
-        result = self.add(f"tosa.{name}", refs, mlir.tensor_type(stored), **attributes)
+        result = self.add(f"tosa.{name}", refs, type_text(stored), **attributes)
         self.types[result] = stored
         return result
 
@@ -90,7 +97,7 @@ class TosaModule(mlir.Module):
     def constant(self, array: Array) -> Ref:
         array = array.view(signless(array.dtype))
         type = TensorType(array.dtype, array.shape)
-        return self.op("const", [], type, values=mlir.Dense(array, mlir.tensor_type(type)))
+        return self.op("const", [], type, values=mlir.Dense(array, type_text(type)))
 
     def single(self, number: Scalar, dtype: DType) -> Ref:
         """Zero points, shifts and pad values are operands of shape [1]."""
@@ -135,6 +142,7 @@ _SAME_NAME = [
 ]
 _PLAIN: dict[AnyPrimitive, str] = {prim: prim.name for prim in _SAME_NAME} | {
     ops.convert: "cast",
+    ops.count_leading_zeros: "clz",
     ops.divide: "intdiv",
     ops.shift_left: "logical_left_shift",
     ops.subtract: "sub",
@@ -226,7 +234,7 @@ def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
 
 
 @emits(ops.rescale)
-def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice: bool) -> Ref:
+def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice: bool, nearly: bool) -> Ref:
     x, *factors = op.operands
     rounding = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
     per_channel = any(factor.static_size > 1 for factor in factors)
@@ -245,7 +253,7 @@ def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice
     )
 
 
-@emits(ops.table)
+@emits(ops.table, ops.interpolated_table)
 def _table(out: TosaModule, op: Value, entries: ops.Entries) -> Ref:
     return out.op("table", [*op.operands, out.constant(entries.array)], op.type)
 
@@ -333,6 +341,11 @@ def _matmul(out: TosaModule, op: Value, zeros: StaticShape) -> Ref:
     if op.dtype.itemsize == 4:
         return out.op("matmul", operands, op.type)
     return out.op("cast", [out.op("matmul", operands, TensorType(F32, op.shape))], op.type)  # Sums in float32.
+
+
+@emits(native.tosa_wide_matmul)
+def _wide_matmul(out: TosaModule, op: Value) -> Ref:
+    return out.op("matmul", _with_zero_points(out, op, (0, 0)), op.type)
 
 
 @emits(ops.conv, native.tosa_depthwise)

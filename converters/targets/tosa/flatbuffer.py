@@ -15,10 +15,10 @@ from converters.formats.flatbuffer_tables import Record, root_of
 from converters.formats.mlir.writer import Ref
 from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Array, TensorType
-from converters.ir.types import BOOL, F16, F32, I8, I16, I32, rounded_up
+from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, rounded_up
 from converters.targets.tosa.emitter import Attribute, TosaModule
 
-_DTYPES = {BOOL: "BOOL", I8: "INT8", I16: "INT16", I32: "INT32", F16: "FP16", F32: "FP32"}
+_DTYPES = {BOOL: "BOOL", I8: "INT8", I16: "INT16", I32: "INT32", I64: "INT48", F16: "FP16", F32: "FP32"}
 _MOST_BYTES = 2**31 - 1  # In a larger file, the schema puts data after the flatbuffer, by offset and size.
 _REGIONS, _BLOCKS, _TENSORS = 1, 1, 2  # Fields of the schema's tables.
 _NAME, _DATA, _OFFSET, _SIZE = 0, 3, 7, 8
@@ -94,7 +94,7 @@ def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[st
     names, tensors, weights = _tensor_names(module), list[_Tensor](), {}
     constants = {op.results[0]: op.attributes["values"].array for op in module.ops if "values" in op.attributes}
     for ref, type in module.types.items():
-        if (data := constants.get(ref)) is not None and data.nbytes >= LARGE_BYTES:
+        if (data := constants.get(ref)) is not None and data.nbytes >= LARGE_BYTES and type.dtype != I64:
             weights[names[ref]], data = data, data.flat[:1]
         tensors.append((names[ref], type, None if data is None else np.ascontiguousarray(data)))
     groups = [tensors[start : start + _MOST_TENSORS] for start in range(0, len(tensors), _MOST_TENSORS)]

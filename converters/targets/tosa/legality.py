@@ -1,4 +1,4 @@
-"""Which ops TOSA 1.0 takes, at which types and attributes, in its base profiles at level 8K.
+"""Which ops TOSA 1.0 takes, at which types and attributes, at level 8K.
 
 Unsigned tensors keep their bits in the signed type of the same width, so they may be moved but not computed on.
 """
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from converters.diagnostics import Code, NodeError, first_few, warning
 from converters.ir import AnyPrimitive, DType, Graph, Value, ops
-from converters.ir.types import BOOL, F16, F32, I8, I16, I32, U8, U16, U32, is_float, is_integer
+from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, is_float, is_integer
 from converters.passes.legalize import Legality, blame, illegal
 from converters.report import Report
 from converters.targets.tosa import native
@@ -29,11 +29,12 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_FLOAT | {I32}, [ops.abs_, ops.negate, ops.add, ops.subtract, ops.multiply, ops.maximum, ops.minimum]),
     (_FLOAT | {I32}, [ops.equal, ops.greater, ops.greater_equal]),
     (_FLOAT | {I8}, [ops.clamp, native.tosa_argmax, ops.pool, ops.matmul]),
-    (_FLOAT | {I8}, [ops.conv, ops.conv_transpose, native.tosa_depthwise]),
+    (_FLOAT | {I8, I16}, [ops.conv, ops.conv_transpose, native.tosa_depthwise]),
+    ({I16}, [native.tosa_wide_matmul, ops.interpolated_table]),
     (_FLOAT | _INTEGER, [native.tosa_gather]),
-    ({I32}, [ops.divide, ops.multiply_shift]),
+    ({I32}, [ops.divide, ops.multiply_shift, ops.count_leading_zeros]),
     ({I8}, [ops.table, ops.integer_average_pool]),
-    (_SIGNED, [ops.rescale]),
+    (_SIGNED | {I64}, [ops.rescale]),
     ({I32, U32}, [ops.shift_left, ops.shift_right]),
     (_INTEGER, [ops.bitcast]),
     (_INTEGER | {BOOL}, [ops.not_, ops.and_, ops.or_, ops.xor]),
@@ -91,7 +92,7 @@ def _can_pool(op: Value) -> bool:
 
 def _can_conv_transpose(op: Value) -> bool:
     window = op.attrs["window"]
-    is_native = op.attrs["groups"] == 1 and window.dilations == (1, 1) and op.operands[0].dtype == op.operands[1].dtype
+    is_native = op.attrs["groups"] == 1 and window.dilations == (1, 1) and _are_factors(op)
     return is_native and pads_below_kernel(window) and within_level(window)
 
 
@@ -103,23 +104,25 @@ def has_zero_point_too_wide(op: Value) -> bool:
 
 def _can_rescale(op: Value) -> bool:
     by_last_axis = all(x.is_constant and (x.size == 1 or x.size == x.shape[-1]) for x in op.operands[1:])
+    if operand_type(op) == I64 and op.operands[1].dtype != I16:
+        return False
     return by_last_axis and not has_zero_point_too_wide(op)
 
 
-def _same_operand_types(op: Value) -> bool:
-    return op.operands[0].dtype == op.operands[1].dtype
+def _are_factors(op: Value) -> bool:
+    return native.has_wide_sums(op) or op.operands[0].dtype == op.operands[1].dtype != I16
 
 
 _FORMS: dict[AnyPrimitive, Callable[[Value], bool]] = {
     ops.average_pool: _can_pool,
     ops.bitcast: lambda op: is_integer(op.dtype),
     ops.concat: lambda op: len(op.operands) <= MAX_OPERANDS,
-    ops.conv: lambda op: op.rank in (4, 5) and op.attrs["groups"] == 1 and _same_operand_types(op) and _can_slide(op),
+    ops.conv: lambda op: op.rank in (4, 5) and op.attrs["groups"] == 1 and _are_factors(op) and _can_slide(op),
     ops.conv_transpose: _can_conv_transpose,
     ops.convert: _can_cast,
     ops.if_: lambda op: max(len(op.operands) - 1, len(op.regions[0].outputs)) <= MAX_OPERANDS,
     ops.while_: lambda op: len(op.operands) <= MAX_OPERANDS,
-    ops.matmul: lambda op: op.rank == op.operands[1].rank == 3 and _same_operand_types(op),
+    ops.matmul: lambda op: op.rank == op.operands[1].rank == 3 and _are_factors(op),
     ops.pool: _can_pool,
     ops.reduce: lambda op: len(op.attrs["axes"]) == 1 and op.dtype in _REDUCED_TYPES[op.attrs["kind"]],
     ops.rescale: _can_rescale,
@@ -127,7 +130,7 @@ _FORMS: dict[AnyPrimitive, Callable[[Value], bool]] = {
     ops.table: lambda op: op.dtype == I8,
     ops.reverse: lambda op: len(op.attrs["axes"]) == 1,
     ops.slice_: lambda op: max(op.attrs["strides"]) == 1,
-    native.tosa_depthwise: _can_slide,
+    native.tosa_depthwise: lambda op: _are_factors(op) and _can_slide(op),
 }
 
 
@@ -178,6 +181,7 @@ def list_extensions(graph: Graph, report: Report) -> Graph:
     needs = {
         "controlflow": [op for op in graph.all_ops if op.regions],
         "doubleround": [op for op in graph.all_ops if op.prim is ops.rescale and op.attrs["twice"]],
+        "int16": [op for op in graph.all_ops if native.has_wide_sums(op) or op.prim is ops.interpolated_table],
     }
     for name, users in needs.items():
         if users:

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from converters.ir import Array, TensorType, Value, constant, ops
 from converters.ir.builder import building, primitive
-from converters.ir.types import I32
+from converters.ir.types import I16, I32, I64
 
 # Defined only for finite operands, a base that isn't negative, and not for 0 to the power of 0 or less.
 tosa_pow = ops.elementwise_op("tosa_pow", np.power, ops.FLOATS, 2)
@@ -33,3 +33,15 @@ def _depthwise(x: Array, weight: Array, bias: Array, window: ops.Window, zeros: 
 def tosa_depthwise(x: Value, weight: Value, bias: Value, *, window: ops.Window, zeros: ops.Ints) -> TensorType:
     """The weights are [height, width, channels, multiplier]."""
     return TensorType(bias.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), bias.size))
+
+
+@primitive(lambda a, b: a.astype(I64) @ b.astype(I64))
+def tosa_wide_matmul(a: Value, b: Value) -> TensorType:
+    """Of int16 matrices [batch, m, k] and [batch, k, n]."""
+    return TensorType(I64, (*a.shape[:2], b.shape[2]))
+
+
+def has_wide_sums(op: Value) -> bool:
+    """Its result is an int48, which the graph holds as int64."""
+    is_product = op.prim in (ops.conv, ops.conv_transpose, tosa_depthwise, tosa_wide_matmul)
+    return is_product and (op.operands[0].dtype, op.dtype) == (I16, I64)

@@ -14,7 +14,7 @@ _MUST_NOT_WRAP = (ops.add, ops.subtract, ops.negate, ops.abs_, ops.reduce, ops.m
 
 
 def _why(op: Value, operands: list[Array], result: Array) -> str | None:
-    if op.dtype in (I64, U64) and op.operands:
+    if op.dtype in (I64, U64) and op.operands and not ops.is_wide_convolution(op):
         is_long_shift = op.prim in (ops.shift_left, ops.shift_right) and operands[1].max() >= 32
         if is_long_shift or converted(result, TO_32_BITS[op.dtype]) is None:
             return f"it needs more than 32 bits of {op.dtype}"

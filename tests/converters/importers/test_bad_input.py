@@ -38,7 +38,7 @@ def zipped(name):
         ),
         (zipped("model/data.pkl"), "unsupported_format", "PyTorch"),
         (pickle.dumps({"weight": 1}, 2), "unsupported_format", "PyTorch"),
-        (b"\x1c\0\0\0TFL3" + bytes(40), "unsupported_format", "TFLite"),
+        (b"\x1c\0\0\0TFL3" + bytes(40), "invalid_model", "TFLite"),
         (safetensors_bytes({"w": floats(2)}), "unsupported_format", "safetensors"),
         (zipped("notes.txt"), "unsupported_format", "zip archive"),
         (b"\n<!DOCTYPE html><html>", "unsupported_format", "web page"),

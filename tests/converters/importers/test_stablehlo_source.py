@@ -78,8 +78,8 @@ def test_every_op_at_fault_is_named_with_its_location():
     text = """func.func @main(%a: tensor<2x2xf32>) -> tensor<2x2xf32> {
       %0 = stablehlo.custom_call @my_kernel(%a) : (tensor<2x2xf32>) -> tensor<2x2xf32>
       %1 = stablehlo.cholesky %0 : tensor<2x2xf32> loc("solve"("/home/me/net.py":12:4))
-      %2 = stablehlo.convert %1 : (tensor<2x2xf32>) -> tensor<2x2xbf16>
-      %3 = stablehlo.convert %2 : (tensor<2x2xbf16>) -> tensor<2x2xf32>
+      %2 = stablehlo.convert %1 : (tensor<2x2xf32>) -> tensor<2x2xf8E5M2>
+      %3 = stablehlo.convert %2 : (tensor<2x2xf8E5M2>) -> tensor<2x2xf32>
       return %3 : tensor<2x2xf32>
     }"""
     errors = convert_source(text, "stablehlo")[0].errors
@@ -374,3 +374,26 @@ def test_a_quantized_tanh_is_as_clean_as_from_onnx(tmp_path):
     for source in (model, tmp_path / "model.stablehlo.mlir"):
         assert_verified(report := converters.convert(source, "hexagon", tmp_path / "hexagon"))
         assert "scalar_float" not in codes(report, "warning")
+
+
+def test_bfloat16_is_computed_in_float32_and_rounded_at_the_casts(target):
+    weights = floats(40, 8, seed=1).astype(jnp.bfloat16)
+
+    def predict(x):
+        return jnp.tanh(x.astype(jnp.bfloat16) @ weights * 0.125).astype(jnp.float32)
+
+    x = floats(3, 40)
+    report, actual = convert_source(bytes(exported(predict, x).serialize()), target, [x])
+    assert_verified(report)
+    expected = np.tanh(x.astype(jnp.bfloat16).astype("float32") @ weights.astype("float32") / 8)
+    np.testing.assert_allclose(actual["output_0"], expected, atol=1e-5)
+    np.testing.assert_allclose(actual["output_0"], predict(jnp.asarray(x)), atol=2**-6)
+    assert "narrowed_type" in codes(report, "warning")
+
+
+def test_a_module_keeps_its_bfloat16_interface():
+    x = floats(3, 4).astype(jnp.bfloat16)
+    report, actual = convert_source(bytes(exported(lambda x: jnp.maximum(x * 3, -jnp.inf), x).serialize()), "tosa", [x])
+    assert_verified(report)
+    assert actual["output_0"].dtype == x.dtype
+    np.testing.assert_array_equal(actual["output_0"], x * jnp.bfloat16(3))

@@ -12,7 +12,7 @@ from converters.importers.mlir.walker import Node
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Role, Value, ops
 from converters.ir.builder import uniform_value
-from converters.ir.types import BOOL, I8, is_float, lowest
+from converters.ir.types import BOOL, F32, I8, is_float, lowest
 
 
 def _register(name: str, function: Callable[..., Value]) -> None:
@@ -168,6 +168,8 @@ def bitcast_convert(x: Value, *, node: Node) -> Value:
 
 @stablehlo_op("reduce_precision")
 def reduce_precision(x: Value, *, exponent_bits: int, mantissa_bits: int) -> Value:
+    if (x.dtype, exponent_bits, mantissa_bits) == (F32, 8, 7):
+        return ops.round_to_bfloat16(x)
     own, rounded = np.finfo(x.dtype), x
     if (dropped := own.nmant - mantissa_bits) > 0:
         bits = ops.as_unsigned(x)

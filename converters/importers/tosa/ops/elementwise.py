@@ -104,9 +104,9 @@ def table(x: Value, entries: Value) -> Value:
             return ops.table(x, entries=ops.Entries(entries.array))
         return ops.gather(entries, x.astype(I32) + 128, axis=0)
     require(x.dtype == I16 and entries.shape == (513,), f"a table of {entries.type} does not fit {x.dtype}")
-    index, fraction = (x.astype(I32) >> 7) + 256, x.astype(I32) & 127
-    base, following = (ops.gather(entries.astype(I32), index + step, axis=0) for step in (0, 1))
-    return (base << 7) + (following - base) * fraction
+    if entries.is_constant:
+        return ops.interpolated_table(x, entries=ops.Entries(entries.array))
+    return ops.interpolate_entries(x, entries)
 
 
 @tosa_op("rescale")

@@ -22,8 +22,8 @@ def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) 
 
 
 def _factors(a: Value, b: Value, node: Node) -> tuple[Value, Value]:
-    """Halves may be summed into float32."""
-    return (a, b) if ops.is_byte(a.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
+    """Halves may be summed into float32, and int16 into int48."""
+    return (a, b) if ops.is_byte(b.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
 
 
 @tosa_op("matmul")

@@ -1,10 +1,18 @@
 """Integer types other than int32, which is the only one that TOSA computes in."""
 
 from converters.ir import Trait, Value, ops
-from converters.ir.types import BOOL, F32, I32, U8, U32, highest, is_float, is_integer, lowest, signless
+from converters.ir.types import BOOL, F32, I8, I32, I64, U8, U32, highest, is_float, is_integer, lowest, signless
 from converters.targets.tosa.legality import LEGALITY, has_zero_point_too_wide, operand_type
 
-_KEEP_THEIR_TYPES = {ops.convert, ops.bitcast, ops.flip_sign, ops.dequantize, ops.rescale, ops.table}
+_KEEP_THEIR_TYPES = {
+    ops.convert,
+    ops.bitcast,
+    ops.flip_sign,
+    ops.dequantize,
+    ops.rescale,
+    ops.table,
+    ops.count_leading_zeros,
+}
 
 
 @LEGALITY.rule(ops.convert)
@@ -83,7 +91,8 @@ def _plainer_rescale(op: Value) -> Value | None:
     """Only int8 has zero points, and factors vary only along the last axis."""
     (x, *factors), (before, after) = op.operands, op.attrs["zeros"]
     if has_zero_point_too_wide(op):
-        scaled = op.with_operands(x.astype(I32) - before, *factors, dtype=I32, zeros=(0, 0)) + after
+        x, before = (x, before) if x.dtype in (I8, I64) else (x.astype(I32) - before, 0)
+        scaled = op.with_operands(x, *factors, dtype=I32, zeros=(before, 0)) + after
         return ops.clip(scaled, lowest(op.dtype), highest(op.dtype)).astype(op.dtype)
     if not all(factor.is_constant for factor in factors) or op.rank == 1:
         return None

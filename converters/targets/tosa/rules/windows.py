@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from converters.ir import Value, ops
-from converters.ir.types import I8, is_float, lowest
+from converters.ir.types import I8, I16, is_float, lowest
 from converters.passes import zero_points
 from converters.targets.tosa import native
 from converters.targets.tosa.legality import LEGALITY, leftover, pads_below_kernel, within_level
@@ -58,7 +58,7 @@ def _pad_before_pool(op: Value) -> Value | None:
     return op.with_operands(ops.pad_for(x, window, lowest(x.dtype)), window=window.unpadded())
 
 
-@LEGALITY.rule(ops.conv, ops.pool, ops.average_pool)
+@LEGALITY.rule(ops.conv, ops.pool, ops.average_pool, ops.integer_average_pool)
 def _trim_leftover(op: Value) -> Value | None:
     """What lies past the last window comes off the padding first, then off the input."""
     x, *rest = op.operands
@@ -80,7 +80,7 @@ def _grouped_conv(op: Value) -> Value | None:
     (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
     if groups == 1:
         return None
-    if window.rank == 2 and groups == x.shape[-1]:
+    if window.rank == 2 and groups == x.shape[-1] and op.dtype != I16:
         filters = ops.move_axis(weight, 0, -1).reshape((*window.sizes, groups, -1))
         return native.tosa_depthwise(x, filters, bias, window=window, zeros=op.attrs["zeros"])
     inputs, outputs = weight.shape[-1], weight.shape[0] // groups
@@ -97,7 +97,7 @@ def _grouped_conv(op: Value) -> Value | None:
 def _conv_of_wide_integers(op: Value) -> Value | None:
     """A product for each tap of the window."""
     (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
-    if is_float(op.dtype) or ops.is_byte(x.dtype):
+    if is_float(op.dtype) or ops.is_byte(weight.dtype):
         return None
     filters, total = weight.reshape((groups, weight.shape[0] // groups, -1, weight.shape[-1])), bias
     for number, tap in enumerate(window.taps(ops.pad_for(x, window, 0))):

@@ -1,0 +1,100 @@
+"""LiteRT's interpreter, whose reference kernels say what a TFLite model computes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert.schema_py_generated import TensorType
+
+from converters.engines.isolation import EngineError, isolated
+from converters.engines.reference import Arrays, Reference, RuntimeFault
+from converters.formats.tflite import editing
+from converters.formats.tflite.loading import Model, Operator, Subgraph, operator_name, text_of
+from converters.ir import Array
+
+Places = Mapping[str, int]  # Tensors of the main subgraph.
+
+_QUANTIZED = (TensorType.INT8, TensorType.UINT8, TensorType.INT16)
+
+
+@dataclass(frozen=True)
+class Litert:
+    """Runs a model's main subgraph. A variable is among both its inputs and its outputs."""
+
+    model: Model
+    inputs: Places
+    outputs: Places
+    path: Path | None  # Of a file with the same main subgraph.
+
+    def references(self) -> list[Reference]:
+        name, mended = f"LiteRT {version('ai-edge-litert')}", ", with DIV in float" if self._divides_badly else ""
+        return [
+            Reference(f"{name}, reference kernels{mended}", partial(self._run, "BUILTIN_REF"), self._faults()),
+            Reference(f"{name}, optimized kernels{mended}", partial(self._run, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")),
+        ]
+
+    def why_refused(self) -> str | None:
+        try:
+            isolated(_run, self._file()[0], "BUILTIN_REF", {}, {}, [])
+        except EngineError as failure:
+            return str(failure)[:300]
+        return None
+
+    def _faults(self) -> list[RuntimeFault]:
+        main = self.model.subgraphs[0]
+        what, source = "its window lacks the last channel", "LocalResponseNormalization in reference_ops.h"
+        nodes = (x for x in main.operators if operator_name(self.model, x) == "LOCAL_RESPONSE_NORMALIZATION")
+        return [RuntimeFault(text_of(main.tensors[x].name), what, source) for node in nodes for x in node.outputs]
+
+    def _is_quantized_division(self, subgraph: Subgraph, operator: Operator) -> bool:
+        """For a small dividend, all of LiteRT's kernels shift an int32 by over 31, and give garbage."""
+        is_quantized = any(subgraph.tensors[x].type in _QUANTIZED for x in operator.outputs)
+        return is_quantized and operator_name(self.model, operator) == "DIV"
+
+    @property
+    def _divides_badly(self) -> bool:
+        return any(self._is_quantized_division(graph, x) for graph in self.model.subgraphs for x in graph.operators)
+
+    def _file(self) -> tuple[Path | bytes, Places]:
+        """With the place of each tensor in it, by its name."""
+        if self.path and not self._divides_badly:
+            return self.path, _places(self.model)
+        model = editing.pruned(editing.through_float(self.model, self._is_quantized_division))
+        if (content := editing.serialized(model)) is None:
+            raise EngineError("a part of a TFLite model can be run only if it is under 2 GB.")
+        return content, _places(model)
+
+    def _run(self, kernels: str, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+        (file, places), tensors = self._file(), self.model.subgraphs[0].tensors
+        inputs, outputs = (
+            {name: places[text_of(tensors[index].name)] for name, index in side.items()}
+            for side in (self.inputs, self.outputs)
+        )
+        return isolated(_run, file, kernels, inputs, outputs, samples)
+
+
+def _places(model: Model) -> Places:
+    return {text_of(tensor.name): index for index, tensor in enumerate(model.subgraphs[0].tensors)}
+
+
+def _run(
+    file: Path | bytes, kernels: str, inputs: Places, outputs: Places, samples: Sequence[Arrays]
+) -> list[dict[str, Array]]:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    content = file.read_bytes() if isinstance(file, Path) else file
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType[kernels])
+    for name, index in inputs.items():
+        if shape := samples[0][name].shape:
+            interpreter.resize_tensor_input(index, shape)
+    interpreter.allocate_tensors()
+    results = []
+    for sample in samples:
+        for name, index in inputs.items():
+            interpreter.set_tensor(index, np.array(sample[name], order="C"))
+        interpreter.invoke()
+        results.append({name: np.asarray(interpreter.get_tensor(index)) for name, index in outputs.items()})
+    return results

@@ -1,0 +1,166 @@
+"""Makes other models of a loaded one. Each works on the main subgraph, shares the weights, and changes nothing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from converters.formats.tflite.loading import OMITTED, Model, Operator, Subgraph, text_of
+from converters.formats.tflite.tensors import has_data
+from converters.ir import Array
+
+
+def _changed(original: Any, **fields: Any) -> Any:
+    vars(changed := copy(original)).update(fields)
+    return changed
+
+
+def _with_main(model: Model, main: Subgraph) -> Model:
+    """Metadata and signatures refer to tensors by number, and so are dropped."""
+    subgraphs = [main, *model.subgraphs[1:]]
+    return _changed(model, subgraphs=subgraphs, signatureDefs=[], metadata=None, metadataBuffer=None)
+
+
+def next_state_name(variable: str) -> str:
+    return f"{variable}/next"
+
+
+def variables_of(subgraph: Subgraph, operator: Operator) -> list[int]:
+    """The tensors that hold its state."""
+    return [x for x in operator.inputs if x != OMITTED and subgraph.tensors[x].isVariable]
+
+
+def entered_at(model: Model, signature: Any) -> Model:
+    """With the signature's subgraph as the main one, in which each tensor has a name of its own.
+
+    Inputs and outputs are called as the signature calls them.
+    """
+    main = model.subgraphs[signature.subgraphIndex if signature else 0]
+    entries = (*signature.outputs, *signature.inputs) if signature else ()
+    wanted = {entry.tensorIndex: entry.name for entry in entries if entry.name}
+    tensors, taken = list(main.tensors), set[str]()
+    for index in dict.fromkeys([*main.inputs, *main.outputs, *range(len(tensors))]):
+        name = text_of(wanted.get(index, tensors[index].name)) or f"tensor_{index}"
+        while name in taken or (tensors[index].isVariable and next_state_name(name) in taken):
+            name += f"_{index}"
+        taken.update([name, next_state_name(name)] if tensors[index].isVariable else [name])
+        tensors[index] = _changed(tensors[index], name=name.encode())
+    return _with_main(model, _changed(main, tensors=tensors))
+
+
+def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs: Sequence[int]) -> Model:
+    """Keeps what the outputs need. An input may come with its shape, and a variable stands for its next value."""
+    main, needed, kept = model.subgraphs[0], set(outputs), []
+    for operator in reversed(main.operators):
+        if any(x in needed and x not in inputs for x in (*operator.outputs, *variables_of(main, operator))):
+            kept.append(operator)
+            needed.update(operator.inputs)
+    tensors, operators = list(main.tensors), []
+    for operator in reversed(kept):
+        own = list(operator.outputs)
+        for place in (place for place, x in enumerate(own) if x in inputs):  # Another of its results is needed.
+            tensors.append(_changed(tensors[own[place]], name=tensors[own[place]].name + b"/unused"))
+            own[place] = len(tensors) - 1
+        operators.append(_changed(operator, outputs=own))
+    for index, shape in inputs.items():
+        tensors[index] = _changed(tensors[index], buffer=0)
+        if shape is not None:
+            tensors[index].shape, tensors[index].shapeSignature = list(shape), None
+    fed = [x for x in dict.fromkeys([*inputs, *main.inputs]) if x in needed and not tensors[x].isVariable]
+    given = [x for x in outputs if not tensors[x].isVariable]
+    return _with_main(model, _changed(main, tensors=tensors, operators=operators, inputs=fed, outputs=given))
+
+
+def unchain(model: Model, shapes: Mapping[int, Sequence[int]], new_names: Mapping[int, str]) -> Model:
+    """Each of these tensors becomes an input, and what computed it gives an output with the new name instead."""
+    main = model.subgraphs[0]
+    tensors, computed = list(main.tensors), {}
+    for index, shape in shapes.items():
+        computed[index] = len(tensors)
+        tensors.append(_changed(tensors[index], name=new_names[index].encode()))
+        tensors[index] = _changed(tensors[index], shape=list(shape), shapeSignature=None)
+    operators = [_changed(one, outputs=[computed.get(x, x) for x in one.outputs]) for one in main.operators]
+    outputs = [*computed.values(), *(x for x in main.outputs if x not in computed)]
+    edited = _changed(main, tensors=tensors, operators=operators, inputs=[*main.inputs, *shapes], outputs=outputs)
+    return _with_main(model, edited)
+
+
+def fix_inputs(model: Model, values: Mapping[int, Array]) -> Model:
+    main, buffers = model.subgraphs[0], list(model.buffers or [schema.BufferT()])
+    tensors = list(main.tensors)
+    for index, array in values.items():
+        buffers.append(_changed(schema.BufferT(), data=np.frombuffer(array.tobytes(), np.uint8)))
+        tensors[index] = _changed(tensors[index], buffer=len(buffers) - 1, shape=list(array.shape), shapeSignature=None)
+    edited = _changed(main, tensors=tensors, inputs=[x for x in main.inputs if x not in values])
+    return _with_main(_changed(model, buffers=buffers), edited)
+
+
+def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool]) -> Model:
+    """Each chosen operator computes between DEQUANTIZE and QUANTIZE, in every subgraph."""
+    builtins = schema.BuiltinOperator.DEQUANTIZE, schema.BuiltinOperator.QUANTIZE
+    codes = [_changed(schema.OperatorCodeT(), builtinCode=x, deprecatedBuiltinCode=x, version=2) for x in builtins]
+    dequantize, quantize = (
+        _changed(schema.OperatorT(), opcodeIndex=len(model.operatorCodes) + n, intermediates=[]) for n in (0, 1)
+    )
+
+    def edited(subgraph: Subgraph) -> Subgraph:
+        tensors, operators = list(subgraph.tensors), []
+
+        def real(index: int) -> int:
+            tensors.append(_changed(schema.TensorT(), name=b"", shape=tensors[index].shape))
+            return len(tensors) - 1
+
+        for operator in subgraph.operators:
+            if not is_chosen(subgraph, operator):
+                operators.append(operator)
+                continue
+            inner = _changed(operator, inputs=[*map(real, operator.inputs)], outputs=[*map(real, operator.outputs)])
+            operators.extend(
+                _changed(dequantize, inputs=[a], outputs=[b])
+                for a, b in zip(operator.inputs, inner.inputs, strict=True)
+            )
+            operators += [inner, _changed(quantize, inputs=inner.outputs, outputs=operator.outputs)]
+        return _changed(subgraph, tensors=tensors, operators=operators)
+
+    return _changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
+
+
+def _without_idle_tensors(subgraph: Subgraph) -> Subgraph:
+    used = [x for one in subgraph.operators for x in (*one.inputs, *one.outputs, *one.intermediates)]
+    kept = sorted({*subgraph.inputs, *subgraph.outputs, *used} - {OMITTED})
+    numbers = {old: new for new, old in enumerate(kept)} | {OMITTED: OMITTED}
+
+    def renumbered(holder: Any, *fields: str) -> Any:
+        return _changed(holder, **{field: [numbers[x] for x in getattr(holder, field)] for field in fields})
+
+    operators = [renumbered(one, "inputs", "outputs", "intermediates") for one in subgraph.operators]
+    tensors = [subgraph.tensors[index] for index in kept]
+    return _changed(renumbered(subgraph, "inputs", "outputs"), tensors=tensors, operators=operators)
+
+
+def called_subgraphs(operator: Operator) -> Iterable[int]:
+    options = operator.builtinOptions or operator.builtinOptions2
+    return [x for name, x in (vars(options) if options else {}).items() if name.endswith("SubgraphIndex")]
+
+
+def pruned(model: Model) -> Model:
+    """Without the tensors, weights and subgraphs that a cut has left behind."""
+    subgraphs = [_without_idle_tensors(model.subgraphs[0])]
+    if any(map(called_subgraphs, subgraphs[0].operators)):
+        subgraphs += model.subgraphs[1:]
+    used = {tensor.buffer for one in subgraphs for tensor in one.tensors if has_data(model, tensor)}
+    buffers = [buffer if number in used else schema.BufferT() for number, buffer in enumerate(model.buffers)]
+    return _changed(model, subgraphs=subgraphs, buffers=buffers)
+
+
+def serialized(model: Model) -> bytes | None:
+    """None if it is too large for a flatbuffer."""
+    builder = flatbuffers.Builder()
+    try:
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    except flatbuffers.builder.BuilderSizeError:
+        return None
+    return bytes(builder.Output())

@@ -1,0 +1,37 @@
+"""The tables of importers, and what an importer can ask of its node."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from converters.formats.tflite.tensors import Grid
+from converters.importers.registry import Registry
+from converters.ir import TensorType, Value
+from converters.ir.types import require
+
+# An importer's keywords are the operator's options, in snake case and with the schema's defaults. After its results it
+# gives the next value of each variable that it reads.
+real_op = Registry()  # For floats, and for integers that stand for themselves.
+quantized_op = Registry()  # For integers on a grid. It sees uint8 as int8.
+any_op = Registry()  # For the operators that treat all of those alike.
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str  # Of the operator.
+    input_grids: Sequence[Grid | None]
+    output_grid: Grid | None
+    intermediate_grids: Sequence[Grid | None]
+    stated: TensorType  # Of its first result. The shape holds only if the model has no open dimension.
+    call: Callable[[int, Sequence[Value]], list[Value]]  # Imports a subgraph.
+
+    def grid(self, operand: int = 0) -> Grid:
+        grid = self.input_grids[operand] if operand < len(self.input_grids) else None
+        require(grid, f"operand {operand} has no scale")
+        assert grid
+        return grid
+
+    @property
+    def output(self) -> Grid:
+        require(self.output_grid, "its result has no scale")
+        assert self.output_grid
+        return self.output_grid

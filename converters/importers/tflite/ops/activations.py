@@ -1,0 +1,183 @@
+"""Activations, and the other functions of one quantized tensor."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from converters.formats.tflite.tensors import Grid
+from converters.importers.tflite.fixed_point import Q15, inverse_root, multiply_by, rounding_shift
+from converters.importers.tflite.grids import centered, clamped, fixed_point, saturated, scaled, tabulated
+from converters.importers.tflite.node import Node, quantized_op, real_op
+from converters.importers.tflite.ops.tables import RealFunction, looked_up
+from converters.ir import Array, Value, constant, ops
+from converters.ir.types import I8, I16, I32, highest, require
+
+_RELU_BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+_CURVES: dict[str, RealFunction] = {
+    "ELU": lambda x: ops.select(x < 0, ops.expm1(x), x),
+    "LOGISTIC": ops.sigmoid,
+    "TANH": ops.tanh,
+}
+
+
+@real_op(*_RELU_BOUNDS)
+def relu(x: Value, *, node: Node) -> Value:
+    low, high = _RELU_BOUNDS[node.name]
+    return ops.clip(x, low, min(high, highest(x.dtype)))
+
+
+@quantized_op(*_RELU_BOUNDS)
+def integer_relu(x: Value, *, node: Node) -> Value:
+    given, output = node.grid(), node.output
+    if (given.scale, given.zero) != (output.scale, output.zero):
+        x = scaled(x, given.scale / output.scale, given.zero, output)
+    return clamped(x, output, *_RELU_BOUNDS[node.name])
+
+
+@real_op("LEAKY_RELU")
+def leaky_relu(x: Value, *, alpha: float = 0) -> Value:
+    return ops.select(x > 0, x, x * alpha)
+
+
+@quantized_op("LEAKY_RELU")
+def integer_leaky_relu(x: Value, *, alpha: float = 0, node: Node) -> Value:
+    given, output = node.grid(), node.output
+
+    def formula(x: Value) -> Value:
+        steps = centered(x, given)
+        leak = scaled(steps, abs(given.scale * alpha / output.scale))
+        kept = scaled(steps, given.scale / output.scale)
+        return saturated(ops.select(steps >= 0, kept, -leak if alpha < 0 else leak), output)
+
+    return tabulated(x, formula) if x.dtype == I8 else formula(x)
+
+
+@real_op("PRELU")
+def prelu(x: Value, slope: Value) -> Value:
+    return ops.select(x >= 0, x, x * slope)
+
+
+@quantized_op("PRELU")
+def integer_prelu(x: Value, slope: Value, *, node: Node) -> Value:
+    given, output = node.grid(0), node.output
+    steps = centered(x, given)
+    leak = scaled(steps * centered(slope, node.grid(1)), given.scale * node.grid(1).scale / output.scale)
+    return saturated(ops.select(steps >= 0, scaled(steps, given.scale / output.scale), leak), output)
+
+
+@real_op("HARD_SWISH")
+def hard_swish(x: Value) -> Value:
+    return x * ops.clip(x + 3, 0, 6) / 6
+
+
+def _with_16_bits(ratio: np.float32) -> tuple[int, int]:
+    """A multiplier, and the power of two that goes with it."""
+    multiplier, shift = map(int, fixed_point(ratio))
+    return min((multiplier + (1 << 15)) >> 16, Q15.one), 31 - shift
+
+
+@quantized_op("HARD_SWISH")
+def integer_hard_swish(x: Value, *, node: Node) -> Value:
+    """In 16 bits: x on the output's scale, times a gate that goes from 0 at −3 to 1 at 3."""
+    require(x.dtype == I8, f"it does not take {x.dtype}")
+    given, fine_step = node.grid(), node.grid().scale32 / 128
+    to_output, output_power = _with_16_bits(fine_step / node.output.scale32)
+    to_gate, gate_power = _with_16_bits(fine_step / np.float32(3 / 32768))
+    require(output_power <= 0, "its output is far finer than its input")
+
+    def formula(x: Value) -> Value:
+        fine = centered(x, given) * 128
+        gate = Q15.multiply(Q15.saturating_shift(fine, min(max(gate_power - 1, 0), 15)), to_gate)
+        gate = (Q15.saturating_shift(gate, min(gate_power, 1)) + (1 << 15)) >> 1
+        product = gate * Q15.multiply(fine, to_output) / (1 << 15)
+        return saturated(rounding_shift(product, -output_power), node.output)
+
+    return tabulated(x, formula)
+
+
+@real_op(*_CURVES)
+def curve(x: Value, *, node: Node) -> Value:
+    return _CURVES[node.name](x)
+
+
+@real_op("GELU")
+def gelu(x: Value, *, approximate: bool = False) -> Value:
+    return ops.gelu(x, approximate=approximate)
+
+
+@quantized_op("GELU")
+def integer_gelu(x: Value, *, approximate: bool = False, node: Node) -> Value:
+    return looked_up(x, partial(ops.gelu, approximate=approximate), node.grid(), node.output)
+
+
+@quantized_op("ELU", "EXP", "LOG")
+def integer_curve(x: Value, *, node: Node) -> Value:
+    output = node.output
+    least = float((np.iinfo(x.dtype).min - output.zero) * output.scale)
+    functions: dict[str, RealFunction] = {
+        **_CURVES,
+        "EXP": ops.exp,
+        "LOG": lambda x: ops.select(x > 0, ops.log(x), least),
+    }
+    return looked_up(x, functions[node.name], node.grid(), output)
+
+
+def _logistic_in_steps_of_a_24th() -> Array:
+    """With 16 bits of fraction. Each entry makes up for half of the sag of the straight piece that follows it."""
+    at = np.arange(256) / 24
+    start, middle, end = (2**16 / (1 + np.exp(-at - offset)) for offset in (0, 1 / 48, 1 / 24))
+    entries: Array = np.rint(start + (middle - (start + end) / 2) / 2).astype(I32)
+    entries[-1] = 2**16 - 1
+    return entries
+
+
+def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
+    """Both interpolate in one table, since tanh(x) = 2 logistic(2x) − 1."""
+    power = math.log2(given.scale) + 12
+    if abs(power - round(power)) < 1e-3 and round(power) in ((0, 1) if is_tanh else (0,)):
+        multiplier, shift = 3.0 * 2 ** round(power), 0
+    else:
+        multiplier, shift = given.scale * 4096 * 3, 0
+        while multiplier <= 32767 / 2 and shift <= 30:
+            multiplier, shift = multiplier * 2, shift + 1
+    require(multiplier < 2**16, "its input is too coarse")
+    place, bits = (x.astype(I32) * int(multiplier) + ((1 << shift) >> 1)) >> shift, 8 if is_tanh else 9
+    entries, index = constant(_logistic_in_steps_of_a_24th()), abs(place) >> bits
+    below, above = (ops.gather(entries, index + step, axis=0) for step in (0, 1))
+    upper = (below << bits) + (abs(place) & ((1 << bits) - 1)) * (above - below)
+    if is_tanh:
+        upper = ops.select(index >= 255, 0xFFFF << 8, upper) - (1 << 23)
+        return (ops.select(place >= 0, upper + 128, 127 - upper) >> 8).astype(I16)
+    upper = ops.select(index >= 255, 0x7FFF << 10, upper)
+    return (ops.select(place >= 0, upper + 512, (1 << 25) + 511 - upper) >> 10).astype(I16)
+
+
+@quantized_op("LOGISTIC", "TANH")
+def integer_logistic_or_tanh(x: Value, *, node: Node) -> Value:
+    if x.dtype == I8:
+        return looked_up(x, _CURVES[node.name], node.grid(), node.output)
+    return tabulated(x, partial(_wide_logistic_or_tanh, given=node.grid(), is_tanh=node.name == "TANH"))
+
+
+@quantized_op("ABS")
+def integer_abs(x: Value, *, node: Node) -> Value:
+    return scaled(abs(centered(x, node.grid())), node.grid().scale / node.output.scale, onto=node.output)
+
+
+@quantized_op("RSQRT")
+def integer_rsqrt(x: Value, *, node: Node) -> Value:
+    given, output = node.grid(), node.output
+    if x.dtype == I16:
+        most = float(highest(I16) * output.scale)
+        return looked_up(x, lambda x: ops.select(x > 0, ops.rsqrt(x), most), given, output)
+
+    def formula(x: Value) -> Value:
+        """The root gets 20 bits of fraction first."""
+        steps = centered(x, given)
+        multiplier, shift = inverse_root(steps)
+        root = multiply_by(constant(1, I32), multiplier, shift - 20)
+        result = scaled(root, 2.0**-20 / (math.sqrt(given.scale) * output.scale), onto=output)
+        return ops.select(steps > 0, result, highest(I8))
+
+    return tabulated(x, formula)

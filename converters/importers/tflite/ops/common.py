@@ -1,0 +1,43 @@
+"""What the options of many operators mean."""
+
+import math
+from collections.abc import Sequence
+
+from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
+
+from converters.formats.tflite.tensors import Grid
+from converters.importers.tflite.grids import clamped
+from converters.ir import Value, ops
+from converters.ir.types import ceil_divide, highest, is_float, require
+
+_BOUNDS = {
+    ActivationFunctionType.NONE: (-math.inf, math.inf),
+    ActivationFunctionType.RELU: (0, math.inf),
+    ActivationFunctionType.RELU_N1_TO_1: (-1, 1),
+    ActivationFunctionType.RELU6: (0, 6),
+}
+
+
+def activated(x: Value, function: int, grid: Grid | None = None) -> Value:
+    """With a fused activation. `grid` is that of x, if it is quantized."""
+    if function == ActivationFunctionType.NONE:
+        return x
+    if function == ActivationFunctionType.TANH and is_float(x.dtype):
+        return ops.tanh(x)
+    require(function in _BOUNDS, f"the fused activation {function} does not apply to {x.dtype}")
+    low, high = _BOUNDS[function]
+    return clamped(x, grid, low, high) if grid else ops.clip(x, low, min(high, highest(x.dtype)))
+
+
+def window_over(
+    space: Sequence[int], sizes: Sequence[int], strides: Sequence[int], padding: int, dilations: Sequence[int] = (1, 1)
+) -> ops.Window:
+    """SAME puts an odd pad's extra element at the end."""
+    require(padding in (Padding.SAME, Padding.VALID), f"its padding is {padding}")
+    require(len(space) == len(sizes), f"its input has {len(space)} spatial axes, and its window {len(sizes)}")
+    window = ops.Window(tuple(sizes), tuple(strides), tuple(dilations), ((0, 0),) * len(sizes))
+    if padding == Padding.VALID:
+        return window
+    axes = zip(space, strides, window.extents, strict=True)
+    totals = [max((ceil_divide(size, stride) - 1) * stride + extent - size, 0) for size, stride, extent in axes]
+    return ops.Window(window.sizes, window.strides, window.dilations, tuple((n // 2, n - n // 2) for n in totals))

@@ -1,0 +1,50 @@
+"""Products of float activations with int8 weights. LiteRT quantizes the activations first, each sample by its range."""
+
+from collections.abc import Sequence
+
+from converters.formats.tflite.tensors import Grid
+from converters.ir import AnyPrimitive, Value, constant, ops
+from converters.ir.types import F32, I8, I32, U8, require
+from converters.passes.zero_points import sum_of_bytes
+
+
+def _quantized_by_range(x: Value, axes: Sequence[int], asymmetric: bool) -> tuple[Value, Value, Value]:
+    """The bytes, their scale and their zero point."""
+    one, zero = constant(1, F32), constant(0, I8)
+    if not asymmetric:
+        reach = ops.max_(abs(x), axes)
+        reach = ops.select(reach > 0, reach, 127)
+        return ops.quantize(x * (127 / reach), one, zero, ties_away=True), reach / 127, zero
+    low, high = ops.minimum(ops.reduce(x, kind="min", axes=axes), 0), ops.maximum(ops.max_(x, axes), 0)
+    scale = ops.select(high > low, (high - low) / 255, 1)
+    offset = ops.clip(ops.round_half_away(-128 - low / scale), -128, 127)
+    return ops.quantize(offset + x * (1 / scale), one, zero, ties_away=True), scale, offset.astype(I8)
+
+
+def _signed(weights: Value) -> Value:
+    """Old converters called these bytes uint8."""
+    return ops.as_signed(weights) if weights.dtype == U8 else weights
+
+
+def _scales(grid: Grid, channels: int) -> Value:
+    require(grid.scales.size in (1, channels), f"its weights have {grid.scales.size} scales for {channels} channels")
+    return constant(grid.scales)
+
+
+def hybrid_matmul(x: Value, weights: Value, grid: Grid, asymmetric: bool) -> Value:
+    stored, scale, zero = _quantized_by_range(x, [x.rank - 1], asymmetric)
+    weights = _signed(weights)
+    sums = ops.batched_matmul(stored, weights)
+    if asymmetric:
+        sums -= zero.astype(I32) * sum_of_bytes(weights, [weights.rank - 2])
+    return sums.astype(F32) * (scale * _scales(grid, weights.static_shape[-1]))
+
+
+def hybrid_conv(
+    prim: AnyPrimitive, x: Value, weights: Value, grid: Grid, window: ops.Window, groups: int, asymmetric: bool
+) -> Value:
+    stored, scale, zero = _quantized_by_range(x, range(1, x.rank), asymmetric)
+    channels = weights.static_shape[0]
+    bias, no_zero = ops.full((channels,), 0, I32), constant(0, I8)
+    sums = ops.integer_conv(prim, stored, _signed(weights), bias, zero, no_zero, window=window, groups=groups)
+    return sums.astype(F32) * _scales(grid, channels) * scale

@@ -1,0 +1,229 @@
+"""Convolutions and matrix products, in float, with quantized weights, and in integers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from ai_edge_litert.schema_py_generated import TensorType as TensorTypes
+
+from converters.diagnostics import NodeError
+from converters.formats.tflite.tensors import Grid
+from converters.importers.operands import ints
+from converters.importers.tflite.grids import rescaled, scaled, scaled_as_by_float
+from converters.importers.tflite.node import Node, quantized_op, real_op
+from converters.importers.tflite.ops.common import activated, window_over
+from converters.importers.tflite.ops.hybrid import hybrid_conv, hybrid_matmul
+from converters.ir import AnyPrimitive, Array, DType, Value, ops
+from converters.ir.types import F64, I8, I16, I32, I64, U8, is_float, require
+
+_POINT = ops.Window.plain((1, 1))
+
+
+def _bias_for(weights: Value, bias: Value | None, dtype: DType) -> Value:
+    channels = weights.shape[:1]
+    return ops.full(channels, 0, dtype) if bias is None else bias.reshape(channels).astype(dtype)
+
+
+def integer_sums(
+    prim: AnyPrimitive,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    zeros: Sequence[int],
+    window: ops.Window,
+    groups: int,
+) -> Value:
+    require(weights.dtype == I8, f"its weights are {weights.dtype}, not bytes")
+    require(x.dtype == I8 or not any(zeros), "16-bit activations take no zero points")
+    added = _bias_for(weights, bias, I64 if x.dtype == I16 else I32)
+    return prim(x, weights, added, window=window, groups=groups, zeros=zeros)
+
+
+def dense_sums(rows: Value, weights: Value, bias: Value | None, zeros: Sequence[int]) -> Value:
+    """As [1, 1, rows, outputs]. NPUs keep weights compressed only for convolutions, so a dense layer becomes one."""
+    require(weights.rank == 2, f"its weights have rank {weights.rank}, not 2")
+    depth = weights.shape[1]
+    image, filters = rows.reshape((1, 1, -1, depth)), weights.reshape((-1, 1, 1, depth))
+    return integer_sums(ops.conv, image, filters, bias, zeros, _POINT, 1)
+
+
+def _ratios(x: Grid, weights: Grid, output: Grid, channels: int) -> Array:
+    fits = weights.scales.size in (1, channels)
+    require(fits, f"its weights have {weights.scales.size} scales for {channels} channels")
+    return np.asarray(x.scale * weights.scales.astype(F64) / output.scale)
+
+
+def _convolved(
+    prim: AnyPrimitive,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    window: ops.Window,
+    node: Node,
+    activation: int,
+    bias_type: int = 0,
+) -> Value:
+    """`weights` is [outputs, *kernel, inputs of one group]."""
+    require(weights.shape[-1] != 0, "its weights are empty")
+    groups = x.static_shape[-1] // weights.static_shape[-1]
+    if is_float(weights.dtype):
+        result = prim(x, weights, _bias_for(weights, bias, x.dtype), window=window, groups=groups)
+        return activated(result, activation)
+    filters = node.grid(1)
+    if is_float(x.dtype):
+        asymmetric = node.name != "CONV_2D" or groups > 1 or len(set(filters.scales)) > 1
+        result = hybrid_conv(prim, x, weights, filters, window, groups, asymmetric)
+        return activated(result + _bias_for(weights, bias, x.dtype), activation)
+
+    data, output = node.grid(2 if prim is ops.conv_transpose else 0), node.output
+    is_old = node.stated.dtype == U8  # Only those kernels take a zero point off the weights.
+    sums = integer_sums(prim, x, weights, bias, (data.zero, filters.zero if is_old else 0), window, groups)
+    if sums.dtype == I64 and bias_type == TensorTypes.INT32:
+        sums = rescaled(sums, np.asarray(1 << 14), np.asarray(14), I32, (0, 0), twice=False)
+    ratio = _ratios(data, filters, output, weights.static_shape[0])
+    return activated(scaled(sums, ratio, onto=output), activation, output)
+
+
+@real_op("CONV_2D", "DEPTHWISE_CONV_2D")
+@quantized_op("CONV_2D", "DEPTHWISE_CONV_2D")
+def conv_2d(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    padding: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    dilation_h_factor: int = 1,
+    dilation_w_factor: int = 1,
+    depth_multiplier: int = 0,
+    fused_activation_function: int = 0,
+    quantized_bias_type: int = 0,
+    node: Node,
+) -> Value:
+    require(x.rank == weights.rank == 4, "its input and its weights must have rank 4")
+    if node.name == "DEPTHWISE_CONV_2D":  # Its weights are [1, height, width, outputs].
+        weights = weights.transpose((3, 1, 2, 0))
+    strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
+    window = window_over(x.static_shape[1:-1], weights.static_shape[1:-1], strides, padding, dilations)
+    return _convolved(ops.conv, x, weights, bias, window, node, fused_activation_function, quantized_bias_type)
+
+
+def _transposed_window(x: Value, forward: ops.Window, space: Sequence[int]) -> ops.Window:
+    """It undoes the shape of the convolution `forward` over `space`, and so crops where that pads."""
+    axes = zip(x.static_shape[1:-1], forward.strides, forward.extents, forward.pads, space, strict=True)
+    pads = [(before, (n - 1) * stride + extent - before - size) for n, stride, extent, (before, _), size in axes]
+    return ops.Window(forward.sizes, forward.strides, forward.dilations, tuple(pads))
+
+
+@real_op("TRANSPOSE_CONV")
+@quantized_op("TRANSPOSE_CONV")
+def transpose_conv(
+    shape: Value,
+    weights: Value,
+    x: Value,
+    bias: Value | None = None,
+    *,
+    padding: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    fused_activation_function: int = 0,
+    quantized_bias_type: int = 0,
+    node: Node,
+) -> Value:
+    require(x.rank == weights.rank == 4, "its input and its weights must have rank 4")
+    space = ints(shape, "output shape")[1:-1]
+    window = _transposed_window(x, window_over(space, weights.static_shape[1:-1], (stride_h, stride_w), padding), space)
+    activation = fused_activation_function
+    return _convolved(ops.conv_transpose, x, weights, bias, window, node, activation, quantized_bias_type)
+
+
+@real_op("CONV_3D", "CONV_3D_TRANSPOSE")
+def conv_3d(
+    first: Value,
+    weights: Value,
+    *others: Value | None,
+    padding: int = 0,
+    stride_d: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    dilation_d_factor: int = 1,
+    dilation_h_factor: int = 1,
+    dilation_w_factor: int = 1,
+    fused_activation_function: int = 0,
+    node: Node,
+) -> Value:
+    """The weights are [*kernel, inputs, outputs], and for the transposed one [*kernel, outputs, inputs]."""
+    require(weights.rank == 5, "its weights must have rank 5")
+    strides, dilations = (stride_d, stride_h, stride_w), (dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    kernel, (third, fourth, *_) = weights.static_shape[:3], (*others, None, None)
+    if node.name == "CONV_3D":
+        window = window_over(first.static_shape[1:-1], kernel, strides, padding, dilations)
+        return _convolved(ops.conv, first, ops.move_axis(weights, 4, 0), third, window, node, fused_activation_function)
+    require(third is not None and third.rank == 5, "its input must have rank 5")
+    assert third is not None
+    space = ints(first, "output shape")[1:-1]
+    window = _transposed_window(third, window_over(space, kernel, strides, padding, dilations), space)
+    filters = ops.move_axis(weights, 3, 0)
+    return _convolved(ops.conv_transpose, third, filters, fourth, window, node, fused_activation_function)
+
+
+def dense(rows: Value, weights: Value, grid: Grid | None, asymmetric: bool) -> Value:
+    """Float rows by weights [outputs, inputs], which may be quantized."""
+    require(weights.rank == 2, f"its weights have rank {weights.rank}, not 2")
+    columns = weights.transpose((1, 0))
+    return hybrid_matmul(rows, columns, grid, asymmetric) if grid else ops.matmul(rows, columns.astype(rows.dtype))
+
+
+@real_op("FULLY_CONNECTED")
+@quantized_op("FULLY_CONNECTED")
+def fully_connected(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    fused_activation_function: int = 0,
+    keep_num_dims: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+    quantized_bias_type: int = 0,
+    node: Node,
+) -> Value:
+    require(weights.rank == 2, f"its weights have rank {weights.rank}, not 2")
+    outputs, depth = weights.static_shape
+    rows, shape = x.reshape((-1, depth)), (*x.shape[:-1], outputs) if keep_num_dims else (-1, outputs)
+    if is_float(x.dtype):
+        result = dense(rows, weights, node.input_grids[1], asymmetric_quantize_inputs)
+        return activated(result + _bias_for(weights, bias, x.dtype), fused_activation_function).reshape(shape)
+    data, filters, output = node.grid(0), node.grid(1), node.output
+    sums = dense_sums(rows, weights, bias, (data.zero, filters.zero))
+    result = scaled_as_by_float(sums, _ratios(data, filters, output, outputs), output)
+    return activated(result, fused_activation_function, output).reshape(shape)
+
+
+@real_op("BATCH_MATMUL")
+@quantized_op("BATCH_MATMUL")
+def batch_matmul(
+    a: Value,
+    b: Value,
+    *,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+    node: Node,
+) -> Value:
+    require(min(a.rank, b.rank) >= 2, "its operands must be matrices")
+    a, b = ops.move_axis(a, -1, -2) if adj_x else a, ops.move_axis(b, -1, -2) if adj_y else b
+    if is_float(b.dtype):
+        return ops.batched_matmul(a, b)
+    if is_float(a.dtype):
+        return hybrid_matmul(a, b, node.grid(1), asymmetric_quantize_inputs)
+    if node.grid(1).scales.size > 1:
+        hint = "Quantize these weights with one scale, or export the layer as FULLY_CONNECTED."
+        raise NodeError("its weights have a scale for each channel, which LiteRT's kernel does not read", hint)
+    if a.dtype == I16:
+        batch = ops.common_shape(a.shape[:-2], b.shape[:-2])
+        sums = ops.matmul(*(ops.broadcast_to(x, (*batch, *x.shape[-2:])).astype(I64) for x in (a, b)))
+    else:
+        sums = ops.batched_matmul(a, b, (node.grid(0).zero, node.grid(1).zero))
+    if node.stated.dtype == I32:
+        return sums
+    return scaled(sums, node.grid(0).scale * node.grid(1).scale / node.output.scale, onto=node.output)

@@ -1,0 +1,79 @@
+"""Softmax, over the last axis."""
+
+import numpy as np
+
+from converters.formats.tflite.tensors import Grid
+from converters.importers.tflite.fixed_point import Q31, reciprocal
+from converters.importers.tflite.grids import fixed_point, scaled
+from converters.importers.tflite.node import Node, quantized_op, real_op
+from converters.importers.tflite.ops.tables import interpolated, interpolation_table
+from converters.ir import Value, constant, ops
+from converters.ir.types import F64, I8, I16, I32, highest, lowest, require
+
+_DISTANCE_BITS = 5  # Integer bits of an element's distance from the largest.
+_SUM_BITS = 12  # And of the sum of the exponentials.
+
+
+@real_op("SOFTMAX")
+def softmax(x: Value, *, beta: float = 0) -> Value:
+    return ops.softmax(x * beta, axes=[x.rank - 1])
+
+
+@real_op("LOG_SOFTMAX")
+def log_softmax(x: Value) -> Value:
+    distance = x - ops.max_(x, [x.rank - 1])
+    return distance - ops.log(ops.sum_(ops.exp(distance), [x.rank - 1]))
+
+
+def _byte_exponentials(step: float) -> Value:
+    """exp(−n × step) for n up to 255, with 31 bits of fraction. What the distance's bits can't hold gives 0."""
+    fraction_bits = 31 - _DISTANCE_BITS
+    # The ratio is split, since `fixed_point` takes none so large.
+    multiplier, shift = map(int, fixed_point(min(step * 2**fraction_bits, 2**31 - 1) / 2**16))
+    left_shift = 31 + 16 - shift
+    require(left_shift >= 0, "its input is too fine")
+    farthest = ((2**_DISTANCE_BITS - 1) << fraction_bits) >> left_shift
+    steps = np.arange(256)
+    distances = Q31.multiply(constant(-np.minimum(steps, farthest) << left_shift, I32), multiplier)
+    return ops.select(constant(steps <= farthest), Q31.exp_of_negative(distances, _DISTANCE_BITS), 0)
+
+
+def _halved_up(halves: Value) -> Value:
+    return ops.multiply_shift(halves, 1, shift=1)
+
+
+def _byte_softmax(x: Value, distance: Value, step: float, output: Grid) -> Value:
+    exponentials = ops.gather(_byte_exponentials(step), distance, axis=0)
+    total = ops.sum_(ops.multiply_shift(exponentials, 1, shift=_SUM_BITS), [x.rank - 1])
+    inverse, zeros = reciprocal(total)
+    shift = ops.minimum(_SUM_BITS + 30 - ops.width_of(output.dtype) - zeros, 31)
+    shares = _halved_up(Q31.multiply(exponentials, inverse) >> shift)
+    if output.dtype == I8:
+        return ops.rescale(shares, constant(1 << 30, I32), constant(30, I8), dtype=I8, zeros=(0, lowest(I8)))
+    return ops.minimum(shares + lowest(I16), highest(I16)).astype(I16)
+
+
+def _unit_grid(width: float, zero: float) -> Grid:
+    return Grid(I16, np.array([width / 65535], F64), np.array([zero]))
+
+
+def _wide_softmax(distance: Value, step: float) -> Value:
+    """One table covers exp from −10 to 0, and another 1 / (1 + x) from 0 to 1."""
+    exp_table = interpolation_table(ops.exp, _unit_grid(10, highest(I16)), _unit_grid(2, 0))
+    inverse_table = interpolation_table(lambda x: 1 / (1 + x), _unit_grid(1, lowest(I16)), _unit_grid(2, 0))
+    places = ops.maximum(scaled(-distance, step / (10 / 65535)) + highest(I16), lowest(I16))
+    exponentials = interpolated(places.astype(I16), exp_table).astype(I32)
+    total = ops.sum_(exponentials, [distance.rank - 1])
+    zeros = ops.count_leading_zeros(total)
+    fraction = ops.multiply_shift(total << (zeros - 1), 1, shift=14) - (3 << 15)
+    inverse = interpolated(ops.clip(fraction, lowest(I16), highest(I16)).astype(I16), inverse_table).astype(I32)
+    return ops.clip(_halved_up((exponentials * inverse) >> (30 - zeros)), 0, highest(I16)).astype(I16)
+
+
+@quantized_op("SOFTMAX")
+def integer_softmax(x: Value, *, beta: float = 0, node: Node) -> Value:
+    require(x.rank and beta > 0, "its input is a scalar, or its beta is not positive")
+    distance = scaled(ops.max_(x, [x.rank - 1]), 1) - scaled(x, 1)
+    if x.dtype == I8:
+        return _byte_softmax(x, distance, beta * node.grid().scale, node.output)
+    return _wide_softmax(distance, node.grid().scale * beta)

@@ -1,0 +1,144 @@
+"""A TFLite file, opened."""
+
+import mmap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.engines.litert import Litert
+from converters.formats.tflite import editing
+from converters.formats.tflite.loading import OMITTED, Model, damaged, load_model, map_file, operator_name, text_of
+from converters.formats.tflite.tensors import dtype_of
+from converters.importers.signature import DeclaredInput
+from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, computed_name, require_tensors
+from converters.importers.tflite.walker import Walker, origin_of
+from converters.ir import Array, Graph, TensorType, Value
+from converters.options import suggestion
+from converters.report import QuantizationForm
+
+_COMPILERS = {"ethos-u": "Vela", "DISPATCH_OP": "LiteRT", "edgetpu-custom-op": "The Edge TPU compiler"}  # By operator.
+
+
+class TfliteSource(LayeredSource, FileSource):
+    """A variable, the state of a recurrent layer, is one more input, and its next value one more output."""
+
+    suffix = ".tflite"
+
+    def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
+        """`path` is that of the file, if its main subgraph is this model's."""
+        self._model, self._data = model, data
+        self._main = main = model.subgraphs[0]
+        self._names = [text_of(tensor.name) for tensor in main.tensors]
+        state = {self._names[x]: x for one in main.operators for x in editing.variables_of(main, one)}
+        next_state = {editing.next_state_name(name): x for name, x in state.items()}
+        self._places = {name: index for index, name in enumerate(self._names)} | next_state
+        self._inputs = {self._names[x]: x for x in main.inputs} | state
+        self._outputs = {self._names[x]: x for x in main.outputs} | next_state
+        self._values: Mapping[str, Value] = {}
+        self._forms: list[QuantizationForm] = []
+        self.inputs, self.outputs = self._declared_inputs(), list(self._outputs)
+        self.operators = Counter(operator_name(model, one) for graph in model.subgraphs for one in graph.operators)
+        self._litert = Litert(model, self._inputs, self._outputs, path)
+        self.references = self._litert.references()
+
+    def _declared_inputs(self) -> list[DeclaredInput]:
+        declared, refused = [], []
+        for name, index in self._inputs.items():
+            tensor = self._main.tensors[index]
+            dims = tuple(None if size < 0 else size for size in tensor.shapeSignature or tensor.shape)
+            try:
+                declared.append(DeclaredInput(name, dtype_of(tensor.type), dims))
+            except NodeError as refusal:
+                refused.append(refusal.at(name, "Input"))
+        if refused:
+            raise ConversionError(*refused)
+        return declared
+
+    @cached_property
+    def _litert_refusal(self) -> str | None:
+        reason = self._litert.why_refused()
+        return reason and f"LiteRT refuses the model: {reason}"
+
+    @cached_property
+    def nodes(self) -> Sequence[SourceNode]:
+        found = []
+        for operator in self._main.operators:
+            state = [editing.next_state_name(self._names[x]) for x in editing.variables_of(self._main, operator)]
+            reads = [self._names[x] for x in operator.inputs if x != OMITTED]
+            name, op, role = origin_of(self._model, self._main, operator)
+            found.append(SourceNode(name, op, reads, [*(self._names[x] for x in operator.outputs), *state], role))
+        return found
+
+    @property
+    def values(self) -> Mapping[str, Value]:
+        return self._values
+
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        if not self._outputs:
+            raise damaged("it has no output")
+        walker = Walker(self._model, lambda: self._litert_refusal)
+        graph, found, values = walker.graph({name: types[name] for name in self._inputs}, self._inputs, self._outputs)
+        self._values, self._forms = self._values or values, sorted(walker.forms)
+        return graph, found
+
+    def quantization_forms(self) -> list[QuantizationForm]:
+        return self._forms
+
+    def part(self, cut: Cut) -> "TfliteSource":
+        require_tensors(cut, self._places)
+        shapes = {self._places[x]: cut.types[x].static_shape if x in cut.types else None for x in cut.inputs}
+        outputs = [self._places[name] for name in cut.outputs or self._outputs]
+        part = TfliteSource(editing.cut_model(self._model, shapes, outputs), self._data)
+        cut.require_all_read([one.name for one in part.inputs])
+        return part
+
+    def unchained(self, names: Sequence[str]) -> "TfliteSource":
+        shapes = {self._places[name]: self._values[name].static_shape for name in names}
+        new_names = {self._places[name]: computed_name(name) for name in names}
+        return TfliteSource(editing.unchain(self._model, shapes, new_names), self._data)
+
+    def with_fixed_inputs(self, values: Mapping[str, Array]) -> "TfliteSource":
+        for name in (name for name in values if self._main.tensors[self._inputs[name]].isVariable):
+            message = f'Option "fixed_inputs": "{name}" is state, which its layer changes.'
+            raise ConversionError(error(Code.INVALID_OPTION, message, "Pass it in each call."))
+        return TfliteSource(
+            editing.fix_inputs(self._model, {self._inputs[k]: x for k, x in values.items()}), self._data
+        )
+
+    def release_pages(self) -> None:
+        self._data.madvise(mmap.MADV_DONTNEED)
+
+    def save(self, path: Path) -> bool:
+        if (content := editing.serialized(editing.pruned(self._model))) is None:
+            return False
+        path.unlink(missing_ok=True)  # It may be this very model, whose weights are mapped.
+        path.write_bytes(content)
+        return True
+
+
+def _signature(model: Model, wanted: str | None) -> Any:
+    """By default that of the main subgraph, if it has one."""
+    by_key = {text_of(one.signatureKey): one for one in model.signatureDefs}
+    if wanted is None:
+        return next((one for one in by_key.values() if one.subgraphIndex == 0), None)
+    if wanted not in by_key:
+        message = f'Option "signature": the model has no signature "{wanted}".'
+        raise ConversionError(error(Code.INVALID_OPTION, message, suggestion(wanted, by_key)))
+    return by_key[wanted]
+
+
+def open_tflite(path: Path, cut: Cut | None = None) -> TfliteSource:
+    cut, model = cut or Cut(), load_model(data := map_file(path))
+    for code in model.operatorCodes:
+        if compiler := _COMPILERS.get(text_of(code.customCode)):
+            message = f"{compiler} has compiled this TFLite model: its layers are commands for an NPU now."
+            raise ConversionError(
+                error(Code.UNSUPPORTED_FORMAT, message, "Send the .tflite file from before that step.")
+            )
+    signature = _signature(model, cut.signature)
+    is_main = signature is None or signature.subgraphIndex == 0
+    source = TfliteSource(editing.entered_at(model, signature), data, path.absolute() if is_main else None)
+    return source.part(cut) if cut.inputs or cut.outputs else source

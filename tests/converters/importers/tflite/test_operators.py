@@ -1,0 +1,67 @@
+"""Every TFLite operator against LiteRT's reference kernels: integers to the bit."""
+
+import numpy as np
+import pytest
+
+import converters
+from converters.formats.tflite.loading import operator_name
+from converters.importers.formats import open_source
+from converters.importers.tflite.node import any_op, quantized_op, real_op
+from converters.ir import TensorType
+from converters.ir.interpreter import interpret
+from tests.converters.importers.tflite.cases import CASES, WITHIN_A_STEP
+from tests.support.tflite import Tflite
+
+WITH_TESTS_OF_THEIR_OWN = ("DENSIFY", "LOCAL_RESPONSE_NORMALIZATION")
+
+
+def built(name, seed, folder):
+    net = Tflite(seed)
+    return net, net.save(folder / "m.tflite", *CASES[name](net))
+
+
+def assert_as_litert(name, actual, expected):
+    assert list(actual) == list(expected)
+    for output, want in expected.items():
+        got = actual[output]
+        assert (output, got.dtype, got.shape) == (output, want.dtype, want.shape)
+        if want.dtype.kind == "f":
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5, err_msg=output)
+        else:
+            np.testing.assert_allclose(got.astype(int), want, rtol=0, atol=int(name in WITHIN_A_STEP), err_msg=output)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_import_computes_what_litert_does(name, tmp_path):
+    for seed in range(5):
+        (folder := tmp_path / str(seed)).mkdir()
+        net, path = built(name, seed, folder)
+        graph, found = open_source(path).import_graph({k: TensorType(x.dtype, x.shape) for k, x in net.inputs.items()})
+        assert found == []
+        assert_as_litert(name, interpret(graph, net.inputs), net.expected())
+
+
+def test_every_importer_has_a_case():
+    used = set()
+    for add in CASES.values():
+        add(net := Tflite())
+        used |= {operator_name(net.model, one) for graph in net.model.subgraphs for one in graph.operators}
+    assert {*any_op.importers, *real_op.importers, *quantized_op.importers} - used == set(WITH_TESTS_OF_THEIR_OWN)
+
+
+def on_targets():
+    """TOSA is quick, and differs the most. The others take turns on the floats and uint8, which add little to them."""
+    others = ["stablehlo", "hexagon", "adreno"]
+    for number, name in enumerate(CASES):
+        yield pytest.param(name, "tosa", marks=pytest.mark.slow)
+        for target in others:
+            is_due = target == others[number % 3] or name.endswith("-int8")
+            yield pytest.param(name, target, marks=pytest.mark.slow if is_due else pytest.mark.extended)
+
+
+@pytest.mark.parametrize(("name", "target"), list(on_targets()))
+def test_the_artifact_computes_what_litert_does(name, target, tmp_path):
+    net, path = built(name, 7, tmp_path)
+    report = converters.convert(path, target, tmp_path / "out", inputs=net.inputs, diagnose_seconds=0)
+    assert (report.errors, report.verification.status) == ([], "passed")
+    assert_as_litert(name, converters.run(tmp_path / "out", net.inputs), net.expected())
