@@ -39,6 +39,14 @@ if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
   echo "$wanted" >"$stamp"
 fi
 
+# The tests of .pt2 files need a PyTorch, apart from the project as a user's is.
+if [[ $level == dev ]] && ! cmp -s requirements/pytorch.txt .venv/pytorch/installed; then
+  echo "Installing PyTorch from requirements/pytorch.txt"
+  "$python" -m venv .venv/pytorch
+  .venv/pytorch/bin/python -m pip install -q -r requirements/pytorch.txt
+  cp requirements/pytorch.txt .venv/pytorch/installed
+fi
+
 # The tests' S3 server, which Debian doesn't package.
 if [[ $level == dev && ! -x .venv/seaweedfs/bin/weed ]] && ! command -v weed >/dev/null; then
   command -v micromamba >/dev/null || { echo "The tests need SeaweedFS's weed, or micromamba to get it." >&2; exit 1; }

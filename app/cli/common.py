@@ -48,6 +48,6 @@ _NOT_THE_MODELS_FAULT = {
 def exit_status(report: Report) -> Exit:
     if report.status == "succeeded":
         return Exit.OK
-    if report.verification.status == "failed":
+    if report.verification.status == "failed" or any(found.code == Code.EXPORT_MISMATCH for found in report.errors):
         return Exit.MISMATCH
     return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED

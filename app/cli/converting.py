@@ -10,7 +10,8 @@ from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
 from app.client.progress import Progress
 from converters.diagnostics import ConversionError
-from converters.report import Report
+from converters.formats.recognition import is_pytorch_export
+from converters.report import Report, clear_previous
 from converters.targets import find_target
 from workers.launcher import Launcher
 from workers.request import Request
@@ -26,8 +27,22 @@ def convert(arguments: Namespace, launcher: Launcher | None) -> Exit:
             raise UsageError(f"{path} is not a file")
     if arguments.out.exists() and not arguments.out.is_dir():
         raise UsageError(f"{arguments.out} is not a folder")
+    model = arguments.model
+    if is_pytorch_export(model):
+        from app.pytorch.export import export_to_onnx
+
+        try:
+            with showing_progress(transient=True) as progress:
+                progress("Exporting with PyTorch", 0, 0)
+                model = export_to_onnx(model, arguments.out)
+        except ConversionError as failure:
+            report = Report(target=arguments.target)
+            report.fail(*failure.diagnostics)
+            clear_previous(arguments.out, model)
+            report.save(arguments.out)
+            return _show(report, arguments)
     job = {
-        "model": arguments.model,
+        "model": model,
         "target": arguments.target,
         "out": arguments.out,
         "inputs": arguments.inputs,
@@ -46,6 +61,10 @@ def convert(arguments: Namespace, launcher: Launcher | None) -> Exit:
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
+    return _show(report, arguments)
+
+
+def _show(report: Report, arguments: Namespace) -> Exit:
     show_diagnostics(report.diagnostics)
     if arguments.json:
         print(report.to_json(), end="")
