@@ -101,6 +101,28 @@ def reciprocal(x: Value) -> tuple[Value, Value]:
     return Q31.one_over_one_plus((x << zeros) & Q31.one), zeros
 
 
+def _log_near_one(x: Value) -> Value:
+    """log(x × ⁴√2) for √½ ≤ x < 1, as a quotient of polynomials. The result has 6 integer bits."""
+    root, multiply = 2**0.25, Q31.multiply
+    center = Q31.number(1 / root)
+    mean, offset = (x >> 1) + (center + 1) // 2, (x - center) * 2
+    square = multiply(offset, offset)
+    numerator = multiply(offset, x) + multiply(multiply(offset, square), Q31.number(11 / 240 * root))
+    factor = offset + multiply(square, Q31.number(root / 20)) + Q31.number(2 / root - root)
+    denominator = multiply(mean, factor) + multiply(offset, Q31.number(root / 4))  # Less one.
+    return multiply(rounding_shift(numerator, 6), Q31.one_over_one_plus(denominator))
+
+
+def logarithm(x: Value, integer_bits: int) -> Value:
+    """Of x ≥ 1, with 5 integer bits. Powers of √2 are taken out of x first."""
+    zeros, root_of_half = ops.count_leading_zeros(x), Q31.number(math.sqrt(0.5))
+    fraction = x << (zeros - 1)
+    is_small = ops.count_leading_zeros(Q31.multiply(x, root_of_half)) > zeros
+    rest = ops.select(is_small, Q31.saturating_shift(Q31.multiply(fraction, root_of_half), 1), fraction)
+    quarters = (integer_bits - zeros) * 4 + 3 - is_small.astype(I32) * 2
+    return (Q31.multiply(quarters * Q31.number(1 / 4, 6), Q31.number(math.log(2))) + _log_near_one(rest)) * 2
+
+
 def inverse_root(x: Value) -> tuple[Value, Value]:
     """1 / √x of an int32, as a multiplier and a shift to the right. It is 1 for x ≤ 1."""
     pairs = ((ops.count_leading_zeros(ops.maximum(x, 2)) - 1) >> 1) - 1  # That bring x into [2^27, 2^29).

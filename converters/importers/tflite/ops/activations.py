@@ -11,7 +11,7 @@ from converters.importers.tflite.grids import centered, clamped, fixed_point, sa
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.tables import RealFunction, looked_up
 from converters.ir import Array, Value, constant, ops
-from converters.ir.types import I8, I16, I32, highest, require
+from converters.ir.types import F32, I8, I16, I32, highest, require
 
 _RELU_BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _CURVES: dict[str, RealFunction] = {
@@ -163,6 +163,19 @@ def integer_logistic_or_tanh(x: Value, *, node: Node) -> Value:
 @quantized_op("ABS")
 def integer_abs(x: Value, *, node: Node) -> Value:
     return scaled(abs(centered(x, node.grid())), node.grid().scale / node.output.scale, onto=node.output)
+
+
+@quantized_op("SQRT")
+def integer_sqrt(x: Value, *, node: Node) -> Value:
+    """In float32, and rounded down."""
+    given, output = node.grid(), node.output
+
+    def formula(x: Value) -> Value:
+        reals = np.maximum(centered(x, given).array, 0).astype(F32) * given.scale32
+        steps = np.minimum(np.sqrt(reals) / output.scale32, 1 << 16)
+        return saturated(constant(steps.astype(I32)), output)
+
+    return tabulated(x, formula)
 
 
 @quantized_op("RSQRT")

@@ -16,16 +16,6 @@ from converters.ir.types import I8, I16, I32, U8, is_float, require
 
 Refinement = Callable[[Value, Grid, int, float], Value]
 
-
-def _floor_mod(a: Value, b: Value) -> Value:
-    rest = ops.remainder(a, b)
-    return ops.select(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
-
-
-def _floor_div(a: Value, b: Value) -> Value:
-    return ops.floor(a / b) if is_float(a.dtype) else (a - _floor_mod(a, b)) / b
-
-
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "EQUAL": ops.equal,
     "NOT_EQUAL": lambda a, b: ~ops.equal(a, b),
@@ -38,7 +28,6 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     **{prim.name.upper(): prim for prim in (ops.abs_, ops.ceil, ops.cos, ops.exp, ops.floor, ops.log)},
     **{prim.name.upper(): prim for prim in (ops.rsqrt, ops.sin, ops.sqrt)},
     "LOGICAL_NOT": ops.not_,
-    "NEG": ops.negate,
     "ROUND": ops.round_even,
     "SIGN": ops.sign,
     "SQUARE": lambda x: x * x,
@@ -47,8 +36,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     **_COMPARISONS,
     "ATAN2": ops.atan2,
     "BITWISE_XOR": ops.xor,
-    "FLOOR_DIV": _floor_div,
-    "FLOOR_MOD": _floor_mod,
     "LOGICAL_AND": ops.and_,
     "LOGICAL_OR": ops.or_,
     "POW": lambda a, b: ops.power(a, b) if is_float(a.dtype) else ops.integer_power(a, b),
@@ -85,6 +72,26 @@ def add_n(first: Value, *others: Value) -> Value:
 @any_op("MAXIMUM", "MINIMUM", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM")
 def extreme(a: Value, b: Value, *, node: Node) -> Value:
     return ops.maximum(a, b) if node.name.endswith("MAXIMUM") else ops.minimum(a, b)
+
+
+@any_op("NEG")
+def negate(x: Value) -> Value:
+    """LiteRT's kernel reads no scale. Neither do the next two."""
+    return -x
+
+
+@any_op("FLOOR_MOD")
+def floor_mod(a: Value, b: Value) -> Value:
+    rest = ops.remainder(a, b)
+    return ops.select(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+@any_op("FLOOR_DIV")
+def floor_div(a: Value, b: Value) -> Value:
+    if is_float(a.dtype):
+        return ops.floor(a / b)
+    rounds_up = ~ops.equal(ops.remainder(a, b), 0) & ((a < 0) ^ (b < 0))
+    return a / b - rounds_up.astype(a.dtype)
 
 
 @any_op("CAST")

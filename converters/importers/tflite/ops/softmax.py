@@ -3,7 +3,7 @@
 import numpy as np
 
 from converters.formats.tflite.tensors import Grid
-from converters.importers.tflite.fixed_point import Q31, reciprocal
+from converters.importers.tflite.fixed_point import Q31, logarithm, reciprocal, rounding_shift
 from converters.importers.tflite.grids import fixed_point, scaled
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.tables import interpolated, interpolation_table
@@ -25,8 +25,8 @@ def log_softmax(x: Value) -> Value:
     return distance - ops.log(ops.sum_(ops.exp(distance), [x.rank - 1]))
 
 
-def _byte_exponentials(step: float) -> Value:
-    """exp(−n × step) for n up to 255, with 31 bits of fraction. What the distance's bits can't hold gives 0."""
+def _byte_distances(step: float) -> tuple[Value, Value]:
+    """−n × step for n up to 255, and whether the distance's bits can hold it."""
     fraction_bits = 31 - _DISTANCE_BITS
     # The ratio is split, since `fixed_point` takes none so large.
     multiplier, shift = map(int, fixed_point(min(step * 2**fraction_bits, 2**31 - 1) / 2**16))
@@ -34,17 +34,29 @@ def _byte_exponentials(step: float) -> Value:
     require(left_shift >= 0, "its input is too fine")
     farthest = ((2**_DISTANCE_BITS - 1) << fraction_bits) >> left_shift
     steps = np.arange(256)
-    distances = Q31.multiply(constant(-np.minimum(steps, farthest) << left_shift, I32), multiplier)
-    return ops.select(constant(steps <= farthest), Q31.exp_of_negative(distances, _DISTANCE_BITS), 0)
+    return Q31.multiply(constant(-np.minimum(steps, farthest) << left_shift, I32), multiplier), constant(
+        steps <= farthest
+    )
+
+
+def _steps_below_largest(x: Value) -> Value:
+    require(x.rank, "its input is a scalar")
+    return scaled(ops.max_(x, [x.rank - 1]), 1) - scaled(x, 1)
+
+
+def _byte_exponentials(distance: Value, step: float) -> tuple[Value, Value]:
+    """With 31 bits of fraction, and their sum."""
+    distances, is_held = _byte_distances(step)
+    exponentials = ops.gather(ops.select(is_held, Q31.exp_of_negative(distances, _DISTANCE_BITS), 0), distance, axis=0)
+    return exponentials, ops.sum_(ops.multiply_shift(exponentials, 1, shift=_SUM_BITS), [distance.rank - 1])
 
 
 def _halved_up(halves: Value) -> Value:
     return ops.multiply_shift(halves, 1, shift=1)
 
 
-def _byte_softmax(x: Value, distance: Value, step: float, output: Grid) -> Value:
-    exponentials = ops.gather(_byte_exponentials(step), distance, axis=0)
-    total = ops.sum_(ops.multiply_shift(exponentials, 1, shift=_SUM_BITS), [x.rank - 1])
+def _byte_softmax(distance: Value, step: float, output: Grid) -> Value:
+    exponentials, total = _byte_exponentials(distance, step)
     inverse, zeros = reciprocal(total)
     shift = ops.minimum(_SUM_BITS + 30 - ops.width_of(output.dtype) - zeros, 31)
     shares = _halved_up(Q31.multiply(exponentials, inverse) >> shift)
@@ -72,8 +84,20 @@ def _wide_softmax(distance: Value, step: float) -> Value:
 
 @quantized_op("SOFTMAX")
 def integer_softmax(x: Value, *, beta: float = 0, node: Node) -> Value:
-    require(x.rank and beta > 0, "its input is a scalar, or its beta is not positive")
-    distance = scaled(ops.max_(x, [x.rank - 1]), 1) - scaled(x, 1)
+    require(beta > 0, "its beta is not positive")
+    distance = _steps_below_largest(x)
     if x.dtype == I8:
-        return _byte_softmax(x, distance, beta * node.grid().scale, node.output)
+        return _byte_softmax(distance, beta * node.grid().scale, node.output)
     return _wide_softmax(distance, node.grid().scale * beta)
+
+
+@quantized_op("LOG_SOFTMAX")
+def integer_log_softmax(x: Value, *, node: Node) -> Value:
+    """The result goes from −16 to 0, in steps of 1/16."""
+    require(x.dtype == I8, f"it does not take {x.dtype}")
+    distance, step, floor = _steps_below_largest(x), node.grid().scale, Q31.number(-17, _DISTANCE_BITS)
+    distances, is_held = _byte_distances(step)
+    shifted = ops.gather(ops.select(is_held, ops.maximum(distances, floor), floor), distance, axis=0)
+    logarithms = shifted - logarithm(_byte_exponentials(distance, step)[1], _SUM_BITS)
+    steps = rounding_shift(logarithms, 31 - _DISTANCE_BITS - 4)
+    return ops.clip(steps + highest(I8), lowest(I8), highest(I8)).astype(I8)

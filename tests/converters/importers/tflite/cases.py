@@ -11,7 +11,6 @@ CASES = {}
 # LiteRT computes these in float, so they may be a step off.
 WITHIN_A_STEP = (
     "fully_connected-int16",
-    "log_softmax-int8",
     "bilinear-uint8",
     "joined_grids-uint8",
     "curves-int16",
@@ -320,9 +319,24 @@ def softmax(net, dtype):
     )
 
 
-@case("float32", "int8")
+@case("int8", "int16")
+def square_root(net, dtype):
+    kind = grid(net, dtype)
+    x = net.input("x", [500], kind, np.linspace(kind.zero, np.iinfo(dtype).max, 500))
+    return [net.op("SQRT", x, out=grid(net, dtype, 2))]
+
+
+@case("int16")
+def scales_that_are_not_read(net, dtype):
+    x = net.input("x", [6], grid(net, dtype), [-32768, -32767, -7, 0, 7, 32767])
+    divisor = net.input("divisor", [6], grid(net, dtype), [1000, 3, 2, -5, -2, -30000])
+    return [net.op("NEG", x), net.op("FLOOR_DIV", x, divisor), net.op("FLOOR_MOD", x, divisor)]
+
+
+@case(*BYTES)
 def log_softmax(net, dtype):
-    return [net.op("LOG_SOFTMAX", data(net, dtype, 6, 10), out=Kind(dtype, 1 / 16, 127) if dtype == "int8" else None)]
+    out = {"int8": Kind(dtype, 1 / 16, 127), "uint8": Kind(dtype, 1 / 16, 255)}.get(dtype)
+    return [net.op("LOG_SOFTMAX", data(net, dtype, 500, 10, reach=reach), out=out) for reach in (0.5, 4, 40)]
 
 
 @case(*BYTES)
