@@ -196,7 +196,7 @@ def _too_large(reason: str, hint: str) -> ConversionError:
 
 def check_tensor_size(type: TensorType) -> None:
     """No device holds such a tensor, and the engines' own arithmetic on its size would overflow."""
-    if example_of(type.nbytes) > _LARGEST_TENSOR_BYTES:
+    if example_of(type.size) * type.dtype.itemsize > _LARGEST_TENSOR_BYTES:
         raise _too_large(f"it makes a tensor {type} of over 1 TB", "Check the operand or attribute that sets its size.")
 
 

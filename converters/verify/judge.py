@@ -120,7 +120,8 @@ class Judge:
             leeway = leeways.get(name)
             allowed[name] = allowed_errors(np.asarray(expected[name]), self.tolerance, layout, leeway)
             if leeway:
-                spread = np.where(leeway.unstable, np.inf, np.nan_to_num(leeway.high - leeway.low))
+                with np.errstate(invalid="ignore"):
+                    spread = np.where(leeway.unstable, np.inf, np.nan_to_num(leeway.high - leeway.low))
                 allowed[name] = np.maximum(allowed[name], spread)
         return allowed
 
