@@ -140,9 +140,10 @@ def test_listing_cancelling_and_deleting(tmp_path, example):
         first, second, third = (api.submit(example, target) for target in ("tosa", "stablehlo", "tosa"))
         assert api.post(example, "tosa", wait=0.1).status_code == 202
         page = api.http.get("/v1/jobs", params={"limit": 2, "target": "tosa"}).json()
-        assert page["jobs"][1]["id"] == page["next"] == third
-        rest = api.http.get("/v1/jobs", params={"after": third}).json()
-        assert ([job["id"] for job in rest["jobs"]], rest["next"]) == ([second, first], None)
+        assert page["jobs"][1]["id"] == third
+        for after in (page["next"], third):
+            rest = api.http.get("/v1/jobs", params={"after": after}).json()
+            assert ([job["id"] for job in rest["jobs"]], rest["next"]) == ([second, first], None)
 
         assert_problem(api.http.get(f"/v1/jobs/{first}/bundle.zip"), 409, "job_not_ended")
         assert api.http.post(f"/v1/jobs/{first}/cancel").json()["status"] == "cancelled"

@@ -23,14 +23,16 @@ def test_models_times_targets_times_option_sets(server, example, refused_model):
 
     jobs = {job["folder"]: job for job in server.get("/v1/jobs", batch_id=events[0]["id"])["jobs"]}
     assert {job["model_sha256"] for job in jobs.values() if job["status"] == "failed"} == {bad}
-    assert jobs["_m/tosa/loose_ly"]["options"] == {"verify": True, "tolerance": 0.5}
-    assert jobs["_m/stablehlo/loose_ly"]["options"] == {"verify": False}
+    (folder,) = {name.partition("/")[0] for name, job in jobs.items() if job["model_sha256"] == good}
+    assert folder.startswith("_m-")  # The other name would share "_m".
+    assert jobs[f"{folder}/tosa/loose_ly"]["options"] == {"verify": True, "tolerance": 0.5}
+    assert jobs[f"{folder}/stablehlo/loose_ly"]["options"] == {"verify": False}
     assert len({folder.lower() for folder in jobs}) == 8
     with zipfile.ZipFile(io.BytesIO(server.http.get(f"{url}/bundle.zip").content)) as bundle:
         assert not [name for name in bundle.namelist() if ".." in name.split("/") or "\\" in name]
         assert {job["folder"] for job in json.loads(bundle.read("batch.json"))["jobs"]} == set(jobs)
         assert all(json.loads(bundle.read(f"{x}/report.json")) == job["report"] for x, job in jobs.items())
-        assert bundle.read("_m/tosa/plain/model.tosa")[4:8] == b"TOSA"
+        assert bundle.read(f"{folder}/tosa/plain/model.tosa")[4:8] == b"TOSA"
 
     assert server.http.post(f"{url}/retry").json()["total"] == 8
     assert server.get(url, wait=120)["counts"]["failed"] == 4

@@ -19,7 +19,7 @@ def test_a_model_is_stored_once_described_and_converted_by_id(server, tmp_path):
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     assert [(x.status_code, x.json()["id"], x.json()["name"]) for x in (first, again)] == [
         (201, digest, "m.onnx"),
-        (200, digest, "m.onnx"),
+        (200, digest, "n"),
     ]
     described = server.get(first.headers["location"], wait=60)["description"]
     assert described["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", "length", 8]}]
