@@ -26,13 +26,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from converters.engines.onnx.quantizer import quantize_int8
 
 from benchmarks import planted_faults, shipped_models
 from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineError
-from converters.engines.onnx.quantizer import quantize_int8
 from converters.importers.formats import open_source
 from converters.importers.source import Cut
 from converters.report import Report

@@ -2,9 +2,18 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from converters.diagnostics import Code, ConversionError, error
 
@@ -26,6 +35,10 @@ Length = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_boolean)]
 FixedValue = Annotated[bool | int | float | list[Any], BeforeValidator(_number_or_list)]
 Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
 
+Calibration = Literal["minmax", "percentile", "mse"]
+
+DEFAULT_MIN_SNR_DB = 25
+QUANTIZER_CONTROLS = "min_snr_db", "keep_float", "keep_16bit", "calibration", "bias_correction"
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
 )
@@ -71,9 +84,30 @@ class Options(BaseModel):
         False,
         description="Drop the quantize and dequantize at the edges; the report gives their scales and zero points.",
     )
-    quantize: Literal["int8"] | None = Field(
-        None, description="Quantize a float model first, calibrated on the sample inputs."
+    quantize: Literal["int8", "w8a16", "auto"] | None = Field(
+        None,
+        description="Quantize a float model first, calibrated on the sample inputs. `w8a16` has 16-bit activations; "
+        "`auto` raises only the sensitive layers, until `min_snr_db` is met.",
     )
+    min_snr_db: float | None = Field(
+        None,
+        allow_inf_nan=False,
+        description=f"With `quantize`: fail if an output is further from the float model's. `auto` aims at "
+        f"{DEFAULT_MIN_SNR_DB} by default.",
+    )
+    keep_float: Names = Field([], description="With `quantize`: nodes that stay float, by name, pattern or operator.")
+    keep_16bit: Names = Field([], description="With `quantize`: nodes that get 16 bits, by name, pattern or operator.")
+    calibration: Calibration | None = Field(
+        None, description="With `quantize`: how ranges are chosen; `mse` is least error. By default the best is taken."
+    )
+    bias_correction: bool = Field(True, description="With `quantize`: offset the mean error of rounded weights.")
+
+    @model_validator(mode="after")
+    def _controls_need_quantize(self) -> Self:
+        for name in () if self.quantize else QUANTIZER_CONTROLS:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f'Option "{name}" needs the option "quantize"')
+        return self
 
     @field_validator("*", mode="before")
     @classmethod

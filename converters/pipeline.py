@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from converters.conversion.opening import Samples, open_model
+from converters.conversion.opening import Samples, open_model, open_quantized
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
@@ -46,13 +46,16 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
 
     samples: Sequence[Arrays] | None
     if options.quantize:
-        from converters.quantize.calibration import quantize_source
+        from converters.quantize.stage import quantize_source
 
         with recorder.stage("quantize"):
             recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256
-            source, samples = quantize_source(*open_model(path, options, inputs), options, recorder)
+            samples = quantize_source(*open_model(path, options, inputs), compiler, recorder)
     with recorder.stage("import"):
-        if not options.quantize:
+        if options.quantize:
+            source, options = open_quantized(recorder.out, options)
+            compiler = find_target(recorder.report.target).compiler(options)
+        else:
             source, arrays = open_model(path, options, inputs)
             samples = None if arrays is None else split_samples(source.inputs, arrays, options)
             if references:

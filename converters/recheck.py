@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from converters.conversion.opening import Samples, open_model
+from converters.conversion.opening import Samples, open_model, open_quantized
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, ConversionError, error, first_few, warning
 from converters.engines.bundle import Bundle
-from converters.importers.formats import open_source, unpacked
+from converters.formats.artifacts import QUANTIZED_MODEL
+from converters.importers.formats import unpacked
 from converters.importers.samples import split_samples
 from converters.options import Options
-from converters.quantize.calibration import QUANTIZED_MODEL
 from converters.report import Artifact, Report, TensorInfo, inside
 from converters.targets import find_target
 from converters.targets.bundles import open_bundle, read_report
@@ -62,7 +62,7 @@ def _read(
         _require_origin(path, folder, stored, recorder.report)
     source, arrays = open_model(path, options, inputs)
     if options.quantize:
-        source = open_source(folder / QUANTIZED_MODEL)
+        source, options = open_quantized(folder, options)
     names = {one.name for one in source.inputs}
     if names != {info.name for info in stored.inputs}:
         raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in stored.inputs)}.")

@@ -114,10 +114,50 @@ class QuantizedOp(BaseModel):
     reason: str | None = Field(None, description="Why it goes through float, or why a kernel declined it.")
 
 
-class QuantizationLoss(BaseModel):
-    name: str
+class LossFigures(BaseModel):
     snr_db: float | None = Field(description="The float model's output against the quantized one's. Null if equal.")
-    max_abs_error: float | None
+    max_abs_error: float | None = Field(description="Null when a NaN or an infinity is on one side only.")
+    cosine: float | None = None
+
+
+class PartLoss(LossFigures):
+    """The elements of an output that one node computes, such as a detector's scores."""
+
+    place: str = Field(description="The smallest slice that holds them.")
+    node: str | None = None
+
+
+class QuantizationLoss(LossFigures):
+    name: str
+    top1_agreement: float | None = Field(None, description="The share of rows with the same best class.")
+    parts: list[PartLoss] = Field([], description="If it joins the results of several nodes.")
+
+
+Precision = Literal["int8", "int16", "float"]
+
+
+class QuantizedLayer(BaseModel):
+    node: str
+    op: str
+    nodes: list[str] = Field(description="All that it stands for, such as a convolution and its activation.")
+    precision: Precision = Field(description="Of the activations that it reads.")
+    reason: str | None = Field(None, description="Why it is not at the lowest precision.")
+    snr_db: float | None = Field(
+        None, description="Of the worst output, with only this layer at the lowest precision. Null if nothing is lost."
+    )
+    multiply_adds: int = 0
+
+
+class Quantization(BaseModel):
+    """What the option `quantize` did."""
+
+    calibration: str = Field(description="The method that chose the ranges.")
+    calibration_samples: int
+    held_out_samples: int = Field(description="Those that the loss is of. With none, it is of the calibration samples.")
+    min_snr_db: float | None = Field(description="What was asked for.")
+    snr_db: float | None = Field(description="What was reached, by the worst output or part of one.")
+    work: dict[Precision, float] = Field(description="The share of the multiply-adds at each precision.")
+    layers: list[QuantizedLayer] = Field(description="Those that cost the most accuracy first.")
 
 
 class Upgrade(BaseModel):
@@ -178,6 +218,7 @@ class Report(BaseModel):
     status: Literal["succeeded", "failed"] = "failed"
     target: str
     options: dict[str, Any] = Field({}, description="As they took effect, defaults included.")
+    quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
     diagnostics: list[Diagnostic] = []
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
@@ -189,7 +230,7 @@ class Report(BaseModel):
     layers: list[LayerError] = Field([], description="With the option `per_layer`.")
     upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
     quantized_ops: list[QuantizedOp] = []
-    quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
+    quantization: Quantization | None = None
     quantized_from: str | None = Field(None, description="With that option, the SHA-256 of the float model's file.")
     kernels: list[Kernel] = []
     device_use: DeviceUse | None = None

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from app.text import printable
-from converters.report import REPORT_NAME, FirstWrong, OutputError, Report
+from converters.report import REPORT_NAME, FirstWrong, LossFigures, OutputError, QuantizationLoss, Report
 
 _WORST_LAYERS = 3
 
@@ -20,19 +20,31 @@ def _place_of(wrong: FirstWrong) -> str:
     return ", ".join(parts)
 
 
-def _figures(output: OutputError) -> str:
+def _figures(output: OutputError | LossFigures) -> str:
     figures = [f"largest error {'not finite' if output.max_abs_error is None else f'{output.max_abs_error:.3g}'}"]
     if output.snr_db is not None:
         figures.append(f"signal to noise {output.snr_db:.0f} dB")
     if output.cosine is not None:
         figures.append(f"cosine {output.cosine:.6f}")
-    if output.top1_agreement is not None:
+    if isinstance(output, OutputError | QuantizationLoss) and output.top1_agreement is not None:
         figures.append(f"top-1 agreement {output.top1_agreement:.1%}")
     return ", ".join(figures)
 
 
+def _quantization(report: Report) -> list[tuple[str, str]]:
+    rows = []
+    for loss in report.quantization_loss:
+        rows.append((f"loss in {loss.name}:", _figures(loss)))
+        rows += [(f"loss in {loss.name}{part.place}:", _figures(part)) for part in loss.parts]
+    if done := report.quantization:
+        rows.append(("work:", ", ".join(f"{share:.1%} {precision}" for precision, share in done.work.items() if share)))
+        for layer in [layer for layer in done.layers if layer.snr_db is not None][:_WORST_LAYERS]:
+            rows.append(("costly layer:", f'{layer.op} "{layer.node}", {layer.snr_db} dB alone, now {layer.precision}'))
+    return rows
+
+
 def _findings(report: Report) -> list[tuple[str, str]]:
-    check, rows = report.verification, []
+    check, rows = report.verification, _quantization(report)
     if check.outputs:
         rows.append(("ran on", f"{check.engine}, against {check.reference}"))
     if check.samples:

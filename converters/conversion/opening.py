@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from converters.engines.reference import Arrays
+from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.formats.npz import load_arrays
+from converters.importers.dimensions import variables_of
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
 from converters.importers.signature import DeclaredInput, bind_inputs
@@ -26,3 +28,12 @@ def open_model(path: Path, options: Options, samples: Samples) -> tuple[Source, 
         return source, arrays
     fixed = fixed_values(source, options)
     return source.with_fixed_inputs(fixed), None if arrays is None else without_fixed(arrays, fixed)
+
+
+def open_quantized(folder: Path, options: Options) -> tuple[Source, Options]:
+    """The model that `quantize` wrote, and the options without the sizes that are fixed in it."""
+    source = open_source(folder / QUANTIZED_MODEL)
+    names = {
+        name for one in source.inputs for dim in one.dims or () if isinstance(dim, str) for name in variables_of(dim)
+    }
+    return source, options.model_copy(update={"dims": {k: size for k, size in options.dims.items() if k in names}})

@@ -20,6 +20,7 @@ from converters.importers.signature import bind_inputs
 from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Graph
 from converters.ir.symbols import Symbols
+from converters.options import QUANTIZER_CONTROLS
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.compiler import Compiler, Model
@@ -37,6 +38,7 @@ _NOT_FOR_PARTS = {
     "archive_member",
     "signature",
     "quantize",
+    *QUANTIZER_CONTROLS,
     "per_layer",
     "input_shapes",
     "fixed_inputs",
@@ -157,7 +159,10 @@ class Conversion:
         if by_layers and not self.symbols.examples:
             is_foreign = made_by is not None
             again = Reconversion(self.layered_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
-        check = Check(bundle, self.compiler, self.source, self.imported, self.samples, again)
+        calibrated = self.recorder.report.quantization is not None
+        check = Check(
+            bundle, self.compiler, self.source, self.imported, self.samples, again, samples_calibrated=calibrated
+        )
         verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
         self.inputs, self.wrong_tensor = verdict.inputs, verdict.wrong_tensor
         self.recorder.report.verification = verdict.verification

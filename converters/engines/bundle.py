@@ -26,7 +26,8 @@ def _value_type(info: TensorInfo) -> np.dtype[Any]:
 
 def to_artifact(info: TensorInfo, array: Array) -> Array:
     if info.scale is not None:
-        grid = constant(info.scale, array.dtype), constant(info.zero_point or 0, artifact_type(info).dtype)
+        array = array.astype(F32)
+        grid = constant(info.scale, F32), constant(info.zero_point or 0, artifact_type(info).dtype)
         return np.array(ops.quantize(constant(array), *grid, ties_away=info.ties_away).array, order="C")
     narrowed = converted(array, _value_type(info))
     if narrowed is None:

@@ -21,3 +21,5 @@ ADRENO_BUILD_FILE = "CMakeLists.txt"
 ADRENO_BENCHMARK = "benchmark.c"
 ADRENO_SAMPLE = "sample.bin"
 ADRENO_GUIDE = "ADRENO.md"
+
+QUANTIZED_MODEL = "model.quantized.onnx"

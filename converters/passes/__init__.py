@@ -15,6 +15,11 @@ class Declined(Exception):
     """A kernel or an integer form can't give this op's result, so a more general way is taken. The message says why."""
 
 
+def decline_unless(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
 @dataclass(frozen=True)
 class Pass:
     name: str  # That of its function.

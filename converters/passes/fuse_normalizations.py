@@ -1,6 +1,6 @@
-"""Finds layer normalization and softmax where an exporter wrote them out, for targets with kernels for them."""
+"""Finds normalizations and softmax where an exporter wrote them out, for their kernels and their integer forms."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from converters.ir import AnyPrimitive, Graph, Shape, Value, ops
 from converters.ir.builder import uniform_value
@@ -24,19 +24,64 @@ def _mean(op: Value) -> tuple[Value, Shape] | None:
     return total if is_mean else None
 
 
+def _other_operand(op: Value, prim: AnyPrimitive) -> tuple[Value, Value] | None:
+    """Of a commutative op, the operand that `prim` made, and the other one."""
+    return next(((a, b) for a, b in (op.operands, op.operands[::-1]) if a.prim is prim), None)
+
+
+def _scaled_by_root(op: Value) -> tuple[Value, Value, float] | None:
+    """Of x / sqrt(variance + epsilon), or x times rsqrt, those three."""
+    if op.prim is ops.divide:
+        parts = op.operands[::-1] if op.operands[1].prim is ops.sqrt else None
+    else:
+        parts = _other_operand(op, ops.rsqrt)
+    if parts is None or (padded := _unbroadcast(parts[0].operands[0])).prim is not ops.add:
+        return None
+    for variance, constant in (padded.operands, padded.operands[::-1]):
+        if (epsilon := uniform_value(constant)) is not None:
+            return parts[1], variance, epsilon
+    return None
+
+
+def _unbroadcast(x: Value) -> Value:
+    return x.operands[0] if x.prim is ops.broadcast else x
+
+
+def _square_root_of(square: Value | None) -> Value | None:
+    is_square = square is not None and square.prim is ops.multiply and square.operands[0] is square.operands[1]
+    return square.operands[0] if square is not None and is_square else None
+
+
+def _axes_of_variance(variance: Value, deviation: Value) -> Shape | None:
+    """If it is mean((x − mean)²), or mean(x²) − mean² as Flax writes it."""
+    x, center = deviation.operands
+    if variance.prim is ops.maximum:
+        variance = next((a for a, b in (variance.operands, variance.operands[::-1]) if uniform_value(b) == 0), variance)
+    if variance.prim is ops.subtract:
+        squares, squared_mean = _mean(variance.operands[0]), _square_root_of(variance.operands[1])
+        fits = squares and _square_root_of(squares[0]) is x and squared_mean is center
+    else:
+        squares = _mean(variance)
+        fits = squares and _square_root_of(squares[0]) is deviation
+    return squares[1] if squares and fits else None
+
+
 def _layer_norm(op: Value) -> Match:
-    """(x − mean) / sqrt(mean((x − mean)²) + epsilon), or times rsqrt."""
-    deviation, root = op.operands[::-1] if op.operands[0].prim is ops.rsqrt else op.operands
-    if (op.prim, root.prim) not in ((ops.divide, ops.sqrt), (ops.multiply, ops.rsqrt)):
+    """(x − mean) / sqrt(variance + epsilon)."""
+    if (parts := _scaled_by_root(op)) is None or parts[0].prim is not ops.subtract:
         return None
-    if deviation.prim is not ops.subtract or root.operands[0].prim is not ops.add:
+    deviation, variance, epsilon = parts
+    x, center = deviation.operands
+    axes = _axes_of_variance(variance, deviation)
+    return (x, {"axes": axes, "epsilon": epsilon}) if axes and _mean(center) == (x, axes) else None
+
+
+def _rms_norm(op: Value) -> Match:
+    """x / sqrt(mean(x²) + epsilon)."""
+    if (parts := _scaled_by_root(op)) is None or (squares := _mean(parts[1])) is None:
         return None
-    (x, center), (variance, epsilon) = deviation.operands, root.operands[0].operands
-    mean, spread = _mean(center), _mean(variance)
-    if not mean or not spread or mean != (x, spread[1]) or uniform_value(epsilon) is None:
-        return None
-    is_square = spread[0].prim is ops.multiply and spread[0].operands == (deviation, deviation)
-    return (x, {"axes": mean[1], "epsilon": uniform_value(epsilon)}) if is_square else None
+    x, _, epsilon = parts
+    return (x, {"axes": squares[1], "epsilon": epsilon}) if _square_root_of(squares[0]) is x else None
 
 
 def _softmax(op: Value) -> Match:
@@ -50,7 +95,23 @@ def _softmax(op: Value) -> Match:
     return (x, {"axes": total[1]}) if _reduction(peak, "max") == (x, total[1]) else None
 
 
-_PATTERNS: dict[AnyPrimitive, Callable[[Value], Match]] = {ops.layer_norm: _layer_norm, ops.softmax: _softmax}
+_PATTERNS: dict[AnyPrimitive, Callable[[Value], Match]] = {
+    ops.layer_norm: _layer_norm,
+    ops.rms_norm: _rms_norm,
+    ops.softmax: _softmax,
+}
+
+
+def as_composite(op: Value, new: Callable[[Value], Value] = lambda x: x) -> Value | None:
+    """If the op ends a normalization that is written out, that as one op on the `new` value of its operand."""
+    if op.prim not in (ops.divide, ops.multiply) or not is_float(op.dtype):
+        return None
+    for prim, find in _PATTERNS.items():
+        if (match := find(op)) and match[0].type == op.type:
+            x, attributes = match
+            absorb(*(part for part in in_order([op], stop={x}.__contains__) if part is not x and not part.is_constant))
+            return prim(new(x), **attributes)
+    return None
 
 
 def fuse_normalizations(graph: Graph) -> Graph:
@@ -59,17 +120,4 @@ def fuse_normalizations(graph: Graph) -> Graph:
     %1 = exp(%0 - max(%0, axes=[1]))
     %2 = %1 / sum(%1, axes=[1])         →    %2 = softmax(%0, axes=[1])
     """
-
-    def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim not in (ops.divide, ops.multiply) or not is_float(op.dtype):
-            return None
-        for prim, find in _PATTERNS.items():
-            if (match := find(op)) and match[0].type == op.type:
-                x, attributes = match
-                absorb(
-                    *(part for part in in_order([op], stop={x}.__contains__) if part is not x and not part.is_constant)
-                )
-                return prim(new[x], **attributes)
-        return None
-
-    return rewrite_graph(graph, fuse)
+    return rewrite_graph(graph, lambda op, new: as_composite(op, new.__getitem__))

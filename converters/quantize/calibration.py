@@ -1,74 +1,146 @@
-"""The stage that quantizes a float model, and measures what that costs."""
+"""What the samples and the graph say of each tensor, and the grid that it therefore gets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, error, warning
-from converters.engines.inputs import matched_to
-from converters.engines.isolation import EngineError
-from converters.engines.onnx.quantizer import quantize_int8
-from converters.importers.formats import open_source
-from converters.importers.samples import split_samples
-from converters.importers.signature import bind_inputs
-from converters.importers.source import Source
-from converters.ir import Array
-from converters.ir.ops import is_quantized
-from converters.options import Options
-from converters.report import QuantizationLoss
-from converters.targets.recorder import Recorder
-from converters.verify.figures import largest, snr_db
+from converters.diagnostics import Code, ConversionError, NodeError
+from converters.engines.onnx.observing import Histogram
+from converters.engines.reference import Arrays
+from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir.builder import building
+from converters.ir.ops import Quantization
+from converters.ir.rewrite import substituted
+from converters.ir.types import F32, is_integer
+from converters.options import Calibration
+from converters.quantize.bounds import Range, hull, range_of_type
+from converters.quantize.layers import Layer, Layers
+from converters.quantize.masks import additive_masks
+from converters.quantize.ranges import METHODS, exact_grid_over, grid_over, without_flat_ends
+from converters.quantize.simulator import Simulator
 
-QUANTIZED_MODEL = "model.quantized.onnx"
-
-_LOSS_SAMPLES = 16
-_POOR_SNR_DB = 15
-_HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
+_HEADROOM = 2  # 16 bits can spare one for inputs that go beyond the samples.
+_UNLIKE = 8  # With ranges this far apart, one scale costs the smaller tensor three of its bits.
 
 
-def quantize_source(
-    source: Source, arrays: Mapping[str, Array] | None, options: Options, recorder: Recorder
-) -> tuple[Source, list[dict[str, Array]]]:
-    """Returns the quantized model, which is the source from here on, and the samples."""
-    if source.onnx_file is None:
-        hint = "Quantize it in the framework that exported it, or send the model as ONNX."
-        raise ConversionError(error(Code.CALIBRATION_FAILED, "quantize=int8 takes ONNX models only.", hint))
-    if not arrays:
-        raise ConversionError(error(Code.INVALID_INPUTS, "quantize=int8 needs calibration samples.", _HOW))
-    samples = _split(source, arrays, options)
-    try:
-        quantize_int8(source.onnx_file, recorder.out / QUANTIZED_MODEL, samples)
-        recorder.keep_files(QUANTIZED_MODEL)
-        quantized = open_source(recorder.out / QUANTIZED_MODEL)
-        results = [one.references[0].run_all(samples[:_LOSS_SAMPLES]) for one in (source, quantized)]
-    except EngineError as failure:
-        message = f"ONNX Runtime can't quantize the model: {failure}"
-        raise ConversionError(error(Code.CALIBRATION_FAILED, message, "Quantize it yourself, and send that.")) from None
-    for name in source.outputs:
-        exact, rounded = (np.concatenate([np.ravel(run[name]) for run in runs]).astype(float) for runs in results)
-        loss = QuantizationLoss(
-            name=name, snr_db=snr_db(exact, rounded - exact), max_abs_error=largest(abs(rounded - exact))
-        )
-        recorder.report.quantization_loss.append(loss)
-        if loss.max_abs_error is None or (loss.snr_db is not None and loss.snr_db < _POOR_SNR_DB):
-            message = f'Quantizing leaves output "{name}" under {_POOR_SNR_DB} dB from the float model.'
-            hint = (
-                "This is the cost of int8, not of the conversion. Check the accuracy, or keep sensitive nodes in float."
-            )
-            recorder.report.diagnostics.append(warning(Code.QUANTIZATION_LOSS, message, hint))
-    return quantized, samples
+@dataclass
+class Calibrated:
+    layers: Layers
+    bounds: Mapping[Value, Range]  # Of the tensors that are not data.
+    histograms: Mapping[Value, Histogram]  # Of those that are, and of the slices that layers read.
+    channel_means: Mapping[Value, Array]  # Of what each layer with weights reads.
+    sentinels: set[Value]  # Data among which are numbers that stand for "never", such as −1e9.
+    _ranges: dict[tuple[Value, Calibration], Range] = field(default_factory=dict)
+
+    def seen(self, x: Value) -> Range:
+        x, factor = self._measured(x)
+        return (self.bounds[x] if x in self.bounds else METHODS["minmax"](self.histograms[x])).times(factor)
+
+    def _measured(self, x: Value) -> tuple[Value, float]:
+        factor = 1.0
+        while x in self.layers.views and x not in self.histograms:
+            x, own = self.layers.views[x]
+            factor *= own
+        return x, factor
+
+    def why_float(self, layer: Layer) -> str | None:
+        if layer.result.regions or layer.result.prim is ops.get_result:
+            return "it is a loop or a conditional"
+        if layer.kind == "other":
+            return "it has no integer form"
+        for x in (self.layers.root(x)[0] for x in (*layer.reads, layer.result) if x.dtype == F32):
+            if x in self.sentinels:
+                return "it works on a mask's stand-in for infinity"
+            if x in self.bounds and not self.bounds[x].span < 2**15:
+                return "it works on indices or sizes, which have no known range"
+        return None
+
+    def is_far_narrower_than_its_root(self, x: Value) -> bool:
+        root, factor = self.layers.root(x)
+        return 0 < self.seen(x).span * _UNLIKE < self.seen(root).span * factor
+
+    def has_unlike_parts(self, layer: Layer) -> bool:
+        if layer.result.prim is not ops.concat:
+            return False
+        spans = [1 if self._holds_probabilities(x) else self.seen(x).span for x in layer.reads]
+        return len(spans) > 1 and 0 < min(spans) * _UNLIKE < max(spans)
+
+    def _holds_probabilities(self, x: Value) -> bool:
+        layer = self.layers.by_result.get(self.layers.root(x)[0])
+        return layer is not None and layer.gives_probabilities
+
+    def is_delivered(self, root: Value) -> bool:
+        """Whether its elements are in an output."""
+        joins = (layer.result for layer, _ in self.layers.readers.get(root, ()) if layer.result.prim is ops.concat)
+        return root in self.layers.outputs or any(map(self.is_delivered, joins))
+
+    def grid(self, x: Value, bits: int, method: Calibration) -> Quantization:
+        x, factor = self._measured(x)
+        if x in self.bounds:
+            return exact_grid_over(self.bounds[x].times(factor), bits)
+        if bits == 16:
+            is_bounded = self._holds_probabilities(x) and x in self.layers.by_result
+            return grid_over((Range(0, 1) if is_bounded else self.seen(x).times(_HEADROOM)).times(factor), bits)
+        return grid_over(self._range(x, method).times(factor), bits)
+
+    def _range(self, x: Value, method: Calibration) -> Range:
+        if (x, method) not in self._ranges:
+            self._ranges[x, method] = self._chosen_range(x, method)
+        return self._ranges[x, method]
+
+    def _chosen_range(self, x: Value, method: Calibration) -> Range:
+        readers = [layer for layer, _ in self.layers.readers.get(x, ())]
+        if self.is_delivered(x):  # The samples may have no confident score, and the best score is what counts.
+            return Range(0, 1) if self._holds_probabilities(x) else self.seen(x)
+        if any(layer.kind in ("softmax", "test") for layer in readers):
+            return self.seen(x)
+        chosen = METHODS[method](self.histograms[x])
+        if len(readers) == 1 and readers[0].kind == "unary" and self.layers.root(readers[0].reads[0])[1] == 1:
+            if self.is_delivered(readers[0].result):
+                chosen = (
+                    hull([self.seen(x), self.seen(x).times(-1)]) if readers[0].gives_probabilities else self.seen(x)
+                )
+            return without_flat_ends(chosen, lambda points: _evaluated(readers[0], points))
+        return chosen
 
 
-def _split(source: Source, arrays: Mapping[str, Array], options: Options) -> list[dict[str, Array]]:
-    samples = split_samples(source.inputs, arrays, options, open_batch=1)
-    types, _ = bind_inputs(source.inputs, options, {name: np.shape(x) for name, x in samples[0].items()})
-    samples = [matched_to(types, sample) for sample in samples]
+def _evaluated(layer: Layer, points: Array) -> Array:
+    with building():
+        (result,) = substituted([layer.result], {layer.reads[0]: constant(points)})
+    return result.array.reshape(-1)
 
-    graph, refusals = source.import_graph(types)
-    if graph is None or refusals:
-        raise ConversionError(*refusals)
-    if is_quantized(graph):
-        raise ConversionError(
-            error(Code.INVALID_OPTION, "The model is quantized already.", 'Drop the option "quantize".')
-        )
-    return samples
+
+def _known_bounds(layers: Layers, samples: Sequence[Arrays]) -> dict[Value, Range]:
+    bounds = dict(layers.bounds)
+    for x in additive_masks(layers.graph, samples):
+        if x not in layers.outputs and all(layer.kind == "test" for layer, _ in layers.readers.get(x, ())):
+            bounds[x] = Range(-128, 0)
+    for layer in layers.all:
+        if layer.kind == "cast" and layer.result not in bounds and is_integer((x := layer.core.operands[0]).dtype):
+            bounds[layer.result] = range_of_type(x)
+    return bounds
+
+
+def _slices_read(layers: Layers) -> list[Value]:
+    return [op for op in layers.views if op.prim is ops.slice_]
+
+
+def calibrate(layers: Layers, samples: Sequence[Arrays], simulator: Simulator) -> Calibrated:
+    graph, bounds = layers.graph, _known_bounds(layers, samples)
+    data = [x for x in (*layers.roots, *_slices_read(layers)) if layers.root(x)[0] not in bounds]
+    weighted = [layer.core for layer in layers.all if layer.kind == "product" and layer.core.operands[1].is_constant]
+    with building():
+        observed = {x: x.astype(F32) for x in data}
+        means = {x: ops.mean(x, axes=range(x.rank - 1)) for x in (op.operands[0] for op in weighted)}
+    histograms, channel_means = simulator.observe(graph, observed, means, samples)
+    _require_numbers(graph, histograms)
+    sentinels = layers.sentinels | {x for x, seen in histograms.items() if not max(-seen.low, seen.high) < 1e30}
+    return Calibrated(layers, bounds, histograms, channel_means, sentinels)
+
+
+def _require_numbers(graph: Graph, histograms: Mapping[Value, Histogram]) -> None:
+    for name, x in graph.inputs.items():
+        if x in histograms and np.isnan(histograms[x].low):
+            refusal = NodeError("a sample of it holds NaN", "Calibrate on valid inputs.", Code.CALIBRATION_FAILED)
+            raise ConversionError(refusal.at(name, "Input"))

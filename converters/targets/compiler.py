@@ -18,7 +18,7 @@ from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.propagate_layout import propagate_layout
 from converters.passes.quantization.edges import drop_float_edges
-from converters.passes.quantization.fuse import fuse_quantized
+from converters.passes.quantization.fuse import decide_on_integers, fuse_quantized
 from converters.passes.quantization.routes import Routing, lower_quantized
 from converters.passes.quantization.sink import sink_dequantize
 from converters.passes.quantization.ties import settle_ties
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
 SIMPLIFY = [rewriting(drop_unused_results), rewriting(propagate_layout), rewriting(fold_batch_norm)]
-FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized)]
+FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized), rewriting(decide_on_integers)]
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class Compiler(ABC, Generic[TargetOptions]):
         return self.options.quantized_io
 
     @property
+    def takes_floats(self) -> bool:
+        return True
+
+    @property
     def keeps_dimensions_open(self) -> bool:
         return False
 
@@ -74,7 +78,9 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Everything between the import and `emit`."""
         stages = [Stage("simplify", SIMPLIFY)]
         if self.quantized_io or ops.is_quantized(imported):
-            fusing = [*FUSE_QUANTIZED, reporting(drop_float_edges)] if self.quantized_io else FUSE_QUANTIZED
+            # `quantize` works in float32, between casts from and to the model's own type.
+            edges = reporting(drop_float_edges, through_casts=bool(self.options.quantize) or not self.takes_floats)
+            fusing = [*FUSE_QUANTIZED, edges] if self.quantized_io else FUSE_QUANTIZED
             stages.append(Stage("fuse-quantized", fusing))
             lowering = [reporting(lower_quantized, self.routing()), rewriting(settle_ties)]
             stages.append(Stage("lower-quantized", lowering))

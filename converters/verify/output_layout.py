@@ -94,6 +94,20 @@ def _traced(output: Value, passes_on: Callable[[Value], bool], note: Callable[[V
     return notes[output]
 
 
+def computing_ops(output: Value) -> tuple[Array, list[Value]]:
+    """For each element, the place in the list of the op that computed it. The array broadcasts to the output."""
+    found: list[Value] = []
+
+    def number(op: Value) -> int:
+        found.append(op)
+        return len(found) - 1
+
+    def passes_on(op: Value) -> bool:
+        return keeps_values(op) or (op.prim is ops.convert and is_float(op.operands[0].dtype))
+
+    return _traced(output, passes_on, number, scaled=False), found
+
+
 def after_quantization(graph: Graph) -> set[Value]:
     """The values that depend on a rounding to a grid."""
     found: set[Value] = set()

@@ -20,6 +20,7 @@ SECOND_REFERENCE_SECONDS = 10  # They are plain interpreters, and can take minut
 
 _SECONDS_FOR_SEEDED = 1.5  # By the engine's estimate. A slower model still gets the least number.
 _SECONDS_FOR_GIVEN = 600
+_SECONDS_FOR_CALIBRATION = 10  # Such samples come by the hundred, and were not sent to be checked.
 _SEEDED = range(2, 13)
 _SEARCHED = range(6, 33)  # Candidates for reaching a branch.
 _WORK_FOR_SEARCH = 1e10
@@ -51,6 +52,7 @@ class Sampler:
     given: Sequence[Arrays] | None
     seed: int
     seconds_per_sample: float
+    are_for_calibration: bool = False
 
     def __post_init__(self) -> None:
         self.coverage, self._seeder = Coverage(self.graph), Seeder(self.graph, self.seed)
@@ -60,7 +62,8 @@ class Sampler:
         if self.given is None:
             samples = self._seeded()
         else:
-            count = max(int(_SECONDS_FOR_GIVEN / (self.seconds_per_sample + 1e-3)), 1)
+            seconds = _SECONDS_FOR_CALIBRATION if self.are_for_calibration else _SECONDS_FOR_GIVEN
+            count = max(int(seconds / (self.seconds_per_sample + 1e-3)), 1)
             samples = [rounded_edges(sample, self.source) for sample in self.given[:count]]
         first, *others = self.source.references
         is_risky = self.given is None and self.coverage.has_open_ended_loops

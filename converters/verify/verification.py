@@ -62,6 +62,7 @@ class Check:
     samples: Sequence[Arrays] | None  # The user's.
     again: Reconversion | None = None
     seed: int = SEED
+    samples_calibrated: bool = False
 
     def run(self) -> Verdict:
         return _Checking(self).run()
@@ -98,7 +99,9 @@ class _Checking:
         try:
             result.engine = check.bundle.engine.describe()
             seconds_per_sample = check.bundle.engine.seconds_per_sample(work_in(check.imported))
-            sampler = Sampler(check.source, check.imported, check.samples, check.seed, seconds_per_sample)
+            sampler = Sampler(
+                check.source, check.imported, check.samples, check.seed, seconds_per_sample, check.samples_calibrated
+            )
             with self._validating():
                 with self._timed("reference"):
                     self._truth = truth = sampler.truth()
@@ -279,7 +282,7 @@ class _Checking:
                 verdict.diagnostics.append(cause)
             elif undefined := first_undefined(check.imported, verdict.inputs, self._judge.in_half):
                 verdict.diagnostics.append(findings.undefined(undefined, self._judge.in_half, self._are_given))
-        elif check.samples and len(trials) < len(check.samples):
+        elif check.samples and len(trials) < len(check.samples) and not check.samples_calibrated:
             verdict.diagnostics.append(findings.samples_left_out(len(trials), len(check.samples)))
         for output in result.outputs:
             if output.passed:

@@ -22,19 +22,15 @@ function Difference({ of }) {
 }
 
 export function Interface({ report }) {
-  const [errors, losses] = [byName(report.verification.outputs), byName(report.quantization_loss)];
+  const errors = byName(report.verification.outputs);
   const withRole = (role) => (tensor) => ({ ...tensor, role });
-  function differenceIn(found) {
-    if (!found.size) return false;
-    return ({ name, role }) => role === "output" && found.has(name) && html`<${Difference} of=${found.get(name)} />`;
-  }
+  const difference = ({ name, role }) => role === "output" && errors.has(name) && html`<${Difference} of=${errors.get(name)} />`;
   const columns = {
     Tensor: (tensor) => tensor.name,
     Role: (tensor) => tensor.role,
     Type: typeOf,
     Shape: (tensor) => shape(tensor.symbolic_shape ?? tensor.shape),
-    "Loss against the upload": differenceIn(losses),
-    [losses.size ? "Error against the quantized" : "Largest error"]: differenceIn(errors),
+    [report.quantization_loss.length ? "Error against the quantized" : "Largest error"]: errors.size > 0 && difference,
   };
   return html`
     <${Table} columns=${columns} items=${[...report.inputs.map(withRole("input")), ...report.outputs.map(withRole("output"))]} />

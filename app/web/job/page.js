@@ -13,6 +13,7 @@ import { Interface } from "./interface.js";
 import { Ir } from "./ir.js";
 import { Nodes } from "./nodes.js";
 import { CostPlot, ErrorPlot } from "./plots.js";
+import { Quantization } from "./quantization.js";
 import { Options, Repeat } from "./repeat.js";
 import { Verdict } from "./verdict.js";
 
@@ -72,6 +73,8 @@ function Findings({ job, files, records, query }) {
   const hasGraph = records.length > 0;
   const showNode = hasGraph ? (named) => showPlace(nodes.placesOf(named)[0]) : null;
   return html`
+    ${report.quantization_loss.length > 0 && html`
+      <${Section} title="Loss against the float model"><${Quantization} report=${report} query=${query} showNode=${showNode} /><//>`}
     ${report.diagnostics.length > 0 && html`
       <${Section} title="Diagnostics">
         <${Diagnostics} diagnostics=${report.diagnostics} showNode=${showNode} />

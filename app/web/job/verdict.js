@@ -3,6 +3,7 @@
 import { link } from "../address.js";
 import { counted, decibels, precise } from "../format.js";
 import { html } from "../view.js";
+import { lossRows } from "./quantization.js";
 
 const OUTSIDE_THE_MODEL = ["converter_crashed", "internal_error", "server_error", "worker_lost", "memory_limit", "time_limit"];
 const SHOWN_LOSSES = 3;
@@ -19,15 +20,18 @@ function outcome({ status, report }) {
   if (check.status === "failed") return { title: "Wrong results: do not deploy", tone: "bad", detail: howChecked(report) };
   if (status === "succeeded" && check.status === "passed") return { title: "Converted and verified", tone: "good", detail: howChecked(report) };
   if (status === "succeeded") return { title: "Converted, not verified", tone: "warn", detail: check.reason };
+  const errors = report.diagnostics.filter((found) => found.severity === "error");
+  if (errors.some((found) => found.code === "quantization_loss")) return { title: "Quantizing loses too much", tone: "bad" };
   const hasBrokenDown = report.diagnostics.some((found) => OUTSIDE_THE_MODEL.includes(found.code));
   return { title: hasBrokenDown ? "The conversion broke down" : "Refused", tone: "bad" };
 }
 
 // With the option `quantize`, this is what the user gets, and it is usually far above the conversion's own error.
 function Loss({ losses }) {
-  const worst = losses.toSorted((a, b) => (a.snr_db ?? Infinity) - (b.snr_db ?? Infinity)).slice(0, SHOWN_LOSSES);
+  const rows = lossRows(losses);
+  const worst = rows.toSorted((a, b) => (a.snr_db ?? Infinity) - (b.snr_db ?? Infinity)).slice(0, SHOWN_LOSSES);
   const texts = worst.map((loss) => `${loss.name} is off by up to ${precise(loss.max_abs_error)} (${decibels(loss)})`);
-  return html`<p><strong>Loss against the uploaded model: </strong>${texts.join("; ")}${losses.length > worst.length && "; more below"}.</p>`;
+  return html`<p><strong>Loss against the uploaded model: </strong>${texts.join("; ")}${rows.length > worst.length && "; more below"}.</p>`;
 }
 
 function FirstWrong({ wrong }) {

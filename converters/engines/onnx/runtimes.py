@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -11,13 +12,16 @@ from onnx import helper
 
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.onnx.known_faults import faults_of_evaluator, faults_of_onnx_runtime
-from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights
+from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights, without_wrapping_sums
 from converters.engines.reference import Arrays, Reference
 from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
 from converters.formats.onnx.ordering import main_order
 from converters.ir import Array
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 
 def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -> list[Reference]:
@@ -74,10 +78,8 @@ class _RawPath:
         return os.fsencode(self._path)
 
 
-def _run_session(
-    model: _RawPath | bytes, samples: Sequence[Arrays], weights: Path | None = None
-) -> list[dict[str, Array]]:
-    """`model` is a path, or bytes whose external data lies in the folder `weights`."""
+def open_session(model: Path | bytes, weights: Path | None = None) -> "onnxruntime.InferenceSession":
+    """In a helper process. `model` is a path, or bytes whose external data lies in the folder `weights`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -86,9 +88,19 @@ def _run_session(
     options.log_severity_level = 4
     if weights:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.fsencode(weights))
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    source = _RawPath(model) if isinstance(model, Path) else model
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _run_session(model: Path | bytes, samples: Sequence[Arrays], weights: Path | None = None) -> list[dict[str, Array]]:
+    session = open_session(model, weights)
     names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(names, dict(inputs)), strict=True)) for inputs in samples]
+
+
+def run_file(model: Path, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
+    """On ONNX Runtime, as it is."""
+    return isolated(_run_session, model, samples)
 
 
 def _run_onnx_runtime(
@@ -97,13 +109,14 @@ def _run_onnx_runtime(
     refusal = None
     if as_it_is:
         try:
-            return _run_session(_RawPath(file.path), samples)
+            return _run_session(file.path, samples)
         except Exception as failure:  # Perhaps only over what the file says of its shapes.
             refusal = failure
     try:
         model = _tidied(file.load(weights=False))
         if has_bfloat16:
             as_float32(model)
+        without_wrapping_sums(model, file.path.parent)
         with_unsigned_weights(model)
         for level in _accuracy_levels(model):
             level.i = 0

@@ -3,7 +3,14 @@
 On x86 without VNNI its uint8 × int8 kernels add pairs of products in 16 bits, and saturate. Its own remedy,
 `session.x64quantprecision`, is a graph optimization, and those are off. So the same change is made here: int8
 weights and their zero point both become uint8, 128 higher, which leaves every difference between them as it was.
+
+Its int32 sums also wrap, in the nearly dead channels whose bias its own quantizer makes fill that type. Such a layer is
+computed as the standard defines it, between a dequantize and a quantize.
 """
+
+import math
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,6 +23,7 @@ INTEGER_PRODUCTS = {
     "QGemm": (2, 3, 5),
     "MatMulInteger": (2, 1, 3),
 }
+_MICROSOFT = "com.microsoft"  # Its DequantizeLinear takes an axis at every opset.
 _PREFIX = "lowerdeck/unsigned/"
 
 
@@ -53,3 +61,35 @@ def with_unsigned_weights(model: onnx.ModelProto) -> bool:
                 node.input[:] = inputs
     graph.node.extend(added)  # ONNX Runtime sorts nodes itself.
     return bool(added)
+
+
+def without_wrapping_sums(model: onnx.ModelProto, folder: Path) -> None:
+    """Changes the model in place. Its external data lies in `folder`."""
+    graph = model.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    added: list[onnx.NodeProto] = []
+
+    def add(op: str, *inputs: str, **attributes: Any) -> str:
+        added.append(helper.make_node(op, inputs, [name := f"lowerdeck/real/{len(added)}"], **attributes))
+        return name
+
+    def may_wrap(weights: str, bias: str) -> bool:
+        if weights not in stored or bias not in stored:
+            return False
+        largest = np.abs(numpy_helper.to_array(stored[bias], str(folder)).astype(np.int64)).max(initial=0)
+        return bool(largest + math.prod(stored[weights].dims[1:]) * 255 * 255 >= 2**31)
+
+    for node in graph.node:
+        if node.op_type == "QLinearConv" and len(node.input) == 9 and may_wrap(node.input[3], node.input[8]):
+            x, x_scale, x_zero, weights, weight_scale, weight_zero, scale, zero, bias = node.input
+            reals = [
+                add("DequantizeLinear", x, x_scale, x_zero),
+                add("DequantizeLinear", weights, weight_scale, weight_zero, axis=0, domain=_MICROSOFT),
+                add("Mul", add("Cast", bias, to=TensorProto.FLOAT), add("Mul", x_scale, weight_scale)),
+            ]
+            sums = add("Conv", *reals)
+            added[-1].attribute.extend(node.attribute)
+            node.CopyFrom(helper.make_node("QuantizeLinear", [sums, scale, zero], node.output, node.name))
+    graph.node.extend(added)
+    if added and all(entry.domain != _MICROSOFT for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_MICROSOFT, 1))

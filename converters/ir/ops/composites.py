@@ -101,6 +101,17 @@ def _layer_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
     return in_float32(formula, x)
 
 
+@primitive()
+def rms_norm(x: Value, *, axes: Ints, epsilon: float) -> TensorType:
+    """To a mean square of 1."""
+    return _normalized_type(x, axes)
+
+
+@rms_norm.decomposition
+def _rms_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
+    return in_float32(lambda x: x * rsqrt(mean(x * x, axes=axes) + epsilon), x)
+
+
 @dataclass(frozen=True, eq=False)
 class Taps:
     """Along one axis, output i is the sum over t of weights[t, i] × input[indices[t, i]]."""

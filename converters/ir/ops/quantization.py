@@ -278,8 +278,8 @@ class Quantization:
 
 
 QuantizedKind = Literal[
-    "conv", "conv_transpose", "matmul", "add", "subtract", "multiply", "affine", "unary",
-    "average_pool", "mean", "resize", "softmax",
+    "conv", "conv_transpose", "matmul", "add", "subtract", "multiply", "divide", "affine", "unary", "gather",
+    "average_pool", "mean", "reduce", "resize", "softmax", "layer_norm", "rms_norm",
 ]  # fmt: skip
 
 
@@ -287,7 +287,7 @@ QuantizedKind = Literal[
 def quantized(
     *operands: Value, kind: QuantizedKind, body: Graph, inputs: Sequence[Quantization], output: Quantization
 ) -> TensorType:
-    """Integers in and out, around a float `body`. Operands beyond `inputs` are float constants, such as a bias."""
+    """Integers in and out, around a float `body`. Operands beyond `inputs` go in as they are: a bias, a mask."""
     (result,) = body.outputs.values()
     return TensorType(output.dtype, result.shape)
 

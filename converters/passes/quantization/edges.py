@@ -13,7 +13,11 @@ def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None
     return first if first and first.per_tensor and all(grid and first.same_grid(grid) for grid in grids) else None
 
 
-def drop_float_edges(graph: Graph, report: Report) -> Graph:
+def _is_float_cast(op: Value) -> bool:
+    return op.prim is ops.convert and is_float(op.dtype) and is_float(op.operands[0].dtype)
+
+
+def drop_float_edges(graph: Graph, report: Report, through_casts: bool) -> Graph:
     """Before and after. The report gets the scales and zero points.
 
     %in0: f32 = input                      %in0: i8 = input
@@ -35,15 +39,19 @@ def drop_float_edges(graph: Graph, report: Report) -> Graph:
     outputs, inputs = dict(graph.outputs), dict(graph.inputs)
     for info in report.outputs:
         if is_float((value := outputs[info.name]).dtype):
-            describe(info, grid := _shared_grid([value], ops.dequantize), "Output")
-            outputs[info.name] = value.operands[0] if grid else value
+            last = value.operands[0] if through_casts and _is_float_cast(value) else value
+            describe(info, grid := _shared_grid([last], ops.dequantize), "Output")
+            outputs[info.name] = last.operands[0] if grid else value
     replaced: dict[Value, Value] = {}
     for info in report.inputs:
         if is_float((value := inputs[info.name]).dtype):
-            grid = None if graph.is_output(value) else _shared_grid(graph.users[value], ops.quantize)
+            users = graph.users[value]
+            if through_casts and len(users) == 1 and _is_float_cast(users[0]) and not graph.is_output(users[0]):
+                users = graph.users[users[0]]
+            grid = None if graph.is_output(value) else _shared_grid(users, ops.quantize)
             describe(info, grid, "Input")
             if grid:
                 inputs[info.name] = parameter(TensorType(grid.dtype, value.shape))
-                info.ties_away = graph.users[value][0].attrs["ties_away"]
-                replaced |= dict.fromkeys(graph.users[value], inputs[info.name])
+                info.ties_away = users[0].attrs["ties_away"]
+                replaced |= dict.fromkeys(users, inputs[info.name])
     return rewrite_graph(Graph(graph.inputs, outputs), lambda op, _: replaced.get(op), inputs)

@@ -1,11 +1,14 @@
-"""Real factors as integer multipliers and shifts."""
+"""Real factors as integer multipliers and shifts, and the arithmetic that integer forms are made of."""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from converters.ir import Array, Value, constant, ops
-from converters.ir.types import F64, I8, I32
-from converters.passes import Declined
+from converters.ir.types import F64, I8, I32, ceil_log2
+from converters.passes import decline_unless
 
 _LARGEST_RATIO = 2.0**17  # From here on, any value but zero saturates 16 bits.
 _LARGEST_SHIFT = 62
@@ -20,21 +23,85 @@ def multiplier_and_shift(ratio: ArrayLike) -> tuple[Array, Array]:
 
 def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
     """(x − zero) × ratio in int32."""
-    if x.dtype != I8:  # Only int8 may have a zero point in a rescale.
+    if x.dtype != I8 and (zero or ratio == 1):  # Only int8 may have a zero point in a rescale.
         x, zero = x.astype(I32) - zero, 0
+        if ratio == 1:
+            return x
     return ops.rescale(x, *map(constant, multiplier_and_shift(ratio)), dtype=I32, zeros=(zero, 0))
 
 
 def requantized(total: Value, ratio: ArrayLike, bound: ArrayLike, output: ops.Quantization) -> Value:
     """total × ratio on the output's grid, for an int32 total within ±bound."""
-    if np.max(bound) >= 2**31:
-        raise Declined("its sums could overflow int32")
+    decline_unless(np.max(bound) < 2**31, "its sums could overflow int32")
     multiplier, shift = multiplier_and_shift(np.minimum(ratio, _LARGEST_RATIO))
     # TOSA wants |total| < 2^(shift − 1). Anything near that saturates the output, so clamping changes nothing.
     limit = np.minimum(np.ldexp(1.0, shift.astype(I32) - 1) - 1, 2**31 - 1)
     if (bound > limit).any():
         total = ops.minimum(ops.maximum(total, constant(-limit, I32)), constant(limit, I32))
-    zero, factors = int(output.zero), (constant(multiplier), constant(shift))
-    if output.dtype == I8:
-        return output.clamp(ops.rescale(total, *factors, dtype=I8, zeros=(0, zero)))
-    return output.clamp(ops.rescale(total, *factors, dtype=I32) + zero).astype(output.dtype)
+    return rescaled_to(output, total, constant(multiplier), constant(shift))
+
+
+def rescaled_to(output: ops.Quantization, total: Value, multiplier: Value, shift: Value, own_zero: int = 0) -> Value:
+    zero = int(output.zero)
+    if output.dtype == I8 or zero == 0:
+        return output.clamp(ops.rescale(total, multiplier, shift, dtype=output.dtype, zeros=(own_zero, zero)))
+    scaled = ops.rescale(total, multiplier, shift, dtype=I32, zeros=(own_zero, 0))
+    return output.clamp(scaled + zero).astype(output.dtype)
+
+
+def on_other_grid(x: Value, grid: ops.Quantization, output: ops.Quantization) -> Value:
+    ratio, zero = float(grid.scale) / float(output.scale), int(grid.zero)
+    if (x.dtype == I8 or zero == 0) and ratio * grid.reach < 2**28:
+        multiplier, shift = map(constant, multiplier_and_shift(ratio))
+        return rescaled_to(output, x, multiplier, shift, zero)
+    return requantized(widened(x, zero), ratio, grid.reach, output)
+
+
+def scaled_and_shifted(x: Value, slopes: Array, offsets: Array, output: ops.Quantization) -> Value:
+    """x × slopes + offsets on the output's grid, for an int32 x within ±2^30."""
+    slopes, offsets = (np.asarray(part, F64) / float(output.scale) for part in (slopes, offsets))
+    unit = max(float(np.abs(slopes).max() * 2**30 + np.abs(offsets).max()), 1) / 2**30
+    decline_unless(unit <= 0.25, "its factors are too large or not finite")
+    total = ops.multiply_shift(x, constant(np.rint(slopes / unit * 2**30), I32), shift=30)
+    return requantized(total + constant(np.rint(offsets / unit), I32), unit, 2**30 + 2, output)
+
+
+def rounded_shift(x: Value, amount: Value) -> Value:
+    return (x + (constant(2**30, I32) >> (31 - amount))) >> amount
+
+
+def headroom(x: Value) -> Value:
+    """The left shift that brings a positive number below 2^30 into [2^29, 2^30)."""
+    return ops.count_leading_zeros(ops.maximum(x, 1)) - 2
+
+
+def mantissa_and_exponent(real: float) -> tuple[int, int]:
+    """real ≈ mantissa / 2^exponent, with a mantissa in [2^29, 2^30)."""
+    fraction, exponent = math.frexp(real)
+    return int(fraction * 2**30), 30 - exponent
+
+
+def long_sum(terms: Value, axes: Sequence[int], count: int) -> tuple[Value, Value]:
+    """Of `count` terms from 0 to 2^30, as total × 2^shift. A rough sum shows how few bits the terms must give up."""
+    shift = constant(ceil_log2(count) + 1, I32)
+    total = ops.sum_(terms >> shift, axes)
+    for _ in range(1 + ceil_log2(count) // 15):
+        shift = ops.maximum(shift - ops.maximum(headroom(total + count) - 1, 0), 0)
+        total = ops.sum_(rounded_shift(terms, shift), axes)
+    return total, shift
+
+
+def reciprocal(mantissa: Value) -> Value:
+    """2^59 / mantissa, for one in [2^29, 2^30). A division gives 14 bits, and a step of Newton's method the rest."""
+    rough = (2**30 / (mantissa >> 15)) << 14
+    shortfall = 2**29 - ops.multiply_shift(mantissa, rough, shift=30)
+    return rough + ops.multiply_shift(rough, shortfall, shift=29)
+
+
+def reciprocal_root(mantissa: Value) -> Value:
+    """2^44 / √mantissa, for one in [2^28, 2^30). A line is within 11%, and three of Newton's steps leave 2^-21."""
+    root = round(2.2 * 2**29) - ops.multiply_shift(mantissa, round(1.3 * 2**29), shift=30)
+    for _ in range(3):
+        one = ops.multiply_shift(ops.multiply_shift(mantissa, root, shift=30), root, shift=29)
+        root = ops.multiply_shift(root, 3 * 2**29 - one, shift=30)
+    return root

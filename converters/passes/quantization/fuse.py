@@ -4,13 +4,19 @@ Each quantize asks for its operand as integers. The float ops are never removed 
 that has other users, or is an output, stays as it was.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from converters.ir import Graph, TensorType, Trait, Value, constant, ops, parameter
-from converters.ir.builder import building, current_builder
+from converters.ir.builder import building, current_builder, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import absorb, rebuilt, rewrite_graph
+from converters.ir.types import BOOL, F32, I8, I16, I32, highest, is_float, lowest
+from converters.passes.fuse_normalizations import as_composite
+from converters.passes.quantization.integer_forms import table_of
 from converters.passes.quantization.sink import (
     data_operands,
     is_known,
@@ -20,7 +26,7 @@ from converters.passes.quantization.sink import (
 )
 
 _MAX_LOOK_BACK = 32
-_WHOLE_TENSOR_OPS = (ops.average_pool, ops.mean, ops.resize, ops.softmax)
+_WHOLE_TENSOR_OPS = (ops.average_pool, ops.mean, ops.resize)
 
 
 def _grid(x: Value, per_tensor: bool = True) -> Quantization | None:
@@ -91,37 +97,129 @@ def _unary(value: Value, output: Quantization) -> Value | None:
         return new[value]
 
     absorb(*(op for op in region if not is_leaf(op)))
-    return _fused("unary", tensors, (), formula, output)
+    fused, stored = _fused("unary", tensors, (), formula, output), tensors[0].operands[0]
+    only_scales = (
+        value.prim in (ops.multiply, ops.divide) and tensors[0] in value.operands and fused.type == stored.type
+    )
+    if only_scales and fused.prim is ops.quantized and (np.diff(table_of(fused).array.astype(int)) == 1).all():
+        return stored  # The new scale is the old one times the factor.
+    return fused
 
 
 def _binary(value: Value, output: Quantization) -> Value | None:
-    kinds: dict[object, ops.QuantizedKind] = {ops.add: "add", ops.subtract: "subtract", ops.multiply: "multiply"}
+    kinds: dict[object, ops.QuantizedKind] = {
+        ops.add: "add",
+        ops.subtract: "subtract",
+        ops.multiply: "multiply",
+        ops.divide: "divide",
+    }
     if value.prim not in kinds or not all(map(_grid, value.operands)):
         return None
     absorb(value)
     return _fused(kinds[value.prim], value.operands, (), value.prim, output)
 
 
+def _factors_and_offsets(value: Value) -> tuple[Value, list[Value], list[Value]]:
+    """Of x × factors + offsets with constant tensors: x, those two, and the ops that it took."""
+    x, offsets, factors, taken = value, constant(0, value.dtype), constant(1, value.dtype), []
+    if x.prim is ops.subtract and is_known(x.operands[0]) and x.operands[1].shape == x.shape:
+        return x.operands[1], [-factors, known_value(x.operands[0])], [x]
+    if x.prim is ops.subtract and is_known(x.operands[1]) and x.operands[0].shape == x.shape:
+        x, offsets, taken = x.operands[0], -known_value(x.operands[1]), [x]
+    elif x.prim is ops.add and (split := _split_constant(x)):
+        (x, offsets), taken = split, [x]
+    if x.prim is ops.divide and is_known(x.operands[1]) and x.operands[0].shape == x.shape:
+        x, factors, taken = x.operands[0], 1 / known_value(x.operands[1]), [*taken, x]
+    elif x.prim is ops.multiply and (split := _split_constant(x)):
+        (x, factors), taken = split, [*taken, x]
+    return x, [factors, offsets], taken
+
+
 def _affine(value: Value, output: Quantization) -> Value | None:
-    """x × factor + offset with constant tensors, as a batch norm that was not folded leaves."""
-    x, parts, replaced = value, {ops.add: constant(0, value.dtype), ops.multiply: constant(1, value.dtype)}, []
-    for prim in parts:
-        if x.prim is prim and (split := _split_constant(x)):
-            replaced.append(x)
-            x, parts[prim] = split
-    if not replaced or not _grid(x):
+    """As a batch norm that was not folded leaves."""
+    x, constants, taken = _factors_and_offsets(value)
+    if not taken or not _grid(x):
         return None
-    absorb(*replaced)
+    absorb(*taken)
+    return _fused("affine", [x], constants, lambda x, factors, offsets: x * factors + offsets, output)
+
+
+def _norm(value: Value, output: Quantization) -> Value | None:
+    composite = as_composite(value)
+    norm, constants, taken = _factors_and_offsets(value if composite is None else composite)
+    if (composite := as_composite(norm)) is not None:
+        norm = composite
+    if norm.prim not in (ops.layer_norm, ops.rms_norm) or not _grid(norm.operands[0]):
+        return None
+    absorb(norm, *taken)
+    kind: ops.QuantizedKind = "layer_norm" if norm.prim is ops.layer_norm else "rms_norm"
     return _fused(
-        "affine", [x], [parts[ops.multiply], parts[ops.add]], lambda x, factor, offset: x * factor + offset, output
+        kind, norm.operands, constants, lambda x, factors, offsets: norm.with_operands(x) * factors + offsets, output
     )
 
 
+def _softmax(value: Value, output: Quantization) -> Value | None:
+    composite = as_composite(value)
+    if (softmax := value if composite is None else composite).prim is not ops.softmax:
+        return None
+    (x,) = softmax.operands
+    if _grid(x):
+        absorb(softmax)
+        return _fused("softmax", [x], (), softmax.with_operands, output)
+    if x.prim is not ops.select:
+        return None
+    allowed, scores, filler = x.operands
+    if _grid(filler):
+        allowed, scores, filler = ~allowed, filler, scores
+    if (
+        not _grid(scores)
+        or scores.shape != x.shape
+        or not -math.inf < (forbidden := uniform_value(filler) or 0) < -1e30
+    ):
+        return None
+    absorb(softmax, x)
+    return _fused(
+        "softmax",
+        [scores],
+        [allowed],
+        lambda x, allowed: softmax.with_operands(ops.select(allowed, x, forbidden)),
+        output,
+    )
+
+
+def _embedding(value: Value, output: Quantization) -> Value | None:
+    if value.prim is not ops.gather or not is_known(table := value.operands[0]):
+        return None
+    grid, axis = _grid(table, per_tensor=False), value.attrs["axis"]
+    if not grid or grid.scale.size == 1 or grid.scale.size != grid.scale.shape[axis]:
+        return None
+    absorb(value)
+    return _fused("gather", [table], value.operands[1:], value.with_operands, output)
+
+
 def _whole_tensor(value: Value, output: Quantization) -> Value | None:
-    if value.prim not in _WHOLE_TENSOR_OPS or not _grid(value.operands[0]):
+    is_sum = value.prim is ops.reduce and value.attrs["kind"] == "sum"
+    if not (is_sum or value.prim in _WHOLE_TENSOR_OPS) or not _grid(value.operands[0]):
         return None
     absorb(value)
     return _fused(value.prim.name, value.operands, (), value.with_operands, output)  # type: ignore[arg-type]
+
+
+def _cast(value: Value, output: Quantization) -> Value | None:
+    """An integer that is cast to float is on a grid with a scale of 1."""
+    if value.prim is not ops.convert or is_float((x := value.operands[0]).dtype):
+        return None
+    absorb(value)
+    if x.dtype == BOOL:
+        return ops.select(x, *(constant(output.stored(number), output.dtype) for number in (1, 0)))
+    ends = [(end - int(output.zero)) * float(output.scale) for end in (output.low, output.high)]
+    low, high = max(math.floor(ends[0]), lowest(x.dtype)), min(math.ceil(ends[1]), highest(x.dtype))
+    if high - low >= 2**16:
+        return None
+    dtype = I8 if high - low < 2**8 else I16
+    zero = 0 if lowest(dtype) <= low and high <= highest(dtype) else int(lowest(dtype) - low)
+    stored = (ops.clip(x, low, high).astype(I32) + zero).astype(dtype)
+    return _as_integers(ops.dequantize(stored, constant(1, value.dtype), constant(zero, dtype)), output)
 
 
 def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | None:
@@ -130,6 +228,8 @@ def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | 
         return None
     if (grid := _grid(value)) and grid.same_grid(output):
         return output.clamp(value.operands[0])
+    if is_known(value) and value.size == 1:
+        value = known_value(value)
     if value.is_constant or (depth and value.prim.name == "parameter"):
         return output.quantize(value)
     builder = current_builder()
@@ -139,15 +239,22 @@ def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | 
         if value.prim is ops.clamp:
             absorb(value)
             return _as_integers(value.operands[0], output.within(**value.attrs), depth + 1)
+        if (fused := _embedding(value, output)) is not None:
+            return fused
         if keeps_values(value) or value.prim in (ops.maximum, ops.minimum):
             parts = [_as_integers(x, output, depth + 1) for x in data_operands(value)]
             if len(data := [part for part in parts if part is not None]) == len(parts):
                 builder.origins = value.origins
                 padding = output.stored(value.attrs["value"]) if value.prim is ops.pad else None
                 return with_data(value, data, list(value.operands), padding)
-        for match in (_linear, _unary, _binary, _whole_tensor, _affine):
+        for match in (_linear, _unary, _norm, _softmax, _binary, _whole_tensor, _affine, _cast):
             if (fused := match(value, output)) is not None:
                 return fused
+        if value.prim is ops.select:
+            parts = [_as_integers(x, output, depth + 1) for x in value.operands[1:]]
+            if all(part is not None for part in parts):
+                builder.origins = value.origins
+                return ops.select(value.operands[0], *parts)
         return None
     finally:
         builder.origins = origins
@@ -166,3 +273,24 @@ def fuse_quantized(graph: Graph) -> Graph:
         return _as_integers(new[op.operands[0]], output) if output and output.per_tensor else None
 
     return rewrite_graph(graph, fuse)
+
+
+def decide_on_integers(graph: Graph) -> Graph:
+    """Orders and comparisons of a dequantized tensor need no float either:
+
+    argmax(dequantize(%0))               →    argmax(%0)
+    tanh(dequantize(%0)) > 0.5           →    quantized(%0) > 0, whose table holds 0 or 1
+    """
+    flags = Quantization(np.asarray(1, F32), np.asarray(0, I8), -128, 127)
+
+    def decide(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not any(is_float(x.dtype) for x in op.operands):
+            return None
+        if op.prim in (ops.argmax, ops.argsort) and _grid(x := new[op.operands[0]]):
+            return op.with_operands(x.operands[0])
+        if op.dtype == BOOL and Trait.ELEMENTWISE in op.prim.traits:
+            looked_up = _unary(op.with_operands(*(new[x] for x in op.operands)).astype(F32), flags)
+            return None if looked_up is None else looked_up > 0
+        return None
+
+    return rewrite_graph(graph, decide)

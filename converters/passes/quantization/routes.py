@@ -6,6 +6,7 @@ from typing import Literal
 
 from converters.diagnostics import Code, first_few, warning
 from converters.ir import Graph, Role, Value, ops
+from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.passes import Declined
 from converters.passes.quantization.integer_forms import INTEGER_FORMS
@@ -37,6 +38,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
     """
 
     entries: dict[str, QuantizedOp] = {}
+    joined_outputs = _joined_outputs(graph)
 
     def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
         for node, name, _ in [origin for origin in op.origins if origin.role is Role.COMPUTE] or op.origins:
@@ -44,7 +46,7 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
                 entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
 
     def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
-        route = _route_of_plain_op(old)
+        route = None if old in joined_outputs else _route_of_plain_op(old)
         if old.prim is not ops.quantized and route is None:
             return None
         op = old.with_operands(*(new[operand] for operand in old.operands))
@@ -83,6 +85,12 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
             warning(Code.QUANTIZED_THROUGH_FLOAT, message, "The report's quantized_ops lists each.")
         )
     return lowered
+
+
+def _joined_outputs(graph: Graph) -> set[Value]:
+    """Concatenations of what is already dequantized for an output. They let its parts keep their own scales."""
+    last = in_order(graph.outputs.values(), stop=lambda op: not keeps_values(op))
+    return {op for op in last if op.prim is ops.concat}
 
 
 def only_converts(op: Value) -> bool:

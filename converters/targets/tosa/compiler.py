@@ -37,6 +37,10 @@ class TosaCompiler(Compiler[TosaOptions]):
     def quantized_io(self) -> bool:
         return self.options.quantized_io or self.options.profile == "int"
 
+    @property
+    def takes_floats(self) -> bool:
+        return self.options.profile != "int"
+
     def routing(self) -> Routing:
         return Routing(self.options.canonicalize_qnn, integer_form=integer_form)
 

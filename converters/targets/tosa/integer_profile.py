@@ -4,7 +4,8 @@ from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, Value
 from converters.ir.types import is_float
 from converters.passes.legalize import blame
-from converters.passes.quantization.integer_forms import INTEGER_FORMS, matmul_as_conv
+from converters.passes.quantization.integer_forms import INTEGER_FORMS
+from converters.passes.quantization.products import has_wide_operands, matmul_as_conv
 from converters.report import Report
 
 _HINT = "Quantize it statically (quantize=int8 does), or use profile=auto."
@@ -13,7 +14,8 @@ _HINT_IF_QUANTIZED = "Cut the model before this with the option cut_outputs, or 
 
 def integer_form(op: Value) -> Value:
     """NPUs keep weights compressed only for convolutions, so a dense layer becomes one."""
-    if op.attrs["kind"] == "matmul" and op.operands[1].is_constant and op.operands[1].rank == 2:
+    is_dense = op.attrs["kind"] == "matmul" and op.operands[1].is_constant and op.operands[1].rank == 2
+    if is_dense and not has_wide_operands(op):
         return matmul_as_conv(op)
     return INTEGER_FORMS[op.attrs["kind"]](op)
 

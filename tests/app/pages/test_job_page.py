@@ -75,7 +75,14 @@ def test_a_quantized_job_shows_its_loss_first(page, server, tmp_path):
     show(page, server, job)
     (loss,) = job["report"]["quantization_loss"]
     expect(page.locator(".verdict")).to_contain_text(f"logits is off by up to {loss['max_abs_error']:#.3g}")
-    expect(region(page, "Inputs and outputs").locator("th").nth(4)).to_have_text("Loss against the upload")
+    expect(page.locator("main section").first).to_have_attribute("aria-label", "Loss against the float model")
+    outputs, layers = region(page, "Loss against the float model").locator("tbody").all()
+    expect(outputs).to_contain_text(f"{loss['snr_db']:.1f} dB")
+    ranked = job["report"]["quantization"]["layers"]
+    assert layers.locator("td[data-heading=Layer]").all_inner_texts() == [layer["node"] for layer in ranked]
+    assert layers.locator("td[data-heading=Precision]").all_inner_texts() == ["int8"] * len(ranked)
+    layers.get_by_role("button").first.click()
+    expect(page).to_have_url(re.compile("node="))
     bars = region(page, "Error by layer").locator("rect title").all_text_contents()
     assert {layer["snr_db"] is None for layer in job["report"]["layers"]} == {True, False}
     assert (len(bars), [bar for bar in bars if not re.search(r": ([\d.]+ dB|equal)$", bar)]) == (

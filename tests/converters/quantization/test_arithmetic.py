@@ -193,4 +193,4 @@ def test_16_bits(target, dtype, op):
         "Conv": [net.DequantizeLinear(integers("int8", 2, 3, 1, 1), *grid(0.01, 0))],
     }
     y = net.QuantizeLinear(getattr(net, op)(x, *second.get(op, [])), *grid(4e-4, middle + 5, dtype))
-    assert_within(1, net, y, target, "float" if op == "Conv" else NOT_FLOAT)
+    assert_within(1, net, y, target, NOT_FLOAT)

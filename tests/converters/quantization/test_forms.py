@@ -68,6 +68,16 @@ def test_integer_products_are_exact(target, zeros_are_inputs):
     assert_like_runtime(net, [conv, *products], target)
 
 
+def test_the_reference_does_not_wrap_around_a_bias_that_fills_int32():
+    net, bias = Net(), np.int32([2**31 - 1000, 0])
+    weights = np.full((2, 8, 1, 1), 100, "int8"), np.float32([1e-9, 1e-3]), np.zeros(2, "int8")
+    x = net.feed(np.full((1, 8, 2, 2), 200, "uint8"))
+    y = net.QLinearConv(x, *grid(0.01, 0, "uint8"), *weights, *grid(1e-3, 0, "uint8"), bias)
+    report, outputs = convert_and_run(net.model(y), net.feeds, "tosa")
+    assert_verified(report)
+    assert (outputs[y][0, 0] == 21).all()  # (2^31 + 159,000) × 1e-11 / 1e-3
+
+
 def test_the_reference_does_not_saturate():
     net, x, weights = Net(), np.full((4, 64), 255, "uint8"), integers("int8", 64, 16)
     report, actual = convert_and_run(

@@ -12,7 +12,7 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import I8, I16, I32, rounded_up
 from converters.passes import Declined
-from converters.passes.quantization.integer_forms import Accumulation, accumulation
+from converters.passes.quantization.products import Accumulation, accumulation
 from converters.passes.zero_points import sum_of_bytes, with_signed_operands
 from converters.targets.hexagon.kernels.record import Buffers, Plan, batch_parts, defined_in
 from converters.targets.hexagon.kernels.scaling import grid_fields, scaling_for

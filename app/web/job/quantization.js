@@ -1,0 +1,59 @@
+// What the option `quantize` cost: by output and by part of one, and then by layer.
+
+import { amend } from "../address.js";
+import { compact, counted, decibels, precise } from "../format.js";
+import { html } from "../view.js";
+import { Link, Table } from "../widgets.js";
+
+const FIRST_LAYERS = 10;
+
+const percent = (share) => `${Number((share * 100).toFixed(1))}%`;
+
+// An output, and after it each of its parts.
+export function lossRows(losses) {
+  return losses.flatMap((loss) => [loss, ...(loss.parts ?? []).map((part) => ({ ...part, name: `${loss.name}${part.place}` }))]);
+}
+
+function Losses({ losses }) {
+  const rows = lossRows(losses);
+  const columns = {
+    Output: (row) => html`${row.name}${row.node && html` <span class="faint">from ${row.node}</span>`}`,
+    "Signal to error": decibels,
+    "Largest error": (row) => precise(row.max_abs_error),
+    Cosine: rows.some((row) => row.cosine != null) && ((row) => row.cosine?.toFixed(5)),
+    "Same top-1": rows.some((row) => row.top1_agreement != null) && ((row) => row.top1_agreement != null && percent(row.top1_agreement)),
+  };
+  return html`<${Table} columns=${columns} items=${rows} />`;
+}
+
+function method(done) {
+  const judged = done.held_out_samples ? `${counted(done.held_out_samples, "other")}` : "the same, which flatters it";
+  const work = Object.entries(done.work).filter(([, share]) => share > 0).map(([precision, share]) => `${percent(share)} in ${precision}`);
+  const goal = done.min_snr_db == null ? "" : ` The goal was ${done.min_snr_db} dB.`;
+  return `Calibrated by ${done.calibration} on ${counted(done.calibration_samples, "sample")}, and measured on ${judged}.${goal} Work: ${work.join(", ")}.`;
+}
+
+function Ranking({ layers, showsAll, showNode }) {
+  const columns = {
+    Layer: (layer) => (showNode ? html`<${Link} onClick=${() => showNode(layer)}>${layer.node}<//>` : layer.node),
+    Operator: (layer) => layer.op,
+    "Output with only this quantized": (layer) => layer.snr_db != null && `${layer.snr_db.toFixed(1)} dB`,
+    Precision: (layer) => html`${layer.precision}${layer.reason && html` <span class="faint">(${layer.reason})</span>`}`,
+    "Multiply-adds": (layer) => layer.multiply_adds > 0 && compact(layer.multiply_adds),
+  };
+  const toggle = () => amend({ ranking: showsAll ? null : "all" });
+  return html`
+    <${Table} columns=${columns} items=${showsAll ? layers : layers.slice(0, FIRST_LAYERS)} />
+    <p class="faint">
+      The layers that cost the most accuracy come first.${" "}
+      ${layers.length > FIRST_LAYERS && html`<${Link} onClick=${toggle}>${showsAll ? "Show fewer" : `Show all ${layers.length}`}<//>`}
+    </p>`;
+}
+
+export function Quantization({ report: { quantization_loss: losses, quantization: done }, query, showNode }) {
+  return html`
+    <${Losses} losses=${losses} />
+    ${done && html`
+      <p class="faint">${method(done)}</p>
+      <${Ranking} layers=${done.layers} showsAll=${query.ranking === "all"} showNode=${showNode} />`}`;
+}

@@ -1,0 +1,105 @@
+"""Writes a plan into the graph, as quantize and dequantize ops."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from converters.ir import Array, DType, Graph, Value, ops
+from converters.ir.builder import credited_to
+from converters.ir.ops import Quantization
+from converters.ir.rewrite import rebuilt, rewrite_graph
+from converters.ir.types import F32, I8, I16, compact
+from converters.passes.quantization.sink import data_operands, keeps_values
+from converters.quantize.layers import Layer
+from converters.quantize.plan import FLOAT, Plan
+from converters.quantize.weights import Rounded, bias_in_sums, mean_error
+
+_LARGE_CONSTANT = 4096  # Elements. A smaller one is not worth rounding.
+
+
+def _on_grid(x: Value, grid: Quantization) -> Value:
+    return grid.dequantize(grid.quantize(x.astype(F32)))
+
+
+class Inserter:
+    """It keeps the rounded weights from one plan to the next."""
+
+    def __init__(self, corrects_bias: bool) -> None:
+        self._corrects_bias = corrects_bias
+        self._rounded: dict[tuple[Value, int | None, DType], Rounded] = {}
+        self._mean_errors: dict[Value, Array] = {}
+
+    def graph_for(self, plan: Plan) -> Graph:
+        layers = plan.calibrated.layers
+        inner = {op for layer in layers.all for op in layer.ops[:-1]}
+
+        def insert(op: Value, new: Mapping[Value, Value]) -> Value | None:
+            def operand(x: Value) -> Value:
+                is_input = not x.operands and x in plan.stored
+                return _on_grid(x, plan.stored[x]) if is_input else new[x]
+
+            if op in inner:
+                return op  # Its layer builds it.
+            if op in layers.views:
+                view, grid = op.with_operands(*map(operand, op.operands)), plan.grid_stored(op)
+                return _on_grid(view, grid) if grid and not (keeps_values(op) or op.prim is ops.convert) else view
+            if (layer := layers.by_result.get(op)) is None:
+                return None
+            operands = {x: operand(x) for one in layer.ops for x in one.operands if x not in layer.ops}
+            operands |= {x: _on_grid(operands[x], grid) for x in layer.reads if (grid := plan.grid_read(layer, x))}
+            if plan.bits[layer] != FLOAT:
+                operands |= self._constants_of(layer, plan)
+            for one in layer.ops:
+                with credited_to(one):
+                    operands[one] = rebuilt(one, [operands[x] for x in one.operands])
+            return _on_grid(operands[op], plan.stored[op]) if op in plan.stored else operands[op]
+
+        return rewrite_graph(layers.graph, insert)
+
+    def _weights(self, x: Value, axis: int | None, dtype: DType = I8) -> Rounded:
+        if (x, axis, dtype) not in self._rounded:
+            self._rounded[x, axis, dtype] = Rounded.of(x.array, axis, dtype)
+        return self._rounded[x, axis, dtype]
+
+    def _constants_of(self, layer: Layer, plan: Plan) -> dict[Value, Value]:
+        """Those that are rounded, each with what replaces it."""
+        core = layer.core
+        if layer.kind == "embedding":
+            return {core.operands[0]: self._weights(core.operands[0], core.attrs["axis"]).dequantized()}
+        if layer.kind == "arithmetic" and len(layer.ops) == 1:
+            return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_large_constant(x)}
+        if layer.kind != "product":
+            return {}
+        x, weight, *_ = core.operands
+        if not weight.is_constant:
+            return {x: self._weights(x, None).dequantized()} if x.is_constant else {}
+        rounded = self._weights(weight, weight.rank - 1 if core.prim is ops.matmul else 0)
+        if layer.bias is None:
+            return {weight: rounded.dequantized()}
+        bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)
+        if self._corrects_bias:
+            if core not in self._mean_errors:
+                self._mean_errors[core] = mean_error(core, rounded, plan.calibrated.channel_means[x])
+            bias = bias - self._mean_errors[core]
+        grid = plan.grid_read(layer, x) or plan.grid_stored(x)
+        assert grid
+        return {weight: rounded.dequantized(), layer.bias: bias_in_sums(bias, grid.scale * rounded.scale)}
+
+
+def _is_large_constant(x: Value) -> bool:
+    return x.is_constant and x.dtype == F32 and compact(x.array).size == x.array.size > _LARGE_CONSTANT
+
+
+def with_grids_restated(graph: Graph) -> Graph:
+    """Other tools know that an op is quantized by a dequantize right before it, and a quantize right after."""
+
+    def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        moves = op.attrs["op_type"] in ("MaxPool", "Gather") if "op_type" in op.attrs else keeps_values(op)
+        if not moves or op.prim is ops.concat or (x := new[data_operands(op)[0]]).prim is not ops.dequantize:
+            return None
+        grid = Quantization.of(x)
+        if grid is None or not grid.per_tensor or x.operands[0].is_constant:
+            return None
+        return _on_grid(op.with_operands(*(new[one] for one in op.operands)), grid)
+
+    return rewrite_graph(graph, restate)

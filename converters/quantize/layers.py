@@ -1,0 +1,216 @@
+"""Divides a float graph into layers: the groups of ops that become one integer op, and so share one precision.
+
+Between layers stand views, which only move or scale a tensor, and keep its integers as they are.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from converters.engines.reference import Arrays
+from converters.ir import Graph, Origin, Trait, Value, ops
+from converters.ir.builder import uniform_value
+from converters.ir.graph import in_order
+from converters.ir.symbols import example_of
+from converters.ir.types import BOOL, F32, is_float
+from converters.passes.quantization.sink import keeps_values
+from converters.quantize.bounds import bookkeeping, holding_sentinels
+
+Kind = Literal["product", "embedding", "softmax", "norm", "unary", "arithmetic", "join", "test", "cast", "other"]
+
+_PRODUCTS = (ops.conv, ops.conv_transpose, ops.matmul)
+_NORMS = (ops.layer_norm, ops.rms_norm)
+_ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.mean, ops.average_pool, ops.resize)
+_JOINS = (ops.concat, ops.select, ops.maximum, ops.minimum, ops.pad)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    kind: Kind
+    ops: Sequence[Value]  # In order.
+    reads: Sequence[Value]  # The float tensors that are computed at run time.
+
+    @property
+    def result(self) -> Value:
+        return self.ops[-1]
+
+    @cached_property
+    def core(self) -> Value:
+        """The op that it is named after."""
+        heavy = (op for op in self.ops if op.prim in (*_PRODUCTS, *_NORMS, ops.softmax))
+        return next(heavy, self.ops[0])
+
+    @property
+    def origins(self) -> list[Origin]:
+        found = [origin for op in (self.core, *self.ops) for origin in op.origins]
+        return list(dict.fromkeys(found)) or [Origin("?", self.core.prim.name)]
+
+    @property
+    def bias(self) -> Value | None:
+        """Of a product."""
+        sums = [op.operands for op in self.ops if op.prim is ops.add]
+        return next((x for x in (*self.core.operands[2:], *(sums[0] if sums else ())) if x.is_constant), None)
+
+    @property
+    def multiply_adds(self) -> int:
+        inner = (x for op in self.ops for region in op.regions for x in region.all_ops)
+        return sum(example_of(ops.multiply_adds(op) or 0) for op in (*self.ops, *inner))
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.result.prim in (ops.softmax, ops.sigmoid)
+
+
+def _is_number(x: Value) -> bool:
+    return x.is_constant and x.size == 1
+
+
+def _tensors_of(op: Value) -> list[Value]:
+    return list(dict.fromkeys(x for x in op.operands if not _is_number(x)))
+
+
+def _with_constant(op: Value, *prims: object) -> Value | None:
+    """The run-time operand of a sum or product with a constant that is no larger."""
+    if op.prim not in prims:
+        return None
+    pairs = (op.operands, op.operands[::-1])
+    return next((x for x, other in pairs if other.is_constant and x.shape == op.shape), None)
+
+
+def view_of(op: Value) -> tuple[Value, float] | None:
+    """The tensor whose integers the op only passes on, and the factor on their scale."""
+    if not is_float(op.dtype) or not op.operands:
+        return None
+    x = op.operands[0]
+    if op.prim is ops.convert:
+        return (x, 1) if is_float(x.dtype) else None
+    if op.prim is ops.select:
+        kept = [x for x in op.operands[1:] if uniform_value(x) != 0]
+        return (kept[0], 1) if len(kept) == 1 and not kept[0].is_constant else None
+    if op.prim in (ops.multiply, ops.divide):
+        x, number = op.operands[::-1] if op.prim is ops.multiply and x.is_constant else op.operands
+        factor = uniform_value(number) if _is_number(number) else None
+        return (x, factor if op.prim is ops.multiply else 1 / factor) if factor and 1e-9 < factor < 1e9 else None
+    is_padded_with_zero = op.prim is not ops.pad or op.attrs["value"] == 0
+    return (
+        (x, 1) if keeps_values(op) and op.prim is not ops.concat and is_padded_with_zero and not x.is_constant else None
+    )
+
+
+def _absorbed_by(op: Value, graph: Graph, absorbed: set[Value]) -> Value | None:
+    """The operand that the op's integer form computes on its way."""
+    x = None
+    if op.prim is ops.softmax:
+        x = op.operands[0]
+        x = x if x.prim is ops.select and (uniform_value(x.operands[2]) or 0) < -1e30 else None
+    elif op.prim is ops.clamp and is_float(op.dtype):
+        x = op.operands[0]
+        is_layer = x.prim in (*_PRODUCTS, *_NORMS) or (x.prim in _ARITHMETIC and len(_tensors_of(x)) > 1)
+        x = x if is_layer or not absorbed.isdisjoint(x.operands) else None
+    elif (x := _with_constant(op, ops.add, ops.multiply)) is not None:
+        other = op.operands[op.operands[0] is x]
+        is_bias = op.prim is ops.add and x.prim is ops.matmul and other.size == other.shape[-1]
+        is_offset = op.prim is ops.add and _with_constant(x, ops.multiply) is not None
+        is_offset = is_offset and (len(_tensors_of(x)) > 1 or not absorbed.isdisjoint(x.operands))
+        x = x if is_bias or is_offset or x.prim in _NORMS else None
+    return x if x is not None and x.operands and graph.has_one_use(x) else None
+
+
+def _inside_chains(graph: Graph, candidates: Iterable[Value]) -> set[Value]:
+    """The values inside a chain of elementwise ops on one tensor, such as x × sigmoid(x). A table computes it all."""
+    eligible, inner = set(candidates), {op for op in candidates if not graph.is_output(op)}
+    while True:
+        starts: dict[Value, Value] = {}
+        for op in (op for op in graph.ops if op in eligible):
+            own = {starts[x] if x in inner and x in starts else x for x in _tensors_of(op)}
+            if len(own) == 1 and is_float((start := own.pop()).dtype) and not start.is_constant:
+                starts[op] = start
+        still = {op for op in inner & starts.keys() if all(starts.get(x) is starts[op] for x in graph.users[op])}
+        if still == inner:
+            return inner
+        inner = still
+
+
+def _kind_of(members: Sequence[Value], reads: Sequence[Value]) -> Kind:
+    first, last = members[0], members[-1]
+    prims = {op.prim for op in members}
+    is_chain = len(reads) == 1 and all(Trait.ELEMENTWISE in op.prim.traits for op in members)
+    is_chain = is_chain and all(x in members or x in reads for op in members for x in _tensors_of(op))
+    if not is_float(last.dtype):
+        is_test = (is_chain and last.dtype == BOOL) or last.prim in (ops.argmax, ops.argsort)
+        return "test" if is_test else "other"
+    if last.dtype != F32:
+        return "other"
+    if first.prim in _PRODUCTS:
+        return "product" if all(bias.is_constant for bias in first.operands[2:]) else "other"
+    if first.prim is ops.gather and not reads:
+        return "embedding"
+    if first.prim is ops.convert and not reads:
+        return "cast"
+    if ops.softmax in prims or first.prim in _NORMS:
+        return "norm" if first.prim in _NORMS else "softmax"
+    if is_chain:
+        return "unary"
+    if first.prim in _ARITHMETIC or (first.prim is ops.reduce and first.attrs["kind"] == "sum"):
+        return "arithmetic"
+    return "join" if first.prim in _JOINS else "other"
+
+
+class Layers:
+    def __init__(self, graph: Graph, samples: Sequence[Arrays]) -> None:
+        self.graph, self.bounds = graph, bookkeeping(graph, samples)
+        self.sentinels = holding_sentinels(graph, self.bounds)
+        floats = [op for op in graph.ops if op.regions or any(is_float(x.dtype) for x in (op, *op.operands))]
+        absorbed, absorbing = set[Value](), set[Value]()
+        for op in floats:
+            if (x := _absorbed_by(op, graph, absorbed)) is not None:
+                absorbed.add(x)
+                absorbing.add(op)
+        free = [op for op in graph.ops if Trait.ELEMENTWISE in op.prim.traits and op not in absorbed | absorbing]
+        inner = absorbed | _inside_chains(graph, [op for op in free if not _changes_float_type(op)])
+
+        self.views: dict[Value, tuple[Value, float]] = {}
+        self.all: list[Layer] = []
+        for op in graph.ops:
+            if op in inner or op.is_constant:
+                continue
+            members = [x for x in in_order([op], stop=lambda x, op=op: x is not op and x not in inner) if x in inner]  # type: ignore[misc]
+            drops_sentinels = op.prim in (ops.pool, ops.reduce) and op.operands[0] in self.sentinels
+            if not members and not drops_sentinels and (view := view_of(op)):
+                self.views[op] = view
+                continue
+            members.append(op)
+            operands = dict.fromkeys(x for one in members for x in one.operands if x not in members)
+            reads = [x for x in operands if is_float(x.dtype) and not x.is_constant]
+            if reads or is_float(op.dtype) or op.regions:
+                self.all.append(Layer(_kind_of(members, reads), members, reads))
+        self.by_result = {layer.result: layer for layer in self.all}
+        self.readers: dict[Value, list[tuple[Layer, Value]]] = {}  # Of each root, with the view that each reads.
+        for layer in self.all:
+            for x in layer.reads:
+                self.readers.setdefault(self.root(x)[0], []).append((layer, x))
+        self.outputs = {self.root(x)[0] for x in graph.outputs.values()}
+
+    def root(self, x: Value) -> tuple[Value, float]:
+        """The input or the layer's result that `x` is a view of, and the factor on it."""
+        factor = 1.0
+        while x in self.views:
+            x, own = self.views[x]
+            factor *= own
+        return x, factor
+
+    def views_behind(self, x: Value) -> Iterator[Value]:
+        while x in self.views:
+            yield x
+            x = self.views[x][0]
+
+    @cached_property
+    def roots(self) -> list[Value]:
+        """The float tensors that can get a grid."""
+        values = (*self.graph.inputs.values(), *self.by_result)
+        return [x for x in values if is_float(x.dtype) and (x in self.readers or x in self.outputs)]
+
+
+def _changes_float_type(op: Value) -> bool:
+    return op.prim is ops.convert and is_float(op.dtype) and is_float(op.operands[0].dtype)

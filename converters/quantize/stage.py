@@ -1,0 +1,200 @@
+"""The stage that quantizes a float model. Its result is an ONNX file, which is the source from there on."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.inputs import matched_to
+from converters.engines.isolation import EngineError
+from converters.engines.onnx.runtimes import run_file
+from converters.engines.reference import Arrays
+from converters.formats.artifacts import QUANTIZED_MODEL
+from converters.importers.samples import split_samples
+from converters.importers.signature import bind_inputs
+from converters.importers.source import Source
+from converters.ir import Graph, ops
+from converters.ir.symbols import NeedsStaticShape
+from converters.ir.types import BF16
+from converters.options import DEFAULT_MIN_SNR_DB, Options
+from converters.quantize import findings
+from converters.quantize.bounds import Range
+from converters.quantize.calibration import calibrate
+from converters.quantize.float_model import legal_form, open_forms, without_sentinels
+from converters.quantize.floors import floors_of, named_layers, require_matches
+from converters.quantize.insertion import Inserter, with_grids_restated
+from converters.quantize.layers import Layers
+from converters.quantize.loss import Loss, decibels
+from converters.quantize.plan import Plan
+from converters.quantize.search import Trials, costs_of, meeting_goal, with_best_method
+from converters.quantize.simulator import Simulator
+from converters.report import Quantization
+from converters.targets.compiler import Compiler
+from converters.targets.onnx.native import in_native_form
+from converters.targets.onnx.writer import write_native
+from converters.targets.recorder import Recorder
+from converters.verify.comparison import default_tolerance
+from converters.verify.judge import Judge, Trial, work_in
+
+_HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
+_MOST_HELD_OUT = 32
+_MOST_FOR_METHOD = 8
+_RANKING_SAMPLES = range(1, 9)
+_WORK_FOR_RANKING = 4e11
+
+
+@dataclass(frozen=True)
+class _Samples:
+    calibration: Sequence[Arrays]
+    held_out: Sequence[Arrays]
+
+    @classmethod
+    def of(cls, samples: Sequence[Arrays], options: Options) -> "_Samples":
+        """A quarter is held out, from all over the file, since files are often sorted."""
+        count = min(len(samples) // 4, _MOST_HELD_OUT)
+        if options.quantize == "auto":
+            if len(samples) < 2:
+                message = (
+                    "quantize=auto needs at least 2 samples, since it judges by some that it did not calibrate on."
+                )
+                raise ConversionError(error(Code.INVALID_INPUTS, message, _HOW))
+            count = max(count, 1)
+        held_out = set(np.random.default_rng(0).permutation(len(samples))[:count].tolist())
+        return cls([x for n, x in enumerate(samples) if n not in held_out], [samples[n] for n in sorted(held_out)])
+
+
+def quantize_source(
+    source: Source, arrays: Arrays | None, compiler: Compiler[Any], recorder: Recorder
+) -> Sequence[Arrays]:
+    """Writes the quantized model, and gives the samples, the held-out ones first. A loss that is too high raises."""
+    options = compiler.options
+    imported, given = _read(source, arrays, compiler)
+    samples = _Samples.of(given, options)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _quantize(source, imported, samples, compiler, recorder, Simulator(Path(folder)))
+        except EngineError as failure:
+            message = f"The model can't be run for calibration: {failure}"
+            hint = "Check that the samples are valid inputs. If they are, quantize it yourself, and send that."
+            raise ConversionError(error(Code.CALIBRATION_FAILED, message, hint)) from None
+    recorder.stop_on_errors()
+    return [*samples.held_out, *samples.calibration]
+
+
+def _read(source: Source, arrays: Arrays | None, compiler: Compiler[Any]) -> tuple[Graph, list[Arrays]]:
+    options = compiler.options
+    if options.keep_float and not compiler.takes_floats:
+        message = 'Option "keep_float" asks for floats, which profile=int rules out.'
+        raise ConversionError(error(Code.INVALID_OPTION, message, "Use keep_16bit, or profile=auto."))
+    if not arrays:
+        raise ConversionError(
+            error(Code.INVALID_INPUTS, f"quantize={options.quantize} needs calibration samples.", _HOW)
+        )
+    samples = split_samples(source.inputs, arrays, options, open_batch=1)
+    types, _ = bind_inputs(source.inputs, options, {name: np.shape(x) for name, x in samples[0].items()})
+    graph, found = source.import_graph(types)
+    if graph is None or any(one.severity == "error" for one in found):
+        raise ConversionError(*found)
+    if ops.is_quantized(graph):
+        raise ConversionError(
+            error(Code.INVALID_OPTION, "The model is quantized already.", 'Drop the option "quantize".')
+        )
+    require_matches(options, list(dict.fromkeys(origin for op in graph.all_ops for origin in op.origins)))
+    return graph, [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
+
+
+def _require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
+    """The artifact is verified against the quantized model, which is made from our reading of the source."""
+    reference, dtypes = source.references[0], [x.dtype for x in (*imported.inputs.values(), *imported.all_ops)]
+    judge = Judge(imported, default_tolerance([*dtypes, BF16] if source.has_bfloat16 else dtypes))
+    results = judge.with_leeway(Trial(sample, reference.run(sample), *simulator.run(legal, [sample])))
+    if wrong := next((output for output in results if not output.passed), None):
+        message = f'Even in float, output "{wrong.name}" is not what {reference.name} computes.'
+        hint = "Convert the model without `quantize` to find the node."
+        if reference.faults:
+            hint = f'At "{reference.faults[0].node}", {reference.faults[0].what}. {reference.faults[0].remedy}'
+        raise ConversionError(error(Code.VERIFICATION_MISMATCH, message, hint))
+
+
+def _layers(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any]) -> Layers:
+    """They keep the source's open dimensions where that changes no layer, or the artifact needs them."""
+
+    def census(layers: Layers) -> Counter[tuple[str, str, Range | None]]:
+        return Counter((one.kind, one.origins[0].node, layers.bounds.get(one.result)) for one in layers.all)
+
+    bound = Layers(without_sentinels(legal, samples), samples)
+    shapes = {name: x.static_shape for name, x in legal.inputs.items()}
+    for graph in open_forms(source, compiler, shapes):
+        with suppress(NeedsStaticShape):
+            layers = Layers(without_sentinels(graph, samples), samples)
+            if compiler.keeps_dimensions_open or census(layers) == census(bound):
+                in_native_form(layers.graph)
+                return layers
+    return bound
+
+
+def _quantize(
+    source: Source,
+    imported: Graph,
+    samples: _Samples,
+    compiler: Compiler[Any],
+    recorder: Recorder,
+    simulator: Simulator,
+) -> None:
+    options, report, legal = compiler.options, recorder.report, legal_form(imported)
+    _require_same_results(source, imported, legal, samples.calibration[0], simulator)
+    layers = _layers(source, legal, samples.calibration, compiler)
+    with recorder.timed_pass("calibrate"):
+        calibrated = calibrate(layers, samples.calibration, simulator)
+    floors = floors_of(calibrated, options, compiler.quantized_io)
+    bits, pinned = {layer: floor.bits for layer, floor in floors.items()}, named_layers(layers, options.keep_16bit)
+    plan = Plan(calibrated, bits, options.calibration or "minmax", compiler.quantized_io, pinned)
+
+    inserter, loss = Inserter(options.bias_correction), Loss(imported)
+    known, judging = (
+        Trials(simulator, inserter, loss, some, source.references[0].run_all(some))
+        for some in (samples.calibration[:_MOST_FOR_METHOD], samples.held_out or samples.calibration)
+    )
+    affordable = _WORK_FOR_RANKING / (work_in(imported) * len(bits) + 1)
+    ranking = known.first(int(np.clip(affordable, _RANKING_SAMPLES[0], _RANKING_SAMPLES[-1])))
+    if options.calibration is None and 8 in bits.values():
+        with recorder.timed_pass("with_best_method"):
+            plan = with_best_method(plan, known)
+    with recorder.timed_pass("costs_of"):
+        costs = costs_of(plan, ranking)
+    goal = options.min_snr_db
+    if options.quantize == "auto" and costs:
+        goal = DEFAULT_MIN_SNR_DB if goal is None else goal
+        with recorder.timed_pass("meeting_goal"):
+            plan = meeting_goal(plan, costs, findings.noise_at(goal), ranking, judging, compiler.takes_floats)
+
+    results = run_file(_write(inserter.graph_for(plan), recorder), judging.samples)
+    noises, ranked = loss.noises(results, judging.expected), findings.ranked_layers(plan, floors, costs)
+    report.quantization_loss = loss.by_output(results, judging.expected)
+    report.quantization = done = Quantization(
+        calibration=plan.method,
+        calibration_samples=len(samples.calibration),
+        held_out_samples=len(samples.held_out),
+        min_snr_db=goal,
+        snr_db=decibels(max(noises.values(), default=0)),
+        work=findings.shares_of_work(ranked),
+        layers=ranked,
+    )
+    report.diagnostics += findings.of_loss(noises, done, options, compiler.takes_floats)
+    report.diagnostics += findings.of_coverage(done, samples.calibration)
+
+
+def _write(graph: Graph, recorder: Recorder) -> Path:
+    if sum(op.array.nbytes for op in graph.all_ops if op.is_constant) >= 2**31 - 2**24:
+        message = "Quantized, the model is still over 2 GB, which no single ONNX file can be."
+        raise ConversionError(error(Code.SIZE_LIMIT, message, "Cut it into parts with cut_inputs and cut_outputs."))
+    path = recorder.out / QUANTIZED_MODEL
+    path.write_bytes(write_native(with_grids_restated(in_native_form(graph))).SerializeToString())
+    recorder.keep_files(QUANTIZED_MODEL)
+    return path

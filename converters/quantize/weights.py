@@ -1,0 +1,52 @@
+"""Rounds constants to integers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters.ir import Array, DType, Value, constant, ops
+from converters.ir.types import F32, F64, I8, I32, highest
+
+_SMALLEST_SCALE = 1e-20
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Symmetric."""
+
+    stored: Array
+    scale: Array  # Broadcasts.
+
+    @classmethod
+    def of(cls, real: Array, axis: int | None, dtype: DType = I8) -> "Rounded":
+        """With a scale for each place along `axis`, or with one."""
+        others = tuple(other for other in range(real.ndim) if other != axis)
+        peak = np.maximum(real.max(others, keepdims=True), -real.min(others, keepdims=True))
+        scale = np.maximum(peak / highest(dtype), _SMALLEST_SCALE).astype(F32)
+        return cls(np.rint(real / scale).astype(dtype), scale)
+
+    def dequantized(self) -> Value:
+        zero = np.zeros(self.scale.shape, self.stored.dtype)
+        return ops.dequantize(constant(self.stored), constant(self.scale), constant(zero))
+
+
+def mean_error(product: Value, weights: Rounded, channel_means: Array) -> Array:
+    """By how much the rounded weights raise each output channel on average. Padding is left out of account."""
+    errors = weights.stored * weights.scale - product.operands[1].array
+    means = channel_means.reshape(-1).astype(F32)
+    if product.prim is ops.matmul:
+        return np.asarray((means @ errors).reshape(-1, errors.shape[-1]).mean(0))
+    groups, window = product.attrs["groups"], product.attrs["window"]
+    by_input = errors.sum(tuple(range(1, errors.ndim - 1))).reshape(groups, len(errors) // groups, -1)
+    total = np.einsum("goi,gi->go", by_input, means.reshape(groups, -1)).reshape(-1)
+    return np.asarray(total / np.prod(window.strides) if product.prim is ops.conv_transpose else total)
+
+
+def bias_in_sums(bias: Array, unit: Array) -> Value:
+    """In int32 at the scale of the layer's sums, as runtimes expect it. In float if that can't hold it."""
+    unit = np.broadcast_to(unit.reshape(-1), bias.shape).astype(F32)
+    with np.errstate(all="ignore"):
+        whole = np.rint(bias.astype(F64) / unit)
+    if not (np.abs(whole) < 2**30).all():
+        return constant(bias, F32)
+    return Rounded(whole.astype(I32), unit).dequantized()

@@ -1,0 +1,127 @@
+"""Brings a legal graph to ONNX's own forms: channels first, and indices that must be in range."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from converters.ir import Graph, TensorType, Value, constant, ops
+from converters.ir.builder import ByPrimitive, primitive
+from converters.ir.rewrite import in_every_region, rewrite_graph
+from converters.ir.symbols import Size, product_of
+from converters.ir.types import F32, I64
+from converters.passes.propagate_layout import propagate_layout
+from converters.targets.onnx.legality import linear_convention
+
+_REDUCTIONS = {None: "none", "sum": "add", "product": "mul", "max": "max", "min": "min"}
+
+
+@primitive()
+def onnx_node(*operands: Value, op_type: str, type: TensorType, attributes: Sequence[tuple[str, Any]]) -> TensorType:
+    """An operator whose operands are not those of any primitive."""
+    return type
+
+
+onnx_node.worth_folding = lambda *_, **__: False
+
+_FORMS = ByPrimitive[Value]()  # Each takes the op, and its new operands.
+
+
+def _node(op_type: str, type: TensorType, *operands: Value, **attributes: Any) -> Value:
+    return onnx_node(*operands, op_type=op_type, type=type, attributes=tuple(attributes.items()))
+
+
+def _moved(x: Value, source: int, destination: int) -> Value:
+    """Weights stay integers that are dequantized right before their layer."""
+    if x.prim is ops.dequantize and x.operands[0].is_constant:
+        return x.with_operands(*(ops.move_axis(part, source, destination) for part in x.operands))
+    return ops.move_axis(x, source, destination)
+
+
+def _on_channels_first(op: Value, op_type: str, x: Value, *others: Value, **attributes: Any) -> Value:
+    type = TensorType(op.dtype, (op.shape[0], op.shape[-1], *op.shape[1:-1]))
+    return ops.move_axis(_node(op_type, type, ops.move_axis(x, -1, 1), *others, **attributes), 1, -1)
+
+
+def _window_attributes(window: ops.Window) -> dict[str, Any]:
+    pads = [max(pair[side], 0) for side in (0, 1) for pair in window.pads]
+    return {"kernel_shape": window.sizes, "strides": window.strides, "dilations": window.dilations, "pads": pads}
+
+
+@_FORMS.register(ops.conv)
+def _conv(op: Value, x: Value, weight: Value, bias: Value) -> Value:
+    attributes = _window_attributes(op.attrs["window"])
+    return _on_channels_first(op, "Conv", x, _moved(weight, -1, 1), bias, group=op.attrs["groups"], **attributes)
+
+
+@_FORMS.register(ops.conv_transpose)
+def _conv_transpose(op: Value, x: Value, weight: Value, bias: Value) -> Value:
+    window = op.attrs["window"]
+    attributes = _window_attributes(window) | {"output_padding": [max(-after, 0) for _, after in window.pads]}
+    return _on_channels_first(op, "ConvTranspose", x, _moved(weight, -1, 0), bias, **attributes)
+
+
+@_FORMS.register(ops.pool, ops.average_pool)
+def _pool(op: Value, x: Value) -> Value:
+    op_type = "MaxPool" if op.prim is ops.pool else "AveragePool"
+    return _on_channels_first(op, op_type, x, **_window_attributes(op.attrs["window"]))
+
+
+@_FORMS.register(ops.resize)
+def _resize(op: Value, x: Value) -> Value:
+    nothing, sizes = constant(np.zeros(0, F32)), constant(op.shape[1:3], I64)
+    attributes = {"mode": "linear", "coordinate_transformation_mode": linear_convention(op), "axes": (2, 3)}
+    return _on_channels_first(op, "Resize", x, nothing, nothing, sizes, **attributes)
+
+
+@_FORMS.register(ops.layer_norm)
+def _layer_norm(op: Value, x: Value) -> Value:
+    axes = sorted(op.attrs["axes"])
+    perm = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
+    rows = x.transpose(perm)
+    ones = ops.full(rows.shape[-len(axes) :], 1, x.dtype)
+    normalized = _node("LayerNormalization", rows.type, rows, ones, axis=-len(axes), epsilon=float(op.attrs["epsilon"]))
+    return normalized.transpose(ops.inverse(perm))
+
+
+@_FORMS.register(ops.rms_norm, ops.wrap_index)
+def _written_out(op: Value, x: Value) -> Value:
+    assert op.prim.decompose
+    return op.prim.decompose(x, **op.attrs)
+
+
+def _gather(op: Value, new: Mapping[Value, Value]) -> Value:
+    (x, indices), length = op.operands, op.operands[0].shape[op.attrs["axis"]]
+    if indices.prim is ops.wrap_index and indices.attrs["length"] == length:  # ONNX counts from the end by itself.
+        taken = new[indices.operands[0]].astype(I64)
+    elif isinstance(length, Size):
+        taken = ops.minimum(ops.maximum(new[indices].astype(I64), 0), length - 1)
+    else:
+        taken = ops.clip(new[indices].astype(I64), 0, length - 1)
+    return _node("Gather", op.type, new[x], taken, axis=op.attrs["axis"])
+
+
+@_FORMS.register(ops.scatter)
+def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
+    """Updates that are out of range go to a spare row."""
+    rows, longer = x.shape[0], ops.pad_axis(x, 0, 0, 1, 0)
+    places = ops.select((indices >= 0) & (indices < rows), indices, rows).astype(I64)
+    places = places.reshape((product_of(indices.shape), 1))
+    return _node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])[:rows]
+
+
+def _with_native_ops(graph: Graph) -> Graph:
+    def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.gather:
+            return _gather(op, new)
+        return _FORMS[op.prim](op, *(new[x] for x in op.operands)) if op.prim in _FORMS else None
+
+    return propagate_layout(rewrite_graph(graph, native))
+
+
+def in_native_form(graph: Graph) -> Graph:
+    """Before and after. The transposes then cancel, but for those at the edges of a channels-last model.
+
+    %1 = conv(%0, w, b)    →    %1 = transpose(Conv(transpose(%0), w, b))
+    """
+    return in_every_region(_with_native_ops, graph)
