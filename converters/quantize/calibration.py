@@ -21,6 +21,7 @@ from converters.quantize.ranges import METHODS, exact_grid_over, grid_over, with
 from converters.quantize.simulator import Simulator
 
 _HEADROOM = 2  # 16 bits can spare one for inputs that go beyond the samples.
+_MARGIN = 1.25  # The same in 8 bits, for results and scores. Clipped, the best classes would tie.
 _UNLIKE = 8  # With ranges this far apart, one scale costs the smaller tensor three of its bits.
 
 
@@ -92,9 +93,9 @@ class Calibrated:
     def _chosen_range(self, x: Value, method: Calibration) -> Range:
         readers = [layer for layer, _ in self.layers.readers.get(x, ())]
         if self.is_delivered(x):  # The samples may have no confident score, and the best score is what counts.
-            return Range(0, 1) if self._holds_probabilities(x) else self.seen(x)
+            return Range(0, 1) if self._holds_probabilities(x) else self.seen(x).times(_MARGIN)
         if any(layer.kind in ("softmax", "test") for layer in readers):
-            return self.seen(x)
+            return self.seen(x).times(_MARGIN)
         chosen = METHODS[method](self.histograms[x])
         if len(readers) == 1 and readers[0].kind == "unary" and self.layers.root(readers[0].reads[0])[1] == 1:
             if self.is_delivered(readers[0].result):

@@ -9,7 +9,7 @@ from converters.ir.builder import credited_to
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import F32, I8, I16, compact
-from converters.passes.quantization.sink import data_operands, keeps_values
+from converters.passes.quantization.sink import keeps_values
 from converters.quantize.layers import Layer
 from converters.quantize.plan import FLOAT, Plan
 from converters.quantize.weights import Rounded, bias_in_sums, mean_error
@@ -65,8 +65,11 @@ class Inserter:
         """Those that are rounded, each with what replaces it."""
         core = layer.core
         if layer.kind == "embedding":
-            return {core.operands[0]: self._weights(core.operands[0], core.attrs["axis"]).dequantized()}
-        if layer.kind == "arithmetic" and len(layer.ops) == 1:
+            table = core.operands[0]
+            if plan.mixes_widths:
+                return {table: self._weights(table, core.attrs["axis"]).dequantized()}
+            return {table: self._weights(table, None, I8 if plan.bits[layer] == 8 else I16).dequantized()}
+        if layer.kind == "arithmetic" and len(layer.ops) == 1 and plan.mixes_widths:
             return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_large_constant(x)}
         if layer.kind != "product":
             return {}
@@ -83,19 +86,33 @@ class Inserter:
             bias = bias - self._mean_errors[core]
         grid = plan.grid_read(layer, x) or plan.grid_stored(x)
         assert grid
-        return {weight: rounded.dequantized(), layer.bias: bias_in_sums(bias, grid.scale * rounded.scale)}
+        shape = (1,) * (layer.bias.rank - 1) + bias.shape
+        in_sums = bias_in_sums(bias.reshape(shape), grid.scale * rounded.scale.reshape(shape))
+        return {weight: rounded.dequantized(), layer.bias: in_sums}
 
 
 def _is_large_constant(x: Value) -> bool:
     return x.is_constant and x.dtype == F32 and compact(x.array).size == x.array.size > _LARGE_CONSTANT
 
 
+def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
+    """For a product that was flattened to be a Gemm."""
+    grid, unclamped = Quantization.of(op), x.operands[0] if x.prim is ops.clamp else x
+    if grid is None or unclamped.prim is not ops.reshape or unclamped.operands[0].attrs.get("op_type") != "Gemm":
+        return None
+    with credited_to(x):
+        flat = x.with_operands(*unclamped.operands) if x.prim is ops.clamp else unclamped.operands[0]
+    return grid.quantize(_on_grid(flat, grid).reshape(x.shape))
+
+
 def with_grids_restated(graph: Graph) -> Graph:
     """Other tools know that an op is quantized by a dequantize right before it, and a quantize right after."""
 
     def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.quantize:
+            return _quantized_before_reshaping(op, new[op.operands[0]])
         moves = op.attrs["op_type"] in ("MaxPool", "Gather") if "op_type" in op.attrs else keeps_values(op)
-        if not moves or op.prim is ops.concat or (x := new[data_operands(op)[0]]).prim is not ops.dequantize:
+        if not moves or op.prim is ops.concat or (x := new[op.operands[0]]).prim is not ops.dequantize:
             return None
         grid = Quantization.of(x)
         if grid is None or not grid.per_tensor or x.operands[0].is_constant:

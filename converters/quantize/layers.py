@@ -14,7 +14,7 @@ from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.symbols import example_of
 from converters.ir.types import BOOL, F32, is_float
-from converters.passes.quantization.sink import keeps_values
+from converters.passes.quantization.sink import keeps_values, with_constant
 from converters.quantize.bounds import bookkeeping, holding_sentinels
 
 Kind = Literal["product", "embedding", "softmax", "norm", "unary", "arithmetic", "join", "test", "cast", "other"]
@@ -70,14 +70,6 @@ def _tensors_of(op: Value) -> list[Value]:
     return list(dict.fromkeys(x for x in op.operands if not _is_number(x)))
 
 
-def _with_constant(op: Value, *prims: object) -> Value | None:
-    """The run-time operand of a sum or product with a constant that is no larger."""
-    if op.prim not in prims:
-        return None
-    pairs = (op.operands, op.operands[::-1])
-    return next((x for x, other in pairs if other.is_constant and x.shape == op.shape), None)
-
-
 def view_of(op: Value) -> tuple[Value, float] | None:
     """The tensor whose integers the op only passes on, and the factor on their scale."""
     if not is_float(op.dtype) or not op.operands:
@@ -98,23 +90,29 @@ def view_of(op: Value) -> tuple[Value, float] | None:
     )
 
 
-def _absorbed_by(op: Value, graph: Graph, absorbed: set[Value]) -> Value | None:
-    """The operand that the op's integer form computes on its way."""
-    x = None
-    if op.prim is ops.softmax:
-        x = op.operands[0]
-        x = x if x.prim is ops.select and (uniform_value(x.operands[2]) or 0) < -1e30 else None
-    elif op.prim is ops.clamp and is_float(op.dtype):
-        x = op.operands[0]
-        is_layer = x.prim in (*_PRODUCTS, *_NORMS) or (x.prim in _ARITHMETIC and len(_tensors_of(x)) > 1)
-        x = x if is_layer or not absorbed.isdisjoint(x.operands) else None
-    elif (x := _with_constant(op, ops.add, ops.multiply)) is not None:
-        other = op.operands[op.operands[0] is x]
-        is_bias = op.prim is ops.add and x.prim is ops.matmul and other.size == other.shape[-1]
-        is_offset = op.prim is ops.add and _with_constant(x, ops.multiply) is not None
-        is_offset = is_offset and (len(_tensors_of(x)) > 1 or not absorbed.isdisjoint(x.operands))
-        x = x if is_bias or is_offset or x.prim in _NORMS else None
-    return x if x is not None and x.operands and graph.has_one_use(x) else None
+def _absorptions(graph: Graph) -> dict[Value, Value]:
+    """Each op whose integer form computes an operand on its way, with that operand."""
+    found: dict[Value, Value] = {}
+    affine: set[Value] = set()  # Norms, and arithmetic with constant tensors. More such arithmetic is free for them.
+    for op in (op for op in graph.ops if is_float(op.dtype) and op.operands):
+        x, split = op.operands[0], with_constant(op)
+        is_bias = False
+        if op.prim is ops.softmax:
+            absorbs = x.prim is ops.select and (uniform_value(x.operands[2]) or 0) < -1e30
+        elif op.prim is ops.clamp:
+            is_layer = x.prim in (*_PRODUCTS, *_NORMS) or (x.prim in _ARITHMETIC and len(_tensors_of(x)) > 1)
+            absorbs = is_layer or x in found
+        elif split:
+            x, known = split
+            is_bias = op.prim is ops.add and x.prim is ops.matmul and known.size == known.shape[-1]
+            absorbs = is_bias or x in affine
+        else:
+            absorbs = False
+        if absorbs and graph.has_one_use(x):
+            found[op] = x
+        if op.prim in _NORMS or (split and not (is_bias and op in found) and (op in found or split[1].size != 1)):
+            affine.add(op)
+    return found
 
 
 def _inside_chains(graph: Graph, candidates: Iterable[Value]) -> set[Value]:
@@ -161,13 +159,13 @@ class Layers:
     def __init__(self, graph: Graph, samples: Sequence[Arrays]) -> None:
         self.graph, self.bounds = graph, bookkeeping(graph, samples)
         self.sentinels = holding_sentinels(graph, self.bounds)
-        floats = [op for op in graph.ops if op.regions or any(is_float(x.dtype) for x in (op, *op.operands))]
-        absorbed, absorbing = set[Value](), set[Value]()
-        for op in floats:
-            if (x := _absorbed_by(op, graph, absorbed)) is not None:
-                absorbed.add(x)
-                absorbing.add(op)
-        free = [op for op in graph.ops if Trait.ELEMENTWISE in op.prim.traits and op not in absorbed | absorbing]
+        absorptions = _absorptions(graph)
+        absorbed = set(absorptions.values())
+        free = [
+            op
+            for op in graph.ops
+            if Trait.ELEMENTWISE in op.prim.traits and op not in absorbed and op not in absorptions
+        ]
         inner = absorbed | _inside_chains(graph, [op for op in free if not _changes_float_type(op)])
 
         self.views: dict[Value, tuple[Value, float]] = {}

@@ -24,6 +24,7 @@ class Plan:
     bits: Mapping[Layer, int]  # 8, 16 or FLOAT.
     method: Calibration
     integer_edges: bool  # Each output must have one scale.
+    mixes_widths: bool  # If not, a layer writes and reads in its own width, and conversions stand between layers.
     pinned: frozenset[Layer] = frozenset()  # These write 16 bits too.
 
     def _wanted(self, layer: Layer, x: Value) -> int:
@@ -40,6 +41,8 @@ class Plan:
         if writer is None or self.bits[writer] == FLOAT:
             is_read_in_float = root in layers.outputs or any(self.bits[layer] == FLOAT for layer, _ in readers)
             return None if is_read_in_float else max(wanted)
+        if not self.mixes_widths:
+            return self.bits[writer]
         if writer in self.pinned or root in layers.outputs:
             wanted.append(self.bits[writer])
         if root in layers.outputs and writer.gives_probabilities and not self.integer_edges:
@@ -71,10 +74,14 @@ class Plan:
         stored, bits = self.grid_stored(x), self.bits[layer]
         if bits == FLOAT:
             return None
+        keeps_its_width = layer.kind == "product" or not self.mixes_widths
         if stored is None:
-            return self.calibrated.grid(x, bits if layer.kind == "product" else self._wanted(layer, x), self.method)
-        is_too_wide = layer.kind == "product" and 8 * stored.dtype.itemsize > bits
-        return self.calibrated.grid(x, bits, self.method) if is_too_wide else None
+            return self.calibrated.grid(x, bits if keeps_its_width else self._wanted(layer, x), self.method)
+        return (
+            self.calibrated.grid(x, bits, self.method)
+            if keeps_its_width and stored.dtype.itemsize * 8 != bits
+            else None
+        )
 
 
 def _can_stand_for(whole: Quantization, own: Quantization) -> bool:

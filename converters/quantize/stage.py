@@ -43,7 +43,7 @@ from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial, work_in
 
 _HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
-_MOST_HELD_OUT = 32
+_ENOUGH, _MOST_HELD_OUT = 16, 32
 _MOST_FOR_METHOD = 8
 _RANKING_SAMPLES = range(1, 9)
 _WORK_FOR_RANKING = 4e11
@@ -56,8 +56,8 @@ class _Samples:
 
     @classmethod
     def of(cls, samples: Sequence[Arrays], options: Options) -> "_Samples":
-        """A quarter is held out, from all over the file, since files are often sorted."""
-        count = min(len(samples) // 4, _MOST_HELD_OUT)
+        """A quarter is held out, from all over the file, since files are often sorted. Of a few, none can be spared."""
+        count = min(len(samples) // 4, _MOST_HELD_OUT) if options.quantize == "auto" or len(samples) >= _ENOUGH else 0
         if options.quantize == "auto":
             if len(samples) < 2:
                 message = (
@@ -154,7 +154,7 @@ def _quantize(
         calibrated = calibrate(layers, samples.calibration, simulator)
     floors = floors_of(calibrated, options, compiler.quantized_io)
     bits, pinned = {layer: floor.bits for layer, floor in floors.items()}, named_layers(layers, options.keep_16bit)
-    plan = Plan(calibrated, bits, options.calibration or "minmax", compiler.quantized_io, pinned)
+    plan = Plan(calibrated, bits, options.calibration or "minmax", compiler.quantized_io, compiler.mixes_widths, pinned)
 
     inserter, loss = Inserter(options.bias_correction), Loss(imported)
     known, judging = (

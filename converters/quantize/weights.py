@@ -44,7 +44,6 @@ def mean_error(product: Value, weights: Rounded, channel_means: Array) -> Array:
 
 def bias_in_sums(bias: Array, unit: Array) -> Value:
     """In int32 at the scale of the layer's sums, as runtimes expect it. In float if that can't hold it."""
-    unit = np.broadcast_to(unit.reshape(-1), bias.shape).astype(F32)
     with np.errstate(all="ignore"):
         whole = np.rint(bias.astype(F64) / unit)
     if not (np.abs(whole) < 2**30).all():

@@ -63,6 +63,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         return True
 
     @property
+    def mixes_widths(self) -> bool:
+        """Whether one quantized op may have tensors of 8 bits and of 16."""
+        return True
+
+    @property
     def keeps_dimensions_open(self) -> bool:
         return False
 

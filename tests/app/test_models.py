@@ -33,7 +33,7 @@ def test_a_model_is_stored_once_described_and_converted_by_id(server, tmp_path):
     inputs = server.http.post("/v1/inputs", files={"inputs": (tmp_path / "in.npz").read_bytes()}).json()
     form = {"target": "tosa", "model_id": digest, "inputs_id": inputs["id"]}
     assert_job_verified(job := server.http.post("/v1/jobs?wait=120", data=form).json())
-    assert (job["model_name"], job["report"]["inputs"][0]["shape"]) == ("m.onnx", [2, 5, 8])
+    assert (job["model_name"], job["report"]["inputs"][0]["shape"]) == ("n", [2, 5, 8])
     assert_problem(server.http.post("/v1/jobs", data=form, files={"model": b"x"}), 422, "invalid_request")
 
     assert server.http.delete(f"/v1/models/{digest}").status_code == 204

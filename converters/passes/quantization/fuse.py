@@ -22,6 +22,7 @@ from converters.passes.quantization.sink import (
     is_known,
     keeps_values,
     known_value,
+    with_constant,
     with_data,
 )
 
@@ -49,18 +50,10 @@ def _fused(
     return ops.quantized(*(x.operands[0] for x in reals), *extras, kind=kind, body=body, inputs=grids, output=output)
 
 
-def _split_constant(op: Value) -> tuple[Value, Value] | None:
-    """The run-time operand and the known one of a commutative op."""
-    for x, other in (op.operands, op.operands[::-1]):
-        if is_known(other) and x.shape == op.shape:
-            return x, known_value(other)
-    return None
-
-
 def _linear(value: Value, output: Quantization) -> Value | None:
     layer, bias = value, None
-    if value.prim is ops.add and (parts := _split_constant(value)) and parts[1].size == parts[1].shape[-1]:
-        layer, bias = parts[0], parts[1].reshape((-1,))
+    if value.prim is ops.add and (parts := with_constant(value)) and parts[1].size == parts[1].shape[-1]:
+        layer, bias = parts[0], known_value(parts[1]).reshape((-1,))
     if layer.prim not in (ops.conv, ops.conv_transpose, ops.matmul):
         return None
     x, weight, *own_bias = layer.operands
@@ -120,18 +113,18 @@ def _binary(value: Value, output: Quantization) -> Value | None:
 
 
 def _factors_and_offsets(value: Value) -> tuple[Value, list[Value], list[Value]]:
-    """Of x × factors + offsets with constant tensors: x, those two, and the ops that it took."""
-    x, offsets, factors, taken = value, constant(0, value.dtype), constant(1, value.dtype), []
-    if x.prim is ops.subtract and is_known(x.operands[0]) and x.operands[1].shape == x.shape:
-        return x.operands[1], [-factors, known_value(x.operands[0])], [x]
-    if x.prim is ops.subtract and is_known(x.operands[1]) and x.operands[0].shape == x.shape:
-        x, offsets, taken = x.operands[0], -known_value(x.operands[1]), [x]
-    elif x.prim is ops.add and (split := _split_constant(x)):
-        (x, offsets), taken = split, [x]
-    if x.prim is ops.divide and is_known(x.operands[1]) and x.operands[0].shape == x.shape:
-        x, factors, taken = x.operands[0], 1 / known_value(x.operands[1]), [*taken, x]
-    elif x.prim is ops.multiply and (split := _split_constant(x)):
-        (x, factors), taken = split, [*taken, x]
+    """Of arithmetic with constant tensors, as x × factors + offsets: x, those two, and the ops that it took."""
+    x, factors, offsets, taken = value, constant(1, value.dtype), constant(0, value.dtype), []
+    while split := with_constant(x):
+        inner, known = split[0], known_value(split[1])
+        if x.prim in (ops.multiply, ops.divide):
+            factors = x.prim(factors, known)
+        elif x.prim is ops.add or inner is x.operands[0]:
+            offsets = x.prim(offsets, factors * known)
+        else:
+            factors, offsets = -factors, offsets + factors * known
+        taken.append(x)
+        x = inner
     return x, [factors, offsets], taken
 
 
@@ -145,8 +138,7 @@ def _affine(value: Value, output: Quantization) -> Value | None:
 
 
 def _norm(value: Value, output: Quantization) -> Value | None:
-    composite = as_composite(value)
-    norm, constants, taken = _factors_and_offsets(value if composite is None else composite)
+    norm, constants, taken = _factors_and_offsets(value)
     if (composite := as_composite(norm)) is not None:
         norm = composite
     if norm.prim not in (ops.layer_norm, ops.rms_norm) or not _grid(norm.operands[0]):

@@ -90,6 +90,14 @@ def is_known(x: Value) -> bool:
     return x.is_constant or (x.prim is ops.dequantize and all(operand.is_constant for operand in x.operands))
 
 
+def with_constant(op: Value) -> tuple[Value, Value] | None:
+    """Of an op that is affine in one tensor: that tensor, and the known operand, which is no larger."""
+    if op.prim not in (ops.add, ops.subtract, ops.multiply, ops.divide):
+        return None
+    orders = [op.operands] if op.prim is ops.divide else [op.operands, op.operands[::-1]]
+    return next(((x, other) for x, other in orders if is_known(other) and x.shape == op.shape), None)
+
+
 def known_value(x: Value) -> Value:
     """A constant, or a dequantized one, as a plain constant."""
     return constant(evaluate(x, [operand.array for operand in x.operands]))

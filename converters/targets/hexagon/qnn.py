@@ -37,6 +37,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
             raise ConversionError(error(Code.MISSING_EXTRA, message, _INSTALL))
 
     @property
+    def mixes_widths(self) -> bool:
+        return False
+
+    @property
     def _soc_model(self) -> int:
         return self.options.soc_model or _SOC_MODELS[self.options.arch]
 

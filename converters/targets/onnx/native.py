@@ -7,9 +7,9 @@ import numpy as np
 
 from converters.ir import Graph, TensorType, Value, constant, ops
 from converters.ir.builder import ByPrimitive, primitive
-from converters.ir.rewrite import in_every_region, rewrite_graph
+from converters.ir.rewrite import absorb, in_every_region, rewrite_graph
 from converters.ir.symbols import Size, product_of
-from converters.ir.types import F32, I64
+from converters.ir.types import F32, I32, I64
 from converters.passes.propagate_layout import propagate_layout
 from converters.targets.onnx.legality import linear_convention
 
@@ -110,10 +110,26 @@ def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
     return _node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])[:rows]
 
 
+def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
+    """Other tools take a bias in int32 only as an operand of its product."""
+    product, bias = op.operands if op.operands[0].prim is ops.matmul else op.operands[::-1]
+    if product.prim is not ops.matmul or bias.prim is not ops.dequantize or bias.operands[0].dtype != I32:
+        return None
+    x, weight = (new[operand] for operand in product.operands)
+    if weight.rank != 2:
+        return None
+    absorb(product)
+    rows = x.reshape((product_of(x.shape[:-1]), x.shape[-1]))
+    vector = bias.with_operands(*(part.reshape((-1,)) for part in bias.operands))
+    return _node("Gemm", TensorType(op.dtype, (rows.shape[0], op.shape[-1])), rows, weight, vector).reshape(op.shape)
+
+
 def _with_native_ops(graph: Graph) -> Graph:
     def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is ops.gather:
             return _gather(op, new)
+        if op.prim is ops.add:
+            return _gemm(op, new)
         return _FORMS[op.prim](op, *(new[x] for x in op.operands)) if op.prim in _FORMS else None
 
     return propagate_layout(rewrite_graph(graph, native))

@@ -125,9 +125,16 @@ def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
     assert "hunter2" not in str(failure.value)
 
 
-def test_quantize_says_that_it_takes_onnx_only():
-    source = bytes(exported(jnp.sin, floats(2)).serialize())
-    assert "ONNX models only" in convert_source(source, "tosa", [floats(2)], quantize="int8")[0].errors[0].message
+def test_a_float_export_is_quantized():
+    def network(x):
+        hidden = jax.nn.gelu(x @ (floats(16, 32) / 4) + floats(32))
+        return jax.nn.softmax(jax.nn.standardize(hidden) @ (floats(32, 5) / 6))
+
+    x = floats(40, 16)
+    source = bytes(exported(network, x).serialize())
+    report, (actual,) = convert_source(source, "tosa", [x], quantize="w8a16", profile="int")
+    assert report.verification.status == "passed"
+    np.testing.assert_allclose(actual, network(x), atol=0.01)
 
 
 def test_a_convolution_of_int32_reaches_tosa():

@@ -171,14 +171,17 @@ def test_an_edge_that_is_not_quantized_stays_float():
 def test_profile_int_names_each_op_that_needs_float(tmp_path):
     net = Net()
     x = through(net, net.Tanh(through(net, net.input("x", [2, 8]), A), name="fine"), A)
-    x = through(net, net.LayerNormalization(x, floats(8), name="norm"), A)
+    x = through(net, net.ReduceProd(x, [0], name="product"), A)
     model = net.save(tmp_path / "m.onnx", through(net, net.CumSum(x, 1, name="total"), OUT))
     report = converters.convert(model, "tosa", tmp_path, profile="int")
-    assert [(found.node, found.code) for found in report.errors] == [("norm", "needs_float"), ("total", "needs_float")]
+    assert [(found.node, found.code) for found in report.errors] == [
+        ("product", "needs_float"),
+        ("total", "needs_float"),
+    ]
     assert_verified(report := converters.convert(model, "tosa", tmp_path))
     assert {entry.node: entry.route for entry in report.quantized_ops} == {
         "fine": "integer",
-        "norm": "float",
+        "product": "float",
         "total": "float",
     }
 

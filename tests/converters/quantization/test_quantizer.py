@@ -229,12 +229,12 @@ def test_a_goal_out_of_reach_fails_and_says_how_near_it_came(options, goal, tmp_
 
 def test_the_loss_is_of_samples_that_were_not_calibrated_on(tmp_path):
     def loss_with_a_loud_sample(number):
-        net, samples = Net(), floats(4, 64)
+        net, samples = Net(), floats(16, 64)
         samples[number] *= 30
         report = quantize(net, dense(net, net.input("x", [1, 64]), 64, 8, "dense"), tmp_path, {"x": samples})[1]
         return report.quantization_loss[0].max_abs_error
 
-    assert sum(loss_with_a_loud_sample(number) > 10 for number in range(4)) == 1  # Only there is it clipped.
+    assert sum(loss_with_a_loud_sample(number) > 10 for number in range(16)) == 4  # Only there is it clipped.
 
 
 @pytest.mark.parametrize(
