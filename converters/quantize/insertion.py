@@ -12,7 +12,7 @@ from converters.ir.types import F32, I8, I16, compact
 from converters.passes.quantization.sink import keeps_values
 from converters.quantize.layers import Layer
 from converters.quantize.plan import FLOAT, Plan
-from converters.quantize.weights import Rounded, bias_in_sums, mean_error
+from converters.quantize.weights import Rounded, bias_in_sums, mean_result
 
 _LARGE_CONSTANT = 4096  # Elements. A smaller one is not worth rounding.
 
@@ -82,7 +82,9 @@ class Inserter:
         bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)
         if self._corrects_bias:
             if core not in self._mean_errors:
-                self._mean_errors[core] = mean_error(core, rounded, plan.calibrated.channel_means[x])
+                self._mean_errors[core] = mean_result(
+                    core, rounded.stored * rounded.scale - weight.array, plan.calibrated.channel_means[x]
+                )
             bias = bias - self._mean_errors[core]
         grid = plan.grid_read(layer, x) or plan.grid_stored(x)
         assert grid

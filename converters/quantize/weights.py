@@ -30,14 +30,13 @@ class Rounded:
         return ops.dequantize(constant(self.stored), constant(self.scale), constant(zero))
 
 
-def mean_error(product: Value, weights: Rounded, channel_means: Array) -> Array:
-    """By how much the rounded weights raise each output channel on average. Padding is left out of account."""
-    errors = weights.stored * weights.scale - product.operands[1].array
+def mean_result(product: Value, weights: Array, channel_means: Array) -> Array:
+    """Of each output channel, with these weights and no bias. Padding is left out of account."""
     means = channel_means.reshape(-1).astype(F32)
     if product.prim is ops.matmul:
-        return np.asarray((means @ errors).reshape(-1, errors.shape[-1]).mean(0))
+        return np.asarray((means @ weights).reshape(-1, weights.shape[-1]).mean(0))
     groups, window = product.attrs["groups"], product.attrs["window"]
-    by_input = errors.sum(tuple(range(1, errors.ndim - 1))).reshape(groups, len(errors) // groups, -1)
+    by_input = weights.sum(tuple(range(1, weights.ndim - 1))).reshape(groups, len(weights) // groups, -1)
     total = np.einsum("goi,gi->go", by_input, means.reshape(groups, -1)).reshape(-1)
     return np.asarray(total / np.prod(window.strides) if product.prim is ops.conv_transpose else total)
 

@@ -24,6 +24,7 @@ class StablehloEngine(Engine):
     version: str
     quantized_types: bool
     dynamic: bool
+    is_quantized: bool = False  # XLA has no fast integer products on a CPU.
 
     def describe(self) -> str:
         return f"{xla_name()}, after stablehlo-legalize-quant-to-math" if self.quantized_types else xla_name()
@@ -32,7 +33,7 @@ class StablehloEngine(Engine):
         aside(check_same_program, self.folder / STABLEHLO_TEXT, self.folder / STABLEHLO_PORTABLE, self.version)
 
     def seconds_per_sample(self, work: int) -> float:
-        return work / (1e9 if self.quantized_types else 1e10)
+        return work / (1e9 if self.is_quantized else 1e10)
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         try:

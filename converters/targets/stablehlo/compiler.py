@@ -66,4 +66,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
         weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
 
     def engine(self, folder: Path, report: Report) -> StablehloEngine:
-        return StablehloEngine(folder, self.options.version, self.options.quantized_types, self.options.dynamic)
+        options = self.options
+        return StablehloEngine(
+            folder, options.version, options.quantized_types, options.dynamic, bool(report.quantized_ops)
+        )

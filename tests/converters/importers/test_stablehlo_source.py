@@ -132,9 +132,9 @@ def test_a_float_export_is_quantized():
 
     x = floats(40, 16)
     source = bytes(exported(network, x).serialize())
-    report, (actual,) = convert_source(source, "tosa", [x], quantize="w8a16", profile="int")
+    report, actual = convert_source(source, "tosa", [x], quantize="w8a16", profile="int")
     assert report.verification.status == "passed"
-    np.testing.assert_allclose(actual, network(x), atol=0.01)
+    np.testing.assert_allclose(*actual.values(), network(x), atol=0.01)
 
 
 def test_a_convolution_of_int32_reaches_tosa():
