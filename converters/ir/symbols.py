@@ -293,7 +293,13 @@ def _quotient(dividend: Dim, divisor: Size) -> Dim:
 
 
 def product_of(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)
+    numbers, sizes = 1, []  # Numbers first, since each product with an open dimension is slow.
+    for dim in dims:
+        if isinstance(dim, Size):
+            sizes.append(dim)
+        else:
+            numbers *= dim
+    return math.prod(sizes, start=numbers)
 
 
 def sum_of(dims: Iterable[Dim]) -> Dim:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, overload
 
@@ -48,13 +48,13 @@ def require(condition: object, message: str) -> None:
 class TensorType:
     dtype: DType
     shape: Shape
+    size: Dim = field(init=False, compare=False, repr=False)  # Kept, since a product of open dimensions is slow.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", product_of(self.shape))
 
     def __str__(self) -> str:
         return f"{short_name(self.dtype)}[{','.join(map(str, self.shape))}]"
-
-    @property
-    def size(self) -> Dim:
-        return product_of(self.shape)
 
     @property
     def static_shape(self) -> StaticShape:

@@ -26,6 +26,7 @@ class Plan:
     integer_edges: bool  # Each output must have one scale.
     mixes_widths: bool  # If not, a layer writes and reads in its own width, and conversions stand between layers.
     pinned: frozenset[Layer] = frozenset()  # These write 16 bits too.
+    corrects_inputs: bool = False  # Biases also offset the mean error of rounded activations.
 
     def _wanted(self, layer: Layer, x: Value) -> int:
         calibrated = self.calibrated
@@ -82,6 +83,12 @@ class Plan:
             if keeps_its_width and stored.dtype.itemsize * 8 != bits
             else None
         )
+
+    def grid_seen(self, layer: Layer, x: Value) -> Quantization:
+        """By a layer that is quantized."""
+        grid = self.grid_read(layer, x) or self.grid_stored(x)
+        assert grid
+        return grid
 
 
 def _can_stand_for(whole: Quantization, own: Quantization) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from converters.engines.reference import Arrays
+from converters.options import Options
 from converters.quantize.insertion import Inserter
 from converters.quantize.layers import Layer
 from converters.quantize.loss import Loss
@@ -31,13 +32,17 @@ class Trials:
         return self.loss.worst(self.simulator.run(self.inserter.graph_for(plan), self.samples), self.expected)
 
 
-def with_best_method(plan: Plan, trials: Trials) -> Plan:
-    return min((replace(plan, method=method) for method in METHODS), key=trials.noise)
+def best_calibrated(plan: Plan, options: Options, trials: Trials) -> Plan:
+    """Which ranges are best, and whether correcting activations helps with them, differs from model to model."""
+    methods = [options.calibration] if options.calibration else list(METHODS)
+    corrections = [False, True] if options.bias_correction else [False]
+    plans = [replace(plan, method=method, corrects_inputs=one) for method in methods for one in corrections]
+    return min(plans, key=trials.noise) if len(plans) > 1 and 8 in plan.bits.values() else plans[0]
 
 
 def costs_of(plan: Plan, trials: Trials) -> dict[Layer, float]:
     """The noise that each quantized layer makes when all others are float. The costliest come first."""
-    all_float = dict.fromkeys(plan.bits, FLOAT)
+    plan, all_float = replace(plan, corrects_inputs=False), dict.fromkeys(plan.bits, FLOAT)
     quantized = {layer: bits for layer, bits in plan.bits.items() if bits != FLOAT}
     costs = {layer: trials.noise(replace(plan, bits=all_float | {layer: bits})) for layer, bits in quantized.items()}
     return dict(sorted(costs.items(), key=lambda item: -item[1]))

@@ -32,7 +32,7 @@ from converters.quantize.insertion import Inserter, with_grids_restated
 from converters.quantize.layers import Layers
 from converters.quantize.loss import Loss, decibels
 from converters.quantize.plan import Plan
-from converters.quantize.search import Trials, costs_of, meeting_goal, with_best_method
+from converters.quantize.search import Trials, best_calibrated, costs_of, meeting_goal
 from converters.quantize.simulator import Simulator
 from converters.report import Quantization
 from converters.targets.compiler import Compiler
@@ -44,9 +44,9 @@ from converters.verify.judge import Judge, Trial, work_in
 
 _HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
 _ENOUGH, _MOST_HELD_OUT = 16, 32
-_MOST_FOR_METHOD = 8
-_RANKING_SAMPLES = range(1, 9)
-_WORK_FOR_RANKING = 4e11
+_MOST_FOR_METHOD, _MOST_FOR_RANKING = 24, 8
+_TRIALS_OF_METHODS = 9
+_WORK_FOR_TRIALS = 4e11  # Of choosing a method, and again of ranking. Two cores do it in about 20 s.
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,10 @@ def _layers(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: C
     return bound
 
 
+def _affordable(work_for_a_sample: int, most: int) -> int:
+    return int(np.clip(_WORK_FOR_TRIALS / (work_for_a_sample + 1), 1, most))
+
+
 def _quantize(
     source: Source,
     imported: Graph,
@@ -154,18 +158,18 @@ def _quantize(
         calibrated = calibrate(layers, samples.calibration, simulator)
     floors = floors_of(calibrated, options, compiler.quantized_io)
     bits, pinned = {layer: floor.bits for layer, floor in floors.items()}, named_layers(layers, options.keep_16bit)
-    plan = Plan(calibrated, bits, options.calibration or "minmax", compiler.quantized_io, compiler.mixes_widths, pinned)
+    plan = Plan(calibrated, bits, "minmax", compiler.quantized_io, compiler.mixes_widths, pinned)
 
-    inserter, loss = Inserter(options.bias_correction), Loss(imported)
+    work = work_in(imported)
+    for_trials = samples.calibration[: _affordable(work * _TRIALS_OF_METHODS, _MOST_FOR_METHOD)]
+    inserter, loss = Inserter(options.bias_correction, simulator, for_trials), Loss(imported)
     known, judging = (
         Trials(simulator, inserter, loss, some, source.references[0].run_all(some))
-        for some in (samples.calibration[:_MOST_FOR_METHOD], samples.held_out or samples.calibration)
+        for some in (for_trials, samples.held_out or samples.calibration)
     )
-    affordable = _WORK_FOR_RANKING / (work_in(imported) * len(bits) + 1)
-    ranking = known.first(int(np.clip(affordable, _RANKING_SAMPLES[0], _RANKING_SAMPLES[-1])))
-    if options.calibration is None and 8 in bits.values():
-        with recorder.timed_pass("with_best_method"):
-            plan = with_best_method(plan, known)
+    ranking = known.first(_affordable(work * len(bits), _MOST_FOR_RANKING))
+    with recorder.timed_pass("best_calibrated"):
+        plan = best_calibrated(plan, options, known)
     with recorder.timed_pass("costs_of"):
         costs = costs_of(plan, ranking)
     goal = options.min_snr_db
