@@ -20,6 +20,8 @@ from converters.quantize.masks import additive_masks
 from converters.quantize.ranges import METHODS, exact_grid_over, grid_over, without_flat_ends
 from converters.quantize.simulator import Simulator
 
+CONTROL_FLOW = "it is a loop or a conditional"
+
 _HEADROOM = 2  # 16 bits can spare one for inputs that go beyond the samples.
 _MARGIN = 1.25  # The same in 8 bits, for results and scores. Clipped, the best classes would tie.
 _UNLIKE = 8  # With ranges this far apart, one scale costs the smaller tensor three of its bits.
@@ -47,7 +49,7 @@ class Calibrated:
 
     def why_float(self, layer: Layer) -> str | None:
         if layer.result.regions or layer.result.prim is ops.get_result:
-            return "it is a loop or a conditional"
+            return CONTROL_FLOW
         if layer.kind == "other":
             return "it has no integer form"
         for x in (self.layers.root(x)[0] for x in (*layer.reads, layer.result) if x.dtype == F32):
@@ -71,11 +73,6 @@ class Calibrated:
         layer = self.layers.by_result.get(self.layers.root(x)[0])
         return layer is not None and layer.gives_probabilities
 
-    def is_delivered(self, root: Value) -> bool:
-        """Whether its elements are in an output."""
-        joins = (layer.result for layer, _ in self.layers.readers.get(root, ()) if layer.result.prim is ops.concat)
-        return root in self.layers.outputs or any(map(self.is_delivered, joins))
-
     def grid(self, x: Value, bits: int, method: Calibration) -> Quantization:
         x, factor = self._measured(x)
         if x in self.bounds:
@@ -92,18 +89,18 @@ class Calibrated:
 
     def _chosen_range(self, x: Value, method: Calibration) -> Range:
         readers = [layer for layer, _ in self.layers.readers.get(x, ())]
-        if self.is_delivered(x):  # The samples may have no confident score, and the best score is what counts.
+        if x in self.layers.delivered:  # The samples may have no confident score, and the best score is what counts.
             return Range(0, 1) if self._holds_probabilities(x) else self.seen(x).times(_MARGIN)
         if any(layer.kind in ("softmax", "test") for layer in readers):
             return self.seen(x).times(_MARGIN)
-        chosen = METHODS[method](self.histograms[x])
-        if len(readers) == 1 and readers[0].kind == "unary" and self.layers.root(readers[0].reads[0])[1] == 1:
-            if self.is_delivered(readers[0].result):
-                chosen = (
-                    hull([self.seen(x), self.seen(x).times(-1)]) if readers[0].gives_probabilities else self.seen(x)
-                )
-            return without_flat_ends(chosen, lambda points: _evaluated(readers[0], points))
-        return chosen
+        if len(readers) != 1 or readers[0].kind != "unary" or self.layers.root(readers[0].reads[0])[1] != 1:
+            return METHODS[method](self.histograms[x])
+        (reader,), seen = readers, self.seen(x)
+        if reader.result not in self.layers.delivered:
+            covered = METHODS[method](self.histograms[x])
+        else:
+            covered = hull([seen, Range(0, -seen.low)]) if reader.gives_probabilities else seen
+        return without_flat_ends(covered, lambda points: _evaluated(reader, points))
 
 
 def _evaluated(layer: Layer, points: Array) -> Array:
@@ -123,13 +120,10 @@ def _known_bounds(layers: Layers, samples: Sequence[Arrays]) -> dict[Value, Rang
     return bounds
 
 
-def _slices_read(layers: Layers) -> list[Value]:
-    return [op for op in layers.views if op.prim is ops.slice_]
-
-
 def calibrate(layers: Layers, samples: Sequence[Arrays], simulator: Simulator) -> Calibrated:
     graph, bounds = layers.graph, _known_bounds(layers, samples)
-    data = [x for x in (*layers.roots, *_slices_read(layers)) if layers.root(x)[0] not in bounds]
+    slices = [op for op in layers.views if op.prim is ops.slice_]
+    data = [x for x in (*layers.roots, *slices) if layers.root(x)[0] not in bounds]
     weighted = [layer.core for layer in layers.all if layer.kind == "product" and layer.core.operands[1].is_constant]
     with building():
         observed = {x: x.astype(F32) for x in data}

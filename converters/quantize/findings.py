@@ -8,6 +8,7 @@ from converters.diagnostics import Code, Diagnostic, error, first_few, warning
 from converters.engines.reference import Arrays
 from converters.ir.types import is_float
 from converters.options import Options
+from converters.quantize.calibration import CONTROL_FLOW
 from converters.quantize.floors import Floor
 from converters.quantize.layers import Layer
 from converters.quantize.loss import decibels
@@ -87,10 +88,7 @@ def of_coverage(done: Quantization, samples: Sequence[Arrays]) -> list[Diagnosti
         if is_float(x.dtype) and not any(sample[name].any() for sample in samples):
             message = f'Input "{name}" is zero in every sample, so calibration knows nothing of its range.'
             found.append(warning(Code.QUANTIZATION_LOSS, message, "Give samples with the values that it has in use."))
-    unquantized = [
-        layer for layer in done.layers if layer.precision == "float" and layer.reason and "loop" in layer.reason
-    ]
-    if names := [f'"{layer.node}"' for layer in unquantized if layer.multiply_adds]:
+    if names := [f'"{x.node}"' for x in done.layers if x.reason == CONTROL_FLOW and x.multiply_adds]:
         message = (
             f"{first_few(list(dict.fromkeys(names)))}: loops and conditionals stay float, with all that is in them."
         )

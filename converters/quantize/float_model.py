@@ -1,9 +1,11 @@
 """The float model in the form that is quantized: simplified, in float32, and in ops that ONNX has."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from converters.diagnostics import ConversionError
+from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
 from converters.importers.open_inputs import open_inputs
 from converters.importers.source import Source
@@ -11,18 +13,25 @@ from converters.ir import Graph, Value, ops, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import in_every_region, inline_region, rewrite_graph
 from converters.ir.symbols import NeedsStaticShape, Symbols
-from converters.ir.types import F16, F32, F64, is_float
+from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.options import Options
 from converters.passes import reporting, rewriting
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.slice_parts import slice_parts
-from converters.quantize.bounds import bookkeeping
+from converters.quantize.bounds import Range, bookkeeping
+from converters.quantize.layers import Layers
 from converters.quantize.masks import masks_as_conditions
+from converters.quantize.simulator import Simulator
 from converters.report import Report
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.onnx.legality import LEGALITY
+from converters.targets.onnx.native import in_native_form
+from converters.verify.comparison import default_tolerance
+from converters.verify.judge import Judge, Trial
+
+_Shapes = Mapping[str, Sequence[int]]
 
 
 def _without_rounding(graph: Graph) -> Graph:
@@ -65,15 +74,13 @@ def legal_form(graph: Graph) -> Graph:
     return graph
 
 
-def without_sentinels(graph: Graph, samples: Sequence[Arrays]) -> Graph:
-    masked = masks_as_conditions(graph, samples, bookkeeping(graph, samples))
-    return legalize(masked, Report(target=""), LEGALITY)
+def _layers_in(legal: Graph, samples: Sequence[Arrays]) -> Layers:
+    masked = masks_as_conditions(legal, samples, bookkeeping(legal, samples))
+    return Layers(legalize(masked, Report(target=""), LEGALITY), samples)
 
 
-def _bindings(source: Source, compiler: Compiler[Any], shapes: Mapping[str, Sequence[int]]) -> list[Options]:
-    """Those that the artifact has if it keeps dimensions open. Otherwise none, and then all but the leading ones."""
-    if compiler.keeps_dimensions_open:
-        return [compiler.options]
+def _bindings(source: Source, shapes: _Shapes) -> list[Options]:
+    """Of no dimension, and then of all but the leading ones."""
     inner = {
         f"{one.name}_{axis}" if dim is None else dim: size
         for one in source.inputs
@@ -83,19 +90,44 @@ def _bindings(source: Source, compiler: Compiler[Any], shapes: Mapping[str, Sequ
     return [Options(), Options(dims=inner)] if inner else [Options()]
 
 
-def open_forms(source: Source, compiler: Compiler[Any], shapes: Mapping[str, Sequence[int]]) -> Iterator[Graph]:
-    """The legal form with dimensions left open, in each way that the source can be read so."""
-    for options in _bindings(source, compiler, shapes):
-        try:
-            types, _ = open_inputs(source, options, shapes, symbols := Symbols())
-            if not symbols.examples:
-                return
-            graph, found = source.import_graph(types)
-            if graph is None or any(one.severity == "error" for one in found):
-                raise ConversionError(*found)
-            legal = legal_form(graph)
-        except (ConversionError, NeedsStaticShape):
-            if compiler.keeps_dimensions_open:
-                raise
-        else:
-            yield legal
+def _open_layers(source: Source, options: Options, shapes: _Shapes, samples: Sequence[Arrays]) -> Layers | None:
+    """None if no dimension is open. Raises if the source can't be read, or written, with them open."""
+    types, _ = open_inputs(source, options, shapes, symbols := Symbols())
+    if not symbols.examples:
+        return None
+    graph, found = source.import_graph(types)
+    if graph is None or any(one.severity == "error" for one in found):
+        raise ConversionError(*found)
+    layers = _layers_in(legal_form(graph), samples)
+    in_native_form(layers.graph)
+    return layers
+
+
+def require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
+    """The artifact is verified against the quantized model, which is made from our reading of the source."""
+    reference, dtypes = source.references[0], [x.dtype for x in (*imported.inputs.values(), *imported.all_ops)]
+    judge = Judge(imported, default_tolerance([*dtypes, BF16] if source.has_bfloat16 else dtypes))
+    results = judge.with_leeway(Trial(sample, reference.run(sample), *simulator.run(legal, [sample])))
+    if wrong := next((output for output in results if not output.passed), None):
+        message = f'Even in float, output "{wrong.name}" is not what {reference.name} computes.'
+        hint = "Convert the model without `quantize` to find the node."
+        if reference.faults:
+            hint = f'At "{reference.faults[0].node}", {reference.faults[0].what}. {reference.faults[0].remedy}'
+        raise ConversionError(error(Code.VERIFICATION_MISMATCH, message, hint))
+
+
+def layers_of(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any]) -> Layers:
+    """They keep the source's open dimensions where that changes no layer, or the artifact needs them."""
+
+    def census(layers: Layers) -> Counter[tuple[str, str, Range | None]]:
+        return Counter((one.kind, one.origins[0].node, layers.bounds.get(one.result)) for one in layers.all)
+
+    bound, shapes = _layers_in(legal, samples), {name: x.static_shape for name, x in legal.inputs.items()}
+    if compiler.keeps_dimensions_open:
+        return _open_layers(source, compiler.options, shapes, samples) or bound
+    for options in _bindings(source, shapes):
+        with suppress(ConversionError, NeedsStaticShape):
+            layers = _open_layers(source, options, shapes, samples)
+            if layers and census(layers) == census(bound):
+                return layers
+    return bound

@@ -64,7 +64,7 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
     stream = _residual_stream(layers)
 
     def floor(layer: Layer) -> Floor:
-        joins_unlike = calibrated.has_unlike_parts(layer) and calibrated.is_delivered(layer.result)
+        joins_unlike = calibrated.has_unlike_parts(layer) and layer.result in layers.delivered
         if reason := calibrated.why_float(layer):
             return Floor(FLOAT, reason)
         if layer in kept_float:

@@ -14,7 +14,7 @@ from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.symbols import example_of
 from converters.ir.types import BOOL, F32, is_float
-from converters.passes.quantization.sink import keeps_values, with_constant
+from converters.passes.quantization.sink import is_float_cast, keeps_values, with_constant
 from converters.quantize.bounds import bookkeeping, holding_sentinels
 
 Kind = Literal["product", "embedding", "softmax", "norm", "unary", "arithmetic", "join", "test", "cast", "other"]
@@ -70,7 +70,7 @@ def _tensors_of(op: Value) -> list[Value]:
     return list(dict.fromkeys(x for x in op.operands if not _is_number(x)))
 
 
-def view_of(op: Value) -> tuple[Value, float] | None:
+def _view_of(op: Value) -> tuple[Value, float] | None:
     """The tensor whose integers the op only passes on, and the factor on their scale."""
     if not is_float(op.dtype) or not op.operands:
         return None
@@ -84,10 +84,8 @@ def view_of(op: Value) -> tuple[Value, float] | None:
         x, number = op.operands[::-1] if op.prim is ops.multiply and x.is_constant else op.operands
         factor = uniform_value(number) if _is_number(number) else None
         return (x, factor if op.prim is ops.multiply else 1 / factor) if factor and 1e-9 < factor < 1e9 else None
-    is_padded_with_zero = op.prim is not ops.pad or op.attrs["value"] == 0
-    return (
-        (x, 1) if keeps_values(op) and op.prim is not ops.concat and is_padded_with_zero and not x.is_constant else None
-    )
+    adds_other_values = op.prim is ops.concat or (op.prim is ops.pad and op.attrs["value"] != 0)
+    return (x, 1) if keeps_values(op) and not adds_other_values and not x.is_constant else None
 
 
 def _absorptions(graph: Graph) -> dict[Value, Value]:
@@ -155,34 +153,34 @@ def _kind_of(members: Sequence[Value], reads: Sequence[Value]) -> Kind:
     return "join" if first.prim in _JOINS else "other"
 
 
+def _inner_values(graph: Graph) -> set[Value]:
+    absorptions = _absorptions(graph)
+    absorbed = set(absorptions.values())
+    elementwise = (op for op in graph.ops if Trait.ELEMENTWISE in op.prim.traits and not is_float_cast(op))
+    return absorbed | _inside_chains(graph, [op for op in elementwise if op not in absorbed and op not in absorptions])
+
+
+def _layer_ending_in(result: Value, inner: set[Value]) -> Layer:
+    members = [*(x for x in in_order(result.operands, stop=lambda x: x not in inner) if x in inner), result]
+    operands = dict.fromkeys(x for op in members for x in op.operands if x not in members)
+    reads = [x for x in operands if is_float(x.dtype) and not x.is_constant]
+    return Layer(_kind_of(members, reads), members, reads)
+
+
 class Layers:
     def __init__(self, graph: Graph, samples: Sequence[Arrays]) -> None:
         self.graph, self.bounds = graph, bookkeeping(graph, samples)
         self.sentinels = holding_sentinels(graph, self.bounds)
-        absorptions = _absorptions(graph)
-        absorbed = set(absorptions.values())
-        free = [
-            op
-            for op in graph.ops
-            if Trait.ELEMENTWISE in op.prim.traits and op not in absorbed and op not in absorptions
-        ]
-        inner = absorbed | _inside_chains(graph, [op for op in free if not _changes_float_type(op)])
-
         self.views: dict[Value, tuple[Value, float]] = {}
         self.all: list[Layer] = []
-        for op in graph.ops:
-            if op in inner or op.is_constant:
-                continue
-            members = [x for x in in_order([op], stop=lambda x, op=op: x is not op and x not in inner) if x in inner]  # type: ignore[misc]
+        inner = _inner_values(graph)
+        for op in (op for op in graph.ops if op not in inner and not op.is_constant):
+            layer = _layer_ending_in(op, inner)
             drops_sentinels = op.prim in (ops.pool, ops.reduce) and op.operands[0] in self.sentinels
-            if not members and not drops_sentinels and (view := view_of(op)):
+            if len(layer.ops) == 1 and not drops_sentinels and (view := _view_of(op)):
                 self.views[op] = view
-                continue
-            members.append(op)
-            operands = dict.fromkeys(x for one in members for x in one.operands if x not in members)
-            reads = [x for x in operands if is_float(x.dtype) and not x.is_constant]
-            if reads or is_float(op.dtype) or op.regions:
-                self.all.append(Layer(_kind_of(members, reads), members, reads))
+            elif layer.reads or is_float(op.dtype) or op.regions:
+                self.all.append(layer)
         self.by_result = {layer.result: layer for layer in self.all}
         self.readers: dict[Value, list[tuple[Layer, Value]]] = {}  # Of each root, with the view that each reads.
         for layer in self.all:
@@ -204,11 +202,16 @@ class Layers:
             x = self.views[x][0]
 
     @cached_property
+    def delivered(self) -> set[Value]:
+        """The roots whose elements are in an output."""
+        found = set(self.outputs)
+        for layer in reversed(self.all):
+            if layer.result.prim is ops.concat and layer.result in found:
+                found.update(self.root(x)[0] for x in layer.reads)
+        return found
+
+    @cached_property
     def roots(self) -> list[Value]:
         """The float tensors that can get a grid."""
         values = (*self.graph.inputs.values(), *self.by_result)
         return [x for x in values if is_float(x.dtype) and (x in self.readers or x in self.outputs)]
-
-
-def _changes_float_type(op: Value) -> bool:
-    return op.prim is ops.convert and is_float(op.dtype) and is_float(op.operands[0].dtype)

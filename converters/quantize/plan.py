@@ -78,11 +78,8 @@ class Plan:
         keeps_its_width = layer.kind == "product" or not self.mixes_widths
         if stored is None:
             return self.calibrated.grid(x, bits if keeps_its_width else self._wanted(layer, x), self.method)
-        return (
-            self.calibrated.grid(x, bits, self.method)
-            if keeps_its_width and stored.dtype.itemsize * 8 != bits
-            else None
-        )
+        must_convert = keeps_its_width and stored.dtype.itemsize * 8 != bits
+        return self.calibrated.grid(x, bits, self.method) if must_convert else None
 
     def grid_seen(self, layer: Layer, x: Value) -> Quantization:
         """By a layer that is quantized."""

@@ -1,9 +1,7 @@
 """The stage that quantizes a float model. Its result is an ONNX file, which is the source from there on."""
 
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,16 +18,12 @@ from converters.importers.samples import split_samples
 from converters.importers.signature import bind_inputs
 from converters.importers.source import Source
 from converters.ir import Graph, ops
-from converters.ir.symbols import NeedsStaticShape
-from converters.ir.types import BF16
 from converters.options import DEFAULT_MIN_SNR_DB, Options
 from converters.quantize import findings
-from converters.quantize.bounds import Range
 from converters.quantize.calibration import calibrate
-from converters.quantize.float_model import legal_form, open_forms, without_sentinels
+from converters.quantize.float_model import layers_of, legal_form, require_same_results
 from converters.quantize.floors import floors_of, named_layers, require_matches
 from converters.quantize.insertion import Inserter, with_grids_restated
-from converters.quantize.layers import Layers
 from converters.quantize.loss import Loss, decibels
 from converters.quantize.plan import Plan
 from converters.quantize.search import Trials, best_calibrated, costs_of, meeting_goal
@@ -39,8 +33,7 @@ from converters.targets.compiler import Compiler
 from converters.targets.onnx.native import in_native_form
 from converters.targets.onnx.writer import write_native
 from converters.targets.recorder import Recorder
-from converters.verify.comparison import default_tolerance
-from converters.verify.judge import Judge, Trial, work_in
+from converters.verify.judge import work_in
 
 _HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
 _ENOUGH, _MOST_HELD_OUT = 16, 32
@@ -57,14 +50,14 @@ class _Samples:
     @classmethod
     def of(cls, samples: Sequence[Arrays], options: Options) -> "_Samples":
         """A quarter is held out, from all over the file, since files are often sorted. Of a few, none can be spared."""
-        count = min(len(samples) // 4, _MOST_HELD_OUT) if options.quantize == "auto" or len(samples) >= _ENOUGH else 0
-        if options.quantize == "auto":
-            if len(samples) < 2:
-                message = (
-                    "quantize=auto needs at least 2 samples, since it judges by some that it did not calibrate on."
-                )
-                raise ConversionError(error(Code.INVALID_INPUTS, message, _HOW))
+        count = min(len(samples) // 4, _MOST_HELD_OUT)
+        if options.quantize != "auto":
+            count = count if len(samples) >= _ENOUGH else 0
+        elif len(samples) >= 2:
             count = max(count, 1)
+        else:
+            message = "quantize=auto needs at least 2 samples: it judges by some that it did not calibrate on."
+            raise ConversionError(error(Code.INVALID_INPUTS, message, _HOW))
         held_out = set(np.random.default_rng(0).permutation(len(samples))[:count].tolist())
         return cls([x for n, x in enumerate(samples) if n not in held_out], [samples[n] for n in sorted(held_out)])
 
@@ -109,36 +102,6 @@ def _read(source: Source, arrays: Arrays | None, compiler: Compiler[Any]) -> tup
     return graph, [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
 
 
-def _require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
-    """The artifact is verified against the quantized model, which is made from our reading of the source."""
-    reference, dtypes = source.references[0], [x.dtype for x in (*imported.inputs.values(), *imported.all_ops)]
-    judge = Judge(imported, default_tolerance([*dtypes, BF16] if source.has_bfloat16 else dtypes))
-    results = judge.with_leeway(Trial(sample, reference.run(sample), *simulator.run(legal, [sample])))
-    if wrong := next((output for output in results if not output.passed), None):
-        message = f'Even in float, output "{wrong.name}" is not what {reference.name} computes.'
-        hint = "Convert the model without `quantize` to find the node."
-        if reference.faults:
-            hint = f'At "{reference.faults[0].node}", {reference.faults[0].what}. {reference.faults[0].remedy}'
-        raise ConversionError(error(Code.VERIFICATION_MISMATCH, message, hint))
-
-
-def _layers(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any]) -> Layers:
-    """They keep the source's open dimensions where that changes no layer, or the artifact needs them."""
-
-    def census(layers: Layers) -> Counter[tuple[str, str, Range | None]]:
-        return Counter((one.kind, one.origins[0].node, layers.bounds.get(one.result)) for one in layers.all)
-
-    bound = Layers(without_sentinels(legal, samples), samples)
-    shapes = {name: x.static_shape for name, x in legal.inputs.items()}
-    for graph in open_forms(source, compiler, shapes):
-        with suppress(NeedsStaticShape):
-            layers = Layers(without_sentinels(graph, samples), samples)
-            if compiler.keeps_dimensions_open or census(layers) == census(bound):
-                in_native_form(layers.graph)
-                return layers
-    return bound
-
-
 def _affordable(work_for_a_sample: int, most: int) -> int:
     return int(np.clip(_WORK_FOR_TRIALS / (work_for_a_sample + 1), 1, most))
 
@@ -152,8 +115,8 @@ def _quantize(
     simulator: Simulator,
 ) -> None:
     options, report, legal = compiler.options, recorder.report, legal_form(imported)
-    _require_same_results(source, imported, legal, samples.calibration[0], simulator)
-    layers = _layers(source, legal, samples.calibration, compiler)
+    require_same_results(source, imported, legal, samples.calibration[0], simulator)
+    layers = layers_of(source, legal, samples.calibration, compiler)
     with recorder.timed_pass("calibrate"):
         calibrated = calibrate(layers, samples.calibration, simulator)
     floors = floors_of(calibrated, options, compiler.quantized_io)

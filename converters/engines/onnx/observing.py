@@ -48,7 +48,7 @@ def _observe(
                 means[name] = means.get(name, 0) + x.astype(F64) / len(samples)
             else:
                 counts[name] += np.bincount(x.reshape(-1).view(U32) >> _DROPPED_BITS, minlength=_BINS)
-                ends[name] = np.minimum(ends[name][0], x.min()), np.maximum(ends[name][1], x.max())
+                ends[name] = x.min(initial=ends[name][0]), x.max(initial=ends[name][1])
     return {name: _histogram(counts[name], *map(float, ends[name])) for name in counts}, means
 
 

@@ -4,6 +4,7 @@ from converters.diagnostics import Code, warning
 from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import is_float
+from converters.passes.quantization.sink import is_float_cast
 from converters.report import Report, TensorInfo
 
 
@@ -11,10 +12,6 @@ def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None
     grids = [ops.Quantization.of(op) if op.prim is prim else None for op in edge_ops]
     first = grids[0] if grids else None
     return first if first and first.per_tensor and all(grid and first.same_grid(grid) for grid in grids) else None
-
-
-def _is_float_cast(op: Value) -> bool:
-    return op.prim is ops.convert and is_float(op.dtype) and is_float(op.operands[0].dtype)
 
 
 def drop_float_edges(graph: Graph, report: Report, through_casts: bool) -> Graph:
@@ -39,14 +36,14 @@ def drop_float_edges(graph: Graph, report: Report, through_casts: bool) -> Graph
     outputs, inputs = dict(graph.outputs), dict(graph.inputs)
     for info in report.outputs:
         if is_float((value := outputs[info.name]).dtype):
-            last = value.operands[0] if through_casts and _is_float_cast(value) else value
+            last = value.operands[0] if through_casts and is_float_cast(value) else value
             describe(info, grid := _shared_grid([last], ops.dequantize), "Output")
             outputs[info.name] = last.operands[0] if grid else value
     replaced: dict[Value, Value] = {}
     for info in report.inputs:
         if is_float((value := inputs[info.name]).dtype):
             users = graph.users[value]
-            if through_casts and len(users) == 1 and _is_float_cast(users[0]) and not graph.is_output(users[0]):
+            if through_casts and len(users) == 1 and is_float_cast(users[0]) and not graph.is_output(users[0]):
                 users = graph.users[users[0]]
             grid = None if graph.is_output(value) else _shared_grid(users, ops.quantize)
             describe(info, grid, "Input")

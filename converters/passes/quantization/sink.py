@@ -10,7 +10,7 @@ import numpy as np
 from converters.ir import Array, Graph, Trait, Value, constant, ops
 from converters.ir.interpreter import evaluate
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import compact
+from converters.ir.types import compact, is_float
 
 
 def keeps_values(op: Value) -> bool:
@@ -18,6 +18,10 @@ def keeps_values(op: Value) -> bool:
     if op.prim in (ops.pool, ops.reduce):
         return op.attrs["kind"] in ("max", "min")
     return Trait.MOVEMENT in op.prim.traits or op.prim in (ops.concat, ops.pad)
+
+
+def is_float_cast(op: Value) -> bool:
+    return op.prim is ops.convert and is_float(op.dtype) and is_float(op.operands[0].dtype)
 
 
 def data_operands(op: Value) -> tuple[Value, ...]:

@@ -8,7 +8,7 @@ from converters.passes.quantization.integer_forms import INTEGER_FORMS
 from converters.passes.quantization.products import has_wide_operands, matmul_as_conv
 from converters.report import Report
 
-_HINT = "Quantize it statically (quantize=int8 does), or use profile=auto."
+_HINT = "Quantize it statically (the option quantize does), or use profile=auto."
 _HINT_IF_QUANTIZED = "Cut the model before this with the option cut_outputs, or use profile=auto."
 
 
