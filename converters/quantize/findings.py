@@ -12,10 +12,10 @@ from converters.quantize.calibration import CONTROL_FLOW
 from converters.quantize.floors import Floor
 from converters.quantize.layers import Layer
 from converters.quantize.loss import decibels
-from converters.quantize.plan import FLOAT, Plan
+from converters.quantize.plan import FLOAT, WIDE_WEIGHTS, Plan
 from converters.report import Precision, Quantization, QuantizedLayer
 
-_PRECISIONS: dict[int, Precision] = {8: "int8", 16: "int16", FLOAT: "float"}
+_PRECISIONS: dict[int, Precision] = {8: "int8", 16: "int16", WIDE_WEIGHTS: "int16", FLOAT: "float"}
 _POOR_SNR_DB = 15
 _RUINED_SNR_DB = 3  # The error is then half as strong as the signal.
 
@@ -26,13 +26,17 @@ def noise_at(snr_db: float) -> float:
 
 def ranked_layers(plan: Plan, floors: Mapping[Layer, Floor], costs: Mapping[Layer, float]) -> list[QuantizedLayer]:
     def described(layer: Layer) -> QuantizedLayer:
-        is_raised = plan.bits[layer] > floors[layer].bits
+        reason = floors[layer].reason
+        if plan.bits[layer] > floors[layer].bits:
+            reason = (
+                f"it was raised{', with its weights,' if plan.bits[layer] == WIDE_WEIGHTS else ''} to meet min_snr_db"
+            )
         return QuantizedLayer(
             node=layer.origins[0].node,
             op=layer.origins[0].op,
             nodes=list(dict.fromkeys(origin.node for origin in layer.origins)),
             precision=_PRECISIONS[plan.bits[layer]],
-            reason="it was raised to meet min_snr_db" if is_raised else floors[layer].reason,
+            reason=reason,
             snr_db=decibels(costs.get(layer, 0)),
             multiply_adds=layer.multiply_adds,
         )

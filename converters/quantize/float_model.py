@@ -1,8 +1,6 @@
 """The float model in the form that is quantized: simplified, in float32, and in ops that ONNX has."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
@@ -27,11 +25,8 @@ from converters.quantize.simulator import Simulator
 from converters.report import Report
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.onnx.legality import LEGALITY
-from converters.targets.onnx.native import in_native_form
 from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial
-
-_Shapes = Mapping[str, Sequence[int]]
 
 
 def _without_rounding(graph: Graph) -> Graph:
@@ -79,28 +74,27 @@ def _layers_in(legal: Graph, samples: Sequence[Arrays]) -> Layers:
     return Layers(legalize(masked, Report(target=""), LEGALITY), samples)
 
 
-def _bindings(source: Source, shapes: _Shapes) -> list[Options]:
+def _bindings(source: Source, sample: Arrays) -> list[Options]:
     """Of no dimension, and then of all but the leading ones."""
     inner = {
         f"{one.name}_{axis}" if dim is None else dim: size
         for one in source.inputs
-        for axis, (dim, size) in enumerate(zip(one.dims or (), shapes[one.name], strict=False))
+        for axis, (dim, size) in enumerate(zip(one.dims or (), sample[one.name].shape, strict=False))
         if axis and not isinstance(dim, int)
     }
     return [Options(), Options(dims=inner)] if inner else [Options()]
 
 
-def _open_layers(source: Source, options: Options, shapes: _Shapes, samples: Sequence[Arrays]) -> Layers | None:
-    """None if no dimension is open. Raises if the source can't be read, or written, with them open."""
+def _open_layers(source: Source, options: Options, samples: Sequence[Arrays]) -> Layers | None:
+    """None if no dimension is open. Raises if the source can't be read with them open."""
+    shapes = {name: x.shape for name, x in samples[0].items()}
     types, _ = open_inputs(source, options, shapes, symbols := Symbols())
     if not symbols.examples:
         return None
     graph, found = source.import_graph(types)
     if graph is None or any(one.severity == "error" for one in found):
         raise ConversionError(*found)
-    layers = _layers_in(legal_form(graph), samples)
-    in_native_form(layers.graph)
-    return layers
+    return _layers_in(legal_form(graph), samples)
 
 
 def require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
@@ -116,18 +110,23 @@ def require_same_results(source: Source, imported: Graph, legal: Graph, sample: 
         raise ConversionError(error(Code.VERIFICATION_MISMATCH, message, hint))
 
 
+def _census(layers: Layers) -> list[tuple[str, str, Range | None]]:
+    return [(layer.kind, layer.origins[0].node, layers.bounds.get(layer.result)) for layer in layers.all]
+
+
 def layers_of(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any]) -> Layers:
-    """They keep the source's open dimensions where that changes no layer, or the artifact needs them."""
+    """With open dimensions only if the artifact has them, since every trial is slower for it."""
+    if compiler.keeps_dimensions_open and (layers := _open_layers(source, compiler.options, samples)):
+        return layers
+    return _layers_in(legal, samples)
 
-    def census(layers: Layers) -> Counter[tuple[str, str, Range | None]]:
-        return Counter((one.kind, one.origins[0].node, layers.bounds.get(one.result)) for one in layers.all)
 
-    bound, shapes = _layers_in(legal, samples), {name: x.static_shape for name, x in legal.inputs.items()}
-    if compiler.keeps_dimensions_open:
-        return _open_layers(source, compiler.options, shapes, samples) or bound
-    for options in _bindings(source, shapes):
-        with suppress(ConversionError, NeedsStaticShape):
-            layers = _open_layers(source, options, shapes, samples)
-            if layers and census(layers) == census(bound):
-                return layers
-    return bound
+def open_twins(source: Source, layers: Layers, samples: Sequence[Arrays]) -> Iterator[Layers]:
+    """The same layers with the source's open dimensions, for each way in which it can be read so."""
+    for options in _bindings(source, samples[0]):
+        try:
+            twin = _open_layers(source, options, samples)
+        except (ConversionError, NeedsStaticShape):
+            continue
+        if twin and _census(twin) == _census(layers):
+            yield twin

@@ -10,9 +10,9 @@ from converters.ir.builder import credited_to
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import F32, I8, I16, compact
-from converters.passes.quantization.sink import keeps_values
+from converters.passes.quantization.sink import keeps_values, with_constant
 from converters.quantize.layers import Layer
-from converters.quantize.plan import FLOAT, Plan
+from converters.quantize.plan import FLOAT, WIDE_WEIGHTS, Plan
 from converters.quantize.simulator import Simulator
 from converters.quantize.weights import Rounded, bias_in_sums, mean_result
 
@@ -100,24 +100,24 @@ class Inserter:
 
     def _constants_of(self, layer: Layer, plan: Plan, input_errors: Array | None) -> dict[Value, Value]:
         """Those that are rounded, each with what replaces it."""
-        core = layer.core
+        core, dtype = layer.core, I16 if plan.bits[layer] == WIDE_WEIGHTS else I8
         if layer.kind == "embedding":
             table = core.operands[0]
-            if plan.mixes_widths:
+            if plan.mixes_widths and dtype == I8:
                 return {table: self._weights(table, core.attrs["axis"]).dequantized()}
             return {table: self._weights(table, None, I8 if plan.bits[layer] == 8 else I16).dequantized()}
         if layer.kind == "arithmetic" and len(layer.ops) == 1 and plan.mixes_widths:
-            return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_large_constant(x)}
+            return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_rounded(x, core)}
         if layer.kind != "product":
             return {}
         x, weight, *_ = core.operands
         if not weight.is_constant:
-            return {x: self._weights(x, None).dequantized()} if x.is_constant else {}
-        rounded = self._weights(weight, weight.rank - 1 if core.prim is ops.matmul else 0)
+            return {x: self._weights(x, None, dtype).dequantized()} if x.is_constant else {}
+        rounded = self._weights(weight, weight.rank - 1 if core.prim is ops.matmul else 0, dtype)
         if layer.bias is None:
             return {weight: rounded.dequantized()}
         bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)
-        if self._corrects_bias:
+        if self._corrects_bias and dtype == I8:
             if core not in self._weight_errors:
                 self._weight_errors[core] = mean_result(
                     core, rounded.stored * rounded.scale - weight.array, plan.calibrated.channel_means[x]
@@ -131,8 +131,11 @@ class Inserter:
         return {weight: rounded.dequantized(), layer.bias: in_sums}
 
 
-def _is_large_constant(x: Value) -> bool:
-    return x.is_constant and x.dtype == F32 and compact(x.array).size == x.array.size > _LARGE_CONSTANT
+def _is_rounded(x: Value, op: Value) -> bool:
+    """Of the constants of arithmetic. Those that an affine form can take stay exact, unless they are large."""
+    if not x.is_constant or x.size == 1 or not np.isfinite(compact(x.array)).all():
+        return False
+    return with_constant(op) is None or compact(x.array).size == x.array.size > _LARGE_CONSTANT
 
 
 def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:

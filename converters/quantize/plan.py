@@ -13,6 +13,7 @@ from converters.options import Calibration
 from converters.quantize.calibration import Calibrated
 from converters.quantize.layers import Layer
 
+WIDE_WEIGHTS = 24  # 16-bit activations, and 16-bit weights too.
 FLOAT = 32
 
 
@@ -21,12 +22,18 @@ class Plan:
     """A layer's precision is that of what it reads. It writes as finely as its readers want."""
 
     calibrated: Calibrated
-    bits: Mapping[Layer, int]  # 8, 16 or FLOAT.
+    bits: Mapping[Layer, int]  # 8, 16, WIDE_WEIGHTS or FLOAT.
     method: Calibration
     integer_edges: bool  # Each output must have one scale.
     mixes_widths: bool  # If not, a layer writes and reads in its own width, and conversions stand between layers.
     pinned: frozenset[Layer] = frozenset()  # These write 16 bits too.
     corrects_inputs: bool = False  # Biases also offset the mean error of rounded activations.
+
+    def carried_over(self, calibrated: Calibrated) -> "Plan":
+        """To another form of the graph, with the same layers."""
+        twins = dict(zip(self.calibrated.layers.all, calibrated.layers.all, strict=True))
+        bits, pinned = {twins[x]: bits for x, bits in self.bits.items()}, frozenset(twins[x] for x in self.pinned)
+        return replace(self, calibrated=calibrated, bits=bits, pinned=pinned)
 
     def _wanted(self, layer: Layer, x: Value) -> int:
         calibrated = self.calibrated
@@ -43,9 +50,9 @@ class Plan:
             is_read_in_float = root in layers.outputs or any(self.bits[layer] == FLOAT for layer, _ in readers)
             return None if is_read_in_float else max(wanted)
         if not self.mixes_widths:
-            return self.bits[writer]
+            return min(self.bits[writer], 16)
         if writer in self.pinned or root in layers.outputs:
-            wanted.append(self.bits[writer])
+            wanted.append(min(self.bits[writer], 16))
         if root in layers.outputs and writer.gives_probabilities and not self.integer_edges:
             wanted.append(16)
         return max(wanted)
@@ -72,9 +79,9 @@ class Plan:
 
     def grid_read(self, layer: Layer, x: Value) -> Quantization | None:
         """If the layer needs `x` on another grid than it is stored on, that grid."""
-        stored, bits = self.grid_stored(x), self.bits[layer]
-        if bits == FLOAT:
+        if self.bits[layer] == FLOAT:
             return None
+        stored, bits = self.grid_stored(x), min(self.bits[layer], 16)
         keeps_its_width = layer.kind == "product" or not self.mixes_widths
         if stored is None:
             return self.calibrated.grid(x, bits if keeps_its_width else self._wanted(layer, x), self.method)

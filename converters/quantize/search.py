@@ -10,7 +10,7 @@ from converters.options import Options
 from converters.quantize.insertion import Inserter
 from converters.quantize.layers import Layer
 from converters.quantize.loss import Loss
-from converters.quantize.plan import FLOAT, Plan
+from converters.quantize.plan import FLOAT, WIDE_WEIGHTS, Plan
 from converters.quantize.ranges import METHODS
 from converters.quantize.simulator import Simulator
 
@@ -71,12 +71,15 @@ def meeting_goal(
     narrow = [layer for layer in costs if plan.bits[layer] == 8]
     wide = _raised(plan, narrow, 16)
     if judging.noise(wide) > goal:
-        if not takes_floats:
-            return wide
         ranked = list(costs_of(wide, ranking))
-        last = next((layer for layer in reversed(ranked) if layer.multiply_adds), ranked[-1])
-        wide = _fewest_raised(wide, [layer for layer in ranked if layer is not last], FLOAT, judging, goal)
+        if takes_floats:
+            last = next((layer for layer in reversed(ranked) if layer.multiply_adds), ranked[-1])
+            ranked.remove(last)
+        else:
+            ranked = [layer for layer in ranked if layer.kind in ("product", "embedding")]
+        highest = FLOAT if takes_floats else WIDE_WEIGHTS
+        wide = _fewest_raised(wide, ranked, highest, judging, goal)
         if judging.noise(wide) > goal:
             return wide
-        plan = _raised(plan, [layer for layer, bits in wide.bits.items() if bits == FLOAT], FLOAT)
+        plan = _raised(plan, [layer for layer in ranked if wide.bits[layer] == highest], highest)
     return _fewest_raised(plan, [layer for layer in narrow if plan.bits[layer] == 8], 16, judging, goal)

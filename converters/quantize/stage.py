@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from converters.importers.samples import split_samples
 from converters.importers.signature import bind_inputs
 from converters.importers.source import Source
 from converters.ir import Graph, ops
+from converters.ir.symbols import NeedsStaticShape
 from converters.options import DEFAULT_MIN_SNR_DB, Options
 from converters.quantize import findings
 from converters.quantize.calibration import calibrate
-from converters.quantize.float_model import layers_of, legal_form, require_same_results
+from converters.quantize.float_model import layers_of, legal_form, open_twins, require_same_results
 from converters.quantize.floors import floors_of, named_layers, require_matches
 from converters.quantize.insertion import Inserter, with_grids_restated
 from converters.quantize.loss import Loss, decibels
@@ -141,7 +143,15 @@ def _quantize(
         with recorder.timed_pass("meeting_goal"):
             plan = meeting_goal(plan, costs, findings.noise_at(goal), ranking, judging, compiler.takes_floats)
 
-    results = run_file(_write(inserter.graph_for(plan), recorder), judging.samples)
+    model = None
+    for twin in () if compiler.keeps_dimensions_open else open_twins(source, layers, samples.calibration):
+        with suppress(NeedsStaticShape):  # The file is of use at other sizes too, if it can be written so.
+            model = _as_onnx(inserter.graph_for(plan.carried_over(calibrate(twin, samples.calibration, simulator))))
+            break
+    (path := recorder.out / QUANTIZED_MODEL).write_bytes(model or _as_onnx(inserter.graph_for(plan)))
+    recorder.keep_files(QUANTIZED_MODEL)
+
+    results = run_file(path, judging.samples)
     noises, ranked = loss.noises(results, judging.expected), findings.ranked_layers(plan, floors, costs)
     report.quantization_loss = loss.by_output(results, judging.expected)
     report.quantization = done = Quantization(
@@ -157,11 +167,8 @@ def _quantize(
     report.diagnostics += findings.of_coverage(done, samples.calibration)
 
 
-def _write(graph: Graph, recorder: Recorder) -> Path:
+def _as_onnx(graph: Graph) -> bytes:
     if sum(op.array.nbytes for op in graph.all_ops if op.is_constant) >= 2**31 - 2**24:
         message = "Quantized, the model is still over 2 GB, which no single ONNX file can be."
         raise ConversionError(error(Code.SIZE_LIMIT, message, "Cut it into parts with cut_inputs and cut_outputs."))
-    path = recorder.out / QUANTIZED_MODEL
-    path.write_bytes(write_native(with_grids_restated(in_native_form(graph))).SerializeToString())
-    recorder.keep_files(QUANTIZED_MODEL)
-    return path
+    return bytes(write_native(with_grids_restated(in_native_form(graph))).SerializeToString())

@@ -8,6 +8,7 @@ from converters.ir import Array, DType, Value, constant, ops
 from converters.ir.types import F32, F64, I8, I32, highest
 
 _SMALLEST_SCALE = 1e-20
+_FAINTEST = 2.0**-12  # Of the strongest channel. A finer scale shows in no result, and makes its bias overflow.
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Rounded:
         """With a scale for each place along `axis`, or with one."""
         others = tuple(other for other in range(real.ndim) if other != axis)
         peak = np.maximum(real.max(others, keepdims=True), -real.min(others, keepdims=True))
+        peak = np.maximum(peak, peak.max() * _FAINTEST)
         scale = np.maximum(peak / highest(dtype), _SMALLEST_SCALE).astype(F32)
         return cls(np.rint(real / scale).astype(dtype), scale)
 

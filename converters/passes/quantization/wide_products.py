@@ -96,7 +96,10 @@ def _with_known_weights(op: Value) -> _Sums:
         filters = filters.astype(I32) - weight_zero.reshape(-1, *[1] * (filters.ndim - 1))
     rows = filters.reshape(len(filters), -1)
     mass = np.abs(rows, dtype=I32).sum(1, F64) * x_grid.reach
-    unit = np.where(mass == 0, out_scale / 256, float(x_grid.scale) * scale.astype(F64))
+    unit = float(x_grid.scale) * scale.astype(F64)
+    if (is_dead := mass * unit < out_scale / 16).any():  # Only its bias counts, which so fine a scale can't hold.
+        rows, mass = np.where(is_dead[:, None], 0, rows), np.where(is_dead, 0, mass)
+        filters, unit = rows.reshape(filters.shape), np.where(is_dead, out_scale / 256, unit)
     bias = _whole_bias(op, unit, mass) - zero * rows.sum(1, F64)
 
     convolve, filters = _as_convolution(op, x, zero, filters)

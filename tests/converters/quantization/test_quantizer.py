@@ -219,11 +219,33 @@ def test_auto_goes_on_to_float_where_the_target_allows(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", {"x": floats(8, 16, seed=1)})) > 42
 
 
-@pytest.mark.parametrize(("options", "goal"), [({"profile": "int"}, 44), ({}, 90)])
-def test_a_goal_out_of_reach_fails_and_says_how_near_it_came(options, goal, tmp_path):
-    _, report = quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="auto", min_snr_db=goal, **options)
+def test_auto_raises_weights_where_there_are_no_floats(tmp_path):
+    net, weights, in_use = Net(), floats(16, 8), np.arange(16) > 0
+    weights[0] = 100
+    y = net.MatMul(net.input("x", [1, 16]), weights)
+    model, report = quantize(net, y, tmp_path, {"x": SAMPLES["x"] * in_use}, quantize="auto", profile="int")
+    assert_verified(report)
+    assert "with its weights" in report.quantization.layers[0].reason
+    assert snr_db(*delivered_and_float(model, tmp_path / "out", {"x": floats(8, 16, seed=1) * in_use})) > 40
+
+
+def test_a_layer_norm_as_flax_writes_it(tmp_path):
+    net = Net()
+    x = net.input("x", [1, 5, 16])
+    mean = net.ReduceMean(x, [-1])
+    variance = net.Max(net.Sub(net.ReduceMean(net.Mul(x, x), [-1]), net.Mul(mean, mean)), np.float32(0))
+    factors = net.Mul(net.Reciprocal(net.Sqrt(net.Add(variance, np.float32(1e-6)))), 1 + floats(16) / 9)
+    y, samples = net.Mul(net.Sub(x, mean), factors), {"x": floats(16, 5, 16)}
+    model, report = quantize(net, y, tmp_path, samples, quantize="w8a16", profile="int")
+    assert_verified(report)
+    assert snr_db(*delivered_and_float(model, tmp_path / "out", {"x": floats(2, 5, 16, seed=1)})) > 50
+
+
+@pytest.mark.parametrize("options", [{"profile": "int"}, {}])
+def test_a_goal_out_of_reach_fails_and_says_how_near_it_came(options, tmp_path):
+    _, report = quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="auto", min_snr_db=90, **options)
     assert (report.status, codes(report)) == ("failed", ["quantization_loss"])
-    assert 30 < report.quantization.snr_db < goal and f"{report.quantization.snr_db:g} dB" in report.errors[0].message
+    assert 30 < report.quantization.snr_db < 90 and f"{report.quantization.snr_db:g} dB" in report.errors[0].message
     assert not (tmp_path / "out/model.tosa").exists()
 
 

@@ -137,6 +137,14 @@ def test_layers_with_16_bit_activations(target, form, dtype, weight_dtype, out_d
     assert_one_step(net, net.Relu(y), out_dtype, 20, seed, target)
 
 
+@pytest.mark.parametrize("scale", [1e-7, 1e-10, 1e-20])
+def test_a_nearly_dead_channel_with_16_bit_activations(target, scale):
+    net = Net()
+    weights = net.DequantizeLinear(integers("int8", 2, 8, 3, 3), np.float32([scale, 1e-3]), np.int8([0, 0]), axis=0)
+    y = net.Conv(tensor(net, "int16", 4, 0, 1, 8, 5, 5), weights, np.float32([0.429, -0.1]))
+    assert_one_step(net, y, "int16", 8, 0, target)
+
+
 OTHERS = {
     "sum": (lambda net, x: net.ReduceSum(x, [2]), 30),
     "batch norm": (
