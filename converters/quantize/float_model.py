@@ -42,7 +42,7 @@ def _in_float32(graph: Graph, report: Report) -> Graph:
     """The inputs and outputs keep their types."""
     if all(x.dtype not in (F16, F64) for x in (*graph.inputs.values(), *graph.all_ops)):
         return in_every_region(_without_rounding, graph)
-    inner = in_every_region(_without_rounding, narrow_types(graph, report, {F16: F32, F64: F32}, "Quantizing"))
+    inner = in_every_region(_without_rounding, narrow_types(graph, report, {F16: F32, F64: F32}, "the quantizer"))
     inputs = {name: parameter(x.type) for name, x in graph.inputs.items()}
     with building():
         results = inline_region(inner, [x.astype(F32) if is_float(x.dtype) else x for x in inputs.values()])
@@ -100,7 +100,7 @@ def _open_layers(source: Source, options: Options, samples: Sequence[Arrays]) ->
 def require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
     """The artifact is verified against the quantized model, which is made from our reading of the source."""
     reference, dtypes = source.references[0], [x.dtype for x in (*imported.inputs.values(), *imported.all_ops)]
-    judge = Judge(imported, default_tolerance([*dtypes, BF16] if source.has_bfloat16 else dtypes))
+    judge = Judge(imported, default_tolerance([*dtypes, BF16 if source.has_bfloat16 else F32]))
     results = judge.with_leeway(Trial(sample, reference.run(sample), *simulator.run(legal, [sample])))
     if wrong := next((output for output in results if not output.passed), None):
         message = f'Even in float, output "{wrong.name}" is not what {reference.name} computes.'

@@ -1,5 +1,6 @@
 """The option `quantize`. Losses are measured again here, with the uploaded model on its own runtime."""
 
+import random
 import re
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import TensorProto
 import converters
 from converters.engines.onnx.observing import observe
 from converters.quantize.ranges import METHODS
+from tests.conformance.cases import all_cases
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats
 
@@ -417,3 +419,20 @@ def test_a_model_that_we_misread_is_not_quantized(monkeypatch, tmp_path):
 
     monkeypatch.setattr(OnnxSource, "import_graph", misread)
     assert codes(quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="w8a16")[1]) == ["verification_mismatch"]
+
+
+@pytest.mark.slow
+def test_any_operator_is_quantized_or_left_in_float(tmp_path):
+    """A seeded choice of onnx's operator tests, of those that convert as they are."""
+    cases = [case for case in all_cases() if [x.dtype for x in case.inputs.values()][:1] == [np.float32]]
+    cases = [case for case in cases if all(x.size and np.isfinite(x).all() for x in case.inputs.values())]
+    verified = 0
+    for number, case in enumerate(random.Random(0).sample(cases, 40)):
+        onnx.save(case.model, model := tmp_path / f"{case.name}.onnx")
+        plain = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs)
+        if plain.status == "succeeded" and plain.verification.reference.startswith("ONNX Runtime"):
+            mode = ("int8", "w8a16")[number % 2]
+            report = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs, quantize=mode)
+            assert codes(report) in ([], ["invalid_option"]), case.name  # That is: quantized already.
+            verified += report.verification.status == "passed"
+    assert verified > 30

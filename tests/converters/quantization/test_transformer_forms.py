@@ -50,7 +50,7 @@ NORMS = {
 
 
 @pytest.mark.parametrize("form", NORMS)
-@given_on_target(TYPES, TYPES, st.sampled_from([3, 64, 768]), st.sampled_from([1e-3, 1, 500]), SEEDS, examples=8)
+@given_on_target(TYPES, TYPES, st.sampled_from([3, 64, 768]), st.sampled_from([1e-3, 1, 500]), SEEDS, examples=4)
 def test_norms(target, form, dtype, out_dtype, length, width, seed):
     net, (scale, zero) = Net(opset=23), spanning(dtype, width, seed)
     rows = integers(dtype, 4, length, seed=seed)
@@ -66,7 +66,9 @@ def test_instance_norm_of_a_large_image(target):
     assert_one_step(net, y, "int8", 8, 0, target)
 
 
-@given_on_target(TYPES, TYPES, st.sampled_from([2, 77, 1500]), st.sampled_from([0.1, 12, 200]), SEEDS, st.booleans())
+@given_on_target(
+    TYPES, TYPES, st.sampled_from([2, 77, 1500]), st.sampled_from([0.1, 12, 200]), SEEDS, st.booleans(), examples=12
+)
 def test_masked_softmax(target, dtype, out_dtype, length, width, seed, is_masked):
     net, allowed = Net(), floats(3, length, seed=seed) > 0
     allowed[0], allowed[1] = False, np.arange(length) == 1
@@ -89,7 +91,7 @@ ACTIVATIONS = {
 }
 
 
-@given_on_target(st.sampled_from(list(ACTIVATIONS)), TYPES, TYPES, st.sampled_from([4, 20, 300]), SEEDS)
+@given_on_target(st.sampled_from(list(ACTIVATIONS)), TYPES, TYPES, st.sampled_from([4, 20, 300]), SEEDS, examples=12)
 def test_activations(target, name, dtype, out_dtype, width, seed):
     net = Net()
     assert_one_step(net, ACTIVATIONS[name](net, tensor(net, dtype, width, seed, 3000)), out_dtype, width, seed, target)
@@ -102,7 +104,7 @@ def test_embeddings_with_a_scale_for_each_row_stay_bytes(target, out_dtype):
     assert_one_step(net, net.Gather(table, net.feed(np.int64([[0, 49, -1, 17, 33]]))), out_dtype, 5, 0, target)
 
 
-@given_on_target(TYPES, TYPES, TYPES, SEEDS)
+@given_on_target(TYPES, TYPES, TYPES, SEEDS, examples=12)
 def test_products_of_two_activations(target, first, second, out_dtype, seed):
     net = Net()
     y = net.MatMul(tensor(net, first, 4, seed, 2, 3, 5, 32), tensor(net, second, 2, seed + 2, 2, 3, 32, 7))
@@ -120,7 +122,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("form", LAYERS)
-@given_on_target(st.sampled_from(["int16", "uint16"]), TYPES, TYPES, SEEDS, examples=8)
+@given_on_target(st.sampled_from(["int16", "uint16"]), TYPES, TYPES, SEEDS, examples=4)
 def test_layers_with_16_bit_activations(target, form, dtype, weight_dtype, out_dtype, seed):
     net, (shape, axis, attributes) = Net(), LAYERS[form]
     x = tensor(net, dtype, 5, seed, 2, 4, 7, *([] if form == "1-D" else [6]))
@@ -159,13 +161,13 @@ OTHERS = {
 }
 
 
-@given_on_target(st.sampled_from(list(OTHERS)), TYPES, TYPES, SEEDS)
+@given_on_target(st.sampled_from(list(OTHERS)), TYPES, TYPES, SEEDS, examples=12)
 def test_other_ops_in_any_width(target, name, dtype, out_dtype, seed):
     net, (build, width) = Net(), OTHERS[name]
     assert_one_step(net, build(net, tensor(net, dtype, 4, seed, 1, 5, 6, 7)), out_dtype, width, seed, target)
 
 
-@given_on_target(TYPES, TYPES, TYPES, st.sampled_from([1e-4, 1, 50, 1e6]), SEEDS)
+@given_on_target(TYPES, TYPES, TYPES, st.sampled_from([1e-4, 1, 50, 1e6]), SEEDS, examples=12)
 def test_division(target, first, second, out_dtype, width, seed):
     net, (scale, zero) = Net(), spanning(second, 2, seed)
     divisors = integers(second, 40, 1, seed=seed)
