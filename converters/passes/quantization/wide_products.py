@@ -156,7 +156,9 @@ def _in_two_rescales(sums: _Sums, output: Quantization) -> Value:
             total += ops.rescale(term, constant(np.full(shift.shape, 2**14), I16), constant(shift, I8), dtype=I32)
         else:
             whole = ops.broadcast_to(term, (*term.shape[:-1], len(dropped))) if dropped.ndim else term
-            part = ops.rescale(whole, *map(constant, multiplier_and_shift(np.ldexp(abs(factor), -dropped))), dtype=I32)
+            part = ops.rescale(
+                whole, *map(constant, multiplier_and_shift(abs(factor) / np.exp2(dropped, dtype=F64))), dtype=I32
+            )
             total = total + part if factor > 0 else total - part
     return requantized(total, _uniform(ratio), 2**30, output)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import example
 from hypothesis import strategies as st
 from onnx import TensorProto
 
@@ -105,6 +106,8 @@ def test_embeddings_with_a_scale_for_each_row_stay_bytes(target, out_dtype):
 
 
 @given_on_target(TYPES, TYPES, TYPES, SEEDS, examples=12)
+@example("uint16", "int8", "int16", 1)
+@example("uint16", "uint16", "uint16", 2)
 def test_products_of_two_activations(target, first, second, out_dtype, seed):
     net = Net()
     y = net.MatMul(tensor(net, first, 4, seed, 2, 3, 5, 32), tensor(net, second, 2, seed + 2, 2, 3, 32, 7))
