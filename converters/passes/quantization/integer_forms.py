@@ -132,9 +132,10 @@ def _average_pool(op: Value) -> Value:
 
 
 def _wide_resize(op: Value) -> Value:
-    """Values carry 12 bits of fraction, and weights have 29."""
+    """Values fill 28 bits, and weights have 29 of fraction."""
     (x,), (grid,), attrs = op.operands, op.attrs["inputs"], ops.core_attributes(op)
-    total, gain, roundings = widened(x, int(grid.zero)) * 2**12, 1.0, 0
+    finer = 2**28 >> grid.reach.bit_length()
+    total, gain, roundings = widened(x, int(grid.zero)) * finer, 1.0, 0
     for axis, taps in zip(attrs["axes"], attrs["taps"], strict=True):
         shape = ops.replaced([1] * x.rank, axis, -1)
         terms = []
@@ -143,8 +144,8 @@ def _wide_resize(op: Value) -> Value:
             terms.append(ops.multiply_shift(tap, constant(np.rint(weights * 2**29).reshape(shape), I32), shift=29))
         total = reduce(ops.add, terms)
         gain, roundings = gain * float(np.abs(taps.weights).sum(0).max()), roundings + len(terms)
-    decline_unless(gain < 4 and gain * roundings * _ratio(op) <= 2**11, "its output is far finer than its input")
-    return requantized(total, _ratio(op) / 2**12, gain * grid.reach * 2**12 + roundings, op.attrs["output"])
+    decline_unless(gain < 4 and gain * roundings * _ratio(op) <= finer / 2, "its output is far finer than its input")
+    return requantized(total, _ratio(op) / finer, gain * grid.reach * finer + roundings, op.attrs["output"])
 
 
 def _resize(op: Value) -> Value:
