@@ -76,7 +76,8 @@ class Inserter:
     def _input_errors(self, plan: Plan) -> dict[Value, Array]:
         """For each product, the mean error by channel that rounding has added since the products before it.
 
-        A weak channel beside a strong one loses its mean. An error of over half a step comes from clipping instead.
+        A weak channel beside a strong one loses its mean. Where ranges clip, an error of over half a step comes
+        from that instead: it belongs to a few large values, and a bias would spread it over all.
         """
         errors: dict[Value, Value] = {}
         limits: dict[Value, float] = {}
@@ -87,7 +88,7 @@ class Inserter:
             x, weight, *_ = layer.core.operands
             if plan.bits[layer] == 8 and weight.is_constant and layer.bias is not None:
                 errors[layer.core] = ops.mean(operands[x] - x, axes=range(x.rank - 1))
-                limits[layer.core] = float(plan.grid_seen(layer, x).scale) / 2
+                limits[layer.core] = np.inf if plan.method == "minmax" else float(plan.grid_seen(layer, x).scale) / 2
             return layer.result
 
         _, means = self._simulator.observe(_with_grids(plan, restarted), {}, errors, self._samples)
