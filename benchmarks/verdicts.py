@@ -26,9 +26,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from converters.engines.onnx.quantizer import quantize_int8
 
 from benchmarks import planted_faults, shipped_models
+from benchmarks.onnx_runtime_quantizer import quantize_int8
 from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle

@@ -68,7 +68,8 @@ class Inserter:
 
         def quantized(layer: Layer, operands: dict[Value, Value]) -> Value:
             if plan.bits[layer] != FLOAT:
-                operands |= self._constants_of(layer, plan, input_errors.get(layer.core))
+                with credited_to(layer.core):
+                    operands |= self._constants_of(layer, plan, input_errors.get(layer.core))
             return _built(layer, operands)
 
         return _with_grids(plan, quantized)
