@@ -1,6 +1,7 @@
 """Folds a constant scale or offset per channel into the convolution or matrix product before it.
 
-That is what a batch normalization is after import.
+That is what a batch normalization is after import. In float16 it stays apart: the weights would be rounded a second
+time, which shows wherever a sum cancels.
 """
 
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from converters.ir.symbols import (
     Dim,
     Size,
 )
-from converters.ir.types import is_float
+from converters.ir.types import F32, F64
 
 
 def _as_channel_vector(factor: Value, channels: Dim) -> Value | None:
@@ -47,7 +48,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
     """
 
     def fold(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim not in (ops.add, ops.multiply) or not is_float(op.dtype):
+        if op.prim not in (ops.add, ops.multiply) or op.dtype not in (F32, F64):
             return None
         for data, factor in (op.operands, op.operands[::-1]):
             layer = new[data]

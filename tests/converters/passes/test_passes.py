@@ -141,3 +141,11 @@ def test_the_report_lists_each_stages_passes():
     report = assert_like_runtime(net, net.Relu(net.feed(floats(3))), "tosa")
     passes = {stage.name: [one.name for one in stage.passes] for stage in report.stages}
     assert "propagate_layout" in passes["simplify"] and {"narrow_types", "legalize"} <= set(passes["legalize"])
+
+
+def test_a_factor_is_not_folded_into_float16_weights():
+    """The weights differ by one unit in the last place. Times 0.7 and rounded, they would differ by 0.5 or 1."""
+    net = Net()
+    weights = np.float16([1024, -1025]).reshape(1, 2, 1, 1)
+    y = net.Mul(net.Conv(net.feed(np.ones((1, 2, 2, 2), np.float16)), weights), np.float16(0.7))
+    assert_like_runtime(net, y, "stablehlo", tolerance=1e-3)
