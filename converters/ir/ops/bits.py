@@ -5,7 +5,17 @@ import math
 import numpy as np
 
 from converters.ir.graph import Value
-from converters.ir.ops.elementwise import FLOATS, INTEGERS, bitcast, elementwise_op, equal, is_nan, round_even, select
+from converters.ir.ops.elementwise import (
+    FLOATS,
+    INTEGERS,
+    bitcast,
+    elementwise_op,
+    equal,
+    is_nan,
+    reciprocal,
+    round_even,
+    select,
+)
 from converters.ir.ops.movement import full
 from converters.ir.types import BF16, BOOL, F16, Array, DType
 
@@ -15,6 +25,11 @@ sign_bit = elementwise_op("sign_bit", np.signbit, FLOATS, result=BOOL)
 @sign_bit.decomposition
 def _sign_bit_by_bitcast(x: Value) -> Value:
     return bitcast(x, dtype=np.dtype(f"i{x.dtype.itemsize}")) < 0
+
+
+def sign_without_bits(x: Value) -> Value:
+    """For a target that can't see a float's bits. NaN counts as positive."""
+    return (x < 0) | (reciprocal(x) < 0)
 
 
 def width_of(dtype: DType) -> int:

@@ -60,6 +60,10 @@ class Window:
     def tensor_pads(self) -> tuple[tuple[int, int], ...]:
         return ((0, 0), *self.pads, (0, 0))
 
+    @property
+    def pads_below_kernel(self) -> bool:
+        return all(max(pads) < size for pads, size in zip(self.pads, self.sizes, strict=True))
+
     def unpadded(self) -> Self:
         return replace(self, pads=((0, 0),) * self.rank)
 

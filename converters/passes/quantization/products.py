@@ -29,6 +29,10 @@ def weight_grids(op: Value) -> tuple[Array, Array]:
     return np.broadcast_to(grid.scale.reshape(-1), channels), np.broadcast_to(grid.zero.reshape(-1), channels)
 
 
+def one_if_all_equal(by_channel: Array) -> Array:
+    return np.asarray(by_channel[0] if (by_channel == by_channel[0]).all() else by_channel)
+
+
 @dataclass(frozen=True)
 class Accumulation:
     """The integer side of a convolution or matrix product. Arrays have an entry for each output channel."""
@@ -40,9 +44,7 @@ class Accumulation:
     bound: Array  # Of a sum, bias included.
 
     def requantized(self, total: Value, output: Quantization) -> Value:
-        return requantized(
-            total, self.ratio[0] if (self.ratio == self.ratio[0]).all() else self.ratio, self.bound, output
-        )
+        return requantized(total, one_if_all_equal(self.ratio), self.bound, output)
 
 
 def accumulation(op: Value) -> Accumulation:

@@ -17,7 +17,7 @@ from converters.ir.symbols import static
 from converters.ir.types import F64, I8, I16, I32, I64
 from converters.passes import decline_unless
 from converters.passes.quantization.fixed_point import multiplier_and_shift, requantized, rescaled_to, widened
-from converters.passes.quantization.products import channel_axis_of, weight_grids
+from converters.passes.quantization.products import channel_axis_of, one_if_all_equal, weight_grids
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,7 @@ def _bytes_of(weights: Array) -> list[Array]:
 
 def _is_plain(attrs: Mapping[str, Any]) -> bool:
     window = attrs["window"]
-    crops_little = all(max(pads) < size for pads, size in zip(window.pads, window.sizes, strict=True))
-    return attrs["groups"] == 1 and window.dilations == (1, 1) and crops_little
+    return bool(attrs["groups"] == 1 and window.dilations == (1, 1) and window.pads_below_kernel)
 
 
 def _as_convolution(op: Value, x: Value, zero: int, filters: Array) -> tuple[Callable[..., Value], Array]:
@@ -129,12 +128,8 @@ def _of_two_tensors(op: Value) -> _Sums:
     return _Sums(terms, mass + np.abs(offset), unit, offset if offset.any() else None)
 
 
-def _uniform(array: Array) -> Array:
-    return np.asarray(array[0] if (array == array[0]).all() else array)
-
-
 def _in_one_rescale(sums: _Sums, output: Quantization) -> Value | None:
-    ratio = _uniform(sums.unit / float(output.scale))
+    ratio = one_if_all_equal(sums.unit / float(output.scale))
     shift = np.minimum(15 - np.frexp(ratio)[1], 62)
     multiplier = np.minimum(np.rint(np.ldexp(ratio, shift)), 2**15 - 1)
     is_exact_enough = (np.abs(np.ldexp(multiplier, -shift) / ratio - 1) * output.reach <= 1).all()
@@ -146,7 +141,7 @@ def _in_one_rescale(sums: _Sums, output: Quantization) -> Value | None:
 
 
 def _in_two_rescales(sums: _Sums, output: Quantization) -> Value:
-    dropped = _uniform(np.maximum(np.frexp(sums.bound)[1] - 28, 4))
+    dropped = one_if_all_equal(np.maximum(np.frexp(sums.bound)[1] - 28, 4))
     ratio = np.ldexp(sums.unit / float(output.scale), dropped)
     decline_unless(ratio.max() * (len(sums.terms) + 1) <= 1, "its output is far finer than its sums")
     total = constant(0 if sums.offset is None else np.rint(np.ldexp(sums.offset, -dropped)), I32)
@@ -160,7 +155,7 @@ def _in_two_rescales(sums: _Sums, output: Quantization) -> Value:
                 whole, *map(constant, multiplier_and_shift(abs(factor) / np.exp2(dropped, dtype=F64))), dtype=I32
             )
             total = total + part if factor > 0 else total - part
-    return requantized(total, _uniform(ratio), 2**30, output)
+    return requantized(total, one_if_all_equal(ratio), 2**30, output)
 
 
 def wide_product(op: Value) -> Value:

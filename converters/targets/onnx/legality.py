@@ -55,8 +55,8 @@ def _data_type(op: Value) -> DType:
 
 def _is_plain_pool(op: Value) -> bool:
     window = op.attrs["window"]
-    pads_fit = all(max(pads) < size for pads, size in zip(window.pads, window.sizes, strict=True))
-    return op.attrs.get("kind", "max") == "max" and window.rank <= 3 and max(window.dilations) == 1 and pads_fit
+    is_plain = op.attrs.get("kind", "max") == "max" and window.rank <= 3 and max(window.dilations) == 1
+    return bool(is_plain and window.pads_below_kernel)
 
 
 def _is_plain_conv_transpose(op: Value) -> bool:
@@ -131,8 +131,7 @@ def _shift_as_unsigned(op: Value) -> Value:
 
 @LEGALITY.rule(ops.sign_bit)
 def _sign_without_bits(op: Value) -> Value:
-    (x,) = op.operands
-    return (x < 0) | (ops.reciprocal(x) < 0)
+    return ops.sign_without_bits(*op.operands)
 
 
 @LEGALITY.rule(ops.top_in_total_order)

@@ -76,10 +76,6 @@ def leftover(op: Value) -> list[int]:
     return [(size + sum(pads) - extent) % stride for size, pads, extent, stride in axes]
 
 
-def pads_below_kernel(window: ops.Window) -> bool:
-    return all(max(pads) < size for pads, size in zip(window.pads, window.sizes, strict=True))
-
-
 def _can_slide(op: Value) -> bool:
     return within_level(op.attrs["window"]) and not any(leftover(op))
 
@@ -87,13 +83,13 @@ def _can_slide(op: Value) -> bool:
 def _can_pool(op: Value) -> bool:
     window = op.attrs["window"]
     is_native = op.attrs.get("kind", "max") == "max" and window.dilations == (1, 1)
-    return is_native and pads_below_kernel(window) and _can_slide(op)
+    return is_native and window.pads_below_kernel and _can_slide(op)
 
 
 def _can_conv_transpose(op: Value) -> bool:
     window = op.attrs["window"]
     is_native = op.attrs["groups"] == 1 and window.dilations == (1, 1) and _are_factors(op)
-    return is_native and pads_below_kernel(window) and within_level(window)
+    return is_native and window.pads_below_kernel and within_level(window)
 
 
 def has_zero_point_too_wide(op: Value) -> bool:

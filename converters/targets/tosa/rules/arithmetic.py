@@ -52,9 +52,7 @@ def _cast_with_floats(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.sign_bit)
 def _sign_without_bits(op: Value) -> Value:
-    """TOSA can't see a float's bits, so NaN counts as positive."""
-    (x,) = op.operands
-    return (x < 0) | (ops.reciprocal(x) < 0)
+    return ops.sign_without_bits(*op.operands)
 
 
 @LEGALITY.rule(ops.top_in_total_order)

@@ -7,7 +7,7 @@ from converters.ir import Value, ops
 from converters.ir.types import I8, I16, is_float, lowest
 from converters.passes import zero_points
 from converters.targets.tosa import native
-from converters.targets.tosa.legality import LEGALITY, leftover, pads_below_kernel, within_level
+from converters.targets.tosa.legality import LEGALITY, leftover, within_level
 
 LEGALITY.rule(ops.conv, ops.conv_transpose, ops.matmul)(zero_points.with_signed_operands)
 
@@ -53,7 +53,7 @@ def _pool_first_axis_apart(op: Value) -> Value | None:
 @LEGALITY.rule(ops.pool)
 def _pad_before_pool(op: Value) -> Value | None:
     (x,), window = op.operands, op.attrs["window"]
-    if not _is_native_pool(op) or pads_below_kernel(window):
+    if not _is_native_pool(op) or window.pads_below_kernel:
         return None
     return op.with_operands(ops.pad_for(x, window, lowest(x.dtype)), window=window.unpadded())
 
