@@ -113,6 +113,9 @@ class Primitive(Generic[P]):
         plain = {name: _plain(attr) for name, attr in sorted({**self._defaults, **attrs}.items())}
         return self._build(self.prepare(operands), plain)
 
+    def result_type(self, *operands: P.args, **attrs: P.kwargs) -> TensorType:
+        return self._type_rule(*operands, **attrs)
+
     def prepare(self, operands: tuple[Any, ...]) -> tuple[Value, ...]:
         return operands
 

@@ -7,7 +7,8 @@ from converters.ir import Array, DType, TensorType
 from converters.ir.types import F16
 from converters.loops.packing import Packing
 
-Space = Literal["input", "output", "weights", "workspace", "local"]  # A work-group shares local memory.
+# Scratch is a thread's own for one step. A work-group shares local memory.
+Space = Literal["input", "output", "weights", "workspace", "scratch", "local"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from converters.loops.expressions import Apply, Number, dtype_of
 from converters.loops.index import Index
 from converters.loops.operations import Op
 from converters.loops.printer import Printer
-from converters.loops.statements import Call, Define, Loop
+from converters.loops.statements import Define, Loop
 
 FLOAT_OPERATORS = {Op.ADD: "+", Op.SUBTRACT: "-", Op.MULTIPLY: "*", Op.DIVIDE: "/"}
 
@@ -67,7 +67,3 @@ class CPrinter(Printer):
         name, is_long = node.variable, isinstance(node.stop, Index) and node.stop.high >= 2**31
         advance = f"{name} += {node.step}" if node.step else f"++{name}"
         return f"for ({self.type_name(I64 if is_long else I32)} {name} = {start}; {name} < {stop}; {advance})"
-
-    def call(self, node: Call, addresses: list[str]) -> str:
-        sizes = ", ".join(f".{name} = {size}" for name, size in node.sizes.items())
-        return f"{node.function}({', '.join(addresses)}, ({node.function}_shape){{{sizes}}})"

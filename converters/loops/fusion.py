@@ -27,6 +27,8 @@ def work_of(op: Value) -> int:
     """Multiply-adds for a product, and otherwise elements touched."""
     if op.prim is call:
         return work_of(op.attrs["routine"].meaning)
+    if "multiply_adds" in op.attrs:
+        return int(op.attrs["multiply_adds"])
     if op.prim is ops.quantized:
         return max(map(work_of, op.attrs["body"].ops), default=op.static_size)
     if (work := ops.multiply_adds(op)) is not None:

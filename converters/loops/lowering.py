@@ -246,7 +246,7 @@ class Lowering:
         read = {name: self._address_of(op.operands[number]) for name, number in routine.reads.items()}
         written = {RESULT: self.nest.result}
         if routine.scratch_bytes:
-            written[SCRATCH] = Buffer("scratch", TensorType(U8, (routine.scratch_bytes,)), "workspace")
+            written[SCRATCH] = Buffer("scratch", TensorType(U8, (routine.scratch_bytes,)), "scratch")
         self.nest.buffers |= dict.fromkeys(read.values(), False) | dict.fromkeys(written.values(), True)
         routine.emit(self.nest, read | written)
         return routine.name
@@ -260,7 +260,7 @@ class Lowering:
 
 def _multiplies(op: Value) -> bool:
     inner = op.attrs["routine"].meaning if op.prim is call else op
-    return is_product(inner) or inner.attrs.get("kind") in ("conv", "matmul")
+    return is_product(inner) or "multiply_adds" in inner.attrs
 
 
 def _only_scatters_into(body: Graph, now: Value, following: Value) -> bool:

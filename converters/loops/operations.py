@@ -53,6 +53,10 @@ class Op(Enum):
     BITONIC_LOW = "bitonic_low", 2  # The two elements that a pair compares in a round of a bitonic sort.
     BITONIC_HIGH = "bitonic_high", 3
 
+    # Of so many iterations, the range that the part at hand takes.
+    FIRST_OF_PART = "first_of_part", 1
+    END_OF_PART = "end_of_part", 1
+
     # Which work item of a launch this is.
     GLOBAL_ID = "global_id", 0, I32
     GROUP_ID = "group_id", 0, I32

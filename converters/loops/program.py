@@ -34,6 +34,7 @@ class Step:
     buffers: Mapping[Buffer, bool] = field(default_factory=dict)  # All that it touches, and whether it writes them.
     multiply_adds: int = 0
     bytes_moved: int = 0  # With a perfect cache: no element counts twice.
+    vector_body: Sequence[Statement] = ()  # The same work for a vector unit, where a target has both.
     team_size: int = 1  # How many work items share each iteration of its outer parallel loops.
     launch: Launch | None = None  # Once those loops have become work items.
 
@@ -102,6 +103,10 @@ class Program:
 
     def buffers(self, space: Space) -> list[Buffer]:
         return list(dict.fromkeys(buffer for step in self.steps for buffer in step.buffers if buffer.space == space))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max((buffer.nbytes for buffer in self.buffers("scratch")), default=0)
 
     def map_steps(self, change: Callable[[Step], Step]) -> Program:
         return replace(self, body=list(_mapped(self.body, change)))

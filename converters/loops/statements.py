@@ -65,6 +65,7 @@ class Call:
     function: str
     addresses: tuple[Element, ...]
     sizes: Mapping[str, int]
+    is_shared: bool = False  # Each part of the step calls it, and it does that part of its work.
 
 
 @dataclass(frozen=True, slots=True)

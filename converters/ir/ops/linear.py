@@ -39,7 +39,8 @@ def is_wide_convolution(op: Value) -> bool:
 
 def is_integer_product(op: Value) -> bool:
     """The heart of a quantized layer."""
-    return is_product_of_bytes(op) or is_wide_convolution(op)
+    is_transposed = op.prim is conv_transpose and is_byte(op.operands[0].dtype)
+    return is_product_of_bytes(op) or is_transposed or is_wide_convolution(op)
 
 
 def multiply_adds(op: Value) -> Dim | None:

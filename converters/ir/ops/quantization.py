@@ -148,12 +148,17 @@ def integer_average_pool(x: Value, *, window: Window, zeros: Sequence[int]) -> T
     return TensorType(x.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), x.shape[-1]))
 
 
+def reciprocal_of_counts(counts: Array) -> tuple[Array, Array]:
+    """As the multiplier and the shift of a rescale."""
+    bits = np.vectorize(ceil_log2, [I64])(counts.astype(object))
+    return np.asarray((((1 << 30) + 1) << bits) // counts, I32), np.asarray(30 + bits, I8)
+
+
 @integer_average_pool.decomposition
 def _average_by_rescale(x: Value, *, window: Window, zeros: Sequence[int]) -> Value:
     counts = np.maximum(window.counts(x.shape[1:-1]), 1).astype(I64)
     counts = counts.max() if counts.min() == counts.max() else counts
-    bits = np.vectorize(ceil_log2, [I64])(counts.astype(object))
-    multiplier, shift = constant((((1 << 30) + 1) << bits) // counts, I32), constant(30 + bits, I8)
+    multiplier, shift = map(constant, reciprocal_of_counts(counts))
     total = pool(x.astype(I32) - zeros[0], kind="sum", window=window)
     return rescale(total, multiplier, shift, dtype=x.dtype, zeros=(0, zeros[1]))
 

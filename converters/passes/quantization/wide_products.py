@@ -37,7 +37,7 @@ def _as_int16(x: Value, grid: Quantization) -> tuple[Value, int]:
     return widened(x, int(grid.zero)).astype(I16), 0
 
 
-def _whole_bias(op: Value, unit: Array, mass: Array) -> Array:
+def whole_bias(op: Value, unit: Array, mass: Array) -> Array:
     """A bias that saturates the output whatever the input is cut down to one that still does."""
     output = op.attrs["output"]
     saturating = mass * unit + (output.reach + 1) * float(output.scale)
@@ -99,7 +99,7 @@ def _with_known_weights(op: Value) -> _Sums:
     if (is_dead := mass * unit < out_scale / 16).any():  # Only its bias counts, which so fine a scale can't hold.
         rows, mass = np.where(is_dead[:, None], 0, rows), np.where(is_dead, 0, mass)
         filters, unit = rows.reshape(filters.shape), np.where(is_dead, out_scale / 256, unit)
-    bias = _whole_bias(op, unit, mass) - zero * rows.sum(1, F64)
+    bias = whole_bias(op, unit, mass) - zero * rows.sum(1, F64)
 
     convolve, filters = _as_convolution(op, x, zero, filters)
     terms, bound = [], np.abs(bias)
@@ -124,7 +124,7 @@ def _of_two_tensors(op: Value) -> _Sums:
     terms += [(ops.sum_(weight.astype(I32), [weight.rank - 2]), -a)] if a else []
     terms += [(ops.sum_(x.astype(I32), [x.rank - 1]), -b)] if b else []
     mass = np.full(len(unit), float(count * x_grid.reach * weight_grid.reach))
-    offset = _whole_bias(op, unit, mass) + count * a * b
+    offset = whole_bias(op, unit, mass) + count * a * b
     return _Sums(terms, mass + np.abs(offset), unit, offset if offset.any() else None)
 
 

@@ -13,6 +13,7 @@ from converters.ir.types import F16, F32, F64, is_float
 from converters.loops.fusion import work_of
 from converters.loops.lowering import lower_to_loops, why_not_lowerable
 from converters.loops.passes.memory import place_weights, place_workspace
+from converters.loops.passes.parts import split_into_parts
 from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.passes import Pass, reporting, rewriting
@@ -25,10 +26,12 @@ from converters.targets.c_bundle import describe_step, run_loop_passes, write_we
 from converters.targets.compiler import Compiler, Model
 from converters.targets.hexagon import HexagonOptions, source
 from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.layers.fit import fit_layers
+from converters.targets.hexagon.layers.recognize import fuse_into_layers
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
-    kernel_for,
     quantize_before_transposing,
+    route_to_kernel,
     select_kernels,
     warn_about_float_work,
 )
@@ -36,6 +39,7 @@ from converters.targets.recorder import Recorder
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
 _LOOP_PASSES = [
+    partial(split_into_parts),
     partial(place_weights, alignment=source.ALIGNMENT),
     partial(place_workspace, alignment=source.ALIGNMENT),
 ]
@@ -69,7 +73,7 @@ def _emulation_seconds(op: Value) -> float:
 class HexagonCompiler(Compiler[HexagonOptions]):
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
-        return Routing(self.options.canonicalize_qnn, kernel_for, fallback="integer")
+        return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
 
     def legalizing_passes(self) -> list[Pass]:
         kernels = [record for record in KERNELS if record.is_for_floats or not self.options.canonicalize_qnn]
@@ -77,6 +81,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             reporting(warn_about_float_work),
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
             rewriting(quantize_before_transposing),
+            rewriting(fuse_into_layers),
+            rewriting(fit_layers),
             rewriting(select_kernels, kernels),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
@@ -113,7 +119,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 
 def _refuse_beyond_32_bits(program: Program, is_quantized: bool) -> None:
     edges = sum(x.type.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
-    if (needed := program.weight_bytes + program.workspace_bytes + edges) >= _ADDRESS_SPACE:
+    if (needed := program.weight_bytes + program.workspace_bytes + program.scratch_bytes + edges) >= _ADDRESS_SPACE:
         message = f"The model needs {needed:,} bytes, and Hexagon's 32-bit indices reach 2 GB."
         hint = f"{'Cut it into parts' if is_quantized else 'Quantize it'}, or bind smaller dimensions."
         raise ConversionError(error(Code.NOT_LEGALIZABLE, message, hint))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from converters.diagnostics import Code, warning
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import U8, is_float
+from converters.ir.types import I8, U8, is_float
 from converters.loops.fusion import work_of
 from converters.loops.routines import call
 from converters.passes import Declined
@@ -14,6 +14,25 @@ from converters.report import Report
 from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
 from converters.targets.hexagon.kernels.record import KernelRecord
 from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.layers.layer import kernel_name, layer
+from converters.targets.hexagon.layers.recognize import PRODUCTS, layer_of_plain, layer_of_quantized
+from converters.targets.hexagon.layers.sixteen_bits import wide_convolution, wide_quantized_product
+
+
+def route_to_kernel(op: Value) -> tuple[str, Value] | None:
+    """For `lower_quantized`. A product becomes layers, which get their calls once they have taken in their users."""
+    if op.prim is ops.quantized and op.attrs["kind"] in PRODUCTS:
+        if any(grid.dtype != I8 for grid in (*op.attrs["inputs"], op.attrs["output"])):
+            first, result = wide_quantized_product(op)
+        else:
+            first = result = layer_of_quantized(op)
+    elif ops.is_wide_convolution(op):
+        first, result = wide_convolution(op)
+    elif op.prim.name in PRODUCTS and ops.is_byte(op.operands[0].dtype):
+        first = result = layer_of_plain(op)
+    else:
+        return kernel_for(op)
+    return (kernel_name(first), result) if first.prim is layer else None
 
 
 def kernel_for(op: Value, kernels: Sequence[KernelRecord] = KERNELS) -> tuple[str, Value] | None:

@@ -4,21 +4,26 @@ import re
 from collections.abc import Iterator, Sequence
 from string import Template
 
+from converters.ir.types import rounded_up
 from converters.loops.buffers import Buffer
-from converters.loops.c_printer import CPrinter
 from converters.loops.printer import INDENT, describe_origins
 from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
 from converters.loops.statements import Call, walk
 from converters.targets.c_bundle import header_constants, pasted
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
 from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.printer import HexagonPrinter
 
 ALIGNMENT = defined_in("vector.h", "VECTOR_BYTES")
 
 _HEADERS = {record.function: record.header for record in KERNELS}
-_PARAMETERS = "const uint8_t *weights, uint8_t *workspace, const void *const inputs[], void *const outputs[]"
+_PARAMETERS = (
+    "const uint8_t *weights, uint8_t *workspace, uint8_t *scratch, "
+    "const void *const inputs[], void *const outputs[], share part"
+)
+_ARGUMENTS = ("weights", "workspace", "scratch", "inputs", "outputs", "part")
 _STEPS_TOGETHER = 32
-_C = CPrinter()
+_C = HexagonPrinter()
 
 
 def _pointer_type(buffer: Buffer, written: bool) -> str:
@@ -29,8 +34,9 @@ def _functions(steps: Sequence[Step]) -> Iterator[str]:
     """A step that repeats an earlier one on other buffers calls that, so a model's layers are compiled once."""
     first_with: dict[str, str] = {}
     for step in steps:
-        parameters = ", ".join(f"{_pointer_type(x, written)}restrict {x.name}" for x, written in step.buffers.items())
-        body, names = "\n".join(_C.block(step.body, "    ")), [x.name for x in step.buffers]
+        pointers = [f"{_pointer_type(x, written)}restrict {x.name}" for x, written in step.buffers.items()]
+        parameters, names = ", ".join([*pointers, "share part"]), [*(x.name for x in step.buffers), "part"]
+        body = "\n".join(_C.block(step.body, INDENT))
         first = first_with.setdefault(_without_names(f"{parameters}\n{body}", names), step.name)
         yield f"/* {describe_origins(step.origins) or 'A copy'} -> {step.result.type} */"
         yield f"static __attribute__((noinline)) void {step.name}({parameters}) {{"
@@ -44,6 +50,8 @@ def _without_names(code: str, names: Sequence[str]) -> str:
 
 
 def _address(program: Program, x: Buffer, written: bool) -> str:
+    if x.space == "scratch":
+        return "scratch"
     place = f"{x.space}s[{x.number}]" if x.space in ("input", "output") else f"({x.space} + {program.places[x]})"
     return f"({_pointer_type(x, written)}){place}"
 
@@ -52,12 +60,13 @@ def _holds(program: Program, flag: Buffer) -> str:
     return f"*{_address(program, flag, written=False)}"
 
 
-def _statements(program: Program, block: Block, indent: str) -> Iterator[str]:
+def _statements(program: Program, block: Block, indent: str, part: str) -> Iterator[str]:
     for node in block:
         if isinstance(node, Step):
-            yield f"{indent}{node.name}({', '.join(_address(program, *use) for use in node.buffers.items())});"
+            addresses = (_address(program, *use) for use in node.buffers.items())
+            yield f"{indent}{node.name}({', '.join([*addresses, part])});"
             continue
-        first, second = (_statements(program, inner, indent + INDENT) for inner in node.blocks)
+        first, second = (_statements(program, inner, indent + INDENT, "WHOLE") for inner in node.blocks)
         holds = _holds(program, node.flag)
         if isinstance(node, While):
             yield from (f"{indent}for (;;) {{", *first, f"{indent}{INDENT}if (!{holds}) break;", *second)
@@ -78,20 +87,22 @@ def _guarded(program: Program, block: Block, guards: Sequence[str] = ()) -> Iter
 
 
 def _cases(program: Program) -> dict[int, list[str]]:
-    """By step. A whole loop runs as its first step, so that callers can still run each step once."""
+    """By step. A whole loop runs as the first part of its first step, so that callers can run each step once."""
     cases, number = {}, 0
     for node, guards in _guarded(program, program.body):
         lines = [f"{INDENT}case {number}:"]
+        guards = ["part.index == 0", *guards] if isinstance(node, While) else guards
         if guards:
             lines.append(f"{INDENT * 2}if (!({' && '.join(guards)})) break;")
-        cases[number] = [*lines, *_statements(program, [node], INDENT * 2), f"{INDENT * 2}break;"]
+        cases[number] = [*lines, *_statements(program, [node], INDENT * 2, "part"), f"{INDENT * 2}break;"]
         number += len(list(steps_in([node])))
     return cases
 
 
 def _switch(declaration: str, cases: Sequence[Sequence[str]]) -> Iterator[str]:
     yield f"static {declaration}(int step, {_PARAMETERS}) {{"
-    yield from ("    (void)weights, (void)workspace, (void)inputs, (void)outputs;", "    switch (step) {")
+    yield f"    {', '.join(f'(void){name}' for name in _ARGUMENTS)};"
+    yield "    switch (step) {"
     yield from (line for case in cases for line in case)
     yield "    }\n}\n"
 
@@ -109,13 +120,13 @@ def _dispatchers(program: Program) -> Iterator[str]:
     yield f"static void dispatch(int step, {_PARAMETERS}) {{"
     for index, group in enumerate(groups):
         test = f"{'else if' if index else 'if'} (step < {group[-1] + 1})"
-        yield f"    {test} dispatch{index}(step, weights, workspace, inputs, outputs);"
+        yield f"    {test} dispatch{index}(step, {', '.join(_ARGUMENTS)});"
     yield "}\n"
 
 
 def model_source(program: Program) -> str:
     calls = (statement for step in program.steps for statement in walk(step.body) if isinstance(statement, Call))
-    headers = ["scalar.h", *(_HEADERS[one.function] for one in calls)]
+    headers = ["parts.h", *(_HEADERS[one.function] for one in calls)]
     return "\n".join(
         [
             '/* Generated by Lowerdeck. */\n#include "model.h"\n',
@@ -128,10 +139,12 @@ def model_source(program: Program) -> str:
 
 
 def model_header(program: Program) -> str:
+    scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     sizes = {
         "ALIGNMENT": ALIGNMENT,
         "WEIGHTS_BYTES": program.weight_bytes,
-        "WORKSPACE_BYTES": program.workspace_bytes,
+        "WORKSPACE_BYTES": program.workspace_bytes + scratch_bytes,  # Its end is the scratch of a single thread.
+        "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),
     }
     constants = header_constants(program, sizes, _C.type_name)

@@ -5,7 +5,7 @@
  * out as a multiple of each window's sum.
  *
  * weights: [block of 64 outputs][kernel y][kernel x][depth / 4][64][4]
- * biases, shifts, multipliers, weight_offsets: [block][64]
+ * biases, multipliers, downs, weight_offsets: [block][64]
  */
 #include "conv_windows.h"
 
@@ -17,15 +17,14 @@
 /* What belongs to output channels, from some channel on. */
 typedef struct {
     const uint8_t *weights;
-    const int32_t *biases, *shifts, *weight_offsets;
-    const int16_t *multipliers;
+    const int32_t *biases, *multipliers, *downs, *weight_offsets;
 } conv_filters;
 
 INLINE int conv_filter_bytes(conv_shape s) { return s.w.kernel_y * s.w.kernel_x * s.depth; }
 
 INLINE conv_filters conv_filters_from(conv_filters f, int channel, conv_shape s) {
-    return (conv_filters){f.weights + channel * conv_filter_bytes(s), f.biases + channel, f.shifts + channel,
-                          f.weight_offsets + channel, f.multipliers + channel};
+    return (conv_filters){f.weights + channel * conv_filter_bytes(s), f.biases + channel, f.multipliers + channel,
+                          f.downs + channel, f.weight_offsets + channel};
 }
 
 #if USE_HVX
@@ -44,39 +43,48 @@ INLINE void conv_accumulate(vector sums[][CONV_MOST_VECTORS], const vector *filt
     }
 }
 
-/* One block of a pixel's sums, scaled. */
-INLINE vector conv_halves(const vector sums[], int block, conv_filters f, conv_tile_shape t, conv_shape s) {
-    const vector *amounts = (const vector *)f.shifts + 2 * block;
-    const vector low = HVX(vasrwv)(sums[2 * block], amounts[0]);
-    const vector high = t.channels > block * CONV_BLOCK + CONV_LANES ? HVX(vasrwv)(sums[2 * block + 1], amounts[1]) : low;
-    return scale_halves(HVX(vpackwh_sat)(high, low), ((const vector *)f.multipliers)[block], s.grid);
+/* Where the tile's outputs are one run of bytes, four vectors of sums fill a store, whichever pixels they are of. */
+INLINE void conv_store_run(vector sums[][CONV_MOST_VECTORS], int8_t *out, conv_tile_shape t, conv_shape s) {
+    const int each = t.channels / CONV_LANES, total = t.pixels * each;
+    UNROLLED for (int first = 0; first < CONV_MOST_PIXELS * CONV_MOST_VECTORS; first += 4) {
+        if (first >= total) continue;
+        const int count = minimum_i32(total - first, 4);
+        vector words[4];
+        UNROLLED for (int i = 0; i < 4; ++i) if (i < count) words[i] = sums[(first + i) / each][(first + i) % each];
+        if (count == 4) store(out + first * CONV_LANES, pack_bytes(words, 4, s.grid));
+        else store_first(out + first * CONV_LANES, pack_bytes(words, count, s.grid), count * CONV_LANES);
+    }
 }
 
 /* A tile whose channels don't fill a vector spills into outputs that are written later, if there is `room`. */
 INLINE void conv_store(vector sums[][CONV_MOST_VECTORS], conv_filters f, int8_t *out, int room, conv_tile_shape t, conv_shape s) {
     if (s.raw) {
         FOR_EACH_PIXEL(p, t) FOR_EACH_SUM(v, t) {
-            int8_t *to = out + 4 * p * s.out_channels;
-            store_before(to + v * VECTOR_BYTES, sums[p][v], to + 4 * t.channels);
+            int8_t *to = out + 4 * p * s.out_pitch;
+            if (s.aligned && s.out_pitch % CONV_LANES == 0 && s.out_channels % CONV_LANES == 0) ((vector *)to)[v] = sums[p][v];
+            else store_before(to + v * VECTOR_BYTES, sums[p][v], to + 4 * t.channels);
         }
         return;
     }
-    vector bytes[CONV_MOST_PIXELS];
-    FOR_EACH_PIXEL(p, t) {
-        const vector first = conv_halves(sums[p], 0, f, t, s);
-        bytes[p] = HVX(vdealb)(interleave_bytes(first, t.channels > CONV_BLOCK ? conv_halves(sums[p], 1, f, t, s) : first, s.grid));
+    const vector *multipliers = (const vector *)f.multipliers, *downs = (const vector *)f.downs;
+    FOR_EACH_SUM(v, t) FOR_EACH_PIXEL(p, t) sums[p][v] = scale_sums(sums[p][v], multipliers[v], downs[v], s.grid);
+    if (t.channels == s.out_pitch && t.channels % CONV_LANES == 0) {
+        conv_store_run(sums, out, t, s);
+        return;
     }
+    vector bytes[CONV_MOST_PIXELS];
+    FOR_EACH_PIXEL(p, t) bytes[p] = pack_bytes(sums[p], (t.channels + CONV_LANES - 1) / CONV_LANES, s.grid);
     if (s.tile.channels == CONV_BLOCK && s.aligned) { /* One half of an aligned vector, and both hold the bytes. */
         FOR_EACH_PIXEL(p, t) {
-            const int first = (int)((uintptr_t)(out + p % 2 * (s.out_channels % VECTOR_BYTES)) % VECTOR_BYTES);
-            store_between((uintptr_t)(out + p * s.out_channels), bytes[p], first, first + CONV_BLOCK);
+            const int first = (int)((uintptr_t)(out + p % 2 * (s.out_pitch % VECTOR_BYTES)) % VECTOR_BYTES);
+            store_between((uintptr_t)(out + p * s.out_pitch), bytes[p], first, first + CONV_BLOCK);
         }
-    } else if (s.tile.channels == CONV_BLOCK) {
-        FOR_EACH_PIXEL(p, t) store_first(out + p * s.out_channels, bytes[p], CONV_BLOCK);
-    } else if (t.channels == VECTOR_BYTES || __builtin_expect(room >= (t.pixels - 1) * s.out_channels + VECTOR_BYTES, 1)) {
-        FOR_EACH_PIXEL(p, t) store(out + p * s.out_channels, bytes[p]);
+    } else if (t.channels < VECTOR_BYTES && (s.tile.channels == CONV_BLOCK || s.out_pitch != s.out_channels)) {
+        FOR_EACH_PIXEL(p, t) store_first(out + p * s.out_pitch, bytes[p], t.channels);
+    } else if (t.channels == VECTOR_BYTES || __builtin_expect(room >= (t.pixels - 1) * s.out_pitch + VECTOR_BYTES, 1)) {
+        FOR_EACH_PIXEL(p, t) store(out + p * s.out_pitch, bytes[p]);
     } else {
-        FOR_EACH_PIXEL(p, t) store_near_the_end(out + p * s.out_channels, bytes[p], t.channels);
+        FOR_EACH_PIXEL(p, t) store_near_the_end(out + p * s.out_pitch, bytes[p], t.channels);
     }
 }
 #endif
@@ -122,48 +130,65 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
                         sums[lane] = add_i32(sums[lane], x[0] * filter[0] + x[1] * filter[1] + x[2] * filter[2] + x[3] * filter[3]);
             }
             for (int lane = 0; lane < minimum_i32(CONV_BLOCK, t.channels - first); ++lane) {
-                const int at = p * s.out_channels + first + lane;
+                const int at = p * s.out_pitch + first + lane;
                 if (s.raw) ((int32_t *)out)[at] = sums[lane];
-                else out[at] = requantize(sums[lane], block.shifts[lane], block.multipliers[lane], s.grid);
+                else out[at] = requantize(sums[lane], block.multipliers[lane], block.downs[lane], s.grid);
             }
         }
     }
 #endif
 }
 
-/* A tile's channels, from `first` on, in the band that starts at the output row `top`. */
-INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *restrict offsets, int8_t *restrict out, int top,
-                      int first, conv_tile_shape t, conv_shape s) {
-    const window w = s.w;
-    const int item = s.raw ? 4 : 1, size = w.out_height * w.out_width * s.out_channels * item;
+/* A tile's channels, from `first` on, in a band of outputs. The pointers are to the band's own start. */
+INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *restrict offsets, int8_t *restrict out, int rows,
+                      int width, int first, conv_tile_shape t, conv_shape s) {
+    const int item = s.raw ? 4 : 1, size = rows * width * s.out_pitch * item;
     f = conv_filters_from(f, first, s);
-    for (int y = top; y < minimum_i32(top + s.band, w.out_height); ++y, offsets += w.out_width) {
+    for (int y = 0; y < rows; ++y, offsets += width) {
 #if USE_HVX
 #pragma clang loop unroll(disable)
 #endif
-        for (int start = 0; start < w.out_width; start += t.pixels) {
-            const int x = start_within_row(start, t.pixels, w);
-            const int at = ((y * w.out_width + x) * s.out_channels + first) * item;
-            conv_tile(in + y * w.stride_y * conv_row_bytes(s) + x * w.stride_x * s.depth, f, offsets + x, out + at, size - at, t, s);
+        for (int start = 0; start < width; start += t.pixels) {
+            /* The last tile steps back to end with the row, and writes some outputs again. */
+            const int x = conv_is_flat(s) || width % t.pixels ? minimum_i32(start, width - t.pixels) : start;
+            const int at = ((y * width + x) * s.out_pitch + first) * item;
+            conv_tile(in + y * s.w.stride_y * conv_row_bytes(s) + x * s.w.stride_x * s.depth, f, offsets + x, out + at, size - at, t, s);
         }
     }
 }
 
+/* `zeros` has the input's and the output's. They are data, so that layers of one shape share their code. */
 INLINE void conv(const int8_t *in, const uint8_t *restrict weights, const int32_t *restrict biases,
-                 const int32_t *restrict shifts, const int16_t *restrict multipliers, const int32_t *restrict weight_offsets,
-                 const int32_t *zeros, void *restrict out, uint8_t *scratch, conv_shape s) {
-    s.input_zero = zeros[0], s.grid.zero = zeros[1]; /* As data, so that layers of one shape share their code. */
-    if (s.staged) {
-        stage_image((int8_t *)scratch, in, s.w, s.depth, s.input_zero);
-        in = (const int8_t *)scratch;
-    }
-    const conv_filters f = {weights, biases, shifts, weight_offsets, multipliers};
-    const int whole = s.out_channels - s.rest.channels;
-    int32_t *offsets = (int32_t *)(scratch + s.sums_at), *columns = (int32_t *)(scratch + s.columns_at);
-    for (int top = 0; top < s.w.out_height; top += s.band) {
-        for (int y = 0; y < minimum_i32(s.band, s.w.out_height - top); ++y)
-            conv_offsets(in + (top + y) * s.w.stride_y * conv_row_bytes(s), offsets + y * s.w.out_width, columns, s);
-        if (s.rest.channels) conv_band(in, f, offsets, out, top, whole, s.rest, s); /* First, since it spills. */
-        for (int first = 0; first < whole; first += s.tile.channels) conv_band(in, f, offsets, out, top, first, s.tile, s);
+                 const int32_t *restrict multipliers, const int32_t *restrict downs, const int32_t *restrict weight_offsets,
+                 const int32_t *zeros, const int8_t *places, void *restrict out, uint8_t *scratch, share part, conv_shape s) {
+    s.grid.zero = zeros[1];
+    const window w = s.w;
+    const conv_filters f = {weights, biases, multipliers, downs, weight_offsets};
+    const int whole = s.out_channels - s.rest.channels, is_flat = conv_is_flat(s);
+    const range lines = s.by_channels ? (range){0, conv_lines(s)} : range_of_part(conv_lines(s), conv_fewest_lines(s), part);
+    const range channels = s.by_channels ? range_of_part(whole, s.tile.channels, part) : (range){0, whole};
+    int32_t *offsets = (int32_t *)(scratch + s.offsets_at);
+    for (int line = lines.first, next; line < lines.end; line = next) {
+        next = lines.end - line < s.band + conv_fewest_lines(s) ? lines.end : line + s.band;
+        const int y = is_flat ? 0 : line, rows = is_flat ? 1 : next - line;
+        const int x = is_flat ? line : 0, width = is_flat ? next - line : w.out_width;
+        const int top = y * w.stride_y - w.top, left = x * w.stride_x - w.left;
+        if (s.staged)
+            stage((int8_t *)scratch, &(patch){in, w.height, w.width, w.channels, s.in_pitch, top, left, rows_seen(rows, w),
+                                              columns_seen(width, w), zeros[0], s.depth, places, s.together});
+        const int8_t *band = s.staged ? (const int8_t *)scratch : in + (top * w.width + left) * s.depth;
+        conv_window_sums(band, offsets, (int8_t *)scratch + s.columns_at,
+                         &(conv_sums_shape){rows, w.stride_y * conv_row_bytes(s), width, w.stride_x * s.depth, w.kernel_y,
+                                            w.dilation_y * conv_row_bytes(s), conv_runs(s), w.dilation_x * s.depth,
+                                            conv_run_bytes(s), abs_i32(s.weight_offset)});
+        if (s.band < conv_lines(s)) {
+            const int after = minimum_i32(next + s.band, lines.end);
+            if (!is_flat) prefetch_rows(in, next, after, s.in_pitch, w);
+            else prefetch_rows(in, next, after, s.in_pitch, row_as_column(w));
+        }
+        int8_t *to = (int8_t *)out + (y * w.out_width + x) * s.out_pitch * (s.raw ? 4 : 1);
+        if (s.rest.channels) conv_band(band, f, offsets, to, rows, width, whole, s.rest, s); /* First, since it spills. */
+        for (int first = channels.first; first < channels.end; first += s.tile.channels)
+            conv_band(band, f, offsets, to, rows, width, first, s.tile, s);
     }
 }

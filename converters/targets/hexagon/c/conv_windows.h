@@ -1,4 +1,5 @@
 /* Where a convolution's windows lie in its input, and what each of them sums to. */
+#include "scaling.h"
 #include "window.h"
 
 /* The outputs that share each load of weights and of activations. */
@@ -9,93 +10,123 @@ typedef struct {
 typedef struct {
     window w;
     output_grid grid;
-    int out_channels, input_zero;
-    int weight_offset; /* 128 plus the weights' zero point; or -1, and `weight_offsets` has one for each channel. */
-    int depth;    /* Input channels, rounded up to a multiple of 4. */
-    int staged;   /* Whether the input is first copied to scratch, for padding or for alignment. */
-    int aligned;  /* Whether the output starts on a vector boundary. */
+    int out_channels;
+    int in_pitch, out_pitch; /* The channels of all groups. A call computes one group. */
+    int weight_offset;       /* 128 plus the weights' zero point; or -1, and `weight_offsets` has one for each channel. */
+    int depth;               /* Input channels, rounded up to a multiple of 4. */
+    int staged;              /* Whether each band's input is first copied to scratch, for padding or for alignment. */
+    int together;            /* As in a `patch`. */
+    int aligned;             /* Whether the output starts on a vector boundary. */
     conv_tile_shape tile, rest; /* `rest` has the channels that are left over, if any are. */
-    int band;     /* How many output rows meet all the weights before the next: their input stays in the cache. */
-    int sums_at;  /* Where in scratch the windows' sums go. */
-    int columns_at; /* Where the sums of their columns go, if neighbours share those; otherwise 0. */
-    int raw;      /* The output is the int32 sums themselves. */
+    int band;        /* How many output rows meet all the weights before the next: their input stays in the cache. */
+    int by_channels; /* Threads share the tiles of channels, and not the rows. */
+    int offsets_at, columns_at; /* Where in scratch the windows' sums go, and those of their columns. */
+    int raw;                    /* The output is the int32 sums themselves. */
 } conv_shape;
-
-typedef uint64_t eight_bytes __attribute__((may_alias));
-typedef uint32_t four_bytes __attribute__((may_alias));
 
 /* A window is read as runs of neighbouring bytes: one for each of its rows, unless it is dilated. */
 INLINE int conv_runs(conv_shape s) { return s.w.dilation_x == 1 ? 1 : s.w.kernel_x; }
 INLINE int conv_run_bytes(conv_shape s) { return s.depth * s.w.kernel_x / conv_runs(s); }
-INLINE int conv_row_bytes(conv_shape s) { return (s.staged ? padded_width(s.w) : s.w.width) * s.depth; }
+INLINE int conv_row_bytes(conv_shape s) { return (s.staged ? columns_seen(s.w.out_width, s.w) : s.w.width) * s.depth; }
+
+/* A single row is cut into bands along its length instead. The next two then count its pixels. */
+INLINE int conv_is_flat(conv_shape s) { return s.w.out_height == 1 && s.w.kernel_y == 1; }
+INLINE int conv_lines(conv_shape s) { return conv_is_flat(s) ? s.w.out_width : s.w.out_height; }
+INLINE int conv_fewest_lines(conv_shape s) { return conv_is_flat(s) ? maximum_i32(s.tile.pixels, s.rest.pixels) : 1; }
 
 INLINE const int8_t *conv_run(const int8_t *corner, int run, conv_shape s) {
     return corner + run / conv_runs(s) * s.w.dilation_y * conv_row_bytes(s) + run % conv_runs(s) * s.w.dilation_x * s.depth;
 }
 
 /* How many groups of four activations one load brings. */
-INLINE int conv_groups(conv_shape s) { return s.depth % 8 ? 1 : 2; }
+INLINE int conv_groups(conv_shape s) {
+    const int is_even = s.w.stride_x * s.depth % 8 == 0 && conv_run_bytes(s) % 8 == 0 && conv_row_bytes(s) % 8 == 0;
+    return is_even ? 2 : 1;
+}
 
 INLINE uint64_t conv_load(const int8_t *bytes, conv_shape s) {
     return conv_groups(s) == 2 ? *(const eight_bytes *)bytes : *(const four_bytes *)bytes;
 }
 
-/* Of the first `bytes` of each run. */
-INLINE int32_t conv_window_sum(const int8_t *corner, int bytes, conv_shape s) {
+/* Windows in rows of bytes. All distances are in bytes, and multiples of 4. */
+typedef struct {
+    int rows, row_step, pixels, pixel_step; /* Of the windows. */
+    int taps, tap_step;                     /* Down one window. */
+    int runs, run_step, run_bytes;          /* Across it. */
+    int factor;
+} conv_sums_shape;
+
+#define CONV_SUMS_TOGETHER 8
+
 #if USE_HVX
-    int64_t sum = 0, other = 0;
-    for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
-#pragma clang loop unroll_count(32)
-        for (int i = 0; i < bytes; i += 4 * conv_groups(s)) {
-            sum = __builtin_HEXAGON_M5_vrmacbsu(sum, (int64_t)conv_load(conv_run(corner, run, s) + i, s), 0x0101010101010101);
-            const int64_t next = other; /* Two chains take turns, so that two fit in a packet. */
-            other = sum, sum = next;
-        }
+/* Adds neighbouring pieces of `bytes`, of two vectors, whose sums then take turns. */
+INLINE vector add_neighbours(vector a, vector b, int bytes) {
+    const vector_pair pair = HVX(vshuffvdd)(b, a, bytes);
+    return HVX(vaddw)(HVX(lo)(pair), HVX(hi)(pair));
+}
+
+/* The first eight lanes get the sums of eight vectors. */
+INLINE vector add_across_eight(const vector v[]) {
+    const vector low = add_neighbours(add_neighbours(v[0], v[1], 4), add_neighbours(v[2], v[3], 4), 8);
+    const vector high = add_neighbours(add_neighbours(v[4], v[5], 4), add_neighbours(v[6], v[7], 4), 8);
+    vector sums = add_neighbours(low, high, 16);
+    sums = HVX(vaddw)(sums, HVX(vror)(sums, 64));
+    return HVX(vaddw)(sums, HVX(vror)(sums, 32));
+}
+
+/* Each word of `columns` sums four bytes of each row of the windows. */
+INLINE void conv_column_sums(const int8_t *restrict row, vector *restrict columns, int bytes, int taps, conv_sums_shape s) {
+    const vector factor = HVX(lvsplatb)(s.factor);
+    const int8_t *last = row + (bytes - 1) / VECTOR_BYTES * VECTOR_BYTES;
+#pragma clang loop unroll(disable)
+    for (const int8_t *at = row; at < last; at += VECTOR_BYTES) {
+        vector sums = HVX(vrmpybusv)(factor, load(at));
+        for (int tap = 1; tap < taps; ++tap) sums = HVX(vrmpybusv_acc)(sums, factor, load(at + tap * s.tap_step));
+        *columns++ = sums;
     }
-    const int64_t both = __builtin_HEXAGON_A2_vaddw(sum, other);
-    return (int32_t)both + (int32_t)(both >> 32);
+    vector sums = HVX(vd0)();
+    for (int tap = 0; tap < taps; ++tap)
+        sums = HVX(vrmpybusv_acc)(sums, factor, load_within(last + tap * s.tap_step, row + tap * s.tap_step + bytes));
+    *columns = sums;
+}
+#endif
+
+/* The sum of each window, times the factor. It reads the columns of up to seven windows too many, and a vector more. */
+static __attribute__((noinline, unused)) void conv_window_sums(const int8_t *restrict in, int32_t *restrict offsets,
+                                                               int8_t *restrict columns, const conv_sums_shape *shape) {
+    const conv_sums_shape s = *shape;
+    for (int y = 0; y < s.rows; ++y, in += s.row_step, offsets += s.pixels) {
+#if USE_HVX
+        const int bytes = (s.pixels - 1) * s.pixel_step + (s.runs - 1) * s.run_step + s.run_bytes;
+        if (s.taps == 1) conv_column_sums(in, (vector *)columns, bytes, 1, s);
+        else if (s.taps == 3) conv_column_sums(in, (vector *)columns, bytes, 3, s);
+        else conv_column_sums(in, (vector *)columns, bytes, s.taps, s);
+        const int last = (s.run_bytes - 1) / VECTOR_BYTES * VECTOR_BYTES;
+        const vector wanted = first_bytes(s.run_bytes - last);
+        const int8_t *group = columns;
+        for (int x = 0; x < s.pixels; x += CONV_SUMS_TOGETHER, group += CONV_SUMS_TOGETHER * s.pixel_step) {
+            vector sums[CONV_SUMS_TOGETHER];
+#define FOR_EACH_WINDOW(p) UNROLLED for (int p = 0; p < CONV_SUMS_TOGETHER; ++p)
+            FOR_EACH_WINDOW(p) sums[p] = load(group + p * s.pixel_step + last) & wanted;
+            if (last || s.runs > 1) {
+                for (int run = 0; run < s.runs; ++run) {
+                    const int8_t *at = group + run * s.run_step;
+                    if (run) FOR_EACH_WINDOW(p) sums[p] = HVX(vaddw)(sums[p], load(at + p * s.pixel_step + last) & wanted);
+#pragma clang loop unroll(disable)
+                    for (int i = 0; i < last; i += VECTOR_BYTES) FOR_EACH_WINDOW(p) sums[p] = HVX(vaddw)(sums[p], load(at + p * s.pixel_step + i));
+                }
+            }
+            store(offsets + x, add_across_eight(sums));
+        }
 #else
-    int32_t sum = 0;
-    for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run)
-        for (int i = 0; i < bytes; ++i) sum += conv_run(corner, run, s)[i];
-    return sum;
-#endif
-}
-
-INLINE void conv_column_sums(const int8_t *restrict row, int32_t *restrict columns, conv_shape s) {
-#if USE_HVX
-    if (s.depth == 4 && s.staged) { /* A lane is a pixel. The last loads reach into what follows in scratch. */
-        for (int x = 0; x < padded_width(s.w); x += 32) {
-            vector sums = HVX(vd0)();
-            for (int y = 0; y < s.w.kernel_y; ++y)
-                sums = HVX(vrmpybv_acc)(sums, load(conv_run(row + 4 * x, y, s)), HVX(lvsplatb)(1));
-            *(vector *)(columns + x) = sums;
-        }
-        return;
-    }
-#pragma clang loop unroll(disable)
-#endif
-    for (int x = 0; x < padded_width(s.w); ++x) columns[x] = conv_window_sum(row + x * s.depth, s.depth, s);
-}
-
-/* What the weights' offset adds to each output of a row. Short sums go a tile at a time, to fill the packets. */
-INLINE void conv_offsets(const int8_t *restrict row, int32_t *restrict offsets, int32_t *restrict columns, conv_shape s) {
-    if (s.columns_at) {
-        conv_column_sums(row, columns, s);
-        for (int x = 0; x < s.w.out_width; ++x) {
+        (void)columns;
+        for (int x = 0; x < s.pixels; ++x) {
             int32_t sum = 0;
-            for (int k = 0; k < s.w.kernel_x; ++k) sum += columns[x * s.w.stride_x + k];
-            offsets[x] = multiply_i32(abs_i32(s.weight_offset), sum);
+            for (int tap = 0; tap < s.taps; ++tap)
+                for (int run = 0; run < s.runs; ++run)
+                    for (int i = 0; i < s.run_bytes; ++i) sum += in[x * s.pixel_step + tap * s.tap_step + run * s.run_step + i];
+            offsets[x] = multiply_i32(sum, s.factor);
         }
-        return;
-    }
-    const int is_short = s.w.kernel_y * s.w.kernel_x * s.depth <= 256;
-    const int pixels = maximum_i32(s.tile.pixels, s.rest.pixels);
-    const int together = is_short && s.w.out_width % pixels == 0 ? pixels : 1;
-#if USE_HVX
-#pragma clang loop unroll(disable)
 #endif
-    for (int x = 0; x < s.w.out_width; x += together)
-        for (int i = x; i < x + together; ++i)
-            offsets[i] = multiply_i32(abs_i32(s.weight_offset), conv_window_sum(row + i * s.w.stride_x * s.depth, conv_run_bytes(s), s));
+    }
 }

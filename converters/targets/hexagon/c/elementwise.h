@@ -1,5 +1,5 @@
 /* Add, subtract, multiply and table lookup on runs of bytes. An unsigned operand is the signed one, 128 higher. */
-#include "vector.h"
+#include "scaling.h"
 
 typedef struct {
     int repeats;  /* One element serves the whole run. */
@@ -14,8 +14,8 @@ typedef struct {
     operand a, b;
     output_grid grid;
     /* A sum is (a * a.factor + b * b.factor + offset) >> shift.
-     * A product is (a - a.zero) * (b - b.zero) + offset, requantized by the shift and the multiplier. */
-    int offset, shift, multiplier;
+     * A product is (a - a.zero) * (b - b.zero), requantized by the multiplier and `down`. */
+    int offset, shift, multiplier, down;
 } binary_shape;
 
 typedef struct {
@@ -34,42 +34,48 @@ INLINE int in_phase(const void *in, const void *out, operand x) {
     return x.repeats || ((uintptr_t)in - (uintptr_t)out) % VECTOR_BYTES == 0;
 }
 
-/* Stores RESULT(at, aligned) over a run. The first and the last vector may overlap their neighbours, and write some
- * bytes again. Between them, a long run whose operands are in phase uses aligned accesses, which cost less. */
-#define FOR_EACH_VECTOR(out, count, IN_PHASE, RESULT)                                               \
-    if ((count) < VECTOR_BYTES) {                                                                   \
-        store_first(out, RESULT(0, 0), count);                                                      \
-    } else if ((count) >= 8 * VECTOR_BYTES && (IN_PHASE)) {                                         \
-        store(out, RESULT(0, 0));                                                                   \
-        _Pragma("clang loop unroll_count(4)")                                                       \
-        for (int at = -(uintptr_t)out % VECTOR_BYTES; at + VECTOR_BYTES <= (count); at += VECTOR_BYTES) \
-            *(vector *)(out + at) = RESULT(at, 1);                                                  \
-        store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES, 0));                     \
-    } else {                                                                                        \
-        _Pragma("clang loop unroll_count(2)")                                                       \
-        for (int at = 0; at + VECTOR_BYTES < (count); at += VECTOR_BYTES) store(out + at, RESULT(at, 0)); \
-        store(out + (count) - VECTOR_BYTES, RESULT((count) - VECTOR_BYTES, 0));                     \
+/* Stores RESULT(at, aligned) over a part of a run. Its first and last vector may overlap their neighbours, and write
+ * some bytes again. Between them, a long run whose operands are in phase uses aligned accesses, which cost less. */
+#define FOR_EACH_VECTOR(out, count, own, IN_PHASE, RESULT)                                                       \
+    if (own.first == own.end) return;                                                                            \
+    if ((count) < VECTOR_BYTES) {                                                                                \
+        store_first(out, RESULT(0, 0), count);                                                                   \
+        return;                                                                                                  \
+    }                                                                                                            \
+    if ((count) >= 8 * VECTOR_BYTES && (IN_PHASE)) {                                                             \
+        const int skipped = (int)(-(uintptr_t)out % VECTOR_BYTES);                                               \
+        _Pragma("clang loop unroll_count(2)")                                                                    \
+        for (int at = own.first + skipped; at + VECTOR_BYTES <= own.end; at += VECTOR_BYTES)                     \
+            *(vector *)(out + at) = RESULT(at, 1);                                                               \
+        _Pragma("clang loop unroll(disable)") for (int edge = 0; edge < 2; ++edge) {                             \
+            const int at = edge ? own.end - VECTOR_BYTES : own.first;                                            \
+            store(out + at, RESULT(at, 0));                                                                      \
+        }                                                                                                        \
+        return;                                                                                                  \
+    }                                                                                                            \
+    _Pragma("clang loop unroll(disable)") for (int start = own.first; start < own.end; start += VECTOR_BYTES) {  \
+        const int at = minimum_i32(start, own.end - VECTOR_BYTES);                                               \
+        store(out + at, RESULT(at, 0));                                                                          \
     }
 
 /* Of the even, or of the odd, bytes of a vector. */
 INLINE vector binary_halves(vector a, vector b, binary_shape s) {
-    vector_pair sums = HVX(vcombine)(HVX(lvsplatw)(s.offset), HVX(lvsplatw)(s.offset));
     if (s.kind == BINARY_SUM) {
+        vector_pair sums = HVX(vcombine)(HVX(lvsplatw)(s.offset), HVX(lvsplatw)(s.offset));
         sums = HVX(vmpyh_acc)(sums, a, __builtin_HEXAGON_A2_combine_ll(s.a.factor, s.a.factor));
         sums = HVX(vmpyh_acc)(sums, b, __builtin_HEXAGON_A2_combine_ll(s.b.factor, s.b.factor));
         return HVX(vasrwhsat)(HVX(hi)(sums), HVX(lo)(sums), s.shift);
     }
-    sums = HVX(vmpyhv_acc)(sums, HVX(vsubh)(a, HVX(lvsplath)(s.a.zero)), HVX(vsubh)(b, HVX(lvsplath)(s.b.zero)));
-    const vector shift = HVX(lvsplatw)(s.shift);
-    return scale_sums(HVX(vasrwv)(HVX(lo)(sums), shift), HVX(vasrwv)(HVX(hi)(sums), shift), HVX(lvsplath)(s.multiplier), s.grid);
+    const vector_pair products = HVX(vmpyhv)(HVX(vsubh)(a, HVX(lvsplath)(s.a.zero)), HVX(vsubh)(b, HVX(lvsplath)(s.b.zero)));
+    const vector multiplier = HVX(lvsplatw)(s.multiplier), down = HVX(lvsplatw)(s.down);
+    return HVX(vsatwh)(scale_sums(HVX(hi)(products), multiplier, down, s.grid), scale_sums(HVX(lo)(products), multiplier, down, s.grid));
 }
 
 INLINE vector binary_vector(vector a, vector b, binary_shape s) {
     const vector_pair left = HVX(vsb)(a), right = HVX(vsb)(b);
     const vector even = binary_halves(HVX(lo)(left), HVX(lo)(right), s);
     const vector odd = binary_halves(HVX(hi)(left), HVX(hi)(right), s);
-    const vector bytes = HVX(vasrhbsat)(odd, even, s.kind == BINARY_SUM ? 0 : FRACTION_BITS);
-    return flip_bytes(clamp_bytes(bytes, s.grid), s.flip);
+    return flip_bytes(clamp_bytes(HVX(vasrhbsat)(odd, even, 0), s.grid), s.flip);
 }
 
 /* vlut32 looks up 32 entries at a time, in a table whose two halves are shuffled together. */
@@ -84,28 +90,32 @@ INLINE vector lookup_vector(vector index, vector lower, vector upper) {
 #endif
 
 /* `a_end` and `b_end` are the ends of the whole tensors: a short run may be loaded together with what follows it. */
-INLINE void binary(const void *a_run, const void *a_end, const void *b_run, const void *b_end, void *result, binary_shape s) {
+INLINE void binary(const void *a_run, const void *a_end, const void *b_run, const void *b_end, void *result, share part,
+                   binary_shape s) {
+    const range own = range_of_part(s.count, VECTOR_BYTES, part);
     const int8_t *restrict a = a_run, *restrict b = b_run;
     int8_t *restrict out = result;
 #if USE_HVX
 #define BINARY_AT(at, aligned) \
     binary_vector(load_operand(a, at, aligned, a_end, s.count, s.a), load_operand(b, at, aligned, b_end, s.count, s.b), s)
-    FOR_EACH_VECTOR(out, s.count, in_phase(a, out, s.a) && in_phase(b, out, s.b), BINARY_AT)
+    FOR_EACH_VECTOR(out, s.count, own, in_phase(a, out, s.a) && in_phase(b, out, s.b), BINARY_AT)
 #else
     (void)a_end, (void)b_end;
-    for (int i = 0; i < s.count; ++i) {
+    for (int i = own.first; i < own.end; ++i) {
         const int32_t x = (int8_t)(a[s.a.repeats ? 0 : i] ^ s.a.flip), y = (int8_t)(b[s.b.repeats ? 0 : i] ^ s.b.flip);
         const int32_t stored =
             s.kind == BINARY_SUM
                 ? minimum_i32(maximum_i32((x * s.a.factor + y * s.b.factor + s.offset) >> s.shift, s.grid.low), s.grid.high)
-                : requantize((x - s.a.zero) * (y - s.b.zero) + s.offset, s.shift, s.multiplier, s.grid);
+                : requantize((x - s.a.zero) * (y - s.b.zero), s.multiplier, s.down, s.grid);
         out[i] = (int8_t)(stored ^ s.flip);
     }
 #endif
 }
 
 /* The table is indexed by the bits of the signed input. */
-INLINE void lookup(const void *run, const void *end, const int8_t *restrict table, void *result, lookup_shape s) {
+static __attribute__((noinline, unused)) void lookup(const void *run, const void *end, const int8_t *restrict table,
+                                                     void *result, share part, lookup_shape s) {
+    const range own = range_of_part(s.count, VECTOR_BYTES, part);
     const int8_t *restrict in = run;
     int8_t *restrict out = result;
 #if USE_HVX
@@ -113,9 +123,9 @@ INLINE void lookup(const void *run, const void *end, const int8_t *restrict tabl
     const vector second = flip_bytes(HVX(vshuffb)(load(table + (VECTOR_BYTES - s.a.flip))), s.flip);
     const operand bits = {0, 0, 0, 0};
 #define LOOKUP_AT(at, aligned) lookup_vector(load_operand(in, at, aligned, end, s.count, bits), first, second)
-    FOR_EACH_VECTOR(out, s.count, in_phase(in, out, bits), LOOKUP_AT)
+    FOR_EACH_VECTOR(out, s.count, own, in_phase(in, out, bits), LOOKUP_AT)
 #else
     (void)end;
-    for (int i = 0; i < s.count; ++i) out[i] = (int8_t)(table[(uint8_t)in[i] ^ s.a.flip] ^ s.flip);
+    for (int i = own.first; i < own.end; ++i) out[i] = (int8_t)(table[(uint8_t)in[i] ^ s.a.flip] ^ s.flip);
 #endif
 }

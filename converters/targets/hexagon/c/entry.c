@@ -1,8 +1,15 @@
-int model_run_step(int step, const void *weights, void *workspace, const void *const inputs[], void *const outputs[]) {
+int model_run_part(int step, int part, int parts, const void *weights, void *workspace, void *scratch,
+                   const void *const inputs[], void *const outputs[]) {
     if (step < 0 || step >= MODEL_STEP_COUNT) return MODEL_NO_SUCH_STEP;
-    if ((uintptr_t)weights % MODEL_ALIGNMENT || (uintptr_t)workspace % MODEL_ALIGNMENT) return MODEL_MISALIGNED;
-    dispatch(step, weights, workspace, inputs, outputs);
+    if (part < 0 || part >= parts) return MODEL_NO_SUCH_PART;
+    if (((uintptr_t)weights | (uintptr_t)workspace | (uintptr_t)scratch) % MODEL_ALIGNMENT) return MODEL_MISALIGNED;
+    dispatch(step, weights, workspace, scratch, inputs, outputs, (share){part, parts});
     return MODEL_OK;
+}
+
+int model_run_step(int step, const void *weights, void *workspace, const void *const inputs[], void *const outputs[]) {
+    void *scratch = (void *)((uintptr_t)workspace + (MODEL_WORKSPACE_BYTES - MODEL_SCRATCH_BYTES));
+    return model_run_part(step, 0, 1, weights, workspace, scratch, inputs, outputs);
 }
 
 int model_run(const void *weights, void *workspace, const void *const inputs[], void *const outputs[]) {

@@ -9,11 +9,12 @@ typedef struct {
 } float_matmul_shape;
 
 static __attribute__((noinline, unused)) void float_matmul(const float *restrict a, const float *restrict b,
-                                                           float *restrict out, float_matmul_shape s) {
-    for (int left = 0; left < s.columns; left += FLOAT_TILE) {
+                                                           float *restrict out, share part, float_matmul_shape s) {
+    const range own = range_of_part(s.columns, FLOAT_TILE, part);
+    for (int left = own.first; left < own.end; left += FLOAT_TILE) {
         for (int top = 0; top < s.rows; top += FLOAT_TILE) {
-            /* A last tile steps back to end with the matrix, and writes some results again. */
-            const int row = minimum_i32(top, s.rows - FLOAT_TILE), column = minimum_i32(left, s.columns - FLOAT_TILE);
+            /* A last tile steps back to end with the part, and writes some results again. */
+            const int row = minimum_i32(top, s.rows - FLOAT_TILE), column = minimum_i32(left, own.end - FLOAT_TILE);
             const float *across = a + row * s.depth, *down = b + column;
             float sums[FLOAT_TILE][FLOAT_TILE] = {{0}};
             for (int k = 0; k < s.depth; ++k, ++across, down += s.columns)

@@ -8,7 +8,7 @@ typedef struct {
 /* Of the rows that the output row `y` sees. Taps outside the image are skipped. */
 INLINE void max_pool_columns(const int8_t *restrict in, int8_t *restrict peaks, int y, int count, window w) {
     const int row_bytes = w.width * w.channels;
-    fill_bytes(peaks, INT8_MIN, count);
+    fill_spilling(peaks, INT8_MIN, count);
     for (int tap = 0; tap < w.kernel_y; ++tap) {
         const int row = y * w.stride_y - w.top + tap * w.dilation_y;
         if (row < 0 || row >= w.height) continue;
@@ -24,13 +24,16 @@ INLINE void max_pool_columns(const int8_t *restrict in, int8_t *restrict peaks, 
 }
 
 /* Scratch holds a padded row, and a vector before and after it. The image's own part of it starts on a boundary. */
-INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, uint8_t *restrict scratch, max_pool_shape s) {
+INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, uint8_t *restrict scratch, share part, max_pool_shape s) {
     const window w = s.w;
-    const int before = w.left * w.channels, columns = maximum_i32(minimum_i32(w.width, padded_width(w) - w.left), 0);
+    const int seen = columns_seen(w.out_width, w), row_bytes = w.out_width * w.channels;
+    const int before = w.left * w.channels, columns = maximum_i32(minimum_i32(w.width, seen - w.left), 0);
     int8_t *padded = (int8_t *)scratch + (VECTOR_BYTES - before % VECTOR_BYTES);
-    const int8_t *end = out + w.out_height * w.out_width * w.channels;
-    fill_bytes(padded, INT8_MIN, padded_width(w) * w.channels);
-    for (int y = 0; y < w.out_height; ++y) {
+    const range rows = range_of_part(w.out_height, 1, part);
+    const int8_t *end = out + rows.end * row_bytes;
+    out += rows.first * row_bytes;
+    fill_spilling(padded, INT8_MIN, seen * w.channels);
+    for (int y = rows.first; y < rows.end; ++y) {
         if (columns) max_pool_columns(in, padded + before, y, columns * w.channels, w);
         for (int x = 0; x < w.out_width; ++x, out += w.channels) {
             for (int first = 0; first < w.channels; first += USE_HVX ? VECTOR_BYTES : 1) {

@@ -36,17 +36,18 @@ INLINE int any_negative(vector words) {
 }
 #endif
 
-INLINE void quantize(const float *restrict in, const float *scale, const void *zero_point, void *result, quantize_shape s) {
+INLINE void quantize(const float *restrict in, const float *scale, const void *zero_point, void *result, share part, quantize_shape s) {
     const int zero = (int8_t)(*(const int8_t *)zero_point ^ s.zero_flip);
     int8_t *restrict out = result;
-    int done = 0;
+    const range own = range_of_part(s.count, VECTOR_BYTES, part);
+    int done = own.first;
 #if USE_HVX
     const uint32_t bits = bits_of_float(*scale), exponent = bits >> 23; /* With the sign. */
     if (exponent >= 32 && exponent <= 224) { /* Then a denormal is 0 steps, and an infinity too many. */
         const uint64_t inverse = ((uint64_t)1 << 54) / ((bits & 0x7FFFFF) | 0x800000);
         const vector reciprocal = HVX(lvsplatw)(inverse > INT32_MAX ? INT32_MAX : (int32_t)inverse);
         const vector point = HVX(lvsplatw)((int)exponent + 30 - STEP_BITS);
-        for (; done + VECTOR_BYTES <= s.count; done += VECTOR_BYTES) {
+        for (; done + VECTOR_BYTES <= own.end; done += VECTOR_BYTES) {
             vector doubt = HVX(vd0)(), halves[2];
             UNROLLED for (int half = 0; half < 2; ++half) {
                 const vector first = quantize_words(load(in + done + 64 * half), reciprocal, point, &doubt);
@@ -58,5 +59,5 @@ INLINE void quantize(const float *restrict in, const float *scale, const void *z
         }
     }
 #endif
-    quantize_one_by_one(in + done, out + done, s.count - done, *scale, zero, s.flip);
+    quantize_one_by_one(in + done, out + done, own.end - done, *scale, zero, s.flip);
 }

@@ -22,6 +22,16 @@ COMPARISONS(bool, uint8_t)
 BIT_OPERATIONS(bool, uint8_t)
 INLINE uint8_t not_bool(uint8_t a) { return !a; }
 
+/* x * multiplier / 2^shift, rounded half up and saturated. TOSA's double rounding first nudges it away from zero. */
+INLINE int32_t scale_nudged(int32_t x, int32_t multiplier, int32_t shift, int32_t nudge) {
+    const int64_t scaled = add_i64(shift_right_i64((int64_t)x * multiplier + nudge, shift - 1), 1) >> 1;
+    return (int32_t)minimum_i64(maximum_i64(scaled, INT32_MIN), INT32_MAX);
+}
+INLINE int32_t scale_i32(int32_t x, int32_t multiplier, int32_t shift) { return scale_nudged(x, multiplier, shift, 0); }
+INLINE int32_t scale_twice_i32(int32_t x, int32_t multiplier, int32_t shift) {
+    return scale_nudged(x, multiplier, shift, shift < 32 ? 0 : x < 0 ? -(1 << 30) : 1 << 30);
+}
+
 typedef union {
     float real;
     uint32_t bits;

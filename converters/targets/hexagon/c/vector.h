@@ -1,5 +1,5 @@
 /* What the tuned kernels share. Each kernel has an HVX body and a plain C one, which give the same bits. */
-#include "scalar.h"
+#include "parts.h"
 
 #define VECTOR_BYTES 128
 #ifdef __clang__
@@ -7,21 +7,6 @@
 #else
 #define UNROLLED
 #endif
-
-/* A sum becomes an int8 in three moves: a shift that leaves six bits of fraction, a saturation to 16 bits,
- * and a multiplier between 1/2 and 1 with 15 bits of fraction. A negative shift goes left. */
-#define FRACTION_BITS 6
-
-typedef struct {
-    int zero, low, high;
-} output_grid;
-
-INLINE int8_t requantize(int32_t sum, int shift, int multiplier, output_grid grid) {
-    const int32_t shifted = shift < 0 ? shift_left_i32(sum, -shift) : sum >> shift;
-    const int32_t scaled = (minimum_i32(maximum_i32(shifted, INT16_MIN), INT16_MAX) * multiplier + (1 << 14)) >> 15;
-    const int32_t rounded = (scaled + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS;
-    return (int8_t)minimum_i32(maximum_i32(rounded + grid.zero, grid.low), grid.high);
-}
 
 #if defined(__HVX__) && __HVX_LENGTH__ == VECTOR_BYTES && !defined(MODEL_PLAIN_C)
 #define USE_HVX 1
@@ -38,14 +23,22 @@ INLINE void store(void *to, vector bytes) { *(volatile unaligned_vector *)to = b
 INLINE vector line_around(const int8_t *byte) { return *(const volatile vector *)(byte - (uintptr_t)byte % VECTOR_BYTES); }
 
 /* Lanes from `end` on mean nothing. It reads only aligned lines that hold a byte before `end`, so it can't fault. */
-INLINE vector load_before(const int8_t *from, const int8_t *end) {
-    if (__builtin_expect(end - from >= VECTOR_BYTES, 1)) return load(from);
-    return HVX(valignb)(line_around(end - 1), line_around(from), (int)(uintptr_t)from);
+INLINE vector load_within(const void *from, const void *end) {
+    const int8_t *first = from, *last = first + minimum_i32(VECTOR_BYTES, (int)((const int8_t *)end - first)) - 1;
+    return HVX(valignb)(line_around(last), line_around(first), (int)(uintptr_t)from);
 }
+
+/* The same, for where the end is seldom near. */
+INLINE vector load_before(const int8_t *from, const int8_t *end) {
+    return __builtin_expect(end - from >= VECTOR_BYTES, 1) ? load(from) : load_within(from, end);
+}
+
+/* All ones in the first `count` bytes, 1 to 128. */
+INLINE vector first_bytes(int count) { return HVX(vandqrt)(HVX(pred_scalar2v2)(count), -1); }
 
 /* Writes the bytes of an aligned vector that lie in [first, last). */
 INLINE void store_between(uintptr_t line, vector bytes, int first, int last) {
-    const vector wanted = HVX(vandnqrt)(HVX(pred_scalar2)(first), -1) & HVX(vandqrt)(HVX(pred_scalar2v2)(last), -1);
+    const vector wanted = HVX(vandnqrt)(HVX(pred_scalar2)(first), -1) & first_bytes(last);
     HVX(vS32b_qpred_ai)(HVX(vandvrt)(wanted, -1), (void *)line, bytes);
 }
 
@@ -79,26 +72,16 @@ INLINE vector pick_bytes(vector into, vector bytes, vector places, int count) {
         if (32 * part < count) into = HVX(vlutvvb_oracc)(into, places, table, part);
     return into;
 }
-
-/* Sums, already shifted and saturated to 16 bits, become values that only lack the last shift. */
-INLINE vector scale_halves(vector halves, vector multipliers, output_grid grid) {
-    const vector scaled = HVX(vmpyhvsrs)(halves, multipliers);
-    return HVX(vaddhsat)(scaled, HVX(lvsplath)(grid.zero * (1 << FRACTION_BITS) + (1 << (FRACTION_BITS - 1))));
-}
-
-/* The same from two vectors of shifted sums, which interleave. */
-INLINE vector scale_sums(vector even, vector odd, vector multipliers, output_grid grid) {
-    return scale_halves(HVX(vsatwh)(odd, even), multipliers, grid);
-}
-
-INLINE vector clamp_bytes(vector bytes, output_grid grid) {
-    if (grid.low > INT8_MIN) bytes = HVX(vmaxb)(bytes, HVX(lvsplatb)(grid.low));
-    return grid.high < INT8_MAX ? HVX(vminb)(bytes, HVX(lvsplatb)(grid.high)) : bytes;
-}
-
-INLINE vector interleave_bytes(vector even, vector odd, output_grid grid) {
-    return clamp_bytes(HVX(vasrhbsat)(odd, even, FRACTION_BITS), grid);
-}
 #else
 #define USE_HVX 0
 #endif
+
+/* Starts the L2 cache on bytes that are needed soon. */
+INLINE void prefetch(const void *from, int bytes) {
+#if USE_HVX
+    const uint64_t line = VECTOR_BYTES, lines = (uint64_t)minimum_i32(bytes / VECTOR_BYTES, UINT16_MAX);
+    __builtin_HEXAGON_Y5_l2fetch((void *)from, line << 32 | line << 16 | lines);
+#else
+    (void)from, (void)bytes;
+#endif
+}

@@ -1,67 +1,106 @@
 /* Sliding windows over a channels-last image. */
 #include "vector.h"
 
+typedef uint64_t eight_bytes __attribute__((may_alias));
+typedef uint32_t four_bytes __attribute__((may_alias));
+
 typedef struct {
     int height, width, channels;
     int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, top, left;
     int out_height, out_width;
 } window;
 
-INLINE int padded_height(window w) { return (w.out_height - 1) * w.stride_y + (w.kernel_y - 1) * w.dilation_y + 1; }
-INLINE int padded_width(window w) { return (w.out_width - 1) * w.stride_x + (w.kernel_x - 1) * w.dilation_x + 1; }
+/* How many rows, or columns, so many outputs see. */
+INLINE int rows_seen(int outputs, window w) { return (outputs - 1) * w.stride_y + (w.kernel_y - 1) * w.dilation_y + 1; }
+INLINE int columns_seen(int outputs, window w) { return (outputs - 1) * w.stride_x + (w.kernel_x - 1) * w.dilation_x + 1; }
 
-/* The last group of `pixels` steps back to end with the row, and writes some outputs again. */
-INLINE int start_within_row(int start, int pixels, window w) {
-    return w.out_width % pixels ? minimum_i32(start, w.out_width - pixels) : start;
-}
-
-INLINE void fill_bytes(int8_t *to, int value, int count) {
+/* These two may write a vector too much. */
+INLINE void fill_spilling(int8_t *to, int value, int count) {
 #if USE_HVX
-    for (int i = 0; i < count; i += VECTOR_BYTES) {
-        if (count - i >= VECTOR_BYTES) store(to + i, HVX(lvsplatb)(value));
-        else store_first(to + i, HVX(lvsplatb)(value), count - i);
-    }
+#pragma clang loop unroll(disable)
+    for (int i = 0; i < count; i += VECTOR_BYTES) store(to + i, HVX(lvsplatb)(value));
 #else
     for (int i = 0; i < count; ++i) to[i] = (int8_t)value;
 #endif
 }
 
-INLINE void copy_bytes(int8_t *restrict to, const int8_t *restrict from, int count) {
+/* It reads nothing from `end` on. */
+INLINE void copy_spilling(int8_t *restrict to, const int8_t *restrict from, int count, const int8_t *end) {
 #if USE_HVX
-    if (count >= VECTOR_BYTES) {
-        for (int i = 0; i < count - VECTOR_BYTES; i += VECTOR_BYTES) store(to + i, load(from + i));
-        store(to + count - VECTOR_BYTES, load(from + count - VECTOR_BYTES));
+#pragma clang loop unroll(disable)
+    for (; count > VECTOR_BYTES; count -= VECTOR_BYTES, to += VECTOR_BYTES, from += VECTOR_BYTES) store(to, load(from));
+    store(to, load_before(from, end));
+#else
+    (void)end;
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+#endif
+}
+
+static __attribute__((noinline, unused)) void copy_bytes(int8_t *restrict to, const int8_t *restrict from, int count) {
+#if USE_HVX
+#pragma clang loop unroll(disable)
+    for (int i = 0; i < count; i += VECTOR_BYTES) store_before(to + i, load_before(from + i, from + count), to + count);
+#else
+    for (int i = 0; i < count; ++i) to[i] = from[i];
+#endif
+}
+
+/* A rectangle of an image, which may reach beyond its edges. */
+typedef struct {
+    const int8_t *image;
+    int height, width, channels;
+    int pitch; /* From one pixel to the next. It is more than `channels` where those are one group's. */
+    int top, left, rows, columns;
+    int zero;             /* What lies outside. */
+    int depth;            /* The bytes of a pixel in the copy. Those beyond `channels` mean nothing. */
+    const int8_t *places; /* Where `depth` is not `pitch`: the byte that each lane takes, for a vector of pixels. */
+    int together;         /* How many pixels that is. */
+} patch;
+
+INLINE void stage_pixels(int8_t *restrict to, const int8_t *restrict from, int count, const int8_t *end, patch p) {
+    if (p.depth == p.pitch) {
+        copy_spilling(to, from, count * p.depth, end);
+        return;
+    }
+#if USE_HVX
+    if (p.together > 1) {
+        const vector places = load(p.places);
+#pragma clang loop unroll(disable)
+        for (; count > 0; count -= p.together, to += p.together * p.depth, from += p.together * p.pitch)
+            store(to, pick_bytes(HVX(vd0)(), load_before(from, end), places, VECTOR_BYTES));
         return;
     }
 #endif
-    for (int i = 0; i < count; ++i) to[i] = from[i];
+    for (; count > 0; --count, to += p.depth, from += p.pitch) {
+        if (!USE_HVX) fill_spilling(to, 0, p.depth);
+        copy_spilling(to, from, p.channels, end);
+    }
 }
 
-/* Copies what the windows see of an image, with `zero` around it and `depth` bytes to a pixel. */
-INLINE void stage_image(int8_t *restrict to, const int8_t *restrict from, window w, int depth, int zero) {
-    const int row_bytes = padded_width(w) * depth;
-    const int rows = minimum_i32(w.height, padded_height(w) - w.top);
-    const int columns = minimum_i32(w.width, padded_width(w) - w.left);
-    fill_bytes(to, zero, padded_height(w) * row_bytes);
-#if USE_HVX
-    const int together = depth == w.channels ? 0 : VECTOR_BYTES / depth; /* Pixels that one vector widens. */
-    vector places, padding;
-    for (int i = 0; together && i < VECTOR_BYTES; ++i) {
-        ((int8_t *)&places)[i] = (int8_t)(i % depth < w.channels ? i / depth * w.channels + i % depth : NO_BYTE);
-        ((int8_t *)&padding)[i] = (int8_t)(i % depth < w.channels ? 0 : zero);
+/* Copies the patch, from its first byte to its last, and may write a vector more. */
+static __attribute__((noinline, unused)) void stage(int8_t *restrict to, const patch *wanted) {
+    const patch p = *wanted;
+    const int8_t *end = p.image + (p.height * p.width - 1) * p.pitch + p.channels;
+    const int before = minimum_i32(maximum_i32(-p.left, 0), p.columns);
+    const int inside = minimum_i32(p.columns, p.width - p.left) - before, row_bytes = p.columns * p.depth;
+    int8_t *done = to; /* One row's padding on the right and the next one's on the left are a single run. */
+    for (int y = maximum_i32(-p.top, 0); inside > 0 && y < minimum_i32(p.rows, p.height - p.top); ++y) {
+        int8_t *first = to + y * row_bytes + before * p.depth;
+        fill_spilling(done, p.zero, (int)(first - done));
+        stage_pixels(first, p.image + ((p.top + y) * p.width + p.left + before) * p.pitch, inside, end, p);
+        done = first + inside * p.depth;
     }
-#endif
-    for (int y = 0; y < rows && columns > 0; ++y) {
-        int8_t *row = to + (y + w.top) * row_bytes + w.left * depth;
-        const int8_t *source = from + y * w.width * w.channels;
-        if (depth == w.channels) copy_bytes(row, source, columns * depth);
-#if USE_HVX
-        else if (together)
-            for (int x = 0; x < columns; x += together) {
-                const vector bytes = load_before(source + x * w.channels, from + w.height * w.width * w.channels);
-                store_before(row + x * depth, pick_bytes(padding, bytes, places, VECTOR_BYTES), row + columns * depth);
-            }
-#endif
-        else for (int x = 0; x < columns; ++x) copy_bytes(row + x * depth, source + x * w.channels, w.channels);
-    }
+    fill_spilling(done, p.zero, (int)(to + p.rows * row_bytes - done));
+}
+
+/* For an image of one row. */
+INLINE window row_as_column(window w) {
+    return (window){w.width, 1, w.channels, w.kernel_x, 1, w.stride_x, 1, w.dilation_x, 1, w.left, 0, w.out_width, 1};
+}
+
+/* Asks the L2 cache for the input of the output rows from `first` up to `end`. */
+INLINE void prefetch_rows(const int8_t *image, int first, int end, int pitch, window w) {
+    const int top = maximum_i32(first * w.stride_y - w.top, 0);
+    const int bottom = minimum_i32(first * w.stride_y - w.top + rows_seen(end - first, w), w.height);
+    if (first < end && top < bottom) prefetch(image + top * w.width * pitch, ((bottom - top) * w.width - 1) * pitch);
 }

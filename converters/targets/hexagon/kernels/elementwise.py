@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.ir import StaticShape, Value, constant
+from converters.ir import StaticShape, Value, constant, ops
 from converters.ir.types import U8
 from converters.loops.buffers import Buffer
 from converters.passes import Declined
 from converters.passes.quantization.integer_forms import sum_factors, table_of
 from converters.targets.hexagon.kernels.record import Buffers, Plan
-from converters.targets.hexagon.kernels.scaling import grid_fields, scaling_for
+from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields, rescaling_for
 
 _SUM, _PRODUCT = 0, 1
 _FEWEST_FRACTION_BITS = 10  # Rounding the two factors then moves a sum by at most a quarter of a step.
@@ -29,19 +29,23 @@ def _merged(shapes: Sequence[StaticShape]) -> list[StaticShape]:
     return list(zip(*([math.prod(column) for column in zip(*run, strict=True)] for _, run in runs), strict=True))
 
 
+def _broadcast_strides(shape: StaticShape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape)]
+
+
 def _binary(op: Value, arithmetic: dict[str, int]) -> Plan:
     a, b = op.operands
     merged = _merged([(1,) * (op.rank - x.rank) + x.static_shape for x in (a, b, op)])
     shapes = dict(zip(("a", "b", "out"), merged, strict=True))
+    strides = {name: _broadcast_strides(shape)[:-1] for name, shape in shapes.items()}
 
     def fields(buffers: Buffers) -> dict[str, int]:
         found = {"count": shapes["out"][-1], "flip": flip_of(buffers["out"]), **arithmetic}
-        found |= grid_fields(op.attrs["output"])
         for name in ("a", "b"):
             found |= {f"{name}.repeats": int(shapes[name][-1] == 1), f"{name}.flip": flip_of(buffers[name])}
         return found
 
-    return Plan(f"hvx_{op.attrs['kind']}", op, {"a": a, "b": b}, fields, repeats=shapes["out"][:-1], parts=shapes)
+    return Plan(f"hvx_{op.attrs['kind']}", op, {"a": a, "b": b}, fields, repeats=shapes["out"][:-1], strides=strides)
 
 
 def sum_of_two(op: Value) -> Plan:
@@ -53,13 +57,15 @@ def sum_of_two(op: Value) -> Plan:
     b = -b if op.attrs["kind"] == "subtract" else b
     a_zero, b_zero, zero = (int(grid.zero) for grid in (*op.attrs["inputs"], op.attrs["output"]))
     offset = (zero << shift) + (1 << (shift - 1)) - a * a_zero - b * b_zero
-    return _binary(op, {"kind": _SUM, "a.factor": a, "b.factor": b, "offset": offset, "shift": shift})
+    limits = {"grid.low": op.attrs["output"].low, "grid.high": op.attrs["output"].high}
+    return _binary(op, {"kind": _SUM, "a.factor": a, "b.factor": b, "offset": offset, "shift": shift, **limits})
 
 
 def product(op: Value) -> Plan:
-    a, b = op.attrs["inputs"]
-    scaling = scaling_for(float(a.scale) * float(b.scale) / float(op.attrs["output"].scale), a.reach * b.reach)
-    fields = {"offset": int(scaling.rounding), "shift": int(scaling.shift), "multiplier": int(scaling.multiplier)}
+    (a, b), output = op.attrs["inputs"], op.attrs["output"]
+    rescaling = rescaling_for(float(a.scale) * float(b.scale) / float(output.scale), output)
+    fields = grid_fields(rescaling) | {"grid.zero": rescaling.zero}
+    fields |= {"multiplier": int(rescaling.multiplier), "down": int(downs_of(rescaling))}
     return _binary(op, {"kind": _PRODUCT, "a.zero": int(a.zero), "b.zero": int(b.zero), **fields})
 
 
@@ -69,7 +75,10 @@ def lookup(op: Value) -> Plan:
     def fields(buffers: Buffers) -> dict[str, int]:
         return {"count": op.static_size, "flip": flip_of(buffers["out"]), "a.flip": flip_of(buffers["in"])}
 
-    steps = [inner.prim.name for inner in op.attrs["body"].ops if inner.operands]
-    name = "requantize" if not steps else steps[0] if len(steps) == 1 else "lookup"
-    table = constant(np.roll(table_of(op).array, 128))
+    if op.prim is ops.table:
+        name, entries = "lookup", op.attrs["entries"]
+    else:
+        steps = [inner.prim.name for inner in op.attrs["body"].ops if inner.operands]
+        name, entries = "requantize" if not steps else steps[0] if len(steps) == 1 else "lookup", table_of(op)
+    table = constant(np.roll(entries.array, 128))
     return Plan(f"hvx_{name}", op, {"in": op.operands[0], "table": table}, fields)

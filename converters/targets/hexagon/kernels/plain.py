@@ -6,7 +6,7 @@ from converters.ir import Value, ops
 from converters.ir.types import F32
 from converters.passes import Declined
 from converters.targets.hexagon.kernels.elementwise import flip_of
-from converters.targets.hexagon.kernels.record import Buffers, Plan, batch_parts, defined_in
+from converters.targets.hexagon.kernels.record import Buffers, Plan, batch_strides, defined_in
 
 _FEWEST_ELEMENTS = 256  # Below that, loops that fuse with their neighbours cost no more.
 _MOST_PLANES = 8
@@ -41,8 +41,8 @@ def interleave(op: Value) -> Plan:
     (x,), moved = op.operands, op.attrs["perm"][-1]
     sizes = {"channels": op.static_shape[-1], "pixels": math.prod(op.static_shape[moved:-1])}
     batch = math.prod(op.static_shape[:moved])
-    parts = batch_parts(batch, **{"in": x, "out": op})
-    return Plan("hvx_interleave", op, {"in": x}, lambda _: sizes, repeats=[batch], parts=parts)
+    strides = batch_strides(batch, **{"in": x, "out": op})
+    return Plan("hvx_interleave", op, {"in": x}, lambda _: sizes, repeats=[batch], strides=strides)
 
 
 def float_product(op: Value) -> Plan:
@@ -52,5 +52,5 @@ def float_product(op: Value) -> Plan:
     if min(rows, columns) < _FLOAT_TILE or depth < _LEAST_DEPTH:
         raise Declined("it is smaller than a tile")
     sizes = {"rows": rows, "depth": depth, "columns": columns}
-    parts = batch_parts(batch, a=a, b=b, out=op)
-    return Plan("float_matmul", op, {"a": a, "b": b}, lambda _: sizes, repeats=[batch], parts=parts)
+    strides = batch_strides(batch, a=a, b=b, out=op)
+    return Plan("float_matmul", op, {"a": a, "b": b}, lambda _: sizes, repeats=[batch], strides=strides)

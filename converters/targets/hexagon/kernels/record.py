@@ -8,7 +8,7 @@ from pathlib import Path
 
 from converters.ir import Value
 from converters.loops.buffers import Buffer
-from converters.loops.index import ZERO, flatten
+from converters.loops.index import ZERO
 from converters.loops.nest import Nest
 from converters.loops.routines import Routine, call
 from converters.loops.statements import Axis, Call
@@ -25,6 +25,9 @@ def defined_in(header: str, macro: str) -> int:
     return int(found[1])
 
 
+VECTOR = defined_in("vector.h", "VECTOR_BYTES")
+
+
 @dataclass(frozen=True)
 class Plan:
     """One call of a kernel. Weights are packed by ordinary ops, which fold for constants and otherwise run as steps."""
@@ -34,14 +37,14 @@ class Plan:
     operands: Mapping[str, Value]  # What it reads, by the names of the C function's parameters.
     fields: Callable[[Buffers], Mapping[str, int]]  # Of its shape struct. Some depend on where the tensors lie.
     scratch_bytes: int = 0
-    # The function is called at each position of `repeats`. A tensor with a shape in `parts` is viewed so, and the call
-    # gets the row at that position; axes of length 1 broadcast. Other tensors are passed whole.
+    # The function is called at each position of `repeats`. A tensor in `strides` moves on by so many elements along
+    # each of its axes, and the others are passed from their start.
     repeats: Sequence[int] = ()
-    parts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    strides: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
-def batch_parts(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
-    return {name: (batch, x.static_size // batch) for name, x in tensors.items()}
+def batch_strides(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
+    return {name: (x.static_size // batch,) for name, x in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,11 @@ class KernelRecord:
         return call(*operands, routine=routine, dtype=plan.meaning.dtype)
 
     def _emit(self, plan: Plan, nest: Nest, buffers: Buffers) -> None:
-        # The calls share the scratch.
-        with nest.loops(Axis.SEQUENTIAL if plan.scratch_bytes else Axis.PARALLEL, plan.repeats, "n") as position:
+        with nest.loops(Axis.PARALLEL, plan.repeats, "n") as position:
             addresses = []
             for name in self.parameters:
                 buffer = buffers[name.removesuffix("_end")]
-                if name.endswith("_end"):
-                    addresses.append(nest.element(buffer, ZERO + buffer.type.static_size))
-                elif name in plan.parts:
-                    addresses.append(nest.element(buffer, flatten([*position, ZERO], plan.parts[name])))
-                else:
-                    addresses.append(nest.element(buffer, ZERO))
+                start = ZERO + (buffer.type.static_size if name.endswith("_end") else 0)
+                steps = zip(position, plan.strides.get(name, ()), strict=False)
+                addresses.append(nest.element(buffer, sum((index * stride for index, stride in steps), start)))
             nest.add(Call(self.function, tuple(addresses), plan.fields(buffers)))

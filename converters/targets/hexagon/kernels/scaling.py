@@ -1,36 +1,42 @@
-"""Fixed-point factors in the form that c/vector.h applies them."""
-
-from dataclasses import dataclass
+"""Fixed-point factors in the form that c/scaling.h applies them."""
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from converters.ir import Array, ops
-from converters.ir.types import F64, I16, I32
-from converters.passes import Declined
-from converters.targets.hexagon.kernels.record import defined_in
+from converters.ir.types import I32
+from converters.passes.quantization.fixed_point import multiplier_and_shift
+from converters.targets.hexagon.layers.layer import Rescaling
 
-_FRACTION_BITS = defined_in("vector.h", "FRACTION_BITS")
+_ROUND_ONCE, _ROUND_TWICE, _ROUND_TWICE_UNSIGNED = range(3)
 _LARGEST_RATIO = 256  # From here on, any sum but zero saturates a byte.
+_HIGH_WORD = 32
 
 
-@dataclass(frozen=True)
-class Scaling:
-    shift: Array
-    multiplier: Array
-    rounding: Array  # Added to the sum, so that the shift rounds.
+def rescaling_for(ratio: ArrayLike, output: ops.Quantization) -> Rescaling:
+    multiplier, shift = multiplier_and_shift(np.minimum(ratio, _LARGEST_RATIO))
+    return Rescaling(multiplier, shift.astype(I32), False, int(output.zero), output.low, output.high)
 
 
-def scaling_for(ratio: ArrayLike, bound: ArrayLike) -> Scaling:
-    """A ratio of 0.003 is 0.768 × 2^−8: a shift by 8 − 6 = 2, and a multiplier of 0.768 × 2^15."""
-    real = np.minimum(np.asarray(ratio, F64), _LARGEST_RATIO) * 2**_FRACTION_BITS
-    shift = np.minimum(-np.frexp(real)[1], 24)
-    multiplier = np.minimum(np.rint(np.ldexp(real, shift + 15)), 2**15 - 1)
-    rounding = np.where(shift > 0, np.ldexp(1.0, shift - 1), 0)
-    if (np.ldexp(bound + rounding, np.maximum(-shift, 0)) >= 2**31).any():
-        raise Declined("its sums could overflow int32")
-    return Scaling(np.asarray(shift, I32), np.asarray(multiplier, I16), np.asarray(rounding, I32))
+def fits_kernels(rescaling: Rescaling) -> bool:
+    """A short shift lifts the sums, and cuts off those that would overflow. They must saturate the byte anyway."""
+    multiplier, shift = rescaling.multiplier, rescaling.shift
+    saturates = (shift >= _HIGH_WORD) | (multiplier == 0) | (multiplier >= 2**12)
+    return bool(((multiplier >= 0) & (shift >= 2) & (shift <= 62) & saturates).all())
 
 
-def grid_fields(output: ops.Quantization) -> dict[str, int]:
-    return {"grid.zero": int(output.zero), "grid.low": output.low, "grid.high": output.high}
+def downs_of(rescaling: Rescaling) -> Array:
+    return rescaling.shift - _HIGH_WORD
+
+
+def grid_fields(rescaling: Rescaling | None) -> dict[str, int]:
+    """All but the zero point."""
+    if rescaling is None:
+        return {"raw": 1}
+    twice = _ROUND_TWICE_UNSIGNED if rescaling.low >= rescaling.zero else _ROUND_TWICE
+    return {
+        "grid.low": rescaling.low,
+        "grid.high": rescaling.high,
+        "grid.rounding": twice if rescaling.twice else _ROUND_ONCE,
+        "grid.lifts": int(downs_of(rescaling).min() < 0),
+    }
