@@ -20,10 +20,19 @@ class Buffer:
     data: Array | None = None  # Of weights.
     packing: Packing | None = None  # Without one it is dense and row-major.
     halved: bool = False  # Its floats are stored as float16.
+    parent: "Buffer | None" = None  # It is a run of that buffer's bytes, from `offset` on.
+    offset: int = 0
 
     @classmethod
     def of_weights(cls, name: str, data: Array) -> "Buffer":
         return cls(name, TensorType(data.dtype, data.shape), "weights", data=data)
+
+    @property
+    def owner(self) -> "Buffer":
+        return self.parent or self
+
+    def view(self, name: str, type: TensorType, offset: int) -> "Buffer":
+        return Buffer(name, type, self.space, parent=self.owner, offset=self.offset + offset)
 
     @property
     def is_image(self) -> bool:

@@ -35,7 +35,7 @@ class Element:
     """`lanes` neighbouring elements of a buffer: a load, the place of a store, or an address in a call."""
 
     buffer: Buffer
-    index: Index  # Of the first, in elements. For a vector it is a multiple of `lanes`.
+    index: Index  # Of the first, in elements. On a GPU it is a multiple of `lanes`.
     dtype: DType  # In registers. A vector may be wider there than in its buffer.
     row: Index = ZERO  # In an image.
     lanes: int = 1
@@ -87,7 +87,50 @@ class Choose:
         return lanes_of(self.options[0])
 
 
-Expression = Number | Local | Element | Apply | Lane | Pack | Choose | Index
+@dataclass(frozen=True, slots=True)
+class Numbers:
+    """A known int32 for each lane."""
+
+    values: tuple[int, ...]
+    dtype: DType = I32
+
+    @property
+    def lanes(self) -> int:
+        return len(self.values)
+
+
+@dataclass(frozen=True, slots=True)
+class Gather:
+    """Each lane loads the element that lies its own offset past `first`. The offsets are from 0 and below `span`."""
+
+    first: Element
+    offsets: Expression
+    span: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.first.dtype
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(self.offsets)
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """All lanes of a vector, combined in any order."""
+
+    op: Op
+    vector: Local
+    identity: Number
+    lanes: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        return self.vector.dtype
+
+
+Expression = Number | Local | Element | Apply | Lane | Pack | Choose | Numbers | Gather | Total | Index
 Place = Local | Element | Lane
 
 
@@ -145,7 +188,24 @@ def map_parts(x: Expression, change: Callable[[Expression], Expression]) -> Expr
     if isinstance(x, Choose):
         chosen, options = index(x.index), tuple(map(change, x.options))
         return x if chosen is x.index and _same(options, x.options) else Choose(chosen, options)
+    if isinstance(x, Gather):
+        first, offsets = index(x.first.index), change(x.offsets)
+        is_same = first is x.first.index and offsets is x.offsets
+        return x if is_same else Gather(Element(x.first.buffer, first, x.dtype), offsets, x.span)
     return x
+
+
+def with_parts(x: Expression) -> list[Expression]:
+    """The expression, and all that it is made of."""
+    found = [x]
+
+    def note(part: Expression) -> Expression:
+        found.append(part)
+        return part
+
+    for expression in found:
+        map_parts(expression, note)
+    return found
 
 
 def _same(new: tuple[Expression, ...], old: tuple[Expression, ...]) -> bool:

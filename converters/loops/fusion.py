@@ -20,7 +20,7 @@ _ALWAYS_STORED = (call, ops.scatter, ops.while_, ops.if_, ops.get_result)
 
 
 def is_product(op: Value) -> bool:
-    return op.prim in (ops.conv, ops.matmul)
+    return op.prim in (ops.conv, ops.matmul) or "multiply_adds" in op.attrs
 
 
 def work_of(op: Value) -> int:
@@ -55,8 +55,8 @@ def _needs_address(user: Value, operand: Value) -> bool:
     return user.prim in (call, ops.if_)
 
 
-def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
-    """The `cheap` values are computed again wherever they are read."""
+def buffered_values(graph: Graph, cheap: Container[Value] = (), apart: Container[Value] = ()) -> set[Value]:
+    """The `cheap` values are computed again wherever they are read, and those `apart` get a buffer in any case."""
     buffered: set[Value] = set()
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Only a reshape leaves an address valid.
@@ -82,9 +82,8 @@ def buffered_values(graph: Graph, cheap: Container[Value] = ()) -> set[Value]:
         needs_buffer = (op in read_again and op.prim not in _FREE_VIEWS and op not in cheap) or (
             op in addressed and op.prim is not ops.reshape
         )
-        if not op.is_constant and (
-            needs_buffer or graph.is_output(op) or op.prim in _ALWAYS_STORED or chain[op] > _LONGEST_CHAIN
-        ):
+        is_kept = graph.is_output(op) or op.prim in _ALWAYS_STORED or op in apart
+        if not op.is_constant and (needs_buffer or is_kept or chain[op] > _LONGEST_CHAIN):
             buffered.add(op)
         expression[op] = expression[users[0]] if is_shared and op not in buffered else op
     return buffered

@@ -59,6 +59,12 @@ class Index:
     def high(self) -> int:
         return self.offset + sum(max(term.low * factor, term.high * factor) for term, factor in self.terms)
 
+    @property
+    def names(self) -> set[str]:
+        """Of its variables, those in divisions too."""
+        inner = ({term.name} if isinstance(term, Variable) else term.dividend.names for term, _ in self.terms)
+        return set[str]().union(*inner)
+
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.offset + other)

@@ -77,6 +77,10 @@ class Lowering:
     def workspace(self, name: str, op: Value) -> Buffer:
         return Buffer(name, op.type, "workspace")
 
+    def in_place(self, op: Value) -> Buffer | None:
+        """A buffer that already holds the op's result, so that it needs no step."""
+        return None
+
     def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
         """A buffer for a constant, and the order in which it holds the constant's axes."""
         order = list(range(x.rank))
@@ -149,7 +153,7 @@ class Lowering:
             elif op.prim is ops.reshape and destination and destination is scope.buffers.get(op.operands[0]):
                 scope.buffers[op] = destination
             elif op in scope.buffered:
-                scope.buffers[op] = self._step(op, destination)
+                scope.buffers[op] = (destination is None and self.in_place(op)) or self._step(op, destination)
 
     def _deliver(self, wanted: Sequence[Buffer]) -> None:
         """Copies the outputs that could not be computed where they are wanted."""
@@ -167,7 +171,7 @@ class Lowering:
         outer, (flag, *captures) = self._scope, map(self._address_of, op.operands)
         wanted = {reader.attrs["number"]: outer.destinations.get(reader) for reader in self.graph.users[op]}
         results = [
-            wanted.get(number) or Buffer(self._buffer_name(), x.type, "workspace")
+            wanted.get(number) or Buffer(self.buffer_name(), x.type, "workspace")
             for number, x in enumerate(op.regions[0].outputs.values())
         ]
         blocks = []
@@ -186,7 +190,7 @@ class Lowering:
         parts = list(zip(body.inputs.values(), body.outputs.values(), strict=False))
         in_place = [_only_scatters_into(body, now, following) for now, following in parts]
         state = [
-            self._step(x, self.workspace(self._buffer_name(), following if is_in_place else now))
+            self._step(x, self.workspace(self.buffer_name(), following if is_in_place else now))
             for x, (now, following), is_in_place in zip(first, parts, in_place, strict=True)
         ]
         arguments = [*state, *map(self._address_of, captures)]
@@ -216,13 +220,13 @@ class Lowering:
             self._scope.buffers[copied := parameter(buffer.type)] = source
             self._step(copied, buffer)
 
-    def _buffer_name(self) -> str:
+    def buffer_name(self) -> str:
         self._buffer_count += 1
         return f"t{self._buffer_count - 1}"
 
     def _step(self, op: Value, result: Buffer | None = None) -> Buffer:
         """Adds the step that computes the op, or copies it if it is in memory."""
-        self.nest = nest = Nest(result or self.workspace(self._buffer_name(), op))
+        self.nest = nest = Nest(result or self.workspace(self.buffer_name(), op))
         self._computed = {}
         kernel = self.compute(op)
         origins = tuple(dict.fromkeys(origin for inner in self._computed for origin in inner.origins))
@@ -259,8 +263,7 @@ class Lowering:
 
 
 def _multiplies(op: Value) -> bool:
-    inner = op.attrs["routine"].meaning if op.prim is call else op
-    return is_product(inner) or "multiply_adds" in inner.attrs
+    return is_product(op.attrs["routine"].meaning if op.prim is call else op)
 
 
 def _only_scatters_into(body: Graph, now: Value, following: Value) -> bool:

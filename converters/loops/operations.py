@@ -53,6 +53,12 @@ class Op(Enum):
     BITONIC_LOW = "bitonic_low", 2  # The two elements that a pair compares in a round of a bitonic sort.
     BITONIC_HIGH = "bitonic_high", 3
 
+    # Of int32, with no overflow on the way, and rounded half up.
+    SCALE_DOWN = "scale_down", 3  # a × b / 2^(32 + c)
+    SCALE_DOWN_TWICE = "scale_down_twice", 3  # The same with TOSA's double rounding.
+    SHIFTED_PRODUCT = "shifted_product", 3  # a × b / 2^c, for a c from 2 to 31.
+    LEADING_ZEROS = "leading_zeros", 1
+
     # Of so many iterations, the range that the part at hand takes.
     FIRST_OF_PART = "first_of_part", 1
     END_OF_PART = "end_of_part", 1

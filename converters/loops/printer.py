@@ -8,7 +8,20 @@ import numpy as np
 from converters.ir import Origin
 from converters.ir.types import short_name
 from converters.loops.buffers import Buffer
-from converters.loops.expressions import Apply, Choose, Element, Expression, Lane, Local, Number, Pack, Place
+from converters.loops.expressions import (
+    Apply,
+    Choose,
+    Element,
+    Expression,
+    Gather,
+    Lane,
+    Local,
+    Number,
+    Numbers,
+    Pack,
+    Place,
+    Total,
+)
 from converters.loops.index import Index
 from converters.loops.operations import Op
 from converters.loops.program import Block, Program, Step, While
@@ -24,6 +37,11 @@ def comment_text(text: str) -> str:
 
 def describe_origins(origins: Sequence[Origin]) -> str:
     return ", ".join(comment_text(origin.node) for origin in origins)
+
+
+def _abridged(numbers: Sequence[int], shown: int = 8) -> str:
+    words = list(map(str, numbers))
+    return f"({', '.join(words if len(words) <= shown + 1 else [*words[:shown], '...', words[-1]])})"
 
 
 class Printer:
@@ -43,6 +61,12 @@ class Printer:
                 return self.lane(node, self.expression(node.vector))
             case Pack():
                 return self.pack(node, [self.expression(element) for element in node.elements])
+            case Numbers():
+                return _abridged(node.values)
+            case Gather():
+                return f"gather(&{self.element(node.first)}, {self.expression(node.offsets)})"
+            case Total():
+                return f"{node.op.text}_of_lanes({node.vector.name})"
             case Choose():
                 *options, last = map(self.expression, node.options)
                 return "".join(f"{self.index(node.index)} == {n} ? {x} : " for n, x in enumerate(options)) + last
@@ -134,7 +158,7 @@ def _step_lines(step: Step, program: Program, indent: str) -> Iterator[str]:
         yield f"{indent}{INDENT}launch {launch.count} {unit} of up to {launch.group_size}"
     for x in (buffer for buffer in step.buffers if buffer.space not in ("input", "output")):
         yield f"{indent}{INDENT}buffer {x.name}: {describe_buffer(x)} at {x.space}+{program.places.get(x, 0)}"
-    yield from Printer().block(step.body, indent + INDENT)
+    yield from Printer().block(step.vector_body or step.body, indent + INDENT)
     yield f"{indent}}}"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from converters.loops.expressions import Element, Expression, Local, Place
+from converters.loops.expressions import Element, Expression, Local, Place, with_parts
 from converters.loops.index import ZERO, Index
 
 
@@ -88,11 +88,36 @@ def map_body(statement: Statement, change: Callable[[Sequence[Statement]], Seque
     return replace(statement, body=change(statement.body)) if isinstance(statement, Loop | If) else statement
 
 
+def own_expressions(statement: Statement) -> Sequence[Expression]:
+    """Not those of its body."""
+    match statement:
+        case Define():
+            return statement.local, statement.value
+        case Assign():
+            return statement.place, statement.value
+        case Loop():
+            return statement.start, statement.stop
+        case If():
+            return [index for index, _ in statement.ranges]
+        case Call():
+            return statement.addresses
+    return ()
+
+
+def expressions_in(statements: Sequence[Statement]) -> list[Expression]:
+    """All of them, at any depth."""
+    return [part for statement in walk(statements) for x in own_expressions(statement) for part in with_parts(x)]
+
+
 def outer_parallel_loops(statements: Sequence[Statement]) -> tuple[list[Loop], Sequence[Statement]]:
-    """The whole parallel loops that hold all of the statements, and the body of the innermost."""
+    return outer_loops(statements, Axis.PARALLEL)
+
+
+def outer_loops(statements: Sequence[Statement], axis: Axis) -> tuple[list[Loop], Sequence[Statement]]:
+    """The whole loops of that kind that hold all of the statements, and the body of the innermost."""
     loops = []
     while len(statements) == 1 and isinstance(loop := statements[0], Loop):
-        if loop.axis is not Axis.PARALLEL or not loop.is_whole:
+        if loop.axis is not axis or not loop.is_whole:
             break
         loops.append(loop)
         statements = loop.body

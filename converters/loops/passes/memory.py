@@ -33,14 +33,14 @@ class _Uses:
         for node in block:
             start = self.steps
             if isinstance(node, Step):
-                for buffer in (buffer for buffer in node.buffers if buffer.space == "workspace"):
+                for buffer in (buffer.owner for buffer in node.buffers if buffer.space == "workspace"):
                     self.first.setdefault(buffer, start)
                     self.last[buffer] = start
                 self.steps += 1
                 continue
             for inner in node.blocks:
                 self.visit(inner)
-            kept = [node.flag] if node.flag.space == "workspace" else []
+            kept = [node.flag.owner] if node.flag.space == "workspace" else []
             if isinstance(node, While):  # The next iteration reads again what was there before the first.
                 kept += [buffer for buffer, first in self.first.items() if first < start <= self.last[buffer]]
             self.last.update(dict.fromkeys(kept, self.steps - 1))
@@ -76,4 +76,5 @@ def place_workspace(program: Program, alignment: int) -> Program:
             bisect.insort(live, buffer, key=places.__getitem__)
             total = max(total, place + size)
         live = [buffer for buffer in live if buffer not in done]
+    places |= {view: places[view.owner] + view.offset for view in program.buffers("workspace") if view.parent}
     return replace(program, places={**program.places, **places}, workspace_bytes=total)

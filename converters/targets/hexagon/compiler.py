@@ -11,11 +11,12 @@ from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_GUIDE, HEXA
 from converters.ir import Value, ops
 from converters.ir.types import F16, F32, F64, is_float
 from converters.loops.fusion import work_of
-from converters.loops.lowering import lower_to_loops, why_not_lowerable
+from converters.loops.lowering import why_not_lowerable
 from converters.loops.passes.memory import place_weights, place_workspace
 from converters.loops.passes.parts import split_into_parts
 from converters.loops.program import Program
 from converters.loops.routines import call
+from converters.loops.vectorize import vectorize
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
@@ -28,17 +29,24 @@ from converters.targets.hexagon import HexagonOptions, source
 from converters.targets.hexagon.kernels.table import KERNELS
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.layers.recognize import fuse_into_layers
+from converters.targets.hexagon.lowering import lower_for_hexagon
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
     route_to_kernel,
     select_kernels,
+    select_transpositions,
     warn_about_float_work,
 )
+from converters.targets.hexagon.vectors import arithmetic
+from converters.targets.hexagon.vectors.unit import Hvx
 from converters.targets.recorder import Recorder
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
-_LOOP_PASSES = [
+_LEGALITY.rule(ops.rescale)(arithmetic.rescale_in_words)
+_LEGALITY.rule(ops.multiply_shift)(arithmetic.product_in_words)
+_LEGALITY.rule(ops.count_leading_zeros)(arithmetic.leading_zeros_in_words)
+_PLACING_PASSES = [
     partial(split_into_parts),
     partial(place_weights, alignment=source.ALIGNMENT),
     partial(place_workspace, alignment=source.ALIGNMENT),
@@ -76,23 +84,28 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
 
     def legalizing_passes(self) -> list[Pass]:
-        kernels = [record for record in KERNELS if record.is_for_floats or not self.options.canonicalize_qnn]
+        is_tuned = not self.options.canonicalize_qnn
         return [
             reporting(warn_about_float_work),
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers),
             rewriting(fit_layers),
-            rewriting(select_kernels, kernels),
+            *([rewriting(arithmetic.multiply_in_fixed_point)] if is_tuned else []),
+            rewriting(select_kernels, [record for record in KERNELS if record.is_for_floats or is_tuned]),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
             reporting(legalize, _LEGALITY),
+            *([rewriting(select_transpositions)] if is_tuned else []),
         ]
 
     def emit(self, model: Model, recorder: Recorder) -> None:
         out, report, graph = recorder.out, recorder.report, model.graph
         with recorder.stage("loops"):
-            program = run_loop_passes(lower_to_loops(graph), _LOOP_PASSES, recorder)
+            # In a float model, the products take nearly all the time, and integer HVX is no quicker at them.
+            unit = Hvx(takes_floats=bool(report.quantized_ops))
+            vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
+            program = run_loop_passes(lower_for_hexagon(graph), [*vectorizing, *_PLACING_PASSES], recorder)
             _refuse_beyond_32_bits(program, bool(report.quantized_ops))
         report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)

@@ -13,7 +13,7 @@ from converters.passes.quantization.routes import only_converts
 from converters.report import Report
 from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
 from converters.targets.hexagon.kernels.record import KernelRecord
-from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
 from converters.targets.hexagon.layers.layer import kernel_name, layer
 from converters.targets.hexagon.layers.recognize import PRODUCTS, layer_of_plain, layer_of_quantized
 from converters.targets.hexagon.layers.sixteen_bits import wide_convolution, wide_quantized_product
@@ -60,6 +60,11 @@ def select_kernels(graph: Graph, kernels: Sequence[KernelRecord]) -> Graph:
         return None if chosen is None else chosen[1]
 
     return rewrite_graph(graph, select)
+
+
+def select_transpositions(graph: Graph) -> Graph:
+    """%1 = transpose(%x: i8[400,64])    →    %1 = call(%x, routine=hvx_transpose)"""
+    return select_kernels(graph, [TRANSPOSE]) if any(map(TRANSPOSE.matches, graph.ops)) else graph
 
 
 def quantize_before_transposing(graph: Graph) -> Graph:

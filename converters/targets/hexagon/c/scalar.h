@@ -31,6 +31,14 @@ INLINE int32_t scale_i32(int32_t x, int32_t multiplier, int32_t shift) { return 
 INLINE int32_t scale_twice_i32(int32_t x, int32_t multiplier, int32_t shift) {
     return scale_nudged(x, multiplier, shift, shift < 32 ? 0 : x < 0 ? -(1 << 30) : 1 << 30);
 }
+INLINE int32_t scale_down_i32(int32_t x, int32_t multiplier, int32_t down) {
+    return (int32_t)((((int64_t)x * multiplier >> (31 + down)) + 1) >> 1);
+}
+INLINE int32_t scale_down_twice_i32(int32_t x, int32_t multiplier, int32_t down) {
+    return (int32_t)(((((int64_t)x * multiplier + (x < 0 ? -(1 << 30) : 1 << 30)) >> (31 + down)) + 1) >> 1);
+}
+INLINE int32_t shifted_product_i32(int32_t a, int32_t b, int32_t shift) { return (int32_t)((((int64_t)a * b >> (shift - 1)) + 1) >> 1); }
+INLINE int32_t leading_zeros_i32(int32_t x) { return x ? __builtin_clz((uint32_t)x) : 32; }
 
 typedef union {
     float real;
@@ -73,16 +81,22 @@ INLINE int32_t steps_f32(float x) {
     return (int32_t)bits_of_float(__builtin_fminf(__builtin_fmaxf(x, -131072.0f), 131072.0f) + 12582912.0f) - 0x4B400000;
 }
 
-/* 2^n e^r, with r within ln(2) / 2 and a fitted polynomial, to about one unit in the last place. It has no branch
- * and no call, so that the iterations of a loop overlap. 2^n comes in two factors, which stay normal floats. */
+#define EXP_LIMIT 104.0f      /* Beyond it, the result is 0 or infinite. */
+#define EXP_LOG2_E 1549082005 /* With 30 bits of fraction. */
+/* A polynomial fitted to 2^f from 0 to 1, with 29 bits of fraction. The highest power comes first. */
+#define EXP_TERMS 7
+#define EXP_FACTORS 116039, 669335, 5194514, 29788400, 128972137, 372130485, 536870912
+
+/* 2^(n + f), to within two units in the last place. It works in integers, so that HVX can give the same bits. */
 INLINE float exp_f32(float x) {
-    const float inside = __builtin_fminf(__builtin_fmaxf(x, -104.0f), 89.0f);
-    const float shifted = inside * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
-    const float r = (inside - whole * 0.693359375f) + whole * 2.12194440e-4f, square = r * r;
-    const float curve = (0.49999988f + r * 0.16666518f) + square * ((0.04166954f + r * 0.008368969f) + square * 0.0013751318f);
-    const int32_t n = (int32_t)bits_of_float(shifted) - 0x4B400000, half = n >> 1;
-    const float power = (1.0f + (r + square * curve)) * float_of_bits((uint32_t)(half + 127) << 23);
-    return __builtin_isunordered(x, x) ? x : power * float_of_bits((uint32_t)(n - half + 127) << 23);
+    const int32_t fixed = (int32_t)(__builtin_fminf(__builtin_fmaxf(x, -EXP_LIMIT), EXP_LIMIT) * 0x1p24f);
+    const int64_t power = (int64_t)fixed * EXP_LOG2_E;
+    const int32_t fraction = (int32_t)(power >> 23 & INT32_MAX), field = (int32_t)(power >> 54) + 126, factors[] = {EXP_FACTORS};
+    int32_t mantissa = factors[0];
+    for (int i = 1; i < EXP_TERMS; ++i) mantissa = (int32_t)((int64_t)mantissa * fraction >> 31) + factors[i];
+    const uint32_t rounded = (uint32_t)((mantissa >> minimum_i32(5 - minimum_i32(field, 0), 31)) + 1) >> 1;
+    const uint32_t size = ((uint32_t)minimum_i32(maximum_i32(field, 0), 254) << 23) + rounded;
+    return __builtin_isunordered(x, x) ? x : float_of_bits(minimum_u32(size, 0x7F800000));
 }
 
 INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp_f32(-x)); }

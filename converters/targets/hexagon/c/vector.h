@@ -8,6 +8,9 @@
 #define UNROLLED
 #endif
 
+typedef uint64_t eight_bytes __attribute__((may_alias));
+typedef uint32_t four_bytes __attribute__((may_alias));
+
 #if defined(__HVX__) && __HVX_LENGTH__ == VECTOR_BYTES && !defined(MODEL_PLAIN_C)
 #define USE_HVX 1
 #define HVX(name) __builtin_HEXAGON_V6_##name##_128B

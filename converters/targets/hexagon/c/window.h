@@ -1,9 +1,6 @@
 /* Sliding windows over a channels-last image. */
 #include "vector.h"
 
-typedef uint64_t eight_bytes __attribute__((may_alias));
-typedef uint32_t four_bytes __attribute__((may_alias));
-
 typedef struct {
     int height, width, channels;
     int kernel_y, kernel_x, stride_y, stride_x, dilation_y, dilation_x, top, left;

@@ -1,15 +1,17 @@
-"""Kernels for ops that are no quantized ones: quantizing itself, an image's change of layout, and float products."""
+"""Kernels for ops that are no quantized ones: quantizing itself, transposing, and float products."""
 
 import math
 
 from converters.ir import Value, ops
 from converters.ir.types import F32
-from converters.passes import Declined
+from converters.passes import Declined, decline_unless
 from converters.targets.hexagon.kernels.elementwise import flip_of
-from converters.targets.hexagon.kernels.record import Buffers, Plan, batch_strides, defined_in
+from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan, batch_strides, defined_in
 
 _FEWEST_ELEMENTS = 256  # Below that, loops that fuse with their neighbours cost no more.
-_MOST_PLANES = 8
+_FEWEST_TRANSPOSED = 1024
+_NEAR_ENOUGH = 8
+_TRANSPOSE_SCRATCH = defined_in("transpose.h", "TRANSPOSE_SCRATCH_VECTORS")
 _FLOAT_TILE = defined_in("float_matmul.h", "FLOAT_TILE")
 _LEAST_DEPTH = 16
 
@@ -29,20 +31,37 @@ def quantize(op: Value) -> Plan:
     return Plan("hvx_quantize", op, {"in": x, "scale": scale, "zero_point": zero}, fields)
 
 
-def moves_planes_last(op: Value) -> bool:
-    """As from channels-first to channels-last, with few channels."""
-    if op.prim is not ops.transpose or not ops.is_byte(op.dtype):
-        return False
-    *others, moved = op.attrs["perm"]
-    return others == sorted(others) and op.shape[-1] <= _MOST_PLANES and math.prod(op.shape[moved:]) >= _FEWEST_ELEMENTS
+def _runs_of_axes(op: Value) -> list[tuple[int, int]]:
+    """A transposition's axes, each as its length and its stride in the source. Those that stay together are joined."""
+    source = op.operands[0].static_shape
+    runs: list[tuple[int, int]] = []
+    for axis in (axis for axis in op.attrs["perm"] if source[axis] > 1):
+        length, stride = source[axis], math.prod(source[axis + 1 :])
+        runs.append((runs.pop()[0] * length if runs and runs[-1][1] == length * stride else length, stride))
+    return runs
 
 
-def interleave(op: Value) -> Plan:
-    (x,), moved = op.operands, op.attrs["perm"][-1]
-    sizes = {"channels": op.static_shape[-1], "pixels": math.prod(op.static_shape[moved:-1])}
-    batch = math.prod(op.static_shape[:moved])
-    strides = batch_strides(batch, **{"in": x, "out": op})
-    return Plan("hvx_interleave", op, {"in": x}, lambda _: sizes, repeats=[batch], strides=strides)
+def transposes(op: Value) -> bool:
+    return op.prim is ops.transpose and op.size >= _FEWEST_TRANSPOSED
+
+
+def transposition(op: Value) -> Plan:
+    """Where the lanes of a loop would have to gather from far apart."""
+    runs = _runs_of_axes(op)
+    item = runs.pop()[0] if runs[-1][1] == 1 else 1  # Elements that move as one.
+    item_bytes = item * op.dtype.itemsize
+    decline_unless(len(runs) > 1 and item_bytes in (1, 2, 4, 8), "its elements move in long runs")
+    out_strides = [item * math.prod(length for length, _ in runs[place + 1 :]) for place in range(len(runs))]
+    across = next(place for place, (_, stride) in enumerate(runs) if stride == item)
+    (rows, in_pitch), columns = runs[-1], runs[across][0]
+    is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item
+    decline_unless(not is_near and columns > 1, "a few loads hold a vector's elements")
+    sizes = {"rows": rows, "columns": columns, "item": item_bytes}
+    sizes |= {"in_pitch": in_pitch * op.dtype.itemsize, "out_pitch": out_strides[across] * op.dtype.itemsize}
+    others = [place for place in range(len(runs) - 1) if place != across]
+    strides = {"in": [runs[place][1] for place in others], "out": [out_strides[place] for place in others]}
+    repeats, scratch = [runs[place][0] for place in others], (_TRANSPOSE_SCRATCH + 1) * VECTOR
+    return Plan("hvx_transpose", op, {"in": op.operands[0]}, lambda _: sizes, scratch, repeats, strides)
 
 
 def float_product(op: Value) -> Plan:

@@ -116,7 +116,8 @@ def _with_user(source: Value, user: Value, chain: list[Value], new: Mapping[Valu
         low, high = np.clip([form.rescaling.low, form.rescaling.high], user.attrs["low"], user.attrs["high"]).tolist()
         form = replace(form, rescaling=replace(form.rescaling, low=low, high=high))
     else:
-        rescaling = Rescaling(*(part.astype(I32) for part in constants), user.attrs["twice"], user.attrs["zeros"][1])  # type: ignore[call-arg,arg-type]
+        multiplier, shift = (part.astype(I32) for part in constants)
+        rescaling = Rescaling(multiplier, shift, user.attrs["twice"], user.attrs["zeros"][1])
         is_plain = user.dtype == I8 and user.attrs["zeros"][0] == 0 and fits_kernels(rescaling)
         if not is_plain or not all(_changes_nothing(limit, rescaling) for limit in chain[:-1]):
             return None

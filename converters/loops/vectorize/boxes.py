@@ -1,0 +1,134 @@
+"""Reshapes a loop nest so that its innermost loop is long, and its body has no condition and no division."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from converters.ir.types import ceil_divide
+from converters.loops.expressions import Element, Expression, map_parts
+from converters.loops.index import ZERO, Division, Index, Variable, always_within
+from converters.loops.statements import Assign, Axis, Define, If, Loop, Statement, expressions_in, outer_loops, walk
+
+_MOST_PIECES = 32
+
+
+def counter(name: str, length: int) -> Index:
+    return Index.of(Variable(name, 0, length - 1))
+
+
+def substituted(statements: Sequence[Statement], values: Mapping[str, Index]) -> list[Statement]:
+    """With other indices for some variables. A condition that this decides is taken out."""
+
+    def index(old: Index) -> Index:
+        return old.substituted(lambda variable: values.get(variable.name))
+
+    def change(x: Expression) -> Expression:
+        return index(x) if isinstance(x, Index) else map_parts(x, change)
+
+    changed: list[Statement] = []
+    for node in statements:
+        match node:
+            case Define():
+                changed.append(Define(node.local, change(node.value), node.mutable))
+            case Assign(Element() as place):
+                changed.append(Assign(replace(place, index=index(place.index)), change(node.value)))
+            case Assign():
+                changed.append(Assign(node.place, change(node.value)))
+            case Loop():
+                body = substituted(node.body, values)
+                changed.append(replace(node, start=change(node.start), stop=change(node.stop), body=body))
+            case If():
+                ranges = [(index(tested), wanted) for tested, wanted in node.ranges]
+                if all(tested.high >= wanted.start and tested.low < wanted.stop for tested, wanted in ranges):
+                    undecided = tuple(one for one in ranges if not always_within(one))
+                    body = substituted(node.body, values)
+                    changed += [If(undecided, body)] if undecided else body
+    return changed
+
+
+@dataclass(frozen=True)
+class Box:
+    """Whole loops of one kind, one inside the other, and the body of the innermost."""
+
+    axis: Axis
+    lengths: Mapping[str, int]  # By variable, from the outermost loop on.
+    body: Sequence[Statement]
+
+    @classmethod
+    def of(cls, statements: Sequence[Statement], axis: Axis) -> "Box":
+        loops, body = outer_loops(statements, axis)
+        return cls(axis, {loop.variable: loop.length for loop in loops}, body)
+
+    @property
+    def statements(self) -> Sequence[Statement]:
+        body = self.body
+        for name, length in reversed(list(self.lengths.items())):
+            body = [Loop(self.axis, name, length, ZERO, ZERO + length, body)]
+        return body
+
+    def pieces(self) -> list["Box"]:
+        """Boxes that together do the same. In each, the conditions on a single variable are decided."""
+        done: list[Box] = []
+        waiting = [self.without_divisions()]
+        while waiting:
+            box = waiting.pop()
+            if (cut := next(box._cuts(), None)) and len(done) + len(waiting) + 2 <= _MOST_PIECES:
+                name, at = cut
+                waiting += [box._narrowed(name, range(at, box.lengths[name])), box._narrowed(name, range(at))]
+            else:
+                done.append(box.without_divisions().merged())
+        return done
+
+    def without_divisions(self) -> "Box":
+        """A loop of 12 whose variable is divided by 3 becomes a loop of 4 around one of 3."""
+        divisions = [term for index in self._indices() for term, _ in index.terms if isinstance(term, Division)]
+        for division in divisions:
+            for term, factor in division.dividend.terms:
+                if isinstance(term, Variable) and (length := self.lengths.get(term.name)):
+                    period = division.divisor // math.gcd(factor, division.divisor)
+                    if 1 < period < length and length % period == 0:
+                        return self._split(term.name, period).without_divisions()
+        return self
+
+    def merged(self) -> "Box":
+        """Joins two neighbouring loops where every index moves through both as through one."""
+        names, indices = list(self.lengths), self._indices()
+        factors = [{term.name: n for term, n in index.terms if isinstance(term, Variable)} for index in indices]
+        lengths, values = dict(self.lengths), dict[str, Index]()
+        for outer, inner in pairwise(names):
+            if all(found.get(outer, 0) == found.get(inner, 0) * self.lengths[inner] for found in factors):
+                lengths[inner] *= lengths.pop(outer)
+                values |= {outer: ZERO, inner: counter(inner, lengths[inner])}
+        return Box(self.axis, lengths, substituted(self.body, values)) if values else self
+
+    def _indices(self) -> list[Index]:
+        """Dividends too."""
+        found = [x for x in expressions_in(self.body) if isinstance(x, Index) and x.terms]
+        for index in found:
+            found += [term.dividend for term, _ in index.terms if isinstance(term, Division)]
+        return found
+
+    def _cuts(self) -> Iterator[tuple[str, int]]:
+        """A variable, and a value of it at which a condition changes."""
+        for tested, wanted in (one for node in walk(self.body) if isinstance(node, If) for one in node.ranges):
+            if len(tested.terms) != 1:
+                continue
+            ((term, factor),) = tested.terms
+            if isinstance(term, Variable) and term.name in self.lengths:
+                for edge in (wanted.start - tested.offset, wanted.stop - tested.offset):
+                    at = ceil_divide(edge, factor) if factor > 0 else edge // factor + 1
+                    if 0 < at < self.lengths[term.name]:
+                        yield term.name, at
+
+    def _narrowed(self, name: str, kept: range) -> "Box":
+        lengths = {other: length for other, length in {**self.lengths, name: len(kept)}.items() if length > 1}
+        return Box(self.axis, lengths, substituted(self.body, {name: counter(name, len(kept)) + kept.start}))
+
+    def _split(self, name: str, period: int) -> "Box":
+        outer, inner, count = f"{name}a", f"{name}b", self.lengths[name] // period
+        lengths: dict[str, int] = {}
+        for other, length in self.lengths.items():
+            lengths |= {outer: count, inner: period} if other == name else {other: length}
+        value = counter(outer, count) * period + counter(inner, period)
+        return Box(self.axis, lengths, substituted(self.body, {name: value}))

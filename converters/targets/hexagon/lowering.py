@@ -1,0 +1,99 @@
+"""Where Hexagon's buffers differ from the plain lowering: in what is fused, and in what needs no copy."""
+
+import math
+from collections.abc import Container
+
+from converters.ir import Graph, Value, ops
+from converters.loops.buffers import Buffer
+from converters.loops.fusion import buffered_values
+from converters.loops.lowering import Lowering
+from converters.loops.program import Program
+from converters.targets.hexagon.kernels.record import VECTOR
+
+
+def _reduces_its_last_axis(op: Value) -> bool:
+    """Its lanes run along the terms. What follows it is quicker with lanes along the results, in a step of its own."""
+    if op.prim is not ops.reduce or op.static_size < VECTOR // 4:
+        return False
+    shape = op.operands[0].static_shape
+    return bool(op.attrs["axes"]) and math.prod(shape[max(op.attrs["axes"]) + 1 :]) == 1
+
+
+def _start_of_slice(op: Value) -> int | None:
+    """In bytes, if the slice is one run of them that starts on a vector's boundary."""
+    if op.prim is not ops.slice_ or not op.size:
+        return None
+    whole, start, step = op.operands[0].static_shape, 0, op.dtype.itemsize
+    for axis in reversed(range(op.rank)):
+        size = op.static_shape[axis]
+        if size > 1 and (op.attrs["strides"][axis] != 1 or op.static_shape[axis + 1 :] != whole[axis + 1 :]):
+            return None
+        start, step = start + op.attrs["starts"][axis] * step, step * whole[axis]
+    return None if start % VECTOR else start
+
+
+def _joins_runs(op: Value) -> bool:
+    """Whether each part of a concat is one run of its bytes, and starts on a vector's boundary."""
+    if op.prim is not ops.concat or math.prod(op.static_shape[: op.attrs["axis"]]) > 1:
+        return False
+    return all(x.size for x in op.operands) and not any(x.type.nbytes % VECTOR for x in op.operands[:-1])
+
+
+def _producer(graph: Graph, part: Value) -> Value | None:
+    """The op that can write a part of a concat in place. Nothing else may read it."""
+    while part.prim is ops.reshape and graph.has_one_use(part):
+        part = part.operands[0]
+    is_free = part.operands and not part.is_constant and graph.has_one_use(part)
+    return part if is_free and part.prim is not ops.get_result else None
+
+
+class HexagonLowering(Lowering):
+    def __init__(self, model: Graph) -> None:
+        super().__init__()
+        self._model = model  # A loop's body may overwrite its state, so only this graph has slices that are views.
+        self._parts: dict[Value, tuple[Value, int]] = {}  # A concat, and the place in it, by the op that writes there.
+        self._joined: dict[Value, Buffer] = {}
+
+    def stored_values(self, graph: Graph) -> Container[Value]:
+        apart = set(filter(_reduces_its_last_axis, graph.ops))
+        stored = buffered_values(graph, apart=apart)
+        for op in graph.ops:
+            if op in stored and _joins_runs(op) and not _is_delivered(graph, op):
+                self._plan_in_place(graph, op)
+        return stored | {producer for producer in self._parts if producer in graph.users}
+
+    def _plan_in_place(self, graph: Graph, concat: Value) -> None:
+        parts, offset = {}, 0
+        for part in concat.operands:
+            producer = _producer(graph, part)
+            if producer is None or producer in parts:
+                return
+            parts[producer], offset = (concat, offset), offset + part.type.nbytes
+        self._parts |= parts
+
+    def workspace(self, name: str, op: Value) -> Buffer:
+        if op not in self._parts:
+            return super().workspace(name, op)
+        concat, offset = self._parts[op]
+        if concat not in self._joined:
+            self._joined[concat] = self.workspace(self.buffer_name(), concat)
+        return self._joined[concat].view(name, op.type, offset)
+
+    def in_place(self, op: Value) -> Buffer | None:
+        if op in self._joined:
+            return self._joined[op]
+        if (start := _start_of_slice(op)) is None or op in self._parts:
+            return None
+        source = self.buffers.get(op.operands[0])
+        if source is None or source.space != "workspace" or self.graph is not self._model:
+            return None
+        return source.view(self.buffer_name(), op.type, start)
+
+
+def _is_delivered(graph: Graph, op: Value) -> bool:
+    """Then it is written straight to the caller's buffer, or to a loop's state."""
+    return any(graph.is_output(x) for x in (op, *(user for user in graph.users[op] if user.prim is ops.reshape)))
+
+
+def lower_for_hexagon(graph: Graph) -> Program:
+    return HexagonLowering(graph).run(graph)

@@ -1,0 +1,152 @@
+"""Wide arithmetic as ops on 32-bit words. The usual decompositions go through int64, which HVX does not have."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from converters.ir import Graph, TensorType, Value, constant, ops
+from converters.ir.builder import primitive, uniform_value
+from converters.ir.ops.elementwise import elementwise_op
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.types import F32, I32, I64, ceil_log2, highest, lowest
+from converters.loops.elements import ELEMENT_RULES, Reader, accumulate, start_total
+from converters.loops.expressions import Expression, Number, apply
+from converters.loops.fusion import work_of
+from converters.loops.index import Position, broadcast_position
+from converters.loops.operations import Op
+from converters.loops.statements import Axis
+from converters.targets.hexagon.layers.layer import layer
+
+_HIGH_WORD = 32
+_SATURATING_MULTIPLIER = 2**19  # Half of it is beyond any 16-bit result, whatever its zero point.
+_MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
+_FEWEST_COLUMNS = 16
+
+# The loop IR's operations of the same meaning.
+word_scale = elementwise_op("word_scale", None, "i", 3)
+word_product = elementwise_op("word_product", None, "i", 3)
+word_leading_zeros = elementwise_op("word_leading_zeros", None, "i")
+
+
+@word_scale.decomposition
+def _word_scale(x: Value, multiplier: Value, down: Value, *, twice: bool) -> Value:
+    return ops.rescale(x, multiplier, down + _HIGH_WORD, dtype=I32, twice=twice)
+
+
+@word_product.decomposition
+def _word_product(a: Value, b: Value, shift: Value) -> Value:
+    return ((((a.astype(I64) * b.astype(I64)) >> (shift - 1).astype(I64)) + 1) >> 1).astype(I32)
+
+
+@word_leading_zeros.decomposition
+def _word_leading_zeros(x: Value) -> Value:
+    return ops.count_leading_zeros(x)
+
+
+@ELEMENT_RULES.register(word_scale, word_product, word_leading_zeros)
+def _on_words(reader: Reader, op: Value, position: Position, twice: bool = False) -> Expression:
+    scale = Op.SCALE_DOWN_TWICE if twice else Op.SCALE_DOWN
+    chosen = scale if op.prim is word_scale else Op.SHIFTED_PRODUCT if op.prim is word_product else Op.LEADING_ZEROS
+    operands = [reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands]
+    return reader.nest.define(apply(chosen, *operands))
+
+
+def rescale_in_words(op: Value) -> Value | None:
+    x, multiplier, shift = op.operands
+    if x.dtype == I64 and x.prim is ops.convert and np.can_cast(x.operands[0].dtype, I32):
+        x = x.operands[0]
+    zeros = op.attrs["zeros"]
+    if not (multiplier.is_constant and shift.is_constant and op.size) or I64 in (x.dtype, op.dtype):
+        return None
+    factor, bits = uniform_value(multiplier), uniform_value(shift)
+    is_whole = op.dtype == I32 and factor is not None and bits is not None and factor % 2**bits == 0
+    is_legal = (multiplier.array >= 0).all() and (shift.array >= 2).all() and (shift.array <= 62).all()
+    if is_whole or not is_legal or (x.dtype == I32 and zeros[0]) or abs(zeros[1]) > 2**16:
+        return None
+    if (scaled := _scaled(op, x.astype(I32) - zeros[0], highest(x.dtype) + 1 + abs(zeros[0]))) is None:
+        return None
+    return ops.clip(scaled + zeros[1], lowest(op.dtype), highest(op.dtype)).astype(op.dtype)
+
+
+def _scaled(op: Value, x: Value, reach: float) -> Value | None:
+    """x × multiplier / 2^shift. For a shift below 32, x is first lifted by the difference."""
+    multiplier, shift, twice = op.operands[1].astype(I32), op.operands[2].array.astype(I32), op.attrs["twice"]
+    lift, down = np.maximum(_HIGH_WORD - shift, 0), constant(np.maximum(shift - _HIGH_WORD, 0), I32)
+    if not lift.any():
+        return word_scale(x, multiplier, down, twice=twice)
+    lifted = x
+    if reach * 2.0 ** lift.max() >= 2**31:
+        saturates = (multiplier.array >= _SATURATING_MULTIPLIER) | (multiplier.array == 0) | (lift == 0)
+        if op.dtype == I32 or not saturates.all():
+            only_shrinks = lift.all() and (multiplier.array <= np.ldexp(1.0, shift)).all() and not op.attrs["zeros"][1]
+            return word_product(x, multiplier, constant(shift)) if only_shrinks else None
+        lifted = ops.minimum(ops.maximum(x, constant(lowest(I32) >> lift, I32)), constant(highest(I32) >> lift, I32))
+    once = word_scale(lifted << constant(lift, I32), multiplier, down, twice=False)
+    if not twice or lift.all():  # Only a shift of 32 or more rounds twice.
+        return once
+    return ops.select(constant(lift > 0), once, word_scale(x, multiplier, down, twice=True))
+
+
+def product_in_words(op: Value) -> Value | None:
+    shift = op.attrs["shift"]
+    return word_product(*op.operands, shift) if op.dtype == I32 and 2 <= shift < _HIGH_WORD else None
+
+
+def leading_zeros_in_words(op: Value) -> Value | None:
+    return word_leading_zeros(*op.operands) if op.dtype == I32 else None
+
+
+@primitive()
+def high_matmul(a: Value, b: Value, *, multiply_adds: int) -> TensorType:
+    """A matrix product of int32, with each term divided by 2^32 and rounded."""
+    return TensorType(I32, (*a.shape[:-1], b.shape[-1]))
+
+
+@high_matmul.decomposition
+def _high_matmul(a: Value, b: Value, *, multiply_adds: int) -> Value:
+    rows, columns = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    terms = word_scale(rows, columns, 0, twice=False)
+    return ops.sum_(terms, [terms.rank - 2]).reshape((*a.shape[:-1], b.shape[-1]))
+
+
+@ELEMENT_RULES.register(high_matmul)
+def _high_matmul_element(reader: Reader, op: Value, position: Position, multiply_adds: int) -> Expression:
+    (a, b), total = op.operands, start_total(reader.nest, "sum", I32)
+    with reader.nest.loop(Axis.REDUCTION, a.static_shape[-1], "k") as k:
+        factors = reader.read(a, [*position[:-1], k]), reader.read(b, [*position[:-2], k, position[-1]])
+        accumulate(reader.nest, total, "sum", apply(Op.SCALE_DOWN, *factors, Number(0, I32)))
+    return total
+
+
+def multiply_in_fixed_point(graph: Graph) -> Graph:
+    """For a quantized model's float products of two activations, as in attention. Each row and column gets a unit.
+
+    matmul(%a, %b)    →    high_matmul(i32(%a / %row_unit), i32(%b / %column_unit)) × %row_unit × %column_unit × 2^32
+    """
+
+    def fix(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not _is_float_product_of_activations(op):
+            return None
+        a, b = (new[x] for x in op.operands)
+        bits = 32 + 30 - ceil_log2(a.static_shape[-1])  # Of a whole term, so that the sum stays below 2^30.
+        rows, row_unit = _in_fixed_point(a, a.rank - 1, min(bits // 2, 30))
+        columns, column_unit = _in_fixed_point(b, b.rank - 2, min(bits - bits // 2, 30))
+        sums = high_matmul(rows, columns, multiply_adds=work_of(op))
+        return sums.astype(F32) * (row_unit * 2.0**32) * column_unit
+
+    has_layers = any(op.prim is layer for op in graph.all_ops)
+    return rewrite_graph(graph, fix) if has_layers and any(map(_is_float_product_of_activations, graph.ops)) else graph
+
+
+def _is_float_product_of_activations(op: Value) -> bool:
+    if op.prim is not ops.matmul or op.dtype != F32 or any(x.is_constant for x in op.operands):
+        return False
+    a, b = op.operands
+    is_wide = min(op.static_shape[-2:]) >= _FEWEST_COLUMNS
+    return is_wide and a.shape[:-2] == b.shape[:-2] and 0 < a.static_shape[-1] <= _MOST_TERMS
+
+
+def _in_fixed_point(x: Value, axis: int, bits: int) -> tuple[Value, Value]:
+    """The unit follows the largest element. If that is not finite, the unit is not, and neither are the results."""
+    unit = ops.maximum(ops.max_(abs(x), [axis]) * 2.0**-bits, 2.0**-126)
+    return (x * ops.reciprocal(unit)).astype(I32), unit

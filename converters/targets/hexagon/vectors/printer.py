@@ -1,0 +1,213 @@
+"""Prints a vectorized loop nest as C, in the terms of c/lanes.h."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from converters.ir import DType
+from converters.ir.types import BOOL, I32, U8, U32, highest, is_float, lowest, short_name
+from converters.loops.expressions import (
+    Apply,
+    Element,
+    Expression,
+    Gather,
+    Local,
+    Number,
+    Numbers,
+    Total,
+    dtype_of,
+    lanes_of,
+)
+from converters.loops.operations import Op
+from converters.loops.printer import INDENT
+from converters.loops.statements import Assign, Define, Statement, expressions_in
+from converters.targets.hexagon.kernels.record import VECTOR
+from converters.targets.hexagon.printer import HexagonPrinter
+from converters.targets.hexagon.vectors.registers import (
+    WORD,
+    Window,
+    lane_bytes,
+    vectors_for,
+    way_of,
+    windows_of_pattern,
+    windows_of_run,
+)
+
+_COMPARING = (Op.EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.MAXIMUM, Op.MINIMUM)
+_READING_ALL_BITS = (*_COMPARING, Op.ABS, Op.DIVIDE, Op.REMAINDER, Op.SHIFT_RIGHT)
+_SPLATS = {1: "HVX(lvsplatb)", 2: "HVX(lvsplath)", WORD: "WORDS"}
+
+
+def vector_lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
+    for number, nest in enumerate(body):
+        yield from _NestPrinter(nest, number).lines(indent)
+
+
+def _literal(data: bytes) -> str:
+    words = np.frombuffer(data.ljust(VECTOR, b"\0"), "<i4")
+    return f"((vector){{{', '.join(map(str, words))}}})"
+
+
+def _stored_name(dtype: DType) -> str:
+    return short_name(U8 if dtype == BOOL else dtype)
+
+
+class _NestPrinter(HexagonPrinter):
+    def __init__(self, nest: Statement, number: int) -> None:
+        expressions = expressions_in([nest])
+        self._nest, self._size = nest, lane_bytes(expressions)
+        tables = dict.fromkeys((x.first, x.span) for x in expressions if isinstance(x, Gather) and way_of(x) == "table")
+        self._tables = {table: f"table{number}_{place}" for place, table in enumerate(tables)}
+        numbers = dict.fromkeys(x for x in expressions if isinstance(x, Numbers))
+        self._numbers = {x: f"numbers{number}_{place}" for place, x in enumerate(numbers)}
+        self._used_numbers: dict[Numbers, None] = {}
+        self._loaded: set[str] = set()  # These arrays hold their elements as memory does.
+
+    def lines(self, indent: str) -> Iterator[str]:
+        lines = list(self.block([self._nest], indent))
+        for (first, span), name in self._tables.items():
+            yield f"{indent}lookup_table {name};"
+            yield f"{indent}prepare_table(&{name}, &{self.element(first)}, {span}, {first.dtype.itemsize});"
+        for x in self._used_numbers:
+            data = np.array(x.values, "<i4").tobytes()
+            vectors = (_literal(data[at : at + VECTOR]) for at in range(0, len(data), VECTOR))
+            yield f"{indent}const vector {self._numbers[x]}[] = {{{', '.join(vectors)}}};"
+        yield from lines
+
+    def block(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
+        for node in statements:
+            match node:
+                case Define(local, Element() | Gather() as load) if load.lanes > 1:
+                    self._loaded.add(local.name)
+                    lines = self._load(local.name, load)
+                case Define(local, value) if local.lanes > 1:
+                    lines = [self._array(local.name, local.lanes, value)]
+                case Assign(Local() as local, value) if local.lanes > 1:
+                    lines = [self._each(local.name, local.lanes, value)]
+                case Assign(Element() as place, value) if place.lanes > 1:
+                    lines = ["{", *(INDENT + line for line in self._store(place, value)), "}"]
+                case _:
+                    yield from super().block([node], indent)
+                    continue
+            yield from (indent + line for line in lines)
+
+    def expression(self, node: Expression) -> str:
+        if not isinstance(node, Total):
+            return super().expression(node)
+        function, size = self._function(node.op, node.dtype), node.vector.lanes * self._size
+        total = f"total_of_lanes({function}, {node.vector.name}, {size}, {self._size}, {self._vector(node.identity)})"
+        return f"float_of_bits((uint32_t){total})" if is_float(node.dtype) else f"({self.type_name(node.dtype)}){total}"
+
+    def _each(self, name: str, lanes: int, value: Expression) -> str:
+        return f"EACH{vectors_for(lanes, self._size)}({name}[q] = {self._vector(value)})"
+
+    def _array(self, name: str, lanes: int, value: Expression) -> str:
+        return f"vector {name}[{vectors_for(lanes, self._size)}]; {self._each(name, lanes, value)}"
+
+    def _address(self, first: Element, window: Window) -> str:
+        return f"&{first.buffer.name}[{self.index(first.index + window.start // first.dtype.itemsize)}]"
+
+    def _window(self, first: Element, window: Window) -> str:
+        address = self._address(first, window)
+        if window.is_aligned(first):
+            return f"load_aligned({address})"
+        return f"load({address})" if window.may_load_whole(first) else f"load_first({address}, {window.count})"
+
+    def _picked(self, first: Element, windows: Sequence[Window]) -> str:
+        if not windows[0].places:
+            return self._window(first, windows[0])
+        text = "WORDS(0)"
+        for window in windows:
+            text = f"pick_bytes({text}, {self._window(first, window)}, {_literal(window.places)}, {window.count})"
+        return text
+
+    def _load(self, name: str, x: Element | Gather) -> list[str]:
+        item = x.dtype.itemsize
+        if isinstance(x, Element):
+            vectors = [self._window(x, window) for window in windows_of_run(x)]
+        elif isinstance(x.offsets, Numbers) and way_of(x) == "pattern":
+            vectors = [self._picked(x.first, windows) for windows in windows_of_pattern(x.offsets, item)]
+        else:
+            return self._gather(name, x)
+        return [f"const vector {name}[] = {{{', '.join(vectors)}}};"]
+
+    def _gather(self, name: str, x: Gather) -> list[str]:
+        item, offsets, count = x.dtype.itemsize, f"{name}_offsets", vectors_for(x.lanes, WORD)
+        if way_of(x) == "table":
+            call = f"look_up({name}, &{self._tables[x.first, x.span]}, {offsets}, {count}, {x.span}, {item});"
+        else:
+            call = f"gather_{item}({name}, &{self.element(x.first)}, {offsets}, {x.lanes});"
+        each = f"EACH{count}({offsets}[q] = {self._vector(x.offsets)})"
+        return [f"vector {name}[{item}], {offsets}[{count}]; {each}", call]
+
+    def _store(self, place: Element, value: Expression) -> Iterator[str]:
+        yield self._array("result", place.lanes, value)
+        count = vectors_for(place.lanes, self._size)
+        for number, window in enumerate(windows_of_run(place)):
+            if place.dtype.itemsize == self._size:
+                stored = f"result[{number}]"
+            elif place.dtype.itemsize == 1:
+                stored = f"low_bytes(result, {count})"
+            else:
+                stored = f"low_halves(result + {2 * number}, {count - 2 * number})"
+            address = self._address(place, window)
+            if window.count < VECTOR:
+                yield f"store_first({address}, {stored}, {window.count});"
+            else:
+                yield f"{'store_aligned' if window.is_aligned(place) else 'store'}({address}, {stored});"
+
+    def _vector(self, x: Expression) -> str:
+        """Vector `q` of the value."""
+        if lanes_of(x) == 1:
+            return f"{'splat_float' if is_float(dtype_of(x)) else _SPLATS[self._size]}({self.expression(x)})"
+        if isinstance(x, Numbers):
+            self._used_numbers[x] = None
+            return f"{self._numbers[x]}[q]"
+        if isinstance(x, Local):
+            is_narrower = x.name in self._loaded and x.dtype.itemsize < self._size
+            return f"words_of_{_stored_name(x.dtype)}({x.name}, q)" if is_narrower else f"{x.name}[q]"
+        assert isinstance(x, Apply)
+        return self._applied(x)
+
+    def _extended(self, x: Expression) -> str:
+        """With the sign, or zeros, above the bits of a narrow integer."""
+        dtype = dtype_of(x)
+        is_known = lanes_of(x) == 1 or (isinstance(x, Local) and x.name in self._loaded)
+        if is_known or dtype == BOOL or dtype.itemsize == self._size:
+            return self._vector(x)
+        return f"extend_{short_name(dtype)}({self._vector(x)})"
+
+    def _function(self, op: Op, dtype: DType) -> str:
+        if is_float(dtype) and op is not Op.SELECT:
+            return f"{op.text}_floats"
+        if self._size < WORD and op in (Op.MAXIMUM, Op.MINIMUM):
+            return f"{op.text}_of_{_stored_name(dtype)}"
+        is_unsigned = dtype == U32 and op in (*_COMPARING, Op.SHIFT_RIGHT) and op is not Op.EQUAL
+        return f"{op.text}_{'unsigned' if is_unsigned else 'words'}"
+
+    def _applied(self, x: Apply) -> str:
+        source = dtype_of(x.operands[-1])
+        if x.op is Op.BITCAST:
+            return self._vector(x.operands[0])
+        if x.op is Op.CONVERT:
+            return _converted(self._extended(x.operands[0]), source, x.dtype)
+        operands = list(map(self._extended if x.op in _READING_ALL_BITS else self._vector, x.operands))
+        if x.op is Op.NOT and source == BOOL:
+            return f"xor_words({operands[0]}, WORDS(1))"
+        if x.op in (Op.SHIFT_LEFT, Op.SHIFT_RIGHT):
+            amount, most = x.operands[1], 8 * source.itemsize - 1
+            if not (isinstance(amount, Number) and 0 <= amount.value <= most):
+                operands[1] = f"and_words({operands[1]}, WORDS({most}))"
+        return f"{self._function(x.op, source)}({', '.join(operands)})"
+
+
+def _converted(x: str, source: DType, result: DType) -> str:
+    if result == BOOL:
+        return f"truth_of_words({f'abs_floats({x})' if is_float(source) else x})"
+    if is_float(result):
+        return f"floats_of_words({x})"
+    if not is_float(source):
+        return x
+    if result == I32:
+        return f"words_of_floats({x})"
+    return f"minimum_words(maximum_words(words_of_floats({x}), WORDS({lowest(result)})), WORDS({highest(result)}))"

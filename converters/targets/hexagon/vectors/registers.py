@@ -1,0 +1,86 @@
+"""How vector values lie in registers, and how they get there from memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+
+from converters.ir.types import ceil_divide, rounded_up
+from converters.loops.expressions import Apply, Element, Expression, Gather, Numbers, Total, dtype_of, lanes_of
+from converters.loops.operations import Op
+from converters.targets.hexagon.kernels.record import VECTOR, defined_in
+
+WORD = 4
+_MOST_TABLE_ENTRIES = defined_in("lanes.h", "MOST_TABLE_ENTRIES")
+_MOST_WINDOWS = 16  # For one vector.
+_AT_ANY_WIDTH = (Op.MAXIMUM, Op.MINIMUM, Op.AND, Op.OR, Op.XOR, Op.BITCAST)
+
+
+def lane_bytes(expressions: Sequence[Expression]) -> int:
+    """A nest computes in words, unless it only moves and compares elements of one size."""
+    sizes = set()
+    for x in expressions:
+        if isinstance(x, Total) or (lanes_of(x) > 1 and not isinstance(x, Numbers)):
+            is_arithmetic = isinstance(x, Apply | Total) and x.op not in _AT_ANY_WIDTH
+            sizes.add(WORD if is_arithmetic else dtype_of(x).itemsize)
+    return sizes.pop() if len(sizes) == 1 else WORD
+
+
+def vectors_for(lanes: int, item_bytes: int) -> int:
+    return ceil_divide(lanes * item_bytes, VECTOR)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Bytes that one load or store covers, counted from an element on."""
+
+    start: int
+    count: int
+    places: bytes = b""  # Which of them each byte of a vector takes, with 255 for none. If empty, all in their order.
+
+    def is_aligned(self, first: Element) -> bool:
+        size = first.dtype.itemsize
+        steps = [first.index.offset * size + self.start, *(factor * size for _, factor in first.index.terms)]
+        return _is_ours(first) and all(step % VECTOR == 0 for step in steps)
+
+    def may_load_whole(self, first: Element) -> bool:
+        end = rounded_up(first.buffer.nbytes, VECTOR) if _is_ours(first) else first.buffer.nbytes
+        return first.index.high * first.dtype.itemsize + self.start + VECTOR <= end
+
+
+def _is_ours(x: Element) -> bool:
+    """Then its buffer starts and ends on a vector's boundary."""
+    return x.buffer.space in ("weights", "workspace")
+
+
+def windows_of_run(x: Element) -> list[Window]:
+    size = x.lanes * x.dtype.itemsize
+    return [Window(start, min(size - start, VECTOR)) for start in range(0, size, VECTOR)]
+
+
+@lru_cache(maxsize=256)
+def windows_of_pattern(offsets: Numbers, item_bytes: int) -> Sequence[Sequence[Window]]:
+    """For each vector, the loads that its bytes are picked from."""
+    wanted = (np.array(offsets.values)[:, None] * item_bytes + np.arange(item_bytes)).reshape(-1)
+    return [list(_covering(wanted[at : at + VECTOR].tolist())) for at in range(0, len(wanted), VECTOR)]
+
+
+def _covering(wanted: Sequence[int]) -> Iterator[Window]:
+    if list(wanted) == list(range(wanted[0], wanted[0] + len(wanted))):
+        yield Window(wanted[0], len(wanted))
+        return
+    left = sorted(set(wanted))
+    while left:
+        start, inside = left[0], [byte for byte in left if byte < left[0] + VECTOR]
+        places = bytes(byte - start if start <= byte <= inside[-1] else 255 for byte in wanted)
+        yield Window(start, inside[-1] - start + 1, places.ljust(VECTOR, b"\xff"))
+        left = left[len(inside) :]
+
+
+def way_of(x: Gather) -> Literal["pattern", "table", "scalar"]:
+    if isinstance(x.offsets, Numbers):
+        is_near = max(map(len, windows_of_pattern(x.offsets, x.dtype.itemsize))) <= _MOST_WINDOWS
+        return "pattern" if is_near else "scalar"
+    return "table" if not x.first.index.terms and x.span <= _MOST_TABLE_ENTRIES else "scalar"
