@@ -20,10 +20,13 @@ _RUNNER_SOURCE = Path(__file__).with_name("c") / "runner.c"
 # Without contraction the emulator and the host round alike, and the emulator is faster.
 _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector"]
 _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
-# These passes over scalar bit fields take a quarter of the compiler's time, and save under half a percent of packets.
-_QUICKER = [word for name in ("bit", "insert", "loop-resched") for word in ("-mllvm", f"-hexagon-{name}=false")]
+# These passes tidy scalar code. They take half of the compiler's time, and save under half a percent of packets.
+_SLOW_PASSES = ["-hexagon-bit=false", "-hexagon-insert=false", "-hexagon-loop-resched=false", "-rdf-opt=false"]
+_QUICKER = [word for option in (*_SLOW_PASSES, "-disable-hexagon-amodeopt") for word in ("-mllvm", option)]
 # In LLVM 22 this pass drops a needed copy of a pair of vector registers that was spilled.
 _SAFER = ["-mllvm", "-disable-copyprop"]
+# Strength reduction gives each load of an unrolled convolution its own pointer, and spills them. Float loops need it.
+FOR_QUANTIZED_MODELS = ["-mllvm", "-disable-lsr"]
 
 
 def build_for_hexagon(

@@ -6,7 +6,7 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine
 from converters.engines.hexagon.emulator import EmulatorEngine
 from converters.engines.hexagon.host import HostEngine
-from converters.engines.hexagon.toolchain import build_for_hexagon
+from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon
 from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_GUIDE, HEXAGON_LIBRARY, HEXAGON_RUNNER, WEIGHTS
 from converters.ir import Value, ops
 from converters.ir.types import F16, F32, F64, is_float
@@ -91,7 +91,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers),
             rewriting(fit_layers),
-            *([rewriting(arithmetic.multiply_in_fixed_point)] if is_tuned else []),
+            *([rewriting(arithmetic.floats_in_fixed_point)] if is_tuned else []),
             rewriting(select_kernels, [record for record in KERNELS if record.is_for_floats or is_tuned]),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
@@ -118,7 +118,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
                 }
             )
             with ThreadPoolExecutor(1) as thread:
-                built = thread.submit(build_for_hexagon, out, out, self.options.arch)
+                flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
+                built = thread.submit(build_for_hexagon, out, out, self.options.arch, flags)
                 recorder.write_files({WEIGHTS: partial(write_weights, program)})
                 built.result()
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)

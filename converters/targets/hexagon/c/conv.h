@@ -97,7 +97,7 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
     const vector *start = (const vector *)f.biases, *factors = (const vector *)f.weight_offsets;
     vector sums[CONV_MOST_PIXELS][CONV_MOST_VECTORS];
     FOR_EACH_PIXEL(p, t) {
-        const vector offset = HVX(lvsplatw)(offsets[p]);
+        const vector offset = HVX(lvsplatw)(offsets[p * s.offset_pitch]);
         FOR_EACH_SUM(v, t) sums[p][v] = HVX(vsubw)(start[v], s.weight_offset < 0 ? HVX(vmpyiewuh)(offset, factors[v]) : offset);
     }
 #pragma clang loop unroll(disable)
@@ -106,10 +106,10 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
         const int groups = conv_groups(s);
         /* Unrolled, the next weights load while these multiply. A short run unrolled whole would spill registers. */
         if (conv_run_bytes(s) > 32 * groups) {
-#pragma clang loop unroll_count(8)
+#pragma clang loop unroll_count(8) pipeline(disable)
             for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(sums, filter, bytes + i, t, s);
         } else {
-#pragma clang loop unroll_count(4)
+#pragma clang loop unroll_count(4) pipeline(disable)
             for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(sums, filter, bytes + i, t, s);
         }
     }
@@ -122,7 +122,7 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
             const uint8_t *filter = block.weights;
             int32_t sums[CONV_BLOCK];
             for (int lane = 0; lane < CONV_BLOCK; ++lane)
-                sums[lane] = subtract_i32(block.biases[lane], multiply_i32(offsets[p], s.weight_offset < 0 ? block.weight_offsets[lane] : 1));
+                sums[lane] = subtract_i32(block.biases[lane], multiply_i32(offsets[p * s.offset_pitch], s.weight_offset < 0 ? block.weight_offsets[lane] : 1));
             for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
                 const int8_t *x = conv_run(corner + p * s.w.stride_x * s.depth, run, s);
                 for (int i = 0; i < conv_run_bytes(s); i += 4, x += 4)
@@ -144,7 +144,7 @@ INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *
                       int width, int first, conv_tile_shape t, conv_shape s) {
     const int item = s.raw ? 4 : 1, size = rows * width * s.out_pitch * item;
     f = conv_filters_from(f, first, s);
-    for (int y = 0; y < rows; ++y, offsets += width) {
+    for (int y = 0; y < rows; ++y, offsets += width * s.offset_pitch) {
 #if USE_HVX
 #pragma clang loop unroll(disable)
 #endif
@@ -152,7 +152,7 @@ INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *
             /* The last tile steps back to end with the row, and writes some outputs again. */
             const int x = conv_is_flat(s) || width % t.pixels ? minimum_i32(start, width - t.pixels) : start;
             const int at = ((y * width + x) * s.out_pitch + first) * item;
-            conv_tile(in + y * s.w.stride_y * conv_row_bytes(s) + x * s.w.stride_x * s.depth, f, offsets + x, out + at, size - at, t, s);
+            conv_tile(in + y * s.w.stride_y * conv_row_bytes(s) + x * s.w.stride_x * s.depth, f, offsets + x * s.offset_pitch, out + at, size - at, t, s);
         }
     }
 }
@@ -180,7 +180,7 @@ INLINE void conv(const int8_t *in, const uint8_t *restrict weights, const int32_
         conv_window_sums(band, offsets, (int8_t *)scratch + s.columns_at,
                          &(conv_sums_shape){rows, w.stride_y * conv_row_bytes(s), width, w.stride_x * s.depth, w.kernel_y,
                                             w.dilation_y * conv_row_bytes(s), conv_runs(s), w.dilation_x * s.depth,
-                                            conv_run_bytes(s), abs_i32(s.weight_offset)});
+                                            conv_run_bytes(s), abs_i32(s.weight_offset), s.offset_pitch});
         if (s.band < conv_lines(s)) {
             const int after = minimum_i32(next + s.band, lines.end);
             if (!is_flat) prefetch_rows(in, next, after, s.in_pitch, w);

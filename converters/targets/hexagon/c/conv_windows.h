@@ -21,6 +21,7 @@ typedef struct {
     int band;        /* How many output rows meet all the weights before the next: their input stays in the cache. */
     int by_channels; /* Threads share the tiles of channels, and not the rows. */
     int offsets_at, columns_at; /* Where in scratch the windows' sums go, and those of their columns. */
+    int offset_pitch;           /* From one window's sum to the next, as in `conv_sums_shape`. */
     int raw;                    /* The output is the int32 sums themselves. */
 } conv_shape;
 
@@ -54,6 +55,7 @@ typedef struct {
     int taps, tap_step;                     /* Down one window. */
     int runs, run_step, run_bytes;          /* Across it. */
     int factor;
+    int pitch; /* Of the sums, in words. Above 1 it is the pixel step: narrow windows are summed at every word. */
 } conv_sums_shape;
 
 #define CONV_SUMS_TOGETHER 8
@@ -85,22 +87,41 @@ INLINE void conv_column_sums(const int8_t *restrict row, vector *restrict column
         *columns++ = sums;
     }
     vector sums = HVX(vd0)();
+#pragma clang loop unroll(disable)
     for (int tap = 0; tap < taps; ++tap)
         sums = HVX(vrmpybusv_acc)(sums, factor, load_within(last + tap * s.tap_step, row + tap * s.tap_step + bytes));
     *columns = sums;
 }
+
+/* Adds each word to the next `words` - 1, for two vectors at a time. */
+INLINE void conv_sliding_sums(const int8_t *restrict columns, int8_t *restrict sums, int bytes, int words) {
+#pragma clang loop unroll(disable)
+    for (int at = 0; at < bytes; at += 2 * VECTOR_BYTES) {
+        const vector *in = (const vector *)(columns + at), a = in[0], b = in[1], c = in[2];
+        vector first = a, second = b;
+#pragma clang loop unroll(disable)
+        for (int by = 4; by < 4 * words; by += 4)
+            first = HVX(vaddw)(first, HVX(valignb)(b, a, by)), second = HVX(vaddw)(second, HVX(valignb)(c, b, by));
+        store(sums + at, first), store(sums + at + VECTOR_BYTES, second);
+    }
+}
 #endif
 
-/* The sum of each window, times the factor. It reads the columns of up to seven windows too many, and a vector more. */
+/* The sum of each window, times the factor. It reads the columns of up to seven windows too many, and three vectors more. */
 static __attribute__((noinline, unused)) void conv_window_sums(const int8_t *restrict in, int32_t *restrict offsets,
                                                                int8_t *restrict columns, const conv_sums_shape *shape) {
     const conv_sums_shape s = *shape;
-    for (int y = 0; y < s.rows; ++y, in += s.row_step, offsets += s.pixels) {
+    for (int y = 0; y < s.rows; ++y, in += s.row_step, offsets += s.pixels * s.pitch) {
 #if USE_HVX
         const int bytes = (s.pixels - 1) * s.pixel_step + (s.runs - 1) * s.run_step + s.run_bytes;
         if (s.taps == 1) conv_column_sums(in, (vector *)columns, bytes, 1, s);
         else if (s.taps == 3) conv_column_sums(in, (vector *)columns, bytes, 3, s);
+        else if (s.taps == 7) conv_column_sums(in, (vector *)columns, bytes, 7, s);
         else conv_column_sums(in, (vector *)columns, bytes, s.taps, s);
+        if (4 * s.pitch == s.pixel_step && s.runs == 1 && s.run_bytes <= VECTOR_BYTES) {
+            conv_sliding_sums(columns, (int8_t *)offsets, (s.pixels - 1) * s.pixel_step + 4, s.run_bytes / 4);
+            continue;
+        }
         const int last = (s.run_bytes - 1) / VECTOR_BYTES * VECTOR_BYTES;
         const vector wanted = first_bytes(s.run_bytes - last);
         const int8_t *group = columns;
@@ -125,7 +146,7 @@ static __attribute__((noinline, unused)) void conv_window_sums(const int8_t *res
             for (int tap = 0; tap < s.taps; ++tap)
                 for (int run = 0; run < s.runs; ++run)
                     for (int i = 0; i < s.run_bytes; ++i) sum += in[x * s.pixel_step + tap * s.tap_step + run * s.run_step + i];
-            offsets[x] = multiply_i32(sum, s.factor);
+            offsets[x * s.pitch] = multiply_i32(sum, s.factor);
         }
 #endif
     }

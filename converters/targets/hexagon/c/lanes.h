@@ -4,6 +4,7 @@
 #define MOST_TABLE_ENTRIES 512
 
 #if USE_HVX
+#define AS_WRITTEN _Pragma("clang loop unroll(disable) pipeline(disable)")
 #define AT(number, statement) { enum { q = number }; statement; }
 #define EACH1(statement) AT(0, statement)
 #define EACH2(statement) EACH1(statement) AT(1, statement)
@@ -39,13 +40,16 @@ INLINE int32_t total_of_lanes(vector (*combine)(vector, vector), const vector la
 }
 
 /* HVX gathers only within VTCM, so the scalar unit fetches what lies far apart. */
-#define GATHER(name, type)                                                                                      \
-    static __attribute__((noinline, unused)) void name(vector *stored, const void *first, const vector *offsets, int lanes) { \
-        typedef type item __attribute__((may_alias));                                                           \
-        item *restrict to = (item *)stored;                                                                     \
-        const item *restrict from = first;                                                                      \
-        const four_bytes *restrict at = (const four_bytes *)offsets;                                            \
-        _Pragma("clang loop unroll_count(8)") for (int i = 0; i < lanes; ++i) to[i] = from[at[i]];              \
+#define GATHER(name, type)                                                                                     \
+    static __attribute__((noinline, unused)) void name(vector *restrict stored, const void *restrict first,    \
+                                                       const vector *restrict offsets, int lanes) {            \
+        typedef type item __attribute__((may_alias));                                                          \
+        const item *from = first;                                                                              \
+        const eight_bytes *pairs = (const eight_bytes *)offsets;                                               \
+        item *to = (item *)stored;                                                                             \
+        AS_WRITTEN for (; lanes >= 16; lanes -= 16, pairs += 8, to += 16) \
+            UNROLLED for (int i = 0; i < 16; ++i) to[i] = from[(uint32_t)(pairs[i / 2] >> i % 2 * 32)];        \
+        AS_WRITTEN for (int i = 0; i < lanes; ++i) to[i] = from[((const four_bytes *)pairs)[i]]; \
     }
 GATHER(gather_1, uint8_t)
 GATHER(gather_2, uint16_t)

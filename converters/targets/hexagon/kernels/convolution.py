@@ -19,6 +19,7 @@ _BLOCK = defined_in("conv.h", "CONV_BLOCK")
 _MOST_PIXELS = defined_in("conv.h", "CONV_MOST_PIXELS")
 _SUMS_TOGETHER = defined_in("conv_windows.h", "CONV_SUMS_TOGETHER")
 _MOST_SUMS = 18  # In a tile. A vector of sums takes one of the 32 registers.
+_MOST_SLIDING = 1024  # Step times width, in bytes. It then takes two packets for each window.
 
 
 def _pixels_per_tile(width: int, channels: int) -> int:
@@ -39,6 +40,12 @@ def _tile_fields(width: int, outputs: int) -> dict[str, int]:
     }
 
 
+def _offset_pitch(window: ops.Window, depth: int) -> int:
+    """Narrow windows are summed at every word, which takes less than picking out each one's words."""
+    step, run = window.strides[1] * depth, window.sizes[1] * depth
+    return step // 4 if window.dilations[1] == 1 and run <= VECTOR and step * run <= _MOST_SLIDING else 1
+
+
 def _schedule(image: Image, outputs: int, depth: int) -> tuple[dict[str, int], int]:
     """The tiles, the bands, how threads share them and where they lie in scratch; and the size of that."""
     (height, width), window = image.outputs, image.window
@@ -57,9 +64,11 @@ def _schedule(image: Image, outputs: int, depth: int) -> tuple[dict[str, int], i
         outputs % _BLOCK == 0 and balance(outputs // _BLOCK, PLANNED_PARTS) > balance(units, PLANNED_PARTS) + 0.1
     )
     offsets_at = rounded_up(image.seen_by(band_rows, 0) * image.seen_by(band_width, 1) * depth, VECTOR) + VECTOR
-    columns_at = offsets_at + rounded_up(4 * band_rows * band_width, VECTOR) + VECTOR
+    pitch = _offset_pitch(window, depth)
+    columns_at = offsets_at + rounded_up(4 * band_rows * band_width * pitch, VECTOR) + 2 * VECTOR
     fields |= {"band": band, "by_channels": int(by_channels), "offsets_at": offsets_at, "columns_at": columns_at}
-    return fields, columns_at + image.seen_by(band_width + _SUMS_TOGETHER, 1) * depth + VECTOR
+    fields["offset_pitch"] = pitch
+    return fields, columns_at + image.seen_by(band_width + _SUMS_TOGETHER, 1) * depth + 3 * VECTOR
 
 
 def _staging_places(channels: int, pitch: int, depth: int) -> tuple[int, Array]:

@@ -1,6 +1,8 @@
 """Wide arithmetic as ops on 32-bit words. The usual decompositions go through int64, which HVX does not have."""
 
+import math
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 
@@ -21,6 +23,7 @@ _HIGH_WORD = 32
 _SATURATING_MULTIPLIER = 2**19  # Half of it is beyond any 16-bit result, whatever its zero point.
 _MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
 _FEWEST_COLUMNS = 16
+_ERF_DEGREE, _ERF_BITS = 20, 28
 
 # The loop IR's operations of the same meaning.
 word_scale = elementwise_op("word_scale", None, "i", 3)
@@ -118,24 +121,48 @@ def _high_matmul_element(reader: Reader, op: Value, position: Position, multiply
     return total
 
 
-def multiply_in_fixed_point(graph: Graph) -> Graph:
-    """For a quantized model's float products of two activations, as in attention. Each row and column gets a unit.
+def floats_in_fixed_point(graph: Graph) -> Graph:
+    """For what a quantized model still does in float, where exact float arithmetic in integers would be slowest.
 
     matmul(%a, %b)    →    high_matmul(i32(%a / %row_unit), i32(%b / %column_unit)) × %row_unit × %column_unit × 2^32
+    erf(%x)           →    %x × a polynomial of |%x|, which is worked out in int32
     """
 
     def fix(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if not _is_float_product_of_activations(op):
-            return None
-        a, b = (new[x] for x in op.operands)
-        bits = 32 + 30 - ceil_log2(a.static_shape[-1])  # Of a whole term, so that the sum stays below 2^30.
-        rows, row_unit = _in_fixed_point(a, a.rank - 1, min(bits // 2, 30))
-        columns, column_unit = _in_fixed_point(b, b.rank - 2, min(bits - bits // 2, 30))
-        sums = high_matmul(rows, columns, multiply_adds=work_of(op))
-        return sums.astype(F32) * (row_unit * 2.0**32) * column_unit
+        if _is_float_product_of_activations(op):
+            return _product_in_fixed_point(new[op.operands[0]], new[op.operands[1]], work_of(op))
+        return _erf_in_fixed_point(new[op.operands[0]]) if op.prim is ops.erf and op.dtype == F32 else None
 
     has_layers = any(op.prim is layer for op in graph.all_ops)
-    return rewrite_graph(graph, fix) if has_layers and any(map(_is_float_product_of_activations, graph.ops)) else graph
+    return rewrite_graph(graph, fix) if has_layers else graph
+
+
+def _product_in_fixed_point(a: Value, b: Value, multiply_adds: int) -> Value:
+    bits = _HIGH_WORD + 30 - ceil_log2(a.static_shape[-1])  # Of a whole term, so that the sum stays below 2^30.
+    rows, row_unit = _in_fixed_point(a, a.rank - 1, min(bits // 2, 30))
+    columns, column_unit = _in_fixed_point(b, b.rank - 2, min(bits - bits // 2, 30))
+    sums = high_matmul(rows, columns, multiply_adds=multiply_adds)
+    return sums.astype(F32) * (row_unit * 2.0**_HIGH_WORD) * column_unit
+
+
+@cache
+def _erf_factors() -> list[int]:
+    """Of erf(x) / x from 0 to 4, as a polynomial of x / 2 − 1. The highest power comes first."""
+    ratio = np.vectorize(lambda u: math.erf(2 * u + 2) / (2 * u + 2))
+    series = np.polynomial.Chebyshev.interpolate(ratio, _ERF_DEGREE).convert(kind=np.polynomial.Polynomial)
+    return [round(factor * 2**_ERF_BITS) for factor in reversed(series.coef)]
+
+
+def _erf_in_fixed_point(x: Value) -> Value:
+    """Within 3e-7, and exactly ±1 far out. Adding to a float's exponent field multiplies it by a power of two."""
+    size = ops.minimum(ops.bitcast(abs(x), dtype=I32), int(np.float32(4).view(I32)))
+    centered = (ops.bitcast(size + (28 << 23), dtype=F32).astype(I32) - 2**29) << 1
+    first, *others = _erf_factors()
+    ratio = constant(first, I32)
+    for factor in others:
+        ratio = word_product(ratio, centered, 30) + factor
+    real = ops.bitcast(ops.bitcast(ratio.astype(F32), dtype=I32) - (_ERF_BITS << 23), dtype=F32)
+    return ops.clip(x * real, -1, 1)
 
 
 def _is_float_product_of_activations(op: Value) -> bool:

@@ -20,7 +20,7 @@ from converters.loops.expressions import (
 )
 from converters.loops.operations import Op
 from converters.loops.printer import INDENT
-from converters.loops.statements import Assign, Define, Statement, expressions_in
+from converters.loops.statements import Assign, Define, Loop, Statement, expressions_in, walk
 from converters.targets.hexagon.kernels.record import VECTOR
 from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.registers import (
@@ -35,6 +35,7 @@ from converters.targets.hexagon.vectors.registers import (
 
 _COMPARING = (Op.EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.MAXIMUM, Op.MINIMUM)
 _READING_ALL_BITS = (*_COMPARING, Op.ABS, Op.DIVIDE, Op.REMAINDER, Op.SHIFT_RIGHT)
+_MOST_PIPELINED = 5
 _SPLATS = {1: "HVX(lvsplatb)", 2: "HVX(lvsplath)", WORD: "WORDS"}
 
 
@@ -90,6 +91,12 @@ class _NestPrinter(HexagonPrinter):
                     yield from super().block([node], indent)
                     continue
             yield from (indent + line for line in lines)
+
+    def loop(self, node: Loop, start: str, stop: str) -> str:
+        """A body of several vectors fills its packets as it is. Pipelining a long one would take seconds."""
+        is_long = sum(isinstance(inner, Define) for inner in walk(node.body)) > _MOST_PIPELINED
+        is_innermost = not any(isinstance(inner, Loop) for inner in walk(node.body))
+        return ("AS_WRITTEN " if is_long and is_innermost else "") + super().loop(node, start, stop)
 
     def expression(self, node: Expression) -> str:
         if not isinstance(node, Total):
