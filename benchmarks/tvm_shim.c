@@ -33,3 +33,9 @@ int model_run_step(int step, const void *weights, void *workspace, const void *c
     }
     return __tvm_ffi_convolution(0, arguments, 3, &result);
 }
+
+int model_run_part(int step, int part, int parts, const void *weights, void *workspace, void *scratch,
+                   const void *const inputs[], void *const outputs[]) {
+    (void)parts, (void)scratch;
+    return part ? 0 : model_run_step(step, weights, workspace, inputs, outputs);
+}

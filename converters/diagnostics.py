@@ -41,6 +41,7 @@ class Code(StrEnum):
     CALIBRATION_FAILED = "calibration_failed"
     QUANTIZATION_LOSS = "quantization_loss"
     SCALAR_FLOAT = "scalar_float"
+    SCALAR_NODE = "scalar_node"
     EXPORT_FAILED = "export_failed"
     EXPORT_MISMATCH = "export_mismatch"
     MISSING_EXTRA = "missing_extra"

@@ -170,10 +170,13 @@ class Kernel(BaseModel):
     """One step of generated code."""
 
     name: str = Field(description="Its function in the source.")
-    kernel: str = Field(description="The tuned kernel that it calls, or `loops` for a generic loop nest.")
+    kernel: str = Field(
+        description="The tuned kernel that it calls, or for a generic loop nest, `loops` or `hvx_loops`."
+    )
     nodes: list[str]
     multiply_adds: int
     packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+    packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
     bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
 
 

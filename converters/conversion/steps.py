@@ -143,8 +143,7 @@ class Conversion:
         if self.compiler.options.verify:
             with self.recorder.stage("verify"):
                 verdict = self.check(self.bundle, by_layers)
-                for kernel, packets in zip(self.recorder.report.kernels, verdict.packets, strict=False):
-                    kernel.packets = packets
+                self.compiler.note_packets(verdict.packets, self.recorder.report)
                 if verdict.make_sample:
                     self.compiler.write_sample(verdict.make_sample, self.recorder)
             self.recorder.stop_on_errors()

@@ -15,10 +15,18 @@ Tensors = Sequence[Array]  # The inputs or the outputs of one run, in the artifa
 
 
 @dataclass(frozen=True)
+class Packets:
+    """What one step takes."""
+
+    whole: int
+    longest_part: int  # Of four.
+
+
+@dataclass(frozen=True)
 class Run:
     outputs: Sequence[Tensors]  # For each sample.
     engine: str  # What ran it, for the report.
-    packets: Sequence[int] = ()  # Of each step on the first sample, where the engine counts them.
+    packets: Sequence[Packets] = ()  # Of each step on the first sample, where the engine counts them.
 
 
 class Engine(ABC):

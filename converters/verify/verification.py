@@ -12,6 +12,7 @@ import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.bundle import Bundle, to_artifact
+from converters.engines.engine import Packets
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut, LayeredSource, Source
@@ -37,7 +38,7 @@ class Verdict:
     verification: Verification
     inputs: Arrays | None  # The sample that fared worst.
     diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
-    packets: Sequence[int] = ()
+    packets: Sequence[Packets] = ()
     make_sample: Callable[[], Sample] | None = None  # Costly for a quantized model, and few targets ask for it.
     wrong_tensor: str | None = None  # The first that the check by layers found.
 

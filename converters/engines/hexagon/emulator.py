@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engines.engine import Engine, Run, Tensors
+from converters.engines.engine import Engine, Packets, Run, Tensors
 from converters.engines.hexagon.toolchain import build_for_hexagon
 from converters.engines.isolation import EngineError, EngineUnavailable, describe_exit
 from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
@@ -38,9 +38,9 @@ def emulator() -> tuple[list[str], str]:
 
 
 def emulate(
-    runner: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType]
+    runner: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType], in_parts: bool = False
 ) -> tuple[list[Array], list[int]]:
-    """The outputs, and the packets of each step."""
+    """The outputs, and the packets of each step, or of the longest of its four parts."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stream:
         # A download loses the permission to execute, which QEMU asks for.
         shutil.copyfile(runner, program := Path(folder, "runner"))
@@ -49,7 +49,8 @@ def emulate(
             shutil.copyfileobj(file, stream)
         stream.writelines(array.tobytes() for array in inputs)
         stream.seek(0)
-        done = subprocess.run([*emulator()[0], program], stdin=stream, capture_output=True, cwd=folder, check=False)
+        command = [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
+        done = subprocess.run(command, stdin=stream, capture_output=True, cwd=folder, check=False)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip()[:300]
         is_unknown = done.returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
@@ -78,24 +79,28 @@ class EmulatorEngine(Engine):
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         try:
-            results, packets = self._emulate_all(self.folder / HEXAGON_RUNNER, samples, outputs)
+            return self._emulate_all(self.folder / HEXAGON_RUNNER, self.describe(), samples, outputs)
         except UnknownInstruction:
             return self._run_oldest_build(samples, outputs)
-        return Run(results, self.describe(), packets)
 
     def _emulate_all(
-        self, runner: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
-    ) -> tuple[list[Tensors], list[int]]:
+        self, runner: Path, described: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    ) -> Run:
+        """The first sample also runs as four threads would share it, which must give the same bits."""
+        jobs = [(samples[0], True), *((inputs, False) for inputs in samples)]
         with ThreadPoolExecutor(2) as threads:  # QEMU uses one core.
-            runs = list(threads.map(lambda inputs: emulate(runner, self.folder / WEIGHTS, inputs, outputs), samples))
-        return [results for results, _ in runs], runs[0][1]
+            started = [threads.submit(emulate, runner, self.folder / WEIGHTS, x, outputs, parts) for x, parts in jobs]
+        (shared, longest), *runs = (job.result() for job in started)
+        first, packets = runs[0]
+        if any(a.tobytes() != b.tobytes() for a, b in zip(shared, first, strict=True)):
+            raise EngineError("its steps give other results in four parts than whole")
+        return Run([results for results, _ in runs], described, list(map(Packets, packets, longest)))
 
     def _run_oldest_build(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        with tempfile.TemporaryDirectory() as build:
-            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH)
-            results, packets = self._emulate_all(Path(build, HEXAGON_RUNNER), samples, outputs)
         described = (
             f"qemu-hexagon {emulator()[1]}, emulating a {_OLDEST_ARCH} build of model.c "
             f"in place of the {self.arch} runner, which it can't run"
         )
-        return Run(results, described, packets)
+        with tempfile.TemporaryDirectory() as build:
+            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH)
+            return self._emulate_all(Path(build, HEXAGON_RUNNER), described, samples, outputs)

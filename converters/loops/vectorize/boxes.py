@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 from converters.ir.types import ceil_divide
 from converters.loops.expressions import Element, Expression, map_parts
@@ -68,16 +68,18 @@ class Box:
         return body
 
     def pieces(self) -> list["Box"]:
-        """Boxes that together do the same. In each, the conditions on a single variable are decided."""
+        """Boxes that together do the same. In each, the conditions on its variables are decided."""
         done: list[Box] = []
-        waiting = [self.without_divisions()]
+        waiting = [self]
         while waiting:
             box = waiting.pop()
             if (cut := next(box._cuts(), None)) and len(done) + len(waiting) + 2 <= _MOST_PIECES:
                 name, at = cut
                 waiting += [box._narrowed(name, range(at, box.lengths[name])), box._narrowed(name, range(at))]
+            elif (split := box.without_divisions()) is not box:
+                waiting.append(split)
             else:
-                done.append(box.without_divisions().merged())
+                done.append(box.merged())
         return done
 
     def without_divisions(self) -> "Box":
@@ -112,12 +114,13 @@ class Box:
     def _cuts(self) -> Iterator[tuple[str, int]]:
         """A variable, and a value of it at which a condition changes."""
         for tested, wanted in (one for node in walk(self.body) if isinstance(node, If) for one in node.ranges):
-            if len(tested.terms) != 1:
+            if not tested.terms:
                 continue
-            ((term, factor),) = tested.terms
-            if isinstance(term, Variable) and term.name in self.lengths:
-                for edge in (wanted.start - tested.offset, wanted.stop - tested.offset):
-                    at = ceil_divide(edge, factor) if factor > 0 else edge // factor + 1
+            term, factor = max(tested.terms, key=lambda pair: abs(pair[1]))
+            rest = tested - Index(((term, factor),))
+            if isinstance(term, Variable) and term.name in self.lengths and rest.high - rest.low < abs(factor):
+                for edge, other in product((wanted.start, wanted.stop), (rest.low, rest.high)):
+                    at = ceil_divide(edge - other, factor) if factor > 0 else (edge - other) // factor + 1
                     if 0 < at < self.lengths[term.name]:
                         yield term.name, at
 

@@ -1,9 +1,10 @@
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.engine import Engine
+from converters.engines.engine import Engine, Packets
 from converters.engines.hexagon.emulator import EmulatorEngine
 from converters.engines.hexagon.host import HostEngine
 from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon
@@ -30,13 +31,13 @@ from converters.targets.hexagon.kernels.table import KERNELS
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.layers.recognize import fuse_into_layers
 from converters.targets.hexagon.lowering import lower_for_hexagon
+from converters.targets.hexagon.scalar_work import scalar_nodes, warn_about_float_work
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
     route_to_kernel,
     select_kernels,
     select_transpositions,
-    warn_about_float_work,
 )
 from converters.targets.hexagon.vectors import arithmetic
 from converters.targets.hexagon.vectors.unit import Hvx
@@ -79,6 +80,8 @@ def _emulation_seconds(op: Value) -> float:
 
 
 class HexagonCompiler(Compiler[HexagonOptions]):
+    _program: Program  # The one that was emitted last.
+
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
@@ -86,12 +89,12 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def legalizing_passes(self) -> list[Pass]:
         is_tuned = not self.options.canonicalize_qnn
         return [
-            reporting(warn_about_float_work),
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers),
             rewriting(fit_layers),
             *([rewriting(arithmetic.floats_in_fixed_point)] if is_tuned else []),
+            reporting(warn_about_float_work, is_tuned),
             rewriting(select_kernels, [record for record in KERNELS if record.is_for_floats or is_tuned]),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
@@ -107,6 +110,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
             program = run_loop_passes(lower_for_hexagon(graph), [*vectorizing, *_PLACING_PASSES], recorder)
             _refuse_beyond_32_bits(program, bool(report.quantized_ops))
+        self._program = program
         report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
         with recorder.stage("emit"):
@@ -123,6 +127,12 @@ class HexagonCompiler(Compiler[HexagonOptions]):
                 recorder.write_files({WEIGHTS: partial(write_weights, program)})
                 built.result()
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
+
+    def note_packets(self, packets: Sequence[Packets], report: Report) -> None:
+        for kernel, counted in zip(report.kernels, packets, strict=False):
+            kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
+        if packets and report.quantized_ops and not self.options.canonicalize_qnn:
+            report.diagnostics += scalar_nodes(self._program, [counted.whole for counted in packets])
 
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0

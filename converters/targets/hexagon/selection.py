@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from converters.diagnostics import Code, warning
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import I8, U8, is_float
-from converters.loops.fusion import work_of
+from converters.ir.types import I8, U8
 from converters.loops.routines import call
 from converters.passes import Declined
-from converters.passes.quantization.routes import only_converts
-from converters.report import Report
 from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
 from converters.targets.hexagon.kernels.record import KernelRecord
 from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
@@ -100,16 +96,3 @@ def absorb_sign_flips(graph: Graph) -> Graph:
         return None
 
     return rewrite_graph(graph, absorb)
-
-
-def warn_about_float_work(graph: Graph, report: Report) -> Graph:
-    scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
-    in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
-    if in_float:
-        share = in_float / sum(map(work_of, graph.all_ops))
-        message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
-        hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
-        if report.quantized_ops or report.options.get("quantize"):
-            hint = "The report's `kernels` lists those steps as `loops`. backend=qnn may run them faster."
-        report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
-    return graph

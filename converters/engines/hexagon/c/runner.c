@@ -2,14 +2,25 @@
  *
  * Standard input: weights.bin, then each input. Standard output: each output, then the packets of each step
  * as 32-bit numbers. Every buffer ends at a page that may not be touched, so a stray access is a crash.
+ *
+ * With any argument, each step runs in four parts, and its packets are those of the longest. The last part goes first,
+ * so that one which writes into the next one's range spoils the result.
  */
 #include <stdint.h>
 
 #include "model.h"
 
+/* A bundle from before model_run_part may be built again for an older core. It runs each step whole. */
+#ifndef MODEL_SCRATCH_BYTES
+#define MODEL_SCRATCH_BYTES 0
+#define model_run_part(step, part, parts, weights, workspace, scratch, inputs, outputs) \
+    (part ? 0 : model_run_step(step, weights, workspace, inputs, outputs))
+#endif
+
 enum { SYS_READ = 63, SYS_WRITE = 64, SYS_EXIT = 93, SYS_MMAP = 222, SYS_MPROTECT = 226 };
 enum { EXIT_NO_MEMORY = 2, EXIT_SHORT_INPUT, EXIT_SHORT_OUTPUT, EXIT_MODEL_FAILED };
 enum { PAGE = 1 << 16, PROT_READ_WRITE = 3, MAP_PRIVATE_ANONYMOUS = 0x22, FILLER = 0xA5 };
+enum { PARTS = 4 };
 
 static long system_call(long number, long a, long b, long c, long d, long e) {
     register long r0 __asm__("r0") = a, r1 __asm__("r1") = b, r2 __asm__("r2") = c, r3 __asm__("r3") = d;
@@ -49,7 +60,14 @@ static uint8_t *read_buffer(uint32_t bytes) {
     return buffer;
 }
 
-__attribute__((used)) static void run(void) {
+/* A caller's memory is not zeroed, so neither is this. */
+static void *dirty_buffer(uint32_t bytes) {
+    volatile uint64_t *buffer = (volatile uint64_t *)guarded(bytes);
+    for (uint32_t i = 0; i != bytes / 8; ++i) buffer[i] = FILLER * 0x0101010101010101u;
+    return (void *)buffer;
+}
+
+__attribute__((used)) static void run(int argument_count) {
     /* Each array has a spare last element, since a model may have no inputs. */
     const uint32_t input_bytes[] = {MODEL_INPUT_BYTES 0}, output_bytes[] = {MODEL_OUTPUT_BYTES 0};
     const void *inputs[MODEL_INPUT_COUNT + 1];
@@ -58,19 +76,24 @@ __attribute__((used)) static void run(void) {
     for (int i = 0; i < MODEL_INPUT_COUNT; ++i) inputs[i] = read_buffer(input_bytes[i]);
     for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) outputs[i] = guarded(output_bytes[i]);
 
-    /* A caller's workspace is not zeroed, so neither is this one. */
-    volatile uint64_t *workspace = (volatile uint64_t *)guarded(MODEL_WORKSPACE_BYTES);
-    for (uint32_t i = 0; i != MODEL_WORKSPACE_BYTES / 8; ++i) workspace[i] = FILLER * 0x0101010101010101u;
+    const int parts = argument_count > 1 ? PARTS : 1;
+    void *workspace = dirty_buffer(MODEL_WORKSPACE_BYTES), *scratch[PARTS];
+    for (int part = 0; part < parts; ++part) scratch[part] = dirty_buffer(MODEL_SCRATCH_BYTES);
 
     uint32_t *counts = (uint32_t *)guarded(4 * MODEL_STEP_COUNT);
     for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
-        const uint32_t before = packets();
-        if (model_run_step(step, weights, (void *)workspace, inputs, outputs)) leave(EXIT_MODEL_FAILED);
-        counts[step] = packets() - before;
+        for (int part = parts - 1; part >= 0; --part) {
+            const uint32_t before = packets();
+            const int status = parts == 1 ? model_run_step(step, weights, workspace, inputs, outputs)
+                                          : model_run_part(step, part, parts, weights, workspace, scratch[part], inputs, outputs);
+            const uint32_t taken = packets() - before;
+            if (status) leave(EXIT_MODEL_FAILED);
+            if (taken > counts[step]) counts[step] = taken;
+        }
     }
     for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) transfer(SYS_WRITE, 1, outputs[i], output_bytes[i], EXIT_SHORT_OUTPUT);
     transfer(SYS_WRITE, 1, counts, 4 * MODEL_STEP_COUNT, EXIT_SHORT_OUTPUT);
     leave(0);
 }
 
-__asm__(".globl _start\n_start:\n r29 = and(r29, #-128)\n jump run");
+__asm__(".globl _start\n_start:\n r0 = memw(r29)\n r29 = and(r29, #-128)\n jump run");

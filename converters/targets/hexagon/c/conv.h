@@ -104,14 +104,9 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
     for (int run = 0; run < s.w.kernel_y * conv_runs(s); ++run) {
         const int8_t *bytes = conv_run(corner, run, s);
         const int groups = conv_groups(s);
-        /* Unrolled, the next weights load while these multiply. A short run unrolled whole would spill registers. */
-        if (conv_run_bytes(s) > 32 * groups) {
+        /* Unrolled, the next weights load while these multiply. */
 #pragma clang loop unroll_count(8) pipeline(disable)
-            for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(sums, filter, bytes + i, t, s);
-        } else {
-#pragma clang loop unroll_count(4) pipeline(disable)
-            for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(sums, filter, bytes + i, t, s);
-        }
+        for (int i = 0; i < conv_run_bytes(s); i += 4 * groups, filter += 2 * groups) conv_accumulate(sums, filter, bytes + i, t, s);
     }
     conv_store(sums, f, out, room, t, s);
 #else

@@ -119,10 +119,10 @@ INLINE vector floats_of_words(vector x) { return or_words(nearest_float(HVX(vabs
 
 INLINE vector top_bits_of(vector size) { return or_words(HVX(vaslw)(size, 8), WORDS(INT32_MIN)); }
 
-/* size * 2^point, rounded down, for a result below 2^31. */
+/* size * 2^point, rounded down, for an unsigned result below 2^32. */
 INLINE vector fixed_point(vector size, int point) {
-    const vector down = minimum_words(subtract_words(WORDS(157 - point), HVX(vlsrw)(size, 23)), WORDS(31));
-    return HVX(vasrwv)(HVX(vlsrw)(top_bits_of(size), 1), down);
+    const vector down = subtract_words(WORDS(158 - point), HVX(vlsrw)(size, 23));
+    return WHERE_GREATER(down, WORDS(31), WORDS(0), HVX(vlsrwv)(top_bits_of(size), down));
 }
 
 /* Rounds toward zero and saturates. NaN gives 0. */
@@ -151,7 +151,8 @@ INLINE vector round_even_floats(vector x) {
 }
 
 INLINE vector exp_floats(vector x) {
-    const vector fixed = with_sign_of(fixed_point(minimum_words(abs_floats(x), splat_float(EXP_LIMIT)), 24), x);
+    const vector finer = fixed_point(minimum_words(abs_floats(x), splat_float(EXP_LIMIT)), 25);
+    const vector fixed = with_sign_of(HVX(vlsrw)(add_words(finer, WORDS(1)), 1), x);
     const vector_pair power = long_product(fixed, WORDS(EXP_LOG2_E));
     const vector fraction = abs_floats(HVX(vaslw_acc)(HVX(vlsrw)(HVX(lo)(power), 23), HVX(hi)(power), 9));
     const int32_t factors[] = {EXP_FACTORS};

@@ -87,10 +87,10 @@ INLINE int32_t steps_f32(float x) {
 #define EXP_TERMS 7
 #define EXP_FACTORS 116039, 669335, 5194514, 29788400, 128972137, 372130485, 536870912
 
-/* 2^(n + f), to within two units in the last place. It works in integers, so that HVX can give the same bits. */
+/* 2^(n + f), to within one unit in the last place. It works in integers, so that HVX can give the same bits. */
 INLINE float exp_f32(float x) {
-    const int32_t fixed = (int32_t)(__builtin_fminf(__builtin_fmaxf(x, -EXP_LIMIT), EXP_LIMIT) * 0x1p24f);
-    const int64_t power = (int64_t)fixed * EXP_LOG2_E;
+    const int32_t fixed = (int32_t)(((uint32_t)(__builtin_fminf(abs_f32(x), EXP_LIMIT) * 0x1p25f) + 1) >> 1);
+    const int64_t power = (int64_t)(x < 0.0f ? -fixed : fixed) * EXP_LOG2_E;
     const int32_t fraction = (int32_t)(power >> 23 & INT32_MAX), field = (int32_t)(power >> 54) + 126, factors[] = {EXP_FACTORS};
     int32_t mantissa = factors[0];
     for (int i = 1; i < EXP_TERMS; ++i) mantissa = (int32_t)((int64_t)mantissa * fraction >> 31) + factors[i];

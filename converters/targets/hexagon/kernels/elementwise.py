@@ -9,12 +9,13 @@ import numpy as np
 from converters.ir import StaticShape, Value, constant, ops
 from converters.ir.types import U8
 from converters.loops.buffers import Buffer
-from converters.passes import Declined
+from converters.passes import Declined, decline_unless
 from converters.passes.quantization.integer_forms import sum_factors, table_of
-from converters.targets.hexagon.kernels.record import Buffers, Plan
+from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan
 from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields, rescaling_for
 
 _SUM, _PRODUCT = 0, 1
+_MANY_RUNS = 16
 _FEWEST_FRACTION_BITS = 10  # Rounding the two factors then moves a sum by at most a quarter of a step.
 
 
@@ -37,6 +38,8 @@ def _binary(op: Value, arithmetic: dict[str, int]) -> Plan:
     a, b = op.operands
     merged = _merged([(1,) * (op.rank - x.rank) + x.static_shape for x in (a, b, op)])
     shapes = dict(zip(("a", "b", "out"), merged, strict=True))
+    runs, length = math.prod(shapes["out"][:-1]), shapes["out"][-1]
+    decline_unless(length > VECTOR // 2 or runs < _MANY_RUNS, "its rows are so short that loops fill more lanes")
     strides = {name: _broadcast_strides(shape)[:-1] for name, shape in shapes.items()}
 
     def fields(buffers: Buffers) -> dict[str, int]:

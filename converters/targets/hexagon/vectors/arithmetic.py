@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from converters.ir import Graph, TensorType, Value, constant, ops
+from converters.ir import Array, DType, Graph, TensorType, Value, constant, ops
 from converters.ir.builder import primitive, uniform_value
 from converters.ir.ops.elementwise import elementwise_op
 from converters.ir.rewrite import rewrite_graph
@@ -20,7 +20,6 @@ from converters.loops.statements import Axis
 from converters.targets.hexagon.layers.layer import layer
 
 _HIGH_WORD = 32
-_SATURATING_MULTIPLIER = 2**19  # Half of it is beyond any 16-bit result, whatever its zero point.
 _MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
 _FEWEST_COLUMNS = 16
 _ERF_DEGREE, _ERF_BITS = 20, 28
@@ -64,30 +63,31 @@ def rescale_in_words(op: Value) -> Value | None:
     factor, bits = uniform_value(multiplier), uniform_value(shift)
     is_whole = op.dtype == I32 and factor is not None and bits is not None and factor % 2**bits == 0
     is_legal = (multiplier.array >= 0).all() and (shift.array >= 2).all() and (shift.array <= 62).all()
-    if is_whole or not is_legal or (x.dtype == I32 and zeros[0]) or abs(zeros[1]) > 2**16:
+    if is_whole or not is_legal or (x.dtype == I32 and zeros[0]) or (op.dtype == I32 and zeros[1]):
         return None
-    if (scaled := _scaled(op, x.astype(I32) - zeros[0], highest(x.dtype) + 1 + abs(zeros[0]))) is None:
-        return None
+    centered, factors, shifts = x.astype(I32) - zeros[0], multiplier.astype(I32), shift.array.astype(I32)
+    is_short = shifts < _HIGH_WORD  # Only the others round twice.
+    scaled = word_scale(centered, factors, constant(np.maximum(shifts - _HIGH_WORD, 0), I32), twice=op.attrs["twice"])
+    if is_short.any():
+        reach = highest(x.dtype) + 1 + abs(zeros[0])
+        short = _with_short_shift(centered, reach, factors, np.minimum(shifts, _HIGH_WORD - 1), op.dtype)
+        scaled = short if is_short.all() else ops.select(constant(is_short), short, scaled)
     return ops.clip(scaled + zeros[1], lowest(op.dtype), highest(op.dtype)).astype(op.dtype)
 
 
-def _scaled(op: Value, x: Value, reach: float) -> Value | None:
-    """x × multiplier / 2^shift. For a shift below 32, x is first lifted by the difference."""
-    multiplier, shift, twice = op.operands[1].astype(I32), op.operands[2].array.astype(I32), op.attrs["twice"]
-    lift, down = np.maximum(_HIGH_WORD - shift, 0), constant(np.maximum(shift - _HIGH_WORD, 0), I32)
-    if not lift.any():
-        return word_scale(x, multiplier, down, twice=twice)
-    lifted = x
-    if reach * 2.0 ** lift.max() >= 2**31:
-        saturates = (multiplier.array >= _SATURATING_MULTIPLIER) | (multiplier.array == 0) | (lift == 0)
-        if op.dtype == I32 or not saturates.all():
-            only_shrinks = lift.all() and (multiplier.array <= np.ldexp(1.0, shift)).all() and not op.attrs["zeros"][1]
-            return word_product(x, multiplier, constant(shift)) if only_shrinks else None
-        lifted = ops.minimum(ops.maximum(x, constant(lowest(I32) >> lift, I32)), constant(highest(I32) >> lift, I32))
-    once = word_scale(lifted << constant(lift, I32), multiplier, down, twice=False)
-    if not twice or lift.all():  # Only a shift of 32 or more rounds twice.
-        return once
-    return ops.select(constant(lift > 0), once, word_scale(x, multiplier, down, twice=True))
+def _with_short_shift(x: Value, reach: float, multiplier: Value, shift: Array, dtype: DType) -> Value:
+    """x × multiplier / 2^shift for an x within ±reach. Beyond int32, it is a number that saturates `dtype` too."""
+    lift = _HIGH_WORD - shift
+    if reach * 2.0 ** lift.max() < 2**31:
+        return word_scale(x << constant(lift, I32), multiplier, 0, twice=False)
+    edge = 2**31 if dtype == I32 else 2**30 + 2**29  # The latter leaves room for a zero point.
+    factors, half = np.maximum(multiplier.array.astype(I64), 1), np.int64(1) << (shift - 1)
+    least = constant(np.maximum(-((edge * 2 * half + half) // factors), lowest(I32)), I32)
+    most = constant(np.minimum((edge * 2 * half - half - 1) // factors, highest(I32)), I32)
+    if dtype != I32:
+        return word_product(ops.minimum(ops.maximum(x, least), most), multiplier, constant(shift, I32))
+    product = word_product(x, multiplier, constant(shift, I32))
+    return ops.select(x > most, highest(I32), ops.select(x < least, lowest(I32), product))
 
 
 def product_in_words(op: Value) -> Value | None:

@@ -1,0 +1,83 @@
+"""Tells the user what does not run on the vector unit."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from converters.diagnostics import Code, Diagnostic, warning
+from converters.ir import Graph, Origin, Role, ops
+from converters.ir.types import is_float
+from converters.loops.fusion import work_of
+from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
+from converters.loops.routines import call
+from converters.passes.quantization.routes import only_converts
+from converters.report import Report
+from converters.targets.hexagon.vectors.unit import Hvx
+
+_SCALAR_KERNELS = (GENERIC, "float_matmul")
+_MOST_SCALAR = 0.1  # Of all packets.
+_FEWEST_PACKETS = 5000  # Fewer take some microseconds, which is less than a call to the DSP.
+_MOST_NAMED, _LEAST_NAMED = 5, 0.01
+_CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's start, and its multiply-adds a packet where its layer is small.
+_ON_INTEGERS = "HVX has no int64, and reads elements that lie far apart one by one. Avoid those, or use backend=qnn."
+
+
+def warn_about_float_work(graph: Graph, report: Report, vectorizes_floats: bool) -> Graph:
+    """In a quantized model, HVX does the floats apart from their products."""
+    scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
+    if vectorizes_floats and report.quantized_ops:
+        scalar = [op for op in scalar if ops.multiply_adds(op) is not None]
+    in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
+    if in_float:
+        share = in_float / sum(map(work_of, graph.all_ops))
+        message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
+        hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
+        if report.quantized_ops or report.options.get("quantize"):
+            hint = "The report's `kernels` lists those steps as `loops`. backend=qnn may run them faster."
+        report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
+    return graph
+
+
+def scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:
+    """If too much of a run is scalar, a warning for each of the nodes that take most of that."""
+    by_node: Counter[Origin] = Counter()
+    in_float = set()
+    for step, taken in _shares(program.body, dict(zip(program.steps, packets, strict=True))):
+        if step.kernel in _SCALAR_KERNELS:
+            by_node[node := _node_of(step)] += taken
+            if any(is_float(buffer.type.dtype) for buffer in step.buffers):
+                in_float.add(node)
+    total, scalar = sum(packets), by_node.total()
+    if scalar <= max(_MOST_SCALAR * total, _FEWEST_PACKETS):
+        return
+    for number, (node, taken) in enumerate(by_node.most_common(_MOST_NAMED)):
+        if number == 0 or taken >= _LEAST_NAMED * total:
+            message = (
+                f'{node.op} "{node.node}": it takes {taken / total:.0%} of the packets, on the scalar unit. '
+                f"In all, {scalar / total:.0%} are not in vector code."
+            )
+            hint = "Quantize it, or use backend=qnn." if node in in_float else _ON_INTEGERS
+            yield warning(Code.SCALAR_NODE, message, hint).model_copy(update={"node": node.node, "op": node.op})
+
+
+def _node_of(step: Step) -> Origin:
+    computing = [origin for origin in step.origins if origin.role is Role.COMPUTE] or step.origins
+    return computing[-1] if computing else Origin(step.name, "Copy")
+
+
+def _shares(block: Block, packets: dict[Step, int]) -> Iterator[tuple[Step, int]]:
+    """A loop is counted as a whole, so estimates share its packets out among its steps."""
+    for node in block:
+        if isinstance(node, Step):
+            yield node, packets[node]
+        elif isinstance(node, Branch):
+            yield from _shares([*node.then, *node.otherwise], packets)
+        else:
+            estimates = {step: _estimate(step) for step in steps_in([node])}
+            each = sum(packets[step] for step in estimates) / sum(estimates.values())
+            yield from ((step, round(estimate * each)) for step, estimate in estimates.items())
+
+
+def _estimate(step: Step) -> float:
+    if step.kernel == GENERIC or step.vector_body:
+        return 1 + Hvx(takes_floats=True).cost(step.vector_body or step.body).total
+    return _CALL_PACKETS + step.multiply_adds / (1 if step.kernel in _SCALAR_KERNELS else _KERNEL_PACE)
