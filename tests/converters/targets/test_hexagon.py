@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -28,9 +29,8 @@ def check_kernel(net, y, kernel, dtype="int8"):
         report = converters.convert(model, "hexagon", out := Path(folder, "out"), inputs=net.feeds)
         assert_verified(report)
         assert "qemu-hexagon" in report.verification.engine
-        assert kernel in [step.kernel for step in report.kernels] and kernel in [
-            op.kernel for op in report.quantized_ops
-        ]
+        for listed in (report.kernels, report.quantized_ops):
+            assert any((entry.kernel or "").startswith(kernel) for entry in listed)
         (got,), (want,) = converters.run(out, net.feeds).values(), onnx_runtime(model, net.feeds).values()
         assert np.abs(got.astype(int) - want).max() <= 1
         assert sanitized_host_run(out, net.feeds) == got.tobytes()
@@ -89,16 +89,39 @@ def test_depthwise_weights_that_fit_bytes_at_their_extremes(window, channels, lo
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]), name)
 
 
+@settings(max_examples=8)
+@given(windows(), st.integers(2, 5), st.sampled_from([1, 3, 8, 40]), st.sampled_from([2, 3, 16, 33]), st.booleans())
+def test_grouped_and_transposed_convolution(window, groups, inputs, outputs, is_transposed):
+    """One input to a group is a depthwise layer with a channel multiplier."""
+    (attributes, space), net = window, Net()
+    shape = (groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)
+    weights = integers("int8", *shape, *attributes["kernel_shape"])
+    filters = net.DequantizeLinear(weights, *grid(0.005 / np.sqrt(inputs), 2))
+    convolve = net.ConvTranspose if is_transposed else net.Conv
+    y = convolve(image(net, 2, space, groups * inputs), filters, floats(groups * outputs), group=groups, **attributes)
+    check_kernel(net, y, ("hvx_conv", "hvx_depthwise"))
+
+
+@settings(max_examples=5)
+@given(windows(), st.sampled_from([3, 24, 65]), st.sampled_from(["dense", "depthwise", "product"]))
+def test_sixteen_bit_activations(window, channels, kind):
+    (attributes, space), net = window, Net(opset=21)
+    x = real(net, integers("int16", 2, channels, *space), 0.0002, 77)
+    if kind == "product":
+        y = net.MatMul(x, real(net, integers("int16", 2, channels, space[1], 9, seed=1), 0.00001, -300))
+    else:
+        shape = (channels, 1) if kind == "depthwise" else (20, channels)
+        weights = net.DequantizeLinear(integers("int8", *shape, *attributes["kernel_shape"]), *grid(0.002, 0))
+        y = net.Conv(x, weights, floats(shape[0]), group=channels // shape[1], **attributes)
+    check_kernel(net, y, ("hvx_conv", "hvx_depthwise", "hvx_matmul"), "int16")
+
+
 def test_the_report_says_why_a_kernel_declined():
     net = Net()
-    y = net.Conv(
-        image(net, 1, [4, 4], 4),
-        net.DequantizeLinear(integers("int8", 4, 2, 1, 1), *grid(0.004, 0)),
-        group=2,
-        name="grouped",
-    )
+    x = real(net, integers("int8", 1, 2, 3, 3, 3), 0.05, 3)
+    y = net.Conv(x, net.DequantizeLinear(integers("int8", 4, 2, 2, 2, 2), *grid(0.004, 0)), name="solid")
     report = assert_within(1, net, net.QuantizeLinear(y, *grid(0.05, 3)), "hexagon", "integer")
-    assert ["one group" in op.reason for op in report.quantized_ops if op.node == "grouped"] == [True]
+    assert ["2-D windows" in op.reason for op in report.quantized_ops if op.node == "solid"] == [True]
 
 
 @settings(max_examples=12)
@@ -170,13 +193,13 @@ def bundle(depthwise_network, tmp_path_factory):
 
 
 def test_the_library_has_no_warnings_no_data_and_links_into_a_shared_object(bundle, tmp_path):
-    toolchain.build_for_hexagon(bundle, tmp_path, "v68", STRICT)
+    toolchain.build_for_hexagon(bundle, tmp_path, "v68", [*STRICT, *toolchain.FOR_QUANTIZED_MODELS])
     assert (tmp_path / "libmodel.a").read_bytes() == (bundle / "libmodel.a").read_bytes()
     symbols = [
         line.split()[-2:]
         for line in subprocess.check_output(["nm", "libmodel.a"], cwd=bundle, text=True).splitlines()[2:]
     ]
-    assert sorted(name for kind, name in symbols if kind == "T") == ["model_run", "model_run_step"]
+    assert sorted(name for kind, name in symbols if kind == "T") == ["model_run", "model_run_part", "model_run_step"]
     assert not [name for kind, name in symbols if kind in "BbDdGgSsC" or "alloc" in name]
     link = [
         "cc",
@@ -209,6 +232,34 @@ def test_the_runner_catches_a_read_past_a_buffer(tmp_path):
     toolchain.build_for_hexagon(tmp_path, tmp_path, "v68")
     with pytest.raises(EngineError, match="signal 11"):
         converters.run(tmp_path, net.feeds)
+
+
+def test_a_part_that_writes_into_the_next_one_fails_verification(tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Neg(net.feed(floats(8))))
+    assert_verified(converters.convert(model, "hexagon", out := tmp_path / "out"))
+    source, store = out / "model.c", "out0[i0] = v0;"
+    source.write_text(source.read_text().replace(store, f"{store} if (i0 < 7) out0[i0 + 1] = 0;"))
+    toolchain.build_for_hexagon(out, out, "v68")
+    with pytest.raises(EngineError, match="other results in four parts"):
+        converters.run(out, net.feeds)
+
+
+def test_four_threads_share_the_work(bundle):
+    steps = json.loads((bundle / "report.json").read_text())["kernels"]
+    assert 3 < sum(step["packets"] for step in steps) / sum(step["packets_on_four_threads"] for step in steps) <= 4
+
+
+def test_nodes_that_stay_scalar_are_named(tmp_path):
+    net = Net()
+    y = net.MatMul(
+        real(net, integers("int8", 40, 64), 0.05, 3), net.DequantizeLinear(integers("int8", 64, 64), *grid(0.001, 0))
+    )
+    stored, counts = net.QuantizeLinear(y, *grid(0.05, 3)), net.feed(integers("int64", 6000) >> 40)
+    model = net.save(tmp_path / "m.onnx", stored, net.Mul(counts, counts, name="wide"))
+    assert_verified(report := converters.convert(model, "hexagon", tmp_path, inputs=net.feeds))
+    (warning,) = report.diagnostics
+    assert (warning.code, warning.node, warning.op) == ("scalar_node", "wide", "Mul") and "int64" in warning.hint
 
 
 @pytest.mark.parametrize("arch", ["v66", "v68", "v69", "v73"])

@@ -39,7 +39,7 @@ def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_inpu
     ties = ((np.arange(-260, 260) + 0.5) * scale).astype(np.float32)
     near = (ties.view(np.int32)[:, None] + np.int32([0, 1, -1, 2, -2, 5, -5, 40, -40, 300])).view(np.float32).ravel()
     special = np.float32([0, -0.0, 1e-45, -1e-39, np.inf, -np.inf, 3e38, -3e38, np.nan, -np.nan])
-    # One to a vector: a lane in doubt sends all its neighbours to the scalar unit.
+    # One to a vector: a lane in doubt sends all its neighbours through the division.
     x = (random.uniform(-300, 300, (len(near) + len(special), 129)) * scale).astype(np.float32)
     x[:, 0] = [*near, *special]
     net, zero = Net(), np.array(zero + limits.min, dtype)
@@ -54,7 +54,20 @@ def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_inpu
 def test_planes_become_pixels(batch, channels, pixels, from_floats):
     net, shape = Net(), (batch, channels, pixels)
     x = net.Transpose(net.feed(floats(*shape) if from_floats else integers("uint8", *shape)), perm=[0, 2, 1])
-    check(net, net.QuantizeLinear(x, *grid(0.02, 3)) if from_floats else x, ["hvx_interleave"])
+    check(net, net.QuantizeLinear(x, *grid(0.02, 3)) if from_floats else x, ["hvx_loops"])
+
+
+@settings(max_examples=8)
+@given(
+    st.sampled_from(["int8", "int16", "float32", "int64"]),
+    st.integers(33, 150),
+    st.integers(33, 150),
+    st.integers(1, 3),
+)
+def test_transpositions(dtype, rows, columns, between):
+    net = Net()
+    x = integers("int8", 2, rows, between, columns).astype(dtype) * np.array(1 if dtype == "int8" else 131, dtype)
+    check(net, net.Transpose(net.feed(x), perm=[0, 3, 2, 1]), ["hvx_transpose"])
 
 
 @settings(max_examples=8)

@@ -1,5 +1,5 @@
-/* Floats to bytes, by one scale. HVX does it in integers, and leaves to the scalar unit what they can't decide. */
-#include "vector.h"
+/* Floats to bytes, by one scale. HVX multiplies by its reciprocal, and divides only where that can't decide. */
+#include "floats.h"
 
 typedef struct {
     int count;
@@ -30,6 +30,12 @@ INLINE vector quantize_words(vector bits, vector reciprocal, vector point, vecto
     return (steps ^ sign) - sign;
 }
 
+static __attribute__((noinline, unused)) vector quantize_by_division(const float *in, float scale, int zero) {
+    vector words[4];
+    AS_WRITTEN for (int q = 0; q < 4; ++q) words[q] = add_words(steps_floats(divide_floats(load(in + 32 * q), splat_float(scale))), WORDS(zero));
+    return pack_bytes(words, 4, (output_grid){.low = INT8_MIN, .high = INT8_MAX});
+}
+
 INLINE int any_negative(vector words) {
     UNROLLED for (int bytes = VECTOR_BYTES / 2; bytes >= 4; bytes /= 2) words |= HVX(vror)(words, bytes);
     return words[0] < 0;
@@ -54,8 +60,9 @@ INLINE void quantize(const float *restrict in, const float *scale, const void *z
                 const vector second = quantize_words(load(in + done + 64 * half + 32), reciprocal, point, &doubt);
                 halves[half] = HVX(vaddh)(HVX(vpackwh_sat)(second, first), HVX(lvsplath)(zero));
             }
-            store(out + done, flip_bytes(HVX(vpackhb_sat)(halves[1], halves[0]), s.flip));
-            if (any_negative(doubt)) quantize_one_by_one(in + done, out + done, VECTOR_BYTES, *scale, zero, s.flip);
+            vector bytes = HVX(vpackhb_sat)(halves[1], halves[0]);
+            if (__builtin_expect(any_negative(doubt), 0)) bytes = quantize_by_division(in + done, *scale, zero);
+            store(out + done, flip_bytes(bytes, s.flip));
         }
     }
 #endif
