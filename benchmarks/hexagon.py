@@ -9,7 +9,6 @@ import argparse
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -65,21 +64,6 @@ def network(label: str, model: Path, size: int, out: Path, kernels: list[str]) -
             f"{label}, `{kernel}`, multiply-adds a packet",
             [f"{cells[0]} ({each.min():.0f} to {each.max():.0f})", *cells[1:]],
         )
-
-
-def costliest(label: str, model: Path, out: Path, **options) -> None:
-    assert_verified(report := converters.convert(model, "hexagon", out, arch=ARCH, emulation_seconds=600, **options))
-    packets, work = Counter(), Counter()
-    for step in report.kernels:  # Generic loops go by what they are for.
-        part = next((x for x in ("Softmax", "Erf") if any(x in node for node in step.nodes)), "other")
-        name = f"`loops` with {part}" if step.kernel == "loops" else f"`{step.kernel}`"
-        packets[name] += step.packets
-        work[name] += step.multiply_adds
-    cells = []
-    for name, count in packets.most_common(3):
-        share = f"{name} {count / packets.total():.0%}"
-        cells.append(f"{share} ({work[name] / count:.3g})" if work[name] else share)
-    row(label, [f"{packets.total() / 1e6:.2f}", *cells])
 
 
 def elementwise(op: str, out: Path) -> None:
@@ -147,10 +131,6 @@ def main() -> None:
             out,
             ["hvx_depthwise_3x3", "hvx_conv_1x1"],
         )
-        print("\n| Model | M packets | First | Second | Third |\n|---|---|---|---|---|")
-        for label, name, size in (("ResNet-18", "resnet18", 224), ("Depthwise network", "depthwise", 96)):
-            costliest(label, quantized_copy(out / f"{name}.onnx", (1, 3, size, size), "qdq-int8"), out)
-        costliest("MiniLM, dynamic int8", networks.minilm("model_quantized.onnx"), out, dims=networks.MINILM_DIMS)
 
 
 if __name__ == "__main__":

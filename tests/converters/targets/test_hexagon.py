@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import assume, given, settings
 from hypothesis import example as also
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import converters
@@ -128,6 +128,7 @@ def test_the_report_says_why_a_kernel_declined():
 @given(windows(), CHANNELS, st.sampled_from(["MaxPool", "AveragePool", "GlobalAveragePool"]))
 def test_pools(window, channels, op):
     (attributes, space), net = window, Net()
+    assume(channels > 1 or op != "GlobalAveragePool")  # That is a mean along the last axis, which loops do.
     if attributes["kernel_shape"] == [1, 1] or space == [1, 1]:
         attributes, space = {"kernel_shape": [2, 2]}, [2, 3]
     y = getattr(net, op)(image(net, 2, space, channels), **({} if op == "GlobalAveragePool" else attributes))

@@ -5,14 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
 import converters
 from converters.engines.hexagon.host import HostEngine
-from converters.ir import TensorType
+from converters.ir import Graph, TensorType, constant, ops, parameter
+from converters.ir.interpreter import interpret
+from converters.ir.types import I8, I16, I32
+from converters.targets.hexagon.vectors.arithmetic import rescale_in_words
 from tests.support.checks import assert_verified, onnx_runtime
+from tests.support.mlir import Tosa, assert_exact
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import grid, real
 
@@ -128,6 +132,45 @@ def test_runs_are_sliced_and_joined_without_a_copy():
     got, want, report = run(net, [net.MatMul(joined, integers("int32", 64, 2))])
     np.testing.assert_equal(got, want)
     assert len(report.kernels) == 4  # Neg, the two parts, and the product.
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 999), st.booleans())
+def test_rescales_are_bit_exact(seed, rounds_twice):
+    """As loops and inside a layer, with shifts on both sides of 32, against TOSA's reference model."""
+    m, random, channels = Tosa(), np.random.default_rng(seed), 48
+    flags = {"scale32": True, "per_channel": True, "input_unsigned": False, "output_unsigned": False}
+    flags["rounding_mode"] = "DOUBLE_ROUND" if rounds_twice else "SINGLE_ROUND"
+    small, zero = m.feed(integers("int8", 1, 9, 7, channels)), np.int8(random.integers(-128, 128))
+    window = {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1], "acc_type": "i32", "dtype": np.int32}
+    filters, bias = integers("int8", channels, 1, 1, channels) >> 4, integers("int32", channels) >> 20
+    sums = m.conv2d(small, filters, bias, zero, np.int8(0), shape=(1, 9, 7, channels), **window)
+    words = m.feed(integers("int32", 63, channels) >> random.integers(8, 31, (63, channels), "int32"))
+    outputs = []
+    for x, x_zero, result, shifts in [
+        (small, zero, np.int32, (10, 36)),
+        (small, zero, np.int8, (28, 34)),
+        (words, np.int32(0), np.int32, (25, 40)),
+        (words, np.int32(0), np.int16, (25, 44)),
+        (sums, np.int32(0), np.int8, (30, 40)),
+    ]:
+        factors = random.integers(2**30, 2**31, channels, "int32"), random.integers(*shifts, channels, "int8")
+        outputs.append(m.rescale(x, *factors, x_zero, zero if result is np.int8 else result(0), dtype=result, **flags))
+    report, _ = assert_exact(m.text(*outputs), "hexagon", m.arrays)
+    *loops, layer = (step.kernel for step in report.kernels)
+    assert (set(loops), layer) == ({"hvx_loops"}, "hvx_conv_1x1")
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(2, 62), st.sampled_from([I8, I16, I32]), st.booleans())
+def test_a_rescale_in_words_saturates_like_one_in_any_precision(multiplier, shift, dtype, twice):
+    numbers = np.concatenate([integers("int32", 64) >> bits for bits in range(32)] + [np.int32([-(2**31), 2**31 - 1])])
+    x, zero = parameter(TensorType(I32, numbers.shape)), 0 if dtype == I32 else -7
+    op = ops.rescale(x, constant(multiplier, I32), constant(shift, I8), dtype=dtype, zeros=(0, zero), twice=twice)
+    assume((rewritten := rescale_in_words(op)) is not None)
+    exact = numbers.astype(object) * multiplier + 2 ** (shift - 1)
+    exact += np.where(numbers < 0, -(2**30), 2**30) if twice and shift > 31 else 0
+    want = np.clip((exact >> shift) + zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    np.testing.assert_array_equal(interpret(Graph({"x": x}, {"y": rewritten}), {"x": numbers})["y"], want)
 
 
 def with_a_layer(net):
