@@ -143,7 +143,8 @@ class Conversion:
         if self.compiler.options.verify:
             with self.recorder.stage("verify"):
                 verdict = self.check(self.bundle, by_layers)
-                self.compiler.note_packets(verdict.packets, self.recorder.report)
+                if verdict.packets:
+                    self.recorder.take_packets(verdict.packets)
                 if verdict.make_sample:
                     self.compiler.write_sample(verdict.make_sample, self.recorder)
             self.recorder.stop_on_errors()

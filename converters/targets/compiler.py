@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic
 
 from converters.diagnostics import Diagnostic
 from converters.engines.bundle import Bundle
-from converters.engines.engine import Engine, Packets
+from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, ops
 from converters.options import TargetOptions
 from converters.passes import Pass, Stage, reporting, rewriting
@@ -114,10 +114,6 @@ class Compiler(ABC, Generic[TargetOptions]):
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         """After a failed verification: the node with values that the target can't hold, if there is one."""
         return None
-
-    def note_packets(self, packets: Sequence[Packets], report: Report) -> None:
-        """Takes what the engine counted for each step, if it counts."""
-        return
 
     def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
         """Adds files with which a user repeats the check on a device."""

@@ -1,7 +1,7 @@
 """Keeps the record of one conversion: its stages, their IR, its files and its findings."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from converters import passes
 from converters.diagnostics import ConversionError
+from converters.engines.engine import Packets
 from converters.formats.mlir.writer import Module
 from converters.formats.streaming import Sink, hashed_file
 from converters.ir import Graph
@@ -30,6 +31,7 @@ class Recorder:
         self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
         self.snapshots: list[Snapshot] = []  # Only on request, since they keep their weights alive.
         self.code: list[tuple[str, list[str]]] = []  # Each op of the artifact, with its source nodes.
+        self.take_packets: Callable[[Sequence[Packets]], None] = lambda _: None  # Set where an engine counts them.
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

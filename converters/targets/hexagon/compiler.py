@@ -1,10 +1,9 @@
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.engine import Engine, Packets
+from converters.engines.engine import Engine
 from converters.engines.hexagon.emulator import EmulatorEngine
 from converters.engines.hexagon.host import HostEngine
 from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon
@@ -31,7 +30,7 @@ from converters.targets.hexagon.kernels.table import KERNELS
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.layers.recognize import fuse_into_layers
 from converters.targets.hexagon.lowering import lower_for_hexagon
-from converters.targets.hexagon.scalar_work import scalar_nodes, warn_about_float_work
+from converters.targets.hexagon.scalar_work import note_packets, warn_about_float_work
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
@@ -80,8 +79,6 @@ def _emulation_seconds(op: Value) -> float:
 
 
 class HexagonCompiler(Compiler[HexagonOptions]):
-    _program: Program  # The one that was emitted last.
-
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
@@ -110,7 +107,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
             program = run_loop_passes(lower_for_hexagon(graph), [*vectorizing, *_PLACING_PASSES], recorder)
             _refuse_beyond_32_bits(program, bool(report.quantized_ops))
-        self._program = program
+        warns = bool(report.quantized_ops) and not self.options.canonicalize_qnn
+        recorder.take_packets = partial(note_packets, report, program if warns else None)
         report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
         with recorder.stage("emit"):
@@ -127,12 +125,6 @@ class HexagonCompiler(Compiler[HexagonOptions]):
                 recorder.write_files({WEIGHTS: partial(write_weights, program)})
                 built.result()
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
-
-    def note_packets(self, packets: Sequence[Packets], report: Report) -> None:
-        for kernel, counted in zip(report.kernels, packets, strict=False):
-            kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
-        if packets and report.quantized_ops and not self.options.canonicalize_qnn:
-            report.diagnostics += scalar_nodes(self._program, [counted.whole for counted in packets])
 
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from converters.diagnostics import Code, Diagnostic, warning
+from converters.engines.engine import Packets
 from converters.ir import Graph, Origin, Role, ops
 from converters.ir.types import is_float
 from converters.loops.fusion import work_of
@@ -37,7 +38,15 @@ def warn_about_float_work(graph: Graph, report: Report, vectorizes_floats: bool)
     return graph
 
 
-def scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:
+def note_packets(report: Report, program: Program | None, packets: Sequence[Packets]) -> None:
+    """With the `program`, it also warns of what stayed scalar."""
+    for kernel, counted in zip(report.kernels, packets, strict=True):
+        kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
+    if program:
+        report.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
+
+
+def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:
     """If too much of a run is scalar, a warning for each of the nodes that take most of that."""
     by_node: Counter[Origin] = Counter()
     in_float = set()
