@@ -114,6 +114,11 @@ class Options(BaseModel):
     def _only_flags_are_booleans(cls, given: Any, info: ValidationInfo) -> Any:
         return given if cls.model_fields[info.field_name or ""].annotation is bool else _no_boolean(given)
 
+    @classmethod
+    def upgraded(cls, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options in the report of any release, as this one takes them."""
+        return stored
+
 
 TargetOptions = TypeVar("TargetOptions", bound=Options)
 

@@ -26,7 +26,7 @@ def recheck(model: Path, folder: Path, out: Path, inputs: Samples = None, progre
         stored, bundle = read_report(folder), open_bundle(folder)
         report.target, report.options = stored.target, stored.options
         _look_for_changes(folder, stored, report)
-        options = find_target(stored.target).parse_options(stored.options)
+        options = find_target(stored.target).stored_options(stored.options)
         with unpacked(model, options.archive_member) as path:
             with recorder.stage("import"):
                 conversion = _read(path, folder, stored, options, inputs, recorder)

@@ -188,6 +188,17 @@ class DeviceUse(BaseModel):
     peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
 
 
+class QnnNeeds(BaseModel):
+    """What a device needs to load an HTP context binary."""
+
+    qnn_version: str = Field(description="The runtime must be this release of QNN, or a later one.")
+    soc: str = Field(description="The chip that it was compiled for.")
+    soc_model: int
+    arch: str
+    chips: list[str] = Field(description="The known chips of that architecture that have all that the model uses.")
+    needs_float16: bool
+
+
 class PassRun(BaseModel):
     name: str
     seconds: float
@@ -237,6 +248,7 @@ class Report(BaseModel):
     quantized_from: str | None = Field(None, description="With that option, the SHA-256 of the float model's file.")
     kernels: list[Kernel] = []
     device_use: DeviceUse | None = None
+    qnn: QnnNeeds | None = None
     emulation_estimate_seconds: float | None = None
     stages: list[Stage] = []
     artifacts: list[Artifact] = []

@@ -74,7 +74,9 @@ class Conversion:
             self.samples = [matched_to(types, sample, source.bfloat16_edges) for sample in self.samples]
             self.inputs = self.samples[0]
         report.upgrades = list(source.upgrades)
-        self.imported, refusals = source.import_graph(types)
+        self.imported, refusals = (source.import_with_grids if self.compiler.needs_grids else source.import_graph)(
+            types
+        )
         report.diagnostics += refusals
         if self.imported is not None:
             self.recorder.keep_graph(self.imported)
@@ -84,11 +86,18 @@ class Conversion:
     def compile(self) -> None:
         if self.imported is None:
             raise ConversionError
+        file = None if self.recorder.report.errors else self.source.onnx_file
+        try:
+            self._lower(self.imported)
+        except ConversionError:
+            if file is None or not self.compiler.emit_as_written(file, self.recorder):
+                raise
+
+    def _lower(self, graph: Graph) -> None:
         compiler, recorder, report = self.compiler, self.recorder, self.recorder.report
 
         # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
-        graph = self.imported
-        for stage in compiler.stages(self.imported):
+        for stage in compiler.stages(graph):
             graph = recorder.run_stage(stage, graph)
         recorder.stop_on_errors()
         self.source.release_pages()  # What was folded won't be read again.
@@ -96,7 +105,7 @@ class Conversion:
         for infos, values in ((report.inputs, graph.inputs), (report.outputs, graph.outputs)):
             for info in infos:
                 info.artifact_dtype = compiler.storage_type(values[info.name].dtype).name
-        compiler.emit(Model(graph, self.source.onnx_file), recorder)
+        compiler.emit(Model(graph), recorder)
         report.constraints = list(map(str, self.symbols.constraints))
 
     @cached_property

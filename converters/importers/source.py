@@ -80,6 +80,10 @@ class Source(ABC):
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         """Nodes at fault become opaque ops, so later stages can add their own findings."""
 
+    def import_with_grids(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        """With each quantized op as a float one between a dequantize and a quantize, if the format has the scales."""
+        return self.import_graph(types)
+
     def quantization_forms(self) -> list[QuantizationForm]:
         """Those that its operators belong to."""
         return []

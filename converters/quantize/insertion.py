@@ -7,20 +7,16 @@ import numpy as np
 from converters.engines.reference import Arrays
 from converters.ir import Array, DType, Graph, Value, ops
 from converters.ir.builder import credited_to
-from converters.ir.ops import Quantization
 from converters.ir.rewrite import rebuilt, rewrite_graph
-from converters.ir.types import F32, I8, I16, compact
+from converters.ir.types import I8, I16, compact
 from converters.passes.quantization.sink import keeps_values, with_constant
 from converters.quantize.layers import Layer
 from converters.quantize.plan import FLOAT, WIDE_WEIGHTS, Plan
 from converters.quantize.simulator import Simulator
 from converters.quantize.weights import Rounded, bias_in_sums, mean_result
+from converters.targets.onnx.grids import on_grid
 
 _LARGE_CONSTANT = 4096  # Elements. A smaller one is not worth rounding.
-
-
-def _on_grid(x: Value, grid: Quantization) -> Value:
-    return grid.dequantize(grid.quantize(x.astype(F32)))
 
 
 def _built(layer: Layer, operands: dict[Value, Value]) -> Value:
@@ -38,19 +34,19 @@ def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value])
     def insert(op: Value, new: Mapping[Value, Value]) -> Value | None:
         def operand(x: Value) -> Value:
             is_input = not x.operands and x in plan.stored
-            return _on_grid(x, plan.stored[x]) if is_input else new[x]
+            return on_grid(x, plan.stored[x]) if is_input else new[x]
 
         if op in inner:
             return op  # Its layer builds it.
         if op in layers.views:
             view, grid = rebuilt(op, [operand(x) for x in op.operands]), plan.grid_stored(op)
-            return _on_grid(view, grid) if grid and not (keeps_values(op) or op.prim is ops.convert) else view
+            return on_grid(view, grid) if grid and not (keeps_values(op) or op.prim is ops.convert) else view
         if (layer := layers.by_result.get(op)) is None:
             return None
         operands = {x: operand(x) for one in layer.ops for x in one.operands if x not in layer.ops}
-        operands |= {x: _on_grid(operands[x], grid) for x in layer.reads if (grid := plan.grid_read(layer, x))}
+        operands |= {x: on_grid(operands[x], grid) for x in layer.reads if (grid := plan.grid_read(layer, x))}
         result = build(layer, operands)
-        return _on_grid(result, plan.stored[op]) if op in plan.stored else result
+        return on_grid(result, plan.stored[op]) if op in plan.stored else result
 
     return rewrite_graph(layers.graph, insert)
 
@@ -138,30 +134,3 @@ def _is_rounded(x: Value, op: Value) -> bool:
     if not x.is_constant or x.size == 1 or not np.isfinite(compact(x.array)).all():
         return False
     return with_constant(op) is None or compact(x.array).size == x.array.size > _LARGE_CONSTANT
-
-
-def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
-    """For a product that was flattened to be a Gemm."""
-    grid, unclamped = Quantization.of(op), x.operands[0] if x.prim is ops.clamp else x
-    if grid is None or unclamped.prim is not ops.reshape or unclamped.operands[0].attrs.get("op_type") != "Gemm":
-        return None
-    with credited_to(x):
-        flat = x.with_operands(*unclamped.operands) if x.prim is ops.clamp else unclamped.operands[0]
-    return grid.quantize(_on_grid(flat, grid).reshape(x.shape))
-
-
-def with_grids_restated(graph: Graph) -> Graph:
-    """Other tools know that an op is quantized by a dequantize right before it, and a quantize right after."""
-
-    def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim is ops.quantize:
-            return _quantized_before_reshaping(op, new[op.operands[0]])
-        moves = op.attrs["op_type"] in ("MaxPool", "Gather") if "op_type" in op.attrs else keeps_values(op)
-        if not moves or op.prim is ops.concat or (x := new[op.operands[0]]).prim is not ops.dequantize:
-            return None
-        grid = Quantization.of(x)
-        if grid is None or not grid.per_tensor or x.operands[0].is_constant:
-            return None
-        return _on_grid(op.with_operands(*(new[one] for one in op.operands)), grid)
-
-    return rewrite_graph(graph, restate)

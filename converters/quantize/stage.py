@@ -25,13 +25,14 @@ from converters.quantize import findings
 from converters.quantize.calibration import calibrate
 from converters.quantize.float_model import layers_of, legal_form, open_twins, require_same_results
 from converters.quantize.floors import floors_of, named_layers, require_matches
-from converters.quantize.insertion import Inserter, with_grids_restated
+from converters.quantize.insertion import Inserter
 from converters.quantize.loss import Loss, decibels
 from converters.quantize.plan import Plan
 from converters.quantize.search import Trials, best_calibrated, costs_of, meeting_goal
 from converters.quantize.simulator import Simulator
 from converters.report import Quantization
 from converters.targets.compiler import Compiler
+from converters.targets.onnx.grids import with_grids_restated
 from converters.targets.onnx.native import in_native_form
 from converters.targets.onnx.writer import write_native
 from converters.targets.recorder import Recorder

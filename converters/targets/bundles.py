@@ -23,4 +23,4 @@ def read_report(folder: Path) -> Report:
 def open_bundle(folder: Path) -> Bundle:
     report = read_report(folder)
     target = find_target(report.target)
-    return target.compiler(target.parse_options(report.options)).bundle(folder, report)
+    return target.compiler(target.stored_options(report.options)).bundle(folder, report)

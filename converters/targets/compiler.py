@@ -36,7 +36,6 @@ FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized), rewriti
 @dataclass(frozen=True)
 class Model:
     graph: Graph  # Legal for the target.
-    onnx_file: OnnxFile | None = None  # The source, for a vendor's compiler that reads only ONNX.
 
 
 @dataclass(frozen=True)
@@ -71,6 +70,11 @@ class Compiler(ABC, Generic[TargetOptions]):
     def keeps_dimensions_open(self) -> bool:
         return False
 
+    @property
+    def needs_grids(self) -> bool:
+        """Whether it takes quantized layers only by their scales, and not as exact integer arithmetic."""
+        return False
+
     def warm_up(self) -> None:
         """Starts loading the engines that the options will need, while the model is converted."""
         return
@@ -98,6 +102,10 @@ class Compiler(ABC, Generic[TargetOptions]):
     @abstractmethod
     def emit(self, model: Model, recorder: Recorder) -> None:
         """Writes the bundle's files, in one or more stages."""
+
+    def emit_as_written(self, file: OnnxFile, recorder: Recorder) -> bool:
+        """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
+        return False
 
     def storage_type(self, dtype: DType) -> DType:
         """How the artifact declares a type of the legal graph."""

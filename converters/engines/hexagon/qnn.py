@@ -1,16 +1,26 @@
 """Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
 
+import runpy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
-from converters.engines.isolation import isolated
-from converters.formats.artifacts import QNN_CONTEXT_MODEL
+from converters.engines.isolation import EngineUnavailable, isolated
+from converters.engines.onnx.runtimes import run_file
+from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_MODEL
 from converters.ir import Array, TensorType
+
+
+def installed_version() -> str | None:
+    """Of QNN itself. It is read from the package's files, since importing that loads ONNX Runtime."""
+    if (spec := find_spec("onnxruntime_qnn")) is None or spec.origin is None:
+        return None
+    return str(runpy.run_path(str(Path(spec.origin).with_name("build_and_package_info.py")))["qnn_version"])
 
 
 @cache
@@ -70,6 +80,10 @@ class QnnEngine(Engine):
         return "arithmetic"
 
     def describe(self) -> str:
+        if installed_version() is None:
+            raise EngineUnavailable(
+                "Qualcomm's onnxruntime-qnn is not installed.", "Run `pip install onnxruntime-qnn`."
+            )
         return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
 
     def seconds_per_sample(self, work: int) -> float:
@@ -79,3 +93,24 @@ class QnnEngine(Engine):
         wrapper = self.folder.absolute() / QNN_CONTEXT_MODEL
         named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
         return Run(isolated(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())
+
+
+@dataclass(frozen=True)
+class UncompiledEngine(Engine):
+    """For a bundle that was made without Qualcomm's package."""
+
+    folder: Path
+    input_names: list[str]
+    output_names: list[str]
+
+    @property
+    def half_precision(self) -> HalfPrecision:
+        return "arithmetic"  # The graph's own formulas are only as exact as float16 needs.
+
+    def describe(self) -> str:
+        return f"ONNX Runtime {version('onnxruntime')} on the CPU, running {QNN_MODEL}; nothing of Qualcomm's ran"
+
+    def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
+        results = run_file(self.folder.absolute() / QNN_MODEL, named)
+        return Run([[one[name] for name in self.output_names] for one in results], self.describe())

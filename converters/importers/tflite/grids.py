@@ -30,7 +30,8 @@ def _operands_of(grid: Grid, x: Value) -> tuple[Value, Value]:
 
 
 def dequantized(x: Value, grid: Grid) -> Value:
-    return ops.dequantize(x, *_operands_of(grid, x))
+    scale, zero = _operands_of(grid, x)
+    return x.astype(F32) * scale if x.dtype == I64 else ops.dequantize(x, scale, zero)  # That is a 16-bit layer's bias.
 
 
 def quantized(x: Value, grid: Grid) -> Value:

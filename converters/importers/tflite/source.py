@@ -77,9 +77,15 @@ class TfliteSource(LayeredSource, FileSource):
         return self._values
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        return self._import(types, is_exact=True)
+
+    def import_with_grids(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
+        return self._import(types, is_exact=False)
+
+    def _import(self, types: Mapping[str, TensorType], is_exact: bool) -> tuple[Graph | None, list[Diagnostic]]:
         if not self._outputs:
             raise damaged("it has no output")
-        walker = Walker(self._model, lambda: self._litert_refusal)
+        walker = Walker(self._model, lambda: self._litert_refusal, is_exact)
         graph, found, values = walker.graph({name: types[name] for name in self._inputs}, self._inputs, self._outputs)
         self._values, self._forms = self._values or values, sorted(walker.forms)
         return graph, found

@@ -35,6 +35,8 @@ from converters.report import QuantizationForm
 _INVALID_HINT = "Check the dimensions that you bound, and that LiteRT runs the model."
 _RESOURCE_OPERATORS = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FIRST_DATA_OPERAND = {"TRANSPOSE_CONV": 2}
+_ARITHMETIC_ON_ANY_TYPE = ("QUANTIZE", "RESIZE_BILINEAR")
+_WITH_STATE = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")  # Their inner grids are no operand's.
 
 Slots = dict[int, Any]  # What each tensor of a subgraph holds so far.
 
@@ -88,8 +90,9 @@ def _signed(x: Any, grid: Grid | None) -> Any:
 
 
 class Walker:
-    def __init__(self, model: Model, why_invalid: Callable[[], str | None]) -> None:
-        self._model, self._why_invalid = model, why_invalid
+    def __init__(self, model: Model, why_invalid: Callable[[], str | None], is_exact: bool) -> None:
+        """If it `is_exact`, quantized operators become LiteRT's own integer arithmetic."""
+        self._model, self._why_invalid, self._is_exact = model, why_invalid, is_exact
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
         self.forms: set[QuantizationForm] = set()
 
@@ -181,6 +184,8 @@ class Walker:
         def run(importer: Importer, operands: Sequence[Any], node: Node) -> list[Value]:
             return importer(operands, options, lambda: node)
 
+        if not self._is_exact and node.name in _ARITHMETIC_ON_ANY_TYPE and _is_activation(node.input_grids[0]):
+            return self._through_reals(any_op.find(node.name), node, operands, options)
         if importer := any_op.find(node.name):
             if node.name == "DEQUANTIZE" and node.input_grids[0] and operands[0].is_constant:
                 self.forms.add("weights")
@@ -193,11 +198,17 @@ class Walker:
             assert for_reals
             return run(for_reals, operands, node)
         self.forms.add("integer")
-        if for_grids:
+        if for_grids and (self._is_exact or for_reals is None or node.name in _WITH_STATE):
             signed = [grid and grid.as_signed() for grid in node.input_grids]
             as_signed = replace(node, input_grids=signed, output_grid=node.output_grid and node.output_grid.as_signed())
             first, *others = run(for_grids, list(map(_signed, operands, node.input_grids)), as_signed)
             return [_signed(first, node.output_grid), *others]
-        assert for_reals
+        return self._through_reals(for_reals, node, operands, options)
+
+    def _through_reals(
+        self, importer: Importer | None, node: Node, operands: Sequence[Any], options: Mapping[str, Any]
+    ) -> list[Value]:
+        assert importer
         reals = [dequantized(x, grid) if grid else x for x, grid in zip(operands, node.input_grids, strict=True)]
-        return [quantized(x, node.output) for x in run(for_reals, reals, node)]
+        results = importer(reals, options, lambda: node)
+        return [quantized(x, node.output) if is_float(x.dtype) else x for x in results]

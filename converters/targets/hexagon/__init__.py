@@ -1,8 +1,9 @@
 """Hexagon: C with HVX kernels, or a context binary from Qualcomm's own compiler."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from converters.formats.artifacts import (
     C_HEADER,
@@ -12,21 +13,23 @@ from converters.formats.artifacts import (
     HEXAGON_RUNNER,
     WEIGHTS,
 )
-from converters.options import CANONICALIZE_QNN, Options
+from converters.options import CANONICALIZE_QNN, Options, suggestion
+from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
 
 
 class HexagonOptions(Options):
     canonicalize_qnn: bool = Field(False, description=CANONICALIZE_QNN)
     backend: Literal["c", "qnn"] = Field(
-        "c", description="`c` gives C with HVX kernels. `qnn` gives an HTP context binary, and needs the extra `qnn`."
+        "c",
+        description="`c` gives C with HVX kernels. `qnn` gives ONNX for Qualcomm's compiler, and with the extra `qnn`, "
+        "an HTP context binary.",
     )
-    arch: Literal["v66", "v68", "v69", "v73"] = Field(
-        "v68", description="The Hexagon version to build for. With backend=qnn the default is v73."
+    arch: Arch = Field(
+        "v68", description="The Hexagon version to build for. The default follows `soc`, and with backend=qnn is v73."
     )
-    soc_model: int | None = Field(
-        None, ge=1, description="With backend=qnn, Qualcomm's number for the chip. The default follows `arch`."
-    )
+    soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
+    soc_model: int | None = Field(None, ge=1, description="With backend=qnn, the chip by Qualcomm's number for it.")
     emulation_seconds: float = Field(
         60,
         ge=0,
@@ -36,8 +39,33 @@ class HexagonOptions(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _qnn_default_arch(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _default_arch(cls, given: dict[str, Any]) -> dict[str, Any]:
+        named = BY_NAME.get(str(given.get("soc")).upper())
+        numbered = next((chip for chip in CHIPS if str(chip.number) == str(given.get("soc_model"))), None)
+        if chip := named or numbered:
+            return {"arch": chip.arch, **given}
         return {"arch": "v73", **given} if given.get("backend") == "qnn" else given
+
+    @field_validator("soc")
+    @classmethod
+    def _known_chip(cls, name: str | None) -> str | None:
+        if name is not None and name.upper() not in BY_NAME:
+            raise ValueError(f"the chip is not known. {suggestion(name.upper(), BY_NAME)}")
+        return name and name.upper()
+
+    @property
+    def chip(self) -> Chip:
+        """For backend=qnn. A number that is not listed is taken on trust."""
+        if self.soc:
+            return BY_NAME[self.soc]
+        if self.soc_model:
+            return BY_NUMBER.get(self.soc_model) or Chip(f"soc_model {self.soc_model}", self.soc_model, self.arch, True)
+        return default_chip(self.arch)
+
+    @classmethod
+    def upgraded(cls, stored: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Some bundles state an `arch` that their `soc_model` overruled."""
+        return {**stored, "arch": chip.arch} if (chip := BY_NUMBER.get(stored.get("soc_model", 0))) else stored
 
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:
@@ -47,6 +75,10 @@ class HexagonOptions(Options):
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
         if self.backend == "c" and self.soc_model:
             raise ValueError("soc_model needs backend=qnn")
+        if self.soc and self.soc_model not in (None, self.chip.number):
+            raise ValueError(f"soc={self.soc} is soc_model {self.chip.number}, not {self.soc_model}. Give one of them")
+        if (self.soc or self.soc_model) and self.chip.arch != self.arch:
+            raise ValueError(f"{self.chip.name} is {self.chip.arch}, not {self.arch}. Leave arch out")
         return self
 
 

@@ -67,7 +67,7 @@ def _softmax_with_one_division(op: Value) -> Value:
 def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
     if options.backend == "c":
         return HexagonCompiler(options)
-    from converters.targets.hexagon.qnn import QnnCompiler
+    from converters.targets.hexagon.qnn.compiler import QnnCompiler
 
     return QnnCompiler(options)
 

@@ -85,7 +85,7 @@ def linear_convention(op: Value) -> str | None:
     return next((one for one in conventions if all(matches(one, *axis) for axis in axes)), None)
 
 
-def _has_form(op: Value) -> bool:
+def has_form(op: Value) -> bool:
     if op.prim in _AT_ANY_TYPE:
         return True
     if not op.operands:
@@ -108,7 +108,7 @@ def _has_form(op: Value) -> bool:
     return len(op.attrs["axes"]) == 1 if op.prim is ops.softmax else op.prim in _OF_FLOATS
 
 
-LEGALITY = Legality("ONNX", lambda op: None if _has_form(op) else f"this form of {op.prim} does not exist")
+LEGALITY = Legality("ONNX", lambda op: None if has_form(op) else f"this form of {op.prim} does not exist")
 
 
 @LEGALITY.rule(ops.bitcast)

@@ -27,7 +27,7 @@ onnx_node.worth_folding = lambda *_, **__: False
 _FORMS = ByPrimitive[Value]()  # Each takes the op, and its new operands.
 
 
-def _node(op_type: str, type: TensorType, *operands: Value, **attributes: Any) -> Value:
+def native_node(op_type: str, type: TensorType, *operands: Value, **attributes: Any) -> Value:
     return onnx_node(*operands, op_type=op_type, type=type, attributes=tuple(attributes.items()))
 
 
@@ -40,7 +40,7 @@ def _moved(x: Value, source: int, destination: int) -> Value:
 
 def _on_channels_first(op: Value, op_type: str, x: Value, *others: Value, **attributes: Any) -> Value:
     type = TensorType(op.dtype, (op.shape[0], op.shape[-1], *op.shape[1:-1]))
-    return ops.move_axis(_node(op_type, type, ops.move_axis(x, -1, 1), *others, **attributes), 1, -1)
+    return ops.move_axis(native_node(op_type, type, ops.move_axis(x, -1, 1), *others, **attributes), 1, -1)
 
 
 def _window_attributes(window: ops.Window) -> dict[str, Any]:
@@ -80,7 +80,9 @@ def _layer_norm(op: Value, x: Value) -> Value:
     perm = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     rows = x.transpose(perm)
     ones = ops.full(rows.shape[-len(axes) :], 1, x.dtype)
-    normalized = _node("LayerNormalization", rows.type, rows, ones, axis=-len(axes), epsilon=float(op.attrs["epsilon"]))
+    normalized = native_node(
+        "LayerNormalization", rows.type, rows, ones, axis=-len(axes), epsilon=float(op.attrs["epsilon"])
+    )
     return normalized.transpose(ops.inverse(perm))
 
 
@@ -98,7 +100,7 @@ def _gather(op: Value, new: Mapping[Value, Value]) -> Value:
         taken = ops.minimum(ops.maximum(new[indices].astype(I64), 0), length - 1)
     else:
         taken = ops.clip(new[indices].astype(I64), 0, length - 1)
-    return _node("Gather", op.type, new[x], taken, axis=op.attrs["axis"])
+    return native_node("Gather", op.type, new[x], taken, axis=op.attrs["axis"])
 
 
 @_FORMS.register(ops.scatter)
@@ -107,7 +109,9 @@ def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
     rows, longer = x.shape[0], ops.pad_axis(x, 0, 0, 1, 0)
     places = ops.select((indices >= 0) & (indices < rows), indices, rows).astype(I64)
     places = places.reshape((product_of(indices.shape), 1))
-    return _node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])[:rows]
+    return native_node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])[
+        :rows
+    ]
 
 
 def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
@@ -121,7 +125,9 @@ def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
     absorb(product)
     rows = x.reshape((product_of(x.shape[:-1]), x.shape[-1]))
     vector = bias.with_operands(*(part.reshape((-1,)) for part in bias.operands))
-    return _node("Gemm", TensorType(op.dtype, (rows.shape[0], op.shape[-1])), rows, weight, vector).reshape(op.shape)
+    return native_node("Gemm", TensorType(op.dtype, (rows.shape[0], op.shape[-1])), rows, weight, vector).reshape(
+        op.shape
+    )
 
 
 def _with_native_ops(graph: Graph) -> Graph:

@@ -1,29 +1,19 @@
 """Matrix products, convolutions and pools, brought to the few forms that TOSA has."""
 
-import math
 from dataclasses import replace
 
 from converters.ir import Value, ops
 from converters.ir.types import I8, I16, is_float, lowest
-from converters.passes import zero_points
+from converters.passes import fewer_axes, zero_points
 from converters.targets.tosa import native
 from converters.targets.tosa.legality import LEGALITY, leftover, within_level
 
 LEGALITY.rule(ops.conv, ops.conv_transpose, ops.matmul)(zero_points.with_signed_operands)
+LEGALITY.rule(ops.matmul)(fewer_axes.matmul_of_rank_3)
 
 
 def _has_native_type(op: Value) -> bool:
     return op.operands[0].dtype == I8 or is_float(op.dtype)
-
-
-@LEGALITY.rule(ops.matmul)
-def _matmul_of_rank_3(op: Value) -> Value | None:
-    a, b = op.operands
-    if a.rank == b.rank == 3:
-        return None
-    batch = math.prod(b.shape[:-2])
-    matrices = a.reshape((batch, -1, a.shape[-1])), b.reshape((batch, *b.shape[-2:]))
-    return op.with_operands(*matrices).reshape(op.shape)
 
 
 def _is_native_pool(op: Value) -> bool:

@@ -1,0 +1,170 @@
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
+from converters.engines.engine import Engine
+from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
+from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
+from converters.formats.onnx.file import OnnxFile
+from converters.ir import Array, Graph, Origin, Role
+from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.legalize import legalize
+from converters.report import QnnNeeds, QuantizedOp, Report
+from converters.targets.compiler import SIMPLIFY, Compiler, Model
+from converters.targets.hexagon import HexagonOptions
+from converters.targets.hexagon.chips import CHIPS
+from converters.targets.hexagon.qnn.activations import fuse_activations
+from converters.targets.hexagon.qnn.as_written import prepared_model
+from converters.targets.hexagon.qnn.context import build_context, origin_of, usage_note
+from converters.targets.hexagon.qnn.control import flatten_control_flow
+from converters.targets.hexagon.qnn.element_types import narrow_inside, widen_integers
+from converters.targets.hexagon.qnn.grids import compute_other_grids, state_grids
+from converters.targets.hexagon.qnn.groups import float_nodes, settle_groups
+from converters.targets.hexagon.qnn.halves import fit_constants, scale_statistics
+from converters.targets.hexagon.qnn.legality import LEGALITY, check_ranks
+from converters.targets.hexagon.qnn.native import write_for_qnn
+from converters.targets.hexagon.qnn.unrepresentable import first_unrepresentable
+from converters.targets.recorder import Recorder
+
+_INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
+_LARGEST_FILE = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class QnnCompiler(Compiler[HexagonOptions]):
+    @property
+    def mixes_widths(self) -> bool:
+        return False
+
+    @property
+    def needs_grids(self) -> bool:
+        return True
+
+    def stages(self, imported: Graph) -> list[Stage]:
+        return [
+            Stage("simplify", [rewriting(flatten_control_flow), *SIMPLIFY]),
+            Stage("legalize", self.legalizing_passes()),
+        ]
+
+    def legalizing_passes(self) -> list[Pass]:
+        return [
+            reporting(narrow_inside),
+            rewriting(compute_other_grids),
+            rewriting(state_grids),
+            rewriting(widen_integers),
+            rewriting(fuse_normalizations),
+            rewriting(fuse_activations),
+            rewriting(scale_statistics),
+            reporting(legalize, LEGALITY),
+            reporting(fit_constants),
+            reporting(check_ranks),
+        ]
+
+    def emit(self, model: Model, recorder: Recorder) -> None:
+        graph, report = model.graph, recorder.report
+        if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
+            message = "The weights are over 2 GB, which no single ONNX file can be."
+            raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
+        origins = {origin.node: origin for op in graph.ops for origin in op.origins}
+        with recorder.stage("emit"):
+            written = write_for_qnn(graph)
+            routes = settle_groups(written)
+            _keep_listing(written, recorder)
+            recorder.code = [
+                (x.op_type, [found.node]) for x in written.graph.node if (found := origin_of(x.name, origins))
+            ]
+        in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
+        report.quantized_ops = _quantized_ops(routes, origins)
+        if in_float and not self.options.chip.has_float16:
+            report.diagnostics.append(self._no_float16(in_float))
+        self._deliver(written, origins, bool(in_float), recorder)
+
+    def emit_as_written(self, file: OnnxFile, recorder: Recorder) -> bool:
+        """QNN has some fused operators that it runs only in the source's own form."""
+        report = recorder.report
+        if installed_version() is None:
+            return False
+        written = prepared_model(file.load(weights=True), report.inputs, report.outputs)
+        try:
+            self._deliver(written, {}, True, recorder)
+        except ConversionError:
+            return False
+        refused = [f'"{found.node}"' for found in report.errors if found.node]
+        message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
+        hint = "The rewrites for float16, and for what QNN gets wrong, were not made. So keep verification on."
+        report.diagnostics = [found for found in report.diagnostics if found.severity != "error"]
+        report.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
+        report.quantized_ops = []
+        for info in (*report.inputs, *report.outputs):
+            info.artifact_dtype = info.dtype
+        return True
+
+    def _deliver(
+        self, model: onnx.ModelProto, origins: Mapping[str, Origin], has_floats: bool, recorder: Recorder
+    ) -> None:
+        chip, report, version = self.options.chip, recorder.report, installed_version()
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, path := Path(folder, QNN_MODEL))
+            if version:
+                with recorder.stage("compile"):
+                    recorder.keep_files(*build_context(path, recorder.out, chip, origins))
+            shutil.move(path, recorder.out / QNN_MODEL)
+        recorder.keep_files(QNN_MODEL)
+        if not version:
+            message = (
+                f"Only {QNN_MODEL} was made: a context binary needs Qualcomm's onnxruntime-qnn, under its own licence."
+            )
+            report.diagnostics.append(
+                warning(Code.MISSING_EXTRA, message, f"Compile it with your own SDK. Or: {_INSTALL}")
+            )
+            return
+        alike = [x.name for x in CHIPS if x.arch == chip.arch and (x.has_float16 or not has_floats)]
+        report.qnn = QnnNeeds(
+            qnn_version=version,
+            soc=chip.name,
+            soc_model=chip.number,
+            arch=chip.arch,
+            chips=alike,
+            needs_float16=has_floats,
+        )
+        recorder.write_texts({QNN_GUIDE: usage_note(report.qnn)})
+
+    def _no_float16(self, nodes: list[Origin]) -> Diagnostic:
+        names = first_few([f'"{origin.node}"' for origin in dict.fromkeys(nodes)])
+        message = f"{self.options.chip.name} has no float16, so it can't run {names}, which are in float."
+        return warning(
+            Code.NO_FLOAT16, message, "Use quantize=int8, or name a chip that has float16, such as soc=SM8550."
+        )
+
+    def engine(self, folder: Path, report: Report) -> Engine:
+        inputs, outputs = [x.name for x in report.inputs], [x.name for x in report.outputs]
+        if QNN_CONTEXT_MODEL not in (artifact.name for artifact in report.artifacts):
+            return UncompiledEngine(folder, inputs, outputs)
+        return QnnEngine(folder, self.options.chip.arch, self.options.chip.number, inputs, outputs)
+
+    def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
+        return first_unrepresentable(imported, inputs)
+
+
+def _keep_listing(model: onnx.ModelProto, recorder: Recorder) -> None:
+    nodes = model.graph.node
+    listing = "".join(f"{list(node.output)!a} = {node.op_type}({list(node.input)!a})\n" for node in nodes)
+    recorder.keep_ir(listing, Counter(node.op_type for node in nodes))
+
+
+def _quantized_ops(routes: Mapping[str, str | None], origins: Mapping[str, Origin]) -> list[QuantizedOp]:
+    entries: dict[str, QuantizedOp] = {}
+    for name, reason in routes.items():
+        origin = origin_of(name, origins)
+        if origin and origin.role is Role.COMPUTE and (reason or origin.node not in entries):
+            route: Literal["float", "kernel"] = "float" if reason else "kernel"
+            entries[origin.node] = QuantizedOp(node=origin.node, op=origin.op, route=route, reason=reason)
+    return list(entries.values())

@@ -1,0 +1,51 @@
+"""What the HTP takes and gets right. `python -m benchmarks.qnn_sweep` writes support.json; nobody edits it by hand."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from converters.ir import Value, ops
+from converters.ir.types import short_name
+
+SUPPORT_FILE = Path(__file__).with_name("support.json")
+
+
+@cache
+def support() -> Any:
+    """`forms`: by form and element type, the highest rank that works, or why none does. `groups`: by ONNX operator and
+    width, how it fares between a dequantize and a quantize."""
+    return json.loads(SUPPORT_FILE.read_bytes())
+
+
+def _variant(op: Value) -> str | None:
+    """What sets an op apart from others of its primitive, as far as the HTP is concerned."""
+    window = op.attrs.get("window")
+    if op.prim in (ops.conv, ops.conv_transpose) and window:
+        is_wide = op.prim is ops.conv and not window.pads_below_kernel and max(window.dilations) == 1
+        return "wide_pads" if is_wide else "dilated" if max(window.dilations) > 1 else None
+    if op.prim is ops.convert:
+        return f"to_{short_name(op.dtype)}"
+    if op.prim is ops.slice_:
+        return "strided" if max(op.attrs["strides"]) > 1 else None
+    if op.prim in (ops.divide, ops.power):
+        other = op.operands[1]
+        return None if not other.is_constant else "by_constant" if other.shape != op.shape else "by_whole_constant"
+    return op.attrs.get("kind")
+
+
+def form_of(op: Value) -> tuple[str, str]:
+    """Such as "reduce.sum" and "i32"."""
+    variant, data = _variant(op), op.operands[1 if op.prim is ops.select else 0]
+    return f"{op.prim.name}.{variant}" if variant else op.prim.name, short_name(data.dtype)
+
+
+def rank_of(op: Value) -> int:
+    return max(x.rank for x in (op, *op.operands))
+
+
+def highest_rank(op: Value) -> int:
+    """At which the op's form works, or −1."""
+    form, dtype = form_of(op)
+    found = support()["forms"].get(form, {}).get(dtype)
+    return found if isinstance(found, int) else -1

@@ -1,0 +1,48 @@
+"""Explains a failed verification by values that the HTP can't hold."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from converters.diagnostics import Code, Diagnostic, NodeError
+from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir.interpreter import evaluate, interpret
+from converters.ir.types import F64, I32, converted, highest, is_float, is_integer
+
+_WRAPPING = (ops.add, ops.subtract, ops.multiply, ops.shift_left)
+_EXACT_IN_HALF = 2048
+
+
+def _why(graph: Graph, op: Value, operands: list[Array], result: Array) -> str | None:
+    given = [x for value, x in zip(op.operands, operands, strict=True) if not value.operands and not value.is_constant]
+    delivered = [result] if graph.is_output(op) else []
+    if any(is_float(x.dtype) and not np.isfinite(x).all() for x in (*given, *delivered)):
+        return "it meets an infinity or a NaN, which the HTP does not have"
+    if not is_integer(op.dtype):
+        return None
+    if any(is_integer(x.dtype) and converted(x, I32) is None for x in (*given, result)):
+        return f"it needs more than the HTP's int32 for its {op.dtype}"
+    if op.prim in _WRAPPING:
+        a, b = (x.astype(F64) for x in operands)
+        exact = a * 2**b if op.prim is ops.shift_left else op.with_operands(constant(a), constant(b)).array
+        return "its integers wrap around, where the HTP's saturate" if np.abs(exact).max() > highest(I32) else None
+    if op.prim is ops.convert and is_float(operands[0].dtype) and np.abs(result.astype(F64)).max() > _EXACT_IN_HALF:
+        return f"it makes an integer of a float over {_EXACT_IN_HALF}, from where float16 skips whole numbers"
+    return None
+
+
+def first_unrepresentable(graph: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
+    found: list[Diagnostic] = []
+
+    def checked(op: Value, operands: list[Array]) -> Array:
+        result = np.asarray(evaluate(op, operands))
+        if not found and op.origins and result.size and (reason := _why(graph, op, operands, result)):
+            hint = "Avoid such values, or use backend=c."
+            found.append(
+                op.origins[0].blame(NodeError(f"on the sample inputs {reason}", hint, Code.UNREPRESENTABLE_VALUE))
+            )
+        return result
+
+    with np.errstate(all="ignore"):
+        interpret(graph, inputs, checked)
+    return found[0] if found else None

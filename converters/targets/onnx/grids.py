@@ -1,0 +1,41 @@
+"""Quantized tensors as ONNX's other tools expect them."""
+
+from collections.abc import Mapping
+
+from converters.ir import Graph, Value, ops
+from converters.ir.builder import credited_to
+from converters.ir.ops import Quantization
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.types import F32
+from converters.passes.quantization.sink import keeps_values
+
+
+def on_grid(x: Value, grid: Quantization) -> Value:
+    return grid.dequantize(grid.quantize(x.astype(F32)))
+
+
+def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
+    """For a product that was flattened to be a Gemm."""
+    grid, unclamped = Quantization.of(op), x.operands[0] if x.prim is ops.clamp else x
+    if grid is None or unclamped.prim is not ops.reshape or unclamped.operands[0].attrs.get("op_type") != "Gemm":
+        return None
+    with credited_to(x):
+        flat = x.with_operands(*unclamped.operands) if x.prim is ops.clamp else unclamped.operands[0]
+    return grid.quantize(on_grid(flat, grid).reshape(x.shape))
+
+
+def with_grids_restated(graph: Graph) -> Graph:
+    """Other tools know that an op is quantized by a dequantize right before it, and a quantize right after."""
+
+    def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.quantize:
+            return _quantized_before_reshaping(op, new[op.operands[0]])
+        moves = op.attrs["op_type"] in ("MaxPool", "Gather") if "op_type" in op.attrs else keeps_values(op)
+        if not moves or op.prim is ops.concat or (x := new[op.operands[0]]).prim is not ops.dequantize:
+            return None
+        grid = Quantization.of(x)
+        if grid is None or not grid.per_tensor or x.operands[0].is_constant:
+            return None
+        return on_grid(op.with_operands(*(new[one] for one in op.operands)), grid)
+
+    return rewrite_graph(graph, restate)
