@@ -93,9 +93,9 @@ def elementwise(prim):
 
 def windowed(prim, pads, dilation=1, stride=2, **attrs):
     def build(e):
-        rank = len(e.shape) - 2
+        rank, channels = len(e.shape) - 2, 1 if prim is ops.average_pool else 4
         window = ops.Window((3,) * rank, (stride,) * rank, (dilation,) * rank, (pads,) * rank)
-        x = e.feed(e.data((2, *[7] * rank, 4)) - 5)
+        x = e.feed(e.data((1, *[7] * rank, channels)) - 5)
         if prim in (ops.pool, ops.average_pool):
             return prim(x, window=window, **attrs)
         return prim(x, constant(floats(6, *[3] * rank, 4)), constant(floats(6)), window=window, groups=1)
@@ -141,7 +141,8 @@ FORMS = [
     lambda e: ops.matmul(e.x(bits=8), e.x((*e.shape[:-2], 40, 7), 8)),
     lambda e: ops.resize(e.x(), axes=[1, 2], taps=[doubled(size) for size in e.shape[1:3]]),
     windowed(ops.pool, (2, 1), kind="max"),
-    windowed(ops.average_pool, (2, 1)),
+    windowed(ops.average_pool, (0, 0)),
+    windowed(ops.average_pool, (2, 2), stride=1),
     *(windowed(ops.conv, (1, 0), dilation) for dilation in (1, 2)),
     *(windowed(ops.conv_transpose, (1, -1), dilation) for dilation in (1, 2)),
     windowed(ops.conv, (4, 4), stride=1),
@@ -178,7 +179,7 @@ def sweep_forms() -> dict:
             (form, type_name), model = form_of(op), write_for_qnn(Graph(example.inputs, {"y": op}))
             outcome = verdict(model, example.feeds)
             if outcome != "works":
-                if outcome == "wrong" or rank <= USUAL_RANK:  # Then the ranks that passed did so by luck.
+                if rank <= USUAL_RANK or type_name not in found[form]:  # Then the ranks that passed did so by luck.
                     found[form][type_name] = outcome
                 break
             found[form][type_name] = rank

@@ -1,6 +1,6 @@
 """From ONNX to a context binary, its wrapper and its guide."""
 
-import re
+import bisect
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from onnx import helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.engines.hexagon.qnn import compile_context
-from converters.engines.isolation import EngineError
+from converters.engines.isolation import EngineError, EngineTimeout
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
 from converters.ir import Origin
 from converters.report import QnnNeeds
@@ -31,19 +31,50 @@ def origin_of(name: str, origins: Mapping[str, Origin]) -> Origin | None:
     return origins.get(name)
 
 
-def _failure(failure: EngineError, chip: Chip, origins: Mapping[str, Origin]) -> ConversionError:
-    """The compiler's own words are C++ locations, so they only go into the hint."""
-    names = re.findall(r"[Nn]ode '([^']+?)(?:_token_\d+)?'|[Oo]p '?([^' ]+)", str(failure))
-    found = [origin for pair in names for name in pair if (origin := origin_of(name, origins))]
+def _start_of(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
+    """Its first nodes. What they compute and don't read themselves becomes the outputs."""
+    (start := onnx.ModelProto()).CopyFrom(model)
+    del start.graph.node[count:], start.graph.output[:]
+    read = {name for node in start.graph.node for name in node.input}
+    unread = (name for node in start.graph.node for name in node.output if name not in read)
+    start.graph.output.extend(map(helper.make_empty_tensor_value_info, unread))
+    return start
+
+
+def _first_failing_node(model: onnx.ModelProto, chip: Chip) -> onnx.NodeProto:
+    """The compiler names none when it fails, so the model is bisected."""
+
+    def fails(last: int) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(_start_of(model, last + 1), path := Path(folder, "start.onnx"))
+            try:
+                compile_context(path, Path(folder, QNN_CONTEXT_MODEL), chip.arch, chip.number)
+            except EngineError:
+                return True
+        return False
+
+    return model.graph.node[bisect.bisect_left(range(len(model.graph.node) - 1), True, key=fails)]
+
+
+def _failure(failure: EngineError, model: Path, chip: Chip, origins: Mapping[str, Origin]) -> ConversionError:
+    """The compiler's own words are of its C++ source, so they only go into the hint."""
     ways = "backend=c" if chip.has_float16 else "quantize, a chip with float16, or backend=c"
     hint = f"Try {ways}. It said: {str(failure)[:400]}"
-    if found:
-        return ConversionError(
-            found[0].blame(NodeError(f"Qualcomm's compiler fails on it for {chip.name}", hint, Code.NOT_LEGALIZABLE))
-        )
-    return ConversionError(
-        error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler fails on this model for {chip.name}.", hint)
-    )
+    if not origins or isinstance(failure, EngineTimeout):
+        return ConversionError(error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler fails for {chip.name}.", hint))
+    node = _first_failing_node(onnx.load(model), chip)
+    origin = origin_of(node.name, origins) or Origin(node.name, node.op_type)
+    reason = f"Qualcomm's compiler fails on it for {chip.name}"
+    return ConversionError(origin.blame(NodeError(reason, hint, Code.NOT_LEGALIZABLE)))
+
+
+def _hold_constants(graph: onnx.GraphProto) -> None:
+    """An output that is a constant needs no node."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in [node for node in graph.node if node.op_type == "Identity" and node.input[0] in stored]:
+        graph.initializer.append(stored[node.input[0]])
+        graph.initializer[-1].name = node.output[0]
+        graph.node.remove(node)
 
 
 def build_context(model: Path, out: Path, chip: Chip, origins: Mapping[str, Origin]) -> list[str]:
@@ -53,8 +84,9 @@ def build_context(model: Path, out: Path, chip: Chip, origins: Mapping[str, Orig
         try:
             compile_context(model, path, chip.arch, chip.number)
         except EngineError as failure:
-            raise _failure(failure, chip, origins) from None
+            raise _failure(failure, model, chip, origins) from None
         wrapper = onnx.load(path if path.exists() else model)  # With no node taken, no wrapper is written.
+        _hold_constants(wrapper.graph)
         if rejected := [node for node in wrapper.graph.node if node.op_type != "EPContext"]:
             found = (origin_of(node.name, origins) or Origin(node.name, node.op_type) for node in rejected)
             raise ConversionError(*(origin.blame(_REJECTED) for origin in dict.fromkeys(found)))

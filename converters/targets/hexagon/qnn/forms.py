@@ -18,12 +18,23 @@ def support() -> Any:
     return json.loads(SUPPORT_FILE.read_bytes())
 
 
+def has_wide_pads(window: ops.Window) -> bool:
+    return any(max(pads) >= extent for pads, extent in zip(window.pads, window.extents, strict=True))
+
+
 def _variant(op: Value) -> str | None:
     """What sets an op apart from others of its primitive, as far as the HTP is concerned."""
     window = op.attrs.get("window")
-    if op.prim in (ops.conv, ops.conv_transpose) and window:
-        is_wide = op.prim is ops.conv and not window.pads_below_kernel and max(window.dilations) == 1
-        return "wide_pads" if is_wide else "dilated" if max(window.dilations) > 1 else None
+    if window:
+        traits = {
+            "3d": window.rank > 2,
+            "dilated": max(window.dilations) > 1,
+            "wide_pads": op.prim is ops.conv and has_wide_pads(window),
+            "padded": op.prim is ops.average_pool and (any(map(any, window.pads)) or op.operands[0].prim is ops.pad),
+        }
+        return (
+            ".".join([*([op.attrs["kind"]] if "kind" in op.attrs else []), *(x for x in traits if traits[x])]) or None
+        )
     if op.prim is ops.convert:
         return f"to_{short_name(op.dtype)}"
     if op.prim is ops.slice_:

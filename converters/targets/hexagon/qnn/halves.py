@@ -7,7 +7,7 @@ import numpy as np
 
 from converters.diagnostics import Code, warning
 from converters.ir import Graph, Trait, Value, constant, ops
-from converters.ir.builder import uniform_value
+from converters.ir.builder import OPAQUE, uniform_value
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, compact
 from converters.report import Report
@@ -116,7 +116,7 @@ def fit_constants(graph: Graph, report: Report) -> Graph:
         )
 
     def fit(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if not op.operands or op.regions or op.prim in (ops.quantize, ops.dequantize):
+        if not op.operands or op.regions or op.prim in (ops.quantize, ops.dequantize, OPAQUE):
             return None
         changes = {}
         if op.prim is ops.pad and op.dtype == F32:

@@ -29,9 +29,11 @@ def _why_illegal(op: Value) -> str | None:
         return "a loop that is long, or whose length depends on data, can't run"
     if op.prim in _ALWAYS or not op.operands:
         return None
+    if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
+        return "a layer norm over other axes than the last does not exist"
     if rank_of(op) <= highest_rank(op) and has_form(op):
         return None
-    return f"{op.prim} of {op.operands[0].dtype} does not exist in this form"
+    return f"{op.prim} of {op.operands[-1 if op.prim is ops.select else 0].dtype} does not exist in this form"
 
 
 LEGALITY = Legality("Qualcomm's HTP", _why_illegal)
@@ -94,12 +96,10 @@ def _with_fewer_axes(op: Value) -> Value | None:
         return None
     if Trait.ELEMENTWISE in op.prim.traits:
         return fewer_axes.flat_elementwise(op)
-    if op.prim in (ops.softmax, ops.layer_norm):
-        return _over_rows(op)
     return _WITH_FEWER_AXES[op.prim](op) if op.prim in _WITH_FEWER_AXES else None
 
 
-@_rule(ops.softmax)
+@_rule(ops.softmax, ops.layer_norm)
 def _over_rows(op: Value) -> Value:
     (x,), axes = op.operands, sorted(op.attrs["axes"])
     perm = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
@@ -133,8 +133,8 @@ def _convert_in_steps(op: Value) -> Value | None:
 
 
 @_rule(ops.negate)
-def _negate_by_product(op: Value) -> Value:
-    return op.operands[0] * -1
+def _negate_by_difference(op: Value) -> Value | None:
+    return native_node("Sub", op.type, constant(0, op.dtype), *op.operands) if op.rank <= _SAFE_RANK else None
 
 
 @_rule(ops.divide)
@@ -178,7 +178,7 @@ def _erf_by_tanh(op: Value) -> Value:
 
 
 @_rule(ops.pad)
-def _pad_by_concat(op: Value) -> Value:
+def pad_by_concat(op: Value) -> Value:
     (x,) = op.operands
     for axis, sizes in enumerate(op.attrs["pads"]):
         before, after = (ops.full(ops.replaced(x.shape, axis, size), op.attrs["value"], x.dtype) for size in sizes)
@@ -199,6 +199,18 @@ def _strides_by_gather(op: Value) -> Value | None:
             else native_node("Gather", TensorType(x.dtype, ops.replaced(x.shape, axis, size)), x, places, axis=axis)
         )
     return x
+
+
+@_rule(ops.average_pool)
+def _average_by_convolution(op: Value) -> Value | None:
+    """The HTP gets some padded averages wrong, even where the padding is an op of its own."""
+    (x,), window, channels = op.operands, op.attrs["window"], op.static_shape[-1]
+    if window.rank > 2:
+        return None
+    counts, taps = np.maximum(window.counts(x.shape[1:-1]), 1), math.prod(window.sizes)
+    filters, bias = constant(np.full((channels, *window.sizes, 1), 1 / taps, F32)), ops.full((channels,), 0, F32)
+    averages = ops.conv(x, filters, bias, window=window, groups=channels)
+    return averages if counts.min() == taps else averages * constant(taps / counts, F32)
 
 
 @_rule(ops.conv)

@@ -1,6 +1,7 @@
 """Writes a legal graph as ONNX, with the forms that are QNN's own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from onnx import ModelProto
 
@@ -8,6 +9,8 @@ from converters.ir import Graph, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32, I8, U8, U16, is_integer
 from converters.passes.quantization.sink import is_known
+from converters.targets.hexagon.qnn.forms import has_wide_pads
+from converters.targets.hexagon.qnn.legality import pad_by_concat
 from converters.targets.onnx.grids import with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.onnx.writer import write_native
@@ -43,11 +46,21 @@ def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Va
     return None
 
 
+def _would_take_in(user: Value, pad: Value) -> bool:
+    """ONNX Runtime moves a Pad into the window that follows it, where the HTP gets some padding wrong."""
+    if (window := user.attrs.get("window")) is None:
+        return False
+    pads = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(window.pads, pad.attrs["pads"][1:-1], strict=False))
+    return user.prim is not ops.conv or has_wide_pads(replace(window, pads=pads))
+
+
 def _with_own_forms(graph: Graph) -> Graph:
     def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[x] for x in op.operands]
         if op.prim is ops.convert:
             return _conversion(op, *operands)
+        if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
+            return pad_by_concat(op.with_operands(*operands))
         if op.prim is ops.gather:
             (x, indices), axis = operands, op.attrs["axis"]
             return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)

@@ -26,7 +26,8 @@ def _why(graph: Graph, op: Value, operands: list[Array], result: Array) -> str |
         a, b = (x.astype(F64) for x in operands)
         exact = a * 2**b if op.prim is ops.shift_left else op.with_operands(constant(a), constant(b)).array
         return "its integers wrap around, where the HTP's saturate" if np.abs(exact).max() > highest(I32) else None
-    if op.prim is ops.convert and is_float(operands[0].dtype) and np.abs(result.astype(F64)).max() > _EXACT_IN_HALF:
+    rounds = op.prim is ops.convert or (op.prim is ops.quantize and not op.operands[1].is_constant)
+    if rounds and is_float(operands[0].dtype) and np.abs(result.astype(F64)).max() > _EXACT_IN_HALF:
         return f"it makes an integer of a float over {_EXACT_IN_HALF}, from where float16 skips whole numbers"
     return None
 
