@@ -195,6 +195,8 @@ class Walker:
         if not _is_activation(data):
             if is_float(node.stated.dtype) and any(map(_is_activation, node.input_grids)):
                 self.forms.add("dynamic")
+                if not self._is_exact:
+                    return self._through_reals(for_reals, node, operands, options)
             assert for_reals
             return run(for_reals, operands, node)
         self.forms.add("integer")
@@ -210,5 +212,5 @@ class Walker:
     ) -> list[Value]:
         assert importer
         reals = [dequantized(x, grid) if grid else x for x, grid in zip(operands, node.input_grids, strict=True)]
-        results = importer(reals, options, lambda: node)
-        return [quantized(x, node.output) if is_float(x.dtype) else x for x in results]
+        results = importer(reals, options, lambda: replace(node, input_grids=[None] * len(reals)))
+        return [quantized(x, node.output) if is_float(x.dtype) and node.output_grid else x for x in results]

@@ -60,7 +60,7 @@ def _below_flip(op: Value, operands: list[Value]) -> Value | None:
     return ops.flip_sign(with_data(op, [x.operands[0] for x in data], operands, padding))
 
 
-def _below_dequantize(op: Value, operands: list[Value]) -> Value | None:
+def below_dequantize(op: Value, operands: list[Value]) -> Value | None:
     data = operands[: len(data_operands(op))]
     grids = [ops.Quantization.of(x) if x.prim is ops.dequantize else None for x in data]
     if (grid := grids[0]) is None or not all(other and grid.same_grid(other) for other in grids):
@@ -120,7 +120,7 @@ def sink_dequantize(graph: Graph) -> Graph:
             return _signed(op, operands)
         if keeps_values(op):
             sunk = _below_flip(op, operands)
-            return _below_dequantize(op, operands) if sunk is None else sunk
+            return below_dequantize(op, operands) if sunk is None else sunk
         # Arithmetic on weights alone, such as that of a batch norm whose parameters were quantized.
         if Trait.ELEMENTWISE in op.prim.traits and all(map(is_known, operands)):
             return op.with_operands(*map(known_value, operands))

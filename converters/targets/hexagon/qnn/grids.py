@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters.ir import Graph, Value, constant, ops
+from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, highest, is_integer, lowest
-from converters.passes.quantization.sink import data_operands, keeps_values, tightest
+from converters.passes.quantization.sink import below_dequantize, data_operands, is_known, keeps_values, tightest
 
 
 def _is_narrow(x: Value) -> bool:
@@ -33,6 +33,8 @@ def compute_other_grids(graph: Graph) -> Graph:
     """
 
     def compute(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if Trait.MOVEMENT in op.prim.traits and all(is_known(new[x]) for x in op.operands):
+            return below_dequantize(op, [new[x] for x in op.operands])  # Weights are moved as integers.
         if op.prim not in (ops.quantize, ops.dequantize):
             return None
         x, scale, zero = (new[operand] for operand in op.operands)

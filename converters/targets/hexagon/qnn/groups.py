@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from converters.ir import Array, constant, ops
 from converters.ir.types import F32, I8, U16
 from converters.targets.hexagon.qnn.forms import support
+from converters.targets.hexagon.qnn.halves import LARGEST_HALF
 from converters.targets.onnx.nodes import Names
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
@@ -84,18 +85,19 @@ class _Editor:
 def _separate_clips(edit: _Editor) -> None:
     """A clip before a quantize is dropped if the grid ends there anyway, and otherwise becomes a group of its own."""
     for node in edit.graph.node:
-        if (
-            node.op_type not in ("Relu", "Clip")
-            or edit.dequantizer(node.input[0])
-            or not (after := edit.quantizer(node))
-        ):
+        if node.op_type not in ("Relu", "Clip") or not (after := edit.quantizer(node)):
             continue
         scale, zero = map(edit.array, after.input[1:])
         bounds = [0, np.inf] if node.op_type == "Relu" else [edit.array(name) for name in node.input[1:]]
         (low, high), limits = np.rint(np.array(bounds) / scale) + zero, np.iinfo(zero.dtype)
         if low <= limits.min and high >= limits.max:
             after.input[0] = node.input[0]
-        elif node.input[0] in edit.producer and any(map(edit.dequantizer, edit.producer[node.input[0]].input)):
+            continue
+        if high >= limits.max and bounds[0] == 0:  # After a convolution, QNN drops such a Clip altogether.
+            node.op_type = "Relu"
+            del node.input[1:]
+        layer = edit.producer.get(node.input[0])
+        if layer is not None and layer.op_type != _DQ and any(map(edit.dequantizer, layer.input)):
             edit.regrid(node, *after.input[1:])
     edit.finish()
 
@@ -126,14 +128,16 @@ def _fold(edit: _Editor, source: NodeProto) -> str:
 
 
 def _run_in_float(edit: _Editor, node: NodeProto) -> None:
-    """QNN would take the node for a group, and refuse it, if a quantize followed it directly."""
+    """A Max that changes nothing parts it from its dequantize. Otherwise QNN would take it for a group, and ONNX Runtime
+    would quantize its weights."""
     for place, name in enumerate(node.input):
         if (source := edit.dequantizer(name)) and source.input[0] in edit.stored:
             node.input[place] = _fold(edit, source)
-    if (after := edit.quantizer(node)) and all(edit.dequantizer(name) for name in _data_inputs(node)):
-        after.input[0] = edit.insert(
-            after, "Max", after.input[0], edit.constant(np.finfo(np.float16).min.astype(F32), after.name)
-        )
+    places = [place for place, name in enumerate(node.input) if edit.dequantizer(name)]
+    could_be_group = edit.quantizer(node) and len(places) == len(_data_inputs(node))
+    if places and (could_be_group or node.op_type in _WITH_WEIGHTS):
+        lowest = edit.constant(np.array(-LARGEST_HALF, F32), node.name)
+        node.input[places[0]] = edit.insert(node, "Max", node.input[places[0]], lowest)
 
 
 def _fit_group(edit: _Editor, node: NodeProto, after: NodeProto) -> None:

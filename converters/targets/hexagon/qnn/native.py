@@ -5,15 +5,18 @@ from dataclasses import replace
 
 from onnx import ModelProto
 
-from converters.ir import Graph, Value, constant, ops
+from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32, I8, U8, U16, is_integer
 from converters.passes.quantization.sink import is_known
 from converters.targets.hexagon.qnn.forms import has_wide_pads
+from converters.targets.hexagon.qnn.halves import LARGEST_HALF
 from converters.targets.hexagon.qnn.legality import pad_by_concat
-from converters.targets.onnx.grids import with_grids_restated
+from converters.targets.onnx.grids import on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.onnx.writer import write_native
+
+_LONGEST_SAFE_KERNEL = 8
 
 
 def _conversion(op: Value, x: Value) -> Value | None:
@@ -54,6 +57,14 @@ def _would_take_in(user: Value, pad: Value) -> bool:
     return user.prim is not ops.conv or has_wide_pads(replace(window, pads=pads))
 
 
+def _has_long_kernel_on_an_input(conv: Value) -> bool:
+    """With a stride, the HTP gets that wrong. Any op between the two prevents it."""
+    x, window = conv.operands[0], conv.attrs["window"]
+    while x.prim in (ops.reshape, ops.transpose, ops.convert):
+        x = x.operands[0]
+    return not x.operands and max(window.sizes) > _LONGEST_SAFE_KERNEL and max(window.strides) > 1
+
+
 def _with_own_forms(graph: Graph) -> Graph:
     def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[x] for x in op.operands]
@@ -61,6 +72,9 @@ def _with_own_forms(graph: Graph) -> Graph:
             return _conversion(op, *operands)
         if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
             return pad_by_concat(op.with_operands(*operands))
+        if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
+            x, *others = operands
+            return op.with_operands(native_node("Max", x.type, x, constant(-LARGEST_HALF, F32)), *others)
         if op.prim is ops.gather:
             (x, indices), axis = operands, op.attrs["axis"]
             return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)
@@ -69,5 +83,34 @@ def _with_own_forms(graph: Graph) -> Graph:
     return rewrite_graph(graph, native)
 
 
+def _quantized_before_moving(graph: Graph) -> Graph:
+    """An op is a group only if the quantize follows it directly, and a change of layout may have come between."""
+    grids: dict[Value, ops.Quantization] = {}
+    for op in graph.ops:
+        x, is_moved = op.operands[0] if op.prim is ops.quantize else op, False
+        while (Trait.MOVEMENT in x.prim.traits or x.prim is ops.clamp) and x is not op and graph.has_one_use(x):
+            x, is_moved = x.operands[0], is_moved or x.prim is not ops.clamp
+        is_layer = any(operand.prim is ops.dequantize for operand in x.operands) and graph.has_one_use(x)
+        if is_moved and is_layer and (grid := ops.Quantization.of(op)):
+            grids[x] = grid
+
+    def quantize(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        return on_grid(op.with_operands(*(new[x] for x in op.operands)), grids[op]) if op in grids else None
+
+    return rewrite_graph(graph, quantize)
+
+
+def _quantized_once(graph: Graph) -> Graph:
+    def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.quantize or (x := new[op.operands[0]]).prim is not ops.dequantize:
+            return None
+        before, after = ops.Quantization.of(x), ops.Quantization.of(op)
+        return x.operands[0] if before and after and before.same_grid(after) else None
+
+    return rewrite_graph(graph, drop)
+
+
 def write_for_qnn(graph: Graph) -> ModelProto:
-    return write_native(with_grids_restated(in_native_form(_with_own_forms(graph))))
+    for change in (_with_own_forms, in_native_form, _quantized_before_moving, with_grids_restated, _quantized_once):
+        graph = change(graph)
+    return write_native(graph)
