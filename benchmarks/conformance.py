@@ -1,6 +1,6 @@
 """Runs the onnx package's operator tests on each target, and writes the support table.
 
-.venv/bin/python -m benchmarks.conformance [TARGET]... [--list-only]
+.venv/bin/python -m benchmarks.conformance [TARGET | qnn]... [--list-only]
 
 --list-only runs no case. It is enough after adding an operator that the onnx package has no cases for.
 """
@@ -22,6 +22,8 @@ from tests.conformance.cases import DISPUTED, all_cases, run_case
 from tests.conformance.operators import known_operators
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
+# A target and its options, by the name of their column.
+COLUMNS = {name: (name, {}) for name in TARGETS} | {"qnn": ("hexagon", {"backend": "qnn"})}
 
 
 @dataclass
@@ -34,10 +36,10 @@ class Sweep:
 
 
 def sweep(target: str) -> Sweep:
-    found = Sweep()
+    found, (name, options) = Sweep(), COLUMNS[target]
     for case in all_cases():
         with tempfile.TemporaryDirectory() as folder:
-            outcome, reason = run_case(case, target, Path(folder))
+            outcome, reason = run_case(case, name, Path(folder), **options)
         if outcome == "passed":
             found.passed[case.op] += 1
         elif outcome == "refused":
@@ -51,13 +53,16 @@ def sweep(target: str) -> Sweep:
 
 def page(table: dict) -> str:
     total = sum(row["cases"] for row in table.values())
-    sums = [sum(row["passed"].get(target, 0) for row in table.values()) for target in TARGETS]
+    sums = [sum(row["passed"].get(target, 0) for row in table.values()) for target in COLUMNS]
     lines = [
         "# ONNX operators",
         "",
         f"`python -m benchmarks.conformance` writes this page, from the operator tests of onnx {onnx.__version__}.",
         "Each case is converted, the delivered artifact is run on its target's engine, and the results are compared",
         "with the stored outputs. A case that doesn't pass is refused with a reason; a wrong one fails the sweep.",
+        "",
+        "`qnn` is `hexagon` with `backend=qnn`, on Qualcomm's emulation. A case is also refused there if the job",
+        "fails naming the node whose values the HTP can't hold, or if only the rounding noise of float16 excuses it.",
         "",
         "A case counts if it is deterministic, in the standard domain, not an `_expanded` twin, has only tensors of",
         "bool, 8- to 64-bit integers and float16, 32 or 64, and has no output whose shape depends on data. Operands",
@@ -67,13 +72,13 @@ def page(table: dict) -> str:
         "",
         *(f"- `{pattern}`: {why}." for pattern, (why, _) in DISPUTED.items()),
         "",
-        f"| Operator | Cases | {' | '.join(TARGETS)} |",
-        "|---" * (len(TARGETS) + 2) + "|",
+        f"| Operator | Cases | {' | '.join(COLUMNS)} |",
+        "|---" * (len(COLUMNS) + 2) + "|",
         f"| **All** | {total} | {' | '.join(f'{n} ({n / total:.1%})' for n in sums)} |",
     ]
     for name, row in table.items():
         if row["cases"]:
-            lines.append(f"| {name} | {row['cases']} | {' | '.join(str(row['passed'].get(t, 0)) for t in TARGETS)} |")
+            lines.append(f"| {name} | {row['cases']} | {' | '.join(str(row['passed'].get(t, 0)) for t in COLUMNS)} |")
     return "\n".join(lines) + "\n"
 
 
@@ -96,7 +101,7 @@ def main(targets: list[str]) -> int:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("targets", nargs="*", default=list(TARGETS))
+    parser.add_argument("targets", nargs="*", default=list(COLUMNS))
     parser.add_argument("--list-only", action="store_true")
     given = parser.parse_args()
     sys.exit(main([] if given.list_only else given.targets))

@@ -34,6 +34,13 @@ def test_no_case_is_wrong_and_supported_operators_stay_supported(target, part, t
 
 
 @pytest.mark.slow
+def test_no_case_is_wrong_on_qnn(tmp_path):
+    outcomes = {case.name: run_case(case, "hexagon", tmp_path, backend="qnn") for case in list(spread("qnn"))[::3]}
+    assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}
+    assert sum(outcome == "passed" for outcome, _ in outcomes.values()) > 0.85 * len(outcomes)
+
+
+@pytest.mark.slow
 def test_no_case_is_wrong_with_open_dimensions(tmp_path):
     outcomes = {case.name: run_case_with_open_dimensions(case, tmp_path) for case in list(spread("open"))[::5]}
     assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}

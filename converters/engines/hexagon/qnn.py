@@ -87,7 +87,7 @@ class QnnEngine(Engine):
         return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
 
     def seconds_per_sample(self, work: int) -> float:
-        return work / 2e8
+        return work / 1e8
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         wrapper = self.folder.absolute() / QNN_CONTEXT_MODEL

@@ -16,6 +16,7 @@ from converters.engines.hexagon import emulator, toolchain
 from converters.engines.isolation import EngineError
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, real
 
@@ -263,7 +264,9 @@ def test_nodes_that_stay_scalar_are_named(tmp_path):
     assert (warning.code, warning.node, warning.op) == ("scalar_node", "wide", "Mul") and "int64" in warning.hint
 
 
-@pytest.mark.parametrize("arch", ["v66", "v68", "v69", "v73"])
+@pytest.mark.parametrize(
+    "arch", ["v66", "v68", extended("v69"), extended("v73"), extended("v75"), extended("v79"), "v81"]
+)
 def test_each_arch(tmp_path, example, arch):
     report = converters.convert(
         example, "hexagon", tmp_path, arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}

@@ -1,62 +1,266 @@
+"""backend=qnn. Results come from Qualcomm's emulation of the context binary, and expected ones from ONNX Runtime."""
+
+import json
+import re
+import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper
 
 import converters
-from converters.targets.hexagon import qnn_source
-from tests.support.checks import assert_verified, codes
-from tests.support.models import Net, floats
-from tests.support.quantized import assert_within, every, grid
+from converters.engines.hexagon.qnn import installed_version
+from converters.ir import ops
+from converters.targets.hexagon.qnn import forms, legality
+from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.models import Net, floats, integers
+from tests.support.quantized import assert_within, every, grid, real
 
 
-@pytest.mark.parametrize("arch", ["v68", "v69", "v73"])
-def test_a_context_binary_and_its_wrapper(tmp_path, example, arch):
-    report = converters.convert(
-        example, "hexagon", tmp_path, backend="qnn", arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}
-    )
-    assert_verified(report)
-    assert {"model_ctx.onnx", "model_ctx_qnn.bin"} <= {artifact.name for artifact in report.artifacts}
-    assert [node.op_type for node in onnx.load(tmp_path / "model_ctx.onnx").graph.node] == ["EPContext"]
+def convert(net, folder, *outputs, **options):
+    model = net.save(folder / "m.onnx", *outputs)
+    return converters.convert(model, "hexagon", folder / "out", backend="qnn", inputs=net.feeds, **options)
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_rejected_nodes_are_listed(tmp_path, alone):
-    net = Net()
-    x = net.input("x", [2, 3])
-    y = net.Erf(x, name="first") if alone else net.Erf(net.Tanh(net.Erf(net.Relu(x), name="first")), name="second")
-    report = converters.convert(net.save(tmp_path / "m.onnx", y), "hexagon", tmp_path, backend="qnn")
-    assert sorted(found.node for found in report.errors) == ["first", "second"][: 2 - alone]
-    assert not (tmp_path / "model_ctx.onnx").exists()
+def check(net, folder, *outputs, rtol=0.0, **options):
+    """Gives the operators of the delivered graph. Floats are held to `rtol` of their largest."""
+    assert_verified(report := convert(net, folder, *outputs, **options))
+    assert "compiled_as_written" not in codes(report, "warning") and "HTP emulation" in report.verification.engine
+    got = converters.run(folder / "out", net.feeds)
+    for name, want in onnx_runtime(folder / "m.onnx", net.feeds).items():
+        assert got[name].dtype == want.dtype
+        np.testing.assert_allclose(
+            got[name], want.astype(float), atol=rtol * np.abs(want.astype(float)).max(), err_msg=name
+        )
+    return [node.op_type for node in onnx.load(folder / "out/model.qnn.onnx").graph.node]
 
 
-def two_readings():
-    net = Net()
-    x = net.feed(every("uint8")[None])
-    readings = (net.DequantizeLinear(x, *grid(scale, zero, "uint8")) for scale, zero in ((0.02, 120), (0.03, 140)))
-    return net, net.QuantizeLinear(net.Sub(*readings), *grid(0.04, 110, "uint8"))
-
-
-def test_one_tensor_read_with_two_scales():
-    assert_within(1, *two_readings(), "hexagon", backend="qnn")
-
-
-def test_verification_sees_that_fault_without_the_rewrite(monkeypatch, tmp_path):
-    monkeypatch.setattr(qnn_source, "separate_encodings", lambda graph: None)
-    net, y = two_readings()
-    assert codes(converters.convert(net.save(tmp_path / "m.onnx", y), "hexagon", tmp_path, backend="qnn")) == [
-        "verification_mismatch"
-    ]
-
-
-def test_without_the_extra(monkeypatch, tmp_path, example):
-    monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
-    report = converters.convert(example, "hexagon", tmp_path, backend="qnn")
-    assert (codes(report), "pip install" in report.errors[0].hint) == (["missing_extra"], True)
+def cast(net, x, dtype):
+    return net.Cast(x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 @pytest.mark.parametrize(
-    "options", [{"backend": "qnn", "arch": "v66"}, {"soc_model": 43}, {"backend": "qnn", "quantized_io": True}]
+    ("options", "soc", "arch"),
+    [
+        ({}, "SM8550", "v73"),
+        ({"arch": "v68"}, "SM8350", "v68"),
+        ({"arch": "v69"}, "SM8450", "v69"),
+        ({"soc": "sm8650"}, "SM8650", "v75"),
+        ({"soc_model": 69}, "SM8750", "v79"),
+        ({"arch": "v81"}, "SM8850", "v81"),
+    ],
+    ids=str,
+)
+def test_a_context_binary_for_each_chip(tmp_path, example, options, soc, arch):
+    samples = {"image": floats(4, 3, 16, 16)}
+    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", quantize="int8", inputs=samples, **options)
+    assert_verified(report)
+    assert {"model_ctx.onnx", "model_ctx_qnn.bin", "model.qnn.onnx", "QNN.md"} <= {x.name for x in report.artifacts}
+    assert (report.qnn.soc, report.qnn.arch, report.options["arch"]) == (soc, arch, arch) and soc in report.qnn.chips
+    assert not report.qnn.needs_float16 and {op.route for op in report.quantized_ops} == {"kernel"}
+    wrapper = onnx.load(tmp_path / "model_ctx.onnx")
+    assert [node.op_type for node in wrapper.graph.node] == ["EPContext"] and wrapper.ir_version == 4
+    assert any(f":{report.qnn.qnn_version}:" in x.value and f":{arch[1:]}:" in x.value for x in wrapper.metadata_props)
+
+
+def test_the_notes_python_lines_work(tmp_path, example):
+    assert_verified(converters.convert(example, "hexagon", tmp_path, backend="qnn", soc="SM8650"))
+    (lines,) = re.findall(r"```python\n(.*?)```", (tmp_path / "QNN.md").read_text(), re.DOTALL)
+    np.save(tmp_path / "image.npy", image := floats(1, 3, 16, 16))
+    running = 'import numpy\nnumpy.save("got.npy", session.run(None, {"image": numpy.load("image.npy")})[0])'
+    subprocess.run([sys.executable, "-c", lines + running], cwd=tmp_path, check=True)
+    (want,) = onnx_runtime(example, {"image": image}).values()
+    np.testing.assert_allclose(np.load(tmp_path / "got.npy"), want, atol=0.01 * np.abs(want).max())
+
+
+def test_a_float_model_on_a_chip_without_float16(tmp_path, example):
+    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", soc="SM8350")
+    assert "no_float16" in codes(report, "warning") and "SM8350" not in report.qnn.chips
+    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", soc="SM7325")
+    assert "no_float16" in codes(report, "warning") and report.errors[0].node and "quantize" in report.errors[0].hint
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "qnn", "arch": "v66"},
+        {"soc_model": 43},
+        {"backend": "qnn", "quantized_io": True},
+        {"backend": "qnn", "arch": "v73", "soc_model": 69},
+        {"backend": "qnn", "soc": "SM8650", "soc_model": 43},
+        {"soc": "SM8650", "arch": "v68"},
+        {"soc": "SM865O"},
+    ],
+    ids=str,
 )
 def test_options_that_do_not_go_together(tmp_path, example, options):
     assert codes(converters.convert(example, "hexagon", tmp_path, **options)) == ["invalid_option"]
+
+
+def test_a_stored_bundle_whose_arch_was_overruled_still_runs(tmp_path, example):
+    assert_verified(converters.convert(example, "hexagon", tmp_path, backend="qnn", soc_model=69))
+    stored = json.loads((tmp_path / "report.json").read_text())
+    stored["options"]["arch"] = "v73"
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+    (got,), (want,) = (
+        run(path, {"image": floats(1, 3, 16, 16)}).values()
+        for run, path in ((converters.run, tmp_path), (onnx_runtime, example))
+    )
+    np.testing.assert_allclose(got, want, atol=0.01 * np.abs(want).max())
+
+
+def test_without_the_extra_the_graph_is_delivered_and_checked(monkeypatch, tmp_path, example):
+    monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
+    assert_verified(report := converters.convert(example, "hexagon", tmp_path, backend="qnn"))
+    assert codes(report, "warning") == ["missing_extra"] and "pip install" in report.diagnostics[0].hint
+    assert "nothing of Qualcomm's ran" in report.verification.engine and not (tmp_path / "model_ctx.onnx").exists()
+    onnx.checker.check_model(tmp_path / "model.qnn.onnx", full_check=True)
+
+
+def test_the_sweep_is_of_the_installed_release():
+    assert forms.support()["qnn_version"] == installed_version()
+
+
+def test_refused_nodes_are_all_named(tmp_path):
+    net = Net()
+    x = net.feed(integers("uint8", 1, 2, 4, 4))
+    sums = (net.ConvInteger(x, integers("uint8", 2, 2, size, size), name=f"conv{size}") for size in (2, 3))
+    report = convert(net, tmp_path, *sums)
+    assert sorted(found.node for found in report.errors) == ["conv2", "conv3"]
+    assert not (tmp_path / "out/model_ctx.onnx").exists()
+
+
+def test_what_can_not_be_rewritten_is_compiled_as_it_is_written(monkeypatch, tmp_path):
+    monkeypatch.setattr(legality, "highest_rank", lambda op: -1)
+    net = Net()
+    assert_verified(report := convert(net, tmp_path, net.Tanh(net.feed(floats(3, 4)), name="curve")))
+    assert codes(report, "warning") == ["compiled_as_written"] and '"curve"' in report.diagnostics[0].message
+
+
+def test_the_first_wrong_node_is_named(monkeypatch, tmp_path):
+    """The HTP rounds this quotient down. Here the rewrite for that is off."""
+    monkeypatch.setattr(legality, "highest_rank", lambda op: -1 if op.prim is ops.negate else 4)
+    net = Net()
+    y = net.Div(net.Neg(net.feed(integers("int32", 40) >> 4)), np.int32(256), name="quotient")
+    (mismatch,) = convert(net, tmp_path, net.Add(y, np.int32(1))).errors
+    assert (mismatch.code, mismatch.node) == ("verification_mismatch", "quotient")
+
+
+@settings(max_examples=5)
+@given(st.sampled_from(["int8", "uint8", "int16", "int32", "int64"]), st.integers(0, 99))
+def test_integers_are_exact(tmp_path_factory, dtype, seed):
+    net, spare = Net(opset=21), max(8 * np.dtype(dtype).itemsize - 15, 0)
+    a, b = (net.feed(integers(dtype, 3, 7, seed=seed + n) >> spare) for n in (0, 1))
+    divisor = np.maximum(integers(dtype, 7, seed=seed) >> spare + 3, 2)
+    outputs = [
+        net.Sub(net.Mul(a, b), a),
+        net.Mod(a, divisor),
+        net.Div(a, np.array(8, dtype)),
+        net.BitwiseXor(net.BitwiseOr(a, np.array(5, dtype)), net.BitwiseNot(b)),
+        net.Slice(a, [1], [7], [1], [2]),
+        net.Gather(a, net.feed(np.int64([-1, 2])), axis=1),
+        net.ReduceSum(net.Mul(cast(net, a, "int32"), np.int32(4099)), [1]),
+        cast(net, a, "bool"),
+    ]
+    check(net, tmp_path_factory.mktemp("integers"), *outputs)
+
+
+def test_what_the_emulation_gets_wrong_is_rewritten(tmp_path):
+    net = Net(opset=21)
+    image, ties = net.feed(floats(1, 1, 5, 5) + 9), net.feed(np.float32([[1, 2, 2, 2, 0, 5, 5]]))
+    channels_last = net.Transpose(net.feed(floats(1, 21, 12, 1)), perm=[0, 3, 1, 2])
+    places = net.feed(np.float32(np.arange(-6, 6).reshape(1, 2, 3, 2) / 8 + 1 / 32))
+    outputs = [
+        net.TopK(ties, [5], outputs=2)[1],
+        *(net.AveragePool(image, kernel_shape=[5, 5], pads=[2] * 4, count_include_pad=counts) for counts in (0, 1)),
+        net.Conv(image, floats(2, 1, 2, 2), pads=[3] * 4),
+        net.Conv(channels_last, floats(16, 1, 10, 4), strides=[2, 2]),
+        net.GridSample(image, places, mode="nearest"),
+        net.Tan(net.feed(np.linspace(-1.25, 1.25, 11, dtype="float32"))),
+        net.Pow(net.feed(np.float32([0, -2, 3])), net.feed(np.float32([0, 3, 2]))),
+    ]
+    check(net, tmp_path, *outputs, rtol=0.005)
+
+
+def test_high_ranks_branches_and_short_loops(tmp_path):
+    net = Net(opset=21)
+    x = net.feed(floats(2, 3, 4, 4))
+    inner = net.Tanh(net.Transpose(net.Reshape(x, [2, 3, 2, 2, 2, 2]), perm=[5, 0, 3, 1, 4, 2]))
+    body, _, goes_on, state = net.body((np.int64, []), (bool, []), (np.float32, [2, 3, 4, 4]))
+    looped = net.Loop(np.array(3), np.array(True), x, body=body.graph(goes_on, body.Sigmoid(state)))
+    (then,), (otherwise,) = net.body(), net.body()
+    branches = {"then_branch": then.graph(then.Neg(x)), "else_branch": otherwise.graph(otherwise.Exp(x))}
+    outputs = net.Reshape(inner, [12, 8]), looped, net.If(net.feed(np.array(False)), **branches), net.Shape(x)
+    check(net, tmp_path, *outputs, rtol=0.005)
+
+
+def test_float16_hazards_are_rewritten(tmp_path):
+    net = Net(opset=21)
+    large, hidden = net.feed(floats(3, 400) * 300), net.feed(np.float32([0, 0, 1, 1, 0, 1]))
+    mask = net.Mul(hidden, np.finfo("float32").min)
+    root = net.Sqrt(net.Add(net.ReduceMean(net.Mul(large, large), [1]), np.float32(1e-6)))
+    outputs = [
+        net.Softmax(net.Add(net.Add(net.feed(floats(4, 6)), mask), mask)),
+        net.ReduceL2(large, [1]),
+        net.Div(large, root),
+        net.Div(net.ReduceSum(net.Abs(large)), np.float32(1200)),
+        net.Sigmoid(net.feed(np.float32([-9, -8, -7]))),
+    ]
+    check(net, tmp_path, *outputs, rtol=0.005)
+    stored = onnx.load(tmp_path / "out/model.qnn.onnx").graph.initializer
+    assert max(np.abs(onnx.numpy_helper.to_array(x)).max() for x in stored) <= 65504
+
+
+def test_other_float16_hazards_are_named(tmp_path):
+    net = Net()
+    x = net.feed(floats(8) * 100)
+    report = convert(net, tmp_path, net.Mul(x, np.float32(1e6), name="gain"))
+    assert report.status == "failed"
+    assert {(x.code, x.node) for x in report.diagnostics} >= {
+        ("float16_range", "gain"),
+        ("unrepresentable_value", "gain"),
+    }
+
+
+def test_written_out_activations_and_norms_become_one_op(tmp_path):
+    net, number = Net(opset=17), np.float32
+    x = net.LayerNormalization(net.feed(floats(4, 16)), floats(16), floats(16, seed=1))
+    gelu = net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, number(2**0.5))), number(1))), number(0.5))
+    swish = net.Div(net.Mul(gelu, net.Clip(net.Add(gelu, number(3)), number(0), number(6))), number(6))
+    assert check(net, tmp_path, swish, rtol=0.005) == ["LayerNormalization", "Gelu", "HardSwish"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_quantized_layers_stay_groups(tmp_path, dtype):
+    net, limits = Net(opset=21), np.iinfo(dtype)
+    step, middle = 5 / (int(limits.max) - int(limits.min)), (int(limits.max) + int(limits.min)) // 2
+
+    def stored(y):
+        return net.QuantizeLinear(y, *grid(step, middle, dtype))
+
+    scales = np.linspace(0.01, 0.02, 8, dtype="float32")
+    filters = net.DequantizeLinear(integers("int8", 8, 3, 3, 3) >> 4, scales, np.zeros(8, "int8"), axis=0)
+    y = net.Conv(real(net, integers(dtype, 1, 3, 9, 9), step, middle), filters, strides=[2, 2])
+    moved = net.Transpose(stored(net.Clip(y, np.float32(0), np.float32(6))), perm=[0, 2, 3, 1])
+    assert_verified(report := convert(net, tmp_path, moved))
+    assert {op.route for op in report.quantized_ops} == {"kernel"} and not report.qnn.needs_float16
+    stored_types = {x.data_type for x in onnx.load(tmp_path / "out/model.qnn.onnx").graph.initializer}
+    assert onnx.TensorProto.INT4 in stored_types
+
+
+def test_float_weights_between_two_grids_are_not_quantized():
+    net = Net()
+    filters = floats(8, 4, 3, 3) * np.logspace(-3, 0, 8, dtype="float32").reshape(8, 1, 1, 1)
+    y = net.Conv(real(net, integers("uint8", 1, 4, 6, 6), 0.03, 127), filters, floats(8))
+    assert_within(1, net, net.QuantizeLinear(y, *grid(0.02, 128, "uint8")), "hexagon", backend="qnn")
+
+
+def test_one_tensor_read_with_two_scales():
+    net = Net()
+    x = net.feed(every("uint8")[None])
+    readings = (net.DequantizeLinear(x, *grid(scale, zero, "uint8")) for scale, zero in ((0.02, 120), (0.03, 140)))
+    assert_within(1, net, net.QuantizeLinear(net.Sub(*readings), *grid(0.04, 110, "uint8")), "hexagon", backend="qnn")

@@ -28,7 +28,7 @@ from converters.targets.hexagon.qnn.control import flatten_control_flow
 from converters.targets.hexagon.qnn.element_types import narrow_inside, widen_integers
 from converters.targets.hexagon.qnn.grids import compute_other_grids, state_grids
 from converters.targets.hexagon.qnn.groups import float_nodes, settle_groups
-from converters.targets.hexagon.qnn.halves import fit_constants, scale_statistics
+from converters.targets.hexagon.qnn.halves import fit_constants, scale_statistics, sharpen_scores
 from converters.targets.hexagon.qnn.legality import LEGALITY, check_ranks
 from converters.targets.hexagon.qnn.native import write_for_qnn
 from converters.targets.hexagon.qnn.unrepresentable import first_unrepresentable
@@ -63,6 +63,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             rewriting(fuse_normalizations),
             rewriting(fuse_activations),
             rewriting(scale_statistics),
+            rewriting(sharpen_scores),
             reporting(legalize, LEGALITY),
             reporting(fit_constants),
             reporting(check_ranks),

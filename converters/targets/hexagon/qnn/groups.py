@@ -128,8 +128,8 @@ def _fold(edit: _Editor, source: NodeProto) -> str:
 
 
 def _run_in_float(edit: _Editor, node: NodeProto) -> None:
-    """A Max that changes nothing parts it from its dequantize. Otherwise QNN would take it for a group, and ONNX Runtime
-    would quantize its weights."""
+    """A Max that changes nothing parts it from its dequantize. Otherwise QNN would take it for a group, and ONNX
+    Runtime would quantize its weights."""
     for place, name in enumerate(node.input):
         if (source := edit.dequantizer(name)) and source.input[0] in edit.stored:
             node.input[place] = _fold(edit, source)

@@ -8,8 +8,10 @@ import numpy as np
 from converters.diagnostics import Code, warning
 from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.builder import OPAQUE, uniform_value
+from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, compact
+from converters.passes.quantization.sink import keeps_values
 from converters.report import Report
 
 LARGEST_HALF = float(np.finfo(F16).max)
@@ -69,6 +71,27 @@ def scale_statistics(graph: Graph) -> Graph:
         return None
 
     return rewrite_graph(graph, scale)
+
+
+def sharpen_scores(graph: Graph) -> Graph:
+    """The HTP's own sigmoid is off by 1e-4 however small it is, which swamps a low score. So one that is delivered:
+
+    sigmoid(%x)    →    %e / (%e + 1), where %e = exp(min(%x, 10))
+    """
+
+    def is_passed_on(op: Value) -> bool:
+        return keeps_values(op) or op.prim in (ops.select, ops.convert, ops.mean)
+
+    last = set(in_order(graph.outputs.values(), stop=lambda op: not is_passed_on(op)))
+    delivered = {*graph.outputs.values(), *(x for op in last if is_passed_on(op) for x in op.operands)}
+
+    def sharpen(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.sigmoid or op not in delivered:
+            return None
+        power = ops.exp(ops.minimum(new[op.operands[0]], 10))
+        return power / (power + 1)
+
+    return rewrite_graph(graph, sharpen)
 
 
 def _masks(graph: Graph) -> set[Value]:

@@ -139,7 +139,7 @@ def _negate_by_difference(op: Value) -> Value | None:
 
 @_rule(ops.divide)
 def _divide_by_a_whole_tensor(op: Value) -> Value | None:
-    """The HTP rounds a quotient of integers if the divisor is one constant."""
+    """For a divisor that is one power of two, the HTP shifts, which rounds a negative quotient the wrong way."""
     a, b = op.operands
     if not b.is_constant or rank_of(op) > _SAFE_RANK:
         return None
@@ -178,7 +178,7 @@ def _erf_by_tanh(op: Value) -> Value:
 
 
 @_rule(ops.pad)
-def pad_by_concat(op: Value) -> Value:
+def _pad_by_concat(op: Value) -> Value:
     (x,) = op.operands
     for axis, sizes in enumerate(op.attrs["pads"]):
         before, after = (ops.full(ops.replaced(x.shape, axis, size), op.attrs["value"], x.dtype) for size in sizes)

@@ -11,7 +11,6 @@ from converters.ir.types import F32, I8, U8, U16, is_integer
 from converters.passes.quantization.sink import is_known
 from converters.targets.hexagon.qnn.forms import has_wide_pads
 from converters.targets.hexagon.qnn.halves import LARGEST_HALF
-from converters.targets.hexagon.qnn.legality import pad_by_concat
 from converters.targets.onnx.grids import on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.onnx.writer import write_native
@@ -49,8 +48,13 @@ def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Va
     return None
 
 
+def _kept_apart(x: Value) -> Value:
+    """An op that changes nothing, and that no optimizer looks through."""
+    return native_node("Max", x.type, x, constant(-LARGEST_HALF, F32))
+
+
 def _would_take_in(user: Value, pad: Value) -> bool:
-    """ONNX Runtime moves a Pad into the window that follows it, where the HTP gets some padding wrong."""
+    """Optimizers move a Pad into the window that follows it, where the HTP gets some padding wrong."""
     if (window := user.attrs.get("window")) is None:
         return False
     pads = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(window.pads, pad.attrs["pads"][1:-1], strict=False))
@@ -71,10 +75,10 @@ def _with_own_forms(graph: Graph) -> Graph:
         if op.prim is ops.convert:
             return _conversion(op, *operands)
         if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
-            return pad_by_concat(op.with_operands(*operands))
+            return _kept_apart(op.with_operands(*operands))
         if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
             x, *others = operands
-            return op.with_operands(native_node("Max", x.type, x, constant(-LARGEST_HALF, F32)), *others)
+            return op.with_operands(_kept_apart(x), *others)
         if op.prim is ops.gather:
             (x, indices), axis = operands, op.attrs["axis"]
             return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)
