@@ -23,6 +23,7 @@ from converters.engines.onnx.runtimes import run_file
 from converters.ir import Graph, TensorType, constant, ops, parameter
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32
 from converters.targets.hexagon.chips import BY_NAME
+from converters.targets.hexagon.qnn.activations import OWN_OPS, hard_swish, leaky_relu
 from converters.targets.hexagon.qnn.context import build_context
 from converters.targets.hexagon.qnn.forms import SUPPORT_FILE, form_of
 from converters.targets.hexagon.qnn.native import write_for_qnn
@@ -120,6 +121,8 @@ FORMS = [
     lambda e: e.x() / constant(e.positive()),
     lambda e: ops.power(e.feed(e.positive()), 2.5),
     lambda e: ops.gelu(e.x(), approximate=False),
+    lambda e: hard_swish(e.x()),
+    lambda e: leaky_relu(e.x(), slope=0.2),
     lambda e: ops.clip(e.x(), -1, 2),
     lambda e: abs(e.x().reshape((-1, 2))).reshape(e.shape),
     lambda e: e.x().transpose(list(reversed(range(len(e.shape))))),
@@ -174,7 +177,7 @@ def sweep_forms() -> dict:
             example, op = Example(dtype, rank), None
             with suppress(Exception):  # The form does not exist for that type or that rank.
                 op = build(example)
-            if op is None or not op.operands or not has_form(op):
+            if op is None or not op.operands or not (has_form(op) or op.prim in OWN_OPS):
                 continue
             (form, type_name), model = form_of(op), write_for_qnn(Graph(example.inputs, {"y": op}))
             outcome = verdict(model, example.feeds)
@@ -213,7 +216,7 @@ def products(dtype):
     }
 
 
-UNARY = "Abs Ceil Cos Floor Gelu HardSwish Neg Relu Sigmoid Sin Softmax Tanh Transpose".split()  # noqa: SIM905
+UNARY = "Abs Ceil Cos Floor Gelu HardSwish LeakyRelu Neg Relu Sigmoid Sin Softmax Tanh Transpose".split()  # noqa: SIM905
 GROUPS = {
     **products(I8),
     **{op: lambda n, op=op: getattr(n, op)(n.x()) for op in UNARY},

@@ -31,13 +31,14 @@ def main(_: Namespace) -> Exit:
         for name, target, options in _ROUTES:
             report = converters.convert(model, target, Path(folder, "out"), **options)
             check = report.verification
-            if check.status == "passed":
+            lacking = [found for found in report.diagnostics if found.code == Code.MISSING_EXTRA]
+            if check.status == "passed" and not lacking:
                 print(f"{name:12} ok       {check.engine}, against {check.reference}")
                 continue
             is_broken = any(found.code != Code.MISSING_EXTRA for found in report.errors)
             broken |= is_broken
             print(f"{name:12} {'broken' if is_broken else 'missing'}")
-            for found in report.errors or report.diagnostics[-1:]:
+            for found in report.errors or lacking or report.diagnostics[-1:]:
                 print(f"{'':12} {found.message} {found.hint or ''}")
     _show_confinement()
     if broken:

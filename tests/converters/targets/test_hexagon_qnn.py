@@ -16,6 +16,7 @@ import converters
 from converters.engines.hexagon.qnn import installed_version
 from converters.ir import ops
 from converters.targets.hexagon.qnn import forms, legality
+from tests.converters.importers.tflite.networks import classifier
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, every, grid, real
@@ -231,7 +232,8 @@ def test_written_out_activations_and_norms_become_one_op(tmp_path):
     x = net.LayerNormalization(net.feed(floats(4, 16)), floats(16), floats(16, seed=1))
     gelu = net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, number(2**0.5))), number(1))), number(0.5))
     swish = net.Div(net.Mul(gelu, net.Clip(net.Add(gelu, number(3)), number(0), number(6))), number(6))
-    assert check(net, tmp_path, swish, rtol=0.005) == ["LayerNormalization", "Gelu", "HardSwish"]
+    leaky = net.Max(swish, net.Mul(swish, number(0.2)))
+    assert check(net, tmp_path, leaky, rtol=0.005) == ["LayerNormalization", "Gelu", "HardSwish", "LeakyRelu"]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
@@ -252,6 +254,22 @@ def test_quantized_layers_stay_groups(tmp_path, dtype):
     assert onnx.TensorProto.INT4 in stored_types
 
 
+@pytest.mark.parametrize("bounds", [(0, 6), (-1, 6), (-9, 1), (-1, 2)], ids=str)
+def test_a_clip_that_is_narrower_than_its_grid_is_kept(bounds):
+    net = Net()
+    filters = net.DequantizeLinear(integers("int8", 32, 3, 3, 3), *grid(0.002, 0))
+    y = net.Clip(net.Conv(real(net, integers("uint8", 1, 3, 9, 9), 0.02, 114), filters), *np.float32(bounds))
+    report = assert_within(1, net, net.QuantizeLinear(y, *grid(0.02, 115, "uint8")), "hexagon", backend="qnn")
+    assert {op.route for op in report.quantized_ops} == {"kernel"}
+
+
+def test_a_float_constant_gets_a_grid_if_that_costs_under_a_step():
+    net = Net()
+    y = net.Add(real(net, integers("uint8", 5, 16), 0.03, 127), floats(16), name="shifted")
+    report = assert_within(1, net, net.QuantizeLinear(y, *grid(0.05, 128, "uint8")), "hexagon", backend="qnn")
+    assert [(op.node, op.route) for op in report.quantized_ops] == [("shifted", "kernel")]
+
+
 def test_float_weights_between_two_grids_are_not_quantized():
     net = Net()
     filters = floats(8, 4, 3, 3) * np.logspace(-3, 0, 8, dtype="float32").reshape(8, 1, 1, 1)
@@ -264,3 +282,11 @@ def test_one_tensor_read_with_two_scales():
     x = net.feed(every("uint8")[None])
     readings = (net.DequantizeLinear(x, *grid(scale, zero, "uint8")) for scale, zero in ((0.02, 120), (0.03, 140)))
     assert_within(1, net, net.QuantizeLinear(net.Sub(*readings), *grid(0.04, 110, "uint8")), "hexagon", backend="qnn")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_tflite_model_gets_its_scales_to_the_compiler(tmp_path, dtype):
+    _, model = classifier(tmp_path / "m.tflite", dtype)
+    assert_verified(report := converters.convert(model, "hexagon", tmp_path / "out", backend="qnn"))
+    assert {op.node for op in report.quantized_ops if op.route == "kernel"} >= {"stem", "spatial", "joined", "logits"}
+    assert not report.qnn.needs_float16 and report.inputs[0].artifact_dtype == dtype

@@ -1,24 +1,47 @@
 """Finds the activations that QNN has as one op. Each is written in many ways, so it is known by its values."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
 from converters.ir import Array, Graph, Trait, Value, constant, ops
 from converters.ir.builder import building
 from converters.ir.ops import Quantization
+from converters.ir.ops.elementwise import FLOATS, elementwise_op
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32, highest
 from converters.passes.quantization.sink import is_known, known_value
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.nodes import Nodes
+from converters.targets.onnx.operators import EMITTERS
+
+hard_swish = elementwise_op("hard_swish", None, FLOATS)
+leaky_relu = elementwise_op("leaky_relu", None, FLOATS)
+OWN_OPS = (hard_swish, leaky_relu)
+
+
+@hard_swish.decomposition
+def _hard_swish(x: Value) -> Value:
+    return x * ops.clip(x / 6 + 0.5, 0, 1)
+
+
+@leaky_relu.decomposition
+def _leaky_relu(x: Value, *, slope: float) -> Value:
+    return ops.select(x < 0, x * slope, x)
+
+
+@EMITTERS.register(leaky_relu)
+def _emit_leaky_relu(out: Nodes, op: Value, x: str) -> str:
+    return out.add("LeakyRelu", x, alpha=op.attrs["slope"])
+
+
+@EMITTERS.register(hard_swish)
+def _emit_hard_swish(out: Nodes, op: Value, x: str) -> str:
+    return out.add("HardSwish", x)
+
 
 _POINTS = np.array([*np.linspace(-8, 8, 129), -3e4, -300, -30, 30, 300, 3e4], F32)
 _LONGEST = 10  # Ops in one activation.
-_KNOWN: dict[str, Array] = {
-    "gelu": ops.gelu(constant(_POINTS), approximate=False).array,
-    "tanh_gelu": ops.gelu(constant(_POINTS), approximate=True).array,
-    "hard_swish": _POINTS * np.clip(_POINTS / 6 + 0.5, 0, 1),
-}
 
 # For each tensor that an op is a function of, the op's values at the points, and the ops between them.
 _Functions = dict[Value, tuple[Array, tuple[Value, ...]]]
@@ -44,6 +67,16 @@ def _as_scalar(x: Value) -> Value:
     return (x if x.is_constant else known_value(x)).reshape(())
 
 
+def _activation_with(values: Array) -> Callable[[Value], Value] | None:
+    """Each of them leaves a large positive number as it is."""
+    if not np.isclose(values[-1], _POINTS[-1]):
+        return None
+    known: list[Callable[[Value], Value]] = [hard_swish, *(partial(ops.gelu, approximate=x) for x in (False, True))]
+    if 0 < (slope := float(values[0] / _POINTS[0])) < 1:
+        known.append(partial(leaky_relu, slope=slope))
+    return next((one for one in known if np.allclose(values, one(constant(_POINTS)).array, 1e-5, 2e-6)), None)
+
+
 def fuse_activations(graph: Graph) -> Graph:
     """%x × 0.5 × (1 + erf(%x / √2))    →    gelu(%x)"""
     functions: dict[Value, _Functions] = {}
@@ -53,12 +86,9 @@ def fuse_activations(graph: Graph) -> Graph:
 
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
         for root, (values, between) in functions[op].items() if op.dtype == F32 else ():
-            name = next((x for x, wanted in _KNOWN.items() if np.allclose(values, wanted, 1e-5, 2e-6)), None)
-            if name and root.shape == op.shape:
+            if len(between) > 1 and root.shape == op.shape and (activation := _activation_with(values)):
                 absorb(*between[:-1])
-                if name == "hard_swish":
-                    return native_node("HardSwish", op.type, new[root])
-                return ops.gelu(new[root], approximate=name == "tanh_gelu")
+                return activation(new[root])
         return _with_quantized_gate(op, graph, new)
 
     return rewrite_graph(graph, fuse)

@@ -1,22 +1,22 @@
 """QNN runs a node on integers if a dequantize gives each of its inputs and a quantize takes its result: a group."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto
 
-from converters.ir import Array, constant, ops
+from converters.ir import constant, ops
 from converters.ir.types import F32, I8, U16
+from converters.targets.hexagon.qnn.editor import DEQUANTIZE, QUANTIZE, Editor
 from converters.targets.hexagon.qnn.forms import support
 from converters.targets.hexagon.qnn.halves import LARGEST_HALF
-from converters.targets.onnx.nodes import Names
 
-_Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization")
 _ALL_ARE_DATA = ("Add", "Concat", "Div", "Max", "Min", "Mul", "Pow", "Sub", "LayerNormalization", *_WITH_WEIGHTS)
+_WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "Sub")
+_NORMALIZED_REACH = 4  # In standard deviations. Few elements lie further out.
 _GIVING_NO_FLOAT = ("ArgMax", "Equal", "Greater", "GreaterOrEqual")
 # QNN gives these results its own scale and zero point, whatever the model says.
 _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
@@ -28,61 +28,13 @@ def _data_inputs(node: NodeProto) -> Sequence[str]:
     )
 
 
-class _Editor:
-    def __init__(self, model: ModelProto) -> None:
-        self.graph = graph = model.graph
-        self.stored = {tensor.name: tensor for tensor in graph.initializer}
-        self.producer = {name: node for node in graph.node for name in node.output}
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in node.input:
-                self.readers[name].append(node)
-        self.outputs = {info.name for info in graph.output}
-        self._names = Names([*self.stored, *self.producer, *self.readers, *(node.name for node in graph.node)])
-        self._before: dict[str, list[NodeProto]] = defaultdict(list)  # New nodes, by the old one that they precede.
-
-    def array(self, name: str) -> Array:
-        return numpy_helper.to_array(self.stored[name])
-
-    def constant(self, data: Array, stem: str) -> str:
-        self.graph.initializer.append(numpy_helper.from_array(data, name := self._names.fresh(f"{stem}/constant")))
-        self.stored[name] = self.graph.initializer[-1]
-        return name
-
-    def insert(self, reader: NodeProto, op_type: str, *inputs: str) -> str:
-        name = self._names.fresh(f"{reader.name}/{op_type}")
-        node = helper.make_node(op_type, inputs, [self._names.fresh(f"{name}_output")], name)
-        self._before[reader.name].append(node)
-        return str(node.output[0])
-
-    def regrid(self, reader: NodeProto, scale: str, zero: str) -> None:
-        """Puts what the node reads on a grid."""
-        reader.input[0] = self.insert(reader, _DQ, self.insert(reader, _Q, reader.input[0], scale, zero), scale, zero)
-
-    def dequantizer(self, name: str) -> NodeProto | None:
-        node = self.producer.get(name)
-        return node if node is not None and node.op_type == _DQ else None
-
-    def quantizer(self, node: NodeProto) -> NodeProto | None:
-        readers = self.readers[node.output[0]]
-        is_alone = len(readers) == 1 and node.output[0] not in self.outputs
-        return readers[0] if is_alone and readers[0].op_type == _Q else None
-
-    def finish(self) -> None:
-        """Also drops what nothing reads any more."""
-        needed, kept = set(self.outputs), []
-        for node in reversed([one for old in self.graph.node for one in (*self._before[old.name], old)]):
-            if not needed.isdisjoint(node.output):
-                kept.append(NodeProto.FromString(node.SerializeToString()))
-                needed.update(node.input)
-        del self.graph.node[:]
-        self.graph.node.extend(reversed(kept))
-        for place in reversed(range(len(self.graph.initializer))):
-            if self.graph.initializer[place].name not in needed:
-                del self.graph.initializer[place]
+def _keep_one_bound(clip: NodeProto, is_lower: bool, is_zero: bool) -> None:
+    """After a convolution, QNN drops a whole Clip if either of its bounds lies beyond the grid."""
+    clip.op_type = "Min" if not is_lower else "Relu" if is_zero else "Max"
+    clip.input[1:] = [] if clip.op_type == "Relu" else [clip.input[1 if is_lower else 2]]
 
 
-def _separate_clips(edit: _Editor) -> None:
+def _separate_clips(edit: Editor) -> None:
     """A clip before a quantize is dropped if the grid ends there anyway, and otherwise becomes a group of its own."""
     for node in edit.graph.node:
         if node.op_type not in ("Relu", "Clip") or not (after := edit.quantizer(node)):
@@ -93,16 +45,42 @@ def _separate_clips(edit: _Editor) -> None:
         if low <= limits.min and high >= limits.max:
             after.input[0] = node.input[0]
             continue
-        if high >= limits.max and bounds[0] == 0:  # After a convolution, QNN drops such a Clip altogether.
-            node.op_type = "Relu"
-            del node.input[1:]
+        if node.op_type == "Clip" and (high >= limits.max or low <= limits.min):
+            _keep_one_bound(node, is_lower=bool(high >= limits.max), is_zero=bool(bounds[0] == 0))
         layer = edit.producer.get(node.input[0])
-        if layer is not None and layer.op_type != _DQ and any(map(edit.dequantizer, layer.input)):
+        if layer is not None and layer.op_type != DEQUANTIZE and any(map(edit.dequantizer, layer.input)):
             edit.regrid(node, *after.input[1:])
     edit.finish()
 
 
-def _why_in_float(edit: _Editor, node: NodeProto) -> str | None:
+def _gain_of(edit: Editor, node: NodeProto, place: int, data: NodeProto) -> float:
+    """How far the node's result moves, at most, for an error of 1 in the constant at that place."""
+    scale, zero = map(edit.array, data.input[1:])
+    if node.op_type == "Mul":
+        return float(scale) * max(int(zero), np.iinfo(zero.dtype).max - int(zero))
+    return _NORMALIZED_REACH if node.op_type == "LayerNormalization" and place == 1 else 1
+
+
+def _quantize_constants(edit: Editor, node: NodeProto) -> None:
+    """Float constants get grids where that makes the node a group, and moves its result by half a step at most."""
+    after, data = edit.quantizer(node), next(filter(None, map(edit.dequantizer, node.input)))
+    constants = {place: edit.array(name) for place, name in enumerate(node.input) if name in edit.stored}
+    if node.op_type not in _WITH_CONSTANTS or after is None or len(constants) != len(node.input) - 1:
+        return
+    step, dtype = edit.array(after.input[1]), edit.array(after.input[2]).dtype
+    grids, error = {}, 0.0
+    for place, real in constants.items():
+        low, high, last = min(real.min(), 0), max(real.max(), 0), np.iinfo(dtype).max
+        scale = np.asarray((high - low) / last or 1, F32)
+        zero = np.rint(-low / scale)
+        stored = np.clip(np.rint(real / scale) + zero, 0, last)
+        error += float(np.abs((stored - zero) * scale - real).max()) * _gain_of(edit, node, place, data)
+        grids[place] = np.asarray(stored, dtype), scale, np.asarray(zero, dtype)
+    for place, parts in grids.items() if error <= step / 2 else ():
+        node.input[place] = edit.insert(node, DEQUANTIZE, *(edit.constant(part, node.name) for part in parts))
+
+
+def _why_in_float(edit: Editor, node: NodeProto) -> str | None:
     sources = [edit.dequantizer(name) for name in _data_inputs(node) if name]
     if node.op_type in _WITH_WEIGHTS:
         sources = sources[:2]  # QNN quantizes a float bias itself.
@@ -119,7 +97,7 @@ def _why_in_float(edit: _Editor, node: NodeProto) -> str | None:
     return None if support()["groups"].get(node.op_type, {}).get(width) == "works" else "QNN has no integer form of it"
 
 
-def _fold(edit: _Editor, source: NodeProto) -> str:
+def _fold(edit: Editor, source: NodeProto) -> str:
     data, scale, zero = map(edit.array, source.input)
     shape = [1] * data.ndim
     if scale.size > 1:
@@ -127,7 +105,7 @@ def _fold(edit: _Editor, source: NodeProto) -> str:
     return edit.constant((data.astype(F32) - zero.astype(F32).reshape(shape)) * scale.reshape(shape), source.name)
 
 
-def _run_in_float(edit: _Editor, node: NodeProto) -> None:
+def _run_in_float(edit: Editor, node: NodeProto) -> None:
     """A Max that changes nothing parts it from its dequantize. Otherwise QNN would take it for a group, and ONNX
     Runtime would quantize its weights."""
     for place, name in enumerate(node.input):
@@ -140,7 +118,7 @@ def _run_in_float(edit: _Editor, node: NodeProto) -> None:
         node.input[places[0]] = edit.insert(node, "Max", node.input[places[0]], lowest)
 
 
-def _fit_group(edit: _Editor, node: NodeProto, after: NodeProto) -> None:
+def _fit_group(edit: Editor, node: NodeProto, after: NodeProto) -> None:
     scale, zero = map(edit.array, after.input[1:])
     fixed = _FIXED_AT_16_BITS.get(node.op_type) if zero.dtype == U16 else None
     if node.op_type == "Softmax" and zero:
@@ -164,7 +142,7 @@ def _fit_group(edit: _Editor, node: NodeProto, after: NodeProto) -> None:
                 )
 
 
-def _pack_four_bits(edit: _Editor, node: NodeProto, source: NodeProto) -> None:
+def _pack_four_bits(edit: Editor, node: NodeProto, source: NodeProto) -> None:
     data, scale, zero = map(edit.array, source.input)
     fits = data.dtype == I8 and scale.size > 1 and not zero.any() and data.min() >= -8 and data.max() <= 7
     if fits and support()["groups"][node.op_type].get("i4") == "works":
@@ -174,10 +152,11 @@ def _pack_four_bits(edit: _Editor, node: NodeProto, source: NodeProto) -> None:
 def settle_groups(model: ModelProto) -> dict[str, str | None]:
     """Makes each group one that QNN takes, or plainly none. Gives each node that reads a quantized tensor, and why it
     runs in float if it does."""
-    _separate_clips(_Editor(model))
-    edit, found = _Editor(model), {}
+    _separate_clips(Editor(model))
+    edit, found = Editor(model), {}
     for node in edit.graph.node:
-        if node.op_type not in (_Q, _DQ) and any(map(edit.dequantizer, node.input)):
+        if node.op_type not in (QUANTIZE, DEQUANTIZE) and any(map(edit.dequantizer, node.input)):
+            _quantize_constants(edit, node)
             found[node.name] = reason = _why_in_float(edit, node)
             if reason:
                 _run_in_float(edit, node)
@@ -193,9 +172,9 @@ def float_nodes(model: ModelProto, routes: Mapping[str, str | None]) -> Iterator
     floats = {x.name for x in graph.input if x.type.tensor_type.elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16)}
     for node in graph.node:
         is_cast = node.op_type == "Cast"
-        if node.op_type == _DQ or (is_cast and node.attribute[0].i == TensorProto.FLOAT):
+        if node.op_type == DEQUANTIZE or (is_cast and node.attribute[0].i == TensorProto.FLOAT):
             floats.update(node.output)
-        elif node.op_type != _Q and not is_cast and not floats.isdisjoint(node.input):
+        elif node.op_type != QUANTIZE and not is_cast and not floats.isdisjoint(node.input):
             floats.update(() if node.op_type in _GIVING_NO_FLOAT else node.output)
             if routes.get(node.name, "not a group"):
                 yield node.name

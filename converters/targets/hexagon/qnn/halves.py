@@ -80,13 +80,13 @@ def sharpen_scores(graph: Graph) -> Graph:
     """
 
     def is_passed_on(op: Value) -> bool:
-        return keeps_values(op) or op.prim in (ops.select, ops.convert, ops.mean)
+        return keeps_values(op) or op.prim in (ops.select, ops.convert, ops.mean, ops.quantize, ops.dequantize)
 
     last = set(in_order(graph.outputs.values(), stop=lambda op: not is_passed_on(op)))
     delivered = {*graph.outputs.values(), *(x for op in last if is_passed_on(op) for x in op.operands)}
 
     def sharpen(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim is not ops.sigmoid or op not in delivered:
+        if op.prim is not ops.sigmoid or op not in delivered or op.operands[0].prim is ops.dequantize:
             return None
         power = ops.exp(ops.minimum(new[op.operands[0]], 10))
         return power / (power + 1)

@@ -14,6 +14,7 @@ from converters.passes import fewer_axes
 from converters.passes.legalize import Legality, blame
 from converters.report import Report
 from converters.targets.hexagon.qnn import integers
+from converters.targets.hexagon.qnn.activations import OWN_OPS
 from converters.targets.hexagon.qnn.forms import highest_rank, rank_of, support
 from converters.targets.onnx.legality import has_form
 from converters.targets.onnx.native import native_node, onnx_node
@@ -31,7 +32,7 @@ def _why_illegal(op: Value) -> str | None:
         return None
     if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
         return "a layer norm over other axes than the last does not exist"
-    if rank_of(op) <= highest_rank(op) and has_form(op):
+    if rank_of(op) <= highest_rank(op) and (has_form(op) or op.prim in OWN_OPS):
         return None
     return f"{op.prim} of {op.operands[-1 if op.prim is ops.select else 0].dtype} does not exist in this form"
 
