@@ -147,7 +147,8 @@ FORMS = [
     windowed(ops.average_pool, (0, 0)),
     windowed(ops.average_pool, (2, 2), stride=1),
     *(windowed(ops.conv, (1, 0), dilation) for dilation in (1, 2)),
-    *(windowed(ops.conv_transpose, (1, -1), dilation) for dilation in (1, 2)),
+    *(windowed(ops.conv_transpose, (1, 0), dilation) for dilation in (1, 2)),
+    windowed(ops.conv_transpose, (0, -1), stride=3),
     windowed(ops.conv, (4, 4), stride=1),
 ]
 NARROW = (I8, U8, I16, U16, U32, I64)

@@ -30,6 +30,7 @@ def _variant(op: Value) -> str | None:
             "3d": window.rank > 2,
             "dilated": max(window.dilations) > 1,
             "wide_pads": op.prim is ops.conv and has_wide_pads(window),
+            "extended": min(min(pads) for pads in window.pads) < 0,
             "padded": op.prim is ops.average_pool and (any(map(any, window.pads)) or op.operands[0].prim is ops.pad),
         }
         return (

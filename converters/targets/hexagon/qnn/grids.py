@@ -1,7 +1,6 @@
 """Brings quantized tensors to the form that QNN knows: unsigned, with one grid each, and read only by a dequantize."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -66,12 +65,10 @@ def _unsigned(grid: Quantization) -> Quantization:
 
 
 def _of_type(grid: Quantization, x: Value) -> Quantization:
-    return (
-        grid
-        if x.dtype.kind == "u"
-        else replace(
-            grid, zero=ops.flip_sign(constant(grid.zero)).array, low=int(lowest(x.dtype)), high=int(highest(x.dtype))
-        )
+    if x.dtype.kind == "u":
+        return grid
+    return Quantization(
+        grid.scale, ops.flip_sign(constant(grid.zero)).array, int(lowest(x.dtype)), int(highest(x.dtype))
     )
 
 

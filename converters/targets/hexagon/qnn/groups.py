@@ -23,9 +23,9 @@ _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 
 
 def _data_inputs(node: NodeProto) -> Sequence[str]:
-    return (
-        node.input[1:] if node.op_type == "Where" else node.input if node.op_type in _ALL_ARE_DATA else node.input[:1]
-    )
+    if node.op_type == "Where":
+        return node.input[1:]
+    return node.input if node.op_type in _ALL_ARE_DATA else node.input[:1]
 
 
 def _keep_one_bound(clip: NodeProto, is_lower: bool, is_zero: bool) -> None:
@@ -67,6 +67,8 @@ def _quantize_constants(edit: Editor, node: NodeProto) -> None:
     constants = {place: edit.array(name) for place, name in enumerate(node.input) if name in edit.stored}
     if node.op_type not in _WITH_CONSTANTS or after is None or len(constants) != len(node.input) - 1:
         return
+    if data.input[0] in edit.stored:  # Arithmetic on weights alone.
+        return
     step, dtype = edit.array(after.input[1]), edit.array(after.input[2]).dtype
     grids, error = {}, 0.0
     for place, real in constants.items():
@@ -76,8 +78,9 @@ def _quantize_constants(edit: Editor, node: NodeProto) -> None:
         stored = np.clip(np.rint(real / scale) + zero, 0, last)
         error += float(np.abs((stored - zero) * scale - real).max()) * _gain_of(edit, node, place, data)
         grids[place] = np.asarray(stored, dtype), scale, np.asarray(zero, dtype)
-    for place, parts in grids.items() if error <= step / 2 else ():
-        node.input[place] = edit.insert(node, DEQUANTIZE, *(edit.constant(part, node.name) for part in parts))
+    if error <= step / 2:
+        for place, parts in grids.items():
+            node.input[place] = edit.insert(node, DEQUANTIZE, *(edit.constant(part, node.name) for part in parts))
 
 
 def _why_in_float(edit: Editor, node: NodeProto) -> str | None:
