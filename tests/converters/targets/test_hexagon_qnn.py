@@ -277,7 +277,10 @@ def test_float_weights_between_two_grids_are_not_quantized():
     assert_within(1, net, net.QuantizeLinear(y, *grid(0.02, 128, "uint8")), "hexagon", backend="qnn")
 
 
-def test_one_tensor_read_with_two_scales():
+@pytest.mark.parametrize("as_written", [False, True])
+def test_one_tensor_read_with_two_scales(monkeypatch, as_written):
+    if as_written:
+        monkeypatch.setattr(legality, "highest_rank", lambda op: -1)
     net = Net()
     x = net.feed(every("uint8")[None])
     readings = (net.DequantizeLinear(x, *grid(scale, zero, "uint8")) for scale, zero in ((0.02, 120), (0.03, 140)))

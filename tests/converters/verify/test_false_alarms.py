@@ -81,7 +81,8 @@ def test_small_results_of_large_terms(tmp_path, target):
     x = floats(64, 256)
     x[:, :2] += 30000
     report = verified(tmp_path, net, net.MatMul(net.feed(x), weights), target=target, inputs=net.feeds)
-    assert report.verification.outputs[0].snr_db > 60
+    (output,) = report.verification.outputs
+    assert output.max_abs_error == 0 or output.snr_db > 60  # On some CPUs both sides add in the same order.
 
 
 @pytest.mark.slow
