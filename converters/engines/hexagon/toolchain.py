@@ -26,7 +26,8 @@ _QUICKER = [word for option in (*_SLOW_PASSES, "-disable-hexagon-amodeopt") for 
 # In LLVM 22 this pass drops a needed copy of a pair of vector registers that was spilled.
 _SAFER = ["-mllvm", "-disable-copyprop"]
 # Strength reduction gives each load of an unrolled convolution its own pointer, and spills them. Float loops need it.
-FOR_QUANTIZED_MODELS = ["-mllvm", "-disable-lsr"]
+# The search for repeated loads finds none in the kernels, and takes a third of their time to compile.
+FOR_QUANTIZED_MODELS = ["-mllvm", "-disable-lsr", "-mllvm", "-enable-gvn-memdep=false"]
 
 
 def build_for_hexagon(
