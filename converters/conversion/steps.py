@@ -74,9 +74,8 @@ class Conversion:
             self.samples = [matched_to(types, sample, source.bfloat16_edges) for sample in self.samples]
             self.inputs = self.samples[0]
         report.upgrades = list(source.upgrades)
-        self.imported, refusals = (source.import_with_grids if self.compiler.needs_grids else source.import_graph)(
-            types
-        )
+        import_graph = source.import_with_grids if self.compiler.needs_grids else source.import_graph
+        self.imported, refusals = import_graph(types)
         report.diagnostics += refusals
         if self.imported is not None:
             self.recorder.keep_graph(self.imported)

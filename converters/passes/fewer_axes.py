@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from converters.ir import Value, ops
 
@@ -10,6 +11,14 @@ def by_axis(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
     """Changes one axis, as the middle one of three."""
     changed = change(ops.around_axis(x, axis))
     return changed.reshape(ops.replaced(x.static_shape, axis, changed.static_shape[1]))
+
+
+def along_each_axis(op: Value) -> Value:
+    """For an op with an `axis`, or with `axes` that it can take one after the other."""
+    (x,), is_single = op.operands, "axis" in op.attrs
+    for axis in [op.attrs["axis"]] if is_single else op.attrs["axes"]:
+        x = by_axis(x, axis, partial(op.with_operands, **({"axis": 1} if is_single else {"axes": [1]})))
+    return x
 
 
 def pad_by_axis(op: Value) -> Value:

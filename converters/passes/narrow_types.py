@@ -15,7 +15,7 @@ from converters.report import Report
 TO_32_BITS = {I64: I32, U64: U32, F64: F32}
 
 # These only look at order, so a sentinel such as the largest int64 may become the largest int32.
-_ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
+ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
 
 
 def narrow_types(
@@ -38,6 +38,15 @@ def narrow_types(
     for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
         report.diagnostics.append(_notice(graph, wide, narrower[wide], target))
     return _narrowed(graph, report.diagnostics, narrower, target, stays_wide)
+
+
+def without_half_rounding(graph: Graph) -> Graph:
+    """Drops the ops that only round to float16 or to bfloat16."""
+
+    def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        return new[op.operands[0]] if op.prim in (ops.round_to_float16, ops.round_to_bfloat16) else None
+
+    return rewrite_graph(graph, drop)
 
 
 def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic:
@@ -87,7 +96,7 @@ def _narrowed(
         if op.is_constant:
             data = converted(compact(op.array), dtype)
             if data is None:
-                exact_users = [user for user in graph.users[op] if not (user.prim in _ORDERING or stays_wide(user))]
+                exact_users = [user for user in graph.users[op] if not (user.prim in ORDERING or stays_wide(user))]
                 if exact_users or graph.is_output(op):
                     return refuse(op, dtype, exact_users or [op])
                 data = _saturated(compact(op.array), dtype)

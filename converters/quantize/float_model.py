@@ -1,22 +1,22 @@
 """The float model in the form that is quantized: simplified, in float32, and in ops that ONNX has."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
 from converters.importers.open_inputs import open_inputs
 from converters.importers.source import Source
-from converters.ir import Graph, Value, ops, parameter
+from converters.ir import Graph, parameter
 from converters.ir.builder import building
-from converters.ir.rewrite import in_every_region, inline_region, rewrite_graph
+from converters.ir.rewrite import in_every_region, inline_region
 from converters.ir.symbols import NeedsStaticShape, Symbols
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.options import Options
 from converters.passes import reporting, rewriting
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
-from converters.passes.narrow_types import narrow_types
+from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.slice_parts import slice_parts
 from converters.quantize.bounds import Range, bookkeeping
 from converters.quantize.layers import Layers
@@ -29,20 +29,11 @@ from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial
 
 
-def _without_rounding(graph: Graph) -> Graph:
-    """Half precision is a way to save memory, as quantizing is. One of them is enough."""
-
-    def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        return new[op.operands[0]] if op.prim in (ops.round_to_float16, ops.round_to_bfloat16) else None
-
-    return rewrite_graph(graph, drop)
-
-
 def _in_float32(graph: Graph, report: Report) -> Graph:
-    """The inputs and outputs keep their types."""
+    """The inputs and outputs keep their types. Half precision saves memory as quantizing does, and one is enough."""
     if all(x.dtype not in (F16, F64) for x in (*graph.inputs.values(), *graph.all_ops)):
-        return in_every_region(_without_rounding, graph)
-    inner = in_every_region(_without_rounding, narrow_types(graph, report, {F16: F32, F64: F32}, "the quantizer"))
+        return in_every_region(without_half_rounding, graph)
+    inner = in_every_region(without_half_rounding, narrow_types(graph, report, {F16: F32, F64: F32}, "the quantizer"))
     inputs = {name: parameter(x.type) for name, x in graph.inputs.items()}
     with building():
         results = inline_region(inner, [x.astype(F32) if is_float(x.dtype) else x for x in inputs.values()])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from converters.diagnostics import Code, Diagnostic, warning
+from converters.diagnostics import Code, Diagnostic, NodeError, warning
 from converters.engines.engine import Packets
 from converters.ir import Graph, Origin, Role, ops
 from converters.ir.types import is_float
@@ -60,12 +60,12 @@ def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnost
         return
     for number, (node, taken) in enumerate(by_node.most_common(_MOST_NAMED)):
         if number == 0 or taken >= _LEAST_NAMED * total:
-            message = (
-                f'{node.op} "{node.node}": it takes {taken / total:.0%} of the packets, on the scalar unit. '
-                f"In all, {scalar / total:.0%} are not in vector code."
+            reason = (
+                f"it takes {taken / total:.0%} of the packets, on the scalar unit. "
+                f"In all, {scalar / total:.0%} are not in vector code"
             )
             hint = "Quantize it, or use backend=qnn." if node in in_float else _ON_INTEGERS
-            yield warning(Code.SCALAR_NODE, message, hint).model_copy(update={"node": node.node, "op": node.op})
+            yield node.blame(NodeError(reason, hint, Code.SCALAR_NODE)).model_copy(update={"severity": "warning"})
 
 
 def _node_of(step: Step) -> Origin:

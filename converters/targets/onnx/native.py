@@ -109,9 +109,8 @@ def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
     rows, longer = x.shape[0], ops.pad_axis(x, 0, 0, 1, 0)
     places = ops.select((indices >= 0) & (indices < rows), indices, rows).astype(I64)
     places = places.reshape((product_of(indices.shape), 1))
-    return native_node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])[
-        :rows
-    ]
+    scattered = native_node("ScatterND", longer.type, longer, places, updates, reduction=_REDUCTIONS[op.attrs["kind"]])
+    return scattered[:rows]
 
 
 def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
@@ -125,9 +124,8 @@ def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
     absorb(product)
     rows = x.reshape((product_of(x.shape[:-1]), x.shape[-1]))
     vector = bias.with_operands(*(part.reshape((-1,)) for part in bias.operands))
-    return native_node("Gemm", TensorType(op.dtype, (rows.shape[0], op.shape[-1])), rows, weight, vector).reshape(
-        op.shape
-    )
+    flat = TensorType(op.dtype, (rows.shape[0], op.shape[-1]))
+    return native_node("Gemm", flat, rows, weight, vector).reshape(op.shape)
 
 
 def _with_native_ops(graph: Graph) -> Graph:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.diagnostics import Code, Diagnostic, NodeError
+from converters.diagnostics import Diagnostic
 from converters.ir import Array, Graph, Value, constant, ops
-from converters.ir.interpreter import evaluate, interpret
 from converters.ir.types import F64, I32, I64, U64, converted, highest, lowest
 from converters.passes.narrow_types import TO_32_BITS
+from converters.targets.unrepresentable import blame_first
 
 _MUST_NOT_WRAP = (ops.add, ops.subtract, ops.negate, ops.abs_, ops.reduce, ops.matmul)
 
@@ -29,16 +29,6 @@ def _why(op: Value, operands: list[Array], result: Array) -> str | None:
 
 def first_unrepresentable(graph: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
     """`graph` still has its 64-bit types."""
-    found: list[Diagnostic] = []
-
-    def checked(op: Value, operands: list[Array]) -> Array:
-        result = evaluate(op, operands)
-        if not found and op.origins and (reason := _why(op, operands, result)):
-            hint = "Avoid such values, or use another target."
-            refusal = NodeError(f"on the sample inputs {reason}", hint, Code.UNREPRESENTABLE_VALUE)
-            found.append(op.origins[0].blame(refusal))
-        return np.asarray(result)
-
-    if any(op.dtype in (I32, I64, U64) or op.prim is ops.sign_bit for op in graph.all_ops):
-        interpret(graph, inputs, checked)
-    return found[0] if found else None
+    if not any(op.dtype in (I32, I64, U64) or op.prim is ops.sign_bit for op in graph.all_ops):
+        return None
+    return blame_first(graph, inputs, _why, "Avoid such values, or use another target.")

@@ -9,7 +9,7 @@ from converters.ir import DType, Graph, Value, constant, ops, parameter
 from converters.ir.builder import OPAQUE, building, credited_to
 from converters.ir.rewrite import inline_region, rewrite_graph
 from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, is_float, is_integer, lowest
-from converters.passes.narrow_types import narrow_types
+from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.quantization.sink import keeps_values
 from converters.report import Report
 from converters.targets.hexagon.qnn.integers import floor_remainder
@@ -29,9 +29,9 @@ def narrow_inside(graph: Graph, report: Report) -> Graph:
     %1: i64 = add(%in0, 7)    →    %1: i64 = i64(add(i32(%in0), 7))
     """
     if graph.has_regions or not any(x.dtype in _INSIDE for x in (*graph.inputs.values(), *graph.ops)):
-        return _without_rounding(graph)
+        return without_half_rounding(graph)
     outer = narrow_types(graph, report, _AT_EDGES, "QNN")
-    inner = _without_rounding(narrow_types(outer, found := Report(target=""), _INSIDE, "QNN"))
+    inner = without_half_rounding(narrow_types(outer, found := Report(target=""), _INSIDE, "QNN"))
     report.diagnostics += [one for one in found.diagnostics if one.code != Code.NARROWED_TYPE]
     inputs = {name: parameter(x.type) for name, x in outer.inputs.items()}
     with building():
@@ -47,14 +47,7 @@ def _converted(x: Value, dtype: DType) -> Value:
         return x.astype(dtype)
 
 
-def _without_rounding(graph: Graph) -> Graph:
-    def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        return new[op.operands[0]] if op.prim in (ops.round_to_float16, ops.round_to_bfloat16) else None
-
-    return rewrite_graph(graph, drop)
-
-
-def _is_narrow(dtype: DType) -> bool:
+def is_narrow(dtype: DType) -> bool:
     return is_integer(dtype) and dtype.itemsize <= 2
 
 
@@ -73,12 +66,12 @@ def _in_words(op: Value, operands: list[Value]) -> Value:
         return ops.matmul(*(x - zero for x, zero in zip(operands, op.attrs["zeros"], strict=True)))
     if op.prim in (ops.shift_left, ops.shift_right):
         operands[1] = floor_remainder(operands[1], ops.width_of(op.dtype))
-    result = op.with_operands(*operands, **({"dtype": I32} if _is_narrow(op.dtype) and "dtype" in op.attrs else {}))
+    result = op.with_operands(*operands, **({"dtype": I32} if is_narrow(op.dtype) and "dtype" in op.attrs else {}))
     if op.prim is ops.convert:
         fits = is_float(source) or np.can_cast(source, op.dtype)
     else:
         fits = keeps_values(op) or op.prim in _STAYS_IN_RANGE
-    return _wrapped(result, op.dtype) if _is_narrow(op.dtype) and not fits else result
+    return _wrapped(result, op.dtype) if is_narrow(op.dtype) and not fits else result
 
 
 def widen_integers(graph: Graph) -> Graph:
@@ -90,15 +83,15 @@ def widen_integers(graph: Graph) -> Graph:
 
     def widen(op: Value, new: Mapping[Value, Value]) -> Value | None:
         dtypes = [x.dtype for x in (op, *op.operands)]
-        if not op.operands or op.regions or op.prim in _LEFT_NARROW or not any(map(_is_narrow, dtypes)):
+        if not op.operands or op.regions or op.prim in _LEFT_NARROW or not any(map(is_narrow, dtypes)):
             return None
         if op.prim is ops.bitcast and any(map(is_float, dtypes)):
             return None
         operands = [
-            words[x] if x in words else new[x].astype(I32) if _is_narrow(x.dtype) else new[x] for x in op.operands
+            words[x] if x in words else new[x].astype(I32) if is_narrow(x.dtype) else new[x] for x in op.operands
         ]
         result = _in_words(op, operands)
-        if _is_narrow(op.dtype):
+        if is_narrow(op.dtype):
             words[op] = result
         return result.astype(op.dtype)
 

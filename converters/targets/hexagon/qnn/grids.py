@@ -7,12 +7,9 @@ import numpy as np
 from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, highest, is_integer, lowest
+from converters.ir.types import F32, highest, lowest
 from converters.passes.quantization.sink import below_dequantize, data_operands, is_known, keeps_values, tightest
-
-
-def _is_narrow(x: Value) -> bool:
-    return is_integer(x.dtype) and x.dtype.itemsize <= 2
+from converters.targets.hexagon.qnn.element_types import is_narrow
 
 
 def _is_native(op: Value) -> bool:
@@ -49,7 +46,7 @@ def compute_other_grids(graph: Graph) -> Graph:
 
 def _data_of(op: Value) -> tuple[Value, ...]:
     """The operands whose stored values an op hands on, if it does nothing else."""
-    if not _is_narrow(op) or op.is_constant:
+    if not is_narrow(op.dtype) or op.is_constant:
         return ()
     if op.prim is ops.select:
         return op.operands[1:]

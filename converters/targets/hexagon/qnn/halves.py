@@ -5,19 +5,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.diagnostics import Code, warning
+from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.builder import OPAQUE, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, compact
+from converters.passes.narrow_types import ORDERING
 from converters.passes.quantization.sink import keeps_values
 from converters.report import Report
 
 LARGEST_HALF = float(np.finfo(F16).max)
 _SMALLEST_HALF, _SMALLEST_NORMAL = float(np.finfo(F16).smallest_subnormal), float(np.finfo(F16).smallest_normal)
 _MASK = 20_000.0  # It silences any score, and three of them still add up.
-_ORDERING = (ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal)
 _CARRYING_MASKS = (ops.add, ops.subtract, ops.multiply, ops.select, ops.concat, ops.pad, ops.maximum, ops.minimum)
 
 
@@ -108,7 +108,7 @@ def _masks(graph: Graph) -> set[Value]:
 
 def _why_out_of_range(op: Value, x: Value) -> str | None:
     sizes = np.abs(compact(x.array))
-    if (beyond := sizes[np.isfinite(sizes) & (sizes > LARGEST_HALF)]).size and op.prim not in _ORDERING:
+    if (beyond := sizes[np.isfinite(sizes) & (sizes > LARGEST_HALF)]).size and op.prim not in ORDERING:
         return f"its constant {beyond.max():g} is beyond float16, and becomes {LARGEST_HALF:g}"
     if op.prim in (ops.multiply, ops.divide) and 0 < sizes.max() < _SMALLEST_HALF:
         return f"its constant {sizes.max():g} is below float16, and becomes 0"
@@ -128,8 +128,8 @@ def fit_constants(graph: Graph, report: Report) -> Graph:
         if op not in masks and op.origins and op.origins[0].node not in named and (why := _why_out_of_range(op, x)):
             named.add((origin := op.origins[0]).node)
             hint = "Rescale that part of the model, or use backend=c, which computes in float32."
-            found = warning(Code.FLOAT16_RANGE, f'{origin.op} "{origin.node}": {why}.', hint)
-            report.diagnostics.append(found.model_copy(update={"node": origin.node, "op": origin.op}))
+            found = origin.blame(NodeError(why, hint, Code.FLOAT16_RANGE))
+            report.diagnostics.append(found.model_copy(update={"severity": "warning"}))
         data = compact(x.array)
         if not (is_beyond := np.abs(data) > LARGEST_HALF).any():
             return x

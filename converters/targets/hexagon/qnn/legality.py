@@ -59,13 +59,6 @@ def _no_exact_layers(op: Value) -> Value | None:
     )
 
 
-def _along_each_axis(op: Value) -> Value:
-    (x,), is_single = op.operands, "axis" in op.attrs
-    for axis in [op.attrs["axis"]] if is_single else op.attrs["axes"]:
-        x = fewer_axes.by_axis(x, axis, partial(op.with_operands, **({"axis": 1} if is_single else {"axes": [1]})))
-    return x
-
-
 def _slice_by_axis(op: Value) -> Value:
     (x,) = op.operands
     for axis, (start, size, stride) in enumerate(zip(*map(op.attrs.get, ("starts", "sizes", "strides")), strict=True)):
@@ -87,7 +80,9 @@ _WITH_FEWER_AXES = {
     ops.pad: fewer_axes.pad_by_axis,
     ops.slice_: _slice_by_axis,
     ops.transpose: fewer_axes.transpose_by_moves,
-    **dict.fromkeys([ops.argmax, ops.argsort, ops.cumulative, ops.mean, ops.reduce, ops.reverse], _along_each_axis),
+    **dict.fromkeys(
+        [ops.argmax, ops.argsort, ops.cumulative, ops.mean, ops.reduce, ops.reverse], fewer_axes.along_each_axis
+    ),
 }
 
 

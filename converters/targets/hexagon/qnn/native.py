@@ -7,8 +7,9 @@ from onnx import ModelProto
 
 from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.types import F32, I8, U8, U16, is_integer
+from converters.ir.types import F32, I8, U8, U16
 from converters.passes.quantization.sink import is_known
+from converters.targets.hexagon.qnn.element_types import is_narrow
 from converters.targets.hexagon.qnn.forms import has_wide_pads
 from converters.targets.hexagon.qnn.halves import LARGEST_HALF
 from converters.targets.onnx.grids import on_grid, with_grids_restated
@@ -22,7 +23,7 @@ def _conversion(op: Value, x: Value) -> Value | None:
     """Most narrow integers enter and leave QNN only as quantized tensors, here with a scale of 1."""
     if x.dtype in (I8, U16):
         return ops.dequantize(x, constant(1, F32), constant(0, x.dtype)).astype(op.dtype)
-    if is_integer(op.dtype) and op.dtype.itemsize <= 2 and op.dtype != U8:
+    if is_narrow(op.dtype) and op.dtype != U8:
         return ops.quantize(x.astype(F32), constant(1, F32), constant(0, op.dtype))
     return None
 

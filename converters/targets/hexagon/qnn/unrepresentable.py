@@ -1,19 +1,22 @@
 """Explains a failed verification by values that the HTP can't hold."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
-from converters.diagnostics import Code, Diagnostic, NodeError
+from converters.diagnostics import Diagnostic
 from converters.ir import Array, Graph, Value, constant, ops
-from converters.ir.interpreter import evaluate, interpret
 from converters.ir.types import F64, I32, converted, highest, is_float, is_integer
+from converters.targets.unrepresentable import blame_first
 
 _WRAPPING = (ops.add, ops.subtract, ops.multiply, ops.shift_left)
 _EXACT_IN_HALF = 2048
 
 
 def _why(graph: Graph, op: Value, operands: list[Array], result: Array) -> str | None:
+    if not result.size:
+        return None
     given = [x for value, x in zip(op.operands, operands, strict=True) if not value.operands and not value.is_constant]
     delivered = [result] if graph.is_output(op) else []
     if any(is_float(x.dtype) and not np.isfinite(x).all() for x in (*given, *delivered)):
@@ -33,17 +36,5 @@ def _why(graph: Graph, op: Value, operands: list[Array], result: Array) -> str |
 
 
 def first_unrepresentable(graph: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
-    found: list[Diagnostic] = []
-
-    def checked(op: Value, operands: list[Array]) -> Array:
-        result = np.asarray(evaluate(op, operands))
-        if not found and op.origins and result.size and (reason := _why(graph, op, operands, result)):
-            hint = "Avoid such values, or use backend=c."
-            found.append(
-                op.origins[0].blame(NodeError(f"on the sample inputs {reason}", hint, Code.UNREPRESENTABLE_VALUE))
-            )
-        return result
-
     with np.errstate(all="ignore"):
-        interpret(graph, inputs, checked)
-    return found[0] if found else None
+        return blame_first(graph, inputs, partial(_why, graph), "Avoid such values, or use backend=c.")

@@ -98,7 +98,9 @@ class Hvx:
 
     def _vector_instructions(self, x: Expression, size: int) -> float:
         if isinstance(x, Total):
-            return 2.5 * 6 * (1 + min(self._instructions(x), 6))  # Each round waits for the one before.
+            return (
+                _INSTRUCTIONS_A_PACKET * 6 * (1 + min(self._instructions(x), 6))
+            )  # Each round waits for the one before.
         if lanes_of(x) == 1:
             return 0
         vectors = vectors_for(lanes_of(x), size)

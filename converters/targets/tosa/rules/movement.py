@@ -30,15 +30,12 @@ def _slice_by_axis(op: Value) -> Value:
 @LEGALITY.rule(ops.reverse, ops.reduce, ops.argmax)
 def _one_axis_at_a_time(op: Value) -> Value | None:
     (x,) = op.operands
-    key = "axis" if op.prim is ops.argmax else "axes"
-    axes = [op.attrs[key]] if key == "axis" else op.attrs[key]
-    if len(axes) == 1 and x.rank <= MAX_RANK:
+    if x.rank > MAX_RANK:
+        return fewer_axes.along_each_axis(op)
+    if op.prim is ops.argmax or len(op.attrs["axes"]) == 1:
         return None
-    for axis in axes:
-        if x.rank <= MAX_RANK:
-            x = op.with_operands(x, axes=[axis])
-        else:
-            x = fewer_axes.by_axis(x, axis, lambda rows: op.with_operands(rows, **{key: 1 if key == "axis" else [1]}))
+    for axis in op.attrs["axes"]:
+        x = op.with_operands(x, axes=[axis])
     return x
 
 
