@@ -44,6 +44,8 @@ class Code(StrEnum):
     SCALAR_NODE = "scalar_node"
     NO_FLOAT16 = "no_float16"
     FLOAT16_RANGE = "float16_range"
+    LARGE_ALLOCATION = "large_allocation"
+    NO_MESA_FIGURES = "no_mesa_figures"
     COMPILED_AS_WRITTEN = "compiled_as_written"
     EXPORT_FAILED = "export_failed"
     EXPORT_MISMATCH = "export_mismatch"

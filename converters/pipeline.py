@@ -65,6 +65,7 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
         conversion.read()
     try:
         conversion.compile()
+        compiler.inspect(recorder)
         conversion.verify()
     except ConversionError as failure:
         recorder.report.fail(*failure.diagnostics)

@@ -166,6 +166,17 @@ class Upgrade(BaseModel):
     change: str
 
 
+class MesaFigures(BaseModel):
+    """What Mesa's compiler makes of a kernel. It is not Qualcomm's, and nothing was run."""
+
+    adreno: int = Field(description="The GPU that it compiled for.")
+    registers: int = Field(description="Of four 32-bit values, for each work item.")
+    waves: int = Field(description="How many fit in a core at once, of 16.")
+    wave_size: int = Field(description="The work items in one.")
+    spills: int = Field(description="Instructions that load or store private memory.")
+    multiply_adds_per_slot: float | None = Field(description="In the innermost loop of a product.")
+
+
 class Kernel(BaseModel):
     """One step of generated code."""
 
@@ -178,6 +189,8 @@ class Kernel(BaseModel):
     packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
     packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
     bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
+    function: str | None = Field(None, description="Its kernel in kernels.cl, which equal steps share.")
+    mesa: MesaFigures | None = Field(None, description="Where Mesa is installed.")
 
 
 class DeviceUse(BaseModel):
@@ -186,6 +199,8 @@ class DeviceUse(BaseModel):
     launches: int
     bytes_moved: int
     peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
+    computes_halves: bool = Field(False, description="Whether the device needs cl_khr_fp16.")
+    takes_dot_products: bool = Field(False, description="Whether bytes go through a dot product, where there is one.")
 
 
 class QnnNeeds(BaseModel):

@@ -14,6 +14,7 @@ from pathlib import Path
 from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
 
 import converters
+from converters.engines.mesa import MESA_FOLDER
 from workers.request import Confinement
 
 try:
@@ -62,6 +63,7 @@ def _tools() -> Iterator[Path]:
     """Of a checkout, only the packages: settings and users' files may lie beside them."""
     project = Path(converters.__file__).parents[1]
     yield from (project / "converters", project / "workers", Path(sys.executable), Path(sys.prefix, "pyvenv.cfg"))
+    yield MESA_FOLDER
     yield from map(Path, (*_SYSTEM, f"{sys.base_prefix}/lib", *site.getsitepackages(), site.getusersitepackages()))
     listed = [*sys.path, *(x for name in _SEARCH_PATHS for x in os.environ.get(name, "").split(os.pathsep))]
     yield from (path for path in map(Path, listed) if path.is_absolute() and path != project)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _HARMLESS = (
     *("PATH", "HOME", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "PYTHONHOME", "PYTHONUSERBASE"),
     *("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "OMP_*", "OPENBLAS_*", "XLA_FLAGS", "ZIG_*_CACHE_DIR"),
-    *("OCL_ICD_*", "OPENCL_VENDOR_PATH", "POCL_*", "CUDA_VISIBLE_DEVICES"),
+    *("OCL_ICD_*", "OPENCL_VENDOR_PATH", "POCL_*", "ADRENO_MESA", "CUDA_VISIBLE_DEVICES"),
 )
 # OpenBLAS's idle threads would spin on the cores that imports need. Pydantic would search all packages for plugins.
 _QUICK_START = {"OPENBLAS_THREAD_TIMEOUT": "18", "PYDANTIC_DISABLE_PLUGINS": "1"}

@@ -13,9 +13,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -71,6 +72,14 @@ def describe_exit(returncode: int) -> str:
     return f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
 
 
+@dataclass(frozen=True)
+class Launcher:
+    """What a program is started through."""
+
+    command: Sequence[str] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
 class _Forked:
     """As much of Popen as a helper needs."""
 
@@ -106,17 +115,16 @@ class _Forked:
 class _Connection:
     """One life of a helper process, with its pipes and its log."""
 
-    def __init__(self, forked: bool = False) -> None:
+    def __init__(self, launcher: Launcher, forked: bool = False) -> None:
         self.owner = os.getpid()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the helper)
         self.process: _Forked | subprocess.Popen[bytes]
         if forked:
             self.process = _Forked(self.log.fileno())
         else:
-            environment, pipe = os.environ | {"PYTHONPATH": python_path()}, subprocess.PIPE
-            self.process = subprocess.Popen(
-                python_command(__name__), stdin=pipe, stdout=pipe, stderr=self.log, env=environment
-            )
+            command, pipe = [*launcher.command, *python_command(__name__)], subprocess.PIPE
+            environment = {**os.environ, **launcher.environment, "PYTHONPATH": python_path()}
+            self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.log, env=environment)
 
     def call(self, request: tuple[Any, ...]) -> tuple[bool, Any]:
         assert self.process.stdin and self.process.stdout
@@ -152,7 +160,8 @@ class _Connection:
 class HelperProcess:
     """Calls a module-level function in another process. Any failure there is an EngineError here."""
 
-    def __init__(self) -> None:
+    def __init__(self, launcher: Launcher | None = None) -> None:
+        self._launcher = launcher or Launcher()
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         atexit.register(self.close)
@@ -165,7 +174,7 @@ class HelperProcess:
 
     def fork(self) -> None:
         self.close()
-        self._connection = _Connection(forked=True)
+        self._connection = _Connection(self._launcher, forked=True)
 
     def __call__(self, function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
         with self._lock:
@@ -175,7 +184,7 @@ class HelperProcess:
                 or self._connection.process.poll() is not None
             ):
                 self.close()
-                self._connection = _Connection()
+                self._connection = _Connection(self._launcher)
             succeeded, answer = self._connection.call((Path.cwd(), function, args, kwargs))
         if not succeeded:
             raise EngineError(answer)

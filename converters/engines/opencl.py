@@ -15,6 +15,7 @@ import numpy as np
 
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineError, EngineUnavailable, isolated
+from converters.engines.mesa import INSTALL_MESA, MESA_SETTING, Mesa, helper_for
 from converters.engines.zig import build_folder, pointers_to, zig
 from converters.formats.artifacts import (
     C_HEADER,
@@ -38,6 +39,8 @@ class _Config(ctypes.Structure):
         ("cache_folder", ctypes.c_char_p),
         ("opencl_library", ctypes.c_char_p),
         ("timed", ctypes.c_int),
+        ("context", ctypes.c_void_p),
+        ("queue", ctypes.c_void_p),
     )
 
 
@@ -76,11 +79,11 @@ def check_without_double(clang: str, out: Path, opencl_c: str) -> None:
 class OpenClEngine(Engine):
     folder: Path
     opencl_c: str  # The version of the language.
-    stores_halves: bool
+    halves: HalfPrecision | None
 
     @property
     def half_precision(self) -> HalfPrecision | None:
-        return "storage" if self.stores_halves else None
+        return self.halves
 
     def describe(self) -> str:
         return "model.c on an OpenCL device"
@@ -90,10 +93,16 @@ class OpenClEngine(Engine):
             check_without_double(clang, self.folder, self.opencl_c)
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        with _host_library(self.folder) as library:
-            results, said = isolated(_call, library, self.folder, samples, outputs)
+        mesa, folder = Mesa.find(), self.folder.resolve()
+        with _host_library(folder) as library:
+            results, said = None, ""
+            if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
+                results, said = isolated(_call, library, folder, samples, outputs)
+            if results is None and mesa:
+                results, said = helper_for(mesa)(_call_from, mesa.root, library, folder, samples, outputs)
         if results is None:
-            raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", _INSTALL)
+            hint = INSTALL_MESA if "cl_khr_fp16" in said else _INSTALL
+            raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", hint)
         checked = "checked by clang without doubles" if find_clang() else "not checked for doubles: no clang"
         where = "" if "adreno" in said.lower() else ", which is no Adreno"
         return Run(results, f'model.c on the OpenCL device "{said}"{where}; kernels {checked}')
@@ -138,3 +147,10 @@ def _call(
     finally:
         library.model_destroy(model)
         _ctypes.dlclose(library._handle)
+
+
+def _call_from(
+    working_folder: Path, path: Path, out: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+) -> tuple[list[list[Array]] | None, str]:
+    os.chdir(working_folder)
+    return _call(path, out, samples, outputs)

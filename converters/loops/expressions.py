@@ -1,6 +1,7 @@
 """The values of the loop IR. Each has an element type, and one lane or several.
 
-A float16 value is held in float32 until it is stored or converted, so those two types mix freely.
+A float16 scalar is held in float32 until it is stored or converted, so those two types mix freely. Only a vector of
+float16 is computed in halves.
 """
 
 from __future__ import annotations

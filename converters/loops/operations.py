@@ -59,6 +59,13 @@ class Op(Enum):
     SHIFTED_PRODUCT = "shifted_product", 3  # a × b / 2^c, for a c from 2 to 31.
     LEADING_ZEROS = "leading_zeros", 1
 
+    # A word is four bytes in an int32, the first in its lowest bits.
+    LOAD_WORDS = "load_words", 1, I32  # Of an element of 4, 8, 12 or 16 bytes.
+    WORD_OF_LANES = "word_of_lanes", 1, I32
+    DOT_BYTES = "dot_bytes", 3  # c + the products of a's unsigned bytes and b's signed ones. It must not overflow.
+
+    TEXEL_OR_ZEROS = "texel_or_zeros", 1  # Of an element of an image, whose row may be -1.
+
     # Of so many iterations, the range that the part at hand takes.
     FIRST_OF_PART = "first_of_part", 1
     END_OF_PART = "end_of_part", 1

@@ -95,6 +95,15 @@ def _softmax(op: Value) -> Match:
     return (x, {"axes": total[1]}) if _reduction(peak, "max") == (x, total[1]) else None
 
 
+def guarded_softmax(op: Value) -> Value | None:
+    """Of `select(is_nan(p), 0, p)`, as PyTorch writes attention, the softmax."""
+    if op.prim is not ops.select or op.operands[2].prim is not ops.softmax or uniform_value(op.operands[1]) != 0:
+        return None
+    test, _, weights = op.operands
+    is_guard = test.prim is ops.not_ and test.operands[0].prim is ops.equal
+    return weights if is_guard and test.operands[0].operands == (weights, weights) else None
+
+
 _PATTERNS: dict[AnyPrimitive, Callable[[Value], Match]] = {
     ops.layer_norm: _layer_norm,
     ops.rms_norm: _rms_norm,

@@ -11,6 +11,7 @@ from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32, compact, is_float
+from converters.passes.fuse_normalizations import guarded_softmax
 from converters.quantize.bounds import Range
 
 FORBIDDING = -100  # A score that is lowered by this has no weight left. Swin uses just this much.
@@ -130,15 +131,6 @@ def _is_maximum(op: Value) -> bool:
     return op.prim is ops.reduce and op.attrs["kind"] == "max"
 
 
-def _guarded_softmax(op: Value) -> Value | None:
-    """Of `select(is_nan(p), 0, p)`, as PyTorch writes attention, the softmax."""
-    if op.prim is not ops.select or op.operands[2].prim is not ops.softmax or uniform_value(op.operands[1]) != 0:
-        return None
-    test, _, weights = op.operands
-    is_guard = test.prim is ops.not_ and test.operands[0].prim is ops.equal
-    return weights if is_guard and test.operands[0].operands == (weights, weights) else None
-
-
 def masks_as_conditions(graph: Graph, samples: Sequence[Arrays], bounds: Mapping[Value, Range]) -> Graph:
     """Before and after:
 
@@ -160,7 +152,7 @@ def masks_as_conditions(graph: Graph, samples: Sequence[Arrays], bounds: Mapping
                 return None
             scores = ops.select(parts.allowed, ops.broadcast_to(parts.scores, x.shape), _FORBIDDEN)
             return op.with_operands(scores)
-        if (weights := _guarded_softmax(op)) is not None:
+        if (weights := guarded_softmax(op)) is not None:
             terms = in_order(weights.operands, stop=lambda x: x not in masked)
             if not any(x in masked and x.is_constant and bounds[x].low == -np.inf for x in terms):
                 return new[weights]

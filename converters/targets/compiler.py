@@ -107,6 +107,10 @@ class Compiler(ABC, Generic[TargetOptions]):
         """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
         return False
 
+    def inspect(self, recorder: Recorder) -> None:
+        """After `emit`, for the model as a whole: adds to the report what outside tools say of the files."""
+        return
+
     def storage_type(self, dtype: DType) -> DType:
         """How the artifact declares a type of the legal graph."""
         return dtype

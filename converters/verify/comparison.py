@@ -31,7 +31,9 @@ def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
     """For an engine that works in less precision than the artifact's types say."""
     if use == "arithmetic" and usual.relative:
         return Tolerance(
-            relative=1e-2, near_zero="peak", reason="the HTP computes float models in float16, sums included"
+            relative=1e-2,
+            near_zero="peak",
+            reason="the default for an artifact that computes in float16, sums included",
         )
     if use == "storage" and 0 < usual.relative < _RELATIVE[F16]:
         return Tolerance(relative=_RELATIVE[F16], reason="the default for float16, in which precision=fp16 stores")

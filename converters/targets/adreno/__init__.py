@@ -1,8 +1,9 @@
 """Adreno: OpenCL kernels, and the C that runs them on a phone."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from converters.formats.artifacts import (
     ADRENO_BENCHMARK,
@@ -24,9 +25,18 @@ class AdrenoOptions(Options):
     precision: Literal["fp32", "fp16"] = Field(
         "fp32", description="How floats are stored on the device. Arithmetic, inputs and outputs stay as they are."
     )
+    arithmetic: Literal["float", "half"] = Field(
+        "float", description="`half` multiplies by weights in float16, and brings `precision=fp16` with it."
+    )
     storage: Literal["image", "buffer"] = Field(
         "image", description="Images go through the texture cache. A tensor too large for one is a buffer anyway."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _halves_are_stored_as_halves(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        is_implied = given.get("arithmetic") == "half" and given.get("precision", "fp32") == "fp32"
+        return {**given, "precision": "fp16"} if is_implied else given
 
 
 ADRENO = Target(

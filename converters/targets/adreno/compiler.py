@@ -2,8 +2,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from converters.diagnostics import Code, ConversionError, error
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.engines.engine import HalfPrecision
 from converters.engines.isolation import isolated
+from converters.engines.mesa import Mesa
 from converters.engines.opencl import OpenClEngine, keep_opencl_warm
 from converters.formats.artifacts import (
     ADRENO_BENCHMARK,
@@ -15,11 +17,12 @@ from converters.formats.artifacts import (
     OPENCL_KERNELS,
     WEIGHTS,
 )
-from converters.ir import Value, ops
+from converters.ir import Origin, Value, constant, ops
 from converters.ir.types import F32, F64
 from converters.loops.lowering import why_not_lowerable
 from converters.loops.passes.launches import launch_parallel_loops
 from converters.loops.passes.memory import place_weights
+from converters.loops.passes.step_addresses import step_addresses
 from converters.loops.passes.vector_loops import split_vector_loops, unroll_vector_loops
 from converters.loops.passes.widen_loads import widen_loads
 from converters.loops.program import GENERIC, Program, Step
@@ -29,12 +32,16 @@ from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
+from converters.passes.phases import Phases
 from converters.passes.sink_reshapes import sink_reshapes
 from converters.report import DeviceUse, Report
 from converters.targets.adreno import AdrenoOptions, host
 from converters.targets.adreno.devices import DEVICES, Device
+from converters.targets.adreno.figures import add_mesa_figures
+from converters.targets.adreno.fuse_attention import fuse_attention
 from converters.targets.adreno.kernel import Kernel
 from converters.targets.adreno.memory import MemoryTable, share_memory_objects
+from converters.targets.adreno.merge_projections import merge_projections
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
 from converters.targets.adreno.schedules import schedule_for
 from converters.targets.adreno.storage import LANES, Storage, texel_type
@@ -64,6 +71,16 @@ def _concat_in_groups(op: Value) -> Value:
     return op.with_operands(*(op.with_operands(*group) for group in groups))
 
 
+@_LEGALITY.rule(ops.conv_transpose)
+def _transposed_by_phases(op: Value) -> Value | None:
+    (x, weights, bias), window = op.operands, op.attrs["window"]
+    if max(window.strides) == 1:
+        return None
+    phases = Phases.of(op, window, op.attrs["groups"], constant(op.attrs["zeros"][1], weights.dtype))
+    attributes = {**op.attrs, "window": phases.window}
+    return phases.interleaved(ops.conv(x, phases.filters, phases.by_filter(bias), **attributes))
+
+
 def _lanes_for(step: Step, length: int) -> int:
     """A generic kernel gets a work item for each texel, unless its result is dense and small or ragged."""
     is_worth_it = step.result.type.size >= _WORTH_TEXELS and length % LANES == 0
@@ -75,9 +92,10 @@ def _loop_passes(device: Device) -> list[partial[Program]]:
         partial(split_vector_loops, lanes_for=_lanes_for),
         partial(unroll_vector_loops, vector_type=texel_type),
         partial(widen_loads, lanes=LANES, vector_type=texel_type),
+        partial(step_addresses, lanes=LANES),
         partial(launch_parallel_loops, wave_size=device.wave_size),
         partial(place_weights, alignment=_WEIGHT_ALIGNMENT),
-        partial(share_memory_objects),
+        partial(share_memory_objects, largest=device.largest_allocation),
     ]
 
 
@@ -92,6 +110,8 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             rewriting(hoist_invariants, fuses_reads=True),
             rewriting(sink_reshapes),
             reporting(narrow_types, {F64: F32}, "Adreno"),
+            rewriting(fuse_attention),
+            rewriting(merge_projections),
             rewriting(keep_quotients_exact, in_quantize=False),
             reporting(legalize, _LEGALITY),
         ]
@@ -99,13 +119,20 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
     def emit(self, model: Model, recorder: Recorder) -> None:
         device, graph = DEVICES[self.options.device], model.graph
         with recorder.stage("loops"):
-            storage = Storage(graph, device, self.options.storage == "image", self.options.precision == "fp16")
+            storage = Storage(
+                graph,
+                device,
+                images=self.options.storage == "image",
+                halves=self.options.precision == "fp16",
+                half_arithmetic=self.options.arithmetic == "half",
+            )
             program = run_loop_passes(Kernel(storage, schedule_for).run(graph), _loop_passes(device), recorder)
             memory = MemoryTable.of(program)
             _refuse_huge_launches(program)
-            _describe(recorder.report, program, memory)
+            recorder.report.diagnostics += _oversized_tensors(program, device)
         with recorder.stage("emit"):
             kernels = KernelFile.of(program)
+            _describe(recorder.report, program, memory, kernels)
             recorder.write_texts(
                 {
                     OPENCL_KERNELS: kernels.text(),
@@ -116,8 +143,16 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             recorder.write_files({WEIGHTS: partial(write_weights, program)})
             recorder.write_texts({name: (FIXED_CODE / name).read_text(encoding="utf-8") for name in _FIXED_FILES})
 
+    def inspect(self, recorder: Recorder) -> None:
+        if mesa := Mesa.find():
+            with recorder.timed_pass("compile_with_mesa"):
+                add_mesa_figures(recorder.report, recorder.out, mesa, DEVICES[self.options.device])
+
     def engine(self, folder: Path, report: Report) -> OpenClEngine:
-        return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, self.options.precision == "fp16")
+        halves: HalfPrecision | None = "storage" if self.options.precision == "fp16" else None
+        if report.device_use and report.device_use.computes_halves:
+            halves = "arithmetic"
+        return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves)
 
     def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
         """benchmark.c describes the format."""
@@ -137,12 +172,29 @@ def _refuse_huge_launches(program: Program) -> None:
             raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Bind smaller dimensions."))
 
 
-def _describe(report: Report, program: Program, memory: MemoryTable) -> None:
+def _oversized_tensors(program: Program, device: Device) -> list[Diagnostic]:
+    """Each is reported once, at the first kernel that touches it."""
+    first_steps = {buffer: step for step in reversed(program.steps) for buffer in step.buffers}
+    found = []
+    for buffer, step in reversed(first_steps.items()):
+        if buffer.nbytes > device.largest_allocation:
+            reason = f"{buffer.type} takes {buffer.nbytes / 2**30:.1f} GiB, and Adreno allocates 1 GiB at most"
+            hint = "Bind smaller dimensions and run it tile by tile. With floats, precision=fp16 halves the size."
+            origin = step.origins[0] if step.origins else Origin(step.name, "Copy")
+            refusal = origin.blame(NodeError(reason, hint, Code.LARGE_ALLOCATION))
+            found.append(refusal.model_copy(update={"severity": "warning"}))
+    return found
+
+
+def _describe(report: Report, program: Program, memory: MemoryTable, kernels: KernelFile) -> None:
     report.kernels = [
-        describe_step(step).model_copy(update={"bytes_moved": step.bytes_moved}) for step in program.steps
+        describe_step(step).model_copy(update={"bytes_moved": step.bytes_moved, "function": kernels.names[step.name]})
+        for step in program.steps
     ]
     report.device_use = DeviceUse(
         launches=len(program.steps),
         bytes_moved=sum(step.bytes_moved for step in program.steps),
         peak_memory_bytes=memory.nbytes,
+        computes_halves=kernels.computes_halves,
+        takes_dot_products=kernels.takes_dot_products,
     )

@@ -9,16 +9,24 @@ DeviceName = Literal["6xx", "7xx", "8xx"]
 @dataclass(frozen=True)
 class Device:
     wave_size: int  # The most work items that run in step.
+    model: int  # The one that Mesa compiles for.
+    cores: int
     opencl_c: str = "1.2"
     image_width: int = 16384
     image_height: int = 16384
     local_memory_bytes: int = 32768
     work_group_size: int = 1024  # For the simplest kernel. The host asks for each kernel's own.
     kernel_arguments: int = 128  # 1,024 bytes of pointers; also the most images that a kernel reads.
+    largest_allocation: int = 1 << 30
+
+    @property
+    def full_launch(self) -> int:
+        """How many work items give every core four waves of 64."""
+        return self.cores * 256
 
 
 DEVICES: dict[DeviceName, Device] = {
-    "6xx": Device(128, local_memory_bytes=16384),
-    "7xx": Device(128),
-    "8xx": Device(64),
+    "6xx": Device(128, model=660, cores=3, local_memory_bytes=16384),
+    "7xx": Device(128, model=740, cores=6),
+    "8xx": Device(64, model=830, cores=6),
 }

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from converters.ir import Graph, Trait, Value, ops
 from converters.ir.types import is_float
 from converters.loops.fusion import buffered_values, is_product
+from converters.targets.adreno.fuse_attention import fused_attention
+from converters.targets.adreno.storage import LANES
 
 IsAnchor = Callable[[Value], bool]
 
@@ -17,6 +19,13 @@ _CHEAP_CHAIN = 6
 
 def _is_elementwise(op: Value) -> bool:
     return Trait.ELEMENTWISE in op.prim.traits
+
+
+def _is_view(op: Value) -> bool:
+    """A slice counts if it keeps the texels whole."""
+    if op.prim is ops.slice_:
+        return bool(op.attrs["strides"][-1] == 1 and op.attrs["starts"][-1] % LANES == 0)
+    return op.prim in (ops.transpose, ops.reshape)
 
 
 def _cheap_values(graph: Graph) -> set[Value]:
@@ -30,7 +39,7 @@ def _cheap_values(graph: Graph) -> set[Value]:
         users = graph.users[op]
         if op in of_weights and all(is_product(user) or user.prim is ops.gather or user in cheap for user in users):
             cheap.add(op)
-        elif op.prim in (ops.transpose, ops.reshape) and all(u.prim is ops.matmul or u in views for u in users):
+        elif _is_view(op) and all(user.prim in (ops.matmul, fused_attention) or user in views for user in users):
             views.add(op)
         elif _is_elementwise(op) and not any(is_float(x.dtype) for x in op.operands):
             only_indexes = all(u in indices or (u.prim is ops.gather and u.operands[0] is not op) for u in users)

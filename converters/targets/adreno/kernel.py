@@ -1,21 +1,24 @@
 """Lowers a graph to kernels. Schedules build each kernel's body through this class."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from converters.ir import DType, Graph, TensorType, Value
-from converters.ir.types import ceil_divide, is_float
+from converters.ir import Array, DType, Graph, TensorType, Value, ops
+from converters.ir.types import F16, ceil_divide, is_float
 from converters.loops.buffers import Buffer, Space
-from converters.loops.expressions import Element, Expression, Lane, Number, convert
+from converters.loops.expressions import Element, Expression, Lane, Local, Number, apply, convert
 from converters.loops.index import ZERO, Index, Position
 from converters.loops.lowering import Lowering
 from converters.loops.nest import locate
+from converters.loops.operations import Op
 from converters.loops.statements import Axis
 from converters.targets.adreno.fusion import anchor_of, kernel_results
 from converters.targets.adreno.storage import LANES, Storage
 
-_OWN_ARGUMENTS = 4  # A kernel's result and scratch.
+_OWN_ARGUMENTS = 8  # A kernel's result, its scratch, and the planes of its filters.
+_WORTH_PLANES = 16  # Terms in a row of filters.
+_VIEWS = (ops.reshape, ops.transpose, ops.slice_)
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,12 @@ def texel_count(shape: Sequence[int]) -> tuple[int, ...]:
 class Kernel(Lowering):
     _result: Value
     _anchor: Value | None
-    _anchored: Expression  # The anchor's element at the position that is being finished.
 
     def __init__(self, storage: Storage, schedule_for: Callable[[Value], Schedule | None]) -> None:
         super().__init__()
         self.storage, self.device, self._schedule_for = storage, storage.device, schedule_for
+        self.given: dict[Value, Expression] = {}  # Elements that the schedule has computed, at the position at hand.
+        self._planes: dict[Hashable, list[Buffer]] = {}
 
     def _is_anchor(self, op: Value) -> bool:
         return self._schedule_for(op) is not None
@@ -52,13 +56,14 @@ class Kernel(Lowering):
 
     def workspace(self, name: str, op: Value) -> Buffer:
         schedule = self._plan(op)[1]
-        return self.storage.of_result(name, op, schedule is None or schedule.by_texel)
+        return self.storage.of_result(name, op, schedule is None or schedule.by_texel, self.graph)
 
     def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
         return self.storage.of_weight(name, x, self.graph)
 
     def compute(self, op: Value) -> str:
         self._result, (self._anchor, schedule) = op, self._plan(op)
+        self.given = {}
         if schedule is None or self._anchor is None:
             return super().compute(op)
         self.credit(self._anchor)
@@ -66,7 +71,41 @@ class Kernel(Lowering):
         return schedule.name
 
     def read(self, value: Value, position: Position) -> Expression:
-        return self._anchored if value is self._anchor else super().read(value, position)
+        return self.given[value] if value in self.given else super().read(value, position)
+
+    def is_in_halves(self, value: Value) -> bool:
+        while value not in self.buffers and value.prim in _VIEWS:
+            value = value.operands[0]
+        return value in self.buffers and self.buffers[value].stored_dtype == F16
+
+    def planes(self, key: Hashable, make_filters: Callable[[], Array]) -> list[Buffer]:
+        """Stores filters, once for each key. The terms of a long row take turns among four images, so that four
+        reads share one address."""
+        if key not in self._planes:
+            filters, name = make_filters(), f"filters{len(self._planes)}"
+            count, halved = LANES if filters.shape[-1] >= _WORTH_PLANES else 1, self.storage.can_halve(filters)
+            self._planes[key] = [
+                self.storage.of_filters(f"{name}_{n}", filters[..., n::count], halved) for n in range(count)
+            ]
+        return self._planes[key]
+
+    def read_filters(self, planes: Sequence[Buffer], position: Position, dtype: DType) -> Local:
+        """Of four output channels."""
+        term, number = divmod(position[-1], len(planes))
+        assert not number.terms
+        plane = planes[number.offset]
+        return self.load(locate(plane, [*position[:-1], term], plane.type.static_shape), dtype)
+
+    def load(self, first: Element, dtype: DType) -> Local:
+        """The texel that starts there."""
+        texel = replace(first, dtype=dtype, lanes=LANES)
+        if not isinstance(known := self.nest.known.get(texel), Local):
+            known = self.nest.known[texel] = self.nest.define(self.nest.touch(texel), "texel")
+        return known
+
+    def at_most(self, index: Index, last: int, stem: str = "at") -> Index:
+        """Of an index that is never negative."""
+        return index if index.high <= last else self.nest.index(apply(Op.MINIMUM, index, ZERO + last), last + 1, stem)
 
     @contextmanager
     def work_items(self, shape: Sequence[int]) -> Iterator[list[Index]]:
@@ -87,18 +126,15 @@ class Kernel(Lowering):
 
     def read_texel(self, value: Value, position: Position, dtype: DType, axis: int = -1) -> Expression:
         """Four elements along an axis, as a vector of `dtype`. Lanes past the axis's end hold anything."""
-        if (first := self._packed_along(value, position, axis)) is not None:
-            texel = replace(first, dtype=dtype, lanes=LANES)
-            if texel not in self.nest.known:
-                self.nest.known[texel] = self.nest.define(self.nest.touch(texel), "texel")
-            return self.nest.known[texel]
+        if (first := self.packed_along(value, position, axis)) is not None:
+            return self.load(first, dtype)
         gathered = self.nest.define(Number(0, dtype, LANES), "texel", mutable=True)
         with self.lanes(value.static_shape, position, axis) as (lane, at):
             element = self.read(value, at)
             self.nest.assign(Lane(gathered, lane, dtype), element if is_float(dtype) else convert(element, dtype))
         return gathered
 
-    def _packed_along(self, value: Value, position: Position, axis: int) -> Element | None:
+    def packed_along(self, value: Value, position: Position, axis: int = -1) -> Element | None:
         """The element, if it is the first of a stored texel that runs along this axis."""
         place = self.stored(value, position)
         following = self.stored(value, [i + 1 if n == axis % value.rank else i for n, i in enumerate(position)])
@@ -114,5 +150,6 @@ class Kernel(Lowering):
             self.finish_one(position, anchored(lane, position))
 
     def finish_one(self, position: Position, anchored: Expression) -> None:
-        self._anchored = anchored
+        assert self._anchor is not None
+        self.given[self._anchor] = anchored
         self.store(self._result, position)

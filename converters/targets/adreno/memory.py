@@ -32,7 +32,7 @@ class Allocation:
         return Allocation(self.channel_type, max(self.width, other.width), max(self.height, other.height))
 
 
-def share_memory_objects(program: Program) -> Program:
+def share_memory_objects(program: Program, largest: int) -> Program:
     """Gives each workspace buffer the number of a memory object: the free one that has to grow the least.
 
     t0: 8x8 image; t1 = f(t0); t2: 4x16 image = g(t1)    →    t0 and t2 in one 8x16 image, t1 in another
@@ -49,6 +49,7 @@ def share_memory_objects(program: Program) -> Program:
                 (objects[n].covering(wanted).nbytes - objects[n].nbytes, objects[n].nbytes, n)
                 for n in free
                 if str(objects[n].channel_type) == str(wanted.channel_type)
+                and objects[n].covering(wanted).nbytes <= largest
             ]
             if costs and min(costs)[0] < wanted.nbytes:
                 free.remove(number := min(costs)[2])

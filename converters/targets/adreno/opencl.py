@@ -2,29 +2,31 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from converters.ir import DType
-from converters.ir.types import BOOL, F16, F32, is_float, short_name
+from converters.ir.types import BOOL, F16, F32, I32, is_float, short_name
 from converters.loops.buffers import Buffer
 from converters.loops.c_printer import CPrinter
-from converters.loops.expressions import Apply, Element, Lane, Number, Pack, Place, dtype_of, lanes_of
+from converters.loops.expressions import Apply, Element, Expression, Lane, Number, Pack, Place, dtype_of, lanes_of
+from converters.loops.index import ZERO
 from converters.loops.operations import Op
 from converters.loops.printer import describe_buffer, describe_origins
 from converters.loops.program import Program, Step
-from converters.loops.statements import Define
+from converters.loops.statements import Assign, Define, walk
+from converters.targets.adreno.storage import LANES
 from converters.targets.c_bundle import pasted
 
 FIXED_CODE = Path(__file__).with_name("c")
 
+_MOST_IN_A_GROUP, _LARGEST_GROUP = 8, 1 << 16  # Kernels, and characters.
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
-_WITHOUT_TYPE_SUFFIX = {Op.CEIL_LOG2, Op.BITONIC_LOW, Op.BITONIC_HIGH}
+_WITHOUT_TYPE_SUFFIX = {Op.WORD_OF_LANES, Op.CEIL_LOG2, Op.BITONIC_LOW, Op.BITONIC_HIGH}
 _IDS = {Op.GLOBAL_ID, Op.GROUP_ID, Op.LOCAL_ID, Op.LOCAL_SIZE}
 
 
 class OpenClPrinter(CPrinter):
-    """Halves are only stored: every float in a variable is float32."""
-
     long_suffix = "l"
 
     def __init__(self, step: Step) -> None:
@@ -41,6 +43,8 @@ class OpenClPrinter(CPrinter):
                 counts[stem] += 1
 
     def type_name(self, dtype: DType, lanes: int = 1) -> str:
+        if dtype == F16 and lanes > 1:
+            return f"half{lanes}"
         name = "uchar" if dtype == BOOL else "float" if is_float(dtype) else _INTEGERS[dtype.itemsize]
         scalar = f"u{name}" if dtype.kind == "u" else name
         return scalar if lanes == 1 else f"{scalar}{lanes}"
@@ -58,16 +62,37 @@ class OpenClPrinter(CPrinter):
         return scalar if node.lanes == 1 else f"({self.type_name(node.dtype, node.lanes)})({scalar})"
 
     def element(self, node: Element) -> str:
-        name, dtype = self.names[node.buffer], node.buffer.stored_dtype
+        name = self.names[node.buffer]
         if node.lanes == 1:
             assert not node.buffer.is_image, "an image is read by texel"
             index = self.index(node.index)
             return f"vload_half((size_t)({index}), {name})" if _in_halves(node.buffer) else f"{name}[{index}]"
+        return self._texel(node)
+
+    def _texel(self, node: Element, sampler: str = "") -> str:
+        name, dtype, address = self.names[node.buffer], node.buffer.stored_dtype, self._vector_address(node)
         if node.buffer.is_image:
-            read = f"read_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, NEAREST, {self._vector_address(node)})"
+            suffix = "h" if node.dtype == F16 else _IMAGE_SUFFIXES[dtype.kind]
+            read = f"read_image{suffix}({name}, {sampler}{address})"
         else:
-            read = f"{'vload_half' if dtype == F16 else 'vload'}{node.lanes}({self._vector_address(node)}, {name})"
-        return read if is_float(dtype) else f"convert_{self.type_name(node.dtype, node.lanes)}({read})"
+            read = f"{'vload_half' if dtype == F16 != node.dtype else 'vload'}{node.lanes}({address}, {name})"
+        return read if is_float(dtype) or dtype == I32 else f"convert_{self.type_name(node.dtype, node.lanes)}({read})"
+
+    def expression(self, node: Expression) -> str:
+        if isinstance(node, Apply) and node.op in (Op.TEXEL_OR_ZEROS, Op.LOAD_WORDS):
+            (first,) = node.operands
+            assert isinstance(first, Element)
+            if node.op is Op.TEXEL_OR_ZEROS:
+                return self._texel(first, "ZERO_BORDER, ")
+            return self._words(first)
+        return super().expression(node)
+
+    def _words(self, first: Element) -> str:
+        name, count = self.names[first.buffer], first.lanes // LANES
+        number, misalignment = divmod(first.index, first.lanes)
+        if count == LANES and misalignment == ZERO:  # A compiler splits a load that it doesn't know to be aligned.
+            return f"((global const int4 *){name})[(uint)({self.index(number)})]"
+        return f"load_words{count}((global const int *){name} + (uint)({self.index(first.index // LANES)}))"
 
     def _vector_address(self, node: Element) -> str:
         number = self.index(node.index // node.lanes)
@@ -82,6 +107,7 @@ class OpenClPrinter(CPrinter):
             return f"vstore_half_rte({value}, (size_t)({self.index(place.index)}), {name})"
         if place.buffer.is_image:
             value = f"convert_uint4({value})" if dtype.kind == "u" else value
+            value = f"nearest_halves({value})" if dtype == F16 else value
             return f"write_image{_IMAGE_SUFFIXES[dtype.kind]}({name}, {self._vector_address(place)}, {value})"
         value = value if is_float(dtype) else f"convert_{self.type_name(dtype, place.lanes)}({value})"
         function = f"vstore_half{place.lanes}_rte" if dtype == F16 else f"vstore{place.lanes}"
@@ -110,8 +136,14 @@ class OpenClPrinter(CPrinter):
             vector = self.type_name(node.dtype, node.lanes)
             first = operands[0] if lanes_of(node.operands[0]) > 1 else f"({vector})({operands[0]})"
             return f"{'mad' if is_float(node.dtype) else 'mad24'}({first}, {operands[1]}, {operands[2]})"
+        if op is Op.DOT_BYTES:
+            return f"dot_bytes{'' if node.lanes == 1 else node.lanes}({', '.join(operands)})"
         if op is Op.SUBTRACT and node.lanes > 1:
             return f"({operands[0]} - {operands[1]})"
+        if op is Op.ADD and node.lanes > 1 and not is_float(node.dtype):
+            return f"add_i32x4({', '.join(operands)})"
+        if op is Op.CONVERT and node.lanes > 1:
+            return f"convert_{self.type_name(node.dtype, node.lanes)}({operands[0]})"
         if op is Op.CONVERT and is_float(node.dtype):
             widened = operands[0] if is_float(dtype_of(node.operands[0])) else f"(float){operands[0]}"
             return f"nearest_half({widened})" if node.dtype == F16 else widened
@@ -156,6 +188,11 @@ def _after_the_name(step: Step) -> str:
     return "\n".join(["(", ",\n".join(parameters) + ") {", *shared, *printer.block(step.body, "    "), "}", ""])
 
 
+def selecting(kernels: range) -> str:
+    """The options that build only these of kernels.cl."""
+    return f"-DFIRST_KERNEL={kernels.start} -DEND_KERNEL={kernels.stop}"
+
+
 @dataclass
 class KernelFile:
     """Steps with the same code share a kernel, which is named after the first."""
@@ -171,9 +208,35 @@ class KernelFile:
             file.names[step.name] = sharing[0].name
         return file
 
+    @cached_property
+    def _vector_operations(self) -> set[tuple[Op, DType]]:
+        statements = (statement for steps in self.steps.values() for statement in walk(steps[0].body))
+        values = (statement.value for statement in statements if isinstance(statement, Assign))
+        return {(x.op, x.dtype) for x in values if isinstance(x, Apply) and x.lanes > 1}
+
+    @property
+    def computes_halves(self) -> bool:
+        return (Op.MULTIPLY_ADD, F16) in self._vector_operations
+
+    @property
+    def takes_dot_products(self) -> bool:
+        return (Op.DOT_BYTES, I32) in self._vector_operations
+
+    def groups(self) -> list[range]:
+        """The kernels that are built together. Drivers for the 6xx run out of memory on a large program."""
+        groups, first, size = [], 0, 0
+        for number, text in enumerate(self.steps):
+            if number > first and (number - first == _MOST_IN_A_GROUP or size + len(text) > _LARGEST_GROUP):
+                groups.append(range(first, number))
+                first, size = number, 0
+            size += len(text)
+        return [*groups, range(first, len(self.steps))] if self.steps else []
+
     def text(self) -> str:
-        parts = ["/* Generated by Lowerdeck. */", pasted(FIXED_CODE, "scalar.cl")]
-        for text, steps in self.steps.items():
+        helpers = pasted(FIXED_CODE, "scalar.cl", *(["words.cl"] if self.takes_dot_products else []))
+        parts = ["/* Generated by Lowerdeck. */", helpers]
+        for number, (text, steps) in enumerate(self.steps.items()):
+            parts.append(f"#if IS_BUILT({number})")
             parts += [f"/* {describe_origins(step.origins) or 'A copy'} */" for step in steps]
-            parts.append(f"kernel void {steps[0].name}{text}")
+            parts.append(f"kernel void {steps[0].name}{text}#endif\n")
         return "\n".join(parts)

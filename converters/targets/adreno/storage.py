@@ -10,14 +10,15 @@ import numpy as np
 from converters.ir import Array, DType, Graph, Trait, Value, ops
 from converters.ir.types import F16, F32, I8, I32, U8, compact, is_float, is_integer
 from converters.loops.buffers import Buffer
-from converters.loops.fusion import is_product
 from converters.loops.packing import Packing
 from converters.targets.adreno.devices import Device
 
 LANES = 4  # Of a texel.
 TEXEL_TYPES = (F32, F16, I8, U8)
 
+_MOST_BYTE_TERMS = 2**16  # A longer sum of their products could overflow, and the dot product instructions saturate.
 _FEWEST_CHANNELS = 3  # With fewer, half of each texel or more would be padding.
+_WORTH_A_ROW = 64  # Channels. With as many, each pixel gets a row of its image.
 _LARGE_CONSTANT = 4096  # Smaller ones are biases and scales, where halves would save nothing.
 _LARGEST_HALF = float(np.finfo(F16).max)
 _SMALLEST_PEAK = 2.0**-10  # Below it most of a tensor would be subnormal in halves, which Adreno flushes to zero.
@@ -28,6 +29,34 @@ def texel_type(buffer: Buffer) -> DType | None:
     if buffer.type.dtype not in TEXEL_TYPES:
         return None
     return F32 if is_float(buffer.type.dtype) else I32
+
+
+def is_depthwise(op: Value) -> bool:
+    return op.prim is ops.conv and op.attrs["groups"] == op.shape[-1] > 1 and op.operands[1].shape[-1] == 1
+
+
+def known_filters(op: Value) -> Array | None:
+    """Of a product with one set of constant weights, those as [output channels, *taps, input channels]."""
+    weights = op.operands[1]
+    if not weights.is_constant or compact(weights.array).shape != weights.shape:
+        return None
+    if op.prim is ops.conv:
+        return weights.array
+    return weights.array.T if weights.rank == 2 else None
+
+
+def takes_words(op: Value) -> bool:
+    """Whether it is a product that can take four bytes at once, in a dot product."""
+    if not ops.is_product_of_bytes(op) or (filters := known_filters(op)) is None:
+        return False
+    starts_at_a_word = op.attrs.get("groups", 1) == 1 or filters.shape[-1] % LANES == 0
+    return bool(starts_at_a_word and filters[0].size <= _MOST_BYTE_TERMS)
+
+
+def _is_read_by_words(x: Value, graph: Graph) -> bool:
+    return any(
+        _is_read_by_words(user, graph) if user.prim is ops.reshape else takes_words(user) for user in graph.users[x]
+    )
 
 
 def _peak(data: Array) -> float:
@@ -41,28 +70,38 @@ class Storage:
     device: Device
     images: bool
     halves: bool
+    half_arithmetic: bool
 
-    def of_result(self, name: str, op: Value, by_texel: bool) -> Buffer:
+    def of_result(self, name: str, op: Value, by_texel: bool, graph: Graph) -> Buffer:
         halved, packing = self.halves and op.dtype == F32 and op not in self._unfit_for_halves, None
         if by_texel and op.dtype in TEXEL_TYPES and op.rank and op.shape[-1] >= _FEWEST_CHANNELS:
             splits = [Packing(op.static_shape, op.rank - 1, LANES, split) for split in range(op.rank + 1)]
             # The texture cache holds squares, so the squarest image keeps the most neighbours together.
-            packing = self._first_that_fits(sorted(splits, key=lambda split: max(split.extent)))
+            splits.sort(key=lambda split: max(split.extent))
+            if op.shape[-1] >= _WORTH_A_ROW:  # Then all the pixels of a tile read at one x.
+                splits.sort(key=lambda split: split.row_axes != op.rank - 1)
+            packing = self._first_that_fits(splits)
+            if ops.is_byte(op.dtype) and _is_read_by_words(op, graph):  # An image would give each byte a register.
+                packing = replace(packing, row_axes=None)
         return Buffer(name, op.type, "workspace", packing=packing, halved=halved)
 
     def of_weight(self, name: str, x: Value, graph: Graph) -> tuple[Buffer, list[int]]:
-        """Filters are packed by output channel, with all that one work item reads in a row."""
         data, order = compact(x.array), list(range(x.rank))
         product = _product_using(x, graph) if data.shape == x.shape and x.dtype in TEXEL_TYPES else None
         if product is not None and product.prim is ops.matmul:
             order = [order[-1], *order[:-1]]
-        buffer = Buffer.of_weights(name, data.transpose(order))
+        halved = (product is not None or data.size >= _LARGE_CONSTANT) and self.can_halve(data)
         if product is not None:
-            splits = [Packing(buffer.type.static_shape, 0, LANES, split) for split in range(1, x.rank + 1)]
-            buffer = replace(buffer, packing=self._first_that_fits(splits))
-        if self.halves and x.dtype == F32 and (product is not None or data.size >= _LARGE_CONSTANT):
-            buffer = replace(buffer, halved=_SMALLEST_PEAK <= _peak(data) <= _LARGEST_HALF)
-        return buffer, order
+            return self.of_filters(name, data.transpose(order), halved), order
+        return replace(Buffer.of_weights(name, data), halved=halved), order
+
+    def of_filters(self, name: str, data: Array, halved: bool) -> Buffer:
+        """Packed by output channel, with all that one work item reads in a row."""
+        splits = [Packing(data.shape, 0, LANES, split) for split in range(1, data.ndim + 1)]
+        return replace(Buffer.of_weights(name, data), packing=self._first_that_fits(splits), halved=halved)
+
+    def can_halve(self, data: Array) -> bool:
+        return self.halves and data.dtype == F32 and _SMALLEST_PEAK <= _peak(data) <= _LARGEST_HALF
 
     def _first_that_fits(self, images: Sequence[Packing]) -> Packing:
         for image in images if self.images else ():
@@ -78,13 +117,13 @@ class Storage:
         # What comes into a region, or out of one, may be anything.
         huge = {x for op in self.graph.all_ops for region in op.regions for x in region.inputs.values()}
         totals: set[Value] = set()
+        # Half arithmetic rounds what a layer norm gives in any case.
+        sums = (ops.reduce, ops.cumulative, ops.scatter, *(() if self.half_arithmetic else (ops.layer_norm,)))
         for op in self.graph.all_ops:
             passes_on = op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
             if _may_be_huge(op) or op.prim is ops.get_result or (passes_on and not huge.isdisjoint(op.operands)):
                 huge.add(op)
-            if op.prim in (ops.reduce, ops.cumulative, ops.scatter, ops.layer_norm) or (
-                passes_on and any(x in totals and x.size >= op.size for x in op.operands)
-            ):
+            if op.prim in sums or (passes_on and any(x in totals and x.size >= op.size for x in op.operands)):
                 totals.add(op)
         return huge | totals | {op.operands[0] for op in self.graph.all_ops if op.prim in (ops.softmax, ops.layer_norm)}
 
@@ -102,4 +141,4 @@ def _product_using(x: Value, graph: Graph) -> Value | None:
     user = next(iter(graph.users[x]), None)
     if user is not None and user.prim in (ops.dequantize, ops.convert) and user.type.shape == x.shape:
         return _product_using(user, graph) if user.operands[0] is x else None
-    return user if user is not None and is_product(user) and user.operands[1] is x else None
+    return user if user is not None and user.prim in (ops.conv, ops.matmul) and user.operands[1] is x else None

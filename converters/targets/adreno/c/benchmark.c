@@ -86,6 +86,7 @@ int main(int count, char **arguments) {
     if (model_create(&config, &self, &error)) stop(error.message);
     printf("%s: ready in %.2f s, kernels %s\n", model_device_name(self), now() - start,
            model_was_cached(self) ? "from the cache" : "compiled");
+    if (*model_dot_product(self)) printf("bytes are multiplied with %s\n", model_dot_product(self));
 
     char path[4096];
     snprintf(path, sizeof path, "%s/sample.bin", arguments[1]);

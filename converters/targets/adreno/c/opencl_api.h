@@ -19,7 +19,11 @@ enum {
     CL_DEVICE_TYPE_CPU = 2, CL_DEVICE_TYPE_GPU = 4, CL_DEVICE_TYPE_ACCELERATOR = 8, CL_QUEUE_PROFILING_ENABLE = 2,
     CL_MEM_READ_WRITE = 1, CL_MEM_READ_ONLY = 4, CL_MEM_COPY_HOST_PTR = 32,
     CL_DEVICE_MAX_WORK_ITEM_SIZES = 0x1005, CL_DEVICE_IMAGE2D_MAX_WIDTH = 0x1011, CL_DEVICE_IMAGE2D_MAX_HEIGHT = 0x1012,
-    CL_DEVICE_NAME = 0x102B, CL_DRIVER_VERSION = 0x102D, CL_DEVICE_VERSION = 0x102F,
+    CL_DEVICE_MAX_MEM_ALLOC_SIZE = 0x1010, CL_DEVICE_NAME = 0x102B, CL_DRIVER_VERSION = 0x102D,
+    CL_DEVICE_VERSION = 0x102F, CL_DEVICE_EXTENSIONS = 0x1030, CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091,
+    CL_QUEUE_PROPERTIES = 0x1093, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1, CL_MEM_WRITE_ONLY = 2,
+    CL_MEM_OBJECT_BUFFER = 0x10F0, CL_MEM_TYPE = 0x1100, CL_MEM_FLAGS = 0x1101, CL_MEM_SIZE = 0x1102,
+    CL_MEM_CONTEXT = 0x1106, CL_CONTEXT_DEVICES = 0x1081, CL_SIGNED_INT32 = 0x10D9,
     CL_RGBA = 0x10B5, CL_SIGNED_INT8 = 0x10D7, CL_UNSIGNED_INT8 = 0x10DA, CL_HALF_FLOAT = 0x10DD, CL_FLOAT = 0x10DE,
     CL_MEM_OBJECT_IMAGE2D = 0x10F1, CL_PROGRAM_BINARY_SIZES = 0x1165, CL_PROGRAM_BINARIES = 0x1166,
     CL_PROGRAM_BUILD_LOG = 0x1183, CL_KERNEL_WORK_GROUP_SIZE = 0x11B0,
@@ -51,6 +55,12 @@ enum {
     F(int32_t, EnqueueNDRangeKernel, handle, handle, uint32_t, const size_t *, const size_t *, const size_t *,     \
       uint32_t, const handle *, handle *)                                                                          \
     F(int32_t, GetEventProfilingInfo, handle, uint32_t, size_t, void *, size_t *)                                  \
+    F(int32_t, GetContextInfo, handle, uint32_t, size_t, void *, size_t *)                                         \
+    F(int32_t, GetCommandQueueInfo, handle, uint32_t, size_t, void *, size_t *)                                    \
+    F(int32_t, GetMemObjectInfo, handle, uint32_t, size_t, void *, size_t *)                                       \
+    F(int32_t, RetainContext, handle)                                                                              \
+    F(int32_t, RetainCommandQueue, handle)                                                                         \
+    F(int32_t, Flush, handle)                                                                                      \
     F(int32_t, Finish, handle)                                                                                     \
     F(int32_t, ReleaseEvent, handle)                                                                               \
     F(int32_t, ReleaseKernel, handle)                                                                              \

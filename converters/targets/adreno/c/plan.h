@@ -10,6 +10,7 @@ typedef struct {
 
 typedef struct {
     const char *name, *kernel;
+    int program; /* In PROGRAMS, which holds the options that choose the kernels of each. */
     uint32_t count, group_size;
     int counts_groups; /* Otherwise `count` is of work items. */
     int first_argument, argument_count;

@@ -7,7 +7,14 @@
 #define INFINITY_F32 INFINITY
 #define NAN_F32 NAN
 
-constant sampler_t NEAREST = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_NONE | CLK_FILTER_NEAREST;
+/* model.c builds a few kernels at a time. Without its options, all are built. */
+#ifdef END_KERNEL
+#define IS_BUILT(number) (FIRST_KERNEL <= number && number < END_KERNEL)
+#else
+#define IS_BUILT(number) 1
+#endif
+
+constant sampler_t ZERO_BORDER = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
 
 #include "integers.h"
 INTEGER_OPERATIONS(i8, char, uint, SCHAR_MIN, SCHAR_MAX)
@@ -33,12 +40,25 @@ INLINE int bitonic_high(int low, int merge, int r) { return low ^ (r == 0 ? (2 <
 INLINE float lane_f32(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 INLINE int lane_i32(int4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 
+/* A driver may truncate what is written to an image of halves, so that goes through nearest_halves first. */
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+INLINE ushort half_bits(float x) { return as_ushort(convert_half_rte(x)); }
+INLINE float half_from_bits(ushort bits) { return (float)as_half(bits); }
+INLINE float4 nearest_halves(float4 x) { return convert_float4(convert_half4_rte(x)); }
+#else /* Through private memory, which is slow on a GPU. */
 INLINE ushort half_bits(float x) {
     ushort bits;
     vstore_half_rte(x, 0, (private half *)&bits);
     return bits;
 }
 INLINE float half_from_bits(ushort bits) { return vload_half(0, (const private half *)&bits); }
+INLINE float4 nearest_halves(float4 x) {
+    ushort4 bits;
+    vstore_half4_rte(x, 0, (private half *)&bits);
+    return vload_half4(0, (const private half *)&bits);
+}
+#endif
 INLINE float nearest_half(float x) { return half_from_bits(half_bits(x)); }
 
 COMPARISONS(f32, float)

@@ -7,13 +7,14 @@
 
 struct model {
     opencl cl;
-    handle device, context, queue, program;
+    handle device, context, queue, programs[COUNT_OF(PROGRAMS) + 1];
     handle memory[COUNT_OF(ALLOCATIONS) + 1];
     struct {
         handle kernel, event;
         size_t items, group_size;
     } launches[COUNT_OF(LAUNCHES) + 1];
     char device_name[256];
+    const char *dot_product;
     int timed, was_cached;
 };
 

@@ -4,13 +4,15 @@ import math
 
 from converters.ir import Value, ops
 from converters.ir.types import is_float
+from converters.targets.adreno.fuse_attention import fused_attention
 from converters.targets.adreno.kernel import Schedule
-from converters.targets.adreno.schedules import ordering, products, reductions
-from converters.targets.adreno.storage import LANES
+from converters.targets.adreno.schedules import attention, ordering, products, reductions
+from converters.targets.adreno.storage import LANES, is_depthwise
 
 _WORTH_A_GROUP = 16  # Elements in a reduction.
 
 _ALWAYS = {
+    fused_attention: Schedule("attention", attention.attention),
     ops.argsort: Schedule("sort", ordering.sort, by_texel=False),
     ops.cumulative: Schedule("prefix", ordering.prefix_totals, by_texel=False),
     ops.layer_norm: Schedule("layer_norm", reductions.layer_norm),
@@ -29,9 +31,9 @@ def schedule_for(op: Value) -> Schedule | None:
     if not is_float(op.dtype) and not ops.is_byte(op.operands[0].dtype):
         return None
     if op.prim is ops.matmul:
-        return Schedule("matmul", products.matrix_product)
-    if products.is_depthwise(op):
-        return Schedule("depthwise", products.convolution)
+        return Schedule("matmul", products.product)
+    if is_depthwise(op):
+        return Schedule("depthwise", products.product)
     # The four filters of a texel must read the same channels.
     shares_inputs = op.attrs["groups"] == 1 or op.shape[-1] // op.attrs["groups"] % LANES == 0
-    return Schedule("conv", products.convolution) if shares_inputs else None
+    return Schedule("conv", products.product) if shares_inputs else None

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from converters.ir import Value, ops
+from converters.ir import DType, Value, ops
+from converters.ir.types import F32, is_float
 from converters.loops.elements import accumulate, start_total, window_taps
 from converters.loops.expressions import Expression, Lane, Local, Number, Pack, apply
 from converters.loops.index import ZERO, Index, Position, unflatten
@@ -19,6 +20,10 @@ from converters.targets.adreno.storage import LANES
 Term = Callable[[Index, Expression], Expression]
 
 
+def _total_type(dtype: DType) -> DType:
+    return F32 if is_float(dtype) else dtype
+
+
 def _in_lane(total: Local, lane: Index) -> Local | Lane:
     """A scalar is the total of all lanes."""
     return total if total.lanes == 1 else Lane(total, lane, total.dtype)
@@ -27,7 +32,7 @@ def _in_lane(total: Local, lane: Index) -> Local | Lane:
 def pool(kernel: Kernel, op: Value) -> None:
     (x,), nest, kind = op.operands, kernel.nest, op.attrs["kind"]
     with kernel.work_items(texel_count(op.static_shape)) as (batch, *space, texel):
-        total = start_total(nest, kind, op.dtype, min(LANES, op.static_shape[-1]))
+        total = start_total(nest, kind, _total_type(op.dtype), min(LANES, op.static_shape[-1]))
         with (
             window_taps(nest, op.attrs["window"], space, x.static_shape[1:-1]) as (_, places),
             kernel.lanes(x.static_shape, [batch, *places, texel * LANES]) as (lane, position),
@@ -62,7 +67,9 @@ class _Row:
     def total(self, kind: ops.ReduceKind, term: Term = lambda _, x: x) -> Local:
         """With a lane for each row."""
         nest, is_one_row = self.kernel.nest, self.x.rank - 1 in self.axes
-        total = start_total(nest, kind, self.x.dtype, 1 if is_one_row else min(LANES, self.x.static_shape[-1]))
+        total = start_total(
+            nest, kind, _total_type(self.x.dtype), 1 if is_one_row else min(LANES, self.x.static_shape[-1])
+        )
         with self.texels(Axis.REDUCTION) as first, self.kernel.lanes(self.x.static_shape, first) as (lane, position):
             accumulate(nest, _in_lane(total, lane), kind, term(lane, self.kernel.read(self.x, position)))
         self.team.combine(kind, total)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from converters.ir import Graph, Value, constant, ops
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import I8, ceil_divide
+from converters.ir.types import I8
+from converters.passes.phases import Phases
 from converters.targets.hexagon.layers.layer import Form, is_depthwise, layer
 
 
@@ -37,37 +36,10 @@ def _without_multiplier(op: Value) -> Value:
 
 
 def _by_phases(op: Value) -> Value:
-    """The outputs at each offset within a stride meet only their own taps, so each is a small plain convolution."""
-    (x, weights, bias), rank = op.operands, op.rank - 2
+    x, _, bias = op.operands
     form: Form = op.attrs["form"]
-    strides, groups, channels = form.window.strides, form.groups, op.static_shape[-1]
-    taps = [ceil_divide(extent, stride) for extent, stride in zip(form.window.extents, strides, strict=True)]
-
-    # For each phase and tap, the filter's element; or the one past its end, which holds the zero point.
-    zero = constant(form.weight_zero, I8).reshape((-1, *[1] * (rank + 1)))
-    pads, starts = [], []
-    for axis, (count, stride) in enumerate(zip(taps, strides, strict=True)):
-        size, gap, cropped = form.window.sizes[axis], form.window.dilations[axis], form.window.pads[axis][0]
-        reach = (count - 1 - np.arange(count)) * stride + np.arange(stride)[:, None]
-        chosen = np.where((reach % gap == 0) & (reach // gap < size), reach // gap, size).reshape(-1)
-        filler = ops.broadcast_to(zero, ops.replaced(weights.shape, axis + 1, 1))
-        weights = ops.gather(ops.concat(weights, filler, axis=axis + 1), constant(chosen), axis=axis + 1)
-        first, last = cropped // stride, (cropped + op.static_shape[axis + 1] - 1) // stride
-        pads.append((max(count - 1 - first, 0), max(last + 1 - x.static_shape[axis + 1], 0)))
-        starts.append(cropped - (count - 1 - pads[-1][0]) * stride)
-
-    # The filters go in the order [group][phases][channel], which keeps each group's together.
-    phase_axes, tap_axes = range(2, 2 + 2 * rank, 2), range(3, 2 + 2 * rank, 2)
-    by_phase = weights.reshape((groups, -1, *np.ravel([strides, taps], "F").tolist(), weights.shape[-1]))
-    filters = by_phase.transpose((0, *phase_axes, 1, *tap_axes, 2 + 2 * rank)).reshape((-1, *taps, weights.shape[-1]))
-    order = np.arange(channels).reshape(groups, 1, -1).repeat(np.prod(strides), 1).reshape(-1)
-    window = replace(ops.Window.plain(tuple(taps)), pads=tuple(pads))
-    dense = replace(form.of_channels(order), kind="conv", window=window)
-    phases = _without_multiplier(op.with_operands(x, filters, ops.gather(bias, constant(order), axis=0), form=dense))
-
-    space = phases.static_shape[1:-1]
-    apart = phases.reshape((x.shape[0], *space, groups, *strides, -1))
-    side_by_side = [axis for spatial in range(1, rank + 1) for axis in (spatial, spatial + rank + 1)]
-    whole = apart.transpose((0, *side_by_side, rank + 1, 2 * rank + 2))
-    whole = whole.reshape((x.shape[0], *np.multiply(space, strides).tolist(), channels))
-    return ops.slice_(whole, starts=(0, *starts, 0), sizes=op.shape, strides=(1,) * op.rank)
+    phases = Phases.of(op, form.window, form.groups, constant(form.weight_zero, I8))
+    dense = replace(form.of_channels(phases.channels), kind="conv", window=phases.window)
+    return phases.interleaved(
+        _without_multiplier(op.with_operands(x, phases.filters, phases.by_filter(bias), form=dense))
+    )

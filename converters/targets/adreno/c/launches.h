@@ -1,0 +1,133 @@
+/* Running the model. */
+#include "state.h"
+
+#define EDGE_COUNT (MODEL_INPUT_COUNT + MODEL_OUTPUT_COUNT) /* They are the first of the allocations. */
+
+/* A driver may hold launches back until it is flushed, and Android resets a GPU that one batch keeps for seconds. */
+#define LAUNCHES_IN_A_BATCH 8
+
+static void forget_event(model *self, int number) {
+    if (self->launches[number].event) self->cl.ReleaseEvent(self->launches[number].event);
+    self->launches[number].event = NULL;
+}
+
+/* After a failure the two functions below do nothing and every flag is false, so the program runs out. */
+typedef struct {
+    model *self;
+    model_error *error;
+    const handle *edges; /* The inputs' buffers, and then the outputs'. */
+    int code, launched;
+} run_state;
+
+static int32_t bind_edges(run_state *run, int number) {
+    const launch *plan = &LAUNCHES[number];
+    int32_t status = 0;
+    for (int n = 0; n < plan->argument_count && !status; ++n) {
+        const int object = ARGUMENTS[plan->first_argument + n];
+        if (object < EDGE_COUNT)
+            status = run->self->cl.SetKernelArg(run->self->launches[number].kernel, (uint32_t)n, sizeof(handle),
+                                                &run->edges[object]);
+    }
+    return status;
+}
+
+static void enqueue_launches(run_state *run, int first, int end) {
+    model *self = run->self;
+    for (int i = first; i < end && !run->code; ++i) {
+        forget_event(self, i);
+        int32_t status = bind_edges(run, i);
+        if (!status)
+            status = self->cl.EnqueueNDRangeKernel(self->queue, self->launches[i].kernel, 1, NULL,
+                                                   &self->launches[i].items, &self->launches[i].group_size, 0, NULL,
+                                                   self->timed ? &self->launches[i].event : NULL);
+        if (!status && ++run->launched % LAUNCHES_IN_A_BATCH == 0) status = self->cl.Flush(self->queue);
+        if (status) run->code = opencl_failed(run->error, status, "launch", LAUNCHES[i].name);
+    }
+}
+
+/* Waits for the launches so far, and reads the one bool in an allocation. */
+static int holds_true(run_state *run, int flag) {
+    model *self = run->self;
+    unsigned char value = 0;
+    if (run->code) return 0;
+    const handle buffer = flag < EDGE_COUNT ? run->edges[flag] : self->memory[flag];
+    const int32_t status = self->cl.EnqueueReadBuffer(self->queue, buffer, 1, 0, 1, &value, 0, NULL, NULL);
+    if (status) run->code = opencl_failed(run->error, status, "read", "a condition");
+    return !status && value;
+}
+
+/* The model's launches, loops and conditionals. It is generated, at the end of this file. */
+static void run_program(run_state *run);
+
+static int enqueue_program(model *self, const handle *edges, model_error *error) {
+    for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) forget_event(self, i); /* A launch that is skipped takes no time. */
+    run_state run = {self, error, edges, MODEL_OK, 0};
+    run_program(&run);
+    return run.code;
+}
+
+static int enqueue_with_copies(model *self, const void *const inputs[], void *const outputs[], model_error *error) {
+    int32_t status;
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
+        if (!self->memory[i]) continue;
+        if (!inputs || !inputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "input %d is null", i);
+        status = self->cl.EnqueueWriteBuffer(self->queue, self->memory[i], 0, 0, ALLOCATIONS[i].width, inputs[i], 0,
+                                             NULL, NULL);
+        if (status) return opencl_failed(error, status, "write", "an input");
+    }
+    const int code = enqueue_program(self, self->memory, error);
+    if (code) return code;
+    for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
+        if (!self->memory[n]) continue;
+        if (!outputs || !outputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "output %d is null", i);
+        status = self->cl.EnqueueReadBuffer(self->queue, self->memory[n], 1, 0, ALLOCATIONS[n].width, outputs[i], 0,
+                                            NULL, NULL);
+        if (status) return opencl_failed(error, status, "read", "an output");
+    }
+    return MODEL_OK;
+}
+
+int model_run(model *self, const void *const inputs[], void *const outputs[], model_error *error) {
+    if (!self) return fail(error, MODEL_BAD_ARGUMENT, 0, "model_run was given no model");
+    const int code = enqueue_with_copies(self, inputs, outputs, error);
+    const int32_t status = self->cl.Finish(self->queue); /* After a failure too: the queue may still hold the inputs. */
+    return code || !status ? code : opencl_failed(error, status, "finish", "the run");
+}
+
+/* Returns what is wrong with a caller's buffer, or null. */
+static const char *fault_of(model *self, const handle *edges, int number) {
+    const int is_output = number >= MODEL_INPUT_COUNT;
+    const handle buffer = edges[number];
+    handle context = NULL;
+    uint32_t type = 0;
+    uint64_t flags = 0;
+    size_t bytes = 0;
+    if (!buffer) return "is null";
+    self->cl.GetMemObjectInfo(buffer, CL_MEM_TYPE, sizeof type, &type, NULL);
+    self->cl.GetMemObjectInfo(buffer, CL_MEM_CONTEXT, sizeof context, &context, NULL);
+    self->cl.GetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
+    self->cl.GetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof bytes, &bytes, NULL);
+    if (type != CL_MEM_OBJECT_BUFFER || context != self->context) return "is no buffer of the model's context";
+    if (bytes < ALLOCATIONS[number].width) return "is too small";
+    if (flags & CL_MEM_WRITE_ONLY) return "is write-only";
+    if (is_output && (flags & CL_MEM_READ_ONLY)) return "is read-only";
+    for (int other = 0; is_output && other < number; ++other)
+        if (edges[other] == buffer) return "is given twice";
+    return NULL;
+}
+
+int model_enqueue(model *self, void *const inputs[], void *const outputs[], model_error *error) {
+    if (!self) return fail(error, MODEL_BAD_ARGUMENT, 0, "model_enqueue was given no model");
+    handle edges[EDGE_COUNT + 1] = {0};
+    for (int i = 0; i < EDGE_COUNT; ++i) {
+        const int is_output = i >= MODEL_INPUT_COUNT, number = is_output ? i - MODEL_INPUT_COUNT : i;
+        void *const *given = is_output ? outputs : inputs;
+        if (!self->memory[i]) continue;
+        edges[i] = given ? given[number] : NULL;
+        const char *fault = fault_of(self, edges, i);
+        if (fault) return fail(error, MODEL_BAD_ARGUMENT, 0, "%s %d %s", is_output ? "output" : "input", number, fault);
+    }
+    const int code = enqueue_program(self, edges, error);
+    const int32_t status = self->cl.Flush(self->queue);
+    return code || !status ? code : opencl_failed(error, status, "flush", "the run");
+}

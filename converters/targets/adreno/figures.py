@@ -1,0 +1,44 @@
+"""What Mesa's compiler makes of each kernel, for the report."""
+
+from pathlib import Path
+
+from converters.diagnostics import Code, warning
+from converters.engines.ir3 import MachineCode
+from converters.engines.isolation import EngineError
+from converters.engines.mesa import Mesa
+from converters.formats.artifacts import OPENCL_KERNELS
+from converters.report import MesaFigures, Report
+from converters.targets.adreno.devices import Device
+from converters.targets.adreno.opencl import selecting
+
+
+def machine_code(report: Report, folder: Path, mesa: Mesa, device: Device) -> dict[str | None, MachineCode]:
+    """By function, built as model.c would build it. Raises EngineError."""
+    functions = list(dict.fromkeys(kernel.function for kernel in report.kernels))
+    language = f"-cl-std=CL{device.opencl_c}"
+    if report.device_use and report.device_use.takes_dot_products:
+        language = "-cl-std=CL3.0 -DKHRONOS_DOT_PRODUCT"
+    builds = [f"{language} {selecting(range(number, number + 1))}" for number in range(len(functions))]
+    source = (folder / OPENCL_KERNELS).read_text(encoding="utf-8")
+    return dict(zip(functions, mesa.compile(source, builds, device.model), strict=True))
+
+
+def add_mesa_figures(report: Report, folder: Path, mesa: Mesa, device: Device) -> None:
+    try:
+        compiled = machine_code(report, folder, mesa, device)
+    except EngineError as failure:
+        message = f"Mesa did not compile the kernels for an Adreno {device.model}: {failure}"
+        hint = "Only the figures are missing. Qualcomm's compiler is another, so run the bundle's benchmark on a phone."
+        report.diagnostics.append(warning(Code.NO_MESA_FIGURES, message, hint))
+        return
+    for kernel in report.kernels:
+        code = compiled[kernel.function]
+        has_sum = kernel.multiply_adds and code.loop_multiply_adds
+        kernel.mesa = MesaFigures(
+            adreno=device.model,
+            registers=code.registers,
+            waves=code.waves,
+            wave_size=code.wave_size,
+            spills=code.spills,
+            multiply_adds_per_slot=round(code.loop_multiply_adds / code.loop_slots, 3) if has_sum else None,
+        )
