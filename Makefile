@@ -1,13 +1,17 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install install-dev serve lint test test-quick lock
+.PHONY: install install-dev mesa serve lint test test-quick lock
 
 install:
 	@PYTHON=$(PYTHON) scripts/install.sh runtime
 
 install-dev:
 	@PYTHON=$(PYTHON) scripts/install.sh dev
+
+# Mesa's Adreno compiler and its software device, for the report's figures and for arithmetic=half.
+mesa: install
+	@scripts/install_mesa.sh .venv/mesa
 
 # Flags go in ARGS: make serve ARGS="--port 9000"
 serve: install

@@ -47,6 +47,8 @@ if [[ $level == dev ]] && ! cmp -s requirements/pytorch.txt .venv/pytorch/instal
   cp requirements/pytorch.txt .venv/pytorch/installed
 fi
 
+[[ $level != dev ]] || scripts/install_mesa.sh .venv/mesa
+
 # The tests' S3 server, which Debian doesn't package.
 if [[ $level == dev && ! -x .venv/seaweedfs/bin/weed ]] && ! command -v weed >/dev/null; then
   command -v micromamba >/dev/null || { echo "The tests need SeaweedFS's weed, or micromamba to get it." >&2; exit 1; }

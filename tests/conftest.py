@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from app.example import example_model
+from converters.engines.mesa import Mesa
 from tests.support import networks
 from tests.support.checks import ALL_TARGETS
 from tests.support.marks import slow
@@ -15,6 +16,7 @@ from tests.support.properties import COMPILING_TARGETS, USUAL_EXAMPLES
 from tests.support.servers import Server
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("ADRENO_MESA", "off")  # It adds seconds to each conversion. The fixture `mesa` turns it on.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For subprocesses. Each core has a test running, and idle threads spin.
 
 
@@ -43,6 +45,14 @@ settings.load_profile("seeded")
 @pytest.fixture(params=[slow(name) if name in COMPILING_TARGETS else name for name in ALL_TARGETS], scope="session")
 def target(request):
     return request.param
+
+
+@pytest.fixture
+def mesa(monkeypatch):
+    monkeypatch.delenv("ADRENO_MESA")
+    found = Mesa.find()
+    assert found, "Run `make mesa`."
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ class Nest:
 
 def locate(buffer: Buffer, position: Position, shape: Sequence[int]) -> Element:
     """`shape` is the buffer's, or another of as many elements."""
-    if buffer.packing is None:
+    if buffer.packing is None or buffer.packing.is_dense:
         return Element(buffer, flatten(position, shape), buffer.type.dtype)
     if tuple(shape) != buffer.packing.shape:
         position = unflatten(flatten(position, shape), buffer.packing.shape)

@@ -27,6 +27,11 @@ class Packing:
         return tuple(ceil_divide(n, self.lanes) if axis == self.axis else n for axis, n in enumerate(self.shape))
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie as they would without it."""
+        return self.row_axes is None and self.axis == len(self.shape) - 1 and self.shape[-1] % self.lanes == 0
+
+    @property
     def vectors(self) -> int:
         return math.prod(self.grid)
 

@@ -108,9 +108,9 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         return [
             rewriting(fuse_normalizations),
             rewriting(hoist_invariants, fuses_reads=True),
-            rewriting(sink_reshapes),
             reporting(narrow_types, {F64: F32}, "Adreno"),
             rewriting(fuse_attention),
+            rewriting(sink_reshapes),
             rewriting(merge_projections),
             rewriting(keep_quotients_exact, in_quantize=False),
             reporting(legalize, _LEGALITY),

@@ -14,13 +14,14 @@ from converters.loops.index import ZERO
 from converters.loops.operations import Op
 from converters.loops.printer import describe_buffer, describe_origins
 from converters.loops.program import Program, Step
-from converters.loops.statements import Assign, Define, walk
+from converters.loops.statements import Assign, Define, Loop, Statement, walk
 from converters.targets.adreno.storage import LANES
 from converters.targets.c_bundle import pasted
 
 FIXED_CODE = Path(__file__).with_name("c")
 
 _MOST_IN_A_GROUP, _LARGEST_GROUP = 8, 1 << 16  # Kernels, and characters.
+_MOST_UNROLLED_PRODUCTS = 64  # No compiler writes out a loop whose body has more.
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _WITHOUT_TYPE_SUFFIX = {Op.WORD_OF_LANES, Op.CEIL_LOG2, Op.BITONIC_LOW, Op.BITONIC_HIGH}
 _IDS = {Op.GLOBAL_ID, Op.GROUP_ID, Op.LOCAL_ID, Op.LOCAL_SIZE}
@@ -53,6 +54,10 @@ class OpenClPrinter(CPrinter):
         return (
             f"{'' if node.mutable else 'const '}{self.type_name(node.local.dtype, node.local.lanes)} {node.local.name}"
         )
+
+    def loop(self, node: Loop, start: str, stop: str) -> str:
+        is_small_tile = node.is_whole and 0 < sum(map(_is_vector_product, node.body)) <= _MOST_UNROLLED_PRODUCTS
+        return super().loop(node, start, f"not_unrolled({stop})" if is_small_tile else stop)
 
     def barrier(self) -> str:
         return f"barrier(CLK_{'GLOBAL' if self._has_global_scratch else 'LOCAL'}_MEM_FENCE)"
@@ -165,6 +170,11 @@ class OpenClPrinter(CPrinter):
 
 
 _IMAGE_SUFFIXES = {"f": "f", "i": "i", "u": "ui"}
+
+
+def _is_vector_product(statement: Statement) -> bool:
+    value = statement.value if isinstance(statement, Assign) else None
+    return isinstance(value, Apply) and value.op in (Op.MULTIPLY_ADD, Op.DOT_BYTES) and value.lanes > 1
 
 
 def _in_halves(buffer: Buffer) -> bool:

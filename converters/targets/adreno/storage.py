@@ -10,6 +10,7 @@ import numpy as np
 from converters.ir import Array, DType, Graph, Trait, Value, ops
 from converters.ir.types import F16, F32, I8, I32, U8, compact, is_float, is_integer
 from converters.loops.buffers import Buffer
+from converters.loops.fusion import is_product
 from converters.loops.packing import Packing
 from converters.targets.adreno.devices import Device
 
@@ -112,20 +113,34 @@ class Storage:
 
     @cached_property
     def _unfit_for_halves(self) -> set[Value]:
-        """Masked scores, totals, and what a huge constant or an integer went into may overflow a half. The residual
-        stream around layer norms has outliers, whose rounding would be most of a transformer's error."""
+        """Masked scores, totals, and what a huge constant or an integer went into may overflow a half."""
         # What comes into a region, or out of one, may be anything.
         huge = {x for op in self.graph.all_ops for region in op.regions for x in region.inputs.values()}
         totals: set[Value] = set()
-        # Half arithmetic rounds what a layer norm gives in any case.
-        sums = (ops.reduce, ops.cumulative, ops.scatter, *(() if self.half_arithmetic else (ops.layer_norm,)))
         for op in self.graph.all_ops:
-            passes_on = op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
-            if _may_be_huge(op) or op.prim is ops.get_result or (passes_on and not huge.isdisjoint(op.operands)):
+            if _may_be_huge(op) or op.prim is ops.get_result or (_passes_on(op) and not huge.isdisjoint(op.operands)):
                 huge.add(op)
-            if op.prim in sums or (passes_on and any(x in totals and x.size >= op.size for x in op.operands)):
+            if op.prim in (ops.reduce, ops.cumulative, ops.scatter) or (
+                _passes_on(op) and any(x in totals and x.size >= op.size for x in op.operands)
+            ):
                 totals.add(op)
-        return huge | totals | {op.operands[0] for op in self.graph.all_ops if op.prim in (ops.softmax, ops.layer_norm)}
+        normalized = {op.operands[0] for op in self.graph.all_ops if op.prim in (ops.softmax, ops.layer_norm)}
+        # Half arithmetic would round these in any case.
+        return huge | totals | normalized | (set() if self.half_arithmetic else _in_transformers(self.graph))
+
+
+def _passes_on(op: Value) -> bool:
+    return op.prim.traits != Trait.NONE or op.prim in (ops.pad, ops.concat, ops.pool)
+
+
+def _in_transformers(graph: Graph) -> set[Value]:
+    """What follows a layer norm, up to a convolution. It has outliers, whose rounding would be most of the error."""
+    found: set[Value] = set()
+    for op in graph.all_ops:
+        goes_on = _passes_on(op) or (is_product(op) and op.prim is not ops.conv)
+        if op.prim is ops.layer_norm or (goes_on and any(x in found for x in op.operands)):
+            found.add(op)
+    return found
 
 
 def _may_be_huge(op: Value) -> bool:

@@ -37,6 +37,10 @@ INLINE int ceil_log2(uint n) { return n <= 1u ? 0 : 32 - (int)clz(n - 1u); }
 INLINE int bitonic_low(int pair, int bit) { return (pair >> bit << (bit + 1)) | (pair & ((1 << bit) - 1)); }
 INLINE int bitonic_high(int low, int merge, int r) { return low ^ (r == 0 ? (2 << merge) - 1 : 1 << (merge - r)); }
 
+/* A compiler that writes a long sum out reads all its texels first, and spills them. Not all heed a pragma, but none
+ * unrolls a loop whose length it can't see. Every launch has one dimension. */
+INLINE int not_unrolled(int count) { return count + (int)get_work_dim() - 1; }
+
 INLINE float lane_f32(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 INLINE int lane_i32(int4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 

@@ -19,7 +19,7 @@ from converters.targets.adreno.kernel import Kernel
 from converters.targets.adreno.schedules.tiles import FLOAT_COSTS, HALF_COSTS, WORD_COSTS
 from converters.targets.adreno.storage import LANES, is_depthwise, known_filters, takes_words
 
-MOST_HALF_TERMS = 96  # That are added in halves, before their sum is carried to float32.
+MOST_HALF_TERMS = 64  # That are added in halves, before their sum is carried to float32.
 
 Totals = Sequence[Sequence[Local]]  # By pixel, and then by texel of output channels.
 

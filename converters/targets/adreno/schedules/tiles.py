@@ -12,9 +12,9 @@ from converters.ir.types import ceil_divide
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.storage import LANES
 
-# Up to so many registers of four values, eight, six and four waves fit in a core. Fewer hide less of the wait for
-# memory; by how much is a guess. The last limit leaves room for the fit's error, as more than 48 spill.
-_SLOWDOWNS = {24: 1.0, 32: 1.04, 40: 1.2}
+# By fitted registers: about where eight, six and four waves fit in a core. Fewer hide less of the wait for memory, by
+# how much is a guess. The last limit leaves room for the fit's error, as a kernel of more than 48 spills.
+_SLOWDOWNS = {24: 1.0, 35: 1.04, 40: 1.2}
 _LONGEST_RUN, _MOST_TEXELS = 8, 3
 
 
