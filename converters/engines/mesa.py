@@ -29,9 +29,12 @@ class Mesa:
     root: Path  # Its programs must run in this folder.
 
     @classmethod
+    def installed(cls) -> "Mesa | None":
+        return cls(MESA_FOLDER) if (MESA_FOLDER / "installed").exists() else None
+
+    @classmethod
     def find(cls) -> "Mesa | None":
-        is_installed = (MESA_FOLDER / "installed").exists()
-        return cls(MESA_FOLDER) if is_installed and os.environ.get(MESA_SETTING) != "off" else None
+        return None if os.environ.get(MESA_SETTING) == "off" else cls.installed()
 
     def launcher(self, gpu: int | None = None) -> Launcher:
         """For the software device, or for an Adreno such as 740, on which kernels compile and nothing runs."""

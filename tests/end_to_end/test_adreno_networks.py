@@ -37,4 +37,4 @@ def test_depthwise_network(server, depthwise_network):
 
 @pytest.mark.parametrize("precision", [extended("fp32"), "fp16"])
 def test_minilm(server, precision):
-    assert launches(server.convert(minilm(), "adreno", dims=MINILM_DIMS, precision=precision)) <= 70
+    assert launches(server.convert(minilm(), "adreno", dims=MINILM_DIMS, precision=precision)) <= 45

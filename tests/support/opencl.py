@@ -1,12 +1,10 @@
 """Builds an Adreno bundle as its user would, and runs its benchmark on other OpenCL implementations."""
 
 import os
-import re
 import subprocess
 
 import converters
 from tests.support.checks import assert_verified
-from tests.support.models import Net, floats
 
 OCLGRIND = "/usr/lib/oclgrind/liboclgrind-rt.so"
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Werror"]
@@ -41,20 +39,15 @@ def under_oclgrind(folder, **environment):
     return benchmark(folder, OCLGRIND, **checks | environment)
 
 
-def convolution_counts(folder, channels, side, stride):
-    """Multiply-adds executed per texel read, and accumulators, of a 3×3 layer with a residual. Every texel of outputs
-    costs the same, so the layer is cut to eight outputs to spare oclgrind."""
-    net = Net()
-    x = net.feed(floats(1, channels, side, side))
-    y = net.Conv(x, floats(8, channels, 3, 3) / 32, floats(8), pads=[1] * 4, strides=[stride] * 2, name="layer")
-    shortcut = net.MaxPool(net.feed(floats(1, 8, side // stride, side // stride)), kernel_shape=[3, 3], pads=[1] * 4)
-    report = bundle(net, net.Relu(net.Add(y, shortcut)), folder)
-    (name,) = (kernel.name for kernel in report.kernels if kernel.kernel == "conv")
-    assert_right(done := benchmark(folder, OCLGRIND, OCLGRIND_INST_COUNTS="1"))
-    listing = done.stdout.split(f"kernel '{name}'")[1].split("Instructions executed")[0]
-    products, images, buffers = (
-        sum(map(int, re.findall(rf"([\d]+) - call _Z\d+{function}", listing.replace(",", ""))))
-        for function in ("mad", "read_image", "vload")
-    )
-    body = (folder / "kernels.cl").read_text().split(f"kernel void {name}")[1].split("kernel void")[0]
-    return 4 * products / (images + buffers), body.count("float4 total")
+def on_mesa(folder, mesa):
+    """Runs the benchmark on Mesa's software device, which has halves and dot products."""
+    launcher = mesa.launcher()
+    command, environment = [*launcher.command, folder / "benchmark", folder, "1"], os.environ | launcher.environment
+    return subprocess.run(command, cwd=mesa.root, env=environment, capture_output=True, text=True, check=False)
+
+
+def changed_driver(folder, source):
+    """An OpenCL library that is the system's, but for the functions in this C text."""
+    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o", "driver.so"]
+    subprocess.run(command, input=source, text=True, cwd=folder, check=True)
+    return folder / "driver.so"

@@ -18,7 +18,7 @@ def machine_code(report: Report, folder: Path, mesa: Mesa, device: Device) -> di
     language = f"-cl-std=CL{device.opencl_c}"
     if report.device_use and report.device_use.takes_dot_products:
         language = "-cl-std=CL3.0 -DKHRONOS_DOT_PRODUCT"
-    builds = [f"{language} {selecting(range(number, number + 1))}" for number in range(len(functions))]
+    builds = [f"{language} -DHAS_HALVES=1 {selecting(range(number, number + 1))}" for number in range(len(functions))]
     source = (folder / OPENCL_KERNELS).read_text(encoding="utf-8")
     return dict(zip(functions, mesa.compile(source, builds, device.model), strict=True))
 

@@ -72,7 +72,7 @@ def _attention_ending_in(op: Value, graph: Graph) -> _Attention | None:
     if op.prim is not ops.matmul or not is_float(op.dtype) or op.static_shape[-1] > _WIDEST_VALUES:
         return None
     weights = _without_reshapes(op.operands[0])
-    softmax = guarded_softmax(weights) or weights
+    softmax = weights if (guarded := guarded_softmax(weights)) is None else guarded
     if softmax.prim is not ops.softmax or softmax.attrs["axes"] != (softmax.rank - 1,):
         return None
     scores = softmax.operands[0]

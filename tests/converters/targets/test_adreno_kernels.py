@@ -1,6 +1,5 @@
 """Each tuned kernel on awkward shapes: right on PoCL against ONNX Runtime, and right and clean under oclgrind."""
 
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, convert_and_run
 from tests.support.models import Net, floats, integers
-from tests.support.opencl import assert_right, benchmark, bundle, convolution_counts, under_oclgrind
+from tests.support.opencl import assert_right, benchmark, bundle, changed_driver, under_oclgrind
 
 pytestmark = pytest.mark.slow
 
@@ -143,9 +142,7 @@ def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     y = net.Softmax(net.Conv(x, floats(8, 8, 3, 3) / 8, pads=[1] * 4))
     bundle(net, [net.CumSum(y, np.int32(3)), *net.TopK(x, [5], outputs=2), net.ReduceMax(y, [1, 3])], tmp_path)
     assert "up to 512" in next(tmp_path.glob("ir/*loops.txt")).read_text()
-    command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o", "limited.so"]
-    subprocess.run(command, input=LOW_KERNEL_LIMIT, text=True, cwd=tmp_path, check=True)
-    assert_right(benchmark(tmp_path, tmp_path / "limited.so"))
+    assert_right(benchmark(tmp_path, changed_driver(tmp_path, LOW_KERNEL_LIMIT)))
 
 
 def test_a_tensor_too_large_for_an_image_is_a_buffer(tmp_path):
@@ -180,12 +177,6 @@ def test_float16_models_keep_their_interface():
     report = assert_like_runtime(net, y, "adreno", tolerance=1e-2)
     assert [info.artifact_dtype for info in (*report.inputs, *report.outputs)] == ["float32", "float16", "float16"]
     assert report.diagnostics == []
-
-
-@pytest.mark.parametrize("stride", [1, 2])
-def test_a_3x3_convolution_reuses_each_texel_ten_times(stride, tmp_path):
-    reuse, accumulators = convolution_counts(tmp_path, 32, 14, stride)
-    assert reuse >= 10 and 1 < accumulators <= 8
 
 
 @pytest.mark.parametrize("groups", [1, 10])

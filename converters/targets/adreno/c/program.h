@@ -75,7 +75,7 @@ static int build_program(model *self, const model_config *config, int number, co
     int32_t status;
     const char *source = config->kernels;
     handle *program = &self->programs[number];
-    snprintf(options, sizeof options, "%s %s", language, PROGRAMS[number]);
+    snprintf(options, sizeof options, "%s %s%s", language, PROGRAMS[number], self->has_halves ? " -DHAS_HALVES=1" : "");
     snprintf(name, sizeof name, "kernels-%016llx.bin", (unsigned long long)hashed(key, options, strlen(options)));
     if (*program) self->cl.ReleaseProgram(*program);
     if ((*program = config->cache_folder ? load_cached(self, config->cache_folder, name, options) : NULL)) return MODEL_OK;

@@ -45,7 +45,7 @@ INLINE float lane_f32(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ?
 INLINE int lane_i32(int4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 
 /* A driver may truncate what is written to an image of halves, so that goes through nearest_halves first. */
-#ifdef cl_khr_fp16
+#ifdef HAS_HALVES
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 INLINE ushort half_bits(float x) { return as_ushort(convert_half_rte(x)); }
 INLINE float half_from_bits(ushort bits) { return (float)as_half(bits); }

@@ -15,7 +15,7 @@ struct model {
     } launches[COUNT_OF(LAUNCHES) + 1];
     char device_name[256];
     const char *dot_product;
-    int timed, was_cached;
+    int timed, was_cached, has_halves;
 };
 
 static __attribute__((format(printf, 4, 5))) int fail(model_error *error, int code, int status, const char *format,

@@ -1,6 +1,7 @@
 """The arithmetic of a product: in float32 or int32, in halves, or on four bytes at once."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -243,9 +244,10 @@ class WordSums(Sums):
     def _add_filter_sums(self, offsets: Sequence[Local], outer: Position, channels: Position) -> None:
         """By rows of the window, since those outside the input are left out of the sum."""
         table = self.kernel.planes((self.weights, self.op.prim, self.op.attrs["zeros"], self.x.dtype), self._row_sums)
-        is_conv = self.op.prim is ops.conv
-        window = self.op.attrs["window"] if is_conv else ops.Window.plain(())
-        with window_taps(self.nest, window, outer[1:], self.x.static_shape[1:-2]) as (taps, _):
+        rows: AbstractContextManager[tuple[list[Index], list[Index]]] = nullcontext(([], []))
+        if self.op.prim is ops.conv:
+            rows = window_taps(self.nest, self.op.attrs["window"], outer[1:], self.x.static_shape[1:-2])
+        with rows as (taps, _):
             for offset, channel in zip(offsets, channels, strict=True):
                 sums = self.kernel.read_filters(table, [channel, *taps, ZERO], I32)
                 self.nest.assign(offset, apply(Op.ADD, offset, sums))
