@@ -23,8 +23,6 @@ from tests.support.models import floats
 from tests.support.quantized import quantized_copy
 
 RUNS = 20
-# Input channels, input side and stride of each 3×3 layer in ResNet-18.
-LAYERS = [(64, 56, 1), (64, 56, 2), (128, 28, 1), (128, 28, 2), (256, 14, 1), (256, 14, 2), (512, 7, 1)]
 
 
 def counts(resnet: Path, folder: Path) -> None:
@@ -46,13 +44,6 @@ def counts(resnet: Path, folder: Path) -> None:
         use, error = report.device_use, report.verification.outputs[0].error_ratio
         megabytes = f"{use.bytes_moved / 1e6:.1f} | {use.peak_memory_bytes / 1e6:.1f}"
         print(f"| {name} | {use.launches} | {megabytes} | {error:.1%} |")
-
-
-def reuse(folder: Path) -> None:
-    print("\n| Input | Stride | Multiply-adds a texel | Accumulators |\n|---|---|---|---|")
-    for channels, side, stride in LAYERS:
-        ratio, accumulators = opencl.convolution_counts(folder, channels, side, stride)
-        print(f"| {side}×{side}×{channels} | {stride} | {ratio:.1f} | {accumulators} |", flush=True)
 
 
 def costliest(resnet: Path, folder: Path) -> None:
@@ -101,6 +92,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         resnet = networks.resnet18((folder := Path(name)) / "resnet18.onnx")
         counts(resnet, folder)
-        reuse(folder)
         costliest(resnet, folder)
         times(resnet, folder, peer)

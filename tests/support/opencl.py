@@ -51,3 +51,15 @@ def changed_driver(folder, source):
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-o", "driver.so"]
     subprocess.run(command, input=source, text=True, cwd=folder, check=True)
     return folder / "driver.so"
+
+
+def spilling(report):
+    """The tuned kernels in which Mesa's compiler spills."""
+    return [kernel.name for kernel in report.kernels if kernel.kernel != "loops" and kernel.mesa.spills]
+
+
+def multiply_adds_per_slot(report):
+    """In the innermost loops of all convolutions and products, each by its share of the work."""
+    products = [kernel for kernel in report.kernels if kernel.kernel in ("conv", "matmul")]
+    slots = sum(kernel.multiply_adds / kernel.mesa.multiply_adds_per_slot for kernel in products)
+    return sum(kernel.multiply_adds for kernel in products) / slots

@@ -14,6 +14,7 @@ from converters.targets.adreno.figures import add_mesa_figures
 from tests.support.marks import slow
 from tests.support.models import Net, floats
 from tests.support.networks import MINILM_DIMS, minilm
+from tests.support.opencl import multiply_adds_per_slot, spilling
 from tests.support.quantized import quantized_copy
 
 LISTING = """MESA: info: Native code for unnamed CL shader:
@@ -47,14 +48,6 @@ def test_any_listing_gives_figures_or_a_value_error(lines):
         assert code.loop_multiply_adds <= 4 * code.loop_slots
 
 
-def per_slot(report):
-    """Of all convolutions and products, each by its share of the work. No tuned kernel may spill."""
-    assert [kernel.name for kernel in report.kernels if kernel.kernel != "loops" and kernel.mesa.spills] == []
-    products = [kernel for kernel in report.kernels if kernel.kernel in ("conv", "matmul")]
-    slots = sum(kernel.multiply_adds / kernel.mesa.multiply_adds_per_slot for kernel in products)
-    return sum(kernel.multiply_adds for kernel in products) / slots
-
-
 @slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_tuned_kernel_spills(mesa, resnet18, depthwise_network, device, tmp_path):
@@ -68,7 +61,8 @@ def test_no_tuned_kernel_spills(mesa, resnet18, depthwise_network, device, tmp_p
     ]:
         report = converters.convert(model, "adreno", tmp_path, verify=False, device=device, **options)
         assert {kernel.mesa.adreno for kernel in report.kernels} == {DEVICES[device].model}
-        assert per_slot(report) > least, options
+        assert spilling(report) == [], options
+        assert multiply_adds_per_slot(report) > least, options
 
 
 def test_a_spill_is_seen_and_a_failure_is_only_a_warning(mesa, tmp_path):
