@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from converters.diagnostics import Diagnostic
 from converters.inspection.description import Description
-from converters.report import Artifact, Report
+from converters.report import Artifact, Report, Verification
 from converters.targets.support import OperatorSupport
 from workers.store.tables import Status
 
@@ -43,6 +43,25 @@ class Job(BaseModel):
 class JobList(BaseModel):
     jobs: list[Job]
     next: str | None = Field(description="Pass it as `after` for the next page. Null on the last one.")
+
+
+class NewDeviceCheck(BaseModel):
+    verification: Verification = Field(description="From the report of `lowerdeck verify --device`.")
+    files: dict[str, str] = Field(description="The SHA-256 of each of the job's artifacts, as it was when it ran.")
+
+
+class DeviceCheck(BaseModel):
+    """The service did not see this run. It keeps what the job's owner sent."""
+
+    model_config = ConfigDict(from_attributes=True)
+
+    device: str
+    checked_at: datetime
+    verification: Verification
+
+
+class DeviceCheckList(BaseModel):
+    checks: list[DeviceCheck]
 
 
 class StoredFile(BaseModel):

@@ -61,6 +61,7 @@ class Code(StrEnum):
     VERIFICATION_INCONCLUSIVE = "verification_inconclusive"
     UNEXERCISED = "unexercised"
     PRECISION_LOSS = "precision_loss"
+    DEVICE_UNAVAILABLE = "device_unavailable"
     BUNDLE_CHANGED = "bundle_changed"
     WRONG_MODEL = "wrong_model"
     REFERENCES_DISAGREE = "references_disagree"

@@ -65,7 +65,7 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
         conversion.read()
     try:
         conversion.compile()
-        compiler.inspect(recorder)
+        compiler.complete(recorder)
         conversion.verify()
     except ConversionError as failure:
         recorder.report.fail(*failure.diagnostics)

@@ -1,12 +1,16 @@
 """Checks an existing bundle against a model. It only reads the bundle's folder."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from converters.conversion.opening import Samples, open_model, open_quantized
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, ConversionError, error, first_few, warning
 from converters.engines.bundle import Bundle
+from converters.engines.devices.connection import connection_to
+from converters.engines.devices.engine import DeviceEngine
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.formats import unpacked
 from converters.importers.samples import split_samples
@@ -14,19 +18,30 @@ from converters.options import Options
 from converters.report import Artifact, Report, TensorInfo, inside
 from converters.targets import find_target
 from converters.targets.bundles import open_bundle, read_report
+from converters.targets.compiler import Compiler
 from converters.targets.recorder import Progress, Recorder
 
 _OTHER_MODEL = "Give the model that the bundle was converted from."
 
 
-def recheck(model: Path, folder: Path, out: Path, inputs: Samples = None, progress: Progress | None = None) -> Report:
-    """The report of this check goes into `out`, a folder of its own."""
+def recheck(
+    model: Path,
+    folder: Path,
+    out: Path,
+    inputs: Samples = None,
+    progress: Progress | None = None,
+    device: str | None = None,
+) -> Report:
+    """The report of this check goes into `out`, a folder of its own. `device` is as the command line takes it."""
     report = Report(target="")
     with recording(report, model, out, progress) as recorder:
         stored, bundle = read_report(folder), open_bundle(folder)
         report.target, report.options = stored.target, stored.options
         _look_for_changes(folder, stored, report)
         options = find_target(stored.target).stored_options(stored.options)
+        made_by = stored.converter_build or "an earlier release"
+        if device:  # It may round otherwise than the engine here, so a fresh conversion says nothing of its bits.
+            bundle, made_by = _on_device(bundle, find_target(stored.target).compiler(options), folder, device), device
         with unpacked(model, options.archive_member) as path:
             with recorder.stage("import"):
                 conversion = _read(path, folder, stored, options, inputs, recorder)
@@ -35,9 +50,20 @@ def recheck(model: Path, folder: Path, out: Path, inputs: Samples = None, progre
             _require_same_interface(report, bundle)
             report.inputs, report.outputs = stored.inputs, stored.outputs
             with recorder.stage("verify"):
-                conversion.check(bundle, made_by=stored.converter_build or "an earlier release")
+                conversion.check(bundle, made_by=made_by)
         recorder.stop_on_errors()
     return report
+
+
+def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: str) -> Bundle:
+    if (benchmark := compiler.benchmark(folder)) is None:
+        message = "Only bundles for Adreno, and for Hexagon with backend=c, run on a device."
+        raise ConversionError(error(Code.INVALID_OPTION, message, "Leave --device out."))
+    needed = [benchmark.host_source, *benchmark.headers, *benchmark.data]
+    if missing := [path.name for path in needed if not path.is_file()]:
+        message = f"The bundle lacks {first_few(missing)}."
+        raise ConversionError(error(Code.UNREADABLE_FILE, message, "Download or convert it again."))
+    return replace(bundle, engine=DeviceEngine(connection_to(device), benchmark, bundle.engine.half_precision))
 
 
 def _look_for_changes(folder: Path, stored: Report, report: Report) -> None:

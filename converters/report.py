@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -62,6 +62,24 @@ class Unexercised(BaseModel):
     part: Literal["then", "else", "body"]
 
 
+Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class KernelTime(BaseModel):
+    name: str = Field(description="As in the `kernels` of the conversion's report.")
+    ms: Milliseconds
+
+
+class DeviceRun(BaseModel):
+    """A run on a user's own device. Each time is the least of `runs`."""
+
+    name: str = Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$", description="The phone or the board.")
+    accelerator: str = Field(description="As its driver calls it.")
+    latency_ms: Milliseconds = Field(description="Of a whole run, with the copies of its inputs and outputs.")
+    runs: int
+    kernels: list[KernelTime]
+
+
 class Verification(BaseModel):
     status: Literal["passed", "failed", "skipped", "unavailable"] = "skipped"
     engine: str | None = Field(None, description="What ran the artifact.")
@@ -76,6 +94,7 @@ class Verification(BaseModel):
     tolerance: Tolerance | None = None
     outputs: list[OutputError] = []
     reason: str | None = Field(None, description="Why it did not pass.")
+    device: DeviceRun | None = Field(None, description="With `lowerdeck verify --device`.")
 
 
 class FirstWrong(BaseModel):

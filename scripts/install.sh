@@ -47,7 +47,11 @@ if [[ $level == dev ]] && ! cmp -s requirements/pytorch.txt .venv/pytorch/instal
   cp requirements/pytorch.txt .venv/pytorch/installed
 fi
 
-[[ $level != dev ]] || scripts/install_mesa.sh .venv/mesa
+if [[ $level == dev ]]; then
+  scripts/install_mesa.sh .venv/mesa
+  # The tests' adbd, which Debian 12 doesn't package.
+  [[ -e .venv/adbd/installed ]] || { scripts/unpack_debian.sh .venv/adbd adbd && touch .venv/adbd/installed; }
+fi
 
 # The tests' S3 server, which Debian doesn't package.
 if [[ $level == dev && ! -x .venv/seaweedfs/bin/weed ]] && ! command -v weed >/dev/null; then

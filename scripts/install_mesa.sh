@@ -1,37 +1,10 @@
 #!/usr/bin/env bash
-# Unpacks Mesa's OpenCL from Debian 13's backports into a folder of its own, with the C library that it needs.
-# It needs no root and installs no system package. A second run does nothing.
+# Puts Mesa's OpenCL into a folder of its own. A second run does nothing.
 # Usage: install_mesa.sh FOLDER
 set -euo pipefail
-root=$(realpath -m "$1")
-[[ -e $root/installed ]] && exit
+[[ -e $1/installed ]] && exit
 
-mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$' || true)}
-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-[[ -n $mirror ]] || { echo "apt knows no Debian mirror. Set DEBIAN_MIRROR to one." >&2; exit 1; }
-[[ -e $keyring ]] || { echo "Debian's keys are missing. Install debian-archive-keyring." >&2; exit 1; }
-
-# An apt that believes nothing is installed downloads all that the packages depend on.
-apt=$(mktemp -d)
-trap 'rm -rf "$apt"' EXIT
-mkdir -p "$apt"/{lists/partial,archives/partial,empty} "$root"
-touch "$apt/status"
-for suite in trixie trixie-backports; do
-  echo "deb [signed-by=$keyring] $mirror $suite main"
-done >"$apt/sources.list"
-options=(
-  -qq -o "Dir::State::lists=$apt/lists" -o "Dir::State::status=$apt/status" -o "Dir::Cache=$apt"
-  -o "Dir::State::extended_states=$apt/extended_states" -o "Dir::Etc::sourcelist=$apt/sources.list"
-  -o "Dir::Etc::sourceparts=$apt/empty" -o "Dir::Etc::preferencesparts=$apt/empty"
-  -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
-)
-
-echo "Downloading Mesa into $root"
-apt-get "${options[@]}" --error-on=any update
-apt-get "${options[@]}" install --download-only --no-install-recommends -y -t trixie-backports mesa-opencl-icd mesa-drm-shim
-for package in "$apt"/archives/*.deb; do
-  dpkg-deb --extract "$package" "$root"
-done
+"$(dirname "$0")/unpack_debian.sh" "$1" mesa-opencl-icd mesa-drm-shim
 # Mesa has the paths of libclc and of clang's headers built in. Made relative, they are found from this folder.
-sed -i 's|/usr/lib/clc/|usr//lib/clc/|g; s|/usr/lib/llvm-|usr//lib/llvm-|g' "$root"/usr/lib/*/libRusticlOpenCL.so.1.*
-touch "$root/installed"
+sed -i 's|/usr/lib/clc/|usr//lib/clc/|g; s|/usr/lib/llvm-|usr//lib/llvm-|g' "$1"/usr/lib/*/libRusticlOpenCL.so.1.*
+touch "$1/installed"

@@ -10,6 +10,7 @@ from app.example import example_model
 from converters.engines.mesa import Mesa
 from tests.support import networks
 from tests.support.checks import ALL_TARGETS
+from tests.support.fastrpc import build_stand_in
 from tests.support.marks import slow
 from tests.support.models import Net, floats
 from tests.support.properties import COMPILING_TARGETS, USUAL_EXAMPLES
@@ -53,6 +54,11 @@ def mesa(monkeypatch):
     found = Mesa.find()
     assert found, "Run `make mesa`."
     return found
+
+
+@pytest.fixture(scope="session")
+def fastrpc(tmp_path_factory):
+    return build_stand_in(tmp_path_factory.mktemp("fastrpc"))
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,7 @@ def run(request: Request) -> None:
             from converters.recheck import recheck
 
             assert request.bundle
-            recheck(request.model, request.bundle, request.out, request.inputs, checkpoint)
+            recheck(request.model, request.bundle, request.out, request.inputs, checkpoint, request.device)
         else:
             job = request.model, request.target, request.out, request.options, request.inputs
             run_pipeline(*job, checkpoint, request.references)

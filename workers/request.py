@@ -33,6 +33,7 @@ class Request(BaseModel):
     options: dict[str, Any]
     inputs: Path | None = None
     bundle: Path | None = None  # For a verification.
+    device: str | None = None  # The user's own, to verify on.
     references: Path | None = None  # See `workers.references`.
     tool_cache: Path | None = None  # For what compilers keep between jobs, in the place of the user's cache.
     confinement: Confinement | None = None

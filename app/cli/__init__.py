@@ -103,11 +103,14 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser(
         "verify",
         help="check a converted model against its source; DIR stays as it is",
-        epilog="exit status: 0 not wrong, 1 refused, 2 wrong usage, 3 mismatch, 4 internal error",
+        epilog="exit status: 0 not wrong, 1 refused, 2 wrong usage, 3 mismatch, 4 internal, device or server error",
     )
     verify.add_argument("model", type=Path, metavar="MODEL")
     verify.add_argument("folder", type=Path, metavar="DIR")
     verify.add_argument("--inputs", type=Path, metavar="SAMPLES.npz", help="verify on these inputs")
+    verify.add_argument("--device", metavar="adb[:SERIAL]|ssh:HOST", help="run it on your phone or board, and time it")
+    verify.add_argument("--server", metavar="URL", help="store the device's result there, with LOWERDECK_API_KEY")
+    verify.add_argument("--job", metavar="ID", help="the job on that server which made DIR")
     verify.add_argument("--json", action="store_true", help="print the report instead of a summary")
 
     example = commands.add_parser("example", help="write a small ONNX model to try things on")

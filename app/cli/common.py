@@ -41,7 +41,7 @@ def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
 
 _NOT_THE_MODELS_FAULT = {
     *(Code.CANCELLED, Code.CONVERTER_CRASHED, Code.INTERNAL_ERROR, Code.SERVER_ERROR, Code.WORKER_LOST),
-    *(Code.MEMORY_LIMIT, Code.TIME_LIMIT),
+    *(Code.DEVICE_UNAVAILABLE, Code.MEMORY_LIMIT, Code.TIME_LIMIT),
 }
 
 

@@ -51,6 +51,9 @@ def _findings(report: Report) -> list[tuple[str, str]]:
         layers = f", and {check.layers_checked} quantized tensors one by one" if check.layers_checked else ""
         rows.append(("samples:", f"{check.samples} {check.inputs}{layers}"))
     rows += [(f"{output.name}:", _figures(output)) for output in check.outputs]
+    if run := check.device:
+        rows.append(("latency:", f"{run.latency_ms:.3f} ms, the fastest of {run.runs} runs"))
+        rows += [(f"{kernel.ms:.3f} ms", kernel.name) for kernel in run.kernels]
     if report.first_wrong and (where := _place_of(report.first_wrong)):
         rows.append(("first wrong:", where))
     inexact = [layer for layer in report.layers if layer.snr_db is not None]

@@ -10,6 +10,8 @@ from app.cli import Exit, UsageError
 from app.cli.common import exit_status, read_settings, show_diagnostics
 from app.cli.summary import show_summary
 from converters.diagnostics import ConversionError
+from converters.engines.devices.connection import connection_to
+from converters.report import Report
 from converters.targets.bundles import read_report
 from workers.launcher import Launcher
 from workers.request import JobKind, Request
@@ -17,15 +19,20 @@ from workers.sandbox import convert_in_child
 from workers.settings import Limits
 
 
-def main(arguments: Namespace) -> Exit:
+def _check_usage(arguments: Namespace) -> None:
     for path in filter(None, (arguments.model, arguments.inputs)):
         if not path.is_file():
             raise UsageError(f"{path} is not a file")
-    try:
-        target = read_report(arguments.folder).target
-    except ConversionError as wrong:
-        show_diagnostics(wrong.diagnostics)
-        return Exit.USAGE
+    if (arguments.server or arguments.job) and not (arguments.server and arguments.job and arguments.device):
+        raise UsageError("storing a result takes --device, --server and --job together")
+    if arguments.device is not None:
+        try:
+            connection_to(arguments.device)
+        except ValueError as wrong:
+            raise UsageError(str(wrong)) from None
+
+
+def _check(arguments: Namespace, target: str) -> Report:
     limits = read_settings(Limits, arguments)
     with closing(Launcher(os.environ, [target], for_one_job=True)) as launcher, tempfile.TemporaryDirectory() as out:
         request = Request(
@@ -36,8 +43,33 @@ def main(arguments: Namespace) -> Exit:
             options={},
             inputs=arguments.inputs,
             bundle=arguments.folder,
+            device=arguments.device,
         )
-        report = convert_in_child(launcher, request, limits)
+        return convert_in_child(launcher, request, limits)
+
+
+def _check_and_store(arguments: Namespace, target: str) -> Report:
+    from app.client.device_check import StoredJob
+
+    job, report = StoredJob(arguments.server, arguments.job, arguments.folder), Report(target=target)
+    try:
+        job.require_same_bundle()
+        report = _check(arguments, target)
+        if report.verification.device:
+            job.store(report.verification)
+    except ConversionError as failure:
+        report.fail(*failure.diagnostics)
+    return report
+
+
+def main(arguments: Namespace) -> Exit:
+    _check_usage(arguments)
+    try:
+        target = read_report(arguments.folder).target
+    except ConversionError as wrong:
+        show_diagnostics(wrong.diagnostics)
+        return Exit.USAGE
+    report = (_check_and_store if arguments.server else _check)(arguments, target)
     show_diagnostics(report.diagnostics)
     if arguments.json:
         print(report.to_json(), end="")

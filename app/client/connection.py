@@ -41,7 +41,7 @@ def explain(failure: Exception) -> tuple[str, str]:
     if status == 413 or status in _PASSING:
         return f"The server answered {failure}", "Ask its operator."
     hint = "Check the address given to --server, and that `lowerdeck serve` runs there."
-    return f"The conversion on the server failed: {type(failure).__name__}: {failure}.", hint
+    return f"The request to the server failed: {type(failure).__name__}: {failure}.", hint
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

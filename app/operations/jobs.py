@@ -70,13 +70,13 @@ def submit(
     return job
 
 
-def _not_found() -> ProblemError:
+def not_found() -> ProblemError:
     return ProblemError(404, "job_not_found", "There is no job with this id.")
 
 
 def find(caller: Caller, job_id: str) -> Job:
     if (job := caller.store.jobs.get(caller.owner, job_id)) is None:
-        raise _not_found()
+        raise not_found()
     return job
 
 
@@ -85,7 +85,7 @@ def store_files(caller: Caller, job_id: str) -> schemas.JobFiles:
 
     def stored(kind: UploadKind, name: str, digest: str) -> schemas.StoredFile:
         if (upload := store.uploads.add_from_job(job, kind, name, digest, store.blobs.backend.size(digest))) is None:
-            raise _not_found()
+            raise not_found()
         return schemas.StoredFile.model_validate(upload)
 
     files = schemas.JobFiles(model=stored(UploadKind.MODEL, job.model_name, job.model_sha256))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 from app import schemas
 from app.access import CallerDependency, guarded_router
 from app.events import event_stream, job_changes
-from app.operations import jobs
+from app.operations import device_checks, jobs
 from app.problems import documented
 from app.routes.parameters import (
     BAD_BODY,
@@ -161,6 +161,22 @@ def cancel_job(caller: CallerDependency, id: str) -> schemas.Job:
 )
 def store_job_files(caller: CallerDependency, id: str) -> schemas.JobFiles:
     return jobs.store_files(caller, id)
+
+
+@router.get("/{id}/device-checks", summary="List a job's results on devices", responses=NO_JOB)
+def list_device_checks(caller: CallerDependency, id: str) -> schemas.DeviceCheckList:
+    checks = caller.store.device_checks.of(jobs.find(caller, id).id)
+    return schemas.DeviceCheckList(checks=list(map(schemas.DeviceCheck.model_validate, checks)))
+
+
+@router.post(
+    "/{id}/device-checks",
+    summary="Store a result from one of your devices",
+    description="`lowerdeck verify --device D --server URL --job ID` sends it. It replaces that device's earlier one.",
+    responses=NO_JOB | BAD_BODY | documented({409: "`job_not_ended` or `other_bundle`", 422: "`invalid_request`"}),
+)
+def store_device_check(caller: CallerDependency, id: str, check: schemas.NewDeviceCheck) -> schemas.DeviceCheck:
+    return schemas.DeviceCheck.model_validate(device_checks.store(caller, id, check))
 
 
 @router.delete("/{id}", status_code=204, summary="Stop a job and delete its files", responses=NO_JOB)

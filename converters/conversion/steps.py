@@ -40,6 +40,7 @@ _NOT_FOR_PARTS = {
     "quantize",
     *QUANTIZER_CONTROLS,
     "per_layer",
+    "prefix",
     "input_shapes",
     "fixed_inputs",
 }

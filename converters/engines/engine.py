@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from converters.ir import Array, TensorType
+from converters.report import DeviceRun
 
 # Floats are only stored in float16, or computed in it too.
 HalfPrecision = Literal["storage", "arithmetic"]
@@ -27,6 +28,7 @@ class Run:
     outputs: Sequence[Tensors]  # For each sample.
     engine: str  # What ran it, for the report.
     packets: Sequence[Packets] = ()  # Of each step on the first sample, where the engine counts them.
+    device: DeviceRun | None = None  # If it ran on a user's.
 
 
 class Engine(ABC):
@@ -36,6 +38,11 @@ class Engine(ABC):
     def half_precision(self) -> HalfPrecision | None:
         """Whether it works in less precision than the artifact's types say."""
         return None
+
+    @property
+    def is_bit_exact(self) -> bool:
+        """Whether a device gives the very results that this engine does."""
+        return False
 
     @abstractmethod
     def describe(self) -> str:

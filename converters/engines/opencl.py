@@ -80,6 +80,7 @@ class OpenClEngine(Engine):
     folder: Path
     opencl_c: str  # The version of the language.
     halves: HalfPrecision | None
+    prefix: str
 
     @property
     def half_precision(self) -> HalfPrecision | None:
@@ -97,9 +98,9 @@ class OpenClEngine(Engine):
         with _host_library(folder) as library:
             results, said = None, ""
             if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
-                results, said = isolated(_call, library, folder, samples, outputs)
+                results, said = isolated(_call, library, folder, self.prefix, samples, outputs)
             if results is None and mesa:
-                results, said = helper_for(mesa)(_call_from, mesa.root, library, folder, samples, outputs)
+                results, said = helper_for(mesa)(_call_from, mesa.root, library, folder, self.prefix, samples, outputs)
         if results is None:
             hint = INSTALL_MESA if "cl_khr_fp16" in said else _INSTALL
             raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", hint)
@@ -127,30 +128,31 @@ def keep_opencl_warm() -> None:
 
 
 def _call(
-    path: Path, out: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    path: Path, out: Path, prefix: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
 ) -> tuple[list[list[Array]] | None, str]:
     """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
     keep_opencl_warm()
     library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
-    library.model_device_name.restype = ctypes.c_char_p
+    create, run, destroy, name_of = (library[f"{prefix}_{x}"] for x in ("create", "run", "destroy", "device_name"))
+    name_of.restype = ctypes.c_char_p
     results = [[np.empty(type.shape, type.dtype) for type in outputs] for _ in samples]
     try:
         config = _Config(folder=os.fsencode(out))
-        code = library.model_create(ctypes.byref(config), ctypes.byref(model), ctypes.byref(error))
+        code = create(ctypes.byref(config), ctypes.byref(model), ctypes.byref(error))
         for inputs, own in zip(samples, results, strict=True):
-            code = code or library.model_run(model, pointers_to(inputs), pointers_to(own), ctypes.byref(error))
+            code = code or run(model, pointers_to(inputs), pointers_to(own), ctypes.byref(error))
         if code == _NO_DEVICE:
             return None, error.message.decode(errors="replace")
         if code:
             raise RuntimeError(error.message.decode(errors="replace"))
-        return results, library.model_device_name(model).decode(errors="replace")
+        return results, name_of(model).decode(errors="replace")
     finally:
-        library.model_destroy(model)
+        destroy(model)
         _ctypes.dlclose(library._handle)
 
 
 def _call_from(
-    working_folder: Path, path: Path, out: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    working_folder: Path, path: Path, out: Path, prefix: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
 ) -> tuple[list[list[Array]] | None, str]:
     os.chdir(working_folder)
-    return _call(path, out, samples, outputs)
+    return _call(path, out, prefix, samples, outputs)

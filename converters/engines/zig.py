@@ -37,6 +37,16 @@ def build_folder(*sources: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+def compiles(sources: Sequence[Path], headers: Sequence[Path]) -> bool:
+    with build_folder(*sources, *headers) as folder:
+        try:
+            for source in sources:
+                zig(folder, "cc", "-target", "aarch64-linux-gnu", "-std=c11", "-O0", "-g0", "-c", source.name)
+        except EngineError:
+            return False
+    return True
+
+
 def pointers_to(arrays: Sequence[Array]) -> "ctypes.Array[ctypes.c_void_p]":
     """The list of inputs or of outputs that a bundle's `model_run` takes."""
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

@@ -1,5 +1,7 @@
 """The names of the files in a bundle. Targets write them, engines run them, and users rely on them."""
 
+import re
+
 TOSA_FLATBUFFER = "model.tosa"
 TOSA_TEXT = "model.tosa.mlir"
 
@@ -10,18 +12,25 @@ STABLEHLO_TEXT = "model.stablehlo.mlir"
 C_SOURCE = "model.c"
 C_HEADER = "model.h"
 WEIGHTS = "weights.bin"
+BUILD_FILE = "CMakeLists.txt"
+BENCHMARK = "benchmark.c"
+SAMPLE = "sample.bin"
 
 HEXAGON_LIBRARY = "libmodel.a"
 HEXAGON_RUNNER = "runner"
+HEXAGON_HOST_SOURCE = "host.c"
+HEXAGON_HOST_HEADER = "host.h"
+HEXAGON_SKELETON_SOURCE = "skeleton.c"
+HEXAGON_SKELETON = "libmodel_skel.so"  # With the default prefix.
 HEXAGON_GUIDE = "HEXAGON.md"
 QNN_MODEL = "model.qnn.onnx"
 QNN_CONTEXT_MODEL = "model_ctx.onnx"
 QNN_GUIDE = "QNN.md"
 
 OPENCL_KERNELS = "kernels.cl"
-ADRENO_BUILD_FILE = "CMakeLists.txt"
-ADRENO_BENCHMARK = "benchmark.c"
-ADRENO_SAMPLE = "sample.bin"
 ADRENO_GUIDE = "ADRENO.md"
 
 QUANTIZED_MODEL = "model.quantized.onnx"
+
+# The files of a bundle that decide what a device computes.
+RUN_ON_A_DEVICE = re.compile(r"(model|host)\.[ch]|kernels\.cl|weights\.bin|lib\w+_skel\.so")

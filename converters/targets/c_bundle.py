@@ -6,25 +6,31 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from converters.formats.artifacts import BUILD_FILE, SAMPLE
+from converters.formats.prefix import prefixed_code, prefixed_guide
 from converters.formats.streaming import Sink, write_array
 from converters.ir import DType
+from converters.ir.types import F32
 from converters.loops.printer import comment_text, print_program
 from converters.loops.program import Program, Step
 from converters.report import Kernel
+from converters.targets.compiler import Sample
 from converters.targets.recorder import Recorder
 
 _SHARED_CODE = Path(__file__).with_name("c")
 
 
 def pasted(folder: Path, *names: str) -> str:
-    """Fixed files as one text, with each that they include in its place, once."""
+    """Fixed files as one text, with each that they include in its place, once. Generated ones stay includes."""
     seen: set[str] = set()
 
     def text_of(name: str) -> str:
+        path = folder / name if (folder / name).exists() else _SHARED_CODE / name
+        if not path.exists():
+            return f'#include "{name}"\n'
         if name in seen:
             return ""
         seen.add(name)
-        path = folder / name if (folder / name).exists() else _SHARED_CODE / name
         return re.sub(r'#include "(\w+\.h)"\n', lambda match: text_of(match[1]), path.read_text()) + "\n"
 
     return "".join(map(text_of, names))
@@ -64,3 +70,26 @@ def run_loop_passes(program: Program, passes: Sequence[partial[Program]], record
             program = one(program)
     recorder.keep_ir(print_program(program), Counter(step.kernel for step in program.steps))
     return program
+
+
+def build_file(host_source: str) -> str:
+    return (_SHARED_CODE / BUILD_FILE).read_text().replace("@SOURCE@", host_source)
+
+
+def write_prefixed(texts: Mapping[str, str], prefix: str, recorder: Recorder) -> None:
+    recorder.write_texts(
+        {
+            name: (prefixed_guide if name.endswith(".md") else prefixed_code)(text, prefix)
+            for name, text in texts.items()
+        }
+    )
+
+
+def write_sample(sample: Sample, recorder: Recorder) -> None:
+    """benchmark.h describes the format."""
+    with (recorder.out / SAMPLE).open("wb") as file:
+        file.writelines(array.tobytes() for array in sample.inputs)
+        for expected, allowed in zip(sample.expected, sample.allowed, strict=True):
+            file.write(expected.dtype.kind.encode() + bytes([expected.itemsize]))
+            file.writelines([expected.tobytes(), allowed.astype(F32).tobytes()])
+    recorder.keep_files(SAMPLE)

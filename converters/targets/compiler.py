@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic
 
 from converters.diagnostics import Diagnostic
 from converters.engines.bundle import Bundle
+from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, ops
 from converters.options import TargetOptions
@@ -107,8 +108,8 @@ class Compiler(ABC, Generic[TargetOptions]):
         """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
         return False
 
-    def inspect(self, recorder: Recorder) -> None:
-        """After `emit`, for the model as a whole: adds to the report what outside tools say of the files."""
+    def complete(self, recorder: Recorder) -> None:
+        """After `emit`: adds what users get, but what the conversions of a model's parts can do without."""
         return
 
     def storage_type(self, dtype: DType) -> DType:
@@ -130,3 +131,7 @@ class Compiler(ABC, Generic[TargetOptions]):
     def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
         """Adds files with which a user repeats the check on a device."""
         return
+
+    def benchmark(self, folder: Path) -> Benchmark | None:
+        """What runs the bundle on a user's device, if anything does. Raises ConversionError."""
+        return None

@@ -16,8 +16,8 @@ from converters.engines.engine import Packets
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut, LayeredSource, Source
-from converters.ir import Graph
-from converters.ir.types import BF16, is_float
+from converters.ir import Array, Graph
+from converters.ir.types import BF16, F64, is_float
 from converters.report import OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
 from converters.verify import findings
@@ -185,6 +185,7 @@ class _Checking:
                 outputs, run = bundle.run(sample)
                 results.append(outputs)
         self._result.engine, self._verdict.packets = run.engine, run.packets
+        self._result.device = run.device
         source = self._check.source
         return [Trial(*pair, rounded_edges(actual, source)) for pair, actual in zip(pairs, results, strict=True)]
 
@@ -277,6 +278,9 @@ class _Checking:
             and all(is_float(x.dtype) for x in check.imported.outputs.values())
         )
         verdict.make_sample = partial(self._sample, trials[0].inputs, trials[0].expected, with_leeway=not is_smooth)
+        if check.bundle.engine.is_bit_exact:  # Its own error then says more than the leeway, and costs nothing.
+            accepted = trials[0].actual if result.status == "passed" else None
+            verdict.make_sample = partial(self._sample, trials[0].inputs, trials[0].expected, False, accepted)
         verdict.inputs = trials[-1 if result.status == "failed" else 0].inputs
         if result.status == "failed":
             if cause := check.compiler.find_unrepresentable(check.imported, verdict.inputs):
@@ -299,14 +303,22 @@ class _Checking:
             verdict.diagnostics.append(found := findings.wrong_layer(wrong, len(trials)))
             result.status, result.reason = "failed", found.message
 
-    def _sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> Sample:
+    def _sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool, accepted: Arrays | None = None) -> Sample:
         bundle, stored, allowed = self._check.bundle, [], self._judge.allowed(inputs, expected, with_leeway)
         for info in bundle.outputs:
             want = np.asarray(expected[info.name])
+            if accepted:
+                allowed[info.name] = np.fmax(allowed[info.name], _distance(accepted[info.name], want))
             with np.errstate(over="ignore"):
                 stored.append(want.astype(info.artifact_dtype) if info.scale is None else to_artifact(info, want))
         errors = [allowed[info.name] / (info.scale or 1) for info in bundle.outputs]
         return Sample([to_artifact(info, inputs[info.name]) for info in bundle.inputs], stored, errors)
+
+
+def _distance(actual: Array, expected: Array) -> Array:
+    """With a little room for its own rounding to float32."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.nan_to_num(np.abs(actual.astype(F64) - expected.astype(F64)) * 1.001, posinf=0))
 
 
 def _vouched_for(own: OutputError, as_probed: OutputError) -> OutputError:

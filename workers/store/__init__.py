@@ -6,6 +6,7 @@ from workers.store.batches import Batches
 from workers.store.blob_backends import open_backend
 from workers.store.blobs import Blobs
 from workers.store.database import open_database
+from workers.store.device_checks import DeviceChecks
 from workers.store.jobs import Jobs
 from workers.store.keys import Keys
 from workers.store.leases import Leases
@@ -20,6 +21,7 @@ class Store:
         self.submission = Submission(database, settings.max_queued_jobs)
         self.leases = Leases(database)
         self.jobs = Jobs(database)
+        self.device_checks = DeviceChecks(database)
         self.batches = Batches(database)
         self.uploads = Uploads(database)
         self.keys = Keys(database)

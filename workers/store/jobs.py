@@ -12,7 +12,7 @@ from converters.report import Artifact
 from workers.store.blobs import release_blobs
 from workers.store.database import Database, Lock
 from workers.store.paging import Position, named_like, newest_first
-from workers.store.tables import ACTIVE, IS_CONVERSION, Batch, Job, JobArtifact, Status
+from workers.store.tables import ACTIVE, IS_CONVERSION, Batch, DeviceCheck, Job, JobArtifact, Status
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def delete_jobs(session: Session, *conditions: ColumnElement[bool]) -> int:
     theirs = JobArtifact.job_id.in_(select(Job.id).where(*conditions))
     made = session.scalars(delete(JobArtifact).where(theirs).returning(JobArtifact.sha256), execution_options=plain)
     release_blobs(session, [*made, *(digest for pair in uploaded for digest in pair)])
+    checks = DeviceCheck.job_id.in_(select(Job.id).where(*conditions))
+    session.execute(delete(DeviceCheck).where(checks), execution_options=plain)
     session.execute(delete(Job).where(*conditions), execution_options=plain)
     return len(uploaded)
 

@@ -110,6 +110,17 @@ class JobArtifact(Base):
     sha256: Mapped[str] = mapped_column(String(64), index=True)
 
 
+class DeviceCheck(Base):
+    """The latest run of a job's bundle on one of its owner's devices."""
+
+    __tablename__ = "device_checks"
+
+    job_id: Mapped[str] = mapped_column(String(32), ForeignKey("jobs.id"), primary_key=True)
+    device: Mapped[str] = mapped_column(String(200), primary_key=True)
+    checked_at: Mapped[datetime] = mapped_column(UtcTime)
+    verification: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
 class Batch(Base):
     __tablename__ = "batches"
     __table_args__ = (

@@ -8,6 +8,7 @@ import { bytes, counted } from "../format.js";
 import { Loaded, SOON, useResource } from "../loading.js";
 import { html, useMemo } from "../view.js";
 import { ActionButton, DeleteButton, Download, Section } from "../widgets.js";
+import { Devices } from "./devices.js";
 import { Graph } from "./graph.js";
 import { Interface } from "./interface.js";
 import { Ir } from "./ir.js";
@@ -82,6 +83,7 @@ function Findings({ job, files, records, query }) {
       <//>`}
     ${report.inputs.length + report.outputs.length > 0 && html`<${Section} title="Inputs and outputs"><${Interface} report=${report} /><//>`}
     <${Section} title="Downloads"><${Downloads} job=${job} files=${files} /><//>
+    ${files.some((file) => file.name === "benchmark.c") && html`<${Devices} job=${job} />`}
     ${report.verification.outputs.length > 0 && html`<${Section} title="Error by layer"><${ErrorPlot} report=${report} showNode=${showNode} /><//>`}
     ${hasGraph && html`
       <${Section} title="Cost by layer"><${CostPlot} records=${records} measure=${query.cost} showPlace=${showPlace} /><//>

@@ -69,6 +69,11 @@ class EmulatorEngine(Engine):
     folder: Path
     arch: str
     estimated_seconds: float
+    prefix: str
+
+    @property
+    def is_bit_exact(self) -> bool:
+        return True
 
     def describe(self) -> str:
         command, version = emulator()
@@ -102,5 +107,5 @@ class EmulatorEngine(Engine):
             f"in place of the {self.arch} runner, which it can't run"
         )
         with tempfile.TemporaryDirectory() as build:
-            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH)
+            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH, prefix=self.prefix)
             return self._emulate_all(Path(build, HEXAGON_RUNNER), described, samples, outputs)

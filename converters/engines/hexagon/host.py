@@ -20,13 +20,18 @@ from converters.ir import Array, TensorType
 class HostEngine(Engine):
     folder: Path
     emulation_seconds: float  # The estimate that ruled the emulator out.
+    prefix: str
+
+    @property
+    def is_bit_exact(self) -> bool:
+        return True
 
     def describe(self) -> str:
         return f"the host build of model.c, plain C path (emulation would take about {self.emulation_seconds:.0f} s)"
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with host_library(self.folder) as library:
-            results = isolated(_run, library, self.folder / C_HEADER, self.folder / WEIGHTS, samples, outputs)
+            results = isolated(_run, library, self.folder, self.prefix, samples, outputs)
         return Run(results, self.describe())
 
 
@@ -36,12 +41,12 @@ def _aligned_bytes(size: int, alignment: int) -> Array:
 
 
 def _run(
-    library: Path, header: Path, weights: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    library: Path, folder: Path, prefix: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
 ) -> list[list[Array]]:
     """Runs in the helper process."""
-    sizes = {
-        name: int(size) for name, size in re.findall(r"^#define MODEL_(\w+) (\d+)$", header.read_text(), re.MULTILINE)
-    }
+    weights, header = folder / WEIGHTS, (folder / C_HEADER).read_text()
+    defined = re.findall(rf"^#define {prefix.upper()}_(\w+) (\d+)$", header, re.MULTILINE)
+    sizes = {name: int(size) for name, size in defined}
     stored = _aligned_bytes(sizes["WEIGHTS_BYTES"], sizes["ALIGNMENT"])
     workspace = _aligned_bytes(sizes["WORKSPACE_BYTES"], sizes["ALIGNMENT"])
     with weights.open("rb") as file:
@@ -50,7 +55,7 @@ def _run(
     results = [[np.empty(type.shape, type.dtype) for type in outputs] for _ in samples]
     blocks = [ctypes.c_void_p(block.ctypes.data if block.size else 0) for block in (stored, workspace)]
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # The library is built against no C library.
-    model_run = ctypes.CDLL(str(library)).model_run
+    model_run = ctypes.CDLL(str(library))[f"{prefix}_run"]
     for inputs, own in zip(samples, results, strict=True):
         if status := model_run(*blocks, pointers_to(inputs), pointers_to(own)):
             raise RuntimeError(f"model_run returned {status}")

@@ -13,7 +13,10 @@ from converters.formats.artifacts import (
     C_SOURCE,
     HEXAGON_LIBRARY,
     HEXAGON_RUNNER,
+    HEXAGON_SKELETON,
+    HEXAGON_SKELETON_SOURCE,
 )
+from converters.formats.prefix import DEFAULT_PREFIX, prefixed_code, prefixed_prose
 
 _RUNNER_SOURCE = Path(__file__).with_name("c") / "runner.c"
 
@@ -28,34 +31,58 @@ _SAFER = ["-mllvm", "-disable-copyprop"]
 # Strength reduction gives each load of an unrolled convolution its own pointer, and spills them. Float loops need it.
 # The search for repeated loads finds none in the kernels, and takes a third of their time to compile.
 FOR_QUANTIZED_MODELS = ["-mllvm", "-disable-lsr", "-mllvm", "-enable-gvn-memdep=false"]
+# As in the skeletons that the SDK builds: one segment of code and one of data, 4 KB pages, and the older hash table.
+_FOR_THE_DSP_LOADER = ["-shared", "-Bsymbolic", "--hash-style=sysv", "--no-rosegment", "--gc-sections", "--strip-all"]
+_FOR_THE_DSP_LOADER += ["-znorelro", "-zmax-page-size=4096", "-zseparate-loadable-segments", "-znognustack"]
+
+
+def target_flags(arch: str) -> list[str]:
+    return ["-target", "hexagon-linux-none", f"-mcpu=hexagon{arch}+hvx{arch}+hvx_length128b"]
+
+
+def with_runtime(folder: Path, object_file: str, arch: str) -> str:
+    """An archive of it and of zig's compiler runtime, which has logf, memset and 64-bit division. zig caches that."""
+    options = ["-OReleaseFast", "-fcompiler-rt", "-fPIC", "-fstrip", "--name", "whole"]
+    zig(folder, "build-lib", *target_flags(arch), *options, object_file)
+    return "libwhole.a"
+
+
+def _built_with_runtime(folder: Path, source: str, arch: str) -> str:
+    zig(folder, "cc", *target_flags(arch), *_COMMON, "-c", source, "-o", "main.o")
+    return with_runtime(folder, "main.o", arch)
 
 
 def build_for_hexagon(
-    out: Path, destination: Path, arch: str, flags: Sequence[str] = (), objects: Sequence[str] = ()
+    out: Path,
+    destination: Path,
+    arch: str,
+    flags: Sequence[str] = (),
+    objects: Sequence[str] = (),
+    prefix: str = DEFAULT_PREFIX,
 ) -> None:
     """Makes the library, and the runner from that very library. Benchmarks pass other flags and objects."""
-    target = ["-target", "hexagon-linux-none", f"-mcpu=hexagon{arch}+hvx{arch}+hvx_length128b"]
-    with build_folder(out / C_SOURCE, out / C_HEADER, _RUNNER_SOURCE) as folder:
+    target = target_flags(arch)
+    with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
+        (folder / "runner.c").write_text(prefixed_code(_RUNNER_SOURCE.read_text(), prefix))
         with ThreadPoolExecutor(1) as thread:
-            runner = thread.submit(zig, folder, "cc", *target, *_COMMON, "-c", "runner.c", "-o", "runner.o")
+            runner = thread.submit(_built_with_runtime, folder, "runner.c", arch)
             zig(folder, "cc", *target, *_COMMON, *_QUICKER, *_SAFER, *flags, "-c", C_SOURCE, "-o", "model.o")
             zig(folder, "ar", "rcsD", HEXAGON_LIBRARY, "model.o", *objects)
-            runner.result()
-        # logf, memset and 64-bit division come from zig's compiler runtime, which it builds once and then caches.
-        zig(
-            folder,
-            "build-exe",
-            *target,
-            "-OReleaseFast",
-            "-fcompiler-rt",
-            "-fstrip",
-            "runner.o",
-            HEXAGON_LIBRARY,
-            "--name",
-            HEXAGON_RUNNER,
-        )
+        inputs = ["-u", "_start", HEXAGON_LIBRARY, runner.result()]
+        zig(folder, "ld.lld", "-static", "--gc-sections", "--strip-all", *inputs, "-o", HEXAGON_RUNNER)
         for name in (HEXAGON_LIBRARY, HEXAGON_RUNNER):
             shutil.copy(folder / name, destination / name)
+
+
+def build_skeleton(out: Path, arch: str, prefix: str) -> str:
+    """From the very library and runtime that the runner has. Gives the file's name."""
+    name, entry = prefixed_prose(HEXAGON_SKELETON, prefix), f"{prefix}_skel_handle_invoke"
+    with build_folder(out / HEXAGON_SKELETON_SOURCE, out / C_HEADER, out / HEXAGON_LIBRARY) as folder:
+        (folder / "exports").write_text(f"{{ global: {entry}; local: *; }};")
+        inputs = ["-u", entry, HEXAGON_LIBRARY, _built_with_runtime(folder, HEXAGON_SKELETON_SOURCE, arch)]
+        zig(folder, "ld.lld", *_FOR_THE_DSP_LOADER, "--version-script=exports", f"-soname={name}", *inputs, "-o", name)
+        shutil.copyfile(folder / name, out / name)
+    return name
 
 
 @contextmanager

@@ -6,17 +6,19 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from converters.formats.artifacts import (
-    ADRENO_BENCHMARK,
-    ADRENO_BUILD_FILE,
     ADRENO_GUIDE,
-    ADRENO_SAMPLE,
+    BENCHMARK,
+    BUILD_FILE,
     C_HEADER,
     C_SOURCE,
     OPENCL_KERNELS,
+    SAMPLE,
     WEIGHTS,
 )
+from converters.formats.prefix import DEFAULT_PREFIX
 from converters.options import Options
 from converters.targets.adreno.devices import DeviceName
+from converters.targets.c_options import Prefix
 from converters.targets.target import Target
 
 
@@ -31,6 +33,7 @@ class AdrenoOptions(Options):
     storage: Literal["image", "buffer"] = Field(
         "image", description="Images go through the texture cache. A tensor too large for one is a buffer anyway."
     )
+    prefix: Prefix = DEFAULT_PREFIX
 
     @model_validator(mode="before")
     @classmethod
@@ -47,9 +50,9 @@ ADRENO = Target(
         C_SOURCE,
         C_HEADER,
         WEIGHTS,
-        ADRENO_BUILD_FILE,
-        ADRENO_BENCHMARK,
-        ADRENO_SAMPLE,
+        BUILD_FILE,
+        BENCHMARK,
+        SAMPLE,
         ADRENO_GUIDE,
     ),
     verified_on="any OpenCL device; PoCL where there is no GPU",

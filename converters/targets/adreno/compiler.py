@@ -3,20 +3,22 @@ from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import HalfPrecision
 from converters.engines.isolation import isolated
 from converters.engines.mesa import Mesa
 from converters.engines.opencl import OpenClEngine, keep_opencl_warm
+from converters.engines.zig import compiles
 from converters.formats.artifacts import (
-    ADRENO_BENCHMARK,
-    ADRENO_BUILD_FILE,
     ADRENO_GUIDE,
-    ADRENO_SAMPLE,
+    BENCHMARK,
+    BUILD_FILE,
     C_HEADER,
     C_SOURCE,
     OPENCL_KERNELS,
     WEIGHTS,
 )
+from converters.formats.prefix import DEFAULT_PREFIX, prefixed_code
 from converters.ir import Origin, Value, constant, ops
 from converters.ir.types import F32, F64
 from converters.loops.lowering import why_not_lowerable
@@ -45,11 +47,18 @@ from converters.targets.adreno.merge_projections import merge_projections
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
 from converters.targets.adreno.schedules import schedule_for
 from converters.targets.adreno.storage import LANES, Storage, texel_type
-from converters.targets.c_bundle import describe_step, run_loop_passes, write_weights
+from converters.targets.c_bundle import (
+    build_file,
+    describe_step,
+    pasted,
+    run_loop_passes,
+    write_prefixed,
+    write_sample,
+    write_weights,
+)
 from converters.targets.compiler import Compiler, Model, Sample
 from converters.targets.recorder import Recorder
 
-_FIXED_FILES = ADRENO_BUILD_FILE, ADRENO_BENCHMARK, ADRENO_GUIDE
 _MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
 _MOST_ITEMS = 2**31 - 1024
 _WORTH_TEXELS = 1024  # Elements.
@@ -133,17 +142,19 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         with recorder.stage("emit"):
             kernels = KernelFile.of(program)
             _describe(recorder.report, program, memory, kernels)
-            recorder.write_texts(
-                {
-                    OPENCL_KERNELS: kernels.text(),
-                    C_SOURCE: host.model_source(program, memory, kernels, device),
-                    C_HEADER: host.model_header(program, memory),
-                }
-            )
+            recorder.write_texts({OPENCL_KERNELS: kernels.text()})
+            texts = {
+                C_SOURCE: host.model_source(program, memory, kernels, device),
+                C_HEADER: host.model_header(program, memory, kernels),
+                BUILD_FILE: build_file(C_SOURCE),
+                BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
+                ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),
+            }
+            write_prefixed(texts, self.options.prefix, recorder)
             recorder.write_files({WEIGHTS: partial(write_weights, program)})
-            recorder.write_texts({name: (FIXED_CODE / name).read_text(encoding="utf-8") for name in _FIXED_FILES})
+            _refuse_taken_prefix(recorder.out, self.options.prefix)
 
-    def inspect(self, recorder: Recorder) -> None:
+    def complete(self, recorder: Recorder) -> None:
         if mesa := Mesa.find():
             with recorder.timed_pass("compile_with_mesa"):
                 add_mesa_figures(recorder.report, recorder.out, mesa, DEVICES[self.options.device])
@@ -152,17 +163,21 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         halves: HalfPrecision | None = "storage" if self.options.precision == "fp16" else None
         if report.device_use and report.device_use.computes_halves:
             halves = "arithmetic"
-        return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves)
+        return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves, self.options.prefix)
 
     def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
-        """benchmark.c describes the format."""
-        sample = make_sample()
-        with (recorder.out / ADRENO_SAMPLE).open("wb") as file:
-            file.writelines(array.tobytes() for array in sample.inputs)
-            for expected, allowed in zip(sample.expected, sample.allowed, strict=True):
-                file.write(expected.dtype.kind.encode() + bytes([expected.itemsize]))
-                file.writelines([expected.tobytes(), allowed.astype(F32).tobytes()])
-        recorder.keep_files(ADRENO_SAMPLE)
+        write_sample(make_sample(), recorder)
+
+    def benchmark(self, folder: Path) -> Benchmark:
+        text = prefixed_code(pasted(FIXED_CODE, BENCHMARK), self.options.prefix)
+        return Benchmark(text, folder / C_SOURCE, [folder / C_HEADER], [folder / OPENCL_KERNELS, folder / WEIGHTS])
+
+
+def _refuse_taken_prefix(folder: Path, prefix: str) -> None:
+    """It is also the name of a type, so any word of C and its library would clash."""
+    if prefix != DEFAULT_PREFIX and not compiles([folder / C_SOURCE, folder / BENCHMARK], [folder / C_HEADER]):
+        message = f'Option "prefix": "{prefix}" is a name that C, its library or the host code already has.'
+        raise ConversionError(error(Code.INVALID_OPTION, message, f'Take another, such as "{prefix}_net".'))
 
 
 def _refuse_huge_launches(program: Program) -> None:

@@ -85,7 +85,9 @@ def _type_name(dtype: DType) -> str:
     return "half" if dtype == F16 else CPrinter().type_name(dtype)
 
 
-def model_header(program: Program, memory: MemoryTable) -> str:
+def model_header(program: Program, memory: MemoryTable, kernels: KernelFile) -> str:
     sizes = {"WEIGHTS_BYTES": program.weight_bytes, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}
+    if kernels.takes_dot_products:
+        sizes["TAKES_DOT_PRODUCTS"] = 1
     constants = header_constants(program, sizes, _type_name)
     return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)

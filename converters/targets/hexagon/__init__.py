@@ -6,14 +6,23 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from converters.formats.artifacts import (
+    BENCHMARK,
+    BUILD_FILE,
     C_HEADER,
     C_SOURCE,
     HEXAGON_GUIDE,
+    HEXAGON_HOST_HEADER,
+    HEXAGON_HOST_SOURCE,
     HEXAGON_LIBRARY,
     HEXAGON_RUNNER,
+    HEXAGON_SKELETON,
+    HEXAGON_SKELETON_SOURCE,
+    SAMPLE,
     WEIGHTS,
 )
+from converters.formats.prefix import DEFAULT_PREFIX
 from converters.options import CANONICALIZE_QNN, Options, suggestion
+from converters.targets.c_options import Prefix
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
 
@@ -30,6 +39,7 @@ class HexagonOptions(Options):
     )
     soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, the chip by Qualcomm's number for it.")
+    prefix: Prefix = DEFAULT_PREFIX
     emulation_seconds: float = Field(
         60,
         ge=0,
@@ -73,6 +83,8 @@ class HexagonOptions(Options):
             raise ValueError("backend=qnn needs arch v68 or later, since v66 has no HTP")
         if self.backend == "qnn" and self.quantized_io:
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
+        if self.backend == "qnn" and self.prefix != DEFAULT_PREFIX:
+            raise ValueError("backend=qnn makes no C, so it can't take a prefix")
         if self.backend == "c" and self.soc_model:
             raise ValueError("soc_model needs backend=qnn")
         if self.soc and self.soc_model not in (None, self.chip.number):
@@ -85,7 +97,21 @@ class HexagonOptions(Options):
 HEXAGON = Target(
     name="hexagon",
     description="C with HVX kernels for Qualcomm's Hexagon DSPs, or with backend=qnn, an HTP context binary.",
-    artifacts=(C_SOURCE, C_HEADER, WEIGHTS, HEXAGON_LIBRARY, HEXAGON_RUNNER, HEXAGON_GUIDE),
+    artifacts=(
+        C_SOURCE,
+        C_HEADER,
+        WEIGHTS,
+        HEXAGON_LIBRARY,
+        HEXAGON_RUNNER,
+        HEXAGON_GUIDE,
+        HEXAGON_SKELETON,
+        HEXAGON_SKELETON_SOURCE,
+        HEXAGON_HOST_SOURCE,
+        HEXAGON_HOST_HEADER,
+        BUILD_FILE,
+        BENCHMARK,
+        SAMPLE,
+    ),
     verified_on="qemu-hexagon, or with backend=qnn, Qualcomm's HTP emulation",
     options=HexagonOptions,
     compiler_class="converters.targets.hexagon.compiler:compiler_for",

@@ -1,13 +1,26 @@
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
 from converters.engines.hexagon.emulator import EmulatorEngine
 from converters.engines.hexagon.host import HostEngine
-from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon
-from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_GUIDE, HEXAGON_LIBRARY, HEXAGON_RUNNER, WEIGHTS
+from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon, build_skeleton
+from converters.formats.artifacts import (
+    BENCHMARK,
+    C_HEADER,
+    C_SOURCE,
+    HEXAGON_HOST_HEADER,
+    HEXAGON_HOST_SOURCE,
+    HEXAGON_LIBRARY,
+    HEXAGON_RUNNER,
+    HEXAGON_SKELETON,
+    WEIGHTS,
+)
+from converters.formats.prefix import prefixed_code, prefixed_prose
 from converters.ir import Value, ops
 from converters.ir.types import F16, F32, F64, is_float
 from converters.loops.fusion import work_of
@@ -23,9 +36,18 @@ from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.quantization.routes import Routing
 from converters.report import Report
-from converters.targets.c_bundle import describe_step, run_loop_passes, write_weights
-from converters.targets.compiler import Compiler, Model
+from converters.targets.c_bundle import (
+    describe_step,
+    pasted,
+    run_loop_passes,
+    write_prefixed,
+    write_sample,
+    write_weights,
+)
+from converters.targets.compiler import Compiler, Model, Sample
 from converters.targets.hexagon import HexagonOptions, source
+from converters.targets.hexagon.fastrpc import app_files
+from converters.targets.hexagon.kernels.record import FIXED_CODE
 from converters.targets.hexagon.kernels.table import KERNELS
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.layers.recognize import fuse_into_layers
@@ -112,25 +134,41 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         report.kernels = list(map(describe_step, program.steps))
         report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
         with recorder.stage("emit"):
-            recorder.write_texts(
-                {
-                    C_SOURCE: source.model_source(program),
-                    C_HEADER: source.model_header(program),
-                    HEXAGON_GUIDE: source.usage_note(self.options.arch),
-                }
-            )
+            texts = {C_SOURCE: source.model_source(program), C_HEADER: source.model_header(program)}
+            write_prefixed(texts, self.options.prefix, recorder)
             with ThreadPoolExecutor(1) as thread:
                 flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
-                built = thread.submit(build_for_hexagon, out, out, self.options.arch, flags)
+                built = thread.submit(build_for_hexagon, out, out, self.options.arch, flags, prefix=self.options.prefix)
                 recorder.write_files({WEIGHTS: partial(write_weights, program)})
                 built.result()
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
 
+    def complete(self, recorder: Recorder) -> None:
+        out, arch, prefix = recorder.out, self.options.arch, self.options.prefix
+        steps = [kernel.name for kernel in recorder.report.kernels]
+        with recorder.timed_pass("build_skeleton"):
+            write_prefixed(app_files((out / C_SOURCE).read_bytes(), steps, arch), prefix, recorder)
+            recorder.keep_files(build_skeleton(out, arch, prefix))
+
+    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+        write_sample(make_sample(), recorder)
+
+    def benchmark(self, folder: Path) -> Benchmark:
+        if not (folder / HEXAGON_HOST_SOURCE).exists():
+            message = f"The bundle has no {HEXAGON_HOST_SOURCE}, which a device needs. An earlier release made it."
+            raise ConversionError(error(Code.UNREADABLE_FILE, message, "Convert the model again."))
+        return Benchmark(
+            prefixed_code(pasted(FIXED_CODE, BENCHMARK), self.options.prefix),
+            folder / HEXAGON_HOST_SOURCE,
+            [folder / HEXAGON_HOST_HEADER, folder / C_HEADER],
+            [folder / prefixed_prose(HEXAGON_SKELETON, self.options.prefix), folder / WEIGHTS],
+        )
+
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0
         if estimate < self.options.emulation_seconds:
-            return EmulatorEngine(folder, self.options.arch, estimate)
-        return HostEngine(folder, estimate)
+            return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)
+        return HostEngine(folder, estimate, self.options.prefix)
 
 
 def _refuse_beyond_32_bits(program: Program, is_quantized: bool) -> None:

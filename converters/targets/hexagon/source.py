@@ -138,7 +138,7 @@ def _dispatchers(program: Program) -> Iterator[str]:
 
 def model_source(program: Program) -> str:
     calls = (statement for step in program.steps for statement in walk(step.body) if isinstance(statement, Call))
-    headers = ["parts.h", *(_HEADERS[one.function] for one in calls)]
+    headers = ["exact_floats.h", "parts.h", *(_HEADERS[one.function] for one in calls)]
     if any(step.vector_body for step in program.steps):
         headers.append("floats.h")
     return "\n".join(
@@ -163,7 +163,3 @@ def model_header(program: Program) -> str:
     }
     constants = header_constants(program, sizes, _C.type_name)
     return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)
-
-
-def usage_note(arch: str) -> str:
-    return Template((FIXED_CODE / "HEXAGON.md.in").read_text()).substitute(arch=arch)

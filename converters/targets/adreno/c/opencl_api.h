@@ -1,7 +1,7 @@
 /* The part of OpenCL 1.2 that is used, loaded at run time: Android's NDK has neither its headers nor its library. */
-#include <dlfcn.h>
-#include <stddef.h>
 #include <stdint.h>
+
+#include "library.h"
 
 typedef void *handle; /* Any OpenCL object. */
 typedef struct {
@@ -79,8 +79,7 @@ typedef struct {
 static const char *load_opencl(opencl *cl, const char *given) {
     static const char *const usual[] = {"libOpenCL.so", "libOpenCL.so.1", "/vendor/lib64/libOpenCL.so",
                                         "/system/vendor/lib64/libOpenCL.so", "/vendor/lib/libOpenCL.so"};
-    void *library = given ? dlopen(given, RTLD_NOW) : NULL;
-    for (size_t i = 0; !given && !library && i < sizeof usual / sizeof *usual; ++i) library = dlopen(usual[i], RTLD_NOW);
+    void *library = open_library(given, usual, sizeof usual / sizeof *usual);
     if (!library) return given ? given : usual[0];
 #define LOAD(result, name, ...) \
     if (!(*(void **)&cl->name = dlsym(library, "cl" #name))) return "cl" #name;

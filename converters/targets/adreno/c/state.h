@@ -1,4 +1,3 @@
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,18 +17,9 @@ struct model {
     int timed, was_cached, has_halves;
 };
 
-static __attribute__((format(printf, 4, 5))) int fail(model_error *error, int code, int status, const char *format,
-                                                      ...) {
-    if (error) {
-        va_list arguments;
-        va_start(arguments, format);
-        vsnprintf(error->message, sizeof error->message, format, arguments);
-        va_end(arguments);
-        error->code = code;
-        error->opencl_status = status;
-    }
-    return code;
-}
+#define ERROR_RECORD model_error
+#define DRIVER_STATUS opencl_status
+#include "failure.h"
 
 static int opencl_failed(model_error *error, int32_t status, const char *action, const char *subject) {
     const int is_memory = status == CL_MEM_OBJECT_ALLOCATION_FAILURE || status == CL_OUT_OF_HOST_MEMORY ||

@@ -18,3 +18,7 @@ int model_run(const void *weights, void *workspace, const void *const inputs[], 
         status = model_run_step(step, weights, workspace, inputs, outputs);
     return status;
 }
+
+#ifdef WITHOUT_QFLOAT
+#pragma clang attribute pop
+#endif

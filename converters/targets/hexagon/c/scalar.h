@@ -2,7 +2,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline, unused))
+#else /* Each inlined variable and each vector would get its own place in a frame, and a DSP thread has 16 KB. */
+#define INLINE static inline __attribute__((unused))
+#undef MODEL_PLAIN_C
+#define MODEL_PLAIN_C
+#endif
 #define INFINITY_F32 __builtin_inff()
 #define NAN_F32 __builtin_nanf("")
 

@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.16)
 project(model C)
 
-add_library(model STATIC model.c)
+add_library(model STATIC @SOURCE@)
 set_target_properties(model PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(model PRIVATE c_std_11)
 target_include_directories(model PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")

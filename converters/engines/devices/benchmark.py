@@ -1,0 +1,34 @@
+"""The bundle's benchmark: what it is built from, and what it prints."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters.report import DeviceRun, KernelTime
+
+NO_DEVICE_STATUS = 4
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    text: str  # Of this release's benchmark.c. That of an older bundle can't write its outputs.
+    host_source: Path
+    headers: Sequence[Path]
+    data: Sequence[Path]  # What it loads.
+
+
+def read_times(printed: str, device: str) -> DeviceRun:
+    """Raises ValueError. A driver may print lines of its own in between."""
+    accelerator = re.search(r"^(.+): ready in \d", printed, re.MULTILINE)
+    whole = re.search(r"^ *(\d{1,12}\.\d+) ms  whole run, the fastest of (\d{1,9})", printed, re.MULTILINE)
+    if not (accelerator and whole):
+        raise ValueError("the benchmark printed no times")
+    kernels = re.findall(r"^ *(\d{1,12}\.\d+) ms  (step\w+)", printed, re.MULTILINE)
+    return DeviceRun(
+        name=device,
+        accelerator=accelerator[1][:200],
+        latency_ms=float(whole[1]),
+        runs=int(whole[2]),
+        kernels=[KernelTime(name=name, ms=float(ms)) for ms, name in kernels],
+    )

@@ -1,0 +1,29 @@
+"""Options of both targets that emit C."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+# What a C compiler would not notice: targets that CMake or the bundle has, and the keywords of C++.
+_RESERVED = {
+    *("all", "benchmark", "clean", "dl", "help", "install", "m", "package", "preinstall", "test"),
+    *("and", "bool", "catch", "class", "concept", "delete", "explicit", "export", "false", "friend", "mutable"),
+    *("namespace", "new", "not", "operator", "or", "private", "protected", "public", "requires", "std", "template"),
+    *("this", "throw", "true", "try", "typename", "using", "virtual", "xor"),
+}
+
+
+def _not_reserved(prefix: str) -> str:
+    if prefix in _RESERVED:
+        raise ValueError(f'"{prefix}" is reserved in CMake or C++')
+    return prefix
+
+
+Prefix = Annotated[
+    str,
+    Field(
+        pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$",
+        description="Starts the names of the C interface, and is its CMake target. Two models in one app need two.",
+    ),
+    AfterValidator(_not_reserved),
+]

@@ -1,0 +1,153 @@
+#include "model.h"
+
+#include "calls.h"
+#include "firmware.h"
+
+#define STACK_BYTES (64 << 10)
+#define DEFAULT_BUS_PRIORITY 255
+#define DEFAULT_TRACE_ID 0xFFFE
+enum { RPC_OK = 0, RPC_NO_MEMORY = 2, RPC_BAD_CALL = 14 };
+
+typedef struct session session;
+
+typedef struct {
+    qurt_object may_run;
+    session *owner;
+    int part;
+    unsigned thread;
+    void *stack;
+} worker;
+
+/* The workers do all the steps. FastRPC's own thread only waits, since its stack is small. */
+struct session {
+    qurt_object step_done, run_done;
+    worker workers[MOST_THREADS];
+    int threads, is_closing;
+    const void *weights, *inputs[MODEL_INPUT_COUNT + 1];
+    void *workspace, *outputs[MODEL_OUTPUT_COUNT + 1];
+    uint32_t *ticks;
+};
+
+static uint32_t clock_ticks(void) {
+    uint64_t ticks;
+    __asm__ volatile("%0 = c31:30" : "=r"(ticks));
+    return (uint32_t)ticks;
+}
+
+static void work(void *argument) {
+    worker *self = argument;
+    session *all = self->owner;
+    void *scratch = (char *)all->workspace + MODEL_WORKSPACE_BYTES + self->part * MODEL_SCRATCH_BYTES;
+    for (qurt_sem_down(&self->may_run); !all->is_closing; qurt_sem_down(&self->may_run)) {
+        for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
+            const uint32_t start = clock_ticks();
+            model_run_part(step, self->part, all->threads, all->weights, all->workspace, scratch, all->inputs, all->outputs);
+            qurt_barrier_wait(&all->step_done);
+            if (self->part == 0) all->ticks[step] = clock_ticks() - start;
+        }
+        qurt_sem_add(&all->run_done, 1);
+    }
+    qurt_thread_exit(0);
+}
+
+static int start_worker(session *all) {
+    worker *self = &all->workers[all->threads];
+    const int priority = qurt_thread_get_priority(qurt_thread_get_id());
+    thread_attributes attributes = {.name = "lowerdeck",
+                                    .priority = (uint16_t)(priority < 1 ? 1 : priority > 254 ? 254 : priority),
+                                    .bus_priority = DEFAULT_BUS_PRIORITY,
+                                    .trace_id = DEFAULT_TRACE_ID,
+                                    .stack_bytes = STACK_BYTES,
+                                    .stack = malloc(STACK_BYTES)};
+    if (!attributes.stack) return 0;
+    *self = (worker){.owner = all, .part = all->threads, .stack = attributes.stack};
+    qurt_sem_init_val(&self->may_run, 0);
+    if (!qurt_thread_create(&self->thread, &attributes, work, self)) return 1;
+    qurt_sem_destroy(&self->may_run);
+    free(self->stack);
+    return 0;
+}
+
+/* The DSP may still sleep between runs. */
+static int vote_for_power(session *all) {
+    const clock_vote highest = {.is_set = 1, .target = HIGHEST_CORNER, .least = HIGHEST_CORNER, .most = HIGHEST_CORNER};
+    power_request requests[3];
+    __builtin_memset(requests, 0, sizeof requests);
+    requests[0].type = POWER_CLIENT_CLASS, requests[0].value = COMPUTE_CLIENT;
+    requests[1].type = POWER_HVX, requests[1].value = 1;
+    requests[2].type = POWER_CLOCKS;
+    requests[2].clocks.is_scaling_set = requests[2].clocks.is_scaling_on = 1;
+    requests[2].clocks.mode = PERFORMANCE_MODE;
+    requests[2].clocks.core = requests[2].clocks.bus = highest;
+    int is_granted = 1;
+    for (int i = 0; i < 3; ++i) is_granted &= !HAP_power_set(all, &requests[i]);
+    return is_granted;
+}
+
+/* The host has mapped both blocks for good, so their addresses outlive this call. */
+static load_answer load(session *all, const load_request *request, const void *weights, void *workspace) {
+    if (((uintptr_t)weights | (uintptr_t)workspace) % MODEL_ALIGNMENT) return (load_answer){.outcome = MISALIGNED};
+    all->weights = weights, all->workspace = workspace;
+    const uint32_t has_power = (uint32_t)vote_for_power(all), units = (uint32_t)qurt_hvx_get_units() >> 8 & 0xFF;
+    const uint32_t wanted = request->threads ? request->threads : units ? units : 1;
+    while ((uint32_t)all->threads < wanted && all->threads < MOST_THREADS && start_worker(all)) ++all->threads;
+    if (!all->threads) return (load_answer){.outcome = NO_THREADS};
+    qurt_barrier_init(&all->step_done, (unsigned)all->threads);
+    qurt_sem_init_val(&all->run_done, 0);
+    return (load_answer){LOADED, (uint32_t)all->threads, has_power};
+}
+
+static void run(session *all, const char *inputs, char *outputs) {
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) all->inputs[i] = inputs + offset_of(INPUT_BYTES, i);
+    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) all->outputs[i] = outputs + offset_of(OUTPUT_BYTES, i);
+    all->ticks = ticks_in(outputs);
+    for (int i = 0; i < all->threads; ++i) qurt_sem_add(&all->workers[i].may_run, 1);
+    for (int i = 0; i < all->threads; ++i) qurt_sem_down(&all->run_done);
+}
+
+static void close_session(session *all) {
+    all->is_closing = 1;
+    for (int i = 0; i < all->threads; ++i) {
+        int status;
+        qurt_sem_add(&all->workers[i].may_run, 1);
+        qurt_thread_join(all->workers[i].thread, &status);
+        qurt_sem_destroy(&all->workers[i].may_run);
+        free(all->workers[i].stack);
+    }
+    if (all->threads) qurt_barrier_destroy(&all->step_done), qurt_sem_destroy(&all->run_done);
+    if (all->weights && HAP_power_destroy_client) HAP_power_destroy_client(all);
+    free(all);
+}
+
+static int is_block(const rpc_argument *argument, int block) { return argument->buffer.bytes == bytes_of_block(block); }
+
+__attribute__((visibility("default"))) int model_skel_handle_invoke(uint64_t handle, uint32_t call, rpc_argument *arguments) {
+    session *all = (session *)(uintptr_t)handle;
+    switch (call) {
+    case CALL_OPEN:
+        if (!(all = malloc(sizeof *all))) return RPC_NO_MEMORY;
+        __builtin_memset(all, 0, sizeof *all);
+        arguments[2].handle = (uintptr_t)all;
+        return RPC_OK;
+    case CALL_CLOSE:
+        close_session((session *)(uintptr_t)arguments[0].handle);
+        return RPC_OK;
+    case CALL_LOAD: {
+        const load_request *request = arguments[0].buffer.data;
+        load_answer *answer = arguments[3].buffer.data;
+        if (all->weights || arguments[0].buffer.bytes != sizeof *request || arguments[3].buffer.bytes != sizeof *answer)
+            return RPC_BAD_CALL;
+        const int is_ours = request->fingerprint == FINGERPRINT && is_block(&arguments[1], WEIGHTS_BLOCK) &&
+                            is_block(&arguments[2], WORKSPACE_BLOCK);
+        *answer = is_ours ? load(all, request, arguments[1].buffer.data, arguments[2].buffer.data)
+                          : (load_answer){.outcome = OTHER_MODEL};
+        return RPC_OK;
+    }
+    case CALL_RUN:
+        if (!all->threads || !is_block(&arguments[0], INPUTS_BLOCK) || !is_block(&arguments[1], OUTPUTS_BLOCK))
+            return RPC_BAD_CALL;
+        run(all, arguments[0].buffer.data, arguments[1].buffer.data);
+        return RPC_OK;
+    }
+    return RPC_BAD_CALL;
+}
