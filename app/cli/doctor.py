@@ -7,6 +7,7 @@ import converters
 from app.cli import Exit
 from app.example import example_model
 from converters.diagnostics import Code
+from converters.engines.mesa import INSTALL_MESA, Mesa
 from converters.targets import TARGETS
 from workers.confinement import gaps
 
@@ -21,6 +22,14 @@ def _show_confinement() -> None:
             print(f"{'':12} {gap}")
     else:
         print(f"{'confinement':12} ok       a worker's jobs see only their own files and the tools, and no network")
+
+
+def _show_mesa() -> None:
+    if Mesa.installed():
+        print(f"{'adreno/mesa':12} ok       reports give each kernel's registers, waves and spills")
+    else:
+        print(f"{'adreno/mesa':12} missing")
+        print(f"{'':12} Optional: for kernels' registers and spills, and to verify arithmetic=half. {INSTALL_MESA}")
 
 
 def main(_: Namespace) -> Exit:
@@ -40,6 +49,7 @@ def main(_: Namespace) -> Exit:
             print(f"{name:12} {'broken' if is_broken else 'missing'}")
             for found in report.errors or lacking or report.diagnostics[-1:]:
                 print(f"{'':12} {found.message} {found.hint or ''}")
+    _show_mesa()
     _show_confinement()
     if broken:
         print("Installing again (`make install`) restores the engines that come as Python packages.")

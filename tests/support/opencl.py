@@ -19,8 +19,8 @@ def bundle(net, outputs, folder, **options):
     return report
 
 
-def build(folder):
-    subprocess.run(["gcc", *STRICT, "model.c", "benchmark.c", "-lm", "-o", "benchmark"], cwd=folder, check=True)
+def build(folder, host_code="model.c"):
+    subprocess.run(["gcc", *STRICT, host_code, "benchmark.c", "-lm", "-o", "benchmark"], cwd=folder, check=True)
 
 
 def benchmark(folder, library=None, runs=1, **environment):

@@ -61,7 +61,10 @@ class DeviceEngine(Engine):
 
     @contextmanager
     def _folder_with(self, *files: Path) -> Iterator[str]:
-        folder = self.connection.answer(f"mktemp -d {self._system.temporary_folder}/lowerdeck-XXXXXX").splitlines()[-1]
+        making = " || ".join(f"mktemp -d {parent}/lowerdeck-XXXXXX" for parent in self._system.temporary_folders)
+        folder = next((x for x in self.connection.answer(making).splitlines() if "/lowerdeck-" in x), None)
+        if folder is None:  # An old adbd doesn't pass on that a command failed.
+            raise unavailable(f"No folder could be made on {self._system.name}.", "Free some space there.")
         try:
             for file in files:
                 self.connection.push(file, f"{folder}/{file.name}")

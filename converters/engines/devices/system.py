@@ -58,9 +58,9 @@ class System:
         return cls((f"{name} ({detail})" if detail else name or processor)[:200], is_android, triples[processor])
 
     @property
-    def temporary_folder(self) -> str:
-        """As a word for the shell."""
-        return "/data/local/tmp" if self.is_android else '"${TMPDIR:-/tmp}"'
+    def temporary_folders(self) -> list[str]:
+        """As words for the shell, the best first. On Linux too, adbd sets TMPDIR to Android's."""
+        return ["/data/local/tmp"] if self.is_android else ['"${TMPDIR:-/tmp}"', "/tmp"]
 
     def build(self, benchmark: Benchmark, program: Path) -> None:
         """Raises EngineError if the bundle's code doesn't compile."""

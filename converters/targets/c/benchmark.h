@@ -25,7 +25,7 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-static void stop(const char *message) {
+static _Noreturn void stop(const char *message) {
     fprintf(stderr, "error: %s\n", message);
     exit(1);
 }

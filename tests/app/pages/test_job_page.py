@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.models import Net, floats
-from tests.support.pages import button, classifier, expect_heading, field, look, region
+from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region
 from tests.support.servers import LOWERDECK, Server, lowerdeck
 
 pytestmark = pytest.mark.slow
@@ -156,3 +156,22 @@ def test_a_model_of_ten_thousand_nodes(page, server, tmp_path):
     expect(region(page, "IR").locator("pre div")).to_have_count(1)
     assert page.evaluate("document.querySelectorAll('*').length") < 5000
     look(page, "large")
+
+
+def test_results_from_devices_are_shown_by_device(page, server, example):
+    job = server.convert(example, "hexagon")
+    show(page, server, job)
+    expect(region(page, "On your devices")).to_contain_text(f"--job {job['id']}")
+    files = {x["name"]: x["sha256"] for x in job["report"]["artifacts"]}
+    for name, status in (HOSTILE, "failed"), ("Pixel 0 (SM8550)", "passed"):
+        kernels = [{"name": "step0_quick", "ms": 0.25}, {"name": "step1_slow", "ms": 1}]
+        run = {"name": name, "accelerator": "Hexagon v73", "latency_ms": 1.5, "runs": 10, "kernels": kernels}
+        verification = job["report"]["verification"] | {"status": status, "device": run}
+        body = {"verification": verification, "files": files}
+        server.http.post(f"/v1/jobs/{job['id']}/device-checks", json=body).raise_for_status()
+    rows = region(page, "On your devices").get_by_role("row")
+    expect(rows.filter(has_text="Pixel 0")).to_contain_text(re.compile("Hexagon v73.*passed.*1.500 ms"))
+    expect(rows.filter(has_text=HOSTILE)).to_contain_text("failed")
+    page.get_by_text("Kernels on Pixel 0").click()
+    expect(rows.filter(has_text="step").first).to_contain_text("step1_slow")
+    look(page, "devices")

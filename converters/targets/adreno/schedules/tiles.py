@@ -16,6 +16,7 @@ from converters.targets.adreno.storage import LANES
 # how much is a guess. The last limit leaves room for the fit's error, as a kernel of more than 48 spills.
 _SLOWDOWNS = {24: 1.0, 35: 1.04, 40: 1.2}
 _LONGEST_RUN, _MOST_TEXELS = 8, 3
+_MOST_TOTALS = 10  # Texels. With more, no tile left room for eight waves.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Work:
 
     def tiles(self) -> list[Tile]:
         widths = [texels for texels in range(1, _MOST_TEXELS + 1) if self.sharing % texels == 0]
-        return [Tile(run, texels) for texels in widths for run in range(1, min(self.width, _LONGEST_RUN) + 1)]
+        runs = range(1, min(self.width, _LONGEST_RUN) + 1)
+        return [Tile(run, texels) for texels in widths for run in runs if run * texels <= _MOST_TOTALS]
 
 
 def best_tile(work: Work, device: Device) -> Tile:
