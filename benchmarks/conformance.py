@@ -1,8 +1,9 @@
 """Runs the onnx package's operator tests on each target, and writes the support table.
 
-.venv/bin/python -m benchmarks.conformance [TARGET | qnn]... [--list-only]
+.venv/bin/python -m benchmarks.conformance [TARGET | qnn]... [--list-only] [--only OPERATOR,...]
 
 --list-only runs no case. It is enough after adding an operator that the onnx package has no cases for.
+--only runs the cases of those operators, and keeps the other rows.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import onnx
 
 from converters.targets import TARGETS
 from converters.targets.support import SUPPORT_FILE
-from tests.conformance.cases import DISPUTED, all_cases, run_case
+from tests.conformance.cases import DISPUTED, Case, all_cases, run_case
 from tests.conformance.operators import known_operators
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
@@ -35,9 +36,9 @@ class Sweep:
     wrong: int = 0
 
 
-def sweep(target: str) -> Sweep:
+def sweep(target: str, cases: list[Case]) -> Sweep:
     found, (name, options) = Sweep(), COLUMNS[target]
-    for case in all_cases():
+    for case in cases:
         with tempfile.TemporaryDirectory() as folder:
             outcome, reason = run_case(case, name, Path(folder), **options)
         if outcome == "passed":
@@ -47,7 +48,7 @@ def sweep(target: str) -> Sweep:
         else:
             found.wrong += 1
             print(f"WRONG on {target}: {case.name}: {reason}", flush=True)
-    print(f"{target}: {found.passed.total()} of {len(all_cases())} passed, {found.wrong} wrong", flush=True)
+    print(f"{target}: {found.passed.total()} of {len(cases)} passed, {found.wrong} wrong", flush=True)
     return found
 
 
@@ -64,9 +65,9 @@ def page(table: dict) -> str:
         "`qnn` is `hexagon` with `backend=qnn`, on Qualcomm's emulation. A case is also refused there if the job",
         "fails naming the node whose values the HTP can't hold, or if only the rounding noise of float16 excuses it.",
         "",
-        "A case counts if it is deterministic, in the standard domain, not an `_expanded` twin, has only tensors of",
-        "bool, 8- to 64-bit integers and float16, 32 or 64, and has no output whose shape depends on data. Operands",
-        "that decide a shape, an axis or a type are made constants; data stays a run-time input.",
+        "A case counts if it is deterministic, in the standard domain, not an `_expanded` twin, and has only",
+        "tensors of bool, 8- to 64-bit integers and float16, 32 or 64. Operands that decide a shape, an axis or a type",
+        "are made constants; data stays a run-time input.",
         "",
         "Where stored outputs contradict the standard's text, the text is followed:",
         "",
@@ -82,14 +83,15 @@ def page(table: dict) -> str:
     return "\n".join(lines) + "\n"
 
 
-def main(targets: list[str]) -> int:
+def main(targets: list[str], only: list[str]) -> int:
     before = json.loads(SUPPORT_FILE.read_text()) if SUPPORT_FILE.exists() else {}
-    results = {target: sweep(target) for target in targets}
+    chosen = [case for case in all_cases() if case.op in only or not only]
+    results = {target: sweep(target, chosen) for target in targets}
     cases = Counter(case.op for case in all_cases())
     table = {}
     for name, row in known_operators().items():
         passed, refusals = (before.get(name, {}).get(key, {}) for key in ("passed", "refusals"))
-        for target, found in results.items() if cases[name] else ():
+        for target, found in results.items() if any(case.op == name for case in chosen) else ():
             passed[target], refusals[target] = found.passed[name], list(found.refusals[name].values())
         refusals = {target: reasons for target, reasons in refusals.items() if reasons}
         table[name] = row | {"cases": cases[name], "passed": passed if cases[name] else {}, "refusals": refusals}
@@ -103,5 +105,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("targets", nargs="*", default=list(COLUMNS))
     parser.add_argument("--list-only", action="store_true")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=[])
     given = parser.parse_args()
-    sys.exit(main([] if given.list_only else given.targets))
+    sys.exit(main([] if given.list_only else given.targets, given.only))

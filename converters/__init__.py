@@ -39,6 +39,4 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """
     from converters.targets.bundles import open_bundle
 
-    bundle = open_bundle(Path(out))
-    outputs, _ = bundle.run(bundle.fitted(inputs))
-    return outputs
+    return open_bundle(Path(out)).run_as_the_source(inputs)

@@ -33,6 +33,8 @@ class Code(StrEnum):
     DYNAMIC_OPERAND = "dynamic_operand"
     UNBOUND_DIMENSION = "unbound_dimension"
     DEFAULTED_DIMENSION = "defaulted_dimension"
+    PINNED_DIMENSION = "pinned_dimension"
+    SIZE_OVERFLOW = "size_overflow"
     NARROWED_TYPE = "narrowed_type"
     INVALID_SCALE = "invalid_scale"
     QUANTIZED_THROUGH_FLOAT = "quantized_through_float"

@@ -57,6 +57,12 @@ class Options(BaseModel):
         description="Whole shapes by input name, for dimensions that have no name.",
         examples=[{"image": [1, 3, 224, 224]}],
     )
+    max_dims: dict[str, Length] = Field(
+        default_factory=dict,
+        description="Bounds of dimensions that stay open: those of the inputs by name, and those that data decides by "
+        "their node.",
+        examples=[{"sequence_length": 512}],
+    )
     archive_member: str | None = Field(None, description="Which file of a zip or tar to convert, if it has several.")
     signature: str | None = Field(
         None, description="Which signature of a TFLite model to convert, if not its main one."
@@ -107,6 +113,10 @@ class Options(BaseModel):
         for name in () if self.quantize else QUANTIZER_CONTROLS:
             if getattr(self, name) != type(self).model_fields[name].default:
                 raise ValueError(f'Option "{name}" needs the option "quantize"')
+        if self.quantize and self.max_dims:
+            raise ValueError('Option "quantize" can\'t take "max_dims": quantize first, and convert that model')
+        if both := sorted(self.dims.keys() & self.max_dims.keys()):
+            raise ValueError(f'"{both[0]}" is in both "dims" and "max_dims"')
         return self
 
     @field_validator("*", mode="before")

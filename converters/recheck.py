@@ -90,9 +90,10 @@ def _read(
     if options.quantize:
         source, options = open_quantized(folder, options)
     names = {one.name for one in source.inputs}
-    if names != {info.name for info in stored.inputs}:
-        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in stored.inputs)}.")
-    shapes = {info.name: info.shape for info in stored.inputs if not info.symbolic_shape}
+    own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
+    if names != {info.name for info in own}:
+        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")
+    shapes = {info.name: info.shape for info in own if not (info.symbolic_shape or info.padded_shape)}
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)
     compiler.warm_up()

@@ -21,11 +21,37 @@ class TensorInfo(BaseModel):
     symbolic_shape: list[int | str] | None = Field(
         None, description="With open dimensions; `shape` is then an example."
     )
+    padded_shape: list[int | str] | None = Field(
+        None, description="With sizes that are known only at run time; `shape` is then the most that it holds."
+    )
     dtype: str = Field(description="In the source.")
     artifact_dtype: str | None = Field(None, description="In the artifact.")
     scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
     zero_point: int | None = None
     ties_away: bool = Field(False, description="The source rounds such an input's ties away from zero, not to even.")
+
+
+class OpenDimension(BaseModel):
+    name: str = Field(description="Or a formula of names.")
+    least: int
+    most: int
+    node: str | None = Field(None, description="The one that measures it, if the data decides it.")
+
+
+class Padding(BaseModel):
+    """How sizes that are known only at run time go into the artifact and come out. Each tensor named here is int32."""
+
+    sizes: str | None = Field(description="The input with the size of each of `input_dimensions`.")
+    output_sizes: str | None = Field(description="The output with the size of each of `output_dimensions`.")
+    checks: str = Field(
+        description="The output with the size that each of `measured` needed, and then 1 for each of `constraints` "
+        "that is broken. The other outputs hold only if no size is over its `most`, and none is broken."
+    )
+    input_dimensions: list[OpenDimension]
+    output_dimensions: list[OpenDimension]
+    measured: list[OpenDimension]
+    constraints: list[str]
+    tiers: list[dict[str, int]] = Field([], description="The capacities that have code of their own.")
 
 
 class Tolerance(BaseModel):
@@ -271,6 +297,8 @@ class Report(BaseModel):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
+    padding: Padding | None = None
+    seed: str | None = Field(None, description="The input that the random operators draw from.")
     extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
     verification: Verification = Verification()
     first_wrong: FirstWrong | None = None

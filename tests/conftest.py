@@ -85,7 +85,7 @@ def slow_model(models):
 @pytest.fixture(scope="session")
 def refused_model(models):
     net = Net()
-    return net.save(models / "refused.onnx", net.NonZero(net.Relu(net.input("x", [4])), name="<find>|&"))
+    return net.save(models / "refused.onnx", net.Multinomial(net.Relu(net.input("x", [4])), name="<find>|&"))
 
 
 @pytest.fixture(scope="session")

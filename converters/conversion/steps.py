@@ -8,24 +8,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from converters.conversion.reading import read
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle
-from converters.engines.inputs import matched_to
 from converters.engines.reference import Arrays
 from converters.importers.graph_source import GraphSource
-from converters.importers.open_inputs import open_inputs
-from converters.importers.signature import bind_inputs
+from converters.importers.padded_source import PaddedSource
 from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Graph
 from converters.ir.symbols import Symbols
 from converters.options import QUANTIZER_CONTROLS
+from converters.passes.padding.interface import OpenGraph
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.compiler import Compiler, Model
 from converters.targets.recorder import Recorder
-from converters.verify.interface import describe_interface
 from converters.version import build_digest
 
 if TYPE_CHECKING:
@@ -57,6 +54,7 @@ class Conversion:
     inputs: Arrays | None = None  # The user's first sample, and once it is verified, the one that fared worst.
     wrong_tensor: str | None = None  # If the check by layers found one.
     imported: Graph | None = None
+    opened: OpenGraph | None = None  # What `imported` was padded from.
     symbols: Symbols = field(default_factory=Symbols)
 
     @property
@@ -64,24 +62,14 @@ class Conversion:
         return self.compiler.bundle(self.recorder.out, self.recorder.report)
 
     def read(self) -> None:
-        source, report, options = self.source, self.recorder.report, self.compiler.options
-        shapes = {name: np.shape(x) for name, x in self.samples[0].items()} if self.samples else {}
-        if self.compiler.keeps_dimensions_open:
-            types, notes = open_inputs(source, options, shapes, self.symbols)
-        else:
-            types, notes = bind_inputs(source.inputs, options, shapes)
-        report.diagnostics += notes
-        if self.samples:
-            self.samples = [matched_to(types, sample, source.bfloat16_edges) for sample in self.samples]
-            self.inputs = self.samples[0]
-        report.upgrades = list(source.upgrades)
-        import_graph = source.import_with_grids if self.compiler.needs_grids else source.import_graph
-        self.imported, refusals = import_graph(types)
-        report.diagnostics += refusals
+        reading = read(self.source, self.samples, self.compiler, self.symbols, self.recorder.report)
+        self.source, self.imported, self.opened = reading.source, reading.graph, reading.opened
+        self.samples, self.inputs = reading.samples, reading.samples[0] if reading.samples else None
         if self.imported is not None:
             self.recorder.keep_graph(self.imported)
             self.recorder.keep_snapshot(self.imported)
-            report.inputs, report.outputs = describe_interface(self.imported, source)
+        if (padding := self.recorder.report.padding) and self.opened and self.compiler.runs_in_tiers:
+            padding.tiers = [dict(x) for stage in self.opened.stages if len(stage.tiers) > 1 for x in stage.tiers]
 
     def compile(self) -> None:
         if self.imported is None:
@@ -95,6 +83,12 @@ class Conversion:
 
     def _lower(self, graph: Graph) -> None:
         compiler, recorder, report = self.compiler, self.recorder, self.recorder.report
+
+        if self.opened and report.padding and report.padding.tiers:
+            with recorder.stage("tiers"):
+                recorder.keep_graph(graph := self.opened.padded(in_tiers=True))
+        elif self.symbols.examples and not (self.opened or compiler.keeps_dimensions_open):
+            recorder.stop_on_errors()  # They kept it from being padded.
 
         # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
         for stage in compiler.stages(graph):
@@ -160,19 +154,23 @@ class Conversion:
 
     def check(self, bundle: Bundle, by_layers: bool = True, made_by: str | None = None) -> "Verdict":
         """`made_by` is the build of the converter, if the bundle is not this conversion's own."""
-        from converters.verify.sizes import verify_at_sizes  # A job without verification needs none of this.
+        from converters.verify.padded import verify_padded  # A job without verification needs none of this.
+        from converters.verify.sizes import verify_at_sizes
         from converters.verify.verification import Check, Reconversion
 
         assert self.imported and self.layered_source
         again = None
-        if by_layers and not self.symbols.examples:
+        if by_layers and not self.symbols.examples and not isinstance(self.source, PaddedSource):
             is_foreign = made_by is not None
             again = Reconversion(self.layered_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
         calibrated = self.recorder.report.quantization is not None
         check = Check(
             bundle, self.compiler, self.source, self.imported, self.samples, again, samples_calibrated=calibrated
         )
-        verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
+        if self.opened:
+            verdict = verify_padded(check, self.opened)
+        else:
+            verdict = verify_at_sizes(check, self.symbols) if self.symbols.examples else check.run()
         self.inputs, self.wrong_tensor = verdict.inputs, verdict.wrong_tensor
         self.recorder.report.verification = verdict.verification
         self.recorder.report.diagnostics += verdict.diagnostics

@@ -9,9 +9,10 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.inputs import Wanted, matched_to
+from converters.engines.padding import padded_inputs, true_outputs
 from converters.ir import Array, TensorType, constant, ops
 from converters.ir.types import BF16, F32, converted
-from converters.report import TensorInfo
+from converters.report import Padding, TensorInfo
 
 
 def artifact_type(info: TensorInfo) -> TensorType:
@@ -43,12 +44,26 @@ def from_artifact(info: TensorInfo, array: Array) -> Array:
         return array.view(_value_type(info)).astype(info.dtype)
 
 
+def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Array]:
+    """It may be left out, or given as one number."""
+    return {**inputs, name: np.reshape(inputs.get(name, 0), -1)} if name else inputs
+
+
 @dataclass(frozen=True)
 class Bundle:
     engine: Engine
     inputs: Sequence[TensorInfo]
     outputs: Sequence[TensorInfo]
     nbytes: int  # Of all its files.
+    padding: Padding | None = None
+    seed: str | None = None  # The name of that input.
+
+    def run_as_the_source(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """On a user's arrays, with no padding on either side. Raises ConversionError if they don't fit."""
+        fitted = self.fitted(with_seed(inputs, self.seed))
+        if self.padding is None:
+            return self.run(fitted)[0]
+        return true_outputs(self.run(padded_inputs(fitted, self.inputs, self.padding))[0], self.outputs, self.padding)
 
     def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Run]:
         (outputs,), run = self.run_all([inputs])
@@ -68,8 +83,10 @@ class Bundle:
         in_bfloat16 = {info.name for info in self.inputs if info.dtype == BF16.name}
         types = {
             info.name: Wanted(
-                F32 if info.name in in_bfloat16 else np.dtype(info.dtype), info.symbolic_shape or info.shape
+                F32 if info.name in in_bfloat16 else np.dtype(info.dtype),
+                info.symbolic_shape or info.padded_shape or info.shape,
             )
             for info in self.inputs
+            if not (self.padding and info.name == self.padding.sizes)
         }
         return matched_to(types, inputs, in_bfloat16)

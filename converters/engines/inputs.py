@@ -22,7 +22,7 @@ class Wanted(NamedTuple):
 def _fits(shape: Sequence[int], wanted: Sequence[object]) -> bool:
     """An open dimension takes any size. The artifact checks how they relate."""
     return len(shape) == len(wanted) and all(
-        n > 0 if isinstance(x, Size | str) else n == x for n, x in zip(shape, wanted, strict=True)
+        isinstance(x, Size | str) or n == x for n, x in zip(shape, wanted, strict=True)
     )
 
 

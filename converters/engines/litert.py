@@ -12,7 +12,15 @@ from ai_edge_litert.schema_py_generated import TensorType
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.reference import Arrays, Reference, RuntimeFault
 from converters.formats.tflite import editing
-from converters.formats.tflite.loading import Model, Operator, Subgraph, operator_name, text_of
+from converters.formats.tflite.loading import (
+    DETECTION,
+    Model,
+    Operator,
+    Subgraph,
+    custom_options,
+    operator_name,
+    text_of,
+)
 from converters.ir import Array
 
 Places = Mapping[str, int]  # Tensors of the main subgraph.
@@ -73,7 +81,21 @@ class Litert:
             {name: places[text_of(tensors[index].name)] for name, index in side.items()}
             for side in (self.inputs, self.outputs)
         )
-        return isolated(_run, file, kernels, inputs, outputs, samples)
+        results = isolated(_run, file, kernels, inputs, outputs, samples)
+        for arrays in results:
+            self._clear_unused_detections(arrays)
+        return results
+
+    def _clear_unused_detections(self, arrays: dict[str, Array]) -> None:
+        """LiteRT leaves there whatever its memory held."""
+        names = {index: name for name, index in self.outputs.items()}
+        for node in self.model.subgraphs[0].operators:
+            if operator_name(self.model, node) == DETECTION and node.outputs[-1] in names:
+                options = custom_options(node)
+                each = 1 if options.get("use_regular_nms") else options["max_classes_per_detection"]
+                used = int(arrays[names[node.outputs[-1]]].item()) * each
+                for index in names.keys() & node.outputs[:-1]:
+                    arrays[names[index]][:, used:] = 0
 
 
 def _places(model: Model) -> Places:

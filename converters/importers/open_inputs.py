@@ -33,17 +33,61 @@ def open_inputs(
 
     # A formula counts as one only if the artifact can read each of its names off some input.
     formulas = [dim for dim in examples if variables_of(dim) != [dim] and set(variables_of(dim)) <= {*examples, *bound}]
-    sizes: dict[str, Any] = {x: symbols.size(x, n) for x, n in examples.items() if x not in (*bound, *formulas)} | bound
+    names = [name for name in examples if name not in (*bound, *formulas)]
+    sizes: dict[str, Any] = {x: symbols.size(x, examples[x], _least(x, inputs, source)) for x in names} | bound
     sizes |= {dim: formula_at(dim, sizes) for dim in formulas if dim not in bound}
-    if symbols.examples and not source.takes_open_dimensions:
-        message = (
-            f'Option "dynamic" takes ONNX models only, and this one has open dimensions: {", ".join(symbols.examples)}.'
-        )
-        raise ConversionError(error(Code.INVALID_OPTION, message, "Bind them, or use the module as it is."))
+    _require_onnx(source, "dynamic", symbols)
     at_examples = options.model_copy(update={"dims": symbols.examples | bound})
     _, notes = bind_inputs(inputs, at_examples, {})  # For its errors and warnings.
     shapes = {one.name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in one.dims or ()) for one in inputs}
     return {one.name: TensorType(one.dtype, shapes[one.name]) for one in inputs}, notes  # type: ignore[arg-type]
+
+
+def bounded_inputs(
+    source: Source, options: Options, sample_shapes: Mapping[str, Sequence[int]], symbols: Symbols
+) -> tuple[dict[str, TensorType], list[Diagnostic]]:
+    """The dimensions in `max_dims` stay open, and the others are bound as usual. Their examples are their bounds."""
+    named = [_named(one, options, sample_shapes) for one in source.inputs]
+    plain = {dim for one in named for dim in one.dims or () if isinstance(dim, str)}
+    bounds = {name: most for name, most in options.max_dims.items() if name in plain}
+    if not bounds:
+        return bind_inputs(source.inputs, options, sample_shapes)
+    sizes: dict[str, Any] = {x: symbols.size(x, most, _least(x, named, source), most) for x, most in bounds.items()}
+    _require_onnx(source, "max_dims", symbols)
+
+    def is_open(dim: object) -> bool:
+        return isinstance(dim, str) and not bounds.keys().isdisjoint({dim, *variables_of(dim)})
+
+    dims = dict(options.dims)
+    for one in named:
+        if one.name in options.input_shapes and any(map(is_open, one.dims or ())):
+            message = f'"input_shapes" fixes the shape of input {one}, which "max_dims" leaves open.'
+            raise ConversionError(error(Code.INVALID_OPTION, message, 'Bind its other dimensions with "dims".'))
+        for dim, size in zip(one.dims or (), sample_shapes.get(one.name, ()), strict=False):
+            if isinstance(dim, str) and not is_open(dim):
+                dims.setdefault(dim, size)
+    types, notes = bind_inputs(named, options.model_copy(update={"dims": dims | bounds}), {})
+    stated = [(dim, size) for one in named for dim, size in zip(one.dims or (), types[one.name].shape, strict=False)]
+    sizes = {dim: size for dim, size in stated if isinstance(dim, str)} | dims | sizes
+    for one in (one for one in named if one.dims):
+        pairs = zip(one.dims or (), types[one.name].shape, strict=True)
+        shape = [
+            (sizes[dim] if dim in bounds else formula_at(str(dim), sizes)) if is_open(dim) else n for dim, n in pairs
+        ]
+        types[one.name] = TensorType(one.dtype, tuple(shape))  # type: ignore[arg-type]
+    return types, notes
+
+
+def _require_onnx(source: Source, option: str, symbols: Symbols) -> None:
+    if symbols.examples and not source.takes_open_dimensions:
+        message = f'Option "{option}" takes ONNX models only, and this one has open dimensions: '
+        raise ConversionError(error(Code.INVALID_OPTION, f"{message}{', '.join(symbols.examples)}.", "Bind them."))
+
+
+def _least(name: str, inputs: Sequence[DeclaredInput], source: Source) -> int:
+    """A cache may be empty. Were every dimension so, far less could be proved of the shapes."""
+    having = [one for one in inputs if name in (one.dims or ())]
+    return 0 if all(name in (one.dims or ())[1:] and source.may_be_empty(one.name) for one in having) else 1
 
 
 def _named(one: DeclaredInput, options: Options, sample_shapes: Mapping[str, Sequence[int]]) -> DeclaredInput:

@@ -84,6 +84,14 @@ class Source(ABC):
         """With each quantized op as a float one between a dequantize and a quantize, if the format has the scales."""
         return self.import_graph(types)
 
+    def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
+        """In which these random nodes read a vector of noise, each from the input that it is mapped to."""
+        raise NotImplementedError
+
+    def may_be_empty(self, input: str) -> bool:
+        """Whether the model only appends to it, as to a cache."""
+        return False
+
     def quantization_forms(self) -> list[QuantizationForm]:
         """Those that its operators belong to."""
         return []

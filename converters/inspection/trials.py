@@ -10,6 +10,7 @@ from converters.conversion.recording import recording
 from converters.diagnostics import Code, ConversionError, Diagnostic
 from converters.importers.dimensions import variables_of
 from converters.importers.formats import find_format, unpacked
+from converters.importers.run_time import RunTime, importing_for
 from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Source
 from converters.inspection.description import (
@@ -20,7 +21,9 @@ from converters.inspection.description import (
     TargetOutlook,
 )
 from converters.ir import Graph, TensorType
+from converters.ir.symbols import Symbols
 from converters.options import Options, parse_options
+from converters.passes.padding.interface import OpenGraph, unused_name
 from converters.report import QuantizationForm, Report
 from converters.targets import TARGETS
 from converters.targets.target import Target
@@ -117,10 +120,16 @@ def _guessed(inputs: Sequence[DeclaredInput], options: Options, size: int) -> Op
 def _try_import(source: Source, options: Options) -> _Trial:
     try:
         types, _ = bind_inputs(source.inputs, options, {})
-        graph, found = source.import_graph(types)
+        with importing_for(run_time := RunTime(Symbols(keeps_choices=True), options.max_dims)):
+            graph, found = source.import_graph(types)
+        if graph and run_time.draws:
+            graph = Graph({**graph.inputs, unused_name("seed", graph.inputs): run_time.seed}, graph.outputs)
+        if graph and run_time.measures:  # Only a graph without refused nodes can be padded.
+            is_whole = not any(one.severity == "error" for one in found)
+            graph = OpenGraph(graph, run_time.symbols, run_time.measures).padded(in_tiers=False) if is_whole else None
     except ConversionError as refusal:
         return _Trial(list(refusal.diagnostics))
-    return _Trial(found, graph, types)
+    return _Trial([*run_time.refusals, *found], graph, types)
 
 
 def _quantization(forms: list[QuantizationForm]) -> list[QuantizationForm]:

@@ -172,7 +172,8 @@ class Value:
     def reshape(self, shape: Sequence[Dim]) -> Value:
         """One dimension may be -1."""
         known = TensorType(self.dtype, tuple(size for size in shape if size != -1)).size
-        resolved = [self.size // guard_max(known, 1) if size == -1 else size for size in shape]
+        divisor = known if isinstance(known, Size) else max(known, 1)
+        resolved = [self.size // divisor if size == -1 else size for size in shape]
         return PRIMITIVES["reshape"](self, shape=resolved)
 
     def transpose(self, perm: Sequence[int]) -> Value:

@@ -11,10 +11,11 @@ A dimension, `Dim`, is a number or a `Size`, and arithmetic works on both. There
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, NoReturn
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from converters.ir.graph import Origin
 
 LARGEST = 2**31 - 1
+_MOST_TRIED = 4096  # Up to so many combinations of sizes, a constraint is tried on all.
 
 
 class NeedsStaticShape(NodeError):
@@ -42,21 +44,35 @@ class Symbols:
     examples: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     assumed: dict[Constraint, None] = field(default_factory=dict)
+    keeps_choices: bool = False  # The lesser or greater of two sizes is then a formula, and needs no constraint.
+    declared: dict[str, tuple[int, int]] = field(default_factory=dict)  # The ranges before any guard.
+    on_equality: Callable[[Constraint], object] = lambda _: None
 
-    def size(self, name: str, example: int) -> Size:
+    def size(self, name: str, example: int, least: int = 1, most: int = LARGEST) -> Size:
         self.examples.setdefault(name, example)
-        self.ranges.setdefault(name, (1, LARGEST))
+        self.ranges.setdefault(name, (least, most))
+        self.declared.setdefault(name, (least, most))
         return Size(self, {(name,): 1})
 
     @property
     def constraints(self) -> list[Constraint]:
         found = []
         for name, (low, high) in self.ranges.items():
-            if low > 1:
+            if low > self.declared[name][0]:
                 found.append(Constraint(Size(self, {(name,): 1, (): -low})))
-            if high < LARGEST:
+            if high < self.declared[name][1]:
                 found.append(Constraint(Size(self, {(name,): -1, (): high})))
-        return found + [one for one in self.assumed if one.is_equality or not one.slack.is_surely_not_negative()]
+        return found + [one for one in self.assumed if not self._always_holds(one)]
+
+    def _always_holds(self, constraint: Constraint) -> bool:
+        if not constraint.is_equality and constraint.slack.is_surely_not_negative():
+            return True
+        choices = {name: range(self.ranges[name][0], self.ranges[name][1] + 1) for name in constraint.slack.names}
+        if math.prod(map(len, choices.values())) > _MOST_TRIED:
+            return False
+        return all(
+            constraint.holds_at(dict(zip(choices, x, strict=True))) for x in itertools.product(*choices.values())
+        )
 
     def allow(self, sizes: Mapping[str, int]) -> bool:
         return all(one.holds_at(sizes) for one in self.constraints)
@@ -90,8 +106,23 @@ class Quotient:
     def __str__(self) -> str:
         return f"floordiv({self.dividend}, {self.divisor})"
 
+    @property
+    def parts(self) -> tuple[Dim, Dim]:
+        return self.dividend, self.divisor
 
-Atom = str | Quotient
+
+@dataclass(frozen=True)
+class Least:
+    """The lesser of two. Neither is negative."""
+
+    parts: tuple[Dim, Dim]
+
+    def __str__(self) -> str:
+        return "min({}, {})".format(*self.parts)
+
+
+Atom = str | Quotient | Least
+Ranges = Mapping[str, tuple[int, int]]  # The least and the most of each name.
 Term = tuple[Atom, ...]  # A product, sorted by text.
 Terms = Mapping[Term, int]
 
@@ -135,20 +166,28 @@ class Size:
         )
 
     @property
+    def is_linear(self) -> bool:
+        return all(len(term) <= 1 and all(isinstance(atom, str) for atom in term) for term in self.terms)
+
+    @property
+    def label(self) -> str:
+        """Its formula, or if it is only a name, that without quotes."""
+        return self.names[0] if self.terms == {(self.names[0],): 1} else str(self)
+
+    @property
     def names(self) -> list[str]:
         found: list[str] = []
         for atom in (atom for term in self.terms for atom in term):
-            parts = [] if isinstance(atom, str) else [x for x in (atom.dividend, atom.divisor) if isinstance(x, Size)]
+            parts = [] if isinstance(atom, str) else [x for x in atom.parts if isinstance(x, Size)]
             found += [atom] if isinstance(atom, str) else [name for part in parts for name in part.names]
         return list(dict.fromkeys(found))
 
     def at(self, sizes: Mapping[str, int]) -> int:
         def value(atom: Atom) -> int:
-            return (
-                sizes[atom]
-                if isinstance(atom, str)
-                else size_at(atom.dividend, sizes) // max(size_at(atom.divisor, sizes), 1)
-            )
+            if isinstance(atom, str):
+                return sizes[atom]
+            first, second = (size_at(x, sizes) for x in atom.parts)
+            return min(first, second) if isinstance(atom, Least) else first // max(second, 1)
 
         return sum(n * math.prod(map(value, term)) for term, n in self.terms.items())
 
@@ -203,8 +242,6 @@ class Size:
         def leading(size: Dim) -> tuple[Term, int]:
             return max((_terms_of(size) or {}).items(), key=lambda item: (len(item[0]), list(map(str, item[0]))))
 
-        if not guard_greater(divisor, 0) and not guard_greater(0, divisor):
-            raise ZeroDivisionError("a size is divided by zero")
         quotient: Dim = 0
         rest: Dim = self
         divisor_term, divisor_n = leading(divisor)
@@ -242,17 +279,18 @@ class Size:
         """`int`, `float`, `range` and NumPy all ask this."""
         raise NeedsStaticShape(self)
 
-    def _range(self, atom: Atom) -> tuple[int, int]:
+    def _range(self, atom: Atom, ranges: Ranges) -> tuple[int, int]:
         if isinstance(atom, str):
-            return self.symbols.ranges[atom]
-        (low, high), (least, most) = (
-            x.bounds() if isinstance(x, Size) else (x, x) for x in (atom.dividend, atom.divisor)
-        )
+            return ranges[atom]
+        (low, high), (least, most) = (x.bounds(ranges) if isinstance(x, Size) else (x, x) for x in atom.parts)
+        if isinstance(atom, Least):
+            return max(min(low, least), 0), min(high, most)
         return max(low, 0) // max(most, 1), high // max(least, 1)
 
-    def bounds(self) -> tuple[int, int]:
+    def bounds(self, ranges: Ranges | None = None) -> tuple[int, int]:
+        ranges = ranges or self.symbols.ranges
         ends = [
-            sorted(n * math.prod(self._range(x)[side] for x in term) for side in (0, 1))
+            sorted(n * math.prod(self._range(x, ranges)[side] for x in term) for side in (0, 1))
             for term, n in self.terms.items()
         ]
         return sum(low for low, _ in ends), sum(high for _, high in ends)
@@ -263,9 +301,43 @@ class Size:
         for term, n in self.terms.items():
             product: Terms = {(): n}
             for atom in term:
-                product = _product(product, {(atom,): 1, (): self._range(atom)[0]})
+                product = _product(product, {(atom,): 1, (): self._range(atom, self.symbols.ranges)[0]})
             shifted.update(product)
-        return self.bounds()[0] >= 0 or min(shifted.values()) >= 0
+        if self.bounds()[0] >= 0 or min(shifted.values()) >= 0:
+            return True
+        return self._holds_for_either_choice() or self._holds_for_any_remainder()
+
+    def _holds_for_any_remainder(self) -> bool:
+        """A quotient times its divisor is its dividend, less a remainder."""
+        for term, n in self.terms.items():
+            if (
+                len(term) == 1
+                and isinstance(x := term[0], Quotient)
+                and isinstance(x.divisor, int)
+                and not n % x.divisor
+            ):
+                product = x.dividend if n < 0 else x.dividend - (x.divisor - 1)
+                return bool(proved_at_least(self - self.like({term: n}) + product * (n // x.divisor), 0))
+        return False
+
+    def _holds_for_either_choice(self) -> bool:
+        """A lesser of two is one of them, and no more than the other."""
+        for term, n in self.terms.items():
+            if len(term) == 1 and isinstance(choice := term[0], Least):
+                cases = [self - self.like({term: n}) + part * n for part in choice.parts]
+                return (any if n < 0 else all)(
+                    x.is_surely_not_negative() if isinstance(x, Size) else x >= 0 for x in cases
+                )
+        return False
+
+    def as_order(self) -> tuple[Dim, Dim] | None:
+        """If it is min(a, b) - b, or a multiple: a and b. It is 0 just where a is at least b."""
+        for term, n in self.terms.items():
+            if len(term) == 1 and isinstance(choice := term[0], Least):
+                for a, b in itertools.permutations(choice.parts):
+                    if self - self.like({term: n}) + b * n == 0:
+                        return a, b
+        return None
 
     def constrain_not_negative(self) -> None:
         if self.is_surely_not_negative():
@@ -349,20 +421,42 @@ def guard_greater(a: Dim, b: Dim) -> bool:
     return guard_at_least(a, b + 1)
 
 
+def _open_choice(a: Dim, b: Dim) -> Dim | None:
+    """The lesser, as a formula, if that is wanted and depends on the sizes."""
+    if not isinstance(difference := a - b, Size) or not difference.symbols.keeps_choices:
+        return None
+    if proved_at_least(a, b) or proved_at_least(b, a):
+        return b if proved_at_least(a, b) else a
+    floor = min(0, *(x.bounds()[0] if isinstance(x, Size) else x for x in (a, b)))
+    first, second = sorted((a - floor, b - floor), key=str)
+    return difference.like({(Least((first, second)),): 1}) + floor
+
+
 def guard_min(a: Dim, b: Dim) -> Dim:
+    if (lesser := _open_choice(a, b)) is not None:
+        return lesser
     return b if guard_greater(a, b) else a
 
 
 def guard_max(a: Dim, b: Dim) -> Dim:
+    if (lesser := _open_choice(a, b)) is not None:
+        return a + b - lesser
     return b if guard_greater(b, a) else a
+
+
+def most_of(dim: Dim, ranges: Ranges | None = None) -> int:
+    return dim.bounds(ranges)[1] if isinstance(dim, Size) else int(dim)
 
 
 def guard_equal(a: Dim, b: Dim) -> bool:
     """For sizes that a type rule needs to be equal. Only a yes is recorded, since a no refuses the node."""
     if a == b or not isinstance(difference := a - b, Size) or example_of(difference):
         return bool(a == b)
+    if (order := difference.as_order()) is not None:
+        return guard_at_least(*order)
     if Constraint(-difference, is_equality=True) not in difference.symbols.assumed:
-        difference.symbols.assumed[Constraint(difference, is_equality=True)] = None
+        difference.symbols.assumed[equality := Constraint(difference, is_equality=True)] = None
+        difference.symbols.on_equality(equality)
     return True
 
 

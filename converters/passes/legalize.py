@@ -33,6 +33,11 @@ class Legality:
 
         return register
 
+    def stricter(self, why_illegal: Callable[[Value], str | None]) -> "Legality":
+        """With these rules, and room for its own after them."""
+        rules = {prim: list(own) for prim, own in self._rules.items()}
+        return Legality(self.target, why_illegal, defaultdict(list, rules))
+
     def rules_for(self, op: Value) -> Iterator[Rule]:
         yield from self._rules[op.prim]
         yield from self._rules[None]

@@ -51,6 +51,8 @@ def header_constants(program: Program, sizes: Mapping[str, int], type_name: Call
 def write_weights(program: Program, file: Sink) -> None:
     end = 0
     for buffer in program.buffers("weights"):
+        if program.places[buffer] < end:  # It equals an earlier one.
+            continue
         file.write(bytes(program.places[buffer] - end))
         assert buffer.data is not None
         write_array(file, buffer.packing.arranged(buffer.data) if buffer.packing else buffer.data, buffer.stored_dtype)

@@ -72,6 +72,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         return False
 
     @property
+    def runs_in_tiers(self) -> bool:
+        """Whether a graph with bounded dimensions is built at several capacities."""
+        return False
+
+    @property
     def needs_grids(self) -> bool:
         """Whether it takes quantized layers only by their scales, and not as exact integer arithmetic."""
         return False
@@ -122,7 +127,7 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     def bundle(self, folder: Path, report: Report) -> Bundle:
         nbytes = sum(artifact.bytes for artifact in report.artifacts)
-        return Bundle(self.engine(folder, report), report.inputs, report.outputs, nbytes)
+        return Bundle(self.engine(folder, report), report.inputs, report.outputs, nbytes, report.padding, report.seed)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         """After a failed verification: the node with values that the target can't hold, if there is one."""

@@ -32,6 +32,8 @@ _THRESHOLDS = (ops.greater, ops.greater_equal)
 _ORDERS = (ops.argmax, ops.argsort, ops.top_in_total_order)
 _EXACT = (*_ROUNDINGS, ops.negate, ops.abs_, ops.maximum, ops.minimum, ops.clamp, ops.select, ops.convert, ops.bitcast)
 _ROUNDED_ONCE = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.reciprocal, ops.remainder, ops.sqrt)
+_KEEP_WHOLE = (ops.add, ops.subtract, ops.multiply, ops.reduce, ops.cumulative, *_EXACT)
+_SMALL_WHOLE = 1 << 16  # Far enough below 2^24 that no partial sum of such numbers is rounded in float32.
 
 
 def _is_boundary(op: Value) -> bool:
@@ -64,6 +66,17 @@ class _Sensitivity:
                     self.exact.add(x)
             elif self._is_rounded_once(x) and self.exact.issuperset(x.operands):
                 self.determined.add(x)
+
+        self.whole: set[Value] = set()  # Floats that are counts, such as a voice's durations once they are rounded.
+        for x in () if in_half else graph.all_ops:
+            if x.dtype in (F32, F64) and not x.regions and self._is_whole(x):
+                self.whole.add(x)
+
+    def _is_whole(self, op: Value) -> bool:
+        if op.is_constant:
+            return op.size == 1 and float(op.array.item()).is_integer()
+        keeps = (op.prim in _KEEP_WHOLE and op.prim is not ops.bitcast) or Trait.MOVEMENT in op.prim.traits
+        return op.prim in _ROUNDINGS or (keeps and all(x in self.whole or not is_float(x.dtype) for x in op.operands))
 
     @staticmethod
     def _is_rounded_once(op: Value) -> bool:
@@ -124,6 +137,8 @@ class Perturbation:
 
     def _may_flip(self, op: Value) -> bool:
         varying = [x for x in op.operands if x not in self._sensitivity.determined]
+        if self._sensitivity.whole.issuperset(varying) and not self._quantized:
+            return False
         return any(is_float(x.dtype) or x in self._quantized for x in varying)
 
     def _find_inner_grids(self) -> set[Value]:
@@ -199,6 +214,10 @@ class Perturbation:
             return evaluate(op, [np.where(np.abs(x - plain) < _TIE * scale, plain, x), scale, zero])
         if not self._float_noise or not _rounds(op) or op in self._sensitivity.determined or op.prim is ops.dequantize:
             return evaluate(op, operands)
+        if op in self._sensitivity.whole:
+            result = evaluate(op, operands)
+            if all(np.abs(x).max(initial=0) < _SMALL_WHOLE for x in (result, *operands)):
+                return result
 
         unit = _HALF_UNIT if self._in_half else max(_UNITS[op.dtype], self._finest_unit)
         # Errors of a sum have the size of its terms, whatever its order. So has a product that is fused into it.

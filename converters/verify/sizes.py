@@ -26,7 +26,8 @@ def _other_sizes(symbols: Symbols, first: Sizes) -> Iterator[Sizes]:
     nudged = [{name: max(x + step, 1) for name, x in examples.items()} for step in (-1, 1)]
     single = [examples | {name: x + 1} for name, x in examples.items()]
     seen = [first]
-    for candidates in (least, itertools.chain(odd, scaled, nudged, single)):
+    empty = [{name: symbols.ranges[name][0] and x for name, x in sizes.items()} for sizes in least]  # As a cache is.
+    for candidates in (empty + least, itertools.chain(odd, scaled, nudged, single)):
         if found := next((x for x in candidates if x not in seen and symbols.allow(x)), None):
             seen.append(found)
             yield found

@@ -61,7 +61,9 @@ def test_sample_inputs_are_used(server, example, tmp_path):
 
 def test_a_refusal_is_a_failed_job_with_its_ir(server, tmp_path):
     net = Net()
-    job = server.convert(net.save(tmp_path / "m.onnx", net.NonZero(net.Relu(net.input("x", [4])), name="find")), "tosa")
+    job = server.convert(
+        net.save(tmp_path / "m.onnx", net.Multinomial(net.Relu(net.input("x", [4])), name="find")), "tosa"
+    )
     assert job["status"] == "failed"
     assert [found["node"] for found in job["report"]["diagnostics"]] == ["find"]
     assert "clamp" in server.http.get(f"/v1/jobs/{job['id']}/artifacts/ir/01-import.txt").text
@@ -129,7 +131,7 @@ def test_targets_and_health(server):
     assert [target["name"] for target in targets] == ALL_TARGETS
     assert all("dims" in target["options"]["properties"] for target in targets)
     support = {op["name"]: op["status"] for op in server.http.get("/v1/targets/tosa/ops").json()["ops"]}
-    assert (support["MaxPool"], support["NonZero"]) == ("supported", "unsupported")
+    assert (support["MaxPool"], support["Multinomial"]) == ("supported", "unsupported")
     assert_problem(server.http.get("/v1/targets/gpu/ops"), 404, "unknown_target")
     until(lambda: server.http.get("/readyz").is_success)
     assert [server.http.get(path).json()["status"] for path in ("/healthz", "/readyz")] == ["ok", "ok"]

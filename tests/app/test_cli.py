@@ -93,7 +93,7 @@ def test_an_unreachable_server_exits_4(tmp_path, example):
 
 def test_names_cannot_steer_the_terminal(tmp_path):
     net = Net()
-    model = net.save(tmp_path / "m.onnx", net.NonZero(net.input("x", [2]), name="\x1b[2Jgone"))
+    model = net.save(tmp_path / "m.onnx", net.Multinomial(net.input("x", [2]), name="\x1b[2Jgone"))
     assert "\\x1b[2Jgone" in lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path).stderr
 
 

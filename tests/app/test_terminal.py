@@ -16,10 +16,10 @@ from tests.support.servers import LOWERDECK, lowerdeck
 def test_300_nodes_with_one_cause_are_one_entry(tmp_path):
     net = Net()
     x = net.input("x", [4])
-    model = net.save(tmp_path / "m.onnx", *(net.NonZero(x, name=f"n{n}") for n in range(300)))
+    model = net.save(tmp_path / "m.onnx", *(net.Multinomial(x, name=f"n{n}") for n in range(300)))
     done = lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path, "--json")
     (entry,) = [line for line in done.stderr.splitlines() if line.startswith("error")]
-    assert '300 × NonZero ("n0", "n1", "n2" and 297 more)' in entry and "\x1b" not in done.stderr
+    assert '300 × Multinomial ("n0", "n1", "n2" and 297 more)' in entry and "\x1b" not in done.stderr
     assert (done.returncode, len(json.loads(done.stdout)["diagnostics"])) == (1, 300)
 
 

@@ -64,7 +64,7 @@ def test_a_damaged_artifact_fails(example, tmp_path, damage):
 def test_the_bundles_options_apply(tmp_path):
     net = Net()
     scaled = net.Mul(net.input("x", ["batch", "length"]), net.input("gain", []), outputs=["scaled"])
-    model = net.save(tmp_path / "m.onnx", net.NonZero(scaled))
+    model = net.save(tmp_path / "m.onnx", net.Multinomial(scaled))
     options = {"cut_outputs": ["scaled"], "fixed_inputs": {"gain": 2}}
     converters.convert(model, "tosa", tmp_path / "bound", inputs={"x": floats(2, 5)}, **options)
     converters.convert(model, "stablehlo", tmp_path / "open", dynamic=True, **options)

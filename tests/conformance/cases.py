@@ -24,15 +24,7 @@ FROZEN = {
     "Range": [0, 1, 2], "Reshape": [1], "Resize": [1, 2, 3], "STFT": [1, 3], "Slice": [1, 2, 3, 4], "Split": [1],
     "Squeeze": [1], "Tile": [1], "TopK": [1], "Unsqueeze": [1], "Upsample": [1],
 }  # fmt: skip
-INELIGIBLE = {
-    "Bernoulli",
-    "RandomUniformLike",
-    "NonZero",
-    "NonMaxSuppression",
-    "Unique",
-    "Compress",
-    "ImageDecoder",
-}
+INELIGIBLE = {"Bernoulli", "RandomUniformLike", "ImageDecoder"}
 
 
 def _saturating_product(model, feeds):

@@ -37,7 +37,9 @@ def test_an_unnamed_sample_is_blamed_on_its_name(tmp_path):
 
 def test_nodes_with_one_name_are_told_apart(tmp_path):
     net = Net()
-    model = net.save(tmp_path / "m.onnx", net.NonZero(net.Relu(net.input("x", [4]), name="n"), name="n", outputs=["y"]))
+    model = net.save(
+        tmp_path / "m.onnx", net.Multinomial(net.Relu(net.input("x", [4]), name="n"), name="n", outputs=["y"])
+    )
     assert [found.node for found in converters.convert(model, "tosa", tmp_path / "out").errors] == ["n#1"]
 
 

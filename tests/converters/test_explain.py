@@ -130,7 +130,7 @@ def test_without_time_it_claims_no_first_node(branching, monkeypatch, tmp_path):
 def test_a_refusal_comes_with_one_node_for_each_cause(tmp_path):
     net = Net()
     x = net.MatMul(net.input("x", ["n", 64]), floats(64, 64))
-    found = [net.NonZero(net.Add(x, np.float32(n)), name=f"find{n}") for n in range(30)]
+    found = [net.Multinomial(net.Add(x, np.float32(n)), name=f"find{n}") for n in range(30)]
     resized = net.Reshape(net.Relu(x), net.Abs(net.input("shape", [2], np.int64)), name="resize")
     report = converters.convert(net.save(tmp_path / "m.onnx", *found, resized), "tosa", tmp_path, dims={"n": 3})
     assert (len(report.errors), report.repro.nodes) == (31, ["find0", "resize"])

@@ -34,7 +34,7 @@ def looping_model(path):
 def fill(server, folder):
     onnx.save(example_model(), example := folder / "example.onnx")
     net = Net()
-    refused = net.save(folder / "refused.onnx", net.NonZero(net.input("x", [4])))
+    refused = net.save(folder / "refused.onnx", net.Multinomial(net.input("x", [4])))
     for model in (quantized_copy(example, (1, 3, 16, 16), "qdq-int8"), looping_model(folder / "loop.onnx")):
         for target in ALL_TARGETS:
             server.assert_whole(server.convert(model, target))

@@ -6,6 +6,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from flatbuffers import flexbuffers
 
 SAME, VALID = 0, 1
 RELU, RELU_N1_TO_1, RELU6, TANH = 1, 2, 3, 4
@@ -115,6 +116,8 @@ class Subgraph:
         operator = made(schema.OperatorT, opcodeIndex=len(self.model.operatorCodes) - 1)
         operator.inputs, operator.outputs = [x.index if x else -1 for x in operands], [x.index for x in results]
         operator.intermediates = [self.tensor(kind, [0]).index for kind in intermediates]
+        if custom and options:
+            operator.customOptions = list(flexbuffers.Dumps(options))
         if class_name := _OPTION_CLASSES.get(f"{_OPTIONS.get(op, op).replace('_', '')}Options".lower()):
             given = getattr(schema, f"{class_name}T")()
             assert vars(given).keys() >= options.keys()

@@ -29,7 +29,7 @@ export function Interface({ report }) {
     Tensor: (tensor) => tensor.name,
     Role: (tensor) => tensor.role,
     Type: typeOf,
-    Shape: (tensor) => shape(tensor.symbolic_shape ?? tensor.shape),
+    Shape: (tensor) => shape(tensor.symbolic_shape ?? tensor.padded_shape ?? tensor.shape),
     [report.quantization_loss.length ? "Error against the quantized" : "Largest error"]: errors.size > 0 && difference,
   };
   return html`

@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.ir.types import TypeRuleError
 from converters.limits import current_limits, over_limit
 
 # The schema's classes have no types.
@@ -19,6 +21,7 @@ Operator: TypeAlias = Any
 Tensor: TypeAlias = Any
 
 OMITTED = -1  # In place of an optional operand.
+DETECTION = "TFLite_Detection_PostProcess"  # The one custom operator that LiteRT itself has the code of.
 
 _OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _HIGHEST_RANK = 32
@@ -127,3 +130,13 @@ def _check_indices(model: Model, subgraph: Subgraph) -> None:
     for tensor in subgraph.tensors:
         if len(tensor.shape) > _HIGHEST_RANK or min(tensor.shape, default=0) < -1:
             raise damaged(f'the tensor "{text_of(tensor.name)[:200]}" has an impossible shape')
+
+
+def custom_options(operator: Operator) -> dict[str, Any]:
+    """Its numbers. The rest is not read, since a damaged one may hold itself."""
+    try:
+        given = flexbuffers.GetRoot(bytes(operator.customOptions)).AsMap
+        entries = ((key.AsKey, given[key.AsKey]) for key in given.Keys)
+        return {name: x.Value for name, x in entries if x.IsNumeric or x.IsBool}
+    except (TypeError, ValueError, LookupError, struct.error):
+        raise TypeRuleError("its options can't be read") from None

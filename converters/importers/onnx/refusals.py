@@ -12,8 +12,6 @@ from converters.importers.onnx.schemas import find_schema
 from converters.ir import Array, Value, ops
 from converters.ir.symbols import example_of
 
-_DATA_DEPENDENT_SHAPE = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
-_RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial"}
 _CUT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
 
 
@@ -23,10 +21,8 @@ def refusal_for(domain: str, name: str, opset: int) -> NodeError:
         return NodeError(f"the operator {domain}.{name} is not supported", hint)
     if find_schema(name, opset) is None:
         return NodeError(f"ONNX opset {opset} has no such operator", "Check the model's opset and the node's domain.")
-    if name in _DATA_DEPENDENT_SHAPE:
-        return NodeError("its output shape depends on data, and artifacts have static shapes", _CUT)
-    if name in _RANDOM:
-        return NodeError("its result is random, so it can't be verified", "Pass the random values in as an input.")
+    if name == "Multinomial":
+        return NodeError("this operator is not supported", "Draw with RandomUniform, or pass the draws in as an input.")
     return NodeError("this operator is not supported", f"Express it with supported operators. Or: {_CUT}")
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import ConversionError, Diagnostic, NodeError
 from converters.engines.onnx.runtimes import references_for
+from converters.engines.reference import Reference
 from converters.formats.onnx.bfloat16 import uses_bfloat16
 from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
+from converters.formats.onnx.noise import take_noise
 from converters.formats.onnx.ordering import main_order, names_read_by, node_names
 from converters.formats.onnx.tensors import WeightFiles, external_sizes
 from converters.importers.onnx.cuts import apply_cut
@@ -78,6 +80,20 @@ class OnnxSource(LayeredSource, FileSource):
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> "OnnxSource":
         return OnnxSource(self.onnx_file.edited(partial(fix_inputs, values=values)))
+
+    def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
+        results = {node.name: self._values[node.gives[0]] for node in self.nodes if node.name in inputs}
+        if hidden := [name for name in inputs if name not in results]:
+            refusal = NodeError(
+                "its result is random, which is not supported inside a function", "Inline the function."
+            )
+            raise ConversionError(*(refusal.at(name, "Node") for name in hidden))
+        draws = {name: (inputs[name], helper.np_dtype_to_tensor_dtype(x.dtype)) for name, x in results.items()}
+        return references_for(self.onnx_file.edited(partial(take_noise, draws=draws)), self._model, self.has_bfloat16)
+
+    def may_be_empty(self, input: str) -> bool:
+        readers = {node.op for node in self.nodes if input in node.reads} - {"Shape"}
+        return bool(readers) and all(op == "Concat" or op.endswith("Attention") for op in readers)
 
     def quantization_forms(self) -> list[QuantizationForm]:
         names = [name.removeprefix("com.microsoft.") for name in self.operators]

@@ -13,10 +13,12 @@ import converters.importers.tflite.ops  # noqa: F401  (registers the importers)
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
 from converters.formats.tflite.editing import next_state_name, variables_of
 from converters.formats.tflite.loading import (
+    DETECTION,
     OMITTED,
     Model,
     Operator,
     Subgraph,
+    custom_options,
     damaged,
     is_custom,
     operator_name,
@@ -161,7 +163,8 @@ class Walker:
         self, subgraph: Subgraph, operator: Operator, slots: Slots, origin: Origin, written: Sequence[int]
     ) -> list[Value]:
         is_known = any(table.find(origin.op) for table in (any_op, real_op, quantized_op))
-        if (custom := is_custom(self._model, operator)) or not is_known:
+        custom = is_custom(self._model, operator)
+        if not is_known or (custom and origin.op != DETECTION):
             raise _refusal(origin.op, custom)
         require(operator.inputs and operator.outputs, "it has no operand or no result")
         operands = [self._read(subgraph, slots, index) for index in operator.inputs]
@@ -174,7 +177,7 @@ class Walker:
         stated = TensorType(dtypes[0], tuple(subgraph.tensors[written[0]].shape))
         inner, call = grids(operator.intermediates), partial(self._call, origin)
         node = Node(origin.op, grids(operator.inputs), grids(written)[0], inner, stated, call)
-        results = self._apply(node, operands, _options_of(operator))
+        results = self._apply(node, operands, (custom_options if custom else _options_of)(operator))
         require(len(results) == len(written), f"it has {len(results)} results and states, not {len(written)}")
         for result, dtype in zip(results, dtypes, strict=True):
             require(result.dtype == dtype, f"it gives {result.dtype}, not {dtype}")

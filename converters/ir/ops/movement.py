@@ -152,7 +152,8 @@ def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
     """NumPy's `take`. An index out of range is clamped, so no target reads outside the tensor."""
     require(is_integer(indices.dtype), f"indices are {indices.dtype}, not integers")
     require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    require(guard_greater(x.shape[axis], 0) or indices.size == 0, "can't gather from an empty axis")
+    may_take_none = indices.size == 0 or (isinstance(indices.size, Size) and indices.size.bounds()[0] <= 0)
+    require(may_take_none or guard_greater(x.shape[axis], 0), "can't gather from an empty axis")
     return TensorType(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

@@ -1,23 +1,35 @@
 """The static memory plan: every buffer gets a fixed place in the weights or in the workspace."""
 
 import bisect
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from converters.ir.types import rounded_up
 from converters.loops.buffers import Buffer
-from converters.loops.program import Block, Program, Step, While
+from converters.loops.program import Block, Branch, Program, Step, While
+
+
+def _content(buffer: Buffer) -> Hashable:
+    assert buffer.data is not None
+    return buffer.type, buffer.packing, buffer.halved, hashlib.sha256(np.ascontiguousarray(buffer.data).data).digest()
 
 
 def place_weights(program: Program, alignment: int) -> Program:
-    """One after the other, in the order of their first use.
+    """One after the other, in the order of their first use. Branches often have equal ones, which get one place.
 
     w0: 200 bytes, w1: 8 bytes    →    w0 at weights+0, w1 at weights+256
     """
-    places, end = {}, 0
+    has_branches = any(isinstance(node, Branch) for node in program.body)
+    places, end, by_content = {}, 0, dict[Hashable, int]()
     for buffer in program.buffers("weights"):
-        places[buffer] = end
-        end += rounded_up(buffer.nbytes, alignment)
+        content = _content(buffer) if has_branches else buffer
+        if content not in by_content:
+            by_content[content] = end
+            end += rounded_up(buffer.nbytes, alignment)
+        places[buffer] = by_content[content]
     return replace(program, places={**program.places, **places}, weight_bytes=end)
 
 

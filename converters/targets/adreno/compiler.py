@@ -57,6 +57,7 @@ from converters.targets.c_bundle import (
     write_weights,
 )
 from converters.targets.compiler import Compiler, Model, Sample
+from converters.targets.padding_tables import PaddingTables
 from converters.targets.recorder import Recorder
 
 _MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
@@ -109,6 +110,10 @@ def _loop_passes(device: Device) -> list[partial[Program]]:
 
 
 class AdrenoCompiler(Compiler[AdrenoOptions]):
+    @property
+    def runs_in_tiers(self) -> bool:
+        return True
+
     def warm_up(self) -> None:
         if self.options.verify:
             isolated.warm_up(keep_opencl_warm)
@@ -140,12 +145,12 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             _refuse_huge_launches(program)
             recorder.report.diagnostics += _oversized_tensors(program, device)
         with recorder.stage("emit"):
-            kernels = KernelFile.of(program)
+            kernels, tables = KernelFile.of(program), PaddingTables.of(recorder.report)
             _describe(recorder.report, program, memory, kernels)
             recorder.write_texts({OPENCL_KERNELS: kernels.text()})
             texts = {
-                C_SOURCE: host.model_source(program, memory, kernels, device),
-                C_HEADER: host.model_header(program, memory, kernels),
+                C_SOURCE: host.model_source(program, memory, kernels, device, tables),
+                C_HEADER: host.model_header(program, memory, kernels, tables),
                 BUILD_FILE: build_file(C_SOURCE),
                 BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
                 ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),

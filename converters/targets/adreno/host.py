@@ -13,6 +13,7 @@ from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
 from converters.targets.c_bundle import header_constants, pasted
+from converters.targets.padding_tables import PaddingTables
 
 _CHANNEL_TYPES = {
     F32: "CL_FLOAT",
@@ -48,7 +49,9 @@ def _control_flow(block: Block, numbers: Mapping[Step, int], memory: MemoryTable
             yield f"{indent}}}"
 
 
-def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, device: Device) -> str:
+def model_source(
+    program: Program, memory: MemoryTable, kernels: KernelFile, device: Device, tables: PaddingTables | None
+) -> str:
     launches, arguments, first, groups = [], [], 0, kernels.groups()
     sharing = list(kernels.steps.values())
     group_of = {step: number for number, group in enumerate(groups) for kernel in group for step in sharing[kernel]}
@@ -72,7 +75,8 @@ def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, dev
             _table("allocation ALLOCATIONS", list(map(_allocation, memory.allocations)), "{0}"),
             _table("launch LAUNCHES", launches, "{0}"),
             _table("int ARGUMENTS", arguments, "0"),
-            pasted(FIXED_CODE, "runtime.c"),
+            tables.macros() if tables else "",
+            pasted(FIXED_CODE, "runtime.c", *["sized.c"] if tables else []),
             "static void run_program(run_state *run) {",
             f"{INDENT}(void)run, (void)enqueue_launches, (void)holds_true;",
             *_control_flow(program.body, launch_numbers, memory, INDENT),
@@ -85,9 +89,9 @@ def _type_name(dtype: DType) -> str:
     return "half" if dtype == F16 else CPrinter().type_name(dtype)
 
 
-def model_header(program: Program, memory: MemoryTable, kernels: KernelFile) -> str:
+def model_header(program: Program, memory: MemoryTable, kernels: KernelFile, tables: PaddingTables | None) -> str:
     sizes = {"WEIGHTS_BYTES": program.weight_bytes, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}
     if kernels.takes_dot_products:
         sizes["TAKES_DOT_PRODUCTS"] = 1
-    constants = header_constants(program, sizes, _type_name)
+    constants = header_constants(program, sizes, _type_name) + (tables.header_lines() if tables else "")
     return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)

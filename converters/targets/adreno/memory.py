@@ -71,9 +71,12 @@ class MemoryTable:
 
     @classmethod
     def of(cls, program: Program) -> "MemoryTable":
-        fixed = [*program.inputs.values(), *program.outputs.values(), *program.buffers("weights")]
+        edges = [*program.inputs.values(), *program.outputs.values()]
+        weights = {program.places[buffer]: buffer for buffer in program.buffers("weights")}  # Equal ones count once.
+        fixed = [*edges, *weights.values()]
         numbers = {buffer: number for number, buffer in enumerate(fixed)}
         allocations = {numbers[buffer]: Allocation.of(buffer, program.places.get(buffer)) for buffer in fixed}
+        numbers |= {buffer: numbers[weights[program.places[buffer]]] for buffer in program.buffers("weights")}
         for buffer in program.buffers("workspace"):
             number, own = len(fixed) + program.places[buffer], Allocation.of(buffer)
             numbers[buffer], allocations[number] = number, allocations.get(number, own).covering(own)

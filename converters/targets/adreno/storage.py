@@ -56,7 +56,8 @@ def takes_words(op: Value) -> bool:
 
 def _is_read_by_words(x: Value, graph: Graph) -> bool:
     return any(
-        _is_read_by_words(user, graph) if user.prim is ops.reshape else takes_words(user) for user in graph.users[x]
+        _is_read_by_words(user, graph) if user.prim is ops.reshape else takes_words(user)
+        for user in graph.users.get(x, ())
     )
 
 
@@ -153,7 +154,7 @@ def _may_be_huge(op: Value) -> bool:
 
 def _product_using(x: Value, graph: Graph) -> Value | None:
     """The op whose filter this constant is, as it stands or once it is dequantized."""
-    user = next(iter(graph.users[x]), None)
+    user = next(iter(graph.users.get(x, ())), None)
     if user is not None and user.prim in (ops.dequantize, ops.convert) and user.type.shape == x.shape:
         return _product_using(user, graph) if user.operands[0] is x else None
     return user if user is not None and user.prim in (ops.conv, ops.matmul) and user.operands[1] is x else None

@@ -62,6 +62,7 @@ from converters.targets.hexagon.selection import (
 )
 from converters.targets.hexagon.vectors import arithmetic
 from converters.targets.hexagon.vectors.unit import Hvx
+from converters.targets.padding_tables import PaddingTables
 from converters.targets.recorder import Recorder
 
 _LEGALITY = Legality("Hexagon", why_not_lowerable)
@@ -95,12 +96,19 @@ def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
 
 
 def _emulation_seconds(op: Value) -> float:
+    if op.regions:  # Of a conditional's, only one runs.
+        each = [sum(map(_emulation_seconds, region.ops)) for region in op.regions]
+        return max(each) if op.prim is ops.if_ else sum(each)
     if op.prim is call and not is_float(op.dtype):
         return work_of(op) / _EMULATED_HVX
     return work_of(op) / (_EMULATED_FLOAT if any(is_float(x.dtype) for x in op.operands) else _EMULATED_INTEGER)
 
 
 class HexagonCompiler(Compiler[HexagonOptions]):
+    @property
+    def runs_in_tiers(self) -> bool:
+        return True
+
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
@@ -132,9 +140,10 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         warns = bool(report.quantized_ops) and not self.options.canonicalize_qnn
         recorder.take_packets = partial(note_packets, report, program if warns else None)
         report.kernels = list(map(describe_step, program.steps))
-        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.all_ops)), 6)
+        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.ops)), 6)
         with recorder.stage("emit"):
-            texts = {C_SOURCE: source.model_source(program), C_HEADER: source.model_header(program)}
+            tables = PaddingTables.of(report)
+            texts = {C_SOURCE: source.model_source(program, tables), C_HEADER: source.model_header(program, tables)}
             write_prefixed(texts, self.options.prefix, recorder)
             with ThreadPoolExecutor(1) as thread:
                 flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
@@ -147,7 +156,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         out, arch, prefix = recorder.out, self.options.arch, self.options.prefix
         steps = [kernel.name for kernel in recorder.report.kernels]
         with recorder.timed_pass("build_skeleton"):
-            write_prefixed(app_files((out / C_SOURCE).read_bytes(), steps, arch), prefix, recorder)
+            files = app_files((out / C_SOURCE).read_bytes(), steps, arch, PaddingTables.of(recorder.report))
+            write_prefixed(files, prefix, recorder)
             recorder.keep_files(build_skeleton(out, arch, prefix))
 
     def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:

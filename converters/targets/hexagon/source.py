@@ -14,6 +14,7 @@ from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
 from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
 from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.printer import vector_lines
+from converters.targets.padding_tables import PaddingTables
 
 ALIGNMENT = defined_in("vector.h", "VECTOR_BYTES")
 
@@ -136,7 +137,7 @@ def _dispatchers(program: Program) -> Iterator[str]:
     yield "}\n"
 
 
-def model_source(program: Program) -> str:
+def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     calls = (statement for step in program.steps for statement in walk(step.body) if isinstance(statement, Call))
     headers = ["exact_floats.h", "parts.h", *(_HEADERS[one.function] for one in calls)]
     if any(step.vector_body for step in program.steps):
@@ -148,18 +149,20 @@ def model_source(program: Program) -> str:
             *_functions(program.steps),
             *_dispatchers(program),
             (FIXED_CODE / "entry.c").read_text(),
+            tables.macros() + pasted(FIXED_CODE, "entry_sized.c") if tables else "",
         ]
     )
 
 
-def model_header(program: Program) -> str:
+def model_header(program: Program, tables: PaddingTables | None = None) -> str:
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
+    staging_bytes = tables.staging_bytes if tables else 0
     sizes = {
         "ALIGNMENT": ALIGNMENT,
         "WEIGHTS_BYTES": program.weight_bytes,
-        "WORKSPACE_BYTES": program.workspace_bytes + scratch_bytes,  # Its end is the scratch of a single thread.
+        "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + scratch_bytes,  # With one thread's scratch.
         "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),
     }
-    constants = header_constants(program, sizes, _C.type_name)
+    constants = header_constants(program, sizes, _C.type_name) + (tables.header_lines() if tables else "")
     return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)

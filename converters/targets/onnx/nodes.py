@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from converters.ir import Array, DType
-from converters.ir.symbols import Atom, Dim, Size, is_symbolic
+from converters.ir.symbols import Atom, Dim, Least, Size, is_symbolic
 from converters.ir.types import I64
 
 
@@ -62,7 +62,7 @@ class Nodes:
 
     def _atom(self, atom: Atom) -> str:
         if atom not in self.sizes and not isinstance(atom, str):
-            self.sizes[atom] = self.add("Div", self.size(atom.dividend), self.size(atom.divisor))
+            self.sizes[atom] = self.add("Min" if isinstance(atom, Least) else "Div", *map(self.size, atom.parts))
         return self.sizes[atom]
 
     def _joined(self, op_type: str, tensors: Iterable[str]) -> str:

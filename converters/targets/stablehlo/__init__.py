@@ -19,11 +19,14 @@ class StablehloOptions(Options):
         False, description="Emit !quant.uniform types instead of integer arithmetic. XLA can't run those directly."
     )
     dynamic: bool = Field(False, description="Keep the dimensions that no option binds open, for an ONNX source.")
+    for_iree: bool = Field(False, description="With `dynamic`: use only the dynamic ops that IREE compiles.")
 
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:
         if self.dynamic and self.quantized_types:
             raise ValueError("dynamic and quantized_types don't go together")
+        if self.for_iree and not self.dynamic:
+            raise ValueError("for_iree needs dynamic, since IREE compiles static shapes as they are")
         return self
 
 

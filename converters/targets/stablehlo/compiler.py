@@ -20,6 +20,7 @@ from converters.targets.compiler import Compiler, Model
 from converters.targets.recorder import Recorder
 from converters.targets.stablehlo import StablehloOptions
 from converters.targets.stablehlo.emitter import Emitter
+from converters.targets.stablehlo.for_iree import FOR_IREE, IreeEmitter
 from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
 from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
 from converters.targets.stablehlo.portable import Weights
@@ -40,10 +41,11 @@ class StablehloCompiler(Compiler[StablehloOptions]):
         return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
 
     def legalizing_passes(self) -> list[Pass]:
+        legality = FOR_IREE if self.options.for_iree else LEGALITY
         return [
             rewriting(hoist_invariants),
             rewriting(keep_quotients_exact, in_quantize=not self.options.quantized_types),
-            reporting(legalize, WITH_QUANTIZED_TYPES if self.options.quantized_types else LEGALITY),
+            reporting(legalize, WITH_QUANTIZED_TYPES if self.options.quantized_types else legality),
         ]
 
     def emit(self, model: Model, recorder: Recorder) -> None:
@@ -58,7 +60,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
 
     def _emitter(self, graph: Graph) -> Emitter:
         if any(is_symbolic(x.shape) for x in graph.inputs.values()):
-            return OpenShapeEmitter()
+            return IreeEmitter() if self.options.for_iree else OpenShapeEmitter()
         return QuantizedEmitter() if self.options.quantized_types else Emitter()
 
     def _write_portable(self, module: Module, file: Sink) -> None:

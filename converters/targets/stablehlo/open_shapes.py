@@ -9,7 +9,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import DIMENSIONS
-from converters.ir.symbols import Atom, Constraint, Size, is_symbolic
+from converters.ir.symbols import Atom, Constraint, Least, Size, is_symbolic
 from converters.ir.types import BOOL, I32, I64
 from converters.targets.stablehlo.emitter import Emitter, gather_numbers
 
@@ -70,7 +70,8 @@ class OpenShapeEmitter(Emitter):
 
     def _atom(self, atom: Atom) -> Ref:
         if atom not in self._known and not isinstance(atom, str):
-            self._known[atom] = self.op("divide", [self.size(atom.dividend), self.size(atom.divisor)], _SIZE)
+            name = "minimum" if isinstance(atom, Least) else "divide"
+            self._known[atom] = self.op(name, [self.size(x) for x in atom.parts], _SIZE)
         return self._known[atom]
 
     def size(self, size: Any) -> Ref:

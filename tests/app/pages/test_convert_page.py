@@ -181,7 +181,7 @@ def test_uploads_show_progress_and_a_double_click_makes_one_job(page, server, ex
 def test_a_dropped_model_that_is_refused_on_several_targets(page, server, tmp_path):
     net = Net()
     x = net.Relu(net.input(HOSTILE, [4]), name="relu")
-    model = net.save(tmp_path / "m.onnx", *(net.NonZero(x, name=f"{HOSTILE}{n}") for n in range(7)))
+    model = net.save(tmp_path / "m.onnx", *(net.Multinomial(x, name=f"{HOSTILE}{n}") for n in range(7)))
     page.goto(server.url)
     script = """([name, bytes]) => {
         const dragged = new DataTransfer();

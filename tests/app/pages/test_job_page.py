@@ -108,9 +108,9 @@ def test_a_mismatch_names_its_node_and_the_reproducers_options(page, server, tmp
 def test_of_nodes_with_one_name_the_right_one_is_marked(page, server, tmp_path):
     net = Net()
     x = net.Relu(net.input("x", [4]), name="same", outputs=["a"])
-    model = net.save(tmp_path / "m.onnx", net.NonZero(x, name="same", outputs=["b"]))
+    model = net.save(tmp_path / "m.onnx", net.Multinomial(x, name="same", outputs=["b"]))
     show(page, server, server.convert(model, "tosa"))
-    expect(region(page, "Graph").locator("g.bad")).to_contain_text("NonZero")
+    expect(region(page, "Graph").locator("g.bad")).to_contain_text("Multinomial")
 
 
 def test_long_names_differ_and_a_search_finds_them_all(page, server, tmp_path):

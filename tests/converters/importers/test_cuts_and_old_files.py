@@ -26,9 +26,6 @@ def detector(tmp_path):
 
 
 def test_a_detector_converts_without_its_pre_and_post_processing(detector, tmp_path, target):
-    (found,) = converters.convert(detector, target, tmp_path / "out").errors
-    assert (found.node, "depends on data" in found.message, "cut_outputs" in found.hint) == ("nms", True, True)
-
     cut = {"cut_inputs": ["scale_0"], "cut_outputs": "scores_0,boxes_0"}
     report = converters.convert(detector, target, tmp_path / "out", dims={"n": 2}, **cut)
     assert_verified(report)

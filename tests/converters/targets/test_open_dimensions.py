@@ -10,6 +10,7 @@ from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
 from tests.converters.importers.test_control_flow import recurrent
 from tests.support import networks
 from tests.support.checks import assert_same, assert_verified, onnx_runtime
+from tests.support.iree import run_on_iree
 from tests.support.models import Net, floats
 
 
@@ -96,7 +97,8 @@ def test_other_sizes_than_those_verified(build, tmp_path):
 
 def test_options_bind_some_dimensions_and_names_stay_text(tmp_path):
     net = Net()
-    y = net.Slice(net.input("x", ['a"{0}\n', "b", None]), [0], [100], [0])
+    x = net.input("x", ['a"{0}\n', "b", None])
+    y = net.Add(x, net.Slice(x, [0], [100], [0]))
     report = convert(net.save(tmp_path / "m.onnx", y), tmp_path, dims={"b": 3}, inputs={"x": floats(1, 3, 5)})
     assert_verified(report)
     assert report.inputs[0].symbolic_shape == ['"a\\"{0}\\n"', 3, "x_2"]
@@ -129,3 +131,18 @@ def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch)
     report = convert(model, tmp_path)
     assert report.verification.status == "failed"
     assert [found.message.split(":")[0] for found in report.errors] == ["At n=1", "At n=65"]
+
+
+@pytest.mark.slow
+def test_iree_compiles_open_dimensions(tmp_path):
+    net = Net()
+    x = net.Conv(
+        net.input("x", ["batch", 4, "height", "width"]), floats(4, 2, 3, 3), pads=[1] * 4, strides=[2, 2], group=2
+    )
+    x = net.Conv(net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), floats(4, 1, 3, 3), pads=[1] * 4, group=4)
+    x = net.Pad(net.Resize(x, "", np.float32([1, 1, 2, 2])), net.Shape(x), np.float32(1), [2, 3])
+    rows = net.Transpose(net.Reshape(x, [0, 4, -1]), perm=[0, 2, 1])
+    model = net.save(tmp_path / "m.onnx", net.MatMul(rows, floats(4, 5)))
+    assert_verified(converters.convert(model, "stablehlo", tmp_path, dynamic=True, for_iree=True))
+    actual = run_on_iree(tmp_path / "model.stablehlo.mlir", "stablehlo", image := floats(3, 4, 10, 7))
+    np.testing.assert_allclose(actual, *onnx_runtime(model, {"x": image}).values(), rtol=1e-4, atol=1e-4)

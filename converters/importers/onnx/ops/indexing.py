@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.importers.operands import axes_in, axis_in, dims, ints, known_number
+from converters.importers.run_time import measured
 from converters.ir import Value, constant, ops
-from converters.ir.symbols import Dim, guard_at_least, guard_greater, guard_max, product_of, static
+from converters.ir.symbols import Dim, guard_at_least, guard_greater, guard_max, most_of, product_of, static
 from converters.ir.types import I32, I64, require
 
 
@@ -74,7 +75,9 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 @onnx_op("TopK", since=10)
 def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """Unsorted results may come in any order, so they are sorted too."""
-    axis, count = axis_in(axis, x.rank), int(known_number(k, "k"))
+    require(k.size == 1, f"its k has the shape {list(k.shape)}, and must be one number")
+    axis = axis_in(axis, x.rank)
+    count = measured(k, most_of(x.shape[axis]))
     positions = ops.argsort(x, axis=axis, descending=bool(largest), count=count)
     return ops.take_along(x, positions, axis), positions.astype(I64)
 

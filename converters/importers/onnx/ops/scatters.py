@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
+from converters.importers.builders.compaction import running_count
 from converters.importers.onnx.ops.indexing import wrapped
+from converters.importers.onnx.ops.selection import true_coordinates
 from converters.importers.onnx.ops.windows import OptionalInts, explicit_window
 from converters.importers.onnx.registry import onnx_op
 from converters.importers.operands import axis_in, dims, ints, one_of
-from converters.ir import Value, ops
+from converters.ir import Trait, Value, ops
 from converters.ir.symbols import (
     guard_at_least,
     product_of,
@@ -46,10 +48,30 @@ def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0,
     return _placed(x, coordinates, updates, reduction)
 
 
+def _mask_behind(indices: Value) -> Value | None:
+    while indices.prim is ops.reshape and indices.operands[0].shape[-1:] == indices.shape[-1:]:
+        indices = indices.operands[0]
+    return indices.operands[0] if indices.prim is true_coordinates else None
+
+
+def _masked_assignment(x: Value, mask: Value, rows: Value) -> Value:
+    """x[mask] = rows, as exporters write it through NonZero. It needs no places, and one value needs no count."""
+    source = rows
+    while Trait.MOVEMENT in source.prim.traits and source.size != 1:
+        source = source.operands[0]
+    is_chosen = mask.reshape((*mask.shape, *[1] * (x.rank - mask.rank)))
+    if source.size == 1:
+        return ops.select(is_chosen, source.reshape(()), x)
+    numbers = (running_count(mask.reshape((-1,))) - 1).reshape(mask.shape)
+    return ops.select(is_chosen, ops.gather(ops.pad_axis(rows, 0, 0, 1, 0), numbers, axis=0), x)  # It may have none.
+
+
 @onnx_op("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     positions, depth = indices.shape[:-1], static(indices.shape[-1])
     require(0 < depth <= x.rank, f"the indices address {depth} axes of {x.rank}")
+    if reduction == "none" and (mask := _mask_behind(indices)) is not None and mask.shape == x.shape[:depth]:
+        return _masked_assignment(x, mask, updates.reshape((product_of(positions), *x.shape[depth:])))
     columns = [wrapped(indices[..., n : n + 1].reshape(positions), x.shape[n]) for n in range(depth)]
     return _placed(x, columns, updates.reshape((*positions, *x.shape[depth:])), reduction)
 

@@ -9,6 +9,7 @@ import numpy as np
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import NodeInfo, onnx_op
 from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of
+from converters.importers.run_time import measured
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import (
@@ -54,8 +55,30 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     return ops.full(dims(shape, "shape"), fill.item(), fill.dtype)
 
 
+def _whole_number(x: Value) -> Value | None:
+    """Of a float that is a whole constant or was cast from a size, that as an integer."""
+    if x.is_constant:
+        return x.astype(I64) if float(x.array.item()).is_integer() else None
+    while x.prim in (ops.convert, ops.reshape):
+        x = x.operands[0]
+    return x.astype(I64) if ops.known_sizes(x) is not None else None
+
+
+def _range_at_run_time(start: Value, limit: Value, delta: Value) -> Value:
+    if is_float(start.dtype):
+        if len(whole := [x for x in map(_whole_number, (start, limit, delta)) if x is not None]) == 3:
+            return range_(*whole).astype(start.dtype)
+        count = ops.ceil((limit - start) / delta)
+    else:
+        distance, step = ops.select(delta < 0, start - limit, limit - start), ops.maximum(abs(delta), 1)
+        count = (distance + step - 1) / step
+    return ops.iota((measured(count.astype(I64)),), 0, start.dtype) * delta + start
+
+
 @onnx_op("Range")
 def range_(start: Value, limit: Value, delta: Value) -> Value:
+    if any(ops.known_sizes(bound) is None for bound in (start, limit, delta)):
+        return _range_at_run_time(*(bound.reshape(()) for bound in (start, limit, delta)))
     first, last, step = (known_number(bound, "bound") for bound in (start, limit, delta))
     require(step != 0, "delta is 0")
     count = math.ceil((last - first) / step) if is_float(start.dtype) else -((first - last) // step)
@@ -92,7 +115,7 @@ def size_(x: Value) -> Value:
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = dims(shape, "shape")
     require(sizes.count(-1) <= 1, "more than one dimension is -1")
-    require(all(size in (0, -1) or guard_greater(size, 0) for size in sizes), "a dimension is negative")
+    require(all(size == -1 or guard_at_least(size, 0) for size in sizes), "a dimension is negative")
     return x.reshape([x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(sizes)])
 
 

@@ -4,6 +4,7 @@ from converters.importers.tflite.ops import (  # noqa: F401
     activations,
     arithmetic,
     control,
+    detection,
     indexing,
     integer_lstm,
     layers,

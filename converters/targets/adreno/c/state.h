@@ -15,6 +15,9 @@ struct model {
     char device_name[256];
     const char *dot_product;
     int timed, was_cached, has_halves;
+#ifdef STAGING_BYTES
+    _Alignas(8) char staging[STAGING_BYTES + 1];
+#endif
 };
 
 #define ERROR_RECORD model_error

@@ -18,6 +18,9 @@ struct model_host {
     int is_open, mapped_blocks;
     load_answer loaded;
     char device_name[32];
+#ifdef STAGING_BYTES
+    _Alignas(8) char staging[STAGING_BYTES + 1];
+#endif
 };
 
 /* FastRPC looks for a skeleton in these folders, and then in the system's. They are set apart by semicolons. */

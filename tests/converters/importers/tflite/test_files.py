@@ -162,13 +162,13 @@ def test_ties_at_the_edge_of_an_integer_artifact(path):
 def test_every_refused_operator_is_named_and_comes_in_a_reproducer(path):
     net = Tflite()
     x = net.op("TANH", net.input("x", [1, 4]), name="before")
-    boxes = net.op("TFLite_Detection_PostProcess", x, custom=True, name="boxes")
+    boxes = net.op("PosenetDecoderOp", x, custom=True, name="boxes")
     net.save(
         path, boxes, net.op("FlexErfc", x, custom=True, name="<erfc>"), net.op("UNIQUE", x, name="set"), runs=False
     )
     report = converters.convert(path, "tosa", out := path.with_name("out"))
     assert [(x.code, x.node, x.op) for x in report.errors] == [
-        ("unsupported_operator", "boxes", "TFLite_Detection_PostProcess"),
+        ("unsupported_operator", "boxes", "PosenetDecoderOp"),
         ("unsupported_operator", "<erfc>", "FlexErfc"),
         ("unsupported_operator", "set", "UNIQUE"),
     ]

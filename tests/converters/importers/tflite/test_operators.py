@@ -12,7 +12,7 @@ from converters.ir.interpreter import interpret
 from tests.converters.importers.tflite.cases import CASES, WITHIN_A_STEP
 from tests.support.tflite import Tflite
 
-WITH_TESTS_OF_THEIR_OWN = ("DENSIFY", "LOCAL_RESPONSE_NORMALIZATION")
+WITH_TESTS_OF_THEIR_OWN = ("DENSIFY", "LOCAL_RESPONSE_NORMALIZATION", "TFLite_Detection_PostProcess")
 
 
 def built(name, seed, folder):

@@ -1,0 +1,85 @@
+"""What an importer leaves to the run: sizes that the data decides, and random numbers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from converters.diagnostics import Code, Diagnostic, NodeError
+from converters.ir import Origin, Shape, TensorType, Value, ops, parameter
+from converters.ir.builder import current_builder
+from converters.ir.symbols import LARGEST, Dim, Symbols
+from converters.ir.types import I32
+from converters.passes.padding.interface import Measure, unused_name
+
+_CUT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
+_STAND_IN_BOUND = 1024  # For a size that has none, so that the nodes after it are still looked at.
+
+
+@dataclass(frozen=True)
+class Draw:
+    origin: Origin
+    is_normal: bool  # Otherwise it is uniform, between 0 and 1.
+    shape: Shape
+
+
+@dataclass
+class RunTime:
+    symbols: Symbols
+    max_dims: Mapping[str, int]
+    can_measure: bool = True
+    measures: dict[str, Measure] = field(default_factory=dict)
+    draws: list[Draw] = field(default_factory=list)
+    seed: Value = field(default_factory=lambda: parameter(TensorType(I32, (1,))))
+    asked_for: set[str] = field(default_factory=set)  # The entries of `max_dims` that nodes looked for.
+    refusals: list[Diagnostic] = field(default_factory=list)
+
+
+_current: ContextVar[RunTime | None] = ContextVar("run_time", default=None)
+
+
+@contextmanager
+def importing_for(run_time: RunTime) -> Iterator[None]:
+    token = _current.set(run_time)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _run_time(reason: str) -> RunTime:
+    if (run_time := _current.get()) is None:
+        raise NodeError(f'{reason}, which the option "quantize" can\'t take', _CUT)
+    if current_builder().made is not None:
+        raise NodeError(f"{reason}, which is not supported inside a loop or a conditional", _CUT)
+    return run_time
+
+
+def measured(count: Value, most: int | None = None) -> Dim:
+    """A size from a number that is computed. `most` is the bound that follows from the model, if any does."""
+    if (known := ops.known_sizes(count)) is not None:
+        size: Dim = known.item()
+        return size
+    run_time, origin = _run_time("its output shape depends on data"), current_builder().origins[0]
+    if not run_time.can_measure:
+        raise NodeError("its output shape depends on data", 'Bound the dimensions with "max_dims", without "dynamic".')
+    count = ops.clip(count.reshape(()), 0, LARGEST).astype(I32)
+    run_time.asked_for.add(origin.node)
+    bounds = [x for x in (most, run_time.max_dims.get(origin.node)) if x is not None and x < LARGEST]
+    name = next((name for name, earlier in run_time.measures.items() if earlier.count is count), None)
+    if name is None:
+        if not bounds:
+            hint = f"Give the most that it may be: --option 'max_dims={{\"{origin.node}\": N}}'."
+            refusal = NodeError("its length depends on data, and has no bound", hint, Code.UNBOUND_DIMENSION)
+            run_time.refusals.append(origin.blame(refusal))
+            bounds = [_STAND_IN_BOUND]
+        name = unused_name(origin.node, run_time.symbols.examples)
+        run_time.measures[name] = Measure(count, origin)
+    return run_time.symbols.size(name, example=min(bounds, default=0), least=0, most=min(bounds, default=0))
+
+
+def next_draw(shape: Shape, is_normal: bool) -> tuple[Value, int]:
+    """The seed, and the number of this draw."""
+    run_time = _run_time("its result is random")
+    run_time.draws.append(Draw(current_builder().origins[0], is_normal, shape))
+    return run_time.seed, len(run_time.draws) - 1

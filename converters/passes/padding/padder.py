@@ -1,0 +1,139 @@
+"""Rebuilds ops at their capacities."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+
+from converters.ir import Graph, StaticShape, Value, constant, ops
+from converters.ir.builder import ByPrimitive, building, credited_to, current_builder
+from converters.ir.graph import in_order
+from converters.ir.rewrite import rebuilt
+from converters.ir.symbols import Atom, Dim, Least, NeedsStaticShape, Ranges, Size, most_of
+from converters.ir.types import I32, Scalar, Shape, TupleType
+
+PADDING_RULES = ByPrimitive[Value | None]()  # Each takes the padder, the op and its attributes. None decomposes it.
+
+
+def _sizes_in(things: Iterable[object]) -> Iterable[Size]:
+    for x in things:
+        if isinstance(x, Size):
+            yield x
+        elif type(x) is tuple:
+            yield from _sizes_in(x)
+
+
+def open_names(op: Value) -> set[str]:
+    """The dimensions that the op has to do with."""
+    types = op.type.parts if isinstance(op.type, TupleType) else [op.type]
+    sizes = _sizes_in([*(x.shape for x in (*types, *op.operands)), *op.attrs.values()])
+    inner = (open_names(x) for region in op.regions for x in region.ops)
+    return {name for size in sizes for name in size.names}.union(*inner)
+
+
+def fitted(x: Value, shape: Sequence[int], filler: Scalar = 0) -> Value:
+    """Padded or cropped at the end of each axis."""
+    return ops.pad_or_crop(x, [(0, want - have) for want, have in zip(shape, x.static_shape, strict=True)], filler)
+
+
+class Padder:
+    def __init__(self, ranges: Ranges, counts: Mapping[str, Value], outer: "Padder | None" = None) -> None:
+        """`counts` has the old value that gives each name its size. What `outer` has padded is not done again."""
+        self.ranges, self._counts, self._outer = ranges, counts, outer
+        self.padded: dict[Value, Value] = {}
+
+    def capacity(self, dim: Dim) -> int:
+        return max(most_of(dim, self.ranges), 1) if isinstance(dim, Size) else dim
+
+    def capacities(self, shape: Shape) -> StaticShape:
+        return tuple(map(self.capacity, shape))
+
+    def extent(self, dim: Dim) -> Value:
+        """An int32 scalar. A size that is out of its range counts as the nearest within, so nothing strays."""
+        if not isinstance(dim, Size):
+            return constant(dim, I32)
+        terms = [reduce(operator.mul, map(self._atom, term), constant(n, I32)) for term, n in dim.terms.items()]
+        return reduce(operator.add, terms)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, str):
+            return ops.clip(self(self._counts[atom]), *self.ranges[atom])
+        first, second = map(self.extent, atom.parts)
+        return ops.minimum(first, second) if isinstance(atom, Least) else first / ops.maximum(second, 1)
+
+    def places(self, shape: Shape, axis: int) -> Value:
+        return ops.iota(self.capacities(shape), axis)
+
+    def masked(self, old: Value, axes: Iterable[int], filler: Scalar) -> Value:
+        """With `filler` beyond the extents of these axes."""
+        open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
+        if not open_axes or (filler == 0 and old.prim is ops.softmax and set(open_axes) <= set(old.attrs["axes"])):
+            return self(old)
+        if old.prim is ops.transpose and self._has(old.operands[0]):
+            perm = old.attrs["perm"]
+            with credited_to(old):
+                return self.masked(old.operands[0], [perm[axis] for axis in open_axes], filler).transpose(perm)
+        inside = self._inside(old.shape, open_axes)
+        if filler == 0 and (new := self(old)).prim is ops.dequantize:  # It must stay beside its user, to be fused.
+            stored, scale, zero = new.operands
+            with credited_to(old):
+                return new.with_operands(ops.select(inside, stored, zero), scale, zero)
+        return ops.select(inside, self(old), filler)
+
+    def zeroed(self, old: Value) -> Value:
+        """Beyond all its extents. Unlike `masked`, it looks at no op behind the value."""
+        open_axes = [axis for axis, size in enumerate(old.shape) if isinstance(size, Size)]
+        with credited_to(old):
+            return ops.select(self._inside(old.shape, open_axes), self(old), 0) if open_axes else self(old)
+
+    def _inside(self, shape: Shape, axes: Sequence[int]) -> Value:
+        return reduce(operator.and_, (self.places(shape, axis) < self.extent(shape[axis]) for axis in axes))
+
+    def same_op(self, op: Value, *operands: Value) -> Value:
+        return op.with_operands(*operands, *map(self, op.operands[len(operands) :]))
+
+    def region(self, region: Graph, arguments: Sequence[Value]) -> list[Value]:
+        inner = Padder(self.ranges, self._counts, self)
+        inner.padded |= zip(region.inputs.values(), arguments, strict=True)
+        return list(map(inner, region.outputs.values()))
+
+    def _known(self, old: Value) -> Value | None:
+        if old in self.padded:
+            return self.padded[old]
+        found = None if self._outer is None else self._outer._known(old)
+        return found if found is None or isinstance(old.type, TupleType) else fitted(found, self.capacities(old.shape))
+
+    def _has(self, old: Value) -> bool:
+        return old in self.padded or (self._outer is not None and self._outer._has(old))
+
+    def __call__(self, old: Value) -> Value:
+        """Raises NeedsStaticShape."""
+        for op in in_order([old], stop=self._has):
+            if not self._has(op):
+                with credited_to(op):
+                    self.padded[op] = self._pad(op)
+        new = self._known(old)
+        assert new is not None
+        return new
+
+    def _pad(self, op: Value) -> Value:
+        if not (names := open_names(op)):
+            return rebuilt(op, list(map(self, op.operands)))
+        for name in sorted(names):  # Here, and not within a region of the op.
+            self(self._counts[name])
+        try:
+            rule = PADDING_RULES.get(op.prim)
+            new = rule(self, op, **op.attrs) if rule else None
+            new = self(_decomposed(op)) if new is None else new
+        except NeedsStaticShape as refusal:
+            refusal.origin = refusal.origin or next(iter(op.origins), None)
+            raise
+        return new if isinstance(op.type, TupleType) else fitted(new, self.capacities(op.shape))
+
+
+def _decomposed(op: Value) -> Value:
+    if op.prim.decompose is None:
+        raise NeedsStaticShape(next(iter(_sizes_in(x.shape for x in (op, *op.operands)))))
+    origins = current_builder().origins
+    with building() as builder:
+        builder.origins = origins
+        return op.prim.decompose(*op.operands, **op.attrs)
