@@ -1,12 +1,12 @@
 """Imports a source, and makes a static graph of one whose sizes or noise are known only at run time."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, warning
+from converters.diagnostics import Code, Diagnostic, NodeError, warning
 from converters.engines.inputs import matched_to
 from converters.engines.padding import padded_inputs
 from converters.engines.reference import Arrays
@@ -23,6 +23,8 @@ from converters.passes.padding.interface import OpenGraph, unused_name
 from converters.report import Report
 from converters.targets.compiler import Compiler
 from converters.verify.interface import describe_interface
+
+_BOUND_THEM = 'Bound the dimensions with "max_dims", without "dynamic".'
 
 
 @dataclass
@@ -46,16 +48,22 @@ def read(
         samples = [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
     report.upgrades = list(source.upgrades)
 
-    run_time = RunTime(symbols, options.max_dims, can_measure=not (stays_open and symbols.examples))
+    is_open = stays_open and bool(symbols.examples)
+    run_time = RunTime(symbols, options.max_dims, _BOUND_THEM if is_open else compiler.instead_of_measuring)
     graph = _imported(source, types, compiler, run_time, report)
     reading = Reading(source, graph, samples)
     if graph is None:
         return reading
     report.inputs, report.outputs = describe_interface(graph, source)
-    is_padded = bool(symbols.examples) and run_time.can_measure
-    if not report.errors and (is_padded or run_time.draws):
-        return _made_static(reading, graph, run_time, is_padded, report)
-    return reading
+    if is_open and run_time.draws:
+        refusal = NodeError("its result is random", _BOUND_THEM)
+        report.diagnostics += [draw.origin.blame(refusal) for draw in run_time.draws]
+    is_padded = bool(symbols.examples) and not is_open
+    if not (is_padded or run_time.draws):
+        return reading
+    if report.errors:  # Only a whole graph can be padded, and the passes take no other.
+        return replace(reading, graph=None)
+    return _made_static(reading, graph, run_time, is_padded, report)
 
 
 def _imported(
@@ -97,9 +105,6 @@ def _unused_bounds(source: Source, run_time: RunTime) -> list[Diagnostic]:
 def _made_static(reading: Reading, graph: Graph, run_time: RunTime, is_padded: bool, report: Report) -> Reading:
     source, samples, opened = reading.source, reading.samples, None
     if run_time.draws:
-        if not run_time.can_measure:
-            refusal = NodeError("its result is random", 'Bound the dimensions with "max_dims", without "dynamic".')
-            raise ConversionError(*(draw.origin.blame(refusal) for draw in run_time.draws))
         report.seed = unused_name("seed", {*graph.inputs, *graph.outputs})
         graph = Graph({**graph.inputs, report.seed: run_time.seed}, graph.outputs)
         samples = samples and [

@@ -87,8 +87,6 @@ class Conversion:
         if self.opened and report.padding and report.padding.tiers:
             with recorder.stage("tiers"):
                 recorder.keep_graph(graph := self.opened.padded(in_tiers=True))
-        elif self.symbols.examples and not (self.opened or compiler.keeps_dimensions_open):
-            recorder.stop_on_errors()  # They kept it from being padded.
 
         # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
         for stage in compiler.stages(graph):

@@ -27,7 +27,7 @@ class Draw:
 class RunTime:
     symbols: Symbols
     max_dims: Mapping[str, int]
-    can_measure: bool = True
+    instead_of_measuring: str | None = None  # A hint, where the artifact can have no size that the data decides.
     measures: dict[str, Measure] = field(default_factory=dict)
     draws: list[Draw] = field(default_factory=list)
     seed: Value = field(default_factory=lambda: parameter(TensorType(I32, (1,))))
@@ -61,8 +61,8 @@ def measured(count: Value, most: int | None = None) -> Dim:
         size: Dim = known.item()
         return size
     run_time, origin = _run_time("its output shape depends on data"), current_builder().origins[0]
-    if not run_time.can_measure:
-        raise NodeError("its output shape depends on data", 'Bound the dimensions with "max_dims", without "dynamic".')
+    if hint := run_time.instead_of_measuring:
+        raise NodeError("its output shape depends on data", f"{hint} Or: {_CUT}")
     count = ops.clip(count.reshape(()), 0, LARGEST).astype(I32)
     run_time.asked_for.add(origin.node)
     bounds = [x for x in (most, run_time.max_dims.get(origin.node)) if x is not None and x < LARGEST]

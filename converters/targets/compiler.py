@@ -72,6 +72,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         return False
 
     @property
+    def instead_of_measuring(self) -> str | None:
+        """What to do, if it takes no size that the data decides."""
+        return None
+
+    @property
     def runs_in_tiers(self) -> bool:
         """Whether a graph with bounded dimensions is built at several capacities."""
         return False

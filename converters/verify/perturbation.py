@@ -214,10 +214,6 @@ class Perturbation:
             return evaluate(op, [np.where(np.abs(x - plain) < _TIE * scale, plain, x), scale, zero])
         if not self._float_noise or not _rounds(op) or op in self._sensitivity.determined or op.prim is ops.dequantize:
             return evaluate(op, operands)
-        if op in self._sensitivity.whole:
-            result = evaluate(op, operands)
-            if all(np.abs(x).max(initial=0) < _SMALL_WHOLE for x in (result, *operands)):
-                return result
 
         unit = _HALF_UNIT if self._in_half else max(_UNITS[op.dtype], self._finest_unit)
         # Errors of a sum have the size of its terms, whatever its order. So has a product that is fused into it.
@@ -227,14 +223,17 @@ class Perturbation:
         for number, (value, x) in enumerate(zip(op.operands, operands, strict=True)):
             is_term = number == 0 if is_sum else value not in self._sensitivity.exact
             if is_term and is_float(x.dtype):
-                terms[number] = (x + x * (term_unit * self._jitter(x.shape).astype(np.result_type(x, F32)))).astype(
-                    x.dtype
-                )
+                moved = x + x * (term_unit * self._jitter(x.shape).astype(np.result_type(x, F32)))
+                terms[number] = np.where(np.isinf(x), x, moved).astype(x.dtype)  # A mask of -inf must not become NaN.
         result = evaluate(op, terms)
         wide = result.astype(np.result_type(result, F32))
         error = np.where(np.abs(wide) < 1, saturation_error(op), 0) if saturation_error(op) else 0
         noisy = wide + (unit * np.abs(wide) + error) * self._jitter(result.shape)
-        return np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)
+        noisy = np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)
+        if op not in self._sensitivity.whole or (is_sum and (np.abs(operands[0]) > _SMALL_WHOLE).any()):
+            return noisy
+        exact = evaluate(op, operands)
+        return np.where(np.abs(exact) > _SMALL_WHOLE, noisy, exact)
 
     def _with_flips(self, stored: Array) -> Array:
         """As many as the dither makes."""

@@ -189,11 +189,12 @@ def test_a_dimension_that_cannot_stay_open_names_its_node(tmp_path):
     assert [(x.code, x.node) for x in report.diagnostics] == [("pinned_dimension", "twice")]
 
 
-def test_counts_that_were_rounded_get_no_noise():
+def test_masks_and_counts_that_were_rounded_get_no_noise():
     """As a voice's durations. Noise in their sum would change the output's length, and so allow any result."""
     x = parameter(TensorType(F32, (6,)))
     with building():
-        graph = Graph({"x": x}, {"frames": ops.sum_(ops.ceil(ops.exp(x)), [0]).astype(I32)})
+        shares = ops.softmax(ops.select(ops.iota((6,), 0) < 4, ops.exp(x), -np.inf), axes=[0])
+        graph = Graph({"x": x}, {"frames": ops.sum_(ops.ceil(shares * 9), [0]).astype(I32)})
     perturbation = Perturbation(graph, {"x": floats(6)}, default_tolerance([F32]), in_half=False, float_noise=True)
     *_, (leeways, _) = perturbation.leeways(3)
     assert leeways["frames"].low == leeways["frames"].high

@@ -45,6 +45,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
         return False
 
     @property
+    def instead_of_measuring(self) -> str:
+        return "QNN takes no such shape: use backend=c."
+
+    @property
     def needs_grids(self) -> bool:
         return True
 
