@@ -3,6 +3,7 @@
 import ast
 import operator
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -55,3 +56,13 @@ def variables_of(dim: str) -> list[str]:
     names: dict[str, int] = {}
     is_formula = _formula(dim, lambda name: names.setdefault(name, 1 << 20)) is not None
     return list(names) if is_formula and names else [dim]
+
+
+def with_totals(sizes: Mapping[str, int], bounds: Mapping[str, int]) -> dict[str, int]:
+    """Decoders have X, past_X and total_X, and run only if the last is the sum. Their files don't state that."""
+    fitting = dict(sizes)
+    for name in (name for name in sizes if {f"past_{name}", f"total_{name}"} <= sizes.keys()):
+        total = min(sizes[f"past_{name}"] + sizes[name], bounds.get(f"total_{name}", sys.maxsize))
+        added = min(sizes[name], total)
+        fitting |= {name: added, f"past_{name}": total - added, f"total_{name}": total}
+    return fitting

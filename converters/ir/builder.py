@@ -17,7 +17,6 @@ from converters.ir.graph import PRIMITIVES, Origin, Value
 from converters.ir.symbols import (
     Size,
     example_of,
-    guard_same_shape,
     is_symbolic,
 )
 from converters.ir.types import DTYPES, I64, Array, DType, Scalar, Shape, TensorType, compact, is_float, require
@@ -158,10 +157,9 @@ class Primitive(Generic[P]):
 
     def _reduced(self, op: Value, builder: Builder) -> Value:
         if op.size == 0:
-            guard_same_shape(op.shape, map(example_of, op.shape))  # A constant has no open dimensions.
-            return _empty(op)
+            return _open_and_empty(op) if is_symbolic(op.shape) else _empty(op)
         check_tensor_size(op.type)
-        operands = [_empty(x) if x.size == 0 else x for x in op.operands]
+        operands = [_empty(x) if x.size == 0 and not is_symbolic(x.shape) else x for x in op.operands]
         if all(x.is_constant or x.prim is DIMENSIONS for x in operands) and self.worth_folding(*operands, **op.attrs):
             if all(x.is_constant for x in operands) and not is_symbolic(op.attrs.values()):
                 check_constant_size(op.type)
@@ -186,6 +184,14 @@ class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
             return function
 
         return add
+
+
+def _open_and_empty(op: Value) -> Value:
+    """A constant has no open dimensions, so it is one that is broadcast along those."""
+    if op.prim is PRIMITIVES["broadcast"] and op.operands[0].is_constant:
+        return op
+    shape = [1 if isinstance(size, Size) else size for size in op.shape]
+    return PRIMITIVES["broadcast"](constant(np.zeros(shape, op.dtype)), shape=op.shape)
 
 
 def _empty(value: Value) -> Value:

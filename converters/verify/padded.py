@@ -12,6 +12,7 @@ from converters.engines.engine import Run
 from converters.engines.isolation import EngineError
 from converters.engines.padding import by_name, failed_check, padded_inputs
 from converters.engines.reference import Arrays
+from converters.importers.dimensions import with_totals
 from converters.ir import Array, Graph
 from converters.ir.types import is_integer
 from converters.passes.padding.interface import OpenGraph
@@ -44,15 +45,16 @@ def _sizes_to_run(opened: OpenGraph, padding: Padding) -> Iterator[Sizes]:
     """Each tier is code of its own, so each gets a size."""
     ranges = {name: limits for name, limits in opened.symbols.ranges.items() if name not in opened.measures}
     constraints = [x for x in opened.symbols.constraints if opened.measures.keys().isdisjoint(x.slack.names)]
+    greatest = {name: most for name, (_, most) in ranges.items()}
 
     def allowed(start: Sizes, step: int) -> Iterator[Sizes]:
         for distance in range(_MOST_STEPS):
             sizes = {name: int(np.clip(size + distance * step, *ranges[name])) for name, size in start.items()}
+            sizes = with_totals(sizes, greatest)
             if all(constraint.holds_at(sizes) for constraint in constraints):
                 yield sizes
                 return
 
-    greatest = {name: most for name, (_, most) in ranges.items()}
     for tier in [tier for tier in padding.tiers if tier.keys() <= ranges.keys()] or [greatest]:
         yield from allowed({name: size * 3 // 4 | 1 for name, size in (greatest | tier).items()}, -1)
     yield from allowed({name: least for name, (least, _) in ranges.items()}, 1)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from converters.diagnostics import Code, ConversionError, warning
 from converters.engines.reference import Arrays
+from converters.importers.dimensions import with_totals
 from converters.ir import TensorType
-from converters.ir.symbols import Symbols, size_at
+from converters.ir.symbols import Size, Symbols, size_at
 from converters.verify.findings import never_ran
 from converters.verify.interface import with_shapes_of
 from converters.verify.verification import Check, Verdict
@@ -28,7 +29,8 @@ def _other_sizes(symbols: Symbols, first: Sizes) -> Iterator[Sizes]:
     seen = [first]
     empty = [{name: symbols.ranges[name][0] and x for name, x in sizes.items()} for sizes in least]  # As a cache is.
     for candidates in (empty + least, itertools.chain(odd, scaled, nudged, single)):
-        if found := next((x for x in candidates if x not in seen and symbols.allow(x)), None):
+        fitting = (with_totals(x, {}) for x in candidates)
+        if found := next((x for x in fitting if x not in seen and symbols.allow(x)), None):
             seen.append(found)
             yield found
 
@@ -58,14 +60,21 @@ def _badness(verdict: Verdict) -> tuple[int, float]:
 
 def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
     """Gives the run that fared worst, with the diagnostics of all."""
-    first = dict(symbols.examples)
+    first = with_totals(symbols.examples, {})
     for name, sample in check.samples[0].items() if check.samples else ():
         given = dict(zip(check.imported.inputs[name].shape, sample.shape, strict=True))
         first |= {x: given[size] for x in first if (size := symbols.size(x, 0)) in given}
     all_sizes = [first, *_other_sizes(symbols, first)]
     verdicts, diagnostics = [], []
+    leading = [x.shape[0].label for x in check.imported.inputs.values() if x.shape and isinstance(x.shape[0], Size)]
     for sizes in all_sizes:
-        verdicts.append(_check_at(check, sizes, check.samples if sizes is first else None).run())
+        samples = check.samples if sizes is first else None
+        verdict = _check_at(check, sizes, samples).run()
+        alone = sizes | {name: 1 for name in leading if name in sizes}
+        if verdict.verification.status == "unavailable" and not samples and alone != sizes and symbols.allow(alone):
+            sizes |= alone  # ONNX Runtime's attention continues a prompt only for a batch of one.
+            verdict = _check_at(check, sizes, None).run()
+        verdicts.append(verdict)
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         own = (x for x in verdicts[-1].diagnostics if x.code != Code.UNEXERCISED)
         diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in own]

@@ -112,13 +112,17 @@ def run_case(case, target, folder, **options):
     return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")
 
 
-def run_case_with_open_dimensions(case, folder):
+def run_case_with_open_dimensions(case, folder, are_bounded=False):
     """Equal sizes get one name. Verification then runs the artifact at the stored size and at others."""
     (model := onnx.ModelProto()).CopyFrom(case.model)
+    bounds = {}
     for info in model.graph.input:
         for dim in info.type.tensor_type.shape.dim if info.name in case.inputs else ():
             if dim.dim_value > 1:
-                dim.dim_param = f"n{dim.dim_value}"
+                bounds[name := f"n{dim.dim_value}"] = dim.dim_value + 2
+                dim.dim_param = name
     for info in model.graph.output:
         info.type.tensor_type.ClearField("shape")
+    if are_bounded:
+        return run_case(replace(case, model=model), "tosa", folder, max_dims=bounds)
     return run_case(replace(case, model=model), "stablehlo", folder, dynamic=True)

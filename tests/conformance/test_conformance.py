@@ -41,8 +41,10 @@ def test_no_case_is_wrong_on_qnn(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_case_is_wrong_with_open_dimensions(tmp_path):
-    outcomes = {case.name: run_case_with_open_dimensions(case, tmp_path) for case in list(spread("open"))[::5]}
+@pytest.mark.parametrize("are_bounded", [False, True])
+def test_no_case_is_wrong_with_open_dimensions(are_bounded, tmp_path):
+    cases = list(spread("open"))[are_bounded::5]
+    outcomes = {case.name: run_case_with_open_dimensions(case, tmp_path, are_bounded) for case in cases}
     assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}
     assert sum(outcome == "passed" for outcome, _ in outcomes.values()) > 0.8 * len(outcomes)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from converters.diagnostics import ConversionError, Diagnostic, NodeError
 from converters.engines.onnx.runtimes import references_for
@@ -33,7 +33,7 @@ _FORMS: dict[QuantizationForm, tuple[str, ...]] = {
     "qoperator": ("QLinear", "QGemm"),
     "dynamic": ("DynamicQuantize",),
     "integer": ("ConvInteger", "MatMulInteger"),
-    "weights": ("DequantizeLinear", "MatMulNBits"),
+    "weights": ("DequantizeLinear", "MatMulNBits", "GatherBlockQuantized"),
 }
 
 
@@ -92,8 +92,13 @@ class OnnxSource(LayeredSource, FileSource):
         return references_for(self.onnx_file.edited(partial(take_noise, draws=draws)), self._model, self.has_bfloat16)
 
     def may_be_empty(self, input: str) -> bool:
-        readers = {node.op for node in self.nodes if input in node.reads} - {"Shape"}
-        return bool(readers) and all(op == "Concat" or op.endswith("Attention") for op in readers)
+        def appends(node: NodeProto) -> bool:
+            if node.op_type == "Concat":
+                return input != node.input[-1]
+            return node.op_type.endswith("Attention") and input not in node.input[:3]
+
+        readers = [x for x in self._model.graph.node if input in names_read_by(x) and x.op_type != "Shape"]
+        return bool(readers) and all(map(appends, readers))
 
     def quantization_forms(self) -> list[QuantizationForm]:
         names = [name.removeprefix("com.microsoft.") for name in self.operators]

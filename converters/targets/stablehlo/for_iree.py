@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Shape, TensorType, Value, ops
 from converters.ir.symbols import Dim, is_symbolic
@@ -75,7 +77,21 @@ class _Places:
     def combined(self, name: str, a: Ref, b: Ref) -> Ref:
         return self._out.op(name, [a, b], self._type)
 
+    def _column(self, x: Ref) -> Ref:
+        out = self._out
+        length = out.op(
+            "reshape", [out.op("get_dimension_size", [x], _SCALAR, dimension="0 : i64")], TensorType(I32, (1,))
+        )
+        shape = out.op(
+            "concatenate", [length, out.constant(np.ones(1, I32))], TensorType(I32, (2,)), dimension="0 : i64"
+        )
+        hints = {"known_expanding_dimensions": int_array([]), "known_nonexpanding_dimensions": int_array([0])}
+        type = x.type.replace("x", "x1x", 1)
+        return out.op("dynamic_broadcast_in_dim", [x, shape], type, broadcast_dimensions=int_array([0]), **hints)
+
     def gathered(self, x: Ref, coordinates: Sequence[Ref], type: TensorType) -> Ref:
+        if len(coordinates) == 1:  # IREE would reshape such indices, so the vector becomes a column.
+            x, coordinates = self._column(x), [*coordinates, self.size(0)]
         rank, axes = len(self._shape), list(range(len(coordinates)))
         joined = TensorType(I32, (*self._shape, len(axes)))
         indices = self._out.op("concatenate", coordinates, joined, dimension=f"{rank} : i64")
@@ -135,7 +151,7 @@ class IreeEmitter(OpenShapeEmitter):
     def emit(self, op: Value) -> None:
         if op.prim is ops.gather and is_symbolic(op.operands[0].shape):
             self.refs[op] = self._taken(op, op.attrs["axis"])
-        elif op.prim is ops.pad and is_symbolic(op.attrs["pads"]):
+        elif op.prim is ops.pad and is_symbolic(op.shape):  # Even a plain one, after a product, may not compile.
             self.refs[op] = self._padded(op)
         else:
             super().emit(op)

@@ -144,9 +144,17 @@ def n_bit_weights(net, data):
     ]
 
 
+def block_embedding(net, data):
+    bits, block, blocks = data.draw(st.sampled_from([4, 8])), 16, data.draw(st.integers(2, 3))
+    table, scales = integers(np.uint8, 7, blocks * block * bits // 8), floats(7, blocks)
+    zeros = maybe(data, integers(np.uint8, 7, -(-blocks * bits // 8), seed=1))
+    indices = net.feed(np.array([[6, 0, -2], [3, 3, 1]]))
+    return [net.GatherBlockQuantized(table, indices, scales, zeros, bits=bits, block_size=block, **MS)]
+
+
 BUILDERS = [
     *(attention, multi_head_attention, group_query_attention, rotary_embedding),
-    *(normalizations, activations_and_products, n_bit_weights),
+    *(normalizations, activations_and_products, n_bit_weights, block_embedding),
 ]
 
 

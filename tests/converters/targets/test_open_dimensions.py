@@ -113,10 +113,11 @@ def test_a_node_that_needs_a_number_names_the_dimension_to_bind(tmp_path):
     assert_verified(convert(model, tmp_path, dims={"length": 5}))
 
 
-def test_an_empty_result_fixes_its_other_dimensions(tmp_path):
+def test_an_empty_result_keeps_its_other_dimensions_open(tmp_path):
     net = Net()
     model = net.save(tmp_path / "m.onnx", net.Slice(net.input("x", ["n", 3]), [0], [0], [1]))
-    assert convert(model, tmp_path, verify=False).constraints == ["n == 2"]
+    assert_verified(report := convert(model, tmp_path))
+    assert (report.constraints, len(report.verification.sizes)) == ([], 3)
 
 
 def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch):
@@ -142,7 +143,25 @@ def test_iree_compiles_open_dimensions(tmp_path):
     x = net.Conv(net.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), floats(4, 1, 3, 3), pads=[1] * 4, group=4)
     x = net.Pad(net.Resize(x, "", np.float32([1, 1, 2, 2])), net.Shape(x), np.float32(1), [2, 3])
     rows = net.Transpose(net.Reshape(x, [0, 4, -1]), perm=[0, 2, 1])
-    model = net.save(tmp_path / "m.onnx", net.MatMul(rows, floats(4, 5)))
+    flat = net.Reshape(net.MatMul(rows, floats(4, 5)), [-1])
+    model = net.save(tmp_path / "m.onnx", net.Reshape(net.Relu(flat), [5, -1]))
     assert_verified(converters.convert(model, "stablehlo", tmp_path, dynamic=True, for_iree=True))
     actual = run_on_iree(tmp_path / "model.stablehlo.mlir", "stablehlo", image := floats(3, 4, 10, 7))
     np.testing.assert_allclose(actual, *onnx_runtime(model, {"x": image}).values(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_decoder_with_a_cache_keeps_every_dimension_open(tmp_path):
+    net, cache = Net(), ["batch", 1, "past_length", 16]
+    mask = net.input("attention_mask", ["batch", "total_length"], np.int64)
+    last = net.Cast(net.Sub(net.ReduceSum(mask, [1]), [1]), to=6)
+    total = net.Cast(net.Gather(net.Shape(mask), np.int64(1)), to=6)
+    packed, past = net.input("x", ["batch", "length", 64]), [net.input(name, cache) for name in ("keys", "values")]
+    heads = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "domain": "com.microsoft", "outputs": 3}
+    outputs = net.GroupQueryAttention(
+        packed, "", "", *past, last, total, floats(300, 8), floats(300, 8, seed=1), **heads
+    )
+    report = convert(model := net.save(tmp_path / "m.onnx", *outputs), tmp_path)
+    assert_verified(report)
+    assert (report.constraints, min(x["past_length"] for x in report.verification.sizes)) == ([], 0)
+    bounds = {"batch": 2, "length": 4, "past_length": 9, "total_length": 10}
+    assert_verified(converters.convert(model, "tosa", tmp_path, max_dims=bounds))

@@ -202,3 +202,39 @@ def matmul_n_bits(
     weights = (steps.astype(scales.dtype) - zeros.reshape(by_block).astype(scales.dtype)) * scales
     matrix = weights.reshape((N, product_of(weights.shape[1:])))[:, :K].transpose((1, 0))
     return plus(ops.batched_matmul(a, matrix), bias)
+
+
+@onnx_op("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    """An embedding. Only the rows that are taken are unpacked."""
+    one_of("bits", bits, 2, 4, 8)
+    if (table.rank, scales.rank) != (2, 2) or axis_in(gather_axis, 2) != 0 or axis_in(quantize_axis, 2) != 1:
+        raise NodeError("only the rows of a matrix with blocks along them can be taken", "Quantize it along axis 1.")
+    stored, blocks, each = table.static_shape[1], scales.static_shape[1], 8 // bits
+    is_packed = table.dtype == U8 and ceil_divide(stored * each, block_size) == blocks
+    if is_packed and each > 1 and ceil_divide(stored, block_size) == blocks:  # uint4 is read as uint8 too.
+        raise NodeError("rows of a single block are not supported", "Quantize it in smaller blocks.")
+    width = stored * each if is_packed else stored
+
+    def steps_of(matrix: Value) -> Value:
+        rows = gather(matrix, indices)
+        if is_packed:
+            fields = (rows.reshape((*rows.shape, 1)) >> constant(range(0, 8, bits), U8)) & ((1 << bits) - 1)
+            rows = fields.reshape((*indices.shape, matrix.shape[1] * each))
+        return rows.astype(scales.dtype)
+
+    def spread(by_block: Value) -> Value:
+        return ops.gather(by_block, constant(np.arange(width) // block_size, I32), axis=indices.rank)
+
+    centered = steps_of(table) - (spread(steps_of(zeros)) if zeros is not None else 2 ** (bits - 1) * is_packed)
+    return centered * spread(gather(scales, indices))
