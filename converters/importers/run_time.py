@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from converters.diagnostics import Code, Diagnostic, NodeError
 from converters.ir import Origin, Shape, TensorType, Value, ops, parameter
-from converters.ir.builder import current_builder
+from converters.ir.builder import OPAQUE, current_builder
+from converters.ir.graph import in_order
 from converters.ir.symbols import LARGEST, Dim, Symbols
 from converters.ir.types import I32
 from converters.passes.padding.interface import Measure, unused_name
@@ -71,10 +72,12 @@ def measured(count: Value, most: int | None = None) -> Dim:
         if not bounds:
             hint = f"Give the most that it may be: --option 'max_dims={{\"{origin.node}\": N}}'."
             refusal = NodeError("its length depends on data, and has no bound", hint, Code.UNBOUND_DIMENSION)
-            run_time.refusals.append(origin.blame(refusal))
+            if not any(x.prim is OPAQUE for x in in_order([count])):  # After a refused node, it may only seem so.
+                run_time.refusals.append(origin.blame(refusal))
             bounds = [_STAND_IN_BOUND]
         name = unused_name(origin.node, run_time.symbols.examples)
         run_time.measures[name] = Measure(count, origin)
+        run_time.symbols.measured.add(name)
     return run_time.symbols.size(name, example=min(bounds, default=0), least=0, most=min(bounds, default=0))
 
 

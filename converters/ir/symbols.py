@@ -34,7 +34,9 @@ class NeedsStaticShape(NodeError):
 
     def __init__(self, size: Size) -> None:
         flags = " ".join(f"--dim {name}=N" for name in size.names)
-        super().__init__(f"it needs the size {size} as a number", f"Bind it: {flags}.", Code.UNBOUND_DIMENSION)
+        cut = 'The data decides it. Cut the model before this node with the option "cut_outputs".'
+        hint = f"Bind it: {flags}." if size.symbols.measured.isdisjoint(size.names) else cut
+        super().__init__(f"it needs the size {size} as a number", hint, Code.UNBOUND_DIMENSION)
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Symbols:
     assumed: dict[Constraint, None] = field(default_factory=dict)
     keeps_choices: bool = False  # The lesser or greater of two sizes is then a formula, and needs no constraint.
     declared: dict[str, tuple[int, int]] = field(default_factory=dict)  # The ranges before any guard.
+    measured: set[str] = field(default_factory=set)  # Those that the data decides.
     on_equality: Callable[[Constraint], object] = lambda _: None
 
     def size(self, name: str, example: int, least: int = 1, most: int = LARGEST) -> Size:

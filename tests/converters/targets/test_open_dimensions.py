@@ -107,7 +107,7 @@ def test_options_bind_some_dimensions_and_names_stay_text(tmp_path):
 
 def test_a_node_that_needs_a_number_names_the_dimension_to_bind(tmp_path):
     net = Net()
-    y = net.Pad(net.input("x", ["n", "length"]), [0, 1, 0, 1], mode="reflect", name="edge")
+    y = net.Resize(net.input("x", ["n", "length"]), "", np.float32([1, 1.5]), name="edge")
     (found,) = convert(model := net.save(tmp_path / "m.onnx", y), tmp_path).errors
     assert (found.node, found.code, found.hint) == ("edge", "unbound_dimension", "Bind it: --dim length=N.")
     assert_verified(convert(model, tmp_path, dims={"length": 5}))

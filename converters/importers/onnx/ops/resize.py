@@ -17,6 +17,7 @@ from converters.importers.operands import axes_in, dims, known, one_of
 from converters.ir import Value, constant, ops
 from converters.ir.symbols import (
     Dim,
+    Size,
     is_symbolic,
     static,
 )
@@ -108,4 +109,10 @@ def _targets(lengths: list[Dim], scales: Value | None, sizes: Value | None, poli
 
 
 def _scaled(length: Dim, factor: np.float32) -> Dim:
-    return length * int(factor) if factor % 1 == 0 else int(factor * np.float32(static(length)))
+    if factor % 1 == 0:
+        return length * int(factor)
+    divisor = round(1 / float(factor))
+    is_exact = factor == np.float32(1 / max(divisor, 1)) and float(factor) * divisor >= 1  # Or the size may fall short.
+    if isinstance(length, Size) and is_exact and length // divisor * divisor == length:
+        return length // divisor
+    return int(factor * np.float32(static(length)))

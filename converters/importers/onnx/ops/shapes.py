@@ -13,6 +13,8 @@ from converters.importers.run_time import measured
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
 from converters.ir.symbols import (
+    Dim,
+    Size,
     guard_at_least,
     guard_equal,
     guard_greater,
@@ -23,7 +25,7 @@ from converters.ir.symbols import (
     static,
     sum_of,
 )
-from converters.ir.types import F32, F64, I64, TensorType, ceil_divide, is_float, require
+from converters.ir.types import F32, F64, I32, I64, TensorType, ceil_divide, is_float, require
 
 
 @onnx_op("Constant")
@@ -209,6 +211,19 @@ def space_to_depth(x: Value, *, blocksize: int) -> Value:
     return blocks.transpose((0, 3, 5, 1, 2, 4)).reshape((n, -1, h // blocksize, w // blocksize))
 
 
+def _sources_of_padding(length: Dim, added: tuple[int, int], mode: str) -> Value:
+    if not isinstance(length, Size):
+        check_constant_size(TensorType(I64, (length + sum(added),)))
+        return constant(np.pad(np.arange(length), added, mode))  # type: ignore[call-overload]
+    place, last = ops.iota((length + sum(added),), 0) - added[0], constant(length - 1, I32)
+    if mode == "edge":
+        return ops.minimum(ops.maximum(place, 0), last)
+    require(guard_at_least(length, max(added) + (mode == "reflect")), "along an open axis, it must not repeat itself")
+    if mode == "reflect":
+        return last - abs(last - abs(place))
+    return ops.remainder(place + last + 1, last + 1)
+
+
 @onnx_op("Pad")
 def pad_by_attributes(x: Value, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Value:
     return pad(x, constant(pads, I64), constant(value, x.dtype), mode=mode)
@@ -230,10 +245,7 @@ def pad(
             added = max(static(before), 0), max(static(after), 0)
             if added == (0, 0):
                 continue
-            length = static(x.shape[axis])
-            check_constant_size(TensorType(I64, (length + sum(added),)))
-            indices = np.pad(np.arange(length), added, mode)  # type: ignore[call-overload]
-            x = ops.gather(x, constant(indices), axis=axis)
+            x = ops.gather(x, _sources_of_padding(x.shape[axis], added, mode), axis=axis)
         return x
     if value is None or value.size == 0 or value.is_constant:
         return ops.pad_or_crop(x, pairs, value.array.item() if value is not None and value.size else 0)
