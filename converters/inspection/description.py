@@ -6,7 +6,7 @@ from converters.diagnostics import Diagnostic
 from converters.report import QuantizationForm
 
 DESCRIPTION_NAME = "description.json"
-READING_OPTIONS = {"archive_member", "cut_inputs", "cut_outputs", "dims", "fixed_inputs", "input_shapes"}
+READING_OPTIONS = {"archive_member", "cut_inputs", "cut_outputs", "dims", "fixed_inputs", "input_shapes", "max_dims"}
 
 
 class DescribedInput(BaseModel):

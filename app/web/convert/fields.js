@@ -54,18 +54,20 @@ function neededSizes(model, shapes) {
   };
 }
 
-// `fallback` says what becomes of a size that is left blank, if something gives it one.
-export function SizeFields({ model, query, fallback }) {
+// `fallback` says what becomes of a size that is left blank, if something gives it one. `bounds` is the option max_dims.
+export function SizeFields({ model, query, fallback, bounds }) {
   const [dims, shapes] = [textsOf(query, "dims"), textsOf(query, "input_shapes")];
   const needed = neededSizes(model, shapes);
+  const isBounded = (name) => Object.hasOwn(bounds ?? {}, name);
 
   function field(scope, name, label, isNeeded, attributes) {
     const id = fieldKey(scope, name);
     const onInput = (event) => amend({ [id]: event.target.value });
-    const help = fallback ?? (isNeeded ? "Needed." : "Optional: a batch is 1 unless you say otherwise.");
+    const blank = isBounded(name) ? "Blank: any size up to its bound." : fallback;
+    const help = blank ?? (isNeeded ? "Needed." : "Optional: a batch is 1 unless you say otherwise.");
     return html`
       <label for=${id}>${label}</label>
-      <span><input id=${id} required=${isNeeded && !fallback} value=${query[id] ?? ""} onInput=${onInput} ...${attributes} /></span>
+      <span><input id=${id} required=${isNeeded && !blank} value=${query[id] ?? ""} onInput=${onInput} ...${attributes} /></span>
       <span class="faint">${!query[id] && help}</span>`;
   }
 

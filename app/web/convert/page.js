@@ -115,7 +115,7 @@ function Form({ query, targets }) {
   return html`
     <form onSubmit=${convert.run}>
       <${Section} title=${query.name ?? "The model"}>
-        ${model && html`<${ModelFacts} model=${model} /><${SizeFields} model=${model} query=${query} fallback=${sizeFallback(query, chosen, own)} />`}
+        ${model && html`<${ModelFacts} model=${model} /><${SizeFields} bounds=${common.max_dims} model=${model} query=${query} fallback=${sizeFallback(query, chosen, own)} />`}
         <${InspectionState} inspection=${inspection} />
       <//>
       ${settings}

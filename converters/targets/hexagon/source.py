@@ -149,7 +149,7 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
             *_functions(program.steps),
             *_dispatchers(program),
             (FIXED_CODE / "entry.c").read_text(),
-            tables.macros() + pasted(FIXED_CODE, "entry_sized.c") if tables else "",
+            *([tables.macros(), pasted(FIXED_CODE, "entry_sized.c")] if tables else []),
         ]
     )
 

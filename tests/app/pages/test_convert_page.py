@@ -97,6 +97,15 @@ def test_a_dimension_is_needed_unless_it_stays_open(page, server, tmp_path):
     assert shown_job(page, server)["report"]["inputs"][0]["symbolic_shape"] == ["batch", 3, "side", "side"]
 
 
+def test_a_bounded_dimension_needs_no_size(page, server, tmp_path):
+    page.goto(server.url)
+    choose(page, classifier(tmp_path / "m.onnx"))
+    tick(page, "stablehlo")
+    field(page, "max_dims").fill('{"side": 12}')
+    button(page, "Convert").click()
+    assert shown_job(page, server)["report"]["inputs"][0]["padded_shape"] == [1, 3, "side", "side"]
+
+
 def test_a_guess_that_does_not_fit_is_no_refusal(page, server, tmp_path):
     net = Net()
     y = net.Gemm(net.Flatten(net.input("image", [1, 1, "height", "width"])), floats(28 * 28, 10))

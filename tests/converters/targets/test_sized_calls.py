@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import converters
-from tests.support.checks import onnx_runtime
+from tests.support.checks import assert_verified, onnx_runtime
 from tests.support.hexagon import STRICT
 from tests.support.models import Net, floats
+from tests.support.opencl import assert_right, benchmark, build
 
 pytestmark = pytest.mark.slow
 
@@ -81,3 +82,13 @@ def test_true_shapes_go_in_and_come_out(target, source, run, bad_size, fastrpc, 
     if run != ON_THE_DSP:
         assert b"size 1 is 8, and must be from 1 to 7" in too_long.stderr
         assert b"needs a size of 15, and its bound is 12" in too_many.stderr
+
+
+@pytest.mark.parametrize(("target", "host_code"), [("adreno", "model.c"), ("hexagon", "host.c")])
+def test_the_benchmark_checks_a_padded_sample(target, host_code, fastrpc, tmp_path):
+    net = Net()
+    x = net.input("x", ["n", 3])
+    model = net.save(tmp_path / "m.onnx", net.Exp(x), net.NonZero(net.Relu(net.RandomNormalLike(x))))
+    assert_verified(converters.convert(model, target, tmp_path, max_dims={"n": 6}, inputs={"x": floats(4, 3)}))
+    build(tmp_path, host_code)
+    assert_right(benchmark(tmp_path, **fastrpc))
