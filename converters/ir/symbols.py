@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from converters.ir.graph import Origin
 
 LARGEST = 2**31 - 1
+_MOST_CHOICES = 3  # In one formula. Each doubles the time of a proof.
+_MOST_SHIFT = 1 << 20  # That makes both sides of a choice positive. With more, formulas could overflow.
 _MOST_TRIED = 4096  # Up to so many combinations of sizes, a constraint is tried on all.
 
 
@@ -169,6 +171,13 @@ class Size:
         )
 
     @property
+    def choices(self) -> int:
+        """How often its formula has a lesser of two."""
+        atoms = [atom for term in self.terms for atom in term if not isinstance(atom, str)]
+        inner = sum(x.choices for atom in atoms for x in atom.parts if isinstance(x, Size))
+        return inner + sum(isinstance(atom, Least) for atom in atoms)
+
+    @property
     def is_linear(self) -> bool:
         return all(len(term) <= 1 and all(isinstance(atom, str) for atom in term) for term in self.terms)
 
@@ -292,10 +301,10 @@ class Size:
 
     def bounds(self, ranges: Ranges | None = None) -> tuple[int, int]:
         ranges = ranges or self.symbols.ranges
-        ends = [
-            sorted(n * math.prod(self._range(x, ranges)[side] for x in term) for side in (0, 1))
-            for term, n in self.terms.items()
-        ]
+        ends = []
+        for term, n in self.terms.items():
+            factors = [self._range(x, ranges) for x in term]
+            ends.append(sorted(n * math.prod(factor[side] for factor in factors) for side in (0, 1)))
         return sum(low for low, _ in ends), sum(high for _, high in ends)
 
     def is_surely_not_negative(self) -> bool:
@@ -325,7 +334,7 @@ class Size:
 
     def _holds_for_either_choice(self) -> bool:
         """A lesser of two is one of them, and no more than the other."""
-        for term, n in self.terms.items():
+        for term, n in self.terms.items() if self.choices <= 2 * _MOST_CHOICES else ():
             if len(term) == 1 and isinstance(choice := term[0], Least):
                 cases = [self - self.like({term: n}) + part * n for part in choice.parts]
                 return (any if n < 0 else all)(
@@ -430,7 +439,11 @@ def _open_choice(a: Dim, b: Dim) -> Dim | None:
         return None
     if proved_at_least(a, b) or proved_at_least(b, a):
         return b if proved_at_least(a, b) else a
+    if sum(x.choices for x in (a, b) if isinstance(x, Size)) >= _MOST_CHOICES:
+        return None
     floor = min(0, *(x.bounds()[0] if isinstance(x, Size) else x for x in (a, b)))
+    if floor < -_MOST_SHIFT:
+        return None
     first, second = sorted((a - floor, b - floor), key=str)
     return difference.like({(Least((first, second)),): 1}) + floor
 

@@ -101,7 +101,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
 def test_doctor_runs_every_engine(has_emulator):
     done = lowerdeck("doctor", env=os.environ | ({} if has_emulator else {"PATH": os.devnull}))
     verdicts = dict(line.split()[:2] for line in done.stdout.splitlines() if not line.startswith(" "))
-    assert verdicts == dict.fromkeys([*ALL_TARGETS, "hexagon/qnn", "confinement"], "ok") | {
+    assert verdicts == dict.fromkeys([*ALL_TARGETS, "hexagon/qnn", "adreno/mesa", "confinement"], "ok") | {
         "hexagon": "ok" if has_emulator else "missing"
     }
     assert (done.returncode, "apt-get install qemu-user" in done.stdout) == (0, not has_emulator)

@@ -202,3 +202,12 @@ def test_masks_and_counts_that_were_rounded_get_no_noise():
     perturbation = Perturbation(graph, {"x": floats(6)}, default_tolerance([F32]), in_half=False, float_noise=True)
     *_, (leeways, _) = perturbation.leeways(3)
     assert leeways["frames"].low == leeways["frames"].high
+
+
+def test_many_clamped_sizes_in_a_row(tmp_path):
+    """Each is a choice within the one before, and a proof doubles in time with each."""
+    net = Net()
+    x = net.input("x", ["n"])
+    for end in range(60, 20, -1):
+        x = net.Pad(net.Slice(x, [2], [end]), [0, 1])
+    converted(net, [x], "tosa", tmp_path, max_dims={"n": 64})

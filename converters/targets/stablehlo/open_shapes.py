@@ -9,7 +9,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Graph, Shape, TensorType, Value, ops
 from converters.ir.builder import DIMENSIONS
-from converters.ir.symbols import Atom, Constraint, Least, Size, is_symbolic
+from converters.ir.symbols import Atom, Constraint, Least, Size, is_symbolic, proved_at_least
 from converters.ir.types import BOOL, I32, I64
 from converters.targets.stablehlo.emitter import Emitter, gather_numbers
 
@@ -122,7 +122,13 @@ class OpenShapeEmitter(Emitter):
     def sliced(self, x: Value | Ref, type: TensorType, starts: Shape, limits: Shape, strides: Shape) -> Ref:
         if not is_symbolic((starts, limits, strides)):
             return super().sliced(x, type, starts, limits, strides)
-        return self.op("real_dynamic_slice", [x, *map(self.sizes, (starts, limits, strides))], type)
+        first, last, steps = map(self.sizes, (starts, limits, strides))
+        if isinstance(x, Value) and not all(proved_at_least(size, 1) for size in type.shape):
+            # Where it is empty, its ends may be anywhere, and StableHLO wants them in order and in range.
+            lengths, zeros = self.sizes(x.shape), self.sizes([0] * x.rank)
+            first = self.op("minimum", [self.op("maximum", [first, zeros], first.type), lengths], first.type)
+            last = self.op("minimum", [self.op("maximum", [last, first], first.type), lengths], first.type)
+        return self.op("real_dynamic_slice", [x, first, last, steps], type)
 
     def emit(self, op: Value) -> None:
         x = op.operands[0] if op.operands else op

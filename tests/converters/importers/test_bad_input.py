@@ -89,15 +89,15 @@ def test_every_node_at_fault_is_named_at_once(tmp_path):
     x = net.input("x", [1, 1, 9000, 4])
     custom = net.Mystery(net.Relu(x), name="first", domain="acme")
     after_unknown = net.Multinomial(net.Relu(custom), name="second")
-    random = net.Multinomial(x, name="third")
-    too_wide = net.Conv(random, floats(1, 1, 8500, 1), name="fourth")  # Imports, but exceeds TOSA's level.
+    pooled = net.MaxRoiPool(x, floats(1, 5), pooled_shape=[9000, 4], name="third")
+    too_wide = net.Conv(pooled, floats(1, 1, 8500, 1), name="fourth")  # Imports, but exceeds TOSA's level.
     dynamic = net.Reshape(x, net.input("shape", [2], np.int64), name="fifth")
     net.Multinomial(x, name="dead")
     report = converters.convert(net.save(tmp_path / "m.onnx", after_unknown, too_wide, dynamic), "tosa", tmp_path)
     assert [(found.node, found.op, found.code) for found in report.errors] == [
         ("first", "Mystery", "unsupported_operator"),
         ("second", "Multinomial", "unsupported_operator"),
-        ("third", "Multinomial", "unsupported_operator"),
+        ("third", "MaxRoiPool", "unsupported_operator"),
         ("fifth", "Reshape", "dynamic_operand"),
         ("fourth", "Conv", "not_legalizable"),
     ]

@@ -120,6 +120,15 @@ def test_an_empty_result_keeps_its_other_dimensions_open(tmp_path):
     assert (report.constraints, len(report.verification.sizes)) == ([], 3)
 
 
+@pytest.mark.parametrize(("start", "end", "step"), [(20, 4, -3), (5, 99, 2)])
+def test_a_slice_may_be_empty_at_some_sizes(start, end, step, tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Slice(net.input("x", [2, "n"]), [start], [end], [1], [step]))
+    assert_verified(convert(model, tmp_path))
+    for feeds in ({"x": floats(2, n)} for n in (1, 5, 6, 30)):
+        assert_same(converters.run(tmp_path, feeds), onnx_runtime(model, feeds))
+
+
 def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch):
     sizes = OpenShapeEmitter.sizes
 
