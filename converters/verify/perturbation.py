@@ -34,6 +34,7 @@ _EXACT = (*_ROUNDINGS, ops.negate, ops.abs_, ops.maximum, ops.minimum, ops.clamp
 _ROUNDED_ONCE = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.reciprocal, ops.remainder, ops.sqrt)
 _KEEP_WHOLE = (ops.add, ops.subtract, ops.multiply, ops.reduce, ops.cumulative, *_EXACT)
 _SMALL_WHOLE = 1 << 16  # Far enough below 2^24 that no partial sum of such numbers is rounded in float32.
+_SMALL_WHOLE_HALF = 1 << 8  # Likewise below 2^11.
 
 
 def _is_boundary(op: Value) -> bool:
@@ -68,7 +69,7 @@ class _Sensitivity:
                 self.determined.add(x)
 
         self.whole: set[Value] = set()  # Floats that are counts, such as a voice's durations once they are rounded.
-        for x in () if in_half else graph.all_ops:
+        for x in graph.all_ops:
             if x.dtype in (F32, F64) and not x.regions and self._is_whole(x):
                 self.whole.add(x)
 
@@ -137,7 +138,7 @@ class Perturbation:
 
     def _may_flip(self, op: Value) -> bool:
         varying = [x for x in op.operands if x not in self._sensitivity.determined]
-        if self._sensitivity.whole.issuperset(varying) and not self._quantized:
+        if self._sensitivity.whole.issuperset(varying) and not (self._quantized or self._in_half):
             return False
         return any(is_float(x.dtype) or x in self._quantized for x in varying)
 
@@ -230,10 +231,11 @@ class Perturbation:
         error = np.where(np.abs(wide) < 1, saturation_error(op), 0) if saturation_error(op) else 0
         noisy = wide + (unit * np.abs(wide) + error) * self._jitter(result.shape)
         noisy = np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)
-        if op not in self._sensitivity.whole or (is_sum and (np.abs(operands[0]) > _SMALL_WHOLE).any()):
+        small = _SMALL_WHOLE_HALF if self._in_half else _SMALL_WHOLE
+        if op not in self._sensitivity.whole or (is_sum and (np.abs(operands[0]) > small).any()):
             return noisy
         exact = evaluate(op, operands)
-        return np.where(np.abs(exact) > _SMALL_WHOLE, noisy, exact)
+        return np.where(np.abs(exact) > small, noisy, exact)
 
     def _with_flips(self, stored: Array) -> Array:
         """As many as the dither makes."""

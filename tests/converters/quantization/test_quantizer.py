@@ -430,7 +430,8 @@ def test_any_operator_is_quantized_or_left_in_float(tmp_path):
     for number, case in enumerate(random.Random(0).sample(cases, 40)):
         onnx.save(case.model, model := tmp_path / f"{case.name}.onnx")
         plain = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs)
-        if plain.status == "succeeded" and plain.verification.reference.startswith("ONNX Runtime"):
+        is_static = plain.status == "succeeded" and plain.padding is None  # The quantizer takes no run-time size.
+        if is_static and plain.verification.reference.startswith("ONNX Runtime"):
             mode = ("int8", "w8a16")[number % 2]
             report = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs, quantize=mode)
             assert codes(report) in ([], ["invalid_option"]), case.name  # That is: quantized already.
