@@ -13,7 +13,7 @@ from converters.ir.symbols import LARGEST, Dim, Symbols
 from converters.ir.types import I32
 from converters.passes.padding.interface import Measure, unused_name
 
-_CUT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
+CUT_BEFORE_IT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
 _STAND_IN_BOUND = 1024  # For a size that has none, so that the nodes after it are still looked at.
 
 
@@ -50,9 +50,9 @@ def importing_for(run_time: RunTime) -> Iterator[None]:
 
 def _run_time(reason: str) -> RunTime:
     if (run_time := _current.get()) is None:
-        raise NodeError(f'{reason}, which the option "quantize" can\'t take', _CUT)
+        raise NodeError(f'{reason}, which the option "quantize" can\'t take', CUT_BEFORE_IT)
     if current_builder().made is not None:
-        raise NodeError(f"{reason}, which is not supported inside a loop or a conditional", _CUT)
+        raise NodeError(f"{reason}, which is not supported inside a loop or a conditional", CUT_BEFORE_IT)
     return run_time
 
 
@@ -63,7 +63,7 @@ def measured(count: Value, most: int | None = None) -> Dim:
         return size
     run_time, origin = _run_time("its output shape depends on data"), current_builder().origins[0]
     if hint := run_time.instead_of_measuring:
-        raise NodeError("its output shape depends on data", f"{hint} Or: {_CUT}")
+        raise NodeError("its output shape depends on data", f"{hint} Or: {CUT_BEFORE_IT}")
     count = ops.clip(count.reshape(()), 0, LARGEST).astype(I32)
     run_time.asked_for.add(origin.node)
     bounds = [x for x in (most, run_time.max_dims.get(origin.node)) if x is not None and x < LARGEST]

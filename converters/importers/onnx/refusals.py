@@ -9,10 +9,9 @@ from converters.diagnostics import NodeError
 from converters.engines.onnx.runtimes import why_node_is_invalid
 from converters.formats.onnx.loading import subgraphs
 from converters.importers.onnx.schemas import find_schema
+from converters.importers.run_time import CUT_BEFORE_IT
 from converters.ir import Array, Value, ops
 from converters.ir.symbols import example_of
-
-_CUT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
 
 
 def refusal_for(domain: str, name: str, opset: int) -> NodeError:
@@ -23,7 +22,7 @@ def refusal_for(domain: str, name: str, opset: int) -> NodeError:
         return NodeError(f"ONNX opset {opset} has no such operator", "Check the model's opset and the node's domain.")
     if name == "Multinomial":
         return NodeError("this operator is not supported", "Draw with RandomUniform, or pass the draws in as an input.")
-    return NodeError("this operator is not supported", f"Express it with supported operators. Or: {_CUT}")
+    return NodeError("this operator is not supported", f"Express it with supported operators. Or: {CUT_BEFORE_IT}")
 
 
 def _example_array(value: Value) -> Array:

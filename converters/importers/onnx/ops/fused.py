@@ -168,10 +168,13 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
+def _fields(packed: Value, bits: int) -> Value:
+    """A byte for each field, along a new last axis, the low bits first."""
+    return (packed.reshape((*packed.shape, 1)) >> constant(range(0, 8, bits), U8)) & ((1 << bits) - 1)
+
+
 def _unpacked(packed: Value, bits: int, rows: int) -> Value:
-    """A byte for each field, the low bits first."""
-    fields = (packed.reshape((-1, 1)) >> constant(range(0, 8, bits), U8)) & ((1 << bits) - 1)
-    return fields.reshape((rows, -1))
+    return _fields(packed.reshape((-1,)), bits).reshape((rows, -1))
 
 
 @onnx_op("MatMulNBits", domain=MICROSOFT)
@@ -229,8 +232,7 @@ def gather_block_quantized(
     def steps_of(matrix: Value) -> Value:
         rows = gather(matrix, indices)
         if is_packed:
-            fields = (rows.reshape((*rows.shape, 1)) >> constant(range(0, 8, bits), U8)) & ((1 << bits) - 1)
-            rows = fields.reshape((*indices.shape, matrix.shape[1] * each))
+            rows = _fields(rows, bits).reshape((*indices.shape, matrix.shape[1] * each))
         return rows.astype(scales.dtype)
 
     def spread(by_block: Value) -> Value:
