@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from converters.ir import Array
     from converters.report import Report
 
-__all__ = ["__version__", "convert", "run"]
+__all__ = ["__version__", "convert", "generate", "run"]
 
 
 def convert(
@@ -37,6 +37,28 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
-    from converters.targets.bundles import open_bundle
+    from converters.generation import last_logits
+    from converters.targets.bundles import open_bundle, read_report
 
+    if read_report(Path(out)).language:
+        return last_logits(Path(out), dict(inputs))
     return open_bundle(Path(out)).run_as_the_source(inputs)
+
+
+def generate(
+    out: Path | str,
+    token_ids: Sequence[int],
+    max_new_tokens: int = 128,
+    *,
+    temperature: float = 0,
+    seed: int | None = None,
+    stop_tokens: Collection[int] | None = None,
+) -> list[int]:
+    """Continues a prompt with the language model in `out`, which `llm` made, and gives the new tokens.
+
+    It takes the likeliest token, unless there is a `temperature`. It ends early when the context is full, or with one
+    of `stop_tokens`, which by default are the model's own. It raises as `run` does.
+    """
+    from converters.generation import chooser, generated_tokens
+
+    return list(generated_tokens(Path(out), token_ids, max_new_tokens, chooser(temperature, seed), stop_tokens))

@@ -35,6 +35,8 @@ class Code(StrEnum):
     DEFAULTED_DIMENSION = "defaulted_dimension"
     PINNED_DIMENSION = "pinned_dimension"
     SIZE_OVERFLOW = "size_overflow"
+    NOT_A_DECODER = "not_a_decoder"
+    NO_TOKENIZER = "no_tokenizer"
     NARROWED_TYPE = "narrowed_type"
     INVALID_SCALE = "invalid_scale"
     QUANTIZED_THROUGH_FLOAT = "quantized_through_float"

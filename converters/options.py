@@ -38,6 +38,10 @@ Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if i
 Calibration = Literal["minmax", "percentile", "mse"]
 
 DEFAULT_MIN_SNR_DB = 25
+DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK = 2048, 32
+LANGUAGE_CONTROLS = "context_length", "prefill_chunk"
+_NOT_FOR_LANGUAGE = "input_shapes", "max_dims", "per_layer", "quantized_io"
+_NEED_CALIBRATION = "keep_16bit", "calibration", "bias_correction"
 QUANTIZER_CONTROLS = "min_snr_db", "keep_float", "keep_16bit", "calibration", "bias_correction"
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
@@ -74,6 +78,17 @@ class Options(BaseModel):
         description="Inputs that become constants, each with one value or with nested lists.",
         examples=[{"sample_rate": 16000}],
     )
+    llm: bool = Field(
+        False, description="Make a decoder with a key-value cache into a bundle that keeps it, and generates text."
+    )
+    context_length: Annotated[Length, Field(le=2**20)] | None = Field(
+        None,
+        description=f"With `llm`: the most tokens that the cache holds. By default {DEFAULT_CONTEXT}, or all that the "
+        "model has positions for.",
+    )
+    prefill_chunk: Annotated[Length, Field(le=1024)] | None = Field(
+        None, description=f"With `llm`: how many tokens of a prompt run at once. By default {DEFAULT_PREFILL_CHUNK}."
+    )
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
     tolerance: float | None = Field(
         None,
@@ -90,10 +105,11 @@ class Options(BaseModel):
         False,
         description="Drop the quantize and dequantize at the edges; the report gives their scales and zero points.",
     )
-    quantize: Literal["int8", "w8a16", "auto"] | None = Field(
+    quantize: Literal["int8", "w8a16", "w4", "auto"] | None = Field(
         None,
         description="Quantize a float model first, calibrated on the sample inputs. `w8a16` has 16-bit activations; "
-        "`auto` raises only the sensitive layers, until `min_snr_db` is met.",
+        "`auto` raises only the sensitive layers, until `min_snr_db` is met. `w4` only packs weights into 4 bits, and "
+        "needs no samples.",
     )
     min_snr_db: float | None = Field(
         None,
@@ -108,11 +124,27 @@ class Options(BaseModel):
     )
     bias_correction: bool = Field(True, description="With `quantize`: offset the mean error of rounded weights.")
 
+    def _changed(self, names: Iterable[str]) -> str | None:
+        """The first that does not have its default."""
+        defaults = type(self).model_fields
+        return next((x for x in names if getattr(self, x) != defaults[x].get_default(call_default_factory=True)), None)
+
+    @model_validator(mode="after")
+    def _fits_a_language_model(self) -> Self:
+        if not self.llm and (name := self._changed(LANGUAGE_CONTROLS)):
+            raise ValueError(f'Option "{name}" needs the option "llm"')
+        if self.llm and (name := self._changed(_NOT_FOR_LANGUAGE)):
+            raise ValueError(f'Option "llm" can\'t take "{name}"')
+        if self.llm and self.quantize not in (None, "w4"):
+            raise ValueError('Option "llm" takes only quantize=w4, since its activations stay float')
+        return self
+
     @model_validator(mode="after")
     def _controls_need_quantize(self) -> Self:
-        for name in () if self.quantize else QUANTIZER_CONTROLS:
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f'Option "{name}" needs the option "quantize"')
+        if not self.quantize and (name := self._changed(QUANTIZER_CONTROLS)):
+            raise ValueError(f'Option "{name}" needs the option "quantize"')
+        if self.quantize == "w4" and (name := self._changed(_NEED_CALIBRATION)):
+            raise ValueError(f'quantize=w4 leaves activations alone, so it can\'t take "{name}"')
         if self.quantize and self.max_dims:
             raise ValueError('Option "quantize" can\'t take "max_dims": quantize first, and convert that model')
         if both := sorted(self.dims.keys() & self.max_dims.keys()):

@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from converters.conversion.opening import Samples, open_model, open_quantized
+from converters.conversion.opening import Samples, conversion_of, open_model, open_quantized, samples_in
 from converters.conversion.recording import recording
-from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.engines.reference import Arrays
 from converters.explain.stage import explain
 from converters.importers.formats import unpacked
-from converters.importers.samples import split_samples
 from converters.options import Options
 from converters.report import Artifact, Report
 from converters.targets import find_target
+from converters.targets.compiler import Compiler
 from converters.targets.recorder import Progress, Recorder
 from converters.version import build_digest
 
@@ -46,22 +45,20 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
 
     samples: Sequence[Arrays] | None
     if options.quantize:
-        from converters.quantize.stage import quantize_source
-
         with recorder.stage("quantize"):
             recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256
-            samples = quantize_source(*open_model(path, options, inputs), compiler, recorder)
+            samples = _quantize(path, options, inputs, compiler, recorder)
     with recorder.stage("import"):
         if options.quantize:
             source, options = open_quantized(recorder.out, options)
             compiler = find_target(recorder.report.target).compiler(options)
         else:
             source, arrays = open_model(path, options, inputs)
-            samples = None if arrays is None else split_samples(source.inputs, arrays, options)
+            samples = samples_in(arrays, source, options)
             if references:
                 choice = options.model_dump(include=_CHOOSE_THE_MODEL)
                 source.references[0].keep_results(references, choice)
-        conversion = Conversion(source, compiler, recorder, samples)
+        conversion = conversion_of(source, path.parent, compiler, recorder, samples)
         conversion.read()
     try:
         conversion.compile()
@@ -71,3 +68,15 @@ def _convert(path: Path, options: Options, inputs: Samples, recorder: Recorder, 
         recorder.report.fail(*failure.diagnostics)
     explain(conversion)
     recorder.stop_on_errors()
+
+
+def _quantize(
+    path: Path, options: Options, inputs: Samples, compiler: Compiler[Any], recorder: Recorder
+) -> Sequence[Arrays] | None:
+    if options.quantize == "w4":
+        from converters.quantize.four_bits.stage import quantize_weights
+
+        return quantize_weights(*open_model(path, options, inputs), path.parent, compiler, recorder)
+    from converters.quantize.stage import quantize_source
+
+    return quantize_source(*open_model(path, options, inputs), compiler, recorder)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from converters.conversion.opening import Samples, open_model, open_quantized
+from converters.conversion.opening import Samples, conversion_of, open_model, open_quantized, samples_in
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, ConversionError, error, first_few, warning
@@ -13,7 +13,7 @@ from converters.engines.devices.connection import connection_to
 from converters.engines.devices.engine import DeviceEngine
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.formats import unpacked
-from converters.importers.samples import split_samples
+from converters.importers.source import Source
 from converters.options import Options
 from converters.report import Artifact, Report, TensorInfo, inside
 from converters.targets import find_target
@@ -89,16 +89,11 @@ def _read(
     source, arrays = open_model(path, options, inputs)
     if options.quantize:
         source, options = open_quantized(folder, options)
-    names = {one.name for one in source.inputs}
-    own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
-    if names != {info.name for info in own}:
-        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")
-    shapes = {info.name: info.shape for info in own if not (info.symbolic_shape or info.padded_shape)}
+    shapes = {} if options.llm else _stored_shapes(source, stored)
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)
     compiler.warm_up()
-    samples = None if arrays is None else split_samples(source.inputs, arrays, options)
-    conversion = Conversion(source, compiler, recorder, samples)
+    conversion = conversion_of(source, path.parent, compiler, recorder, samples_in(arrays, source, options))
     try:
         conversion.read()
     except ConversionError as failure:
@@ -106,6 +101,14 @@ def _read(
             raise _other_model(misfit.message) from None
         raise
     return conversion
+
+
+def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
+    names = {one.name for one in source.inputs}
+    own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
+    if names != {info.name for info in own}:
+        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")
+    return {info.name: info.shape for info in own if not (info.symbolic_shape or info.padded_shape)}
 
 
 def _require_origin(path: Path, folder: Path, stored: Report, report: Report) -> None:

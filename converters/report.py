@@ -11,6 +11,10 @@ from converters.version import __version__
 
 REPORT_NAME = "report.json"
 
+# A language model's entry points, and the tensors of one call.
+PREFILL, DECODE, RESET = "prefill", "decode", "reset"
+TOKEN_IDS, POSITION, COUNT, IS_PREFILL, LOGITS = "tokens", "position", "count", "is_prefill", "logits"
+
 QuantizationForm = Literal["qdq", "qoperator", "dynamic", "integer", "weights"]
 Explanation = Literal["boundary", "rounding", "precision", "quantization"]
 
@@ -52,6 +56,27 @@ class Padding(BaseModel):
     measured: list[OpenDimension]
     constraints: list[str]
     tiers: list[dict[str, int]] = Field([], description="The capacities that have code of their own.")
+
+
+class EntryCost(BaseModel):
+    """What one call of an entry point takes, on the targets that emit code."""
+
+    steps: int = Field(description="On Adreno, launches.")
+    bytes_moved: int | None = Field(None, description="With a full context.")
+    packets: int | None = Field(None, description="Under the emulator, at the longest context that was verified.")
+
+
+class LanguageModel(BaseModel):
+    """What the option `llm` made."""
+
+    context_length: int
+    prefill_chunk: int = Field(description="The most tokens in one call of prefill.")
+    vocabulary: int
+    cache_elements_per_token: int
+    token_input: str = Field(description="Its name in the source.")
+    logits_output: str = Field(description="Its name in the source.")
+    stop_tokens: list[int] = Field([], description="Those that end an answer, by the files beside the model.")
+    entries: dict[str, EntryCost] = {}
 
 
 class Tolerance(BaseModel):
@@ -114,6 +139,8 @@ class Verification(BaseModel):
     seconds: dict[str, float] = Field({}, description="For each part of the check. Some overlap.")
     inputs: Literal["given", "seeded"] | None = None
     samples: int = Field(0, description="How many were compared.")
+    prompt_tokens: int = Field(0, description="With `llm`: how many were given, in all prompts.")
+    decoded_tokens: int = Field(0, description="With `llm`: how many followed them, each with its logits compared.")
     layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
     unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")
     sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
@@ -178,7 +205,7 @@ class QuantizationLoss(LossFigures):
     parts: list[PartLoss] = Field([], description="If it joins the results of several nodes.")
 
 
-Precision = Literal["int8", "int16", "float"]
+Precision = Literal["int4", "int8", "int16", "float"]
 
 
 class QuantizedLayer(BaseModel):
@@ -230,6 +257,7 @@ class Kernel(BaseModel):
         description="The tuned kernel that it calls, or for a generic loop nest, `loops` or `hvx_loops`."
     )
     nodes: list[str]
+    entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
     multiply_adds: int
     packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
     packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
@@ -299,6 +327,7 @@ class Report(BaseModel):
     constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
     padding: Padding | None = None
     seed: str | None = Field(None, description="The input that the random operators draw from.")
+    language: LanguageModel | None = None
     extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
     verification: Verification = Verification()
     first_wrong: FirstWrong | None = None

@@ -100,6 +100,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--inputs", required=True, type=Path, metavar="IN.npz")
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
 
+    generate = commands.add_parser("generate", help="answer a prompt with a model that was converted with llm=true")
+    generate.add_argument("folder", type=Path, metavar="DIR")
+    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    generate.add_argument("--system", metavar="TEXT", help="instructions that come before the prompt")
+    generate.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
+    generate.add_argument("--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token")
+    generate.add_argument("--seed", type=_count, metavar="N", help="makes a run with a temperature repeat")
+
     verify = commands.add_parser(
         "verify",
         help="check a converted model against its source; DIR stays as it is",

@@ -2,14 +2,15 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from pydantic import ValidationError
 
 from app.cli import Exit, UsageError
 from app.text import printable
-from converters.diagnostics import Code, Diagnostic, by_cause, first_few
+from converters.diagnostics import Code, ConversionError, Diagnostic, by_cause, first_few
+from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.report import Report
 from workers.settings import Limits
 
@@ -51,3 +52,20 @@ def exit_status(report: Report) -> Exit:
     if report.verification.status == "failed" or any(found.code == Code.EXPORT_MISMATCH for found in report.errors):
         return Exit.MISMATCH
     return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED
+
+
+def running_a_bundle(command: Callable[[Namespace], Exit]) -> Callable[[Namespace], Exit]:
+    """Says what is wrong with the folder or the inputs, or with the engine."""
+
+    def guarded(arguments: Namespace) -> Exit:
+        try:
+            return command(arguments)
+        except ConversionError as wrong:
+            show_diagnostics(wrong.diagnostics)
+            return Exit.USAGE
+        except EngineError as failure:
+            hint = failure.hint if isinstance(failure, EngineUnavailable) else ""
+            print(printable(f"lowerdeck {arguments.command}: {failure} {hint}"), file=sys.stderr)
+            return Exit.INTERNAL
+
+    return guarded

@@ -47,7 +47,9 @@ def _findings(report: Report) -> list[tuple[str, str]]:
     check, rows = report.verification, _quantization(report)
     if check.outputs:
         rows.append(("ran on", f"{check.engine}, against {check.reference}"))
-    if check.samples:
+    if check.prompt_tokens:
+        rows.append(("tokens:", f"{check.prompt_tokens} in the prompt and {check.decoded_tokens} decoded"))
+    elif check.samples:
         layers = f", and {check.layers_checked} quantized tensors one by one" if check.layers_checked else ""
         rows.append(("samples:", f"{check.samples} {check.inputs}{layers}"))
     rows += [(f"{output.name}:", _figures(output)) for output in check.outputs]

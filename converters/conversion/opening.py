@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from converters.conversion.steps import Conversion
 from converters.engines.reference import Arrays
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.formats.npz import load_arrays
 from converters.importers.dimensions import variables_of
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
+from converters.importers.samples import split_samples
 from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Cut, Source
 from converters.ir import Array, TensorType
 from converters.options import Options
+from converters.targets.compiler import Compiler
+from converters.targets.recorder import Recorder
 
 Samples = Path | Mapping[str, Array] | None
 
@@ -37,3 +42,20 @@ def open_quantized(folder: Path, options: Options) -> tuple[Source, Options]:
         name for one in source.inputs for dim in one.dims or () if isinstance(dim, str) for name in variables_of(dim)
     }
     return source, options.model_copy(update={"dims": {k: size for k, size in options.dims.items() if k in names}})
+
+
+def samples_in(arrays: Arrays | None, source: Source, options: Options) -> Sequence[Arrays] | None:
+    if arrays is None:
+        return None
+    return [arrays] if options.llm else split_samples(source.inputs, arrays, options)
+
+
+def conversion_of(
+    source: Source, folder: Path, compiler: Compiler[Any], recorder: Recorder, samples: Sequence[Arrays] | None
+) -> Conversion:
+    """`folder` is that of the uploaded model."""
+    if not compiler.options.llm:
+        return Conversion(source, compiler, recorder, samples)
+    from converters.conversion.language import LanguageConversion  # Most jobs need none of that.
+
+    return LanguageConversion(source, compiler, recorder, samples, folder=folder)

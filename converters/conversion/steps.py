@@ -15,13 +15,13 @@ from converters.engines.reference import Arrays
 from converters.importers.graph_source import GraphSource
 from converters.importers.padded_source import PaddedSource
 from converters.importers.source import Cut, LayeredSource, Source
-from converters.ir import Graph
+from converters.ir import Graph, Module
 from converters.ir.symbols import Symbols
 from converters.options import QUANTIZER_CONTROLS
 from converters.passes.padding.interface import OpenGraph
 from converters.report import Report
 from converters.targets import find_target
-from converters.targets.compiler import Compiler, Model
+from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.version import build_digest
 
@@ -88,17 +88,20 @@ class Conversion:
             with recorder.stage("tiers"):
                 recorder.keep_graph(graph := self.opened.padded(in_tiers=True))
 
-        # Refused nodes are opaque ops by now. Going on lets one report name every node at fault.
-        for stage in compiler.stages(graph):
-            graph = recorder.run_stage(stage, graph)
-        recorder.stop_on_errors()
-        self.source.release_pages()  # What was folded won't be read again.
-
+        graph = (module := self.legalized(Module.of(graph))).main
         for infos, values in ((report.inputs, graph.inputs), (report.outputs, graph.outputs)):
             for info in infos:
                 info.artifact_dtype = compiler.storage_type(values[info.name].dtype).name
-        compiler.emit(Model(graph), recorder)
+        compiler.emit(module, recorder)
         report.constraints = list(map(str, self.symbols.constraints))
+
+    def legalized(self, module: Module) -> Module:
+        """Refused nodes are opaque ops by now. Going on lets one report name every node at fault."""
+        for stage in self.compiler.stages(next(iter(module.entries.values()))):
+            module = self.recorder.run_stage(stage, module)
+        self.recorder.stop_on_errors()
+        self.source.release_pages()  # What was folded won't be read again.
+        return module
 
     @cached_property
     def layered_source(self) -> LayeredSource | None:

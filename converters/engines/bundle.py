@@ -1,6 +1,7 @@
 """A bundle: an artifact's files, its engine, and how the source's inputs and outputs map to its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,12 @@ class Bundle:
         arguments = [[to_artifact(info, sample[info.name]) for info in self.inputs] for sample in samples]
         run = self.engine.run(arguments, [artifact_type(info) for info in self.outputs])
         return [self._by_name(outputs) for outputs in run.outputs], run
+
+    @contextmanager
+    def session(self) -> Iterator[Callable[[Mapping[str, Array]], dict[str, Array]]]:
+        """For calls that depend on each other."""
+        with self.engine.session([artifact_type(info) for info in self.outputs]) as call:
+            yield lambda sample: self._by_name(call([to_artifact(info, sample[info.name]) for info in self.inputs]))
 
     def _by_name(self, outputs: Tensors) -> dict[str, Array]:
         return {info.name: from_artifact(info, x) for info, x in zip(self.outputs, outputs, strict=True)}

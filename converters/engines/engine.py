@@ -1,7 +1,8 @@
 """What runs a bundle's files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,4 +59,11 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        """Loads the artifact once for all samples, where the engine can. Raises EngineError."""
+        """Loads the artifact once for all samples, where the engine can. One with state gets them in order.
+
+        Raises EngineError.
+        """
+
+    def session(self, outputs: Sequence[TensorType]) -> AbstractContextManager[Callable[[Tensors], Tensors]]:
+        """Keeps the artifact loaded, with its state, for calls that depend on each other. Raises EngineError."""
+        raise NotImplementedError

@@ -5,8 +5,8 @@ import ctypes
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
-from converters.engines.isolation import EngineError, EngineUnavailable, isolated
+from converters.engines.isolation import EngineError, EngineUnavailable, HelperProcess, isolated
 from converters.engines.mesa import INSTALL_MESA, MESA_SETTING, Mesa, helper_for
+from converters.engines.sessions import Remote, kept_open
 from converters.engines.zig import build_folder, pointers_to, zig
 from converters.formats.artifacts import (
     C_HEADER,
@@ -94,19 +95,32 @@ class OpenClEngine(Engine):
             check_without_double(clang, self.folder, self.opencl_c)
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        mesa, folder = Mesa.find(), self.folder.resolve()
-        with _host_library(folder) as library:
-            results, said = None, ""
-            if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
-                results, said = isolated(_call, library, folder, self.prefix, samples, outputs)
-            if results is None and mesa:
-                results, said = helper_for(mesa)(_call_from, mesa.root, library, folder, self.prefix, samples, outputs)
-        if results is None:
-            hint = INSTALL_MESA if "cl_khr_fp16" in said else _INSTALL
-            raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", hint)
+        with self._on_a_device() as (remote, name):
+            results = [remote(_Model.run, inputs, outputs) for inputs in samples]
         checked = "checked by clang without doubles" if find_clang() else "not checked for doubles: no clang"
-        where = "" if "adreno" in said.lower() else ", which is no Adreno"
-        return Run(results, f'model.c on the OpenCL device "{said}"{where}; kernels {checked}')
+        where = "" if "adreno" in name.lower() else ", which is no Adreno"
+        return Run(results, f'model.c on the OpenCL device "{name}"{where}; kernels {checked}')
+
+    @contextmanager
+    def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
+        with self._on_a_device() as (remote, _):
+            yield lambda inputs: remote(_Model.run, inputs, outputs)
+
+    @contextmanager
+    def _on_a_device(self) -> Iterator[tuple["Remote[_Model]", str]]:
+        """The machine's own, or else Mesa's software device. Also gives its name."""
+        mesa, folder, said = Mesa.find(), self.folder.resolve(), ""
+        helpers: list[tuple[HelperProcess, Path | None]] = [(helper_for(mesa), mesa.root)] if mesa else []
+        if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
+            helpers.insert(0, (isolated, None))
+        with _host_library(folder) as library:
+            for helper, working_folder in helpers:
+                with kept_open(helper, _created, library, folder, self.prefix, working_folder) as remote:
+                    has_device, said = remote(_Model.device)
+                    if has_device:
+                        yield remote, said
+                        return
+        raise EngineUnavailable(f"{said[0].upper()}{said[1:]}.", INSTALL_MESA if "cl_khr_fp16" in said else _INSTALL)
 
 
 @contextmanager
@@ -127,32 +141,43 @@ def keep_opencl_warm() -> None:
         ctypes.CDLL("libOpenCL.so.1").clCreateContextFromType(None, ctypes.c_uint64(_DEFAULT_DEVICE), None, None, None)
 
 
-def _call(
-    path: Path, out: Path, prefix: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
-) -> tuple[list[list[Array]] | None, str]:
-    """Runs in the helper process. Gives the outputs and the device's name, or why there is no device."""
-    keep_opencl_warm()
-    library, model, error = ctypes.CDLL(str(path)), ctypes.c_void_p(), _Error()
-    create, run, destroy, name_of = (library[f"{prefix}_{x}"] for x in ("create", "run", "destroy", "device_name"))
-    name_of.restype = ctypes.c_char_p
-    results = [[np.empty(type.shape, type.dtype) for type in outputs] for _ in samples]
-    try:
-        config = _Config(folder=os.fsencode(out))
-        code = create(ctypes.byref(config), ctypes.byref(model), ctypes.byref(error))
-        for inputs, own in zip(samples, results, strict=True):
-            code = code or run(model, pointers_to(inputs), pointers_to(own), ctypes.byref(error))
-        if code == _NO_DEVICE:
-            return None, error.message.decode(errors="replace")
-        if code:
-            raise RuntimeError(error.message.decode(errors="replace"))
-        return results, name_of(model).decode(errors="replace")
-    finally:
-        destroy(model)
-        _ctypes.dlclose(library._handle)
+class _Model:
+    """Lives in the helper process."""
+
+    def __init__(self, path: Path, prefix: str, working_folder: Path | None) -> None:
+        self._library, self._prefix, self._working_folder = ctypes.CDLL(str(path)), prefix, working_folder
+        self._handle, self._error = ctypes.c_void_p(), _Error()
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if self._working_folder:
+            os.chdir(self._working_folder)
+        keep_opencl_warm()
+        code = self._library[f"{self._prefix}_{name}"](*arguments, ctypes.byref(self._error))
+        if code and code != _NO_DEVICE:
+            raise RuntimeError(self._error.message.decode(errors="replace"))
+
+    def create(self, bundle: Path) -> None:
+        self._call("create", ctypes.byref(_Config(folder=os.fsencode(bundle))), ctypes.byref(self._handle))
+
+    def device(self) -> tuple[bool, str]:
+        """Whether there is one, with its name or with why there is none."""
+        name_of = self._library[f"{self._prefix}_device_name"]
+        name_of.restype = ctypes.c_char_p
+        said: bytes = name_of(self._handle) if self._handle else self._error.message
+        return bool(self._handle), said.decode(errors="replace")
+
+    def run(self, inputs: Tensors, outputs: Sequence[TensorType]) -> list[Array]:
+        results = [np.empty(type.shape, type.dtype) for type in outputs]
+        self._call("run", self._handle, pointers_to(inputs), pointers_to(results))
+        return results
+
+    def close(self) -> None:
+        self._library[f"{self._prefix}_destroy"](self._handle)
+        _ctypes.dlclose(self._library._handle)
 
 
-def _call_from(
-    working_folder: Path, path: Path, out: Path, prefix: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
-) -> tuple[list[list[Array]] | None, str]:
-    os.chdir(working_folder)
-    return _call(path, out, prefix, samples, outputs)
+@contextmanager
+def _created(library: Path, bundle: Path, prefix: str, working_folder: Path | None) -> Iterator[_Model]:
+    with closing(_Model(library, prefix, working_folder)) as model:
+        model.create(bundle)
+        yield model

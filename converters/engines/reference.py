@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,10 +31,15 @@ class RuntimeFault(NamedTuple):
 
 class Reference:
     def __init__(
-        self, name: str, run: Callable[[Sequence[Arrays]], list[dict[str, Array]]], faults: Sequence[RuntimeFault] = ()
+        self,
+        name: str,
+        run: Callable[[Sequence[Arrays]], list[dict[str, Array]]],
+        faults: Sequence[RuntimeFault] = (),
+        session: Callable[[], AbstractContextManager[Callable[[Arrays], dict[str, Array]]]] | None = None,
     ) -> None:
-        """`run` takes samples of the same shapes. `faults` are those that this model runs into."""
-        self.name, self._run, self.faults = name, run, faults
+        """`run` takes samples of the same shapes. `faults` are those that this model runs into. A `session` keeps the
+        model loaded, for calls that depend on each other."""
+        self.name, self._run, self.faults, self.session = name, run, faults, session
         self.reused = False  # Whether the last results were all those of an earlier job.
         self._last: dict[str, dict[str, Array]] = {}
         self._prefix: Path | None = None

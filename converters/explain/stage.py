@@ -26,7 +26,7 @@ def explain(whole: Conversion) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
     if (source := whole.layered_source) is None or not source.values:
         return
-    if options.per_layer or report.errors:
+    if (options.per_layer or report.errors) and not options.llm:  # No part of a decoder is one.
         _look_at_parts(Parts(whole, source))
     with _at_best(report, f"Writing {NODES_NAME}"):
         (recorder.out / NODES_NAME).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")

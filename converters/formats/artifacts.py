@@ -7,6 +7,7 @@ TOSA_TEXT = "model.tosa.mlir"
 
 STABLEHLO_PORTABLE = "model.stablehlo.mlirbc"
 STABLEHLO_TEXT = "model.stablehlo.mlir"
+WEIGHTS_INDEX = "weights.json"  # With `llm`, where in weights.bin each argument lies.
 
 # Hexagon and Adreno.
 C_SOURCE = "model.c"
@@ -15,6 +16,7 @@ WEIGHTS = "weights.bin"
 BUILD_FILE = "CMakeLists.txt"
 BENCHMARK = "benchmark.c"
 SAMPLE = "sample.bin"
+GENERATE_EXAMPLE = "generate.c"
 
 HEXAGON_LIBRARY = "libmodel.a"
 HEXAGON_RUNNER = "runner"

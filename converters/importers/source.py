@@ -84,6 +84,10 @@ class Source(ABC):
         """With each quantized op as a float one between a dequantize and a quantize, if the format has the scales."""
         return self.import_graph(types)
 
+    def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
+        """With some inputs computed, and not parameters. For a source that `takes_open_dimensions`."""
+        raise NotImplementedError
+
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
         """In which these random nodes read a vector of noise, each from the input that it is mapped to."""
         raise NotImplementedError

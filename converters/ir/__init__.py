@@ -3,6 +3,7 @@
 from converters.ir import ops
 from converters.ir.builder import AnyPrimitive, Trait, constant, opaque, parameter, scalar
 from converters.ir.graph import Graph, Origin, Role, Value
+from converters.ir.module import Module
 from converters.ir.types import Array, DType, Shape, StaticShape, TensorType
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "Array",
     "DType",
     "Graph",
+    "Module",
     "Origin",
     "Role",
     "Shape",

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from converters.ir import DType, StaticShape, Value, ops
 from converters.ir.builder import ByPrimitive
-from converters.ir.types import I32, I64, Scalar, highest, lowest
+from converters.ir.types import F32, I32, I64, Scalar, highest, lowest
 from converters.loops.buffers import Buffer
 from converters.loops.expressions import (
     Expression,
@@ -129,16 +129,33 @@ def _concat(reader: Reader, op: Value, position: Position, axis: int) -> Express
     return result
 
 
+def _clamped(reader: Reader, indices: Value, position: Position, length: int) -> Index:
+    if length == 1:
+        return ZERO
+    wide = I32 if indices.dtype.itemsize < 4 or indices.dtype == I32 else I64
+    wanted = convert(reader.read(indices, position), wide)
+    inside = apply(Op.MINIMUM, apply(Op.MAXIMUM, wanted, Number(0, wide)), Number(length - 1, wide))
+    return reader.nest.index(convert(inside, I32), length)
+
+
 @_rule(ops.gather)
 def _gather(reader: Reader, op: Value, position: Position, axis: int) -> Expression:
     x, indices = op.operands
-    length, end = x.static_shape[axis], axis + indices.rank
-    if length == 1:
-        return reader.read(x, [*position[:axis], ZERO, *position[end:]])
-    wide = I32 if indices.dtype.itemsize < 4 or indices.dtype == I32 else I64
-    wanted = convert(reader.read(indices, position[axis:end]), wide)
-    inside = apply(Op.MINIMUM, apply(Op.MAXIMUM, wanted, Number(0, wide)), Number(length - 1, wide))
-    return reader.read(x, [*position[:axis], reader.nest.index(convert(inside, I32), length), *position[end:]])
+    end = axis + indices.rank
+    taken = _clamped(reader, indices, position[axis:end], x.static_shape[axis])
+    return reader.read(x, [*position[:axis], taken, *position[end:]])
+
+
+@_rule(ops.block_rows)
+def _block_rows(reader: Reader, op: Value, position: Position, bits: int, dtype: DType) -> Expression:
+    indices, packed, scales, zeros = op.operands
+    row = _clamped(reader, indices, position[:-1], packed.static_shape[0])
+    byte, field = divmod(position[-1], 8 // bits)
+    block, within = divmod(byte, packed.static_shape[2])
+    shifted = apply(Op.SHIFT_RIGHT, convert(reader.read(packed, [row, block, within]), I32), field * bits)
+    stored, zero = apply(Op.AND, shifted, Number((1 << bits) - 1, I32)), convert(reader.read(zeros, [row, block]), I32)
+    steps = convert(apply(Op.SUBTRACT, stored, zero), F32)
+    return reader.nest.define(convert(apply(Op.MULTIPLY, steps, reader.read(scales, [row, block])), dtype))
 
 
 def start_total(nest: Nest, kind: ops.ReduceKind, dtype: DType, lanes: int = 1) -> Local:

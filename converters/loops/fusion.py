@@ -15,12 +15,12 @@ from converters.loops.routines import call
 
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
 _FREE_VIEWS = (ops.reshape, ops.broadcast)
-_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.cumulative, ops.scatter)
-_ALWAYS_STORED = (call, ops.scatter, ops.while_, ops.if_, ops.get_result)
+_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.rms_norm, ops.cumulative, ops.scatter)
+_ALWAYS_STORED = (call, ops.scatter, ops.write_cache, ops.while_, ops.if_, ops.get_result)
 
 
 def is_product(op: Value) -> bool:
-    return op.prim in (ops.conv, ops.matmul) or "multiply_adds" in op.attrs
+    return op.prim in (ops.conv, ops.matmul, ops.project) or "multiply_adds" in op.attrs
 
 
 def work_of(op: Value) -> int:
@@ -33,6 +33,8 @@ def work_of(op: Value) -> int:
         return max(map(work_of, op.attrs["body"].ops), default=op.static_size)
     if (work := ops.multiply_adds(op)) is not None:
         return static(work)
+    if op.prim is ops.write_cache:
+        return 2 * op.operands[1].static_size
     if "window" in op.attrs:
         return op.static_size * math.prod(op.attrs["window"].sizes)
     if op.regions or op.prim is ops.get_result:  # Their work is that of the ops in the regions.

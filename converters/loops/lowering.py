@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from converters.ir import Graph, Origin, TensorType, Value, ops, parameter
-from converters.ir.types import U8, compact
+from converters.ir import Graph, Module, Origin, TensorType, Value, ops, parameter
+from converters.ir.types import BOOL, U8, compact
 from converters.loops.buffers import Buffer
 from converters.loops.elements import ELEMENT_RULES
 from converters.loops.expressions import Expression, Number
@@ -54,6 +54,7 @@ class Lowering:
         self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
         self._step_count = self._buffer_count = 0
         self._computed: dict[Value, None] = {}  # By the step that is being built.
+        self._entry: str | None = None
 
     @property
     def graph(self) -> Graph:
@@ -63,13 +64,33 @@ class Lowering:
     def buffers(self) -> Mapping[Value, Buffer]:
         return self._scope.buffers
 
-    def run(self, graph: Graph) -> Program:
-        inputs = {name: Buffer(f"in{i}", x.type, "input", i) for i, (name, x) in enumerate(graph.inputs.items())}
-        outputs = {name: Buffer(f"out{i}", x.type, "output", i) for i, (name, x) in enumerate(graph.outputs.items())}
-        self._scope = self._enter(graph, list(inputs.values()), list(outputs.values()))
+    def run(self, module: Module) -> Program:
+        """Of two entries, one more input says which runs. The first has all the others, and at their largest."""
+        (name, first), *others = module.entries.items()
+        taken, given = (
+            {k: x for k, x in side.items() if k not in module.state} for side in (first.inputs, first.outputs)
+        )
+        inputs = {key: Buffer(f"in{i}", x.type, "input", i) for i, (key, x) in enumerate(taken.items())}
+        outputs = {key: Buffer(f"out{i}", x.type, "output", i) for i, (key, x) in enumerate(given.items())}
+        state = {key: self.state(f"state{i}", first.inputs[key].type) for i, key in enumerate(module.state)}
+        blocks = []
+        for entry, graph in module.entries.items():
+            self._entry = entry if others else None
+            blocks.append(self._lower_entry(graph, inputs | state, outputs | state))
+        if not others:
+            return Program(inputs, outputs, blocks[0], list(state.values()))
+        flag = Buffer(f"in{len(inputs)}", TensorType(BOOL, ()), "input", len(inputs))
+        return Program(inputs | {f"is_{name}": flag}, outputs, [Branch(flag, *blocks)], list(state.values()))
+
+    def _lower_entry(self, graph: Graph, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> Block:
+        results = [outputs[name] for name in graph.outputs]
+        self._scope = self._enter(graph, [inputs[name] for name in graph.inputs], results)
         self._lower_ops()
-        self._deliver(list(outputs.values()))
-        return Program(inputs, outputs, self._scope.block)
+        self._deliver(results)
+        return self._scope.block
+
+    def state(self, name: str, type: TensorType) -> Buffer:
+        return Buffer(name, type, "workspace")
 
     def stored_values(self, graph: Graph) -> Container[Value]:
         return buffered_values(graph)
@@ -240,6 +261,7 @@ class Lowering:
             multiply_adds=sum(work_of(inner) for inner in self._computed if _multiplies(inner)),
             bytes_moved=nest.bytes_moved,
             team_size=nest.team_size,
+            entry=self._entry,
         )
         self._step_count += 1
         self._scope.block.append(step)
@@ -274,4 +296,4 @@ def _only_scatters_into(body: Graph, now: Value, following: Value) -> bool:
 
 
 def lower_to_loops(graph: Graph) -> Program:
-    return Lowering().run(graph)
+    return Lowering().run(Module.of(graph))

@@ -4,7 +4,7 @@ from enum import Enum
 
 from converters.ir import AnyPrimitive, DType, ops
 from converters.ir.graph import PRIMITIVES
-from converters.ir.types import BOOL, I32
+from converters.ir.types import BOOL, F32, I32
 
 
 class Op(Enum):
@@ -63,6 +63,13 @@ class Op(Enum):
     LOAD_WORDS = "load_words", 1, I32  # Of an element of 4, 8, 12 or 16 bytes.
     WORD_OF_LANES = "word_of_lanes", 1, I32
     DOT_BYTES = "dot_bytes", 3  # c + the products of a's unsigned bytes and b's signed ones. It must not overflow.
+
+    # A tile is sixteen floats: four terms, each for four outputs.
+    TILE_OF_NIBBLES = "tile_of_nibbles", 4, F32  # Of a word for each output, a first bit, the scales and the offsets.
+    TILE_OF_BYTES = "tile_of_bytes", 3, F32
+    TILE_OF_ROWS = "tile_of_rows", 4, F32  # Of four terms for each output.
+    ADD_TILE_PRODUCTS = "add_tile_products", 3  # Totals, and four terms times a tile.
+    ADD_DOT = "add_dot", 3  # A total, and the products of two texels.
 
     TEXEL_OR_ZEROS = "texel_or_zeros", 1  # Of an element of an image, whose row may be -1.
 

@@ -37,6 +37,7 @@ class Step:
     vector_body: Sequence[Statement] = ()  # The same work for a vector unit, where a target has both.
     team_size: int = 1  # How many work items share each iteration of its outer parallel loops.
     launch: Launch | None = None  # Once those loops have become work items.
+    entry: str | None = None  # In a module that has several.
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +92,7 @@ class Program:
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
     body: Block
+    state: Sequence[Buffer] = ()  # The part of the workspace that lasts from one run to the next.
     # Once memory is planned: an offset in bytes, or on a GPU, the number of a workspace buffer's memory object.
     places: Mapping[Buffer, int] = field(default_factory=dict)
     weight_bytes: int = 0

@@ -17,7 +17,7 @@ from converters.report import Kernel
 from converters.targets.compiler import Sample
 from converters.targets.recorder import Recorder
 
-_SHARED_CODE = Path(__file__).with_name("c")
+SHARED_CODE = Path(__file__).with_name("c")
 
 
 def pasted(folder: Path, *names: str) -> str:
@@ -25,7 +25,7 @@ def pasted(folder: Path, *names: str) -> str:
     seen: set[str] = set()
 
     def text_of(name: str) -> str:
-        path = folder / name if (folder / name).exists() else _SHARED_CODE / name
+        path = folder / name if (folder / name).exists() else SHARED_CODE / name
         if not path.exists():
             return f'#include "{name}"\n'
         if name in seen:
@@ -62,7 +62,7 @@ def write_weights(program: Program, file: Sink) -> None:
 
 def describe_step(step: Step) -> Kernel:
     nodes = [origin.node for origin in step.origins]
-    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, multiply_adds=step.multiply_adds)
+    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, entry=step.entry, multiply_adds=step.multiply_adds)
 
 
 def run_loop_passes(program: Program, passes: Sequence[partial[Program]], recorder: Recorder) -> Program:
@@ -75,7 +75,7 @@ def run_loop_passes(program: Program, passes: Sequence[partial[Program]], record
 
 
 def build_file(host_source: str) -> str:
-    return (_SHARED_CODE / BUILD_FILE).read_text().replace("@SOURCE@", host_source)
+    return (SHARED_CODE / BUILD_FILE).read_text().replace("@SOURCE@", host_source)
 
 
 def write_prefixed(texts: Mapping[str, str], prefix: str, recorder: Recorder) -> None:

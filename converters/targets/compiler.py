@@ -12,9 +12,10 @@ from converters.diagnostics import Diagnostic
 from converters.engines.bundle import Bundle
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
-from converters.ir import Array, DType, Graph, ops
+from converters.ir import Array, DType, Graph, Module, ops
 from converters.options import TargetOptions
 from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
 from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.propagate_layout import propagate_layout
@@ -32,11 +33,6 @@ if TYPE_CHECKING:
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
 SIMPLIFY = [rewriting(drop_unused_results), rewriting(propagate_layout), rewriting(fold_batch_norm)]
 FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized), rewriting(decide_on_integers)]
-
-
-@dataclass(frozen=True)
-class Model:
-    graph: Graph  # Legal for the target.
 
 
 @dataclass(frozen=True)
@@ -86,6 +82,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Whether it takes quantized layers only by their scales, and not as exact integer arithmetic."""
         return False
 
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether weights that are quantized in blocks stay packed."""
+        return False
+
     def warm_up(self) -> None:
         """Starts loading the engines that the options will need, while the model is converted."""
         return
@@ -96,7 +97,11 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     def stages(self, imported: Graph) -> list[Stage]:
         """Everything between the import and `emit`."""
-        stages = [Stage("simplify", SIMPLIFY)]
+        blocks = (
+            [rewriting(pack_blocks), rewriting(tie_embeddings)] if self.keeps_blocks else [rewriting(expand_blocks)]
+        )
+        may_have_blocks = has_blocks(imported) or ops.is_quantized(imported)
+        stages = [Stage("simplify", [*blocks, *SIMPLIFY] if may_have_blocks else SIMPLIFY)]
         if self.quantized_io or ops.is_quantized(imported):
             # `quantize` works in float32, between casts from and to the model's own type.
             edges = reporting(drop_float_edges, through_casts=bool(self.options.quantize) or not self.takes_floats)
@@ -111,8 +116,8 @@ class Compiler(ABC, Generic[TargetOptions]):
         """What makes a simplified graph legal."""
 
     @abstractmethod
-    def emit(self, model: Model, recorder: Recorder) -> None:
-        """Writes the bundle's files, in one or more stages."""
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        """Writes the files of a legal module, in one or more stages."""
 
     def emit_as_written(self, file: OnnxFile, recorder: Recorder) -> bool:
         """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""

@@ -1,18 +1,21 @@
 """Keeps the record of one conversion: its stages, their IR, its files and its findings."""
 
+import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from converters import passes
 from converters.diagnostics import ConversionError
 from converters.engines.engine import Packets
-from converters.formats.mlir.writer import Module
+from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import Sink, hashed_file
-from converters.ir import Graph
+from converters.ir import Graph, Module
 from converters.ir.printer import print_graph
 from converters.report import Artifact, PassRun, Report, Stage
 
@@ -44,13 +47,19 @@ class Recorder:
         finally:
             stage.seconds = round(time.perf_counter() - started, 4)
 
-    def run_stage(self, stage: passes.Stage, graph: Graph) -> Graph:
+    def run_stage(self, stage: passes.Stage, module: Module) -> Module:
         with self.stage(stage.name):
             for one in stage.passes:
                 with self.timed_pass(one.name):
-                    graph = one.run(graph, self.report)
-                self.keep_snapshot(graph, one.name)
-            self.keep_graph(graph)
+                    module = module.map(partial(self._run_pass, one))
+            self.keep_entries(module)
+        return module
+
+    def _run_pass(self, one: passes.Pass, graph: Graph) -> Graph:
+        """What it finds in a second entry is not said again."""
+        known = len(found := self.report.diagnostics)
+        self.keep_snapshot(graph := one.run(graph, self.report), one.name)
+        found[known:] = [new for new in found[known:] if new not in found[:known]]
         return graph
 
     @contextmanager
@@ -66,7 +75,13 @@ class Recorder:
     def keep_graph(self, graph: Graph) -> None:
         self.keep_ir(print_graph(graph), graph.op_counts())
 
-    def keep_module(self, module: Module) -> None:
+    def keep_entries(self, module: Module) -> None:
+        is_plain = len(module.entries) == 1
+        texts = (("" if is_plain else f"entry {name}: ") + print_graph(x) for name, x in module.entries.items())
+        counts = sum((Counter(graph.op_counts()) for graph in module.entries.values()), Counter[str]())
+        self.keep_ir("\n".join(texts), counts)
+
+    def keep_module(self, module: mlir.Module) -> None:
         self.keep_ir(module.listing(), module.op_counts())
         computing = (op for op in module.ops if "const" not in op.name.partition(".")[2])
         self.code = [(op.name, [origin.node for origin in op.origins]) for op in computing]
@@ -95,6 +110,12 @@ class Recorder:
         for name, text in texts.items():
             (self.out / name).write_text(text, encoding="utf-8")
         self.keep_files(*texts)
+
+    def copy_files(self, paths: Sequence[Path]) -> None:
+        """One that lies in the folder already is the user's own, and the next conversion there must not remove it."""
+        for path in (path for path in paths if path.parent.resolve() != self.out.resolve()):
+            shutil.copyfile(path, self.out / path.name)
+            self.keep_files(path.name)
 
     def keep_files(self, *names: str) -> None:
         self.report.artifacts += [Artifact.of(self.out, name) for name in names]

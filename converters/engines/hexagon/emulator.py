@@ -5,8 +5,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
 from converters.ir import Array, TensorType
 
 _OLDEST_ARCH = "v66"
+
+Emulated = tuple[list[Array], list[int]]  # The outputs, and the packets of each step, or of the longest of its parts.
 
 
 class UnknownInstruction(EngineError):
@@ -37,31 +40,66 @@ def emulator() -> tuple[list[str], str]:
     return [program, "-cpu", "v67"] if is_old else [program], version
 
 
+def _command(runner: Path, folder: str, in_parts: bool) -> list[str]:
+    # A download loses the permission to execute, which QEMU asks for.
+    shutil.copyfile(runner, program := Path(folder, "runner"))
+    program.chmod(0o700)
+    return [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
+
+
+def _failure(returncode: int, stderr: bytes) -> EngineError:
+    said = stderr.decode(errors="replace").strip()[:300]
+    is_unknown = returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
+    return (UnknownInstruction if is_unknown else EngineError)(f"the runner {describe_exit(returncode)}. {said}")
+
+
+def _parsed(answer: bytes, outputs: Sequence[TensorType]) -> Emulated:
+    results, offset = [], 0
+    for type in outputs:
+        results.append(np.frombuffer(answer, type.dtype, type.size, offset).reshape(type.shape))
+        offset += type.nbytes
+    return results, np.frombuffer(answer[offset:], np.uint32).tolist()
+
+
 def emulate(
     runner: Path, weights: Path, inputs: Sequence[Array], outputs: Sequence[TensorType], in_parts: bool = False
-) -> tuple[list[Array], list[int]]:
-    """The outputs, and the packets of each step, or of the longest of its four parts."""
+) -> Emulated:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stream:
-        # A download loses the permission to execute, which QEMU asks for.
-        shutil.copyfile(runner, program := Path(folder, "runner"))
-        program.chmod(0o700)
         with weights.open("rb") as file:
             shutil.copyfileobj(file, stream)
         stream.writelines(array.tobytes() for array in inputs)
         stream.seek(0)
-        command = [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
+        command = _command(runner, folder, in_parts)
         done = subprocess.run(command, stdin=stream, capture_output=True, cwd=folder, check=False)
     if done.returncode:
-        said = done.stderr.decode(errors="replace").strip()[:300]
-        is_unknown = done.returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
-        raise (UnknownInstruction if is_unknown else EngineError)(
-            f"the runner {describe_exit(done.returncode)}. {said}"
-        )
-    results, offset = [], 0
-    for type in outputs:
-        results.append(np.frombuffer(done.stdout, type.dtype, type.size, offset).reshape(type.shape))
-        offset += type.nbytes
-    return results, np.frombuffer(done.stdout[offset:], np.uint32).tolist()
+        raise _failure(done.returncode, done.stderr)
+    return _parsed(done.stdout, outputs)
+
+
+@contextmanager
+def emulating(
+    runner: Path, weights: Path, outputs: Sequence[TensorType], steps: int, in_parts: bool = False
+) -> Iterator[Callable[[Tensors], Emulated]]:
+    """For a language model, whose runner takes one call after the other."""
+    size, pipe = sum(type.nbytes for type in outputs) + 4 * steps, subprocess.PIPE
+    with tempfile.TemporaryDirectory() as folder, weights.open("rb") as unsent:
+        process = subprocess.Popen(_command(runner, folder, in_parts), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder)
+
+        def call(inputs: Tensors) -> Emulated:
+            assert process.stdin and process.stdout
+            with suppress(BrokenPipeError):
+                shutil.copyfileobj(unsent, process.stdin)
+                process.stdin.writelines(array.tobytes() for array in inputs)
+                process.stdin.flush()
+            if len(answer := process.stdout.read(size)) < size:
+                raise _failure(process.wait(), process.stderr.read() if process.stderr else b"")
+            return _parsed(answer, outputs)
+
+        with suppress(BrokenPipeError), process:
+            try:
+                yield call
+            finally:
+                process.kill()
 
 
 @dataclass(frozen=True)
@@ -97,8 +135,7 @@ class EmulatorEngine(Engine):
             started = [threads.submit(emulate, runner, self.folder / WEIGHTS, x, outputs, parts) for x, parts in jobs]
         (shared, longest), *runs = (job.result() for job in started)
         first, packets = runs[0]
-        if any(a.tobytes() != b.tobytes() for a, b in zip(shared, first, strict=True)):
-            raise EngineError("its steps give other results in four parts than whole")
+        _require_same_bits(shared, first)
         return Run([results for results, _ in runs], described, list(map(Packets, packets, longest)))
 
     def _run_oldest_build(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
@@ -106,6 +143,57 @@ class EmulatorEngine(Engine):
             f"qemu-hexagon {emulator()[1]}, emulating a {_OLDEST_ARCH} build of model.c "
             f"in place of the {self.arch} runner, which it can't run"
         )
+        with self._oldest_build() as runner:
+            return self._emulate_all(runner, described, samples, outputs)
+
+    @contextmanager
+    def _oldest_build(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as build:
             build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH, prefix=self.prefix)
-            return self._emulate_all(Path(build, HEXAGON_RUNNER), described, samples, outputs)
+            yield Path(build, HEXAGON_RUNNER)
+
+
+@dataclass(frozen=True)
+class LanguageEmulator(EmulatorEngine):
+    steps: int
+
+    def _emulate_all(
+        self, runner: Path, described: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
+    ) -> Run:
+        """Whole and in four parts, side by side. A step's packets are those of the call in which it took most."""
+
+        def in_order(in_parts: bool) -> list[Emulated]:
+            with emulating(runner, self.folder / WEIGHTS, outputs, self.steps, in_parts) as call:
+                return list(map(call, samples))
+
+        with ThreadPoolExecutor(2) as threads:
+            whole, shared = threads.map(in_order, (False, True))
+        for (first, _), (second, _) in zip(whole, shared, strict=True):
+            _require_same_bits(first, second)
+        most = (np.max([packets for _, packets in calls], axis=0).tolist() for calls in (whole, shared))
+        return Run([results for results, _ in whole], described, list(map(Packets, *most)))
+
+    @contextmanager
+    def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
+        with ExitStack() as stack:
+
+            def start(runner: Path) -> Callable[[Tensors], Emulated]:
+                return stack.enter_context(emulating(runner, self.folder / WEIGHTS, outputs, self.steps))
+
+            call, earlier = start(self.folder / HEXAGON_RUNNER), list[Tensors]()
+
+            def with_any_build(inputs: Tensors) -> Tensors:
+                nonlocal call
+                earlier.append(inputs)
+                try:
+                    return call(inputs)[0]
+                except UnknownInstruction:
+                    call = start(stack.enter_context(self._oldest_build()))
+                    return [call(again) for again in earlier][-1][0]
+
+            yield with_any_build
+
+
+def _require_same_bits(first: Tensors, second: Tensors) -> None:
+    if any(a.tobytes() != b.tobytes() for a, b in zip(first, second, strict=True)):
+        raise EngineError("its steps give other results in four parts than whole")

@@ -1,7 +1,9 @@
 """The runtimes that say what an ONNX model computes. They get the file itself wherever they take it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from converters.engines.isolation import EngineError, isolated
 from converters.engines.onnx.known_faults import faults_of_evaluator, faults_of_onnx_runtime
 from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights, without_wrapping_sums
 from converters.engines.reference import Arrays, Reference
+from converters.engines.sessions import kept_open
 from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
@@ -40,8 +43,13 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
     def evaluator(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         return isolated(_run_evaluator, file, samples)
 
+    @contextmanager
+    def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
+        with kept_open(isolated, _loaded, file, as_it_is, has_bfloat16) as remote:
+            yield lambda inputs: remote(_run_once, inputs)
+
     return [
-        Reference(name, runtime, faults_of_onnx_runtime(model)),
+        Reference(name, runtime, faults_of_onnx_runtime(model), session),
         Reference(f"ONNX reference evaluator {version('onnx')}", evaluator, faults_of_evaluator(model)),
     ]
 
@@ -94,8 +102,12 @@ def open_session(model: Path | bytes, weights: Path | None = None) -> "onnxrunti
 
 def _run_session(model: Path | bytes, samples: Sequence[Arrays], weights: Path | None = None) -> list[dict[str, Array]]:
     session = open_session(model, weights)
+    return [_run_once(session, inputs) for inputs in samples]
+
+
+def _run_once(session: "onnxruntime.InferenceSession", inputs: Arrays) -> dict[str, Array]:
     names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(names, dict(inputs)), strict=True)) for inputs in samples]
+    return dict(zip(names, session.run(names, dict(inputs)), strict=True))
 
 
 def run_file(model: Path, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
@@ -113,16 +125,30 @@ def _run_onnx_runtime(
         except Exception as failure:  # Perhaps only over what the file says of its shapes.
             refusal = failure
     try:
-        model = _tidied(file.load(weights=False))
-        if has_bfloat16:
-            as_float32(model)
-        without_wrapping_sums(model, file.path.parent)
-        with_unsigned_weights(model)
-        for level in _accuracy_levels(model):
-            level.i = 0
-        return _run_session(model.SerializeToString(), samples, file.path.parent)
+        return _run_session(_mended(file, has_bfloat16), samples, file.path.parent)
     except Exception as failure:
         raise refusal or failure from None
+
+
+def _loaded(
+    file: OnnxFile, as_it_is: bool, has_bfloat16: bool
+) -> AbstractContextManager["onnxruntime.InferenceSession"]:
+    if as_it_is:
+        with suppress(Exception):  # Perhaps only over what the file says of its shapes.
+            return nullcontext(open_session(file.path))
+    return nullcontext(open_session(_mended(file, has_bfloat16), file.path.parent))
+
+
+def _mended(file: OnnxFile, has_bfloat16: bool) -> bytes:
+    """The model in a form that the runtime takes, and computes as the standard says."""
+    model = _tidied(file.load(weights=False))
+    if has_bfloat16:
+        as_float32(model)
+    without_wrapping_sums(model, file.path.parent)
+    with_unsigned_weights(model)
+    for level in _accuracy_levels(model):
+        level.i = 0
+    return bytes(model.SerializeToString())
 
 
 def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:

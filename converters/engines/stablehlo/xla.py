@@ -1,8 +1,9 @@
 """XLA's CPU client. These run in the helper process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +15,33 @@ def start_jax() -> None:
 
 
 def start_xla() -> None:
+    _device()
+
+
+def _device() -> Any:
     start_jax()
     import jax
 
-    jax.devices("cpu")
+    return jax.devices("cpu")[0]
+
+
+def compiled(module: bytes) -> Any:
+    device = _device()
+    from jaxlib import xla_client
+
+    return device.client.compile_and_load(module, [device], xla_client.CompileOptions())
+
+
+def on_device(arrays: Iterable[Array]) -> list[Any]:
+    device = _device()
+    import jax
+
+    return [jax.device_put(x, device) for x in arrays]
 
 
 def run_module(module: bytes, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    start_jax()
-    import jax
-    from jaxlib import xla_client
-
-    device = jax.devices("cpu")[0]
-    executable = device.client.compile_and_load(module, [device], xla_client.CompileOptions())
-    runs = (executable.execute([jax.device_put(x, device) for x in inputs]) for inputs in samples)
-    return [[np.asarray(result) for result in results] for results in runs]
+    executable = compiled(module)
+    return [[np.asarray(result) for result in executable.execute(on_device(inputs))] for inputs in samples]
 
 
 def xla_name() -> str:

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -167,7 +167,7 @@ class Op:
 
 @dataclass
 class Module:
-    """One function, `main`. The two attributes named here carry the source's input and output names."""
+    """A function, and perhaps others after it. The two attributes named here carry the input and output names."""
 
     input_attribute: str
     output_attribute: str
@@ -175,6 +175,9 @@ class Module:
     outputs: dict[str, Ref] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)
     origins: Sequence[Origin] = ()  # Given to the ops that are added next.
+    name: str = "main"
+    donated: Container[str] = ()  # Inputs whose memory becomes that of the output of the same name.
+    siblings: Sequence["Module"] = ()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def add_input(self, name: str, type: str) -> Ref:
@@ -210,16 +213,28 @@ class Module:
         return [Ref(f"%{next(self._numbers)}", type) for type in types]
 
     def write(self, file: Sink, stand_in: StandIn = lambda _: None) -> None:
-        def listed(refs: Mapping[str, Ref], form: Callable[[str, Ref], str]) -> str:
-            return ", ".join(form(string(name), ref) for name, ref in refs.items())
+        file.write(b"module {\n")
+        for function in (self, *self.siblings):
+            function._write_function(file, stand_in)
+        file.write(b"}\n")
 
-        arguments = listed(self.inputs, lambda name, x: f"{x.name}: {x.type} {{{self.input_attribute} = {name}}}")
-        results = listed(self.outputs, lambda name, x: f"{x.type} {{{self.output_attribute} = {name}}}")
-        file.write(f"module {{\n  func.func @main({arguments}) -> ({results}) {{\n".encode())
+    def _write_function(self, file: Sink, stand_in: StandIn) -> None:
+        def argument(name: str, x: Ref) -> str:
+            alias = f", tf.aliasing_output = {list(self.outputs).index(name)} : i32" if name in self.donated else ""
+            return f"{x.name}: {x.type} {{{self.input_attribute} = {string(name)}{alias}}}"
+
+        arguments = ", ".join(argument(name, x) for name, x in self.inputs.items())
+        results = ", ".join(
+            f"{x.type} {{{self.output_attribute} = {string(name)}}}" for name, x in self.outputs.items()
+        )
+        file.write(f"  func.func @{self.name}({arguments}) -> ({results}) {{\n".encode())
         for op in self.ops:
             op.write(file, stand_in)
-        returned = listed(self.outputs, lambda _, x: x.name), listed(self.outputs, lambda _, x: x.type)
-        file.write(f'    "func.return"({returned[0]}) : ({returned[1]}) -> ()\n  }}\n}}\n'.encode())
+        names, types = (
+            ", ".join(x.name for x in self.outputs.values()),
+            ", ".join(x.type for x in self.outputs.values()),
+        )
+        file.write(f'    "func.return"({names}) : ({types}) -> ()\n  }}\n'.encode())
 
     def text(self, stand_in: StandIn) -> bytes:
         self.write(buffer := io.BytesIO(), stand_in)
@@ -233,7 +248,7 @@ class Module:
 
     def walk(self) -> Iterator[Op]:
         """Ops in regions too."""
-        pending = list(self.ops)
+        pending = [op for function in (self, *self.siblings) for op in function.ops]
         while pending:
             yield (op := pending.pop())
             pending += (inner for region in op.regions for inner in region.ops)

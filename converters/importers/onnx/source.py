@@ -21,7 +21,7 @@ from converters.importers.onnx.interface import declared_inputs
 from converters.importers.onnx.schemas import type_proto
 from converters.importers.onnx.walker import import_model, role_of
 from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, bfloat16_notice, computed_name
-from converters.ir import Array, Graph, TensorType, Value
+from converters.ir import Array, Graph, TensorType, Value, parameter
 from converters.ir.rewrite import in_every_region
 from converters.ir.types import F16
 from converters.passes.half_statistics import widen_half_statistics
@@ -116,7 +116,10 @@ class OnnxSource(LayeredSource, FileSource):
         return True
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        graph, found, values = import_model(self._model, self._weights, types)
+        return self.import_from({name: parameter(type) for name, type in types.items()})
+
+    def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found, values = import_model(self._model, self._weights, inputs)
         self._values = self._values or values  # Verifying open dimensions imports again.
         if graph is not None and any(op.dtype == F16 for op in graph.all_ops):
             graph = in_every_region(widen_half_statistics, graph)

@@ -20,8 +20,8 @@ from converters.importers.onnx import schemas
 from converters.importers.onnx.refusals import refusal_for, why_the_runtime_refuses
 from converters.importers.onnx.registry import NodeInfo, Subgraph, Tensors, onnx_op
 from converters.importers.registry import qualified
-from converters.ir import Graph, Origin, Role, TensorType, Value, constant, ops, parameter
-from converters.ir.builder import building, credited_to
+from converters.ir import Graph, Origin, Role, TensorType, Value, constant, ops
+from converters.ir.builder import PARAMETER, building, credited_to
 from converters.ir.types import require
 
 _INVALID_HINT = "Check the dimensions that you bound, and that the model runs in ONNX Runtime with them."
@@ -67,17 +67,17 @@ def role_of(node: onnx.NodeProto) -> Role:
 
 
 def import_model(
-    model: onnx.ModelProto, files: WeightFiles, types: Mapping[str, TensorType]
+    model: onnx.ModelProto, files: WeightFiles, inputs: Mapping[str, Value]
 ) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
-    """Also gives the value of each tensor of the main graph."""
-    walker = _Walker(model, files, types)
-    inputs = {name: parameter(type) for name, type in types.items()}
+    """Also gives the value of each tensor of the main graph. An input that is no parameter is none of the graph's."""
+    walker = _Walker(model, files, {name: x.type for name, x in inputs.items()})
     scope = _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import))
     with building():
         slots = walker.graph(model.graph, scope)
         outputs = {info.name: walker.output(info, slot) for info, slot in zip(model.graph.output, slots, strict=True)}
     values = {name: slot for name, slot in scope.slots.items() if isinstance(slot, Value)}
-    return walker.context.graph(inputs, outputs), walker.context.found, values
+    parameters = {name: x for name, x in inputs.items() if x.prim is PARAMETER}
+    return walker.context.graph(parameters, outputs), walker.context.found, values
 
 
 class _Walker:

@@ -45,7 +45,7 @@ def is_integer_product(op: Value) -> bool:
 
 def multiply_adds(op: Value) -> Dim | None:
     """None if it is no product."""
-    if op.prim is matmul:
+    if op.prim is matmul or op.prim.name == "project":
         return op.size * op.operands[0].shape[-1]
     return op.size * product_of(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
 

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir.builder import primitive
+from converters.ir.builder import primitive, uniform_value
 from converters.ir.graph import Value
 from converters.ir.ops.elementwise import (
     Elementwise,
@@ -19,7 +19,7 @@ from converters.ir.ops.elementwise import (
     or_,
     select,
 )
-from converters.ir.ops.movement import Ints, along, concat, iota, move_axis, pad_axis, replaced
+from converters.ir.ops.movement import Ints, along, broadcast, concat, full, iota, move_axis, pad_axis, replaced
 from converters.ir.symbols import guard_greater, is_symbolic, product_of, static
 from converters.ir.types import (
     BOOL,
@@ -68,6 +68,14 @@ def _reduced_type(x: Value, axes: Ints) -> TensorType:
 def reduce(x: Value, *, kind: ReduceKind, axes: Ints) -> TensorType:
     require(x.dtype != BOOL or kind in ("max", "min"), f"can't take the {kind} of bool")
     return _reduced_type(x, axes)
+
+
+@reduce.simplifier
+def _count_of_repeats(x: Value, *, kind: ReduceKind, axes: Ints) -> Value | None:
+    """The sum of a mask of ones is a size, and folds as one."""
+    if kind != "sum" or x.prim is not broadcast or x.dtype.kind != "i" or uniform_value(x.operands[0]) != 1:
+        return None
+    return full(_reduced_type(x, axes).shape, product_of(x.shape[axis] for axis in axes), x.dtype)
 
 
 @reduce.simplifier

@@ -61,7 +61,10 @@ class _Uses:
 def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
     """For each step, the workspace buffers that it is the first to need, and those that it is the last to."""
     uses = _Uses()
+    uses.first = dict.fromkeys(program.state, 0)
+    uses.last = dict(uses.first)
     uses.visit(program.body)
+    uses.last |= dict.fromkeys(program.state, uses.steps - 1)
     changes: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in program.steps]
     for buffer, number in uses.first.items():
         changes[number][0].append(buffer)

@@ -56,6 +56,7 @@ def _broadcast(pad: Padder, op: Value, shape: Shape) -> Value:
 
 
 @_rule(ops.transpose, ops.cumulative, ops.get_result)
+@_rule(ops.project, ops.block_rows, ops.write_cache, ops.cached_attention)
 def _needs_no_mask(pad: Padder, op: Value, **_: Any) -> Value:
     return pad.same_op(op)
 

@@ -19,7 +19,7 @@ from converters.formats.artifacts import (
     WEIGHTS,
 )
 from converters.formats.prefix import DEFAULT_PREFIX, prefixed_code
-from converters.ir import Origin, Value, constant, ops
+from converters.ir import Module, Origin, Value, constant, ops
 from converters.ir.types import F32, F64
 from converters.loops.lowering import why_not_lowerable
 from converters.loops.passes.launches import launch_parallel_loops
@@ -29,6 +29,7 @@ from converters.loops.passes.vector_loops import split_vector_loops, unroll_vect
 from converters.loops.passes.widen_loads import widen_loads
 from converters.loops.program import GENERIC, Program, Step
 from converters.passes import Pass, reporting, rewriting
+from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.hoist_invariants import hoist_invariants
@@ -46,6 +47,7 @@ from converters.targets.adreno.memory import MemoryTable, share_memory_objects
 from converters.targets.adreno.merge_projections import merge_projections
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
 from converters.targets.adreno.schedules import schedule_for
+from converters.targets.adreno.schedules.projection import rows_of
 from converters.targets.adreno.storage import LANES, Storage, texel_type
 from converters.targets.c_bundle import (
     build_file,
@@ -56,8 +58,8 @@ from converters.targets.c_bundle import (
     write_sample,
     write_weights,
 )
-from converters.targets.compiler import Compiler, Model, Sample
-from converters.targets.padding_tables import PaddingTables
+from converters.targets.c_language import example_files, note_entry_costs
+from converters.targets.compiler import Compiler, Sample
 from converters.targets.recorder import Recorder
 
 _MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
@@ -114,6 +116,10 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
     def runs_in_tiers(self) -> bool:
         return True
 
+    @property
+    def keeps_blocks(self) -> bool:
+        return True
+
     def warm_up(self) -> None:
         if self.options.verify:
             isolated.warm_up(keep_opencl_warm)
@@ -121,6 +127,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
     def legalizing_passes(self) -> list[Pass]:
         return [
             rewriting(fuse_normalizations),
+            rewriting(fuse_norms_into_projections, lambda op: rows_of(op) == 1),
             rewriting(hoist_invariants, fuses_reads=True),
             reporting(narrow_types, {F64: F32}, "Adreno"),
             rewriting(fuse_attention),
@@ -130,30 +137,31 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             reporting(legalize, _LEGALITY),
         ]
 
-    def emit(self, model: Model, recorder: Recorder) -> None:
-        device, graph = DEVICES[self.options.device], model.graph
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        device, report = DEVICES[self.options.device], recorder.report
         with recorder.stage("loops"):
             storage = Storage(
-                graph,
+                module,
                 device,
                 images=self.options.storage == "image",
                 halves=self.options.precision == "fp16",
                 half_arithmetic=self.options.arithmetic == "half",
             )
-            program = run_loop_passes(Kernel(storage, schedule_for).run(graph), _loop_passes(device), recorder)
+            program = run_loop_passes(Kernel(storage, schedule_for).run(module), _loop_passes(device), recorder)
             memory = MemoryTable.of(program)
             _refuse_huge_launches(program)
-            recorder.report.diagnostics += _oversized_tensors(program, device)
+            report.diagnostics += _oversized_tensors(program, device)
         with recorder.stage("emit"):
-            kernels, tables = KernelFile.of(program), PaddingTables.of(recorder.report)
-            _describe(recorder.report, program, memory, kernels)
+            kernels = KernelFile.of(program)
+            _describe(report, program, memory, kernels)
             recorder.write_texts({OPENCL_KERNELS: kernels.text()})
             texts = {
-                C_SOURCE: host.model_source(program, memory, kernels, device, tables),
-                C_HEADER: host.model_header(program, memory, kernels, tables),
+                C_SOURCE: host.model_source(program, memory, kernels, device, report),
+                C_HEADER: host.model_header(program, memory, kernels, report),
                 BUILD_FILE: build_file(C_SOURCE),
                 BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
                 ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),
+                **example_files(report, DEFAULT_PREFIX, C_HEADER),
             }
             write_prefixed(texts, self.options.prefix, recorder)
             recorder.write_files({WEIGHTS: partial(write_weights, program)})
@@ -218,3 +226,4 @@ def _describe(report: Report, program: Program, memory: MemoryTable, kernels: Ke
         computes_halves=kernels.computes_halves,
         takes_dot_products=kernels.takes_dot_products,
     )
+    note_entry_costs(report)

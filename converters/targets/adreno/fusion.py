@@ -15,6 +15,7 @@ from converters.targets.adreno.storage import LANES
 IsAnchor = Callable[[Value], bool]
 
 _CHEAP_CHAIN = 6
+_LIGHT = (ops.reshape, ops.transpose, ops.slice_, ops.concat, ops.add, ops.subtract, ops.multiply, ops.negate)
 
 
 def _is_elementwise(op: Value) -> bool:
@@ -46,7 +47,18 @@ def _cheap_values(graph: Graph) -> set[Value]:
             depth = 1 + max((indices.get(user, 0) for user in users), default=0)
             if only_indexes and depth <= _CHEAP_CHAIN:
                 indices[op] = depth
-    return cheap | views | indices.keys()
+    return cheap | views | indices.keys() | _on_the_way_to_a_cache(graph)
+
+
+def _on_the_way_to_a_cache(graph: Graph) -> set[Value]:
+    """The rotation of queries and keys. It reads each element twice, which costs less than a launch."""
+    found: set[Value] = set()
+    for op in reversed(graph.ops):
+        users = graph.users[op]
+        is_light = op.prim in _LIGHT and is_float(op.dtype) and not graph.is_output(op)
+        if is_light and all(user in found or user.prim in (ops.write_cache, ops.cached_attention) for user in users):
+            found.add(op)
+    return found
 
 
 def _limit_arguments(graph: Graph, buffered: set[Value], most: int) -> None:

@@ -9,10 +9,12 @@ from converters.ir.types import F16, F32, I8, I32, U8
 from converters.loops.c_printer import CPrinter
 from converters.loops.printer import INDENT
 from converters.loops.program import Block, Program, Step, While, steps_in
+from converters.report import Report
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
 from converters.targets.c_bundle import header_constants, pasted
+from converters.targets.c_language import language_lines
 from converters.targets.padding_tables import PaddingTables
 
 _CHANNEL_TYPES = {
@@ -49,9 +51,8 @@ def _control_flow(block: Block, numbers: Mapping[Step, int], memory: MemoryTable
             yield f"{indent}}}"
 
 
-def model_source(
-    program: Program, memory: MemoryTable, kernels: KernelFile, device: Device, tables: PaddingTables | None
-) -> str:
+def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, device: Device, report: Report) -> str:
+    tables = PaddingTables.of(report)
     launches, arguments, first, groups = [], [], 0, kernels.groups()
     sharing = list(kernels.steps.values())
     group_of = {step: number for number, group in enumerate(groups) for kernel in group for step in sharing[kernel]}
@@ -76,7 +77,7 @@ def model_source(
             _table("launch LAUNCHES", launches, "{0}"),
             _table("int ARGUMENTS", arguments, "0"),
             tables.macros() if tables else "",
-            pasted(FIXED_CODE, "runtime.c", *["sized.c"] if tables else []),
+            pasted(FIXED_CODE, "runtime.c", *["sized.c"] if tables else [], *["language.c"] if report.language else []),
             "static void run_program(run_state *run) {",
             f"{INDENT}(void)run, (void)enqueue_launches, (void)holds_true;",
             *_control_flow(program.body, launch_numbers, memory, INDENT),
@@ -89,9 +90,10 @@ def _type_name(dtype: DType) -> str:
     return "half" if dtype == F16 else CPrinter().type_name(dtype)
 
 
-def model_header(program: Program, memory: MemoryTable, kernels: KernelFile, tables: PaddingTables | None) -> str:
+def model_header(program: Program, memory: MemoryTable, kernels: KernelFile, report: Report) -> str:
+    tables = PaddingTables.of(report)
     sizes = {"WEIGHTS_BYTES": program.weight_bytes, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}
     if kernels.takes_dot_products:
         sizes["TAKES_DOT_PRODUCTS"] = 1
     constants = header_constants(program, sizes, _type_name) + (tables.header_lines() if tables else "")
-    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)
+    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(report))

@@ -58,6 +58,9 @@ class Kernel(Lowering):
         schedule = self._plan(op)[1]
         return self.storage.of_result(name, op, schedule is None or schedule.by_texel, self.graph)
 
+    def state(self, name: str, type: TensorType) -> Buffer:
+        return Buffer(name, type, "workspace", halved=self.storage.halves)
+
     def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
         return self.storage.of_weight(name, x, self.graph)
 
@@ -106,6 +109,13 @@ class Kernel(Lowering):
     def at_most(self, index: Index, last: int, stem: str = "at") -> Index:
         """Of an index that is never negative."""
         return index if index.high <= last else self.nest.index(apply(Op.MINIMUM, index, ZERO + last), last + 1, stem)
+
+    def count(self, scalar: Value, most: int, stem: str) -> Index:
+        """An int32 that is read at run time, and held between 0 and `most`."""
+        if scalar.is_constant:
+            return ZERO + min(max(int(scalar.array), 0), most)
+        held = apply(Op.MINIMUM, apply(Op.MAXIMUM, self.read(scalar, []), ZERO), ZERO + most)
+        return self.nest.index(held, most + 1, stem)
 
     @contextmanager
     def work_items(self, shape: Sequence[int]) -> Iterator[list[Index]]:

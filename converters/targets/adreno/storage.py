@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from converters.ir import Array, DType, Graph, Trait, Value, ops
+from converters.ir import Array, DType, Graph, Module, Trait, Value, ops
 from converters.ir.types import F16, F32, I8, I32, U8, compact, is_float, is_integer
 from converters.loops.buffers import Buffer
 from converters.loops.fusion import is_product
@@ -68,7 +68,7 @@ def _peak(data: Array) -> float:
 
 @dataclass
 class Storage:
-    graph: Graph
+    module: Module
     device: Device
     images: bool
     halves: bool
@@ -114,20 +114,24 @@ class Storage:
 
     @cached_property
     def _unfit_for_halves(self) -> set[Value]:
-        """Masked scores, totals, and what a huge constant or an integer went into may overflow a half."""
-        # What comes into a region, or out of one, may be anything.
-        huge = {x for op in self.graph.all_ops for region in op.regions for x in region.inputs.values()}
-        totals: set[Value] = set()
-        for op in self.graph.all_ops:
-            if _may_be_huge(op) or op.prim is ops.get_result or (_passes_on(op) and not huge.isdisjoint(op.operands)):
-                huge.add(op)
-            if op.prim in (ops.reduce, ops.cumulative, ops.scatter) or (
-                _passes_on(op) and any(x in totals and x.size >= op.size for x in op.operands)
-            ):
-                totals.add(op)
-        normalized = {op.operands[0] for op in self.graph.all_ops if op.prim in (ops.softmax, ops.layer_norm)}
-        # Half arithmetic would round these in any case.
-        return huge | totals | normalized | (set() if self.half_arithmetic else _in_transformers(self.graph))
+        return set[Value]().union(*(_unfit_for_halves(x, self.half_arithmetic) for x in self.module.entries.values()))
+
+
+def _unfit_for_halves(graph: Graph, half_arithmetic: bool) -> set[Value]:
+    """Masked scores, totals, and what a huge constant or an integer went into may overflow a half."""
+    # What comes into a region, or out of one, may be anything.
+    huge = {x for op in graph.all_ops for region in op.regions for x in region.inputs.values()}
+    totals: set[Value] = set()
+    for op in graph.all_ops:
+        if _may_be_huge(op) or op.prim is ops.get_result or (_passes_on(op) and not huge.isdisjoint(op.operands)):
+            huge.add(op)
+        if op.prim in (ops.reduce, ops.cumulative, ops.scatter) or (
+            _passes_on(op) and any(x in totals and x.size >= op.size for x in op.operands)
+        ):
+            totals.add(op)
+    normalized = {op.operands[0] for op in graph.all_ops if op.prim in (ops.softmax, ops.layer_norm)}
+    # Half arithmetic would round these in any case.
+    return huge | totals | normalized | (set() if half_arithmetic else _in_transformers(graph))
 
 
 def _passes_on(op: Value) -> bool:
@@ -145,6 +149,8 @@ def _in_transformers(graph: Graph) -> set[Value]:
 
 
 def _may_be_huge(op: Value) -> bool:
+    if op.prim is ops.project:  # A language model has activations of tens of thousands, and few bytes of them.
+        return True
     if op.prim is ops.convert:  # Halves hold whole numbers only up to 2048.
         return is_integer(op.operands[0].dtype) and op.operands[0].dtype.itemsize > 1 and is_float(op.dtype)
     if op.prim is ops.pad:

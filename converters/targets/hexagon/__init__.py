@@ -85,6 +85,8 @@ class HexagonOptions(Options):
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
         if self.backend == "qnn" and self.prefix != DEFAULT_PREFIX:
             raise ValueError("backend=qnn makes no C, so it can't take a prefix")
+        if self.backend == "qnn" and self.llm:
+            raise ValueError("llm needs backend=c, since a context binary keeps no state")
         if self.backend == "c" and self.soc_model:
             raise ValueError("soc_model needs backend=qnn")
         if self.soc and self.soc_model not in (None, self.chip.number):

@@ -6,7 +6,7 @@ from pathlib import Path
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
-from converters.engines.hexagon.emulator import EmulatorEngine
+from converters.engines.hexagon.emulator import EmulatorEngine, LanguageEmulator
 from converters.engines.hexagon.host import HostEngine
 from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon, build_skeleton
 from converters.formats.artifacts import (
@@ -21,7 +21,7 @@ from converters.formats.artifacts import (
     WEIGHTS,
 )
 from converters.formats.prefix import prefixed_code, prefixed_prose
-from converters.ir import Value, ops
+from converters.ir import Module, Value, ops
 from converters.ir.types import F16, F32, F64, is_float
 from converters.loops.fusion import work_of
 from converters.loops.lowering import why_not_lowerable
@@ -31,6 +31,7 @@ from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.loops.vectorize import vectorize
 from converters.passes import Pass, reporting, rewriting
+from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
@@ -44,15 +45,16 @@ from converters.targets.c_bundle import (
     write_sample,
     write_weights,
 )
-from converters.targets.compiler import Compiler, Model, Sample
+from converters.targets.c_language import note_entry_costs
+from converters.targets.compiler import Compiler, Sample
 from converters.targets.hexagon import HexagonOptions, source
 from converters.targets.hexagon.fastrpc import app_files
 from converters.targets.hexagon.kernels.record import FIXED_CODE
-from converters.targets.hexagon.kernels.table import KERNELS
+from converters.targets.hexagon.kernels.table import KERNELS, language_kernels
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.layers.recognize import fuse_into_layers
 from converters.targets.hexagon.lowering import lower_for_hexagon
-from converters.targets.hexagon.scalar_work import note_packets, warn_about_float_work
+from converters.targets.hexagon.scalar_work import has_vector_floats, note_packets, warn_about_float_work
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
@@ -76,7 +78,8 @@ _PLACING_PASSES = [
 ]
 _ADDRESS_SPACE = 2**31
 # Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
-_EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX = 4e6, 40e6, 400e6
+_EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX, _EMULATED_BLOCKS = 4e6, 40e6, 400e6, 250e6
+_TOKENS_BEYOND_A_CHUNK = 40  # About what verifying a language model runs.
 
 
 @_LEGALITY.rule(ops.softmax)
@@ -99,7 +102,9 @@ def _emulation_seconds(op: Value) -> float:
     if op.regions:  # Of a conditional's, only one runs.
         each = [sum(map(_emulation_seconds, region.ops)) for region in op.regions]
         return max(each) if op.prim is ops.if_ else sum(each)
-    if op.prim is call and not is_float(op.dtype):
+    if op.prim is call and op.attrs["routine"].name == "hvx_projection":
+        return work_of(op) / _EMULATED_BLOCKS
+    if op.prim is call and (not is_float(op.dtype) or op.attrs["routine"].name.startswith("hvx_")):
         return work_of(op) / _EMULATED_HVX
     return work_of(op) / (_EMULATED_FLOAT if any(is_float(x.dtype) for x in op.operands) else _EMULATED_INTEGER)
 
@@ -109,6 +114,10 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def runs_in_tiers(self) -> bool:
         return True
 
+    @property
+    def keeps_blocks(self) -> bool:
+        return not self.options.canonicalize_qnn
+
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
@@ -117,33 +126,36 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         is_tuned = not self.options.canonicalize_qnn
         return [
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
+            rewriting(fuse_norms_into_projections, lambda op: op.attrs["bits"] is not None),
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers),
             rewriting(fit_layers),
             *([rewriting(arithmetic.floats_in_fixed_point)] if is_tuned else []),
             reporting(warn_about_float_work, is_tuned),
-            rewriting(select_kernels, [record for record in KERNELS if record.is_for_floats or is_tuned]),
+            rewriting(select_kernels, [x for x in (*KERNELS, *language_kernels()) if x.is_for_floats or is_tuned]),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
             reporting(legalize, _LEGALITY),
             *([rewriting(select_transpositions)] if is_tuned else []),
         ]
 
-    def emit(self, model: Model, recorder: Recorder) -> None:
-        out, report, graph = recorder.out, recorder.report, model.graph
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        out, report, graphs = recorder.out, recorder.report, list(module.entries.values())
         with recorder.stage("loops"):
             # In a float model, the products take nearly all the time, and integer HVX is no quicker at them.
-            unit = Hvx(takes_floats=bool(report.quantized_ops))
+            unit = Hvx(takes_floats=bool(report.quantized_ops) or has_vector_floats(graphs[0]))
             vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
-            program = run_loop_passes(lower_for_hexagon(graph), [*vectorizing, *_PLACING_PASSES], recorder)
+            program = run_loop_passes(lower_for_hexagon(module), [*vectorizing, *_PLACING_PASSES], recorder)
             _refuse_beyond_32_bits(program, bool(report.quantized_ops))
         warns = bool(report.quantized_ops) and not self.options.canonicalize_qnn
         recorder.take_packets = partial(note_packets, report, program if warns else None)
         report.kernels = list(map(describe_step, program.steps))
-        report.emulation_estimate_seconds = round(sum(map(_emulation_seconds, graph.ops)), 6)
+        note_entry_costs(report)
+        runs = report.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if report.language else 1  # Of the last entry.
+        report.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
         with recorder.stage("emit"):
             tables = PaddingTables.of(report)
-            texts = {C_SOURCE: source.model_source(program, tables), C_HEADER: source.model_header(program, tables)}
+            texts = {C_SOURCE: source.model_source(program, tables), C_HEADER: source.model_header(program, report)}
             write_prefixed(texts, self.options.prefix, recorder)
             with ThreadPoolExecutor(1) as thread:
                 flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
@@ -154,9 +166,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 
     def complete(self, recorder: Recorder) -> None:
         out, arch, prefix = recorder.out, self.options.arch, self.options.prefix
-        steps = [kernel.name for kernel in recorder.report.kernels]
         with recorder.timed_pass("build_skeleton"):
-            files = app_files((out / C_SOURCE).read_bytes(), steps, arch, PaddingTables.of(recorder.report))
+            files = app_files((out / C_SOURCE).read_bytes(), recorder.report, arch)
             write_prefixed(files, prefix, recorder)
             recorder.keep_files(build_skeleton(out, arch, prefix))
 
@@ -176,9 +187,11 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0
-        if estimate < self.options.emulation_seconds:
-            return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)
-        return HostEngine(folder, estimate, self.options.prefix)
+        if estimate >= self.options.emulation_seconds:
+            return HostEngine(folder, estimate, self.options.prefix)
+        if report.language:
+            return LanguageEmulator(folder, self.options.arch, estimate, self.options.prefix, len(report.kernels))
+        return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)
 
 
 def _refuse_beyond_32_bits(program: Program, is_quantized: bool) -> None:

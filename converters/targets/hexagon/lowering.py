@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from converters.ir import Graph, Value, ops
+from converters.ir import Graph, Module, Value, ops
 from converters.loops.buffers import Buffer
 from converters.loops.fusion import buffered_values
 from converters.loops.lowering import Lowering
@@ -48,9 +48,10 @@ def _producer(graph: Graph, part: Value) -> Value | None:
 
 
 class HexagonLowering(Lowering):
-    def __init__(self, model: Graph) -> None:
+    def __init__(self, module: Module) -> None:
         super().__init__()
-        self._model = model  # A loop's body may overwrite its state, so only this graph has slices that are views.
+        # A loop's body may overwrite its state, so only these graphs have slices that are views.
+        self._entries = list(module.entries.values())
         self._parts: dict[Value, tuple[Value, int]] = {}  # A concat, and the place in it, by the op that writes there.
         self._joined: dict[Value, Buffer] = {}
 
@@ -85,7 +86,7 @@ class HexagonLowering(Lowering):
         if (start := _start_of_slice(op)) is None or op in self._parts:
             return None
         source = self.buffers.get(op.operands[0])
-        if source is None or source.space != "workspace" or self.graph is not self._model:
+        if source is None or source.space != "workspace" or self.graph not in self._entries:
             return None
         return source.view(self.buffer_name(), op.type, start)
 
@@ -95,5 +96,5 @@ def _is_delivered(graph: Graph, op: Value) -> bool:
     return any(graph.is_output(x) for x in (op, *(user for user in graph.users[op] if user.prim is ops.reshape)))
 
 
-def lower_for_hexagon(graph: Graph) -> Program:
-    return HexagonLowering(graph).run(graph)
+def lower_for_hexagon(module: Module) -> Program:
+    return HexagonLowering(module).run(module)

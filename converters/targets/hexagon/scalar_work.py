@@ -12,9 +12,11 @@ from converters.loops.program import GENERIC, Block, Branch, Program, Step, step
 from converters.loops.routines import call
 from converters.passes.quantization.routes import only_converts
 from converters.report import Report
+from converters.targets.c_language import note_entry_costs
 from converters.targets.hexagon.vectors.unit import Hvx
 
 _SCALAR_KERNELS = (GENERIC, "float_matmul")
+_LEAST_SHARE = 0.001  # A language model computes its rotary angles as a tiny product.
 _MOST_SCALAR = 0.1  # Of all packets.
 _FEWEST_PACKETS = 5000  # Fewer take some microseconds, which is less than a call to the DSP.
 _MOST_NAMED, _LEAST_NAMED = 5, 0.01
@@ -22,18 +24,25 @@ _CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's start, and its multiply-adds
 _ON_INTEGERS = "HVX has no int64, and reads elements that lie far apart one by one. Avoid those, or use backend=qnn."
 
 
+def has_vector_floats(graph: Graph) -> bool:
+    """Whether kernels take its products in floats to HVX. The floats between them are then worth vectorizing."""
+    meanings = (op.attrs["routine"].meaning if op.prim is call else op for op in graph.all_ops)
+    return any(op.prim is ops.cached_attention or (op.prim is ops.project and op.attrs["bits"]) for op in meanings)
+
+
 def warn_about_float_work(graph: Graph, report: Report, vectorizes_floats: bool) -> Graph:
     """In a quantized model, HVX does the floats apart from their products."""
     scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
-    if vectorizes_floats and report.quantized_ops:
-        scalar = [op for op in scalar if ops.multiply_adds(op) is not None]
+    if vectorizes_floats and (report.quantized_ops or has_vector_floats(graph)):
+        scalar = [op for op in scalar if ops.multiply_adds(op) is not None and op.attrs.get("bits") is None]
     in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
-    if in_float:
-        share = in_float / sum(map(work_of, graph.all_ops))
+    if in_float and (share := in_float / sum(map(work_of, graph.all_ops))) > (_LEAST_SHARE if report.language else 0):
         message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
         hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
         if report.quantized_ops or report.options.get("quantize"):
             hint = "The report's `kernels` lists those steps as `loops`. backend=qnn may run them faster."
+        elif report.language:
+            hint = "For speed, use quantize=w4."
         report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
     return graph
 
@@ -42,6 +51,7 @@ def note_packets(report: Report, program: Program | None, packets: Sequence[Pack
     """With the `program`, it also warns of what stayed scalar."""
     for kernel, counted in zip(report.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
+    note_entry_costs(report)
     if program:
         report.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
 

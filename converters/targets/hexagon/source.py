@@ -9,16 +9,18 @@ from converters.loops.buffers import Buffer
 from converters.loops.printer import INDENT, describe_origins
 from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
 from converters.loops.statements import Call, walk
+from converters.report import Report
 from converters.targets.c_bundle import header_constants, pasted
+from converters.targets.c_language import language_lines
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
-from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
+from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE, language_kernels
 from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.printer import vector_lines
 from converters.targets.padding_tables import PaddingTables
 
 ALIGNMENT = defined_in("vector.h", "VECTOR_BYTES")
 
-_HEADERS = {record.function: record.header for record in (*KERNELS, TRANSPOSE)}
+_HEADERS = {record.function: record.header for record in (*KERNELS, *language_kernels(), TRANSPOSE)}
 _PARAMETERS = (
     "const uint8_t *weights, uint8_t *workspace, uint8_t *scratch, "
     "const void *const inputs[], void *const outputs[], share part"
@@ -154,7 +156,8 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     )
 
 
-def model_header(program: Program, tables: PaddingTables | None = None) -> str:
+def model_header(program: Program, report: Report) -> str:
+    tables = PaddingTables.of(report)
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     staging_bytes = tables.staging_bytes if tables else 0
     sizes = {
@@ -165,4 +168,4 @@ def model_header(program: Program, tables: PaddingTables | None = None) -> str:
         "STEP_COUNT": len(program.steps),
     }
     constants = header_constants(program, sizes, _C.type_name) + (tables.header_lines() if tables else "")
-    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants)
+    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(report))

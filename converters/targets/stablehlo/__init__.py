@@ -25,6 +25,8 @@ class StablehloOptions(Options):
     def _one_or_the_other(self) -> Self:
         if self.dynamic and self.quantized_types:
             raise ValueError("dynamic and quantized_types don't go together")
+        if self.llm and (self.dynamic or self.quantized_types):
+            raise ValueError("llm has static shapes and float types, so it takes neither dynamic nor quantized_types")
         if self.for_iree and not self.dynamic:
             raise ValueError("for_iree needs dynamic, since IREE compiles static shapes as they are")
         return self

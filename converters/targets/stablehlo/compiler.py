@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -5,10 +6,11 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import aside, isolated
 from converters.engines.stablehlo import portable, xla
 from converters.engines.stablehlo.engine import StablehloEngine
-from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT
-from converters.formats.mlir.writer import Module
+from converters.engines.stablehlo.language import LanguageEngine
+from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT, WEIGHTS, WEIGHTS_INDEX
+from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import Sink
-from converters.ir import Graph
+from converters.ir import Graph, Module
 from converters.ir.symbols import is_symbolic
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
@@ -16,10 +18,11 @@ from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.quantization.routes import Routing
 from converters.report import Report
-from converters.targets.compiler import Compiler, Model
+from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.targets.stablehlo import StablehloOptions
 from converters.targets.stablehlo.emitter import Emitter
+from converters.targets.stablehlo.entries import WeightsFile, functions_of
 from converters.targets.stablehlo.for_iree import FOR_IREE, IreeEmitter
 from converters.targets.stablehlo.legality import LEGALITY, WITH_QUANTIZED_TYPES
 from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
@@ -31,6 +34,10 @@ class StablehloCompiler(Compiler[StablehloOptions]):
     @property
     def keeps_dimensions_open(self) -> bool:
         return self.options.dynamic
+
+    @property
+    def keeps_blocks(self) -> bool:
+        return True
 
     def warm_up(self) -> None:
         aside.warm_up(portable.bindings_version)
@@ -48,14 +55,20 @@ class StablehloCompiler(Compiler[StablehloOptions]):
             reporting(legalize, WITH_QUANTIZED_TYPES if self.options.quantized_types else legality),
         ]
 
-    def emit(self, model: Model, recorder: Recorder) -> None:
+    def emit(self, module: Module, recorder: Recorder) -> None:
         with recorder.stage("emit"):
             if problem := aside(portable.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
-            module = self._emitter(model.graph).build(model.graph)
-            recorder.keep_module(module)
+            files: dict[str, Callable[[Sink], None]] = {}
+            if module.state:
+                weights = WeightsFile.of(module)
+                written, files[WEIGHTS] = functions_of(module, weights), weights.write
+                recorder.write_texts({WEIGHTS_INDEX: weights.index()})
+            else:
+                written = self._emitter(module.main).build(module.main)
+            recorder.keep_module(written)
             recorder.write_files(
-                {STABLEHLO_TEXT: module.write, STABLEHLO_PORTABLE: partial(self._write_portable, module)}
+                {STABLEHLO_TEXT: written.write, STABLEHLO_PORTABLE: partial(self._write_portable, written), **files}
             )
 
     def _emitter(self, graph: Graph) -> Emitter:
@@ -63,12 +76,12 @@ class StablehloCompiler(Compiler[StablehloOptions]):
             return IreeEmitter() if self.options.for_iree else OpenShapeEmitter()
         return QuantizedEmitter() if self.options.quantized_types else Emitter()
 
-    def _write_portable(self, module: Module, file: Sink) -> None:
+    def _write_portable(self, module: mlir.Module, file: Sink) -> None:
         weights = Weights(module)
         weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
 
     def engine(self, folder: Path, report: Report) -> StablehloEngine:
         options = self.options
-        return StablehloEngine(
+        return (LanguageEngine if report.language else StablehloEngine)(
             folder, options.version, options.quantized_types, options.dynamic, bool(report.quantized_ops)
         )

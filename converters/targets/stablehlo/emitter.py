@@ -8,7 +8,7 @@ import numpy as np
 from converters.formats.mlir import writer as mlir
 from converters.formats.mlir.writer import Ref, int_array, tensor_type
 from converters.ir import AnyPrimitive, Array, DType, Graph, Shape, TensorType, Value, ops
-from converters.ir.builder import ByPrimitive, building, parameter
+from converters.ir.builder import ByPrimitive, building, parameter, primitive
 from converters.ir.regions import numbered_graph
 from converters.ir.symbols import (
     Dim,
@@ -18,6 +18,15 @@ from converters.ir.types import I32, Scalar, compact, is_float
 
 # Without this, GPUs and TPUs multiply float32 in fewer bits than the verified result had.
 _FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
+
+@primitive(lambda x: x)
+def unfolded(x: Value) -> TensorType:
+    """Packed weights, which neither our own folding nor a consumer's may expand ahead of time."""
+    return x.type
+
+
+unfolded.worth_folding = lambda _: False
 
 
 class Emitter:
@@ -157,6 +166,11 @@ def _reciprocal(out: Emitter, op: Value) -> Ref:
 @emits(ops.clamp)
 def _clamp(out: Emitter, op: Value, low: Scalar, high: Scalar) -> Ref:
     return out.op("clamp", [out.scalar(low, op.dtype), *op.operands, out.scalar(high, op.dtype)], op.type)
+
+
+@emits(unfolded)
+def _unfolded(out: Emitter, op: Value) -> Ref:
+    return out.op("optimization_barrier", op.operands, op.type)
 
 
 @emits(ops.reshape)

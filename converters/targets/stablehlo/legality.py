@@ -8,7 +8,7 @@ from converters.ir.builder import DIMENSIONS, uniform_value
 from converters.ir.types import I8, compact, is_float
 from converters.passes import zero_points
 from converters.passes.legalize import Legality
-from converters.targets.stablehlo.emitter import EMITTERS
+from converters.targets.stablehlo.emitter import EMITTERS, unfolded
 from converters.targets.stablehlo.quantized_types import has_quantized_type
 
 
@@ -61,6 +61,13 @@ def _distance_to_peak(op: Value) -> Value:
     and softmax gives NaN. The minimum changes no value, but stands between the two."""
     x, peak = op.operands
     return ops.minimum(x, peak) - peak
+
+
+@LEGALITY.rule(ops.project)
+def _unpack_at_run_time(op: Value) -> Value:
+    assert op.prim.decompose
+    matrix = (x if compact(x.array).size == 1 else unfolded(x) for x in ops.matrix_of(op))
+    return op.prim.decompose(*op.operands[:3], *matrix, **op.attrs)
 
 
 @LEGALITY.rule(ops.convert)

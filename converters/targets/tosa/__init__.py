@@ -1,8 +1,8 @@
 """TOSA 1.0 at level 8K, as a flatbuffer and as MLIR."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.options import Options
@@ -13,6 +13,14 @@ class TosaOptions(Options):
     profile: Literal["auto", "int"] = Field(
         "auto", description="`int` gives an integer-only PRO-INT module or refuses, and implies quantized_io."
     )
+
+    @model_validator(mode="after")
+    def _has_no_state(self) -> Self:
+        if self.llm:
+            raise ValueError(
+                "llm needs the target adreno, hexagon or stablehlo. For TOSA the cache is inputs and outputs"
+            )
+        return self
 
 
 TOSA = Target(

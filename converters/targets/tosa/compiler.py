@@ -7,7 +7,7 @@ import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
 from converters.diagnostics import Code, Diagnostic
 from converters.engines import tosa
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
-from converters.ir import Array, DType, Graph
+from converters.ir import Array, DType, Graph, Module
 from converters.ir.rewrite import in_every_region
 from converters.ir.types import signless
 from converters.passes import Pass, reporting, rewriting
@@ -19,7 +19,7 @@ from converters.passes.quantization.routes import Routing
 from converters.passes.recover_rescales import recover_rescales
 from converters.passes.unroll_loops import unroll_loops
 from converters.report import Report
-from converters.targets.compiler import Compiler, Model
+from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.targets.tosa import TosaOptions
 from converters.targets.tosa.emitter import build_module
@@ -59,16 +59,16 @@ class TosaCompiler(Compiler[TosaOptions]):
         ]
         return [reporting(refuse_floats), *passes] if self.options.profile == "int" else passes
 
-    def emit(self, model: Model, recorder: Recorder) -> None:
+    def emit(self, module: Module, recorder: Recorder) -> None:
         with recorder.stage("emit"):
-            module = build_module(model.graph)
-            recorder.keep_module(module)
-            if any(op.regions for op in module.ops):
-                recorder.write_files({TOSA_TEXT: module.write})
+            written = build_module(module.main)
+            recorder.keep_module(written)
+            if any(op.regions for op in written.ops):
+                recorder.write_files({TOSA_TEXT: written.write})
                 tosa.serialize(recorder.out / TOSA_TEXT, recorder.out / TOSA_FLATBUFFER)
                 recorder.keep_files(TOSA_FLATBUFFER)
             else:
-                recorder.write_files({TOSA_FLATBUFFER: partial(write_flatbuffer, module), TOSA_TEXT: module.write})
+                recorder.write_files({TOSA_FLATBUFFER: partial(write_flatbuffer, written), TOSA_TEXT: written.write})
 
     def storage_type(self, dtype: DType) -> DType:
         return signless(dtype)

@@ -3,6 +3,8 @@
  * Standard input: weights.bin, then each input. Standard output: each output, then the packets of each step
  * as 32-bit numbers. Every buffer ends at a page that may not be touched, so a stray access is a crash.
  *
+ * A language model then takes further inputs, until there are none.
+ *
  * With any argument, each step runs in four parts, and its packets are those of the longest. The last part goes first,
  * so that one which writes into the next one's range spoils the result.
  */
@@ -67,6 +69,31 @@ static void *dirty_buffer(uint32_t bytes) {
     return (void *)buffer;
 }
 
+static int reads_again(const void *const inputs[], const uint32_t bytes[]) {
+#ifdef MODEL_CONTEXT_LENGTH
+    if (system_call(SYS_READ, 0, (long)inputs[0], 1, 0, 0) != 1) return 0;
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i)
+        transfer(SYS_READ, 0, (const uint8_t *)inputs[i] + (i == 0), bytes[i] - (i == 0), EXIT_SHORT_INPUT);
+    return 1;
+#else
+    return (void)inputs, (void)bytes, 0;
+#endif
+}
+
+static void run_steps(int parts, const void *weights, void *workspace, void *const scratch[], const void *const inputs[],
+                      void *const outputs[], uint32_t counts[]) {
+    for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
+        for (int part = parts - 1; part >= 0; --part) {
+            const uint32_t before = packets();
+            const int status = parts == 1 ? model_run_step(step, weights, workspace, inputs, outputs)
+                                          : model_run_part(step, part, parts, weights, workspace, scratch[part], inputs, outputs);
+            const uint32_t taken = packets() - before;
+            if (status) leave(EXIT_MODEL_FAILED);
+            if (part == parts - 1 || taken > counts[step]) counts[step] = taken;
+        }
+    }
+}
+
 __attribute__((used)) static void run(int argument_count) {
     /* Each array has a spare last element, since a model may have no inputs. */
     const uint32_t input_bytes[] = {MODEL_INPUT_BYTES 0}, output_bytes[] = {MODEL_OUTPUT_BYTES 0};
@@ -81,18 +108,11 @@ __attribute__((used)) static void run(int argument_count) {
     for (int part = 0; part < parts; ++part) scratch[part] = dirty_buffer(MODEL_SCRATCH_BYTES);
 
     uint32_t *counts = (uint32_t *)guarded(4 * MODEL_STEP_COUNT);
-    for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
-        for (int part = parts - 1; part >= 0; --part) {
-            const uint32_t before = packets();
-            const int status = parts == 1 ? model_run_step(step, weights, workspace, inputs, outputs)
-                                          : model_run_part(step, part, parts, weights, workspace, scratch[part], inputs, outputs);
-            const uint32_t taken = packets() - before;
-            if (status) leave(EXIT_MODEL_FAILED);
-            if (taken > counts[step]) counts[step] = taken;
-        }
-    }
-    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) transfer(SYS_WRITE, 1, outputs[i], output_bytes[i], EXIT_SHORT_OUTPUT);
-    transfer(SYS_WRITE, 1, counts, 4 * MODEL_STEP_COUNT, EXIT_SHORT_OUTPUT);
+    do {
+        run_steps(parts, weights, workspace, scratch, inputs, outputs, counts);
+        for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) transfer(SYS_WRITE, 1, outputs[i], output_bytes[i], EXIT_SHORT_OUTPUT);
+        transfer(SYS_WRITE, 1, counts, 4 * MODEL_STEP_COUNT, EXIT_SHORT_OUTPUT);
+    } while (reads_again(inputs, input_bytes));
     leave(0);
 }
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import NodeError
-from converters.formats.onnx.tensors import dtype_of
+from converters.formats.onnx.tensors import PACKED, dtype_of
 from converters.importers.onnx.ops import activations, linear, normalization, quantization
-from converters.importers.onnx.ops.indexing import gather
+from converters.importers.onnx.ops.indexing import gather, wrapped
 from converters.importers.onnx.ops.recurrent import activation
-from converters.importers.onnx.registry import MICROSOFT, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.importers.operands import axis_in, one_of
-from converters.ir import Value, constant, ops
-from converters.ir.symbols import product_of
-from converters.ir.types import F32, I32, U8, ceil_divide, is_float
+from converters.ir import Value, ops
+from converters.ir.symbols import guard_equal
+from converters.ir.types import F32, I32, U8, ceil_divide, compact, is_float, require
 
 _EPSILON = 1e-12
 
@@ -168,13 +168,21 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(steps, b, scale, b_scale, zero, b_zero, bias)
 
 
-def _fields(packed: Value, bits: int) -> Value:
-    """A byte for each field, along a new last axis, the low bits first."""
-    return (packed.reshape((*packed.shape, 1)) >> constant(range(0, 8, bits), U8)) & ((1 << bits) - 1)
-
-
 def _unpacked(packed: Value, bits: int, rows: int) -> Value:
-    return _fields(packed.reshape((-1,)), bits).reshape((rows, -1))
+    return ops.unpack_fields(packed.reshape((rows, -1)), bits)
+
+
+def _zeros_by_block(zeros: Value | None, scales: Value, bits: int) -> Value:
+    """Zero points are floats, or packed as the weights are."""
+    if zeros is None:
+        return ops.full(scales.shape, 2 ** (bits - 1), U8)
+    outputs, blocks = scales.static_shape
+    return zeros.reshape(scales.shape) if is_float(zeros.dtype) else _unpacked(zeros, bits, outputs)[:, :blocks]
+
+
+def _stays_packed(matrix: Sequence[Value], bits: int, block_size: int) -> bool:
+    is_usual = bits in ops.BLOCK_BITS and block_size % ops.BLOCK_MULTIPLE == 0 and matrix[2].dtype == U8
+    return is_usual and all(x.is_constant for x in matrix) and compact(matrix[0].array).size == matrix[0].size
 
 
 @onnx_op("MatMulNBits", domain=MICROSOFT)
@@ -196,15 +204,15 @@ def matmul_n_bits(
     one_of("bits", bits, 2, 4, 8)
     if g_idx is not None:
         raise NodeError("g_idx is not supported", "Quantize the model without reordering (desc_act=False).")
-    by_block = (N, ceil_divide(K, block_size), 1)
-    steps, scales = _unpacked(packed, bits, N).reshape((*by_block[:2], block_size)), scales.reshape(by_block)
-    if zeros is None:
-        zeros = ops.full(by_block, 2 ** (bits - 1), U8)
-    elif not is_float(zeros.dtype):
-        zeros = _unpacked(zeros, bits, N)[:, : by_block[1]]
-    weights = (steps.astype(scales.dtype) - zeros.reshape(by_block).astype(scales.dtype)) * scales
-    matrix = weights.reshape((N, product_of(weights.shape[1:])))[:, :K].transpose((1, 0))
-    return plus(ops.batched_matmul(a, matrix), bias)
+    require(a.rank and guard_equal(a.shape[-1], K) and block_size > 0, f"{a.type} does not fit K={K}")
+    blocks = ceil_divide(K, block_size)
+    packed, scales = packed.reshape((N, blocks, block_size * bits // 8)), scales.reshape((N, blocks))
+    zeros, rows = _zeros_by_block(zeros, scales, bits), ops.pad_axis(a, a.rank - 1, 0, blocks * block_size - K, 0)
+    if _stays_packed([packed, scales, zeros], bits, block_size):
+        return plus(ops.projection(rows, [packed, scales, zeros], bits), bias)
+    steps = ops.unpack_fields(packed, bits).astype(scales.dtype)
+    weights = (steps - zeros.reshape((N, blocks, 1)).astype(scales.dtype)) * scales.reshape((N, blocks, 1))
+    return plus(ops.batched_matmul(rows, weights.reshape((N, -1)).transpose((1, 0))), bias)
 
 
 @onnx_op("GatherBlockQuantized", domain=MICROSOFT)
@@ -218,25 +226,21 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
+    node: NodeInfo,
 ) -> Value:
-    """An embedding. Only the rows that are taken are unpacked."""
+    """An embedding."""
     one_of("bits", bits, 2, 4, 8)
     if (table.rank, scales.rank) != (2, 2) or axis_in(gather_axis, 2) != 0 or axis_in(quantize_axis, 2) != 1:
         raise NodeError("only the rows of a matrix with blocks along them can be taken", "Quantize it along axis 1.")
-    stored, blocks, each = table.static_shape[1], scales.static_shape[1], 8 // bits
-    is_packed = table.dtype == U8 and ceil_divide(stored * each, block_size) == blocks
-    if is_packed and each > 1 and ceil_divide(stored, block_size) == blocks:  # uint4 is read as uint8 too.
-        raise NodeError("rows of a single block are not supported", "Quantize it in smaller blocks.")
-    width = stored * each if is_packed else stored
-
-    def steps_of(matrix: Value) -> Value:
-        rows = gather(matrix, indices)
-        if is_packed:
-            rows = _fields(rows, bits).reshape((*indices.shape, matrix.shape[1] * each))
-        return rows.astype(scales.dtype)
-
-    def spread(by_block: Value) -> Value:
-        return ops.gather(by_block, constant(np.arange(width) // block_size, I32), axis=indices.rank)
-
-    centered = steps_of(table) - (spread(steps_of(zeros)) if zeros is not None else 2 ** (bits - 1) * is_packed)
-    return centered * spread(gather(scales, indices))
+    require(block_size > 0, "its block size is not positive")
+    is_packed = table.dtype == U8 and node.stored_types[0] not in PACKED  # uint4 is read as a byte each.
+    (rows, stored), blocks = table.static_shape, scales.static_shape[1]
+    width = stored * 8 // bits if is_packed else stored
+    require(ceil_divide(width, block_size) == blocks, f"{blocks} scales do not fit rows of {width} in blocks")
+    if is_packed and width == blocks * block_size:
+        matrix = [table.reshape((rows, blocks, -1)), scales, _zeros_by_block(zeros, scales, bits)]
+        if _stays_packed(matrix, bits, block_size):
+            return ops.block_rows(wrapped(indices, rows), *matrix, bits=bits, dtype=scales.dtype)
+    if is_packed:
+        table, zeros = _unpacked(table, bits, rows), _zeros_by_block(zeros, scales, bits)
+    return gather(quantization.dequantized(table, scales, zeros, 1, block_size), indices)

@@ -188,18 +188,26 @@ def group_query_attention(
     parts = _split(query, [n * (query.shape[2] // sum(counts)) for n in counts]) if is_packed else (query, key, value)
     query, *new = (split_heads(x, count) for x, count in zip(parts, counts, strict=True) if x is not None)
     batch, _, tokens, _ = query.shape
-    stored, total = 0 if past_key is None else past_key.shape[2], ops.known_sizes(total_length)
+    pasts = [None if x is None or x.size == 0 else x for x in (past_key, past_value)]
+    stored, total = 0 if pasts[0] is None else pasts[0].shape[2], ops.known_sizes(total_length)
     room = stored + tokens if total is None else guard_max(stored, total.item())
+    known_last = ops.known_sizes(last_positions)
+    is_full = known_last is not None and room == stored + tokens and all(x + 1 == room for x in known_last.flat)
 
     ends = last_positions.astype(I32).reshape((batch, 1)) + 1
-    starts = ops.maximum(ends - tokens, 0)  # A first prompt may be padded at its end.
+    starts = ends - tokens if is_full else ops.maximum(ends - tokens, 0)  # A first prompt may be padded at its end.
     positions = starts + ops.iota((1, tokens), 1)
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs the two caches")
         assert cos is not None and sin is not None
         query, new[0] = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, new[0]))
 
-    present = [append_to_cache(past, x, starts, room) for past, x in zip((past_key, past_value), new, strict=True)]
+    def appended(past: Value | None, fresh: Value) -> Value:
+        if not is_full:
+            return append_to_cache(past, fresh, starts, room)
+        return fresh if past is None else ops.concat(past, fresh, axis=2)
+
+    present = list(map(appended, pasts, new))
     scores = attention_scores(query, present[0], scale, softcap)
     scores = plus(scores, None if attention_bias is None else attention_bias.astype(scores.dtype))
     key_at, query_at = ops.iota(scores.shape, 3), positions.reshape((batch, 1, tokens, 1))

@@ -34,7 +34,9 @@ def checked(scale: Value) -> Value:
 
 def _apply(op: ops.Elementwise, x: Value, scale: Value, zero: Value, axis: int = 1, block_size: int = 0) -> Value:
     """Shapes the scale and the zero point so that they broadcast."""
-    checked(scale)
+    # Quantizers for weights give a block the sign of its largest element, and a block of zeros the scale 0.
+    if not (block_size and op is ops.dequantize and scale.size > 1):
+        checked(scale)
     if scale.size == 1 and zero.size == 1:
         return op(x, scale.reshape(()), zero.reshape(()))
     axis = axis_in(axis, x.rank)

@@ -16,6 +16,7 @@ typedef struct {
     model *self;
     model_error *error;
     const handle *edges; /* The inputs' buffers, and then the outputs'. */
+    const void *const *inputs; /* In the host's memory, unless it is null. */
     int code, launched;
 } run_state;
 
@@ -50,6 +51,7 @@ static int holds_true(run_state *run, int flag) {
     model *self = run->self;
     unsigned char value = 0;
     if (run->code) return 0;
+    if (run->inputs && flag < MODEL_INPUT_COUNT) return *(const unsigned char *)run->inputs[flag] != 0;
     const handle buffer = flag < EDGE_COUNT ? run->edges[flag] : self->memory[flag];
     const int32_t status = self->cl.EnqueueReadBuffer(self->queue, buffer, 1, 0, 1, &value, 0, NULL, NULL);
     if (status) run->code = opencl_failed(run->error, status, "read", "a condition");
@@ -59,9 +61,9 @@ static int holds_true(run_state *run, int flag) {
 /* The model's launches, loops and conditionals. It is generated, at the end of this file. */
 static void run_program(run_state *run);
 
-static int enqueue_program(model *self, const handle *edges, model_error *error) {
+static int enqueue_program(model *self, const handle *edges, const void *const inputs[], model_error *error) {
     for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) forget_event(self, i); /* A launch that is skipped takes no time. */
-    run_state run = {self, error, edges, MODEL_OK, 0};
+    run_state run = {self, error, edges, inputs, MODEL_OK, 0};
     run_program(&run);
     return run.code;
 }
@@ -75,7 +77,7 @@ static int enqueue_with_copies(model *self, const void *const inputs[], void *co
                                              NULL, NULL);
         if (status) return opencl_failed(error, status, "write", "an input");
     }
-    const int code = enqueue_program(self, self->memory, error);
+    const int code = enqueue_program(self, self->memory, inputs, error);
     if (code) return code;
     for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
         if (!self->memory[n]) continue;
@@ -127,7 +129,7 @@ int model_enqueue(model *self, void *const inputs[], void *const outputs[], mode
         const char *fault = fault_of(self, edges, i);
         if (fault) return fail(error, MODEL_BAD_ARGUMENT, 0, "%s %d %s", is_output ? "output" : "input", number, fault);
     }
-    const int code = enqueue_program(self, edges, error);
+    const int code = enqueue_program(self, edges, NULL, error);
     const int32_t status = self->cl.Flush(self->queue);
     return code || !status ? code : opencl_failed(error, status, "flush", "the run");
 }

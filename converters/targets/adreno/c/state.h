@@ -15,6 +15,7 @@ struct model {
     char device_name[256];
     const char *dot_product;
     int timed, was_cached, has_halves;
+    int length; /* Of a language model's context. */
 #ifdef STAGING_BYTES
     _Alignas(8) char staging[STAGING_BYTES + 1];
 #endif

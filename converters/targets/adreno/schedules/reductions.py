@@ -130,3 +130,15 @@ def layer_norm(kernel: Kernel, op: Value) -> None:
 
         scale = row.each(row.total("sum", square), inverse_deviation)
         row.finish(lambda lane, x: apply(Op.MULTIPLY, deviation(lane, x), _in_lane(scale, lane)))
+
+
+def rms_norm(kernel: Kernel, op: Value) -> None:
+    count = Number(math.prod(op.shape[axis] for axis in op.attrs["axes"]), op.dtype)
+    epsilon = Number(op.attrs["epsilon"], op.dtype)
+
+    def inverse_root(squares: Expression) -> Expression:
+        return apply(Op.RSQRT, apply(Op.ADD, apply(Op.DIVIDE, squares, count), epsilon))
+
+    with _rows(kernel, op) as row:
+        scale = row.each(row.total("sum", lambda _, x: apply(Op.MULTIPLY, x, x)), inverse_root)
+        row.finish(lambda lane, x: apply(Op.MULTIPLY, x, _in_lane(scale, lane)))

@@ -83,10 +83,18 @@ def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Ite
     most = min(1 << ceil_log2(work) >> 1, kernel.device.wave_size * waves, kernel.device.work_group_size)
     # A small group leaves most of its wave idle. That pays only while there are too few rows to fill the waves.
     has_enough_rows = math.prod(rows) >= _ENOUGH_WAVES * kernel.device.wave_size
-    with kernel.work_items(rows) as row:
-        if most < 4 or (has_enough_rows and most < kernel.device.wave_size // 2):
+    if most < 4 or (has_enough_rows and most < kernel.device.wave_size // 2):
+        with kernel.work_items(rows) as row:
             yield Team(kernel, row, 1)
-            return
-        kernel.nest.team_size = most
+    else:
+        with whole_group(kernel, rows, most) as team:
+            yield team
+
+
+@contextmanager
+def whole_group(kernel: Kernel, rows: Sequence[int], members: int) -> Iterator[Team]:
+    """One for each row, with at least so many members where the device allows it."""
+    kernel.nest.team_size = most = max(1 << ceil_log2(members), 2)
+    with kernel.work_items(rows) as row:
         member = kernel.nest.index(apply(Op.LOCAL_ID), most, "member")
         yield Team(kernel, row, most, member, kernel.nest.index(apply(Op.LOCAL_SIZE), most + 1, "members"))

@@ -16,6 +16,7 @@ struct model_host {
     uint64_t handle;
     char *blocks[BLOCK_COUNT];
     int is_open, mapped_blocks;
+    int length; /* Of a language model's context. */
     load_answer loaded;
     char device_name[32];
 #ifdef STAGING_BYTES

@@ -34,12 +34,23 @@ static uint32_t clock_ticks(void) {
     return (uint32_t)ticks;
 }
 
+/* A language model's step of the other entry point does nothing, and is not worth a barrier. */
+static int is_idle(const session *all, int step) {
+#ifdef MODEL_PREFILL_STEPS
+    return (step < MODEL_PREFILL_STEPS) != (*(const uint8_t *)all->inputs[MODEL_INPUT_COUNT - 1] != 0);
+#else
+    return (void)all, (void)step, 0;
+#endif
+}
+
 static void work(void *argument) {
     worker *self = argument;
     session *all = self->owner;
     void *scratch = (char *)all->workspace + MODEL_WORKSPACE_BYTES + self->part * MODEL_SCRATCH_BYTES;
     for (qurt_sem_down(&self->may_run); !all->is_closing; qurt_sem_down(&self->may_run)) {
         for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
+            if (self->part == 0) all->ticks[step] = 0;
+            if (is_idle(all, step)) continue;
             const uint32_t start = clock_ticks();
             model_run_part(step, self->part, all->threads, all->weights, all->workspace, scratch, all->inputs, all->outputs);
             qurt_barrier_wait(&all->step_done);

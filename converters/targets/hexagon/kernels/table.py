@@ -1,10 +1,11 @@
 """Every tuned kernel. An op goes to the first that matches it, and to the generic loops if that one declines."""
 
 from collections.abc import Callable
+from functools import cache, partial
 
 from converters.ir import AnyPrimitive, Value, ops
 from converters.ir.types import F32, I8
-from converters.targets.hexagon.kernels import convolution, depthwise, elementwise, plain
+from converters.targets.hexagon.kernels import caches, convolution, depthwise, elementwise, plain, projection
 from converters.targets.hexagon.kernels.record import KernelRecord
 from converters.targets.hexagon.layers.layer import is_depthwise, layer
 
@@ -62,3 +63,53 @@ KERNELS = [
 
 # It is selected last, since decompositions and the packing of weights bring transpositions too.
 TRANSPOSE = KernelRecord("transpose.h", "transpose", ("in", "out", "scratch"), plain.transposes, plain.transposition)
+
+
+def _is_projection(in_blocks: bool) -> Callable[[Value], bool]:
+    return lambda op: op.prim is ops.project and (op.attrs["bits"] is not None) == in_blocks
+
+
+def _is(prim: AnyPrimitive) -> Callable[[Value], bool]:
+    return lambda op: op.prim is prim
+
+
+def language_kernels() -> list[KernelRecord]:
+    """For one conversion, in which all ops that read a matrix share its tiles."""
+    tiler, tiles = cache(projection.tiles_of), ("weights", "mantissas", "zeros", "powers")
+    return [
+        KernelRecord(
+            "projection.h",
+            "projection",
+            ("in", "used", "gain", *tiles, "out", "scratch"),
+            _is_projection(in_blocks=True),
+            partial(projection.projection, tiler=tiler),
+        ),
+        KernelRecord(
+            "projection.h",
+            "block_rows",
+            ("indices", *tiles, "out"),
+            _is(ops.block_rows),
+            partial(projection.embedding, tiler=tiler),
+        ),
+        KernelRecord(
+            "float_projection.h",
+            "float_projection",
+            ("in", "used", "weights", "out"),
+            _is_projection(in_blocks=False),
+            projection.float_projection,
+        ),
+        KernelRecord(
+            "cache.h",
+            "write_cache",
+            ("keys", "values", "position", "count", "out"),
+            _is(ops.write_cache),
+            caches.write_cache,
+        ),
+        KernelRecord(
+            "cache.h",
+            "attention",
+            ("queries", "cache", "position", "count", "out", "scratch"),
+            _is(ops.cached_attention),
+            caches.attention,
+        ),
+    ]

@@ -13,12 +13,13 @@ from converters.engines.engine import Engine
 from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
 from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
 from converters.formats.onnx.file import OnnxFile
-from converters.ir import Array, Graph, Origin, Role
+from converters.ir import Array, Graph, Module, Origin, Role
 from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.report import QnnNeeds, QuantizedOp, Report
-from converters.targets.compiler import SIMPLIFY, Compiler, Model
+from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
 from converters.targets.hexagon.qnn.activations import fuse_activations
@@ -54,7 +55,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
     def stages(self, imported: Graph) -> list[Stage]:
         return [
-            Stage("simplify", [rewriting(flatten_control_flow), *SIMPLIFY]),
+            Stage("simplify", [rewriting(flatten_control_flow), rewriting(expand_blocks), *SIMPLIFY]),
             Stage("legalize", self.legalizing_passes()),
         ]
 
@@ -73,8 +74,8 @@ class QnnCompiler(Compiler[HexagonOptions]):
             reporting(check_ranks),
         ]
 
-    def emit(self, model: Model, recorder: Recorder) -> None:
-        graph, report = model.graph, recorder.report
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        graph, report = module.main, recorder.report
         if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
             message = "The weights are over 2 GB, which no single ONNX file can be."
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))

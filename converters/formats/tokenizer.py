@@ -1,0 +1,111 @@
+"""The files that travel with a language model: its tokenizer, its chat template, and the tokens that end an answer."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from converters.diagnostics import Code, ConversionError, error
+
+TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_CONFIGS = "generation_config.json", "genai_config.json", "config.json"
+
+
+def _home(folder: Path) -> Path:
+    """Repositories on the Hugging Face hub have their ONNX files one level down."""
+    return folder.parent if folder.name == "onnx" and not (folder / TOKENIZER).is_file() else folder
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """Those that belong to the model in this folder."""
+    return [path for name in (TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS) if (path := _home(folder) / name).is_file()]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:  # Neither tokenizers nor a template has a narrower type for it.
+        message = f"{path.name} can't be used: {str(failure)[:300].rstrip('.')}."
+        raise ConversionError(error(Code.UNREADABLE_FILE, message, "Take it from the model's repository.")) from None
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def stop_tokens(folder: Path) -> list[int]:
+    """From the first file that names any. Raises ConversionError."""
+    for path in (_home(folder) / name for name in _CONFIGS):
+        settings = _settings_in(path)
+        with _reading(path):
+            if (ids := settings.get("model", settings).get("eos_token_id")) is not None:
+                return list(map(int, ids if isinstance(ids, list) else [ids]))
+    return []
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+class Tokenizer:
+    """Each method raises ConversionError."""
+
+    def __init__(self, folder: Path) -> None:
+        import tokenizers
+
+        self._folder = _home(folder)
+        if not (path := self._folder / TOKENIZER).is_file():
+            hint = "Put the model's own there, or call converters.generate with token ids."
+            raise ConversionError(error(Code.NO_TOKENIZER, f"{folder} has no {TOKENIZER}.", hint))
+        with _reading(path):
+            self._compiled = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
+        self._settings = _settings_in(self._folder / _SETTINGS)
+
+    def encode(self, text: str, with_markers: bool = True) -> list[int]:
+        """`with_markers` adds what the tokenizer puts around any text, such as a first token."""
+        with _reading(self._folder / TOKENIZER):
+            encoded = self._compiled.encode(text, add_special_tokens=with_markers, padding=None, truncation=None)
+        return list(encoded.ids)
+
+    def decoding(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """Gives the text that each further token completes."""
+        stream = self._compiled.decode_stream(prompt, skip_special_tokens=True)
+        return lambda token: stream.step(token) or ""
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """What a chat model ends its turn with, which its other files may not name."""
+        text = _text_of(self._settings.get("eos_token"))
+        return [number for number, token in self._compiled.added_tokens.items() if token.content == text]
+
+    @property
+    def chat_template(self) -> str | None:
+        if (path := self._folder / _TEMPLATE).is_file():
+            with _reading(path):
+                return path.read_text(encoding="utf-8-sig")
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return next((one["template"] for one in template if one["name"] == "default"), None)
+        return template
+
+    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
+        """Up to where the model's answer starts. The template gets the names that transformers gives it."""
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        tokens = {name: _text_of(x) for name, x in self._settings.items() if name.endswith("_token") and x}
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        with _reading(self._folder / _TEMPLATE):
+            template = sandbox.from_string(self.chat_template or "")
+            text = template.render(messages=messages, add_generation_prompt=True, **tokens, **helpers)
+        return self.encode(text, with_markers=False)

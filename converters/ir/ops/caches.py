@@ -1,0 +1,83 @@
+"""A decoder's key-value cache, and attention over it.
+
+A cache is [context, 2 × heads × width]: for each position, the values of all heads and then their keys. A call brings
+`count` tokens, of which the first is at `position`. Its tensors may have more rows than that, which mean nothing.
+"""
+
+from converters.ir.builder import constant, primitive
+from converters.ir.graph import Value
+from converters.ir.ops.control import while_loop
+from converters.ir.ops.elementwise import exp, maximum, select, tanh
+from converters.ir.ops.linear import matmul
+from converters.ir.ops.movement import concat, full, gather, iota
+from converters.ir.ops.reductions import max_, sum_
+from converters.ir.ops.scatters import scatter
+from converters.ir.types import I32, TensorType, require
+
+_KEYS_AT_A_TIME = 128
+_LOWEST_SCORE = -3e38  # Unlike −∞ it gives no NaN in a row that has no other.
+
+
+@primitive()
+def write_cache(cache: Value, keys: Value, values: Value, position: Value, count: Value) -> TensorType:
+    """`keys` and `values` are [tokens, heads, width]. What would lie beyond the cache is skipped."""
+    _, heads, width = keys.shape
+    require(keys.type == values.type and cache.shape[1] == 2 * heads * width, f"{keys.type} does not fit {cache.type}")
+    return cache.type
+
+
+@write_cache.decomposition
+def _write_by_scatter(cache: Value, keys: Value, values: Value, position: Value, count: Value) -> Value:
+    number = iota(keys.shape[:1], 0)
+    rows = concat(values, keys, axis=1).reshape((-1, cache.shape[1]))
+    return scatter(cache, select(number < count, position + number, -1), rows, kind=None)
+
+
+@primitive()
+def cached_attention(
+    queries: Value, cache: Value, position: Value, count: Value, *, scale: float, reach: int, softcap: float
+) -> TensorType:
+    """From [tokens, heads, width] to [tokens, heads × width]. Neighbouring heads share one of the cache's.
+
+    A token sees the last `reach` positions up to its own. With a `softcap` of c, a score s becomes c × tanh(s / c).
+    """
+    tokens, heads, width = queries.shape
+    shared, rest = divmod(cache.static_shape[1], 2 * int(width))
+    require(shared and not rest and heads % shared == 0, f"{queries.type} does not fit {cache.type}")
+    return TensorType(queries.dtype, (tokens, heads * width))
+
+
+def shared_heads(attention: Value) -> int:
+    """How many its cache has."""
+    queries, cache, *_ = attention.operands
+    return cache.static_shape[1] // (2 * queries.static_shape[2])
+
+
+@cached_attention.decomposition
+def _attention_by_a_loop(
+    queries: Value, cache: Value, position: Value, count: Value, *, scale: float, reach: int, softcap: float
+) -> Value:
+    """Over the positions in use, so that the work follows the length. It keeps the largest score so far, and scales
+    what it has summed whenever that grows."""
+    (tokens, heads, width), (context, row) = queries.static_shape, cache.static_shape
+    shared, size, end = row // (2 * width), min(_KEYS_AT_A_TIME, context), position + count
+    rows = (queries * scale).transpose((1, 0, 2)).reshape((shared, -1, width))
+    own = position + constant([n % tokens for n in range(rows.static_shape[1])], I32).reshape((1, -1, 1))
+
+    def take_keys(state: list[Value]) -> list[Value]:
+        start, peak, total, mixed = state
+        places = start + iota((size,), 0)
+        taken = select(places.reshape((size, 1)) < end, gather(cache, places, axis=0), 0)
+        halves = taken.reshape((size, 2 * shared, width))
+        scores = matmul(rows, halves[:, shared:].transpose((1, 2, 0)))
+        scores = softcap * tanh(scores / softcap) if softcap else scores
+        is_seen = (places <= own) & (places > own - reach)
+        raised = maximum(peak, max_(select(is_seen, scores, _LOWEST_SCORE), [2]))
+        weights, kept = select(is_seen, exp(scores - raised), 0), exp(peak - raised)
+        mixed = mixed * kept + matmul(weights, halves[:, :shared].transpose((1, 0, 2)))
+        return [start + size, raised, total * kept + sum_(weights, [2]), mixed]
+
+    by_row, dtype = (*rows.shape[:2], 1), queries.dtype
+    sums = full(by_row, _LOWEST_SCORE, dtype), full(by_row, 0, dtype), full(rows.shape, 0, dtype)
+    *_, total, mixed = while_loop([maximum(position - (reach - 1), 0), *sums], lambda now: now[0] < end, take_keys)
+    return (mixed / total).reshape((heads, tokens, width)).transpose((1, 0, 2)).reshape((tokens, -1))

@@ -1,0 +1,138 @@
+"""Rewrites for weights that are quantized in blocks, and for the products that read them."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir.rewrite import absorb, rewrite_graph
+from converters.ir.types import U8, highest, lowest
+
+_ROWS_COMPARED_AT_ONCE = 256
+
+
+def has_blocks(graph: Graph) -> bool:
+    return any(op.prim in (ops.project, ops.block_rows) for op in graph.all_ops)
+
+
+def expand_blocks(graph: Graph) -> Graph:
+    """For a target that can't read packed weights. They become a byte each, and are widened at run time."""
+
+    def expand(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim not in (ops.project, ops.block_rows):
+            return None
+        assert op.prim.decompose
+        return op.prim.decompose(*(new[x] for x in op.operands), **op.attrs)
+
+    return rewrite_graph(graph, expand) if has_blocks(graph) else graph
+
+
+def _as_blocks(stored: Array, scales: Array, zeros: Array) -> tuple[list[Value], int]:
+    """From integers [outputs, blocks, size], in as few bits as hold them."""
+    low, high = min(stored.min(), zeros.min()), max(stored.max(), zeros.max())
+    if low >= 0 and high < 16:
+        bits, shift = 4, 0
+    elif low >= -8 and high < 8:
+        bits, shift = 4, 8
+    else:
+        bits, shift = 8, -int(lowest(stored.dtype))
+    fields, zeros = (x.view(U8) + np.uint8(shift) for x in (stored, zeros))
+    by_block = (np.broadcast_to(x, (*stored.shape[:2], 1))[..., 0] for x in (scales, zeros))
+    return [constant(x) for x in (ops.pack_fields(fields, bits), *by_block)], bits
+
+
+def _dequantized_matrix(weights: Value, depth_axis: int, by_channel: bool) -> tuple[list[Value], int] | None:
+    """If the matrix is a constant that is dequantized in blocks along `depth_axis`: its blocks, and their bits."""
+    if weights.rank != 2:
+        return None
+    if weights.prim is ops.transpose:
+        return _dequantized_matrix(weights.operands[0], 1 - depth_axis, by_channel)
+    op = weights.operands[0] if weights.prim is ops.reshape else weights
+    if op.prim is not ops.dequantize or not all(x.is_constant for x in op.operands):
+        return None
+    arrays, outputs = [x.array for x in op.operands], weights.shape[1 - depth_axis]
+    if op is weights and by_channel:  # A whole row is one block.
+        arrays = [np.expand_dims(x, depth_axis) for x in arrays]
+    if arrays[0].ndim != 3 or highest(arrays[0].dtype) > 255:
+        return None
+    stored, scales, zeros = (x.transpose(2, 0, 1) if depth_axis == 0 else x for x in arrays)
+    fits = len(stored) == outputs and stored.shape[2] % ops.BLOCK_MULTIPLE == 0
+    return _as_blocks(stored, scales, zeros) if fits and scales.shape[2] == zeros.shape[2] == 1 else None
+
+
+def pack_blocks(graph: Graph, by_channel: bool = False) -> Graph:
+    """Packs the weights that a model dequantizes in blocks. `by_channel` also takes those with a scale for each row.
+
+    %0 = dequantize(%w: i8[18,32,960], %scales, %zeros)
+    %1 = matmul(%x, reshape(%0, shape=[576,960]))    →    %1 = project(%x, …, u8[960,18,16], %scales, %zeros, bits=4)
+    """
+
+    def pack(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.matmul and (found := _dequantized_matrix(op.operands[1], 0, by_channel)):
+            absorb(op.operands[1])
+            return ops.projection(new[op.operands[0]], *found)
+        is_embedding = op.prim is ops.gather and op.attrs["axis"] == 0
+        if is_embedding and (found := _dequantized_matrix(op.operands[0], 1, by_channel)):
+            absorb(op.operands[0])
+            return ops.block_rows(new[op.operands[1]], *found[0], bits=found[1], dtype=op.dtype)
+        return None
+
+    return rewrite_graph(graph, pack) if any(op.prim is ops.dequantize for op in graph.ops) else graph
+
+
+def _are_equal(first: Sequence[Value], second: Sequence[Value]) -> bool:
+    if [x.type for x in first] != [x.type for x in second] or not all(x.is_constant for x in (*first, *second)):
+        return False
+    starts = range(0, first[0].static_shape[0], _ROWS_COMPARED_AT_ONCE)
+    parts = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in starts)
+    return all(
+        np.array_equal(a.array[part], b.array[part]) for part in parts for a, b in zip(first, second, strict=True)
+    )
+
+
+def tie_embeddings(graph: Graph) -> Graph:
+    """A projection whose matrix equals the table of an embedding reads that table, so that it is stored once."""
+    if not has_blocks(graph):
+        return graph
+    tables = [ops.matrix_of(op) for op in graph.ops if op.prim is ops.block_rows]
+    tables += [op.operands[:1] for op in graph.ops if op.prim is ops.gather and op.operands[0].is_constant]
+
+    def tie(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        for table in tables if op.prim is ops.project else ():
+            if _are_equal(table, ops.matrix_of(op)):
+                return op.with_operands(*(new[x] for x in op.operands[:3]), *(new.get(x, x) for x in table))
+        return None
+
+    return rewrite_graph(graph, tie)
+
+
+def _normalization_before(x: Value, graph: Graph) -> tuple[Value, Value] | None:
+    """The rms_norm and the gain that make `x`, if only projections read it."""
+    if x.prim is not ops.multiply or graph.is_output(x) or any(user.prim is not ops.project for user in graph.users[x]):
+        return None
+    for norm, gain in (x.operands, x.operands[::-1]):
+        is_by_row = norm.prim is ops.rms_norm and norm.attrs["axes"] == (x.rank - 1,) and norm.type == x.type
+        if is_by_row and gain.is_constant and gain.size == gain.shape[-1] == x.shape[-1] and graph.has_one_use(norm):
+            return norm, gain
+    return None
+
+
+def fuse_norms_into_projections(graph: Graph, takes_norm: Callable[[Value], bool]) -> Graph:
+    """`takes_norm` says which projections the target has such a kernel for. Before and after:
+
+    %1 = rms_norm(%0, epsilon=1e-5) * %gain
+    %2 = project(%1, …)                        →    %2 = project(%0, …, %gain, …, epsilon=1e-5)
+    """
+
+    def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.project or (found := _normalization_before(op.operands[0], graph)) is None:
+            return None
+        if not all(map(takes_norm, graph.users[op.operands[0]])):
+            return None
+        (norm, gain), (_, used, _, *matrix) = found, (new[x] for x in op.operands)
+        absorb(norm, op.operands[0])
+        return op.with_operands(
+            new[norm.operands[0]], used, gain.reshape((-1,)), *matrix, epsilon=norm.attrs["epsilon"]
+        )
+
+    return rewrite_graph(graph, fuse) if has_blocks(graph) else graph

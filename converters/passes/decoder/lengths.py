@@ -1,0 +1,92 @@
+"""A decoder's two open sizes, and the values that follow from them alone: masks, positions, rotary angles."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import converters.passes.padding.rules  # noqa: F401  (fills the table)
+from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir.builder import PARAMETER, building
+from converters.ir.graph import in_order
+from converters.ir.interpreter import interpret
+from converters.ir.rewrite import rewrite_graph
+from converters.ir.symbols import Constraint, Size, Symbols
+from converters.ir.types import I32
+from converters.passes.padding.padder import Padder
+
+PAST, TOKENS = "past", "tokens"
+_EXAMPLES = {PAST: 5, TOKENS: 3}  # Not 0 or 1, at which exporters' shape logic takes other paths.
+
+
+def _at(past: int, tokens: int) -> dict[str, int]:
+    return {PAST: past, TOKENS: tokens}
+
+
+@dataclass
+class Lengths:
+    context: int
+    chunk: int  # The most tokens in one call.
+    symbols: Symbols = field(default_factory=lambda: Symbols(keeps_choices=True))
+    _padders: dict[tuple[int, int], Padder] = field(default_factory=dict)
+
+    @property
+    def past(self) -> Size:
+        return self.symbols.size(PAST, min(_EXAMPLES[PAST], self.context - 1), 0, self.context - 1)
+
+    @property
+    def tokens(self) -> Size:
+        return self.symbols.size(TOKENS, min(_EXAMPLES[TOKENS], self.chunk), 1, self.chunk)
+
+    def value_at(self, x: Value, past: int, tokens: int) -> Array:
+        """Of a value that no input of the model affects."""
+        if (past, tokens) not in self._padders:
+            sizes = _at(past, tokens)
+            counts = {name: constant(size, I32) for name, size in sizes.items()}
+            self._padders[past, tokens] = Padder({name: (size, size) for name, size in sizes.items()}, counts)
+        with building():
+            return interpret(Graph({}, {"x": self._padders[past, tokens](x)}), {})["x"]
+
+    def broken_constraint(self, context: int) -> Constraint | None:
+        """What the import assumed, and what a call at either end of such a context would break."""
+        most = min(self.chunk, context)
+        calls = [_at(past, tokens) for tokens in (1, most) for past in (0, context - tokens)]
+        return next((one for one in self.symbols.constraints if not all(map(one.holds_at, calls))), None)
+
+
+def affected_by_inputs(roots: Iterable[Value]) -> set[Value]:
+    found: set[Value] = set()
+    for op in in_order(roots):
+        if op.prim is PARAMETER or not found.isdisjoint(op.operands):
+            found.add(op)
+    return found
+
+
+def _rows_needed(graph: Graph, lengths: Lengths, context: int) -> dict[Value, int]:
+    """For each look-up in a table by position, how much of the table a context reaches."""
+    affected = affected_by_inputs(graph.outputs.values())
+    look_ups = (op for op in graph.ops if op.prim is ops.gather and op not in affected and op.operands[0].is_constant)
+    return {op: int(lengths.value_at(op.operands[1], 0, context).max()) + 1 for op in look_ups}
+
+
+def longest_context(graph: Graph, lengths: Lengths) -> int:
+    """Up to `lengths.context`: as far as the model's tables of positions reach, and its shapes fit."""
+    needed = _rows_needed(graph, lengths, lengths.context)
+    missing = (rows - op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed.items())
+    low, high = 0, lengths.context - max([0, *missing])
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (low, middle - 1) if lengths.broken_constraint(middle) else (middle, high)
+    return low
+
+
+def trim_position_tables(graph: Graph, lengths: Lengths) -> Graph:
+    """Drops the rows beyond the context. A model for 128,000 positions has 30 MB of rotary angles."""
+    needed, trimmed = _rows_needed(graph, lengths, lengths.context), dict[tuple[Value, int], Value]()
+
+    def trim(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op not in needed:
+            return None
+        table, indices = op.operands
+        kept = trimmed.setdefault((table, needed[op]), ops.along(table, op.attrs["axis"], slice(needed[op])))
+        return op.with_operands(kept, new[indices])
+
+    return rewrite_graph(graph, trim)

@@ -1,0 +1,169 @@
+"""Products with a matrix that lies as the source has it, a row for each output, packed or in floats.
+
+One token gives too few outputs to fill a GPU, so the depth is shared out too. A *unit* sums one slice of the depth for
+four outputs, and for a few rows. Neighbouring units read neighbouring bytes. A work-group has the units of some
+outputs, and adds up their slices in local memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from converters.ir import Value, ops
+from converters.ir.types import F32, I32, ceil_divide
+from converters.loops.buffers import Buffer
+from converters.loops.elements import accumulate, start_total
+from converters.loops.expressions import Apply, Element, Expression, Lane, Local, Number, Pack, apply, convert
+from converters.loops.index import ZERO, Index, unflatten
+from converters.loops.operations import Op
+from converters.loops.statements import Axis
+from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.schedules.team import whole_group
+from converters.targets.adreno.storage import LANES
+from converters.loops.nest import locate
+
+_TILE = LANES * LANES
+_WORD_BITS = 32
+_MOST_ROWS = 8  # Of a unit. Unpacking a weight takes four instructions, which they share.
+_MOST_SLICES = 16
+_BOARD_TEXELS = 512  # 8 KB, which leaves room for several groups in a core.
+
+
+def rows_of(op: Value) -> int:
+    return op.static_size // op.static_shape[-1]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    rows: int  # Of a unit.
+    terms: int  # That it takes in one step.
+    steps: int  # In the whole depth.
+    slices: int
+    texels: int  # Of outputs, in a work-group.
+
+    @classmethod
+    def of(cls, kernel: Kernel, op: Value) -> "_Layout":
+        bits, rows, device = op.attrs["bits"], min(rows_of(op), _MOST_ROWS), kernel.device
+        outputs, depth = ops.matrix_shape(ops.matrix_of(op), bits)
+        if bits is None:
+            terms = _TILE if rows == 1 else LANES
+        else:  # One row waits for memory, so it reads 16 bytes at a time. Several have no registers for that.
+            words = ops.matrix_of(op)[0].static_shape[2] // LANES
+            terms = (1 if rows > 1 else 2 if words % LANES else LANES) * _WORD_BITS // bits
+        steps, texels = depth // terms, ceil_divide(outputs, LANES)
+        wanted = _MOST_SLICES if rows == 1 else ceil_divide(2 * device.full_launch, texels * rows_of(op) // rows)
+        slices = ceil_divide(steps, ceil_divide(steps, min(wanted, _MOST_SLICES)))
+        units = min(device.wave_size, _BOARD_TEXELS // rows)
+        return cls(rows, terms, steps, slices, min(units // slices, texels))
+
+
+def _words(kernel: Kernel, packed: Value, output: Index, byte: Index, count: int) -> Local:
+    place = kernel.stored(packed, [output, ZERO, ZERO])
+    assert place
+    row = locate(*place)
+    loaded = kernel.nest.touch(replace(row, index=row.index + byte, lanes=count * LANES))
+    return kernel.nest.define(Apply(Op.LOAD_WORDS, (loaded,), I32, LANES), "words")
+
+
+def _tiles(
+    kernel: Kernel, op: Value, outputs: Sequence[Index], first: Index, terms: int
+) -> Iterator[tuple[Index, Local]]:
+    """Of one step, each with its first term."""
+    nest, bits, matrix = kernel.nest, op.attrs["bits"], ops.matrix_of(op)
+    if bits is None:
+        with nest.loop(Axis.REDUCTION, terms // LANES, "k") as number:
+            term = first + number * LANES
+            rows = tuple(kernel.read_texel(matrix[0], [output, term], F32) for output in outputs)
+            yield term, nest.define(Apply(Op.TILE_OF_ROWS, rows, F32, _TILE), "tile")
+        return
+    packed, scales, zeros = matrix
+    in_a_word, block = _WORD_BITS // bits, first // (packed.static_shape[2] * 8 // bits)
+
+    def of_block(x: Value) -> Pack:
+        return Pack(tuple(convert(kernel.read(x, [output, block]), F32) for output in outputs), F32)
+
+    scale = nest.define(of_block(scales), "scales")
+    offset = nest.define(apply(Op.MULTIPLY, apply(Op.MULTIPLY, of_block(zeros), Number(-1, F32)), scale), "offsets")
+    loaded = [_words(kernel, packed, output, first // (8 // bits), terms // in_a_word) for output in outputs]
+    with nest.loop(Axis.REDUCTION, terms // in_a_word, "k") as number:
+        words = nest.define(Pack(tuple(Lane(x, number, I32) for x in loaded), I32), "words")
+        for field in range(0, in_a_word, LANES):
+            if bits == 4:
+                tile = Apply(Op.TILE_OF_NIBBLES, (words, Number(field * bits, I32), scale, offset), F32, _TILE)
+            else:
+                tile = Apply(Op.TILE_OF_BYTES, (words, scale, offset), F32, _TILE)
+            yield first + number * in_a_word + field, nest.define(tile, "tile")
+
+
+def _texel(board: Buffer, number: Index) -> Element:
+    return Element(board, number * LANES, F32, lanes=LANES)
+
+
+@dataclass(frozen=True)
+class _Group:
+    kernel: Kernel
+    op: Value
+    layout: _Layout
+    first_texel: Index
+    first_row: Index
+    board: Buffer  # A texel for each row and unit.
+    squares: Buffer | None  # With a norm: each unit's sum of the squares of its terms.
+
+    def sum_slice(self, unit: Index) -> None:
+        kernel, nest, layout, (x, _, gain, *_) = self.kernel, self.kernel.nest, self.layout, self.op.operands
+        texel, own = divmod(unit, layout.slices)
+        first_output, last_output = (self.first_texel + texel) * LANES, self.op.static_shape[-1] - 1
+        outputs = [kernel.at_most(first_output + n, last_output, "output") for n in range(LANES)]
+        rows = [kernel.at_most(self.first_row + n, rows_of(self.op) - 1, "row") for n in range(layout.rows)]
+        totals = [start_total(nest, "sum", F32, LANES) for _ in rows]
+        squares = start_total(nest, "sum", F32) if self.squares else None
+        with nest.loop(Axis.REDUCTION, layout.steps, "step", own, step=ZERO + layout.slices) as step:
+            for term, tile in _tiles(kernel, self.op, outputs, step * layout.terms, layout.terms):
+                for row, total in zip(rows, totals, strict=True):
+                    terms = kernel.read_texel(x, [*unflatten(row, x.static_shape[:-1]), term], F32)
+                    if squares:
+                        nest.assign(squares, Apply(Op.ADD_DOT, (squares, terms, terms), F32))
+                        terms = apply(Op.MULTIPLY, terms, kernel.read_texel(gain, [term], F32))
+                    nest.assign(total, Apply(Op.ADD_TILE_PRODUCTS, (total, terms, tile), F32, LANES))
+        for number, total in enumerate(totals):
+            nest.assign(nest.touch(_texel(self.board, unit + number * layout.texels * layout.slices), True), total)
+        if squares and self.squares:
+            nest.assign(nest.element(self.squares, unit, written=True), squares)
+
+    def finish_texel(self, number: Index) -> None:
+        nest, layout, op = self.kernel.nest, self.layout, self.op
+        row, texel = divmod(number, layout.texels)
+        row, output = self.first_row + row, (self.first_texel + texel) * LANES
+        with nest.within((row, range(rows_of(op))), (output, range(op.static_shape[-1]))):
+            total = start_total(nest, "sum", F32, LANES)
+            squares = start_total(nest, "sum", F32) if self.squares else None
+            with nest.loop(Axis.REDUCTION, layout.slices, "slice") as part:
+                accumulate(nest, total, "sum", nest.touch(_texel(self.board, number * layout.slices + part)))
+                if squares and self.squares:
+                    accumulate(nest, squares, "sum", nest.element(self.squares, number * layout.slices + part))
+            if squares:
+                nest.assign(total, apply(Op.MULTIPLY, total, self._inverse_root(squares)))
+            self.kernel.finish([*unflatten(row, op.static_shape[:-1]), output], lambda lane, _: Lane(total, lane, F32))
+
+    def _inverse_root(self, squares: Local) -> Expression:
+        """The norm only scales a row, so it can wait until the row's products are summed."""
+        mean = apply(Op.DIVIDE, squares, Number(self.op.operands[0].static_shape[-1], F32))
+        return apply(Op.RSQRT, apply(Op.ADD, mean, Number(self.op.attrs["epsilon"], F32)))
+
+
+def projection(kernel: Kernel, op: Value) -> None:
+    nest, layout, rows = kernel.nest, _Layout.of(kernel, op), rows_of(op)
+    assert op.attrs["epsilon"] is None or rows == 1
+    units = layout.texels * layout.slices
+    board = kernel.scratch("board", F32, units * layout.rows * LANES)
+    squares = None if op.attrs["epsilon"] is None else kernel.scratch("squares", F32, units)
+    # Groups that follow each other read the same weights, which are then still in the cache.
+    groups = ceil_divide(op.static_shape[-1], layout.texels * LANES), ceil_divide(rows, layout.rows)
+    with whole_group(kernel, groups, units) as team:
+        group = _Group(kernel, op, layout, team.row[0] * layout.texels, team.row[1] * layout.rows, board, squares)
+        used = kernel.count(op.operands[1], rows, "used")
+        is_used = used - group.first_row, range(1, rows + 1)
+        with team.share(Axis.PARALLEL, units, "unit") as unit, nest.within(is_used):
+            group.sum_slice(unit)
+        team.wait()
+        with team.share(Axis.PARALLEL, layout.rows * layout.texels, "texel_number") as number, nest.within(is_used):
+            group.finish_texel(number)

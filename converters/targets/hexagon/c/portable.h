@@ -1,0 +1,129 @@
+/* Operations on 32 lanes, for kernels that are written once. Without HVX each is a loop that gives the same bits. */
+#include "floats.h"
+
+#define LANES 32
+
+#if USE_HVX
+/* a * b / 2^31, rounded half up. */
+INLINE vector rounded_product(vector a, vector b) { return HVX(vmpyowh_rnd_sacc)(HVX(vmpyewuh)(a, b), a, b); }
+INLINE vector halve_rounding_up(vector x) { return HVX(vavgwrnd)(x, WORDS(0)); }
+INLINE vector shifted_left(vector x, int bits) { return HVX(vaslw)(x, bits); }
+INLINE vector shifted_right(vector x, int bits) { return HVX(vasrw)(x, bits); }
+INLINE vector add_shifted_left(vector total, vector x, int bits) { return HVX(vaslw_acc)(total, x, bits); }
+INLINE vector add_shifted_right(vector total, vector x, int bits) { return HVX(vasrw_acc)(total, x, bits); }
+INLINE vector high_nibbles(vector bytes) { return HVX(vlsrb)(bytes, 4); }
+
+/* Adds the products of each lane's four unsigned bytes with the four signed ones of `word`. */
+INLINE vector add_byte_products(vector total, vector bytes, int32_t word) { return HVX(vrmpybus_acc)(total, bytes, word); }
+
+/* The even bytes, and then the odd ones. */
+INLINE vector deal_bytes(vector bytes) { return HVX(vdealb)(bytes); }
+INLINE vector rotate_lanes(vector x, int lanes) { return HVX(vror)(x, 4 * lanes); }
+
+/* The first `count` words at any address, which are 32 at most. The other lanes are zero. */
+INLINE vector load_lanes(const void *from, int count) { return count >= LANES ? load(from) : and_words(load_first(from, 4 * count), first_bytes(4 * count)); }
+INLINE void store_lanes(void *to, vector x, int count) { count >= LANES ? store(to, x) : store_near_the_end(to, x, 4 * count); }
+#else
+typedef struct __attribute__((may_alias)) {
+    int32_t lane[LANES];
+} vector;
+
+#define LANEWISE(declaration, word)                        \
+    INLINE vector declaration {                            \
+        vector result;                                     \
+        for (int i = 0; i < LANES; ++i) result.lane[i] = (int32_t)(word); \
+        return result;                                     \
+    }
+#define REAL(x) float_of_bits((uint32_t)x.lane[i])
+#define WORDS(x) same_word((int32_t)(x))
+
+LANEWISE(same_word(int32_t x), x)
+LANEWISE(splat_float(float x), bits_of_float(x))
+LANEWISE(add_words(vector a, vector b), add_i32(a.lane[i], b.lane[i]))
+LANEWISE(subtract_words(vector a, vector b), subtract_i32(a.lane[i], b.lane[i]))
+LANEWISE(multiply_words(vector a, vector b), multiply_i32(a.lane[i], b.lane[i]))
+LANEWISE(and_words(vector a, vector b), a.lane[i] & b.lane[i])
+LANEWISE(xor_words(vector a, vector b), a.lane[i] ^ b.lane[i])
+LANEWISE(abs_words(vector x), abs_i32(x.lane[i]))
+LANEWISE(maximum_words(vector a, vector b), maximum_i32(a.lane[i], b.lane[i]))
+LANEWISE(minimum_words(vector a, vector b), minimum_i32(a.lane[i], b.lane[i]))
+LANEWISE(greater_words(vector a, vector b), a.lane[i] > b.lane[i])
+LANEWISE(select_words(vector truth, vector a, vector b), truth.lane[i] ? a.lane[i] : b.lane[i])
+LANEWISE(shift_right_words(vector x, vector bits), x.lane[i] >> bits.lane[i])
+LANEWISE(with_sign_of(vector size, vector sign), sign.lane[i] < 0 ? negate_i32(size.lane[i]) : size.lane[i])
+LANEWISE(rounded_product(vector a, vector b), ((int64_t)a.lane[i] * b.lane[i] + (1 << 30)) >> 31)
+LANEWISE(halve_rounding_up(vector x), ((int64_t)x.lane[i] + 1) >> 1)
+LANEWISE(shifted_left(vector x, int bits), (uint32_t)x.lane[i] << bits)
+LANEWISE(shifted_right(vector x, int bits), x.lane[i] >> bits)
+LANEWISE(high_nibbles(vector bytes), bytes.lane[i] >> 4 & 0x0F0F0F0F)
+LANEWISE(rotate_lanes(vector x, int lanes), x.lane[(i + lanes) % LANES])
+LANEWISE(load_lanes(const void *from, int count), i < count ? ((const four_bytes *)from)[i] : 0)
+
+LANEWISE(abs_floats(vector x), x.lane[i] & INT32_MAX)
+LANEWISE(floats_of_words(vector x), bits_of_float((float)x.lane[i]))
+LANEWISE(add_floats(vector a, vector b), bits_of_float(REAL(a) + REAL(b)))
+LANEWISE(subtract_floats(vector a, vector b), bits_of_float(REAL(a) - REAL(b)))
+LANEWISE(multiply_floats(vector a, vector b), bits_of_float(REAL(a) * REAL(b)))
+LANEWISE(maximum_floats(vector a, vector b), bits_of_float(maximum_f32(REAL(a), REAL(b))))
+LANEWISE(exp_floats(vector x), bits_of_float(exp_f32(REAL(x))))
+LANEWISE(tanh_floats(vector x), bits_of_float(tanh_f32(REAL(x))))
+
+#define BYTE_PRODUCT(bit) (int16_t)(bytes.lane[i] >> bit & 255) * (int8_t)(word >> bit)
+LANEWISE(add_byte_products(vector total, vector bytes, int32_t word),
+         add_i32(total.lane[i], BYTE_PRODUCT(0) + BYTE_PRODUCT(8) + BYTE_PRODUCT(16) + BYTE_PRODUCT(24)))
+
+INLINE vector add_shifted_left(vector total, vector x, int bits) { return add_words(total, shifted_left(x, bits)); }
+INLINE vector add_shifted_right(vector total, vector x, int bits) { return add_words(total, shifted_right(x, bits)); }
+
+INLINE vector deal_bytes(vector bytes) {
+    vector dealt;
+    for (int i = 0; i < VECTOR_BYTES; ++i) ((int8_t *)&dealt)[i / 2 + i % 2 * VECTOR_BYTES / 2] = ((const int8_t *)&bytes)[i];
+    return dealt;
+}
+
+INLINE void store_lanes(void *to, vector x, int count) {
+    for (int i = 0; i < count && i < LANES; ++i) ((four_bytes *)to)[i] = (uint32_t)x.lane[i];
+}
+#endif
+
+typedef int32_t aliased_word __attribute__((may_alias));
+
+INLINE int32_t lane_of(const vector *x, int lane) { return ((const aliased_word *)x)[lane]; }
+
+/* Lane 0 gets the sum of the first `lanes`, a power of two, and so on around the vector. */
+INLINE vector sum_across(vector x, int lanes) {
+    UNROLLED for (int by = LANES / 2; by > 0; by /= 2)
+        if (by < lanes) x = add_words(x, rotate_lanes(x, by));
+    return x;
+}
+
+INLINE int32_t largest_lane(vector x) {
+    UNROLLED for (int by = LANES / 2; by > 0; by /= 2) x = maximum_words(x, rotate_lanes(x, by));
+    return lane_of(&x, 0);
+}
+
+static __attribute__((noinline, unused)) float total_of_floats(const vector *x) {
+    float total = 0.0f;
+    for (int i = 0; i < LANES; ++i) total += float_of_bits((uint32_t)lane_of(x, i));
+    return total;
+}
+
+/* A row of floats is computed with in fixed point, under the *exponent* of its largest: bits 23 to 30 of that float, and
+ * at least 1. One of 255 stands for an infinity or a NaN, and its power is infinite, so the results show it. */
+INLINE int exponent_of(int32_t size) { return maximum_i32(size >> 23, 1); }
+INLINE float power_of(int exponent) { return float_of_bits((uint32_t)exponent << 23); }
+INLINE float two_to_the(int power) { return power_of(power + 127); }
+
+INLINE int exponent_of_row(const float *row, int count) {
+    vector largest = WORDS(0);
+    for (int i = 0; i < count; i += LANES) largest = maximum_words(largest, abs_floats(load_lanes(row + i, count - i)));
+    return exponent_of(largest_lane(largest));
+}
+
+/* x * 2^(bits - 1) / power_of(exponent), rounded. That is 2^bits at most, and `bits` is 30 at most. */
+INLINE vector to_fixed_point(vector x, int exponent, int bits) {
+    const vector size = abs_floats(x), own = maximum_words(shifted_right(size, 23), WORDS(1));
+    const vector mantissa = subtract_words(add_words(size, WORDS(1 << 23)), shifted_left(own, 23));
+    const vector down = minimum_words(subtract_words(WORDS(exponent + 30 - bits), own), WORDS(31));
+    return with_sign_of(halve_rounding_up(shift_right_words(shifted_left(mantissa, 7), down)), x);
+}

@@ -1,0 +1,139 @@
+/* Rows of floats times weights of 4 or 8 bits, which stay packed.
+ *
+ * A row becomes integers of 23 bits, as exact as float32 is beside the row's largest. Each is three signed bytes, its
+ * *digits*, and vrmpy multiplies the weights by one digit at a time. A block's scale is a 31-bit mantissa, under one
+ * power of two for each output, so the blocks are summed in integers too.
+ *
+ * A *tile* is 32 outputs, one in each lane. It has a vector for each word of their weights, one for each block's
+ * mantissas, one for the zero points of each four blocks, and one for the powers. A *run* is 32 terms of one block, or
+ * 16 where the blocks' size needs that. */
+#include "portable.h"
+
+#define PROJECTED_ROWS 4 /* So many are prepared at a time, and read a tile while it is in the cache. */
+#define TERM_BITS 22
+#define OWN_ZEROS (-1)
+
+typedef struct {
+    int rows, depth, outputs, bits, block;
+    int zero;    /* Of all blocks, or OWN_ZEROS. */
+    int epsilon; /* The bits of a float, for rows that are normalized first. Otherwise it is negative. */
+} projection_shape;
+
+/* In the scratch, a row has two vectors for each 32 terms: their digits, and the sums of their runs. */
+typedef struct {
+    const vector *terms;
+    int shift; /* Keeps the sum of all blocks within 32 bits. */
+    float factor;
+} prepared_row;
+
+INLINE int run_of(projection_shape s) { return s.block % LANES ? LANES / 2 : LANES; }
+
+/* Puts the row times its gain into every other vector, and gives what the norm multiplies the row by. */
+INLINE float apply_norm(const float *row, const float *gain, vector *terms, projection_shape s) {
+    vector squares = WORDS(0);
+    for (int k = 0; k < s.depth; k += LANES, terms += 2) {
+        const vector x = *terms = load_lanes(row + k, s.depth - k);
+        if (s.epsilon < 0) continue;
+        squares = add_floats(squares, multiply_floats(x, x));
+        *terms = multiply_floats(x, load_lanes(gain + k, s.depth - k));
+    }
+    if (s.epsilon < 0) return 1.0f;
+    return rsqrt_f32(total_of_floats(&squares) / (float)s.depth + float_of_bits((uint32_t)s.epsilon));
+}
+
+static __attribute__((noinline, unused)) prepared_row prepare_row(const float *row, const float *gain, vector *terms,
+                                                                  projection_shape s) {
+    const int vectors = (s.depth + LANES - 1) / LANES;
+    const float norm = apply_norm(row, gain, terms, s);
+    vector largest = WORDS(0), sizes = WORDS(0);
+    for (int i = 0; i < vectors; ++i) largest = maximum_words(largest, abs_floats(terms[2 * i]));
+    const int exponent = exponent_of(largest_lane(largest));
+    for (int i = 0; i < vectors; ++i) {
+        const vector whole = to_fixed_point(terms[2 * i], exponent, TERM_BITS);
+        const vector digits = deal_bytes(deal_bytes(xor_words(add_words(whole, WORDS(0x808080)), WORDS(0x808080))));
+        terms[2 * i] = s.bits == 4 ? deal_bytes(digits) : digits; /* Low nibbles are the even terms. */
+        terms[2 * i + 1] = sum_across(whole, run_of(s));
+        sizes = add_shifted_right(add_words(sizes, WORDS(1)), abs_words(whole), 12);
+    }
+    /* The sum is below 2^12 times `sizes` times the 2^4 of a weight. */
+    sizes = sum_across(sizes, LANES);
+    const int shift = maximum_i32(32 - leading_zeros_i32(lane_of(&sizes, 0)) - 14, 0);
+    return (prepared_row){terms, shift, power_of(exponent) * two_to_the(shift + s.bits - 4 + 1 - TERM_BITS) * norm};
+}
+
+/* The sum of (weight - zero) * term over one run, and for 8 bits a sixteenth of it. `digits` is where the run's start. */
+INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int32_t sum, vector zeros, int has_own_zeros,
+                         int zero, int bits, int run) {
+    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8;
+    vector totals[] = {has_own_zeros ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * zero), WORDS(0), WORDS(0)};
+    if (bits == 8) totals[1] = has_own_zeros ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * zero);
+    UNROLLED for (int word = 0; word < run * bits / 32; ++word) {
+        const vector bytes = weights[word], even = and_words(bytes, WORDS(0x0F0F0F0F)), odd = high_nibbles(bytes);
+        UNROLLED for (int digit = 0; digit < 3; ++digit) {
+            if (bits == 8) totals[digit] = add_byte_products(totals[digit], bytes, digits[8 * digit + word]);
+            if (bits == 4) totals[digit] = add_byte_products(totals[digit], even, digits[4 * digit + word]);
+            if (bits == 4) totals[digit] = add_byte_products(totals[digit], odd, digits[16 + 4 * digit + word]);
+        }
+    }
+    const vector lowest = bits == 4 ? totals[0] : shifted_right(totals[0], 4);
+    return add_shifted_left(add_shifted_left(lowest, totals[1], 12 - bits), totals[2], 20 - bits);
+}
+
+INLINE vector sum_of_tile(const vector *weights, const vector *mantissas, const vector *zeros, prepared_row row,
+                          projection_shape s) {
+    const int run = run_of(s), runs = s.depth / run;
+    vector total = WORDS(row.shift ? runs / 2 : 0); /* Each shift below rounds down. */
+    for (unsigned number = 0; number < (unsigned)runs; ++number, weights += run * s.bits / 32) {
+        const unsigned block = number / (unsigned)(s.block / run), term = number * (unsigned)run;
+        const vector *own = row.terms + 2 * (term / LANES);
+        const aliased_word *digits = (const aliased_word *)own + term % LANES * (unsigned)s.bits / 32;
+        const vector own_zeros = s.zero == OWN_ZEROS ? and_words(shifted_right(zeros[block / 4], block % 4 * 8), WORDS(255)) : total;
+        const vector sum = sum_of_run(weights, digits, lane_of(own + 1, term % LANES), own_zeros, s.zero == OWN_ZEROS, s.zero, s.bits, run);
+        total = add_shifted_right(total, rounded_product(sum, mantissas[block]), row.shift);
+    }
+    return total;
+}
+
+INLINE void projection(const float *in, const int32_t *used, const float *gain, const void *weights, const void *mantissas,
+                       const void *zeros, const float *powers, float *out, void *scratch, share part, projection_shape s) {
+    const int rows = minimum_i32(*used, s.rows), words = s.depth * s.bits / 32, blocks = s.depth / s.block;
+    const range own = range_of_part((s.outputs + LANES - 1) / LANES, 1, part);
+    for (int top = 0; top < rows && own.first < own.end; top += PROJECTED_ROWS) {
+        const int count = minimum_i32(rows - top, PROJECTED_ROWS);
+        prepared_row prepared[PROJECTED_ROWS];
+        for (int i = 0; i < count; ++i)
+            prepared[i] = prepare_row(in + (top + i) * s.depth, gain, (vector *)scratch + 2 * i * ((s.depth + LANES - 1) / LANES), s);
+        for (int tile = own.first; tile < own.end; ++tile) {
+            const vector *packed = (const vector *)weights + tile * words, *scales = (const vector *)mantissas + tile * blocks;
+            if (tile + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + blocks, blocks * VECTOR_BYTES);
+            for (int i = 0; i < count; ++i) {
+                const vector *own_zeros = (const vector *)zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
+                const vector sums = floats_of_words(sum_of_tile(packed, scales, own_zeros, prepared[i], s));
+                const vector scaled = multiply_floats(multiply_floats(sums, ((const vector *)powers)[tile]), splat_float(prepared[i].factor));
+                store_lanes(out + (top + i) * s.outputs + tile * LANES, scaled, s.outputs - tile * LANES);
+            }
+        }
+    }
+}
+
+typedef projection_shape block_rows_shape;
+
+/* An embedding, from the very tiles that a projection reads. The indices are in range. */
+INLINE void block_rows(const int32_t *indices, const void *weights, const void *mantissas, const void *zeros,
+                       const float *powers, float *out, share part, block_rows_shape s) {
+    const int words = s.depth * s.bits / 32, blocks = s.depth / s.block, in_a_word = 32 / s.bits;
+    const range own = range_of_part(s.rows, 1, part);
+    for (int row = own.first; row < own.end; ++row) {
+        const int tile = indices[row] / LANES, lane = indices[row] % LANES;
+        for (int block = 0; block < blocks; ++block) {
+            const int32_t mantissa = lane_of((const vector *)mantissas + tile * blocks + block, lane);
+            const float scale = (float)mantissa * 0x1p-31f * powers[indices[row]];
+            int zero = s.zero;
+            if (zero == OWN_ZEROS) zero = lane_of((const vector *)zeros + tile * ((blocks + 3) / 4) + block / 4, lane) >> block % 4 * 8 & 255;
+            for (int k = block * s.block; k < (block + 1) * s.block; ++k) {
+                const int32_t word = lane_of((const vector *)weights + tile * words + k / in_a_word, lane);
+                out[row * s.depth + k] = (float)((word >> k % in_a_word * s.bits & ((1 << s.bits) - 1)) - zero) * scale;
+            }
+        }
+    }
+}

@@ -1,0 +1,24 @@
+"""Plans writing a language model's cache, and attention over it. The two agree on its layout, so neither declines."""
+
+from converters.ir import Value, ops
+from converters.ir.types import ceil_divide
+from converters.targets.hexagon.kernels.projection import LANES, float_bits
+from converters.targets.hexagon.kernels.record import VECTOR, Plan
+
+
+def write_cache(op: Value) -> Plan:
+    """Its result lies where the cache does, so the kernel takes only that."""
+    cache, keys, values, position, count = op.operands
+    tokens, heads, width = keys.static_shape
+    sizes = {"tokens": tokens, "shared_heads": heads, "width": width, "context": cache.static_shape[0]}
+    operands = {"keys": keys, "values": values, "position": position, "count": count}
+    return Plan("hvx_write_cache", op, operands, lambda _: sizes)
+
+
+def attention(op: Value) -> Plan:
+    queries, cache, position, count = op.operands
+    (tokens, heads, width), context = queries.static_shape, cache.static_shape[0]
+    sizes = {"tokens": tokens, "heads": heads, "shared_heads": ops.shared_heads(op), "width": width, "context": context}
+    sizes |= {"window": op.attrs["reach"], **{name: float_bits(op.attrs[name]) for name in ("scale", "softcap")}}
+    operands = {"queries": queries, "cache": cache, "position": position, "count": count}
+    return Plan("hvx_attention", op, operands, lambda _: sizes, (context // LANES + ceil_divide(width, LANES)) * VECTOR)

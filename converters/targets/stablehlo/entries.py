@@ -1,0 +1,73 @@
+"""Writes a module of several entry points as as many functions. They take the weights as arguments, from one file."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters.formats.mlir import writer as mlir
+from converters.formats.streaming import LARGE_BYTES, Sink, write_array
+from converters.ir import Array, Graph, Module, Value
+from converters.ir.types import compact, rounded_up
+from converters.report import RESET
+from converters.targets.stablehlo.emitter import Emitter, unfolded
+
+_ALIGNMENT = 64  # At which XLA takes a mapped file as it is.
+
+
+def _is_weight(op: Value) -> bool:
+    return op.is_constant and compact(op.array).nbytes == op.array.nbytes >= LARGE_BYTES
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    offsets: Mapping[Value, int]
+
+    @classmethod
+    def of(cls, module: Module) -> "WeightsFile":
+        offsets, end = {}, 0
+        for weight in dict.fromkeys(op for graph in module.entries.values() for op in graph.ops if _is_weight(op)):
+            offsets[weight], end = end, rounded_up(end + weight.array.nbytes, _ALIGNMENT)
+        return cls(offsets)
+
+    def write(self, file: Sink) -> None:
+        for weight in self.offsets:
+            write_array(file, weight.array)
+            file.write(bytes(-weight.array.nbytes % _ALIGNMENT))
+
+    def index(self) -> str:
+        rows = (json.dumps({"offset": at, "dtype": x.dtype.name, "shape": x.shape}) for x, at in self.offsets.items())
+        return "[\n" + ",\n".join(rows) + "\n]\n"
+
+
+class _EntryEmitter(Emitter):
+    def emit(self, op: Value) -> None:
+        if op.prim is unfolded and op.operands[0] in self.refs:  # An argument needs no barrier.
+            self.refs[op] = self.refs[op.operands[0]]
+        else:
+            super().emit(op)
+
+
+def _entry(name: str, graph: Graph, weights: WeightsFile, state: Sequence[str]) -> mlir.Module:
+    arguments = {f"weight{number}": x for number, x in enumerate(weights.offsets)}
+    function = _EntryEmitter().build(Graph(arguments | dict(graph.inputs), graph.outputs))
+    function.name, function.donated = name, state
+    return function
+
+
+def _reset(graph: Graph, state: Sequence[str]) -> mlir.Module:
+    def zeros(x: Value) -> Array:
+        return np.broadcast_to(np.zeros((), x.dtype), x.static_shape)
+
+    emitter = Emitter()
+    emitter.module.name = RESET
+    emitter.module.outputs = {name: emitter.constant(zeros(graph.inputs[name])) for name in state}
+    return emitter.module
+
+
+def functions_of(module: Module, weights: WeightsFile) -> mlir.Module:
+    """Each takes all weights, its own inputs and the state, which it updates in place. `reset` gives a fresh one."""
+    first, *others = (_entry(name, graph, weights, module.state) for name, graph in module.entries.items())
+    first.siblings = [*others, _reset(next(iter(module.entries.values())), module.state)]
+    return first
