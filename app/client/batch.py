@@ -29,9 +29,9 @@ class Outcome:
     report: Report
 
 
-def _stored(server: Connection, kind: str, path: Path) -> str:
+def _stored(server: Connection, kind: str, path: Path, with_tokenizer: bool = False) -> str:
     route = "v1/models" if kind == "model" else "v1/inputs"
-    with packed(path) if kind == "model" else nullcontext(path) as upload:
+    with packed(path, with_tokenizer) if kind == "model" else nullcontext(path) as upload:
         digest = Artifact.of(upload.parent, upload.name).sha256
         if not server.has(f"{route}/{digest}", describe=False):
             return str(server.call("POST", route, {kind: (path.name, upload)}, params={"describe": False})["id"])
@@ -39,17 +39,19 @@ def _stored(server: Connection, kind: str, path: Path) -> str:
 
 
 def upload(server: Connection, manifest: Manifest, models: Sequence[ListedModel], progress: Progress) -> BatchRequest:
-    listed: list[BatchModel | str] = []
-    for done, model in enumerate(models):
-        progress("Uploading", done, len(models))
-        inputs_id = _stored(server, "inputs", model.inputs) if model.inputs else None
-        digest = _stored(server, "model", model.path)
-        listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=model.options))
-    progress("Uploading", len(models), len(models))
     option_sets = {
         name: {target: options_for(target, manifest.options, options) for target in manifest.targets}
         for name, options in manifest.option_sets.items()
     }
+    shared = [options for by_target in option_sets.values() for options in by_target.values()]
+    listed: list[BatchModel | str] = []
+    for done, model in enumerate(models):
+        progress("Uploading", done, len(models))
+        inputs_id = _stored(server, "inputs", model.inputs) if model.inputs else None
+        own = [options_for(target, model.options) for target in manifest.targets]
+        digest = _stored(server, "model", model.path, any(options.get("llm") for options in (*shared, *own)))
+        listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=model.options))
+    progress("Uploading", len(models), len(models))
     return BatchRequest(name=manifest.name, models=listed, targets=manifest.targets, option_sets=option_sets)
 
 

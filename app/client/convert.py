@@ -28,7 +28,7 @@ def convert_on_server(
     form = {"target": target, "options": json.dumps(options), "cache": cache}
     try:
         with closing(Connection(url)) as server:
-            with packed(model) as upload:
+            with packed(model, with_tokenizer=bool(options.get("llm"))) as upload:
                 files = {"model": (model.name, upload)} | ({"inputs": (inputs.name, inputs)} if inputs else {})
                 job = server.call(
                     "POST", "v1/jobs", files, progress, data=form, headers={"Idempotency-Key": uuid.uuid4().hex}

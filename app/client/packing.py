@@ -1,4 +1,4 @@
-"""Packs an ONNX model with its external weights, so that both travel as one upload."""
+"""Packs an ONNX model with its external weights and its tokenizer, so that all travel as one upload."""
 
 import mmap
 import tarfile
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from converters.diagnostics import ConversionError
+from converters.formats.tokenizer import tokenizer_files
 
 
 def _weights_beside(model: Path) -> list[str]:
@@ -29,15 +30,17 @@ def _weights_beside(model: Path) -> list[str]:
 
 
 @contextmanager
-def packed(model: Path) -> Iterator[Path]:
+def packed(model: Path, with_tokenizer: bool = False) -> Iterator[Path]:
     """The model itself if it needs no other file. The tar has no times or owners, so its bytes repeat."""
-    if not (weights := _weights_beside(model)):
+    others = {name: model.parent / name for name in _weights_beside(model)}
+    if with_tokenizer and model.suffix.lower() == ".onnx":
+        others |= {path.name: path for path in tokenizer_files(model.parent)}
+    if not others:
         yield model
         return
     with tempfile.NamedTemporaryFile(suffix=".tar") as file:
         with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-            members = {f"{model.stem.lstrip('.')}.onnx": model} | {name: model.parent / name for name in weights}
-            for name, path in members.items():
+            for name, path in {f"{model.stem.lstrip('.')}.onnx": model, **others}.items():
                 (info := tarfile.TarInfo(name)).size = path.stat().st_size
                 with path.open("rb") as source:
                     archive.addfile(info, source)

@@ -13,8 +13,10 @@ from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
 from converters.formats.tokenizer import TOKENIZER, stop_tokens, tokenizer_files
 from converters.importers.decoder import Decoder, import_decoder, not_a_decoder
+from converters.importers.source import Source
 from converters.ir import Graph, Module, ops
 from converters.ir.rewrite import in_every_region
+from converters.ir.symbols import static
 from converters.options import DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK, Options
 from converters.passes.blocks import pack_blocks, tie_embeddings
 from converters.passes.decoder.attention import WITHOUT_LLM, with_caches_as_state
@@ -46,13 +48,10 @@ class LanguageConversion(Conversion):
     module: Module | None = None
 
     def read(self) -> None:
-        options, report = self.compiler.options, self.recorder.report
-        context, chunk = options.context_length or DEFAULT_CONTEXT, options.prefill_chunk or DEFAULT_PREFILL_CHUNK
-        self.decoder, graph, lengths, notes = import_decoder(self.source, options.dims, context, chunk)
-        report.diagnostics += notes
-        _refuse_rounded_activations(graph)
-        _settle_context(graph, lengths, options)
-
+        report = self.recorder.report
+        self.decoder, graph, lengths, language = read_decoder(
+            self.source, self.compiler.options, self.folder, report.diagnostics
+        )
         past = {graph.inputs[name] for name in self.decoder.inputs.caches}
         graph = in_every_region(fuse_normalizations, graph)
         graph, state = with_caches_as_state(graph, self.decoder.logits, past, lengths)
@@ -63,15 +62,7 @@ class LanguageConversion(Conversion):
         self.imported = self.module.entries[DECODE]
         self.recorder.keep_entries(self.module)
 
-        report.language = language = LanguageModel(
-            context_length=lengths.context,
-            prefill_chunk=lengths.chunk,
-            vocabulary=self.imported.outputs[LOGITS].static_size,
-            cache_elements_per_token=sum(graph.inputs[name].static_shape[1] for name in state),
-            token_input=self.decoder.inputs.ids.name,
-            logits_output=self.decoder.logits,
-            stop_tokens=stop_tokens(self.folder),
-        )
+        report.language = language
         report.inputs, report.outputs = _interface(language)
 
     def compile(self) -> None:
@@ -96,6 +87,27 @@ class LanguageConversion(Conversion):
         report.verification = verdict.verification
         report.diagnostics += verdict.diagnostics
         return verdict
+
+
+def read_decoder(
+    source: Source, options: Options, folder: Path, found: list[Diagnostic]
+) -> tuple[Decoder, Graph, Lengths, LanguageModel]:
+    """Adds the import's warnings to `found`. Raises ConversionError."""
+    context, chunk = options.context_length or DEFAULT_CONTEXT, options.prefill_chunk or DEFAULT_PREFILL_CHUNK
+    decoder, graph, lengths, notes = import_decoder(source, options.dims, context, chunk)
+    found += notes
+    _refuse_rounded_activations(graph)
+    _settle_context(graph, lengths, options)
+    language = LanguageModel(
+        context_length=lengths.context,
+        prefill_chunk=lengths.chunk,
+        vocabulary=static(graph.outputs[decoder.logits].shape[-1]),
+        cache_elements_per_token=sum(cache.heads * cache.width for cache in decoder.inputs.caches.values()),
+        token_input=decoder.inputs.ids.name,
+        logits_output=decoder.logits,
+        stop_tokens=stop_tokens(folder),
+    )
+    return decoder, graph, lengths, language
 
 
 def given_prompts(samples: Sequence[Arrays] | None, language: LanguageModel) -> list[list[int]]:

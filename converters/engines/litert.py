@@ -1,13 +1,13 @@
 """LiteRT's interpreter, whose reference kernels say what a TFLite model computes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.schema_py_generated import TensorType
+from ai_edge_litert.schema_py_generated import ActivationFunctionType, TensorType
 
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.reference import Arrays, Reference, RuntimeFault
@@ -21,11 +21,13 @@ from converters.formats.tflite.loading import (
     operator_name,
     text_of,
 )
+from converters.formats.tflite.tensors import blocks_of
 from converters.ir import Array
 
 Places = Mapping[str, int]  # Tensors of the main subgraph.
 
 _QUANTIZED = (TensorType.INT8, TensorType.UINT8, TensorType.INT16)
+_FUSED_ACTIVATIONS = range(ActivationFunctionType.RELU, ActivationFunctionType.TANH + 1)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Litert:
     path: Path | None  # Of a file with the same main subgraph.
 
     def references(self) -> list[Reference]:
-        name, mended = f"LiteRT {version('ai-edge-litert')}", ", with DIV in float" if self._divides_badly else ""
+        name, mended = f"LiteRT {version('ai-edge-litert')}", ""
+        if self._has(self._is_quantized_division):
+            mended += ", with DIV in float"
+        if self._has(self._drops_its_activation):
+            mended += ", with activations apart from layers in blocks"
         return [
             Reference(f"{name}, reference kernels{mended}", partial(self._run, "BUILTIN_REF"), self._faults()),
             Reference(f"{name}, optimized kernels{mended}", partial(self._run, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")),
@@ -62,15 +68,22 @@ class Litert:
         is_quantized = any(subgraph.tensors[x].type in _QUANTIZED for x in operator.outputs)
         return is_quantized and operator_name(self.model, operator) == "DIV"
 
-    @property
-    def _divides_badly(self) -> bool:
-        return any(self._is_quantized_division(graph, x) for graph in self.model.subgraphs for x in graph.operators)
+    def _drops_its_activation(self, subgraph: Subgraph, operator: Operator) -> bool:
+        """LiteRT's own kernel for weights in blocks forgets it. Its delegates apply it."""
+        if operator_name(self.model, operator) != "FULLY_CONNECTED" or len(operator.inputs) < 2:
+            return False
+        is_fused = getattr(operator.builtinOptions, "fusedActivationFunction", 0) in _FUSED_ACTIVATIONS
+        return is_fused and bool(operator.outputs) and blocks_of(subgraph.tensors[operator.inputs[1]]) is not None
+
+    def _has(self, is_chosen: Callable[[Subgraph, Operator], bool]) -> bool:
+        return any(is_chosen(graph, x) for graph in self.model.subgraphs for x in graph.operators)
 
     def _file(self) -> tuple[Path | bytes, Places]:
         """With the place of each tensor in it, by its name."""
-        if self.path and not self._divides_badly:
+        if self.path and not self._has(self._is_quantized_division) and not self._has(self._drops_its_activation):
             return self.path, _places(self.model)
-        model = editing.pruned(editing.through_float(self.model, self._is_quantized_division))
+        model = editing.with_activations_apart(self.model, self._drops_its_activation)
+        model = editing.pruned(editing.through_float(model, self._is_quantized_division))
         if (content := editing.serialized(model)) is None:
             raise EngineError("a part of a TFLite model can be run only if it is under 2 GB.")
         return content, _places(model)

@@ -1,6 +1,6 @@
 """Rewrites for weights that are quantized in blocks, and for the products that read them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def expand_blocks(graph: Graph) -> Graph:
     return rewrite_graph(graph, expand) if has_blocks(graph) else graph
 
 
-def _as_blocks(stored: Array, scales: Array, zeros: Array) -> tuple[list[Value], int]:
+def as_blocks(stored: Array, scales: Array, zeros: Array) -> tuple[list[Value], int]:
     """From integers [outputs, blocks, size], in as few bits as hold them."""
     low, high = min(stored.min(), zeros.min()), max(stored.max(), zeros.max())
     if low >= 0 and high < 16:
@@ -57,7 +57,7 @@ def _dequantized_matrix(weights: Value, depth_axis: int, by_channel: bool) -> tu
         return None
     stored, scales, zeros = (x.transpose(2, 0, 1) if depth_axis == 0 else x for x in arrays)
     fits = len(stored) == outputs and stored.shape[2] % ops.BLOCK_MULTIPLE == 0
-    return _as_blocks(stored, scales, zeros) if fits and scales.shape[2] == zeros.shape[2] == 1 else None
+    return as_blocks(stored, scales, zeros) if fits and scales.shape[2] == zeros.shape[2] == 1 else None
 
 
 def pack_blocks(graph: Graph, by_channel: bool = False) -> Graph:
@@ -80,14 +80,12 @@ def pack_blocks(graph: Graph, by_channel: bool = False) -> Graph:
     return rewrite_graph(graph, pack) if any(op.prim is ops.dequantize for op in graph.ops) else graph
 
 
-def _are_equal(first: Sequence[Value], second: Sequence[Value]) -> bool:
-    if [x.type for x in first] != [x.type for x in second] or not all(x.is_constant for x in (*first, *second)):
+def are_equal(a: Array, b: Array) -> bool:
+    """Of two matrices of weights. Nearly all that differ do so in their first row."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape) or not np.array_equal(a[:1], b[:1]):
         return False
-    starts = range(0, first[0].static_shape[0], _ROWS_COMPARED_AT_ONCE)
-    parts = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in starts)
-    return all(
-        np.array_equal(a.array[part], b.array[part]) for part in parts for a, b in zip(first, second, strict=True)
-    )
+    parts = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in range(0, len(a), _ROWS_COMPARED_AT_ONCE))
+    return all(np.array_equal(a[part], b[part]) for part in parts)
 
 
 def tie_embeddings(graph: Graph) -> Graph:
@@ -95,11 +93,15 @@ def tie_embeddings(graph: Graph) -> Graph:
     if not has_blocks(graph):
         return graph
     tables = [ops.matrix_of(op) for op in graph.ops if op.prim is ops.block_rows]
-    tables += [op.operands[:1] for op in graph.ops if op.prim is ops.gather and op.operands[0].is_constant]
+    tables += [
+        op.operands[:1]
+        for op in graph.ops
+        if op.prim is ops.gather and op.operands[0].is_constant and op.operands[0].rank == 2
+    ]
 
     def tie(op: Value, new: Mapping[Value, Value]) -> Value | None:
         for table in tables if op.prim is ops.project else ():
-            if _are_equal(table, ops.matrix_of(op)):
+            if all(are_equal(a.array, b.array) for a, b in zip(table, ops.matrix_of(op), strict=False)):
                 return op.with_operands(*(new[x] for x in op.operands[:3]), *(new.get(x, x) for x in table))
         return None
 

@@ -47,13 +47,15 @@ def ranked_layers(plan: Plan, floors: Mapping[Layer, Floor], costs: Mapping[Laye
 def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
     """A model without products counts its layers."""
     has_products = any(layer.multiply_adds for layer in layers)
-    totals = dict.fromkeys(_PRECISIONS.values(), 0)
+    totals = dict.fromkeys([*_PRECISIONS.values(), *(layer.precision for layer in layers)], 0)
     for layer in layers:
         totals[layer.precision] += layer.multiply_adds if has_products else 1
     return {precision: round(total / max(sum(totals.values()), 1), 4) for precision, total in totals.items()}
 
 
 def _remedy(done: Quantization, options: Options, takes_floats: bool) -> str:
+    if options.quantize == "w4":
+        return "Name the sensitive layers in keep_float. In a language model, the last one is the first to try."
     costliest = first_few([f'"{layer.node}"' for layer in done.layers if layer.precision != "float"][:3])
     if options.quantize == "auto":
         allow_floats = "" if takes_floats else ", or use profile=auto, which allows layers in float"

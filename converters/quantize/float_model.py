@@ -3,17 +3,22 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from converters.diagnostics import Code, ConversionError, error
+from converters.engines.inputs import matched_to
 from converters.engines.reference import Arrays
 from converters.importers.open_inputs import open_inputs
+from converters.importers.signature import bind_inputs
 from converters.importers.source import Source
-from converters.ir import Graph, parameter
+from converters.ir import Graph, ops, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import in_every_region, inline_region
 from converters.ir.symbols import NeedsStaticShape, Symbols
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.options import Options
 from converters.passes import reporting, rewriting
+from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import narrow_types, without_half_rounding
@@ -29,6 +34,19 @@ from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial
 
 
+def import_float_model(source: Source, samples: Sequence[Arrays], options: Options) -> tuple[Graph, list[Arrays]]:
+    """At the shapes of the samples, which it gives in the model's types. Raises ConversionError."""
+    shapes = {name: np.shape(x) for name, x in samples[0].items()} if samples else {}
+    types, _ = bind_inputs(source.inputs, options, shapes)
+    graph, found = source.import_graph(types)
+    if graph is None or any(one.severity == "error" for one in found):
+        raise ConversionError(*found)
+    if ops.is_quantized(graph):
+        hint = 'Drop the option "quantize".'
+        raise ConversionError(error(Code.INVALID_OPTION, "The model is quantized already.", hint))
+    return graph, [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
+
+
 def _in_float32(graph: Graph, report: Report) -> Graph:
     """The inputs and outputs keep their types. Half precision saves memory as quantizing does, and one is enough."""
     if all(x.dtype not in (F16, F64) for x in (*graph.inputs.values(), *graph.all_ops)):
@@ -42,6 +60,7 @@ def _in_float32(graph: Graph, report: Report) -> Graph:
 
 
 _PASSES = [
+    rewriting(expand_blocks),
     reporting(_in_float32),
     rewriting(slice_parts),
     rewriting(fuse_normalizations),

@@ -17,7 +17,7 @@ class Floor(NamedTuple):
     reason: str | None = None
 
 
-def _matches(pattern: str, origin: Origin) -> bool:
+def matches(pattern: str, origin: Origin) -> bool:
     """A name may hold brackets, which mean something else in a pattern."""
     return pattern in (origin.node, origin.op) or fnmatchcase(origin.node, pattern)
 
@@ -25,7 +25,7 @@ def _matches(pattern: str, origin: Origin) -> bool:
 def require_matches(options: Options, nodes: Sequence[Origin]) -> None:
     found = []
     for option, patterns in (("keep_float", options.keep_float), ("keep_16bit", options.keep_16bit)):
-        for pattern in (one for one in patterns if not any(_matches(one, node) for node in nodes)):
+        for pattern in (one for one in patterns if not any(matches(one, node) for node in nodes)):
             nearest = suggestion(pattern, (node.node for node in nodes)).partition("Known:")[0].strip()
             hint = nearest or 'Give a name, an operator such as "Softmax", or a pattern such as "*/layer.0/*".'
             found.append(error(Code.INVALID_OPTION, f'Option "{option}": no node matches "{pattern}".', hint))
@@ -37,7 +37,7 @@ def named_layers(layers: Layers, patterns: Iterable[str]) -> frozenset[Layer]:
     """A node that only moves or scales a tensor has the precision of the layers that read it."""
 
     def is_named(origins: Iterable[Origin]) -> bool:
-        return any(_matches(pattern, origin) for origin in origins for pattern in patterns)
+        return any(matches(pattern, origin) for origin in origins for pattern in patterns)
 
     own = {origin for layer in layers.all for origin in layer.origins}
     found = set()

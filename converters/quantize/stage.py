@@ -10,20 +10,18 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.inputs import matched_to
 from converters.engines.isolation import EngineError
 from converters.engines.onnx.runtimes import run_file
 from converters.engines.reference import Arrays
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.samples import split_samples
-from converters.importers.signature import bind_inputs
 from converters.importers.source import Source
-from converters.ir import Graph, ops
+from converters.ir import Graph
 from converters.ir.symbols import NeedsStaticShape
 from converters.options import DEFAULT_MIN_SNR_DB, Options
 from converters.quantize import findings
 from converters.quantize.calibration import calibrate
-from converters.quantize.float_model import layers_of, legal_form, open_twins, require_same_results
+from converters.quantize.float_model import import_float_model, layers_of, legal_form, open_twins, require_same_results
 from converters.quantize.floors import floors_of, named_layers, require_matches
 from converters.quantize.insertion import Inserter
 from converters.quantize.loss import Loss, decibels
@@ -93,16 +91,9 @@ def _read(source: Source, arrays: Arrays | None, compiler: Compiler[Any]) -> tup
             error(Code.INVALID_INPUTS, f"quantize={options.quantize} needs calibration samples.", _HOW)
         )
     samples = split_samples(source.inputs, arrays, options, open_batch=1)
-    types, _ = bind_inputs(source.inputs, options, {name: np.shape(x) for name, x in samples[0].items()})
-    graph, found = source.import_graph(types)
-    if graph is None or any(one.severity == "error" for one in found):
-        raise ConversionError(*found)
-    if ops.is_quantized(graph):
-        raise ConversionError(
-            error(Code.INVALID_OPTION, "The model is quantized already.", 'Drop the option "quantize".')
-        )
+    graph, matched = import_float_model(source, samples, options)
     require_matches(options, list(dict.fromkeys(origin for op in graph.all_ops for origin in op.origins)))
-    return graph, [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
+    return graph, matched
 
 
 def _affordable(work_for_a_sample: int, most: int) -> int:
@@ -147,9 +138,9 @@ def _quantize(
     model = None
     for twin in () if compiler.keeps_dimensions_open else open_twins(source, layers, samples.calibration):
         with suppress(NeedsStaticShape):  # The file is of use at other sizes too, if it can be written so.
-            model = _as_onnx(inserter.graph_for(plan.carried_over(calibrate(twin, samples.calibration, simulator))))
+            model = as_onnx(inserter.graph_for(plan.carried_over(calibrate(twin, samples.calibration, simulator))))
             break
-    (path := recorder.out / QUANTIZED_MODEL).write_bytes(model or _as_onnx(inserter.graph_for(plan)))
+    (path := recorder.out / QUANTIZED_MODEL).write_bytes(model or as_onnx(inserter.graph_for(plan)))
     recorder.keep_files(QUANTIZED_MODEL)
 
     results = run_file(path, judging.samples)
@@ -168,8 +159,12 @@ def _quantize(
     report.diagnostics += findings.of_coverage(done, samples.calibration)
 
 
-def _as_onnx(graph: Graph) -> bytes:
-    if sum(op.array.nbytes for op in graph.all_ops if op.is_constant) >= 2**31 - 2**24:
-        message = "Quantized, the model is still over 2 GB, which no single ONNX file can be."
+def require_one_file(nbytes: int) -> None:
+    if nbytes >= 2**31 - 2**24:
+        message = "The model's weights are over 2 GB, which no single ONNX file can be."
         raise ConversionError(error(Code.SIZE_LIMIT, message, "Cut it into parts with cut_inputs and cut_outputs."))
+
+
+def as_onnx(graph: Graph) -> bytes:
+    require_one_file(sum(op.array.nbytes for op in graph.all_ops if op.is_constant))
     return bytes(write_native(with_grids_restated(in_native_form(graph))).SerializeToString())

@@ -23,7 +23,7 @@ from converters.ir import Array
 from converters.ir.types import F16, F32, F64
 from converters.report import COUNT, IS_PREFILL, LOGITS, POSITION, LanguageModel, OutputError, Tolerance, Verification
 from converters.targets.compiler import Sample
-from converters.verify.comparison import allowed_errors, compare, default_tolerance, why_uninformative
+from converters.verify.comparison import allowed_errors, compare, why_uninformative
 from converters.verify.figures import cosine, differences, snr_db, top1_agreement
 from converters.verify.findings import DO_NOT_DEPLOY
 from converters.verify.judge import badness
@@ -37,9 +37,18 @@ _TEXT = (
     "The harbour pilot climbed aboard at dawn, checked the tide table twice, and asked the captain how much water the "
     "ship drew. Ten metres, she said, and 4,200 tonnes of grain. He nodded, and explained that the channel "
 )
-_IN_HALVES = Tolerance(
-    relative=1e-2, near_zero="peak", reason="the default for logits that are computed or cached in float16"
-)
+# As shares of the logits' reach. docs/language-models.md has the errors that were measured.
+_IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
+
+
+def centered(logits: Array) -> Array:
+    """What all of a token's logits have in common changes no probability, and in GPT-2 it is most of their size."""
+    wide = logits.astype(F64)
+    return np.asarray(wide - _middle(wide))
+
+
+def _middle(logits: Array) -> Array:
+    return np.asarray(np.median(np.nan_to_num(logits), axis=-1, keepdims=True))
 
 
 def _encoded(folder: Path, text: str) -> list[int]:
@@ -103,11 +112,14 @@ class LanguageCheck:
 
     @property
     def tolerance(self) -> Tolerance:
-        if self.given_tolerance is not None:
-            return Tolerance(relative=self.given_tolerance, reason='set by the option "tolerance"')
         has_halves = any(cache.dtype == F16 for cache in self.decoder.inputs.caches.values())
-        is_coarse = has_halves or self.source.has_bfloat16 or self.bundle.engine.half_precision
-        return _IN_HALVES.model_copy() if is_coarse else default_tolerance([F32])
+        if self.given_tolerance is not None:
+            relative, reason = self.given_tolerance, 'set by the option "tolerance"'
+        elif has_halves or self.source.has_bfloat16 or self.bundle.engine.half_precision:
+            relative, reason = _IN_FLOAT16, "the default for logits with float16 on either side"
+        else:
+            relative, reason = _IN_FLOAT32, "the default for logits in float32"
+        return Tolerance(relative=relative, near_zero="peak", reason=f"{reason}, which count from their median")
 
     def _calls(self, transcript: Transcript) -> Iterator[tuple[Arrays, Array | None]]:
         """Each with the logits that it should give. Some sources tell none within a prompt."""
@@ -141,7 +153,9 @@ class LanguageCheck:
             first_of_last, wanted = next(self._calls(transcripts[-1]))
             if wanted is not None:
                 inputs = [first_of_last[info.name] for info in self.bundle.inputs]
-                verdict.make_sample = lambda: Sample(inputs, [wanted], [allowed_errors(wanted, self.tolerance)])
+                verdict.make_sample = lambda: Sample(
+                    inputs, [wanted], [allowed_errors(centered(wanted), self.tolerance)]
+                )
             self.bundle.engine.validate()
             outputs, run = self.bundle.run_all([call for call, _ in calls])
         except EngineUnavailable as missing:
@@ -162,17 +176,15 @@ class LanguageCheck:
 
     def _judge(self, verdict: Verdict, trials: Sequence[tuple[Arrays, Array, Array]]) -> None:
         result, name = verdict.verification, self.decoder.logits
+        actual, expected = np.stack([got for _, got, _ in trials]), np.stack([want for *_, want in trials])
+        actual, expected = actual - _middle(expected.astype(F64)), centered(expected)
         each = [
             compare(name, got, want, self.tolerance).model_copy(update={"sample": number})
-            for number, (_, got, want) in enumerate(trials)
+            for number, (got, want) in enumerate(zip(actual, expected, strict=True))
         ]
         wrong = next((one for one in each if not one.passed), None)
         worst = wrong or max(each, key=badness)
-        actual, expected = np.stack([got for _, got, _ in trials]), np.stack([want for *_, want in trials])
-        worst.snr_db, worst.cosine = (
-            snr_db(expected.astype(F64), differences(actual, expected)),
-            cosine(actual, expected),
-        )
+        worst.snr_db, worst.cosine = snr_db(expected, differences(actual, expected)), cosine(actual, expected)
         worst.top1_agreement = round(top1_agreement(actual, expected, 1), 6)
         result.samples, result.outputs, result.status = len(trials), [worst], "failed" if wrong else "passed"
         if wrong:

@@ -30,6 +30,7 @@ function method(done) {
   const judged = done.held_out_samples ? `${counted(done.held_out_samples, "other")}` : "the same, which flatters it";
   const work = Object.entries(done.work).filter(([, share]) => share > 0).map(([precision, share]) => `${percent(share)} in ${precision}`);
   const goal = done.min_snr_db == null ? "" : ` The goal was ${done.min_snr_db} dB.`;
+  if (!done.calibration_samples) return `Only weights were rounded. Measured on ${counted(done.held_out_samples, "sample")}.${goal} Work: ${work.join(", ")}.`;
   return `Calibrated by ${done.calibration} on ${counted(done.calibration_samples, "sample")}, and measured on ${judged}.${goal} Work: ${work.join(", ")}.`;
 }
 

@@ -8,8 +8,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converters.formats.tflite.loading import OMITTED, Model, Operator, Subgraph, text_of
-from converters.formats.tflite.tensors import has_data
+from converters.formats.tflite.loading import OMITTED, Model, Operator, Subgraph, Tensor, text_of
+from converters.formats.tflite.tensors import blocks_of, has_data
 from converters.ir import Array
 
 
@@ -128,16 +128,47 @@ def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool])
     return _changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
 
 
+def with_activations_apart(model: Model, is_chosen: Callable[[Subgraph, Operator], bool]) -> Model:
+    """The fused activation of each chosen operator becomes an operator of its own, in every subgraph."""
+    names = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
+    codes = list(model.operatorCodes)
+
+    def edited(subgraph: Subgraph) -> Subgraph:
+        tensors, operators = list(subgraph.tensors), []
+        for operator in subgraph.operators:
+            if not is_chosen(subgraph, operator):
+                operators.append(operator)
+                continue
+            builtin = getattr(schema.BuiltinOperator, names[operator.builtinOptions.fusedActivationFunction])
+            codes.append(_changed(schema.OperatorCodeT(), builtinCode=builtin, deprecatedBuiltinCode=builtin))
+            tensors.append(_changed(tensors[operator.outputs[0]], name=b""))
+            between, options = [len(tensors) - 1], _changed(operator.builtinOptions, fusedActivationFunction=0)
+            activation = _changed(schema.OperatorT(), opcodeIndex=len(codes) - 1, intermediates=[])
+            operators.append(_changed(operator, outputs=between, builtinOptions=options))
+            operators.append(_changed(activation, inputs=between, outputs=operator.outputs))
+        return _changed(subgraph, tensors=tensors, operators=operators)
+
+    return _changed(model, subgraphs=[*map(edited, model.subgraphs)], operatorCodes=codes)
+
+
 def _without_idle_tensors(subgraph: Subgraph) -> Subgraph:
     used = [x for one in subgraph.operators for x in (*one.inputs, *one.outputs, *one.intermediates)]
+    all_blocks = (blocks_of(subgraph.tensors[x]) for x in used if x != OMITTED)
+    used += [blocks.scales for blocks in all_blocks if blocks and 0 <= blocks.scales < len(subgraph.tensors)]
     kept = sorted({*subgraph.inputs, *subgraph.outputs, *used} - {OMITTED})
     numbers = {old: new for new, old in enumerate(kept)} | {OMITTED: OMITTED}
 
     def renumbered(holder: Any, *fields: str) -> Any:
         return _changed(holder, **{field: [numbers[x] for x in getattr(holder, field)] for field in fields})
 
+    def with_its_scales(tensor: Tensor) -> Tensor:
+        if (blocks := blocks_of(tensor)) is None:
+            return tensor
+        details = _changed(blocks, scales=numbers.get(blocks.scales, OMITTED))
+        return _changed(tensor, quantization=_changed(tensor.quantization, details=details))
+
     operators = [renumbered(one, "inputs", "outputs", "intermediates") for one in subgraph.operators]
-    tensors = [subgraph.tensors[index] for index in kept]
+    tensors = [with_its_scales(subgraph.tensors[index]) for index in kept]
     return _changed(renumbered(subgraph, "inputs", "outputs"), tensors=tensors, operators=operators)
 
 

@@ -1,6 +1,7 @@
 """A TFLite tensor's element type, grid and data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from converters.diagnostics import Code, NodeError
 from converters.formats.tflite.loading import Model, Tensor, numbers_of
 from converters.ir import Array, DType, TensorType
 from converters.ir.builder import check_constant_size
+from converters.ir.ops import BLOCK_MULTIPLE
 from converters.ir.types import DTYPES, F32, I8, U8, highest, is_integer, lowest, require
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
@@ -57,11 +59,35 @@ class Grid:
         return Grid(I8, self.scales, self.zeros - 128, self.axis) if self.dtype == U8 else self
 
 
+def blocks_of(tensor: Tensor) -> "schema.BlockwiseQuantizationT | None":
+    """It names the tensors that hold the scales and the zero points, by their numbers."""
+    details = tensor.quantization and tensor.quantization.details
+    return details if isinstance(details, schema.BlockwiseQuantizationT) else None
+
+
+def block_scales(model: Model, tensors: Sequence[Tensor], tensor: Tensor) -> Array | None:
+    """Of a matrix that is quantized in blocks along its rows, as [rows, blocks]."""
+    if (blocks := blocks_of(tensor)) is None:
+        return None
+    fits = len(tensor.shape) == 2 and blocks.blockSize > 0 and tensor.shape[1] % blocks.blockSize == 0
+    require(fits and 0 <= blocks.scales < len(tensors), f"blocks of {blocks.blockSize} do not fit {tensor.shape}")
+    if tensor.type not in _PACKED_BITS or blocks.zeroPoints > 0 or blocks.blockSize % BLOCK_MULTIPLE:
+        reason = f"its blocks must be of 4 or 2 bits, with no zero points, and a multiple of {BLOCK_MULTIPLE} long"
+        raise NodeError(reason, "Quantize it to 4 bits, symmetric, in blocks of 32.", Code.UNSUPPORTED_TYPE)
+    scales, shape = array_of(model, tensors[blocks.scales]), (tensor.shape[0], tensor.shape[1] // blocks.blockSize)
+    require(scales.dtype.kind == "f" and scales.size == math.prod(shape), f"it has no {list(shape)} scales")
+    return scales.reshape(shape)
+
+
 def grid_of(tensor: Tensor) -> Grid | None:
     given, dtype = tensor.quantization, dtype_of(tensor.type)
-    if given is not None and given.details is not None and is_integer(dtype):
+    if blocks_of(tensor):
         hint = "Quantize it with one scale for each tensor or channel."
-        raise NodeError("quantization by blocks is not supported", hint, Code.UNSUPPORTED_TYPE)
+        reason = "only the weights of FULLY_CONNECTED and EMBEDDING_LOOKUP may be quantized in blocks"
+        raise NodeError(reason, hint, Code.UNSUPPORTED_TYPE)
+    if given is not None and given.details is not None and is_integer(dtype):
+        hint = "Quantize it with a scale for each tensor, channel or block."
+        raise NodeError("its custom quantization is not supported", hint, Code.UNSUPPORTED_TYPE)
     if given is None or given.scale is None or not len(given.scale) or not is_integer(dtype):
         return None
     scales, zeros = np.asarray(given.scale, F32), np.asarray(numbers_of(given.zeroPoint) or [0])

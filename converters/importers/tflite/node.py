@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from converters.formats.tflite.tensors import Grid
 from converters.importers.registry import Registry
-from converters.ir import TensorType, Value
+from converters.ir import Array, TensorType, Value
 from converters.ir.types import require
 
 # An importer's keywords are the operator's options, in snake case and with the schema's defaults. After its results it
@@ -23,6 +23,7 @@ class Node:
     intermediate_grids: Sequence[Grid | None]
     stated: TensorType  # Of its first result. The shape holds only if the model has no open dimension.
     call: Callable[[int, Sequence[Value]], list[Value]]  # Imports a subgraph.
+    block_scales: Array | None = None  # Of its second operand, if that is quantized in blocks.
 
     def grid(self, operand: int = 0) -> Grid:
         grid = self.input_grids[operand] if operand < len(self.input_grids) else None

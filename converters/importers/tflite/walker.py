@@ -24,7 +24,7 @@ from converters.formats.tflite.loading import (
     operator_name,
     text_of,
 )
-from converters.formats.tflite.tensors import Grid, array_of, dtype_of, grid_of, has_data
+from converters.formats.tflite.tensors import Grid, array_of, block_scales, dtype_of, grid_of, has_data
 from converters.importers.context import REFUSALS, ImportContext, NodeImport, require_known
 from converters.importers.registry import Importer
 from converters.importers.tflite.grids import dequantized, quantized
@@ -38,6 +38,7 @@ _INVALID_HINT = "Check the dimensions that you bound, and that LiteRT runs the m
 _RESOURCE_OPERATORS = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FIRST_DATA_OPERAND = {"TRANSPOSE_CONV": 2}
 _ARITHMETIC_ON_ANY_TYPE = ("QUANTIZE", "RESIZE_BILINEAR")
+_TAKE_BLOCKS = ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
 _WITH_STATE = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")  # Their inner grids are no operand's.
 
 Slots = dict[int, Any]  # What each tensor of a subgraph holds so far.
@@ -170,13 +171,19 @@ class Walker:
         operands = [self._read(subgraph, slots, index) for index in operator.inputs]
         require_known(operands)
 
+        weights = operator.inputs[1] if origin.op in _TAKE_BLOCKS and len(operator.inputs) > 1 else OMITTED
+        scales = None if weights == OMITTED else block_scales(self._model, subgraph.tensors, subgraph.tensors[weights])
+        without_grid = {OMITTED} if scales is None else {OMITTED, weights}
+        if scales is not None:
+            self.forms.add("dynamic" if origin.op == "FULLY_CONNECTED" else "weights")
+
         def grids(indices: Sequence[int]) -> list[Grid | None]:
-            return [None if x == OMITTED else grid_of(subgraph.tensors[x]) for x in indices]
+            return [None if x in without_grid else grid_of(subgraph.tensors[x]) for x in indices]
 
         dtypes = [dtype_of(subgraph.tensors[index].type) for index in written]
         stated = TensorType(dtypes[0], tuple(subgraph.tensors[written[0]].shape))
         inner, call = grids(operator.intermediates), partial(self._call, origin)
-        node = Node(origin.op, grids(operator.inputs), grids(written)[0], inner, stated, call)
+        node = Node(origin.op, grids(operator.inputs), grids(written)[0], inner, stated, call, scales)
         results = self._apply(node, operands, (custom_options if custom else _options_of)(operator))
         require(len(results) == len(written), f"it has {len(results)} results and states, not {len(written)}")
         for result, dtype in zip(results, dtypes, strict=True):

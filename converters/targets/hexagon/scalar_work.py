@@ -32,6 +32,8 @@ def has_vector_floats(graph: Graph) -> bool:
 
 def warn_about_float_work(graph: Graph, report: Report, vectorizes_floats: bool) -> Graph:
     """In a quantized model, HVX does the floats apart from their products."""
+    if any(found.code == Code.SCALAR_FLOAT for found in report.diagnostics):  # Of another entry point.
+        return graph
     scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
     if vectorizes_floats and (report.quantized_ops or has_vector_floats(graph)):
         scalar = [op for op in scalar if ops.multiply_adds(op) is not None and op.attrs.get("bits") is None]

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from converters.formats.tflite.tensors import Grid
-from converters.ir import AnyPrimitive, Value, constant, ops
+from converters.ir import AnyPrimitive, Array, Value, constant, ops
 from converters.ir.types import F32, I8, I32, U8, require
+from converters.passes.blocks import as_blocks
 from converters.passes.zero_points import sum_of_bytes
 
 
@@ -38,6 +41,17 @@ def hybrid_matmul(x: Value, weights: Value, grid: Grid, asymmetric: bool) -> Val
     if asymmetric:
         sums -= zero.astype(I32) * sum_of_bytes(weights, [weights.rank - 2])
     return sums.astype(F32) * (scale * _scales(grid, weights.static_shape[-1]))
+
+
+def packed_matrix(weights: Value, scales: Array) -> tuple[list[Value], int]:
+    """The matrix as the core IR packs it, and its bits."""
+    require(weights.is_constant, "its weights in blocks are no constant")
+    return as_blocks(weights.array.reshape(*scales.shape, -1), scales[..., None], np.zeros((1, 1, 1), I8))
+
+
+def hybrid_projection(rows: Value, weights: Value, scales: Array) -> Value:
+    stored, scale, zero = _quantized_by_range(rows, [1], asymmetric=True)
+    return ops.projection(stored.astype(F32) - zero.astype(F32), *packed_matrix(weights, scales)) * scale
 
 
 def hybrid_conv(

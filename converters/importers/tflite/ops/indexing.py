@@ -7,6 +7,7 @@ from dataclasses import replace
 from converters.importers.operands import axis_in, ints, known_number
 from converters.importers.tflite.grids import dequantized
 from converters.importers.tflite.node import Node, any_op
+from converters.importers.tflite.ops.hybrid import packed_matrix
 from converters.ir import Value, constant, ops
 from converters.ir.types import I8, I32, is_float, require
 
@@ -117,6 +118,9 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
 
 @any_op("EMBEDDING_LOOKUP")
 def embedding_lookup(indices: Value, rows: Value, *, node: Node) -> Value:
+    if node.block_scales is not None:
+        matrix, bits = packed_matrix(rows, node.block_scales)
+        return ops.block_rows(indices, *matrix, bits=bits, dtype=node.stated.dtype)
     taken, grid = ops.gather(rows, indices, axis=0), node.input_grids[1]
     if grid is None or not is_float(node.stated.dtype):
         return taken

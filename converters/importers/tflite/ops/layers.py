@@ -11,7 +11,7 @@ from converters.importers.operands import ints
 from converters.importers.tflite.grids import rescaled, scaled, scaled_as_by_float
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.common import activated, window_over
-from converters.importers.tflite.ops.hybrid import hybrid_conv, hybrid_matmul
+from converters.importers.tflite.ops.hybrid import hybrid_conv, hybrid_matmul, hybrid_projection
 from converters.ir import AnyPrimitive, Array, DType, Value, ops
 from converters.ir.types import F64, I8, I16, I32, I64, U8, is_float, require
 
@@ -191,7 +191,10 @@ def fully_connected(
     outputs, depth = weights.static_shape
     rows, shape = x.reshape((-1, depth)), (*x.shape[:-1], outputs) if keep_num_dims else (-1, outputs)
     if is_float(x.dtype):
-        result = dense(rows, weights, node.input_grids[1], asymmetric_quantize_inputs)
+        if node.block_scales is None:
+            result = dense(rows, weights, node.input_grids[1], asymmetric_quantize_inputs)
+        else:
+            result = hybrid_projection(rows, weights, node.block_scales)
         return activated(result + _bias_for(weights, bias, x.dtype), fused_activation_function).reshape(shape)
     data, filters, output = node.grid(0), node.grid(1), node.output
     sums = dense_sums(rows, weights, bias, (data.zero, filters.zero))

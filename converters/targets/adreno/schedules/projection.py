@@ -14,12 +14,12 @@ from converters.loops.buffers import Buffer
 from converters.loops.elements import accumulate, start_total
 from converters.loops.expressions import Apply, Element, Expression, Lane, Local, Number, Pack, apply, convert
 from converters.loops.index import ZERO, Index, unflatten
+from converters.loops.nest import locate
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
 from converters.targets.adreno.kernel import Kernel
 from converters.targets.adreno.schedules.team import whole_group
 from converters.targets.adreno.storage import LANES
-from converters.loops.nest import locate
 
 _TILE = LANES * LANES
 _WORD_BITS = 32
