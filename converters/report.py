@@ -212,7 +212,7 @@ class QuantizedLayer(BaseModel):
     node: str
     op: str
     nodes: list[str] = Field(description="All that it stands for, such as a convolution and its activation.")
-    precision: Precision = Field(description="Of the activations that it reads.")
+    precision: Precision = Field(description="Of the activations that it reads, or with quantize=w4, of its weights.")
     reason: str | None = Field(None, description="Why it is not at the lowest precision.")
     snr_db: float | None = Field(
         None, description="Of the worst output, with only this layer at the lowest precision. Null if nothing is lost."

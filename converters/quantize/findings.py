@@ -55,7 +55,7 @@ def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
 
 def _remedy(done: Quantization, options: Options, takes_floats: bool) -> str:
     if options.quantize == "w4":
-        return "Name the sensitive layers in keep_float. In a language model, the last one is the first to try."
+        return "Name sensitive layers in keep_float. The smaller a model is, the more 4 bits cost it."
     costliest = first_few([f'"{layer.node}"' for layer in done.layers if layer.precision != "float"][:3])
     if options.quantize == "auto":
         allow_floats = "" if takes_floats else ", or use profile=auto, which allows layers in float"

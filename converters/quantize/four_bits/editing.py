@@ -4,7 +4,7 @@ The rest of the model stays as it is written, so its open dimensions and its cac
 """
 
 import itertools
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Container, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,12 @@ from converters.formats.onnx.tensors import WeightFiles, read_tensor
 from converters.importers.onnx.registry import MICROSOFT
 from converters.ir import Array, Origin
 from converters.passes.blocks import are_equal
-from converters.quantize.four_bits.rounding import BITS, BLOCK, in_blocks
-from converters.report import QuantizedLayer
+from converters.quantize.four_bits.rounding import BLOCK, in_blocks
+from converters.report import Precision, QuantizedLayer
 
 _LEAST_WEIGHTS = 1024
 _LEAST_WORDS = 8192  # A table with fewer rows is more likely of positions, which are few bytes and suffer more.
+_AFTER_THE_LAST_LAYER = {"Add", "Cast", "Div", "Identity", "LogSoftmax", "Mul", "Reshape", "Softmax", "Tanh"}
 _KEPT = "keep_float names it"
 
 
@@ -92,6 +93,21 @@ def _why_float(matrix: _Matrix, is_kept: Callable[[Origin], bool]) -> str | None
     return None if np.isfinite([matrix.weights.min(), matrix.weights.max()]).all() else "a weight is not finite"
 
 
+def _final_tensors(model: onnx.ModelProto) -> set[str]:
+    """Those that reach an output with no further layer on the way."""
+    found = {output.name for graph in all_graphs(model) for output in graph.output}
+    for node in reversed(list(all_nodes(model))):
+        if node.op_type in _AFTER_THE_LAST_LAYER and not found.isdisjoint(node.output):
+            found.update(node.input)
+    return found
+
+
+def _scores_words(matrix: _Matrix, final: Container[str]) -> bool:
+    """A language model's last layer. With it in 4 bits, DistilGPT-2 is 20 times as far from its float self."""
+    products = [node for node in matrix.readers if node.op_type != "Gather"]
+    return len(matrix.weights) >= _LEAST_WORDS and any(node.output[0] in final for node in products)
+
+
 class _Editor:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self.before = model, dict[str, list[NodeProto]]()  # New nodes, by the output of their reader.
@@ -108,9 +124,9 @@ class _Editor:
         self.before.setdefault(reader.output[0], []).append(node)
         return node.output[0]
 
-    def quantize(self, matrix: _Matrix) -> None:
-        (outputs, depth), (packed, scales) = matrix.weights.shape, map(self._stored, in_blocks(matrix.weights))
-        common = {"domain": MICROSOFT, "bits": BITS, "block_size": BLOCK}
+    def quantize(self, matrix: _Matrix, bits: int) -> None:
+        (outputs, depth), (packed, scales) = matrix.weights.shape, map(self._stored, in_blocks(matrix.weights, bits))
+        common = {"domain": MICROSOFT, "bits": bits, "block_size": BLOCK}
         for node in matrix.readers:
             if node.op_type == "Gather":
                 table = self._ahead_of(node, "Reshape", [packed, self._stored(np.array([outputs, -1], np.int64))])
@@ -143,13 +159,13 @@ def _drop_float_weights(graph: onnx.GraphProto) -> None:
         _keep_only(listed, [x.name not in idle for x in listed])
 
 
-def _described(matrix: _Matrix, reason: str | None) -> Iterator[QuantizedLayer]:
+def _described(matrix: _Matrix, precision: Precision, reason: str | None) -> Iterator[QuantizedLayer]:
     for node in matrix.readers:
         yield QuantizedLayer(
             node=node.name,
             op=node.op_type,
             nodes=[node.name],
-            precision="float" if reason else "int4",
+            precision=precision,
             reason=reason,
             snr_db=None,
             multiply_adds=0 if node.op_type == "Gather" else matrix.weights.size,
@@ -159,12 +175,17 @@ def _described(matrix: _Matrix, reason: str | None) -> Iterator[QuantizedLayer]:
 def pack_weights(model: onnx.ModelProto, files: WeightFiles, is_kept: Callable[[Origin], bool]) -> list[QuantizedLayer]:
     """Changes the model in place. A layer's multiply-adds are those of one row."""
     name_nodes(model.graph.node)
-    editor, layers = _Editor(model), list[QuantizedLayer]()
+    editor, final, layers = _Editor(model), _final_tensors(model), list[QuantizedLayer]()
     for matrix in _matrices(model, files):
-        layers += _described(matrix, reason := _why_float(matrix, is_kept))
-        if reason is None:
-            editor.quantize(matrix)
-            files.release_pages()
+        if reason := _why_float(matrix, is_kept):
+            layers += _described(matrix, "float", reason)
+        elif _scores_words(matrix, final):
+            layers += _described(matrix, "int8", "it scores the vocabulary, which 4 bits harm most")
+            editor.quantize(matrix, 8)
+        else:
+            layers += _described(matrix, "int4", None)
+            editor.quantize(matrix, 4)
+        files.release_pages()
     for graph in reversed(all_graphs(model)):
         for place in reversed(range(len(graph.node))):
             for node in editor.before.get("".join(graph.node[place].output[:1]), ()):

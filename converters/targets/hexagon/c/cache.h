@@ -27,9 +27,9 @@ static __attribute__((noinline, unused)) void write_cache(const float *keys, con
         aliased_word *own_key = page + s.width * LANES + at % LANES;
         for (int first = 0; first < s.width; first += LANES) {
             const int left = s.width - first;
-            const vector words = to_fixed_point(load_lanes(key + first, left), key_exponent, CACHED_BITS);
+            const vector words = to_fixed_point(load_lanes(key + first, left), WORDS(key_exponent), CACHED_BITS);
             for (int i = 0; i < minimum_i32(left, LANES); ++i) own_key[(first + i) * LANES] = lane_of(&words, i);
-            store_lanes(page + at % LANES * s.width + first, to_fixed_point(load_lanes(value + first, left), value_exponent, CACHED_BITS), left);
+            store_lanes(page + at % LANES * s.width + first, to_fixed_point(load_lanes(value + first, left), WORDS(value_exponent), CACHED_BITS), left);
         }
         own_key[0] = (own_key[0] & ~255) | key_exponent;
         own_key[LANES] = (own_key[LANES] & ~255) | value_exponent;
@@ -60,7 +60,7 @@ INLINE float score_keys(const float *query, vector *words, view v, attention_sha
     const int exponent = exponent_of_row(query, s.width), bits = leading_zeros_i32(s.width - 1) - 1; /* The sum fits. */
     const float softcap = float_of_bits((uint32_t)s.softcap), scale = float_of_bits((uint32_t)s.scale);
     const float factor = power_of(exponent) * two_to_the(3 - bits) * (s.softcap ? scale / softcap : scale);
-    for (int i = 0; i < s.width; i += LANES) words[i / LANES] = to_fixed_point(load_lanes(query + i, s.width - i), exponent, bits);
+    for (int i = 0; i < s.width; i += LANES) words[i / LANES] = to_fixed_point(load_lanes(query + i, s.width - i), WORDS(exponent), bits);
     vector peaks = splat_float(-INFINITY_F32);
     for (int start = v.first / LANES * LANES; start < v.end; start += LANES) {
         const vector *keys = keys_at(v, start, s);
@@ -85,7 +85,7 @@ INLINE float weigh_values(float peak, view v, attention_shape s) {
         weights = add_floats(weights, v.scores[start / LANES]);
     }
     const int exponent = exponent_of((int32_t)bits_of_float(abs_f32(total_of_floats(&weights))));
-    for (int i = v.first / LANES; i * LANES < v.end; ++i) v.scores[i] = to_fixed_point(v.scores[i], exponent, CACHED_BITS);
+    for (int i = v.first / LANES; i * LANES < v.end; ++i) v.scores[i] = to_fixed_point(v.scores[i], WORDS(exponent), CACHED_BITS);
     return power_of(exponent) * two_to_the(33 - 2 * CACHED_BITS) / total_of_floats(&shares);
 }
 

@@ -97,9 +97,10 @@ INLINE vector sum_across(vector x, int lanes) {
     return x;
 }
 
-INLINE int32_t largest_lane(vector x) {
+/* Every lane gets the largest. */
+INLINE vector largest_across(vector x) {
     UNROLLED for (int by = LANES / 2; by > 0; by /= 2) x = maximum_words(x, rotate_lanes(x, by));
-    return lane_of(&x, 0);
+    return x;
 }
 
 static __attribute__((noinline, unused)) float total_of_floats(const vector *x) {
@@ -117,13 +118,14 @@ INLINE float two_to_the(int power) { return power_of(power + 127); }
 INLINE int exponent_of_row(const float *row, int count) {
     vector largest = WORDS(0);
     for (int i = 0; i < count; i += LANES) largest = maximum_words(largest, abs_floats(load_lanes(row + i, count - i)));
-    return exponent_of(largest_lane(largest));
+    largest = largest_across(largest);
+    return exponent_of(lane_of(&largest, 0));
 }
 
 /* x * 2^(bits - 1) / power_of(exponent), rounded. That is 2^bits at most, and `bits` is 30 at most. */
-INLINE vector to_fixed_point(vector x, int exponent, int bits) {
+INLINE vector to_fixed_point(vector x, vector exponent, int bits) {
     const vector size = abs_floats(x), own = maximum_words(shifted_right(size, 23), WORDS(1));
     const vector mantissa = subtract_words(add_words(size, WORDS(1 << 23)), shifted_left(own, 23));
-    const vector down = minimum_words(subtract_words(WORDS(exponent + 30 - bits), own), WORDS(31));
+    const vector down = minimum_words(subtract_words(add_words(exponent, WORDS(30 - bits)), own), WORDS(31));
     return with_sign_of(halve_rounding_up(shift_right_words(shifted_left(mantissa, 7), down)), x);
 }

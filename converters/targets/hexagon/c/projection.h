@@ -1,8 +1,8 @@
 /* Rows of floats times weights of 4 or 8 bits, which stay packed.
  *
- * A row becomes integers of 23 bits, as exact as float32 is beside the row's largest. Each is three signed bytes, its
- * *digits*, and vrmpy multiplies the weights by one digit at a time. A block's scale is a 31-bit mantissa, under one
- * power of two for each output, so the blocks are summed in integers too.
+ * Each 32 terms of a row become integers of 23 bits, about as exact as float32 is beside their largest. Each is three
+ * signed bytes, its *digits*, and vrmpy multiplies the weights by one digit at a time. A block's scale is a 31-bit
+ * mantissa, under one power of two for each output, so the blocks are summed in integers too.
  *
  * A *tile* is 32 outputs, one in each lane. It has a vector for each word of their weights, one for each block's
  * mantissas, one for the zero points of each four blocks, and one for the powers. A *run* is 32 terms of one block, or
@@ -11,6 +11,8 @@
 
 #define PROJECTED_ROWS 4 /* So many are prepared at a time, and read a tile while it is in the cache. */
 #define TERM_BITS 22
+#define LIFT_BITS 3 /* Terms that are far below the row's largest get up to 7 bits more. */
+#define LIFTS ((1 << LIFT_BITS) - 1)
 #define OWN_ZEROS (-1)
 
 typedef struct {
@@ -19,7 +21,7 @@ typedef struct {
     int epsilon; /* The bits of a float, for rows that are normalized first. Otherwise it is negative. */
 } projection_shape;
 
-/* In the scratch, a row has two vectors for each 32 terms: their digits, and the sums of their runs. */
+/* In the scratch, a row has two vectors for each 32 terms: their digits, and the sum of each run above its lift. */
 typedef struct {
     const vector *terms;
     int shift; /* Keeps the sum of all blocks within 32 bits. */
@@ -47,13 +49,15 @@ static __attribute__((noinline, unused)) prepared_row prepare_row(const float *r
     const float norm = apply_norm(row, gain, terms, s);
     vector largest = WORDS(0), sizes = WORDS(0);
     for (int i = 0; i < vectors; ++i) largest = maximum_words(largest, abs_floats(terms[2 * i]));
-    const int exponent = exponent_of(largest_lane(largest));
+    largest = largest_across(largest);
+    const int exponent = exponent_of(lane_of(&largest, 0));
     for (int i = 0; i < vectors; ++i) {
-        const vector whole = to_fixed_point(terms[2 * i], exponent, TERM_BITS);
+        const vector own = maximum_words(shifted_right(largest_across(abs_floats(terms[2 * i])), 23), WORDS(maximum_i32(exponent - LIFTS, 1)));
+        const vector whole = to_fixed_point(terms[2 * i], own, TERM_BITS), lift = subtract_words(WORDS(exponent), own);
         const vector digits = deal_bytes(deal_bytes(xor_words(add_words(whole, WORDS(0x808080)), WORDS(0x808080))));
         terms[2 * i] = s.bits == 4 ? deal_bytes(digits) : digits; /* Low nibbles are the even terms. */
-        terms[2 * i + 1] = sum_across(whole, run_of(s));
-        sizes = add_shifted_right(add_words(sizes, WORDS(1)), abs_words(whole), 12);
+        terms[2 * i + 1] = add_shifted_left(lift, sum_across(whole, run_of(s)), LIFT_BITS);
+        sizes = add_shifted_right(add_words(sizes, WORDS(1)), shift_right_words(abs_words(whole), lift), 12);
     }
     /* The sum is below 2^12 times `sizes` times the 2^4 of a weight. */
     sizes = sum_across(sizes, LANES);
@@ -62,11 +66,11 @@ static __attribute__((noinline, unused)) prepared_row prepare_row(const float *r
 }
 
 /* The sum of (weight - zero) * term over one run, and for 8 bits a sixteenth of it. `digits` is where the run's start. */
-INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int32_t sum, vector zeros, int has_own_zeros,
-                         int zero, int bits, int run) {
-    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8;
-    vector totals[] = {has_own_zeros ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * zero), WORDS(0), WORDS(0)};
-    if (bits == 8) totals[1] = has_own_zeros ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * zero);
+INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int32_t sum, vector zeros, projection_shape s) {
+    const int bits = s.bits, run = run_of(s);
+    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8; /* Of the terms' sum, which the zero multiplies. */
+    vector totals[] = {s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * s.zero), WORDS(0), WORDS(0)};
+    if (bits == 8) totals[1] = s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * s.zero);
     UNROLLED for (int word = 0; word < run * bits / 32; ++word) {
         const vector bytes = weights[word], even = and_words(bytes, WORDS(0x0F0F0F0F)), odd = high_nibbles(bytes);
         UNROLLED for (int digit = 0; digit < 3; ++digit) {
@@ -82,14 +86,15 @@ INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int3
 INLINE vector sum_of_tile(const vector *weights, const vector *mantissas, const vector *zeros, prepared_row row,
                           projection_shape s) {
     const int run = run_of(s), runs = s.depth / run;
-    vector total = WORDS(row.shift ? runs / 2 : 0); /* Each shift below rounds down. */
+    vector total = WORDS(0);
     for (unsigned number = 0; number < (unsigned)runs; ++number, weights += run * s.bits / 32) {
         const unsigned block = number / (unsigned)(s.block / run), term = number * (unsigned)run;
         const vector *own = row.terms + 2 * (term / LANES);
         const aliased_word *digits = (const aliased_word *)own + term % LANES * (unsigned)s.bits / 32;
         const vector own_zeros = s.zero == OWN_ZEROS ? and_words(shifted_right(zeros[block / 4], block % 4 * 8), WORDS(255)) : total;
-        const vector sum = sum_of_run(weights, digits, lane_of(own + 1, term % LANES), own_zeros, s.zero == OWN_ZEROS, s.zero, s.bits, run);
-        total = add_shifted_right(total, rounded_product(sum, mantissas[block]), row.shift);
+        const int32_t both = lane_of(own + 1, term % LANES);
+        const vector sum = sum_of_run(weights, digits, both >> LIFT_BITS, own_zeros, s);
+        total = add_words(total, rounded_product(sum, shifted_right(mantissas[block], row.shift + (both & LIFTS))));
     }
     return total;
 }
