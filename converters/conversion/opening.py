@@ -28,6 +28,7 @@ def open_model(path: Path, options: Options, samples: Samples) -> tuple[Source, 
         return bind_inputs(inputs, options.model_copy(update={"input_shapes": shapes}), {})[0]
 
     source = open_source(path, Cut(options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind))
+    source = source.with_whole_caches() if options.llm else source
     arrays = load_arrays(samples) if isinstance(samples, Path) else samples
     if not options.fixed_inputs:
         return source, arrays

@@ -24,16 +24,16 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # Neither tokenizers nor a template has a narrower type for it.
-        message = f"{path.name} can't be used: {str(failure)[:300].rstrip('.')}."
+        message = f"{name} can't be used: {str(failure)[:300].rstrip('.')}."
         raise ConversionError(error(Code.UNREADABLE_FILE, message, "Take it from the model's repository.")) from None
 
 
 def _settings_in(path: Path) -> dict[str, Any]:
-    with _reading(path):
+    with _reading(path.name):
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
 
 
@@ -41,7 +41,7 @@ def stop_tokens(folder: Path) -> list[int]:
     """From the first file that names any. Raises ConversionError."""
     for path in (_home(folder) / name for name in _CONFIGS):
         settings = _settings_in(path)
-        with _reading(path):
+        with _reading(path.name):
             if (ids := settings.get("model", settings).get("eos_token_id")) is not None:
                 return list(map(int, ids if isinstance(ids, list) else [ids]))
     return []
@@ -65,13 +65,13 @@ class Tokenizer:
         if not (path := self._folder / TOKENIZER).is_file():
             hint = "Put the model's own there, or call converters.generate with token ids."
             raise ConversionError(error(Code.NO_TOKENIZER, f"{folder} has no {TOKENIZER}.", hint))
-        with _reading(path):
+        with _reading(path.name):
             self._compiled = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
         self._settings = _settings_in(self._folder / _SETTINGS)
 
     def encode(self, text: str, with_markers: bool = True) -> list[int]:
         """`with_markers` adds what the tokenizer puts around any text, such as a first token."""
-        with _reading(self._folder / TOKENIZER):
+        with _reading(TOKENIZER):
             encoded = self._compiled.encode(text, add_special_tokens=with_markers, padding=None, truncation=None)
         return list(encoded.ids)
 
@@ -88,12 +88,12 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        if (path := self._folder / _TEMPLATE).is_file():
-            with _reading(path):
+        path, template = self._folder / _TEMPLATE, self._settings.get("chat_template")
+        with _reading("The chat template"):
+            if path.is_file():
                 return path.read_text(encoding="utf-8-sig")
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return next((one["template"] for one in template if one["name"] == "default"), None)
+            if isinstance(template, list):
+                return next((one["template"] for one in template if one["name"] == "default"), None)
         return template
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
@@ -105,7 +105,7 @@ class Tokenizer:
         )
         tokens = {name: _text_of(x) for name, x in self._settings.items() if name.endswith("_token") and x}
         helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        with _reading(self._folder / _TEMPLATE):
+        with _reading("The chat template"):
             template = sandbox.from_string(self.chat_template or "")
             text = template.render(messages=messages, add_generation_prompt=True, **tokens, **helpers)
         return self.encode(text, with_markers=False)

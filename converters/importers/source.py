@@ -112,6 +112,10 @@ class FileSource(Source):
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> "FileSource":
         """The model in which these inputs are constants. The values have the inputs' types."""
 
+    def with_whole_caches(self) -> "FileSource":
+        """The decoder in which each cache grows with every token."""
+        return self
+
 
 def bfloat16_notice() -> Diagnostic:
     message = "bfloat16 tensors are float32 in the artifact, rounded at the model's casts and outputs."

@@ -10,6 +10,7 @@ from converters.diagnostics import ConversionError, Diagnostic, NodeError
 from converters.engines.onnx.runtimes import references_for
 from converters.engines.reference import Reference
 from converters.formats.onnx.bfloat16 import uses_bfloat16
+from converters.formats.onnx.caches import has_windowed_caches, keep_whole_caches
 from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
@@ -80,6 +81,9 @@ class OnnxSource(LayeredSource, FileSource):
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> "OnnxSource":
         return OnnxSource(self.onnx_file.edited(partial(fix_inputs, values=values)))
+
+    def with_whole_caches(self) -> "OnnxSource":
+        return OnnxSource(self.onnx_file.edited(keep_whole_caches)) if has_windowed_caches(self._model) else self
 
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
         results = {node.name: self._values[node.gives[0]] for node in self.nodes if node.name in inputs}

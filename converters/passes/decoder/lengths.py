@@ -1,5 +1,6 @@
 """A decoder's two open sizes, and the values that follow from them alone: masks, positions, rotary angles."""
 
+import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -25,7 +26,7 @@ def _at(past: int, tokens: int) -> dict[str, int]:
 class Lengths:
     context: int
     chunk: int  # The most tokens in one call.
-    symbols: Symbols = field(default_factory=lambda: Symbols(keeps_choices=True))
+    symbols: Symbols = field(default_factory=Symbols)
     _padders: dict[tuple[int, int], Padder] = field(default_factory=dict)
 
     @property
@@ -69,13 +70,16 @@ def _rows_needed(graph: Graph, lengths: Lengths, context: int) -> dict[Value, in
 
 def longest_context(graph: Graph, lengths: Lengths) -> int:
     """Up to `lengths.context`: as far as the model's tables of positions reach, and its shapes fit."""
-    needed = _rows_needed(graph, lengths, lengths.context)
-    missing = (rows - op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed.items())
-    low, high = 0, lengths.context - max([0, *missing])
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (low, middle - 1) if lengths.broken_constraint(middle) else (middle, high)
-    return low
+
+    def is_too_long(context: int) -> bool:
+        needed = _rows_needed(graph, lengths, context).items()
+        return lengths.broken_constraint(context) is not None or any(
+            rows > op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed
+        )
+
+    if not is_too_long(lengths.context):
+        return lengths.context
+    return bisect.bisect_left(range(1, lengths.context), True, key=is_too_long)
 
 
 def trim_position_tables(graph: Graph, lengths: Lengths) -> Graph:

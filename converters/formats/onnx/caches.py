@@ -1,0 +1,18 @@
+"""A decoder's caches, as `llm` wants them."""
+
+import onnx
+
+from converters.formats.onnx.loading import all_nodes
+
+_WINDOWED = "sliding_window_cache"
+
+
+def has_windowed_caches(model: onnx.ModelProto) -> bool:
+    return any(x.name == _WINDOWED for node in all_nodes(model) for x in node.attribute)
+
+
+def keep_whole_caches(model: onnx.ModelProto) -> None:
+    """onnxruntime-genai has a layer with a sliding window drop what it no longer sees. That changes no logit."""
+    for node in all_nodes(model):
+        for attribute in [x for x in node.attribute if x.name == _WINDOWED]:
+            node.attribute.remove(attribute)
