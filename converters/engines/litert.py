@@ -1,13 +1,13 @@
 """LiteRT's interpreter, whose reference kernels say what a TFLite model computes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert.schema_py_generated import ActivationFunctionType, TensorType
+from ai_edge_litert.schema_py_generated import TensorType
 
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.reference import Arrays, Reference, RuntimeFault
@@ -26,8 +26,8 @@ from converters.ir import Array
 
 Places = Mapping[str, int]  # Tensors of the main subgraph.
 
+_PLAIN, _OPTIMIZED = "BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 _QUANTIZED = (TensorType.INT8, TensorType.UINT8, TensorType.INT16)
-_FUSED_ACTIVATIONS = range(ActivationFunctionType.RELU, ActivationFunctionType.TANH + 1)
 
 
 @dataclass(frozen=True)
@@ -40,22 +40,22 @@ class Litert:
     path: Path | None  # Of a file with the same main subgraph.
 
     def references(self) -> list[Reference]:
-        name, mended = f"LiteRT {version('ai-edge-litert')}", ""
-        if self._has(self._is_quantized_division):
-            mended += ", with DIV in float"
-        if self._has(self._drops_its_activation):
-            mended += ", with activations apart from layers in blocks"
-        return [
-            Reference(f"{name}, reference kernels{mended}", partial(self._run, "BUILTIN_REF"), self._faults()),
-            Reference(f"{name}, optimized kernels{mended}", partial(self._run, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")),
-        ]
+        name, mended = f"LiteRT {version('ai-edge-litert')}", ", with DIV in float" if self._divides_badly else ""
+        plain = Reference(f"{name}, reference kernels{mended}", partial(self._run, _PLAIN), self._faults())
+        optimized = Reference(f"{name}, optimized kernels{mended}", partial(self._run, _OPTIMIZED))
+        return [optimized] if self._lacks_reference_kernels else [plain, optimized]
 
     def why_refused(self) -> str | None:
         try:
-            isolated(_run, self._file()[0], "BUILTIN_REF", {}, {}, [])
+            isolated(_run, self._file()[0], _OPTIMIZED if self._lacks_reference_kernels else _PLAIN, {}, {}, [])
         except EngineError as failure:
             return str(failure)[:300]
         return None
+
+    @property
+    def _lacks_reference_kernels(self) -> bool:
+        """It has none for a dense layer with weights in blocks."""
+        return any(blocks_of(tensor) is not None for graph in self.model.subgraphs for tensor in graph.tensors)
 
     def _faults(self) -> list[RuntimeFault]:
         main = self.model.subgraphs[0]
@@ -68,22 +68,15 @@ class Litert:
         is_quantized = any(subgraph.tensors[x].type in _QUANTIZED for x in operator.outputs)
         return is_quantized and operator_name(self.model, operator) == "DIV"
 
-    def _drops_its_activation(self, subgraph: Subgraph, operator: Operator) -> bool:
-        """LiteRT's own kernel for weights in blocks forgets it. Its delegates apply it."""
-        if operator_name(self.model, operator) != "FULLY_CONNECTED" or len(operator.inputs) < 2:
-            return False
-        is_fused = getattr(operator.builtinOptions, "fusedActivationFunction", 0) in _FUSED_ACTIVATIONS
-        return is_fused and bool(operator.outputs) and blocks_of(subgraph.tensors[operator.inputs[1]]) is not None
-
-    def _has(self, is_chosen: Callable[[Subgraph, Operator], bool]) -> bool:
-        return any(is_chosen(graph, x) for graph in self.model.subgraphs for x in graph.operators)
+    @property
+    def _divides_badly(self) -> bool:
+        return any(self._is_quantized_division(graph, x) for graph in self.model.subgraphs for x in graph.operators)
 
     def _file(self) -> tuple[Path | bytes, Places]:
         """With the place of each tensor in it, by its name."""
-        if self.path and not self._has(self._is_quantized_division) and not self._has(self._drops_its_activation):
+        if self.path and not self._divides_badly:
             return self.path, _places(self.model)
-        model = editing.with_activations_apart(self.model, self._drops_its_activation)
-        model = editing.pruned(editing.through_float(model, self._is_quantized_division))
+        model = editing.pruned(editing.through_float(self.model, self._is_quantized_division))
         if (content := editing.serialized(model)) is None:
             raise EngineError("a part of a TFLite model can be run only if it is under 2 GB.")
         return content, _places(model)

@@ -128,29 +128,6 @@ def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool])
     return _changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
 
 
-def with_activations_apart(model: Model, is_chosen: Callable[[Subgraph, Operator], bool]) -> Model:
-    """The fused activation of each chosen operator becomes an operator of its own, in every subgraph."""
-    names = {code: name for name, code in vars(schema.ActivationFunctionType).items() if name.isupper()}
-    codes = list(model.operatorCodes)
-
-    def edited(subgraph: Subgraph) -> Subgraph:
-        tensors, operators = list(subgraph.tensors), []
-        for operator in subgraph.operators:
-            if not is_chosen(subgraph, operator):
-                operators.append(operator)
-                continue
-            builtin = getattr(schema.BuiltinOperator, names[operator.builtinOptions.fusedActivationFunction])
-            codes.append(_changed(schema.OperatorCodeT(), builtinCode=builtin, deprecatedBuiltinCode=builtin))
-            tensors.append(_changed(tensors[operator.outputs[0]], name=b""))
-            between, options = [len(tensors) - 1], _changed(operator.builtinOptions, fusedActivationFunction=0)
-            activation = _changed(schema.OperatorT(), opcodeIndex=len(codes) - 1, intermediates=[])
-            operators.append(_changed(operator, outputs=between, builtinOptions=options))
-            operators.append(_changed(activation, inputs=between, outputs=operator.outputs))
-        return _changed(subgraph, tensors=tensors, operators=operators)
-
-    return _changed(model, subgraphs=[*map(edited, model.subgraphs)], operatorCodes=codes)
-
-
 def _without_idle_tensors(subgraph: Subgraph) -> Subgraph:
     used = [x for one in subgraph.operators for x in (*one.inputs, *one.outputs, *one.intermediates)]
     all_blocks = (blocks_of(subgraph.tensors[x]) for x in used if x != OMITTED)

@@ -28,11 +28,15 @@ typedef struct __attribute__((may_alias)) {
     int32_t lane[LANES];
 } vector;
 
-#define LANEWISE(declaration, word)                        \
-    INLINE vector declaration {                            \
-        vector result;                                     \
+/* A copy of these loops in each step would make a build take minutes. */
+#undef INLINE
+#define INLINE static inline __attribute__((unused))
+
+#define LANEWISE(declaration, word)                                       \
+    INLINE vector declaration {                                           \
+        vector result;                                                    \
         for (int i = 0; i < LANES; ++i) result.lane[i] = (int32_t)(word); \
-        return result;                                     \
+        return result;                                                    \
     }
 #define REAL(x) float_of_bits((uint32_t)x.lane[i])
 #define WORDS(x) same_word((int32_t)(x))
