@@ -137,6 +137,8 @@ class Subgraph:
 class Tflite(Subgraph):
     """The main subgraph, and the file."""
 
+    kernels = OpResolverType.BUILTIN_REF
+
     def __init__(self, seed=0):
         self.random = np.random.default_rng(seed)
         super().__init__(made(schema.ModelT, version=3, subgraphs=[], operatorCodes=[], buffers=[schema.BufferT()]))
@@ -161,8 +163,7 @@ class Tflite(Subgraph):
         return bytes(builder.Output())
 
     def _invoked(self):
-        resolver = OpResolverType.BUILTIN_REF
-        interpreter = Interpreter(model_content=self.content(), experimental_op_resolver_type=resolver)
+        interpreter = Interpreter(model_content=self.content(), experimental_op_resolver_type=self.kernels)
         interpreter.allocate_tensors()
         for index, array in self.feeds.items():
             interpreter.set_tensor(index, array)

@@ -1,0 +1,154 @@
+"""`converters.generate` and `lowerdeck generate`, with the tokenizer that travels with a model."""
+
+import codecs
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import converters
+from converters.diagnostics import ConversionError
+from converters.formats.tokenizer import Tokenizer, stop_tokens
+from tests.support.checks import assert_verified, codes
+from tests.support.decoders import decoder, runtime_text
+from tests.support.servers import lowerdeck
+
+WORDS = ["<unk>", "<end>", "user:", "system:", "answer:", "\x1b[2J", *(f"w{n}" for n in range(6, 101))]
+TEMPLATE = "{% for one in messages %}{{ one.role }}: {{ one.content }} {{ eos_token }} {% endfor %}answer:"
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": 1, "content": "<end>", "special": True, **flags}],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(WORDS)}, "unk_token": "<unk>"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    settings = {"eos_token": {"content": "<end>"}, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Laid out as on the Hugging Face hub."""
+    write_tokenizer(folder := tmp_path_factory.mktemp("repository"))
+    return decoder(folder / "onnx", external=True, layers=1)
+
+
+@pytest.fixture(scope="module")
+def bundle(model, tmp_path_factory):
+    assert_verified(converters.convert(model, "stablehlo", out := tmp_path_factory.mktemp("bundle"), llm=True))
+    return out
+
+
+def test_it_stops_at_a_stop_token_which_it_gives_too(model, bundle):
+    text = runtime_text(model, [9, 8], 6)
+    assert converters.generate(bundle, [9, 8], 6, stop_tokens=[text[2]]) == text[: text.index(text[2]) + 1]
+    assert converters.generate(bundle, [9, 8], max_new_tokens=0) == []
+
+
+def test_a_temperature_draws_and_a_seed_repeats(bundle):
+    drawn = [converters.generate(bundle, [9], 12, temperature=2, seed=seed) for seed in (1, 1, 2)]
+    assert drawn[0] == drawn[1] != drawn[2]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "options", "said"),
+    [
+        ([], {}, "no tokens"),
+        ([101], {}, "101 is no token id"),
+        ([-1], {}, "-1 is no token id"),
+        ("text", {}, "'t' is no token id"),
+        ([[1, 2]], {}, "one flat list"),
+        ([1] * 97, {}, "the context holds 96"),
+        ([1], {"max_new_tokens": -1}, "0 or more"),
+        ([1], {"temperature": float("nan")}, "0 or more"),
+    ],
+)
+def test_bad_prompts(bundle, tokens, options, said):
+    with pytest.raises(ConversionError, match=said):
+        converters.generate(bundle, tokens, **options)
+
+
+def words_after(model, prompt, count):
+    text = runtime_text(model, [WORDS.index(word) for word in prompt.split()], count)
+    return [WORDS[token].replace("\x1b", "\\x1b") for token in text[: (*text, 1).index(1)]]
+
+
+@pytest.mark.slow
+def test_a_server_gets_the_tokenizer_and_the_command_applies_the_template(model, server, tmp_path):
+    flags = "--option", "llm=true", "--option", "context_length=40", "--server", server.url
+    done = lowerdeck("convert", model, "--target", "stablehlo", "--out", tmp_path, *flags)
+    assert "20 in the prompt and 20 decoded" in done.stdout, done.stderr
+    chat = lowerdeck("generate", tmp_path, "--prompt", "w9 w70", "--system", "w8", "--max-new-tokens", "5")
+    assert chat.stdout.split() == words_after(model, "system: w8 <end> user: w9 w70 <end> answer:", 5)
+    raw = lowerdeck("generate", tmp_path, "--prompt", "w9 w70", "--raw")
+    assert (raw.returncode, raw.stdout.split()) == (0, words_after(model, "w9 w70", 39))
+
+
+@pytest.mark.slow
+def test_the_command_says_what_a_folder_lacks(example, tmp_path):
+    report = converters.convert(decoder(tmp_path), "stablehlo", tmp_path / "bare", llm=True, verify=False)
+    assert codes(report, "warning") == ["no_tokenizer"]
+    converters.convert(example, "stablehlo", tmp_path / "other", verify=False)
+    for name, said in (("bare", "has no tokenizer.json"), ("other", "llm=true"), ("none", "no readable report")):
+        done = lowerdeck("generate", tmp_path / name, "--prompt", "w9")
+        assert (done.returncode, said in done.stderr) == (2, True), done.stderr
+
+
+def test_converting_into_the_models_own_folder_leaves_its_tokenizer(tmp_path):
+    write_tokenizer(tmp_path)
+    for _ in range(2):
+        report = converters.convert(decoder(tmp_path, layers=1), "stablehlo", tmp_path, llm=True, verify=False)
+    assert (report.diagnostics, Tokenizer(tmp_path).encode("w9")) == ([], [9])
+
+
+def test_files_as_an_editor_on_windows_saves_them(bundle, tmp_path):
+    shutil.copytree(bundle, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE.replace("{% for", "{# a note #}\n{% for") + "\n")
+    (tmp_path / "config.json").write_text('{\n"eos_token_id": 7}')
+    for path in (*tmp_path.glob("tokenizer*"), tmp_path / "chat_template.jinja", tmp_path / "config.json"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert Tokenizer(tmp_path).encode_chat([{"role": "user", "content": "w9"}]) == [2, 9, 1, 4]
+    assert stop_tokens(tmp_path) == [7]
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_is_named(template, said, tmp_path):
+    write_tokenizer(tmp_path, template)
+    with pytest.raises(ConversionError, match=f"chat template.*{said}"):
+        Tokenizer(tmp_path).encode_chat([])
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.integers() | st.text(max_size=3) | st.just("default"),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["model", "eos_token_id", "eos_token", "chat_template", "name"]), inner)
+    ),
+)
+
+
+@given(ANY_JSON)
+def test_any_settings_are_read_or_named(tmp_path, settings):
+    write_tokenizer(tmp_path)
+    for name in ("config.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text(json.dumps(settings))
+    try:
+        tokenizer = Tokenizer(tmp_path)
+        tokens = [*stop_tokens(tmp_path), *tokenizer.end_tokens, *tokenizer.encode_chat([])]
+    except ConversionError as refusal:
+        assert refusal.diagnostics[0].code == "unreadable_file"
+    else:
+        assert all(isinstance(token, int) for token in tokens)
