@@ -31,7 +31,7 @@ LLAMA_1B = {"layers": 16, "hidden": 2048, "heads": 32, "shared_heads": 8, "width
 SMOLLM2 = {"layers": 30, "hidden": 576, "heads": 9, "shared_heads": 3, "width": 64, "inner": 1536, "vocabulary": 49152}
 QUESTIONS = {
     "smollm2": ["What is the capital of France?"],
-    "distilgpt2": ["Q: What follows Monday? A: Tuesday. Q: What follows Thursday? A:", "--max-new-tokens", "1"],
+    "distilgpt2": ["What is the largest city in America? It is New", "--max-new-tokens", "3"],
 }
 
 
