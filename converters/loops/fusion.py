@@ -35,6 +35,8 @@ def work_of(op: Value) -> int:
         return static(work)
     if op.prim is ops.write_cache:
         return 2 * op.operands[1].static_size
+    if op.prim is ops.gather:  # The rest of an embedding is not read.
+        return op.static_size
     if "window" in op.attrs:
         return op.static_size * math.prod(op.attrs["window"].sizes)
     if op.regions or op.prim is ops.get_result:  # Their work is that of the ops in the regions.

@@ -83,10 +83,8 @@ def transcribe(
     with reference.session() as call:
         while pieces:
             outputs = call(decoder.feeds(piece := pieces.pop(0), position, outputs))
-            rows, position = (
-                outputs[decoder.logits].reshape(-1, outputs[decoder.logits].shape[-1]),
-                position + len(piece),
-            )
+            rows = outputs[decoder.logits].reshape(-1, outputs[decoder.logits].shape[-1])
+            position += len(piece)
             transcript.logits |= zip(range(position - len(rows), position), rows.astype(F32), strict=True)
             if not pieces and (done := len(transcript.decoded)) < steps:
                 transcript.decoded.append(forced[done] if forced else int(rows[-1].argmax()))

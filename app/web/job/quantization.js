@@ -35,10 +35,11 @@ function method(done) {
 }
 
 function Ranking({ layers, showsAll, showNode }) {
+  const isRanked = layers.some((layer) => layer.snr_db != null);
   const columns = {
     Layer: (layer) => (showNode ? html`<${Link} onClick=${() => showNode(layer)}>${layer.node}<//>` : layer.node),
     Operator: (layer) => layer.op,
-    "Output with only this quantized": (layer) => layer.snr_db != null && `${layer.snr_db.toFixed(1)} dB`,
+    "Output with only this quantized": isRanked && ((layer) => layer.snr_db != null && `${layer.snr_db.toFixed(1)} dB`),
     Precision: (layer) => html`${layer.precision}${layer.reason && html` <span class="faint">(${layer.reason})</span>`}`,
     "Multiply-adds": (layer) => layer.multiply_adds > 0 && compact(layer.multiply_adds),
   };
@@ -46,7 +47,7 @@ function Ranking({ layers, showsAll, showNode }) {
   return html`
     <${Table} columns=${columns} items=${showsAll ? layers : layers.slice(0, FIRST_LAYERS)} />
     <p class="faint">
-      The layers that cost the most accuracy come first.${" "}
+      ${isRanked && "The layers that cost the most accuracy come first. "}
       ${layers.length > FIRST_LAYERS && html`<${Link} onClick=${toggle}>${showsAll ? "Show fewer" : `Show all ${layers.length}`}<//>`}
     </p>`;
 }

@@ -10,7 +10,10 @@ const SHOWN_LOSSES = 3;
 
 function howChecked({ verification: check, quantization_loss: losses }) {
   const reference = losses.length > 0 ? `the quantized model on ${check.reference}` : check.reference;
-  return `Run on ${check.engine}, against ${reference}, with ${counted(check.samples || 1, `${check.inputs} sample`)}.`;
+  const inputs = check.prompt_tokens
+    ? `${counted(check.prompt_tokens, "token")} of a prompt and ${check.decoded_tokens} decoded`
+    : counted(check.samples || 1, `${check.inputs} sample`);
+  return `Run on ${check.engine}, against ${reference}, with ${inputs}.`;
 }
 
 function outcome({ status, report }) {

@@ -230,10 +230,8 @@ class Module:
         file.write(f"  func.func @{self.name}({arguments}) -> ({results}) {{\n".encode())
         for op in self.ops:
             op.write(file, stand_in)
-        names, types = (
-            ", ".join(x.name for x in self.outputs.values()),
-            ", ".join(x.type for x in self.outputs.values()),
-        )
+        names = ", ".join(x.name for x in self.outputs.values())
+        types = ", ".join(x.type for x in self.outputs.values())
         file.write(f'    "func.return"({names}) : ({types}) -> ()\n  }}\n'.encode())
 
     def text(self, stand_in: StandIn) -> bytes:

@@ -24,6 +24,7 @@ from converters.report import Precision, QuantizedLayer
 _LEAST_WEIGHTS = 1024
 _LEAST_WORDS = 8192  # A table with fewer rows is more likely of positions, which are few bytes and suffer more.
 _AFTER_THE_LAST_LAYER = {"Add", "Cast", "Div", "Identity", "LogSoftmax", "Mul", "Reshape", "Softmax", "Tanh"}
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _KEPT = "keep_float names it"
 
 
@@ -47,10 +48,7 @@ def _stored_matrices(model: onnx.ModelProto, files: WeightFiles) -> Callable[[st
 
     def matrix(name: str) -> Array | None:
         if name in tensors:
-            is_matrix = len(tensors[name].dims) == 2 and tensors[name].data_type in (
-                TensorProto.FLOAT,
-                TensorProto.FLOAT16,
-            )
+            is_matrix = len(tensors[name].dims) == 2 and tensors[name].data_type in _FLOATS
             return read_tensor(tensors[name], files) if is_matrix else None
         node = makers.get(name)
         if node is None or node.op_type not in ("Identity", "Transpose") or (found := matrix(node.input[0])) is None:
@@ -131,7 +129,7 @@ class _Editor:
             if node.op_type == "Gather":
                 table = self._ahead_of(node, "Reshape", [packed, self._stored(np.array([outputs, -1], np.int64))])
                 _become(node, "GatherBlockQuantized", [table, node.input[1], scales], **common)
-            elif bias := "".join(node.input[2:3]):
+            elif len(node.input) > 2 and (bias := node.input[2]):
                 product = self._ahead_of(
                     node, "MatMulNBits", [node.input[0], packed, scales], K=depth, N=outputs, **common
                 )
@@ -188,7 +186,7 @@ def pack_weights(model: onnx.ModelProto, files: WeightFiles, is_kept: Callable[[
         files.release_pages()
     for graph in reversed(all_graphs(model)):
         for place in reversed(range(len(graph.node))):
-            for node in editor.before.get("".join(graph.node[place].output[:1]), ()):
+            for node in [new for name in graph.node[place].output for new in editor.before.get(name, ())]:
                 graph.node.insert(place, node)
     _drop_float_weights(model.graph)
     if all(entry.domain != MICROSOFT for entry in model.opset_import):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.decoders import decoder
 from tests.support.models import Net, floats
 from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region
 from tests.support.servers import LOWERDECK, Server, lowerdeck
@@ -91,6 +92,16 @@ def test_a_quantized_job_shows_its_loss_first(page, server, tmp_path):
     )
     assert not re.search("null|undefined|NaN", page.locator("main").inner_text())
     look(page, "quantized")
+
+
+def test_a_language_model_shows_its_tokens_and_its_rounded_weights(page, server, tmp_path):
+    model = decoder(tmp_path, style="written_out", bits=None, layers=1)
+    show(page, server, server.convert(model, "adreno", llm=True, quantize="w4", prefill_chunk=2))
+    expect(page.locator(".verdict")).to_contain_text("with 7 tokens of a prompt and 32 decoded")
+    expect(region(page, "Loss against the float model")).to_contain_text("Only weights were rounded")
+    expect(page.get_by_role("link", name="generate.c", exact=True)).to_be_visible()
+    assert not re.search("null|undefined|NaN|come first", page.locator("main").inner_text())
+    look(page, "language")
 
 
 def test_a_mismatch_names_its_node_and_the_reproducers_options(page, server, tmp_path):

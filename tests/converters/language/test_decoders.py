@@ -17,6 +17,8 @@ from tests.support.faults import with_faulty_pass
 from tests.support.models import Net
 from tests.support.tflite import Tflite
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [5, 99, 0, 17, 17, 42, 3]
 
 
@@ -146,7 +148,6 @@ def test_a_model_that_takes_one_token_at_a_time(tmp_path):
     assert converters.generate(tmp_path / "out", PROMPT, 5) == runtime_text(whole, PROMPT, 5)
 
 
-@pytest.mark.slow
 @settings(max_examples=max(settings().max_examples // 5, 2))
 @given(st.integers(1, 40), st.integers(1, 9), st.data())
 def test_logits_do_not_depend_on_how_a_prompt_is_cut(tmp_path_factory, context, chunk, data):

@@ -21,6 +21,7 @@ from tests.support.checks import assert_verified
 from tests.support.decoders import STYLES, decoder, runtime_logits, runtime_text
 from tests.support.devices import ssh_board
 from tests.support.hexagon import sanitized_host_run
+from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, build, spilling, under_oclgrind
 from tests.support.servers import lowerdeck
 
@@ -202,6 +203,13 @@ def test_hexagons_packets_follow_the_tokens_and_the_length(bundles):
         assert packets("hvx_projection", [1] * 4, 0) > 1.5 * packets("hvx_projection", [1] * 2, 0)
         work = sum(step.multiply_adds for step in report.kernels if step.entry == "decode")
         assert work / packets("hvx_projection", [1], 0) > 15
+
+
+def test_a_float_embedding_is_no_reason_to_leave_the_emulator(tmp_path):
+    net = Net()
+    model = net.save(tmp_path / "m.onnx", net.Gather(floats(20_000, 64), net.input("ids", [2], np.int64)))
+    assert_verified(report := converters.convert(model, "hexagon", tmp_path, emulation_seconds=0.1))
+    assert "qemu" in report.verification.engine
 
 
 def test_hexagons_plain_c_gives_the_bits_of_hvx_and_touches_nothing_else(tmp_path):
