@@ -203,6 +203,9 @@ def test_hexagons_packets_follow_the_tokens_and_the_length(bundles):
         assert packets("hvx_projection", [1] * 4, 0) > 1.5 * packets("hvx_projection", [1] * 2, 0)
         work = sum(step.multiply_adds for step in report.kernels if step.entry == "decode")
         assert work / packets("hvx_projection", [1], 0) > 15
+        last = report.language.context_length - 1
+        for outside, nearest in ((-1000, 0), (last + 1000, last)):  # No position strays from the cache.
+            assert packets("hvx_attention", [1], outside) == packets("hvx_attention", [1], nearest)
 
 
 def test_a_float_embedding_is_no_reason_to_leave_the_emulator(tmp_path):
