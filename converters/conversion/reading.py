@@ -41,7 +41,8 @@ def read(
     """Also describes the inputs and outputs in the report."""
     options, stays_open = compiler.options, compiler.keeps_dimensions_open
     shapes = {name: np.shape(x) for name, x in samples[0].items()} if samples else {}
-    symbols.keeps_choices = not options.quantize  # With them, the quantizer's model may not import.
+    # The quantizer's model checks its sizes with Max nodes, which must become constraints again and not formulas.
+    symbols.keeps_choices = not options.quantize
     types, notes = (open_inputs if stays_open else bounded_inputs)(source, options, shapes, symbols)
     report.diagnostics += notes
     if samples:

@@ -22,7 +22,8 @@ def test_it_answers(tmp_path):
         done = lowerdeck(
             "convert", tmp_path / "model/model.onnx", "--target", target, "--out", tmp_path / target, *options
         )
-        assert (done.returncode, done.stderr) == (0, "")
+        assert done.returncode == 0, done.stderr
+        assert Report.load(tmp_path / target).diagnostics == []
         answer = lowerdeck("generate", tmp_path / target, "--prompt", "What is the capital of France?")
         assert answer.stdout == "The capital of France is Paris.\n"
         assert (tmp_path / target / "weights.bin").stat().st_size < (tmp_path / "model/model.onnx.data").stat().st_size
