@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +29,18 @@ class UnknownInstruction(EngineError):
     pass
 
 
+@cache
+def _version_of(program: str) -> str:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    return found[1] if (found := re.search(r"version (\d+\.\d+)", banner)) else "0.0"
+
+
 def emulator() -> tuple[list[str], str]:
     """Its command, and its version."""
     program = shutil.which("qemu-hexagon") or shutil.which("qemu-hexagon-static")
     if program is None:
         raise EngineUnavailable("qemu-hexagon is not installed.", "Install it with `apt-get install qemu-user`.")
-    banner = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
-    version = found[1] if (found := re.search(r"version ((\d+)\.\d+)", banner)) else "0.0"
+    version = _version_of(program)
     # Before 8.1 its only CPU is v67, and it must be told so for a program built for any other.
     is_old = tuple(map(int, version.split("."))) < (8, 1)
     return [program, "-cpu", "v67"] if is_old else [program], version

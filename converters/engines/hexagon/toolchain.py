@@ -48,7 +48,7 @@ def with_runtime(folder: Path, object_file: str, arch: str) -> str:
 
 
 def _built_with_runtime(folder: Path, source: str, arch: str) -> str:
-    zig(folder, "cc", *target_flags(arch), *_COMMON, "-c", source, "-o", "main.o")
+    zig(folder, "cc", *target_flags(arch), *_COMMON, *_QUICKER, "-c", source, "-o", "main.o")
     return with_runtime(folder, "main.o", arch)
 
 

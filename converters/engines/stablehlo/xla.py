@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
 from converters.ir import Array
+
+_MOST_BYTES_KEPT = 1 << 20  # A larger module would hold on to its weights.
 
 
 def start_jax() -> None:
@@ -32,6 +35,12 @@ def compiled(module: bytes) -> Any:
     return device.client.compile_and_load(module, [device], xla_client.CompileOptions())
 
 
+@lru_cache(maxsize=2)
+def _compiled_once(module: bytes) -> Any:
+    """A small module takes far longer to compile than to run, and is often run again."""
+    return compiled(module)
+
+
 def on_device(arrays: Iterable[Array]) -> list[Any]:
     device = _device()
     import jax
@@ -40,7 +49,7 @@ def on_device(arrays: Iterable[Array]) -> list[Any]:
 
 
 def run_module(module: bytes, samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
-    executable = compiled(module)
+    executable = _compiled_once(module) if len(module) <= _MOST_BYTES_KEPT else compiled(module)
     return [[np.asarray(result) for result in executable.execute(on_device(inputs))] for inputs in samples]
 
 
