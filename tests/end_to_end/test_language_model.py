@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, as onnxruntime-genai exports it by default, answers a question on each target."""
+"""SmolLM2-135M-Instruct, as onnxruntime-genai exports it by default, answers a question."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from converters.report import Report
+from tests.support.marks import extended
 from tests.support.servers import lowerdeck
 
 pytestmark = pytest.mark.slow
@@ -14,19 +15,30 @@ pytestmark = pytest.mark.slow
 BUILDER = [Path(sys.prefix, "pytorch/bin/python"), "-m", "onnxruntime_genai.models.builder"]
 
 
-def test_it_answers(tmp_path):
-    export = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu", "-o", tmp_path / "model"]
-    subprocess.run([*BUILDER, *export, "--extra_options", "hf_token=false"], cwd=tmp_path, check=True)
-    for target, flags in (("adreno", []), ("hexagon", ["--no-verify"]), ("stablehlo", ["--no-verify"])):
-        options = "--option", "llm=true", "--option", "context_length=128", *flags
-        done = lowerdeck(
-            "convert", tmp_path / "model/model.onnx", "--target", target, "--out", tmp_path / target, *options
-        )
-        assert done.returncode == 0, done.stderr
-        assert Report.load(tmp_path / target).diagnostics == []
-        answer = lowerdeck("generate", tmp_path / target, "--prompt", "What is the capital of France?")
-        assert answer.stdout == "The capital of France is Paris.\n"
-        assert (tmp_path / target / "weights.bin").stat().st_size < (tmp_path / "model/model.onnx.data").stat().st_size
-    adreno = Report.load(tmp_path / "adreno")
-    assert (adreno.verification.outputs[0].top1_agreement, adreno.language.entries["decode"].steps <= 220) == (1, True)
-    assert Report.load(tmp_path / "hexagon").emulation_estimate_seconds < 60
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+    export = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu", "-o", folder / "model"]
+    subprocess.run([*BUILDER, *export, "--extra_options", "hf_token=false"], cwd=folder, check=True)
+    return folder / "model"
+
+
+@pytest.mark.parametrize("target", ["adreno", extended("hexagon"), extended("stablehlo")])
+def test_it_answers(exported, target, tmp_path):
+    options = ["--option", "llm=true", "--option", "context_length=128"]
+    if target == "hexagon":
+        options.append("--no-verify")  # The emulator takes minutes over it. The benchmark does that.
+    done = lowerdeck("convert", exported / "model.onnx", "--target", target, "--out", tmp_path, *options)
+    assert done.returncode == 0, done.stderr
+    answer = lowerdeck("generate", tmp_path, "--prompt", "What is the capital of France?")
+    assert answer.stdout == "The capital of France is Paris.\n"
+
+    report = Report.load(tmp_path)
+    assert report.diagnostics == []
+    assert (tmp_path / "weights.bin").stat().st_size < (exported / "model.onnx.data").stat().st_size
+    if target == "hexagon":
+        assert report.emulation_estimate_seconds < 60
+    else:
+        assert report.verification.outputs[0].top1_agreement == 1
+    if target == "adreno":
+        assert report.language.entries["decode"].steps <= 220
