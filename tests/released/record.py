@@ -16,6 +16,7 @@ import onnx
 
 from app.example import example_model
 from tests.support.checks import ALL_TARGETS
+from tests.support.decoders import decoder
 from tests.support.models import Net, floats
 from tests.support.quantized import quantized_copy
 from tests.support.servers import Server, until
@@ -31,6 +32,27 @@ def looping_model(path):
     return net.save(path, net.Loop(net.input("count", [], np.int64), "", net.input("x", [4]), body=graph))
 
 
+def model_with_open_length(path):
+    net = Net()
+    rows = net.MatMul(net.input("x", ["n", 4]), floats(4, 4))
+    return net.save(path, net.Softmax(rows, axis=0), net.NonZero(net.Greater(rows, np.float32(0)), name="positive"))
+
+
+def fill_with_options(server, folder, example):
+    """Bundles with run-time sizes, a language model, `quantize` and Qualcomm's route."""
+    bounded, language = model_with_open_length(folder / "bounded.onnx"), decoder(folder / "decoder", layers=1)
+    np.savez(samples := folder / "samples.npz", image=floats(8, 1, 3, 16, 16))
+    for target in ALL_TARGETS:
+        server.assert_whole(server.convert(bounded, target, max_dims={"n": 40}))
+        server.assert_whole(server.convert(example, target, inputs=samples, quantize="int8"))
+        if target != "tosa":
+            server.assert_whole(server.convert(language, target, llm=True, context_length=48, prefill_chunk=8))
+    server.assert_whole(server.convert(example, "hexagon", backend="qnn"))
+    net = Net()
+    opened = net.save(folder / "open.onnx", net.Softmax(net.input("x", ["n", 4]), axis=0))
+    server.assert_whole(server.convert(opened, "stablehlo", dynamic=True))
+
+
 def fill(server, folder):
     onnx.save(example_model(), example := folder / "example.onnx")
     net = Net()
@@ -38,6 +60,7 @@ def fill(server, folder):
     for model in (quantized_copy(example, (1, 3, 16, 16), "qdq-int8"), looping_model(folder / "loop.onnx")):
         for target in ALL_TARGETS:
             server.assert_whole(server.convert(model, target))
+    fill_with_options(server, folder, example)
     server.batch([example, refused], wait=60).raise_for_status()
     stored = server.store(example)
     until(lambda: server.get(f"/v1/models/{stored['id']}")["status"] == "ready")

@@ -11,12 +11,13 @@ import converters
 from tests.released.record import ANSWERS, ARCHIVES
 from tests.support import opencl
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
+from tests.support.decoders import runtime_text
 from tests.support.models import floats
 from tests.support.servers import Server, lowerdeck, until
 
 pytestmark = pytest.mark.slow
 
-RELEASES = ["bcd086d"]
+RELEASES = ["bcd086d", "d913949"]
 # By the name of the model, with how far a result may be from ONNX Runtime's.
 RUNS = {
     "loop.onnx": ({"count": np.array(3), "x": floats(4)}, 2e-5),
@@ -24,13 +25,34 @@ RUNS = {
 }
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def upgraded(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def upgraded(release, tmp_path_factory):
     data = tmp_path_factory.mktemp("released")
-    with tarfile.open(ARCHIVES / f"{request.param}.tar.xz") as archive:
+    with tarfile.open(ARCHIVES / f"{release}.tar.xz") as archive:
         archive.extractall(data, filter="data")
     with Server(data) as server:
         yield server, data
+
+
+def for_releases(*names):
+    return pytest.mark.parametrize("release", names, indirect=True)
+
+
+def downloaded(upgraded, folder, name, target, **options):
+    """Unpacks the bundle of the stored job with these options, and returns the path of its model."""
+    server, data = upgraded
+    (job,) = (
+        job
+        for job in server.all_jobs()
+        if (job["model_name"], job["target"]) == (name, target) and options.items() <= job["options"].items()
+    )
+    zipfile.ZipFile(io.BytesIO(server.http.get(f"/v1/jobs/{job['id']}/bundle.zip").content)).extractall(folder)
+    return data / "blobs" / job["model_sha256"][:2] / job["model_sha256"]
 
 
 def assert_kept(now, then, where):
@@ -46,6 +68,7 @@ def assert_kept(now, then, where):
         assert now == then, where
 
 
+@for_releases(*RELEASES)
 def test_jobs_and_batches_are_as_they_were(upgraded):
     server, data = upgraded
     answers = json.loads((data / ANSWERS).read_text())
@@ -56,6 +79,7 @@ def test_jobs_and_batches_are_as_they_were(upgraded):
         assert_kept(server.get(path), then, path)
 
 
+@for_releases(*RELEASES)
 def test_what_was_waiting_gets_done(upgraded):
     server, _ = upgraded
     jobs = list(server.all_jobs())
@@ -65,14 +89,10 @@ def test_what_was_waiting_gets_done(upgraded):
     assert server.metric("lowerdeck_jobs_ended_total", target="inspect", status="succeeded") >= 2
 
 
+@for_releases(*RELEASES)
 @pytest.mark.parametrize("name", RUNS)
 def test_its_bundles_run(upgraded, target, name, tmp_path):
-    server, data = upgraded
-    (job,) = (job for job in server.all_jobs() if (job["model_name"], job["target"]) == (name, target))
-    zipfile.ZipFile(io.BytesIO(server.http.get(f"/v1/jobs/{job['id']}/bundle.zip").content)).extractall(
-        old := tmp_path / "old"
-    )
-    model, (feeds, tolerance) = data / "blobs" / job["model_sha256"][:2] / job["model_sha256"], RUNS[name]
+    model, (feeds, tolerance) = downloaded(upgraded, old := tmp_path / "old", name, target), RUNS[name]
     assert_same(converters.run(old, feeds), onnx_runtime(model, feeds), tolerance)
     assert lowerdeck("verify", model, old).returncode == 0
     if target == "adreno":
@@ -81,6 +101,39 @@ def test_its_bundles_run(upgraded, target, name, tmp_path):
     if target in ("hexagon", "adreno"):
         converters.convert(model, target, tmp_path / "new", verify=False)
         assert interface_of(old) <= interface_of(tmp_path / "new")
+
+
+@for_releases("d913949")
+@pytest.mark.parametrize(
+    ("name", "target", "options", "feeds", "tolerance"),
+    [
+        *(("bounded.onnx", target, {}, {"x": floats(19, 4)}, 2e-5) for target in ALL_TARGETS),
+        ("open.onnx", "stablehlo", {}, {"x": floats(19, 4)}, 2e-5),
+        ("example.onnx", "hexagon", {"backend": "qnn"}, {"image": floats(1, 3, 16, 16)}, 1e-2),
+    ],
+)
+def test_its_bundles_with_open_sizes_or_a_context_binary_run(
+    upgraded, tmp_path, name, target, options, feeds, tolerance
+):
+    model = downloaded(upgraded, tmp_path, name, target, **options)
+    assert_same(converters.run(tmp_path, feeds), onnx_runtime(model, feeds), tolerance)
+    assert lowerdeck("verify", model, tmp_path).returncode == 0
+
+
+@for_releases("d913949")
+def test_its_quantized_bundles_run(upgraded, target, tmp_path):
+    model = downloaded(upgraded, tmp_path, "example.onnx", target, quantize="int8")
+    feeds = {"image": floats(1, 3, 16, 16)}
+    assert_same(converters.run(tmp_path, feeds), onnx_runtime(tmp_path / "model.quantized.onnx", feeds), 1 / 255)
+    assert lowerdeck("verify", model, tmp_path).returncode == 0
+
+
+@for_releases("d913949")
+@pytest.mark.parametrize("target", ["stablehlo", "hexagon", "adreno"])
+def test_its_language_models_generate(upgraded, target, tmp_path):
+    model, prompt = downloaded(upgraded, tmp_path, "model.onnx", target, llm=True), list(range(3, 14))
+    assert converters.generate(tmp_path, prompt, 4) == runtime_text(model, prompt, 4)
+    assert lowerdeck("verify", model, tmp_path).returncode == 0
 
 
 def interface_of(bundle):
