@@ -7,6 +7,7 @@ from fastapi_offline import FastAPIOffline
 from pydantic import BaseModel
 
 from app.metrics import TimeRequests, make_registry
+from app.origins import RefuseForeignPages
 from app.problems import Problem, install_problem_handlers
 from app.routes import artifacts, batches, health, jobs, key, models, pages, targets
 from app.service import Service
@@ -24,6 +25,7 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
     )
     app.state.service, app.state.metrics = service, make_registry(service.store)
+    app.add_middleware(RefuseForeignPages, service)
     app.add_middleware(TimeRequests, app.state.metrics)
     install_problem_handlers(app)
     for routes in (jobs, artifacts, models, batches, targets, key, health, pages):

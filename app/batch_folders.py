@@ -7,7 +7,9 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from app.text import stored_name
 
 _LONGEST_BYTES = 100
 _TAKEN = {"batch.json", "junit.xml", "summary.md"}
@@ -40,3 +42,10 @@ def folders_for(names: Sequence[str]) -> list[str]:
         taken.add(folder.casefold())
         folders.append(folder)
     return folders
+
+
+def job_folders(model_names: Sequence[str], option_sets: Sequence[str]) -> Callable[[int, str, str], str]:
+    """Returns a function from a model's number, a target and an option set to the folder of that job."""
+    of_models = folders_for(list(map(stored_name, model_names)))
+    of_sets = dict(zip(option_sets, folders_for(option_sets), strict=True))
+    return lambda number, target, option_set: f"{of_models[number]}/{target}/{of_sets[option_set]}"

@@ -64,7 +64,7 @@ def _response(
     return Response(json.dumps(problem.model_dump()), status, headers, MEDIA_TYPE)
 
 
-def _as_problem(_: Request, failure: Exception) -> Response:
+def as_problem(_: Request, failure: Exception) -> Response:
     match failure:
         case ProblemError():
             return _response(failure.status, failure.code, failure.detail, headers=failure.headers)
@@ -81,7 +81,7 @@ def _as_problem(_: Request, failure: Exception) -> Response:
             causes = [describe_mistake(cause["loc"][1:], cause) for cause in failure.errors()]
             return _response(422, "invalid_request", "; ".join(causes))
         case HTTPException(__cause__=OSError() as cause):  # FastAPI calls any failure to read a body a 400.
-            return _as_problem(_, cause)
+            return as_problem(_, cause)
         case HTTPException():
             code = HTTPStatus(failure.status_code).name.lower()
             return _response(failure.status_code, code, str(failure.detail), headers=failure.headers)
@@ -101,4 +101,4 @@ def _as_problem(_: Request, failure: Exception) -> Response:
 def install_problem_handlers(app: FastAPI) -> None:
     ours = ProblemError, ConversionError, NotStored, KeyReused, QueueFull
     for kind in (*ours, RequestValidationError, HTTPException, OSError, *UNAVAILABLE, Exception):
-        app.add_exception_handler(kind, _as_problem)
+        app.add_exception_handler(kind, as_problem)

@@ -26,10 +26,20 @@ def convert(
     """Writes the artifacts, the IR of each stage and report.json into `out`. A refusal is a report too.
 
     `inputs` are sample inputs for verification: arrays by name, or the path of an .npz file.
+    A failure never replaces a good bundle in `out`: its files then go into `out/failed`.
     """
+    from converters.delivery.bundle_folder import BundleFolder
+    from converters.delivery.output_folder import FileConflict
     from converters.pipeline import run_pipeline
+    from converters.report import Report
 
-    return run_pipeline(Path(model), target, Path(out), options, Path(inputs) if isinstance(inputs, str) else inputs)
+    samples = Path(inputs) if isinstance(inputs, str) else inputs
+    folder = BundleFolder(Path(out), Path(model), samples if isinstance(samples, Path) else None)
+    try:
+        folder.require_room_for(target, options)
+        return folder.deliver(lambda staging: run_pipeline(Path(model), target, staging, options, samples))[0]
+    except FileConflict as conflict:
+        return Report(target=target).fail(*conflict.diagnostics)
 
 
 def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -37,12 +47,14 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
 
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
+    from converters.delivery.output_folder import reading
     from converters.generation import last_logits
     from converters.targets.bundles import open_bundle, read_report
 
-    if read_report(Path(out)).language:
-        return last_logits(Path(out), dict(inputs))
-    return open_bundle(Path(out)).run_as_the_source(inputs)
+    with reading(Path(out)):
+        if read_report(Path(out)).language:
+            return last_logits(Path(out), dict(inputs))
+        return open_bundle(Path(out)).run_as_the_source(inputs)
 
 
 def generate(
@@ -59,6 +71,8 @@ def generate(
     It takes the likeliest token, unless there is a `temperature`. It ends early when the context is full, or with one
     of `stop_tokens`, which by default are the model's own. It raises as `run` does.
     """
+    from converters.delivery.output_folder import reading
     from converters.generation import chooser, generated_tokens
 
-    return list(generated_tokens(Path(out), token_ids, max_new_tokens, chooser(temperature, seed), stop_tokens))
+    with reading(Path(out)):
+        return list(generated_tokens(Path(out), token_ids, max_new_tokens, chooser(temperature, seed), stop_tokens))

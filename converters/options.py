@@ -124,6 +124,10 @@ class Options(BaseModel):
     )
     bias_correction: bool = Field(True, description="With `quantize`: offset the mean error of rounded weights.")
 
+    def artifact_names(self) -> list[str]:
+        """Returns the files that the target writes with these options."""
+        raise NotImplementedError
+
     def _changed(self, names: Iterable[str]) -> str | None:
         """The first that does not have its default."""
         defaults = type(self).model_fields

@@ -31,7 +31,7 @@ def run_pipeline(
 ) -> Report:
     """With `references`, what the source's runtime computes is kept in files whose paths start so."""
     report = Report(target=target, converter_build=build_digest())
-    with recording(report, model, out, progress) as recorder:
+    with recording(report, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)
         report.options = parsed.model_dump(mode="json")
         with unpacked(model, parsed.archive_member) as path:

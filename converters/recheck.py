@@ -34,7 +34,7 @@ def recheck(
 ) -> Report:
     """The report of this check goes into `out`, a folder of its own. `device` is as the command line takes it."""
     report = Report(target="")
-    with recording(report, model, out, progress) as recorder:
+    with recording(report, out, progress) as recorder:
         stored, bundle = read_report(folder), open_bundle(folder)
         report.target, report.options = stored.target, stored.options
         _look_for_changes(folder, stored, report)

@@ -376,15 +376,3 @@ def inside(folder: Path, name: str) -> Path:
 def is_program(head: bytes) -> bool:
     """Stored artifacts keep no permissions, so a download is made executable by how it starts."""
     return head.startswith(b"\x7fELF")
-
-
-def clear_previous(folder: Path, source: Path) -> None:
-    """Removes an earlier conversion's files, so that a refusal never sits beside a stale artifact."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        stale = [inside(folder, artifact.name) for artifact in Report.load(folder).artifacts]
-    except (OSError, ValueError):
-        return
-    for path in (*stale, folder / REPORT_NAME):
-        if path.resolve() != source.resolve():  # An earlier artifact may be what is being converted now.
-            path.unlink(missing_ok=True)

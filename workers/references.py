@@ -1,4 +1,7 @@
-"""The folder in which jobs leave what the source's runtime computed, for other targets and options of that model."""
+"""The folder in which jobs leave what the source's runtime computed, for other targets and options of that model.
+
+A file is named MODEL.JOB-SAMPLE.npz. Any job with that model reads it, and it is deleted with the job that wrote it.
+"""
 
 import hashlib
 import time
@@ -6,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from workers.settings import Settings
+from workers.store import Store
 from workers.store.cache import converter_fingerprint
 from workers.store.tables import Job
 
@@ -14,21 +18,26 @@ _MOST_BYTES = 1 << 30
 
 
 def references_of(settings: Settings, job: Job) -> Path | None:
-    """How the paths of its files start. Like the cache of results, their folder is not shared between owners."""
+    """Returns how the paths of a job's files start. Like the cache of results, no folder is shared between owners."""
     if not job.use_cache:
         return None
     key = hashlib.sha256(f"{job.owner}/{job.model_sha256}/{converter_fingerprint()}".encode()).hexdigest()
-    return settings.folder(f"references/{job.owner or 'anyone'}") / key
+    return settings.folder(f"references/{job.owner or 'anyone'}") / f"{key}.{job.id}"
 
 
-def forget_old_references(settings: Settings) -> None:
+def _job_of(path: Path) -> str:
+    return path.name.partition(".")[2].partition("-")[0]
+
+
+def forget_references(settings: Settings, store: Store) -> None:
+    """Deletes those of deleted jobs, those that are old, and the oldest of too many."""
     files = []
     for path in settings.folder("references").rglob("*"):
         with suppress(FileNotFoundError):
             if path.is_file():
                 files.append((path.stat(), path))
-    total = 0
+    jobs, total = store.jobs.existing({_job_of(path) for _, path in files}), 0
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
         total += status.st_size
-        if total > _MOST_BYTES or status.st_mtime < time.time() - _KEPT_SECONDS:
+        if _job_of(path) not in jobs or total > _MOST_BYTES or status.st_mtime < time.time() - _KEPT_SECONDS:
             path.unlink(missing_ok=True)

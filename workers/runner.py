@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from converters.diagnostics import Code, Diagnostic, error
 from converters.report import Report
+from workers.admission import why_not_to_serve
 from workers.job_files import prepare, work_folder
 from workers.launcher import Launcher
 from workers.results import fail, publish
@@ -37,16 +38,23 @@ class Runner:
         self.draining = threading.Event()  # No more jobs are taken.
         self.stopping = threading.Event()  # The running ones go back to the queue.
         self.running: set[Job] = set()
-        self._storage_failed = False
+        self._storage_failed = self._was_refused = False
 
     def run_queued_jobs(self) -> None:
         try:
-            while not self.draining.is_set() and self.storage_works():
+            while not self.draining.is_set() and self.may_serve() and self.storage_works():
                 if (job := self.store.leases.claim_next(self.queues, self.settings.lease_seconds)) is None:
                     return
                 self._attempt(job)
         except (OSError, *UNAVAILABLE) as failure:  # A job that was claimed comes back when its lease expires.
             logger.warning("Jobs wait for the storage or the database: %s", getattr(failure, "orig", failure))
+
+    def may_serve(self) -> bool:
+        """The first key may be created while the worker runs."""
+        if not self._was_refused and (reason := why_not_to_serve(self.settings, self.store)):
+            logger.error("Taking no more jobs. %s", reason)
+            self._was_refused = True
+        return not self._was_refused
 
     def storage_works(self) -> bool:
         """While it doesn't, jobs wait in the queue instead of using up their attempts."""

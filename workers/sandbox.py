@@ -12,7 +12,7 @@ import psutil
 from converters.diagnostics import Code, Diagnostic, error
 from converters.engines.isolation import describe_exit
 from converters.limits import ModelLimits
-from converters.report import Report, clear_previous
+from converters.report import Report
 from workers.launcher import Child, Launcher
 from workers.request import CHECKPOINT_NAME, JobKind, Request
 from workers.settings import Limits
@@ -26,7 +26,7 @@ Watcher = Callable[[list[str]], Diagnostic | None]
 def convert_in_child(
     launcher: Launcher, request: Request, limits: Limits, watch: Watcher = lambda _: None, scratch: Path | None = None
 ) -> Report:
-    clear_previous(request.out, request.model)
+    request.out.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="lowerdeck-", dir=scratch, ignore_cleanup_errors=True) as folder,
         Path(folder, "log").open("w+b") as log,

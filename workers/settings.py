@@ -38,6 +38,7 @@ class Settings(Limits):
     targets: Names = list(TARGETS)
     pass_environment: Names = []
     confine_jobs: bool = True
+    allow_confinement_gaps: bool = False
     tool_paths: Names = []
     lease_seconds: float = Field(30, gt=0)
     max_attempts: int = Field(3, ge=1)
@@ -51,6 +52,7 @@ class Settings(Limits):
 
     require_keys: bool = False
     allow_no_keys: bool = False
+    allowed_hosts: Names = []
     log_format: Literal["auto", "json", "text"] = "auto"
 
     @field_validator("data_dir")

@@ -10,7 +10,7 @@ from celery import Celery
 
 from workers.queue import wake_workers
 from workers.recovery import recover_abandoned_jobs
-from workers.references import forget_old_references
+from workers.references import forget_references
 from workers.runner import Runner
 from workers.store.blobs import LONGEST_WRITE
 from workers.store.database import UNAVAILABLE
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 1
 _CLEANING_SECONDS = 600
-_FORGETTING_SECONDS = 10
+_FORGETTING_SECONDS = 5
 
 
 class Upkeep:
@@ -36,7 +36,7 @@ class Upkeep:
         chores = [
             (self._sweep, _SWEEP_SECONDS),
             (self._clean, max(min(_CLEANING_SECONDS, retention_seconds / 2), 0.5)),
-            (lambda: forget_old_references(self._settings), _FORGETTING_SECONDS),
+            (lambda: forget_references(self._settings, self._store), _FORGETTING_SECONDS),
         ]
         for chore in chores:
             threading.Thread(target=self._repeat, args=chore, daemon=True).start()
@@ -61,6 +61,9 @@ class Upkeep:
 
     def _sweep(self) -> None:
         settings, runner = self._settings, self._runner
+        if not runner.may_serve():
+            self._store.activity.withdraw_worker(self._id)
+            return
         if time.monotonic() - self._announced_at > settings.lease_seconds / 4:
             lasts = settings.lease_seconds + 2 * _SWEEP_SECONDS
             self._store.activity.announce_worker(self._id, settings.targets, settings.workers, lasts)

@@ -10,6 +10,7 @@ from contextlib import closing
 from celery import signals
 from celery.exceptions import SecurityWarning
 
+from workers.admission import why_not_to_serve
 from workers.confinement import gaps
 from workers.launcher import Launcher, without_secrets
 from workers.queue import WAKE_TASK, broker_queue, make_celery
@@ -21,6 +22,10 @@ from workers.upkeep import Upkeep
 logger = logging.getLogger(__name__)
 
 
+class MustNotServe(Exception):
+    pass
+
+
 def run_worker(settings: Settings) -> int:
     """Runs until a signal. SIGTERM lets running jobs finish first; SIGINT puts them back in the queue."""
     os.chdir(settings.folder("."))  # Celery imports from the current folder, which may hold a user's own modules.
@@ -28,7 +33,9 @@ def run_worker(settings: Settings) -> int:
         logger.warning(gap)
     # The jobs' processes run code generated from an upload.
     with closing(Launcher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
-        _serve(Runner(settings, Store(settings), launcher))
+        if reason := why_not_to_serve(settings, store := Store(settings)):
+            raise MustNotServe(reason)
+        _serve(Runner(settings, store, launcher))
     return 0
 
 

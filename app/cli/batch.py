@@ -11,6 +11,7 @@ from app.client import batch
 from app.client.connection import FAILURES, Connection, explain
 from app.client.manifest import ListedModel, Manifest, ManifestError, listed_models, read_manifest
 from app.text import printable
+from converters.delivery.output_folder import OutputFolder
 from converters.diagnostics import ConversionError
 from converters.targets import find_target
 
@@ -25,10 +26,12 @@ def main(arguments: Namespace) -> Exit:
         manifest = read_manifest(arguments.manifest)
         models = listed_models(manifest, arguments.manifest.parent, out)
         _check_options(manifest, models)
+        summaries = OutputFolder(out, "summaries", [arguments.manifest])
+        summaries.require_free([_JUNIT, _SUMMARY])
+        batch.require_room(manifest, models, out)
         out.mkdir(parents=True, exist_ok=True)
-        for stale in (_JUNIT, _SUMMARY):
-            (out / stale).unlink(missing_ok=True)
-        outcomes = _run(arguments, manifest, models)
+        outcomes, name = _run(arguments, manifest, models), manifest.name or arguments.manifest.stem
+        summaries.write({_JUNIT: junit_xml(name, outcomes), _SUMMARY: markdown(name, outcomes).encode()})
     except ManifestError as wrong:
         raise UsageError(printable(str(wrong))) from None
     except ConversionError as wrong:
@@ -41,9 +44,6 @@ def main(arguments: Namespace) -> Exit:
         print("Interrupted. Jobs that the server has go on; the same command resumes.", file=sys.stderr)
         raise
 
-    name = manifest.name or arguments.manifest.stem
-    (out / _JUNIT).write_bytes(junit_xml(name, outcomes))
-    (out / _SUMMARY).write_text(markdown(name, outcomes), encoding="utf-8")
     batch.forget(out)
     for outcome in outcomes:
         if errors := outcome.report.errors:

@@ -1,7 +1,10 @@
 """`lowerdeck convert`, from its flags to its exit status."""
 
 import json
+import sys
 from argparse import Namespace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from app.cli import Exit, UsageError
@@ -9,9 +12,12 @@ from app.cli.common import exit_status, read_settings, show_diagnostics
 from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
 from app.client.progress import Progress
+from app.text import printable
+from converters.delivery.bundle_folder import BundleFolder
 from converters.diagnostics import ConversionError
+from converters.formats.artifacts import EXPORTED_MODEL
 from converters.formats.recognition import is_pytorch_export
-from converters.report import Report, clear_previous
+from converters.report import Artifact, Report
 from converters.targets import find_target
 from workers.launcher import Launcher
 from workers.request import Request
@@ -27,59 +33,61 @@ def convert(arguments: Namespace, launcher: Launcher | None) -> Exit:
             raise UsageError(f"{path} is not a file")
     if arguments.out.exists() and not arguments.out.is_dir():
         raise UsageError(f"{arguments.out} is not a folder")
-    model = arguments.model
-    if is_pytorch_export(model):
-        from app.pytorch.export import export_to_onnx
-
-        try:
-            with showing_progress(transient=True) as progress:
-                progress("Exporting with PyTorch", 0, 0)
-                model = export_to_onnx(model, arguments.out)
-        except ConversionError as failure:
-            report = Report(target=arguments.target)
-            report.fail(*failure.diagnostics)
-            clear_previous(arguments.out, model)
-            report.save(arguments.out)
-            return _show(report, arguments)
-    job = {
-        "model": model,
-        "target": arguments.target,
-        "out": arguments.out,
-        "inputs": arguments.inputs,
-    }
+    folder, is_export = (
+        BundleFolder(arguments.out, arguments.model, arguments.inputs),
+        is_pytorch_export(arguments.model),
+    )
     try:
+        if launcher:
+            find_target(arguments.target).parse_options(options)
+        folder.require_room_for(arguments.target, options, *([f"{EXPORTED_MODEL}*"] if is_export else []))
         with showing_progress(transient=True) as progress:
-            if launcher is None:
-                from app.client.convert import convert_on_server
-
-                report = convert_on_server(
-                    arguments.server, options=options, cache=not arguments.no_cache, progress=progress, **job
-                )
-            else:
-                limits = read_settings(Limits, arguments)
-                report = _convert_here(launcher, Request(options=options, **job), limits, progress)
+            build = partial(_convert_export if is_export else _convert, arguments, options, launcher, progress)
+            report, delivered = folder.deliver(partial(build, arguments.model))
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
-    return _show(report, arguments)
-
-
-def _show(report: Report, arguments: Namespace) -> Exit:
     show_diagnostics(report.diagnostics)
+    if delivered != arguments.out:
+        print(printable(f"{arguments.out} stays as it was. This run's files are in {delivered}."), file=sys.stderr)
     if arguments.json:
         print(report.to_json(), end="")
     else:
-        show_summary(report, arguments.out)
+        show_summary(report, delivered)
     return exit_status(report)
 
 
-def _convert_here(launcher: Launcher, request: Request, limits: Limits, progress: Progress) -> Report:
+def _convert(
+    arguments: Namespace, options: dict[str, Any], launcher: Launcher | None, progress: Progress, model: Path, out: Path
+) -> Report:
+    job = {"model": model, "target": arguments.target, "out": out, "inputs": arguments.inputs, "options": options}
+    if launcher is None:
+        from app.client.convert import convert_on_server
+
+        return convert_on_server(arguments.server, cache=not arguments.no_cache, progress=progress, **job)
+
     def watch(stages: list[str]) -> None:
         if stages:
             progress(f"Stage {stages[-1]}", 0, 0)
 
-    find_target(request.target).parse_options(request.options)
-    return convert_in_child(launcher, request, limits, watch)
+    return convert_in_child(launcher, Request(**job), read_settings(Limits, arguments), watch)
+
+
+def _convert_export(
+    arguments: Namespace, options: dict[str, Any], launcher: Launcher | None, progress: Progress, model: Path, out: Path
+) -> Report:
+    """Has PyTorch export a .pt2 file, and delivers that ONNX file with the bundle."""
+    from app.pytorch.export import export_to_onnx
+
+    progress("Exporting with PyTorch", 0, 0)
+    try:
+        exported = export_to_onnx(model, out)
+    except ConversionError as failure:
+        report = Report(target=arguments.target).fail(*failure.diagnostics)
+    else:
+        report = _convert(arguments, options, launcher, progress, exported, out)
+    report.artifacts += [Artifact.of(out, path.name) for path in sorted(out.glob(f"{EXPORTED_MODEL}*"))]
+    return report
 
 
 def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:

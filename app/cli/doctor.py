@@ -38,7 +38,7 @@ def main(_: Namespace) -> Exit:
     with tempfile.TemporaryDirectory() as folder:
         (model := Path(folder, "example.onnx")).write_bytes(example_model().SerializeToString())
         for name, target, options in _ROUTES:
-            report = converters.convert(model, target, Path(folder, "out"), **options)
+            report = converters.convert(model, target, Path(folder, name), **options)
             check = report.verification
             lacking = [found for found in report.diagnostics if found.code == Code.MISSING_EXTRA]
             if check.status == "passed" and not lacking:

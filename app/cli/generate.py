@@ -5,6 +5,7 @@ from argparse import Namespace
 from app.cli import Exit
 from app.cli.common import running_a_bundle
 from app.text import printable
+from converters.delivery.output_folder import reading
 from converters.formats.tokenizer import Tokenizer
 from converters.generation import chooser, generated_tokens, language_of
 
@@ -20,6 +21,11 @@ def _prompt(tokenizer: Tokenizer, arguments: Namespace) -> list[int]:
 
 @running_a_bundle
 def main(arguments: Namespace) -> Exit:
+    with reading(arguments.folder):
+        return _answer(arguments)
+
+
+def _answer(arguments: Namespace) -> Exit:
     language, tokenizer = language_of(arguments.folder), Tokenizer(arguments.folder)
     prompt, stops = _prompt(tokenizer, arguments), {*language.stop_tokens, *tokenizer.end_tokens}
     text_of, choose, answer = tokenizer.decoding(prompt), chooser(arguments.temperature, arguments.seed), []

@@ -22,8 +22,10 @@ from app.api import create_app
 from app.cli import Exit, UsageError
 from app.cli.common import read_settings
 from app.cli.startup import SUPERVISED, explaining_failures, start_logging
+from app.origins import is_address
 from app.service import Service
 from converters.engines.isolation import describe_exit, python_command, python_path
+from workers.admission import why_not_to_serve
 from workers.queue import make_celery
 from workers.settings import Settings
 from workers.store import Store
@@ -115,12 +117,15 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def main(arguments: Namespace) -> Exit:
     settings = read_settings(Settings, arguments)
+    settings.allowed_hosts = [*settings.allowed_hosts, *([] if is_address(arguments.host) else [arguments.host])]
     start_logging(settings)
     tempfile.tempdir = str(settings.folder("tmp"))  # Uploads spool here, since /tmp may be memory.
     with _listen(arguments.host, arguments.port) as listener:
         with explaining_failures():
             service = Service(settings, Store(settings), make_celery(settings))
         _check_exposure(listener, service)
+        if settings.workers and (reason := why_not_to_serve(settings, service.store)):
+            raise UsageError(reason)
         server = _Server(service)
         gc.freeze()  # A full collection of all that is imported would stall a request for 100 ms now and then.
         for number in (signal.SIGINT, signal.SIGTERM):

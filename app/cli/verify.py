@@ -9,6 +9,7 @@ from pathlib import Path
 from app.cli import Exit, UsageError
 from app.cli.common import exit_status, read_settings, show_diagnostics
 from app.cli.summary import show_summary
+from converters.delivery.output_folder import reading
 from converters.diagnostics import ConversionError
 from converters.engines.devices.connection import connection_to
 from converters.report import Report
@@ -65,11 +66,12 @@ def _check_and_store(arguments: Namespace, target: str) -> Report:
 def main(arguments: Namespace) -> Exit:
     _check_usage(arguments)
     try:
-        target = read_report(arguments.folder).target
+        with reading(arguments.folder):
+            target = read_report(arguments.folder).target
+            report = (_check_and_store if arguments.server else _check)(arguments, target)
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
-    report = (_check_and_store if arguments.server else _check)(arguments, target)
     show_diagnostics(report.diagnostics)
     if arguments.json:
         print(report.to_json(), end="")

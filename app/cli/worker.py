@@ -8,7 +8,7 @@ from app.cli import UsageError
 from app.cli.common import read_settings
 from app.cli.startup import SUPERVISED, explaining_failures, start_logging
 from workers.settings import Settings
-from workers.worker import run_worker
+from workers.worker import MustNotServe, run_worker
 
 
 def _stop_with_parent() -> None:
@@ -27,4 +27,7 @@ def main(arguments: Namespace) -> int:
     if os.environ.get(SUPERVISED):
         threading.Thread(target=_stop_with_parent, daemon=True).start()
     with explaining_failures():
-        return run_worker(settings)
+        try:
+            return run_worker(settings)
+        except MustNotServe as reason:
+            raise UsageError(str(reason)) from None

@@ -6,15 +6,19 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from app.batch_folders import job_folders
 from app.batch_request import BatchModel, BatchRequest, options_for
 from app.client.connection import Connection
 from app.client.manifest import ListedModel, Manifest
 from app.client.packing import packed
 from app.client.progress import Progress
-from converters.report import Artifact, Report, clear_previous, inside
+from converters.delivery.bundle_folder import FAILED, BundleFolder
+from converters.report import Artifact, Report, inside
 
 _STATE_NAME = ".lowerdeck-batch.json"
 
@@ -36,6 +40,14 @@ def _stored(server: Connection, kind: str, path: Path, with_tokenizer: bool = Fa
         if not server.has(f"{route}/{digest}", describe=False):
             return str(server.call("POST", route, {kind: (path.name, upload)}, params={"describe": False})["id"])
     return digest
+
+
+def require_room(manifest: Manifest, models: Sequence[ListedModel], out: Path) -> None:
+    """Raises FileConflict if a file is in the way of any job's results."""
+    folder_of = job_folders([model.name for model in models], list(manifest.option_sets))
+    for (number, model), target, name in product(enumerate(models), manifest.targets, manifest.option_sets):
+        options = options_for(target, manifest.options, manifest.option_sets[name], model.options)
+        BundleFolder(out / folder_of(number, target, name), model.path, model.inputs).require_room_for(target, options)
 
 
 def upload(server: Connection, manifest: Manifest, models: Sequence[ListedModel], progress: Progress) -> BatchRequest:
@@ -89,23 +101,20 @@ def _jobs(server: Connection, batch_id: str) -> Iterator[dict[str, Any]]:
         query["after"] = page["next"]
 
 
-def _is_downloaded(report: Report, folder: Path) -> bool:
-    try:
-        return Report.load(folder) == report and all(Artifact.of(folder, x.name) == x for x in report.artifacts)
-    except (OSError, ValueError):
-        return False
+def _downloaded(server: Connection, job_id: str, report: Report, staging: Path) -> Report:
+    server.download(job_id, report, staging)
+    return report
 
 
 def download(server: Connection, batch_id: str, total: int, out: Path, progress: Progress) -> list[Outcome]:
     outcomes: list[Outcome] = []
     for job in _jobs(server, batch_id):
         report, folder = Report.model_validate(job["report"]), inside(out, job["folder"])
-        if not _is_downloaded(report, folder):
-            clear_previous(folder, Path())
-            server.download(job["id"], report, folder)
-            report.save(folder)
-        outcomes.append(
-            Outcome(job["model_name"], job["target"], job["option_set"], job["folder"], job["cached"], report)
-        )
+        if (bundle := BundleFolder(folder)).holds(report):
+            delivered = folder
+        else:
+            delivered = bundle.deliver(partial(_downloaded, server, job["id"], report))[1]
+        name = job["folder"] if delivered == folder else f"{job['folder']}/{FAILED}"
+        outcomes.append(Outcome(job["model_name"], job["target"], job["option_set"], name, job["cached"], report))
         progress("Downloading", len(outcomes), total)
     return sorted(outcomes, key=lambda outcome: outcome.folder)

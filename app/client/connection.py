@@ -130,16 +130,12 @@ class Connection:
         return True
 
     def download(self, job_id: str, report: Report, out: Path) -> None:
+        """`out` is a staging folder."""
         for artifact in report.artifacts:
             path = inside(out, artifact.name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.partial")
-            try:
-                partial.write_bytes(b"")
-                self._download(f"v1/jobs/{job_id}/artifacts/{artifact.name}", artifact, partial)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            path.write_bytes(b"")
+            self._download(f"v1/jobs/{job_id}/artifacts/{artifact.name}", artifact, path)
 
     def _download(self, url: str, artifact: Artifact, path: Path) -> None:
         def fetch_the_rest() -> None:

@@ -10,7 +10,7 @@ from app.client.connection import FAILURES, Connection, explain
 from app.client.packing import packed
 from app.client.progress import Progress
 from converters.diagnostics import Code, error
-from converters.report import Report, clear_previous
+from converters.report import Report
 
 
 def convert_on_server(
@@ -24,7 +24,6 @@ def convert_on_server(
     progress: Progress,
 ) -> Report:
     """Raises ConversionError when the server refuses the request itself. Other failures are reports."""
-    clear_previous(out, model)
     form = {"target": target, "options": json.dumps(options), "cache": cache}
     try:
         with closing(Connection(url)) as server:
@@ -40,5 +39,4 @@ def convert_on_server(
             server.download(job["id"], report := Report.model_validate(job["report"]), out)
     except FAILURES as failure:
         report = Report(target=target, options=options).fail(error(Code.SERVER_ERROR, *explain(failure)))
-    report.save(out)
     return report

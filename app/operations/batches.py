@@ -6,11 +6,12 @@ from typing import Any
 
 from app import schemas
 from app.access import Caller
-from app.batch_folders import folders_for
+from app.batch_folders import job_folders
 from app.batch_request import EXAMPLE, BatchRequest, options_for
 from app.bundle import Entry
 from app.operations import uploads
 from app.problems import ProblemError
+from app.text import stored_name
 from converters.diagnostics import ConversionError
 from converters.targets import find_target
 from workers import results
@@ -29,7 +30,7 @@ def submit(caller: Caller, request: BatchRequest, idempotency_key: str | None) -
     batch = Batch(
         id=new_id(),
         owner=caller.owner,
-        name=uploads.stored_name(request.name),
+        name=stored_name(request.name),
         request_sha256=hashlib.sha256(json.dumps(request.model_dump(), sort_keys=True).encode()).hexdigest(),
         idempotency_key=idempotency_key,
         created_at=now(),
@@ -47,10 +48,10 @@ def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJ
     if any(model.id == EXAMPLE for model in models):
         example = uploads.store_example(caller).sha256
         models = [x.model_copy(update={"id": example}) if x.id == EXAMPLE else x for x in models]
-    names = [uploads.stored_name(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
+    names = [stored_name(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
     inputs_ids = {model.inputs_id for model in models if model.inputs_id}
     inputs_names = {digest: uploads.find(caller, UploadKind.INPUTS, digest).name for digest in inputs_ids}
-    set_folders = dict(zip(option_sets, folders_for(list(option_sets)), strict=True))
+    folder_of = job_folders(names, list(option_sets))
     return [
         NewJob(
             owner=caller.owner,
@@ -62,10 +63,10 @@ def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJ
             inputs_name=inputs_names.get(model.inputs_id or ""),
             use_cache=request.cache,
             batch_id=batch_id,
-            option_set=uploads.stored_name(set_name),
-            folder=f"{folder}/{target}/{set_folders[set_name]}",
+            option_set=stored_name(set_name),
+            folder=folder_of(number, target, set_name),
         )
-        for model, name, folder in zip(models, names, folders_for(names), strict=True)
+        for number, (model, name) in enumerate(zip(models, names, strict=True))
         for target in dict.fromkeys(request.targets)
         for set_name, options in option_sets.items()
     ]

@@ -5,20 +5,17 @@ from typing import Any, BinaryIO
 from app import schemas
 from app.access import Caller
 from app.option_text import options_from_json
-from app.text import printable
+from app.text import stored_name
 from converters.inspection.description import DESCRIPTION_NAME, READING_OPTIONS, Description
 from converters.options import Options, parse_options
 from converters.report import Report
 from workers.queue import wake_workers
+from workers.references import forget_references
 from workers.request import JobKind
 from workers.store.blobs import NewBlob
 from workers.store.cache import converter_fingerprint
 from workers.store.submission import NewJob, NotStored
 from workers.store.tables import ACTIVE, Job, Status, Upload, UploadKind
-
-
-def stored_name(name: str) -> str:
-    return printable(name)[:255]
 
 
 def shown_name(file_name: str) -> str:
@@ -50,6 +47,7 @@ def delete(caller: Caller, kind: UploadKind, digest: str) -> None:
 
 def free_space(caller: Caller) -> None:
     with suppress(OSError):  # The workers collect what is left.
+        forget_references(caller.service.settings, caller.store)
         caller.store.blobs.collect(200)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from converters.conversion.comparing import differences_from
 from converters.diagnostics import Code, ConversionError, error
+from converters.formats.artifacts import EXPORTED_MODEL
 from converters.formats.npz import load_arrays
 
 PYTHON_VARIABLE = "LOWERDECK_TORCH_PYTHON"
-EXPORTED_NAME = "exported.onnx"
 
 _EXPORTER = Path(__file__).with_name("exporter.py")
 _HAS_PYTORCH = "import importlib.util as u; raise SystemExit(not all(map(u.find_spec, ('torch', 'onnxscript'))))"
@@ -34,8 +34,7 @@ def _python_with_pytorch() -> str:
 
 def export_to_onnx(model: Path, out: Path) -> Path:
     """Gives the ONNX file, in `out`. Raises ConversionError."""
-    python, exported = _python_with_pytorch(), out / EXPORTED_NAME
-    out.mkdir(parents=True, exist_ok=True)
+    python, exported = _python_with_pytorch(), out / EXPORTED_MODEL
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (link := folder / "model.pt2").symlink_to(model.absolute())  # PyTorch goes by the suffix.

@@ -15,6 +15,16 @@ export function setSecret(text) {
   secret.set(text);
 }
 
+// Signing in or out holds for all tabs. One that comes back from the browser's history has missed the event.
+for (const event of ["storage", "pageshow"]) {
+  addEventListener(event, () => {
+    const stored = localStorage.getItem(STORED_KEY) ?? "";
+    if (stored === secret.value) return;
+    keyRefusal.set(null);
+    secret.set(stored);
+  });
+}
+
 class Problem extends Error {
   // The status is 0 if nothing answered.
   constructor(status, body) {

@@ -8,14 +8,14 @@ from pathlib import Path
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Origin
 from converters.ir.symbols import NeedsStaticShape
-from converters.report import Report, clear_previous
+from converters.report import Report
 from converters.targets.recorder import Progress, Recorder
 
 
 @contextmanager
-def recording(report: Report, model: Path, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
+def recording(report: Report, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
     """Whatever the block raises ends up in the report, which is then saved."""
-    clear_previous(out, model)
+    out.mkdir(parents=True, exist_ok=True)
     try:
         yield Recorder(report, out, progress)
         report.status = "succeeded"

@@ -46,7 +46,8 @@ class Reference:
         self._choice: object = None
 
     def keep_results(self, prefix: Path, choice: object) -> None:
-        """In files whose paths start with `prefix`, which stands for the upload. `choice` is JSON for its part."""
+        """Keeps results in files whose paths start with `prefix`. Its stem stands for the upload, and files with any
+        other suffix are read too. `choice` is JSON for the part of the upload that is converted."""
         self._prefix, self._choice = prefix, choice
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
@@ -69,7 +70,8 @@ class Reference:
         return self._prefix.with_name(f"{self._prefix.name}-{key}.npz")
 
     def _kept(self, key: str) -> dict[str, Array] | None:
-        return _kept_in(self._path(key)) if self._prefix else None
+        paths = self._prefix.parent.glob(f"{self._prefix.stem}*-{key}.npz") if self._prefix else ()
+        return next(filter(None, map(_kept_in, paths)), None)
 
     def _key(self, inputs: Mapping[str, Array]) -> str:
         names = sorted(inputs)

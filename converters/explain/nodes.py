@@ -11,8 +11,6 @@ from converters.importers.source import CuttableSource
 from converters.ir import ops
 from converters.ir.symbols import example_of
 
-NODES_NAME = "nodes.json"
-
 
 class NodeRecord(BaseModel):
     name: str

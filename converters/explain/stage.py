@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, warning
-from converters.explain.nodes import NODES_NAME, describe_nodes
+from converters.explain.nodes import describe_nodes
 from converters.explain.parts import Parts
+from converters.formats.artifacts import NODES
 from converters.report import Report
 
 
@@ -28,9 +29,9 @@ def explain(whole: Conversion) -> None:
         return
     if (options.per_layer or report.errors) and not options.llm:  # No part of a decoder is one.
         _look_at_parts(Parts(whole, source))
-    with _at_best(report, f"Writing {NODES_NAME}"):
-        (recorder.out / NODES_NAME).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
-        recorder.keep_files(NODES_NAME)
+    with _at_best(report, f"Writing {NODES}"):
+        (recorder.out / NODES).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
+        recorder.keep_files(NODES)
 
 
 def _look_at_parts(parts: Parts) -> None:

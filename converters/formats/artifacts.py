@@ -2,6 +2,9 @@
 
 import re
 
+NODES = "nodes.json"
+IR_LISTINGS = "ir/[0-9][0-9]-*.txt"
+
 TOSA_FLATBUFFER = "model.tosa"
 TOSA_TEXT = "model.tosa.mlir"
 
@@ -27,12 +30,14 @@ HEXAGON_SKELETON = "libmodel_skel.so"  # With the default prefix.
 HEXAGON_GUIDE = "HEXAGON.md"
 QNN_MODEL = "model.qnn.onnx"
 QNN_CONTEXT_MODEL = "model_ctx.onnx"
+QNN_CONTEXT = "model_ctx_qnn.bin"
 QNN_GUIDE = "QNN.md"
 
 OPENCL_KERNELS = "kernels.cl"
 ADRENO_GUIDE = "ADRENO.md"
 
 QUANTIZED_MODEL = "model.quantized.onnx"
+EXPORTED_MODEL = "exported.onnx"  # From a .pt2 file.
 
 # The files of a bundle that decide what a device computes.
 RUN_ON_A_DEVICE = re.compile(r"(model|host)\.[ch]|kernels\.cl|weights\.bin|lib\w+_skel\.so")

@@ -11,6 +11,7 @@ from converters.diagnostics import Code, ConversionError, error
 
 TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _CONFIGS = "generation_config.json", "genai_config.json", "config.json"
+TOKENIZER_FILES = TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS
 
 
 def _home(folder: Path) -> Path:
@@ -20,7 +21,7 @@ def _home(folder: Path) -> Path:
 
 def tokenizer_files(folder: Path) -> list[Path]:
     """Those that belong to the model in this folder."""
-    return [path for name in (TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS) if (path := _home(folder) / name).is_file()]
+    return [path for name in TOKENIZER_FILES if (path := _home(folder) / name).is_file()]
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def inspect_model(model: Path, out: Path, given: Mapping[str, Any]) -> Report:
     report = Report(target="")
     options = parse_options(Options, {key: given[key] for key in READING_OPTIONS & given.keys()})
     with (
-        recording(report, model, out) as recorder,
+        recording(report, out) as recorder,
         unpacked(model, options.archive_member) as path,
         recorder.stage("inspect"),
     ):

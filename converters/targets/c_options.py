@@ -4,6 +4,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from converters.formats.artifacts import BENCHMARK, BUILD_FILE, C_HEADER, C_SOURCE, GENERATE_EXAMPLE, SAMPLE, WEIGHTS
+from converters.formats.prefix import DEFAULT_PREFIX
+from converters.options import Options
+
 # What a C compiler would not notice: targets that CMake or the bundle has, and the keywords of C++.
 _RESERVED = {
     *("all", "benchmark", "clean", "dl", "help", "install", "m", "package", "preinstall", "test"),
@@ -27,3 +31,10 @@ Prefix = Annotated[
     ),
     AfterValidator(_not_reserved),
 ]
+
+
+class COptions(Options):
+    prefix: Prefix = DEFAULT_PREFIX
+
+    def artifact_names(self) -> list[str]:
+        return [C_SOURCE, C_HEADER, WEIGHTS, BUILD_FILE, BENCHMARK, SAMPLE, *([GENERATE_EXAMPLE] if self.llm else [])]

@@ -112,8 +112,7 @@ class Recorder:
         self.keep_files(*texts)
 
     def copy_files(self, paths: Sequence[Path]) -> None:
-        """One that lies in the folder already is the user's own, and the next conversion there must not remove it."""
-        for path in (path for path in paths if path.parent.resolve() != self.out.resolve()):
+        for path in paths:
             shutil.copyfile(path, self.out / path.name)
             self.keep_files(path.name)
 

@@ -17,10 +17,13 @@ if TYPE_CHECKING:
 class Target:
     name: str
     description: str
-    artifacts: tuple[str, ...]
     verified_on: str
     options: type[Options]
     compiler_class: str  # As "module:name", imported on first use. It is called with the options.
+
+    @property
+    def artifacts(self) -> list[str]:
+        return self.options().artifact_names()
 
     def parse_options(self, given: Mapping[str, Any]) -> Options:
         return parse_options(self.options, given)

@@ -115,3 +115,34 @@ def test_listening_beyond_loopback_needs_keys_or_a_flag(tmp_path):
     keys(tmp_path, "revoke", "only")
     with Server(tmp_path, "--workers", 0) as server:
         assert_problem(server.http.get("/v1/jobs"), 401, "unauthorized")
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"Host": "rebound.example"}, "foreign_host"),
+        ({"Host": "localhost.example:8000", "Origin": "http://localhost.example:8000"}, "foreign_host"),
+        ({"Host": "["}, "foreign_host"),
+        ({"Origin": "https://elsewhere.example"}, "foreign_origin"),
+        ({"Origin": "http://127.0.0.1:1"}, "foreign_origin"),
+        ({"Origin": "null"}, "foreign_origin"),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "image"}, "foreign_origin"),
+    ],
+)
+def test_without_keys_other_websites_are_refused(server, example, headers, code):
+    assert_problem(server.post(example, "tosa", headers=headers), 403, code)
+    assert_problem(server.http.get("/metrics", headers=headers), 403, code)
+
+
+def test_a_listed_host_and_a_service_with_keys_take_any_name(tmp_path, guarded):
+    with Server(tmp_path, "--workers", 0, allowed_hosts="*.team.example") as api:
+        for headers in (
+            {"Host": "localhost:9000", "Origin": "http://localhost:9000"},
+            {"Host": "[::1]:9000"},
+            {"Host": "Models.Team.Example"},
+            {"Origin": "https://models.team.example"},
+            {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"},
+        ):
+            assert api.http.get("/v1/jobs", headers=headers).status_code == 200, headers
+        ann = Client(api.url, keys(tmp_path, "create", "ann").stdout.strip())
+        assert ann.http.get("/v1/jobs", headers={"Host": "any.example"}).status_code == 200

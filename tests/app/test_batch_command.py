@@ -51,7 +51,11 @@ def test_a_manifest_is_run_resumed_and_summed_up(project):
             assert (len(api.get("/v1/batches")["batches"]), api.metric("lowerdeck_jobs_ended_total")) == (1, 6)
             assert api.metric("lowerdeck_http_request_seconds_count", route="create_model") == 3
 
-            (out / "models_split_model.onnx/tosa/quick/model.tosa").write_bytes(b"damaged")
+            (edited := out / "models_split_model.onnx/tosa/quick/model.tosa").write_bytes(b"edited")
+            done = lowerdeck(*command)
+            assert (done.returncode, str(edited) in done.stderr, edited.read_bytes()) == (2, True, b"edited")
+            assert len(api.get("/v1/batches")["batches"]) == 1
+            edited.unlink()
             assert lowerdeck(*command).returncode == 1
             assert api.metric("lowerdeck_cache_hits_total") == 6
     assert (out / "models_split_model.onnx/tosa/quick/model.tosa").read_bytes()[4:8] == b"TOSA"

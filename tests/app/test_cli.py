@@ -44,14 +44,15 @@ def test_convert_then_run(tmp_path, where):
     assert (done.returncode, "do not fit int32" in done.stderr) == (2, True)
 
 
-def test_a_refusal_exits_1_and_removes_the_last_artifact(tmp_path, example, where):
+def test_a_refusal_exits_1_and_keeps_the_last_bundle(tmp_path, example, where):
     assert lowerdeck("convert", example, "--target", "tosa", "--out", tmp_path, "--no-verify", *where).returncode == 0
     assert report_in(tmp_path)["verification"]["status"] == "skipped"
     (tmp_path / "empty.onnx").touch()
     done = lowerdeck("convert", tmp_path / "empty.onnx", "--target", "tosa", "--out", tmp_path, *where)
     assert (done.returncode, "empty_file" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
-    assert report_in(tmp_path)["status"] == "failed"
-    assert not (tmp_path / "model.tosa").exists()
+    assert str(tmp_path / "failed/report.json") in done.stdout
+    assert (report_in(tmp_path)["status"], report_in(tmp_path / "failed")["status"]) == ("succeeded", "failed")
+    assert lowerdeck("verify", example, tmp_path).returncode == 0
 
 
 def test_a_mismatch_exits_3_and_keeps_the_artifacts(tmp_path, example, where):

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 import converters
 from tests.support.models import floats
-from tests.support.servers import assert_problem
+from tests.support.servers import Server, assert_problem, until
 from workers import references
 from workers.settings import Settings
-from workers.store import cache
+from workers.store import Store, cache
 from workers.store.tables import Job
 
 
@@ -44,16 +45,38 @@ def test_the_reference_runs_once_for_a_model_and_its_inputs(server, example, tmp
 
 
 def test_kept_references_are_an_owners_and_are_forgotten(tmp_path, monkeypatch):
-    settings = Settings(data_dir=tmp_path)
-    prefixes = [references.references_of(settings, Job(owner=x, model_sha256="0", use_cache=True)) for x in "ab"]
-    assert prefixes[0] != prefixes[1]
+    store = Store(settings := Settings(data_dir=tmp_path))
+    prefixes = [
+        references.references_of(settings, Job(id="j", owner=x, model_sha256="0", use_cache=True)) for x in "ab"
+    ]
+    assert prefixes[0].parent != prefixes[1].parent
     monkeypatch.setattr(references, "_MOST_BYTES", 25)
+    monkeypatch.setattr(store.jobs, "existing", set)
     for ages, kept in (([10, 3700], ["10"]), ([20, 30], ["10", "20"])):
         for age in ages:
             (path := prefixes[0].with_name(str(age))).write_bytes(bytes(10))
             os.utime(path, (time.time() - age,) * 2)
-        references.forget_old_references(settings)
+        references.forget_references(settings, store)
         assert sorted(x.name for x in path.parent.iterdir()) == kept
+
+
+@pytest.mark.slow
+def test_deleting_a_job_deletes_its_references_on_every_machine(tmp_path, example):
+    def jobs_with_references():
+        return {path.name.split(".")[1].split("-")[0] for path in tmp_path.glob("*/references/*/*")}
+
+    shared = {"database_url": f"sqlite:///{tmp_path}/jobs.sqlite", "blob_url": tmp_path / "blobs"}
+    np.savez(tmp_path / "in.npz", image=floats(1, 3, 16, 16))
+    with Server(tmp_path / "worker", targets="tosa", **shared) as beside_the_worker:
+        first, second = (
+            beside_the_worker.convert(example, "tosa", cache=True, inputs=x)["id"] for x in (None, tmp_path / "in.npz")
+        )
+        assert jobs_with_references() == {first, second}
+        beside_the_worker.http.delete(f"/v1/jobs/{first}").raise_for_status()
+        assert jobs_with_references() == {second}
+        with Server(tmp_path / "api", "--workers", 0, **shared) as elsewhere:
+            elsewhere.http.delete(f"/v1/jobs/{second}").raise_for_status()
+        until(lambda: not jobs_with_references())
 
 
 def test_twins_in_the_queue_run_once_and_a_cancelled_job_is_no_answer(server, example, slow_model):

@@ -146,9 +146,8 @@ class Client:
         return self.http.post("/v1/batches", params={"wait": wait}, json=request)
 
     def answer_to_unfinished_upload(self, framing, body):
-        head = (
-            f"POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n{framing}\r\n\r\n"
-        )
+        form = "Content-Type: multipart/form-data; boundary=b"
+        head = f"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n{form}\r\n{framing}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.http.base_url.port), timeout=10) as connection:
             connection.sendall(head.encode() + body)
             answer = b""

@@ -1,6 +1,7 @@
 """What a job's process can reach. Everything that is tried here is a file or a socket that the test has made."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from app.cli import main
-from tests.support.servers import Server
-from workers import confinement
+from tests.support.checks import ALL_TARGETS, assert_job_verified
+from tests.support.servers import Client, Process, Server, lowerdeck, until
+from workers.confinement import files, system_calls
 from workers.job_files import prepare
 from workers.settings import Settings
 from workers.store import Store
@@ -20,7 +22,7 @@ from workers.store.submission import NewJob
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import json, socket, sys
+import fcntl, json, os, resource, signal, socket, subprocess, sys, threading
 from pathlib import Path
 from workers.confinement import confine
 from workers.request import Request
@@ -37,26 +39,52 @@ print(json.dumps(allowed))
 """
 
 
+# Landlock enforces only what its caller asks for, so a newer kernel behaves as one with an older ABI.
+WITH_ABI = """
+import py_landlock.landlock, workers.confinement.files
+py_landlock.landlock.get_abi_version = workers.confinement.files.get_abi_version = lambda: {}
+"""
+ABIS = [*range(2, min(files.landlock_abi(), 6)), files.landlock_abi()]
+
+
+def with_abi(abi, folder):
+    """The environment of a server whose processes all see that ABI."""
+    (folder / "site").mkdir()
+    (folder / "site/sitecustomize.py").write_text(WITH_ABI.format(abi))
+    return {"PYTHONPATH": str(folder / "site")}
+
+
 def request_of(settings, store, owner):
     with store.blobs.storing([model := NewBlob.of(f"the model of {owner}")]):
         store.submission.add_job(NewJob(owner, "tosa", {}, "m", model.sha256, use_cache=True))
     return prepare(settings, store.blobs.backend, store.leases.claim_next(["tosa"], 30))
 
 
-def test_a_job_reaches_its_own_files_and_nothing_else(tmp_path, monkeypatch):
+@pytest.mark.parametrize("abi", ABIS)
+def test_a_job_reaches_its_own_files_and_nothing_else(tmp_path, monkeypatch, abi):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     store = Store(settings := Settings(data_dir=tmp_path / "data"))
     ours, theirs = request_of(settings, store, "ann"), request_of(settings, store, "bob")
     (private := tmp_path / "notes.txt").write_text("of the worker's user")
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(socket.AF_UNIX) as local:
+    before = private.stat()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.socket(socket.AF_UNIX) as local,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox,
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker,
+    ):
         monkeypatch.chdir(tmp_path)
         local.bind("local.sock")
         local.listen()
+        mailbox.bind("mailbox.sock")
         may = [
             f"Path({str(ours.model)!r}).read_bytes()",
             f"Path({str(ours.out)!r}).mkdir()",
             f"Path({str(ours.references)!r}).write_text('')",
             "import numpy.fft",
+            "(own := subprocess.Popen(['sleep', '60'])).kill(); assert own.wait() == -signal.SIGKILL",
+            "signal.pthread_kill(threading.get_ident(), 0)",
+            f"os.chmod({str(private)!r}, 0); os.utime({str(private)!r}, (0, 0))",  # They do nothing.
         ]
         unreadable = theirs.model, theirs.model.resolve(), private, settings.data_dir / "jobs.sqlite"
         unlistable = settings.data_dir, theirs.references.parent, theirs.tool_cache
@@ -68,9 +96,20 @@ def test_a_job_reaches_its_own_files_and_nothing_else(tmp_path, monkeypatch):
             f"socket.create_connection({listener.getsockname()})",
             "socket.socket(type=socket.SOCK_DGRAM)",
             "socket.socket(socket.AF_UNIX).connect('local.sock')",
+            "socket.socketpair(type=socket.SOCK_DGRAM)[0].sendto(b'.', 'mailbox.sock')",
+            f"os.truncate({str(private)!r}, 0)",
+            f"os.open({str(ours.model)!r}, os.O_RDONLY | os.O_TRUNC)",
+            f"os.open({str(private)!r}, os.O_ACCMODE | os.O_TRUNC)",
+            f"os.chown({str(private)!r}, os.getuid(), os.getgid())",
+            f"os.kill({worker.pid}, 0)",
+            f"signal.pidfd_send_signal(os.pidfd_open({worker.pid}), 0)",
+            f"fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, {worker.pid})",
+            f"resource.prlimit({worker.pid}, resource.RLIMIT_CORE, (0, 0))",
+            "os.setsid()",
         ]
-        command = [sys.executable, "-P", "-c", PROGRAM, ours.model_dump_json(), *may, *may_not]
+        command = [sys.executable, "-P", "-c", WITH_ABI.format(abi) + PROGRAM, ours.model_dump_json(), *may, *may_not]
         assert json.loads(subprocess.check_output(command)) == may
+    assert (private.stat().st_mode, private.stat().st_mtime_ns) == (before.st_mode, before.st_mtime_ns)
 
 
 @pytest.mark.parametrize("is_confined", [True, False])
@@ -83,17 +122,39 @@ def test_a_worker_confines_its_jobs_unless_told_not_to(tmp_path, slow_model, is_
         assert {filters(x.pid) != filters(server.process.pid) for x in server.job_processes()} == {is_confined}
 
 
+@pytest.mark.parametrize("abi", {ABIS[0], ABIS[-1]})
+def test_every_engine_runs_in_confinement(tmp_path, example, abi):
+    with Server(tmp_path / "data", environment=with_abi(abi, tmp_path)) as server:
+        for target, options in [*((name, {}) for name in ALL_TARGETS), ("hexagon", {"backend": "qnn"})]:
+            assert_job_verified(server.convert(example, target, **options))
+
+
 @pytest.mark.parametrize(
-    ("target", "options"),
-    [("tosa", {}), ("stablehlo", {}), ("hexagon", {}), ("hexagon", {"backend": "qnn"}), ("adreno", {})],
+    ("abi", "has_seccomp", "words"),
+    [
+        (1, True, "this needs Landlock"),
+        (2, False, "truncate any file, signal the worker"),
+        (6, False, "use the network"),
+    ],
 )
-def test_every_engine_runs_in_confinement(server, example, target, options):
-    report = server.convert(example, target, **options)["report"]
-    assert report["verification"]["status"] == "passed", report["diagnostics"]
-
-
-def test_doctor_says_what_the_machine_lacks(monkeypatch, capsys):
+def test_doctor_says_what_the_machine_lacks(monkeypatch, capsys, abi, has_seccomp, words):
     monkeypatch.setattr("app.cli.doctor._ROUTES", [])
-    monkeypatch.setattr(confinement, "get_abi_version", lambda: 1)
+    monkeypatch.setattr(files, "get_abi_version", lambda: abi)
+    monkeypatch.setattr(system_calls, "has_seccomp", lambda: has_seccomp)
     assert main(["doctor"]) == 0
-    assert "this needs Landlock" in capsys.readouterr().out
+    assert words in capsys.readouterr().out
+
+
+def test_a_worker_with_gaps_serves_no_keys_unless_told_to(tmp_path, example):
+    data, old_kernel = tmp_path / "data", with_abi(1, tmp_path)
+    with Server(data, environment=old_kernel, targets="tosa") as server:
+        assert_job_verified(server.convert(example, "tosa"))
+        ann = Client(server.url, lowerdeck("keys", "create", "ann", "--data-dir", data).stdout.strip())
+        job_id = ann.submit(example, "tosa")
+        until(lambda: "Taking no more jobs" in server.log and server.http.get("/readyz").status_code == 503)
+        assert ann.job(job_id, wait=1)["status"] == "queued"
+        for command in (["worker"], ["serve", "--port", 0]):
+            done = lowerdeck(*command, "--data-dir", data, env=os.environ | old_kernel)
+            assert (done.returncode, "LOWERDECK_ALLOW_CONFINEMENT_GAPS" in done.stderr) == (2, True)
+        with Process("worker", data_dir=data, environment=old_kernel, targets="tosa", allow_confinement_gaps=True):
+            assert_job_verified(ann.job(job_id, wait=60))

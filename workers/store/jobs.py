@@ -1,7 +1,7 @@
 """Reading and deleting jobs. `submission` adds them, and `leases` runs them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -13,6 +13,8 @@ from workers.store.blobs import release_blobs
 from workers.store.database import Database, Lock
 from workers.store.paging import Position, named_like, newest_first
 from workers.store.tables import ACTIVE, IS_CONVERSION, Batch, DeviceCheck, Job, JobArtifact, Status
+
+_IDS_PER_QUERY = 500
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,14 @@ class Jobs:
         query = newest_first(theirs, Job.id, limit, after)
         with self._transaction() as session:
             return session.scalars(query if reports else query.options(defer(Job.report, raiseload=True))).all()
+
+    def existing(self, job_ids: Iterable[str]) -> set[str]:
+        """Returns those of the ids that a job has."""
+        ids, found = list(filter(is_id, job_ids)), set[str]()
+        for start in range(0, len(ids), _IDS_PER_QUERY):
+            with self._transaction() as session:
+                found.update(session.scalars(select(Job.id).where(Job.id.in_(ids[start : start + _IDS_PER_QUERY]))))
+        return found
 
     def artifacts(self, job_id: str) -> list[Artifact]:
         with self._transaction() as session:

@@ -48,8 +48,8 @@ def emulator() -> tuple[list[str], str]:
 
 def _command(runner: Path, folder: str, in_parts: bool) -> list[str]:
     # A download loses the permission to execute, which QEMU asks for.
-    shutil.copyfile(runner, program := Path(folder, "runner"))
-    program.chmod(0o700)
+    (program := Path(folder, "runner")).touch(0o700, exist_ok=False)
+    shutil.copyfile(runner, program)
     return [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
 
 

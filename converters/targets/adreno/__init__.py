@@ -5,24 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from converters.formats.artifacts import (
-    ADRENO_GUIDE,
-    BENCHMARK,
-    BUILD_FILE,
-    C_HEADER,
-    C_SOURCE,
-    OPENCL_KERNELS,
-    SAMPLE,
-    WEIGHTS,
-)
-from converters.formats.prefix import DEFAULT_PREFIX
-from converters.options import Options
+from converters.formats.artifacts import ADRENO_GUIDE, OPENCL_KERNELS
 from converters.targets.adreno.devices import DeviceName
-from converters.targets.c_options import Prefix
+from converters.targets.c_options import COptions
 from converters.targets.target import Target
 
 
-class AdrenoOptions(Options):
+class AdrenoOptions(COptions):
     device: DeviceName = Field("7xx", description="The Adreno series whose limits the kernels keep to.")
     precision: Literal["fp32", "fp16"] = Field(
         "fp32", description="How floats are stored on the device. Arithmetic, inputs and outputs stay as they are."
@@ -33,7 +22,9 @@ class AdrenoOptions(Options):
     storage: Literal["image", "buffer"] = Field(
         "image", description="Images go through the texture cache. A tensor too large for one is a buffer anyway."
     )
-    prefix: Prefix = DEFAULT_PREFIX
+
+    def artifact_names(self) -> list[str]:
+        return [OPENCL_KERNELS, *super().artifact_names(), ADRENO_GUIDE]
 
     @model_validator(mode="before")
     @classmethod
@@ -45,16 +36,6 @@ class AdrenoOptions(Options):
 ADRENO = Target(
     name="adreno",
     description="OpenCL C 1.2 kernels for Qualcomm's Adreno GPUs, with host code for a CMake project.",
-    artifacts=(
-        OPENCL_KERNELS,
-        C_SOURCE,
-        C_HEADER,
-        WEIGHTS,
-        BUILD_FILE,
-        BENCHMARK,
-        SAMPLE,
-        ADRENO_GUIDE,
-    ),
     verified_on="any OpenCL device; PoCL where there is no GPU",
     options=AdrenoOptions,
     compiler_class="converters.targets.adreno.compiler:AdrenoCompiler",

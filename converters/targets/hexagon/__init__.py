@@ -6,10 +6,6 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from converters.formats.artifacts import (
-    BENCHMARK,
-    BUILD_FILE,
-    C_HEADER,
-    C_SOURCE,
     HEXAGON_GUIDE,
     HEXAGON_HOST_HEADER,
     HEXAGON_HOST_SOURCE,
@@ -17,17 +13,19 @@ from converters.formats.artifacts import (
     HEXAGON_RUNNER,
     HEXAGON_SKELETON,
     HEXAGON_SKELETON_SOURCE,
-    SAMPLE,
-    WEIGHTS,
+    QNN_CONTEXT,
+    QNN_CONTEXT_MODEL,
+    QNN_GUIDE,
+    QNN_MODEL,
 )
-from converters.formats.prefix import DEFAULT_PREFIX
-from converters.options import CANONICALIZE_QNN, Options, suggestion
-from converters.targets.c_options import Prefix
+from converters.formats.prefix import DEFAULT_PREFIX, prefixed_prose
+from converters.options import CANONICALIZE_QNN, suggestion
+from converters.targets.c_options import COptions
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
 
 
-class HexagonOptions(Options):
+class HexagonOptions(COptions):
     canonicalize_qnn: bool = Field(False, description=CANONICALIZE_QNN)
     backend: Literal["c", "qnn"] = Field(
         "c",
@@ -39,13 +37,19 @@ class HexagonOptions(Options):
     )
     soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, the chip by Qualcomm's number for it.")
-    prefix: Prefix = DEFAULT_PREFIX
     emulation_seconds: float = Field(
         60,
         ge=0,
         allow_inf_nan=False,
         description="A model estimated to take longer than this under the emulator is verified on its host build.",
     )
+
+    def artifact_names(self) -> list[str]:
+        if self.backend == "qnn":
+            return [QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT, QNN_GUIDE]
+        for_the_dsp = HEXAGON_LIBRARY, HEXAGON_RUNNER, prefixed_prose(HEXAGON_SKELETON, self.prefix)
+        for_an_app = HEXAGON_SKELETON_SOURCE, HEXAGON_HOST_SOURCE, HEXAGON_HOST_HEADER, HEXAGON_GUIDE
+        return [*super().artifact_names(), *for_the_dsp, *for_an_app]
 
     @model_validator(mode="before")
     @classmethod
@@ -99,21 +103,6 @@ class HexagonOptions(Options):
 HEXAGON = Target(
     name="hexagon",
     description="C with HVX kernels for Qualcomm's Hexagon DSPs, or with backend=qnn, an HTP context binary.",
-    artifacts=(
-        C_SOURCE,
-        C_HEADER,
-        WEIGHTS,
-        HEXAGON_LIBRARY,
-        HEXAGON_RUNNER,
-        HEXAGON_GUIDE,
-        HEXAGON_SKELETON,
-        HEXAGON_SKELETON_SOURCE,
-        HEXAGON_HOST_SOURCE,
-        HEXAGON_HOST_HEADER,
-        BUILD_FILE,
-        BENCHMARK,
-        SAMPLE,
-    ),
     verified_on="qemu-hexagon, or with backend=qnn, Qualcomm's HTP emulation",
     options=HexagonOptions,
     compiler_class="converters.targets.hexagon.compiler:compiler_for",

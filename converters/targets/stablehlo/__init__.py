@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT
+from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT, WEIGHTS, WEIGHTS_INDEX
 from converters.options import Options
 from converters.targets.target import Target
 
@@ -21,6 +21,9 @@ class StablehloOptions(Options):
     dynamic: bool = Field(False, description="Keep the dimensions that no option binds open, for an ONNX source.")
     for_iree: bool = Field(False, description="With `dynamic`: use only the dynamic ops that IREE compiles.")
 
+    def artifact_names(self) -> list[str]:
+        return [STABLEHLO_PORTABLE, STABLEHLO_TEXT, *([WEIGHTS, WEIGHTS_INDEX] if self.llm else [])]
+
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:
         if self.dynamic and self.quantized_types:
@@ -35,7 +38,6 @@ class StablehloOptions(Options):
 STABLEHLO = Target(
     name="stablehlo",
     description="StableHLO, for XLA, IREE and other OpenXLA consumers.",
-    artifacts=(STABLEHLO_PORTABLE, STABLEHLO_TEXT),
     verified_on="XLA on the CPU",
     options=StablehloOptions,
     compiler_class="converters.targets.stablehlo.compiler:StablehloCompiler",

@@ -14,6 +14,9 @@ class TosaOptions(Options):
         "auto", description="`int` gives an integer-only PRO-INT module or refuses, and implies quantized_io."
     )
 
+    def artifact_names(self) -> list[str]:
+        return [TOSA_FLATBUFFER, TOSA_TEXT]
+
     @model_validator(mode="after")
     def _has_no_state(self) -> Self:
         if self.llm:
@@ -26,7 +29,6 @@ class TosaOptions(Options):
 TOSA = Target(
     name="tosa",
     description="TOSA 1.0, for Arm's Vela, IREE and other TOSA consumers.",
-    artifacts=(TOSA_FLATBUFFER, TOSA_TEXT),
     verified_on="Arm's validator and reference model",
     options=TosaOptions,
     compiler_class="converters.targets.tosa.compiler:TosaCompiler",

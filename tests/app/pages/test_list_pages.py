@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.pages import button, expect_heading, field, look
-from tests.support.servers import Process, Server, free_port, lowerdeck
+from tests.support.servers import Client, Process, Server, free_port, lowerdeck
 
 pytestmark = pytest.mark.slow
 
@@ -157,3 +157,18 @@ def test_the_support_table_has_every_source_and_says_what_is_refused(page, serve
     field(page, "Search").fill("nbits")
     page.reload()
     expect(rows(page)).to_contain_text("com.microsoft.MatMulNBits")
+
+
+def test_signing_out_holds_for_every_tab(browser, api, tmp_path, example):
+    key = lowerdeck("keys", "create", "ann", "--data-dir", tmp_path).stdout.strip()
+    Client(api.url, key).submit(example, "tosa")
+    with browser.new_context() as context:
+        first, second = context.new_page(), context.new_page()
+        for tab in (first, second):
+            tab.goto(f"{api.url}/#/jobs")
+        field(first, "API key").fill(key)
+        button(first, "Sign in").click()
+        expect(rows(second)).to_have_count(1)
+        button(first, "Sign out").click()
+        expect_heading(second, "Sign in")
+        expect(button(second, "Delete")).to_have_count(0)

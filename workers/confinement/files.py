@@ -1,12 +1,7 @@
-"""Confines a job's process to its own files and the tools, with no network. It runs code made from an upload.
+"""The Landlock rules: which files a job may read, and which it may change."""
 
-Landlock guards files, and processes outside the job. It knows only TCP, so a seccomp filter guards sockets.
-"""
-
-import errno
 import os
 import site
-import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,11 +11,6 @@ from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
 import converters
 from converters.engines.mesa import MESA_FOLDER
 from workers.request import Confinement
-
-try:
-    import pyseccomp
-except RuntimeError:  # The system has no libseccomp.
-    pyseccomp = None
 
 _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/share"),
@@ -35,28 +25,14 @@ _CHANGE = AccessFs.WRITE_FILE | AccessFs.TRUNCATE
 # No symbolic links: the worker would follow one when it stores the results.
 _MAKE = AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR | AccessFs.REFER
 _OF_A_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE | _CHANGE | AccessFs.IOCTL_DEV
-_LEAST_ABI = 2  # Under the first, compilers can't move a file to another folder.
 
 
-def _has_landlock() -> bool:
+def landlock_abi() -> int:
+    """Returns 0 if the kernel has no Landlock."""
     try:
-        return get_abi_version() >= _LEAST_ABI
+        return get_abi_version()
     except LandlockError:
-        return False
-
-
-def _has_seccomp() -> bool:
-    return pyseccomp is not None and "\nSeccomp:" in Path("/proc/self/status").read_text()
-
-
-def gaps() -> list[str]:
-    """What this machine can't keep a job from, and what it lacks."""
-    found = []
-    if not _has_landlock():
-        found.append("Jobs can read all that the worker's user can: this needs Landlock, of Linux 5.19 or later.")
-    if not _has_seccomp():
-        found.append("Jobs can use the network: this needs seccomp in the kernel, and the library libseccomp.")
-    return found
+        return 0
 
 
 def _tools() -> Iterator[Path]:
@@ -69,7 +45,7 @@ def _tools() -> Iterator[Path]:
     yield from (path for path in map(Path, listed) if path.is_absolute() and path != project)
 
 
-def _confine_files(confinement: Confinement) -> None:
+def confine_files(confinement: Confinement) -> None:
     rules = Landlock(strict=False)
 
     def allow(path: Path, access: AccessFs) -> None:
@@ -87,20 +63,3 @@ def _confine_files(confinement: Confinement) -> None:
     for path in confinement.writable:
         allow(path, _READ | _CHANGE | _MAKE)
     rules.apply()
-
-
-def _confine_sockets() -> None:
-    """NVIDIA's driver must be able to make a Unix socket, but it need not connect."""
-    rules, refuse = pyseccomp.SyscallFilter(pyseccomp.ALLOW), pyseccomp.ERRNO(errno.EACCES)
-    rules.add_rule(refuse, "socket", pyseccomp.Arg(0, pyseccomp.NE, socket.AF_UNIX))
-    for call in ("connect", "io_uring_setup"):  # io_uring has sockets of its own.
-        rules.add_rule(refuse, call)
-    rules.load()
-
-
-def confine(confinement: Confinement) -> None:
-    """As far as the machine can. It holds for this thread and all that it starts, so call it before any other."""
-    if _has_seccomp():
-        _confine_sockets()
-    if _has_landlock():
-        _confine_files(confinement)

@@ -1,0 +1,1 @@
+"""Puts results into users' folders without losing anything that is there. Every command writes through this."""

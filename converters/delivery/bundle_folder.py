@@ -1,0 +1,74 @@
+"""The folder that a conversion delivers into."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from converters.delivery.output_folder import Digests, FileConflict, OutputFolder
+from converters.diagnostics import Code, ConversionError
+from converters.formats.artifacts import IR_LISTINGS, NODES, QUANTIZED_MODEL
+from converters.formats.tokenizer import TOKENIZER_FILES, tokenizer_files
+from converters.report import REPORT_NAME, Artifact, Report, inside
+from converters.targets import find_target
+
+FAILED = "failed"  # The subfolder for a failed run's files, when the folder itself holds a better bundle.
+
+
+def _worth(report: Report) -> int:
+    """A bundle that succeeded ranks above one that could not be verified, and that above any other failure."""
+    if report.status == "succeeded":
+        return 2
+    return int({found.code for found in report.errors} == {Code.NOT_VERIFIED})
+
+
+class BundleFolder(OutputFolder):
+    def __init__(self, path: Path, model: Path | None = None, inputs: Path | None = None) -> None:
+        super().__init__(path, "bundle", filter(None, (model, inputs)))
+        self._model = model
+
+    def files_without_a_ledger(self) -> Digests:
+        """In an unpacked bundle.zip, the report lists our files. A tokenizer among them may be the source's own."""
+        report = self._stored_report()
+        if report is None:
+            return {}
+        listed = {x.name: x.sha256 for x in report.artifacts if x.name not in TOKENIZER_FILES}
+        return listed | {REPORT_NAME: self.digest_of(REPORT_NAME) or ""}
+
+    def _stored_report(self) -> Report | None:
+        with suppress(OSError, ValueError):
+            report = Report.load(self.path)
+            is_ours = {"format_version", "converter_version", "artifacts"} <= report.model_fields_set
+            if is_ours and all(inside(self.path, artifact.name) for artifact in report.artifacts):
+                return report
+        return None
+
+    def require_room_for(self, target: str, options: Mapping[str, Any], *further: str) -> None:
+        """Raises FileConflict if a file is in the way of the bundle that these options would make."""
+        names, copies = [REPORT_NAME, NODES, IR_LISTINGS, *further], {}
+        with suppress(ConversionError):  # The conversion itself reports a wrong target or option.
+            parsed = find_target(target).parse_options(options)
+            names += [*parsed.artifact_names(), *([QUANTIZED_MODEL] if parsed.quantize else [])]
+            if parsed.llm and self._model and self._model.suffix.lower() == ".onnx":
+                copies = {x.name: Artifact.of(x.parent, x.name).sha256 for x in tokenizer_files(self._model.parent)}
+        self.require_free(names, copies)
+
+    def deliver(self, build: Callable[[Path], Report]) -> tuple[Report, Path]:
+        """Has `build` fill a staging folder, and swaps that in. Returns its report, and the folder that has it."""
+        with self.staging() as staging:
+            (report := build(staging)).save(staging)
+            staged = {x.name: x.sha256 for x in (*report.artifacts, Artifact.of(staging, REPORT_NAME))}
+            with self.locked():
+                earlier = self._stored_report()
+                if earlier is None or _worth(report) >= _worth(earlier):
+                    try:
+                        self.swap_in(staging, staged)
+                        return report, self.path
+                    except FileConflict:
+                        if report.status == "succeeded":
+                            raise
+                self.swap_in(staging, staged, FAILED)
+                return report, self.path / FAILED
+
+    def holds(self, report: Report) -> bool:
+        return self._stored_report() == report and all(self.digest_of(x.name) == x.sha256 for x in report.artifacts)
