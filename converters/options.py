@@ -100,6 +100,9 @@ class Options(BaseModel):
     diagnose_seconds: float = Field(
         300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no reproducer."
     )
+    repro_data: Literal["seeded", "own"] = Field(
+        "seeded", description="`own` lets a reproducer hold your weights and inputs, if seeded ones hide the fault."
+    )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
     quantized_io: bool = Field(
         False,
@@ -123,6 +126,10 @@ class Options(BaseModel):
         None, description="With `quantize`: how ranges are chosen; `mse` is least error. By default the best is taken."
     )
     bias_correction: bool = Field(True, description="With `quantize`: offset the mean error of rounded weights.")
+
+    @property
+    def delivers_own_sample(self) -> bool:
+        return False
 
     def artifact_names(self) -> list[str]:
         """Returns the files that the target writes with these options."""

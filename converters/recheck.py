@@ -1,5 +1,7 @@
 """Checks an existing bundle against a model. It only reads the bundle's folder."""
 
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 from converters.conversion.opening import Samples, conversion_of, open_model, open_quantized, samples_in
 from converters.conversion.recording import recording
 from converters.conversion.steps import Conversion
-from converters.diagnostics import Code, ConversionError, error, first_few, warning
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
 from converters.engines.bundle import Bundle
 from converters.engines.devices.connection import connection_to
 from converters.engines.devices.engine import DeviceEngine
@@ -20,7 +22,9 @@ from converters.targets import find_target
 from converters.targets.bundles import open_bundle, read_report
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Progress, Recorder
+from converters.verify.findings import not_verified
 
+_CODE_OR_WEIGHTS = re.compile(r"^(model|host|skeleton|kernels|weights|lib|runner)(?!\.quantized)")
 _OTHER_MODEL = "Give the model that the bundle was converted from."
 
 
@@ -37,7 +41,7 @@ def recheck(
     with recording(report, out, progress) as recorder:
         stored, bundle = read_report(folder), open_bundle(folder)
         report.target, report.options = stored.target, stored.options
-        _look_for_changes(folder, stored, report)
+        changed = _changed_files(folder, stored, report)
         options = find_target(stored.target).stored_options(stored.options)
         made_by = stored.converter_build or "an earlier release"
         if device:  # It may round otherwise than the engine here, so a fresh conversion says nothing of its bits.
@@ -50,7 +54,10 @@ def recheck(
             _require_same_interface(report, bundle)
             report.inputs, report.outputs = stored.inputs, stored.outputs
             with recorder.stage("verify"):
-                conversion.check(bundle, made_by=made_by)
+                verdict = conversion.check(bundle, made_by=made_by)
+                known = len(verdict.diagnostics)
+                verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in bundle.engine.files])))
+                report.diagnostics += verdict.diagnostics[known:]
         recorder.stop_on_errors()
     return report
 
@@ -66,8 +73,18 @@ def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: st
     return replace(bundle, engine=DeviceEngine(connection_to(device), benchmark, bundle.engine.half_precision))
 
 
-def _look_for_changes(folder: Path, stored: Report, report: Report) -> None:
-    """An engine runs only some of a bundle's files, so its verdict says nothing of changes to the others."""
+def _gaps(path: Path, folder: Path, stored: Report, unchecked: Sequence[str]) -> Iterator[Diagnostic]:
+    """`unchecked` are the files that changed and that the engine does not read."""
+    if edited := [name for name in unchecked if _CODE_OR_WEIGHTS.search(name) and (folder / name).exists()]:
+        reason = f"{first_few(edited)} changed since the conversion, and this engine does not run that"
+        yield not_verified(reason, "Convert the model again, or check host code with --device.")
+    is_untraced = stored.options.get("quantize") and not stored.quantized_from
+    if is_untraced and Artifact.of(path.parent, path.name).sha256 != Artifact.of(folder, QUANTIZED_MODEL).sha256:
+        reason = "the bundle does not record which model it was quantized from"
+        yield not_verified(reason, f"Convert the model again, or give the bundle's {QUANTIZED_MODEL} as the model.")
+
+
+def _changed_files(folder: Path, stored: Report, report: Report) -> list[str]:
     changed = [
         artifact.name
         for artifact in stored.artifacts
@@ -79,13 +96,14 @@ def _look_for_changes(folder: Path, stored: Report, report: Report) -> None:
         report.diagnostics.append(
             warning(Code.BUNDLE_CHANGED, message, "Only the files that the engine runs are checked.")
         )
+    return changed
 
 
 def _read(
     path: Path, folder: Path, stored: Report, options: Options, inputs: Samples, recorder: Recorder
 ) -> Conversion:
     if options.quantize:
-        _require_origin(path, folder, stored, recorder.report)
+        _require_origin(path, folder, stored)
     source, arrays = open_model(path, options, inputs)
     if options.quantize:
         source, options = open_quantized(folder, options)
@@ -111,19 +129,13 @@ def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
     return {info.name: info.shape for info in own if not (info.symbolic_shape or info.padded_shape)}
 
 
-def _require_origin(path: Path, folder: Path, stored: Report, report: Report) -> None:
+def _require_origin(path: Path, folder: Path, stored: Report) -> None:
     """A bundle that `quantize` made is compared with the quantized model in it, so that must stem from this model."""
     digest = Artifact.of(path.parent, path.name).sha256
     if digest == stored.quantized_from or digest == Artifact.of(folder, QUANTIZED_MODEL).sha256:
         return
     if stored.quantized_from:
         raise _other_model("The bundle was quantized from another file.")
-    message = (
-        f"The bundle doesn't record what it was quantized from, so it is compared only with its {QUANTIZED_MODEL}."
-    )
-    report.diagnostics.append(
-        warning(Code.VERIFICATION_INCONCLUSIVE, message, "Convert it again to tie it to the model.")
-    )
 
 
 def _require_same_interface(report: Report, bundle: Bundle) -> None:

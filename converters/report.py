@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import Code, Diagnostic
 from converters.version import __version__
 
 REPORT_NAME = "report.json"
@@ -81,6 +81,7 @@ class LanguageModel(BaseModel):
 
 class Tolerance(BaseModel):
     relative: float
+    absolute: float = Field(0, description="An error that any element may have.")
     near_zero: Literal["quartile", "peak"] = Field(
         "quartile", description="Which magnitude of an output its errors near zero are measured against."
     )
@@ -132,13 +133,14 @@ class DeviceRun(BaseModel):
 
 
 class Verification(BaseModel):
-    status: Literal["passed", "failed", "skipped", "unavailable"] = "skipped"
+    status: Literal["passed", "failed", "skipped", "unavailable", "inconclusive"] = "skipped"
     engine: str | None = Field(None, description="What ran the artifact.")
     reference: str | None = Field(None, description="What ran the source.")
     reference_reused: bool = Field(False, description="Its results were kept from a job with this model and inputs.")
     seconds: dict[str, float] = Field({}, description="For each part of the check. Some overlap.")
     inputs: Literal["given", "seeded"] | None = None
     samples: int = Field(0, description="How many were compared.")
+    added_samples: int = Field(0, description="Of those, the seeded ones that ran what the given ones did not.")
     prompt_tokens: int = Field(0, description="With `llm`: how many were given, in all prompts.")
     decoded_tokens: int = Field(0, description="With `llm`: how many followed them, each with its logits compared.")
     layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
@@ -174,6 +176,7 @@ class Repro(BaseModel):
     model: str = Field("repro.onnx", description="The artifact, which has the format of the source.")
     nodes: list[str]
     options: dict[str, Any] = Field(description="Those with which it fails.")
+    data: Literal["seeded", "own"] = Field("own", description="Whose weights and inputs it holds.")
 
 
 class QuantizedOp(BaseModel):
@@ -249,6 +252,15 @@ class MesaFigures(BaseModel):
     multiply_adds_per_slot: float | None = Field(description="In the innermost loop of a product.")
 
 
+class Extent(BaseModel):
+    """A run of bytes in the workspace, or in an output."""
+
+    output: int | None = Field(description="The output's number, or null for the workspace.")
+    offset: int
+    bytes: int
+    holds_floats: bool
+
+
 class Kernel(BaseModel):
     """One step of generated code."""
 
@@ -260,6 +272,8 @@ class Kernel(BaseModel):
     entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
     multiply_adds: int
     packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+    packets_are_estimated: bool = Field(False, description="Whether only a part of the step ran under the emulator.")
+    writes: list[Extent] | None = Field(None, description="On Hexagon, the memory that it writes.")
     packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
     bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
     function: str | None = Field(None, description="Its kernel in kernels.cl, which equal steps share.")
@@ -328,6 +342,7 @@ class Report(BaseModel):
     padding: Padding | None = None
     seed: str | None = Field(None, description="The input that the random operators draw from.")
     language: LanguageModel | None = None
+    overflow_guards: list[str] = Field([], description="The nodes that the artifact tests for overflow of 32 bits.")
     extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
     verification: Verification = Verification()
     first_wrong: FirstWrong | None = None
@@ -347,6 +362,11 @@ class Report(BaseModel):
     @property
     def errors(self) -> list[Diagnostic]:
         return [diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "error"]
+
+    @property
+    def is_unverified(self) -> bool:
+        """Whether the only thing wrong with the bundle is that it could not be verified."""
+        return {found.code for found in self.errors} == {Code.NOT_VERIFIED}
 
     def fail(self, *diagnostics: Diagnostic) -> Self:
         self.status = "failed"

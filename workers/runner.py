@@ -102,7 +102,7 @@ class Runner:
             return "was interrupted"
         if _ran_out_of_room(report):
             raise OSError(errno.ENOSPC, _DISK_FULL)
-        if report.status == "failed" or report.verification.status == "unavailable":
+        if report.status == "failed":
             check_room(folder, self.settings.min_free_mb)  # Tools blame all sorts of things for a full disk.
         ended = self._patiently(lambda: publish(self.store, job, report, request.out))
         return report.status if ended else "was interrupted"
@@ -127,7 +127,7 @@ class Runner:
 
 
 def _ran_out_of_room(report: Report) -> bool:
-    machine = Code.INTERNAL_ERROR, Code.CONVERTER_CRASHED, Code.ARTIFACT_REJECTED, Code.VERIFICATION_UNAVAILABLE
+    machine = Code.INTERNAL_ERROR, Code.CONVERTER_CRASHED, Code.ARTIFACT_REJECTED, Code.NOT_VERIFIED
     return any(found.code in machine and _DISK_FULL in found.message for found in report.diagnostics)
 
 

@@ -17,6 +17,7 @@ class Exit(IntEnum):
     USAGE = 2
     MISMATCH = 3
     INTERNAL = 4
+    NOT_VERIFIED = 5
 
 
 class UsageError(Exception):
@@ -66,7 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser(
         "convert",
         help="convert a model, here or on a server",
-        epilog="exit status: 0 converted, 1 refused, 2 wrong usage, 3 mismatch, 4 internal or server error",
+        epilog="exit status: 0 converted, 1 refused, 2 wrong usage, 3 mismatch, 4 internal or server error, "
+        "5 converted but not verified",
     )
     convert.add_argument("model", type=Path, metavar="MODEL")
     convert.add_argument("--target", required=True, help="`lowerdeck doctor` lists them")
@@ -112,7 +114,8 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser(
         "verify",
         help="check a converted model against its source; DIR stays as it is",
-        epilog="exit status: 0 not wrong, 1 refused, 2 wrong usage, 3 mismatch, 4 internal, device or server error",
+        epilog="exit status: 0 passed, 1 refused, 2 wrong usage, 3 mismatch, 4 internal, device or server error, "
+        "5 not verified",
     )
     verify.add_argument("model", type=Path, metavar="MODEL")
     verify.add_argument("folder", type=Path, metavar="DIR")

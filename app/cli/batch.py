@@ -5,7 +5,7 @@ from contextlib import closing
 from app.batch_request import options_for
 from app.cli import Exit, UsageError
 from app.cli.batch_summaries import junit_xml, markdown, tally, verdict
-from app.cli.common import exit_status, show_diagnostics
+from app.cli.common import exit_status, severity, show_diagnostics
 from app.cli.progress import showing_progress
 from app.client import batch
 from app.client.connection import FAILURES, Connection, explain
@@ -49,7 +49,7 @@ def main(arguments: Namespace) -> Exit:
         if errors := outcome.report.errors:
             print(printable(f"{outcome.folder}: {verdict(outcome.report)}: {errors[0].message}"), file=sys.stderr)
     print(f"{tally(outcomes)}\n  {out / _SUMMARY}\n  {out / _JUNIT}")
-    return max((exit_status(outcome.report) for outcome in outcomes), default=Exit.INTERNAL)
+    return exit_status(max((outcome.report for outcome in outcomes), key=severity)) if outcomes else Exit.INTERNAL
 
 
 def _check_options(manifest: Manifest, models: list[ListedModel]) -> None:

@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from app.cli import Exit
-from app.cli.common import exit_status, one_line
+from app.cli.common import exit_status, one_line, severity
 from app.client.batch import Outcome
 from app.text import printable
 from converters.diagnostics import by_cause
 from converters.report import Report
 
-_VERDICTS = {Exit.REFUSED: "refused", Exit.MISMATCH: "mismatch", Exit.INTERNAL: "error"}
+_VERDICTS = {
+    Exit.REFUSED: "refused",
+    Exit.MISMATCH: "mismatch",
+    Exit.INTERNAL: "error",
+    Exit.NOT_VERIFIED: "not verified",
+}
 _MOST_CAUSES = 5
 
 
 def verdict(report: Report) -> str:
-    return _VERDICTS.get(exit_status(report)) or (
-        "verified" if report.verification.status == "passed" else "unverified"
-    )
+    if report.status == "succeeded" and report.verification.status != "passed":
+        return "unverified"  # The user said verify=false.
+    return _VERDICTS.get(exit_status(report), "verified")
 
 
 def tally(outcomes: Sequence[Outcome]) -> str:
@@ -63,7 +68,7 @@ def _as_text(text: str) -> str:
 def markdown(name: str, outcomes: Sequence[Outcome]) -> str:
     lines = [f"# {_as_text(name)}", "", tally(outcomes) + ".", ""]
     lines += ["| Model | Target | Options | Result | Seconds | Causes |", "|---|---|---|---|---|---|"]
-    for outcome in sorted(outcomes, key=lambda outcome: -exit_status(outcome.report)):
+    for outcome in sorted(outcomes, key=lambda outcome: -severity(outcome.report)):
         errors = by_cause(outcome.report.errors)
         causes = [_as_text(one_line(group).partition("]: ")[2]) for group in errors[:_MOST_CAUSES]]
         if len(errors) > _MOST_CAUSES:

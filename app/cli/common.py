@@ -49,9 +49,16 @@ _NOT_THE_MODELS_FAULT = {
 def exit_status(report: Report) -> Exit:
     if report.status == "succeeded":
         return Exit.OK
+    if report.is_unverified:
+        return Exit.NOT_VERIFIED
     if report.verification.status == "failed" or any(found.code == Code.EXPORT_MISMATCH for found in report.errors):
         return Exit.MISMATCH
     return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED
+
+
+def severity(report: Report) -> int:
+    """Orders jobs by how badly they ended."""
+    return [Exit.OK, Exit.NOT_VERIFIED, Exit.REFUSED, Exit.MISMATCH, Exit.INTERNAL].index(exit_status(report))
 
 
 def running_a_bundle(command: Callable[[Namespace], Exit]) -> Callable[[Namespace], Exit]:

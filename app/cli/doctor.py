@@ -6,7 +6,6 @@ from typing import Any
 import converters
 from app.cli import Exit
 from app.example import example_model
-from converters.diagnostics import Code
 from converters.engines.mesa import INSTALL_MESA, Mesa
 from converters.targets import TARGETS
 from workers.confinement import gaps
@@ -40,14 +39,13 @@ def main(_: Namespace) -> Exit:
         for name, target, options in _ROUTES:
             report = converters.convert(model, target, Path(folder, name), **options)
             check = report.verification
-            lacking = [found for found in report.diagnostics if found.code == Code.MISSING_EXTRA]
-            if check.status == "passed" and not lacking:
+            if report.status == "succeeded":
                 print(f"{name:12} ok       {check.engine}, against {check.reference}")
                 continue
-            is_broken = any(found.code != Code.MISSING_EXTRA for found in report.errors)
+            is_broken = not report.is_unverified
             broken |= is_broken
             print(f"{name:12} {'broken' if is_broken else 'missing'}")
-            for found in report.errors or lacking or report.diagnostics[-1:]:
+            for found in report.errors:
                 print(f"{'':12} {found.message} {found.hint or ''}")
     _show_mesa()
     _show_confinement()

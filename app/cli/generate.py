@@ -1,11 +1,13 @@
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 
 from app.cli import Exit
 from app.cli.common import running_a_bundle
 from app.text import printable
 from converters.delivery.output_folder import reading
+from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer
 from converters.generation import chooser, generated_tokens, language_of
 
@@ -13,10 +15,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tabs and lin
 
 
 def _prompt(tokenizer: Tokenizer, arguments: Namespace) -> list[int]:
-    if arguments.raw or tokenizer.chat_template is None:
+    if arguments.raw or (template := tokenizer.chat_template) is None:
         return tokenizer.encode("\n\n".join(filter(None, (arguments.system, arguments.prompt))))
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    return tokenizer.encode_chat([*system, {"role": "user", "content": arguments.prompt}])
+    text = render_chat(template, [*system, {"role": "user", "content": arguments.prompt}], tokenizer.special_tokens)
+    return tokenizer.encode(text, with_markers=False)
 
 
 @running_a_bundle
@@ -28,11 +31,16 @@ def main(arguments: Namespace) -> Exit:
 def _answer(arguments: Namespace) -> Exit:
     language, tokenizer = language_of(arguments.folder), Tokenizer(arguments.folder)
     prompt, stops = _prompt(tokenizer, arguments), {*language.stop_tokens, *tokenizer.end_tokens}
-    text_of, choose, answer = tokenizer.decoding(prompt), chooser(arguments.temperature, arguments.seed), []
-    for token in generated_tokens(arguments.folder, prompt, arguments.max_new_tokens, choose, stops):
-        answer.append(token)
-        if token not in stops:
-            print(_CONTROLS.sub(lambda found: printable(found[0]), text_of(token)), end="", flush=True)
+    choose, answer = chooser(arguments.temperature, arguments.seed), []
+
+    def spoken() -> Iterator[int]:
+        for token in generated_tokens(arguments.folder, prompt, arguments.max_new_tokens, choose, stops):
+            answer.append(token)
+            if token not in stops:
+                yield token
+
+    for text in tokenizer.decode(prompt, spoken()):
+        print(_CONTROLS.sub(lambda found: printable(found[0]), text), end="", flush=True)
     print()
     if answer and answer[-1] not in stops:
         limit = "--max-new-tokens" if len(answer) == arguments.max_new_tokens else "the end of the context"

@@ -51,7 +51,8 @@ def _findings(report: Report) -> list[tuple[str, str]]:
         rows.append(("tokens:", f"{check.prompt_tokens} in the prompt and {check.decoded_tokens} decoded"))
     elif check.samples:
         layers = f", and {check.layers_checked} quantized tensors one by one" if check.layers_checked else ""
-        rows.append(("samples:", f"{check.samples} {check.inputs}{layers}"))
+        added = f" and {check.added_samples} seeded" if check.added_samples else ""
+        rows.append(("samples:", f"{check.samples - check.added_samples} {check.inputs}{added}{layers}"))
     rows += [(f"{output.name}:", _figures(output)) for output in check.outputs]
     if run := check.device:
         rows.append(("latency:", f"{run.latency_ms:.3f} ms, the fastest of {run.runs} runs"))
@@ -76,7 +77,8 @@ def show_summary(report: Report, out: Path | None) -> None:
     from rich.filesize import decimal
     from rich.table import Column, Table
 
-    tone = "red" if report.status == "failed" else "green" if report.verification.status == "passed" else "yellow"
+    is_unchecked = report.is_unverified or (report.status, report.verification.status) == ("succeeded", "skipped")
+    tone = "yellow" if is_unchecked else "red" if report.status == "failed" else "green"
     table = Table.grid(Column(style="dim", justify="right"), Column(overflow="fold"), padding=(0, 2))
     for label, text in _findings(report):
         table.add_row(label.removesuffix(":"), text)

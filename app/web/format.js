@@ -23,3 +23,6 @@ export function decibels({ snr_db: ratio, max_abs_error: error }) {
   if (ratio != null) return `${ratio.toFixed(1)} dB`;
   return error === 0 ? "equal" : `off by ${precise(error)}`;
 }
+
+// Whether a verification ended without a verdict either way.
+export const isUnverified = (status) => status === "unavailable" || status === "inconclusive";

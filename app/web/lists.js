@@ -1,7 +1,7 @@
 // Lists of jobs, batches and stored models. They keep themselves up to date.
 
 import { changedLink, link, withQuery } from "./address.js";
-import { bytes } from "./format.js";
+import { isUnverified, bytes } from "./format.js";
 import { LATER, Loaded, SOON, useResource, useSettled } from "./loading.js";
 import { html } from "./view.js";
 import { Badge, Choice, DeleteButton, Search, Table, Time } from "./widgets.js";
@@ -53,6 +53,7 @@ const NameSearch = ({ query }) => html`<${Search} label="Name" name="name" value
 function JobStatus({ job }) {
   if (job.status === "running") return html`<${Status} of=${job} /> ${job.stages.at(-1)}`;
   if (job.status === "failed" && job.verification === "failed") return html`<${Badge} tone="bad">failed: wrong results<//>`;
+  if (job.status === "failed" && isUnverified(job.verification)) return html`<${Badge} tone="warn">failed: not verified<//>`;
   if (job.status !== "succeeded") return html`<${Status} of=${job} />`;
   const isVerified = job.verification === "passed";
   return html`

@@ -21,7 +21,7 @@ from converters.options import DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK, Options
 from converters.passes.blocks import pack_blocks, tie_embeddings
 from converters.passes.decoder.attention import WITHOUT_LLM, with_caches_as_state
 from converters.passes.decoder.entries import in_float32, module_of, project_used_rows
-from converters.passes.decoder.lengths import Lengths, longest_context, trim_position_tables
+from converters.passes.decoder.lengths import Lengths, critical_lengths, longest_context, trim_position_tables
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import blame
 from converters.report import (
@@ -46,6 +46,7 @@ class LanguageConversion(Conversion):
     folder: Path = field(kw_only=True)  # The model's, where its tokenizer lies.
     decoder: Decoder | None = None
     module: Module | None = None
+    critical_lengths: Sequence[int] = ()
 
     def read(self) -> None:
         report = self.recorder.report
@@ -57,6 +58,7 @@ class LanguageConversion(Conversion):
         graph, state = with_caches_as_state(graph, self.decoder.logits, past, lengths)
         if not state:
             raise not_a_decoder("its logits do not depend on its cache")
+        self.critical_lengths = critical_lengths(graph, lengths)
         graph = project_used_rows(pack_blocks(trim_position_tables(graph, lengths), by_channel=True), lengths)
         self.module = module_of(tie_embeddings(in_float32(graph)), state, lengths)
         self.imported = self.module.entries[DECODE]
@@ -82,6 +84,8 @@ class LanguageConversion(Conversion):
         assert self.decoder and report.language
         given = given_prompts(self.samples, report.language)
         prompts = given or prompts_for(report.language, self.folder)
+        if (longest := max(self.critical_lengths, default=0)) >= max(map(len, prompts)):
+            prompts = [*given, *prompts_for(report.language, self.folder, beyond=longest)]
         check = LanguageCheck(bundle, self.source, self.decoder, report.language, self.compiler.options.tolerance)
         verdict = check.run(prompts, are_given=bool(given))
         report.verification = verdict.verification
@@ -97,7 +101,7 @@ def read_decoder(
     decoder, graph, lengths, notes = import_decoder(source, options.dims, context, chunk)
     found += notes
     _refuse_rounded_activations(graph)
-    _settle_context(graph, lengths, options)
+    _settle_context(graph, lengths, options, takes_prompts=not decoder.inputs.takes_one_token)
     language = LanguageModel(
         context_length=lengths.context,
         prefill_chunk=lengths.chunk,
@@ -136,13 +140,16 @@ def _refuse_rounded_activations(graph: Graph) -> None:
         raise ConversionError(*found)
 
 
-def _settle_context(graph: Graph, lengths: Lengths, options: Options) -> None:
-    longest = longest_context(graph, lengths)
+def _settle_context(graph: Graph, lengths: Lengths, options: Options, takes_prompts: bool) -> None:
+    longest = longest_context(graph, lengths, takes_prompts)
     if longest < min(lengths.context, 2):
         broken = lengths.broken_constraint(lengths.context)
         raise not_a_decoder(f"its shapes fit only if {broken}" if broken else "its tables have a single position")
     if options.context_length and longest < options.context_length:
-        message = f'Option "context_length" is {options.context_length:,}, and the model has {longest:,} positions.'
+        reason = f"the model has {longest:,} positions"
+        if takes_prompts and longest_context(graph, lengths, takes_prompts=False) > longest:
+            reason = f"beyond {longest:,} tokens the model's position encoding depends on the prompt's total length"
+        message = f'Option "context_length" is {options.context_length:,}, and {reason}.'
         raise ConversionError(error(Code.INVALID_OPTION, message, f"Give {longest} or less, or leave it out."))
     lengths.context, lengths.chunk = longest, min(lengths.chunk, longest)
 

@@ -64,7 +64,7 @@ def read(
         return reading
     if report.errors:  # Only a whole graph can be padded, and the passes take no other.
         return replace(reading, graph=None)
-    return _made_static(reading, graph, run_time, is_padded, report)
+    return _made_static(reading, graph, run_time, is_padded, compiler, report)
 
 
 def _imported(
@@ -103,7 +103,9 @@ def _unused_bounds(source: Source, run_time: RunTime) -> list[Diagnostic]:
     ]
 
 
-def _made_static(reading: Reading, graph: Graph, run_time: RunTime, is_padded: bool, report: Report) -> Reading:
+def _made_static(
+    reading: Reading, graph: Graph, run_time: RunTime, is_padded: bool, compiler: Compiler[Any], report: Report
+) -> Reading:
     source, samples, opened = reading.source, reading.samples, None
     if run_time.draws:
         report.seed = unused_name("seed", {*graph.inputs, *graph.outputs})
@@ -114,7 +116,7 @@ def _made_static(reading: Reading, graph: Graph, run_time: RunTime, is_padded: b
     shapes = {name: x.shape for name, x in (*graph.inputs.items(), *graph.outputs.items())}
     if is_padded:
         opened = OpenGraph(graph, run_time.symbols, run_time.measures)
-        graph, report.padding = opened.padded(in_tiers=False), opened.described
+        graph, report.padding = opened.padded(False, compiler.poison), opened.described
     padded = PaddedSource(source, graph, run_time.draws, report)
     report.inputs, report.outputs = describe_interface(graph, padded)
     for info in (*report.inputs, *report.outputs):

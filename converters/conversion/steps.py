@@ -38,6 +38,8 @@ _NOT_FOR_PARTS = {
     *QUANTIZER_CONTROLS,
     "per_layer",
     "prefix",
+    "sample_data",
+    "repro_data",
     "input_shapes",
     "fixed_inputs",
 }
@@ -86,7 +88,7 @@ class Conversion:
 
         if self.opened and report.padding and report.padding.tiers:
             with recorder.stage("tiers"):
-                recorder.keep_graph(graph := self.opened.padded(in_tiers=True))
+                recorder.keep_graph(graph := self.opened.padded(True, compiler.poison))
 
         graph = (module := self.legalized(Module.of(graph))).main
         for infos, values in ((report.inputs, graph.inputs), (report.outputs, graph.outputs)):
@@ -166,7 +168,14 @@ class Conversion:
             again = Reconversion(self.layered_source, self.bundle_of, is_foreign, made_by in (None, build_digest()))
         calibrated = self.recorder.report.quantization is not None
         check = Check(
-            bundle, self.compiler, self.source, self.imported, self.samples, again, samples_calibrated=calibrated
+            bundle,
+            self.compiler,
+            self.source,
+            self.imported,
+            self.samples,
+            again,
+            samples_calibrated=calibrated,
+            adds_samples=by_layers,
         )
         if self.opened:
             verdict = verify_padded(check, self.opened)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.delivery.output_folder import Digests, FileConflict, OutputFolder
-from converters.diagnostics import Code, ConversionError
+from converters.diagnostics import ConversionError
 from converters.formats.artifacts import IR_LISTINGS, NODES, QUANTIZED_MODEL
 from converters.formats.tokenizer import TOKENIZER_FILES, tokenizer_files
 from converters.report import REPORT_NAME, Artifact, Report, inside
@@ -17,9 +17,7 @@ FAILED = "failed"  # The subfolder for a failed run's files, when the folder its
 
 def _worth(report: Report) -> int:
     """A bundle that succeeded ranks above one that could not be verified, and that above any other failure."""
-    if report.status == "succeeded":
-        return 2
-    return int({found.code for found in report.errors} == {Code.NOT_VERIFIED})
+    return 2 if report.status == "succeeded" else int(report.is_unverified)
 
 
 class BundleFolder(OutputFolder):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, error
+from converters.diagnostics import Code, ConversionError, error, first_few
 from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.inputs import Wanted, matched_to
 from converters.engines.padding import padded_inputs, true_outputs
-from converters.ir import Array, TensorType, constant, ops
-from converters.ir.types import BF16, F32, converted
+from converters.ir import Array, DType, TensorType, constant, ops
+from converters.ir.types import BF16, F32, Scalar, converted
 from converters.report import Padding, TensorInfo
 
 
@@ -51,6 +51,24 @@ def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Arr
 
 
 @dataclass(frozen=True)
+class OverflowGuard:
+    """The nodes that an artifact tests for overflow, and what it fills its outputs with when one overflows."""
+
+    nodes: Sequence[str]
+    poison: Callable[[DType], Scalar]
+
+    def require_no_overflow(self, infos: Sequence[TensorInfo], outputs: Mapping[str, Array]) -> None:
+        def is_poison(info: TensorInfo) -> bool:
+            poison = np.full(info.shape, self.poison(_value_type(info)), _value_type(info))
+            return np.array_equal(outputs[info.name], from_artifact(info, poison), equal_nan=True)
+
+        if self.nodes and all(map(is_poison, infos)):
+            nodes = first_few([f'"{node}"' for node in self.nodes])
+            message = f"On these inputs, the 64-bit integers of {nodes} may need more than the artifact's 32 bits."
+            raise ConversionError(error(Code.UNREPRESENTABLE_VALUE, message, "Use a target that keeps 64-bit types."))
+
+
+@dataclass(frozen=True)
 class Bundle:
     engine: Engine
     inputs: Sequence[TensorInfo]
@@ -58,22 +76,28 @@ class Bundle:
     nbytes: int  # Of all its files.
     padding: Padding | None = None
     seed: str | None = None  # The name of that input.
+    guard: OverflowGuard | None = None
 
     def run_as_the_source(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """On a user's arrays, with no padding on either side. Raises ConversionError if they don't fit."""
         fitted = self.fitted(with_seed(inputs, self.seed))
-        if self.padding is None:
-            return self.run(fitted)[0]
-        return true_outputs(self.run(padded_inputs(fitted, self.inputs, self.padding))[0], self.outputs, self.padding)
+        outputs, _ = self.run(padded_inputs(fitted, self.inputs, self.padding) if self.padding else fitted)
+        if self.guard:
+            self.guard.require_no_overflow(self.outputs, outputs)
+        return true_outputs(outputs, self.outputs, self.padding) if self.padding else outputs
 
     def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Run]:
         (outputs,), run = self.run_all([inputs])
         return outputs, run
 
-    def run_all(self, samples: Sequence[Mapping[str, Array]]) -> tuple[list[dict[str, Array]], Run]:
+    def run_all(
+        self, samples: Sequence[Mapping[str, Array]], for_verdict: bool = False
+    ) -> tuple[list[dict[str, Array]], Run]:
         """Takes and gives the source's names and types. Also gives the run itself, for what the engine measured."""
         arguments = [[to_artifact(info, sample[info.name]) for info in self.inputs] for sample in samples]
-        run = self.engine.run(arguments, [artifact_type(info) for info in self.outputs])
+        run = (self.engine.run_for_verdict if for_verdict else self.engine.run)(
+            arguments, [artifact_type(info) for info in self.outputs]
+        )
         return [self._by_name(outputs) for outputs in run.outputs], run
 
     @contextmanager

@@ -1,7 +1,7 @@
 """What runs a bundle's files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
@@ -22,6 +22,7 @@ class Packets:
 
     whole: int
     longest_part: int  # Of four.
+    is_estimate: bool = False  # Only a part of the step ran.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Engine(ABC):
         """Whether a device gives the very results that this engine does."""
         return False
 
+    @property
+    def files(self) -> Collection[str]:
+        """The files of the bundle that `validate` and `run` read."""
+        return ()
+
     @abstractmethod
     def describe(self) -> str:
         """Names what `run` will use. Raises EngineUnavailable."""
@@ -63,6 +69,10 @@ class Engine(ABC):
 
         Raises EngineError.
         """
+
+    def run_for_verdict(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        """As `run`. An engine that stands in for the delivered code also shows here that it computes the same."""
+        return self.run(samples, outputs)
 
     def session(self, outputs: Sequence[TensorType]) -> AbstractContextManager[Callable[[Tensors], Tensors]]:
         """Keeps the artifact loaded, with its state, for calls that depend on each other. Raises EngineError."""

@@ -8,8 +8,13 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Array, DType, TensorType
 from converters.ir.symbols import Size
-from converters.ir.types import as_bfloat16, converted
+from converters.ir.types import as_bfloat16, converted, is_float
 from converters.options import suggestion
+
+_RAW_DATA = (
+    "Raw pixels or audio samples are seldom what a float input expects. Scale and normalize them as in training, "
+    "or if the model does take them as they are, cast them yourself."
+)
 
 
 class Wanted(NamedTuple):
@@ -39,6 +44,8 @@ def matched_to(
             problems.append((f'Input "{name}" is missing.', hint))
         elif not _fits((array := np.asarray(arrays[name])).shape, type.shape):
             problems.append((f'Input "{name}" has shape {list(array.shape)}.', hint))
+        elif is_float(type.dtype) and array.dtype.kind in "iu" and array.dtype.itemsize <= 2:
+            problems.append((f'Input "{name}" takes {type.dtype}, and was given {array.dtype}.', _RAW_DATA))
         elif (fitted := converted(array, type.dtype)) is None:
             problems.append((f'Input "{name}" holds {array.dtype} values that do not fit {type.dtype}.', hint))
         else:

@@ -22,6 +22,7 @@ from converters.formats.artifacts import (
     C_HEADER,
     C_SOURCE,
     OPENCL_KERNELS,
+    WEIGHTS,
 )
 from converters.ir import Array, TensorType
 
@@ -86,6 +87,10 @@ class OpenClEngine(Engine):
     @property
     def half_precision(self) -> HalfPrecision | None:
         return self.halves
+
+    @property
+    def files(self) -> Sequence[str]:
+        return OPENCL_KERNELS, C_SOURCE, C_HEADER, WEIGHTS
 
     def describe(self) -> str:
         return "model.c on an OpenCL device"

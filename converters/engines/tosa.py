@@ -105,6 +105,10 @@ class TosaEngine(Engine):
     profiles: str
     extensions: Sequence[str]
 
+    @property
+    def files(self) -> Sequence[str]:
+        return TOSA_TEXT, TOSA_FLATBUFFER
+
     def describe(self) -> str:
         return reference_model_name()
 

@@ -7,6 +7,7 @@ undo the very fusions that may be at fault.
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from converters.engines.bundle import from_artifact, to_artifact
 from converters.engines.isolation import EngineError
 from converters.explain.parts import Parts, inputs_of
 from converters.explain.repro import keep_repro
-from converters.importers.source import Cut, CuttableSource
+from converters.importers.source import Cut, CuttableSource, Source
 from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.interpreter import interpret
 from converters.ir.types import is_float
@@ -25,6 +26,7 @@ from converters.targets.recorder import Snapshot
 from converters.verify.judge import Judge, Trial, all_pass
 
 _WIDENINGS = 3
+_NO_FAULT = "passed", "inconclusive"
 
 
 def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
@@ -64,9 +66,18 @@ def _reproduce(parts: Parts, wrong: str, deadline: float) -> tuple[str | None, s
             break
         with parts.whole.of_part(part, arrays) as attempt:
             if _is_wrong(attempt):
-                keep_repro(parts, part, attempt.inputs)
+                if part.suffix and attempt.inputs is not None:
+                    keep_repro(parts, part, attempt.inputs, partial(_wrong_on, parts.whole, attempt.inputs))
                 return _first_wrong_stage(attempt)
     return None, None
+
+
+def _wrong_on(
+    whole: Conversion, like: Mapping[str, Array], part: Source, inputs: Mapping[str, Array] | None
+) -> Mapping[str, Array] | None:
+    shapes = {one.name: list(like[one.name].shape) for one in part.inputs}
+    with whole.of_part(part, inputs, input_shapes=shapes, dims={}) as attempt:
+        return attempt.inputs if _is_wrong(attempt) else None
 
 
 def _is_wrong(attempt: Conversion) -> bool:
@@ -89,7 +100,7 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
         if verdict == "failed":
             wrong, suspects = middle, before(middle)
         else:
-            cleared = {middle, *parts.behind([middle], through_points=True)} if verdict == "passed" else set()
+            cleared = {middle, *parts.behind([middle], through_points=True)} if verdict in _NO_FAULT else set()
             undecided = (undecided | {middle}) - cleared
             suspects = [point for point in suspects if point not in cleared and point != middle]
     return wrong, not suspects and undecided.isdisjoint(parts.behind([wrong], through_points=True))

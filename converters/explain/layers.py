@@ -54,7 +54,7 @@ def errors_by_layer(parts: Parts) -> list[LayerError]:
             actual, _ = attempt.bundle.run(attempt.inputs)
     except (EngineError, ConversionError) as failure:
         cause = str(failure) or str(attempt.recorder.report.errors[0])
-        report.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, f"per_layer gave nothing: {cause}"))
+        report.diagnostics.append(warning(Code.NOT_EXPLAINED, f"per_layer gave nothing: {cause}"))
         return []
     layers, has_steps = [], is_quantized(whole.imported)
     for name, array in actual.items():

@@ -72,7 +72,7 @@ def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
     for quantized in report.quantized_ops:
         record_of(quantized.node).route = quantized.route
     shared = {record.name for record in listed if by_name[record.name] is not record}
-    for found in report.errors if report.verification.status != "failed" else ():
+    for found in report.errors if report.verification.status == "skipped" else ():
         # Several ops of an MLIR module may have one location.
         alike = [x for x in listed if (x.name, x.op) == (found.node, found.op)] if found.node in shared else []
         for record in alike or [record_of(found.node or "")]:

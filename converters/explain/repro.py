@@ -1,11 +1,23 @@
-"""The reproducer: the nodes at fault alone, with inputs, failing as the whole model did."""
+"""The reproducer: the nodes at fault alone, failing as the whole model did.
 
-from collections.abc import Mapping
+People attach it to bug reports, so it has seeded weights and inputs. The user's own go into it only on request.
+"""
 
-from converters.diagnostics import Code, Diagnostic
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from converters.conversion.steps import Conversion
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, warning
 from converters.explain.parts import Parts, holder_of
 from converters.formats.npz import save_arrays
-from converters.importers.source import Cut, CuttableSource, SourceNode
+from converters.formats.reseeding import reseed
+from converters.importers.formats import open_source
+from converters.importers.source import Cut, CuttableSource, Source, SourceNode
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
 from converters.report import Repro
@@ -14,22 +26,55 @@ from converters.verify.seeded import seeded_inputs
 INPUTS = "repro.npz"
 
 _MOST_CAUSES = 10
+_MOST_NODES = 40  # More would be a share of the model, and no longer the nodes at fault.
 _ABOUT_A_NODE = {
     *(Code.UNSUPPORTED_OPERATOR, Code.UNSUPPORTED_TYPE, Code.INVALID_NODE, Code.DYNAMIC_OPERAND),
     *(Code.NOT_LEGALIZABLE, Code.INVALID_SCALE, Code.NEEDS_FLOAT, Code.UNBOUND_DIMENSION),
 }
 
 
-def keep_repro(parts: Parts, part: CuttableSource, inputs: Mapping[str, Array] | None) -> None:
-    recorder, model = parts.whole.recorder, f"repro{part.suffix}"
-    if inputs is not None and part.save(recorder.out / model):
-        save_arrays(recorder.out / INPUTS, inputs)
-        recorder.keep_files(model, INPUTS)
-        defaults = type(parts.whole.compiler.options)().model_dump(mode="json")
-        options = {key: x for key, x in parts.whole.options_for_parts.items() if x != defaults[key] and key != "dims"}
-        recorder.report.repro = Repro(
-            model=model, nodes=list(dict.fromkeys(node.name for node in part.nodes)), options=options
-        )
+def _saved(part: CuttableSource, path: Path, data: Literal["seeded", "own"]) -> Source | None:
+    with suppress(ConversionError, NodeError, ValueError):
+        if part.save(path):
+            if data == "seeded":
+                reseed(path)
+            return open_source(path)
+    return None
+
+
+def keep_repro(
+    parts: Parts,
+    part: CuttableSource,
+    own_inputs: Mapping[str, Array] | None,
+    failing_inputs: Callable[[Source, Mapping[str, Array] | None], Mapping[str, Array] | None],
+) -> None:
+    """`failing_inputs` converts a candidate, by default on seeded inputs, and returns those on which it fails."""
+    whole, name = parts.whole, f"repro{part.suffix}"
+    recorder, may_be_own = whole.recorder, whole.compiler.options.repro_data == "own"
+    if len(part.nodes) > _MOST_NODES and not may_be_own:
+        _explain_absence(whole, f"The fault shows only with {len(part.nodes):,} of the model's nodes")
+        return
+    for data in ("seeded", "own") if may_be_own else ("seeded",):
+        with tempfile.TemporaryDirectory() as folder:
+            candidate = _saved(part, path := Path(folder, name), data)
+            if candidate and (inputs := failing_inputs(candidate, own_inputs if data == "own" else None)) is not None:
+                shutil.copyfile(path, recorder.out / name)
+                break
+    else:
+        if not may_be_own:
+            _explain_absence(whole, "The fault does not show with seeded weights and inputs")
+        return
+    save_arrays(recorder.out / INPUTS, inputs)
+    recorder.keep_files(name, INPUTS)
+    defaults = type(whole.compiler.options)().model_dump(mode="json")
+    options = {key: x for key, x in whole.options_for_parts.items() if x != defaults[key] and key != "dims"}
+    nodes = list(dict.fromkeys(node.name for node in part.nodes))
+    recorder.report.repro = Repro(model=name, nodes=nodes, options=options, data=data)
+
+
+def _explain_absence(whole: Conversion, why: str) -> None:
+    hint = "With repro_data=own it is written with your weights, and with values computed from your samples."
+    whole.recorder.report.diagnostics.append(warning(Code.NO_REPRODUCER, f"{why}, so there is no reproducer.", hint))
 
 
 def explain_refusal(parts: Parts) -> None:
@@ -50,10 +95,18 @@ def explain_refusal(parts: Parts) -> None:
     for cut in (Cut(list(types), outputs, types), Cut(outputs=outputs)):
         part = parts.source.part(cut)
         shapes = {x.name: list(map(example_of, values[x.name].shape)) for x in part.inputs}
-        bound = {} if parts.whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
-        with parts.whole.of_part(part, None, verify=False, **bound) as attempt:
-            again = {(found.code, found.op) for found in attempt.recorder.report.errors}
-        if all((found.code, found.op) in again for found, _ in chosen):
-            inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}
-            keep_repro(parts, part, seeded_inputs(Graph(inputs, {}), gentle=True))
+        inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}
+        refused_on = partial(_refused_on, parts.whole, [found for found, _ in chosen], Graph(inputs, {}))
+        if refused_on(part, None) is not None:
+            keep_repro(parts, part, None, refused_on)
             return
+
+
+def _refused_on(
+    whole: Conversion, refusals: Sequence[Diagnostic], interface: Graph, part: Source, _: object
+) -> Mapping[str, Array] | None:
+    shapes = {name: list(x.shape) for name, x in interface.inputs.items()}
+    bound = {} if whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
+    with whole.of_part(part, None, verify=False, **bound) as attempt:
+        again = {(found.code, found.op) for found in attempt.recorder.report.errors}
+    return seeded_inputs(interface, gentle=True) if all((x.code, x.op) in again for x in refusals) else None

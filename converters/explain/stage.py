@@ -27,7 +27,9 @@ def explain(whole: Conversion) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
     if (source := whole.layered_source) is None or not source.values:
         return
-    if (options.per_layer or report.errors) and not options.llm:  # No part of a decoder is one.
+    if (
+        options.per_layer or (report.errors and not report.is_unverified)
+    ) and not options.llm:  # No part of a decoder is one.
         _look_at_parts(Parts(whole, source))
     with _at_best(report, f"Writing {NODES}"):
         (recorder.out / NODES).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")

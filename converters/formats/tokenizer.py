@@ -1,17 +1,17 @@
 """The files that travel with a language model: its tokenizer, its chat template, and the tokens that end an answer."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
 
 TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _CONFIGS = "generation_config.json", "genai_config.json", "config.json"
-TOKENIZER_FILES = TOKENIZER, _SETTINGS, _TEMPLATE, *_CONFIGS
+_SPECIAL_TOKENS = "special_tokens_map.json"
+TOKENIZER_FILES = TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _TEMPLATE, *_CONFIGS
 
 
 def _home(folder: Path) -> Path:
@@ -52,10 +52,6 @@ def _text_of(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
 class Tokenizer:
     """Each method raises ConversionError."""
 
@@ -76,15 +72,35 @@ class Tokenizer:
             encoded = self._compiled.encode(text, add_special_tokens=with_markers, padding=None, truncation=None)
         return list(encoded.ids)
 
-    def decoding(self, prompt: Sequence[int]) -> Callable[[int], str]:
-        """Gives the text that each further token completes."""
-        stream = self._compiled.decode_stream(prompt, skip_special_tokens=True)
-        return lambda token: stream.step(token) or ""
+    def decode(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """Yields the text of the tokens as it becomes complete. Bytes that are no UTF-8 become U+FFFD."""
+        stream, pending = self._compiled.decode_stream(prompt, skip_special_tokens=True), []
+        for token in tokens:
+            pending.append(token)
+            try:
+                text = stream.step(token)
+            except Exception:  # A stray byte token would change text that was already given out.
+                text, stream = self._compiled.decode(pending), self._compiled.decode_stream([token], True)
+            if text:
+                pending.clear()
+                yield text
+        yield self._compiled.decode(pending)
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Those with a name, such as `bos_token`. As in transformers, the older file counts for older settings."""
+        named = dict(self._settings)
+        if "added_tokens_decoder" not in named:
+            named |= _settings_in(self._folder / _SPECIAL_TOKENS)
+        extra = named.get("extra_special_tokens")
+        named = {name: x for name, x in named.items() if name.endswith("_token")}
+        named |= extra if isinstance(extra, dict) else {}
+        return {name: text for name, token in named.items() if isinstance(text := _text_of(token), str)}
 
     @property
     def end_tokens(self) -> list[int]:
         """What a chat model ends its turn with, which its other files may not name."""
-        text = _text_of(self._settings.get("eos_token"))
+        text = self.special_tokens.get("eos_token")
         return [number for number, token in self._compiled.added_tokens.items() if token.content == text]
 
     @property
@@ -96,17 +112,3 @@ class Tokenizer:
             if isinstance(template, list):
                 return next((one["template"] for one in template if one["name"] == "default"), None)
         return template
-
-    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
-        """Up to where the model's answer starts. The template gets the names that transformers gives it."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        tokens = {name: _text_of(x) for name, x in self._settings.items() if name.endswith("_token") and x}
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        with _reading("The chat template"):
-            template = sandbox.from_string(self.chat_template or "")
-            text = template.render(messages=messages, add_generation_prompt=True, **tokens, **helpers)
-        return self.encode(text, with_markers=False)

@@ -24,6 +24,7 @@ from converters.ir import Graph, TensorType
 from converters.ir.symbols import Symbols
 from converters.options import Options, parse_options
 from converters.passes.padding.interface import OpenGraph, unused_name
+from converters.passes.poison import poison_of
 from converters.report import QuantizationForm, Report
 from converters.targets import TARGETS
 from converters.targets.target import Target
@@ -126,7 +127,7 @@ def _try_import(source: Source, options: Options) -> _Trial:
             graph = Graph({**graph.inputs, unused_name("seed", graph.inputs): run_time.seed}, graph.outputs)
         if graph and run_time.measures:  # Only a graph without refused nodes can be padded.
             is_whole = not any(one.severity == "error" for one in found)
-            graph = OpenGraph(graph, run_time.symbols, run_time.measures).padded(in_tiers=False) if is_whole else None
+            graph = OpenGraph(graph, run_time.symbols, run_time.measures).padded(False, poison_of) if is_whole else None
     except ConversionError as refusal:
         return _Trial(list(refusal.diagnostics))
     return _Trial([*run_time.refusals, *found], graph, types)

@@ -55,7 +55,11 @@ def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic
     if narrow.itemsize > wide.itemsize:
         hint = "That costs memory, not precision."
     else:
-        hint = "Expect less precision." if is_float(wide) else f"Their values must stay within {narrow}."
+        hint = (
+            "Expect less precision."
+            if is_float(wide)
+            else f"Inputs must fit {narrow}. If a result does not, the outputs show it."
+        )
     return warning(Code.NARROWED_TYPE, f"{target} has no {wide}: {where} are {narrow}.", hint)
 
 

@@ -4,46 +4,21 @@ Samples may hold only short sentences, or none with padding, and a count that wa
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.symbols import Size, product_of
-from converters.ir.types import BOOL, F32, F64, compact, highest, is_float, is_integer, lowest
+from converters.ir.types import BOOL, F32, F64, compact, is_float, is_integer
 from converters.passes.quantization.sink import data_operands, keeps_values
+from converters.passes.value_ranges import UNBOUNDED, Range, hull
 
 _AT_CORNERS = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.maximum, ops.minimum)
 _WITHIN_ONE = (ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf)
 _POINTS = 1025
 _SENTINEL = 1e4
-
-
-class Range(NamedTuple):
-    low: float
-    high: float
-
-    @property
-    def span(self) -> float:
-        """With zero, which every grid holds."""
-        return max(self.high, 0) - min(self.low, 0)
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.low) and math.isfinite(self.high)
-
-    def times(self, factor: float) -> "Range":
-        return Range(self.low * factor, self.high * factor)
-
-
-UNBOUNDED = Range(-math.inf, math.inf)
-
-
-def hull(ranges: Sequence[Range]) -> Range:
-    return Range(min(one.low for one in ranges), max(one.high for one in ranges))
 
 
 def _of_input(x: Value, arrays: Sequence[Array]) -> Range | None:
@@ -107,10 +82,12 @@ def _of_op(op: Value, bounds: Mapping[Value, Range]) -> Range | None:
     return UNBOUNDED
 
 
-def bookkeeping(graph: Graph, samples: Sequence[Arrays]) -> dict[Value, Range]:
+def bookkeeping(
+    graph: Graph, samples: Sequence[Arrays], input_ranges: Mapping[Value, Range] = {}
+) -> dict[Value, Range]:
     """The values that are not data, with bounds that hold for every input."""
     found = {x: _of_input(x, [sample[name] for sample in samples]) for name, x in graph.inputs.items()}
-    bounds = {x: known for x, known in found.items() if known}
+    bounds = {x: known for x, known in found.items() if known} | dict(input_ranges)
     for op in graph.ops:
         if known := _of_op(op, bounds):
             bounds[op] = known
@@ -136,7 +113,3 @@ def holding_sentinels(graph: Graph, bounds: Mapping[Value, Range]) -> set[Value]
         if holds:
             found.add(op)
     return found
-
-
-def range_of_type(x: Value) -> Range:
-    return Range(lowest(x.dtype), highest(x.dtype))

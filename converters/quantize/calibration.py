@@ -12,11 +12,11 @@ from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.builder import building
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import substituted
-from converters.ir.types import F32, is_integer
+from converters.ir.types import F32, is_float, is_integer
 from converters.options import Calibration
-from converters.quantize.bounds import Range, hull, range_of_type
+from converters.passes.value_ranges import Range, hull
 from converters.quantize.layers import Layer, Layers
-from converters.quantize.masks import additive_masks
+from converters.quantize.masks import is_added_to_logits
 from converters.quantize.ranges import METHODS, exact_grid_over, grid_over, without_flat_ends
 from converters.quantize.simulator import Simulator
 
@@ -109,19 +109,16 @@ def _evaluated(layer: Layer, points: Array) -> Array:
     return result.array.reshape(-1)
 
 
-def _known_bounds(layers: Layers, samples: Sequence[Arrays]) -> dict[Value, Range]:
+def _known_bounds(layers: Layers) -> dict[Value, Range]:
     bounds = dict(layers.bounds)
-    for x in additive_masks(layers.graph, samples):
-        if x not in layers.outputs and all(layer.kind == "test" for layer, _ in layers.readers.get(x, ())):
-            bounds[x] = Range(-128, 0)
     for layer in layers.all:
         if layer.kind == "cast" and layer.result not in bounds and is_integer((x := layer.core.operands[0]).dtype):
-            bounds[layer.result] = range_of_type(x)
+            bounds[layer.result] = Range.of_type(x.dtype)
     return bounds
 
 
 def calibrate(layers: Layers, samples: Sequence[Arrays], simulator: Simulator) -> Calibrated:
-    graph, bounds = layers.graph, _known_bounds(layers, samples)
+    graph, bounds = layers.graph, _known_bounds(layers)
     slices = [op for op in layers.views if op.prim is ops.slice_]
     data = [x for x in (*layers.roots, *slices) if layers.root(x)[0] not in bounds]
     weighted = [layer.core for layer in layers.all if layer.kind == "product" and layer.core.operands[1].is_constant]
@@ -129,13 +126,16 @@ def calibrate(layers: Layers, samples: Sequence[Arrays], simulator: Simulator) -
         observed = {x: x.astype(F32) for x in data}
         means = {x: ops.mean(x, axes=range(x.rank - 1)) for x in (op.operands[0] for op in weighted)}
     histograms, channel_means = simulator.observe(graph, observed, means, samples)
-    _require_numbers(graph, histograms)
     sentinels = layers.sentinels | {x for x, seen in histograms.items() if not max(-seen.low, seen.high) < 1e30}
     return Calibrated(layers, bounds, histograms, channel_means, sentinels)
 
 
-def _require_numbers(graph: Graph, histograms: Mapping[Value, Histogram]) -> None:
+def require_finite(graph: Graph, samples: Sequence[Arrays]) -> None:
+    """Only an additive mask may hold minus infinity. Raises ConversionError."""
     for name, x in graph.inputs.items():
-        if x in histograms and np.isnan(histograms[x].low):
-            refusal = NodeError("a sample of it holds NaN", "Calibrate on valid inputs.", Code.CALIBRATION_FAILED)
-            raise ConversionError(refusal.at(name, "Input"))
+        for number, sample in enumerate(samples if is_float(x.dtype) else ()):
+            others = sample[name][~np.isfinite(sample[name])]
+            if others.size and not ((others == -np.inf).all() and is_added_to_logits(graph, x)):
+                reason = f"sample {number} holds {'NaN' if np.isnan(others).any() else 'an infinity'}"
+                refusal = NodeError(reason, "Calibrate on valid inputs.", Code.CALIBRATION_FAILED)
+                raise ConversionError(refusal.at(name, "Input"))

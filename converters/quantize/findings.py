@@ -16,8 +16,8 @@ from converters.quantize.plan import FLOAT, WIDE_WEIGHTS, Plan
 from converters.report import Precision, Quantization, QuantizedLayer
 
 _PRECISIONS: dict[int, Precision] = {8: "int8", 16: "int16", WIDE_WEIGHTS: "int16", FLOAT: "float"}
-_POOR_SNR_DB = 15
-_RUINED_SNR_DB = 3  # The error is then half as strong as the signal.
+_LEAST_SNR_DB = 15
+_LEAST_SNR_DB_OF_TEXT = 3  # Most of a language model's error is in the logits of tokens that it never picks.
 
 
 def noise_at(snr_db: float) -> float:
@@ -79,11 +79,11 @@ def of_loss(noises: Mapping[str, float], done: Quantization, options: Options, t
                 lead = "At best" if options.quantize == "auto" else "Quantized"
                 message = f"{lead}, {part} {reached}, and min_snr_db is {done.min_snr_db:g}."
                 found.append(error(Code.QUANTIZATION_LOSS, message, hint))
-        elif noise > noise_at(_RUINED_SNR_DB):
-            message = f"Quantizing ruins {part}: it {reached}."
+        elif noise > noise_at(floor := _LEAST_SNR_DB_OF_TEXT if options.llm else _LEAST_SNR_DB):
+            message = f"Quantizing ruins {part}: it {reached}, and the least that is accepted is {floor} dB."
             found.append(error(Code.QUANTIZATION_LOSS, message, f"{hint} To take it as it is, set a lower min_snr_db."))
-        elif noise > noise_at(_POOR_SNR_DB):
-            message = f"Quantized, {part} {reached}, which is under {_POOR_SNR_DB} dB."
+        elif noise > noise_at(_LEAST_SNR_DB):
+            message = f"Quantized, {part} {reached}, which is under {_LEAST_SNR_DB} dB."
             found.append(warning(Code.QUANTIZATION_LOSS, message, f"Check the accuracy on your task. {hint}"))
     return found
 

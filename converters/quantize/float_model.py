@@ -1,6 +1,7 @@
 """The float model in the form that is quantized: simplified, in float32, and in ops that ONNX has."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from converters.engines.reference import Arrays
 from converters.importers.open_inputs import open_inputs
 from converters.importers.signature import bind_inputs
 from converters.importers.source import Source
-from converters.ir import Graph, ops, parameter
+from converters.ir import Graph, Value, ops, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import in_every_region, inline_region
 from converters.ir.symbols import NeedsStaticShape, Symbols
@@ -23,9 +24,10 @@ from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.slice_parts import slice_parts
-from converters.quantize.bounds import Range, bookkeeping
+from converters.passes.value_ranges import Range
+from converters.quantize.bounds import bookkeeping
 from converters.quantize.layers import Layers
-from converters.quantize.masks import masks_as_conditions
+from converters.quantize.masks import MASK_LIKE, is_added_to_logits, rewrite_masks
 from converters.quantize.simulator import Simulator
 from converters.report import Report
 from converters.targets.compiler import SIMPLIFY, Compiler
@@ -79,9 +81,19 @@ def legal_form(graph: Graph) -> Graph:
     return graph
 
 
-def _layers_in(legal: Graph, samples: Sequence[Arrays]) -> Layers:
-    masked = masks_as_conditions(legal, samples, bookkeeping(legal, samples))
-    return Layers(legalize(masked, Report(target=""), LEGALITY), samples)
+def _layers_in(legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any], simulator: Simulator) -> Layers:
+    def peaks(graph: Graph, values: Sequence[Value]) -> dict[Value, float]:
+        histograms, _ = simulator.observe(graph, {x: x for x in values}, {}, samples)
+        return {x: max(-seen.low, seen.high) for x, seen in histograms.items()}
+
+    mask_inputs = [
+        x
+        for name, x in legal.inputs.items()
+        if is_float(x.dtype) and any((one[name] <= MASK_LIKE).any() for one in samples)
+        if is_added_to_logits(legal, x)
+    ]
+    masks = rewrite_masks(legal, mask_inputs, bookkeeping(legal, samples), peaks, compiler.takes_floats)
+    return Layers(replace(masks, graph=legalize(masks.graph, Report(target=""), LEGALITY)), samples)
 
 
 def _bindings(source: Source, sample: Arrays) -> list[Options]:
@@ -95,7 +107,7 @@ def _bindings(source: Source, sample: Arrays) -> list[Options]:
     return [Options(), Options(dims=inner)] if inner else [Options()]
 
 
-def _open_layers(source: Source, options: Options, samples: Sequence[Arrays]) -> Layers | None:
+def _open_graph(source: Source, options: Options, samples: Sequence[Arrays]) -> Graph | None:
     """None if no dimension is open. Raises if the source can't be read with them open."""
     shapes = {name: x.shape for name, x in samples[0].items()}
     types, _ = open_inputs(source, options, shapes, symbols := Symbols())
@@ -104,7 +116,7 @@ def _open_layers(source: Source, options: Options, samples: Sequence[Arrays]) ->
     graph, found = source.import_graph(types)
     if graph is None or any(one.severity == "error" for one in found):
         raise ConversionError(*found)
-    return _layers_in(legal_form(graph), samples)
+    return legal_form(graph)
 
 
 def require_same_results(source: Source, imported: Graph, legal: Graph, sample: Arrays, simulator: Simulator) -> None:
@@ -124,18 +136,22 @@ def _census(layers: Layers) -> list[tuple[str, str, Range | None]]:
     return [(layer.kind, layer.origins[0].node, layers.bounds.get(layer.result)) for layer in layers.all]
 
 
-def layers_of(source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any]) -> Layers:
+def layers_of(
+    source: Source, legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any], simulator: Simulator
+) -> Layers:
     """With open dimensions only if the artifact has them, since every trial is slower for it."""
-    if compiler.keeps_dimensions_open and (layers := _open_layers(source, compiler.options, samples)):
-        return layers
-    return _layers_in(legal, samples)
+    opened = _open_graph(source, compiler.options, samples) if compiler.keeps_dimensions_open else None
+    return _layers_in(opened or legal, samples, compiler, simulator)
 
 
-def open_twins(source: Source, layers: Layers, samples: Sequence[Arrays]) -> Iterator[Layers]:
+def open_twins(
+    source: Source, layers: Layers, samples: Sequence[Arrays], compiler: Compiler[Any], simulator: Simulator
+) -> Iterator[Layers]:
     """The same layers with the source's open dimensions, for each way in which it can be read so."""
     for options in _bindings(source, samples[0]):
         try:
-            twin = _open_layers(source, options, samples)
+            opened = _open_graph(source, options, samples)
+            twin = opened and _layers_in(opened, samples, compiler, simulator)
         except (ConversionError, NeedsStaticShape):
             continue
         if twin and _census(twin) == _census(layers):

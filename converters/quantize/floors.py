@@ -77,6 +77,8 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
             return Floor(16, "keep_16bit names it")
         if joins_unlike:
             return Floor(16, "it joins outputs of unlike ranges, which must share a scale")
+        if layer.kind == "softmax" and not layers.wide_softmaxes.isdisjoint(layer.origins):
+            return Floor(16, "its logits include a mask that may take any value")
         if layer in stream:
             return Floor(16, "it is a norm or leads to one, where a few values dwarf the rest")
         return Floor(8)

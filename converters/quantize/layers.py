@@ -16,6 +16,7 @@ from converters.ir.symbols import example_of
 from converters.ir.types import BOOL, F32, is_float
 from converters.passes.quantization.sink import is_float_cast, keeps_values, with_constant
 from converters.quantize.bounds import bookkeeping, holding_sentinels
+from converters.quantize.masks import RewrittenMasks
 
 Kind = Literal["product", "embedding", "softmax", "norm", "unary", "arithmetic", "join", "test", "cast", "other"]
 
@@ -168,8 +169,9 @@ def _layer_ending_in(result: Value, inner: set[Value]) -> Layer:
 
 
 class Layers:
-    def __init__(self, graph: Graph, samples: Sequence[Arrays]) -> None:
-        self.graph, self.bounds = graph, bookkeeping(graph, samples)
+    def __init__(self, masks: RewrittenMasks, samples: Sequence[Arrays]) -> None:
+        self.graph = graph = masks.graph
+        self.bounds, self.wide_softmaxes = bookkeeping(graph, samples, masks.input_ranges), masks.wide_softmaxes
         self.sentinels = holding_sentinels(graph, self.bounds)
         self.views: dict[Value, tuple[Value, float]] = {}
         self.all: list[Layer] = []

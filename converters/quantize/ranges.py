@@ -10,7 +10,7 @@ from converters.ir import Array
 from converters.ir.ops import Quantization
 from converters.ir.types import F32, I8, I16
 from converters.options import Calibration
-from converters.quantize.bounds import Range
+from converters.passes.value_ranges import Range
 
 _KEPT_SHARE = 0.99999  # On each side.
 _SHRINKING = np.geomspace(1, 1 / 16, 33)

@@ -20,11 +20,12 @@ from converters.ir import Graph
 from converters.ir.symbols import NeedsStaticShape
 from converters.options import DEFAULT_MIN_SNR_DB, Options
 from converters.quantize import findings
-from converters.quantize.calibration import calibrate
+from converters.quantize.calibration import calibrate, require_finite
 from converters.quantize.float_model import import_float_model, layers_of, legal_form, open_twins, require_same_results
 from converters.quantize.floors import floors_of, named_layers, require_matches
 from converters.quantize.insertion import Inserter
 from converters.quantize.loss import Loss, decibels
+from converters.quantize.padded_samples import with_padded_copies
 from converters.quantize.plan import Plan
 from converters.quantize.search import Trials, best_calibrated, costs_of, meeting_goal
 from converters.quantize.simulator import Simulator
@@ -93,6 +94,7 @@ def _read(source: Source, arrays: Arrays | None, compiler: Compiler[Any]) -> tup
     samples = split_samples(source.inputs, arrays, options, open_batch=1)
     graph, matched = import_float_model(source, samples, options)
     require_matches(options, list(dict.fromkeys(origin for op in graph.all_ops for origin in op.origins)))
+    require_finite(graph, matched)
     return graph, matched
 
 
@@ -110,7 +112,9 @@ def _quantize(
 ) -> None:
     options, report, legal = compiler.options, recorder.report, legal_form(imported)
     require_same_results(source, imported, legal, samples.calibration[0], simulator)
-    layers = layers_of(source, legal, samples.calibration, compiler)
+    given, every_sample = samples, [*samples.calibration, *samples.held_out]
+    samples = _Samples(*(with_padded_copies(legal, x, every_sample) for x in (given.calibration, given.held_out)))
+    layers = layers_of(source, legal, samples.calibration, compiler, simulator)
     with recorder.timed_pass("calibrate"):
         calibrated = calibrate(layers, samples.calibration, simulator)
     floors = floors_of(calibrated, options, compiler.quantized_io)
@@ -136,7 +140,9 @@ def _quantize(
             plan = meeting_goal(plan, costs, findings.noise_at(goal), ranking, judging, compiler.takes_floats)
 
     model = None
-    for twin in () if compiler.keeps_dimensions_open else open_twins(source, layers, samples.calibration):
+    for twin in (
+        () if compiler.keeps_dimensions_open else open_twins(source, layers, samples.calibration, compiler, simulator)
+    ):
         with suppress(NeedsStaticShape):  # The file is of use at other sizes too, if it can be written so.
             model = as_onnx(inserter.graph_for(plan.carried_over(calibrate(twin, samples.calibration, simulator))))
             break
@@ -148,8 +154,8 @@ def _quantize(
     report.quantization_loss = loss.by_output(results, judging.expected)
     report.quantization = done = Quantization(
         calibration=plan.method,
-        calibration_samples=len(samples.calibration),
-        held_out_samples=len(samples.held_out),
+        calibration_samples=len(given.calibration),
+        held_out_samples=len(given.held_out),
         min_snr_db=goal,
         snr_db=decibels(max(noises.values(), default=0)),
         work=findings.shares_of_work(ranked),

@@ -1,12 +1,14 @@
 """What the bundles of the targets that emit C have in common."""
 
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from converters.formats.artifacts import BUILD_FILE, SAMPLE
+from converters.formats.artifacts import BUILD_FILE, SAMPLE, WEIGHTS
 from converters.formats.prefix import prefixed_code, prefixed_guide
 from converters.formats.streaming import Sink, write_array
 from converters.ir import DType
@@ -36,7 +38,7 @@ def pasted(folder: Path, *names: str) -> str:
     return "".join(map(text_of, names))
 
 
-def header_constants(program: Program, sizes: Mapping[str, int], type_name: Callable[[DType], str]) -> str:
+def header_constants(program: Program, sizes: Mapping[str, int | str], type_name: Callable[[DType], str]) -> str:
     lines = [f"#define MODEL_{name} {size}" for name, size in sizes.items()]
     for side, buffers in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
         lines += ["", f"#define MODEL_{side}_COUNT {len(buffers)}"]
@@ -48,7 +50,41 @@ def header_constants(program: Program, sizes: Mapping[str, int], type_name: Call
     return "\n".join(lines)
 
 
-def write_weights(program: Program, file: Sink) -> None:
+@dataclass
+class WeightsFile:
+    """The length and the checksum of weights.bin, by which the generated code tells it from another model's."""
+
+    file: Sink
+    nbytes: int = 0
+    crc32: int = 0
+    stamp: int | None = None  # Its last word.
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self.nbytes, self.crc32 = self.nbytes + len(data), zlib.crc32(data, self.crc32)
+        self.file.write(data)
+
+    @property
+    def constants(self) -> dict[str, int | str]:
+        stamp = {} if self.stamp is None else {"WEIGHTS_STAMP": f"{self.stamp:#010x}u"}
+        return {"WEIGHTS_BYTES": self.nbytes, "WEIGHTS_CRC32": f"{self.crc32:#010x}u", **stamp}
+
+
+def write_weights(program: Program, recorder: Recorder, stamp_bytes: int = 0) -> WeightsFile:
+    """With `stamp_bytes`, the file ends in the checksum of its weights, which code can test without reading them."""
+    written: list[WeightsFile] = []
+
+    def write(file: Sink) -> None:
+        written.append(weights := WeightsFile(file))
+        _write_buffers(program, weights)
+        if stamp_bytes and weights.nbytes:
+            weights.stamp = weights.crc32
+            weights.write(weights.stamp.to_bytes(4, "little").rjust(stamp_bytes, b"\0"))
+
+    recorder.write_files({WEIGHTS: write})
+    return written[0]
+
+
+def _write_buffers(program: Program, file: Sink) -> None:
     end = 0
     for buffer in program.buffers("weights"):
         if program.places[buffer] < end:  # It equals an earlier one.
@@ -87,8 +123,10 @@ def write_prefixed(texts: Mapping[str, str], prefix: str, recorder: Recorder) ->
     )
 
 
-def write_sample(sample: Sample, recorder: Recorder) -> None:
+def write_sample(sample: Sample | None, recorder: Recorder) -> None:
     """benchmark.h describes the format."""
+    if sample is None:
+        return
     with (recorder.out / SAMPLE).open("wb") as file:
         file.writelines(array.tobytes() for array in sample.inputs)
         for expected, allowed in zip(sample.expected, sample.allowed, strict=True):

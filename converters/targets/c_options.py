@@ -1,6 +1,6 @@
 """Options of both targets that emit C."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -35,6 +35,13 @@ Prefix = Annotated[
 
 class COptions(Options):
     prefix: Prefix = DEFAULT_PREFIX
+    sample_data: Literal["seeded", "own"] = Field(
+        "seeded", description="`own` puts your first sample into sample.bin, for the benchmark on a device."
+    )
+
+    @property
+    def delivers_own_sample(self) -> bool:
+        return self.sample_data == "own"
 
     def artifact_names(self) -> list[str]:
         return [C_SOURCE, C_HEADER, WEIGHTS, BUILD_FILE, BENCHMARK, SAMPLE, *([GENERATE_EXAMPLE] if self.llm else [])]

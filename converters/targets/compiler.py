@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
 from converters.diagnostics import Diagnostic
-from converters.engines.bundle import Bundle
+from converters.engines.bundle import Bundle, OverflowGuard
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, Module, ops
+from converters.ir.types import Scalar
 from converters.options import TargetOptions
 from converters.passes import Pass, Stage, reporting, rewriting
 from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
 from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
+from converters.passes.overflow_guards import NARROWER
+from converters.passes.poison import poison_of
 from converters.passes.propagate_layout import propagate_layout
 from converters.passes.quantization.edges import drop_float_edges
 from converters.passes.quantization.fuse import decide_on_integers, fuse_quantized
@@ -87,6 +90,10 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Whether weights that are quantized in blocks stay packed."""
         return False
 
+    def poison(self, dtype: DType) -> Scalar:
+        """Returns what an output of this type is filled with when a run's results do not hold."""
+        return poison_of(NARROWER.get(dtype, dtype))
+
     def warm_up(self) -> None:
         """Starts loading the engines that the options will need, while the model is converted."""
         return
@@ -137,13 +144,14 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     def bundle(self, folder: Path, report: Report) -> Bundle:
         nbytes = sum(artifact.bytes for artifact in report.artifacts)
-        return Bundle(self.engine(folder, report), report.inputs, report.outputs, nbytes, report.padding, report.seed)
+        engine, guard = self.engine(folder, report), OverflowGuard(report.overflow_guards, self.poison)
+        return Bundle(engine, report.inputs, report.outputs, nbytes, report.padding, report.seed, guard)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         """After a failed verification: the node with values that the target can't hold, if there is one."""
         return None
 
-    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+    def write_sample(self, make_sample: Callable[[], Sample | None], recorder: Recorder) -> None:
         """Adds files with which a user repeats the check on a device."""
         return
 

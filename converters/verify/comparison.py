@@ -33,6 +33,7 @@ def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
         return Tolerance(
             relative=1e-2,
             near_zero="peak",
+            absolute=float(np.finfo(F16).smallest_normal),  # Subnormal results may be flushed to zero.
             reason="the default for an artifact that computes in float16, sums included",
         )
     if use == "storage" and 0 < usual.relative < _RELATIVE[F16]:
@@ -79,6 +80,7 @@ def float_errors(expected: Array, tolerance: Tolerance, layout: OutputLayout = _
     is_finite = np.isfinite(expected)
     sizes = np.where(is_finite, np.abs(expected.astype(F64)), 0)
     allowed = tolerance.relative * (sizes + _small_magnitudes(sizes, tolerance, layout))
+    allowed = np.maximum(allowed, tolerance.absolute)
     return np.where(is_finite, np.maximum(allowed, np.minimum(layout.absolute, tolerance.relative)), 0)
 
 
@@ -167,17 +169,3 @@ def _overall_ratio(
         ratios.append(np.divide(abs(own.mean()), step * (0.3 + chance) + 2 * noise))
         ratios.append(np.divide(rms(own), step * (0.75 + chance) + 2 * noise))
     return float(np.max(ratios))
-
-
-def why_uninformative(expected: Array) -> str | None:
-    """Agreement on such an output shows little or nothing."""
-    if is_float(expected.dtype) and expected.size:
-        if np.isnan(expected).all():
-            return "NaN"
-        if np.isfinite(expected).mean() < 0.5 and np.isnan(expected).any():
-            return "mostly NaN"
-        if not np.isfinite(expected).any():
-            return "infinite"
-    if expected.size > 1 and (expected == expected.flat[0]).all():
-        return f"constant ({expected.flat[0]})"
-    return None

@@ -93,13 +93,17 @@ class Coverage:
             if op.prim is ops.if_ and self.deciding.outputs[name] is op.operands[0]:
                 reached.add((op, 0 if result else 1))
 
-    def unexercised(self, samples: Sequence[Mapping[str, Array]]) -> list[Unexercised]:
+    def reached_by_any(self, samples: Sequence[Mapping[str, Array]]) -> set[Place]:
         """A sample whose loop outlasts the budget counts as far as it got."""
-        reached, found = set[Place](), {}
+        reached: set[Place] = set()
         for sample in samples:
             if not reached.issuperset(self.places):
                 with suppress(EndlessLoop):
                     self._run(sample, reached)
+        return reached
+
+    def unexercised(self, samples: Sequence[Mapping[str, Array]]) -> list[Unexercised]:
+        reached, found = self.reached_by_any(samples), {}
         for op, region in self.places:
             if (op, region) not in reached and op.origins:
                 part = "body" if op.prim is ops.while_ else "else" if region else "then"

@@ -1,21 +1,17 @@
 """What verification tells the user."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, NodeError, error, warning
 from converters.engines.reference import RuntimeFault
-from converters.ir.types import F64
 from converters.report import OutputError, Unexercised
-from converters.verify.comparison import why_uninformative
-from converters.verify.figures import differences, snr_db
 from converters.verify.judge import Trial
 from converters.verify.trials import OWN_INPUTS
 from converters.verify.undefined import Undefined
 
 DO_NOT_DEPLOY = "Do not deploy this artifact. If the warnings do not explain it, please report it."
-_NOISY_DB = 15
 _PARTS = {"then": "first branch", "else": "second branch", "body": "body"}
 
 
@@ -50,6 +46,7 @@ def undefined(found: Undefined, in_half: bool, are_given: bool) -> Diagnostic:
     """Why a mismatch may be no fault of the conversion."""
     if found.overflows_half and in_half:
         hint = "Convert for a target or a precision that computes in float32."
+        hint += "" if are_given else f" If the model's real inputs are smaller: {OWN_INPUTS}"
     elif found.overflows_half:
         hint = "The source's runtime computes such steps in float32. Export the model with this node in float32."
     elif are_given:
@@ -75,34 +72,30 @@ def samples_left_out(used: int, sent: int) -> Diagnostic:
     return warning(Code.VERIFICATION_INCONCLUSIVE, message, "Check the others in groups, with `lowerdeck verify`.")
 
 
+def not_verified(reason: str, hint: str) -> Diagnostic:
+    message = f"The artifact is not verified: {reason.rstrip('.')}."
+    return error(Code.NOT_VERIFIED, message, f"{hint} To take it unchecked, set verify=false.")
+
+
 def never_ran(part: Unexercised, are_given: bool) -> Diagnostic:
     how = "Add a sample that runs it." if are_given else OWN_INPUTS
     hint = f"{how} If you never need it, the option `fixed_inputs` can make the input that decides a constant."
-    message = f'{part.op} "{part.node}": no sample ran its {_PARTS[part.part]}, so that is unchecked.'
-    return warning(Code.UNEXERCISED, message, hint).model_copy(update={"node": part.node, "op": part.op})
+    found = not_verified(f'no sample ran the {_PARTS[part.part]} of {part.op} "{part.node}"', hint)
+    return found.model_copy(update={"node": part.node, "op": part.op})
 
 
-def _agreement_db(name: str, trial: Trial) -> float | None:
-    expected = np.asarray(trial.expected[name])
-    return snr_db(expected.astype(F64), differences(trial.actual[name], expected))
+def shows_too_little(name: str, why: str, are_given: bool) -> Diagnostic:
+    return not_verified(f'output "{name}" {why}', "Send samples on which it varies more." if are_given else OWN_INPUTS)
 
 
-def caveats(output: OutputError, trials: Sequence[Trial], are_given: bool) -> Iterator[Diagnostic]:
-    """For an output that passed."""
-    name, hint = output.name, "Try samples on which it varies more." if are_given else OWN_INPUTS
-    if output.explained_by == "precision":
-        figures = f"{output.snr_db} dB signal to noise, cosine {output.cosine}"
-        message = f'Output "{name}" loses more to float16 than the tolerance: {figures}.'
-        loss_hint = "This is the cost of the precision, and no fault. If it is too much, convert in float32."
-        yield warning(Code.PRECISION_LOSS, message, loss_hint)
-    telling = trials[output.sample if are_given else 0]  # Further seeded samples are extreme on purpose.
-    kinds = [why_uninformative(np.asarray(trial.expected[name])) for trial in trials]
-    if output.noise_db is not None and output.noise_db < _NOISY_DB and (are_given or output.sample == 0):
-        message = f'Output "{name}" is only {output.noise_db} dB above rounding noise, which shows little.'
-        yield warning(Code.VERIFICATION_INCONCLUSIVE, message, hint)
-    elif output.explained_by and (agreement := _agreement_db(name, telling)) is not None and agreement < _NOISY_DB:
-        message = f'Output "{name}" hangs on rounding so much that right results agree to only {agreement} dB.'
-        yield warning(Code.VERIFICATION_INCONCLUSIVE, message, hint)
-    elif all(kinds):
-        message = f'Output "{name}" is {kinds[0]} on both sides, so comparing it showed nothing.'
-        yield warning(Code.VERIFICATION_INCONCLUSIVE, message, hint)
+def precision_loss(output: OutputError) -> Diagnostic:
+    figures = f"{output.snr_db} dB signal to noise, cosine {output.cosine}"
+    message = f'Output "{output.name}" loses more to float16 than the tolerance: {figures}.'
+    hint = "This is the cost of the precision, and no fault. If it is too much, convert in float32."
+    return warning(Code.PRECISION_LOSS, message, hint)
+
+
+def scaled_down(found: Undefined, magnitude: float) -> Diagnostic:
+    reason = f"{found.what}, once inputs reach {magnitude:.3g}. That seeded sample was compared at a smaller scale"
+    hint = "If real inputs are that large, convert for a target or a precision that computes in float32."
+    return found.origin.blame(NodeError(reason, hint, Code.FLOAT16_RANGE)).model_copy(update={"severity": "warning"})

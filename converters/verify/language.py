@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.diagnostics import Code, error, warning
+from converters.diagnostics import Code, error
 from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineError, EngineUnavailable, aside
 from converters.engines.language import calls_for
@@ -23,9 +23,10 @@ from converters.ir import Array
 from converters.ir.types import F16, F32, F64
 from converters.report import COUNT, IS_PREFILL, LOGITS, POSITION, LanguageModel, OutputError, Tolerance, Verification
 from converters.targets.compiler import Sample
-from converters.verify.comparison import allowed_errors, compare, why_uninformative
+from converters.verify.comparison import allowed_errors, compare
+from converters.verify.evidence import why_uninformative
 from converters.verify.figures import cosine, differences, snr_db, top1_agreement
-from converters.verify.findings import DO_NOT_DEPLOY
+from converters.verify.findings import DO_NOT_DEPLOY, not_verified
 from converters.verify.judge import badness
 from converters.verify.seeded import SEED
 from converters.verify.verification import Verdict
@@ -55,9 +56,11 @@ def _encoded(folder: Path, text: str) -> list[int]:
     return Tokenizer(folder).encode(text)
 
 
-def prompts_for(language: LanguageModel, folder: Path) -> list[list[int]]:
+def prompts_for(language: LanguageModel, folder: Path, beyond: int = 0) -> list[list[int]]:
     """A sentence if the tokenizer is there, since random tokens leave a model with little to attend to."""
     length = min(language.prefill_chunk + _BEYOND_A_CHUNK, max(language.context_length // 2, 1))
+    if beyond:
+        length = max(length, min(beyond + _BEYOND_A_CHUNK, language.context_length - 1))
     with suppress(EngineError):
         if (ids := aside(_encoded, folder, _TEXT)) and max(ids) < language.vocabulary:
             return [np.resize(ids, length).tolist()]
@@ -129,7 +132,8 @@ class LanguageCheck:
 
     def _transcripts(self, prompts: Sequence[Sequence[int]]) -> list[Transcript]:
         """The last one is short. It shows that nothing is left of the others after a reset."""
-        reference, again = self.source.references[0], prompts[0][::-1][:_AFTER_A_RESET]
+        reference, count = self.source.references[0], min(_AFTER_A_RESET, len(prompts[0]))
+        again = np.random.default_rng(SEED).integers(0, self.language.vocabulary, count).tolist()  # For sample.bin too.
         try:
             whole = [transcribe(reference, self.decoder, x, steps_after(x, self.language)) for x in prompts]
             return [*whole, transcribe(reference, self.decoder, again, 0)]
@@ -155,11 +159,9 @@ class LanguageCheck:
                     inputs, [wanted], [allowed_errors(centered(wanted), self.tolerance)]
                 )
             self.bundle.engine.validate()
-            outputs, run = self.bundle.run_all([call for call, _ in calls])
+            outputs, run = self.bundle.run_all([call for call, _ in calls], for_verdict=True)
         except EngineUnavailable as missing:
-            result.status, result.reason = "unavailable", missing.reason
-            message = f"The artifact was not verified: {missing.reason}"
-            verdict.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+            verdict.give_up(missing)
         except EngineError as failure:
             result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
             verdict.diagnostics.append(error(Code.ARTIFACT_REJECTED, result.reason, "Please report this."))
@@ -189,9 +191,9 @@ class LanguageCheck:
             result.reason = _mismatch(wrong, trials[wrong.sample][0])
             hint = f'{DO_NOT_DEPLOY} To find the node, convert the model without "llm", with its dimensions bound.'
             verdict.diagnostics.append(error(Code.VERIFICATION_MISMATCH, result.reason, hint))
-        elif kind := why_uninformative(expected):
-            message = f'Output "{name}" is {kind} on both sides, so comparing it showed nothing.'
-            verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Check the model's export."))
+        elif kind := why_uninformative([expected]):
+            reason = f'output "{name}" is {kind} on both sides, so comparing it showed nothing'
+            verdict.doubt([not_verified(reason, "Check the model's export.")])
 
 
 def _mismatch(output: OutputError, call: Arrays) -> str:

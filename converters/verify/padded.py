@@ -3,27 +3,30 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, warning
-from converters.engines.bundle import Bundle
+from converters.engines.bundle import Bundle, from_artifact
 from converters.engines.engine import Run
 from converters.engines.isolation import EngineError
 from converters.engines.padding import by_name, failed_check, padded_inputs
 from converters.engines.reference import Arrays
 from converters.importers.dimensions import with_totals
 from converters.ir import Array, Graph
+from converters.ir.interpreter import interpret
 from converters.ir.types import is_integer
 from converters.passes.padding.interface import OpenGraph
 from converters.report import Padding
 from converters.targets.compiler import Sample
+from converters.verify.findings import not_verified
 from converters.verify.seeded import Seeder
-from converters.verify.trials import OWN_INPUTS
 from converters.verify.verification import Check, Verdict
 
 Sizes = dict[str, int]
 
+_SHARES = 3 / 4, 9 / 16  # Of a tier's capacity. The second helps to reach each tier of a size that data decides.
 _MOST_STEPS = 64  # From a size to the next that the constraints allow.
 
 
@@ -34,9 +37,9 @@ class _Watched(Bundle):
     whole: Bundle | None = None
     runs: list[tuple[Arrays, Array]] = field(default_factory=list)  # Each sample, with its checks.
 
-    def run_all(self, samples: Sequence[Arrays]) -> tuple[list[dict[str, Array]], Run]:
+    def run_all(self, samples: Sequence[Arrays], for_verdict: bool = False) -> tuple[list[dict[str, Array]], Run]:
         assert self.whole and self.padding
-        results, run = self.whole.run_all(samples)
+        results, run = self.whole.run_all(samples, for_verdict)
         self.runs.extend((x, outputs.pop(self.padding.checks)) for x, outputs in zip(samples, results, strict=True))
         return results, run
 
@@ -56,7 +59,8 @@ def _sizes_to_run(opened: OpenGraph, padding: Padding) -> Iterator[Sizes]:
                 return
 
     for tier in [tier for tier in padding.tiers if tier.keys() <= ranges.keys()] or [greatest]:
-        yield from allowed({name: size * 3 // 4 | 1 for name, size in (greatest | tier).items()}, -1)
+        for share in _SHARES if any(tier.keys() & opened.measures.keys() for tier in padding.tiers) else _SHARES[:1]:
+            yield from allowed({name: int(size * share) | 1 for name, size in (greatest | tier).items()}, -1)
     yield from allowed({name: least for name, (least, _) in ranges.items()}, 1)
     yield from allowed(greatest, -1)
 
@@ -74,11 +78,11 @@ def _resized(sample: Arrays, bundle: Bundle, padding: Padding, sizes: Sizes, wer
     return padded_inputs(arrays, bundle.inputs, padding)
 
 
-def _further_samples(check: Check, opened: OpenGraph, padding: Padding) -> list[Arrays]:
+def _further_samples(check: Check, opened: OpenGraph, padding: Padding, most: int | None = None) -> list[Arrays]:
     """From the user's first sample if there is one, since seeded values seldom make sense to such a model."""
     assert padding.sizes
     seeder, samples, seen = Seeder(check.imported, check.seed), list[Arrays](), list[Sizes]()
-    for sizes in _sizes_to_run(opened, padding):
+    for sizes in islice(_sizes_to_run(opened, padding), most):
         if sizes in seen:
             continue
         if check.samples:
@@ -115,10 +119,19 @@ def _tiers_not_run(padding: Padding, runs: Sequence[Sizes]) -> list[Diagnostic]:
     if not left:
         return []
     listed = "; ".join(", ".join(f"{name} up to {most}" for name, most in tier.items()) for tier in left)
-    return [warning(Code.UNEXERCISED, f"No sample ran the code for {listed}.", OWN_INPUTS)]
+    return [not_verified(f"no sample ran the code for {listed}", 'Add a sample of that size, or lower "max_dims".')]
 
 
-def _with_checks(sample: Sample, checks: Array) -> Sample:
+def _with_checks(sample: Sample | None, graph: Graph, bundle: Bundle) -> Sample | None:
+    """Adds the output `checks`, of which the source knows nothing. A sample that fails them is of no use."""
+    if sample is None or bundle.padding is None:
+        return None
+    name, pairs = bundle.padding.checks, zip(bundle.inputs, sample.inputs, strict=True)
+    inputs = {info.name: from_artifact(info, x).astype(graph.inputs[info.name].dtype) for info, x in pairs}
+    if failed_check(
+        bundle.padding, checks := interpret(Graph(graph.inputs, {name: graph.outputs[name]}), inputs)[name]
+    ):
+        return None
     return Sample(sample.inputs, [*sample.expected, checks], [*sample.allowed, np.zeros(checks.shape)])
 
 
@@ -130,7 +143,9 @@ def verify_padded(check: Check, opened: OpenGraph) -> Verdict:
     watched = _Watched(whole.engine, whole.inputs, whole.outputs[:-1], whole.nbytes, padding, whole=whole)
     compared = Graph(graph.inputs, {name: x for name, x in graph.outputs.items() if name != padding.checks})
     further = _further_samples(check, opened, padding) if padding.sizes else []
-    check = replace(check, bundle=watched, imported=compared, samples=[*given, *further] or None)
+    public = _further_samples(replace(check, samples=None), opened, padding, most=1) if given and further else further
+    samples, public_sample = [*given, *further] or None, next(iter(public), None)
+    check = replace(check, bundle=watched, imported=compared, samples=samples, public_sample=public_sample)
     verdict = check.run()
 
     failures = [failed_check(padding, checks) for _, checks in watched.runs]
@@ -144,12 +159,9 @@ def verify_padded(check: Check, opened: OpenGraph) -> Verdict:
         verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, first.hint))
 
     result = verdict.verification
-    result.inputs = "given" if given else "seeded"
+    result.inputs, result.added_samples = ("given", max(result.samples - len(given), 0)) if given else ("seeded", 0)
     result.sizes = [_sizes_of(sample, checks, padding) for sample, checks in watched.runs]
-    if result.status == "passed":
-        verdict.diagnostics += _tiers_not_run(padding, result.sizes)
-    if (make_sample := verdict.make_sample) and watched.runs:
-        verdict.make_sample = lambda: _with_checks(make_sample(), watched.runs[0][1])
-    else:  # Only a run tells what the checks are.
-        verdict.make_sample = None
+    verdict.doubt(_tiers_not_run(padding, result.sizes))
+    if make_sample := verdict.make_sample:
+        verdict.make_sample = lambda: _with_checks(make_sample(), graph, whole)
     return verdict

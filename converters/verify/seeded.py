@@ -1,7 +1,7 @@
 """Seeded inputs that are valid for a model: indices in range, masks that mask, roots of positive numbers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -136,6 +136,13 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
     return needs
 
 
+def is_mask(graph: Graph, name: str) -> bool:
+    """Whether an input is named as a mask of ones and zeros, or is read as one."""
+    x = graph.inputs[name]
+    subtractions = (user.operands for user, *_ in _readers(graph, x) if user.prim is ops.subtract)
+    return _needs(graph, name, x).mask or any(1 in map(uniform_value, operands) for operands in subtractions)
+
+
 def _mask(shape: StaticShape, share: float) -> Array:
     """Ones, then some zeros, as after padding a text. Never a row of only zeros, which makes softmax NaN."""
     length = shape[-1] if shape else 1
@@ -221,6 +228,13 @@ class Seeder:
         """How many samples it takes to use every style, and every constant of each setting."""
         settings = [len(self._needs[name].settings) for name, x in self._graph.inputs.items() if x.static_size <= _FEW]
         return max([len(_STYLES), *settings]) if self._needs else 1
+
+    @staticmethod
+    def is_extreme(sample: Mapping[str, Array], ordinary: Mapping[str, Array]) -> bool:
+        """Whether the floats of a seeded sample are of another order of magnitude than those of the first."""
+        floats = [name for name, x in sample.items() if is_float(x.dtype) and x.size]
+        sizes = [max((float(np.abs(one[name]).max()) for name in floats), default=0) for one in (sample, ordinary)]
+        return not sizes[1] / 5 <= sizes[0] <= sizes[1] * 2
 
     def sample(self, number: int, gentle: bool = False) -> dict[str, Array]:
         """`gentle` keeps floats within (0, 1) and integers within {0, 1}, for models that reject the usual ones."""

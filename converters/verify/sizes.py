@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from converters.diagnostics import Code, ConversionError, warning
+from converters.diagnostics import Code, ConversionError, Diagnostic, warning
 from converters.engines.reference import Arrays
 from converters.importers.dimensions import with_totals
 from converters.ir import TensorType
@@ -55,7 +55,9 @@ def _check_at(check: Check, sizes: Sizes, samples: Sequence[Arrays] | None) -> C
 
 def _badness(verdict: Verdict) -> tuple[int, float]:
     ratios = (output.error_ratio or 0 for output in verdict.verification.outputs)
-    return ["passed", "unavailable", "failed"].index(verdict.verification.status), max(ratios, default=0)
+    return ["passed", "inconclusive", "unavailable", "failed"].index(verdict.verification.status), max(
+        ratios, default=0
+    )
 
 
 def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
@@ -76,14 +78,30 @@ def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
             verdict = _check_at(check, sizes, None).run()
         verdicts.append(verdict)
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        own = (x for x in verdicts[-1].diagnostics if x.code != Code.UNEXERCISED)
+        own = (x for x in verdict.diagnostics if x.code != Code.NOT_VERIFIED)
         diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in own]
     if len(all_sizes) == 1:
         message = "The constraints on the open dimensions left no second size to verify at."
         diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
-    worst = max(verdicts, key=_badness)
-    lists = [x.verification.unexercised for x in verdicts if x.verification.samples]
-    unexercised = [part for part in lists[0] if all(part in other for other in lists)] if lists else []
-    diagnostics += [never_ran(part, check.samples is not None) for part in unexercised]
-    worst.verification.sizes, worst.verification.unexercised = all_sizes, unexercised
-    return replace(worst, diagnostics=diagnostics)
+    return _joined(verdicts, diagnostics, all_sizes, check.samples is not None)
+
+
+def _joined(verdicts: Sequence[Verdict], diagnostics: list[Diagnostic], sizes: list[Sizes], are_given: bool) -> Verdict:
+    """What one size leaves unshown, another may show. A size that the source can't run shows nothing."""
+    ran = [
+        (verdict, own)
+        for verdict, own in zip(verdicts, sizes, strict=True)
+        if verdict.verification.status != "unavailable"
+    ]
+    if verdicts[0].verification.status == "unavailable" or len(ran) < min(len(sizes), 2):
+        lost = max(verdicts, key=_badness)
+        return replace(lost, diagnostics=[*diagnostics, *(x for x in lost.diagnostics if x.code == Code.NOT_VERIFIED)])
+    worst = max((verdict for verdict, _ in ran), key=_badness)
+    result, lists = worst.verification, [verdict.verification.unexercised for verdict, _ in ran]
+    result.sizes, result.unexercised = [own for _, own in ran], [x for x in lists[0] if all(x in y for y in lists)]
+    gaps = [[x for x in verdict.diagnostics if x.code == Code.NOT_VERIFIED and not x.node] for verdict, _ in ran]
+    if result.status == "inconclusive":
+        result.status, result.reason = "passed", None
+    joined = replace(worst, diagnostics=diagnostics)
+    joined.doubt([*(gaps[0] if all(gaps) else ()), *(never_ran(part, are_given) for part in result.unexercised)])
+    return joined

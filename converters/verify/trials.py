@@ -1,8 +1,8 @@
 """Chooses the samples, and gets the reference's results for them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from converters.importers.source import Source
 from converters.ir import Array, Graph
 from converters.ir.types import as_bfloat16, is_float
 from converters.verify.coverage import MOST_ITERATIONS, MOST_SECONDS, Coverage, EndlessLoop
+from converters.verify.evidence import constant_outputs, why_uninformative
 from converters.verify.judge import work_in
 from converters.verify.seeded import Seeder
 
@@ -34,10 +35,15 @@ class Truth:
     reference: Reference
     samples: Sequence[Arrays]
     expected: Sequence[Arrays]
+    added: int = 0  # How many of the last samples were seeded to complete the given ones.
 
 
 def rounded_edges(arrays: Arrays, source: Source) -> dict[str, Array]:
     return {name: as_bfloat16(x) if name in source.bfloat16_edges else x for name, x in arrays.items()}
+
+
+def _column(results: Sequence[Arrays], name: str) -> list[Array]:
+    return [np.asarray(one[name]) for one in results]
 
 
 def _trouble(results: Arrays) -> tuple[bool, bool]:
@@ -53,6 +59,7 @@ class Sampler:
     seed: int
     seconds_per_sample: float
     are_for_calibration: bool = False
+    kept_inputs: Container[str] = ()  # Those that an added sample takes from the first given one.
 
     def __post_init__(self) -> None:
         self.coverage, self._seeder = Coverage(self.graph), Seeder(self.graph, self.seed)
@@ -77,15 +84,38 @@ class Sampler:
                         return self._truth_of(second, samples[: _SEEDED[0]] if self.given is None else samples)
             raise
 
+    def completed(self, truth: Truth) -> Truth:
+        """Adds seeded samples that reach a branch which the given ones miss, or vary an output that they don't."""
+        missing = set(self.coverage.places) - self.coverage.reached_by_any(truth.samples)
+        flat = [x for x in self.graph.outputs if "constant" in (why_uninformative(_column(truth.expected, x)) or "")]
+        flat = sorted(set(flat) - set(constant_outputs(self.graph))) if flat else flat
+        for number in range(self._searched if missing else self._seeder.count if flat else 0):
+            if not (missing or flat):
+                break
+            sample = rounded_edges(self._seeder.sample(number), self.source)
+            sample |= {name: x for name, x in truth.samples[0].items() if name in self.kept_inputs}
+            with suppress(EngineError, EndlessLoop):
+                if not ((reached := self.coverage.reached_by(sample) & missing) or flat):
+                    continue
+                expected = [*truth.expected, rounded_edges(truth.reference.run(sample), self.source)]
+                still_flat = [name for name in flat if why_uninformative(_column(expected, name))]
+                if (reached or still_flat != flat) and _trouble(expected[-1]) <= _trouble(expected[0]):
+                    truth = replace(truth, samples=[*truth.samples, sample], expected=expected, added=truth.added + 1)
+                    missing, flat = missing - reached, still_flat
+        return truth
+
+    @property
+    def _searched(self) -> int:
+        return int(np.clip(_WORK_FOR_SEARCH / (work_in(self.coverage.deciding) + 1), _SEARCHED[0], _SEARCHED[-1]))
+
     def _seeded(self) -> list[Arrays]:
         """As many as the time allows, and then those of a few more that run a further branch."""
         affordable = np.clip(_SECONDS_FOR_SEEDED / (self.seconds_per_sample + 1e-3), _SEEDED[0], _SEEDED[-1])
         wanted = min(int(affordable), self._seeder.count)
-        searched = np.clip(_WORK_FOR_SEARCH / (work_in(self.coverage.deciding) + 1), _SEARCHED[0], _SEARCHED[-1])
         chosen: list[Arrays] = []
         endless: list[EndlessLoop] = []
         missing = set(self.coverage.places)
-        for number in range(wanted + int(searched)):
+        for number in range(wanted + self._searched):
             if (len(chosen) >= wanted and not missing) or len(endless) == _MOST_ENDLESS:
                 break
             sample = rounded_edges(self._seeder.sample(number), self.source)

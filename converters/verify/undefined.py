@@ -1,6 +1,6 @@
 """Finds where a sample takes a model outside what its types define, so that no result there is the right one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,20 +42,31 @@ def _overflows_half(op: Value, operands: list[Array], result: Array, in_half: bo
         return False
     if op.dtype == F16:
         return bool(np.isinf(result).any()) and all(np.isfinite(x).all() for x in operands)
+    if not in_half:
+        return False
     is_masked = any((np.abs(x) > _MASK).any() for x in operands if is_float(x.dtype))
-    return in_half and not is_masked and bool((np.isfinite(result) & (np.abs(result) > _LARGEST_HALF)).any())
+    return not is_masked and bool((np.isfinite(result) & (np.abs(result) > _LARGEST_HALF)).any())
+
+
+def _results_of_nodes(graph: Graph) -> Iterator[Value]:
+    """What overflows inside a node is the conversion's doing, since the source has no such tensor."""
+    for op in graph.ops:
+        if graph.is_output(op) or any(user.origins != op.origins for user in graph.users[op]):
+            yield op
+        yield from (x for region in op.regions for x in _results_of_nodes(region))
 
 
 def first_undefined(graph: Graph, inputs: Mapping[str, Array], in_half: bool) -> Undefined | None:
     """`in_half` says that the engine holds every float in float16."""
     found: list[Undefined] = []
+    visible = set(_results_of_nodes(graph))
 
     def checked(op: Value, operands: list[Array]) -> Array:
         result = evaluate(op, operands)
         if not found and op.origins:
             if what := _what_is_undefined(op, operands):
                 found.append(Undefined(op.origins[0], what))
-            elif _overflows_half(op, operands, result, in_half):
+            elif op in visible and _overflows_half(op, operands, result, in_half):
                 found.append(Undefined(op.origins[0], "it exceeds 65504, the largest float16", overflows_half=True))
         return result
 

@@ -1,11 +1,13 @@
 """Runs a bundle and its source on the same inputs, and gives the verdict."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -22,10 +24,11 @@ from converters.report import OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
 from converters.verify import findings
 from converters.verify.comparison import default_tolerance, in_half_precision
+from converters.verify.evidence import LEAST_DB, constant_outputs, margin_db, why_uninformative
 from converters.verify.judge import Judge, Trial, all_pass, work_in
 from converters.verify.layer_check import ConvertPart, LayerFindings, check_layers, layer_inputs, quantized_tensors
 from converters.verify.second_opinion import Opinion, second_opinion
-from converters.verify.seeded import SEED
+from converters.verify.seeded import SEED, Seeder
 from converters.verify.trials import Sampler, Truth, rounded_edges
 from converters.verify.undefined import first_undefined
 
@@ -39,8 +42,21 @@ class Verdict:
     inputs: Arrays | None  # The sample that fared worst.
     diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
     packets: Sequence[Packets] = ()
-    make_sample: Callable[[], Sample] | None = None  # Costly for a quantized model, and few targets ask for it.
+    make_sample: Callable[[], Sample | None] | None = None  # Costly for a quantized model, and few targets ask for it.
     wrong_tensor: str | None = None  # The first that the check by layers found.
+
+    def give_up(self, missing: EngineUnavailable) -> None:
+        self.verification.status, self.verification.reason = "unavailable", missing.reason
+        self.diagnostics.append(findings.not_verified(missing.reason, missing.hint))
+
+    def doubt(self, gaps: Sequence[Diagnostic]) -> None:
+        """Takes back a pass that showed too little."""
+        if gaps and self.verification.status in ("passed", "inconclusive"):
+            self.verification.status, self.verification.reason = (
+                "inconclusive",
+                self.verification.reason or gaps[0].message,
+            )
+            self.diagnostics += gaps
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,8 @@ class Check:
     again: Reconversion | None = None
     seed: int = SEED
     samples_calibrated: bool = False
+    adds_samples: bool = True  # Whether seeded samples may complete the given ones.
+    public_sample: Arrays | None = None  # One that holds nothing of the user's, where a plain seeded one won't do.
 
     def run(self) -> Verdict:
         return _Checking(self).run()
@@ -100,13 +118,21 @@ class _Checking:
         try:
             result.engine = check.bundle.engine.describe()
             seconds_per_sample = check.bundle.engine.seconds_per_sample(work_in(check.imported))
+            sizes = [padding.sizes] if (padding := check.bundle.padding) and padding.sizes else []
             sampler = Sampler(
-                check.source, check.imported, check.samples, check.seed, seconds_per_sample, check.samples_calibrated
+                check.source,
+                check.imported,
+                check.samples,
+                check.seed,
+                seconds_per_sample,
+                check.samples_calibrated,
+                sizes,
             )
             with self._validating():
                 with self._timed("reference"):
-                    self._truth = truth = sampler.truth()
-                result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
+                    truth = sampler.truth()
+                    result.reference, result.reference_reused = truth.reference.name, truth.reference.reused
+                    self._truth = truth = sampler.completed(truth) if self._are_given and check.adds_samples else truth
                 verdict.inputs = truth.samples[0]
                 with self._timed("run"):
                     trials = self._run_artifact(truth)
@@ -117,7 +143,7 @@ class _Checking:
         else:
             trials = self._compare(trials)
             result.unexercised = sampler.coverage.unexercised([trial.inputs for trial in trials])
-            verdict.diagnostics += [findings.never_ran(part, self._are_given) for part in result.unexercised]
+            verdict.doubt([findings.never_ran(part, self._are_given) for part in result.unexercised])
         return verdict
 
     @contextmanager
@@ -149,9 +175,7 @@ class _Checking:
             validated.result()
 
     def _give_up(self, missing: EngineUnavailable) -> None:
-        self._result.status, self._result.reason = "unavailable", missing.reason
-        message = f"The artifact was not verified: {missing.reason}"
-        self._verdict.diagnostics.append(warning(Code.VERIFICATION_UNAVAILABLE, message, missing.hint))
+        self._verdict.give_up(missing)
         if truth := self._truth:  # Without an engine here, the check on the user's device matters all the more.
             self._verdict.make_sample = partial(self._sample, truth.samples[0], truth.expected[0], with_leeway=True)
 
@@ -162,27 +186,43 @@ class _Checking:
         cause = check.compiler.find_unrepresentable(check.imported, inputs) if self._truth and inputs else None
         self._verdict.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
 
+    def _is_further_seeded(self, number: int) -> bool:
+        assert self._truth
+        return number >= (len(self._truth.samples) - self._truth.added if self._are_given else 1)
+
     def _is_our_doing(self, number: int, sample: Arrays) -> bool:
-        """Whether a further seeded sample asks for what the model's types don't define. It then shows nothing."""
-        if self._are_given or number == 0:
-            return False
-        check = self._check
-        return bool(
-            first_undefined(check.imported, sample, self._judge.in_half)
-            or check.compiler.find_unrepresentable(check.imported, sample)
-        )
+        """Whether a further seeded sample asks for what the source itself leaves undefined. It then shows nothing."""
+        return self._is_further_seeded(number) and first_undefined(self._check.imported, sample, False) is not None
+
+    def _within_half_range(self, trial: Trial, number: int) -> Trial | None:
+        """Replaces a further seeded sample whose size takes one of the source's own tensors beyond float16."""
+        check, inputs = self._check, trial.inputs
+        if not (self._judge.in_half and self._is_further_seeded(number)):
+            return None
+        if (overflow := first_undefined(check.imported, inputs, True)) is None or not overflow.overflows_half:
+            return None
+        floats = [name for name, x in inputs.items() if is_float(x.dtype) and x.size]
+        magnitude = max((float(np.abs(inputs[name]).max()) for name in floats), default=0)
+        for _ in range(int(np.log2(max(magnitude, 1) / 2))):
+            inputs = {**inputs, **{name: np.asarray(inputs[name] / 2) for name in floats}}
+            if first_undefined(check.imported, inputs, True) is None:
+                assert self._truth
+                self._verdict.diagnostics.append(findings.scaled_down(overflow, magnitude))
+                expected, actual = self._truth.reference.run(inputs), check.bundle.run(inputs)[0]
+                return Trial(inputs, *(rounded_edges(x, check.source) for x in (expected, actual)))
+        return None
 
     def _run_artifact(self, truth: Truth) -> list[Trial]:
         bundle, pairs = self._check.bundle, list(zip(truth.samples, truth.expected, strict=True))
         try:
-            results, run = bundle.run_all(truth.samples)
+            results, run = bundle.run_all(truth.samples, for_verdict=True)
         except EngineError as failure:
             if isinstance(failure, EngineUnavailable) or len(pairs) == 1:
                 raise
             pairs, results = [x for number, x in enumerate(pairs) if not self._is_our_doing(number, x[0])], []
             for sample, _ in pairs:  # One at a time, to know which it is.
                 self._verdict.inputs = sample
-                outputs, run = bundle.run(sample)
+                (outputs,), run = bundle.run_all([sample], for_verdict=True)
                 results.append(outputs)
         self._result.engine, self._verdict.packets = run.engine, run.packets
         self._result.device = run.device
@@ -193,6 +233,10 @@ class _Checking:
         """Gives the trials that counted. After the first that fails, none is looked at."""
         with self._timed("compare"):
             plain = [self._judge.plainly(trial) for trial in all_trials]
+            all_trials = list(all_trials)
+            for number, trial in enumerate(all_trials):
+                if not all_pass(plain[number]) and (smaller := self._within_half_range(trial, number)):
+                    all_trials[number], plain[number] = smaller, self._judge.plainly(smaller)
         layers = self._check_layers(all_trials, all(map(all_pass, plain)))
         trials, results = list[Trial](), list[list[OutputError]]()
         with self._timed("compare"):
@@ -203,6 +247,7 @@ class _Checking:
                     if self._is_our_doing(number, trial.inputs):
                         continue
                     trial, outputs = self._with_second_opinion(trial, outputs)
+                self._result.added_samples += self._are_given and self._is_further_seeded(number)
                 trials.append(trial)
                 results.append(outputs)
                 if not all_pass(outputs):
@@ -211,7 +256,32 @@ class _Checking:
         self._conclude(trials, not any(output.explained_by for output in results[0]))
         if layers and layers.wrong:
             self._blame_layer(layers.wrong, all_trials)
+        if self._result.status == "passed":
+            self._verdict.doubt(list(self._gaps(trials, results, has_layers=layers is not None)))
         return trials
+
+    def _gaps(
+        self, trials: Sequence[Trial], results: Sequence[Sequence[OutputError]], has_layers: bool
+    ) -> Iterator[Diagnostic]:
+        """Yields an error for each output whose comparison showed too little."""
+        check, reasons = self._check, {}
+        is_telling = [self._are_given or not Seeder.is_extreme(x.inputs, trials[0].inputs) for x in trials]
+        for of_samples in zip(*results, strict=True):
+            name, pairs = of_samples[0].name, zip(of_samples, trials, strict=True)
+            margin = max(margin_db(*pair) for pair in compress(pairs, is_telling))
+            expected = [np.asarray(trial.expected[name]) for trial in trials]
+            if kind := why_uninformative(expected, self._judge.tolerance.absolute):
+                reasons[name] = f"is {kind} on both sides, so comparing it showed nothing"
+            elif margin < LEAST_DB and not (has_layers and self._judge.is_quantized):
+                reasons[name] = f"is only {margin:g} dB above its own rounding noise, which could hide a fault"
+        exempt = (
+            {*constant_outputs(check.imported), check.bundle.padding and check.bundle.padding.output_sizes}
+            if reasons
+            else ()
+        )
+        return (
+            findings.shows_too_little(name, x, self._are_given) for name, x in reasons.items() if name not in exempt
+        )
 
     def _check_layers(self, trials: Sequence[Trial], all_within_tolerance: bool) -> LayerFindings | None:
         again, judge = self._check.again, self._judge
@@ -278,7 +348,8 @@ class _Checking:
             and all(is_float(x.dtype) for x in check.imported.outputs.values())
         )
         verdict.make_sample = partial(self._sample, trials[0].inputs, trials[0].expected, with_leeway=not is_smooth)
-        if check.bundle.engine.is_bit_exact:  # Its own error then says more than the leeway, and costs nothing.
+        is_delivered = not self._are_given or check.compiler.options.delivers_own_sample
+        if check.bundle.engine.is_bit_exact and is_delivered:  # Its own error says more than the leeway, for free.
             accepted = trials[0].actual if result.status == "passed" else None
             verdict.make_sample = partial(self._sample, trials[0].inputs, trials[0].expected, False, accepted)
         verdict.inputs = trials[-1 if result.status == "failed" else 0].inputs
@@ -287,12 +358,16 @@ class _Checking:
                 verdict.diagnostics.append(cause)
             elif undefined := first_undefined(check.imported, verdict.inputs, self._judge.in_half):
                 verdict.diagnostics.append(findings.undefined(undefined, self._judge.in_half, self._are_given))
-        elif check.samples and len(trials) < len(check.samples) and not check.samples_calibrated:
-            verdict.diagnostics.append(findings.samples_left_out(len(trials), len(check.samples)))
+        elif (
+            check.samples
+            and (used := len(trials) - result.added_samples) < len(check.samples)
+            and not check.samples_calibrated
+        ):
+            verdict.diagnostics.append(findings.samples_left_out(used, len(check.samples)))
         for output in result.outputs:
-            if output.passed:
-                verdict.diagnostics += findings.caveats(output, trials, self._are_given)
-            else:
+            if output.passed and output.explained_by == "precision":
+                verdict.diagnostics.append(findings.precision_loss(output))
+            elif not output.passed:
                 verdict.diagnostics.append(mismatch := findings.mismatch(output, trials))
                 result.reason = result.reason or mismatch.message
 
@@ -303,7 +378,21 @@ class _Checking:
             verdict.diagnostics.append(found := findings.wrong_layer(wrong, len(trials)))
             result.status, result.reason = "failed", found.message
 
-    def _sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool, accepted: Arrays | None = None) -> Sample:
+    def _sample(
+        self, inputs: Arrays, expected: Arrays, with_leeway: bool, accepted: Arrays | None = None
+    ) -> Sample | None:
+        """The user's own sample goes into a bundle only on request. None if the source runs no other."""
+        check = self._check
+        if self._are_given and not check.compiler.options.delivers_own_sample:
+            seeded = [check.public_sample] if check.public_sample else None
+            try:
+                truth = Sampler(check.source, check.imported, seeded, check.seed, math.inf).truth()
+            except EngineError:
+                return None
+            inputs, expected, accepted = truth.samples[0], truth.expected[0], None
+        return self._stored_sample(inputs, expected, with_leeway, accepted)
+
+    def _stored_sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool, accepted: Arrays | None) -> Sample:
         bundle, stored, allowed = self._check.bundle, [], self._judge.allowed(inputs, expected, with_leeway)
         for info in bundle.outputs:
             want = np.asarray(expected[info.name])

@@ -30,6 +30,7 @@ class Shape:
     block: int = 32
     has_zeros: bool = False
     window: int = 0
+    long_rope_from: int = 0  # A longer sequence is rotated by other tables throughout.
     softcap: float = 0
     interleaved: bool = False  # Not where it is written out.
     dtype: type = np.float32
@@ -81,6 +82,11 @@ class _Builder:
         ids, mask = net.input("input_ids", ["b", "n"], np.int64), net.input("attention_mask", ["b", "t"], np.int64)
         angles = np.outer(np.arange(shape.positions), 100.0 ** -np.linspace(0, 1, shape.width // 2))
         tables = [net.weight(self.number(x(angles))) for x in (np.cos, np.sin)]
+        if shape.long_rope_from:
+            is_long = net.Greater(net.Gather(net.Shape(mask), 1), shape.long_rope_from)
+            tables = [
+                net.Where(is_long, self.number(x(angles / 4)), y) for x, y in zip((np.cos, np.sin), tables, strict=True)
+            ]
         attention = getattr(self, f"{shape.style}_attention")(ids, mask, tables)
         words, presents = self.matrix(shape.vocabulary, shape.hidden), []
         x = net.Mul(self.embedding(ids, words), self.number(np.sqrt(shape.hidden)))

@@ -52,7 +52,7 @@ def key_of(job: Job) -> str:
 
 def is_repeatable(report: Report) -> bool:
     if report.status == "succeeded":
-        return report.verification.status != "unavailable"
+        return True
     return bool(report.errors) and all(found.code in _LASTING_REFUSALS for found in report.errors)
 
 

@@ -1,7 +1,7 @@
 // What became of a job, in a few lines.
 
 import { link } from "../address.js";
-import { counted, decibels, precise } from "../format.js";
+import { counted, decibels, isUnverified, precise } from "../format.js";
 import { html } from "../view.js";
 import { lossRows } from "./quantization.js";
 
@@ -12,7 +12,7 @@ function howChecked({ verification: check, quantization_loss: losses }) {
   const reference = losses.length > 0 ? `the quantized model on ${check.reference}` : check.reference;
   const inputs = check.prompt_tokens
     ? `${counted(check.prompt_tokens, "token")} of a prompt and ${check.decoded_tokens} decoded`
-    : counted(check.samples || 1, `${check.inputs} sample`);
+    : counted(check.samples - check.added_samples || 1, `${check.inputs} sample`) + (check.added_samples ? ` and ${check.added_samples} seeded` : "");
   return `Run on ${check.engine}, against ${reference}, with ${inputs}.`;
 }
 
@@ -22,7 +22,7 @@ function outcome({ status, report }) {
   if (status === "cancelled") return { title: "Cancelled", tone: "warn" };
   if (check.status === "failed") return { title: "Wrong results: do not deploy", tone: "bad", detail: howChecked(report) };
   if (status === "succeeded" && check.status === "passed") return { title: "Converted and verified", tone: "good", detail: howChecked(report) };
-  if (status === "succeeded") return { title: "Converted, not verified", tone: "warn", detail: check.reason };
+  if (status === "succeeded" || isUnverified(check.status)) return { title: "Converted, not verified", tone: "warn", detail: check.reason };
   const errors = report.diagnostics.filter((found) => found.severity === "error");
   if (errors.some((found) => found.code === "quantization_loss")) return { title: "Quantizing loses too much", tone: "bad" };
   const hasBrokenDown = report.diagnostics.some((found) => OUTSIDE_THE_MODEL.includes(found.code));

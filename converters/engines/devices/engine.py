@@ -34,6 +34,10 @@ class DeviceEngine(Engine):
     def half_precision(self) -> HalfPrecision | None:
         return self.halves
 
+    @property
+    def files(self) -> Sequence[str]:
+        return [path.name for path in (self.benchmark.host_source, *self.benchmark.headers, *self.benchmark.data)]
+
     @cached_property
     def _system(self) -> System:
         return System.behind(self.connection)

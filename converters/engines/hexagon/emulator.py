@@ -20,7 +20,7 @@ from converters.engines.isolation import EngineError, EngineUnavailable, describ
 from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
 from converters.ir import Array, TensorType
 
-_OLDEST_ARCH = "v66"
+OLDEST_ARCH = "v66"
 
 Emulated = tuple[list[Array], list[int]]  # The outputs, and the packets of each step, or of the longest of its parts.
 
@@ -53,7 +53,7 @@ def _command(runner: Path, folder: str, in_parts: bool) -> list[str]:
     return [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
 
 
-def _failure(returncode: int, stderr: bytes) -> EngineError:
+def runner_failure(returncode: int, stderr: bytes) -> EngineError:
     said = stderr.decode(errors="replace").strip()[:300]
     is_unknown = returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
     return (UnknownInstruction if is_unknown else EngineError)(f"the runner {describe_exit(returncode)}. {said}")
@@ -78,7 +78,7 @@ def emulate(
         command = _command(runner, folder, in_parts)
         done = subprocess.run(command, stdin=stream, capture_output=True, cwd=folder, check=False)
     if done.returncode:
-        raise _failure(done.returncode, done.stderr)
+        raise runner_failure(done.returncode, done.stderr)
     return _parsed(done.stdout, outputs)
 
 
@@ -98,7 +98,7 @@ def emulating(
                 process.stdin.writelines(array.tobytes() for array in inputs)
                 process.stdin.flush()
             if len(answer := process.stdout.read(size)) < size:
-                raise _failure(process.wait(), process.stderr.read() if process.stderr else b"")
+                raise runner_failure(process.wait(), process.stderr.read() if process.stderr else b"")
             return _parsed(answer, outputs)
 
         with suppress(BrokenPipeError), process:
@@ -118,6 +118,10 @@ class EmulatorEngine(Engine):
     @property
     def is_bit_exact(self) -> bool:
         return True
+
+    @property
+    def files(self) -> Sequence[str]:
+        return HEXAGON_RUNNER, WEIGHTS
 
     def describe(self) -> str:
         command, version = emulator()
@@ -146,7 +150,7 @@ class EmulatorEngine(Engine):
 
     def _run_oldest_build(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         described = (
-            f"qemu-hexagon {emulator()[1]}, emulating a {_OLDEST_ARCH} build of model.c "
+            f"qemu-hexagon {emulator()[1]}, emulating a {OLDEST_ARCH} build of model.c "
             f"in place of the {self.arch} runner, which it can't run"
         )
         with self._oldest_build() as runner:
@@ -155,7 +159,7 @@ class EmulatorEngine(Engine):
     @contextmanager
     def _oldest_build(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as build:
-            build_for_hexagon(self.folder, Path(build), _OLDEST_ARCH, prefix=self.prefix)
+            build_for_hexagon(self.folder, Path(build), OLDEST_ARCH, prefix=self.prefix)
             yield Path(build, HEXAGON_RUNNER)
 
 

@@ -18,7 +18,7 @@ from converters.formats.artifacts import (
 )
 from converters.formats.prefix import DEFAULT_PREFIX, prefixed_code, prefixed_prose
 
-_RUNNER_SOURCE = Path(__file__).with_name("c") / "runner.c"
+_PROGRAMS = Path(__file__).with_name("c")
 
 # Without contraction the emulator and the host round alike, and the emulator is faster.
 _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector"]
@@ -40,16 +40,39 @@ def target_flags(arch: str) -> list[str]:
     return ["-target", "hexagon-linux-none", f"-mcpu=hexagon{arch}+hvx{arch}+hvx_length128b"]
 
 
-def with_runtime(folder: Path, object_file: str, arch: str) -> str:
+def with_runtime(folder: Path, object_file: str, target: Sequence[str]) -> str:
     """An archive of it and of zig's compiler runtime, which has logf, memset and 64-bit division. zig caches that."""
     options = ["-OReleaseFast", "-fcompiler-rt", "-fPIC", "-fstrip", "--name", "whole"]
-    zig(folder, "build-lib", *target_flags(arch), *options, object_file)
+    zig(folder, "build-lib", *target, *options, object_file)
     return "libwhole.a"
 
 
 def _built_with_runtime(folder: Path, source: str, arch: str) -> str:
     zig(folder, "cc", *target_flags(arch), *_COMMON, *_QUICKER, "-c", source, "-o", "main.o")
-    return with_runtime(folder, "main.o", arch)
+    return with_runtime(folder, "main.o", target_flags(arch))
+
+
+def _built_program(folder: Path, name: str, arch: str, prefix: str) -> str:
+    """Compiles one of the programs that run a model under the emulator."""
+    shutil.copyfile(_PROGRAMS / "system.h", folder / "system.h")
+    (folder / name).write_text(prefixed_code((_PROGRAMS / name).read_text(), prefix))
+    return _built_with_runtime(folder, name, arch)
+
+
+def _link_program(folder: Path, program: str, name: str) -> None:
+    zig(
+        folder,
+        "ld.lld",
+        "-static",
+        "--gc-sections",
+        "--strip-all",
+        "-u",
+        "_start",
+        HEXAGON_LIBRARY,
+        program,
+        "-o",
+        name,
+    )
 
 
 def build_for_hexagon(
@@ -63,13 +86,11 @@ def build_for_hexagon(
     """Makes the library, and the runner from that very library. Benchmarks pass other flags and objects."""
     target = target_flags(arch)
     with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
-        (folder / "runner.c").write_text(prefixed_code(_RUNNER_SOURCE.read_text(), prefix))
         with ThreadPoolExecutor(1) as thread:
-            runner = thread.submit(_built_with_runtime, folder, "runner.c", arch)
+            runner = thread.submit(_built_program, folder, "runner.c", arch, prefix)
             zig(folder, "cc", *target, *_COMMON, *_QUICKER, *_SAFER, *flags, "-c", C_SOURCE, "-o", "model.o")
             zig(folder, "ar", "rcsD", HEXAGON_LIBRARY, "model.o", *objects)
-        inputs = ["-u", "_start", HEXAGON_LIBRARY, runner.result()]
-        zig(folder, "ld.lld", "-static", "--gc-sections", "--strip-all", *inputs, "-o", HEXAGON_RUNNER)
+        _link_program(folder, runner.result(), HEXAGON_RUNNER)
         for name in (HEXAGON_LIBRARY, HEXAGON_RUNNER):
             shutil.copy(folder / name, destination / name)
 
@@ -86,9 +107,21 @@ def build_skeleton(out: Path, arch: str, prefix: str) -> str:
 
 
 @contextmanager
+def built_stepper(out: Path, arch: str, prefix: str, rebuilds: bool) -> Iterator[Path]:
+    """Links stepper.c with the delivered library, or with one that is built again for `arch`."""
+    with build_folder(out / C_HEADER, out / HEXAGON_LIBRARY) as folder:
+        if rebuilds:
+            build_for_hexagon(out, folder, arch, prefix=prefix)
+        _link_program(folder, _built_program(folder, "stepper.c", arch, prefix), "stepper")
+        yield folder / "stepper"
+
+
+@contextmanager
 def host_library(out: Path) -> Iterator[Path]:
+    """It gets the same runtime as the DSP's code, so that functions such as logf give the same bits."""
+    target = ["-target", f"{os.uname().machine}-linux-none"]
     with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
-        zig(
-            folder, "cc", "-target", f"{os.uname().machine}-linux-none", *_COMMON, "-shared", C_SOURCE, "-o", "model.so"
-        )
+        zig(folder, "cc", *target, *_COMMON, "-c", C_SOURCE, "-o", "model.o")
+        archive = with_runtime(folder, "model.o", target)
+        zig(folder, "ld.lld", "-shared", "-Bsymbolic", "--whole-archive", archive, "-o", "model.so")
         yield folder / "model.so"

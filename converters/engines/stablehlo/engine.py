@@ -12,7 +12,7 @@ from converters.engines.isolation import EngineError, aside, isolated
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.portable import check_same_program
 from converters.engines.stablehlo.xla import run_module, xla_name
-from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT
+from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT, WEIGHTS, WEIGHTS_INDEX
 from converters.ir import Array, TensorType
 
 BROKEN_CONSTRAINT = "The input shapes break the constraint"  # How the message of a shape assertion starts.
@@ -25,6 +25,10 @@ class StablehloEngine(Engine):
     quantized_types: bool
     dynamic: bool
     is_quantized: bool = False  # XLA has no fast integer products on a CPU.
+
+    @property
+    def files(self) -> Sequence[str]:
+        return STABLEHLO_TEXT, STABLEHLO_PORTABLE, WEIGHTS, WEIGHTS_INDEX
 
     def describe(self) -> str:
         return f"{xla_name()}, after stablehlo-legalize-quant-to-math" if self.quantized_types else xla_name()

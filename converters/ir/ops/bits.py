@@ -82,6 +82,8 @@ def integer_power(base: Value, exponent: Value, wraps: bool = False) -> Value:
     bits = width_of(exponent.dtype) if wraps else 6
     for bit in range(bits):
         result = result * select(equal((exponent >> bit) & 1, 1), square, 1)
+        if not wraps:  # A square that no later bit uses must not overflow.
+            square = select(exponent >> (bit + 1) > 0, square, 1)
         square = square * square
     vanishes = exponent < 0 if wraps else (exponent < 0) | (exponent > 63)
     return select(vanishes & ~equal(abs(base), 1), 0, result)

@@ -4,18 +4,23 @@ import bisect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 import converters.passes.padding.rules  # noqa: F401  (fills the table)
 from converters.ir import Array, Graph, Value, constant, ops
-from converters.ir.builder import PARAMETER, building
+from converters.ir.builder import DIMENSIONS, PARAMETER, building, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import Constraint, Size, Symbols
-from converters.ir.types import I32
+from converters.ir.types import I32, is_float
 from converters.passes.padding.padder import Padder
 
 PAST, TOKENS = "past", "tokens"
 _EXAMPLES = {PAST: 5, TOKENS: 3}  # Not 0 or 1, at which exporters' shape logic takes other paths.
+
+
+_THRESHOLDS = ops.greater, ops.greater_equal, ops.equal, ops.maximum, ops.minimum, ops.clamp
 
 
 def _at(past: int, tokens: int) -> dict[str, int]:
@@ -68,18 +73,62 @@ def _rows_needed(graph: Graph, lengths: Lengths, context: int) -> dict[Value, in
     return {op: int(lengths.value_at(op.operands[1], 0, context).max()) + 1 for op in look_ups}
 
 
-def longest_context(graph: Graph, lengths: Lengths) -> int:
-    """Up to `lengths.context`: as far as the model's tables of positions reach, and its shapes fit."""
+def _values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
+    """Returns what the tokens' data is combined with and that follows from the lengths alone, such as rotary angles.
+
+    Masks, which have an axis over the whole context, are examined with the attention that they belong to.
+    """
+    affected = affected_by_inputs(graph.outputs.values())
+    read = dict.fromkeys(x for op in graph.ops if op in affected for x in op.operands if x not in affected)
+    return [
+        x
+        for x in read
+        if is_float(x.dtype) and any(op.prim is DIMENSIONS for op in in_order([x]))
+        if [size for size in x.shape if isinstance(size, Size)] in ([], [lengths.tokens])
+    ]
+
+
+def _depends_on_later_tokens(x: Value, lengths: Lengths, context: int) -> bool:
+    """Whether a token gets another value as part of a prompt that fills the context than at the end of one."""
+    whole = lengths.value_at(x, 0, context)
+    for position in {1, context // 2} if context > 1 else ():
+        within = whole.take([position], x.shape.index(lengths.tokens)) if lengths.tokens in x.shape else whole
+        if not np.allclose(within, lengths.value_at(x, position, 1), 1e-4, 1e-4, equal_nan=True):
+            return True
+    return False
+
+
+def longest_context(graph: Graph, lengths: Lengths, takes_prompts: bool) -> int:
+    """Returns the longest context, up to `lengths.context`, in which the bundle can compute what the source does.
+
+    The tables of positions must reach that far, and the shapes must fit. If the source takes a whole prompt in one
+    call, nothing may depend on the prompt's total length, since the bundle takes it in chunks.
+    """
+    by_position = _values_by_position(graph, lengths) if takes_prompts else []
 
     def is_too_long(context: int) -> bool:
         needed = _rows_needed(graph, lengths, context).items()
-        return lengths.broken_constraint(context) is not None or any(
-            rows > op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed
+        return (
+            lengths.broken_constraint(context) is not None
+            or any(rows > op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed)
+            or any(_depends_on_later_tokens(x, lengths, context) for x in by_position)
         )
 
     if not is_too_long(lengths.context):
         return lengths.context
     return bisect.bisect_left(range(1, lengths.context), True, key=is_too_long)
+
+
+def critical_lengths(graph: Graph, lengths: Lengths) -> list[int]:
+    """Returns the lengths within the context from which the graph behaves differently, such as a sliding window's."""
+    affected, found = affected_by_inputs(graph.outputs.values()), set[int]()
+    for op in graph.ops:
+        if op.prim is ops.cached_attention:
+            found.add(op.attrs["reach"])
+        elif op.prim in _THRESHOLDS and op not in affected:
+            bounds = [*map(uniform_value, op.operands), op.attrs.get("low"), op.attrs.get("high")]
+            found.update(int(x) for x in bounds if x is not None and abs(x) < lengths.context)
+    return sorted(length for length in found if 1 < length < lengths.context)
 
 
 def trim_position_tables(graph: Graph, lengths: Lengths) -> Graph:

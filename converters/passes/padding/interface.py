@@ -1,16 +1,17 @@
 """The padded graph as a whole, with the tensors that carry the sizes in and out."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import converters.passes.padding.rules  # noqa: F401  (fills the table)
-from converters.ir import Graph, Origin, TensorType, Value, ops, parameter
+from converters.ir import DType, Graph, Origin, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.symbols import Constraint, Size, Symbols
-from converters.ir.types import I32
+from converters.ir.types import I32, Scalar
 from converters.passes.padding.padder import Padder
 from converters.passes.padding.tiers import Stage, pad_in_tiers, stages_of
+from converters.passes.poison import poisoned_unless
 from converters.report import OpenDimension, Padding
 
 
@@ -87,8 +88,8 @@ class OpenGraph:
             constraints=[*(f"{size.label} is as stated" for size in self.input_sizes), *map(str, self._constraints)],
         )
 
-    def padded(self, in_tiers: bool) -> Graph:
-        """Outputs are zero beyond their extents. Raises NeedsStaticShape."""
+    def padded(self, in_tiers: bool, poison: Callable[[DType], Scalar]) -> Graph:
+        """Outputs are zero beyond their extents, and poison if a check fails. Raises NeedsStaticShape."""
         pad, names, outputs = Padder(self.symbols.ranges, self._counts), self.described, self.graph.outputs
         inputs = {
             name: parameter(TensorType(x.dtype, pad.capacities(x.shape))) for name, x in self.graph.inputs.items()
@@ -100,7 +101,11 @@ class OpenGraph:
             results = {name: pad.zeroed(x) for name, x in outputs.items()}
             if names.output_sizes:
                 results[names.output_sizes] = ops.stack([pad.extent(size) for size in self.output_sizes])
-            results[names.checks] = ops.stack(self._checks(pad))
+            checks = ops.stack(self._checks(pad))
+            most = [*(dimension.most for dimension in names.measured), *[0] * len(names.constraints)]
+            holds = ops.reduce(checks <= constant(most, I32), kind="min", axes=[0]).reshape(())
+            results = {name: poisoned_unless(holds, x, poison(x.dtype)) for name, x in results.items()}
+            results[names.checks] = checks
         return Graph(inputs | ({names.sizes: self._given} if names.sizes else {}), results)
 
     def _checks(self, pad: Padder) -> Sequence[Value]:

@@ -155,16 +155,16 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             kernels = KernelFile.of(program)
             _describe(report, program, memory, kernels)
             recorder.write_texts({OPENCL_KERNELS: kernels.text()})
+            weights = write_weights(program, recorder)
             texts = {
                 C_SOURCE: host.model_source(program, memory, kernels, device, report),
-                C_HEADER: host.model_header(program, memory, kernels, report),
+                C_HEADER: host.model_header(program, memory, kernels, report, weights),
                 BUILD_FILE: build_file(C_SOURCE),
                 BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
                 ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),
                 **example_files(report, DEFAULT_PREFIX, C_HEADER),
             }
             write_prefixed(texts, self.options.prefix, recorder)
-            recorder.write_files({WEIGHTS: partial(write_weights, program)})
             _refuse_taken_prefix(recorder.out, self.options.prefix)
 
     def complete(self, recorder: Recorder) -> None:
@@ -178,7 +178,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             halves = "arithmetic"
         return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves, self.options.prefix)
 
-    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+    def write_sample(self, make_sample: Callable[[], Sample | None], recorder: Recorder) -> None:
         write_sample(make_sample(), recorder)
 
     def benchmark(self, folder: Path) -> Benchmark:

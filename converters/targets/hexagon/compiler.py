@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -149,29 +148,31 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             _refuse_beyond_32_bits(program, bool(report.quantized_ops))
         warns = bool(report.quantized_ops) and not self.options.canonicalize_qnn
         recorder.take_packets = partial(note_packets, report, program if warns else None)
-        report.kernels = list(map(describe_step, program.steps))
+        writes = source.written_extents(program)
+        report.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
         note_entry_costs(report)
         runs = report.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if report.language else 1  # Of the last entry.
         report.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
         with recorder.stage("emit"):
             tables = PaddingTables.of(report)
-            texts = {C_SOURCE: source.model_source(program, tables), C_HEADER: source.model_header(program, report)}
+            weights = write_weights(program, recorder, stamp_bytes=source.ALIGNMENT)
+            texts = {
+                C_SOURCE: source.model_source(program, tables),
+                C_HEADER: source.model_header(program, report, weights),
+            }
             write_prefixed(texts, self.options.prefix, recorder)
-            with ThreadPoolExecutor(1) as thread:
-                flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
-                built = thread.submit(build_for_hexagon, out, out, self.options.arch, flags, prefix=self.options.prefix)
-                recorder.write_files({WEIGHTS: partial(write_weights, program)})
-                built.result()
+            flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
+            build_for_hexagon(out, out, self.options.arch, flags, prefix=self.options.prefix)
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
 
     def complete(self, recorder: Recorder) -> None:
         out, arch, prefix = recorder.out, self.options.arch, self.options.prefix
         with recorder.timed_pass("build_skeleton"):
-            files = app_files((out / C_SOURCE).read_bytes(), recorder.report, arch)
+            files = app_files((out / C_SOURCE).read_bytes() + (out / C_HEADER).read_bytes(), recorder.report, arch)
             write_prefixed(files, prefix, recorder)
             recorder.keep_files(build_skeleton(out, arch, prefix))
 
-    def write_sample(self, make_sample: Callable[[], Sample], recorder: Recorder) -> None:
+    def write_sample(self, make_sample: Callable[[], Sample | None], recorder: Recorder) -> None:
         write_sample(make_sample(), recorder)
 
     def benchmark(self, folder: Path) -> Benchmark:
@@ -188,7 +189,9 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def engine(self, folder: Path, report: Report) -> Engine:
         estimate = report.emulation_estimate_seconds or 0
         if estimate >= self.options.emulation_seconds:
-            return HostEngine(folder, estimate, self.options.prefix)
+            return HostEngine(
+                folder, self.options.arch, self.options.prefix, report.kernels, self.options.emulation_seconds
+            )
         if report.language:
             return LanguageEmulator(folder, self.options.arch, estimate, self.options.prefix, len(report.kernels))
         return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)

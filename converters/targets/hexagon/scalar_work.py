@@ -53,6 +53,7 @@ def note_packets(report: Report, program: Program | None, packets: Sequence[Pack
     """With the `program`, it also warns of what stayed scalar."""
     for kernel, counted in zip(report.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
+        kernel.packets_are_estimated = counted.is_estimate
     note_entry_costs(report)
     if program:
         report.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])

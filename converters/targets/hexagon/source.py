@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from string import Template
 
-from converters.ir.types import rounded_up
+from converters.ir.types import is_float, rounded_up
 from converters.loops.buffers import Buffer
 from converters.loops.printer import INDENT, describe_origins
 from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
 from converters.loops.statements import Call, walk
-from converters.report import Report
-from converters.targets.c_bundle import header_constants, pasted
+from converters.report import Extent, Report
+from converters.targets.c_bundle import WeightsFile, header_constants, pasted
 from converters.targets.c_language import language_lines
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
 from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE, language_kernels
@@ -114,6 +114,20 @@ def _cases(program: Program) -> dict[int, list[str]]:
     return cases
 
 
+def written_extents(program: Program) -> dict[Step, list[Extent]]:
+    """Returns what each call of model_run_part may write. A loop runs whole as its first step."""
+
+    def extent(x: Buffer) -> Extent:
+        output, offset = (x.number, 0) if x.space == "output" else (None, program.places[x])
+        return Extent(output=output, offset=offset, bytes=x.nbytes, holds_floats=is_float(x.type.dtype))
+
+    extents = {}
+    for steps in (list(steps_in([node])) for node, _ in _guarded(program, program.body)):
+        written = dict.fromkeys(x for step in steps for x, is_written in step.buffers.items() if is_written)
+        extents[steps[0]] = [extent(x) for x in written if x.space != "scratch"]
+    return extents
+
+
 def _switch(declaration: str, cases: Sequence[Sequence[str]]) -> Iterator[str]:
     yield f"static {declaration}(int step, {_PARAMETERS}) {{"
     yield f"    {', '.join(f'(void){name}' for name in _ARGUMENTS)};"
@@ -156,13 +170,13 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     )
 
 
-def model_header(program: Program, report: Report) -> str:
+def model_header(program: Program, report: Report, weights: WeightsFile) -> str:
     tables = PaddingTables.of(report)
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     staging_bytes = tables.staging_bytes if tables else 0
     sizes = {
         "ALIGNMENT": ALIGNMENT,
-        "WEIGHTS_BYTES": program.weight_bytes,
+        **weights.constants,
         "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + scratch_bytes,  # With one thread's scratch.
         "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),

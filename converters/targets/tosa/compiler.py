@@ -15,6 +15,7 @@ from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
+from converters.passes.overflow_guards import guard_overflow
 from converters.passes.quantization.routes import Routing
 from converters.passes.recover_rescales import recover_rescales
 from converters.passes.unroll_loops import unroll_loops
@@ -50,6 +51,7 @@ class TosaCompiler(Compiler[TosaOptions]):
             rewriting(unroll_loops),
             rewriting(recover_rescales),
             rewriting(rescale_wide_sums),
+            reporting(guard_overflow, "TOSA", has_wide_sums),
             reporting(narrow_types, TO_32_BITS, "TOSA", has_wide_sums),
             reporting(limit_nesting),
             rewriting(keep_quotients_exact),

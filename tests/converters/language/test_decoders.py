@@ -31,7 +31,7 @@ def test_each_exporters_decoder_writes_the_runtimes_text(style, tmp_path):
     model = decoder(tmp_path, style=style, window=9, softcap=2.0)
     assert_verified(report := convert(model, prefill_chunk=4))
     check = report.verification
-    assert (check.prompt_tokens, check.decoded_tokens, check.outputs[0].top1_agreement) == (9, 32, 1)
+    assert (check.prompt_tokens, check.decoded_tokens, check.outputs[0].top1_agreement) == (14, 32, 1)
     assert converters.generate(tmp_path / "out", PROMPT, max_new_tokens=12) == runtime_text(model, PROMPT, 12)
     assert report.stages[0].op_counts["cached_attention"] == 4
     assert "softmax" not in report.stages[0].op_counts
@@ -196,3 +196,25 @@ def test_a_bundle_is_checked_again_later_and_changed_weights_fail(tmp_path):
     weights[1000] ^= 0x88
     weights.flush()
     assert recheck(model, tmp_path / "out", tmp_path / "again").verification.status == "failed"
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("chunk", [1, 8])
+def test_the_context_ends_where_positions_depend_on_the_total_length(style, chunk, tmp_path):
+    model, options = decoder(tmp_path, style=style, layers=1, long_rope_from=50), {"llm": True, "prefill_chunk": chunk}
+    refused = converters.convert(model, "stablehlo", tmp_path / "out", context_length=64, **options)
+    assert codes(refused) == ["invalid_option"] and "beyond 50 tokens" in refused.errors[0].message
+    assert_verified(report := converters.convert(model, "stablehlo", tmp_path / "out", **options))
+    assert report.language.context_length == 50
+    prompt = list(range(45))
+    assert converters.generate(tmp_path / "out", prompt, 4) == runtime_text(model, prompt, 4)
+
+
+def test_the_check_goes_beyond_a_sliding_window(monkeypatch, tmp_path):
+    def without_window(op, new):
+        return op.with_operands(*(new[x] for x in op.operands), reach=96) if op.prim is ops.cached_attention else None
+
+    model = decoder(tmp_path, layers=1, window=80)
+    assert_verified(converters.convert(model, "stablehlo", tmp_path / "right", llm=True))
+    with_faulty_pass(monkeypatch, without_window)
+    assert codes(converters.convert(model, "stablehlo", tmp_path / "wrong", llm=True)) == ["verification_mismatch"]

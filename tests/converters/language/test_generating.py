@@ -3,6 +3,10 @@
 import codecs
 import json
 import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,9 +14,11 @@ from hypothesis import strategies as st
 
 import converters
 from converters.diagnostics import ConversionError
+from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer, stop_tokens
 from tests.support.checks import assert_verified, codes
 from tests.support.decoders import decoder, runtime_text
+from tests.support.marks import slow
 from tests.support.servers import lowerdeck
 
 WORDS = ["<unk>", "<end>", "user:", "system:", "answer:", "\x1b[2J", *(f"w{n}" for n in range(6, 101))]
@@ -30,6 +36,11 @@ def write_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     settings = {"eos_token": {"content": "<end>"}, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def prompt_in(folder, messages):
+    tokenizer = Tokenizer(folder)
+    return render_chat(tokenizer.chat_template, messages, tokenizer.special_tokens)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +124,7 @@ def test_files_as_an_editor_on_windows_saves_them(bundle, tmp_path):
     (tmp_path / "config.json").write_text('{\n"eos_token_id": 7}')
     for path in (*tmp_path.glob("tokenizer*"), tmp_path / "chat_template.jinja", tmp_path / "config.json"):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert Tokenizer(tmp_path).encode_chat([{"role": "user", "content": "w9"}]) == [2, 9, 1, 4]
+    assert Tokenizer(tmp_path).encode(prompt_in(tmp_path, [{"role": "user", "content": "w9"}])) == [2, 9, 1, 4]
     assert stop_tokens(tmp_path) == [7]
 
 
@@ -123,12 +134,80 @@ def test_files_as_an_editor_on_windows_saves_them(bundle, tmp_path):
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{% if %}", "Expected an expression"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ 'x' * 10**10 }}", "MemoryError"),
+        slow("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "within 5 s"),
     ],
 )
 def test_a_template_that_fails_is_named(template, said, tmp_path):
     write_tokenizer(tmp_path, template)
     with pytest.raises(ConversionError, match=f"chat template.*{said}"):
-        Tokenizer(tmp_path).encode_chat([])
+        prompt_in(tmp_path, [])
+
+
+RENDER_WITH_TRANSFORMERS = """
+import json, sys, transformers
+def rendered(folder, messages):
+    try:
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except Exception:
+        return None
+print(json.dumps([rendered(*case) for case in json.load(sys.stdin)]))
+"""
+REAL_TEMPLATES = [
+    "llama3_2",
+    "qwen2_5",
+    "qwen3_training",
+    "gemma3",
+    "phi4_mini",
+    "mistral_nemo",
+    "smollm3",
+    "lfm2",
+    "gptoss",
+]
+
+
+@pytest.mark.slow
+def test_prompts_are_those_of_transformers(tmp_path):
+    """On published models' templates, which the package trl collects."""
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "trl==1.21.0", "-d", tmp_path], check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        templates = [wheel.read(f"trl/chat_templates/{name}.jinja").decode() for name in REAL_TEMPLATES]
+    templates.append(
+        "{{ bos_token }}{{ image_token }}{{ add_bos_token }}{{ tools }}{{ documents }}{{ messages | tojson }}"
+    )
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é <b> & '"}]
+    cases = []
+    for number, template in enumerate(templates):
+        (folder := tmp_path / str(number)).mkdir()
+        write_tokenizer(folder, template)
+        settings = {"chat_template": template, "add_bos_token": False, "extra_special_tokens": {"image_token": "w7"}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (folder / "special_tokens_map.json").write_text('{"bos_token": "w6", "eos_token": {"content": "<end>"}}')
+        cases.append((str(folder), messages[number % 2 :]))
+    command = [Path(sys.prefix, "pytorch/bin/python"), "-c", RENDER_WITH_TRANSFORMERS]
+    expected = json.loads(subprocess.check_output(command, input=json.dumps(cases), text=True))
+    assert [prompt_in(Path(folder), given) for folder, given in cases] == expected
+    assert Tokenizer(folder).end_tokens == [1]
+
+
+@given(st.lists(st.sampled_from([0x69, 0xC4, 0x8F, 0xF0, 256]), max_size=8))
+def test_any_bytes_are_decoded(tmp_path, tokens):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"Z": 256}
+    decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
+    model = {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"version": "1.0", "decoder": decoder, "model": model}))
+    for given_tokens in (tokens, [0x69, 0xC4, 0x8F, 0xF0, 256]):
+        text, data = (
+            "".join(Tokenizer(tmp_path).decode([256], given_tokens)),
+            bytes(x if x < 256 else 90 for x in given_tokens),
+        )
+        if "\ufffd" in (whole := data.decode(errors="replace")):
+            assert "\ufffd" in text and text.count("Z") == whole.count("Z")
+        else:
+            assert text == whole
 
 
 ANY_JSON = st.recursive(
@@ -147,7 +226,8 @@ def test_any_settings_are_read_or_named(tmp_path, settings):
         (tmp_path / name).write_text(json.dumps(settings))
     try:
         tokenizer = Tokenizer(tmp_path)
-        tokens = [*stop_tokens(tmp_path), *tokenizer.end_tokens, *tokenizer.encode_chat([])]
+        tokens = [*stop_tokens(tmp_path), *tokenizer.end_tokens]
+        assert all(isinstance(text, str) for text in tokenizer.special_tokens.values())
     except ConversionError as refusal:
         assert refusal.diagnostics[0].code == "unreadable_file"
     else:

@@ -142,6 +142,63 @@ def test_a_mask_that_comes_in_as_a_bias(forbidding, tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", biased(sentences([2, 9], seed=1)))) > 33
 
 
+@pytest.mark.parametrize("classes", [[0, 1], [0, 1, 2, 3]])
+def test_a_large_negative_bias_is_no_mask(classes, tmp_path):
+    net, centres = Net(), np.diag(np.float32([9, 9.5, 10.5, 11]))
+    y = net.Softmax(net.Add(net.MatMul(net.input("x", [1, 4]), 2 * centres), -(centres**2).sum(0)))
+    _, report = quantize(net, y, tmp_path, {"x": centres[np.resize(classes, 32)] + floats(32, 4) / 2})
+    assert_verified(report)
+    np.testing.assert_allclose(converters.run(tmp_path / "out", {"x": centres[2:3]})[y], [[0, 0, 1, 0]], atol=0.02)
+
+
+@pytest.mark.parametrize("options", [{}, {"profile": "int"}])
+@pytest.mark.parametrize("calibrated_on", [-1e4, 0])
+def test_a_bias_input_may_take_values_that_the_samples_lack(options, calibrated_on, tmp_path):
+    net = Net()
+    y = net.Softmax(net.Add(net.MatMul(net.input("x", [1, 16]), floats(16, 8) / 4), net.input("bias", [1, 8])))
+    samples = {"x": floats(32, 16), "bias": np.where(floats(32, 8) > 1, np.float32(calibrated_on), np.float32(0))}
+    model, report = quantize(net, y, tmp_path, samples, **options)
+    assert_verified(report)
+    biases = [[0, *[-20] * 7], [-1, -2, 0, 0, -3, -1e4, 0, 0], *([] if options else [[-2e3, *[-3e3] * 6, -2e3]])]
+    arrays = {"x": floats(len(biases), 16, seed=1), "bias": np.float32(biases)}
+    np.testing.assert_allclose(*delivered_and_float(model, tmp_path / "out", arrays), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("mask_type", "factor", "mask"),
+    [(np.float32, -1e4, [1, 0.9999, 0.7, 1]), (np.int64, -1e4, [0, 0, 0, 0]), (np.int64, -100, [1, 0, 0, 0])],
+    ids=["a soft mask", "a row that is masked throughout", "scores that outweigh the mask"],
+)
+def test_a_mask_becomes_a_condition_only_where_that_is_exact(mask_type, factor, mask, tmp_path):
+    net, spread = Net(), np.float32(60 if factor == -100 else 1)
+    flags = net.Sub(np.float32(1), net.Cast(net.input("mask", [1, 4], mask_type), to=TensorProto.FLOAT))
+    y = net.Softmax(
+        net.Add(net.MatMul(net.input("x", [1, 4]), np.eye(4, dtype="f") * spread), net.Mul(flags, np.float32(factor)))
+    )
+    model, report = quantize(
+        net, y, tmp_path, {"x": floats(32, 4), "mask": np.ones((32, 4), mask_type)}, quantize="w8a16"
+    )
+    assert_verified(report)
+    arrays = {"x": np.float32([[-1, 1.5, 0, 0.5]]), "mask": np.array([mask], mask_type)}
+    np.testing.assert_allclose(*delivered_and_float(model, tmp_path / "out", arrays), atol=0.1)
+
+
+@pytest.mark.parametrize("pooling", ["maximum", "mean"])
+def test_pooling_is_calibrated_for_padding_that_the_samples_lack(pooling, tmp_path):
+    net = Net()
+    x, mask = net.MatMul(net.input("x", [1, 9, 8]), floats(8, 8)), net.input("mask", [1, 9, 1])
+    if pooling == "maximum":
+        pooled = net.ReduceMax(net.Add(x, net.Mul(net.Sub(np.float32(1), mask), np.float32(-1e4))), [1])
+    else:
+        pooled = net.Div(net.ReduceSum(net.Mul(x, mask), [1]), net.ReduceSum(mask, [1]))
+    model, report = quantize(
+        net, net.MatMul(pooled, floats(8, 8)), tmp_path, {"x": floats(64, 9, 8), "mask": np.ones((64, 9, 1), "f")}
+    )
+    assert_verified(report)
+    arrays = {"x": floats(4, 9, 8, seed=1), "mask": np.tile(np.float32(np.arange(9) < 1)[:, None], (4, 1, 1))}
+    assert snr_db(*delivered_and_float(model, tmp_path / "out", arrays)) > 25
+
+
 def test_a_sentinel_that_reaches_no_softmax_stays_float(tmp_path):
     net = Net()
     x = dense(net, net.input("x", [1, 6, 8]), 8, 8, "first")
@@ -202,6 +259,14 @@ def test_a_ruined_output_fails_and_names_the_layer(tmp_path):
     assert "quantize=auto" in report.errors[0].hint and ': "sensitive"' in report.errors[0].hint
     assert report.quantization.layers[0].node == "sensitive" and report.quantization.snr_db < 3
     assert_verified(quantize(*with_an_outlier(), tmp_path, SAMPLES, calibration="minmax", min_snr_db=-10)[1])
+
+
+def test_under_15_db_fails_unless_it_is_allowed(tmp_path):
+    net, gains = Net(), np.float32([60] + [1] * 15)
+    y = net.MatMul(net.input("x", [1, 16]), floats(16, 8) * (gains == 1)[:, None])
+    _, report = quantize(net, y, tmp_path, samples := {"x": SAMPLES["x"] * gains}, calibration="minmax")
+    assert 3 < report.quantization.snr_db < 15 and codes(report) == ["quantization_loss"]
+    assert_verified(quantize(net, y, tmp_path, samples, calibration="minmax", min_snr_db=3)[1])
 
 
 @pytest.mark.parametrize("options", [{"quantize": "auto", "min_snr_db": 20}, {"keep_16bit": "sensitive"}])
@@ -292,7 +357,11 @@ def test_mistaken_controls_are_refused(options, words, tmp_path):
 
 @pytest.mark.parametrize(
     ("samples", "mode", "code"),
-    [(floats(1, 16), "auto", "invalid_inputs"), (np.full((2, 16), np.nan), "int8", "calibration_failed")],
+    [
+        (floats(1, 16), "auto", "invalid_inputs"),
+        (np.ones((2, 16), np.uint8), "int8", "invalid_inputs"),
+        *((np.float32([[1] * 15 + [x]] * 2), "int8", "calibration_failed") for x in (np.nan, np.inf, -np.inf)),
+    ],
 )
 def test_unfit_samples_are_refused(samples, mode, code, tmp_path):
     assert codes(quantize(*with_an_outlier(), tmp_path, {"x": samples}, quantize=mode)[1]) == [code]
@@ -433,7 +502,9 @@ def test_any_operator_is_quantized_or_left_in_float(tmp_path):
         is_static = plain.status == "succeeded" and plain.padding is None  # The quantizer takes no run-time size.
         if is_static and plain.verification.reference.startswith("ONNX Runtime"):
             mode = ("int8", "w8a16")[number % 2]
-            report = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs, quantize=mode)
+            report = converters.convert(
+                model, "tosa", tmp_path / "out", inputs=case.inputs, quantize=mode, min_snr_db=3
+            )
             assert codes(report) in ([], ["invalid_option"]), case.name  # That is: quantized already.
             verified += report.verification.status == "passed"
     assert verified > 30

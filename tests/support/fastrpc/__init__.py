@@ -29,7 +29,7 @@ def build_stand_in(folder):
         "-o",
         "dsp.o",
     )
-    zig(folder, "ld.lld", "-u", "_start", with_runtime(folder, "dsp.o", "v66"), "-o", "dsp")
+    zig(folder, "ld.lld", "-u", "_start", with_runtime(folder, "dsp.o", target_flags("v66")), "-o", "dsp")
     command = ["gcc", *STRICT, "-shared", "-fPIC", HERE / "libcdsprpc.c", "-o", "libcdsprpc.so"]
     subprocess.run(command, cwd=folder, check=True)
     return {"LD_LIBRARY_PATH": str(folder), "FASTRPC_DSP": shlex.join(["exec", *emulator()[0], str(folder / "dsp")])}

@@ -8,9 +8,8 @@
  * With any argument, each step runs in four parts, and its packets are those of the longest. The last part goes first,
  * so that one which writes into the next one's range spoils the result.
  */
-#include <stdint.h>
-
 #include "model.h"
+#include "system.h"
 
 /* A bundle from before model_run_part may be built again for an older core. It runs each step whole. */
 #ifndef MODEL_SCRATCH_BYTES
@@ -19,26 +18,7 @@
     (part ? 0 : model_run_step(step, weights, workspace, inputs, outputs))
 #endif
 
-enum { SYS_READ = 63, SYS_WRITE = 64, SYS_EXIT = 93, SYS_MMAP = 222, SYS_MPROTECT = 226 };
-enum { EXIT_NO_MEMORY = 2, EXIT_SHORT_INPUT, EXIT_SHORT_OUTPUT, EXIT_MODEL_FAILED };
-enum { PAGE = 1 << 16, PROT_READ_WRITE = 3, MAP_PRIVATE_ANONYMOUS = 0x22, FILLER = 0xA5 };
-enum { PARTS = 4 };
-
-static long system_call(long number, long a, long b, long c, long d, long e) {
-    register long r0 __asm__("r0") = a, r1 __asm__("r1") = b, r2 __asm__("r2") = c, r3 __asm__("r3") = d;
-    register long r4 __asm__("r4") = e, r5 __asm__("r5") = 0, r6 __asm__("r6") = number;
-    __asm__ volatile("trap0(#1)" : "+r"(r0) : "r"(r1), "r"(r2), "r"(r3), "r"(r4), "r"(r5), "r"(r6) : "memory");
-    return r0;
-}
-
-static void leave(int status) { system_call(SYS_EXIT, status, 0, 0, 0, 0); }
-
-/* QEMU counts packets in control register c20, a name that the assembler refuses. */
-static uint32_t packets(void) {
-    register uint32_t r0 __asm__("r0");
-    __asm__ volatile(".word 0x6a14c000" : "=r"(r0) : : "memory");
-    return r0;
-}
+enum { PAGE = 1 << 16, FILLER = 0xA5, PARTS = 4 };
 
 static uint8_t *guarded(uint32_t bytes) {
     const uint32_t usable = (bytes + PAGE - 1) / PAGE * PAGE;
@@ -46,14 +26,6 @@ static uint8_t *guarded(uint32_t bytes) {
     if (start >= (uint32_t)-4096) leave(EXIT_NO_MEMORY);
     if (usable && system_call(SYS_MPROTECT, (long)(start + PAGE), (long)usable, PROT_READ_WRITE, 0, 0)) leave(EXIT_NO_MEMORY);
     return (uint8_t *)(start + PAGE + usable - bytes);
-}
-
-static void transfer(long number, int file, const void *data, uint32_t bytes, int failure) {
-    for (uint32_t done = 0; done < bytes;) {
-        const long moved = system_call(number, file, (long)data + (long)done, (long)(bytes - done), 0, 0);
-        if (moved <= 0) leave(failure);
-        done += (uint32_t)moved;
-    }
 }
 
 static uint8_t *read_buffer(uint32_t bytes) {
@@ -115,5 +87,3 @@ __attribute__((used)) static void run(int argument_count) {
     } while (reads_again(inputs, input_bytes));
     leave(0);
 }
-
-__asm__(".globl _start\n_start:\n r0 = memw(r29)\n r29 = and(r29, #-128)\n jump run");

@@ -1,5 +1,14 @@
+#include "crc32.h"
 #include "setup.h"
 #include "launches.h"
+
+/* Its first line names it, so it may have other line endings or be edited. */
+static int is_own_kernel_file(const char *text, size_t bytes) {
+    const size_t length = sizeof KERNELS_HEADING - 1;
+    for (size_t at = 0; at <= 3 && at + length <= bytes; ++at) /* A byte order mark may come first. */
+        if (!memcmp(text + at, KERNELS_HEADING, length)) return 1;
+    return 0;
+}
 
 static int set_up(model *self, const model_config *config, model_error *error) {
     if (!config->kernels || !config->kernels_bytes) return fail(error, MODEL_BAD_FILE, 0, "kernels.cl can't be read");
@@ -7,6 +16,10 @@ static int set_up(model *self, const model_config *config, model_error *error) {
     if (config->weights_bytes != MODEL_WEIGHTS_BYTES)
         return fail(error, MODEL_BAD_FILE, 0, "weights.bin has %zu bytes, not %llu", config->weights_bytes,
                     (unsigned long long)MODEL_WEIGHTS_BYTES);
+    if (crc32_of(config->weights, config->weights_bytes) != MODEL_WEIGHTS_CRC32)
+        return fail(error, MODEL_BAD_FILE, 0, "weights.bin is damaged, or is of another conversion than this code");
+    if (!is_own_kernel_file(config->kernels, config->kernels_bytes))
+        return fail(error, MODEL_BAD_FILE, 0, "kernels.cl is of another conversion than this code");
     int code = open_device(self, config, error);
     if (!code) code = allocate(self, config->weights, error);
     if (!code) code = build_programs(self, config, error);

@@ -3,6 +3,10 @@ int model_run_part(int step, int part, int parts, const void *weights, void *wor
     if (step < 0 || step >= MODEL_STEP_COUNT) return MODEL_NO_SUCH_STEP;
     if (part < 0 || part >= parts) return MODEL_NO_SUCH_PART;
     if (((uintptr_t)weights | (uintptr_t)workspace | (uintptr_t)scratch) % MODEL_ALIGNMENT) return MODEL_MISALIGNED;
+#ifdef MODEL_WEIGHTS_STAMP
+    if (step == 0 && ((const uint32_t *)weights)[MODEL_WEIGHTS_BYTES / 4 - 1] != MODEL_WEIGHTS_STAMP)
+        return MODEL_OTHER_WEIGHTS;
+#endif
     dispatch(step, weights, workspace, scratch, inputs, outputs, (share){part, parts});
     return MODEL_OK;
 }

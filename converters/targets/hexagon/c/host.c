@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "crc32.h"
 #include "fastrpc_api.h"
 
 #define ERROR_RECORD model_host_error
@@ -88,8 +89,11 @@ static int fill_weights(char *weights, const model_host_config *config, model_ho
         while (getc(file) != EOF) ++bytes;
         fclose(file);
     }
-    if (bytes == MODEL_WEIGHTS_BYTES) return MODEL_HOST_OK;
-    return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin has %zu bytes, not %zu", bytes, (size_t)MODEL_WEIGHTS_BYTES);
+    if (bytes != MODEL_WEIGHTS_BYTES)
+        return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin has %zu bytes, not %zu", bytes, (size_t)MODEL_WEIGHTS_BYTES);
+    if (crc32_of(weights, bytes) != MODEL_WEIGHTS_CRC32)
+        return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin is damaged, or is of another conversion than this code");
+    return MODEL_HOST_OK;
 }
 
 static rpc_argument block_argument(const model_host *self, int block) {
