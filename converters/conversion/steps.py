@@ -80,7 +80,7 @@ class Conversion:
         try:
             self._lower(self.imported)
         except ConversionError:
-            if file is None or not self.compiler.emit_as_written(file, self.recorder):
+            if file is None or not self.compiler.emit_as_written(file, self.imported, self.recorder):
                 raise
 
     def _lower(self, graph: Graph) -> None:

@@ -12,7 +12,7 @@ from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.inputs import Wanted, matched_to
 from converters.engines.padding import padded_inputs, true_outputs
 from converters.ir import Array, DType, TensorType, constant, ops
-from converters.ir.types import BF16, F32, Scalar, converted
+from converters.ir.types import BF16, F32, Scalar, converted, is_float
 from converters.report import Padding, TensorInfo
 
 
@@ -60,7 +60,10 @@ class OverflowGuard:
     def require_no_overflow(self, infos: Sequence[TensorInfo], outputs: Mapping[str, Array]) -> None:
         def is_poison(info: TensorInfo) -> bool:
             poison = np.full(info.shape, self.poison(_value_type(info)), _value_type(info))
-            return np.array_equal(outputs[info.name], from_artifact(info, poison), equal_nan=True)
+            got, want = outputs[info.name], from_artifact(info, poison)
+            if is_float(want.dtype):  # Qualcomm's emulation widens float16 with an error in the last place.
+                return np.allclose(got, want, rtol=1e-6, atol=0, equal_nan=True)
+            return np.array_equal(got, want)
 
         if self.nodes and all(map(is_poison, infos)):
             nodes = first_few([f'"{node}"' for node in self.nodes])

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal
 
-from converters.ir import Array, TensorType
+from converters.ir import Array, TensorType, Value
 from converters.report import DeviceRun
 
 # Floats are only stored in float16, or computed in it too.
@@ -40,6 +40,10 @@ class Engine(ABC):
     def half_precision(self) -> HalfPrecision | None:
         """Whether it works in less precision than the artifact's types say."""
         return None
+
+    def curve_error(self, op: Value) -> float:
+        """Returns the absolute error with which its hardware approximates an op's function, beyond rounding."""
+        return 0
 
     @property
     def is_bit_exact(self) -> bool:

@@ -45,7 +45,7 @@ _EXACT: dict[object, Callable[..., Value]] = {
 }
 
 
-def _is_rounded(graph: Graph, value: Value, way: int = 0) -> bool:
+def is_rounded(graph: Graph, value: Value, way: int = 0) -> bool:
     for holder, user, _ in graph.uses(value):
         if user.prim in _ROUNDINGS or (user.prim is ops.convert and not is_float(user.dtype)):
             return True
@@ -55,7 +55,7 @@ def _is_rounded(graph: Graph, value: Value, way: int = 0) -> bool:
         if (
             (with_constants or Trait.MOVEMENT in user.prim.traits)
             and way < _LONGEST_WAY
-            and _is_rounded(holder, user, way + 1)
+            and is_rounded(holder, user, way + 1)
         ):
             return True
     return False
@@ -73,7 +73,7 @@ def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
         if op.prim is ops.quantize and in_quantize:
             x, scale, zero = operands
             return ops.quantize(_steps(x.astype(F32), scale.astype(F32)), constant(1, F32), zero)
-        if op.prim in _EXACT and is_float(op.dtype) and _is_rounded(graph, op):
+        if op.prim in _EXACT and is_float(op.dtype) and is_rounded(graph, op):
             return ops.in_float32(partial(_EXACT[op.prim], **op.attrs), *operands)
         if op.prim is ops.divide and op.dtype == F16 and operands[1].is_constant:
             return ops.in_float32(ops.divide, *operands)

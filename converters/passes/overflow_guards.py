@@ -29,7 +29,7 @@ def _limits(dtype: DType) -> Range:
     return Range.of_type(NARROWER.get(dtype, dtype))
 
 
-def _needing_32_bits_only(graph: Graph) -> set[Value]:
+def _needing_32_bits_only(graph: Graph, wraps: bool) -> set[Value]:
     """Returns the values that only become indices or narrower integers, for which wrapping changes nothing."""
     found: set[Value] = set()
 
@@ -37,7 +37,7 @@ def _needing_32_bits_only(graph: Graph) -> set[Value]:
         if user.prim in (ops.gather, ops.scatter) and user.operands[1] is x and user.operands[0] is not x:
             return True
         if user.prim is ops.convert and is_integer(user.dtype) and user.dtype not in NARROWER:
-            return True
+            return wraps
         is_sum = user.prim in (ops.reduce, ops.cumulative) and user.attrs["kind"] == "sum"
         moves = keeps_values(user) and "kind" not in user.attrs
         return user in found and (user.prim in _MODULAR or is_sum or moves)
@@ -48,8 +48,10 @@ def _needing_32_bits_only(graph: Graph) -> set[Value]:
     return found
 
 
-def _at_risk(graph: Graph, stays_wide: Callable[[Value], bool]) -> list[Value]:
-    ranges, harmless = value_ranges(graph, _limits), _needing_32_bits_only(graph)
+def at_risk_of_overflow(
+    graph: Graph, stays_wide: Callable[[Value], bool] = lambda _: False, wraps: bool = True
+) -> list[Value]:
+    ranges, harmless = value_ranges(graph, _limits), _needing_32_bits_only(graph, wraps)
 
     def may_overflow(op: Value) -> bool:
         offsets = map(uniform_value, op.operands) if op.prim in (ops.add, ops.subtract) and op.dtype == I64 else ()
@@ -111,11 +113,14 @@ def guard_overflow(
     target: str,
     stays_wide: Callable[[Value], bool] = lambda _: False,
     float_poison: float = math.nan,
+    wraps: bool = True,
 ) -> Graph:
     """Tests each op whose result may leave 32 bits. If one does, every output of that run is poison.
 
     %2: i64 = multiply(%0, %1)    →    %ok = all(|%0| <= 2147483647 / max(|%1|, 1))
                                        %2: i64 = select(%ok, multiply(select(%ok, %0, 0), %1), -2147483648)
+
+    `wraps` is false for a target whose integers saturate.
     """
     hint = "Compute it in int32 if its values fit, or use a target that has 64-bit integers."
 
@@ -126,9 +131,9 @@ def guard_overflow(
     if not any(op.dtype in NARROWER for op in graph.all_ops):
         return graph
     for region in (region for op in graph.all_ops for region in op.regions):
-        for op in _at_risk(region, stays_wide):
+        for op in at_risk_of_overflow(region, stays_wide, wraps):
             refuse(op, "and that can't be tested inside a loop or a conditional")
-    at_risk, tests = dict.fromkeys(_at_risk(graph, stays_wide)), list[Value]()
+    at_risk, tests = dict.fromkeys(at_risk_of_overflow(graph, stays_wide, wraps)), list[Value]()
     can_tell = any(x.dtype != BOOL and x.size != 0 for x in graph.outputs.values())
 
     def guard(op: Value, new: Mapping[Value, Value]) -> Value | None:

@@ -37,6 +37,10 @@ class Range(NamedTuple):
         return max(-self.low, self.high)
 
     @property
+    def absolute(self) -> "Range":
+        return Range(max(self.low, -self.high, 0), self.magnitude)
+
+    @property
     def is_finite(self) -> bool:
         return math.isfinite(self.low) and math.isfinite(self.high)
 
@@ -72,10 +76,6 @@ def _product(a: float, b: float) -> float:
     return a * b if a and b else 0
 
 
-def _absolute(x: Range) -> Range:
-    return Range(max(x.low, -x.high, 0), x.magnitude)
-
-
 def term_count(op: Value) -> int:
     """Returns the most elements that a reduction or a running total combines."""
     axes = op.attrs["axes"] if "axes" in op.attrs else [op.attrs["axis"]]
@@ -89,7 +89,7 @@ def _is_maximum_of(peak: Value, x: Value) -> bool:
 def _of_arithmetic(op: Value, ranges: Sequence[Range]) -> Range:
     first = ranges[0]
     if op.prim is ops.multiply:
-        return _at_corners(_product, [_absolute(first)] * 2 if op.operands[0] is op.operands[1] else ranges)
+        return _at_corners(_product, [first.absolute] * 2 if op.operands[0] is op.operands[1] else ranges)
     if op.prim is ops.subtract and op.operands[0] is op.operands[1]:
         return Range(0, 0)
     if op.prim is ops.subtract and _is_maximum_of(op.operands[1], op.operands[0]):
@@ -175,7 +175,7 @@ def exact_range(op: Value, ranges: Sequence[Range]) -> Range:
     if op.prim is ops.matmul and not any(op.attrs.get("zeros", ())):
         return _at_corners(_product, ranges).times(most_of(op.operands[0].shape[-1]))
     if op.prim is ops.abs_:
-        return _absolute(ranges[0])
+        return ranges[0].absolute
     if op.prim in _BOUNDED_BY_CORNERS:
         return _of_arithmetic(op, ranges)
     return (_of_float_op if is_float(op.dtype) else _of_integer_op)(op, ranges)

@@ -126,7 +126,7 @@ class Compiler(ABC, Generic[TargetOptions]):
     def emit(self, module: Module, recorder: Recorder) -> None:
         """Writes the files of a legal module, in one or more stages."""
 
-    def emit_as_written(self, file: OnnxFile, recorder: Recorder) -> bool:
+    def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
         """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
         return False
 

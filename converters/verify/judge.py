@@ -1,13 +1,13 @@
 """Compares all outputs of one run with the reference's, and looks for the cause where they differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, Graph
+from converters.ir import Array, Graph, Value
 from converters.ir.types import F16, F64, is_float
 from converters.loops.fusion import work_of
 from converters.report import Explanation, OutputError, Tolerance
@@ -52,6 +52,7 @@ class Judge:
     tolerance: Tolerance
     in_half: bool = False  # The engine holds every float in float16.
     float_noise: bool = True  # False where the user has said how large a float's error may be.
+    curve_error: Callable[[Value], float] | None = None  # That of the engine's hardware.
 
     @cached_property
     def layouts(self) -> dict[str, OutputLayout]:
@@ -76,7 +77,7 @@ class Judge:
         return compare(name, trial.actual[name], expected, self.tolerance, layout, leeway if fits else None)
 
     def _perturbation(self, graph: Graph, inputs: Arrays) -> Perturbation:
-        return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise)
+        return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise, self.curve_error)
 
     def plainly(self, trial: Trial) -> list[OutputError]:
         """By the tolerance alone."""

@@ -5,7 +5,7 @@ two ways. A noisy run rounds a little differently at every op. A shifted run mov
 (a cast, a threshold, an order) by its tolerance. That only sizes the allowance: expected values are the reference's.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -115,11 +115,17 @@ class _Tally:
 
 class Perturbation:
     def __init__(
-        self, graph: Graph, inputs: Mapping[str, Array], tolerance: Tolerance, in_half: bool, float_noise: bool
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Array],
+        tolerance: Tolerance,
+        in_half: bool,
+        float_noise: bool,
+        curve_error: Callable[[Value], float] | None = None,
     ) -> None:
         """`in_half` says that the engine rounds every float to float16. Without `float_noise`, only grids add noise."""
         self._graph, self._inputs, self._tolerance = graph, inputs, tolerance
-        self._in_half, self._float_noise = in_half, float_noise
+        self._in_half, self._float_noise, self._curve_error = in_half, float_noise, curve_error
         # A float64 op runs in float32 on most targets, and the tolerance then says so.
         self._finest_unit = _UNITS[F64 if tolerance.relative <= default_tolerance([F64]).relative else F32]
         self._random = np.random.default_rng(0)
@@ -228,7 +234,8 @@ class Perturbation:
                 terms[number] = np.where(np.isinf(x), x, moved).astype(x.dtype)  # A mask of -inf must not become NaN.
         result = evaluate(op, terms)
         wide = result.astype(np.result_type(result, F32))
-        error = np.where(np.abs(wide) < 1, saturation_error(op), 0) if saturation_error(op) else 0
+        absolute = max(saturation_error(op), self._curve_error(op) if self._curve_error else 0)
+        error = np.where(np.abs(wide) < 1, absolute, 0) if absolute else 0
         noisy = wide + (unit * np.abs(wide) + error) * self._jitter(result.shape)
         noisy = np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)
         small = _SMALL_WHOLE_HALF if self._in_half else _SMALL_WHOLE

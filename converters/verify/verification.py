@@ -20,7 +20,7 @@ from converters.engines.reference import Arrays
 from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Array, Graph
 from converters.ir.types import BF16, F64, is_float
-from converters.report import OutputError, Tolerance, Verification
+from converters.report import Explanation, OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
 from converters.verify import findings
 from converters.verify.comparison import default_tolerance, in_half_precision
@@ -97,7 +97,7 @@ class Check:
         if self.source.has_bfloat16:
             dtypes.add(BF16)
         tolerance = in_half_precision(default_tolerance(dtypes), self.bundle.engine.half_precision)
-        return Judge(self.imported, tolerance, in_half)
+        return Judge(self.imported, tolerance, in_half, curve_error=self.bundle.engine.curve_error)
 
 
 class _Checking:
@@ -185,6 +185,10 @@ class _Checking:
         hint = "If the inputs are valid (no overflow, no division by zero), please report this."
         cause = check.compiler.find_unrepresentable(check.imported, inputs) if self._truth and inputs else None
         self._verdict.diagnostics.append(cause or error(Code.ARTIFACT_REJECTED, result.reason, hint))
+
+    @property
+    def _computes_in_half(self) -> bool:
+        return self._check.bundle.engine.half_precision == "arithmetic"
 
     def _is_further_seeded(self, number: int) -> bool:
         assert self._truth
@@ -287,7 +291,7 @@ class _Checking:
         again, judge = self._check.again, self._judge
         if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not judge.is_noisy:
             return None
-        if self._check.bundle.engine.half_precision == "arithmetic" or (again.is_foreign and all_within_tolerance):
+        if all_within_tolerance and (again.is_foreign or self._computes_in_half):  # That emulation is slow.
             return None
         tensors = quantized_tensors(again.source) if judge.is_quantized else layer_inputs(again.source, judge.graph)
         if not tensors:  # Its layers quantize their own inputs, and hand on floats.
@@ -315,11 +319,13 @@ class _Checking:
         if layers and layers.wrong:
             return plain
         # The layers vouch for the outputs if the source's own runtime was their reference, and the probe is alike.
-        can_vouch = judge.is_quantized and again is not None and again.source is self._check.source
+        is_coarse = judge.is_quantized or self._computes_in_half
+        can_vouch = is_coarse and again is not None and again.source is self._check.source
         if layers and can_vouch and number < len(layers.outputs):
             as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
             if all_pass(as_probed):
-                return [_vouched_for(own, probed) for own, probed in zip(plain, as_probed, strict=True)]
+                cause: Explanation = "quantization" if judge.is_quantized else "precision"
+                return [_vouched_for(own, probed, cause) for own, probed in zip(plain, as_probed, strict=True)]
         if judge.is_noisy and again and again.is_foreign and again.is_same_converter:
             # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
             with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:
@@ -410,9 +416,9 @@ def _distance(actual: Array, expected: Array) -> Array:
         return np.asarray(np.nan_to_num(np.abs(actual.astype(F64) - expected.astype(F64)) * 1.001, posinf=0))
 
 
-def _vouched_for(own: OutputError, as_probed: OutputError) -> OutputError:
+def _vouched_for(own: OutputError, as_probed: OutputError, cause: Explanation) -> OutputError:
     """Its distance from the reference is the sum of roundings that were each found right."""
     if own.passed:
         return own
-    update = {"passed": True, "mismatched": 0, "error_ratio": as_probed.error_ratio, "explained_by": "quantization"}
+    update = {"passed": True, "mismatched": 0, "error_ratio": as_probed.error_ratio, "explained_by": cause}
     return own.model_copy(update=update)

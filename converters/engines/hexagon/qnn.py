@@ -1,7 +1,7 @@
 """Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
 
 import runpy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -12,8 +12,22 @@ from typing import Any
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineUnavailable, isolated
 from converters.engines.onnx.runtimes import run_file
-from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_MODEL
-from converters.ir import Array, TensorType
+from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL
+from converters.ir import Array, TensorType, Trait, Value, ops
+
+# The HTP takes these curves from tables, and from coarser ones where it fuses them into a convolution or a product.
+# The sweep over float16's range holds the emulation to each figure.
+CURVE_ERRORS = {"sigmoid": 7e-4, "tanh": 4e-5, "gelu": 2e-3, "sin": 3e-4, "cos": 3e-4}
+FUSED_CURVE_ERRORS = CURVE_ERRORS | {"sigmoid": 4e-3, "tanh": 7e-3, "gelu": 4e-3}
+
+
+def _ends_a_layer(x: Value) -> bool:
+    """Returns whether a value is a convolution or a product, apart from a bias, a batch norm and a change of layout."""
+    while x.prim in (ops.add, ops.subtract, ops.multiply) or Trait.MOVEMENT in x.prim.traits:
+        if len(tensors := [operand for operand in x.operands if not operand.is_constant]) != 1:
+            return False
+        x = tensors[0]
+    return bool(ops.multiply_adds(x))
 
 
 def installed_version() -> str | None:
@@ -79,6 +93,14 @@ class QnnEngine(Engine):
     def half_precision(self) -> HalfPrecision:
         return "arithmetic"
 
+    def curve_error(self, op: Value) -> float:
+        is_fused = op.prim.name in CURVE_ERRORS and _ends_a_layer(op.operands[0])
+        return (FUSED_CURVE_ERRORS if is_fused else CURVE_ERRORS).get(op.prim.name, 0)
+
+    @property
+    def files(self) -> Collection[str]:
+        return QNN_CONTEXT_MODEL, QNN_CONTEXT
+
     def describe(self) -> str:
         if installed_version() is None:
             raise EngineUnavailable(
@@ -97,7 +119,7 @@ class QnnEngine(Engine):
 
 @dataclass(frozen=True)
 class UncompiledEngine(Engine):
-    """For a bundle that was made without Qualcomm's package."""
+    """For a bundle that was made without Qualcomm's package. It runs the bundle, but its results verify nothing."""
 
     folder: Path
     input_names: list[str]
@@ -114,3 +136,9 @@ class UncompiledEngine(Engine):
         named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
         results = run_file(self.folder.absolute() / QNN_MODEL, named)
         return Run([[one[name] for name in self.output_names] for one in results], self.describe())
+
+    def run_for_verdict(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
+        raise EngineUnavailable(
+            "It has no context binary, because Qualcomm's onnxruntime-qnn was not installed.",
+            "Run `pip install onnxruntime-qnn`, and convert again.",
+        )

@@ -50,14 +50,22 @@ def _series_range(x: Value) -> float:
     return 1e-4 if x.dtype == F64 else 2e-2
 
 
+def log1p_by_series(x: Value, series_range: float) -> Value:
+    return select(abs(x) < series_range, x * (1 + x * (x / 3 - 0.5)), log(1 + x))
+
+
+def expm1_by_series(x: Value, series_range: float) -> Value:
+    return select(abs(x) < series_range, x * (1 + x * (x / 6 + 0.5)), exp(x) - 1)
+
+
 @log1p.decomposition
 def _log1p(x: Value) -> Value:
-    return in_float32(lambda x: select(abs(x) < _series_range(x), x * (1 + x * (x / 3 - 0.5)), log(1 + x)), x)
+    return in_float32(lambda x: log1p_by_series(x, _series_range(x)), x)
 
 
 @expm1.decomposition
 def _expm1(x: Value) -> Value:
-    return in_float32(lambda x: select(abs(x) < _series_range(x), x * (1 + x * (x / 6 + 0.5)), exp(x) - 1), x)
+    return in_float32(lambda x: expm1_by_series(x, _series_range(x)), x)
 
 
 @wrap_index.decomposition

@@ -49,12 +49,13 @@ def cosh(x: Value) -> Value:
 def asinh(x: Value) -> Value:
     size = abs(x)
     moderate = log1p(size + size * size / (1 + sqrt(1 + size * size)))
-    return _with_sign_of(x, select(size > 1e9, log(size) + math.log(2), moderate))
+    large = log(size) + log(1 + sqrt(1 + (1 / size) * (1 / size)))  # It squares nothing large, so it can't overflow.
+    return _with_sign_of(x, select(size > 8, large, moderate))
 
 
 def acosh(x: Value) -> Value:
     moderate = log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
-    return select(x > 1e9, log(x) + math.log(2), moderate)
+    return select(x > 8, log(x) + log(1 + sqrt(1 - (1 / x) * (1 / x))), moderate)
 
 
 def atanh(x: Value) -> Value:

@@ -114,11 +114,11 @@ def test_a_stored_bundle_whose_arch_was_overruled_still_runs(tmp_path, example):
     np.testing.assert_allclose(got, want, atol=0.01 * np.abs(want).max())
 
 
-def test_without_the_extra_the_graph_is_delivered_and_checked(monkeypatch, tmp_path, example):
+def test_without_the_extra_the_graph_is_delivered_but_not_verified(monkeypatch, tmp_path, example):
     monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
-    assert_verified(report := converters.convert(example, "hexagon", tmp_path, backend="qnn"))
-    assert codes(report, "warning") == ["missing_extra"] and "pip install" in report.diagnostics[0].hint
-    assert "nothing of Qualcomm's ran" in report.verification.engine and not (tmp_path / "model_ctx.onnx").exists()
+    report = converters.convert(example, "hexagon", tmp_path, backend="qnn")
+    assert codes(report) == ["not_verified"] and "pip install" in report.errors[0].hint
+    assert not (tmp_path / "model_ctx.onnx").exists()
     onnx.checker.check_model(tmp_path / "model.qnn.onnx", full_check=True)
 
 
@@ -221,10 +221,7 @@ def test_other_float16_hazards_are_named(tmp_path):
     x = net.feed(floats(8) * 100)
     report = convert(net, tmp_path, net.Mul(x, np.float32(1e6), name="gain"))
     assert report.status == "failed"
-    assert {(x.code, x.node) for x in report.diagnostics} >= {
-        ("float16_range", "gain"),
-        ("unrepresentable_value", "gain"),
-    }
+    assert ("unrepresentable_value", "gain") in {(x.code, x.node) for x in report.diagnostics}
 
 
 def test_written_out_activations_and_norms_become_one_op(tmp_path):

@@ -1,4 +1,4 @@
-"""Finds the activations that QNN has as one op. Each is written in many ways, so it is known by its values."""
+"""Finds the activations that have a better form on QNN. Each is written in many ways, so it is known by its values."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,7 +17,16 @@ from converters.targets.onnx.operators import EMITTERS
 
 hard_swish = elementwise_op("hard_swish", None, FLOATS)
 leaky_relu = elementwise_op("leaky_relu", None, FLOATS)
+mish = elementwise_op("mish", lambda x: x * np.tanh(np.logaddexp(x, 0)), FLOATS)
 OWN_OPS = (hard_swish, leaky_relu)
+
+
+@mish.decomposition
+def _mish_by_one_exponential(x: Value) -> Value:
+    """The HTP's tanh of a sum is 3e-5 at zero, which x would multiply. From 4.4 on, the gate is 1 in float16."""
+    power = ops.exp(ops.clip(x, -20, 4.4))
+    rest = power * (power + 2)
+    return x * (rest / (rest + 2))
 
 
 @hard_swish.decomposition
@@ -72,6 +81,7 @@ def _activation_with(values: Array) -> Callable[[Value], Value] | None:
     if not np.isclose(values[-1], _POINTS[-1]):
         return None
     known: list[Callable[[Value], Value]] = [hard_swish, *(partial(ops.gelu, approximate=x) for x in (False, True))]
+    known.append(mish)
     if 0 < (slope := float(values[0] / _POINTS[0])) < 1:
         known.append(partial(leaky_relu, slope=slope))
     return next((one for one in known if np.allclose(values, one(constant(_POINTS)).array, 1e-5, 2e-6)), None)

@@ -13,25 +13,29 @@ from converters.engines.engine import Engine
 from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
 from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
 from converters.formats.onnx.file import OnnxFile
-from converters.ir import Array, Graph, Module, Origin, Role
+from converters.ir import Array, DType, Graph, Module, Origin, Role
+from converters.ir.types import Scalar, is_float
 from converters.passes import Pass, Stage, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
+from converters.passes.overflow_guards import at_risk_of_overflow, guard_overflow
 from converters.report import QnnNeeds, QuantizedOp, Report
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
 from converters.targets.hexagon.qnn.activations import fuse_activations
 from converters.targets.hexagon.qnn.as_written import prepared_model
+from converters.targets.hexagon.qnn.constants import fit_constants
 from converters.targets.hexagon.qnn.context import build_context, origin_of, usage_note
 from converters.targets.hexagon.qnn.control import flatten_control_flow
 from converters.targets.hexagon.qnn.element_types import narrow_inside, widen_integers
 from converters.targets.hexagon.qnn.grids import compute_other_grids, state_grids
 from converters.targets.hexagon.qnn.groups import float_nodes, settle_groups
-from converters.targets.hexagon.qnn.halves import fit_constants, scale_statistics, sharpen_scores
+from converters.targets.hexagon.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
 from converters.targets.hexagon.qnn.legality import LEGALITY, check_ranks
 from converters.targets.hexagon.qnn.native import write_for_qnn
+from converters.targets.hexagon.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results, needs_guards
 from converters.targets.hexagon.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
 
@@ -53,6 +57,9 @@ class QnnCompiler(Compiler[HexagonOptions]):
     def needs_grids(self) -> bool:
         return True
 
+    def poison(self, dtype: DType) -> Scalar:
+        return -LARGEST_HALF if is_float(dtype) else super().poison(dtype)  # The HTP has no NaN.
+
     def stages(self, imported: Graph) -> list[Stage]:
         return [
             Stage("simplify", [rewriting(flatten_control_flow), rewriting(expand_blocks), *SIMPLIFY]),
@@ -61,6 +68,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
     def legalizing_passes(self) -> list[Pass]:
         return [
+            reporting(guard_overflow, "Qualcomm's HTP", float_poison=-LARGEST_HALF, wraps=False),
             reporting(narrow_inside),
             rewriting(compute_other_grids),
             rewriting(state_grids),
@@ -69,6 +77,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
             rewriting(fuse_activations),
             rewriting(scale_statistics),
             rewriting(sharpen_scores),
+            rewriting(keep_whole_results),
+            rewriting(guard_powers),
+            reporting(legalize, LEGALITY),
+            rewriting(guard_ranges),
             reporting(legalize, LEGALITY),
             reporting(fit_constants),
             reporting(check_ranks),
@@ -93,10 +105,15 @@ class QnnCompiler(Compiler[HexagonOptions]):
             report.diagnostics.append(self._no_float16(in_float))
         self._deliver(written, origins, bool(in_float), recorder)
 
-    def emit_as_written(self, file: OnnxFile, recorder: Recorder) -> bool:
-        """QNN has some fused operators that it runs only in the source's own form."""
+    def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
+        """QNN has some fused operators that it runs only in the source's own form.
+
+        A model that needs a guard is not compiled so, since no sample need show what the guard prevents.
+        """
         report = recorder.report
-        if installed_version() is None:
+        if installed_version() is None or any(found.code == Code.FLOAT16_RANGE for found in report.errors):
+            return False
+        if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
             return False
         written = prepared_model(file.load(weights=True), report.inputs, report.outputs)
         try:
@@ -105,7 +122,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             return False
         refused = [f'"{found.node}"' for found in report.errors if found.node]
         message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
-        hint = "The rewrites for float16, and for what QNN gets wrong, were not made. So keep verification on."
+        hint = "The rewrites that keep norms within float16 were not made. Verify it with real samples."
         report.diagnostics = [found for found in report.diagnostics if found.severity != "error"]
         report.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
         report.quantized_ops = []

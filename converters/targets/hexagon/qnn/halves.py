@@ -5,20 +5,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.diagnostics import Code, NodeError
-from converters.ir import Graph, Trait, Value, constant, ops
-from converters.ir.builder import OPAQUE, uniform_value
+from converters.ir import Graph, Value, ops
+from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F16, F32, compact
-from converters.passes.narrow_types import ORDERING
+from converters.ir.types import F16, F32
 from converters.passes.quantization.sink import keeps_values
-from converters.report import Report
 
 LARGEST_HALF = float(np.finfo(F16).max)
-_SMALLEST_HALF, _SMALLEST_NORMAL = float(np.finfo(F16).smallest_subnormal), float(np.finfo(F16).smallest_normal)
-_MASK = 20_000.0  # It silences any score, and three of them still add up.
-_CARRYING_MASKS = (ops.add, ops.subtract, ops.multiply, ops.select, ops.concat, ops.pad, ops.maximum, ops.minimum)
+SMALLEST_HALF, SMALLEST_NORMAL = float(np.finfo(F16).smallest_subnormal), float(np.finfo(F16).smallest_normal)
 
 
 def _scalar(x: Value) -> float | None:
@@ -42,7 +37,7 @@ def _total_of_squares(x: Value) -> tuple[Value, tuple[int, ...], float, float] |
 
 def _root_of_squares(y: Value, axes: tuple[int, ...], factor: float, epsilon: float) -> Value:
     floor = math.sqrt(epsilon / factor)
-    unit = ops.maximum(ops.max_(abs(y), axes), max(floor, _SMALLEST_NORMAL))
+    unit = ops.maximum(ops.max_(abs(y), axes), max(floor, SMALLEST_NORMAL))
     ratios, least = y / unit, floor / unit
     return ops.sqrt(ops.mean(ratios * ratios, axes=axes) + least * least) * unit * math.sqrt(factor)
 
@@ -74,9 +69,9 @@ def scale_statistics(graph: Graph) -> Graph:
 
 
 def sharpen_scores(graph: Graph) -> Graph:
-    """The HTP's own sigmoid is off by 1e-4 however small it is, which swamps a low score. So one that is delivered:
+    """Writes out a sigmoid that is delivered. The HTP's own is off by up to 7e-4, which swamps a low score.
 
-    sigmoid(%x)    →    %e / (%e + 1), where %e = exp(min(%x, 10))
+    sigmoid(%x)    →    %e / (%e + 1), where %e = exp(clamp(%x, -20, 9))
     """
 
     def is_passed_on(op: Value) -> bool:
@@ -88,62 +83,7 @@ def sharpen_scores(graph: Graph) -> Graph:
     def sharpen(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is not ops.sigmoid or op not in delivered or op.operands[0].prim is ops.dequantize:
             return None
-        power = ops.exp(ops.minimum(new[op.operands[0]], 10))
+        power = ops.exp(ops.clip(new[op.operands[0]], -20, 9))
         return power / (power + 1)
 
     return rewrite_graph(graph, sharpen)
-
-
-def _masks(graph: Graph) -> set[Value]:
-    """The ops whose results go nowhere but into scores of a softmax, or into a maximum."""
-    found: set[Value] = set()
-    for op in reversed(graph.ops):
-        users = graph.users[op]
-        ends = [x.prim is ops.softmax or (x.prim in (ops.reduce, ops.pool) and x.attrs["kind"] == "max") for x in users]
-        carries = op.prim in _CARRYING_MASKS or Trait.MOVEMENT in op.prim.traits
-        if carries and not graph.is_output(op) and all(end or x in found for end, x in zip(ends, users, strict=True)):
-            found.add(op)
-    return found
-
-
-def _why_out_of_range(op: Value, x: Value) -> str | None:
-    sizes = np.abs(compact(x.array))
-    if (beyond := sizes[np.isfinite(sizes) & (sizes > LARGEST_HALF)]).size and op.prim not in ORDERING:
-        return f"its constant {beyond.max():g} is beyond float16, and becomes {LARGEST_HALF:g}"
-    if op.prim in (ops.multiply, ops.divide) and 0 < sizes.max() < _SMALLEST_HALF:
-        return f"its constant {sizes.max():g} is below float16, and becomes 0"
-    return None
-
-
-def fit_constants(graph: Graph, report: Report) -> Graph:
-    """A mask gets a size that can still be added to. Any other constant that float16 lacks gets a warning.
-
-    softmax(%scores + %hidden × −3.4e38)    →    softmax(%scores + %hidden × −20000)
-    """
-    masks, named = _masks(graph), set[str]()
-
-    def fitted(op: Value, x: Value) -> Value:
-        if not x.is_constant or x.dtype != F32 or not x.size:
-            return x
-        if op not in masks and op.origins and op.origins[0].node not in named and (why := _why_out_of_range(op, x)):
-            named.add((origin := op.origins[0]).node)
-            hint = "Rescale that part of the model, or use backend=c, which computes in float32."
-            found = origin.blame(NodeError(why, hint, Code.FLOAT16_RANGE))
-            report.diagnostics.append(found.model_copy(update={"severity": "warning"}))
-        data = compact(x.array)
-        if not (is_beyond := np.abs(data) > LARGEST_HALF).any():
-            return x
-        limit = _MASK if op in masks else LARGEST_HALF
-        return constant(
-            np.broadcast_to(np.where(is_beyond, np.copysign(np.float32(limit), data), data), x.static_shape)
-        )
-
-    def fit(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if not op.operands or op.regions or op.prim in (ops.quantize, ops.dequantize, OPAQUE):
-            return None
-        changes = {}
-        if op.prim is ops.pad and op.dtype == F32:
-            changes["value"] = float(np.clip(op.attrs["value"], -LARGEST_HALF, LARGEST_HALF))
-        return op.with_operands(*(fitted(op, new[x]) for x in op.operands), **changes)
-
-    return rewrite_graph(graph, fit)

@@ -9,6 +9,7 @@ import numpy as np
 from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, TensorType, Trait, Value, constant, ops
 from converters.ir.builder import OPAQUE
+from converters.ir.ops.composites import expm1_by_series, log1p_by_series
 from converters.ir.types import BOOL, F32, I32, is_float
 from converters.passes import fewer_axes
 from converters.passes.legalize import Legality, blame
@@ -20,6 +21,7 @@ from converters.targets.onnx.legality import has_form
 from converters.targets.onnx.native import native_node, onnx_node
 
 _SAFE_RANK = 4
+_SERIES_RANGE = 0.15  # Up to here, three terms of a Taylor series beat a direct formula in float16.
 _MOST_TERMS = 1 << 22  # Of an integer product that is written out.
 # Reshapes of a high rank cancel once their neighbours are rewritten, and `check_ranks` finds the others.
 _ALWAYS = (ops.quantize, ops.dequantize, ops.reshape, onnx_node, OPAQUE)
@@ -44,6 +46,8 @@ _rule(ops.and_, ops.or_, ops.xor, ops.not_)(integers.bitwise)
 _rule(ops.shift_left)(integers.shift_left)
 _rule(ops.shift_right)(integers.shift_right)
 _rule(ops.sign_bit)(lambda op: op.operands[0] < 0)
+_rule(ops.log1p)(lambda op: log1p_by_series(op.operands[0], _SERIES_RANGE))
+_rule(ops.expm1)(lambda op: expm1_by_series(op.operands[0], _SERIES_RANGE))
 
 
 @_rule(ops.rescale, ops.integer_average_pool, ops.interpolated_table, ops.conv, ops.conv_transpose, ops.matmul)
@@ -149,7 +153,8 @@ def _float_remainder(op: Value) -> Value | None:
     if not is_float(op.dtype):
         return None
     rest = abs(a) - ops.floor(abs(a) / abs(b)) * abs(b)
-    rest = ops.select(rest < 0, rest + abs(b), rest)
+    rest = ops.select(rest < 0, rest + abs(b), ops.select(rest >= abs(b), rest - abs(b), rest))
+    rest = ops.minimum(ops.relu(rest), abs(b))  # A quotient of over 2048 is inexact by more than one.
     return ops.select(a < 0, -rest, rest)
 
 

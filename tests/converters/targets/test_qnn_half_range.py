@@ -1,0 +1,84 @@
+"""Qualcomm's emulation computes floats as float16. Expected values are ONNX Runtime's, over that whole range."""
+
+import numpy as np
+import onnx
+import pytest
+
+import converters
+from converters.targets.hexagon.qnn import legality
+from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.half_range import OPERATORS, wrong_elements
+from tests.support.models import Net, floats
+
+F = np.float32
+
+
+def convert(net, folder, *outputs, **options):
+    return converters.convert(
+        net.save(folder / "m.onnx", *outputs), "hexagon", folder / "out", backend="qnn", **options
+    )
+
+
+def delivered_ops(folder):
+    return [node.op_type for node in onnx.load(folder / "out/model.qnn.onnx").graph.node]
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_operator_is_right_wherever_its_result_is_a_float16(tmp_path, name):
+    *inputs, got, want = wrong_elements(name, tmp_path, backend="qnn")
+    assert not got.size, f"{got.size} wrong, such as {got[0]} for {want[0]} at {[x[0] for x in inputs]}"
+
+
+@pytest.mark.parametrize(
+    ("build", "want"),
+    [
+        (lambda n: n.Sigmoid(n.Mul(n.feed(F([0, 400, 500, 900])), F(0.02))), [0.5, 0.9997, 1, 1]),
+        (lambda n: n.Elu(n.feed(F([-1, -50, -100, -300]))), [-0.632, -1, -1, -1]),
+        (lambda n: n.Div(n.feed(F([16384, -8192, 1000, 0])), F(32768)), [0.5, -0.25, 0.0305, 0]),
+    ],
+    ids=["a confident score", "Elu far below zero", "audio scaling, whose seeded results are subnormal"],
+)
+def test_it_passes_on_seeded_inputs_and_is_right_on_others(tmp_path, build, want):
+    net = Net()
+    assert_verified(convert(net, tmp_path, build(net)))
+    (got,) = converters.run(tmp_path / "out", net.feeds).values()
+    np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+def test_a_guard_is_left_out_where_ranges_prove_it_needless(tmp_path):
+    net = Net()
+    power = net.Exp(net.Tanh(net.feed(floats(8))))
+    assert_verified(convert(net, tmp_path, net.Div(net.feed(floats(8)), power)))
+    assert delivered_ops(tmp_path) == ["Tanh", "Exp", "Div"]
+
+
+def test_a_model_that_needs_a_guard_is_not_compiled_as_it_is_written(monkeypatch, tmp_path):
+    monkeypatch.setattr(legality, "highest_rank", lambda op: -1)
+    net = Net()
+    assert codes(convert(net, tmp_path, net.Exp(net.feed(floats(8))))) == ["not_legalizable"]
+
+
+def test_a_constant_beyond_float16_is_refused_where_its_size_matters(tmp_path):
+    net = Net()
+    x = net.feed(floats(8))
+    report = convert(net, tmp_path, net.Where(net.Greater(x, F(5000)), F(1e6), x, name="rare"))
+    assert [(found.code, found.node) for found in report.errors] == [("float16_range", "rare")]
+
+    nearest = net.ReduceMin(net.Where(net.Greater(x, F(0)), x, F(1e6)))
+    assert_verified(convert(net, tmp_path, nearest, inputs=net.feeds))
+
+
+def test_the_chips_coarse_tables_are_told_from_a_fault(tmp_path):
+    """Fused into a convolution, SiLU is off by up to 0.02, and the layers after it amplify that."""
+    net = Net()
+    x = net.feed(floats(1, 32, 8, 8))
+    for seed in range(4):
+        y = net.Conv(x, floats(32, 32, 1, 1, seed=seed) * (1 if seed else 0.2), np.full(32, -5, F))
+        x = net.Mul(y, net.Sigmoid(y))
+    assert_verified(report := convert(net, tmp_path, x, inputs=net.feeds))
+    assert report.verification.layers_checked == 3 and "precision_loss" in codes(report, "warning")
+    (got,), (want,) = (
+        converters.run(tmp_path / "out", net.feeds).values(),
+        onnx_runtime(tmp_path / "m.onnx", net.feeds).values(),
+    )
+    np.testing.assert_allclose(got, want, atol=0.2 * np.abs(want).max())
