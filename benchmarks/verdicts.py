@@ -43,12 +43,13 @@ from converters.verify.seeded import Seeder
 from converters.verify.verification import Check, Reconversion
 from tests.support.networks import minilm
 
-PRECISIONS = ("float", "float16", "int8")
-# Unchanged networks take turns on these. Faults are checked on StableHLO, whose engine is the quickest.
+PRECISIONS = ("float", "float16", "int8", "qnn")  # The last is the float network, in the float16 of Qualcomm's route.
+# Unchanged networks take turns on these. Other faults than QNN's are checked on StableHLO, whose engine is the quickest.
 TARGETS = {
     "float": [("tosa", {}), ("hexagon", {"emulation_seconds": 0}), ("adreno", {}), ("stablehlo", {})],
     "float16": [("adreno", {"precision": "fp16"}), ("stablehlo", {}), ("tosa", {})],
     "int8": [("hexagon", {}), ("tosa", {}), ("stablehlo", {})],
+    "qnn": [("hexagon", {"backend": "qnn"})],
 }
 OTHER_INPUTS, OTHER_SEED = 20, 1
 MOST_TRIES_PER_FAULT = 4
@@ -82,7 +83,7 @@ def variant_of(network: str, precision: str, folder: Path) -> Variant | None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     original, shapes = shipped_models.fetch(network, folder)
-    path = original if precision == "float" else folder / f"{network}.{precision}.onnx"
+    path = original if precision in ("float", "qnn") else folder / f"{network}.{precision}.onnx"
     if precision == "int8" and network in NOT_QUANTIZABLE:
         return None
     if (network, precision) == ("minilm", "int8"):
@@ -121,8 +122,8 @@ def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
             result = replace(check, seed=seed).run().verification
             counts["unchanged"] += 1
             if result.status != "passed":
-                counts["false alarms"] += 1
-                print(f"FALSE ALARM: {variant} on {target}, seed {seed}: {result.status}: {result.reason}", flush=True)
+                counts[kind := "false alarms" if result.status == "failed" else "not verified"] += 1
+                print(f"{kind.upper()}: {variant} on {target}, seed {seed}: {result.reason}", flush=True)
     return counts
 
 
@@ -146,7 +147,8 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
     random = np.random.default_rng([first_seed, zlib.crc32(str(variant).encode())])
     model = onnx.load(variant.path)
     kinds = [name for name, plant in planted_faults.KINDS.items() if plant(onnx.load(variant.path), random)]
-    with imported(variant.path, variant.shapes) as original, tempfile.TemporaryDirectory() as folder:
+    target, options = TARGETS["qnn"][0] if variant.precision == "qnn" else ("stablehlo", {})
+    with imported(variant.path, variant.shapes, target, **options) as original, tempfile.TemporaryDirectory() as folder:
         samples, expected = other_inputs(original)
         judge = check_of(original, original).judge
         for number, kind in zip(range(wanted * MOST_TRIES_PER_FAULT), itertools.cycle(kinds)):
@@ -156,7 +158,7 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
             what = planted_faults.KINDS[kind](mutant, random)
             onnx.save(mutant, path := Path(folder, f"{number}.onnx"))
             try:
-                with imported(path, variant.shapes) as made:
+                with imported(path, variant.shapes, target, **options) as made:
                     actual = made.source.references[0].run_all(samples)
                     if all(all_pass(judge.plainly(Trial(*run))) for run in zip(samples, expected, actual, strict=True)):
                         counts["within tolerance"] += 1
@@ -170,7 +172,7 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
             if status == "failed":
                 counts.update(["caught", f"caught: {kind}", f"caught: {variant.precision}"])
             else:
-                print(f"MISSED: {variant}: {what}", flush=True)
+                print(f"MISSED: {variant}: {what}: {status}", flush=True)
     return counts
 
 
@@ -204,6 +206,7 @@ def main() -> int:
         f"{counts['caught']} of {counts['faults']} faults caught; {counts['within tolerance']} more changed too little"
     )
     print(f"{counts['false alarms']} false alarms in {counts['unchanged']} checks of unchanged networks")
+    print(f"{counts['not verified']} of those checks showed too little on seeded inputs")
     return int(counts["caught"] < 0.99 * counts["faults"] or counts["false alarms"] > 0)
 
 

@@ -22,7 +22,7 @@ if ((${#missing[@]})); then
   if ! { "${as_root[@]}" apt-get update -qq &&
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null; }; then
     echo "Could not install them. As root, run: apt-get install ${missing[*]}" >&2
-    # Converting works without the engines, and reports say that verification was unavailable.
+    # Converting works without the engines, but such jobs fail as not verified.
     [[ $level == runtime ]] || exit 1
   fi
 fi

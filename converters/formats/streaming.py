@@ -83,7 +83,6 @@ class HashedFile:
 @contextmanager
 def hashed_file(path: Path) -> Iterator[HashedFile]:
     """Its size and digest are final once the block is left."""
-    path.unlink(missing_ok=True)  # A file of that name may be the source, whose weights are mapped.
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
         yield (hashed := HashedFile(file, hasher))
         hashed.flush()

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import numpy as np
+
 import converters
 from tests.support.checks import assert_verified
 
@@ -63,3 +65,10 @@ def multiply_adds_per_slot(report):
     products = [kernel for kernel in report.kernels if kernel.kernel in ("conv", "matmul")]
     slots = sum(kernel.multiply_adds / kernel.mesa.multiply_adds_per_slot for kernel in products)
     return sum(kernel.multiply_adds for kernel in products) / slots
+
+
+def spoil_sample(folder):
+    """Changes the first inputs in sample.bin, so that its expected outputs no longer belong to them."""
+    numbers = np.memmap(folder / "sample.bin", np.float32, "r+", shape=(64,))
+    numbers[:] = 40
+    numbers.flush()

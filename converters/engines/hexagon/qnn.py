@@ -9,11 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineUnavailable, isolated
 from converters.engines.onnx.runtimes import run_file
 from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL
 from converters.ir import Array, TensorType, Trait, Value, ops
+from converters.ir.types import I32, I64, converted
 
 # The HTP takes these curves from tables, and from coarser ones where it fuses them into a convolution or a product.
 # The sweep over float16's range holds the emulation to each figure.
@@ -114,6 +116,10 @@ class QnnEngine(Engine):
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         wrapper = self.folder.absolute() / QNN_CONTEXT_MODEL
         named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
+        for name, x in (pair for inputs in named for pair in inputs.items()):
+            if x.dtype == I64 and converted(x, I32) is None:  # The provider would cut it off.
+                message = f'Input "{name}" has values beyond int32, in which the HTP holds it.'
+                raise ConversionError(error(Code.INVALID_INPUTS, message, "Avoid such values, or use backend=c."))
         return Run(isolated(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())
 
 

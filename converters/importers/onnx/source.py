@@ -115,7 +115,6 @@ class OnnxSource(LayeredSource, FileSource):
         if sum(external_sizes(stored_tensors(self._model))) + self._model.ByteSize() >= 2**31:
             return False
         data = self.onnx_file.load(weights=True).SerializeToString()
-        path.unlink(missing_ok=True)  # It may be this very model, whose weights are mapped.
         path.write_bytes(data)
         return True
 

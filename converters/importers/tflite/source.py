@@ -120,7 +120,6 @@ class TfliteSource(LayeredSource, FileSource):
     def save(self, path: Path) -> bool:
         if (content := editing.serialized(editing.pruned(self._model))) is None:
             return False
-        path.unlink(missing_ok=True)  # It may be this very model, whose weights are mapped.
         path.write_bytes(content)
         return True
 

@@ -84,7 +84,7 @@ def _write(file: OnnxFile, compiler: Compiler[Any], recorder: Recorder) -> list[
         raise ConversionError(error(Code.INVALID_OPTION, message, hint))
     onnx.load_external_data_for_model(model, str(file.path.parent))
     require_one_file(sum(tensor.ByteSize() for tensor in model.graph.initializer))
-    (path := recorder.out / QUANTIZED_MODEL).unlink(missing_ok=True)  # It may be the source, whose weights are mapped.
+    path = recorder.out / QUANTIZED_MODEL
     path.write_bytes(model.SerializeToString())
     recorder.keep_files(QUANTIZED_MODEL)
     return layers

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from converters.engines.opencl import check_without_double, find_clang
 from converters.engines.zig import zig
 from tests.support.checks import assert_like_runtime, assert_verified, codes
 from tests.support.models import Net, floats, integers
-from tests.support.opencl import STRICT, assert_right, benchmark, build, bundle, under_oclgrind
+from tests.support.opencl import STRICT, assert_right, benchmark, build, bundle, spoil_sample, under_oclgrind
 from tests.support.quantized import grid
 from tests.support.servers import lowerdeck
 
@@ -130,10 +131,20 @@ def test_the_benchmark_times_each_launch_and_caches_the_program(built):
 
 
 def test_the_benchmark_finds_wrong_outputs(built):
-    weights = np.fromfile(built / "weights.bin", np.float32)
-    (weights * np.float32(1.05)).tofile(built / "weights.bin")
+    spoil_sample(built)
     done = benchmark(built)
     assert (done.returncode, "output 0: WRONG" in done.stdout) == (3, True)
+
+
+@pytest.mark.parametrize("target", ["adreno", "hexagon"])
+def test_the_weights_of_another_training_are_refused(tmp_path, target):
+    for seed in (0, 1):
+        net = Net()
+        model = net.save(tmp_path / "m.onnx", net.MatMul(net.input("x", [2, 16]), floats(16, 16, seed=seed)))
+        converters.convert(model, target, tmp_path / str(seed), verify=False)
+    shutil.copy(tmp_path / "1/weights.bin", tmp_path / "0")
+    with pytest.raises(EngineError, match="weights"):
+        converters.run(tmp_path / "0", {"x": floats(2, 16)})
 
 
 def test_oclgrind_would_see_a_stray_access_and_a_race(tmp_path):
@@ -171,7 +182,7 @@ def test_without_a_device_it_converts_and_says_how_to_get_one(example, tmp_path)
     environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path / "nothing")}
     done = lowerdeck("convert", example, "--target", "adreno", "--out", tmp_path, env=environment)
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (done.returncode, report["status"], report["verification"]["status"]) == (0, "succeeded", "unavailable")
+    assert (done.returncode, report["status"], report["verification"]["status"]) == (5, "failed", "unavailable")
     assert "apt-get install pocl-opencl-icd ocl-icd-libopencl1" in report["diagnostics"][-1]["hint"]
     build(tmp_path)
     assert_right(benchmark(tmp_path))  # The check can still be made elsewhere.

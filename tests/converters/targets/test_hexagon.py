@@ -294,7 +294,7 @@ def test_the_report_says_when_another_arch_ran(monkeypatch, tmp_path, example):
 
 def test_float_work_is_reported_and_a_slow_model_runs_on_the_host(tmp_path, example):
     assert_verified(report := converters.convert(example, "hexagon", tmp_path, emulation_seconds=0.001))
-    assert "host build" in report.verification.engine and report.kernels[0].packets is None
+    assert "host build" in report.verification.engine and report.kernels[0].packets
     (warning,) = report.diagnostics
     assert (warning.code, warning.message[:6]) == ("scalar_float", "100.0%")
     assert "quantize=int8" in warning.hint and "backend=qnn" in warning.hint
@@ -303,9 +303,6 @@ def test_float_work_is_reported_and_a_slow_model_runs_on_the_host(tmp_path, exam
 def test_without_the_emulator(monkeypatch, tmp_path, example):
     monkeypatch.setenv("PATH", os.devnull)
     report = converters.convert(example, "hexagon", tmp_path)
-    assert (report.status, report.verification.status) == ("succeeded", "unavailable")
-    assert (
-        codes(report, "warning")[-1] == "verification_unavailable"
-        and "apt-get install qemu-user" in report.diagnostics[-1].hint
-    )
+    assert (report.verification.status, codes(report)) == ("unavailable", ["not_verified"])
+    assert "apt-get install qemu-user" in report.errors[0].hint
     assert (tmp_path / "libmodel.a").exists()

@@ -16,7 +16,7 @@ from converters.engines.zig import zig
 from converters.report import Report
 from tests.support.checks import assert_verified
 from tests.support.models import Net, floats
-from tests.support.opencl import assert_right, benchmark, build
+from tests.support.opencl import assert_right, benchmark, build, spoil_sample
 from tests.support.quantized import quantized_copy
 
 pytestmark = pytest.mark.slow
@@ -59,6 +59,8 @@ def test_errors_are_returned_with_their_cause(bundle, fastrpc, example, tmp_path
     weights = (bundle / "weights.bin").read_bytes()
     (bundle / "weights.bin").write_bytes(weights + b"!")
     assert f"weights.bin has {len(weights) + 1} bytes, not {len(weights)}" in error()
+    (bundle / "weights.bin").write_bytes(bytes([weights[0] ^ 1]) + weights[1:])
+    assert "is of another conversion" in error()
     (bundle / "weights.bin").write_bytes(weights)
     converters.convert(example, "hexagon", tmp_path / "other", verify=False)
     shutil.copy(tmp_path / "other/libmodel_skel.so", bundle)
@@ -68,7 +70,7 @@ def test_errors_are_returned_with_their_cause(bundle, fastrpc, example, tmp_path
 
 
 def test_the_benchmark_finds_wrong_outputs(bundle, fastrpc):
-    (np.fromfile(bundle / "weights.bin", np.uint8) ^ np.uint8(0x40)).tofile(bundle / "weights.bin")
+    spoil_sample(bundle)
     done = benchmark(bundle, **fastrpc)
     assert (done.returncode, "output 0: WRONG" in done.stdout) == (3, True)
 

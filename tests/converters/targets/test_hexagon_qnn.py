@@ -78,11 +78,10 @@ def test_the_notes_python_lines_work(tmp_path, example):
     np.testing.assert_allclose(np.load(tmp_path / "got.npy"), want, atol=0.01 * np.abs(want).max())
 
 
-def test_a_float_model_on_a_chip_without_float16(tmp_path, example):
-    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", soc="SM8350")
-    assert "no_float16" in codes(report, "warning") and "SM8350" not in report.qnn.chips
-    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", soc="SM7325")
-    assert "no_float16" in codes(report, "warning") and report.errors[0].node and "quantize" in report.errors[0].hint
+@pytest.mark.parametrize("soc", ["SM8350", "SM7325"])
+def test_a_float_model_on_a_chip_without_float16(tmp_path, example, soc):
+    report = converters.convert(example, "hexagon", tmp_path, backend="qnn", soc=soc)
+    assert set(codes(report)) == {"no_float16"} and report.errors[0].node and "quantize" in report.errors[0].hint
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Literal
 
 import onnx
 
-from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error, first_few, warning
 from converters.engines.engine import Engine
 from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
 from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
@@ -102,7 +102,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
         report.quantized_ops = _quantized_ops(routes, origins)
         if in_float and not self.options.chip.has_float16:
-            report.diagnostics.append(self._no_float16(in_float))
+            raise ConversionError(*map(self._no_float16, dict.fromkeys(in_float)))
         self._deliver(written, origins, bool(in_float), recorder)
 
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
@@ -111,7 +111,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         A model that needs a guard is not compiled so, since no sample need show what the guard prevents.
         """
         report = recorder.report
-        if installed_version() is None or any(found.code == Code.FLOAT16_RANGE for found in report.errors):
+        if installed_version() is None or any(x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in report.errors):
             return False
         if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
             return False
@@ -160,11 +160,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
         )
         recorder.write_texts({QNN_GUIDE: usage_note(report.qnn)})
 
-    def _no_float16(self, nodes: list[Origin]) -> Diagnostic:
-        names = first_few([f'"{origin.node}"' for origin in dict.fromkeys(nodes)])
-        message = f"{self.options.chip.name} has no float16, so it can't run {names}, which are in float."
-        return warning(
-            Code.NO_FLOAT16, message, "Use quantize=int8, or name a chip that has float16, such as soc=SM8550."
+    def _no_float16(self, node: Origin) -> Diagnostic:
+        hint = "Use quantize=int8, or name a chip that has float16, such as soc=SM8550."
+        return node.blame(
+            NodeError(f"it is in float, and {self.options.chip.name} has no float16", hint, Code.NO_FLOAT16)
         )
 
     def engine(self, folder: Path, report: Report) -> Engine:
