@@ -44,7 +44,7 @@ from converters.verify.verification import Check, Reconversion
 from tests.support.networks import minilm
 
 PRECISIONS = ("float", "float16", "int8", "qnn")  # The last is the float network, in the float16 of Qualcomm's route.
-# Unchanged networks take turns on these. Other faults than QNN's are checked on StableHLO, whose engine is the quickest.
+# Unchanged networks take turns on these. Faults but QNN's are checked on StableHLO, whose engine is the quickest.
 TARGETS = {
     "float": [("tosa", {}), ("hexagon", {"emulation_seconds": 0}), ("adreno", {}), ("stablehlo", {})],
     "float16": [("adreno", {"precision": "fp16"}), ("stablehlo", {}), ("tosa", {})],

@@ -35,7 +35,7 @@ def _reading(name: str) -> Iterator[None]:
 
 def _settings_in(path: Path) -> dict[str, Any]:
     with _reading(path.name):
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        return {**json.loads(path.read_bytes())} if path.is_file() else {}
 
 
 def stop_tokens(folder: Path) -> list[int]:

@@ -1,6 +1,5 @@
 """Keeps 64-bit integer arithmetic from wrapping silently on a target that computes it in 32 bits."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -11,9 +10,9 @@ from converters.diagnostics import Code, NodeError
 from converters.ir import DType, Graph, Value, constant, ops
 from converters.ir.builder import OPAQUE, building, uniform_value
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import BOOL, I32, I64, U32, U64, is_float, is_integer
+from converters.ir.types import BOOL, I32, I64, U32, U64, Scalar, is_float, is_integer
 from converters.passes.legalize import blame
-from converters.passes.poison import poison_of, poisoned_unless
+from converters.passes.poison import poisoned_unless
 from converters.passes.quantization.sink import keeps_values
 from converters.passes.value_ranges import Range, exact_range, term_count, value_ranges
 from converters.report import Report
@@ -69,7 +68,8 @@ def _everywhere(holds: Value) -> Value:
 
 def _fits(op: Value, operands: list[Value]) -> Value | None:
     """Returns where the result surely fits, computed without overflow. None if there is no such test."""
-    low, high = map(int, _limits(op.dtype))
+    high = int(_limits(op.dtype).high)
+    low = -high if op.dtype.kind == "i" else 0  # Qualcomm's HTP widens the lowest int32 to a positive number.
     a, b = operands[0], operands[-1]
 
     def size(x: Value) -> Value:
@@ -111,8 +111,8 @@ def guard_overflow(
     graph: Graph,
     report: Report,
     target: str,
+    poison: Callable[[DType], Scalar],
     stays_wide: Callable[[Value], bool] = lambda _: False,
-    float_poison: float = math.nan,
     wraps: bool = True,
 ) -> Graph:
     """Tests each op whose result may leave 32 bits. If one does, every output of that run is poison.
@@ -154,8 +154,5 @@ def guard_overflow(
         return guarded
     with building():
         is_valid = reduce(operator.and_, tests)
-        outputs = {
-            name: poisoned_unless(is_valid, x, poison_of(NARROWER.get(x.dtype, x.dtype), float_poison))
-            for name, x in guarded.outputs.items()
-        }
+        outputs = {name: poisoned_unless(is_valid, x, poison(x.dtype)) for name, x in guarded.outputs.items()}
     return Graph(guarded.inputs, outputs)

@@ -7,9 +7,9 @@ from converters.ir.builder import credited_to
 from converters.ir.types import Scalar, highest, is_float, lowest
 
 
-def poison_of(dtype: DType, for_floats: float = math.nan) -> Scalar:
+def poison_of(dtype: DType) -> Scalar:
     """Returns NaN, the lowest signed integer, the highest unsigned one, or false."""
-    return for_floats if is_float(dtype) else highest(dtype) if dtype.kind == "u" else lowest(dtype)
+    return math.nan if is_float(dtype) else highest(dtype) if dtype.kind == "u" else lowest(dtype)
 
 
 def poisoned_unless(is_valid: Value, x: Value, poison: Scalar) -> Value:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut, LayeredSource, computed_name
-from converters.ir import Graph, TensorType, Value, ops
+from converters.ir import Array, Graph, TensorType, Value, ops
 from converters.ir.types import is_float
 from converters.report import OutputError
 from converters.verify.judge import Judge, Trial
@@ -20,6 +22,9 @@ from converters.verify.judge import Judge, Trial
 ConvertPart = Callable[[Cut], AbstractContextManager[Bundle]]
 
 _HIGHEST_RANK = 6  # That every target can give as an output.
+
+
+_LARGEST_HALF, _SILENT_SCORE = 65504, -1e4
 _MOST_BYTES = 1 << 29  # Of the probe's outputs on all samples.
 
 
@@ -61,6 +66,13 @@ def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
     return list(names.values())
 
 
+def _with_masks_of(expected: Array, actual: Array) -> Array:
+    """In float16, a mask of -3e38 becomes a lesser number that silences a score just as well."""
+    if not is_float(actual.dtype) or actual.shape != expected.shape:
+        return actual
+    return np.where((expected < -_LARGEST_HALF) & (actual <= _SILENT_SCORE), expected, actual)
+
+
 def check_layers(
     source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, judge: Judge, samples: Sequence[Arrays]
 ) -> LayerFindings:
@@ -79,6 +91,7 @@ def check_layers(
     findings = LayerFindings(len(tensors), [{name: own[name] for name in source.outputs} for own in probed])
     for number, expected in enumerate(layers.references[0].run_all(given)):
         actual = {name: probed[number][tensor_of.get(name, name)] for name in layers.outputs}
+        actual = {name: _with_masks_of(expected[name], x) if name in tensor_of else x for name, x in actual.items()}
         results = layer_judge.with_leeway(Trial(given[number], expected, actual))
         if wrong := next((output for output in results if not output.passed), None):
             update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}

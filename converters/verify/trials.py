@@ -93,7 +93,11 @@ class Sampler:
             if not (missing or flat):
                 break
             sample = rounded_edges(self._seeder.sample(number), self.source)
-            sample |= {name: x for name, x in truth.samples[0].items() if name in self.kept_inputs}
+            given = truth.samples[0]  # Some of its inputs stay in every other candidate, since a branch may need both.
+            is_kept = np.random.default_rng(number).random(len(given)) < number % 2 / 2
+            sample |= {
+                name: given[name] for name, kept in zip(given, is_kept, strict=True) if kept or name in self.kept_inputs
+            }
             with suppress(EngineError, EndlessLoop):
                 if not ((reached := self.coverage.reached_by(sample) & missing) or flat):
                     continue

@@ -19,6 +19,7 @@ from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Array, Graph
+from converters.ir.interpreter import interpret
 from converters.ir.types import BF16, F64, is_float
 from converters.report import Explanation, OutputError, Tolerance, Verification
 from converters.targets.compiler import Compiler, Sample
@@ -241,6 +242,8 @@ class _Checking:
             for number, trial in enumerate(all_trials):
                 if not all_pass(plain[number]) and (smaller := self._within_half_range(trial, number)):
                     all_trials[number], plain[number] = smaller, self._judge.plainly(smaller)
+            if self._computes_in_half and not (self._check.again and self._check.again.is_foreign):
+                plain = list(map(self._judge.with_leeway, all_trials, plain))  # That is quicker than the layers.
         layers = self._check_layers(all_trials, all(map(all_pass, plain)))
         trials, results = list[Trial](), list[list[OutputError]]()
         with self._timed("compare"):
@@ -278,14 +281,11 @@ class _Checking:
                 reasons[name] = f"is {kind} on both sides, so comparing it showed nothing"
             elif margin < LEAST_DB and not (has_layers and self._judge.is_quantized):
                 reasons[name] = f"is only {margin:g} dB above its own rounding noise, which could hide a fault"
-        exempt = (
-            {*constant_outputs(check.imported), check.bundle.padding and check.bundle.padding.output_sizes}
-            if reasons
-            else ()
-        )
-        return (
-            findings.shows_too_little(name, x, self._are_given) for name, x in reasons.items() if name not in exempt
-        )
+        padding = check.bundle.padding
+        constant = {*constant_outputs(check.imported), padding and padding.output_sizes} if reasons else ()
+        for name, why in reasons.items():
+            if name not in constant or "NaN" in why:  # The ranges that prove it constant say nothing of NaN.
+                yield findings.shows_too_little(name, why, self._are_given)
 
     def _check_layers(self, trials: Sequence[Trial], all_within_tolerance: bool) -> LayerFindings | None:
         again, judge = self._check.again, self._judge
@@ -396,6 +396,9 @@ class _Checking:
             except EngineError:
                 return None
             inputs, expected, accepted = truth.samples[0], truth.expected[0], None
+            # Seeded inputs may mean nothing to this model, and a right artifact must not fail on a device for that.
+            if not all_pass(self._judge.with_leeway(Trial(inputs, expected, interpret(check.imported, inputs)))):
+                return None
         return self._stored_sample(inputs, expected, with_leeway, accepted)
 
     def _stored_sample(self, inputs: Arrays, expected: Arrays, with_leeway: bool, accepted: Arrays | None) -> Sample:

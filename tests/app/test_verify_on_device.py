@@ -65,11 +65,12 @@ def test_a_board_gives_the_verdict_and_the_times(example, bundles, board, remote
 
 def test_wrong_results_and_kernels_that_do_not_build_are_mismatches(example, bundles, board, tmp_path):
     bundle = shutil.copytree(bundles / "adreno", tmp_path / "bundle")
-    (np.fromfile(bundle / "weights.bin", np.float32) * np.float32(1.05)).tofile(bundle / "weights.bin")
+    kernels = (bundle / "kernels.cl").read_text()
+    (bundle / "kernels.cl").write_text(kernels.replace("\n", "\n#define exp(x) (x)\n", 1))
     done = verify(example, bundle, "ssh:board", board)
     assert (done.returncode, "verification_mismatch" in done.stderr) == (3, True)
     assert re.search(r"latency: [\d.]+ ms.*\n +[\d.]+ ms step0", done.stdout)
-    (bundle / "kernels.cl").write_text("kernel void broken() { undeclared_name; }")
+    (bundle / "kernels.cl").write_text(kernels + "kernel void broken() { undeclared_name; }")
     done = verify(example, bundle, "ssh:board", board)
     assert (done.returncode, "undeclared_name" in done.stderr) == (3, True)
 

@@ -70,10 +70,10 @@ def test_a_part_that_was_not_verified_clears_nothing(branching, monkeypatch, tmp
     with_faulty_pass(monkeypatch, wrong_tanh)
     run = Bundle.run_all
 
-    def not_for_the_culprit(self, inputs):
+    def not_for_the_culprit(self, inputs, **purpose):
         if self.outputs[0].name == "culprit_0":
             raise EngineUnavailable("It is away.", "Wait.")
-        return run(self, inputs)
+        return run(self, inputs, **purpose)
 
     monkeypatch.setattr(Bundle, "run_all", not_for_the_culprit)
     wrong = converters.convert(branching, "tosa", tmp_path).first_wrong

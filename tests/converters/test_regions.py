@@ -181,4 +181,4 @@ def test_conditionals_deeper_than_tosa_allows_run_both_branches(depth, warnings)
 
 
 def test_conditionals_nest_as_deep_as_the_file_can(target):
-    assert_like_runtime(*nested(28), target)  # Protobuf stops at 100 levels of messages, which is 32 of graphs.
+    assert_like_runtime(*nested(28), target, may_show_little=True)  # Protobuf stops at 32 levels of graphs.

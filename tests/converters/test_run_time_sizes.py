@@ -209,5 +209,5 @@ def test_many_clamped_sizes_in_a_row(tmp_path):
     net = Net()
     x = net.input("x", ["n"])
     for end in range(60, 20, -1):
-        x = net.Pad(net.Slice(x, [2], [end]), [0, 1])
+        x = net.Pad(net.Slice(x, [2], [end]), [0, 1], np.float32(end))
     converted(net, [x], "tosa", tmp_path, max_dims={"n": 64})

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import converters
-from tests.support.checks import assert_job_verified, assert_verified, codes, onnx_runtime
+from tests.support.checks import assert_job_verified, assert_no_difference, onnx_runtime
 from tests.support.iree import run_on_iree
 from tests.support.marks import extended
 from tests.support.models import floats
@@ -61,5 +61,4 @@ def test_those_are_all_the_light_networks():
 def test_light_networks(name, target, tmp_path):
     model = LIGHT_NETWORKS / f"light_{name}.onnx"
     report = converters.convert(model, target, tmp_path)
-    assert_verified(report)
-    assert codes(report, "warning") == ["verification_inconclusive"]  # All their weights are one number.
+    assert_no_difference(report)  # All their weights are one number, so most give every class the same score.

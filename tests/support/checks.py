@@ -33,6 +33,12 @@ def assert_verified(report):
     assert report.verification.status == "passed", report.verification
 
 
+def assert_no_difference(report):
+    """For a test whose outputs may be constant or NaN, or whose branches no sample reaches."""
+    assert report.verification.status in ("passed", "inconclusive"), [str(found) for found in report.diagnostics]
+    assert set(codes(report)) <= {"not_verified"}
+
+
 def assert_job_verified(job):
     assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][
         "diagnostics"
@@ -40,11 +46,14 @@ def assert_job_verified(job):
     assert "verification_inconclusive" not in [found["code"] for found in job["report"]["diagnostics"]]
 
 
-def convert_and_run(model, feeds, target, **options):
+def convert_and_run(model, feeds, target, may_show_little=False, **options):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
         report = converters.convert(path, target, Path(folder, "out"), inputs=feeds, **options)
-        assert report.status == "succeeded", [str(found) for found in report.diagnostics]
+        if may_show_little:
+            assert_no_difference(report)
+        else:
+            assert report.status == "succeeded", [str(found) for found in report.diagnostics]
         return report, converters.run(Path(folder, "out"), feeds)
 
 

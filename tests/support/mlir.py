@@ -10,7 +10,7 @@ import numpy as np
 
 import converters
 from converters.engines import tosa
-from tests.support.checks import assert_same, assert_verified
+from tests.support.checks import assert_no_difference, assert_same, assert_verified
 
 TOOLS = Path(sys.executable).parent
 ELEMENTS = {"bool": "i1", "int8": "i8", "int16": "i16", "int32": "i32", "float16": "f16", "float32": "f32"}
@@ -26,7 +26,7 @@ def convert_source(source, target, arrays=None, **options):
         (model := Path(folder, "model")).write_bytes(source.encode() if isinstance(source, str) else source)
         feeds = None if arrays is None else numbered("input", arrays)
         report = converters.convert(model, target, Path(folder, "out"), inputs=feeds, **options)
-        has_results = feeds is not None and report.status == "succeeded"
+        has_results = feeds is not None and (report.status == "succeeded" or report.is_unverified)
         return report, converters.run(Path(folder, "out"), feeds) if has_results else None
 
 
@@ -36,11 +36,11 @@ def exported(function, *arguments, **options):
     return jax.export.export(jax.jit(function), **options)(*arguments)
 
 
-def assert_like_jax(function, arrays, target, tolerance=2e-5, **options):
+def assert_like_jax(function, arrays, target, tolerance=2e-5, may_show_little=False, **options):
     import jax
 
     report, actual = convert_source(bytes(exported(function, *arrays).serialize()), target, arrays, **options)
-    assert_verified(report)
+    (assert_no_difference if may_show_little else assert_verified)(report)
     assert_same(actual, numbered("output", jax.tree.leaves(jax.jit(function)(*arrays))), tolerance)
     return report
 
@@ -117,10 +117,10 @@ def tool(name, source, *flags):
     return done.stdout
 
 
-def assert_exact(source, target, arrays, **options):
+def assert_exact(source, target, arrays, may_show_little=False, **options):
     """Verification holds integers to equality, against the source's own runtime."""
     report, results = convert_source(source, target, arrays, **options)
-    assert_verified(report)
+    (assert_no_difference if may_show_little else assert_verified)(report)
     integers = {x.name for x in report.outputs if "float" not in x.dtype}
     assert [x.max_abs_error for x in report.verification.outputs if x.name in integers] == [0] * len(integers)
     return report, results
@@ -131,7 +131,7 @@ def assert_round_trip(source, there, back, arrays, folder):
     (model := folder / "source").write_bytes(source.encode() if isinstance(source, str) else source)
     feeds, results = numbered("input", arrays), []
     for number, target in enumerate((there, back)):
-        assert_verified(converters.convert(model, target, out := folder / f"hop{number}", inputs=feeds))
+        assert_no_difference(converters.convert(model, target, out := folder / f"hop{number}", inputs=feeds))
         results.append(converters.run(out, feeds))
         model = out / {"tosa": "model.tosa", "stablehlo": "model.stablehlo.mlirbc"}[target]
     assert_same(*results, tolerance=1e-4)

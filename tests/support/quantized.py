@@ -58,8 +58,9 @@ def real(net, stored, scale, zero, **attributes):
 
 def assert_within(steps, net, output, target, route=None, **options):
     model = net.model(output)
-    report, actual = convert_and_run(model, net.feeds, target, **options)
-    (got,), (want,) = actual.values(), onnx_runtime(model, net.feeds).values()
+    (want,) = onnx_runtime(model, net.feeds).values()
+    report, actual = convert_and_run(model, net.feeds, target, may_show_little=np.unique(want).size == 1, **options)
+    (got,) = actual.values()
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     assert np.abs(got.astype(int) - want).max() <= steps
     if route:

@@ -138,10 +138,8 @@ def test_a_forced_stop_logs_no_traceback(tmp_path, slow_model):
     with Server(tmp_path, targets="tosa") as server, socket.socket() as unfinished:
         start_slow_job(server, slow_model)
         unfinished.connect(("127.0.0.1", server.http.base_url.port))
-        head = (
-            "POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\nContent-Length: 99"
-        )
-        unfinished.sendall(f"{head}\r\n\r\n--b".encode())
+        head = "POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+        unfinished.sendall(f"{head}Content-Length: 99\r\n\r\n--b".encode())
         time.sleep(0.3)
         os.killpg(server.process.pid, signal.SIGINT)
         time.sleep(0.3)
@@ -151,7 +149,7 @@ def test_a_forced_stop_logs_no_traceback(tmp_path, slow_model):
 
 def test_clients_that_hung_up_on_a_wait_cost_nothing(tmp_path, example):
     with Server(tmp_path, "--workers", 0) as api:
-        request = f"GET /v1/jobs/{api.submit(example, 'tosa')}?wait=600 HTTP/1.1\r\nHost: x\r\n\r\n".encode()
+        request = f"GET /v1/jobs/{api.submit(example, 'tosa')}?wait=600 HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
         with ExitStack() as clients:
             for _ in range(150):
                 clients.enter_context(socket.create_connection(("127.0.0.1", api.http.base_url.port))).sendall(request)
@@ -206,7 +204,7 @@ def test_draining_ends_at_its_limit_or_a_second_signal(tmp_path, slow_model, dra
 
 
 def test_a_client_that_hangs_up_leaves_nothing(tmp_path):
-    head = "POST /v1/jobs HTTP/1.1\r\nHost: x\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+    head = "POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b\r\n"
     head += 'Content-Length: 99999999\r\n\r\n--b\r\nContent-Disposition: form-data; name="model"; filename="m"\r\n\r\n'
     with Server(tmp_path, "--workers", 0) as api:
 

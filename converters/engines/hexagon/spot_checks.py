@@ -23,6 +23,7 @@ from converters.report import Kernel
 
 _FINEST = 1 << 20  # With so many parts, the first has the least work that a step can share out, and the last has none.
 _THREADS = 4
+_LEAST_PACKETS = 20_000  # Of a part that an estimate rests on. In a smaller one, starting takes most of them.
 _SHARE_FOR_WHOLE_STEPS = 0.25  # Of the budget. The rest is for the smallest parts of large steps, which always run.
 
 
@@ -130,6 +131,9 @@ class _SpotCheck:
             parts, _ = self._run(range(_THREADS)[::-1], _THREADS)  # A part that strays into the next one spoils it.
             return Packets(sum(parts), max(parts))
         units = min(max(round(1 / share), 2), count)
+        if first < _LEAST_PACKETS and units > 2:
+            units = max(units * first // _LEAST_PACKETS, 2)
+            (first,), share = self._run([0], units)
         (last,), last_share = self._run([units - 1], units)
         (idle,), _ = self._run([_FINEST - 1], _FINEST)
         idle = idle if idle < min(first, last) else 0

@@ -41,7 +41,7 @@ class HexagonOptions(COptions):
         60,
         ge=0,
         allow_inf_nan=False,
-        description="A model that would take longer under the emulator runs on the host, and a part of each step there.",
+        description="If emulating would take longer, the model runs on the host, and a part of each step is emulated.",
     )
 
     def artifact_names(self) -> list[str]:

@@ -51,7 +51,7 @@ class TosaCompiler(Compiler[TosaOptions]):
             rewriting(unroll_loops),
             rewriting(recover_rescales),
             rewriting(rescale_wide_sums),
-            reporting(guard_overflow, "TOSA", has_wide_sums),
+            reporting(guard_overflow, "TOSA", self.poison, has_wide_sums),
             reporting(narrow_types, TO_32_BITS, "TOSA", has_wide_sums),
             reporting(limit_nesting),
             rewriting(keep_quotients_exact),

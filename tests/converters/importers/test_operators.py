@@ -126,7 +126,7 @@ def test_special_values(target):
     grid = net.feed(SPECIAL[:, None])
     pairs = [getattr(net, name)(grid, x) for name in ("Max", "Min", "Equal", "Less", "GreaterOrEqual")]
     pairs += [net.Where(compare(grid, x), grid, x) for compare in (net.Greater, net.LessOrEqual)]
-    assert_like_runtime(net, [*(getattr(net, name)(x) for name in names), *pairs], target)
+    assert_like_runtime(net, [*(getattr(net, name)(x) for name in names), *pairs], target, may_show_little=True)
 
 
 def test_pow_outside_tosas_domain(target):

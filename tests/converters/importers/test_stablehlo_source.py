@@ -164,7 +164,7 @@ def test_loops_and_branches(target):
             lax.switch(branch, [never_ends, jnp.cos, jnp.abs], x[3]),
         )
 
-    report = assert_like_jax(program, [floats(5, 6), np.int32(6), np.int32(1)], target)
+    report = assert_like_jax(program, [floats(5, 6), np.int32(6), np.int32(1)], target, may_show_little=True)
     assert ("needs_extension" in codes(report, "warning")) == (target == "tosa")
 
 
@@ -297,7 +297,12 @@ def test_reduce_window(data, reduction):
     pads = data.draw(st.tuples(*[st.tuples(st.integers(0, 2), st.integers(0, 1))] * 3))
     combine, initial = reduction
     window = sizes, strides, pads, spread, dilations
-    assert_like_jax(lambda x: lax.reduce_window(x, np.float32(initial), combine, *window), [floats(3, 4, 5)], "tosa")
+    assert_like_jax(
+        lambda x: lax.reduce_window(x, np.float32(initial), combine, *window),
+        [floats(3, 4, 5)],
+        "tosa",
+        may_show_little=True,
+    )
 
 
 @some

@@ -113,17 +113,19 @@ def float_program(dtype):
 
 def test_the_integer_profile_is_bit_exact(target):
     m, outputs = integer_program()
-    assert_exact(m.text(*outputs), target, m.arrays, **({"profile": "int"} if target == "tosa" else {}))
+    assert_exact(
+        m.text(*outputs), target, m.arrays, may_show_little=True, **({"profile": "int"} if target == "tosa" else {})
+    )
 
 
 def test_the_float_profile(target):
     m, outputs = float_program(F32)
-    assert_exact(m.text(*outputs), target, m.arrays)
+    assert_exact(m.text(*outputs), target, m.arrays, may_show_little=True)
 
 
 def test_the_float_profile_in_halves():
     m, outputs = float_program(F16)
-    assert_exact(m.text(*outputs), "stablehlo", m.arrays)
+    assert_exact(m.text(*outputs), "stablehlo", m.arrays, may_show_little=True)
 
 
 def test_those_programs_hold_every_operator_of_the_two_profiles():
@@ -176,7 +178,7 @@ def test_double_rounding_differs_from_single_and_is_kept(target):
         m.rescale(x, I32(2**30), I8(33), I32(0), I32(0), rounding_mode=f"{n}_ROUND", **flags)
         for n in ("SINGLE", "DOUBLE")
     ]
-    report, results = assert_exact(m.text(*outputs), target, m.arrays)
+    report, results = assert_exact(m.text(*outputs), target, m.arrays, may_show_little=True)
     assert (results["output_0"] != results["output_1"]).any()
     assert ("needs_extension" in codes(report, "warning")) == (target == "tosa")
 
@@ -222,7 +224,9 @@ SPELLINGS = [
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=" ".join)
 def test_each_tools_spelling_means_the_same(spelling):
     m, outputs = float_program(F32)
-    report, _ = assert_exact(tool(spelling[0], m.text(*outputs), *spelling[1:]), "stablehlo", m.arrays)
+    report, _ = assert_exact(
+        tool(spelling[0], m.text(*outputs), *spelling[1:]), "stablehlo", m.arrays, may_show_little=True
+    )
     assert report.upgrades == []
     _, results = assert_exact(tool(spelling[0], CONTROL_FLOW, *spelling[1:]), "stablehlo", [I32(3), F32([-1, 2])])
     assert results["output_0"].tolist() == [8, 16]

@@ -168,9 +168,12 @@ def test_errors_are_returned_with_their_cause(built):
     assert "no-such.so was not found" in error(library="no-such.so")
     assert "clGetPlatformIDs was not found" in error(library="libm.so.6")
     assert "no OpenCL device" in error(OCL_ICD_VENDORS=str(built / "nothing"))
+    heading = (built / "kernels.cl").read_text().splitlines(keepends=True)[0]
     (built / "kernels.cl").write_text("kernel void other() {}")
+    assert "kernels.cl is of another conversion" in error()
+    (built / "kernels.cl").write_text(heading + "kernel void other() {}")
     assert "kernels.cl has no kernel step0" in error()
-    (built / "kernels.cl").write_text("kernel void broken() { undeclared_name; }")
+    (built / "kernels.cl").write_text(heading + "kernel void broken() { undeclared_name; }")
     assert re.search("does not compile.*undeclared_name", error(), re.DOTALL)
     (built / "weights.bin").write_bytes(b"short")
     assert "weights.bin has 5 bytes" in error()

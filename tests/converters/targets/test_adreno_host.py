@@ -74,7 +74,7 @@ def test_halves_are_rounded_before_a_driver_can_truncate_them(tmp_path):
     net, values = Net(), floats(1, 8, 5, 5)
     x = net.MaxPool(net.feed(values), kernel_shape=[1, 2])
     bundle(net, net.MaxPool(x, kernel_shape=[2, 1]), tmp_path, precision="fp16")
-    (tmp_path / "kernels.cl").write_text(TRUNCATING + (tmp_path / "kernels.cl").read_text())
+    (tmp_path / "kernels.cl").write_text((tmp_path / "kernels.cl").read_text().replace("\n", "\n" + TRUNCATING, 1))
     largest = np.lib.stride_tricks.sliding_window_view(values, (2, 2), (2, 3)).max((4, 5))
     (actual,) = converters.run(tmp_path, net.feeds).values()
     np.testing.assert_array_equal(actual, largest.astype(np.float16))

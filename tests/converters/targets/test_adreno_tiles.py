@@ -148,7 +148,7 @@ def test_without_a_device_for_halves_the_report_says_how_to_get_one(tmp_path):
     net = Net()
     model = net.save(tmp_path / "model.onnx", net.Conv(packed(net, net.feed(floats(1, 8, 2, 2))), floats(4, 8, 1, 1)))
     report = converters.convert(model, "adreno", tmp_path, arithmetic="half")
-    assert (report.status, report.verification.status) == ("succeeded", "unavailable")
+    assert (report.status, report.verification.status) == ("failed", "unavailable")
     assert "make mesa" in report.diagnostics[-1].hint
 
 

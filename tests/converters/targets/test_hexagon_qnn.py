@@ -218,7 +218,7 @@ def test_float16_hazards_are_rewritten(tmp_path):
 def test_other_float16_hazards_are_named(tmp_path):
     net = Net()
     x = net.feed(floats(8) * 100)
-    report = convert(net, tmp_path, net.Mul(x, np.float32(1e6), name="gain"))
+    report = convert(net, tmp_path, net.Mul(x, np.float32(1e7), name="gain"))
     assert report.status == "failed"
     assert ("unrepresentable_value", "gain") in {(x.code, x.node) for x in report.diagnostics}
 

@@ -33,7 +33,7 @@ def run(net, outputs):
         assert report.status == "succeeded", report.diagnostics
         got = list(converters.run(out, net.feeds).values())
         types = [TensorType(x.dtype, x.shape) for x in got]
-        (plain,) = HostEngine(out, 0, "model").run([list(net.feeds.values())], types).outputs
+        (plain,) = HostEngine(out, "v68", "model", report.kernels, 0).run([list(net.feeds.values())], types).outputs
         np.testing.assert_equal(plain, got)
         return got, list(onnx_runtime(model, net.feeds).values()), report
 

@@ -73,7 +73,7 @@ def test_the_chips_coarse_tables_are_told_from_a_fault(tmp_path):
     net = Net()
     x = net.feed(floats(1, 32, 8, 8))
     for seed in range(4):
-        y = net.Conv(x, floats(32, 32, 1, 1, seed=seed) * (1 if seed else 0.2), np.full(32, -5, F))
+        y = net.Conv(x, floats(32, 32, 1, 1, seed=seed) * (3 if seed else 0.2), np.full(32, -4, F))
         x = net.Mul(y, net.Sigmoid(y))
     assert_verified(report := convert(net, tmp_path, x, inputs=net.feeds))
     assert report.verification.layers_checked == 3 and "precision_loss" in codes(report, "warning")

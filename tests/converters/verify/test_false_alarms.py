@@ -46,9 +46,9 @@ def test_boxes_that_are_chosen_by_scores_that_nearly_tie(tmp_path):
     x = net.input("x", [2000, 64])
     scores = net.Add(net.ReduceSum(net.Softmax(x), [1], keepdims=0), np.float32(1))  # Each is 2, but for rounding.
     _, best = net.TopK(scores, [20], outputs=2)
-    report = verified(tmp_path, net, net.Gather(x, best))
+    report = converters.convert(net.save(tmp_path / "m.onnx", net.Gather(x, best)), "stablehlo", tmp_path)
     assert report.verification.outputs[0].max_abs_error > 1
-    assert codes(report, "warning") == ["verification_inconclusive"]
+    assert codes(report) == ["not_verified"]  # It is no mismatch, and no pass either.
 
 
 @given(st.integers(1, 250), st.floats(0, 1, exclude_max=True), st.sampled_from([-1, 1]))
@@ -125,7 +125,7 @@ def test_a_loop_that_never_ends_on_seeded_inputs(tmp_path):
     model, started = net.save(tmp_path / "m.onnx", endless_loop(net)), time.monotonic()
     report = converters.convert(model, "stablehlo", tmp_path)
     assert time.monotonic() - started < 60
-    assert (report.status, report.verification.status) == ("succeeded", "unavailable")
+    assert (report.status, report.verification.status) == ("failed", "unavailable")
     assert '"countdown"' in report.verification.reason and "--inputs" in report.diagnostics[-1].hint
     assert_verified(converters.convert(model, "stablehlo", tmp_path, inputs={"x": np.float32(3000.875)}))
 
@@ -141,8 +141,9 @@ def test_a_second_opinion_has_a_budget(tmp_path, monkeypatch):
 
 def test_no_hint_asks_for_inputs_that_were_given(tmp_path):
     net = Net()
-    report = verified(tmp_path, net, net.Relu(net.feed(-np.abs(floats(8)))), inputs=net.feeds)
-    assert [(x.code, x.hint == trials.OWN_INPUTS) for x in report.diagnostics] == [("verification_inconclusive", False)]
+    model = net.save(tmp_path / "m.onnx", net.Relu(net.Sub(net.feed(floats(8)), np.float32(1e6))))
+    report = converters.convert(model, "stablehlo", tmp_path, inputs=net.feeds)
+    assert [(x.code, trials.OWN_INPUTS in x.hint) for x in report.diagnostics] == [("not_verified", False)]
 
 
 def test_a_half_precision_score_may_vanish_where_it_would_be_subnormal(tmp_path):

@@ -61,17 +61,13 @@ def test_it_is_the_delivered_file_that_runs(tmp_path, example, target, name):
     ("build", "words"),
     [
         (lambda net, x: net.Sqrt(net.Sub(net.Neg(net.Abs(x)), np.float32(1))), "NaN"),
-        (lambda net, x: net.Relu(net.Neg(net.Abs(x))), "constant"),
+        (lambda net, x: net.Relu(net.Sub(x, np.float32(1e6))), "constant"),
     ],
 )
-def test_an_output_that_shows_nothing_gets_a_warning(tmp_path, build, words):
+def test_an_output_that_shows_nothing_is_not_verified(tmp_path, build, words):
     net = Net()
     report = converters.convert(net.save(tmp_path / "m.onnx", build(net, net.input("x", [8]))), "stablehlo", tmp_path)
-    assert_verified(report)
-    assert (codes(report, "warning"), words in report.diagnostics[0].message) == (
-        ["verification_inconclusive"],
-        True,
-    )
+    assert (codes(report), words in report.errors[0].message) == (["not_verified"], True)
 
 
 def test_a_reference_that_cannot_run_the_model(tmp_path, target):
@@ -81,9 +77,9 @@ def test_a_reference_that_cannot_run_the_model(tmp_path, target):
         net.Conv(net.input("x", [1, 1, 5]), floats(1, 1, 2), dilations=[2], auto_pad="SAME_UPPER"),
     )
     report = converters.convert(model, target, tmp_path)
-    assert (report.status, report.verification.status) == ("succeeded", "unavailable")
+    assert (report.status, report.verification.status) == ("failed", "unavailable")
     assert "ONNX Runtime" in report.verification.reason and "Dilation" in report.verification.reason
-    assert codes(report, "warning")[-1] == "verification_unavailable"
+    assert codes(report) == ["not_verified"]
 
 
 def test_a_wrong_reference_does_not_fail_a_right_artifact(tmp_path):

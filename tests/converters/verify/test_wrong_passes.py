@@ -106,16 +106,22 @@ def test_samples_of_unequal_number_are_refused(tmp_path):
     assert (codes(report), '3 of "a", 4 of "b"' in report.errors[0].message) == (["invalid_inputs"], True)
 
 
-def test_a_branch_that_no_sample_ran_is_listed(tmp_path):
+def test_a_branch_that_the_given_samples_miss_gets_a_seeded_one(tmp_path):
     onnx.save(with_setting(1), model := tmp_path / "m.onnx")
-    seeded = converters.convert(model, "tosa", tmp_path)
-    assert (seeded.verification.unexercised, "unexercised" in codes(seeded, "warning")) == ([], False)
-
     report = converters.convert(model, "tosa", tmp_path, inputs={"x": floats(3, 8), "sr": np.int64(8000)})
     assert_verified(report)
-    assert [(x.node, x.op, x.part) for x in report.verification.unexercised] == [("by rate", "If", "then")]
-    (found,) = (x for x in report.diagnostics if x.code == "unexercised")
-    assert (found.severity, found.node, "--inputs" in found.hint) == ("warning", "by rate", False)
+    assert (report.verification.unexercised, report.verification.added_samples) == ([], 1)
+
+
+def test_a_branch_that_no_sample_reaches_is_not_verified(tmp_path):
+    net = Net()
+    x, (rare,), (usual,) = net.input("x", [8]), net.body(), net.body()
+    sides = {"then_branch": rare.graph(rare.Neg(x)), "else_branch": usual.graph(usual.Sin(x))}
+    is_rare = net.Greater(net.ReduceSum(net.Sin(net.Mul(x, x)), keepdims=0), np.float32(7.99))
+    model = net.save(tmp_path / "m.onnx", (net.If(is_rare, name="huge", **sides), np.float32, [8]))
+    report = converters.convert(model, "stablehlo", tmp_path)
+    assert [(x.node, x.op, x.part) for x in report.verification.unexercised] == [("huge", "If", "then")]
+    assert [(found.code, found.node) for found in report.errors] == [("not_verified", "huge")]
 
 
 def test_further_samples_are_sought_for_a_branch_behind_two_settings(tmp_path):

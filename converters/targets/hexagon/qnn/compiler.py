@@ -13,8 +13,8 @@ from converters.engines.engine import Engine
 from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
 from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
 from converters.formats.onnx.file import OnnxFile
-from converters.ir import Array, DType, Graph, Module, Origin, Role
-from converters.ir.types import Scalar, is_float
+from converters.ir import Array, DType, Graph, Module, Origin, Role, ops
+from converters.ir.types import I32, Scalar, highest, is_float
 from converters.passes import Pass, Stage, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
@@ -58,7 +58,8 @@ class QnnCompiler(Compiler[HexagonOptions]):
         return True
 
     def poison(self, dtype: DType) -> Scalar:
-        return -LARGEST_HALF if is_float(dtype) else super().poison(dtype)  # The HTP has no NaN.
+        """The HTP has no NaN, and widens the lowest int32 to a positive number."""
+        return -LARGEST_HALF if is_float(dtype) else max(super().poison(dtype), -highest(I32))
 
     def stages(self, imported: Graph) -> list[Stage]:
         return [
@@ -68,7 +69,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
     def legalizing_passes(self) -> list[Pass]:
         return [
-            reporting(guard_overflow, "Qualcomm's HTP", float_poison=-LARGEST_HALF, wraps=False),
+            reporting(guard_overflow, "Qualcomm's HTP", self.poison, wraps=False),
             reporting(narrow_inside),
             rewriting(compute_other_grids),
             rewriting(state_grids),
@@ -102,7 +103,8 @@ class QnnCompiler(Compiler[HexagonOptions]):
         in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
         report.quantized_ops = _quantized_ops(routes, origins)
         if in_float and not self.options.chip.has_float16:
-            raise ConversionError(*map(self._no_float16, dict.fromkeys(in_float)))
+            report.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
+            recorder.stop_on_errors()
         self._deliver(written, origins, bool(in_float), recorder)
 
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
@@ -112,6 +114,8 @@ class QnnCompiler(Compiler[HexagonOptions]):
         """
         report = recorder.report
         if installed_version() is None or any(x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in report.errors):
+            return False
+        if not (self.options.chip.has_float16 or ops.is_quantized(imported)):
             return False
         if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
             return False

@@ -24,6 +24,8 @@ def detector(seed=0, boxes=40, is_quantized=False, background=1, **options):
     )
     if is_quantized:
         anchors, net.feeds[scores.index] = (anchors * 256).astype(np.uint8), net.feeds[scores.index] & 0xF0
+        if options.get("max_classes_per_detection", 1) > 1:  # LiteRT's order of one box's equal classes is unstable.
+            net.feeds[scores.index] |= np.arange(3 + background, dtype=np.uint8)
     operands = offsets, scores, net.constant(anchors, kinds[2])
     return net, net.op("TFLite_Detection_PostProcess", *operands, out=[FLOAT] * 4, custom=True, **OPTIONS | options)
 

@@ -10,6 +10,7 @@ from converters.importers.tflite.node import any_op, quantized_op, real_op
 from converters.ir import TensorType
 from converters.ir.interpreter import interpret
 from tests.converters.importers.tflite.cases import CASES, WITHIN_A_STEP
+from tests.support.checks import assert_no_difference, assert_verified
 from tests.support.tflite import Tflite
 
 WITH_TESTS_OF_THEIR_OWN = ("DENSIFY", "LOCAL_RESPONSE_NORMALIZATION", "TFLite_Detection_PostProcess")
@@ -63,5 +64,5 @@ def on_targets():
 def test_the_artifact_computes_what_litert_does(name, target, tmp_path):
     net, path = built(name, 7, tmp_path)
     report = converters.convert(path, target, tmp_path / "out", inputs=net.inputs, diagnose_seconds=0)
-    assert (report.errors, report.verification.status) == ([], "passed")
+    (assert_no_difference if name.startswith("comparisons") else assert_verified)(report)  # Floats are seldom equal.
     assert_as_litert(name, converters.run(tmp_path / "out", net.inputs), net.expected())
