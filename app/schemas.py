@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from converters.diagnostics import Diagnostic
-from converters.inspection.description import Description
+from converters.pipeline.description import Description
 from converters.report import Artifact, Report, Verification
 from converters.targets.support import OperatorSupport
 from workers.store.tables import Status

@@ -29,12 +29,12 @@ import onnx
 
 from benchmarks import planted_faults, shipped_models
 from benchmarks.onnx_runtime_quantizer import quantize_int8
-from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineError
 from converters.importers.formats import open_source
 from converters.importers.source import Cut
+from converters.pipeline.steps import Conversion
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.recorder import Recorder

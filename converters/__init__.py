@@ -30,7 +30,7 @@ def convert(
     """
     from converters.delivery.bundle_folder import BundleFolder
     from converters.delivery.output_folder import FileConflict
-    from converters.pipeline import run_pipeline
+    from converters.pipeline.convert import run_pipeline
     from converters.report import Report
 
     samples = Path(inputs) if isinstance(inputs, str) else inputs
@@ -48,7 +48,7 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
     from converters.delivery.output_folder import reading
-    from converters.generation import last_logits
+    from converters.pipeline.generation import last_logits
     from converters.targets.bundles import open_bundle, read_report
 
     with reading(Path(out)):
@@ -72,7 +72,7 @@ def generate(
     of `stop_tokens`, which by default are the model's own. It raises as `run` does.
     """
     from converters.delivery.output_folder import reading
-    from converters.generation import chooser, generated_tokens
+    from converters.pipeline.generation import chooser, generated_tokens
 
     with reading(Path(out)):
         return list(generated_tokens(Path(out), token_ids, max_new_tokens, chooser(temperature, seed), stop_tokens))

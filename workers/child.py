@@ -6,7 +6,7 @@ import tempfile
 
 from converters.engines.isolation import fork_helpers
 from converters.limits import limited_by
-from converters.pipeline import run_pipeline
+from converters.pipeline.convert import run_pipeline
 from converters.report import Report
 from workers.request import CHECKPOINT_NAME, JobKind, Request
 
@@ -29,11 +29,11 @@ def run(request: Request) -> None:
 
     with limited_by(request.limits):
         if request.kind is JobKind.INSPECTION:
-            from converters.inspection.trials import inspect_model
+            from converters.pipeline.inspection import inspect_model
 
             inspect_model(request.model, request.out, request.options)
         elif request.kind is JobKind.VERIFICATION:
-            from converters.recheck import recheck
+            from converters.pipeline.recheck import recheck
 
             assert request.bundle
             recheck(request.model, request.bundle, request.out, request.inputs, checkpoint, request.device)

@@ -23,7 +23,7 @@ _VERIFYING = [
     "workers.confinement",
     "converters.verify.sizes",
     "converters.explain.first_wrong",
-    "converters.inspection.trials",
+    "converters.pipeline.inspection",
     "onnxruntime",
 ]
 _ENGINES = {

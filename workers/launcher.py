@@ -58,7 +58,7 @@ class Child:
         self.returncode = numbers[1] if len(numbers) > 1 else None if said else -signal.SIGKILL
 
 
-class Launcher:
+class JobLauncher:
     def __init__(self, environment: Mapping[str, str], warm_for: Sequence[str], for_one_job: bool = False) -> None:
         """For one job, the engines are left to that job, which may not need them."""
         self._environment = {name: x for name, x in environment.items() if not name.startswith("LOWERDECK_")}

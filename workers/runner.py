@@ -14,7 +14,7 @@ from converters.diagnostics import Code, Diagnostic, error
 from converters.report import Report
 from workers.admission import why_not_to_serve
 from workers.job_files import prepare, work_folder
-from workers.launcher import Launcher
+from workers.launcher import JobLauncher
 from workers.results import fail, publish
 from workers.sandbox import convert_in_child
 from workers.settings import Settings
@@ -32,7 +32,7 @@ _DISK_FULL = os.strerror(errno.ENOSPC)
 
 
 class Runner:
-    def __init__(self, settings: Settings, store: Store, launcher: Launcher) -> None:
+    def __init__(self, settings: Settings, store: Store, launcher: JobLauncher) -> None:
         self.settings, self.store, self._launcher = settings, store, launcher
         self.queues = [INSPECTION_QUEUE, *settings.targets]
         self.draining = threading.Event()  # No more jobs are taken.

@@ -13,7 +13,7 @@ from converters.diagnostics import Code, Diagnostic, error
 from converters.engines.isolation import describe_exit
 from converters.limits import ModelLimits
 from converters.report import Report
-from workers.launcher import Child, Launcher
+from workers.launcher import Child, JobLauncher
 from workers.request import CHECKPOINT_NAME, JobKind, Request
 from workers.settings import Limits
 
@@ -24,7 +24,11 @@ Watcher = Callable[[list[str]], Diagnostic | None]
 
 
 def convert_in_child(
-    launcher: Launcher, request: Request, limits: Limits, watch: Watcher = lambda _: None, scratch: Path | None = None
+    launcher: JobLauncher,
+    request: Request,
+    limits: Limits,
+    watch: Watcher = lambda _: None,
+    scratch: Path | None = None,
 ) -> Report:
     request.out.mkdir(parents=True, exist_ok=True)
     with (
@@ -53,7 +57,9 @@ def _progress(request: Request) -> Report:
         return Report(target=request.target, options=request.options)
 
 
-def _supervise(launcher: Launcher, child: Child, request: Request, limits: Limits, watch: Watcher) -> Diagnostic | None:
+def _supervise(
+    launcher: JobLauncher, child: Child, request: Request, limits: Limits, watch: Watcher
+) -> Diagnostic | None:
     """Returns when the child has ended, or with the reason to end it."""
     deadline = time.monotonic() + limits.job_seconds
     while child.returncode is None:

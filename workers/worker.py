@@ -12,7 +12,7 @@ from celery.exceptions import SecurityWarning
 
 from workers.admission import why_not_to_serve
 from workers.confinement import gaps
-from workers.launcher import Launcher, without_secrets
+from workers.launcher import JobLauncher, without_secrets
 from workers.queue import WAKE_TASK, broker_queue, make_celery
 from workers.runner import Runner
 from workers.settings import Settings
@@ -32,7 +32,7 @@ def run_worker(settings: Settings) -> int:
     for gap in gaps() if settings.confine_jobs else ():
         logger.warning(gap)
     # The jobs' processes run code generated from an upload.
-    with closing(Launcher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
+    with closing(JobLauncher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
         if reason := why_not_to_serve(settings, store := Store(settings)):
             raise MustNotServe(reason)
         _serve(Runner(settings, store, launcher))

@@ -9,7 +9,7 @@ from app.text import printable
 from converters.delivery.output_folder import reading
 from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer
-from converters.generation import chooser, generated_tokens, language_of
+from converters.pipeline.generation import chooser, generated_tokens, language_of
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tabs and line ends. They could steer a terminal.
 

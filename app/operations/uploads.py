@@ -6,8 +6,8 @@ from app import schemas
 from app.access import Caller
 from app.option_text import options_from_json
 from app.text import stored_name
-from converters.inspection.description import DESCRIPTION_NAME, READING_OPTIONS, Description
 from converters.options import Options, parse_options
+from converters.pipeline.description import DESCRIPTION_NAME, READING_OPTIONS, Description
 from converters.report import Report
 from workers.queue import wake_workers
 from workers.references import forget_references

@@ -8,10 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from converters.conversion.comparing import differences_from
 from converters.diagnostics import Code, ConversionError, error
 from converters.formats.artifacts import EXPORTED_MODEL
 from converters.formats.npz import load_arrays
+from converters.pipeline.comparing import differences_from
 
 PYTHON_VARIABLE = "LOWERDECK_TORCH_PYTHON"
 

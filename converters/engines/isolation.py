@@ -73,7 +73,7 @@ def describe_exit(returncode: int) -> str:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class EngineLauncher:
     """What a program is started through."""
 
     command: Sequence[str] = ()
@@ -115,7 +115,7 @@ class _Forked:
 class _Connection:
     """One life of a helper process, with its pipes and its log."""
 
-    def __init__(self, launcher: Launcher, forked: bool = False) -> None:
+    def __init__(self, launcher: EngineLauncher, forked: bool = False) -> None:
         self.owner = os.getpid()
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (lives as long as the helper)
         self.process: _Forked | subprocess.Popen[bytes]
@@ -160,8 +160,8 @@ class _Connection:
 class HelperProcess:
     """Calls a module-level function in another process. Any failure there is an EngineError here."""
 
-    def __init__(self, launcher: Launcher | None = None) -> None:
-        self._launcher = launcher or Launcher()
+    def __init__(self, launcher: EngineLauncher | None = None) -> None:
+        self._launcher = launcher or EngineLauncher()
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         atexit.register(self.close)

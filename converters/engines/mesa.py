@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from converters.engines.ir3 import MachineCode, read_listing
-from converters.engines.isolation import HelperProcess, Launcher
+from converters.engines.isolation import EngineLauncher, HelperProcess
 
 MESA_FOLDER = Path(sys.prefix, "mesa")
 MESA_SETTING = "ADRENO_MESA"  # "off" leaves Mesa out, and "verify" makes its software device the one that verifies.
@@ -36,7 +36,7 @@ class Mesa:
     def find(cls) -> "Mesa | None":
         return None if os.environ.get(MESA_SETTING) == "off" else cls.installed()
 
-    def launcher(self, gpu: int | None = None) -> Launcher:
+    def launcher(self, gpu: int | None = None) -> EngineLauncher:
         """For the software device, or for an Adreno such as 740, on which kernels compile and nothing runs."""
         loader = next(self.root.glob("usr/lib/*-linux-gnu/ld-linux*"))
         command = [str(loader), "--library-path", str(loader.parent)]
@@ -46,7 +46,7 @@ class Mesa:
             environment |= {"RUSTICL_ENABLE": "freedreno", "FD_GPU_ID": str(gpu)}
             environment |= {"IR3_SHADER_DEBUG": "cs,nocache", "MESA_SHADER_CACHE_DISABLE": "true"}
             environment["FD_MESA_DEBUG"] = "serialc"  # Otherwise another thread compiles, after the build returns.
-        return Launcher(command, environment)
+        return EngineLauncher(command, environment)
 
     def compile(self, source: str, builds: Sequence[str], gpu: int) -> list[MachineCode]:
         """Each of `builds` is the options that leave one kernel of the source. Raises EngineError."""

@@ -11,7 +11,6 @@ from functools import partial
 
 import numpy as np
 
-from converters.conversion.steps import Conversion
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import from_artifact, to_artifact
 from converters.engines.isolation import EngineError
@@ -21,6 +20,7 @@ from converters.importers.source import Cut, CuttableSource, Source
 from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.interpreter import interpret
 from converters.ir.types import is_float
+from converters.pipeline.steps import Conversion
 from converters.report import FirstWrong
 from converters.targets.recorder import Snapshot
 from converters.verify.judge import Judge, Trial, all_pass

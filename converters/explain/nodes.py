@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from converters.conversion.steps import Conversion
 from converters.explain.parts import holder_of
 from converters.importers.source import CuttableSource
 from converters.ir import ops
 from converters.ir.symbols import example_of
+from converters.pipeline.steps import Conversion
 
 
 class NodeRecord(BaseModel):

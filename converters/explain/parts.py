@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 
-from converters.conversion.steps import Conversion
 from converters.importers.source import CuttableSource, Source, SourceNode
 from converters.ir import Array, Role, Value, ops
+from converters.pipeline.steps import Conversion
 
 _HIGHEST_RANK = 6  # That every target can give as an output.
 

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, warning
 from converters.explain.parts import Parts, holder_of
 from converters.formats.npz import save_arrays
@@ -20,6 +19,7 @@ from converters.importers.formats import open_source
 from converters.importers.source import Cut, CuttableSource, Source, SourceNode
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
+from converters.pipeline.steps import Conversion
 from converters.report import Repro
 from converters.verify.seeded import seeded_inputs
 

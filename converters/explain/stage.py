@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from converters.conversion.steps import Conversion
 from converters.diagnostics import Code, warning
 from converters.explain.nodes import describe_nodes
 from converters.explain.parts import Parts
 from converters.formats.artifacts import NODES
+from converters.pipeline.steps import Conversion
 from converters.report import Report
 
 

@@ -27,7 +27,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PassGroup:
     """Passes that run one after the other. Users get the IR after each stage."""
 
     name: str

@@ -13,7 +13,7 @@ from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import BOOL, I32, I64, U32, U64, Scalar, is_float, is_integer
 from converters.passes.legalize import blame
 from converters.passes.poison import poisoned_unless
-from converters.passes.quantization.sink import keeps_values
+from converters.passes.quantized_lowering.sink import keeps_values
 from converters.passes.value_ranges import Range, exact_range, term_count, value_ranges
 from converters.report import Report
 

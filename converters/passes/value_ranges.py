@@ -10,7 +10,7 @@ import numpy as np
 from converters.ir import DType, Graph, Value, ops
 from converters.ir.symbols import most_of, product_of
 from converters.ir.types import F64, VOID, compact, highest, is_float, is_integer, lowest
-from converters.passes.quantization.sink import data_operands, keeps_values
+from converters.passes.quantized_lowering.sink import data_operands, keeps_values
 
 _RISING = (ops.floor, ops.ceil, ops.round_even, ops.exp, ops.tanh, ops.sigmoid, ops.erf)
 _BOUNDED_BY_CORNERS = (ops.add, ops.subtract, ops.multiply, ops.maximum, ops.minimum, ops.negate)

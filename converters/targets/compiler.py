@@ -15,18 +15,18 @@ from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, Module, ops
 from converters.ir.types import Scalar
 from converters.options import TargetOptions
-from converters.passes import Pass, Stage, reporting, rewriting
+from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
 from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.overflow_guards import NARROWER
 from converters.passes.poison import poison_of
 from converters.passes.propagate_layout import propagate_layout
-from converters.passes.quantization.edges import drop_float_edges
-from converters.passes.quantization.fuse import decide_on_integers, fuse_quantized
-from converters.passes.quantization.routes import Routing, lower_quantized
-from converters.passes.quantization.sink import sink_dequantize
-from converters.passes.quantization.ties import settle_ties
+from converters.passes.quantized_lowering.edges import drop_float_edges
+from converters.passes.quantized_lowering.fuse import decide_on_integers, fuse_quantized
+from converters.passes.quantized_lowering.routes import Routing, lower_quantized
+from converters.passes.quantized_lowering.sink import sink_dequantize
+from converters.passes.quantized_lowering.ties import settle_ties
 from converters.report import Report
 from converters.targets.recorder import Recorder
 
@@ -102,21 +102,21 @@ class Compiler(ABC, Generic[TargetOptions]):
         """How quantized ops are lowered."""
         return Routing(self.options.canonicalize_qnn)
 
-    def stages(self, imported: Graph) -> list[Stage]:
+    def stages(self, imported: Graph) -> list[PassGroup]:
         """Everything between the import and `emit`."""
         blocks = (
             [rewriting(pack_blocks), rewriting(tie_embeddings)] if self.keeps_blocks else [rewriting(expand_blocks)]
         )
         may_have_blocks = has_blocks(imported) or ops.is_quantized(imported)
-        stages = [Stage("simplify", [*blocks, *SIMPLIFY] if may_have_blocks else SIMPLIFY)]
+        stages = [PassGroup("simplify", [*blocks, *SIMPLIFY] if may_have_blocks else SIMPLIFY)]
         if self.quantized_io or ops.is_quantized(imported):
             # `quantize` works in float32, between casts from and to the model's own type.
             edges = reporting(drop_float_edges, through_casts=bool(self.options.quantize) or not self.takes_floats)
             fusing = [*FUSE_QUANTIZED, edges] if self.quantized_io else FUSE_QUANTIZED
-            stages.append(Stage("fuse-quantized", fusing))
+            stages.append(PassGroup("fuse-quantized", fusing))
             lowering = [reporting(lower_quantized, self.routing()), rewriting(settle_ties)]
-            stages.append(Stage("lower-quantized", lowering))
-        return [*stages, Stage("legalize", self.legalizing_passes())]
+            stages.append(PassGroup("lower-quantized", lowering))
+        return [*stages, PassGroup("legalize", self.legalizing_passes())]
 
     @abstractmethod
     def legalizing_passes(self) -> list[Pass]:

@@ -47,7 +47,7 @@ class Recorder:
         finally:
             stage.seconds = round(time.perf_counter() - started, 4)
 
-    def run_stage(self, stage: passes.Stage, module: Module) -> Module:
+    def run_stage(self, stage: passes.PassGroup, module: Module) -> Module:
         with self.stage(stage.name):
             for one in stage.passes:
                 with self.timed_pass(one.name):
@@ -81,7 +81,7 @@ class Recorder:
         counts = sum((Counter(graph.op_counts()) for graph in module.entries.values()), Counter[str]())
         self.keep_ir("\n".join(texts), counts)
 
-    def keep_module(self, module: mlir.Module) -> None:
+    def keep_module(self, module: mlir.ModuleOp) -> None:
         self.keep_ir(module.listing(), module.op_counts())
         computing = (op for op in module.ops if "const" not in op.name.partition(".")[2])
         self.code = [(op.name, [origin.node for origin in op.origins]) for op in computing]

@@ -12,7 +12,7 @@ import numpy as np
 from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.types import F16, F64, is_float
-from converters.passes.quantization.sink import data_operands, keeps_values
+from converters.passes.quantized_lowering.sink import data_operands, keeps_values
 
 SATURATING = (ops.sigmoid, ops.tanh, ops.erf)
 _MOST_PARTS = 64

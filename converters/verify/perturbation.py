@@ -15,7 +15,7 @@ from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.interpreter import Evaluate, evaluate, interpret
 from converters.ir.types import F16, F32, F64, highest, is_float, is_integer, lowest
-from converters.passes.quantization.sink import keeps_values
+from converters.passes.quantized_lowering.sink import keeps_values
 from converters.report import Tolerance
 from converters.verify.comparison import Leeway, default_tolerance, float_errors
 from converters.verify.coverage import EndlessLoop, LoopBudget

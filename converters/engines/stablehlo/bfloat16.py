@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.engines.stablehlo.module import Module
+from converters.engines.stablehlo.module import ParsedModule
 from converters.formats.mlir.attributes import AttributeParser
 from converters.ir.types import BF16, as_bfloat16
 
@@ -22,11 +22,11 @@ def _values_of(op: Any) -> list[Any]:
     return [*op.results, *(x for region in op.regions for block in region.blocks for x in block.arguments)]
 
 
-def uses_bfloat16(module: Module) -> bool:
+def uses_bfloat16(module: ParsedModule) -> bool:
     return any(_is_narrow(x.type) for op in module.operations() for x in _values_of(op))
 
 
-def _as_float32(module: Module, constant: Any) -> Any:
+def _as_float32(module: ParsedModule, constant: Any) -> Any:
     """The bindings give no access to such elements, but they print as bits, or as numbers that round back to them."""
     text = str(constant)
     if is_bits := '"0x' in text:
@@ -38,11 +38,11 @@ def _as_float32(module: Module, constant: Any) -> Any:
     return module.ir.DenseElementsAttr.get(np.array(as_bfloat16(array.view(BF16) if is_bits else array), order="C"))
 
 
-def _widened(module: Module, type: Any) -> Any:
+def _widened(module: ParsedModule, type: Any) -> Any:
     return module.ir.Type.parse(str(type).replace("bf16>", "f32>")) if _is_narrow(type) else type
 
 
-def _round_result(module: Module, convert: Any) -> None:
+def _round_result(module: ParsedModule, convert: Any) -> None:
     from jaxlib.mlir.dialects import stablehlo
 
     with module.ir.InsertionPoint(convert), convert.location:
@@ -50,7 +50,7 @@ def _round_result(module: Module, convert: Any) -> None:
         convert.operands[0] = stablehlo.reduce_precision(wide, exponent_bits=8, mantissa_bits=7)
 
 
-def _keep_narrow(module: Module, op: Any, operand_type: Any) -> None:
+def _keep_narrow(module: ParsedModule, op: Any, operand_type: Any) -> None:
     """For an op that sees the bits. The importer then refuses it by its type."""
     from jaxlib.mlir.dialects import stablehlo
 
@@ -60,7 +60,7 @@ def _keep_narrow(module: Module, op: Any, operand_type: Any) -> None:
     op.erase()
 
 
-def widen_bfloat16(module: Module) -> None:
+def widen_bfloat16(module: ParsedModule) -> None:
     if not uses_bfloat16(module):
         return
     module.inline_resources()

@@ -17,7 +17,7 @@ from converters.ir import StaticShape
 Place = tuple[int | None, int]
 
 
-class Module:
+class ParsedModule:
     def __init__(self, data: bytes, is_jax_export: bool) -> None:
         from jaxlib.mlir import ir
 
@@ -209,7 +209,7 @@ def _exported(data: bytes) -> Any:
 
 
 @contextmanager
-def opened(data: bytes, is_jax_export: bool = False) -> Iterator[Module]:
+def opened(data: bytes, is_jax_export: bool = False) -> Iterator[ParsedModule]:
     start_jax()
     from jax._src.interpreters.mlir import make_ir_context
     from jaxlib.mlir import ir
@@ -217,4 +217,4 @@ def opened(data: bytes, is_jax_export: bool = False) -> Iterator[Module]:
 
     stablehlo.register_stablehlo_passes()
     with make_ir_context(), ir.Location.unknown():
-        yield Module(data.removeprefix(codecs.BOM_UTF8), is_jax_export)
+        yield ParsedModule(data.removeprefix(codecs.BOM_UTF8), is_jax_export)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from converters.engines.stablehlo.bfloat16 import uses_bfloat16, widen_bfloat16
-from converters.engines.stablehlo.module import Module, Place, opened
+from converters.engines.stablehlo.module import ParsedModule, Place, opened
 from converters.engines.stablehlo.xla import run_module
 from converters.ir import Array, StaticShape
 
@@ -56,7 +56,7 @@ def read_interface(file: ModuleFile) -> Interface:
         )
 
 
-def _keep_whole(module: Module, op: Any) -> None:
+def _keep_whole(module: ParsedModule, op: Any) -> None:
     """As the custom call that JAX writes for it, which XLA runs too."""
     ir = module.ir
     settings = {"k": op.attributes["k"], "largest": ir.BoolAttr.get(True)} if "k" in op.attributes else {}
@@ -75,7 +75,7 @@ def _keep_whole(module: Module, op: Any) -> None:
 
 
 @contextmanager
-def _specialized(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[Module]:
+def _specialized(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[ParsedModule]:
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
         module.specialize(shapes)
         widen_bfloat16(module)
@@ -83,7 +83,7 @@ def _specialized(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[Mo
 
 
 @contextmanager
-def _as_imported(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[Module]:
+def _as_imported(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[ParsedModule]:
     """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
     with _specialized(file, shapes) as module:
         for op in (op for op in module.operations() if op.name in _KEPT_WHOLE):

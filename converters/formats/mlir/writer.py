@@ -166,7 +166,7 @@ class Op:
 
 
 @dataclass
-class Module:
+class ModuleOp:
     """A function, and perhaps others after it. The two attributes named here carry the input and output names."""
 
     input_attribute: str
@@ -177,7 +177,7 @@ class Module:
     origins: Sequence[Origin] = ()  # Given to the ops that are added next.
     name: str = "main"
     donated: Container[str] = ()  # Inputs whose memory becomes that of the output of the same name.
-    siblings: Sequence["Module"] = ()
+    siblings: Sequence["ModuleOp"] = ()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def add_input(self, name: str, type: str) -> Ref:

@@ -10,7 +10,7 @@ from converters.ir.builder import building
 from converters.ir.symbols import Constraint, Size, Symbols
 from converters.ir.types import I32, Scalar
 from converters.passes.padding.padder import Padder
-from converters.passes.padding.tiers import Stage, pad_in_tiers, stages_of
+from converters.passes.padding.tiers import TieredSegment, pad_in_tiers, stages_of
 from converters.passes.poison import poisoned_unless
 from converters.report import OpenDimension, Padding
 
@@ -67,7 +67,7 @@ class OpenGraph:
         return self.symbols.constraints
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[TieredSegment]:
         given = [name for name in self._counts if name not in self.measures]
         return stages_of(list(self.graph.outputs.values()), self._counts, given, self.symbols.ranges)
 

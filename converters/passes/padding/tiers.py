@@ -25,7 +25,7 @@ _MOST_TIERS = 6  # Of one dimension, and twice as many for several. Each takes a
 
 
 @dataclass(frozen=True)
-class Stage:
+class TieredSegment:
     """Ops that get their tiers together: those that the inputs' sizes shape, or those after one measured size."""
 
     ops: Sequence[Value]
@@ -58,7 +58,9 @@ def _tiers(some_ops: Sequence[Value], names: Sequence[str], ranges: Ranges) -> l
     return sorted((dict(zip(steps, sizes, strict=True)) for sizes in itertools.product(*steps.values())), key=work)
 
 
-def stages_of(roots: Sequence[Value], counts: Mapping[str, Value], given: Sequence[str], ranges: Ranges) -> list[Stage]:
+def stages_of(
+    roots: Sequence[Value], counts: Mapping[str, Value], given: Sequence[str], ranges: Ranges
+) -> list[TieredSegment]:
     """`counts` are in the order in which they were measured, after those that are `given` as inputs.
 
     The first stage has the ops that no size affects.
@@ -75,10 +77,12 @@ def stages_of(roots: Sequence[Value], counts: Mapping[str, Value], given: Sequen
         by_names = (stage_of_name.get(name, stage_of.get(counts[name], 0)) for name in mentioned[op])
         stage_of[op] = max([0, *by_names, *(stage_of.get(x, 0) for x in op.operands)])
     members = [[op for op in all_ops if stage_of[op] == number] for number in range(len(owners))]
-    return [Stage(own, _tiers(own, names, ranges)) for own, names in zip(members, owners, strict=True)]
+    return [TieredSegment(own, _tiers(own, names, ranges)) for own, names in zip(members, owners, strict=True)]
 
 
-def pad_in_tiers(pad: Padder, stages: Sequence[Stage], roots: Sequence[Value], counts: Mapping[str, Value]) -> None:
+def pad_in_tiers(
+    pad: Padder, stages: Sequence[TieredSegment], roots: Sequence[Value], counts: Mapping[str, Value]
+) -> None:
     """Afterwards `pad` has the roots and the counts, at their whole capacities."""
     for number, stage in enumerate(stages):
         needed = {

@@ -34,7 +34,7 @@ from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
-from converters.passes.quantization.routes import Routing
+from converters.passes.quantized_lowering.routes import Routing
 from converters.report import Report
 from converters.targets.c_bundle import (
     describe_step,
@@ -92,7 +92,7 @@ def _softmax_with_one_division(op: Value) -> Value:
 def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
     if options.backend == "c":
         return HexagonCompiler(options)
-    from converters.targets.hexagon.qnn.compiler import QnnCompiler
+    from converters.targets.qnn.compiler import QnnCompiler
 
     return QnnCompiler(options)
 

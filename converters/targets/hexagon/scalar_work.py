@@ -10,7 +10,7 @@ from converters.ir.types import is_float
 from converters.loops.fusion import work_of
 from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
 from converters.loops.routines import call
-from converters.passes.quantization.routes import only_converts
+from converters.passes.quantized_lowering.routes import only_converts
 from converters.report import Report
 from converters.targets.c_language import note_entry_costs
 from converters.targets.hexagon.vectors.unit import Hvx

@@ -7,7 +7,7 @@ from converters.ir.builder import credited_to
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32
-from converters.passes.quantization.sink import keeps_values
+from converters.passes.quantized_lowering.sink import keeps_values
 
 
 def on_grid(x: Value, grid: Quantization) -> Value:

@@ -16,7 +16,7 @@ from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
-from converters.passes.quantization.routes import Routing
+from converters.passes.quantized_lowering.routes import Routing
 from converters.report import Report
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
@@ -76,7 +76,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
             return IreeEmitter() if self.options.for_iree else OpenShapeEmitter()
         return QuantizedEmitter() if self.options.quantized_types else Emitter()
 
-    def _write_portable(self, module: mlir.Module, file: Sink) -> None:
+    def _write_portable(self, module: mlir.ModuleOp, file: Sink) -> None:
         weights = Weights(module)
         weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
 

@@ -31,11 +31,11 @@ unfolded.worth_folding = lambda _: False
 
 class Emitter:
     def __init__(self) -> None:
-        self.module = mlir.Module("jax.arg_info", "jax.result_info")
+        self.module = mlir.ModuleOp("jax.arg_info", "jax.result_info")
         self.refs: dict[Value, Ref] = {}
         self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.
 
-    def build(self, graph: Graph) -> mlir.Module:
+    def build(self, graph: Graph) -> mlir.ModuleOp:
         for name, value in graph.inputs.items():
             self.refs[value] = self.module.add_input(name, tensor_type(value.type))
         self.begin(graph)

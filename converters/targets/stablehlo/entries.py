@@ -49,14 +49,14 @@ class _EntryEmitter(Emitter):
             super().emit(op)
 
 
-def _entry(name: str, graph: Graph, weights: WeightsFile, state: Sequence[str]) -> mlir.Module:
+def _entry(name: str, graph: Graph, weights: WeightsFile, state: Sequence[str]) -> mlir.ModuleOp:
     arguments = {f"weight{number}": x for number, x in enumerate(weights.offsets)}
     function = _EntryEmitter().build(Graph(arguments | dict(graph.inputs), graph.outputs))
     function.name, function.donated = name, state
     return function
 
 
-def _reset(graph: Graph, state: Sequence[str]) -> mlir.Module:
+def _reset(graph: Graph, state: Sequence[str]) -> mlir.ModuleOp:
     def zeros(x: Value) -> Array:
         return np.broadcast_to(np.zeros((), x.dtype), x.static_shape)
 
@@ -66,7 +66,7 @@ def _reset(graph: Graph, state: Sequence[str]) -> mlir.Module:
     return emitter.module
 
 
-def functions_of(module: Module, weights: WeightsFile) -> mlir.Module:
+def functions_of(module: Module, weights: WeightsFile) -> mlir.ModuleOp:
     """Each takes all weights, its own inputs and the state, which it updates in place. `reset` gives a fresh one."""
     first, *others = (_entry(name, graph, weights, module.state) for name, graph in module.entries.items())
     first.siblings = [*others, _reset(next(iter(module.entries.values())), module.state)]

@@ -22,7 +22,7 @@ class OpenShapeEmitter(Emitter):
         super().__init__()
         self._known: dict[Any, Ref] = {}
 
-    def build(self, graph: Graph) -> mlir.Module:
+    def build(self, graph: Graph) -> mlir.ModuleOp:
         """The assertions come first, so if writing the ops assumed anything more, it is all written again."""
         module = super().build(graph)
         return module if self._symbols.constraints == self._asserted else OpenShapeEmitter().build(graph)

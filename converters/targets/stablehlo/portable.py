@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.formats.mlir.writer import Dense, Module
+from converters.formats.mlir.writer import Dense, ModuleOp
 from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Array, Shape
 
@@ -51,7 +51,7 @@ def _bits(array: Array) -> Array:
 class Weights:
     """The large constants of a module. Like MLIR, it keeps equal ones once, and a uniform one as its one number."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: ModuleOp) -> None:
         self._numbers: dict[Dense, bytes] = {}
         self._arrays: dict[tuple[Shape, bytes], Array] = {}
         alike: dict[tuple[str, bytes], list[Dense]] = defaultdict(list)

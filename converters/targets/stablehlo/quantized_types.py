@@ -12,7 +12,7 @@ from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Array, DType, Shape, TensorType, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.types import F32, I32, highest, lowest
-from converters.passes.quantization.products import accumulation
+from converters.passes.quantized_lowering.products import accumulation
 from converters.targets.stablehlo.emitter import ELEMENTWISE_NAMES, Emitter, conv_attributes, dot_numbers
 
 

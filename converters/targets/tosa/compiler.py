@@ -16,7 +16,7 @@ from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import TO_32_BITS, narrow_types
 from converters.passes.overflow_guards import guard_overflow
-from converters.passes.quantization.routes import Routing
+from converters.passes.quantized_lowering.routes import Routing
 from converters.passes.recover_rescales import recover_rescales
 from converters.passes.unroll_loops import unroll_loops
 from converters.report import Report

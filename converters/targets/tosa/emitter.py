@@ -53,7 +53,7 @@ def _stored_type(x: Value) -> str:
     return type_text(x.type)
 
 
-class TosaModule(mlir.Module):
+class TosaModule(mlir.ModuleOp):
     def __init__(self) -> None:
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
         self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.

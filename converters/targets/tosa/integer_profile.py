@@ -4,8 +4,8 @@ from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, Value
 from converters.ir.types import is_float
 from converters.passes.legalize import blame
-from converters.passes.quantization.integer_forms import INTEGER_FORMS
-from converters.passes.quantization.products import has_wide_operands, matmul_as_conv
+from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
+from converters.passes.quantized_lowering.products import has_wide_operands, matmul_as_conv
 from converters.report import Report
 
 _HINT = "Quantize it statically (the option quantize does), or use profile=auto."

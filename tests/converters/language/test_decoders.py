@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import converters
 from converters.ir import ops
-from converters.recheck import recheck
+from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes
 from tests.support.decoders import STYLES, decoder, runtime_logits, runtime_text
 from tests.support.faults import with_faulty_pass

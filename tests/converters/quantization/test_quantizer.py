@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 import converters
 from converters.engines.onnx.observing import observe
-from converters.quantize.ranges import METHODS
+from converters.quantizer.ranges import METHODS
 from tests.conformance.cases import all_cases
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats

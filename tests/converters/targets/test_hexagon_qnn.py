@@ -15,7 +15,7 @@ from onnx import helper
 import converters
 from converters.engines.hexagon.qnn import installed_version
 from converters.ir import ops
-from converters.targets.hexagon.qnn import forms, legality
+from converters.targets.qnn import forms, legality
 from tests.converters.importers.tflite.networks import classifier
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats, integers

@@ -5,7 +5,7 @@ import pytest
 
 import converters
 from converters.engines.hexagon import toolchain
-from converters.recheck import recheck
+from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, integers
 from tests.support.quantized import grid, real

@@ -10,7 +10,7 @@ from converters.diagnostics import ConversionError
 from converters.importers.formats import open_source
 from converters.ir import TensorType, ops
 from converters.ir.interpreter import interpret
-from converters.quantize.float_model import legal_form
+from converters.quantizer.float_model import legal_form
 from converters.targets.onnx.writer import write_model
 from converters.verify.comparison import compare, default_tolerance
 from tests.conformance.cases import all_cases

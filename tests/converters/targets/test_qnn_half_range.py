@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import converters
-from converters.targets.hexagon.qnn import legality
+from converters.targets.qnn import legality
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.half_range import OPERATORS, wrong_elements
 from tests.support.models import Net, floats

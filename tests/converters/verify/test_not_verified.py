@@ -8,7 +8,7 @@ import pytest
 from junitparser import Failure, JUnitXml
 
 import converters
-from converters.recheck import recheck
+from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, floats
 from tests.support.servers import lowerdeck

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import converters
-from converters import pipeline
 from converters.engines.isolation import EngineError, isolated
 from converters.engines.reference import Reference
 from converters.importers.formats import open_source
 from converters.ir import TensorType, constant, ops
 from converters.ir.types import F32, I64
+from converters.pipeline.convert import run_pipeline
 from converters.verify.comparison import compare, default_tolerance
 from converters.verify.seeded import seeded_inputs
 from tests.support.checks import assert_verified, codes
@@ -53,7 +53,7 @@ def test_it_is_the_delivered_file_that_runs(tmp_path, example, target, name):
         if report.stages[-1].name == "verify":
             (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:500])
 
-    report = pipeline.run_pipeline(example, target, tmp_path, {}, progress=damage)
+    report = run_pipeline(example, target, tmp_path, {}, progress=damage)
     assert (report.verification.status, codes(report)) == ("failed", ["artifact_rejected"])
 
 

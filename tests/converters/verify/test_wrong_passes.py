@@ -8,7 +8,7 @@ from onnx import TensorProto
 import converters
 from converters.engines.onnx import known_faults
 from converters.ir import ops
-from converters.recheck import recheck
+from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.faults import with_faulty_pass
 from tests.support.models import Net, floats

@@ -10,7 +10,7 @@ from converters.ir import StaticShape, Value, constant, ops
 from converters.ir.types import U8
 from converters.loops.buffers import Buffer
 from converters.passes import Declined, decline_unless
-from converters.passes.quantization.integer_forms import sum_factors, table_of
+from converters.passes.quantized_lowering.integer_forms import sum_factors, table_of
 from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan
 from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields, rescaling_for
 

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from converters.ir import Array, ops
 from converters.ir.types import I32
-from converters.passes.quantization.fixed_point import multiplier_and_shift
+from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift
 from converters.targets.hexagon.layers.layer import Rescaling
 
 _ROUND_ONCE, _ROUND_TWICE, _ROUND_TWICE_UNSIGNED = range(3)

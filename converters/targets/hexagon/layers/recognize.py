@@ -11,7 +11,7 @@ from converters.ir import Graph, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import I8, I32, highest, lowest
 from converters.passes import decline_unless
-from converters.passes.quantization.products import accumulation
+from converters.passes.quantized_lowering.products import accumulation
 from converters.passes.zero_points import with_signed_operands
 from converters.targets.hexagon.kernels.scaling import fits_kernels, rescaling_for
 from converters.targets.hexagon.layers.layer import Form, Rescaling, by_channel, layer

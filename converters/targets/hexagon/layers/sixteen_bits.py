@@ -9,9 +9,9 @@ import numpy as np
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import F64, I8, I32, I64
 from converters.passes import decline_unless
-from converters.passes.quantization.fixed_point import requantized
-from converters.passes.quantization.products import channel_axis_of, one_if_all_equal, weight_grids
-from converters.passes.quantization.wide_products import whole_bias
+from converters.passes.quantized_lowering.fixed_point import requantized
+from converters.passes.quantized_lowering.products import channel_axis_of, one_if_all_equal, weight_grids
+from converters.passes.quantized_lowering.wide_products import whole_bias
 from converters.targets.hexagon.layers.recognize import layer_like
 
 _MOST_TERMS = 2**31 // 255**2

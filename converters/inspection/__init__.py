@@ -1,1 +1,0 @@
-"""Says what a stored model is, without converting it. `description` is light, so that the API can load it."""

@@ -1,0 +1,108 @@
+"""Sends each quantized op down one of three routes, and records which."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from converters.diagnostics import Code, first_few, warning
+from converters.ir import Graph, Role, Value, ops
+from converters.ir.graph import in_order
+from converters.ir.rewrite import rewrite_graph
+from converters.passes import Declined
+from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
+from converters.passes.quantized_lowering.sink import keeps_values
+from converters.report import QuantizedOp, Report
+
+Route = Literal["float", "integer", "kernel"]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A target's part in the choice."""
+
+    canonicalize: bool
+    # The kernel's name and the op that calls it, or None if the target has none for this op.
+    # A kernel that declines the op raises Declined with its reason.
+    kernel_for: Callable[[Value], tuple[str, Value] | None] = lambda _: None
+    integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
+    # Where there is no kernel. Float is the default for any quantized op.
+    fallback: Literal["float", "integer"] = "float"
+
+
+def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
+    """What `%1: i8 = quantized(%0)`, a convolution, becomes on each route:
+
+    kernel:     %1 = call(%0, ...)
+    integer:    %1 = rescale(conv(%0, w, b), m, s)
+    float:      %1 = quantize(conv(dequantize(%0), dequantize(w), dequantize(b)))
+    """
+
+    entries: dict[str, QuantizedOp] = {}
+    joined_outputs = _joined_outputs(graph)
+
+    def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
+        for node, name, _ in [origin for origin in op.origins if origin.role is Role.COMPUTE] or op.origins:
+            if node not in entries or op.prim is ops.quantized or route != "integer":
+                entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
+
+    def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
+        route = None if old in joined_outputs else _route_of_plain_op(old)
+        if old.prim is not ops.quantized and route is None:
+            return None
+        op = old.with_operands(*(new[operand] for operand in old.operands))
+        declined = None
+        try:
+            if not routing.canonicalize and (kernel := routing.kernel_for(op)):
+                record(old, "kernel", kernel[0])
+                return kernel[1]
+        except Declined as unfit:
+            declined = str(unfit)
+        if op.prim is not ops.quantized:
+            record(old, route or "integer", reason="it has no quantized form here" if route == "float" else declined)
+            return op
+        reason = declined or "the target has no kernel for it, and canonicalize_qnn is false"
+        if routing.canonicalize or routing.fallback == "integer":
+            try:
+                lowered = routing.integer_form(op)
+                record(old, "integer", reason=declined)
+                return lowered
+            except Declined as impossible:
+                reason = str(impossible)
+        record(old, "float", reason=reason)
+        assert op.prim.decompose
+        return op.prim.decompose(*op.operands, **op.attrs)
+
+    def lower_all(graph: Graph) -> Graph:
+        return rewrite_graph(graph, lower, regions=lower_all)
+
+    lowered = lower_all(graph)
+    report.quantized_ops = list(entries.values())
+    through_float = [entry for entry in entries.values() if entry.route == "float"]
+    for reason in dict.fromkeys(entry.reason for entry in through_float):
+        nodes = [f'"{entry.node}"' for entry in through_float if entry.reason == reason]
+        message = f"{first_few(nodes)}: dequantized and computed in float, because {reason}."
+        report.diagnostics.append(
+            warning(Code.QUANTIZED_THROUGH_FLOAT, message, "The report's quantized_ops lists each.")
+        )
+    return lowered
+
+
+def _joined_outputs(graph: Graph) -> set[Value]:
+    """Concatenations of what is already dequantized for an output. They let its parts keep their own scales."""
+    last = in_order(graph.outputs.values(), stop=lambda op: not keeps_values(op))
+    return {op for op in last if op.prim is ops.concat}
+
+
+def only_converts(op: Value) -> bool:
+    """Whether it is part of quantizing or dequantizing a tensor, such as finding its range, and no layer's work."""
+    return op.prim in (ops.quantize, ops.dequantize) or all(origin.role is not Role.COMPUTE for origin in op.origins)
+
+
+def _route_of_plain_op(op: Value) -> Route | None:
+    if op.prim is ops.quantized or op.regions or not op.operands or only_converts(op):
+        return None
+    if any(x.prim is ops.dequantize for x in op.operands):
+        return "float"
+    is_choice = keeps_values(op) or op.prim in (ops.maximum, ops.minimum, ops.clamp)
+    is_narrow = op.dtype.kind == "i" and op.dtype.itemsize <= 2
+    return "integer" if ops.is_integer_product(op) or (is_choice and is_narrow) else None

@@ -1,0 +1,153 @@
+"""Checks an existing bundle against a model. It only reads the bundle's folder."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
+from converters.engines.bundle import Bundle
+from converters.engines.devices.connection import connection_to
+from converters.engines.devices.engine import DeviceEngine
+from converters.formats.artifacts import QUANTIZED_MODEL
+from converters.importers.formats import unpacked
+from converters.importers.source import Source
+from converters.options import Options
+from converters.pipeline.opening import Samples, conversion_of, open_model, open_quantized, samples_in
+from converters.pipeline.recording import recording
+from converters.pipeline.steps import Conversion
+from converters.report import Artifact, Report, TensorInfo, inside
+from converters.targets import find_target
+from converters.targets.bundles import open_bundle, read_report
+from converters.targets.compiler import Compiler
+from converters.targets.recorder import Progress, Recorder
+from converters.verify.findings import not_verified
+
+_CODE_OR_WEIGHTS = re.compile(r"^(model|host|skeleton|kernels|weights|lib|runner)(?!\.quantized)")
+_OTHER_MODEL = "Give the model that the bundle was converted from."
+
+
+def recheck(
+    model: Path,
+    folder: Path,
+    out: Path,
+    inputs: Samples = None,
+    progress: Progress | None = None,
+    device: str | None = None,
+) -> Report:
+    """The report of this check goes into `out`, a folder of its own. `device` is as the command line takes it."""
+    report = Report(target="")
+    with recording(report, out, progress) as recorder:
+        stored, bundle = read_report(folder), open_bundle(folder)
+        report.target, report.options = stored.target, stored.options
+        changed = _changed_files(folder, stored, report)
+        options = find_target(stored.target).stored_options(stored.options)
+        made_by = stored.converter_build or "an earlier release"
+        if device:  # It may round otherwise than the engine here, so a fresh conversion says nothing of its bits.
+            bundle, made_by = _on_device(bundle, find_target(stored.target).compiler(options), folder, device), device
+        with unpacked(model, options.archive_member) as path:
+            with recorder.stage("import"):
+                conversion = _read(path, folder, stored, options, inputs, recorder)
+            report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.
+            recorder.stop_on_errors()
+            _require_same_interface(report, bundle)
+            report.inputs, report.outputs = stored.inputs, stored.outputs
+            with recorder.stage("verify"):
+                verdict = conversion.check(bundle, made_by=made_by)
+                known = len(verdict.diagnostics)
+                verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in bundle.engine.files])))
+                report.diagnostics += verdict.diagnostics[known:]
+        recorder.stop_on_errors()
+    return report
+
+
+def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: str) -> Bundle:
+    if (benchmark := compiler.benchmark(folder)) is None:
+        message = "Only bundles for Adreno, and for Hexagon with backend=c, run on a device."
+        raise ConversionError(error(Code.INVALID_OPTION, message, "Leave --device out."))
+    needed = [benchmark.host_source, *benchmark.headers, *benchmark.data]
+    if missing := [path.name for path in needed if not path.is_file()]:
+        message = f"The bundle lacks {first_few(missing)}."
+        raise ConversionError(error(Code.UNREADABLE_FILE, message, "Download or convert it again."))
+    return replace(bundle, engine=DeviceEngine(connection_to(device), benchmark, bundle.engine.half_precision))
+
+
+def _gaps(path: Path, folder: Path, stored: Report, unchecked: Sequence[str]) -> Iterator[Diagnostic]:
+    """`unchecked` are the files that changed and that the engine does not read."""
+    if edited := [name for name in unchecked if _CODE_OR_WEIGHTS.search(name) and (folder / name).exists()]:
+        reason = f"{first_few(edited)} changed since the conversion, and this engine does not run that"
+        yield not_verified(reason, "Convert the model again, or check host code with --device.")
+    is_untraced = stored.options.get("quantize") and not stored.quantized_from
+    if is_untraced and Artifact.of(path.parent, path.name).sha256 != Artifact.of(folder, QUANTIZED_MODEL).sha256:
+        reason = "the bundle does not record which model it was quantized from"
+        yield not_verified(reason, f"Convert the model again, or give the bundle's {QUANTIZED_MODEL} as the model.")
+
+
+def _changed_files(folder: Path, stored: Report, report: Report) -> list[str]:
+    changed = [
+        artifact.name
+        for artifact in stored.artifacts
+        if not artifact.name.startswith("ir/")
+        if not inside(folder, artifact.name).is_file() or Artifact.of(folder, artifact.name) != artifact
+    ]
+    if changed:
+        message = f"Changed or removed since the conversion: {first_few(changed)}."
+        report.diagnostics.append(
+            warning(Code.BUNDLE_CHANGED, message, "Only the files that the engine runs are checked.")
+        )
+    return changed
+
+
+def _read(
+    path: Path, folder: Path, stored: Report, options: Options, inputs: Samples, recorder: Recorder
+) -> Conversion:
+    if options.quantize:
+        _require_origin(path, folder, stored)
+    source, arrays = open_model(path, options, inputs)
+    if options.quantize:
+        source, options = open_quantized(folder, options)
+    shapes = {} if options.llm else _stored_shapes(source, stored)
+    options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
+    compiler = find_target(stored.target).compiler(options)
+    compiler.warm_up()
+    conversion = conversion_of(source, path.parent, compiler, recorder, samples_in(arrays, source, options))
+    try:
+        conversion.read()
+    except ConversionError as failure:
+        if misfit := next((x for x in failure.diagnostics if x.code == Code.INVALID_OPTION), None):
+            raise _other_model(misfit.message) from None
+        raise
+    return conversion
+
+
+def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
+    names = {one.name for one in source.inputs}
+    own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
+    if names != {info.name for info in own}:
+        raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")
+    return {info.name: info.shape for info in own if not (info.symbolic_shape or info.padded_shape)}
+
+
+def _require_origin(path: Path, folder: Path, stored: Report) -> None:
+    """A bundle that `quantize` made is compared with the quantized model in it, so that must stem from this model."""
+    digest = Artifact.of(path.parent, path.name).sha256
+    if digest == stored.quantized_from or digest == Artifact.of(folder, QUANTIZED_MODEL).sha256:
+        return
+    if stored.quantized_from:
+        raise _other_model("The bundle was quantized from another file.")
+
+
+def _require_same_interface(report: Report, bundle: Bundle) -> None:
+    def describe(info: TensorInfo) -> str:
+        return f'"{info.name}" {info.dtype}{info.symbolic_shape or info.shape}'
+
+    for side, own, stored in (("inputs", report.inputs, bundle.inputs), ("outputs", report.outputs, bundle.outputs)):
+        of_model, of_bundle = set(map(describe, own)), set(map(describe, stored))
+        if of_model != of_bundle:
+            listings = [first_few(sorted(x)) or "no more" for x in (of_model - of_bundle, of_bundle - of_model)]
+            raise _other_model(f"Its {side} have {listings[0]}, and the bundle's {listings[1]}.")
+
+
+def _other_model(why: str) -> ConversionError:
+    return ConversionError(error(Code.WRONG_MODEL, f"This is not the bundle's model. {why}", _OTHER_MODEL))

@@ -1,0 +1,86 @@
+"""The least precision of each layer: what the user asked for, and what is known to go wrong in 8 bits."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.ir import Origin, ops
+from converters.options import Options, suggestion
+from converters.quantizer.calibration import Calibrated
+from converters.quantizer.layers import Layer, Layers
+from converters.quantizer.plan import FLOAT
+
+
+class Floor(NamedTuple):
+    bits: int
+    reason: str | None = None
+
+
+def matches(pattern: str, origin: Origin) -> bool:
+    """A name may hold brackets, which mean something else in a pattern."""
+    return pattern in (origin.node, origin.op) or fnmatchcase(origin.node, pattern)
+
+
+def require_matches(options: Options, nodes: Sequence[Origin]) -> None:
+    found = []
+    for option, patterns in (("keep_float", options.keep_float), ("keep_16bit", options.keep_16bit)):
+        for pattern in (one for one in patterns if not any(matches(one, node) for node in nodes)):
+            nearest = suggestion(pattern, (node.node for node in nodes)).partition("Known:")[0].strip()
+            hint = nearest or 'Give a name, an operator such as "Softmax", or a pattern such as "*/layer.0/*".'
+            found.append(error(Code.INVALID_OPTION, f'Option "{option}": no node matches "{pattern}".', hint))
+    if found:
+        raise ConversionError(*found)
+
+
+def named_layers(layers: Layers, patterns: Iterable[str]) -> frozenset[Layer]:
+    """A node that only moves or scales a tensor has the precision of the layers that read it."""
+
+    def is_named(origins: Iterable[Origin]) -> bool:
+        return any(matches(pattern, origin) for origin in origins for pattern in patterns)
+
+    own = {origin for layer in layers.all for origin in layer.origins}
+    found = set()
+    for layer in layers.all:
+        views = [origin for x in layer.reads for view in layers.views_behind(x) for origin in view.origins]
+        if is_named(layer.origins) or is_named(set(views) - own):
+            found.add(layer)
+    return frozenset(found)
+
+
+def _residual_stream(layers: Layers) -> set[Layer]:
+    """Norms, and the sums that lead to them. A transformer keeps values there that are 100 times the usual ones."""
+    found = {layer for layer in layers.all if layer.kind == "norm"}
+    for layer in reversed(layers.all):
+        is_sum = layer.core.prim in (ops.add, ops.concat) and layer.kind in ("arithmetic", "join")
+        if is_sum and any(reader in found for reader, _ in layers.readers.get(layer.result, ())):
+            found.add(layer)
+    return found
+
+
+def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> dict[Layer, Floor]:
+    layers = calibrated.layers
+    kept_float, kept_wide = (named_layers(layers, patterns) for patterns in (options.keep_float, options.keep_16bit))
+    stream = _residual_stream(layers)
+
+    def floor(layer: Layer) -> Floor:
+        joins_unlike = calibrated.has_unlike_parts(layer) and layer.result in layers.delivered
+        if reason := calibrated.why_float(layer):
+            return Floor(FLOAT, reason)
+        if layer in kept_float:
+            return Floor(FLOAT, "keep_float names it")
+        if joins_unlike and not integer_edges:
+            return Floor(FLOAT, "it joins outputs of unlike ranges, which keep their own scales")
+        if options.quantize == "w8a16":
+            return Floor(16)
+        if layer in kept_wide:
+            return Floor(16, "keep_16bit names it")
+        if joins_unlike:
+            return Floor(16, "it joins outputs of unlike ranges, which must share a scale")
+        if layer.kind == "softmax" and not layers.wide_softmaxes.isdisjoint(layer.origins):
+            return Floor(16, "its logits include a mask that may take any value")
+        if layer in stream:
+            return Floor(16, "it is a norm or leads to one, where a few values dwarf the rest")
+        return Floor(8)
+
+    return {layer: floor(layer) for layer in layers.all}

@@ -1,0 +1,136 @@
+"""Writes a plan into the graph, as quantize and dequantize ops."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from converters.engines.reference import Arrays
+from converters.ir import Array, DType, Graph, Value, ops
+from converters.ir.builder import credited_to
+from converters.ir.rewrite import rebuilt, rewrite_graph
+from converters.ir.types import I8, I16, compact
+from converters.passes.quantized_lowering.sink import keeps_values, with_constant
+from converters.quantizer.layers import Layer
+from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, Plan
+from converters.quantizer.simulator import Simulator
+from converters.quantizer.weights import Rounded, bias_in_sums, mean_result
+from converters.targets.onnx.grids import on_grid
+
+_LARGE_CONSTANT = 4096  # Elements. A smaller one is not worth rounding.
+
+
+def _built(layer: Layer, operands: dict[Value, Value]) -> Value:
+    for op in layer.ops:
+        with credited_to(op):
+            operands[op] = rebuilt(op, [operands[x] for x in op.operands])
+    return operands[layer.result]
+
+
+def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value]) -> Graph:
+    """`build` gives a layer's result, from what stands for each of its operands."""
+    layers = plan.calibrated.layers
+    inner = {op for layer in layers.all for op in layer.ops[:-1]}
+
+    def insert(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        def operand(x: Value) -> Value:
+            is_input = not x.operands and x in plan.stored
+            return on_grid(x, plan.stored[x]) if is_input else new[x]
+
+        if op in inner:
+            return op  # Its layer builds it.
+        if op in layers.views:
+            view, grid = rebuilt(op, [operand(x) for x in op.operands]), plan.grid_stored(op)
+            return on_grid(view, grid) if grid and not (keeps_values(op) or op.prim is ops.convert) else view
+        if (layer := layers.by_result.get(op)) is None:
+            return None
+        operands = {x: operand(x) for one in layer.ops for x in one.operands if x not in layer.ops}
+        operands |= {x: on_grid(operands[x], grid) for x in layer.reads if (grid := plan.grid_read(layer, x))}
+        result = build(layer, operands)
+        return on_grid(result, plan.stored[op]) if op in plan.stored else result
+
+    return rewrite_graph(layers.graph, insert)
+
+
+class Inserter:
+    """It keeps the rounded weights from one plan to the next."""
+
+    def __init__(self, corrects_bias: bool, simulator: Simulator, samples: Sequence[Arrays]) -> None:
+        self._corrects_bias, self._simulator, self._samples = corrects_bias, simulator, samples
+        self._rounded: dict[tuple[Value, int | None, DType], Rounded] = {}
+        self._weight_errors: dict[Value, Array] = {}
+
+    def graph_for(self, plan: Plan) -> Graph:
+        input_errors = self._input_errors(plan) if plan.corrects_inputs else {}
+
+        def quantized(layer: Layer, operands: dict[Value, Value]) -> Value:
+            if plan.bits[layer] != FLOAT:
+                with credited_to(layer.core):
+                    operands |= self._constants_of(layer, plan, input_errors.get(layer.core))
+            return _built(layer, operands)
+
+        return _with_grids(plan, quantized)
+
+    def _input_errors(self, plan: Plan) -> dict[Value, Array]:
+        """For each product, the mean error by channel that rounding has added since the products before it.
+
+        A weak channel beside a strong one loses its mean. Where ranges clip, an error of over half a step comes
+        from that instead: it belongs to a few large values, and a bias would spread it over all.
+        """
+        errors: dict[Value, Value] = {}
+        limits: dict[Value, float] = {}
+
+        def restarted(layer: Layer, operands: dict[Value, Value]) -> Value:
+            if layer.kind != "product":
+                return _built(layer, operands)
+            x, weight, *_ = layer.core.operands
+            if plan.bits[layer] == 8 and weight.is_constant and layer.bias is not None:
+                errors[layer.core] = ops.mean(operands[x] - x, axes=range(x.rank - 1))
+                limits[layer.core] = np.inf if plan.method == "minmax" else float(plan.grid_seen(layer, x).scale) / 2
+            return layer.result
+
+        _, means = self._simulator.observe(_with_grids(plan, restarted), {}, errors, self._samples)
+        return {product: np.clip(mean, -limits[product], limits[product]) for product, mean in means.items()}
+
+    def _weights(self, x: Value, axis: int | None, dtype: DType = I8) -> Rounded:
+        if (x, axis, dtype) not in self._rounded:
+            self._rounded[x, axis, dtype] = Rounded.of(x.array, axis, dtype)
+        return self._rounded[x, axis, dtype]
+
+    def _constants_of(self, layer: Layer, plan: Plan, input_errors: Array | None) -> dict[Value, Value]:
+        """Those that are rounded, each with what replaces it."""
+        core, dtype = layer.core, I16 if plan.bits[layer] == WIDE_WEIGHTS else I8
+        if layer.kind == "embedding":
+            table = core.operands[0]
+            if plan.mixes_widths and dtype == I8:
+                return {table: self._weights(table, core.attrs["axis"]).dequantized()}
+            return {table: self._weights(table, None, I8 if plan.bits[layer] == 8 else I16).dequantized()}
+        if layer.kind == "arithmetic" and len(layer.ops) == 1 and plan.mixes_widths:
+            return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_rounded(x, core)}
+        if layer.kind != "product":
+            return {}
+        x, weight, *_ = core.operands
+        if not weight.is_constant:
+            return {x: self._weights(x, None, dtype).dequantized()} if x.is_constant else {}
+        rounded = self._weights(weight, weight.rank - 1 if core.prim is ops.matmul else 0, dtype)
+        if layer.bias is None:
+            return {weight: rounded.dequantized()}
+        bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)
+        if self._corrects_bias and dtype == I8:
+            if core not in self._weight_errors:
+                self._weight_errors[core] = mean_result(
+                    core, rounded.stored * rounded.scale - weight.array, plan.calibrated.channel_means[x]
+                )
+            bias = bias - self._weight_errors[core]
+        if input_errors is not None:
+            bias = bias - mean_result(core, weight.array, input_errors)
+        grid = plan.grid_seen(layer, x)
+        shape = (1,) * (layer.bias.rank - 1) + bias.shape
+        in_sums = bias_in_sums(bias.reshape(shape), grid.scale * rounded.scale.reshape(shape))
+        return {weight: rounded.dequantized(), layer.bias: in_sums}
+
+
+def _is_rounded(x: Value, op: Value) -> bool:
+    """Of the constants of arithmetic. Those that an affine form can take stay exact, unless they are large."""
+    if not x.is_constant or x.size == 1 or not np.isfinite(compact(x.array)).all():
+        return False
+    return with_constant(op) is None or compact(x.array).size == x.array.size > _LARGE_CONSTANT

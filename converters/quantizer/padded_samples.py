@@ -1,0 +1,49 @@
+"""Adds padding to calibration samples that have none.
+
+A mean or a maximum over one token has another range than over all of them. Without such samples it would be clipped,
+and the measured loss would not show it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from converters.engines.reference import Arrays
+from converters.ir import Array, Graph
+from converters.ir.types import BOOL, is_float
+from converters.quantizer.masks import is_added_to_logits
+from converters.verify.seeded import is_mask
+
+_KEPT_SHARES = 0, 1 / 2, 0, 1 / 8  # One token gives the widest ranges.
+_ADDITIVE_PADDING = -1e4
+
+
+def _padding_value(graph: Graph, name: str, arrays: Sequence[Array]) -> float | None:
+    """Returns what marks padding in a mask input that no sample pads."""
+    x, first = graph.inputs[name], arrays[0].flat[0] if arrays[0].size > 1 else None
+    if first is None or any((array != first).any() for array in arrays):
+        return None
+    if x.dtype == BOOL:
+        return float(not first)
+    if first == 0 and is_float(x.dtype) and is_added_to_logits(graph, x):
+        return _ADDITIVE_PADDING
+    return 0 if first == 1 and is_mask(graph, name) else None
+
+
+def _padded(mask: Array, value: float, share: float) -> Array:
+    axis = max(axis for axis, length in enumerate(mask.shape) if length > 1)
+    padded = mask.copy()
+    np.moveaxis(padded, axis, 0)[max(int(mask.shape[axis] * share), 1) :] = value
+    return padded
+
+
+def with_padded_copies(graph: Graph, samples: Sequence[Arrays], every_sample: Sequence[Arrays]) -> list[Arrays]:
+    """Follows each sample with a padded copy, if a mask is constant over `every_sample`."""
+    values = {name: _padding_value(graph, name, [one[name] for one in every_sample]) for name in graph.inputs}
+    masks, result = {name: value for name, value in values.items() if value is not None}, list[Arrays]()
+    for number, sample in enumerate(samples):
+        result.append(sample)
+        if masks:
+            share = _KEPT_SHARES[number % len(_KEPT_SHARES)]
+            result.append({**sample, **{name: _padded(sample[name], value, share) for name, value in masks.items()}})
+    return result

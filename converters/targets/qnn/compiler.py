@@ -1,0 +1,196 @@
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error, first_few, warning
+from converters.engines.engine import Engine
+from converters.engines.hexagon.qnn import QnnEngine, UncompiledEngine, installed_version
+from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
+from converters.formats.onnx.file import OnnxFile
+from converters.ir import Array, DType, Graph, Module, Origin, Role, ops
+from converters.ir.types import I32, Scalar, highest, is_float
+from converters.passes import Pass, PassGroup, reporting, rewriting
+from converters.passes.blocks import expand_blocks
+from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.legalize import legalize
+from converters.passes.overflow_guards import at_risk_of_overflow, guard_overflow
+from converters.report import QnnNeeds, QuantizedOp, Report
+from converters.targets.compiler import SIMPLIFY, Compiler
+from converters.targets.hexagon import HexagonOptions
+from converters.targets.hexagon.chips import CHIPS
+from converters.targets.qnn.activations import fuse_activations
+from converters.targets.qnn.as_written import prepared_model
+from converters.targets.qnn.constants import fit_constants
+from converters.targets.qnn.context import build_context, origin_of, usage_note
+from converters.targets.qnn.control import flatten_control_flow
+from converters.targets.qnn.element_types import narrow_inside, widen_integers
+from converters.targets.qnn.grids import compute_other_grids, state_grids
+from converters.targets.qnn.groups import float_nodes, settle_groups
+from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
+from converters.targets.qnn.legality import LEGALITY, check_ranks
+from converters.targets.qnn.native import write_for_qnn
+from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results, needs_guards
+from converters.targets.qnn.unrepresentable import first_unrepresentable
+from converters.targets.recorder import Recorder
+
+_INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
+_LARGEST_FILE = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class QnnCompiler(Compiler[HexagonOptions]):
+    @property
+    def mixes_widths(self) -> bool:
+        return False
+
+    @property
+    def instead_of_measuring(self) -> str:
+        return "QNN takes no such shape: use backend=c."
+
+    @property
+    def needs_grids(self) -> bool:
+        return True
+
+    def poison(self, dtype: DType) -> Scalar:
+        """The HTP has no NaN, and widens the lowest int32 to a positive number."""
+        return -LARGEST_HALF if is_float(dtype) else max(super().poison(dtype), -highest(I32))
+
+    def stages(self, imported: Graph) -> list[PassGroup]:
+        return [
+            PassGroup("simplify", [rewriting(flatten_control_flow), rewriting(expand_blocks), *SIMPLIFY]),
+            PassGroup("legalize", self.legalizing_passes()),
+        ]
+
+    def legalizing_passes(self) -> list[Pass]:
+        return [
+            reporting(guard_overflow, "Qualcomm's HTP", self.poison, wraps=False),
+            reporting(narrow_inside),
+            rewriting(compute_other_grids),
+            rewriting(state_grids),
+            rewriting(widen_integers),
+            rewriting(fuse_normalizations),
+            rewriting(fuse_activations),
+            rewriting(scale_statistics),
+            rewriting(sharpen_scores),
+            rewriting(keep_whole_results),
+            rewriting(guard_powers),
+            reporting(legalize, LEGALITY),
+            rewriting(guard_ranges),
+            reporting(legalize, LEGALITY),
+            reporting(fit_constants),
+            reporting(check_ranks),
+        ]
+
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        graph, report = module.main, recorder.report
+        if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
+            message = "The weights are over 2 GB, which no single ONNX file can be."
+            raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
+        origins = {origin.node: origin for op in graph.ops for origin in op.origins}
+        with recorder.stage("emit"):
+            written = write_for_qnn(graph)
+            routes = settle_groups(written)
+            _keep_listing(written, recorder)
+            recorder.code = [
+                (x.op_type, [found.node]) for x in written.graph.node if (found := origin_of(x.name, origins))
+            ]
+        in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
+        report.quantized_ops = _quantized_ops(routes, origins)
+        if in_float and not self.options.chip.has_float16:
+            report.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
+            recorder.stop_on_errors()
+        self._deliver(written, origins, bool(in_float), recorder)
+
+    def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
+        """QNN has some fused operators that it runs only in the source's own form.
+
+        A model that needs a guard is not compiled so, since no sample need show what the guard prevents.
+        """
+        report = recorder.report
+        if installed_version() is None or any(x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in report.errors):
+            return False
+        if not (self.options.chip.has_float16 or ops.is_quantized(imported)):
+            return False
+        if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
+            return False
+        written = prepared_model(file.load(weights=True), report.inputs, report.outputs)
+        try:
+            self._deliver(written, {}, True, recorder)
+        except ConversionError:
+            return False
+        refused = [f'"{found.node}"' for found in report.errors if found.node]
+        message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
+        hint = "The rewrites that keep norms within float16 were not made. Verify it with real samples."
+        report.diagnostics = [found for found in report.diagnostics if found.severity != "error"]
+        report.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
+        report.quantized_ops = []
+        for info in (*report.inputs, *report.outputs):
+            info.artifact_dtype = info.dtype
+        return True
+
+    def _deliver(
+        self, model: onnx.ModelProto, origins: Mapping[str, Origin], has_floats: bool, recorder: Recorder
+    ) -> None:
+        chip, report, version = self.options.chip, recorder.report, installed_version()
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, path := Path(folder, QNN_MODEL))
+            if version:
+                with recorder.stage("compile"):
+                    recorder.keep_files(*build_context(path, recorder.out, chip, origins))
+            shutil.move(path, recorder.out / QNN_MODEL)
+        recorder.keep_files(QNN_MODEL)
+        if not version:
+            message = (
+                f"Only {QNN_MODEL} was made: a context binary needs Qualcomm's onnxruntime-qnn, under its own licence."
+            )
+            report.diagnostics.append(
+                warning(Code.MISSING_EXTRA, message, f"Compile it with your own SDK. Or: {_INSTALL}")
+            )
+            return
+        alike = [x.name for x in CHIPS if x.arch == chip.arch and (x.has_float16 or not has_floats)]
+        report.qnn = QnnNeeds(
+            qnn_version=version,
+            soc=chip.name,
+            soc_model=chip.number,
+            arch=chip.arch,
+            chips=alike,
+            needs_float16=has_floats,
+        )
+        recorder.write_texts({QNN_GUIDE: usage_note(report.qnn)})
+
+    def _no_float16(self, node: Origin) -> Diagnostic:
+        hint = "Use quantize=int8, or name a chip that has float16, such as soc=SM8550."
+        return node.blame(
+            NodeError(f"it is in float, and {self.options.chip.name} has no float16", hint, Code.NO_FLOAT16)
+        )
+
+    def engine(self, folder: Path, report: Report) -> Engine:
+        inputs, outputs = [x.name for x in report.inputs], [x.name for x in report.outputs]
+        if QNN_CONTEXT_MODEL not in (artifact.name for artifact in report.artifacts):
+            return UncompiledEngine(folder, inputs, outputs)
+        return QnnEngine(folder, self.options.chip.arch, self.options.chip.number, inputs, outputs)
+
+    def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
+        return first_unrepresentable(imported, inputs)
+
+
+def _keep_listing(model: onnx.ModelProto, recorder: Recorder) -> None:
+    nodes = model.graph.node
+    listing = "".join(f"{list(node.output)!a} = {node.op_type}({list(node.input)!a})\n" for node in nodes)
+    recorder.keep_ir(listing, Counter(node.op_type for node in nodes))
+
+
+def _quantized_ops(routes: Mapping[str, str | None], origins: Mapping[str, Origin]) -> list[QuantizedOp]:
+    entries: dict[str, QuantizedOp] = {}
+    for name, reason in routes.items():
+        origin = origin_of(name, origins)
+        if origin and origin.role is Role.COMPUTE and (reason or origin.node not in entries):
+            route: Literal["float", "kernel"] = "float" if reason else "kernel"
+            entries[origin.node] = QuantizedOp(node=origin.node, op=origin.op, route=route, reason=reason)
+    return list(entries.values())

@@ -1,0 +1,121 @@
+"""Writes a legal graph as ONNX, with the forms that are QNN's own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnx import ModelProto
+
+from converters.ir import Graph, Trait, Value, constant, ops
+from converters.ir.rewrite import absorb, rewrite_graph
+from converters.ir.types import F32, I8, U8, U16
+from converters.passes.quantized_lowering.sink import is_known
+from converters.targets.onnx.grids import on_grid, with_grids_restated
+from converters.targets.onnx.native import in_native_form, native_node
+from converters.targets.onnx.writer import write_native
+from converters.targets.qnn.element_types import is_narrow
+from converters.targets.qnn.forms import has_wide_pads
+from converters.targets.qnn.halves import LARGEST_HALF
+
+_LONGEST_SAFE_KERNEL = 8
+
+
+def _conversion(op: Value, x: Value) -> Value | None:
+    """Most narrow integers enter and leave QNN only as quantized tensors, here with a scale of 1."""
+    if x.dtype in (I8, U16):
+        return ops.dequantize(x, constant(1, F32), constant(0, x.dtype)).astype(op.dtype)
+    if is_narrow(op.dtype) and op.dtype != U8:
+        return ops.quantize(x.astype(F32), constant(1, F32), constant(0, op.dtype))
+    return None
+
+
+def _by_channel(x: Value, length: int) -> Value | None:
+    if not is_known(x) or x.size != length or x.shape[-1] != length:
+        return None
+    return x.reshape((length,)) if x.is_constant else x.with_operands(*(part.reshape((-1,)) for part in x.operands))
+
+
+def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Value | None:
+    """With its factors and its offsets, it is one op between a dequantize and a quantize."""
+    for scaled, offsets in (op.operands, op.operands[::-1]):
+        for norm, factors in (scaled.operands, scaled.operands[::-1]) if scaled.prim is ops.multiply else ():
+            if norm.prim is ops.layer_norm and list(norm.attrs["axes"]) == [op.rank - 1] and norm.shape == op.shape:
+                vectors = [
+                    x for part in (factors, offsets) if (x := _by_channel(new[part], op.static_shape[-1])) is not None
+                ]
+                if len(vectors) == 2 and graph.has_one_use(scaled) and graph.has_one_use(norm):
+                    absorb(norm, scaled)
+                    epsilon = float(norm.attrs["epsilon"])
+                    return native_node("LayerNormalization", op.type, new[norm.operands[0]], *vectors, epsilon=epsilon)
+    return None
+
+
+def _kept_apart(x: Value) -> Value:
+    """An op that changes nothing, and that no optimizer looks through."""
+    return native_node("Max", x.type, x, constant(-LARGEST_HALF, F32))
+
+
+def _would_take_in(user: Value, pad: Value) -> bool:
+    """Optimizers move a Pad into the window that follows it, where the HTP gets some padding wrong."""
+    if (window := user.attrs.get("window")) is None:
+        return False
+    pads = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(window.pads, pad.attrs["pads"][1:-1], strict=False))
+    return user.prim is not ops.conv or has_wide_pads(replace(window, pads=pads))
+
+
+def _has_long_kernel_on_an_input(conv: Value) -> bool:
+    """With a stride, the HTP gets that wrong. Any op between the two prevents it."""
+    x, window = conv.operands[0], conv.attrs["window"]
+    while x.prim in (ops.reshape, ops.transpose, ops.convert):
+        x = x.operands[0]
+    return not x.operands and max(window.sizes) > _LONGEST_SAFE_KERNEL and max(window.strides) > 1
+
+
+def _with_own_forms(graph: Graph) -> Graph:
+    def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        operands = [new[x] for x in op.operands]
+        if op.prim is ops.convert:
+            return _conversion(op, *operands)
+        if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
+            return _kept_apart(op.with_operands(*operands))
+        if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
+            x, *others = operands
+            return op.with_operands(_kept_apart(x), *others)
+        if op.prim is ops.gather:
+            (x, indices), axis = operands, op.attrs["axis"]
+            return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)
+        return _whole_layer_norm(op, graph, new) if op.prim is ops.add else None
+
+    return rewrite_graph(graph, native)
+
+
+def _quantized_before_moving(graph: Graph) -> Graph:
+    """An op is a group only if the quantize follows it directly, and a change of layout may have come between."""
+    grids: dict[Value, ops.Quantization] = {}
+    for op in graph.ops:
+        x, is_moved = op.operands[0] if op.prim is ops.quantize else op, False
+        while (Trait.MOVEMENT in x.prim.traits or x.prim is ops.clamp) and x is not op and graph.has_one_use(x):
+            x, is_moved = x.operands[0], is_moved or x.prim is not ops.clamp
+        is_layer = any(operand.prim is ops.dequantize for operand in x.operands) and graph.has_one_use(x)
+        if is_moved and is_layer and (grid := ops.Quantization.of(op)):
+            grids[x] = grid
+
+    def quantize(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        return on_grid(op.with_operands(*(new[x] for x in op.operands)), grids[op]) if op in grids else None
+
+    return rewrite_graph(graph, quantize)
+
+
+def _quantized_once(graph: Graph) -> Graph:
+    def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.quantize or (x := new[op.operands[0]]).prim is not ops.dequantize:
+            return None
+        before, after = ops.Quantization.of(x), ops.Quantization.of(op)
+        return x.operands[0] if before and after and before.same_grid(after) else None
+
+    return rewrite_graph(graph, drop)
+
+
+def write_for_qnn(graph: Graph) -> ModelProto:
+    for change in (_with_own_forms, in_native_form, _quantized_before_moving, with_grids_restated, _quantized_once):
+        graph = change(graph)
+    return write_native(graph)
