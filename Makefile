@@ -26,6 +26,10 @@ lint: install-dev
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
+# Also whole networks and the long sweeps.
+test-all: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m "" $(ARGS)
+
 test-quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not extended" --hypothesis-profile quick $(ARGS)
 

@@ -6,14 +6,14 @@ from argparse import Namespace
 from contextlib import ExitStack, closing
 
 from app.cli import Exit
-from workers.launcher import Launcher
+from workers.launcher import JobLauncher
 
 
 def main(arguments: Namespace) -> Exit:
     with ExitStack() as stack:
         launcher = None
         if not arguments.server:
-            launcher = stack.enter_context(closing(Launcher(os.environ, [arguments.target], for_one_job=True)))
+            launcher = stack.enter_context(closing(JobLauncher(os.environ, [arguments.target], for_one_job=True)))
         gc.disable()  # Imports make no garbage.
         from app.cli.converting import convert
 

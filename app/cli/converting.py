@@ -19,13 +19,13 @@ from converters.formats.artifacts import EXPORTED_MODEL
 from converters.formats.recognition import is_pytorch_export
 from converters.report import Artifact, Report
 from converters.targets import find_target
-from workers.launcher import Launcher
+from workers.launcher import JobLauncher
 from workers.request import Request
 from workers.sandbox import convert_in_child
 from workers.settings import Limits
 
 
-def convert(arguments: Namespace, launcher: Launcher | None) -> Exit:
+def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
     """On the server, if there is no launcher."""
     options = _options(arguments)
     for path in filter(None, (arguments.model, arguments.inputs)):
@@ -58,7 +58,12 @@ def convert(arguments: Namespace, launcher: Launcher | None) -> Exit:
 
 
 def _convert(
-    arguments: Namespace, options: dict[str, Any], launcher: Launcher | None, progress: Progress, model: Path, out: Path
+    arguments: Namespace,
+    options: dict[str, Any],
+    launcher: JobLauncher | None,
+    progress: Progress,
+    model: Path,
+    out: Path,
 ) -> Report:
     job = {"model": model, "target": arguments.target, "out": out, "inputs": arguments.inputs, "options": options}
     if launcher is None:
@@ -74,7 +79,12 @@ def _convert(
 
 
 def _convert_export(
-    arguments: Namespace, options: dict[str, Any], launcher: Launcher | None, progress: Progress, model: Path, out: Path
+    arguments: Namespace,
+    options: dict[str, Any],
+    launcher: JobLauncher | None,
+    progress: Progress,
+    model: Path,
+    out: Path,
 ) -> Report:
     """Has PyTorch export a .pt2 file, and delivers that ONNX file with the bundle."""
     from app.pytorch.export import export_to_onnx

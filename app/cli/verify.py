@@ -14,7 +14,7 @@ from converters.diagnostics import ConversionError
 from converters.engines.devices.connection import connection_to
 from converters.report import Report
 from converters.targets.bundles import read_report
-from workers.launcher import Launcher
+from workers.launcher import JobLauncher
 from workers.request import JobKind, Request
 from workers.sandbox import convert_in_child
 from workers.settings import Limits
@@ -35,7 +35,7 @@ def _check_usage(arguments: Namespace) -> None:
 
 def _check(arguments: Namespace, target: str) -> Report:
     limits = read_settings(Limits, arguments)
-    with closing(Launcher(os.environ, [target], for_one_job=True)) as launcher, tempfile.TemporaryDirectory() as out:
+    with closing(JobLauncher(os.environ, [target], for_one_job=True)) as launcher, tempfile.TemporaryDirectory() as out:
         request = Request(
             kind=JobKind.VERIFICATION,
             model=arguments.model,

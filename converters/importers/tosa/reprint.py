@@ -48,7 +48,7 @@ def result_types(op: Operation, computed: Mapping[Operation, Sequence[TensorType
 
 class _Reprinter:
     def __init__(self, types: Mapping[Operation, Sequence[TensorType]]) -> None:
-        self.module, self._types = writer.Module("tosa.tensor_name", "tosa.tensor_name"), types
+        self.module, self._types = writer.ModuleOp("tosa.tensor_name", "tosa.tensor_name"), types
 
     def body(self, operations: Sequence[Operation], refs: dict[str, Ref], returned: Iterable[str]) -> list[Ref]:
         for op in operations:
