@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from converters.report import Artifact, is_program
+from converters.manifest import Artifact
+from converters.report import is_program
 from workers.store.blob_backends import CHUNK_BYTES, BlobBackend
 
 

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from app.bundle import Entry, zip_digest, zip_part, zip_size
 from app.problems import ProblemError, documented
-from converters.report import Artifact
+from converters.manifest import Artifact
 from workers.store.blob_backends import BlobBackend
 
 _MEDIA_TYPES = {".json": "application/json", ".txt": "text/plain; charset=utf-8", ".zip": "application/zip"}

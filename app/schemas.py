@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from converters.diagnostics import Diagnostic
+from converters.manifest import Artifact
 from converters.pipeline.description import Description
-from converters.report import Artifact, Report, Verification
+from converters.report import Report, Verification
 from converters.targets.support import OperatorSupport
 from workers.store.tables import Status
 

@@ -26,6 +26,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from converters.verify.verification import Check, Reconversion
 
 from benchmarks import planted_faults, shipped_models
 from benchmarks.onnx_runtime_quantizer import quantize_int8
@@ -34,13 +35,12 @@ from converters.engines.bundle import Bundle
 from converters.engines.isolation import EngineError
 from converters.importers.formats import open_source
 from converters.importers.source import Cut
-from converters.pipeline.steps import Conversion
+from converters.pipeline.conversion import Conversion
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.recorder import Recorder
 from converters.verify.judge import Trial, all_pass
 from converters.verify.seeded import Seeder
-from converters.verify.verification import Check, Reconversion
 from tests.support.networks import minilm
 
 PRECISIONS = ("float", "float16", "int8", "qnn")  # The last is the float network, in the float16 of Qualcomm's route.

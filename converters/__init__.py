@@ -49,12 +49,11 @@ def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """
     from converters.delivery.output_folder import reading
     from converters.pipeline.generation import last_logits
-    from converters.targets.bundles import open_bundle, read_report
+    from converters.targets.bundles import open_bundle
 
     with reading(Path(out)):
-        if read_report(Path(out)).language:
-            return last_logits(Path(out), dict(inputs))
-        return open_bundle(Path(out)).run_as_the_source(inputs)
+        bundle = open_bundle(Path(out))
+        return last_logits(Path(out), dict(inputs)) if bundle.manifest.language else bundle.run(inputs)
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from enum import Flag, auto
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -39,10 +40,23 @@ Calibration = Literal["minmax", "percentile", "mse"]
 
 DEFAULT_MIN_SNR_DB = 25
 DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK = 2048, 32
-LANGUAGE_CONTROLS = "context_length", "prefill_chunk"
-_NOT_FOR_LANGUAGE = "input_shapes", "max_dims", "per_layer", "quantized_io"
-_NEED_CALIBRATION = "keep_16bit", "calibration", "bias_correction"
-QUANTIZER_CONTROLS = "min_snr_db", "keep_float", "keep_16bit", "calibration", "bias_correction"
+
+
+class Scope(Flag):
+    """What an option applies to. Each field states its own, so that no list of names has to be kept up."""
+
+    SELECTS_MODEL = auto()  # It chooses what is converted, out of the upload.
+    BINDS_SIZES = auto()
+    WHOLE_MODEL = auto()  # The conversion of a part of the model, for a check or a diagnosis, leaves it out.
+    NEEDS_LLM = auto()
+    NOT_WITH_LLM = auto()
+    NEEDS_QUANTIZE = auto()
+    NEEDS_CALIBRATION = auto()
+
+
+_SELECTS_MODEL = Scope.SELECTS_MODEL | Scope.WHOLE_MODEL
+_FOR_QUANTIZER = Scope.NEEDS_QUANTIZE | Scope.WHOLE_MODEL
+_FOR_CALIBRATION = _FOR_QUANTIZER | Scope.NEEDS_CALIBRATION
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
 )
@@ -51,29 +65,37 @@ CANONICALIZE_QNN = (
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    dims: dict[str, Length] = Field(
+    dims: Annotated[dict[str, Length], Scope.BINDS_SIZES] = Field(
         default_factory=dict,
         description="Sizes of the model's named dimensions.",
         examples=[{"batch_size": 1, "sequence_length": 128}],
     )
-    input_shapes: dict[str, list[Length]] = Field(
-        default_factory=dict,
-        description="Whole shapes by input name, for dimensions that have no name.",
-        examples=[{"image": [1, 3, 224, 224]}],
+    input_shapes: Annotated[dict[str, list[Length]], Scope.BINDS_SIZES | Scope.WHOLE_MODEL | Scope.NOT_WITH_LLM] = (
+        Field(
+            default_factory=dict,
+            description="Whole shapes by input name, for dimensions that have no name.",
+            examples=[{"image": [1, 3, 224, 224]}],
+        )
     )
-    max_dims: dict[str, Length] = Field(
+    max_dims: Annotated[dict[str, Length], Scope.BINDS_SIZES | Scope.NOT_WITH_LLM] = Field(
         default_factory=dict,
         description="Bounds of dimensions that stay open: those of the inputs by name, and those that data decides by "
         "their node.",
         examples=[{"sequence_length": 512}],
     )
-    archive_member: str | None = Field(None, description="Which file of a zip or tar to convert, if it has several.")
-    signature: str | None = Field(
+    archive_member: Annotated[str | None, _SELECTS_MODEL] = Field(
+        None, description="Which file of a zip or tar to convert, if it has several."
+    )
+    signature: Annotated[str | None, _SELECTS_MODEL] = Field(
         None, description="Which signature of a TFLite model to convert, if not its main one."
     )
-    cut_inputs: Names = Field([], description="Tensors that become the model's inputs; what computes them is dropped.")
-    cut_outputs: Names = Field([], description="Tensors that become the model's outputs; what follows is dropped.")
-    fixed_inputs: dict[str, FixedValue] = Field(
+    cut_inputs: Annotated[Names, _SELECTS_MODEL] = Field(
+        [], description="Tensors that become the model's inputs; what computes them is dropped."
+    )
+    cut_outputs: Annotated[Names, _SELECTS_MODEL] = Field(
+        [], description="Tensors that become the model's outputs; what follows is dropped."
+    )
+    fixed_inputs: Annotated[dict[str, FixedValue], _SELECTS_MODEL] = Field(
         default_factory=dict,
         description="Inputs that become constants, each with one value or with nested lists.",
         examples=[{"sample_rate": 16000}],
@@ -81,12 +103,12 @@ class Options(BaseModel):
     llm: bool = Field(
         False, description="Make a decoder with a key-value cache into a bundle that keeps it, and generates text."
     )
-    context_length: Annotated[Length, Field(le=2**20)] | None = Field(
+    context_length: Annotated[Annotated[Length, Field(le=2**20)] | None, Scope.NEEDS_LLM] = Field(
         None,
         description=f"With `llm`: the most tokens that the cache holds. By default {DEFAULT_CONTEXT}, or all that the "
         "model has positions for.",
     )
-    prefill_chunk: Annotated[Length, Field(le=1024)] | None = Field(
+    prefill_chunk: Annotated[Annotated[Length, Field(le=1024)] | None, Scope.NEEDS_LLM] = Field(
         None, description=f"With `llm`: how many tokens of a prompt run at once. By default {DEFAULT_PREFILL_CHUNK}."
     )
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
@@ -96,36 +118,44 @@ class Options(BaseModel):
         allow_inf_nan=False,
         description="Relative error allowed in float outputs. The default follows the model's float type.",
     )
-    per_layer: bool = Field(False, description="Measure the error at every node, with a second artifact.")
+    per_layer: Annotated[bool, Scope.WHOLE_MODEL] = Field(
+        False, description="Measure the error at every node, with a second artifact."
+    )
     diagnose_seconds: float = Field(
         300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no reproducer."
     )
-    repro_data: Literal["seeded", "own"] = Field(
+    repro_data: Annotated[Literal["seeded", "own"], Scope.WHOLE_MODEL] = Field(
         "seeded", description="`own` lets a reproducer hold your weights and inputs, if seeded ones hide the fault."
     )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
-    quantized_io: bool = Field(
+    quantized_io: Annotated[bool, Scope.NOT_WITH_LLM] = Field(
         False,
         description="Drop the quantize and dequantize at the edges; the report gives their scales and zero points.",
     )
-    quantize: Literal["int8", "w8a16", "w4", "auto"] | None = Field(
+    quantize: Annotated[Literal["int8", "w8a16", "w4", "auto"] | None, _FOR_QUANTIZER] = Field(
         None,
         description="Quantize a float model first, calibrated on the sample inputs. `w8a16` has 16-bit activations; "
         "`auto` raises only the sensitive layers, until `min_snr_db` is met. `w4` only packs weights into 4 bits, and "
         "needs no samples.",
     )
-    min_snr_db: float | None = Field(
+    min_snr_db: Annotated[float | None, _FOR_QUANTIZER] = Field(
         None,
         allow_inf_nan=False,
         description=f"With `quantize`: fail if an output is further from the float model's. `auto` aims at "
         f"{DEFAULT_MIN_SNR_DB} by default.",
     )
-    keep_float: Names = Field([], description="With `quantize`: nodes that stay float, by name, pattern or operator.")
-    keep_16bit: Names = Field([], description="With `quantize`: nodes that get 16 bits, by name, pattern or operator.")
-    calibration: Calibration | None = Field(
+    keep_float: Annotated[Names, _FOR_QUANTIZER] = Field(
+        [], description="With `quantize`: nodes that stay float, by name, pattern or operator."
+    )
+    keep_16bit: Annotated[Names, _FOR_CALIBRATION] = Field(
+        [], description="With `quantize`: nodes that get 16 bits, by name, pattern or operator."
+    )
+    calibration: Annotated[Calibration | None, _FOR_CALIBRATION] = Field(
         None, description="With `quantize`: how ranges are chosen; `mse` is least error. By default the best is taken."
     )
-    bias_correction: bool = Field(True, description="With `quantize`: offset the mean error of rounded weights.")
+    bias_correction: Annotated[bool, _FOR_CALIBRATION] = Field(
+        True, description="With `quantize`: offset the mean error of rounded weights."
+    )
 
     @property
     def delivers_own_sample(self) -> bool:
@@ -135,16 +165,22 @@ class Options(BaseModel):
         """Returns the files that the target writes with these options."""
         raise NotImplementedError
 
-    def _changed(self, names: Iterable[str]) -> str | None:
-        """The first that does not have its default."""
-        defaults = type(self).model_fields
+    @classmethod
+    def names_in(cls, scope: Scope) -> set[str]:
+        """Returns the options that have any of these scopes."""
+        fields = cls.model_fields.items()
+        return {name for name, field in fields if any(isinstance(x, Scope) and x & scope for x in field.metadata)}
+
+    def _changed(self, scope: Scope) -> str | None:
+        """Returns the first option of this scope that does not have its default."""
+        defaults, names = type(self).model_fields, sorted(self.names_in(scope))
         return next((x for x in names if getattr(self, x) != defaults[x].get_default(call_default_factory=True)), None)
 
     @model_validator(mode="after")
     def _fits_a_language_model(self) -> Self:
-        if not self.llm and (name := self._changed(LANGUAGE_CONTROLS)):
+        if not self.llm and (name := self._changed(Scope.NEEDS_LLM)):
             raise ValueError(f'Option "{name}" needs the option "llm"')
-        if self.llm and (name := self._changed(_NOT_FOR_LANGUAGE)):
+        if self.llm and (name := self._changed(Scope.NOT_WITH_LLM)):
             raise ValueError(f'Option "llm" can\'t take "{name}"')
         if self.llm and self.quantize not in (None, "w4"):
             raise ValueError('Option "llm" takes only quantize=w4, since its activations stay float')
@@ -152,12 +188,10 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _controls_need_quantize(self) -> Self:
-        if not self.quantize and (name := self._changed(QUANTIZER_CONTROLS)):
+        if not self.quantize and (name := self._changed(Scope.NEEDS_QUANTIZE)):
             raise ValueError(f'Option "{name}" needs the option "quantize"')
-        if self.quantize == "w4" and (name := self._changed(_NEED_CALIBRATION)):
+        if self.quantize == "w4" and (name := self._changed(Scope.NEEDS_CALIBRATION)):
             raise ValueError(f'quantize=w4 leaves activations alone, so it can\'t take "{name}"')
-        if self.quantize and self.max_dims:
-            raise ValueError('Option "quantize" can\'t take "max_dims": quantize first, and convert that model')
         if both := sorted(self.dims.keys() & self.max_dims.keys()):
             raise ValueError(f'"{both[0]}" is in both "dims" and "max_dims"')
         return self
@@ -166,11 +200,6 @@ class Options(BaseModel):
     @classmethod
     def _only_flags_are_booleans(cls, given: Any, info: ValidationInfo) -> Any:
         return given if cls.model_fields[info.field_name or ""].annotation is bool else _no_boolean(given)
-
-    @classmethod
-    def upgraded(cls, stored: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The options in the report of any release, as this one takes them."""
-        return stored
 
 
 TargetOptions = TypeVar("TargetOptions", bound=Options)

@@ -21,7 +21,8 @@ from pathlib import Path
 _ALWAYS = ["workers.child", "converters.importers.onnx.source"]
 _VERIFYING = [
     "workers.confinement",
-    "converters.verify.sizes",
+    "converters.verify.checker",
+    "converters.verify.sample_scenario",
     "converters.explain.first_wrong",
     "converters.pipeline.inspection",
     "onnxruntime",

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from converters.diagnostics import Code, Diagnostic, error
-from converters.report import REPORT_NAME, Artifact, Report, Stage, inside
+from converters.manifest import Artifact
+from converters.report import REPORT_NAME, Report, Stage, inside
 from workers.store import Store
 from workers.store.blobs import NewBlob
 from workers.store.tables import ACTIVE, Job, Status

@@ -17,7 +17,8 @@ from converters.delivery.bundle_folder import BundleFolder
 from converters.diagnostics import ConversionError
 from converters.formats.artifacts import EXPORTED_MODEL
 from converters.formats.recognition import is_pytorch_export
-from converters.report import Artifact, Report
+from converters.manifest import Artifact
+from converters.report import Report
 from converters.targets import find_target
 from workers.launcher import JobLauncher
 from workers.request import Request

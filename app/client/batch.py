@@ -18,7 +18,8 @@ from app.client.manifest import ListedModel, Manifest
 from app.client.packing import packed
 from app.client.progress import Progress
 from converters.delivery.bundle_folder import FAILED, BundleFolder
-from converters.report import Artifact, Report, inside
+from converters.manifest import Artifact
+from converters.report import Report, inside
 
 _STATE_NAME = ".lowerdeck-batch.json"
 

@@ -14,7 +14,8 @@ import httpx
 from app.client.progress import Progress
 from app.text import printable
 from converters.diagnostics import ConversionError
-from converters.report import Artifact, Report, inside, is_program
+from converters.manifest import Artifact
+from converters.report import Report, inside, is_program
 
 Result = TypeVar("Result")
 Files = Mapping[str, tuple[str, Path]]  # By form field: the name to send, and the file.

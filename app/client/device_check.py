@@ -9,7 +9,8 @@ from urllib.parse import quote
 from app.client.connection import FAILURES, Connection, explain
 from converters.diagnostics import Code, ConversionError, error, first_few
 from converters.formats.artifacts import RUN_ON_A_DEVICE
-from converters.report import Artifact, Verification
+from converters.manifest import Artifact
+from converters.report import Verification
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from app.ir_diff import ir_diff
 from app.operations import uploads
 from app.option_text import options_from_json
 from app.problems import ProblemError
-from converters.report import Artifact
+from converters.manifest import Artifact
 from converters.targets import find_target
 from workers import results
 from workers.queue import wake_workers

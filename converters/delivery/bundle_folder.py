@@ -9,7 +9,8 @@ from converters.delivery.output_folder import Digests, FileConflict, OutputFolde
 from converters.diagnostics import ConversionError
 from converters.formats.artifacts import IR_LISTINGS, NODES, QUANTIZED_MODEL
 from converters.formats.tokenizer import TOKENIZER_FILES, tokenizer_files
-from converters.report import REPORT_NAME, Artifact, Report, inside
+from converters.manifest import MANIFEST_NAME, Artifact
+from converters.report import REPORT_NAME, Report, inside
 from converters.targets import find_target
 
 FAILED = "failed"  # The subfolder for a failed run's files, when the folder itself holds a better bundle.
@@ -43,7 +44,7 @@ class BundleFolder(OutputFolder):
 
     def require_room_for(self, target: str, options: Mapping[str, Any], *further: str) -> None:
         """Raises FileConflict if a file is in the way of the bundle that these options would make."""
-        names, copies = [REPORT_NAME, NODES, IR_LISTINGS, *further], {}
+        names, copies = [REPORT_NAME, MANIFEST_NAME, NODES, IR_LISTINGS, *further], {}
         with suppress(ConversionError):  # The conversion itself reports a wrong target or option.
             parsed = find_target(target).parse_options(options)
             names += [*parsed.artifact_names(), *([QUANTIZED_MODEL] if parsed.quantize else [])]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from converters.delivery.output_folder import Digests, OutputFolder
-from converters.report import Artifact
+from converters.manifest import Artifact
 
 
 class OutputFile(OutputFolder):

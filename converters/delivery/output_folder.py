@@ -18,7 +18,8 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.report import REPORT_NAME, Artifact, inside
+from converters.manifest import Artifact
+from converters.report import REPORT_NAME, inside
 
 Digests = dict[str, str]  # The SHA-256 of each file, by its path within the folder.
 

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, error, first_few
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few
 from converters.engines.engine import Engine, Run, Tensors
 from converters.engines.inputs import Wanted, matched_to
-from converters.engines.padding import padded_inputs, true_outputs
+from converters.engines.isolation import EngineError
+from converters.engines.padding import by_name, failed_check, padded_inputs, true_outputs
+from converters.engines.reference import Arrays
 from converters.ir import Array, DType, TensorType, constant, ops
+from converters.ir.module import MAIN
 from converters.ir.types import BF16, F32, Scalar, converted, is_float
-from converters.report import Padding, TensorInfo
+from converters.manifest import Manifest, TensorInfo
 
 
 def artifact_type(info: TensorInfo) -> TensorType:
@@ -50,14 +53,97 @@ def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Arr
     return {**inputs, name: np.reshape(inputs.get(name, 0), -1)} if name else inputs
 
 
+class Call(NamedTuple):
+    """One call of an entry point. The inputs have the source's names, types and true shapes."""
+
+    entry: str
+    inputs: Arrays
+
+
+# A loaded bundle that keeps its state. It takes an entry point's name and inputs, and returns the outputs.
+Session = Callable[[str, Arrays], dict[str, Array]]
+
+
 @dataclass(frozen=True)
-class OverflowGuard:
-    """The nodes that an artifact tests for overflow, and what it fills its outputs with when one overflows."""
+class CallResult:
+    outputs: dict[str, Array]  # Empty after a failure.
+    measured: dict[str, int] = field(default_factory=dict)  # The data-dependent sizes.
+    failure: Diagnostic | None = None  # A size was over its bound, or broke a constraint.
 
-    nodes: Sequence[str]
-    poison: Callable[[DType], Scalar]
 
-    def require_no_overflow(self, infos: Sequence[TensorInfo], outputs: Mapping[str, Array]) -> None:
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    engine: Engine
+    poison: Callable[[DType], Scalar]  # What the artifact fills an output with when its results do not hold.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.bytes for file in self.manifest.files)
+
+    def run(self, inputs: Arrays) -> dict[str, Array]:
+        """Runs a bundle of one entry point on a user's arrays. Raises ConversionError if they don't fit."""
+        call = Call(MAIN, self.fitted(with_seed(inputs, self.manifest.seed)))
+        (outputs,), _ = self.run_padded([self.padded(call)])
+        self._require_no_overflow(outputs)
+        if (result := self._result(call, outputs)).failure:
+            raise ConversionError(result.failure)
+        return result.outputs
+
+    def run_calls(self, calls: Sequence[Call], for_verdict: bool = False) -> tuple[list[CallResult], Run]:
+        """Makes the calls in order. Also returns the run itself, for what the engine measured."""
+        results, run = self.run_padded(list(map(self.padded, calls)), for_verdict)
+        return list(map(self._result, calls, results)), run
+
+    def run_padded(self, samples: Sequence[Arrays], for_verdict: bool = False) -> tuple[list[dict[str, Array]], Run]:
+        """Takes and returns every tensor that the manifest lists, at the shape that it lists."""
+        run_engine = self.engine.run_for_verdict if for_verdict else self.engine.run
+        run = run_engine(list(map(self.arguments, samples)), list(map(artifact_type, self.manifest.outputs)))
+        return list(map(self._by_name, run.outputs)), run
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Keeps the artifact loaded, for calls that depend on the results of earlier ones."""
+        with self.engine.session(list(map(artifact_type, self.manifest.outputs))) as run_engine:
+
+            def call(entry: str, inputs: Arrays) -> dict[str, Array]:
+                outputs = run_engine(self.arguments(self.padded(Call(entry, inputs))))
+                return self._result(Call(entry, inputs), self._by_name(outputs)).outputs
+
+            yield call
+
+    def padded(self, call: Call) -> Arrays:
+        """Completes a call's inputs to all that the manifest lists: padding, sizes, and the selector of the entry."""
+        manifest = self.manifest
+        if manifest.padding:
+            return padded_inputs(call.inputs, manifest.inputs, manifest.padding)
+        if len(manifest.entries) == 1:
+            return call.inputs
+        *infos, selector = manifest.inputs
+        arrays = {info.name: np.zeros(info.shape, info.dtype) for info in infos}
+        for name in manifest.entries[call.entry].inputs:
+            arrays[name].flat[: call.inputs[name].size] = call.inputs[name]
+        return arrays | {selector.name: np.array(manifest.entries[call.entry].number, selector.dtype)}
+
+    def arguments(self, padded: Arrays) -> Tensors:
+        return [to_artifact(info, padded[info.name]) for info in self.manifest.inputs]
+
+    def _by_name(self, outputs: Tensors) -> dict[str, Array]:
+        return {info.name: from_artifact(info, x) for info, x in zip(self.manifest.outputs, outputs, strict=True)}
+
+    def _result(self, call: Call, outputs: Arrays) -> CallResult:
+        manifest = self.manifest
+        if (padding := manifest.padding) is None:
+            return CallResult({name: outputs[name] for name in manifest.entries[call.entry].outputs})
+        measured = by_name(padding.measured, outputs[padding.checks])
+        if failure := failed_check(padding, outputs[padding.checks]):
+            return CallResult({}, measured, failure)
+        own = true_outputs(outputs, manifest.outputs, padding)
+        if name := next((name for name, x in own.items() if np.count_nonzero(x) < np.count_nonzero(outputs[name])), ""):
+            raise EngineError(f'output "{name}" is not zero in its padding')
+        return CallResult(own, measured)
+
+    def _require_no_overflow(self, outputs: Arrays) -> None:
         def is_poison(info: TensorInfo) -> bool:
             poison = np.full(info.shape, self.poison(_value_type(info)), _value_type(info))
             got, want = outputs[info.name], from_artifact(info, poison)
@@ -65,62 +151,21 @@ class OverflowGuard:
                 return np.allclose(got, want, rtol=1e-6, atol=0, equal_nan=True)
             return np.array_equal(got, want)
 
-        if self.nodes and all(map(is_poison, infos)):
-            nodes = first_few([f'"{node}"' for node in self.nodes])
+        if (guarded := self.manifest.overflow_guards) and all(map(is_poison, self.manifest.outputs)):
+            nodes = first_few([f'"{node}"' for node in guarded])
             message = f"On these inputs, the 64-bit integers of {nodes} may need more than the artifact's 32 bits."
             raise ConversionError(error(Code.UNREPRESENTABLE_VALUE, message, "Use a target that keeps 64-bit types."))
 
-
-@dataclass(frozen=True)
-class Bundle:
-    engine: Engine
-    inputs: Sequence[TensorInfo]
-    outputs: Sequence[TensorInfo]
-    nbytes: int  # Of all its files.
-    padding: Padding | None = None
-    seed: str | None = None  # The name of that input.
-    guard: OverflowGuard | None = None
-
-    def run_as_the_source(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """On a user's arrays, with no padding on either side. Raises ConversionError if they don't fit."""
-        fitted = self.fitted(with_seed(inputs, self.seed))
-        outputs, _ = self.run(padded_inputs(fitted, self.inputs, self.padding) if self.padding else fitted)
-        if self.guard:
-            self.guard.require_no_overflow(self.outputs, outputs)
-        return true_outputs(outputs, self.outputs, self.padding) if self.padding else outputs
-
-    def run(self, inputs: Mapping[str, Array]) -> tuple[dict[str, Array], Run]:
-        (outputs,), run = self.run_all([inputs])
-        return outputs, run
-
-    def run_all(
-        self, samples: Sequence[Mapping[str, Array]], for_verdict: bool = False
-    ) -> tuple[list[dict[str, Array]], Run]:
-        """Takes and gives the source's names and types. Also gives the run itself, for what the engine measured."""
-        arguments = [[to_artifact(info, sample[info.name]) for info in self.inputs] for sample in samples]
-        run = (self.engine.run_for_verdict if for_verdict else self.engine.run)(
-            arguments, [artifact_type(info) for info in self.outputs]
-        )
-        return [self._by_name(outputs) for outputs in run.outputs], run
-
-    @contextmanager
-    def session(self) -> Iterator[Callable[[Mapping[str, Array]], dict[str, Array]]]:
-        """For calls that depend on each other."""
-        with self.engine.session([artifact_type(info) for info in self.outputs]) as call:
-            yield lambda sample: self._by_name(call([to_artifact(info, sample[info.name]) for info in self.inputs]))
-
-    def _by_name(self, outputs: Tensors) -> dict[str, Array]:
-        return {info.name: from_artifact(info, x) for info, x in zip(self.outputs, outputs, strict=True)}
-
-    def fitted(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """A user's arrays, in the source's types. Raises ConversionError if they don't fit."""
-        in_bfloat16 = {info.name for info in self.inputs if info.dtype == BF16.name}
+    def fitted(self, inputs: Arrays) -> dict[str, Array]:
+        """Casts a user's arrays to the source's types. Raises ConversionError if they don't fit."""
+        infos, padding = self.manifest.inputs, self.manifest.padding
+        in_bfloat16 = {info.name for info in infos if info.dtype == BF16.name}
         types = {
             info.name: Wanted(
                 F32 if info.name in in_bfloat16 else np.dtype(info.dtype),
                 info.symbolic_shape or info.padded_shape or info.shape,
             )
-            for info in self.inputs
-            if not (self.padding and info.name == self.padding.sizes)
+            for info in infos
+            if not (padding and info.name == padding.sizes)
         }
         return matched_to(types, inputs, in_bfloat16)

@@ -1,21 +1,21 @@
-"""How tokens become calls of a language model's entry points. c/language.h does the same in C."""
+"""Turns tokens into calls of a language model's entry points. c/language.h does the same in C."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from converters.ir import Array
+from converters.engines.bundle import Call
 from converters.ir.types import I32
-from converters.report import COUNT, IS_PREFILL, POSITION, TOKEN_IDS, LanguageModel
+from converters.manifest import COUNT, DECODE, POSITION, PREFILL, TOKEN_IDS, LanguageModel
 
 
-def calls_for(tokens: Sequence[int], position: int, language: LanguageModel) -> Iterator[dict[str, Array]]:
-    """For tokens that follow so many others. A single one goes through decode."""
+def calls_for(tokens: Sequence[int], position: int, language: LanguageModel) -> Iterator[Call]:
+    """Splits tokens that start at `position` into chunks for prefill. A single token goes through decode."""
     for start in range(0, len(tokens), language.prefill_chunk):
-        own = tokens[start : start + language.prefill_chunk]
-        yield {
-            TOKEN_IDS: np.pad(np.array(own, I32), (0, language.prefill_chunk - len(own))),
-            POSITION: np.array(position + start, I32),
-            COUNT: np.array(len(own), I32),
-            IS_PREFILL: np.array(len(own) > 1),
-        }
+        own = np.array(tokens[start : start + language.prefill_chunk], I32)
+        place = {POSITION: np.array(position + start, I32)}
+        if own.size == 1:
+            yield Call(DECODE, {TOKEN_IDS: own, **place})
+        else:
+            chunk = np.pad(own, (0, language.prefill_chunk - own.size))
+            yield Call(PREFILL, {TOKEN_IDS: chunk, **place, COUNT: np.array(own.size, I32)})

@@ -8,7 +8,7 @@ from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines.reference import Arrays
 from converters.ir import Array
 from converters.ir.types import I32
-from converters.report import OpenDimension, Padding, TensorInfo
+from converters.manifest import OpenDimension, Padding, TensorInfo
 
 
 def _invalid(message: str, hint: str) -> ConversionError:
@@ -61,6 +61,15 @@ def padded_inputs(arrays: Arrays, infos: Sequence[TensorInfo], padding: Padding)
     return with_padding(arrays, infos) | ({padding.sizes: listed} if padding.sizes else {})
 
 
+def padded_outputs(arrays: Arrays, infos: Sequence[TensorInfo], padding: Padding) -> dict[str, Array]:
+    """Pads a model's own outputs, and adds the output that lists their sizes."""
+    if padding.output_sizes is None:
+        return dict(arrays)
+    sizes = sizes_in(arrays, infos)
+    listed = np.array([sizes[dimension.name] for dimension in padding.output_dimensions], I32)
+    return with_padding(arrays, infos) | {padding.output_sizes: listed}
+
+
 def failed_check(padding: Padding, checks: Array) -> Diagnostic | None:
     """Why a run's outputs don't hold, if they don't."""
     for dimension, needed in zip(padding.measured, checks, strict=False):
@@ -76,9 +85,7 @@ def failed_check(padding: Padding, checks: Array) -> Diagnostic | None:
 
 
 def true_outputs(arrays: Arrays, infos: Sequence[TensorInfo], padding: Padding) -> dict[str, Array]:
-    """Only the model's own. Raises ConversionError if a check failed."""
-    own = dict(arrays)
-    if failure := failed_check(padding, own.pop(padding.checks)):
-        raise ConversionError(failure)
+    """Crops the model's own outputs to their true shapes, and drops those that carry sizes and checks."""
+    own = {name: x for name, x in arrays.items() if name != padding.checks}
     sizes = by_name(padding.output_dimensions, own.pop(padding.output_sizes)) if padding.output_sizes else {}
     return without_padding(own, infos, sizes)

@@ -5,25 +5,20 @@ undo the very fusions that may be at fault.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
 from converters.diagnostics import ConversionError
-from converters.engines.bundle import from_artifact, to_artifact
 from converters.engines.isolation import EngineError
+from converters.explain.attempt import Attempt, worst_sample
 from converters.explain.parts import Parts, inputs_of
 from converters.explain.repro import keep_repro
+from converters.explain.snapshots import first_wrong_snapshot
 from converters.importers.source import Cut, CuttableSource, Source
-from converters.ir import Array, Graph, TensorType, Value
-from converters.ir.interpreter import interpret
-from converters.ir.types import is_float
-from converters.pipeline.steps import Conversion
+from converters.ir import Array, TensorType
 from converters.report import FirstWrong
 from converters.targets.recorder import Snapshot
-from converters.verify.judge import Judge, Trial, all_pass
 
 _WIDENINGS = 3
 _NO_FAULT = "passed", "inconclusive"
@@ -34,8 +29,8 @@ def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
     if file is parts:
         return _search(parts, deadline)
     # The imported graph has finer parts than the file, and is their reference. So it must be right itself.
-    assert whole.imported
-    if _first_wrong_graph(whole, [Snapshot("import", None, whole.imported)]):
+    assert whole.module
+    if first_wrong_snapshot(whole, [Snapshot("import", None, whole.module)]):
         return _search(file, deadline).model_copy(update={"stage": "import"})
     found = _search(parts, deadline)
     value = parts.source.values.get(found.tensor or "")
@@ -48,15 +43,22 @@ def explain_mismatch(parts: Parts, deadline: float) -> FirstWrong:
 def _search(parts: Parts, deadline: float) -> FirstWrong:
     whole, check = parts.whole, parts.whole.recorder.report.verification
     wrong = next((output.name for output in check.outputs if not output.passed), whole.source.outputs[0])
-    if (wrong := whole.wrong_tensor or wrong) not in parts.producers:
+    by_layers = whole.verdict and whole.verdict.wrong_tensor
+    if (wrong := by_layers or wrong) not in parts.producers:  # The sizes of the outputs have no node of their own.
+        wrong = _data_dependent_output(parts) or wrong
+    if wrong not in parts.producers:
         return FirstWrong(tensor=wrong)
-    if whole.wrong_tensor and wrong not in whole.source.outputs:
+    if by_layers and wrong not in whole.source.outputs:
         is_first = True
     else:
         wrong, is_first = _bisect(parts, wrong, deadline)
     node = parts.node_behind(wrong)
     stage, pass_name = _reproduce(parts, wrong, deadline)
     return FirstWrong(node=node.name, op=node.op, tensor=wrong, is_first=is_first, stage=stage, pass_name=pass_name)
+
+
+def _data_dependent_output(parts: Parts) -> str | None:
+    return next((info.name for info in parts.whole.recorder.manifest.outputs if info.padded_shape), None)
 
 
 def _reproduce(parts: Parts, wrong: str, deadline: float) -> tuple[str | None, str | None]:
@@ -66,21 +68,21 @@ def _reproduce(parts: Parts, wrong: str, deadline: float) -> tuple[str | None, s
             break
         with parts.whole.of_part(part, arrays) as attempt:
             if _is_wrong(attempt):
-                if part.suffix and attempt.inputs is not None:
-                    keep_repro(parts, part, attempt.inputs, partial(_wrong_on, parts.whole, attempt.inputs))
+                if part.suffix and (inputs := worst_sample(attempt)) is not None:
+                    keep_repro(parts, part, inputs, partial(_wrong_on, parts.whole, inputs))
                 return _first_wrong_stage(attempt)
     return None, None
 
 
 def _wrong_on(
-    whole: Conversion, like: Mapping[str, Array], part: Source, inputs: Mapping[str, Array] | None
+    whole: Attempt, like: Mapping[str, Array], part: Source, inputs: Mapping[str, Array] | None
 ) -> Mapping[str, Array] | None:
-    shapes = {one.name: list(like[one.name].shape) for one in part.inputs}
-    with whole.of_part(part, inputs, input_shapes=shapes, dims={}) as attempt:
-        return attempt.inputs if _is_wrong(attempt) else None
+    shapes = {one.name: like[one.name].shape for one in part.inputs if one.name in like}
+    with whole.of_part(part, inputs, **whole.options_for_shapes(shapes)) as attempt:
+        return worst_sample(attempt) if _is_wrong(attempt) else None
 
 
-def _is_wrong(attempt: Conversion) -> bool:
+def _is_wrong(attempt: Attempt) -> bool:
     return attempt.recorder.report.verification.status == "failed"
 
 
@@ -95,8 +97,10 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
     suspects, undecided = before(wrong), set[str]()
     while suspects and time.monotonic() < deadline:
         middle = suspects[len(suspects) // 2]
-        with parts.whole.of_part(parts.source.part(Cut(outputs=[middle])), parts.whole.inputs) as attempt:
-            verdict = attempt.recorder.report.verification.status
+        with parts.whole.of_part(parts.up_to([middle]), worst_sample(parts.whole)) as attempt:
+            check = attempt.recorder.report.verification
+        is_right = parts.whole.decoder and any(output.passed for output in check.outputs if output.name == middle)
+        verdict = "passed" if is_right else check.status
         if verdict == "failed":
             wrong, suspects = middle, before(middle)
         else:
@@ -108,64 +112,25 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
 
 def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[CuttableSource, Mapping[str, Array] | None]]:
     """The node alone, on the reference's values; then with more before it, which a fault in a fusion needs."""
-    inputs, edge = parts.whole.inputs, [wrong]
-    for _ in range(_WIDENINGS if inputs else 0):
+    inputs, edge = worst_sample(parts.whole), [wrong]
+    for _ in range(_WIDENINGS if inputs and not parts.whole.decoder else 0):
         assert inputs
         if not (edge := [name for name in parts.behind(edge, through_points=False) if name in parts.points]):
             break
         earlier = parts.behind(edge, through_points=True)
         edge = [name for name in edge if name not in earlier] or edge
-        with suppress(EngineError):
+        with suppress(EngineError, ConversionError):
             leading = parts.source.part(Cut(outputs=edge))
             arrays = leading.references[0].run(inputs_of(leading, inputs))
-            types = {name: TensorType(x.dtype, x.shape) for name, x in arrays.items()}
+            types = {name: TensorType(x.dtype, x.shape) for name, x in {**inputs, **arrays}.items()}
             yield parts.source.part(Cut(edge, [wrong], types)), {**inputs, **arrays}
-    yield parts.source.part(Cut(outputs=[wrong])), inputs
+    yield parts.up_to([wrong]), inputs
 
 
-def _can_interpret(attempt: Conversion) -> bool:
-    has_run = attempt.inputs is not None and attempt.recorder.report.verification.tolerance is not None
-    return has_run and not attempt.symbols.examples
-
-
-def _first_wrong_stage(attempt: Conversion) -> tuple[str | None, str | None]:
-    """The stage and its pass. If the graph is right after every pass, it is the stage that wrote the code."""
-    if not _can_interpret(attempt):
-        return None, None
+def _first_wrong_stage(attempt: Attempt) -> tuple[str | None, str | None]:
+    """Returns the stage and its pass. If the module is right after every pass, it is the stage that wrote the code."""
     snapshots = attempt.recorder.snapshots
-    if wrong := _first_wrong_graph(attempt, snapshots):
+    if wrong := first_wrong_snapshot(attempt, snapshots):
         return wrong.stage, wrong.pass_name
-    with_graphs = {snapshot.stage for snapshot in snapshots}
-    return next(stage.name for stage in attempt.recorder.report.stages if stage.name not in with_graphs), None
-
-
-def _first_wrong_graph(attempt: Conversion, snapshots: Sequence[Snapshot]) -> Snapshot | None:
-    if not _can_interpret(attempt):
-        return None
-    inputs, tolerance = attempt.inputs, attempt.recorder.report.verification.tolerance
-    assert inputs is not None and tolerance and attempt.imported
-    expected = attempt.source.references[0].run(inputs)
-    judge = Judge(attempt.imported, tolerance, float_noise=attempt.compiler.options.tolerance is None)
-    checked: set[Value] = set()
-    for snapshot in snapshots:
-        if checked.issuperset(snapshot.graph.outputs.values()):  # The pass changed nothing.
-            continue
-        checked.update(snapshot.graph.outputs.values())
-        if not all_pass(judge.with_leeway(Trial(inputs, expected, _interpreted(attempt, snapshot.graph, inputs)))):
-            return snapshot
-    return None
-
-
-def _interpreted(attempt: Conversion, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """By the source's types, which later stages narrow or quantize."""
-    report, arguments = attempt.recorder.report, {}
-    for info in report.inputs:
-        dtype, array = graph.inputs[info.name].dtype, inputs[info.name]
-        is_quantized = info.scale is not None and not is_float(dtype)
-        arguments[info.name] = (to_artifact(info, array) if is_quantized else array).astype(dtype)
-    results = interpret(graph, arguments)
-    for info in report.outputs:
-        array = results[info.name]
-        is_quantized = info.scale is not None and not is_float(array.dtype)
-        results[info.name] = from_artifact(info, array) if is_quantized else array.astype(np.dtype(info.dtype))
-    return {info.name: results[info.name] for info in report.outputs}
+    with_modules = {snapshot.stage for snapshot in snapshots}
+    return next(stage.name for stage in attempt.recorder.report.stages if stage.name not in with_modules), None

@@ -1,65 +1,61 @@
 """The error at every node, from one more artifact that has all their tensors as outputs."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, Diagnostic, warning
+from converters.diagnostics import Code, ConversionError, warning
 from converters.engines.isolation import EngineError
+from converters.explain.attempt import worst_sample
 from converters.explain.parts import Parts
-from converters.importers.source import Cut, Source
-from converters.ir import Graph, TensorType
+from converters.ir import Graph
 from converters.ir.builder import building, credited_to
 from converters.ir.ops import is_quantized
 from converters.ir.types import F64, is_float
 from converters.report import LayerError
+from converters.verify.checker import trial_of
 from converters.verify.comparison import compare
 from converters.verify.figures import snr_db
+from converters.verify.judge import Trial
 
 
-class _Copying(Source):
-    """Gives copies of the outputs. So the tensors themselves stay inside, stored as the real artifact stores them."""
+def _with_copied_outputs(graph: Graph) -> Graph:
+    """The tensors themselves then stay inside, and are stored as the real artifact stores them."""
+    outputs = dict(graph.outputs)
+    with building():
+        for name, x in () if is_quantized(graph) else graph.outputs.items():
+            with credited_to(x):
+                outputs[name] = -(-x) if is_float(x.dtype) else x  # noqa: B002
+    return Graph(graph.inputs, outputs)
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.inputs, self.outputs, self.references = source.inputs, source.outputs, source.references
-        self.has_bfloat16, self.bfloat16_edges = source.has_bfloat16, source.bfloat16_edges
-        self.takes_open_dimensions, self.onnx_file = source.takes_open_dimensions, source.onnx_file
 
-    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        graph, found = self._source.import_graph(types)
-        if graph is None or is_quantized(graph):
-            return graph, found
-        outputs = dict(graph.outputs)
-        with building():
-            for name, x in graph.outputs.items():
-                with credited_to(x):
-                    outputs[name] = -(-x) if is_float(x.dtype) else x  # noqa: B002
-        return Graph(graph.inputs, outputs), found
+def _trials(parts: Parts) -> list[Trial]:
+    whole = parts.whole
+    edit = None if whole.decoder else _with_copied_outputs  # A decoder's entry points copy what is watched.
+    with whole.of_part(parts.up_to(list(parts.points)), worst_sample(whole), edit, verify=False) as attempt:
+        if errors := attempt.recorder.report.errors:
+            raise ConversionError(*errors)
+        calls = attempt.scenario(attempt.check(attempt.bundle)).calls
+        results, _ = attempt.bundle.run_calls([call.call for call in calls])
+    if failure := next((result.failure for result in results if result.failure), None):
+        raise ConversionError(failure)
+    return [trial_of(call, x.outputs) for call, x in zip(calls, results, strict=True) if call.expected is not None]
 
 
 def errors_by_layer(parts: Parts) -> list[LayerError]:
     whole, report = parts.whole, parts.whole.recorder.report
     tolerance = report.verification.tolerance
     try:
-        if whole.inputs is None or whole.imported is None or tolerance is None or not report.verification.outputs:
+        if whole.module is None or tolerance is None or not report.verification.outputs:
             raise EngineError("it needs a verification that ran.")
-        if not parts.points:
-            return []
-        part = parts.source.part(Cut(outputs=list(parts.points)))
-        with parts.whole.of_part(_Copying(part), whole.inputs, verify=False) as attempt:
-            attempt.recorder.stop_on_errors()
-            assert attempt.inputs is not None
-            expected = part.references[0].run(attempt.inputs)
-            actual, _ = attempt.bundle.run(attempt.inputs)
+        trials = _trials(parts) if parts.points else []
     except (EngineError, ConversionError) as failure:
-        cause = str(failure) or str(attempt.recorder.report.errors[0])
-        report.diagnostics.append(warning(Code.NOT_EXPLAINED, f"per_layer gave nothing: {cause}"))
+        report.diagnostics.append(warning(Code.NOT_EXPLAINED, f"per_layer gave nothing: {failure}"))
         return []
-    layers, has_steps = [], is_quantized(whole.imported)
-    for name, array in actual.items():
-        want, node = np.asarray(expected[name]), parts.node_behind(name)
-        outcome = compare(name, array, want, tolerance)
+    layers, has_steps = [], is_quantized(whole.module.main)
+    for name in parts.points:
+        array, want = (
+            np.stack(side) for side in zip(*((x.actual[name], x.expected[name]) for x in trials), strict=True)
+        )
+        outcome, node = compare(name, array, want, tolerance), parts.node_behind(name)
         with np.errstate(invalid="ignore"):
             real = want.astype(F64)
             difference = np.where(array == want, 0, array.astype(F64) - real) if array.shape == want.shape else real

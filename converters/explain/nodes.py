@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from converters.explain.attempt import Attempt
 from converters.explain.parts import holder_of
 from converters.importers.source import CuttableSource
 from converters.ir import ops
 from converters.ir.symbols import example_of
-from converters.pipeline.steps import Conversion
 
 
 class NodeRecord(BaseModel):
@@ -29,7 +29,7 @@ class NodeList(BaseModel):
     nodes: list[NodeRecord]
 
 
-def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
+def describe_nodes(whole: Attempt, source: CuttableSource) -> NodeList:
     report, places = whole.recorder.report, {x: n for n, node in enumerate(source.nodes) for x in node.gives}
     listed, by_name = [], dict[str | None, NodeRecord]()
     for node in source.nodes:
@@ -44,7 +44,8 @@ def describe_nodes(whole: Conversion, source: CuttableSource) -> NodeList:
     def record_of(name: str) -> NodeRecord:
         return by_name.get(holder_of(name, by_name), nobody)
 
-    for op in whole.imported.all_ops if whole.imported else ():
+    module = whole.for_target if whole.decoder else whole.module  # A decoder's work is that of its last entry, decode.
+    for op in list(module.entries.values())[-1].all_ops if module else ():
         if (work := ops.multiply_adds(op)) is not None and op.origins:
             record_of(op.origins[0].node).multiply_adds += example_of(work)
 

@@ -1,12 +1,14 @@
 """Where a model can be taken apart, and which node is behind each tensor."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 
-from converters.importers.source import CuttableSource, Source, SourceNode
+from converters.explain.attempt import Attempt
+from converters.importers.source import Cut, CuttableSource, Source, SourceNode
 from converters.ir import Array, Role, Value, ops
-from converters.pipeline.steps import Conversion
+from converters.passes.decoder.entries import has_row_for_each_token
+from converters.passes.decoder.lengths import affected_by_inputs
 
 _HIGHEST_RANK = 6  # That every target can give as an output.
 
@@ -23,7 +25,7 @@ def inputs_of(part: Source, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 class Parts:
-    def __init__(self, whole: Conversion, source: CuttableSource) -> None:
+    def __init__(self, whole: Attempt, source: CuttableSource) -> None:
         self.whole, self.source = whole, source
         self.producers = {name: node for node in source.nodes for name in node.gives}
 
@@ -33,11 +35,26 @@ class Parts:
         file = self.whole.source
         return Parts(self.whole, file) if file is not self.source and isinstance(file, CuttableSource) else self
 
+    def up_to(self, tensors: Sequence[str]) -> CuttableSource:
+        """Returns a model with these outputs. A decoder keeps its own too, since it needs its logits and its cache."""
+        usual = self.source.outputs if self.whole.decoder else ()
+        return self.source.part(Cut(outputs=list(dict.fromkeys([*usual, *tensors]))))
+
+    def _can_be_an_output(self, name: str, x: Value) -> bool:
+        if decoder := self.whole.decoder:
+            is_inner = name not in self.source.outputs and x in self._affected_by_tokens
+            return name == decoder.logits or (is_inner and has_row_for_each_token(x, decoder.lengths))
+        return not x.is_constant and x.rank <= _HIGHEST_RANK
+
+    @cached_property
+    def _affected_by_tokens(self) -> set[Value]:
+        return affected_by_inputs(self.source.values.values())
+
     def first_after(self, value: Value) -> str | None:
-        """The first point that is computed from a value of the imported graph."""
-        assert self.whole.imported
+        """Returns the first point that is computed from a value of the imported graph."""
+        assert self.whole.module
         after = {value}
-        for op in self.whole.imported.ops:
+        for op in self.whole.module.main.ops:
             if not after.isdisjoint(op.operands):
                 after.add(op)
         return next((name for name in self.points if self.source.values[name] in after), None)
@@ -65,7 +82,7 @@ class Parts:
             for name in node.reads:
                 readers[name].append(node)
         values = ((name, self.source.values.get(name)) for name in self.producers if name not in inner)
-        return {name: None for name, x in values if x is not None and not x.is_constant and x.rank <= _HIGHEST_RANK}
+        return {name: None for name, x in values if x is not None and self._can_be_an_output(name, x)}
 
     def behind(self, names: Iterable[str], through_points: bool) -> dict[str, None]:
         """The tensors that these are computed from: all of them, or only up to the nearest points."""

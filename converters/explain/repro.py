@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, warning
+from converters.explain.attempt import Attempt
 from converters.explain.parts import Parts, holder_of
 from converters.formats.npz import save_arrays
 from converters.formats.reseeding import reseed
@@ -19,7 +20,7 @@ from converters.importers.formats import open_source
 from converters.importers.source import Cut, CuttableSource, Source, SourceNode
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
-from converters.pipeline.steps import Conversion
+from converters.options import Scope
 from converters.report import Repro
 from converters.verify.seeded import seeded_inputs
 
@@ -47,6 +48,7 @@ def keep_repro(
     part: CuttableSource,
     own_inputs: Mapping[str, Array] | None,
     failing_inputs: Callable[[Source, Mapping[str, Array] | None], Mapping[str, Array] | None],
+    changes: Mapping[str, Any] = {},
 ) -> None:
     """`failing_inputs` converts a candidate, by default on seeded inputs, and returns those on which it fails."""
     whole, name = parts.whole, f"repro{part.suffix}"
@@ -67,12 +69,14 @@ def keep_repro(
     save_arrays(recorder.out / INPUTS, inputs)
     recorder.keep_files(name, INPUTS)
     defaults = type(whole.compiler.options)().model_dump(mode="json")
-    options = {key: x for key, x in whole.options_for_parts.items() if x != defaults[key] and key != "dims"}
+    options = {
+        key: x for key, x in {**whole.options_for_parts, **changes}.items() if x != defaults[key] and key != "dims"
+    }
     nodes = list(dict.fromkeys(node.name for node in part.nodes))
     recorder.report.repro = Repro(model=name, nodes=nodes, options=options, data=data)
 
 
-def _explain_absence(whole: Conversion, why: str) -> None:
+def _explain_absence(whole: Attempt, why: str) -> None:
     hint = "With repro_data=own it is written with your weights, and with values computed from your samples."
     whole.recorder.report.diagnostics.append(warning(Code.NO_REPRODUCER, f"{why}, so there is no reproducer.", hint))
 
@@ -98,15 +102,25 @@ def explain_refusal(parts: Parts) -> None:
         inputs = {name: parameter(TensorType(values[name].dtype, tuple(shape))) for name, shape in shapes.items()}
         refused_on = partial(_refused_on, parts.whole, [found for found, _ in chosen], Graph(inputs, {}))
         if refused_on(part, None) is not None:
-            keep_repro(parts, part, None, refused_on)
+            keep_repro(parts, part, None, refused_on, _without_llm(parts.whole))
             return
 
 
+def _without_llm(whole: Attempt) -> dict[str, Any]:
+    """A few nodes of a decoder are no decoder."""
+    options = whole.compiler.options
+    return {"llm": False, **dict.fromkeys(options.names_in(Scope.NEEDS_LLM))}
+
+
 def _refused_on(
-    whole: Conversion, refusals: Sequence[Diagnostic], interface: Graph, part: Source, _: object
+    whole: Attempt, refusals: Sequence[Diagnostic], interface: Graph, part: Source, _: object
 ) -> Mapping[str, Array] | None:
-    shapes = {name: list(x.shape) for name, x in interface.inputs.items()}
-    bound = {} if whole.symbols.examples else {"input_shapes": shapes, "dims": {}}
+    shapes = {name: x.static_shape for name, x in interface.inputs.items()}
+    bound = (
+        {"input_shapes": shapes, **_without_llm(whole)}
+        if whole.compiler.options.llm
+        else whole.options_for_shapes(shapes)
+    )
     with whole.of_part(part, None, verify=False, **bound) as attempt:
         again = {(found.code, found.op) for found in attempt.recorder.report.errors}
     return seeded_inputs(interface, gentle=True) if all((x.code, x.op) in again for x in refusals) else None

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from converters.diagnostics import Code, warning
+from converters.explain.attempt import Attempt
 from converters.explain.nodes import describe_nodes
 from converters.explain.parts import Parts
 from converters.formats.artifacts import NODES
-from converters.pipeline.steps import Conversion
+from converters.importers.source import LayeredSource
 from converters.report import Report
 
 
@@ -23,16 +24,15 @@ def _at_best(report: Report, what: str) -> Iterator[None]:
         report.diagnostics.append(warning(Code.NOT_EXPLAINED, message, "The verdict stands."))
 
 
-def explain(whole: Conversion) -> None:
+def explain(whole: Attempt) -> None:
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
     if (source := whole.layered_source) is None or not source.values:
         return
-    if (
-        options.per_layer or (report.errors and not report.is_unverified)
-    ) and not options.llm:  # No part of a decoder is one.
+    if options.per_layer or (report.errors and not report.is_unverified):
         _look_at_parts(Parts(whole, source))
+    listed = whole.upload if isinstance(whole.upload, LayeredSource) else source
     with _at_best(report, f"Writing {NODES}"):
-        (recorder.out / NODES).write_text(describe_nodes(whole, source).model_dump_json(), encoding="utf-8")
+        (recorder.out / NODES).write_text(describe_nodes(whole, listed).model_dump_json(), encoding="utf-8")
         recorder.keep_files(NODES)
 
 

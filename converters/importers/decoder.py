@@ -1,7 +1,7 @@
 """Reads a model as a decoder: finds what each input and output is for, and imports it with its lengths open."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -68,6 +68,10 @@ class Decoder:
     inputs: DecoderInputs
     logits: str
     presents: Mapping[str, str]  # For each cache among the inputs, the output that is its next value.
+    lengths: Lengths
+    watched: Mapping[str, int] = field(
+        default_factory=dict
+    )  # Inner tensors that are outputs too, and their token axis.
 
     def feeds(self, tokens: Sequence[int], past: int, earlier: Mapping[str, Array]) -> dict[str, Array]:
         """For the source's runtime. `earlier` has the outputs of the call before, if there is a past."""
@@ -140,13 +144,14 @@ def _presents(graph: Graph, caches: Sequence[str]) -> dict[str, str]:
 
 
 def import_decoder(
-    source: Source, dims: Mapping[str, int], context: int, chunk: int
-) -> tuple[Decoder, Graph, Lengths, list[Diagnostic]]:
+    source: Source, dims: Mapping[str, int], context: int, chunk: int, for_export: bool
+) -> tuple[Decoder, Graph, list[Diagnostic]]:
     """Raises ConversionError, which says why the model is none."""
-    if not source.takes_open_dimensions:
+    if source.onnx_file is None:
         raise ConversionError(error(Code.NOT_A_DECODER, 'Option "llm" takes ONNX models only.', _EXPORT))
     inputs = _decoder_inputs(source, dims)
-    lengths = Lengths(context, 1 if inputs.takes_one_token else min(chunk, context))
+    most = 1 if inputs.takes_one_token else context
+    lengths = Lengths(context, min(chunk, most), most if for_export else min(chunk, most))
     graph, found = source.import_from(inputs.values(lengths.past, lengths.tokens))
     if graph is None or any(one.severity == "error" for one in found):
         raise ConversionError(*found)
@@ -155,4 +160,4 @@ def import_decoder(
     logits = "logits" if "logits" in others else next(iter(others), None)
     if logits is None or not is_float((scores := graph.outputs[logits]).dtype) or not isinstance(scores.shape[-1], int):
         raise not_a_decoder("no output gives logits, as floats [batch, tokens, vocabulary]")
-    return Decoder(inputs, logits, presents), graph, lengths, found
+    return Decoder(inputs, logits, presents, lengths), graph, found

@@ -9,7 +9,7 @@ from converters.importers.dimensions import formula_at, variables_of
 from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Source
 from converters.ir import TensorType
-from converters.ir.symbols import Symbols
+from converters.ir.symbols import Symbols, example_of, guard_at_least
 from converters.options import Options
 
 # Not 1, at which exporters' shape logic takes other paths. Many strides divide the second.
@@ -34,9 +34,12 @@ def open_inputs(
     # A formula counts as one only if the artifact can read each of its names off some input.
     formulas = [dim for dim in examples if variables_of(dim) != [dim] and set(variables_of(dim)) <= {*examples, *bound}]
     names = [name for name in examples if name not in (*bound, *formulas)]
+    examples = {name: min(size, options.max_dims.get(name, size)) for name, size in examples.items()}
     sizes: dict[str, Any] = {x: symbols.size(x, examples[x], _least(x, inputs, source)) for x in names} | bound
+    for name in (name for name in names if name in options.max_dims):
+        guard_at_least(options.max_dims[name], sizes[name])  # The artifact then asserts the bound.
     sizes |= {dim: formula_at(dim, sizes) for dim in formulas if dim not in bound}
-    _require_onnx(source, "dynamic", symbols)
+    _require_support(source, "dynamic", symbols)
     at_examples = options.model_copy(update={"dims": symbols.examples | bound})
     _, notes = bind_inputs(inputs, at_examples, {})  # For its errors and warnings.
     shapes = {one.name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in one.dims or ()) for one in inputs}
@@ -53,7 +56,7 @@ def bounded_inputs(
     if not bounds:
         return bind_inputs(source.inputs, options, sample_shapes)
     sizes: dict[str, Any] = {x: symbols.size(x, most, _least(x, named, source), most) for x, most in bounds.items()}
-    _require_onnx(source, "max_dims", symbols)
+    _require_support(source, "max_dims", symbols)
 
     def is_open(dim: object) -> bool:
         return isinstance(dim, str) and not bounds.keys().isdisjoint({dim, *variables_of(dim)})
@@ -78,10 +81,18 @@ def bounded_inputs(
     return types, notes
 
 
-def _require_onnx(source: Source, option: str, symbols: Symbols) -> None:
+def _require_support(source: Source, option: str, symbols: Symbols) -> None:
     if symbols.examples and not source.takes_open_dimensions:
-        message = f'Option "{option}" takes ONNX models only, and this one has open dimensions: '
+        message = f'Option "{option}" does not take this source format, and the model has open dimensions: '
         raise ConversionError(error(Code.INVALID_OPTION, f"{message}{', '.join(symbols.examples)}.", "Bind them."))
+
+
+def bound_dimensions(source: Source, types: Mapping[str, TensorType]) -> dict[str, int]:
+    """Returns the size that `types` gives each dimension that the source leaves open, unless it is open there too."""
+    shapes = {name: list(map(example_of, type.shape)) for name, type in types.items()}
+    named = (_named(one, Options(), shapes) for one in source.inputs)
+    pairs = (pair for one in named for pair in zip(one.dims or (), types[one.name].shape, strict=False))
+    return {dim: size for dim, size in pairs if isinstance(dim, str) and isinstance(size, int) and size}
 
 
 def _least(name: str, inputs: Sequence[DeclaredInput], source: Source) -> int:

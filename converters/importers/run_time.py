@@ -4,24 +4,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from converters.diagnostics import Code, Diagnostic, NodeError
-from converters.ir import Origin, Shape, TensorType, Value, ops, parameter
+from converters.ir import Graph, Module, Origin, Shape, TensorType, Value, ops, parameter
 from converters.ir.builder import OPAQUE, current_builder
 from converters.ir.graph import in_order
+from converters.ir.module import MAIN, Draw, count_output
 from converters.ir.symbols import LARGEST, Dim, Symbols
 from converters.ir.types import I32
-from converters.passes.padding.interface import Measure, unused_name
+from converters.passes.padding.interface import unused_name
 
 CUT_BEFORE_IT = 'Cut the model before it with the option "cut_outputs", and do this step in the application.'
 _STAND_IN_BOUND = 1024  # For a size that has none, so that the nodes after it are still looked at.
 
 
-@dataclass(frozen=True)
-class Draw:
+class Measure(NamedTuple):
+    """A size that the data decides."""
+
+    value: Value  # An int32 scalar.
     origin: Origin
-    is_normal: bool  # Otherwise it is uniform, between 0 and 1.
-    shape: Shape
 
 
 @dataclass
@@ -29,11 +31,21 @@ class RunTime:
     symbols: Symbols
     max_dims: Mapping[str, int]
     instead_of_measuring: str | None = None  # A hint, where the artifact can have no size that the data decides.
+    default_bound: int | None = None  # For a size that neither the model nor `max_dims` bounds.
     measures: dict[str, Measure] = field(default_factory=dict)
     draws: list[Draw] = field(default_factory=list)
     seed: Value = field(default_factory=lambda: parameter(TensorType(I32, (1,))))
     asked_for: set[str] = field(default_factory=set)  # The entries of `max_dims` that nodes looked for.
     refusals: list[Diagnostic] = field(default_factory=list)
+
+    def module_of(self, graph: Graph) -> Module:
+        """Adds what the import left to the run: the seed as an input, and each measured size as an output."""
+        seed = unused_name("seed", {*graph.inputs, *graph.outputs}) if self.draws else None
+        inputs = {**graph.inputs, **({seed: self.seed} if seed else {})}
+        counts = {count_output(name): measure.value for name, measure in self.measures.items()}
+        graph = Graph(inputs, counts | dict(graph.outputs)) if seed or counts else graph
+        measures = {name: measure.origin for name, measure in self.measures.items()}
+        return Module({MAIN: graph}, (), self.symbols, measures, seed, self.draws)
 
 
 _current: ContextVar[RunTime | None] = ContextVar("run_time", default=None)
@@ -50,7 +62,7 @@ def importing_for(run_time: RunTime) -> Iterator[None]:
 
 def _run_time(reason: str) -> RunTime:
     if (run_time := _current.get()) is None:
-        raise NodeError(f'{reason}, which the option "quantize" can\'t take', CUT_BEFORE_IT)
+        raise NodeError(f"{reason}, and the model must be static here", CUT_BEFORE_IT)
     if current_builder().made is not None:
         raise NodeError(f"{reason}, which is not supported inside a loop or a conditional", CUT_BEFORE_IT)
     return run_time
@@ -66,8 +78,10 @@ def measured(count: Value, most: int | None = None) -> Dim:
         raise NodeError("its output shape depends on data", f"{hint} Or: {CUT_BEFORE_IT}")
     count = ops.clip(count.reshape(()), 0, LARGEST).astype(I32)
     run_time.asked_for.add(origin.node)
-    bounds = [x for x in (most, run_time.max_dims.get(origin.node)) if x is not None and x < LARGEST]
-    name = next((name for name, earlier in run_time.measures.items() if earlier.count is count), None)
+    bounds = [
+        x for x in (most, run_time.max_dims.get(origin.node, run_time.default_bound)) if x is not None and x < LARGEST
+    ]
+    name = next((name for name, earlier in run_time.measures.items() if earlier.value is count), None)
     if name is None:
         if not bounds:
             hint = f"Give the most that it may be: --option 'max_dims={{\"{origin.node}\": N}}'."

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.reference import Reference
+from converters.importers.run_time import RunTime, importing_for
 from converters.importers.signature import DeclaredInput
-from converters.ir import Array, Graph, Role, TensorType, Value
+from converters.ir import Array, Graph, Module, Role, TensorType, Value
 from converters.options import suggestion
 from converters.report import QuantizationForm, Upgrade
 
@@ -75,6 +76,17 @@ class Source(ABC):
     bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
     takes_open_dimensions = False  # Whether `import_graph` does.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
+    module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
+
+    def import_module(
+        self, types: Mapping[str, TensorType], run_time: RunTime, with_grids: bool = False
+    ) -> tuple[Module | None, list[Diagnostic]]:
+        """Imports the graph, with the sizes and the random numbers that it leaves to the run."""
+        if self.module:
+            return self.module, []
+        with importing_for(run_time):
+            graph, found = (self.import_with_grids if with_grids else self.import_graph)(types)
+        return run_time.module_of(graph) if graph else None, [*run_time.refusals, *found]
 
     @abstractmethod
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:

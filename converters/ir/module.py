@@ -1,19 +1,56 @@
-"""What a target is given: graphs that share their weights, and state that lives between their calls."""
+"""The unit that passes transform: entry points that share weights, state and symbolic dimensions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from converters.ir.graph import Graph
+from converters.ir.graph import Graph, Origin, Value
+from converters.ir.symbols import Symbols, example_of
+from converters.ir.types import Shape, TensorType
 
 MAIN = "main"
+SELECTOR = "entry"  # With several entry points, generated code takes this byte as its last input.
+_COUNT = "the measured size "
+
+
+def count_output(symbol: str) -> str:
+    """Names the graph output that computes a data-dependent size. As an output, it survives every rewrite."""
+    return _COUNT + symbol
+
+
+def counts_of(graph: Graph) -> dict[str, Value]:
+    """Returns the int32 scalar behind each data-dependent size, in the order in which they are computed."""
+    return {name.removeprefix(_COUNT): x for name, x in graph.outputs.items() if name.startswith(_COUNT)}
+
+
+def own_outputs(graph: Graph) -> dict[str, Value]:
+    """Returns the outputs without the counts."""
+    return {name: x for name, x in graph.outputs.items() if not name.startswith(_COUNT)}
+
+
+def with_outputs(graph: Graph, outputs: Mapping[str, Value]) -> Graph:
+    """Replaces the outputs. The counts stay, and come first, so that they are computed before the shapes they give."""
+    return Graph(graph.inputs, {count_output(name): x for name, x in counts_of(graph).items()} | dict(outputs))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One random operator's use of the seed."""
+
+    origin: Origin
+    is_normal: bool  # Otherwise it is uniform, between 0 and 1.
+    shape: Shape
 
 
 @dataclass(frozen=True)
 class Module:
     entries: Mapping[str, Graph]
-    # Each of these is an input and an output of every entry. No op reads the input once the output is computed, so a
-    # target keeps both in one place.
+    # Each of these is an input and an output of the entries that use it. No op reads the input once the output is
+    # computed, so a target keeps both in one place.
     state: Sequence[str] = ()
+    symbols: Symbols = field(default_factory=Symbols)  # The dimensions that are still open.
+    measures: Mapping[str, Origin] = field(default_factory=dict)  # The node that decides each data-dependent size.
+    seed: str | None = None  # The input that random operators draw from.
+    draws: Sequence[Draw] = ()
 
     @classmethod
     def of(cls, graph: Graph) -> "Module":
@@ -21,8 +58,39 @@ class Module:
 
     @property
     def main(self) -> Graph:
-        """Of a module with one entry, as most are."""
+        """The graph of a module that has one entry point."""
         return self.entries[MAIN]
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self.symbols.examples)
+
+    def with_main(self, graph: Graph) -> "Module":
+        return replace(self, entries={MAIN: graph})
+
     def map(self, change: Callable[[Graph], Graph]) -> "Module":
-        return Module({name: change(graph) for name, graph in self.entries.items()}, self.state)
+        return replace(self, entries={name: change(graph) for name, graph in self.entries.items()})
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The selector's value for each entry point. The last is 0."""
+        return {name: len(self.entries) - place for place, name in enumerate(self.entries, 1)}
+
+    @property
+    def input_types(self) -> dict[str, TensorType]:
+        """The inputs of all entry points. Where they share a name, a shorter input is the start of the longest."""
+        return self._longest([graph.inputs for graph in self.entries.values()], is_state=False)
+
+    @property
+    def output_types(self) -> dict[str, TensorType]:
+        return self._longest([graph.outputs for graph in self.entries.values()], is_state=False)
+
+    @property
+    def state_types(self) -> dict[str, TensorType]:
+        return self._longest([graph.inputs for graph in self.entries.values()], is_state=True)
+
+    def _longest(self, sides: Sequence[Mapping[str, Value]], is_state: bool) -> dict[str, TensorType]:
+        types: dict[str, TensorType] = {}
+        for name, x in (pair for side in sides for pair in side.items() if (pair[0] in self.state) == is_state):
+            types[name] = max(types.get(name, x.type), x.type, key=lambda type: example_of(type.size))
+        return types

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from converters.ir import Graph, Module, Origin, TensorType, Value, ops, parameter
-from converters.ir.types import BOOL, U8, compact
+from converters.ir.module import SELECTOR
+from converters.ir.types import U8, compact
 from converters.loops.buffers import Buffer
 from converters.loops.elements import ELEMENT_RULES
 from converters.loops.expressions import Expression, Number
@@ -65,22 +66,20 @@ class Lowering:
         return self._scope.buffers
 
     def run(self, module: Module) -> Program:
-        """Of two entries, one more input says which runs. The first has all the others, and at their largest."""
-        (name, first), *others = module.entries.items()
-        taken, given = (
-            {k: x for k, x in side.items() if k not in module.state} for side in (first.inputs, first.outputs)
-        )
-        inputs = {key: Buffer(f"in{i}", x.type, "input", i) for i, (key, x) in enumerate(taken.items())}
-        outputs = {key: Buffer(f"out{i}", x.type, "output", i) for i, (key, x) in enumerate(given.items())}
-        state = {key: self.state(f"state{i}", first.inputs[key].type) for i, key in enumerate(module.state)}
-        blocks = []
+        """The entry points share the program's inputs and outputs by name. If there are several, a byte selects one."""
+        has_several = len(module.entries) > 1
+        taken = module.input_types | ({SELECTOR: TensorType(U8, ())} if has_several else {})
+        inputs = {name: Buffer(f"in{i}", type, "input", i) for i, (name, type) in enumerate(taken.items())}
+        outputs = {name: Buffer(f"out{i}", x, "output", i) for i, (name, x) in enumerate(module.output_types.items())}
+        state = {name: self.state(f"state{i}", type) for i, (name, type) in enumerate(module.state_types.items())}
+        blocks = {}
         for entry, graph in module.entries.items():
-            self._entry = entry if others else None
-            blocks.append(self._lower_entry(graph, inputs | state, outputs | state))
-        if not others:
-            return Program(inputs, outputs, blocks[0], list(state.values()))
-        flag = Buffer(f"in{len(inputs)}", TensorType(BOOL, ()), "input", len(inputs))
-        return Program(inputs | {f"is_{name}": flag}, outputs, [Branch(flag, *blocks)], list(state.values()))
+            self._entry = entry if has_several else None
+            blocks[module.numbers[entry]] = self._lower_entry(graph, inputs | state, outputs | state)
+        body = blocks[0]
+        for number in range(1, len(blocks)):
+            body = [Branch(inputs[SELECTOR], blocks[number], body, equals=number)]
+        return Program(inputs, outputs, body, list(state.values()), module.numbers if has_several else {})
 
     def _lower_entry(self, graph: Graph, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> Block:
         results = [outputs[name] for name in graph.outputs]
@@ -202,7 +201,7 @@ class Lowering:
             self._deliver(results)
             blocks.append(self._scope.block)
         self._scope = outer
-        outer.block.append(Branch(flag, *blocks))
+        outer.block.append(Branch(flag, blocks[0], blocks[1]))
         return results
 
     def _loop(self, op: Value) -> list[Buffer]:

@@ -169,7 +169,9 @@ def _block_lines(block: Block, program: Program, indent: str) -> Iterator[str]:
             continue
         flag = node.flag.name
         opening, between = (
-            ("loop {", f"}} while {flag} {{") if isinstance(node, While) else (f"if {flag} {{", "} else {")
+            ("loop {", f"}} while {flag} {{")
+            if isinstance(node, While)
+            else (f"if {flag}{node.comparison} {{", "} else {")
         )
         yield f"\n{indent}{opening}"
         yield from _block_lines(node.blocks[0], program, indent + INDENT)

@@ -55,9 +55,15 @@ class While:
 
 @dataclass(frozen=True, eq=False)
 class Branch:
-    flag: Buffer  # One bool.
+    flag: Buffer  # One byte.
     then: Block
     otherwise: Block
+    equals: int | None = None  # The flag's value for which `then` runs. None means any but zero.
+
+    @property
+    def comparison(self) -> str:
+        """The text that follows the flag in a C condition."""
+        return "" if self.equals is None else f" == {self.equals}"
 
     @property
     def blocks(self) -> tuple[Block, Block]:
@@ -84,7 +90,7 @@ def _mapped(block: Block, change: Callable[[Step], Step]) -> Iterator[Node]:
         elif isinstance(node, While):
             yield While([*_mapped(node.test, change)], node.flag, [*_mapped(node.body, change)])
         else:
-            yield Branch(node.flag, [*_mapped(node.then, change)], [*_mapped(node.otherwise, change)])
+            yield replace(node, then=[*_mapped(node.then, change)], otherwise=[*_mapped(node.otherwise, change)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +99,7 @@ class Program:
     outputs: Mapping[str, Buffer]
     body: Block
     state: Sequence[Buffer] = ()  # The part of the workspace that lasts from one run to the next.
+    entries: Mapping[str, int] = field(default_factory=dict)  # If there are several, the selector's value for each.
     # Once memory is planned: an offset in bytes, or on a GPU, the number of a workspace buffer's memory object.
     places: Mapping[Buffer, int] = field(default_factory=dict)
     weight_bytes: int = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from converters.diagnostics import Code, Diagnostic, NodeError
 from converters.ir import AnyPrimitive, Graph, Origin, Value, opaque, ops
 from converters.ir.rewrite import rebuilt, rewrite_graph
-from converters.report import Report
+from converters.passes import PassContext
 
 # Gives the same value in other ops, or None where it doesn't apply. What it builds is legalized in turn.
 Rule = Callable[[Value], Value | None]
@@ -56,7 +56,7 @@ def illegal(reason: str, target: str) -> NodeError:
     return NodeError(f"{reason} on {target}", "Change the node, or use another target.", Code.NOT_LEGALIZABLE)
 
 
-def legalize(graph: Graph, report: Report, legality: Legality) -> Graph:
+def legalize(graph: Graph, context: PassContext, legality: Legality) -> Graph:
     """Replaces each op that the target lacks, by its own rules or else by the op's decomposition. For TOSA:
 
     %1 = divide(%a, %b)    →    %1 = reciprocal(%b)
@@ -85,7 +85,7 @@ def legalize(graph: Graph, report: Report, legality: Legality) -> Graph:
         try:
             return rebuilt(op, operands, regions=legal)
         except NodeError as refusal:
-            blame(op, refusal, report.diagnostics)
+            blame(op, refusal, context.diagnostics)
             return opaque(op.type, *operands)
 
     def legal(graph: Graph) -> Graph:

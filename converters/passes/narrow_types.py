@@ -9,8 +9,8 @@ from converters.diagnostics import Code, Diagnostic, NodeError, warning
 from converters.ir import DType, Graph, TensorType, Value, constant, opaque, ops, parameter
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, compact, converted, highest, is_float, lowest
+from converters.passes import PassContext
 from converters.passes.legalize import blame
-from converters.report import Report
 
 TO_32_BITS = {I64: I32, U64: U32, F64: F32}
 
@@ -20,7 +20,7 @@ ORDERING = {ops.maximum, ops.minimum, ops.greater, ops.greater_equal, ops.equal}
 
 def narrow_types(
     graph: Graph,
-    report: Report,
+    context: PassContext,
     narrower: Mapping[DType, DType],
     target: str,
     stays_wide: Callable[[Value], bool] = lambda _: False,
@@ -36,8 +36,8 @@ def narrow_types(
     if not any(x.dtype in narrower for x in (*values, *graph.all_ops)):
         return graph
     for wide in sorted({value.dtype for value in values} & narrower.keys(), key=str):
-        report.diagnostics.append(_notice(graph, wide, narrower[wide], target))
-    return _narrowed(graph, report.diagnostics, narrower, target, stays_wide)
+        context.diagnostics.append(_notice(graph, wide, narrower[wide], target))
+    return _narrowed(graph, context.diagnostics, narrower, target, stays_wide)
 
 
 def without_half_rounding(graph: Graph) -> Graph:

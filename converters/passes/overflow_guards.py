@@ -11,11 +11,11 @@ from converters.ir import DType, Graph, Value, constant, ops
 from converters.ir.builder import OPAQUE, building, uniform_value
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import BOOL, I32, I64, U32, U64, Scalar, is_float, is_integer
+from converters.passes import PassContext
 from converters.passes.legalize import blame
 from converters.passes.poison import poisoned_unless
 from converters.passes.quantized_lowering.sink import keeps_values
 from converters.passes.value_ranges import Range, exact_range, term_count, value_ranges
-from converters.report import Report
 
 NARROWER = {I64: I32, U64: U32}
 # Adding so little overflows only at the very edge of the range. Counters and `1 - mask` are common, and get no guard.
@@ -109,7 +109,7 @@ def _fits(op: Value, operands: list[Value]) -> Value | None:
 
 def guard_overflow(
     graph: Graph,
-    report: Report,
+    context: PassContext,
     target: str,
     poison: Callable[[DType], Scalar],
     stays_wide: Callable[[Value], bool] = lambda _: False,
@@ -126,7 +126,7 @@ def guard_overflow(
 
     def refuse(op: Value, why: str) -> None:
         reason = f"its {op.dtype} result may need more than the 32 bits that {target} has, {why}"
-        blame(op, NodeError(reason, hint, Code.UNSUPPORTED_TYPE), report.diagnostics)
+        blame(op, NodeError(reason, hint, Code.UNSUPPORTED_TYPE), context.diagnostics)
 
     if not any(op.dtype in NARROWER for op in graph.all_ops):
         return graph
@@ -144,7 +144,9 @@ def guard_overflow(
             refuse(op, "and that can't be tested" if can_tell else "and boolean outputs could not show that")
             return None
         tests.append(holds := _everywhere(fits))
-        report.overflow_guards += [x.node for x in op.origins if x.node not in report.overflow_guards]
+        context.manifest.overflow_guards += [
+            x.node for x in op.origins if x.node not in context.manifest.overflow_guards
+        ]
         # After an overflow TOSA promises nothing of the whole graph, so none may happen.
         others = [ops.select(holds, x, 1 if op.prim is ops.divide else 0) for x in others]
         return op.with_operands(ops.select(holds, first, 0), *others)

@@ -1,1 +1,1 @@
-"""One source to one verified bundle. The pipeline does that for a whole model, and `explain` for parts of it."""
+"""Convert, verify a bundle, inspect, generate. Importing the package loads none of them, so the API can use a part."""

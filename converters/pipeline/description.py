@@ -3,10 +3,11 @@
 from pydantic import BaseModel, Field
 
 from converters.diagnostics import Diagnostic
+from converters.options import Options, Scope
 from converters.report import QuantizationForm
 
 DESCRIPTION_NAME = "description.json"
-READING_OPTIONS = {"archive_member", "cut_inputs", "cut_outputs", "dims", "fixed_inputs", "input_shapes", "max_dims"}
+READING_OPTIONS = Options.names_in(Scope.SELECTS_MODEL | Scope.BINDS_SIZES)
 
 
 class DescribedInput(BaseModel):

@@ -1,6 +1,7 @@
 """Generates tokens with a bundle that `llm` made, on its target's engine."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import starmap
 from numbers import Integral
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from converters.engines.isolation import EngineError
 from converters.engines.language import calls_for
 from converters.ir import Array
 from converters.ir.types import F64
-from converters.report import LOGITS, LanguageModel
-from converters.targets.bundles import open_bundle, read_report
+from converters.manifest import LOGITS, LanguageModel
+from converters.targets.bundles import open_bundle, read_manifest
 
 
 def _invalid(message: str, hint: str | None = None) -> ConversionError:
@@ -20,7 +21,7 @@ def _invalid(message: str, hint: str | None = None) -> ConversionError:
 
 
 def language_of(folder: Path) -> LanguageModel:
-    if (language := read_report(folder).language) is None:
+    if (language := read_manifest(folder).language) is None:
         message = f"The bundle in {folder} is no language model's."
         raise ConversionError(error(Code.NOT_A_DECODER, message, "Convert the model with --option llm=true."))
     return language
@@ -64,7 +65,7 @@ def generated_tokens(
         raise _invalid("The number of new tokens must be 0 or more.")
     with open_bundle(folder).session() as call:
         for _ in range(min(most, language.context_length - len(pending) + 1)):
-            *_, outputs = map(call, calls_for(pending, position, language))
+            *_, outputs = starmap(call, calls_for(pending, position, language))
             position, pending = position + len(pending), [choose(outputs[LOGITS])]
             yield pending[0]
             if pending[0] in (language.stop_tokens if stops is None else stops):
@@ -79,6 +80,6 @@ def last_logits(folder: Path, inputs: dict[str, Array]) -> dict[str, Array]:
     prompts, rows = [_checked(row, language) for row in ids.tolist()], []
     with open_bundle(folder).session() as call:
         for prompt in prompts:
-            *_, outputs = map(call, calls_for(prompt, 0, language))
+            *_, outputs = starmap(call, calls_for(prompt, 0, language))
             rows.append([outputs[LOGITS]])
     return {language.logits_output: np.array(rows)}

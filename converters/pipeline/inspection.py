@@ -1,21 +1,18 @@
 """Describes a model, and tries it against every target as far as legalization."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from converters.diagnostics import Code, ConversionError, Diagnostic
+from converters.diagnostics import Code, Diagnostic
 from converters.importers.dimensions import variables_of
 from converters.importers.formats import find_format, unpacked
-from converters.importers.run_time import RunTime, importing_for
-from converters.importers.signature import DeclaredInput, bind_inputs
+from converters.importers.signature import DeclaredInput
 from converters.importers.source import Source
-from converters.ir import Graph, TensorType
-from converters.ir.symbols import Symbols
+from converters.ir.symbols import example_of
 from converters.options import Options, parse_options
-from converters.passes.padding.interface import OpenGraph, unused_name
-from converters.passes.poison import poison_of
+from converters.pipeline.conversion import Conversion
 from converters.pipeline.description import (
     DESCRIPTION_NAME,
     READING_OPTIONS,
@@ -24,25 +21,29 @@ from converters.pipeline.description import (
     TargetOutlook,
 )
 from converters.pipeline.opening import open_model
-from converters.pipeline.recording import recording
+from converters.pipeline.reading import describe_interface
+from converters.pipeline.recording import failures_of, recording
 from converters.report import QuantizationForm, Report
 from converters.targets import TARGETS
+from converters.targets.recorder import Recorder
 from converters.targets.target import Target
-from converters.verify.interface import describe_interface
 
 _TEXT_SIZES, _IMAGE_SIZES = (32, 224, 1), (224, 32, 1)  # To try for open dimensions. A decoding step has 1.
 _SIZE_CODES = {Code.INVALID_NODE, Code.INVALID_MODEL, Code.UNBOUND_DIMENSION, Code.SIZE_LIMIT}
 
 
+_LARGE_BYTES = 2**30  # Below this, for all tensors together, no target refuses a model for its size.
+
+
 @dataclass
 class _Trial:
-    found: list[Diagnostic]
-    graph: Graph | None = None
-    types: dict[str, TensorType] = field(default_factory=dict)
+    """An import at one guess of the open dimensions."""
+
+    conversion: Conversion
 
     @property
     def errors(self) -> list[Diagnostic]:
-        return [found for found in self.found if found.severity == "error"]
+        return self.conversion.recorder.report.errors
 
     @property
     def misfits(self) -> list[Diagnostic]:
@@ -59,7 +60,7 @@ def inspect_model(model: Path, out: Path, given: Mapping[str, Any]) -> Report:
         unpacked(model, options.archive_member) as path,
         recorder.stage("inspect"),
     ):
-        description = _describe(find_format(path).name, open_model(path, options, None)[0], options)
+        description = _describe(find_format(path).name, open_model(path, options, None)[0], options, out)
         (out / DESCRIPTION_NAME).write_text(description.model_dump_json(), encoding="utf-8")
         recorder.keep_files(DESCRIPTION_NAME)
     return report
@@ -69,7 +70,7 @@ def _names(dims: Iterable[int | str | None]) -> list[str]:
     return [name for dim in dims if isinstance(dim, str) for name in variables_of(dim)]
 
 
-def _describe(format: str, source: Source, options: Options) -> Description:
+def _describe(format: str, source: Source, options: Options, out: Path) -> Description:
     unbound = list(dict.fromkeys(_names(dim for one in source.inputs for dim in one.dims or ())))
     nameless = [one.name for one in source.inputs if one.dims is None or None in one.dims]
     sizes = _IMAGE_SIZES if any(len(one.dims or ()) == 4 for one in source.inputs) else _TEXT_SIZES
@@ -79,10 +80,13 @@ def _describe(format: str, source: Source, options: Options) -> Description:
     )
     trials = []
     for guess in guesses if is_guess else guesses[:1]:
-        trials.append(_try_import(source, guess))
+        trials.append(trial := _Trial(_conversion(source, next(iter(TARGETS.values())), guess, out)))
+        with failures_of(trial.conversion.recorder.report), trial.conversion.recorder.stage("import"):
+            trial.conversion.read()
         if not trials[-1].misfits:
             break
-    best = min(trials, key=lambda trial: (trial.graph is None, len(trial.errors)))
+    best = min(trials, key=lambda trial: (trial.conversion.module is None, len(trial.errors)))
+    manifest = best.conversion.recorder.manifest
     return Description(
         format=format,
         inputs=[
@@ -92,10 +96,10 @@ def _describe(format: str, source: Source, options: Options) -> Description:
         outputs=list(source.outputs),
         unbound_dimensions=unbound,
         needs_input_shapes=nameless,
-        assumed_shapes={name: list(type.shape) for name, type in best.types.items()},
+        assumed_shapes={info.name: info.shape for info in manifest.inputs if info.name != manifest.seed},
         operators=dict(sorted(source.operators.items())),
         quantization=_quantization(source.quantization_forms()),
-        targets={name: _outlook(target, source, best, is_guess) for name, target in TARGETS.items()},
+        targets={name: _outlook(target, best, is_guess) for name, target in TARGETS.items()},
     )
 
 
@@ -107,7 +111,7 @@ def _guessed(inputs: Sequence[DeclaredInput], options: Options, size: int) -> Op
     for one in inputs:
         stated = zip(one.dims or (), options.input_shapes.get(one.name, ()), strict=False)
         dims |= {dim: length for dim, length in stated if isinstance(dim, str)}
-    dims |= options.dims
+    dims |= options.dims | options.max_dims
     shapes = {
         one.name: [
             d if isinstance(d, int) else dims.get(d or "", size if axis else 1) for axis, d in enumerate(one.dims)
@@ -115,22 +119,19 @@ def _guessed(inputs: Sequence[DeclaredInput], options: Options, size: int) -> Op
         for one in still_open
         if one.dims and None in one.dims
     }
+    for one in (one for one in still_open if one.name in shapes):  # A bound needs the other axes bound by name.
+        axes = {f"{one.name}_{n}" if d is None else d: shapes[one.name][n] for n, d in enumerate(one.dims or ())}
+        if not options.max_dims.keys().isdisjoint(axes):
+            dims |= {name: size for name, size in axes.items() if isinstance(name, str)}
+            del shapes[one.name]
+    dims = {name: size for name, size in dims.items() if name not in options.max_dims}
     return options.model_copy(update={"dims": dims, "input_shapes": shapes | options.input_shapes})
 
 
-def _try_import(source: Source, options: Options) -> _Trial:
-    try:
-        types, _ = bind_inputs(source.inputs, options, {})
-        with importing_for(run_time := RunTime(Symbols(keeps_choices=True), options.max_dims)):
-            graph, found = source.import_graph(types)
-        if graph and run_time.draws:
-            graph = Graph({**graph.inputs, unused_name("seed", graph.inputs): run_time.seed}, graph.outputs)
-        if graph and run_time.measures:  # Only a graph without refused nodes can be padded.
-            is_whole = not any(one.severity == "error" for one in found)
-            graph = OpenGraph(graph, run_time.symbols, run_time.measures).padded(False, poison_of) if is_whole else None
-    except ConversionError as refusal:
-        return _Trial(list(refusal.diagnostics))
-    return _Trial([*run_time.refusals, *found], graph, types)
+def _conversion(source: Source, target: Target, options: Options, out: Path) -> Conversion:
+    parsed = target.parse_options(options.model_dump(include=READING_OPTIONS) | {"verify": False})
+    recorder = Recorder(Report(target=target.name, options=parsed.model_dump(mode="json")), out, writes_ir=False)
+    return Conversion(source, target.compiler(parsed), recorder, None, out, out)
 
 
 def _quantization(forms: list[QuantizationForm]) -> list[QuantizationForm]:
@@ -138,16 +139,18 @@ def _quantization(forms: list[QuantizationForm]) -> list[QuantizationForm]:
     return [form for form in forms if form not in ("integer", "weights")] or forms
 
 
-def _outlook(target: Target, source: Source, trial: _Trial, is_guess: bool) -> TargetOutlook:
-    report = Report(target=target.name, diagnostics=list(trial.found))
-    if graph := trial.graph:
-        report.inputs, report.outputs = describe_interface(graph, source)
-        try:
-            for stage in target.compiler(target.parse_options({})).stages(graph):
-                for one in stage.passes:
-                    graph = one.run(graph, report)
-        except ConversionError as refusal:
-            report.fail(*refusal.diagnostics)
+def _outlook(target: Target, trial: _Trial, is_guess: bool) -> TargetOutlook:
+    """Runs the conversion's own passes. With default options, every target starts from the same import."""
+    imported = trial.conversion
+    conversion = _conversion(imported.upload, target, imported.compiler.options, imported.folder)
+    report, conversion.module = conversion.recorder.report, imported.module
+    report.diagnostics += imported.recorder.diagnostics
+    if imported.module:
+        describe_interface(imported.module, imported.upload, conversion.recorder.manifest)
+        with failures_of(report):
+            legal = conversion.legalized()
+            if sum(example_of(op.size) * op.dtype.itemsize for op in legal.main.all_ops) > _LARGE_BYTES:
+                conversion.compiler.check_limits(legal, conversion.recorder)
     warnings = [found for found in report.diagnostics if found.severity == "warning"]
     depends_on_sizes = is_guess and bool(trial.misfits) and trial.misfits == trial.errors
     return TargetOutlook(

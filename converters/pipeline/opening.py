@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from converters.engines.reference import Arrays
-from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.formats.npz import load_arrays
-from converters.importers.dimensions import variables_of
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
 from converters.importers.samples import split_samples
@@ -15,9 +12,6 @@ from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Cut, Source
 from converters.ir import Array, TensorType
 from converters.options import Options
-from converters.pipeline.steps import Conversion
-from converters.targets.compiler import Compiler
-from converters.targets.recorder import Recorder
 
 Samples = Path | Mapping[str, Array] | None
 
@@ -36,27 +30,9 @@ def open_model(path: Path, options: Options, samples: Samples) -> tuple[Source, 
     return source.with_fixed_inputs(fixed), None if arrays is None else without_fixed(arrays, fixed)
 
 
-def open_quantized(folder: Path, options: Options) -> tuple[Source, Options]:
-    """The model that `quantize` wrote, and the options without the sizes that are fixed in it."""
-    source = open_source(folder / QUANTIZED_MODEL)
-    names = {
-        name for one in source.inputs for dim in one.dims or () if isinstance(dim, str) for name in variables_of(dim)
-    }
-    return source, options.model_copy(update={"dims": {k: size for k, size in options.dims.items() if k in names}})
-
-
 def samples_in(arrays: Arrays | None, source: Source, options: Options) -> Sequence[Arrays] | None:
-    if arrays is None:
+    """Splits a user's arrays into samples. For calibration, an open batch axis is taken to list them."""
+    if not arrays and (arrays is None or options.quantize):
         return None
-    return [arrays] if options.llm else split_samples(source.inputs, arrays, options)
-
-
-def conversion_of(
-    source: Source, folder: Path, compiler: Compiler[Any], recorder: Recorder, samples: Sequence[Arrays] | None
-) -> Conversion:
-    """`folder` is that of the uploaded model."""
-    if not compiler.options.llm:
-        return Conversion(source, compiler, recorder, samples)
-    from converters.pipeline.language import LanguageConversion  # Most jobs need none of that.
-
-    return LanguageConversion(source, compiler, recorder, samples, folder=folder)
+    is_calibrated = options.quantize not in (None, "w4")
+    return [arrays] if options.llm else split_samples(source.inputs, arrays, options, 1 if is_calibrated else None)

@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
-from converters.engines.bundle import Bundle
+from converters.engines.bundle import Bundle, with_seed
 from converters.engines.devices.connection import connection_to
 from converters.engines.devices.engine import DeviceEngine
 from converters.formats.artifacts import QUANTIZED_MODEL
-from converters.importers.formats import unpacked
+from converters.importers.dimensions import variables_of
+from converters.importers.formats import open_source, unpacked
+from converters.importers.run_time import RunTime
 from converters.importers.source import Source
-from converters.options import Options
-from converters.pipeline.opening import Samples, conversion_of, open_model, open_quantized, samples_in
+from converters.ir.symbols import Symbols
+from converters.manifest import Artifact, Manifest, TensorInfo
+from converters.options import Options, Scope, parse_options
+from converters.pipeline.conversion import Conversion
+from converters.pipeline.language import decoder_passes
+from converters.pipeline.opening import Samples, open_model, samples_in
 from converters.pipeline.recording import recording
-from converters.pipeline.steps import Conversion
-from converters.report import Artifact, Report, TensorInfo, inside
+from converters.report import Report, inside
 from converters.targets import find_target
 from converters.targets.bundles import open_bundle, read_report
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Progress, Recorder
 from converters.verify.findings import not_verified
+from converters.version import build_digest
 
 _CODE_OR_WEIGHTS = re.compile(r"^(model|host|skeleton|kernels|weights|lib|runner)(?!\.quantized)")
 _OTHER_MODEL = "Give the model that the bundle was converted from."
@@ -40,21 +46,25 @@ def recheck(
     report = Report(target="")
     with recording(report, out, progress) as recorder:
         stored, bundle = read_report(folder), open_bundle(folder)
-        report.target, report.options = stored.target, stored.options
+        report.target, report.options = recorder.manifest.target, recorder.manifest.options = (
+            stored.target,
+            stored.options,
+        )
         changed = _changed_files(folder, stored, report)
-        options = find_target(stored.target).stored_options(stored.options)
-        made_by = stored.converter_build or "an earlier release"
-        if device:  # It may round otherwise than the engine here, so a fresh conversion says nothing of its bits.
-            bundle, made_by = _on_device(bundle, find_target(stored.target).compiler(options), folder, device), device
+        options = find_target(stored.target).parse_options(bundle.manifest.options)
+        # A device may round otherwise than the engine here, and an export otherwise than the graph that it came from.
+        is_reproducible = stored.converter_build == build_digest() and not (device or options.quantize)
+        if device:
+            bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, device)
         with unpacked(model, options.archive_member) as path:
             with recorder.stage("import"):
                 conversion = _read(path, folder, stored, options, inputs, recorder)
             report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.
             recorder.stop_on_errors()
-            _require_same_interface(report, bundle)
-            report.inputs, report.outputs = stored.inputs, stored.outputs
+            _require_same_interface(recorder.manifest, bundle.manifest)
+            recorder.manifest = bundle.manifest.model_copy(update={"kernels": [], "quantized_ops": []})
             with recorder.stage("verify"):
-                verdict = conversion.check(bundle, made_by=made_by)
+                verdict = conversion.judge(conversion.check(bundle, True, is_reproducible))
                 known = len(verdict.diagnostics)
                 verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in bundle.engine.files])))
                 report.diagnostics += verdict.diagnostics[known:]
@@ -105,15 +115,26 @@ def _read(
     if options.quantize:
         _require_origin(path, folder, stored)
     source, arrays = open_model(path, options, inputs)
+    run_time = RunTime(Symbols(keeps_choices=True), options.max_dims)
     if options.quantize:
-        source, options = open_quantized(folder, options)
+        source, options = _open_export(folder, options)
+        arrays = arrays and with_seed(arrays, stored.seed)
+        # The export checks its sizes with Min or Max nodes, which must become constraints again, and not formulas.
+        run_time.symbols.keeps_choices = stored.padding is not None
+        if padding := stored.padding:  # Its nodes have other names than those that were given bounds.
+            run_time.default_bound = max(
+                (x.most for x in (*padding.measured, *padding.output_dimensions)), default=None
+            )
     shapes = {} if options.llm else _stored_shapes(source, stored)
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)
     compiler.warm_up()
-    conversion = conversion_of(source, path.parent, compiler, recorder, samples_in(arrays, source, options))
+    conversion = Conversion(source, compiler, recorder, samples_in(arrays, source, options), path.parent, recorder.out)
     try:
-        conversion.read()
+        conversion.read(run_time)
+        if (module := conversion.module) and conversion.decoder:  # Its interface is that of its entry points.
+            for one in decoder_passes(conversion.decoder):
+                module = one.run(module, recorder.context)
     except ConversionError as failure:
         if misfit := next((x for x in failure.diagnostics if x.code == Code.INVALID_OPTION), None):
             raise _other_model(misfit.message) from None
@@ -121,8 +142,17 @@ def _read(
     return conversion
 
 
+def _open_export(folder: Path, options: Options) -> tuple[Source, Options]:
+    """Opens the model that `quantize` wrote. The options lose the quantizer's, and the sizes that are fixed in it."""
+    source = open_source(folder / QUANTIZED_MODEL)
+    names = {x for one in source.inputs for dim in one.dims or () if isinstance(dim, str) for x in variables_of(dim)}
+    kept = options.model_dump(exclude=options.names_in(Scope.NEEDS_QUANTIZE))
+    kept["dims"] = {name: size for name, size in options.dims.items() if name in names}
+    return source, parse_options(type(options), kept)
+
+
 def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
-    names = {one.name for one in source.inputs}
+    names = {one.name for one in source.inputs} - {stored.seed}
     own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
     if names != {info.name for info in own}:
         raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")
@@ -138,12 +168,21 @@ def _require_origin(path: Path, folder: Path, stored: Report) -> None:
         raise _other_model("The bundle was quantized from another file.")
 
 
-def _require_same_interface(report: Report, bundle: Bundle) -> None:
+def _require_same_interface(model: Manifest, bundle: Manifest) -> None:
     def describe(info: TensorInfo) -> str:
-        return f'"{info.name}" {info.dtype}{info.symbolic_shape or info.shape}'
+        shape = (
+            "?" if isinstance(size, str) else str(size)
+            for size in info.symbolic_shape or info.padded_shape or info.shape
+        )
+        return f'"{info.name}" {info.dtype}[{", ".join(shape)}]'
 
-    for side, own, stored in (("inputs", report.inputs, bundle.inputs), ("outputs", report.outputs, bundle.outputs)):
-        of_model, of_bundle = set(map(describe, own)), set(map(describe, stored))
+    padding, used = (
+        bundle.padding,
+        {name for entry in bundle.entries.values() for name in (*entry.inputs, *entry.outputs)},
+    )
+    used -= {padding.sizes, padding.output_sizes, padding.checks} if padding else set()
+    for side, own, stored in (("inputs", model.inputs, bundle.inputs), ("outputs", model.outputs, bundle.outputs)):
+        of_model, of_bundle = set(map(describe, own)), {describe(info) for info in stored if info.name in used}
         if of_model != of_bundle:
             listings = [first_few(sorted(x)) or "no more" for x in (of_model - of_bundle, of_bundle - of_model)]
             raise _other_model(f"Its {side} have {listings[0]}, and the bundle's {listings[1]}.")

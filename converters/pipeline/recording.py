@@ -13,16 +13,25 @@ from converters.targets.recorder import Progress, Recorder
 
 
 @contextmanager
-def recording(report: Report, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
-    """Whatever the block raises ends up in the report, which is then saved."""
-    out.mkdir(parents=True, exist_ok=True)
+def failures_of(report: Report) -> Iterator[None]:
+    """Ends the block at a refusal, and puts that into the report."""
     try:
-        yield Recorder(report, out, progress)
-        report.status = "succeeded"
+        yield
     except ConversionError as refusal:
         report.fail(*refusal.diagnostics)
     except NeedsStaticShape as refusal:
         report.fail((refusal.origin or Origin("?", "Node")).blame(refusal))
+
+
+@contextmanager
+def recording(report: Report, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
+    """Whatever the block raises ends up in the report, which is then saved."""
+    out.mkdir(parents=True, exist_ok=True)
+    recorder = Recorder(report, out, progress)
+    try:
+        with failures_of(report):
+            yield recorder
+            report.status = "succeeded"
     except MemoryError as exhausted:
         message = f"The conversion ran out of memory. {exhausted}"
         report.fail(error(Code.MEMORY_LIMIT, message, "Bind smaller dimensions, or use a larger machine."))
@@ -31,4 +40,5 @@ def recording(report: Report, out: Path, progress: Progress | None = None) -> It
         stage = report.stages[-1].name if report.stages else "setup"
         message = f'Stage "{stage}" failed unexpectedly: {type(bug).__name__}: {bug}'
         report.fail(error(Code.INTERNAL_ERROR, message, "Please report this, with the ir/ folder."))
+    recorder.update_report()
     report.save(out)

@@ -10,7 +10,8 @@ import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph, Trait, Value, ops
-from converters.ir.symbols import Size, product_of
+from converters.ir.builder import DIMENSIONS
+from converters.ir.symbols import LARGEST, Dim, most_of, product_of
 from converters.ir.types import BOOL, F32, F64, compact, is_float, is_integer
 from converters.passes.quantized_lowering.sink import data_operands, keeps_values
 from converters.passes.value_ranges import UNBOUNDED, Range, hull
@@ -57,12 +58,18 @@ def _exact_range(values: object) -> Range:
     return UNBOUNDED if np.isnan(array).any() or not array.size else Range(float(array.min()), float(array.max()))
 
 
+def _least_of(size: Dim) -> int:
+    return -most_of(-size)
+
+
 def _of_op(op: Value, bounds: Mapping[Value, Range]) -> Range | None:
     if op.is_constant:
         data = compact(op.array)
         return _exact_range([data.min(), data.max()] if data.size else [])
     if op.dtype == BOOL:
         return Range(0, 1)
+    if op.prim in (DIMENSIONS, ops.open_iota):
+        return Range(min(0, *map(_least_of, sizes := op.attrs.get("sizes", op.shape))), max(map(most_of, sizes)))
     is_table = op.prim is ops.gather and op.operands[0].is_constant
     numbers = op.operands[1:] if op.prim is ops.select else data_operands(op)
     if op.regions or op.prim is ops.get_result or is_table or ops.multiply_adds(op) is not None:
@@ -78,7 +85,7 @@ def _of_op(op: Value, bounds: Mapping[Value, Range]) -> Range | None:
     if op.prim in (ops.reduce, ops.cumulative) and op.attrs["kind"] == "sum":
         axes = op.attrs["axes"] if op.prim is ops.reduce else [op.attrs["axis"]]
         count = product_of(op.operands[0].shape[axis] for axis in axes)
-        return UNBOUNDED if isinstance(count, Size) else hull([ranges[0], ranges[0].times(count)])
+        return UNBOUNDED if most_of(count) >= LARGEST else hull([ranges[0], ranges[0].times(most_of(count))])
     return UNBOUNDED
 
 

@@ -12,6 +12,7 @@ from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.builder import building
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import substituted
+from converters.ir.symbols import most_of
 from converters.ir.types import F32, is_float, is_integer
 from converters.options import Calibration
 from converters.passes.value_ranges import Range, hull
@@ -22,6 +23,7 @@ from converters.quantizer.simulator import Simulator
 
 CONTROL_FLOW = "it is a loop or a conditional"
 
+_NO_BOUND = 2**24  # What is left of the largest size after any strides.
 _HEADROOM = 2  # 16 bits can spare one for inputs that go beyond the samples.
 _MARGIN = 1.25  # The same in 8 bits, for results and scores. Clipped, the best classes would tie.
 _UNLIKE = 8  # With ranges this far apart, one scale costs the smaller tensor three of its bits.
@@ -52,12 +54,22 @@ class Calibrated:
             return CONTROL_FLOW
         if layer.kind == "other":
             return "it has no integer form"
+        if self._sums_without_bound(layer):
+            return "it sums along a dimension that has no bound, so no samples show its range"
         for x in (self.layers.root(x)[0] for x in (*layer.reads, layer.result) if x.dtype == F32):
             if x in self.sentinels:
                 return "it works on a mask's stand-in for infinity"
             if x in self.bounds and not self.bounds[x].span < 2**15:
                 return "it works on indices or sizes, which have no known range"
         return None
+
+    def _sums_without_bound(self, layer: Layer) -> bool:
+        """Attention's weights add up to 1, however many there are."""
+        op = layer.core
+        if op.prim is ops.matmul and not any(map(self._holds_probabilities, op.operands)):
+            return most_of(op.operands[0].shape[-1]) >= _NO_BOUND
+        is_sum = op.prim is ops.reduce and op.attrs["kind"] == "sum"
+        return is_sum and any(most_of(op.operands[0].shape[axis]) >= _NO_BOUND for axis in op.attrs["axes"])
 
     def is_far_narrower_than_its_root(self, x: Value) -> bool:
         root, factor = self.layers.root(x)

@@ -1,11 +1,11 @@
 """The least precision of each layer: what the user asked for, and what is known to go wrong in 8 bits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.ir import Origin, ops
+from converters.ir import Graph, Origin, ops
 from converters.options import Options, suggestion
 from converters.quantizer.calibration import Calibrated
 from converters.quantizer.layers import Layer, Layers
@@ -22,8 +22,8 @@ def matches(pattern: str, origin: Origin) -> bool:
     return pattern in (origin.node, origin.op) or fnmatchcase(origin.node, pattern)
 
 
-def require_matches(options: Options, nodes: Sequence[Origin]) -> None:
-    found = []
+def require_matches(options: Options, graph: Graph) -> None:
+    nodes, found = list(dict.fromkeys(origin for op in graph.all_ops for origin in op.origins)), []
     for option, patterns in (("keep_float", options.keep_float), ("keep_16bit", options.keep_16bit)):
         for pattern in (one for one in patterns if not any(matches(one, node) for node in nodes)):
             nearest = suggestion(pattern, (node.node for node in nodes)).partition("Known:")[0].strip()

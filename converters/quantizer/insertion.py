@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, DType, Graph, Value, ops
-from converters.ir.builder import credited_to
+from converters.ir import Array, DType, Graph, Origin, Role, Value, ops
+from converters.ir.builder import credited_to, current_builder
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import I8, I16, compact
 from converters.passes.quantized_lowering.sink import keeps_values, with_constant
@@ -134,3 +134,16 @@ def _is_rounded(x: Value, op: Value) -> bool:
     if not x.is_constant or x.size == 1 or not np.isfinite(compact(x.array)).all():
         return False
     return with_constant(op) is None or compact(x.array).size == x.array.size > _LARGE_CONSTANT
+
+
+def with_conversion_origins(graph: Graph) -> Graph:
+    """Makes each inserted quantize and dequantize a node of its own, so that no layer is credited to another."""
+    kinds = {ops.quantize: ("QuantizeLinear", Role.QUANTIZE), ops.dequantize: ("DequantizeLinear", Role.DEQUANTIZE)}
+
+    def credit(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim in kinds:
+            (name, role), owner = kinds[op.prim], op.origins[0].node if op.origins else "model"
+            current_builder().origins = (Origin(f"{owner}/{name}", name, role),)
+        return None
+
+    return rewrite_graph(graph, credit)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, Graph, Value, ops
+from converters.importers.bound_model import BoundModel
+from converters.ir import Array, Value, ops
+from converters.ir.module import own_outputs
 from converters.ir.types import F64, is_float
 from converters.report import PartLoss, QuantizationLoss
 from converters.verify.figures import class_axis, cosine, differences, largest, top1_agreement
 from converters.verify.output_layout import computing_ops
 
+_Pairs = list[tuple[Array, Array]]  # One output of the quantized model and of the float one, for each run.
 _MOST_PARTS = 16
 _CONFIDENT_SCORE = 0.5
 
@@ -59,33 +62,56 @@ def decibels(noise: float) -> float | None:
     return round(-10 * math.log10(noise), 2) if 0 < noise < math.inf else None
 
 
-class Loss:
-    def __init__(self, imported: Graph) -> None:
-        self._outputs = imported.outputs
-        self._parts = {name: _parts_of(x) for name, x in imported.outputs.items() if x.size}
+def _rows(arrays: Sequence[Array]) -> Array:
+    """Joins runs of any shapes into one, with a leading axis as stacked runs have."""
+    return np.concatenate(arrays, axis=None)[None]
 
-    def _stacked(self, runs: Sequence[Arrays]) -> dict[str, Array]:
-        return {name: np.stack([run[name] for run in runs]) for name in self._parts}
+
+class Loss:
+    def __init__(self, model: BoundModel) -> None:
+        """Runs of the shapes that `model` has are measured part by part, and those of other shapes as wholes."""
+        self._outputs = {name: model.graph.outputs[name] for name in own_outputs(model.module.main)}
+        self._parts = {name: _parts_of(x) for name, x in self._outputs.items() if x.size}
+
+    def _pairs(self, name: str, actual: Sequence[Arrays], expected: Sequence[Arrays]) -> tuple[_Pairs, _Pairs, _Pairs]:
+        """Sorts the runs: those of the usual shape, those of another, and those whose data decides unequal shapes."""
+        found: tuple[_Pairs, _Pairs, _Pairs] = [], [], []
+        for got, want in ((a[name], np.asarray(b[name])) for a, b in zip(actual, expected, strict=True)):
+            found[2 if got.shape != want.shape else int(want.shape != self._outputs[name].shape)].append((got, want))
+        if not (found[0] or found[1]):  # The values must be measured somehow, so as far as they overlap.
+            for got, want in found[2]:
+                overlap = tuple(map(slice, np.minimum(got.shape, want.shape)))
+                found[1].append((got[overlap], want[overlap]))
+        return found
 
     def noises(self, actual: Sequence[Arrays], expected: Sequence[Arrays]) -> Mapping[str, float]:
-        """By a description of each part."""
-        got, want = self._stacked(actual), self._stacked(expected)
-        return {
-            f'output "{name}"' + ("" if part.mask is None else f" at {part.place}"): _noise(
-                part, part.of(got[name]), part.of(want[name])
-            )
-            for name, parts in self._parts.items()
-            for part in parts
-        }
+        """Returns the noise of each part of each output, by a description of the part."""
+        noises = {}
+        for name, parts in self._parts.items():
+            usual, others, unequal = self._pairs(name, actual, expected)
+            if usual:
+                got, want = map(np.stack, zip(*usual, strict=True))
+                for part in parts:
+                    place = "" if part.mask is None else f" at {part.place}"
+                    noises[f'output "{name}"{place}'] = _noise(part, part.of(got), part.of(want))
+            if others:
+                place, whole = " at other sizes" if usual else "", _Part(parts[0].op, None)
+                noises[f'output "{name}"{place}'] = _noise(whole, *map(_rows, zip(*others, strict=True)))
+            if unequal:
+                errors = sum((got.size - want.size) ** 2 for got, want in unequal)
+                signal = sum(np.size(run[name]) ** 2 for run in expected)
+                noises[f'the size of output "{name}"'] = errors / max(signal, 1)
+        return noises
 
     def worst(self, actual: Sequence[Arrays], expected: Sequence[Arrays]) -> float:
         return max(self.noises(actual, expected).values(), default=0)
 
     def by_output(self, actual: Sequence[Arrays], expected: Sequence[Arrays]) -> list[QuantizationLoss]:
-        got, want = self._stacked(actual), self._stacked(expected)
-        return [self._of_output(name, got[name], want[name]) for name in self._parts]
+        return [self._of_output(name, *self._pairs(name, actual, expected)[:2]) for name in self._parts]
 
-    def _of_output(self, name: str, got: Array, want: Array) -> QuantizationLoss:
+    def _of_output(self, name: str, usual: _Pairs, others: _Pairs) -> QuantizationLoss:
+        got, want = (np.stack(side) if usual else _rows(side) for side in zip(*(usual or others), strict=True))
+
         def figures(part: _Part) -> dict[str, float | None]:
             own, theirs = part.of(got), part.of(want)
             return {
@@ -94,10 +120,10 @@ class Loss:
                 "cosine": cosine(own, theirs) if is_float(theirs.dtype) else None,
             }
 
-        parts = self._parts[name]
+        parts = self._parts[name] if usual else [_Part(self._outputs[name], None)]
         whole = parts[0] if parts[0].mask is None else _Part(self._outputs[name], None)
         loss = QuantizationLoss(name=name, **figures(whole))
-        if (axis := class_axis(name, self._outputs[name])) is not None and parts[0].mask is None:
+        if usual and (axis := class_axis(name, self._outputs[name])) is not None and parts[0].mask is None:
             loss.top1_agreement = round(top1_agreement(got, want, axis + 1), 6)
         for part in (part for part in parts if part.mask is not None):
             node = part.op.origins[0].node if part.op.origins else None

@@ -1,5 +1,6 @@
 """Runs graphs on ONNX Runtime. They share one file of weights, so trying another precision costs little."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from converters.engines.onnx.observing import Histogram, observe
 from converters.engines.onnx.runtimes import run_file
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph, Value
+from converters.ir.module import with_outputs
 from converters.targets.onnx.nodes import Names
 from converters.targets.onnx.weights import WeightFile
 from converters.targets.onnx.writer import write_model
@@ -14,11 +16,16 @@ from converters.targets.onnx.writer import write_model
 
 class Simulator:
     def __init__(self, folder: Path) -> None:
-        self._path, self._weights = folder / "model.onnx", WeightFile(folder / "weights")
+        """The folder must last as long as any model that is written into it is run."""
+        self._folder, self._weights, self._numbers = folder, WeightFile(folder / "weights"), itertools.count()
 
-    def _written(self, graph: Graph) -> Path:
-        self._path.write_bytes(write_model(graph, self._weights).SerializeToString())
-        return self._path
+    def _written(self, graph: Graph, name: str = "trial.onnx") -> Path:
+        (self._folder / name).write_bytes(write_model(graph, self._weights).SerializeToString())
+        return self._folder / name
+
+    def kept(self, graph: Graph) -> Path:
+        """Writes a model that later trials do not replace."""
+        return self._written(graph, f"{next(self._numbers)}.onnx")
 
     def run(self, graph: Graph, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         return run_file(self._written(graph), samples)
@@ -34,7 +41,7 @@ class Simulator:
         outputs = {name: counted[x] for name, x in for_counts.items()} | {
             name: averaged[x] for name, x in for_means.items()
         }
-        histograms, means = observe(self._written(Graph(graph.inputs, outputs)), samples, set(for_means))
+        histograms, means = observe(self._written(with_outputs(graph, outputs)), samples, set(for_means))
         return {for_counts[name]: x for name, x in histograms.items()}, {
             for_means[name]: x for name, x in means.items()
         }

@@ -1,11 +1,14 @@
 """Opens a folder that a conversion wrote."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.bundle import Bundle
+from converters.manifest import MANIFEST_NAME, Manifest
 from converters.report import REPORT_NAME, Report
 from converters.targets import find_target
+from converters.targets.released import manifest_from
 
 _HINT = "Give the folder that `lowerdeck convert` wrote, or an unpacked bundle.zip."
 
@@ -20,7 +23,13 @@ def read_report(folder: Path) -> Report:
     return report
 
 
+def read_manifest(folder: Path) -> Manifest:
+    with suppress(OSError, ValueError):
+        return Manifest.model_validate_json((folder / MANIFEST_NAME).read_bytes())
+    return manifest_from(read_report(folder))
+
+
 def open_bundle(folder: Path) -> Bundle:
-    report = read_report(folder)
-    target = find_target(report.target)
-    return target.compiler(target.stored_options(report.options)).bundle(folder, report)
+    manifest = read_manifest(folder)
+    target = find_target(manifest.target)
+    return target.compiler(target.parse_options(manifest.options)).bundle(folder, manifest)

@@ -15,7 +15,7 @@ from converters.ir import DType
 from converters.ir.types import F32
 from converters.loops.printer import comment_text, print_program
 from converters.loops.program import Program, Step
-from converters.report import Kernel
+from converters.manifest import Kernel
 from converters.targets.compiler import Sample
 from converters.targets.recorder import Recorder
 
@@ -40,6 +40,10 @@ def pasted(folder: Path, *names: str) -> str:
 
 def header_constants(program: Program, sizes: Mapping[str, int | str], type_name: Callable[[DType], str]) -> str:
     lines = [f"#define MODEL_{name} {size}" for name, size in sizes.items()]
+    lines += [
+        f"#define MODEL_ENTRY_{name.upper()} {number} /* The last input selects this entry point. */"
+        for name, number in program.entries.items()
+    ]
     for side, buffers in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
         lines += ["", f"#define MODEL_{side}_COUNT {len(buffers)}"]
         for index, (name, x) in enumerate(buffers.items()):

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from string import Template
 
 from converters.formats.artifacts import GENERATE_EXAMPLE
-from converters.report import PREFILL, EntryCost, LanguageModel, Report
+from converters.manifest import PREFILL, EntryCost, LanguageModel, Manifest
 from converters.targets.c_bundle import SHARED_CODE
 
 
-def language_lines(report: Report) -> str:
+def language_lines(manifest: Manifest) -> str:
     """Once the report has its kernels."""
-    if (language := report.language) is None:
+    if (language := manifest.language) is None:
         return ""
     sizes = {
         "CONTEXT_LENGTH": language.context_length,
         "PREFILL_CHUNK": language.prefill_chunk,
         "VOCABULARY": language.vocabulary,
-        "PREFILL_STEPS": sum(kernel.entry == PREFILL for kernel in report.kernels),
+        "PREFILL_STEPS": sum(kernel.entry == PREFILL for kernel in manifest.kernels),
     }
     stops = "".join(f" {token}," for token in _within_vocabulary(language))
     return "\n".join(
         [
             "\n",
             "/* A language model. One run takes `count` tokens, of which the first is at `position`, into its",
-            " * cache, and gives the logits after the last. Without `is_prefill` it takes one token, more quickly. */",
+            " * cache, and gives the logits after the last. The entry point `decode` takes one token, more quickly. */",
             *(f"#define MODEL_{name} {size}" for name, size in sizes.items()),
             f"#define MODEL_STOP_TOKENS{stops} /* Those that end an answer, for an initializer. */",
         ]
@@ -34,18 +34,18 @@ def _within_vocabulary(language: LanguageModel) -> Sequence[int]:
     return [token for token in language.stop_tokens if 0 <= token < language.vocabulary]
 
 
-def example_files(report: Report, api: str, header: str) -> dict[str, str]:
+def example_files(manifest: Manifest, api: str, header: str) -> dict[str, str]:
     """`api` starts the names of the functions that `header` declares."""
     template = Template((SHARED_CODE / f"{GENERATE_EXAMPLE}.in").read_text())
-    return {GENERATE_EXAMPLE: template.substitute(api=api, header=header)} if report.language else {}
+    return {GENERATE_EXAMPLE: template.substitute(api=api, header=header)} if manifest.language else {}
 
 
-def note_entry_costs(report: Report) -> None:
+def note_entry_costs(manifest: Manifest) -> None:
     def total(figures: Sequence[int | None]) -> int | None:
         return None if None in figures else sum(filter(None, figures))
 
-    for entry in dict.fromkeys(kernel.entry for kernel in report.kernels):
-        if report.language and entry:
-            own = [kernel for kernel in report.kernels if kernel.entry == entry]
+    for entry in dict.fromkeys(kernel.entry for kernel in manifest.kernels):
+        if manifest.language and entry:
+            own = [kernel for kernel in manifest.kernels if kernel.entry == entry]
             bytes_moved, packets = total([x.bytes_moved for x in own]), total([x.packets for x in own])
-            report.language.entries[entry] = EntryCost(steps=len(own), bytes_moved=bytes_moved, packets=packets)
+            manifest.language.entries[entry] = EntryCost(steps=len(own), bytes_moved=bytes_moved, packets=packets)

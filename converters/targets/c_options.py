@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from converters.formats.artifacts import BENCHMARK, BUILD_FILE, C_HEADER, C_SOURCE, GENERATE_EXAMPLE, SAMPLE, WEIGHTS
 from converters.formats.prefix import DEFAULT_PREFIX
-from converters.options import Options
+from converters.options import Options, Scope
 
 # What a C compiler would not notice: targets that CMake or the bundle has, and the keywords of C++.
 _RESERVED = {
@@ -34,8 +34,8 @@ Prefix = Annotated[
 
 
 class COptions(Options):
-    prefix: Prefix = DEFAULT_PREFIX
-    sample_data: Literal["seeded", "own"] = Field(
+    prefix: Annotated[Prefix, Scope.WHOLE_MODEL] = DEFAULT_PREFIX
+    sample_data: Annotated[Literal["seeded", "own"], Scope.WHOLE_MODEL] = Field(
         "seeded", description="`own` puts your first sample into sample.bin, for the benchmark on a device."
     )
 

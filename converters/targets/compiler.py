@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
 from converters.diagnostics import Diagnostic
-from converters.engines.bundle import Bundle, OverflowGuard
+from converters.engines.bundle import Bundle
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, Module, ops
 from converters.ir.types import Scalar
+from converters.manifest import Manifest
 from converters.options import TargetOptions
 from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
@@ -27,7 +28,6 @@ from converters.passes.quantized_lowering.fuse import decide_on_integers, fuse_q
 from converters.passes.quantized_lowering.routes import Routing, lower_quantized
 from converters.passes.quantized_lowering.sink import sink_dequantize
 from converters.passes.quantized_lowering.ties import settle_ties
-from converters.report import Report
 from converters.targets.recorder import Recorder
 
 if TYPE_CHECKING:
@@ -126,6 +126,10 @@ class Compiler(ABC, Generic[TargetOptions]):
     def emit(self, module: Module, recorder: Recorder) -> None:
         """Writes the files of a legal module, in one or more stages."""
 
+    def check_limits(self, module: Module, recorder: Recorder) -> None:
+        """Raises ConversionError if `emit` would refuse a legal module for its size. Writes no artifact."""
+        return
+
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
         """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
         return False
@@ -139,13 +143,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         return dtype
 
     @abstractmethod
-    def engine(self, folder: Path, report: Report) -> Engine:
+    def engine(self, folder: Path, manifest: Manifest) -> Engine:
         """For the files that `emit` wrote, now or in an earlier release."""
 
-    def bundle(self, folder: Path, report: Report) -> Bundle:
-        nbytes = sum(artifact.bytes for artifact in report.artifacts)
-        engine, guard = self.engine(folder, report), OverflowGuard(report.overflow_guards, self.poison)
-        return Bundle(engine, report.inputs, report.outputs, nbytes, report.padding, report.seed, guard)
+    def bundle(self, folder: Path, manifest: Manifest) -> Bundle:
+        return Bundle(manifest, self.engine(folder, manifest), self.poison)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         """After a failed verification: the node with values that the target can't hold, if there is one."""

@@ -7,7 +7,7 @@ from itertools import accumulate
 from converters.engines.bundle import artifact_type
 from converters.ir.types import rounded_up
 from converters.loops.printer import comment_text
-from converters.report import OpenDimension, Padding, Report, TensorInfo
+from converters.manifest import Manifest, OpenDimension, Padding, TensorInfo
 
 _ALIGNMENT = 128
 
@@ -47,11 +47,11 @@ class PaddingTables:
     outputs: Sequence[TensorInfo]
 
     @classmethod
-    def of(cls, report: Report) -> "PaddingTables | None":
-        if (padding := report.padding) is None:
+    def of(cls, manifest: Manifest) -> "PaddingTables | None":
+        if (padding := manifest.padding) is None:
             return None
-        inputs = [info for info in report.inputs if info.name != padding.sizes]
-        outputs = [info for info in report.outputs if info.name not in (padding.output_sizes, padding.checks)]
+        inputs = [info for info in manifest.inputs if info.name != padding.sizes]
+        outputs = [info for info in manifest.outputs if info.name not in (padding.output_sizes, padding.checks)]
         return cls(padding, inputs, outputs)
 
     @property

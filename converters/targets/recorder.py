@@ -3,21 +3,20 @@
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from converters import passes
-from converters.diagnostics import ConversionError
 from converters.engines.engine import Packets
 from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import Sink, hashed_file
-from converters.ir import Graph, Module
+from converters.ir import Module
 from converters.ir.printer import print_graph
-from converters.report import Artifact, PassRun, Report, Stage
+from converters.manifest import MANIFEST_NAME, Artifact, BundleFacts, Manifest
+from converters.report import PassRun, Report, Stage
 
 # Called as each stage starts, with the report so far.
 Progress = Callable[[Report], None]
@@ -26,15 +25,29 @@ Progress = Callable[[Report], None]
 class Snapshot(NamedTuple):
     stage: str
     pass_name: str | None
-    graph: Graph
+    module: Module
 
 
 class Recorder:
-    def __init__(self, report: Report, out: Path, progress: Progress | None, keeps_graphs: bool = False) -> None:
+    def __init__(
+        self,
+        report: Report,
+        out: Path,
+        progress: Progress | None = None,
+        keeps_graphs: bool = False,
+        writes_ir: bool = True,
+    ) -> None:
+        self._writes_ir = writes_ir
         self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
+        self.manifest = Manifest(target=report.target, options=report.options)
+        self.diagnostics = report.diagnostics
         self.snapshots: list[Snapshot] = []  # Only on request, since they keep their weights alive.
         self.code: list[tuple[str, list[str]]] = []  # Each op of the artifact, with its source nodes.
         self.take_packets: Callable[[Sequence[Packets]], None] = lambda _: None  # Set where an engine counts them.
+
+    @property
+    def context(self) -> passes.PassContext:
+        return passes.PassContext(self.manifest, self.diagnostics)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -46,21 +59,21 @@ class Recorder:
             yield
         finally:
             stage.seconds = round(time.perf_counter() - started, 4)
+            self.update_report()
 
-    def run_stage(self, stage: passes.PassGroup, module: Module) -> Module:
-        with self.stage(stage.name):
-            for one in stage.passes:
-                with self.timed_pass(one.name):
-                    module = module.map(partial(self._run_pass, one))
-            self.keep_entries(module)
+    def update_report(self) -> None:
+        for name in BundleFacts.model_fields:
+            setattr(self.report, name, getattr(self.manifest, name))
+
+    def run_passes(self, groups: Iterable[passes.PassGroup], module: Module) -> Module:
+        for group in groups:
+            with self.stage(group.name):
+                for one in group.passes:
+                    with self.timed_pass(one.name):
+                        module = one.run(module, self.context)
+                    self.keep_snapshot(module, one.name)
+                self.keep_entries(module)
         return module
-
-    def _run_pass(self, one: passes.Pass, graph: Graph) -> Graph:
-        """What it finds in a second entry is not said again."""
-        known = len(found := self.report.diagnostics)
-        self.keep_snapshot(graph := one.run(graph, self.report), one.name)
-        found[known:] = [new for new in found[known:] if new not in found[:known]]
-        return graph
 
     @contextmanager
     def timed_pass(self, name: str) -> Iterator[None]:
@@ -68,14 +81,13 @@ class Recorder:
         yield
         self.report.stages[-1].passes.append(PassRun(name=name, seconds=round(time.perf_counter() - started, 4)))
 
-    def keep_snapshot(self, graph: Graph, pass_name: str | None = None) -> None:
+    def keep_snapshot(self, module: Module, pass_name: str | None = None) -> None:
         if self._keeps_graphs:
-            self.snapshots.append(Snapshot(self.report.stages[-1].name, pass_name, graph))
-
-    def keep_graph(self, graph: Graph) -> None:
-        self.keep_ir(print_graph(graph), graph.op_counts())
+            self.snapshots.append(Snapshot(self.report.stages[-1].name, pass_name, module))
 
     def keep_entries(self, module: Module) -> None:
+        if not self._writes_ir:
+            return
         is_plain = len(module.entries) == 1
         texts = (("" if is_plain else f"entry {name}: ") + print_graph(x) for name, x in module.entries.items())
         counts = sum((Counter(graph.op_counts()) for graph in module.entries.values()), Counter[str]())
@@ -119,6 +131,9 @@ class Recorder:
     def keep_files(self, *names: str) -> None:
         self.report.artifacts += [Artifact.of(self.out, name) for name in names]
 
+    def write_manifest(self) -> None:
+        self.manifest.files = [artifact for artifact in self.report.artifacts if not artifact.name.startswith("ir/")]
+        self.write_texts({MANIFEST_NAME: self.manifest.model_dump_json() + "\n"})
+
     def stop_on_errors(self) -> None:
-        if self.report.errors:
-            raise ConversionError
+        self.context.stop_on_errors()

@@ -28,9 +28,6 @@ class Target:
     def parse_options(self, given: Mapping[str, Any]) -> Options:
         return parse_options(self.options, given)
 
-    def stored_options(self, stored: Mapping[str, Any]) -> Options:
-        return self.parse_options(self.options.upgraded(stored))
-
     def compiler(self, options: Options) -> Compiler[Any]:
         compiler: Compiler[Any] = pkgutil.resolve_name(self.compiler_class)(options)
         return compiler

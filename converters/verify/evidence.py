@@ -1,6 +1,7 @@
 """Decides whether a comparison that found no fault showed enough to call the artifact verified."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from converters.passes.value_ranges import value_ranges
 from converters.report import OutputError
 from converters.verify.figures import differences, snr_db
 from converters.verify.judge import Trial
+from converters.verify.scenario import Subject
+from converters.verify.seeded import Seeder
 
 LEAST_DB = 15  # Above rounding noise. With less, a fault as large as a fifth of the signal would pass.
 
@@ -57,3 +60,25 @@ def margin_db(output: OutputError, trial: Trial) -> float:
     expected = np.asarray(trial.expected[output.name])
     agreement = snr_db(expected.astype(F64), differences(trial.actual[output.name], expected))
     return min(np.inf if x is None else x for x in (output.noise_db, agreement))
+
+
+def uninformative_outputs(
+    compared: Sequence[tuple[Subject, Trial, Sequence[OutputError]]], are_given: bool, has_layers: bool
+) -> dict[str, str]:
+    """Returns each output whose comparison showed too little, with the reason."""
+    subjects, trials, results = zip(*compared, strict=True)
+    judge, padding, reasons = subjects[0].judge, subjects[0].model.padding, {}
+    is_telling = [are_given or not Seeder.is_extreme(trial.inputs, trials[0].inputs) for trial in trials]
+    for of_samples in zip(*results, strict=True):
+        name, pairs = of_samples[0].name, zip(of_samples, trials, strict=True)
+        margin = max(margin_db(*pair) for pair in compress(pairs, is_telling))
+        if kind := why_uninformative([np.asarray(trial.expected[name]) for trial in trials], judge.tolerance.absolute):
+            reasons[name] = f"is {kind} on both sides, so comparing it showed nothing"
+        elif margin < LEAST_DB and not (has_layers and judge.is_quantized):
+            reasons[name] = f"is only {margin:g} dB above its own rounding noise, which could hide a fault"
+    if not reasons:
+        return {}
+    constant = set.intersection(*(set(constant_outputs(subject.model.graph)) for subject in set(subjects)))
+    exempt = {*constant, padding and padding.output_sizes}
+    # The ranges that prove an output constant say nothing of NaN.
+    return {name: why for name, why in reasons.items() if name not in exempt or "NaN" in why}

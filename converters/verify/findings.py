@@ -1,14 +1,12 @@
 """What verification tells the user."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, NodeError, error, warning
 from converters.engines.reference import RuntimeFault
 from converters.report import OutputError, Unexercised
 from converters.verify.judge import Trial
-from converters.verify.trials import OWN_INPUTS
+from converters.verify.sampler import OWN_INPUTS
 from converters.verify.undefined import Undefined
 
 DO_NOT_DEPLOY = "Do not deploy this artifact. If the warnings do not explain it, please report it."
@@ -22,22 +20,17 @@ def _how_far(output: OutputError) -> str:
     return f"{output.mismatched:,} of {output.elements:,} elements are off, and the largest error is {size}"
 
 
-def _on_sample(output: OutputError, count: int) -> str:
-    return f" on sample {output.sample}" if count > 1 else ""
-
-
-def mismatch(output: OutputError, trials: Sequence[Trial]) -> Diagnostic:
-    trial = trials[output.sample]
+def mismatch(output: OutputError, trial: Trial, where: str) -> Diagnostic:
     got, want = list(trial.actual[output.name].shape), list(np.shape(trial.expected[output.name]))
     detail = _how_far(output) if got == want else f"its shape is {got}, not {want}"
-    message = f'Output "{output.name}" differs from the source{_on_sample(output, len(trials))}: {detail}.'
+    message = f'Output "{output.name}" differs from the source{where}: {detail}.'
     return error(Code.VERIFICATION_MISMATCH, message, DO_NOT_DEPLOY)
 
 
-def wrong_layer(tensor: OutputError, count: int) -> Diagnostic:
+def wrong_layer(tensor: OutputError, where: str) -> Diagnostic:
     message = (
         f'Tensor "{tensor.name}" is not what the source computes from the same values before it'
-        f"{_on_sample(tensor, count)}: {_how_far(tensor)}."
+        f"{where}: {_how_far(tensor)}."
     )
     return error(Code.VERIFICATION_MISMATCH, message, DO_NOT_DEPLOY)
 

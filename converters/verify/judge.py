@@ -48,7 +48,7 @@ def work_in(graph: Graph) -> int:
 
 @dataclass(frozen=True)
 class Judge:
-    graph: Graph  # As imported.
+    graph: Graph  # The source's graph at the trial's sizes.
     tolerance: Tolerance
     in_half: bool = False  # The engine holds every float in float16.
     float_noise: bool = True  # False where the user has said how large a float's error may be.
@@ -134,17 +134,23 @@ class Judge:
             outputs.append(self._with_figures(worst.model_copy(update={"sample": number}), trials))
         return outputs
 
+    def comparable(self, trial: Trial, name: str) -> tuple[Array, Array]:
+        """Returns one output of the artifact and of the reference, in the form in which they are compared."""
+        return trial.actual[name], np.asarray(trial.expected[name])
+
+    def class_axis(self, name: str) -> int | None:
+        return class_axis(name, self.graph.outputs[name])
+
     def _with_figures(self, output: OutputError, trials: Sequence[Trial]) -> OutputError:
-        name = output.name
-        pairs = [(trial.actual[name], np.asarray(trial.expected[name])) for trial in trials]
-        if any(not got.shape == want.shape == self.graph.outputs[name].shape for got, want in pairs):
+        pairs = [self.comparable(trial, output.name) for trial in trials]
+        if any(got.shape != want.shape for got, want in pairs):
             return output
-        actual, expected = (np.stack(side) for side in zip(*pairs, strict=True))
+        actual, expected = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
         if is_float(expected.dtype) or output.step:
-            output.snr_db, output.cosine = (
-                snr_db(expected.astype(F64), differences(actual, expected)),
-                cosine(actual, expected),
-            )
-        if (axis := class_axis(name, self.graph.outputs[name])) is not None:
-            output.top1_agreement = round(top1_agreement(actual, expected, axis + 1), 6)
+            output.snr_db = snr_db(expected.astype(F64), differences(actual, expected))
+            output.cosine = cosine(actual, expected)
+        if (axis := self.class_axis(output.name)) is not None and (filled := [x for x in pairs if x[1].size]):
+            rows = [want.size // want.shape[axis] for _, want in filled]
+            shares = [top1_agreement(got, want, axis) for got, want in filled]
+            output.top1_agreement = round(float(np.average(shares, weights=rows)), 6)
         return output

@@ -4,22 +4,23 @@ A second artifact, the probe, has the tensors between layers as outputs. The ref
 probe's own values of the tensors before it. So no difference is handed on, and each layer must be right by itself.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, count, groupby
 
 import numpy as np
 
-from converters.engines.bundle import Bundle
+from converters.diagnostics import ConversionError
 from converters.engines.reference import Arrays
-from converters.importers.source import Cut, LayeredSource, computed_name
+from converters.importers.bound_model import BoundModel
+from converters.importers.run_time import RunTime
+from converters.importers.source import Cut, LayeredSource, Source, computed_name
 from converters.ir import Array, Graph, TensorType, Value, ops
+from converters.ir.symbols import Size, Symbols, size_at
 from converters.ir.types import is_float
 from converters.report import OutputError
-from converters.verify.judge import Judge, Trial
-
-# Converts a part of the model as the whole was converted. Raises ConversionError.
-ConvertPart = Callable[[Cut], AbstractContextManager[Bundle]]
+from converters.verify.judge import Trial
+from converters.verify.scenario import CheckedCall, ConvertPart
 
 _HIGHEST_RANK = 6  # That every target can give as an output.
 
@@ -43,12 +44,18 @@ def _ends_in_rounding(value: Value) -> bool:
     return ops.rounds_to_grid(last)
 
 
+def _can_be_given(value: Value) -> bool:
+    """The reference decides data-dependent sizes anew, so a tensor of such a size is checked with what follows it."""
+    sizes = [size for size in value.shape if isinstance(size, Size)]
+    return value.rank <= _HIGHEST_RANK and all(size.symbols.measured.isdisjoint(size.names) for size in sizes)
+
+
 def quantized_tensors(source: LayeredSource) -> list[str]:
     """The results of the nodes that round to a grid."""
     names: dict[Value, str] = {}  # A node such as Identity gives a value a second name.
     for name in (name for node in source.nodes for name in node.gives):
         value = source.values.get(name)
-        if value is not None and _ends_in_rounding(value) and value.rank <= _HIGHEST_RANK:
+        if value is not None and _ends_in_rounding(value) and _can_be_given(value):
             names.setdefault(value, name)
     return list(names.values())
 
@@ -61,7 +68,7 @@ def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
     names: dict[Value, str] = {}
     for name in (name for node in source.nodes for name in node.gives if name in read):
         value = source.values.get(name)
-        if value is not None and is_float(value.dtype) and not value.is_constant and value.rank <= _HIGHEST_RANK:
+        if value is not None and is_float(value.dtype) and not value.is_constant and _can_be_given(value):
             names.setdefault(value, name)
     return list(names.values())
 
@@ -73,27 +80,44 @@ def _with_masks_of(expected: Array, actual: Array) -> Array:
     return np.where((expected < -_LARGEST_HALF) & (actual <= _SILENT_SCORE), expected, actual)
 
 
+def _affordable(calls: Sequence[CheckedCall], values: Sequence[Value]) -> Sequence[CheckedCall]:
+    sizes = (sum(size_at(x.size, call.subject.model.sizes) * x.dtype.itemsize for x in values) for call in calls)
+    return calls[: max(sum(total <= _MOST_BYTES for total in accumulate(sizes)), 1)]
+
+
+def _bound_to(layers: Source, sample: Arrays, whole: BoundModel) -> BoundModel:
+    types = {one.name: TensorType(sample[one.name].dtype, sample[one.name].shape) for one in layers.inputs}
+    bounds = {origin.node: whole.module.symbols.ranges[name][1] for name, origin in whole.module.measures.items()}
+    module, found = layers.import_module(types, RunTime(Symbols(keeps_choices=True), bounds))
+    if module is None or any(one.severity == "error" for one in found):
+        raise ConversionError(*found)
+    return BoundModel(layers, module, whole.sizes if layers.module else {})
+
+
 def check_layers(
-    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, judge: Judge, samples: Sequence[Arrays]
+    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, calls: Sequence[CheckedCall]
 ) -> LayerFindings:
     """Raises EngineError or ConversionError if the probe can't be made or run."""
-    nbytes = sum(source.values[name].type.nbytes for name in tensors)
-    samples = samples[: max(_MOST_BYTES // (nbytes + 1), 1)]
+    calls = _affordable(calls, [source.values[name] for name in tensors])
     with convert(Cut(outputs=list(dict.fromkeys([*source.outputs, *tensors])))) as probe:
-        probed, _ = probe.run_all(samples)
-
-    layers = source.unchained(tensors)
-    given = [{**sample, **{name: own[name] for name in tensors}} for sample, own in zip(samples, probed, strict=True)]
-    graph, _ = layers.import_graph({name: TensorType(x.dtype, x.shape) for name, x in given[0].items()})
-    assert graph
-    layer_judge = replace(judge, graph=graph)
-    tensor_of = {computed_name(name): name for name in tensors}
-    findings = LayerFindings(len(tensors), [{name: own[name] for name in source.outputs} for own in probed])
-    for number, expected in enumerate(layers.references[0].run_all(given)):
-        actual = {name: probed[number][tensor_of.get(name, name)] for name in layers.outputs}
-        actual = {name: _with_masks_of(expected[name], x) if name in tensor_of else x for name, x in actual.items()}
-        results = layer_judge.with_leeway(Trial(given[number], expected, actual))
-        if wrong := next((output for output in results if not output.passed), None):
-            update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}
-            return replace(findings, wrong=wrong.model_copy(update=update))
-    return findings
+        results, _ = probe.run_calls([call.call for call in calls])
+    if failure := next((result.failure for result in results if result.failure), None):
+        raise ConversionError(failure)
+    probed = list(zip(calls, (result.outputs for result in results), strict=True))
+    outputs = [call.subject.model.as_in_graph({x: own[x] for x in source.outputs}) for call, own in probed]
+    layers, tensor_of = source.unchained(tensors), {computed_name(name): name for name in tensors}
+    numbers = count()
+    for subject, group in groupby(probed, lambda pair: pair[0].subject):
+        pairs = [({**call.inputs, **{name: own[name] for name in tensors}}, own) for call, own in group]
+        model = _bound_to(layers, pairs[0][0], subject.model)
+        judge, all_expected = (
+            replace(subject.judge, graph=model.graph),
+            model.references[0].run_all([x for x, _ in pairs]),
+        )
+        for (given, own), expected, number in zip(pairs, all_expected, numbers, strict=False):
+            actual = model.as_in_graph({name: own[tensor_of.get(name, name)] for name in layers.outputs})
+            actual |= {name: _with_masks_of(expected[name], actual[name]) for name in tensor_of}
+            if wrong := next((x for x in judge.with_leeway(Trial(given, expected, actual)) if not x.passed), None):
+                update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}
+                return LayerFindings(len(tensors), outputs, wrong.model_copy(update=update))
+    return LayerFindings(len(tensors), outputs)

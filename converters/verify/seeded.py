@@ -229,6 +229,11 @@ class Seeder:
         settings = [len(self._needs[name].settings) for name, x in self._graph.inputs.items() if x.static_size <= _FEW]
         return max([len(_STYLES), *settings]) if self._needs else 1
 
+    @property
+    def unconstrained(self) -> list[str]:
+        """The inputs whose readers ask nothing of their values."""
+        return [name for name, needs in self._needs.items() if needs == _Needs()]
+
     @staticmethod
     def is_extreme(sample: Mapping[str, Array], ordinary: Mapping[str, Array]) -> bool:
         """Whether the floats of a seeded sample are of another order of magnitude than those of the first."""

@@ -1,107 +1,138 @@
-"""Verifies an artifact with open dimensions, at several sizes."""
+"""Chooses the sizes at which a model with open dimensions is run, and fits samples to them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from converters.diagnostics import Code, ConversionError, Diagnostic, warning
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
+from converters.importers.bound_model import BoundModel
 from converters.importers.dimensions import with_totals
-from converters.ir import TensorType
-from converters.ir.symbols import Size, Symbols, size_at
-from converters.verify.findings import never_ran
-from converters.verify.interface import with_shapes_of
-from converters.verify.verification import Check, Verdict
+from converters.ir import Array, Module
+from converters.ir.symbols import LARGEST, Constraint, Size, is_symbolic, size_at
+from converters.ir.types import highest, is_integer
+from converters.passes.padding.binding import Sizes, sizes_in_shapes
 
-Sizes = dict[str, int]
+_SHARES = 3 / 4, 9 / 16  # Of a tier's capacity. The second helps to reach each tier of a size that data decides.
+_MOST_STEPS = 64  # From a size to the next that the constraints allow.
 
 
-def _other_sizes(symbols: Symbols, first: Sizes) -> Iterator[Sizes]:
-    """The least that the constraints allow, where special cases lurk, and one with odd sizes that all differ."""
-    examples = symbols.examples
-    least = [
-        {name: max(symbols.ranges[name][0], n if x > 8 else 1) for name, x in examples.items()} for n in range(1, 65)
-    ]
+def input_ranges(module: Module) -> dict[str, tuple[int, int]]:
+    """Returns the least and the greatest value of each dimension that the caller chooses."""
+    return {name: limits for name, limits in module.symbols.ranges.items() if name not in module.measures}
+
+
+def broken_constraint(module: Module, sizes: Sizes) -> Constraint | None:
+    known = (one for one in module.symbols.constraints if module.measures.keys().isdisjoint(one.slack.names))
+    return next((one for one in known if not one.holds_at(sizes)), None)
+
+
+def sizes_of(module: Module, sample: Arrays) -> Sizes:
+    """Raises ConversionError if the model does not take a sample of these shapes."""
+    sizes = sizes_in_shapes(module.main.inputs, {name: x.shape for name, x in sample.items()})
+    for name, size in sizes.items():
+        least, most = module.symbols.declared[name]
+        if not least <= size <= most:
+            hint = 'For more, convert the model with a higher bound in "max_dims".'
+            raise ConversionError(
+                error(Code.INVALID_INPUTS, f"{name} is {size}, and must be from {least} to {most}.", hint)
+            )
+    for name, x in module.main.inputs.items() if sizes else ():
+        if (shape := tuple(size_at(size, sizes) for size in x.shape)) != sample[name].shape:
+            message = f'Input "{name}" has shape {list(sample[name].shape)}, and the other inputs imply {list(shape)}.'
+            raise ConversionError(error(Code.INVALID_INPUTS, message, "Make them agree."))
+    if broken := broken_constraint(module, sizes):
+        message = f"The artifact needs that {broken}, which these inputs break."
+        raise ConversionError(error(Code.INVALID_INPUTS, message, "The report's `constraints` lists what it needs."))
+    return sizes
+
+
+def _allowed(module: Module, start: Sizes, step: int) -> Iterator[Sizes]:
+    """Yields the first sizes from `start` on that meet the constraints, if there are any."""
+    ranges = input_ranges(module)
+    for distance in range(_MOST_STEPS):
+        sizes = {name: int(np.clip(size + distance * step, *ranges[name])) for name, size in start.items()}
+        sizes = with_totals(sizes, {name: most for name, (_, most) in ranges.items()})
+        if not broken_constraint(module, sizes):
+            yield sizes
+            return
+
+
+def _bounded_sizes(module: Module, tiers: Sequence[Sizes]) -> Iterator[Sizes]:
+    """Each tier is code of its own, so each gets an odd size. The least and the greatest follow."""
+    ranges = input_ranges(module)
+    greatest = {name: most for name, (_, most) in ranges.items()}
+    own = [tier for tier in tiers if tier.keys() <= ranges.keys()]
+    for tier in own or [greatest]:
+        for share in _SHARES if len(own) < len(tiers) else _SHARES[:1]:
+            yield from _allowed(module, {name: int(size * share) | 1 for name, size in (greatest | tier).items()}, -1)
+    yield from _allowed(module, {name: least for name, (least, _) in ranges.items()}, 1)
+    yield from _allowed(module, greatest, -1)
+
+
+def _unbounded_sizes(module: Module) -> Iterator[Sizes]:
+    """Yields the examples, the least sizes, where special cases lurk, odd sizes that all differ, and any bounds."""
+    examples, ranges = module.symbols.examples, module.symbols.ranges
+    least = [{name: max(ranges[name][0], n if x > 8 else 1) for name, x in examples.items()} for n in range(1, 65)]
+    empty = [{name: ranges[name][0] and x for name, x in sizes.items()} for sizes in least]  # As a new KV cache is.
     odd = [{name: x + 1 + 2 * n * spread for n, (name, x) in enumerate(examples.items())} for spread in (1, 0)]
     scaled = [{name: x * up // down or 1 for name, x in examples.items()} for up, down in ((3, 2), (2, 1), (1, 2))]
     nudged = [{name: max(x + step, 1) for name, x in examples.items()} for step in (-1, 1)]
     single = [examples | {name: x + 1} for name, x in examples.items()]
-    seen = [first]
-    empty = [{name: symbols.ranges[name][0] and x for name, x in sizes.items()} for sizes in least]  # As a cache is.
-    for candidates in (empty + least, itertools.chain(odd, scaled, nudged, single)):
+    bounded = [examples | {name: most for name, (_, most) in ranges.items() if most < LARGEST}]
+    seen: list[Sizes] = []
+    for candidates in ([examples], empty + least, itertools.chain(odd, scaled, nudged, single), bounded):
         fitting = (with_totals(x, {}) for x in candidates)
-        if found := next((x for x in fitting if x not in seen and symbols.allow(x)), None):
+        if found := next((x for x in fitting if x not in seen and not broken_constraint(module, x)), None):
             seen.append(found)
             yield found
 
 
-def _check_at(check: Check, sizes: Sizes, samples: Sequence[Arrays] | None) -> Check:
-    """Inputs are seeded from a static import, but only the artifact runs."""
-    types = {
-        name: TensorType(x.dtype, tuple(size_at(size, sizes) for size in x.shape))
-        for name, x in check.imported.inputs.items()
-    }
-    static, found = check.source.import_graph(types)
-    if static is None or any(one.severity == "error" for one in found):
-        raise ConversionError(*found)
-    inputs, outputs = (
-        with_shapes_of(check.bundle.inputs, static.inputs),
-        with_shapes_of(check.bundle.outputs, static.outputs),
-    )
-    return replace(
-        check, bundle=replace(check.bundle, inputs=inputs, outputs=outputs), imported=static, samples=samples
-    )
+def sizes_to_run(module: Module, tiers: Sequence[Sizes] = ()) -> list[Sizes]:
+    """Returns a single empty choice for a model whose inputs are static."""
+    is_bounded = all(module.symbols.declared[name][1] < LARGEST for name in input_ranges(module))
+    found = _bounded_sizes(module, tiers) if is_bounded else _unbounded_sizes(module)
+    return list({tuple(sizes.items()): sizes for sizes in found}.values())
 
 
-def _badness(verdict: Verdict) -> tuple[int, float]:
-    ratios = (output.error_ratio or 0 for output in verdict.verification.outputs)
-    return ["passed", "inconclusive", "unavailable", "failed"].index(verdict.verification.status), max(
-        ratios, default=0
-    )
+def with_batch_of_one(module: Module, sizes: Sizes) -> Sizes | None:
+    """ONNX Runtime's attention continues a prompt only for a batch of one."""
+    leading = {x.shape[0].label for x in module.main.inputs.values() if x.shape and isinstance(x.shape[0], Size)}
+    alone = sizes | dict.fromkeys(leading & sizes.keys(), 1)
+    return alone if alone != sizes and not broken_constraint(module, alone) else None
 
 
-def verify_at_sizes(check: Check, symbols: Symbols) -> Verdict:
-    """Gives the run that fared worst, with the diagnostics of all."""
-    first = with_totals(symbols.examples, {})
-    for name, sample in check.samples[0].items() if check.samples else ():
-        given = dict(zip(check.imported.inputs[name].shape, sample.shape, strict=True))
-        first |= {x: given[size] for x in first if (size := symbols.size(x, 0)) in given}
-    all_sizes = [first, *_other_sizes(symbols, first)]
-    verdicts, diagnostics = [], []
-    leading = [x.shape[0].label for x in check.imported.inputs.values() if x.shape and isinstance(x.shape[0], Size)]
-    for sizes in all_sizes:
-        samples = check.samples if sizes is first else None
-        verdict = _check_at(check, sizes, samples).run()
-        alone = sizes | {name: 1 for name in leading if name in sizes}
-        if verdict.verification.status == "unavailable" and not samples and alone != sizes and symbols.allow(alone):
-            sizes |= alone  # ONNX Runtime's attention continues a prompt only for a batch of one.
-            verdict = _check_at(check, sizes, None).run()
-        verdicts.append(verdict)
-        where = ", ".join(f"{name}={size}" for name, size in sizes.items())
-        own = (x for x in verdict.diagnostics if x.code != Code.NOT_VERIFIED)
-        diagnostics += [x.model_copy(update={"message": f"At {where}: {x.message}"}) for x in own]
-    if len(all_sizes) == 1:
-        message = "The constraints on the open dimensions left no second size to verify at."
-        diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, "Bind them, or drop `dynamic`."))
-    return _joined(verdicts, diagnostics, all_sizes, check.samples is not None)
+def _may_hold_lengths(x: Array) -> bool:
+    return is_integer(x.dtype) and x.ndim <= 1 and x.size > 0
 
 
-def _joined(verdicts: Sequence[Verdict], diagnostics: list[Diagnostic], sizes: list[Sizes], are_given: bool) -> Verdict:
-    """What one size leaves unshown, another may show. A size that the source can't run shows nothing."""
-    ran = [
-        (verdict, own)
-        for verdict, own in zip(verdicts, sizes, strict=True)
-        if verdict.verification.status != "unavailable"
-    ]
-    if verdicts[0].verification.status == "unavailable" or len(ran) < min(len(sizes), 2):
-        lost = max(verdicts, key=_badness)
-        return replace(lost, diagnostics=[*diagnostics, *(x for x in lost.diagnostics if x.code == Code.NOT_VERIFIED)])
-    worst = max((verdict for verdict, _ in ran), key=_badness)
-    result, lists = worst.verification, [verdict.verification.unexercised for verdict, _ in ran]
-    result.sizes, result.unexercised = [own for _, own in ran], [x for x in lists[0] if all(x in y for y in lists)]
-    gaps = [[x for x in verdict.diagnostics if x.code == Code.NOT_VERIFIED and not x.node] for verdict, _ in ran]
-    if result.status == "inconclusive":
-        result.status, result.reason = "passed", None
-    joined = replace(worst, diagnostics=diagnostics)
-    joined.doubt([*(gaps[0] if all(gaps) else ()), *(never_ran(part, are_given) for part in result.unexercised)])
-    return joined
+def resized(sample: Arrays, module: Module, sizes: Mapping[str, int]) -> Arrays:
+    """Cuts or repeats each open axis. A vector of lengths whose longest was an open size follows that size."""
+    before, arrays = sizes_of(module, sample), {}
+    for name, value in module.main.inputs.items():
+        x = sample[name]
+        for axis, size in ((axis, size) for axis, size in enumerate(value.shape) if isinstance(size, Size)):
+            places = np.arange(size.at(sizes))
+            x = x.take(places % x.shape[axis], axis) if x.shape[axis] else np.insert(x, places * 0, 0, axis)
+        own = {key for size in value.shape if isinstance(size, Size) for key in size.names}
+        for key in before.keys() - own if _may_hold_lengths(x) else ():
+            if sample[name].max() == before[key] > 1:
+                x = np.where(x == before[key], sizes[key], np.minimum(x, sizes[key])).astype(x.dtype)
+        arrays[name] = x
+    return arrays
+
+
+def with_lengths(sample: Arrays, model: BoundModel, free_inputs: Iterable[str]) -> Arrays:
+    """Turns the seeded vectors of integers among `free_inputs` into lengths along the innermost open axis."""
+    inputs = model.module.main.inputs
+    widest = max((x for x in inputs.values() if is_symbolic(x.shape)), key=lambda x: x.rank, default=None)
+    if widest is None:
+        return sample
+    size = [size for size in widest.shape if isinstance(size, Size)][-1]
+    longest, arrays = max(size.at(model.sizes), 1), dict(sample)
+    for name in (name for name in free_inputs if name != model.module.seed and size not in inputs[name].shape):
+        if _may_hold_lengths(x := sample[name]) and longest <= highest(x.dtype):
+            arrays[name] = np.array(np.abs(x) % longest + 1, x.dtype)
+            arrays[name].flat[0] = longest
+    return arrays

@@ -15,7 +15,8 @@ import converters
 from app.example import example_model
 from converters.delivery.bundle_folder import BundleFolder
 from converters.delivery.output_folder import reading
-from converters.report import Artifact, Report
+from converters.manifest import Artifact
+from converters.report import Report
 from tests.support.checks import codes
 from tests.support.decoders import decoder
 from tests.support.models import floats

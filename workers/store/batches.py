@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import defer
 
-from converters.report import Artifact
+from converters.manifest import Artifact
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
 from workers.store.paging import Position, named_like, newest_first

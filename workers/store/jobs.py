@@ -8,7 +8,7 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, delete, select, update
 from sqlalchemy.orm import Session, defer
 
-from converters.report import Artifact
+from converters.manifest import Artifact
 from workers.store.blobs import release_blobs
 from workers.store.database import Database, Lock
 from workers.store.paging import Position, named_like, newest_first

@@ -7,7 +7,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, exists, insert, select, update
 from sqlalchemy.orm import Session
 
-from converters.report import Artifact, Report
+from converters.manifest import Artifact
+from converters.report import Report
 from workers.store import cache
 from workers.store.activity import count_ended
 from workers.store.database import Database, Lock

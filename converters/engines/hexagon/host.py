@@ -15,7 +15,7 @@ from converters.engines.isolation import EngineUnavailable, isolated
 from converters.engines.sessions import kept_open
 from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_LIBRARY, WEIGHTS
 from converters.ir import TensorType
-from converters.report import Kernel
+from converters.manifest import Kernel
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from converters.engines.hexagon.emulator import UnknownInstruction, runner_failu
 from converters.engines.hexagon.host_build import HostBuild
 from converters.engines.isolation import EngineError
 from converters.ir import Array, TensorType
-from converters.report import Kernel
+from converters.manifest import Kernel
 
 _FINEST = 1 << 20  # With so many parts, the first has the least work that a step can share out, and the last has none.
 _THREADS = 4

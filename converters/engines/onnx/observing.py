@@ -45,7 +45,7 @@ def _observe(
     for sample in samples:
         for name, x in zip(names, session.run(names, dict(sample)), strict=True):
             if name in averaged:
-                means[name] = means.get(name, 0) + x.astype(F64) / len(samples)
+                means[name] = means.get(name, 0) + np.nan_to_num(x.astype(F64)) / len(samples)  # NaN if it is empty.
             else:
                 counts[name] += np.bincount(x.reshape(-1).view(U32) >> _DROPPED_BITS, minlength=_BINS)
                 ends[name] = x.min(initial=ends[name][0]), x.max(initial=ends[name][1])
@@ -57,4 +57,6 @@ def _histogram(counts: Array, low: float, high: float) -> Histogram:
     with np.errstate(invalid="ignore"):
         middles = ((bins << _DROPPED_BITS) + (1 << (_DROPPED_BITS - 1))).view(F32).astype(F64)
     order = np.argsort(middles)
+    if not bins.size:  # Its data-dependent size was 0 on every sample.
+        return Histogram(np.zeros(1), np.ones(1, np.int64), 0, 0)
     return Histogram(np.clip(middles[order], low, high), counts[bins][order], low, high)

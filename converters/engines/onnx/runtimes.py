@@ -53,6 +53,19 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
     ]
 
 
+def reference_for_export(written: Callable[[], Path]) -> Reference:
+    """ONNX Runtime, on a model of our own writer's. `written` returns its path, and is called only when it is run."""
+
+    @contextmanager
+    def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
+        with kept_open(isolated, _loaded, OnnxFile(written()), True, False) as remote:
+            yield lambda inputs: remote(_run_once, inputs)
+
+    return Reference(
+        f"ONNX Runtime {version('onnxruntime')}", lambda samples: run_file(written(), samples), (), session
+    )
+
+
 def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
     """Those that allow the runtime to round a product's activations. The operator's meaning is the exact product."""
     products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")

@@ -1,6 +1,7 @@
 """Runs a StableHLO bundle on XLA."""
 
 import io
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,12 +55,15 @@ class StablehloEngine(Engine):
 
 
 def _run(portable: Path, samples: Sequence[Tensors], quantized_types: bool, dynamic: bool) -> list[list[Array]]:
-    """All samples have the same shapes."""
     from jaxlib.mlir.dialects import stablehlo
 
     read = _without_quantized_types if quantized_types else stablehlo.deserialize_portable_artifact_str
     module = read(portable.read_bytes())
-    return run_module(_with_static_shapes(module, samples[0]) if dynamic and samples[0] else module, samples)
+    results = []
+    for _, group in itertools.groupby(samples, lambda inputs: [x.shape for x in inputs]):
+        alike = list(group)
+        results += run_module(_with_static_shapes(module, alike[0]) if dynamic and alike[0] else module, alike)
+    return results
 
 
 def _with_static_shapes(data: bytes, inputs: Sequence[Array]) -> bytes:

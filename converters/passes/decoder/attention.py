@@ -184,11 +184,11 @@ def _by_token(heads: Value, lengths: Lengths, width: int) -> Value:
 
 
 def with_caches_as_state(
-    graph: Graph, logits: str, past: Container[Value], lengths: Lengths
+    graph: Graph, outputs: Sequence[str], past: Container[Value], lengths: Lengths
 ) -> tuple[Graph, list[str]]:
     """Gives the graph without its `past` inputs, and the names of its state. Raises ConversionError."""
     finder, found, refusals = _Finder(graph, past, lengths), dict[Value, _Attention](), list[Diagnostic]()
-    graph = Graph(graph.inputs, {logits: graph.outputs[logits]})
+    graph = Graph(graph.inputs, {name: graph.outputs[name] for name in outputs})
     with building():
         for op in (op for op in graph.ops if op.prim is ops.matmul):
             try:

@@ -1,15 +1,28 @@
 """Builds a decoder's entry points. Both give the logits of their last token alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Graph, Module, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import product_of
+from converters.ir.symbols import Size, product_of
 from converters.ir.types import F16, F32, I32, compact, is_float
-from converters.passes.decoder.lengths import PAST, TOKENS, Lengths, affected_by_inputs
+from converters.manifest import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
+from converters.passes import PassContext
+from converters.passes.blocks import pack_blocks, tie_embeddings
+from converters.passes.decoder.attention import WITHOUT_LLM, with_caches_as_state
+from converters.passes.decoder.lengths import (
+    PAST,
+    TOKENS,
+    Lengths,
+    affected_by_inputs,
+    critical_lengths,
+    trim_position_tables,
+)
+from converters.passes.interface import describe_tensor
 from converters.passes.padding.padder import Padder
-from converters.report import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
 
 
 def _is_dense_layer(op: Value) -> bool:
@@ -66,7 +79,7 @@ def _last_mixed(logits: Value, lengths: Lengths) -> Value:
 
 def _entry(graph: Graph, state: Sequence[str], lengths: Lengths, rows: int, has_count: bool) -> Graph:
     (ids,) = (x for name, x in graph.inputs.items() if name not in state)
-    (logits,) = (x for name, x in graph.outputs.items() if name not in state)
+    (_, logits), *watched = (pair for pair in graph.outputs.items() if pair[0] not in state)
     inputs = {TOKEN_IDS: parameter(TensorType(I32, (rows,))), POSITION: parameter(TensorType(I32, ()))}
     if has_count:
         inputs[COUNT] = parameter(TensorType(I32, ()))
@@ -83,11 +96,39 @@ def _entry(graph: Graph, state: Sequence[str], lengths: Lengths, rows: int, has_
         hidden, last = _last_mixed(logits, lengths), pad.extent(lengths.tokens - 1)
         head = padder(pad.extent(lengths.past) + last, one, 1)
         head.padded[hidden] = ops.gather(pad(hidden), last.reshape((1,)), axis=hidden.shape.index(lengths.tokens))
-        outputs = {LOGITS: head(logits).reshape((-1,)).astype(F32), **{x: pad(graph.outputs[x]) for x in state}}
+        outputs = {LOGITS: head(logits).reshape((-1,)).astype(F32)}
+        for name, x in watched:
+            by_token = ops.move_axis(pad.zeroed(x), x.shape.index(lengths.tokens), 0).reshape((rows, -1))
+            outputs[name] = ops.pad_axis(by_token.astype(F32), 0, 0, lengths.chunk - rows, 0)
+        outputs |= {name: pad(graph.outputs[name]) for name in state}
     return Graph(inputs | {name: graph.inputs[name] for name in state}, outputs)
 
 
-def module_of(graph: Graph, state: Sequence[str], lengths: Lengths) -> Module:
-    """Raises NeedsStaticShape."""
+def has_row_for_each_token(x: Value, lengths: Lengths) -> bool:
+    """True if an entry point can return this inner tensor, for the error by layer and for a diagnosis."""
+    open_sizes = [size for size in x.shape if isinstance(size, Size)]
+    return is_float(x.dtype) and open_sizes == [lengths.tokens] and x.shape[-1] not in (1, lengths.tokens)
+
+
+def caches_to_state(
+    module: Module, context: PassContext, outputs: Sequence[str], caches: Collection[str], lengths: Lengths
+) -> Module:
+    """Replaces the past keys and values among the inputs with state. `outputs` are kept, and start with the logits."""
+    past = {module.main.inputs[name] for name in caches}
+    graph, state = with_caches_as_state(module.main, outputs, past, lengths)
+    if not state:
+        message = "The model is no decoder that keeps a cache: its logits do not depend on its cache."
+        raise ConversionError(error(Code.NOT_A_DECODER, message, WITHOUT_LLM))
+    lengths.critical.update(critical_lengths(graph, lengths))
+    return replace(module.with_main(graph), state=state)
+
+
+def build_entry_points(module: Module, context: PassContext, lengths: Lengths) -> Module:
+    """Pads the decoder twice: to a chunk of tokens for prefill, and to one for decode. Raises NeedsStaticShape."""
+    graph = project_used_rows(pack_blocks(trim_position_tables(module.main, lengths), by_channel=True), lengths)
+    graph, state = tie_embeddings(in_float32(graph)), module.state
     prefill = _entry(graph, state, lengths, lengths.chunk, has_count=True)
-    return Module({PREFILL: prefill, DECODE: _entry(graph, state, lengths, 1, has_count=False)}, state)
+    module = Module({PREFILL: prefill, DECODE: _entry(graph, state, lengths, 1, has_count=False)}, state)
+    context.manifest.inputs = [describe_tensor(*pair) for pair in module.input_types.items()]
+    context.manifest.outputs = [describe_tensor(*pair) for pair in module.output_types.items()]
+    return module

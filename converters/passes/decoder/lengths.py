@@ -31,7 +31,9 @@ def _at(past: int, tokens: int) -> dict[str, int]:
 class Lengths:
     context: int
     chunk: int  # The most tokens in one call.
+    most_tokens: int  # That the imported graph is right for. An export of it takes whole prompts.
     symbols: Symbols = field(default_factory=Symbols)
+    critical: set[int] = field(default_factory=set)  # See `critical_lengths`. The check takes a prompt beyond them.
     _padders: dict[tuple[int, int], Padder] = field(default_factory=dict)
 
     @property
@@ -40,7 +42,7 @@ class Lengths:
 
     @property
     def tokens(self) -> Size:
-        return self.symbols.size(TOKENS, min(_EXAMPLES[TOKENS], self.chunk), 1, self.chunk)
+        return self.symbols.size(TOKENS, min(_EXAMPLES[TOKENS], self.chunk), 1, self.most_tokens)
 
     def value_at(self, x: Value, past: int, tokens: int) -> Array:
         """Of a value that no input of the model affects."""

@@ -5,22 +5,26 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import converters.passes.padding.rules  # noqa: F401  (fills the table)
-from converters.ir import DType, Graph, Origin, TensorType, Value, constant, ops, parameter
-from converters.ir.builder import building
-from converters.ir.symbols import Constraint, Size, Symbols
+from converters.ir import DType, Graph, Module, TensorType, Value, constant, ops, parameter
+from converters.ir.builder import building, credited_to, primitive
+from converters.ir.module import counts_of, own_outputs
+from converters.ir.symbols import Constraint, Ranges, Size, Symbols, size_at
 from converters.ir.types import I32, Scalar
-from converters.passes.padding.padder import Padder
-from converters.passes.padding.tiers import TieredSegment, pad_in_tiers, stages_of
+from converters.manifest import OpenDimension, Padding
+from converters.passes import PassContext
+from converters.passes.interface import describe_padded
+from converters.passes.padding.padder import Padder, fitted
+from converters.passes.padding.tiers import TieredSegment, pad_in_tiers, segments_of
 from converters.passes.poison import poisoned_unless
-from converters.report import OpenDimension, Padding
 
 
-@dataclass(frozen=True)
-class Measure:
-    """A size that the data decides."""
+@primitive(lambda x: x)
+def known_size(x: Value) -> TensorType:
+    """Hides a constant size from folding, so that a conditional on it keeps both branches."""
+    return x.type
 
-    count: Value  # An int32 scalar.
-    origin: Origin
+
+known_size.worth_folding = lambda *_: False
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
@@ -33,15 +37,26 @@ def _open_sizes(tensors: Mapping[str, Value]) -> list[Size]:
 
 @dataclass(frozen=True)
 class OpenGraph:
-    """A graph all of whose open dimensions have bounds."""
+    """A module of one entry point, all of whose open dimensions have bounds."""
 
-    graph: Graph
-    symbols: Symbols
-    measures: Mapping[str, Measure]
+    module: Module
+    fixed: Mapping[str, int] | None = None  # The sizes of the inputs, if only data-dependent ones are to be padded.
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.module.main.inputs, own_outputs(self.module.main))
+
+    @property
+    def symbols(self) -> Symbols:
+        return self.module.symbols
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return self.symbols.ranges | {name: (size, size) for name, size in (self.fixed or {}).items()}
 
     @cached_property
     def input_sizes(self) -> list[Size]:
-        return _open_sizes(self.graph.inputs)
+        return _open_sizes(self.graph.inputs) if self.fixed is None else []
 
     @cached_property
     def output_sizes(self) -> list[Size]:
@@ -60,20 +75,21 @@ class OpenGraph:
     @cached_property
     def _counts(self) -> dict[str, Value]:
         given = {size.names[0]: x for size, x in self._stated.items() if size.terms == {(size.names[0],): 1}}
-        return given | {name: measure.count for name, measure in self.measures.items()}
+        given |= {name: known_size(constant(size, I32)) for name, size in (self.fixed or {}).items()}
+        return given | counts_of(self.module.main)
 
     @cached_property
     def _constraints(self) -> list[Constraint]:
         return self.symbols.constraints
 
     @cached_property
-    def stages(self) -> list[TieredSegment]:
-        given = [name for name in self._counts if name not in self.measures]
-        return stages_of(list(self.graph.outputs.values()), self._counts, given, self.symbols.ranges)
+    def segments(self) -> list[TieredSegment]:
+        given = [name for name in self._counts if name not in self.module.measures]
+        return segments_of(list(self.graph.outputs.values()), self._counts, given, self.ranges)
 
     @cached_property
     def described(self) -> Padding:
-        taken, ranges = {*self.graph.inputs, *self.graph.outputs}, self.symbols.ranges
+        taken, ranges = {*self.graph.inputs, *self.graph.outputs}, self.ranges
 
         def dimension(name: str, least: int, most: int, node: str | None = None) -> OpenDimension:
             return OpenDimension(name=name, least=max(least, 0), most=most, node=node)
@@ -84,29 +100,43 @@ class OpenGraph:
             checks=unused_name("checks", taken),
             input_dimensions=[dimension(size.label, *size.bounds()) for size in self.input_sizes],
             output_dimensions=[dimension(size.label, *size.bounds()) for size in self.output_sizes],
-            measured=[dimension(name, *ranges[name], x.origin.node) for name, x in self.measures.items()],
+            measured=[dimension(name, *ranges[name], origin.node) for name, origin in self.module.measures.items()],
             constraints=[*(f"{size.label} is as stated" for size in self.input_sizes), *map(str, self._constraints)],
         )
 
-    def padded(self, in_tiers: bool, poison: Callable[[DType], Scalar]) -> Graph:
-        """Outputs are zero beyond their extents, and poison if a check fails. Raises NeedsStaticShape."""
-        pad, names, outputs = Padder(self.symbols.ranges, self._counts), self.described, self.graph.outputs
-        inputs = {
-            name: parameter(TensorType(x.dtype, pad.capacities(x.shape))) for name, x in self.graph.inputs.items()
-        }
-        pad.padded |= {self.graph.inputs[name]: x for name, x in inputs.items()} | {self._given: self._given}
+    def padded(self, in_tiers: bool, poison: Callable[[DType], Scalar], integer_edges: bool = False) -> Graph:
+        """Outputs are zero beyond their extents, and poison if a check fails. Raises NeedsStaticShape.
+
+        With `integer_edges`, both are applied before an output's dequantize, which a later pass drops.
+        """
+        pad, names, outputs = Padder(self.ranges, self._counts), self.described, self.graph.outputs
+        inputs = {name: parameter(self._input_type(x, pad)) for name, x in self.graph.inputs.items()}
         with building():
+            pad.padded |= {x: fitted(inputs[name], pad.capacities(x.shape)) for name, x in self.graph.inputs.items()}
+            pad.padded[self._given] = self._given
+            quantized = {name: x for name, x in outputs.items() if integer_edges and x.prim is ops.dequantize}
+            outputs = {name: x.operands[0] if name in quantized else x for name, x in outputs.items()}
             if in_tiers:
-                pad_in_tiers(pad, self.stages, list(outputs.values()), self._counts)
-            results = {name: pad.zeroed(x) for name, x in outputs.items()}
+                pad_in_tiers(pad, self.segments, list(outputs.values()), self._counts)
+            zeros = {name: pad(x.operands[2]) for name, x in quantized.items()}
+            results = {name: pad.zeroed(x, zeros.get(name, 0)) for name, x in outputs.items()}
             if names.output_sizes:
                 results[names.output_sizes] = ops.stack([pad.extent(size) for size in self.output_sizes])
             checks = ops.stack(self._checks(pad))
             most = [*(dimension.most for dimension in names.measured), *[0] * len(names.constraints)]
             holds = ops.reduce(checks <= constant(most, I32), kind="min", axes=[0]).reshape(())
             results = {name: poisoned_unless(holds, x, poison(x.dtype)) for name, x in results.items()}
+            for name, x in quantized.items():
+                with credited_to(x):
+                    results[name] = pad.same_op(x, results[name])
             results[names.checks] = checks
         return Graph(inputs | ({names.sizes: self._given} if names.sizes else {}), results)
+
+    def _input_type(self, x: Value, pad: Padder) -> TensorType:
+        fixed = self.fixed
+        return TensorType(
+            x.dtype, pad.capacities(x.shape) if fixed is None else tuple(size_at(n, fixed) for n in x.shape)
+        )
 
     def _checks(self, pad: Padder) -> Sequence[Value]:
         """Each measured size as the data asks for it, and then 1 for each constraint that is broken."""
@@ -114,4 +144,20 @@ class OpenGraph:
         for constraint in self._constraints:
             slack = Padder(self.symbols.declared, self._counts, pad).extent(constraint.slack)
             broken.append(~ops.equal(slack, 0) if constraint.is_equality else slack < 0)
-        return [*(pad(x.count) for x in self.measures.values()), *(x.astype(I32) for x in broken)]
+        return [*map(pad, counts_of(self.module.main).values()), *(x.astype(I32) for x in broken)]
+
+
+def pad_sizes(
+    module: Module, context: PassContext, in_tiers: bool, poison: Callable[[DType], Scalar], integer_edges: bool
+) -> Module:
+    """Gives every open dimension its bound as a static size, and adds the tensors that carry the true sizes."""
+    context.stop_on_errors()  # A refused node has no rule for padding.
+    opened, manifest = OpenGraph(module), context.manifest
+    manifest.padding = padding = opened.described
+    if in_tiers:
+        padding.tiers = [dict(x) for segment in opened.segments if len(segment.tiers) > 1 for x in segment.tiers]
+    graph = opened.padded(bool(padding.tiers), poison, integer_edges)
+    manifest.inputs = describe_padded(manifest.inputs, opened.graph.inputs, graph.inputs)
+    manifest.outputs = describe_padded(manifest.outputs, opened.graph.outputs, graph.outputs)
+    manifest.constraints = list(map(str, module.symbols.constraints))
+    return Module.of(graph)

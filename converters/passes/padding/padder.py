@@ -79,11 +79,11 @@ class Padder:
                 return new.with_operands(ops.select(inside, stored, zero), scale, zero)
         return ops.select(inside, self(old), filler)
 
-    def zeroed(self, old: Value) -> Value:
-        """Beyond all its extents. Unlike `masked`, it looks at no op behind the value."""
+    def zeroed(self, old: Value, zero: Value | Scalar = 0) -> Value:
+        """Fills the padding of every open axis with `zero`. Unlike `masked`, it looks at no op behind the value."""
         open_axes = [axis for axis, size in enumerate(old.shape) if isinstance(size, Size)]
         with credited_to(old):
-            return ops.select(self._inside(old.shape, open_axes), self(old), 0) if open_axes else self(old)
+            return ops.select(self._inside(old.shape, open_axes), self(old), zero) if open_axes else self(old)
 
     def _inside(self, shape: Shape, axes: Sequence[int]) -> Value:
         return reduce(operator.and_, (self.places(shape, axis) < self.extent(shape[axis]) for axis in axes))

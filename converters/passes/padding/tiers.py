@@ -58,12 +58,12 @@ def _tiers(some_ops: Sequence[Value], names: Sequence[str], ranges: Ranges) -> l
     return sorted((dict(zip(steps, sizes, strict=True)) for sizes in itertools.product(*steps.values())), key=work)
 
 
-def stages_of(
+def segments_of(
     roots: Sequence[Value], counts: Mapping[str, Value], given: Sequence[str], ranges: Ranges
 ) -> list[TieredSegment]:
     """`counts` are in the order in which they were measured, after those that are `given` as inputs.
 
-    The first stage has the ops that no size affects.
+    The first segment has the ops that no size affects.
     """
     all_ops = [op for op in in_order([*counts.values(), *roots]) if op.operands or open_names(op)]
     mentioned = {op: open_names(op) for op in all_ops}
@@ -71,30 +71,30 @@ def stages_of(
     for name in (name for name in counts if name not in given):
         if len(_tiers([op for op in all_ops if name in mentioned[op]], [name], ranges)) > 1:
             owners.append([name])
-    stage_of_name = {name: number for number, names in enumerate(owners) for name in names}
-    stage_of: dict[Value, int] = {}
+    segment_of_name = {name: number for number, names in enumerate(owners) for name in names}
+    segment_of: dict[Value, int] = {}
     for op in all_ops:
-        by_names = (stage_of_name.get(name, stage_of.get(counts[name], 0)) for name in mentioned[op])
-        stage_of[op] = max([0, *by_names, *(stage_of.get(x, 0) for x in op.operands)])
-    members = [[op for op in all_ops if stage_of[op] == number] for number in range(len(owners))]
+        by_names = (segment_of_name.get(name, segment_of.get(counts[name], 0)) for name in mentioned[op])
+        segment_of[op] = max([0, *by_names, *(segment_of.get(x, 0) for x in op.operands)])
+    members = [[op for op in all_ops if segment_of[op] == number] for number in range(len(owners))]
     return [TieredSegment(own, _tiers(own, names, ranges)) for own, names in zip(members, owners, strict=True)]
 
 
 def pad_in_tiers(
-    pad: Padder, stages: Sequence[TieredSegment], roots: Sequence[Value], counts: Mapping[str, Value]
+    pad: Padder, segments: Sequence[TieredSegment], roots: Sequence[Value], counts: Mapping[str, Value]
 ) -> None:
     """Afterwards `pad` has the roots and the counts, at their whole capacities."""
-    for number, stage in enumerate(stages):
+    for number, segment in enumerate(segments):
         needed = {
             *roots,
             *counts.values(),
-            *(x for later in stages[number + 1 :] for op in later.ops for x in op.operands),
+            *(x for later in segments[number + 1 :] for op in later.ops for x in op.operands),
         }
         results = [
-            op for op in stage.ops if op in needed and op not in pad.padded and not isinstance(op.type, TupleType)
+            op for op in segment.ops if op in needed and op not in pad.padded and not isinstance(op.type, TupleType)
         ]
-        if len(stage.tiers) > 1 and results:
-            pad.padded |= zip(results, _least_tier(pad, stage.tiers, results, counts), strict=True)
+        if len(segment.tiers) > 1 and results:
+            pad.padded |= zip(results, _least_tier(pad, segment.tiers, results, counts), strict=True)
         for op in results:
             pad(op)
 

@@ -4,8 +4,9 @@ from converters.diagnostics import Code, warning
 from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import is_float
+from converters.manifest import TensorInfo
+from converters.passes import PassContext
 from converters.passes.quantized_lowering.sink import is_float_cast
-from converters.report import Report, TensorInfo
 
 
 def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None:
@@ -14,7 +15,7 @@ def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None
     return first if first and first.per_tensor and all(grid and first.same_grid(grid) for grid in grids) else None
 
 
-def drop_float_edges(graph: Graph, report: Report, through_casts: bool) -> Graph:
+def drop_float_edges(graph: Graph, context: PassContext, through_casts: bool) -> Graph:
     """Before and after. The report gets the scales and zero points.
 
     %in0: f32 = input                      %in0: i8 = input
@@ -29,18 +30,18 @@ def drop_float_edges(graph: Graph, report: Report, through_casts: bool) -> Graph
         else:
             message = f'{role} "{info.name}" stays {info.dtype}: the model does not quantize it with one fixed scale.'
             hint = "Quantize the whole model statically."
-            if report.options.get("quantize"):
+            if context.manifest.options.get("quantize"):
                 hint = "The quantizer leaves the node beside it in float. Cut the model there, or keep it as it is."
-            report.diagnostics.append(warning(Code.FLOAT_INTERFACE, message, hint))
+            context.diagnostics.append(warning(Code.FLOAT_INTERFACE, message, hint))
 
     outputs, inputs = dict(graph.outputs), dict(graph.inputs)
-    for info in report.outputs:
+    for info in context.manifest.outputs:
         if is_float((value := outputs[info.name]).dtype):
             last = value.operands[0] if through_casts and is_float_cast(value) else value
             describe(info, grid := _shared_grid([last], ops.dequantize), "Output")
             outputs[info.name] = last.operands[0] if grid else value
     replaced: dict[Value, Value] = {}
-    for info in report.inputs:
+    for info in context.manifest.inputs:
         if is_float((value := inputs[info.name]).dtype):
             users = graph.users[value]
             if through_casts and len(users) == 1 and is_float_cast(users[0]) and not graph.is_output(users[0]):

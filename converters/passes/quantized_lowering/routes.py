@@ -8,10 +8,10 @@ from converters.diagnostics import Code, first_few, warning
 from converters.ir import Graph, Role, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
-from converters.passes import Declined
+from converters.manifest import QuantizedOp
+from converters.passes import Declined, PassContext
 from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
 from converters.passes.quantized_lowering.sink import keeps_values
-from converters.report import QuantizedOp, Report
 
 Route = Literal["float", "integer", "kernel"]
 
@@ -29,7 +29,7 @@ class Routing:
     fallback: Literal["float", "integer"] = "float"
 
 
-def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
+def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Graph:
     """What `%1: i8 = quantized(%0)`, a convolution, becomes on each route:
 
     kernel:     %1 = call(%0, ...)
@@ -76,12 +76,12 @@ def lower_quantized(graph: Graph, report: Report, routing: Routing) -> Graph:
         return rewrite_graph(graph, lower, regions=lower_all)
 
     lowered = lower_all(graph)
-    report.quantized_ops = list(entries.values())
+    context.manifest.quantized_ops = list(entries.values())
     through_float = [entry for entry in entries.values() if entry.route == "float"]
     for reason in dict.fromkeys(entry.reason for entry in through_float):
         nodes = [f'"{entry.node}"' for entry in through_float if entry.reason == reason]
         message = f"{first_few(nodes)}: dequantized and computed in float, because {reason}."
-        report.diagnostics.append(
+        context.diagnostics.append(
             warning(Code.QUANTIZED_THROUGH_FLOAT, message, "The report's quantized_ops lists each.")
         )
     return lowered

@@ -28,6 +28,7 @@ from converters.loops.passes.step_addresses import step_addresses
 from converters.loops.passes.vector_loops import split_vector_loops, unroll_vector_loops
 from converters.loops.passes.widen_loads import widen_loads
 from converters.loops.program import GENERIC, Program, Step
+from converters.manifest import DeviceUse, Manifest
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.exact_quotients import keep_quotients_exact
@@ -37,7 +38,6 @@ from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.phases import Phases
 from converters.passes.sink_reshapes import sink_reshapes
-from converters.report import DeviceUse, Report
 from converters.targets.adreno import AdrenoOptions, host
 from converters.targets.adreno.devices import DEVICES, Device
 from converters.targets.adreno.figures import add_mesa_figures
@@ -137,8 +137,11 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
             reporting(legalize, _LEGALITY),
         ]
 
-    def emit(self, module: Module, recorder: Recorder) -> None:
-        device, report = DEVICES[self.options.device], recorder.report
+    def check_limits(self, module: Module, recorder: Recorder) -> None:
+        self._lower(module, recorder)
+
+    def _lower(self, module: Module, recorder: Recorder) -> Program:
+        device = DEVICES[self.options.device]
         with recorder.stage("loops"):
             storage = Storage(
                 module,
@@ -148,21 +151,24 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
                 half_arithmetic=self.options.arithmetic == "half",
             )
             program = run_loop_passes(Kernel(storage, schedule_for).run(module), _loop_passes(device), recorder)
-            memory = MemoryTable.of(program)
             _refuse_huge_launches(program)
-            report.diagnostics += _oversized_tensors(program, device)
+            recorder.diagnostics += _oversized_tensors(program, device)
+        return program
+
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        device, manifest, program = DEVICES[self.options.device], recorder.manifest, self._lower(module, recorder)
         with recorder.stage("emit"):
-            kernels = KernelFile.of(program)
-            _describe(report, program, memory, kernels)
+            memory, kernels = MemoryTable.of(program), KernelFile.of(program)
+            _describe(manifest, program, memory, kernels)
             recorder.write_texts({OPENCL_KERNELS: kernels.text()})
             weights = write_weights(program, recorder)
             texts = {
-                C_SOURCE: host.model_source(program, memory, kernels, device, report),
-                C_HEADER: host.model_header(program, memory, kernels, report, weights),
+                C_SOURCE: host.model_source(program, memory, kernels, device, manifest),
+                C_HEADER: host.model_header(program, memory, kernels, manifest, weights),
                 BUILD_FILE: build_file(C_SOURCE),
                 BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
                 ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),
-                **example_files(report, DEFAULT_PREFIX, C_HEADER),
+                **example_files(manifest, DEFAULT_PREFIX, C_HEADER),
             }
             write_prefixed(texts, self.options.prefix, recorder)
             _refuse_taken_prefix(recorder.out, self.options.prefix)
@@ -170,11 +176,11 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
     def complete(self, recorder: Recorder) -> None:
         if mesa := Mesa.find():
             with recorder.timed_pass("compile_with_mesa"):
-                add_mesa_figures(recorder.report, recorder.out, mesa, DEVICES[self.options.device])
+                add_mesa_figures(recorder.context, recorder.out, mesa, DEVICES[self.options.device])
 
-    def engine(self, folder: Path, report: Report) -> OpenClEngine:
+    def engine(self, folder: Path, manifest: Manifest) -> OpenClEngine:
         halves: HalfPrecision | None = "storage" if self.options.precision == "fp16" else None
-        if report.device_use and report.device_use.computes_halves:
+        if manifest.device_use and manifest.device_use.computes_halves:
             halves = "arithmetic"
         return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves, self.options.prefix)
 
@@ -214,16 +220,16 @@ def _oversized_tensors(program: Program, device: Device) -> list[Diagnostic]:
     return found
 
 
-def _describe(report: Report, program: Program, memory: MemoryTable, kernels: KernelFile) -> None:
-    report.kernels = [
+def _describe(manifest: Manifest, program: Program, memory: MemoryTable, kernels: KernelFile) -> None:
+    manifest.kernels = [
         describe_step(step).model_copy(update={"bytes_moved": step.bytes_moved, "function": kernels.names[step.name]})
         for step in program.steps
     ]
-    report.device_use = DeviceUse(
+    manifest.device_use = DeviceUse(
         launches=len(program.steps),
         bytes_moved=sum(step.bytes_moved for step in program.steps),
         peak_memory_bytes=memory.nbytes,
         computes_halves=kernels.computes_halves,
         takes_dot_products=kernels.takes_dot_products,
     )
-    note_entry_costs(report)
+    note_entry_costs(manifest)

@@ -7,31 +7,33 @@ from converters.engines.ir3 import MachineCode
 from converters.engines.isolation import EngineError
 from converters.engines.mesa import Mesa
 from converters.formats.artifacts import OPENCL_KERNELS
-from converters.report import MesaFigures, Report
+from converters.manifest import Manifest, MesaFigures
+from converters.passes import PassContext
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.opencl import selecting
 
 
-def machine_code(report: Report, folder: Path, mesa: Mesa, device: Device) -> dict[str | None, MachineCode]:
+def machine_code(manifest: Manifest, folder: Path, mesa: Mesa, device: Device) -> dict[str | None, MachineCode]:
     """By function, built as model.c would build it. Raises EngineError."""
-    functions = list(dict.fromkeys(kernel.function for kernel in report.kernels))
+    functions = list(dict.fromkeys(kernel.function for kernel in manifest.kernels))
     language = f"-cl-std=CL{device.opencl_c}"
-    if report.device_use and report.device_use.takes_dot_products:
+    if manifest.device_use and manifest.device_use.takes_dot_products:
         language = "-cl-std=CL3.0 -DKHRONOS_DOT_PRODUCT"
     builds = [f"{language} -DHAS_HALVES=1 {selecting(range(number, number + 1))}" for number in range(len(functions))]
     source = (folder / OPENCL_KERNELS).read_text(encoding="utf-8")
     return dict(zip(functions, mesa.compile(source, builds, device.model), strict=True))
 
 
-def add_mesa_figures(report: Report, folder: Path, mesa: Mesa, device: Device) -> None:
+def add_mesa_figures(context: PassContext, folder: Path, mesa: Mesa, device: Device) -> None:
+    manifest = context.manifest
     try:
-        compiled = machine_code(report, folder, mesa, device)
+        compiled = machine_code(manifest, folder, mesa, device)
     except EngineError as failure:
         message = f"Mesa did not compile the kernels for an Adreno {device.model}: {failure}"
         hint = "Only the figures are missing. Qualcomm's compiler is another, so run the bundle's benchmark on a phone."
-        report.diagnostics.append(warning(Code.NO_MESA_FIGURES, message, hint))
+        context.diagnostics.append(warning(Code.NO_MESA_FIGURES, message, hint))
         return
-    for kernel in report.kernels:
+    for kernel in manifest.kernels:
         code = compiled[kernel.function]
         has_sum = kernel.multiply_adds and code.loop_multiply_adds
         kernel.mesa = MesaFigures(

@@ -9,7 +9,7 @@ from converters.ir.types import F16, F32, I8, I32, U8
 from converters.loops.c_printer import CPrinter
 from converters.loops.printer import INDENT
 from converters.loops.program import Block, Program, Step, While, steps_in
-from converters.report import Report
+from converters.manifest import Manifest
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
@@ -43,16 +43,16 @@ def _control_flow(block: Block, numbers: Mapping[Step, int], memory: MemoryTable
             yield f"{indent}enqueue_launches(run, {own[0]}, {own[-1] + 1});"
         for node in (node for node in nodes if not isinstance(node, Step)):
             first, second = (_control_flow(inner, numbers, memory, indent + INDENT) for inner in node.blocks)
-            holds = f"holds_true(run, {memory.numbers[node.flag]})"
+            holds = f"read_flag(run, {memory.numbers[node.flag]})"
             if isinstance(node, While):
                 yield from (f"{indent}for (;;) {{", *first, f"{indent}{INDENT}if (!{holds}) break;", *second)
             else:
-                yield from (f"{indent}if ({holds}) {{", *first, f"{indent}}} else {{", *second)
+                yield from (f"{indent}if ({holds}{node.comparison}) {{", *first, f"{indent}}} else {{", *second)
             yield f"{indent}}}"
 
 
-def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, device: Device, report: Report) -> str:
-    tables = PaddingTables.of(report)
+def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, device: Device, manifest: Manifest) -> str:
+    tables = PaddingTables.of(manifest)
     launches, arguments, first, groups = [], [], 0, kernels.groups()
     sharing = list(kernels.steps.values())
     group_of = {step: number for number, group in enumerate(groups) for kernel in group for step in sharing[kernel]}
@@ -78,9 +78,11 @@ def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, dev
             _table("launch LAUNCHES", launches, "{0}"),
             _table("int ARGUMENTS", arguments, "0"),
             tables.macros() if tables else "",
-            pasted(FIXED_CODE, "runtime.c", *["sized.c"] if tables else [], *["language.c"] if report.language else []),
+            pasted(
+                FIXED_CODE, "runtime.c", *["sized.c"] if tables else [], *["language.c"] if manifest.language else []
+            ),
             "static void run_program(run_state *run) {",
-            f"{INDENT}(void)run, (void)enqueue_launches, (void)holds_true;",
+            f"{INDENT}(void)run, (void)enqueue_launches, (void)read_flag;",
             *_control_flow(program.body, launch_numbers, memory, INDENT),
             "}\n",
         ]
@@ -92,11 +94,11 @@ def _type_name(dtype: DType) -> str:
 
 
 def model_header(
-    program: Program, memory: MemoryTable, kernels: KernelFile, report: Report, weights: WeightsFile
+    program: Program, memory: MemoryTable, kernels: KernelFile, manifest: Manifest, weights: WeightsFile
 ) -> str:
-    tables = PaddingTables.of(report)
+    tables = PaddingTables.of(manifest)
     sizes = {**weights.constants, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}
     if kernels.takes_dot_products:
         sizes["TAKES_DOT_PRODUCTS"] = 1
     constants = header_constants(program, sizes, _type_name) + (tables.header_lines() if tables else "")
-    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(report))
+    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(manifest))

@@ -10,10 +10,10 @@ int NAMED(prefill)(MODEL_RECORD *self, const int32_t tokens[], int count, float 
                     MODEL_CONTEXT_LENGTH, count);
     for (int done = 0; done < count; done += MODEL_PREFILL_CHUNK) {
         const int32_t position = self->length + done, own = count - done < MODEL_PREFILL_CHUNK ? count - done : MODEL_PREFILL_CHUNK;
-        const unsigned char is_prefill = own > 1;
+        const unsigned char entry = own > 1 ? MODEL_ENTRY_PREFILL : MODEL_ENTRY_DECODE;
         int32_t chunk[MODEL_PREFILL_CHUNK] = {0};
         memcpy(chunk, tokens + done, (size_t)own * sizeof *tokens);
-        const int code = NAMED(run)(self, (const void *[]){chunk, &position, &own, &is_prefill}, (void *[]){logits}, error);
+        const int code = NAMED(run)(self, (const void *[]){chunk, &position, &own, &entry}, (void *[]){logits}, error);
         if (code) return code;
     }
     self->length += count;

@@ -1,6 +1,5 @@
 """Hexagon: C with HVX kernels, or a context binary from Qualcomm's own compiler."""
 
-from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -75,11 +74,6 @@ class HexagonOptions(COptions):
         if self.soc_model:
             return BY_NUMBER.get(self.soc_model) or Chip(f"soc_model {self.soc_model}", self.soc_model, self.arch, True)
         return default_chip(self.arch)
-
-    @classmethod
-    def upgraded(cls, stored: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Some bundles state an `arch` that their `soc_model` overruled."""
-        return {**stored, "arch": chip.arch} if (chip := BY_NUMBER.get(stored.get("soc_model", 0))) else stored
 
     @model_validator(mode="after")
     def _fits_the_backend(self) -> Self:

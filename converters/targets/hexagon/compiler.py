@@ -29,13 +29,13 @@ from converters.loops.passes.parts import split_into_parts
 from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.loops.vectorize import vectorize
+from converters.manifest import Manifest
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.quantized_lowering.routes import Routing
-from converters.report import Report
 from converters.targets.c_bundle import (
     describe_step,
     pasted,
@@ -138,37 +138,47 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             *([rewriting(select_transpositions)] if is_tuned else []),
         ]
 
-    def emit(self, module: Module, recorder: Recorder) -> None:
-        out, report, graphs = recorder.out, recorder.report, list(module.entries.values())
+    def check_limits(self, module: Module, recorder: Recorder) -> None:
+        self._lower(module, recorder)
+
+    def _lower(self, module: Module, recorder: Recorder) -> Program:
+        manifest, graphs = recorder.manifest, list(module.entries.values())
         with recorder.stage("loops"):
             # In a float model, the products take nearly all the time, and integer HVX is no quicker at them.
-            unit = Hvx(takes_floats=bool(report.quantized_ops) or has_vector_floats(graphs[0]))
+            unit = Hvx(takes_floats=bool(manifest.quantized_ops) or has_vector_floats(graphs[0]))
             vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
             program = run_loop_passes(lower_for_hexagon(module), [*vectorizing, *_PLACING_PASSES], recorder)
-            _refuse_beyond_32_bits(program, bool(report.quantized_ops))
-        warns = bool(report.quantized_ops) and not self.options.canonicalize_qnn
-        recorder.take_packets = partial(note_packets, report, program if warns else None)
+            _refuse_beyond_32_bits(program, bool(manifest.quantized_ops))
+        return program
+
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        out, manifest, graphs = recorder.out, recorder.manifest, list(module.entries.values())
+        program = self._lower(module, recorder)
+        warns = bool(manifest.quantized_ops) and not self.options.canonicalize_qnn
+        recorder.take_packets = partial(note_packets, recorder.context, program if warns else None)
         writes = source.written_extents(program)
-        report.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
-        note_entry_costs(report)
-        runs = report.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if report.language else 1  # Of the last entry.
-        report.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
+        manifest.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
+        note_entry_costs(manifest)
+        runs = (
+            manifest.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if manifest.language else 1
+        )  # Of the last entry.
+        manifest.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
         with recorder.stage("emit"):
-            tables = PaddingTables.of(report)
+            tables = PaddingTables.of(manifest)
             weights = write_weights(program, recorder, stamp_bytes=source.ALIGNMENT)
             texts = {
                 C_SOURCE: source.model_source(program, tables),
-                C_HEADER: source.model_header(program, report, weights),
+                C_HEADER: source.model_header(program, manifest, weights),
             }
             write_prefixed(texts, self.options.prefix, recorder)
-            flags = FOR_QUANTIZED_MODELS if report.quantized_ops else []
+            flags = FOR_QUANTIZED_MODELS if manifest.quantized_ops else []
             build_for_hexagon(out, out, self.options.arch, flags, prefix=self.options.prefix)
             recorder.keep_files(HEXAGON_LIBRARY, HEXAGON_RUNNER)
 
     def complete(self, recorder: Recorder) -> None:
         out, arch, prefix = recorder.out, self.options.arch, self.options.prefix
         with recorder.timed_pass("build_skeleton"):
-            files = app_files((out / C_SOURCE).read_bytes() + (out / C_HEADER).read_bytes(), recorder.report, arch)
+            files = app_files((out / C_SOURCE).read_bytes() + (out / C_HEADER).read_bytes(), recorder.manifest, arch)
             write_prefixed(files, prefix, recorder)
             recorder.keep_files(build_skeleton(out, arch, prefix))
 
@@ -186,14 +196,14 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             [folder / prefixed_prose(HEXAGON_SKELETON, self.options.prefix), folder / WEIGHTS],
         )
 
-    def engine(self, folder: Path, report: Report) -> Engine:
-        estimate = report.emulation_estimate_seconds or 0
+    def engine(self, folder: Path, manifest: Manifest) -> Engine:
+        estimate = manifest.emulation_estimate_seconds or 0
         if estimate >= self.options.emulation_seconds:
             return HostEngine(
-                folder, self.options.arch, self.options.prefix, report.kernels, self.options.emulation_seconds
+                folder, self.options.arch, self.options.prefix, manifest.kernels, self.options.emulation_seconds
             )
-        if report.language:
-            return LanguageEmulator(folder, self.options.arch, estimate, self.options.prefix, len(report.kernels))
+        if manifest.language:
+            return LanguageEmulator(folder, self.options.arch, estimate, self.options.prefix, len(manifest.kernels))
         return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)
 
 

@@ -10,8 +10,8 @@ from converters.ir.types import is_float
 from converters.loops.fusion import work_of
 from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
 from converters.loops.routines import call
+from converters.passes import PassContext
 from converters.passes.quantized_lowering.routes import only_converts
-from converters.report import Report
 from converters.targets.c_language import note_entry_costs
 from converters.targets.hexagon.vectors.unit import Hvx
 
@@ -30,33 +30,35 @@ def has_vector_floats(graph: Graph) -> bool:
     return any(op.prim is ops.cached_attention or (op.prim is ops.project and op.attrs["bits"]) for op in meanings)
 
 
-def warn_about_float_work(graph: Graph, report: Report, vectorizes_floats: bool) -> Graph:
+def warn_about_float_work(graph: Graph, context: PassContext, vectorizes_floats: bool) -> Graph:
     """In a quantized model, HVX does the floats apart from their products."""
-    if any(found.code == Code.SCALAR_FLOAT for found in report.diagnostics):  # Of another entry point.
+    if any(found.code == Code.SCALAR_FLOAT for found in context.diagnostics):  # Of another entry point.
         return graph
     scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
-    if vectorizes_floats and (report.quantized_ops or has_vector_floats(graph)):
+    if vectorizes_floats and (context.manifest.quantized_ops or has_vector_floats(graph)):
         scalar = [op for op in scalar if ops.multiply_adds(op) is not None and op.attrs.get("bits") is None]
     in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
-    if in_float and (share := in_float / sum(map(work_of, graph.all_ops))) > (_LEAST_SHARE if report.language else 0):
+    if in_float and (share := in_float / sum(map(work_of, graph.all_ops))) > (
+        _LEAST_SHARE if context.manifest.language else 0
+    ):
         message = f"{share:.1%} of the work is in float, which runs as scalar loops and not on HVX."
         hint = "For speed, use quantize=int8 with calibration samples, or backend=qnn."
-        if report.quantized_ops or report.options.get("quantize"):
+        if context.manifest.quantized_ops or context.manifest.options.get("quantize"):
             hint = "The report's `kernels` lists those steps as `loops`. backend=qnn may run them faster."
-        elif report.language:
+        elif context.manifest.language:
             hint = "For speed, use quantize=w4."
-        report.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
+        context.diagnostics.append(warning(Code.SCALAR_FLOAT, message, hint))
     return graph
 
 
-def note_packets(report: Report, program: Program | None, packets: Sequence[Packets]) -> None:
+def note_packets(context: PassContext, program: Program | None, packets: Sequence[Packets]) -> None:
     """With the `program`, it also warns of what stayed scalar."""
-    for kernel, counted in zip(report.kernels, packets, strict=True):
+    for kernel, counted in zip(context.manifest.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
         kernel.packets_are_estimated = counted.is_estimate
-    note_entry_costs(report)
+    note_entry_costs(context.manifest)
     if program:
-        report.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
+        context.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
 
 
 def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:

@@ -9,7 +9,7 @@ from converters.loops.buffers import Buffer
 from converters.loops.printer import INDENT, describe_origins
 from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
 from converters.loops.statements import Call, walk
-from converters.report import Extent, Report
+from converters.manifest import Extent, Manifest
 from converters.targets.c_bundle import WeightsFile, header_constants, pasted
 from converters.targets.c_language import language_lines
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
@@ -71,8 +71,9 @@ def _address(program: Program, x: Buffer, written: bool) -> str:
     return f"({_pointer_type(x, written)}){place}"
 
 
-def _holds(program: Program, flag: Buffer) -> str:
-    return f"*{_address(program, flag, written=False)}"
+def _holds(program: Program, node: While | Branch) -> str:
+    flag = f"*{_address(program, node.flag, written=False)}"
+    return f"({flag}{node.comparison})" if isinstance(node, Branch) and node.comparison else flag
 
 
 def _statements(program: Program, block: Block, indent: str, part: str) -> Iterator[str]:
@@ -82,7 +83,7 @@ def _statements(program: Program, block: Block, indent: str, part: str) -> Itera
             yield f"{indent}{node.name}({', '.join([*addresses, part])});"
             continue
         first, second = (_statements(program, inner, indent + INDENT, "WHOLE") for inner in node.blocks)
-        holds = _holds(program, node.flag)
+        holds = _holds(program, node)
         if isinstance(node, While):
             yield from (f"{indent}for (;;) {{", *first, f"{indent}{INDENT}if (!{holds}) break;", *second)
         else:
@@ -94,7 +95,7 @@ def _guarded(program: Program, block: Block, guards: Sequence[str] = ()) -> Iter
     """Each step and each outermost loop, with the conditions under which it runs."""
     for node in block:
         if isinstance(node, Branch):
-            holds = _holds(program, node.flag)
+            holds = _holds(program, node)
             yield from _guarded(program, node.then, [*guards, holds])
             yield from _guarded(program, node.otherwise, [*guards, f"!{holds}"])
         else:
@@ -170,8 +171,8 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     )
 
 
-def model_header(program: Program, report: Report, weights: WeightsFile) -> str:
-    tables = PaddingTables.of(report)
+def model_header(program: Program, manifest: Manifest, weights: WeightsFile) -> str:
+    tables = PaddingTables.of(manifest)
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     staging_bytes = tables.staging_bytes if tables else 0
     sizes = {
@@ -182,4 +183,4 @@ def model_header(program: Program, report: Report, weights: WeightsFile) -> str:
         "STEP_COUNT": len(program.steps),
     }
     constants = header_constants(program, sizes, _C.type_name) + (tables.header_lines() if tables else "")
-    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(report))
+    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(manifest))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from converters.ir import AnyPrimitive, DType, Trait, Value, ops
-from converters.ir.builder import DIMENSIONS
+from converters.ir.builder import DIMENSIONS, uniform_value
 from converters.ir.symbols import is_symbolic
 from converters.ir.types import BOOL, F32, I32, I64, U32, U64, is_float, is_integer
 from converters.passes.legalize import Legality
@@ -85,11 +85,22 @@ def linear_convention(op: Value) -> str | None:
     return next((one for one in conventions if all(matches(one, *axis) for axis in axes)), None)
 
 
+def _has_plain_blocks(op: Value) -> bool:
+    """True if ONNX Runtime's MatMulNBits or GatherBlockQuantized takes the matrix with no zero points."""
+    if (bits := op.attrs["bits"]) is None or op.attrs.get("epsilon") is not None:
+        return False
+    packed, scales, zeros = ops.matrix_of(op)
+    is_stored = packed.is_constant and scales.is_constant and scales.dtype == F32
+    return is_stored and uniform_value(zeros) == 2 ** (bits - 1) and packed.static_shape[2].bit_count() == 1
+
+
 def has_form(op: Value) -> bool:
     if op.prim in _AT_ANY_TYPE:
         return True
     if not op.operands:
         return False
+    if op.prim in (ops.project, ops.block_rows):
+        return op.dtype == F32 and _has_plain_blocks(op)
     dtype = _data_type(op)
     if op.prim in _AT_WIDE_TYPES:
         return dtype in (F32, I32, I64) or (dtype == U64 and op.prim not in _NOT_OF_UINT64)

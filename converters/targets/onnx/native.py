@@ -8,7 +8,7 @@ import numpy as np
 from converters.ir import Graph, TensorType, Value, constant, ops
 from converters.ir.builder import ByPrimitive, primitive
 from converters.ir.rewrite import absorb, in_every_region, rewrite_graph
-from converters.ir.symbols import Size, product_of
+from converters.ir.symbols import Dim, Size, product_of
 from converters.ir.types import F32, I32, I64
 from converters.passes.propagate_layout import propagate_layout
 from converters.targets.onnx.legality import linear_convention
@@ -92,15 +92,31 @@ def _written_out(op: Value, x: Value) -> Value:
     return op.prim.decompose(x, **op.attrs)
 
 
-def _gather(op: Value, new: Mapping[Value, Value]) -> Value:
-    (x, indices), length = op.operands, op.operands[0].shape[op.attrs["axis"]]
+def _indices_in_range(indices: Value, length: Dim, new: Mapping[Value, Value]) -> Value:
     if indices.prim is ops.wrap_index and indices.attrs["length"] == length:  # ONNX counts from the end by itself.
-        taken = new[indices.operands[0]].astype(I64)
-    elif isinstance(length, Size):
-        taken = ops.minimum(ops.maximum(new[indices].astype(I64), 0), length - 1)
-    else:
-        taken = ops.clip(new[indices].astype(I64), 0, length - 1)
-    return native_node("Gather", op.type, new[x], taken, axis=op.attrs["axis"])
+        return new[indices.operands[0]].astype(I64)
+    if isinstance(length, Size):
+        return ops.minimum(ops.maximum(new[indices].astype(I64), 0), length - 1)
+    return ops.clip(new[indices].astype(I64), 0, length - 1)
+
+
+def _gather(op: Value, new: Mapping[Value, Value]) -> Value:
+    (x, indices), axis = op.operands, op.attrs["axis"]
+    return native_node("Gather", op.type, new[x], _indices_in_range(indices, x.shape[axis], new), axis=axis)
+
+
+def _with_blocks(op: Value, new: Mapping[Value, Value]) -> Value:
+    """Both operators read the same bytes, so a tied embedding is stored once."""
+    (packed, scales, _), bits = (new[x] for x in ops.matrix_of(op)), op.attrs["bits"]
+    rows, blocks, block_bytes = packed.static_shape
+    common = {"domain": "com.microsoft", "bits": bits, "block_size": (size := block_bytes * 8 // bits)}
+    if op.prim is ops.project:
+        return native_node(
+            "MatMulNBits", op.type, new[op.operands[0]], packed, scales, K=blocks * size, N=rows, **common
+        )
+    flat = TensorType(packed.dtype, (rows, blocks * block_bytes))
+    table, indices = native_node("Reshape", flat, packed, constant(flat.shape, I64)), op.operands[0]
+    return native_node("GatherBlockQuantized", op.type, table, _indices_in_range(indices, rows, new), scales, **common)
 
 
 @_FORMS.register(ops.scatter)
@@ -132,6 +148,8 @@ def _with_native_ops(graph: Graph) -> Graph:
     def native(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is ops.gather:
             return _gather(op, new)
+        if op.prim in (ops.project, ops.block_rows):
+            return _with_blocks(op, new)
         if op.prim is ops.add:
             return _gemm(op, new)
         return _FORMS[op.prim](op, *(new[x] for x in op.operands)) if op.prim in _FORMS else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters.ir import Value, ops
 from converters.ir.builder import DIMENSIONS, ByPrimitive
-from converters.ir.symbols import Size
+from converters.ir.symbols import Size, is_symbolic
 from converters.ir.types import BOOL, I32, I64, highest, lowest
 from converters.targets.onnx.legality import ELEMENTWISE_NAMES, LOGIC_NAMES
 from converters.targets.onnx.native import onnx_node
@@ -116,7 +116,8 @@ def _argsort(out: Nodes, op: Value, x: str) -> str:
 def _reshape(out: Nodes, op: Value, x: str) -> str:
     has_one_open = sum(isinstance(size, Size) for size in op.shape) == 1
     shape = [-1 if has_one_open and isinstance(size, Size) else size for size in op.shape]
-    return out.add("Reshape", x, out.vector(shape))
+    may_be_empty = {"allowzero": 1} if is_symbolic(shape) else {}
+    return out.add("Reshape", x, out.vector(shape), **may_be_empty)
 
 
 @emits(ops.transpose)

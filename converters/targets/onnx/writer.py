@@ -1,11 +1,13 @@
 """A legal graph as an ONNX model. Its nodes keep the names that they had in the source."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from converters.ir import Graph, TensorType, Trait, Value, ops
-from converters.ir.symbols import Size, Symbols
+from converters.ir.module import counts_of, own_outputs
+from converters.ir.symbols import LARGEST, Size, Symbols
 from converters.ir.types import BOOL, I64, compact
 from converters.targets.onnx.native import in_native_form, onnx_node
 from converters.targets.onnx.nodes import Names, Nodes
@@ -44,6 +46,8 @@ def _importance(op: Value) -> int:
 class _Writer:
     def __init__(self, graph: Graph, weights: WeightFile | None) -> None:
         self._graph = graph
+        sizes = (size for x in (*graph.inputs.values(), *graph.ops) for size in x.shape if isinstance(size, Size))
+        self._symbols = next((size.symbols for size in sizes), Symbols())
         named = sorted((op for op in graph.all_ops if op.origins and _importance(op)), key=_importance)
         self._namesakes = {op.origins[0].node: op for op in named}
         store = weights.tensor if weights else numpy_helper.from_array
@@ -54,8 +58,9 @@ class _Writer:
         results = self._inline(graph, self._checked_inputs())
         renamed: dict[str, str] = {}
         computed = {name for node in out.nodes for name in node.output}
+        own = own_outputs(graph)
         for name, result in zip(graph.outputs, results, strict=True):
-            if name in graph.inputs:
+            if name in graph.inputs or name not in own:
                 continue
             if result in renamed or result not in computed or graph.has_regions:
                 out.owner, result = name, out.add("Identity", result)
@@ -63,32 +68,48 @@ class _Writer:
         for node in out.nodes:
             for side in (node.input, node.output):
                 side[:] = [renamed.get(name, name) for name in side]
-        inputs, outputs = ([_info(name, x.type) for name, x in side.items()] for side in (graph.inputs, graph.outputs))
+        inputs, outputs = ([_info(name, x.type) for name, x in side.items()] for side in (graph.inputs, own))
         return helper.make_graph(out.nodes, "model", inputs, outputs, out.initializers)
 
     def _checked_inputs(self) -> list[str]:
-        """The graph is right only at sizes that meet its constraints. At any other, reshaping an input fails."""
-        out, inputs = self._out, self._graph.inputs
-        symbols, checked = Symbols(), None
+        """The graph is right only at sizes that meet its bounds and constraints. At any other, a Reshape fails."""
+        out, inputs, checked = self._out, self._graph.inputs, None
         for name, x in inputs.items():
             for axis, size in enumerate(x.shape):
                 if isinstance(size, Size) and _is_name(size) and size.names[0] not in out.sizes:
                     out.sizes[size.names[0]] = out.add("Shape", name, start=axis, end=axis + 1)
-                    symbols, checked = size.symbols, name
-        if checked is None or not symbols.constraints:
+                    checked = name
+        known, symbols = list(out.sizes), self._symbols
+        slacks = [most - symbols.size(x, 0) for x in known if (most := symbols.declared[x][1]) < LARGEST]
+        for one in (one for one in symbols.constraints if set(one.slack.names) <= set(known)):
+            slacks += [one.slack, -one.slack] if one.is_equality else [one.slack]
+        if checked is None or not slacks:
             return list(inputs)
-        shape = out.add("Shape", checked)
-        for constraint in symbols.constraints:
-            for slack in (constraint.slack, -constraint.slack) if constraint.is_equality else (constraint.slack,):
-                shortfall = out.add("Sub", out.add("Max", out.size(slack), out.size(0)), out.size(slack))
-                shape = out.add("Add", shape, shortfall)
-        return [out.add("Reshape", name, shape) if name == checked else name for name in inputs]
+        shape = reduce(
+            partial(out.add, "Add"), (self._zero_if_valid(out.size(x)) for x in slacks), out.add("Shape", checked)
+        )
+        return [out.add("Reshape", name, shape, allowzero=1) if name == checked else name for name in inputs]
+
+    def _zero_if_valid(self, slack: str) -> str:
+        """Returns a vector of one zero. Computing it fails if `slack` is negative."""
+        out = self._out
+        length = out.add("Sub", out.size(1), out.add("Min", slack, out.size(0)))
+        return out.add("Reshape", out.add("Reshape", out.size(0), length), out.size(1))
+
+    def _define_size(self, symbol: str, count: str) -> None:
+        out = self._out
+        size = out.add("Reshape", out.cast(count, I64), out.size(1))
+        slack = out.add("Sub", out.size(self._symbols.declared[symbol][1]), size)
+        out.sizes[symbol] = out.add("Add", size, self._zero_if_valid(slack))
 
     def _inline(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         tensors: _Tensors = {x: [name] for x, name in zip(graph.inputs.values(), arguments, strict=True)}
-        for op in graph.ops:
-            if not op.is_constant:
+        counts = counts_of(graph)
+        for op in (*graph.inputs.values(), *graph.ops):
+            if op not in tensors and not op.is_constant:
                 tensors[op] = self._emit(op, tensors)
+            for symbol in (x for x, count in counts.items() if count is op and x in self._symbols.declared):
+                self._define_size(symbol, self._tensor(op, tensors))
         return [self._tensor(x, tensors) for x in graph.outputs.values()]
 
     def _tensor(self, x: Value, tensors: _Tensors) -> str:
@@ -150,9 +171,10 @@ class _Writer:
 
 def write_native(graph: Graph, weights: WeightFile | None = None) -> ModelProto:
     """Without `weights`, the constants are in the model itself."""
+    domains = {dict(op.attrs["attributes"]).get("domain") for op in graph.all_ops if op.prim is onnx_node}
     return helper.make_model(
         _Writer(graph, weights).main_graph(),
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_imports=[helper.make_opsetid("", OPSET), *(helper.make_opsetid(x, 1) for x in domains if x)],
         ir_version=_IR_VERSION,
         producer_name="Lowerdeck",
         producer_version=__version__,

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from converters.formats.onnx.ordering import name_nodes
 from converters.ir import Array
-from converters.report import TensorInfo
+from converters.manifest import TensorInfo
 
 _PREFIX = "lowerdeck/encoding/"
 

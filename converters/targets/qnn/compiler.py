@@ -15,12 +15,12 @@ from converters.formats.artifacts import QNN_CONTEXT_MODEL, QNN_GUIDE, QNN_MODEL
 from converters.formats.onnx.file import OnnxFile
 from converters.ir import Array, DType, Graph, Module, Origin, Role, ops
 from converters.ir.types import I32, Scalar, highest, is_float
+from converters.manifest import Manifest, QnnNeeds, QuantizedOp
 from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.overflow_guards import at_risk_of_overflow, guard_overflow
-from converters.report import QnnNeeds, QuantizedOp, Report
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
@@ -88,7 +88,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         ]
 
     def emit(self, module: Module, recorder: Recorder) -> None:
-        graph, report = module.main, recorder.report
+        graph, manifest = module.main, recorder.manifest
         if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
             message = "The weights are over 2 GB, which no single ONNX file can be."
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
@@ -101,9 +101,9 @@ class QnnCompiler(Compiler[HexagonOptions]):
                 (x.op_type, [found.node]) for x in written.graph.node if (found := origin_of(x.name, origins))
             ]
         in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
-        report.quantized_ops = _quantized_ops(routes, origins)
+        manifest.quantized_ops = _quantized_ops(routes, origins)
         if in_float and not self.options.chip.has_float16:
-            report.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
+            recorder.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
             recorder.stop_on_errors()
         self._deliver(written, origins, bool(in_float), recorder)
 
@@ -112,32 +112,34 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
         A model that needs a guard is not compiled so, since no sample need show what the guard prevents.
         """
-        report = recorder.report
-        if installed_version() is None or any(x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in report.errors):
+        manifest = recorder.manifest
+        if installed_version() is None or any(
+            x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in recorder.context.errors
+        ):
             return False
         if not (self.options.chip.has_float16 or ops.is_quantized(imported)):
             return False
         if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
             return False
-        written = prepared_model(file.load(weights=True), report.inputs, report.outputs)
+        written = prepared_model(file.load(weights=True), manifest.inputs, manifest.outputs)
         try:
             self._deliver(written, {}, True, recorder)
         except ConversionError:
             return False
-        refused = [f'"{found.node}"' for found in report.errors if found.node]
+        refused = [f'"{found.node}"' for found in recorder.context.errors if found.node]
         message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
         hint = "The rewrites that keep norms within float16 were not made. Verify it with real samples."
-        report.diagnostics = [found for found in report.diagnostics if found.severity != "error"]
-        report.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
-        report.quantized_ops = []
-        for info in (*report.inputs, *report.outputs):
+        recorder.diagnostics[:] = [found for found in recorder.diagnostics if found.severity != "error"]
+        recorder.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
+        manifest.quantized_ops = []
+        for info in (*manifest.inputs, *manifest.outputs):
             info.artifact_dtype = info.dtype
         return True
 
     def _deliver(
         self, model: onnx.ModelProto, origins: Mapping[str, Origin], has_floats: bool, recorder: Recorder
     ) -> None:
-        chip, report, version = self.options.chip, recorder.report, installed_version()
+        chip, manifest, version = self.options.chip, recorder.manifest, installed_version()
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, path := Path(folder, QNN_MODEL))
             if version:
@@ -149,12 +151,12 @@ class QnnCompiler(Compiler[HexagonOptions]):
             message = (
                 f"Only {QNN_MODEL} was made: a context binary needs Qualcomm's onnxruntime-qnn, under its own licence."
             )
-            report.diagnostics.append(
+            recorder.diagnostics.append(
                 warning(Code.MISSING_EXTRA, message, f"Compile it with your own SDK. Or: {_INSTALL}")
             )
             return
         alike = [x.name for x in CHIPS if x.arch == chip.arch and (x.has_float16 or not has_floats)]
-        report.qnn = QnnNeeds(
+        manifest.qnn = QnnNeeds(
             qnn_version=version,
             soc=chip.name,
             soc_model=chip.number,
@@ -162,7 +164,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             chips=alike,
             needs_float16=has_floats,
         )
-        recorder.write_texts({QNN_GUIDE: usage_note(report.qnn)})
+        recorder.write_texts({QNN_GUIDE: usage_note(manifest.qnn)})
 
     def _no_float16(self, node: Origin) -> Diagnostic:
         hint = "Use quantize=int8, or name a chip that has float16, such as soc=SM8550."
@@ -170,9 +172,9 @@ class QnnCompiler(Compiler[HexagonOptions]):
             NodeError(f"it is in float, and {self.options.chip.name} has no float16", hint, Code.NO_FLOAT16)
         )
 
-    def engine(self, folder: Path, report: Report) -> Engine:
-        inputs, outputs = [x.name for x in report.inputs], [x.name for x in report.outputs]
-        if QNN_CONTEXT_MODEL not in (artifact.name for artifact in report.artifacts):
+    def engine(self, folder: Path, manifest: Manifest) -> Engine:
+        inputs, outputs = [x.name for x in manifest.inputs], [x.name for x in manifest.outputs]
+        if QNN_CONTEXT_MODEL not in (file.name for file in manifest.files):
             return UncompiledEngine(folder, inputs, outputs)
         return QnnEngine(folder, self.options.chip.arch, self.options.chip.number, inputs, outputs)
 

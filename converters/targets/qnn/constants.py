@@ -9,9 +9,9 @@ from converters.ir import Array, Graph, Trait, Value, constant, ops
 from converters.ir.builder import OPAQUE
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, F64, compact
+from converters.passes import PassContext
 from converters.passes.legalize import blame
 from converters.passes.narrow_types import ORDERING
-from converters.report import Report
 from converters.targets.qnn.halves import LARGEST_HALF, SMALLEST_NORMAL
 
 _MASK = 20_000.0  # It silences any score, and three of them still add up.
@@ -69,7 +69,7 @@ def _in_steps(op: Value, operands: list[Value]) -> Value | None:
     return ops.broadcast_to(x, op.shape)
 
 
-def fit_constants(graph: Graph, report: Report) -> Graph:
+def fit_constants(graph: Graph, context: PassContext) -> Graph:
     """A mask gets a size that can still be added to, and a factor that float16 lacks is applied in steps.
 
     softmax(%scores + %hidden × −3.4e38)    →    softmax(%scores + %hidden × −20000)
@@ -85,7 +85,7 @@ def fit_constants(graph: Graph, report: Report) -> Graph:
         if lost.size and op not in sizeless and not _ignores_size(op):
             hint = "Rescale that part of the model, or use backend=c, which computes in float32."
             reason = f"its constant {lost.max():g} is beyond float16, in which Qualcomm's HTP computes"
-            blame(op, NodeError(reason, hint, Code.FLOAT16_RANGE), report.diagnostics)
+            blame(op, NodeError(reason, hint, Code.FLOAT16_RANGE), context.diagnostics)
         limit = np.float32(_MASK if op in masks else LARGEST_HALF)
         return np.where(sizes > LARGEST_HALF, np.copysign(limit, data), data)
 

@@ -15,7 +15,7 @@ from converters.engines.hexagon.qnn import compile_context
 from converters.engines.isolation import EngineError, EngineTimeout
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
 from converters.ir import Origin
-from converters.report import QnnNeeds
+from converters.manifest import QnnNeeds
 from converters.targets.hexagon.chips import Chip
 
 _REJECTED = NodeError(

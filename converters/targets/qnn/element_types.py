@@ -9,9 +9,9 @@ from converters.ir import DType, Graph, Value, constant, ops, parameter
 from converters.ir.builder import OPAQUE, building, credited_to
 from converters.ir.rewrite import inline_region, rewrite_graph
 from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, is_float, is_integer, lowest
+from converters.passes import PassContext
 from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.quantized_lowering.sink import keeps_values
-from converters.report import Report
 from converters.targets.qnn.integers import floor_remainder
 
 _INSIDE = {F16: F32, F64: F32, I64: I32, U32: I32, U64: I32}
@@ -23,16 +23,16 @@ _LEFT_NARROW = {
 }
 
 
-def narrow_inside(graph: Graph, report: Report) -> Graph:
+def narrow_inside(graph: Graph, context: PassContext) -> Graph:
     """Inputs and outputs keep their types, where QNN can convert those.
 
     %1: i64 = add(%in0, 7)    →    %1: i64 = i64(add(i32(%in0), 7))
     """
     if graph.has_regions or not any(x.dtype in _INSIDE for x in (*graph.inputs.values(), *graph.ops)):
         return without_half_rounding(graph)
-    outer = narrow_types(graph, report, _AT_EDGES, "QNN")
-    inner = without_half_rounding(narrow_types(outer, found := Report(target=""), _INSIDE, "QNN"))
-    report.diagnostics += [one for one in found.diagnostics if one.code != Code.NARROWED_TYPE]
+    outer = narrow_types(graph, context, _AT_EDGES, "QNN")
+    inner = without_half_rounding(narrow_types(outer, found := PassContext(), _INSIDE, "QNN"))
+    context.diagnostics += [one for one in found.diagnostics if one.code != Code.NARROWED_TYPE]
     inputs = {name: parameter(x.type) for name, x in outer.inputs.items()}
     with building():
         results = inline_region(inner, [x.astype(_INSIDE.get(x.dtype, x.dtype)) for x in inputs.values()])

@@ -11,9 +11,8 @@ from converters.ir import Graph, TensorType, Trait, Value, constant, ops
 from converters.ir.builder import OPAQUE
 from converters.ir.ops.composites import expm1_by_series, log1p_by_series
 from converters.ir.types import BOOL, F32, I32, is_float
-from converters.passes import fewer_axes
+from converters.passes import PassContext, fewer_axes
 from converters.passes.legalize import Legality, blame
-from converters.report import Report
 from converters.targets.onnx.legality import has_form
 from converters.targets.onnx.native import native_node, onnx_node
 from converters.targets.qnn import integers
@@ -225,12 +224,12 @@ def _plainer_convolution(op: Value) -> Value | None:
     return op.with_operands(x, ops.spread(weights, (1, *window.dilations, 1), 0), bias, window=dense)
 
 
-def check_ranks(graph: Graph, report: Report) -> Graph:
+def check_ranks(graph: Graph, context: PassContext) -> Graph:
     """Only an input or an output can still have too many axes."""
     most = support()["forms"]["reshape"]["f32"]
     for op in graph.ops:
         if op.prim is ops.reshape and rank_of(op) > most:
             hint = "Give the model's inputs and outputs fewer axes, or use backend=c."
             reason = f"it has a tensor of rank {rank_of(op)}, and Qualcomm's HTP takes up to {most}"
-            blame(op, NodeError(reason, hint, Code.NOT_LEGALIZABLE), report.diagnostics)
+            blame(op, NodeError(reason, hint, Code.NOT_LEGALIZABLE), context.diagnostics)
     return graph

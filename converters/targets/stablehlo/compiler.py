@@ -6,18 +6,18 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import aside, isolated
 from converters.engines.stablehlo import portable, xla
 from converters.engines.stablehlo.engine import StablehloEngine
-from converters.engines.stablehlo.language import LanguageEngine
+from converters.engines.stablehlo.stateful import StatefulEngine
 from converters.formats.artifacts import STABLEHLO_PORTABLE, STABLEHLO_TEXT, WEIGHTS, WEIGHTS_INDEX
 from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import Sink
 from converters.ir import Graph, Module
 from converters.ir.symbols import is_symbolic
+from converters.manifest import Manifest
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import legalize
 from converters.passes.quantized_lowering.routes import Routing
-from converters.report import Report
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.targets.stablehlo import StablehloOptions
@@ -60,7 +60,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
             if problem := aside(portable.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
             files: dict[str, Callable[[Sink], None]] = {}
-            if module.state:
+            if len(module.entries) > 1:
                 weights = WeightsFile.of(module)
                 written, files[WEIGHTS] = functions_of(module, weights), weights.write
                 recorder.write_texts({WEIGHTS_INDEX: weights.index()})
@@ -80,8 +80,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
         weights = Weights(module)
         weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
 
-    def engine(self, folder: Path, report: Report) -> StablehloEngine:
+    def engine(self, folder: Path, manifest: Manifest) -> StablehloEngine:
         options = self.options
-        return (LanguageEngine if report.language else StablehloEngine)(
-            folder, options.version, options.quantized_types, options.dynamic, bool(report.quantized_ops)
-        )
+        settings = folder, options.version, options.quantized_types, options.dynamic, bool(manifest.quantized_ops)
+        return StatefulEngine(*settings, manifest=manifest) if len(manifest.entries) > 1 else StablehloEngine(*settings)

@@ -10,7 +10,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Array, Graph, Module, Value
 from converters.ir.types import compact, rounded_up
-from converters.report import RESET
+from converters.manifest import RESET
 from converters.targets.stablehlo.emitter import Emitter, unfolded
 
 _ALIGNMENT = 64  # At which XLA takes a mapped file as it is.

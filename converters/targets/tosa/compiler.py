@@ -1,15 +1,15 @@
-import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
-from converters.diagnostics import Code, Diagnostic
+from converters.diagnostics import Diagnostic
 from converters.engines import tosa
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, DType, Graph, Module
 from converters.ir.rewrite import in_every_region
 from converters.ir.types import signless
+from converters.manifest import Manifest
 from converters.passes import Pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.hoist_invariants import hoist_invariants
@@ -19,7 +19,6 @@ from converters.passes.overflow_guards import guard_overflow
 from converters.passes.quantized_lowering.routes import Routing
 from converters.passes.recover_rescales import recover_rescales
 from converters.passes.unroll_loops import unroll_loops
-from converters.report import Report
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.targets.tosa import TosaOptions
@@ -75,12 +74,9 @@ class TosaCompiler(Compiler[TosaOptions]):
     def storage_type(self, dtype: DType) -> DType:
         return signless(dtype)
 
-    def engine(self, folder: Path, report: Report) -> tosa.TosaEngine:
+    def engine(self, folder: Path, manifest: Manifest) -> tosa.TosaEngine:
         profiles = "pro_int" if self.options.profile == "int" else "pro_int,pro_fp"
-        # A report from before the field `extensions` names them only in its warnings.
-        warnings = " ".join(found.message for found in report.diagnostics if found.code == Code.NEEDS_EXTENSION)
-        named = [name.lower() for name in re.findall(r"TOSA's extension EXT-(\w+)", warnings)]
-        return tosa.TosaEngine(folder, profiles, report.extensions or named)
+        return tosa.TosaEngine(folder, profiles, manifest.extensions)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
         # The int64 inside a rescale is no value of the artifact.

@@ -3,10 +3,10 @@
 from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, Value
 from converters.ir.types import is_float
+from converters.passes import PassContext
 from converters.passes.legalize import blame
 from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
 from converters.passes.quantized_lowering.products import has_wide_operands, matmul_as_conv
-from converters.report import Report
 
 _HINT = "Quantize it statically (the option quantize does), or use profile=auto."
 _HINT_IF_QUANTIZED = "Cut the model before this with the option cut_outputs, or use profile=auto."
@@ -20,9 +20,9 @@ def integer_form(op: Value) -> Value:
     return INTEGER_FORMS[op.attrs["kind"]](op)
 
 
-def refuse_floats(graph: Graph, report: Report) -> Graph:
-    reasons = {entry.node: entry.reason for entry in report.quantized_ops if entry.reason}
-    hint = _HINT_IF_QUANTIZED if report.options.get("quantize") else _HINT
+def refuse_floats(graph: Graph, context: PassContext) -> Graph:
+    reasons = {entry.node: entry.reason for entry in context.manifest.quantized_ops if entry.reason}
+    hint = _HINT_IF_QUANTIZED if context.manifest.options.get("quantize") else _HINT
     at_fault = [
         op
         for op in graph.all_ops
@@ -35,10 +35,10 @@ def refuse_floats(graph: Graph, report: Report) -> Graph:
         blame(
             op,
             NodeError(f"it needs float{reason}, which profile=int rules out", hint, Code.NEEDS_FLOAT),
-            report.diagnostics,
+            context.diagnostics,
         )
     for role, side in (("Input", graph.inputs), ("Output", graph.outputs)):
         for name, value in side.items():
             if is_float(value.dtype) and not at_fault:
-                report.diagnostics.append(NodeError(f"it is {value.dtype}", hint, Code.NEEDS_FLOAT).at(name, role))
+                context.diagnostics.append(NodeError(f"it is {value.dtype}", hint, Code.NEEDS_FLOAT).at(name, role))
     return graph

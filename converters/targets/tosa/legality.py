@@ -8,8 +8,8 @@ from collections.abc import Callable
 from converters.diagnostics import Code, NodeError, first_few, warning
 from converters.ir import AnyPrimitive, DType, Graph, Value, ops
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, is_float, is_integer
+from converters.passes import PassContext
 from converters.passes.legalize import Legality, blame, illegal
-from converters.report import Report
 from converters.targets.tosa import native
 
 MAX_RANK = 6
@@ -156,8 +156,8 @@ def _why_illegal_tensor(value: Value) -> str | None:
     return f"a tensor of {value.type.nbytes:,} bytes is too large" if value.type.nbytes > MAX_TENSOR_BYTES else None
 
 
-def check_tensors(graph: Graph, report: Report) -> Graph:
-    found = report.diagnostics
+def check_tensors(graph: Graph, context: PassContext) -> Graph:
+    found = context.diagnostics
     refused = any(diagnostic.severity == "error" for diagnostic in found)
     at_fault = set()
     for role, side in (("Input", graph.inputs), ("Output", {} if refused else graph.outputs)):
@@ -172,7 +172,7 @@ def check_tensors(graph: Graph, report: Report) -> Graph:
     return graph
 
 
-def list_extensions(graph: Graph, report: Report) -> Graph:
+def list_extensions(graph: Graph, context: PassContext) -> Graph:
     """With a warning for each, since not every consumer has them."""
     needs = {
         "controlflow": [op for op in graph.all_ops if op.regions],
@@ -184,6 +184,6 @@ def list_extensions(graph: Graph, report: Report) -> Graph:
             nodes = list(dict.fromkeys(f'"{origin.node}"' for op in users for origin in op.origins))
             message = f"The artifact needs TOSA's extension EXT-{name.upper()}, for {first_few(nodes)}."
             hint = "Check that what runs it has the extension."
-            report.diagnostics.append(warning(Code.NEEDS_EXTENSION, message, hint))
-            report.extensions.append(name)
+            context.diagnostics.append(warning(Code.NEEDS_EXTENSION, message, hint))
+            context.manifest.extensions.append(name)
     return graph

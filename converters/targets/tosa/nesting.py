@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from converters.diagnostics import Code, warning
 from converters.ir import Graph, Value, opaque, ops
 from converters.ir.rewrite import rewrite_graph
+from converters.passes import PassContext
 from converters.passes.legalize import blame, illegal
-from converters.report import Report
 from converters.targets.tosa.legality import MAX_NESTING
 
 
-def limit_nesting(graph: Graph, report: Report, depth: int = 0) -> Graph:
+def limit_nesting(graph: Graph, context: PassContext, depth: int = 0) -> Graph:
     """A conditional that lies too deep runs both its branches, with a warning. A loop there is refused.
 
     y = if c: exp(x) else: -x    →    y = select(c, exp(x), -x)
@@ -21,13 +21,13 @@ def limit_nesting(graph: Graph, report: Report, depth: int = 0) -> Graph:
             return None
         operands = [new[x] for x in op.operands]
         if any(inner.prim is ops.while_ for inner in (op, *(x for region in op.regions for x in region.all_ops))):
-            blame(op, illegal(f"loops and conditionals nest at most {MAX_NESTING} deep", "TOSA"), report.diagnostics)
+            blame(op, illegal(f"loops and conditionals nest at most {MAX_NESTING} deep", "TOSA"), context.diagnostics)
             return opaque(op.type, *operands)
         message = f'"{op.origins[0].node}" runs both its branches: TOSA nests conditionals at most {MAX_NESTING} deep.'
         hint = "Check that the branch which is not taken can't divide by zero."
-        report.diagnostics.append(warning(Code.BOTH_BRANCHES_RUN, message, hint))
+        context.diagnostics.append(warning(Code.BOTH_BRANCHES_RUN, message, hint))
         return ops.both_branches(*operands, regions=op.regions)
 
     if not graph.has_regions:
         return graph
-    return rewrite_graph(graph, flatten, regions=lambda region: limit_nesting(region, report, depth + 1))
+    return rewrite_graph(graph, flatten, regions=lambda region: limit_nesting(region, context, depth + 1))

@@ -13,7 +13,7 @@ from hypothesis.extra.numpy import arrays
 import converters
 from converters.ir.types import rounded_up
 from converters.pipeline.recheck import recheck
-from converters.quantizer.four_bits.rounding import in_blocks
+from converters.quantizer.block_rounding import in_blocks
 from tests.support.checks import assert_like_runtime, assert_same, assert_verified, codes, onnx_runtime
 from tests.support.decoders import MS, decoder, runtime_text
 from tests.support.models import Net, floats, integers

@@ -12,7 +12,7 @@ import converters
 from converters.ir import Graph, TensorType, ops, parameter
 from converters.ir.builder import building
 from converters.ir.types import F32, I32
-from converters.verify import second_opinion, trials
+from converters.verify import sampler, second_opinion
 from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial, all_pass
 from tests.support.checks import assert_verified, codes
@@ -143,7 +143,7 @@ def test_no_hint_asks_for_inputs_that_were_given(tmp_path):
     net = Net()
     model = net.save(tmp_path / "m.onnx", net.Relu(net.Sub(net.feed(floats(8)), np.float32(1e6))))
     report = converters.convert(model, "stablehlo", tmp_path, inputs=net.feeds)
-    assert [(x.code, trials.OWN_INPUTS in x.hint) for x in report.diagnostics] == [("not_verified", False)]
+    assert [(x.code, sampler.OWN_INPUTS in x.hint) for x in report.diagnostics] == [("not_verified", False)]
 
 
 def test_a_half_precision_score_may_vanish_where_it_would_be_subnormal(tmp_path):

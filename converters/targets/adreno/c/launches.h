@@ -46,16 +46,16 @@ static void enqueue_launches(run_state *run, int first, int end) {
     }
 }
 
-/* Waits for the launches so far, and reads the one bool in an allocation. */
-static int holds_true(run_state *run, int flag) {
+/* Waits for the launches so far, and reads the one byte in an allocation. */
+static int read_flag(run_state *run, int flag) {
     model *self = run->self;
     unsigned char value = 0;
     if (run->code) return 0;
-    if (run->inputs && flag < MODEL_INPUT_COUNT) return *(const unsigned char *)run->inputs[flag] != 0;
+    if (run->inputs && flag < MODEL_INPUT_COUNT) return *(const unsigned char *)run->inputs[flag];
     const handle buffer = flag < EDGE_COUNT ? run->edges[flag] : self->memory[flag];
     const int32_t status = self->cl.EnqueueReadBuffer(self->queue, buffer, 1, 0, 1, &value, 0, NULL, NULL);
     if (status) run->code = opencl_failed(run->error, status, "read", "a condition");
-    return !status && value;
+    return status ? 0 : value;
 }
 
 /* The model's launches, loops and conditionals. It is generated, at the end of this file. */

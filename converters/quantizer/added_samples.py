@@ -1,21 +1,26 @@
-"""Adds padding to calibration samples that have none.
+"""Adds calibration samples: with padding if none has any, and at the other sizes that the artifact will take.
 
 A mean or a maximum over one token has another range than over all of them. Without such samples it would be clipped,
 and the measured loss would not show it.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from converters.engines.reference import Arrays
-from converters.ir import Array, Graph
+from converters.engines.isolation import EngineError
+from converters.engines.reference import Arrays, Reference
+from converters.ir import Array, Graph, Module
+from converters.ir.symbols import LARGEST
 from converters.ir.types import BOOL, is_float
 from converters.quantizer.masks import is_added_to_logits
 from converters.verify.seeded import is_mask
+from converters.verify.sizes import broken_constraint, input_ranges, resized, sizes_of, sizes_to_run
 
 _KEPT_SHARES = 0, 1 / 2, 0, 1 / 8  # One token gives the widest ranges.
 _ADDITIVE_PADDING = -1e4
+_GROWTH = 4  # An open dimension that has no bound is also calibrated at this multiple of the samples' size.
 
 
 def _padding_value(graph: Graph, name: str, arrays: Sequence[Array]) -> float | None:
@@ -47,3 +52,17 @@ def with_padded_copies(graph: Graph, samples: Sequence[Arrays], every_sample: Se
             share = _KEPT_SHARES[number % len(_KEPT_SHARES)]
             result.append({**sample, **{name: _padded(sample[name], value, share) for name, value in masks.items()}})
     return result
+
+
+def at_other_sizes(module: Module, samples: Sequence[Arrays], reference: Reference) -> list[Arrays]:
+    """Returns the samples cut or repeated to the least, the greatest and an odd size, where the source runs."""
+    if not (samples and (ranges := input_ranges(module))):
+        return []
+    own, found = sizes_of(module, samples[0]), list[Arrays]()
+    grown = {name: size * (_GROWTH if ranges[name][1] >= LARGEST else 1) for name, size in own.items()}
+    for sizes in (*sizes_to_run(module), grown):
+        if sizes != own and not broken_constraint(module, sizes):
+            with suppress(EngineError):
+                reference.run_all(copies := [resized(sample, module, sizes) for sample in samples])
+                found += copies
+    return found

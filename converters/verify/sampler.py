@@ -1,20 +1,22 @@
 """Chooses the samples, and gets the reference's results for them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from converters.engines.isolation import EngineError, EngineTimeout, EngineUnavailable, time_limit
 from converters.engines.reference import Arrays, Reference
-from converters.importers.source import Source
-from converters.ir import Array, Graph
-from converters.ir.types import as_bfloat16, is_float
+from converters.importers.bound_model import BoundModel
+from converters.ir import Array
+from converters.ir.types import ceil_divide, is_float
 from converters.verify.coverage import MOST_ITERATIONS, MOST_SECONDS, Coverage, EndlessLoop
 from converters.verify.evidence import constant_outputs, why_uninformative
 from converters.verify.judge import work_in
 from converters.verify.seeded import Seeder
+from converters.verify.sizes import with_lengths
 
 OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
 SECOND_REFERENCE_SECONDS = 10  # They are plain interpreters, and can take minutes over one small operator.
@@ -29,7 +31,7 @@ _MOST_ENDLESS = 4
 
 
 @dataclass(frozen=True)
-class Truth:
+class ReferenceResults:
     """The samples that the source's runtime took, and its results for each."""
 
     reference: Reference
@@ -38,75 +40,78 @@ class Truth:
     added: int = 0  # How many of the last samples were seeded to complete the given ones.
 
 
-def rounded_edges(arrays: Arrays, source: Source) -> dict[str, Array]:
-    return {name: as_bfloat16(x) if name in source.bfloat16_edges else x for name, x in arrays.items()}
-
-
 def _column(results: Sequence[Arrays], name: str) -> list[Array]:
     return [np.asarray(one[name]) for one in results]
 
 
-def _trouble(results: Arrays) -> tuple[bool, bool]:
+def _nonfinite_flags(results: Arrays) -> tuple[bool, bool]:
     floats = [x for x in map(np.asarray, results.values()) if is_float(x.dtype)]
     return any(np.isnan(x).any() for x in floats), any(np.isinf(x).any() for x in floats)
 
 
 @dataclass
 class Sampler:
-    source: Source
-    graph: Graph
+    model: BoundModel
     given: Sequence[Arrays] | None
     seed: int
     seconds_per_sample: float
     are_for_calibration: bool = False
-    kept_inputs: Container[str] = ()  # Those that an added sample takes from the first given one.
+    # With open dimensions, several samplers share the seeded samples out. Only the first looks for branches.
+    turn: int = 0
+    turns: int = 1
 
     def __post_init__(self) -> None:
+        self.graph = self.model.graph
         self.coverage, self._seeder = Coverage(self.graph), Seeder(self.graph, self.seed)
 
-    def truth(self) -> Truth:
+    def _sample(self, number: int, gentle: bool = False) -> Arrays:
+        """Every other sample takes its small integer inputs for lengths, as a model with open dimensions often does."""
+        sample = self._seeder.sample(number * self.turns + self.turn, gentle)
+        return self.model.rounded(
+            sample if number % 2 else with_lengths(sample, self.model, self._seeder.unconstrained)
+        )
+
+    def results(self) -> ReferenceResults:
         """From the model's own runtime, or if that lacks a kernel, a second one. Raises EngineUnavailable."""
         if self.given is None:
             samples = self._seeded()
         else:
             seconds = _SECONDS_FOR_CALIBRATION if self.are_for_calibration else _SECONDS_FOR_GIVEN
             count = max(int(seconds / (self.seconds_per_sample + 1e-3)), 1)
-            samples = [rounded_edges(sample, self.source) for sample in self.given[:count]]
-        first, *others = self.source.references
+            samples = [self.model.rounded(sample) for sample in self.given[:count]]
+        first, *others = self.model.references
         is_risky = self.given is None and self.coverage.has_open_ended_loops
         try:
             with time_limit(3 * MOST_SECONDS if is_risky else None):
-                return self._truth_of(first, samples)
+                return self._results_of(first, samples)
         except EngineUnavailable as refusal:
             for second in others if "NOT_IMPLEMENTED" in refusal.reason else ():
                 with suppress(EngineUnavailable), time_limit(SECOND_REFERENCE_SECONDS):
                     if not second.faults:
-                        return self._truth_of(second, samples[: _SEEDED[0]] if self.given is None else samples)
+                        return self._results_of(second, samples[: _SEEDED[0]] if self.given is None else samples)
             raise
 
-    def completed(self, truth: Truth) -> Truth:
+    def completed(self, known: ReferenceResults) -> ReferenceResults:
         """Adds seeded samples that reach a branch which the given ones miss, or vary an output that they don't."""
-        missing = set(self.coverage.places) - self.coverage.reached_by_any(truth.samples)
-        flat = [x for x in self.graph.outputs if "constant" in (why_uninformative(_column(truth.expected, x)) or "")]
+        missing = set(self.coverage.places) - self.coverage.reached_by_any(known.samples)
+        flat = [x for x in self.graph.outputs if "constant" in (why_uninformative(_column(known.expected, x)) or "")]
         flat = sorted(set(flat) - set(constant_outputs(self.graph))) if flat else flat
         for number in range(self._searched if missing else self._seeder.count if flat else 0):
             if not (missing or flat):
                 break
-            sample = rounded_edges(self._seeder.sample(number), self.source)
-            given = truth.samples[0]  # Some of its inputs stay in every other candidate, since a branch may need both.
+            sample = self._sample(number)
+            given = known.samples[0]  # Some of its inputs stay in every other candidate, since a branch may need both.
             is_kept = np.random.default_rng(number).random(len(given)) < number % 2 / 2
-            sample |= {
-                name: given[name] for name, kept in zip(given, is_kept, strict=True) if kept or name in self.kept_inputs
-            }
+            sample = {**sample, **dict(compress(given.items(), is_kept))}
             with suppress(EngineError, EndlessLoop):
                 if not ((reached := self.coverage.reached_by(sample) & missing) or flat):
                     continue
-                expected = [*truth.expected, rounded_edges(truth.reference.run(sample), self.source)]
+                expected = [*known.expected, self.model.rounded(known.reference.run(sample))]
                 still_flat = [name for name in flat if why_uninformative(_column(expected, name))]
-                if (reached or still_flat != flat) and _trouble(expected[-1]) <= _trouble(expected[0]):
-                    truth = replace(truth, samples=[*truth.samples, sample], expected=expected, added=truth.added + 1)
+                if (reached or still_flat != flat) and _nonfinite_flags(expected[-1]) <= _nonfinite_flags(expected[0]):
+                    known = replace(known, samples=[*known.samples, sample], expected=expected, added=known.added + 1)
                     missing, flat = missing - reached, still_flat
-        return truth
+        return known
 
     @property
     def _searched(self) -> int:
@@ -115,14 +120,14 @@ class Sampler:
     def _seeded(self) -> list[Arrays]:
         """As many as the time allows, and then those of a few more that run a further branch."""
         affordable = np.clip(_SECONDS_FOR_SEEDED / (self.seconds_per_sample + 1e-3), _SEEDED[0], _SEEDED[-1])
-        wanted = min(int(affordable), self._seeder.count)
+        wanted = ceil_divide(min(int(affordable), self._seeder.count), self.turns)
         chosen: list[Arrays] = []
         endless: list[EndlessLoop] = []
-        missing = set(self.coverage.places)
+        missing = set() if self.turn else set(self.coverage.places)
         for number in range(wanted + self._searched):
             if (len(chosen) >= wanted and not missing) or len(endless) == _MOST_ENDLESS:
                 break
-            sample = rounded_edges(self._seeder.sample(number), self.source)
+            sample = self._sample(number)
             try:
                 reached = self.coverage.reached_by(sample)
             except EndlessLoop as loop:
@@ -137,7 +142,7 @@ class Sampler:
             raise EngineUnavailable(reason, f"{OWN_INPUTS} Or give what ends the loop in the option `fixed_inputs`.")
         return chosen
 
-    def _truth_of(self, reference: Reference, samples: Sequence[Arrays]) -> Truth:
+    def _results_of(self, reference: Reference, samples: Sequence[Arrays]) -> ReferenceResults:
         """Seeded samples that it rejects, or that make NaN where others don't, are left out."""
         try:
             runs = self._runs(reference, samples)
@@ -145,12 +150,12 @@ class Sampler:
             if self.given is not None or isinstance(failure, EngineTimeout) or not (runs := self._gentle(reference)):
                 raise self._unavailable(reference, failure) from None
         else:
-            if self.given is None and all(_trouble(results)[0] for _, results in runs):
+            if self.given is None and all(_nonfinite_flags(results)[0] for _, results in runs):
                 runs += self._gentle(reference)
         if self.given is None:
-            least = min(_trouble(results) for _, results in runs)
-            runs = [run for run in runs if _trouble(run[1]) == least]
-        return Truth(reference, [x for x, _ in runs], [rounded_edges(results, self.source) for _, results in runs])
+            least = min(_nonfinite_flags(results) for _, results in runs)
+            runs = [run for run in runs if _nonfinite_flags(run[1]) == least]
+        return ReferenceResults(reference, [x for x, _ in runs], [self.model.rounded(results) for _, results in runs])
 
     def _runs(self, reference: Reference, samples: Sequence[Arrays]) -> list[tuple[Arrays, Arrays]]:
         try:
@@ -167,7 +172,7 @@ class Sampler:
             return runs
 
     def _gentle(self, reference: Reference) -> list[tuple[Arrays, Arrays]]:
-        sample = rounded_edges(self._seeder.sample(0, gentle=True), self.source)
+        sample = self._sample(0, gentle=True)
         with suppress(EngineError, EndlessLoop):
             self.coverage.reached_by(sample)
             return [(sample, reference.run(sample))]

@@ -1,29 +1,31 @@
-"""Runs a language model's StableHLO bundle on XLA, with its cache donated from each call to the next."""
+"""Runs a StableHLO bundle of several entry points on XLA, with its state donated from each call to the next."""
 
 import io
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from converters.engines.engine import Run, Tensors
 from converters.engines.isolation import isolated
-from converters.engines.sessions import kept_open
+from converters.engines.sessions import Remote, kept_open
 from converters.engines.stablehlo.engine import StablehloEngine
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.xla import compiled, on_device
 from converters.formats.artifacts import STABLEHLO_PORTABLE, WEIGHTS, WEIGHTS_INDEX
 from converters.ir import Array, TensorType
-from converters.report import DECODE, PREFILL, RESET
+from converters.manifest import RESET, Manifest
 
 
 @dataclass(frozen=True)
-class LanguageEngine(StablehloEngine):
+class StatefulEngine(StablehloEngine):
+    manifest: Manifest = field(kw_only=True)
+
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with self.session(outputs) as call:
             return Run(list(map(call, samples)), self.describe())
@@ -31,7 +33,16 @@ class LanguageEngine(StablehloEngine):
     @contextmanager
     def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
         with kept_open(isolated, _loaded, self.folder) as remote:
-            yield lambda inputs: remote(_Model.call, inputs)
+            yield lambda inputs: self._call(remote, inputs, outputs)
+
+    def _call(self, remote: "Remote[_Model]", inputs: Tensors, outputs: Sequence[TensorType]) -> Tensors:
+        """Each entry point is a function that takes and gives only its own tensors."""
+        manifest, given = self.manifest, dict(zip((x.name for x in self.manifest.inputs), inputs, strict=True))
+        name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == inputs[-1])
+        own = [given[key].reshape(-1)[: math.prod(shape)].reshape(shape) for key, shape in entry.inputs.items()]
+        results = dict(zip(entry.outputs, remote(_Model.call, name, own, len(entry.outputs)), strict=True))
+        pairs = zip(manifest.outputs, outputs, strict=True)
+        return [results.get(info.name, np.zeros(type.static_shape, type.dtype)) for info, type in pairs]
 
 
 def _as_main(portable: bytes, name: str) -> bytes:
@@ -54,16 +65,12 @@ class _Model:
         self._function = cache(lambda name: compiled(_as_main(portable, name)))
         places = json.loads((folder / WEIGHTS_INDEX).read_bytes())
         mapped = (np.memmap(folder / WEIGHTS, x["dtype"], "r", x["offset"], tuple(x["shape"])) for x in places)
-        self._weights, self._state = on_device(mapped), list[Any]()
+        self._weights, self._state = on_device(mapped), self._function(RESET).execute([])
 
-    def call(self, inputs: Tensors) -> list[Array]:
-        tokens, position, count, is_prefill = inputs
-        if position == 0:
-            self._state = self._function(RESET).execute([])
-        own = on_device([tokens, position, count] if is_prefill else [tokens[:1], position])
-        function = self._function(PREFILL if is_prefill else DECODE)
-        logits, *self._state = function.execute([*self._weights, *own, *self._state])
-        return [np.asarray(logits)]
+    def call(self, entry: str, inputs: Tensors, output_count: int) -> list[Array]:
+        results = self._function(entry).execute([*self._weights, *on_device(inputs), *self._state])
+        self._state = results[output_count:]
+        return list(map(np.asarray, results[:output_count]))
 
 
 def _loaded(folder: Path) -> AbstractContextManager[_Model]:

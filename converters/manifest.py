@@ -1,0 +1,190 @@
+"""manifest.json: what a bundle offers. Passes and code generators fill it in, and engines read it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+MANIFEST_NAME = "manifest.json"
+
+# A language model's entry points, and their tensors.
+PREFILL, DECODE, RESET = "prefill", "decode", "reset"
+TOKEN_IDS, POSITION, COUNT, LOGITS = "tokens", "position", "count", "logits"
+
+
+class TensorInfo(BaseModel):
+    name: str
+    shape: list[int]
+    symbolic_shape: list[int | str] | None = Field(
+        None, description="With open dimensions; `shape` is then an example."
+    )
+    padded_shape: list[int | str] | None = Field(
+        None, description="With sizes that are known only at run time; `shape` is then the most that it holds."
+    )
+    dtype: str = Field(description="In the source.")
+    artifact_dtype: str | None = Field(None, description="In the artifact.")
+    scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
+    zero_point: int | None = None
+    ties_away: bool = Field(False, description="The source rounds such an input's ties away from zero, not to even.")
+
+
+class OpenDimension(BaseModel):
+    name: str = Field(description="Or a formula of names.")
+    least: int
+    most: int
+    node: str | None = Field(None, description="The one that measures it, if the data decides it.")
+
+
+class Padding(BaseModel):
+    """How sizes that are known only at run time go into the artifact and come out. Each tensor named here is int32."""
+
+    sizes: str | None = Field(description="The input with the size of each of `input_dimensions`.")
+    output_sizes: str | None = Field(description="The output with the size of each of `output_dimensions`.")
+    checks: str = Field(
+        description="The output with the size that each of `measured` needed, and then 1 for each of `constraints` "
+        "that is broken. The other outputs hold only if no size is over its `most`, and none is broken."
+    )
+    input_dimensions: list[OpenDimension]
+    output_dimensions: list[OpenDimension]
+    measured: list[OpenDimension]
+    constraints: list[str]
+    tiers: list[dict[str, int]] = Field([], description="The capacities that have code of their own.")
+
+
+class EntryCost(BaseModel):
+    """What one call of an entry point takes, on the targets that emit code."""
+
+    steps: int = Field(description="On Adreno, launches.")
+    bytes_moved: int | None = Field(None, description="With a full context.")
+    packets: int | None = Field(None, description="Under the emulator, at the longest context that was verified.")
+
+
+class LanguageModel(BaseModel):
+    """What the option `llm` made."""
+
+    context_length: int
+    prefill_chunk: int = Field(description="The most tokens in one call of prefill.")
+    vocabulary: int
+    cache_elements_per_token: int
+    token_input: str = Field(description="Its name in the source.")
+    logits_output: str = Field(description="Its name in the source.")
+    stop_tokens: list[int] = Field([], description="Those that end an answer, by the files beside the model.")
+    entries: dict[str, EntryCost] = {}
+
+
+class QuantizedOp(BaseModel):
+    node: str
+    op: str
+    route: Literal["float", "integer", "kernel"] = Field(
+        description="Through float; as integer primitives; or whole, in a form of the target's own."
+    )
+    kernel: str | None = None
+    reason: str | None = Field(None, description="Why it goes through float, or why a kernel declined it.")
+
+
+class MesaFigures(BaseModel):
+    """What Mesa's compiler makes of a kernel. It is not Qualcomm's, and nothing was run."""
+
+    adreno: int = Field(description="The GPU that it compiled for.")
+    registers: int = Field(description="Of four 32-bit values, for each work item.")
+    waves: int = Field(description="How many fit in a core at once, of 16.")
+    wave_size: int = Field(description="The work items in one.")
+    spills: int = Field(description="Instructions that load or store private memory.")
+    multiply_adds_per_slot: float | None = Field(description="In the innermost loop of a product.")
+
+
+class Extent(BaseModel):
+    """A run of bytes in the workspace, or in an output."""
+
+    output: int | None = Field(description="The output's number, or null for the workspace.")
+    offset: int
+    bytes: int
+    holds_floats: bool
+
+
+class Kernel(BaseModel):
+    """One step of generated code."""
+
+    name: str = Field(description="Its function in the source.")
+    kernel: str = Field(
+        description="The tuned kernel that it calls, or for a generic loop nest, `loops` or `hvx_loops`."
+    )
+    nodes: list[str]
+    entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
+    multiply_adds: int
+    packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+    packets_are_estimated: bool = Field(False, description="Whether only a part of the step ran under the emulator.")
+    writes: list[Extent] | None = Field(None, description="On Hexagon, the memory that it writes.")
+    packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
+    bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
+    function: str | None = Field(None, description="Its kernel in kernels.cl, which equal steps share.")
+    mesa: MesaFigures | None = Field(None, description="Where Mesa is installed.")
+
+
+class DeviceUse(BaseModel):
+    """What one run asks of a GPU. These are counts from the generated code, and hold on any device."""
+
+    launches: int
+    bytes_moved: int
+    peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
+    computes_halves: bool = Field(False, description="Whether the device needs cl_khr_fp16.")
+    takes_dot_products: bool = Field(False, description="Whether bytes go through a dot product, where there is one.")
+
+
+class QnnNeeds(BaseModel):
+    """What a device needs to load an HTP context binary."""
+
+    qnn_version: str = Field(description="The runtime must be this release of QNN, or a later one.")
+    soc: str = Field(description="The chip that it was compiled for.")
+    soc_model: int
+    arch: str
+    chips: list[str] = Field(description="The known chips of that architecture that have all that the model uses.")
+    needs_float16: bool
+
+
+class Artifact(BaseModel):
+    name: str
+    bytes: int
+    sha256: str
+
+    @classmethod
+    def of(cls, folder: Path, name: str) -> Self:
+        with (folder / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            return cls(name=name, bytes=file.tell(), sha256=digest)
+
+
+class BundleFacts(BaseModel):
+    """The part of a manifest that the report repeats."""
+
+    target: str
+    options: dict[str, Any] = Field({}, description="As they took effect, defaults included.")
+    inputs: list[TensorInfo] = []
+    outputs: list[TensorInfo] = []
+    constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
+    padding: Padding | None = None
+    seed: str | None = Field(None, description="The input that the random operators draw from.")
+    language: LanguageModel | None = None
+    overflow_guards: list[str] = Field([], description="The nodes that the artifact tests for overflow of 32 bits.")
+    extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
+    quantized_ops: list[QuantizedOp] = []
+    kernels: list[Kernel] = []
+    device_use: DeviceUse | None = None
+    qnn: QnnNeeds | None = None
+    emulation_estimate_seconds: float | None = None
+
+
+class EntryPoint(BaseModel):
+    number: int = Field(0, description="With several entry points, the value of the last input that selects this one.")
+    inputs: dict[str, list[int]] = Field(description="The shape of each of the bundle's inputs that it reads.")
+    outputs: list[str] = Field(description="The bundle's outputs that it writes.")
+
+
+class Manifest(BundleFacts):
+    """`inputs` and `outputs` list the tensors of all entry points, in the order of the generated code's arguments."""
+
+    manifest_version: Literal[1] = 1
+    entries: dict[str, EntryPoint] = {}
+    state: list[TensorInfo] = Field([], description="The tensors that the bundle keeps from one call to the next.")
+    files: list[Artifact] = Field([], description="The code and the weights, each with its digest.")

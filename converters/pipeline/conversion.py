@@ -1,0 +1,253 @@
+"""One conversion: a module goes in at the top, every feature is a pass over it, and the checker has the last word."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from converters.diagnostics import ConversionError
+from converters.engines.bundle import Bundle
+from converters.engines.reference import Arrays
+from converters.importers.decoder import Decoder
+from converters.importers.graph_source import GraphSource
+from converters.importers.open_inputs import bound_dimensions
+from converters.importers.run_time import RunTime
+from converters.importers.source import Cut, LayeredSource, Source
+from converters.ir import Graph, Module, StaticShape
+from converters.ir.symbols import Symbols, example_of, is_symbolic
+from converters.options import Scope
+from converters.passes import Pass, PassContext, PassGroup, module_pass
+from converters.passes.interface import describe_entries
+from converters.passes.padding.interface import pad_sizes
+from converters.pipeline import language
+from converters.pipeline.reading import describe_interface, import_model
+from converters.pipeline.recording import failures_of
+from converters.report import Report
+from converters.targets import find_target
+from converters.targets.compiler import Compiler
+from converters.targets.recorder import Recorder
+
+if TYPE_CHECKING:  # A job without verification loads none of this.
+    from converters.verify.checker import Verdict
+    from converters.verify.scenario import Check, Scenario
+
+
+@dataclass
+class Conversion:
+    """What it got to stays here when it fails, for `explain`."""
+
+    upload: Source
+    compiler: Compiler[Any]
+    recorder: Recorder
+    samples: Sequence[Arrays] | None  # The user's.
+    folder: Path  # The upload's folder, where a tokenizer lies.
+    scratch: Path  # A folder that lasts as long as the conversion.
+    is_part: bool = False  # It converts a part of a model, for a check or a diagnosis.
+    decoder: Decoder | None = None
+    # What the artifact is compared with: the upload, or once that is quantized, the quantized model.
+    source: Source = field(init=False)
+    module: Module | None = field(default=None, init=False)  # What `source` computes.
+    for_target: Module | None = field(default=None, init=False)  # What the target's own passes start from.
+    verdict: "Verdict | None" = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.source = self.upload
+
+    def read(self, run_time: RunTime | None = None) -> None:
+        recorder, options = self.recorder, self.compiler.options
+        recorder.report.upgrades = list(self.upload.upgrades)
+        if not options.llm:
+            run_time = run_time or RunTime(Symbols(keeps_choices=True), options.max_dims)
+            self.module, self.samples = import_model(
+                self.upload, self.samples, self.compiler, run_time, recorder.context
+            )
+        else:
+            if self.upload.module and self.decoder:
+                self.module = self.upload.module
+            else:
+                self.module, self.decoder = language.import_language_model(self.upload, options, recorder.context)
+            recorder.manifest.language = language.describe_language(self.module, self.decoder, self.folder)
+        recorder.keep_entries(self.module)
+        recorder.keep_snapshot(self.module)
+
+    def feature_passes(self) -> Iterator[PassGroup]:
+        """Yields the passes that come before any target's own, each once the earlier ones have run."""
+        compiler = self.compiler
+        if compiler.options.quantize:
+            yield PassGroup("quantize", [Pass("quantize", self._quantize)])
+        if self.decoder:
+            yield PassGroup("state", language.decoder_passes(self.decoder))
+        elif self.module and self.module.is_open and not (self.has_open_inputs and compiler.keeps_dimensions_open):
+            yield PassGroup(
+                "pad", [module_pass(pad_sizes, compiler.runs_in_tiers, compiler.poison, compiler.quantized_io)]
+            )
+
+    def _quantize(self, module: Module, context: PassContext) -> Module:
+        from converters.quantizer.export import QuantizerJob  # Most jobs need none of this.
+        from converters.quantizer.four_bits import without_computed_inputs
+        from converters.quantizer.quantize import quantize
+        from converters.quantizer.simulator import Simulator
+
+        context.stop_on_errors()
+        job = QuantizerJob(self.source, module, self.samples, self.compiler, self.recorder, Simulator(self.scratch))
+        done, report = quantize(job, self.decoder, self.folder), self.recorder.report
+        report.quantization, report.quantization_loss = done.summary, done.losses
+        context.stop_on_errors()
+        self.source, self.module, self.samples = done.source, done.source.module, done.samples
+        if self.decoder:
+            self.decoder = without_computed_inputs(self.decoder)
+        else:
+            describe_interface(self.module, self.source, context.manifest)
+        return self.module
+
+    def legalized(self) -> Module:
+        """Refused nodes are opaque ops. Going on with them lets one report name every node at fault."""
+        assert self.module
+        self.for_target = module = self.recorder.run_passes(self.feature_passes(), self.module)
+        module = self.recorder.run_passes(self.compiler.stages(next(iter(module.entries.values()))), module)
+        self.recorder.stop_on_errors()
+        self.upload.release_pages()  # What was folded won't be read again.
+        return module
+
+    def compile(self) -> None:
+        recorder, manifest, was_imported = self.recorder, self.recorder.manifest, not self.recorder.report.errors
+        try:
+            module = self.legalized()
+            for infos, types in ((manifest.inputs, module.input_types), (manifest.outputs, module.output_types)):
+                for info in infos:
+                    info.artifact_dtype = self.compiler.storage_type(types[info.name].dtype).name
+            describe_entries(module, manifest)
+            self.compiler.emit(module, recorder)
+            manifest.constraints += map(str, module.symbols.constraints)
+        except ConversionError:
+            assert self.module
+            is_plain = was_imported and self.for_target is self.module and not self.module.seed
+            file = self.source.onnx_file if is_plain else None
+            if file is None or not self.compiler.emit_as_written(file, self.module.main, recorder):
+                raise
+            describe_entries(self.module, manifest)
+        recorder.write_manifest()
+        if not self.is_part:
+            if self.decoder:
+                language.copy_tokenizer(self.folder, recorder)
+            self.compiler.complete(recorder)
+
+    @property
+    def bundle(self) -> Bundle:
+        return self.compiler.bundle(self.recorder.out, self.recorder.manifest)
+
+    def verify(self) -> None:
+        if self.compiler.options.verify:
+            with self.recorder.stage("verify"):
+                verdict = self.judge(self.check(self.bundle))
+                if verdict.packets:
+                    self.recorder.take_packets(verdict.packets)
+                if verdict.make_sample and not self.is_part:
+                    self.compiler.write_sample(verdict.make_sample, self.recorder)
+            self.recorder.stop_on_errors()
+
+    def check(self, bundle: Bundle, is_foreign: bool = False, is_reproducible: bool = True) -> "Check":
+        """`is_foreign` says that the bundle is not this conversion's own."""
+        from converters.verify.scenario import Check, Reconversion
+
+        assert self.module and self.layered_source
+        again: Reconversion | None = None
+        if not self.is_part:
+            again = Reconversion(self.layered_source, self.bundle_of, is_foreign, is_reproducible)
+        calibrated = self.recorder.report.quantization is not None
+        return Check(
+            bundle,
+            self.compiler,
+            self.source,
+            self.module,
+            self.samples,
+            again,
+            samples_calibrated=calibrated,
+            adds_samples=not self.is_part,
+        )
+
+    def scenario(self, check: "Check") -> "Scenario":
+        from converters.verify.prompt_scenario import prompt_scenario
+        from converters.verify.sample_scenario import sample_scenario
+
+        return prompt_scenario(check, self.decoder, self.folder) if self.decoder else sample_scenario(check)
+
+    def judge(self, check: "Check") -> "Verdict":
+        from converters.verify.checker import verify
+
+        self.verdict = verdict = verify(check, self.scenario)
+        self.recorder.report.verification = verdict.verification
+        self.recorder.diagnostics += verdict.diagnostics
+        return verdict
+
+    # The rest converts parts of the model, for the check by layers and for `explain`.
+
+    @cached_property
+    def layered_source(self) -> LayeredSource | None:
+        if isinstance(self.source, LayeredSource):
+            return self.source
+        return GraphSource(self.module) if self.module else None
+
+    @property
+    def has_open_inputs(self) -> bool:
+        return self.module is not None and any(is_symbolic(x.shape) for x in self.module.main.inputs.values())
+
+    @property
+    def options_for_parts(self) -> dict[str, Any]:
+        options = self.compiler.options
+        own: dict[str, Any] = options.model_dump(mode="json", exclude=options.names_in(Scope.WHOLE_MODEL))
+        if self.module and self.has_open_inputs and not self.decoder:
+            own["dims"] = bound_dimensions(self.upload, {name: x.type for name, x in self.module.main.inputs.items()})
+        return own
+
+    def options_for_shapes(self, shapes: Mapping[str, StaticShape]) -> dict[str, Any]:
+        """Binds the inputs of a part, unless the whole model keeps its dimensions open."""
+        return {} if self.has_open_inputs else {"input_shapes": dict(shapes), "dims": {}}
+
+    @contextmanager
+    def of_part(
+        self, part: Source, inputs: Arrays | None, edit: Callable[[Graph], Graph] | None = None, **changes: Any
+    ) -> Iterator["Conversion"]:
+        """Converts a part of the model as the whole, in a folder that goes with the block. It may have failed.
+
+        `edit` changes the imported graph, and must keep its results.
+        """
+        target = find_target(self.recorder.report.target)
+        options = target.parse_options(self.options_for_parts | changes)
+        samples = None if inputs is None else [{x.name: inputs[x.name] for x in part.inputs if x.name in inputs}]
+        with tempfile.TemporaryDirectory() as folder:
+            report = Report(target=target.name, options=options.model_dump(mode="json"))
+            recorder = Recorder(report, Path(folder), keeps_graphs=options.verify, writes_ir=False)
+            decoder = self.decoder if options.llm else None
+            attempt = Conversion(
+                part, target.compiler(options), recorder, samples, self.folder, self.scratch, True, decoder
+            )
+            with failures_of(report):
+                with recorder.stage("import"):
+                    attempt.read()
+                    attempt._watch_further_outputs(self.source.outputs)
+                assert attempt.module
+                attempt.module = attempt.module.map(edit) if edit else attempt.module
+                attempt.compile()
+                attempt.verify()
+            yield attempt
+
+    def _watch_further_outputs(self, usual: Sequence[str]) -> None:
+        if self.decoder and self.module:
+            further = {name: x for name, x in self.module.main.outputs.items() if name not in usual}
+            axes = {name: x.shape.index(self.decoder.lengths.tokens) for name, x in further.items()}
+            self.decoder = replace(self.decoder, watched=axes)
+
+    @contextmanager
+    def bundle_of(self, cut: Cut) -> Iterator[Bundle]:
+        """Makes another artifact of the model, or of a part, unverified. Raises ConversionError."""
+        assert self.module and self.layered_source
+        part, inputs = self.layered_source.part(cut) if cut else self.source, self.module.main.inputs
+        shapes = {one.name: tuple(map(example_of, inputs[one.name].shape)) for one in part.inputs}
+        with self.of_part(part, None, verify=False, **self.options_for_shapes(shapes)) as attempt:
+            if errors := attempt.recorder.report.errors:
+                raise ConversionError(*errors)
+            yield attempt.bundle

@@ -1,0 +1,23 @@
+"""The quantizer's entry point."""
+
+from pathlib import Path
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.isolation import EngineError
+from converters.importers.decoder import Decoder
+from converters.quantizer.activations import quantize_activations
+from converters.quantizer.export import Quantized, QuantizerJob
+from converters.quantizer.four_bits import pack_decoder_weights, pack_weights
+
+
+def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> Quantized:
+    """`folder` holds a decoder's tokenizer. A loss that is too high is an error among the recorder's diagnostics."""
+    is_calibrated = job.compiler.options.quantize != "w4"
+    try:
+        if is_calibrated:
+            return quantize_activations(job)
+        return pack_decoder_weights(job, decoder, folder) if decoder else pack_weights(job)
+    except EngineError as failure:
+        message = f"The model can't be run {'for calibration' if is_calibrated else 'to measure the loss'}: {failure}"
+        hint = 'Check that it runs on its own runtime, and that the samples are valid inputs within "max_dims".'
+        raise ConversionError(error(Code.CALIBRATION_FAILED, message, hint)) from None

@@ -1,0 +1,365 @@
+"""Takes a bundle through a scenario, compares each call with the source, and gives the verdict."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+import numpy as np
+
+from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
+from converters.engines.bundle import Bundle, Call, CallResult
+from converters.engines.engine import Packets
+from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.engines.reference import Arrays
+from converters.importers.source import Cut
+from converters.ir.types import is_float
+from converters.report import Explanation, OutputError, Verification
+from converters.targets.compiler import Sample
+from converters.verify import findings
+from converters.verify.coverage import Coverage
+from converters.verify.device_sample import device_sample
+from converters.verify.evidence import uninformative_outputs
+from converters.verify.judge import Trial, all_pass
+from converters.verify.layer_check import LayerFindings, check_layers, layer_inputs, quantized_tensors
+from converters.verify.scenario import Check, CheckedCall, Scenario
+from converters.verify.second_opinion import Opinion, second_opinion
+from converters.verify.undefined import first_undefined
+
+_SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
+_LEAST_LAYERS = 3  # With fewer, a fault has no noise to hide in.
+
+
+@dataclass
+class Verdict:
+    verification: Verification
+    calls: Sequence[CheckedCall] = ()  # They end with the call that failed, or else with the first.
+    diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
+    packets: Sequence[Packets] = ()
+    make_sample: Callable[[], Sample | None] | None = None  # Costly for a quantized model, and few targets ask for it.
+    wrong_tensor: str | None = None  # The first that the check by layers found.
+
+    def doubt(self, gaps: Sequence[Diagnostic]) -> None:
+        """Takes back a pass that showed too little."""
+        if gaps and self.verification.status in ("passed", "inconclusive"):
+            self.verification.status = "inconclusive"
+            self.verification.reason = self.verification.reason or gaps[0].message
+            self.diagnostics += gaps
+
+
+@dataclass
+class _Outcome:
+    """One call that has a result on both sides, and their comparison so far."""
+
+    call: CheckedCall
+    trial: Trial
+    sizes: dict[str, int]
+    outputs: list[OutputError] = field(default_factory=list)
+
+
+def trial_of(call: CheckedCall, outputs: Arrays) -> Trial:
+    assert call.expected is not None
+    return Trial(call.inputs, call.expected, call.subject.model.rounded(call.subject.model.as_in_graph(outputs)))
+
+
+def _run_alone(bundle: Bundle, call: CheckedCall) -> Trial:
+    (result,), _ = bundle.run_calls([call.call])
+    if result.failure:
+        raise ConversionError(result.failure)
+    return trial_of(call, result.outputs)
+
+
+def verify(check: Check, make_scenario: Callable[[Check], Scenario]) -> Verdict:
+    """Raises ConversionError if the user's samples are beyond the bundle's bounds."""
+    return _Checker(check).run(make_scenario)
+
+
+class _Checker:
+    def __init__(self, check: Check) -> None:
+        self._check, self._scenario = check, Scenario([], are_given=bool(check.samples))
+        inputs = "given" if check.samples else "seeded"
+        self._result = Verification.model_validate({"reference": check.source.references[0].name, "inputs": inputs})
+        self._verdict = Verdict(self._result)
+
+    def run(self, make_scenario: Callable[[Check], Scenario]) -> Verdict:
+        result, verdict = self._result, self._verdict
+        try:
+            with self._validating():
+                with self._timed("reference"):
+                    self._begin(make_scenario(self._check))
+                result.engine = self._check.bundle.engine.describe()
+                with self._timed("run"):
+                    outcomes = self._fitting(self._run_artifact())
+        except EngineUnavailable as missing:
+            result.status, result.reason = "unavailable", missing.reason
+            verdict.diagnostics.append(findings.not_verified(missing.reason, missing.hint))
+            if self._scenario.calls:  # Without an engine here, the check on the user's device matters all the more.
+                self._offer_sample(self._scenario.calls[0], with_leeway=True)
+        except EngineError as failure:
+            result.status, result.reason = "failed", f"The target's own tools reject the artifact: {failure}"
+            hint = "If the inputs are valid (no overflow, no division by zero), please report this."
+            verdict.diagnostics.append(self._unrepresentable() or error(Code.ARTIFACT_REJECTED, result.reason, hint))
+        else:
+            self._compare(outcomes)
+        return verdict
+
+    def _begin(self, scenario: Scenario) -> None:
+        self._scenario, result, first = scenario, self._result, scenario.calls[0].subject
+        result.reference, result.reference_reused = first.reference.name, first.reference.reused
+        result.tolerance = first.judge.tolerance.model_copy()
+        result.prompt_tokens, result.decoded_tokens = scenario.prompt_tokens, scenario.decoded_tokens
+        self._verdict.calls = scenario.calls[:1]
+
+    def _point_at(self, call: CheckedCall) -> None:
+        """In a bundle with state, the earlier calls are needed to repeat this one."""
+        calls = self._scenario.calls if self._check.bundle.manifest.language else []
+        self._verdict.calls = [*calls[: next((n for n, x in enumerate(calls) if x is call), 0)], call]
+
+    @contextmanager
+    def _timed(self, part: str) -> Iterator[None]:
+        started, seconds = time.perf_counter(), self._result.seconds
+        try:
+            yield
+        finally:
+            seconds[part] = round(seconds.get(part, 0) + time.perf_counter() - started, 3)
+
+    @contextmanager
+    def _validating(self) -> Iterator[None]:
+        """Validates the files meanwhile, or first if they are large. Its error goes before the block's."""
+        bundle = self._check.bundle
+
+        def validate() -> None:
+            with self._timed("validate"):
+                bundle.engine.validate()
+
+        with ThreadPoolExecutor(1) as thread:
+            validated = thread.submit(validate)
+            if bundle.nbytes > _SIDE_BY_SIDE_BYTES:
+                validated.result()
+            try:
+                yield
+            except Exception:
+                validated.result()
+                raise
+            validated.result()
+
+    def _unrepresentable(self) -> Diagnostic | None:
+        call = self._verdict.calls[-1] if self._verdict.calls else None
+        return self._check.compiler.find_unrepresentable(call.subject.model.graph, call.inputs) if call else None
+
+    @staticmethod
+    def _is_our_doing(call: CheckedCall) -> bool:
+        """True if an added sample asks for what the source itself leaves undefined. It then shows nothing."""
+        return call.is_added and first_undefined(call.subject.model.graph, call.inputs, False) is not None
+
+    def _run_artifact(self) -> list[tuple[CheckedCall, CallResult]]:
+        bundle, calls = self._check.bundle, self._scenario.calls
+        try:
+            results, run = bundle.run_calls([call.call for call in calls], for_verdict=True)
+        except EngineError as failure:
+            if isinstance(failure, EngineUnavailable) or len(calls) == 1 or bundle.manifest.language:
+                raise
+            calls, results = [call for call in calls if not self._is_our_doing(call)], []
+            for call in calls:  # One at a time, to know which it is.
+                self._point_at(call)
+                (result,), run = bundle.run_calls([call.call], for_verdict=True)
+                results.append(result)
+        self._result.engine, self._result.device, self._verdict.packets = run.engine, run.device, run.packets
+        return list(zip(calls, results, strict=True))
+
+    def _fitting(self, results: Sequence[tuple[CheckedCall, CallResult]]) -> list[_Outcome]:
+        """A sample of the user's that is beyond a bound is an error. One of ours is left out, with a warning."""
+        if misfits := [(call, result.failure) for call, result in results if result.failure]:
+            (call, first), are_given = misfits[0], self._scenario.are_given
+            if len(misfits) == len(results) or (are_given and not call.is_added):
+                raise ConversionError(first)
+            message = f"{len(misfits)} of our samples were left out: {first.message}"
+            self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, first.hint))
+        return [
+            _Outcome(call, trial_of(call, result.outputs), call.subject.model.sizes | result.measured)
+            for call, result in results
+            if call.expected is not None and not result.failure
+        ]
+
+    @property
+    def _computes_in_half(self) -> bool:
+        return self._check.bundle.engine.half_precision == "arithmetic"
+
+    def _compare(self, outcomes: Sequence[_Outcome]) -> None:
+        """No call after the first that fails is looked at."""
+        again, counted = self._check.again, list[_Outcome]()
+        with self._timed("compare"):
+            for one in outcomes:
+                judge = one.call.subject.judge
+                one.outputs = judge.plainly(one.trial)
+                if not all_pass(one.outputs):
+                    self._scale_into_half_range(one)
+                if self._computes_in_half and not (again and again.is_foreign):
+                    one.outputs = judge.with_leeway(one.trial, one.outputs)  # That is quicker than the layers.
+        layers = self._check_layers(outcomes)
+        with self._timed("compare"):
+            for number, one in enumerate(outcomes):
+                if not all_pass(one.outputs):
+                    one.outputs = self._explained(one, layers, number)
+                if not all_pass(one.outputs):
+                    if self._is_our_doing(one.call):
+                        continue
+                    self._ask_second_runtime(one)
+                counted.append(one)
+                if not all_pass(one.outputs):
+                    break
+            self._conclude(counted or outcomes[:1])
+        if layers and layers.wrong:
+            self._blame_layer(layers.wrong, outcomes)
+        if self._result.status == "passed":
+            self._find_gaps(counted, has_layers=layers is not None)
+
+    def _scale_into_half_range(self, outcome: _Outcome) -> None:
+        """Replaces an added sample whose magnitude takes one of the source's own tensors beyond float16."""
+        call, subject, inputs = outcome.call, outcome.call.subject, outcome.call.inputs
+        if not (subject.judge.in_half and call.is_added):
+            return
+        if (overflow := first_undefined(subject.model.graph, inputs, True)) is None or not overflow.overflows_half:
+            return
+        floats = [name for name, x in inputs.items() if is_float(x.dtype) and x.size]
+        magnitude = max((float(np.abs(inputs[name]).max()) for name in floats), default=0)
+        for _ in range(int(np.log2(max(magnitude, 1) / 2))):
+            inputs = {**inputs, **{name: np.asarray(inputs[name] / 2) for name in floats}}
+            if first_undefined(subject.model.graph, inputs, True) is None:
+                self._verdict.diagnostics.append(findings.scaled_down(overflow, magnitude))
+                expected = subject.model.rounded(subject.reference.run(inputs))
+                outcome.call = replace(call, call=Call(call.call.entry, inputs), expected=expected, sample=inputs)
+                outcome.trial = _run_alone(self._check.bundle, outcome.call)
+                outcome.outputs = subject.judge.plainly(outcome.trial)
+                return
+
+    def _check_layers(self, outcomes: Sequence[_Outcome]) -> LayerFindings | None:
+        again, judge = self._check.again, outcomes[0].call.subject.judge
+        if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not judge.is_noisy:
+            return None
+        if (again.is_foreign or self._computes_in_half) and all(all_pass(one.outputs) for one in outcomes):
+            return None  # That emulation is slow.
+        # In a dynamically quantized model, the layers quantize their own inputs, and hand on floats.
+        tensors = (judge.is_quantized and quantized_tensors(again.source)) or layer_inputs(again.source, judge.graph)
+        if len(tensors) < _LEAST_LAYERS:
+            return None
+        with self._timed("layers"):
+            try:
+                found = check_layers(again.source, tensors, again.convert, [one.call for one in outcomes])
+            except (EngineError, ConversionError) as failure:
+                message = f"The layers were not checked one by one: {failure}"
+                hint = "A fault that is smaller than the network's rounding noise would not show."
+                self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, hint))
+                return None
+        if found.wrong and self._is_our_doing(outcomes[found.wrong.sample].call):
+            found = replace(found, outputs=found.outputs[: found.wrong.sample], wrong=None)
+        self._result.layers_checked = found.layers
+        return found
+
+    def _explained(self, outcome: _Outcome, layers: LayerFindings | None, number: int) -> list[OutputError]:
+        """Compares a call that misses the plain tolerance again, with what rounding explains."""
+        judge, again, trial, plain = outcome.call.subject.judge, self._check.again, outcome.trial, outcome.outputs
+        if layers and layers.wrong:
+            return plain
+        # The layers vouch for the outputs if the source's own runtime was their reference, and the probe is alike.
+        is_coarse = judge.is_quantized or self._computes_in_half
+        can_vouch = is_coarse and again is not None and again.source is self._check.source
+        if layers and can_vouch and number < len(layers.outputs):
+            as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
+            if all_pass(as_probed):
+                cause: Explanation = "quantization" if judge.is_quantized else "precision"
+                return [_vouched_for(own, probed, cause) for own, probed in zip(plain, as_probed, strict=True)]
+        if judge.is_noisy and again and again.is_foreign and again.is_reproducible:
+            # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
+            with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:
+                if not all_pass(judge.plainly(replace(trial, expected=_run_alone(twin, outcome.call).actual))):
+                    return plain
+        return judge.with_leeway(trial, plain)
+
+    def _ask_second_runtime(self, outcome: _Outcome) -> None:
+        subject = outcome.call.subject
+        opinion = second_opinion(
+            Opinion(subject.reference, outcome.trial, outcome.outputs), subject.model, subject.judge
+        )
+        if opinion.note and opinion.note not in self._verdict.diagnostics:
+            self._verdict.diagnostics.append(opinion.note)
+        if opinion.reference is not subject.reference:
+            self._result.reference, self._result.reference_reused = opinion.reference.name, False
+        outcome.trial, outcome.outputs = opinion.trial, opinion.outputs
+        outcome.call = (
+            outcome.call if not all_pass(opinion.outputs) else replace(outcome.call, expected=opinion.trial.expected)
+        )
+
+    def _where(self, outcomes: Sequence[_Outcome], number: int) -> str:
+        return outcomes[number].call.where or (f" on sample {number}" if len(outcomes) > 1 else "")
+
+    def _conclude(self, counted: Sequence[_Outcome]) -> None:
+        result, verdict, first, judge = self._result, self._verdict, counted[0], counted[0].call.subject.judge
+        assert result.tolerance
+        result.outputs = judge.summary([one.trial for one in counted], [one.outputs for one in counted])
+        result.samples, result.status = len(counted), "passed" if all_pass(result.outputs) else "failed"
+        result.added_samples = sum(one.call.is_added for one in counted) if self._scenario.are_given else 0
+        result.sizes = [sizes for sizes, _ in groupby(one.sizes for one in counted) if sizes]
+        if judge.is_quantized:
+            result.tolerance.reason += "; quantized outputs get one step, and the model's own rounding noise"
+        is_smooth = not judge.is_quantized and all(is_float(x.dtype) for x in judge.graph.outputs.values())
+        with_leeway = not is_smooth or any(output.explained_by for output in first.outputs)
+        self._offer_sample(first.call, with_leeway, first.trial.actual if result.status == "passed" else None)
+        self._point_at(counted[-1 if result.status == "failed" else 0].call)
+        if result.status == "passed":
+            verdict.diagnostics += self._scenario.notes
+        elif cause := self._unrepresentable():
+            verdict.diagnostics.append(cause)
+        elif undefined := first_undefined(counted[-1].call.subject.model.graph, counted[-1].call.inputs, judge.in_half):
+            verdict.diagnostics.append(findings.undefined(undefined, judge.in_half, self._scenario.are_given))
+        for output in result.outputs:
+            if output.passed and output.explained_by == "precision":
+                verdict.diagnostics.append(findings.precision_loss(output))
+            elif not output.passed:
+                mismatch = findings.mismatch(output, counted[output.sample].trial, self._where(counted, output.sample))
+                verdict.diagnostics.append(mismatch)
+                result.reason = result.reason or mismatch.message
+
+    def _offer_sample(self, first: CheckedCall, with_leeway: bool, accepted: Arrays | None = None) -> None:
+        """The user's own sample goes into a bundle only on request."""
+        bundle, public = self._check.bundle, self._scenario.public_call
+        if public and (bundle.manifest.language or not self._check.compiler.options.delivers_own_sample):
+            self._verdict.make_sample = lambda: device_sample(bundle, public(), with_leeway)
+        elif bundle.engine.is_bit_exact and self._result.status != "unavailable":
+            # The artifact's own error says more than the leeway, and is known already.
+            self._verdict.make_sample = lambda: device_sample(bundle, first, False, accepted)
+        else:
+            self._verdict.make_sample = lambda: device_sample(bundle, first, with_leeway)
+
+    def _blame_layer(self, wrong: OutputError, outcomes: Sequence[_Outcome]) -> None:
+        self._point_at(outcomes[wrong.sample].call)
+        self._verdict.wrong_tensor = wrong.name
+        if self._result.status == "passed":
+            self._verdict.diagnostics.append(found := findings.wrong_layer(wrong, self._where(outcomes, wrong.sample)))
+            self._result.status, self._result.reason = "failed", found.message
+
+    def _find_gaps(self, counted: Sequence[_Outcome], has_layers: bool) -> None:
+        """What one size leaves unshown, another may show."""
+        are_given, by_size = self._scenario.are_given, []
+        for subject, group in groupby(counted, lambda one: one.call.subject):
+            by_size.append(Coverage(subject.model.graph).unexercised([one.call.inputs for one in group]))
+        self._result.unexercised = [part for part in by_size[0] if all(part in others for others in by_size)]
+        compared = [(one.call.subject, one.trial, one.outputs) for one in counted]
+        reasons = uninformative_outputs(compared, are_given, has_layers)
+        self._verdict.doubt(
+            [
+                *(findings.shows_too_little(name, why, are_given) for name, why in reasons.items()),
+                *(findings.never_ran(part, are_given) for part in self._result.unexercised),
+                *self._scenario.gaps([one.sizes for one in counted]),
+            ]
+        )
+
+
+def _vouched_for(own: OutputError, as_probed: OutputError, cause: Explanation) -> OutputError:
+    """The output's distance from the reference is the sum of roundings that were each found right."""
+    if own.passed:
+        return own
+    update = {"passed": True, "mismatched": 0, "error_ratio": as_probed.error_ratio, "explained_by": cause}
+    return own.model_copy(update=update)

@@ -1,0 +1,134 @@
+"""The scenario for a language model: the source continues a prompt, and the bundle is taken through the same tokens.
+
+So a near tie, after which the two would write different texts, hides no later fault and raises no alarm.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.engines.language import calls_for
+from converters.engines.reference import Arrays
+from converters.importers.bound_model import BoundModel
+from converters.importers.decoder import Decoder
+from converters.importers.source import Source
+from converters.ir import Array, Graph, Module
+from converters.ir.types import F16, F32
+from converters.manifest import COUNT, LOGITS, POSITION, LanguageModel
+from converters.report import OutputError, Tolerance
+from converters.verify.comparison import Leeway, allowed_errors, compare
+from converters.verify.judge import Judge, Trial
+from converters.verify.prompts import Transcript, centered, completed_prompts, given_prompts, steps_after, transcribe
+from converters.verify.scenario import Check, CheckedCall, Scenario, Subject
+from converters.verify.seeded import SEED
+
+_AFTER_A_RESET = 2
+# These are shares of the logits' range. docs/language-models.md has the errors that were measured.
+_IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
+
+
+class _DecoderModel(BoundModel):
+    """A call's result depends on the calls before it, so there is no graph to interpret it by: this one is empty."""
+
+    def __init__(self, source: Source, logits: str) -> None:
+        super().__init__(source, Module.of(Graph({}, {})), {})
+        self._logits = logits
+
+    def as_in_graph(self, outputs: Arrays) -> dict[str, Array]:
+        return {self._logits if name == LOGITS else name: x for name, x in outputs.items()}
+
+    def as_in_bundle(self, outputs: Arrays) -> dict[str, Array]:
+        return {LOGITS if name == self._logits else name: x for name, x in outputs.items()}
+
+    def rounded(self, arrays: Arrays) -> dict[str, Array]:
+        return dict(arrays)
+
+
+@dataclass(frozen=True)
+class LogitJudge(Judge):
+    """Holds logits, counted from their median, to the tolerance alone."""
+
+    logits: str = LOGITS
+
+    @property
+    def is_noisy(self) -> bool:
+        return False
+
+    def comparable(self, trial: Trial, name: str) -> tuple[Array, Array]:
+        actual, expected = super().comparable(trial, name)
+        return (centered(actual, like=expected), centered(expected)) if name == self.logits else (actual, expected)
+
+    def class_axis(self, name: str) -> int | None:
+        return 0 if name == self.logits else None
+
+    def _compare(self, trial: Trial, name: str, leeway: Leeway | None = None) -> OutputError:
+        return compare(name, *self.comparable(trial, name), self.tolerance)
+
+    def with_leeway(self, trial: Trial, plain: Sequence[OutputError] | None = None) -> list[OutputError]:
+        return list(plain or self.plainly(trial))
+
+    def allowed(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> dict[str, Array]:
+        trial = Trial(inputs, expected, expected)
+        return {name: allowed_errors(self.comparable(trial, name)[1], self.tolerance) for name in expected}
+
+
+def logit_judge(decoder: Decoder, has_halves: bool, given: Tolerance | None = None) -> LogitJudge:
+    """`has_halves` says that the source or the engine uses 16-bit floats somewhere besides the source's cache."""
+    if given:
+        relative, reason = given.relative, given.reason
+    elif has_halves or any(cache.dtype == F16 for cache in decoder.inputs.caches.values()):
+        relative, reason = _IN_FLOAT16, "the default for logits with float16 on either side"
+    else:
+        relative, reason = _IN_FLOAT32, "the default for logits in float32"
+    tolerance = Tolerance(relative=relative, near_zero="peak", reason=f"{reason}, which count from their median")
+    return LogitJudge(Graph({}, {}), tolerance, logits=decoder.logits)
+
+
+def _rows(watched: Mapping[str, Sequence[Array]], start: int, end: int, chunk: int) -> dict[str, Array]:
+    """Returns what an entry point gives for the watched tensors: a row for each token of the call, and then zeros."""
+    return {
+        name: np.pad(np.array(x[start:end], F32), [(0, chunk - end + start), (0, 0)]) for name, x in watched.items()
+    }
+
+
+def _calls(transcript: Transcript, subject: Subject, language: LanguageModel) -> Iterator[CheckedCall]:
+    """Some sources return no logits within a prompt. Such a call is made, and not compared."""
+    position, sample = 0, {language.token_input: np.array([transcript.prompt])}
+    for piece in (transcript.prompt, *([token] for token in transcript.decoded)):
+        for call in calls_for(piece, position, language):
+            start = int(call.inputs[POSITION])
+            end, expected = start + int(call.inputs.get(COUNT, 1)), None
+            if (logits := transcript.logits.get(end - 1)) is not None:
+                rows = _rows(transcript.watched, start, end, language.prefill_chunk)
+                expected = {language.logits_output: logits, **rows}
+            yield CheckedCall(call, expected, subject, sample, where=f" at position {end - 1}, in {call.entry}")
+        position += len(piece)
+
+
+def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
+    """`folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
+    language, reference = check.bundle.manifest.language, check.source.references[0]
+    assert language
+    given = given_prompts(check.samples, language)
+    prompts = given if given and not check.adds_samples else completed_prompts(given, decoder, language, folder)
+    # A last, short prompt shows that nothing is left of the others.
+    short = np.random.default_rng(SEED).integers(0, language.vocabulary, min(_AFTER_A_RESET, len(prompts[0]))).tolist()
+    try:
+        transcripts = [transcribe(reference, decoder, prompt, steps_after(prompt, language)) for prompt in prompts]
+        transcripts.append(transcribe(reference, decoder, short, 0))
+    except EngineError as failure:
+        reason = f"{reference.name} can't run the source: {failure}"
+        raise EngineUnavailable(reason, "Check that the model generates text there.") from None
+    has_halves = check.source.has_bfloat16 or check.bundle.engine.half_precision is not None
+    judge = logit_judge(decoder, has_halves, check.given_tolerance)
+    subject = Subject(_DecoderModel(check.source, decoder.logits), judge, reference)
+    return Scenario(
+        [call for transcript in transcripts for call in _calls(transcript, subject, language)],
+        are_given=bool(given),
+        public_call=lambda: next(_calls(transcripts[-1], subject, language)),
+        prompt_tokens=sum(map(len, prompts)),
+        decoded_tokens=sum(len(transcript.decoded) for transcript in transcripts),
+    )
