@@ -1,15 +1,20 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: install install-dev mesa serve lint test test-quick lock
+.PHONY: install install-dev install-all mesa serve lint test test-all lock
 
 install:
 	@PYTHON=$(PYTHON) scripts/install.sh runtime
 
+# Also installs the linters, and the tools of `make test`.
 install-dev:
 	@PYTHON=$(PYTHON) scripts/install.sh dev
 
-# Mesa's Adreno compiler and its software device, for the report's figures and for arithmetic=half.
+# Also installs what only the extended tests and the benchmarks need.
+install-all: install-dev
+	@PYTHON=$(PYTHON) scripts/install.sh all
+
+# Installs Mesa's Adreno compiler, for the report's register counts, and its software device, to verify arithmetic=half.
 mesa: install
 	@scripts/install_mesa.sh .venv/mesa
 
@@ -26,12 +31,9 @@ lint: install-dev
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# Also whole networks and the long sweeps.
-test-all: lint
+# Also runs the tests marked `extended`: whole networks, long sweeps and further variants.
+test-all: install-all lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "" $(ARGS)
-
-test-quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not extended" --hypothesis-profile quick $(ARGS)
 
 # Needs uv. The locks hold versions only, so they work with any package index.
 lock:

@@ -1,22 +1,20 @@
 #!/usr/bin/env bash
-# Builds .venv from a lock, after the Debian packages that are missing. A second run does nothing.
-# Usage: install.sh runtime|dev
+# Installs the missing Debian packages, and builds .venv from a lock file. A second run does nothing.
+# Usage: install.sh runtime|dev|all. Each level includes the ones before it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 level=$1
 python=${PYTHON:-python3.11}
 
-command -v "$python" >/dev/null || { echo "$python is missing. Install it, or set PYTHON." >&2; exit 1; }
+install_debian_packages() {
+  local missing=() as_root=()
+  "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3.11-venv)
+  while read -r needed_by package proof; do
+    [[ $needed_by == runtime || $level != runtime ]] || continue
+    command -v "$proof" >/dev/null || compgen -G "$proof" >/dev/null || missing+=("$package")
+  done < <(grep -v '^#' requirements/debian.txt)
+  ((${#missing[@]})) || return 0
 
-missing=()
-"$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3.11-venv)
-while read -r needed_by package proof; do
-  [[ $needed_by == runtime || $needed_by == "$level" ]] || continue
-  command -v "$proof" >/dev/null || compgen -G "$proof" >/dev/null || missing+=("$package")
-done < <(grep -v '^#' requirements/debian.txt)
-
-if ((${#missing[@]})); then
-  as_root=()
   ((EUID == 0)) || as_root=(sudo)
   echo "Installing Debian packages: ${missing[*]}"
   if ! { "${as_root[@]}" apt-get update -qq &&
@@ -25,37 +23,52 @@ if ((${#missing[@]})); then
     # Converting works without the engines, but such jobs fail as not verified.
     [[ $level == runtime ]] || exit 1
   fi
-fi
+}
 
-stamp=.venv/.installed-$level
-wanted=$({ pwd; cat pyproject.toml "requirements/$level.txt"; } | sha256sum)
-if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-  echo "Installing Python packages from requirements/$level.txt"
+# Takes the name of the lock file: runtime or dev.
+install_python_packages() {
+  local stamp=.venv/.installed-$1 wanted
+  wanted=$({ pwd; cat pyproject.toml "requirements/$1.txt"; } | sha256sum)
+  [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]] || return 0
+
+  echo "Installing Python packages from requirements/$1.txt"
   [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
-  .venv/bin/python -m pip install -q --no-deps --no-compile -r "requirements/$level.txt"
+  .venv/bin/python -m pip install -q --no-deps --no-compile -r "requirements/$1.txt"
   .venv/bin/python -m pip install -q --no-deps -e .
-  # pip would compile on one core. Packages ship templates that are no valid Python, so errors don't count.
+  # pip would compile on one core. Errors are ignored, because packages ship templates that are not valid Python.
   .venv/bin/python -m compileall -qq -j 0 -x '/(tests?|ziglang)/' .venv/lib app workers converters || true
   echo "$wanted" >"$stamp"
-fi
+}
 
-# The tests of .pt2 files need a PyTorch, apart from the project as a user's is.
-if [[ $level == dev ]] && ! cmp -s requirements/pytorch.txt .venv/pytorch/installed; then
-  echo "Installing PyTorch from requirements/pytorch.txt"
-  "$python" -m venv .venv/pytorch
-  .venv/pytorch/bin/python -m pip install -q -r requirements/pytorch.txt
-  cp requirements/pytorch.txt .venv/pytorch/installed
-fi
+# Installs requirements/$1.txt into .venv/pytorch, which is separate from the project's environment, as a user's is.
+install_beside_pytorch() {
+  local stamp=.venv/pytorch/installed-$1
+  ! cmp -s "requirements/$1.txt" "$stamp" || return 0
 
-if [[ $level == dev ]]; then
+  echo "Installing Python packages from requirements/$1.txt"
+  [[ -x .venv/pytorch/bin/pip ]] || "$python" -m venv .venv/pytorch
+  .venv/pytorch/bin/python -m pip install -q --no-compile -r "requirements/$1.txt" # The tests import only a part.
+  cp "requirements/$1.txt" "$stamp"
+}
+
+install_test_tools() {
+  install_beside_pytorch pytorch
+  [[ $level == dev ]] || install_beside_pytorch transformers
   scripts/install_mesa.sh .venv/mesa
-  # The tests' adbd, which Debian 12 doesn't package.
-  [[ -e .venv/adbd/installed ]] || { scripts/unpack_debian.sh .venv/adbd adbd && touch .venv/adbd/installed; }
-fi
+  if [[ ! -e .venv/adbd/installed ]]; then # Debian 12 has no adbd.
+    scripts/unpack_debian.sh .venv/adbd adbd
+    touch .venv/adbd/installed
+  fi
+}
 
-# The tests' S3 server, which Debian doesn't package.
-if [[ $level == dev && ! -x .venv/seaweedfs/bin/weed ]] && ! command -v weed >/dev/null; then
-  command -v micromamba >/dev/null || { echo "The tests need SeaweedFS's weed, or micromamba to get it." >&2; exit 1; }
-  echo "Installing SeaweedFS from conda-forge"
-  micromamba create -q -y -p "$PWD/.venv/seaweedfs" -c conda-forge seaweedfs=4.18 >/dev/null
+command -v "$python" >/dev/null || { echo "$python is missing. Install it, or set PYTHON." >&2; exit 1; }
+install_debian_packages
+if [[ $level == runtime ]]; then
+  install_python_packages runtime
+else
+  # Each half keeps one core busy, so they run side by side.
+  install_test_tools &
+  trap wait EXIT
+  install_python_packages dev
+  wait $!
 fi

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Unpacks packages of Debian 13 and its backports into a folder, with all that they need, down to the C library.
+# Unpacks packages of Debian 13 and its backports into a folder, with all their dependencies, down to the C library.
 # It needs no root and installs no system package.
 # Usage: unpack_debian.sh FOLDER PACKAGE...
 set -euo pipefail

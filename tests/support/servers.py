@@ -1,4 +1,4 @@
-"""Real servers for tests, on loopback: Lowerdeck, Redis, PostgreSQL and SeaweedFS."""
+"""Real servers for tests, on loopback: Lowerdeck, Redis, PostgreSQL and S3."""
 
 import hashlib
 import json
@@ -11,14 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
 import httpx
 import psutil
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
 from prometheus_client.parser import text_string_to_metric_families
 
 LOWERDECK = Path(sys.executable).with_name("lowerdeck")
@@ -239,44 +238,24 @@ class Postgres:
         self._run("pg_ctl", "-m", "immediate", "stop")
 
 
-class Seaweed:
-    """An S3 server with one bucket, which checks credentials."""
-
-    def __init__(self):
-        self._folder = Path(tempfile.mkdtemp())
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        with ExitStack() as taken:
-            self._ports = {
-                x: taken.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for x in names
-            }
-        endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
-        self.settings = {"blob_url": "s3://models/some/prefix", "s3_endpoint_url": endpoint}
-        self.credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-service"}
-        keys, once = (
-            {name.lower(): x for name, x in self.credentials.items()},
-            Config(retries={"total_max_attempts": 1}),
-        )
-        self.client = boto3.client("s3", endpoint_url=endpoint, config=once, **keys)
+class S3Server:
+    """OpenStack Swift's S3 API, with one bucket. It checks each request's signature."""
 
     def __enter__(self):
-        program = shutil.which("weed") or Path(sys.prefix, "seaweedfs/bin/weed")
-        flags = [
-            "-dir=.",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-master.telemetry=false",
-            "-s3",
-            "-s3.port.iceberg=0",
-        ]
-        flags += ["-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms", "-volume.max=100"]
-        flags += [f"-{part}.localSocket={self._folder}/{part}.sock" for part in ("filer", "s3")]
-        flags += [f"-{name}={port}" for name, port in self._ports.items()]
-        with (self._folder / "log").open("w") as log:
-            self.process = psutil.Popen(
-                [program, "server", *flags], cwd=self._folder, env=self.credentials, stdout=log, stderr=log
-            )
+        self._folder = Path(tempfile.mkdtemp())
+        self.credentials = {"AWS_ACCESS_KEY_ID": "team:tester", "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-service"}
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            arguments = self._folder, str(listener.fileno()), *self.credentials.values()
+            command = ["/usr/bin/python3", "-I", Path(__file__).with_name("swift_server.py"), *arguments]
+            self.process = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        self.settings = {"blob_url": "s3://models/some/prefix", "s3_endpoint_url": endpoint}
+        keys = {name.lower(): value for name, value in self.credentials.items()}
+        config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
+        self.client = boto3.client("s3", endpoint_url=endpoint, config=config, **keys)
         try:
-            until(self._takes_objects)
+            self.client.create_bucket(Bucket="models")
+            self.client.put_object(Bucket="models", Key="not-ours", Body=b"x")
         except BaseException:
             self.__exit__()
             raise
@@ -286,12 +265,6 @@ class Seaweed:
         self.process.kill()
         self.process.wait()
         shutil.rmtree(self._folder)
-
-    def _takes_objects(self):
-        with suppress(BotoCoreError, ClientError):
-            with suppress(ClientError):
-                self.client.create_bucket(Bucket="models")
-            return self.client.put_object(Bucket="models", Key="not-ours", Body=b"x")
 
     def keys(self):
         return [entry["Key"] for entry in self.client.list_objects_v2(Bucket="models")["Contents"]]
