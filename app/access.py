@@ -1,4 +1,4 @@
-"""Who is asking, and how much they may send. Both are settled before a body is read."""
+"""Authenticates a request and limits its size, both before its body is read."""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -17,8 +17,8 @@ from app.service import Service, service_of
 from workers.store import Store
 from workers.store.tables import NOBODY
 
-_LARGEST_JSON_MB = 16  # It is read into memory, unlike a file.
-_bearer = HTTPBearer(auto_error=False, scheme_name="ApiKey", description="From `lowerdeck keys create NAME`.")
+_LARGEST_JSON_MB = 16  # A JSON body is read into memory, unlike an uploaded file.
+_bearer = HTTPBearer(auto_error=False, scheme_name="ApiKey", description="A key from `lowerdeck keys create`.")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Caller:
         return self.service.store
 
     def confirm(self) -> None:
-        """Raises if the key no longer works."""
+        """Raises ProblemError if the API key has been revoked since the request began."""
         _identify(self.service, self.request, self.secret)
 
 
@@ -64,7 +64,7 @@ def _with_size_limit(request: Request, megabytes: int, advice: str) -> Request:
 
 
 class _GuardedRoute(APIRoute):
-    """FastAPI reads a body before it runs a route's dependencies, which is too late for these checks."""
+    """Checks the key and the body's size. A dependency can't: FastAPI reads the body before it runs dependencies."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -76,14 +76,14 @@ class _GuardedRoute(APIRoute):
             takes = getattr(self.body_field and self.body_field.field_info, "media_type", None)
             try:
                 if takes == request.headers.get("content-type", "").partition(";")[0].lower() == "multipart/form-data":
-                    advice = "LOWERDECK_MAX_UPLOAD_MB on the server sets it."
+                    advice = "To allow more, raise LOWERDECK_MAX_UPLOAD_MB on the server."
                     request = _with_size_limit(request, service.settings.max_upload_mb, advice)
-                    await request.form(max_files=8, max_fields=16)  # Each may keep a megabyte in memory.
+                    await request.form(max_files=8, max_fields=16)  # Each part may keep 1 MB in memory.
                 elif takes:
-                    request = _with_size_limit(request, _LARGEST_JSON_MB, "Only files may be larger.")
+                    request = _with_size_limit(request, _LARGEST_JSON_MB, "Only file uploads may be larger.")
                     await request.body()
             except (ClientDisconnect, FormParserError, UnicodeError, LookupError):
-                raise HTTPException(400, "The body is cut off or malformed.") from None
+                raise HTTPException(400, "The request's body is truncated or malformed.") from None
             return await handle(request)
 
         return guarded
@@ -95,7 +95,7 @@ def guarded_router(prefix: str, tag: str) -> APIRouter:
         prefix=prefix,
         tags=[tag],
         route_class=_GuardedRoute,
-        dependencies=[Depends(_bearer)],  # For Swagger's Authorize.
+        dependencies=[Depends(_bearer)],  # Makes Swagger UI show its Authorize button.
         responses=documented(problems),
     )
 

@@ -31,7 +31,7 @@ def create_app(service: Service) -> FastAPI:
     for routes in (jobs, artifacts, models, batches, targets, key, health, pages):
         app.include_router(routes.router)
 
-    # No route has these as its typed body: options travel as JSON inside a form field.
+    # These schemas are added by hand, because no route has them as a typed body: options are JSON in a form field.
     document = app.openapi()
     schemas: dict[str, Any] = document["components"]["schemas"]
     bodies: list[type[BaseModel]] = [Problem, *(target.options for target in TARGETS.values())]
@@ -39,7 +39,7 @@ def create_app(service: Service) -> FastAPI:
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         for name, nested in {**schema.pop("$defs", {}), model.__name__: schema}.items():
             schemas.setdefault(name, nested)
-    # Swagger UI shows a file picker only for this form, and would send sample text for an optional file.
+    # Swagger UI shows a file picker only for this schema, and would send sample text for an optional file.
     for form in (schema["properties"] for name, schema in schemas.items() if name.startswith("Body_")):
         for name in form.keys() & {"model", "inputs"}:
             form[name] = {"type": "string", "format": "binary", "description": form[name]["description"]}

@@ -1,6 +1,6 @@
-"""Users' names as folders that are harmless, and distinct on any file system.
+"""Turns users' names into folder names that are safe, and distinct on any file system.
 
-A name keeps its folder when other names come, go or move, unless two would share it.
+A name keeps its folder when other names are added, removed or reordered, unless two names would collide.
 """
 
 import hashlib
@@ -12,21 +12,21 @@ from collections.abc import Callable, Sequence
 from app.text import stored_name
 
 _LONGEST_BYTES = 100
-_TAKEN = {"batch.json", "junit.xml", "summary.md"}
+_RESERVED = {"batch.json", "junit.xml", "summary.md"}
 
 
-def _mark(name: str) -> str:
+def _short_hash(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
 
 
 def _folder(name: str) -> str:
-    """Punctuation goes silently. If more is lost, a mark stands for it."""
+    """Replaces punctuation with underscores, and appends a hash if the name loses more than that or is reserved."""
     name = unicodedata.normalize("NFC", name)
     whole = re.sub(r"[^\w.+=@-]+", "_", name)
     folder = whole.encode()[-_LONGEST_BYTES:].decode(errors="ignore")
     loses_more = folder != whole or not re.sub(r"\w", "", name).isascii()
     folder = folder.strip(".-") or "_"
-    return f"{folder}-{_mark(name)}" if loses_more or folder.lower() in _TAKEN else folder
+    return f"{folder}-{_short_hash(name)}" if loses_more or folder.lower() in _RESERVED else folder
 
 
 def folders_for(names: Sequence[str]) -> list[str]:
@@ -34,9 +34,9 @@ def folders_for(names: Sequence[str]) -> list[str]:
     claims = Counter(folder.casefold() for folder in wanted.values())
     folders, taken = list[str](), set[str]()
     for name in names:
-        folder = stem = wanted[name] if claims[wanted[name].casefold()] == 1 else f"{wanted[name]}-{_mark(name)}"
+        folder = stem = wanted[name] if claims[wanted[name].casefold()] == 1 else f"{wanted[name]}-{_short_hash(name)}"
         number = len(folders)
-        while folder.casefold() in taken:  # The very same name again.
+        while folder.casefold() in taken:  # The same name was given twice.
             number += 1
             folder = f"{stem}-{number}"
         taken.add(folder.casefold())

@@ -1,4 +1,4 @@
-"""The body that starts a batch: models × targets × option sets."""
+"""The request body that starts a batch: models × targets × option sets."""
 
 import re
 from collections.abc import Mapping
@@ -26,13 +26,13 @@ def _digest(text: str) -> str:
     return text
 
 
-EXAMPLE = "example"  # Stands for the model of `lowerdeck example`.
+EXAMPLE = "example"  # This id names the model of `lowerdeck example`.
 Digest = Annotated[str, AfterValidator(_digest)]
 ModelId = Annotated[str, AfterValidator(lambda text: text if text == EXAMPLE else _digest(text))]
 OptionSet = Annotated[
     dict[str, Any],
     AfterValidator(_storable),
-    Field(description="Options for every target. A key that is a target's name holds options for that one alone."),
+    Field(description="Options for every target. A key that is a target's name holds options for only that target."),
 ]
 ONE_SET: dict[str, dict[str, Any]] = {"default": {}}
 
@@ -40,13 +40,13 @@ ONE_SET: dict[str, dict[str, Any]] = {"default": {}}
 class BatchModel(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    id: ModelId = Field(description=f"From POST /v1/models, or `{EXAMPLE}` for a small model to try things on.")
-    name: str | None = Field(None, description="By default, that of the file.")
-    inputs_id: Digest | None = Field(None, description="From POST /v1/inputs.")
+    id: ModelId = Field(description=f"An id from POST /v1/models, or `{EXAMPLE}` for a small built-in model.")
+    name: str | None = Field(None, description="The model's name in the batch. The default is the file's name.")
+    inputs_id: Digest | None = Field(None, description="The id of sample inputs from POST /v1/inputs.")
     options: OptionSet = {}
 
 
-# A plain union would report each mistake once for every form.
+# A plain union would report each mistake once for every alternative.
 _ModelOrId = Annotated[
     Annotated[BatchModel, Tag("<object>")] | Annotated[ModelId, Tag("<id>")],
     Discriminator(lambda given: "<id>" if isinstance(given, str) else "<object>"),
@@ -70,8 +70,8 @@ class BatchRequest(BaseModel):
     name: str = ""
     models: list[_ModelOrId] = Field(min_length=1)
     targets: list[Annotated[str, Field(json_schema_extra={"enum": list(TARGETS)})]] = Field(min_length=1)
-    option_sets: _OptionSets = Field(ONE_SET, description="By name. Those of a list are named 1, 2 and so on.")
-    cache: bool = Field(True, description="False converts again what was converted before.")
+    option_sets: _OptionSets = Field(ONE_SET, description="Option sets by name, or a list, named 1, 2 and so on.")
+    cache: bool = Field(True, description="False converts again, even if the result is cached.")
 
     @property
     def listed_models(self) -> list[BatchModel]:
@@ -88,7 +88,7 @@ class BatchRequest(BaseModel):
 
 
 def options_for(target: str, *option_sets: Mapping[str, Any]) -> dict[str, Any]:
-    """Later sets win. Options that are mappings, such as `dims`, are merged."""
+    """Merges option sets for one target. Later sets win, and mappings such as `dims` are merged key by key."""
     merged: dict[str, Any] = {}
     for given in option_sets:
         for key, value in [*given.items(), *given.get(target, {}).items()]:

@@ -47,7 +47,7 @@ def zip_stream(entries: Iterable[Entry]) -> Iterator[bytes]:
     with zipfile.ZipFile(outbox, "w") as archive:
         for entry in entries:
             head = next(chunks := entry.read(), b"")
-            info = zipfile.ZipInfo(entry.name)  # With a fixed date.
+            info = zipfile.ZipInfo(entry.name)  # ZipInfo's default date is fixed.
             info.file_size, info.external_attr = entry.size, (0o100755 if is_program(head) else 0o100644) << 16
             with archive.open(info, "w") as member:
                 for chunk in itertools.chain([head], chunks):
@@ -57,12 +57,12 @@ def zip_stream(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def zip_digest(entries: Sequence[Entry]) -> str:
-    """Stands for the archive's content, without making it."""
+    """Returns a digest that identifies the archive's content, without building the archive."""
     return hashlib.sha256("".join(f"{entry.sha256} {entry.name}\n" for entry in entries).encode()).hexdigest()
 
 
 def zip_size(entries: Sequence[Entry]) -> int:
-    """Nothing is compressed, so zeros in the files' place give the same length."""
+    """Returns the archive's size without reading any file: nothing is compressed, so zeros give the same length."""
 
     def zeros(size: int) -> Iterator[bytes]:
         return (bytes(min(CHUNK_BYTES, size - start)) for start in range(0, size, CHUNK_BYTES))

@@ -1,4 +1,4 @@
-"""Responses for files, with ETag and Range."""
+"""File responses that support ETag and Range."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,10 @@ def download_responses(*media_types: str) -> dict[int | str, dict[str, Any]]:
 
 
 def _part_asked_for(request: Request, etag: str, size: Callable[[], int]) -> tuple[range, int] | None:
-    """One range of bytes. For anything else, HTTP allows sending the whole."""
+    """Returns the requested byte range and the file's size, or None to send the whole file.
+
+    Only a single range is served. HTTP allows answering any other Range header with the whole file.
+    """
     asked = re.fullmatch(r"bytes=(\d{0,19})-(\d{0,19})", request.headers.get("range", ""), re.ASCII)
     if not asked or not any(asked.groups()) or request.headers.get("if-range", etag) != etag:
         return None
@@ -38,7 +41,7 @@ def _part_asked_for(request: Request, etag: str, size: Callable[[], int]) -> tup
     else:
         part = range(max(total - int(last), 0), total)
     if not part:
-        detail = f"The file has {total:,} bytes."
+        detail = f"The range lies outside the file, which has {total:,} bytes."
         raise ProblemError(416, "range_not_satisfiable", detail, {"Content-Range": f"bytes */{total}"})
     return part, total
 

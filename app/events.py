@@ -1,4 +1,4 @@
-"""Progress as server-sent events."""
+"""Streams the progress of a job or a batch as server-sent events."""
 
 import json
 import math
@@ -40,18 +40,17 @@ def event_stream(
     changes: Callable[[State | None, State], list[Event]],
 ) -> StreamingResponse:
     async def events() -> AsyncIterator[str]:
-        before, last_word = None, time.monotonic()
-        with suppress(
-            ProblemError, *UNAVAILABLE
-        ):  # It was deleted, the key was revoked, or the client should connect again.
+        before, last_keep_alive = None, time.monotonic()
+        # The stream ends if the job is deleted, the key is revoked, or the database is down. The client may reconnect.
+        with suppress(ProblemError, *UNAVAILABLE):
             async for state in follow(caller, read, has_ended, math.inf):
                 for event, data in changes(before, state):
                     yield f"event: {event}\ndata: {json.dumps(data)}\n\n"
                 before = state
-                if time.monotonic() - last_word > _KEEP_ALIVE_SECONDS:
-                    last_word = time.monotonic()
+                if time.monotonic() - last_keep_alive > _KEEP_ALIVE_SECONDS:
+                    last_keep_alive = time.monotonic()
                     yield ": waiting\n\n"
 
-    read()  # So that an unknown id is a 404.
+    read()  # Makes an unknown id a 404, before the stream starts.
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)

@@ -1,4 +1,4 @@
-"""What a stage changed in the IR."""
+"""Compares the IR listings before and after a stage."""
 
 import difflib
 import re
@@ -9,7 +9,7 @@ _WINDOW = 2000  # difflib is quadratic, so long texts are compared piece by piec
 
 
 def _changes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, range]]:
-    """The spans that differ. Each window starts where the last match of the one before ended."""
+    """Yields the line ranges that differ. Each window starts where the previous window's last match ended."""
     i = j = 0
     while i < len(old) or j < len(new):
         matcher = difflib.SequenceMatcher(None, old[i : i + _WINDOW], new[j : j + _WINDOW])
@@ -21,7 +21,7 @@ def _changes(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[range, ra
 
 
 def ir_diff(before: str, after: str) -> str:
-    """Removed and added lines. Every pass numbers its values anew, so lines that differ only in that count as equal."""
+    """Returns the removed and added lines. Value numbers are ignored, because every pass renumbers them."""
     old, new = before.splitlines(), after.splitlines()
     lines = []
     for removed, added in _changes(*([_VALUE.sub("%", line) for line in text] for text in (old, new))):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those of jobs and workers come from the database, so any API process gives the same."""
+"""Prometheus metrics. Job and worker figures come from the database, so all API processes report the same."""
 
 import time
 from collections.abc import Iterator
@@ -75,7 +75,7 @@ class TimeRequests:
 
         async def timed(message: Message) -> None:
             if message["type"] == "http.response.start":
-                route = getattr(scope.get("route"), "name", "other")  # Never the path, which users choose.
+                route = getattr(scope.get("route"), "name", "other")  # A path would let users add labels.
                 self._seconds.labels(route, message["status"]).observe(time.perf_counter() - started)
             await send(message)
 

@@ -1,4 +1,4 @@
-"""Options as they travel in requests."""
+"""Parses and checks the JSON options of a request."""
 
 import json
 from typing import Any

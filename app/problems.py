@@ -31,8 +31,8 @@ class Problem(BaseModel):
     title: str
     status: int
     detail: str
-    code: str = Field(description="Stable, for programs to match on.")
-    diagnostics: list[Diagnostic] = Field([], description="Each cause, where there can be several.")
+    code: str = Field(description="A stable identifier for programs to match on.")
+    diagnostics: list[Diagnostic] = Field([], description="The individual causes, where there can be several.")
 
 
 class ProblemError(Exception):
@@ -60,7 +60,7 @@ def _response(
         code=code,
         diagnostics=list(diagnostics),
     )
-    # As ASCII: a detail may quote a lone surrogate from the request.
+    # json.dumps escapes to ASCII, which matters because a detail may quote a lone surrogate from the request.
     return Response(json.dumps(problem.model_dump()), status, headers, MEDIA_TYPE)
 
 
@@ -71,7 +71,7 @@ def as_problem(_: Request, failure: Exception) -> Response:
         case NotStored(kind=kind, digest=digest):
             return _response(404, f"{kind}_not_found", f"Nothing is stored as {kind} {digest[:64]!a}. Upload it first.")
         case KeyReused():
-            return _response(422, "key_reused", "This Idempotency-Key was used for another request.")
+            return _response(422, "key_reused", "This Idempotency-Key was used for a different request. Use a new key.")
         case QueueFull():
             return _response(429, "queue_full", f"{failure} Try again later.", headers={"Retry-After": "10"})
         case ConversionError(diagnostics=found):
@@ -80,7 +80,7 @@ def as_problem(_: Request, failure: Exception) -> Response:
         case RequestValidationError():
             causes = [describe_mistake(cause["loc"][1:], cause) for cause in failure.errors()]
             return _response(422, "invalid_request", "; ".join(causes))
-        case HTTPException(__cause__=OSError() as cause):  # FastAPI calls any failure to read a body a 400.
+        case HTTPException(__cause__=OSError() as cause):  # FastAPI wraps any failure to read a body in a 400.
             return as_problem(_, cause)
         case HTTPException():
             code = HTTPStatus(failure.status_code).name.lower()

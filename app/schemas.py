@@ -28,12 +28,12 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
-    report: Report | None = Field(None, description="Present once the job has ended.")
-    verification: str | None = Field(None, description="Once the job has ended, its report's `verification.status`.")
-    cached: bool = Field(False, description="The result is that of an earlier job.")
+    report: Report | None = Field(None, description="The report, or null until the job has ended.")
+    verification: str | None = Field(None, description="The report's `verification.status`, once the job has ended.")
+    cached: bool = Field(False, description="True if the result was copied from an earlier job.")
     batch_id: str | None = None
-    option_set: str | None = Field(None, description="In a batch: the name of the job's option set.")
-    folder: str | None = Field(None, description="In a batch: where its archive has the job's files.")
+    option_set: str | None = Field(None, description="The name of the job's option set, if it is in a batch.")
+    folder: str | None = Field(None, description="The job's folder in its batch's archive.")
 
     @classmethod
     def without_report(cls, row: object) -> Self:
@@ -42,16 +42,16 @@ class Job(BaseModel):
 
 class JobList(BaseModel):
     jobs: list[Job]
-    next: str | None = Field(description="Pass it as `after` for the next page. Null on the last one.")
+    next: str | None = Field(description="The value of `after` for the next page, or null on the last page.")
 
 
 class NewDeviceCheck(BaseModel):
-    verification: Verification = Field(description="From the report of `lowerdeck verify --device`.")
-    files: dict[str, str] = Field(description="The SHA-256 of each of the job's artifacts, as it was when it ran.")
+    verification: Verification = Field(description="The `verification` in the report of `lowerdeck verify --device`.")
+    files: dict[str, str] = Field(description="The SHA-256 of each artifact that ran on the device, by name.")
 
 
 class DeviceCheck(BaseModel):
-    """The service did not see this run. It keeps what the job's owner sent."""
+    """A result from a device, as the job's owner sent it. The service did not observe the run."""
 
     model_config = ConfigDict(from_attributes=True)
 
@@ -80,10 +80,10 @@ class JobFiles(BaseModel):
 
 class Model(StoredFile):
     status: Literal["stored", "inspecting", "ready", "unreadable"] = Field(
-        "stored", description="`stored` only with `describe=false`."
+        "stored", description="The state of the inspection. It is `stored` only with `describe=false`."
     )
-    description: Description | None = Field(None, description="Present when it is `ready`.")
-    diagnostics: list[Diagnostic] = Field([], description="Why it is `unreadable`.")
+    description: Description | None = Field(None, description="The inspection's findings, if the status is `ready`.")
+    diagnostics: list[Diagnostic] = Field([], description="The errors, if the status is `unreadable`.")
 
 
 class ModelList(BaseModel):
@@ -102,10 +102,10 @@ class Counts(BaseModel):
 class Batch(BaseModel):
     id: str
     name: str
-    status: Status = Field(description="Once all jobs have ended: `cancelled` if any was, else `failed` if any did.")
+    status: Status = Field(description="An ended batch is `cancelled` if any job was, else `failed` if any job failed.")
     total: int
     counts: Counts
-    deleted: Counts = Field(Counts(), description="Jobs that were deleted from it. They still count for `status`.")
+    deleted: Counts = Field(Counts(), description="The deleted jobs, which still count for `status`.")
     created_at: datetime
 
 
@@ -140,7 +140,7 @@ class OperatorList(BaseModel):
 
 
 class Key(BaseModel):
-    name: str | None = Field(description="Null where the service has no keys.")
+    name: str | None = Field(description="The key's name, or null if the service has no keys.")
 
 
 class Health(BaseModel):

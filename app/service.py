@@ -1,4 +1,4 @@
-"""What every request works with."""
+"""The state that all requests share."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -16,7 +16,7 @@ class Service:
     store: Store
     celery: Celery
     closing: bool = field(default=False, init=False)  # Ends long waits, so that the server can stop.
-    waits: int = field(default=0, init=False)  # How many are open.
+    waits: int = field(default=0, init=False)  # The number of open long polls and event streams.
 
 
 async def service_of(request: Request) -> Service:

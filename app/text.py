@@ -1,5 +1,5 @@
 def printable(text: str) -> str:
-    """With control characters escaped. Users' names must not steer a terminal, or hold what XML or SQL can't."""
+    """Escapes control characters, which could drive a terminal, and which XML and SQL can't always store."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-_TAGS = "<object>", "<list>", "<id>"  # Of the forms of a union. They are no part of the document.
+_TAGS = "<object>", "<list>", "<id>"  # Pydantic puts these union tags into a location, but the JSON has no such keys.
 _REASONS = {
     "missing": "it is missing",
     "extra_forbidden": "there is no such field",
@@ -16,7 +16,7 @@ _REASONS = {
 
 
 def describe_mistake(location: tuple[str | int, ...], mistake: Mapping[str, Any]) -> str:
-    """For one of pydantic's errors."""
+    """Turns one of pydantic's errors into a JSON path and a reason."""
     if mistake["type"] == "json_invalid":
         return f"The body is not valid JSON: {mistake['ctx']['error']}, at character {location[0]}"
     steps = (f"[{x}]" if isinstance(x, int) else f".{x}" for x in location if x not in _TAGS)

@@ -1,4 +1,4 @@
-"""Holds a request open until something has ended. No thread is held in between."""
+"""Long polling: holds a request open until a job or a batch has ended, without holding a thread."""
 
 import asyncio
 import time
@@ -12,13 +12,13 @@ from app.access import Caller
 State = TypeVar("State")
 
 _QUICKEST_POLL, _SLOWEST_POLL = 0.02, 0.25
-_POLLS_PER_SECOND = 50  # Of all open waits together.
+_POLLS_PER_SECOND = 50  # All open waits share this rate.
 
 
 async def follow(
     caller: Caller, read: Callable[[], State], has_ended: Callable[[State], bool], seconds: float
 ) -> AsyncIterator[State]:
-    """The state, again and again, until it has ended, the time is up or the client has gone.
+    """Polls and yields the state until it has ended, the time is up or the client has gone.
 
     Raises ProblemError once the caller's key no longer works.
     """

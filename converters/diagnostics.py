@@ -1,4 +1,4 @@
-"""What went wrong, where, and what to do about it."""
+"""Diagnostics, which say what went wrong, where, and what to do about it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -84,7 +84,7 @@ class Code(StrEnum):
 
 class Diagnostic(BaseModel):
     severity: Literal["error", "warning", "info"]
-    code: str = Field(description="Stable, for programs to match on.")
+    code: str = Field(description="A stable identifier for programs to match on.")
     message: str
     node: str | None = Field(None, description="The source node at fault, where there is one.")
     op: str | None = Field(None, description="That node's operator.")
@@ -97,7 +97,7 @@ class Diagnostic(BaseModel):
 
     @property
     def cause(self) -> tuple[object, ...]:
-        """The same for nodes that differ only in their names and sizes."""
+        """A grouping key that is equal for nodes that differ only in their names and sizes."""
         general = re.sub(r"\[[^\]]*\]|\b\d[\d,.]*", "", self.reason) if self.node else self.reason
         return self.severity, self.code, self.op, general, self.hint
 
@@ -133,7 +133,7 @@ class ConversionError(Exception):
 
 
 class NodeError(Exception):
-    """One op can't be converted. Whoever walks the graph adds the node and goes on to the next."""
+    """Raised if one op can't be converted. The graph's walker adds the node's name, and continues."""
 
     def __init__(self, reason: str, hint: str | None = None, code: Code = Code.UNSUPPORTED_OPERATOR) -> None:
         super().__init__(reason)

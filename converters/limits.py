@@ -1,4 +1,4 @@
-"""How large a model may be. A small file can stand for an enormous graph or tensor, and is refused before it does."""
+"""Limits on a model's size. A small file can expand to an enormous graph or tensor, and is refused before it does."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -42,13 +42,16 @@ def over_limit(message: str, limit: str, code: Code = Code.SIZE_LIMIT) -> Conver
 
 
 def check_node_count(entry: Counter[str], functions: Mapping[str, Counter[str]]) -> None:
-    """Each counter says how often a body uses each operator or function. Calls count as if inlined."""
+    """Raises ConversionError if the model has too many nodes once its calls are inlined.
+
+    Each counter says how often the entry point, or a function, uses each operator or function.
+    """
     limits, sizes = current_limits(), dict[str, int]()
 
     def inlined(body: Counter[str], depth: int) -> int:
         for name in body:
             if name in functions and name not in sizes and depth <= limits.max_nesting:
-                sizes[name] = 0  # Recursion is the nesting limit's to report.
+                sizes[name] = 0  # Ends a recursion, which the nesting limit reports.
                 sizes[name] = inlined(functions[name], depth + 1)
         return sum(uses * (1 + sizes.get(name, 0)) for name, uses in body.items())
 

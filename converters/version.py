@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 @cache
 def build_digest() -> str:
-    """The same for two installations exactly if their converters are the same code."""
+    """Returns a digest of the converter's source files, which identifies the code of an installation."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*")):
         if path.suffix in (".py", ".c", ".h", ".cl"):

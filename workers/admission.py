@@ -1,4 +1,4 @@
-"""Whether a worker may run the service's jobs."""
+"""Decides whether a worker may run the service's jobs."""
 
 from workers.confinement import gaps
 from workers.settings import Settings
@@ -6,7 +6,7 @@ from workers.store import Store
 
 
 def why_not_to_serve(settings: Settings, store: Store) -> str | None:
-    """Keys promise to keep users apart, which a job that is not confined could undo."""
+    """Returns a reason if the service has API keys and jobs can't be confined, since a job could read others' data."""
     if not settings.confine_jobs or settings.allow_confinement_gaps or not (missing := gaps()):
         return None
     if not (settings.require_keys or store.keys.exist()):

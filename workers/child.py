@@ -1,4 +1,4 @@
-"""What runs in a job's own process: the only place where a model is parsed. `launcher` starts it."""
+"""The entry point of a job's process, which is the only place where a model is parsed. `launcher` starts it."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from workers.request import CHECKPOINT_NAME, JobKind, Request
 
 def run(request: Request) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
-    os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Or PoCL keeps every job's kernels for ever.
+    os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Otherwise PoCL keeps all jobs' kernels forever.
     if request.confinement:
         from workers.confinement import confine
 
@@ -22,7 +22,7 @@ def run(request: Request) -> None:
         os.environ["XDG_CACHE_HOME"] = str(request.tool_cache or request.scratch)
         confine(request.confinement)
     fork_helpers()
-    sys.setswitchinterval(2e-4)  # Threads that write files need Python for moments only, and must not wait long for it.
+    sys.setswitchinterval(2e-4)  # Threads that write files need the GIL only briefly, and must not wait long for it.
 
     def checkpoint(report: Report) -> None:
         report.save(request.scratch, CHECKPOINT_NAME)

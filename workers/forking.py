@@ -2,7 +2,7 @@
 leaves nothing behind. It never sees a model, and starts no thread.
 
 Each job gets two processes in a session of their own. The keeper only waits: it reports how the other one ended,
-and kills the session when the worker hangs up, which a worker that dies does too.
+and kills the session when the worker closes its socket, which also happens if the worker dies.
 """
 
 import gc
@@ -43,10 +43,10 @@ def _load(targets: list[str], with_engines: bool) -> None:
         start_jax()
         modules += [*_VERIFYING, *(module for name in targets for module in _ENGINES.get(name, ()))]
     for module in modules:
-        with suppress(Exception):  # The job that needs it will say what is wrong.
+        with suppress(Exception):  # The job that needs the module reports the error.
             importlib.import_module(module)
-    gc.freeze()  # Or each job's collector touches, and so copies, every page.
-    gc.set_threshold(100_000, 50, 50)  # Graphs are many small objects without cycles, which it would scan in vain.
+    gc.freeze()  # Otherwise each job's garbage collector touches, and so copies, every page.
+    gc.set_threshold(100_000, 50, 50)  # Graphs are many small objects without cycles, so scanning them is wasted.
     gc.enable()
 
 

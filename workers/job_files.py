@@ -1,4 +1,4 @@
-"""Lays out the folder that a job runs in, and says what else it may touch."""
+"""Lays out the folder that a job runs in, and lists the other paths that the job may access."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,10 @@ def work_folder(settings: Settings, job: Job) -> Path:
 
 
 def _tool_cache(owner: str) -> Path | None:
-    """Each key has its own: what a job leaves there is linked into later artifacts. Without one, jobs are slower."""
+    """Returns the owner's compiler cache, or None if it can't be created, which only makes jobs slower.
+
+    Owners must not share a cache, because what a job leaves there is linked into later artifacts.
+    """
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     try:
         (folder := caches.expanduser() / "lowerdeck" / (owner or "anyone")).mkdir(parents=True, exist_ok=True)
@@ -28,7 +31,7 @@ def prepare(settings: Settings, backend: BlobBackend, job: Job) -> Request:
     folder = work_folder(settings, job)
     request = Request(
         kind=JobKind(job.kind),
-        model=folder / "source" / "model",  # Alone there, so that external data can't name another upload.
+        model=folder / "source" / "model",  # It is alone there, so external data can't name another upload.
         target=job.target,
         out=folder / "out",
         options=job.options,

@@ -1,4 +1,4 @@
-"""Starts jobs' processes through a launcher process (see `forking`), and replaces that one if it dies."""
+"""Starts jobs' processes through a launcher process (see `forking`), and replaces the launcher if it dies."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ from converters.engines.isolation import python_command, python_path
 if TYPE_CHECKING:
     from workers.request import Request
 
-# What Python, the compilers and OpenCL drivers read. A list of what to hide would miss somebody's secret.
-_HARMLESS = (
+# The variables that Python, the compilers and OpenCL drivers read. A deny list would miss somebody's secret.
+_ALLOWED_VARIABLES = (
     *("PATH", "HOME", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "PYTHONHOME", "PYTHONUSERBASE"),
     *("PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE", "OMP_*", "OPENBLAS_*", "XLA_FLAGS", "ZIG_*_CACHE_DIR"),
     *("OCL_ICD_*", "OPENCL_VENDOR_PATH", "POCL_*", "ADRENO_MESA", "CUDA_VISIBLE_DEVICES"),
 )
 # OpenBLAS's idle threads would spin on the cores that imports need. Pydantic would search all packages for plugins.
 _QUICK_START = {"OPENBLAS_THREAD_TIMEOUT": "18", "PYDANTIC_DISABLE_PLUGINS": "1"}
-_LOADING_SECONDS = 120  # On a cold disk, with no bytecode compiled.
+_LOADING_SECONDS = 120  # This allows for a cold disk and no compiled bytecode.
 
 
 def without_secrets(also_pass: Sequence[str]) -> dict[str, str]:
-    patterns = (*_HARMLESS, *also_pass)
+    patterns = (*_ALLOWED_VARIABLES, *also_pass)
     return {name: x for name, x in os.environ.items() if any(fnmatchcase(name, pattern) for pattern in patterns)}
 
 
@@ -42,7 +42,7 @@ class Child:
 
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper, self._heard = keeper, b""
-        self.pid: int | None = None  # The keeper's, and so the id of the session and of the process group.
+        self.pid: int | None = None  # The keeper's pid is also the id of the session and the process group.
         self.returncode: int | None = None
 
     def wait(self, seconds: float) -> None:
@@ -60,7 +60,7 @@ class Child:
 
 class JobLauncher:
     def __init__(self, environment: Mapping[str, str], warm_for: Sequence[str], for_one_job: bool = False) -> None:
-        """For one job, the engines are left to that job, which may not need them."""
+        """Starts the launcher. `for_one_job` skips preloading the engines, since that one job may not need them."""
         self._environment = {name: x for name, x in environment.items() if not name.startswith("LOWERDECK_")}
         self._arguments, self._lock = ["compilers" if for_one_job else "engines", *warm_for], threading.Lock()
         self._start()
@@ -96,9 +96,10 @@ class JobLauncher:
 
     @contextmanager
     def launch(self, request: Request, log: IO[bytes]) -> Iterator[Child]:
-        """When the block is left, the job's processes are killed."""
+        """Starts a job's processes, and kills them when the block is left."""
         ours, theirs = socket.socketpair()
-        # In a file, since a launcher that is stuck would block a write. As a pickle, since a path need not be UTF-8.
+        # The request goes in a file, since a stuck launcher would block a write to the socket.
+        # It is pickled, since a path need not be UTF-8.
         with ours, tempfile.TemporaryFile(dir=request.scratch) as order:
             pickle.dump(request, order)
             order.seek(0)
@@ -111,6 +112,6 @@ class JobLauncher:
             try:
                 yield child
             finally:
-                if child.pid:  # The keeper would do it, unless it is the one that was killed.
+                if child.pid:  # The keeper kills them too, but may have been killed itself.
                     with suppress(ProcessLookupError):
                         os.killpg(child.pid, signal.SIGKILL)

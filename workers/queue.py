@@ -15,7 +15,7 @@ from kombu import Connection
 from workers.settings import Settings
 
 WAKE_TASK = "lowerdeck.convert_queued_jobs"
-_MOST_MESSAGES = 16  # A worker that is awake goes on until the queue is empty.
+_MOST_MESSAGES = 16  # More are needless: a worker that was woken runs jobs until the queue is empty.
 
 logger = logging.getLogger(__name__)
 
@@ -24,8 +24,8 @@ def broker_queue(queue: str) -> str:
     return f"lowerdeck.{queue}"
 
 
-def _verifying(url: str) -> str:
-    """Left alone, kombu takes any certificate. The URL's own parameters win."""
+def _with_certificate_check(url: str) -> str:
+    """Turns on certificate checks for a rediss:// URL, which kombu omits by default. The URL's own parameters win."""
     parts = urlsplit(url)
     if parts.scheme != "rediss":
         return url
@@ -37,7 +37,7 @@ def _transport(settings: Settings) -> tuple[str, dict[str, Any]]:
     if settings.broker_url:
         # Without emulated acknowledgements there is no visibility timeout, and no failed one can stall a worker.
         options = {"socket_connect_timeout": 2, "socket_timeout": 5, "ack_emulation": False}
-        return _verifying(settings.broker_url), options
+        return _with_certificate_check(settings.broker_url), options
     messages = str(settings.folder("queue/messages"))
     folders = {
         "data_folder_in": messages,
@@ -66,8 +66,11 @@ def make_celery(settings: Settings) -> Celery:
 
 @contextmanager
 def _sending_connection(celery: Celery) -> Iterator[Connection]:
-    """kombu's folder transport writes a message in place, and a worker that reads it half written stops.
-    So it is written in a folder of its own, and then renamed."""
+    """Yields a connection on which each message appears atomically.
+
+    kombu's folder transport writes a message in place, and a worker that reads it half written stops. So messages are
+    written to a folder of their own, and then renamed.
+    """
     options = celery.conf.broker_transport_options
     if "data_folder_out" not in options:
         with celery.connection_for_write() as connection:
@@ -82,7 +85,7 @@ def _sending_connection(celery: Celery) -> Iterator[Connection]:
 
 
 def wake_workers(celery: Celery, queues: Iterable[str]) -> None:
-    """Takes each new job's queue. A failure loses nothing: idle workers look for queued jobs and send it again."""
+    """Sends a message to each new job's queue. A failure loses nothing: idle workers resend it while jobs wait."""
     try:
         with _sending_connection(celery) as connection:
             connection.ensure_connection(max_retries=0)

@@ -1,4 +1,4 @@
-"""Gives jobs whose worker was lost another try, up to a limit, and clears away what that worker left."""
+"""Requeues the jobs of a lost worker, up to a limit of attempts, and deletes their work folders."""
 
 import logging
 import shutil

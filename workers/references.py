@@ -1,4 +1,4 @@
-"""The folder in which jobs leave what the source's runtime computed, for other targets and options of that model.
+"""Caches the outputs of the source's runtime, so that jobs for other targets and options can reuse them.
 
 A file is named MODEL.JOB-SAMPLE.npz. Any job with that model reads it, and it is deleted with the job that wrote it.
 """
@@ -18,7 +18,7 @@ _MOST_BYTES = 1 << 30
 
 
 def references_of(settings: Settings, job: Job) -> Path | None:
-    """Returns how the paths of a job's files start. Like the cache of results, no folder is shared between owners."""
+    """Returns the path prefix of a job's reference files, or None without the cache. Each owner has its own folder."""
     if not job.use_cache:
         return None
     key = hashlib.sha256(f"{job.owner}/{job.model_sha256}/{converter_fingerprint()}".encode()).hexdigest()
@@ -30,7 +30,7 @@ def _job_of(path: Path) -> str:
 
 
 def forget_references(settings: Settings, store: Store) -> None:
-    """Deletes those of deleted jobs, those that are old, and the oldest of too many."""
+    """Deletes the references of deleted jobs, expired ones, and the oldest ones beyond the size limit."""
     files = []
     for path in settings.folder("references").rglob("*"):
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""What a job's process is asked to do."""
+"""The request that a job's process receives."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -18,11 +18,11 @@ class JobKind(StrEnum):
 
 
 class Confinement(BaseModel):
-    """What a job may touch besides the tools."""
+    """The paths that a job may access besides the tools."""
 
     readable: list[Path]
     writable: list[Path]
-    private: list[Path]  # A folder that holds one of these is no tool, even if it is on a search path.
+    private: list[Path]  # A folder that contains one of these stays unreadable, even if it is on a search path.
 
 
 class Request(BaseModel):
@@ -32,10 +32,10 @@ class Request(BaseModel):
     out: Path
     options: dict[str, Any]
     inputs: Path | None = None
-    bundle: Path | None = None  # For a verification.
-    device: str | None = None  # The user's own, to verify on.
+    bundle: Path | None = None  # The bundle that a verification checks.
+    device: str | None = None  # The user's device to verify on.
     references: Path | None = None  # See `workers.references`.
-    tool_cache: Path | None = None  # For what compilers keep between jobs, in the place of the user's cache.
+    tool_cache: Path | None = None  # Compilers use this folder between jobs, instead of the user's cache.
     confinement: Confinement | None = None
     scratch: Path = Path()
     limits: ModelLimits = ModelLimits()

@@ -14,7 +14,7 @@ _CANCEL_STEP = 250  # Submissions wait while a step runs.
 
 
 def publish(store: Store, job: Job, report: Report, out: Path) -> bool:
-    """False when someone else ended the job first."""
+    """Stores the report and the artifacts, and ends the job. Returns False if someone else ended it first."""
     blobs = {REPORT_NAME: NewBlob.of(report.to_json())}
     for artifact in report.artifacts:
         blobs[artifact.name] = blob = NewBlob.of(inside(out, artifact.name))
@@ -35,7 +35,7 @@ def fail(store: Store, job: Job, reason: Diagnostic) -> bool:
 
 def cancel(store: Store, jobs: Iterable[Job]) -> None:
     reason = error(Code.CANCELLED, "The job was cancelled.")
-    # Queued ones first, or a worker whose job is cancelled would start the next.
+    # Queued jobs are cancelled first, or a worker whose job is cancelled would start the next.
     active = sorted((job for job in jobs if job.status in ACTIVE), key=lambda job: job.status == Status.RUNNING)
     for start in range(0, len(active), _CANCEL_STEP):
         reports = [(job, _without_result(job, reason)) for job in active[start : start + _CANCEL_STEP]]

@@ -26,7 +26,7 @@ from workers.store.tables import INSPECTION_QUEUE, Job
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_RENEW_SECONDS = 0.5  # Also how soon a cancelled job stops.
+_RENEW_SECONDS = 0.5  # This is also how soon a cancelled job stops.
 _INTERRUPTED = error(Code.CANCELLED, "The job was taken from this worker.")
 _DISK_FULL = os.strerror(errno.ENOSPC)
 
@@ -36,7 +36,7 @@ class Runner:
         self.settings, self.store, self._launcher = settings, store, launcher
         self.queues = [INSPECTION_QUEUE, *settings.targets]
         self.draining = threading.Event()  # No more jobs are taken.
-        self.stopping = threading.Event()  # The running ones go back to the queue.
+        self.stopping = threading.Event()  # Running jobs go back to the queue.
         self.running: set[Job] = set()
         self._storage_failed = self._was_refused = False
 
@@ -50,14 +50,14 @@ class Runner:
             logger.warning("Jobs wait for the storage or the database: %s", getattr(failure, "orig", failure))
 
     def may_serve(self) -> bool:
-        """The first key may be created while the worker runs."""
+        """True if the worker may still take jobs. The first API key may be created while the worker runs."""
         if not self._was_refused and (reason := why_not_to_serve(self.settings, self.store)):
             logger.error("Taking no more jobs. %s", reason)
             self._was_refused = True
         return not self._was_refused
 
     def storage_works(self) -> bool:
-        """While it doesn't, jobs wait in the queue instead of using up their attempts."""
+        """True if the disk and the blob store work. Otherwise jobs stay queued instead of using up their attempts."""
         try:
             check_room(self.settings.folder("work"), self.settings.min_free_mb)
             self.store.blobs.backend.check()
@@ -93,7 +93,7 @@ class Runner:
         logger.info("Job %s (%s) %s after %.1f s", job.id, job.queue, outcome, seconds, extra=about)
 
     def _run(self, job: Job, folder: Path, lease: "_Lease") -> str:
-        if job.use_cache and self._patiently(lambda: self.store.leases.finish_from_cache(job)):
+        if job.use_cache and self._despite_outages(lambda: self.store.leases.finish_from_cache(job)):
             return "came from the cache"
         request = prepare(self.settings, self.store.blobs.backend, job)
         report = convert_in_child(self._launcher, request, self.settings, lease.watch, scratch=folder)
@@ -103,8 +103,8 @@ class Runner:
         if _ran_out_of_room(report):
             raise OSError(errno.ENOSPC, _DISK_FULL)
         if report.status == "failed":
-            check_room(folder, self.settings.min_free_mb)  # Tools blame all sorts of things for a full disk.
-        ended = self._patiently(lambda: publish(self.store, job, report, request.out))
+            check_room(folder, self.settings.min_free_mb)  # Tools report a full disk as other errors.
+        ended = self._despite_outages(lambda: publish(self.store, job, report, request.out))
         return report.status if ended else "was interrupted"
 
     def _after_storage_failure(self, job: Job, failure: OSError) -> str:
@@ -116,8 +116,8 @@ class Runner:
         fail(self.store, job, error(Code.SERVER_ERROR, message, "Check its disk and the blob store."))
         return "failed"
 
-    def _patiently(self, action: Callable[[], Result]) -> Result:
-        """Waits for a database that is away, rather than throw a result away."""
+    def _despite_outages(self, action: Callable[[], Result]) -> Result:
+        """Retries `action` while the database is unavailable, so that a finished result is not lost."""
         while True:
             try:
                 return action()

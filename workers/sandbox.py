@@ -19,7 +19,7 @@ from workers.settings import Limits
 
 _POLL_SECONDS = 0.05
 
-# Called often, with the names of the stages started so far. Returning a diagnostic stops the conversion.
+# A watcher is called often, with the names of the stages started so far. Returning a diagnostic stops the conversion.
 Watcher = Callable[[list[str]], Diagnostic | None]
 
 
@@ -41,10 +41,10 @@ def convert_in_child(
         if stopped is None and child.returncode == 0:
             return Report.load(request.out)
         log.seek(max(log.seek(0, os.SEEK_END) - 400, 0))
-        last_words = " ".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
+        last_line = " ".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
         report = _progress(request)
     stage = f' in stage "{report.stages[-1].name}"' if report.stages else ""
-    message = f"The converter {describe_exit(child.returncode or 0)}{stage}. {last_words}".strip()
+    message = f"The converter {describe_exit(child.returncode or 0)}{stage}. {last_line}".strip()
     hint = "Signal 9 usually means that the machine ran out of memory. Otherwise, please report this."
     report.fail(stopped or error(Code.CONVERTER_CRASHED, message, hint)).save(request.out)
     return report
@@ -60,21 +60,21 @@ def _progress(request: Request) -> Report:
 def _supervise(
     launcher: JobLauncher, child: Child, request: Request, limits: Limits, watch: Watcher
 ) -> Diagnostic | None:
-    """Returns when the child has ended, or with the reason to end it."""
+    """Waits for the child. Returns None once it has ended, or a diagnostic if it must be stopped."""
     deadline = time.monotonic() + limits.job_seconds
     while child.returncode is None:
-        if child.pid is None and launcher.may_be_loading:  # That is not the job's time.
+        if child.pid is None and launcher.may_be_loading:  # Loading doesn't count toward the job's time.
             deadline = time.monotonic() + limits.job_seconds
         if child.pid is None and time.monotonic() > deadline:
             launcher.replace()
             message = f"The converter did not start within the limit of {limits.job_seconds:g} s, and was replaced."
-            return error(Code.TIME_LIMIT, message, "This is no fault of the model. Convert it again.")
+            return error(Code.TIME_LIMIT, message, "The model is not at fault. Convert it again.")
         if time.monotonic() > deadline:
             message = f"The conversion ran longer than its limit of {limits.job_seconds:g} s."
             can_skip = request.kind is JobKind.CONVERSION and request.options.get("verify", True)
             hint = f"Raise LOWERDECK_JOB_SECONDS, or {'set verify=false' if can_skip else 'bind smaller dimensions'}."
             return error(Code.TIME_LIMIT, message, hint)
-        if child.pid and _own_bytes(child.pid) > limits.job_memory_mb << 20:
+        if child.pid and _resident_bytes(child.pid) > limits.job_memory_mb << 20:
             message = f"The conversion used more than its limit of {limits.job_memory_mb:,} MB of memory."
             return error(Code.MEMORY_LIMIT, message, "Raise LOWERDECK_JOB_MEMORY_MB, or bind smaller dimensions.")
         if reason := watch([stage.name for stage in _progress(request).stages]):
@@ -83,8 +83,11 @@ def _supervise(
     return None
 
 
-def _own_bytes(keeper: int) -> int:
-    """Resident in the whole tree. An address-space limit won't do: XLA reserves far more than it uses."""
+def _resident_bytes(keeper: int) -> int:
+    """Returns the resident memory of a job's processes, less what they inherited from the launcher.
+
+    A limit on the address space would not work, because XLA reserves far more than it uses.
+    """
 
     def resident(process: psutil.Process) -> int:
         usage = process.memory_info()

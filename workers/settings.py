@@ -19,7 +19,7 @@ Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
 
 class Limits(BaseSettings, ModelLimits):
-    """What one conversion may use."""
+    """The time, memory and model size that one conversion may use."""
 
     model_config = SettingsConfigDict(env_prefix="LOWERDECK_", env_ignore_empty=True)
 
@@ -29,9 +29,9 @@ class Limits(BaseSettings, ModelLimits):
 
 class Settings(Limits):
     data_dir: Path = Field(Path("lowerdeck-data"), validate_default=True)
-    broker_url: str | None = None  # Without it, the queue is a folder in data_dir.
-    database_url: str | None = None  # Without it, SQLite in data_dir.
-    blob_url: str | None = None  # Without it, a folder in data_dir.
+    broker_url: str | None = None  # The default queue is a folder in data_dir.
+    database_url: str | None = None  # The default is SQLite in data_dir.
+    blob_url: str | None = None  # The default is a folder in data_dir.
     s3_endpoint_url: str | None = None
 
     workers: int = Field(1, ge=0)

@@ -1,4 +1,4 @@
-"""What a worker does besides jobs: it says that it is alive, looks after lost jobs and messages, and frees space."""
+"""A worker's background chores: heartbeats, recovering lost jobs and messages, and freeing space."""
 
 import logging
 import threading
@@ -71,7 +71,7 @@ class Upkeep:
         waiting = self._store.leases.waiting(runner.queues)
         if waiting and len(runner.running) < settings.workers and runner.storage_works():
             wake_workers(self._celery, waiting)
-        # Nobody could renew a lease while the database was away, so the living get time to.
+        # No lease could be renewed during a database outage, so live workers first get time to renew theirs.
         if time.monotonic() - self._database_away_at > settings.lease_seconds:
             recover_abandoned_jobs(settings, self._store)
 

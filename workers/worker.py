@@ -31,7 +31,7 @@ def run_worker(settings: Settings) -> int:
     os.chdir(settings.folder("."))  # Celery imports from the current folder, which may hold a user's own modules.
     for gap in gaps() if settings.confine_jobs else ():
         logger.warning(gap)
-    # The jobs' processes run code generated from an upload.
+    # The jobs' processes get no secrets, because they run code generated from an upload.
     with closing(JobLauncher(without_secrets(settings.pass_environment), warm_for=settings.targets)) as launcher:
         if reason := why_not_to_serve(settings, store := Store(settings)):
             raise MustNotServe(reason)
@@ -42,7 +42,7 @@ def run_worker(settings: Settings) -> int:
 def _serve(runner: Runner) -> None:
     settings, celery = runner.settings, make_celery(runner.settings)
     upkeep = Upkeep(runner, celery)
-    # Under root it advises a flag that only its own command has.
+    # Under root, Celery recommends a flag that only the `celery` command has.
     warnings.filterwarnings("ignore", category=SecurityWarning)
 
     @celery.task(name=WAKE_TASK)  # type: ignore[untyped-decorator]
@@ -73,7 +73,7 @@ def _serve(runner: Runner) -> None:
     logger.info("Worker started, for %d job(s) at a time: %s", settings.workers, ", ".join(settings.targets))
     try:
         worker.start()
-        while runner.running and not runner.stopping.wait(0.05):  # Celery doesn't wait if its broker is away.
+        while runner.running and not runner.stopping.wait(0.05):  # Celery doesn't wait if its broker is down.
             pass
     finally:
         runner.draining.set()

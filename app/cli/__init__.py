@@ -38,26 +38,35 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="start the HTTP API, and a worker")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=_count, default=8000, help="default: %(default)s; 0 picks a free one")
-    serve.add_argument("--require-keys", action="store_true", default=None, help="even before a key is created")
     serve.add_argument(
-        "--allow-no-keys", action="store_true", default=None, help="listen beyond loopback although there is no key"
+        "--require-keys", action="store_true", default=None, help="require an API key even before the first is created"
     )
-    worker = commands.add_parser("worker", help="start a worker alone")
-    for command, note in ((serve, "; 0 starts the API alone"), (worker, "")):
+    serve.add_argument(
+        "--allow-no-keys",
+        action="store_true",
+        default=None,
+        help="allow a non-loopback --host although no API key exists",
+    )
+    worker = commands.add_parser("worker", help="start a worker without the API")
+    for command, note in ((serve, "; 0 starts only the API"), (worker, "")):
         command.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ./lowerdeck-data")
         command.add_argument("--workers", type=_count, metavar="N", help=f"jobs at a time (default: 1){note}")
         command.add_argument(
-            "--target", action="append", dest="targets", metavar="T", help="convert only for these (default: all)"
+            "--target",
+            action="append",
+            dest="targets",
+            metavar="T",
+            help="take jobs for this target; repeatable (default: all)",
         )
 
-    keys = commands.add_parser("keys", help="manage API keys, on a machine of the service")
+    keys = commands.add_parser("keys", help="manage API keys; needs the service's database")
     actions = keys.add_subparsers(dest="action", required=True, metavar="ACTION")
     for name, text in {
         "create": "print a new key; from then on every request needs one",
         "list": "show the keys' names",
-        "revoke": "stop a key from working",
+        "revoke": "disable a key",
         "rotate": "print a new secret for a key, which keeps its jobs",
-        "adopt": "give a key what was stored while there were no keys",
+        "adopt": "give a key the jobs, batches and uploads from before the first key",
     }.items():
         action = actions.add_parser(name, help=text)
         action.add_argument("--data-dir", type=Path, metavar="DIR", help="default: ./lowerdeck-data")
@@ -66,38 +75,44 @@ def _parser() -> argparse.ArgumentParser:
 
     convert = commands.add_parser(
         "convert",
-        help="convert a model, here or on a server",
+        help="convert a model, locally or on a server",
         epilog="exit status: 0 converted, 1 refused, 2 wrong usage, 3 mismatch, 4 internal or server error, "
         "5 converted but not verified",
     )
     convert.add_argument("model", type=Path, metavar="MODEL")
-    convert.add_argument("--target", required=True, help="`lowerdeck doctor` lists them")
+    convert.add_argument("--target", required=True, help="what to convert for; `lowerdeck doctor` lists the targets")
     convert.add_argument("--out", required=True, type=Path, metavar="DIR")
-    convert.add_argument("--dim", action="append", default=[], metavar="NAME=N", help="bind a named dimension")
     convert.add_argument(
-        "--input-shape", action="append", default=[], metavar="NAME=1,3,224,224", help="bind a whole shape"
+        "--dim", action="append", default=[], metavar="NAME=N", help="set the size of a named dimension"
     )
     convert.add_argument(
-        "--option", action="append", default=[], metavar="KEY=VALUE", help="VALUE is JSON or plain text"
+        "--input-shape", action="append", default=[], metavar="NAME=1,3,224,224", help="set an input's whole shape"
+    )
+    convert.add_argument(
+        "--option", action="append", default=[], metavar="KEY=VALUE", help="set an option; VALUE is JSON or plain text"
     )
     convert.add_argument("--inputs", type=Path, metavar="SAMPLE.npz", help="verify on these inputs")
-    convert.add_argument("--no-verify", action="store_true", help="don't run the artifact")
+    convert.add_argument(
+        "--no-verify", action="store_true", help="don't run the artifact and compare it with the source"
+    )
     convert.add_argument("--json", action="store_true", help="print the report instead of a summary")
-    convert.add_argument("--server", metavar="URL", help="convert on this server, with LOWERDECK_API_KEY")
+    convert.add_argument("--server", metavar="URL", help="convert on this server; the key comes from LOWERDECK_API_KEY")
 
     batch = commands.add_parser(
         "batch",
         help="convert the models of a manifest on a server; run it again to resume",
-        epilog="exit status: as for convert, of the job that fared worst",
+        epilog="exit status: that of convert, for the job with the worst result",
     )
     batch.add_argument("manifest", type=Path, metavar="MANIFEST", help="YAML or JSON")
     batch.add_argument("--out", required=True, type=Path, metavar="DIR")
-    batch.add_argument("--server", required=True, metavar="URL", help="the key comes from LOWERDECK_API_KEY")
-    batch.add_argument("--retry-failed", action="store_true", help="on resuming, run failed and cancelled jobs again")
+    batch.add_argument(
+        "--server", required=True, metavar="URL", help="convert on this server; the key comes from LOWERDECK_API_KEY"
+    )
+    batch.add_argument("--retry-failed", action="store_true", help="when resuming, run failed and cancelled jobs again")
     for command in (convert, batch):
-        command.add_argument("--no-cache", action="store_true", help="have the server convert again")
+        command.add_argument("--no-cache", action="store_true", help="convert again, even if the server has the result")
 
-    run = commands.add_parser("run", help="run a converted model, by the source's names and types")
+    run = commands.add_parser("run", help="run a converted model, with the source's tensor names and types")
     run.add_argument("folder", type=Path, metavar="DIR")
     run.add_argument("--inputs", required=True, type=Path, metavar="IN.npz")
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
@@ -105,23 +120,25 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="answer a prompt with a model that was converted with llm=true")
     generate.add_argument("folder", type=Path, metavar="DIR")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
-    generate.add_argument("--system", metavar="TEXT", help="instructions that come before the prompt")
-    generate.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    generate.add_argument("--system", metavar="TEXT", help="the system prompt")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
     generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
-    generate.add_argument("--temperature", type=float, default=0, metavar="T", help="default: 0, the likeliest token")
-    generate.add_argument("--seed", type=_count, metavar="N", help="makes a run with a temperature repeat")
+    generate.add_argument("--temperature", type=float, default=0, metavar="T", help="default: 0, greedy decoding")
+    generate.add_argument("--seed", type=_count, metavar="N", help="make sampling repeatable")
 
     verify = commands.add_parser(
         "verify",
-        help="check a converted model against its source; DIR stays as it is",
+        help="check a converted model against its source, without changing DIR",
         epilog="exit status: 0 passed, 1 refused, 2 wrong usage, 3 mismatch, 4 internal, device or server error, "
         "5 not verified",
     )
     verify.add_argument("model", type=Path, metavar="MODEL")
     verify.add_argument("folder", type=Path, metavar="DIR")
     verify.add_argument("--inputs", type=Path, metavar="SAMPLES.npz", help="verify on these inputs")
-    verify.add_argument("--device", metavar="adb[:SERIAL]|ssh:HOST", help="run it on your phone or board, and time it")
-    verify.add_argument("--server", metavar="URL", help="store the device's result there, with LOWERDECK_API_KEY")
+    verify.add_argument("--device", metavar="adb[:SERIAL]|ssh:HOST", help="run and time it on your phone or board")
+    verify.add_argument(
+        "--server", metavar="URL", help="store the device's result on this server; uses LOWERDECK_API_KEY"
+    )
     verify.add_argument("--job", metavar="ID", help="the job on that server which made DIR")
     verify.add_argument("--json", action="store_true", help="print the report instead of a summary")
 

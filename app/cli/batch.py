@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> Exit:
         print(printable(f"lowerdeck batch: {' '.join(explain(failure))}"), file=sys.stderr)
         return Exit.INTERNAL
     except KeyboardInterrupt:
-        print("Interrupted. Jobs that the server has go on; the same command resumes.", file=sys.stderr)
+        print("Interrupted. Submitted jobs keep running. Repeat the command to resume.", file=sys.stderr)
         raise
 
     batch.forget(out)
@@ -53,7 +53,7 @@ def main(arguments: Namespace) -> Exit:
 
 
 def _check_options(manifest: Manifest, models: list[ListedModel]) -> None:
-    """Before gigabytes are uploaded."""
+    """Validates every job's options, so that a mistake shows before the models are uploaded."""
     for target in map(find_target, manifest.targets):
         for name, options in manifest.option_sets.items():
             for model in models:

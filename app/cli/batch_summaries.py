@@ -1,4 +1,4 @@
-"""A batch's results for CI: JUnit XML and Markdown."""
+"""Writes a batch's results for CI, as JUnit XML and as Markdown."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ def _seconds(report: Report) -> float:
 
 
 def junit_xml(name: str, outcomes: Sequence[Outcome]) -> bytes:
-    """`printable` also keeps out the characters that XML can't hold."""
+    """Returns one test case for each job. `printable` escapes the characters that XML can't hold."""
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
     for outcome in outcomes:

@@ -1,4 +1,4 @@
-"""What several subcommands share."""
+"""Settings, diagnostics and exit statuses, which several subcommands share."""
 
 import sys
 from argparse import Namespace
@@ -18,7 +18,7 @@ AnySettings = TypeVar("AnySettings", bound=Limits)
 
 
 def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
-    """Flags win over the environment."""
+    """Reads settings from the environment and from the flags, which take precedence."""
     flags = {name: value for name, value in vars(arguments).items() if name in kind.model_fields and value is not None}
     try:
         return kind(**flags)
@@ -28,7 +28,7 @@ def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
 
 
 def one_line(group: Sequence[Diagnostic]) -> str:
-    """For diagnostics of one cause."""
+    """Summarizes diagnostics that have the same cause."""
     if len(group) == 1 or not (first := group[0]).node:
         return str(group[0])
     names = first_few([f'"{found.node}"' for found in group])
@@ -57,12 +57,12 @@ def exit_status(report: Report) -> Exit:
 
 
 def severity(report: Report) -> int:
-    """Orders jobs by how badly they ended."""
+    """Returns a sort key that is higher for a worse result."""
     return [Exit.OK, Exit.NOT_VERIFIED, Exit.REFUSED, Exit.MISMATCH, Exit.INTERNAL].index(exit_status(report))
 
 
 def running_a_bundle(command: Callable[[Namespace], Exit]) -> Callable[[Namespace], Exit]:
-    """Says what is wrong with the folder or the inputs, or with the engine."""
+    """Wraps a command so that a bad folder, bad inputs or a failed engine gives a message and an exit status."""
 
     def guarded(arguments: Namespace) -> Exit:
         try:

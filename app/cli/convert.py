@@ -1,4 +1,4 @@
-"""Starts the job's process before anything else is imported, so that both load side by side."""
+"""Starts the job's process before anything else is imported, so that both processes load in parallel."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""`lowerdeck convert`, from its flags to its exit status."""
+"""Implements `lowerdeck convert`, from its flags to its exit status."""
 
 import json
 import sys
@@ -26,7 +26,7 @@ from workers.settings import Limits
 
 
 def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
-    """On the server, if there is no launcher."""
+    """Converts locally through `launcher`, or on the server if `launcher` is None."""
     options = _options(arguments)
     for path in filter(None, (arguments.model, arguments.inputs)):
         if not path.is_file():
@@ -49,7 +49,7 @@ def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
         return Exit.USAGE
     show_diagnostics(report.diagnostics)
     if delivered != arguments.out:
-        print(printable(f"{arguments.out} stays as it was. This run's files are in {delivered}."), file=sys.stderr)
+        print(printable(f"{arguments.out} was left unchanged. This run's files are in {delivered}."), file=sys.stderr)
     if arguments.json:
         print(report.to_json(), end="")
     else:
@@ -86,7 +86,7 @@ def _convert_export(
     model: Path,
     out: Path,
 ) -> Report:
-    """Has PyTorch export a .pt2 file, and delivers that ONNX file with the bundle."""
+    """Exports a .pt2 file to ONNX with PyTorch, converts that, and adds the ONNX file to the bundle."""
     from app.pytorch.export import export_to_onnx
 
     progress("Exporting with PyTorch", 0, 0)

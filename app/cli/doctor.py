@@ -20,7 +20,7 @@ def _show_confinement() -> None:
         for gap in missing:
             print(f"{'':12} {gap}")
     else:
-        print(f"{'confinement':12} ok       a worker's jobs see only their own files and the tools, and no network")
+        print(f"{'confinement':12} ok       jobs can reach only their own files and the tools, and no network")
 
 
 def _show_mesa() -> None:
@@ -28,11 +28,11 @@ def _show_mesa() -> None:
         print(f"{'adreno/mesa':12} ok       reports give each kernel's registers, waves and spills")
     else:
         print(f"{'adreno/mesa':12} missing")
-        print(f"{'':12} Optional: for kernels' registers and spills, and to verify arithmetic=half. {INSTALL_MESA}")
+        print(f"{'':12} Optional. It reports registers and spills, and verifies arithmetic=half. {INSTALL_MESA}")
 
 
 def main(_: Namespace) -> Exit:
-    """An engine counts as present only if it has just run a converted model with the right result."""
+    """Converts the example for every target. An engine is ok only if it runs that model with the right result."""
     broken = False
     with tempfile.TemporaryDirectory() as folder:
         (model := Path(folder, "example.onnx")).write_bytes(example_model().SerializeToString())
@@ -50,5 +50,5 @@ def main(_: Namespace) -> Exit:
     _show_mesa()
     _show_confinement()
     if broken:
-        print("Installing again (`make install`) restores the engines that come as Python packages.")
+        print("Run `make install` again to restore the engines that come as Python packages.")
     return Exit.INTERNAL if broken else Exit.OK

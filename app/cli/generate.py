@@ -11,7 +11,7 @@ from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer
 from converters.pipeline.generation import chooser, generated_tokens, language_of
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tabs and line ends. They could steer a terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These could drive a terminal. Tab and newline can't.
 
 
 def _prompt(tokenizer: Tokenizer, arguments: Namespace) -> list[int]:
@@ -33,13 +33,13 @@ def _answer(arguments: Namespace) -> Exit:
     prompt, stops = _prompt(tokenizer, arguments), {*language.stop_tokens, *tokenizer.end_tokens}
     choose, answer = chooser(arguments.temperature, arguments.seed), []
 
-    def spoken() -> Iterator[int]:
+    def without_stop_tokens() -> Iterator[int]:
         for token in generated_tokens(arguments.folder, prompt, arguments.max_new_tokens, choose, stops):
             answer.append(token)
             if token not in stops:
                 yield token
 
-    for text in tokenizer.decode(prompt, spoken()):
+    for text in tokenizer.decode(prompt, without_stop_tokens()):
         print(_CONTROLS.sub(lambda found: printable(found[0]), text), end="", flush=True)
     print()
     if answer and answer[-1] not in stops:

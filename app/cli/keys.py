@@ -29,7 +29,7 @@ def main(arguments: Namespace) -> Exit:
     if secret:
         print(secret)
         where = "LOWERDECK_DATABASE_URL" if settings.database_url else settings.data_dir
-        print(f"Keep it now: only its hash is stored (in {where}).", file=sys.stderr)
+        print(f"Save this key now: only its hash is stored (in {where}).", file=sys.stderr)
     if is_first:
-        print("Requests need a key from now on. `lowerdeck keys adopt NAME` gives it earlier jobs.", file=sys.stderr)
+        print("Requests now need a key. `lowerdeck keys adopt NAME` gives a key the earlier jobs.", file=sys.stderr)
     return Exit.OK

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars in a terminal, and a line now and then in a log."""
+"""Shows progress on stderr: bars in a terminal, and occasional lines in a log."""
 
 import sys
 import time

@@ -36,7 +36,7 @@ _STOP_SECONDS = 10
 
 
 def _is_no_cancellation(record: logging.LogRecord) -> bool:
-    """uvicorn logs a traceback for each request that a forced stop cuts off."""
+    """Filters out the traceback that uvicorn logs for each request that a forced stop cancels."""
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
@@ -50,17 +50,17 @@ class _Server(uvicorn.Server):
         )
         logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         self._service = service
-        self.signals: SimpleQueue[int] = SimpleQueue()  # For the worker.
+        self.signals: SimpleQueue[int] = SimpleQueue()  # The supervisor forwards these to the worker.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._service.closing = True
         self.signals.put(sig)
-        self.force_exit, self.should_exit = self.should_exit, True  # uvicorn's own would raise the signal again.
+        self.force_exit, self.should_exit = self.should_exit, True  # uvicorn's handler would raise the signal again.
 
 
 @contextmanager
 def _supervised_worker(settings: Settings, signals: SimpleQueue[int]) -> Iterator[None]:
-    """Keeps a worker running. It has its own session, so a signal reaches it once, through us."""
+    """Keeps a worker running. It has its own session, so a signal reaches it only once, forwarded from here."""
     command = [
         *python_command("app"),
         "worker",
@@ -119,7 +119,7 @@ def main(arguments: Namespace) -> Exit:
     settings = read_settings(Settings, arguments)
     settings.allowed_hosts = [*settings.allowed_hosts, *([] if is_address(arguments.host) else [arguments.host])]
     start_logging(settings)
-    tempfile.tempdir = str(settings.folder("tmp"))  # Uploads spool here, since /tmp may be memory.
+    tempfile.tempdir = str(settings.folder("tmp"))  # Uploads spool here, since /tmp may be held in memory.
     with _listen(arguments.host, arguments.port) as listener:
         with explaining_failures():
             service = Service(settings, Store(settings), make_celery(settings))
@@ -127,7 +127,7 @@ def main(arguments: Namespace) -> Exit:
         if settings.workers and (reason := why_not_to_serve(settings, service.store)):
             raise UsageError(reason)
         server = _Server(service)
-        gc.freeze()  # A full collection of all that is imported would stall a request for 100 ms now and then.
+        gc.freeze()  # A full garbage collection of the imported modules would stall a request for 100 ms.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         with _supervised_worker(settings, server.signals) if settings.workers else nullcontext():

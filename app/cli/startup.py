@@ -1,4 +1,4 @@
-"""What the commands that open the store share."""
+"""Logging and database errors, for the commands that open the store."""
 
 import logging
 import sys
@@ -12,7 +12,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from app.cli import UsageError
 from workers.settings import Settings
 
-SUPERVISED = "LOWERDECK_SUPERVISED"  # Set for a worker that `serve` started: it stops when its stdin closes.
+SUPERVISED = "LOWERDECK_SUPERVISED"  # `serve` sets this for its worker, which then stops when its stdin closes.
 
 
 @contextmanager

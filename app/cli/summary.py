@@ -1,4 +1,4 @@
-"""What `convert` and `verify` print at their end."""
+"""Prints the summary that ends `convert` and `verify`."""
 
 import sys
 from pathlib import Path
@@ -66,7 +66,7 @@ def _findings(report: Report) -> list[tuple[str, str]]:
 
 
 def show_summary(report: Report, out: Path | None) -> None:
-    """With the files in `out`, if any were written."""
+    """Prints the verdict and the figures, and lists the files in `out` unless that is None."""
     verdict = f"{report.target}: {report.status}, verification {report.verification.status}"
     names = [*(artifact.name for artifact in report.artifacts if "/" not in artifact.name), REPORT_NAME]
     files = [out / name for name in names] if out else []

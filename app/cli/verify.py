@@ -25,7 +25,7 @@ def _check_usage(arguments: Namespace) -> None:
         if not path.is_file():
             raise UsageError(f"{path} is not a file")
     if (arguments.server or arguments.job) and not (arguments.server and arguments.job and arguments.device):
-        raise UsageError("storing a result takes --device, --server and --job together")
+        raise UsageError("storing a result needs --device, --server and --job together")
     if arguments.device is not None:
         try:
             connection_to(arguments.device)

@@ -1,4 +1,4 @@
-"""Runs a batch on a server. Every step can be repeated, so an interrupted run goes on where it stopped."""
+"""Runs a batch on a server. Every step can be repeated, so an interrupted run resumes where it stopped."""
 
 import hashlib
 import json
@@ -68,13 +68,13 @@ def upload(server: Connection, manifest: Manifest, models: Sequence[ListedModel]
 
 
 def start(server: Connection, request: BatchRequest, out: Path) -> str:
-    """The same batch as last time, if that run was for the same request and did not come to its end."""
+    """Starts a batch and returns its id. An interrupted run of the same request gets its earlier batch back."""
     body = request.model_dump(mode="json")
     state = {"request": hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest(), "key": uuid.uuid4().hex}
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (earlier := json.loads((out / _STATE_NAME).read_bytes()))["request"] == state["request"]:
             state["key"] = str(earlier["key"])
-    (out / _STATE_NAME).write_text(json.dumps(state))  # First, as the answer may never arrive.
+    (out / _STATE_NAME).write_text(json.dumps(state))  # Saved first, because the answer may never arrive.
     return str(server.call("POST", "v1/batches", json=body, headers={"Idempotency-Key": state["key"]})["id"])
 
 

@@ -1,4 +1,4 @@
-"""Requests to a server, repeated through a restart or a full queue, and checked downloads."""
+"""Sends requests to a server, retries them through a restart or a full queue, and checks downloads."""
 
 import hashlib
 import os
@@ -17,10 +17,10 @@ from converters.diagnostics import ConversionError
 from converters.report import Artifact, Report, inside, is_program
 
 Result = TypeVar("Result")
-Files = Mapping[str, tuple[str, Path]]  # By form field: the name to send, and the file.
+Files = Mapping[str, tuple[str, Path]]  # Maps a form field to the file name to send, and the file.
 
-_PATIENCE_SECONDS = 300
-_PASSING = {429, 502, 503, 504, 507}
+_RETRY_SECONDS = 300
+_TRANSIENT_STATUSES = {429, 502, 503, 504, 507}
 
 
 class ServerError(Exception):
@@ -29,17 +29,17 @@ class ServerError(Exception):
         self.status, self.retry_after = status, int(retry_after) if retry_after.isdecimal() else 1
 
 
-# What can go wrong with a server, or with something else that answers at its address.
+# The errors that a server, or another program that answers at its address, can cause.
 FAILURES = (ServerError, httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError)
 
 
 def explain(failure: Exception) -> tuple[str, str]:
-    """A message and a hint."""
+    """Returns a message and a hint for a failed request."""
     status = getattr(failure, "status", 0)
     if status == 401:
         return f"The server answered {failure}", "Put a valid key into LOWERDECK_API_KEY."
-    if status == 413 or status in _PASSING:
-        return f"The server answered {failure}", "Ask its operator."
+    if status == 413 or status in _TRANSIENT_STATUSES:
+        return f"The server answered {failure}", "Ask the server's operator."
     hint = "Check the address given to --server, and that `lowerdeck serve` runs there."
     return f"The request to the server failed: {type(failure).__name__}: {failure}.", hint
 
@@ -71,7 +71,7 @@ class Connection:
     def __init__(self, url: str) -> None:
         key = os.environ.get("LOWERDECK_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
-            raise ServerError("nothing: LOWERDECK_API_KEY holds characters that no key has.", 401)
+            raise ServerError("nothing, as no request was sent: LOWERDECK_API_KEY has invalid characters.", 401)
         self._http = httpx.Client(
             base_url=url if "://" in url else f"http://{url}",
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -82,8 +82,8 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
-    def _persisting(self, attempt: Callable[[], Result]) -> Result:
-        """An address where nothing ever listened is more likely wrong than restarting, and fails at once."""
+    def _with_retries(self, attempt: Callable[[], Result]) -> Result:
+        """Retries transient failures. An address that has never answered is probably wrong, and fails at once."""
         deadline = None
         while True:
             try:
@@ -91,20 +91,23 @@ class Connection:
                 return result
             except (ServerError, httpx.TransportError) as failure:
                 if isinstance(failure, ServerError):
-                    passes, pause = failure.status in _PASSING, failure.retry_after
+                    is_transient, pause = failure.status in _TRANSIENT_STATUSES, failure.retry_after
                 else:
-                    passes, pause = self._has_answered or isinstance(failure, httpx.ReadError | httpx.WriteError), 1
-                if not passes or (deadline and time.monotonic() > deadline):
+                    is_transient, pause = (
+                        self._has_answered or isinstance(failure, httpx.ReadError | httpx.WriteError),
+                        1,
+                    )
+                if not is_transient or (deadline and time.monotonic() > deadline):
                     raise
                 if deadline is None:
-                    print(f"Trying again for up to {_PATIENCE_SECONDS} s: {failure!r}", file=sys.stderr)
-                self._has_answered, deadline = True, deadline or time.monotonic() + _PATIENCE_SECONDS
+                    print(f"Trying again for up to {_RETRY_SECONDS} s: {failure!r}", file=sys.stderr)
+                self._has_answered, deadline = True, deadline or time.monotonic() + _RETRY_SECONDS
                 time.sleep(min(pause, 30))
 
     def call(
         self, method: str, path: str, uploads: Files | None = None, progress: Progress | None = None, **request: Any
     ) -> Any:
-        """The request must be safe to repeat."""
+        """Sends a request, which must be idempotent, and returns the JSON answer."""
 
         def attempt() -> Any:
             with ExitStack() as stack:
@@ -117,7 +120,7 @@ class Connection:
                     prepared.stream = _Counted(prepared, progress)
                 return _checked(self._http.send(prepared)).json()
 
-        return self._persisting(attempt)
+        return self._with_retries(attempt)
 
     def has(self, path: str, **parameters: Any) -> bool:
         try:
@@ -130,7 +133,7 @@ class Connection:
         return True
 
     def download(self, job_id: str, report: Report, out: Path) -> None:
-        """`out` is a staging folder."""
+        """Downloads a job's artifacts into the staging folder `out`, and checks their digests."""
         for artifact in report.artifacts:
             path = inside(out, artifact.name)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -147,10 +150,10 @@ class Connection:
             ):
                 file.writelines(response.iter_bytes())
 
-        self._persisting(fetch_the_rest)
+        self._with_retries(fetch_the_rest)
         with path.open("rb") as file:
             if is_program(file.read(4)):
                 path.chmod(path.stat().st_mode | 0o111)
             file.seek(0)
             if hashlib.file_digest(file, "sha256").hexdigest() != artifact.sha256:
-                raise ServerError(f"{artifact.name} arrived damaged")
+                raise ServerError(f"{artifact.name} was damaged in transfer: its SHA-256 differs from the report's")

@@ -23,7 +23,7 @@ def convert_on_server(
     cache: bool,
     progress: Progress,
 ) -> Report:
-    """Raises ConversionError when the server refuses the request itself. Other failures are reports."""
+    """Returns the job's report, or one of the failure. Raises ConversionError if the server rejects the request."""
     form = {"target": target, "options": json.dumps(options), "cache": cache}
     try:
         with closing(Connection(url)) as server:

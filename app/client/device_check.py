@@ -14,21 +14,21 @@ from converters.report import Artifact, Verification
 
 @dataclass(frozen=True)
 class StoredJob:
-    """Its methods raise ConversionError."""
+    """A job on a server, and the user's copy of its bundle. The methods raise ConversionError."""
 
     server: str
     id: str
-    folder: Path  # The user's copy of its bundle.
+    folder: Path
 
     def require_same_bundle(self) -> None:
-        """Before a run that may take minutes."""
+        """Checks that the folder holds the job's bundle. Call it before the run, which may take minutes."""
         with self._connected() as connection:
             listed = connection.call("GET", f"{self._path}/artifacts")["artifacts"]
             theirs = {x["name"]: x["sha256"] for x in listed if RUN_ON_A_DEVICE.fullmatch(x["name"])}
         ours = self._files()
         if differing := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
             message = f"{self.folder} is not the bundle of that job: it differs in {first_few(differing)}."
-            raise ConversionError(error(Code.WRONG_MODEL, message, "Download the job's files, or name its own job."))
+            raise ConversionError(error(Code.WRONG_MODEL, message, "Download that job's files, or correct --job."))
 
     def store(self, verification: Verification) -> None:
         body = {"verification": verification.model_dump(mode="json"), "files": self._files()}

@@ -21,7 +21,7 @@ class ManifestError(Exception):
 
 
 class _JoiningSurrogates(SafeConstructor):
-    """JSON escapes an emoji as two halves, which ruamel leaves apart."""
+    """Joins surrogate pairs, which JSON uses to escape an emoji and which ruamel leaves as two characters."""
 
     def construct_scalar(self, node: Any) -> Any:
         text = super().construct_scalar(node)
@@ -68,7 +68,7 @@ class ListedModel:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        reader = YAML(typ="safe", pure=True)  # YAML 1.2, of which JSON is a part.
+        reader = YAML(typ="safe", pure=True)  # It reads YAML 1.2, a superset of JSON.
         reader.Constructor = _JoiningSurrogates
         document = reader.load(path.read_bytes())
     except OSError as failure:
@@ -90,14 +90,14 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def listed_models(manifest: Manifest, folder: Path, out: Path) -> list[ListedModel]:
-    """A file that several entries match takes the last one's settings, so exceptions can follow a glob."""
+    """Expands the manifest's globs. The last entry that matches a file wins, so exceptions can follow a glob."""
     found: dict[Path, ListedModel] = {}
     for entry in manifest.models:
         inputs = folder / _portable(entry.inputs) if entry.inputs else None
         if inputs and not inputs.is_file():
             raise ManifestError(f"the inputs {inputs} are not a file")
         for name in _matches(entry.path, folder, out):
-            path = (folder / name).parent.resolve() / Path(name).name  # However it is spelled.
+            path = (folder / name).parent.resolve() / Path(name).name  # All spellings of a path give one key.
             first_name = found[path].name if path in found else printable(name)
             found[path] = ListedModel(first_name, path, inputs, entry.options)
     return list(found.values())
@@ -108,7 +108,7 @@ def _portable(path: str) -> Path:
 
 
 def _matches(pattern: str, folder: Path, out: Path) -> list[str]:
-    if (folder / (path := _portable(pattern))).is_file():  # A name such as model[v2].onnx is no pattern.
+    if (folder / (path := _portable(pattern))).is_file():  # A name such as model[v2].onnx is not a glob.
         return [str(path)]
     names = sorted(glob.glob(str(path), root_dir=folder, recursive=True))  # noqa: PTH207  (it may be absolute)
     results = None if folder.resolve().is_relative_to(out.resolve()) else out.resolve()

@@ -11,13 +11,13 @@ from converters.diagnostics import ConversionError
 from converters.formats.tokenizer import tokenizer_files
 
 
-def _weights_beside(model: Path) -> list[str]:
-    """What is wrong with a model is for the server to say."""
+def _external_data_files(model: Path) -> list[str]:
+    """Lists an ONNX model's external data files. A broken model has none here, and the server reports the fault."""
     with model.open("rb") as file:
         if file.read(1) != b"\x08":
             return []
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if data.find(b"\x0a\x08location\x12") < 0:  # Spares most models the import of onnx, and a parse.
+            if data.find(b"\x0a\x08location\x12") < 0:  # Most models thus need no import of onnx, and no parse.
                 return []
     from converters.formats.onnx.loading import parse_model, stored_tensors
     from converters.formats.onnx.tensors import WeightFiles, external_files, stays_in_folder
@@ -31,8 +31,8 @@ def _weights_beside(model: Path) -> list[str]:
 
 @contextmanager
 def packed(model: Path, with_tokenizer: bool = False) -> Iterator[Path]:
-    """The model itself if it needs no other file. The tar has no times or owners, so its bytes repeat."""
-    others = {name: model.parent / name for name in _weights_beside(model)}
+    """Yields a tar of the model and its files, or the model if it needs none. The tar's bytes are reproducible."""
+    others = {name: model.parent / name for name in _external_data_files(model)}
     if with_tokenizer and model.suffix.lower() == ".onnx":
         others |= {path.name: path for path in tokenizer_files(model.parent)}
     if not others:

@@ -1,3 +1,4 @@
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # What is being done, and how much of how much; 0 of 0 if that is unknown.
+# The arguments are the step's name, the amount done and the total. Both numbers are 0 if they are unknown.
+Progress = Callable[[str, int, int], None]

@@ -1,1 +1,1 @@
-"""What the routes do, apart from HTTP. Everything is done for a caller, who sees only what is theirs."""
+"""The logic behind the routes. Every operation takes a caller, who sees only their own data."""

@@ -19,7 +19,7 @@ def store(caller: Caller, job_id: str, sent: schemas.NewDeviceCheck) -> DeviceCh
         raise ProblemError(409, "other_bundle", "The job made nothing that runs on a device.")
     if differing := [name for name, digest in own.items() if sent.files.get(name) != digest]:
         raise ProblemError(
-            409, "other_bundle", f"What ran is not this job's bundle: it differs in {first_few(differing)}."
+            409, "other_bundle", f"The bundle that ran differs from this job's in {first_few(differing)}."
         )
     if (check := caller.store.device_checks.put(job_id, run.name, sent.verification.model_dump(mode="json"))) is None:
         raise jobs.not_found()

@@ -111,7 +111,7 @@ def delete(caller: Caller, job_id: str) -> None:
 
 
 def artifacts(caller: Caller, job_id: str) -> list[Artifact]:
-    """Those of a job that has ended."""
+    """Lists a job's artifacts. Raises ProblemError if the job has not ended."""
     if not has_ended(job := find(caller, job_id)):
         raise ProblemError(409, "job_not_ended", f"The job is still {job.status}. Wait for it with ?wait=SECONDS.")
     return caller.store.jobs.artifacts(job_id)
@@ -122,7 +122,9 @@ def stage_diff(caller: Caller, job_id: str, stage: str) -> str:
     names = [artifact.name.partition("-")[2].removesuffix(".txt") for artifact in listings]
     if stage not in names[1:]:
         raise ProblemError(
-            404, "stage_not_found", f"The stages that changed an IR are: {', '.join(names[1:]) or 'none'}."
+            404,
+            "stage_not_found",
+            f"There is no diff for that stage. These have one: {', '.join(names[1:]) or 'none'}.",
         )
     pair = listings[names.index(stage, 1) - 1 :][:2]
     parts = (caller.store.blobs.backend.read(x.sha256, range(min(x.bytes, _LONGEST_DIFFED_BYTES))) for x in pair)

@@ -23,13 +23,13 @@ def shown_name(file_name: str) -> str:
 
 
 def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO) -> tuple[Upload, bool]:
-    """Also says whether it is new to the caller."""
+    """Stores a file, and returns its row and whether it is new to the caller."""
     with caller.store.blobs.storing([blob := NewBlob.of(file)]):
         return caller.store.uploads.add(caller.owner, kind, shown_name(name), blob)
 
 
 def store_example(caller: Caller) -> Upload:
-    from app.example import example_model  # Few requests need onnx in this process.
+    from app.example import example_model  # Imported late, since few requests need onnx in the API process.
 
     return store(caller, UploadKind.MODEL, "example.onnx", io.BytesIO(example_model().SerializeToString()))[0]
 
@@ -46,19 +46,19 @@ def delete(caller: Caller, kind: UploadKind, digest: str) -> None:
 
 
 def free_space(caller: Caller) -> None:
-    with suppress(OSError):  # The workers collect what is left.
+    with suppress(OSError):  # The workers' upkeep removes anything that is left.
         forget_references(caller.service.settings, caller.store)
         caller.store.blobs.collect(200)
 
 
 def inspection_options(text: str, archive_member: str | None) -> dict[str, Any]:
-    """Only those that change what is read, so that others don't cause another inspection."""
+    """Keeps the options that affect how the model is read, so that the others don't cause another inspection."""
     given = options_from_json(text) | ({"archive_member": archive_member} if archive_member else {})
     return parse_options(Options, given).model_dump(mode="json", include=READING_OPTIONS)
 
 
 def _inspection(caller: Caller, model: Upload, chosen: dict[str, Any], retry: bool) -> Job:
-    """The API parses no model, so a worker is asked, and again once the converter has changed."""
+    """Finds or queues the job that inspects a model with this converter. The API itself never parses a model."""
     options = chosen | {"converter": converter_fingerprint()}
     job = next((job for job in caller.store.uploads.inspections(model) if job.options == options), None)
     has_broken_down = job is not None and job.status == Status.FAILED and job.cache_key is None
@@ -76,7 +76,7 @@ def describe(caller: Caller, digest: str, options: dict[str, Any], retry: bool =
         model.status = "inspecting"
     elif job.status == Status.SUCCEEDED:
         made = {artifact.name: artifact.sha256 for artifact in caller.store.jobs.artifacts(job.id)}
-        if DESCRIPTION_NAME not in made:  # Deleted this very moment.
+        if DESCRIPTION_NAME not in made:  # The model was deleted just now.
             raise NotStored(UploadKind.MODEL, digest)
         text = b"".join(caller.store.blobs.backend.read(made[DESCRIPTION_NAME]))
         model.status, model.description = "ready", Description.model_validate_json(text)

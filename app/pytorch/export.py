@@ -1,4 +1,4 @@
-"""Finds the user's PyTorch, has it export a .pt2 file, and checks that export against it."""
+"""Exports a .pt2 file to ONNX with the user's PyTorch, and checks the export against PyTorch's results."""
 
 import os
 import re
@@ -28,16 +28,16 @@ def _python_with_pytorch() -> str:
     message = (
         f"A .pt2 file needs the packages torch and onnxscript, and {chosen or 'the Python on the PATH'} lacks one."
     )
-    hint = f"Run `pip install onnxscript` where PyTorch is. Activate that environment, or set {PYTHON_VARIABLE}."
+    hint = f"Run `pip install onnxscript` in PyTorch's environment. Activate that, or set {PYTHON_VARIABLE}."
     raise ConversionError(error(Code.MISSING_EXTRA, message, hint))
 
 
 def export_to_onnx(model: Path, out: Path) -> Path:
-    """Gives the ONNX file, in `out`. Raises ConversionError."""
+    """Writes the ONNX file into `out` and returns its path. Raises ConversionError."""
     python, exported = _python_with_pytorch(), out / EXPORTED_MODEL
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (link := folder / "model.pt2").symlink_to(model.absolute())  # PyTorch goes by the suffix.
+        (link := folder / "model.pt2").symlink_to(model.absolute())  # PyTorch requires this suffix.
         command: list[str | Path] = [python, _EXPORTER, link, exported, folder]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
@@ -53,6 +53,6 @@ def export_to_onnx(model: Path, out: Path) -> Path:
 
 
 def _first_error(said: str) -> str:
-    """The later ones only wrap it."""
+    """Extracts the first error from a traceback, since the later ones only wrap it."""
     found = re.search(r"\w+Error: .*", said)
-    return (found[0] if found else said.strip().rpartition("\n")[2] or "it said nothing")[:600]
+    return (found[0] if found else said.strip().rpartition("\n")[2] or "it printed no error")[:600]

@@ -1,7 +1,7 @@
 """Runs in the user's Python, which has PyTorch and need not have this project: exporter.py MODEL ONNX FOLDER.
 
-It writes the ONNX file, and into the folder what PyTorch computes for some inputs: inputs_N.npz and outputs_N.npz, with
-the arrays in the order of the ONNX model's.
+It writes the ONNX file, and saves PyTorch's results for a few samples in FOLDER, as inputs_N.npz and outputs_N.npz.
+The arrays are in the order of the ONNX model's inputs and outputs.
 """
 
 import importlib
@@ -17,26 +17,26 @@ import torch
 from torch.utils import _pytree as pytree
 
 _RANDOM_SAMPLES = 2
-_MODULE_OF_A_TYPE = re.compile(rb'\\"type\\": \\"([\w.]+)\.\w+\\"')  # In JSON that is a string of other JSON.
+_MODULE_OF_A_TYPE = re.compile(rb'\\"type\\": \\"([\w.]+)\.\w+\\"')  # The JSON is nested in a JSON string.
 
 
 def _import_containers(model: Path) -> None:
-    """PyTorch loads a program only once the classes that hold its inputs and outputs are known, as in transformers."""
+    """Imports the modules of the program's input and output classes, without which PyTorch can't load it."""
     with zipfile.ZipFile(model) as archive:
         programs = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
     for module in {name for program in programs for name in _MODULE_OF_A_TYPE.findall(program)}:
-        with suppress(ImportError):  # PyTorch then names the class.
+        with suppress(ImportError):  # PyTorch's own error then names the missing class.
             importlib.import_module(module.decode())
 
 
 def _arrays(tree: Any) -> list[Any]:
-    """NumPy has no bfloat16."""
+    """Flattens a pytree into NumPy arrays. bfloat16 becomes float32, since NumPy lacks it."""
     tensors = [x.detach().cpu() for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
     return [(x.float() if x.dtype == torch.bfloat16 else x).numpy() for x in tensors]
 
 
-def _varied(x: Any) -> Any:
-    """An example is often all zeros. Integers stay, since only the example says which are valid."""
+def _randomized(x: Any) -> Any:
+    """Randomizes a float tensor, since examples are often all zeros. Integers stay: others might be invalid."""
     return torch.randn_like(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
 
@@ -48,7 +48,7 @@ def main(model: Path, exported: Path, folder: Path) -> None:
     torch.onnx.export(program, (), exported, verbose=False)
     torch.manual_seed(0)
     samples = [program.example_inputs]
-    samples += [pytree.tree_map(_varied, program.example_inputs) for _ in range(_RANDOM_SAMPLES)]
+    samples += [pytree.tree_map(_randomized, program.example_inputs) for _ in range(_RANDOM_SAMPLES)]
     for number, (arguments, keywords) in enumerate(samples):
         np.savez(folder / f"inputs_{number}.npz", *_arrays((arguments, keywords)))
         with torch.no_grad():

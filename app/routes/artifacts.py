@@ -43,7 +43,7 @@ def get_artifact(caller: CallerDependency, request: Request, id: str, name: str)
 
 @router.get(
     "/stages/{name}/diff",
-    summary="What a stage changed in the IR",
+    summary="Show what a stage changed in the IR",
     response_class=PlainTextResponse,
     responses=documented({404: "`job_not_found` or `stage_not_found`"}) | _NOT_ENDED,
 )

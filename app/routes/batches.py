@@ -56,12 +56,11 @@ async def create_batch(
     return batch
 
 
-@router.get("", summary="List batches, newest first", responses=_NO_BATCH)
+@router.get("", summary="List batches, newest first")
 def list_batches(
     caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
 ) -> schemas.BatchList:
-    start = position_after(after, partial(batches.find, caller))
-    found = caller.store.batches.page(caller.owner, name, limit + 1, start)
+    found = caller.store.batches.page(caller.owner, name, limit + 1, position_after(after))
     listed = [batches.summary(caller, batch) for batch in found[:limit]]
     return schemas.BatchList(batches=listed, next=next_page(found, limit))
 
@@ -89,7 +88,9 @@ def cancel_batch(caller: CallerDependency, id: str) -> schemas.Batch:
 
 @router.post("/{id}/retry", summary="Replace the failed jobs with new ones", responses=_NO_BATCH | QUEUE_FULL)
 def retry_batch(
-    caller: CallerDependency, id: str, cancelled: Annotated[bool, Query(description="The cancelled ones too.")] = False
+    caller: CallerDependency,
+    id: str,
+    cancelled: Annotated[bool, Query(description="Also retry cancelled jobs.")] = False,
 ) -> schemas.Batch:
     return batches.retry(caller, id, cancelled)
 

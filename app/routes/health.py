@@ -21,8 +21,8 @@ async def healthz() -> schemas.Health:
 
 @router.get(
     "/readyz",
-    summary="Can it take jobs?",
-    responses=documented({503: "`not_ready`: names the parts at fault."}),
+    summary="Can the service take jobs?",
+    responses=documented({503: "`not_ready`: the detail names the parts that fail."}),
 )
 def readyz(service: ServiceDependency) -> schemas.Readiness:
     slots: dict[str, int] = {}
@@ -35,12 +35,12 @@ def readyz(service: ServiceDependency) -> schemas.Readiness:
     for part, check in checks.items():
         try:
             check()
-        except Exception as failure:  # Its message could hold a URL with a password.
+        except Exception as failure:  # The message is left out, since it could hold a URL with a password.
             broken.append(f"{part} ({getattr(failure, 'strerror', None) or type(failure).__name__})")
     if slots and not any(slots.values()):
         broken.append("workers (none is running)")
     if broken:
-        raise ProblemError(503, "not_ready", f"Can't use: {', '.join(broken)}.")
+        raise ProblemError(503, "not_ready", f"These parts don't work: {', '.join(broken)}.")
     return schemas.Readiness(version=__version__, worker_slots=slots)
 
 

@@ -43,11 +43,11 @@ def _in_utc(time: datetime | None) -> datetime | None:
 
 
 Word = Annotated[str | None, Query(pattern=r"^\w+$")]
-Time = Annotated[datetime | None, AfterValidator(_in_utc), Query(description="In UTC, unless it has an offset.")]
+Time = Annotated[datetime | None, AfterValidator(_in_utc), Query(description="A time, in UTC unless it has an offset.")]
 
 
 def _options_table() -> str:
-    """The options of all targets, for Swagger. The typed models are under Schemas."""
+    """Returns a Markdown table of all targets' options for Swagger UI, whose Schemas section has their types."""
     rows: dict[tuple[str, str, str], list[str]] = {}
     for target in TARGETS.values():
         for name, field in target.options.model_fields.items():
@@ -66,7 +66,7 @@ def _options_table() -> str:
     summary="Convert a model",
     description="A refused model or a mismatch is a job with status `failed`, not an HTTP error.\n\n"
     + _options_table(),
-    response_description="The job is queued or running. `Location` says where to ask again.",
+    response_description="The job is queued or running. `Location` is the URL to poll.",
     responses={
         200: {"model": schemas.Job, "description": "The job ended within `wait`."},
         **documented({404: "`model_not_found` or `inputs_not_found`"}),
@@ -86,10 +86,10 @@ async def create_job(
     target: Annotated[str, Form(json_schema_extra={"enum": list(TARGETS)})],
     options: Annotated[str, Form(description="A JSON object with options from the table above.")] = "{}",
     inputs: Annotated[UploadFile | None, File(description="Sample inputs for verification, as .npz.")] = None,
-    model_id: Annotated[str, Form(description="A stored model, in the place of `model`.")] = "",
-    inputs_id: Annotated[str, Form(description="Stored sample inputs, in the place of `inputs`.")] = "",
-    model_name: Annotated[str, Form(description="What the job calls its model. By default, the file's name.")] = "",
-    cache: Annotated[bool, Form(description="False converts again what was converted before.")] = True,
+    model_id: Annotated[str, Form(description="The id of a stored model, instead of `model`.")] = "",
+    inputs_id: Annotated[str, Form(description="The id of stored sample inputs, instead of `inputs`.")] = "",
+    model_name: Annotated[str, Form(description="The model's name in the job. The default is the file's name.")] = "",
+    cache: Annotated[bool, Form(description="False converts again, even if the result is cached.")] = True,
     wait: Wait = 0,
     idempotency_key: IdempotencyKey = None,
 ) -> schemas.Job:
@@ -105,12 +105,12 @@ async def create_job(
 
 
 def _file_or_id(part: UploadFile | None, stored_id: str, name: str = "") -> jobs.FileOrId:
-    if part is None or not (part.filename or part.size):  # A blank picker sends a part too.
+    if part is None or not (part.filename or part.size):  # An empty file picker still sends a part.
         return jobs.FileOrId(None, stored_id, name)
     return jobs.FileOrId(part.file, stored_id, name or part.filename or "")
 
 
-@router.get("", summary="List jobs, newest first", responses=NO_JOB)
+@router.get("", summary="List jobs, newest first")
 def list_jobs(
     caller: CallerDependency,
     status: Status | None = None,
@@ -125,9 +125,7 @@ def list_jobs(
     after: After = None,
 ) -> schemas.JobList:
     only = JobFilter(status, target, batch_id, model_id, created_after, created_before, name)
-    found = caller.store.jobs.page(
-        caller.owner, only, limit + 1, position_after(after, partial(jobs.find, caller)), reports
-    )
+    found = caller.store.jobs.page(caller.owner, only, limit + 1, position_after(after), reports)
     listed = [(schemas.Job.model_validate if reports else schemas.Job.without_report)(job) for job in found[:limit]]
     return schemas.JobList(jobs=listed, next=next_page(found, limit))
 
@@ -172,7 +170,7 @@ def list_device_checks(caller: CallerDependency, id: str) -> schemas.DeviceCheck
 @router.post(
     "/{id}/device-checks",
     summary="Store a result from one of your devices",
-    description="`lowerdeck verify --device D --server URL --job ID` sends it. It replaces that device's earlier one.",
+    description="`lowerdeck verify --device D --server URL --job ID` sends it. It replaces the device's last result.",
     responses=NO_JOB | BAD_BODY | documented({409: "`job_not_ended` or `other_bundle`", 422: "`invalid_request`"}),
 )
 def store_device_check(caller: CallerDependency, id: str, check: schemas.NewDeviceCheck) -> schemas.DeviceCheck:

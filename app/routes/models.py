@@ -16,8 +16,8 @@ router = guarded_router("/v1", "Models")
 
 _NO_MODEL = documented({404: "`model_not_found`"})
 _NO_INPUTS = documented({404: "`inputs_not_found`"})
-Describe = Annotated[bool, Query(description="False spares a worker the inspection.")]
-ArchiveMember = Annotated[str | None, Query(description="Which file of an archive, if it has several models.")]
+Describe = Annotated[bool, Query(description="False skips the inspection of the model.")]
+ArchiveMember = Annotated[str | None, Query(description="The model to read, if an archive has several.")]
 
 
 async def _described(caller: Caller, digest: str, options: dict[str, Any], wait: float) -> schemas.Model:
@@ -36,7 +36,7 @@ def _store(caller: Caller, kind: UploadKind, file: UploadFile, response: Respons
     "/models",
     status_code=201,
     summary="Store a model for later jobs",
-    responses={200: {"model": schemas.Model, "description": "It was stored already."}} | BAD_BODY | QUEUE_FULL,
+    responses={200: {"model": schemas.Model, "description": "The model was stored already."}} | BAD_BODY | QUEUE_FULL,
 )
 async def create_model(
     caller: CallerDependency,
@@ -54,18 +54,17 @@ async def create_model(
     return await _described(caller, upload.sha256, uploads.inspection_options("", archive_member), wait)
 
 
-@router.get("/models", summary="List stored models, newest first", responses=_NO_MODEL)
+@router.get("/models", summary="List stored models, newest first")
 def list_models(
     caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
 ) -> schemas.ModelList:
-    start = position_after(after, partial(uploads.find, caller, UploadKind.MODEL))
-    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, name, limit + 1, start)
+    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, name, limit + 1, position_after(after))
     models = [schemas.StoredFile.model_validate(upload) for upload in found[:limit]]
     return schemas.ModelList(models=models, next=next_page(found, limit))
 
 
 @router.get(
-    "/models/{id}", summary="Describe a model, and what stands in each target's way", responses=_NO_MODEL | QUEUE_FULL
+    "/models/{id}", summary="Describe a model, and why any target would refuse it", responses=_NO_MODEL | QUEUE_FULL
 )
 async def get_model(
     caller: CallerDependency,
@@ -73,8 +72,8 @@ async def get_model(
     wait: Wait = 0,
     describe: Describe = True,
     archive_member: ArchiveMember = None,
-    options: Annotated[str, Query(description="A JSON object with sizes, cuts or fixed inputs to try it at.")] = "{}",
-    retry: Annotated[bool, Query(description="Inspect it again, if that broke down the last time.")] = False,
+    options: Annotated[str, Query(description="A JSON object with the sizes, cuts or fixed inputs to use.")] = "{}",
+    retry: Annotated[bool, Query(description="Repeat an inspection that crashed or exceeded a limit.")] = False,
 ) -> schemas.Model:
     if not describe:
         return schemas.Model.model_validate(await run_in_threadpool(uploads.find, caller, UploadKind.MODEL, id))
@@ -84,7 +83,7 @@ async def get_model(
     return await _described(caller, id, chosen, wait)
 
 
-@router.delete("/models/{id}", status_code=204, summary="Forget a model; its jobs stay", responses=_NO_MODEL)
+@router.delete("/models/{id}", status_code=204, summary="Delete a stored model; its jobs stay", responses=_NO_MODEL)
 def delete_model(caller: CallerDependency, id: str) -> None:
     uploads.delete(caller, UploadKind.MODEL, id)
 
@@ -93,7 +92,7 @@ def delete_model(caller: CallerDependency, id: str) -> None:
     "/inputs",
     status_code=201,
     summary="Store sample inputs for later jobs",
-    responses={200: {"model": schemas.StoredFile, "description": "They were stored already."}} | BAD_BODY,
+    responses={200: {"model": schemas.StoredFile, "description": "The inputs were stored already."}} | BAD_BODY,
 )
 def create_inputs(
     caller: CallerDependency, response: Response, inputs: Annotated[UploadFile, File(description="An .npz file.")]
@@ -106,6 +105,6 @@ def get_inputs(caller: CallerDependency, id: str) -> schemas.StoredFile:
     return schemas.StoredFile.model_validate(uploads.find(caller, UploadKind.INPUTS, id))
 
 
-@router.delete("/inputs/{id}", status_code=204, summary="Forget sample inputs", responses=_NO_INPUTS)
+@router.delete("/inputs/{id}", status_code=204, summary="Delete stored sample inputs", responses=_NO_INPUTS)
 def delete_inputs(caller: CallerDependency, id: str) -> None:
     uploads.delete(caller, UploadKind.INPUTS, id)

@@ -10,7 +10,7 @@ router = APIRouter(include_in_schema=False)
 
 _FOLDER = Path(__file__).parents[1] / "web"
 _FILES = {path.relative_to(_FOLDER).as_posix(): path for path in _FOLDER.rglob("*.*")}
-_FILES["vendor/dagre.js"] = Path(str(distribution("netron").locate_file("netron/dagre.js")))  # The graph layout.
+_FILES["vendor/dagre.js"] = Path(str(distribution("netron").locate_file("netron/dagre.js")))  # It lays out graphs.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",

@@ -1,27 +1,29 @@
-"""What several routes take or give alike."""
+"""Parameters and responses that several routes share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import Header, Query, Request
 from pydantic import AfterValidator
 
-from app.problems import documented
+from app.problems import ProblemError, documented
 from app.text import printable
 from workers.store.paging import Position, Row
 
-Wait = Annotated[float, Query(ge=0, le=86400, description="Hold the answer until it ends, up to this many seconds.")]
+Wait = Annotated[float, Query(ge=0, le=86400, description="Wait up to this many seconds for the work to end.")]
 Limit = Annotated[int, Query(ge=1, le=500)]
-After = Annotated[str | None, Query(description="`next` of the page before.")]
+After = Annotated[str | None, Query(description="The `next` value of the previous page.")]
 Name = Annotated[
-    str | None, AfterValidator(lambda x: x and printable(x)), Query(max_length=255, description="A part of the name.")
+    str | None,
+    AfterValidator(lambda x: x and printable(x)),
+    Query(max_length=255, description="Text that the name contains."),
 ]
 IdempotencyKey = Annotated[
     str | None,
     Header(
         alias="Idempotency-Key",
         pattern="^[ -~]{0,255}$",
-        description="A request that repeats an earlier one's key gets what that one made.",
+        description="A request that repeats an earlier key returns the job or batch of that earlier request.",
     ),
 ]
 
@@ -34,13 +36,14 @@ def url_of(request: Request, path: str) -> str:
     return f"{request.scope.get('root_path', '')}{path}"
 
 
-def position_after(after: str | None, find: Callable[[str], Row]) -> Position | None:
-    """A row's id is taken too."""
+def position_after(after: str | None) -> Position | None:
     if not after:
         return None
-    return Position.parse(after) or Position.of(find(after))
+    if (position := Position.parse(after)) is None:
+        raise ProblemError(422, "invalid_request", "after: it must be the `next` value of the previous page")
+    return position
 
 
 def next_page(found: Sequence[Row], limit: int) -> str | None:
-    """`found` has one row more than the limit, if there are more."""
+    """Returns the cursor of the next page, or None. `found` must be fetched with `limit + 1`."""
     return str(Position.of(found[limit - 1])) if len(found) > limit else None

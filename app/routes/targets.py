@@ -29,7 +29,7 @@ def list_targets() -> schemas.TargetList:
 
 @router.get(
     "/{target}/ops",
-    summary="List a source's operators, and how each fares on a target",
+    summary="List a source format's operators, and whether a target supports each",
     responses=documented({404: "`unknown_target`", 422: "`invalid_request`"}),
 )
 def list_operators(target: str, source: Literal[OperatorSource, "all"] = "onnx") -> schemas.OperatorList:

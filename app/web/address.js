@@ -1,4 +1,4 @@
-// What a page shows is in its address, `#/path?name=value`, so Back, reload and a copied link all keep it.
+// A page's state is in its address, `#/path?name=value`, so Back, reload and a copied link all keep it.
 
 import { Shared } from "./view.js";
 
@@ -24,7 +24,7 @@ export function go(path, query) {
   address.set(read());
 }
 
-// Changes the query, without a new step for Back.
+// Changes the query, without adding a history entry.
 export function amend(changes) {
   history.replaceState(null, "", changedLink(changes));
   address.set(read());

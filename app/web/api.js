@@ -6,7 +6,7 @@ const STORED_KEY = "lowerdeck-api-key";
 const PROXY_FAILURES = [502, 503, 504];
 
 export const secret = new Shared(localStorage.getItem(STORED_KEY) ?? "");
-export const keyRefusal = new Shared(null); // What the service said, when it wants another key.
+export const keyRefusal = new Shared(null); // The service's message, if it rejected the key.
 export const isOffline = new Shared(false);
 
 export function setSecret(text) {
@@ -15,7 +15,7 @@ export function setSecret(text) {
   secret.set(text);
 }
 
-// Signing in or out holds for all tabs. One that comes back from the browser's history has missed the event.
+// Signing in or out holds for all tabs. A page restored from the browser's history has missed the storage event.
 for (const event of ["storage", "pageshow"]) {
   addEventListener(event, () => {
     const stored = localStorage.getItem(STORED_KEY) ?? "";
@@ -30,8 +30,8 @@ class Problem extends Error {
   constructor(status, body) {
     super(body?.detail ?? (status ? `The server answered ${status}.` : "The service can't be reached."));
     this.status = status;
-    this.mayPass = status === 0 || PROXY_FAILURES.includes(status);
-    this.isUnanswered = this.mayPass && !body?.code;
+    this.isTransient = status === 0 || PROXY_FAILURES.includes(status);
+    this.isUnanswered = this.isTransient && !body?.code;
   }
 }
 
@@ -70,7 +70,7 @@ export function formData(fields) {
   return data;
 }
 
-// fetch can't report an upload's progress.
+// Uploads with XMLHttpRequest, because fetch can't report an upload's progress.
 export function upload(path, body, { onProgress, signal }) {
   return new Promise((resolve, reject) => {
     const key = secret.value;

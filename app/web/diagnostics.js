@@ -11,7 +11,7 @@ function reason(found) {
   return found.message.startsWith(prefix) ? found.message.slice(prefix.length) : found.message;
 }
 
-// The same for nodes that differ only in their names and sizes.
+// Returns a grouping key that is equal for nodes that differ only in their names and sizes.
 function cause(found) {
   const general = found.node ? reason(found).replace(/\[[^\]]*\]|\b\d[\d,.]*/g, "") : found.message;
   return JSON.stringify([found.severity, found.code, found.op, general, found.hint]);

@@ -1,4 +1,4 @@
-// Numbers and shapes, as text.
+// Formats numbers and shapes.
 
 function withPrefix(count, prefixes) {
   const rounded = Number(count.toPrecision(3));
@@ -24,5 +24,5 @@ export function decibels({ snr_db: ratio, max_abs_error: error }) {
   return error === 0 ? "equal" : `off by ${precise(error)}`;
 }
 
-// Whether a verification ended without a verdict either way.
+// True if a verification neither passed nor failed.
 export const isUnverified = (status) => status === "unavailable" || status === "inconclusive";

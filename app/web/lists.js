@@ -18,7 +18,7 @@ export function describeCounts(counts, prefix = "") {
   return Object.entries(counts).filter(([, count]) => count).map(([status, count]) => `${count} ${prefix}${status}`).join(", ");
 }
 
-// One page of the API's list `kind`. `version` changes when the rows are known to have.
+// Shows one page of the API's list `kind`. A new `version` reloads the rows.
 function PagedTable({ kind, query, filters, columns, describe, version, onDeleted }) {
   const name = useSettled(query.name, TYPING_MILLISECONDS);
   const page = useResource(withQuery(`v1/${kind}`, { ...filters, name, after: query.after }), {

@@ -1,4 +1,4 @@
-// The one way in which pages load things, change things, and show that either failed.
+// The hooks with which every page loads data, makes changes, and shows failures.
 
 import { getJson, secret } from "./api.js";
 import { notice } from "./notices.js";
@@ -26,9 +26,9 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
         pause = refresh(data);
       } catch (error) {
         if (signal.aborted) return;
-        const mayPass = error.mayPass ?? error instanceof TypeError; // That is an answer which broke off.
-        setLoaded((before) => (mayPass && before.path === path && before.data ? before : { path, key, error }));
-        pause = mayPass ? RETRY : null;
+        const isTransient = error.isTransient ?? error instanceof TypeError; // A truncated response is a TypeError.
+        setLoaded((before) => (isTransient && before.path === path && before.data ? before : { path, key, error }));
+        pause = isTransient ? RETRY : null;
       }
     }
   }
@@ -43,7 +43,7 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
   return { data, error, reload: () => setReloads((count) => count + 1) };
 }
 
-// Its child is a function of the resource's data.
+// Shows a resource's error or loading state, or else calls its child function with the data.
 export function Loaded({ resource, children }) {
   if (resource.error) return html`<p class="card bad" role="alert">${resource.error.message}</p>`;
   if (resource.data === undefined) return html`<p class="faint loading">Loading…</p>`;
@@ -75,7 +75,7 @@ export function useAction(change) {
   return { run, isBusy };
 }
 
-// The value, once it has stopped changing. For what is typed, so that not every key causes a request.
+// Debounces a value, so that typing doesn't send a request for every key.
 export function useSettled(value, milliseconds) {
   const [settled, setSettled] = useState(value);
   useEffect(() => {

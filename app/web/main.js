@@ -54,7 +54,7 @@ function App() {
     <${Notices} />`;
 }
 
-// By the second click of a double click, the first may be done, and another control may be in its place.
+// Ignores a double click's second click, since the first may already have put another control in that place.
 function ignoreSecondClick(event) {
   if (event.detail < 2 || !event.target.closest("a, button:not(.repeats)")) return;
   event.preventDefault();

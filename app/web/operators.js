@@ -7,7 +7,7 @@ import { Badge, Choice, Search, Table } from "./widgets.js";
 
 const TONES = { supported: "good", partial: "warn", unsupported: "bad" };
 
-// One row for each operator, with an entry for each target.
+// Loads one row for each operator, with an entry for each target.
 async function readTable(path, init) {
   const targets = (await getJson(path, init)).targets.map((target) => target.name);
   const columns = await Promise.all(targets.map((name) => getJson(`${path}/${name}/ops?source=all`, init)));

@@ -30,7 +30,7 @@ export function Time({ at }) {
   return html`<time datetime=${at}>${new Date(at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}</time>`;
 }
 
-// These two set the address's parameter `name`, and clear those in `resets`.
+// Choice and Search set the address's parameter `name`, and clear those in `resets`.
 export function Choice({ label, name, value = "", values, resets }) {
   return html`
     <label>

@@ -1,1 +1,1 @@
-"""Puts results into users' folders without losing anything that is there. Every command writes through this."""
+"""Puts results into users' folders without losing any of their files. Every command writes through this package."""

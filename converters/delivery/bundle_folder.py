@@ -15,8 +15,8 @@ from converters.targets import find_target
 FAILED = "failed"  # The subfolder for a failed run's files, when the folder itself holds a better bundle.
 
 
-def _worth(report: Report) -> int:
-    """A bundle that succeeded ranks above one that could not be verified, and that above any other failure."""
+def _rank(report: Report) -> int:
+    """Ranks a result: 2 for a success, 1 for a bundle that could not be verified, and 0 for any other failure."""
     return 2 if report.status == "succeeded" else int(report.is_unverified)
 
 
@@ -26,7 +26,7 @@ class BundleFolder(OutputFolder):
         self._model = model
 
     def files_without_a_ledger(self) -> Digests:
-        """In an unpacked bundle.zip, the report lists our files. A tokenizer among them may be the source's own."""
+        """Returns the files that an unpacked bundle.zip's report lists, except a tokenizer, which may be the user's."""
         report = self._stored_report()
         if report is None:
             return {}
@@ -52,13 +52,13 @@ class BundleFolder(OutputFolder):
         self.require_free(names, copies)
 
     def deliver(self, build: Callable[[Path], Report]) -> tuple[Report, Path]:
-        """Has `build` fill a staging folder, and swaps that in. Returns its report, and the folder that has it."""
+        """Calls `build` on a staging folder and swaps its files in. Returns the report and the folder it is in."""
         with self.staging() as staging:
             (report := build(staging)).save(staging)
             staged = {x.name: x.sha256 for x in (*report.artifacts, Artifact.of(staging, REPORT_NAME))}
             with self.locked():
                 earlier = self._stored_report()
-                if earlier is None or _worth(report) >= _worth(earlier):
+                if earlier is None or _rank(report) >= _rank(earlier):
                     try:
                         self.swap_in(staging, staged)
                         return report, self.path

@@ -16,7 +16,7 @@ class OutputFile(OutputFolder):
         self.require_free([glob.escape(path.name)])
 
     def files_without_a_ledger(self) -> Digests:
-        """An empty file, such as mktemp makes, has nothing to lose."""
+        """Treats an empty file, such as mktemp creates, as replaceable."""
         digest = self.digest_of(self._name)
         return {self._name: digest} if digest and not (self.path / self._name).stat().st_size else {}
 

@@ -32,7 +32,7 @@ class FileConflict(ConversionError):
 
 class _Journal(BaseModel):
     ledger_name: str
-    ledger: Digests  # As it is after the swap.
+    ledger: Digests  # The ledger after the swap.
     displaced: Digests
     moves: dict[str, str]  # Each staged file's destination.
 
@@ -68,7 +68,7 @@ def _conflict(path: Path, why: str) -> FileConflict:
 
 class OutputFolder:
     def __init__(self, path: Path, purpose: str, sources: Iterable[Path] = ()) -> None:
-        """Each `purpose` has a ledger of its own. `sources` are what the command reads, and are never displaced."""
+        """Opens the ledger for `purpose`. `sources` are the files that the command reads, and are never replaced."""
         self.path, self._ledger_name = path, f".lowerdeck-{purpose}.json"
         self._sources = [source.resolve() for source in sources]
         self._hashed: dict[tuple[int, ...], str] = {}
@@ -87,7 +87,7 @@ class OutputFolder:
         return self._hashed[version]
 
     def _is_unchanged(self, name: str, digest: str | None) -> bool:
-        """We make no symbolic links, so what is reached through one is the user's."""
+        """True if the file has this digest and no symbolic link leads to it. Links are always the user's."""
         is_direct = (self.path / name).resolve() == self.path.resolve() / name
         return is_direct and digest is not None and self.digest_of(name) == digest
 
@@ -132,7 +132,7 @@ class OutputFolder:
     def swap_in(self, staging: Path, staged: Mapping[str, str], subfolder: str = "") -> None:
         """Replaces our earlier files, or those in `subfolder`, with the staged ones. Call it within `locked`.
 
-        Raises FileConflict, and then changes nothing.
+        Raises FileConflict before it changes anything.
         """
         prefix, ledger = f"{subfolder}/" if subfolder else "", self._ledger()
         displaced = self._displaced_by({prefix + name: digest for name, digest in staged.items()}, ledger, prefix)
@@ -166,17 +166,17 @@ class OutputFolder:
             raise _conflict(self.path / self._ledger_name, "it is damaged") from None
 
     def _is_source(self, name: str) -> bool:
-        """A model's external weights count too. Exporters name them after the model."""
+        """True if the command reads this file, or if it has the name that exporters give a source's weights."""
         path = self.path.resolve() / name
         return any(str(path) == f"{source}{suffix}" for source in self._sources for suffix in ("", ".data", "_data"))
 
     def _displaced_by(self, new: Mapping[str, str], ledger: Digests, prefix: str) -> Digests:
-        """Returns our files that make way for the new ones. Raises FileConflict with all that may not."""
+        """Returns our files that the swap removes. Raises FileConflict, listing every file that is in the way."""
         displaced, reasons = {}, dict[Path, str]()
         for name in dict.fromkeys([*(name for name in ledger if name.startswith(prefix)), *new]):
             for parent in (self.path / parent for parent in Path(name).parents[:-1] if name in new):
                 if parent.is_symlink() or (parent.exists() and not parent.is_dir()):
-                    reasons[parent] = "it is not a plain folder"
+                    reasons[parent] = "it is a file or a symbolic link, and a folder is needed"
             if not os.path.lexists(path := self.path / name):
                 continue
             is_source = self._is_source(name)
@@ -195,8 +195,10 @@ class OutputFolder:
         return displaced
 
     def _follow_journal(self, staging: Path) -> None:
-        """It can be repeated after a kill at any point. A report goes first and comes last, so it never describes
-        half a bundle."""
+        """Makes the journal's renames. It can be repeated after a kill at any point.
+
+        The old report is removed first and the new one arrives last, so a report never describes half a bundle.
+        """
         journal = _Journal.model_validate_json((staging / _JOURNAL).read_bytes())
         arrived = {to for name, to in journal.moves.items() if not inside(staging, name).exists()}
         for number, name in enumerate(sorted(journal.displaced.keys() - arrived, key=_is_report, reverse=True)):
@@ -226,7 +228,7 @@ class OutputFolder:
 
 
 def _parents_of(names: Collection[str]) -> list[str]:
-    """The deepest come first."""
+    """Returns the parent folders of these paths, each before its own parent."""
     return sorted({str(parent) for name in names for parent in Path(name).parents[:-1]}, reverse=True)
 
 

@@ -43,7 +43,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Implements transformers' `tojson`. Jinja's own filter would escape HTML and sort keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -51,12 +51,12 @@ def render_chat(template: str, messages: Sequence[Mapping[str, str]], special_to
     """Returns the prompt up to where the model's answer starts. Raises ConversionError."""
     try:
         with closing(HelperProcess()) as process:
-            process(_limit_this_process)  # Starting up is not the template's time.
+            process(_limit_this_process)  # The process starts here, outside the time limit.
             with time_limit(_MOST_SECONDS):
                 return process(_render, template, messages, special_tokens)
     except EngineError as failure:
         message = f"The chat template can't be used: {str(failure)[:300].rstrip('.')}."
-        hint = "Take it from the model's repository, or leave it out with --raw."
+        hint = "Copy the template from the model's repository again, or pass --raw to use none."
         raise ConversionError(error(Code.UNREADABLE_FILE, message, hint)) from None
 
 

@@ -1,7 +1,7 @@
 """Runs outside engines in a helper process, because native code aborts on input that it dislikes.
 
 A helper stays alive between calls, so an engine is imported once. After a crash the next call starts another.
-There are two, so that something can be checked aside while an engine runs.
+There are two helpers: `isolated` runs engines, and `aside` does a second task meanwhile, such as validating a file.
 """
 
 import atexit
@@ -48,7 +48,7 @@ class EngineTimeout(EngineError):
 
 @contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """For each call of a helper that the block makes."""
+    """Limits the duration of each call to a helper process inside the block."""
     token = _seconds_per_call.set(seconds)
     try:
         yield
@@ -57,12 +57,12 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 
 
 def python_command(module: str) -> list[str]:
-    """-P keeps the current folder off the path: a user's own app.py must not shadow our packages."""
+    """Returns the command that runs a module. -P keeps a user's app.py in the current folder from shadowing ours."""
     return [sys.executable, "-P", "-m", module]
 
 
 def python_path() -> str:
-    """Lets a child import this very copy of the project, installed or not."""
+    """Returns a PYTHONPATH with which a child imports this copy of the project, installed or not."""
     return os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
 
 
@@ -74,14 +74,14 @@ def describe_exit(returncode: int) -> str:
 
 @dataclass(frozen=True)
 class EngineLauncher:
-    """What a program is started through."""
+    """A command prefix and extra environment variables to start a program with."""
 
     command: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 class _Forked:
-    """As much of Popen as a helper needs."""
+    """A forked helper process, with the part of Popen's interface that `_Connection` uses."""
 
     def __init__(self, log: int) -> None:
         (requests, stdin), (stdout, answers) = os.pipe(), os.pipe()
@@ -113,7 +113,7 @@ class _Forked:
 
 
 class _Connection:
-    """One life of a helper process, with its pipes and its log."""
+    """One running helper process, with its pipes and its log."""
 
     def __init__(self, launcher: EngineLauncher, forked: bool = False) -> None:
         self.owner = os.getpid()
@@ -192,7 +192,7 @@ class HelperProcess:
         return result
 
     def warm_up(self, function: Callable[[], object]) -> None:
-        """Returns at once. A failure is left for the call that needs the engine to report."""
+        """Calls `function` in the background. A failure is ignored, since the call that needs the engine reports it."""
 
         def quietly() -> None:
             with suppress(Exception):
@@ -206,7 +206,7 @@ aside = HelperProcess()
 
 
 def fork_helpers() -> None:
-    """Starts them as copies of this process, with all that it has imported. Only safe before any thread."""
+    """Forks both helpers, so that they inherit this process's imports. Call it before any thread starts."""
     isolated.fork()
     aside.fork()
 
@@ -214,7 +214,7 @@ def fork_helpers() -> None:
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Engines print.
+    os.dup2(2, 1)  # What engines print must not mix with the answers.
     while True:
         try:
             folder, function, args, kwargs = pickle.load(requests)

@@ -13,7 +13,7 @@ Held = TypeVar("Held")
 Result = TypeVar("Result")
 
 _numbers = itertools.count()
-_open: dict[int, tuple[ExitStack, Any]] = {}  # In the helper.
+_open: dict[int, tuple[ExitStack, Any]] = {}  # Only the helper process fills this.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Remote(Generic[Held]):
 def kept_open(
     helper: HelperProcess, opener: Callable[P, AbstractContextManager[Held]], *args: P.args, **kwargs: P.kwargs
 ) -> Iterator[Remote[Held]]:
-    """Enters `opener` there. Raises EngineError."""
+    """Enters the context manager `opener` in the helper process, and yields a handle to it. Raises EngineError."""
     helper(_enter, number := next(_numbers), opener, args, kwargs)
     try:
         yield Remote(helper, number)
@@ -49,5 +49,5 @@ def _call(number: int, method: Callable[..., Any], args: Any, kwargs: Any) -> An
 
 
 def _leave(number: int) -> None:
-    if number in _open:  # After a crash, this is another helper.
+    if number in _open:  # A helper that was restarted after a crash doesn't have it.
         _open.pop(number)[0].close()

@@ -1,4 +1,4 @@
-"""The clang and lld inside the ziglang wheel, which build generated C for any processor."""
+"""Builds generated C for any processor, with the clang and lld inside the ziglang wheel."""
 
 import ctypes
 import os
@@ -30,7 +30,7 @@ def zig(folder: Path, *arguments: str) -> None:
 
 @contextmanager
 def build_folder(*sources: Path) -> Iterator[Path]:
-    """Builds use relative names in a folder of their own, so no path gets into an artifact or a command."""
+    """Yields a temporary folder with copies of the sources, so that no absolute path gets into a build."""
     with tempfile.TemporaryDirectory() as name:
         for path in sources:
             shutil.copyfile(path, Path(name, path.name))
@@ -48,5 +48,5 @@ def compiles(sources: Sequence[Path], headers: Sequence[Path]) -> bool:
 
 
 def pointers_to(arrays: Sequence[Array]) -> "ctypes.Array[ctypes.c_void_p]":
-    """The list of inputs or of outputs that a bundle's `model_run` takes."""
+    """Returns the array of pointers that a bundle's `model_run` takes for its inputs or its outputs."""
     return (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))

@@ -1,4 +1,4 @@
-"""Confines a job's process to its own files and the tools, with no network. It runs code made from an upload.
+"""Confines a job's process to its own files and the tools, with no network: it runs code made from an upload.
 
 Landlock guards files. seccomp guards sockets, and whatever the kernel's version of Landlock leaves open.
 """
@@ -7,12 +7,12 @@ from workers.confinement import files, system_calls
 from workers.confinement.signals import confine_signals
 from workers.request import Confinement
 
-_LEAST_ABI = 2  # Under the first, compilers can't move a file to another folder.
+_LEAST_ABI = 2  # Under Landlock ABI 1, compilers can't move a file to another folder.
 _ABI_WITH_TRUNCATION, _ABI_WITH_SIGNALS = 3, 6
 
 
 def gaps() -> list[str]:
-    """Describes what this machine can't keep a job from doing, and what it would take."""
+    """Describes each restriction that this machine can't enforce, and what it lacks for that."""
     abi, found = files.landlock_abi(), []
     if abi < _LEAST_ABI:
         found.append(

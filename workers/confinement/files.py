@@ -24,11 +24,11 @@ _READ = AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.EXECUTE
 _CHANGE = AccessFs.WRITE_FILE | AccessFs.TRUNCATE
 # No symbolic links: the worker would follow one when it stores the results.
 _MAKE = AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR | AccessFs.REFER
-_OF_A_FILE = AccessFs.READ_FILE | AccessFs.EXECUTE | _CHANGE | AccessFs.IOCTL_DEV
+_FILE_RIGHTS = AccessFs.READ_FILE | AccessFs.EXECUTE | _CHANGE | AccessFs.IOCTL_DEV
 
 
 def landlock_abi() -> int:
-    """Returns 0 if the kernel has no Landlock."""
+    """Returns the kernel's Landlock ABI version, or 0 if it has no Landlock."""
     try:
         return get_abi_version()
     except LandlockError:
@@ -36,7 +36,7 @@ def landlock_abi() -> int:
 
 
 def _tools() -> Iterator[Path]:
-    """Of a checkout, only the packages: settings and users' files may lie beside them."""
+    """Yields the paths that every job may read. A checkout's root is left out, since it may hold users' files."""
     project = Path(converters.__file__).parents[1]
     yield from (project / "converters", project / "workers", Path(sys.executable), Path(sys.prefix, "pyvenv.cfg"))
     yield MESA_FOLDER
@@ -50,12 +50,12 @@ def confine_files(confinement: Confinement) -> None:
 
     def allow(path: Path, access: AccessFs) -> None:
         if os.access(path, os.F_OK):
-            rules.add_path_rule(path, access=access if path.is_dir() else access & _OF_A_FILE)
+            rules.add_path_rule(path, access=access if path.is_dir() else access & _FILE_RIGHTS)
 
     for path in _tools():
         if not any(private.is_relative_to(path.resolve()) for private in confinement.private):
             allow(path, _READ)
-    allow(Path(converters.__file__).parents[1], AccessFs.READ_DIR)  # For Python to find the packages.
+    allow(Path(converters.__file__).parents[1], AccessFs.READ_DIR)  # Python lists it to find the packages.
     for path in (device for pattern in _DEVICES for device in Path("/dev").glob(pattern)):
         allow(path, _READ | _CHANGE | AccessFs.IOCTL_DEV)
     for path in confinement.readable:

@@ -1,4 +1,4 @@
-"""Keeps a job's signals within the job, where Landlock is too old to.
+"""Keeps a job from signalling other processes, on kernels whose Landlock can't.
 
 A job must be able to end its own helpers, and a seccomp filter can't tell those from other processes. So the kernel
 asks a supervisor process about each signal.
@@ -20,7 +20,7 @@ _CONTINUE = 1  # SECCOMP_USER_NOTIF_FLAG_CONTINUE
 
 
 def _belongs_to(job: int, target: int) -> bool:
-    """Whether a process or a thread is the job or descends from it. Zero and less mean groups, which don't."""
+    """True if a process or thread is the job or a descendant. A process group (an id of 0 or less) never is."""
     with suppress(OSError):
         while target > 1:
             status = Path(f"/proc/{target}/status").read_text(errors="replace")
@@ -41,7 +41,7 @@ def _supervise(rules: Any, listener: int, job: int, job_handle: int) -> None:
 
 
 def _listener() -> int:
-    """pyseccomp does not give the descriptor of the filter's notifications."""
+    """Finds the file descriptor of the filter's notifications, which pyseccomp does not expose."""
     links = (link for link in list(Path("/proc/self/fd").iterdir()) if link.is_symlink())
     return next(int(link.name) for link in links if "seccomp notify" in str(link.readlink()))
 

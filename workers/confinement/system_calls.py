@@ -26,7 +26,7 @@ _REFUSED = (
     *("setsid", "setpgid"),  # The worker ends a job by its process group.
     "pidfd_send_signal",
 )
-# The names that libseccomp may be too old to know. Numbers from 424 on are the same on all processors.
+# An old libseccomp may not know these names. System call numbers from 424 on are the same on all architectures.
 _NUMBERS = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466}
 
 Rule = tuple[Any, ...]  # A system call, and conditions on its arguments.
@@ -45,14 +45,17 @@ def _has_bits(argument: int, mask: int, value: int) -> Any:
 
 
 def _socket_rules() -> Iterator[Rule]:
-    """NVIDIA's driver must be able to make a Unix socket, but need not connect. A datagram needs no connection."""
+    """Refuses all sockets but connection-oriented Unix ones, which NVIDIA's driver creates and need not connect.
+
+    A datagram socket is refused, because it can send without `connect`.
+    """
     yield "socket", pyseccomp.Arg(0, pyseccomp.NE, socket.AF_UNIX)
     for call in ("socket", "socketpair"):
         yield from ((call, _has_bits(1, _SOCKET_KIND, kind)) for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW))
 
 
 def _process_rules() -> Iterator[Rule]:
-    """A limit can kill another process, and so can the SIGIO of a file that it is made the owner of."""
+    """Refuses indirect ways to kill another process: setting its limits, or directing a file's SIGIO to it."""
     yield "prlimit64", pyseccomp.Arg(0, pyseccomp.NE, 0)
     yield from (("fcntl", _has_bits(1, _INT, command)) for command in (fcntl.F_SETOWN, _F_SETOWN_EX))
     yield from (("ioctl", _has_bits(1, _INT, request)) for request in (_FIOSETOWN, _SIOCSPGRP))
@@ -60,7 +63,7 @@ def _process_rules() -> Iterator[Rule]:
 
 
 def _truncation_rules() -> Iterator[Rule]:
-    """Linux also truncates a file that is opened without write access, which is all that Landlock would check."""
+    """Refuses truncation without write access. Linux allows that with O_TRUNC, and an old Landlock misses it."""
     yield ("truncate",)
     for call, flags in (("open", 1), ("openat", 2)):
         for access in (os.O_RDONLY, os.O_ACCMODE):

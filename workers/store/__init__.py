@@ -1,4 +1,4 @@
-"""What the service keeps: the tables and the blobs."""
+"""The service's stored state: the tables and the blobs."""
 
 from workers.settings import Settings
 from workers.store.activity import Activity

@@ -1,4 +1,4 @@
-"""What operators watch: live workers, the queue, and totals of ended jobs."""
+"""The figures for monitoring: live workers, the queue, and totals of ended jobs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,11 @@ from workers.store.tables import ACTIVE, Job, Total, Worker, now
 
 
 def count_ended(database: Database, session: Session, jobs: Iterable[Job]) -> None:
-    """In the transaction that ends them, so each counts once."""
+    """Adds jobs to the totals. Call it in the transaction that ends them, so that each counts once."""
     groups: dict[tuple[str, str], list[Job]] = defaultdict(list)
     for job in jobs:
         groups[job.queue, job.status].append(job)
-    for (queue, status), group in sorted(groups.items()):  # In one order, or two transactions could deadlock.
+    for (queue, status), group in sorted(groups.items()):  # A fixed order prevents deadlocks.
         seconds = sum((x.finished_at - x.started_at).total_seconds() for x in group if x.started_at and x.finished_at)
         added = {"jobs": len(group), "cached": sum(job.cached for job in group), "seconds": seconds}
         sums = {name: getattr(Total, name) + amount for name, amount in added.items()}
@@ -42,7 +42,7 @@ class Activity:
             return session.scalars(select(Worker).where(Worker.expires_at >= now())).all()
 
     def active_jobs(self) -> dict[tuple[str, str], tuple[int, datetime]]:
-        """By queue and status: how many, and when the oldest was made."""
+        """Returns the number of jobs and the creation time of the oldest, by queue and status."""
         query = select(Job.queue, Job.status, func.count(), func.min(Job.created_at)).where(Job.status.in_(ACTIVE))
         with self._transaction() as session:
             rows = session.execute(query.group_by(Job.queue, Job.status))

@@ -1,4 +1,4 @@
-"""Reading and deleting batches. A batch's state is that of its jobs."""
+"""Reads and deletes batches. A batch's state is derived from its jobs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -34,13 +34,13 @@ class Batches:
             return Counter(dict(session.execute(query).all()))
 
     def jobs(self, batch_id: str) -> Sequence[Job]:
-        """Without their reports."""
+        """Returns a batch's current jobs, without loading their reports."""
         query = select(Job).filter_by(batch_id=batch_id, superseded=False).options(defer(Job.report, raiseload=True))
         with self._transaction() as session:
             return session.scalars(query.order_by(Job.folder)).all()
 
     def artifacts(self, batch_id: str) -> dict[str, list[Artifact]]:
-        """By job id."""
+        """Returns the artifacts of a batch's current jobs, by job id."""
         columns = JobArtifact.job_id, JobArtifact.name, JobArtifact.bytes, JobArtifact.sha256
         query = select(*columns).join(Job).filter_by(batch_id=batch_id, superseded=False).order_by(JobArtifact.name)
         found = defaultdict(list)

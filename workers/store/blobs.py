@@ -1,4 +1,4 @@
-"""Files by their SHA-256. The database orders storing against removing, so no blob in use is ever removed."""
+"""Stores files by SHA-256. The database serializes writes and removals, so a blob in use is never removed."""
 
 import hashlib
 import io
@@ -19,7 +19,7 @@ from workers.store.tables import BlobHold, Job, JobArtifact, Upload, new_id, now
 
 LONGEST_WRITE = timedelta(hours=24)
 _LONGEST_REMOVAL = timedelta(minutes=5)  # Longer than S3's timeouts and retries together.
-_REMOVER = "removing"  # The holder of a blob that is being removed.
+_REMOVER = "removing"  # This holder marks a blob that is being removed.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class NewBlob:
 
 
 def release_blobs(session: Session, digests: Iterable[str | None]) -> None:
-    """For the transaction that drops a use of these blobs. `Blobs.collect` then removes those with none left."""
+    """Marks blobs for `Blobs.collect`, which removes the unused ones. Call it in the transaction that drops a use."""
     holder = new_id()
     session.add_all(BlobHold(sha256=digest, holder=holder, expires_at=now()) for digest in set(digests) if digest)
 
@@ -57,12 +57,12 @@ class Blobs:
 
     @contextmanager
     def storing(self, blobs: Sequence[NewBlob]) -> Iterator[None]:
-        """Record what uses the blobs inside this block. Those that nothing uses by its end are removed again."""
+        """Stores blobs. The block must add the rows that use them: any blob that is unused at its end is removed."""
         distinct, holder = {blob.sha256: blob for blob in blobs}, new_id()
         with self._database.transaction(Lock.BLOBS) as session:
             session.add_all(BlobHold(sha256=x, holder=holder, expires_at=now() + LONGEST_WRITE) for x in distinct)
         try:
-            while self._is_being_removed(list(distinct)):  # From before our holds. None can start after them.
+            while self._is_being_removed(list(distinct)):  # A removal may predate our holds, but can't start now.
                 time.sleep(0.1)
             for digest, blob in distinct.items():
                 if not self.backend.has(digest):
@@ -71,9 +71,9 @@ class Blobs:
             yield
         finally:
             with suppress(OSError, *UNAVAILABLE):  # The holds expire by themselves.
-                self._let_go(list(distinct), holder)
+                self._release_holds(list(distinct), holder)
 
-    def _let_go(self, digests: list[str], holder: str) -> None:
+    def _release_holds(self, digests: list[str], holder: str) -> None:
         ours = BlobHold.sha256.in_(digests), BlobHold.holder == holder
         with self._database.transaction(Lock.BLOBS) as session:
             session.execute(delete(BlobHold).where(*ours, _is_used()), execution_options={"synchronize_session": False})
@@ -83,7 +83,7 @@ class Blobs:
             self._remove_if_unused(digest)
 
     def collect(self, most: int = 1000) -> int:
-        """Looks at blobs that may have lost their last use, and says at how many."""
+        """Removes the unused blobs among those with an expired hold. Returns how many it examined."""
         with self._database.transaction() as session:
             expired = select(BlobHold.sha256).where(BlobHold.expires_at <= now()).distinct().limit(most)
             digests = session.scalars(expired).all()
@@ -97,7 +97,7 @@ class Blobs:
             return bool(session.scalar(select(removal)))
 
     def _remove_if_unused(self, digest: str) -> None:
-        """The backend may be slow, so it is not called under the lock, for which every lease's renewal would wait."""
+        """Removes an unused blob outside the lock, since a slow backend would block every lease renewal."""
         if not self._claim_for_removal(digest):
             return
         ours = BlobHold.sha256 == digest, BlobHold.holder == _REMOVER
@@ -124,6 +124,6 @@ class Blobs:
 
 
 def _is_used() -> ColumnElement[bool]:
-    """Of the blob of a hold."""
+    """Returns the SQL condition that a job, an artifact or an upload uses the blob of a BlobHold row."""
     columns = Job.model_sha256, Job.inputs_sha256, JobArtifact.sha256, Upload.sha256
     return or_(*(exists().where(column == BlobHold.sha256).correlate(BlobHold) for column in columns))

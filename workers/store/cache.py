@@ -19,7 +19,7 @@ from workers.store.tables import Job, JobArtifact, now
 
 _ENGINES = "numpy", "onnx", "onnxruntime", "jaxlib", "tosa-tools", "ziglang"
 
-# Findings that depend on the model and the options alone, and not on a machine, a limit or luck.
+# These refusals depend only on the model and the options, and not on a machine, a limit or chance.
 _LASTING_REFUSALS = {
     *(Code.EMPTY_FILE, Code.GIT_LFS_POINTER, Code.UNSUPPORTED_FORMAT, Code.TRUNCATED_MODEL, Code.SYNTAX_ERROR),
     *(Code.UNSAFE_ARCHIVE, Code.AMBIGUOUS_ARCHIVE, Code.MISSING_EXTERNAL_DATA, Code.UNSAFE_EXTERNAL_DATA),
@@ -30,7 +30,7 @@ _LASTING_REFUSALS = {
 
 @functools.cache
 def converter_fingerprint() -> str:
-    """Of the code itself and its engines: a fix must not wait for a new version number to reach users."""
+    """Hashes the converter's files and its engines' versions, so that any fix invalidates the cache."""
     root, digest = Path(converters.__file__).parent, hashlib.sha256()
     for path in sorted(root.rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
@@ -44,7 +44,7 @@ def converter_fingerprint() -> str:
 def key_of(job: Job) -> str:
     options = job.options
     if job.target in TARGETS:
-        with suppress(ConversionError):  # So that spelling a default out changes nothing.
+        with suppress(ConversionError):  # Parsing makes an explicit default equal to an omitted one.
             options = TARGETS[job.target].parse_options(options).model_dump(mode="json")
     request = [job.model_sha256, job.inputs_sha256, job.target, options, converter_fingerprint()]
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
@@ -57,7 +57,7 @@ def is_repeatable(report: Report) -> bool:
 
 
 def find(session: Session, job: Job) -> Job | None:
-    """The row stays locked, so that its blobs can't be released before the copy uses them."""
+    """Returns the job whose result `job` can reuse. Its row stays locked, so its blobs last until they are copied."""
     if not job.use_cache:
         return None
     query = select(Job).filter_by(cache_key=key_of(job), owner=job.owner).order_by(Job.created_at.desc()).limit(1)

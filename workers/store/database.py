@@ -17,12 +17,12 @@ from workers.settings import Settings
 
 UNAVAILABLE = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 
-# Without these, a call to a server that vanished without a word would hang for a quarter of an hour.
+# Without these timeouts, a call to a server that vanished silently would hang for 15 minutes.
 _POSTGRES_TIMEOUTS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 
 
 class Lock(IntEnum):
-    """Any numbers that all processes agree on."""
+    """The ids of the advisory locks. The values are arbitrary, but all processes must agree on them."""
 
     MIGRATION = 0x4C4F5752
     SUBMISSION = 0x4C4F5753
@@ -36,7 +36,7 @@ class Database:
 
     @contextmanager
     def transaction(self, lock: Lock | None = None) -> Iterator[Session]:
-        """Transactions with the same lock run one after the other, on all machines."""
+        """Opens a transaction. Transactions with the same lock are serialized, across all machines."""
         with self._sessions.begin() as session:
             if lock and self._is_sqlite:
                 session.connection().exec_driver_sql("BEGIN IMMEDIATE")
@@ -45,7 +45,7 @@ class Database:
             yield session
 
     def insert(self, table: Any) -> sqlite.Insert | postgresql.Insert:
-        """One that has ON CONFLICT."""
+        """Returns the dialect's own INSERT, which supports ON CONFLICT."""
         return sqlite.insert(table) if self._is_sqlite else postgresql.insert(table)
 
 

@@ -1,4 +1,4 @@
-"""What `lowerdeck verify --device` found for a job's bundle."""
+"""Stores the results of `lowerdeck verify --device` beside their job."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from sqlalchemy import delete, select
 from workers.store.database import Database, Lock
 from workers.store.tables import DeviceCheck, Job, now
 
-MOST_DEVICES = 100  # For one job. Beyond them the oldest goes.
+MOST_DEVICES = 100  # A job keeps this many results, and drops the oldest beyond them.
 
 
 class DeviceChecks:
@@ -20,8 +20,8 @@ class DeviceChecks:
             return session.scalars(select(DeviceCheck).filter_by(job_id=job_id).order_by(DeviceCheck.device)).all()
 
     def put(self, job_id: str, device: str, verification: dict[str, Any]) -> DeviceCheck | None:
-        """It replaces that device's earlier one. None if the job is gone."""
-        with self._transaction(Lock.SUBMISSION) as session:  # Which deleting a job takes too.
+        """Stores a result in place of the device's earlier one. Returns None if the job was deleted."""
+        with self._transaction(Lock.SUBMISSION) as session:  # Deleting a job takes the same lock.
             if session.scalar(select(Job.id).filter_by(id=job_id)) is None:
                 return None
             check = session.merge(

@@ -1,4 +1,4 @@
-"""Reading and deleting jobs. `submission` adds them, and `leases` runs them."""
+"""Reads and deletes jobs. `submission` adds them, and `leases` runs them."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -40,7 +40,7 @@ class JobFilter:
 
 
 def is_id(text: str) -> bool:
-    """PostgreSQL raises an error on some text, such as a zero byte."""
+    """True if `text` could be an id. Other text must not be queried: PostgreSQL raises an error on a zero byte."""
     return text.isascii() and text.isalnum()
 
 
@@ -77,7 +77,7 @@ class Jobs:
             return session.scalars(query if reports else query.options(defer(Job.report, raiseload=True))).all()
 
     def existing(self, job_ids: Iterable[str]) -> set[str]:
-        """Returns those of the ids that a job has."""
+        """Returns the ids whose jobs still exist."""
         ids, found = list(filter(is_id, job_ids)), set[str]()
         for start in range(0, len(ids), _IDS_PER_QUERY):
             with self._transaction() as session:
@@ -90,7 +90,7 @@ class Jobs:
             return [Artifact(name=row.name, bytes=row.bytes, sha256=row.sha256) for row in rows]
 
     def delete(self, job_id: str) -> None:
-        """Its batch remembers how it ended, or tidying a failure away would make the batch a success."""
+        """Deletes a job. Its batch keeps counting its status, or deleting a failure would make the batch a success."""
         with self._transaction(Lock.SUBMISSION) as session:
             in_batch = select(Batch, Job.status).join(Job, Job.batch_id == Batch.id)
             for batch, status in session.execute(in_batch.where(Job.id == job_id, ~Job.superseded).with_for_update()):

@@ -41,7 +41,7 @@ class Keys:
         return secret
 
     def rotate(self, name: str) -> str:
-        """The key keeps its jobs, and works again if it was revoked."""
+        """Returns a new secret for a key, which keeps its jobs, and works again if it was revoked."""
         with self._transaction() as session:
             key = _named(session, name)
             key.sha256, key.revoked_at = _hashed(secret := _new_secret()), None
@@ -53,7 +53,7 @@ class Keys:
             key.revoked_at = key.revoked_at or now()
 
     def adopt(self, name: str) -> None:
-        """Gives the key what was stored while there were no keys."""
+        """Makes the key the owner of the jobs, batches and uploads from before the first key."""
         with self._transaction(Lock.SUBMISSION) as session:
             owner, twin = _named(session, name).id, aliased(Upload)
             has_twin = exists().where(twin.owner == owner, twin.sha256 == Upload.sha256, twin.kind == Upload.kind)
@@ -67,7 +67,7 @@ class Keys:
             return session.scalars(select(ApiKey).order_by(ApiKey.name)).all()
 
     def exist(self) -> bool:
-        """Revoked ones count: revoking the last key must not open the service to all."""
+        """True if any key exists. Revoked keys count, so that revoking the last one doesn't open the service."""
         with self._transaction() as session:
             return bool(session.scalar(select(exists().select_from(ApiKey))))
 

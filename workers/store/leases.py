@@ -1,4 +1,4 @@
-"""A job's way from queued to ended. The table is the truth, and each change is one conditional update."""
+"""Moves jobs from queued to ended. The table is the source of truth, and each change is one conditional update."""
 
 from collections.abc import Collection, Sequence
 from datetime import timedelta
@@ -23,7 +23,7 @@ def _update(session: Session, *conditions: ColumnElement[bool], **values: Any) -
 
 
 def _holds(job: Job) -> tuple[ColumnElement[bool], ...]:
-    """The job is still in the state that its holder saw."""
+    """Returns the SQL conditions that the job's status and lease are still those of `job`."""
     return Job.id == job.id, Job.status == job.status, Job.lease == job.lease
 
 
@@ -34,7 +34,7 @@ def _end(
     artifacts: Sequence[Artifact],
     **values: Any,
 ) -> Sequence[Job]:
-    """A job ends once: the status, the report and the artifacts become visible together."""
+    """Ends the matching jobs, so that the status, the report and the artifacts become visible together."""
     result = {
         "report": report.model_dump(mode="json"),
         "verification": report.verification.status,
@@ -51,7 +51,7 @@ class Leases:
         self._turns = Turns()
 
     def waiting(self, queues: Collection[str]) -> list[str]:
-        """Those of the queues that have a queued job."""
+        """Returns the queues that have a queued job."""
         with self._transaction() as session:
             queued = [exists().where(Job.status == Status.QUEUED, Job.queue == queue) for queue in queues]
             return [queue for queue, has in zip(queues, session.execute(select(*queued)).one(), strict=True) if has]
@@ -64,7 +64,7 @@ class Leases:
                 claimed = _update(
                     session,
                     Job.id == job_id,
-                    Job.status == Status.QUEUED,  # Unless another worker was quicker.
+                    Job.status == Status.QUEUED,  # Another worker may have claimed it first.
                     status=Status.RUNNING,
                     attempts=Job.attempts + 1,
                     stages=[],
@@ -77,7 +77,7 @@ class Leases:
                 return claimed[0]
 
     def renew(self, job: Job, lease_seconds: float, stages: list[str]) -> bool:
-        """False when the job is no longer ours: it was cancelled, deleted, or given to another worker."""
+        """Extends the lease. Returns False if the job was cancelled, deleted, or given to another worker."""
         expiry = now() + timedelta(seconds=lease_seconds)
         with self._transaction() as session:
             return bool(_update(session, *_holds(job), lease_expires_at=expiry, stages=stages))
@@ -102,7 +102,7 @@ class Leases:
             return bool(ended)
 
     def cancel(self, endings: Sequence[tuple[Job, Report, Artifact]]) -> None:
-        """Needs no lease. The lock keeps two requests from taking the rows in different orders."""
+        """Cancels jobs without their leases. The lock keeps two requests from locking rows in different orders."""
         ended: list[Job] = []
         with self._transaction(Lock.SUBMISSION) as session:
             for job, report, artifact in endings:
@@ -111,7 +111,7 @@ class Leases:
             count_ended(self._database, session, ended)
 
     def finish_from_cache(self, job: Job) -> bool:
-        """For a job whose twin ended while it was queued."""
+        """Ends a job with the result of an identical one that ended while it was queued. False if there is none."""
         with self._transaction(Lock.SUBMISSION) as session:
             if (earlier := cache.find(session, job)) is None:
                 return False

@@ -1,4 +1,4 @@
-"""Lists, a page at a time. A page starts behind a position and not at an offset, so changes don't shift it."""
+"""Keyset pagination. A page starts after a position and not at an offset, so inserts and deletes don't shift it."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=
 
 @dataclass(frozen=True)
 class Position:
-    """Of a row. It stays valid when that row is deleted."""
+    """A row's place in a list, used as a cursor. It stays valid when the row is deleted."""
 
     created_at: datetime
     key: str
@@ -42,7 +42,7 @@ def named_like(column: InstrumentedAttribute[str], text: str | None) -> list[Col
 def newest_first(
     query: Select[Row], key: InstrumentedAttribute[str], limit: int, after: Position | None
 ) -> Select[Row]:
-    """The `key` column orders rows of the same moment."""
+    """Limits a query to one page, newest first. The `key` column breaks ties."""
     created_at = key.class_.created_at
     if after:
         query = query.where(tuple_(created_at, key) < (after.created_at, after.key))

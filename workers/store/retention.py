@@ -13,7 +13,7 @@ _STEP = 500  # Submissions wait while a step runs.
 
 
 def delete_some_older_than(database: Database, cutoff: datetime) -> int:
-    """Says how much it deleted. A batch goes whole, once its last job is old."""
+    """Deletes some expired rows, and returns their number. A batch is deleted whole, once its last job has expired."""
     with database.transaction(Lock.SUBMISSION) as session:
         single = select(Job.id).where(Job.finished_at < cutoff, Job.batch_id.is_(None)).limit(_STEP)
         deleted = delete_jobs(session, Job.id.in_(session.scalars(single).all()))

@@ -1,4 +1,4 @@
-"""Accepting work: repeats, the cache, room in the queue, and whose turn it is."""
+"""Accepts jobs and batches: handles idempotency keys, the cache, the queue's limit and the order of turns."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -19,7 +19,7 @@ class QueueFull(Exception):
 
 
 class KeyReused(Exception):
-    """An idempotency key came with another request than the first time."""
+    """An idempotency key was reused with a different request."""
 
 
 class NotStored(Exception):
@@ -29,7 +29,7 @@ class NotStored(Exception):
 
 @dataclass(frozen=True)
 class NewJob:
-    """A job that is asked for."""
+    """A requested job that is not in the table yet."""
 
     owner: str
     target: str
@@ -59,7 +59,7 @@ class NewJob:
         return replace(cls(**{field.name: getattr(job, field.name) for field in fields(cls)}), use_cache=False)
 
 
-Stored = Sequence[tuple[UploadKind, str]]  # What a request names by id.
+Stored = Sequence[tuple[UploadKind, str]]  # The uploads that a request names by id.
 
 
 class Submission:
@@ -67,9 +67,9 @@ class Submission:
         self._database, self._max_queued = database, max_queued
 
     def answer_at_once(self, new_job: NewJob, stored: Stored = ()) -> Job | None:
-        """The job of a repeated request, or a new one from the cache. Then an upload need not be stored at all.
+        """Returns the job of a repeated request, or a new one from the cache. The upload then need not be stored.
 
-        Raises QueueFull if there is neither, and no room.
+        Returns None if there is neither, or raises QueueFull if the queue has no room.
         """
         with self._database.transaction(Lock.SUBMISSION) as session:
             job = self._answer(session, new_job, stored)
@@ -97,7 +97,7 @@ class Submission:
             return batch
 
     def retry(self, batch_id: str, statuses: Sequence[Status]) -> list[NewJob]:
-        """A job ends once, so new jobs take the place of these."""
+        """Supersedes a batch's jobs that have these statuses with new jobs, since a job ends only once."""
         again = update(Job).where(Job.batch_id == batch_id, ~Job.superseded, Job.status.in_(statuses))
         with self._database.transaction(Lock.SUBMISSION) as session:
             replaced = session.scalars(again.values(superseded=True).returning(Job))
@@ -126,16 +126,16 @@ class Submission:
         return job
 
     def _check_room(self, session: Session, owner: str, wanted: int, in_batch: bool) -> None:
-        """Each key has room of its own. Its batches count apart, so that a large one locks no single job out."""
+        """Raises QueueFull at the owner's limit. Batch jobs count separately, so a batch can't block single jobs."""
         of_its_kind = Job.turn > 0 if in_batch else Job.turn == 0
         theirs = select(func.count()).where(Job.status == Status.QUEUED, Job.owner == owner, of_its_kind)
         queued = session.scalars(theirs).one()
         if queued and queued + wanted > self._max_queued:
-            kind = "jobs of batches" if in_batch else "jobs"
-            raise QueueFull(f"{queued:,} of your {kind} are waiting, and the queue takes {self._max_queued:,}.")
+            kind = "batch jobs" if in_batch else "jobs"
+            raise QueueFull(f"{queued:,} of your {kind} are waiting, and the limit is {self._max_queued:,}.")
 
     def _queue_in_turns(self, session: Session, new_jobs: Sequence[NewJob]) -> None:
-        """A new batch starts at the turn that the others have reached, so from then on they alternate."""
+        """Queues a batch from the turn that the owner's other batches have reached, so that they alternate."""
         if not new_jobs:
             return
         owner = new_jobs[0].owner
@@ -149,7 +149,7 @@ class Submission:
 
 
 def _use(session: Session, owner: str, stored: Stored) -> None:
-    """Also locks the rows, so that the blobs stay until the new jobs use them."""
+    """Marks uploads as used, and locks their rows so that the blobs stay until the new jobs refer to them."""
     for kind, digest in sorted(set(stored)):
         touch = update(Upload).filter_by(sha256=digest, owner=owner, kind=kind).values(used_at=now())
         if session.scalar(touch.returning(Upload.sha256)) is None:

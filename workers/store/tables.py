@@ -20,7 +20,7 @@ class Status(StrEnum):
 
 
 ACTIVE = (Status.QUEUED, Status.RUNNING)
-INSPECTION_QUEUE = "inspect"  # Each target has a queue of its own name.
+INSPECTION_QUEUE = "inspect"  # The other queues are named after their targets.
 NOBODY = ""  # The owner of what is stored while there are no API keys.
 
 
@@ -38,7 +38,7 @@ def new_id() -> str:
 
 
 class UtcTime(TypeDecorator[datetime]):
-    """SQLite drops the time zone, so it is put back on reading."""
+    """A datetime column in UTC. SQLite drops the time zone, so it is restored on reading."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -85,17 +85,17 @@ class Job(Base):
     started_at: Mapped[datetime | None] = mapped_column(UtcTime)
     finished_at: Mapped[datetime | None] = mapped_column(UtcTime, index=True)
     owner: Mapped[str] = mapped_column(String(32), server_default=NOBODY)
-    turn: Mapped[int] = mapped_column(BigInteger, server_default="0")  # Lowest first. Outside a batch it is 0.
+    turn: Mapped[int] = mapped_column(BigInteger, server_default="0")  # The lowest runs first. A single job has 0.
     idempotency_key: Mapped[str | None] = mapped_column(String(255))
     use_cache: Mapped[bool] = mapped_column(server_default=true())
-    cache_key: Mapped[str | None] = mapped_column(String(64))  # Set with a result that others may reuse.
+    cache_key: Mapped[str | None] = mapped_column(String(64))  # It is set if the result may be reused.
     cached: Mapped[bool] = mapped_column(server_default=false())
     batch_id: Mapped[str | None] = mapped_column(String(32))
     option_set: Mapped[str | None] = mapped_column(Text)
-    folder: Mapped[str | None] = mapped_column(Text)  # In its batch's archive.
-    superseded: Mapped[bool] = mapped_column(server_default=false())  # By a retry.
+    folder: Mapped[str | None] = mapped_column(Text)  # The job's folder in its batch's archive.
+    superseded: Mapped[bool] = mapped_column(server_default=false())  # True if a retry replaced the job.
     inputs_name: Mapped[str | None] = mapped_column(Text)
-    verification: Mapped[str | None] = mapped_column(String(16))  # Its report's status, for lists without reports.
+    verification: Mapped[str | None] = mapped_column(String(16))  # The report's verdict, copied for lists.
 
 
 IS_CONVERSION = Job.kind == JobKind.CONVERSION  # Users see no other job.
@@ -134,7 +134,7 @@ class Batch(Base):
     request_sha256: Mapped[str] = mapped_column(String(64))
     idempotency_key: Mapped[str | None] = mapped_column(String(255))
     created_at: Mapped[datetime] = mapped_column(UtcTime)
-    deleted: Mapped[dict[str, int] | None] = mapped_column(JSON(none_as_null=True))  # Jobs, by their last status.
+    deleted: Mapped[dict[str, int] | None] = mapped_column(JSON(none_as_null=True))  # Job counts by last status.
 
 
 class Upload(Base):
@@ -152,7 +152,7 @@ class Upload(Base):
 
 
 class BlobHold(Base):
-    """On a blob that is being stored or removed. Once it has expired, it marks the blob as one that may be unused."""
+    """A claim on a blob that is being stored or removed. An expired hold marks the blob as possibly unused."""
 
     __tablename__ = "blob_holds"
 
@@ -181,7 +181,7 @@ class Worker(Base):
 
 
 class Total(Base):
-    """Counts of ended jobs. They outlive the jobs, and all API processes report the same."""
+    """Counts of ended jobs. They outlive the jobs, and are the same for all API processes."""
 
     __tablename__ = "totals"
 

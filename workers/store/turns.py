@@ -1,6 +1,6 @@
-"""Which queued job is next.
+"""Chooses the next queued job.
 
-Keys take turns. Within a key's turn single jobs go first, but every fourth job is of a batch if one waits. Each worker
+Keys take turns. Within a key's turn single jobs go first, but every fourth comes from a waiting batch. Each worker
 keeps its own count, which is fair enough and needs no lock.
 """
 
@@ -24,7 +24,7 @@ def _next_owner(session: Session, queues: Collection[str], after: str | None) ->
 
 
 def _oldest(session: Session, queues: Collection[str], *conditions: ColumnElement[bool]) -> str | None:
-    """One query for each queue, so that each reads one row of the index."""
+    """Returns the id of the first matching job. Each queue has its own query, which reads one row of the index."""
     order = Job.turn, Job.created_at
     first = select(*order, Job.id).where(Job.status == Status.QUEUED, *conditions).order_by(*order).limit(1)
     heads = [tuple(row) for queue in queues for row in session.execute(first.where(Job.queue == queue))]
@@ -34,10 +34,10 @@ def _oldest(session: Session, queues: Collection[str], *conditions: ColumnElemen
 class Turns:
     def __init__(self) -> None:
         self._last_owner: str | None = None
-        self._single_jobs: Counter[str] = Counter()  # By owner, since its last job of a batch.
+        self._single_jobs: Counter[str] = Counter()  # Each owner's single jobs since its last batch job.
 
     def next_job(self, session: Session, queues: Collection[str]) -> str | None:
-        """Its id. None if nothing waits."""
+        """Returns the next job's id, or None if no job is queued."""
         while True:
             owner = _next_owner(session, queues, self._last_owner)
             if owner is None and (owner := _next_owner(session, queues, None)) is None:
@@ -45,7 +45,7 @@ class Turns:
             job_id = None
             if self._single_jobs[owner] >= _SINGLE_JOBS_IN_A_ROW:
                 job_id = _oldest(session, queues, Job.owner == owner, Job.turn > 0)
-            if job_id := job_id or _oldest(session, queues, Job.owner == owner):  # Or another worker took the last.
+            if job_id := job_id or _oldest(session, queues, Job.owner == owner):  # Another worker may have won.
                 return job_id
 
     def count(self, claimed: Job) -> None:

@@ -32,7 +32,7 @@ class Uploads:
         self._transaction = database.transaction
 
     def add(self, owner: str, kind: UploadKind, name: str, blob: NewBlob) -> tuple[Upload, bool]:
-        """Also says whether it is new. If not, it takes the new name, and is inspected afresh if that had failed."""
+        """Returns the upload and whether it is new. A known one is renamed, and its failed inspections are dropped."""
         with self._transaction(Lock.SUBMISSION) as session:
             if known := session.get(Upload, (blob.sha256, owner, kind)):
                 known.name, known.used_at = name, now()
@@ -42,7 +42,7 @@ class Uploads:
             return new, True
 
     def add_from_job(self, job: Job, kind: UploadKind, name: str, digest: str, size: int) -> Upload | None:
-        """A file that came with a job's request. None if the job was deleted meanwhile, and perhaps the blob too."""
+        """Makes a job's file a stored upload. Returns None if the job, and so perhaps the blob, was deleted."""
         with self._transaction(Lock.SUBMISSION) as session:
             if session.get(Job, job.id) is None:
                 return None
@@ -64,7 +64,7 @@ class Uploads:
             return session.scalars(query).all()
 
     def inspections(self, model: Upload) -> Sequence[Job]:
-        """Newest first."""
+        """Returns the model's inspection jobs, newest first."""
         query = select(Job).where(*_inspections_of(model))
         with self._transaction() as session:
             return session.scalars(query.order_by(Job.created_at.desc())).all()

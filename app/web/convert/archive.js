@@ -1,4 +1,4 @@
-// Several files as one tar, for a model whose weights lie beside it. No file is read: the upload streams them.
+// Packs a model and its external weights into one tar. No file is read: the upload streams them.
 
 const BLOCK = 512;
 const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tflite|lite|tosa)$/i;
@@ -25,7 +25,7 @@ function entry(kind, blob) {
 
 export function packed(files) {
   if (files.length === 1) return files[0];
-  const sorted = files.toSorted((a, b) => (a.name < b.name ? -1 : 1)); // So that the same files give the same digest.
+  const sorted = files.toSorted((a, b) => (a.name < b.name ? -1 : 1)); // The same files then give the same digest.
   // An "L" entry names the file after it, at any length.
   const parts = sorted.flatMap((file) => [...entry("L", new Blob([file.name, "\0"])), ...entry("0", file)]);
   const model = sorted.find((file) => MODEL_SUFFIX.test(file.name)) ?? sorted[0];

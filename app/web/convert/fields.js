@@ -1,4 +1,4 @@
-// The form's controls. Each shows a text of the address, and writes to it.
+// The form's controls. Each reads and writes one parameter of the address.
 
 import { amend } from "../address.js";
 import { html, useLayoutEffect, useRef } from "../view.js";
@@ -43,7 +43,7 @@ export function OptionFields({ scope, options, query }) {
   return html`<div class="fields">${options.map(field)}</div>`;
 }
 
-// What a conversion can't do without. A leading dimension is 1 unless something else says.
+// Returns the dimensions and shapes that the user must give. A leading dimension defaults to 1.
 function neededSizes(model, shapes) {
   const open = model.inputs.filter((input) => !shapes.has(input.name));
   const given = new Set(model.inputs.filter((input) => shapes.has(input.name)).flatMap((input) => input.shape ?? []));
@@ -54,7 +54,7 @@ function neededSizes(model, shapes) {
   };
 }
 
-// `fallback` says what becomes of a size that is left blank, if something gives it one. `bounds` is the option max_dims.
+// `fallback` is the help text for a blank size, if samples or `dynamic` cover it. `bounds` is the option max_dims.
 export function SizeFields({ model, query, fallback, bounds }) {
   const [dims, shapes] = [textsOf(query, "dims"), textsOf(query, "input_shapes")];
   const needed = neededSizes(model, shapes);
@@ -64,7 +64,7 @@ export function SizeFields({ model, query, fallback, bounds }) {
     const id = fieldKey(scope, name);
     const onInput = (event) => amend({ [id]: event.target.value });
     const blank = isBounded(name) ? "Blank: any size up to its bound." : fallback;
-    const help = blank ?? (isNeeded ? "Needed." : "Optional: a batch is 1 unless you say otherwise.");
+    const help = blank ?? (isNeeded ? "Required." : "Optional: the batch size defaults to 1.");
     return html`
       <label for=${id}>${label}</label>
       <span><input id=${id} required=${isNeeded && !blank} value=${query[id] ?? ""} onInput=${onInput} ...${attributes} /></span>

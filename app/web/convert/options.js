@@ -1,4 +1,4 @@
-// Between the form's texts and a job's options.
+// Converts between the form's texts and a job's options.
 //
 // The address holds each field's text under `scope:name`. The scope is a target, "all" for an option that every target
 // has alike, "dims" for a named dimension, or "input_shapes" for an input.
@@ -14,7 +14,7 @@ export function textsOf(query, scope) {
   return new Map(own.map(([key, text]) => [key.slice(prefix.length), text]));
 }
 
-// From a property's JSON Schema. What has no simpler control is typed as JSON.
+// Describes an option from its JSON Schema. An option with no simpler control is typed as JSON.
 function describeOption(name, property, definitions) {
   const forms = (property.anyOf ?? [property]).filter((form) => form.type !== "null");
   let form = forms.length === 1 ? forms[0] : {};
@@ -26,7 +26,7 @@ function describeOption(name, property, definitions) {
   return { ...form, ...property, name, kind, choices };
 }
 
-// The options of each scope.
+// Groups the targets' options by scope.
 export function optionsByScope(targets) {
   const propertyOf = (target, name) => JSON.stringify(target.options.properties[name]);
   const isCommon = (name) => targets.every((target) => propertyOf(target, name) === propertyOf(targets[0], name));
@@ -55,7 +55,7 @@ export function mistakeIn(option, text) {
   }
 }
 
-// Those of one scope. A malformed field is left out: the form can't be sent while it has one.
+// Returns the options chosen in one scope. A malformed field is left out: the form can't be sent while it has one.
 export function chosenOptions(query, scope, options) {
   const texts = textsOf(query, scope);
   const given = options.filter((option) => texts.has(option.name) && !mistakeIn(option, texts.get(option.name)));
@@ -78,7 +78,7 @@ function optionText(option, value) {
   return isPlain ? value.join(", ") : JSON.stringify(value);
 }
 
-// The fields that give these options of a job again.
+// Returns the form fields that reproduce a job's options.
 export function fieldsFor(target, options, scopes) {
   const fields = {};
   for (const scope of SIZE_OPTIONS) {

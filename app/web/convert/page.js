@@ -16,7 +16,7 @@ import { DropZone, FileInput, useUpload } from "./uploads.js";
 const TYPING_MILLISECONDS = 600;
 const LONG_POLL_SECONDS = 5;
 
-// The model is inspected again as the options change. Meanwhile its last description stays.
+// Inspects the model again whenever the options change, and keeps the last description meanwhile.
 function useInspection(id, options) {
   const path = withQuery(`v1/models/${encodeURIComponent(id)}`, {
     options: useSettled(JSON.stringify(options), TYPING_MILLISECONDS),
@@ -59,12 +59,12 @@ function Samples({ query, upload }) {
         ${query.inputs && html`<p>${query.inputs_name} <${Link} onClick=${forget}>Remove<//></p>`}
         <${FileInput} id="samples" accept=".npz" onFiles=${([file]) => upload.send(file)} />
       </span>
-      <span class="faint">An .npz with an array for each input. The result is verified on it, or else on seeded inputs.</span>
+      <span class="faint">An .npz with an array for each input. Without one, the result is verified on seeded random inputs.</span>
     </div>
     ${upload.progress}`;
 }
 
-// A single job goes ahead of batches.
+// Starts a batch for several targets, or else a single job, which the queue runs ahead of batches.
 async function start(query, chosen, common, own) {
   const { model: id, name, inputs: inputsId } = query;
   if (chosen.length > 1) {
@@ -96,7 +96,7 @@ function Form({ query, targets }) {
     go(await start(query, chosen, common, own));
   });
 
-  // An option may be what keeps the model from being read, or what it needs.
+  // The options also show if the model is unreadable, since an option may be the cause or the cure.
   const isAmbiguous = inspection.data?.diagnostics.some((found) => found.code === "ambiguous_archive");
   const hasOptions = useRef(false);
   const hasFailed = inspection.error || inspection.data?.status === "unreadable";

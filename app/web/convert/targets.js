@@ -1,4 +1,4 @@
-// The targets to tick, each with what stands in its way and with its own options.
+// The target checkboxes, each with the target's refusals and its own options.
 
 import { amend } from "../address.js";
 import { Diagnostics } from "../diagnostics.js";
@@ -10,7 +10,7 @@ import { textsOf } from "./options.js";
 
 const NONE = "none"; // An empty text would be dropped from the address.
 
-// Until one is ticked, the first that takes the model.
+// Returns the ticked targets. The default is the first target that accepts the model.
 export function chosenTargets(query, targets, model) {
   const names = targets.map((target) => target.name);
   if (query.targets) return names.filter((name) => query.targets.split(",").includes(name));
@@ -19,8 +19,8 @@ export function chosenTargets(query, targets, model) {
 }
 
 function Outlook({ outlook }) {
-  if (outlook.convertible) return html`<${Badge} tone="good">takes it<//>`;
-  return outlook.depends_on_sizes ? html`<${Badge} tone="warn">needs its sizes<//>` : html`<${Badge} tone="bad">refuses it<//>`;
+  if (outlook.convertible) return html`<${Badge} tone="good">convertible<//>`;
+  return outlook.depends_on_sizes ? html`<${Badge} tone="warn">needs input sizes<//>` : html`<${Badge} tone="bad">not convertible<//>`;
 }
 
 function Target({ target, outlook, options, chosen, query }) {

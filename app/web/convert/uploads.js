@@ -1,4 +1,4 @@
-// Choosing files, and sending them.
+// Controls that choose and upload files.
 
 import { formData, upload } from "../api.js";
 import { bytes } from "../format.js";
@@ -6,7 +6,7 @@ import { notice } from "../notices.js";
 import { html, useEffect, useRef, useState } from "../view.js";
 import { Link } from "../widgets.js";
 
-// Sends a file as the form field `field`. A later file takes the place of one that is still on its way.
+// Sends a file as the form field `field`. A later file cancels an upload in progress.
 export function useUpload(path, field, onStored) {
   const [sending, setSending] = useState(null);
   const latest = useRef();
@@ -37,7 +37,7 @@ export function useUpload(path, field, onStored) {
 export function FileInput({ onFiles, ...attributes }) {
   function onChange({ target }) {
     const files = [...target.files];
-    target.value = ""; // Or choosing the same file again would say nothing, though it may have changed.
+    target.value = ""; // Otherwise choosing the same file again fires no event, though it may have changed.
     if (files.length) onFiles(files);
   }
   return html`<input type="file" onChange=${onChange} ...${attributes} />`;

@@ -1,4 +1,4 @@
-// What the job's owner found on their own phones and boards.
+// Shows the results from the phones and boards of the job's owner.
 
 import { decibels } from "../format.js";
 import { LATER, Loaded, useResource } from "../loading.js";

@@ -17,7 +17,7 @@ const ROUTES = {
   integer: "integer arithmetic",
   folded: "folded away, or merged into a neighbour",
   refused: "refused",
-  unknown: "the conversion stopped before its code",
+  unknown: "the conversion stopped before code was generated",
 };
 
 function laidOut(nodes, centre) {

@@ -1,4 +1,4 @@
-// A job's inputs and outputs, and how far off each output is.
+// A job's inputs and outputs, with each output's error.
 
 import { decibels, precise, shape, whole } from "../format.js";
 import { html } from "../view.js";
@@ -12,7 +12,7 @@ function typeOf({ dtype, artifact_dtype: stored }) {
 
 function Difference({ of }) {
   const figures = [
-    of.error_ratio != null && `${whole(Math.ceil(of.error_ratio * 100))}% of what is allowed`,
+    of.error_ratio != null && `${whole(Math.ceil(of.error_ratio * 100))}% of the tolerance`,
     of.snr_db != null && decibels(of),
     of.cosine != null && `cosine ${of.cosine.toFixed(6)}`,
     of.top1_agreement != null && `top-1 ${Number((of.top1_agreement * 100).toFixed(1))}%`,
@@ -30,7 +30,7 @@ export function Interface({ report }) {
     Role: (tensor) => tensor.role,
     Type: typeOf,
     Shape: (tensor) => shape(tensor.symbolic_shape ?? tensor.padded_shape ?? tensor.shape),
-    [report.quantization_loss.length ? "Error against the quantized" : "Largest error"]: errors.size > 0 && difference,
+    [report.quantization_loss.length ? "Error against the quantized model" : "Largest error"]: errors.size > 0 && difference,
   };
   return html`
     <${Table} columns=${columns} items=${[...report.inputs.map(withRole("input")), ...report.outputs.map(withRole("output"))]} />

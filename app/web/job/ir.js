@@ -37,7 +37,7 @@ function Listing({ text, filter, stage, isDiff }) {
   const [count, setCount] = useState(PAGE_LINES);
   const lines = useMemo(() => text.split("\n").filter((line) => line && line.includes(filter)), [text, filter]);
   const shown = useMemo(() => lines.slice(0, count).map((line) => html`<${Line} line=${line} isDiff=${isDiff} />`), [lines, count]);
-  if (!lines.length) return html`<p class="faint">${text.trim() ? "No line has that." : "This stage changed nothing."}</p>`;
+  if (!lines.length) return html`<p class="faint">${text.trim() ? "No line contains that text." : "This stage changed nothing."}</p>`;
   return html`
     <pre tabindex="0" aria-label=${`IR after ${stage}`}>${shown}</pre>
     ${lines.length > count && html`

@@ -1,4 +1,4 @@
-// The records of nodes.json, and ways to find one. A node is known by its place, since names may repeat.
+// The records of nodes.json, and ways to find one. A node is identified by its index (`place`), since names may repeat.
 
 export class Nodes {
   constructor(records, report) {
@@ -11,7 +11,7 @@ export class Nodes {
     this.layers = new Map(report.layers.map((layer) => [this.placesOf(layer)[0], layer]));
   }
 
-  // For what names a node and its operator. A node in a function or a subgraph counts as the one that holds it.
+  // Finds the nodes that a diagnostic or a layer names. A node in a function or a subgraph maps to its parent node.
   placesOf({ node, op }) {
     let name = node ?? "";
     while (name && !this.byName.has(name)) name = name.slice(0, Math.max(name.lastIndexOf("/"), 0));
@@ -20,7 +20,7 @@ export class Nodes {
     return alike.length > 0 ? alike : named.slice(0, 1);
   }
 
-  // Those with exactly that name come first.
+  // Finds nodes by name or operator. Exact name matches come first.
   search(text) {
     const wanted = text.trim().toLowerCase();
     const matches = (place) => `${this.records[place].name} ${this.records[place].op}`.toLowerCase().includes(wanted);
@@ -41,7 +41,7 @@ export class Nodes {
 
 export const ending = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 
-// Names of at most `most` characters that can be told apart. Where the endings are alike, the parts that differ are shown.
+// Shortens names to distinct labels of at most `most` characters. If the endings are equal, it shows the parts that differ.
 export function shortNames(names, most) {
   const labels = names.map((name) => ending(name, most));
   const alikeGroups = () => [...Map.groupBy(names.keys(), (place) => labels[place]).values()].filter((group) => group.length > 1);

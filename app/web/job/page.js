@@ -48,7 +48,7 @@ function Actions({ job, onChanged }) {
 
 function Reproducer({ repro }) {
   const options = Object.keys(repro.options).length > 0 ? html`the options <code>${JSON.stringify(repro.options)}</code>` : "no options";
-  return html`<p class="faint">${repro.model ?? "repro.onnx"} has ${counted(repro.nodes.length, "node")}. It fails in the same way on repro.npz, with ${options}.</p>`;
+  return html`<p class="faint">${repro.model} has ${counted(repro.nodes.length, "node")}. It fails in the same way on repro.npz, with ${options}.</p>`;
 }
 
 function Downloads({ job, files }) {

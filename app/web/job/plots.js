@@ -1,4 +1,4 @@
-// Bars by layer. With more layers than bars fit, a bar shows the highest of its neighbours.
+// Bar charts by layer. If there are more layers than bars, a bar shows the highest of several adjacent layers.
 
 import { bytes, compact, decibels, precise, whole } from "../format.js";
 import { html, useMemo } from "../view.js";
@@ -6,7 +6,7 @@ import { Choice, joined, Link } from "../widgets.js";
 
 const [WIDTH, HEIGHT, LEFT, TOP, FLOOR] = [1000, 150, 68, 10, 130];
 const [MOST_BARS, WIDEST_BAR, MOST_TICKS] = [300, 60, 6];
-const LEAST_POWER = -5; // Of ten: the foot of the error plot.
+const LEAST_POWER = -5; // The error plot's axis starts at this power of ten.
 
 function thinned(items) {
   const size = Math.ceil(items.length / MOST_BARS);

@@ -1,4 +1,4 @@
-// What the option `quantize` cost: by output and by part of one, and then by layer.
+// Shows the accuracy that the option `quantize` lost: by output, by part of an output, and by layer.
 
 import { amend } from "../address.js";
 import { compact, counted, decibels, precise } from "../format.js";
@@ -9,9 +9,9 @@ const FIRST_LAYERS = 10;
 
 const percent = (share) => `${Number((share * 100).toFixed(1))}%`;
 
-// An output, and after it each of its parts.
+// Returns a row for each output, followed by rows for its parts.
 export function lossRows(losses) {
-  return losses.flatMap((loss) => [loss, ...(loss.parts ?? []).map((part) => ({ ...part, name: `${loss.name}${part.place}` }))]);
+  return losses.flatMap((loss) => [loss, ...loss.parts.map((part) => ({ ...part, name: `${loss.name}${part.place}` }))]);
 }
 
 function Losses({ losses }) {
@@ -27,7 +27,7 @@ function Losses({ losses }) {
 }
 
 function method(done) {
-  const judged = done.held_out_samples ? `${counted(done.held_out_samples, "other")}` : "the same, which flatters it";
+  const judged = done.held_out_samples ? `${counted(done.held_out_samples, "other")}` : "the same samples, which understates the loss";
   const work = Object.entries(done.work).filter(([, share]) => share > 0).map(([precision, share]) => `${percent(share)} in ${precision}`);
   const goal = done.min_snr_db == null ? "" : ` The goal was ${done.min_snr_db} dB.`;
   if (!done.calibration_samples) return `Only weights were rounded. Measured on ${counted(done.held_out_samples, "sample")}.${goal} Work: ${work.join(", ")}.`;

@@ -1,4 +1,4 @@
-// How a job was asked for, and commands that ask for it again.
+// Shows a job's options, and commands that repeat the job.
 
 import { secret } from "../api.js";
 import { wasPacked } from "../convert/archive.js";
@@ -46,5 +46,5 @@ export function Options({ job }) {
   return html`
     ${Object.keys(job.options).length > 0 ? html`<${OptionList} options=${job.options} />` : html`<p class="faint">None were given.</p>`}
     ${inputsName(job) && html`<p>Sample inputs: ${inputsName(job)}</p>`}
-    ${Object.keys(effective).length > 0 && html`<details><summary>All, as they took effect</summary><${OptionList} options=${effective} /></details>`}`;
+    ${Object.keys(effective).length > 0 && html`<details><summary>All options, including defaults</summary><${OptionList} options=${effective} /></details>`}`;
 }

@@ -1,4 +1,4 @@
-// What became of a job, in a few lines.
+// Summarizes a job's outcome.
 
 import { link } from "../address.js";
 import { counted, decibels, isUnverified, precise } from "../format.js";
@@ -26,10 +26,10 @@ function outcome({ status, report }) {
   const errors = report.diagnostics.filter((found) => found.severity === "error");
   if (errors.some((found) => found.code === "quantization_loss")) return { title: "Quantizing loses too much", tone: "bad" };
   const hasBrokenDown = report.diagnostics.some((found) => OUTSIDE_THE_MODEL.includes(found.code));
-  return { title: hasBrokenDown ? "The conversion broke down" : "Refused", tone: "bad" };
+  return { title: hasBrokenDown ? "The conversion did not finish" : "Refused", tone: "bad" };
 }
 
-// With the option `quantize`, this is what the user gets, and it is usually far above the conversion's own error.
+// Shows the loss from the option `quantize`, which is usually far above the conversion's own error.
 function Loss({ losses }) {
   const rows = lossRows(losses);
   const worst = rows.toSorted((a, b) => (a.snr_db ?? Infinity) - (b.snr_db ?? Infinity)).slice(0, SHOWN_LOSSES);

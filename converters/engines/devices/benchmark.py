@@ -1,4 +1,4 @@
-"""The bundle's benchmark: what it is built from, and what it prints."""
+"""Describes the sources of a bundle's benchmark, and parses its output."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ NO_DEVICE_STATUS = 4
 
 @dataclass(frozen=True)
 class Benchmark:
-    text: str  # Of this release's benchmark.c. That of an older bundle can't write its outputs.
+    text: str  # This release's benchmark.c, since an older bundle's can't write its outputs.
     host_source: Path
     headers: Sequence[Path]
-    data: Sequence[Path]  # What it loads.
+    data: Sequence[Path]  # The files that the benchmark loads.
 
 
 def read_times(printed: str, device: str) -> DeviceRun:
-    """Raises ValueError. A driver may print lines of its own in between."""
+    """Parses the benchmark's times, skipping any lines that a driver prints. Raises ValueError if there are none."""
     accelerator = re.search(r"^(.+): ready in \d", printed, re.MULTILINE)
     whole = re.search(r"^ *(\d{1,12}\.\d+) ms  whole run, the fastest of (\d{1,9})", printed, re.MULTILINE)
     if not (accelerator and whole):

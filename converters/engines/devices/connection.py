@@ -1,4 +1,4 @@
-"""A shell on the device, and files to and from it, through the user's own adb or ssh."""
+"""Runs commands on a device and copies files to and from it, through the user's adb or ssh."""
 
 import shlex
 import subprocess
@@ -16,19 +16,19 @@ def unavailable(message: str, hint: str) -> ConversionError:
     return ConversionError(error(Code.DEVICE_UNAVAILABLE, message, hint))
 
 
-def last_words(done: Done) -> str:
+def output_tail(done: Done) -> str:
     return " ".join((done.stderr or done.stdout or b"").decode(errors="replace").split())[-1000:]
 
 
 class Connection(ABC):
-    """Its methods raise ConversionError if the device is out of reach."""
+    """A connection to a device. The methods raise ConversionError if the device can't be reached."""
 
     program: ClassVar[str]
     hint: ClassVar[str]
 
     @abstractmethod
     def shell(self, command: str) -> Done:
-        """The command may have failed."""
+        """Runs a command on the device. The command's own failure does not raise."""
 
     @abstractmethod
     def push(self, file: Path, place: str) -> None: ...
@@ -37,7 +37,7 @@ class Connection(ABC):
     def pull(self, place: str, file: Path) -> None: ...
 
     def answer(self, command: str) -> str:
-        """What a command prints, which must not fail."""
+        """Runs a command and returns its output. Raises ConversionError if it fails."""
         return self._checked(self.shell(command)).stdout.decode(errors="replace").strip()
 
     def _call(self, *arguments: str, stdin: IO[bytes] | None = None, stdout: IO[bytes] | None = None) -> Done:
@@ -54,7 +54,7 @@ class Connection(ABC):
 
     def _checked(self, done: Done) -> Done:
         if done.returncode:
-            raise unavailable(f"{self.program} failed: {last_words(done)}", self.hint)
+            raise unavailable(f"{self.program} failed: {output_tail(done)}", self.hint)
         return done
 
 
@@ -63,14 +63,14 @@ class Adb(Connection):
     serial: str  # Empty for the only device.
 
     program = "adb"
-    hint = "`adb devices` must list it as `device`. With several, give --device adb:SERIAL."
+    hint = "`adb devices` must list it as `device`. If there are several, pass --device adb:SERIAL."
 
     def _adb(self, *arguments: str) -> Done:
         return self._call(*(["-s", self.serial] if self.serial else []), *arguments)
 
     def shell(self, command: str) -> Done:
         done = self._adb("shell", command)
-        if done.returncode:  # Its own failures look like the command's.
+        if done.returncode:  # The exit status doesn't tell adb's failures from the command's.
             self._checked(self._adb("get-state"))
         return done
 
@@ -86,11 +86,11 @@ class Ssh(Connection):
     host: str
 
     program = "ssh"
-    hint = "`ssh HOST true` must work without asking anything: use a key, and log in once to accept the host's."
+    hint = "`ssh HOST true` must work without a prompt: use a key, and log in once to accept the host key."
     _OWN_FAILURE = 255
 
     def _arguments(self, command: str) -> list[str]:
-        """The login shell may be of any kind."""
+        """Returns ssh's arguments. The command runs under sh, since the login shell may be any shell."""
         options = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15"]
         return [*options, "--", self.host, shlex.join(["sh", "-c", command])]
 
@@ -108,10 +108,10 @@ class Ssh(Connection):
 
 
 def connection_to(device: str) -> Connection:
-    """Raises ValueError."""
+    """Parses adb, adb:SERIAL or ssh:HOST. Raises ValueError for anything else."""
     kind, _, name = device.partition(":")
     if kind == "adb":
         return Adb(name)
     if kind == "ssh" and name:
         return Ssh(name)
-    raise ValueError(f'"{device}" is no device: give adb, adb:SERIAL or ssh:HOST')
+    raise ValueError(f'"{device}" is not a device: give adb, adb:SERIAL or ssh:HOST')

@@ -12,19 +12,19 @@ import numpy as np
 
 from converters.diagnostics import ConversionError
 from converters.engines.devices.benchmark import NO_DEVICE_STATUS, Benchmark, read_times
-from converters.engines.devices.connection import Connection, Done, last_words, unavailable
+from converters.engines.devices.connection import Connection, Done, output_tail, unavailable
 from converters.engines.devices.system import System
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineError
 from converters.ir import TensorType
 
 _TIMED_RUNS = 10
-_CANT_START = (126, 127)  # What a shell says of a program for another system, or in a folder mounted noexec.
+_CANT_START = (126, 127)  # A shell's statuses for a program of another system, or in a folder mounted noexec.
 
 
 @dataclass(frozen=True)
 class DeviceEngine(Engine):
-    """What is the device's fault and not the bundle's is a ConversionError."""
+    """Runs a bundle on a device. A fault of the device is a ConversionError, and one of the bundle an EngineError."""
 
     connection: Connection
     benchmark: Benchmark
@@ -60,14 +60,14 @@ class DeviceEngine(Engine):
         try:
             times = read_times(done.stdout.decode(errors="replace"), self._system.name)
         except ValueError as failure:
-            raise EngineError(f"{failure}: {last_words(done)}") from None
+            raise EngineError(f"{failure}: {output_tail(done)}") from None
         return Run(results, f'"{times.accelerator}" of {self.describe()}', device=times)
 
     @contextmanager
     def _folder_with(self, *files: Path) -> Iterator[str]:
         making = " || ".join(f"mktemp -d {parent}/lowerdeck-XXXXXX" for parent in self._system.temporary_folders)
         folder = next((x for x in self.connection.answer(making).splitlines() if "/lowerdeck-" in x), None)
-        if folder is None:  # An old adbd doesn't pass on that a command failed.
+        if folder is None:  # An old adbd doesn't report a command's exit status.
             raise unavailable(f"No folder could be made on {self._system.name}.", "Free some space there.")
         try:
             for file in files:
@@ -78,9 +78,9 @@ class DeviceEngine(Engine):
                 self.connection.shell(f"rm -r {shlex.quote(folder)}")
 
     def _raise_failure(self, done: Done) -> None:
-        said = last_words(done).removeprefix("error: ")
+        said = output_tail(done).removeprefix("error: ")
         if done.returncode == NO_DEVICE_STATUS:
-            hint = "Its driver must be installed, and open to the user that logs in."
+            hint = "Install the accelerator's driver, and give the login user access to it."
             raise unavailable(f"{self._system.name} can't run the model: {said}.", hint)
         if done.returncode in _CANT_START:
             hint = "On Linux it needs glibc, and a TMPDIR from which programs may run."

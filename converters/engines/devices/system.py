@@ -1,4 +1,4 @@
-"""What kind of machine a device is, and how a program is built for it."""
+"""Detects a device's operating system and processor, and builds programs for it."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.engines.devices.benchmark import Benchmark
-from converters.engines.devices.connection import Connection, last_words, unavailable
+from converters.engines.devices.connection import Connection, output_tail, unavailable
 from converters.engines.isolation import EngineError
 from converters.engines.zig import build_folder, zig
 from converters.formats.artifacts import BENCHMARK
@@ -30,7 +30,7 @@ _QUESTIONS = {
 
 
 def find_ndk_compiler() -> Path | None:
-    """That of the NDK which the environment names, or else of the newest in the SDK."""
+    """Returns the clang of the NDK that the environment names, or else of the SDK's newest NDK."""
     named = [Path(os.environ[x]) for x in ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "ANDROID_NDK") if os.environ.get(x)]
     sdks = [Path(os.environ[x]) for x in ("ANDROID_HOME", "ANDROID_SDK_ROOT") if os.environ.get(x)]
     in_sdks = sorted((ndk for sdk in sdks for ndk in sdk.glob("ndk/*")), key=lambda ndk: ndk.name, reverse=True)
@@ -45,7 +45,7 @@ class System:
 
     @classmethod
     def behind(cls, connection: Connection) -> "System":
-        """It asks, since Linux boards run adbd too."""
+        """Queries the device. The kind of connection doesn't tell, since Linux boards run adbd too."""
         script = "; ".join(f'echo "{name}=$( ({question}) 2>/dev/null)"' for name, question in _QUESTIONS.items())
         found = dict.fromkeys(_QUESTIONS, "") | dict(re.findall(r"^(\w+)=([^\r\n]*)", connection.answer(script), re.M))
         if is_android := bool(found["abi"]):
@@ -59,7 +59,7 @@ class System:
 
     @property
     def temporary_folders(self) -> list[str]:
-        """As words for the shell, the best first. On Linux too, adbd sets TMPDIR to Android's."""
+        """The folders to try in order, as shell words. /tmp follows TMPDIR, which adbd sets to Android's folder."""
         return ["/data/local/tmp"] if self.is_android else ['"${TMPDIR:-/tmp}"', "/tmp"]
 
     def build(self, benchmark: Benchmark, program: Path) -> None:
@@ -79,4 +79,4 @@ class System:
         command = [str(clang.absolute()), f"--target={self.triple}{_OLDEST_ANDROID}", *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, check=False)
         if done.returncode:
-            raise EngineError(f"the NDK's compiler failed: {last_words(done)}")
+            raise EngineError(f"the NDK's compiler failed: {output_tail(done)}")

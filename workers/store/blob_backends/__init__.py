@@ -1,4 +1,4 @@
-"""Where the bytes of blobs lie: a folder, or S3. A blob appears whole or not at all. Every failure is an OSError."""
+"""Blob storage in a folder or in S3. A write is atomic, and every failure is an OSError."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ class BlobBackend(Protocol):
     def put(self, digest: str, source: BinaryIO) -> None: ...
 
     def read(self, digest: str, part: range | None = None) -> Iterator[bytes]:
-        """A missing blob raises at once, not at the first chunk."""
+        """Returns the chunks of a blob or of a byte range. A missing blob raises at once, not at the first chunk."""
 
     def fetch(self, digest: str, destination: Path) -> None:
         """Makes the blob readable at a local path."""
@@ -27,7 +27,7 @@ class BlobBackend(Protocol):
     def check(self) -> None: ...
 
     def tidy(self, before: float) -> None:
-        """Removes what writers that died before this time left half written."""
+        """Removes unfinished writes that are older than `before`."""
 
 
 def open_backend(settings: Settings) -> BlobBackend:

@@ -45,7 +45,7 @@ class FolderBackend:
             Path(partial).replace(path)
         finally:
             Path(partial).unlink(missing_ok=True)
-        folder = os.open(path.parent, os.O_RDONLY)  # The name must outlast a power cut, as the row that uses it will.
+        folder = os.open(path.parent, os.O_RDONLY)  # The new name must survive a power cut, as its database row will.
         try:
             os.fsync(folder)
         finally:

@@ -1,4 +1,4 @@
-"""Blobs in an S3 bucket. Credentials and the region come from where AWS's own tools look."""
+"""Blobs in an S3 bucket. Credentials and the region come from AWS's standard sources."""
 
 import errno
 from collections.abc import Iterator
@@ -41,13 +41,13 @@ class S3Backend:
         )
         self._client = boto3.client("s3", endpoint_url=endpoint_url, config=config)
         self._transfer = TransferConfig(max_concurrency=2)
-        self._transfer.max_in_memory_upload_chunks = 2  # Of 8 MB each. The default would double the API's memory.
+        self._transfer.max_in_memory_upload_chunks = 2  # A chunk is 8 MB. The default doubles the API's memory.
 
     def _object(self, digest: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": f"{self._prefix}{digest[:2]}/{digest}"}
 
     def has(self, digest: str) -> bool:
-        """Without s3:ListBucket a missing key is a 403. If access is really denied, `put` says so."""
+        """True if the blob exists. Without s3:ListBucket a missing key gives 403, so `put` reports a real denial."""
         try:
             self.size(digest)
         except (FileNotFoundError, PermissionError):
@@ -83,12 +83,12 @@ class S3Backend:
         try:
             with _as_os_errors():
                 self._client.head_bucket(Bucket=self._bucket)
-        except PermissionError:  # That needs s3:ListBucket. Writing shows as well that the credentials work.
+        except PermissionError:  # HeadBucket needs s3:ListBucket. A write also shows that the credentials work.
             with _as_os_errors():
                 self._client.put_object(Bucket=self._bucket, Key=f"{self._prefix}.writable", Body=b"")
 
     def tidy(self, before: float) -> None:
-        """Without the right to list them, that is left to the bucket's lifecycle rules."""
+        """Aborts old multipart uploads. Without permission to list them, that is left to lifecycle rules."""
         with suppress(PermissionError), _as_os_errors():
             listing = self._client.list_multipart_uploads(Bucket=self._bucket, Prefix=self._prefix)
             for upload in listing.get("Uploads", ()):

@@ -19,7 +19,7 @@ def upgrade() -> None:
 
 
 def _copy_verdicts() -> None:
-    """In Python, since PostgreSQL refuses to look into JSON that has a zero character anywhere."""
+    """Fills the new column from the reports, in Python: PostgreSQL can't query JSON that has a zero character."""
     jobs = sa.table("jobs", sa.column("id"), sa.column("report", sa.JSON), sa.column("verification"))
     reports = sa.select(jobs.c.id, jobs.c.report).order_by(jobs.c.id).limit(_STEP)
     update = jobs.update().where(jobs.c.id == sa.bindparam("job")).values(verification=sa.bindparam("verdict"))
