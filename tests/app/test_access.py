@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.servers import Client, Server, assert_problem, lowerdeck
-
-pytestmark = pytest.mark.slow
+from app.cli import main
+from tests.support.servers import Client, Server, assert_problem, create_key, lowerdeck
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def guarded(data):
     settings = {"targets": "tosa", "pass_environment": "GPU_*", "api_key": "secret"}
     with Server(data, "--require-keys", environment=environment, **settings) as server:
         assert_problem(server.http.get("/v1/jobs"), 401, "unauthorized")
-        server.secrets = {name: keys(data, "create", name).stdout.strip() for name in ("red", "blue")}
+        server.secrets = {name: create_key(data, name) for name in ("red", "blue")}
         yield server
 
 
@@ -75,7 +74,8 @@ def test_keys_are_stored_hashed_revoked_and_rotated(guarded, data, example, tmp_
     assert (refused.returncode, "revoked" in refused.stderr, "LOWERDECK_API_KEY" in refused.stderr) == (4, True, True)
     assert re.search("^green\t.*revoked", keys(data, "list").stdout, re.MULTILINE)
     assert len(Client(guarded.url, keys(data, "rotate", "green").stdout.strip()).get("/v1/jobs")["jobs"]) == 1
-    assert [keys(data, *wrong).returncode for wrong in (("create", "green"), ("revoke", "pink"))] == [2, 2]
+    for wrong in (("create", "green"), ("revoke", "pink")):
+        assert main(["keys", *wrong, "--data-dir", str(data)]) == 2
     assert secret not in guarded.log
 
 
@@ -84,7 +84,7 @@ def test_a_key_says_its_name(guarded):
 
 
 def test_a_wait_and_an_event_stream_end_with_their_key(guarded, data, example):
-    client = Client(guarded.url, keys(data, "create", "brief").stdout.strip())
+    client = Client(guarded.url, create_key(data, "brief"))
     path = f"/v1/jobs/{client.submit(example, 'hexagon')}"  # No worker here takes it.
     with ThreadPoolExecutor() as pool, client.http.stream("GET", f"{path}/events", timeout=20) as stream:
         waiting = pool.submit(client.http.get, path, params={"wait": 60})
@@ -102,15 +102,22 @@ def test_a_jobs_process_gets_no_secret(guarded, slow_model):
     red.http.delete(f"/v1/jobs/{job_id}")
 
 
-def test_listening_beyond_loopback_needs_keys_or_a_flag(tmp_path):
-    alone = ["unshare", "-rn"]  # A network of its own, so that nothing is exposed.
-    arguments = "--workers", 0, "--host", "0.0.0.0"
+def on_all_addresses(data, *flags):
+    """Starts a server in a network namespace of its own, so that nothing is exposed."""
+    return Server(data, "--workers", 0, "--host", "0.0.0.0", *flags, prefix=["unshare", "-rn"])
+
+
+def test_listening_beyond_loopback_without_keys_is_refused(tmp_path):
     with pytest.raises(AssertionError, match="--allow-no-keys"):
-        Server(tmp_path, *arguments, prefix=alone)
-    with Server(tmp_path, *arguments, "--allow-no-keys", prefix=alone) as server:
+        on_all_addresses(tmp_path)
+
+
+@pytest.mark.extended
+def test_a_key_or_a_flag_allows_listening_beyond_loopback(tmp_path):
+    with on_all_addresses(tmp_path, "--allow-no-keys") as server:
         assert "without API keys" in server.log
-    keys(tmp_path, "create", "only")
-    with Server(tmp_path, *arguments, prefix=alone) as server:
+    create_key(tmp_path, "only")
+    with on_all_addresses(tmp_path) as server:
         assert "without API keys" not in server.log
     keys(tmp_path, "revoke", "only")
     with Server(tmp_path, "--workers", 0) as server:
@@ -134,7 +141,7 @@ def test_without_keys_other_websites_are_refused(server, example, headers, code)
     assert_problem(server.http.get("/metrics", headers=headers), 403, code)
 
 
-def test_a_listed_host_and_a_service_with_keys_take_any_name(tmp_path, guarded):
+def test_a_listed_host_and_a_service_with_keys_take_any_name(tmp_path):
     with Server(tmp_path, "--workers", 0, allowed_hosts="*.team.example") as api:
         for headers in (
             {"Host": "localhost:9000", "Origin": "http://localhost:9000"},
@@ -144,5 +151,5 @@ def test_a_listed_host_and_a_service_with_keys_take_any_name(tmp_path, guarded):
             {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"},
         ):
             assert api.http.get("/v1/jobs", headers=headers).status_code == 200, headers
-        ann = Client(api.url, keys(tmp_path, "create", "ann").stdout.strip())
+        ann = Client(api.url, create_key(tmp_path, "ann"))
         assert ann.http.get("/v1/jobs", headers={"Host": "any.example"}).status_code == 200

@@ -137,25 +137,24 @@ def test_targets_and_health(server):
     assert [server.http.get(path).json()["status"] for path in ("/healthz", "/readyz")] == ["ok", "ok"]
 
 
-def test_listing_cancelling_and_deleting(tmp_path, example):
-    with Server(tmp_path, "--workers", 0) as api:
-        first, second, third = (api.submit(example, target) for target in ("tosa", "stablehlo", "tosa"))
-        assert api.post(example, "tosa", wait=0.1).status_code == 202
-        page = api.http.get("/v1/jobs", params={"limit": 2, "target": "tosa"}).json()
-        assert page["jobs"][1]["id"] == third
-        for after in (page["next"], third):
-            rest = api.http.get("/v1/jobs", params={"after": after}).json()
-            assert ([job["id"] for job in rest["jobs"]], rest["next"]) == ([second, first], None)
+def test_listing_cancelling_and_deleting(api, example):
+    first, second, third = (api.submit(example, target) for target in ("tosa", "stablehlo", "tosa"))
+    assert api.post(example, "tosa", wait=0.1).status_code == 202
 
-        assert_problem(api.http.get(f"/v1/jobs/{first}/bundle.zip"), 409, "job_not_ended")
-        assert api.http.post(f"/v1/jobs/{first}/cancel").json()["status"] == "cancelled"
-        assert api.http.get(f"/v1/jobs/{first}/artifacts/report.json").json()["diagnostics"][0]["code"] == "cancelled"
-        assert [job["id"] for job in api.http.get("/v1/jobs?status=cancelled").json()["jobs"]] == [first]
+    page = api.get("/v1/jobs", limit=2, target="tosa")
+    assert page["jobs"][1]["id"] == third
+    rest = api.get("/v1/jobs", after=page["next"])
+    assert ([job["id"] for job in rest["jobs"]], rest["next"]) == ([second, first], None)
 
-        for remaining, job in reversed(list(enumerate(api.http.get("/v1/jobs").json()["jobs"]))):
-            assert api.http.delete(f"/v1/jobs/{job['id']}").status_code == 204
-            assert bool(list(tmp_path.glob("blobs/*/*"))) == (remaining > 0)  # The jobs share the model's blob.
-        assert_problem(api.http.delete(f"/v1/jobs/{first}"), 404, "job_not_found")
+    assert_problem(api.http.get(f"/v1/jobs/{first}/bundle.zip"), 409, "job_not_ended")
+    assert api.http.post(f"/v1/jobs/{first}/cancel").json()["status"] == "cancelled"
+    assert api.get(f"/v1/jobs/{first}/artifacts/report.json")["diagnostics"][0]["code"] == "cancelled"
+    assert [job["id"] for job in api.get("/v1/jobs", status="cancelled")["jobs"]] == [first]
+
+    for remaining, job in reversed(list(enumerate(api.get("/v1/jobs")["jobs"]))):
+        assert api.http.delete(f"/v1/jobs/{job['id']}").status_code == 204
+        assert bool(list(api.data_dir.glob("blobs/*/*"))) == (remaining > 0)  # The jobs share the model's blob.
+    assert_problem(api.http.delete(f"/v1/jobs/{first}"), 404, "job_not_found")
 
 
 def test_an_ended_job_cannot_be_cancelled(server, example):
@@ -165,10 +164,9 @@ def test_an_ended_job_cannot_be_cancelled(server, example):
     assert server.job(job["id"]) == job
 
 
-@pytest.mark.slow
 def test_uploads_stream_to_disk_and_the_api_loads_no_compiler(tmp_path):
     with (tmp_path / "big.onnx").open("wb") as file:
-        file.truncate(600 << 20)
+        file.truncate(300 << 20)
     with Server(tmp_path / "data", "--workers", 0) as api:
         until(lambda: api.http.get("/healthz").is_success)
         upload = threading.Thread(target=api.submit, args=(tmp_path / "big.onnx", "tosa"))
@@ -178,7 +176,7 @@ def test_uploads_stream_to_disk_and_the_api_loads_no_compiler(tmp_path):
             peak = max(peak, api.process.memory_info().rss)
             upload.join(0.01)
         assert peak < 200 << 20
-        assert [blob.stat().st_size for blob in tmp_path.glob("data/blobs/*/*")] == [600 << 20]
+        assert [blob.stat().st_size for blob in tmp_path.glob("data/blobs/*/*")] == [300 << 20]
         api.http.get("/v1/targets/tosa/ops").raise_for_status()
         libraries = " ".join(mapping.path for mapping in api.process.memory_maps())
         assert not [name for name in ("onnx", "jaxlib", "tosa_tools", "numpy") if f"/{name}/" in libraries]

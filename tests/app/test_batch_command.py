@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from junitparser import Failure, JUnitXml
 
 from app.batch_folders import folders_for
+from app.cli import main
 from app.client.manifest import listed_models, read_manifest
 from tests.support.models import floats
-from tests.support.servers import Process, Server, lowerdeck, until
-
-pytestmark = pytest.mark.slow
+from tests.support.servers import Process, lowerdeck, until
 
 MANIFEST = """
 name: nightly
@@ -38,26 +37,26 @@ def project(tmp_path, example, refused_model, split_model):
     return tmp_path
 
 
-def test_a_manifest_is_run_resumed_and_summed_up(project):
+def test_a_manifest_is_run_resumed_and_summed_up(project, api):
     out = project / "out"
-    with Server(project / "data", "--workers", 0) as api:
-        command = "batch", project / "batch.yaml", "--out", out, "--server", api.url
-        with Process(*command) as first:
-            until(lambda: "Converting: 0 of 6" in first.log)
-            assert first.press_ctrl_c() == 130
-        with Process("worker", data_dir=project / "data", targets="tosa"):
-            done = lowerdeck(*command)
-            assert (done.returncode, "Converting: 6 of 6" in done.stderr) == (1, True), done.stderr
-            assert (len(api.get("/v1/batches")["batches"]), api.metric("lowerdeck_jobs_ended_total")) == (1, 6)
-            assert api.metric("lowerdeck_http_request_seconds_count", route="create_model") == 3
+    uploads_before = api.metric("lowerdeck_http_request_seconds_count", route="create_model")
+    command = "batch", project / "batch.yaml", "--out", out, "--server", api.url
+    with Process(*command) as first:
+        until(lambda: "Converting: 0 of 6" in first.log)
+        assert first.press_ctrl_c() == 130
+    with Process("worker", data_dir=api.data_dir, targets="tosa"):
+        done = lowerdeck(*command)
+        assert (done.returncode, "Converting: 6 of 6" in done.stderr) == (1, True), done.stderr
+        assert (len(api.get("/v1/batches")["batches"]), api.metric("lowerdeck_jobs_ended_total")) == (1, 6)
+        assert api.metric("lowerdeck_http_request_seconds_count", route="create_model") == uploads_before + 3
 
-            (edited := out / "models_split_model.onnx/tosa/quick/model.tosa").write_bytes(b"edited")
-            done = lowerdeck(*command)
-            assert (done.returncode, str(edited) in done.stderr, edited.read_bytes()) == (2, True, b"edited")
-            assert len(api.get("/v1/batches")["batches"]) == 1
-            edited.unlink()
-            assert lowerdeck(*command).returncode == 1
-            assert api.metric("lowerdeck_cache_hits_total") == 6
+        (edited := out / "models_split_model.onnx/tosa/quick/model.tosa").write_bytes(b"edited")
+        done = lowerdeck(*command)
+        assert (done.returncode, str(edited) in done.stderr, edited.read_bytes()) == (2, True, b"edited")
+        assert len(api.get("/v1/batches")["batches"]) == 1
+        edited.unlink()
+        assert lowerdeck(*command).returncode == 1
+        assert api.metric("lowerdeck_cache_hits_total") == 6
     assert (out / "models_split_model.onnx/tosa/quick/model.tosa").read_bytes()[4:8] == b"TOSA"
     check = json.loads((out / "models_a_1_.onnx/tosa/checked/report.json").read_text())["verification"]
     assert (check["status"], check["inputs"], check["tolerance"]["relative"]) == ("passed", "given", 1e-3)
@@ -100,7 +99,6 @@ def test_manifests_as_windows_saves_them(project, text):
     ],
 )
 def test_a_wrong_manifest_is_named_before_anything_is_sent(project, capsys, server, text, words):
-    from app.cli import main
 
     (project / "m").write_text(text)
     assert main(["batch", str(project / "m"), "--out", str(project / "out"), "--server", server.url]) == 2

@@ -6,8 +6,6 @@ import pytest
 
 from tests.support.servers import Server, assert_problem, until
 
-pytestmark = pytest.mark.slow
-
 
 def test_models_times_targets_times_option_sets(server, example, refused_model):
     good, bad = (server.store(path, describe=False)["id"] for path in (example, refused_model))

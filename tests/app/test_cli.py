@@ -6,15 +6,17 @@ import pytest
 
 from converters.formats.npz import load_arrays, save_arrays
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats
-from tests.support.servers import Server, free_port, lowerdeck
-
-pytestmark = pytest.mark.slow
+from tests.support.servers import free_port, lowerdeck
 
 
 @pytest.fixture(params=["local", "server"])
 def where(request, server):
     return ["--server", server.url] if request.param == "server" else []
+
+
+on_one_side = pytest.mark.parametrize("where", [extended("local"), "server"], indirect=True)
 
 
 def report_in(folder):
@@ -44,6 +46,7 @@ def test_convert_then_run(tmp_path, where):
     assert (done.returncode, "do not fit int32" in done.stderr) == (2, True)
 
 
+@on_one_side
 def test_a_refusal_exits_1_and_keeps_the_last_bundle(tmp_path, example, where):
     assert lowerdeck("convert", example, "--target", "tosa", "--out", tmp_path, "--no-verify", *where).returncode == 0
     assert report_in(tmp_path)["verification"]["status"] == "skipped"
@@ -55,6 +58,7 @@ def test_a_refusal_exits_1_and_keeps_the_last_bundle(tmp_path, example, where):
     assert lowerdeck("verify", example, tmp_path).returncode == 0
 
 
+@on_one_side
 def test_a_mismatch_exits_3_and_keeps_the_artifacts(tmp_path, example, where):
     done = lowerdeck("convert", example, "--target", "tosa", "--out", tmp_path, "--option", "tolerance=0", *where)
     assert (done.returncode, report_in(tmp_path)["verification"]["status"]) == (3, "failed")
@@ -98,7 +102,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     assert "\\x1b[2Jgone" in lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path).stderr
 
 
-@pytest.mark.parametrize("has_emulator", [True, False])
+@pytest.mark.parametrize("has_emulator", [extended(True), False])
 def test_doctor_runs_every_engine(has_emulator):
     done = lowerdeck("doctor", env=os.environ | ({} if has_emulator else {"PATH": os.devnull}))
     verdicts = dict(line.split()[:2] for line in done.stdout.splitlines() if not line.startswith(" "))
@@ -117,9 +121,8 @@ def test_example_does_not_overwrite(tmp_path):
     )
 
 
-def test_serve_explains_why_it_cannot_start(tmp_path):
-    with Server(tmp_path, "--workers", 0) as first:
-        done = lowerdeck("serve", "--data-dir", tmp_path, "--port", first.url.rpartition(":")[2])
+def test_serve_explains_why_it_cannot_start(api, tmp_path):
+    done = lowerdeck("serve", "--data-dir", tmp_path, "--port", api.url.rpartition(":")[2])
     assert (done.returncode, "--port" in done.stderr) == (4, True)
     for name, value in (("LOWERDECK_JOB_SECONDS", "soon"), ("LOWERDECK_DATABASE_URL", "nonsense")):
         done = lowerdeck("serve", "--data-dir", tmp_path, "--port", 0, env=os.environ | {name: value})

@@ -4,22 +4,19 @@ import shutil
 
 import pytest
 
-from tests.support.servers import Server
-
-pytestmark = pytest.mark.slow
+from tests.support.servers import assert_problem
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("lists"), "--workers", 0) as running:
-        yield running
+@pytest.mark.parametrize("kind", ["jobs", "batches", "models"])
+def test_a_page_starts_only_after_a_cursor(api, kind):
+    assert "`next`" in assert_problem(api.http.get(f"/v1/{kind}?after=abc"), 422, "invalid_request")["detail"]
 
 
 def test_paging_goes_on_after_the_last_row_is_deleted(api, example):
     batch = api.batch([example], option_sets=[{"tolerance": n} for n in range(5)]).json()
     whole = [job["id"] for job in api.get("/v1/jobs", batch_id=batch["id"])["jobs"]]
     first = api.get("/v1/jobs", batch_id=batch["id"], limit=2)
-    assert api.get("/v1/jobs", batch_id=batch["id"], after=whole[1])["jobs"][0]["id"] == whole[2]
+    assert [job["id"] for job in first["jobs"]] == whole[:2]
     api.http.delete(f"/v1/jobs/{whole[1]}")
     assert [job["id"] for job in api.get("/v1/jobs", batch_id=batch["id"], after=first["next"])["jobs"]] == whole[2:]
 

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import converters
+from tests.support.marks import extended
 from tests.support.servers import lowerdeck
-
-pytestmark = pytest.mark.slow
 
 PYTHON = Path(sys.prefix, "pytorch/bin/python")
 LIBRARY = """
@@ -60,7 +59,7 @@ save(Decomposing(), "qr.pt2", torch.randn(3, 3))
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pytorch")
-    (folder / "user_library.py").write_text(LIBRARY)  # As transformers does, it has a class for a model's results.
+    (folder / "user_library.py").write_text(LIBRARY)  # Like transformers, it wraps a model's results.
     subprocess.run([PYTHON, "-c", MAKE_MODELS], cwd=folder, check=True)
     return folder
 
@@ -72,7 +71,7 @@ def convert(model, out, *flags, python=PYTHON):
     return done.returncode, json.loads((out / "report.json").read_text())
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("is_remote", [False, extended(True)])
 def test_it_is_exported_here_and_converted(is_remote, folder, server, tmp_path):
     flags = ["--inputs", folder / "inputs.npz", *(["--server", server.url] if is_remote else [])]
     status, report = convert(folder / "classifier.pt2", tmp_path, *flags)
@@ -81,6 +80,7 @@ def test_it_is_exported_here_and_converted(is_remote, folder, server, tmp_path):
     np.testing.assert_allclose(actual, np.load(folder / "expected.npy"), atol=1e-5)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "status", "code", "words"),
     [("noisy", 3, "export_mismatch", "elements are off"), ("qr", 1, "export_failed", "linalg_qr")],

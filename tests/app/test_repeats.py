@@ -60,7 +60,7 @@ def test_kept_references_are_an_owners_and_are_forgotten(tmp_path, monkeypatch):
         assert sorted(x.name for x in path.parent.iterdir()) == kept
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_deleting_a_job_deletes_its_references_on_every_machine(tmp_path, example):
     def jobs_with_references():
         return {path.name.split(".")[1].split("-")[0] for path in tmp_path.glob("*/references/*/*")}

@@ -6,13 +6,12 @@ import pytest
 
 from tests.support.servers import LOWERDECK, Client, Postgres, Process, Server, lowerdeck
 
-pytestmark = pytest.mark.slow
-
 _CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
+@pytest.mark.extended
 def test_no_server_error_and_no_mismatch(tmp_path, example, refused_model):
-    # On PostgreSQL, which refuses more kinds of text than SQLite.
+    # The database is PostgreSQL, which refuses more kinds of text than SQLite.
     with Postgres() as database, Server(tmp_path, "--workers", 0, database_url=database.url) as server:
         key = lowerdeck("keys", "create", "fuzzer", env=server.process.environ(), cwd=tmp_path).stdout.strip()
         client = Client(server.url, key)

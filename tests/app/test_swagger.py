@@ -1,15 +1,9 @@
 import shutil
 
-import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.servers import Server, lowerdeck
 
-pytestmark = pytest.mark.slow
-
-
-def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
-    key = lowerdeck("keys", "create", "browser", "--data-dir", tmp_path).stdout.strip()
+def test_swagger_ui_converts_a_model_with_no_internet(server, example):
     outside = []
 
     def only_the_server(route):
@@ -19,14 +13,14 @@ def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
             outside.append(route.request.url)
             route.abort()
 
-    with Server(tmp_path) as server, sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         chromium = shutil.which("chromium")
         assert chromium, "install Debian's chromium"
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.route(lambda url: not url.startswith(server.url), only_the_server)
         page.goto(f"{server.url}/docs")
         page.locator("button.authorize").click()
-        page.locator(".auth-container input").fill(key)
+        page.locator(".auth-container input").fill("a-key")
         page.get_by_role("button", name="Apply credentials").click()
         page.locator(".auth-btn-wrapper .btn-done").click()
         operation = page.locator(".opblock-post", has_text="Convert a model").first
@@ -37,13 +31,15 @@ def test_swagger_ui_converts_a_model_with_no_internet(tmp_path, example):
         expect(operation.locator("tr[data-property-name=inputs] input[type=file]")).to_be_visible()
         operation.locator("tr[data-property-name=target] select").select_option("stablehlo")
         operation.locator("tr[data-param-name=wait] input").fill("120")
-        operation.get_by_role("button", name="Execute").click()
+        with page.expect_request("**/v1/jobs?*") as sent:
+            operation.get_by_role("button", name="Execute").click()
+        assert sent.value.headers["authorization"] == "Bearer a-key"
         answer = operation.locator(".live-responses-table")
         expect(answer).to_contain_text('"status": "succeeded"', timeout=120_000)
         expect(answer).to_contain_text("model.stablehlo.mlirbc")
         expect(page.locator("section.models")).to_contain_text("StablehloOptions")
 
-        batch = page.locator(".opblock-post", has_text="option sets").first  # With its example as it stands.
+        batch = page.locator(".opblock-post", has_text="option sets").first  # The example body is sent unchanged.
         batch.locator(".opblock-summary").click()
         batch.locator("tr[data-param-name=wait] input").fill("120")
         batch.get_by_role("button", name="Execute").click()

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import converters
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.servers import lowerdeck
 
@@ -26,6 +27,7 @@ def retrained(example):
     return path
 
 
+@pytest.mark.parametrize("target", ["tosa", *map(extended, ("stablehlo", "hexagon", "adreno"))])
 def test_the_verdict_is_the_exit_status_and_the_folder_stays(example, retrained, target, tmp_path):
     converters.convert(example, target, out := tmp_path / "out", verify=False)
     np.savez(samples := tmp_path / "samples.npz", image=floats(3, 3, 16, 16))
@@ -52,7 +54,7 @@ def test_what_can_not_be_compared(example, tmp_path):
     assert lowerdeck("verify", tmp_path / "missing.onnx", out).returncode == 2
 
 
-@pytest.mark.parametrize("damage", ["cut", "removed"])
+@pytest.mark.parametrize("damage", ["cut", extended("removed")])
 def test_a_damaged_artifact_fails(example, tmp_path, damage):
     converters.convert(example, "stablehlo", tmp_path, verify=False)
     artifact = tmp_path / "model.stablehlo.mlirbc"

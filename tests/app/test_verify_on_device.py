@@ -20,10 +20,9 @@ from converters.engines.zig import zig
 from converters.report import Report
 from converters.targets import find_target
 from tests.support.devices import adb_device, ssh_board, write_program
+from tests.support.marks import extended
 from tests.support.models import floats
 from tests.support.servers import lowerdeck
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,7 @@ def verify(example, bundle, device, environment, *arguments):
     return lowerdeck("verify", example, bundle, "--device", device, *arguments, env=environment)
 
 
-@pytest.mark.parametrize(("target", "accelerator"), [("adreno", "pthread"), ("hexagon", "Hexagon v73")])
+@pytest.mark.parametrize(("target", "accelerator"), [("adreno", "pthread"), extended("hexagon", "Hexagon v73")])
 def test_a_board_gives_the_verdict_and_the_times(example, bundles, board, remote, tmp_path, target, accelerator):
     stored = Report.load(bundles / target)
     np.savez(tmp_path / "samples.npz", **{x.name: floats(3, *x.shape) for x in stored.inputs})
@@ -63,6 +62,7 @@ def test_a_board_gives_the_verdict_and_the_times(example, bundles, board, remote
     assert check["device"]["latency_ms"] > 0 and list(remote.iterdir()) == []
 
 
+@pytest.mark.extended
 def test_wrong_results_and_kernels_that_do_not_build_are_mismatches(example, bundles, board, tmp_path):
     bundle = shutil.copytree(bundles / "adreno", tmp_path / "bundle")
     kernels = (bundle / "kernels.cl").read_text()
@@ -75,6 +75,7 @@ def test_wrong_results_and_kernels_that_do_not_build_are_mismatches(example, bun
     assert (done.returncode, "undeclared_name" in done.stderr) == (3, True)
 
 
+@pytest.mark.extended
 def test_a_device_that_can_not_be_used_is_no_mismatch(example, bundles, board, tmp_path):
     done = verify(example, bundles / "adreno", "ssh:off", board)
     assert done.returncode == 4 and re.search("device_unavailable.*Connection refused", done.stderr)

@@ -1,4 +1,4 @@
-"""What a conversion may do to the folder that it writes into."""
+"""Tests what a conversion may do to the folder that it writes into."""
 
 import multiprocessing
 import os
@@ -169,7 +169,6 @@ def test_runs_at_the_same_time_never_mix_their_files(tmp_path):
         assert set(threads.map(write_then_read, range(100))) == {1}
 
 
-@pytest.mark.slow
 def test_a_server_never_costs_the_source_its_tokenizer_or_the_last_bundle(server, example, tmp_path):
     model = decoder(tmp_path, layers=1)
     (config := tmp_path / "config.json").write_text('{"eos_token_id": 2}')
@@ -190,11 +189,10 @@ def test_another_projects_config_is_not_replaced_by_the_tokenizers(tmp_path):
     assert (codes(report), report.stages, (tmp_path / "config.json").read_text()) == (["file_conflict"], [], "mine")
 
 
-@pytest.mark.slow
 def test_a_batch_replaces_only_its_own_summary(server, example, tmp_path):
     (tmp_path / "batch.yaml").write_text("models: '**/example.onnx'\ntargets: tosa\noptions: {verify: false}")
     command = "batch", "batch.yaml", "--out", ".", "--server", server.url
-    shutil.copy(example, tmp_path)  # Its folder of results would have its own name.
+    shutil.copy(example, tmp_path)  # The results folder would need the model file's path.
     assert "example.onnx is in the way" in lowerdeck(*command, cwd=tmp_path).stderr
     (tmp_path / "models").mkdir()
     (tmp_path / "example.onnx").rename(tmp_path / "models/example.onnx")
@@ -205,7 +203,6 @@ def test_a_batch_replaces_only_its_own_summary(server, example, tmp_path):
     assert [lowerdeck(*command, cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
 
 
-@pytest.mark.slow
 def test_run_replaces_only_its_own_outputs(example, tmp_path):
     converters.convert(example, "tosa", out := tmp_path / "out", verify=False)
     np.savez(inputs := tmp_path / "in.npz", image=floats(1, 3, 16, 16))

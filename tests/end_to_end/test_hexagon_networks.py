@@ -7,12 +7,14 @@ from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import quantized_copy
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     ("name", "size", "form"),
-    [("resnet18", 224, "qdq-int8"), ("depthwise_network", 96, "qdq-uint8"), ("depthwise_network", 96, "qoperator")],
+    [
+        extended("resnet18", 224, "qdq-int8"),
+        ("depthwise_network", 96, "qdq-uint8"),
+        extended("depthwise_network", 96, "qoperator"),
+    ],
 )
 def test_quantized_networks_under_the_emulator_through_the_service(request, server, name, size, form):
     report = server.convert(quantized_copy(request.getfixturevalue(name), (1, 3, size, size), form), "hexagon")[
@@ -24,6 +26,7 @@ def test_quantized_networks_under_the_emulator_through_the_service(request, serv
     assert all(step["packets"] for step in report["kernels"])
 
 
+@pytest.mark.extended
 def test_the_same_network_through_integer_primitives(depthwise_network, tmp_path):
     report = converters.convert(
         quantized_copy(depthwise_network, (1, 3, 96, 96), "qdq-uint8"), "hexagon", tmp_path, canonicalize_qnn=True
@@ -35,9 +38,10 @@ def test_the_same_network_through_integer_primitives(depthwise_network, tmp_path
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "options"),
-    [extended("resnet18", {}), ("minilm", {}), ("resnet18", {"backend": "qnn"}), ("minilm", {"backend": "qnn"})],
+    [("resnet18", {}), ("minilm", {}), ("resnet18", {"backend": "qnn"}), ("minilm", {"backend": "qnn"})],
     ids=str,
 )
 def test_float_networks(request, resnet18, tmp_path, name, options):
@@ -47,7 +51,8 @@ def test_float_networks(request, resnet18, tmp_path, name, options):
     assert "verification_inconclusive" not in codes(report, "warning")
 
 
-@pytest.mark.parametrize("name", ["resnet18", extended("minilm")])
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["resnet18", "minilm"])
 def test_float_networks_under_the_emulator_at_a_small_size(tmp_path, name):
     model, dims = (
         (networks.resnet18(tmp_path / "m.onnx", 32), {})

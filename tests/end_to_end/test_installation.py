@@ -15,8 +15,6 @@ import yaml
 from tests.support.marks import extended
 from tests.support.servers import Server, lowerdeck
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[2]
 
 

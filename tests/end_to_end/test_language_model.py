@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from converters.report import Report
-from tests.support.marks import extended
 from tests.support.servers import lowerdeck
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 BUILDER = [Path(sys.prefix, "pytorch/bin/python"), "-m", "onnxruntime_genai.models.builder"]
 
@@ -23,7 +22,7 @@ def exported(tmp_path_factory):
     return folder / "model"
 
 
-@pytest.mark.parametrize("target", ["adreno", extended("hexagon"), extended("stablehlo")])
+@pytest.mark.parametrize("target", ["adreno", "hexagon", "stablehlo"])
 def test_it_answers(exported, target, tmp_path):
     options = ["--option", "llm=true", "--option", "context_length=128"]
     if target == "hexagon":

@@ -17,8 +17,6 @@ from tests.support.mlir import TOOLS, Tosa, assert_round_trip, exported, ops_in
 from tests.support.models import floats, integers
 from tests.support.quantized import quantized_copy
 
-pytestmark = pytest.mark.slow
-
 
 def convolutional(image):
     def conv(x, outputs, size, stride=1, groups=1):
@@ -47,12 +45,14 @@ def transformer(tokens):
     [(convolutional, floats(1, 32, 32, 3)), (transformer, np.zeros((2, 12), np.int32))],
     ids=["convolutional", "transformer"],
 )
+@pytest.mark.parametrize("target", ["tosa", *map(extended, ("stablehlo", "hexagon", "adreno"))])
 def test_networks_from_jax_through_the_service(server, target, network, sample, tmp_path):
     (tmp_path / "model").write_bytes(exported(network, sample).serialize())
     assert_job_verified(job := server.convert(tmp_path / "model", target))
     assert job["report"]["verification"]["reference"].startswith("XLA")
 
 
+@pytest.mark.extended
 def test_int8_resnet18_from_tosa_to_stablehlo_and_back_is_bit_equal(resnet18, tmp_path):
     model, feeds = quantized_copy(resnet18, (1, 3, 224, 224), "qdq-int8"), {"image": floats(1, 3, 224, 224)}
     reports, results = [], []
@@ -68,7 +68,8 @@ def test_int8_resnet18_from_tosa_to_stablehlo_and_back_is_bit_equal(resnet18, tm
     assert ops_in(reports[2], "emit")["tosa.conv2d"] == ops_in(reports[0], "emit")["tosa.conv2d"]
 
 
-@pytest.mark.parametrize(("dialect", "target"), [("tosa", "stablehlo"), extended("stablehlo", "tosa")])
+@pytest.mark.extended
+@pytest.mark.parametrize(("dialect", "target"), [("tosa", "stablehlo"), ("stablehlo", "tosa")])
 def test_resnet18_from_torch_mlir(resnet18, dialect, target, tmp_path):
     subprocess.run([TOOLS / "torch-mlir-import-onnx", resnet18, "-o", "torch.mlir"], cwd=tmp_path, check=True)
     passes = f"builtin.module(torch-onnx-to-torch-backend-pipeline,torch-backend-to-{dialect}-backend-pipeline)"
@@ -136,6 +137,7 @@ def run_steps(program, values, *context):
     return values[-1], values[-2]
 
 
+@pytest.mark.extended
 @few
 @given(programs(JAX_STEPS))
 def test_random_stablehlo_goes_to_tosa_and_back(tmp_path_factory, program):
@@ -146,6 +148,7 @@ def test_random_stablehlo_goes_to_tosa_and_back(tmp_path_factory, program):
     assert_same(results, dict(zip(results, map(np.asarray, export.call(*arrays)), strict=True)), 1e-4)
 
 
+@pytest.mark.extended
 @few
 @given(programs(TOSA_STEPS))
 def test_random_tosa_goes_to_stablehlo_and_back(tmp_path_factory, program):

@@ -8,18 +8,16 @@ import pytest
 import converters
 from tests.support.checks import assert_job_verified, assert_no_difference, onnx_runtime
 from tests.support.iree import run_on_iree
-from tests.support.marks import extended
 from tests.support.models import floats
 from tests.support.networks import MINILM_DIMS, minilm
 
-pytestmark = pytest.mark.slow
-
 LIGHT_NETWORKS = Path(onnx.__file__).parent / "backend/test/data/light"
-SMALL_NETWORKS = ["inception_v1", "shufflenet", "squeezenet"]
-LARGE_NETWORKS = ["bvlc_alexnet", "densenet121", "inception_v2", "resnet50", "zfnet512"]
+NETWORKS = ["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet", "squeezenet"]
+NETWORKS += ["vgg19", "zfnet512"]
 MLIR_TARGETS = {"tosa": "model.tosa.mlir", "stablehlo": "model.stablehlo.mlir"}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", MLIR_TARGETS)
 def test_resnet18_through_the_service_and_iree(server, resnet18, target, tmp_path):
     job = server.convert(resnet18, target)
@@ -34,6 +32,7 @@ def test_resnet18_through_the_service_and_iree(server, resnet18, target, tmp_pat
     np.testing.assert_allclose(logits, onnx_runtime(resnet18, {"image": image})["logits"], atol=1e-3)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", MLIR_TARGETS)
 def test_minilm_through_the_service(server, target):
     job = server.convert(minilm(), target, dims=MINILM_DIMS)
@@ -46,18 +45,12 @@ def test_minilm_through_the_service(server, target):
 
 def test_those_are_all_the_light_networks():
     shipped = {path.stem.removeprefix("light_") for path in LIGHT_NETWORKS.glob("*.onnx")}
-    assert shipped == {*SMALL_NETWORKS, *LARGE_NETWORKS, "vgg19"}
+    assert shipped == set(NETWORKS)
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        *((name, target) for name in SMALL_NETWORKS for target in MLIR_TARGETS),
-        *((name, "stablehlo") for name in LARGE_NETWORKS),
-        *(extended(name, "tosa") for name in LARGE_NETWORKS),
-        *(extended("vgg19", target) for target in MLIR_TARGETS),
-    ],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("target", MLIR_TARGETS)
+@pytest.mark.parametrize("name", NETWORKS)
 def test_light_networks(name, target, tmp_path):
     model = LIGHT_NETWORKS / f"light_{name}.onnx"
     report = converters.convert(model, target, tmp_path)

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,6 @@ from tests.support.checks import assert_verified, codes
 from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import FORMS, quantized_copy
-
-pytestmark = pytest.mark.slow
 
 SHAPES = {"resnet18": (1, 3, 224, 224), "depthwise_network": (1, 3, 96, 96)}
 
@@ -24,10 +23,8 @@ def network(request):
 @pytest.mark.parametrize(
     ("network", "form", "target"),
     [
-        *(("depthwise_network", form, target) for form in FORMS for target in ("tosa", "stablehlo")),
-        *(extended("resnet18", form, "tosa") for form in FORMS),
-        *(extended("resnet18", form, "stablehlo") for form in ("qdq-int8", "qdq-uint8")),
-        ("resnet18", "qoperator", "stablehlo"),
+        case if case == ("depthwise_network", "qoperator", "stablehlo") else extended(*case)
+        for case in product(SHAPES, FORMS, ("tosa", "stablehlo"))
     ],
     indirect=["network"],
 )
@@ -40,11 +37,7 @@ def test_quantized_networks_verify(network, form, target, tmp_path):
 
 @pytest.mark.parametrize(
     ("network", "form"),
-    [
-        *(("depthwise_network", form) for form in FORMS),
-        *(extended("resnet18", form) for form in ("qdq-uint8", "qoperator")),
-        ("resnet18", "qdq-int8"),
-    ],
+    [case if case == ("depthwise_network", "qdq-int8") else extended(*case) for case in product(SHAPES, FORMS)],
     indirect=["network"],
 )
 def test_profile_int_has_no_float_and_vela_places_every_operator(network, form, tmp_path):
@@ -55,6 +48,7 @@ def test_profile_int_has_no_float_and_vela_places_every_operator(network, form, 
     assert re.search(r"CPU operators = 0 ", summary) and re.search(r"NPU operators = [1-9]", summary), summary
 
 
+@pytest.mark.extended
 def test_batch_norms_that_the_quantizer_left_stay_integer(resnet18, tmp_path):
     model = quantized_copy(resnet18, SHAPES["resnet18"], "qdq-int8", prepare=False)
     assert_verified(converters.convert(model, "tosa", tmp_path, profile="int"))
@@ -69,7 +63,8 @@ def test_quantized_types(network, tmp_path):
     assert convolutions and all(line.count("!quant.uniform") == 3 for line in convolutions)
 
 
-@pytest.mark.parametrize("target", ["tosa", extended("stablehlo")])
+@pytest.mark.extended
+@pytest.mark.parametrize("target", ["tosa", "stablehlo"])
 def test_dynamically_quantized_minilm(server, target):
     job = server.convert(minilm("model_quantized.onnx"), target, dims=MINILM_DIMS)
     assert (job["status"], job["report"]["verification"]["status"]) == ("succeeded", "passed"), job["report"][

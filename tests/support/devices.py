@@ -57,7 +57,7 @@ def _serving(command, port, environment=None):
 
 @contextmanager
 def ssh_board(folder, environment):
-    """Its programs get `environment`. Gives the user's own, in which `ssh board` logs in."""
+    """Runs an sshd whose programs get `environment`. Yields the client's environment, in which `ssh board` logs in."""
     port = free_port()
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
@@ -79,7 +79,7 @@ def ssh_board(folder, environment):
 
 @contextmanager
 def adb_device(folder, environment):
-    """Its programs get `environment`. Gives its serial number, and the user's environment."""
+    """Runs an adbd whose programs get `environment`. Yields its serial number and the client's environment."""
     port, server_port = free_port(), free_port()
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "loopback.so"]
     subprocess.run(command, input=ONLY_LOOPBACK, text=True, check=True)
@@ -88,7 +88,7 @@ def adb_device(folder, environment):
     daemon.append(ADBD / "usr/lib/android-sdk/platform-tools/adbd")
     users = os.environ | {"HOME": str(folder), "ANDROID_ADB_SERVER_PORT": str(server_port)}
     users |= {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")}
-    users |= {"ADB_LOCAL_TRANSPORT_MAX_PORT": "5553", "ADB_MDNS": "0"}  # Or it looks for emulators and other devices.
+    users |= {"ADB_LOCAL_TRANSPORT_MAX_PORT": "5553", "ADB_MDNS": "0"}  # adb must not scan for other devices.
     with (
         _serving(daemon, port, os.environ | environment | {"ADBD_PORT": str(port)}),
         _serving(["adb", "nodaemon", "server"], server_port, users),

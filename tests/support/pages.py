@@ -11,7 +11,7 @@ HOSTILE = "<img src=x onerror=alert(1)>'\""
 
 
 def look(page, name):
-    """Nothing sticks out at the side, on a phone either."""
+    """Asserts that the page has no horizontal overflow, wide or narrow, and no image or alert."""
     expect(page.locator(".loading")).to_have_count(0)
     for width in (380, 1100):
         page.set_viewport_size({"width": width, "height": 800})
@@ -38,7 +38,7 @@ def expect_heading(page, text):
 
 
 def shown_job(page, server):
-    """As the API has it, once it has ended."""
+    """Waits for the job that the page shows to end, and returns it from the API."""
     page.wait_for_url("**/jobs/*")
     return server.job(page.url.rpartition("/")[2].partition("?")[0], wait=120)
 

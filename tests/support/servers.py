@@ -20,6 +20,11 @@ import psutil
 from botocore.config import Config
 from prometheus_client.parser import text_string_to_metric_families
 
+from workers.settings import Settings
+from workers.store.database import open_database
+from workers.store.keys import Keys
+from workers.store.tables import Base
+
 LOWERDECK = Path(sys.executable).with_name("lowerdeck")
 
 
@@ -44,6 +49,21 @@ def is_alive(process):
 
 def lowerdeck(*arguments, program=LOWERDECK, **keywords):
     return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=400, **keywords)
+
+
+@contextmanager
+def _database_in(data_dir):
+    database = open_database(Settings(data_dir=data_dir))
+    try:
+        yield database
+    finally:
+        database.engine.dispose()
+
+
+def create_key(data_dir, name):
+    """Returns a new API key, without the second that starting `lowerdeck keys create` takes."""
+    with _database_in(data_dir) as database:
+        return Keys(database).create(name)
 
 
 class Process:
@@ -91,7 +111,7 @@ class Process:
         return until(find)
 
     def job_processes(self):
-        """Those of the one running job, once it has reached its engine."""
+        """Waits until the one running job has reached its engine, and returns its processes."""
         keeper = self.descendant("lowerdeck-keep")
         return until(lambda: len(tree := keeper.children(recursive=True)) > 1 and tree)
 
@@ -101,7 +121,7 @@ class Process:
 
 
 class Client:
-    """Unless told otherwise it converts afresh, so that tests on one server don't depend on each other."""
+    """An API client. It bypasses the cache by default, so that tests on one server don't depend on each other."""
 
     def __init__(self, url, key=None):
         self.url = url
@@ -160,7 +180,7 @@ class Client:
         return sum(x.value for x in samples if labels.items() <= x.labels.items())
 
     def assert_whole(self, job):
-        """It succeeded, and each file that its report lists arrives as the report says."""
+        """Asserts that the job succeeded, and that each file in its report downloads with the listed digest."""
         assert job["status"] == "succeeded", job["report"]
         assert self.get(f"/v1/jobs/{job['id']}/artifacts/report.json") == job["report"]
         for artifact in job["report"]["artifacts"]:
@@ -174,6 +194,15 @@ class Server(Process, Client):
         until(lambda: "http://" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         Client.__init__(self, re.search(r"http://\S+", self.log).group())
+        self.data_dir = data_dir
+
+    def erase(self):
+        """Deletes all jobs, uploads and keys of a server that has embedded storage and no worker."""
+        with _database_in(self.data_dir) as database, database.transaction() as session:
+            for table in reversed(Base.metadata.sorted_tables):
+                session.execute(table.delete())
+        for path in (*self.data_dir.glob("blobs/*/*"), *self.data_dir.glob("queue/messages/*")):
+            path.unlink()
 
     def __exit__(self, *failure):
         self.http.close()
@@ -234,7 +263,7 @@ class Postgres:
         self._run("pg_ctl", "-w", "-l", "log", "-o", f"-p {self._port} -h 127.0.0.1 -k {self._folder}", "start")
 
     def stop(self):
-        """As a crash would."""
+        """Stops the server as abruptly as a crash would."""
         self._run("pg_ctl", "-m", "immediate", "stop")
 
 

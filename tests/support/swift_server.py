@@ -35,7 +35,11 @@ def start_storage(settings):
     from swift.container.server import ContainerController
     from swift.obj.server import ObjectController
 
-    for ring, server in {"account": AccountController, "container": ContainerController, "object": ObjectController}.items():
+    for ring, server in {
+        "account": AccountController,
+        "container": ContainerController,
+        "object": ObjectController,
+    }.items():
         listener = eventlet.listen(("127.0.0.1", 0))
         host, port = listener.getsockname()
         device = {"id": 0, "region": 1, "zone": 1, "weight": 1, "ip": host, "port": port, "device": "disk"}

@@ -7,14 +7,13 @@ import zipfile
 import pytest
 import redis
 
-from tests.support.servers import Postgres, Process, Seaweed, Server, assert_problem, free_port, redis_server, until
+from tests.support.servers import Postgres, Process, S3Server, Server, assert_problem, free_port, redis_server, until
 from tests.workers.test_faults import hold_a_job
 from workers.queue import make_celery, wake_workers
 from workers.settings import Settings
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.extended
 def test_each_target_has_its_queue_and_workers_specialise(tmp_path, example):
     with redis_server() as url, Server(tmp_path, "--workers", 0, broker_url=url) as api:
         other, ours = api.submit(example, "hexagon"), api.submit(example, "tosa")
@@ -27,6 +26,7 @@ def test_each_target_has_its_queue_and_workers_specialise(tmp_path, example):
         assert not (tmp_path / "queue").exists()
 
 
+@pytest.mark.extended
 def test_jobs_outlive_redis(tmp_path, example):
     port = free_port()
     with Server(tmp_path, targets="tosa", broker_url=f"redis://127.0.0.1:{port}/0") as server:
@@ -47,8 +47,9 @@ def test_jobs_outlive_redis(tmp_path, example):
         assert [job["attempts"] for job in server.get("/v1/jobs")["jobs"]] == [1] * 4
 
 
+@pytest.mark.extended
 def test_a_long_job_runs_once_though_its_message_comes_again(tmp_path, example):
-    """As it would after a broker's visibility timeout. The job outlasts its lease's length too."""
+    """A broker's visibility timeout would repeat the message. The job also runs longer than one lease."""
     with redis_server() as url:
         settings = {"broker_url": url, "targets": "tosa", "lease_seconds": 2}
         with Server(tmp_path, **settings) as server:
@@ -66,7 +67,7 @@ def test_a_long_job_runs_once_though_its_message_comes_again(tmp_path, example):
 
 
 def test_the_database_goes_away_for_longer_than_a_lease(tmp_path, example):
-    with Postgres() as database, Server(tmp_path, database_url=database.url, targets="tosa", lease_seconds=2) as server:
+    with Postgres() as database, Server(tmp_path, database_url=database.url, targets="tosa", lease_seconds=1) as server:
         running, launcher = hold_a_job(server, server, example)
         waiting = server.submit(example, "tosa")
         database.stop()
@@ -76,7 +77,7 @@ def test_the_database_goes_away_for_longer_than_a_lease(tmp_path, example):
             assert response.headers["retry-after"].isdecimal()
         assert "database" in assert_problem(server.http.get("/readyz"), 503, "not_ready")["detail"]
         assert (server.metric("lowerdeck_database_up"), server.http.get("/healthz").status_code) == (0, 200)
-        time.sleep(3)
+        time.sleep(1.5)
         database.start()
         for job_id in (running, waiting):
             server.assert_whole(job := server.job(job_id, wait=60))
@@ -84,6 +85,7 @@ def test_the_database_goes_away_for_longer_than_a_lease(tmp_path, example):
         assert server.metric("lowerdeck_jobs_ended_total") == 2
 
 
+@pytest.mark.extended
 def test_a_shared_folder_holds_the_blobs(tmp_path, example):
     with Postgres() as database, redis_server() as broker:
         settings = {"broker_url": broker, "database_url": database.url, "blob_url": tmp_path / "shared"}
@@ -96,7 +98,7 @@ def test_a_shared_folder_holds_the_blobs(tmp_path, example):
 
 
 def test_machines_that_share_nothing_but_the_servers(tmp_path, example):
-    with redis_server() as broker, Postgres() as database, Seaweed() as s3:
+    with redis_server() as broker, Postgres() as database, S3Server() as s3:
         settings = {"broker_url": broker, "database_url": database.url, "environment": s3.credentials, **s3.settings}
         with (
             Process("worker", data_dir=tmp_path / "a", targets="tosa", **settings) as worker,

@@ -1,4 +1,4 @@
-"""What a job's process can reach. Everything that is tried here is a file or a socket that the test has made."""
+"""Tests what a job's process can reach. Everything that is tried here is a file or a socket that the test made."""
 
 import json
 import os
@@ -11,15 +11,13 @@ import pytest
 
 from app.cli import main
 from tests.support.checks import ALL_TARGETS, assert_job_verified
-from tests.support.servers import Client, Process, Server, lowerdeck, until
+from tests.support.servers import Client, Process, Server, create_key, lowerdeck, until
 from workers.confinement import files, system_calls
 from workers.job_files import prepare
 from workers.settings import Settings
 from workers.store import Store
 from workers.store.blobs import NewBlob
 from workers.store.submission import NewJob
-
-pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import fcntl, json, os, resource, signal, socket, subprocess, sys, threading
@@ -48,7 +46,7 @@ ABIS = [*range(2, min(files.landlock_abi(), 6)), files.landlock_abi()]
 
 
 def with_abi(abi, folder):
-    """The environment of a server whose processes all see that ABI."""
+    """Returns an environment in which every process of a server sees that Landlock ABI."""
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text(WITH_ABI.format(abi))
     return {"PYTHONPATH": str(folder / "site")}
@@ -112,21 +110,36 @@ def test_a_job_reaches_its_own_files_and_nothing_else(tmp_path, monkeypatch, abi
     assert (private.stat().st_mode, private.stat().st_mtime_ns) == (before.st_mode, before.st_mtime_ns)
 
 
-@pytest.mark.parametrize("is_confined", [True, False])
-def test_a_worker_confines_its_jobs_unless_told_not_to(tmp_path, slow_model, is_confined):
+def jobs_have_own_seccomp_filters(server, slow_model):
     def filters(pid):
         return next(x for x in Path(f"/proc/{pid}/status").read_text().splitlines() if x.startswith("Seccomp_filters"))
 
-    with Server(tmp_path, targets="tosa", confine_jobs=is_confined) as server:
-        server.submit(slow_model, "tosa")
-        assert {filters(x.pid) != filters(server.process.pid) for x in server.job_processes()} == {is_confined}
+    job_id = server.submit(slow_model, "tosa")
+    (answer,) = {filters(x.pid) != filters(server.process.pid) for x in server.job_processes()}
+    server.http.delete(f"/v1/jobs/{job_id}")
+    return answer
 
 
-@pytest.mark.parametrize("abi", {ABIS[0], ABIS[-1]})
-def test_every_engine_runs_in_confinement(tmp_path, example, abi):
-    with Server(tmp_path / "data", environment=with_abi(abi, tmp_path)) as server:
-        for target, options in [*((name, {}) for name in ALL_TARGETS), ("hexagon", {"backend": "qnn"})]:
-            assert_job_verified(server.convert(example, target, **options))
+def assert_every_engine_runs(server, example):
+    for target, options in [*((name, {}) for name in ALL_TARGETS), ("hexagon", {"backend": "qnn"})]:
+        assert_job_verified(server.convert(example, target, **options))
+
+
+def test_a_worker_confines_its_jobs_and_every_engine_runs_there(server, example, slow_model):
+    assert_every_engine_runs(server, example)
+    assert jobs_have_own_seccomp_filters(server, slow_model)
+
+
+@pytest.mark.extended
+def test_confinement_can_be_turned_off(tmp_path, slow_model):
+    with Server(tmp_path, targets="tosa", confine_jobs=False) as server:
+        assert not jobs_have_own_seccomp_filters(server, slow_model)
+
+
+@pytest.mark.extended
+def test_every_engine_runs_under_the_oldest_landlock(tmp_path, example):
+    with Server(tmp_path / "data", environment=with_abi(ABIS[0], tmp_path)) as server:
+        assert_every_engine_runs(server, example)
 
 
 @pytest.mark.parametrize(
@@ -145,16 +158,22 @@ def test_doctor_says_what_the_machine_lacks(monkeypatch, capsys, abi, has_seccom
     assert words in capsys.readouterr().out
 
 
-def test_a_worker_with_gaps_serves_no_keys_unless_told_to(tmp_path, example):
+def test_a_worker_with_gaps_does_not_start_for_a_service_with_keys(tmp_path):
+    create_key(data := tmp_path / "data", "ann")
+    done = lowerdeck("worker", "--data-dir", data, env=os.environ | with_abi(1, tmp_path))
+    assert (done.returncode, "LOWERDECK_ALLOW_CONFINEMENT_GAPS" in done.stderr) == (2, True)
+
+
+@pytest.mark.extended
+def test_a_worker_with_gaps_stops_at_the_first_key_unless_told_not_to(tmp_path, example):
     data, old_kernel = tmp_path / "data", with_abi(1, tmp_path)
     with Server(data, environment=old_kernel, targets="tosa") as server:
         assert_job_verified(server.convert(example, "tosa"))
-        ann = Client(server.url, lowerdeck("keys", "create", "ann", "--data-dir", data).stdout.strip())
+        ann = Client(server.url, create_key(data, "ann"))
         job_id = ann.submit(example, "tosa")
         until(lambda: "Taking no more jobs" in server.log and server.http.get("/readyz").status_code == 503)
         assert ann.job(job_id, wait=1)["status"] == "queued"
-        for command in (["worker"], ["serve", "--port", 0]):
-            done = lowerdeck(*command, "--data-dir", data, env=os.environ | old_kernel)
-            assert (done.returncode, "LOWERDECK_ALLOW_CONFINEMENT_GAPS" in done.stderr) == (2, True)
+        done = lowerdeck("serve", "--port", 0, "--data-dir", data, env=os.environ | old_kernel)
+        assert (done.returncode, "LOWERDECK_ALLOW_CONFINEMENT_GAPS" in done.stderr) == (2, True)
         with Process("worker", data_dir=data, environment=old_kernel, targets="tosa", allow_confinement_gaps=True):
             assert_job_verified(ann.job(job_id, wait=60))

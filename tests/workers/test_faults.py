@@ -1,4 +1,4 @@
-"""What happens to jobs when processes stop, crash or overrun."""
+"""Tests what happens to jobs when processes stop, crash or exceed a limit."""
 
 import os
 import signal
@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import Net, floats
-from tests.support.servers import LOWERDECK, Process, Server, assert_problem, free_port, is_alive, until
-
-pytestmark = pytest.mark.slow
+from tests.support.servers import LOWERDECK, Process, Server, assert_problem, free_port, is_alive, lowerdeck, until
 
 
 def error_of(job):
@@ -28,7 +26,7 @@ def start_slow_job(server, slow_model):
 
 
 def hold_a_job(server, worker, example):
-    """A job that is running, and stays so until its process is resumed."""
+    """Starts a job that stays running until the caller resumes the launcher. Returns its id and the launcher."""
     launcher = worker.descendant("workers.forking")
     launcher.suspend()
     job_id = server.submit(example, "tosa")
@@ -37,16 +35,16 @@ def hold_a_job(server, worker, example):
 
 
 def test_ctrl_c_stops_everything_and_jobs_survive(tmp_path, example, slow_model):
-    with Server(tmp_path) as server:
+    with Server(tmp_path, targets="tosa") as server:
         done = server.convert(example, "tosa")
         artifact = server.http.get(f"/v1/jobs/{done['id']}/artifacts/model.tosa").content
         running, _ = start_slow_job(server, slow_model)
-        waiting = server.submit(example, "stablehlo")
+        waiting = server.submit(example, "tosa")
         family = server.family()
         assert server.press_ctrl_c() == 0
         until(lambda: not any(map(is_alive, family)), 5)
         assert "Traceback" not in server.log
-    with Server(tmp_path) as server:
+    with Server(tmp_path, targets="tosa") as server:
         assert server.job(done["id"]) == done
         assert server.http.get(f"/v1/jobs/{done['id']}/artifacts/model.tosa").content == artifact
         until(lambda: server.job(running)["status"] == "running", 20)
@@ -55,6 +53,7 @@ def test_ctrl_c_stops_everything_and_jobs_survive(tmp_path, example, slow_model)
         assert server.job(waiting, wait=120)["status"] == "succeeded"
 
 
+@pytest.mark.extended
 def test_killing_the_server_leaves_no_process(tmp_path, slow_model):
     with Server(tmp_path, targets="tosa") as server:
         start_slow_job(server, slow_model)
@@ -85,6 +84,16 @@ def test_ending_a_running_job_stops_its_processes(server, slow_model, ending):
     assert server.http.get(f"/v1/jobs/{job_id}").json()["status"] == ("cancelled" if ending == "cancel" else 404)
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "code"), [("JOB_SECONDS", "0.5", "time_limit"), ("JOB_MEMORY_MB", "20", "memory_limit")]
+)
+def test_a_limit_ends_a_local_conversion(tmp_path, slow_model, setting, value, code):
+    environment = os.environ | {f"LOWERDECK_{setting}": value}
+    done = lowerdeck("convert", slow_model, "--target", "tosa", "--out", tmp_path, env=environment)
+    assert (done.returncode, f"error[{code}]" in done.stderr) == (4, True), done.stderr
+
+
+@pytest.mark.extended
 def test_time_and_memory_limits(tmp_path, example, slow_model):
     with Server(tmp_path, targets="tosa", job_seconds=2) as server:
         assert error_of(server.convert(slow_model, "tosa"))["code"] == "time_limit"
@@ -95,6 +104,7 @@ def test_time_and_memory_limits(tmp_path, example, slow_model):
         assert server.convert(example, "tosa")["status"] == "succeeded"
 
 
+@pytest.mark.extended
 def test_a_job_that_keeps_losing_its_worker_fails(tmp_path, example, slow_model):
     with Server(tmp_path, targets="tosa", lease_seconds=2, max_attempts=2) as server:
         job_id = server.submit(slow_model, "tosa")
@@ -126,6 +136,7 @@ def test_a_dead_launcher_is_replaced(server, example):
     server.assert_whole(server.convert(example, "tosa"))
 
 
+@pytest.mark.extended
 def test_a_stopped_launcher_does_not_escape_the_time_limit(tmp_path, example):
     with Server(tmp_path, targets="tosa", job_seconds=4) as server:
         job_id, launcher = hold_a_job(server, server, example)
@@ -134,6 +145,7 @@ def test_a_stopped_launcher_does_not_escape_the_time_limit(tmp_path, example):
         server.assert_whole(server.convert(example, "tosa", verify=False))
 
 
+@pytest.mark.extended
 def test_a_forced_stop_logs_no_traceback(tmp_path, slow_model):
     with Server(tmp_path, targets="tosa") as server, socket.socket() as unfinished:
         start_slow_job(server, slow_model)
@@ -147,6 +159,7 @@ def test_a_forced_stop_logs_no_traceback(tmp_path, slow_model):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.extended
 def test_clients_that_hung_up_on_a_wait_cost_nothing(tmp_path, example):
     with Server(tmp_path, "--workers", 0) as api:
         request = f"GET /v1/jobs/{api.submit(example, 'tosa')}?wait=600 HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
@@ -158,6 +171,7 @@ def test_clients_that_hung_up_on_a_wait_cost_nothing(tmp_path, example):
         until(lambda: api.metric("lowerdeck_http_request_seconds_count", route="get_job") == 150, 20)
 
 
+@pytest.mark.extended
 def test_the_command_line_waits_out_a_killed_api(tmp_path, example):
     arguments = tmp_path, "--workers", 0, "--port", free_port()
     with Process("worker", data_dir=tmp_path, targets="tosa") as worker:
@@ -190,6 +204,7 @@ def test_sigterm_lets_a_running_job_finish_and_takes_no_other(tmp_path, example)
         assert "workers" in assert_problem(api.http.get("/readyz"), 503, "not_ready")["detail"]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("drain_seconds", "signals"), [(0.5, 1), (600, 2)])
 def test_draining_ends_at_its_limit_or_a_second_signal(tmp_path, slow_model, drain_seconds, signals):
     with Server(tmp_path, "--workers", 0) as api:
@@ -223,6 +238,7 @@ def test_a_client_that_hangs_up_leaves_nothing(tmp_path):
         assert "Traceback" not in api.log
 
 
+@pytest.mark.extended
 def test_a_full_disk_refuses_uploads_and_delays_jobs(tmp_path, example):
     (data := tmp_path / "data").mkdir()
     small_disk = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs -o size=24m disk "$0"; exec "$@"', data]

@@ -24,8 +24,6 @@ from workers.store.retention import delete_some_older_than
 from workers.store.submission import NewJob, QueueFull
 from workers.store.tables import Base, Batch, UploadKind, new_id, now
 
-pytestmark = pytest.mark.slow
-
 TOSA = ["tosa"]
 SUCCESS = Report(target="tosa", status="succeeded")
 
@@ -200,6 +198,14 @@ def test_retention_keeps_what_is_recent_or_in_use(store, tmp_path):
     assert [store.blobs.backend.has(artifact.sha256) for artifact in store.jobs.artifacts(recent.id)] == [True]
 
 
+def test_a_key_adopts_only_what_has_no_owner(store):
+    unowned, bobs = (store.submission.add_job(order(owner=owner)) for owner in ("", "bob"))
+    ann = store.keys.find(store.keys.create("ann")).id
+    store.keys.adopt("ann")
+    assert [bool(store.jobs.get(ann, job.id)) for job in (unowned, bobs)] == [True, False]
+
+
+@pytest.mark.extended
 def test_a_worker_applies_retention_and_clears_up_after_crashes(tmp_path, example):
     store = Store(Settings(data_dir=tmp_path))
     with store.database.transaction() as session:  # What a process leaves that dies while it stores.
@@ -214,6 +220,7 @@ def test_a_worker_applies_retention_and_clears_up_after_crashes(tmp_path, exampl
         assert server.http.get(f"/v1/jobs/{job['id']}").status_code == 404
 
 
+@pytest.mark.extended
 def test_a_database_of_revision_0001_opens_whole(settings, tmp_path, example):
     report = {"format_version": 1, "converter_version": "0.1.0", "status": "succeeded", "target": "tosa"}
     blobs = {"model": example.read_bytes(), "report": json.dumps(report).encode()}

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from kombu.exceptions import OperationalError
 
 from tests.support.servers import Server, free_port, redis_server
+from workers.queue import check_broker, make_celery
+from workers.settings import Settings
 from workers.store.blob_backends.s3 import S3Backend
-
-pytestmark = pytest.mark.slow
 
 
 @contextmanager
@@ -24,6 +25,14 @@ def redis_with_tls(folder, certified_name):
         yield f"rediss://127.0.0.1:{port}/0", certificate
 
 
+def test_the_brokers_certificate_is_checked(tmp_path):
+    with redis_with_tls(tmp_path, "IP:127.0.0.1") as (url, certificate):
+        check_broker(make_celery(Settings(data_dir=tmp_path, broker_url=f"{url}?ssl_ca_certs={certificate}")))
+        with pytest.raises(OperationalError, match="certificate verify failed"):
+            check_broker(make_celery(Settings(data_dir=tmp_path, broker_url=url)))
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "is_trusted"), [("IP:127.0.0.1", False), ("DNS:other.invalid", True)])
 def test_a_wrong_certificate_is_refused(tmp_path, name, is_trusted):
     with redis_with_tls(tmp_path, name) as (url, certificate):
@@ -32,6 +41,7 @@ def test_a_wrong_certificate_is_refused(tmp_path, name, is_trusted):
             assert "broker" in api.http.get("/readyz").json()["detail"]
 
 
+@pytest.mark.extended
 def test_jobs_run_over_a_trusted_certificate(tmp_path, example):
     with (
         redis_with_tls(tmp_path, "IP:127.0.0.1") as (url, certificate),
@@ -41,7 +51,7 @@ def test_jobs_run_over_a_trusted_certificate(tmp_path, example):
 
 
 class StrictS3(BaseHTTPRequestHandler):
-    """It knows no checksums, and its user lacks s3:ListBucket."""
+    """An S3 server that rejects checksums, and whose user lacks s3:ListBucket."""
 
     protocol_version = "HTTP/1.1"
 

@@ -16,7 +16,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """It says yes to a question before deleting. Any other dialog, script error or outside request fails the test."""
+    """A page that accepts confirmations. Any other dialog, a script error or an outside request fails the test."""
     page, faults = browser.new_page(viewport={"width": 1100, "height": 800}), []
 
     def on_dialog(dialog):

@@ -12,8 +12,6 @@ from tests.support.models import Net, floats
 from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region, shown_job
 from tests.support.servers import Process, Server
 
-pytestmark = pytest.mark.slow
-
 
 def choose(page, *files):
     with page.expect_response("**/v1/models?*"):
@@ -97,6 +95,7 @@ def test_a_dimension_is_needed_unless_it_stays_open(page, server, tmp_path):
     assert shown_job(page, server)["report"]["inputs"][0]["symbolic_shape"] == ["batch", 3, "side", "side"]
 
 
+@pytest.mark.extended
 def test_a_bounded_dimension_needs_no_size(page, server, tmp_path):
     page.goto(server.url)
     choose(page, classifier(tmp_path / "m.onnx"))
@@ -106,18 +105,20 @@ def test_a_bounded_dimension_needs_no_size(page, server, tmp_path):
     assert shown_job(page, server)["report"]["inputs"][0]["padded_shape"] == [1, 3, "side", "side"]
 
 
+@pytest.mark.extended
 def test_a_guess_that_does_not_fit_is_no_refusal(page, server, tmp_path):
     net = Net()
     y = net.Gemm(net.Flatten(net.input("image", [1, 1, "height", "width"])), floats(28 * 28, 10))
     page.goto(server.url)
     choose(page, net.save(tmp_path / "m.onnx", y))
-    expect(page.get_by_text("needs its sizes")).to_have_count(len(TARGETS))
+    expect(page.get_by_text("needs input sizes")).to_have_count(len(TARGETS))
     look(page, "needs-sizes")
     for name in ("height", "width"):
         field(page, f"Dimension {name}").press_sequentially("28")
-    expect(page.get_by_text("takes it")).to_have_count(len(TARGETS))
+    expect(page.get_by_text("convertible", exact=True)).to_have_count(len(TARGETS))
 
 
+@pytest.mark.extended
 def test_a_job_gets_the_file_as_it_is_now_and_under_its_present_name(page, server, tmp_path):
     page.goto(server.url)
     choose(page, model := classifier(tmp_path / "m.onnx", seed=10))
@@ -145,6 +146,7 @@ def test_a_model_can_come_with_its_weights(page, server, example, tmp_path):
     expect_heading(page, "Converted and verified")
 
 
+@pytest.mark.extended
 def test_the_member_of_an_archive_can_be_named(page, server, tmp_path):
     (tmp_path / "two").mkdir()
     for seed, name in enumerate(("first.onnx", "second.onnx")):
@@ -153,10 +155,11 @@ def test_the_member_of_an_archive_can_be_named(page, server, tmp_path):
     choose(page, shutil.make_archive(tmp_path / "both", "zip", tmp_path / "two"))
     expect(page.locator("main")).to_contain_text("ambiguous_archive")
     field(page, "archive_member").press_sequentially("second.onnx")
-    expect(page.get_by_text("takes it")).to_have_count(len(TARGETS))
+    expect(page.get_by_text("convertible", exact=True)).to_have_count(len(TARGETS))
     expect(field(page, "archive_member")).to_be_focused()
 
 
+@pytest.mark.extended
 def test_a_failed_inspection_can_be_made_again(page, tmp_path, example):
     with Server(tmp_path, "--workers", 0) as api:
         page.goto(api.url)
@@ -165,9 +168,10 @@ def test_a_failed_inspection_can_be_made_again(page, tmp_path, example):
             expect(page.locator("main")).to_contain_text("time_limit")
         with Process("worker", data_dir=tmp_path, targets="tosa"):
             button(page, "Inspect again").click()
-            expect(page.get_by_text("takes it")).to_have_count(len(TARGETS))
+            expect(page.get_by_text("convertible", exact=True)).to_have_count(len(TARGETS))
 
 
+@pytest.mark.extended
 def test_uploads_show_progress_and_a_double_click_makes_one_job(page, server, example, tmp_path):
     held = []
     page.route("**/v1/inputs", lambda route: held.append(route))
@@ -199,7 +203,7 @@ def test_a_dropped_model_that_is_refused_on_several_targets(page, server, tmp_pa
     }"""
     dragged = page.evaluate_handle(script, [HOSTILE, list(model.read_bytes())])
     page.dispatch_event(".drop", "drop", {"dataTransfer": dragged})
-    expect(region(page, "Targets").get_by_text("refuses it")).to_have_count(len(TARGETS))
+    expect(region(page, "Targets").get_by_text("not convertible")).to_have_count(len(TARGETS))
     tick(page, "tosa", "hexagon")
     button(page, "Convert").click()
     expect(page.get_by_role("status")).to_contain_text("2 failed")

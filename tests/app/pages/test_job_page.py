@@ -11,9 +11,7 @@ from playwright.sync_api import expect
 from tests.support.decoders import decoder
 from tests.support.models import Net, floats
 from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region
-from tests.support.servers import LOWERDECK, Server, lowerdeck
-
-pytestmark = pytest.mark.slow
+from tests.support.servers import LOWERDECK, Server, create_key
 
 
 def show(page, server, job):
@@ -25,7 +23,7 @@ def selected(page):
 
 
 def test_from_upload_to_download_with_a_key_and_a_keyboard(page, tmp_path):
-    key = lowerdeck("keys", "create", "web", "--data-dir", tmp_path).stdout.strip()
+    key = create_key(tmp_path, "web")
     np.savez(samples := tmp_path / "my images.npz", image=floats(1, 3, 16, 16))
     with Server(tmp_path, targets="tosa") as server:
         page.goto(f"{server.url}/#/jobs")
@@ -94,6 +92,7 @@ def test_a_quantized_job_shows_its_loss_first(page, server, tmp_path):
     look(page, "quantized")
 
 
+@pytest.mark.extended
 def test_a_language_model_shows_its_tokens_and_its_rounded_weights(page, server, tmp_path):
     model = decoder(tmp_path, style="written_out", bits=None, layers=1)
     show(page, server, server.convert(model, "adreno", llm=True, quantize="w4", prefill_chunk=2))
@@ -124,6 +123,7 @@ def test_of_nodes_with_one_name_the_right_one_is_marked(page, server, tmp_path):
     expect(region(page, "Graph").locator("g.bad")).to_contain_text("Multinomial")
 
 
+@pytest.mark.extended
 def test_long_names_differ_and_a_search_finds_them_all(page, server, tmp_path):
     net = Net()
     x = net.input("x", [4])
@@ -154,6 +154,7 @@ def test_stages_appear_live_and_a_job_can_be_cancelled_and_deleted(page, server,
     assert server.http.get(f"/v1/jobs/{job_id}").status_code == 404
 
 
+@pytest.mark.extended
 def test_a_model_of_ten_thousand_nodes(page, server, tmp_path):
     net = Net()
     x = net.input("x", [4])
@@ -171,8 +172,6 @@ def test_a_model_of_ten_thousand_nodes(page, server, tmp_path):
 
 def test_results_from_devices_are_shown_by_device(page, server, example):
     job = server.convert(example, "hexagon")
-    show(page, server, job)
-    expect(region(page, "On your devices")).to_contain_text(f"--job {job['id']}")
     files = {x["name"]: x["sha256"] for x in job["report"]["artifacts"]}
     for name, status in (HOSTILE, "failed"), ("Pixel 0 (SM8550)", "passed"):
         kernels = [{"name": "step0_quick", "ms": 0.25}, {"name": "step1_slow", "ms": 1}]
@@ -180,6 +179,8 @@ def test_results_from_devices_are_shown_by_device(page, server, example):
         verification = job["report"]["verification"] | {"status": status, "device": run}
         body = {"verification": verification, "files": files}
         server.http.post(f"/v1/jobs/{job['id']}/device-checks", json=body).raise_for_status()
+    show(page, server, job)
+    expect(region(page, "On your devices")).to_contain_text(f"--job {job['id']}")
     rows = region(page, "On your devices").get_by_role("row")
     expect(rows.filter(has_text="Pixel 0")).to_contain_text(re.compile("Hexagon v73.*passed.*1.500 ms"))
     expect(rows.filter(has_text=HOSTILE)).to_contain_text("failed")

@@ -3,17 +3,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from app.cli import main
 from tests.support.pages import button, expect_heading, field, look
-from tests.support.servers import Client, Process, Server, free_port, lowerdeck
-
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def api(tmp_path):
-    """Without a worker, so that jobs stay queued."""
-    with Server(tmp_path, "--workers", 0) as running:
-        yield running
+from tests.support.servers import Client, Process, Server, create_key, free_port
 
 
 def rows(page):
@@ -65,12 +57,13 @@ def test_a_slow_answer_does_not_replace_a_newer_one(page, api, example):
     assert rows(page).count() == 0
 
 
-def test_rows_follow_their_jobs_and_say_what_was_verified(page, api, example, tmp_path):
+@pytest.mark.extended
+def test_rows_follow_their_jobs_and_say_what_was_verified(page, api, example):
     api.submit(example, "tosa")
     api.submit(example, "tosa", verify=False)
     page.goto(f"{api.url}/#/jobs")
     expect(page.locator("tbody .badge")).to_have_text(["queued", "queued"])
-    with Process("worker", data_dir=tmp_path, targets="tosa"):
+    with Process("worker", data_dir=api.data_dir, targets="tosa"):
         expect(page.locator("tbody .badge")).to_have_text(["succeeded, not verified", "succeeded, verified"])
     look(page, "verified-or-not")
 
@@ -90,6 +83,7 @@ def test_a_batch_keeps_its_page_and_can_be_retried_after_a_cancel(page, api, exa
     expect(rows(page).first).to_contain_text("queued")
 
 
+@pytest.mark.extended
 def test_a_quick_retry_shows_and_a_deleted_failure_still_counts(page, server, example, refused_model):
     page.goto(f"{server.url}/#/batches/{server.batch([example, refused_model], wait=120).json()['id']}")
     link = rows(page).filter(has_text="refused.onnx").get_by_role("link")
@@ -112,6 +106,7 @@ def test_jobs_batches_and_models_can_be_deleted(page, api, example):
         assert api.get(f"/v1/{kind}")[kind] == []
 
 
+@pytest.mark.extended
 def test_a_lost_connection_is_shown_until_it_is_back(page, tmp_path, example):
     arguments = tmp_path, "--workers", 0, "--port", free_port()
     with Server(*arguments) as api:
@@ -126,8 +121,8 @@ def test_a_lost_connection_is_shown_until_it_is_back(page, tmp_path, example):
         expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_signing_in_and_out(page, api, tmp_path):
-    key = lowerdeck("keys", "create", "ann", "--data-dir", tmp_path).stdout.strip()
+def test_signing_in_and_out(page, api):
+    key = create_key(api.data_dir, "ann")
     page.goto(f"{api.url}/#/batches")
     expect_heading(page, "Sign in")
     look(page, "sign-in")
@@ -135,7 +130,12 @@ def test_signing_in_and_out(page, api, tmp_path):
     button(page, "Sign in").click()
     expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
     assert "wrong" not in page.evaluate("JSON.stringify(localStorage)")
-    for way_out in (button(page, "Sign out").click, lambda: lowerdeck("keys", "revoke", "ann", "--data-dir", tmp_path)):
+
+    def revoke():
+        assert main(["keys", "revoke", "ann", "--data-dir", str(api.data_dir)]) == 0
+        page.get_by_role("link", name="Jobs").click()  # Saves waiting for the list's next refresh.
+
+    for way_out in (button(page, "Sign out").click, revoke):
         field(page, "API key").fill(key)
         button(page, "Sign in").click()
         expect_heading(page, "Batches")
@@ -159,8 +159,9 @@ def test_the_support_table_has_every_source_and_says_what_is_refused(page, serve
     expect(rows(page)).to_contain_text("com.microsoft.MatMulNBits")
 
 
-def test_signing_out_holds_for_every_tab(browser, api, tmp_path, example):
-    key = lowerdeck("keys", "create", "ann", "--data-dir", tmp_path).stdout.strip()
+@pytest.mark.extended
+def test_signing_out_holds_for_every_tab(browser, api, example):
+    key = create_key(api.data_dir, "ann")
     Client(api.url, key).submit(example, "tosa")
     with browser.new_context() as context:
         first, second = context.new_page(), context.new_page()
