@@ -1,4 +1,4 @@
-"""Real servers for tests, on loopback: Lowerdeck, Redis, PostgreSQL and SeaweedFS."""
+"""Real servers for tests, on loopback: Lowerdeck, Redis, PostgreSQL and S3."""
 
 import hashlib
 import json
@@ -11,15 +11,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
 import httpx
 import psutil
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
 from prometheus_client.parser import text_string_to_metric_families
+
+from workers.settings import Settings
+from workers.store.database import open_database
+from workers.store.keys import Keys
+from workers.store.tables import Base
 
 LOWERDECK = Path(sys.executable).with_name("lowerdeck")
 
@@ -45,6 +49,21 @@ def is_alive(process):
 
 def lowerdeck(*arguments, program=LOWERDECK, **keywords):
     return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=400, **keywords)
+
+
+@contextmanager
+def _database_in(data_dir):
+    database = open_database(Settings(data_dir=data_dir))
+    try:
+        yield database
+    finally:
+        database.engine.dispose()
+
+
+def create_key(data_dir, name):
+    """Returns a new API key, without the second that starting `lowerdeck keys create` takes."""
+    with _database_in(data_dir) as database:
+        return Keys(database).create(name)
 
 
 class Process:
@@ -92,7 +111,7 @@ class Process:
         return until(find)
 
     def job_processes(self):
-        """Those of the one running job, once it has reached its engine."""
+        """Waits until the one running job has reached its engine, and returns its processes."""
         keeper = self.descendant("lowerdeck-keep")
         return until(lambda: len(tree := keeper.children(recursive=True)) > 1 and tree)
 
@@ -102,7 +121,7 @@ class Process:
 
 
 class Client:
-    """Unless told otherwise it converts afresh, so that tests on one server don't depend on each other."""
+    """An API client. It bypasses the cache by default, so that tests on one server don't depend on each other."""
 
     def __init__(self, url, key=None):
         self.url = url
@@ -161,7 +180,7 @@ class Client:
         return sum(x.value for x in samples if labels.items() <= x.labels.items())
 
     def assert_whole(self, job):
-        """It succeeded, and each file that its report lists arrives as the report says."""
+        """Asserts that the job succeeded, and that each file in its report downloads with the listed digest."""
         assert job["status"] == "succeeded", job["report"]
         assert self.get(f"/v1/jobs/{job['id']}/artifacts/report.json") == job["report"]
         for artifact in job["report"]["artifacts"]:
@@ -175,6 +194,15 @@ class Server(Process, Client):
         until(lambda: "http://" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         Client.__init__(self, re.search(r"http://\S+", self.log).group())
+        self.data_dir = data_dir
+
+    def erase(self):
+        """Deletes all jobs, uploads and keys of a server that has embedded storage and no worker."""
+        with _database_in(self.data_dir) as database, database.transaction() as session:
+            for table in reversed(Base.metadata.sorted_tables):
+                session.execute(table.delete())
+        for path in (*self.data_dir.glob("blobs/*/*"), *self.data_dir.glob("queue/messages/*")):
+            path.unlink()
 
     def __exit__(self, *failure):
         self.http.close()
@@ -235,48 +263,28 @@ class Postgres:
         self._run("pg_ctl", "-w", "-l", "log", "-o", f"-p {self._port} -h 127.0.0.1 -k {self._folder}", "start")
 
     def stop(self):
-        """As a crash would."""
+        """Stops the server as abruptly as a crash would."""
         self._run("pg_ctl", "-m", "immediate", "stop")
 
 
-class Seaweed:
-    """An S3 server with one bucket, which checks credentials."""
-
-    def __init__(self):
-        self._folder = Path(tempfile.mkdtemp())
-        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        with ExitStack() as taken:
-            self._ports = {
-                x: taken.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for x in names
-            }
-        endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
-        self.settings = {"blob_url": "s3://models/some/prefix", "s3_endpoint_url": endpoint}
-        self.credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-service"}
-        keys, once = (
-            {name.lower(): x for name, x in self.credentials.items()},
-            Config(retries={"total_max_attempts": 1}),
-        )
-        self.client = boto3.client("s3", endpoint_url=endpoint, config=once, **keys)
+class S3Server:
+    """OpenStack Swift's S3 API, with one bucket. It checks each request's signature."""
 
     def __enter__(self):
-        program = shutil.which("weed") or Path(sys.prefix, "seaweedfs/bin/weed")
-        flags = [
-            "-dir=.",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-master.telemetry=false",
-            "-s3",
-            "-s3.port.iceberg=0",
-        ]
-        flags += ["-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms", "-volume.max=100"]
-        flags += [f"-{part}.localSocket={self._folder}/{part}.sock" for part in ("filer", "s3")]
-        flags += [f"-{name}={port}" for name, port in self._ports.items()]
-        with (self._folder / "log").open("w") as log:
-            self.process = psutil.Popen(
-                [program, "server", *flags], cwd=self._folder, env=self.credentials, stdout=log, stderr=log
-            )
+        self._folder = Path(tempfile.mkdtemp())
+        self.credentials = {"AWS_ACCESS_KEY_ID": "team:tester", "AWS_SECRET_ACCESS_KEY": "a-secret-of-the-service"}
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            arguments = self._folder, str(listener.fileno()), *self.credentials.values()
+            command = ["/usr/bin/python3", "-I", Path(__file__).with_name("swift_server.py"), *arguments]
+            self.process = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        self.settings = {"blob_url": "s3://models/some/prefix", "s3_endpoint_url": endpoint}
+        keys = {name.lower(): value for name, value in self.credentials.items()}
+        config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
+        self.client = boto3.client("s3", endpoint_url=endpoint, config=config, **keys)
         try:
-            until(self._takes_objects)
+            self.client.create_bucket(Bucket="models")
+            self.client.put_object(Bucket="models", Key="not-ours", Body=b"x")
         except BaseException:
             self.__exit__()
             raise
@@ -286,12 +294,6 @@ class Seaweed:
         self.process.kill()
         self.process.wait()
         shutil.rmtree(self._folder)
-
-    def _takes_objects(self):
-        with suppress(BotoCoreError, ClientError):
-            with suppress(ClientError):
-                self.client.create_bucket(Bucket="models")
-            return self.client.put_object(Bucket="models", Key="not-ours", Body=b"x")
 
     def keys(self):
         return [entry["Key"] for entry in self.client.list_objects_v2(Bucket="models")["Contents"]]
