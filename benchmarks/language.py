@@ -58,8 +58,7 @@ def costs(folder, _):
 
     converters.convert(model, "hexagon", out, verify=False, emulation_seconds=1000, **options)
     for name, tokens in (("a token", [1]), ("a chunk", [1] * language.prefill_chunk)):
-        (inputs,) = calls_for(tokens, CONTEXT - len(tokens), language)
-        _, run = open_bundle(out).run(inputs)
+        _, run = open_bundle(out).run_calls(list(calls_for(tokens, CONTEXT - len(tokens), language)))
         print(f"Hexagon: {sum(step.whole for step in run.packets) / 1e6:.2f} M packets for {name}, on {run.engine}")
 
 
@@ -120,8 +119,8 @@ def tokens_a_second(out):
     with open_bundle(out).session() as call:
         for count, calls in [(PROMPT, prompt), (DECODED, decoded)] * 2:
             started = time.perf_counter()
-            for inputs in calls:
-                call(inputs)
+            for entry, inputs in calls:
+                call(entry, inputs)
             rates.append(count / (time.perf_counter() - started))
     return rates[2:]
 

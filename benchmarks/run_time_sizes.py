@@ -17,7 +17,8 @@ from huggingface_hub import hf_hub_download
 
 import converters
 from benchmarks import shipped_models
-from converters.engines.padding import padded_inputs
+from converters.engines.bundle import Call
+from converters.ir.module import MAIN
 from converters.targets import TARGETS
 from converters.targets.bundles import open_bundle
 from converters.verify.figures import snr_db
@@ -54,10 +55,7 @@ def packets(folder, _):
         )
         ones, bounded = np.ones((1, tokens), np.int64), open_bundle(folder / "bounded")
         feeds = {"input_ids": ones.cumsum(1) + 2000, "attention_mask": ones, "token_type_ids": ones * 0}
-        runs = (
-            bounded.run(padded_inputs(feeds, bounded.inputs, bounded.padding)),
-            open_bundle(folder / "static").run(feeds),
-        )
+        runs = (bundle.run_calls([Call(MAIN, feeds)]) for bundle in (bounded, open_bundle(folder / "static")))
         own, static = (sum(step.whole for step in run.packets) / 1e6 for _, run in runs)
         print(f"| {tokens} | {own:.1f} M | {static:.1f} M | {own / static:.2f} |", flush=True)
 

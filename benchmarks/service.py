@@ -24,7 +24,7 @@ import sqlalchemy as sa
 from app.example import example_model
 from tests.support.checks import ALL_TARGETS
 from tests.support.models import Net
-from tests.support.servers import Postgres, Process, Seaweed, Server, free_port, lowerdeck, redis_server
+from tests.support.servers import Postgres, Process, S3Server, Server, free_port, lowerdeck, redis_server
 from workers.settings import Settings
 from workers.store import Store
 from workers.store.tables import Job, new_id, now
@@ -128,7 +128,7 @@ def peak_megabytes(process, action):
 def upload(folder):
     with (folder / "big").open("wb") as file:
         file.truncate(2 << 30)
-    for name, backend in (("a folder", nullcontext()), ("S3", Seaweed())):
+    for name, backend in (("a folder", nullcontext()), ("S3", S3Server())):
         with backend as s3, Postgres() as database:
             settings = {"database_url": database.url} | ({"environment": s3.credentials, **s3.settings} if s3 else {})
             with Server(folder / name, "--workers", 0, **settings) as api:

@@ -26,7 +26,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from converters.verify.verification import Check, Reconversion
 
 from benchmarks import planted_faults, shipped_models
 from benchmarks.onnx_runtime_quantizer import quantize_int8
@@ -39,7 +38,10 @@ from converters.pipeline.conversion import Conversion
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.recorder import Recorder
+from converters.verify.checker import verify
 from converters.verify.judge import Trial, all_pass
+from converters.verify.sample_scenario import sample_scenario
+from converters.verify.scenario import Check, Reconversion
 from converters.verify.seeded import Seeder
 from tests.support.networks import minilm
 
@@ -72,8 +74,9 @@ class Variant:
 def imported(path: Path, shapes: dict, target: str = "stablehlo", **options) -> Iterator[Conversion]:
     parsed = find_target(target).parse_options({"input_shapes": shapes, **options})
     with tempfile.TemporaryDirectory() as folder:
-        recorder = Recorder(Report(target=target), Path(folder), None)
-        conversion = Conversion(open_source(path), find_target(target).compiler(parsed), recorder, None)
+        recorder = Recorder(Report(target=target), Path(folder), writes_ir=False)
+        compiler = find_target(target).compiler(parsed)
+        conversion = Conversion(open_source(path), compiler, recorder, None, path.parent, Path(folder))
         with recorder.stage("import"):
             conversion.read()
         yield conversion
@@ -92,7 +95,7 @@ def variant_of(network: str, precision: str, folder: Path) -> Variant | None:
         onnx.save(convert_float_to_float16(onnx.load(original), keep_io_types=True), path)
     elif precision == "int8" and not path.exists():
         with imported(original, shapes) as conversion:
-            samples = [Seeder(conversion.imported, seed).sample(0) for seed in range(8)]
+            samples = [Seeder(conversion.module.main, seed).sample(0) for seed in range(8)]
             quantize_int8(conversion.source.onnx_file, path, samples)
     return Variant(network, precision, path, original, shapes)
 
@@ -100,7 +103,7 @@ def variant_of(network: str, precision: str, folder: Path) -> Variant | None:
 def check_of(made: Conversion, original: Conversion) -> Check:
     made.compile()
     again = Reconversion(original.source, made.bundle_of)
-    return Check(made.bundle, made.compiler, original.source, made.imported, None, again)
+    return Check(made.bundle, made.compiler, original.source, made.module, None, again)
 
 
 def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
@@ -119,7 +122,7 @@ def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
 
         check = replace(check_of(made, made), again=Reconversion(made.source, same_probe))
         for seed in range(first_seed, first_seed + seeds):
-            result = replace(check, seed=seed).run().verification
+            result = verify(replace(check, seed=seed), sample_scenario).verification
             counts["unchanged"] += 1
             if result.status != "passed":
                 counts[kind := "false alarms" if result.status == "failed" else "not verified"] += 1
@@ -131,7 +134,7 @@ def other_inputs(original: Conversion) -> tuple[list[dict], list[dict]]:
     """Those that the model takes, and its results for them."""
     samples, results = [], []
     for number in range(OTHER_INPUTS):
-        sample = Seeder(original.imported, OTHER_SEED).sample(number)
+        sample = Seeder(original.module.main, OTHER_SEED).sample(number)
         try:
             result = original.source.references[0].run(sample)
         except EngineError:
@@ -150,7 +153,7 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
     target, options = TARGETS["qnn"][0] if variant.precision == "qnn" else ("stablehlo", {})
     with imported(variant.path, variant.shapes, target, **options) as original, tempfile.TemporaryDirectory() as folder:
         samples, expected = other_inputs(original)
-        judge = check_of(original, original).judge
+        judge = check_of(original, original).judge_for(original.module.main)
         for number, kind in zip(range(wanted * MOST_TRIES_PER_FAULT), itertools.cycle(kinds)):
             if counts["faults"] == wanted:
                 break
@@ -163,7 +166,8 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
                     if all(all_pass(judge.plainly(Trial(*run))) for run in zip(samples, expected, actual, strict=True)):
                         counts["within tolerance"] += 1
                         continue
-                    status = replace(check_of(made, original), seed=first_seed).run().verification.status
+                    check = replace(check_of(made, original), seed=first_seed)
+                    status = verify(check, sample_scenario).verification.status
             except (EngineError, ConversionError):  # No valid model, so no converter would hand it over.
                 continue
             finally:

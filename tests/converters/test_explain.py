@@ -68,14 +68,14 @@ def test_a_fault_in_a_kernel(target, branching, monkeypatch, tmp_path):
 
 def test_a_part_that_was_not_verified_clears_nothing(branching, monkeypatch, tmp_path):
     with_faulty_pass(monkeypatch, wrong_tanh)
-    run = Bundle.run_all
+    run = Bundle.run_calls
 
     def not_for_the_culprit(self, inputs, **purpose):
-        if self.outputs[0].name == "culprit_0":
+        if self.manifest.outputs[0].name == "culprit_0":
             raise EngineUnavailable("It is away.", "Wait.")
         return run(self, inputs, **purpose)
 
-    monkeypatch.setattr(Bundle, "run_all", not_for_the_culprit)
+    monkeypatch.setattr(Bundle, "run_calls", not_for_the_culprit)
     wrong = converters.convert(branching, "tosa", tmp_path).first_wrong
     assert (wrong.node, wrong.is_first) == ("left", False)
 

@@ -99,7 +99,7 @@ def test_work_follows_the_size_and_weights_are_stored_once(tmp_path):
     assert (tmp_path / "out/weights.bin").stat().st_size < 1.1 * 256 * 256 * 4
 
     def packets(folder, feeds):
-        return sum(step.whole for step in open_bundle(folder).run(feeds)[1].packets)
+        return sum(step.whole for step in open_bundle(folder).run_padded([feeds])[1].packets)
 
     converters.convert(model, "hexagon", tmp_path / "static", dims={"n": 32}, verify=False)
     bounded = packets(tmp_path / "out", {"x": floats(128, 256), "sizes": np.array([32], np.int32)})

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from converters.importers.formats import open_source
-from converters.ir import Graph, TensorType, constant, ops, parameter
+from converters.ir import Graph, Module, TensorType, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.interpreter import interpret
 from converters.ir.ops.scatters import _scatter_by_sorting
 from converters.ir.printer import print_graph
 from converters.ir.types import F32, I32, TypeRuleError
+from converters.passes import PassContext
 from converters.passes.propagate_layout import propagate_layout
-from converters.report import Report
 from converters.targets import find_target
 from tests.support.checks import assert_same, onnx_runtime
 from tests.support.models import floats
@@ -77,10 +77,11 @@ def test_the_interpreter_runs_every_stage(depthwise_network, target):
     graph, _ = open_source(depthwise_network).import_graph({"image": TensorType(F32, (1, 3, 96, 96))})
     compiler = find_target(target).compiler(find_target(target).parse_options({}))
     assert_same(interpret(graph, feeds), expected)
+    module = Module.of(graph)
     for stage in compiler.stages(graph):
         for one in stage.passes:
-            graph = one.run(graph, Report(target=target))
-        assert_same(interpret(graph, feeds), expected)
+            module = one.run(module, PassContext())
+        assert_same(interpret(module.main, feeds), expected)
 
 
 def test_the_interpreter_runs_nested_loops():

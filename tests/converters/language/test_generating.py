@@ -167,7 +167,7 @@ REAL_TEMPLATES = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_prompts_are_those_of_transformers(tmp_path):
     """On published models' templates, which the package trl collects."""
     subprocess.run(

@@ -17,6 +17,7 @@ from converters.engines.hexagon.emulator import emulating
 from converters.engines.language import calls_for
 from converters.ir import TensorType
 from converters.report import Report
+from converters.targets.bundles import open_bundle
 from tests.support.checks import assert_verified
 from tests.support.decoders import STYLES, decoder, runtime_logits, runtime_text
 from tests.support.devices import ssh_board
@@ -194,7 +195,7 @@ def test_hexagons_packets_follow_the_tokens_and_the_length(bundles):
     with emulating(folder / "runner", folder / "weights.bin", logits, len(report.kernels)) as call:
 
         def packets(kernel, tokens, position):
-            (inputs,) = calls_for(tokens, position, report.language)
+            inputs = open_bundle(folder).padded(*calls_for(tokens, position, report.language))
             counted = zip(report.kernels, call(list(inputs.values()))[1], strict=True)
             entry = "prefill" if len(tokens) > 1 else "decode"
             return sum(count for step, count in counted if (step.kernel, step.entry) == (kernel, entry))
@@ -218,7 +219,7 @@ def test_a_float_embedding_is_no_reason_to_leave_the_emulator(tmp_path):
 def test_hexagons_plain_c_gives_the_bits_of_hvx_and_touches_nothing_else(tmp_path):
     model = decoder(tmp_path, layers=1, bits=8, hidden=48, block=16, has_zeros=True, softcap=3.0)
     report, folder = convert(model, "hexagon", prefill_chunk=16), tmp_path / "out"
-    (inputs,) = calls_for(PROMPT, 0, report.language)
+    inputs = open_bundle(folder).padded(*calls_for(PROMPT, 0, report.language))
     (emulated,) = converters.run(folder, {"input_ids": np.array([PROMPT])}).values()
     assert "qemu" in report.verification.engine
     assert sanitized_host_run(folder, inputs) == emulated.tobytes()

@@ -6,8 +6,8 @@ import converters
 from converters.ir import Graph, Origin, TensorType, ops, parameter
 from converters.ir.builder import building
 from converters.ir.types import F32
+from converters.passes import PassContext
 from converters.passes.legalize import Legality, legalize
-from converters.report import Report
 from tests.support.checks import assert_like_runtime, codes, onnx_runtime
 from tests.support.models import Net, floats
 from tests.support.properties import given_on_target
@@ -96,8 +96,8 @@ def test_the_driver_reports_each_node_once_and_survives_rules_that_undo_each_oth
         for name in ("a", "b"):
             builder.origins = (Origin(name, "Wave"),)
             y = ops.exp(ops.sin(y))
-    legalize(Graph({"x": x}, {"y": y}), report := Report(target="test"), legality)
-    found = report.diagnostics
+    legalize(Graph({"x": x}, {"y": y}), context := PassContext(), legality)
+    found = context.diagnostics
     assert [(one.node, one.code) for one in found] == [("a", "not_legalizable"), ("b", "not_legalizable")]
 
 
