@@ -1,7 +1,8 @@
 """Reads a model as a decoder: finds what each input and output is for, and imports it with its lengths open."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from converters.ir import Array, DType, Graph, TensorType, Trait, Value, constan
 from converters.ir.builder import building
 from converters.ir.graph import in_order
 from converters.ir.symbols import Dim
-from converters.ir.types import is_float, is_integer
+from converters.ir.types import I32, I64, is_float, is_integer
 from converters.passes.decoder.attention import WITHOUT_LLM
 from converters.passes.decoder.lengths import Lengths
+from converters.passes.poison import poisoned_unless
 
 _MASK, _POSITIONS, _HAS_PAST = "attention_mask", ("position_ids", "cache_position"), "use_cache_branch"
 _EXPORT = "Export it with onnxruntime-genai's model builder, or with Optimum's task text-generation-with-past."
@@ -72,6 +74,23 @@ class Decoder:
     watched: Mapping[str, int] = field(
         default_factory=dict
     )  # Inner tensors that are outputs too, and their token axis.
+
+    def without_computed_inputs(self) -> "Decoder":
+        """The imported graph computes the mask and the positions itself, so its export does not take them."""
+        return replace(self, inputs=replace(self.inputs, computed=()))
+
+    def with_computed_inputs(self, graph: Graph) -> Graph:
+        """Takes the mask and the positions as the source does. The logits are NaN unless they are one sequence's."""
+        inputs, logits = dict(graph.inputs), graph.outputs[self.logits]
+        with building():
+            for one in self.inputs.computed:
+                wanted = _computed(one, self.lengths.past, self.lengths.tokens)
+                inputs[one.name] = parameter(wanted.type)
+                agrees = ops.equal(inputs[one.name].astype(I64), wanted.astype(I64)).astype(I32)
+                logits = poisoned_unless(
+                    ops.reduce(agrees, kind="min", axes=range(agrees.rank)).reshape(()) > 0, logits, math.nan
+                )
+        return Graph(inputs, {**graph.outputs, self.logits: logits})
 
     def feeds(self, tokens: Sequence[int], past: int, earlier: Mapping[str, Array]) -> dict[str, Array]:
         """For the source's runtime. `earlier` has the outputs of the call before, if there is a past."""

@@ -87,7 +87,6 @@ class Conversion:
 
     def _quantize(self, module: Module, context: PassContext) -> Module:
         from converters.quantizer.export import QuantizerJob  # Most jobs need none of this.
-        from converters.quantizer.four_bits import without_computed_inputs
         from converters.quantizer.quantize import quantize
         from converters.quantizer.simulator import Simulator
 
@@ -98,7 +97,7 @@ class Conversion:
         context.stop_on_errors()
         self.source, self.module, self.samples = done.source, done.source.module, done.samples
         if self.decoder:
-            self.decoder = without_computed_inputs(self.decoder)
+            self.decoder = self.decoder.without_computed_inputs()
         else:
             describe_interface(self.module, self.source, context.manifest)
         return self.module

@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Graph, Origin, ops
+from converters.ir.symbols import Size, most_of
 from converters.options import Options, suggestion
 from converters.quantizer.calibration import Calibrated
 from converters.quantizer.layers import Layer, Layers
 from converters.quantizer.plan import FLOAT
+
+_MOST_KEYS_IN_8_BITS = 128
 
 
 class Floor(NamedTuple):
@@ -58,6 +61,14 @@ def _residual_stream(layers: Layers) -> set[Layer]:
     return found
 
 
+def _weighs_many_keys(layer: Layer, layers: Layers) -> bool:
+    """True for attention's second product, if an open dimension can make its rows far longer than the samples'."""
+    if layer.core.prim is not ops.matmul or not isinstance(keys := layer.core.operands[0].shape[-1], Size):
+        return False
+    before = layers.by_result.get(layers.root(layer.core.operands[0])[0])
+    return before is not None and before.kind == "softmax" and most_of(keys) > _MOST_KEYS_IN_8_BITS
+
+
 def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> dict[Layer, Floor]:
     layers = calibrated.layers
     kept_float, kept_wide = (named_layers(layers, patterns) for patterns in (options.keep_float, options.keep_16bit))
@@ -79,6 +90,8 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
             return Floor(16, "it joins outputs of unlike ranges, which must share a scale")
         if layer.kind == "softmax" and not layers.wide_softmaxes.isdisjoint(layer.origins):
             return Floor(16, "its logits include a mask that may take any value")
+        if _weighs_many_keys(layer, layers):
+            return Floor(16, "it reads attention weights, which at the greatest length are smaller than an 8-bit step")
         if layer in stream:
             return Floor(16, "it is a norm or leads to one, where a few values dwarf the rest")
         return Floor(8)

@@ -1,13 +1,14 @@
 """The option quantize=w4: packs a module's weights in blocks of 4 bits, and measures what that costs."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.engines.onnx.runtimes import reference_for_export
+from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.bound_model import BoundModel
 from converters.importers.decoder import Decoder
 from converters.ir import Array
@@ -76,24 +77,20 @@ def pack_weights(job: QuantizerJob) -> Quantized:
     return Quantized(quantized, summary, loss.by_output(results, expected), given)
 
 
-def without_computed_inputs(decoder: Decoder) -> Decoder:
-    """An export of the decoder's graph computes the mask and the positions itself."""
-    return replace(decoder, inputs=replace(decoder.inputs, computed=()))
-
-
 def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> Quantized:
     """Takes the graph, in float and then quantized, through the text that the source writes."""
     language, reference, name = job.recorder.manifest.language, job.source.references[0], decoder.logits
     assert language
     packer, quantized = _packed(job)
-    write_export(quantized, job.recorder)
+    in_float, for_users = (quantized.like(x.map(decoder.with_computed_inputs)) for x in (job.module, quantized.module))
+    write_export(for_users, job.recorder)
+    delivered = reference_for_export(lambda: job.recorder.out / QUANTIZED_MODEL)
     judge = logit_judge(decoder, job.source.has_bfloat16)
-    in_float, actual, expected = quantized.like(job.module), list[Array](), list[Array]()
+    actual, expected = list[Array](), list[Array]()
     for prompt in completed_prompts(given_prompts(job.samples, language), decoder, language, folder):
         wanted = transcribe(reference, decoder, prompt, steps := steps_after(prompt, language))
         unrounded, rounded = (
-            transcribe(x.references[0], without_computed_inputs(decoder), prompt, steps, wanted.decoded).logits
-            for x in (in_float, quantized)
+            transcribe(x, decoder, prompt, steps, wanted.decoded).logits for x in (in_float.references[0], delivered)
         )
         for position, logits in wanted.logits.items():
             require_passed(judge.plainly(Trial({}, {name: logits}, {name: unrounded[position]})), reference)

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.ir import Array, DType, Graph, Origin, Role, Value, ops
-from converters.ir.builder import credited_to, current_builder
+from converters.ir.builder import PARAMETER, building, credited_to, current_builder
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import I8, I16, compact
 from converters.passes.quantized_lowering.sink import keeps_values, with_constant
@@ -48,7 +48,14 @@ def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value])
         result = build(layer, operands)
         return on_grid(result, plan.stored[op]) if op in plan.stored else result
 
-    return rewrite_graph(layers.graph, insert)
+    graph = rewrite_graph(layers.graph, insert)
+    with building():  # An input may be an output as it is.
+        passed_on = {
+            name: on_grid(x, plan.stored[x])
+            for name, x in graph.outputs.items()
+            if x.prim is PARAMETER and x in plan.stored
+        }
+    return Graph(graph.inputs, {**graph.outputs, **passed_on})
 
 
 class Inserter:

@@ -47,8 +47,9 @@ class Plan:
         writer, readers = layers.by_result.get(root), layers.readers.get(root, [])
         wanted = [self._wanted(layer, x) for layer, x in readers]
         if writer is None or self.bits[writer] == FLOAT:
-            is_read_in_float = root in layers.outputs or any(self.bits[layer] == FLOAT for layer, _ in readers)
-            return None if is_read_in_float else max(wanted)
+            is_float_output = root in layers.outputs and not (self.integer_edges and writer is None)
+            is_read_in_float = is_float_output or any(self.bits[layer] == FLOAT for layer, _ in readers)
+            return None if is_read_in_float else max(wanted, default=min([16, *self.bits.values()]))
         if not self.mixes_widths:
             return min(self.bits[writer], 16)
         if writer in self.pinned or root in layers.outputs:

@@ -66,7 +66,7 @@ class Sampler:
 
     def _sample(self, number: int, gentle: bool = False) -> Arrays:
         """Every other sample takes its small integer inputs for lengths, as a model with open dimensions often does."""
-        sample = self._seeder.sample(number * self.turns + self.turn, gentle)
+        sample = self._seeder.sample(0 if gentle else number * self.turns + self.turn, gentle)
         return self.model.rounded(
             sample if number % 2 else with_lengths(sample, self.model, self._seeder.unconstrained)
         )

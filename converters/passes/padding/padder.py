@@ -1,11 +1,12 @@
 """Rebuilds ops at their capacities."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
-from converters.ir import Graph, StaticShape, Value, constant, ops
-from converters.ir.builder import ByPrimitive, building, credited_to, current_builder
+from converters.ir import Graph, StaticShape, Trait, Value, constant, ops
+from converters.ir.builder import ByPrimitive, building, credited_to, current_builder, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rebuilt
 from converters.ir.symbols import Atom, Dim, Least, NeedsStaticShape, Ranges, Size, most_of
@@ -33,6 +34,14 @@ def open_names(op: Value) -> set[str]:
 def fitted(x: Value, shape: Sequence[int], filler: Scalar = 0) -> Value:
     """Padded or cropped at the end of each axis."""
     return ops.pad_or_crop(x, [(0, want - have) for want, have in zip(shape, x.static_shape, strict=True)], filler)
+
+
+def _dequantize_behind(x: Value) -> Value | None:
+    """Returns the dequantize with one scale whose elements `x` only rearranges."""
+    while Trait.MOVEMENT in x.prim.traits:
+        x = x.operands[0]
+    grid = ops.Quantization.of(x) if x.prim is ops.dequantize else None
+    return x if grid and grid.per_tensor else None
 
 
 class Padder:
@@ -73,11 +82,30 @@ class Padder:
             with credited_to(old):
                 return self.masked(old.operands[0], [perm[axis] for axis in open_axes], filler).transpose(perm)
         inside = self._inside(old.shape, open_axes)
-        if filler == 0 and (new := self(old)).prim is ops.dequantize:  # It must stay beside its user, to be fused.
+        new = self(old)
+        is_quantized = filler == 0 and (new.prim is ops.dequantize or _dequantize_behind(old) is not None)
+        return self._zero_unless(inside, old) if is_quantized else ops.select(inside, new, filler)
+
+    def _zero_unless(self, condition: Value, old: Value) -> Value:
+        """Selects among a quantized tensor's integers, so that its dequantize stays beside its user, to be fused."""
+        new, source = self(old), _dequantize_behind(old)
+        with credited_to(old if source is None else source):
+            if source is not None and new.prim is not ops.dequantize and (grid := ops.Quantization.of(source)):
+                new = grid.dequantize(grid.quantize(new))  # The earlier dequantize moves up to this pair, and cancels.
             stored, scale, zero = new.operands
-            with credited_to(old):
-                return new.with_operands(ops.select(inside, stored, zero), scale, zero)
-        return ops.select(inside, self(old), filler)
+            return new.with_operands(ops.select(condition, stored, zero), scale, zero)
+
+    def masked_logits(self, old: Value, axes: Sequence[int]) -> Value:
+        """Silences the padding before a softmax. Quantized scores keep a single mask, which their integer form takes."""
+        open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
+        is_masked = old.prim is ops.select and -math.inf < (uniform_value(old.operands[2]) or 0) < -1e30
+        if not (open_axes and is_masked and _dequantize_behind(old.operands[1]) is not None):
+            return self.masked(old, axes, -math.inf)
+        condition, scores, lowest = old.operands
+        inside = self._inside(old.shape, open_axes)
+        allowed = inside & self(condition)
+        has_allowed = ops.max_(allowed, axes)  # In a row that is masked throughout, all true elements weigh the same.
+        return ops.select(allowed | (inside & ~has_allowed), self._zero_unless(has_allowed, scores), self(lowest))
 
     def zeroed(self, old: Value, zero: Value | Scalar = 0) -> Value:
         """Fills the padding of every open axis with `zero`. Unlike `masked`, it looks at no op behind the value."""

@@ -167,7 +167,7 @@ def _reduce(pad: Padder, op: Value, kind: ops.ReduceKind, axes: StaticShape) -> 
 
 @_rule(ops.softmax)
 def _softmax(pad: Padder, op: Value, axes: StaticShape) -> Value:
-    return pad.same_op(op, pad.masked(op.operands[0], axes, -math.inf))
+    return pad.same_op(op, pad.masked_logits(op.operands[0], axes))
 
 
 @_rule(ops.mean, ops.layer_norm, ops.rms_norm, ops.resize)

@@ -33,15 +33,15 @@ def test_each_exporters_decoder_writes_the_runtimes_text(style, tmp_path):
     check = report.verification
     assert (check.prompt_tokens, check.decoded_tokens, check.outputs[0].top1_agreement) == (14, 32, 1)
     assert converters.generate(tmp_path / "out", PROMPT, max_new_tokens=12) == runtime_text(model, PROMPT, 12)
-    assert report.stages[0].op_counts["cached_attention"] == 4
-    assert "softmax" not in report.stages[0].op_counts
+    assert report.stages[1].op_counts["cached_attention"] == 4
+    assert "softmax" not in report.stages[1].op_counts
 
 
 def test_the_context_is_as_long_as_the_models_positions_unless_it_is_given(tmp_path):
     model = decoder(tmp_path, positions=70)
     assert convert(model, verify=False).language.context_length == 70
     assert convert(model, verify=False, context_length=50).language.context_length == 50
-    assert "f32[50,8] = constant" in (tmp_path / "out/ir/01-import.txt").read_text()
+    assert "f32[50,8] = constant" in (tmp_path / "out/ir/02-state.txt").read_text()
     (refusal,) = convert(model, context_length=71).errors
     assert refusal.message == 'Option "context_length" is 71, and the model has 70 positions.'
 
@@ -175,7 +175,7 @@ def test_verification_names_the_first_token_that_a_fault_reaches(fault, where, m
     with_faulty_pass(monkeypatch, fault)
     report = convert(decoder(tmp_path), prefill_chunk=4)
     assert (report.status, codes(report)) == ("failed", ["verification_mismatch"])
-    assert f"first differs from the source at position {where}" in report.verification.reason
+    assert f"differs from the source at position {where}" in report.verification.reason
 
 
 def test_given_prompts_are_verified_and_bad_ones_named(tmp_path):

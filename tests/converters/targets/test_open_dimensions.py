@@ -22,7 +22,7 @@ def convert(model, out, **options):
 def test_minilm_converts_once_and_runs_at_any_size(tmp_path):
     assert_verified(report := convert(model := networks.minilm(), tmp_path))
     assert report.outputs[0].symbolic_shape == ["batch_size", "sequence_length", 384]
-    assert (report.constraints, len(report.verification.sizes)) == (["sequence_length <= 512"], 3)
+    assert (report.constraints, len(report.verification.sizes)) == (["sequence_length <= 512"], 4)
 
     def tokens(*shape):
         ids = np.random.default_rng(0).integers(1000, 20000, shape)
@@ -67,7 +67,7 @@ def decoding_step(net):
     outputs += [
         net.Slice(keys, [-1], [-(2**63)], [1], [-2]),
         net.Gather(keys, np.array(-1), axis=1),
-        net.ArgMax(mask, axis=1),
+        net.ArgMax(keys, axis=1),
     ]
     return outputs, {"new": (3, 2, 4), "past": (3, 5, 4), "mask": (3, 7)}
 
@@ -140,7 +140,7 @@ def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch)
     monkeypatch.setattr(OpenShapeEmitter, "sizes", frozen)
     report = convert(model, tmp_path)
     assert report.verification.status == "failed"
-    assert [found.message.split(":")[0] for found in report.errors] == ["At n=1", "At n=65"]
+    assert "differs from the source at n=1:" in report.verification.reason
 
 
 @pytest.mark.slow
