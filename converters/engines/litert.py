@@ -115,12 +115,14 @@ def _run(
 
     content = file.read_bytes() if isinstance(file, Path) else file
     interpreter = Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType[kernels])
-    for name, index in inputs.items():
-        if shape := samples[0][name].shape:
-            interpreter.resize_tensor_input(index, shape)
-    interpreter.allocate_tensors()
+    if not samples:  # The caller only asks whether LiteRT accepts the model.
+        interpreter.allocate_tensors()
     results = []
     for sample in samples:
+        for name, index in inputs.items():
+            if shape := sample[name].shape:
+                interpreter.resize_tensor_input(index, shape)
+        interpreter.allocate_tensors()
         for name, index in inputs.items():
             interpreter.set_tensor(index, np.array(sample[name], order="C"))
         interpreter.invoke()

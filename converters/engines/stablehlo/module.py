@@ -100,14 +100,17 @@ class ParsedModule:
         self.module.operation.write_bytecode(buffer := io.BytesIO())
         return buffer.getvalue()
 
+    def legalize_shape_dialect(self) -> None:
+        if any(op.name.startswith("shape.") for op in self.operations()):
+            self.apply("func.func(shape-legalize-to-stablehlo)")
+
     def specialize(self, shapes: Sequence[StaticShape], keep_locations: bool = True) -> None:
         """Makes every shape static. JAX's own assertions about the dimensions are checked on the way."""
         from jaxlib import _jax
 
         self.main.attributes["sym_name"] = self.ir.StringAttr.get("main")
         arguments = list(self.main.entry_block.arguments)
-        if any(op.name.startswith("shape.") for op in self.operations()):
-            self.apply("func.func(shape-legalize-to-stablehlo)")
+        self.legalize_shape_dialect()
         if not all(x.type.has_static_shape for x in arguments):
             types = [
                 self.ir.RankedTensorType.get(shape, x.type.element_type)

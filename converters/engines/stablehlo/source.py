@@ -30,7 +30,8 @@ class Interface:
     symbolic_shapes: list[tuple[int | str | None, ...]]
 
 
-Runtime = Callable[[ModuleFile, Sequence[Sequence[Array]]], list[list[Array]]]  # For samples of the same shapes.
+Runtime = Callable[[ModuleFile, Sequence[Sequence[Array]]], list[list[Array]]]  # The samples share their shapes.
+Shapes = Sequence[StaticShape] | None  # One for each argument. None leaves the module's dimensions open.
 
 
 # The core IR has these whole, which beats their expansions.
@@ -75,26 +76,28 @@ def _keep_whole(module: ParsedModule, op: Any) -> None:
 
 
 @contextmanager
-def _specialized(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[ParsedModule]:
+def _specialized(file: ModuleFile, shapes: Shapes) -> Iterator[ParsedModule]:
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
-        module.specialize(shapes)
+        if shapes is not None:
+            module.specialize(shapes)
         widen_bfloat16(module)
         yield module
 
 
 @contextmanager
-def _as_imported(file: ModuleFile, shapes: Sequence[StaticShape]) -> Iterator[ParsedModule]:
-    """With static shapes, and with CHLO and deprecated ops written in today's StableHLO."""
+def _as_imported(file: ModuleFile, shapes: Shapes) -> Iterator[ParsedModule]:
+    """Opens the module with CHLO, the shape dialect and deprecated ops rewritten in today's StableHLO."""
     with _specialized(file, shapes) as module:
         for op in (op for op in module.operations() if op.name in _KEPT_WHOLE):
             _keep_whole(module, op)
         if any(op.name.startswith("chlo.") for op in module.operations()):
             module.apply("func.func(chlo-legalize-to-stablehlo)")
+        module.legalize_shape_dialect()
         module.apply("func.func(stablehlo-legalize-deprecated-ops{fail-on-unused=false})")
         yield module
 
 
-def write_generic(file: ModuleFile, shapes: Sequence[StaticShape], destination: Path) -> None:
+def write_generic(file: ModuleFile, shapes: Shapes, destination: Path) -> None:
     with _as_imported(file, shapes) as module, destination.open("wb") as text:
         module.module.operation.print(file=text, binary=True, print_generic_op_form=True, enable_debug_info=True)
 

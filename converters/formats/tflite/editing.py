@@ -18,6 +18,12 @@ def _changed(original: Any, **fields: Any) -> Any:
     return changed
 
 
+def _with_shape(tensor: Tensor, signature: Sequence[int]) -> Tensor:
+    """An open dimension is -1 in `signature`."""
+    shape = [abs(size) for size in signature]
+    return _changed(tensor, shape=shape, shapeSignature=list(signature) if -1 in signature else None)
+
+
 def _with_main(model: Model, main: Subgraph) -> Model:
     """Metadata and signatures refer to tensors by number, and so are dropped."""
     subgraphs = [main, *model.subgraphs[1:]]
@@ -68,7 +74,7 @@ def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs:
     for index, shape in inputs.items():
         tensors[index] = _changed(tensors[index], buffer=0)
         if shape is not None:
-            tensors[index].shape, tensors[index].shapeSignature = list(shape), None
+            tensors[index] = _with_shape(tensors[index], shape)
     fed = [x for x in dict.fromkeys([*inputs, *main.inputs]) if x in needed and not tensors[x].isVariable]
     given = [x for x in outputs if not tensors[x].isVariable]
     return _with_main(model, _changed(main, tensors=tensors, operators=operators, inputs=fed, outputs=given))
@@ -81,7 +87,7 @@ def unchain(model: Model, shapes: Mapping[int, Sequence[int]], new_names: Mappin
     for index, shape in shapes.items():
         computed[index] = len(tensors)
         tensors.append(_changed(tensors[index], name=new_names[index].encode()))
-        tensors[index] = _changed(tensors[index], shape=list(shape), shapeSignature=None)
+        tensors[index] = _with_shape(tensors[index], shape)
     operators = [_changed(one, outputs=[computed.get(x, x) for x in one.outputs]) for one in main.operators]
     outputs = [*computed.values(), *(x for x in main.outputs if x not in computed)]
     edited = _changed(main, tensors=tensors, operators=operators, inputs=[*main.inputs, *shapes], outputs=outputs)

@@ -2,12 +2,14 @@
 
 import tempfile
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
-from converters.diagnostics import Code, ConversionError, error
+from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines.isolation import EngineError
 from converters.engines.reference import Arrays
 from converters.formats.mlir.syntax import Function, Operation
@@ -15,21 +17,35 @@ from converters.importers.mlir.cuts import FunctionPart, function_part, operatio
 from converters.importers.mlir.walker import Walker
 from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Cut, CuttableSource, FileSource, SourceNode, require_tensors
-from converters.ir import Array, TensorType, Value
+from converters.ir import Array, Graph, TensorType, Value
+from converters.ir.symbols import example_of
 from converters.options import Options
 
 
+@dataclass(frozen=True)
+class ModuleImport:
+    main: Function
+    walker: Walker
+    graph: Graph | None
+    found: list[Diagnostic]
+
+
 class ModuleSource(FileSource, CuttableSource):
-    """It can be cut once it has been imported, since only then are its shapes known."""
+    """A module can be cut once it has been imported, since only then are its shapes known.
+
+    `nodes`, `values` and `part` need static shapes. After an import with open dimensions they describe the module at
+    the example sizes.
+    """
 
     suffix = ".mlir"
-    _main: Function
-    _walker: Walker
+    takes_open_dimensions = True
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self._arguments: Sequence[DeclaredInput] = ()
         self._fixed: Mapping[str, Array] = {}
+        self._types: Mapping[str, TensorType] = {}  # The argument types of the latest import, at the example sizes.
+        self._static_import: ModuleImport | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None  # That of a part, which lives as long as it.
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> Self:
@@ -38,13 +54,32 @@ class ModuleSource(FileSource, CuttableSource):
         self.inputs = [one for one in self._arguments if one.name not in values]
         return self
 
-    def _argument_types(self, types: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
         known = {**types, **{name: TensorType(x.dtype, x.shape) for name, x in self._fixed.items()}}
-        return {one.name: known[one.name] for one in self._arguments}
+        known = {one.name: known[one.name] for one in self._arguments}
+        self._types = {name: TensorType(x.dtype, tuple(map(example_of, x.shape))) for name, x in known.items()}
+        imported = self._import(known)
+        self._static_import = imported if known == self._types else None
+        for cached in ("_names", "nodes", "values"):
+            vars(self).pop(cached, None)
+        return imported.graph, imported.found
 
-    def _argument_values(self, inputs: Arrays) -> list[Array]:
-        known = {**inputs, **self._fixed}
-        return [known[one.name] for one in self._arguments]
+    @property
+    def _static(self) -> ModuleImport:
+        self._static_import = self._static_import or self._import(self._types)
+        return self._static_import
+
+    def _run_by_shape(
+        self, run: Callable[[Sequence[Sequence[Array]]], Sequence[Sequence[Array]]], samples: Sequence[Arrays]
+    ) -> list[dict[str, Array]]:
+        """Calls `run` with the arguments of each run of samples that share their shapes."""
+        arguments = [[{**sample, **self._fixed}[one.name] for one in self._arguments] for sample in samples]
+        groups = groupby(arguments, lambda arrays: [x.shape for x in arrays])
+        return [dict(zip(self.outputs, results, strict=True)) for _, group in groups for results in run(list(group))]
+
+    @abstractmethod
+    def _import(self, types: Mapping[str, TensorType]) -> ModuleImport:
+        """`types` has every argument, in order, the fixed ones included."""
 
     @abstractmethod
     def _name_in_text(self, operation: Operation) -> str:
@@ -56,26 +91,28 @@ class ModuleSource(FileSource, CuttableSource):
 
     @cached_property
     def _names(self) -> dict[str, str]:
-        return tensor_names(self._main.body, [one.name for one in self._arguments], self.outputs, self._name_in_text)
+        return tensor_names(
+            self._static.main.body, [one.name for one in self._arguments], self.outputs, self._name_in_text
+        )
 
     @cached_property
     def nodes(self) -> Sequence[SourceNode]:
         found = []
-        for operation in self._main.body.operations[:-1]:
+        for operation in self._static.main.body.operations[:-1]:
             reads = [self._names[value] for value in values_read_by(operation) if value in self._names]
             gives = [self._names[value] for value in operation.results]
-            holds = [inner.location for inner in operations_within(operation, self._walker.functions)]
-            role = self._walker.importers.role_of(operation.name)
+            holds = [inner.location for inner in operations_within(operation, self._static.walker.functions)]
+            role = self._static.walker.importers.role_of(operation.name)
             found.append(SourceNode(operation.location or "?", operation.name, reads, gives, role, holds))
         return found
 
     @cached_property
     def values(self) -> Mapping[str, Value]:
-        imported = self._walker.entry_values
+        imported = self._static.walker.entry_values
         return {name: imported[value] for value, name in self._names.items() if value in imported}
 
     def part(self, cut: Cut) -> Self:
-        body = self._main.body
+        body = self._static.main.body
         places = dict(zip(self.outputs, body.operations[-1].operands, strict=True))
         places |= {name: value for value, name in self._names.items()}
         require_tensors(cut, places, otherwise=f"The tensors start with: {', '.join([*places][:20])}.")

@@ -13,6 +13,7 @@ from converters.importers.mlir.interface import unsupported_type
 from converters.importers.registry import Registry
 from converters.ir import Array, DType, Graph, Origin, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
+from converters.ir.symbols import guard_equal, guard_same_shape
 from converters.ir.types import require
 
 Region = Callable[[Sequence[Value]], list[Value]]
@@ -38,7 +39,7 @@ class Node:
     @property
     def shape(self) -> tuple[int, ...]:
         if self.type.shape is None:
-            raise NodeError("its shape is not known at conversion time", "Bind every dimension.", Code.DYNAMIC_OPERAND)
+            raise NodeError("its type leaves its shape open", "Bind every dimension.", Code.UNBOUND_DIMENSION)
         return self.type.shape
 
     def loop(self, first: Sequence[Value]) -> list[Value]:
@@ -51,13 +52,22 @@ class Node:
             require(len(results) == 1, "its condition does not give one value")
             return results[0].reshape(())
 
-        return ops.while_loop(first, goes_on, body)
+        def following(state: Sequence[Value]) -> list[Value]:
+            results = body(state)
+            return list(map(_shaped_like, results, first)) if len(results) == len(first) else results
+
+        return ops.while_loop(first, goes_on, following)
 
     def conditional(self, condition: Value, arguments: Sequence[Value] = ()) -> list[Value]:
         """Of the op's two regions, for a condition that holds and one that doesn't."""
         require(len(self.regions) == 2, "it needs two branches")
         then, otherwise = (partial(region, arguments) for region in self.regions)
         return ops.conditional(condition.reshape(()), then, otherwise)
+
+
+def _shaped_like(x: Value, other: Value) -> Value:
+    """Two open dimensions may be equal only by a constraint, while a loop's state must keep its exact type."""
+    return ops.reshape(x, shape=other.shape) if guard_same_shape(x.shape, other.shape) else x
 
 
 class Walker:
@@ -151,7 +161,8 @@ class Walker:
     def _check(self, result: Any, declared: Type) -> None:
         if isinstance(result, Value) and declared.element:
             dims = result.shape if declared.dims is None else declared.dims
-            fits = len(dims) == result.rank and all(d in (None, n) for d, n in zip(dims, result.shape, strict=True))
+            pairs = zip(dims, result.shape, strict=False)
+            fits = len(dims) == result.rank and all(stated is None or guard_equal(stated, n) for stated, n in pairs)
             require(
                 fits and result.dtype == self.dtype_of(declared), f"it gives {result.type}, not {declared.text[:200]}"
             )

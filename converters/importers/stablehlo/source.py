@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
@@ -21,10 +21,10 @@ from converters.formats.recognition import is_jax_export
 from converters.importers.dimensions import size_of
 from converters.importers.mlir.cuts import FunctionPart
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
-from converters.importers.mlir.source import ModuleSource
+from converters.importers.mlir.source import ModuleImport, ModuleSource
 from converters.importers.source import Cut, bfloat16_notice
 from converters.importers.stablehlo.walker import StablehloWalker
-from converters.ir import Array, Graph, TensorType
+from converters.ir import Array, StaticShape, TensorType
 from converters.report import QuantizationForm
 
 _FORMS: dict[QuantizationForm, str] = {"qdq": "stablehlo.uniform_quantize", "weights": "stablehlo.uniform_dequantize"}
@@ -62,40 +62,46 @@ class StablehloSource(ModuleSource):
         self.has_bfloat16, self.bfloat16_edges = interface.has_bfloat16, {x for x, type in edges if "bf16>" in type}
         widened = ", in float32 with the module's conversions to bfloat16" if self.has_bfloat16 else ""
         self.references = [
-            Reference(xla_name() + widened, lambda x: self._run(jaxlib.run_on_xla, x)),
-            Reference("StableHLO's reference interpreter", lambda x: self._run(jaxlib.run_on_interpreter, x)),
+            Reference(xla_name() + widened, partial(self._run, jaxlib.run_on_xla)),
+            Reference("StableHLO's reference interpreter", partial(self._run, jaxlib.run_on_interpreter)),
         ]
 
     def quantization_forms(self) -> list[QuantizationForm]:
         return [form for form, name in _FORMS.items() if name in self.operators]
 
     def _run(self, runtime: jaxlib.Runtime, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        runs = isolated(runtime, self._file, list(map(self._argument_values, samples)))
-        return [dict(zip(self.outputs, results, strict=True)) for results in runs]
+        return self._run_by_shape(lambda arguments: isolated(runtime, self._file, arguments), samples)
 
-    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        types = self._argument_types(types)
-        bound = [pair for x in self._arguments for pair in zip(x.dims or (), types[x.name].static_shape, strict=False)]
+    @property
+    def _shapes(self) -> list[StaticShape]:
+        return [type.static_shape for type in self._types.values()]
+
+    def _import(self, types: Mapping[str, TensorType]) -> ModuleImport:
+        pairs = zip(self._arguments, self._shapes, strict=True)
+        bound = [pair for argument, shape in pairs for pair in zip(argument.dims or (), shape, strict=False)]
         names = {dim: size for dim, size in bound if isinstance(dim, str) and dim.isidentifier()}
         for dim, size in bound:
             if isinstance(dim, str) and (wanted := size_of(dim, names)) not in (None, size):
                 message = f"The dimension {dim} is given as {size}, but the other inputs make it {wanted}."
                 raise ConversionError(error(Code.INVALID_OPTION, message, "Give shapes that agree with each other."))
-        self._shapes = [type.static_shape for type in types.values()]
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "generic.mlir")
             try:
-                isolated(jaxlib.write_generic, self._file, self._shapes, text)
+                isolated(jaxlib.write_generic, self._file, self._shapes if types == self._types else None, text)
                 functions = parse_module(text.read_bytes())
             except (EngineError, MlirSyntaxError) as failure:
+                if types != self._types:
+                    message = f"The module can't be read with open dimensions: {failure}"
+                    hint = 'Bind them with the option "input_shapes".'
+                    raise ConversionError(error(Code.UNBOUND_DIMENSION, message, hint)) from None
                 message = f"The module does not hold for these input shapes: {failure}"
                 raise ConversionError(
                     error(Code.INVALID_MODEL, message, "Check the dimensions that you bound.")
                 ) from None
         self.operators = count_operators(functions)
-        self._main, self._walker = entry_of(functions), StablehloWalker(functions)
-        graph, found = self._walker.graph(self._main, types, self.outputs, self._fixed)
-        return graph, [*found, bfloat16_notice()] if self.has_bfloat16 else found
+        main, walker = entry_of(functions), StablehloWalker(functions)
+        graph, found = walker.graph(main, types, self.outputs, self._fixed)
+        return ModuleImport(main, walker, graph, [*found, bfloat16_notice()] if self.has_bfloat16 else found)
 
     @cached_property
     def _lines(self) -> list[bytes]:
@@ -110,7 +116,7 @@ class StablehloSource(ModuleSource):
         return operation.name
 
     def _write_part(self, part: FunctionPart, path: Path) -> None:
-        body = self._main.body
+        body = self._static.main.body
         numbers = {operation: number for number, operation in enumerate(body.operations)}
         places: dict[str, Place] = {value: (None, n) for n, value in enumerate(body.arguments)}
         places |= {value: (numbers[op], n) for op in body.operations for n, value in enumerate(op.results)}

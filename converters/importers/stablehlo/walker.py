@@ -9,12 +9,14 @@ from converters.diagnostics import Code, NodeError
 from converters.formats.mlir.syntax import Function, Operation, Type
 from converters.importers.mlir.walker import Region, Walker
 from converters.importers.stablehlo.ops import stablehlo_op
+from converters.importers.stablehlo.sizes import SizeArithmetic
 from converters.ir import DType, Value, constant, ops
 from converters.ir.types import F64, highest, lowest
 
 # Their results lie on the grid already.
 _PASS_ON = {
     *("broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "reshape", "reverse", "slice", "transpose"),
+    *("dynamic_broadcast_in_dim", "dynamic_gather", "dynamic_reshape", "real_dynamic_slice"),
     *("call", "case", "composite", "constant", "if", "optimization_barrier", "while"),
 }
 
@@ -49,6 +51,7 @@ def _stored(real: Value, type: Type) -> Value:
 class StablehloWalker(Walker):
     def __init__(self, functions: Mapping[str, Function]) -> None:
         super().__init__(functions, stablehlo_op)
+        self._sizes = SizeArithmetic()
         self._declared: dict[Operation, Type] = {}  # The operand's type, for the ops that see storage.
         for function in functions.values():
             types = dict(function.body.arguments)
@@ -72,6 +75,8 @@ class StablehloWalker(Walker):
 
     def apply(self, operation: Operation, operands: Sequence[Any], regions: Sequence[Region]) -> list[Any]:
         name, types = operation.name.partition(".")[2], list(operation.results.values())
+        if (formula := self._sizes.fold(name, operands)) is not None:
+            return [formula]
         source = self._declared.get(operation)
         if source and (source.quantized or types[0].quantized) and isinstance(operands[0], Value):
             return [_real(ops.bitcast(_stored(operands[0], source), dtype=super().dtype_of(types[0])), types[0])]

@@ -26,6 +26,7 @@ class TfliteSource(LayeredSource, FileSource):
     """A variable, the state of a recurrent layer, is one more input, and its next value one more output."""
 
     suffix = ".tflite"
+    takes_open_dimensions = True
 
     def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
         """`path` is that of the file, if its main subgraph is this model's."""
@@ -95,14 +96,14 @@ class TfliteSource(LayeredSource, FileSource):
 
     def part(self, cut: Cut) -> "TfliteSource":
         require_tensors(cut, self._places)
-        shapes = {self._places[x]: cut.types[x].static_shape if x in cut.types else None for x in cut.inputs}
+        shapes = {self._places[x]: _signature_of(cut.types[x]) if x in cut.types else None for x in cut.inputs}
         outputs = [self._places[name] for name in cut.outputs or self._outputs]
         part = TfliteSource(editing.cut_model(self._model, shapes, outputs), self._data)
         cut.require_all_read([one.name for one in part.inputs])
         return part
 
     def unchained(self, names: Sequence[str]) -> "TfliteSource":
-        shapes = {self._places[name]: self._values[name].static_shape for name in names}
+        shapes = {self._places[name]: _signature_of(self._values[name].type) for name in names}
         new_names = {self._places[name]: computed_name(name) for name in names}
         return TfliteSource(editing.unchain(self._model, shapes, new_names), self._data)
 
@@ -124,8 +125,13 @@ class TfliteSource(LayeredSource, FileSource):
         return True
 
 
+def _signature_of(type: TensorType) -> list[int]:
+    """Returns the shape with -1 for each open dimension."""
+    return [size if isinstance(size, int) else -1 for size in type.shape]
+
+
 def _signature(model: Model, wanted: str | None) -> Any:
-    """By default that of the main subgraph, if it has one."""
+    """Finds a signature by its key. The default is that of the main subgraph, if it has one."""
     by_key = {text_of(one.signatureKey): one for one in model.signatureDefs}
     if wanted is None:
         return next((one for one in by_key.values() if one.subgraphIndex == 0), None)

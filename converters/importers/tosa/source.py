@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +13,20 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
 from converters.engines import tosa
 from converters.engines.isolation import EngineError
-from converters.engines.reference import Arrays, Reference
+from converters.engines.reference import Reference
 from converters.formats.mlir.parser import parse_module
 from converters.formats.mlir.scanner import MlirSyntaxError
 from converters.formats.mlir.syntax import Function, Operation
 from converters.importers.mlir.cuts import FunctionPart
 from converters.importers.mlir.interface import count_operators, declared_inputs, entry_of, interface_names
-from converters.importers.mlir.source import ModuleSource
+from converters.importers.mlir.source import ModuleImport, ModuleSource
 from converters.importers.mlir.walker import Walker
 from converters.importers.source import Cut
 from converters.importers.tosa import old_flatbuffer
 from converters.importers.tosa.ops import tosa_op
 from converters.importers.tosa.reprint import result_types, write_generic
 from converters.importers.tosa.upgrade import upgrade
-from converters.ir import Array, Graph, TensorType
+from converters.ir import Array, TensorType
 from converters.ir.types import signless
 from converters.report import QuantizationForm
 
@@ -70,14 +71,11 @@ class TosaSource(ModuleSource):
         name = tosa.reference_model_name()
         if self.upgrades:
             name += ", on the module as upgraded to 1.0 here: no runtime for the old version was at hand"
-        self.references = [Reference(name, self._run)]
-        self._types: tuple[list[TensorType], list[TensorType]] = ([], [])
+        self.references = [Reference(name, partial(self._run_by_shape, self._run))]
 
-    def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        self._walker = Walker(self._functions, tosa_op)
-        types = self._argument_types(types)
-        graph, found = self._walker.graph(self._main, types, self.outputs, self._fixed)
-        self._types = list(types.values()), [x.type for x in graph.outputs.values()] if graph else []
+    def _import(self, types: Mapping[str, TensorType]) -> ModuleImport:
+        walker = Walker(self._functions, tosa_op)
+        graph, found = walker.graph(self._main, types, self.outputs, self._fixed)
         if self.upgrades:
             counts = Counter(op for op, _ in dict.fromkeys((change.op, change.node) for change in self.upgrades))
             message = (
@@ -85,34 +83,34 @@ class TosaSource(ModuleSource):
             )
             hint = "The report's `upgrades` lists each change."
             found.insert(0, Diagnostic(severity="info", code=Code.UPGRADED.value, message=message, hint=hint))
-        return graph, found
+        return ModuleImport(self._main, walker, graph, found)
 
     def _name_in_text(self, operation: Operation) -> str:
         return next(iter(operation.results), "").partition("#")[0]
 
     def _write_part(self, part: FunctionPart, path: Path) -> None:
-        write_generic(part, self._known_types(), self._walker.types, path)
+        self._write(part, self._types, self._static.walker, path)
 
-    def _known_types(self) -> dict[str, TensorType]:
-        """By SSA value."""
+    def _write(self, part: FunctionPart, arguments: Mapping[str, TensorType], walker: Walker, path: Path) -> None:
+        """`walker` has imported the module at these argument types."""
         body = self._main.body
-        known = dict(zip(body.arguments, self._types[0], strict=True))
+        known = dict(zip(body.arguments, arguments.values(), strict=True))
         for operation in body.operations[:-1]:
-            known.update(zip(operation.results, result_types(operation, self._walker.types) or (), strict=False))
-        return known
+            known.update(zip(operation.results, result_types(operation, walker.types) or (), strict=False))
+        write_generic(part, known, walker.types, path)
 
     def quantization_forms(self) -> list[QuantizationForm]:
         return ["integer"] if "tosa.rescale" in self.operators else []
 
-    def _run(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        """The upload itself where Arm's tools take it, and otherwise a copy in the generic form."""
-        arrays = [
-            [np.array(x, order="C").view(signless(x.dtype)) for x in self._argument_values(one)] for one in samples
-        ]
+    def _run(self, samples: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array]]:
+        """Runs the upload itself if Arm's tools take it, and otherwise a copy in the generic form."""
+        types = {one.name: TensorType(one.dtype, x.shape) for one, x in zip(self._arguments, samples[0], strict=True)}
+        imported = self._static if types == self._types else self._import(types)
+        arrays = [[np.array(x, order="C").view(signless(x.dtype)) for x in one] for one in samples]
+        output_types = [x.type for x in imported.graph.outputs.values()] if imported.graph else []
 
-        def run(flatbuffer: Path) -> list[dict[str, Array]]:
-            runs = tosa.run_reference_model(flatbuffer, arrays, self._types[1])
-            return [dict(zip(self.outputs, results, strict=True)) for results in runs]
+        def run(flatbuffer: Path) -> Sequence[Sequence[Array]]:
+            return tosa.run_reference_model(flatbuffer, arrays, output_types)
 
         if self._is_flatbuffer and not self._is_old_flatbuffer:
             return run(self._path)
@@ -124,7 +122,8 @@ class TosaSource(ModuleSource):
                     return run(flatbuffer)
             body = self._main.body
             outputs = {f"out{number}": value for number, value in enumerate(body.operations[-1].operands)}
-            self._write_part(FunctionPart({name: name for name in body.arguments}, body.operations[:-1], outputs), text)
+            whole = FunctionPart({name: name for name in body.arguments}, body.operations[:-1], outputs)
+            self._write(whole, types, imported.walker, text)
             tosa.serialize(text, flatbuffer, keep_names=False)
             return run(flatbuffer)
 

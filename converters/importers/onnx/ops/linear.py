@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from converters.diagnostics import NodeError
+from converters.importers.builders.windows import PaddedWindow, split_padding
 from converters.importers.onnx.ops.windows import (
     OptionalInts,
     channels_first,
     channels_last,
     explicit_window,
-    split_padding,
     window_over,
 )
 from converters.importers.onnx.registry import onnx_op
@@ -57,19 +57,18 @@ def conv_attributes(
     kernel_shape: OptionalInts = None,
     pads: OptionalInts = None,
     strides: OptionalInts = None,
-) -> dict[str, Any]:
-    window = window_over(
-        x, kernel_shape or [guard_number(n) for n in weight.shape[2:]], strides, dilations, pads, auto_pad
-    )
-    return {"window": window, "groups": group}
+) -> tuple[PaddedWindow, int]:
+    """Returns a convolution's window and its number of groups."""
+    kernel = kernel_shape or [guard_number(n) for n in weight.shape[2:]]
+    return window_over(x, kernel, strides, dilations, pads, auto_pad), group
 
 
 @onnx_op("Conv", like=conv_attributes)
 def conv(x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
     bias = ops.full(weight.shape[:1], 0, x.dtype) if bias is None else bias
-    return channels_first(
-        ops.conv(channels_last(x), channels_last(weight), bias, **conv_attributes(x, weight, **attributes))
-    )
+    sliding, groups = conv_attributes(x, weight, **attributes)
+    image = sliding.padded(channels_last(x), 0)
+    return channels_first(ops.conv(image, channels_last(weight), bias, window=sliding.window, groups=groups))
 
 
 @onnx_op("ConvTranspose")

@@ -1,26 +1,14 @@
 """Pools."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from converters.importers.onnx.ops.windows import (
-    OptionalInts,
-    channels_first,
-    channels_last,
-    end_pads_of_ceil_mode,
-    rounded_up,
-    window_over,
-)
+from converters.importers.builders.windows import PaddedWindow
+from converters.importers.onnx.ops.windows import OptionalInts, channels_first, channels_last, window_over
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.ir import Value, constant, ops
-from converters.ir.symbols import (
-    guard_max,
-    guard_min,
-    static,
-)
+from converters.ir import Shape, Value, ops
+from converters.ir.symbols import guard_min, is_symbolic, product_of
 from converters.ir.types import I32, I64, is_float, lowest, require
 
 
@@ -37,30 +25,35 @@ def max_pool(
     strides: OptionalInts = None,
     node: NodeInfo,
 ) -> list[Value]:
-    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = rounded_up(x, window) if ceil_mode else window
-    image = channels_last(x)
-    peaks = ops.pool(image, kind="max", window=window)
-    indices = [_peak_indices(image, peaks, window, storage_order)] if node.wants(1) else []
-    if is_float(x.dtype) and window.can_miss(x.shape[2:]):
+    sliding, image = window_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), channels_last(x)
+    peaks = sliding.pool(image, "max")
+    indices = [_peak_indices(image, peaks, sliding, storage_order)] if node.wants(1) else []
+    if is_float(x.dtype) and _can_miss(sliding.window, x.shape[2:]):
         # A dilated window can miss the input. The standard is silent; ONNX Runtime gives the lowest number.
-        peaks = ops.select(constant(window.counts(x.shape[2:]) == 0), float(np.finfo(x.dtype).min), peaks)
+        peaks = ops.select(ops.equal(sliding.counts(x.shape[2:]), 0), float(np.finfo(x.dtype).min), peaks)
     return [channels_first(result) for result in (peaks, *indices)]
 
 
-def _peak_indices(image: Value, peaks: Value, window: ops.Window, storage_order: int) -> Value:
-    """The place in the flattened channels-first input of each window's first largest element."""
-    batch, *space, channels = image.static_shape
-    area = math.prod(space)
-    places = np.arange(area, dtype=I32).reshape((1, *space, 1), order="F" if storage_order else "C")
-    padded_places = np.pad(places, window.tensor_pads, constant_values=-1)
-    taps = zip(window.taps(ops.pad_for(image, window, lowest(image.dtype))), window.taps(padded_places), strict=True)
+def _can_miss(window: ops.Window, space: Shape) -> bool:
+    """True if a window may cover nothing but padding."""
+    return max(window.dilations) > 1 or not window.pads_below_kernel if is_symbolic(space) else window.can_miss(space)
+
+
+def _peak_indices(image: Value, peaks: Value, sliding: PaddedWindow, storage_order: int) -> Value:
+    """Returns the index, in the flattened channels-first input, of each window's first largest element."""
+    axes = range(1, image.rank - 1)[:: -1 if storage_order else 1]
+    space = [image.shape[axis] for axis in axes]
+    places = ops.flat_index([ops.iota(image.shape, axis) for axis in axes], space)
+    values, places = (
+        ops.pad_for(sliding.padded(x, filler), sliding.window, filler)
+        for x, filler in ((image, lowest(image.dtype)), (places, -1))
+    )
     found = ops.full(peaks.shape, -1, I32)
-    for values, tap_places in reversed(list(taps)):
-        is_peak = ops.equal(values, peaks) | ops.is_nan(values) if is_float(image.dtype) else ops.equal(values, peaks)
-        found = ops.select(is_peak & constant(tap_places >= 0), constant(tap_places), found)
-    planes = np.arange(batch * channels).reshape(batch, *[1] * len(space), channels) * area
-    return found.astype(I64) + constant(planes, I64)
+    for seen, place in reversed(list(zip(sliding.window.taps(values), sliding.window.taps(places), strict=True))):
+        is_peak = ops.equal(seen, peaks) | ops.is_nan(seen) if is_float(image.dtype) else ops.equal(seen, peaks)
+        found = ops.select(is_peak & (place >= 0), place, found)
+    planes = ops.iota(image.shape, 0, I64) * image.shape[-1] + ops.iota(image.shape, image.rank - 1, I64)
+    return found.astype(I64) + planes * product_of(space)
 
 
 @onnx_op("AveragePool")
@@ -75,16 +68,16 @@ def average_pool(
     pads: OptionalInts = None,
     strides: OptionalInts = None,
 ) -> Value:
-    stated = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    image = channels_last(x)
+    sliding, image = window_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), channels_last(x)
     if not count_include_pad:
-        return channels_first(ops.average_pool(image, window=rounded_up(x, stated) if ceil_mode else stated))
+        return channels_first(sliding.average(image))
     # Stated padding counts, so it becomes part of the image. What ceil_mode adds never counts.
-    ends = end_pads_of_ceil_mode(x, stated) if ceil_mode else [after for _, after in stated.pads]
-    pairs = list(zip(stated.pads, ends, strict=True))
-    counted = [(before, guard_min(after, end)) for (before, after), end in pairs]
-    window = replace(stated, pads=tuple((0, static(guard_max(end - after, 0))) for (_, after), end in pairs))
-    return channels_first(ops.average_pool(ops.pad(image, pads=[(0, 0), *counted, (0, 0)], value=0), window=window))
+    stated = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    pairs = list(zip(stated.pads, sliding.pads, strict=True))
+    counted = [(before, guard_min(after, end)) for (before, after), (_, end) in pairs]
+    uncounted = [(0, end - guard_min(after, end)) for (_, after), (_, end) in pairs]
+    image = ops.pad(image, pads=[(0, 0), *counted, (0, 0)], value=0)
+    return channels_first(PaddedWindow.of(sliding.window, uncounted).average(image))
 
 
 @onnx_op("LpPool")
@@ -100,11 +93,10 @@ def lp_pool(
     strides: OptionalInts = None,
 ) -> Value:
     require(p > 0, "p is not positive")
-    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    window = rounded_up(x, window) if ceil_mode else window
+    sliding = window_over(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
 
     def formula(image: Value) -> Value:
-        return ops.power(ops.pool(ops.power(abs(image), p), kind="sum", window=window), 1 / p)
+        return ops.power(sliding.pool(ops.power(abs(image), p), "sum"), 1 / p)
 
     return channels_first(ops.in_float32(formula, channels_last(x)))
 

@@ -120,9 +120,10 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
 def conv_integer(
     x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    operands = channels_last(x), channels_last(weight), ops.full(weight.shape[:1], 0, I32)
+    sliding, groups = conv_attributes(x, weight, **attributes)
     zeros = _zero_of(x, x_zero).reshape(()), _zero_of(weight, weight_zero)
-    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, **conv_attributes(x, weight, **attributes)))
+    operands = sliding.padded(channels_last(x), zeros[0]), channels_last(weight), ops.full(weight.shape[:1], 0, I32)
+    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, window=sliding.window, groups=groups))
 
 
 def real_bias(bias: Value, x_scale: Value, weight_scale: Value) -> Value:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -16,6 +17,7 @@ from converters.ir.symbols import (
     guard_max,
     guard_same_shape,
     product_of,
+    static,
 )
 from converters.ir.types import F32, F64, I32, require
 
@@ -171,14 +173,15 @@ def deform_conv(
     **attributes: Any,
 ) -> Value:
     """Gathers what each kernel position sees, and then is a plain product."""
-    window, groups = conv_attributes(x, weight, **attributes).values()
+    sliding, groups = conv_attributes(x, weight, **attributes)
+    window = replace(sliding.window, pads=tuple((static(before), static(after)) for before, after in sliding.pads))
     (batch, channels, *space), area = x.shape, math.prod(window.sizes)
     outputs = window.output_space(tuple(space))
     shape = (batch * offset_group, area, product_of(outputs))
     image = channels_last(_widened(x).reshape((shape[0], channels // offset_group, *space)))
     moves = offsets.astype(image.dtype).reshape((*shape[:2], window.rank, shape[2]))
 
-    def positions(sizes: Sequence[int], axis: int) -> Value:
+    def positions(sizes: Sequence[Dim], axis: int) -> Value:
         return ops.broadcast(ops.iota(sizes, axis, image.dtype), shape=sizes).reshape((-1,))
 
     taps = []

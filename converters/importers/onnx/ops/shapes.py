@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of
+from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of, unit_axes
 from converters.importers.run_time import measured
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
@@ -17,7 +17,6 @@ from converters.ir.symbols import (
     Size,
     guard_at_least,
     guard_equal,
-    guard_greater,
     guard_max,
     guard_min,
     is_symbolic,
@@ -130,10 +129,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @onnx_op("Squeeze")
 def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     given = either(axes_input, axes, "axes")
-    if given:
-        dropped = axes_in(given, x.rank)
-    else:
-        dropped = [axis for axis, size in enumerate(x.shape) if guard_greater(size, 0) and guard_greater(2, size)]
+    dropped = axes_in(given, x.rank) if given else unit_axes(x)
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 

@@ -1,17 +1,12 @@
 """What convolutions and pools share: their window attributes, and the change to channels-last."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from converters.importers.builders.windows import PaddedWindow, same_padding
 from converters.importers.operands import one_of
 from converters.ir import Value, ops
-from converters.ir.symbols import (
-    Dim,
-    guard_at_least,
-    guard_max,
-    static,
-)
-from converters.ir.types import ceil_divide, require
+from converters.ir.symbols import Dim, Size
+from converters.ir.types import require
 
 OptionalInts = Sequence[int] | None
 
@@ -23,10 +18,6 @@ def channels_last(x: Value) -> Value:
 
 def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
-
-
-def split_padding(total: int, extra_at_end: bool) -> tuple[int, int]:
-    return (total // 2, total - total // 2) if extra_at_end else (total - total // 2, total // 2)
 
 
 def explicit_window(
@@ -46,35 +37,24 @@ def window_over(
     dilations: OptionalInts,
     pads: OptionalInts,
     auto_pad: str,
-) -> ops.Window:
-    """`x` is channels-first, as ONNX has it."""
+    ceil_mode: int = 0,
+) -> PaddedWindow:
+    """Returns the window that the attributes describe. `x` is channels-first, as in ONNX."""
     one_of("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-    require(len(kernel) == x.rank - 2 > 0, f"a {len(kernel)}-D kernel on an input of shape {list(x.shape)}")
+    require(len(kernel) == x.rank - 2 > 0, f"a {len(kernel)}-D kernel does not fit an input of shape {list(x.shape)}")
     window = explicit_window(kernel, strides, dilations, pads)
-    if auto_pad in ("NOTSET", ""):
-        return window
-    if auto_pad == "VALID":
-        return window.unpadded()
-    axes = zip(x.shape[2:], window.strides, window.extents, strict=True)
-    totals = [
-        static(guard_max((ceil_divide(size, stride) - 1) * stride + extent - size, 0)) for size, stride, extent in axes
-    ]
-    return replace(window, pads=tuple(split_padding(total, auto_pad == "SAME_UPPER") for total in totals))
+    if auto_pad.startswith("SAME"):  # It rounds up already.
+        return same_padding(window, x.shape[2:], auto_pad == "SAME_UPPER")
+    window = window.unpadded() if auto_pad == "VALID" else window
+    if not ceil_mode:
+        return PaddedWindow.of(window)
+    axes = zip(x.shape[2:], window.strides, window.extents, window.pads, strict=True)
+    return PaddedWindow.of(window, [_pads_of_ceil_mode(*axis) for axis in axes])
 
 
-def end_pads_of_ceil_mode(x: Value, window: ops.Window) -> list[Dim]:
-    """`ceil_mode` as more padding at the end. A window that would start in the padding there is dropped."""
-    pads = []
-    for size, stride, extent, (before, after) in zip(
-        x.shape[2:], window.strides, window.extents, window.pads, strict=True
-    ):
-        last_start = ceil_divide(size + before + after - extent, stride) * stride
-        if guard_at_least(last_start, size + before):
-            last_start -= stride
-        pads.append(guard_max(last_start + extent - size - before, 0))
-    return pads
-
-
-def rounded_up(x: Value, window: ops.Window) -> ops.Window:
-    pairs = zip(window.pads, end_pads_of_ceil_mode(x, window), strict=True)
-    return replace(window, pads=tuple((before, static(after)) for (before, _), after in pairs))
+def _pads_of_ceil_mode(size: Dim, stride: int, extent: int, pads: tuple[int, int]) -> tuple[int, int]:
+    """Expresses `ceil_mode` as more padding at the end. A last window that would start in that padding is dropped."""
+    before, after = pads
+    enough = max(min(after + stride - 1, extent - 1), after - 1)  # This gives the right outputs at every size.
+    unreached = 0 if isinstance(size, Size) else (size + before + enough - extent) % stride
+    return before, max(enough - unreached, 0)

@@ -1,22 +1,49 @@
 """Control flow, calls to outside, and ops that only annotate."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from converters.diagnostics import NodeError
+from converters.diagnostics import Code, NodeError
 from converters.importers.mlir.walker import Node
+from converters.importers.operands import dims, known
 from converters.importers.stablehlo.ops.indexing import top_k
+from converters.importers.stablehlo.ops.reductions import dynamic_reduce_window
 from converters.importers.stablehlo.ops.regions import ScalarFunction
 from converters.importers.stablehlo.ops.table import stablehlo_op
+from converters.importers.stablehlo.sizes import assume
 from converters.ir import Value, ops
+from converters.ir.symbols import example_of
 
-# Known custom calls and composites.
+
+def _shape_assertion(operands: Sequence[Value], node: Node) -> list[Value]:
+    """The operands are a condition, then the sizes that the message refers to as {0}, {1} and so on."""
+    if assume(operands[0]):
+        return []
+    sizes = {f"{{{number}}}": example_of(known(x, "size").item()) for number, x in enumerate(operands[1:])}
+    stated = str(node.operation.attributes.get("error_message", "")).partition(" Please see http")[0]
+    message = re.sub(r"\{\d+\}", lambda found: str(sizes.get(found[0], found[0])), stated)[:600].rstrip(" ,.")
+    hint = "Give sizes, and bounds in max_dims, that the module accepts."
+    raise NodeError(f"the input shapes fail its assertion: {message}", hint, Code.INVALID_OPTION)
+
+
+def _static_top_k(operands: Sequence[Value], node: Node) -> Sequence[Value]:
+    stated = node.operation.attributes
+    count = (stated.get("composite_attributes") or stated.get("mhlo.attributes") or {}).get("k")
+    return top_k(operands[0], node.shape[-1] if count is None else count)
+
+
+# The custom calls and composites that have importers. With open dimensions, a custom call's last operands are the
+# shapes of its results.
 _BY_NAME: dict[str, Callable[[Sequence[Value], Node], Sequence[Value]]] = {
-    **dict.fromkeys(("mhlo.erf", "chlo.erf"), lambda x, _: [ops.erf(*x)]),
-    **dict.fromkeys(("mhlo.topk", "chlo.top_k", "TopK"), lambda x, node: top_k(x[0], node.shape[-1])),
-    "mhlo.tan": lambda x, _: [ops.in_float32(ops.tan, *x)],
-    "Sharding": lambda x, _: x,
+    **dict.fromkeys(("mhlo.erf", "chlo.erf"), lambda x, _: [ops.erf(x[0])]),
+    **dict.fromkeys(("mhlo.topk", "chlo.top_k", "TopK"), _static_top_k),
+    "mhlo.tan": lambda x, _: [ops.in_float32(ops.tan, x[0])],
+    "Sharding": lambda x, _: x[:1],
+    "shape_assertion": _shape_assertion,
+    "stablehlo.dynamic_reduce_window": dynamic_reduce_window,
+    "stablehlo.dynamic_top_k": lambda x, _: top_k(x[0], dims(x[1], "k")[0]),
 }
 
 

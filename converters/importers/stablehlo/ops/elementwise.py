@@ -30,18 +30,20 @@ def multiply(a: Value, b: Value) -> Value:
 
 
 def _bound(x: Value) -> Any:
-    return None if (number := uniform_value(x)) != number else number
+    """Returns the one number that fills `x`, or None if there is none or it is NaN."""
+    number = uniform_value(x.operands[0] if x.prim is ops.broadcast else x)
+    return None if number != number else number
 
 
 def maximum(a: Value, b: Value) -> Value:
-    x, other = (b, a) if a.is_constant else (a, b)
+    x, other = (a, b) if _bound(a) is None else (b, a)
     if x.dtype == BOOL:
         return a | b
     return ops.maximum(a, b) if _bound(other) is None or x.shape != other.shape else ops.clip(x, low=_bound(other))
 
 
 def minimum(a: Value, b: Value) -> Value:
-    x, other = (b, a) if a.is_constant else (a, b)
+    x, other = (a, b) if _bound(a) is None else (b, a)
     if x.dtype == BOOL:
         return a & b
     return ops.minimum(a, b) if _bound(other) is None or x.shape != other.shape else ops.clip(x, high=_bound(other))
@@ -160,10 +162,10 @@ def bitcast_convert(x: Value, *, node: Node) -> Value:
         return ops.bitcast(x, dtype=result)
     bits, unsigned = ops.as_unsigned(x), np.dtype(f"u{result.itemsize}")
     if source.itemsize > result.itemsize:
-        shifts = ops.iota(node.shape, x.rank, bits.dtype) * ops.width_of(result)
+        shifts = ops.iota((source.itemsize // result.itemsize,), 0, bits.dtype) * ops.width_of(result)
         return ops.bitcast((bits.reshape((*x.shape, 1)) >> shifts).astype(unsigned), dtype=result)
     parts = [bits[..., n : n + 1].astype(unsigned) << n * ops.width_of(source) for n in range(x.shape[-1])]
-    return ops.bitcast(reduce(ops.or_, parts).reshape(node.shape), dtype=result)
+    return ops.bitcast(reduce(ops.or_, parts).reshape(x.shape[:-1]), dtype=result)
 
 
 @stablehlo_op("reduce_precision")

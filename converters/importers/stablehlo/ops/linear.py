@@ -1,16 +1,16 @@
 """Products, convolutions and triangular systems."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from converters.importers.builders.windows import PaddedWindow
 from converters.importers.mlir.walker import Node
-from converters.importers.stablehlo.ops.movement import Ints
+from converters.importers.stablehlo.ops.movement import Ints, pads_of
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Array, DType, Value, ops
+from converters.ir.symbols import Dim, guard_number, is_symbolic, product_of
 from converters.ir.types import BOOL, I32, is_float, is_integer
 
 
@@ -40,8 +40,8 @@ def dot_general(
         )
         return batch, [axis for axis in range(x.rank) if axis not in (*batch, *summed)], summed
 
-    def size(x: Value, axes: Ints) -> int:
-        return math.prod(x.static_shape[axis] for axis in axes)
+    def size(x: Value, axes: Ints) -> Dim:
+        return product_of(x.shape[axis] for axis in axes)
 
     a, b = _factors(a, b, node.dtype)
     (a_batch, rows, a_summed), (b_batch, columns, b_summed) = turned(a, "lhs"), turned(b, "rhs")
@@ -50,7 +50,8 @@ def dot_general(
     outer = [*batch, size(a, rows)] if batch or not rows else [a.shape[axis] for axis in rows]
     left = ops.reshape(a.transpose([*a_batch, *rows, *a_summed]), shape=(*outer, depth))
     right = ops.reshape(b.transpose([*b_batch, *b_summed, *columns]), shape=(*batch, depth, size(b, columns)))
-    return ops.reshape(ops.matmul(left, right), shape=node.shape).astype(node.dtype)
+    shape = (*batch, *(a.shape[axis] for axis in rows), *(b.shape[axis] for axis in columns))
+    return ops.reshape(ops.matmul(left, right), shape=shape).astype(node.dtype)
 
 
 def _orders(dimension_numbers: str) -> list[list[int]]:
@@ -61,10 +62,11 @@ def _orders(dimension_numbers: str) -> list[list[int]]:
     return [[layout.index(name) for name in (first, *space, last)] for layout, (first, last) in ends]
 
 
-@stablehlo_op("convolution")
+@stablehlo_op("convolution", "dynamic_conv")
 def convolution(
     x: Value,
     kernel: Value,
+    padding_operand: Value | None = None,
     *,
     dimension_numbers: str,
     feature_group_count: int = 1,
@@ -77,7 +79,7 @@ def convolution(
     precision_config: Any = None,
     node: Node,
 ) -> Value:
-    if not math.prod(node.shape) * kernel.size:
+    if 0 in (*(node.type.shape or ()), kernel.size):
         return ops.full(node.shape, 0, node.dtype)
     input_order, kernel_order, output_order = _orders(dimension_numbers)
     x, kernel = _factors(x.transpose(input_order), kernel.transpose(kernel_order), node.dtype)
@@ -87,24 +89,23 @@ def convolution(
         x = parts.reshape((*parts.shape[:-2], -1))
     groups, rank = feature_group_count * batch_group_count, x.rank - 2
     strides, spread, dilations = (tuple(given or (1,) * rank) for given in (window_strides, lhs_dilation, rhs_dilation))
-    pads = tuple(map(tuple, (np.zeros((rank, 2), int) if padding is None else padding).tolist()))
+    pads = pads_of(padding if padding_operand is None else padding_operand, rank)
     bias = ops.full(kernel.shape[:1], 0, I32 if ops.is_byte(x.dtype) else x.dtype)
+    sizes = tuple(map(guard_number, kernel.shape[1:-1]))
     if rank == 0:
         x, kernel = (v.reshape((v.shape[0], 1, v.shape[1])) for v in (x, kernel))
-        result = ops.conv(x, kernel, bias, window=ops.Window.plain((1,)), groups=groups)
-    elif max(spread) > 1 and max(strides) == 1 and x.size:
-        crops = ops.transposed_pads(ops.Window(kernel.static_shape[1:-1], spread, dilations, pads))
-        window = ops.Window(kernel.static_shape[1:-1], spread, dilations, tuple(crops))
+        result = ops.conv(x, kernel, bias, window=ops.Window.plain((1,)), groups=groups).reshape((x.shape[0], -1))
+    elif max(spread) > 1 and max(strides) == 1 and x.size != 0 and not is_symbolic(pads):
+        window = PaddedWindow.of(ops.Window(sizes, spread, dilations, ((0, 0),) * rank), pads).window
+        window = replace(window, pads=tuple(ops.transposed_pads(window)))
         result = ops.conv_transpose(x, ops.reverse(kernel, axes=range(1, rank + 1)), bias, window=window, groups=groups)
     else:
-        x = ops.spread(x, (1, *spread, 1), 0)
-        if min(map(min, pads)) < 0:
-            x, pads = ops.pad_or_crop(x, [(0, 0), *pads, (0, 0)], 0), ((0, 0),) * rank
-        result = ops.conv(
-            x, kernel, bias, window=ops.Window(kernel.static_shape[1:-1], strides, dilations, pads), groups=groups
-        )
-    laid_out = result.reshape([node.shape[axis] for axis in output_order])
-    return laid_out.astype(node.dtype).transpose(ops.inverse(output_order))
+        x, zeros = ops.spread(x, (1, *spread, 1), 0), ((0, 0),) * rank
+        if any(isinstance(amount, int) and amount < 0 for pair in pads for amount in pair):
+            x, pads = ops.pad_or_crop(x, [(0, 0), *pads, (0, 0)], 0), zeros
+        sliding = PaddedWindow.of(ops.Window(sizes, strides, dilations, zeros), pads)
+        result = ops.conv(sliding.padded(x, 0), kernel, bias, window=sliding.window, groups=groups)
+    return result.astype(node.dtype).transpose(ops.inverse(output_order))
 
 
 @stablehlo_op("triangular_solve")

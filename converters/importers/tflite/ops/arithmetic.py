@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from converters.formats.tflite.tensors import Grid
+from converters.importers.operands import floor_divide, floor_remainder, on_sizes
 from converters.importers.tflite.fixed_point import rounding_shift
 from converters.importers.tflite.grids import centered, dequantized, quantized, saturated, scaled
 from converters.importers.tflite.node import Node, any_op, quantized_op, real_op
@@ -82,6 +83,8 @@ def negate(x: Value) -> Value:
 
 @any_op("FLOOR_MOD")
 def floor_mod(a: Value, b: Value) -> Value:
+    if (sizes := on_sizes(floor_remainder, a, b)) is not None:
+        return sizes
     rest = ops.remainder(a, b)
     return ops.select(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
@@ -90,6 +93,8 @@ def floor_mod(a: Value, b: Value) -> Value:
 def floor_div(a: Value, b: Value) -> Value:
     if is_float(a.dtype):
         return ops.floor(a / b)
+    if (sizes := on_sizes(floor_divide, a, b)) is not None:
+        return sizes
     rounds_up = ~ops.equal(ops.remainder(a, b), 0) & ((a < 0) ^ (b < 0))
     return a / b - rounds_up.astype(a.dtype)
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from ai_edge_litert.schema_py_generated import ActivationFunctionType, Padding
 
 from converters.formats.tflite.tensors import Grid
+from converters.importers.builders.windows import PaddedWindow, same_padding
 from converters.importers.tflite.grids import clamped
-from converters.ir import Value, ops
-from converters.ir.types import ceil_divide, highest, is_float, require
+from converters.ir import Shape, Value, ops
+from converters.ir.types import highest, is_float, require
 
 _BOUNDS = {
     ActivationFunctionType.NONE: (-math.inf, math.inf),
@@ -30,14 +31,9 @@ def activated(x: Value, function: int, grid: Grid | None = None) -> Value:
 
 
 def window_over(
-    space: Sequence[int], sizes: Sequence[int], strides: Sequence[int], padding: int, dilations: Sequence[int] = (1, 1)
-) -> ops.Window:
-    """SAME puts an odd pad's extra element at the end."""
+    space: Shape, sizes: Sequence[int], strides: Sequence[int], padding: int, dilations: Sequence[int] = (1, 1)
+) -> PaddedWindow:
     require(padding in (Padding.SAME, Padding.VALID), f"its padding is {padding}")
     require(len(space) == len(sizes), f"its input has {len(space)} spatial axes, and its window {len(sizes)}")
     window = ops.Window(tuple(sizes), tuple(strides), tuple(dilations), ((0, 0),) * len(sizes))
-    if padding == Padding.VALID:
-        return window
-    axes = zip(space, strides, window.extents, strict=True)
-    totals = [max((ceil_divide(size, stride) - 1) * stride + extent - size, 0) for size, stride, extent in axes]
-    return ops.Window(window.sizes, window.strides, window.dilations, tuple((n // 2, n - n // 2) for n in totals))
+    return PaddedWindow.of(window) if padding == Padding.VALID else same_padding(window, space)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from converters.formats.tflite.tensors import Grid
+from converters.importers.builders.windows import PaddedWindow
 from converters.ir import AnyPrimitive, Array, Value, constant, ops
+from converters.ir.symbols import static
 from converters.ir.types import F32, I8, I32, U8, require
 from converters.passes.blocks import as_blocks
 from converters.passes.zero_points import sum_of_bytes
@@ -40,7 +42,7 @@ def hybrid_matmul(x: Value, weights: Value, grid: Grid, asymmetric: bool) -> Val
     sums = ops.batched_matmul(stored, weights)
     if asymmetric:
         sums -= zero.astype(I32) * sum_of_bytes(weights, [weights.rank - 2])
-    return sums.astype(F32) * (scale * _scales(grid, weights.static_shape[-1]))
+    return sums.astype(F32) * (scale * _scales(grid, static(weights.shape[-1])))
 
 
 def packed_matrix(weights: Value, scales: Array) -> tuple[list[Value], int]:
@@ -55,10 +57,11 @@ def hybrid_projection(rows: Value, weights: Value, scales: Array) -> Value:
 
 
 def hybrid_conv(
-    prim: AnyPrimitive, x: Value, weights: Value, grid: Grid, window: ops.Window, groups: int, asymmetric: bool
+    prim: AnyPrimitive, x: Value, weights: Value, grid: Grid, sliding: PaddedWindow, groups: int, asymmetric: bool
 ) -> Value:
-    stored, scale, zero = _quantized_by_range(x, range(1, x.rank), asymmetric)
+    # The range includes 0 anyway, so padding changes neither the scale nor the zero point.
+    stored, scale, zero = _quantized_by_range(sliding.padded(x, 0), range(1, x.rank), asymmetric)
     channels = weights.static_shape[0]
     bias, no_zero = ops.full((channels,), 0, I32), constant(0, I8)
-    sums = ops.integer_conv(prim, stored, _signed(weights), bias, zero, no_zero, window=window, groups=groups)
+    sums = ops.integer_conv(prim, stored, _signed(weights), bias, zero, no_zero, window=sliding.window, groups=groups)
     return sums.astype(F32) * _scales(grid, channels) * scale

@@ -1,19 +1,19 @@
 """Operators that pick or place elements."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from converters.importers.operands import axis_in, ints, known_number
+from converters.importers.operands import axis_in, clamped_start, dims, ints, known_number
 from converters.importers.tflite.grids import dequantized
 from converters.importers.tflite.node import Node, any_op
 from converters.importers.tflite.ops.hybrid import packed_matrix
 from converters.ir import Value, constant, ops
+from converters.ir.symbols import Dim, guard_at_least, guard_same_shape, product_of, static
 from converters.ir.types import I8, I32, is_float, require
 
 
-def _window_at(x: Value, starts: Value, sizes: Sequence[int]) -> Value:
-    """For starts that are known only at run time."""
+def _window_at(x: Value, starts: Value, sizes: Sequence[Dim]) -> Value:
+    """Slices at starts that are known only at run time."""
     for axis, size in enumerate(sizes):
         if size != x.shape[axis]:
             x = ops.gather(x, starts[axis : axis + 1].astype(I32) + ops.iota((size,), 0), axis=axis)
@@ -22,12 +22,12 @@ def _window_at(x: Value, starts: Value, sizes: Sequence[int]) -> Value:
 
 @any_op("SLICE")
 def slice_(x: Value, starts: Value, given_sizes: Value) -> Value:
-    sizes = ints(given_sizes, "sizes")
+    sizes = dims(given_sizes, "sizes")
     require(starts.shape == (len(sizes),) == (x.rank,), "its starts and sizes do not fit its rank")
-    if not starts.is_constant and min(sizes, default=0) >= 0:
+    if ops.known_sizes(starts) is None and all(guard_at_least(size, 0) for size in sizes):
         return _window_at(x, starts, sizes)
-    firsts = ints(starts, "starts")
-    sizes = [n - first if size == -1 else size for n, first, size in zip(x.static_shape, firsts, sizes, strict=True)]
+    firsts = dims(starts, "starts")
+    sizes = [n - first if size == -1 else size for n, first, size in zip(x.shape, firsts, sizes, strict=True)]
     return ops.slice_(x, starts=firsts, sizes=sizes, strides=[1] * x.rank)
 
 
@@ -61,10 +61,10 @@ def strided_slice(
             index = constant(0, I32) if begin_mask >> n & 1 else start.reshape(())
             x = ops.gather(x, ops.wrap_index(index, length=x.shape[axis]), axis=axis)
         else:
-            first = None if begin_mask >> n & 1 else int(known_number(start, "start"))
-            last = None if end_mask >> n & 1 else int(known_number(ends[n : n + 1], "end"))
+            first = None if begin_mask >> n & 1 else dims(start, "start")[0]
+            last = None if end_mask >> n & 1 else dims(ends[n : n + 1], "end")[0]
             if offset and last is not None:  # The end counts from the start.
-                last += slice(first, None, stride or 1).indices(x.static_shape[axis])[0]
+                last += slice(first, None, stride or 1).indices(static(x.shape[axis]))[0]
             x, axis = ops.along(x, axis, slice(first, last, stride)), axis + 1
     return x
 
@@ -74,32 +74,33 @@ def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> V
     axis, batched = axis_in(axis, x.rank), batch_dims + indices.rank if batch_dims < 0 else batch_dims
     if batched == 0:
         return ops.gather(x, indices, axis=axis)
-    require(0 < batched <= axis and x.shape[:batched] == indices.shape[:batched], "its batch axes do not fit")
-    before, length, after = x.static_shape[:axis], x.static_shape[axis], x.static_shape[axis + 1 :]
-    rows = ops.iota((math.prod(before),), 0).reshape((math.prod(before[:batched]), -1, 1))
+    fits = 0 < batched <= axis and guard_same_shape(x.shape[:batched], indices.shape[:batched])
+    require(fits, "the batch axes of its data and its indices differ")
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    rows = ops.iota((product_of(before),), 0).reshape((product_of(before[:batched]), -1, 1))
     flat = rows * length + indices.astype(I32).reshape((rows.shape[0], 1, -1))
     return ops.gather(x.reshape((-1, *after)), flat, axis=0).reshape((*before, *indices.shape[batched:], *after))
 
 
-def _flat_index(indices: Value, shape: Sequence[int]) -> tuple[Value, int]:
-    """The last axis of `indices` holds coordinates. Also gives how many."""
-    require(indices.rank and 0 < indices.static_shape[-1] <= len(shape), "its indices do not fit its data")
-    depth = indices.static_shape[-1]
+def _flat_index(indices: Value, shape: Sequence[Dim]) -> tuple[Value, int]:
+    """Turns the coordinates on the last axis of `indices` into flat indices. Also returns how many axes they index."""
+    depth = static(indices.shape[-1]) if indices.rank else 0
+    require(0 < depth <= len(shape), "its indices do not fit its data")
     columns = [indices[..., n : n + 1].reshape(indices.shape[:-1]).astype(I32) for n in range(depth)]
     return ops.flat_index(columns, shape[:depth]), depth
 
 
 @any_op("GATHER_ND")
 def gather_nd(x: Value, indices: Value) -> Value:
-    flat, depth = _flat_index(indices, x.static_shape)
+    flat, depth = _flat_index(indices, x.shape)
     return ops.gather(x.reshape((-1, *x.shape[depth:])), flat, axis=0)
 
 
 @any_op("SCATTER_ND")
 def scatter_nd(indices: Value, updates: Value, given_shape: Value) -> Value:
-    shape = ints(given_shape, "shape")
+    shape = dims(given_shape, "shape")
     flat, depth = _flat_index(indices, shape)
-    rows = ops.full((math.prod(shape[:depth]), math.prod(shape[depth:])), 0, updates.dtype)
+    rows = ops.full((product_of(shape[:depth]), product_of(shape[depth:])), 0, updates.dtype)
     return ops.scatter(rows, flat.reshape((-1,)), updates.reshape((flat.size, -1)), kind="sum").reshape(shape)
 
 
@@ -108,9 +109,9 @@ def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
     """Each element looks up which of the update it gets, if any. A start is clamped so that the update fits."""
     require(starts.shape == (x.rank,) == (update.rank,), "its update and its starts do not fit its rank")
     is_inside, spread = constant(True), update
-    for axis, (length, size) in enumerate(zip(x.static_shape, update.static_shape, strict=True)):
+    for axis, (length, size) in enumerate(zip(x.shape, update.shape, strict=True)):
         if size != length:
-            source = ops.iota((length,), 0) - ops.clip(starts[axis : axis + 1], 0, length - size).astype(I32)
+            source = ops.iota((length,), 0) - clamped_start(starts[axis : axis + 1], length - size)
             spread = ops.gather(spread, source, axis=axis)
             is_inside &= ((source >= 0) & (source < size)).reshape(ops.replaced([1] * x.rank, axis, length))
     return ops.select(is_inside, spread, x)
@@ -134,7 +135,7 @@ def embedding_lookup(indices: Value, rows: Value, *, node: Node) -> Value:
 def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0) -> Value:
     axis = axis_in(axis, indices.rank + 1)
     index = ops.stack([indices], axis)
-    classes = ops.iota(ops.replaced(index.shape, axis, int(known_number(depth, "depth"))), axis, indices.dtype)
+    classes = ops.iota(ops.replaced(index.shape, axis, known_number(depth, "depth")), axis, indices.dtype)
     return ops.select(ops.equal(index, classes), on.reshape(()), off.reshape(()))
 
 

@@ -15,6 +15,7 @@ from converters.importers.tflite.ops.lstm import CELL, FORGET, INPUT, OUTPUT, La
 from converters.importers.tflite.ops.recurrent import over_time
 from converters.ir import DType, Value, ops
 from converters.ir.builder import building
+from converters.ir.symbols import static
 from converters.ir.types import I8, I16, I32, highest, lowest, require
 from converters.passes.zero_points import sum_of_bytes
 
@@ -45,7 +46,7 @@ def _product(rows: Value, weights: Operand, bias: Value | None, zero: int, ratio
 
 def _variance(x: Value, mean: Value) -> Value:
     """(Σx² × (2^20 // n) − mean²) / 2^20. That needs 50 bits, so it is worked out in digits of 10."""
-    weight, squares = (1 << 20) // x.static_shape[1], x * x
+    weight, squares = (1 << 20) // static(x.shape[1]), x * x
     high, middle, low = (
         ops.sum_(digit, [1]) * weight for digit in (squares >> 20, (squares >> 10) & 1023, squares & 1023)
     )
@@ -56,7 +57,7 @@ def _variance(x: Value, mean: Value) -> Value:
 
 def _normalized(x: Value, norm: Operand, bias: Value) -> Value:
     """Each row of a gate's sums. The mean and the normalized values have 10 bits of fraction."""
-    count, total = x.static_shape[1], ops.sum_(x, [1])
+    count, total = static(x.shape[1]), ops.sum_(x, [1])
     mean = total / count * 1024 + ops.remainder(total, count) * 1024 / count
     variance = _variance(x, mean)
     multiplier, shift = inverse_root(ops.select(variance > 0, variance, max(1, int(10000 * norm.scale))))

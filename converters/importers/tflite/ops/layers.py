@@ -7,12 +7,14 @@ from ai_edge_litert.schema_py_generated import TensorType as TensorTypes
 
 from converters.diagnostics import NodeError
 from converters.formats.tflite.tensors import Grid
-from converters.importers.operands import ints
+from converters.importers.builders.windows import PaddedWindow
+from converters.importers.operands import dims
 from converters.importers.tflite.grids import rescaled, scaled, scaled_as_by_float
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.common import activated, window_over
 from converters.importers.tflite.ops.hybrid import hybrid_conv, hybrid_matmul, hybrid_projection
-from converters.ir import AnyPrimitive, Array, DType, Value, ops
+from converters.ir import AnyPrimitive, Array, DType, Shape, Value, ops
+from converters.ir.symbols import is_symbolic, static
 from converters.ir.types import F64, I8, I16, I32, I64, U8, is_float, require
 
 _POINT = ops.Window.plain((1, 1))
@@ -57,26 +59,27 @@ def _convolved(
     x: Value,
     weights: Value,
     bias: Value | None,
-    window: ops.Window,
+    sliding: PaddedWindow,
     node: Node,
     activation: int,
     bias_type: int = 0,
 ) -> Value:
     """`weights` is [outputs, *kernel, inputs of one group]."""
     require(weights.shape[-1] != 0, "its weights are empty")
-    groups = x.static_shape[-1] // weights.static_shape[-1]
+    window, groups = sliding.window, static(x.shape[-1]) // weights.static_shape[-1]
     if is_float(weights.dtype):
-        result = prim(x, weights, _bias_for(weights, bias, x.dtype), window=window, groups=groups)
+        result = prim(sliding.padded(x, 0), weights, _bias_for(weights, bias, x.dtype), window=window, groups=groups)
         return activated(result, activation)
     filters = node.grid(1)
     if is_float(x.dtype):
         asymmetric = node.name != "CONV_2D" or groups > 1 or len(set(filters.scales)) > 1
-        result = hybrid_conv(prim, x, weights, filters, window, groups, asymmetric)
+        result = hybrid_conv(prim, x, weights, filters, sliding, groups, asymmetric)
         return activated(result + _bias_for(weights, bias, x.dtype), activation)
 
     data, output = node.grid(2 if prim is ops.conv_transpose else 0), node.output
     is_old = node.stated.dtype == U8  # Only those kernels take a zero point off the weights.
-    sums = integer_sums(prim, x, weights, bias, (data.zero, filters.zero if is_old else 0), window, groups)
+    zeros = data.zero, filters.zero if is_old else 0
+    sums = integer_sums(prim, sliding.padded(x, data.zero), weights, bias, zeros, window, groups)
     if sums.dtype == I64 and bias_type == TensorTypes.INT32:
         sums = rescaled(sums, np.asarray(1 << 14), np.asarray(14), I32, (0, 0), twice=False)
     ratio = _ratios(data, filters, output, weights.static_shape[0])
@@ -104,15 +107,31 @@ def conv_2d(
     if node.name == "DEPTHWISE_CONV_2D":  # Its weights are [1, height, width, outputs].
         weights = weights.transpose((3, 1, 2, 0))
     strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
-    window = window_over(x.static_shape[1:-1], weights.static_shape[1:-1], strides, padding, dilations)
+    window = window_over(x.shape[1:-1], weights.static_shape[1:-1], strides, padding, dilations)
     return _convolved(ops.conv, x, weights, bias, window, node, fused_activation_function, quantized_bias_type)
 
 
-def _transposed_window(x: Value, forward: ops.Window, space: Sequence[int]) -> ops.Window:
-    """It undoes the shape of the convolution `forward` over `space`, and so crops where that pads."""
-    axes = zip(x.static_shape[1:-1], forward.strides, forward.extents, forward.pads, space, strict=True)
-    pads = [(before, (n - 1) * stride + extent - before - size) for n, stride, extent, (before, _), size in axes]
-    return ops.Window(forward.sizes, forward.strides, forward.dilations, tuple(pads))
+def _transposed(
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    forward: PaddedWindow,
+    space: Shape,
+    node: Node,
+    activation: int,
+    bias_type: int = 0,
+) -> Value:
+    """Builds the transpose of the convolution `forward` over `space`, which crops where that convolution pads."""
+    window, starts = forward.window, [before for before, _ in forward.pads]
+    axes = zip(x.shape[1:-1], window.strides, window.extents, starts, space, strict=True)
+    crops = tuple((before, (n - 1) * stride + extent - before - size) for n, stride, extent, before, size in axes)
+    is_open = is_symbolic(crops)  # Then the result is computed one stride longer than any can be, and sliced.
+    sliding = PaddedWindow.of(window, [(0, -stride) for stride in window.strides] if is_open else crops)
+    result = _convolved(ops.conv_transpose, x, weights, bias, sliding, node, activation, bias_type)
+    if not is_open:
+        return result
+    sizes = result.shape[0], *space, result.shape[-1]
+    return ops.slice_(result, starts=(0, *starts, 0), sizes=sizes, strides=[1] * x.rank)
 
 
 @real_op("TRANSPOSE_CONV")
@@ -131,10 +150,9 @@ def transpose_conv(
     node: Node,
 ) -> Value:
     require(x.rank == weights.rank == 4, "its input and its weights must have rank 4")
-    space = ints(shape, "output shape")[1:-1]
-    window = _transposed_window(x, window_over(space, weights.static_shape[1:-1], (stride_h, stride_w), padding), space)
-    activation = fused_activation_function
-    return _convolved(ops.conv_transpose, x, weights, bias, window, node, activation, quantized_bias_type)
+    space = tuple(dims(shape, "output shape")[1:-1])
+    forward = window_over(space, weights.static_shape[1:-1], (stride_h, stride_w), padding)
+    return _transposed(x, weights, bias, forward, space, node, fused_activation_function, quantized_bias_type)
 
 
 @real_op("CONV_3D", "CONV_3D_TRANSPOSE")
@@ -157,14 +175,13 @@ def conv_3d(
     strides, dilations = (stride_d, stride_h, stride_w), (dilation_d_factor, dilation_h_factor, dilation_w_factor)
     kernel, (third, fourth, *_) = weights.static_shape[:3], (*others, None, None)
     if node.name == "CONV_3D":
-        window = window_over(first.static_shape[1:-1], kernel, strides, padding, dilations)
+        window = window_over(first.shape[1:-1], kernel, strides, padding, dilations)
         return _convolved(ops.conv, first, ops.move_axis(weights, 4, 0), third, window, node, fused_activation_function)
     require(third is not None and third.rank == 5, "its input must have rank 5")
     assert third is not None
-    space = ints(first, "output shape")[1:-1]
-    window = _transposed_window(third, window_over(space, kernel, strides, padding, dilations), space)
-    filters = ops.move_axis(weights, 3, 0)
-    return _convolved(ops.conv_transpose, third, filters, fourth, window, node, fused_activation_function)
+    space = tuple(dims(first, "output shape")[1:-1])
+    forward = window_over(space, kernel, strides, padding, dilations)
+    return _transposed(third, ops.move_axis(weights, 3, 0), fourth, forward, space, node, fused_activation_function)
 
 
 def dense(rows: Value, weights: Value, grid: Grid | None, asymmetric: bool) -> Value:

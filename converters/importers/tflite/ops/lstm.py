@@ -62,7 +62,7 @@ class Layer:
 
     def shares_of(self, joined: Value) -> dict[int, Value]:
         """Splits what was computed for all gates side by side."""
-        width = joined.static_shape[-1] // len(self.gates)
+        width = joined.shape[-1] // len(self.gates)
         return {gate: joined[..., n * width : (n + 1) * width] for n, gate in enumerate(self.gates)}
 
 

@@ -2,42 +2,48 @@
 
 from typing import Any
 
+from converters.importers.builders.windows import PaddedWindow
 from converters.importers.tflite.fixed_point import inverse_root, multiply_by
 from converters.importers.tflite.grids import centered, saturated
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.common import activated, window_over
 from converters.ir import Value, ops
-from converters.ir.types import U8, require
+from converters.ir.symbols import is_symbolic, static
+from converters.ir.types import I32, U8, require
 
 
 def _window(
     x: Value, *, padding: int = 0, stride_h: int = 0, stride_w: int = 0, filter_height: int = 0, filter_width: int = 0
-) -> ops.Window:
-    return window_over(x.static_shape[1:-1], (filter_height, filter_width), (stride_h, stride_w), padding)
+) -> PaddedWindow:
+    return window_over(x.shape[1:-1], (filter_height, filter_width), (stride_h, stride_w), padding)
 
 
 @real_op("MAX_POOL_2D", like=_window)
 @quantized_op("MAX_POOL_2D", like=_window)
 def max_pool(x: Value, *, fused_activation_function: int = 0, node: Node, **window: Any) -> Value:
-    return activated(ops.pool(x, kind="max", window=_window(x, **window)), fused_activation_function, node.output_grid)
+    return activated(_window(x, **window).pool(x, "max"), fused_activation_function, node.output_grid)
 
 
 @real_op("AVERAGE_POOL_2D", like=_window)
 def average_pool(x: Value, *, fused_activation_function: int = 0, **window: Any) -> Value:
-    return activated(ops.average_pool(x, window=_window(x, **window)), fused_activation_function)
+    return activated(_window(x, **window).average(x), fused_activation_function)
 
 
 @quantized_op("AVERAGE_POOL_2D", like=_window)
 def integer_average_pool(x: Value, *, fused_activation_function: int = 0, node: Node, **window: Any) -> Value:
-    """It averages the stored numbers, with ties away from a stored 0."""
-    origin = -128 if node.stated.dtype == U8 else 0
-    result = ops.integer_average_pool(x, window=_window(x, **window), zeros=(origin, origin))
+    """Averages the stored integers, and rounds ties away from a stored 0."""
+    origin, sliding = -128 if node.stated.dtype == U8 else 0, _window(x, **window)
+    if is_symbolic(space := x.shape[1:-1]):
+        total, count = sliding.pool(x.astype(I32) - origin, "sum"), sliding.counts(space)
+        result = ((total + ops.select(total > 0, count >> 1, -(count >> 1))) / count + origin).astype(x.dtype)
+    else:
+        result = ops.integer_average_pool(x, window=sliding.window, zeros=(origin, origin))
     return activated(result, fused_activation_function, node.output)
 
 
 @real_op("L2_POOL_2D", like=_window)
 def l2_pool(x: Value, *, fused_activation_function: int = 0, **window: Any) -> Value:
-    return activated(ops.sqrt(ops.average_pool(x * x, window=_window(x, **window))), fused_activation_function)
+    return activated(ops.sqrt(_window(x, **window).average(x * x)), fused_activation_function)
 
 
 @real_op("L2_NORMALIZATION")
@@ -60,7 +66,7 @@ def local_response_normalization(
     x: Value, *, radius: int = 0, bias: float = 0, alpha: float = 0, beta: float = 0
 ) -> Value:
     require(radius >= 0 and x.rank, "its radius is negative, or its input a scalar")
-    reach = min(radius, x.static_shape[-1])
+    reach = min(radius, static(x.shape[-1]))
     window = ops.Window((2 * reach + 1,), (1,), (1,), ((reach, reach),))
     squares = ops.pool((x * x).reshape((-1, x.shape[-1], 1)), kind="sum", window=window).reshape(x.shape)
     return x * ops.power(bias + alpha * squares, -beta)

@@ -1,70 +1,110 @@
 """Resizing images."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from converters.importers.builders.resize import fixed_point_taps, take_nearest
-from converters.importers.operands import ints
+from converters.importers.builders.resize import fixed_point_taps, resize_open_axis, take_nearest
+from converters.importers.operands import dims
 from converters.importers.tflite.grids import round_half_away, scaled
 from converters.importers.tflite.node import any_op
 from converters.ir import Array, TensorType, Value, constant, ops
 from converters.ir.builder import check_constant_size, check_tensor_size
+from converters.ir.symbols import Dim, NeedsStaticShape, Size, guard_at_least, guard_greater, static
 from converters.ir.types import F32, F64, I32, U8, is_float, require
 
-_BITS = 10  # Of fraction, in an integer coordinate.
+_BITS = 10  # The fraction bits of an integer coordinate.
+_LONGEST_CHECKED = 1 << 16  # The longest open axis on which a float32 coordinate is checked to floor exactly.
 
 
-def _axes(x: Value, sizes: Value) -> list[tuple[int, int, int]]:
-    """Each axis, with its length before and after."""
-    wanted = ints(sizes, "size")
-    require(x.rank == 4 and len(wanted) == 2 and min(wanted) > 0 and x.size != 0, "it takes an image and two sizes")
+def _axes(x: Value, sizes: Value) -> list[tuple[int, Dim, Dim]]:
+    """Returns each spatial axis with its input and output length."""
+    wanted = dims(sizes, "size")
+    fits = x.rank == 4 and len(wanted) == 2 and all(guard_greater(n, 0) for n in wanted) and x.size != 0
+    require(fits, "it takes an image and two positive sizes")
     check_tensor_size(TensorType(x.dtype, (x.shape[0], *wanted, x.shape[3])))
-    check_constant_size(TensorType(F64, (4 * max(wanted),)))
-    return [(axis, x.static_shape[axis], size) for axis, size in zip((1, 2), wanted, strict=True)]
+    check_constant_size(TensorType(F64, (4 * max((n for n in wanted if isinstance(n, int)), default=0),)))
+    return [(axis, x.shape[axis], size) for axis, size in zip((1, 2), wanted, strict=True)]
 
 
-def _centers(length: int, size: int, align_corners: bool, half_pixel: bool) -> Array:
-    """In float32, which decides ties."""
+def _centers(length: int, size: int, align_corners: bool, half_pixel: bool, count: int) -> Array:
+    """Returns the input coordinates of the first `count` outputs. LiteRT's float32 rounding decides ties."""
     ends = int(align_corners and size > 1)
     scale = np.float32(length - ends) / np.float32(size - ends)
-    return np.asarray((np.arange(size, dtype=F32) + (0.5 if half_pixel else 0)) * scale)
+    return np.asarray((np.arange(count, dtype=F32) + (0.5 if half_pixel else 0)) * scale)
+
+
+def _nearest_on_open_axis(x: Value, axis: int, size: Dim, align_corners: bool, half_pixel: bool) -> Value:
+    """Repeats each element a whole number of times. Any other ratio has ties, which float32 rounding decides."""
+    times = size // (length := x.shape[axis])
+    if isinstance(times, int) and times * length == size and not align_corners:
+        repeats = np.array_equal(
+            np.floor(_centers(1, times, False, half_pixel, _LONGEST_CHECKED)), np.arange(_LONGEST_CHECKED) // times
+        )
+        if times.bit_count() == 1 or (repeats and guard_at_least(_LONGEST_CHECKED, size)):
+            rows = ops.stack([x], axis + 1)
+            repeated = ops.broadcast(rows, shape=ops.replaced(rows.shape, axis + 1, times))
+            return repeated.reshape(ops.replaced(x.shape, axis, size))
+    raise NeedsStaticShape(next(n for n in (length, size) if isinstance(n, Size)))
 
 
 @any_op("RESIZE_NEAREST_NEIGHBOR")
 def resize_nearest(x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
     for axis, length, size in _axes(x, sizes):
-        at = _centers(length, size, align_corners, half_pixel_centers)
-        x = take_nearest(x, axis, round_half_away(at) if align_corners else np.floor(at))
+        if isinstance(length, Size) or isinstance(size, Size):
+            x = _nearest_on_open_axis(x, axis, size, align_corners, half_pixel_centers)
+        else:
+            at = _centers(length, size, align_corners, half_pixel_centers, size)
+            x = take_nearest(x, axis, round_half_away(at) if align_corners else np.floor(at))
     return x
 
 
 def _float_taps(length: int, size: int, align_corners: bool, half_pixel: bool) -> ops.Taps:
-    at = _centers(length, size, align_corners, half_pixel) - (0.5 if half_pixel else 0)
+    at = _centers(length, size, align_corners, half_pixel, size) - (0.5 if half_pixel else 0)
     below = np.floor(at).astype(I32)
     return ops.Taps(np.clip([below, below + 1], 0, length - 1), np.array([below + 1 - at, at - below], F64))
 
 
-def _integer_taps(length: int, size: int, align_corners: bool, half_pixel: bool) -> ops.Taps:
-    ends, unit = int(align_corners and size > 1), 1 << _BITS
-    scale = (unit * (length - ends) + (size - ends) // 2) // (size - ends)
-    at = np.arange(size) * scale + (scale // 2 - unit // 2 if half_pixel else 0)
-    return fixed_point_taps(*np.divmod(at, unit), unit, length)
+def _integer_blend(x: Value, axis: int, size: Dim, align_corners: bool, half_pixel: bool) -> Value:
+    """Interpolates int32 along one axis. The result has 10 more fraction bits."""
+    length, unit = x.shape[axis], 1 << _BITS
+    ends = int(align_corners and size != 1)
+    steps = ops.maximum(constant(size - ends, I32), 1)
+    scale = (constant(length - ends, I32) * unit + (steps >> 1)) / steps
+    at = ops.iota((size,), 0) * scale + ((scale >> 1) - unit // 2 if half_pixel else 0)
+    below, fraction = at >> _BITS, at & (unit - 1)
+    if at.is_constant:
+        return ops.apply_taps(x, axis, fixed_point_taps(below.array, fraction.array, unit, static(length)))
+    weight = fraction.reshape(ops.replaced([1] * x.rank, axis, -1))
+    return ops.gather(x, below, axis=axis) * (unit - weight) + ops.gather(x, below + 1, axis=axis) * weight
 
 
-def _integer_bilinear(x: Value, rows: ops.Taps, columns: ops.Taps) -> Value:
-    """The sum has 20 bits of fraction and ties away from zero. Split in two, it stays within int32 for int16 too."""
-    tall = ops.apply_taps(scaled(x, 1), 1, rows)
-    high, low = (ops.apply_taps(part, 2, columns) for part in (tall >> _BITS, tall & ((1 << _BITS) - 1)))
+def _integer_bilinear(x: Value, height: Dim, width: Dim, *convention: bool) -> Value:
+    """The sum has 20 fraction bits, and ties round away from zero. Split in two, it fits int32 for int16 too."""
+    tall = _integer_blend(scaled(x, 1), 1, height, *convention)
+    high, low = (_integer_blend(part, 2, width, *convention) for part in (tall >> _BITS, tall & ((1 << _BITS) - 1)))
     is_negative = (high + (low >> _BITS) < 0).astype(I32)
     return ((high + ((low - is_negative) >> _BITS) + (1 << (_BITS - 1))) >> _BITS).astype(x.dtype)
 
 
+def _float_bilinear(x: Value, axes: Sequence[tuple[int, Dim, Dim]], align_corners: bool, half_pixel: bool) -> Value:
+    require(not (align_corners and half_pixel), "it has both align_corners and half_pixel_centers")
+    convention = "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
+    taps = {}
+    for axis, length, size in axes:
+        if isinstance(length, Size) or isinstance(size, Size):
+            x = resize_open_axis(x, axis, size, "linear", convention, "")
+        else:
+            taps[axis] = _float_taps(length, size, align_corners, half_pixel)
+    return ops.resize(x, axes=list(taps), taps=list(taps.values())) if taps else x
+
+
 @any_op("RESIZE_BILINEAR")
 def resize_bilinear(x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
-    make_taps = _float_taps if is_float(x.dtype) or x.dtype == U8 else _integer_taps
-    taps = [make_taps(length, size, align_corners, half_pixel_centers) for _, length, size in _axes(x, sizes)]
+    axes = _axes(x, sizes)
     if is_float(x.dtype):
-        return ops.resize(x, axes=(1, 2), taps=taps)
+        return _float_bilinear(x, axes, align_corners, half_pixel_centers)
     if x.dtype != U8:
-        return _integer_bilinear(x, *taps)
-    blended = ops.resize(x.astype(F32), axes=(1, 2), taps=taps)
+        return _integer_bilinear(x, axes[0][2], axes[1][2], align_corners, half_pixel_centers)
+    blended = _float_bilinear(x.astype(F32), axes, align_corners, half_pixel_centers)
     return ops.quantize(blended, constant(1, F32), constant(0, U8), ties_away=True)

@@ -10,6 +10,7 @@ from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.elementwise import extreme_of
 from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Value, ops
+from converters.ir.symbols import static
 from converters.ir.types import is_float, require
 
 Ints = Sequence[int]
@@ -48,7 +49,7 @@ def convolution(
 ) -> Value:
     (x, weight), groups = _factors(x, weight, node), 1
     if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
-        weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), x.static_shape[-1]
+        weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), static(x.shape[-1])
     window, bias = (
         _window(weight.static_shape[1:-1], stride, pad, dilation),
         ops.broadcast(bias, shape=weight.static_shape[:1]),
@@ -106,7 +107,7 @@ def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, n
         known_ints(border, "border", 2),
         strict=True,
     ):
-        last = x.static_shape[axis] - 1
+        last = static(x.shape[axis]) - 1
         require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
         below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
         taps = fixed_point_taps(below, fraction, up, last + 1)
