@@ -164,6 +164,8 @@ class Tflite(Subgraph):
 
     def _invoked(self):
         interpreter = Interpreter(model_content=self.content(), experimental_op_resolver_type=self.kernels)
+        for index in (index for index in self.graph.inputs if self.graph.tensors[index].shapeSignature):
+            interpreter.resize_tensor_input(index, self.feeds[index].shape)
         interpreter.allocate_tensors()
         for index, array in self.feeds.items():
             interpreter.set_tensor(index, array)
@@ -184,8 +186,13 @@ class Tflite(Subgraph):
     def save(self, path, *outputs, runs=True):
         """If it runs, each tensor gets its shape stated, as converters do."""
         self.returns(*outputs)
+        is_open = any(tensor.shapeSignature for tensor in self.graph.tensors)
+        computed = {index for operator in self.graph.operators for index in operator.outputs}
         for details in self._invoked().get_tensor_details() if runs else ():
             if details["index"] < len(self.graph.tensors):
-                self.graph.tensors[details["index"]].shape = details["shape"].tolist()
+                tensor = self.graph.tensors[details["index"]]
+                tensor.shape = details["shape"].tolist()
+                if is_open and details["index"] in computed:
+                    tensor.shapeSignature = [-1] * len(tensor.shape)
         path.write_bytes(self.content())
         return path

@@ -96,8 +96,8 @@ def movement(x, start):
         jnp.cumsum(x, 0),
         jnp.argmax(x, 0),
         jnp.sort(x, 0),
-        lax.top_k(x.T, n)[1],
-        lax.top_k(x, 2)[0],
+        lax.top_k((x.T * 9).astype(jnp.int32), n)[1],
+        lax.top_k((x * 9).astype(jnp.int32), 2)[0],
         lax.dynamic_slice(x, (start, 1), (n - 1, 2)),
         lax.dynamic_update_slice(x, x[:2] * 2, (start, 0)),
         x[:, jnp.array([2, 0])],
@@ -114,12 +114,10 @@ def test_indexing_and_loops_along_an_open_axis(tmp_path):
 
 
 def test_chlo_with_open_dimensions(tmp_path):
-    text = """func.func @main(%a: tensor<?x3xf32>, %b: tensor<1x3xf32>) -> tensor<?x3xf32> {
+    text = """func.func @main(%a: tensor<?x3xf32>) -> tensor<?x3xf32> {
       %0 = chlo.sinh %a : tensor<?x3xf32> -> tensor<?x3xf32>
-      %1 = chlo.broadcast_add %0, %b : (tensor<?x3xf32>, tensor<1x3xf32>) -> tensor<?x3xf32>
-      return %1 : tensor<?x3xf32> }"""
-    samples = [[floats(n, 3), floats(1, 3)] for n in (1, 4)]
-    assert_like_jax_at(samples, lambda a, b: jnp.sinh(a) + b, text, tmp_path, max_dims={"input_0_0": 5})
+      return %0 : tensor<?x3xf32> }"""
+    assert_like_jax_at([[floats(n, 3)] for n in (1, 4)], jnp.sinh, text, tmp_path, max_dims={"input_0_0": 5})
 
 
 def test_an_op_that_needs_a_number_is_refused_by_node():

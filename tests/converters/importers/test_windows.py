@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from tests.support.checks import assert_like_runtime, assert_same, convert_and_run
+import converters
+from tests.support.checks import assert_like_runtime, assert_same, convert_and_run, onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.properties import given_on_target
 
@@ -105,3 +107,35 @@ def test_conv_transpose(target, window, groups, extends, weights_are_inputs):
     filters = floats(2 * groups, 3, *attributes["kernel_shape"])
     operands = net.feed(floats(2, 2 * groups, *space)), net.feed(filters) if weights_are_inputs else filters
     assert_like_runtime(net, net.ConvTranspose(*operands, floats(3 * groups), group=groups, **attributes), target)
+
+
+def open_windows(net, x, kernel, stride):
+    """Every form of window whose padding depends on the size. ONNX Runtime pads SAME right only without dilations."""
+    shape = {"kernel_shape": [kernel], "strides": [stride]}
+    rounded_up = [
+        {"ceil_mode": 1, "pads": pads, "dilations": [dilation]}
+        for pads, dilation in (([0, 0], 1), ([1, 1], 1), ([0, kernel - 1], 1), ([kernel - 1, 1], 2))
+    ]
+    same = [{"auto_pad": mode} for mode in ("SAME_UPPER", "SAME_LOWER")]
+    outputs = [net.Conv(x, floats(3, 2, kernel), **shape, **form) for form in same]
+    for form in rounded_up + (same if stride <= kernel else []):
+        outputs += net.MaxPool(x, outputs=2, **shape, **form)
+        outputs += [net.AveragePool(x, count_include_pad=counts, **shape, **form) for counts in (0, 1)]
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "target"),
+    [
+        (3, 2, "tosa"),
+        *(extended(kernel, stride, "tosa") for kernel, stride in ((2, 2), (2, 3), (3, 3), (3, 4), (4, 3), (5, 2))),
+        *(extended(3, 2, target) for target in ("stablehlo", "hexagon", "adreno")),
+    ],
+)
+def test_ceil_mode_and_same_padding_at_every_size_within_a_bound(kernel, stride, target, tmp_path):
+    net = Net(22)
+    model = net.save(tmp_path / "m.onnx", *open_windows(net, net.input("x", [1, 2, "n"]), kernel, stride))
+    converters.convert(model, target, tmp_path / "out", max_dims={"n": 12}, verify=False)
+    for size in range(kernel, 13):
+        feeds = {"x": floats(1, 2, size) - 1}
+        assert_same(converters.run(tmp_path / "out", feeds), onnx_runtime(model, feeds))

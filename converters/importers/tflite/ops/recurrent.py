@@ -9,7 +9,7 @@ from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.common import activated
 from converters.importers.tflite.ops.layers import dense, dense_sums
 from converters.ir import Value, constant, ops
-from converters.ir.symbols import guard_greater
+from converters.ir.symbols import guard_greater, static
 from converters.ir.types import I32, require
 
 # From what the input adds at one time, [batch, n], and the state: the next state, whose first part is the output.
@@ -22,8 +22,8 @@ def over_time(
     """The outputs, then the last state. `project` gets the rows of all times at once. Rank 2 is a single time."""
     require(x.rank in (2, 3), f"its input has rank {x.rank}")
     sequence = ops.stack([x]) if x.rank == 2 else x if time_major else x.transpose((1, 0, 2))
-    times, batch, depth = sequence.shape
-    require(guard_greater(times, 0) and guard_greater(batch, 0), "its input is empty")
+    times, (batch, depth) = sequence.shape[0], map(static, sequence.shape[1:])  # The state has a fixed batch size.
+    require(guard_greater(times, 0) and batch, "its input is empty")
     shares = project(sequence.reshape((-1, depth))).reshape((times, batch, -1))
     first = [part.reshape((batch, -1)) for part in state]
 

@@ -368,7 +368,7 @@ def orders(net, dtype):
 def running_sums(net):
     x = data(net, "float32", 3, 6)
     outputs = [net.op("CUMSUM", x, 1, exclusive=a, reverse=b) for a in (False, True) for b in (False, True)]
-    return [*outputs, net.op("REDUCE_PROD", x, [1])]
+    return [*outputs, net.op("REDUCE_PROD", x, [1]), net.op("UNSORTED_SEGMENT_PROD", x, [2, -1, 2], 4)]
 
 
 @case("int8", "uint8", "int16")
