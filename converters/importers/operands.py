@@ -14,7 +14,6 @@ from converters.ir.symbols import (
     Dim,
     NeedsStaticShape,
     Size,
-    example_of,
     guard_at_least,
     guard_greater,
     static,

@@ -13,7 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 import converters
 from converters.ir.types import DTYPES
-from converters.verify.comparison import compare, default_tolerance
+from tests.conformance.comparison import difference
 from tests.support.checks import onnx_runtime
 
 # Operands that decide a shape, an axis or a type become constants. Data stays a run-time input.
@@ -105,14 +105,10 @@ def run_case(case, target, folder, **options):
     beyond = [found for found in report.diagnostics if found.code == "unrepresentable_value" and found.node]
     if in_half and report.errors and beyond:
         return "refused", beyond[0].reason
-    actual = converters.run(folder / "out", case.inputs)
-    tolerance = report.verification.tolerance or default_tolerance(x.dtype for x in case.outputs.values())
-    for name, expected in case.outputs.items():
-        error = compare(name, actual[name], expected, tolerance)
-        if in_half and not error.passed and not report.errors and report.verification.status == "passed":
+    if wrong := difference(converters.run(folder / "out", case.inputs), case.outputs, case.inputs, in_half):
+        if in_half and not report.errors and report.verification.status == "passed":
             return "refused", "it is within the rounding noise of float16, but not within the tolerance."
-        if not error.passed or actual[name].dtype != expected.dtype:
-            return "wrong", str(error)
+        return "wrong", wrong
     return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")
 
 

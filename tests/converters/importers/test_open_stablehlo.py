@@ -18,7 +18,9 @@ from tests.support.models import floats, integers
 def polymorphic(function, *shapes, dtypes=(), **options):
     scope = jax.export.SymbolicScope(**options)
     types = [*dtypes, *[np.float32] * len(shapes)]
-    specs = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(x, scope=scope), t) for x, t in zip(shapes, types, strict=False)]
+    specs = [
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(x, scope=scope), t) for x, t in zip(shapes, types, strict=False)
+    ]
     return exported(function, *specs)
 
 

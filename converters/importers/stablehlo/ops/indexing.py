@@ -179,7 +179,10 @@ def scatter(
     results = scattered(
         list(map(windows.as_rows, tensors)),
         rows,
-        [update.transpose(order).reshape((rows.size, product_of(shape[n] for n in windows.rest))) for update in updates],
+        [
+            update.transpose(order).reshape((rows.size, product_of(shape[n] for n in windows.rest)))
+            for update in updates
+        ],
         ScalarFunction.of(node.regions[0], dtypes * 2),
         unique_indices,
     )

@@ -101,7 +101,9 @@ def scatter_nd(indices: Value, updates: Value, given_shape: Value) -> Value:
     shape = dims(given_shape, "shape")
     flat, depth = _flat_index(indices, shape)
     rows = ops.full((product_of(shape[:depth]), product_of(shape[depth:])), 0, updates.dtype)
-    return ops.scatter(rows, flat.reshape((-1,)), updates.reshape((flat.size, rows.shape[1])), kind="sum").reshape(shape)
+    return ops.scatter(rows, flat.reshape((-1,)), updates.reshape((flat.size, rows.shape[1])), kind="sum").reshape(
+        shape
+    )
 
 
 @any_op("DYNAMIC_UPDATE_SLICE")

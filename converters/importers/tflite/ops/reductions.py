@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from converters.importers.operands import axes_in, axis_in, ints, known_number
 from converters.diagnostics import NodeError
+from converters.importers.operands import axes_in, axis_in, ints, known_number
 from converters.importers.tflite.fixed_point import multiply_by
 from converters.importers.tflite.grids import centered, fixed_point, rescaled, saturated
 from converters.importers.tflite.node import Node, any_op, quantized_op, real_op

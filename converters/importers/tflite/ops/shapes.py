@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.importers.operands import axes_in, axis_in, dim_pairs, dims, floor_divide, ints, known_number, unit_axes
 from converters.importers.builders.windows import padded
+from converters.importers.operands import axes_in, axis_in, dim_pairs, dims, floor_divide, ints, known_number, unit_axes
 from converters.importers.tflite.grids import dequantized, quantized
 from converters.importers.tflite.node import Node, any_op
 from converters.importers.tflite.ops.common import activated

@@ -46,7 +46,9 @@ def attention(net, dtype):
     x, out = open_input(net, dtype, [-1, -1, 8], [2, 5, 8]), lambda: grid(net, dtype, 16)
     batch, length = (size_of(net, x, axis) for axis in (0, 1))
     rows = net.op("UNSORTED_SEGMENT_PROD", net.op("SHAPE", x, out=INT32, outType=2), [0, 0, 1], 2)
-    query = net.op("FULLY_CONNECTED", net.op("RESHAPE", x, rows), *filters(net, x, (8, 8), per_channel=False), out=out())
+    query = net.op(
+        "FULLY_CONNECTED", net.op("RESHAPE", x, rows), *filters(net, x, (8, 8), per_channel=False), out=out()
+    )
     heads = net.op("TRANSPOSE", net.op("RESHAPE", query, packed(net, batch, length, 2, 4)), [0, 2, 1, 3])
     scores = net.op("BATCH_MATMUL", heads, heads, out=out(), adjY=True)
     weights = net.op("SOFTMAX", scores, out=FLOAT if dtype == "float32" else Kind(dtype, 2**-8, -128), beta=1)
