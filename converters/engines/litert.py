@@ -1,4 +1,4 @@
-"""LiteRT's interpreter, whose reference kernels say what a TFLite model computes."""
+"""Runs a TFLite model on LiteRT's interpreter, whose reference kernels define what the model computes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from converters.formats.tflite.loading import (
 from converters.formats.tflite.tensors import blocks_of
 from converters.ir import Array
 
-Places = Mapping[str, int]  # Tensors of the main subgraph.
+Places = Mapping[str, int]  # Tensor indices in the main subgraph, by name.
 
 _PLAIN, _OPTIMIZED = "BUILTIN_REF", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 _QUANTIZED = (TensorType.INT8, TensorType.UINT8, TensorType.INT16)
@@ -37,7 +37,7 @@ class Litert:
     model: Model
     inputs: Places
     outputs: Places
-    path: Path | None  # Of a file with the same main subgraph.
+    path: Path | None  # A file with the same main subgraph, if there is one.
 
     def references(self) -> list[Reference]:
         name, mended = f"LiteRT {version('ai-edge-litert')}", ", with DIV in float" if self._divides_badly else ""
@@ -54,7 +54,7 @@ class Litert:
 
     @property
     def _lacks_reference_kernels(self) -> bool:
-        """It has none for a dense layer with weights in blocks."""
+        """True if the model has block-quantized weights, for whose dense layers LiteRT has no reference kernel."""
         return any(blocks_of(tensor) is not None for graph in self.model.subgraphs for tensor in graph.tensors)
 
     def _faults(self) -> list[RuntimeFault]:
@@ -64,7 +64,9 @@ class Litert:
         return [RuntimeFault(text_of(main.tensors[x].name), what, source) for node in nodes for x in node.outputs]
 
     def _is_quantized_division(self, subgraph: Subgraph, operator: Operator) -> bool:
-        """For a small dividend, all of LiteRT's kernels shift an int32 by over 31, and give garbage."""
+        """True for a quantized DIV. For a small dividend, all of LiteRT's kernels shift an int32 by over 31 bits, and
+        give garbage.
+        """
         is_quantized = any(subgraph.tensors[x].type in _QUANTIZED for x in operator.outputs)
         return is_quantized and operator_name(self.model, operator) == "DIV"
 
@@ -73,7 +75,7 @@ class Litert:
         return any(self._is_quantized_division(graph, x) for graph in self.model.subgraphs for x in graph.operators)
 
     def _file(self) -> tuple[Path | bytes, Places]:
-        """With the place of each tensor in it, by its name."""
+        """Returns the file to run, and the index of each of its tensors by name."""
         if self.path and not self._divides_badly:
             return self.path, _places(self.model)
         model = editing.pruned(editing.through_float(self.model, self._is_quantized_division))
@@ -93,7 +95,7 @@ class Litert:
         return results
 
     def _clear_unused_detections(self, arrays: dict[str, Array]) -> None:
-        """LiteRT leaves there whatever its memory held."""
+        """Zeroes the rows past the number of detections, where LiteRT leaves whatever its memory held."""
         names = {index: name for name, index in self.outputs.items()}
         for node in self.model.subgraphs[0].operators:
             if operator_name(self.model, node) == DETECTION and node.outputs[-1] in names:

@@ -1,1 +1,1 @@
-"""Reading and writing bytes: ONNX files, MLIR text, flatbuffers, archives, `.npz` and streamed weights."""
+"""Reads and writes bytes: ONNX files, MLIR text, flatbuffers, archives, `.npz` and streamed weights."""

@@ -40,16 +40,16 @@ _LONGEST_LINK = 4096
 class _Member:
     name: str
     size: int = 0
-    open: Callable[[], IO[bytes] | None] | None = None  # None for a folder, a link or a device.
-    link_to: str | None = None  # From the archive's root.
+    open: Callable[[], IO[bytes] | None] | None = None  # It is None for a folder, a link or a device.
+    link_to: str | None = None  # The link's target, relative to the archive's root.
 
 
 def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[str]) -> Path:
-    """`path` itself if it is no archive. Otherwise the model, unpacked into `folder` with the files around it."""
+    """Unpacks an archive into `folder` and returns the model in it. Returns `path` itself if that is no archive."""
     try:
         head = head_of(path)
     except OSError:
-        return path  # Reading it as a model says why.
+        return path  # Opening it as a model reports the error.
     # MediaPipe's .task files are zips that may start with padding.
     if head.lstrip(b"\0").startswith(b"PK\x03\x04") and not (is_checkpoint(path) or is_pytorch_export(path)):
         kind, members = "zip", _zip_members(path)
@@ -69,9 +69,9 @@ def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[
 
 
 def _zip_members(file: Path | IO[bytes], folder: str = "") -> Iterator[_Member]:
-    """A MediaPipe task may hold other tasks, which are unpacked as folders."""
+    """Yields a zip's members. A MediaPipe task may hold other tasks, which are unpacked as folders."""
     with zipfile.ZipFile(file) as archive:
-        # The directory of a zip tells the sizes, so a bomb is refused before a byte is written.
+        # A zip's directory states the sizes, so a zip bomb is refused before a byte is written.
         _check_totals(len(archive.infolist()), sum(info.file_size for info in archive.infolist()))
         for info in archive.infolist():
             name = folder + info.filename.replace("\\", "/")
@@ -116,7 +116,7 @@ def _within_archive(name: str, what: str) -> str:
 
 
 def _is_stray(name: str) -> bool:
-    """What macOS, git and editors leave beside the files that were meant."""
+    """True for the files that macOS, git and editors leave in an archive."""
     parts = PurePosixPath(name).parts
     return name == "." or parts[-1].startswith("._") or any(part in ("__MACOSX", ".git") for part in parts)
 
@@ -139,7 +139,7 @@ def _unpack(members: Iterator[_Member], folder: Path) -> list[str]:
                     _check_totals(count, written := written + len(chunk))
                     file.write(chunk)
             files[name] = None
-    for name, target in links.items():  # As in the Hugging Face cache, whose files are links to its blobs.
+    for name, target in links.items():  # The Hugging Face cache, for one, holds links to its blobs.
         if target in files and name not in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             _check_totals(0, written := written + (folder / target).stat().st_size)

@@ -18,7 +18,7 @@ class Record:
         return int(self.table.Offset(4 + 2 * field))
 
     def place(self, field: int) -> int:
-        """Where a field that is present lies in the buffer."""
+        """Returns a field's offset in the buffer. Raises KeyError if the field is absent."""
         if not (offset := self._offset(field)):
             raise KeyError(field)
         return int(self.table.Pos) + offset

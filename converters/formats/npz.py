@@ -1,4 +1,4 @@
-"""Arrays by name, in NumPy's `.npz` format."""
+"""Reads and writes named arrays in NumPy's `.npz` format."""
 
 import zipfile
 import zlib
@@ -39,9 +39,9 @@ def load_arrays(path: Path) -> dict[str, Array]:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As numpy.savez, which can't take names such as "file"."""
+    """Writes what `numpy.savez` would. That function can't take names such as "file"."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                plain = array.astype(F32) if array.dtype == BF16 else np.asarray(array)  # The format lacks that type.
+                plain = array.astype(F32) if array.dtype == BF16 else np.asarray(array)  # .npy has no bfloat16.
                 np.lib.format.write_array(member, plain, allow_pickle=False)

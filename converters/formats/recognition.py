@@ -1,4 +1,4 @@
-"""Tells what a file is by its content. A name says nothing: uploads have none."""
+"""Recognises a file by its content, since uploads have no file name."""
 
 import mmap
 import re
@@ -22,9 +22,9 @@ def _search(path: Path, pattern: bytes) -> set[str]:
 
 
 def mlir_dialects(path: Path) -> set[str] | None:
-    """Those that its ops belong to. None if the file is no MLIR."""
+    """Returns the dialects of the file's ops, or None if the file is not MLIR."""
     head = head_of(path)
-    if head.startswith(b"ML\xefR"):  # Bytecode. Its table of strings ends each with a zero.
+    if head.startswith(b"ML\xefR"):  # This is bytecode, whose string table ends each string with a zero.
         return _search(path, rb"\0(stablehlo|chlo|vhlo|tosa|mhlo|torch|linalg)(?=\0)")
     if _MLIR_TEXT.match(head):
         return _search(path, rb'%[\w$.-]+(?::\d+)?\s*=\s*"?([a-z_]+)\.') - _HELPER_DIALECTS
@@ -32,18 +32,18 @@ def mlir_dialects(path: Path) -> set[str] | None:
 
 
 def is_jax_export(path: Path) -> bool:
-    """That is a flatbuffer around a portable artifact."""
+    """True for a `jax.export` serialization, which is a flatbuffer around a portable artifact."""
     head = head_of(path)
     return head[:1] != b"\x08" and head[2:4] == bytes(2) and bool(_search(path, rb"ML\xefR.{1,2}StableHLO_v"))
 
 
 def is_checkpoint(path: Path) -> bool:
-    """PyTorch saves a zip of one folder, with a pickle under this name."""
+    """True for a PyTorch checkpoint, which is a zip of one folder with a pickle called data.pkl."""
     return bool(re.match(rb"PK\x03\x04.{26}[^/]*/data\.pkl", head_of(path), re.DOTALL))
 
 
 def is_pytorch_export(path: Path) -> bool:
-    """A .pt2 file, by the names in its zip. None of them is opened."""
+    """True for a .pt2 file. It goes by the names in the zip, and opens no member."""
     try:
         with zipfile.ZipFile(path) as archive:
             return any(_EXPORTED_PROGRAM.fullmatch(name) for name in archive.namelist())
@@ -52,7 +52,7 @@ def is_pytorch_export(path: Path) -> bool:
 
 
 def foreign_format(path: Path) -> tuple[str, str] | None:
-    """What a file is that users take for a model, and what to do about it."""
+    """Recognises files that users mistake for a model. Returns what the file is, and a hint."""
     head = head_of(path)
     if head[4:8] == b"ORTM":
         return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."

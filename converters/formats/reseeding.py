@@ -52,7 +52,7 @@ def _reseed_tflite(path: Path, random: np.random.Generator) -> None:
         data, dtype = (buffer := model.buffers[tensor.buffer]).data, dtype_of(tensor.type)
         buffer.data = seeded_like(data[: len(data) - len(data) % dtype.itemsize].view(dtype), random).view(np.uint8)
     content = serialized(model) or b""
-    path.unlink()  # It is still mapped.
+    path.unlink()  # The old file is still mapped.
     path.write_bytes(content)
 
 
@@ -75,6 +75,6 @@ def _reseed_mlir(path: Path, random: np.random.Generator) -> None:
 
 
 def reseed(path: Path) -> None:
-    """Changes the file in place. Raises ValueError if a weight can't be replaced."""
+    """Replaces the weights of a file, in place. Raises ValueError if a weight can't be replaced."""
     by_suffix = {".onnx": _reseed_onnx, ".tflite": _reseed_tflite, ".mlir": _reseed_mlir}
     by_suffix[path.suffix](path, np.random.default_rng(0))

@@ -13,15 +13,15 @@ import numpy as np
 
 from converters.ir import Array, DType
 
-LARGE_BYTES = 1 << 14  # From here on a constant is streamed, and not handed to a serializer.
-_PIECE_BYTES, _SLAB_BYTES = 1 << 19, 1 << 21  # What is written at once, and the most that is copied at once.
-_TILE = 64  # Rows and columns of a transposition that stay in the cache.
+LARGE_BYTES = 1 << 14  # A constant of this size or more is streamed, and not handed to a serializer.
+_PIECE_BYTES, _SLAB_BYTES = 1 << 19, 1 << 21  # The most bytes written at once, and copied at once.
+_TILE = 64  # The tile size of a transposing copy, which fits the CPU cache.
 _PIECES_AHEAD = 3
 
 
 class Sink(Protocol):
     def write(self, data: bytes | memoryview, /) -> object:
-        """The data must not change afterwards."""
+        """Writes the data, which must not change afterwards."""
 
 
 def _contiguous(part: Array, dtype: DType) -> Array:
@@ -34,7 +34,7 @@ def _contiguous(part: Array, dtype: DType) -> Array:
 
 
 def pieces_of(array: Array, dtype: DType | None = None) -> Iterator[Array]:
-    """Its bytes in row-major order, a piece at a time. Only what is transposed or converted is copied."""
+    """Yields the array's bytes in row-major order, in pieces. Only what is transposed or converted is copied."""
     dtype = array.dtype if dtype is None else dtype
     array = array.reshape(-1) if array.flags.c_contiguous else array
     row = math.prod(array.shape[1:]) * dtype.itemsize
@@ -82,7 +82,7 @@ class HashedFile:
 
 @contextmanager
 def hashed_file(path: Path) -> Iterator[HashedFile]:
-    """Its size and digest are final once the block is left."""
+    """Opens a file that is hashed as it is written. Its size and digest are final once the block is left."""
     with path.open("wb") as file, ThreadPoolExecutor(1) as hasher:
         yield (hashed := HashedFile(file, hasher))
         hashed.flush()

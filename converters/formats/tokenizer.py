@@ -1,4 +1,4 @@
-"""The files that travel with a language model: its tokenizer, its chat template, and the tokens that end an answer."""
+"""Reads the files that accompany a language model: its tokenizer, its chat template, and its stop tokens."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +15,12 @@ TOKENIZER_FILES = TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _TEMPLATE, *_CONFIGS
 
 
 def _home(folder: Path) -> Path:
-    """Repositories on the Hugging Face hub have their ONNX files one level down."""
+    """Returns the tokenizer's folder. Repositories on the Hugging Face hub keep their ONNX files one level below it."""
     return folder.parent if folder.name == "onnx" and not (folder / TOKENIZER).is_file() else folder
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """Those that belong to the model in this folder."""
+    """Returns the tokenizer and configuration files of the model in this folder."""
     return [path for name in TOKENIZER_FILES if (path := _home(folder) / name).is_file()]
 
 
@@ -28,7 +28,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as failure:  # Neither tokenizers nor a template has a narrower type for it.
+    except Exception as failure:  # Neither `tokenizers` nor the template code raises a narrower type.
         message = f"{name} can't be used: {str(failure)[:300].rstrip('.')}."
         raise ConversionError(error(Code.UNREADABLE_FILE, message, "Take it from the model's repository.")) from None
 
@@ -39,7 +39,7 @@ def _settings_in(path: Path) -> dict[str, Any]:
 
 
 def stop_tokens(folder: Path) -> list[int]:
-    """From the first file that names any. Raises ConversionError."""
+    """Returns the end-of-sequence token ids from the first configuration that has any. Raises ConversionError."""
     for path in (_home(folder) / name for name in _CONFIGS):
         settings = _settings_in(path)
         with _reading(path.name):
@@ -53,7 +53,7 @@ def _text_of(token: Any) -> Any:
 
 
 class Tokenizer:
-    """Each method raises ConversionError."""
+    """A model's tokenizer. Any method may raise ConversionError."""
 
     def __init__(self, folder: Path) -> None:
         import tokenizers
@@ -67,7 +67,10 @@ class Tokenizer:
         self._settings = _settings_in(self._folder / _SETTINGS)
 
     def encode(self, text: str, with_markers: bool = True) -> list[int]:
-        """`with_markers` adds what the tokenizer puts around any text, such as a first token."""
+        """Returns the token ids.
+
+        `with_markers` adds the tokenizer's special tokens, such as the beginning of a sequence.
+        """
         with _reading(TOKENIZER):
             encoded = self._compiled.encode(text, add_special_tokens=with_markers, padding=None, truncation=None)
         return list(encoded.ids)
@@ -88,7 +91,10 @@ class Tokenizer:
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """Those with a name, such as `bos_token`. As in transformers, the older file counts for older settings."""
+        """The named special tokens, such as `bos_token`.
+
+        As in transformers, special_tokens_map.json counts only if the settings are in the older form.
+        """
         named = dict(self._settings)
         if "added_tokens_decoder" not in named:
             named |= _settings_in(self._folder / _SPECIAL_TOKENS)
@@ -99,7 +105,7 @@ class Tokenizer:
 
     @property
     def end_tokens(self) -> list[int]:
-        """What a chat model ends its turn with, which its other files may not name."""
+        """The ids of the token that ends a chat model's turn, which its other files may not name."""
         text = self.special_tokens.get("eos_token")
         return [number for number, token in self._compiled.added_tokens.items() if token.content == text]
 

@@ -1,1 +1,1 @@
-"""Source formats. Each reads a model into the core IR, and knows the runtime that the model belongs to."""
+"""Imports the source formats. Each reads a model into the core IR, and knows the model's own runtime."""

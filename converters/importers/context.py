@@ -1,4 +1,4 @@
-"""What the walk over a model keeps track of, whatever its format: limits, the nodes at fault, and their stand-ins."""
+"""Tracks what the walk over any format's model needs: limits, the refused nodes, and their stand-ins."""
 
 import itertools
 import logging
@@ -14,19 +14,19 @@ from converters.ir.graph import in_order
 from converters.ir.types import TypeRuleError
 from converters.limits import current_limits, how_to_raise, over_limit
 
-# The ways in which an importer says that the model is at fault. Any other exception is a fault of ours.
+# An importer raises these to blame the model. Any other exception is an internal error.
 REFUSALS = NodeError, TypeRuleError
 
 
 class Unknown:
-    """The result of a refused node, where not even its type can be told."""
+    """The result of a refused node whose type is unknown too."""
 
 
 UNKNOWN = Unknown()
 
 
 class DependsOnUnknown(Exception):
-    """The node can't be looked at, and is not at fault."""
+    """Raised for a node that reads an unknown result. It can't be checked, and is not at fault."""
 
 
 def require_known(values: Sequence[Any]) -> None:
@@ -36,18 +36,19 @@ def require_known(values: Sequence[Any]) -> None:
 
 @dataclass(frozen=True)
 class NodeImport:
-    """How a walker imports one node."""
+    """Describes how a walker imports one node."""
 
     origin: Origin
     operands: Sequence[Any]
-    build: Callable[[], Sequence[Any]]  # Gives the results.
-    result_types: Callable[[], Sequence[TensorType | None]]  # As far as the format tells them without `build`.
-    # Asked only if `build` crashes: what the format's own tools find wrong with the node, if anything.
+    build: Callable[[], Sequence[Any]]  # Returns the node's results.
+    # Returns the types that the format states, without `build`.
+    result_types: Callable[[], Sequence[TensorType | None]]
+    # Returns what the format's own tools find wrong with the node, if anything. It is called only if `build` crashes.
     why_invalid: Callable[[], str | None] = lambda: None
 
 
 class ImportContext:
-    """A node at fault becomes an opaque op and the walk goes on, so that one report names them all."""
+    """Imports nodes. A refused node becomes an opaque op and the walk goes on, so that one report names them all."""
 
     def __init__(self, invalid_hint: str, nesting_code: Code) -> None:
         self.found: list[Diagnostic] = []
@@ -60,7 +61,7 @@ class ImportContext:
 
     @contextmanager
     def nested(self) -> Iterator[None]:
-        """Around a call or a subgraph."""
+        """Counts one more level of calls or subgraphs against the limit on nesting."""
         builder = current_builder()
         origins = builder.origins
         if self._depth >= (deepest := current_limits().max_nesting):
@@ -75,7 +76,7 @@ class ImportContext:
 
     @contextmanager
     def raising(self) -> Iterator[None]:
-        """Meanwhile a failure is raised to the importer around it, which may try another way."""
+        """Raises failures to the enclosing importer, which may try another way, instead of reporting them."""
         outer, self._is_raising = self._is_raising, True
         try:
             yield
@@ -118,7 +119,11 @@ class ImportContext:
         return NodeError(str(failure), self._invalid_hint, Code.INVALID_NODE)
 
     def graph(self, inputs: Mapping[str, Value], results: Mapping[str, Any]) -> Graph | None:
-        """Where a result is missing, what leads up to the refused nodes is kept, to be checked against the target."""
+        """Builds the graph.
+
+        If a result is missing, the operands of the refused nodes become outputs, so that they are still checked against
+        the target.
+        """
         outputs = {name: x for name, x in results.items() if isinstance(x, Value)}
         if len(outputs) < len(results):
             outputs |= {f"#{number}": x for number, x in enumerate(_outside_loops(self._stranded, inputs))}
@@ -126,7 +131,7 @@ class ImportContext:
 
 
 def _is_echo(failure: Exception, operands: Sequence[Value]) -> bool:
-    """An operand may be unknown only because the node that computes it was refused."""
+    """True if the failure only follows from the refusal of an earlier node."""
     if isinstance(failure, NodeError) and failure.code is Code.DYNAMIC_OPERAND:
         return any(x.prim is OPAQUE for x in in_order(operands))
     return isinstance(failure, DependsOnUnknown)

@@ -1,4 +1,4 @@
-"""Symbolic dimensions that are formulas of others, such as `2*batch` or `past + 1`."""
+"""Evaluates symbolic dimensions that are formulas of others, such as `2*batch` or `past + 1`."""
 
 import ast
 import operator
@@ -52,14 +52,14 @@ def size_of(dim: str, sizes: Mapping[str, int]) -> int | None:
 
 
 def variables_of(dim: str) -> list[str]:
-    """Any text that is no formula is one name."""
+    """Returns the names in a formula. Text that is not a formula is one name."""
     names: dict[str, int] = {}
     is_formula = _formula(dim, lambda name: names.setdefault(name, 1 << 20)) is not None
     return list(names) if is_formula and names else [dim]
 
 
 def with_totals(sizes: Mapping[str, int], bounds: Mapping[str, int]) -> dict[str, int]:
-    """Decoders have X, past_X and total_X, and run only if the last is the sum. Their files don't state that."""
+    """Makes total_X the sum of past_X and X. Decoders run only with such sizes, though their files don't state it."""
     fitting = dict(sizes)
     for name in (name for name in sizes if {f"past_{name}", f"total_{name}"} <= sizes.keys()):
         total = min(sizes[f"past_{name}"] + sizes[name], bounds.get(f"total_{name}", sys.maxsize))

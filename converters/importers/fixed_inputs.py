@@ -1,4 +1,4 @@
-"""The option `fixed_inputs`: inputs that become constants."""
+"""Implements the option `fixed_inputs`, which turns inputs into constants."""
 
 from collections.abc import Mapping
 
@@ -27,7 +27,7 @@ def fixed_values(source: Source, options: Options) -> dict[str, Array]:
 
 
 def _fitted(declared: DeclaredInput, given: object, options: Options) -> Array:
-    """One number fills the input, and a list states its shape."""
+    """Converts the option's value to the input's type. One number fills the input, and a list gives its shape."""
     hint = f"Give one {declared.dtype} value, or nested lists in the input's shape."
     try:
         array = converted(np.array(given), declared.dtype)
@@ -48,7 +48,7 @@ def _fitted(declared: DeclaredInput, given: object, options: Options) -> Array:
 
 
 def without_fixed(arrays: Mapping[str, Array], fixed: Mapping[str, Array]) -> dict[str, Array]:
-    """Sample inputs may hold a fixed input too, with its value."""
+    """Drops the fixed inputs from sample inputs, which may hold them only with the fixed values."""
     for name in arrays.keys() & fixed.keys():
         given, value = converted(np.ravel(arrays[name]), fixed[name].dtype), fixed[name].ravel()
         if given is None or not np.array_equal(given, np.resize(value, given.size)):

@@ -1,4 +1,4 @@
-"""The table of source formats. A row is light: the format's own code is loaded when a file of it is opened."""
+"""Lists the source formats. A format's own code is loaded only when a file of it is opened."""
 
 import pkgutil
 import tempfile
@@ -17,20 +17,20 @@ _HLO_DIALECTS = {"stablehlo", "chlo", "vhlo"}
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a file is recognised by, read once."""
+    """The facts that a file is recognised by, read once."""
 
     path: Path
     head: bytes
-    dialects: set[str] | None  # If it is MLIR.
+    dialects: set[str] | None  # It is None unless the file is MLIR.
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
     title: str
-    suffixes: tuple[str, ...]  # For finding the model in an archive.
+    suffixes: tuple[str, ...]  # These identify the model in an archive.
     recognises: Callable[[Evidence], bool]
-    opener: str  # As "module:name". It is called with the file's path and any Cut, and gives a Source.
+    opener: str  # The "module:name" of a function that takes the file's path and a Cut or None, and returns a Source.
     has_signatures: bool = False
 
 
@@ -51,11 +51,11 @@ def _is_stablehlo(file: Evidence) -> bool:
 
 
 def _may_be_onnx(file: Evidence) -> bool:
-    """Protobuf has no signature, so this takes whatever is nothing else."""
+    """True for any file that is not recognised as something else, since protobuf has no magic number."""
     return file.dialects is None and foreign_format(file.path) is None
 
 
-# The first that recognises a file gets it.
+# The first format that recognises a file opens it.
 FORMATS = [
     Format(
         "tflite",
@@ -79,13 +79,13 @@ FORMATS = [
 
 @contextmanager
 def unpacked(upload: Path, member: str | None) -> Iterator[Path]:
-    """The model's own file, if the upload is an archive."""
+    """Yields the model's file, unpacked first if the upload is an archive."""
     with tempfile.TemporaryDirectory() as folder:
         yield model_in(upload, Path(folder), member, {suffix for one in FORMATS for suffix in one.suffixes})
 
 
 def find_format(path: Path) -> Format:
-    """Raises ConversionError, which says what the file is instead."""
+    """Returns the file's format. Raises a ConversionError that says what the file is instead."""
     try:
         head = head_of(path)
     except OSError as failure:

@@ -1,4 +1,4 @@
-"""Helpers with which importers read the operands and attributes that decide a shape or an axis."""
+"""Reads the operands and attributes that decide a shape or an axis."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def known(value: Value, what: str) -> Array:
     if (data := ops.known_sizes(value)) is not None:
         return data
     sources = in_order([value])
-    if not any(x.prim in (PARAMETER, OPAQUE) for x in sources):  # It would fold, were its sizes numbers.
+    if not any(x.prim in (PARAMETER, OPAQUE) for x in sources):  # It would fold if its sizes were numbers.
         for size in (n for x in sources for n in (*x.shape, *(x.attrs["sizes"] if x.prim is DIMENSIONS else ()))):
             if isinstance(size, Size):
                 raise NeedsStaticShape(size)
@@ -88,7 +88,7 @@ def clamped_start(start: Value, last: Dim) -> Value:
 
 
 def unit_axes(x: Value) -> list[int]:
-    """Returns the axes of length 1. The artifact checks that an open axis stays on the same side of that."""
+    """Returns the axes of length 1. An open axis gets the constraint that it is always 1, or never."""
     return [axis for axis, size in enumerate(x.shape) if guard_greater(size, 0) and guard_greater(2, size)]
 
 

@@ -1,4 +1,4 @@
-"""A format's table of importers.
+"""Defines a format's table of importers.
 
 An importer is a plain function. It takes a node's operands by position (None for an omitted one) and its attributes by
 keyword, and a keyword `node` receives what else the format knows. Its signature is the contract: a node with other
@@ -46,7 +46,7 @@ class Importer:
     function: Callable[..., Any]
     since: int = 1  # The first version of the operator that it reads.
     role: Role = Role.COMPUTE
-    like: Callable[..., Any] | None = None  # It takes this function's attributes too, and hands them on.
+    like: Callable[..., Any] | None = None  # A function whose attributes the importer also takes, and passes on.
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -101,10 +101,13 @@ def qualified(domain: str, name: str) -> str:
 
 
 class Registry:
-    """Used as a decorator, it registers an importer from version `since` up to the next one for the same operator."""
+    """A table of importers.
+
+    As a decorator, it registers one from version `since` up to the operator's next importer.
+    """
 
     def __init__(self, domain: str = "") -> None:
-        self._domain = domain  # That of names without one.
+        self._domain = domain  # The domain of the names that have none.
         self.importers: dict[str, list[Importer]] = {}
 
     def __call__(

@@ -14,7 +14,7 @@ HOW_TO_STACK = "Stack the samples along a first axis of each array, or join them
 
 
 def _count(declared: DeclaredInput, array: Array, options: Options, open_batch: int | None) -> int:
-    """0 if the array has just the shape of one sample, or of none."""
+    """Returns how many samples the array stacks, or 0 if it has the shape of a single sample or fits no shape."""
     dims = options.input_shapes.get(declared.name, declared.dims)
     if dims is None or array.ndim not in (len(dims), len(dims) + 1) or not array.ndim:
         return 0
@@ -25,7 +25,7 @@ def _count(declared: DeclaredInput, array: Array, options: Options, open_batch: 
 
 
 def _require_names(inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array]) -> None:
-    """Before dimensions are bound from the arrays, which would otherwise get the blame."""
+    """Checks the arrays' names. This comes before binding dimensions, which would otherwise get the blame."""
     names = [one.name for one in inputs]
     found = []
     for name in (name for name in arrays if name not in names):
@@ -43,9 +43,10 @@ def _require_names(inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array])
 def split_samples(
     inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array], options: Options, open_batch: int | None = None
 ) -> list[dict[str, Array]]:
-    """An array with the shape of one sample is in every sample. What fits no shape is left for `matched_to`.
+    """Splits stacked arrays into samples. An array with the shape of one sample goes into every sample.
 
-    A batch axis that nothing binds has the size `open_batch`, or else that of the array.
+    An array that fits no shape is left for `matched_to` to report. An unbound batch axis has the size `open_batch`, or
+    else that of the array.
     """
     _require_names(inputs, arrays)
     stacks = {}

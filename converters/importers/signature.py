@@ -26,7 +26,10 @@ class DeclaredInput:
 def bind_inputs(
     inputs: Sequence[DeclaredInput], options: Options, sample_shapes: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, TensorType], list[Diagnostic]]:
-    """Sizes come from the options, then from the sample inputs. A leading dimension still unbound is 1."""
+    """Binds each dimension from the options, and then from the sample inputs.
+
+    An unbound leading dimension becomes 1.
+    """
     shapes = {**sample_shapes, **options.input_shapes}
     sizes = dict(options.dims)
     found = _misnamed(inputs, options)
@@ -68,7 +71,10 @@ def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnos
 
 
 def _unused_dims(inputs: Sequence[DeclaredInput], options: Options, matters: bool) -> list[Diagnostic]:
-    """A spare name is likely a typo when something is left unbound, and harmless otherwise."""
+    """Reports names in `dims` that no input has.
+
+    That is likely a typo if something is unbound, and harmless otherwise.
+    """
     symbols = [dim for declared in inputs for dim in declared.dims or () if isinstance(dim, str)]
     names = dict.fromkeys(name for dim in symbols for name in (dim, *variables_of(dim)))
     report = error if matters else warning

@@ -105,7 +105,8 @@ def run_case(case, target, folder, **options):
     beyond = [found for found in report.diagnostics if found.code == "unrepresentable_value" and found.node]
     if in_half and report.errors and beyond:
         return "refused", beyond[0].reason
-    if wrong := difference(converters.run(folder / "out", case.inputs), case.outputs, case.inputs, in_half):
+    actual = converters.run(folder / "out", case.inputs)
+    if wrong := difference(actual, case.outputs, case.inputs, has_float64=target == "stablehlo", in_half=in_half):
         if in_half and not report.errors and report.verification.status == "passed":
             return "refused", "it is within the rounding noise of float16, but not within the tolerance."
         return "wrong", wrong

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-RELATIVE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-6}
+RELATIVE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-6}  # The coarsest type comes first.
 
 
 def allowed_error(expected, coarsest, in_half):
@@ -15,10 +15,10 @@ def allowed_error(expected, coarsest, in_half):
     return RELATIVE[coarsest] * (sizes + typical)
 
 
-def difference(actual, expected, inputs, in_half=False):
+def difference(actual, expected, inputs, has_float64=True, in_half=False):
     """Describes the first output that differs, or returns None. Integers must be equal, and NaNs in the same places."""
     dtypes = {x.dtype.name for x in (*inputs.values(), *expected.values())}
-    coarsest = next((name for name in RELATIVE if name in dtypes), None)
+    coarsest = next((name for name in RELATIVE if name in dtypes or (name == "float32" and not has_float64)), None)
     for name, want in expected.items():
         got = actual[name]
         if (got.dtype, got.shape) != (want.dtype, want.shape):

@@ -1,4 +1,4 @@
-"""Where the two ONNX runtimes are known to depart from the standard. Each entry has a test that shows it."""
+"""Lists the known departures of the two ONNX runtimes from the standard. Each entry has a test that shows it."""
 
 import onnx
 

@@ -1,11 +1,11 @@
 """Keeps ONNX Runtime's integer products exact.
 
-On x86 without VNNI its uint8 × int8 kernels add pairs of products in 16 bits, and saturate. Its own remedy,
-`session.x64quantprecision`, is a graph optimization, and those are off. So the same change is made here: int8
-weights and their zero point both become uint8, 128 higher, which leaves every difference between them as it was.
+On x86 without VNNI, its uint8 × int8 kernels add pairs of products in 16 bits, and saturate. Its own remedy,
+`session.x64quantprecision`, is a graph optimization, and the reference runs with those off. So this module makes the
+same change: int8 weights and their zero point both become uint8, 128 higher, which keeps their differences.
 
-Its int32 sums also wrap, in the nearly dead channels whose bias its own quantizer makes fill that type. Such a layer is
-computed as the standard defines it, between a dequantize and a quantize.
+Its int32 accumulators also wrap around in nearly dead channels, to which its own quantizer gives a bias that fills
+int32. Such a layer is computed as the standard defines it, between a dequantize and a quantize.
 """
 
 import math
@@ -23,12 +23,12 @@ INTEGER_PRODUCTS = {
     "QGemm": (2, 3, 5),
     "MatMulInteger": (2, 1, 3),
 }
-_MICROSOFT = "com.microsoft"  # Its DequantizeLinear takes an axis at every opset.
+_MICROSOFT = "com.microsoft"  # This domain's DequantizeLinear takes an axis at every opset.
 _PREFIX = "lowerdeck/unsigned/"
 
 
 def with_unsigned_weights(model: onnx.ModelProto) -> bool:
-    """Changes the model in place. False if it has no such product."""
+    """Makes the int8 weights of uint8 × int8 products uint8, in place. Returns False if there is no such product."""
     graph = model.graph
     signed = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.INT8}
     signed |= {
@@ -64,7 +64,10 @@ def with_unsigned_weights(model: onnx.ModelProto) -> bool:
 
 
 def without_wrapping_sums(model: onnx.ModelProto, folder: Path) -> None:
-    """Changes the model in place. Its external data lies in `folder`."""
+    """Rewrites, in place, each QLinearConv whose accumulator may wrap around as a float Conv.
+
+    `folder` holds the model's external data.
+    """
     graph = model.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     added: list[onnx.NodeProto] = []

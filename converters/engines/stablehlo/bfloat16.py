@@ -1,7 +1,7 @@
 """Rewrites a module to compute in float32 where it says bfloat16, for both the importer and the reference.
 
-XLA itself rounds between some ops and not between others, as its fusions fall. So only the module's own conversions
-round here, and a result doesn't depend on the runtime.
+XLA rounds between some ops and not between others, depending on how it fuses them. Here only the module's own
+conversions round, so a result doesn't depend on the runtime.
 """
 
 import re
@@ -27,11 +27,14 @@ def uses_bfloat16(module: ParsedModule) -> bool:
 
 
 def _as_float32(module: ParsedModule, constant: Any) -> Any:
-    """The bindings give no access to such elements, but they print as bits, or as numbers that round back to them."""
+    """Converts a bfloat16 constant to float32 through its text.
+
+    The bindings give no access to its elements, but print them as bits, or as numbers that round back to them.
+    """
     text = str(constant)
     if is_bits := '"0x' in text:
         text = text.replace("bf16>", "ui16>")
-    else:  # Only an infinity or a NaN is given by its bits then.
+    else:  # Only an infinity or a NaN is printed as bits here.
         text = re.sub(r"\b0x[0-9A-F]{4}\b", r"\g<0>0000", text).replace("bf16>", "f32>")
     array, _ = AttributeParser(text.encode()).constant()
     assert isinstance(array, np.ndarray)
@@ -51,7 +54,7 @@ def _round_result(module: ParsedModule, convert: Any) -> None:
 
 
 def _keep_narrow(module: ParsedModule, op: Any, operand_type: Any) -> None:
-    """For an op that sees the bits. The importer then refuses it by its type."""
+    """Keeps bfloat16 around a bitcast, which depends on the bits. The importer then refuses that op by its type."""
     from jaxlib.mlir.dialects import stablehlo
 
     with module.ir.InsertionPoint(op), op.location:

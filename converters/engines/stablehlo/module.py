@@ -1,4 +1,4 @@
-"""A StableHLO module in jaxlib's bindings, for use in the helper process."""
+"""Parses and edits a StableHLO module with jaxlib's bindings. This runs in the helper process."""
 
 import codecs
 import io
@@ -13,7 +13,7 @@ import numpy as np
 from converters.engines.stablehlo.xla import start_jax
 from converters.ir import StaticShape
 
-# Of a value in the main function: the number of its operation, or None for an argument, and its own number.
+# Locates a value of the main function: its operation's index (None for an argument), and its own index.
 Place = tuple[int | None, int]
 
 
@@ -53,7 +53,10 @@ class ParsedModule:
         self.main.attributes["function_type"] = self.ir.TypeAttr.get(self.ir.FunctionType.get(taken, results))
 
     def _take_the_callers_arguments(self, exported: Any) -> None:
-        """The module has an extra argument that picks a platform, and lacks those that the function ignores."""
+        """Gives `main` the exported function's arguments.
+
+        JAX adds an argument that picks a platform, and drops those that the function ignores.
+        """
         from jax._src.interpreters.mlir import dtype_to_ir_type
         from jaxlib.mlir.dialects import stablehlo
 
@@ -131,7 +134,7 @@ class ParsedModule:
         self.module = self._parsed(refine(located) if located else refined)
 
     def keep_only_assertions(self) -> None:
-        """Of a module that starts with its shape assertions, as ours do."""
+        """Drops all but the shape assertions from a module that starts with them, as our artifacts do."""
         *body, end = block = list(self.main.entry_block.operations)
         with self.ir.InsertionPoint(end):
             self.ir.Operation.create("func.return")
@@ -142,16 +145,16 @@ class ParsedModule:
         del self.main.attributes["res_attrs"]
 
     def forget_locations(self) -> None:
-        """XLA's errors quote the line at a location from whatever file it names, on this machine."""
+        """Strips the locations, because XLA's errors quote the line at a location from whatever local file it names."""
         self.apply("strip-debuginfo")
 
     def _reprint(self) -> None:
-        """With each resource written where it is used."""
+        """Prints and parses the module again, with each resource inlined where it is used."""
         printed = self.module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True)
         text, _, resources = printed.partition("\n{-#")
         data = dict(re.findall(r'([^\s"]+)"?: "0x\w{8}(\w*)"', resources))
         text = re.sub(r'dense_resource<"?([^">]+)"?>', lambda found: f'dense<"0x{data[found[1]]}">', text)
-        # Spelled `u8`, StableHLO's lowering of quantized types would store it as signed.
+        # StableHLO's lowering of quantized types stores `u8` as signed, but not `ui8`.
         self.module = self._parsed(re.sub(r"(!quant\.uniform<)u(\d)", r"\1ui\2", text).encode())
 
     def inline_resources(self) -> None:
@@ -160,7 +163,7 @@ class ParsedModule:
             self._reprint()
 
     def cut(self, inputs: Mapping[str, Place], kept: Container[int], outputs: Mapping[str, Place]) -> None:
-        """Of the main function, only the operations with the numbers in `kept` stay."""
+        """Keeps only the operations of `main` whose indices are in `kept`, and gives it these inputs and outputs."""
         ir, block = self.ir, self.main.entry_block
         arguments, operations = list(block.arguments), list(block.operations)
 
@@ -189,7 +192,7 @@ class ParsedModule:
             self._reprint()
             try:
                 self.apply("func.func(stablehlo-legalize-quant-to-math)")
-            except self.ir.MLIRError:  # It has integer forms for few ops. The rest go through float.
+            except self.ir.MLIRError:  # That pass has integer forms for few ops. The rest go through float.
                 self.apply("func.func(stablehlo-legalize-quantized-op-to-qdq,stablehlo-legalize-quant-to-math)")
         return self.bytecode()
 

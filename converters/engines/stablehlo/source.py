@@ -31,10 +31,10 @@ class Interface:
 
 
 Runtime = Callable[[ModuleFile, Sequence[Sequence[Array]]], list[list[Array]]]  # The samples share their shapes.
-Shapes = Sequence[StaticShape] | None  # One for each argument. None leaves the module's dimensions open.
+Shapes = Sequence[StaticShape] | None  # The shape of each argument. None leaves the module's dimensions open.
 
 
-# The core IR has these whole, which beats their expansions.
+# The core IR has primitives for these ops, which are better than their expansions.
 _KEPT_WHOLE = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
 
 
@@ -58,7 +58,7 @@ def read_interface(file: ModuleFile) -> Interface:
 
 
 def _keep_whole(module: ParsedModule, op: Any) -> None:
-    """As the custom call that JAX writes for it, which XLA runs too."""
+    """Replaces a CHLO op with the custom call that JAX writes for it, which XLA runs too."""
     ir = module.ir
     settings = {"k": op.attributes["k"], "largest": ir.BoolAttr.get(True)} if "k" in op.attributes else {}
     attributes = {
@@ -110,7 +110,7 @@ def write_part(
     outputs: Mapping[str, Place],
     destination: Path,
 ) -> None:
-    """The numbers are those in what `write_generic` writes."""
+    """Writes a part of `main` as text. The operation indices are those of `write_generic`'s output."""
     with _as_imported(file, shapes) as module, destination.open("wb") as text:
         module.cut(inputs, kept, outputs)
         module.module.operation.print(file=text, binary=True, enable_debug_info=True)

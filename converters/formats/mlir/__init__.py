@@ -1,1 +1,1 @@
-"""Reading and writing MLIR as text, with no LLVM."""
+"""Reads and writes MLIR as text, without LLVM."""

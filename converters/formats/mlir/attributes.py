@@ -34,7 +34,7 @@ def from_bytes(data: bytes | memoryview, type: Type) -> Array | Unreadable:
     if dtype is None or shape is None:
         return Unreadable(f"its type {type.text} is not supported")
     size = math.prod(shape)
-    if type.element == "i48" and len(data) in (6, 6 * size):  # Two bytes go below each, and a shift brings the sign.
+    if type.element == "i48" and len(data) in (6, 6 * size):  # Pad each to 64 bits, and sign-extend by a shift.
         widened = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 6), [(0, 0), (2, 0)]).view(dtype) >> 16
         data = widened.tobytes()
     if len(data) == size * dtype.itemsize:
@@ -61,7 +61,7 @@ def _from_literals(text: str, type: Type) -> Array | Unreadable:
     if (dtype := type.dtype) is None or (shape := type.shape) is None:
         return Unreadable(f"its type {type.text} is not supported")
     numbers = [_number(token, dtype) for token in re.findall(r"[^\s,\[\]]+", text)]
-    if not is_float(dtype):  # A signless integer may be written either way.
+    if not is_float(dtype):  # A signless integer may be written signed or unsigned.
         span = 2 ** (8 * dtype.itemsize)
         if not all(isinstance(n, int) and -span // 2 <= n < span for n in numbers):
             raise ValueError(f"a number is no {dtype}")
@@ -95,7 +95,7 @@ class AttributeParser(Scanner):
         return Type(f"tensor<{inner}>", element, None if parts[1] == "*x" else dims)
 
     def types(self) -> list[Type]:
-        """One, or any number in parentheses."""
+        """Parses one type, or any number of types in parentheses."""
         return self.listed(self.type, b")") if self.accept(b"(") else [self.type()]
 
     def signature(self) -> tuple[list[Type], list[Type]]:
@@ -104,7 +104,7 @@ class AttributeParser(Scanner):
         return taken, self.types()
 
     def dictionary(self, end: bytes = b"}") -> dict[str, Any]:
-        """After its opening bracket."""
+        """Parses a dictionary whose opening bracket has been read."""
 
         def entry() -> tuple[str, Any]:
             name = self.string() if self.sees(b'"') else self.token(NAME, "an attribute's name")
@@ -157,7 +157,9 @@ class AttributeParser(Scanner):
         return self.string() if self.sees(b'"') else self.token(NAME, "a symbol's name")
 
     def _of_a_dialect(self, name: str) -> Any:
-        """Fields become a dict, and an enum its member. Anything else stays text."""
+        """Parses a dialect's attribute: fields become a dict, an enum becomes its member's name, and the rest stays
+        text.
+        """
         if not self.text.startswith(b"<", self.at):
             return self.aliases.get(name, name)
         if name.startswith(("#stablehlo.", "#tosa.")) and _FIELDS.match(self.text, self.at):

@@ -1,6 +1,6 @@
 """Parses MLIR text: any op in the generic form, and TOSA's in each custom form that some version of LLVM prints.
 
-No one build of LLVM reads all of those, which is why this exists.
+No single build of LLVM reads all of those forms.
 """
 
 import binascii
@@ -24,7 +24,7 @@ _TERMINATORS = ("return", "func.return", "tosa.yield")
 
 
 def parse_module(text: bytes) -> dict[str, Function]:
-    """Raises MlirSyntaxError."""
+    """Returns the module's functions by name. Raises MlirSyntaxError."""
     return _Parser(text).module()
 
 
@@ -70,12 +70,13 @@ class _Parser(AttributeParser):
         if not isinstance(digits := self._resources.get(resource.name), bytes):
             return Unreadable("its data was left out when the module was printed")
         try:
-            return from_bytes(binascii.unhexlify(memoryview(digits)[10:]), resource.type)  # After 0x and an alignment.
+            # Skip "0x" and the alignment.
+            return from_bytes(binascii.unhexlify(memoryview(digits)[10:]), resource.type)
         except ValueError as problem:
             raise MlirSyntaxError(f"{operation.location}: its resource is malformed: {problem}") from None
 
     def _described(self, location: str) -> str:
-        """The first name and the first place in a file, through any aliases."""
+        """Describes a location by its first name and its first position in a file, following aliases."""
         name = place = ""
         pending = _LOCATION_PART.findall(location)[::-1]
         for _ in range(_MOST_LOCATION_PARTS):
@@ -88,7 +89,7 @@ class _Parser(AttributeParser):
             text = AttributeParser(f'"{text}"'.replace("\n", " ").encode()).string()
             if not line:
                 name = name or text
-            elif text == "-":  # The text that was read, which has no name.
+            elif text == "-":  # "-" is the parsed text itself, which has no file name.
                 place = f"line {line}, column {column}"
             elif line != "0":
                 place = f"{PurePosixPath(text).name}:{line}:{column}"

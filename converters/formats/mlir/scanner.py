@@ -1,4 +1,4 @@
-"""The lowest layer of the MLIR parser: tokens, and where they are."""
+"""Splits MLIR text into tokens, and tracks their lines and columns."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ class Scanner:
     def __init__(self, text: bytes) -> None:
         self.text, self.at = text, 0
         self._depth = 0
-        self._counted = (0, 1, 0)  # Up to this offset there are so many lines, and the last starts here.
+        self._counted = (0, 1, 0)  # The last offset looked up, its line number, and that line's start.
 
     def skip_space(self) -> None:
         found = _SPACE.match(self.text, self.at)
@@ -71,7 +71,8 @@ class Scanner:
 
     def raw_string(self) -> bytes:
         self.skip_space()
-        if self.text.startswith(b'"0x', self.at) and (end := self.text.find(b'"', self.at + 1)) > 0:  # Weights.
+        # Weights take this fast path.
+        if self.text.startswith(b'"0x', self.at) and (end := self.text.find(b'"', self.at + 1)) > 0:
             start, self.at = self.at + 1, end + 1
             return self.text[start:end]
         found = _STRING.match(self.text, self.at) or self.expected("a string")
@@ -85,7 +86,7 @@ class Scanner:
         return _ESCAPE.sub(unescaped, self.raw_string()).decode(errors="replace")
 
     def bracketed(self) -> str:
-        """What stands between the bracket here and its partner."""
+        """Returns the text between the bracket at this position and its matching one."""
         start, depth = self.at + 1, 0
         while found := _BRACKET.search(self.text, self.at):
             self.at = found.start()
@@ -100,7 +101,7 @@ class Scanner:
         raise MlirSyntaxError(f"{self.place()}: this bracket is never closed")
 
     def listed(self, item: Callable[[], Item], end: bytes | None = None) -> list[Item]:
-        """Separated by commas. With an `end`, there may be none."""
+        """Parses comma-separated items. The list may be empty only if it has an `end`."""
         with self.nested():
             items = [] if end and self.sees(end) else [item()]
             while items and self.accept(b","):

@@ -1,4 +1,4 @@
-"""An MLIR module as plain data."""
+"""Represents an MLIR module as plain data."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _QUANTIZED = re.compile(r"!quant\.uniform<(\w+)(?:<(-?\d+):(-?\d+)>)?:(\w+)(?::(
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """`!quant.uniform`: real = (stored − zero) × scale."""
+    """The parameters of a `!quant.uniform` type: real = (stored − zero point) × scale."""
 
     expressed: DType
     scales: Array
@@ -33,7 +33,7 @@ class Quantized:
 @dataclass(frozen=True)
 class Type:
     text: str
-    element: str | None = None  # Of a tensor.
+    element: str | None = None  # The element type, if this is a tensor.
     dims: tuple[int | None, ...] | None = None  # None when even the rank is unknown.
 
     @classmethod
@@ -43,7 +43,7 @@ class Type:
 
     @property
     def dtype(self) -> DType | None:
-        """As it is stored. None if the core IR has no such type."""
+        """The storage type, or None if the core IR has no such type."""
         quantized = _QUANTIZED.fullmatch(self.element or "")
         return _ELEMENTS.get(quantized[1] if quantized else self.element or "")
 
@@ -68,7 +68,7 @@ class Type:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """A constant whose data can't be had. Only an op that needs it fails."""
+    """A constant whose data is unavailable. Only an op that needs the data fails."""
 
     reason: str
 
@@ -87,7 +87,7 @@ class Block:
 
 @dataclass(eq=False)
 class Operation:
-    """Attributes are numbers, strings, lists, dicts and arrays. An enum is its member's name."""
+    """A parsed op. Its attributes are numbers, strings, lists, dicts and arrays, and an enum is its member's name."""
 
     name: str
     operands: list[str] = field(default_factory=list)

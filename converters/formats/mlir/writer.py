@@ -1,4 +1,4 @@
-"""MLIR text with ops in the generic form, which parses alike in every LLVM version."""
+"""Writes MLIR text with ops in the generic form, which parses alike in every LLVM version."""
 
 import binascii
 import io
@@ -22,9 +22,9 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import BOOL, compact, is_float
 
-_LITERAL_ELEMENTS = 16  # Up to here constants are written as readable numbers; beyond, as hex.
+_LITERAL_ELEMENTS = 16  # A constant with more elements is written in hex, not as numbers.
 
-# What to write in place of a constant's elements. None keeps them.
+# Returns the text to write in place of a constant's elements, or None to keep them.
 StandIn = Callable[["Dense"], str | None]
 
 
@@ -75,7 +75,7 @@ def _hex_of_pairs() -> Array:
 
 
 def _hex(data: Array) -> bytes | memoryview:
-    """NumPy is quicker on weights, and lets other threads run meanwhile."""
+    """Encodes bytes as hex. NumPy is quicker on large data, and lets other threads run meanwhile."""
     if len(data) < LARGE_BYTES or len(data) % 2:
         return binascii.hexlify(data.data)
     return _hex_of_pairs().take(data.view(np.uint16), mode="wrap").view(np.uint8).data
@@ -96,7 +96,7 @@ class Dense:
 
     def write(self, file: Sink, stand_in: StandIn) -> None:
         text = stand_in(self) if self._readable is None else self._readable
-        # The hex form of i1 differs between LLVM versions, and that of i48 is not the array's.
+        # The hex form of i1 differs between LLVM versions, and that of i48 has 6 bytes where the array has 8.
         if text is None and (self.array.dtype == BOOL or self.type.endswith("i48>")):
             text = _literal(self.array)
         if text is not None:
@@ -130,7 +130,7 @@ class Op:
     name: str
     operands: Sequence[Ref]
     results: Sequence[Ref]
-    attributes: Mapping[str, Any]  # Dense, or anything whose str() is MLIR.
+    attributes: Mapping[str, Any]  # Each is a Dense, or anything whose str() is MLIR.
     regions: Sequence[Region]
     origins: Sequence[Origin]
 
@@ -141,7 +141,10 @@ class Op:
 
     @cached_property
     def _ends(self) -> tuple[str, bytes]:
-        """What comes before its regions, and after its attributes. A module is written several times."""
+        """The text before the op's regions and after its attributes.
+
+        It is cached, as a module is written several times.
+        """
         defined = ", ".join([x.name for x in self.results]) + " = " if self.results else ""
         taken, given = (", ".join([x.type for x in refs]) for refs in (self.operands, self.results))
         signature = f"({taken}) -> {given if len(self.results) == 1 else f'({given})'}"
@@ -167,16 +170,16 @@ class Op:
 
 @dataclass
 class ModuleOp:
-    """A function, and perhaps others after it. The two attributes named here carry the input and output names."""
+    """A module of one function and its `siblings`. The first two fields name the attributes that carry tensor names."""
 
     input_attribute: str
     output_attribute: str
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)
-    origins: Sequence[Origin] = ()  # Given to the ops that are added next.
+    origins: Sequence[Origin] = ()  # The source nodes of the ops that are added next.
     name: str = "main"
-    donated: Container[str] = ()  # Inputs whose memory becomes that of the output of the same name.
+    donated: Container[str] = ()  # Inputs whose memory is reused for the output of the same name.
     siblings: Sequence["ModuleOp"] = ()
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
@@ -203,7 +206,7 @@ class ModuleOp:
 
     @contextmanager
     def region(self, argument_types: Sequence[str]) -> Iterator[Region]:
-        """Ops go into the region until this ends."""
+        """Opens a region, which receives the ops that are added within the block."""
         region, outer, origins = Region(self._fresh(argument_types)), self.ops, self.origins
         self.ops = region.ops
         yield region
@@ -245,7 +248,7 @@ class ModuleOp:
         return dict(sorted(Counter(op.name for op in self.walk()).items()))
 
     def walk(self) -> Iterator[Op]:
-        """Ops in regions too."""
+        """Yields every op, including those in regions."""
         pending = [op for function in (self, *self.siblings) for op in function.ops]
         while pending:
             yield (op := pending.pop())

@@ -1,1 +1,1 @@
-"""The ONNX file as protobuf: loading, checking, ordering and cutting it. `importers/onnx` gives it its meaning."""
+"""Loads, checks, sorts and cuts ONNX files as protobuf. `importers/onnx` interprets their operators."""

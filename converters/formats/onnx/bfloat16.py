@@ -1,4 +1,4 @@
-"""bfloat16 is held in float32, and rounded where the model casts to it and at its outputs."""
+"""Handles bfloat16, which is held in float32, and rounded where the model casts to it and at its outputs."""
 
 import onnx
 from onnx import TensorProto, helper
@@ -21,7 +21,7 @@ def uses_bfloat16(model: onnx.ModelProto) -> bool:
 
 
 def as_float32(model: onnx.ModelProto) -> None:
-    """For ONNX Runtime, in place: wherever a bfloat16 tensor arises, a Cast to float32 follows."""
+    """Inserts a Cast to float32 after each bfloat16 tensor, in place, so that ONNX Runtime can run the model."""
     bodies: list[onnx.GraphProto | onnx.FunctionProto] = [*all_graphs(model), *model.functions]
     for body in bodies:
         narrow = []
@@ -44,6 +44,6 @@ def as_float32(model: onnx.ModelProto) -> None:
                 if info.type.tensor_type.elem_type == TensorProto.BFLOAT16:
                     info.type.tensor_type.elem_type = TensorProto.FLOAT
         del body.value_info[:]
-        for name in narrow:  # Right after what makes it, since a function's nodes must be in order.
+        for name in narrow:  # Each Cast follows its producer, since a function's nodes must be sorted.
             place = next((n + 1 for n, node in enumerate(body.node) if f"{name}/bfloat16" in node.output), 0)
             body.node.insert(place, helper.make_node("Cast", [f"{name}/bfloat16"], [name], to=TensorProto.FLOAT))

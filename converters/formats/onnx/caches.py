@@ -1,4 +1,4 @@
-"""A decoder's caches, as `llm` wants them."""
+"""Prepares a decoder's KV caches for the option `llm`."""
 
 import onnx
 
@@ -12,7 +12,9 @@ def has_windowed_caches(model: onnx.ModelProto) -> bool:
 
 
 def keep_whole_caches(model: onnx.ModelProto) -> None:
-    """onnxruntime-genai has a layer with a sliding window drop what it no longer sees. That changes no logit."""
+    """Makes sliding-window layers keep their whole KV cache, in place. onnxruntime-genai has them drop the tokens
+    outside the window. Keeping those changes no logit.
+    """
     for node in all_nodes(model):
         for attribute in [x for x in node.attribute if x.name == _WINDOWED]:
             node.attribute.remove(attribute)

@@ -13,7 +13,7 @@ from converters.ir import Array
 @dataclass(frozen=True)
 class TypedCut:
     inputs: Sequence[onnx.ValueInfoProto]
-    outputs: Sequence[str]  # With none, the model keeps its own.
+    outputs: Sequence[str]  # If this is empty, the model keeps its own outputs.
 
 
 def tensor_names(graph: onnx.GraphProto) -> list[str]:
@@ -26,7 +26,7 @@ def tensor_names(graph: onnx.GraphProto) -> list[str]:
 
 
 def cut_model(model: onnx.ModelProto, cut: TypedCut) -> None:
-    """In place. An input, new or the model's own, stays only if the remaining nodes read it."""
+    """Cuts the model in place. An input, new or old, stays only if the remaining nodes read it."""
     graph = model.graph
     known = set(tensor_names(graph))
     new_inputs = {info.name: info for info in cut.inputs}
@@ -50,18 +50,18 @@ def cut_model(model: onnx.ModelProto, cut: TypedCut) -> None:
 
 
 def fix_inputs(model: onnx.ModelProto, values: Mapping[str, Array]) -> None:
-    """In place. These inputs become initializers."""
+    """Turns these inputs into initializers, in place."""
     graph = model.graph
     for index in reversed(range(len(graph.input))):
         if (info := graph.input[index]).name in values:
             dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
             graph.initializer.append(numpy_helper.from_array(values[info.name].astype(dtype), info.name))
             del graph.input[index]
-    model.ir_version = max(model.ir_version, 4)  # Before that, every initializer had to be an input.
+    model.ir_version = max(model.ir_version, 4)  # Before IR version 4, every initializer had to be an input.
 
 
 def unchain(model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], renamed: Mapping[str, str]) -> None:
-    """In place. Readers of these tensors get new inputs, and what the model computes for them becomes outputs."""
+    """Splits each of these tensors, in place: its readers get a new input, and its computed value becomes an output."""
     graph = model.graph
     for node in graph.node:
         node.output[:] = [renamed.get(name, name) for name in node.output]

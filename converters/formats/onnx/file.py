@@ -1,4 +1,4 @@
-"""An uploaded ONNX model, for tools that want the protobuf itself."""
+"""Describes an uploaded ONNX model and its edits, for tools that need the protobuf itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Edit = Callable[[onnx.ModelProto], None]  # Changes a model in place. It is sent
 @dataclass(frozen=True)
 class OnnxFile:
     path: Path
-    edits: tuple[Edit, ...] = ()  # One after the other.
+    edits: tuple[Edit, ...] = ()  # They are applied in order.
 
     def edited(self, edit: Edit) -> "OnnxFile":
         return OnnxFile(self.path, (*self.edits, edit))

@@ -43,7 +43,7 @@ def load_model(files: WeightFiles) -> onnx.ModelProto:
 
 
 def _means_the_same_later(model: onnx.ModelProto, opset: int) -> bool:
-    """Whether none of its operators changed up to the oldest opset that is read."""
+    """True if none of the model's operators changed between its opset and the oldest one that is read."""
     try:
         names = {node.op_type for node in all_nodes(model) if not domain_of(node.domain)}
         return all(onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset for name in names)
@@ -52,7 +52,7 @@ def _means_the_same_later(model: onnx.ModelProto, opset: int) -> bool:
 
 
 def parse_model(files: WeightFiles) -> onnx.ModelProto:
-    """Its weights stay in the files."""
+    """Parses the model, and leaves its weights in the files."""
     if len(data := files[OWN_FILE]) >= 2**31:
         message = "The file is over 2 GB, which no single ONNX file can be."
         raise ConversionError(error(Code.INVALID_MODEL, message, "Save the weights as external data."))
@@ -63,7 +63,8 @@ def parse_model(files: WeightFiles) -> onnx.ModelProto:
             return model
     except DecodeError:
         pass
-    if re.match(rb"\x08([\x01-\x1f]([\x12\x1a\x22\x28\x32\x3a\x42]|\Z)|\Z)", data):  # ir_version, a known field.
+    # It starts with ir_version and a known field.
+    if re.match(rb"\x08([\x01-\x1f]([\x12\x1a\x22\x28\x32\x3a\x42]|\Z)|\Z)", data):
         message = f"The file starts as an ONNX model, but is truncated or damaged ({len(data):,} bytes)."
         raise ConversionError(error(Code.TRUNCATED_MODEL, message, _EXPORT_AGAIN))
     hint = "Send a binary .onnx file, as torch.onnx.export or onnx.save writes it."
@@ -91,7 +92,7 @@ def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
 
 
 def count_operators(model: onnx.ModelProto) -> Counter[str]:
-    """Refuses a model that is too large."""
+    """Counts the uses of each operator. Refuses a model with too many nodes."""
 
     def qualified(domain: str, name: str) -> str:
         return f"{domain}.{name}" if domain_of(domain) else name
@@ -108,7 +109,7 @@ def count_operators(model: onnx.ModelProto) -> Counter[str]:
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Wherever the format can hold one: any of them may name an external file."""
+    """Yields the tensors from every place where ONNX can hold one, since any of them may name an external file."""
     attributes = [x for node in all_nodes(model) for x in node.attribute]
     attributes += [x for function in model.functions for x in function.attribute_proto]
     graphs, sparse = [model.graph], list[onnx.SparseTensorProto]()

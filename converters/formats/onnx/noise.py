@@ -1,4 +1,4 @@
-"""Makes a model take its random numbers as inputs, so that its runtime gets the artifact's."""
+"""Makes a model take its random numbers as inputs, so that its runtime gets the same noise as the artifact."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from converters.formats.onnx.loading import opsets_of
 from converters.formats.onnx.ordering import node_names
 
-_SLICE_TAKES_INPUTS = 10  # Before that opset, the noise must have just the result's size.
+_SLICE_TAKES_INPUTS = 10  # Before this opset, the noise must have exactly the result's size.
 
 
 def _replacement(node: onnx.NodeProto, noise: str, dtype: int, opset: int) -> list[onnx.NodeProto]:
@@ -39,9 +39,10 @@ def _replacement(node: onnx.NodeProto, noise: str, dtype: int, opset: int) -> li
 
 
 def take_noise(model: onnx.ModelProto, draws: Mapping[str, tuple[str, int]]) -> None:
-    """In place. `draws` has, by node, the name of a new input and the result's element type.
+    """Replaces random nodes with reads of new inputs, in place.
 
-    Such an input is a float32 vector, at least as long as the result: standard normal, or uniform between 0 and 1.
+    `draws` maps each node to its input's name and its result's element type. Such an input is a float32 vector, at
+    least as long as the result: standard normal, or uniform between 0 and 1.
     """
     graph, nodes = model.graph, list[onnx.NodeProto]()
     for name, node in zip(node_names(graph.node), graph.node, strict=True):

@@ -9,7 +9,7 @@ from converters.formats.onnx.loading import subgraphs
 
 
 def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
-    """Distinct ones, so that a report can point at a node. A name that is taken gets the node's index."""
+    """Returns a distinct name for each node, so that a report can point at it. A duplicate gets its index appended."""
     names: dict[str, None] = {}
     for index, node in enumerate(nodes):
         name = node.name or f"{node.op_type}_{index}"
@@ -20,13 +20,13 @@ def node_names(nodes: Sequence[onnx.NodeProto]) -> list[str]:
 
 
 def name_nodes(nodes: Sequence[onnx.NodeProto]) -> None:
-    """Writes those names into the nodes, so that they outlast a change of the graph."""
+    """Writes `node_names` into the nodes, so that the names survive edits of the graph."""
     for node, name in zip(nodes, node_names(nodes), strict=True):
         node.name = name
 
 
 def names_read_by(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and what its subgraphs take from around it."""
+    """Returns the node's inputs, and the outer tensors that its subgraphs read."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         local = {one.name for one in graph.input} | {one.name for one in graph.initializer}
@@ -37,7 +37,7 @@ def names_read_by(node: onnx.NodeProto) -> list[str]:
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Container[str]) -> list[int]:
-    """Indices into `nodes`. Files need not be sorted, and a dead node is nobody's problem."""
+    """Returns the indices of the nodes that `outputs` need, sorted topologically. Dead nodes are left out."""
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from onnx import StringStringEntryProto, TensorProto
 
-# The location of such data. No file can guess it, and so have its own external data taken for ours.
+# The location of lifted data. It is random, so that no file can pass its own external data off as lifted.
 OWN_FILE = f"#{secrets.token_hex(16)}"
 
-_LARGE_BYTES = 1 << 14  # Shape inference reads smaller tensors.
+_LARGE_BYTES = 1 << 14  # Smaller tensors stay, since shape inference reads them.
 _RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 _ELSEWHERE = {TensorProto.EXTERNAL_DATA_FIELD_NUMBER, TensorProto.DATA_LOCATION_FIELD_NUMBER}
-# For each kind of message, the fields on the way to a tensor. Subgraphs and functions seldom hold weights.
+# The fields of each kind of message that lead to a tensor. Subgraphs and functions seldom hold weights.
 _WAYS = {"model": {7: "graph"}, "graph": {1: "node", 5: "tensor"}, "node": {5: "attribute"}, "attribute": {5: "tensor"}}
-_FIXED_SIZES = {1: 8, 5: 4}  # By wire type.
+_FIXED_SIZES = {1: 8, 5: 4}  # The size in bytes of each fixed-size wire type.
 
 
 class _Malformed(Exception):
@@ -43,7 +43,10 @@ def _varint(number: int) -> bytes:
 
 
 def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's number, and where it starts, its content starts, and it ends. A number has no content."""
+    """Yields each field's number and three offsets: its start, its content's start and its end.
+
+    A number has no content.
+    """
     while at < end:
         start = at
         tag, at = _read_varint(data, at, end)

@@ -1,4 +1,4 @@
-"""ONNX tensors as arrays. Weights are memory-mapped, and external ones only from the model's own folder."""
+"""Reads ONNX tensors as arrays. Weights are memory-mapped, and external ones only from the model's own folder."""
 
 import math
 import mmap
@@ -26,7 +26,7 @@ PACKED: dict[int, DType] = {
 
 
 class WeightFiles:
-    """A model's file and those beside it. Each is mapped once, since a map holds a file descriptor."""
+    """Maps a model's file and its external data. Each file is mapped once, since a map holds a file descriptor."""
 
     def __init__(self, model: Path) -> None:
         self.model, self._mapped = model.absolute(), dict[str, memoryview]()
@@ -58,7 +58,7 @@ def dtype_of(element_type: int) -> DType:
 
 
 def _extent(tensor: TensorProto) -> tuple[str, int, int]:
-    """The file, offset and length of a tensor's external data."""
+    """Returns the file, offset and length of a tensor's external data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     item_size = _DTYPES[tensor.data_type].itemsize if tensor.data_type in _DTYPES else 0
     offset, length = (
@@ -81,7 +81,7 @@ def external_sizes(tensors: Iterable[TensorProto]) -> list[int]:
 
 
 def external_files(tensors: Iterable[TensorProto]) -> dict[str, int]:
-    """Each location, with the bytes that are needed of it."""
+    """Returns each external file's location, with the number of bytes that it must have."""
     needed: dict[str, int] = {}
     for tensor in tensors:
         if tensor.data_location == TensorProto.EXTERNAL:

@@ -1,1 +1,1 @@
-"""TFLite files, as the objects of LiteRT's own schema module."""
+"""Reads and edits TFLite files as the objects of LiteRT's own schema module."""

@@ -1,4 +1,7 @@
-"""Makes other models of a loaded one. Each works on the main subgraph, shares the weights, and changes nothing."""
+"""Derives models from a loaded one.
+
+Each edit works on the main subgraph, shares the weights, and keeps the original.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
@@ -19,13 +22,13 @@ def _changed(original: Any, **fields: Any) -> Any:
 
 
 def _with_shape(tensor: Tensor, signature: Sequence[int]) -> Tensor:
-    """An open dimension is -1 in `signature`."""
+    """Returns the tensor with another shape. An open dimension is -1 in `signature`."""
     shape = [abs(size) for size in signature]
     return _changed(tensor, shape=shape, shapeSignature=list(signature) if -1 in signature else None)
 
 
 def _with_main(model: Model, main: Subgraph) -> Model:
-    """Metadata and signatures refer to tensors by number, and so are dropped."""
+    """Replaces the main subgraph. Metadata and signatures refer to tensors by index, and so are dropped."""
     subgraphs = [main, *model.subgraphs[1:]]
     return _changed(model, subgraphs=subgraphs, signatureDefs=[], metadata=None, metadataBuffer=None)
 
@@ -35,14 +38,14 @@ def next_state_name(variable: str) -> str:
 
 
 def variables_of(subgraph: Subgraph, operator: Operator) -> list[int]:
-    """The tensors that hold its state."""
+    """Returns the variable tensors that hold the operator's state."""
     return [x for x in operator.inputs if x != OMITTED and subgraph.tensors[x].isVariable]
 
 
 def entered_at(model: Model, signature: Any) -> Model:
-    """With the signature's subgraph as the main one, in which each tensor has a name of its own.
+    """Makes the signature's subgraph the main one, and gives each of its tensors a distinct name.
 
-    Inputs and outputs are called as the signature calls them.
+    Inputs and outputs get the signature's names.
     """
     main = model.subgraphs[signature.subgraphIndex if signature else 0]
     entries = (*signature.outputs, *signature.inputs) if signature else ()
@@ -67,7 +70,8 @@ def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs:
     tensors, operators = list(main.tensors), []
     for operator in reversed(kept):
         own = list(operator.outputs)
-        for place in (place for place, x in enumerate(own) if x in inputs):  # Another of its results is needed.
+        # The operator stays for another of its results.
+        for place in (place for place, x in enumerate(own) if x in inputs):
             tensors.append(_changed(tensors[own[place]], name=tensors[own[place]].name + b"/unused"))
             own[place] = len(tensors) - 1
         operators.append(_changed(operator, outputs=own))
@@ -81,7 +85,7 @@ def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs:
 
 
 def unchain(model: Model, shapes: Mapping[int, Sequence[int]], new_names: Mapping[int, str]) -> Model:
-    """Each of these tensors becomes an input, and what computed it gives an output with the new name instead."""
+    """Makes each of these tensors an input. Its producer writes an output with the new name instead."""
     main = model.subgraphs[0]
     tensors, computed = list(main.tensors), {}
     for index, shape in shapes.items():
@@ -105,7 +109,7 @@ def fix_inputs(model: Model, values: Mapping[int, Array]) -> Model:
 
 
 def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool]) -> Model:
-    """Each chosen operator computes between DEQUANTIZE and QUANTIZE, in every subgraph."""
+    """Makes each chosen operator, in every subgraph, compute in float between DEQUANTIZE and QUANTIZE."""
     builtins = schema.BuiltinOperator.DEQUANTIZE, schema.BuiltinOperator.QUANTIZE
     codes = [_changed(schema.OperatorCodeT(), builtinCode=x, deprecatedBuiltinCode=x, version=2) for x in builtins]
     dequantize, quantize = (
@@ -161,7 +165,7 @@ def called_subgraphs(operator: Operator) -> Iterable[int]:
 
 
 def pruned(model: Model) -> Model:
-    """Without the tensors, weights and subgraphs that a cut has left behind."""
+    """Drops the tensors, weights and subgraphs that a cut has left unused."""
     subgraphs = [_without_idle_tensors(model.subgraphs[0])]
     if any(map(called_subgraphs, subgraphs[0].operators)):
         subgraphs += model.subgraphs[1:]
@@ -171,7 +175,7 @@ def pruned(model: Model) -> Model:
 
 
 def serialized(model: Model) -> bytes | None:
-    """None if it is too large for a flatbuffer."""
+    """Returns the model's bytes, or None if it is too large for a flatbuffer."""
     builder = flatbuffers.Builder()
     try:
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")

@@ -14,14 +14,14 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.ir.types import TypeRuleError
 from converters.limits import current_limits, over_limit
 
-# The schema's classes have no types.
+# The schema's classes have no type annotations.
 Model: TypeAlias = Any
 Subgraph: TypeAlias = Any
 Operator: TypeAlias = Any
 Tensor: TypeAlias = Any
 
-OMITTED = -1  # In place of an optional operand.
-DETECTION = "TFLite_Detection_PostProcess"  # The one custom operator that LiteRT itself has the code of.
+OMITTED = -1  # The index of an omitted optional operand.
+DETECTION = "TFLite_Detection_PostProcess"  # The only custom operator that LiteRT itself implements.
 
 _OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _HIGHEST_RANK = 32
@@ -38,12 +38,12 @@ def text_of(name: bytes | None) -> str:
 
 
 def numbers_of(vector: Any) -> list[int]:
-    """An empty vector may be left out."""
+    """Returns a flatbuffer vector as a list. An empty vector may be missing from the file."""
     return [] if vector is None else np.asarray(vector).tolist()
 
 
 def operator_name(model: Model, operator: Operator) -> str:
-    """A builtin's, such as CONV_2D, or the name that a custom operator is registered by."""
+    """Returns a builtin's name, such as CONV_2D, or the name that a custom operator is registered under."""
     code = model.operatorCodes[operator.opcodeIndex]
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
     if number == schema.BuiltinOperator.CUSTOM:
@@ -62,7 +62,10 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 def load_model(data: mmap.mmap) -> Model:
-    """Afterwards no list is missing, indices are plain numbers, and each buffer holds its own data."""
+    """Loads and checks a model.
+
+    In the result no list is None, indices are plain ints, and each buffer holds its data.
+    """
     try:
         _check_size(schema.Model.GetRootAs(data), len(data))
         model = schema.ModelT.InitFromPackedBuf(data)
@@ -86,7 +89,10 @@ def load_model(data: mmap.mmap) -> Model:
 
 
 def _check_size(root: Any, nbytes: int) -> None:
-    """Before objects are made. Subgraphs may share their tables, so a small file could state a huge model."""
+    """Checks the counts before objects are made.
+
+    Subgraphs may share tables, so a small file could state a huge model.
+    """
     subgraphs = [root.Subgraphs(number) for number in range(root.SubgraphsLength())]
     operators = sum(subgraph.OperatorsLength() for subgraph in subgraphs)
     if 4 * (operators + sum(subgraph.TensorsLength() for subgraph in subgraphs)) > nbytes:
@@ -96,7 +102,7 @@ def _check_size(root: Any, nbytes: int) -> None:
 
 
 def _take_outside_data(buffer: Any, data: mmap.mmap) -> None:
-    """A model over 2 GB keeps its buffers behind the flatbuffer. An offset of 1 is a mere placeholder."""
+    """Maps a buffer that lies after the flatbuffer, as in a model over 2 GB. An offset of 1 is only a placeholder."""
     if buffer.offset > 1:
         if buffer.offset + buffer.size > len(data):
             raise damaged("a buffer lies beyond the end of the file")
@@ -133,7 +139,7 @@ def _check_indices(model: Model, subgraph: Subgraph) -> None:
 
 
 def custom_options(operator: Operator) -> dict[str, Any]:
-    """Its numbers. The rest is not read, since a damaged one may hold itself."""
+    """Returns a custom operator's numeric options. The others are not read, since a damaged one may contain itself."""
     try:
         given = flexbuffers.GetRoot(bytes(operator.customOptions)).AsMap
         entries = ((key.AsKey, given[key.AsKey]) for key in given.Keys)

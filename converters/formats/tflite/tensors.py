@@ -1,4 +1,4 @@
-"""A TFLite tensor's element type, grid and data."""
+"""Reads a TFLite tensor's element type, quantization parameters and data."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from converters.ir.types import DTYPES, F32, I8, U8, highest, is_integer, lowest
 
 _TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
 _DTYPES = {getattr(schema.TensorType, dtype.name.upper()): dtype for dtype in DTYPES}
-_PACKED_BITS = {schema.TensorType.INT4: 4, schema.TensorType.INT2: 2}  # Widened to int8 as they are read.
+# These types are widened to int8 as they are read.
+_PACKED_BITS = {schema.TensorType.INT4: 4, schema.TensorType.INT2: 2}
 
 
 def dtype_of(code: int) -> DType:
@@ -31,22 +32,25 @@ def dtype_of(code: int) -> DType:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """real = (stored − zero) × scale."""
+    """The scales and zero points of a quantized tensor: real = (stored − zero point) × scale."""
 
     dtype: DType
     scales: Array
     zeros: Array
-    axis: int = 0  # Where there are several scales.
+    axis: int = 0  # The quantized axis, if there are several scales.
 
     @property
     def scale(self) -> float:
-        """Most of LiteRT's kernels work out their factors in float64."""
+        """The single scale as a float64, in which most of LiteRT's kernels compute their multipliers."""
         require(self.scales.size == 1, "only weights may have a scale for each channel")
         return float(self.scales[0])
 
     @property
     def scale32(self) -> np.float32:
-        """For those that do so in float32, which changes the last bits."""
+        """The single scale as a float32, for the kernels that compute multipliers in that.
+
+        It changes their last bits.
+        """
         return np.float32(self.scale)
 
     @property
@@ -55,18 +59,21 @@ class Grid:
         return int(self.zeros[0])
 
     def as_signed(self) -> "Grid":
-        """For the same bytes with their top bit flipped."""
+        """Returns the parameters of the same uint8 data with its top bit flipped, as int8."""
         return Grid(I8, self.scales, self.zeros - 128, self.axis) if self.dtype == U8 else self
 
 
 def blocks_of(tensor: Tensor) -> "schema.BlockwiseQuantizationT | None":
-    """It names the tensors that hold the scales and the zero points, by their numbers."""
+    """Returns a tensor's block quantization, if it has any.
+
+    That refers to its scales and zero points by tensor index.
+    """
     details = tensor.quantization and tensor.quantization.details
     return details if isinstance(details, schema.BlockwiseQuantizationT) else None
 
 
 def block_scales(model: Model, tensors: Sequence[Tensor], tensor: Tensor) -> Array | None:
-    """Of a matrix that is quantized in blocks along its rows, as [rows, blocks]."""
+    """Returns the scales, as [rows, blocks], of a matrix that is quantized in blocks along its rows."""
     if (blocks := blocks_of(tensor)) is None:
         return None
     fits = len(tensor.shape) == 2 and blocks.blockSize > 0 and tensor.shape[1] % blocks.blockSize == 0
@@ -93,7 +100,7 @@ def grid_of(tensor: Tensor) -> Grid | None:
     scales, zeros = np.asarray(given.scale, F32), np.asarray(numbers_of(given.zeroPoint) or [0])
     if not (np.isfinite(scales) & (scales >= 0)).all():
         raise NodeError("a scale is negative or not finite", "Quantize the model again.", Code.INVALID_SCALE)
-    if not scales.any():  # Old converters write that for a tensor that isn't quantized.
+    if not scales.any():  # Old converters write zero scales for a tensor that isn't quantized.
         return None
     require(lowest(dtype) <= zeros.min() <= zeros.max() <= highest(dtype), f"a zero point does not fit {dtype}")
     require(zeros.size in (1, scales.size), f"a tensor has {scales.size} scales and {zeros.size} zero points")
@@ -106,7 +113,7 @@ def has_data(model: Model, tensor: Tensor) -> bool:
 
 
 def array_of(model: Model, tensor: Tensor) -> Array:
-    """A view of the file, unless it is packed or sparse."""
+    """Returns a constant's data, as a view of the file unless it is packed or sparse."""
     if tensor.externalBuffer:
         hint = "Export the model as one file."
         raise NodeError("its weights lie in another file", hint, Code.MISSING_EXTERNAL_DATA)
@@ -124,13 +131,16 @@ def array_of(model: Model, tensor: Tensor) -> Array:
 
 
 def _unpacked(data: Array, bits: int) -> Array:
-    """The low bits of a byte come first. Each field moves to the top, and brings its sign back down."""
+    """Unpacks signed fields, low bits first. Each is shifted to the top of a byte and back, which extends its sign."""
     tops = data[:, None] << np.arange(8 - bits, -1, -bits, dtype=U8)
     return np.asarray(tops.view(I8) >> (8 - bits)).reshape(-1)
 
 
 def _densified(elements: Array, tensor: Tensor) -> Array:
-    """The elements are the leaves of a tree, with a level for each axis and then for each axis of a block."""
+    """Expands a sparse tensor.
+
+    Its elements are the leaves of a tree with a level for each axis, and then for each axis of a block.
+    """
     check_constant_size(TensorType(elements.dtype, tuple(tensor.shape)))
     sparsity, rank = tensor.sparsity, len(tensor.shape)
     order, blocked, levels = numbers_of(sparsity.traversalOrder), numbers_of(sparsity.blockMap), sparsity.dimMetadata

@@ -1,1 +1,1 @@
-"""Layers that several formats have, in the core IR. They know no format's attributes: its importer translates."""
+"""Builds the layers that several formats have. Each format's importer translates its own attributes for them."""

@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings. Heads are [batch, heads, tokens, width]."""
+"""Builds attention and rotary embeddings. Heads are [batch, heads, tokens, width]."""
 
 import math
 
@@ -8,11 +8,11 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import F16, F32
 
-_FORBIDDEN = -3e38  # A score whose weight is zero. Unlike −∞ it gives no NaN in a row that has no other.
+_FORBIDDEN = -3e38  # A masked score. Unlike −∞, it gives no NaN in a fully masked row.
 
 
 def split_heads(x: Value, count: Dim) -> Value:
-    """From [batch, tokens, heads × width], unless it is in heads already."""
+    """Splits [batch, tokens, heads × width] into heads. A tensor of rank 4 is in heads already."""
     return x if x.rank == 4 else x.reshape((*x.shape[:2], count, x.shape[2] // count)).transpose((0, 2, 1, 3))
 
 
@@ -22,7 +22,7 @@ def merge_heads(heads: Value) -> Value:
 
 
 def _per_group(x: Value, shared: Value) -> Value:
-    """Multiplies heads by fewer, shared ones. The heads of one group become more rows against the same matrix."""
+    """Multiplies query heads by fewer KV heads. The query heads of one KV head become more rows of one product."""
     batch, heads, tokens, width = x.shape
     groups = shared.shape[1]
     rows = x.reshape((batch, groups, heads // groups * tokens, width))
@@ -30,7 +30,7 @@ def _per_group(x: Value, shared: Value) -> Value:
 
 
 def attention_scores(query: Value, key: Value, scale: float | None = None, softcap: float = 0.0) -> Value:
-    """[batch, heads, queries, keys], in float32 at least. The usual scale is 1 / √width."""
+    """Returns the scores as [batch, heads, queries, keys], in float32 at least. The default scale is 1 / √width."""
     working = F32 if query.dtype == F16 else query.dtype
     product = _per_group(query.astype(working), key.astype(working).transpose((0, 1, 3, 2)))
     scores = product * (scale or 1 / math.sqrt(query.shape[-1]))
@@ -42,7 +42,7 @@ def mix_values(weights: Value, values: Value) -> Value:
 
 
 def attend(scores: Value, values: Value, allowed: Value | None = None) -> Value:
-    """Each query's mix of the values, over the keys that it is `allowed` to see."""
+    """Applies softmax to the scores, masked by `allowed`, and takes the weighted sum of the values."""
     scores = scores if allowed is None else ops.select(allowed, scores, _FORBIDDEN)
     return mix_values(ops.softmax(scores, axes=[3]), values)
 
@@ -52,7 +52,7 @@ def causal_mask(scores: Value, earlier_tokens: Dim) -> Value:
 
 
 def rotate(heads: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turns the first pairs of each head, one for each angle. `cos` and `sin` are [batch, tokens, angles]."""
+    """Applies a rotary embedding to the first pairs of each head. `cos` and `sin` are [batch, tokens, pairs]."""
     batch, tokens, half = cos.shape
     cos, sin = (x.reshape((batch, 1, tokens, half)) for x in (cos, sin))
     if interleaved:
@@ -64,7 +64,7 @@ def rotate(heads: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
 
 
 def append_to_cache(cache: Value | None, fresh: Value, starts: Value, room: Dim) -> Value:
-    """Puts each sequence's `fresh` tokens at its start, in a cache of `room` tokens. What follows them is zero."""
+    """Writes each sequence's `fresh` tokens at its start in a KV cache of `room` tokens, and zeroes what follows."""
     batch, heads, tokens, width = fresh.shape
     shape = (batch, heads, room, width)
     source = ops.iota(shape, 2) - starts.reshape((batch, 1, 1, 1))

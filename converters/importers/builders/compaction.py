@@ -1,4 +1,4 @@
-"""Picking out elements whose number only the data tells."""
+"""Selects elements whose number depends on data (stream compaction)."""
 
 from converters.importers.run_time import measured
 from converters.ir import Value, ops
@@ -7,7 +7,7 @@ from converters.ir.types import I32, ceil_log2
 
 
 def first_above(totals: Value, wanted: Value) -> Value:
-    """For each of `wanted`, the first place at which the rising `totals` exceed it. By bisection."""
+    """Finds by binary search, for each of `wanted`, the first index at which the ascending `totals` exceed it."""
     place = ops.full(wanted.shape, 0, I32)
     for bit in reversed(range(ceil_log2(max(most_of(totals.size), 1)))):
         further = place + (1 << bit)
@@ -20,6 +20,6 @@ def running_count(mask: Value) -> Value:
 
 
 def true_places(mask: Value) -> Value:
-    """Of a vector."""
+    """Returns the indices at which a boolean vector is true."""
     count = measured(ops.sum_(mask.astype(I32), [0]), most_of(mask.size))
     return first_above(running_count(mask), ops.iota((count,), 0))

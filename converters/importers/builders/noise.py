@@ -1,4 +1,4 @@
-"""Random numbers as a hash of the seed, the operator and the element's place, so every target draws the same.
+"""Makes random numbers by hashing the seed, the operator and the element's index, so every target draws the same.
 
 The hash is lowbias32, from Chris Wellons's Hash Prospector. `reference_noise` computes the same in NumPy.
 """
@@ -30,7 +30,7 @@ def _fraction_bits(seed: Words, stream: int, places: Words) -> Words:
 
 
 def noise(shape: Shape, is_normal: bool) -> Value:
-    """float32: standard normal, or uniform between 0 and 1 without the ends."""
+    """Draws float32 noise: standard normal, or uniform strictly between 0 and 1."""
     seed, number = next_draw(shape, is_normal)
     places = ops.flat_index([ops.iota(shape or (1,), axis) for axis in range(len(shape) or 1)], shape or (1,))
 
@@ -44,7 +44,7 @@ def noise(shape: Shape, is_normal: bool) -> Value:
 
 
 def reference_noise(seed: Array, number: int, count: int, is_normal: bool) -> Array:
-    """The first `count` elements of a draw."""
+    """Computes the first `count` elements of a draw in NumPy."""
     first, second = (
         (_fraction_bits(seed.view(U32), stream, np.arange(count, dtype=U32)).astype(F64) + 0.5) * 2.0**-_FRACTION_BITS
         for stream in (2 * number, 2 * number + 1)

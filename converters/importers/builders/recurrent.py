@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM layers. A layer is one loop, and the inputs' share of its gates is one product before it."""
+"""Builds RNN, GRU and LSTM layers. A layer is one loop, after one product that projects the inputs of all steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,18 +7,21 @@ from converters.ir import Value, ops
 from converters.ir.types import I32
 
 Activation = Callable[[Value], Value]
-# From the inputs' share of the gates, and the state: the next state, of which the first part is the output.
+# Maps the projected input and the state to the next state, whose first part is the output.
 Cell = Callable[..., list[Value]]
 
 
 @dataclass(frozen=True)
 class Gates:
-    """A layer's gates lie side by side along the last axis, in the order that each cell states."""
+    """The recurrent weights of a layer.
 
-    recurrence: Value  # [gates × hidden, hidden]
-    bias: Value  # That of the recurrence.
+    Its gates lie side by side along the last axis, in the order that its cell states.
+    """
+
+    recurrence: Value  # The recurrent weights, [gates × hidden, hidden].
+    bias: Value  # The recurrent bias.
     activations: Sequence[Activation]
-    clip: float | None = None  # Bounds what goes into an activation.
+    clip: float | None = None  # The bound on an activation's input.
 
     def activate(self, activation: int, x: Value) -> Value:
         return self.activations[activation](x if self.clip is None else ops.clip(x, -self.clip, self.clip))
@@ -28,7 +31,7 @@ class Gates:
         return x[..., first * hidden : (first + count) * hidden]
 
     def from_state(self, state: Value, first: int, count: int) -> Value:
-        """The state's share of some gates, without their bias."""
+        """Multiplies the state by the recurrent weights of `count` gates, without their bias."""
         hidden = self.recurrence.shape[1]
         return ops.matmul(state, self.recurrence[first * hidden : (first + count) * hidden].transpose((1, 0)))
 
@@ -41,7 +44,10 @@ def rnn_cell(gates: Gates) -> Cell:
 
 
 def gru_cell(gates: Gates, reset_after: bool) -> Cell:
-    """The gates are update, reset and candidate. With `reset_after`, the reset gate scales the product's result."""
+    """Builds a GRU cell, whose gates are update, reset and candidate.
+
+    With `reset_after`, the reset gate scales the recurrent product's result instead of its input.
+    """
 
     def own(state: Value, first: int, count: int) -> Value:
         return gates.from_state(state, first, count) + gates.part(gates.bias, first, count)
@@ -56,7 +62,7 @@ def gru_cell(gates: Gates, reset_after: bool) -> Cell:
 
 
 def lstm_cell(gates: Gates, peepholes: Value | None = None, coupled: bool = False) -> Cell:
-    """The gates are input, output, forget and candidate. If `coupled`, it forgets as much as it admits."""
+    """Builds an LSTM cell, whose gates are input, output, forget and candidate. `coupled` makes forget = 1 − input."""
 
     def cell(share: Value, hidden: Value, memory: Value) -> list[Value]:
         sums = share + gates.from_state(hidden, 0, 4) + gates.bias
@@ -77,9 +83,10 @@ def lstm_cell(gates: Gates, peepholes: Value | None = None, coupled: bool = Fals
 def recurrent_layer(
     cell: Cell, shares: Value, first: Sequence[Value], lengths: Value | None = None, backward: bool = False
 ) -> list[Value]:
-    """The last state, then the outputs of all steps. `shares` is [steps, batch, gates × hidden].
+    """Returns the last state, then the outputs of all steps.
 
-    Past a sequence's length, its state stays and its output is zero.
+    `shares` is the projected input, [steps, batch, gates × hidden]. Past a sequence's length, its state stays and its
+    output is zero.
     """
     steps, batch, _ = shares.shape
 

@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time: where each output lies in the input, and which inputs it takes or blends."""
+"""Resizes one axis at a time: finds where each output lies in the input, and which inputs it takes or blends."""
 
 import math
 
@@ -17,7 +17,10 @@ from converters.ir.types import F32, F64, I32, TensorType, is_float
 
 
 def source_coordinates(mode: str, length: int, size: int, scale: float, region: Array) -> Array:
-    """Where each output lies in the input. In float32, as runtimes do: that decides ties in nearest mode."""
+    """Returns each output's coordinate in the input.
+
+    Runtimes compute it in float32, which decides ties in nearest mode.
+    """
     check_constant_size(TensorType(F32, (size,)))
     index, factor = np.arange(size, dtype=F32), np.float32(scale)
     start, end = region.astype(F32)
@@ -46,19 +49,22 @@ def nearest_indices(at: Array, mode: str, scale: float) -> Array:
         "round_prefer_ceil": np.floor(at + 0.5),
         "floor": np.floor(at),
         "ceil": np.ceil(at),
-        "simple": np.ceil(at) if scale < 1 else np.floor(at),  # Before opset 11, as ONNX Runtime does it.
+        "simple": np.ceil(at) if scale < 1 else np.floor(at),  # ONNX Runtime does this before opset 11.
     }
     one_of("nearest_mode", mode, *modes)
     return modes[mode].astype(np.int32)
 
 
 def take_nearest(x: Value, axis: int, indices: Array) -> Value:
-    """Past an edge, the edge is repeated."""
+    """Gathers along an axis. An index past an edge takes the edge."""
     return ops.gather(x, constant(np.clip(indices, 0, static(x.shape[axis]) - 1).astype(I32)), axis=axis)
 
 
 def filter_taps(at: Array, length: int, mode: str, a: float, stretch: float, exclude_outside: bool) -> ops.Taps:
-    """Linear, or cubic with the coefficient `a`. With antialiasing the filter widens by 1 / stretch."""
+    """Returns the taps of a linear filter, or a cubic one with the coefficient `a`.
+
+    Antialiasing widens the filter by 1 / stretch.
+    """
     reach = math.ceil((1 if mode == "linear" else 2) / stretch)
     indices = np.floor(at).astype(np.int32) + np.arange(1 - reach, reach + 1, dtype=np.int32)[:, None]
     d = np.abs(indices - at) * stretch
@@ -74,13 +80,19 @@ def filter_taps(at: Array, length: int, mode: str, a: float, stretch: float, exc
 
 
 def fixed_point_taps(below: Array, fraction: Array, unit: int, length: int) -> ops.Taps:
-    """Linear, for outputs at `below` + `fraction` / `unit`. The weights are whole numbers that add up to `unit`."""
+    """Returns linear taps for outputs at `below` + `fraction` / `unit`.
+
+    The weights are integers that add up to `unit`.
+    """
     return ops.Taps(np.clip([below, below + 1], 0, length - 1).astype(I32), np.array([unit - fraction, fraction]))
 
 
 def resize_open_axis(x: Value, axis: int, size: Dim, mode: str, convention: str, nearest_mode: str) -> Value:
-    """Along an open axis. Linear is continuous, so its coordinates may be computed at run time. Nearest has ties, and
-    takes only a whole factor, with which they repeat for each input."""
+    """Resizes along an open axis.
+
+    Linear interpolation is continuous, so its coordinates may be computed at run time. Nearest has ties, so it takes
+    only a whole factor, with which the same ties repeat for each input.
+    """
     length, index = x.shape[axis], ops.iota((size,), 0)
     times = size // length
     repeats = convention in ("half_pixel", "pytorch_half_pixel", "asymmetric")

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: a loop that takes the best box of every row at once, and ends when none is left."""
+"""Builds non-maximum suppression: a loop that takes the best box of every class at once, until none is left."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from converters.ir.types import I32
 
 @dataclass(frozen=True)
 class Boxes:
-    """Each is [images, 1, boxes]."""
+    """The edges of boxes, each as [images, 1, boxes]."""
 
     top: Value
     left: Value
@@ -21,13 +21,13 @@ class Boxes:
         return (self.right - self.left) * (self.bottom - self.top)
 
     def at(self, places: Value) -> "Boxes":
-        """One box for each of [images, classes, 1]."""
+        """Picks one box for each of the indices `places`, which are [images, classes, 1]."""
         flat = ops.iota(places.shape, 0) * self.top.shape[2] + places
         sides = self.top, self.left, self.bottom, self.right
         return Boxes(*(ops.gather(side.reshape((-1,)), flat, axis=0) for side in sides))
 
     def overlap_more_than(self, other: "Boxes", share: Value) -> Value:
-        """Of their union. A box without an area overlaps nothing."""
+        """True where the intersection over union exceeds `share`. A box without an area overlaps nothing."""
         width = ops.minimum(self.right, other.right) - ops.maximum(self.left, other.left)
         height = ops.minimum(self.bottom, other.bottom) - ops.maximum(self.top, other.top)
         common = width * height
@@ -38,9 +38,10 @@ class Boxes:
 def best_boxes(
     boxes: Boxes, scores: Value, are_candidates: Value, overlap: Value, room: int, limit: Value | int
 ) -> tuple[Value, Value]:
-    """`scores` are [images, classes, boxes]. Of equal ones the first wins.
+    """Returns the indices of up to `limit` boxes, as [images, classes, room], and their number, as [images, classes,
+    1].
 
-    Gives the places of up to `limit` boxes, as [images, classes, room], and their number, as [images, classes, 1].
+    `scores` is [images, classes, boxes]. The first of equal scores wins.
     """
     rows, places = scores.shape[:2], ops.iota(scores.shape, 2)
 

@@ -1,4 +1,4 @@
-"""Sliding windows over channels-last tensors, with padding that may depend on an open dimension."""
+"""Builds sliding windows over channels-last tensors, with padding that may depend on an open dimension."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,10 @@ Pair = tuple[Dim, Dim]  # The padding before and after one axis.
 
 
 def padded(x: Value, filler: Value, pads: Sequence[Pair], steps: Sequence[int] | None = None) -> Value:
-    """Is `ops.padded` for amounts that may be formulas. Each keeps its sign, so the result's size stays simple."""
+    """Pads or crops as `ops.padded` does, by amounts that may be formulas.
+
+    Each amount must keep its sign at every size, so that the result's size stays a simple formula.
+    """
     steps = steps or [1] * x.rank
     if not is_symbolic(pads):
         return ops.padded(x, filler, pads, steps)
@@ -27,14 +30,14 @@ def padded(x: Value, filler: Value, pads: Sequence[Pair], steps: Sequence[int] |
 
 @dataclass(frozen=True)
 class PaddedWindow:
-    """A window of the core IR holds its padding as numbers, so padding that is a formula becomes a `pad` op."""
+    """A window with its padding. `ops.Window` holds only numbers, so padding that is a formula becomes a `pad` op."""
 
     window: ops.Window
-    open_pads: tuple[Pair, ...]  # (0, 0) on each axis whose padding is in `window`.
+    open_pads: tuple[Pair, ...]  # It is (0, 0) on each axis whose padding is in `window`.
 
     @classmethod
     def of(cls, window: ops.Window, pads: Sequence[Pair] | None = None) -> "PaddedWindow":
-        """`pads` replaces the window's own padding."""
+        """Wraps a window. `pads` replaces its own padding."""
         pads = window.pads if pads is None else pads
         numbers = tuple((0, 0) if is_symbolic(pair) else (int(pair[0]), int(pair[1])) for pair in pads)
         return cls(replace(window, pads=numbers), tuple(pair if is_symbolic(pair) else (0, 0) for pair in pads))
@@ -73,7 +76,7 @@ def split_padding(total: int, extra_at_end: bool) -> tuple[int, int]:
 
 def _same_pads(size: Dim, stride: int, extent: int, extra_at_end: bool) -> Pair:
     last_start = (size - 1) // stride * stride
-    total = last_start + extent - size  # From extent − stride to extent − 1, by the remainder of size / stride.
+    total = last_start + extent - size  # This ranges from extent − stride to extent − 1.
     if not isinstance(total, Size):
         return split_padding(max(total, 0), extra_at_end)
     least, most = (split_padding(max(n, 0), extra_at_end)[0] for n in (extent - stride, extent - 1))

@@ -1,1 +1,1 @@
-"""What the StableHLO and TOSA importers share."""
+"""Holds what the StableHLO and TOSA importers share."""

@@ -1,4 +1,4 @@
-"""Names for the tensors of an entry function, and the operations that a part of it needs."""
+"""Names the tensors of an entry function, and finds the operations that a part of it needs."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,11 +7,11 @@ from itertools import zip_longest
 
 from converters.formats.mlir.syntax import Block, Function, Operation
 
-_PLACE_IN_TEXT = "line "  # How the location of an operation without one starts.
+_PLACE_IN_TEXT = "line "  # The start of the location that an operation gets if it states none.
 
 
 def values_read_by(operation: Operation) -> list[str]:
-    """With those that its regions read from outside."""
+    """Returns the operation's operands, and the outer values that its regions read."""
     return list(dict.fromkeys([*operation.operands, *captured_by(operation)]))
 
 
@@ -23,7 +23,7 @@ def captured_by(operation: Operation) -> list[str]:
 
 
 def operations_within(operation: Operation, functions: Mapping[str, Function]) -> Iterator[Operation]:
-    """In its regions, and in the functions that it calls."""
+    """Yields the operations in its regions, and in the functions that it calls."""
     pending, called = [operation], set()
     while pending:
         holder = pending.pop()
@@ -39,7 +39,7 @@ def operations_within(operation: Operation, functions: Mapping[str, Function]) -
 def tensor_names(
     body: Block, inputs: Sequence[str], outputs: Sequence[str], name_in_text: Callable[[Operation], str]
 ) -> dict[str, str]:
-    """By SSA value. A result is called as its operation's location is, or as in the text if that has none."""
+    """Maps each SSA value to a name: its operation's location, or its name in the text if there is no location."""
     names = dict(zip(body.operations[-1].operands, outputs, strict=True)) | dict(
         zip(body.arguments, inputs, strict=True)
     )
@@ -59,7 +59,7 @@ def tensor_names(
 
 @dataclass(frozen=True)
 class FunctionPart:
-    """Inputs and outputs are SSA values, by the names that they get."""
+    """A part of a function. `inputs` and `outputs` map their new names to SSA values."""
 
     inputs: Mapping[str, str]
     operations: Sequence[Operation]
@@ -69,7 +69,7 @@ class FunctionPart:
 def function_part(
     body: Block, names: Mapping[str, str], inputs: Sequence[str], outputs: Mapping[str, str]
 ) -> FunctionPart:
-    """`inputs` are values that become arguments."""
+    """Finds the operations that `outputs` need, if the values `inputs` become arguments."""
     needed, kept = set(outputs.values()), []
     for operation in reversed(body.operations[:-1]):
         if any(value in needed and value not in inputs for value in operation.results):

@@ -1,4 +1,4 @@
-"""A module's entry function, and the names and types of its inputs and outputs."""
+"""Finds a module's entry function, and the names and types of its inputs and outputs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ def entry_of(functions: Mapping[str, Function]) -> Function:
 
 
 def interface_names(given: Sequence[Any], count: int, stem: str) -> list[str]:
-    """Those without a name of their own are numbered."""
+    """Names the inputs or outputs. One without a unique name of its own is numbered."""
     names = [name if isinstance(name, str) and name else None for name in (*given, *[None] * count)[:count]]
     names = [name if names.count(name) == 1 else None for name in names]
     for number, name in enumerate(names):
@@ -43,7 +43,7 @@ def unsupported_type(type: Type) -> NodeError:
 
 
 def count_operators(functions: Mapping[str, Function]) -> Counter[str]:
-    """Refuses a module that is too large."""
+    """Counts the uses of each operator. Refuses a module with too many nodes."""
     bodies = {
         f"@{name}": Counter(
             f"@{op.attributes.get('callee')}" if op.name == "func.call" else op.name

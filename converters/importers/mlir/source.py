@@ -1,4 +1,4 @@
-"""What the sources that are MLIR modules share: an entry function whose arguments go by position."""
+"""Defines the base of the sources that are MLIR modules, whose entry function takes its arguments by position."""
 
 import tempfile
 from abc import abstractmethod
@@ -31,7 +31,7 @@ class ModuleImport:
 
 
 class ModuleSource(FileSource, CuttableSource):
-    """A module can be cut once it has been imported, since only then are its shapes known.
+    """An MLIR module. It can be cut once it has been imported, since only then are its shapes known.
 
     `nodes`, `values` and `part` need static shapes. After an import with open dimensions they describe the module at
     the example sizes.
@@ -46,10 +46,11 @@ class ModuleSource(FileSource, CuttableSource):
         self._fixed: Mapping[str, Array] = {}
         self._types: Mapping[str, TensorType] = {}  # The argument types of the latest import, at the example sizes.
         self._static_import: ModuleImport | None = None
-        self._folder: tempfile.TemporaryDirectory[str] | None = None  # That of a part, which lives as long as it.
+        # A part's folder, which lives as long as the part.
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> Self:
-        """Changes this source. Its runtime still takes them as arguments."""
+        """Fixes inputs of this source, in place. Its runtime still takes them as arguments."""
         self._fixed = values
         self.inputs = [one for one in self._arguments if one.name not in values]
         return self
@@ -72,22 +73,22 @@ class ModuleSource(FileSource, CuttableSource):
     def _run_by_shape(
         self, run: Callable[[Sequence[Sequence[Array]]], Sequence[Sequence[Array]]], samples: Sequence[Arrays]
     ) -> list[dict[str, Array]]:
-        """Calls `run` with the arguments of each run of samples that share their shapes."""
+        """Calls `run` once for each stretch of samples with the same shapes, and names the results."""
         arguments = [[{**sample, **self._fixed}[one.name] for one in self._arguments] for sample in samples]
         groups = groupby(arguments, lambda arrays: [x.shape for x in arrays])
         return [dict(zip(self.outputs, results, strict=True)) for _, group in groups for results in run(list(group))]
 
     @abstractmethod
     def _import(self, types: Mapping[str, TensorType]) -> ModuleImport:
-        """`types` has every argument, in order, the fixed ones included."""
+        """Imports the module. `types` has every argument in order, including the fixed ones."""
 
     @abstractmethod
     def _name_in_text(self, operation: Operation) -> str:
-        """That of its result, such as %3."""
+        """Returns the name of the operation's result in the text, such as %3."""
 
     @abstractmethod
     def _write_part(self, part: FunctionPart, path: Path) -> None:
-        """As text. Raises EngineError."""
+        """Writes the part as text. Raises EngineError."""
 
     @cached_property
     def _names(self) -> dict[str, str]:
@@ -138,7 +139,7 @@ class ModuleSource(FileSource, CuttableSource):
         return self.part(cut)
 
     def save(self, path: Path) -> bool:
-        """Only a part, which is text, and only if the file alone says all about it."""
+        """Saves a part as text. Returns False for a whole module, or if it has fixed inputs, which the file lacks."""
         if self._folder is None or self._fixed:
             return False
         path.write_bytes(self._path.read_bytes())

@@ -43,7 +43,7 @@ class Node:
         return self.type.shape
 
     def loop(self, first: Sequence[Value]) -> list[Value]:
-        """Of the op's two regions, the condition and the body."""
+        """Builds a loop from the op's two regions, the condition and the body."""
         require(len(self.regions) == 2, "it needs a condition and a body")
         condition, body = self.regions
 
@@ -59,28 +59,28 @@ class Node:
         return ops.while_loop(first, goes_on, following)
 
     def conditional(self, condition: Value, arguments: Sequence[Value] = ()) -> list[Value]:
-        """Of the op's two regions, for a condition that holds and one that doesn't."""
+        """Builds a conditional from the op's two regions, the true branch and the false one."""
         require(len(self.regions) == 2, "it needs two branches")
         then, otherwise = (partial(region, arguments) for region in self.regions)
         return ops.conditional(condition.reshape(()), then, otherwise)
 
 
 def _shaped_like(x: Value, other: Value) -> Value:
-    """Two open dimensions may be equal only by a constraint, while a loop's state must keep its exact type."""
+    """Gives `x` the shape of `other` if a constraint makes them equal, since a loop's state must keep its type."""
     return ops.reshape(x, shape=other.shape) if guard_same_shape(x.shape, other.shape) else x
 
 
 class Walker:
     def __init__(self, functions: Mapping[str, Function], importers: Registry) -> None:
         self.functions, self.importers = functions, importers
-        self.types: dict[Operation, list[TensorType]] = {}  # As computed, with every dimension known.
-        self.entry_values: dict[str, Value] = {}  # What the entry function's plain tensors were imported as.
+        self.types: dict[Operation, list[TensorType]] = {}  # The result types, as computed.
+        self.entry_values: dict[str, Value] = {}  # The imported values of the entry function's unquantized tensors.
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
 
     def graph(
         self, function: Function, types: Mapping[str, TensorType], names: Sequence[str], fixed: Mapping[str, Array]
     ) -> tuple[Graph | None, list[Diagnostic]]:
-        """`types` are those of all arguments. The `fixed` ones become constants."""
+        """Imports a function. `types` has all its arguments, and those in `fixed` become constants."""
         inputs = {name: parameter(type) for name, type in types.items() if name not in fixed}
         found = self._context.found
         with building():
@@ -108,7 +108,7 @@ class Walker:
             return self.block(self.functions[str(name)].body, ChainMap(), arguments)
 
     def block(self, block: Block, slots: ChainMap[str, Any], arguments: Sequence[Any]) -> list[Any]:
-        """It adds its own values to `slots`."""
+        """Imports a block, and adds its values to `slots`."""
         fits = len(arguments) == len(block.arguments) or not block.arguments
         require(fits, "a region gets the wrong number of values")
         require(block.operations and block.operations[-1].name.endswith((".return", ".yield")), "a block has no return")

@@ -1,1 +1,1 @@
-"""ONNX as a source."""
+"""Imports ONNX models."""

@@ -10,7 +10,7 @@ from converters.importers.source import Cut, require_tensors
 
 
 def apply_cut(model: onnx.ModelProto, cut: Cut) -> TypedCut:
-    """Cuts the model in place. What it gives repeats that cut on another copy of the file."""
+    """Cuts the model in place. Returns the cut with its types, to repeat it on another copy of the file."""
     hints = {x.name: f"That is a node. It reads {list(x.input)} and gives {list(x.output)}." for x in model.graph.node}
     require_tensors(cut, tensor_names(model.graph), hints)
     infos = inferred_infos(model, {}) if set(cut.inputs) - cut.types.keys() else {}

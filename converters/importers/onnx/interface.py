@@ -1,4 +1,4 @@
-"""The inputs that an ONNX model declares."""
+"""Reads the inputs that an ONNX model declares."""
 
 import onnx
 
@@ -23,7 +23,7 @@ def declare(info: onnx.ValueInfoProto) -> DeclaredInput:
 
 
 def declared_inputs(model: onnx.ModelProto) -> list[DeclaredInput]:
-    """Old exporters list the weights as inputs too. They stay weights."""
+    """Returns the model's inputs, without the weights that old exporters list among them."""
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs, found = [], []
     for info in model.graph.input:

@@ -1,4 +1,4 @@
-"""Why a node can't be imported, and what its user can do."""
+"""Explains why a node can't be imported, and what its user can do."""
 
 from collections.abc import Mapping, Sequence
 
@@ -32,9 +32,9 @@ def _example_array(value: Value) -> Array:
 
 
 def why_the_runtime_refuses(node: onnx.NodeProto, inputs: Sequence[object], opsets: Mapping[str, int]) -> str | None:
-    """For a node that its importer crashed on. If ONNX Runtime runs it, the fault is ours."""
+    """Runs a node that crashed its importer on ONNX Runtime, and returns the error. If it runs, the fault is ours."""
     named = {name: x for name, x in zip(node.input, inputs, strict=True) if name}
-    if subgraphs(node) or not all(isinstance(x, Value) for x in named.values()):  # It can't stand alone.
+    if subgraphs(node) or not all(isinstance(x, Value) for x in named.values()):  # Such a node can't run alone.
         return None
     arrays = {name: _example_array(x) for name, x in named.items() if isinstance(x, Value)}
     said = why_node_is_invalid(node, arrays, opsets)

@@ -1,4 +1,7 @@
-"""The table of ONNX importers, and the values that only ONNX has. `importers/registry.py` says how one is written."""
+"""Defines the table of ONNX importers, and the values that only ONNX has.
+
+`importers/registry.py` says how to write an importer.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -30,14 +33,14 @@ class Subgraph(ABC):
 
     @abstractmethod
     def __call__(self, *arguments: Any, trial: bool = False) -> list[Any]:
-        """Each call imports it anew. In a `trial`, a refusal is raised instead of reported."""
+        """Imports the subgraph, anew on each call. In a `trial`, a refusal is raised instead of reported."""
 
 
 @dataclass(frozen=True)
 class NodeInfo:
     opset: int
-    outputs: Sequence[bool]  # Whether each output is asked for.
-    stored_types: Sequence[int]  # For an input that is a stored tensor, its ONNX element type; otherwise 0.
+    outputs: Sequence[bool]  # True for each output that is asked for.
+    stored_types: Sequence[int]  # The ONNX element type of each input that is a stored tensor, and otherwise 0.
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output]

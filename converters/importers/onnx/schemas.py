@@ -1,4 +1,4 @@
-"""What the onnx package knows about nodes: whether they are valid, their function bodies, their types."""
+"""Asks the onnx package about nodes: whether they are valid, their function bodies, and their types."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ def check_node(node: onnx.NodeProto, opset: int) -> None:
     if find_schema(node.op_type, opset) is None and node.op_type.endswith("LayerNormalization"):
         return  # ONNX Runtime's optimizer writes these into the standard's domain, at any opset.
     if node.op_type == "Attention" and opset >= 25:
-        return  # It has attributes that this onnx does not know. The importer's signature checks them.
+        return  # This onnx lacks some of its attributes. The importer's signature checks them.
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
     try:
@@ -53,7 +53,7 @@ def has_function_body(schema: onnx.defs.OpSchema) -> bool:
 def function_body(
     schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Value | None]
 ) -> onnx.FunctionProto:
-    """The standard's own definition of an operator in terms of others."""
+    """Returns the standard's own definition of an operator in terms of others."""
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         types = [(onnx.TypeProto() if x is None else type_proto(x.type)).SerializeToString() for x in inputs]
         body = onnx.FunctionProto()
@@ -75,14 +75,14 @@ def inferred_infos(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> 
     infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in large}
     light = helper.make_graph(graph.node, "types", [*infos.values()], graph.output, small, value_info=graph.value_info)
     bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
-    with suppress(EngineError):  # It aborts on some malformed nodes. Then the types that the file states will do.
+    with suppress(EngineError):  # Inference aborts on some malformed nodes. The stated types then do.
         graph = isolated(onnx.shape_inference.infer_shapes, bound, data_prop=True).graph
     infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in small}
     return {info.name: info for info in (*graph.value_info, *graph.output)} | infos
 
 
 def inferred_types(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    """The static types that ONNX can infer. They let the import go on past a node that it refuses."""
+    """Returns the static types that ONNX can infer. They let the import go on past a refused node."""
     types = {}
     for info in inferred_infos(model, inputs).values():
         try:

@@ -31,14 +31,14 @@ Slot = Value | Tensors | Unknown | None  # None is an omitted input.
 
 @dataclass(frozen=True)
 class _Scope:
-    """One graph or one call of a function."""
+    """The state of one graph, or of one call of a function."""
 
     slots: ChainMap[str, Slot]
     opsets: Mapping[str, int]
     stored_types: dict[str, int] = field(default_factory=dict)
-    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # The caller's.
-    prefix: str = ""  # Of its nodes' names. Empty in the main graph.
-    standing_for: Origin | None = None  # Inside a standard operator's body, the user's node is that operator.
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # The calling node's attributes.
+    prefix: str = ""  # The prefix of its nodes' names. It is empty in the main graph.
+    standing_for: Origin | None = None  # The user's node, while its operator's standard body is imported.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ def role_of(node: onnx.NodeProto) -> Role:
 def import_model(
     model: onnx.ModelProto, files: WeightFiles, inputs: Mapping[str, Value]
 ) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
-    """Also gives the value of each tensor of the main graph. An input that is no parameter is none of the graph's."""
+    """Returns the graph, the diagnostics, and the value of each tensor of the main graph.
+
+    Only the inputs that are parameters become inputs of the graph.
+    """
     walker = _Walker(model, files, {name: x.type for name, x in inputs.items()})
     scope = _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import))
     with building():
@@ -91,7 +94,10 @@ class _Walker:
         return schemas.inferred_types(self.model, self.types)
 
     def output(self, info: onnx.ValueInfoProto, slot: Slot) -> Slot:
-        """Shapes in a file are often stale, so only the element type is held against the result."""
+        """Checks a result against its declaration.
+
+        Shapes in a file are often stale, so only the element type counts.
+        """
         if slot is UNKNOWN:
             return slot
         try:
@@ -141,7 +147,7 @@ class _Walker:
         return [scope.slots[name] for name in outputs]
 
     def result_types(self, node: onnx.NodeProto, scope: _Scope) -> list[TensorType | None]:
-        """ONNX infers them for the main graph only."""
+        """Returns the node's inferred types. ONNX infers them for the main graph only."""
         return [None if scope.prefix else self.inferred.get(name) for name in node.output]
 
     def node(self, node: onnx.NodeProto, inputs: Sequence[Slot], origin: Origin, scope: _Scope) -> Sequence[Slot]:

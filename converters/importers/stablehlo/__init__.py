@@ -1,1 +1,1 @@
-"""StableHLO as a source."""
+"""Imports StableHLO modules."""

@@ -28,10 +28,11 @@ def _differ(a: Value, b: Value) -> Value:
 
 
 class SizeArithmetic:
-    """StableHLO divides toward zero, so JAX writes `//` and `%` as a division and a `select` that corrects it.
+    """Folds a module's integer arithmetic on open dimensions.
 
-    The condition of that `select` depends on the sizes, and would not fold. It is recognised by building it again for
-    the latest division: equal ops are shared, so a match gives the very same value.
+    StableHLO divides toward zero, so JAX writes `//` and `%` as a division and a `select` that corrects it. The
+    condition of that `select` depends on the sizes, and would not fold. It is recognised by building it again for the
+    latest division: equal ops are shared, so a match gives the very same value.
     """
 
     def __init__(self) -> None:

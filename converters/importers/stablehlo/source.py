@@ -1,4 +1,4 @@
-"""A StableHLO file, opened: text, bytecode, a portable artifact, or what `jax.export` serializes."""
+"""Opens a StableHLO file: text, bytecode, a portable artifact, or what `jax.export` serializes."""
 
 import re
 import tempfile
@@ -31,7 +31,7 @@ _FORMS: dict[QuantizationForm, str] = {"qdq": "stablehlo.uniform_quantize", "wei
 
 
 def _result_name(given: str | None) -> str | None:
-    """JAX describes a result's place in what the function returns. Only the key of a dict is a name."""
+    """Returns a result's name from JAX's path to it in the returned value. Only the key of a dict is a name."""
     if given is None or re.fullmatch(r"(result)?(\[\d+\])*", given):
         return None
     return key[1] if (key := re.fullmatch(r"(?:result)?\['([^']+)'\]", given)) else given
@@ -55,7 +55,7 @@ class StablehloSource(ModuleSource):
         if interface.symbolic_shapes:
             arguments = [replace(x, dims=dims) for x, dims in zip(arguments, interface.symbolic_shapes, strict=True)]
         self.inputs = self._arguments = arguments
-        # A module that names its inputs was not written by JAX's exporter, and its results' names are meant.
+        # JAX's exporter doesn't name inputs. A module that does has real names for its results too.
         results = interface.output_names if any(interface.input_names) else map(_result_name, interface.output_names)
         self.outputs = interface_names(list(results), len(interface.output_names), "output")
         edges = zip((*names, *self.outputs), (*interface.input_types, *interface.output_types), strict=True)
@@ -108,7 +108,7 @@ class StablehloSource(ModuleSource):
         return self._path.read_bytes().split(b"\n")
 
     def _name_in_text(self, operation: Operation) -> str:
-        """jaxlib numbers the values anew, but remembers where each op stood."""
+        """Finds the name by the op's line and column, since jaxlib renumbers the values but keeps their positions."""
         if place := re.fullmatch(r"line (\d+), column (\d+)", operation.location):
             line = b"".join(self._lines[int(place[1]) - 1 : int(place[1])])
             if names := re.findall(rb"(%[\w$.-]+)(?::\d+)?\s*=", line[: int(place[2])]):

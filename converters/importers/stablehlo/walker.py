@@ -1,4 +1,4 @@
-"""Quantized types. A value of one is held as the real numbers that it stands for, as in an ONNX QDQ model."""
+"""Walks StableHLO with quantized types. A quantized value is held dequantized, as in an ONNX QDQ model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from converters.importers.stablehlo.sizes import SizeArithmetic
 from converters.ir import DType, Value, constant, ops
 from converters.ir.types import F64, highest, lowest
 
-# Their results lie on the grid already.
+# The results of these ops need no rounding.
 _PASS_ON = {
     *("broadcast_in_dim", "concatenate", "dynamic_slice", "gather", "reshape", "reverse", "slice", "transpose"),
     *("dynamic_broadcast_in_dim", "dynamic_gather", "dynamic_reshape", "real_dynamic_slice"),
@@ -52,7 +52,7 @@ class StablehloWalker(Walker):
     def __init__(self, functions: Mapping[str, Function]) -> None:
         super().__init__(functions, stablehlo_op)
         self._sizes = SizeArithmetic()
-        self._declared: dict[Operation, Type] = {}  # The operand's type, for the ops that see storage.
+        self._declared: dict[Operation, Type] = {}  # The stated type of each bitcast's operand.
         for function in functions.values():
             types = dict(function.body.arguments)
             for operation in function.body.walk():
@@ -83,7 +83,7 @@ class StablehloWalker(Walker):
         results = super().apply(operation, operands, regions)
         if name == "constant" and types[0].quantized:
             return [_real(ops.bitcast(results[0], dtype=super().dtype_of(types[0])), types[0])]
-        # Sums in 32 bits are exact, so they stay unrounded, and the layer is fused with what quantizes them next.
+        # 32-bit accumulators are exact, so they stay unrounded, and the layer is fused with what quantizes them next.
         return [
             _real(_stored(x, type), type) if name not in _PASS_ON and type.quantized and _is_narrow(type) else x
             for x, type in zip(results, types, strict=False)

@@ -1,1 +1,1 @@
-"""TFLite (LiteRT) models."""
+"""Imports TFLite (LiteRT) models."""

@@ -1,4 +1,4 @@
-"""Moves values onto a grid and between grids, rounding as LiteRT's reference kernels do."""
+"""Quantizes, dequantizes and rescales values, rounding as LiteRT's reference kernels do."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ _MOST_THRESHOLDS = 1 << 22
 
 
 def round_half_away(x: ArrayLike) -> Array:
-    """C's `round`. Float64 keeps the sum exact for a float32."""
+    """Rounds as C's `round` does. Float64 keeps the sum exact for a float32."""
     real = np.asarray(x, F64)
     return np.asarray(np.copysign(np.floor(np.abs(real) + 0.5), real))
 
@@ -31,7 +31,8 @@ def _operands_of(grid: Grid, x: Value) -> tuple[Value, Value]:
 
 def dequantized(x: Value, grid: Grid) -> Value:
     scale, zero = _operands_of(grid, x)
-    return x.astype(F32) * scale if x.dtype == I64 else ops.dequantize(x, scale, zero)  # That is a 16-bit layer's bias.
+    # An int64 is a 16-bit layer's bias.
+    return x.astype(F32) * scale if x.dtype == I64 else ops.dequantize(x, scale, zero)
 
 
 def quantized(x: Value, grid: Grid) -> Value:
@@ -39,7 +40,10 @@ def quantized(x: Value, grid: Grid) -> Value:
 
 
 def fixed_point(ratio: ArrayLike) -> tuple[Array, Array]:
-    """ratio ≈ multiplier / 2^shift, with a multiplier of 31 bits. What would need a shift over 62 counts as 0."""
+    """Returns a 31-bit multiplier and a shift with ratio ≈ multiplier / 2^shift.
+
+    A ratio that needs a shift over 62 is 0.
+    """
     real = np.asarray(ratio, F64)
     if not (np.isfinite(real) & (real >= 0) & (real < 2**29)).all():
         raise NodeError("its scales are too far apart", "Quantize the model again.", Code.INVALID_SCALE)
@@ -66,7 +70,10 @@ def rescaled(
 
 
 def scaled(x: Value, ratio: ArrayLike, zero: int = 0, onto: Grid | None = None) -> Value:
-    """(x − zero) × ratio, in int32 or on a grid. An int64 is scaled with 15 bits, and any other is rounded twice."""
+    """Returns (x − zero) × ratio, as int32 or quantized as `onto`.
+
+    An int64 gets a 15-bit multiplier, and any other type is rounded twice.
+    """
     multiplier, shift = fixed_point(ratio)
     if x.dtype == I64:
         multiplier, shift = _with_15_bits(multiplier, shift)
@@ -84,10 +91,10 @@ def centered(x: Value, grid: Grid) -> Value:
 
 
 def scaled_as_by_float(sums: Value, ratio: Array, onto: Grid) -> Value:
-    """For the kernels that multiply by a float64 and round half away from zero.
+    """Rescales as the kernels do that multiply by a float64 and round half away from zero.
 
     A multiplier that is a little too large settles ties the same way. For bytes, each sum at which the result changes
-    is tried, and mostly one of two multipliers gets them all right. Otherwise the result may be a step off.
+    is tried, and usually one of two multipliers gets them all right. Otherwise the result may be a step off.
     """
     multiplier, shift = fixed_point(ratio)
     if sums.dtype == I64:
@@ -111,12 +118,12 @@ def _agrees_with_float(multiplier: Array, shift: Array, ratio: Array, zero: int)
 
 
 def saturated(x: Value, grid: Grid) -> Value:
-    """An int32 that counts steps from zero, on the grid."""
+    """Adds the zero point to an int32, and saturates to the quantized type."""
     return ops.clip(x + grid.zero, lowest(grid.dtype), highest(grid.dtype)).astype(grid.dtype)
 
 
 def clamped(x: Value, grid: Grid, low: float, high: float) -> Value:
-    """Stored values, between two real bounds."""
+    """Clamps quantized values between two real bounds."""
     bounds = grid.zero + round_half_away(np.array([low, high], F32) / grid.scale32)
     return ops.clip(x, *np.clip(bounds, lowest(x.dtype), highest(x.dtype)).astype(int).tolist())
 
@@ -126,5 +133,5 @@ def every_value(dtype: DType) -> Value:
 
 
 def tabulated(x: Value, function: Callable[[Value], Value]) -> Value:
-    """An elementwise function of 8 or 16 bits, worked out now for every value that there is."""
+    """Builds a lookup table for an elementwise function of 8 or 16 bits, by evaluating it on every value."""
     return ops.table(x, entries=ops.Entries(function(every_value(x.dtype)).array))

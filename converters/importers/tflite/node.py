@@ -1,4 +1,4 @@
-"""The tables of importers, and what an importer can ask of its node."""
+"""Defines the tables of TFLite importers, and what an importer can ask of its node."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,21 @@ from converters.ir import Array, TensorType, Value
 from converters.ir.types import require
 
 # An importer's keywords are the operator's options, in snake case and with the schema's defaults. After its results it
-# gives the next value of each variable that it reads.
-real_op = Registry()  # For floats, and for integers that stand for themselves.
-quantized_op = Registry()  # For integers on a grid. It sees uint8 as int8.
-any_op = Registry()  # For the operators that treat all of those alike.
+# returns the next value of each variable that it reads.
+real_op = Registry()  # These take floats, and integers that are not quantized.
+quantized_op = Registry()  # These take quantized integers, and see uint8 as int8.
+any_op = Registry()  # These treat all types alike.
 
 
 @dataclass(frozen=True)
 class Node:
-    name: str  # Of the operator.
+    name: str  # The operator's name.
     input_grids: Sequence[Grid | None]
     output_grid: Grid | None
     intermediate_grids: Sequence[Grid | None]
-    stated: TensorType  # Of its first result. The shape holds only if the model has no open dimension.
+    stated: TensorType  # The first result's stated type. Its shape holds only if the model has no open dimension.
     call: Callable[[int, Sequence[Value]], list[Value]]  # Imports a subgraph.
-    block_scales: Array | None = None  # Of its second operand, if that is quantized in blocks.
+    block_scales: Array | None = None  # The second operand's scales, if that is quantized in blocks.
 
     def grid(self, operand: int = 0) -> Grid:
         grid = self.input_grids[operand] if operand < len(self.input_grids) else None

@@ -1,4 +1,4 @@
-"""A TFLite file, opened."""
+"""Opens a TFLite file."""
 
 import mmap
 from collections import Counter
@@ -19,17 +19,21 @@ from converters.ir import Array, Graph, TensorType, Value
 from converters.options import suggestion
 from converters.report import QuantizationForm
 
-_COMPILERS = {"ethos-u": "Vela", "DISPATCH_OP": "LiteRT", "edgetpu-custom-op": "The Edge TPU compiler"}  # By operator.
+# The keys are custom operators.
+_COMPILERS = {"ethos-u": "Vela", "DISPATCH_OP": "LiteRT", "edgetpu-custom-op": "The Edge TPU compiler"}
 
 
 class TfliteSource(LayeredSource, FileSource):
-    """A variable, the state of a recurrent layer, is one more input, and its next value one more output."""
+    """A TFLite model.
+
+    A variable, the state of a recurrent layer, is one more input, and its next value one more output.
+    """
 
     suffix = ".tflite"
     takes_open_dimensions = True
 
     def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
-        """`path` is that of the file, if its main subgraph is this model's."""
+        """Wraps a model. `path` is its file, if that has the same main subgraph."""
         self._model, self._data = model, data
         self._main = main = model.subgraphs[0]
         self._names = [text_of(tensor.name) for tensor in main.tensors]

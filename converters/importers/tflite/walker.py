@@ -39,13 +39,13 @@ _RESOURCE_OPERATORS = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIA
 _FIRST_DATA_OPERAND = {"TRANSPOSE_CONV": 2}
 _ARITHMETIC_ON_ANY_TYPE = ("QUANTIZE", "RESIZE_BILINEAR")
 _TAKE_BLOCKS = ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
-_WITH_STATE = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")  # Their inner grids are no operand's.
+_WITH_STATE = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")  # These have inner scales that no operand has.
 
-Slots = dict[int, Any]  # What each tensor of a subgraph holds so far.
+Slots = dict[int, Any]  # The values of a subgraph's tensors so far, by index.
 
 
 def origin_of(model: Model, subgraph: Subgraph, operator: Operator, prefix: str = "") -> Origin:
-    """An operator has no name, so it goes by that of its first result."""
+    """Names an operator after its first result, since TFLite operators have no names."""
     op, role = operator_name(model, operator), Role.COMPUTE
     name = text_of(subgraph.tensors[operator.outputs[0]].name) if operator.outputs else ""
     if op == "DEQUANTIZE":
@@ -56,7 +56,7 @@ def origin_of(model: Model, subgraph: Subgraph, operator: Operator, prefix: str 
 
 
 def _options_of(operator: Operator) -> dict[str, Any]:
-    """Those that differ from the schema's defaults, so that an importer need not know the ones added since."""
+    """Returns the options that differ from the schema's defaults, so that an importer need not know newer ones."""
     options = operator.builtinOptions or operator.builtinOptions2
     if options is None:
         return {}
@@ -94,7 +94,7 @@ def _signed(x: Any, grid: Grid | None) -> Any:
 
 class Walker:
     def __init__(self, model: Model, why_invalid: Callable[[], str | None], is_exact: bool) -> None:
-        """If it `is_exact`, quantized operators become LiteRT's own integer arithmetic."""
+        """Makes a walker. If `is_exact`, quantized operators become LiteRT's own integer arithmetic."""
         self._model, self._why_invalid, self._is_exact = model, why_invalid, is_exact
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
         self.forms: set[QuantizationForm] = set()
@@ -102,7 +102,7 @@ class Walker:
     def graph(
         self, types: Mapping[str, TensorType], inputs: Mapping[str, int], outputs: Mapping[str, int]
     ) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
-        """Also gives what each tensor was imported as."""
+        """Returns the graph, the diagnostics, and the value of each tensor by name."""
         main, parameters = self._model.subgraphs[0], {name: parameter(type) for name, type in types.items()}
         slots: Slots = {inputs[name]: x for name, x in parameters.items()}
         with building():

@@ -1,1 +1,1 @@
-"""TOSA as a source."""
+"""Imports TOSA modules."""

@@ -23,7 +23,7 @@ _OPS = (  # noqa: SIM905
     "reduce_all reduce_max reduce_min reduce_product reduce_sum concat pad reshape reverse slice tile transpose gather "
     "scatter resize cast rescale const identity custom cond_if while_loop fft2d rfft2d erf dim"
 ).split()
-# After the colon, a struct format; in brackets, a vector of it.
+# Each field has a struct format after its colon. Brackets mean a vector.
 _ATTRIBUTES = [
     "",
     "pad:[i] kernel:[i] stride:[i] input_zp:i output_zp:i",
@@ -95,7 +95,7 @@ def _attributes(operator: Record) -> dict[str, Any]:
 
 
 def _block(record: Record, others: dict[str, Record]) -> Block:
-    """Each of the `others` is used once at most, so blocks can't contain themselves."""
+    """Reads a block. Each of the `others` is used once at most, so blocks can't contain themselves."""
     tensors = {tensor.text(0): tensor for tensor in record.records(2)}
     operations = []
     for operator in record.records(1):
@@ -121,7 +121,7 @@ def _stored_bytes(type: Type) -> int:
 
 
 def _as_in_mlir(op: Operation, type: Type) -> list[Operation]:
-    """Changes the attributes that MLIR spelled otherwise. Gives the constants that it had as operands."""
+    """Changes the attributes that MLIR spelled otherwise. Returns the constants that were operands in MLIR."""
     attributes, dtype, constants = op.attributes, type.dtype or I32, []
     for name in attributes.keys() & {"pad_const_fp", "min_fp", "max_fp"}:
         attributes[name] = struct.unpack("<f", bytes(attributes[name]).ljust(4, b"\0")[:4])[0]
@@ -152,7 +152,7 @@ def _as_in_mlir(op: Operation, type: Type) -> list[Operation]:
 
 
 def _in_order(operations: list[Operation]) -> list[Operation]:
-    """A flatbuffer may list an op before those that it reads."""
+    """Sorts ops topologically, since a flatbuffer may list an op before those that it reads."""
     makers = {name: op for op in operations for name in op.results}
     return list(
         TopologicalSorter({op: [makers[x] for x in op.operands if x in makers] for op in operations}).static_order()

@@ -15,7 +15,7 @@ from converters.ir import Origin, TensorType
 from converters.ir.types import I64, signless
 
 _ENUMS = {"nan_mode": "nan_mode", "rounding_mode": "rounding_mode", "mode": "resize_mode"}
-_TEXTS = ("operator_name", "domain_name", "implementation_attrs")  # Of tosa.custom.
+_TEXTS = ("operator_name", "domain_name", "implementation_attrs")  # These are the string attributes of tosa.custom.
 
 
 def _text_of(type: TensorType) -> str:
@@ -39,7 +39,7 @@ def _attribute(name: str, value: Any, operation: Operation, result: TensorType) 
 
 
 def result_types(op: Operation, computed: Mapping[Operation, Sequence[TensorType]]) -> Sequence[TensorType] | None:
-    """An op that was refused or never reached has only what it states."""
+    """Returns an op's computed types. An op that was refused or never reached has only the types that it states."""
     if op in computed:
         return computed[op]
     stated = [TensorType(x.dtype, x.shape) for x in op.results.values() if x.dtype is not None and x.shape is not None]
@@ -53,13 +53,13 @@ class _Reprinter:
     def body(self, operations: Sequence[Operation], refs: dict[str, Ref], returned: Iterable[str]) -> list[Ref]:
         for op in operations:
             results = zip(op.results, self._operation(op, refs), strict=False)
-            refs.update({name: x for name, x in results if name not in refs})  # A cut may give one from outside.
-        return [self.module.add("tosa.identity", [refs[x]], refs[x].type) for x in returned]  # Each needs its own.
+            refs.update({name: x for name, x in results if name not in refs})  # A cut may supply a result as an input.
+        return [self.module.add("tosa.identity", [refs[x]], refs[x].type) for x in returned]  # Each needs its own op.
 
     def _operation(self, op: Operation, refs: Mapping[str, Ref]) -> list[Ref]:
         if not (types := result_types(op, self._types)):
             raise EngineError("it has a branch that is never taken, whose shapes are unknown")
-        captured = captured_by(op)  # TOSA 1.0 wants those passed in.
+        captured = captured_by(op)  # TOSA 1.0 needs captured values as operands.
         operands, is_loop = [refs[name] for name in (*op.operands, *captured)], op.name == "tosa.while_loop"
         if op.name in ("tosa.reshape", "tosa.slice"):  # The reference model doesn't take a size of −1.
             sizes = writer.Dense(np.array(types[0].shape, np.int64), writer.shaped([len(types[0].shape)], "index"))
@@ -69,7 +69,7 @@ class _Reprinter:
             with self.module.region([x.type for x in operands[0 if is_loop else 1 :]]) as region:
                 inner = dict(zip(block.arguments, region.arguments, strict=False))
                 inner.update(zip(captured[::-1], region.arguments[::-1], strict=False))
-                is_loop_body = is_loop and number == 1  # It hands the captures on as part of the state.
+                is_loop_body = is_loop and number == 1  # The body passes the captures on as part of the state.
                 *operations, last = block.operations
                 returned = [*last.operands, *(captured if is_loop_body else [])]
                 self.module.add_several("tosa.yield", self.body(operations, inner, returned), [])
@@ -84,7 +84,7 @@ class _Reprinter:
 def write_generic(
     part: FunctionPart, known: Mapping[str, TensorType], types: Mapping[Operation, Sequence[TensorType]], path: Path
 ) -> None:
-    """`known` has the types of its inputs, by SSA value."""
+    """Writes a part as a module. `known` has the types of its inputs, by SSA value."""
     if unknown := [name for name, value in part.inputs.items() if value not in known]:
         raise EngineError(f'the type of "{unknown[0]}" is not known')
     printer = _Reprinter(types)

@@ -1,4 +1,4 @@
-"""A TOSA file, opened: a flatbuffer, or MLIR as text or bytecode. A module from before 1.0 is upgraded first."""
+"""Opens a TOSA file: a flatbuffer, or MLIR as text or bytecode. A module from before 1.0 is upgraded first."""
 
 import re
 import tempfile
@@ -32,7 +32,7 @@ from converters.report import QuantizationForm
 
 
 def _own_name(name: object) -> object:
-    """Arm's translator numbers the tensors that have no name."""
+    """Returns None for the numbered names that Arm's translator gives to unnamed tensors."""
     return None if isinstance(name, str) and re.fullmatch(r"Tosa(Input|Output)_\d+", name) else name
 
 
@@ -92,7 +92,7 @@ class TosaSource(ModuleSource):
         self._write(part, self._types, self._static.walker, path)
 
     def _write(self, part: FunctionPart, arguments: Mapping[str, TensorType], walker: Walker, path: Path) -> None:
-        """`walker` has imported the module at these argument types."""
+        """Writes a part as text. `walker` has imported the module at these argument types."""
         body = self._main.body
         known = dict(zip(body.arguments, arguments.values(), strict=True))
         for operation in body.operations[:-1]:

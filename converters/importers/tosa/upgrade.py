@@ -22,7 +22,7 @@ _BROADCASTING = (
 
 @dataclass
 class _Upgrader:
-    """Works on one op at a time. What it adds goes before that op."""
+    """Upgrades one op at a time. The ops that it adds go before that op."""
 
     types: dict[str, Type]
     op: Operation = field(default_factory=lambda: Operation(""))
@@ -34,7 +34,7 @@ class _Upgrader:
         self.changes.append(Upgrade(node=self.op.location, op=self.op.name, change=change))
 
     def type(self, operand: int | None = None) -> Type:
-        """Of an operand, or of the result."""
+        """Returns the type of an operand, or by default of the result."""
         if operand is None:
             require(len(self.op.results) == 1, "it does not have one result")
             return next(iter(self.op.results.values()))
@@ -85,7 +85,7 @@ class _Upgrader:
         return self.add("tosa.reshape", [name, sizes], Type("tensor", self.types[name].element, tuple(dims)))
 
     def move(self, name: str, dtype: DType | None = None) -> None:
-        """From an attribute to the next operand: a tensor, or without a type, a shape."""
+        """Turns an attribute into the next operand: a tensor of `dtype`, or without one, a shape."""
         data = self.take(name)
         self.op.operands.append(self.shape(data) if dtype is None else self.tensor(data, dtype))
         self.note(f"{name} became an operand")
@@ -96,7 +96,10 @@ class _Upgrader:
         return self.constants[self.op.operands[operand]]
 
     def zero_points(self, count: int, **dtypes: DType) -> None:
-        """They follow `count` operands. They were attributes, in one struct or apart, and could be left out."""
+        """Turns zero points into operands after the first `count`.
+
+        They were optional attributes, in one struct or apart.
+        """
         if len(self.op.operands) == count:
             given = self.take_quantization_info() | self.op.attributes
             for name, dtype in dtypes.items():
@@ -243,7 +246,7 @@ def _clamp(up: _Upgrader) -> None:
 
 
 def upgrade(function: Function) -> list[Upgrade]:
-    """In place. A module of 1.0 stays as it is, and gives no changes."""
+    """Upgrades a function in place, and returns the changes. A module of 1.0 stays as it is."""
     up = _Upgrader({})
 
     def walk(block: Block) -> None:

@@ -1,4 +1,4 @@
-"""ONNX importers, a file for each family of operators."""
+"""Imports ONNX operators, with a file for each family."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Activations. Those not here come from the function bodies in the ONNX standard."""
+"""Imports activations. Any other activation comes from its function body in the ONNX standard."""
 
 import numpy as np
 
@@ -88,7 +88,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 
 
 def _class_axes(x: Value, axis: int | None, opset: int) -> list[int]:
-    """Before opset 13 the input is a matrix whose rows start at `axis`."""
+    """Returns the axes that a softmax normalizes. Before opset 13 those are all the axes from `axis` on."""
     if opset < 13:
         return list(range(axis_in(1 if axis is None else axis, x.rank), x.rank))
     return [axis_in(-1 if axis is None else axis, x.rank)]

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, logic and casts."""
+"""Imports elementwise arithmetic, logic and casts."""
 
 import math
 from collections.abc import Callable
@@ -123,7 +123,7 @@ def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
     last = x.dtype.itemsize * 8 - 1
     is_beyond = (amount > last) | (amount < 0)
     bounded = ops.select(is_beyond, last, amount)
-    if direction == "RIGHT" and x.dtype.kind == "i":  # The sign fills it.
+    if direction == "RIGHT" and x.dtype.kind == "i":  # A long shift fills it with the sign bit.
         return x >> bounded
     return ops.select(is_beyond, 0, x << bounded if direction == "LEFT" else x >> bounded)
 
@@ -135,7 +135,7 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 
 @onnx_op("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The other attributes concern only 8-bit floats."""
+    """Ignores `saturate` and `round_mode`, which concern only 8-bit floats."""
     y = x.astype(dtype_of(to))
     return ops.round_to_bfloat16(y) if to == TensorProto.BFLOAT16 else y
 

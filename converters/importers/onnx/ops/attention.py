@@ -1,4 +1,4 @@
-"""The standard's Attention, as its errata have it. The function body in onnx 1.21 is from before them."""
+"""Imports the standard's Attention with its errata. The function body in onnx 1.21 predates them."""
 
 import math
 
@@ -11,7 +11,7 @@ from converters.ir.types import BOOL, I32, require
 
 
 def _mask_as_bias(mask: Value, scores: Value) -> Value:
-    """A mask that is too short forbids the keys beyond it."""
+    """Turns a mask into an additive bias. The keys beyond a mask that is too short are masked."""
     require(0 < mask.rank <= 4, f"a mask of rank {mask.rank} does not fit the scores")
     bias = (
         ops.select(mask, ops.full((), 0, scores.dtype), -math.inf) if mask.dtype == BOOL else mask.astype(scores.dtype)
@@ -20,7 +20,10 @@ def _mask_as_bias(mask: Value, scores: Value) -> Value:
 
 
 def _in_reach(scores: Value, past: Dim, lengths: Value | None, before: int, after: int) -> Value:
-    """Which keys each query may see: those in use, from `before` places before its own to `after` places after it."""
+    """Returns the mask of the keys that are in use and within each query's window.
+
+    The window reaches from `before` positions before the query to `after` positions after it.
+    """
     key, query = ops.iota(scores.shape, 3), ops.iota(scores.shape, 2)
     if lengths is None:
         allowed, own = constant(True), query + past
@@ -54,7 +57,7 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int | None = None,
 ) -> list[Value]:
-    """Softmax is in float32 at least, whatever `softmax_precision` says."""
+    """Computes the softmax in float32 at least, whatever `softmax_precision` says."""
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     require(query.rank == key.rank == value.rank in (3, 4), "queries, keys and values must all have rank 3, or 4")
     require(query.rank == 4 or min(q_num_heads, kv_num_heads) > 0, "inputs of rank 3 need both numbers of heads")
@@ -72,7 +75,7 @@ def attention(
     in_reach = _in_reach(capped, past, lengths, left_window_size, 0 if is_causal else right_window_size)
     bias = ops.select(in_reach, bias, -math.inf)
     biased = capped + bias
-    # A query that may see no key gives zeros, where softmax would give NaN.
+    # A fully masked query gives zeros, where softmax would give NaN.
     weights = ops.select(ops.max_(bias, [bias.rank - 1]) > -math.inf, ops.softmax(biased, axes=[3]), 0)
     y = mix_values(weights, values)
     shown = (products, capped, biased, weights)[qk_matmul_output_mode]

@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Imports If, Loop and Scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +15,14 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import BOOL, I32, I64, highest, require
 
-_SHORT = 4  # Written out, so that loops which only compute shapes fold away.
+_SHORT = 4  # A loop this short is unrolled, so that loops which only compute shapes fold away.
 _LONGEST_UNROLLED = 4096
 
 
 @onnx_op("If")
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
     condition = condition.reshape(())
-    if condition.is_constant:  # Then the branch may give anything, sequences too.
+    if condition.is_constant:  # The branch may then return anything, including sequences.
         return then_branch() if condition.array.item() else else_branch()
     seen: list[list[TensorType]] = []
 
@@ -40,7 +40,7 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> li
 class _Loop:
     def __init__(self, most: Value | None, condition: Value | None, first: Sequence[Any], body: Subgraph) -> None:
         self.most, self.first, self.body = most, first, body
-        self.has_condition = condition is not None  # Without one, the standard ignores the body's too.
+        self.has_condition = condition is not None  # Without a condition input, the standard ignores the body's too.
         self.starts = constant(True) if condition is None else condition.reshape(())
         self.count = None if most is None else uniform_value(most)
 
@@ -50,7 +50,10 @@ class _Loop:
         return goes_on.reshape(()) if self.has_condition else constant(True), results
 
     def written_out(self, limit: int) -> list[Any] | None:
-        """For a body that uses its number as a shape, changes its state's shapes, or holds sequences."""
+        """Unrolls the loop, or returns None if it can't within `limit` iterations.
+
+        A body needs that if it uses its counter in a shape, changes its state's shapes, or holds sequences.
+        """
         if (self.most is not None and self.count is None) or ((self.count or 0) > limit and not self.has_condition):
             return None
         goes_on, state, parts = self.starts, self.first, len(self.first)
@@ -163,7 +166,7 @@ def batched_scan(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Value]:
-    """In opset 8 every operand has a batch axis."""
+    """Imports the Scan of opset 8, in which every operand has a batch axis."""
     if lengths is not None:
         raise NodeError("sequence_lens is not supported", "Export the model at opset 9 or later.")
     require(operands and all(x.rank for x in operands), "its operands have no batch axis")

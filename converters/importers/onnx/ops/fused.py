@@ -1,4 +1,4 @@
-"""What ONNX Runtime's optimizers and quantizers fuse, apart from attention."""
+"""Imports the operators that ONNX Runtime's optimizers and quantizers fuse, apart from attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -173,7 +173,7 @@ def _unpacked(packed: Value, bits: int, rows: int) -> Value:
 
 
 def _zeros_by_block(zeros: Value | None, scales: Value, bits: int) -> Value:
-    """Zero points are floats, or packed as the weights are."""
+    """Returns each block's zero point. The given ones are floats, or packed as the weights are."""
     if zeros is None:
         return ops.full(scales.shape, 2 ** (bits - 1), U8)
     outputs, blocks = scales.static_shape
@@ -200,7 +200,7 @@ def matmul_n_bits(
     bits: int = 4,
     accuracy_level: int = 0,
 ) -> Value:
-    """accuracy_level only permits less precision, so it changes nothing."""
+    """Ignores `accuracy_level`, which only permits less precision."""
     one_of("bits", bits, 2, 4, 8)
     if g_idx is not None:
         raise NodeError("g_idx is not supported", "Quantize the model without reordering (desc_act=False).")
@@ -228,7 +228,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
     node: NodeInfo,
 ) -> Value:
-    """An embedding."""
+    """Looks up rows of a block-quantized embedding."""
     one_of("bits", bits, 2, 4, 8)
     if (table.rank, scales.rank) != (2, 2) or axis_in(gather_axis, 2) != 0 or axis_in(quantize_axis, 2) != 1:
         raise NodeError("only the rows of a matrix with blocks along them can be taken", "Quantize it along axis 1.")

@@ -1,7 +1,4 @@
-"""ONNX Runtime's attention operators. The standard's own come from their function bodies.
-
-Heads are [batch, heads, tokens, width].
-"""
+"""Imports ONNX Runtime's attention operators. Heads are [batch, heads, tokens, width]."""
 
 from collections.abc import Sequence
 
@@ -40,7 +37,10 @@ def _split(x: Value, widths: Sequence[Dim]) -> list[Value]:
 
 
 def _kept_keys(mask: Value, shape: Sequence[Dim]) -> Value:
-    """A mask is ones and zeros, or each sequence's end, or all the ends and then all the starts."""
+    """Returns the boolean mask of the keys.
+
+    The given mask is ones and zeros, or each sequence's end, or all the ends and then all the starts.
+    """
     batch, _, queries, keys = shape
     if mask.rank in (2, 3):
         return mask.reshape((mask.shape[0], 1, queries if mask.rank == 3 else 1, mask.shape[-1])) > 0
@@ -53,7 +53,7 @@ def _kept_keys(mask: Value, shape: Sequence[Dim]) -> Value:
 def _attended(
     heads: Sequence[Value], mask: Value | None, bias: Value | None, scale: float, masked: float, past: Dim | None
 ) -> Value:
-    """With a number of `past` tokens it is causal."""
+    """Computes attention. It is causal, after `past` earlier tokens, unless `past` is None."""
     query, key, value = heads
     scores = attention_scores(query, key, scale)
     scores = plus(scores, None if bias is None else bias.astype(scores.dtype))
@@ -115,7 +115,7 @@ def multi_head_attention(
     if key is None or value is None:
         raise NodeError("packed queries, keys and values are not supported", "Export the model for the CPU.")
     parts = [query, key, value]
-    if bias is not None:  # Keys and values that are in heads already have had theirs.
+    if bias is not None:  # Keys and values that are already in heads include their bias.
         widths = query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]
         parts = [x + own if x.rank == 3 else x for x, own in zip(parts, _split(bias, widths), strict=True)]
     heads = [split_heads(x, num_heads) for x in parts]
@@ -151,7 +151,7 @@ def rotary_embedding(
     one_of("scale", scale, 1.0)
     half = rotary_embedding_dim // 2 or cos.shape[-1]
     heads = split_heads(x, num_heads or x.shape[-1] // (2 * half))
-    if positions.rank < 2:  # Where the tokens start.
+    if positions.rank < 2:  # This is the first token's position.
         positions = positions.reshape(()) + ops.iota((1, heads.shape[2]), 1, positions.dtype)
     turned = _rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved)
     return turned if x.rank == 4 else merge_heads(turned)
@@ -180,7 +180,7 @@ def group_query_attention(
     softcap: float = 0.0,
     smooth_softmax: int = 0,
 ) -> list[Value]:
-    """The cache grows by the new tokens, unless a constant total length says that it has room for them."""
+    """Grows the KV cache by the new tokens, unless a constant total length says that it has room for them."""
     _refuse(position_ids=position_ids, **{f"number {n}": x for n, x in enumerate(others, 11)})
     one_of("smooth_softmax", smooth_softmax, 0, -1)
     counts = num_heads, kv_num_heads, kv_num_heads

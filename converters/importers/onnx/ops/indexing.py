@@ -1,4 +1,4 @@
-"""Operators that pick elements."""
+"""Imports the operators that pick elements."""
 
 from collections.abc import Sequence
 
@@ -74,7 +74,7 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 
 @onnx_op("TopK", since=10)
 def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
-    """Unsorted results may come in any order, so they are sorted too."""
+    """Sorts the results even if `sorted` is 0, which allows any order."""
     require(k.size == 1, f"its k has the shape {list(k.shape)}, and must be one number")
     axis = axis_in(axis, x.rank)
     count = measured(k, most_of(x.shape[axis]))

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Imports matrix products and convolutions."""
 
 import string
 from collections.abc import Sequence
@@ -99,7 +99,7 @@ def conv_transpose(
         crops = tuple(split_padding(n, auto_pad == "SAME_UPPER") if n >= 0 else (0, n) for n in totals)
     window = replace(window, pads=tuple((a, b - more) for (a, b), more in zip(crops, extra, strict=True)))
 
-    # From [groups × inputs, outputs, *kernel] to [groups × outputs, *kernel, inputs].
+    # Rearrange [groups × inputs, outputs, *kernel] as [groups × outputs, *kernel, inputs].
     grouped = weight.reshape((group, -1, *weight.shape[1:]))
     filters = ops.move_axis(grouped, 1, -1).reshape((-1, *weight.shape[2:], grouped.shape[1]))
     bias = ops.full(filters.shape[:1], 0, x.dtype) if bias is None else bias
@@ -108,7 +108,7 @@ def conv_transpose(
 
 @onnx_op("Det")
 def determinant(x: Value) -> Value:
-    """Gaussian elimination with partial pivoting, on all matrices at once."""
+    """Uses Gaussian elimination with partial pivoting, on all matrices at once."""
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "it takes square matrices")
 
     def formula(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Normalization layers."""
+"""Imports normalization layers."""
 
 from converters.diagnostics import NodeError
 from converters.formats.onnx.tensors import dtype_of
@@ -61,7 +61,7 @@ def group_normalization(
     node: NodeInfo,
 ) -> Value:
     groups = ops.layer_norm(x.reshape((x.shape[0], num_groups, -1)), axes=[2], epsilon=epsilon)
-    affine = groups if node.opset < 21 else groups.reshape(x.shape)  # Per group at first, later per channel.
+    affine = groups if node.opset < 21 else groups.reshape(x.shape)  # Opset 21 went from per group to per channel.
     return (affine * _per_channel(scale, affine) + _per_channel(bias, affine)).reshape(x.shape)
 
 

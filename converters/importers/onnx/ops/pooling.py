@@ -1,4 +1,4 @@
-"""Pools."""
+"""Imports pools."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantized operators. Each is read as dequantize → float operator → quantize, and fused later."""
+"""Imports ONNX Runtime's quantized operators as dequantize → float operator → quantize, which is fused later."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -93,8 +93,8 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """Without an output scale, the result stays float."""
-    a_scale = a_scale * (abs(alpha) or 1)  # So that no op stands between the product and its quantize.
+    """Returns a float result if there is no output scale."""
+    a_scale = a_scale * (abs(alpha) or 1)  # This leaves no op between the product and its quantize.
     reals = dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero, axis=0 if transB else 1)
     y = linear.gemm(*reals, None if bias is None else real_bias(bias, a_scale, b_scale), transA=transA, transB=transB)
     y = y * ((alpha > 0) - (alpha < 0))

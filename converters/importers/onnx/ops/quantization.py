@@ -1,4 +1,4 @@
-"""Quantize and dequantize, and the standard's integer operators."""
+"""Imports quantize and dequantize, and the standard's integer operators."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def checked(scale: Value) -> Value:
 
 def _apply(op: ops.Elementwise, x: Value, scale: Value, zero: Value, axis: int = 1, block_size: int = 0) -> Value:
     """Shapes the scale and the zero point so that they broadcast."""
-    # Quantizers for weights give a block the sign of its largest element, and a block of zeros the scale 0.
+    # Weight quantizers give a block's scale the sign of its largest element, and a block of zeros the scale 0.
     if not (block_size and op is ops.dequantize and scale.size > 1):
         checked(scale)
     if scale.size == 1 and zero.size == 1:
@@ -127,7 +127,7 @@ def conv_integer(
 
 
 def real_bias(bias: Value, x_scale: Value, weight_scale: Value) -> Value:
-    """An int32 bias counts in the product of the two scales."""
+    """Dequantizes an int32 bias, whose scale is the product of the input's and the weights' scales."""
     return bias.astype(F32) * (x_scale.reshape(()) * weight_scale.reshape((-1,)))
 
 

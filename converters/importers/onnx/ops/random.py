@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. Their attribute `seed` gives way to the artifact's input."""
+"""Imports the random operators. The artifact's input `seed` replaces their attribute `seed`."""
 
 from collections.abc import Sequence
 

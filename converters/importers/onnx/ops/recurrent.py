@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: their attributes, directions and layouts."""
+"""Imports RNN, GRU and LSTM: their attributes, directions and layouts."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +47,7 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 
 
 def activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Activation:
-    """It uses up an alpha or a beta only if it has one."""
+    """Returns the named activation. It consumes an alpha or a beta only if it has that parameter."""
     one_of("activation", name.lower(), *_ACTIVATIONS)
     function = _ACTIVATIONS[name.lower()]
     takes = inspect.signature(function).parameters
@@ -56,7 +56,7 @@ def activation(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Ac
 
 
 def _recurrent(
-    cell_for: Callable[[Gates, int], Cell],  # Also takes the number of the direction.
+    cell_for: Callable[[Gates, int], Cell],  # The second argument is the direction's index.
     gate_count: int,
     usual_activations: Sequence[str],
     x: Value,

@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Imports reductions, and cumulative sums and products."""
 
 from collections.abc import Callable, Sequence
 

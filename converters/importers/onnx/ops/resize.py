@@ -1,4 +1,4 @@
-"""Resize and Upsample."""
+"""Imports Resize and Upsample."""
 
 import math
 from collections.abc import Sequence
@@ -85,10 +85,10 @@ def resize(
 
 
 def _targets(lengths: list[Dim], scales: Value | None, sizes: Value | None, policy: str) -> list[tuple[Dim, float]]:
-    """The output size and the scale of each resized axis."""
+    """Returns the output size and the scale of each resized axis."""
     one_of("keep_aspect_ratio_policy", policy, "stretch", "not_larger", "not_smaller")
     if sizes is not None and sizes.size:
-        wanted = [  # An open axis needs no scale, but for telling that it stays as it is.
+        wanted = [  # An open axis's scale only tells whether it stays as it is.
             (
                 size,
                 float(size == length)
@@ -112,7 +112,8 @@ def _scaled(length: Dim, factor: np.float32) -> Dim:
     if factor % 1 == 0:
         return length * int(factor)
     divisor = round(1 / float(factor))
-    is_exact = factor == np.float32(1 / max(divisor, 1)) and float(factor) * divisor >= 1  # Or the size may fall short.
+    # A smaller factor could round the size down.
+    is_exact = factor == np.float32(1 / max(divisor, 1)) and float(factor) * divisor >= 1
     if isinstance(length, Size) and is_exact and length // divisor * divisor == length:
         return length // divisor
     return int(factor * np.float32(static(length)))

@@ -1,4 +1,4 @@
-"""Operators that read an image between its pixels, at places that are known only at run time."""
+"""Imports the operators that sample an image between its pixels, at coordinates known only at run time."""
 
 import itertools
 import math
@@ -21,9 +21,9 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import F32, F64, I32, require
 
-Tap = tuple[Value, Value]  # Along one axis: a pixel's position, and its weight.
+Tap = tuple[Value, Value]  # A pixel's index along one axis, and its weight.
 
-_FAR = 2**24  # Beyond it, float32 has no fractions and positions could overflow.
+_FAR = 2**24  # Coordinates are clipped to this. Beyond it, float32 has no fractions and indices could overflow.
 _CUBIC = -0.75
 
 
@@ -48,7 +48,10 @@ def _clamped(index: Value, size: Dim) -> Value:
 
 
 def _weighted_pixels(image: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> Iterator[Value]:
-    """Each as [*places, channels], from a channels-last image. A pixel outside it is zero."""
+    """Yields each tap's weighted pixels of a channels-last image, as [*places, channels].
+
+    A pixel outside it is zero.
+    """
     rows = image.reshape((product_of(image.shape[:-1]), image.shape[-1]))
     for corner in itertools.product(*taps):
         inside = [_clamped(index, size) for (index, _), size in zip(corner, image.shape[1:-1], strict=True)]
@@ -90,7 +93,7 @@ def grid_sample(
 
 @onnx_op("AffineGrid")
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
-    """The standard's function body squeezes a batch of 1 away, and then fails."""
+    """Replaces the standard's function body, which squeezes a batch of 1 away and then fails."""
     lengths = dims(size, "size")
     rank = len(lengths) - 2
     fits = rank in (2, 3) and guard_same_shape(theta.shape[1:], (rank, rank + 1))
@@ -121,7 +124,7 @@ def roi_align(
     spatial_scale: float = 1.0,
     node: NodeInfo,
 ) -> Value:
-    """One loop over the samples of a bin: with no sampling_ratio, their number depends on the region's size."""
+    """Loops over the samples of a bin, since without `sampling_ratio` their number depends on the region's size."""
     convention = coordinate_transformation_mode or ("half_pixel" if node.opset >= 16 else "output_half_pixel")
     one_of("coordinate_transformation_mode", convention, "half_pixel", "output_half_pixel")
     one_of("mode", mode, "avg", "max")
@@ -172,7 +175,7 @@ def deform_conv(
     offset_group: int = 1,
     **attributes: Any,
 ) -> Value:
-    """Gathers what each kernel position sees, and then is a plain product."""
+    """Gathers what each kernel position sees, and then takes a matrix product."""
     sliding, groups = conv_attributes(x, weight, **attributes)
     window = replace(sliding.window, pads=tuple((static(before), static(after)) for before, after in sliding.pads))
     (batch, channels, *space), area = x.shape, math.prod(window.sizes)

@@ -1,4 +1,4 @@
-"""Operators that place elements."""
+"""Imports the operators that scatter elements."""
 
 import itertools
 import math
@@ -23,7 +23,10 @@ _KINDS: dict[str, ops.ReduceKind | None] = {"none": None, "add": "sum", "mul": "
 
 
 def _placed(x: Value, coordinates: Sequence[Value], updates: Value, reduction: str = "none") -> Value:
-    """The coordinates address the leading axes of `x`, and broadcast to the leading axes of `updates`."""
+    """Scatters `updates` into `x`.
+
+    The coordinates index the leading axes of `x`, and broadcast to those of `updates`.
+    """
     one_of("reduction", reduction, *_KINDS)
     kind, depth = _KINDS[reduction], len(coordinates)
     if x.dtype == BOOL and kind in ("sum", "product"):
@@ -55,7 +58,10 @@ def _mask_behind(indices: Value) -> Value | None:
 
 
 def _masked_assignment(x: Value, mask: Value, rows: Value) -> Value:
-    """x[mask] = rows, as exporters write it through NonZero. It needs no places, and one value needs no count."""
+    """Builds x[mask] = rows, which exporters write with NonZero, as a select.
+
+    It needs no indices, and a single value needs no count either.
+    """
     source = rows
     while Trait.MOVEMENT in source.prim.traits and source.size != 1:
         source = source.operands[0]
@@ -63,7 +69,8 @@ def _masked_assignment(x: Value, mask: Value, rows: Value) -> Value:
     if source.size == 1:
         return ops.select(is_chosen, source.reshape(()), x)
     numbers = (running_count(mask.reshape((-1,))) - 1).reshape(mask.shape)
-    return ops.select(is_chosen, ops.gather(ops.pad_axis(rows, 0, 0, 1, 0), numbers, axis=0), x)  # It may have none.
+    # Pad, as `rows` may be empty.
+    return ops.select(is_chosen, ops.gather(ops.pad_axis(rows, 0, 0, 1, 0), numbers, axis=0), x)
 
 
 @onnx_op("ScatterND")
@@ -80,7 +87,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 def tensor_scatter(
     cache: Value, update: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
-    """Each element of the cache looks up which of the update it gets, if any."""
+    """Builds a gather and a select: each element of the cache looks up its element of the update, if it has one."""
     one_of("mode", mode, "linear", "circular")
     length, source = cache.shape[axis := axis_in(axis, cache.rank)], ops.iota(cache.shape, axis)
     require(axis > 0, "the sequence axis can't be the batch axis")
@@ -104,7 +111,7 @@ def max_unpool(
     pads: OptionalInts = None,
     strides: OptionalInts = None,
 ) -> Value:
-    """The indices count in the tensor that was pooled, which `output_shape` describes."""
+    """Scatters by flat indices into the tensor that was pooled, whose shape is `output_shape`."""
     window = explicit_window(kernel_shape, strides, None, pads)
     axes = zip(x.shape[2:], window.strides, window.sizes, window.pads, strict=True)
     shape = [*x.shape[:2], *((size - 1) * stride + kernel - sum(pair) for size, stride, kernel, pair in axes)]

@@ -1,4 +1,4 @@
-"""Operators whose output shape depends on data."""
+"""Imports the operators whose output shape depends on data."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ _MOST_SORTED_COLUMNS = 64
 
 @primitive()
 def true_coordinates(mask: Value, *, count: Dim) -> TensorType:
-    """[count, rank]. It stays whole through the import, so that an assignment through it can be told."""
+    """Gives the coordinates of a mask's true elements, as [count, rank].
+
+    It stays one op during the import, so that ScatterND can recognise a masked assignment.
+    """
     return TensorType(I64, (count, mask.rank))
 
 
@@ -35,7 +38,7 @@ def _coordinates_by_bisection(mask: Value, *, count: Dim) -> Value:
 
 @onnx_op("NonZero")
 def non_zero(x: Value) -> Value:
-    """As in ONNX Runtime, a scalar counts as a vector."""
+    """Treats a scalar as a vector, as ONNX Runtime does."""
     mask = (x if x.dtype == BOOL else ~ops.equal(x, 0)).reshape(x.shape or (1,))
     count = measured(ops.sum_(mask.astype(I32), range(mask.rank)), most_of(mask.size))
     return true_coordinates(mask, count=count).transpose((1, 0))
@@ -49,7 +52,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 
 def _sorted_order(rows: Value) -> Value:
-    """Of a matrix's rows, by stable sorts from the last column to the first."""
+    """Returns the lexicographic order of a matrix's rows, by stable sorts from the last column to the first."""
     length, columns = rows.shape[0], static(rows.shape[1])
     if columns > _MOST_SORTED_COLUMNS:
         reason = f"it compares slices of {columns} elements, and up to {_MOST_SORTED_COLUMNS} are supported"

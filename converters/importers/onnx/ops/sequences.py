@@ -1,4 +1,4 @@
-"""Sequences and optionals. Their lengths are known while importing, so none reaches the core IR."""
+"""Imports sequences and optionals. Their lengths are known while importing, so none reaches the core IR."""
 
 import itertools
 from typing import Any
@@ -90,7 +90,7 @@ def map_(sequence: Tensors, *others: Tensors | Value, body: Subgraph) -> list[Te
 
 @onnx_op("Optional")
 def optional(content: Any = ABSENT, *, type: object = None) -> list[Any]:
-    """One that holds something is that thing itself."""
+    """Represents an optional that has content by the content itself."""
     return [content]
 
 

@@ -1,4 +1,4 @@
-"""Constants, shapes, and operators that rearrange a tensor."""
+"""Imports constants, shapes, and the operators that rearrange a tensor."""
 
 import itertools
 import math
@@ -57,7 +57,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 
 def _whole_number(x: Value) -> Value | None:
-    """Of a float that is a whole constant or was cast from a size, that as an integer."""
+    """Returns a float as int64 if it is a whole constant or was cast from a size, and otherwise None."""
     if x.is_constant:
         return x.astype(I64) if float(x.array.item()).is_integer() else None
     while x.prim in (ops.convert, ops.reshape):
@@ -98,7 +98,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 @onnx_op("Identity")
 def identity(x: object) -> list[object]:
-    """Of a sequence or an optional too."""
+    """Passes on a tensor, a sequence or an optional."""
     return [x]
 
 

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with constant matrices. A complex number is a last axis of length 2."""
+"""Imports Fourier transforms as products with constant matrices. A complex number is a last axis of length 2."""
 
 import math
 
@@ -19,7 +19,7 @@ from converters.ir.types import F64, require
 
 
 def _transformed(x: Value, length: int, inverse: bool, onesided: bool) -> Value:
-    """Along the axis before the last, which is cropped or padded with zeros to `length`."""
+    """Transforms the axis before the last, which is cropped or padded with zeros to `length`."""
     require(length > 0 and x.shape[-1] in (1, 2), "it needs a positive length, and a last axis of 1 or 2")
     half, is_real = length // 2 + 1, inverse and onesided
     given, made = (
@@ -65,7 +65,7 @@ def dft(
 def stft(
     signal: Value, step: Value, window: Value | None = None, length: Value | None = None, *, onesided: int = 1
 ) -> Value:
-    signal = signal.reshape((*signal.shape, 1)) if signal.rank == 2 else signal  # As PyTorch exports it.
+    signal = signal.reshape((*signal.shape, 1)) if signal.rank == 2 else signal  # PyTorch exports rank 2.
     usual = signal.shape[1] if window is None else window.size
     size, hop = (
         static(usual) if length is None else int(known_number(length, "frame_length")),
@@ -83,7 +83,7 @@ def stft(
 def mel_weight_matrix(
     bands: Value, dft_length: Value, sample_rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
 ) -> Value:
-    """Triangles between bins that are evenly spaced in mel."""
+    """Builds triangular filters between bins that are evenly spaced on the mel scale."""
     count, length = int(known_number(bands, "num_mel_bins")), int(known_number(dft_length, "dft_length"))
     low, high = (ops.log(1 + hertz.astype(F64).reshape(()) / 700) for hertz in (lowest, highest))
     hertz = 700 * (ops.exp(low + ops.iota((count + 2,), 0, F64) * (high - low) / (count + 2)) - 1)

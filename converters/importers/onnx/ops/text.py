@@ -1,4 +1,4 @@
-"""Counting n-grams of token numbers."""
+"""Imports TfIdfVectorizer, which counts n-grams of token ids."""
 
 from collections.abc import Sequence
 from functools import reduce

@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic functions that no target has."""
+"""Imports the trigonometric and hyperbolic functions that no target has."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What convolutions and pools share: their window attributes, and the change to channels-last."""
+"""Holds what convolutions and pools share: their window attributes, and the change to channels-last."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ def window_over(
     one_of("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
     require(len(kernel) == x.rank - 2 > 0, f"a {len(kernel)}-D kernel does not fit an input of shape {list(x.shape)}")
     window = explicit_window(kernel, strides, dilations, pads)
-    if auto_pad.startswith("SAME"):  # It rounds up already.
+    if auto_pad.startswith("SAME"):  # SAME rounds the output size up, with or without ceil_mode.
         return same_padding(window, x.shape[2:], auto_pad == "SAME_UPPER")
     window = window.unpadded() if auto_pad == "VALID" else window
     if not ceil_mode:

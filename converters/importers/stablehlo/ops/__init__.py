@@ -1,4 +1,4 @@
-"""An importer for each StableHLO op. A file holds one family."""
+"""Imports StableHLO ops, with a file for each family."""
 
 from converters.importers.stablehlo.ops import control, elementwise, indexing, linear, movement, reductions
 from converters.importers.stablehlo.ops.table import stablehlo_op

@@ -1,4 +1,4 @@
-"""Control flow, calls to outside, and ops that only annotate."""
+"""Imports control flow, custom calls, and the ops that only annotate."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +18,10 @@ from converters.ir.symbols import example_of
 
 
 def _shape_assertion(operands: Sequence[Value], node: Node) -> list[Value]:
-    """The operands are a condition, then the sizes that the message refers to as {0}, {1} and so on."""
+    """Turns an assertion into a constraint.
+
+    The operands are its condition, then the sizes {0}, {1}, … of its message.
+    """
     if assume(operands[0]):
         return []
     sizes = {f"{{{number}}}": example_of(known(x, "size").item()) for number, x in enumerate(operands[1:])}
@@ -59,11 +62,11 @@ def if_(condition: Value, *, node: Node) -> list[Value]:
 
 @stablehlo_op("case")
 def case(index: Value, *, node: Node) -> list[Value]:
-    """An index out of range takes the last branch."""
+    """Builds nested conditionals. An index out of range takes the last branch."""
     chosen = ops.select(index < 0, len(node.regions) - 1, index)
 
     def among(first: int, end: int) -> list[Value]:
-        """By halves, so that many branches nest only a little."""
+        """Halves the range of branches, so that many of them nest only a little."""
         if end - first == 1:
             return node.regions[first]([])
         middle = (first + end) // 2
@@ -107,7 +110,7 @@ def unchanged(*operands: Any, sharding: Any = None) -> list[Any]:
 
 @dataclass(frozen=True)
 class Tuple:
-    """Its parts are known while importing, so none reaches the core IR."""
+    """A StableHLO tuple. Its parts are known while importing, so none reaches the core IR."""
 
     parts: tuple[Any, ...]
 

@@ -1,4 +1,4 @@
-"""Elementwise ops. Where the specification leaves a result to the implementation, XLA's is given."""
+"""Imports elementwise ops. Where the specification leaves a result to the implementation, it is XLA's."""
 
 import math
 from collections.abc import Callable
@@ -54,7 +54,7 @@ def _clamp(low: Value, x: Value, high: Value) -> Value:
 
 
 def _safe_divisor(a: Value, b: Value) -> Value:
-    """Dividing by zero, or the lowest value by −1, traps on some targets."""
+    """Returns `b` with 1 wherever a division could trap: by zero, or of the lowest value by −1."""
     traps = ops.equal(b, 0)
     if a.dtype.kind == "i" and uniform_value(ops.equal(b, -1)) is not False:
         traps |= ops.equal(b, -1) & ops.equal(a, lowest(a.dtype))
@@ -152,7 +152,7 @@ def convert(x: Value, *, node: Node) -> Value:
 
 @stablehlo_op("bitcast_convert")
 def bitcast_convert(x: Value, *, node: Node) -> Value:
-    """Between widths, the parts lie along a last axis with the lowest first."""
+    """Reinterprets bits. Between widths, the narrow parts lie along a last axis, with the lowest bits first."""
     source, result = x.dtype, node.dtype
     if source == result:
         return x

@@ -1,4 +1,4 @@
-"""Ops that read or write at positions known only at run time."""
+"""Imports the ops that read or write at positions known only at run time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def dynamic_slice(x: Value, *starts: Value, slice_sizes: Ints) -> Value:
 
 @stablehlo_op("real_dynamic_slice")
 def real_dynamic_slice(x: Value, starts: Value, limits: Value, given_strides: Value) -> Value:
-    """The starts may depend on data if the limits are written as the starts plus known sizes."""
+    """Slices by operands. The starts may depend on data if the limits are written as the starts plus known sizes."""
     if limits.prim is ops.add and starts in limits.operands:
         spans = dims(limits.operands[limits.operands[0] is starts], "sizes")
     else:
@@ -64,12 +64,12 @@ def dynamic_update_slice(x: Value, update: Value, *starts: Value) -> Value:
 
 @dataclass
 class _Windows:
-    """Where the windows of a gather or a scatter lie in its operand."""
+    """Locates the windows of a gather or a scatter in its operand."""
 
-    axes: list[int]  # Those along which a window is not the whole operand.
+    axes: list[int]  # The axes along which a window is not the whole operand.
     rest: list[int]
-    rows: Value  # [*batch, *window along `axes`]: a flat index into `axes`.
-    inside: Value  # Whether a window needed no clamping.
+    rows: Value  # Flat indices into `axes`, as [*batch, *window along `axes`].
+    inside: Value  # True where a window needed no clamping.
 
     @classmethod
     def of(
@@ -105,7 +105,7 @@ class _Windows:
         return turned.reshape((product_of(turned.shape[: len(self.axes)]), product_of(turned.shape[len(self.axes) :])))
 
     def layout(self, sizes: Sequence[Dim], dropped: Ints, window_axes: Ints) -> tuple[list[Dim], list[int]]:
-        """The shape of all windows as rows have them, and the transpose from that to the op's own order."""
+        """Returns the shape of the gathered windows, and the transpose from that to the op's own order of axes."""
         kept = [axis for axis in (*self.axes, *self.rest) if axis not in dropped]
         batch = self.rows.shape[: self.rows.rank - len(self.axes)]
         windows, batches = iter(len(batch) + kept.index(axis) for axis in sorted(kept)), iter(range(len(batch)))
@@ -139,7 +139,7 @@ def gather(
 def scattered(
     tensors: list[Value], rows: Value, updates: list[Value], body: ScalarFunction, is_unique: bool
 ) -> list[Value]:
-    """`ops.scatter` with any region."""
+    """Scatters rows as `ops.scatter` does, and combines them with any region."""
     if body.kind or body.results == body.arguments[len(tensors) :]:
         return [ops.scatter(x, rows, update, kind=body.kind) for x, update in zip(tensors, updates, strict=True)]
     if not is_unique and rows.static_size > _MOST_SEQUENTIAL_UPDATES:
@@ -159,7 +159,7 @@ def scatter(
     unique_indices: bool = False,
     node: Node,
 ) -> list[Value]:
-    """A window that sticks out is skipped whole, as XLA does and JAX relies on."""
+    """Skips a window whole if it is partly out of bounds, as XLA does and JAX relies on."""
     count, numbers = len(operands) // 2, scatter_dimension_numbers.get
     dtypes = [node.walker.dtype_of(type) for type in node.operation.results.values()]
     tensors, updates = (list(map(Value.astype, part, dtypes)) for part in (operands[:count], operands[count + 1 :]))

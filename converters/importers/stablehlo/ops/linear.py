@@ -1,4 +1,4 @@
-"""Products, convolutions and triangular systems."""
+"""Imports matrix products, convolutions and triangular systems."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from converters.ir.types import BOOL, I32, is_float, is_integer
 
 
 def _factors(a: Value, b: Value, result: DType) -> tuple[Value, Value]:
-    """In the type that sums are kept in. Bytes stay bytes, since their products are summed in int32 anyway."""
+    """Converts both factors to the accumulator's type. Bytes stay bytes, since their products accumulate in int32."""
     if ops.is_byte(a.dtype) and ops.is_byte(b.dtype) and is_integer(result) and result.itemsize <= 4:
         return a, b
     working = I32 if result == BOOL else result
@@ -46,7 +46,7 @@ def dot_general(
     a, b = _factors(a, b, node.dtype)
     (a_batch, rows, a_summed), (b_batch, columns, b_summed) = turned(a, "lhs"), turned(b, "rhs")
     batch, depth = [a.shape[axis] for axis in a_batch], size(a, a_summed)
-    # With one matrix for all rows, their axes can stay apart, which spares a reshape on each side.
+    # If one matrix serves all rows, their axes can stay apart, which saves a reshape on each side.
     outer = [*batch, size(a, rows)] if batch or not rows else [a.shape[axis] for axis in rows]
     left = ops.reshape(a.transpose([*a_batch, *rows, *a_summed]), shape=(*outer, depth))
     right = ops.reshape(b.transpose([*b_batch, *b_summed, *columns]), shape=(*batch, depth, size(b, columns)))
@@ -55,7 +55,7 @@ def dot_general(
 
 
 def _orders(dimension_numbers: str) -> list[list[int]]:
-    """For the input, the kernel and the output, the transpose to the core IR's layout."""
+    """Returns the transposes to the core IR's layout for the input, the kernel and the output."""
     layouts = [text.replace(" ", "").split(",") for text in re.findall(r"\[([^]]*)\]", dimension_numbers)]
     space = [str(axis) for axis in range(len(layouts[0]) - 2)]
     ends = zip(layouts, (("b", "f"), ("o", "i"), ("b", "f")), strict=True)
@@ -112,7 +112,7 @@ def convolution(
 def triangular_solve(
     a: Value, b: Value, *, left_side: bool, lower: bool, unit_diagonal: bool, transpose_a: str
 ) -> Value:
-    """By substitution, written out row by row."""
+    """Solves by substitution, unrolled row by row."""
 
     def solve(a: Value, b: Value) -> Value:
         solved: dict[int, Value] = {}

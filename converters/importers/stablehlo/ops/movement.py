@@ -1,4 +1,4 @@
-"""Constants, and ops that move data to places known in advance."""
+"""Imports constants, and the ops that move data to positions known in advance."""
 
 from collections.abc import Sequence
 
@@ -39,7 +39,7 @@ def get_dimension_size(x: Value, *, dimension: int, node: Node) -> Value:
 
 @stablehlo_op("tensor.cast", "builtin.unrealized_conversion_cast")
 def cast(x: Value, *, node: Node) -> Value:
-    """Only the stated type changes: how much of the shape it fixes, or from int32 to `index` for a shape."""
+    """Changes only the stated type: how much of the shape it fixes, or a shape's int32 to `index`."""
     return x.astype(node.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Reductions, windows and sorting. Common regions become primitives; any other is applied to whole tensors."""
+"""Imports reductions, windows and sorting. Common regions become primitives; any other is applied to whole tensors."""
 
 import itertools
 import math
@@ -37,7 +37,7 @@ def _with_initial(total: Value, initial: Value, kind: ops.ReduceKind) -> Value:
 
 
 def _as_argmax(tensors: list[Value], initial: list[Value], body: ScalarFunction, axis: int) -> list[Value] | None:
-    """JAX's argmax and argmin: a value and its position, where NaN and then the lower position win."""
+    """Recognises JAX's argmax and argmin: a reduction of values and indices where NaN, then the lower index, wins."""
     (x, positions), (a, i, b, j) = tensors, body.arguments
     if positions.is_constant:
         counts_up = bool((positions.array == ops.iota(positions.shape, axis).array).all())
@@ -80,7 +80,7 @@ def _window(sizes: Sequence[Dim], strides: Ints | None, dilations: Ints | None, 
 
 
 def _taps(x: Value, window: ops.Window) -> Iterator[Value]:
-    """Of a padded tensor, every axis of which the window covers."""
+    """Yields what each position of the window sees of a padded tensor. The window has all the tensor's axes."""
     return (tap.reshape(tap.shape[1:-1]) for tap in window.taps(x.reshape((1, *x.shape, 1))))
 
 
@@ -186,11 +186,11 @@ def select_and_scatter(
 
 
 def _plain_order(body: ScalarFunction) -> tuple[int, bool] | None:
-    """How many keys the comparison goes through in turn, and whether it descends, if it does no more than that."""
+    """Recognises a lexicographic comparison. Returns its number of keys and whether it descends, or None."""
 
     def compared(key: int, direction: str) -> Value:
         a, b = body.arguments[2 * key : 2 * key + 2]
-        if is_float(a.dtype):  # As JAX writes it: both zeros are equal, and so are all NaNs.
+        if is_float(a.dtype):  # JAX makes both zeros equal, and all NaNs too.
             a, b = (ops.select(ops.is_nan(x), math.nan, ops.select(ops.equal(x, 0), 0, x)) for x in (a, b))
         return compare(a, b, comparison_direction=direction, compare_type="TOTALORDER")
 

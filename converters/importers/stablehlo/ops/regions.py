@@ -1,4 +1,4 @@
-"""Regions that compute on scalars: what they mean, and applying them to whole tensors."""
+"""Recognises regions that compute on scalars, and applies them to whole tensors."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _COMBINERS: dict[ops.ReduceKind, Callable[[Value, Value], Value]] = {
 
 
 def _without_branches(arguments: Sequence[Value], results: Sequence[Value]) -> list[Value]:
-    """Each element of a tensor takes its own branch, so both are computed."""
+    """Replaces conditionals with selects of both branches, since each element of a tensor takes its own branch."""
     new = {x: x for x in arguments}
     for op in in_order(results):
         if op not in new and any(x in new for x in op.operands):
@@ -32,7 +32,10 @@ def _without_branches(arguments: Sequence[Value], results: Sequence[Value]) -> l
 
 @dataclass(frozen=True)
 class ScalarFunction:
-    """Equal ops are built once, so a formula is recognised by building it too and getting the very same value."""
+    """A region on scalars.
+
+    Equal ops are shared, so a formula is recognised by building it and getting the same value.
+    """
 
     arguments: list[Value]
     results: list[Value]

@@ -1,4 +1,4 @@
-"""Activations, and the other functions of one quantized tensor."""
+"""Imports activations, and the other functions of one quantized tensor."""
 
 import math
 from functools import partial
@@ -72,14 +72,14 @@ def hard_swish(x: Value) -> Value:
 
 
 def _with_16_bits(ratio: np.float32) -> tuple[int, int]:
-    """A multiplier, and the power of two that goes with it."""
+    """Returns a ratio's 16-bit multiplier, and its power of two."""
     multiplier, shift = map(int, fixed_point(ratio))
     return min((multiplier + (1 << 15)) >> 16, Q15.one), 31 - shift
 
 
 @quantized_op("HARD_SWISH")
 def integer_hard_swish(x: Value, *, node: Node) -> Value:
-    """In 16 bits: x on the output's scale, times a gate that goes from 0 at −3 to 1 at 3."""
+    """Multiplies x, at the output's scale, by a gate that goes from 0 at −3 to 1 at 3. It computes in 16 bits."""
     require(x.dtype == I8, f"it does not take {x.dtype}")
     given, fine_step = node.grid(), node.grid().scale32 / 128
     to_output, output_power = _with_16_bits(fine_step / node.output.scale32)
@@ -124,7 +124,10 @@ def integer_curve(x: Value, *, node: Node) -> Value:
 
 
 def _logistic_in_steps_of_a_24th() -> Array:
-    """With 16 bits of fraction. Each entry makes up for half of the sag of the straight piece that follows it."""
+    """Returns the logistic's lookup table, with 16 fraction bits.
+
+    Each entry makes up for half of the interpolation error of the segment after it.
+    """
     at = np.arange(256) / 24
     start, middle, end = (2**16 / (1 + np.exp(-at - offset)) for offset in (0, 1 / 48, 1 / 24))
     entries: Array = np.rint(start + (middle - (start + end) / 2) / 2).astype(I32)
@@ -133,7 +136,7 @@ def _logistic_in_steps_of_a_24th() -> Array:
 
 
 def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
-    """Both interpolate in one table, since tanh(x) = 2 logistic(2x) − 1."""
+    """Interpolates in one lookup table for both functions, since tanh(x) = 2 logistic(2x) − 1."""
     power = math.log2(given.scale) + 12
     if abs(power - round(power)) < 1e-3 and round(power) in ((0, 1) if is_tanh else (0,)):
         multiplier, shift = 3.0 * 2 ** round(power), 0
@@ -167,7 +170,7 @@ def integer_abs(x: Value, *, node: Node) -> Value:
 
 @quantized_op("SQRT")
 def integer_sqrt(x: Value, *, node: Node) -> Value:
-    """In float32, and rounded down."""
+    """Computes the root in float32, and rounds it down."""
     given, output = node.grid(), node.output
 
     def formula(x: Value) -> Value:
@@ -186,7 +189,7 @@ def integer_rsqrt(x: Value, *, node: Node) -> Value:
         return looked_up(x, lambda x: ops.select(x > 0, ops.rsqrt(x), most), given, output)
 
     def formula(x: Value) -> Value:
-        """The root gets 20 bits of fraction first."""
+        """Computes the root with 20 fraction bits, and then rescales it."""
         steps = centered(x, given)
         multiplier, shift = inverse_root(steps)
         root = multiply_by(constant(1, I32), multiplier, shift - 20)

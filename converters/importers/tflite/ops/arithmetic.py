@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons and conversions."""
+"""Imports elementwise arithmetic, comparisons and conversions."""
 
 import math
 from collections.abc import Callable
@@ -77,7 +77,7 @@ def extreme(a: Value, b: Value, *, node: Node) -> Value:
 
 @any_op("NEG")
 def negate(x: Value) -> Value:
-    """LiteRT's kernel reads no scale. Neither do the next two."""
+    """Ignores the scale, as LiteRT's kernel does. So do FLOOR_MOD and FLOOR_DIV."""
     return -x
 
 
@@ -136,7 +136,7 @@ def fake_quant(x: Value, *, min: float = 0, max: float = 0, num_bits: int = 0) -
 
 
 def _finer(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
-    """(x − zero) × 2^bits × ratio. Only a ratio of 1/2 needs no rounding, and can go into the first step."""
+    """Returns (x − zero) × 2^bits × ratio. Only a ratio of 1/2 needs no rounding, and can go into the first rescale."""
     if ratio == 0.5:
         return scaled(x, 2.0 ** (bits - 1), grid.zero)
     if x.dtype == I16:  # TOSA's rescale can't shift all 16 bits that far.
@@ -145,14 +145,14 @@ def _finer(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
 
 
 def _finer_at_once(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
-    """Its last bit may differ."""
+    """Computes `_finer` with one rescale. The last bit may differ."""
     return scaled(x, 2.0**bits * ratio, grid.zero)
 
 
 def _on_a_common_grid(
     a: Value, b: Value, node: Node, bits: int, finer: Refinement = _finer
 ) -> tuple[Value, Value, float]:
-    """With the step of that grid."""
+    """Rescales both operands to one scale. Returns them, and that scale."""
     grids = node.grid(0), node.grid(1)
     coarse = 2 * max(grid.scale for grid in grids)
     a, b = (finer(x, grid, bits, grid.scale / coarse) for x, grid in zip((a, b), grids, strict=True))
@@ -165,7 +165,10 @@ def _sum_on_a_common_grid(a: Value, b: Value, node: Node, finer: Refinement) -> 
 
 
 def _one_rescale_suffices(node: Node) -> bool:
-    """Tries every pair of bytes. An NPU fuses one rescale of an operand into the sum, but not two."""
+    """True if one rescale of each operand is exact for every pair of bytes.
+
+    An NPU fuses one into the sum, but not two.
+    """
     left, right = (constant(x, I8) for x in np.mgrid[-128:128, -128:128])
     exact, quick = (_sum_on_a_common_grid(left, right, node, finer).array for finer in (_finer, _finer_at_once))
     return np.array_equal(exact, quick)
@@ -206,6 +209,6 @@ def integer_squared_difference(a: Value, b: Value, *, node: Node) -> Value:
 
 @quantized_op(*_COMPARISONS)
 def integer_comparison(a: Value, b: Value, *, node: Node) -> Value:
-    """Both sides become real numbers with 8 bits of fraction."""
+    """Compares both sides as real numbers with 8 fraction bits."""
     a, b = (_finer(x, grid, 8, grid.scale) for x, grid in ((a, node.grid(0)), (b, node.grid(1))))
     return _COMPARISONS[node.name](a, b)

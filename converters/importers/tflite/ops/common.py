@@ -1,4 +1,4 @@
-"""What the options of many operators mean."""
+"""Interprets the options that many operators share."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _BOUNDS = {
 
 
 def activated(x: Value, function: int, grid: Grid | None = None) -> Value:
-    """With a fused activation. `grid` is that of x, if it is quantized."""
+    """Applies a fused activation. `grid` has the scale and zero point of `x`, if it is quantized."""
     if function == ActivationFunctionType.NONE:
         return x
     if function == ActivationFunctionType.TANH and is_float(x.dtype):

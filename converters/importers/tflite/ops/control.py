@@ -1,4 +1,4 @@
-"""Operators that run subgraphs."""
+"""Imports the operators that run subgraphs."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""TFLite_Detection_PostProcess, the custom operator that ends SSD and EfficientDet models."""
+"""Imports TFLite_Detection_PostProcess, the custom operator that ends SSD and EfficientDet models."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from converters.ir.types import F32, I32, require
 
 
 def _decoded(offsets: Value, anchors: Value, scales: Sequence[float]) -> Boxes:
-    """Both have a row for each box, which starts with y, x, height and width."""
+    """Decodes boxes from their offsets and anchors. A row of either starts with y, x, height and width."""
     dy, dx, dh, dw = (offsets[:, n : n + 1].reshape((1, 1, -1)) / scale for n, scale in enumerate(scales))
     y, x, height, width = (anchors[:, n : n + 1].reshape((1, 1, -1)) for n in range(4))
     y, x = dy * height + y, dx * width + x
@@ -25,7 +25,7 @@ def _decoded(offsets: Value, anchors: Value, scales: Sequence[float]) -> Boxes:
 def _by_best_class(
     boxes: Boxes, scores: Value, least: float, overlap: Value, most: int, classes_each: int
 ) -> tuple[Value, Value, Value]:
-    """Boxes compete whatever their class. Gives the box and the class of each detection, and their number."""
+    """Suppresses boxes across all classes. Returns each detection's box and class, and the number of detections."""
     best = ops.max_(scores, [1]).reshape((1, 1, -1))
     taken, count = best_boxes(boxes, best, best >= least, overlap, most, most)
     own_scores = ops.gather(scores, taken.reshape((most,)), axis=0)
@@ -65,7 +65,7 @@ def detections(
     node: Node,
     **_: Any,
 ) -> list[Value]:
-    """Boxes, classes, scores, and their number. The rest of each is zeros."""
+    """Returns boxes, classes, scores, and the number of detections. The unused rows are zeros."""
     offsets, scores, anchors = (
         dequantized(x, grid) if grid and x.dtype != F32 else x
         for x, grid in zip((offsets, scores, anchors), node.input_grids, strict=True)
@@ -77,7 +77,7 @@ def detections(
     require(0 < max_classes_per_detection <= num_classes, f"it asks for {max_classes_per_detection} classes a box")
 
     boxes = _decoded(offsets.reshape(offsets.shape[1:]), anchors, (y_scale, x_scale, h_scale, w_scale))
-    scores = scores.reshape(scores.shape[1:])[:, -num_classes:]  # Without the background.
+    scores = scores.reshape(scores.shape[1:])[:, -num_classes:]  # Drop the background class.
     common = boxes, scores, nms_score_threshold, constant(nms_iou_threshold, F32), max_detections
     if use_regular_nms:
         places, classes, count = _class_by_class(*common, min(detections_per_class, max_detections))

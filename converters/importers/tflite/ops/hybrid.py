@@ -1,4 +1,7 @@
-"""Products of float activations with int8 weights. LiteRT quantizes the activations first, each sample by its range."""
+"""Builds hybrid products, of float activations with int8 weights.
+
+LiteRT first quantizes each sample's activations by their range.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +17,7 @@ from converters.passes.zero_points import sum_of_bytes
 
 
 def _quantized_by_range(x: Value, axes: Sequence[int], asymmetric: bool) -> tuple[Value, Value, Value]:
-    """The bytes, their scale and their zero point."""
+    """Quantizes `x` dynamically. Returns the bytes, their scale and their zero point."""
     one, zero = constant(1, F32), constant(0, I8)
     if not asymmetric:
         reach = ops.max_(abs(x), axes)
@@ -27,7 +30,7 @@ def _quantized_by_range(x: Value, axes: Sequence[int], asymmetric: bool) -> tupl
 
 
 def _signed(weights: Value) -> Value:
-    """Old converters called these bytes uint8."""
+    """Reinterprets the weights as int8. Old converters declared them uint8."""
     return ops.as_signed(weights) if weights.dtype == U8 else weights
 
 
@@ -46,7 +49,7 @@ def hybrid_matmul(x: Value, weights: Value, grid: Grid, asymmetric: bool) -> Val
 
 
 def packed_matrix(weights: Value, scales: Array) -> tuple[list[Value], int]:
-    """The matrix as the core IR packs it, and its bits."""
+    """Packs block-quantized weights as the core IR does. Also returns their number of bits."""
     require(weights.is_constant, "its weights in blocks are no constant")
     return as_blocks(weights.array.reshape(*scales.shape, -1), scales[..., None], np.zeros((1, 1, 1), I8))
 

@@ -1,4 +1,4 @@
-"""Operators that pick or place elements."""
+"""Imports the operators that gather or scatter elements."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +45,7 @@ def strided_slice(
     shrink_axis_mask: int = 0,
     offset: bool = False,
 ) -> Value:
-    """Each entry is one item of a Python index. Its bits in the masks say of which kind."""
+    """Treats each entry as one item of a Python index. The entry's bits in the masks say of which kind."""
     strides = ints(given_strides, "strides")
     require(starts.shape == ends.shape == (len(strides),), "its starts, ends and strides differ in length")
     named = [n for n in range(len(strides)) if not (ellipsis_mask | new_axis_mask) >> n & 1]
@@ -108,7 +108,7 @@ def scatter_nd(indices: Value, updates: Value, given_shape: Value) -> Value:
 
 @any_op("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(x: Value, update: Value, starts: Value) -> Value:
-    """Each element looks up which of the update it gets, if any. A start is clamped so that the update fits."""
+    """Builds a gather and a select in place of a scatter. Each start is clamped so that the update fits."""
     require(starts.shape == (x.rank,) == (update.rank,), "its update and its starts do not fit its rank")
     is_inside, spread = constant(True), update
     for axis, (length, size) in enumerate(zip(x.shape, update.shape, strict=True)):
@@ -143,7 +143,7 @@ def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 
 
 @any_op("SELECT", "SELECT_V2")
 def select(condition: Value, a: Value, b: Value, *, node: Node) -> Value:
-    if node.name == "SELECT" and condition.rank == 1:  # It picks whole rows.
+    if node.name == "SELECT" and condition.rank == 1:  # A vector picks whole rows.
         condition = condition.reshape((-1, *[1] * (a.rank - 1)))
     return ops.select(condition, a, b)
 

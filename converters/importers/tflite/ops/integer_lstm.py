@@ -1,4 +1,4 @@
-"""The fused LSTM in integers, to the bit."""
+"""Imports the fused integer LSTM, bit for bit."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from converters.ir.symbols import static
 from converters.ir.types import I8, I16, I32, highest, lowest, require
 from converters.passes.zero_points import sum_of_bytes
 
-_GATE_BITS = 3  # Integer bits of a gate's sum in 16 bits.
+_GATE_BITS = 3  # The integer bits of a gate's 16-bit sum.
 
 
 @cache
@@ -30,12 +30,12 @@ def _curve(is_tanh: bool, integer_bits: int) -> ops.Entries:
 
 
 def _looked_up(x: Value, is_tanh: bool, integer_bits: int = _GATE_BITS) -> Value:
-    """From int32 to int32, both of which hold 16 bits."""
+    """Looks up tanh or the logistic. The operand and the result are int32 that hold 16 bits."""
     return ops.table(x.astype(I16), entries=_curve(is_tanh, integer_bits)).astype(I32)
 
 
 def _within(x: Value, dtype: DType, clip: float | np.float32 = 0) -> Value:
-    """`clip` is in steps. Below one step, there is none."""
+    """Clamps to the type's range, or to ±`clip` quantization steps if that is at least 1."""
     limit = int(min(float(clip), highest(dtype)))
     return ops.clip(x, -limit, limit) if limit > 0 else ops.clip(x, lowest(dtype), highest(dtype))
 
@@ -45,7 +45,7 @@ def _product(rows: Value, weights: Operand, bias: Value | None, zero: int, ratio
 
 
 def _variance(x: Value, mean: Value) -> Value:
-    """(Σx² × (2^20 // n) − mean²) / 2^20. That needs 50 bits, so it is worked out in digits of 10."""
+    """Returns (Σx² × (2^20 // n) − mean²) / 2^20. That needs 50 bits, so it is computed in 10-bit digits."""
     weight, squares = (1 << 20) // static(x.shape[1]), x * x
     high, middle, low = (
         ops.sum_(digit, [1]) * weight for digit in (squares >> 20, (squares >> 10) & 1023, squares & 1023)
@@ -56,7 +56,7 @@ def _variance(x: Value, mean: Value) -> Value:
 
 
 def _normalized(x: Value, norm: Operand, bias: Value) -> Value:
-    """Each row of a gate's sums. The mean and the normalized values have 10 bits of fraction."""
+    """Applies layer normalization to a gate's sums. The mean and the normalized values have 10 fraction bits."""
     count, total = static(x.shape[1]), ops.sum_(x, [1])
     mean = total / count * 1024 + ops.remainder(total, count) * 1024 / count
     variance = _variance(x, mean)
@@ -76,7 +76,7 @@ def integer_lstm(
     asymmetric_quantize_inputs: bool = False,
     node: Node,
 ) -> list[Value]:
-    """Bytes in and out, with gates and memory in 16 bits."""
+    """Takes and returns int8. The gates and the cell state have 16 bits."""
     layer, inner = Layer.of(operands_of(given, node)), node.intermediate_grids
     if x.dtype != I8 or len(inner) != 5:
         hint = "Quantize it to int8 with TensorFlow's converter, or quantize only its weights."
@@ -88,7 +88,7 @@ def integer_lstm(
     require(-15 <= memory_power <= -9, "the scale of its memory is not between 2^-15 and 2^-9")
 
     def step_of(name: int) -> np.float32:
-        """Of a gate's sum."""
+        """Returns the scale of a gate's sum."""
         if not layer.gates[name].norm:
             return np.float32(2.0 ** (_GATE_BITS - 15))
         grid = inner[name]

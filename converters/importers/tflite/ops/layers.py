@@ -1,4 +1,4 @@
-"""Convolutions and matrix products, in float, with quantized weights, and in integers."""
+"""Imports convolutions and matrix products: in float, with quantized weights, and in integers."""
 
 from collections.abc import Sequence
 
@@ -41,7 +41,10 @@ def integer_sums(
 
 
 def dense_sums(rows: Value, weights: Value, bias: Value | None, zeros: Sequence[int]) -> Value:
-    """As [1, 1, rows, outputs]. NPUs keep weights compressed only for convolutions, so a dense layer becomes one."""
+    """Returns a dense layer's accumulators, as [1, 1, rows, outputs].
+
+    It becomes a convolution, since NPUs keep weights compressed only for those.
+    """
     require(weights.rank == 2, f"its weights have rank {weights.rank}, not 2")
     depth = weights.shape[1]
     image, filters = rows.reshape((1, 1, -1, depth)), weights.reshape((-1, 1, 1, depth))
@@ -64,7 +67,7 @@ def _convolved(
     activation: int,
     bias_type: int = 0,
 ) -> Value:
-    """`weights` is [outputs, *kernel, inputs of one group]."""
+    """Builds a convolution of any type. `weights` is [outputs, *kernel, inputs of one group]."""
     require(weights.shape[-1] != 0, "its weights are empty")
     window, groups = sliding.window, static(x.shape[-1]) // weights.static_shape[-1]
     if is_float(weights.dtype):
@@ -77,7 +80,7 @@ def _convolved(
         return activated(result + _bias_for(weights, bias, x.dtype), activation)
 
     data, output = node.grid(2 if prim is ops.conv_transpose else 0), node.output
-    is_old = node.stated.dtype == U8  # Only those kernels take a zero point off the weights.
+    is_old = node.stated.dtype == U8  # Only the uint8 kernels subtract the weights' zero point.
     zeros = data.zero, filters.zero if is_old else 0
     sums = integer_sums(prim, sliding.padded(x, data.zero), weights, bias, zeros, window, groups)
     if sums.dtype == I64 and bias_type == TensorTypes.INT32:
@@ -104,7 +107,7 @@ def conv_2d(
     node: Node,
 ) -> Value:
     require(x.rank == weights.rank == 4, "its input and its weights must have rank 4")
-    if node.name == "DEPTHWISE_CONV_2D":  # Its weights are [1, height, width, outputs].
+    if node.name == "DEPTHWISE_CONV_2D":  # Depthwise weights are [1, height, width, outputs].
         weights = weights.transpose((3, 1, 2, 0))
     strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
     window = window_over(x.shape[1:-1], weights.static_shape[1:-1], strides, padding, dilations)
@@ -170,7 +173,7 @@ def conv_3d(
     fused_activation_function: int = 0,
     node: Node,
 ) -> Value:
-    """The weights are [*kernel, inputs, outputs], and for the transposed one [*kernel, outputs, inputs]."""
+    """Takes weights [*kernel, inputs, outputs], or for the transposed form [*kernel, outputs, inputs]."""
     require(weights.rank == 5, "its weights must have rank 5")
     strides, dilations = (stride_d, stride_h, stride_w), (dilation_d_factor, dilation_h_factor, dilation_w_factor)
     kernel, (third, fourth, *_) = weights.static_shape[:3], (*others, None, None)
@@ -185,7 +188,7 @@ def conv_3d(
 
 
 def dense(rows: Value, weights: Value, grid: Grid | None, asymmetric: bool) -> Value:
-    """Float rows by weights [outputs, inputs], which may be quantized."""
+    """Multiplies float rows by weights [outputs, inputs], which may be quantized."""
     require(weights.rank == 2, f"its weights have rank {weights.rank}, not 2")
     columns = weights.transpose((1, 0))
     return hybrid_matmul(rows, columns, grid, asymmetric) if grid else ops.matmul(rows, columns.astype(rows.dtype))

@@ -1,4 +1,4 @@
-"""The fused LSTM, in float and with quantized weights."""
+"""Imports the fused LSTM, in float and with quantized weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class _Gate:
 
 @dataclass(frozen=True)
 class Layer:
-    gates: dict[int, _Gate]  # Without the input gate, that is 1 minus the forget gate.
+    gates: dict[int, _Gate]  # A missing input gate is 1 minus the forget gate.
     projection: Operand | None
     projection_bias: Value | None
     hidden: Operand
@@ -48,7 +48,7 @@ class Layer:
 
     @classmethod
     def of(cls, given: Sequence[Operand | None]) -> "Layer":
-        """From 4 input weights, 4 recurrent ones, 3 peepholes, 4 biases, the projection, 2 states and 4 norms."""
+        """Reads 4 input weights, 4 recurrent ones, 3 peepholes, 4 biases, the projection, 2 states and 4 norms."""
         parts = [*given, *[None] * (23 - len(given))]
         peepholes, gates = [parts[8], parts[9], None, parts[10]], {}
         for gate in _GATES:
@@ -61,13 +61,13 @@ class Layer:
         return cls(gates, projection, projection_bias.value if projection_bias else None, hidden, memory)
 
     def shares_of(self, joined: Value) -> dict[int, Value]:
-        """Splits what was computed for all gates side by side."""
+        """Splits the projected input, which holds all gates side by side."""
         width = joined.shape[-1] // len(self.gates)
         return {gate: joined[..., n * width : (n + 1) * width] for n, gate in enumerate(self.gates)}
 
 
 def operands_of(values: Sequence[Value | None], node: Node) -> list[Operand | None]:
-    """Those after the input."""
+    """Pairs the operands after the input with their quantization parameters."""
     pairs = zip(values, node.input_grids[1:], strict=True)
     return [None if x is None or x.size == 0 else Operand(x, grid) for x, grid in pairs]
 
@@ -124,7 +124,7 @@ def lstm(x: Value, *given: Value | None, node: Node, **options: Any) -> list[Val
 def bidirectional_lstm(
     x: Value, *given: Value | None, merge_outputs: bool = False, time_major: bool = True, node: Node, **options: Any
 ) -> list[Value]:
-    """17 weights for each direction come first, then the two states of each."""
+    """Takes 17 weights for each direction, then the two states of each."""
     require_no_auxiliary_input(given[38:])
     parts = operands_of(given, node)
     forward = _float_lstm(x, Layer.of([*parts[:17], *parts[34:36]]), time_major=time_major, **options)

@@ -1,4 +1,4 @@
-"""Pools and local normalizations."""
+"""Imports pools and local normalizations."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def l2_normalization(x: Value) -> Value:
 
 @quantized_op("L2_NORMALIZATION")
 def integer_l2_normalization(x: Value, *, node: Node) -> Value:
-    """The result has 7 bits of fraction."""
+    """Returns a result with 7 fraction bits."""
     steps = centered(x, node.grid())
     multiplier, shift = inverse_root(ops.sum_(steps * steps, [x.rank - 1]))
     if node.stated.dtype == U8:

@@ -1,4 +1,4 @@
-"""The plain recurrent layer and SVDF, and the loop over time that they share with the LSTM."""
+"""Imports the plain recurrent layer and SVDF, and builds the loop over time that they share with the LSTM."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,14 +12,17 @@ from converters.ir import Value, constant, ops
 from converters.ir.symbols import guard_greater, static
 from converters.ir.types import I32, require
 
-# From what the input adds at one time, [batch, n], and the state: the next state, whose first part is the output.
+# Maps one step's projected input, [batch, n], and the state to the next state, whose first part is the output.
 Cell = Callable[[Value, Sequence[Value]], list[Value]]
 
 
 def over_time(
     x: Value, project: Callable[[Value], Value], cell: Cell, state: Sequence[Value], time_major: bool, backward: bool
 ) -> list[Value]:
-    """The outputs, then the last state. `project` gets the rows of all times at once. Rank 2 is a single time."""
+    """Runs a cell over time. Returns the outputs, then the last state.
+
+    `project` gets the rows of all steps at once. An input of rank 2 is a single step.
+    """
     require(x.rank in (2, 3), f"its input has rank {x.rank}")
     sequence = ops.stack([x]) if x.rank == 2 else x if time_major else x.transpose((1, 0, 2))
     times, (batch, depth) = sequence.shape[0], map(static, sequence.shape[1:])  # The state has a fixed batch size.
@@ -101,20 +104,23 @@ def require_no_auxiliary_input(operands: Sequence[Value | None]) -> None:
 
 
 def _remembered(state: Value, features: Value, time_weights: Value) -> Value:
-    """Each filter's memory, [batch, filters, length], moved on by one."""
+    """Shifts each filter's memory, [batch, filters, length], by one step, and appends the new features."""
     require(time_weights.rank == 2, "its time weights are no matrix")
     memory = state.reshape((-1, *time_weights.shape))
     return ops.concat(memory[..., 1:], features.reshape((*memory.shape[:2], 1)), axis=2)
 
 
 def _by_unit(products: Value, rank: int) -> Value:
-    """As [batch, units, terms]. A unit has `rank` filters."""
+    """Regroups the products as [batch, units, terms]. A unit has `rank` filters."""
     require(rank > 0, "its rank is not positive")
     return products.reshape((products.shape[0], -1, rank * products.shape[2]))
 
 
 def _wrapping_sums(terms: Value, bias: Value | None) -> Value:
-    """LiteRT's int32 may wrap around here, which TOSA's must not. So the two halves of each term are summed apart."""
+    """Sums int32 terms with wraparound, as LiteRT does.
+
+    TOSA's sums must not wrap, so the two halves of each term are summed apart.
+    """
     high, low = (ops.sum_(half, [2]).reshape(terms.shape[:2]) for half in (terms >> 16, terms & 0xFFFF))
     if bias is not None:
         high, low = high + (bias >> 16), low + (bias & 0xFFFF)
@@ -157,7 +163,7 @@ def integer_svdf(
     asymmetric_quantize_inputs: bool = False,
     node: Node,
 ) -> list[Value]:
-    """LiteRT applies no activation here: the output's grid does the ReLU."""
+    """Applies no activation, like LiteRT: saturating to the output's range does the ReLU."""
     given, kept, output = node.grid(0), node.grid(4), node.output
     sums = dense_sums(x, feature_weights, None, (given.zero, 0))
     memory = _remembered(state, scaled(sums, given.scale * node.grid(1).scale / kept.scale, onto=kept), time_weights)

@@ -1,4 +1,4 @@
-"""Reductions, running sums and the largest elements."""
+"""Imports reductions, cumulative sums, argmax and top-k."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from converters.ir.symbols import Size, guard_greater, most_of, product_of
 from converters.ir.types import I32, is_float, require
 
 _MOST_TERMS = 1 << 23  # A longer sum of bytes can overflow int32.
-_MOST_SEGMENTS = 256  # Each becomes ops of its own.
+_MOST_SEGMENTS = 256  # Each segment becomes ops of its own.
 
 _KINDS: dict[str, ops.ReduceKind] = {
     "SUM": "sum",
@@ -25,7 +25,7 @@ _KINDS: dict[str, ops.ReduceKind] = {
 
 
 def _axes(x: Value, given: Value) -> list[int]:
-    """They may repeat, and a scalar takes any."""
+    """Reads a reduction's axes. They may repeat, and a scalar accepts any."""
     return sorted(set(axes_in(ints(given, "axes"), x.rank))) if x.rank else []
 
 
@@ -42,7 +42,10 @@ def reduce(x: Value, given: Value, *, keep_dims: bool = False, node: Node) -> Va
 
 @real_op("UNSORTED_SEGMENT_PROD")
 def segment_product(x: Value, segments: Value, count: Value) -> Value:
-    """TensorFlow computes the shapes of an einsum with this. A negative segment id drops its row."""
+    """Multiplies the rows of each segment, as TensorFlow does to shape an einsum.
+
+    A negative segment id drops its row.
+    """
     ids = np.array(ints(segments, "segment ids"))
     rows, ones = x.reshape((ids.size, *x.shape[segments.rank :])), ops.full(x.shape[segments.rank :], 1, x.dtype)
     if not 0 < (total := int(known_number(count, "number of segments"))) <= _MOST_SEGMENTS:

@@ -1,4 +1,4 @@
-"""Resizing images."""
+"""Imports the operators that resize images."""
 
 from collections.abc import Sequence
 
@@ -80,7 +80,10 @@ def _integer_blend(x: Value, axis: int, size: Dim, align_corners: bool, half_pix
 
 
 def _integer_bilinear(x: Value, height: Dim, width: Dim, *convention: bool) -> Value:
-    """The sum has 20 fraction bits, and ties round away from zero. Split in two, it fits int32 for int16 too."""
+    """Interpolates with 20 fraction bits, and rounds ties away from zero.
+
+    Split in two, the sum fits int32 for int16 too.
+    """
     tall = _integer_blend(scaled(x, 1), 1, height, *convention)
     high, low = (_integer_blend(part, 2, width, *convention) for part in (tall >> _BITS, tall & ((1 << _BITS) - 1)))
     is_negative = (high + (low >> _BITS) < 0).astype(I32)

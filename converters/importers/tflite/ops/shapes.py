@@ -1,4 +1,4 @@
-"""Operators that reshape, join, split and pad, and those that make tensors of shapes."""
+"""Imports the operators that reshape, join, split and pad, and those that compute on shapes."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from converters.ir.types import I32, U8, require
 
 @any_op("DENSIFY")
 def densify(x: Value) -> Value:
-    """A sparse constant is filled in when it is read."""
+    """Returns its operand, since a sparse constant is expanded when it is read."""
     return x
 
 
@@ -68,7 +68,7 @@ def range_(start: Value, limit: Value, delta: Value) -> Value:
 
 @any_op("RESHAPE")
 def reshape(x: Value, shape: Value | None = None, *, new_shape: Sequence[int] = ()) -> Value:
-    """Old files state the shape as an option, and a scalar's as [0]."""
+    """Takes the shape from an operand, or from an option in old files, which write a scalar's as [0]."""
     if shape is not None and shape.rank == 1 and shape.dtype == I32:
         return x.reshape(dims(shape, "shape"))
     return x.reshape(() if list(new_shape) == [0] else new_shape)
@@ -104,7 +104,7 @@ def tile(x: Value, multiples: Value) -> Value:
 @any_op("CONCATENATION")
 def concatenation(first: Value, *others: Value, axis: int = 0, fused_activation_function: int = 0, node: Node) -> Value:
     parts, output = [first, *others], node.output_grid
-    for number, grid in enumerate(node.input_grids):  # Only uint8 parts may have grids of their own.
+    for number, grid in enumerate(node.input_grids):  # Only uint8 parts may have scales of their own.
         if grid and output and grid.dtype == U8 and (grid.scale, grid.zero) != (output.scale, output.zero):
             parts[number] = quantized(dequantized(parts[number], grid), output)
     return activated(ops.concat(*parts, axis=axis_in(axis, first.rank)), fused_activation_function, output)
@@ -191,7 +191,7 @@ def dilate(x: Value, steps: Value, filler: Value) -> Value:
 
 @any_op("MIRROR_PAD")
 def mirror_pad(x: Value, amounts: Value, *, mode: int = 0) -> Value:
-    """Mode 1 repeats the edge itself."""
+    """Pads with a mirror image, which includes the edge itself in mode 1."""
     skipped = 0 if mode else 1
     for axis, (before, after) in enumerate(_pairs(amounts, x.rank, "paddings")):
         room = x.shape[axis] - skipped

@@ -1,4 +1,4 @@
-"""Softmax, over the last axis."""
+"""Imports softmax, which is over the last axis."""
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from converters.importers.tflite.ops.tables import interpolated, interpolation_t
 from converters.ir import Value, constant, ops
 from converters.ir.types import F64, I8, I16, I32, highest, lowest, require
 
-_DISTANCE_BITS = 5  # Integer bits of an element's distance from the largest.
-_SUM_BITS = 12  # And of the sum of the exponentials.
+_DISTANCE_BITS = 5  # The integer bits of an element's distance from the largest.
+_SUM_BITS = 12  # The integer bits of the sum of the exponentials.
 
 
 @real_op("SOFTMAX")
@@ -26,7 +26,7 @@ def log_softmax(x: Value) -> Value:
 
 
 def _byte_distances(step: float) -> tuple[Value, Value]:
-    """−n × step for n up to 255, and whether the distance's bits can hold it."""
+    """Returns −n × step in fixed point for n up to 255, and whether each fits that format."""
     fraction_bits = 31 - _DISTANCE_BITS
     # The ratio is split, since `fixed_point` takes none so large.
     multiplier, shift = map(int, fixed_point(min(step * 2**fraction_bits, 2**31 - 1) / 2**16))
@@ -45,7 +45,7 @@ def _steps_below_largest(x: Value) -> Value:
 
 
 def _byte_exponentials(distance: Value, step: float) -> tuple[Value, Value]:
-    """With 31 bits of fraction, and their sum."""
+    """Returns the exponentials, with 31 fraction bits, and their sum."""
     distances, is_held = _byte_distances(step)
     exponentials = ops.gather(ops.select(is_held, Q31.exp_of_negative(distances, _DISTANCE_BITS), 0), distance, axis=0)
     return exponentials, ops.sum_(ops.multiply_shift(exponentials, 1, shift=_SUM_BITS), [distance.rank - 1])
@@ -70,7 +70,7 @@ def _unit_grid(width: float, zero: float) -> Grid:
 
 
 def _wide_softmax(distance: Value, step: float) -> Value:
-    """One table covers exp from −10 to 0, and another 1 / (1 + x) from 0 to 1."""
+    """Computes a 16-bit softmax with two lookup tables: exp from −10 to 0, and 1 / (1 + x) from 0 to 1."""
     exp_table = interpolation_table(ops.exp, _unit_grid(10, highest(I16)), _unit_grid(2, 0))
     inverse_table = interpolation_table(lambda x: 1 / (1 + x), _unit_grid(1, lowest(I16)), _unit_grid(2, 0))
     places = ops.maximum(scaled(-distance, step / (10 / 65535)) + highest(I16), lowest(I16))
@@ -93,7 +93,7 @@ def integer_softmax(x: Value, *, beta: float = 0, node: Node) -> Value:
 
 @quantized_op("LOG_SOFTMAX")
 def integer_log_softmax(x: Value, *, node: Node) -> Value:
-    """The result goes from −16 to 0, in steps of 1/16."""
+    """Returns a result from −16 to 0, with a scale of 1/16."""
     require(x.dtype == I8, f"it does not take {x.dtype}")
     distance, step, floor = _steps_below_largest(x), node.grid().scale, Q31.number(-17, _DISTANCE_BITS)
     distances, is_held = _byte_distances(step)

@@ -1,4 +1,4 @@
-"""The tables that LiteRT fills from a float function when it loads a model."""
+"""Builds the lookup tables that LiteRT fills from a float function when it loads a model."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ _FLOAT_ERROR = 2.0**-21
 
 
 def _evaluated(function: RealFunction, reals: Array) -> Array:
-    """In float64 and then rounded, which is what a C library gives for nearly every float32."""
+    """Evaluates in float64 and then rounds, which is what a C library gives for nearly every float32."""
     with np.errstate(over="ignore"):
         return function(constant(reals.astype(F64))).array.astype(reals.dtype)
 
@@ -40,7 +40,10 @@ def _shifted(x: Value, bits: int, dtype: DType, nearly: bool) -> Value:
 
 
 def interpolation_table(function: RealFunction, given: Grid, output: Grid) -> ops.Entries:
-    """Each entry gives up half of the error in the middle of its piece. The scales' type is the one computed in."""
+    """Builds a 16-bit lookup table, computing in the scales' type.
+
+    Each entry is offset by half of the interpolation error in the middle of its segment.
+    """
     ends = np.array([lowest(I16), highest(I16)], given.scales.dtype)
     (first, last), (least, most) = (grid.scales * (ends - grid.zero) for grid in (given, output))
     step, factor = (last - first) / _PIECES, 2**16 / (most - least)
@@ -54,12 +57,12 @@ def interpolation_table(function: RealFunction, given: Grid, output: Grid) -> op
 
 
 def interpolated(x: Value, entries: ops.Entries, nearly: bool = False) -> Value:
-    """In int16, with ties rounded up."""
+    """Interpolates in a lookup table. The result is int16, with ties rounded up."""
     return _shifted(ops.interpolated_table(x, entries=entries), 7, I16, nearly)
 
 
 def looked_up(x: Value, function: RealFunction, given: Grid, output: Grid) -> Value:
-    """A float32 is too coarse to settle every entry of 16 bits."""
+    """Applies a function by lookup table. A 16-bit result may be a step off, as float32 can't settle every entry."""
     if x.dtype == I8:
         return _by_byte_table(x, function, given, output)
     return interpolated(x, interpolation_table(function, given, output), nearly=True)

@@ -1,4 +1,4 @@
-"""An importer for each operator of TOSA 1.0. A file holds one family."""
+"""Imports the operators of TOSA 1.0, with a file for each family."""
 
 from converters.importers.tosa.ops import elementwise, movement, windows
 from converters.importers.tosa.ops.table import tosa_op

@@ -1,4 +1,4 @@
-"""Elementwise operators and reductions. Integer results are those of the specification's pseudocode, to the bit."""
+"""Imports elementwise operators and reductions. Integer results match the specification's pseudocode bit for bit."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def _ignores_nan(x: Value, nan_mode: str) -> bool:
 
 
 def extreme_of(x: Value, reduction: Callable[[Value], Value], kind: ops.ReduceKind, nan_mode: str) -> Value:
-    """Ignoring NaN, a result is NaN only if every element is."""
+    """Applies a maximum or minimum under `nan_mode`. With IGNORE, a result is NaN only if every element is."""
     if not _ignores_nan(x, nan_mode):
         return reduction(x)
     neutral = ops.identity_of(kind, x.dtype)
@@ -124,7 +124,7 @@ def rescale(
     output_unsigned: bool,
     node: Node,
 ) -> Value:
-    """An unsigned end is computed as a signed one, half its range lower. Inexact rounding may be single rounding."""
+    """Computes an unsigned input or output as a signed one, half its range lower. INEXACT_ROUND is single rounding."""
 
     def signed(value: Value, is_unsigned: bool) -> Value:
         return ops.flip_sign(ops.as_unsigned(value)) if is_unsigned else value

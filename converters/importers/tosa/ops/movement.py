@@ -1,4 +1,4 @@
-"""Operators that move data, and control flow."""
+"""Imports the operators that move data, and control flow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +38,7 @@ def reverse(x: Value, *, axis: int) -> Value:
 
 @tosa_op("slice")
 def slice_(x: Value, start: Value, size: Value) -> Value:
-    """A size of −1 takes the rest."""
+    """Slices a tensor. A size of −1 takes the rest of its axis."""
     starts = known_ints(start, "start", x.rank)
     sizes = [
         n - first if taken == -1 else taken
@@ -58,7 +58,7 @@ def transpose(x: Value, *, perms: Sequence[int]) -> Value:
 
 
 def _rows(x: Value, indices: Value) -> tuple[Value, Value]:
-    """Of all batches as one."""
+    """Flattens the batches into one list of rows. Returns the rows, and the indices into them."""
     require(x.rank == 3 and indices.rank == 2, "its operands have the wrong ranks")
     return x.reshape((-1, x.shape[2])), indices.astype(I32) + ops.iota(indices.shape, 0) * x.shape[1]
 

@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and resizing."""
+"""Imports matrix products, convolutions, pools and resizing."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,7 +23,7 @@ def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) 
 
 
 def _factors(a: Value, b: Value, node: Node) -> tuple[Value, Value]:
-    """Halves may be summed into float32, and int16 into int48."""
+    """Converts the factors to the accumulator's type: float16 may accumulate in float32, and int16 in int48."""
     return (a, b) if ops.is_byte(b.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
 
 
@@ -48,7 +48,7 @@ def convolution(
     node: Node,
 ) -> Value:
     (x, weight), groups = _factors(x, weight, node), 1
-    if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
+    if node.operation.name == "tosa.depthwise_conv2d":  # The weights are [height, width, channels, multiplier].
         weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), static(x.shape[-1])
     window, bias = (
         _window(weight.static_shape[1:-1], stride, pad, dilation),
@@ -95,7 +95,7 @@ def avg_pool2d(
 
 @tosa_op("resize")
 def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: Node) -> Value:
-    """Interpolated integers are not divided: they come out times both numerators."""
+    """Resizes an image. Interpolated integers are not divided, so they come out times both scale numerators."""
     require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
     require(x.rank == 4, "its input does not have rank 4")
     factors = known_ints(scale, "scale", 4)
