@@ -111,7 +111,9 @@ class ImportContext:
             return NodeError(reason, self._invalid_hint, Code.INVALID_NODE)
         logging.getLogger(__name__).debug("an importer failed", exc_info=failure)
         reason = f"its importer failed unexpectedly: {type(failure).__name__}: {failure}"
-        return NodeError(reason, "This is no fault of the model. Please report it.", Code.INTERNAL_ERROR)
+        return NodeError(
+            reason, "This is a bug in the converter, not in the model. Please report it.", Code.INTERNAL_ERROR
+        )
 
     def as_refusal(self, failure: NodeError | TypeRuleError) -> NodeError:
         if isinstance(failure, NodeError):

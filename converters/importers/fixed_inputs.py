@@ -21,7 +21,7 @@ def fixed_values(source: Source, options: Options) -> dict[str, Array]:
     values = {}
     for name, given in options.fixed_inputs.items():
         if name not in declared:
-            raise _invalid(f'"{name}" is no input', suggestion(name, declared))
+            raise _invalid(f'"{name}" is not an input', suggestion(name, declared))
         values[name] = _fitted(declared[name], given, options)
     return values
 

@@ -64,7 +64,7 @@ def bind_inputs(
 def _misnamed(inputs: Sequence[DeclaredInput], options: Options) -> list[Diagnostic]:
     names = [declared.name for declared in inputs]
     return [
-        error(Code.INVALID_OPTION, f'input_shapes names "{name}", which is no input.', suggestion(name, names))
+        error(Code.INVALID_OPTION, f'input_shapes names "{name}", which is not an input.', suggestion(name, names))
         for name in options.input_shapes
         if name not in names and name not in options.fixed_inputs
     ]

@@ -114,7 +114,7 @@ def run_case(case, target, folder, **options):
 
 
 def run_case_with_open_dimensions(case, folder, are_bounded=False):
-    """Equal sizes get one name. Verification then runs the artifact at the stored size and at others."""
+    """Opens every dimension above 1, with one name for equal sizes. Verification then runs other sizes too."""
     (model := onnx.ModelProto()).CopyFrom(case.model)
     bounds = {}
     for info in model.graph.input:

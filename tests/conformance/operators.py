@@ -14,7 +14,7 @@ from converters.importers.tosa.ops.table import tosa_op
 
 
 def known_operators():
-    """The source of each, and whether it is imported. Only ONNX's standard is listed whole."""
+    """Returns each operator's source, and whether it is imported. Only ONNX's standard is listed whole."""
     schemas = sorted((schema for schema in onnx.defs.get_all_schemas() if not schema.domain), key=lambda x: x.name)
     rows = {
         x.name: {"source": "onnx", "imported": x.name in onnx_op.importers or has_function_body(x)} for x in schemas

@@ -2,51 +2,74 @@
 
 import json
 import zlib
+from collections import Counter
+from functools import partial
 from itertools import groupby
 
 import pytest
 
 from converters.targets.support import SUPPORT_FILE
+from tests.conformance import refusals
 from tests.conformance.cases import all_cases, run_case, run_case_with_open_dimensions
 from tests.conformance.operators import known_operators
+from tests.support.checks import ALL_TARGETS
+from tests.support.marks import extended
 
 SUPPORT = json.loads(SUPPORT_FILE.read_text())
-PARTS = 3  # Of the spread, so that both processes share it.
+PARTS = 3  # The spread is cut into parts, so that both test processes share it.
 
 
 def spread(target):
-    """Every MaxPool case and one of each other operator, a different one for each target."""
+    """Yields every MaxPool case and one of each other operator, a different one for each target."""
     for op, group in groupby(sorted(all_cases(), key=lambda case: (case.op, case.name)), lambda case: case.op):
         cases = list(group)
         yield from cases if op == "MaxPool" else [cases[zlib.crc32(target.encode()) % len(cases)]]
 
 
+def assert_right_or_refused_as_listed(cases, run, listed):
+    outcomes = {case.name: run(case) for case in cases}
+    expected = {name: "refused" if name in listed else "passed" for name in outcomes}
+    assert {name: found for name, found in outcomes.items() if found[0] != expected[name]} == {}
+
+
+def first_quick(count):
+    return [0, *map(extended, range(1, count))]
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("target", [name if name == "tosa" else extended(name) for name in ALL_TARGETS])
 @pytest.mark.parametrize("part", range(PARTS))
-def test_no_case_is_wrong_and_supported_operators_stay_supported(target, part, tmp_path):
-    faults = []
-    for case in list(spread(target))[part::PARTS]:
-        outcome, reason = run_case(case, target, tmp_path)
-        row = SUPPORT[case.op]
-        if outcome == "wrong" or (outcome == "refused" and row["passed"][target] == row["cases"]):
-            faults.append((case.name, outcome, reason))
-    assert faults == []
+def test_each_case_is_right_or_refused_as_listed(target, part, tmp_path):
+    cases = list(spread(target))[part::PARTS]
+    assert_right_or_refused_as_listed(cases, lambda case: run_case(case, target, tmp_path), refusals.ON_TARGET[target])
 
 
 @pytest.mark.slow
-def test_no_case_is_wrong_on_qnn(tmp_path):
-    outcomes = {case.name: run_case(case, "hexagon", tmp_path, backend="qnn") for case in list(spread("qnn"))[::3]}
-    assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}
-    assert sum(outcome == "passed" for outcome, _ in outcomes.values()) > 0.85 * len(outcomes)
+@pytest.mark.parametrize("part", first_quick(PARTS))
+def test_on_qnn(part, tmp_path):
+    run = partial(run_case, target="hexagon", folder=tmp_path, backend="qnn")
+    assert_right_or_refused_as_listed(list(spread("qnn"))[part::PARTS], run, refusals.ON_QNN)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("are_bounded", [False, True])
-def test_no_case_is_wrong_with_open_dimensions(are_bounded, tmp_path):
-    cases = list(spread("open"))[are_bounded::5]
-    outcomes = {case.name: run_case_with_open_dimensions(case, tmp_path, are_bounded) for case in cases}
-    assert {name: reason for name, (outcome, reason) in outcomes.items() if outcome == "wrong"} == {}
-    assert sum(outcome == "passed" for outcome, _ in outcomes.values()) > 0.8 * len(outcomes)
+@pytest.mark.parametrize("part", first_quick(PARTS))
+def test_with_bounded_dimensions(part, tmp_path):
+    run = partial(run_case_with_open_dimensions, folder=tmp_path, are_bounded=True)
+    listed = refusals.WITH_BOUNDS | refusals.ON_TARGET["tosa"]
+    assert_right_or_refused_as_listed(list(spread("open"))[part::PARTS], run, listed)
+
+
+@pytest.mark.extended
+def test_with_open_dimensions(tmp_path):
+    run = partial(run_case_with_open_dimensions, folder=tmp_path)
+    assert_right_or_refused_as_listed(list(spread("open"))[::5], run, refusals.WITH_OPEN_DIMENSIONS)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_the_listed_refusals_are_those_of_the_support_table(target):
+    listed = Counter(case.op for case in all_cases() if case.name in refusals.ON_TARGET[target])
+    assert listed.total() == len(refusals.ON_TARGET[target])
+    assert listed == +Counter({op: row["cases"] - row["passed"].get(target, 0) for op, row in SUPPORT.items()})
 
 
 def test_the_support_table_knows_every_importer():

@@ -21,7 +21,7 @@ def numbered(stem, arrays):
 
 
 def convert_source(source, target, arrays=None, **options):
-    """Text or bytes. Gives the report, and if there are inputs and an artifact, its results."""
+    """Converts text or bytes. Returns the report, and the artifact's results if there are inputs and an artifact."""
     with tempfile.TemporaryDirectory() as folder:
         (model := Path(folder, "model")).write_bytes(source.encode() if isinstance(source, str) else source)
         feeds = None if arrays is None else numbered("input", arrays)
@@ -118,7 +118,7 @@ def tool(name, source, *flags):
 
 
 def assert_exact(source, target, arrays, may_show_little=False, **options):
-    """Verification holds integers to equality, against the source's own runtime."""
+    """Asserts that verification finds the integer outputs equal to those of the source's own runtime."""
     report, results = convert_source(source, target, arrays, **options)
     (assert_no_difference if may_show_little else assert_verified)(report)
     integers = {x.name for x in report.outputs if "float" not in x.dtype}
@@ -127,7 +127,7 @@ def assert_exact(source, target, arrays, may_show_little=False, **options):
 
 
 def assert_round_trip(source, there, back, arrays, folder):
-    """Each hop is verified against the one before it, and the ends must agree."""
+    """Converts there and back. Each step is verified against the one before it, and both results must agree."""
     (model := folder / "source").write_bytes(source.encode() if isinstance(source, str) else source)
     feeds, results = numbered("input", arrays), []
     for number, target in enumerate((there, back)):

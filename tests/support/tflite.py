@@ -29,7 +29,7 @@ def made(kind, **fields):
 
 @dataclass(frozen=True)
 class Kind:
-    """An element type, with its grid if it is quantized."""
+    """An element type, with its scale and zero point if it is quantized."""
 
     dtype: str = "float32"
     scale: object = None
@@ -90,7 +90,7 @@ class Subgraph:
         return x
 
     def constant(self, data, kind=None, shape=None, **fields):
-        """A list of whole numbers is int32."""
+        """Adds a constant. A list of whole numbers becomes int32."""
         array = np.asarray(data)
         if not isinstance(data, np.ndarray):
             array = array.astype("int32" if array.dtype.kind == "i" else "float32")
@@ -105,7 +105,7 @@ class Subgraph:
         return self.constant(array * np.float32(factor) if kind == FLOAT else array, kind)
 
     def op(self, op, *operands, out=None, name=None, intermediates=(), custom=False, **options):
-        """`out` is the kind of the result, or a list of kinds. By default it is that of the first operand."""
+        """Adds an operator. `out` is its result's kind, or a list of kinds, and by default the first operand's."""
         operands = [x if x is None or isinstance(x, Tensor) else self.constant(x) for x in operands]
         kinds = out if isinstance(out, list) else [out or operands[0].kind]
         results = [self.tensor(kind, name=name) for kind in kinds]
@@ -177,14 +177,14 @@ class Tflite(Subgraph):
         return {self.graph.tensors[index].name: array for index, array in self.feeds.items()}
 
     def expected(self):
-        """The outputs, then the next value of each state."""
+        """Returns LiteRT's outputs, then the next value of each state."""
         interpreter, tensors = self._invoked(), self.graph.tensors
         read = dict.fromkeys(x for one in self.graph.operators for x in one.inputs if x >= 0 and tensors[x].isVariable)
         outputs = {tensors[index].name: interpreter.get_tensor(index) for index in self.graph.outputs}
         return outputs | {f"{tensors[index].name}/next": interpreter.get_tensor(index) for index in read}
 
     def save(self, path, *outputs, runs=True):
-        """If it runs, each tensor gets its shape stated, as converters do."""
+        """Writes the file. If the model `runs`, each tensor's shape is stated, as TensorFlow's converter does."""
         self.returns(*outputs)
         is_open = any(tensor.shapeSignature for tensor in self.graph.tensors)
         computed = {index for operator in self.graph.operators for index in operator.outputs}

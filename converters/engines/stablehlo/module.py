@@ -45,7 +45,7 @@ class ParsedModule:
         public = [op for op in functions if "sym_visibility" not in op.attributes or op.visibility.value == "public"]
         found = [op for op in functions if op.name.value == "main"] or public
         if len(found) != 1 or found[0].is_external:
-            raise ValueError("it has no function `main`, and not just one public function")
+            raise ValueError("it has no function `main`, and no single public function")
         return found[0]
 
     def _retype_main(self, results: Sequence[Any]) -> None:

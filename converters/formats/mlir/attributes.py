@@ -64,7 +64,7 @@ def _from_literals(text: str, type: Type) -> Array | Unreadable:
     if not is_float(dtype):  # A signless integer may be written signed or unsigned.
         span = 2 ** (8 * dtype.itemsize)
         if not all(isinstance(n, int) and -span // 2 <= n < span for n in numbers):
-            raise ValueError(f"a number is no {dtype}")
+            raise ValueError(f"a number does not fit {dtype}")
         array = np.array([n % span for n in numbers], np.uint64).astype(dtype)
     else:
         with np.errstate(over="ignore"):

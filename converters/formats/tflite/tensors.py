@@ -79,10 +79,10 @@ def block_scales(model: Model, tensors: Sequence[Tensor], tensor: Tensor) -> Arr
     fits = len(tensor.shape) == 2 and blocks.blockSize > 0 and tensor.shape[1] % blocks.blockSize == 0
     require(fits and 0 <= blocks.scales < len(tensors), f"blocks of {blocks.blockSize} do not fit {tensor.shape}")
     if tensor.type not in _PACKED_BITS or blocks.zeroPoints > 0 or blocks.blockSize % BLOCK_MULTIPLE:
-        reason = f"its blocks must be of 4 or 2 bits, with no zero points, and a multiple of {BLOCK_MULTIPLE} long"
+        reason = f"its blocks must have 4 or 2 bits, no zero points, and a multiple of {BLOCK_MULTIPLE} elements"
         raise NodeError(reason, "Quantize it to 4 bits, symmetric, in blocks of 32.", Code.UNSUPPORTED_TYPE)
     scales, shape = array_of(model, tensors[blocks.scales]), (tensor.shape[0], tensor.shape[1] // blocks.blockSize)
-    require(scales.dtype.kind == "f" and scales.size == math.prod(shape), f"it has no {list(shape)} scales")
+    require(scales.dtype.kind == "f" and scales.size == math.prod(shape), f"its scales are not {list(shape)} floats")
     return scales.reshape(shape)
 
 
@@ -116,7 +116,7 @@ def array_of(model: Model, tensor: Tensor) -> Array:
     """Returns a constant's data, as a view of the file unless it is packed or sparse."""
     if tensor.externalBuffer:
         hint = "Export the model as one file."
-        raise NodeError("its weights lie in another file", hint, Code.MISSING_EXTERNAL_DATA)
+        raise NodeError("its weights are in another file", hint, Code.MISSING_EXTERNAL_DATA)
     dtype, count = dtype_of(tensor.type), math.prod(tensor.shape)
     data = model.buffers[tensor.buffer].data if has_data(model, tensor) else np.empty(0, U8)
     if bits := _PACKED_BITS.get(tensor.type):

@@ -14,7 +14,7 @@ def entry_of(functions: Mapping[str, Function]) -> Function:
     public = [function for function in functions.values() if function.is_public]
     if "main" not in functions and len(public) != 1:
         names = ", ".join(function.name for function in public) or "none"
-        message = f"The module has no function `main`, and not just one public function (it has {names})."
+        message = f"The module has no function `main`, and no single public function (it has {names})."
         raise ConversionError(error(Code.INVALID_MODEL, message, "Name the one to convert `main`."))
     return functions.get("main") or public[0]
 

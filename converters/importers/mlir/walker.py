@@ -129,7 +129,7 @@ class Walker:
     def _results(self, operation: Operation, slots: ChainMap[str, Any]) -> list[Any]:
         operands = [_slot(slots, name) for name in operation.operands]
         results = self.apply(operation, operands, [partial(self._region, x, slots) for x in operation.regions])
-        require(len(results) == len(operation.results), f"it has {len(results)} results")
+        require(len(results) == len(operation.results), f"it computes {len(results)} results, but declares others")
         for result, declared in zip(results, operation.results.values(), strict=True):
             self._check(result, declared)
         self.types[operation] = [result.type for result in results if isinstance(result, Value)]
@@ -140,7 +140,7 @@ class Walker:
             results = self.block(block, slots.new_child(), arguments)
         require_known(results)
         if not all(isinstance(x, Value) for x in results):
-            raise NodeError("its region gives something that is no tensor", "Use plain tensors.", Code.UNSUPPORTED_TYPE)
+            raise NodeError("a result of its region is not a tensor", "Use plain tensors.", Code.UNSUPPORTED_TYPE)
         return results
 
     def apply(self, operation: Operation, operands: Sequence[Any], regions: Sequence[Region]) -> list[Any]:
@@ -164,7 +164,8 @@ class Walker:
             pairs = zip(dims, result.shape, strict=False)
             fits = len(dims) == result.rank and all(stated is None or guard_equal(stated, n) for stated, n in pairs)
             require(
-                fits and result.dtype == self.dtype_of(declared), f"it gives {result.type}, not {declared.text[:200]}"
+                fits and result.dtype == self.dtype_of(declared),
+                f"its result is {result.type}, but is declared {declared.text[:200]}",
             )
 
 

@@ -94,7 +94,7 @@ class StablehloSource(ModuleSource):
                     message = f"The module can't be read with open dimensions: {failure}"
                     hint = 'Bind them with the option "input_shapes".'
                     raise ConversionError(error(Code.UNBOUND_DIMENSION, message, hint)) from None
-                message = f"The module does not hold for these input shapes: {failure}"
+                message = f"The module is not valid for these input shapes: {failure}"
                 raise ConversionError(
                     error(Code.INVALID_MODEL, message, "Check the dimensions that you bound.")
                 ) from None
@@ -129,7 +129,7 @@ class StablehloSource(ModuleSource):
 def _unreadable(said: str) -> Diagnostic:
     if found := re.search(r'error: "-":(\d+):(\d+): (.*?)(?: note: |$)', said):
         message = f"Line {found[1]}, column {found[2]}: {found[3][:400].rstrip('.')}."
-        return error(Code.SYNTAX_ERROR, message, "Mend the text, or send a portable artifact.")
+        return error(Code.SYNTAX_ERROR, message, "Fix the text, or send a portable artifact.")
     hint = "It may be damaged, or newer than this converter: serialize it for an older version."
     return error(Code.INVALID_MODEL, f"The StableHLO module can't be read: {said[:600]}", hint)
 

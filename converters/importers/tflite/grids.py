@@ -82,7 +82,7 @@ def scaled(x: Value, ratio: ArrayLike, zero: int = 0, onto: Grid | None = None) 
 
 
 def _with_15_bits(multiplier: Array, shift: Array) -> tuple[Array, Array]:
-    require(shift.min() >= 18, "its output is far finer than its sums")
+    require(shift.min() >= 18, "its output scale is too small for the scale of its accumulator")
     return np.minimum((multiplier + (1 << 15)) >> 16, 2**15 - 1), shift - 16
 
 

@@ -149,7 +149,7 @@ def open_tflite(path: Path, cut: Cut | None = None) -> TfliteSource:
     cut, model = cut or Cut(), load_model(data := map_file(path))
     for code in model.operatorCodes:
         if compiler := _COMPILERS.get(text_of(code.customCode)):
-            message = f"{compiler} has compiled this TFLite model: its layers are commands for an NPU now."
+            message = f"{compiler} has compiled this TFLite model: its layers are now NPU commands."
             raise ConversionError(
                 error(Code.UNSUPPORTED_FORMAT, message, "Send the .tflite file from before that step.")
             )

@@ -187,7 +187,7 @@ class Walker:
         results = self._apply(node, operands, (custom_options if custom else _options_of)(operator))
         require(len(results) == len(written), f"it has {len(results)} results and states, not {len(written)}")
         for result, dtype in zip(results, dtypes, strict=True):
-            require(result.dtype == dtype, f"it gives {result.dtype}, not {dtype}")
+            require(result.dtype == dtype, f"its result is {result.dtype}, but is declared {dtype}")
         return results
 
     def _apply(self, node: Node, operands: Sequence[Any], options: Mapping[str, Any]) -> list[Value]:

@@ -66,7 +66,7 @@ def is_old(data: bytes) -> bool:
 
 def read(data: bytes) -> dict[str, Function]:
     if (minor := _version(data)[1]) != 80:
-        message = f"The flatbuffer is of TOSA 0.{minor}. Of those before 1.0, only 0.80 can be read."
+        message = f"The flatbuffer is TOSA 0.{minor}. Before 1.0, only version 0.80 can be read."
         raise ConversionError(error(Code.UNSUPPORTED_FORMAT, message, "Send the module as MLIR, or export it again."))
     try:
         records = [block for region in root_of(data).records(1) for block in region.records(1)]

@@ -43,7 +43,7 @@ def _read(path: Path, data: bytes) -> dict[str, Function]:
         return parse_module(tosa.as_text(path, False) if data.startswith(b"ML\xefR") else data)
     except MlirSyntaxError as failure:
         message = f"{str(failure)[0].upper()}{str(failure)[1:]}."
-        raise ConversionError(error(Code.SYNTAX_ERROR, message, "Mend the text, or send a flatbuffer.")) from None
+        raise ConversionError(error(Code.SYNTAX_ERROR, message, "Fix the text, or send a flatbuffer.")) from None
     except EngineError as failure:
         message = f"The TOSA module can't be read: {failure}"
         raise ConversionError(error(Code.INVALID_MODEL, message, "It may be damaged. Export it again.")) from None

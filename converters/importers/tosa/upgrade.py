@@ -44,7 +44,7 @@ class _Upgrader:
 
     def matrix_dims(self, operand: int | None = None) -> tuple[int | None, ...]:
         dims = self.type(operand).dims or ()
-        require(len(dims) == 2, "it takes and gives matrices")
+        require(len(dims) == 2, "its operands and its result must be matrices")
         return dims
 
     def take(self, name: str) -> Array:
@@ -265,7 +265,7 @@ def upgrade(function: Function) -> list[Upgrade]:
             except NodeError as refusal:
                 refusals.append(refusal.at(op.location, op.name))
             except TypeRuleError as failure:
-                reason = f"its operands and attributes are those of no TOSA version: {failure}"
+                reason = f"its operands and attributes fit no TOSA version: {failure}"
                 refusals.append(
                     NodeError(reason, "Export the module again.", Code.INVALID_NODE).at(op.location, op.name)
                 )

@@ -45,7 +45,7 @@ def test_a_slip_in_an_importer_is_our_fault(monkeypatch, registry, name, source,
 
     monkeypatch.setitem(registry.importers, name, [Importer(faulty)])
     (found,) = convert_source(source(), "tosa")[0].errors
-    assert (found.code, found.op, "no fault of the model" in found.hint) == ("internal_error", name, True)
+    assert (found.code, found.op, "a bug in the converter" in found.hint) == ("internal_error", name, True)
 
 
 SMALL_NUMBERS = st.integers(-3, 5)
@@ -69,7 +69,7 @@ def damage(model, data):
         part.CopyFrom(onnx.helper.make_tensor_value_info(part.name, part.type.tensor_type.elem_type, shape))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @settings(max_examples=400)
 @given(st.data())
 def test_a_damaged_onnx_node_is_converted_or_refused(tmp_path_factory, data):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import converters
-from tests.support.checks import assert_like_runtime, assert_same, convert_and_run, onnx_runtime
+from tests.support.checks import ALL_TARGETS, assert_like_runtime, assert_same, convert_and_run, onnx_runtime
 from tests.support.models import Net, floats
 
 F32, NUMBER, FLAG = np.float32, (np.int64, []), (bool, [])
@@ -17,6 +17,8 @@ def ops_after(report, stage="import"):
     return next(one for one in report.stages if one.name == stage).op_counts
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ALL_TARGETS)
 def test_loops_of_every_kind(target):
     net = Net()
     x, rows, count = net.feed(floats(3)), net.feed(floats(9, 3)), net.feed(np.array(6))

@@ -165,14 +165,14 @@ def test_over_attributes_and_optional_inputs(build, data):
     assert_like_runtime(net, build(net, data), "tosa", tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @given_on_target(data=st.data(), examples=2)
 def test_all_of_them_on_each_target(target, data):
     net = Net()
     assert_like_runtime(net, [y for build in BUILDERS for y in build(net, data)], target, tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_minilm_after_onnx_runtimes_optimizer(tmp_path):
     import onnxruntime
 

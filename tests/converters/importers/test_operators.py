@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 from onnx import AttributeProto, helper
 
-from tests.support.checks import assert_like_runtime, assert_same, convert_and_run, onnx_runtime
+from tests.support.checks import ALL_TARGETS, assert_like_runtime, assert_same, convert_and_run, onnx_runtime
 from tests.support.models import Net, floats, integers
 from tests.support.properties import given_on_target
 
@@ -103,6 +103,8 @@ def test_every_opset_is_read(target):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ALL_TARGETS)
 def test_special_values(target):
     net = Net()
     x = net.feed(SPECIAL)

@@ -139,7 +139,7 @@ def test_over_attributes_ranks_and_types(build, data):
     assert_like_runtime(net, build(net, data), "tosa", tolerance=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @given_on_target(data=st.data(), examples=2)
 def test_all_of_them_on_each_target(target, data):
     net = Net()

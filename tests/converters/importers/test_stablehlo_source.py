@@ -350,7 +350,7 @@ def test_quantized_types_become_rescale_on_tosa():
     assert np.abs(actual["output_0"] - expected).max() <= 1 and ops_in(report, "emit")["tosa.rescale"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_network_with_quantized_types_comes_back(depthwise_network, tmp_path):
     model = quantized_copy(depthwise_network, (1, 3, 96, 96), "qdq-int8")
     assert_verified(converters.convert(model, "stablehlo", tmp_path, quantized_types=True))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tosa_tools import tosa_serializer
 
 from converters.importers.tosa.ops import tosa_op
-from tests.support.checks import assert_verified, codes
+from tests.support.checks import ALL_TARGETS, assert_verified, codes
 from tests.support.mlir import Tosa, assert_exact, assert_round_trip, convert_source, ops_in, tool
 from tests.support.models import floats, integers
 from tests.support.quantized import every
@@ -111,6 +111,8 @@ def float_program(dtype):
     return m, outputs
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ALL_TARGETS)
 def test_the_integer_profile_is_bit_exact(target):
     m, outputs = integer_program()
     assert_exact(
@@ -141,7 +143,7 @@ def test_those_programs_hold_every_operator_of_the_two_profiles():
 
 
 def rescale(m, x, data, source, result):
-    """With any attributes that the specification allows, and an input that it allows them on."""
+    """Builds a rescale with any attributes that the specification allows, and an input that it allows them on."""
     unsigned = data.draw(st.sampled_from([None, "input", "output"] if I32 not in (source, result) else [None]))
     scale32, per_channel = data.draw(st.booleans()), data.draw(st.booleans())
     rounding = data.draw(st.sampled_from(["SINGLE_ROUND", "DOUBLE_ROUND"][: 1 + scale32]))
@@ -161,6 +163,7 @@ def rescale(m, x, data, source, result):
     return m.rescale(x, multiplier, shift, *zeros, dtype=result, scale32=scale32, rounding_mode=rounding, **flags)
 
 
+@pytest.mark.extended
 @given(st.data())
 def test_rescale_is_bit_exact_in_stablehlo_and_back(tmp_path_factory, data):
     m = Tosa()

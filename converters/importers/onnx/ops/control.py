@@ -46,7 +46,7 @@ class _Loop:
 
     def step(self, number: Value, state: Sequence[Any], trial: bool = False) -> tuple[Value, list[Any]]:
         goes_on, *results = self.body(number.astype(I64), constant(True), *state, trial=trial)
-        require(isinstance(goes_on, Value), "its body's condition is no tensor")
+        require(isinstance(goes_on, Value), "its body's condition is not a tensor")
         return goes_on.reshape(()) if self.has_condition else constant(True), results
 
     def written_out(self, limit: int) -> list[Any] | None:
@@ -65,7 +65,7 @@ class _Loop:
             state, rows = results[:parts], [*rows, results[parts:]]
         if not (goes_on.is_constant or len(rows) == self.count) or (not rows and self.body.outputs > parts + 1):
             return None
-        require(all(isinstance(x, Value) for row in rows for x in row), "a scan output is no tensor")
+        require(all(isinstance(x, Value) for row in rows for x in row), "a scan output is not a tensor")
         return [*state, *map(ops.stack, zip(*rows, strict=True))]
 
     def rolled(self, trial: bool) -> list[Value]:
@@ -111,7 +111,7 @@ def _open_ended(cause: str) -> NodeError:
 @onnx_op("Loop")
 def loop(most: Value | None = None, condition: Value | None = None, *first: Any, body: Subgraph) -> list[Any]:
     require(most is not None or condition is not None, "it has neither a trip count nor a condition, and never ends")
-    require(body.outputs > len(first), "its body gives no condition, or not all of its state")
+    require(body.outputs > len(first), "its body must return a condition and all of the loop's state")
     it = _Loop(most, None if condition is None else condition.astype(BOOL), first, body)
     if (results := it.written_out(_SHORT)) is not None:
         return results
@@ -131,7 +131,7 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Value]:
-    require(0 < num_scan_inputs <= len(operands), f"it has no {num_scan_inputs} inputs to scan")
+    require(0 < num_scan_inputs <= len(operands), f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
     first, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
 
     def by_tensor(
@@ -147,7 +147,7 @@ def scan(
 
     def step(number: Value, state: Sequence[Value]) -> list[Value]:
         results = body(*state, *(ops.gather(x, number, axis=0) for x in rows))
-        require(all(isinstance(x, Value) for x in results), "its body gives something that is no tensor")
+        require(all(isinstance(x, Value) for x in results), "its body returns a value that is not a tensor")
         return results
 
     results = ops.scan(rows[0].shape[0], first, step)

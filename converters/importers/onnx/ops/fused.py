@@ -231,7 +231,7 @@ def gather_block_quantized(
     """Looks up rows of a block-quantized embedding."""
     one_of("bits", bits, 2, 4, 8)
     if (table.rank, scales.rank) != (2, 2) or axis_in(gather_axis, 2) != 0 or axis_in(quantize_axis, 2) != 1:
-        raise NodeError("only the rows of a matrix with blocks along them can be taken", "Quantize it along axis 1.")
+        raise NodeError("it must gather on axis 0 of a matrix with blocks on axis 1", "Quantize it along axis 1.")
     require(block_size > 0, "its block size is not positive")
     is_packed = table.dtype == U8 and node.stored_types[0] not in PACKED  # uint4 is read as a byte each.
     (rows, stored), blocks = table.static_shape, scales.static_shape[1]

@@ -198,7 +198,7 @@ def group_query_attention(
     starts = ends - tokens if is_full else ops.maximum(ends - tokens, 0)  # A first prompt may be padded at its end.
     positions = starts + ops.iota((1, tokens), 1)
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs the two caches")
+        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
         assert cos is not None and sin is not None
         query, new[0] = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, new[0]))
 

@@ -83,7 +83,7 @@ def _recurrent(
     )
     require(
         count == (2 if direction == "bidirectional" else 1) and hidden_size in (None, hidden),
-        "R doesn't fit the attributes",
+        "the shape of R does not fit direction or hidden_size",
     )
     working, swap = F32 if x.dtype == F16 else x.dtype, (1, 0, 2) if layout else (0, 1, 2)
     frames = x.transpose(swap).astype(working)

@@ -46,7 +46,7 @@ def non_zero(x: Value) -> Value:
 
 @onnx_op("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    require(condition.rank == 1 and condition.dtype == BOOL, "its condition is no vector of bool")
+    require(condition.rank == 1 and condition.dtype == BOOL, "its condition is not a boolean vector")
     x, axis = (x.reshape((-1,)), 0) if axis is None else (x, axis_in(axis, x.rank))
     return ops.gather(x, true_places(condition[: guard_min(condition.size, x.shape[axis])]), axis=axis)
 

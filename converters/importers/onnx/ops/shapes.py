@@ -214,7 +214,7 @@ def _sources_of_padding(length: Dim, added: tuple[int, int], mode: str) -> Value
     place, last = ops.iota((length + sum(added),), 0) - added[0], constant(length - 1, I32)
     if mode == "edge":
         return ops.minimum(ops.maximum(place, 0), last)
-    require(guard_at_least(length, max(added) + (mode == "reflect")), "along an open axis, it must not repeat itself")
+    require(guard_at_least(length, max(added) + (mode == "reflect")), "its padding is longer than the open axis")
     if mode == "reflect":
         return last - abs(last - abs(place))
     return ops.remainder(place + last + 1, last + 1)

@@ -93,9 +93,7 @@ def custom_call(*operands: Any, node: Node, **_: Any) -> list[Value]:
 
 @stablehlo_op("rng", "rng_bit_generator")
 def random(*operands: Value, **_: Any) -> Value:
-    raise NodeError(
-        "its result is up to the implementation, so it can't be verified", "Pass random values as an input."
-    )
+    raise NodeError("its result is implementation-defined, so it can't be verified", "Pass random values as an input.")
 
 
 @stablehlo_op("map")

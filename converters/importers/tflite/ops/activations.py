@@ -84,7 +84,7 @@ def integer_hard_swish(x: Value, *, node: Node) -> Value:
     given, fine_step = node.grid(), node.grid().scale32 / 128
     to_output, output_power = _with_16_bits(fine_step / node.output.scale32)
     to_gate, gate_power = _with_16_bits(fine_step / np.float32(3 / 32768))
-    require(output_power <= 0, "its output is far finer than its input")
+    require(output_power <= 0, "its output scale is too small for its input scale")
 
     def formula(x: Value) -> Value:
         fine = centered(x, given) * 128
@@ -144,7 +144,7 @@ def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
         multiplier, shift = given.scale * 4096 * 3, 0
         while multiplier <= 32767 / 2 and shift <= 30:
             multiplier, shift = multiplier * 2, shift + 1
-    require(multiplier < 2**16, "its input is too coarse")
+    require(multiplier < 2**16, "its input scale is too large")
     place, bits = (x.astype(I32) * int(multiplier) + ((1 << shift) >> 1)) >> shift, 8 if is_tanh else 9
     entries, index = constant(_logistic_in_steps_of_a_24th()), abs(place) >> bits
     below, above = (ops.gather(entries, index + step, axis=0) for step in (0, 1))

@@ -187,7 +187,7 @@ def integer_sum(
     powers = [_power_of_two(grid.scale) for grid in (node.grid(0), node.grid(1), output)]
     if a.dtype == I16 and pot_scale_int16 and None not in powers:
         first, second, last = (power or 0 for power in powers)
-        require(max(first, second) <= last, "its output is finer than its inputs")
+        require(max(first, second) <= last, "its output scale is smaller than an input's scale")
         terms = rounding_shift(a.astype(I32), last - first), rounding_shift(b.astype(I32), last - second)
         return activated(saturated(combine(*terms), output), fused_activation_function, output)
     finer = _finer_at_once if a.dtype == I8 and _one_rescale_suffices(node) else _finer

@@ -33,7 +33,7 @@ def activated(x: Value, function: int, grid: Grid | None = None) -> Value:
 def window_over(
     space: Shape, sizes: Sequence[int], strides: Sequence[int], padding: int, dilations: Sequence[int] = (1, 1)
 ) -> PaddedWindow:
-    require(padding in (Padding.SAME, Padding.VALID), f"its padding is {padding}")
+    require(padding in (Padding.SAME, Padding.VALID), f"its padding mode {padding} is neither SAME nor VALID")
     require(len(space) == len(sizes), f"its input has {len(space)} spatial axes, and its window {len(sizes)}")
     window = ops.Window(tuple(sizes), tuple(strides), tuple(dilations), ((0, 0),) * len(sizes))
     return PaddedWindow.of(window) if padding == Padding.VALID else same_padding(window, space)

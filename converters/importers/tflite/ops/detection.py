@@ -70,11 +70,14 @@ def detections(
         dequantized(x, grid) if grid and x.dtype != F32 else x
         for x, grid in zip((offsets, scores, anchors), node.input_grids, strict=True)
     )
-    require(offsets.rank == scores.rank == 3 and anchors.rank == 2, "it needs [1, boxes, 4], their scores, and anchors")
+    require(offsets.rank == scores.rank == 3 and anchors.rank == 2, "its boxes and scores need rank 3, its anchors 2")
     require(offsets.shape[0] == scores.shape[0] == 1, "it takes one image at a time")
-    require(static(scores.shape[2]) - num_classes in (0, 1), f"its scores are not those of {num_classes} classes")
-    require(min(max_detections, detections_per_class, num_classes) > 0, "it may give no detection")
-    require(0 < max_classes_per_detection <= num_classes, f"it asks for {max_classes_per_detection} classes a box")
+    require(static(scores.shape[2]) - num_classes in (0, 1), f"its scores do not fit {num_classes} classes")
+    require(
+        min(max_detections, detections_per_class, num_classes) > 0,
+        "max_detections, detections_per_class and num_classes must be positive",
+    )
+    require(0 < max_classes_per_detection <= num_classes, f"max_classes_per_detection is not in 1..{num_classes}")
 
     boxes = _decoded(offsets.reshape(offsets.shape[1:]), anchors, (y_scale, x_scale, h_scale, w_scale))
     scores = scores.reshape(scores.shape[1:])[:, -num_classes:]  # Drop the background class.

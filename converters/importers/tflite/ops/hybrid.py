@@ -50,7 +50,7 @@ def hybrid_matmul(x: Value, weights: Value, grid: Grid, asymmetric: bool) -> Val
 
 def packed_matrix(weights: Value, scales: Array) -> tuple[list[Value], int]:
     """Packs block-quantized weights as the core IR does. Also returns their number of bits."""
-    require(weights.is_constant, "its weights in blocks are no constant")
+    require(weights.is_constant, "its block-quantized weights are not constant")
     return as_blocks(weights.array.reshape(*scales.shape, -1), scales[..., None], np.zeros((1, 1, 1), I8))
 
 

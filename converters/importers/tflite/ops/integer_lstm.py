@@ -85,7 +85,7 @@ def integer_lstm(
     assert inner[4] and layer.hidden.grid
     data, unprojected, kept = node.grid(0), inner[4], layer.hidden.grid
     memory_power = round(math.log2(layer.memory.scale))
-    require(-15 <= memory_power <= -9, "the scale of its memory is not between 2^-15 and 2^-9")
+    require(-15 <= memory_power <= -9, "the scale of its cell state is not between 2^-15 and 2^-9")
 
     def step_of(name: int) -> np.float32:
         """Returns the scale of a gate's sum."""

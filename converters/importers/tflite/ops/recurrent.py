@@ -105,7 +105,7 @@ def require_no_auxiliary_input(operands: Sequence[Value | None]) -> None:
 
 def _remembered(state: Value, features: Value, time_weights: Value) -> Value:
     """Shifts each filter's memory, [batch, filters, length], by one step, and appends the new features."""
-    require(time_weights.rank == 2, "its time weights are no matrix")
+    require(time_weights.rank == 2, "its time weights are not a matrix")
     memory = state.reshape((-1, *time_weights.shape))
     return ops.concat(memory[..., 1:], features.reshape((*memory.shape[:2], 1)), axis=2)
 

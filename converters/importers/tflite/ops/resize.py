@@ -21,7 +21,7 @@ def _axes(x: Value, sizes: Value) -> list[tuple[int, Dim, Dim]]:
     """Returns each spatial axis with its input and output length."""
     wanted = dims(sizes, "size")
     fits = x.rank == 4 and len(wanted) == 2 and all(guard_greater(n, 0) for n in wanted) and x.size != 0
-    require(fits, "it takes an image and two positive sizes")
+    require(fits, "it needs an input of rank 4 and two positive sizes")
     check_tensor_size(TensorType(x.dtype, (x.shape[0], *wanted, x.shape[3])))
     check_constant_size(TensorType(F64, (4 * max((n for n in wanted if isinstance(n, int)), default=0),)))
     return [(axis, x.shape[axis], size) for axis, size in zip((1, 2), wanted, strict=True)]

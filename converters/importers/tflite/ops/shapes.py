@@ -204,7 +204,7 @@ def mirror_pad(x: Value, amounts: Value, *, mode: int = 0) -> Value:
 
 
 def _image_shape(x: Value, block_size: int) -> Shape:
-    require(x.rank == 4 and block_size > 0, "it takes an image and a positive block size")
+    require(x.rank == 4 and block_size > 0, "it needs an input of rank 4 and a positive block size")
     return x.shape
 
 

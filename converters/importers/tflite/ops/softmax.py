@@ -31,7 +31,7 @@ def _byte_distances(step: float) -> tuple[Value, Value]:
     # The ratio is split, since `fixed_point` takes none so large.
     multiplier, shift = map(int, fixed_point(min(step * 2**fraction_bits, 2**31 - 1) / 2**16))
     left_shift = 31 + 16 - shift
-    require(left_shift >= 0, "its input is too fine")
+    require(left_shift >= 0, "its input scale is too small")
     farthest = ((2**_DISTANCE_BITS - 1) << fraction_bits) >> left_shift
     steps = np.arange(256)
     return Q31.multiply(constant(-np.minimum(steps, farthest) << left_shift, I32), multiplier), constant(

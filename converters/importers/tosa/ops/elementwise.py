@@ -132,12 +132,13 @@ def rescale(
     require(rounding_mode in ("SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"), f"rounding_mode is {rounding_mode}")
     require(multiplier.dtype == (I32 if scale32 else I16), f"its multiplier is {multiplier.dtype}")
     require(
-        multiplier.shape == shift.shape == (x.shape[-1:] if per_channel else (1,)), "its factors have the wrong length"
+        multiplier.shape == shift.shape == (x.shape[-1:] if per_channel else (1,)),
+        "its multiplier or shift has the wrong length",
     )
     if shift.is_constant and multiplier.is_constant:
         require(
             2 <= shift.array.min() <= shift.array.max() <= 62 and multiplier.array.min() >= 0,
-            "a factor is out of range",
+            "its multiplier is negative, or its shift is not from 2 to 62",
         )
     before, after = signed(input_zero, input_unsigned), signed(output_zero, output_unsigned)
     factors = (factor if per_channel else factor.reshape(()) for factor in (multiplier, shift))

@@ -30,7 +30,7 @@ def case(*dtypes):
 
 
 def grid(net, dtype, reach=4.0):
-    """A random one that holds about ±reach."""
+    """Returns a type with a random scale and zero point, whose range is about ±reach."""
     if dtype not in ("int8", "uint8", "int16"):
         return Kind(dtype)
     scale = reach * net.random.uniform(0.7, 1.4) / (32768 if dtype == "int16" else 128)
@@ -44,7 +44,7 @@ def data(net, dtype, *shape, reach=4.0):
 
 
 def filters(net, x, shape, axis=0, per_channel=True, hybrid=False):
-    """Weights and a bias for x."""
+    """Returns weights and a bias that suit the type of `x`."""
     dtype, channels = x.kind.dtype, shape[axis]
     if dtype == "float32" and not hybrid:
         return net.weights(*shape), net.weights(channels)
@@ -519,7 +519,7 @@ def _matrix(net, hybrid, *shape):
 
 
 def _lstm_weights(net, hybrid, coupled=False, peepholes=False, width=6):
-    """For 5 inputs and 6 cells. Another width takes a projection."""
+    """Returns the weights for 5 inputs and 6 cells. Another width takes a projection."""
     gates = [not coupled, True, True, True]
     weights = [_matrix(net, hybrid, 6, depth) if has else None for depth in (5, width) for has in gates]
     weights += [_matrix(net, hybrid, 6) if has and peepholes else None for has in gates[:3]]

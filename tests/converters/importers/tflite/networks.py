@@ -5,7 +5,7 @@ from tests.support.tflite import FLOAT, RELU, VALID, Tflite
 
 
 def classifier(path, dtype="int8", float_edges=False):
-    """As TensorFlow's converter writes a MobileNet."""
+    """Builds a small network in the form in which TensorFlow's converter writes a MobileNet."""
     net = Tflite(3)
     x = net.input("image", [1, 12, 12, 3], FLOAT if float_edges else grid(net, dtype))
     if float_edges:

@@ -63,7 +63,7 @@ def _change_a_field(holder, data):
         setattr(holder, name, data.draw(NUMBERS))
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @MANY
 @given(st.sampled_from(sorted(CASES)), st.data())
 def test_changed_fields(name, data):

@@ -43,6 +43,7 @@ def assert_like_litert(net, outputs, target, folder, rows_each=1, **options):
     return report
 
 
+@pytest.mark.extended
 @given(
     st.integers(0, 999), st.sampled_from([2, 40]), st.booleans(), st.integers(0, 1), st.booleans(), st.integers(1, 2)
 )

@@ -107,7 +107,7 @@ def test_buffers_behind_the_flatbuffer_stay_mapped(path):
 
 
 def sparse_constant(net, dense, block):
-    """In compressed rows, of blocks that are `block` wide."""
+    """Stores a matrix in compressed rows, with blocks that are `block` wide."""
     blocks = dense.reshape(len(dense), -1, block)
     is_kept = blocks.any(-1)
 

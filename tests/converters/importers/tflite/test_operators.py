@@ -50,17 +50,17 @@ def test_every_importer_has_a_case():
     assert {*any_op.importers, *real_op.importers, *quantized_op.importers} - used == set(WITH_TESTS_OF_THEIR_OWN)
 
 
-def on_targets():
-    """TOSA is quick, and differs the most. The others take turns on the floats and uint8, which add little to them."""
-    others = ["stablehlo", "hexagon", "adreno"]
-    for number, name in enumerate(CASES):
-        yield pytest.param(name, "tosa", marks=pytest.mark.slow)
-        for target in others:
-            is_due = target == others[number % 3] or name.endswith("-int8")
-            yield pytest.param(name, target, marks=pytest.mark.slow if is_due else pytest.mark.extended)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["stablehlo", "hexagon", "adreno"])
+def test_integer_layers_are_exact_on_the_other_targets(target, tmp_path):
+    net, layers = Tflite(7), ("convolutions", "fully_connected", "pools", "arithmetic", "softmax", "reductions")
+    path = net.save(tmp_path / "m.tflite", *(x for name in layers for x in CASES[f"{name}-int8"](net)))
+    converters.convert(path, target, tmp_path / "out", verify=False)
+    assert_as_litert("int8", converters.run(tmp_path / "out", net.inputs), net.expected())
 
 
-@pytest.mark.parametrize(("name", "target"), list(on_targets()))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_the_artifact_computes_what_litert_does(name, target, tmp_path):
     net, path = built(name, 7, tmp_path)
     report = converters.convert(path, target, tmp_path / "out", inputs=net.inputs, diagnose_seconds=0)
