@@ -179,7 +179,7 @@ def select_and_scatter(
     for value, place in others:  # Padding is never chosen.
         changes = (place >= 0) & ((chosen < 0) | ~keeps(best, value)[0])
         best, chosen = ops.select(changes, value, best), ops.select(changes, place, chosen)
-    rows, updates = ops.broadcast_to(initial, (x.size, 1)), source.reshape((-1, 1))
+    rows, updates = ops.broadcast_to(initial, (x.size, 1)), source.reshape((chosen.size, 1))
     body = ScalarFunction.of(node.regions[1], [node.dtype] * 2)
     (result,) = scattered([rows.astype(node.dtype)], chosen.reshape((-1,)), [updates.astype(node.dtype)], body, False)
     return result.reshape(x.shape)
