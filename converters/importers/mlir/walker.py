@@ -13,6 +13,7 @@ from converters.importers.mlir.interface import unsupported_type
 from converters.importers.registry import Registry
 from converters.ir import Array, DType, Graph, Origin, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
+from converters.ir.symbols import guard_equal, guard_same_shape
 from converters.ir.types import require
 
 Region = Callable[[Sequence[Value]], list[Value]]
@@ -38,11 +39,11 @@ class Node:
     @property
     def shape(self) -> tuple[int, ...]:
         if self.type.shape is None:
-            raise NodeError("its shape is not known at conversion time", "Bind every dimension.", Code.DYNAMIC_OPERAND)
+            raise NodeError("its type leaves its shape open", "Bind every dimension.", Code.UNBOUND_DIMENSION)
         return self.type.shape
 
     def loop(self, first: Sequence[Value]) -> list[Value]:
-        """Of the op's two regions, the condition and the body."""
+        """Builds a loop from the op's two regions, the condition and the body."""
         require(len(self.regions) == 2, "it needs a condition and a body")
         condition, body = self.regions
 
@@ -51,26 +52,35 @@ class Node:
             require(len(results) == 1, "its condition does not give one value")
             return results[0].reshape(())
 
-        return ops.while_loop(first, goes_on, body)
+        def following(state: Sequence[Value]) -> list[Value]:
+            results = body(state)
+            return list(map(_shaped_like, results, first)) if len(results) == len(first) else results
+
+        return ops.while_loop(first, goes_on, following)
 
     def conditional(self, condition: Value, arguments: Sequence[Value] = ()) -> list[Value]:
-        """Of the op's two regions, for a condition that holds and one that doesn't."""
+        """Builds a conditional from the op's two regions, the true branch and the false one."""
         require(len(self.regions) == 2, "it needs two branches")
         then, otherwise = (partial(region, arguments) for region in self.regions)
         return ops.conditional(condition.reshape(()), then, otherwise)
 
 
+def _shaped_like(x: Value, other: Value) -> Value:
+    """Gives `x` the shape of `other` if a constraint makes them equal, since a loop's state must keep its type."""
+    return ops.reshape(x, shape=other.shape) if guard_same_shape(x.shape, other.shape) else x
+
+
 class Walker:
     def __init__(self, functions: Mapping[str, Function], importers: Registry) -> None:
         self.functions, self.importers = functions, importers
-        self.types: dict[Operation, list[TensorType]] = {}  # As computed, with every dimension known.
-        self.entry_values: dict[str, Value] = {}  # What the entry function's plain tensors were imported as.
+        self.types: dict[Operation, list[TensorType]] = {}  # The result types, as computed.
+        self.entry_values: dict[str, Value] = {}  # The imported values of the entry function's unquantized tensors.
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
 
     def graph(
         self, function: Function, types: Mapping[str, TensorType], names: Sequence[str], fixed: Mapping[str, Array]
     ) -> tuple[Graph | None, list[Diagnostic]]:
-        """`types` are those of all arguments. The `fixed` ones become constants."""
+        """Imports a function. `types` has all its arguments, and those in `fixed` become constants."""
         inputs = {name: parameter(type) for name, type in types.items() if name not in fixed}
         found = self._context.found
         with building():
@@ -98,7 +108,7 @@ class Walker:
             return self.block(self.functions[str(name)].body, ChainMap(), arguments)
 
     def block(self, block: Block, slots: ChainMap[str, Any], arguments: Sequence[Any]) -> list[Any]:
-        """It adds its own values to `slots`."""
+        """Imports a block, and adds its values to `slots`."""
         fits = len(arguments) == len(block.arguments) or not block.arguments
         require(fits, "a region gets the wrong number of values")
         require(block.operations and block.operations[-1].name.endswith((".return", ".yield")), "a block has no return")
@@ -119,7 +129,7 @@ class Walker:
     def _results(self, operation: Operation, slots: ChainMap[str, Any]) -> list[Any]:
         operands = [_slot(slots, name) for name in operation.operands]
         results = self.apply(operation, operands, [partial(self._region, x, slots) for x in operation.regions])
-        require(len(results) == len(operation.results), f"it has {len(results)} results")
+        require(len(results) == len(operation.results), f"it computes {len(results)} results, but declares others")
         for result, declared in zip(results, operation.results.values(), strict=True):
             self._check(result, declared)
         self.types[operation] = [result.type for result in results if isinstance(result, Value)]
@@ -130,7 +140,7 @@ class Walker:
             results = self.block(block, slots.new_child(), arguments)
         require_known(results)
         if not all(isinstance(x, Value) for x in results):
-            raise NodeError("its region gives something that is no tensor", "Use plain tensors.", Code.UNSUPPORTED_TYPE)
+            raise NodeError("a result of its region is not a tensor", "Use plain tensors.", Code.UNSUPPORTED_TYPE)
         return results
 
     def apply(self, operation: Operation, operands: Sequence[Any], regions: Sequence[Region]) -> list[Any]:
@@ -151,9 +161,11 @@ class Walker:
     def _check(self, result: Any, declared: Type) -> None:
         if isinstance(result, Value) and declared.element:
             dims = result.shape if declared.dims is None else declared.dims
-            fits = len(dims) == result.rank and all(d in (None, n) for d, n in zip(dims, result.shape, strict=True))
+            pairs = zip(dims, result.shape, strict=False)
+            fits = len(dims) == result.rank and all(stated is None or guard_equal(stated, n) for stated, n in pairs)
             require(
-                fits and result.dtype == self.dtype_of(declared), f"it gives {result.type}, not {declared.text[:200]}"
+                fits and result.dtype == self.dtype_of(declared),
+                f"its result is {result.type}, but is declared {declared.text[:200]}",
             )
 
 

@@ -1,4 +1,4 @@
-"""If, Loop and Scan."""
+"""Imports If, Loop and Scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +15,14 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import BOOL, I32, I64, highest, require
 
-_SHORT = 4  # Written out, so that loops which only compute shapes fold away.
+_SHORT = 4  # A loop this short is unrolled, so that loops which only compute shapes fold away.
 _LONGEST_UNROLLED = 4096
 
 
 @onnx_op("If")
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
     condition = condition.reshape(())
-    if condition.is_constant:  # Then the branch may give anything, sequences too.
+    if condition.is_constant:  # The branch may then return anything, including sequences.
         return then_branch() if condition.array.item() else else_branch()
     seen: list[list[TensorType]] = []
 
@@ -40,17 +40,20 @@ def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> li
 class _Loop:
     def __init__(self, most: Value | None, condition: Value | None, first: Sequence[Any], body: Subgraph) -> None:
         self.most, self.first, self.body = most, first, body
-        self.has_condition = condition is not None  # Without one, the standard ignores the body's too.
+        self.has_condition = condition is not None  # Without a condition input, the standard ignores the body's too.
         self.starts = constant(True) if condition is None else condition.reshape(())
         self.count = None if most is None else uniform_value(most)
 
     def step(self, number: Value, state: Sequence[Any], trial: bool = False) -> tuple[Value, list[Any]]:
         goes_on, *results = self.body(number.astype(I64), constant(True), *state, trial=trial)
-        require(isinstance(goes_on, Value), "its body's condition is no tensor")
+        require(isinstance(goes_on, Value), "its body's condition is not a tensor")
         return goes_on.reshape(()) if self.has_condition else constant(True), results
 
     def written_out(self, limit: int) -> list[Any] | None:
-        """For a body that uses its number as a shape, changes its state's shapes, or holds sequences."""
+        """Unrolls the loop, or returns None if it can't within `limit` iterations.
+
+        A body needs that if it uses its counter in a shape, changes its state's shapes, or holds sequences.
+        """
         if (self.most is not None and self.count is None) or ((self.count or 0) > limit and not self.has_condition):
             return None
         goes_on, state, parts = self.starts, self.first, len(self.first)
@@ -62,7 +65,7 @@ class _Loop:
             state, rows = results[:parts], [*rows, results[parts:]]
         if not (goes_on.is_constant or len(rows) == self.count) or (not rows and self.body.outputs > parts + 1):
             return None
-        require(all(isinstance(x, Value) for row in rows for x in row), "a scan output is no tensor")
+        require(all(isinstance(x, Value) for row in rows for x in row), "a scan output is not a tensor")
         return [*state, *map(ops.stack, zip(*rows, strict=True))]
 
     def rolled(self, trial: bool) -> list[Value]:
@@ -108,7 +111,7 @@ def _open_ended(cause: str) -> NodeError:
 @onnx_op("Loop")
 def loop(most: Value | None = None, condition: Value | None = None, *first: Any, body: Subgraph) -> list[Any]:
     require(most is not None or condition is not None, "it has neither a trip count nor a condition, and never ends")
-    require(body.outputs > len(first), "its body gives no condition, or not all of its state")
+    require(body.outputs > len(first), "its body must return a condition and all of the loop's state")
     it = _Loop(most, None if condition is None else condition.astype(BOOL), first, body)
     if (results := it.written_out(_SHORT)) is not None:
         return results
@@ -128,7 +131,7 @@ def scan(
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
 ) -> list[Value]:
-    require(0 < num_scan_inputs <= len(operands), f"it has no {num_scan_inputs} inputs to scan")
+    require(0 < num_scan_inputs <= len(operands), f"num_scan_inputs={num_scan_inputs} does not fit its inputs")
     first, scanned = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
 
     def by_tensor(
@@ -144,7 +147,7 @@ def scan(
 
     def step(number: Value, state: Sequence[Value]) -> list[Value]:
         results = body(*state, *(ops.gather(x, number, axis=0) for x in rows))
-        require(all(isinstance(x, Value) for x in results), "its body gives something that is no tensor")
+        require(all(isinstance(x, Value) for x in results), "its body returns a value that is not a tensor")
         return results
 
     results = ops.scan(rows[0].shape[0], first, step)
@@ -163,7 +166,7 @@ def batched_scan(
     num_scan_inputs: int,
     directions: Sequence[int] = (),
 ) -> list[Value]:
-    """In opset 8 every operand has a batch axis."""
+    """Imports the Scan of opset 8, in which every operand has a batch axis."""
     if lengths is not None:
         raise NodeError("sequence_lens is not supported", "Export the model at opset 9 or later.")
     require(operands and all(x.rank for x in operands), "its operands have no batch axis")

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions."""
+"""Imports matrix products and convolutions."""
 
 import string
 from collections.abc import Sequence
@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from converters.diagnostics import NodeError
+from converters.importers.builders.windows import PaddedWindow, split_padding
 from converters.importers.onnx.ops.windows import (
     OptionalInts,
     channels_first,
     channels_last,
     explicit_window,
-    split_padding,
     window_over,
 )
 from converters.importers.onnx.registry import onnx_op
@@ -57,19 +57,18 @@ def conv_attributes(
     kernel_shape: OptionalInts = None,
     pads: OptionalInts = None,
     strides: OptionalInts = None,
-) -> dict[str, Any]:
-    window = window_over(
-        x, kernel_shape or [guard_number(n) for n in weight.shape[2:]], strides, dilations, pads, auto_pad
-    )
-    return {"window": window, "groups": group}
+) -> tuple[PaddedWindow, int]:
+    """Returns a convolution's window and its number of groups."""
+    kernel = kernel_shape or [guard_number(n) for n in weight.shape[2:]]
+    return window_over(x, kernel, strides, dilations, pads, auto_pad), group
 
 
 @onnx_op("Conv", like=conv_attributes)
 def conv(x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
     bias = ops.full(weight.shape[:1], 0, x.dtype) if bias is None else bias
-    return channels_first(
-        ops.conv(channels_last(x), channels_last(weight), bias, **conv_attributes(x, weight, **attributes))
-    )
+    sliding, groups = conv_attributes(x, weight, **attributes)
+    image = sliding.padded(channels_last(x), 0)
+    return channels_first(ops.conv(image, channels_last(weight), bias, window=sliding.window, groups=groups))
 
 
 @onnx_op("ConvTranspose")
@@ -100,7 +99,7 @@ def conv_transpose(
         crops = tuple(split_padding(n, auto_pad == "SAME_UPPER") if n >= 0 else (0, n) for n in totals)
     window = replace(window, pads=tuple((a, b - more) for (a, b), more in zip(crops, extra, strict=True)))
 
-    # From [groups × inputs, outputs, *kernel] to [groups × outputs, *kernel, inputs].
+    # Rearrange [groups × inputs, outputs, *kernel] as [groups × outputs, *kernel, inputs].
     grouped = weight.reshape((group, -1, *weight.shape[1:]))
     filters = ops.move_axis(grouped, 1, -1).reshape((-1, *weight.shape[2:], grouped.shape[1]))
     bias = ops.full(filters.shape[:1], 0, x.dtype) if bias is None else bias
@@ -109,7 +108,7 @@ def conv_transpose(
 
 @onnx_op("Det")
 def determinant(x: Value) -> Value:
-    """Gaussian elimination with partial pivoting, on all matrices at once."""
+    """Uses Gaussian elimination with partial pivoting, on all matrices at once."""
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], "it takes square matrices")
 
     def formula(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Quantize and dequantize, and the standard's integer operators."""
+"""Imports quantize and dequantize, and the standard's integer operators."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def checked(scale: Value) -> Value:
 
 def _apply(op: ops.Elementwise, x: Value, scale: Value, zero: Value, axis: int = 1, block_size: int = 0) -> Value:
     """Shapes the scale and the zero point so that they broadcast."""
-    # Quantizers for weights give a block the sign of its largest element, and a block of zeros the scale 0.
+    # Weight quantizers give a block's scale the sign of its largest element, and a block of zeros the scale 0.
     if not (block_size and op is ops.dequantize and scale.size > 1):
         checked(scale)
     if scale.size == 1 and zero.size == 1:
@@ -120,13 +120,14 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
 def conv_integer(
     x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **attributes: Any
 ) -> Value:
-    operands = channels_last(x), channels_last(weight), ops.full(weight.shape[:1], 0, I32)
+    sliding, groups = conv_attributes(x, weight, **attributes)
     zeros = _zero_of(x, x_zero).reshape(()), _zero_of(weight, weight_zero)
-    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, **conv_attributes(x, weight, **attributes)))
+    operands = sliding.padded(channels_last(x), zeros[0]), channels_last(weight), ops.full(weight.shape[:1], 0, I32)
+    return channels_first(ops.integer_conv(ops.conv, *operands, *zeros, window=sliding.window, groups=groups))
 
 
 def real_bias(bias: Value, x_scale: Value, weight_scale: Value) -> Value:
-    """An int32 bias counts in the product of the two scales."""
+    """Dequantizes an int32 bias, whose scale is the product of the input's and the weights' scales."""
     return bias.astype(F32) * (x_scale.reshape(()) * weight_scale.reshape((-1,)))
 
 

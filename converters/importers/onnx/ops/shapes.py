@@ -1,4 +1,4 @@
-"""Constants, shapes, and operators that rearrange a tensor."""
+"""Imports constants, shapes, and the operators that rearrange a tensor."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.formats.onnx.tensors import dtype_of
 from converters.importers.onnx.registry import NodeInfo, onnx_op
-from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of
+from converters.importers.operands import axes_in, axis_in, dims, either, ints, known_number, one_of, unit_axes
 from converters.importers.run_time import measured
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import check_constant_size
@@ -17,7 +17,6 @@ from converters.ir.symbols import (
     Size,
     guard_at_least,
     guard_equal,
-    guard_greater,
     guard_max,
     guard_min,
     is_symbolic,
@@ -58,7 +57,7 @@ def constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
 
 
 def _whole_number(x: Value) -> Value | None:
-    """Of a float that is a whole constant or was cast from a size, that as an integer."""
+    """Returns a float as int64 if it is a whole constant or was cast from a size, and otherwise None."""
     if x.is_constant:
         return x.astype(I64) if float(x.array.item()).is_integer() else None
     while x.prim in (ops.convert, ops.reshape):
@@ -99,7 +98,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 @onnx_op("Identity")
 def identity(x: object) -> list[object]:
-    """Of a sequence or an optional too."""
+    """Passes on a tensor, a sequence or an optional."""
     return [x]
 
 
@@ -130,10 +129,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 @onnx_op("Squeeze")
 def squeeze(x: Value, axes_input: Value | None = None, *, axes: Sequence[int] | None = None) -> Value:
     given = either(axes_input, axes, "axes")
-    if given:
-        dropped = axes_in(given, x.rank)
-    else:
-        dropped = [axis for axis, size in enumerate(x.shape) if guard_greater(size, 0) and guard_greater(2, size)]
+    dropped = axes_in(given, x.rank) if given else unit_axes(x)
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -218,7 +214,7 @@ def _sources_of_padding(length: Dim, added: tuple[int, int], mode: str) -> Value
     place, last = ops.iota((length + sum(added),), 0) - added[0], constant(length - 1, I32)
     if mode == "edge":
         return ops.minimum(ops.maximum(place, 0), last)
-    require(guard_at_least(length, max(added) + (mode == "reflect")), "along an open axis, it must not repeat itself")
+    require(guard_at_least(length, max(added) + (mode == "reflect")), "its padding is longer than the open axis")
     if mode == "reflect":
         return last - abs(last - abs(place))
     return ops.remainder(place + last + 1, last + 1)

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic, comparisons and conversions."""
+"""Imports elementwise arithmetic, comparisons and conversions."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from functools import reduce
 import numpy as np
 
 from converters.formats.tflite.tensors import Grid
+from converters.importers.operands import floor_divide, floor_remainder, on_sizes
 from converters.importers.tflite.fixed_point import rounding_shift
 from converters.importers.tflite.grids import centered, dequantized, quantized, saturated, scaled
 from converters.importers.tflite.node import Node, any_op, quantized_op, real_op
@@ -76,12 +77,14 @@ def extreme(a: Value, b: Value, *, node: Node) -> Value:
 
 @any_op("NEG")
 def negate(x: Value) -> Value:
-    """LiteRT's kernel reads no scale. Neither do the next two."""
+    """Ignores the scale, as LiteRT's kernel does. So do FLOOR_MOD and FLOOR_DIV."""
     return -x
 
 
 @any_op("FLOOR_MOD")
 def floor_mod(a: Value, b: Value) -> Value:
+    if (sizes := on_sizes(floor_remainder, a, b)) is not None:
+        return sizes
     rest = ops.remainder(a, b)
     return ops.select(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
@@ -90,6 +93,8 @@ def floor_mod(a: Value, b: Value) -> Value:
 def floor_div(a: Value, b: Value) -> Value:
     if is_float(a.dtype):
         return ops.floor(a / b)
+    if (sizes := on_sizes(floor_divide, a, b)) is not None:
+        return sizes
     rounds_up = ~ops.equal(ops.remainder(a, b), 0) & ((a < 0) ^ (b < 0))
     return a / b - rounds_up.astype(a.dtype)
 
@@ -131,7 +136,7 @@ def fake_quant(x: Value, *, min: float = 0, max: float = 0, num_bits: int = 0) -
 
 
 def _finer(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
-    """(x − zero) × 2^bits × ratio. Only a ratio of 1/2 needs no rounding, and can go into the first step."""
+    """Returns (x − zero) × 2^bits × ratio. Only a ratio of 1/2 needs no rounding, and can go into the first rescale."""
     if ratio == 0.5:
         return scaled(x, 2.0 ** (bits - 1), grid.zero)
     if x.dtype == I16:  # TOSA's rescale can't shift all 16 bits that far.
@@ -140,14 +145,14 @@ def _finer(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
 
 
 def _finer_at_once(x: Value, grid: Grid, bits: int, ratio: float) -> Value:
-    """Its last bit may differ."""
+    """Computes `_finer` with one rescale. The last bit may differ."""
     return scaled(x, 2.0**bits * ratio, grid.zero)
 
 
 def _on_a_common_grid(
     a: Value, b: Value, node: Node, bits: int, finer: Refinement = _finer
 ) -> tuple[Value, Value, float]:
-    """With the step of that grid."""
+    """Rescales both operands to one scale. Returns them, and that scale."""
     grids = node.grid(0), node.grid(1)
     coarse = 2 * max(grid.scale for grid in grids)
     a, b = (finer(x, grid, bits, grid.scale / coarse) for x, grid in zip((a, b), grids, strict=True))
@@ -160,7 +165,10 @@ def _sum_on_a_common_grid(a: Value, b: Value, node: Node, finer: Refinement) -> 
 
 
 def _one_rescale_suffices(node: Node) -> bool:
-    """Tries every pair of bytes. An NPU fuses one rescale of an operand into the sum, but not two."""
+    """True if one rescale of each operand is exact for every pair of bytes.
+
+    An NPU fuses one into the sum, but not two.
+    """
     left, right = (constant(x, I8) for x in np.mgrid[-128:128, -128:128])
     exact, quick = (_sum_on_a_common_grid(left, right, node, finer).array for finer in (_finer, _finer_at_once))
     return np.array_equal(exact, quick)
@@ -179,7 +187,7 @@ def integer_sum(
     powers = [_power_of_two(grid.scale) for grid in (node.grid(0), node.grid(1), output)]
     if a.dtype == I16 and pot_scale_int16 and None not in powers:
         first, second, last = (power or 0 for power in powers)
-        require(max(first, second) <= last, "its output is finer than its inputs")
+        require(max(first, second) <= last, "its output scale is smaller than an input's scale")
         terms = rounding_shift(a.astype(I32), last - first), rounding_shift(b.astype(I32), last - second)
         return activated(saturated(combine(*terms), output), fused_activation_function, output)
     finer = _finer_at_once if a.dtype == I8 and _one_rescale_suffices(node) else _finer
@@ -201,6 +209,6 @@ def integer_squared_difference(a: Value, b: Value, *, node: Node) -> Value:
 
 @quantized_op(*_COMPARISONS)
 def integer_comparison(a: Value, b: Value, *, node: Node) -> Value:
-    """Both sides become real numbers with 8 bits of fraction."""
+    """Compares both sides as real numbers with 8 fraction bits."""
     a, b = (_finer(x, grid, 8, grid.scale) for x, grid in ((a, node.grid(0)), (b, node.grid(1))))
     return _COMPARISONS[node.name](a, b)

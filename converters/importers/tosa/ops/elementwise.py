@@ -1,4 +1,4 @@
-"""Elementwise operators and reductions. Integer results are those of the specification's pseudocode, to the bit."""
+"""Imports elementwise operators and reductions. Integer results match the specification's pseudocode bit for bit."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def _ignores_nan(x: Value, nan_mode: str) -> bool:
 
 
 def extreme_of(x: Value, reduction: Callable[[Value], Value], kind: ops.ReduceKind, nan_mode: str) -> Value:
-    """Ignoring NaN, a result is NaN only if every element is."""
+    """Applies a maximum or minimum under `nan_mode`. With IGNORE, a result is NaN only if every element is."""
     if not _ignores_nan(x, nan_mode):
         return reduction(x)
     neutral = ops.identity_of(kind, x.dtype)
@@ -124,7 +124,7 @@ def rescale(
     output_unsigned: bool,
     node: Node,
 ) -> Value:
-    """An unsigned end is computed as a signed one, half its range lower. Inexact rounding may be single rounding."""
+    """Computes an unsigned input or output as a signed one, half its range lower. INEXACT_ROUND is single rounding."""
 
     def signed(value: Value, is_unsigned: bool) -> Value:
         return ops.flip_sign(ops.as_unsigned(value)) if is_unsigned else value
@@ -132,12 +132,13 @@ def rescale(
     require(rounding_mode in ("SINGLE_ROUND", "INEXACT_ROUND", "DOUBLE_ROUND"), f"rounding_mode is {rounding_mode}")
     require(multiplier.dtype == (I32 if scale32 else I16), f"its multiplier is {multiplier.dtype}")
     require(
-        multiplier.shape == shift.shape == (x.shape[-1:] if per_channel else (1,)), "its factors have the wrong length"
+        multiplier.shape == shift.shape == (x.shape[-1:] if per_channel else (1,)),
+        "its multiplier or shift has the wrong length",
     )
     if shift.is_constant and multiplier.is_constant:
         require(
             2 <= shift.array.min() <= shift.array.max() <= 62 and multiplier.array.min() >= 0,
-            "a factor is out of range",
+            "its multiplier is negative, or its shift is not from 2 to 62",
         )
     before, after = signed(input_zero, input_unsigned), signed(output_zero, output_unsigned)
     factors = (factor if per_channel else factor.reshape(()) for factor in (multiplier, shift))

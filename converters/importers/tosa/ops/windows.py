@@ -1,4 +1,4 @@
-"""Products, convolutions, pools and resizing."""
+"""Imports matrix products, convolutions, pools and resizing."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from converters.importers.mlir.walker import Node
 from converters.importers.tosa.ops.elementwise import extreme_of
 from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Value, ops
+from converters.ir.symbols import static
 from converters.ir.types import is_float, require
 
 Ints = Sequence[int]
@@ -22,7 +23,7 @@ def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) 
 
 
 def _factors(a: Value, b: Value, node: Node) -> tuple[Value, Value]:
-    """Halves may be summed into float32, and int16 into int48."""
+    """Converts the factors to the accumulator's type: float16 may accumulate in float32, and int16 in int48."""
     return (a, b) if ops.is_byte(b.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
 
 
@@ -47,8 +48,8 @@ def convolution(
     node: Node,
 ) -> Value:
     (x, weight), groups = _factors(x, weight, node), 1
-    if node.operation.name == "tosa.depthwise_conv2d":  # Its weights are [height, width, channels, multiplier].
-        weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), x.static_shape[-1]
+    if node.operation.name == "tosa.depthwise_conv2d":  # The weights are [height, width, channels, multiplier].
+        weight, groups = ops.move_axis(weight.reshape((*weight.static_shape[:2], -1, 1)), 2, 0), static(x.shape[-1])
     window, bias = (
         _window(weight.static_shape[1:-1], stride, pad, dilation),
         ops.broadcast(bias, shape=weight.static_shape[:1]),
@@ -94,7 +95,7 @@ def avg_pool2d(
 
 @tosa_op("resize")
 def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: Node) -> Value:
-    """Interpolated integers are not divided: they come out times both numerators."""
+    """Resizes an image. Interpolated integers are not divided, so they come out times both scale numerators."""
     require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
     require(x.rank == 4, "its input does not have rank 4")
     factors = known_ints(scale, "scale", 4)
@@ -106,7 +107,7 @@ def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, n
         known_ints(border, "border", 2),
         strict=True,
     ):
-        last = x.static_shape[axis] - 1
+        last = static(x.shape[axis]) - 1
         require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
         below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
         taps = fixed_point_taps(below, fraction, up, last + 1)
