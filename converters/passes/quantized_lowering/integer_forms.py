@@ -10,9 +10,7 @@ from functools import reduce
 import numpy as np
 
 from converters.ir import Value, constant, ops
-from converters.ir.symbols import (
-    static,
-)
+from converters.ir.symbols import static
 from converters.ir.types import F64, I8, I16, I32, highest, lowest
 from converters.passes import decline_unless
 from converters.passes.quantized_lowering import ratios
@@ -23,12 +21,12 @@ from converters.passes.quantized_lowering.fixed_point import (
     scaled_and_shifted,
     widened,
 )
-from converters.passes.quantized_lowering.products import has_wide_operands, product_of_bytes
+from converters.passes.quantized_lowering.products import accumulation, has_wide_operands
 from converters.passes.quantized_lowering.wide_products import wide_product
 
 
 def _linear(op: Value) -> Value:
-    return wide_product(op) if has_wide_operands(op) else product_of_bytes(op)
+    return wide_product(op) if has_wide_operands(op) else accumulation(op).lowered(op.operands[0], op.attrs["output"])
 
 
 def sum_factors(op: Value) -> tuple[float, float]:

@@ -35,6 +35,7 @@ from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
+from converters.passes.quantized_lowering.raise_layers import fuse_into_layers
 from converters.passes.quantized_lowering.routes import Routing
 from converters.targets.c_bundle import (
     describe_step,
@@ -49,9 +50,9 @@ from converters.targets.compiler import Compiler, Sample
 from converters.targets.hexagon import HexagonOptions, source
 from converters.targets.hexagon.fastrpc import app_files
 from converters.targets.hexagon.kernels.record import FIXED_CODE
+from converters.targets.hexagon.kernels.scaling import fits_kernels
 from converters.targets.hexagon.kernels.table import KERNELS, language_kernels
 from converters.targets.hexagon.layers.fit import fit_layers
-from converters.targets.hexagon.layers.recognize import fuse_into_layers
 from converters.targets.hexagon.lowering import lower_for_hexagon
 from converters.targets.hexagon.scalar_work import has_vector_floats, note_packets, warn_about_float_work
 from converters.targets.hexagon.selection import (
@@ -127,7 +128,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
             rewriting(fuse_norms_into_projections, lambda op: op.attrs["bits"] is not None),
             rewriting(quantize_before_transposing),
-            rewriting(fuse_into_layers),
+            rewriting(fuse_into_layers, fits_kernels),
             rewriting(fit_layers),
             *([rewriting(arithmetic.floats_in_fixed_point)] if is_tuned else []),
             reporting(warn_about_float_work, is_tuned),

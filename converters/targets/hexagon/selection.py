@@ -6,28 +6,31 @@ from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import I8, U8
 from converters.loops.routines import call
-from converters.passes import Declined
+from converters.passes import Declined, decline_unless
+from converters.passes.quantized_lowering.layers import LayerForm, layer
+from converters.passes.quantized_lowering.raise_layers import as_layer, is_quantized_layer
+from converters.targets.hexagon.kernels.image import kernel_name
 from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
 from converters.targets.hexagon.kernels.record import KernelRecord
 from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
-from converters.targets.hexagon.layers.layer import kernel_name, layer
-from converters.targets.hexagon.layers.recognize import PRODUCTS, layer_of_plain, layer_of_quantized
 from converters.targets.hexagon.layers.sixteen_bits import wide_convolution, wide_quantized_product
 
 
 def route_to_kernel(op: Value) -> tuple[str, Value] | None:
-    """For `lower_quantized`. A product becomes layers, which get their calls once they have taken in their users."""
-    if op.prim is ops.quantized and op.attrs["kind"] in PRODUCTS:
-        if any(grid.dtype != I8 for grid in (*op.attrs["inputs"], op.attrs["output"])):
-            first, result = wide_quantized_product(op)
-        else:
-            first = result = layer_of_quantized(op)
-    elif ops.is_wide_convolution(op):
-        first, result = wide_convolution(op)
-    elif op.prim.name in PRODUCTS and ops.is_byte(op.operands[0].dtype):
-        first = result = layer_of_plain(op)
-    else:
+    """Chooses a kernel for `lower_quantized`. A layer gets its call later, once its bias and rescale are fused."""
+    if not is_quantized_layer(op):
         return kernel_for(op)
+    form, is_wide = LayerForm.of(op), ops.is_wide_convolution(op)
+    decline_unless(form.window.rank <= 2, "the kernels take only 1-D and 2-D windows")
+    packed = op.operands[1:2] if is_wide else op.operands[1:]  # An int64 bias is added outside the kernel.
+    is_known = all(x.is_constant for x in packed)
+    decline_unless(form.groups == 1 or is_known, "it is grouped, and its filters or its bias are computed at run time")
+    if is_wide:
+        first, result = wide_convolution(op, form)
+    elif op.prim is ops.quantized and any(grid.dtype != I8 for grid in (*op.attrs["inputs"], op.attrs["output"])):
+        first, result = wide_quantized_product(op, form)
+    else:
+        first = result = as_layer(op)
     return (kernel_name(first), result) if first.prim is layer else None
 
 

@@ -32,15 +32,10 @@ def _operator_for(op: Value) -> str | None:
         return None if (inner := _only_op(op)) is None else ELEMENTWISE_NAMES[inner.prim]
     if kind not in ("conv", "matmul") or (kind == "conv" and op.rank != 4):
         return None
-    sums = accumulation(op)
     # The specification wants a zero point of 0 for weights; other layers keep their dequantize and quantize.
-    return (
-        None
-        if sums.weight_zero.any() or not op.operands[1].is_constant
-        else "convolution"
-        if kind == "conv"
-        else "dot_general"
-    )
+    if accumulation(op).form.weight_zero.any() or not op.operands[1].is_constant:
+        return None
+    return "convolution" if kind == "conv" else "dot_general"
 
 
 def quantized_form(op: Value) -> tuple[str, Value] | None:
@@ -148,18 +143,15 @@ class QuantizedEmitter(Emitter):
         def element(scale: Array, dtype: DType, axis: int) -> str:
             return _element(scale if per_axis else scale[0], np.zeros((), dtype), axis if per_axis else None)
 
-        is_conv = op.attrs["kind"] == "conv"
-        filters = np.moveaxis(sums.weights.array, 0, -1) if is_conv else sums.weights.array
+        form = sums.form
+        filters = np.moveaxis(sums.weights.array, form.channel_axis, -1)
         operands = [
             self.typed(x, _element_of(x_grid)),
             self.typed_constant(filters, element(weight_scale, weight.dtype, weight.rank - 1)),
         ]
         type = mlir.shaped(op.shape, element(unit, I32, op.rank - 1))
-        if is_conv:
-            core = ops.core_attributes(op)
-            total = self.op(
-                "convolution", operands, type, **conv_attributes(core["window"], core["groups"], False, False)
-            )
+        if form.kind == "conv":
+            total = self.op("convolution", operands, type, **conv_attributes(form.window, form.groups, False, False))
         else:
             total = self.op("dot_general", operands, type, dot_dimension_numbers=dot_numbers(x, weight))
         if not sums.bias.any():

@@ -10,10 +10,9 @@ from converters.ir.types import I8, I32, ceil_divide, rounded_up
 from converters.loops.passes.parts import PLANNED_PARTS, balance
 from converters.passes.zero_points import sum_of_bytes
 from converters.targets.hexagon.kernels.dense_filters import LANES, Filters
-from converters.targets.hexagon.kernels.image import BAND_BYTES, Image, padded_to
+from converters.targets.hexagon.kernels.image import BAND_BYTES, Image, kernel_name, padded_to
 from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan, defined_in
 from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields
-from converters.targets.hexagon.layers.layer import kernel_name
 
 _BLOCK = defined_in("conv.h", "CONV_BLOCK")
 _MOST_PIXELS = defined_in("conv.h", "CONV_MOST_PIXELS")

@@ -7,9 +7,9 @@ import numpy as np
 
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import I8, ceil_divide
+from converters.passes.quantized_lowering.layers import LayerForm
 from converters.targets.hexagon.kernels.image import Image
 from converters.targets.hexagon.kernels.record import defined_in
-from converters.targets.hexagon.layers.layer import Form
 
 LANES = defined_in("conv.h", "CONV_LANES")
 _MOST_FOLDED = 32
@@ -20,7 +20,7 @@ class Filters:
     image: Image
     weights: Value  # [sets, outputs, kernel y, kernel x, inputs], with one set, or one for each group or image.
     bias: Value  # For the outputs of all groups, as are the arrays of `form`.
-    form: Form
+    form: LayerForm
 
     @classmethod
     def of(cls, op: Value) -> "Filters":

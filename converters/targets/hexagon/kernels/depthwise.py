@@ -8,10 +8,11 @@ import numpy as np
 from converters.ir import Array, DType, Value, constant, ops
 from converters.ir.types import I8, I16, I32, ceil_divide, rounded_up
 from converters.passes import decline_unless
-from converters.targets.hexagon.kernels.image import BAND_BYTES, Image, padded_to
+from converters.passes.quantized_lowering.layers import Rescaling
+from converters.passes.quantized_lowering.raise_layers import rescaling_for
+from converters.targets.hexagon.kernels.image import BAND_BYTES, Image, kernel_name, padded_to
 from converters.targets.hexagon.kernels.record import VECTOR, Plan, batch_strides, defined_in
-from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields, rescaling_for
-from converters.targets.hexagon.layers.layer import Rescaling, kernel_name
+from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields
 
 _MOST_BYTE_TAPS = defined_in("depthwise.h", "DEPTHWISE_MOST_UNROLLED")
 

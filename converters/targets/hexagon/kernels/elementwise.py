@@ -11,8 +11,9 @@ from converters.ir.types import U8
 from converters.loops.buffers import Buffer
 from converters.passes import Declined, decline_unless
 from converters.passes.quantized_lowering.integer_forms import sum_factors, table_of
+from converters.passes.quantized_lowering.raise_layers import rescaling_for
 from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan
-from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields, rescaling_for
+from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields
 
 _SUM, _PRODUCT = 0, 1
 _MANY_RUNS = 16

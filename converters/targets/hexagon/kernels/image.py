@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from converters.ir import StaticShape, Value, ops
 from converters.ir.symbols import static
 from converters.passes import decline_unless
+from converters.passes.quantized_lowering.layers import is_depthwise
 
 BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 KB, it fits a 512 KB cache.
 
@@ -19,7 +20,7 @@ class Image:
 
     @classmethod
     def of(cls, x: Value, window: ops.Window) -> "Image":
-        decline_unless(window.rank <= 2, "the kernels take 1-D and 2-D windows")
+        decline_unless(window.rank <= 2, "the kernels take only 1-D and 2-D windows")
         flat = 2 - window.rank
         return cls((x.static_shape[0], *[1] * flat, *x.static_shape[1:]), window.with_unit_axes(flat, 0))
 
@@ -52,6 +53,15 @@ class Image:
         befores = [before for before, _ in window.pads]
         values = (*self.shape[1:], *window.sizes, *window.strides, *window.dilations, *befores, *self.outputs)
         return {f"w.{name}": value for name, value in zip(names.split(), values, strict=True)}
+
+
+def kernel_name(op: Value) -> str:
+    """Returns the name that the report gives a layer's kernel."""
+    form = op.attrs["form"]
+    if form.kind == "matmul":
+        return "hvx_matmul"
+    sizes = (1,) * (2 - form.window.rank) + form.window.sizes
+    return f"hvx_{'depthwise' if is_depthwise(op) else 'conv'}_{'x'.join(map(str, sizes))}"
 
 
 def padded_to(x: Value, block: int) -> Value:

@@ -1,21 +1,10 @@
 """Fixed-point factors in the form that c/scaling.h applies them."""
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from converters.ir import Array, ops
-from converters.ir.types import I32
-from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift
-from converters.targets.hexagon.layers.layer import Rescaling
+from converters.ir import Array
+from converters.passes.quantized_lowering.layers import Rescaling
 
 _ROUND_ONCE, _ROUND_TWICE, _ROUND_TWICE_UNSIGNED = range(3)
-_LARGEST_RATIO = 256  # From here on, any sum but zero saturates a byte.
 _HIGH_WORD = 32
-
-
-def rescaling_for(ratio: ArrayLike, output: ops.Quantization) -> Rescaling:
-    multiplier, shift = multiplier_and_shift(np.minimum(ratio, _LARGEST_RATIO))
-    return Rescaling(multiplier, shift.astype(I32), False, int(output.zero), output.low, output.high)
 
 
 def fits_kernels(rescaling: Rescaling) -> bool:

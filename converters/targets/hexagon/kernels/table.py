@@ -5,9 +5,9 @@ from functools import cache, partial
 
 from converters.ir import AnyPrimitive, Value, ops
 from converters.ir.types import F32, I8
+from converters.passes.quantized_lowering.layers import is_depthwise, layer
 from converters.targets.hexagon.kernels import caches, convolution, depthwise, elementwise, plain, projection
 from converters.targets.hexagon.kernels.record import KernelRecord
-from converters.targets.hexagon.layers.layer import is_depthwise, layer
 
 
 def _quantized(*kinds: ops.QuantizedKind) -> Callable[[Value], bool]:

@@ -7,7 +7,7 @@ from converters.ir import Graph, Value, constant, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import I8
 from converters.passes.phases import Phases
-from converters.targets.hexagon.layers.layer import Form, is_depthwise, layer
+from converters.passes.quantized_lowering.layers import LayerForm, is_depthwise, layer
 
 
 def fit_layers(graph: Graph) -> Graph:
@@ -37,7 +37,7 @@ def _without_multiplier(op: Value) -> Value:
 
 def _by_phases(op: Value) -> Value:
     x, _, bias = op.operands
-    form: Form = op.attrs["form"]
+    form: LayerForm = op.attrs["form"]
     phases = Phases.of(op, form.window, form.groups, constant(form.weight_zero, I8))
     dense = replace(form.of_channels(phases.channels), kind="conv", window=phases.window)
     return phases.interleaved(

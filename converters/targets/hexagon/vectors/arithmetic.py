@@ -17,7 +17,7 @@ from converters.loops.fusion import work_of
 from converters.loops.index import Position, broadcast_position
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.hexagon.layers.layer import layer
+from converters.passes.quantized_lowering.layers import layer
 
 _HIGH_WORD = 32
 _MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
