@@ -116,27 +116,26 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 
     @property
     def keeps_blocks(self) -> bool:
-        return not self.options.canonicalize_qnn
+        return True
 
     def routing(self) -> Routing:
         # Scalar integers are still far quicker here than scalar floats.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
 
     def legalizing_passes(self) -> list[Pass]:
-        is_tuned = not self.options.canonicalize_qnn
         return [
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
             rewriting(fuse_norms_into_projections, lambda op: op.attrs["bits"] is not None),
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers, fits_kernels),
             rewriting(fit_layers),
-            *([rewriting(arithmetic.floats_in_fixed_point)] if is_tuned else []),
-            reporting(warn_about_float_work, is_tuned),
-            rewriting(select_kernels, [x for x in (*KERNELS, *language_kernels()) if x.is_for_floats or is_tuned]),
+            rewriting(arithmetic.floats_in_fixed_point),
+            reporting(warn_about_float_work),
+            rewriting(select_kernels, [*KERNELS, *language_kernels()]),
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
             reporting(legalize, _LEGALITY),
-            *([rewriting(select_transpositions)] if is_tuned else []),
+            rewriting(select_transpositions),
         ]
 
     def check_limits(self, module: Module, recorder: Recorder) -> None:
@@ -147,22 +146,20 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         with recorder.stage("loops"):
             # In a float model, the products take nearly all the time, and integer HVX is no quicker at them.
             unit = Hvx(takes_floats=bool(manifest.quantized_ops) or has_vector_floats(graphs[0]))
-            vectorizing = [] if self.options.canonicalize_qnn else [partial(vectorize, unit=unit)]
-            program = run_loop_passes(lower_for_hexagon(module), [*vectorizing, *_PLACING_PASSES], recorder)
+            passes = [partial(vectorize, unit=unit), *_PLACING_PASSES]
+            program = run_loop_passes(lower_for_hexagon(module), passes, recorder)
             _refuse_beyond_32_bits(program, bool(manifest.quantized_ops))
         return program
 
     def emit(self, module: Module, recorder: Recorder) -> None:
         out, manifest, graphs = recorder.out, recorder.manifest, list(module.entries.values())
         program = self._lower(module, recorder)
-        warns = bool(manifest.quantized_ops) and not self.options.canonicalize_qnn
-        recorder.take_packets = partial(note_packets, recorder.context, program if warns else None)
+        recorder.take_packets = partial(note_packets, recorder.context, program)
         writes = source.written_extents(program)
         manifest.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
         note_entry_costs(manifest)
-        runs = (
-            manifest.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if manifest.language else 1
-        )  # Of the last entry.
+        # The estimate counts calls of the last entry point.
+        runs = manifest.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if manifest.language else 1
         manifest.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
         with recorder.stage("emit"):
             tables = PaddingTables.of(manifest)

@@ -30,12 +30,12 @@ def has_vector_floats(graph: Graph) -> bool:
     return any(op.prim is ops.cached_attention or (op.prim is ops.project and op.attrs["bits"]) for op in meanings)
 
 
-def warn_about_float_work(graph: Graph, context: PassContext, vectorizes_floats: bool) -> Graph:
+def warn_about_float_work(graph: Graph, context: PassContext) -> Graph:
     """In a quantized model, HVX does the floats apart from their products."""
     if any(found.code == Code.SCALAR_FLOAT for found in context.diagnostics):  # Of another entry point.
         return graph
     scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
-    if vectorizes_floats and (context.manifest.quantized_ops or has_vector_floats(graph)):
+    if context.manifest.quantized_ops or has_vector_floats(graph):
         scalar = [op for op in scalar if ops.multiply_adds(op) is not None and op.attrs.get("bits") is None]
     in_float = sum(work_of(op) for op in scalar if any(is_float(x.dtype) for x in op.operands))
     if in_float and (share := in_float / sum(map(work_of, graph.all_ops))) > (
@@ -51,13 +51,13 @@ def warn_about_float_work(graph: Graph, context: PassContext, vectorizes_floats:
     return graph
 
 
-def note_packets(context: PassContext, program: Program | None, packets: Sequence[Packets]) -> None:
+def note_packets(context: PassContext, program: Program, packets: Sequence[Packets]) -> None:
     """With the `program`, it also warns of what stayed scalar."""
     for kernel, counted in zip(context.manifest.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
         kernel.packets_are_estimated = counted.is_estimate
     note_entry_costs(context.manifest)
-    if program:
+    if context.manifest.quantized_ops:
         context.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
 
 

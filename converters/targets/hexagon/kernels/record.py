@@ -55,7 +55,6 @@ class KernelRecord:
     matches: Callable[[Value], bool]  # Whether it is meant for such an op.
     plan: Callable[[Value], Plan]  # Raises Declined if it can't take this one.
     any_sign: bool = False  # It takes and gives uint8 for int8 too.
-    is_for_floats: bool = False  # The others serve quantized models.
 
     def call_for(self, op: Value) -> Value:
         plan = self.plan(op)

@@ -56,9 +56,7 @@ KERNELS = [
     KernelRecord("elementwise.h", "lookup", _LOOKUP, _quantized("unary"), elementwise.lookup, any_sign=True),
     KernelRecord("elementwise.h", "lookup", _LOOKUP, _on_bytes(ops.table), elementwise.lookup, any_sign=True),
     KernelRecord("quantize.h", "quantize", _QUANTIZE, plain.quantizes_to_bytes, plain.quantize, any_sign=True),
-    KernelRecord(
-        "float_matmul.h", "float_matmul", ("a", "b", "out"), _is_float_product, plain.float_product, is_for_floats=True
-    ),
+    KernelRecord("float_matmul.h", "float_matmul", ("a", "b", "out"), _is_float_product, plain.float_product),
 ]
 
 # It is selected last, since decompositions and the packing of weights bring transpositions too.

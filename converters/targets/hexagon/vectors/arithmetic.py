@@ -133,7 +133,7 @@ def floats_in_fixed_point(graph: Graph) -> Graph:
             return _product_in_fixed_point(new[op.operands[0]], new[op.operands[1]], work_of(op))
         return _erf_in_fixed_point(new[op.operands[0]]) if op.prim is ops.erf and op.dtype == F32 else None
 
-    has_layers = any(op.prim is layer for op in graph.all_ops)
+    has_layers = any(op.prim is layer or ops.is_integer_product(op) for op in graph.all_ops)
     return rewrite_graph(graph, fix) if has_layers else graph
 
 
