@@ -21,6 +21,12 @@ from converters.formats.artifacts import HEXAGON_RUNNER, WEIGHTS
 from converters.ir import Array, TensorType
 
 OLDEST_ARCH = "v66"
+_ADVICE = f"Use the {WEIGHTS} that was delivered with this code, or convert the model again"
+OTHER_WEIGHTS = f"{WEIGHTS} is another model's, or is damaged. {_ADVICE}"
+SHORT_WEIGHTS = f"{WEIGHTS} is truncated, or is another model's. {_ADVICE}"
+# The exit statuses of c/system.h. The runner gives the model valid steps and aligned buffers, so the model can only
+# refuse its weights, and the inputs have been checked, so only the weights can be too short.
+_EXIT_REASONS = {2: "the emulator could not allocate the model's buffers", 3: SHORT_WEIGHTS, 5: OTHER_WEIGHTS}
 
 Emulated = tuple[list[Array], list[int]]  # The outputs, and the packets of each step, or of the longest of its parts.
 
@@ -55,6 +61,8 @@ def _command(runner: Path, folder: str, in_parts: bool) -> list[str]:
 
 def runner_failure(returncode: int, stderr: bytes) -> EngineError:
     said = stderr.decode(errors="replace").strip()[:300]
+    if returncode in _EXIT_REASONS and not said:
+        return EngineError(_EXIT_REASONS[returncode])
     is_unknown = returncode == -signal.SIGILL or "decode" in said or "unhandled CPU exception" in said
     return (UnknownInstruction if is_unknown else EngineError)(f"the runner {describe_exit(returncode)}. {said}")
 

@@ -10,12 +10,15 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.engine import Tensors
+from converters.engines.hexagon.emulator import OTHER_WEIGHTS, SHORT_WEIGHTS
+from converters.engines.isolation import EngineError
 from converters.engines.zig import pointers_to
 from converters.formats.artifacts import C_HEADER, WEIGHTS
 from converters.ir import Array, TensorType
 from converters.ir.types import rounded_up
 
 _FILLER = 0xA5  # A caller's memory is not zeroed, so neither is this.
+_MODEL_OTHER_WEIGHTS = 6  # The status that model.h declares.
 
 
 class HostBuild:
@@ -26,7 +29,7 @@ class HostBuild:
         self.constants = sizes = {name: int(size) for name, size in defined}
         self.weights_path, self._output_types = folder / WEIGHTS, outputs
         if self.weights_path.stat().st_size < sizes["WEIGHTS_BYTES"]:
-            raise ValueError(f"{WEIGHTS} is truncated")
+            raise EngineError(SHORT_WEIGHTS)
         self._weights = np.memmap(self.weights_path, mode="r") if sizes["WEIGHTS_BYTES"] else None
 
         lengths = [sizes["WORKSPACE_BYTES"], *(sizes[f"INPUT_{n}_BYTES"] for n in range(sizes["INPUT_COUNT"]))]
@@ -48,7 +51,7 @@ class HostBuild:
 
     def run_step(self, step: int) -> None:
         if status := self._run_step(step, *self._arguments):
-            raise RuntimeError(f"model_run returned {status}")
+            raise EngineError(OTHER_WEIGHTS if status == _MODEL_OTHER_WEIGHTS else f"model_run returned {status}")
 
     def results(self) -> list[Array]:
         pairs = zip(self.outputs, self._output_types, strict=True)
