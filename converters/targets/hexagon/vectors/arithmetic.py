@@ -17,7 +17,7 @@ from converters.loops.fusion import work_of
 from converters.loops.index import Position, broadcast_position
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.hexagon.layers.layer import layer
+from converters.passes.quantized_lowering.layers import layer
 
 _HIGH_WORD = 32
 _MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
@@ -133,7 +133,7 @@ def floats_in_fixed_point(graph: Graph) -> Graph:
             return _product_in_fixed_point(new[op.operands[0]], new[op.operands[1]], work_of(op))
         return _erf_in_fixed_point(new[op.operands[0]]) if op.prim is ops.erf and op.dtype == F32 else None
 
-    has_layers = any(op.prim is layer for op in graph.all_ops)
+    has_layers = any(op.prim is layer or ops.is_integer_product(op) for op in graph.all_ops)
     return rewrite_graph(graph, fix) if has_layers else graph
 
 
