@@ -27,7 +27,8 @@ from converters.targets.onnx.legality import ELEMENTWISE_NAMES, LOGIC_NAMES, has
 from converters.targets.qnn.activations import OWN_OPS, hard_swish, leaky_relu
 from converters.targets.qnn.context import build_context
 from converters.targets.qnn.forms import SUPPORT_FILE, form_of
-from converters.targets.qnn.native import write_for_qnn
+from converters.targets.qnn.native import in_qnn_form
+from converters.targets.onnx.writer import write_native
 from tests.support.models import Net, floats, integers
 
 CHIP = BY_NAME["SM8550"]
@@ -180,7 +181,7 @@ def sweep_forms() -> dict:
                 op = build(example)
             if op is None or not op.operands or not (has_form(op) or op.prim in OWN_OPS):
                 continue
-            (form, type_name), model = form_of(op), write_for_qnn(Graph(example.inputs, {"y": op}))
+            (form, type_name), model = form_of(op), write_native(in_qnn_form(Graph(example.inputs, {"y": op}))[0])
             outcome = verdict(model, example.feeds)
             if outcome != "works":
                 if rank <= USUAL_RANK or type_name not in found[form]:  # Then the ranks that passed did so by luck.

@@ -1,7 +1,7 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,10 +31,11 @@ from converters.targets.qnn.context import build_context, origin_of, usage_note
 from converters.targets.qnn.control import flatten_control_flow
 from converters.targets.qnn.element_types import narrow_inside, widen_integers
 from converters.targets.qnn.grids import compute_other_grids, state_grids
-from converters.targets.qnn.groups import float_nodes, settle_groups
+from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
 from converters.targets.qnn.legality import LEGALITY, check_ranks
-from converters.targets.qnn.native import write_for_qnn
+from converters.targets.qnn.native import in_qnn_form
+from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results, needs_guards
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
@@ -94,14 +95,14 @@ class QnnCompiler(Compiler[HexagonOptions]):
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
         origins = {origin.node: origin for op in graph.ops for origin in op.origins}
         with recorder.stage("emit"):
-            written = write_for_qnn(graph)
-            routes = settle_groups(written)
+            native, routes = in_qnn_form(graph)
+            written = write_native(native)
             _keep_listing(written, recorder)
             recorder.code = [
                 (x.op_type, [found.node]) for x in written.graph.node if (found := origin_of(x.name, origins))
             ]
-        in_float = [origin for name in float_nodes(written, routes) if (origin := origin_of(name, origins))]
-        manifest.quantized_ops = _quantized_ops(routes, origins)
+        in_float = [route.op.origins[0] for route in routes if route.why_float and route.op.origins]
+        manifest.quantized_ops = _quantized_ops(routes)
         if in_float and not self.options.chip.has_float16:
             recorder.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
             recorder.stop_on_errors()
@@ -188,10 +189,10 @@ def _keep_listing(model: onnx.ModelProto, recorder: Recorder) -> None:
     recorder.keep_ir(listing, Counter(node.op_type for node in nodes))
 
 
-def _quantized_ops(routes: Mapping[str, str | None], origins: Mapping[str, Origin]) -> list[QuantizedOp]:
+def _quantized_ops(routes: Sequence[Route]) -> list[QuantizedOp]:
     entries: dict[str, QuantizedOp] = {}
-    for name, reason in routes.items():
-        origin = origin_of(name, origins)
+    for op, reads_quantized, reason in routes:
+        origin = op.origins[0] if reads_quantized and op.origins else None
         if origin and origin.role is Role.COMPUTE and (reason or origin.node not in entries):
             route: Literal["float", "kernel"] = "float" if reason else "kernel"
             entries[origin.node] = QuantizedOp(node=origin.node, op=origin.op, route=route, reason=reason)

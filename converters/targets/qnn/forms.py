@@ -5,8 +5,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from onnx import TensorProto
+
 from converters.ir import Value, ops
 from converters.ir.types import short_name
+from converters.targets.onnx.nodes import Names, Nodes
+from converters.targets.onnx.operators import EMITTERS
 
 SUPPORT_FILE = Path(__file__).with_name("support.json")
 
@@ -16,6 +20,17 @@ def support() -> Any:
     """`forms`: by form and element type, the highest rank that works, or why none does. `groups`: by ONNX operator and
     width, how it fares between a dequantize and a quantize."""
     return json.loads(SUPPORT_FILE.read_bytes())
+
+
+def operator_of(op: Value) -> str:
+    """Returns the ONNX operator that the writer makes of an op in native form. Several are joined by "+"."""
+    out = Nodes(Names(), Names(), lambda _, name: TensorProto(name=name))
+    EMITTERS[op.prim](out, op, *[""] * len(op.operands))
+    return "+".join(node.op_type for node in out.nodes)
+
+
+def runs_as_group(operator: str, width: str) -> bool:
+    return bool(support()["groups"].get(operator, {}).get(width) == "works")
 
 
 def has_wide_pads(window: ops.Window) -> bool:

@@ -5,15 +5,21 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from converters.ir import Graph, Value, ops
+from converters.ir import Graph, Value, constant, ops
 from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32
 from converters.passes.quantized_lowering.sink import keeps_values
+from converters.targets.onnx.native import native_node
 
 LARGEST_HALF = float(np.finfo(F16).max)
 SMALLEST_HALF, SMALLEST_NORMAL = float(np.finfo(F16).smallest_subnormal), float(np.finfo(F16).smallest_normal)
+
+
+def behind_barrier(x: Value) -> Value:
+    """Adds a Max that changes no float16, so that no optimizer fuses the ops before and after it."""
+    return native_node("Max", x.type, x, constant(-LARGEST_HALF, F32))
 
 
 def _scalar(x: Value) -> float | None:

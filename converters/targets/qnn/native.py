@@ -14,7 +14,8 @@ from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads
-from converters.targets.qnn.halves import LARGEST_HALF
+from converters.targets.qnn.groups import Route, separate_clips, settle_groups
+from converters.targets.qnn.halves import behind_barrier
 
 _LONGEST_SAFE_KERNEL = 8
 
@@ -49,9 +50,6 @@ def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Va
     return None
 
 
-def _kept_apart(x: Value) -> Value:
-    """An op that changes nothing, and that no optimizer looks through."""
-    return native_node("Max", x.type, x, constant(-LARGEST_HALF, F32))
 
 
 def _would_take_in(user: Value, pad: Value) -> bool:
@@ -76,10 +74,10 @@ def _with_own_forms(graph: Graph) -> Graph:
         if op.prim is ops.convert:
             return _conversion(op, *operands)
         if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
-            return _kept_apart(op.with_operands(*operands))
+            return behind_barrier(op.with_operands(*operands))
         if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
             x, *others = operands
-            return op.with_operands(_kept_apart(x), *others)
+            return op.with_operands(behind_barrier(x), *others)
         if op.prim is ops.gather:
             (x, indices), axis = operands, op.attrs["axis"]
             return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)
@@ -115,7 +113,8 @@ def _quantized_once(graph: Graph) -> Graph:
     return rewrite_graph(graph, drop)
 
 
-def write_for_qnn(graph: Graph) -> ModelProto:
+def in_qnn_form(graph: Graph) -> tuple[Graph, list[Route]]:
+    """Returns the graph that the ONNX writer gets, and how each of its ops on real numbers runs."""
     for change in (_with_own_forms, in_native_form, _quantized_before_moving, with_grids_restated, _quantized_once):
         graph = change(graph)
-    return write_native(graph)
+    return settle_groups(separate_clips(graph))
