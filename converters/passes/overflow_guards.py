@@ -53,6 +53,8 @@ def at_risk_of_overflow(
     ranges, harmless = value_ranges(graph, _limits), _needing_32_bits_only(graph, wraps)
 
     def may_overflow(op: Value) -> bool:
+        if op.prim is ops.late_identity:
+            return uniform_value(op.operands[0]) != 0
         offsets = map(uniform_value, op.operands) if op.prim in (ops.add, ops.subtract) and op.dtype == I64 else ()
         if any(offset is not None and abs(offset) <= _SMALL_OFFSET for offset in offsets):
             return False
@@ -78,6 +80,8 @@ def _fits(op: Value, operands: list[Value]) -> Value | None:
     def has_size(*values: Value) -> Value:
         return reduce(operator.and_, (_everywhere(x >= -high) for x in values)) if low else constant(True)
 
+    if op.prim is ops.late_identity:
+        return ~a
     if op.prim is ops.add:
         return (a <= high - ops.maximum(b, 0)) & (a >= low - ops.minimum(b, 0))
     if op.prim is ops.subtract:

@@ -40,6 +40,7 @@ def pasted(folder: Path, *names: str) -> str:
 
 def header_constants(program: Program, sizes: Mapping[str, int | str], type_name: Callable[[DType], str]) -> str:
     lines = [f"#define MODEL_{name} {size}" for name, size in sizes.items()]
+    lines += [f"#define MODEL_ENTRIES {len(program.entries)}"] if program.entries else []
     lines += [
         f"#define MODEL_ENTRY_{name.upper()} {number} /* The last input selects this entry point. */"
         for name, number in program.entries.items()

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir.builder import primitive, uniform_value
+from converters.ir.builder import constant, primitive, uniform_value
 from converters.ir.graph import Value
 from converters.ir.ops.elementwise import (
     Elementwise,
@@ -44,6 +44,19 @@ UFUNCS: dict[ReduceKind, np.ufunc] = {"sum": np.add, "product": np.multiply, "ma
 
 def identity_of(kind: ReduceKind, dtype: DType) -> Scalar:
     return {"sum": 0, "product": 1, "max": lowest(dtype), "min": highest(dtype)}[kind]
+
+
+@primitive()
+def late_identity(is_result: Value, *, kind: ReduceKind, dtype: DType) -> TensorType:
+    """Stands for `identity_of(kind, dtype)` until legalization, so that it follows when int64 is narrowed to int32.
+
+    Padding is filled with it. `is_result` is true in a run where an axis is empty, so that the number itself shows.
+    """
+    return TensorType(dtype, ())
+
+
+late_identity.worth_folding = lambda *_, **__: False
+late_identity.decomposition(lambda _, kind, dtype: constant(identity_of(kind, dtype), dtype))
 
 
 def combiner_of(kind: ReduceKind, dtype: DType) -> Elementwise:

@@ -8,8 +8,8 @@ from typing import Any
 from converters.ir import AnyPrimitive, DType, Graph, StaticShape, Trait, Value, constant, ops
 from converters.ir.builder import DIMENSIONS
 from converters.ir.graph import PRIMITIVES
-from converters.ir.symbols import Dim, Size, example_of, is_symbolic, product_of, static, sum_of
-from converters.ir.types import Scalar, Shape, highest, is_float, is_integer, lowest
+from converters.ir.symbols import Dim, Size, example_of, is_symbolic, product_of, proved_at_least, static, sum_of
+from converters.ir.types import I64, U64, Scalar, Shape, is_float, is_integer
 from converters.passes.padding.padder import PADDING_RULES, Padder, fitted
 
 _rule = PADDING_RULES.register
@@ -160,9 +160,19 @@ def _scatter(pad: Padder, op: Value, kind: ops.ReduceKind | None) -> Value:
     return ops.scatter(x, indices, fitted(pad(op.operands[2]), (indices.static_size, x.static_shape[1])), kind=kind)
 
 
+def _masked_with_identity(pad: Padder, x: Value, axes: Sequence[int], kind: ops.ReduceKind, count: Dim = 1) -> Value:
+    """Fills the padding with a reduction's identity. That becomes the result if the `count` of terms is 0."""
+    filler: Any = ops.identity_of(kind, x.dtype)
+    if x.dtype in (I64, U64) and abs(filler) > 1:
+        is_empty = constant(False) if proved_at_least(count, 1) else ops.equal(pad.extent(count), 0)
+        filler = ops.late_identity(is_empty, kind=kind, dtype=x.dtype)
+    return pad.masked(x, axes, filler)
+
+
 @_rule(ops.reduce)
 def _reduce(pad: Padder, op: Value, kind: ops.ReduceKind, axes: StaticShape) -> Value:
-    return pad.same_op(op, pad.masked(op.operands[0], axes, ops.identity_of(kind, op.dtype)))
+    (x,) = op.operands
+    return pad.same_op(op, _masked_with_identity(pad, x, axes, kind, product_of(x.shape[axis] for axis in axes)))
 
 
 @_rule(ops.softmax)
@@ -177,15 +187,16 @@ def _along_axes(pad: Padder, op: Value, axes: StaticShape, **_: Any) -> Value | 
 
 @_rule(ops.argmax)
 def _argmax(pad: Padder, op: Value, axis: int) -> Value:
-    return pad.same_op(op, pad.masked(op.operands[0], [axis], lowest(op.operands[0].dtype)))
+    return pad.same_op(op, _masked_with_identity(pad, op.operands[0], [axis], "max"))
 
 
 @_rule(ops.argsort)
 def _argsort(pad: Padder, op: Value, axis: int, descending: bool, count: Dim) -> Value:
-    """The sort is stable, so padding comes after the elements that equal it."""
-    dtype = op.operands[0].dtype
-    last = lowest(dtype) if descending else math.nan if is_float(dtype) else highest(dtype)
-    x = pad.masked(op.operands[0], [axis], last)
+    """Fills the padding with the value that sorts last. The sort is stable, so equal real elements come before it."""
+    if is_float(op.operands[0].dtype) and not descending:
+        x = pad.masked(op.operands[0], [axis], math.nan)
+    else:
+        x = _masked_with_identity(pad, op.operands[0], [axis], "max" if descending else "min")
     return op.with_operands(x, count=min(pad.capacity(count), x.static_shape[axis]))
 
 
@@ -213,7 +224,7 @@ def _convolution(pad: Padder, op: Value, window: ops.Window, groups: int, zeros:
 
 @_rule(ops.pool)
 def _pool(pad: Padder, op: Value, kind: ops.ReduceKind, window: ops.Window) -> Value:
-    return pad.same_op(op, pad.masked(op.operands[0], _padded_after(window), ops.identity_of(kind, op.dtype)))
+    return pad.same_op(op, _masked_with_identity(pad, op.operands[0], _padded_after(window), kind))
 
 
 @_rule(ops.average_pool)

@@ -1,15 +1,14 @@
 """Makes attention one op, whose scores never reach memory."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
 
-from converters.ir import Graph, TensorType, Trait, Value, ops, parameter
+from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.builder import building, primitive
-from converters.ir.graph import in_order
 from converters.ir.regions import numbered_graph
 from converters.ir.rewrite import absorb, inline, rewrite_graph, substituted
-from converters.ir.types import is_float
-from converters.passes.fuse_normalizations import guarded_softmax
+from converters.passes import Declined
+from converters.passes.attention import Attention, attention_ending_in
 from converters.targets.adreno.storage import LANES
 
 _LONGEST_FORMULA = 16  # It is written out for each key of a block.
@@ -51,60 +50,26 @@ def _in_three_steps(
     return heads.transpose(_HEADS_LAST).reshape((heads.shape[0], heads.shape[2], -1)) if merges_heads else heads
 
 
-@dataclass(frozen=True)
-class _Attention:
-    product: Value  # Of queries and keys.
-    chain: Sequence[Value]  # From there to the scores.
-    scores: Value
-    inner: Sequence[Value]  # All that the fused op replaces.
-    zeroes_nan: bool
-
-
-def _keeps_places(op: Value) -> bool:
-    return Trait.ELEMENTWISE in op.prim.traits or op.prim is ops.reshape
-
-
-def _without_reshapes(x: Value) -> Value:
-    return x.operands[0] if x.prim is ops.reshape and x.operands[0].shape[-1:] == x.shape[-1:] else x
-
-
-def _attention_ending_in(op: Value, graph: Graph) -> _Attention | None:
-    if op.prim is not ops.matmul or not is_float(op.dtype) or op.static_shape[-1] > _WIDEST_VALUES:
-        return None
-    weights = _without_reshapes(op.operands[0])
-    softmax = weights if (guarded := guarded_softmax(weights)) is None else guarded
-    if softmax.prim is not ops.softmax or softmax.attrs["axes"] != (softmax.rank - 1,):
-        return None
-    scores = softmax.operands[0]
-    ends = in_order([scores], stop=lambda x: not _keeps_places(x) or x.size != scores.size)
-    products = [x for x in ends if x.prim is ops.matmul and x.type == op.operands[0].type]
-    if len(products) != 1:
-        return None
-    computed = products.copy()
-    for x in ends:
-        if _keeps_places(x) and x.size == scores.size and any(operand in computed for operand in x.operands):
-            computed.append(x)
-    after = [x for x in in_order([op.operands[0]], stop=lambda x: x is softmax) if not x.is_constant]
-    inner = [*computed, *after]
+def _fits_the_kernel(op: Value, found: Attention, graph: Graph) -> bool:
+    inner = {*found.score_ops, *found.weight_ops}
     is_private = all(not graph.is_output(x) and {*graph.users[x]} <= {*inner, op} for x in inner)
-    if not is_private or op.operands[1] in inner or len(computed) > _LONGEST_FORMULA:
-        return None
-    return _Attention(products[0], computed[1:], scores, inner, zeroes_nan=softmax is not weights)
+    is_plain = not found.guards and found.score_ops[0].dtype == op.dtype and found.values not in inner
+    is_small = op.static_shape[-1] <= _WIDEST_VALUES and len(found.score_ops) <= _LONGEST_FORMULA
+    return is_private and is_plain and is_small and all(x.prim is not ops.convert for x in found.weight_ops)
 
 
-def _fused(op: Value, found: _Attention, new: Mapping[Value, Value]) -> Value:
-    product, computed = found.product, {found.product, *found.chain}
-    others = list(dict.fromkeys(x for part in found.chain for x in part.operands if x not in computed))
-    parameters = {x: parameter(x.type) for x in (product, *others)}
+def _fused(op: Value, found: Attention, new: Mapping[Value, Value]) -> Value:
+    product = found.score_ops[0]
+    parameters = {x: parameter(x.type) for x in (product, *found.score_inputs)}
     with building():
-        scores = substituted([found.scores], parameters)[0].reshape(product.shape)
-    absorb(*found.inner)
+        scores = substituted(found.score_ops[-1:], parameters)[0].reshape(product.shape)
+    absorb(*found.score_ops, *found.weight_ops)
     return fused_attention(
-        *(new[x] for x in (*product.operands, op.operands[1], *others)),
+        *(new[x] for x in (found.queries, found.keys, found.values, *found.score_inputs)),
         formula=numbered_graph(parameters.values(), [scores]),
         zeroes_nan=found.zeroes_nan,
         merges_heads=False,
-        multiply_adds=product.static_size * (product.operands[0].static_shape[-1] + op.static_shape[-1]),
+        multiply_adds=product.static_size * (found.queries.static_shape[-1] + op.static_shape[-1]),
     )
 
 
@@ -119,8 +84,9 @@ def fuse_attention(graph: Graph) -> Graph:
     """
 
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if found := _attention_ending_in(op, graph):
-            return _fused(op, found, new)
+        with suppress(Declined):
+            if op.prim is ops.matmul and _fits_the_kernel(op, found := attention_ending_in(op), graph):
+                return _fused(op, found, new)
         if op.prim is ops.transpose and op.attrs["perm"] == _HEADS_LAST and graph.has_one_use(op.operands[0]):
             heads = new[op.operands[0]]
             if heads.prim is fused_attention and heads.rank == 4 and heads.static_shape[-1] % LANES == 0:

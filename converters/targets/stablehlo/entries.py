@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import LARGE_BYTES, Sink, write_array
-from converters.ir import Array, Graph, Module, Value
+from converters.ir import Graph, Module, TensorType, Value, parameter
 from converters.ir.types import compact, rounded_up
 from converters.manifest import RESET
 from converters.targets.stablehlo.emitter import Emitter, unfolded
@@ -49,25 +49,32 @@ class _EntryEmitter(Emitter):
             super().emit(op)
 
 
-def _entry(name: str, graph: Graph, weights: WeightsFile, state: Sequence[str]) -> mlir.ModuleOp:
+def _entry(name: str, graph: Graph, weights: WeightsFile, state: Mapping[str, TensorType]) -> mlir.ModuleOp:
+    """Builds one function. The state comes last on both sides, in the module's order, even if the entry ignores it."""
     arguments = {f"weight{number}": x for number, x in enumerate(weights.offsets)}
-    function = _EntryEmitter().build(Graph(arguments | dict(graph.inputs), graph.outputs))
+    inputs, outputs = ({key: x for key, x in side.items() if key not in state} for side in (graph.inputs, graph.outputs))
+    for key, type in state.items():
+        inputs[key] = graph.inputs[key] if key in graph.inputs else parameter(type)
+        outputs[key] = graph.outputs.get(key, inputs[key])
+    function = _EntryEmitter().build(Graph(arguments | inputs, outputs))
     function.name, function.donated = name, state
     return function
 
 
-def _reset(graph: Graph, state: Sequence[str]) -> mlir.ModuleOp:
-    def zeros(x: Value) -> Array:
-        return np.broadcast_to(np.zeros((), x.dtype), x.static_shape)
-
+def _reset(state: Mapping[str, TensorType]) -> mlir.ModuleOp:
     emitter = Emitter()
     emitter.module.name = RESET
-    emitter.module.outputs = {name: emitter.constant(zeros(graph.inputs[name])) for name in state}
+    for name, type in state.items():
+        emitter.module.outputs[name] = emitter.constant(np.broadcast_to(np.zeros((), type.dtype), type.static_shape))
     return emitter.module
 
 
 def functions_of(module: Module, weights: WeightsFile) -> mlir.ModuleOp:
-    """Each takes all weights, its own inputs and the state, which it updates in place. `reset` gives a fresh one."""
-    first, *others = (_entry(name, graph, weights, module.state) for name, graph in module.entries.items())
-    first.siblings = [*others, _reset(next(iter(module.entries.values())), module.state)]
+    """Returns a function for each entry point, and `reset`, which returns a fresh state.
+
+    An entry's function takes all weights, its own inputs and the state, which it updates in place.
+    """
+    state = {name: module.state_types[name] for name in module.state}
+    first, *others = (_entry(name, graph, weights, state) for name, graph in module.entries.items())
+    first.siblings = [*others, _reset(state)]
     return first

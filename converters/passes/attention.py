@@ -1,0 +1,87 @@
+"""Recognises softmax(queries × keys × scale + mask) × values by what it computes, however an exporter wrote it."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from converters.ir import Trait, Value, ops
+from converters.ir.builder import uniform_value
+from converters.ir.graph import in_order
+from converters.ir.rewrite import substituted
+from converters.ir.symbols import example_of
+from converters.ir.types import is_float
+from converters.passes import decline_unless
+from converters.passes.fuse_normalizations import guarded_softmax
+
+MASKED = -1e4  # A score this low or lower is masked. The oldest exporters use this very number.
+
+
+@dataclass(frozen=True)
+class Attention:
+    queries: Value
+    keys: Value
+    values: Value
+    score_ops: Sequence[Value]  # These start with queries × keys, and end with the softmax's operand.
+    weight_ops: Sequence[Value]  # These start with the softmax, and end with what the values are multiplied by.
+    score_inputs: Sequence[Value]  # The score ops also read these, such as the scale and the mask.
+    zeroes_nan: bool  # NaN weights, which a fully masked row has, become 0.
+    guards: Sequence[Value]  # A weight is kept only where all of these hold.
+
+    def mask(self) -> Value:
+        """Returns the scores that a product of zeros would give."""
+        product = self.score_ops[0]
+        return substituted(self.score_ops[-1:], {product: ops.full(product.shape, 0, product.dtype)})[0]
+
+    def scale_and_softcap(self) -> tuple[float, float]:
+        """Returns both, with 0 for no softcap. Raises Declined unless the scores are only scaled, capped and masked."""
+        factors = [1.0]  # A tanh starts a second factor.
+        for before, op in zip(self.score_ops, self.score_ops[1:], strict=False):
+            fillers = [uniform_value(x) for x in op.operands if x is not before and is_float(x.dtype)]
+            is_mask = op.prim in (ops.select, ops.maximum) and all(x is not None and x <= MASKED for x in fillers)
+            decline_unless(sum(x in self.score_ops for x in op.operands) == 1, "its scores are read more than once")
+            if scaled := as_scaling(op):
+                factors[-1] *= scaled[1]
+            elif op.prim is ops.tanh and len(factors) == 1:
+                factors.append(1.0)
+            else:
+                is_known = is_mask or op.prim in (ops.add, ops.reshape, ops.convert)
+                decline_unless(is_known, f"its scores go through {op.prim}, and may only be scaled, capped and masked")
+        return math.prod(factors), sum(factors[1:], 0.0)
+
+
+def as_scaling(op: Value) -> tuple[Value, float] | None:
+    """Returns the tensor and the factor, if the op only multiplies a tensor by a number."""
+    if op.prim is ops.divide and (divisor := uniform_value(op.operands[1])):
+        return op.operands[0], 1 / divisor
+    pairs = (op.operands, op.operands[::-1]) if op.prim is ops.multiply else ()
+    return next(((x, factor) for x, other in pairs if (factor := uniform_value(other)) is not None), None)
+
+
+def attention_ending_in(mix: Value, varying: Container[Value] | None = None) -> Attention:
+    """Describes the attention whose last matmul is `mix`, or raises Declined. `varying` narrows the search for Q·Kᵀ."""
+    weights, values = mix.operands
+    x, weight_ops, guards, zeroes_nan = weights, list[Value](), list[Value](), False
+    while x.prim is not ops.softmax:
+        decline_unless(x.prim in (ops.reshape, ops.convert, ops.select), "its attention weights are not a softmax")
+        if (softmax := guarded_softmax(x)) is not None:
+            weight_ops[:0], x, zeroes_nan = [x.operands[0].operands[0], x.operands[0], x], softmax, True
+        elif x.prim is ops.select:
+            weight_ops[:0], x, guards = [x], x.operands[1], [*guards, x.operands[0]]
+        else:
+            weight_ops[:0], x = [x], x.operands[0]
+    is_over_keys = x.attrs["axes"] == (x.rank - 1,) and example_of(x.shape[-1]) == example_of(weights.shape[-1])
+    decline_unless(is_over_keys, "its softmax is not over the keys")
+
+    def keeps_places(op: Value) -> bool:
+        is_in_place = Trait.ELEMENTWISE in op.prim.traits or op.prim is ops.reshape
+        return is_in_place and example_of(op.size) == example_of(x.size) and (varying is None or op in varying)
+
+    reached = in_order(x.operands, stop=lambda op: not keeps_places(op))
+    products = [op for op in reached if op.prim is ops.matmul and op.shape == weights.shape]
+    score_ops = [op for op in products if op.dtype == weights.dtype] or products
+    decline_unless(len(score_ops) == 1, "its scores are not one product of queries and keys, with the values' heads")
+    for op in reached:
+        score_ops += [op] if keeps_places(op) and any(operand in score_ops for operand in op.operands) else []
+    inputs = dict.fromkeys(operand for op in score_ops[1:] for operand in op.operands if operand not in score_ops)
+    queries, keys = score_ops[0].operands
+    return Attention(queries, keys, values, score_ops, [x, *weight_ops], list(inputs), zeroes_nan, guards)
