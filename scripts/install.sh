@@ -66,7 +66,8 @@ install_debian_packages
 if [[ $level == runtime ]]; then
   install_python_packages runtime
 else
-  # Each half keeps one core busy, so they run side by side.
+  # Each half keeps one core busy, so they run side by side. Both would otherwise race to create the folder.
+  mkdir -p .venv
   install_test_tools &
   trap wait EXIT
   install_python_packages dev
