@@ -11,9 +11,8 @@ from converters.engines.mesa import Mesa
 from tests.support import networks
 from tests.support.checks import ALL_TARGETS
 from tests.support.fastrpc import build_stand_in
-from tests.support.marks import slow
 from tests.support.models import Net, floats
-from tests.support.properties import COMPILING_TARGETS, USUAL_EXAMPLES
+from tests.support.properties import USUAL_EXAMPLES
 from tests.support.servers import Server
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -39,11 +38,10 @@ settings.register_profile(
 settings.register_profile(
     "thorough", settings.get_profile("seeded"), derandomize=False, max_examples=300, phases=list(Phase)
 )
-settings.register_profile("quick", settings.get_profile("seeded"), max_examples=3)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=[slow(name) if name in COMPILING_TARGETS else name for name in ALL_TARGETS], scope="session")
+@pytest.fixture(params=ALL_TARGETS, scope="session")
 def target(request):
     return request.param
 

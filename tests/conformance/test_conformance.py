@@ -36,7 +36,6 @@ def first_quick(count):
     return [0, *map(extended, range(1, count))]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", [name if name == "tosa" else extended(name) for name in ALL_TARGETS])
 @pytest.mark.parametrize("part", range(PARTS))
 def test_each_case_is_right_or_refused_as_listed(target, part, tmp_path):
@@ -44,14 +43,12 @@ def test_each_case_is_right_or_refused_as_listed(target, part, tmp_path):
     assert_right_or_refused_as_listed(cases, lambda case: run_case(case, target, tmp_path), refusals.ON_TARGET[target])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", first_quick(PARTS))
 def test_on_qnn(part, tmp_path):
     run = partial(run_case, target="hexagon", folder=tmp_path, backend="qnn")
     assert_right_or_refused_as_listed(list(spread("qnn"))[part::PARTS], run, refusals.ON_QNN)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", first_quick(PARTS))
 def test_with_bounded_dimensions(part, tmp_path):
     run = partial(run_case_with_open_dimensions, folder=tmp_path, are_bounded=True)

@@ -24,7 +24,6 @@ from converters.targets.tosa import flatbuffer
 from tests.support.checks import assert_like_runtime, assert_verified, codes
 from tests.support.models import Net, floats, integers
 
-pytestmark = pytest.mark.slow
 
 
 @settings(max_examples=200)

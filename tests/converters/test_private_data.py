@@ -34,7 +34,6 @@ def layer(request, tmp_path_factory):
     return folder / f"model.{request.param}.mlir"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["hexagon", "adreno"])
 @pytest.mark.parametrize("options", [{}, {"max_dims": {"rows": 4}}], ids=["static", "bounded"])
 def test_a_sample_goes_into_a_bundle_only_on_request(tmp_path, target, options):

@@ -1,10 +1,6 @@
-"""Marks for single cases of a parametrized test. pyproject.toml says what each means."""
+"""Marks a single case of a parametrized test as one that only `make test-all` runs."""
 
 import pytest
-
-
-def slow(*values, **keywords):
-    return pytest.param(*values, marks=pytest.mark.slow, **keywords)
 
 
 def extended(*values, **keywords):

@@ -17,7 +17,6 @@ def ops_after(report, stage="import"):
     return next(one for one in report.stages if one.name == stage).op_counts
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ALL_TARGETS)
 def test_loops_of_every_kind(target):
     net = Net()
@@ -120,7 +119,6 @@ def test_recurrent_layers_by_their_attributes(kind, direction, data):
     assert_like_runtime(net, outputs, "tosa")
 
 
-@pytest.mark.slow
 def test_a_long_sequence_stays_a_loop(target):
     net = Net()
     outputs = [*recurrent(net, "LSTM", 600, direction="bidirectional"), *recurrent(net, "GRU", 600, extras=False)]

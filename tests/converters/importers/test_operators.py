@@ -103,7 +103,6 @@ def test_every_opset_is_read(target):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ALL_TARGETS)
 def test_special_values(target):
     net = Net()

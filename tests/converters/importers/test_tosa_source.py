@@ -111,7 +111,6 @@ def float_program(dtype):
     return m, outputs
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ALL_TARGETS)
 def test_the_integer_profile_is_bit_exact(target):
     m, outputs = integer_program()

@@ -18,7 +18,7 @@ from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer, stop_tokens
 from tests.support.checks import assert_verified, codes
 from tests.support.decoders import decoder, runtime_text
-from tests.support.marks import slow
+from tests.support.marks import extended
 from tests.support.servers import lowerdeck
 
 WORDS = ["<unk>", "<end>", "user:", "system:", "answer:", "\x1b[2J", *(f"w{n}" for n in range(6, 101))]
@@ -90,7 +90,6 @@ def words_after(model, prompt, count):
     return [WORDS[token].replace("\x1b", "\\x1b") for token in text[: (*text, 1).index(1)]]
 
 
-@pytest.mark.slow
 def test_a_server_gets_the_tokenizer_and_the_command_applies_the_template(model, server, tmp_path):
     flags = "--option", "llm=true", "--option", "context_length=40", "--server", server.url
     done = lowerdeck("convert", model, "--target", "stablehlo", "--out", tmp_path, *flags)
@@ -101,7 +100,6 @@ def test_a_server_gets_the_tokenizer_and_the_command_applies_the_template(model,
     assert (raw.returncode, raw.stdout.split()) == (0, words_after(model, "w9 w70", 39))
 
 
-@pytest.mark.slow
 def test_the_command_says_what_a_folder_lacks(example, tmp_path):
     report = converters.convert(decoder(tmp_path), "stablehlo", tmp_path / "bare", llm=True, verify=False)
     assert codes(report, "warning") == ["no_tokenizer"]
@@ -135,7 +133,7 @@ def test_files_as_an_editor_on_windows_saves_them(bundle, tmp_path):
         ("{% if %}", "Expected an expression"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ 'x' * 10**10 }}", "MemoryError"),
-        slow("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "within 5 s"),
+        extended("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "within 5 s"),
     ],
 )
 def test_a_template_that_fails_is_named(template, said, tmp_path):

@@ -26,7 +26,6 @@ from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, build, spilling, under_oclgrind
 from tests.support.servers import lowerdeck
 
-pytestmark = pytest.mark.slow
 
 TARGETS = ["stablehlo", "hexagon", "adreno"]
 PROMPT = [5, 99, 0, 17, 17, 42, 3, 64, 8, 1, 77]

@@ -239,7 +239,6 @@ def test_verification_catches_a_zero_point_that_is_off_by_one(monkeypatch, tmp_p
     assert codes(converters.convert(net.save(tmp_path / "m.onnx", y), "tosa", tmp_path)) == ["verification_mismatch"]
 
 
-@pytest.mark.slow
 def test_verification_catches_one_wrong_layer_of_a_quantized_network(monkeypatch, tmp_path, depthwise_network):
     def mirror_a_kernel(op, new):
         is_chosen = op.prim is ops.conv and op.attrs["window"].sizes == (5, 5)

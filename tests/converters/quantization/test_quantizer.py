@@ -490,7 +490,6 @@ def test_a_model_that_we_misread_is_not_quantized(monkeypatch, tmp_path):
     assert codes(quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="w8a16")[1]) == ["verification_mismatch"]
 
 
-@pytest.mark.slow
 def test_any_operator_is_quantized_or_left_in_float(tmp_path):
     """A seeded choice of onnx's operator tests, of those that convert as they are."""
     cases = [case for case in all_cases() if [x.dtype for x in case.inputs.values()][:1] == [np.float32]]

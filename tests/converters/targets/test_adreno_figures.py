@@ -11,7 +11,6 @@ import converters
 from converters.engines.ir3 import read_listing
 from converters.targets.adreno.devices import DEVICES
 from converters.targets.adreno.figures import add_mesa_figures
-from tests.support.marks import slow
 from tests.support.models import Net, floats
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.opencl import multiply_adds_per_slot, spilling
@@ -48,7 +47,6 @@ def test_any_listing_gives_figures_or_a_value_error(lines):
         assert code.loop_multiply_adds <= 4 * code.loop_slots
 
 
-@slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_tuned_kernel_spills(mesa, resnet18, depthwise_network, device, tmp_path):
     int8 = quantized_copy(resnet18, (1, 3, 224, 224), "qdq-int8")

@@ -20,7 +20,6 @@ from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, real
 
-pytestmark = pytest.mark.slow
 
 
 def check_kernel(net, y, kernel, dtype="int8"):

@@ -19,7 +19,6 @@ from tests.support.models import Net, floats
 from tests.support.opencl import assert_right, benchmark, build, spoil_sample
 from tests.support.quantized import quantized_copy
 
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

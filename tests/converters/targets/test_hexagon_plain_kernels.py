@@ -15,7 +15,6 @@ from tests.support.hexagon import CHANNELS, sanitized_host_run, windows
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import grid
 
-pytestmark = pytest.mark.slow
 
 
 def check(net, y, kernels, expected=None):

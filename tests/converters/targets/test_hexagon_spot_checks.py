@@ -10,7 +10,6 @@ from tests.support.checks import assert_verified, codes
 from tests.support.models import Net, integers
 from tests.support.quantized import grid, real
 
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

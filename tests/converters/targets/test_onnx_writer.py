@@ -39,7 +39,6 @@ def outcome(case, path):
     return "passed"
 
 
-@pytest.mark.slow
 def test_operator_tests_survive_being_written(tmp_path):
     def caught(case):
         try:

@@ -18,7 +18,6 @@ def convert(model, out, **options):
     return converters.convert(model, "stablehlo", out, dynamic=True, **options)
 
 
-@pytest.mark.slow
 def test_minilm_converts_once_and_runs_at_any_size(tmp_path):
     assert_verified(report := convert(model := networks.minilm(), tmp_path))
     assert report.outputs[0].symbolic_shape == ["batch_size", "sequence_length", 384]
@@ -143,7 +142,6 @@ def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch)
     assert "differs from the source at n=1:" in report.verification.reason
 
 
-@pytest.mark.slow
 def test_iree_compiles_open_dimensions(tmp_path):
     net = Net()
     x = net.Conv(

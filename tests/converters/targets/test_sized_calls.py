@@ -12,7 +12,6 @@ from tests.support.hexagon import STRICT
 from tests.support.models import Net, floats
 from tests.support.opencl import assert_right, benchmark, build
 
-pytestmark = pytest.mark.slow
 
 # Its input has just the bytes of its true shape, so that reading any padding shows.
 MAIN = r"""

@@ -85,7 +85,6 @@ def test_small_results_of_large_terms(tmp_path, target):
     assert output.max_abs_error == 0 or output.snr_db > 60  # On some CPUs both sides add in the same order.
 
 
-@pytest.mark.slow
 def test_loss_from_a_chosen_precision_is_a_warning_with_figures(tmp_path):
     net = Net()
     x = net.Add(net.MatMul(net.input("x", [16, 64]), floats(64, 64) / 8), np.float32(80))
@@ -96,7 +95,6 @@ def test_loss_from_a_chosen_precision_is_a_warning_with_figures(tmp_path):
     assert 10 < output.snr_db < 40 and 0.95 < output.cosine < 1 and 0.5 < output.top1_agreement <= 1
 
 
-@pytest.mark.slow
 def test_an_overflow_of_float16_fails_and_names_the_node(tmp_path):
     net = Net()
     y = net.MatMul(net.MatMul(net.feed(floats(4, 64) * 1000), floats(64, 64) * 100, name="large"), floats(64, 4))

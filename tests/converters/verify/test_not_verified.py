@@ -73,7 +73,6 @@ def test_an_edit_of_code_that_the_engine_does_not_run_is_not_verified(tmp_path, 
     assert_not_verified(recheck(example, out, tmp_path / "check", None), "host.c changed")
 
 
-@pytest.mark.slow
 def test_the_exit_status_junit_and_the_summary_agree(tmp_path, server):
     model = all_nan(tmp_path / "m.onnx")
     for where in ([], ["--server", server.url]):

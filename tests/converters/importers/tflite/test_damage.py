@@ -38,7 +38,6 @@ def test_a_truncated_file_is_refused(tmp_path):
         assert [found.code for found in assert_handled(content[:length]).errors] == ["invalid_model"]
 
 
-@pytest.mark.slow
 @MANY
 @given(st.sampled_from(sorted(CASES)), st.data())
 def test_changed_bytes(name, data):

@@ -210,7 +210,6 @@ def test_a_model_with_its_labels_zipped_behind_it(path):
     assert_same(results(path, net.inputs), net.expected())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_vela_puts_all_of_the_integer_artifact_on_the_npu(dtype, path, tmp_path):
     classifier(path, dtype, float_edges=True)
@@ -218,7 +217,6 @@ def test_vela_puts_all_of_the_integer_artifact_on_the_npu(dtype, path, tmp_path)
     assert vela(tmp_path / "out/model.tosa", tmp_path).cpu_operators == 0
 
 
-@pytest.mark.slow
 def test_vela_fuses_the_artifact_as_well_as_the_file(path, tmp_path):
     net = Tflite()
     x = net.input("x", [1, 32, 32, 8], grid(net, "int8"))
@@ -229,7 +227,6 @@ def test_vela_fuses_the_artifact_as_well_as_the_file(path, tmp_path):
     assert vela(tmp_path / "out/model.tosa", tmp_path).cycles <= 1.02 * vela(path, tmp_path).cycles
 
 
-@pytest.mark.slow
 def test_a_file_that_vela_has_compiled_is_recognised(path, tmp_path):
     vela(classifier(path)[1], tmp_path)
     (found,) = errors(tmp_path / "m_vela.tflite")

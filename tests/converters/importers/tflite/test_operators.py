@@ -50,7 +50,6 @@ def test_every_importer_has_a_case():
     assert {*any_op.importers, *real_op.importers, *quantized_op.importers} - used == set(WITH_TESTS_OF_THEIR_OWN)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["stablehlo", "hexagon", "adreno"])
 def test_integer_layers_are_exact_on_the_other_targets(target, tmp_path):
     net, layers = Tflite(7), ("convolutions", "fully_connected", "pools", "arithmetic", "softmax", "reductions")
@@ -59,7 +58,6 @@ def test_integer_layers_are_exact_on_the_other_targets(target, tmp_path):
     assert_as_litert("int8", converters.run(tmp_path / "out", net.inputs), net.expected())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_artifact_computes_what_litert_does(name, target, tmp_path):
     net, path = built(name, 7, tmp_path)
