@@ -24,11 +24,11 @@ from converters.ir import Graph, TensorType, constant, ops, parameter
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32
 from converters.targets.hexagon.chips import BY_NAME
 from converters.targets.onnx.legality import ELEMENTWISE_NAMES, LOGIC_NAMES, has_form
+from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.activations import OWN_OPS, hard_swish, leaky_relu
 from converters.targets.qnn.context import build_context
 from converters.targets.qnn.forms import SUPPORT_FILE, form_of
 from converters.targets.qnn.native import in_qnn_form
-from converters.targets.onnx.writer import write_native
 from tests.support.models import Net, floats, integers
 
 CHIP = BY_NAME["SM8550"]

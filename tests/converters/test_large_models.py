@@ -25,7 +25,6 @@ from tests.support.checks import assert_like_runtime, assert_verified, codes
 from tests.support.models import Net, floats, integers
 
 
-
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from([1, 2, 3, 9, 70]), max_size=3), st.randoms(), st.sampled_from(["f4", "f2", "i8"]))
 def test_pieces_are_the_arrays_bytes(shape, random, dtype):

@@ -65,7 +65,9 @@ def test_a_random_graph_converts_under_a_pair_of_options(tmp_path, route, pair, 
     graph, out = RandomGraph(seed, is_open), tmp_path / "out"
     onnx.save(graph.model, model := tmp_path / "m.onnx")
     samples = graph.samples(8)
-    assert_verified(report := converters.convert(model, target, out, inputs={"x": samples}, diagnose_seconds=0, **options))
+    assert_verified(
+        report := converters.convert(model, target, out, inputs={"x": samples}, diagnose_seconds=0, **options)
+    )
     assert "compiled_as_written" not in codes(report, "warning")
 
     feeds = {"x": samples[-1, ..., : WIDTH - 2 if is_open else WIDTH]}

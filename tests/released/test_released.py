@@ -15,7 +15,6 @@ from tests.support.decoders import runtime_text
 from tests.support.models import floats
 from tests.support.servers import Server, lowerdeck, until
 
-
 RELEASES = ["bcd086d", "d913949"]
 # By the name of the model, with how far a result may be from ONNX Runtime's.
 RUNS = {

@@ -96,7 +96,7 @@ class Padder:
             return new.with_operands(ops.select(condition, stored, zero), scale, zero)
 
     def masked_logits(self, old: Value, axes: Sequence[int]) -> Value:
-        """Silences the padding before a softmax. Quantized scores keep a single mask, which their integer form takes."""
+        """Silences the padding before a softmax. Quantized scores keep the single mask of their integer form."""
         open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
         is_masked = old.prim is ops.select and -math.inf < (uniform_value(old.operands[2]) or 0) < -1e30
         if not (open_axes and is_masked and _dequantize_behind(old.operands[1]) is not None):

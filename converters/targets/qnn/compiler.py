@@ -24,6 +24,7 @@ from converters.passes.overflow_guards import at_risk_of_overflow, guard_overflo
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
+from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.activations import fuse_activations
 from converters.targets.qnn.as_written import prepared_model
 from converters.targets.qnn.constants import fit_constants
@@ -35,7 +36,6 @@ from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
 from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
-from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results, needs_guards
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder

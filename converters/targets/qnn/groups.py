@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.ir import Graph, Value, constant, ops
+from converters.ir import Graph, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, U16, highest, is_float
@@ -70,13 +70,18 @@ def _with_quantized_constants(name: str, operands: list[Value], output: Quantiza
         return operands
     if not (data := _input_grid(tensors[0])):
         return operands
-    gains = {"Mul": [float(data.scale) * data.reach] * 2, "LayerNormalization": [1, _NORMALIZED_REACH, 1]}
+    gains: dict[str, list[float]] = {
+        "Mul": [float(data.scale) * data.reach] * 2,
+        "LayerNormalization": [1, _NORMALIZED_REACH, 1],
+    }
     rounded, error = list(operands), 0.0
     for place, x in enumerate(operands):
         if x.is_constant:
             low, high = min(x.array.min(), 0), max(x.array.max(), 0)
             scale = np.asarray((high - low) / output.high or 1, F32)
-            rounded[place] = on_grid(x, Quantization(scale, np.asarray(np.rint(-low / scale), output.dtype), 0, output.high))
+            rounded[place] = on_grid(
+                x, Quantization(scale, np.asarray(np.rint(-low / scale), output.dtype), 0, output.high)
+            )
             error += np.abs(known_value(rounded[place]).array - x.array).max() * gains.get(name, [1, 1])[place]
     return rounded if error <= output.scale / 2 else operands
 

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnx import ModelProto
-
 from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32, I8, U8, U16
 from converters.passes.quantized_lowering.sink import is_known
 from converters.targets.onnx.grids import on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
-from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads
 from converters.targets.qnn.groups import Route, separate_clips, settle_groups
@@ -48,8 +45,6 @@ def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Va
                     epsilon = float(norm.attrs["epsilon"])
                     return native_node("LayerNormalization", op.type, new[norm.operands[0]], *vectors, epsilon=epsilon)
     return None
-
-
 
 
 def _would_take_in(user: Value, pad: Value) -> bool:

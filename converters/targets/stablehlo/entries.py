@@ -1,7 +1,7 @@
 """Writes a module of several entry points as as many functions. They take the weights as arguments, from one file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +52,9 @@ class _EntryEmitter(Emitter):
 def _entry(name: str, graph: Graph, weights: WeightsFile, state: Mapping[str, TensorType]) -> mlir.ModuleOp:
     """Builds one function. The state comes last on both sides, in the module's order, even if the entry ignores it."""
     arguments = {f"weight{number}": x for number, x in enumerate(weights.offsets)}
-    inputs, outputs = ({key: x for key, x in side.items() if key not in state} for side in (graph.inputs, graph.outputs))
+    inputs, outputs = (
+        {key: x for key, x in side.items() if key not in state} for side in (graph.inputs, graph.outputs)
+    )
     for key, type in state.items():
         inputs[key] = graph.inputs[key] if key in graph.inputs else parameter(type)
         outputs[key] = graph.outputs.get(key, inputs[key])

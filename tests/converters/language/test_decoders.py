@@ -17,7 +17,6 @@ from tests.support.faults import with_faulty_pass
 from tests.support.models import Net
 from tests.support.tflite import Tflite
 
-
 PROMPT = [5, 99, 0, 17, 17, 42, 3]
 
 

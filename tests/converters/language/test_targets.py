@@ -26,7 +26,6 @@ from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, build, spilling, under_oclgrind
 from tests.support.servers import lowerdeck
 
-
 TARGETS = ["stablehlo", "hexagon", "adreno"]
 PROMPT = [5, 99, 0, 17, 17, 42, 3, 64, 8, 1, 77]
 few = settings(max_examples=max(settings().max_examples // 12, 1))

@@ -12,7 +12,6 @@ from tests.support.checks import assert_like_runtime, convert_and_run
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import assert_right, benchmark, bundle, changed_driver, under_oclgrind
 
-
 few = settings(max_examples=max(settings().max_examples // 4, 1))
 OPTIONS = st.fixed_dictionaries(
     {"storage": st.sampled_from(["image", "buffer"]), "precision": st.sampled_from(["fp32", "fp32", "fp16"])}

@@ -16,7 +16,6 @@ from tests.support.checks import assert_like_runtime, assert_verified
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import assert_right, benchmark, bundle, changed_driver, on_mesa, under_oclgrind
 
-
 few = settings(max_examples=max(settings().max_examples // 4, 1))
 STORAGE = st.sampled_from(["image", "buffer"])
 WINDOWS = st.fixed_dictionaries(

@@ -21,7 +21,6 @@ from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, real
 
 
-
 def check_kernel(net, y, kernel, dtype="int8"):
     """Under the emulator, where guard pages follow each buffer, and on the host under the sanitizers."""
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,6 @@ from tests.support.opencl import assert_right, benchmark, build, spoil_sample
 from tests.support.quantized import quantized_copy
 
 
-
 @pytest.fixture(scope="module")
 def converted(example, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")

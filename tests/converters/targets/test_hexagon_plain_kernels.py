@@ -16,7 +16,6 @@ from tests.support.models import Net, floats, integers
 from tests.support.quantized import grid
 
 
-
 def check(net, y, kernels, expected=None):
     with tempfile.TemporaryDirectory() as folder:
         model, out = net.save(Path(folder, "m.onnx"), y), Path(folder, "out")

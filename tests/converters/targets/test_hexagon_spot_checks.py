@@ -11,7 +11,6 @@ from tests.support.models import Net, integers
 from tests.support.quantized import grid, real
 
 
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Vector code, and one node that stays scalar."""

@@ -20,7 +20,6 @@ from tests.support.mlir import Tosa, assert_exact
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import grid, real
 
-
 SHAPES = st.tuples(st.integers(2, 5), st.integers(20, 45), st.sampled_from([3, 7, 16, 24, 50, 128, 131]))
 
 

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import onnx
-import pytest
 
 from converters.diagnostics import ConversionError
 from converters.importers.formats import open_source

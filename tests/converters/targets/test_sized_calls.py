@@ -12,7 +12,6 @@ from tests.support.hexagon import STRICT
 from tests.support.models import Net, floats
 from tests.support.opencl import assert_right, benchmark, build
 
-
 # Its input has just the bytes of its true shape, so that reading any padding shows.
 MAIN = r"""
 #include <stdio.h>
