@@ -23,7 +23,7 @@ _EXPORT = "Export it with onnxruntime-genai's model builder, or with Optimum's t
 
 
 def not_a_decoder(reason: str, hint: str = _EXPORT) -> ConversionError:
-    return ConversionError(error(Code.NOT_A_DECODER, f"The model is no decoder that keeps a cache: {reason}.", hint))
+    return ConversionError(error(Code.NOT_A_DECODER, f"The model is not a decoder with a KV cache: {reason}.", hint))
 
 
 def _computed(one: DeclaredInput, past: Dim, tokens: Dim) -> Value:

@@ -38,12 +38,12 @@ class Trait(Flag):
 
 @dataclass
 class Builder:
-    """The state of one graph under construction."""
+    """Holds the state of one graph under construction."""
 
     origins: tuple[Origin, ...] = ()
     intercept: Callable[[Value], Value] | None = None  # Sees every new op, and may replace it.
     built: dict[Hashable, Value] = field(default_factory=dict)
-    made: set[Value] | None = None  # In a region: the ops that belong to it. Any other value comes from outside.
+    made: set[Value] | None = None  # The ops of the region being traced. Any other value is captured from outside.
 
     def own(self, op: Value) -> Value:
         if self.made is not None:
@@ -70,7 +70,7 @@ def building(intercept: Callable[[Value], Value] | None = None) -> Iterator[Buil
 
 @contextmanager
 def credited_to(op: Value) -> Iterator[None]:
-    """What is built meanwhile comes from the source nodes of `op`."""
+    """Attributes the ops that are built within the block to the source nodes of `op`."""
     builder = current_builder()
     origins, builder.origins = builder.origins, op.origins
     try:
@@ -86,7 +86,7 @@ def _plain(attr: Any) -> Any:
 
 
 class Primitive(Generic[P]):
-    """An op's whole definition. Calling it builds the op: operands by position, attributes by keyword."""
+    """Defines one kind of op. Calling it builds an op, with operands by position and attributes by keyword."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class Primitive(Generic[P]):
         return rule
 
     def evaluate(self, op: Value, arrays: list[Array]) -> Array:
-        """The op's result in NumPy. A composite with no evaluation of its own runs its decomposition."""
+        """Computes the op's result in NumPy. A composite with no evaluation of its own runs its decomposition."""
         if op.size == 0:
             return np.empty(op.static_shape, op.dtype)
         if Trait.ELEMENTWISE in self.traits:
@@ -176,7 +176,7 @@ AnyPrimitive = Primitive[...]
 
 
 class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
-    """A function for each primitive, such as an emitter."""
+    """Maps each primitive to a function, such as an emitter."""
 
     def register(self, *prims: AnyPrimitive) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
         def add(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -187,7 +187,7 @@ class ByPrimitive(dict[AnyPrimitive, Callable[..., Result]]):
 
 
 def _open_and_empty(op: Value) -> Value:
-    """A constant has no open dimensions, so it is one that is broadcast along those."""
+    """Builds an empty tensor of symbolic shape, as a broadcast, since a constant's shape is static."""
     if op.prim is PRIMITIVES["broadcast"] and op.operands[0].is_constant:
         return op
     shape = [1 if isinstance(size, Size) else size for size in op.shape]
@@ -204,7 +204,7 @@ def _too_large(reason: str, hint: str) -> ConversionError:
 
 
 def check_tensor_size(type: TensorType) -> None:
-    """No device holds such a tensor, and the engines' own arithmetic on its size would overflow."""
+    """Refuses a tensor of over 1 TB. No device holds one, and the engines' size arithmetic would overflow."""
     if example_of(type.size) * type.dtype.itemsize > _LARGEST_TENSOR_BYTES:
         raise _too_large(f"it makes a tensor {type} of over 1 TB", "Check the operand or attribute that sets its size.")
 
@@ -252,7 +252,7 @@ DIMENSIONS.worth_folding = lambda **_: False
 def constant(data: Any, dtype: DType | None = None, shape: Shape | None = None) -> Value:
     """Wraps an array without copying it: it may be memory-mapped, transposed or broadcast.
 
-    A size, or a flat list of sizes, may be open. Then the result is no constant, but `dimensions`.
+    A size, or a flat list of sizes, may be open. The result is then a `dimensions` op, not a constant.
     """
     if isinstance(data, Size) or (isinstance(data, list | tuple) and is_symbolic(data)):
         sizes, own = ([data], ()) if isinstance(data, Size) else (data, (len(data),))
@@ -280,7 +280,7 @@ def _shared(value: Value, builder: Builder) -> Value:
 
 
 def adopted(op: Value) -> Value:
-    """Takes an op of an earlier graph into the one under construction. It was checked and simplified then."""
+    """Reuses an op of an earlier graph in the one under construction, without checking or simplifying it again."""
     builder = current_builder()
     if op.prim is CONSTANT:
         return _shared(op, builder)
@@ -308,7 +308,7 @@ def opaque(type: TensorType, *operands: Value) -> Value:
 
 
 def uniform_value(value: Value) -> Scalar | None:
-    """The one number that fills a constant, if it plainly is so. Does not scan weights."""
+    """Returns the value of a small or broadcast constant whose elements are all equal. Does not scan weights."""
     if not value.is_constant or not 0 < (data := compact(value.array)).size <= 4096:
         return None
     first: Scalar = data.item(0)

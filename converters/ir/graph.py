@@ -31,7 +31,7 @@ PRIMITIVES: dict[str, AnyPrimitive] = {}
 
 
 class Role(Enum):
-    """What a source node is for. Its importer says so, since shared code knows no format's operator names."""
+    """Tells what a source node is for. The importer sets it, since shared code knows no format's operator names."""
 
     COMPUTE = auto()
     QUANTIZE = auto()
@@ -57,8 +57,9 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | Scal
 
 
 def _span(size: Dim, part: slice) -> tuple[Dim, Dim, Dim, bool]:
-    """It is `range(size)[part]`, for open dimensions too: the lowest position, the count, the stride, and whether the
-    order is backward."""
+    """Resolves `range(size)[part]`, for symbolic sizes too, into the lowest index, the count, the stride, and whether
+    the order is reversed.
+    """
     step = 1 if part.step is None else part.step
     require(step != 0, "a slice's step is zero")
     is_backward = guard_greater(0, step)
@@ -170,7 +171,7 @@ class Value:
         return regions
 
     def reshape(self, shape: Sequence[Dim]) -> Value:
-        """One dimension may be -1."""
+        """Reshapes as NumPy does. One dimension may be -1."""
         known = TensorType(self.dtype, tuple(size for size in shape if size != -1)).size
         divisor = known if isinstance(known, Size) else max(known, 1)
         resolved = [self.size // divisor if size == -1 else size for size in shape]
@@ -183,12 +184,12 @@ class Value:
         return PRIMITIVES["convert"](self, dtype=dtype)
 
     def with_operands(self, *operands: Value, **changed: Any) -> Value:
-        """The same op on other operands, with some attributes changed."""
+        """Builds the same op on other operands, with some attributes changed."""
         return self.prim(*operands, **{**self.attrs, **changed})
 
 
 def in_order(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
-    """Everything that the roots depend on, operands first, not looking behind `stop`. Uses no recursion."""
+    """Lists all that the roots depend on in topological order, without recursion. `stop` marks the leaves."""
     order: list[Value] = []
     seen: set[Value] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -205,26 +206,26 @@ def in_order(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: F
 
 
 class Use(NamedTuple):
-    graph: Graph  # The one that holds the user.
+    graph: Graph  # The graph or region that holds the user.
     user: Value
     operand: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A graph is what its outputs depend on, so it never holds dead code."""
+    """A dataflow graph. Its ops are whatever its outputs depend on, so it never holds dead code."""
 
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
 
     @cached_property
     def ops(self) -> list[Value]:
-        """All values but the inputs, operands first."""
+        """All values but the inputs, in topological order."""
         return [value for value in in_order(self.outputs.values()) if value.prim.name != "parameter"]
 
     @cached_property
     def all_ops(self) -> list[Value]:
-        """Those in regions too, each region before the op that holds it."""
+        """The ops, including those in regions. Each region comes before the op that holds it."""
         found: list[Value] = []
         for op in self.ops:
             for region in op.regions:
@@ -245,7 +246,7 @@ class Graph:
         return users
 
     def uses(self, value: Value) -> Iterator[Use]:
-        """Looks into regions: where a loop or a conditional takes the value, the ops that read it in there."""
+        """Yields the uses of a value, and follows it into the regions of loops and conditionals."""
         for user in self.users[value]:
             yield Use(self, user, value)
             for region in user.regions:

@@ -11,7 +11,7 @@ from converters.ir.ops.control import get_result, if_, while_
 from converters.ir.types import Array, TensorType, require
 
 Evaluate = Callable[[Value, list[Array]], Array]
-Enter = Callable[[Value, int], None]  # Told of a loop or a conditional, and the number of a region that starts to run.
+Enter = Callable[[Value, int], None]  # Called with a loop or a conditional and a region's index, as that region starts.
 
 
 def evaluate(op: Value, operands: list[Array]) -> Array:

@@ -44,8 +44,8 @@ class Draw:
 @dataclass(frozen=True)
 class Module:
     entries: Mapping[str, Graph]
-    # Each of these is an input and an output of the entries that use it. No op reads the input once the output is
-    # computed, so a target keeps both in one place.
+    # Each state tensor is an input and an output of the entry points that use it. No op reads the input once the output
+    # is computed, so a target updates it in place.
     state: Sequence[str] = ()
     symbols: Symbols = field(default_factory=Symbols)  # The dimensions that are still open.
     measures: Mapping[str, Origin] = field(default_factory=dict)  # The node that decides each data-dependent size.

@@ -38,7 +38,7 @@ def _attribute(attr: Any) -> str:
 
 
 def _body(graph: Graph, origins: bool, prefix: str = "%", indent: str = "  ") -> Iterator[str]:
-    """The values of a region are named after the op that holds it: %7.2 is the third of %7."""
+    """Yields a graph's lines. A region's values are named after its op: %7.2 is the third value within %7."""
     names: dict[Value, str] = {value: f"{prefix}in{i}" for i, value in enumerate(graph.inputs.values())}
     for index, op in enumerate(graph.ops):
         names[op] = f"{prefix}{index}"

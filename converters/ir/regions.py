@@ -16,14 +16,14 @@ from converters.ir.rewrite import substituted
 
 @dataclass(frozen=True)
 class Trace:
-    """What a Python function built, before it is closed into a region."""
+    """Holds the ops that a Python function built, before they are closed into a region."""
 
     results: Sequence[Value]
     made: set[Value]
 
 
 def trace(function: Callable[[], Iterable[Value]]) -> Trace:
-    """It shares no op with the graph around it, so nothing that it builds can end up running outside."""
+    """Records the ops that a function builds. None is shared with the outer graph, so none can run outside."""
     outer = current_builder()
     with building(outer.intercept) as builder:
         builder.origins, builder.made = outer.origins, set()
@@ -39,7 +39,10 @@ def is_constant_like(x: Value) -> bool:
 
 
 def _is_copied_in(x: Value) -> bool:
-    """A broadcast is free where it is read, and a dequantize must stand beside the op that it will be fused with."""
+    """True if a region gets its own copy of `x` instead of capturing it.
+
+    A broadcast is free where it is read, and a dequantize must stand beside the op that it will be fused with.
+    """
     if is_constant_like(x) or x.prim is broadcast:
         return True
     while x.prim in (reshape, transpose):
@@ -48,7 +51,7 @@ def _is_copied_in(x: Value) -> bool:
 
 
 def close(traces: Sequence[Trace], arguments: Sequence[Value] = ()) -> tuple[list[Value], list[Graph]]:
-    """The captured values, and a region for each trace. The regions take the `arguments`, then the captures."""
+    """Returns the captured values, and a region for each trace. Regions take the `arguments`, then the captures."""
     inside = set(arguments).union(*(one.made for one in traces))
 
     def is_captured(x: Value) -> bool:
@@ -64,7 +67,7 @@ def close(traces: Sequence[Trace], arguments: Sequence[Value] = ()) -> tuple[lis
 
 
 def with_fewer_captures(captures: Sequence[Value], regions: Sequence[Graph]) -> tuple[list[Value], list[Graph]] | None:
-    """Moves constants inside, where they fold, and drops what is captured twice or never read. None if nothing is."""
+    """Moves constants into the regions, and drops duplicate and unread captures. Returns None if nothing changes."""
     first = len(regions[0].inputs) - len(captures)
     inputs = [list(region.inputs.values()) for region in regions]
 

@@ -1,4 +1,4 @@
-"""Graphs are immutable, so a pass builds a new one, op by op."""
+"""Rebuilds graphs op by op. Graphs are immutable, so this is how every pass works."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ def rewrite_graph(
     intercept: Callable[[Value], Value] | None = None,
     regions: Callable[[Graph], Graph] | None = None,
 ) -> Graph:
-    """New ops are folded, simplified and shared as they are built, and inherit the old op's origins.
+    """Rebuilds a graph. New ops are folded, simplified and shared, and inherit the old op's origins.
 
     `rewrite` sees the ops of this graph only. The regions of an op that it keeps go through `regions`.
     """
@@ -56,7 +56,7 @@ def in_every_region(transform: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 
 def substituted(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> list[Value]:
-    """The roots as they would be, had they been built from other values."""
+    """Rebuilds the roots with some of the values that they depend on replaced."""
     new = dict(replacements)
     for op in in_order(roots, stop=replacements.__contains__) if new else ():
         if op not in new and any(x in new for x in op.operands):
@@ -75,7 +75,7 @@ def inline_region(region: Graph, arguments: Sequence[Value]) -> list[Value]:
 
 
 def inline(graph: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """Builds a formula's ops again, into the graph under construction, for the source nodes at hand."""
+    """Copies a formula's ops into the graph under construction, and attributes them to the current source nodes."""
     new = dict(zip(graph.inputs.values(), arguments, strict=True))
     for op in graph.ops:
         new[op] = rebuilt(op, [new[operand] for operand in op.operands])

@@ -1,4 +1,4 @@
-"""Dimensions that stay open: polynomials over named sizes, and over quotients of such polynomials.
+"""Open (symbolic) dimensions: polynomials over named sizes, and over quotients of such polynomials.
 
 A dimension, `Dim`, is a number or a `Size`, and arithmetic works on both. There are three ways to compare them:
 
@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from converters.ir.graph import Origin
 
 LARGEST = 2**31 - 1
-_MOST_CHOICES = 3  # In one formula. Each doubles the time of a proof.
-_MOST_SHIFT = 1 << 20  # That makes both sides of a choice positive. With more, formulas could overflow.
-_MOST_TRIED = 4096  # Up to so many combinations of sizes, a constraint is tried on all.
+_MOST_CHOICES = 3  # The most `min` atoms in one formula. Each doubles the time of a proof.
+# The largest offset that is added to make both sides of a `min` positive. With more, formulas could overflow.
+_MOST_SHIFT = 1 << 20
+_MOST_TRIED = 4096  # A constraint with at most this many combinations of sizes is checked exhaustively.
 
 
 class NeedsStaticShape(NodeError):
@@ -36,7 +37,7 @@ class NeedsStaticShape(NodeError):
 
     def __init__(self, size: Size) -> None:
         flags = " ".join(f"--dim {name}=N" for name in size.names)
-        cut = 'The data decides it. Cut the model before this node with the option "cut_outputs".'
+        cut = 'The size depends on the data. Cut the model before this node with the option "cut_outputs".'
         hint = f"Bind it: {flags}." if size.symbols.measured.isdisjoint(size.names) else cut
         super().__init__(f"it needs the size {size} as a number", hint, Code.UNBOUND_DIMENSION)
 
@@ -48,9 +49,9 @@ class Symbols:
     examples: dict[str, int] = field(default_factory=dict)
     ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     assumed: dict[Constraint, None] = field(default_factory=dict)
-    keeps_choices: bool = False  # The lesser or greater of two sizes is then a formula, and needs no constraint.
+    keeps_choices: bool = False  # If true, min and max of sizes stay formulas, and need no constraint.
     declared: dict[str, tuple[int, int]] = field(default_factory=dict)  # The ranges before any guard.
-    measured: set[str] = field(default_factory=set)  # Those that the data decides.
+    measured: set[str] = field(default_factory=set)  # The data-dependent sizes.
     on_equality: Callable[[Constraint], object] = lambda _: None
 
     def size(self, name: str, example: int, least: int = 1, most: int = LARGEST) -> Size:
@@ -85,7 +86,7 @@ class Symbols:
 
 @dataclass(frozen=True)
 class Constraint:
-    slack: Size  # At least zero, or for an equality, zero.
+    slack: Size  # Must be at least zero, or exactly zero for an equality.
     is_equality: bool = False
 
     def holds_at(self, sizes: Mapping[str, int]) -> bool:
@@ -103,7 +104,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Quotient:
-    """Rounded down. Neither part is negative."""
+    """The floor of a quotient of two non-negative sizes."""
 
     dividend: Dim
     divisor: Dim
@@ -118,7 +119,7 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Least:
-    """The lesser of two. Neither is negative."""
+    """The minimum of two non-negative sizes."""
 
     parts: tuple[Dim, Dim]
 
@@ -150,7 +151,7 @@ class Size:
         self._hash = hash(frozenset(terms.items()))
 
     def like(self, terms: Terms) -> Dim:
-        """A plain int where no name is left."""
+        """Returns a size with these terms, or a plain int if they have no symbol."""
         terms = {term: n for term, n in terms.items() if n}
         return Size(self.symbols, terms) if any(terms) else terms.get((), 0)
 
@@ -172,7 +173,7 @@ class Size:
 
     @property
     def choices(self) -> int:
-        """How often its formula has a lesser of two."""
+        """The number of `min` atoms in the formula."""
         atoms = [atom for term in self.terms for atom in term if not isinstance(atom, str)]
         inner = sum(x.choices for atom in atoms for x in atom.parts if isinstance(x, Size))
         return inner + sum(isinstance(atom, Least) for atom in atoms)
@@ -183,7 +184,7 @@ class Size:
 
     @property
     def label(self) -> str:
-        """Its formula, or if it is only a name, that without quotes."""
+        """The formula, or the unquoted name if the size is a single symbol."""
         return self.names[0] if self.terms == {(self.names[0],): 1} else str(self)
 
     @property
@@ -249,7 +250,7 @@ class Size:
         return dividend - dividend // self * self
 
     def _divided_by_size(self, divisor: Size) -> Dim:
-        """Long division. If that leaves a rest, the result is a `Quotient`."""
+        """Does polynomial long division. If that leaves a remainder, the result is a `Quotient`."""
 
         def leading(size: Dim) -> tuple[Term, int]:
             return max((_terms_of(size) or {}).items(), key=lambda item: (len(item[0]), list(map(str, item[0]))))
@@ -288,7 +289,7 @@ class Size:
         return self > 0 or self < 0
 
     def __index__(self) -> NoReturn:
-        """`int`, `float`, `range` and NumPy all ask this."""
+        """Refuses to give a number. `int`, `float`, `range` and NumPy all call this."""
         raise NeedsStaticShape(self)
 
     def _range(self, atom: Atom, ranges: Ranges) -> tuple[int, int]:
@@ -308,7 +309,7 @@ class Size:
         return sum(low for low, _ in ends), sum(high for _, high in ends)
 
     def is_surely_not_negative(self) -> bool:
-        """By its bounds; or, with each atom counted from its least value, no term takes anything away."""
+        """Tries to prove the size non-negative, by its bounds or by its signs once each atom starts at its minimum."""
         shifted = Counter[Term]()
         for term, n in self.terms.items():
             product: Terms = {(): n}
@@ -320,7 +321,7 @@ class Size:
         return self._holds_for_either_choice() or self._holds_for_any_remainder()
 
     def _holds_for_any_remainder(self) -> bool:
-        """A quotient times its divisor is its dividend, less a remainder."""
+        """Tries a proof from the fact that quotient × divisor = dividend − remainder."""
         for term, n in self.terms.items():
             if (
                 len(term) == 1
@@ -333,7 +334,7 @@ class Size:
         return False
 
     def _holds_for_either_choice(self) -> bool:
-        """A lesser of two is one of them, and no more than the other."""
+        """Tries a proof by cases on a `min`, which equals one operand and is at most the other."""
         for term, n in self.terms.items() if self.choices <= 2 * _MOST_CHOICES else ():
             if len(term) == 1 and isinstance(choice := term[0], Least):
                 cases = [self - self.like({term: n}) + part * n for part in choice.parts]
@@ -343,7 +344,7 @@ class Size:
         return False
 
     def as_order(self) -> tuple[Dim, Dim] | None:
-        """If it is min(a, b) - b, or a multiple: a and b. It is 0 just where a is at least b."""
+        """Returns a and b if the size is a multiple of min(a, b) − b, which is 0 exactly when a ≥ b."""
         for term, n in self.terms.items():
             if len(term) == 1 and isinstance(choice := term[0], Least):
                 for a, b in itertools.permutations(choice.parts):
@@ -366,7 +367,7 @@ Dim = int | Size
 
 
 def _quotient(dividend: Dim, divisor: Size) -> Dim:
-    """The artifact divides numbers that are not negative, so the signs are guarded."""
+    """Divides by a size. The signs are guarded, since the artifact divides only non-negative numbers."""
     if not guard_greater(divisor, 0):
         if not guard_greater(0, divisor):
             raise ZeroDivisionError("a size is divided by zero")
@@ -409,7 +410,7 @@ def is_symbolic(sizes: Iterable[object]) -> bool:
 
 
 def proved_at_least(a: Dim, b: Dim) -> bool | None:
-    """None if it depends on the sizes."""
+    """Decides a ≥ b for all sizes, or returns None if the answer depends on them."""
     if not isinstance(difference := a - b, Size):
         return bool(difference >= 0)
     if difference.is_surely_not_negative():
@@ -434,7 +435,7 @@ def guard_greater(a: Dim, b: Dim) -> bool:
 
 
 def _open_choice(a: Dim, b: Dim) -> Dim | None:
-    """The lesser, as a formula, if that is wanted and depends on the sizes."""
+    """Returns min(a, b) as a formula, or None unless `keeps_choices` is set and the formula stays small."""
     if not isinstance(difference := a - b, Size) or not difference.symbols.keeps_choices:
         return None
     if proved_at_least(a, b) or proved_at_least(b, a):
@@ -465,7 +466,7 @@ def most_of(dim: Dim, ranges: Ranges | None = None) -> int:
 
 
 def guard_equal(a: Dim, b: Dim) -> bool:
-    """For sizes that a type rule needs to be equal. Only a yes is recorded, since a no refuses the node."""
+    """Compares sizes that a type rule needs to be equal. Only equality is recorded: otherwise the node is refused."""
     if a == b or not isinstance(difference := a - b, Size) or example_of(difference):
         return bool(a == b)
     if (order := difference.as_order()) is not None:
@@ -477,7 +478,7 @@ def guard_equal(a: Dim, b: Dim) -> bool:
 
 
 def guard_number(dim: Dim) -> int:
-    """For a size that is no use open, such as a kernel's. The artifact then takes only its example."""
+    """Pins a size that must be static, such as a kernel's, to its example. The artifact then takes only that value."""
     guard_equal(dim, number := example_of(dim))
     return number
 

@@ -58,7 +58,7 @@ class TensorType:
 
     @property
     def static_shape(self) -> StaticShape:
-        """For code that needs numbers. An open dimension raises NeedsStaticShape, which refuses the node at hand."""
+        """The shape as numbers. An open dimension raises NeedsStaticShape, which refuses the current node."""
         return tuple(map(static, self.shape))
 
     @property
@@ -72,7 +72,7 @@ class TensorType:
 
 @dataclass(frozen=True, slots=True)
 class TupleType(TensorType):
-    """Of an op with several results. Its element type is void, so no rule about tensors applies to it."""
+    """The type of an op with several results. Its element type is void, so no rule about tensors applies to it."""
 
     parts: tuple[TensorType, ...]
 
@@ -98,14 +98,14 @@ def is_integer(dtype: DType) -> bool:
 
 
 def lowest(dtype: DType) -> Scalar:
-    """The identity of `max`."""
+    """Returns the type's lowest value, which is the identity of `max`."""
     if dtype == BOOL:
         return False
     return -math.inf if is_float(dtype) else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: DType) -> Scalar:
-    """The identity of `min`."""
+    """Returns the type's highest value, which is the identity of `min`."""
     if dtype == BOOL:
         return True
     return math.inf if is_float(dtype) else int(np.iinfo(dtype).max)
@@ -128,14 +128,14 @@ def rounded_up(size: int, multiple: int) -> int:
 
 
 def compact(array: Array) -> Array:
-    """The array without the repeats that broadcasting made: such axes get length 1."""
+    """Undoes broadcasting: each axis with a stride of zero gets length 1."""
     if 0 not in array.strides:
         return array
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
 
 
 def converted(array: Array, dtype: DType) -> Array | None:
-    """The same values in another type, or None. Floats may round, but not overflow."""
+    """Returns the same values in another type, or None if they don't fit. Floats may round, but not overflow."""
     if array.dtype == dtype:
         return array
     if array.dtype in (BF16, np.dtype("V2")):  # An .npz keeps bfloat16 as plain bytes.
@@ -149,11 +149,11 @@ def converted(array: Array, dtype: DType) -> Array | None:
 
 
 def as_bfloat16(array: Array) -> Array:
-    """Rounded, and still float32."""
+    """Rounds to bfloat16, and returns the result as float32."""
     with np.errstate(all="ignore"):
         return np.asarray(array).astype(BF16).astype(F32)
 
 
 def signless(dtype: DType) -> DType:
-    """The signed type that holds an unsigned one's bits, where a format has no unsigned types."""
+    """Returns the signed type that holds an unsigned one's bits, for formats that have no unsigned types."""
     return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype

@@ -13,7 +13,7 @@ Settings = ParamSpec("Settings")
 
 
 class Declined(Exception):
-    """A kernel or an integer form can't give this op's result, so a more general way is taken. The message says why."""
+    """A kernel or an integer form can't compute this op, so a more general route is taken. The message says why."""
 
 
 def decline_unless(condition: object, reason: str) -> None:
@@ -23,7 +23,7 @@ def decline_unless(condition: object, reason: str) -> None:
 
 @dataclass
 class PassContext:
-    """What a pass may read and add to, besides its module."""
+    """Holds what a pass may read and add to, besides its module."""
 
     manifest: Manifest = field(default_factory=lambda: Manifest(target=""))
     diagnostics: list[Diagnostic] = field(default_factory=list)

@@ -21,19 +21,22 @@ class Attention:
     queries: Value
     keys: Value
     values: Value
-    score_ops: Sequence[Value]  # These start with queries × keys, and end with the softmax's operand.
-    weight_ops: Sequence[Value]  # These start with the softmax, and end with what the values are multiplied by.
-    score_inputs: Sequence[Value]  # The score ops also read these, such as the scale and the mask.
+    score_ops: Sequence[Value]  # The chain from queries × keys to the softmax's operand.
+    weight_ops: Sequence[Value]  # The chain from the softmax to the weights that multiply the values.
+    score_inputs: Sequence[Value]  # The other operands of the score ops, such as the scale and the mask.
     zeroes_nan: bool  # NaN weights, which a fully masked row has, become 0.
-    guards: Sequence[Value]  # A weight is kept only where all of these hold.
+    guards: Sequence[Value]  # Conditions of selects after the softmax. A weight is kept only where all hold.
 
     def mask(self) -> Value:
-        """Returns the scores that a product of zeros would give."""
+        """Returns the additive mask: the scores that result when queries × keys is zero."""
         product = self.score_ops[0]
         return substituted(self.score_ops[-1:], {product: ops.full(product.shape, 0, product.dtype)})[0]
 
     def scale_and_softcap(self) -> tuple[float, float]:
-        """Returns both, with 0 for no softcap. Raises Declined unless the scores are only scaled, capped and masked."""
+        """Returns the scale and the softcap, which is 0 if absent.
+
+        Raises Declined unless the scores are only scaled, capped and masked.
+        """
         factors = [1.0]  # A tanh starts a second factor.
         for before, op in zip(self.score_ops, self.score_ops[1:], strict=False):
             fillers = [uniform_value(x) for x in op.operands if x is not before and is_float(x.dtype)]

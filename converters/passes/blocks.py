@@ -16,7 +16,10 @@ def has_blocks(graph: Graph) -> bool:
 
 
 def expand_blocks(graph: Graph) -> Graph:
-    """For a target that can't read packed weights. They become a byte each, and are widened at run time."""
+    """Decomposes block-quantized ops, for targets that can't read packed weights.
+
+    Each weight becomes a byte, and is widened at run time.
+    """
 
     def expand(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim not in (ops.project, ops.block_rows):
@@ -28,7 +31,7 @@ def expand_blocks(graph: Graph) -> Graph:
 
 
 def as_blocks(stored: Array, scales: Array, zeros: Array) -> tuple[list[Value], int]:
-    """From integers [outputs, blocks, size], in as few bits as hold them."""
+    """Packs integers [outputs, blocks, size] into 4 or 8 bits. Returns the matrix operands and the bit width."""
     low, high = min(stored.min(), zeros.min()), max(stored.max(), zeros.max())
     if low >= 0 and high < 16:
         bits, shift = 4, 0
@@ -42,7 +45,7 @@ def as_blocks(stored: Array, scales: Array, zeros: Array) -> tuple[list[Value], 
 
 
 def _dequantized_matrix(weights: Value, depth_axis: int, by_channel: bool) -> tuple[list[Value], int] | None:
-    """If the matrix is a constant that is dequantized in blocks along `depth_axis`: its blocks, and their bits."""
+    """Returns the packed blocks and their bit width, if `weights` is a constant dequantized along `depth_axis`."""
     if weights.rank != 2:
         return None
     if weights.prim is ops.transpose:
@@ -81,7 +84,7 @@ def pack_blocks(graph: Graph, by_channel: bool = False) -> Graph:
 
 
 def are_equal(a: Array, b: Array) -> bool:
-    """Of two matrices of weights. Nearly all that differ do so in their first row."""
+    """Compares two weight matrices piecewise, starting with the first row, where nearly all unequal ones differ."""
     if (a.dtype, a.shape) != (b.dtype, b.shape) or not np.array_equal(a[:1], b[:1]):
         return False
     parts = (slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in range(0, len(a), _ROWS_COMPARED_AT_ONCE))
@@ -89,7 +92,7 @@ def are_equal(a: Array, b: Array) -> bool:
 
 
 def tie_embeddings(graph: Graph) -> Graph:
-    """A projection whose matrix equals the table of an embedding reads that table, so that it is stored once."""
+    """Makes a projection share the embedding table that equals its matrix, so that tied weights are stored once."""
     if not has_blocks(graph):
         return graph
     tables = [ops.matrix_of(op) for op in graph.ops if op.prim is ops.block_rows]
@@ -109,7 +112,7 @@ def tie_embeddings(graph: Graph) -> Graph:
 
 
 def _normalization_before(x: Value, graph: Graph) -> tuple[Value, Value] | None:
-    """The rms_norm and the gain that make `x`, if only projections read it."""
+    """Returns the rms_norm and the gain that produce `x`, if only projections read it."""
     if x.prim is not ops.multiply or graph.is_output(x) or any(user.prim is not ops.project for user in graph.users[x]):
         return None
     for norm, gain in (x.operands, x.operands[::-1]):
@@ -120,7 +123,7 @@ def _normalization_before(x: Value, graph: Graph) -> tuple[Value, Value] | None:
 
 
 def fuse_norms_into_projections(graph: Graph, takes_norm: Callable[[Value], bool]) -> Graph:
-    """`takes_norm` says which projections the target has such a kernel for. Before and after:
+    """Fuses an RMS norm into the projections that read it, if the target's `takes_norm` accepts them all.
 
     %1 = rms_norm(%0, epsilon=1e-5) * %gain
     %2 = project(%1, …)                        →    %2 = project(%0, …, %gain, …, epsilon=1e-5)

@@ -9,7 +9,7 @@ from converters.ir.rewrite import rewrite_graph
 
 
 def _live_state(loop: Value, read: Sequence[int]) -> list[int]:
-    """The parts of the state that are read afterwards or by the condition, and those that they are computed from."""
+    """Returns the state that is read after the loop or by its condition, and the state that it is computed from."""
     condition, body = loop.regions
     inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
     tested = list(condition.inputs.values())[: len(outputs)]
@@ -38,7 +38,7 @@ def _with_results(op: Value, operands: Sequence[Value], kept: Sequence[int]) -> 
 
 
 def drop_unused_results(graph: Graph) -> Graph:
-    """Before and after, if only b is read:
+    """Drops unread results, with the ops that compute them. If only b is read:
 
     a, b = if c: (exp(x), -x) else: (log(x), x)    →    b = if c: -x else: x
     """

@@ -20,11 +20,11 @@ from converters.ir.types import F16, F32, is_float
 _ROUNDINGS = {ops.floor, ops.ceil, ops.round_even, ops.equal}
 _THRESHOLDS = {ops.greater, ops.greater_equal}
 _KEEP_TIES = {ops.abs_, ops.add, ops.clamp, ops.convert, ops.multiply, ops.negate, ops.subtract}  # With constants.
-_LONGEST_WAY = 4  # Ops between a quotient and its rounding.
+_LONGEST_WAY = 4  # The most ops between a quotient and its rounding.
 
 
 def _steps(x: Value, scale: Value) -> Value:
-    """For quantizing. Only small results near a half matter there, which takes fewer ops."""
+    """Computes x / scale for a quantize. Only small results near a tie must be exact, which takes fewer ops."""
     rough = x / scale
     nearest = ops.floor(rough * 2 + 0.5) * 0.5
     high, low = split(scale)
@@ -62,7 +62,7 @@ def is_rounded(graph: Graph, value: Value, way: int = 0) -> bool:
 
 
 def keep_quotients_exact(graph: Graph, in_quantize: bool = True) -> Graph:
-    """Before and after, where the product is exact:
+    """Adds a correction step to each quotient that is rounded. Here the product is computed exactly:
 
     %0 = divide(%a, %b)    →    %0 = divide(%a, %b)
     %1 = floor(%0)              %1 = floor(%0 + (%a - %0 × %b) / %b)

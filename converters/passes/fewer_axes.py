@@ -1,4 +1,4 @@
-"""The same op on tensors of rank 4 or less, between reshapes. For the targets that limit ranks."""
+"""Rewrites ops to work on tensors of rank 4 or less, between reshapes, for targets that limit ranks."""
 
 import math
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from converters.ir import Value, ops
 
 
 def by_axis(x: Value, axis: int, change: Callable[[Value], Value]) -> Value:
-    """Changes one axis, as the middle one of three."""
+    """Applies `change` to a view of rank 3 that has `axis` in the middle."""
     changed = change(ops.around_axis(x, axis))
     return changed.reshape(ops.replaced(x.static_shape, axis, changed.static_shape[1]))
 
 
 def along_each_axis(op: Value) -> Value:
-    """For an op with an `axis`, or with `axes` that it can take one after the other."""
+    """Applies an op to a view of rank 3, once for its `axis` or for each of its `axes`."""
     (x,), is_single = op.operands, "axis" in op.attrs
     for axis in [op.attrs["axis"]] if is_single else op.attrs["axes"]:
         x = by_axis(x, axis, partial(op.with_operands, **({"axis": 1} if is_single else {"axes": [1]})))

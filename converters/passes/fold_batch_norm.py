@@ -1,6 +1,6 @@
 """Folds a constant scale or offset per channel into the convolution or matrix product before it.
 
-That is what a batch normalization is after import. In float16 it stays apart: the weights would be rounded a second
+A batch normalization has that form after import. It is not folded in float16: the weights would be rounded a second
 time, which shows wherever a sum cancels.
 """
 
@@ -40,7 +40,7 @@ def _folded(layer: Value, op: Value, vector: Value) -> Value | None:
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    """Before and after, where w, b, s and o are constants:
+    """Folds multiplies and adds into the layer before them. Here w, b, s and o are constants:
 
     %1 = conv(%0, w, b)
     %2 = multiply(%1, s)    →    %3 = conv(%0, w × s, b × s + o)

@@ -1,4 +1,4 @@
-"""Finds normalizations and softmax where an exporter wrote them out, for their kernels and their integer forms."""
+"""Recognises normalizations and softmax that an exporter wrote out, so that kernels and integer forms apply to them."""
 
 from collections.abc import Callable
 
@@ -25,12 +25,12 @@ def _mean(op: Value) -> tuple[Value, Shape] | None:
 
 
 def _other_operand(op: Value, prim: AnyPrimitive) -> tuple[Value, Value] | None:
-    """Of a commutative op, the operand that `prim` made, and the other one."""
+    """Returns the operands of a commutative op, with the one that `prim` made first."""
     return next(((a, b) for a, b in (op.operands, op.operands[::-1]) if a.prim is prim), None)
 
 
 def _scaled_by_root(op: Value) -> tuple[Value, Value, float] | None:
-    """Of x / sqrt(variance + epsilon), or x times rsqrt, those three."""
+    """Matches x / sqrt(variance + epsilon), or its form with rsqrt, and returns x, the variance and epsilon."""
     if op.prim is ops.divide:
         parts = op.operands[::-1] if op.operands[1].prim is ops.sqrt else None
     else:
@@ -53,7 +53,7 @@ def _square_root_of(square: Value | None) -> Value | None:
 
 
 def _axes_of_variance(variance: Value, deviation: Value) -> Shape | None:
-    """If it is mean((x − mean)²), or mean(x²) − mean² as Flax writes it."""
+    """Matches mean((x − mean)²), or mean(x²) − mean² as Flax writes it, and returns the axes."""
     x, center = deviation.operands
     if variance.prim is ops.maximum:
         variance = next((a for a, b in (variance.operands, variance.operands[::-1]) if uniform_value(b) == 0), variance)
@@ -67,7 +67,7 @@ def _axes_of_variance(variance: Value, deviation: Value) -> Shape | None:
 
 
 def _layer_norm(op: Value) -> Match:
-    """(x − mean) / sqrt(variance + epsilon)."""
+    """Matches (x − mean) / sqrt(variance + epsilon)."""
     if (parts := _scaled_by_root(op)) is None or parts[0].prim is not ops.subtract:
         return None
     deviation, variance, epsilon = parts
@@ -77,7 +77,7 @@ def _layer_norm(op: Value) -> Match:
 
 
 def _rms_norm(op: Value) -> Match:
-    """x / sqrt(mean(x²) + epsilon)."""
+    """Matches x / sqrt(mean(x²) + epsilon)."""
     if (parts := _scaled_by_root(op)) is None or (squares := _mean(parts[1])) is None:
         return None
     x, _, epsilon = parts
@@ -85,7 +85,7 @@ def _rms_norm(op: Value) -> Match:
 
 
 def _softmax(op: Value) -> Match:
-    """exp(x − max) / sum(exp(x − max))."""
+    """Matches exp(x − max) / sum(exp(x − max))."""
     weights, total = op.operands[0], _reduction(op.operands[1], "sum")
     if op.prim is not ops.divide or not total or total[0] is not weights or weights.prim is not ops.exp:
         return None
@@ -96,7 +96,7 @@ def _softmax(op: Value) -> Match:
 
 
 def guarded_softmax(op: Value) -> Value | None:
-    """Of `select(is_nan(p), 0, p)`, as PyTorch writes attention, the softmax."""
+    """Matches `select(is_nan(p), 0, p)`, as PyTorch writes attention, and returns the softmax p."""
     if op.prim is not ops.select or op.operands[2].prim is not ops.softmax or uniform_value(op.operands[1]) != 0:
         return None
     test, _, weights = op.operands
@@ -112,7 +112,7 @@ _PATTERNS: dict[AnyPrimitive, Callable[[Value], Match]] = {
 
 
 def as_composite(op: Value, new: Callable[[Value], Value] = lambda x: x) -> Value | None:
-    """If the op ends a normalization that is written out, that as one op on the `new` value of its operand."""
+    """Returns the written-out normalization that ends in `op` as one op, applied to the `new` value of its input."""
     if op.prim not in (ops.divide, ops.multiply) or not is_float(op.dtype):
         return None
     for prim, find in _PATTERNS.items():
@@ -124,7 +124,7 @@ def as_composite(op: Value, new: Callable[[Value], Value] = lambda x: x) -> Valu
 
 
 def fuse_normalizations(graph: Graph) -> Graph:
-    """Before and after:
+    """Replaces each written-out layer norm, RMS norm and softmax with one op.
 
     %1 = exp(%0 - max(%0, axes=[1]))
     %2 = %1 / sum(%1, axes=[1])         →    %2 = softmax(%0, axes=[1])

@@ -19,7 +19,7 @@ def _is_half_square(op: Value) -> bool:
 
 
 def _leads_to(graph: Graph, x: Value, is_wanted: Callable[[Value], bool]) -> bool:
-    """Through ops that only move, convert or scale it."""
+    """True if `x` reaches a wanted op through ops that only move, convert or scale it."""
     for user in graph.users[x]:
         scales = user.prim in (ops.multiply, ops.divide) and any(operand.is_constant for operand in user.operands)
         passes_on = scales or Trait.MOVEMENT in user.prim.traits or user.prim in (ops.convert, ops.pad)
@@ -35,7 +35,7 @@ def _starts_a_statistic(graph: Graph, op: Value) -> bool:
 
 
 def widen_half_statistics(graph: Graph) -> Graph:
-    """From a square that is summed, or a mean that is squared, up to the op that applies the statistic to the data:
+    """Widens from a summed square, or a squared mean, up to the op that applies the statistic to the data.
 
     %1: f16 = multiply(%0, %0)           %w: f32 = convert(%0)
     %2: f16 = sqrt(mean(%1))        →    %2: f32 = sqrt(mean(multiply(%w, %w)))

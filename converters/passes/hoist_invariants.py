@@ -1,4 +1,4 @@
-"""Computes before a loop what would be the same in each of its iterations."""
+"""Loop-invariant code motion."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,7 +8,7 @@ from converters.ir.regions import is_constant_like, numbered_graph
 from converters.ir.rewrite import inline_region, rewrite_graph, substituted
 from converters.ir.types import is_integer
 
-# On integers these can stop an engine, by a zero divisor or an overflow. So they wait until the loop does run.
+# On integers these can trap, by a zero divisor or an overflow, so they must not run unless the loop does.
 _MAY_TRAP = {
     *(ops.abs_, ops.add, ops.divide, ops.multiply, ops.negate),
     *(ops.remainder, ops.shift_left, ops.shift_right, ops.subtract),
@@ -21,7 +21,7 @@ def _can_run_early(op: Value) -> bool:
 
 
 def _invariants(region: Graph, state_size: int, fuses_reads: bool) -> list[Value]:
-    """The last ops of the region that don't depend on the state."""
+    """Returns the invariant ops that the region yields, or that a state-dependent op reads."""
     unchanging = set(list(region.inputs.values())[state_size:])
     weights: set[Value] = set()  # Constants, and what only unpacks them.
     for op in region.ops:
@@ -59,7 +59,7 @@ def _hoisted(loop: Value, operands: Sequence[Value], fuses_reads: bool) -> Value
 
 
 def hoist_invariants(graph: Graph, fuses_reads: bool = False) -> Graph:
-    """Before and after:
+    """Moves ops that don't depend on a loop's state out of the loop.
 
     while ...:                      %0 = exp(%y)
         x = x * exp(%y)        →    while ...:

@@ -17,7 +17,7 @@ def describe_tensor(name: str, type: TensorType) -> TensorInfo:
 
 
 def describe_tensors(values: Mapping[str, Value], bfloat16: Container[str] = ()) -> list[TensorInfo]:
-    """`bfloat16` names the tensors that have that type in the source, and float32 in the graph."""
+    """Describes tensors for the manifest. Those named in `bfloat16` have that type in the source, though not here."""
     return [
         describe_tensor(name, TensorType(BF16 if name in bfloat16 else x.dtype, x.shape)) for name, x in values.items()
     ]

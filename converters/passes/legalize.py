@@ -17,7 +17,7 @@ _MAX_DEPTH = 40  # Far more than any chain of rules needs; only rules that undo 
 
 @dataclass
 class Legality:
-    """What a target takes, and its own rewrites for the rest."""
+    """Describes which ops a target takes, and holds its rewrites for the rest."""
 
     target: str
     why_illegal: Callable[[Value], str | None]
@@ -34,7 +34,7 @@ class Legality:
         return register
 
     def stricter(self, why_illegal: Callable[[Value], str | None]) -> "Legality":
-        """With these rules, and room for its own after them."""
+        """Returns a copy with another test of legality. Rules that are added to it come after the present ones."""
         rules = {prim: list(own) for prim, own in self._rules.items()}
         return Legality(self.target, why_illegal, defaultdict(list, rules))
 
@@ -46,7 +46,7 @@ class Legality:
 
 
 def blame(op: Value, refusal: NodeError, found: list[Diagnostic]) -> None:
-    """One entry for each source node, however many of its ops fail."""
+    """Adds one error for each of the op's source nodes, unless that node already has one."""
     for origin in op.origins or [Origin("?", op.prim.name)]:
         if not any(known.node == origin.node and known.severity == "error" for known in found):
             found.append(origin.blame(refusal))

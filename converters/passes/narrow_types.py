@@ -1,4 +1,4 @@
-"""Replaces the element types that a target lacks with ones that it has, mostly narrower, and says so."""
+"""Replaces the element types that a target lacks with ones that it has, mostly narrower, and warns of each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +25,7 @@ def narrow_types(
     target: str,
     stays_wide: Callable[[Value], bool] = lambda _: False,
 ) -> Graph:
-    """With int64 → int32:
+    """Maps element types through `narrower`. With int64 → int32:
 
     %1: i64[4] = add(%in0, 7)    →    %1: i32[4] = add(%in0, 7)
 

@@ -119,7 +119,7 @@ def guard_overflow(
     stays_wide: Callable[[Value], bool] = lambda _: False,
     wraps: bool = True,
 ) -> Graph:
-    """Tests each op whose result may leave 32 bits. If one does, every output of that run is poison.
+    """Adds a run-time test to each op that may overflow 32 bits. If a test fails, all outputs are poisoned.
 
     %2: i64 = multiply(%0, %1)    →    %ok = all(|%0| <= 2147483647 / max(|%1|, 1))
                                        %2: i64 = select(%ok, multiply(select(%ok, %0, 0), %1), -2147483648)
@@ -151,7 +151,7 @@ def guard_overflow(
         context.manifest.overflow_guards += [
             x.node for x in op.origins if x.node not in context.manifest.overflow_guards
         ]
-        # After an overflow TOSA promises nothing of the whole graph, so none may happen.
+        # An overflow makes a whole TOSA graph unpredictable, so the op gets harmless operands when the test fails.
         others = [ops.select(holds, x, 1 if op.prim is ops.divide else 0) for x in others]
         return op.with_operands(ops.select(holds, first, 0), *others)
 

@@ -1,4 +1,4 @@
-"""A transposed convolution as a plain one that multiplies no inserted zeros.
+"""Rewrites a transposed convolution as a plain one that multiplies no inserted zeros: its sub-pixel form.
 
 The outputs at each offset within a stride, a *phase*, meet only their own taps. So each phase is a small plain
 convolution of the input as it is, and all of them together are one with more filters.
@@ -24,7 +24,7 @@ class Phases:
 
     @classmethod
     def of(cls, op: Value, window: ops.Window, groups: int, weight_zero: Value) -> "Phases":
-        """`op` has the input and the weights as its first operands. The zero point may be one for each channel."""
+        """Splits `op`, whose first operands are the input and the weights. The zero point may be per channel."""
         (x, weights, *_), rank, strides = op.operands, window.rank, window.strides
         taps = [ceil_divide(extent, stride) for extent, stride in zip(window.extents, strides, strict=True)]
 
@@ -52,7 +52,7 @@ class Phases:
         return ops.gather(by_channel, constant(self.channels), axis=0)
 
     def interleaved(self, phases: Value) -> Value:
-        """The transposed convolution's result, from the plain one's."""
+        """Interleaves the plain convolution's result into that of the transposed one."""
         (batch, *space, _), rank = phases.static_shape, self.window.rank
         apart = phases.reshape((batch, *space, self._groups, *self._strides, -1))
         side_by_side = [axis for spatial in range(1, rank + 1) for axis in (spatial, spatial + rank + 1)]

@@ -13,7 +13,7 @@ def poison_of(dtype: DType) -> Scalar:
 
 
 def poisoned_unless(is_valid: Value, x: Value, poison: Scalar) -> Value:
-    """A quantized value gets the poison of its integers, so that it still needs no float."""
+    """Replaces `x` with poison unless `is_valid`. A quantized value is poisoned as integers, so it needs no float."""
     with credited_to(x):
         if x.prim is ops.dequantize:
             stored, *grid = x.operands

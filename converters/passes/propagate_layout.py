@@ -35,7 +35,7 @@ def _attributes_before(op: Value, perm: ops.Ints) -> dict[str, Any]:
 
 
 def propagate_layout(graph: Graph) -> Graph:
-    """Before and after:
+    """Moves transposes past the ops that work in any layout.
 
     %1 = transpose(%0, perm=[0,3,1,2])
     %2 = tanh(%1)                         →    %3 = tanh(%0)

@@ -12,7 +12,7 @@ from converters.ir.types import I8, I16, I32, I64, compact, converted, highest, 
 
 
 def _peeled(value: Value, prim: AnyPrimitive, otherwise: int) -> tuple[Value, Array]:
-    """The operand and the constant of an op that may have been simplified away."""
+    """Returns the operand and the constant of an op, which may have been simplified away."""
     if value.prim is prim and value.operands[1].is_constant and value.operands[0].shape == value.shape:
         return value.operands[0], compact(value.operands[1].array)
     return value, np.asarray(otherwise, I64)
@@ -34,7 +34,7 @@ def _is_double_rounding(term: Value, centered: Value, shift: Array) -> bool:
 
 
 def _rounded_shift(value: Value) -> tuple[Value, Array, Value | None] | None:
-    """Of (product + half [+ nudge]) >> shift, the product, the shift and the nudge."""
+    """Matches (product + half [+ nudge]) >> shift, and returns the product, the shift and the nudge."""
     total, shift = _peeled(value, ops.shift_right, 0)
     nudge = total.operands[1] if total.prim is ops.add and not total.operands[1].is_constant else None
     product, half = _peeled(total if nudge is None else total.operands[0], ops.add, 0)
@@ -81,7 +81,7 @@ def _as_rescale(op: Value, new: Mapping[Value, Value]) -> Value | None:
 
 
 def recover_rescales(graph: Graph) -> Graph:
-    """Before and after:
+    """Replaces written-out fixed-point scaling with `rescale` or `multiply_shift`.
 
     %1: i64 = convert(%0) × m + 2^(s - 1)
     %2: i32 = convert(shift_right(%1, s))    →    %2 = rescale(%0, m, s)

@@ -8,7 +8,7 @@ from converters.ir.symbols import product_of
 
 
 def _shape_before(operand: Shape, after: Shape, before: Shape) -> Shape | None:
-    """What an operand that broadcasts to `after` must be reshaped to, to broadcast alike to `before`."""
+    """Returns the shape with which an operand broadcasts to `before` as it now does to `after`, if there is one."""
     if operand == after:
         return before
     varying = {(size, product_of(after[axis + 1 :])) for axis, size in enumerate(operand) if size != 1}
@@ -17,7 +17,7 @@ def _shape_before(operand: Shape, after: Shape, before: Shape) -> Shape | None:
 
 
 def sink_reshapes(graph: Graph) -> Graph:
-    """Before and after:
+    """Swaps each reshape with the elementwise op after it.
 
     %1 = reshape(%0, shape=[2,8,64])    →    %1 = tanh(%0)
     %2 = tanh(%1)                            %2 = reshape(%1, shape=[2,8,64])

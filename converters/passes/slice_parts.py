@@ -1,4 +1,4 @@
-"""Takes a slice of joined tensors from the tensors themselves.
+"""Replaces a slice of a concat with the concat's operands.
 
 A detector joins boxes and class scores only to split them again. Apart, each can have a scale of its own.
 """
@@ -14,7 +14,7 @@ _MOST_DEPTH = 6
 
 
 def _from_parts(x: Value, axis: int, start: int, size: int, depth: int = 0) -> Value | None:
-    """None unless the slice is made of whole parts."""
+    """Builds the slice from whole operands of concats, or returns None if it cuts through one."""
     if x.shape[axis] == size:
         return x
     if depth > _MOST_DEPTH:
@@ -36,7 +36,7 @@ def _from_parts(x: Value, axis: int, start: int, size: int, depth: int = 0) -> V
 
 
 def slice_parts(graph: Graph) -> Graph:
-    """Before and after:
+    """Bypasses each concat that is sliced back into its parts.
 
     %2 = concat(%0, %1, axis=1)
     %3 = slice(%2, the place of %1)    →    %1

@@ -1,4 +1,4 @@
-"""Writes out short loops whose number of iterations is known, for targets where a loop costs an extension."""
+"""Unrolls short loops with a known trip count, for targets where a loop needs an extension."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +21,7 @@ def _unrolled(operands: Sequence[Value], condition: Graph, body: Graph) -> Value
 
 
 def unroll_loops(graph: Graph) -> Graph:
-    """The condition must fold at each iteration:
+    """Unrolls each loop whose condition folds to a constant at every iteration.
 
     i, x = 0, %in0                  %0 = tanh(%in0)
     while i < 2:               →    %1 = tanh(%0)

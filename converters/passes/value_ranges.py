@@ -72,7 +72,7 @@ def _at_corners(function: Callable[..., float], ranges: Sequence[Range]) -> Rang
 
 
 def _product(a: float, b: float) -> float:
-    """An infinite bound stands for any finite number, so zero times it is zero."""
+    """Multiplies two bounds. An infinite bound stands for any finite number, so zero times it is zero."""
     return a * b if a and b else 0
 
 
@@ -182,7 +182,7 @@ def exact_range(op: Value, ranges: Sequence[Range]) -> Range:
 
 
 def value_ranges(graph: Graph, limits: Callable[[DType], Range] = Range.of_type) -> dict[Value, Range]:
-    """`limits` gives what a tensor of each type can hold. An integer beyond that wraps, and a float saturates."""
+    """Bounds every value. `limits` gives each type's range, beyond which an integer wraps and a float saturates."""
     found = {x: limits(x.dtype) for x in graph.inputs.values()}
     for op in graph.ops:
         exact, limit = exact_range(op, [found[x] for x in op.operands]), limits(op.dtype)

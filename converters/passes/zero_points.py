@@ -11,14 +11,14 @@ from converters.ir.types import I8, I32
 
 
 def sum_of_bytes(x: Value, axes: Sequence[int]) -> Value:
-    """In int32. Folding a conversion would make a copy of the weights, four times their size."""
+    """Sums bytes in int32. Constants are summed directly, since folding a conversion would copy the weights."""
     if x.is_constant:
         return constant(x.array.sum(tuple(axes), I32, keepdims=True))
     return ops.sum_(x.astype(I32), axes)
 
 
 def with_sign(x: Value, zero: int, dtype: DType) -> tuple[Value, int]:
-    """Moves bytes and their zero point between int8 and uint8. Their difference stays."""
+    """Converts bytes and their zero point between int8 and uint8, and keeps their difference."""
     if x.dtype == dtype:
         return x, zero
     return ops.flip_sign(x), zero + (-128 if dtype == I8 else 128)

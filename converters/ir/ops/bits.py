@@ -28,7 +28,7 @@ def _sign_bit_by_bitcast(x: Value) -> Value:
 
 
 def sign_without_bits(x: Value) -> Value:
-    """For a target that can't see a float's bits. NaN counts as positive."""
+    """Computes the sign bit without a bitcast, for targets that have none. NaN counts as positive."""
     return (x < 0) | (reciprocal(x) < 0)
 
 
@@ -45,12 +45,12 @@ def as_signed(x: Value) -> Value:
 
 
 def shift_in_zeros(x: Value, amount: Value) -> Value:
-    """To the right, whatever the type's sign."""
+    """Shifts right logically, even if the type is signed."""
     return bitcast(as_unsigned(x) >> as_unsigned(amount), dtype=x.dtype)
 
 
 def count_ones(x: Value) -> Value:
-    """Sums neighbouring fields, each time twice as wide."""
+    """Counts the set bits, by summing neighbouring fields of doubling width."""
     total, width = as_unsigned(x), width_of(x.dtype)
     for field in (1 << level for level in range(width.bit_length() - 1)):
         mask = (2**width - 1) // (2**field + 1)
@@ -70,14 +70,17 @@ def _leading_zeros_by_smearing(x: Value) -> Value:
 
 
 def is_totally_below(a: Value, b: Value) -> Value:
-    """IEEE's total order, with all NaNs of one sign equal: −NaN, −∞, …, −0, +0, …, +∞, +NaN."""
+    """Compares by IEEE's total order, with all NaNs of one sign equal: −NaN, −∞, …, −0, +0, …, +∞, +NaN."""
     a_negative, b_negative = sign_bit(a), sign_bit(b)
     nan_decides = select(a_negative, is_nan(a) & ~is_nan(b), is_nan(b) & ~is_nan(a))
     return select(a_negative ^ b_negative, a_negative, (a < b) | nan_decides)
 
 
 def integer_power(base: Value, exponent: Value, wraps: bool = False) -> Value:
-    """By squaring. Past six bits of exponent every base but −1, 0 and 1 overflows, which counts only if it `wraps`."""
+    """Raises to an integer power by squaring.
+
+    Past six bits of exponent every base but −1, 0 and 1 overflows, so the higher bits are read only with `wraps`.
+    """
     result, square = full((), 1, base.dtype), base
     bits = width_of(exponent.dtype) if wraps else 6
     for bit in range(bits):

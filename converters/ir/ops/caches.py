@@ -1,7 +1,7 @@
-"""A decoder's key-value cache, and attention over it.
+"""A decoder's KV cache, and attention over it.
 
-A cache is [context, 2 × heads × width]: for each position, the values of all heads and then their keys. A call brings
-`count` tokens, of which the first is at `position`. Its tensors may have more rows than that, which mean nothing.
+A cache is [context, 2 × heads × width]: for each position, the values of all KV heads and then their keys. A call
+brings `count` tokens, of which the first is at `position`. Any further rows of its tensors are padding.
 """
 
 from converters.ir.builder import constant, primitive
@@ -15,12 +15,12 @@ from converters.ir.ops.scatters import scatter
 from converters.ir.types import I32, TensorType, require
 
 _KEYS_AT_A_TIME = 128
-_LOWEST_SCORE = -3e38  # Unlike −∞ it gives no NaN in a row that has no other.
+_LOWEST_SCORE = -3e38  # Unlike −∞, this gives no NaN in a fully masked row.
 
 
 @primitive()
 def write_cache(cache: Value, keys: Value, values: Value, position: Value, count: Value) -> TensorType:
-    """`keys` and `values` are [tokens, heads, width]. What would lie beyond the cache is skipped."""
+    """Writes `keys` and `values`, each [tokens, heads, width], to the cache. Rows beyond its end are skipped."""
     _, heads, width = keys.shape
     require(keys.type == values.type and cache.shape[1] == 2 * heads * width, f"{keys.type} does not fit {cache.type}")
     return cache.type
@@ -37,9 +37,11 @@ def _write_by_scatter(cache: Value, keys: Value, values: Value, position: Value,
 def cached_attention(
     queries: Value, cache: Value, position: Value, count: Value, *, scale: float, reach: int, softcap: float
 ) -> TensorType:
-    """From [tokens, heads, width] to [tokens, heads × width]. Neighbouring heads share one of the cache's.
+    """Computes causal grouped-query attention, from [tokens, heads, width] to [tokens, heads × width].
 
-    A token sees the last `reach` positions up to its own. With a `softcap` of c, a score s becomes c × tanh(s / c).
+    The query heads of one KV head are contiguous.
+
+    `reach` is the length of the sliding window. With a `softcap` of c, a score s becomes c × tanh(s / c).
     """
     tokens, heads, width = queries.shape
     shared, rest = divmod(cache.static_shape[1], 2 * int(width))
@@ -48,7 +50,7 @@ def cached_attention(
 
 
 def shared_heads(attention: Value) -> int:
-    """How many its cache has."""
+    """Returns the number of KV heads."""
     queries, cache, *_ = attention.operands
     return cache.static_shape[1] // (2 * queries.static_shape[2])
 
@@ -57,8 +59,10 @@ def shared_heads(attention: Value) -> int:
 def _attention_by_a_loop(
     queries: Value, cache: Value, position: Value, count: Value, *, scale: float, reach: int, softcap: float
 ) -> Value:
-    """Over the positions in use, so that the work follows the length. It keeps the largest score so far, and scales
-    what it has summed whenever that grows."""
+    """Loops over the cache positions in use, so that the work follows the sequence length.
+
+    This is an online softmax: it keeps the running maximum, and rescales its sums whenever that grows.
+    """
     (tokens, heads, width), (context, row) = queries.static_shape, cache.static_shape
     shared, size, end = row // (2 * width), min(_KEYS_AT_A_TIME, context), position + count
     rows = (queries * scale).transpose((1, 0, 2)).reshape((shared, -1, width))

@@ -46,7 +46,7 @@ def _gelu(x: Value, *, approximate: bool) -> Value:
 
 
 def _series_range(x: Value) -> float:
-    """Up to here three terms of a Taylor series beat the direct formula, which cancels near zero."""
+    """Returns the magnitude up to which three Taylor terms beat the direct formula, which cancels near zero."""
     return 1e-4 if x.dtype == F64 else 2e-2
 
 
@@ -96,7 +96,7 @@ def _softmax(x: Value, *, axes: Ints) -> Value:
 
 @primitive()
 def layer_norm(x: Value, *, axes: Ints, epsilon: float) -> TensorType:
-    """To mean 0 and variance 1. Scale and bias are ops of their own."""
+    """Normalizes to mean 0 and variance 1. Scale and bias are separate ops."""
     return _normalized_type(x, axes)
 
 
@@ -111,7 +111,7 @@ def _layer_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
 
 @primitive()
 def rms_norm(x: Value, *, axes: Ints, epsilon: float) -> TensorType:
-    """To a mean square of 1."""
+    """Normalizes to a mean square of 1."""
     return _normalized_type(x, axes)
 
 
@@ -122,7 +122,7 @@ def _rms_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Taps:
-    """Along one axis, output i is the sum over t of weights[t, i] × input[indices[t, i]]."""
+    """Interpolation along one axis: output i is the sum over t of weights[t, i] × input[indices[t, i]]."""
 
     indices: Array
     weights: Array
@@ -133,7 +133,7 @@ class Taps:
 
 @primitive()
 def resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> TensorType:
-    """Separable interpolation. Every mode and coordinate convention comes down to its taps."""
+    """Interpolates one axis at a time. The taps encode the mode and the coordinate convention."""
     shape = _normalized_type(x, axes).shape
     for axis, axis_taps in zip(axes, taps, strict=True):
         shape = replaced(shape, axis, axis_taps.indices.shape[1])
@@ -175,7 +175,7 @@ def _erf_by_polynomials(x: Value) -> Value:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Coefficients start at the constant term."""
+    """Evaluates a polynomial by Horner's rule. Coefficients start at the constant term."""
     total = x * coefficients[-1]
     for coefficient in reversed(coefficients[1:-1]):
         total = (total + coefficient) * x

@@ -15,7 +15,7 @@ _ONE_BOOL = TensorType(BOOL, ())
 
 @primitive()
 def tuple_(*parts: Value) -> TensorType:
-    """What a rewrite gives in place of an op with several results. `get_result` folds it away."""
+    """Bundles values, so that a rewrite can replace an op with several results. `get_result` folds it away."""
     return TupleType.of(x.type for x in parts)
 
 
@@ -47,7 +47,7 @@ def _check_inputs(operands: Sequence[Value], regions: Sequence[Graph]) -> None:
 
 @primitive()
 def while_(*operands: Value, regions: Sequence[Graph]) -> TensorType:
-    """The operands are the first state, then the captures. It means:
+    """Runs a loop. The operands are the initial state, then the captures. It means:
 
     condition, body = regions
     while condition(*state, *captures):
@@ -97,7 +97,7 @@ def _loop_with_fewer_captures(*operands: Value, regions: Sequence[Graph]) -> Val
 
 @primitive()
 def if_(condition: Value, *captures: Value, regions: Sequence[Graph]) -> TensorType:
-    """Only one of its regions runs. It means:
+    """Runs exactly one of two regions. It means:
 
     then, otherwise = regions
     return then(*captures) if condition else otherwise(*captures)
@@ -133,7 +133,7 @@ for _prim in (tuple_, while_, if_):
 
 
 def both_branches(condition: Value, *captures: Value, regions: Sequence[Graph]) -> Value:
-    """A conditional as selects, for the places where none can stand. Both branches run, and so do those inside."""
+    """Rewrites a conditional, and those nested in it, as selects. Both branches then run."""
     sides = []
     for region in regions:
         new = dict(zip(region.inputs.values(), captures, strict=True))
@@ -148,7 +148,7 @@ def both_branches(condition: Value, *captures: Value, regions: Sequence[Graph]) 
 def while_loop(
     first: Sequence[Value], condition: Callable[[list[Value]], Value], body: Callable[[list[Value]], Sequence[Value]]
 ) -> list[Value]:
-    """Gives the last state. The two functions take the state, and may read any value from around the loop."""
+    """Builds a loop and returns its final state. Both functions take the state, and may capture outer values."""
     state = [parameter(x.type) for x in first]
     traces = [trace(lambda: [condition(state)]), trace(partial(body, state))]
     require(len(traces[1].results) == len(state), f"the body gives {len(traces[1].results)} values for {len(state)}")
@@ -159,7 +159,7 @@ def while_loop(
 def conditional(
     condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
 ) -> list[Value]:
-    """The results of the branch that is taken. If that is known, the other function is never called."""
+    """Builds a conditional and returns its results. If the condition is constant, only its branch is traced."""
     if condition.is_constant:
         return list(then() if condition.array.item() else otherwise())
     captures, regions = close([trace(then), trace(otherwise)])

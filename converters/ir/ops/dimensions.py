@@ -1,4 +1,4 @@
-"""Arithmetic on shapes that hold open dimensions. It folds as that on constants does, to formulas."""
+"""Folds arithmetic on shapes with open dimensions into formulas, as constant folding does for numbers."""
 
 import functools
 import operator
@@ -26,11 +26,11 @@ _MOST_ELEMENTS = 64
 
 
 class _Undecided(Exception):
-    """Then the op stays, and is computed at run time."""
+    """The result depends on the sizes, so the op stays and is computed at run time."""
 
 
 def known_sizes(value: Value) -> Array | None:
-    """The elements, as numbers or formulas, if they are known without data."""
+    """Returns the elements, as numbers or formulas, if they are known without data."""
     if value.prim is DIMENSIONS:
         return np.array(value.attrs["sizes"], object).reshape(value.shape)
     return value.array if value.is_constant else None

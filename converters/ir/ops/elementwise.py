@@ -87,7 +87,7 @@ def elementwise_op(
 
 
 def _divide(a: Array, b: Array) -> ArrayLike:
-    """Integers round toward zero."""
+    """Divides, and rounds integer quotients toward zero."""
     return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
 
 
@@ -184,7 +184,7 @@ def truncate(x: Value) -> Value:
 
 
 def in_float32(function: Callable[..., Value], *operands: Value) -> Value:
-    """Runs a formula whose middle values would overflow or lose too much in float16."""
+    """Evaluates a formula in at least float32, since its intermediates would overflow or lose precision in float16."""
     dtype = operands[0].dtype
     working = F64 if dtype == F64 else F32
     return function(*(operand.astype(working) for operand in operands)).astype(dtype)

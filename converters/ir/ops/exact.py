@@ -1,6 +1,6 @@
 """Float results that are exact, or rounded once, on a target whose own operation is not.
 
-All rest on Veltkamp's split: the product of two numbers with half the bits each is exact.
+They rely on Veltkamp's split: the product of two numbers with half the bits each is exact.
 """
 
 import math
@@ -10,7 +10,7 @@ from converters.ir.ops.elementwise import equal, floor, in_float32, power, recip
 from converters.ir.ops.movement import full
 from converters.ir.types import F16, F64, is_integer
 
-_BITS_A_ROUND = 10  # Of a long division. With more, a partial remainder may need more bits than a float has.
+_BITS_A_ROUND = 10  # Quotient bits per round of long division. With more, a partial remainder may not fit a float.
 _LARGEST_SPLIT = 2.0**111  # Above this, splitting a float32 could overflow.
 
 
@@ -21,13 +21,13 @@ def split(x: Value) -> tuple[Value, Value]:
 
 
 def _less_product(total: Value, a: Value, b: Value) -> Value:
-    """total − a × b, where the two nearly cancel."""
+    """Computes total − a × b accurately where the two nearly cancel."""
     (a_high, a_low), (b_high, b_low) = split(a), split(b)
     return total - a_high * b_high - a_high * b_low - a_low * b_high - a_low * b_low
 
 
 def _corrected(rough: Value, correction: Value) -> Value:
-    """At zero, at infinity and near the ends of the range, the correction is no small number, and is left out."""
+    """Adds the correction if it is small, which it is not at zero, at infinity or near the ends of the range."""
     return select(abs(correction) < abs(rough) * 2.0**-16, rough + correction, rough)
 
 
@@ -42,8 +42,10 @@ def exact_root(x: Value) -> Value:
 
 
 def exact_power(x: Value, y: Value) -> Value:
-    """Exact where the result is a whole number. Small whole exponents go by squaring; other results snap to a
-    whole number that is a few units in the last place away."""
+    """Computes a power that is exact where the result is a whole number.
+
+    Small whole exponents go by squaring. Other results snap to a whole number that is within a few ULPs.
+    """
     rough = power(x, y)
     nearest = floor(rough + 0.5)
     snapped = select(abs(rough - nearest) <= abs(rough) * 2.0 ** (-48 if x.dtype == F64 else -19), nearest, rough)
@@ -75,14 +77,14 @@ def _remainder_by_division(a: Value, b: Value) -> Value:
 
 
 def _long_division(dividend: Value, divisor: Value, quotient_bits: int) -> Value:
-    """The remainder of positive numbers. Each round takes out a multiple of the divisor × 1024ⁿ, exactly."""
+    """Returns the remainder of positive numbers. Each round subtracts a multiple of divisor × 1024ⁿ, exactly."""
     rest = dividend
     multiples = [(divisor, *split(divisor))]
     while len(multiples) * _BITS_A_ROUND < quotient_bits:
         whole, high, low = (part * 2.0**_BITS_A_ROUND for part in multiples[-1])
         multiples.append((whole, high, low))
     for whole, high, low in reversed(multiples):
-        # With the quarter, an inexact reciprocal can't leave a whole divisor behind.
+        # Adding a quarter keeps an inexact reciprocal from leaving a whole divisor behind.
         times = floor(rest * reciprocal(whole) + 0.25)
         rest = select(whole <= 2 * _LARGEST_SPLIT, rest - times * high - times * low, rest)
     return select(rest < 0, rest + divisor, rest)

@@ -19,7 +19,7 @@ def tan(x: Value) -> Value:
 
 
 def atan(x: Value) -> Value:
-    """Identities bring the argument within tan(π/8), where the Taylor series converges quickly."""
+    """Reduces the argument to within tan(π/8), where the Taylor series converges quickly."""
     size = abs(x)
     unit = select(size > 1, 1 / size, size)
     is_far = unit > math.tan(math.pi / 8)
@@ -72,7 +72,7 @@ def round_half_away(x: Value) -> Value:
 
 
 def cube_root(x: Value) -> Value:
-    """One step of Newton's method mends what exp and log lose."""
+    """Computes exp(log(x) / 3), and restores the lost precision with one Newton step."""
     size = abs(x)
     rough = exp(log(size) / 3)
     return select((size > 0) & (size < math.inf), _with_sign_of(x, (2 * rough + size / (rough * rough)) / 3), x)

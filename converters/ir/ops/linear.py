@@ -38,13 +38,13 @@ def is_wide_convolution(op: Value) -> bool:
 
 
 def is_integer_product(op: Value) -> bool:
-    """The heart of a quantized layer."""
+    """True if the op is a convolution or matmul of 8-bit or 16×8-bit integers."""
     is_transposed = op.prim is conv_transpose and is_byte(op.operands[0].dtype)
     return is_product_of_bytes(op) or is_transposed or is_wide_convolution(op)
 
 
 def multiply_adds(op: Value) -> Dim | None:
-    """None if it is no product."""
+    """Returns the op's number of multiply-adds, or None unless it is a convolution or a matrix product."""
     if op.prim is matmul or op.prim.name == "project":
         return op.size * op.operands[0].shape[-1]
     return op.size * product_of(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
@@ -59,7 +59,7 @@ def _accumulator(a: Value, b: Value, zeros: Ints) -> DType:
 
 
 def _widened(x: Array, zero: int) -> Array:
-    """Float64 holds sums of 8-bit products exactly, and unlike integers it has a fast matrix product."""
+    """Widens an operand for NumPy. Float64 holds sums of 8-bit products exactly, and has a fast matmul."""
     if is_byte(x.dtype):
         return np.asarray(x.astype(F64) - zero)
     return x.astype(F32) if x.dtype == F16 else x
@@ -71,7 +71,7 @@ def centered(x: Value, zero: int) -> Value:
 
 @primitive(lambda a, b, zeros: _widened(a, zeros[0]) @ _widened(b, zeros[1]))
 def matmul(a: Value, b: Value, *, zeros: Ints = (0, 0)) -> TensorType:
-    """[*batch, m, k] by [*batch, k, n], or by one [k, n] matrix for the whole batch."""
+    """Multiplies [*batch, m, k] by [*batch, k, n], or by one [k, n] matrix for the whole batch."""
     fits = min(a.rank, b.rank) >= 2 and guard_equal(a.shape[-1], b.shape[-2])
     fits = fits and (b.rank == 2 or guard_same_shape(a.shape[:-2], b.shape[:-2]))
     require(fits, f"can't multiply matrices {list(a.shape)} and {list(b.shape)}")
@@ -86,7 +86,7 @@ def _matmul_by_products(a: Value, b: Value, *, zeros: Ints) -> Value:
 
 
 def batched_matmul(a: Value, b: Value, zeros: Ints = (0, 0)) -> Value:
-    """NumPy's `matmul`: vectors are promoted, and batch axes broadcast."""
+    """Multiplies as NumPy's `matmul` does: vectors are promoted, and batch axes broadcast."""
     require(a.rank and b.rank, "can't multiply a scalar as a matrix")
     left, right = (
         a.reshape((1, *a.shape)) if a.rank == 1 else a,
@@ -126,7 +126,7 @@ def _conv_dtype(x: Value, weight: Value, bias: Value, window: Window, groups: in
 
 @primitive(_conv)
 def conv(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints = (0, 0)) -> TensorType:
-    """The weights are [output channels, *kernel, input channels of one group]."""
+    """Computes a convolution, with weights of shape [output channels, *kernel, input channels of one group]."""
     dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
     return TensorType(dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), weight.shape[0]))
 
@@ -135,7 +135,7 @@ def conv(x: Value, weight: Value, bias: Value, *, window: Window, groups: int, z
 def conv_transpose(
     x: Value, weight: Value, bias: Value, *, window: Window, groups: int, zeros: Ints = (0, 0)
 ) -> TensorType:
-    """Each input element adds its multiple of the kernel to the output. Pads crop; negative ones extend."""
+    """Computes a transposed convolution. Positive pads crop the output, and negative ones extend it."""
     dtype = _conv_dtype(x, weight, bias, window, groups, zeros)
     axes = zip(x.shape[1:-1], window.strides, window.extents, window.pads, strict=True)
     space = [(size - 1) * stride + extent - sum(pair) for size, stride, extent, pair in axes]
@@ -144,7 +144,7 @@ def conv_transpose(
 
 
 def transposed_pads(window: Window) -> list[tuple[int, int]]:
-    """The padding of the plain convolution that a transposed one equals."""
+    """Returns the padding of the plain convolution that is equivalent to a transposed one."""
     return [(n - 1 - before, n - 1 - after) for n, (before, after) in zip(window.extents, window.pads, strict=True)]
 
 
@@ -160,7 +160,7 @@ def _conv_of_spread_input(x: Value, weight: Value, bias: Value, *, window: Windo
 def _with_zero_points(
     product: Callable[..., Value], x: Value, weight: Value, a: Value, b: Value, ones: Sequence[Value], *bias: Value
 ) -> Value:
-    """Σ (x − a)(w − b) for zero points that vary, or are only known at run time.
+    """Computes Σ (x − a)(w − b) for zero points that vary, or are known only at run time.
 
     The product is bilinear, so such a zero point comes out as a multiple of a product with ones.
     """
@@ -178,7 +178,7 @@ def _with_zero_points(
 
 
 def integer_matmul(x: Value, weight: Value, x_zero: Value, weight_zero: Value) -> Value:
-    """The zero points broadcast against the result: one for each row of `x`, one for each column of `weight`."""
+    """Multiplies 8-bit matrices, with up to one zero point per row of `x` and one per column of `weight`."""
     ones = full((1, x.shape[-1]), 1, I8), full((x.shape[-1], 1), 1, I8)
     return _with_zero_points(batched_matmul, x, weight, x_zero, weight_zero, ones)
 

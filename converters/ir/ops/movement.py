@@ -149,7 +149,7 @@ def _drop_empty_parts(*parts: Value, axis: int) -> Value | None:
 
 @primitive(lambda x, indices, axis: np.take(x, indices, axis, mode="clip"), Trait.MOVEMENT)
 def gather(x: Value, indices: Value, *, axis: int) -> TensorType:
-    """NumPy's `take`. An index out of range is clamped, so no target reads outside the tensor."""
+    """Gathers as NumPy's `take` does. An index out of range is clamped, so no target reads outside the tensor."""
     require(is_integer(indices.dtype), f"indices are {indices.dtype}, not integers")
     require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
     may_take_none = indices.size == 0 or (isinstance(indices.size, Size) and indices.size.bounds()[0] <= 0)
@@ -187,7 +187,7 @@ def open_iota(*, length: Dim, dtype: DType) -> TensorType:
 
 
 def iota(shape: Dims, axis: int, dtype: DType = I32) -> Value:
-    """Each element's position along `axis`. The other axes have length 1."""
+    """Returns each element's index along `axis`. The other axes have length 1."""
     line = replaced([1] * len(shape), axis, shape[axis])
     if is_symbolic(line):
         return open_iota(length=shape[axis], dtype=dtype).reshape(line)
@@ -196,7 +196,7 @@ def iota(shape: Dims, axis: int, dtype: DType = I32) -> Value:
 
 
 def common_shape(*shapes: Dims) -> Shape:
-    """What they broadcast to."""
+    """Returns the shape that all the shapes broadcast to."""
     common: list[Dim] = [1] * (rank := max(map(len, shapes)))
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
@@ -224,7 +224,7 @@ def pad_axis(x: Value, axis: int, before: Dim, after: Dim, value: Scalar) -> Val
 
 
 def pad_or_crop(x: Value, pads: Pads, value: Scalar) -> Value:
-    """Negative pads crop."""
+    """Pads, or crops where a pad is negative."""
     x = pad(x, pads=[(guard_max(before, 0), guard_max(after, 0)) for before, after in pads], value=value)
     kept = zip(x.shape, pads, strict=True)
     return x[
@@ -233,7 +233,7 @@ def pad_or_crop(x: Value, pads: Pads, value: Scalar) -> Value:
 
 
 def spread(x: Value, steps: Ints, value: Scalar) -> Value:
-    """Moves neighbours `steps` apart, and fills the gaps."""
+    """Dilates: moves neighbours `steps` apart, and fills the gaps with `value`."""
     for axis, (length, step) in enumerate(zip(x.shape, steps, strict=True)):
         if step > 1 and x.size != 0:
             rows = x.reshape((product_of(x.shape[: axis + 1]), 1, -1))

@@ -1,4 +1,4 @@
-"""Products with a matrix of weights that stays as it is stored, and embeddings from such a matrix.
+"""Dense layers and embeddings whose weights stay in their stored, possibly block-quantized, form.
 
 A *matrix* is [outputs, depth]. It is one operand of floats, or three if it is quantized in blocks along its depth:
 
@@ -18,11 +18,11 @@ from converters.ir.symbols import LARGEST, guard_equal
 from converters.ir.types import I32, U8, Array, DType, TensorType, is_float, is_integer, require
 
 BLOCK_BITS = (4, 8)
-BLOCK_MULTIPLE = 16  # Of a block's size, as in MatMulNBits.
+BLOCK_MULTIPLE = 16  # A block's size is a multiple of this, as in MatMulNBits.
 
 
 def unpack_fields(packed: Value, bits: int) -> Value:
-    """A byte for each field of the last axis."""
+    """Unpacks the last axis into one byte per field."""
     require(packed.dtype == U8 and packed.rank, f"{packed.type} is no tensor of packed bytes")
     if bits == 8:
         return packed
@@ -36,7 +36,7 @@ def pack_fields(fields: Array, bits: int) -> Array:
 
 
 def _real_weights(matrix: Sequence[Value], bits: int | None, dtype: DType) -> Value:
-    """Of a whole matrix, or of any rows of it."""
+    """Dequantizes a whole matrix, or some of its rows."""
     if bits is None:
         return matrix[0].astype(dtype)
     packed, scales, zeros = matrix
@@ -59,7 +59,7 @@ def matrix_shape(matrix: Sequence[Value], bits: int | None) -> tuple[int, int]:
 
 @primitive()
 def project(x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None, epsilon: float | None) -> TensorType:
-    """The rows of `x` times the transposed matrix. Rows of the result from number `used` on may hold anything.
+    """Multiplies the rows of `x` by the transposed matrix. Result rows from index `used` on are unspecified.
 
     With an `epsilon` the rows are rms_norm(x) × gain. Without one, the gain is not read.
     """
@@ -78,13 +78,13 @@ def _project_by_matmul(
 
 
 def projection(x: Value, matrix: Sequence[Value], bits: int | None) -> Value:
-    """Of all rows, as they are."""
+    """Builds a `project` of all rows, with no fused normalization."""
     return project(x, constant(LARGEST, I32), full(x.shape[-1:], 1, x.dtype), *matrix, bits=bits, epsilon=None)
 
 
 @primitive()
 def block_rows(indices: Value, *matrix: Value, bits: int, dtype: DType) -> TensorType:
-    """`gather` of the rows of a matrix in blocks."""
+    """Gathers and dequantizes rows of a block-quantized matrix."""
     require(is_integer(indices.dtype), f"indices are {indices.dtype}, not integers")
     return TensorType(dtype, (*indices.shape, matrix_shape(matrix, bits)[1]))
 
@@ -95,5 +95,5 @@ def _rows_by_gathers(indices: Value, *matrix: Value, bits: int, dtype: DType) ->
 
 
 def matrix_of(op: Value) -> Sequence[Value]:
-    """Of `project` or `block_rows`."""
+    """Returns the matrix operands of a `project` or a `block_rows`."""
     return op.operands[3 if op.prim is project else 1 :]

@@ -143,13 +143,13 @@ def _multiply_shift(a: Value, b: Value, *, shift: int) -> Value:
 
 @primitive()
 def integer_average_pool(x: Value, *, window: Window, zeros: Sequence[int]) -> TensorType:
-    """TOSA's, which divides by a fixed-point reciprocal of the count."""
+    """Averages as TOSA's AVG_POOL2D does, with a fixed-point reciprocal of the count."""
     require(x.dtype in (I8, I16), f"integer_average_pool does not take {x.dtype}")
     return TensorType(x.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), x.shape[-1]))
 
 
 def reciprocal_of_counts(counts: Array) -> tuple[Array, Array]:
-    """As the multiplier and the shift of a rescale."""
+    """Returns 1 / counts as the multiplier and the shift of a rescale."""
     bits = np.vectorize(ceil_log2, [I64])(counts.astype(object))
     return np.asarray((((1 << 30) + 1) << bits) // counts, I32), np.asarray(30 + bits, I8)
 
@@ -165,7 +165,7 @@ def _average_by_rescale(x: Value, *, window: Window, zeros: Sequence[int]) -> Va
 
 @dataclass(frozen=True, eq=False)
 class Entries:
-    """A table's results for the values of a signed type, from the lowest up."""
+    """A lookup table, with an entry for each value of a signed type, from the lowest up."""
 
     array: Array
 
@@ -217,13 +217,13 @@ interpolated_table.decomposition(lambda x, entries: interpolate_entries(x, const
 
 
 def rounds_to_grid(op: Value) -> bool:
-    """Whether two right implementations may give results that are a step apart."""
+    """True if two correct implementations of the op may differ by one quantization step."""
     return op.prim is quantize or (op.prim is rescale and op.attrs["nearly"])
 
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """How one tensor of a fused op is stored. A fused activation narrows `low` and `high`."""
+    """The scale and zero point of one tensor of a fused op. A fused activation narrows `low` and `high`."""
 
     scale: Array
     zero: Array
@@ -232,7 +232,7 @@ class Quantization:
 
     @classmethod
     def of(cls, op: Value) -> Self | None:
-        """Of a quantize or dequantize op, if it is known at conversion time."""
+        """Returns the parameters of a quantize or dequantize op, if they are constant."""
         if op.prim not in (quantize, dequantize) or not all(x.is_constant for x in op.operands[1:]):
             return None
         scale, zero = (x.array.reshape(()) if x.size == 1 else x.array for x in op.operands[1:])
@@ -292,7 +292,10 @@ QuantizedKind = Literal[
 def quantized(
     *operands: Value, kind: QuantizedKind, body: Graph, inputs: Sequence[Quantization], output: Quantization
 ) -> TensorType:
-    """Integers in and out, around a float `body`. Operands beyond `inputs` go in as they are: a bias, a mask."""
+    """Computes a float `body` between integer operands and an integer result.
+
+    Operands beyond `inputs`, such as a bias or a mask, are passed to the body unchanged.
+    """
     (result,) = body.outputs.values()
     return TensorType(output.dtype, result.shape)
 
@@ -306,7 +309,7 @@ def _through_float(
 
 
 def core_attributes(op: Value) -> dict[str, Any]:
-    """The attributes of the float op that a quantized one is named after."""
+    """Returns the attributes of the float op that gives a `quantized` op its kind."""
     return next(dict(inner.attrs) for inner in op.attrs["body"].ops if inner.prim.name == op.attrs["kind"])
 
 

@@ -85,7 +85,7 @@ def reduce(x: Value, *, kind: ReduceKind, axes: Ints) -> TensorType:
 
 @reduce.simplifier
 def _count_of_repeats(x: Value, *, kind: ReduceKind, axes: Ints) -> Value | None:
-    """The sum of a mask of ones is a size, and folds as one."""
+    """Folds the sum of a mask of ones into a size."""
     if kind != "sum" or x.prim is not broadcast or x.dtype.kind != "i" or uniform_value(x.operands[0]) != 1:
         return None
     return full(_reduced_type(x, axes).shape, product_of(x.shape[axis] for axis in axes), x.dtype)
@@ -132,7 +132,7 @@ def _mean_by_sum(x: Value, *, axes: Ints) -> Value:
 
 @primitive(lambda x, axis: np.argmax(x, axis, keepdims=True))
 def argmax(x: Value, *, axis: int) -> TensorType:
-    """The first of the largest elements. NaN counts as the largest."""
+    """Returns the index of the first largest element. NaN counts as the largest."""
     _reduced_type(x, [axis])
     require(guard_greater(x.shape[axis], 0), "an empty axis has no largest element")
     return TensorType(I32, replaced(x.shape, axis, 1))
@@ -148,16 +148,16 @@ def _argmax_by_reductions(x: Value, *, axis: int) -> Value:
 
 @primitive()
 def cumulative(x: Value, *, kind: ReduceKind, axis: int) -> TensorType:
-    """The inclusive running sum or product."""
+    """Computes the inclusive running sum or product."""
     _reduced_type(x, [axis])
     return x.type
 
 
 @cumulative.decomposition
 def _cumulative_by_doubling(x: Value, *, kind: ReduceKind, axis: int) -> Value:
-    """After the round at distance d, each element holds the total of the 2d elements that end at it."""
+    """Runs a Hillis-Steele scan: after the round at distance d, each element totals the 2d that end at it."""
     total = x.astype(F32) if x.dtype == F16 else x
-    if is_symbolic([x.shape[axis]]):  # Then the number of rounds is open too, so each element totals its own.
+    if is_symbolic([x.shape[axis]]):  # The number of rounds would be symbolic, so use a masked reduction.
         rows = move_axis(total, axis, -1)
         square = (rows.shape[-1],) * 2
         terms = select(

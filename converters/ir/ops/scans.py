@@ -13,12 +13,12 @@ from converters.ir.symbols import (
 )
 from converters.ir.types import I32
 
-# From the iteration's number and the state: the next state, then the values to stack.
+# Takes the iteration's number and the state. Returns the next state, then the values to stack.
 ScanStep = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 
 def scan(length: Dim, first: Sequence[Value], step: ScanStep, backward: bool = False) -> list[Value]:
-    """The last state, then the stacks."""
+    """Builds the loop, and returns its final state followed by the stacked values."""
     parts, zero = len(first), constant(0, I32)
     trial = trace(lambda: step(parameter(zero.type), [parameter(x.type) for x in first]))
     stacked = [x.type for x in trial.results[parts:]]

@@ -1,4 +1,4 @@
-"""Placing elements where the positions, or what lies between them, are known only at run time."""
+"""Scatters, and padding whose value is known only at run time."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,7 +52,7 @@ def _no_updates(x: Value, indices: Value, updates: Value, *, kind: ReduceKind | 
 
 
 def _merged(x: Value, updates: Value, source: Value, kind: ReduceKind | None) -> Value:
-    """Row i of `x` takes in row source[i] of `updates`, unless that is negative."""
+    """Merges row source[i] of `updates` into row i of `x`, unless that index is negative."""
     taken = gather(updates, source, axis=0)
     return select(source.reshape((-1, 1)) >= 0, combiner_of(kind, x.dtype)(x, taken) if kind else taken, x)
 
@@ -73,7 +73,7 @@ def _scatter_by_gathers(x: Value, indices: Value, updates: Value, *, kind: Reduc
 
 
 def _rounds(indices: Array, rows: int, kind: ReduceKind | None) -> list[Array] | None:
-    """Known updates in a few batches, none of which writes a row twice."""
+    """Splits constant indices into a few batches, none of which writes a row twice."""
     pending, rounds = np.flatnonzero((indices >= 0) & (indices < rows)), list[Array]()
     while pending.size and len(rounds) < (_MOST_ROUNDS if kind else 1):
         rounds.append(source := np.full(rows, -1, I32))

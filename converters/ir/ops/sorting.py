@@ -1,4 +1,4 @@
-"""Sorting. It gives positions, so that one op serves keys, payloads and top-k alike."""
+"""Sorting. The ops return indices, so that one serves keys, payloads and top-k alike."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,7 +36,7 @@ def _can_take(count: Dim, length: Dim) -> bool:
 
 @primitive(_argsort)
 def argsort(x: Value, *, axis: int, descending: bool, count: Dim) -> TensorType:
-    """Where the first `count` elements in order are. Equal ones keep their order, and NaN counts as the largest."""
+    """Returns the indices of the first `count` elements of a stable sort. NaN counts as the largest."""
     require(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
     require(_can_take(count, x.shape[axis]), f"can't take {count} of {x.shape[axis]} elements")
     require(x.dtype != BOOL, "can't sort bool")
@@ -57,7 +57,7 @@ def _argsort_by_network(x: Value, *, axis: int, descending: bool, count: Dim) ->
 
 @primitive()
 def top_in_total_order(x: Value, *, count: Dim) -> TensorType:
-    """Where the largest floats along the last axis are, if −0 is below +0 and a NaN's sign counts."""
+    """Returns the indices of the largest floats along the last axis, with −0 below +0 and NaNs ordered by sign."""
     require(is_float(x.dtype) and x.rank and _can_take(count, x.shape[-1]), f"can't take the top {count} of {x.type}")
     return TensorType(I32, (*x.shape[:-1], count))
 
@@ -69,14 +69,17 @@ def _top_by_bits(x: Value, *, count: Dim) -> Value:
 
 
 def _bitonic_masks(length: int) -> Iterator[int]:
-    """In each round element i meets element i ^ mask. Every exchange goes the same way, so any length works."""
+    """Yields a bitonic sort's rounds, in which element i meets element i ^ mask.
+
+    Every exchange goes the same way, so any length works.
+    """
     for merge in range(ceil_log2(length)):
         yield (2 << merge) - 1
         yield from (1 << bit for bit in reversed(range(merge)))
 
 
 def sorting_network(keys: Sequence[Value], axis: int, precedes: Precedes, as_loop: bool = False) -> Value:
-    """The positions of a stable sort by any comparison, in log² rounds of whole-tensor ops.
+    """Returns the indices of a stable sort by any comparison, in log² rounds of whole-tensor ops.
 
     With `as_loop` the rounds are one loop. XLA takes exponential time to fuse them if they are written out.
     """
@@ -109,7 +112,7 @@ def flat_index(coordinates: Sequence[Value], shape: Sequence[Dim]) -> Value:
 
 
 def take_along(x: Value, indices: Value, axis: int) -> Value:
-    """NumPy's `take_along_axis`, for indices that are in range."""
+    """Gathers as NumPy's `take_along_axis` does. The indices must be in range."""
     coordinates = [iota(indices.shape, other, indices.dtype) for other in range(x.rank)]
     coordinates[axis] = indices
     return gather(x.reshape((-1,)), flat_index(coordinates, x.shape), axis=0)

@@ -53,7 +53,7 @@ class Window:
 
     @property
     def extents(self) -> StaticShape:
-        """How far the window reaches, gaps included."""
+        """The size of the dilated window."""
         return tuple((size - 1) * step + 1 for size, step in zip(self.sizes, self.dilations, strict=True))
 
     @property
@@ -68,7 +68,7 @@ class Window:
         return replace(self, pads=((0, 0),) * self.rank)
 
     def only(self, *axes: int) -> "Window":
-        """The window along some of its axes."""
+        """Returns the window along some of its axes."""
         parts = (self.sizes, self.strides, self.dilations)
         sizes, strides, dilations = (tuple(part[axis] for axis in axes) for part in parts)
         return Window(sizes, strides, dilations, tuple(self.pads[axis] for axis in axes))
@@ -89,7 +89,7 @@ class Window:
         return tuple(room // stride + 1 for room, stride in zip(slack, self.strides, strict=True))
 
     def taps(self, padded: Tensor) -> Iterator[Tensor]:
-        """For each position in the window, in row-major order, what every output sees there."""
+        """Yields, for each kernel position in row-major order, the input elements that the outputs read there."""
         outputs = self.unpadded().output_space(padded.shape[1:-1])
         for position in itertools.product(*map(range, self.sizes)):
             spans = zip(position, self.dilations, self.strides, outputs, strict=True)
@@ -98,12 +98,12 @@ class Window:
             yield padded[index]
 
     def can_miss(self, space: Shape) -> bool:
-        """Whether some output may cover no element of the input."""
+        """True if some output's window may lie wholly in the padding."""
         reaches = all(max(pair) < extent for pair, extent in zip(self.pads, self.extents, strict=True))
         return not (reaches and max(self.dilations) == 1) and not self.counts(space).all()
 
     def counts(self, space: Shape) -> Array:
-        """How many elements of the input each output covers, as [1, *outputs, 1]."""
+        """Returns the number of input elements in each output's window, as [1, *outputs, 1]."""
         total = np.ones((), np.int32)
         for axis, outputs in enumerate(map(static, self.output_space(space))):
             starts = np.arange(outputs) * self.strides[axis] - self.pads[axis][0]
@@ -135,7 +135,7 @@ def _pool_of_single_elements(x: Value, *, kind: ReduceKind, window: Window) -> V
 
 @pool.decomposition
 def _pool_by_slices(x: Value, *, kind: ReduceKind, window: Window) -> Value:
-    """One axis at a time, so a 5×5 window costs 5 + 5 slices instead of 25."""
+    """Pools one axis at a time, so that a 5×5 window costs 5 + 5 slices instead of 25."""
     for axis in range(window.rank):
         line = window.only(axis).with_unit_axes(axis, window.rank - axis - 1)
         x = fold(combiner_of(kind, x.dtype), line.taps(pad_for(x, line, identity_of(kind, x.dtype))))
@@ -144,7 +144,7 @@ def _pool_by_slices(x: Value, *, kind: ReduceKind, window: Window) -> Value:
 
 @primitive()
 def average_pool(x: Value, *, window: Window) -> TensorType:
-    """Padding is not counted. To count it, pad first."""
+    """Averages each window, without counting the padding. To count it, pad first."""
     require(is_float(x.dtype), f"average_pool does not take {x.dtype}")
     return _pooled_type(x, window)
 

@@ -80,7 +80,7 @@ class _CacheReaders:
         decline_unless(keys, "its values come straight from the KV cache, but its keys do not")
         decline_unless(keys[0].type == values[0].type and value_scale == 1, "its keys and values differ in shape")
         has_all_keys = example_of(found.keys.shape[-1]) == example_of(lengths.past + lengths.tokens)
-        decline_unless(has_all_keys, "its softmax is not over just the past tokens and the new ones")
+        decline_unless(has_all_keys, "its softmax is not over exactly the past and the new tokens")
         is_fixed = self._affected.isdisjoint([*found.score_inputs, *found.guards])
         decline_unless(is_fixed, "its mask or its score bias depends on the tokens, not only on their positions")
         is_idle = all(lengths.value_at(guard, *probe).all() for guard in found.guards for probe in self._probes)

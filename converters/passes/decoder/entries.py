@@ -1,4 +1,4 @@
-"""Builds a decoder's entry points. Both give the logits of their last token alone."""
+"""Builds a decoder's prefill and decode entry points. Both return only the logits of their last token."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -50,7 +50,7 @@ def project_used_rows(graph: Graph, lengths: Lengths) -> Graph:
 
 
 def in_float32(graph: Graph) -> Graph:
-    """Matrices and embeddings keep their type. A residual stream comes near the largest half, or passes it."""
+    """Widens float16 activations to float32, since a residual stream can overflow. Weights keep their type."""
 
     def widen(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is ops.project:
@@ -69,7 +69,7 @@ def in_float32(graph: Graph) -> Graph:
 
 
 def _last_mixed(logits: Value, lengths: Lengths) -> Value:
-    """The earliest value with a row for each token from which the logits follow alone."""
+    """Returns the last hidden state: the earliest per-token value from which alone the logits follow."""
     affected, found, x = affected_by_inputs([logits]), logits, logits
     while len(varying := {operand for operand in x.operands if operand in affected}) == 1 and not x.regions:
         x = varying.pop()
@@ -117,7 +117,7 @@ def caches_to_state(
     past = {module.main.inputs[name] for name in caches}
     graph, state = with_caches_as_state(module.main, outputs, past, lengths)
     if not state:
-        message = "The model is no decoder that keeps a cache: its logits do not depend on its cache."
+        message = "The model is not a decoder with a KV cache: its logits do not depend on its cache."
         raise ConversionError(error(Code.NOT_A_DECODER, message, WITHOUT_LLM))
     lengths.critical.update(critical_lengths(graph, lengths))
     return replace(module.with_main(graph), state=state)

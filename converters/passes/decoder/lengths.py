@@ -31,7 +31,7 @@ def _at(past: int, tokens: int) -> dict[str, int]:
 class Lengths:
     context: int
     chunk: int  # The most tokens in one call.
-    most_tokens: int  # That the imported graph is right for. An export of it takes whole prompts.
+    most_tokens: int  # The most tokens that the imported graph is valid for. An export takes whole prompts.
     symbols: Symbols = field(default_factory=Symbols)
     critical: set[int] = field(default_factory=set)  # See `critical_lengths`. The check takes a prompt beyond them.
     _padders: dict[tuple[int, int], Padder] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Lengths:
         return self.symbols.size(TOKENS, min(_EXAMPLES[TOKENS], self.chunk), 1, self.most_tokens)
 
     def value_at(self, x: Value, past: int, tokens: int) -> Array:
-        """Of a value that no input of the model affects."""
+        """Evaluates a value that depends on the lengths alone, and on no input of the model."""
         if (past, tokens) not in self._padders:
             sizes = _at(past, tokens)
             counts = {name: constant(size, I32) for name, size in sizes.items()}
@@ -54,7 +54,7 @@ class Lengths:
             return interpret(Graph({}, {"x": self._padders[past, tokens](x)}), {})["x"]
 
     def broken_constraint(self, context: int) -> Constraint | None:
-        """What the import assumed, and what a call at either end of such a context would break."""
+        """Returns a constraint of the import that a call at either end of such a context would break."""
         most = min(self.chunk, context)
         calls = [_at(past, tokens) for tokens in (1, most) for past in (0, context - tokens)]
         return next((one for one in self.symbols.constraints if not all(map(one.holds_at, calls))), None)
@@ -69,14 +69,14 @@ def affected_by_inputs(roots: Iterable[Value]) -> set[Value]:
 
 
 def _rows_needed(graph: Graph, lengths: Lengths, context: int) -> dict[Value, int]:
-    """For each look-up in a table by position, how much of the table a context reaches."""
+    """Returns, for each lookup in a position table, the number of rows that a context reaches."""
     affected = affected_by_inputs(graph.outputs.values())
     look_ups = (op for op in graph.ops if op.prim is ops.gather and op not in affected and op.operands[0].is_constant)
     return {op: int(lengths.value_at(op.operands[1], 0, context).max()) + 1 for op in look_ups}
 
 
 def _values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
-    """Returns what the tokens' data is combined with and that follows from the lengths alone, such as rotary angles.
+    """Returns the values that follow from the lengths alone and meet the tokens' data, such as rotary angles.
 
     Masks, which have an axis over the whole context, are examined with the attention that they belong to.
     """
@@ -91,7 +91,7 @@ def _values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
 
 
 def _depends_on_later_tokens(x: Value, lengths: Lengths, context: int) -> bool:
-    """Whether a token gets another value as part of a prompt that fills the context than at the end of one."""
+    """True if a token's value differs between a prompt that fills the context and a call that ends at that token."""
     whole = lengths.value_at(x, 0, context)
     for position in {1, context // 2} if context > 1 else ():
         within = whole.take([position], x.shape.index(lengths.tokens)) if lengths.tokens in x.shape else whole
@@ -134,7 +134,7 @@ def critical_lengths(graph: Graph, lengths: Lengths) -> list[int]:
 
 
 def trim_position_tables(graph: Graph, lengths: Lengths) -> Graph:
-    """Drops the rows beyond the context. A model for 128,000 positions has 30 MB of rotary angles."""
+    """Drops the table rows beyond the context. A model for 128,000 positions has 30 MB of rotary angles."""
     needed, trimmed = _rows_needed(graph, lengths, lengths.context), dict[tuple[Value, int], Value]()
 
     def trim(op: Value, new: Mapping[Value, Value]) -> Value | None:

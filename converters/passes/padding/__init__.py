@@ -1,5 +1,5 @@
-"""Gives a graph whose sizes are known only at run time static shapes.
+"""Gives static shapes to a graph whose sizes are known only at run time, by padding.
 
-A tensor's *capacity* is the most that an open dimension can be, and its *extent* what that is in this run. The tensor
-gets its capacity as its shape. What lies beyond the extent means nothing, so an op that would mix it in masks it first.
+An open dimension's *capacity* is its upper bound, and its *extent* is its size in one run. Each tensor is allocated at
+its capacity. The padding beyond the extent holds arbitrary values, so an op that would read it masks it first.
 """

@@ -15,7 +15,7 @@ Sizes = dict[str, int]  # By symbol.
 
 
 def sizes_in_shapes(values: Mapping[str, Value], shapes: Mapping[str, Shape]) -> Sizes:
-    """Reads each symbol that is the whole length of some axis off the true shapes of those tensors."""
+    """Reads the value of each symbol that is a whole dimension from the actual shapes of those tensors."""
     pairs = (pair for name, x in values.items() if name in shapes for pair in zip(x.shape, shapes[name], strict=True))
     return {size.label: int(true) for size, true in pairs if isinstance(size, Size) and size.label in size.names}
 

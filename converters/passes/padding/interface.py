@@ -1,4 +1,4 @@
-"""The padded graph as a whole, with the tensors that carry the sizes in and out."""
+"""Pads a whole graph, and adds the tensors that carry the true sizes in and out."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class OpenGraph:
 
     @cached_property
     def _stated(self) -> dict[Size, Value]:
-        """What the caller says each size of the inputs is."""
+        """The scalar in which the caller passes each open size of the inputs."""
         with building():
             return {size: self._given[n : n + 1].reshape(()) for n, size in enumerate(self.input_sizes)}
 
@@ -105,9 +105,10 @@ class OpenGraph:
         )
 
     def padded(self, in_tiers: bool, poison: Callable[[DType], Scalar], integer_edges: bool = False) -> Graph:
-        """Outputs are zero beyond their extents, and poison if a check fails. Raises NeedsStaticShape.
+        """Builds the padded graph. Outputs are zero beyond their extents, and poisoned if a check fails.
 
         With `integer_edges`, both are applied before an output's dequantize, which a later pass drops.
+        Raises NeedsStaticShape.
         """
         pad, names, outputs = Padder(self.ranges, self._counts), self.described, self.graph.outputs
         inputs = {name: parameter(self._input_type(x, pad)) for name, x in self.graph.inputs.items()}
@@ -139,7 +140,7 @@ class OpenGraph:
         )
 
     def _checks(self, pad: Padder) -> Sequence[Value]:
-        """Each measured size as the data asks for it, and then 1 for each constraint that is broken."""
+        """Returns each data-dependent size before clamping, and then 1 for each constraint that is broken."""
         broken = [~ops.equal(pad(stated), pad.extent(size)) for size, stated in self._stated.items()]
         for constraint in self._constraints:
             slack = Padder(self.symbols.declared, self._counts, pad).extent(constraint.slack)

@@ -24,7 +24,7 @@ def _sizes_in(things: Iterable[object]) -> Iterable[Size]:
 
 
 def open_names(op: Value) -> set[str]:
-    """The dimensions that the op has to do with."""
+    """Returns the symbols in the op's shapes, attributes and regions."""
     types = op.type.parts if isinstance(op.type, TupleType) else [op.type]
     sizes = _sizes_in([*(x.shape for x in (*types, *op.operands)), *op.attrs.values()])
     inner = (open_names(x) for region in op.regions for x in region.ops)
@@ -32,7 +32,7 @@ def open_names(op: Value) -> set[str]:
 
 
 def fitted(x: Value, shape: Sequence[int], filler: Scalar = 0) -> Value:
-    """Padded or cropped at the end of each axis."""
+    """Pads or crops the end of each axis to reach `shape`."""
     return ops.pad_or_crop(x, [(0, want - have) for want, have in zip(shape, x.static_shape, strict=True)], filler)
 
 
@@ -46,7 +46,7 @@ def _dequantize_behind(x: Value) -> Value | None:
 
 class Padder:
     def __init__(self, ranges: Ranges, counts: Mapping[str, Value], outer: "Padder | None" = None) -> None:
-        """`counts` has the old value that gives each name its size. What `outer` has padded is not done again."""
+        """Takes in `counts` the unpadded value that holds each symbol's size. Reuses what `outer` has padded."""
         self.ranges, self._counts, self._outer = ranges, counts, outer
         self.padded: dict[Value, Value] = {}
 
@@ -57,7 +57,7 @@ class Padder:
         return tuple(map(self.capacity, shape))
 
     def extent(self, dim: Dim) -> Value:
-        """An int32 scalar. A size that is out of its range counts as the nearest within, so nothing strays."""
+        """Returns a dimension's run-time size as an int32 scalar. Symbols are clamped, so indices stay in bounds."""
         if not isinstance(dim, Size):
             return constant(dim, I32)
         terms = [reduce(operator.mul, map(self._atom, term), constant(n, I32)) for term, n in dim.terms.items()]
@@ -73,7 +73,7 @@ class Padder:
         return ops.iota(self.capacities(shape), axis)
 
     def masked(self, old: Value, axes: Iterable[int], filler: Scalar) -> Value:
-        """With `filler` beyond the extents of these axes."""
+        """Returns the padded value, with `filler` beyond the extents of these axes."""
         open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
         if not open_axes or (filler == 0 and old.prim is ops.softmax and set(open_axes) <= set(old.attrs["axes"])):
             return self(old)
@@ -96,7 +96,7 @@ class Padder:
             return new.with_operands(ops.select(condition, stored, zero), scale, zero)
 
     def masked_logits(self, old: Value, axes: Sequence[int]) -> Value:
-        """Silences the padding before a softmax. Quantized scores keep the single mask of their integer form."""
+        """Masks the padding before a softmax. Quantized scores keep a single mask, as their integer form needs."""
         open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
         is_masked = old.prim is ops.select and -math.inf < (uniform_value(old.operands[2]) or 0) < -1e30
         if not (open_axes and is_masked and _dequantize_behind(old.operands[1]) is not None):
@@ -104,7 +104,7 @@ class Padder:
         condition, scores, lowest = old.operands
         inside = self._inside(old.shape, open_axes)
         allowed = inside & self(condition)
-        has_allowed = ops.max_(allowed, axes)  # In a row that is masked throughout, all true elements weigh the same.
+        has_allowed = ops.max_(allowed, axes)  # In a fully masked row, all real elements get equal weight.
         return ops.select(allowed | (inside & ~has_allowed), self._zero_unless(has_allowed, scores), self(lowest))
 
     def zeroed(self, old: Value, zero: Value | Scalar = 0) -> Value:
@@ -134,7 +134,7 @@ class Padder:
         return old in self.padded or (self._outer is not None and self._outer._has(old))
 
     def __call__(self, old: Value) -> Value:
-        """Raises NeedsStaticShape."""
+        """Returns the padded form of a value, and builds it if need be. Raises NeedsStaticShape."""
         for op in in_order([old], stop=self._has):
             if not self._has(op):
                 with credited_to(op):
@@ -146,7 +146,7 @@ class Padder:
     def _pad(self, op: Value) -> Value:
         if not (names := open_names(op)):
             return rebuilt(op, list(map(self, op.operands)))
-        for name in sorted(names):  # Here, and not within a region of the op.
+        for name in sorted(names):  # Build the counts now, so that they don't end up inside one of the op's regions.
             self(self._counts[name])
         try:
             rule = PADDING_RULES.get(op.prim)

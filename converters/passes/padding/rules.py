@@ -1,4 +1,4 @@
-"""How each primitive is computed at its capacity."""
+"""The padding rules, which say how each primitive is computed at its capacity."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ def _fitted_axis(x: Value, axis: int, length: int, filler: Scalar = 0) -> Value:
 
 
 def _broadcastable(pad: Padder, x: Value, shape: Shape) -> Value:
-    """Two formulas that are only constrained to be equal may differ in capacity."""
+    """Fits an operand to the result's capacities. Two sizes that are constrained to be equal may differ in capacity."""
     return fitted(pad(x), [1 if own == 1 else pad.capacity(size) for own, size in zip(x.shape, shape, strict=True)])
 
 
@@ -76,7 +76,7 @@ def _matching_axes(before: Shape, after: Shape) -> Iterator[tuple[Shape, Shape]]
 
 
 def _sources_of_reshape(pad: Padder, before: Shape, after: Shape) -> Value:
-    """For each place at the new capacities, the place at the old ones that holds its element."""
+    """Returns, for each index of the padded result, the index in the padded operand that holds its element."""
     number = pad.places(after, 0)
     for axis in range(1, len(after)):
         number = number * pad.extent(after[axis]) + pad.places(after, axis)
@@ -90,7 +90,7 @@ def _sources_of_reshape(pad: Padder, before: Shape, after: Shape) -> Value:
 
 @_rule(ops.reshape)
 def _reshape(pad: Padder, op: Value, shape: Shape) -> Value:
-    """Elements move only where an open axis lies inside another that it is joined with or split from."""
+    """Reshapes, with a gather only where an open axis is the inner one of a merge or a split."""
     runs = list(_matching_axes(op.operands[0].shape, shape))
     x = pad(op.operands[0]).reshape([math.prod(pad.capacities(before)) for before, _ in runs])
     for axis, (before, after) in enumerate(runs):
@@ -210,7 +210,7 @@ def _matmul(pad: Padder, op: Value, zeros: StaticShape) -> Value:
 
 
 def _padded_after(window: ops.Window) -> list[int]:
-    """The axes on which a window reaches beyond the extent."""
+    """Returns the axes on which a window reaches beyond the extent."""
     return [axis for axis, (_, after) in enumerate(window.pads, 1) if after]
 
 

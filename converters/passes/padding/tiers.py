@@ -1,7 +1,7 @@
 """Makes the work follow the sizes, although every kernel has static shapes.
 
 The part of a graph that depends on a dimension is built several times, each with half the capacity of the one before.
-A conditional runs the least *tier* that holds the run's sizes. The tiers share their weights and their workspace.
+A conditional runs the smallest *tier* that fits the run's sizes. The tiers share their weights and their workspace.
 """
 
 import itertools
@@ -21,15 +21,15 @@ Tier = Mapping[str, int]  # The capacity of each of its dimensions.
 
 _LEAST_WORK = 1 << 22  # Multiply-adds or elements. Below it, less work would not pay for more code.
 _LEAST_SAVING = 0.75  # A tier has at most this share of the work of the one above.
-_MOST_TIERS = 6  # Of one dimension, and twice as many for several. Each takes as long to compile as the whole.
+_MOST_TIERS = 6  # Per dimension, and twice as many in all. Each tier takes as long to compile as the whole graph.
 
 
 @dataclass(frozen=True)
 class TieredSegment:
-    """Ops that get their tiers together: those that the inputs' sizes shape, or those after one measured size."""
+    """A set of ops that share their tiers: those shaped by the inputs' sizes, or by one data-dependent size."""
 
     ops: Sequence[Value]
-    tiers: Sequence[Tier]  # The least work first. The last holds every size.
+    tiers: Sequence[Tier]  # Sorted by work. The last fits every size.
 
 
 def _with_capacities(ranges: Ranges, tier: Tier) -> Ranges:
@@ -37,7 +37,7 @@ def _with_capacities(ranges: Ranges, tier: Tier) -> Ranges:
 
 
 def _work(some_ops: Sequence[Value], ranges: Ranges) -> int:
-    """Loops don't count: their work follows the sizes as it is."""
+    """Estimates the ops' work at their capacities. Loops are left out, since their work already follows the sizes."""
     sizes = (op.size if (products := ops.multiply_adds(op)) is None else products for op in some_ops if op.operands)
     return sum(most_of(size, ranges) for size in sizes)
 
@@ -61,7 +61,7 @@ def _tiers(some_ops: Sequence[Value], names: Sequence[str], ranges: Ranges) -> l
 def segments_of(
     roots: Sequence[Value], counts: Mapping[str, Value], given: Sequence[str], ranges: Ranges
 ) -> list[TieredSegment]:
-    """`counts` are in the order in which they were measured, after those that are `given` as inputs.
+    """Splits the ops into segments. `counts` has the sizes `given` as inputs, then the data-dependent ones in order.
 
     The first segment has the ops that no size affects.
     """
@@ -83,7 +83,7 @@ def segments_of(
 def pad_in_tiers(
     pad: Padder, segments: Sequence[TieredSegment], roots: Sequence[Value], counts: Mapping[str, Value]
 ) -> None:
-    """Afterwards `pad` has the roots and the counts, at their whole capacities."""
+    """Builds each segment in its tiers, and leaves the roots and the counts in `pad` at their full capacities."""
     for number, segment in enumerate(segments):
         needed = {
             *roots,

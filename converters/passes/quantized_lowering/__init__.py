@@ -1,1 +1,1 @@
-"""From dequantize → op → quantize to quantized ops, and from those to what a target runs."""
+"""Fuses dequantize → op → quantize into quantized ops, and lowers those to what a target runs."""

@@ -16,7 +16,7 @@ def _shared_grid(edge_ops: list[Value], prim: object) -> ops.Quantization | None
 
 
 def drop_float_edges(graph: Graph, context: PassContext, through_casts: bool) -> Graph:
-    """Before and after. The report gets the scales and zero points.
+    """Makes the inputs and outputs integers, and records their scales and zero points in the manifest.
 
     %in0: f32 = input                      %in0: i8 = input
     %0: i8 = quantize(%in0, s, z)

@@ -15,14 +15,17 @@ _LARGEST_SHIFT = 62
 
 
 def multiplier_and_shift(ratio: ArrayLike) -> tuple[Array, Array]:
-    """ratio ≈ multiplier / 2^shift: 0.75 is 1610612736 / 2^31. A tiny ratio gives up bits to keep the shift legal."""
+    """Approximates ratio as multiplier / 2^shift: 0.75 is 1610612736 / 2^31.
+
+    A tiny ratio gives up bits of the multiplier to keep the shift legal.
+    """
     real = np.asarray(ratio, F64)
     shift = np.minimum(31 - np.frexp(real)[1], _LARGEST_SHIFT)
     return np.asarray(np.minimum(np.rint(np.ldexp(real, shift)), 2**31 - 1), I32), np.asarray(shift, I8)
 
 
 def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
-    """(x − zero) × ratio in int32."""
+    """Computes (x − zero) × ratio in int32."""
     if x.dtype != I8 and (zero or ratio == 1):  # Only int8 may have a zero point in a rescale.
         x, zero = x.astype(I32) - zero, 0
         if ratio == 1:
@@ -31,7 +34,7 @@ def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
 
 
 def requantized(total: Value, ratio: ArrayLike, bound: ArrayLike, output: ops.Quantization) -> Value:
-    """total × ratio on the output's grid, for an int32 total within ±bound."""
+    """Computes total × ratio as the output's integers, for an int32 total within ±bound."""
     decline_unless(np.max(bound) < 2**31, "its sums could overflow int32")
     multiplier, shift = multiplier_and_shift(np.minimum(ratio, _LARGEST_RATIO))
     # TOSA wants |total| < 2^(shift − 1). Anything near that saturates the output, so clamping changes nothing.
@@ -58,7 +61,7 @@ def on_other_grid(x: Value, grid: ops.Quantization, output: ops.Quantization) ->
 
 
 def scaled_and_shifted(x: Value, slopes: Array, offsets: Array, output: ops.Quantization) -> Value:
-    """x × slopes + offsets on the output's grid, for an int32 x within ±2^30."""
+    """Computes x × slopes + offsets as the output's integers, for an int32 x within ±2^30."""
     slopes, offsets = (np.asarray(part, F64) / float(output.scale) for part in (slopes, offsets))
     unit = max(float(np.abs(slopes).max() * 2**30 + np.abs(offsets).max()), 1) / 2**30
     decline_unless(unit <= 0.25, "its factors are too large or not finite")
@@ -71,18 +74,18 @@ def rounded_shift(x: Value, amount: Value) -> Value:
 
 
 def headroom(x: Value) -> Value:
-    """The left shift that brings a positive number below 2^30 into [2^29, 2^30)."""
+    """Returns the left shift that brings a positive number below 2^30 into [2^29, 2^30)."""
     return ops.count_leading_zeros(ops.maximum(x, 1)) - 2
 
 
 def mantissa_and_exponent(real: float) -> tuple[int, int]:
-    """real ≈ mantissa / 2^exponent, with a mantissa in [2^29, 2^30)."""
+    """Approximates real as mantissa / 2^exponent, with a mantissa in [2^29, 2^30)."""
     fraction, exponent = math.frexp(real)
     return int(fraction * 2**30), 30 - exponent
 
 
 def long_sum(terms: Value, axes: Sequence[int], count: int) -> tuple[Value, Value]:
-    """Of `count` terms from 0 to 2^30, as total × 2^shift. A rough sum shows how few bits the terms must give up."""
+    """Sums `count` terms in [0, 2^30] as total × 2^shift. A rough first sum finds the smallest safe shift."""
     shift = constant(ceil_log2(count) + 1, I32)
     total = ops.sum_(terms >> shift, axes)
     for _ in range(1 + ceil_log2(count) // 15):
@@ -92,14 +95,14 @@ def long_sum(terms: Value, axes: Sequence[int], count: int) -> tuple[Value, Valu
 
 
 def reciprocal(mantissa: Value) -> Value:
-    """2^59 / mantissa, for one in [2^29, 2^30). A division gives 14 bits, and a step of Newton's method the rest."""
+    """Computes 2^59 / mantissa, for one in [2^29, 2^30). A division gives 14 bits, and a Newton step the rest."""
     rough = (2**30 / (mantissa >> 15)) << 14
     shortfall = 2**29 - ops.multiply_shift(mantissa, rough, shift=30)
     return rough + ops.multiply_shift(rough, shortfall, shift=29)
 
 
 def reciprocal_root(mantissa: Value) -> Value:
-    """2^44 / √mantissa, for one in [2^28, 2^30). A line is within 11%, and three of Newton's steps leave 2^-21."""
+    """Computes 2^44 / √mantissa, for one in [2^28, 2^30). A line is within 11%, and three Newton steps leave 2^-21."""
     root = round(2.2 * 2**29) - ops.multiply_shift(mantissa, round(1.3 * 2**29), shift=30)
     for _ in range(3):
         one = ops.multiply_shift(ops.multiply_shift(mantissa, root, shift=30), root, shift=29)

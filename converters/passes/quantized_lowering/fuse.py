@@ -27,7 +27,7 @@ _MAX_LOOK_BACK = 32
 
 
 def _cast(value: Value, output: Quantization) -> Value | None:
-    """An integer that is cast to float is on a grid with a scale of 1."""
+    """Treats an integer that is cast to float as quantized with a scale of 1."""
     if value.prim is not ops.convert or is_float((x := value.operands[0]).dtype):
         return None
     absorb(value)
@@ -44,7 +44,7 @@ def _cast(value: Value, output: Quantization) -> Value | None:
 
 
 def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | None:
-    """What quantizing `value` gives, computed with no float tensor. None if that can't be done."""
+    """Computes quantize(value) with no float tensor, or returns None if that can't be done."""
     if depth > _MAX_LOOK_BACK:
         return None
     if (grid := stored_grid(value)) and grid.same_grid(output):
@@ -82,7 +82,7 @@ def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | 
 
 
 def fuse_quantized(graph: Graph) -> Graph:
-    """Before and after:
+    """Replaces each float formula between a dequantize and a quantize with one `quantized` op.
 
     %1: f32 = dequantize(%0, s, z)
     %2: f32 = tanh(%1)                →    %3: i8 = quantized(%0), whose body is those three ops
@@ -97,7 +97,7 @@ def fuse_quantized(graph: Graph) -> Graph:
 
 
 def decide_on_integers(graph: Graph) -> Graph:
-    """Orders and comparisons of a dequantized tensor need no float either:
+    """Computes sorts and comparisons of a dequantized tensor on its integers.
 
     argmax(dequantize(%0))               →    argmax(%0)
     tanh(dequantize(%0)) > 0.5           →    quantized(%0) > 0, whose table holds 0 or 1

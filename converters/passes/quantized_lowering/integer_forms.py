@@ -1,4 +1,4 @@
-"""Each quantized op in integer primitives, to within one step of its float result.
+"""Lowers each quantized op to integer primitives, to within one quantization step of its float result.
 
 A form that can't promise that raises Declined, and the op goes through float instead.
 """
@@ -30,7 +30,7 @@ def _linear(op: Value) -> Value:
 
 
 def sum_factors(op: Value) -> tuple[float, float]:
-    """The weight of each operand of an add or subtract, in output steps.
+    """Returns the ratio of each operand's scale to the output's, for an add or a subtract.
 
     An operand so coarse that one step of it saturates the output, whatever the other holds, is capped there.
     """
@@ -72,7 +72,7 @@ def _affine(op: Value) -> Value:
 
 
 def table_of(op: Value) -> ops.Entries:
-    """The op's own float formula, on every input that there is."""
+    """Builds the op's lookup table, by running its float formula on every possible input."""
     dtype = op.operands[0].dtype
     inputs = np.arange(lowest(dtype), highest(dtype) + 1).astype(dtype)
     return ops.Entries(op.prim.run_decomposition([inputs], op.attrs).reshape(-1))
@@ -86,7 +86,7 @@ def _lookup(op: Value) -> Value:
 
 
 def _embedding(op: Value) -> Value:
-    """The rows stay bytes, and each gets its own scale once it is looked up."""
+    """Gathers the rows as bytes, and then applies each row's own scale."""
     (table, indices), (grid,), output = op.operands, op.attrs["inputs"], op.attrs["output"]
     axis = ops.core_attributes(op)["axis"]
     decline_unless(grid.dtype == I8 and grid.zero.size == 1, "its rows have zero points of their own")
@@ -104,7 +104,7 @@ def _ratio(op: Value) -> float:
 
 
 def _total(op: Value) -> Value:
-    """A sum or a mean."""
+    """Lowers a sum or a mean."""
     (x,), (grid,) = op.operands, op.attrs["inputs"]
     count = static(x.size // op.size)
     total = ops.sum_(widened(x, int(grid.zero)), ops.core_attributes(op)["axes"])
@@ -130,7 +130,7 @@ def _average_pool(op: Value) -> Value:
 
 
 def _wide_resize(op: Value) -> Value:
-    """Values fill 28 bits, and weights have 29 of fraction."""
+    """Lowers a 16-bit resize. Values fill 28 bits, and weights have 29 fractional bits."""
     (x,), (grid,), attrs = op.operands, op.attrs["inputs"], ops.core_attributes(op)
     finer = 2**28 >> grid.reach.bit_length()
     total, gain, roundings = widened(x, int(grid.zero)) * finer, 1.0, 0
@@ -147,7 +147,7 @@ def _wide_resize(op: Value) -> Value:
 
 
 def _resize(op: Value) -> Value:
-    """Values carry 7 bits of fraction between axes, and weights have 14."""
+    """Lowers a resize. Values carry 7 fractional bits between axes, and weights have 14."""
     (x,), (grid,), attrs = op.operands, op.attrs["inputs"], ops.core_attributes(op)
     if grid.dtype == I16 or op.dtype == I16:
         return _wide_resize(op)

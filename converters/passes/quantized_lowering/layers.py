@@ -87,7 +87,7 @@ class LayerForm:
 
 @primitive()
 def layer(x: Value, weights: Value, bias: Value, *, form: LayerForm, multiply_adds: int) -> TensorType:
-    """A whole int8 layer, with operands shaped as for the op `form.kind`. `multiply_adds` is the source's count."""
+    """Computes a whole int8 layer, with operands as for the op `form.kind`. `multiply_adds` is the source's count."""
     dtype = I8 if form.rescaling else I32
     if form.kind == "matmul":
         return TensorType(dtype, (*x.shape[:-1], weights.shape[-1]))

@@ -1,4 +1,4 @@
-"""The float formulas that have an integer form. Each matcher gives the one `quantized` op for a value, or None."""
+"""Matches the float formulas that have an integer form. Each matcher returns one `quantized` op, or None."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _WHOLE_TENSOR_OPS = (ops.average_pool, ops.mean, ops.resize)
 
 
 def stored_grid(x: Value, per_tensor: bool = True) -> Quantization | None:
-    """How a dequantized value is stored."""
+    """Returns the scale and zero point of a dequantized value, if they are constant."""
     grid = Quantization.of(x) if x.prim is ops.dequantize else None
     return grid if grid and grid.dtype.itemsize <= 2 and (grid.per_tensor or not per_tensor) else None
 
@@ -61,7 +61,7 @@ def _linear(value: Value, output: Quantization) -> Value | None:
 
 
 def unary(value: Value, output: Quantization) -> Value | None:
-    """Any chain of elementwise ops whose only tensor is one dequantized value."""
+    """Matches any chain of elementwise ops whose only tensor input is one dequantized value."""
 
     def is_leaf(op: Value) -> bool:
         return Trait.ELEMENTWISE not in op.prim.traits or op.prim is ops.dequantize
@@ -87,7 +87,7 @@ def unary(value: Value, output: Quantization) -> Value | None:
 
 
 def _changes_nothing(fused: Value, stored: Value) -> bool:
-    """As when the new scale is the old one times a factor that the op applies."""
+    """True if the fused op is the identity on integers, as when the output's scale absorbs a constant factor."""
     if fused.prim is not ops.quantized or fused.type != stored.type:
         return False
     return bool((np.diff(table_of(fused).array.astype(int)) == 1).all())
@@ -107,7 +107,7 @@ def _binary(value: Value, output: Quantization) -> Value | None:
 
 
 def _factors_and_offsets(value: Value) -> tuple[Value, list[Value], list[Value]]:
-    """Of arithmetic with constant tensors, as x × factors + offsets: x, those two, and the ops that it took."""
+    """Matches arithmetic with constants as x × factors + offsets. Returns x, the two constants and the matched ops."""
     x, factors, offsets, taken = value, constant(1, value.dtype), constant(0, value.dtype), []
     while split := with_constant(x):
         inner, known = split[0], known_value(split[1])
@@ -123,7 +123,7 @@ def _factors_and_offsets(value: Value) -> tuple[Value, list[Value], list[Value]]
 
 
 def _affine(value: Value, output: Quantization) -> Value | None:
-    """As a batch norm that was not folded leaves."""
+    """Matches x × factors + offsets, which is what an unfolded batch norm leaves."""
     x, constants, taken = _factors_and_offsets(value)
     if not taken or not stored_grid(x):
         return None

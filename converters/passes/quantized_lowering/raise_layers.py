@@ -87,7 +87,7 @@ def _unshaped(x: Value) -> Value:
 
 
 def _back_to_layer(graph: Graph, user: Value, new: Mapping[Value, Value]) -> list[Value] | None:
-    """The ops from the user's operand back to what has become a layer. Limits may lie between that and a rescale."""
+    """Returns the ops from the user's operand back to a layer. Clamps may lie between the layer and a rescale."""
     between = (ops.reshape, ops.minimum, ops.maximum, ops.clamp) if user.prim is ops.rescale else (ops.reshape,)
     chain = [user.operands[0]]
     while graph.has_one_use(x := chain[-1]) and x.size == user.size and x.shape[-1:] == user.shape[-1:]:
@@ -131,7 +131,7 @@ def _with_user(
 
 
 def _changes_nothing(limit: Value, rescaling: Rescaling) -> bool:
-    """Whether every sum that the op cuts off saturates the byte, before and after."""
+    """True if the clamp is redundant: each accumulator that it cuts off saturates int8 with it or without."""
     if limit.prim is ops.reshape:
         return True
     if limit.prim is ops.clamp:

@@ -33,7 +33,7 @@ def _row_of(op: Value) -> tuple[ops.Ints, int]:
 
 
 def _exponentials(distances: Value, grid: Quantization) -> Value:
-    """exp(−distance × scale) with 30 bits of fraction. For 16 bits it is the product of a table for each byte."""
+    """Computes exp(−distance × scale) with 30 fractional bits. 16-bit distances use one lookup table per byte."""
 
     def looked_up(index: Value, step: float) -> Value:
         entries = np.rint(np.exp(-np.arange(256) * step) * 2**30)
@@ -62,7 +62,7 @@ def softmax(op: Value) -> Value:
 
 
 def normalized(op: Value) -> Value:
-    """Layer or RMS norm, with its factors and offsets. Each row is first shifted to fill 30 bits."""
+    """Lowers a layer or RMS norm, with its factors and offsets. Each row is first shifted to fill 30 bits."""
     (x, factors, offsets), (grid,), (axes, count) = op.operands, op.attrs["inputs"], _row_of(op)
     decline_unless(count <= 2**30 // 256**grid.dtype.itemsize, f"its rows have {count:,} elements")
     deviations, unit = widened(x, int(grid.zero)), float(grid.scale)

@@ -18,19 +18,19 @@ Route = Literal["float", "integer", "kernel"]
 
 @dataclass(frozen=True)
 class Routing:
-    """A target's part in the choice."""
+    """Holds a target's kernels, integer forms and preferences for the choice of route."""
 
     canonicalize: bool
     # The kernel's name and the op that calls it, or None if the target has none for this op.
     # A kernel that declines the op raises Declined with its reason.
     kernel_for: Callable[[Value], tuple[str, Value] | None] = lambda _: None
     integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
-    # Where there is no kernel. Float is the default for any quantized op.
+    # The route of an op that has no kernel.
     fallback: Literal["float", "integer"] = "float"
 
 
 def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Graph:
-    """What `%1: i8 = quantized(%0)`, a convolution, becomes on each route:
+    """Lowers each quantized op. A convolution `%1: i8 = quantized(%0)` becomes, on each route:
 
     kernel:     %1 = call(%0, ...)
     integer:    %1 = rescale(conv(%0, w, b), m, s)
@@ -88,13 +88,13 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
 
 
 def _joined_outputs(graph: Graph) -> set[Value]:
-    """Concatenations of what is already dequantized for an output. They let its parts keep their own scales."""
+    """Returns the concats that join dequantized values into an output, so that its parts keep their own scales."""
     last = in_order(graph.outputs.values(), stop=lambda op: not keeps_values(op))
     return {op for op in last if op.prim is ops.concat}
 
 
 def only_converts(op: Value) -> bool:
-    """Whether it is part of quantizing or dequantizing a tensor, such as finding its range, and no layer's work."""
+    """True if the op is part of quantizing or dequantizing a tensor, such as finding its range, and not of a layer."""
     return op.prim in (ops.quantize, ops.dequantize) or all(origin.role is not Role.COMPUTE for origin in op.origins)
 
 

@@ -14,7 +14,7 @@ from converters.ir.types import compact, is_float
 
 
 def keeps_values(op: Value) -> bool:
-    """Each result is one of the elements of the op's data, or its padding, chosen by place or by order."""
+    """True if the op only selects elements of its data or its padding, by position or by order."""
     if op.prim in (ops.pool, ops.reduce):
         return op.attrs["kind"] in ("max", "min")
     return Trait.MOVEMENT in op.prim.traits or op.prim in (ops.concat, ops.pad)
@@ -34,7 +34,7 @@ def with_data(op: Value, data: list[Value], operands: list[Value], padding: int 
 
 
 def tightest(array: Array) -> Array:
-    """The smallest array that broadcasts to this one."""
+    """Returns the smallest array that broadcasts to this one."""
     array = compact(array)
     for axis in range(array.ndim):
         first = array.take([0], axis)
@@ -95,7 +95,7 @@ def is_known(x: Value) -> bool:
 
 
 def with_constant(op: Value) -> tuple[Value, Value] | None:
-    """Of an op that is affine in one tensor: that tensor, and the known operand, which is no larger."""
+    """Splits an op that is affine in one tensor into that tensor and its constant operand, which is no larger."""
     if op.prim not in (ops.add, ops.subtract, ops.multiply, ops.divide):
         return None
     orders = [op.operands] if op.prim is ops.divide else [op.operands, op.operands[::-1]]
@@ -103,12 +103,12 @@ def with_constant(op: Value) -> tuple[Value, Value] | None:
 
 
 def known_value(x: Value) -> Value:
-    """A constant, or a dequantized one, as a plain constant."""
+    """Evaluates a constant, or a dequantized one, to a plain constant."""
     return constant(evaluate(x, [operand.array for operand in x.operands]))
 
 
 def sink_dequantize(graph: Graph) -> Graph:
-    """Before and after:
+    """Moves each dequantize past the ops that only select elements.
 
     %1: f32 = dequantize(%0, s, z)    →    %1: i8 = pool(%0, kind=max)
     %2: f32 = pool(%1, kind=max)           %2: f32 = dequantize(%1, s, z)

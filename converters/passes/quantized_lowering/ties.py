@@ -1,4 +1,4 @@
-"""Targets quantize with ties to even, so other ties are settled before."""
+"""Lowers quantization with ties away from zero, since targets round ties to even."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ def _has_ties_away(op: Value) -> bool:
 
 
 def settle_ties(graph: Graph) -> Graph:
-    """Before and after:
+    """Rounds explicitly before each such quantize.
 
     quantize(%0, s, z, ties_away=True)    →    quantize(round_half_away(%0 / s), 1, z)
     """

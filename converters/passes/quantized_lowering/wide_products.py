@@ -21,23 +21,23 @@ from converters.passes.quantized_lowering.products import accumulator_range, one
 
 @dataclass(frozen=True)
 class _Sums:
-    """Σ term × factor + offset. Arrays have an entry for each output channel."""
+    """Describes an accumulator as Σ term × factor + offset. Arrays have an entry for each output channel."""
 
-    terms: Sequence[tuple[Value, int]]  # In int64 with a power of two, or in int32 with any factor.
-    bound: Array  # Of each term times its factor, and of the offset.
+    terms: Sequence[tuple[Value, int]]  # An int64 term's factor is a power of two. An int32 term's may be any.
+    bound: Array  # Bounds each term times its factor, and the offset.
     unit: Array
     offset: Array | None = None
 
 
 def _as_int16(x: Value, grid: Quantization) -> tuple[Value, int]:
-    """With the zero point that is left."""
+    """Returns `x` as int16, with the zero point that remains to be subtracted."""
     if x.dtype == I16:
         return x, int(grid.zero)
     return widened(x, int(grid.zero)).astype(I16), 0
 
 
 def _bytes_of(weights: Array) -> list[Array]:
-    """The digits in base 256, from the lowest up, each from −128 to 127."""
+    """Splits weights into signed base-256 digits, the lowest first."""
     digits = [weights.astype(I8)]
     while (weights := (weights - digits[-1]) >> 8).any():
         digits.append(weights.astype(I8))

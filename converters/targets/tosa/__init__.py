@@ -21,7 +21,7 @@ class TosaOptions(Options):
     def _has_no_state(self) -> Self:
         if self.llm:
             raise ValueError(
-                "llm needs the target adreno, hexagon or stablehlo. For TOSA the cache is inputs and outputs"
+                "llm needs the target adreno, hexagon or stablehlo. On TOSA, the KV cache stays inputs and outputs"
             )
         return self
 

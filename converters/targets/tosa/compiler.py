@@ -79,5 +79,5 @@ class TosaCompiler(Compiler[TosaOptions]):
         return tosa.TosaEngine(folder, profiles, manifest.extensions)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
-        # The int64 inside a rescale is no value of the artifact.
+        # The int64 values inside a rescale do not exist in the artifact.
         return first_unrepresentable(in_every_region(recover_rescales, imported), inputs)

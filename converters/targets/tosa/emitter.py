@@ -1,4 +1,4 @@
-"""Writes each op of a legal graph as TOSA. The MLIR and the flatbuffer are two spellings of the result."""
+"""Translates each op of a legal graph to TOSA. The MLIR text and the flatbuffer are both written from the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ _PROPAGATE_NAN = Attribute("#tosa.nan_mode<PROPAGATE>", ("NanPropagationMode", "
 
 
 def type_text(type: TensorType) -> str:
-    """An int64 that is still there stands for int48."""
+    """Returns the MLIR type. An int64 that survives legalization stands for int48."""
     return mlir.shaped(type.shape, "i48" if type.dtype == I64 else mlir.element_type(signless(type.dtype)))
 
 
@@ -56,8 +56,8 @@ def _stored_type(x: Value) -> str:
 class TosaModule(mlir.ModuleOp):
     def __init__(self) -> None:
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
-        self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.
-        self.types: dict[Ref, TensorType] = {}  # Of tensors; shapes are not in here.
+        self.results: dict[Value, list[Ref]] = {}  # The results of multi-result ops.
+        self.types: dict[Ref, TensorType] = {}  # Tensors only, not shape values.
         self.refs: dict[Value, Ref] = {}
         self.depths: dict[Value, int] = {}  # The longest chain of ops that leads to each.
         self._small_constants: dict[tuple[str, bytes], Ref] = {}
@@ -70,7 +70,9 @@ class TosaModule(mlir.ModuleOp):
                 self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
 
     def emit_region(self, graph: Graph, handed_on: Sequence[Value] = ()) -> mlir.Region:
-        """It sees nothing outside itself, so constants are written again. It yields its outputs, then `handed_on`."""
+        """Emits a region that yields its outputs and then `handed_on`. Regions are isolated, so each gets its own copy
+        of its constants.
+        """
         outer = self.refs, self._small_constants
         with self.region([_stored_type(x) for x in graph.inputs.values()]) as region:
             self.refs, self._small_constants = dict(zip(graph.inputs.values(), region.arguments, strict=True)), {}
@@ -82,7 +84,7 @@ class TosaModule(mlir.ModuleOp):
         return region
 
     def op(self, name: str, operands: Sequence[Value | Ref], type: TensorType, **attributes: Any) -> Ref:
-        """Attributes go in the order of the flatbuffer schema."""
+        """Adds an operator. Attributes must be given in the order of the flatbuffer schema."""
         stored = TensorType(signless(type.dtype), type.static_shape)
         refs = [self.ref(x) if isinstance(x, Value) else x for x in operands]
         result = self.add(f"tosa.{name}", refs, type_text(stored), **attributes)
@@ -100,7 +102,7 @@ class TosaModule(mlir.ModuleOp):
         return self.op("const", [], type, values=mlir.Dense(array, type_text(type)))
 
     def single(self, number: Scalar, dtype: DType) -> Ref:
-        """Zero points, shifts and pad values are operands of shape [1]."""
+        """Returns a constant of shape [1], which is how TOSA takes zero points, shifts and pad values."""
         array = np.asarray([number], dtype)
         key = (dtype.str, array.tobytes())
         if key not in self._small_constants:
@@ -158,13 +160,15 @@ def _plain(out: TosaModule, op: Value, **_: Any) -> Ref:
 
 @emits(ops.add)
 def _add(out: TosaModule, op: Value) -> Ref:
-    """A shortcut goes first. Vela then schedules the long branch before it, and fits its default SRAM more often."""
+    """Puts a residual's skip connection first. Vela then schedules the long branch before it, and fits its default SRAM
+    more often.
+    """
     return out.op("add", sorted(op.operands, key=lambda x: out.depths.get(x, 0)), op.type)
 
 
 @emits(ops.while_)
 def _while(out: TosaModule, op: Value, regions: Sequence[Graph]) -> Ref:
-    """TOSA has no captures, so they are handed round as more state."""
+    """Emits a loop. TOSA has no captures, so they become extra loop-carried values."""
     condition, body = regions
     _, captures = ops.state_and_captures(list(body.inputs.values()), body)
     first = [out.ref(x) for x in op.operands]

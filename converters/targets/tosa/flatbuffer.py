@@ -23,14 +23,14 @@ _MOST_BYTES = 2**31 - 1  # In a larger file, the schema puts data after the flat
 _REGIONS, _BLOCKS, _TENSORS = 1, 1, 2  # Fields of the schema's tables.
 _NAME, _DATA, _OFFSET, _SIZE = 0, 3, 7, 8
 _ALIGNMENT = 8
-_MOST_TENSORS = 4096  # In one serializer, which compares each new name with all that it has.
+_MOST_TENSORS = 4096  # Per serializer, whose check for duplicate names takes quadratic time.
 _ATTRIBUTE_SETTERS = {name.lower(): name for name in dir(serializer.TosaSerializerAttribute)}
 
 _Tensor = tuple[str, TensorType, Array | None]
 
 
 def _tensor_names(module: TosaModule) -> dict[Ref, str]:
-    """Inputs and outputs keep their names. The rest get a prefix that none of those has."""
+    """Names every tensor. Inputs and outputs keep their names, and the rest get a prefix that avoids those."""
     names = {ref: name for name, ref in module.inputs.items()}
     for name, ref in module.outputs.items():
         while name in names.values():  # A model may hand an input back under its own name.
@@ -76,7 +76,7 @@ def _block_of(data: bytes | bytearray) -> Record:
 
 
 def _point(data: bytearray, place: int, target: int) -> None:
-    """An offset counts from its own place, to a table or to the length that a vector starts with."""
+    """Writes at `place` the relative offset to `target`, which is a table or a vector's length field."""
     struct.pack_into("<I", data, place, target - place)
 
 
@@ -90,7 +90,7 @@ def _new_graph(most_bytes: int, tensors: Sequence[_Tensor] = ()) -> Any:
 
 
 def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[str, Array]]:
-    """Also gives the constants that it left out, by tensor."""
+    """Returns the flatbuffer, and the large constants that were left out of it, by tensor name."""
     names, tensors, weights = _tensor_names(module), list[_Tensor](), {}
     constants = {op.results[0]: op.attributes["values"].array for op in module.ops if "values" in op.attributes}
     for ref, type in module.types.items():
@@ -124,7 +124,7 @@ def _serialized(module: TosaModule, most_bytes: int) -> tuple[bytearray, dict[st
 
 
 def _append_tensors(head: bytearray, others: Sequence[bytes], count: int) -> None:
-    """Makes the tensors of other flatbuffers this one's: a vector of them all follows it, and then those buffers."""
+    """Merges in the tensors of other flatbuffers, by appending one vector of all tensors and then those buffers."""
     head += bytes(-len(head) % _ALIGNMENT)
     _point(head, _block_of(head).place(_TENSORS), len(head))
     slots = iter(range(len(head) + 4, len(head) + 4 + 4 * count, 4))

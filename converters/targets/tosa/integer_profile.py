@@ -1,4 +1,4 @@
-"""What PRO-INT asks of a quantized model."""
+"""Lowers and checks a quantized model for PRO-INT, TOSA's integer-only profile."""
 
 from converters.diagnostics import Code, NodeError
 from converters.ir import Graph, Value
@@ -13,7 +13,7 @@ _HINT_IF_QUANTIZED = "Cut the model before this with the option cut_outputs, or 
 
 
 def integer_form(op: Value) -> Value:
-    """NPUs keep weights compressed only for convolutions, so a dense layer becomes one."""
+    """Lowers a quantized op. A dense layer becomes a convolution, since NPUs compress only convolution weights."""
     is_dense = op.attrs["kind"] == "matmul" and op.operands[1].is_constant and op.operands[1].rank == 2
     if is_dense and not has_wide_operands(op):
         return matmul_as_conv(op)

@@ -14,8 +14,8 @@ from converters.targets.tosa import native
 
 MAX_RANK = 6
 MAX_KERNEL = 8192  # Also the largest stride and pad.
-MAX_OPERANDS = 64  # In a list of tensors.
-MAX_NESTING = 5  # Of loops and conditionals. Level 8K says 6, and the validator counts the function as one.
+MAX_OPERANDS = 64  # Per tensor list.
+MAX_NESTING = 5  # Depth of loops and conditionals. Level 8K says 6, and the validator counts the function as one.
 MAX_TENSOR_BYTES = 2**31 - 1
 
 _FLOAT = {F16, F32}
@@ -70,7 +70,7 @@ def within_level(window: ops.Window) -> bool:
 
 
 def leftover(op: Value) -> list[int]:
-    """Per spatial axis, the padded input past the last window. TOSA allows none."""
+    """Returns the padded input that lies past the last window, per spatial axis. TOSA allows none."""
     window = op.attrs["window"]
     axes = zip(op.operands[0].shape[1:-1], window.pads, window.extents, window.strides, strict=True)
     return [(size + sum(pads) - extent) % stride for size, pads, extent, stride in axes]
@@ -135,7 +135,7 @@ def _why_illegal(op: Value) -> str | None:
         return f"{op.prim} does not exist"
     if operand_type(op) not in OPERAND_TYPES[op.prim]:
         return f"{op.prim} of {operand_type(op)} does not exist"
-    # Reshapes to a high rank come and go while their neighbours are rewritten; check_tensors has the last word.
+    # High-rank reshapes appear and cancel while their neighbours are rewritten, so check_tensors judges them later.
     if op.prim is not ops.reshape and max(x.rank for x in (op, *op.operands)) > MAX_RANK:
         return f"{op.prim} above rank {MAX_RANK} does not exist"
     if op.prim in _FORMS and not _FORMS[op.prim](op):
@@ -173,7 +173,7 @@ def check_tensors(graph: Graph, context: PassContext) -> Graph:
 
 
 def list_extensions(graph: Graph, context: PassContext) -> Graph:
-    """With a warning for each, since not every consumer has them."""
+    """Records the extensions that the graph needs, and warns of each, since not every consumer has them."""
     needs = {
         "controlflow": [op for op in graph.all_ops if op.regions],
         "doubleround": [op for op in graph.all_ops if op.prim is ops.rescale and op.attrs["twice"]],

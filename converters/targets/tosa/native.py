@@ -13,13 +13,13 @@ tosa_pow = ops.elementwise_op("tosa_pow", np.power, ops.FLOATS, 2)
 
 @primitive(lambda x, axis: np.argmax(x, axis))
 def tosa_argmax(x: Value, *, axis: int) -> TensorType:
-    """Drops the axis."""
+    """Computes an argmax, and drops the reduced axis."""
     return TensorType(I32, x.shape[:axis] + x.shape[axis + 1 :])
 
 
 @primitive(lambda table, indices: table[:, indices[0]])
 def tosa_gather(table: Value, indices: Value) -> TensorType:
-    """Rows [1, k, c] by indices [1, w], which must be in range."""
+    """Gathers rows of a [1, k, c] table by [1, w] indices, which must be in range."""
     return TensorType(table.dtype, (1, indices.shape[1], table.shape[2]))
 
 
@@ -31,17 +31,17 @@ def _depthwise(x: Array, weight: Array, bias: Array, window: ops.Window, zeros: 
 
 @primitive(_depthwise)
 def tosa_depthwise(x: Value, weight: Value, bias: Value, *, window: ops.Window, zeros: ops.Ints) -> TensorType:
-    """The weights are [height, width, channels, multiplier]."""
+    """Computes a depthwise convolution, with weights of shape [height, width, channels, multiplier]."""
     return TensorType(bias.dtype, (x.shape[0], *window.output_space(x.shape[1:-1]), bias.size))
 
 
 @primitive(lambda a, b: a.astype(I64) @ b.astype(I64))
 def tosa_wide_matmul(a: Value, b: Value) -> TensorType:
-    """Of int16 matrices [batch, m, k] and [batch, k, n]."""
+    """Multiplies int16 matrices [batch, m, k] and [batch, k, n] into an int48 accumulator."""
     return TensorType(I64, (*a.shape[:2], b.shape[2]))
 
 
 def has_wide_sums(op: Value) -> bool:
-    """Its result is an int48, which the graph holds as int64."""
+    """True if the op's result is an int48 accumulator, which the graph holds as int64."""
     is_product = op.prim in (ops.conv, ops.conv_transpose, tosa_depthwise, tosa_wide_matmul)
     return is_product and (op.operands[0].dtype, op.dtype) == (I16, I64)

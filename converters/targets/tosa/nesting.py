@@ -11,7 +11,7 @@ from converters.targets.tosa.legality import MAX_NESTING
 
 
 def limit_nesting(graph: Graph, context: PassContext, depth: int = 0) -> Graph:
-    """A conditional that lies too deep runs both its branches, with a warning. A loop there is refused.
+    """Turns a conditional that is nested too deep into selects, with a warning. A loop that deep is refused.
 
     y = if c: exp(x) else: -x    →    y = select(c, exp(x), -x)
     """

@@ -28,7 +28,7 @@ def _why(op: Value, operands: list[Array], result: Array) -> str | None:
 
 
 def first_unrepresentable(graph: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
-    """`graph` still has its 64-bit types."""
+    """Blames the first op whose value TOSA can't represent. `graph` must still have its 64-bit types."""
     if not any(op.dtype in (I32, I64, U64) or op.prim is ops.sign_bit for op in graph.all_ops):
         return None
     return blame_first(graph, inputs, _why, "Avoid such values, or use another target.")

@@ -1,4 +1,4 @@
-"""Brings products of 16-bit activations to the form of EXT-INT16, where only a rescale may read their int48 sums."""
+"""Rewrites products of 16-bit activations for EXT-INT16, in which only a rescale may read an int48 accumulator."""
 
 from collections.abc import Mapping
 
@@ -31,7 +31,7 @@ def _native_sums(sums: Value) -> Value | None:
 
 
 def _rescale_by_groups(op: Value, sums: Value) -> Value:
-    """Sums can't be joined, so each group of a convolution is rescaled first."""
+    """Rescales each group of a convolution separately, since int48 accumulators can't be concatenated."""
     (x, weight, bias), factors, parts = sums.operands, op.operands[1:], []
     inputs, outputs = weight.static_shape[-1], weight.static_shape[0] // sums.attrs["groups"]
     for group in range(sums.attrs["groups"]):
@@ -46,7 +46,7 @@ def _rescales_wide_sums(op: Value) -> bool:
 
 
 def rescale_wide_sums(graph: Graph) -> Graph:
-    """Before and after:
+    """Puts each rescale of an int64 product directly after a native TOSA product.
 
     %2: i64 = matmul(convert(%0), convert(%1))    →    %2: i64 = tosa_wide_matmul(%0, %1)
     %3: i16 = rescale(reshape(%2), m, s)               %3: i16 = reshape(rescale(%2, m, s))

@@ -24,7 +24,7 @@ def _divide_by_reciprocal(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.power)
 def _power_in_its_domain(op: Value) -> Value:
-    """TOSA's pow is unpredictable outside a narrow domain, so signs and special values are handled around it."""
+    """Handles signs and special values around TOSA's pow, which is unpredictable outside a narrow domain."""
     x, y = op.operands
     size, exponent = abs(x), uniform_value(y)
     is_ordinary = (size > 0) & (size < math.inf) & (abs(y) < math.inf)
@@ -77,7 +77,7 @@ def _native_argmax(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.round_to_bfloat16)
 def _round_to_eight_bits(op: Value) -> Value:
-    """TOSA can't see a float's bits. A search finds the power of two below it, and scaling by that is exact.
+    """Rounds without bitcasts, which TOSA lacks: finds the next lower power of two, and scales by it exactly.
 
     No step goes through a subnormal number, since TOSA may flush those to zero.
     """

@@ -1,4 +1,4 @@
-"""Loops and conditionals with more tensors, or higher ranks, than TOSA's take. Those of one type travel as one."""
+"""Fits loops and conditionals to TOSA's limits on tensor count and rank, by packing tensors of one type together."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Integer types other than int32, which is the only one that TOSA computes in."""
+"""Rewrites other integer types in terms of int32, the only one that TOSA computes in."""
 
 from converters.ir import Trait, Value, ops
 from converters.ir.types import BOOL, F32, I8, I32, I64, U8, U32, highest, is_float, is_integer, lowest, signless
@@ -43,7 +43,7 @@ def _cast_to_unsigned(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.add, ops.subtract)
 def _wrapping_uint32(op: Value) -> Value | None:
-    """Signed overflow is unpredictable in TOSA, so the top bit is worked out apart from the other 31."""
+    """Computes the top bit apart from the other 31, since signed overflow is unpredictable in TOSA."""
     if op.dtype != U32:
         return None
     (a, b), top, rest = map(ops.as_signed, op.operands), -(2**31), 2**31 - 1
@@ -76,7 +76,7 @@ def _order_of_unsigned(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.divide)
 def _divide_uint32(op: Value) -> Value | None:
-    """Half the dividend fits int32. Doubling that quotient falls short by at most one."""
+    """Divides half the dividend, which fits int32, and doubles the quotient. That falls short by at most one."""
     if op.dtype != U32:
         return None
     a, b = op.operands
@@ -88,7 +88,7 @@ def _divide_uint32(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.rescale)
 def _plainer_rescale(op: Value) -> Value | None:
-    """Only int8 has zero points, and factors vary only along the last axis."""
+    """Fits a rescale to TOSA's, in which only int8 has zero points and factors vary only along the last axis."""
     (x, *factors), (before, after) = op.operands, op.attrs["zeros"]
     if has_zero_point_too_wide(op):
         x, before = (x, before) if x.dtype in (I8, I64) else (x.astype(I32) - before, 0)

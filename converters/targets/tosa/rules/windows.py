@@ -32,7 +32,7 @@ def _one_dimension_as_two(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.pool, ops.average_pool)
 def _pool_first_axis_apart(op: Value) -> Value | None:
-    """A box is separable, for the largest element and for the average alike."""
+    """Splits off the first spatial axis. Both max and average pooling are separable."""
     (x,), window = op.operands, op.attrs["window"]
     if window.rank <= 2 or not _is_native_pool(op):
         return None
@@ -50,7 +50,7 @@ def _pad_before_pool(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.conv, ops.pool, ops.average_pool, ops.integer_average_pool)
 def _trim_leftover(op: Value) -> Value | None:
-    """What lies past the last window comes off the padding first, then off the input."""
+    """Trims what lies past the last window, from the padding first and then from the input."""
     x, *rest = op.operands
     if not any(spare := leftover(op)) or (not rest and not _is_native_pool(op)):
         return None
@@ -85,7 +85,7 @@ def _grouped_conv(op: Value) -> Value | None:
 
 @LEGALITY.rule(ops.conv)
 def _conv_of_wide_integers(op: Value) -> Value | None:
-    """A product for each tap of the window."""
+    """Computes a convolution of wide integers as one matmul per kernel position."""
     (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
     if is_float(op.dtype) or ops.is_byte(weight.dtype):
         return None
