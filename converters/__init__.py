@@ -23,7 +23,7 @@ def convert(
     inputs: Path | str | Mapping[str, Array] | None = None,
     **options: Any,
 ) -> Report:
-    """Writes the artifacts, the IR of each stage and report.json into `out`. A refusal is a report too.
+    """Writes the artifacts, the IR of each stage and report.json into `out`. A refusal is returned as a report too.
 
     `inputs` are sample inputs for verification: arrays by name, or the path of an .npz file.
     A failure never replaces a good bundle in `out`: its files then go into `out/failed`.
@@ -65,9 +65,9 @@ def generate(
     seed: int | None = None,
     stop_tokens: Collection[int] | None = None,
 ) -> list[int]:
-    """Continues a prompt with the language model in `out`, which `llm` made, and gives the new tokens.
+    """Continues a prompt with the language model in `out`, which the option `llm` made, and returns the new tokens.
 
-    It takes the likeliest token, unless there is a `temperature`. It ends early when the context is full, or with one
+    Decoding is greedy, unless there is a `temperature`. It ends early when the context is full, or with one
     of `stop_tokens`, which by default are the model's own. It raises as `run` does.
     """
     from converters.delivery.output_folder import reading

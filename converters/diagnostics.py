@@ -133,7 +133,7 @@ class ConversionError(Exception):
 
 
 class NodeError(Exception):
-    """Raised if one op can't be converted. The graph's walker adds the node's name, and continues."""
+    """Refuses one op. The graph's walker adds the node's name, and continues."""
 
     def __init__(self, reason: str, hint: str | None = None, code: Code = Code.UNSUPPORTED_OPERATOR) -> None:
         super().__init__(reason)

@@ -17,33 +17,33 @@ class TensorInfo(BaseModel):
     name: str
     shape: list[int]
     symbolic_shape: list[int | str] | None = Field(
-        None, description="With open dimensions; `shape` is then an example."
+        None, description="The shape with its open dimensions, if the artifact has any. `shape` is then an example."
     )
     padded_shape: list[int | str] | None = Field(
-        None, description="With sizes that are known only at run time; `shape` is then the most that it holds."
+        None, description="The shape with its run-time sizes, if it is padded. `shape` is then its capacity."
     )
-    dtype: str = Field(description="In the source.")
-    artifact_dtype: str | None = Field(None, description="In the artifact.")
+    dtype: str = Field(description="The element type in the source.")
+    artifact_dtype: str | None = Field(None, description="The element type in the artifact.")
     scale: float | None = Field(None, description="With quantized_io: source value = (stored − zero_point) × scale.")
     zero_point: int | None = None
-    ties_away: bool = Field(False, description="The source rounds such an input's ties away from zero, not to even.")
+    ties_away: bool = Field(False, description="True if quantizing this input rounds ties away from zero.")
 
 
 class OpenDimension(BaseModel):
-    name: str = Field(description="Or a formula of names.")
+    name: str = Field(description="The dimension's name, or a formula of names.")
     least: int
     most: int
-    node: str | None = Field(None, description="The one that measures it, if the data decides it.")
+    node: str | None = Field(None, description="The node that computes the size, if it depends on the data.")
 
 
 class Padding(BaseModel):
-    """How sizes that are known only at run time go into the artifact and come out. Each tensor named here is int32."""
+    """Describes how run-time sizes go into a padded artifact and come out. Each tensor named here is int32."""
 
     sizes: str | None = Field(description="The input with the size of each of `input_dimensions`.")
     output_sizes: str | None = Field(description="The output with the size of each of `output_dimensions`.")
     checks: str = Field(
         description="The output with the size that each of `measured` needed, and then 1 for each of `constraints` "
-        "that is broken. The other outputs hold only if no size is over its `most`, and none is broken."
+        "that is broken. The other outputs are valid only if no size is over its `most`, and none is broken."
     )
     input_dimensions: list[OpenDimension]
     output_dimensions: list[OpenDimension]
@@ -53,23 +53,25 @@ class Padding(BaseModel):
 
 
 class EntryCost(BaseModel):
-    """What one call of an entry point takes, on the targets that emit code."""
+    """The cost of one call of an entry point, on the targets that emit code."""
 
-    steps: int = Field(description="On Adreno, launches.")
-    bytes_moved: int | None = Field(None, description="With a full context.")
-    packets: int | None = Field(None, description="Under the emulator, at the longest context that was verified.")
+    steps: int = Field(description="The number of steps, which on Adreno are kernel launches.")
+    bytes_moved: int | None = Field(None, description="The memory traffic with a full context.")
+    packets: int | None = Field(
+        None, description="Hexagon packets under the emulator, at the longest verified context."
+    )
 
 
 class LanguageModel(BaseModel):
-    """What the option `llm` made."""
+    """Describes a bundle that the option `llm` made."""
 
     context_length: int
     prefill_chunk: int = Field(description="The most tokens in one call of prefill.")
     vocabulary: int
     cache_elements_per_token: int
-    token_input: str = Field(description="Its name in the source.")
-    logits_output: str = Field(description="Its name in the source.")
-    stop_tokens: list[int] = Field([], description="Those that end an answer, by the files beside the model.")
+    token_input: str = Field(description="The name of the source's input of token ids.")
+    logits_output: str = Field(description="The name of the source's output of logits.")
+    stop_tokens: list[int] = Field([], description="The end-of-sequence tokens, from the files beside the model.")
     entries: dict[str, EntryCost] = {}
 
 
@@ -77,21 +79,21 @@ class QuantizedOp(BaseModel):
     node: str
     op: str
     route: Literal["float", "integer", "kernel"] = Field(
-        description="Through float; as integer primitives; or whole, in a form of the target's own."
+        description="Whether it is computed in float, by integer primitives, or by one of the target's own kernels."
     )
     kernel: str | None = None
     reason: str | None = Field(None, description="Why it goes through float, or why a kernel declined it.")
 
 
 class MesaFigures(BaseModel):
-    """What Mesa's compiler makes of a kernel. It is not Qualcomm's, and nothing was run."""
+    """Statistics of a kernel from Mesa's compiler, which is not Qualcomm's. Nothing was run."""
 
-    adreno: int = Field(description="The GPU that it compiled for.")
-    registers: int = Field(description="Of four 32-bit values, for each work item.")
-    waves: int = Field(description="How many fit in a core at once, of 16.")
-    wave_size: int = Field(description="The work items in one.")
+    adreno: int = Field(description="The model number of the GPU that it was compiled for.")
+    registers: int = Field(description="Registers per work item, of four 32-bit values each.")
+    waves: int = Field(description="The waves that fit in a shader core at once, out of 16.")
+    wave_size: int = Field(description="The work items per wave.")
     spills: int = Field(description="Instructions that load or store private memory.")
-    multiply_adds_per_slot: float | None = Field(description="In the innermost loop of a product.")
+    multiply_adds_per_slot: float | None = Field(description="Multiply-adds per issue slot, in the innermost loop.")
 
 
 class Extent(BaseModel):
@@ -106,34 +108,36 @@ class Extent(BaseModel):
 class Kernel(BaseModel):
     """One step of generated code."""
 
-    name: str = Field(description="Its function in the source.")
+    name: str = Field(description="The step's function in the generated code.")
     kernel: str = Field(
         description="The tuned kernel that it calls, or for a generic loop nest, `loops` or `hvx_loops`."
     )
     nodes: list[str]
     entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
     multiply_adds: int
-    packets: int | None = Field(None, description="Under the emulator. It knows no stalls, so this is no time.")
+    packets: int | None = Field(
+        None, description="Hexagon packets under the emulator. They omit stalls, so are no time."
+    )
     packets_are_estimated: bool = Field(False, description="Whether only a part of the step ran under the emulator.")
     writes: list[Extent] | None = Field(None, description="On Hexagon, the memory that it writes.")
-    packets_on_four_threads: int | None = Field(None, description="Of the longest of four parts of the step.")
-    bytes_moved: int | None = Field(None, description="Read and written in device memory, no element counted twice.")
+    packets_on_four_threads: int | None = Field(None, description="The packets of the slowest of four threads.")
+    bytes_moved: int | None = Field(None, description="Device memory read and written, with no element counted twice.")
     function: str | None = Field(None, description="Its kernel in kernels.cl, which equal steps share.")
-    mesa: MesaFigures | None = Field(None, description="Where Mesa is installed.")
+    mesa: MesaFigures | None = Field(None, description="Statistics from Mesa's compiler, if it is installed.")
 
 
 class DeviceUse(BaseModel):
-    """What one run asks of a GPU. These are counts from the generated code, and hold on any device."""
+    """The GPU resources of one run. These are counts from the generated code, and hold on any device."""
 
     launches: int
     bytes_moved: int
     peak_memory_bytes: int = Field(description="Weights, inputs, outputs and workspace, without a driver's padding.")
     computes_halves: bool = Field(False, description="Whether the device needs cl_khr_fp16.")
-    takes_dot_products: bool = Field(False, description="Whether bytes go through a dot product, where there is one.")
+    takes_dot_products: bool = Field(False, description="Whether int8 kernels use a dot product extension if present.")
 
 
 class QnnNeeds(BaseModel):
-    """What a device needs to load an HTP context binary."""
+    """A device's requirements for loading an HTP context binary."""
 
     qnn_version: str = Field(description="The runtime must be this release of QNN, or a later one.")
     soc: str = Field(description="The chip that it was compiled for.")
@@ -159,15 +163,15 @@ class BundleFacts(BaseModel):
     """The part of a manifest that the report repeats."""
 
     target: str
-    options: dict[str, Any] = Field({}, description="As they took effect, defaults included.")
+    options: dict[str, Any] = Field({}, description="The options as they took effect, defaults included.")
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
-    constraints: list[str] = Field([], description="What the artifact needs of its open dimensions, and checks.")
+    constraints: list[str] = Field([], description="The conditions on the open dimensions, which the artifact checks.")
     padding: Padding | None = None
     seed: str | None = Field(None, description="The input that the random operators draw from.")
     language: LanguageModel | None = None
     overflow_guards: list[str] = Field([], description="The nodes that the artifact tests for overflow of 32 bits.")
-    extensions: list[str] = Field([], description="Those of TOSA that the artifact needs.")
+    extensions: list[str] = Field([], description="The TOSA extensions that the artifact needs.")
     quantized_ops: list[QuantizedOp] = []
     kernels: list[Kernel] = []
     device_use: DeviceUse | None = None
@@ -182,7 +186,10 @@ class EntryPoint(BaseModel):
 
 
 class Manifest(BundleFacts):
-    """`inputs` and `outputs` list the tensors of all entry points, in the order of the generated code's arguments."""
+    """Describes what a bundle offers.
+
+    `inputs` and `outputs` list the tensors of all entry points, in the order of the generated code's arguments.
+    """
 
     manifest_version: Literal[1] = 1
     entries: dict[str, EntryPoint] = {}

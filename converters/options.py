@@ -20,7 +20,7 @@ from converters.diagnostics import Code, ConversionError, error
 
 
 def _no_boolean(given: Any) -> Any:
-    """pydantic would take true for 1."""
+    """Rejects a boolean, which pydantic would accept as 0 or 1."""
     if isinstance(given, bool):
         raise ValueError(f"it can't be {str(given).lower()}")
     return given
@@ -43,7 +43,7 @@ DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK = 2048, 32
 
 
 class Scope(Flag):
-    """What an option applies to. Each field states its own, so that no list of names has to be kept up."""
+    """Tells what an option applies to. Each field states its own scope, so no list of names has to be maintained."""
 
     SELECTS_MODEL = auto()  # It chooses what is converted, out of the upload.
     BINDS_SIZES = auto()
@@ -73,14 +73,14 @@ class Options(BaseModel):
     input_shapes: Annotated[dict[str, list[Length]], Scope.BINDS_SIZES | Scope.WHOLE_MODEL | Scope.NOT_WITH_LLM] = (
         Field(
             default_factory=dict,
-            description="Whole shapes by input name, for dimensions that have no name.",
+            description="Complete shapes by input name, for inputs with unnamed dimensions.",
             examples=[{"image": [1, 3, 224, 224]}],
         )
     )
     max_dims: Annotated[dict[str, Length], Scope.BINDS_SIZES | Scope.NOT_WITH_LLM] = Field(
         default_factory=dict,
-        description="Bounds of dimensions that stay open: those of the inputs by name, and those that data decides by "
-        "their node.",
+        description="Upper bounds of sizes that vary at run time. Name an input's dimension, or the node that "
+        "computes a data-dependent size.",
         examples=[{"sequence_length": 512}],
     )
     archive_member: Annotated[str | None, _SELECTS_MODEL] = Field(
@@ -100,12 +100,10 @@ class Options(BaseModel):
         description="Inputs that become constants, each with one value or with nested lists.",
         examples=[{"sample_rate": 16000}],
     )
-    llm: bool = Field(
-        False, description="Make a decoder with a key-value cache into a bundle that keeps it, and generates text."
-    )
+    llm: bool = Field(False, description="Convert a decoder into a bundle that keeps its KV cache and generates text.")
     context_length: Annotated[Annotated[Length, Field(le=2**20)] | None, Scope.NEEDS_LLM] = Field(
         None,
-        description=f"With `llm`: the most tokens that the cache holds. By default {DEFAULT_CONTEXT}, or all that the "
+        description=f"With `llm`: the KV cache's length in tokens. By default {DEFAULT_CONTEXT}, or all that the "
         "model has positions for.",
     )
     prefill_chunk: Annotated[Annotated[Length, Field(le=1024)] | None, Scope.NEEDS_LLM] = Field(
@@ -122,7 +120,10 @@ class Options(BaseModel):
         False, description="Measure the error at every node, with a second artifact."
     )
     diagnose_seconds: float = Field(
-        300, ge=0, allow_inf_nan=False, description="Time for finding the first wrong node. 0 also makes no reproducer."
+        300,
+        ge=0,
+        allow_inf_nan=False,
+        description="Time limit for finding the first wrong node. 0 also skips the reproducer.",
     )
     repro_data: Annotated[Literal["seeded", "own"], Scope.WHOLE_MODEL] = Field(
         "seeded", description="`own` lets a reproducer hold your weights and inputs, if seeded ones hide the fault."
@@ -130,18 +131,18 @@ class Options(BaseModel):
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
     quantized_io: Annotated[bool, Scope.NOT_WITH_LLM] = Field(
         False,
-        description="Drop the quantize and dequantize at the edges; the report gives their scales and zero points.",
+        description="Take and return integers instead of floats. The manifest gives their scales and zero points.",
     )
     quantize: Annotated[Literal["int8", "w8a16", "w4", "auto"] | None, _FOR_QUANTIZER] = Field(
         None,
         description="Quantize a float model first, calibrated on the sample inputs. `w8a16` has 16-bit activations; "
-        "`auto` raises only the sensitive layers, until `min_snr_db` is met. `w4` only packs weights into 4 bits, and "
+        "`auto` widens only the sensitive layers, until `min_snr_db` is met. `w4` only packs weights into 4 bits, and "
         "needs no samples.",
     )
     min_snr_db: Annotated[float | None, _FOR_QUANTIZER] = Field(
         None,
         allow_inf_nan=False,
-        description=f"With `quantize`: fail if an output is further from the float model's. `auto` aims at "
+        description=f"With `quantize`: fail if an output's SNR against the float model is lower. `auto` aims at "
         f"{DEFAULT_MIN_SNR_DB} by default.",
     )
     keep_float: Annotated[Names, _FOR_QUANTIZER] = Field(
@@ -151,7 +152,7 @@ class Options(BaseModel):
         [], description="With `quantize`: nodes that get 16 bits, by name, pattern or operator."
     )
     calibration: Annotated[Calibration | None, _FOR_CALIBRATION] = Field(
-        None, description="With `quantize`: how ranges are chosen; `mse` is least error. By default the best is taken."
+        None, description="With `quantize`: the calibration method. By default all are tried, and the best is kept."
     )
     bias_correction: Annotated[bool, _FOR_CALIBRATION] = Field(
         True, description="With `quantize`: offset the mean error of rounded weights."

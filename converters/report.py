@@ -28,19 +28,25 @@ class Tolerance(BaseModel):
 class OutputError(BaseModel):
     name: str
     passed: bool
-    max_abs_error: float | None = Field(description="Null when a NaN or an infinity is on one side only.")
+    max_abs_error: float | None = Field(
+        description="The largest error. Null if only one side has a NaN or an infinity."
+    )
     error_ratio: float | None = Field(description="The largest error as a share of what is allowed.")
     mismatched: int = Field(description="Elements outside the tolerance.")
     elements: int
-    sample: int = Field(0, description="The number of the sample that fared worst, which the figures above are of.")
-    snr_db: float | None = Field(None, description="Signal to error, over all samples. Null if they are equal.")
+    sample: int = Field(0, description="The index of the worst sample, which the figures above describe.")
+    snr_db: float | None = Field(
+        None, description="The signal-to-noise ratio over all samples. Null if there is no error."
+    )
     cosine: float | None = Field(None, description="The cosine similarity, over all samples.")
     top1_agreement: float | None = Field(
         None, description="The share of rows with the same best class, if it has classes."
     )
     step: float | None = Field(None, description="The largest quantization step that an element may be off by.")
-    noise_db: float | None = Field(None, description="Signal to the model's own rounding noise, where that was needed.")
-    explained_by: Explanation | None = Field(None, description="Why elements outside the plain tolerance are no fault.")
+    noise_db: float | None = Field(
+        None, description="The ratio of signal to the model's own rounding noise, if measured."
+    )
+    explained_by: Explanation | None = Field(None, description="Why errors beyond the plain tolerance are accepted.")
 
 
 class Unexercised(BaseModel):
@@ -55,7 +61,7 @@ Milliseconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class KernelTime(BaseModel):
-    name: str = Field(description="As in the `kernels` of the conversion's report.")
+    name: str = Field(description="The step's name, as in `kernels` of the conversion's report.")
     ms: Milliseconds
 
 
@@ -63,8 +69,8 @@ class DeviceRun(BaseModel):
     """A run on a user's own device. Each time is the least of `runs`."""
 
     name: str = Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$", description="The phone or the board.")
-    accelerator: str = Field(description="As its driver calls it.")
-    latency_ms: Milliseconds = Field(description="Of a whole run, with the copies of its inputs and outputs.")
+    accelerator: str = Field(description="The accelerator's name, as its driver reports it.")
+    latency_ms: Milliseconds = Field(description="The time of a whole run, including input and output copies.")
     runs: int
     kernels: list[KernelTime]
 
@@ -73,27 +79,27 @@ class Verification(BaseModel):
     status: Literal["passed", "failed", "skipped", "unavailable", "inconclusive"] = "skipped"
     engine: str | None = Field(None, description="What ran the artifact.")
     reference: str | None = Field(None, description="What ran the source.")
-    reference_reused: bool = Field(False, description="Its results were kept from a job with this model and inputs.")
-    seconds: dict[str, float] = Field({}, description="For each part of the check. Some overlap.")
+    reference_reused: bool = Field(False, description="Whether its results were reused from an earlier job.")
+    seconds: dict[str, float] = Field({}, description="The time of each part of the check. Some parts overlap.")
     inputs: Literal["given", "seeded"] | None = None
-    samples: int = Field(0, description="How many were compared.")
-    added_samples: int = Field(0, description="Of those, the seeded ones that ran what the given ones did not.")
-    prompt_tokens: int = Field(0, description="With `llm`: how many were given, in all prompts.")
-    decoded_tokens: int = Field(0, description="With `llm`: how many followed them, each with its logits compared.")
+    samples: int = Field(0, description="The number of samples that were compared.")
+    added_samples: int = Field(0, description="How many of them were seeded, to cover what the given ones missed.")
+    prompt_tokens: int = Field(0, description="With `llm`: the number of tokens in all prompts.")
+    decoded_tokens: int = Field(0, description="With `llm`: the number of decoded tokens whose logits were compared.")
     layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
     unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")
-    sizes: list[dict[str, int]] = Field([], description="Those of the open dimensions, in each run.")
+    sizes: list[dict[str, int]] = Field([], description="The sizes of the open dimensions in each run.")
     tolerance: Tolerance | None = None
     outputs: list[OutputError] = []
     reason: str | None = Field(None, description="Why it did not pass.")
-    device: DeviceRun | None = Field(None, description="With `lowerdeck verify --device`.")
+    device: DeviceRun | None = Field(None, description="The times from `lowerdeck verify --device`.")
 
 
 class FirstWrong(BaseModel):
     node: str | None = None
     op: str | None = None
     tensor: str | None = None
-    stage: str | None = Field(None, description="The first after which it is wrong.")
+    stage: str | None = Field(None, description="The first stage after which the tensor is wrong.")
     pass_name: str | None = Field(None, description="The pass of that stage, if one of its passes is at fault.")
     is_first: bool = Field(False, description="False if an earlier node was not cleared, as when time ran out.")
 
@@ -103,22 +109,24 @@ class LayerError(BaseModel):
     op: str
     tensor: str
     max_abs_error: float | None
-    error_ratio: float | None = Field(description="As a share of what an output is allowed. Null if it is quantized.")
-    snr_db: float | None = Field(description="Null if they are equal.")
+    error_ratio: float | None = Field(description="The error as a share of an output's tolerance. Null if quantized.")
+    snr_db: float | None = Field(description="The signal-to-noise ratio. Null if there is no error.")
 
 
 class Repro(BaseModel):
-    """Of a small model that fails as the whole did, on the inputs in the artifact repro.npz."""
+    """Describes the reproducer: a small model that fails as the whole did, on the inputs in repro.npz."""
 
-    model: str = Field("repro.onnx", description="The artifact, which has the format of the source.")
+    model: str = Field("repro.onnx", description="The reproducer's file, in the format of the source.")
     nodes: list[str]
-    options: dict[str, Any] = Field(description="Those with which it fails.")
+    options: dict[str, Any] = Field(description="The options with which it fails.")
     data: Literal["seeded", "own"] = Field("own", description="Whose weights and inputs it holds.")
 
 
 class LossFigures(BaseModel):
-    snr_db: float | None = Field(description="The float model's output against the quantized one's. Null if equal.")
-    max_abs_error: float | None = Field(description="Null when a NaN or an infinity is on one side only.")
+    snr_db: float | None = Field(description="The signal-to-noise ratio against the float model. Null if equal.")
+    max_abs_error: float | None = Field(
+        description="The largest error. Null if only one side has a NaN or an infinity."
+    )
     cosine: float | None = None
 
 
@@ -132,7 +140,7 @@ class PartLoss(LossFigures):
 class QuantizationLoss(LossFigures):
     name: str
     top1_agreement: float | None = Field(None, description="The share of rows with the same best class.")
-    parts: list[PartLoss] = Field([], description="If it joins the results of several nodes.")
+    parts: list[PartLoss] = Field([], description="The loss of each part, if it joins the results of several nodes.")
 
 
 Precision = Literal["int4", "int8", "int16", "float"]
@@ -141,25 +149,27 @@ Precision = Literal["int4", "int8", "int16", "float"]
 class QuantizedLayer(BaseModel):
     node: str
     op: str
-    nodes: list[str] = Field(description="All that it stands for, such as a convolution and its activation.")
-    precision: Precision = Field(description="Of the activations that it reads, or with quantize=w4, of its weights.")
+    nodes: list[str] = Field(description="All nodes of the layer, such as a convolution and its activation.")
+    precision: Precision = Field(description="The type of its input activations, or with quantize=w4, of its weights.")
     reason: str | None = Field(None, description="Why it is not at the lowest precision.")
     snr_db: float | None = Field(
-        None, description="Of the worst output, with only this layer at the lowest precision. Null if nothing is lost."
+        None, description="The worst output's SNR with only this layer quantized. Null if nothing is lost."
     )
     multiply_adds: int = 0
 
 
 class Quantization(BaseModel):
-    """What the option `quantize` did."""
+    """Summarizes what the option `quantize` did."""
 
     calibration: str = Field(description="The method that chose the ranges.")
     calibration_samples: int
-    held_out_samples: int = Field(description="Those that the loss is of. With none, it is of the calibration samples.")
-    min_snr_db: float | None = Field(description="What was asked for.")
-    snr_db: float | None = Field(description="What was reached, by the worst output or part of one.")
+    held_out_samples: int = Field(
+        description="The samples on which the loss is measured. If 0, calibration's are used."
+    )
+    min_snr_db: float | None = Field(description="The SNR that was asked for.")
+    snr_db: float | None = Field(description="The SNR of the worst output, or part of an output.")
     work: dict[Precision, float] = Field(description="The share of the multiply-adds at each precision.")
-    layers: list[QuantizedLayer] = Field(description="Those that cost the most accuracy first.")
+    layers: list[QuantizedLayer] = Field(description="The layers, sorted by the accuracy that they cost.")
 
 
 class Upgrade(BaseModel):
@@ -183,7 +193,7 @@ class Stage(BaseModel):
 
 
 class Report(BundleFacts):
-    """It is output only: no pass, code generator or engine reads it."""
+    """The record of a job. It is output only: no pass, code generator or engine reads it."""
 
     format_version: int = 1
     converter_version: str = __version__
@@ -194,10 +204,10 @@ class Report(BundleFacts):
     verification: Verification = Verification()
     first_wrong: FirstWrong | None = None
     repro: Repro | None = None
-    layers: list[LayerError] = Field([], description="With the option `per_layer`.")
-    upgrades: list[Upgrade] = Field([], description="Each change that brought a TOSA module from before 1.0 up to it.")
+    layers: list[LayerError] = Field([], description="The error at each node, with the option `per_layer`.")
+    upgrades: list[Upgrade] = Field([], description="The changes that upgraded an older TOSA module to 1.0.")
     quantization: Quantization | None = None
-    quantized_from: str | None = Field(None, description="With that option, the SHA-256 of the float model's file.")
+    quantized_from: str | None = Field(None, description="With `quantize`, the SHA-256 of the float model's file.")
     stages: list[Stage] = []
     artifacts: list[Artifact] = []
 
@@ -207,7 +217,7 @@ class Report(BundleFacts):
 
     @property
     def is_unverified(self) -> bool:
-        """Whether the only thing wrong with the bundle is that it could not be verified."""
+        """True if the only thing wrong with the bundle is that it could not be verified."""
         return {found.code for found in self.errors} == {Code.NOT_VERIFIED}
 
     def fail(self, *diagnostics: Diagnostic) -> Self:
@@ -229,12 +239,12 @@ class Report(BundleFacts):
 
 
 def inside(folder: Path, name: str) -> Path:
-    """The path of an artifact. Names come from files and servers, so one that would leave the folder is refused."""
+    """Returns an artifact's path. Names come from files and servers, so one that would leave the folder is refused."""
     if not name or Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f'"{name}" is not an artifact name')
     return folder / name
 
 
 def is_program(head: bytes) -> bool:
-    """Stored artifacts keep no permissions, so a download is made executable by how it starts."""
+    """True if a file starts as an executable does. Stored artifacts keep no permissions, so downloads go by this."""
     return head.startswith(b"\x7fELF")

@@ -10,7 +10,7 @@ from converters.manifest import Artifact
 
 class OutputFile(OutputFolder):
     def __init__(self, path: Path, sources: Iterable[Path]) -> None:
-        """Raises FileConflict if a file that we may not replace is there."""
+        """Claims the path. Raises FileConflict if a file that we may not replace is there."""
         super().__init__(path.parent, path.name, sources)
         self._name = path.name
         self.require_free([glob.escape(path.name)])

@@ -24,7 +24,7 @@ def artifact_type(info: TensorInfo) -> TensorType:
 
 
 def _value_type(info: TensorInfo) -> np.dtype[Any]:
-    """A target without unsigned types holds their bits in a signed one."""
+    """Returns the type of the stored values. A target without unsigned types declares them as signed."""
     stored = artifact_type(info).dtype
     return np.dtype(f"u{stored.itemsize}") if np.dtype(info.dtype).kind == "u" else stored
 
@@ -49,7 +49,7 @@ def from_artifact(info: TensorInfo, array: Array) -> Array:
 
 
 def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Array]:
-    """It may be left out, or given as one number."""
+    """Adds the seed input, which users may leave out or give as one number."""
     return {**inputs, name: np.reshape(inputs.get(name, 0), -1)} if name else inputs
 
 
@@ -75,7 +75,7 @@ class CallResult:
 class Bundle:
     manifest: Manifest
     engine: Engine
-    poison: Callable[[DType], Scalar]  # What the artifact fills an output with when its results do not hold.
+    poison: Callable[[DType], Scalar]  # The value that fills an output when a run's results are invalid.
 
     @property
     def nbytes(self) -> int:

@@ -1,4 +1,4 @@
-"""What runs a bundle's files."""
+"""The interface of an engine, which runs a bundle's files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -18,10 +18,10 @@ Tensors = Sequence[Array]  # The inputs or the outputs of one run, in the artifa
 
 @dataclass(frozen=True)
 class Packets:
-    """What one step takes."""
+    """The Hexagon packets that one step executes."""
 
     whole: int
-    longest_part: int  # Of four.
+    longest_part: int  # The slowest of four threads.
     is_estimate: bool = False  # Only a part of the step ran.
 
 
@@ -29,16 +29,16 @@ class Packets:
 class Run:
     outputs: Sequence[Tensors]  # For each sample.
     engine: str  # What ran it, for the report.
-    packets: Sequence[Packets] = ()  # Of each step on the first sample, where the engine counts them.
-    device: DeviceRun | None = None  # If it ran on a user's.
+    packets: Sequence[Packets] = ()  # Per step, on the first sample, if the engine counts them.
+    device: DeviceRun | None = None  # The times, if it ran on a user's device.
 
 
 class Engine(ABC):
-    """It is given its files and settings when it is made, and changes neither them nor the report."""
+    """Runs one bundle. It gets its files and settings when it is made, and never changes them."""
 
     @property
     def half_precision(self) -> HalfPrecision | None:
-        """Whether it works in less precision than the artifact's types say."""
+        """Tells how the engine uses float16 where the artifact's types say more, or None if it doesn't."""
         return None
 
     def curve_error(self, op: Value) -> float:
@@ -47,7 +47,7 @@ class Engine(ABC):
 
     @property
     def is_bit_exact(self) -> bool:
-        """Whether a device gives the very results that this engine does."""
+        """True if a device gives bit-identical results."""
         return False
 
     @property
@@ -64,18 +64,18 @@ class Engine(ABC):
         return
 
     def seconds_per_sample(self, work: int) -> float:
-        """A rough guess, from the model's multiply-adds and elements. It decides how many samples are run."""
+        """Estimates the time of one run from the model's multiply-adds and elements, to decide how many are run."""
         return work / 2e9
 
     @abstractmethod
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        """Loads the artifact once for all samples, where the engine can. One with state gets them in order.
+        """Runs the samples in order, and loads the artifact only once if the engine can.
 
         Raises EngineError.
         """
 
     def run_for_verdict(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        """As `run`. An engine that stands in for the delivered code also shows here that it computes the same."""
+        """Runs the samples. An engine that stands in for the delivered code also checks that the two agree."""
         return self.run(samples, outputs)
 
     def session(self, outputs: Sequence[TensorType]) -> AbstractContextManager[Callable[[Tensors], Tensors]]:

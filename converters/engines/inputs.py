@@ -18,14 +18,14 @@ _RAW_DATA = (
 
 
 class Wanted(NamedTuple):
-    """An input's type as a report states it, with the text of each open dimension."""
+    """An input's type as the manifest states it, with the text of each open dimension."""
 
     dtype: DType
     shape: Sequence[int | str]
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[object]) -> bool:
-    """An open dimension takes any size. The artifact checks how they relate."""
+    """True if the shape matches. An open dimension takes any size, and the artifact checks how they relate."""
     return len(shape) == len(wanted) and all(
         isinstance(x, Size | str) or n == x for n, x in zip(shape, wanted, strict=True)
     )

@@ -26,8 +26,8 @@ class Instruction:
 
 @dataclass(frozen=True)
 class MachineCode:
-    registers: int  # Of four 32-bit values, for each work item.
-    waves: int  # That fit in a shader core at once, of 16.
+    registers: int  # Per work item, of four 32-bit values each.
+    waves: int  # The waves that fit in a shader core at once, out of 16.
     wave_size: int
     spills: int  # Loads and stores of private memory.
     loop_multiply_adds: int  # In the innermost loop that has the most.
@@ -40,7 +40,7 @@ def _count(flag: str, flags: str) -> int:
 
 
 def _instructions(lines: Sequence[str]) -> tuple[list[Instruction], dict[str, int]]:
-    """Also gives the number of the instruction after each label."""
+    """Parses the instructions, and finds the index of the one after each label."""
     instructions, labels = list[Instruction](), dict[str, int]()
     for line in lines:
         if label := _LABEL.fullmatch(line):
@@ -64,7 +64,7 @@ def _innermost_loops(instructions: Sequence[Instruction], labels: dict[str, int]
 
 
 def read_listing(log: str) -> MachineCode:
-    """Mesa compiles a kernel for any launch and then for the usual kind, ours, so the last listing counts.
+    """Parses the last listing in a log. Mesa compiles a general variant first, and then the one that we launch.
 
     Raises ValueError if there is none.
     """

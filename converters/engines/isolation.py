@@ -1,7 +1,7 @@
 """Runs outside engines in a helper process, because native code aborts on input that it dislikes.
 
 A helper stays alive between calls, so an engine is imported once. After a crash the next call starts another.
-There are two helpers: `isolated` runs engines, and `aside` does a second task meanwhile, such as validating a file.
+`engine_process` runs engines, and `auxiliary_process` does a second task meanwhile, such as validating a file.
 """
 
 import atexit

@@ -37,7 +37,7 @@ class Mesa:
         return None if os.environ.get(MESA_SETTING) == "off" else cls.installed()
 
     def launcher(self, gpu: int | None = None) -> EngineLauncher:
-        """For the software device, or for an Adreno such as 740, on which kernels compile and nothing runs."""
+        """Returns the launcher for the software device, or for an Adreno such as 740, which only compiles."""
         loader = next(self.root.glob("usr/lib/*-linux-gnu/ld-linux*"))
         command = [str(loader), "--library-path", str(loader.parent)]
         environment = {"OCL_ICD_VENDORS": str(self.root / "etc/OpenCL/vendors"), "RUSTICL_ENABLE": "llvmpipe"}
@@ -49,7 +49,7 @@ class Mesa:
         return EngineLauncher(command, environment)
 
     def compile(self, source: str, builds: Sequence[str], gpu: int) -> list[MachineCode]:
-        """Each of `builds` is the options that leave one kernel of the source. Raises EngineError."""
+        """Compiles one kernel for each of `builds`, the options that select it. Raises EngineError."""
         return helper_for(self, gpu)(_compile, self.root, source, builds)
 
 

@@ -51,14 +51,14 @@ class _Error(ctypes.Structure):
 
 
 def find_clang() -> str | None:
-    """PoCL brings one with a version in its name."""
+    """Finds a clang. The one that comes with PoCL has a version in its name."""
     return next(
         filter(None, map(shutil.which, ["clang", *(f"clang-{version}" for version in range(25, 13, -1))])), None
     )
 
 
 def check_without_double(clang: str, out: Path, opencl_c: str) -> None:
-    """The verifying device may well have doubles, and so would accept what Adreno doesn't."""
+    """Checks that the kernels use no doubles, which the verifying device may accept but Adreno doesn't."""
     language = [
         "-x",
         "cl",
@@ -103,7 +103,7 @@ class OpenClEngine(Engine):
         with self._on_a_device() as (remote, name):
             results = [remote(_Model.run, inputs, outputs) for inputs in samples]
         checked = "checked by clang without doubles" if find_clang() else "not checked for doubles: no clang"
-        where = "" if "adreno" in name.lower() else ", which is no Adreno"
+        where = "" if "adreno" in name.lower() else ", which is not an Adreno"
         return Run(results, f'model.c on the OpenCL device "{name}"{where}; kernels {checked}')
 
     @contextmanager
@@ -113,7 +113,7 @@ class OpenClEngine(Engine):
 
     @contextmanager
     def _on_a_device(self) -> Iterator[tuple["Remote[_Model]", str]]:
-        """The machine's own, or else Mesa's software device. Also gives its name."""
+        """Loads the model on the machine's OpenCL device, or else on Mesa's software device. Also yields its name."""
         mesa, folder, said = Mesa.find(), self.folder.resolve(), ""
         helpers: list[tuple[HelperProcess, Path | None]] = [(helper_for(mesa), mesa.root)] if mesa else []
         if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
@@ -141,13 +141,13 @@ def _host_library(bundle: Path) -> Iterator[Path]:
 
 @cache
 def keep_opencl_warm() -> None:
-    """PoCL drops its compiler's state with its last context, and takes a second to load it again."""
+    """Holds a context open. PoCL unloads its compiler with its last context, and takes a second to reload it."""
     with suppress(OSError):
         ctypes.CDLL("libOpenCL.so.1").clCreateContextFromType(None, ctypes.c_uint64(_DEFAULT_DEVICE), None, None, None)
 
 
 class _Model:
-    """Lives in the helper process."""
+    """A loaded bundle, in the helper process."""
 
     def __init__(self, path: Path, prefix: str, working_folder: Path | None) -> None:
         self._library, self._prefix, self._working_folder = ctypes.CDLL(str(path)), prefix, working_folder
@@ -165,7 +165,7 @@ class _Model:
         self._call("create", ctypes.byref(_Config(folder=os.fsencode(bundle))), ctypes.byref(self._handle))
 
     def device(self) -> tuple[bool, str]:
-        """Whether there is one, with its name or with why there is none."""
+        """Returns whether there is a device, and its name or the reason that there is none."""
         name_of = self._library[f"{self._prefix}_device_name"]
         name_of.restype = ctypes.c_char_p
         said: bytes = name_of(self._handle) if self._handle else self._error.message

@@ -1,4 +1,4 @@
-"""Between tensors of their true shapes and an artifact's padded ones."""
+"""Converts between tensors of their true shapes and an artifact's padded ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ def _invalid(message: str, hint: str) -> ConversionError:
 
 
 def sizes_in(arrays: Arrays, infos: Sequence[TensorInfo]) -> dict[str, int]:
-    """Of the open dimensions. Raises ConversionError if two arrays disagree."""
+    """Returns the sizes of the open dimensions. Raises ConversionError if two arrays disagree."""
     sizes: dict[str, int] = {}
     for info in (info for info in infos if info.padded_shape):
         for name, size in zip(info.padded_shape or (), np.shape(arrays[info.name]), strict=True):
@@ -28,7 +28,7 @@ def sizes_in(arrays: Arrays, infos: Sequence[TensorInfo]) -> dict[str, int]:
 
 
 def with_padding(arrays: Arrays, infos: Sequence[TensorInfo]) -> dict[str, Array]:
-    """Zeros fill each up to its capacity. What is beyond that is cut off."""
+    """Pads each array with zeros to its capacity, and crops what lies beyond."""
     padded = dict(arrays)
     for info in (info for info in infos if info.padded_shape):
         kept = np.asarray(arrays[info.name])[tuple(map(slice, info.shape))]
@@ -49,7 +49,7 @@ def by_name(dimensions: Sequence[OpenDimension], sizes: Array) -> dict[str, int]
 
 
 def padded_inputs(arrays: Arrays, infos: Sequence[TensorInfo], padding: Padding) -> dict[str, Array]:
-    """With the input that has their sizes. Raises ConversionError if one is out of its bounds."""
+    """Pads the inputs, and adds the one that lists their sizes. Raises ConversionError if a size is out of bounds."""
     sizes = sizes_in(arrays, infos)
     for dimension in padding.input_dimensions:
         if not dimension.least <= sizes[dimension.name] <= dimension.most:
@@ -71,7 +71,7 @@ def padded_outputs(arrays: Arrays, infos: Sequence[TensorInfo], padding: Padding
 
 
 def failed_check(padding: Padding, checks: Array) -> Diagnostic | None:
-    """Why a run's outputs don't hold, if they don't."""
+    """Returns the reason that a run's outputs are invalid, or None if all checks passed."""
     for dimension, needed in zip(padding.measured, checks, strict=False):
         if needed > dimension.most:
             message = f'"{dimension.node}" needs a size of {needed} on these inputs, and its bound is {dimension.most}.'

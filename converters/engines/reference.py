@@ -1,4 +1,4 @@
-"""An outside runtime for the uploaded file. It runs once for the same inputs, in a job and across jobs."""
+"""An outside runtime for the uploaded file. Its results are cached, within a job and across jobs."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ Arrays = Mapping[str, Array]
 
 
 class RuntimeFault(NamedTuple):
-    """Where a runtime is known to depart from its standard."""
+    """A node at which a runtime is known to depart from its standard."""
 
     node: str
     what: str
@@ -37,8 +37,11 @@ class Reference:
         faults: Sequence[RuntimeFault] = (),
         session: Callable[[], AbstractContextManager[Callable[[Arrays], dict[str, Array]]]] | None = None,
     ) -> None:
-        """`run` takes samples of the same shapes. `faults` are those that this model runs into. A `session` keeps the
-        model loaded, for calls that depend on each other."""
+        """Wraps `run`, which takes samples of the same shapes.
+
+        `faults` are those that this model runs into. A `session` keeps the model loaded, for calls that depend on each
+        other.
+        """
         self.name, self._run, self.faults, self.session = name, run, faults, session
         self.reused = False  # Whether the last results were all those of an earlier job.
         self._last: dict[str, dict[str, Array]] = {}
@@ -54,7 +57,7 @@ class Reference:
         return self.run_all([inputs])[0]
 
     def run_all(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        """Raises EngineError when it can't run one of them."""
+        """Returns the results for each sample. Raises EngineError if the runtime rejects one."""
         keys = [self._key(sample) for sample in samples]
         if not self._last.keys() >= set(keys):
             known = {key: found for key in keys if (found := self._last.get(key) or self._kept(key))}
@@ -83,7 +86,7 @@ class Reference:
 
 
 def _kept_in(path: Path) -> dict[str, Array] | None:
-    """A file that is missing or damaged only costs a run. The zip format has checksums."""
+    """Reads cached results, or returns None if the file is missing or fails the zip format's checksums."""
     with suppress(ConversionError, KeyError, ValueError):
         stored = load_arrays(path)
         return {name: stored[str(n)] for n, name in enumerate(json.loads(stored["names"].tobytes()))}

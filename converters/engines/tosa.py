@@ -40,7 +40,7 @@ def serialize(text: Path, flatbuffer: Path, keep_names: bool = True) -> None:
 
 
 def as_text(path: Path, is_flatbuffer: bool) -> bytes:
-    """A flatbuffer or MLIR bytecode, in the generic form."""
+    """Prints a flatbuffer or MLIR bytecode in MLIR's generic form."""
     command = ["tosa-translate", "--deserialize"] if is_flatbuffer else ["tosa-opt"]
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "generic.mlir")
@@ -49,7 +49,7 @@ def as_text(path: Path, is_flatbuffer: bool) -> bytes:
 
 
 def validate(text: Path, flatbuffer: Path, profiles: str, extensions: Sequence[str] = ()) -> None:
-    """Holds the text to the specification, and the flatbuffer to the text: running one then runs both."""
+    """Checks the text against the specification, and the flatbuffer against the text, so running one verifies both."""
     target = f"specification_version=1.0 profiles={profiles} level=8k"
     if extensions:
         target += f" extensions={','.join(extensions)}"
@@ -76,7 +76,7 @@ def reference_model_name() -> str:
 
 
 def run_reference_model(flatbuffer: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> list[Tensors]:
-    """In the helper processes, because it aborts on a fatal error. It uses one core."""
+    """Runs the samples in the helper processes, because the model aborts on a fatal error. Each uses one core."""
     if len(samples) < 2 or flatbuffer.stat().st_size not in _SIDE_BY_SIDE_BYTES:
         return [isolated(_run, flatbuffer, inputs, outputs) for inputs in samples]
     with ThreadPoolExecutor(2) as threads:

@@ -1,4 +1,4 @@
-"""What `explain` needs of a conversion. The pipeline provides it."""
+"""The interface through which `explain` sees a conversion. The pipeline implements it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager

@@ -62,7 +62,7 @@ def _data_dependent_output(parts: Parts) -> str | None:
 
 
 def _reproduce(parts: Parts, wrong: str, deadline: float) -> tuple[str | None, str | None]:
-    """Keeps the smallest part that fails too. Gives the stage and the pass at which that goes wrong."""
+    """Saves the smallest part that fails too, and returns the stage and the pass at which it goes wrong."""
     for part, arrays in _growing_parts(parts, wrong):
         if time.monotonic() > deadline:
             break
@@ -87,7 +87,10 @@ def _is_wrong(attempt: Attempt) -> bool:
 
 
 def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
-    """Also says whether everything before it was cleared: time may run out, and a part may not be verifiable."""
+    """Returns the earliest wrong tensor found, and whether all before it were cleared.
+
+    Time may run out first, and a part may not be verifiable.
+    """
 
     def before(name: str) -> list[str]:
         earlier = parts.behind([name], through_points=True)
@@ -111,7 +114,7 @@ def _bisect(parts: Parts, wrong: str, deadline: float) -> tuple[str, bool]:
 
 
 def _growing_parts(parts: Parts, wrong: str) -> Iterator[tuple[CuttableSource, Mapping[str, Array] | None]]:
-    """The node alone, on the reference's values; then with more before it, which a fault in a fusion needs."""
+    """Yields the node alone, on the reference's values, and then with more nodes before it, for faults in fusions."""
     inputs, edge = worst_sample(parts.whole), [wrong]
     for _ in range(_WIDENINGS if inputs and not parts.whole.decoder else 0):
         assert inputs

@@ -18,7 +18,7 @@ from converters.verify.judge import Trial
 
 
 def _with_copied_outputs(graph: Graph) -> Graph:
-    """The tensors themselves then stay inside, and are stored as the real artifact stores them."""
+    """Returns copies as outputs, so that the tensors themselves are stored as in the real artifact."""
     outputs = dict(graph.outputs)
     with building():
         for name, x in () if is_quantized(graph) else graph.outputs.items():

@@ -19,7 +19,7 @@ class NodeRecord(BaseModel):
     route: Literal["ops", "kernel", "float", "integer", "folded", "refused", "unknown"] = "unknown"
     became: dict[str, int] = Field({}, description="Ops of the artifact, or functions of its code.")
     multiply_adds: int = 0
-    bytes: int = Field(0, description="Of its results and its weights, in the source.")
+    bytes: int = Field(0, description="The size of its results and its weights, in the source.")
     launches: int | None = None
     bytes_moved: int | None = None
     packets: int | None = None

@@ -1,4 +1,4 @@
-"""Where a model can be taken apart, and which node is behind each tensor."""
+"""Finds where a model can be cut, and which node is behind each tensor."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -10,11 +10,11 @@ from converters.ir import Array, Role, Value, ops
 from converters.passes.decoder.entries import has_row_for_each_token
 from converters.passes.decoder.lengths import affected_by_inputs
 
-_HIGHEST_RANK = 6  # That every target can give as an output.
+_HIGHEST_RANK = 6  # The highest rank that every target can return as an output.
 
 
 def holder_of(name: str, known: Container[str | None]) -> str | None:
-    """A node in a function or a subgraph counts as the one that holds it."""
+    """Returns the known node that is, or that contains, this one. A node may lie in a function or a subgraph."""
     while name and name not in known:
         name = name.rpartition("/")[0]
     return name or None
@@ -31,7 +31,7 @@ class Parts:
 
     @property
     def of_the_file(self) -> "Parts":
-        """Where these are parts of the imported graph, the coarser ones that the source's own runtime can run."""
+        """The parts of the source file, which its own runtime can run. They may be coarser than the graph's."""
         file = self.whole.source
         return Parts(self.whole, file) if file is not self.source and isinstance(file, CuttableSource) else self
 
@@ -60,7 +60,7 @@ class Parts:
         return next((name for name in self.points if self.source.values[name] in after), None)
 
     def _only_clamps(self, node: SourceNode) -> bool:
-        """Such an activation is fused into the quantized op before it."""
+        """True for an activation that only clamps, and so is fused into the quantized op before it."""
         value = self.source.values.get(node.gives[0]) if node.gives and node.reads else None
         return (
             value is not None and value.prim is ops.clamp and value.operands[0] is self.source.values.get(node.reads[0])
@@ -68,7 +68,7 @@ class Parts:
 
     @cached_property
     def points(self) -> dict[str, None]:
-        """The tensors to look at, in order. Between a dequantize and its quantize, looking would change the route."""
+        """The tensors to inspect, in order. Any inside a dequantize → op → quantize is skipped, so that it stays fused."""
         readers, inner = defaultdict[str, list[SourceNode]](list), set[str]()
 
         def ends_in_quantize(reader: SourceNode) -> bool:
@@ -85,7 +85,7 @@ class Parts:
         return {name: None for name, x in values if x is not None and self._can_be_an_output(name, x)}
 
     def behind(self, names: Iterable[str], through_points: bool) -> dict[str, None]:
-        """The tensors that these are computed from: all of them, or only up to the nearest points."""
+        """Returns the tensors that these are computed from: all of them, or only up to the nearest points."""
         found: dict[str, None] = {}
         pending = [read for name in names if name in self.producers for read in self.producers[name].reads]
         while pending:
@@ -96,7 +96,7 @@ class Parts:
         return found
 
     def node_behind(self, name: str) -> SourceNode:
-        """What computed a tensor, looking past the quantize that ends a quantized op."""
+        """Returns the node that computed a tensor, looking past the quantize that ends a quantized op."""
         node = self.producers[name]
         while (
             (node.role is not Role.COMPUTE or self._only_clamps(node))

@@ -50,7 +50,10 @@ def keep_repro(
     failing_inputs: Callable[[Source, Mapping[str, Array] | None], Mapping[str, Array] | None],
     changes: Mapping[str, Any] = {},
 ) -> None:
-    """`failing_inputs` converts a candidate, by default on seeded inputs, and returns those on which it fails."""
+    """Saves a part as the reproducer, if it still fails.
+
+    `failing_inputs` converts a candidate, by default on seeded inputs, and returns those on which it fails.
+    """
     whole, name = parts.whole, f"repro{part.suffix}"
     recorder, may_be_own = whole.recorder, whole.compiler.options.repro_data == "own"
     if len(part.nodes) > _MOST_NODES and not may_be_own:
@@ -82,7 +85,7 @@ def _explain_absence(whole: Attempt, why: str) -> None:
 
 
 def explain_refusal(parts: Parts) -> None:
-    """Takes one node for each cause."""
+    """Makes a reproducer with one refused node for each cause."""
     nodes = {name: node for node in parts.source.nodes for name in (*node.holds, node.name)}
     alike = {(node.name, node.op): node for node in parts.source.nodes}  # Ops of an MLIR module may share a name.
     examples: dict[tuple[object, ...], tuple[Diagnostic, SourceNode]] = {}
@@ -107,7 +110,7 @@ def explain_refusal(parts: Parts) -> None:
 
 
 def _without_llm(whole: Attempt) -> dict[str, Any]:
-    """A few nodes of a decoder are no decoder."""
+    """Returns the options that turn `llm` off, since a few nodes of a decoder are not a decoder."""
     options = whole.compiler.options
     return {"llm": False, **dict.fromkeys(options.names_in(Scope.NEEDS_LLM))}
 

@@ -20,7 +20,7 @@ from converters.verify.scenario import CheckedCall
 
 
 def first_wrong_snapshot(attempt: Attempt, snapshots: Sequence[Snapshot]) -> Snapshot | None:
-    """Repeats the calls that ended the attempt's check."""
+    """Repeats the failing calls on each snapshot, and returns the first that gives wrong results."""
     calls, checked = attempt.verdict.calls if attempt.verdict else (), set[Value]()
     for snapshot in snapshots if calls and calls[-1].expected is not None else ():
         results = {x for graph in snapshot.module.entries.values() for x in graph.outputs.values()}
@@ -34,7 +34,7 @@ def first_wrong_snapshot(attempt: Attempt, snapshots: Sequence[Snapshot]) -> Sna
 
 
 def _last_outputs(attempt: Attempt, module: Module, calls: Sequence[CheckedCall]) -> Arrays | None:
-    """Returns None if a padded module's checks fail."""
+    """Interprets the calls, and returns the last one's outputs, or None if a padded module's checks fail."""
     bundle, call = attempt.bundle, calls[-1].call
     if module.is_open:
         model = BoundModel(attempt.source, module, calls[-1].subject.model.sizes)
@@ -51,7 +51,7 @@ def _last_outputs(attempt: Attempt, module: Module, calls: Sequence[CheckedCall]
 
 
 def _interpreted(bundle: Bundle, graph: Graph, inputs: Arrays) -> dict[str, Array]:
-    """Takes and returns the source's types, which later passes narrow or quantize."""
+    """Interprets a graph on arrays of the source's types, which later passes narrow or quantize."""
     taken, given = ({info.name: info for info in side} for side in (bundle.manifest.inputs, bundle.manifest.outputs))
 
     def is_quantized(info: TensorInfo | None, x: Value) -> bool:

@@ -1,1 +1,1 @@
-"""Convert, verify a bundle, inspect, generate. Importing the package loads none of them, so the API can use a part."""
+"""Converts, verifies a bundle, inspects and generates. No module is imported here, so the API can use a light one."""

@@ -14,7 +14,10 @@ from converters.verify.judge import Judge, Trial
 
 
 def differences_from(model: Path, runs: Sequence[tuple[Sequence[Array], Sequence[Array]]]) -> str | None:
-    """Each run has inputs and the expected outputs, in the model's order. None if it gives those."""
+    """Describes how the model departs from the runs, or returns None if it doesn't.
+
+    Each run has inputs and expected outputs, in the model's order.
+    """
     source = open_source(model)
     if (len(runs[0][0]), len(runs[0][1])) != (len(source.inputs), len(source.outputs)):
         return f"it has {len(source.inputs)} inputs and {len(source.outputs)} outputs."

@@ -1,4 +1,4 @@
-"""One conversion: a module goes in at the top, every feature is a pass over it, and the checker has the last word."""
+"""Runs one conversion: imports a module, applies the feature passes and the target's, emits, and verifies."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # A job without verification loads none of this.
 
 @dataclass
 class Conversion:
-    """What it got to stays here when it fails, for `explain`."""
+    """Holds the state of one conversion. After a failure, `explain` reads how far it got."""
 
     upload: Source
     compiler: Compiler[Any]
@@ -103,7 +103,7 @@ class Conversion:
         return self.module
 
     def legalized(self) -> Module:
-        """Refused nodes are opaque ops. Going on with them lets one report name every node at fault."""
+        """Runs all passes. They continue past refused nodes, so that one report names every node at fault."""
         assert self.module
         self.for_target = module = self.recorder.run_passes(self.feature_passes(), self.module)
         module = self.recorder.run_passes(self.compiler.stages(next(iter(module.entries.values()))), module)
@@ -149,7 +149,7 @@ class Conversion:
             self.recorder.stop_on_errors()
 
     def check(self, bundle: Bundle, is_foreign: bool = False, is_reproducible: bool = True) -> "Check":
-        """`is_foreign` says that the bundle is not this conversion's own."""
+        """Describes a check of `bundle` against the source. `is_foreign` says that this conversion did not make it."""
         from converters.verify.scenario import Check, Reconversion
 
         assert self.module and self.layered_source
@@ -210,7 +210,7 @@ class Conversion:
     def of_part(
         self, part: Source, inputs: Arrays | None, edit: Callable[[Graph], Graph] | None = None, **changes: Any
     ) -> Iterator["Conversion"]:
-        """Converts a part of the model as the whole, in a folder that goes with the block. It may have failed.
+        """Converts a part of the model with the same options, in a temporary folder. The result may have failed.
 
         `edit` changes the imported graph, and must keep its results.
         """

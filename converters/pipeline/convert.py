@@ -27,7 +27,7 @@ def run_pipeline(
     progress: Progress | None = None,
     references: Path | None = None,
 ) -> Report:
-    """If `references` is given, the source runtime's results are kept in files whose paths start with it."""
+    """Converts a model into `out`. With `references`, the source's results are cached in files with that prefix."""
     report = Report(target=target, converter_build=build_digest())
     with recording(report, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)

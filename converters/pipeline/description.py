@@ -1,4 +1,4 @@
-"""What a stored model is, and what stands in the way of each target. `inspection` fills it in."""
+"""The schema of a model's description and of its blockers on each target, which `inspection` fills in."""
 
 from pydantic import BaseModel, Field
 
@@ -17,8 +17,8 @@ class DescribedInput(BaseModel):
 
 
 class TargetOutlook(BaseModel):
-    convertible: bool = Field(description="It legalizes with default options. Only a job shows that it is right.")
-    depends_on_sizes: bool = Field(False, description="The blockers may only mean that the assumed sizes don't fit.")
+    convertible: bool = Field(description="Whether it legalizes with default options. Only a job verifies the result.")
+    depends_on_sizes: bool = Field(False, description="Whether the blockers may come from the assumed sizes alone.")
     blockers: list[Diagnostic]
     warnings: list[Diagnostic]
 
@@ -30,6 +30,6 @@ class Description(BaseModel):
     unbound_dimensions: list[str] = Field(description="Names for the option `dims`.")
     needs_input_shapes: list[str] = Field(description="Inputs with nameless open dimensions, for `input_shapes`.")
     assumed_shapes: dict[str, list[int]] = Field(description="The input shapes at which the targets were tried.")
-    operators: dict[str, int] = Field(description="How often each is used.")
+    operators: dict[str, int] = Field(description="The number of nodes of each operator.")
     quantization: list[QuantizationForm] = Field(description="The forms in use. Empty for a float model.")
     targets: dict[str, TargetOutlook]

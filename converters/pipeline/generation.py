@@ -22,7 +22,7 @@ def _invalid(message: str, hint: str | None = None) -> ConversionError:
 
 def language_of(folder: Path) -> LanguageModel:
     if (language := read_manifest(folder).language) is None:
-        message = f"The bundle in {folder} is no language model's."
+        message = f"The bundle in {folder} is not a language model."
         raise ConversionError(error(Code.NOT_A_DECODER, message, "Convert the model with --option llm=true."))
     return language
 
@@ -32,7 +32,7 @@ def _checked(token_ids: Sequence[int], language: LanguageModel) -> list[int]:
         raise _invalid("The prompt has no tokens.")
     for token in token_ids:
         if not isinstance(token, Integral) or not 0 <= int(token) < language.vocabulary:
-            message = f"{token!r} is no token id: the vocabulary has 0 to {language.vocabulary - 1}."
+            message = f"{token!r} is not a token id: the vocabulary has 0 to {language.vocabulary - 1}."
             raise _invalid(message, "Give one flat list, from the model's own tokenizer.")
     if len(token_ids) > language.context_length:
         message = f"The prompt has {len(token_ids):,} tokens, and the context holds {language.context_length:,}."
@@ -41,7 +41,7 @@ def _checked(token_ids: Sequence[int], language: LanguageModel) -> list[int]:
 
 
 def chooser(temperature: float, seed: int | None) -> Callable[[Array], int]:
-    """Takes the likeliest token at a temperature of 0, and otherwise draws one."""
+    """Returns a token sampler, which is greedy at a temperature of 0."""
     if not 0 <= temperature < np.inf or (seed is not None and seed < 0):
         raise _invalid("The temperature and the seed must be 0 or more.")
     random = np.random.default_rng(seed)
@@ -58,7 +58,10 @@ def chooser(temperature: float, seed: int | None) -> Callable[[Array], int]:
 def generated_tokens(
     folder: Path, token_ids: Sequence[int], most: int, choose: Callable[[Array], int], stops: Collection[int] | None
 ) -> Iterator[int]:
-    """Until one of `stops`, which is given too, or until the context is full. None stands for the model's own."""
+    """Yields tokens up to and including one of `stops`, or until the context is full.
+
+    `stops=None` means the model's own stop tokens.
+    """
     language = language_of(folder)
     pending, position = _checked(token_ids, language), 0
     if most < 0:
@@ -73,7 +76,7 @@ def generated_tokens(
 
 
 def last_logits(folder: Path, inputs: dict[str, Array]) -> dict[str, Array]:
-    """What `run` gives for a language model: the logits after each row of token ids, as [rows, 1, vocabulary]."""
+    """Implements `run` for a language model: returns the logits after each prompt, as [prompts, 1, vocabulary]."""
     language = language_of(folder)
     if (ids := np.asarray(inputs.get(language.token_input, ()))).ndim != 2 or not ids.size:
         raise _invalid(f'A language model takes "{language.token_input}", as [prompts, tokens].')

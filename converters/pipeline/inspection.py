@@ -104,7 +104,7 @@ def _describe(format: str, source: Source, options: Options, out: Path) -> Descr
 
 
 def _guessed(inputs: Sequence[DeclaredInput], options: Options, size: int) -> Options:
-    """The options, with every dimension that they leave open bound: a leading one to 1, any other to `size`."""
+    """Binds every dimension that the options leave open: a leading one to 1, and any other to `size`."""
     still_open = [one for one in inputs if one.name not in options.input_shapes]
     leading = _names(one.dims[0] for one in inputs if one.dims)
     dims = {name: 1 if name in leading else size for one in still_open for name in _names(one.dims or ())}
@@ -135,7 +135,7 @@ def _conversion(source: Source, target: Target, options: Options, out: Path) -> 
 
 
 def _quantization(forms: list[QuantizationForm]) -> list[QuantizationForm]:
-    """Every other form has some operators of these two as well."""
+    """Drops the forms "integer" and "weights" if there is another, since every other form includes their operators."""
     return [form for form in forms if form not in ("integer", "weights")] or forms
 
 

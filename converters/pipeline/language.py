@@ -1,4 +1,4 @@
-"""What the option `llm` adds to a conversion: the import of a decoder, its passes, and its tokenizer."""
+"""Implements the option `llm`: the import of a decoder, its passes, and its tokenizer."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from converters.targets.recorder import Recorder
 
 
 def import_language_model(source: Source, options: Options, context: PassContext) -> tuple[Module, Decoder]:
-    """Raises ConversionError, which says why the model is no decoder."""
+    """Imports a decoder and settles its context length. Raises ConversionError if the model is not a decoder."""
     most, chunk = options.context_length or DEFAULT_CONTEXT, options.prefill_chunk or DEFAULT_PREFILL_CHUNK
     decoder, graph, notes = import_decoder(source, options.dims, most, chunk, for_export=bool(options.quantize))
     context.diagnostics += notes
@@ -60,7 +60,7 @@ def copy_tokenizer(folder: Path, recorder: Recorder) -> None:
 
 
 def _refuse_rounded_activations(graph: Graph) -> None:
-    """Their grids, or their rounding errors, would depend on how a prompt is cut into chunks."""
+    """Refuses quantized activations, whose scales or rounding errors would depend on how a prompt is chunked."""
     hint = f"Quantize only its weights, or convert the float model with quantize=w4. {WITHOUT_LLM}"
     refusal, found = NodeError("it quantizes activations", hint, Code.NOT_A_DECODER), list[Diagnostic]()
     for op in (op for op in graph.all_ops if op.prim is ops.quantize):

@@ -29,7 +29,7 @@ _FIRST_SEED = 2  # The quantizer takes an input of zeros and ones for a mask.
 def import_model(
     source: Source, samples: Sequence[Arrays] | None, compiler: Compiler[Any], run_time: RunTime, context: PassContext
 ) -> tuple[Module, Sequence[Arrays] | None]:
-    """Also returns the samples in the module's types. Refused nodes are opaque ops, and errors in `context`."""
+    """Returns the module, and the samples in its types. Refused nodes are opaque ops, and errors in `context`."""
     options, symbols, stays_open = compiler.options, run_time.symbols, compiler.keeps_dimensions_open
     if source.module:
         types = {name: x.type for name, x in source.module.main.inputs.items()}
@@ -50,7 +50,7 @@ def import_model(
 
 
 def describe_interface(module: Module, source: Source, manifest: Manifest) -> None:
-    """A graph with refused nodes may have further outputs, which are not the model's."""
+    """Lists the inputs and outputs in the manifest, without the extra outputs of a graph with refused nodes."""
     outputs = {name: x for name, x in own_outputs(module.main).items() if name in source.outputs}
     manifest.inputs, manifest.outputs = (
         describe_tensors(x, source.bfloat16_edges) for x in (module.main.inputs, outputs)
@@ -86,7 +86,7 @@ def _unused_bounds(source: Source, run_time: RunTime) -> list[Diagnostic]:
     return [
         warning(
             Code.INVALID_OPTION,
-            f'max_dims names "{name}", which nothing here has.',
+            f'max_dims names "{name}", which is not a dimension or a node with a data-dependent size.',
             suggestion(name, dict.fromkeys(names)),
         )
         for name in run_time.max_dims

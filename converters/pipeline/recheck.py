@@ -42,7 +42,7 @@ def recheck(
     progress: Progress | None = None,
     device: str | None = None,
 ) -> Report:
-    """The report of this check goes into `out`, a folder of its own. `device` is as the command line takes it."""
+    """Verifies the bundle in `folder`, and writes the report into `out`. `device` is the value of --device."""
     report = Report(target="")
     with recording(report, out, progress) as recorder:
         stored, bundle = read_report(folder), open_bundle(folder)
@@ -52,7 +52,7 @@ def recheck(
         )
         changed = _changed_files(folder, stored, report)
         options = find_target(stored.target).parse_options(bundle.manifest.options)
-        # A device may round otherwise than the engine here, and an export otherwise than the graph that it came from.
+        # A device may round differently from the local engine, and an export differently from its graph.
         is_reproducible = stored.converter_build == build_digest() and not (device or options.quantize)
         if device:
             bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, device)
@@ -84,7 +84,7 @@ def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: st
 
 
 def _gaps(path: Path, folder: Path, stored: Report, unchecked: Sequence[str]) -> Iterator[Diagnostic]:
-    """`unchecked` are the files that changed and that the engine does not read."""
+    """Yields what the check can't vouch for. `unchecked` lists the changed files that the engine does not read."""
     if edited := [name for name in unchecked if _CODE_OR_WEIGHTS.search(name) and (folder / name).exists()]:
         reason = f"{first_few(edited)} changed since the conversion, and this engine does not run that"
         yield not_verified(reason, "Convert the model again, or check host code with --device.")
@@ -160,7 +160,7 @@ def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
 
 
 def _require_origin(path: Path, folder: Path, stored: Report) -> None:
-    """A bundle that `quantize` made is compared with the quantized model in it, so that must stem from this model."""
+    """Checks that the bundle's quantized model came from this file, since the bundle is compared with the former."""
     digest = Artifact.of(path.parent, path.name).sha256
     if digest == stored.quantized_from or digest == Artifact.of(folder, QUANTIZED_MODEL).sha256:
         return

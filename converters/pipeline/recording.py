@@ -25,7 +25,7 @@ def failures_of(report: Report) -> Iterator[None]:
 
 @contextmanager
 def recording(report: Report, out: Path, progress: Progress | None = None) -> Iterator[Recorder]:
-    """Whatever the block raises ends up in the report, which is then saved."""
+    """Yields a recorder, puts any exception of the block into the report, and saves the report."""
     out.mkdir(parents=True, exist_ok=True)
     recorder = Recorder(report, out, progress)
     try:

@@ -31,8 +31,8 @@ _HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis
 _ENOUGH, _MOST_HELD_OUT = 16, 32
 _MOST_FOR_METHOD, _MOST_FOR_RANKING = 24, 8
 _TRIALS_OF_METHODS = 9
-_RESIZED = 4  # With open dimensions, so many samples are also calibrated at each other size.
-_WORK_FOR_TRIALS = 4e11  # Of choosing a method, and again of ranking. Two cores do it in about 20 s.
+_RESIZED = 4  # With open dimensions, this many samples are also calibrated at each other size.
+_WORK_FOR_TRIALS = 4e11  # The budget for choosing a method, and again for ranking. Two cores take about 20 s.
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,16 @@ class _Samples:
 
     @classmethod
     def of(cls, samples: Sequence[Arrays], options: Options) -> "_Samples":
-        """A quarter is held out, from all over the file, since files are often sorted. Of a few, none can be spared."""
+        """Holds out a random quarter of the samples, since files are often sorted. A small set is kept whole."""
         count = min(len(samples) // 4, _MOST_HELD_OUT)
         if options.quantize != "auto":
             count = count if len(samples) >= _ENOUGH else 0
         elif len(samples) >= 2:
             count = max(count, 1)
         else:
-            message = "quantize=auto needs at least 2 samples: it judges by some that it did not calibrate on."
+            message = (
+                "quantize=auto needs at least 2 samples: it measures the loss on samples that it did not calibrate on."
+            )
             raise ConversionError(error(Code.INVALID_INPUTS, message, _HOW))
         held_out = set(np.random.default_rng(0).permutation(len(samples))[:count].tolist())
         return cls([x for n, x in enumerate(samples) if n not in held_out], [samples[n] for n in sorted(held_out)])
@@ -75,7 +77,7 @@ def _census(layers: Layers) -> list[tuple[str, str]]:
 
 
 def quantize_activations(job: QuantizerJob) -> Quantized:
-    """Returns the samples with the held-out ones first. Raises ConversionError and EngineError."""
+    """Quantizes a module, and lists the held-out samples first. Raises ConversionError and EngineError."""
     source, module, compiler, recorder, simulator = job.source, job.module, job.compiler, job.recorder, job.simulator
     imported, options, reference = module.main, compiler.options, seeded_references(source, module)[0]
     assert job.samples

@@ -24,7 +24,7 @@ _GROWTH = 4  # An open dimension that has no bound is also calibrated at this mu
 
 
 def _padding_value(graph: Graph, name: str, arrays: Sequence[Array]) -> float | None:
-    """Returns what marks padding in a mask input that no sample pads."""
+    """Returns the value that marks padding, if the input is a mask that no sample pads."""
     x, first = graph.inputs[name], arrays[0].flat[0] if arrays[0].size > 1 else None
     if first is None or any((array != first).any() for array in arrays):
         return None

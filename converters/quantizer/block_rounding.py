@@ -6,14 +6,17 @@ from converters.ir import Array, ops
 from converters.ir.types import F32, U8, ceil_divide
 
 BLOCK = 32
-# By the bits: how many steps from zero a block's largest weight is put, in each try. At 9 it is clipped.
+# The integers to try for a block's largest weight, by bit width. At 9 it is clipped.
 _REACHES = {4: (8, 7, 9), 8: (128,)}
 _WEIGHTS_AT_A_TIME = 1 << 17
 
 
 def _rounded(blocks: Array, bits: int) -> tuple[Array, Array]:
-    """The largest weight goes to the negative side, which has one more step. Each try's scale is then fitted to its
-    steps by least squares, and the try with the least error is kept."""
+    """Quantizes blocks, and returns their fields and scales.
+
+    The largest weight goes to the negative side, which has one more step. Each try's scale is then fitted by least
+    squares, and the try with the least error is kept.
+    """
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
     shares = np.divide(blocks, peaks, out=np.zeros_like(blocks), where=peaks != 0)
     best_steps, best_scales, best_fit = np.zeros_like(blocks), np.zeros_like(peaks), np.zeros_like(peaks)
@@ -29,7 +32,7 @@ def _rounded(blocks: Array, bits: int) -> tuple[Array, Array]:
 
 
 def in_blocks(matrix: Array, bits: int) -> tuple[Array, Array]:
-    """From finite [outputs, depth] to the packed bytes and the scales that MatMulNBits takes."""
+    """Quantizes a finite [outputs, depth] matrix to the packed bytes and the scales that MatMulNBits takes."""
     outputs, depth = matrix.shape
     blocks, rows = ceil_divide(depth, BLOCK), max(_WEIGHTS_AT_A_TIME // depth, 1)
     packed, scales = np.empty((outputs, blocks, BLOCK * bits // 8), U8), np.empty((outputs, blocks), matrix.dtype)

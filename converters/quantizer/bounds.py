@@ -23,7 +23,10 @@ _SENTINEL = 1e4
 
 
 def _of_input(x: Value, arrays: Sequence[Array]) -> Range | None:
-    """Zeros and ones are a mask. Zeros alone are more likely a state that starts empty. Bytes are pixels or sound."""
+    """Bounds an input that is not data. Zeros and ones are a mask, but zeros alone more likely an empty state.
+
+    Integers of 8 or 16 bits are pixels or audio, and so are data.
+    """
     is_binary = all(((array == 0) | (array == 1)).all() for array in arrays)
     if is_binary and (not is_float(x.dtype) or any(array.any() for array in arrays)):
         return Range(0, 1)
@@ -92,7 +95,7 @@ def _of_op(op: Value, bounds: Mapping[Value, Range]) -> Range | None:
 def bookkeeping(
     graph: Graph, samples: Sequence[Arrays], input_ranges: Mapping[Value, Range] = {}
 ) -> dict[Value, Range]:
-    """The values that are not data, with bounds that hold for every input."""
+    """Returns the values that are not data, with bounds that hold for every input."""
     found = {x: _of_input(x, [sample[name] for sample in samples]) for name, x in graph.inputs.items()}
     bounds = {x: known for x, known in found.items() if known} | dict(input_ranges)
     for op in graph.ops:
@@ -102,7 +105,7 @@ def bookkeeping(
 
 
 def holding_sentinels(graph: Graph, bounds: Mapping[Value, Range]) -> set[Value]:
-    """The data among which a number such as −1e9 may stand for "never", whether or not the samples show it."""
+    """Returns the tensors that may hold a mask value such as −1e9, whether or not the samples show it."""
     found: set[Value] = set()
 
     def is_sentinel(x: Value) -> bool:

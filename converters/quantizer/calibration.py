@@ -1,4 +1,4 @@
-"""What the samples and the graph say of each tensor, and the grid that it therefore gets."""
+"""Calibration: measures the range of each tensor, and chooses its scale and zero point."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,19 +23,19 @@ from converters.quantizer.simulator import Simulator
 
 CONTROL_FLOW = "it is a loop or a conditional"
 
-_NO_BOUND = 2**24  # What is left of the largest size after any strides.
+_NO_BOUND = 2**24  # A size this large is unbounded, even after strides have reduced it.
 _HEADROOM = 2  # 16 bits can spare one for inputs that go beyond the samples.
-_MARGIN = 1.25  # The same in 8 bits, for results and scores. Clipped, the best classes would tie.
+_MARGIN = 1.25  # The headroom in 8 bits, for outputs and scores. If clipped, the top classes would tie.
 _UNLIKE = 8  # With ranges this far apart, one scale costs the smaller tensor three of its bits.
 
 
 @dataclass
 class Calibrated:
     layers: Layers
-    bounds: Mapping[Value, Range]  # Of the tensors that are not data.
-    histograms: Mapping[Value, Histogram]  # Of those that are, and of the slices that layers read.
-    channel_means: Mapping[Value, Array]  # Of what each layer with weights reads.
-    sentinels: set[Value]  # Data among which are numbers that stand for "never", such as −1e9.
+    bounds: Mapping[Value, Range]  # The ranges of the tensors that are not data.
+    histograms: Mapping[Value, Histogram]  # For the data tensors, and for the slices that layers read.
+    channel_means: Mapping[Value, Array]  # For the input of each layer with weights.
+    sentinels: set[Value]  # Tensors that hold mask values such as −1e9.
     _ranges: dict[tuple[Value, Calibration], Range] = field(default_factory=dict)
 
     def seen(self, x: Value) -> Range:
@@ -64,7 +64,7 @@ class Calibrated:
         return None
 
     def _sums_without_bound(self, layer: Layer) -> bool:
-        """Attention's weights add up to 1, however many there are."""
+        """True if the layer sums over an unbounded dimension. Attention is exempt, since its weights add up to 1."""
         op = layer.core
         if op.prim is ops.matmul and not any(map(self._holds_probabilities, op.operands)):
             return most_of(op.operands[0].shape[-1]) >= _NO_BOUND
@@ -143,7 +143,7 @@ def calibrate(layers: Layers, samples: Sequence[Arrays], simulator: Simulator) -
 
 
 def require_finite(graph: Graph, samples: Sequence[Arrays]) -> None:
-    """Only an additive mask may hold minus infinity. Raises ConversionError."""
+    """Refuses samples with NaN or infinities, except −∞ in an additive mask. Raises ConversionError."""
     for name, x in graph.inputs.items():
         for number, sample in enumerate(samples if is_float(x.dtype) else ()):
             others = sample[name][~np.isfinite(sample[name])]

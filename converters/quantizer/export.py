@@ -41,7 +41,7 @@ class QuantizerJob:
 
 
 class ExportedSource(GraphSource):
-    """A module whose reference is ONNX Runtime, which gets it, or any part of it, from our writer."""
+    """A module whose reference is ONNX Runtime, which runs an ONNX export of it or of any part of it."""
 
     suffix = ".onnx"
 

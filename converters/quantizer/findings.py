@@ -1,4 +1,4 @@
-"""What the report says of a quantized model, and when its loss fails the job."""
+"""Reports on a quantized model, and decides when its loss fails the job."""
 
 from collections.abc import Mapping, Sequence
 
@@ -45,7 +45,7 @@ def ranked_layers(plan: Plan, floors: Mapping[Layer, Floor], costs: Mapping[Laye
 
 
 def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
-    """A model without products counts its layers."""
+    """Returns the share of multiply-adds at each precision, or of layers in a model without products."""
     has_products = any(layer.multiply_adds for layer in layers)
     totals = dict.fromkeys([*_PRECISIONS.values(), *(layer.precision for layer in layers)], 0)
     for layer in layers:

@@ -36,7 +36,7 @@ def require_float(graph: Graph) -> None:
 
 
 def _in_float32(graph: Graph, context: PassContext) -> Graph:
-    """The inputs and outputs keep their types. Half precision saves memory as quantizing does, and one is enough."""
+    """Computes a float16 or float64 model in float32. The inputs and outputs keep their types."""
     if all(x.dtype not in (F16, F64) for x in (*graph.inputs.values(), *graph.all_ops)):
         return in_every_region(without_half_rounding, graph)
     inner = in_every_region(without_half_rounding, narrow_types(graph, context, {F16: F32, F64: F32}, "the quantizer"))
@@ -57,7 +57,7 @@ _PASSES = [
 
 
 def legal_form(graph: Graph) -> Graph:
-    """It computes what the source does. Raises ConversionError."""
+    """Simplifies a graph and legalizes it for ONNX, with the same results. Raises ConversionError."""
     module, context = Module.of(graph), PassContext()
     for one in _PASSES:
         module = one.run(module, context)
@@ -67,7 +67,7 @@ def legal_form(graph: Graph) -> Graph:
 
 
 def expanded_legal_form(graph: Graph) -> Graph:
-    """Also turns weights that are packed in blocks into floats."""
+    """Returns the legal form, with block-quantized weights turned into floats."""
     return legal_form(in_every_region(expand_blocks, graph))
 
 
@@ -89,7 +89,7 @@ def layers_in(legal: Graph, samples: Sequence[Arrays], compiler: Compiler[Any], 
 def require_same_results(
     source: Source, module: Module, legal: Graph, samples: Sequence[Arrays], simulator: Simulator
 ) -> None:
-    """The artifact is verified against the quantized model, so the graph that it is made from must be right."""
+    """Checks the float graph against the source, since the artifact is verified only against the quantized model."""
     reference, results = seeded_references(source, module)[0], simulator.run(legal, samples)
     for sample, expected, actual in zip(samples, reference.run_all(samples), results, strict=True):
         model = BoundModel.for_sample(source, module, sample)

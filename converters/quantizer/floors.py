@@ -21,7 +21,7 @@ class Floor(NamedTuple):
 
 
 def matches(pattern: str, origin: Origin) -> bool:
-    """A name may hold brackets, which mean something else in a pattern."""
+    """True if a pattern names a node. An exact name is tried first, since brackets mean something else in a pattern."""
     return pattern in (origin.node, origin.op) or fnmatchcase(origin.node, pattern)
 
 
@@ -37,7 +37,7 @@ def require_matches(options: Options, graph: Graph) -> None:
 
 
 def named_layers(layers: Layers, patterns: Iterable[str]) -> frozenset[Layer]:
-    """A node that only moves or scales a tensor has the precision of the layers that read it."""
+    """Returns the layers that the patterns name. Naming a node that only moves or scales data names its readers."""
 
     def is_named(origins: Iterable[Origin]) -> bool:
         return any(matches(pattern, origin) for origin in origins for pattern in patterns)
@@ -52,7 +52,7 @@ def named_layers(layers: Layers, patterns: Iterable[str]) -> frozenset[Layer]:
 
 
 def _residual_stream(layers: Layers) -> set[Layer]:
-    """Norms, and the sums that lead to them. A transformer keeps values there that are 100 times the usual ones."""
+    """Returns the norms and the sums that lead to them, where transformers have 100-fold outliers."""
     found = {layer for layer in layers.all if layer.kind == "norm"}
     for layer in reversed(layers.all):
         is_sum = layer.core.prim in (ops.add, ops.concat) and layer.kind in ("arithmetic", "join")

@@ -28,7 +28,7 @@ from converters.verify.sampler import Sampler
 from converters.verify.seeded import SEED
 from converters.verify.sizes import sizes_of, sizes_to_run
 
-_WORK_A_SECOND = 2e10  # Of ONNX Runtime.
+_WORK_A_SECOND = 2e10  # Multiply-adds per second on ONNX Runtime.
 
 
 def _packed(job: QuantizerJob) -> tuple[WeightPacker, ExportedSource]:
@@ -59,7 +59,7 @@ def _summary(job: QuantizerJob, packer: WeightPacker, noises: Mapping[str, float
 
 
 def pack_weights(job: QuantizerJob) -> Quantized:
-    """Raises ConversionError and EngineError."""
+    """Quantizes the weights of a model without state. Raises ConversionError and EngineError."""
     source, module, given = job.source, job.module, job.samples
     require_float(module.main)
     packer, quantized = _packed(job)
@@ -78,7 +78,7 @@ def pack_weights(job: QuantizerJob) -> Quantized:
 
 
 def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> Quantized:
-    """Takes the graph, in float and then quantized, through the text that the source writes."""
+    """Quantizes a decoder's weights, and measures the loss on the text that the source generates."""
     language, reference, name = job.recorder.manifest.language, job.source.references[0], decoder.logits
     assert language
     packer, quantized = _packed(job)

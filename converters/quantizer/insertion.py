@@ -27,7 +27,7 @@ def _built(layer: Layer, operands: dict[Value, Value]) -> Value:
 
 
 def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value]) -> Graph:
-    """`build` gives a layer's result, from what stands for each of its operands."""
+    """Inserts quantize and dequantize pairs around the layers. `build` builds a layer from its new operands."""
     layers = plan.calibrated.layers
     inner = {op for layer in layers.all for op in layer.ops[:-1]}
 
@@ -59,7 +59,7 @@ def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value])
 
 
 class Inserter:
-    """It keeps the rounded weights from one plan to the next."""
+    """Builds the quantized graph for a plan, and caches the rounded weights from one plan to the next."""
 
     def __init__(self, corrects_bias: bool, simulator: Simulator, samples: Sequence[Arrays]) -> None:
         self._corrects_bias, self._simulator, self._samples = corrects_bias, simulator, samples
@@ -78,7 +78,7 @@ class Inserter:
         return _with_grids(plan, quantized)
 
     def _input_errors(self, plan: Plan) -> dict[Value, Array]:
-        """For each product, the mean error by channel that rounding has added since the products before it.
+        """Measures, for each product, the mean error per channel that rounding has added since the products before it.
 
         A weak channel beside a strong one loses its mean. Where ranges clip, an error of over half a step comes
         from that instead: it belongs to a few large values, and a bias would spread it over all.
@@ -104,7 +104,7 @@ class Inserter:
         return self._rounded[x, axis, dtype]
 
     def _constants_of(self, layer: Layer, plan: Plan, input_errors: Array | None) -> dict[Value, Value]:
-        """Those that are rounded, each with what replaces it."""
+        """Returns a layer's constants that are quantized, each with its replacement."""
         core, dtype = layer.core, I16 if plan.bits[layer] == WIDE_WEIGHTS else I8
         if layer.kind == "embedding":
             table = core.operands[0]
@@ -137,7 +137,7 @@ class Inserter:
 
 
 def _is_rounded(x: Value, op: Value) -> bool:
-    """Of the constants of arithmetic. Those that an affine form can take stay exact, unless they are large."""
+    """True if a constant of an arithmetic op is quantized. Small ones that an affine form can take stay exact."""
     if not x.is_constant or x.size == 1 or not np.isfinite(compact(x.array)).all():
         return False
     return with_constant(op) is None or compact(x.array).size == x.array.size > _LARGE_CONSTANT

@@ -38,7 +38,7 @@ class Layer:
 
     @cached_property
     def core(self) -> Value:
-        """The op that it is named after."""
+        """The op that gives the layer its kind."""
         heavy = (op for op in self.ops if op.prim in (*_PRODUCTS, *_NORMS, ops.softmax))
         return next(heavy, self.ops[0])
 
@@ -49,7 +49,7 @@ class Layer:
 
     @property
     def bias(self) -> Value | None:
-        """Of a product."""
+        """The bias of a convolution or a matmul."""
         sums = [op.operands for op in self.ops if op.prim is ops.add]
         return next((x for x in (*self.core.operands[2:], *(sums[0] if sums else ())) if x.is_constant), None)
 
@@ -72,7 +72,7 @@ def _tensors_of(op: Value) -> list[Value]:
 
 
 def _view_of(op: Value) -> tuple[Value, float] | None:
-    """The tensor whose integers the op only passes on, and the factor on their scale."""
+    """Returns the tensor whose integers the op only passes on, and the factor on their scale."""
     if not is_float(op.dtype) or not op.operands:
         return None
     x = op.operands[0]
@@ -90,7 +90,7 @@ def _view_of(op: Value) -> tuple[Value, float] | None:
 
 
 def _absorptions(graph: Graph) -> dict[Value, Value]:
-    """Each op whose integer form computes an operand on its way, with that operand."""
+    """Maps each op to the operand that its integer form computes along the way, as a clamp does its convolution."""
     found: dict[Value, Value] = {}
     affine: set[Value] = set()  # Norms, and arithmetic with constant tensors. More such arithmetic is free for them.
     for op in (op for op in graph.ops if is_float(op.dtype) and op.operands):
@@ -115,7 +115,7 @@ def _absorptions(graph: Graph) -> dict[Value, Value]:
 
 
 def _inside_chains(graph: Graph, candidates: Iterable[Value]) -> set[Value]:
-    """The values inside a chain of elementwise ops on one tensor, such as x × sigmoid(x). A table computes it all."""
+    """Returns the inner values of elementwise chains on one tensor, such as x × sigmoid(x). Each is one table."""
     eligible, inner = set(candidates), {op for op in candidates if not graph.is_output(op)}
     while True:
         starts: dict[Value, Value] = {}
@@ -184,14 +184,14 @@ class Layers:
             elif layer.reads or is_float(op.dtype) or op.regions:
                 self.all.append(layer)
         self.by_result = {layer.result: layer for layer in self.all}
-        self.readers: dict[Value, list[tuple[Layer, Value]]] = {}  # Of each root, with the view that each reads.
+        self.readers: dict[Value, list[tuple[Layer, Value]]] = {}  # Each root's readers, with the views that they read.
         for layer in self.all:
             for x in layer.reads:
                 self.readers.setdefault(self.root(x)[0], []).append((layer, x))
         self.outputs = {self.root(x)[0] for x in graph.outputs.values()}
 
     def root(self, x: Value) -> tuple[Value, float]:
-        """The input or the layer's result that `x` is a view of, and the factor on it."""
+        """Returns the input or the layer's result that `x` is a view of, and the factor on it."""
         factor = 1.0
         while x in self.views:
             x, own = self.views[x]
@@ -214,6 +214,6 @@ class Layers:
 
     @cached_property
     def roots(self) -> list[Value]:
-        """The float tensors that can get a grid."""
+        """The float tensors that can get a scale of their own."""
         values = (*self.graph.inputs.values(), *self.by_result)
         return [x for x in values if is_float(x.dtype) and (x in self.readers or x in self.outputs)]

@@ -1,4 +1,4 @@
-"""How far a quantized model's outputs are from the float model's, as wholes and part by part."""
+"""Measures how far a quantized model's outputs are from the float model's, as wholes and part by part."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,7 @@ def _parts_of(output: Value) -> list[_Part]:
 
 
 def _noise(part: _Part, actual: Array, expected: Array) -> float:
-    """The power of the error as a share of the signal's. Of integers, such as classes, the share that differs."""
+    """Returns the noise-to-signal power ratio. For integers, such as classes, returns the share that differs."""
     if not is_float(expected.dtype):
         return float(np.mean(actual != expected)) if expected.size else 0
     with np.errstate(all="ignore"):
@@ -69,7 +69,7 @@ def _rows(arrays: Sequence[Array]) -> Array:
 
 class Loss:
     def __init__(self, model: BoundModel) -> None:
-        """Runs of the shapes that `model` has are measured part by part, and those of other shapes as wholes."""
+        """Finds the outputs' parts. Runs of other shapes than those of `model` are measured as wholes."""
         self._outputs = {name: model.graph.outputs[name] for name in own_outputs(model.module.main)}
         self._parts = {name: _parts_of(x) for name, x in self._outputs.items() if x.size}
 

@@ -1,6 +1,6 @@
 """Rewrites the masks before a softmax, so that no scale has to cover −3e38.
 
-A mask that is only ever on or off, and that outweighs any score that a grid can hold, becomes a boolean condition.
+A mask that is only ever on or off, and that outweighs any quantized score, becomes a boolean condition.
 Any other stays a number, and is clipped where a lower value could no longer change a weight.
 """
 
@@ -72,7 +72,7 @@ def _carrying(graph: Graph, origins: Iterable[Value]) -> set[Value]:
 
 
 def is_added_to_logits(graph: Graph, x: Value) -> bool:
-    """Whether a float input is added to what a softmax or a maximum reads, as an additive mask is."""
+    """True if a float input is added to what a softmax or a maximum reads, as an additive mask is."""
     carrying = _carrying(graph, [x, *(op for op in graph.users[x] if op.prim is ops.convert)])
     sums = _carrying(graph, (op for op in carrying if op.prim is ops.add))
     return any((op.prim is ops.softmax or _is_maximum(op)) and op.operands[0] in sums for op in graph.ops)
@@ -88,7 +88,7 @@ def _scaled_flags(op: Value, bounds: Mapping[Value, Range]) -> tuple[Value, floa
 
 
 def _is_integral(x: Value) -> bool:
-    """Whether every element is a whole number, for every input."""
+    """True if every element is a whole number, for every input."""
     while is_float(x.dtype):
         tensors = [one for one in x.operands if (uniform_value(one) or 0.5) % 1]
         keeps_whole = x.prim in (ops.add, ops.subtract, ops.negate, ops.convert) or Trait.MOVEMENT in x.prim.traits
@@ -185,7 +185,7 @@ def _with_rank(x: Value, rank: int) -> Value:
 @dataclass(frozen=True)
 class RewrittenMasks:
     graph: Graph
-    input_ranges: Mapping[Value, Range]  # Of the additive mask inputs.
+    input_ranges: Mapping[Value, Range]  # The ranges of the additive mask inputs.
     wide_softmaxes: frozenset[Origin]  # Their logits include a clipped mask, and so need 16 bits.
 
 
@@ -196,7 +196,7 @@ def rewrite_masks(
     measure: MeasurePeaks,
     takes_floats: bool,
 ) -> RewrittenMasks:
-    """Before and after, for an integer mask and for any other:
+    """Rewrites each masked softmax. The first line shows an integer mask, and the second any other:
 
     softmax(%scores + (1 - convert(%flags)) × -3e38)    →    softmax(select(1 - convert(%flags) < 0.5, %scores, -3e38))
     softmax(%scores + %mask)                            →    softmax(%scores + maximum(%mask - max(%mask), -64))
@@ -235,7 +235,7 @@ def rewrite_masks(
         return op.with_operands(ops.broadcast_to(parts.scores + mask, x.shape))
 
     def has_open_row(parts: _Logits, rank: int, axes: Sequence[int]) -> Value:
-        """Whether a row of logits has an element above minus infinity."""
+        """Tests whether each row of logits has an element above minus infinity."""
         if parts.condition and parts.condition.strength < np.inf:
             return constant(True)
         allowed = parts.condition.allowed if parts.condition else _or_zero(parts.mask) > -np.inf
@@ -261,14 +261,14 @@ def rewrite_masks(
 
 
 def _with_clipped_terms(x: Value, cutoff: float) -> Value:
-    """Keeps each term of a sum of masks within what a grid can hold."""
+    """Clips each term of a sum of masks to a range that can be quantized."""
     if x.dtype == F32 and x.prim in (ops.add, ops.select, ops.reshape):
         return x.with_operands(*(_with_clipped_terms(operand, cutoff) for operand in x.operands))
     return ops.clip(x, -cutoff, np.inf) if x.dtype == F32 else x
 
 
 def _without_choice(scores: Value, condition: _Condition) -> Value:
-    """The condition will make this choice again."""
+    """Drops the select from the scores, since the condition repeats it."""
     if condition.replaces_scores and scores.prim is ops.select:
         kept = [x for x in scores.operands[1:] if uniform_value(x) != 0]
         return kept[0] if len(kept) == 1 else scores

@@ -24,7 +24,7 @@ _PRECISIONS: dict[int | None, Precision] = {4: "int4", 8: "int8", None: "float"}
 
 @dataclass(eq=False)
 class _Matrix:
-    """A tied embedding is one matrix, whether the file stores it once or twice."""
+    """One weight matrix and its readers. A tied embedding is one matrix, even if the file stores it twice."""
 
     weights: Array  # [outputs, depth]
     readers: list[Value] = field(default_factory=list)
@@ -106,7 +106,7 @@ class WeightPacker:
 
     @property
     def layers(self) -> list[QuantizedLayer]:
-        """A layer's multiply-adds are those of one row."""
+        """The report's entry for each reader of a matrix, with the multiply-adds of one row."""
         return [
             QuantizedLayer(
                 node=origin.node,

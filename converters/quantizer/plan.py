@@ -19,7 +19,7 @@ FLOAT = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """A layer's precision is that of what it reads. It writes as finely as its readers want."""
+    """Gives each layer a precision, which is that of its inputs. Its output is as wide as its readers need."""
 
     calibrated: Calibrated
     bits: Mapping[Layer, int]  # 8, 16, WIDE_WEIGHTS or FLOAT.
@@ -30,7 +30,7 @@ class Plan:
     corrects_inputs: bool = False  # Biases also offset the mean error of rounded activations.
 
     def carried_over(self, calibrated: Calibrated) -> "Plan":
-        """To another form of the graph, with the same layers."""
+        """Returns this plan for another form of the graph that has the same layers."""
         twins = dict(zip(self.calibrated.layers.all, calibrated.layers.all, strict=True))
         bits, pinned = {twins[x]: bits for x, bits in self.bits.items()}, frozenset(twins[x] for x in self.pinned)
         return replace(self, calibrated=calibrated, bits=bits, pinned=pinned)
@@ -60,7 +60,9 @@ class Plan:
 
     @cached_property
     def stored(self) -> dict[Value, Quantization]:
-        """The grid of each root that has one. Parts that are alike are computed on the grid of their concatenation."""
+        """The scale and zero point of each quantized root. A concat's operands share its scale if their ranges are
+        close.
+        """
         calibrated, grids = self.calibrated, dict[Value, Quantization]()
         for root in reversed(calibrated.layers.roots):
             if (bits := self._stored_bits(root)) is None:
@@ -79,7 +81,7 @@ class Plan:
         return grid and replace(grid, scale=np.asarray(grid.scale * factor, F32))
 
     def grid_read(self, layer: Layer, x: Value) -> Quantization | None:
-        """If the layer needs `x` on another grid than it is stored on, that grid."""
+        """Returns the quantization that the layer needs for `x`, if it differs from the stored one."""
         if self.bits[layer] == FLOAT:
             return None
         stored, bits = self.grid_stored(x), min(self.bits[layer], 16)
@@ -90,14 +92,14 @@ class Plan:
         return self.calibrated.grid(x, bits, self.method) if must_convert else None
 
     def grid_seen(self, layer: Layer, x: Value) -> Quantization:
-        """By a layer that is quantized."""
+        """Returns the quantization with which a quantized layer reads `x`."""
         grid = self.grid_read(layer, x) or self.grid_stored(x)
         assert grid
         return grid
 
 
 def _can_stand_for(whole: Quantization, own: Quantization) -> bool:
-    """It costs at most a bit, and clips at most a few steps."""
+    """True if using the quantization `whole` for `own` costs at most one bit, and clips at most one step."""
     (low, high), (own_low, own_high) = (
         [(end - int(grid.zero)) * float(grid.scale) for end in (grid.low, grid.high)] for grid in (whole, own)
     )

@@ -11,7 +11,7 @@ from converters.quantizer.four_bits import pack_decoder_weights, pack_weights
 
 
 def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> Quantized:
-    """`folder` holds a decoder's tokenizer. A loss that is too high is an error among the recorder's diagnostics."""
+    """Quantizes the job's module. Too high a loss is an error in the recorder. `folder` holds a decoder's tokenizer."""
     is_calibrated = job.compiler.options.quantize != "w4"
     try:
         if is_calibrated:

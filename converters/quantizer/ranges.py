@@ -1,4 +1,4 @@
-"""From what calibration saw of a tensor to the range that its grid covers."""
+"""The calibration methods, which turn a tensor's histogram into a range, and a range into a scale and zero point."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from converters.passes.value_ranges import Range
 _KEPT_SHARE = 0.99999  # On each side.
 _SHRINKING = np.geomspace(1, 1 / 16, 33)
 _POINTS = 2049
-_FLAT = 2.0**-15  # Of a function's range.
+_FLAT = 2.0**-15  # A change below this share of a function's range counts as flat.
 _SMALLEST_SCALE = 1e-30
 
 
@@ -51,7 +51,7 @@ METHODS: dict[Calibration, Callable[[Histogram], Range]] = {
 
 
 def without_flat_ends(whole: Range, function: Callable[[Array], Array]) -> Range:
-    """Inputs beyond which the only reader's result no longer changes need no steps: SiLU's below −10, say."""
+    """Trims a range to where its only reader's result still changes. SiLU is flat below −10, for example."""
     points = np.linspace(*whole, _POINTS, dtype=F32)
     results = function(points).astype(float)
     if not np.isfinite(results).all():
@@ -69,7 +69,7 @@ def _grid(scale: float, zero: int, bits: int) -> Quantization:
 
 
 def grid_over(covered: Range, bits: int) -> Quantization:
-    """16 bits are symmetric, as TOSA and NPUs have them. A tensor that was always zero gets ±1."""
+    """Returns the quantization for a range. 16 bits are symmetric, as on TOSA and NPUs. An all-zero tensor gets ±1."""
     low, high = (min(covered.low, 0), max(covered.high, 0)) if covered.span else (-1, 1)
     if bits == 16:
         return _grid(max(-low, high) / 32767, 0, bits)
@@ -78,7 +78,7 @@ def grid_over(covered: Range, bits: int) -> Quantization:
 
 
 def exact_grid_over(covered: Range, bits: int) -> Quantization:
-    """Its scale is a power of two, so it holds whole numbers exactly if it has enough steps."""
+    """Returns a quantization with a power-of-two scale, which holds integers exactly if it has enough steps."""
     wanted = float(grid_over(covered, bits).scale)
     scale = 2.0 ** math.ceil(math.log2(wanted) - 1e-6)
     return _grid(scale, 0 if bits == 16 else round(-128 - min(covered.low, 0) / scale), bits)

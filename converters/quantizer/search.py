@@ -17,7 +17,7 @@ from converters.quantizer.simulator import Simulator
 
 @dataclass(frozen=True)
 class Trials:
-    """Some samples, with the float model's results, on which plans are tried."""
+    """Evaluates plans on some samples, against the float model's results."""
 
     simulator: Simulator
     inserter: Inserter
@@ -33,7 +33,7 @@ class Trials:
 
 
 def best_calibrated(plan: Plan, options: Options, trials: Trials) -> Plan:
-    """Which ranges are best, and whether correcting activations helps with them, differs from model to model."""
+    """Tries each calibration method with and without correction of activations, since the best differs by model."""
     methods = [options.calibration] if options.calibration else list(METHODS)
     corrections = [False, True] if options.bias_correction else [False]
     plans = [replace(plan, method=method, corrects_inputs=one) for method in methods for one in corrections]
@@ -41,7 +41,7 @@ def best_calibrated(plan: Plan, options: Options, trials: Trials) -> Plan:
 
 
 def costs_of(plan: Plan, trials: Trials) -> dict[Layer, float]:
-    """The noise that each quantized layer makes when all others are float. The costliest come first."""
+    """Returns each layer's sensitivity, the highest first: its noise when all other layers are float."""
     plan, all_float = replace(plan, corrects_inputs=False), dict.fromkeys(plan.bits, FLOAT)
     quantized = {layer: bits for layer, bits in plan.bits.items() if bits != FLOAT}
     costs = {layer: trials.noise(replace(plan, bits=all_float | {layer: bits})) for layer, bits in quantized.items()}
@@ -53,7 +53,7 @@ def _raised(plan: Plan, layers: Sequence[Layer], bits: int) -> Plan:
 
 
 def _fewest_raised(plan: Plan, ranked: Sequence[Layer], bits: int, judging: Trials, goal: float) -> Plan:
-    """Raises the first of `ranked`, or all if that doesn't meet the goal either."""
+    """Widens the shortest prefix of `ranked` that meets the goal, or all of it if none does."""
 
     @cache
     def suffices(count: int) -> bool:
@@ -65,7 +65,7 @@ def _fewest_raised(plan: Plan, ranked: Sequence[Layer], bits: int, judging: Tria
 def meeting_goal(
     plan: Plan, costs: Mapping[Layer, float], goal: float, ranking: Trials, judging: Trials, takes_floats: bool
 ) -> Plan:
-    """The nearest plan, if none has so little noise. It leaves a product quantized, or it would be the float model."""
+    """Returns a plan that meets the goal, or else the nearest. At least one product always stays quantized."""
     if judging.noise(plan) <= goal:
         return plan
     narrow = [layer for layer in costs if plan.bits[layer] == 8]

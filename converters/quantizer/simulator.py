@@ -16,7 +16,7 @@ from converters.targets.onnx.writer import write_model
 
 class Simulator:
     def __init__(self, folder: Path) -> None:
-        """The folder must last as long as any model that is written into it is run."""
+        """Writes models into `folder`, which must last as long as any of them is run."""
         self._folder, self._weights, self._numbers = folder, WeightFile(folder / "weights"), itertools.count()
 
     def _written(self, graph: Graph, name: str = "trial.onnx") -> Path:
@@ -33,7 +33,7 @@ class Simulator:
     def observe(
         self, graph: Graph, counted: Mapping[Value, Value], averaged: Mapping[Value, Value], samples: Sequence[Arrays]
     ) -> tuple[dict[Value, Histogram], dict[Value, Array]]:
-        """Histograms of the values of `counted`, and the means of those of `averaged`, by their keys."""
+        """Returns histograms of the values of `counted`, and the means of those of `averaged`, by their keys."""
         if not counted and not averaged:
             return {}, {}
         names = Names(graph.inputs)

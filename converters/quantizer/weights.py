@@ -8,19 +8,19 @@ from converters.ir import Array, DType, Value, constant, ops
 from converters.ir.types import F32, F64, I8, I32, highest
 
 _SMALLEST_SCALE = 1e-20
-_FAINTEST = 2.0**-12  # Of the strongest channel. A finer scale shows in no result, and makes its bias overflow.
+_FAINTEST = 2.0**-12  # The least scale, relative to the largest channel's. A finer one only makes the bias overflow.
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """Symmetric."""
+    """A symmetrically quantized constant."""
 
     stored: Array
     scale: Array  # Broadcasts.
 
     @classmethod
     def of(cls, real: Array, axis: int | None, dtype: DType = I8) -> "Rounded":
-        """With a scale for each place along `axis`, or with one."""
+        """Quantizes per channel along `axis`, or per tensor if that is None."""
         others = tuple(other for other in range(real.ndim) if other != axis)
         peak = np.maximum(real.max(others, keepdims=True), -real.min(others, keepdims=True))
         peak = np.maximum(peak, peak.max() * _FAINTEST)
@@ -33,7 +33,7 @@ class Rounded:
 
 
 def mean_result(product: Value, weights: Array, channel_means: Array) -> Array:
-    """Of each output channel, with these weights and no bias. Padding is left out of account."""
+    """Returns the mean of each output channel, with these weights and no bias. Padding is ignored."""
     means = channel_means.reshape(-1).astype(F32)
     if product.prim is ops.matmul:
         return np.asarray((means @ weights).reshape(-1, weights.shape[-1]).mean(0))
@@ -44,7 +44,7 @@ def mean_result(product: Value, weights: Array, channel_means: Array) -> Array:
 
 
 def bias_in_sums(bias: Array, unit: Array) -> Value:
-    """In int32 at the scale of the layer's sums, as runtimes expect it. In float if that can't hold it."""
+    """Quantizes a bias to int32 at the accumulator's scale, as runtimes expect. It stays float if it doesn't fit."""
     with np.errstate(all="ignore"):
         whole = np.rint(bias.astype(F64) / unit)
     if not (np.abs(whole) < 2**30).all():

@@ -1,4 +1,4 @@
-"""What the bundles of the targets that emit C have in common."""
+"""The files that Hexagon's and Adreno's bundles have in common."""
 
 import re
 import zlib
@@ -23,7 +23,7 @@ SHARED_CODE = Path(__file__).with_name("c")
 
 
 def pasted(folder: Path, *names: str) -> str:
-    """Fixed files as one text, with each that they include in its place, once. Generated ones stay includes."""
+    """Concatenates fixed C files, with each fixed header inlined once. Includes of generated files are kept."""
     seen: set[str] = set()
 
     def text_of(name: str) -> str:
@@ -62,7 +62,7 @@ class WeightsFile:
     file: Sink
     nbytes: int = 0
     crc32: int = 0
-    stamp: int | None = None  # Its last word.
+    stamp: int | None = None  # The file's last word, if it ends in a checksum.
 
     def write(self, data: bytes | memoryview, /) -> None:
         self.nbytes, self.crc32 = self.nbytes + len(data), zlib.crc32(data, self.crc32)
@@ -75,7 +75,7 @@ class WeightsFile:
 
 
 def write_weights(program: Program, recorder: Recorder, stamp_bytes: int = 0) -> WeightsFile:
-    """With `stamp_bytes`, the file ends in the checksum of its weights, which code can test without reading them."""
+    """Writes weights.bin. With `stamp_bytes` it ends in its checksum, which code can test without reading the rest."""
     written: list[WeightsFile] = []
 
     def write(file: Sink) -> None:
@@ -107,7 +107,7 @@ def describe_step(step: Step) -> Kernel:
 
 
 def run_loop_passes(program: Program, passes: Sequence[partial[Program]], recorder: Recorder) -> Program:
-    """Within the stage at hand, which gets the last program as its IR."""
+    """Runs passes over a program within the current stage, and keeps the result as that stage's IR."""
     for one in passes:
         with recorder.timed_pass(one.func.__name__):
             program = one(program)
@@ -129,7 +129,7 @@ def write_prefixed(texts: Mapping[str, str], prefix: str, recorder: Recorder) ->
 
 
 def write_sample(sample: Sample | None, recorder: Recorder) -> None:
-    """benchmark.h describes the format."""
+    """Writes sample.bin, in the format that benchmark.h describes."""
     if sample is None:
         return
     with (recorder.out / SAMPLE).open("wb") as file:

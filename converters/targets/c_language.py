@@ -1,4 +1,4 @@
-"""What the C of a language model has beyond any other's: its lines of model.h, an example, and costs by entry."""
+"""Adds a language model's parts to a C bundle: its lines of model.h, an example, and the cost of each entry point."""
 
 from collections.abc import Sequence
 from string import Template
@@ -9,7 +9,7 @@ from converters.targets.c_bundle import SHARED_CODE
 
 
 def language_lines(manifest: Manifest) -> str:
-    """Once the report has its kernels."""
+    """Returns a language model's lines of model.h. The manifest must already list the kernels."""
     if (language := manifest.language) is None:
         return ""
     sizes = {
@@ -35,7 +35,7 @@ def _within_vocabulary(language: LanguageModel) -> Sequence[int]:
 
 
 def example_files(manifest: Manifest, api: str, header: str) -> dict[str, str]:
-    """`api` starts the names of the functions that `header` declares."""
+    """Returns the example that generates text. `api` is the prefix of the functions that `header` declares."""
     template = Template((SHARED_CODE / f"{GENERATE_EXAMPLE}.in").read_text())
     return {GENERATE_EXAMPLE: template.substitute(api=api, header=header)} if manifest.language else {}
 

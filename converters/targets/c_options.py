@@ -8,7 +8,7 @@ from converters.formats.artifacts import BENCHMARK, BUILD_FILE, C_HEADER, C_SOUR
 from converters.formats.prefix import DEFAULT_PREFIX
 from converters.options import Options, Scope
 
-# What a C compiler would not notice: targets that CMake or the bundle has, and the keywords of C++.
+# Prefixes that are valid C, but clash with a CMake target or a C++ keyword.
 _RESERVED = {
     *("all", "benchmark", "clean", "dl", "help", "install", "m", "package", "preinstall", "test"),
     *("and", "bool", "catch", "class", "concept", "delete", "explicit", "export", "false", "friend", "mutable"),
@@ -27,7 +27,7 @@ Prefix = Annotated[
     str,
     Field(
         pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$",
-        description="Starts the names of the C interface, and is its CMake target. Two models in one app need two.",
+        description="The prefix of the C interface's names, and the CMake target. Each model in an app needs its own.",
     ),
     AfterValidator(_not_reserved),
 ]

@@ -1,4 +1,4 @@
-"""What a target implements: the way from a graph to a bundle."""
+"""The interface that a target implements, to turn a module into a bundle."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized), rewriti
 
 @dataclass(frozen=True)
 class Sample:
-    """What verification ran, in the artifact's types."""
+    """A verified sample with its expected results, in the artifact's types."""
 
     inputs: Sequence[Array]
     expected: Sequence[Array]
@@ -49,7 +49,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Compiler(ABC, Generic[TargetOptions]):
-    """It holds its options and nothing else, so one conversion can't leave anything behind for the next."""
+    """A target's back end. It holds only its options, so no state carries over from one conversion to the next."""
 
     options: TargetOptions
 
@@ -63,7 +63,7 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     @property
     def mixes_widths(self) -> bool:
-        """Whether one quantized op may have tensors of 8 bits and of 16."""
+        """True if one quantized op may have both 8-bit and 16-bit tensors."""
         return True
 
     @property
@@ -72,26 +72,26 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     @property
     def instead_of_measuring(self) -> str | None:
-        """What to do, if it takes no size that the data decides."""
+        """The hint to give if the target refuses data-dependent sizes, or None if it takes them."""
         return None
 
     @property
     def runs_in_tiers(self) -> bool:
-        """Whether a graph with bounded dimensions is built at several capacities."""
+        """True if a graph with bounded dimensions is built at several capacities."""
         return False
 
     @property
     def needs_grids(self) -> bool:
-        """Whether it takes quantized layers only by their scales, and not as exact integer arithmetic."""
+        """True if the target needs quantized layers with their scales, and not as exact integer arithmetic."""
         return False
 
     @property
     def keeps_blocks(self) -> bool:
-        """Whether weights that are quantized in blocks stay packed."""
+        """True if block-quantized weights stay packed."""
         return False
 
     def poison(self, dtype: DType) -> Scalar:
-        """Returns what an output of this type is filled with when a run's results do not hold."""
+        """Returns the value that fills an output of this type when a run's results are invalid."""
         return poison_of(NARROWER.get(dtype, dtype))
 
     def warm_up(self) -> None:
@@ -99,11 +99,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         return
 
     def routing(self) -> Routing:
-        """How quantized ops are lowered."""
+        """Returns the target's choices for lowering quantized ops."""
         return Routing(self.options.canonicalize_qnn)
 
     def stages(self, imported: Graph) -> list[PassGroup]:
-        """Everything between the import and `emit`."""
+        """Returns the target's own passes, which run between the feature passes and `emit`."""
         blocks = (
             [rewriting(pack_blocks), rewriting(tie_embeddings)] if self.keeps_blocks else [rewriting(expand_blocks)]
         )
@@ -120,7 +120,7 @@ class Compiler(ABC, Generic[TargetOptions]):
 
     @abstractmethod
     def legalizing_passes(self) -> list[Pass]:
-        """What makes a simplified graph legal."""
+        """Returns the passes that make a simplified graph legal."""
 
     @abstractmethod
     def emit(self, module: Module, recorder: Recorder) -> None:
@@ -131,26 +131,26 @@ class Compiler(ABC, Generic[TargetOptions]):
         return
 
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
-        """After the stages or `emit` failed: whether a vendor's compiler made the bundle from the source itself."""
+        """Lets a vendor's compiler try the source file itself, after a stage or `emit` failed. True if that worked."""
         return False
 
     def complete(self, recorder: Recorder) -> None:
-        """After `emit`: adds what users get, but what the conversions of a model's parts can do without."""
+        """Adds, after `emit`, the files that users get but that conversions of a model's parts don't need."""
         return
 
     def storage_type(self, dtype: DType) -> DType:
-        """How the artifact declares a type of the legal graph."""
+        """Returns the type with which the artifact declares a type of the legal graph."""
         return dtype
 
     @abstractmethod
     def engine(self, folder: Path, manifest: Manifest) -> Engine:
-        """For the files that `emit` wrote, now or in an earlier release."""
+        """Returns the engine for the files that `emit` wrote, now or in an earlier release."""
 
     def bundle(self, folder: Path, manifest: Manifest) -> Bundle:
         return Bundle(manifest, self.engine(folder, manifest), self.poison)
 
     def find_unrepresentable(self, imported: Graph, inputs: Mapping[str, Array]) -> Diagnostic | None:
-        """After a failed verification: the node with values that the target can't hold, if there is one."""
+        """Blames the node with values that the target can't hold, if one explains a failed verification."""
         return None
 
     def write_sample(self, make_sample: Callable[[], Sample | None], recorder: Recorder) -> None:
@@ -158,5 +158,5 @@ class Compiler(ABC, Generic[TargetOptions]):
         return
 
     def benchmark(self, folder: Path) -> Benchmark | None:
-        """What runs the bundle on a user's device, if anything does. Raises ConversionError."""
+        """Returns the program that runs the bundle on a user's device, if there is one. Raises ConversionError."""
         return None

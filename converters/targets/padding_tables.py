@@ -1,4 +1,4 @@
-"""What the C of a padded model needs for the call that takes sizes: its lines of model.h, and c/sized.h's tables."""
+"""Generates the C for a padded model's call that takes sizes: its lines of model.h, and the tables of c/sized.h."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def _shape_lines(side: str, infos: Sequence[TensorInfo], array: str, sizes: Sequ
 @dataclass(frozen=True)
 class PaddingTables:
     padding: Padding
-    inputs: Sequence[TensorInfo]  # Without those that carry sizes and checks, which come last.
+    inputs: Sequence[TensorInfo]  # The model's own. Those that carry sizes and checks come after them.
     outputs: Sequence[TensorInfo]
 
     @classmethod
@@ -61,7 +61,7 @@ class PaddingTables:
 
     @property
     def staging_bytes(self) -> int:
-        """Of the inputs' padded copies."""
+        """The total size of the inputs' padded copies."""
         return self._staging_places[-1]
 
     def header_lines(self) -> str:

@@ -107,7 +107,7 @@ class Recorder:
         self.keep_files(stage.ir)
 
     def write_files(self, writers: Mapping[str, Callable[[Sink], object]]) -> None:
-        """Side by side: hashing, copying and outside tools all leave Python free."""
+        """Writes files in parallel threads. Hashing, copying and outside tools all release the GIL."""
 
         def written(name: str) -> Artifact:
             with hashed_file(self.out / name) as file:

@@ -16,7 +16,7 @@ class OperatorSupport(BaseModel):
     name: str
     source: OperatorSource = Field(description="Whose operator it is. `onnx` is the standard's own domain.")
     status: SupportStatus = Field(description="`untested`: it converts, but the onnx package has no case for it.")
-    passed: int = Field(description="Of the onnx package's test cases, how many ran with the right result.")
+    passed: int = Field(description="How many of the onnx package's test cases gave the right result.")
     cases: int
     refusals: list[str] = Field(description="Why the other cases are refused.")
 

@@ -1,4 +1,4 @@
-"""What is known about a target before its compiler is loaded."""
+"""Describes a target without loading its compiler."""
 
 from __future__ import annotations
 

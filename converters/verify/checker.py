@@ -28,21 +28,21 @@ from converters.verify.scenario import Check, CheckedCall, Scenario
 from converters.verify.second_opinion import Opinion, second_opinion
 from converters.verify.undefined import first_undefined
 
-_SIDE_BY_SIDE_BYTES = 1 << 31  # Of all artifacts together.
+_SIDE_BY_SIDE_BYTES = 1 << 31  # The largest bundle that is validated while it runs, or checked by layers.
 _LEAST_LAYERS = 3  # With fewer, a fault has no noise to hide in.
 
 
 @dataclass
 class Verdict:
     verification: Verification
-    calls: Sequence[CheckedCall] = ()  # They end with the call that failed, or else with the first.
-    diagnostics: list[Diagnostic] = field(default_factory=list)  # With an error if the artifact is wrong.
+    calls: Sequence[CheckedCall] = ()  # The calls up to the one that failed, or else the first call.
+    diagnostics: list[Diagnostic] = field(default_factory=list)  # These include an error if the artifact is wrong.
     packets: Sequence[Packets] = ()
     make_sample: Callable[[], Sample | None] | None = None  # Costly for a quantized model, and few targets ask for it.
-    wrong_tensor: str | None = None  # The first that the check by layers found.
+    wrong_tensor: str | None = None  # The first wrong tensor that the check by layers found.
 
     def doubt(self, gaps: Sequence[Diagnostic]) -> None:
-        """Takes back a pass that showed too little."""
+        """Downgrades a pass to inconclusive if there are gaps in what it showed."""
         if gaps and self.verification.status in ("passed", "inconclusive"):
             self.verification.status = "inconclusive"
             self.verification.reason = self.verification.reason or gaps[0].message
@@ -72,7 +72,7 @@ def _run_alone(bundle: Bundle, call: CheckedCall) -> Trial:
 
 
 def verify(check: Check, make_scenario: Callable[[Check], Scenario]) -> Verdict:
-    """Raises ConversionError if the user's samples are beyond the bundle's bounds."""
+    """Runs the scenario and returns the verdict. Raises ConversionError if a user's sample is out of bounds."""
     return _Checker(check).run(make_scenario)
 
 
@@ -113,7 +113,7 @@ class _Checker:
         self._verdict.calls = scenario.calls[:1]
 
     def _point_at(self, call: CheckedCall) -> None:
-        """In a bundle with state, the earlier calls are needed to repeat this one."""
+        """Records the call to diagnose. In a bundle with state, the earlier calls are needed to repeat it."""
         calls = self._scenario.calls if self._check.bundle.manifest.language else []
         self._verdict.calls = [*calls[: next((n for n, x in enumerate(calls) if x is call), 0)], call]
 
@@ -127,7 +127,7 @@ class _Checker:
 
     @contextmanager
     def _validating(self) -> Iterator[None]:
-        """Validates the files meanwhile, or first if they are large. Its error goes before the block's."""
+        """Validates the files during the block, or before it if they are large. A validation error takes precedence."""
         bundle = self._check.bundle
 
         def validate() -> None:
@@ -170,12 +170,12 @@ class _Checker:
         return list(zip(calls, results, strict=True))
 
     def _fitting(self, results: Sequence[tuple[CheckedCall, CallResult]]) -> list[_Outcome]:
-        """A sample of the user's that is beyond a bound is an error. One of ours is left out, with a warning."""
+        """Pairs results with their calls. A user's sample beyond a bound is an error; a seeded one is dropped."""
         if misfits := [(call, result.failure) for call, result in results if result.failure]:
             (call, first), are_given = misfits[0], self._scenario.are_given
             if len(misfits) == len(results) or (are_given and not call.is_added):
                 raise ConversionError(first)
-            message = f"{len(misfits)} of our samples were left out: {first.message}"
+            message = f"{len(misfits)} seeded samples were left out: {first.message}"
             self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, first.hint))
         return [
             _Outcome(call, trial_of(call, result.outputs), call.subject.model.sizes | result.measured)
@@ -188,7 +188,7 @@ class _Checker:
         return self._check.bundle.engine.half_precision == "arithmetic"
 
     def _compare(self, outcomes: Sequence[_Outcome]) -> None:
-        """No call after the first that fails is looked at."""
+        """Compares the calls in order, up to the first that fails."""
         again, counted = self._check.again, list[_Outcome]()
         with self._timed("compare"):
             for one in outcomes:
@@ -323,7 +323,7 @@ class _Checker:
                 result.reason = result.reason or mismatch.message
 
     def _offer_sample(self, first: CheckedCall, with_leeway: bool, accepted: Arrays | None = None) -> None:
-        """The user's own sample goes into a bundle only on request."""
+        """Chooses the sample for the bundle. The user's own goes into it only on request."""
         bundle, public = self._check.bundle, self._scenario.public_call
         if public and (bundle.manifest.language or not self._check.compiler.options.delivers_own_sample):
             self._verdict.make_sample = lambda: device_sample(bundle, public(), with_leeway)
@@ -341,7 +341,7 @@ class _Checker:
             self._result.status, self._result.reason = "failed", found.message
 
     def _find_gaps(self, counted: Sequence[_Outcome], has_layers: bool) -> None:
-        """What one size leaves unshown, another may show."""
+        """Makes the verdict inconclusive if a branch, a tier or an output was not really tested at any size."""
         are_given, by_size = self._scenario.are_given, []
         for subject, group in groupby(counted, lambda one: one.call.subject):
             by_size.append(Coverage(subject.model.graph).unexercised([one.call.inputs for one in group]))
@@ -358,7 +358,7 @@ class _Checker:
 
 
 def _vouched_for(own: OutputError, as_probed: OutputError, cause: Explanation) -> OutputError:
-    """The output's distance from the reference is the sum of roundings that were each found right."""
+    """Passes an output whose error is the accumulated rounding of layers that each passed."""
     if own.passed:
         return own
     update = {"passed": True, "mismatched": 0, "error_ratio": as_probed.error_ratio, "explained_by": cause}

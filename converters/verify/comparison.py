@@ -1,4 +1,4 @@
-"""When two results count as the same. docs/verification.md gives the reasons for the numbers."""
+"""Decides when two results count as the same. docs/verification.md gives the reasons for the numbers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def default_tolerance(dtypes: Iterable[DType]) -> Tolerance:
 
 
 def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
-    """For an engine that works in less precision than the artifact's types say."""
+    """Returns the tolerance for an engine that works in less precision than the artifact's types say."""
     if use == "arithmetic" and usual.relative:
         return Tolerance(
             relative=1e-2,
@@ -43,17 +43,17 @@ def in_half_precision(usual: Tolerance, use: HalfPrecision | None) -> Tolerance:
 
 @dataclass(frozen=True)
 class Leeway:
-    """What rounding can do to each element of an output on one sample, as `perturbation` measures it."""
+    """Describes how far rounding can move each element of an output on one sample, as `perturbation` measures it."""
 
     low: Array  # The least and the greatest value that it took.
     high: Array
-    unstable: Array  # Where an order, or whether the value is a number at all, hangs on rounding.
+    unstable: Array  # True where a sort order, or whether the value is NaN, depends on rounding.
     noise: Array  # The root mean square of its changes, and the largest.
     peak: Array
 
 
 def _typical_magnitude(sizes: Array, tolerance: Tolerance) -> float:
-    """Unlike a maximum, a quartile ignores masks of −1e38."""
+    """Returns a typical non-zero magnitude. Unlike a maximum, the default quartile ignores masks of −1e38."""
     if not (sizes := sizes[sizes != 0]).size:
         return _LEAST_MAGNITUDE
     if tolerance.near_zero == "peak":
@@ -62,7 +62,7 @@ def _typical_magnitude(sizes: Array, tolerance: Tolerance) -> float:
 
 
 def _small_magnitudes(sizes: Array, tolerance: Tolerance, layout: OutputLayout) -> Array:
-    """What an error near zero is measured against: the values of its part, or of its slice if those are far less."""
+    """Returns the magnitude that errors near zero are relative to: their part's, or their slice's if far smaller."""
     small = np.zeros_like(sizes)
     for part in layout.masks(sizes.shape):
         small[part] = _typical_magnitude(sizes[part], tolerance)
@@ -74,7 +74,7 @@ def _small_magnitudes(sizes: Array, tolerance: Tolerance, layout: OutputLayout) 
 
 
 def float_errors(expected: Array, tolerance: Tolerance, layout: OutputLayout = _PLAIN) -> Array:
-    """The plain tolerance of each element. It is 0 where the value is not finite."""
+    """Returns the plain tolerance of each element. It is 0 where the value is not finite."""
     if not is_float(expected.dtype) or not tolerance.relative:
         return np.zeros(expected.shape)
     is_finite = np.isfinite(expected)
@@ -146,7 +146,7 @@ def compare(
 
 
 def _at_a_boundary(got: Array, want: Array, slack: Array, leeway: Leeway) -> Array:
-    """Where both sides have values that the element takes when floats before it move within their tolerance."""
+    """Marks the elements where both results are reachable by moving earlier floats within their tolerance."""
     low, high = leeway.low - slack, leeway.high + slack
     between = (np.minimum(got, want) >= low) & (np.maximum(got, want) <= high)
     return np.asarray(leeway.unstable | (between & (leeway.high - leeway.low > 2 * slack)))
@@ -155,7 +155,10 @@ def _at_a_boundary(got: Array, want: Array, slack: Array, leeway: Leeway) -> Arr
 def _overall_ratio(
     errors: Array, expected: Array, tolerance: Tolerance, layout: OutputLayout, leeway: Leeway | None
 ) -> float:
-    """Rounding goes both ways and is mostly right. A wrong zero point or rounding mode is off by one all the time."""
+    """Measures the bias and the RMS of quantized errors, as a share of what is allowed.
+
+    Rounding errs both ways and rarely. A wrong zero point or rounding mode is off by one step all the time.
+    """
     assert layout.steps is not None
     ratios, floats = [0.0], float_errors(expected, tolerance, layout)
     for part in layout.masks(expected.shape):

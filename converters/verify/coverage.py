@@ -1,4 +1,4 @@
-"""Which branches and loop bodies a sample runs, and whether its loops end."""
+"""Finds which branches and loop bodies a sample runs, and whether its loops end."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ class EndlessLoop(Exception):
 
 
 def is_open_ended(op: Value) -> bool:
-    """Whether it is a loop whose number of iterations depends on the model's inputs."""
+    """True for a loop whose trip count depends on the model's inputs."""
     if op.prim is not ops.while_:
         return False
     condition, body = op.regions
@@ -37,7 +37,7 @@ def is_open_ended(op: Value) -> bool:
 
 
 class LoopBudget:
-    """For one interpretation. Loops that count to a constant are not held to it."""
+    """Limits the iterations and the time of one interpretation. Loops with a constant trip count are exempt."""
 
     def __init__(self, graph: Graph) -> None:
         self._open_ended = set(filter(is_open_ended, graph.all_ops))
@@ -66,7 +66,7 @@ class Coverage:
 
     @cached_property
     def deciding(self) -> Graph:
-        """As little of the graph as tells what runs. For a conditional with none inside, that is its condition."""
+        """The smallest subgraph that tells which regions run. For a flat conditional, that is its condition."""
         graph, roots = self._graph, {}
         for number, op in enumerate(graph.ops):
             if is_open_ended(op) or any(any(_places(region.all_ops)) for region in op.regions):
@@ -76,7 +76,7 @@ class Coverage:
         return Graph(graph.inputs, roots)
 
     def reached_by(self, sample: Mapping[str, Array]) -> set[Place]:
-        """Raises EndlessLoop."""
+        """Returns the regions that a sample runs. Raises EndlessLoop."""
         reached: set[Place] = set()
         self._run(sample, reached)
         return reached.intersection(self.places)
@@ -94,7 +94,7 @@ class Coverage:
                 reached.add((op, 0 if result else 1))
 
     def reached_by_any(self, samples: Sequence[Mapping[str, Array]]) -> set[Place]:
-        """A sample whose loop outlasts the budget counts as far as it got."""
+        """Returns the regions that any sample runs. A sample that exceeds the loop budget counts as far as it got."""
         reached: set[Place] = set()
         for sample in samples:
             if not reached.issuperset(self.places):

@@ -12,7 +12,7 @@ from converters.verify.scenario import CheckedCall
 
 
 def _distance(actual: Array, expected: Array) -> Array:
-    """Leaves a little room for its own rounding to float32."""
+    """Returns the absolute error, with a little room for its own rounding to float32."""
     with np.errstate(invalid="ignore"):
         return np.asarray(np.nan_to_num(np.abs(actual.astype(F64) - expected.astype(F64)) * 1.001, posinf=0))
 
@@ -20,7 +20,10 @@ def _distance(actual: Array, expected: Array) -> Array:
 def device_sample(
     bundle: Bundle, call: CheckedCall | None, with_leeway: bool, accepted: Arrays | None = None
 ) -> Sample | None:
-    """`accepted` are results of the artifact that passed, so their errors are allowed. None if the call won't do."""
+    """Builds the bundle's sample from a call, or returns None if the call is unsuitable.
+
+    `accepted` are results of the artifact that passed, so their errors are allowed.
+    """
     if call is None or call.expected is None:
         return None
     model, manifest = call.subject.model, bundle.manifest

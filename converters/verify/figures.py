@@ -17,7 +17,7 @@ def largest(values: Array) -> float | None:
 
 
 def differences(actual: Array, expected: Array) -> Array:
-    """Equal infinities, and NaN on both sides, differ by 0."""
+    """Returns actual − expected. Equal infinities, and NaN on both sides, differ by 0."""
     with np.errstate(all="ignore"):
         same = (actual == expected) | ((actual != actual) & (expected != expected))
         return np.where(same, 0, actual.astype(F64) - expected.astype(F64))
@@ -38,7 +38,7 @@ def cosine(actual: Array, expected: Array) -> float | None:
 
 
 def class_axis(name: str, output: Value) -> int | None:
-    """That of a softmax, of a batch of vectors, or of an output that is named for scores."""
+    """Guesses the class axis of a softmax, of a batch of vectors, or of an output whose name suggests scores."""
     shape, last = output.static_shape, output
     while last.prim in (ops.convert, ops.dequantize, ops.quantize):
         last = last.operands[0]
@@ -56,6 +56,6 @@ def class_axis(name: str, output: Value) -> int | None:
 
 
 def top1_agreement(actual: Array, expected: Array, axis: int) -> float:
-    """Of classes that tie in the source's result, each counts as the best."""
+    """Returns the share of rows with the same top class. If classes tie in the source's result, any of them counts."""
     chosen = np.take_along_axis(expected, actual.argmax(axis, keepdims=True), axis)
     return float(np.mean(~(chosen < expected.max(axis, keepdims=True))))

@@ -1,4 +1,4 @@
-"""What verification tells the user."""
+"""The diagnostics of verification."""
 
 import numpy as np
 
@@ -29,23 +29,23 @@ def mismatch(output: OutputError, trial: Trial, where: str) -> Diagnostic:
 
 def wrong_layer(tensor: OutputError, where: str) -> Diagnostic:
     message = (
-        f'Tensor "{tensor.name}" is not what the source computes from the same values before it'
+        f'Tensor "{tensor.name}" differs from what the source computes from the same inputs to its layer'
         f"{where}: {_how_far(tensor)}."
     )
     return error(Code.VERIFICATION_MISMATCH, message, DO_NOT_DEPLOY)
 
 
 def undefined(found: Undefined, in_half: bool, are_given: bool) -> Diagnostic:
-    """Why a mismatch may be no fault of the conversion."""
+    """Warns that a mismatch may come from an undefined or overflowing result, and not from the conversion."""
     if found.overflows_half and in_half:
         hint = "Convert for a target or a precision that computes in float32."
         hint += "" if are_given else f" If the model's real inputs are smaller: {OWN_INPUTS}"
     elif found.overflows_half:
         hint = "The source's runtime computes such steps in float32. Export the model with this node in float32."
     elif are_given:
-        hint = "No result is the right one there. Change the samples, or guard against this in the model."
+        hint = "The result is undefined there. Change the samples, or guard against this in the model."
     else:
-        hint = f"No result is the right one there. {OWN_INPUTS}"
+        hint = f"The result is undefined there. {OWN_INPUTS}"
     diagnostic = found.origin.blame(NodeError(f"on this sample {found.what}", hint, Code.UNREPRESENTABLE_VALUE))
     return diagnostic.model_copy(update={"severity": "warning"})
 
@@ -84,7 +84,7 @@ def shows_too_little(name: str, why: str, are_given: bool) -> Diagnostic:
 def precision_loss(output: OutputError) -> Diagnostic:
     figures = f"{output.snr_db} dB signal to noise, cosine {output.cosine}"
     message = f'Output "{output.name}" loses more to float16 than the tolerance: {figures}.'
-    hint = "This is the cost of the precision, and no fault. If it is too much, convert in float32."
+    hint = "This is the cost of the precision, and not a fault. If it is too much, convert in float32."
     return warning(Code.PRECISION_LOSS, message, hint)
 
 

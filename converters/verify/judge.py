@@ -16,14 +16,14 @@ from converters.verify.figures import class_axis, cosine, differences, snr_db, t
 from converters.verify.output_layout import OutputLayout, output_layouts
 from converters.verify.perturbation import Perturbation
 
-_ROUNDS = range(3, 9)  # Of disturbed runs, before a difference is called a fault. Smaller models get more.
+_ROUNDS = range(3, 9)  # Rounds of perturbed runs before a difference is called a fault. Smaller models get more.
 _WORK_FOR_ROUNDS = 1e10
 _HOPELESS_RATIO = 20  # Further runs refine the size of the noise, and never multiply it by this.
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One sample, and what both sides made of it."""
+    """One sample, with the reference's results and the artifact's."""
 
     inputs: Arrays
     expected: Arrays
@@ -52,7 +52,7 @@ class Judge:
     tolerance: Tolerance
     in_half: bool = False  # The engine holds every float in float16.
     float_noise: bool = True  # False where the user has said how large a float's error may be.
-    curve_error: Callable[[Value], float] | None = None  # That of the engine's hardware.
+    curve_error: Callable[[Value], float] | None = None  # The approximation error of the engine's hardware.
 
     @cached_property
     def layouts(self) -> dict[str, OutputLayout]:
@@ -80,11 +80,11 @@ class Judge:
         return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise, self.curve_error)
 
     def plainly(self, trial: Trial) -> list[OutputError]:
-        """By the tolerance alone."""
+        """Compares by the tolerance alone."""
         return [self._compare(trial, name) for name in trial.actual]
 
     def with_leeway(self, trial: Trial, plain: Sequence[OutputError] | None = None) -> list[OutputError]:
-        """Where that is missed, with what the model's own rounding explains."""
+        """Compares failing outputs again, with an allowance for the model's own measured rounding noise."""
         results = {output.name: output for output in plain or self.plainly(trial)}
         failing = [name for name, output in results.items() if not output.passed]
         if not failing or any(trial.actual[x].shape != np.shape(trial.expected[x]) for x in failing):
@@ -112,7 +112,7 @@ class Judge:
         return "precision" if self.uses_half else "rounding"
 
     def allowed(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> dict[str, Array]:
-        """The error that each element may have, for a check that can't measure the leeway when it needs it."""
+        """Returns the error that each element may have, for a check on a device, which can't measure the leeway."""
         leeways: Mapping[str, Leeway] = {}
         for wider, _ in self._perturbation(self.graph, inputs).leeways(1) if with_leeway else ():
             leeways = wider
@@ -127,7 +127,7 @@ class Judge:
         return allowed
 
     def summary(self, trials: Sequence[Trial], results: Sequence[Sequence[OutputError]]) -> list[OutputError]:
-        """For each output, the sample that fared worst, with figures over all samples."""
+        """Returns each output's worst sample, with figures over all samples."""
         outputs = []
         for of_samples in zip(*results, strict=True):
             number, worst = max(enumerate(of_samples), key=lambda pair: badness(pair[1]))

@@ -1,7 +1,7 @@
 """Checks a quantized or half-precision network layer by layer, since a fault in one hides in the noise of the whole.
 
 A second artifact, the probe, has the tensors between layers as outputs. The reference computes each of those from the
-probe's own values of the tensors before it. So no difference is handed on, and each layer must be right by itself.
+probe's own values of the tensors before it. So no error propagates, and each layer must be right by itself.
 """
 
 from collections.abc import Sequence
@@ -22,22 +22,22 @@ from converters.report import OutputError
 from converters.verify.judge import Trial
 from converters.verify.scenario import CheckedCall, ConvertPart
 
-_HIGHEST_RANK = 6  # That every target can give as an output.
+_HIGHEST_RANK = 6  # The highest rank that every target can return as an output.
 
 
 _LARGEST_HALF, _SILENT_SCORE = 65504, -1e4
-_MOST_BYTES = 1 << 29  # Of the probe's outputs on all samples.
+_MOST_BYTES = 1 << 29  # The limit on the probe's outputs, over all samples.
 
 
 @dataclass(frozen=True)
 class LayerFindings:
     layers: int
     outputs: Sequence[Arrays]  # What the probe gave for the model's outputs, on the first samples.
-    wrong: OutputError | None = None  # The first tensor that is.
+    wrong: OutputError | None = None  # The first wrong tensor.
 
 
 def _ends_in_rounding(value: Value) -> bool:
-    """A node may go on to clamp or reshape what it has rounded."""
+    """True if a node's result is quantized. The node may clamp or reshape it after the rounding."""
     last = value
     while last.prim in (ops.clamp, ops.reshape, ops.flip_sign) and last.operands[0].origins == value.origins:
         last = last.operands[0]
@@ -45,13 +45,13 @@ def _ends_in_rounding(value: Value) -> bool:
 
 
 def _can_be_given(value: Value) -> bool:
-    """The reference decides data-dependent sizes anew, so a tensor of such a size is checked with what follows it."""
+    """True if the probe can return this tensor. One of data-dependent size is checked with what follows it."""
     sizes = [size for size in value.shape if isinstance(size, Size)]
     return value.rank <= _HIGHEST_RANK and all(size.symbols.measured.isdisjoint(size.names) for size in sizes)
 
 
 def quantized_tensors(source: LayeredSource) -> list[str]:
-    """The results of the nodes that round to a grid."""
+    """Returns the results of the nodes that quantize or requantize."""
     names: dict[Value, str] = {}  # A node such as Identity gives a value a second name.
     for name in (name for node in source.nodes for name in node.gives):
         value = source.values.get(name)
@@ -61,7 +61,7 @@ def quantized_tensors(source: LayeredSource) -> list[str]:
 
 
 def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
-    """The floats that products read, which an artifact stores anyway, and those that a softmax would flatten."""
+    """Returns the float inputs of products, which an artifact stores anyway, and of softmaxes, which hide errors."""
     starts = (op for op in graph.ops if ops.multiply_adds(op) or op.prim is ops.softmax)
     readers = {origin.node for op in starts for origin in op.origins}
     read = {name for node in source.nodes if node.name in readers for name in node.reads}
@@ -74,7 +74,7 @@ def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
 
 
 def _with_masks_of(expected: Array, actual: Array) -> Array:
-    """In float16, a mask of -3e38 becomes a lesser number that silences a score just as well."""
+    """Treats masked scores as equal. In float16 a mask of −3e38 becomes a smaller number that masks just as well."""
     if not is_float(actual.dtype) or actual.shape != expected.shape:
         return actual
     return np.where((expected < -_LARGEST_HALF) & (actual <= _SILENT_SCORE), expected, actual)
@@ -97,7 +97,7 @@ def _bound_to(layers: Source, sample: Arrays, whole: BoundModel) -> BoundModel:
 def check_layers(
     source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, calls: Sequence[CheckedCall]
 ) -> LayerFindings:
-    """Raises EngineError or ConversionError if the probe can't be made or run."""
+    """Compares each layer on the probe's inputs to it. Raises EngineError or ConversionError if the probe fails."""
     calls = _affordable(calls, [source.values[name] for name in tensors])
     with convert(Cut(outputs=list(dict.fromkeys([*source.outputs, *tensors])))) as probe:
         results, _ = probe.run_calls([call.call for call in calls])

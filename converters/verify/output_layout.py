@@ -1,4 +1,4 @@
-"""What the graph says about each element of an output: which part it is in, and how finely it is computed.
+"""Works out, for each element of an output, which part it belongs to and how precisely it is computed.
 
 A detector's output joins boxes of up to 640 with scores of up to 1. One tolerance for both would excuse any score.
 """
@@ -20,14 +20,14 @@ _MOST_PARTS = 64
 
 @dataclass(frozen=True)
 class OutputLayout:
-    """Each array broadcasts to the output."""
+    """Describes the elements of one output. Each array broadcasts to the output."""
 
-    parts: Array = field(default_factory=lambda: np.zeros(()))  # The same number where one op computed the elements.
-    steps: Array | None = None  # If it depends on a quantization. 0 where float ops follow the last.
+    parts: Array = field(default_factory=lambda: np.zeros(()))  # Equal for the elements that one op computed.
+    steps: Array | None = None  # The quantization step, or 0 where float ops follow. None in a float model.
     absolute: Array = field(default_factory=lambda: np.zeros(()))  # An error that doesn't shrink with the value.
 
     def masks(self, shape: tuple[int, ...]) -> Iterator[Array]:
-        """One for each part."""
+        """Yields a boolean mask for each part."""
         numbers = np.unique(self.parts)
         if len(numbers) > _MOST_PARTS:
             yield np.ones(shape, bool)
@@ -37,7 +37,7 @@ class OutputLayout:
 
 
 def saturation_error(op: Value) -> float:
-    """Runtimes approximate these curves with an absolute error of a few units in the last place of 1.
+    """Returns the absolute error with which runtimes approximate a saturating function: a few ULPs of 1.
 
     In float16, 1 / (1 + exp(-x)) is 0 as soon as the result would be subnormal, since the exponential overflows.
     """
@@ -65,7 +65,7 @@ def _keeps_parts(op: Value) -> bool:
 
 
 def _moved(op: Value, notes: list[Array]) -> Array:
-    """Notes on the elements of the op's data, at the places where the op puts those elements."""
+    """Rearranges per-element annotations as the op rearranges its data."""
     if all(x.ndim == 0 and x == notes[0] for x in notes) or Trait.ELEMENTWISE in op.prim.traits:
         return notes[0]
     if op.prim in (ops.pool, ops.reduce):
@@ -82,7 +82,7 @@ def _moved(op: Value, notes: list[Array]) -> Array:
 
 
 def _traced(output: Value, passes_on: Callable[[Value], bool], note: Callable[[Value], float], scaled: bool) -> Array:
-    """Carries a note on each op that computes elements through the ops that pass them on."""
+    """Annotates each op that computes elements, and carries that through the ops that only pass them on."""
     notes: dict[Value, Array] = {}
     for op in in_order([output], stop=lambda op: not passes_on(op)):
         if not passes_on(op):
@@ -95,7 +95,7 @@ def _traced(output: Value, passes_on: Callable[[Value], bool], note: Callable[[V
 
 
 def computing_ops(output: Value) -> tuple[Array, list[Value]]:
-    """For each element, the place in the list of the op that computed it. The array broadcasts to the output."""
+    """Returns an array that maps each element of an output to the op that computed it, and the list of those ops."""
     found: list[Value] = []
 
     def number(op: Value) -> int:
@@ -109,7 +109,7 @@ def computing_ops(output: Value) -> tuple[Array, list[Value]]:
 
 
 def after_quantization(graph: Graph) -> set[Value]:
-    """The values that depend on a rounding to a grid."""
+    """Returns the values that depend on a quantization."""
     found: set[Value] = set()
     for op in graph.ops:
         inner = (x for region in op.regions for x in region.all_ops)

@@ -1,4 +1,4 @@
-"""How far a right conversion may be from its reference on one sample, beyond the plain tolerance.
+"""Measures how far a correct conversion may be from its reference on one sample, beyond the plain tolerance.
 
 That depends on the model, so it is measured: the imported graph is interpreted again and again, disturbed in one of
 two ways. A noisy run rounds a little differently at every op. A shifted run moves the float before each boundary
@@ -25,7 +25,8 @@ _DITHER = 1 / 8  # In steps. It flips about one quantization in sixteen.
 _TIE = 1 / 128  # In steps. Integer arithmetic may settle what is this near to a tie either way.
 _HALF_UNIT = 2.0**-10
 _UNITS = {F16: _HALF_UNIT, F32: 2.0**-20, F64: 2.0**-48}  # Relative error of one op. OpenCL allows up to 16 ulp.
-_SHIFTS = (1, 1 / 16, 1 / 256)  # Of the tolerance. Smaller ones cross one boundary without crossing its neighbours.
+# Shares of the tolerance. Smaller shifts cross one boundary without crossing its neighbours.
+_SHIFTS = (1, 1 / 16, 1 / 256)
 
 _ROUNDINGS = (ops.floor, ops.ceil, ops.round_even)
 _THRESHOLDS = (ops.greater, ops.greater_equal)
@@ -48,16 +49,16 @@ def _rounds(op: Value) -> bool:
 
 
 def _is_layer(op: Value) -> bool:
-    """Of a model that computes in integers."""
+    """True for the ops that make up a layer of an integer model."""
     return op.prim is ops.rescale or ops.is_integer_product(op)
 
 
 class _Sensitivity:
-    """Which values two right implementations may get differently."""
+    """Finds the values on which all correct implementations agree."""
 
     def __init__(self, graph: Graph, in_half: bool) -> None:
         self.exact: set[Value] = set()  # Nothing was rounded on the way.
-        self.determined: set[Value] = set()  # Those, and what IEEE 754 fixes given them.
+        self.determined: set[Value] = set()  # The exact values, and what IEEE 754 determines from them.
         for x in (*graph.inputs.values(), *graph.all_ops):
             if (in_half and is_float(x.dtype)) or x.regions or ops.rounds_to_grid(x):
                 continue
@@ -81,14 +82,14 @@ class _Sensitivity:
 
     @staticmethod
     def _is_rounded_once(op: Value) -> bool:
-        if op.prim is ops.power:  # Of integers, where a result that is just short of whole would be wrong.
+        if op.prim is ops.power:  # An integer power must be exact, since it is truncated afterwards.
             base = op.operands[0]
             return base.prim is ops.convert and is_integer(base.operands[0].dtype)
         return op.prim in _ROUNDED_ONCE and op.dtype != F16
 
 
 class _Tally:
-    """What became of one output in the runs so far."""
+    """Accumulates the spread of one output over the perturbed runs."""
 
     def __init__(self, plain: Array, follows_an_order: bool, slack: Array) -> None:
         self._plain, self._follows_an_order, self._slack = plain.astype(F64), follows_an_order, slack
@@ -123,7 +124,10 @@ class Perturbation:
         float_noise: bool,
         curve_error: Callable[[Value], float] | None = None,
     ) -> None:
-        """`in_half` says that the engine rounds every float to float16. Without `float_noise`, only grids add noise."""
+        """Prepares perturbed runs. `in_half` says that the engine rounds every float to float16.
+
+        Without `float_noise`, only quantization adds noise.
+        """
         self._graph, self._inputs, self._tolerance = graph, inputs, tolerance
         self._in_half, self._float_noise, self._curve_error = in_half, float_noise, curve_error
         # A float64 op runs in float32 on most targets, and the tolerance then says so.
@@ -149,7 +153,7 @@ class Perturbation:
         return any(is_float(x.dtype) or x in self._quantized for x in varying)
 
     def _find_inner_grids(self) -> set[Value]:
-        """The quantizations that further ops compute with, but not those of an input: both sides round that alike."""
+        """Returns the quantize ops that feed further arithmetic. Those of inputs round alike on both sides."""
         graph = self._graph
         computing = (op for op in graph.ops if op.regions or _rounds(op) or _is_boundary(op) or _is_layer(op))
         feeding = set(in_order(x for op in computing if op.prim is not ops.dequantize for x in op.operands))
@@ -157,7 +161,7 @@ class Perturbation:
         return {op for op in feeding if op.prim is ops.quantize and op.operands[0] not in self._sensitivity.exact}
 
     def leeways(self, rounds: int) -> Iterator[tuple[dict[str, Leeway], bool]]:
-        """Wider with each step, so that a caller stops at the first that explains what it saw. Says if it shifted."""
+        """Yields ever wider leeways, each with whether its runs were shifted. Callers stop at the first that fits."""
         plain = self._run(self._plain)
         if plain is None:
             return
@@ -193,7 +197,7 @@ class Perturbation:
 
     @staticmethod
     def _distance(op: Value, operands: list[Array]) -> Array:
-        """The float whose crossing of a boundary changes the op's result."""
+        """Returns the float whose crossing of a boundary changes the op's result."""
         first = operands[0].astype(F64)
         return np.asarray(first - operands[1] if op.prim in _THRESHOLDS else first)
 
@@ -245,7 +249,7 @@ class Perturbation:
         return np.where(np.abs(exact) > small, noisy, exact)
 
     def _with_flips(self, stored: Array) -> Array:
-        """As many as the dither makes."""
+        """Moves as many integers by one step as the dither would."""
         flips = np.trunc(self._jitter(stored.shape) / (1 - _DITHER / 2))
         return np.asarray(np.clip(stored + flips, lowest(stored.dtype), highest(stored.dtype)), stored.dtype)
 

@@ -1,4 +1,4 @@
-"""The scenario for a language model: the source continues a prompt, and the bundle is taken through the same tokens.
+"""The scenario for a language model: the source continues a prompt, and the bundle is teacher-forced with its tokens.
 
 So a near tie, after which the two would write different texts, hides no later fault and raises no alarm.
 """
@@ -31,7 +31,7 @@ _IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
 
 
 class _DecoderModel(BoundModel):
-    """A call's result depends on the calls before it, so there is no graph to interpret it by: this one is empty."""
+    """Stands for a decoder. Its graph is empty, since a call depends on earlier ones and can't be interpreted alone."""
 
     def __init__(self, source: Source, logits: str) -> None:
         super().__init__(source, Module.of(Graph({}, {})), {})
@@ -49,7 +49,7 @@ class _DecoderModel(BoundModel):
 
 @dataclass(frozen=True)
 class LogitJudge(Judge):
-    """Holds logits, counted from their median, to the tolerance alone."""
+    """Compares logits, centered on their median, by the tolerance alone."""
 
     logits: str = LOGITS
 
@@ -76,14 +76,14 @@ class LogitJudge(Judge):
 
 
 def logit_judge(decoder: Decoder, has_halves: bool, given: Tolerance | None = None) -> LogitJudge:
-    """`has_halves` says that the source or the engine uses 16-bit floats somewhere besides the source's cache."""
+    """Returns the judge for logits. `has_halves` says that either side uses 16-bit floats outside the KV cache."""
     if given:
         relative, reason = given.relative, given.reason
     elif has_halves or any(cache.dtype == F16 for cache in decoder.inputs.caches.values()):
         relative, reason = _IN_FLOAT16, "the default for logits with float16 on either side"
     else:
         relative, reason = _IN_FLOAT32, "the default for logits in float32"
-    tolerance = Tolerance(relative=relative, near_zero="peak", reason=f"{reason}, which count from their median")
+    tolerance = Tolerance(relative=relative, near_zero="peak", reason=f"{reason}, centered on their median")
     return LogitJudge(Graph({}, {}), tolerance, logits=decoder.logits)
 
 
@@ -95,7 +95,7 @@ def _rows(watched: Mapping[str, Sequence[Array]], start: int, end: int, chunk: i
 
 
 def _calls(transcript: Transcript, subject: Subject, language: LanguageModel) -> Iterator[CheckedCall]:
-    """Some sources return no logits within a prompt. Such a call is made, and not compared."""
+    """Yields the calls of a transcript. Where the source returned no logits, the call is made but not compared."""
     position, sample = 0, {language.token_input: np.array([transcript.prompt])}
     for piece in (transcript.prompt, *([token] for token in transcript.decoded)):
         for call in calls_for(piece, position, language):
@@ -109,7 +109,7 @@ def _calls(transcript: Transcript, subject: Subject, language: LanguageModel) ->
 
 
 def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
-    """`folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
+    """Builds the scenario. `folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
     language, reference = check.bundle.manifest.language, check.source.references[0]
     assert language
     given = given_prompts(check.samples, language)

@@ -39,7 +39,7 @@ def _encoded(folder: Path, text: str) -> list[int]:
 
 
 def _seeded_prompts(language: LanguageModel, folder: Path, beyond: int = 0) -> list[list[int]]:
-    """A sentence if the tokenizer is there, since random tokens leave a model with little to attend to."""
+    """Returns a prompt of real text if there is a tokenizer, since random tokens give attention little to do."""
     length = min(language.prefill_chunk + _BEYOND_A_CHUNK, max(language.context_length // 2, 1))
     if beyond:
         length = max(length, min(beyond + _BEYOND_A_CHUNK, language.context_length - 1))
@@ -76,7 +76,7 @@ def completed_prompts(
 
 @dataclass
 class Transcript:
-    """What the source made of one prompt."""
+    """The source's continuation of one prompt, with its logits."""
 
     prompt: Sequence[int]
     decoded: list[int] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Transcript:
 def transcribe(
     reference: Reference, decoder: Decoder, prompt: Sequence[int], steps: int, forced: Sequence[int] = ()
 ) -> Transcript:
-    """It takes the `forced` tokens, or else the likeliest. The prompt is one call, if the model takes so many."""
+    """Decodes `steps` tokens, the `forced` ones or else greedily. The prompt is one call if the model allows that."""
     assert reference.session
     transcript, outputs, position = Transcript(prompt), dict[str, Array](), 0
     pieces = [[token] for token in prompt] if decoder.inputs.takes_one_token else [prompt]

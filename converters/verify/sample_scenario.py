@@ -21,7 +21,7 @@ from converters.verify.sizes import input_ranges, resized, sizes_of, sizes_to_ru
 
 
 def _calls_at(check: Check, sizes: Sizes, given: Sequence[Arrays] | None, turn: int, turns: int) -> list[CheckedCall]:
-    """Seeds the samples if none are given. Raises EngineUnavailable if the source runs none."""
+    """Returns the calls at one size, on seeded samples if none are given. Raises EngineUnavailable if none runs."""
     model = BoundModel(check.source, check.module, sizes)
     seconds = check.bundle.engine.seconds_per_sample(work_in(model.graph))
     sampler = Sampler(model, given, check.seed, seconds, check.samples_calibrated, turn, turns)
@@ -50,7 +50,7 @@ def _attempts(check: Check, sizes: Sizes, is_first: bool) -> Iterator[tuple[Size
 
 
 def sample_scenario(check: Check) -> Scenario:
-    """Raises EngineUnavailable if the source does not run on the user's samples, or on any seeded one."""
+    """Builds the scenario. Raises EngineUnavailable if the source rejects the user's samples, or all seeded ones."""
     module, given, padding = check.module, check.samples, check.bundle.manifest.padding
     tiers = padding.tiers if padding else []
     all_sizes = sizes_to_run(module, tiers) if check.adds_samples or not given else []
@@ -83,7 +83,7 @@ def sample_scenario(check: Check) -> Scenario:
 
 
 def _public_call(check: Check, subject: Subject) -> CheckedCall | None:
-    """Seeded inputs may mean nothing to this model, and a right artifact must not fail on a device for that."""
+    """Returns a seeded call for the bundle's sample, unless the model is so unstable on it that a device could fail."""
     with suppress(EngineError):
         known = Sampler(subject.model, None, check.seed, math.inf).results()
         sample, expected = known.samples[0], known.expected[0]

@@ -19,7 +19,7 @@ from converters.verify.seeded import Seeder
 from converters.verify.sizes import with_lengths
 
 OWN_INPUTS = "Pass real sample inputs (--inputs, or the upload field `inputs`)."
-SECOND_REFERENCE_SECONDS = 10  # They are plain interpreters, and can take minutes over one small operator.
+SECOND_REFERENCE_SECONDS = 10  # Second runtimes are plain interpreters, and can take minutes for one operator.
 
 _SECONDS_FOR_SEEDED = 1.5  # By the engine's estimate. A slower model still gets the least number.
 _SECONDS_FOR_GIVEN = 600
@@ -65,14 +65,14 @@ class Sampler:
         self.coverage, self._seeder = Coverage(self.graph), Seeder(self.graph, self.seed)
 
     def _sample(self, number: int, gentle: bool = False) -> Arrays:
-        """Every other sample takes its small integer inputs for lengths, as a model with open dimensions often does."""
+        """Returns a seeded sample. In every other one, small integer inputs hold sequence lengths."""
         sample = self._seeder.sample(0 if gentle else number * self.turns + self.turn, gentle)
         return self.model.rounded(
             sample if number % 2 else with_lengths(sample, self.model, self._seeder.unconstrained)
         )
 
     def results(self) -> ReferenceResults:
-        """From the model's own runtime, or if that lacks a kernel, a second one. Raises EngineUnavailable."""
+        """Runs the samples on the model's own runtime, or a second if that lacks a kernel. Raises EngineUnavailable."""
         if self.given is None:
             samples = self._seeded()
         else:
@@ -118,7 +118,7 @@ class Sampler:
         return int(np.clip(_WORK_FOR_SEARCH / (work_in(self.coverage.deciding) + 1), _SEARCHED[0], _SEARCHED[-1]))
 
     def _seeded(self) -> list[Arrays]:
-        """As many as the time allows, and then those of a few more that run a further branch."""
+        """Returns as many seeded samples as time allows, and adds any that reach untested branches."""
         affordable = np.clip(_SECONDS_FOR_SEEDED / (self.seconds_per_sample + 1e-3), _SEEDED[0], _SEEDED[-1])
         wanted = ceil_divide(min(int(affordable), self._seeder.count), self.turns)
         chosen: list[Arrays] = []
@@ -143,7 +143,7 @@ class Sampler:
         return chosen
 
     def _results_of(self, reference: Reference, samples: Sequence[Arrays]) -> ReferenceResults:
-        """Seeded samples that it rejects, or that make NaN where others don't, are left out."""
+        """Runs the samples, and drops seeded ones that the runtime rejects or that give NaN where others don't."""
         try:
             runs = self._runs(reference, samples)
         except EngineError as failure:

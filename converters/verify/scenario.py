@@ -1,4 +1,4 @@
-"""What a check is given: a bundle, its source, and a scenario of calls with the results that they should have."""
+"""The inputs of the checker: a bundle, its source, and a scenario of calls with their expected results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -26,7 +26,7 @@ ConvertPart = Callable[[Cut], AbstractContextManager[Bundle]]
 
 @dataclass(frozen=True)
 class Reconversion:
-    """How to make further artifacts of the model, as the bundle was made."""
+    """Makes further artifacts of the model in the way that the bundle was made."""
 
     source: LayeredSource
     convert: ConvertPart
@@ -67,7 +67,7 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """What the calls of one size are judged by."""
+    """The model, the judge and the reference for the calls of one size."""
 
     model: BoundModel
     judge: Judge

@@ -25,7 +25,7 @@ class Opinion:
 
 
 def _fault_behind(graph: Graph, reference: Reference, outputs: Sequence[OutputError]) -> RuntimeFault | None:
-    """A listed fault of the reference, if every output that differs depends on one."""
+    """Returns a listed fault of the reference, if every output that differs depends on one."""
     found = None
     for output in (output for output in outputs if not output.passed and output.name in graph.outputs):
         behind = Graph(graph.inputs, {output.name: graph.outputs[output.name]}).all_ops
@@ -37,7 +37,7 @@ def _fault_behind(graph: Graph, reference: Reference, outputs: Sequence[OutputEr
 
 
 def second_opinion(first: Opinion, model: BoundModel, judge: Judge) -> Opinion:
-    """For a comparison that failed. It stands, unless a runtime with no listed fault agrees with the artifact."""
+    """Reviews a failed comparison. It stands, unless a runtime with no listed fault agrees with the artifact."""
     fault = _fault_behind(judge.graph, first.reference, first.outputs)
     second = next((x for x in model.references if x is not first.reference and not x.faults), None)
     if fault is None or second is None:

@@ -20,8 +20,8 @@ _IMAGE_SIDE = 32
 
 
 class _Style(NamedTuple):
-    factor: float  # Of floats. The second style has the first one's numbers, so each element gets both signs.
-    grid_factor: float  # For a float that is quantized, where the extremes would only saturate or vanish.
+    factor: float  # Scales floats. The second style reuses the first's numbers, so each element gets both signs.
+    grid_factor: float  # Scales a float that is quantized, where extremes would only saturate or vanish.
     is_positive: bool = False
     mask_share: float = 3 / 4
 
@@ -38,7 +38,7 @@ _LARGEST_HALF_FACTOR = 16
 
 @dataclass
 class _Needs:
-    """What the ops that read an input ask of it."""
+    """The constraints that the ops which read an input put on its values."""
 
     below: int | None = None
     positive: bool = False
@@ -46,12 +46,12 @@ class _Needs:
     distinct: bool = False
     mask: bool = False
     grid: ops.Quantization | None = None
-    is_stored: bool = False  # Integers that stand for real numbers, on a grid that is not told.
+    is_stored: bool = False  # The input is quantized, with an unknown scale.
     settings: list[float | None] = field(default_factory=list)  # Values to try, where None is an ordinary one.
 
 
 def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]:
-    """Each op that sees the input's values, as which operand, and with how much added on the way."""
+    """Yields each op that reads the input's values, with the operand and the offset that was added on the way."""
     pending, seen = [(graph, start, 0.0)], {start}
     while pending:
         holder, read, offset = pending.pop()
@@ -73,7 +73,7 @@ def _readers(graph: Graph, start: Value) -> Iterator[tuple[Value, Value, float]]
 
 
 def _comparisons(graph: Graph, start: Value) -> Iterator[tuple[Value, float]]:
-    """Each comparison of the input, or of a statistic of it, with a constant."""
+    """Yields each comparison of the input, or of a statistic of it, with a constant."""
     pending, seen = [(graph, start)], {start}
     while pending:
         holder, read = pending.pop()
@@ -91,7 +91,7 @@ def _comparisons(graph: Graph, start: Value) -> Iterator[tuple[Value, float]]:
 
 
 def _settings(graph: Graph, start: Value, needs: _Needs) -> list[float | None]:
-    """The constants that it is tested for come first, since they usually name the cases that the model is for."""
+    """Returns values to try for an input. Constants that it is tested against come first: they name the usual cases."""
     equal, near = [], []
     for comparison, constant in _comparisons(graph, start):
         if comparison.prim is ops.equal:
@@ -137,20 +137,20 @@ def _needs(graph: Graph, name: str, start: Value) -> _Needs:
 
 
 def is_mask(graph: Graph, name: str) -> bool:
-    """Whether an input is named as a mask of ones and zeros, or is read as one."""
+    """True if an input is named as a mask of ones and zeros, or is read as one."""
     x = graph.inputs[name]
     subtractions = (user.operands for user, *_ in _readers(graph, x) if user.prim is ops.subtract)
     return _needs(graph, name, x).mask or any(1 in map(uniform_value, operands) for operands in subtractions)
 
 
 def _mask(shape: StaticShape, share: float) -> Array:
-    """Ones, then some zeros, as after padding a text. Never a row of only zeros, which makes softmax NaN."""
+    """Returns a padding mask of ones and then zeros. No row is all zeros, which would make softmax NaN."""
     length = shape[-1] if shape else 1
     return np.broadcast_to(np.arange(length) < max(int(length * share), 1), shape or (1,)).reshape(shape)
 
 
 def _normal(shape: StaticShape, random: np.random.Generator) -> Array:
-    """An image gets patches of all sizes. White noise would average out early, and leave later layers idle."""
+    """Draws normal noise. Images get patches of all sizes, since white noise would average out in the early layers."""
     noise = random.standard_normal(shape, np.float32)
     sides = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _IMAGE_SIDE]
     if len(shape) < 4 or len(sides) < 2:
@@ -217,7 +217,7 @@ def _ordinary(value: Value, needs: _Needs, style: _Style, random: np.random.Gene
 
 
 class Seeder:
-    """The first samples differ in sign and magnitude. Later ones also try the compared constants in any combination."""
+    """Generates samples. The first differ in sign and magnitude, and later ones combine the compared constants."""
 
     def __init__(self, graph: Graph, seed: int = SEED) -> None:
         self._graph, self._seed = graph, seed
@@ -225,7 +225,7 @@ class Seeder:
 
     @property
     def count(self) -> int:
-        """How many samples it takes to use every style, and every constant of each setting."""
+        """The number of samples that it takes to use every style, and every constant of each setting."""
         settings = [len(self._needs[name].settings) for name, x in self._graph.inputs.items() if x.static_size <= _FEW]
         return max([len(_STYLES), *settings]) if self._needs else 1
 
@@ -236,13 +236,13 @@ class Seeder:
 
     @staticmethod
     def is_extreme(sample: Mapping[str, Array], ordinary: Mapping[str, Array]) -> bool:
-        """Whether the floats of a seeded sample are of another order of magnitude than those of the first."""
+        """True if the floats of a seeded sample are of another order of magnitude than those of the first."""
         floats = [name for name, x in sample.items() if is_float(x.dtype) and x.size]
         sizes = [max((float(np.abs(one[name]).max()) for name in floats), default=0) for one in (sample, ordinary)]
         return not sizes[1] / 5 <= sizes[0] <= sizes[1] * 2
 
     def sample(self, number: int, gentle: bool = False) -> dict[str, Array]:
-        """`gentle` keeps floats within (0, 1) and integers within {0, 1}, for models that reject the usual ones."""
+        """Returns one sample. `gentle` keeps floats within (0, 1) and integers within {0, 1}, for fussy models."""
         sample = {}
         for position, (name, value) in enumerate(self._graph.inputs.items()):
             random = np.random.default_rng([self._seed, position, 0 if number == 1 else number])

@@ -14,8 +14,8 @@ from converters.ir.symbols import LARGEST, Constraint, Size, is_symbolic, size_a
 from converters.ir.types import highest, is_integer
 from converters.passes.padding.binding import Sizes, sizes_in_shapes
 
-_SHARES = 3 / 4, 9 / 16  # Of a tier's capacity. The second helps to reach each tier of a size that data decides.
-_MOST_STEPS = 64  # From a size to the next that the constraints allow.
+_SHARES = 3 / 4, 9 / 16  # Shares of a tier's capacity. The second helps to reach the tiers of a data-dependent size.
+_MOST_STEPS = 64  # How far to search for a size that the constraints allow.
 
 
 def input_ranges(module: Module) -> dict[str, tuple[int, int]]:
@@ -29,7 +29,7 @@ def broken_constraint(module: Module, sizes: Sizes) -> Constraint | None:
 
 
 def sizes_of(module: Module, sample: Arrays) -> Sizes:
-    """Raises ConversionError if the model does not take a sample of these shapes."""
+    """Returns the value of each symbol in a sample. Raises ConversionError if the model does not take its shapes."""
     sizes = sizes_in_shapes(module.main.inputs, {name: x.shape for name, x in sample.items()})
     for name, size in sizes.items():
         least, most = module.symbols.declared[name]
@@ -60,7 +60,7 @@ def _allowed(module: Module, start: Sizes, step: int) -> Iterator[Sizes]:
 
 
 def _bounded_sizes(module: Module, tiers: Sequence[Sizes]) -> Iterator[Sizes]:
-    """Each tier is code of its own, so each gets an odd size. The least and the greatest follow."""
+    """Yields an odd size for each tier, since each is separate code, and then the least and the greatest sizes."""
     ranges = input_ranges(module)
     greatest = {name: most for name, (_, most) in ranges.items()}
     own = [tier for tier in tiers if tier.keys() <= ranges.keys()]
@@ -90,14 +90,14 @@ def _unbounded_sizes(module: Module) -> Iterator[Sizes]:
 
 
 def sizes_to_run(module: Module, tiers: Sequence[Sizes] = ()) -> list[Sizes]:
-    """Returns a single empty choice for a model whose inputs are static."""
+    """Returns the sizes to verify at. A model with static inputs gets a single empty choice."""
     is_bounded = all(module.symbols.declared[name][1] < LARGEST for name in input_ranges(module))
     found = _bounded_sizes(module, tiers) if is_bounded else _unbounded_sizes(module)
     return list({tuple(sizes.items()): sizes for sizes in found}.values())
 
 
 def with_batch_of_one(module: Module, sizes: Sizes) -> Sizes | None:
-    """ONNX Runtime's attention continues a prompt only for a batch of one."""
+    """Returns the sizes with a batch size of 1, the only one at which ONNX Runtime's attention continues a prompt."""
     leading = {x.shape[0].label for x in module.main.inputs.values() if x.shape and isinstance(x.shape[0], Size)}
     alone = sizes | dict.fromkeys(leading & sizes.keys(), 1)
     return alone if alone != sizes and not broken_constraint(module, alone) else None

@@ -1,4 +1,4 @@
-"""Finds where a sample takes a model outside what its types define, so that no result there is the right one."""
+"""Finds where a sample makes a model's result undefined, as by an overflow or a division by zero."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -49,7 +49,7 @@ def _overflows_half(op: Value, operands: list[Array], result: Array, in_half: bo
 
 
 def _results_of_nodes(graph: Graph) -> Iterator[Value]:
-    """What overflows inside a node is the conversion's doing, since the source has no such tensor."""
+    """Yields the values that the source has too. An overflow inside a node is the conversion's fault."""
     for op in graph.ops:
         if graph.is_output(op) or any(user.origins != op.origins for user in graph.users[op]):
             yield op
@@ -57,7 +57,7 @@ def _results_of_nodes(graph: Graph) -> Iterator[Value]:
 
 
 def first_undefined(graph: Graph, inputs: Mapping[str, Array], in_half: bool) -> Undefined | None:
-    """`in_half` says that the engine holds every float in float16."""
+    """Returns the first node with an undefined result. `in_half` says that the engine holds floats in float16."""
     found: list[Undefined] = []
     visible = set(_results_of_nodes(graph))
 

@@ -19,7 +19,7 @@ _BINS = 1 << (32 - _DROPPED_BITS)
 
 @dataclass(frozen=True)
 class Histogram:
-    """Of the bins that are not empty, in rising order. `low` and `high` are exact, and NaN if any value is."""
+    """The non-empty bins of a tensor, in rising order. `low` and `high` are exact, and NaN if any value is."""
 
     values: Array
     counts: Array
@@ -30,7 +30,7 @@ class Histogram:
 def observe(
     model: Path, samples: Sequence[Arrays], averaged: Container[str]
 ) -> tuple[dict[str, Histogram], dict[str, Array]]:
-    """The mean over the samples of each output in `averaged`, and a histogram of each other one."""
+    """Returns a histogram of each output, or for those in `averaged`, the mean over the samples."""
     return isolated(_observe, model, samples, averaged)
 
 

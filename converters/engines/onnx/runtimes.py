@@ -54,7 +54,7 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
 
 
 def reference_for_export(written: Callable[[], Path]) -> Reference:
-    """ONNX Runtime, on a model of our own writer's. `written` returns its path, and is called only when it is run."""
+    """Returns ONNX Runtime on one of our exports. `written` gives its path, and is called only when it is run."""
 
     @contextmanager
     def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
@@ -67,13 +67,13 @@ def reference_for_export(written: Callable[[], Path]) -> Reference:
 
 
 def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
-    """Those that allow the runtime to round a product's activations. The operator's meaning is the exact product."""
+    """Returns the attributes that let MatMulNBits round its activations, though it means the exact product."""
     products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
     return [x for node in products for x in node.attribute if x.name == "accuracy_level" and x.i > 1]
 
 
 def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opsets: Mapping[str, int]) -> str | None:
-    """What ONNX Runtime says when it runs the node alone. None if it does, or only lacks a kernel for it."""
+    """Runs a node alone, and returns ONNX Runtime's error, or None if it runs or only lacks a kernel."""
     infos = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in inputs.items()
@@ -89,7 +89,7 @@ def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opset
 
 
 class _RawPath:
-    """ONNX Runtime refuses a str that is not UTF-8, and takes plain bytes for the model itself."""
+    """Wraps a path, since ONNX Runtime refuses a str that is not UTF-8, and takes plain bytes for the model itself."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -99,7 +99,7 @@ class _RawPath:
 
 
 def open_session(model: Path | bytes, weights: Path | None = None) -> "onnxruntime.InferenceSession":
-    """In a helper process. `model` is a path, or bytes whose external data lies in the folder `weights`."""
+    """Opens a session, in a helper process. `model` is a path, or bytes whose external data is in `weights`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -123,7 +123,7 @@ def _run_once(session: "onnxruntime.InferenceSession", inputs: Arrays) -> dict[s
 
 
 def run_file(model: Path, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-    """On ONNX Runtime, as it is."""
+    """Runs a model file on ONNX Runtime, unchanged."""
     return isolated(_run_session, model, samples)
 
 
@@ -152,7 +152,7 @@ def _loaded(
 
 
 def _mended(file: OnnxFile, has_bfloat16: bool) -> bytes:
-    """The model in a form that the runtime takes, and computes as the standard says."""
+    """Returns the model in a form that the runtime accepts, and computes as the standard says."""
     model = _tidied(file.load(weights=False))
     if has_bfloat16:
         as_float32(model)
@@ -164,7 +164,7 @@ def _mended(file: OnnxFile, has_bfloat16: bool) -> bytes:
 
 
 def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same computation, with its nodes in order, and without the shape annotations that old files get wrong."""
+    """Sorts the nodes, and drops the shape annotations that old files get wrong."""
     for graph in all_graphs(model):
         for info in (*graph.value_info, *graph.output):
             if info.type.HasField("tensor_type"):

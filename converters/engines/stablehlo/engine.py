@@ -50,7 +50,7 @@ class StablehloEngine(Engine):
             raise
         for result, stated in zip(results[0], outputs, strict=True):
             if result.dtype != stated.dtype or not (self.dynamic or result.shape == stated.shape):
-                raise EngineError("the artifact's results do not have the types in its report")
+                raise EngineError("the artifact's results do not have the types in its manifest")
         return Run(results, self.describe())
 
 
@@ -67,7 +67,7 @@ def _run(portable: Path, samples: Sequence[Tensors], quantized_types: bool, dyna
 
 
 def _with_static_shapes(data: bytes, inputs: Sequence[Array]) -> bytes:
-    """XLA takes no others."""
+    """Specializes a module to the inputs' shapes, since XLA takes only static ones."""
     shapes = [x.shape for x in inputs]
     try:
         with opened(data) as module:
@@ -81,7 +81,7 @@ def _with_static_shapes(data: bytes, inputs: Sequence[Array]) -> bytes:
 
 
 def _without_quantized_types(portable: bytes) -> bytes:
-    """XLA refuses them, so StableHLO's own pass lowers them first."""
+    """Lowers quantized types with StableHLO's own pass, since XLA refuses them."""
     from jaxlib.mlir import ir, passmanager
     from jaxlib.mlir.dialects import stablehlo
 

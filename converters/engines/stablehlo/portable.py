@@ -31,6 +31,6 @@ def serialize(text: bytes, version: str) -> bytes:
 
 
 def check_same_program(text: Path, portable: Path, version: str) -> None:
-    """Then running one runs both."""
+    """Checks that the text serializes to the portable artifact, so that running one verifies both."""
     if serialize(text.read_bytes(), version) != portable.read_bytes():
         raise ValueError(f"{portable.name} and {text.name} hold different programs")

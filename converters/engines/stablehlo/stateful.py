@@ -36,7 +36,7 @@ class StatefulEngine(StablehloEngine):
             yield lambda inputs: self._call(remote, inputs, outputs)
 
     def _call(self, remote: "Remote[_Model]", inputs: Tensors, outputs: Sequence[TensorType]) -> Tensors:
-        """Each entry point is a function that takes and gives only its own tensors."""
+        """Calls the entry point that the last input selects. Its function takes and returns only its own tensors."""
         manifest, given = self.manifest, dict(zip((x.name for x in self.manifest.inputs), inputs, strict=True))
         name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == inputs[-1])
         own = [given[key].reshape(-1)[: math.prod(shape)].reshape(shape) for key, shape in entry.inputs.items()]
@@ -46,7 +46,7 @@ class StatefulEngine(StablehloEngine):
 
 
 def _as_main(portable: bytes, name: str) -> bytes:
-    """XLA compiles a module's `main`."""
+    """Keeps only one function and names it `main`, which is the one that XLA compiles."""
     with opened(portable) as module:
         for function in list(module.module.body.operations):
             if function.name.value == name:
@@ -58,7 +58,7 @@ def _as_main(portable: bytes, name: str) -> bytes:
 
 
 class _Model:
-    """Lives in the helper process."""
+    """A loaded bundle and its state, in the helper process."""
 
     def __init__(self, folder: Path) -> None:
         portable = (folder / STABLEHLO_PORTABLE).read_bytes()

@@ -37,7 +37,7 @@ def compiled(module: bytes) -> Any:
 
 @lru_cache(maxsize=2)
 def _compiled_once(module: bytes) -> Any:
-    """A small module takes far longer to compile than to run, and is often run again."""
+    """Caches a compilation. A small module takes far longer to compile than to run, and is often run again."""
     return compiled(module)
 
 

@@ -71,9 +71,9 @@ def test_a_temperature_draws_and_a_seed_repeats(bundle):
     ("tokens", "options", "said"),
     [
         ([], {}, "no tokens"),
-        ([101], {}, "101 is no token id"),
-        ([-1], {}, "-1 is no token id"),
-        ("text", {}, "'t' is no token id"),
+        ([101], {}, "101 is not a token id"),
+        ([-1], {}, "-1 is not a token id"),
+        ("text", {}, "'t' is not a token id"),
         ([[1, 2]], {}, "one flat list"),
         ([1] * 97, {}, "the context holds 96"),
         ([1], {"max_new_tokens": -1}, "0 or more"),
