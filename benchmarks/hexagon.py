@@ -21,7 +21,7 @@ from converters.ir import TensorType
 from converters.loops.buffers import Buffer
 from converters.loops.program import Program, Step
 from converters.manifest import Manifest
-from converters.targets.c_bundle import WeightsFile
+from converters.targets.c_bundle import ChecksummedWeights
 from converters.targets.hexagon import source
 from tests.support import networks
 from tests.support.checks import assert_verified
@@ -100,7 +100,9 @@ def against_tvm(python: str, out: Path, side: int = 28, channels: int = 128) -> 
     inputs = {name: Buffer(name, TensorType(x.dtype, x.shape), "input") for name, x in (("x", image), ("w", weights))}
     result = Buffer("y", sums, "output")
     program = Program(inputs, {"y": result}, [Step("tvm", "tvm", (), result)])
-    (out / "model.h").write_text(source.model_header(program, Manifest(target="hexagon"), WeightsFile(io.BytesIO())))
+    (out / "model.h").write_text(
+        source.model_header(program, Manifest(target="hexagon"), ChecksummedWeights(io.BytesIO()))
+    )
     shutil.copy(HERE / "tvm_shim.c", out / "model.c")
     (out / "weights.bin").write_bytes(b"")
     for schedule in ("vectorized", "default"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from converters.engines.isolation import isolated
+from converters.engines.isolation import engine_process
 from converters.formats.onnx.file import OnnxFile
 from converters.ir import Array
 
@@ -24,7 +24,7 @@ class _Samples:
 
 def quantize_int8(source: OnnxFile, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
     """QDQ, with int8 activations by min and max, and symmetric int8 weights for each channel."""
-    isolated(_quantize, source, destination, samples)
+    engine_process(_quantize, source, destination, samples)
 
 
 def _quantize(source: OnnxFile, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:

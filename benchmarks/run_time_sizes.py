@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 import converters
 from benchmarks import shipped_models
-from converters.engines.bundle import Call
+from converters.engines.bundle import EntryCall
 from converters.ir.module import MAIN
 from converters.targets import TARGETS
 from converters.targets.bundles import open_bundle
@@ -55,7 +55,7 @@ def packets(folder, _):
         )
         ones, bounded = np.ones((1, tokens), np.int64), open_bundle(folder / "bounded")
         feeds = {"input_ids": ones.cumsum(1) + 2000, "attention_mask": ones, "token_type_ids": ones * 0}
-        runs = (bundle.run_calls([Call(MAIN, feeds)]) for bundle in (bounded, open_bundle(folder / "static")))
+        runs = (bundle.run_calls([EntryCall(MAIN, feeds)]) for bundle in (bounded, open_bundle(folder / "static")))
         own, static = (sum(step.whole for step in run.packets) / 1e6 for _, run in runs)
         print(f"| {tokens} | {own:.1f} M | {static:.1f} M | {own / static:.2f} |", flush=True)
 

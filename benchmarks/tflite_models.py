@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from converters import convert
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.report import Report
 
 TARGETS = "tosa,stablehlo,hexagon,adreno"
@@ -40,7 +40,7 @@ def litert_runs(path: Path) -> bool:
     from benchmarks.tflite_models import run_on_ones  # The helper process can't find it in __main__.
 
     try:
-        isolated(run_on_ones, path)
+        engine_process(run_on_ones, path)
     except EngineError:
         return False
     return True

@@ -163,7 +163,9 @@ def planted(variant: Variant, wanted: int, first_seed: int) -> Counter[str]:
             try:
                 with imported(path, variant.shapes, target, **options) as made:
                     actual = made.source.references[0].run_all(samples)
-                    if all(all_pass(judge.plainly(Trial(*run))) for run in zip(samples, expected, actual, strict=True)):
+                    if all(
+                        all_pass(judge.by_tolerance(Trial(*run))) for run in zip(samples, expected, actual, strict=True)
+                    ):
                         counts["within tolerance"] += 1
                         continue
                     check = replace(check_of(made, original), seed=first_seed)

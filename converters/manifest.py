@@ -105,7 +105,7 @@ class Extent(BaseModel):
     holds_floats: bool
 
 
-class Kernel(BaseModel):
+class KernelInfo(BaseModel):
     """One step of generated code."""
 
     name: str = Field(description="The step's function in the generated code.")
@@ -173,7 +173,7 @@ class BundleFacts(BaseModel):
     overflow_guards: list[str] = Field([], description="The nodes that the artifact tests for overflow of 32 bits.")
     extensions: list[str] = Field([], description="The TOSA extensions that the artifact needs.")
     quantized_ops: list[QuantizedOp] = []
-    kernels: list[Kernel] = []
+    kernels: list[KernelInfo] = []
     device_use: DeviceUse | None = None
     qnn: QnnNeeds | None = None
     emulation_estimate_seconds: float | None = None

@@ -158,7 +158,7 @@ class QuantizedLayer(BaseModel):
     multiply_adds: int = 0
 
 
-class Quantization(BaseModel):
+class QuantizationSummary(BaseModel):
     """Summarizes what the option `quantize` did."""
 
     calibration: str = Field(description="The method that chose the ranges.")
@@ -206,7 +206,7 @@ class Report(BundleFacts):
     repro: Repro | None = None
     layers: list[LayerError] = Field([], description="The error at each node, with the option `per_layer`.")
     upgrades: list[Upgrade] = Field([], description="The changes that upgraded an older TOSA module to 1.0.")
-    quantization: Quantization | None = None
+    quantization: QuantizationSummary | None = None
     quantized_from: str | None = Field(None, description="With `quantize`, the SHA-256 of the float model's file.")
     stages: list[Stage] = []
     artifacts: list[Artifact] = []

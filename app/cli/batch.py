@@ -9,7 +9,7 @@ from app.cli.common import exit_status, severity, show_diagnostics
 from app.cli.progress import showing_progress
 from app.client import batch
 from app.client.connection import FAILURES, Connection, explain
-from app.client.manifest import ListedModel, Manifest, ManifestError, listed_models, read_manifest
+from app.client.manifest import BatchManifest, ListedModel, ManifestError, listed_models, read_manifest
 from app.text import printable
 from converters.delivery.output_folder import OutputFolder
 from converters.diagnostics import ConversionError
@@ -52,7 +52,7 @@ def main(arguments: Namespace) -> Exit:
     return exit_status(max((outcome.report for outcome in outcomes), key=severity)) if outcomes else Exit.INTERNAL
 
 
-def _check_options(manifest: Manifest, models: list[ListedModel]) -> None:
+def _check_options(manifest: BatchManifest, models: list[ListedModel]) -> None:
     """Validates every job's options, so that a mistake shows before the models are uploaded."""
     for target in map(find_target, manifest.targets):
         for name, options in manifest.option_sets.items():
@@ -63,7 +63,7 @@ def _check_options(manifest: Manifest, models: list[ListedModel]) -> None:
                     raise ManifestError(f'{model.name}, {target.name}, option set "{name}": {wrong}') from None
 
 
-def _run(arguments: Namespace, manifest: Manifest, models: list[ListedModel]) -> list[batch.Outcome]:
+def _run(arguments: Namespace, manifest: BatchManifest, models: list[ListedModel]) -> list[batch.Outcome]:
     with closing(Connection(arguments.server)) as server, showing_progress() as progress:
         request = batch.upload(server, manifest, models, progress)
         batch_id = batch.start(server, request.model_copy(update={"cache": not arguments.no_cache}), arguments.out)

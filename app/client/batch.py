@@ -14,7 +14,7 @@ from typing import Any
 from app.batch_folders import job_folders
 from app.batch_request import BatchModel, BatchRequest, options_for
 from app.client.connection import Connection
-from app.client.manifest import ListedModel, Manifest
+from app.client.manifest import BatchManifest, ListedModel
 from app.client.packing import packed
 from app.client.progress import Progress
 from converters.delivery.bundle_folder import FAILED, BundleFolder
@@ -43,7 +43,7 @@ def _stored(server: Connection, kind: str, path: Path, with_tokenizer: bool = Fa
     return digest
 
 
-def require_room(manifest: Manifest, models: Sequence[ListedModel], out: Path) -> None:
+def require_room(manifest: BatchManifest, models: Sequence[ListedModel], out: Path) -> None:
     """Raises FileConflict if a file is in the way of any job's results."""
     folder_of = job_folders([model.name for model in models], list(manifest.option_sets))
     for (number, model), target, name in product(enumerate(models), manifest.targets, manifest.option_sets):
@@ -51,7 +51,9 @@ def require_room(manifest: Manifest, models: Sequence[ListedModel], out: Path) -
         BundleFolder(out / folder_of(number, target, name), model.path, model.inputs).require_room_for(target, options)
 
 
-def upload(server: Connection, manifest: Manifest, models: Sequence[ListedModel], progress: Progress) -> BatchRequest:
+def upload(
+    server: Connection, manifest: BatchManifest, models: Sequence[ListedModel], progress: Progress
+) -> BatchRequest:
     option_sets = {
         name: {target: options_for(target, manifest.options, options) for target in manifest.targets}
         for name, options in manifest.option_sets.items()

@@ -45,7 +45,7 @@ class _Models(BaseModel):
     options: OptionSet = {}
 
 
-class Manifest(BaseModel):
+class BatchManifest(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     name: str = ""
@@ -66,7 +66,7 @@ class ListedModel:
     options: dict[str, Any]
 
 
-def read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> BatchManifest:
     try:
         reader = YAML(typ="safe", pure=True)  # It reads YAML 1.2, a superset of JSON.
         reader.Constructor = _JoiningSurrogates
@@ -78,18 +78,18 @@ def read_manifest(path: Path) -> Manifest:
     if not isinstance(document, dict):
         raise ManifestError(f"{path} must be a mapping with `models` and `targets`")
     try:
-        return Manifest.model_validate({key: value for key, value in document.items() if value is not None})
+        return BatchManifest.model_validate({key: value for key, value in document.items() if value is not None})
     except ValidationError as invalid:
         causes = []
         for cause in invalid.errors():
-            known = (Manifest if len(cause["loc"]) == 1 else _Models).model_fields
+            known = (BatchManifest if len(cause["loc"]) == 1 else _Models).model_fields
             causes.append(describe_mistake(cause["loc"], cause))
             if cause["type"] == "extra_forbidden":
                 causes[-1] += f". {suggestion(str(cause['loc'][-1]), known)}"
         raise ManifestError(f"{path}: {'; '.join(causes)}") from None
 
 
-def listed_models(manifest: Manifest, folder: Path, out: Path) -> list[ListedModel]:
+def listed_models(manifest: BatchManifest, folder: Path, out: Path) -> list[ListedModel]:
     """Expands the manifest's globs. The last entry that matches a file wins, so exceptions can follow a glob."""
     found: dict[Path, ListedModel] = {}
     for entry in manifest.models:

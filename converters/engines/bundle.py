@@ -53,7 +53,7 @@ def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Arr
     return {**inputs, name: np.reshape(inputs.get(name, 0), -1)} if name else inputs
 
 
-class Call(NamedTuple):
+class EntryCall(NamedTuple):
     """One call of an entry point. The inputs have the source's names, types and true shapes."""
 
     entry: str
@@ -83,14 +83,14 @@ class Bundle:
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         """Runs a bundle of one entry point on a user's arrays. Raises ConversionError if they don't fit."""
-        call = Call(MAIN, self.fitted(with_seed(inputs, self.manifest.seed)))
+        call = EntryCall(MAIN, self.fitted(with_seed(inputs, self.manifest.seed)))
         (outputs,), _ = self.run_padded([self.padded(call)])
         self._require_no_overflow(outputs)
         if (result := self._result(call, outputs)).failure:
             raise ConversionError(result.failure)
         return result.outputs
 
-    def run_calls(self, calls: Sequence[Call], for_verdict: bool = False) -> tuple[list[CallResult], Run]:
+    def run_calls(self, calls: Sequence[EntryCall], for_verdict: bool = False) -> tuple[list[CallResult], Run]:
         """Makes the calls in order. Also returns the run itself, for what the engine measured."""
         results, run = self.run_padded(list(map(self.padded, calls)), for_verdict)
         return list(map(self._result, calls, results)), run
@@ -107,12 +107,12 @@ class Bundle:
         with self.engine.session(list(map(artifact_type, self.manifest.outputs))) as run_engine:
 
             def call(entry: str, inputs: Arrays) -> dict[str, Array]:
-                outputs = run_engine(self.arguments(self.padded(Call(entry, inputs))))
-                return self._result(Call(entry, inputs), self._by_name(outputs)).outputs
+                outputs = run_engine(self.arguments(self.padded(EntryCall(entry, inputs))))
+                return self._result(EntryCall(entry, inputs), self._by_name(outputs)).outputs
 
             yield call
 
-    def padded(self, call: Call) -> Arrays:
+    def padded(self, call: EntryCall) -> Arrays:
         """Completes a call's inputs to all that the manifest lists: padding, sizes, and the selector of the entry."""
         manifest = self.manifest
         if manifest.padding:
@@ -131,7 +131,7 @@ class Bundle:
     def _by_name(self, outputs: Tensors) -> dict[str, Array]:
         return {info.name: from_artifact(info, x) for info, x in zip(self.manifest.outputs, outputs, strict=True)}
 
-    def _result(self, call: Call, outputs: Arrays) -> CallResult:
+    def _result(self, call: EntryCall, outputs: Arrays) -> CallResult:
         manifest = self.manifest
         if (padding := manifest.padding) is None:
             return CallResult({name: outputs[name] for name in manifest.entries[call.entry].outputs})

@@ -201,14 +201,14 @@ class HelperProcess:
         threading.Thread(target=quietly, daemon=True).start()
 
 
-isolated = HelperProcess()
-aside = HelperProcess()
+engine_process = HelperProcess()
+auxiliary_process = HelperProcess()
 
 
 def fork_helpers() -> None:
     """Forks both helpers, so that they inherit this process's imports. Call it before any thread starts."""
-    isolated.fork()
-    aside.fork()
+    engine_process.fork()
+    auxiliary_process.fork()
 
 
 def _serve() -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert.schema_py_generated import TensorType
 
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.engines.reference import Arrays, Reference, RuntimeFault
 from converters.formats.tflite import editing
 from converters.formats.tflite.loading import (
@@ -47,7 +47,7 @@ class Litert:
 
     def why_refused(self) -> str | None:
         try:
-            isolated(_run, self._file()[0], _OPTIMIZED if self._lacks_reference_kernels else _PLAIN, {}, {}, [])
+            engine_process(_run, self._file()[0], _OPTIMIZED if self._lacks_reference_kernels else _PLAIN, {}, {}, [])
         except EngineError as failure:
             return str(failure)[:300]
         return None
@@ -89,7 +89,7 @@ class Litert:
             {name: places[text_of(tensors[index].name)] for name, index in side.items()}
             for side in (self.inputs, self.outputs)
         )
-        results = isolated(_run, file, kernels, inputs, outputs, samples)
+        results = engine_process(_run, file, kernels, inputs, outputs, samples)
         for arrays in results:
             self._clear_unused_detections(arrays)
         return results

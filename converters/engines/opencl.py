@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
-from converters.engines.isolation import EngineError, EngineUnavailable, HelperProcess, isolated
+from converters.engines.isolation import EngineError, EngineUnavailable, HelperProcess, engine_process
 from converters.engines.mesa import INSTALL_MESA, MESA_SETTING, Mesa, helper_for
 from converters.engines.sessions import Remote, kept_open
 from converters.engines.zig import build_folder, pointers_to, zig
@@ -117,7 +117,7 @@ class OpenClEngine(Engine):
         mesa, folder, said = Mesa.find(), self.folder.resolve(), ""
         helpers: list[tuple[HelperProcess, Path | None]] = [(helper_for(mesa), mesa.root)] if mesa else []
         if not (mesa and os.environ.get(MESA_SETTING) == "verify"):
-            helpers.insert(0, (isolated, None))
+            helpers.insert(0, (engine_process, None))
         with _host_library(folder) as library:
             for helper, working_folder in helpers:
                 with kept_open(helper, _created, library, folder, self.prefix, working_folder) as remote:

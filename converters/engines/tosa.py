@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.engine import Engine, Run, Tensors
-from converters.engines.isolation import EngineError, aside, describe_exit, isolated
+from converters.engines.isolation import EngineError, auxiliary_process, describe_exit, engine_process
 from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, TensorType
 
@@ -78,9 +78,9 @@ def reference_model_name() -> str:
 def run_reference_model(flatbuffer: Path, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> list[Tensors]:
     """Runs the samples in the helper processes, because the model aborts on a fatal error. Each uses one core."""
     if len(samples) < 2 or flatbuffer.stat().st_size not in _SIDE_BY_SIDE_BYTES:
-        return [isolated(_run, flatbuffer, inputs, outputs) for inputs in samples]
+        return [engine_process(_run, flatbuffer, inputs, outputs) for inputs in samples]
     with ThreadPoolExecutor(2) as threads:
-        helpers = itertools.cycle([isolated, aside])
+        helpers = itertools.cycle([engine_process, auxiliary_process])
         runs = [threads.submit(next(helpers), _run, flatbuffer, inputs, outputs) for inputs in samples]
     return [run.result() for run in runs]
 

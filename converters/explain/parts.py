@@ -68,7 +68,7 @@ class Parts:
 
     @cached_property
     def points(self) -> dict[str, None]:
-        """The tensors to inspect, in order. Any inside a dequantize → op → quantize is skipped, so that it stays fused."""
+        """The tensors to inspect, in order. Those in a dequantize → op → quantize are skipped, so it stays fused."""
         readers, inner = defaultdict[str, list[SourceNode]](list), set[str]()
 
         def ends_in_quantize(reader: SourceNode) -> bool:

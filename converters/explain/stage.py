@@ -15,7 +15,7 @@ from converters.report import Report
 
 
 @contextmanager
-def _at_best(report: Report, what: str) -> Iterator[None]:
+def _best_effort(report: Report, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as failure:
@@ -31,7 +31,7 @@ def explain(whole: Attempt) -> None:
     if options.per_layer or (report.errors and not report.is_unverified):
         _look_at_parts(Parts(whole, source))
     listed = whole.upload if isinstance(whole.upload, LayeredSource) else source
-    with _at_best(report, f"Writing {NODES}"):
+    with _best_effort(report, f"Writing {NODES}"):
         (recorder.out / NODES).write_text(describe_nodes(whole, listed).model_dump_json(), encoding="utf-8")
         recorder.keep_files(NODES)
 
@@ -44,14 +44,14 @@ def _look_at_parts(parts: Parts) -> None:
     whole = parts.whole
     recorder, report, options = whole.recorder, whole.recorder.report, whole.compiler.options
     if options.per_layer and (report.verification.outputs or not report.errors):
-        with recorder.stage("per-layer"), _at_best(report, "Measuring each layer"):
+        with recorder.stage("per-layer"), _best_effort(report, "Measuring each layer"):
             report.layers = errors_by_layer(parts)
     if options.diagnose_seconds and report.verification.status == "failed":
-        with recorder.stage("diagnose"), _at_best(report, "Looking for the first wrong node"):
+        with recorder.stage("diagnose"), _best_effort(report, "Looking for the first wrong node"):
             report.first_wrong = explain_mismatch(parts, time.monotonic() + options.diagnose_seconds)
             _name_the_node(report)
     elif options.diagnose_seconds and report.errors:
-        with _at_best(report, "Making the reproducer"):
+        with _best_effort(report, "Making the reproducer"):
             explain_refusal(parts.of_the_file)
 
 

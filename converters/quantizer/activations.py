@@ -15,15 +15,15 @@ from converters.options import DEFAULT_MIN_SNR_DB, Options
 from converters.quantizer import findings
 from converters.quantizer.added_samples import at_other_sizes, with_padded_copies
 from converters.quantizer.calibration import calibrate, require_finite
-from converters.quantizer.export import ExportedSource, Quantized, QuantizerJob, export
+from converters.quantizer.export import ExportedSource, QuantizerJob, QuantizerResult, export
 from converters.quantizer.float_model import expanded_legal_form, layers_in, require_float, require_same_results
 from converters.quantizer.floors import floors_of, named_layers, require_matches
 from converters.quantizer.insertion import Inserter, with_conversion_origins
 from converters.quantizer.layers import Layers
 from converters.quantizer.loss import Loss, decibels
-from converters.quantizer.plan import Plan
+from converters.quantizer.plan import PrecisionPlan
 from converters.quantizer.search import Trials, best_calibrated, costs_of, meeting_goal
-from converters.report import Quantization
+from converters.report import QuantizationSummary
 from converters.targets.compiler import Compiler
 from converters.verify.judge import work_in
 
@@ -72,11 +72,11 @@ def _affordable(work_for_a_sample: int, most: int) -> int:
     return int(np.clip(_WORK_FOR_TRIALS / (work_for_a_sample + 1), 1, most))
 
 
-def _census(layers: Layers) -> list[tuple[str, str]]:
+def _layer_signature(layers: Layers) -> list[tuple[str, str]]:
     return [(layer.kind, layer.origins[0].node) for layer in layers.all]
 
 
-def quantize_activations(job: QuantizerJob) -> Quantized:
+def quantize_activations(job: QuantizerJob) -> QuantizerResult:
     """Quantizes a module, and lists the held-out samples first. Raises ConversionError and EngineError."""
     source, module, compiler, recorder, simulator = job.source, job.module, job.compiler, job.recorder, job.simulator
     imported, options, reference = module.main, compiler.options, seeded_references(source, module)[0]
@@ -99,7 +99,7 @@ def quantize_activations(job: QuantizerJob) -> Quantized:
         calibrated = calibrate(layers, calibration, simulator)
     floors = floors_of(calibrated, options, compiler.quantized_io)
     bits, pinned = {layer: floor.bits for layer, floor in floors.items()}, named_layers(layers, options.keep_16bit)
-    plan = Plan(calibrated, bits, "minmax", compiler.quantized_io, compiler.mixes_widths, pinned)
+    plan = PrecisionPlan(calibrated, bits, "minmax", compiler.quantized_io, compiler.mixes_widths, pinned)
 
     work = work_in(model.graph)
     usual = [x for x in calibration if _shapes(x) == _shapes(calibration[0])]
@@ -122,7 +122,7 @@ def quantize_activations(job: QuantizerJob) -> Quantized:
 
     def quantized_alike(opened: Graph) -> Graph | None:
         twin = layers_in(expanded_legal_form(opened), calibration, compiler, simulator)
-        if _census(twin) != _census(layers):
+        if _layer_signature(twin) != _layer_signature(layers):
             return None
         again = calibrate(twin, calibration, simulator)
         is_alike = all(
@@ -134,7 +134,7 @@ def quantize_activations(job: QuantizerJob) -> Quantized:
     quantized = ExportedSource(module.with_main(with_conversion_origins(inserter.graph_for(plan))), simulator)
     results = export(job, quantized, quantized_alike, judging.samples, partial(loss.worst, expected=judging.expected))
     noises, ranked = loss.noises(results, judging.expected), findings.ranked_layers(plan, floors, costs)
-    done = Quantization(
+    done = QuantizationSummary(
         calibration=plan.method,
         calibration_samples=len(given.calibration),
         held_out_samples=len(given.held_out),
@@ -143,9 +143,11 @@ def quantize_activations(job: QuantizerJob) -> Quantized:
         work=findings.shares_of_work(ranked),
         layers=ranked,
     )
-    recorder.diagnostics += findings.of_loss(noises, done, options, compiler.takes_floats)
-    recorder.diagnostics += findings.of_coverage(done, calibration)
-    return Quantized(quantized, done, loss.by_output(results, judging.expected), [*given.held_out, *given.calibration])
+    recorder.diagnostics += findings.loss_diagnostics(noises, done, options, compiler.takes_floats)
+    recorder.diagnostics += findings.coverage_diagnostics(done, calibration)
+    return QuantizerResult(
+        quantized, done, loss.by_output(results, judging.expected), [*given.held_out, *given.calibration]
+    )
 
 
 def _shapes(sample: Arrays) -> tuple[tuple[int, ...], ...]:

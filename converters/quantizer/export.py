@@ -19,7 +19,7 @@ from converters.ir import Graph, Module
 from converters.ir.symbols import NeedsStaticShape, Symbols
 from converters.options import Options
 from converters.quantizer.simulator import Simulator
-from converters.report import Quantization, QuantizationLoss
+from converters.report import QuantizationLoss, QuantizationSummary
 from converters.targets.compiler import Compiler
 from converters.targets.onnx.grids import with_grids_restated
 from converters.targets.onnx.native import in_native_form
@@ -60,9 +60,9 @@ class ExportedSource(GraphSource):
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizerResult:
     source: ExportedSource
-    summary: Quantization
+    summary: QuantizationSummary
     losses: list[QuantizationLoss]
     samples: Sequence[Arrays] | None  # The user's, in the order in which they should be verified.
 

@@ -12,8 +12,8 @@ from converters.quantizer.calibration import CONTROL_FLOW
 from converters.quantizer.floors import Floor
 from converters.quantizer.layers import Layer
 from converters.quantizer.loss import decibels
-from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, Plan
-from converters.report import Precision, Quantization, QuantizedLayer
+from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
+from converters.report import Precision, QuantizationSummary, QuantizedLayer
 
 _PRECISIONS: dict[int, Precision] = {8: "int8", 16: "int16", WIDE_WEIGHTS: "int16", FLOAT: "float"}
 _LEAST_SNR_DB = 15
@@ -24,7 +24,9 @@ def noise_at(snr_db: float) -> float:
     return float(10 ** (-np.clip(snr_db, -3000, 3000) / 10))
 
 
-def ranked_layers(plan: Plan, floors: Mapping[Layer, Floor], costs: Mapping[Layer, float]) -> list[QuantizedLayer]:
+def ranked_layers(
+    plan: PrecisionPlan, floors: Mapping[Layer, Floor], costs: Mapping[Layer, float]
+) -> list[QuantizedLayer]:
     def described(layer: Layer) -> QuantizedLayer:
         reason = floors[layer].reason
         if plan.bits[layer] > floors[layer].bits:
@@ -53,7 +55,7 @@ def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
     return {precision: round(total / max(sum(totals.values()), 1), 4) for precision, total in totals.items()}
 
 
-def _remedy(done: Quantization, options: Options, takes_floats: bool) -> str:
+def _remedy(done: QuantizationSummary, options: Options, takes_floats: bool) -> str:
     if options.quantize == "w4":
         return "Name sensitive layers in keep_float. The smaller a model is, the more 4 bits cost it."
     costliest = first_few([f'"{layer.node}"' for layer in done.layers if layer.precision != "float"][:3])
@@ -68,7 +70,9 @@ def _remedy(done: Quantization, options: Options, takes_floats: bool) -> str:
     return f"Use quantize=auto{by_hand}."
 
 
-def of_loss(noises: Mapping[str, float], done: Quantization, options: Options, takes_floats: bool) -> list[Diagnostic]:
+def loss_diagnostics(
+    noises: Mapping[str, float], done: QuantizationSummary, options: Options, takes_floats: bool
+) -> list[Diagnostic]:
     found, hint = [], _remedy(done, options, takes_floats)
     for part, noise in noises.items():
         reached = "has NaN or infinities that the float model lacks"
@@ -88,7 +92,7 @@ def of_loss(noises: Mapping[str, float], done: Quantization, options: Options, t
     return found
 
 
-def of_coverage(done: Quantization, samples: Sequence[Arrays]) -> list[Diagnostic]:
+def coverage_diagnostics(done: QuantizationSummary, samples: Sequence[Arrays]) -> list[Diagnostic]:
     found = []
     for name, x in samples[0].items():
         if is_float(x.dtype) and not any(sample[name].any() for sample in samples):

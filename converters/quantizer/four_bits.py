@@ -14,12 +14,12 @@ from converters.importers.decoder import Decoder
 from converters.ir import Array
 from converters.quantizer import findings
 from converters.quantizer.added_samples import at_other_sizes
-from converters.quantizer.export import ExportedSource, Quantized, QuantizerJob, export, write_export
+from converters.quantizer.export import ExportedSource, QuantizerJob, QuantizerResult, export, write_export
 from converters.quantizer.float_model import legal_form, require_float, require_passed, require_same_results
 from converters.quantizer.floors import matches, require_matches
 from converters.quantizer.loss import Loss, decibels
 from converters.quantizer.packing import WeightPacker
-from converters.report import Quantization, QuantizationLoss
+from converters.report import QuantizationLoss, QuantizationSummary
 from converters.verify.figures import cosine, largest, top1_agreement
 from converters.verify.judge import Trial, work_in
 from converters.verify.prompt_scenario import logit_judge
@@ -44,8 +44,8 @@ def _packed(job: QuantizerJob) -> tuple[WeightPacker, ExportedSource]:
     return packer, ExportedSource(job.module.with_main(packer.packed(graph)), job.simulator, legal_form)
 
 
-def _summary(job: QuantizerJob, packer: WeightPacker, noises: Mapping[str, float], count: int) -> Quantization:
-    done = Quantization(
+def _summary(job: QuantizerJob, packer: WeightPacker, noises: Mapping[str, float], count: int) -> QuantizationSummary:
+    done = QuantizationSummary(
         calibration="none",
         calibration_samples=0,
         held_out_samples=count,
@@ -54,11 +54,11 @@ def _summary(job: QuantizerJob, packer: WeightPacker, noises: Mapping[str, float
         work=findings.shares_of_work(packer.layers),
         layers=packer.layers,
     )
-    job.recorder.diagnostics += findings.of_loss(noises, done, job.compiler.options, takes_floats=True)
+    job.recorder.diagnostics += findings.loss_diagnostics(noises, done, job.compiler.options, takes_floats=True)
     return done
 
 
-def pack_weights(job: QuantizerJob) -> Quantized:
+def pack_weights(job: QuantizerJob) -> QuantizerResult:
     """Quantizes the weights of a model without state. Raises ConversionError and EngineError."""
     source, module, given = job.source, job.module, job.samples
     require_float(module.main)
@@ -74,10 +74,10 @@ def pack_weights(job: QuantizerJob) -> Quantized:
     require_same_results(source, module, legal_form(module.main), [*checked, *resized], job.simulator)
     results = export(job, quantized, packer.packed, samples, partial(loss.worst, expected=expected))
     summary = _summary(job, packer, loss.noises(results, expected), count)
-    return Quantized(quantized, summary, loss.by_output(results, expected), given)
+    return QuantizerResult(quantized, summary, loss.by_output(results, expected), given)
 
 
-def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> Quantized:
+def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> QuantizerResult:
     """Quantizes a decoder's weights, and measures the loss on the text that the source generates."""
     language, reference, name = job.recorder.manifest.language, job.source.references[0], decoder.logits
     assert language
@@ -93,7 +93,7 @@ def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> Q
             transcribe(x, decoder, prompt, steps, wanted.decoded).logits for x in (in_float.references[0], delivered)
         )
         for position, logits in wanted.logits.items():
-            require_passed(judge.plainly(Trial({}, {name: logits}, {name: unrounded[position]})), reference)
+            require_passed(judge.by_tolerance(Trial({}, {name: logits}, {name: unrounded[position]})), reference)
         expected += wanted.logits.values()
         actual += rounded.values()
     got, want = centered(np.stack(actual)), centered(np.stack(expected))
@@ -106,4 +106,4 @@ def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> Q
         top1_agreement=round(top1_agreement(got, want, 1), 6),
     )
     summary = _summary(job, packer, {f'output "{name}"': noise if np.isfinite(noise) else np.inf}, len(want))
-    return Quantized(quantized, summary, [loss], job.samples)
+    return QuantizerResult(quantized, summary, [loss], job.samples)

@@ -11,7 +11,7 @@ from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import I8, I16, compact
 from converters.passes.quantized_lowering.sink import keeps_values, with_constant
 from converters.quantizer.layers import Layer
-from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, Plan
+from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
 from converters.quantizer.simulator import Simulator
 from converters.quantizer.weights import Rounded, bias_in_sums, mean_result
 from converters.targets.onnx.grids import on_grid
@@ -26,7 +26,7 @@ def _built(layer: Layer, operands: dict[Value, Value]) -> Value:
     return operands[layer.result]
 
 
-def _with_grids(plan: Plan, build: Callable[[Layer, dict[Value, Value]], Value]) -> Graph:
+def _with_grids(plan: PrecisionPlan, build: Callable[[Layer, dict[Value, Value]], Value]) -> Graph:
     """Inserts quantize and dequantize pairs around the layers. `build` builds a layer from its new operands."""
     layers = plan.calibrated.layers
     inner = {op for layer in layers.all for op in layer.ops[:-1]}
@@ -66,7 +66,7 @@ class Inserter:
         self._rounded: dict[tuple[Value, int | None, DType], Rounded] = {}
         self._weight_errors: dict[Value, Array] = {}
 
-    def graph_for(self, plan: Plan) -> Graph:
+    def graph_for(self, plan: PrecisionPlan) -> Graph:
         input_errors = self._input_errors(plan) if plan.corrects_inputs else {}
 
         def quantized(layer: Layer, operands: dict[Value, Value]) -> Value:
@@ -77,7 +77,7 @@ class Inserter:
 
         return _with_grids(plan, quantized)
 
-    def _input_errors(self, plan: Plan) -> dict[Value, Array]:
+    def _input_errors(self, plan: PrecisionPlan) -> dict[Value, Array]:
         """Measures, for each product, the mean error per channel that rounding has added since the products before it.
 
         A weak channel beside a strong one loses its mean. Where ranges clip, an error of over half a step comes
@@ -103,7 +103,7 @@ class Inserter:
             self._rounded[x, axis, dtype] = Rounded.of(x.array, axis, dtype)
         return self._rounded[x, axis, dtype]
 
-    def _constants_of(self, layer: Layer, plan: Plan, input_errors: Array | None) -> dict[Value, Value]:
+    def _constants_of(self, layer: Layer, plan: PrecisionPlan, input_errors: Array | None) -> dict[Value, Value]:
         """Returns a layer's constants that are quantized, each with its replacement."""
         core, dtype = layer.core, I16 if plan.bits[layer] == WIDE_WEIGHTS else I8
         if layer.kind == "embedding":

@@ -18,7 +18,7 @@ FLOAT = 32
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     """Gives each layer a precision, which is that of its inputs. Its output is as wide as its readers need."""
 
     calibrated: Calibrated
@@ -29,7 +29,7 @@ class Plan:
     pinned: frozenset[Layer] = frozenset()  # These write 16 bits too.
     corrects_inputs: bool = False  # Biases also offset the mean error of rounded activations.
 
-    def carried_over(self, calibrated: Calibrated) -> "Plan":
+    def carried_over(self, calibrated: Calibrated) -> "PrecisionPlan":
         """Returns this plan for another form of the graph that has the same layers."""
         twins = dict(zip(self.calibrated.layers.all, calibrated.layers.all, strict=True))
         bits, pinned = {twins[x]: bits for x, bits in self.bits.items()}, frozenset(twins[x] for x in self.pinned)

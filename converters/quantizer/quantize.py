@@ -6,11 +6,11 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import EngineError
 from converters.importers.decoder import Decoder
 from converters.quantizer.activations import quantize_activations
-from converters.quantizer.export import Quantized, QuantizerJob
+from converters.quantizer.export import QuantizerJob, QuantizerResult
 from converters.quantizer.four_bits import pack_decoder_weights, pack_weights
 
 
-def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> Quantized:
+def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> QuantizerResult:
     """Quantizes the job's module. Too high a loss is an error in the recorder. `folder` holds a decoder's tokenizer."""
     is_calibrated = job.compiler.options.quantize != "w4"
     try:

@@ -10,7 +10,7 @@ from converters.options import Options
 from converters.quantizer.insertion import Inserter
 from converters.quantizer.layers import Layer
 from converters.quantizer.loss import Loss
-from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, Plan
+from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
 from converters.quantizer.ranges import METHODS
 from converters.quantizer.simulator import Simulator
 
@@ -28,11 +28,11 @@ class Trials:
     def first(self, count: int) -> "Trials":
         return replace(self, samples=self.samples[:count], expected=self.expected[:count])
 
-    def noise(self, plan: Plan) -> float:
+    def noise(self, plan: PrecisionPlan) -> float:
         return self.loss.worst(self.simulator.run(self.inserter.graph_for(plan), self.samples), self.expected)
 
 
-def best_calibrated(plan: Plan, options: Options, trials: Trials) -> Plan:
+def best_calibrated(plan: PrecisionPlan, options: Options, trials: Trials) -> PrecisionPlan:
     """Tries each calibration method with and without correction of activations, since the best differs by model."""
     methods = [options.calibration] if options.calibration else list(METHODS)
     corrections = [False, True] if options.bias_correction else [False]
@@ -40,7 +40,7 @@ def best_calibrated(plan: Plan, options: Options, trials: Trials) -> Plan:
     return min(plans, key=trials.noise) if len(plans) > 1 and 8 in plan.bits.values() else plans[0]
 
 
-def costs_of(plan: Plan, trials: Trials) -> dict[Layer, float]:
+def costs_of(plan: PrecisionPlan, trials: Trials) -> dict[Layer, float]:
     """Returns each layer's sensitivity, the highest first: its noise when all other layers are float."""
     plan, all_float = replace(plan, corrects_inputs=False), dict.fromkeys(plan.bits, FLOAT)
     quantized = {layer: bits for layer, bits in plan.bits.items() if bits != FLOAT}
@@ -48,11 +48,13 @@ def costs_of(plan: Plan, trials: Trials) -> dict[Layer, float]:
     return dict(sorted(costs.items(), key=lambda item: -item[1]))
 
 
-def _raised(plan: Plan, layers: Sequence[Layer], bits: int) -> Plan:
+def _raised(plan: PrecisionPlan, layers: Sequence[Layer], bits: int) -> PrecisionPlan:
     return replace(plan, bits={**plan.bits, **dict.fromkeys(layers, bits)})
 
 
-def _fewest_raised(plan: Plan, ranked: Sequence[Layer], bits: int, judging: Trials, goal: float) -> Plan:
+def _fewest_raised(
+    plan: PrecisionPlan, ranked: Sequence[Layer], bits: int, judging: Trials, goal: float
+) -> PrecisionPlan:
     """Widens the shortest prefix of `ranked` that meets the goal, or all of it if none does."""
 
     @cache
@@ -63,8 +65,8 @@ def _fewest_raised(plan: Plan, ranked: Sequence[Layer], bits: int, judging: Tria
 
 
 def meeting_goal(
-    plan: Plan, costs: Mapping[Layer, float], goal: float, ranking: Trials, judging: Trials, takes_floats: bool
-) -> Plan:
+    plan: PrecisionPlan, costs: Mapping[Layer, float], goal: float, ranking: Trials, judging: Trials, takes_floats: bool
+) -> PrecisionPlan:
     """Returns a plan that meets the goal, or else the nearest. At least one product always stays quantized."""
     if judging.noise(plan) <= goal:
         return plan

@@ -15,7 +15,7 @@ from converters.ir import DType
 from converters.ir.types import F32
 from converters.loops.printer import comment_text, print_program
 from converters.loops.program import Program, Step
-from converters.manifest import Kernel
+from converters.manifest import KernelInfo
 from converters.targets.compiler import Sample
 from converters.targets.recorder import Recorder
 
@@ -56,7 +56,7 @@ def header_constants(program: Program, sizes: Mapping[str, int | str], type_name
 
 
 @dataclass
-class WeightsFile:
+class ChecksummedWeights:
     """The length and the checksum of weights.bin, by which the generated code tells it from another model's."""
 
     file: Sink
@@ -74,12 +74,12 @@ class WeightsFile:
         return {"WEIGHTS_BYTES": self.nbytes, "WEIGHTS_CRC32": f"{self.crc32:#010x}u", **stamp}
 
 
-def write_weights(program: Program, recorder: Recorder, stamp_bytes: int = 0) -> WeightsFile:
+def write_weights(program: Program, recorder: Recorder, stamp_bytes: int = 0) -> ChecksummedWeights:
     """Writes weights.bin. With `stamp_bytes` it ends in its checksum, which code can test without reading the rest."""
-    written: list[WeightsFile] = []
+    written: list[ChecksummedWeights] = []
 
     def write(file: Sink) -> None:
-        written.append(weights := WeightsFile(file))
+        written.append(weights := ChecksummedWeights(file))
         _write_buffers(program, weights)
         if stamp_bytes and weights.nbytes:
             weights.stamp = weights.crc32
@@ -101,9 +101,11 @@ def _write_buffers(program: Program, file: Sink) -> None:
     file.write(bytes(program.weight_bytes - end))
 
 
-def describe_step(step: Step) -> Kernel:
+def describe_step(step: Step) -> KernelInfo:
     nodes = [origin.node for origin in step.origins]
-    return Kernel(name=step.name, kernel=step.kernel, nodes=nodes, entry=step.entry, multiply_adds=step.multiply_adds)
+    return KernelInfo(
+        name=step.name, kernel=step.kernel, nodes=nodes, entry=step.entry, multiply_adds=step.multiply_adds
+    )
 
 
 def run_loop_passes(program: Program, passes: Sequence[partial[Program]], recorder: Recorder) -> Program:

@@ -10,7 +10,7 @@ from itertools import groupby
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
-from converters.engines.bundle import Bundle, Call, CallResult
+from converters.engines.bundle import Bundle, CallResult, EntryCall
 from converters.engines.engine import Packets
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
@@ -150,7 +150,7 @@ class _Checker:
         return self._check.compiler.find_unrepresentable(call.subject.model.graph, call.inputs) if call else None
 
     @staticmethod
-    def _is_our_doing(call: CheckedCall) -> bool:
+    def _is_undefined_seeded_sample(call: CheckedCall) -> bool:
         """True if an added sample asks for what the source itself leaves undefined. It then shows nothing."""
         return call.is_added and first_undefined(call.subject.model.graph, call.inputs, False) is not None
 
@@ -161,7 +161,7 @@ class _Checker:
         except EngineError as failure:
             if isinstance(failure, EngineUnavailable) or len(calls) == 1 or bundle.manifest.language:
                 raise
-            calls, results = [call for call in calls if not self._is_our_doing(call)], []
+            calls, results = [call for call in calls if not self._is_undefined_seeded_sample(call)], []
             for call in calls:  # One at a time, to know which it is.
                 self._point_at(call)
                 (result,), run = bundle.run_calls([call.call], for_verdict=True)
@@ -193,7 +193,7 @@ class _Checker:
         with self._timed("compare"):
             for one in outcomes:
                 judge = one.call.subject.judge
-                one.outputs = judge.plainly(one.trial)
+                one.outputs = judge.by_tolerance(one.trial)
                 if not all_pass(one.outputs):
                     self._scale_into_half_range(one)
                 if self._computes_in_half and not (again and again.is_foreign):
@@ -204,7 +204,7 @@ class _Checker:
                 if not all_pass(one.outputs):
                     one.outputs = self._explained(one, layers, number)
                 if not all_pass(one.outputs):
-                    if self._is_our_doing(one.call):
+                    if self._is_undefined_seeded_sample(one.call):
                         continue
                     self._ask_second_runtime(one)
                 counted.append(one)
@@ -230,9 +230,9 @@ class _Checker:
             if first_undefined(subject.model.graph, inputs, True) is None:
                 self._verdict.diagnostics.append(findings.scaled_down(overflow, magnitude))
                 expected = subject.model.rounded(subject.reference.run(inputs))
-                outcome.call = replace(call, call=Call(call.call.entry, inputs), expected=expected, sample=inputs)
+                outcome.call = replace(call, call=EntryCall(call.call.entry, inputs), expected=expected, sample=inputs)
                 outcome.trial = _run_alone(self._check.bundle, outcome.call)
-                outcome.outputs = subject.judge.plainly(outcome.trial)
+                outcome.outputs = subject.judge.by_tolerance(outcome.trial)
                 return
 
     def _check_layers(self, outcomes: Sequence[_Outcome]) -> LayerFindings | None:
@@ -253,7 +253,7 @@ class _Checker:
                 hint = "A fault that is smaller than the network's rounding noise would not show."
                 self._verdict.diagnostics.append(warning(Code.VERIFICATION_INCONCLUSIVE, message, hint))
                 return None
-        if found.wrong and self._is_our_doing(outcomes[found.wrong.sample].call):
+        if found.wrong and self._is_undefined_seeded_sample(outcomes[found.wrong.sample].call):
             found = replace(found, outputs=found.outputs[: found.wrong.sample], wrong=None)
         self._result.layers_checked = found.layers
         return found
@@ -267,14 +267,14 @@ class _Checker:
         is_coarse = judge.is_quantized or self._computes_in_half
         can_vouch = is_coarse and again is not None and again.source is self._check.source
         if layers and can_vouch and number < len(layers.outputs):
-            as_probed = judge.plainly(replace(trial, expected=layers.outputs[number]))
+            as_probed = judge.by_tolerance(replace(trial, expected=layers.outputs[number]))
             if all_pass(as_probed):
                 cause: Explanation = "quantization" if judge.is_quantized else "precision"
                 return [_vouched_for(own, probed, cause) for own, probed in zip(plain, as_probed, strict=True)]
         if judge.is_noisy and again and again.is_foreign and again.is_reproducible:
             # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
             with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:
-                if not all_pass(judge.plainly(replace(trial, expected=_run_alone(twin, outcome.call).actual))):
+                if not all_pass(judge.by_tolerance(replace(trial, expected=_run_alone(twin, outcome.call).actual))):
                     return plain
         return judge.with_leeway(trial, plain)
 

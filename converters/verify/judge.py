@@ -79,13 +79,13 @@ class Judge:
     def _perturbation(self, graph: Graph, inputs: Arrays) -> Perturbation:
         return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise, self.curve_error)
 
-    def plainly(self, trial: Trial) -> list[OutputError]:
+    def by_tolerance(self, trial: Trial) -> list[OutputError]:
         """Compares by the tolerance alone."""
         return [self._compare(trial, name) for name in trial.actual]
 
     def with_leeway(self, trial: Trial, plain: Sequence[OutputError] | None = None) -> list[OutputError]:
         """Compares failing outputs again, with an allowance for the model's own measured rounding noise."""
-        results = {output.name: output for output in plain or self.plainly(trial)}
+        results = {output.name: output for output in plain or self.by_tolerance(trial)}
         failing = [name for name, output in results.items() if not output.passed]
         if not failing or any(trial.actual[x].shape != np.shape(trial.expected[x]) for x in failing):
             return list(results.values())

@@ -68,7 +68,7 @@ class LogitJudge(Judge):
         return compare(name, *self.comparable(trial, name), self.tolerance)
 
     def with_leeway(self, trial: Trial, plain: Sequence[OutputError] | None = None) -> list[OutputError]:
-        return list(plain or self.plainly(trial))
+        return list(plain or self.by_tolerance(trial))
 
     def allowed(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> dict[str, Array]:
         trial = Trial(inputs, expected, expected)

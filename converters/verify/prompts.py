@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.isolation import EngineError, aside
+from converters.engines.isolation import EngineError, auxiliary_process
 from converters.engines.reference import Arrays, Reference
 from converters.formats.tokenizer import Tokenizer
 from converters.importers.decoder import Decoder
@@ -44,7 +44,7 @@ def _seeded_prompts(language: LanguageModel, folder: Path, beyond: int = 0) -> l
     if beyond:
         length = max(length, min(beyond + _BEYOND_A_CHUNK, language.context_length - 1))
     with suppress(EngineError):
-        if (ids := aside(_encoded, folder, _TEXT)) and max(ids) < language.vocabulary:
+        if (ids := auxiliary_process(_encoded, folder, _TEXT)) and max(ids) < language.vocabulary:
             return [np.resize(ids, length).tolist()]
     return [np.random.default_rng(SEED).integers(0, language.vocabulary, length).tolist()]
 

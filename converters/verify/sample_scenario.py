@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from converters.diagnostics import Code, Diagnostic, warning
-from converters.engines.bundle import Call
+from converters.engines.bundle import EntryCall
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.bound_model import BoundModel
@@ -32,7 +32,7 @@ def _calls_at(check: Check, sizes: Sizes, given: Sequence[Arrays] | None, turn: 
     first_added = 0 if turn else len(known.samples) - known.added if given else 1
     where = " at " + ", ".join(f"{name}={size}" for name, size in sizes.items()) if sizes else ""
     return [
-        CheckedCall(Call(MAIN, sample), expected, subject, sample, number >= first_added, where)
+        CheckedCall(EntryCall(MAIN, sample), expected, subject, sample, number >= first_added, where)
         for number, (sample, expected) in enumerate(zip(known.samples, known.expected, strict=True))
     ]
 
@@ -88,7 +88,7 @@ def _public_call(check: Check, subject: Subject) -> CheckedCall | None:
         known = Sampler(subject.model, None, check.seed, math.inf).results()
         sample, expected = known.samples[0], known.expected[0]
         if all_pass(subject.judge.with_leeway(Trial(sample, expected, interpret(subject.model.graph, sample)))):
-            return CheckedCall(Call(MAIN, sample), expected, subject, sample)
+            return CheckedCall(EntryCall(MAIN, sample), expected, subject, sample)
     return None
 
 

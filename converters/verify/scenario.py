@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import Diagnostic
-from converters.engines.bundle import Bundle, Call
+from converters.engines.bundle import Bundle, EntryCall
 from converters.engines.reference import Arrays, Reference
 from converters.importers.bound_model import BoundModel
 from converters.importers.source import Cut, LayeredSource, Source
@@ -76,7 +76,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class CheckedCall:
-    call: Call
+    call: EntryCall
     expected: Arrays | None  # None if the source tells no result for this call.
     subject: Subject
     sample: Arrays  # What a user would send as a sample, to make this call again.

@@ -8,7 +8,7 @@ from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from workers.store.database import Database
-from workers.store.tables import ACTIVE, Job, Total, Worker, now
+from workers.store.tables import ACTIVE, Job, JobCount, Worker, now
 
 
 def count_ended(database: Database, session: Session, jobs: Iterable[Job]) -> None:
@@ -19,8 +19,8 @@ def count_ended(database: Database, session: Session, jobs: Iterable[Job]) -> No
     for (queue, status), group in sorted(groups.items()):  # A fixed order prevents deadlocks.
         seconds = sum((x.finished_at - x.started_at).total_seconds() for x in group if x.started_at and x.finished_at)
         added = {"jobs": len(group), "cached": sum(job.cached for job in group), "seconds": seconds}
-        sums = {name: getattr(Total, name) + amount for name, amount in added.items()}
-        first = database.insert(Total).values(queue=queue, status=status, **added)
+        sums = {name: getattr(JobCount, name) + amount for name, amount in added.items()}
+        first = database.insert(JobCount).values(queue=queue, status=status, **added)
         session.execute(first.on_conflict_do_update(index_elements=["target", "status"], set_=sums))
 
 
@@ -48,6 +48,6 @@ class Activity:
             rows = session.execute(query.group_by(Job.queue, Job.status))
             return {(queue, status): (count, oldest) for queue, status, count, oldest in rows}
 
-    def totals(self) -> Sequence[Total]:
+    def totals(self) -> Sequence[JobCount]:
         with self._transaction() as session:
-            return session.scalars(select(Total)).all()
+            return session.scalars(select(JobCount)).all()

@@ -180,7 +180,7 @@ class Worker(Base):
     expires_at: Mapped[datetime] = mapped_column(UtcTime)
 
 
-class Total(Base):
+class JobCount(Base):
     """Counts of ended jobs. They outlive the jobs, and are the same for all API processes."""
 
     __tablename__ = "totals"

@@ -20,7 +20,7 @@ def output_tail(done: Done) -> str:
     return " ".join((done.stderr or done.stdout or b"").decode(errors="replace").split())[-1000:]
 
 
-class Connection(ABC):
+class DeviceConnection(ABC):
     """A connection to a device. The methods raise ConversionError if the device can't be reached."""
 
     program: ClassVar[str]
@@ -59,7 +59,7 @@ class Connection(ABC):
 
 
 @dataclass(frozen=True)
-class Adb(Connection):
+class Adb(DeviceConnection):
     serial: str  # Empty for the only device.
 
     program = "adb"
@@ -82,7 +82,7 @@ class Adb(Connection):
 
 
 @dataclass(frozen=True)
-class Ssh(Connection):
+class Ssh(DeviceConnection):
     host: str
 
     program = "ssh"
@@ -107,7 +107,7 @@ class Ssh(Connection):
             self._checked(self._call(*self._arguments(f"cat {shlex.quote(place)}"), stdout=content))
 
 
-def connection_to(device: str) -> Connection:
+def connection_to(device: str) -> DeviceConnection:
     """Parses adb, adb:SERIAL or ssh:HOST. Raises ValueError for anything else."""
     kind, _, name = device.partition(":")
     if kind == "adb":

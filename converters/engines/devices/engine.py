@@ -12,7 +12,7 @@ import numpy as np
 
 from converters.diagnostics import ConversionError
 from converters.engines.devices.benchmark import NO_DEVICE_STATUS, Benchmark, read_times
-from converters.engines.devices.connection import Connection, Done, output_tail, unavailable
+from converters.engines.devices.connection import DeviceConnection, Done, output_tail, unavailable
 from converters.engines.devices.system import System
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.isolation import EngineError
@@ -26,7 +26,7 @@ _CANT_START = (126, 127)  # A shell's statuses for a program of another system, 
 class DeviceEngine(Engine):
     """Runs a bundle on a device. A fault of the device is a ConversionError, and one of the bundle an EngineError."""
 
-    connection: Connection
+    connection: DeviceConnection
     benchmark: Benchmark
     halves: HalfPrecision | None
 

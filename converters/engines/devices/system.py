@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.engines.devices.benchmark import Benchmark
-from converters.engines.devices.connection import Connection, output_tail, unavailable
+from converters.engines.devices.connection import DeviceConnection, output_tail, unavailable
 from converters.engines.isolation import EngineError
 from converters.engines.zig import build_folder, zig
 from converters.formats.artifacts import BENCHMARK
@@ -44,7 +44,7 @@ class System:
     triple: str
 
     @classmethod
-    def behind(cls, connection: Connection) -> "System":
+    def behind(cls, connection: DeviceConnection) -> "System":
         """Queries the device. The kind of connection doesn't tell, since Linux boards run adbd too."""
         script = "; ".join(f'echo "{name}=$( ({question}) 2>/dev/null)"' for name, question in _QUESTIONS.items())
         found = dict.fromkeys(_QUESTIONS, "") | dict(re.findall(r"^(\w+)=([^\r\n]*)", connection.answer(script), re.M))

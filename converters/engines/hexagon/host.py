@@ -11,11 +11,11 @@ from converters.engines.hexagon.emulator import OLDEST_ARCH, emulator
 from converters.engines.hexagon.host_build import HostBuild
 from converters.engines.hexagon.spot_checks import run_with_spot_checks
 from converters.engines.hexagon.toolchain import built_stepper, host_library
-from converters.engines.isolation import EngineUnavailable, isolated
+from converters.engines.isolation import EngineUnavailable, engine_process
 from converters.engines.sessions import kept_open
 from converters.formats.artifacts import C_HEADER, C_SOURCE, HEXAGON_LIBRARY, WEIGHTS
 from converters.ir import TensorType
-from converters.manifest import Kernel
+from converters.manifest import KernelInfo
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class HostEngine(Engine):
     folder: Path
     arch: str
     prefix: str
-    kernels: Sequence[Kernel]
+    kernels: Sequence[KernelInfo]
     budget_seconds: float  # For the emulator.
 
     @property
@@ -50,7 +50,7 @@ class HostEngine(Engine):
             for arch in (self.arch, OLDEST_ARCH):
                 with built_stepper(self.folder, arch, self.prefix, rebuilds=arch != self.arch) as stepper:
                     bundle = library, self.folder, self.prefix, self.kernels
-                    checked = isolated(
+                    checked = engine_process(
                         run_with_spot_checks, *bundle, [*command, stepper], self.budget_seconds, samples, outputs
                     )
                 if checked:
@@ -63,7 +63,7 @@ class HostEngine(Engine):
     def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
         with (
             host_library(self.folder) as library,
-            kept_open(isolated, _loaded, library, self.folder, self.prefix, outputs) as remote,
+            kept_open(engine_process, _loaded, library, self.folder, self.prefix, outputs) as remote,
         ):
             yield lambda inputs: remote(HostBuild.run, inputs)
 

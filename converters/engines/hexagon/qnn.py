@@ -11,7 +11,7 @@ from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
-from converters.engines.isolation import EngineUnavailable, isolated
+from converters.engines.isolation import EngineUnavailable, engine_process
 from converters.engines.onnx.runtimes import run_file
 from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL
 from converters.ir import Array, TensorType, Trait, Value, ops
@@ -80,7 +80,7 @@ def _run(
 
 def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
     """Nodes that QNN rejects stay in the wrapper, where the caller finds them."""
-    isolated(_compile_context, model, wrapper, arch, soc_model)
+    engine_process(_compile_context, model, wrapper, arch, soc_model)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class QnnEngine(Engine):
             if x.dtype == I64 and converted(x, I32) is None:  # The provider would cut it off.
                 message = f'Input "{name}" has values beyond int32, in which the HTP holds it.'
                 raise ConversionError(error(Code.INVALID_INPUTS, message, "Avoid such values, or use backend=c."))
-        return Run(isolated(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())
+        return Run(engine_process(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from converters.engines.hexagon.emulator import UnknownInstruction, runner_failu
 from converters.engines.hexagon.host_build import HostBuild
 from converters.engines.isolation import EngineError
 from converters.ir import Array, TensorType
-from converters.manifest import Kernel
+from converters.manifest import KernelInfo
 
 _FINEST = 1 << 20  # With so many parts, the first has the least work that a step can share out, and the last has none.
 _THREADS = 4
@@ -69,7 +69,7 @@ class _Written:
     holds_floats: bool
 
     @classmethod
-    def by(cls, kernel: Kernel, host: HostBuild) -> "_Written":
+    def by(cls, kernel: KernelInfo, host: HostBuild) -> "_Written":
         if kernel.writes is None:  # The bundle does not say.
             return cls([host.workspace[: host.workspace.size - host.constants["SCRATCH_BYTES"]], *host.outputs], True)
         blocks = (host.workspace if x.output is None else host.outputs[x.output] for x in kernel.writes)
@@ -98,7 +98,7 @@ class _SpotCheck:
 
     stepper: _Stepper
     step: int
-    kernel: Kernel
+    kernel: KernelInfo
     written: _Written
     before: Array
     after: Array
@@ -145,7 +145,7 @@ def run_with_spot_checks(
     library: Path,
     folder: Path,
     prefix: str,
-    kernels: Sequence[Kernel],
+    kernels: Sequence[KernelInfo],
     command: Sequence[str | Path],
     budget_seconds: float,
     samples: Sequence[Tensors],

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engines.isolation import isolated
+from converters.engines.isolation import engine_process
 from converters.engines.onnx.runtimes import open_session
 from converters.engines.reference import Arrays
 from converters.ir import Array
@@ -31,7 +31,7 @@ def observe(
     model: Path, samples: Sequence[Arrays], averaged: Container[str]
 ) -> tuple[dict[str, Histogram], dict[str, Array]]:
     """Returns a histogram of each output, or for those in `averaged`, the mean over the samples."""
-    return isolated(_observe, model, samples, averaged)
+    return engine_process(_observe, model, samples, averaged)
 
 
 def _observe(

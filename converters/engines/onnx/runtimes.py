@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.engines.onnx.known_faults import faults_of_evaluator, faults_of_onnx_runtime
 from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights, without_wrapping_sums
 from converters.engines.reference import Arrays, Reference
@@ -37,14 +37,14 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
         name += ", with MatMulNBits at full accuracy"
 
     def runtime(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        return isolated(_run_onnx_runtime, file, as_it_is, has_bfloat16, samples)
+        return engine_process(_run_onnx_runtime, file, as_it_is, has_bfloat16, samples)
 
     def evaluator(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        return isolated(_run_evaluator, file, samples)
+        return engine_process(_run_evaluator, file, samples)
 
     @contextmanager
     def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
-        with kept_open(isolated, _loaded, file, as_it_is, has_bfloat16) as remote:
+        with kept_open(engine_process, _loaded, file, as_it_is, has_bfloat16) as remote:
             yield lambda inputs: remote(_run_once, inputs)
 
     return [
@@ -58,7 +58,7 @@ def reference_for_export(written: Callable[[], Path]) -> Reference:
 
     @contextmanager
     def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
-        with kept_open(isolated, _loaded, OnnxFile(written()), True, False) as remote:
+        with kept_open(engine_process, _loaded, OnnxFile(written()), True, False) as remote:
             yield lambda inputs: remote(_run_once, inputs)
 
     return Reference(
@@ -82,7 +82,7 @@ def why_node_is_invalid(node: onnx.NodeProto, inputs: Mapping[str, Array], opset
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     model = helper.make_model(helper.make_graph([node], "node", infos, outputs), opset_imports=imports)
     try:
-        isolated(_run_session, model.SerializeToString(), [inputs])
+        engine_process(_run_session, model.SerializeToString(), [inputs])
     except EngineError as failure:
         return None if "NOT_IMPLEMENTED" in str(failure) else str(failure)[-300:]
     return None
@@ -124,7 +124,7 @@ def _run_once(session: "onnxruntime.InferenceSession", inputs: Arrays) -> dict[s
 
 def run_file(model: Path, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
     """Runs a model file on ONNX Runtime, unchanged."""
-    return isolated(_run_session, model, samples)
+    return engine_process(_run_session, model, samples)
 
 
 def _run_onnx_runtime(

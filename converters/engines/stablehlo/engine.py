@@ -9,7 +9,7 @@ from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, Run, Tensors
-from converters.engines.isolation import EngineError, aside, isolated
+from converters.engines.isolation import EngineError, auxiliary_process, engine_process
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.portable import check_same_program
 from converters.engines.stablehlo.xla import run_module, xla_name
@@ -35,14 +35,18 @@ class StablehloEngine(Engine):
         return f"{xla_name()}, after stablehlo-legalize-quant-to-math" if self.quantized_types else xla_name()
 
     def validate(self) -> None:
-        aside(check_same_program, self.folder / STABLEHLO_TEXT, self.folder / STABLEHLO_PORTABLE, self.version)
+        auxiliary_process(
+            check_same_program, self.folder / STABLEHLO_TEXT, self.folder / STABLEHLO_PORTABLE, self.version
+        )
 
     def seconds_per_sample(self, work: int) -> float:
         return work / (1e9 if self.is_quantized else 1e10)
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         try:
-            results = isolated(_run, self.folder / STABLEHLO_PORTABLE, samples, self.quantized_types, self.dynamic)
+            results = engine_process(
+                _run, self.folder / STABLEHLO_PORTABLE, samples, self.quantized_types, self.dynamic
+            )
         except EngineError as failure:
             if broken := re.search(f"{BROKEN_CONSTRAINT} .*?\\.(?= |$)", str(failure)):
                 hint = "The report's `constraints` lists what the artifact needs of its dimensions."

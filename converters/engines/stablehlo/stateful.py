@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.engine import Run, Tensors
-from converters.engines.isolation import isolated
+from converters.engines.isolation import engine_process
 from converters.engines.sessions import Remote, kept_open
 from converters.engines.stablehlo.engine import StablehloEngine
 from converters.engines.stablehlo.module import opened
@@ -32,7 +32,7 @@ class StatefulEngine(StablehloEngine):
 
     @contextmanager
     def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
-        with kept_open(isolated, _loaded, self.folder) as remote:
+        with kept_open(engine_process, _loaded, self.folder) as remote:
             yield lambda inputs: self._call(remote, inputs, outputs)
 
     def _call(self, remote: "Remote[_Model]", inputs: Tensors, outputs: Sequence[TensorType]) -> Tensors:

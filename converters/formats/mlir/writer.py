@@ -116,7 +116,7 @@ class Ref(NamedTuple):
 @dataclass
 class Region:
     arguments: list[Ref]
-    ops: list["Op"] = field(default_factory=list)  # The last one is its terminator.
+    ops: list["WrittenOp"] = field(default_factory=list)  # The last one is its terminator.
 
     def write(self, file: Sink, stand_in: StandIn, indent: str) -> None:
         file.write(f"{{\n{indent}^bb0({', '.join(f'{x.name}: {x.type}' for x in self.arguments)}):\n".encode())
@@ -126,7 +126,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Op:
+class WrittenOp:
     name: str
     operands: Sequence[Ref]
     results: Sequence[Ref]
@@ -176,7 +176,7 @@ class ModuleOp:
     output_attribute: str
     inputs: dict[str, Ref] = field(default_factory=dict)
     outputs: dict[str, Ref] = field(default_factory=dict)
-    ops: list[Op] = field(default_factory=list)
+    ops: list[WrittenOp] = field(default_factory=list)
     origins: Sequence[Origin] = ()  # The source nodes of the ops that are added next.
     name: str = "main"
     donated: Container[str] = ()  # Inputs whose memory is reused for the output of the same name.
@@ -201,7 +201,7 @@ class ModuleOp:
         **attributes: Any,
     ) -> list[Ref]:
         results = self._fresh(types)
-        self.ops.append(Op(name, operands, results, attributes, regions, self.origins))
+        self.ops.append(WrittenOp(name, operands, results, attributes, regions, self.origins))
         return results
 
     @contextmanager
@@ -247,7 +247,7 @@ class ModuleOp:
     def op_counts(self) -> dict[str, int]:
         return dict(sorted(Counter(op.name for op in self.walk()).items()))
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Iterator[WrittenOp]:
         """Yields every op, including those in regions."""
         pending = [op for function in (self, *self.siblings) for op in function.ops]
         while pending:

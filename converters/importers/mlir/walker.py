@@ -22,7 +22,7 @@ _INVALID_HINT = "Check the dimensions that you bound, and that the module is val
 
 
 @dataclass(frozen=True)
-class Node:
+class MlirNode:
     walker: "Walker"
     operation: Operation
     regions: Sequence[Region]
@@ -156,7 +156,7 @@ class Walker:
         attributes = {name: x for name, x in operation.attributes.items() if "." not in name}
         if unread := [x.reason for x in attributes.values() if isinstance(x, Unreadable)]:
             raise NodeError(unread[0], "Print the module with all its constants.", Code.INVALID_NODE)
-        return importer(operands, attributes, partial(Node, self, operation, regions))
+        return importer(operands, attributes, partial(MlirNode, self, operation, regions))
 
     def _check(self, result: Any, declared: Type) -> None:
         if isinstance(result, Value) and declared.element:

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from converters.diagnostics import NodeError
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.formats.onnx.loading import subgraphs
 from converters.importers.onnx.interface import declare
 from converters.ir import TensorType, Value
@@ -76,7 +76,7 @@ def inferred_infos(model: onnx.ModelProto, inputs: Mapping[str, TensorType]) -> 
     light = helper.make_graph(graph.node, "types", [*infos.values()], graph.output, small, value_info=graph.value_info)
     bound = helper.make_model(light, opset_imports=model.opset_import, functions=model.functions)
     with suppress(EngineError):  # Inference aborts on some malformed nodes. The stated types then do.
-        graph = isolated(onnx.shape_inference.infer_shapes, bound, data_prop=True).graph
+        graph = engine_process(onnx.shape_inference.infer_shapes, bound, data_prop=True).graph
     infos |= {t.name: helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in small}
     return {info.name: info for info in (*graph.value_info, *graph.output)} | infos
 

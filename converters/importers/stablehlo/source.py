@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.engines.reference import Arrays, Reference
 from converters.engines.stablehlo import source as jaxlib
 from converters.engines.stablehlo.module import Place
@@ -47,7 +47,7 @@ class StablehloSource(ModuleSource):
         self.operators = {}
         self._file = jaxlib.ModuleFile(path.absolute(), is_jax_export(path))
         try:
-            interface = isolated(jaxlib.read_interface, self._file)
+            interface = engine_process(jaxlib.read_interface, self._file)
         except EngineError as failure:
             raise ConversionError(_unreadable(str(failure))) from None
         names = interface_names(interface.input_names, len(interface.input_types), "input")
@@ -70,7 +70,7 @@ class StablehloSource(ModuleSource):
         return [form for form, name in _FORMS.items() if name in self.operators]
 
     def _run(self, runtime: jaxlib.Runtime, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        return self._run_by_shape(lambda arguments: isolated(runtime, self._file, arguments), samples)
+        return self._run_by_shape(lambda arguments: engine_process(runtime, self._file, arguments), samples)
 
     @property
     def _shapes(self) -> list[StaticShape]:
@@ -87,7 +87,7 @@ class StablehloSource(ModuleSource):
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "generic.mlir")
             try:
-                isolated(jaxlib.write_generic, self._file, self._shapes if types == self._types else None, text)
+                engine_process(jaxlib.write_generic, self._file, self._shapes if types == self._types else None, text)
                 functions = parse_module(text.read_bytes())
             except (EngineError, MlirSyntaxError) as failure:
                 if types != self._types:
@@ -121,7 +121,7 @@ class StablehloSource(ModuleSource):
         places: dict[str, Place] = {value: (None, n) for n, value in enumerate(body.arguments)}
         places |= {value: (numbers[op], n) for op in body.operations for n, value in enumerate(op.results)}
         inputs, outputs = ({name: places[x] for name, x in side.items()} for side in (part.inputs, part.outputs))
-        isolated(
+        engine_process(
             jaxlib.write_part, self._file, self._shapes, inputs, {numbers[op] for op in part.operations}, outputs, path
         )
 

@@ -14,7 +14,7 @@ from converters.formats.tflite.loading import OMITTED, Model, damaged, load_mode
 from converters.formats.tflite.tensors import dtype_of
 from converters.importers.signature import DeclaredInput
 from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, computed_name, require_tensors
-from converters.importers.tflite.walker import Walker, origin_of
+from converters.importers.tflite.walker import SubgraphWalker, origin_of
 from converters.ir import Array, Graph, TensorType, Value
 from converters.options import suggestion
 from converters.report import QuantizationForm
@@ -90,7 +90,7 @@ class TfliteSource(LayeredSource, FileSource):
     def _import(self, types: Mapping[str, TensorType], is_exact: bool) -> tuple[Graph | None, list[Diagnostic]]:
         if not self._outputs:
             raise damaged("it has no output")
-        walker = Walker(self._model, lambda: self._litert_refusal, is_exact)
+        walker = SubgraphWalker(self._model, lambda: self._litert_refusal, is_exact)
         graph, found, values = walker.graph({name: types[name] for name in self._inputs}, self._inputs, self._outputs)
         self._values, self._forms = self._values or values, sorted(walker.forms)
         return graph, found

@@ -92,7 +92,7 @@ def _signed(x: Any, grid: Grid | None) -> Any:
     return ops.flip_sign(x) if grid and grid.dtype == U8 else x
 
 
-class Walker:
+class SubgraphWalker:
     def __init__(self, model: Model, why_invalid: Callable[[], str | None], is_exact: bool) -> None:
         """Makes a walker. If `is_exact`, quantized operators become LiteRT's own integer arithmetic."""
         self._model, self._why_invalid, self._is_exact = model, why_invalid, is_exact

@@ -5,7 +5,7 @@ from pathlib import Path
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import HalfPrecision
-from converters.engines.isolation import isolated
+from converters.engines.isolation import engine_process
 from converters.engines.mesa import Mesa
 from converters.engines.opencl import OpenClEngine, keep_opencl_warm
 from converters.engines.zig import compiles
@@ -122,7 +122,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
 
     def warm_up(self) -> None:
         if self.options.verify:
-            isolated.warm_up(keep_opencl_warm)
+            engine_process.warm_up(keep_opencl_warm)
 
     def legalizing_passes(self) -> list[Pass]:
         return [

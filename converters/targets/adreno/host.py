@@ -13,7 +13,7 @@ from converters.manifest import Manifest
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
-from converters.targets.c_bundle import WeightsFile, header_constants, pasted
+from converters.targets.c_bundle import ChecksummedWeights, header_constants, pasted
 from converters.targets.c_language import language_lines
 from converters.targets.padding_tables import PaddingTables
 
@@ -94,7 +94,7 @@ def _type_name(dtype: DType) -> str:
 
 
 def model_header(
-    program: Program, memory: MemoryTable, kernels: KernelFile, manifest: Manifest, weights: WeightsFile
+    program: Program, memory: MemoryTable, kernels: KernelFile, manifest: Manifest, weights: ChecksummedWeights
 ) -> str:
     tables = PaddingTables.of(manifest)
     sizes = {**weights.constants, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}

@@ -10,7 +10,7 @@ from converters.loops.printer import INDENT, describe_origins
 from converters.loops.program import Block, Branch, Node, Program, Step, While, steps_in
 from converters.loops.statements import Call, walk
 from converters.manifest import Extent, Manifest
-from converters.targets.c_bundle import WeightsFile, header_constants, pasted
+from converters.targets.c_bundle import ChecksummedWeights, header_constants, pasted
 from converters.targets.c_language import language_lines
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
 from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE, language_kernels
@@ -171,7 +171,7 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     )
 
 
-def model_header(program: Program, manifest: Manifest, weights: WeightsFile) -> str:
+def model_header(program: Program, manifest: Manifest, weights: ChecksummedWeights) -> str:
     tables = PaddingTables.of(manifest)
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     staging_bytes = tables.staging_bytes if tables else 0

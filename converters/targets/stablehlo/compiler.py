@@ -3,7 +3,7 @@ from functools import partial
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.engines.isolation import aside, isolated
+from converters.engines.isolation import auxiliary_process, engine_process
 from converters.engines.stablehlo import portable, xla
 from converters.engines.stablehlo.engine import StablehloEngine
 from converters.engines.stablehlo.stateful import StatefulEngine
@@ -40,9 +40,9 @@ class StablehloCompiler(Compiler[StablehloOptions]):
         return True
 
     def warm_up(self) -> None:
-        aside.warm_up(portable.bindings_version)
+        auxiliary_process.warm_up(portable.bindings_version)
         if self.options.verify:
-            isolated.warm_up(xla.start_xla)
+            engine_process.warm_up(xla.start_xla)
 
     def routing(self) -> Routing:
         return Routing(False, kernel_for=quantized_form) if self.options.quantized_types else super().routing()
@@ -57,7 +57,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
 
     def emit(self, module: Module, recorder: Recorder) -> None:
         with recorder.stage("emit"):
-            if problem := aside(portable.why_unwritable, self.options.version):
+            if problem := auxiliary_process(portable.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
             files: dict[str, Callable[[Sink], None]] = {}
             if len(module.entries) > 1:
@@ -78,7 +78,9 @@ class StablehloCompiler(Compiler[StablehloOptions]):
 
     def _write_portable(self, module: mlir.ModuleOp, file: Sink) -> None:
         weights = Weights(module)
-        weights.write_into(aside(portable.serialize, module.text(weights.stand_in), self.options.version), file)
+        weights.write_into(
+            auxiliary_process(portable.serialize, module.text(weights.stand_in), self.options.version), file
+        )
 
     def engine(self, folder: Path, manifest: Manifest) -> StablehloEngine:
         options = self.options

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from converters.engines.bundle import Call
+from converters.engines.bundle import EntryCall
 from converters.importers.graph_source import GraphSource
 from converters.ir import Graph, Module, TensorType, constant, ops, parameter
 from converters.ir.builder import building
@@ -60,7 +60,11 @@ def test_three_entry_points_share_their_weights(target, tmp_path):
         }
     bundle = compiled(Module(entries), target, tmp_path)
     x, bias, chosen = floats(3, 192), floats(128), np.int32([3, 0, 1, 1, 2])
-    calls = [Call("embed", {"ids": chosen}), Call("classify", {"x": x}), Call("encode", {"x": x[2:], "bias": bias})]
+    calls = [
+        EntryCall("embed", {"ids": chosen}),
+        EntryCall("classify", {"x": x}),
+        EntryCall("encode", {"x": x[2:], "bias": bias}),
+    ]
     expected = [
         {"rows": TABLE[chosen] @ MATRIX},
         {"scores": x @ MATRIX, "best": (x @ MATRIX).argmax(1, keepdims=True).astype(I32)},
@@ -83,5 +87,10 @@ def test_each_entry_point_uses_only_its_own_part_of_the_state(target, tmp_path):
             "read": Graph(both, {"b": both["b"], "y": both["a"] - both["b"], "a": both["a"]}),
         }
     bundle, x, z = compiled(Module(entries, state=["a", "b"]), target, tmp_path), floats(8), floats(8, seed=1)
-    calls = [Call("set_a", {"x": x}), Call("set_b", {"x": z}), Call("negate", {"x": z}), Call("read", {})]
+    calls = [
+        EntryCall("set_a", {"x": x}),
+        EntryCall("set_b", {"x": z}),
+        EntryCall("negate", {"x": z}),
+        EntryCall("read", {}),
+    ]
     assert_calls_give(bundle, calls, [{"y": x + 1}, {}, {"y": -z}, {"y": 2 * x - 3 * z}])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import converters
-from converters.engines.isolation import EngineError, isolated
+from converters.engines.isolation import EngineError, engine_process
 from converters.engines.reference import Reference
 from converters.importers.formats import open_source
 from converters.ir import TensorType, constant, ops
@@ -138,8 +138,8 @@ def test_integers_must_be_equal():
 
 def test_an_engine_that_aborts_is_an_error_and_the_next_call_works():
     with pytest.raises(EngineError, match="signal 6"):
-        isolated(os.abort)
-    assert isolated(os.getppid) == os.getpid()
+        engine_process(os.abort)
+    assert engine_process(os.getppid) == os.getpid()
 
 
 def test_a_reference_is_kept_by_its_inputs_and_a_damaged_file_only_costs_a_run(tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from converters.diagnostics import Code, NodeError
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.operands import dims, known
 from converters.importers.stablehlo.ops.indexing import top_k
 from converters.importers.stablehlo.ops.reductions import dynamic_reduce_window
@@ -17,7 +17,7 @@ from converters.ir import Value, ops
 from converters.ir.symbols import example_of
 
 
-def _shape_assertion(operands: Sequence[Value], node: Node) -> list[Value]:
+def _shape_assertion(operands: Sequence[Value], node: MlirNode) -> list[Value]:
     """Turns an assertion into a constraint.
 
     The operands are its condition, then the sizes {0}, {1}, … of its message.
@@ -31,7 +31,7 @@ def _shape_assertion(operands: Sequence[Value], node: Node) -> list[Value]:
     raise NodeError(f"the input shapes fail its assertion: {message}", hint, Code.INVALID_OPTION)
 
 
-def _static_top_k(operands: Sequence[Value], node: Node) -> Sequence[Value]:
+def _static_top_k(operands: Sequence[Value], node: MlirNode) -> Sequence[Value]:
     stated = node.operation.attributes
     count = (stated.get("composite_attributes") or stated.get("mhlo.attributes") or {}).get("k")
     return top_k(operands[0], node.shape[-1] if count is None else count)
@@ -39,7 +39,7 @@ def _static_top_k(operands: Sequence[Value], node: Node) -> Sequence[Value]:
 
 # The custom calls and composites that have importers. With open dimensions, a custom call's last operands are the
 # shapes of its results.
-_BY_NAME: dict[str, Callable[[Sequence[Value], Node], Sequence[Value]]] = {
+_BY_NAME: dict[str, Callable[[Sequence[Value], MlirNode], Sequence[Value]]] = {
     **dict.fromkeys(("mhlo.erf", "chlo.erf"), lambda x, _: [ops.erf(x[0])]),
     **dict.fromkeys(("mhlo.topk", "chlo.top_k", "TopK"), _static_top_k),
     "mhlo.tan": lambda x, _: [ops.in_float32(ops.tan, x[0])],
@@ -51,17 +51,17 @@ _BY_NAME: dict[str, Callable[[Sequence[Value], Node], Sequence[Value]]] = {
 
 
 @stablehlo_op("while")
-def while_(*first: Value, node: Node) -> list[Value]:
+def while_(*first: Value, node: MlirNode) -> list[Value]:
     return node.loop(first)
 
 
 @stablehlo_op("if")
-def if_(condition: Value, *, node: Node) -> list[Value]:
+def if_(condition: Value, *, node: MlirNode) -> list[Value]:
     return node.conditional(condition)
 
 
 @stablehlo_op("case")
-def case(index: Value, *, node: Node) -> list[Value]:
+def case(index: Value, *, node: MlirNode) -> list[Value]:
     """Builds nested conditionals. An index out of range takes the last branch."""
     chosen = ops.select(index < 0, len(node.regions) - 1, index)
 
@@ -77,13 +77,13 @@ def case(index: Value, *, node: Node) -> list[Value]:
 
 @stablehlo_op("composite")
 def composite(
-    *operands: Any, name: str, decomposition: str, composite_attributes: Any = None, version: int = 0, node: Node
+    *operands: Any, name: str, decomposition: str, composite_attributes: Any = None, version: int = 0, node: MlirNode
 ) -> list[Value]:
     return list(_BY_NAME[name](operands, node)) if name in _BY_NAME else node.walker.call(decomposition, operands)
 
 
 @stablehlo_op("custom_call")
-def custom_call(*operands: Any, node: Node, **_: Any) -> list[Value]:
+def custom_call(*operands: Any, node: MlirNode, **_: Any) -> list[Value]:
     name = node.operation.attributes["call_target_name"]
     if name not in _BY_NAME:
         hint = "It calls code outside the module. Export the model without it, or do this step in the application."
@@ -97,7 +97,7 @@ def random(*operands: Value, **_: Any) -> Value:
 
 
 @stablehlo_op("map")
-def map_(*tensors: Value, dimensions: Sequence[int], node: Node) -> list[Value]:
+def map_(*tensors: Value, dimensions: Sequence[int], node: MlirNode) -> list[Value]:
     return ScalarFunction.of(node.regions[0], [x.dtype for x in tensors])(*tensors)
 
 

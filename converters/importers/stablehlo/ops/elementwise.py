@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Role, Value, ops
 from converters.ir.builder import uniform_value
@@ -146,12 +146,12 @@ def compare(a: Value, b: Value, *, comparison_direction: str, compare_type: str 
 @stablehlo_op("convert")
 @stablehlo_op("uniform_quantize", role=Role.QUANTIZE)
 @stablehlo_op("uniform_dequantize", role=Role.DEQUANTIZE)
-def convert(x: Value, *, node: Node) -> Value:
+def convert(x: Value, *, node: MlirNode) -> Value:
     return x.astype(node.dtype)
 
 
 @stablehlo_op("bitcast_convert")
-def bitcast_convert(x: Value, *, node: Node) -> Value:
+def bitcast_convert(x: Value, *, node: MlirNode) -> Value:
     """Reinterprets bits. Between widths, the narrow parts lie along a last axis, with the lowest bits first."""
     source, result = x.dtype, node.dtype
     if source == result:

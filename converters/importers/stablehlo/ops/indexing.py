@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.operands import clamped_start, dims, ints
 from converters.importers.stablehlo.ops.movement import Ints
 from converters.importers.stablehlo.ops.regions import ScalarFunction
@@ -122,7 +122,7 @@ def gather(
     dimension_numbers: Mapping[str, Any],
     slice_sizes: Ints = (),
     indices_are_sorted: bool = False,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     if 0 in (node.type.shape or ()):
         return ops.full(node.shape, 0, x.dtype)
@@ -157,7 +157,7 @@ def scatter(
     scatter_dimension_numbers: Mapping[str, Any],
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
-    node: Node,
+    node: MlirNode,
 ) -> list[Value]:
     """Skips a window whole if it is partly out of bounds, as XLA does and JAX relies on."""
     count, numbers = len(operands) // 2, scatter_dimension_numbers.get

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from converters.importers.builders.windows import PaddedWindow
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.stablehlo.ops.movement import Ints, pads_of
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Array, DType, Value, ops
@@ -32,7 +32,7 @@ def dot_general(
     dot_dimension_numbers: Mapping[str, Ints],
     precision_config: Any = None,
     algorithm: Any = None,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     def turned(x: Value, side: str) -> tuple[list[int], list[int], list[int]]:
         batch, summed = (
@@ -77,7 +77,7 @@ def convolution(
     rhs_dilation: Ints | None = None,
     window_reversal: Sequence[bool] | None = None,
     precision_config: Any = None,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     if 0 in (*(node.type.shape or ()), kernel.size):
         return ops.full(node.shape, 0, node.dtype)

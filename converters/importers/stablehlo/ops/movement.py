@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from converters.importers.builders.windows import padded
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.operands import dim_pairs, dims, ints
 from converters.importers.stablehlo.ops.table import stablehlo_op
 from converters.ir import Array, DType, Value, constant, ops
@@ -23,28 +23,28 @@ def counting_up(shape: Sequence[Dim], axis: int, dtype: DType) -> Value:
 
 
 @stablehlo_op("iota")
-def iota(*, iota_dimension: int, node: Node) -> Value:
+def iota(*, iota_dimension: int, node: MlirNode) -> Value:
     return counting_up(node.shape, iota_dimension, node.dtype)
 
 
 @stablehlo_op("dynamic_iota")
-def dynamic_iota(shape: Value, *, iota_dimension: int, node: Node) -> Value:
+def dynamic_iota(shape: Value, *, iota_dimension: int, node: MlirNode) -> Value:
     return counting_up(dims(shape, "shape"), iota_dimension, node.dtype)
 
 
 @stablehlo_op("get_dimension_size")
-def get_dimension_size(x: Value, *, dimension: int, node: Node) -> Value:
+def get_dimension_size(x: Value, *, dimension: int, node: MlirNode) -> Value:
     return constant(x.shape[dimension], node.dtype)
 
 
 @stablehlo_op("tensor.cast", "builtin.unrealized_conversion_cast")
-def cast(x: Value, *, node: Node) -> Value:
+def cast(x: Value, *, node: MlirNode) -> Value:
     """Changes only the stated type: how much of the shape it fixes, or a shape's int32 to `index`."""
     return x.astype(node.dtype)
 
 
 @stablehlo_op("reshape")
-def reshape(x: Value, *, node: Node) -> Value:
+def reshape(x: Value, *, node: MlirNode) -> Value:
     return ops.reshape(x, shape=node.shape)
 
 
@@ -69,7 +69,7 @@ def _broadcast(x: Value, axes: Ints, shape: Sequence[Dim]) -> Value:
 
 
 @stablehlo_op("broadcast_in_dim")
-def broadcast_in_dim(x: Value, *, broadcast_dimensions: Ints, node: Node) -> Value:
+def broadcast_in_dim(x: Value, *, broadcast_dimensions: Ints, node: MlirNode) -> Value:
     return _broadcast(x, broadcast_dimensions, node.shape)
 
 

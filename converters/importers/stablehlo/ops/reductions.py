@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from converters.importers.builders.windows import PaddedWindow, Pair, padded
-from converters.importers.mlir.walker import Node, Region
+from converters.importers.mlir.walker import MlirNode, Region
 from converters.importers.operands import dims, ints
 from converters.importers.stablehlo.ops.elementwise import compare
 from converters.importers.stablehlo.ops.indexing import scattered
@@ -20,7 +20,9 @@ from converters.ir.symbols import Dim, is_symbolic, product_of, static
 from converters.ir.types import BOOL, I8, I32, highest, is_float, lowest
 
 
-def _split(operands: Sequence[Value], node: Node, region: Region) -> tuple[list[Value], list[Value], ScalarFunction]:
+def _split(
+    operands: Sequence[Value], node: MlirNode, region: Region
+) -> tuple[list[Value], list[Value], ScalarFunction]:
     """Returns the tensors and their initial values, in the types that the region computes in, and the region."""
     count = len(operands) // 2
     dtypes = [node.walker.dtype_of(type) for type in node.operation.results.values()]
@@ -55,7 +57,7 @@ def _as_argmax(tensors: list[Value], initial: list[Value], body: ScalarFunction,
 
 
 @stablehlo_op("reduce")
-def reduce(*operands: Value, dimensions: Ints, node: Node) -> list[Value]:
+def reduce(*operands: Value, dimensions: Ints, node: MlirNode) -> list[Value]:
     tensors, initial, body = _split(operands, node, node.regions[0])
     shape = [size for axis, size in enumerate(tensors[0].shape) if axis not in dimensions]
     if kind := body.kind:
@@ -136,7 +138,7 @@ def _reduce_windows(
     return totals
 
 
-def dynamic_reduce_window(operands: Sequence[Value], node: Node) -> list[Value]:
+def dynamic_reduce_window(operands: Sequence[Value], node: MlirNode) -> list[Value]:
     """Imports JAX's custom call, whose last operands are the attributes of `reduce_window`."""
     *data, sizes, strides, steps, dilations, padding = operands
     reducer = partial(node.walker.call, next(iter(node.operation.attributes.get("called_computations", ())), None))
@@ -152,7 +154,7 @@ def reduce_window(
     base_dilations: Ints | None = None,
     window_dilations: Ints | None = None,
     padding: Array | None = None,
-    node: Node,
+    node: MlirNode,
 ) -> list[Value]:
     parts, pads = _split(operands, node, node.regions[0]), pads_of(padding, len(window_dimensions))
     if 0 in (node.type.shape or ()):
@@ -169,7 +171,7 @@ def select_and_scatter(
     window_dimensions: Ints,
     window_strides: Ints | None = None,
     padding: Array | None = None,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     window = _window(window_dimensions, window_strides, None, pads_of(padding, x.rank)).window
     keeps, ones = ScalarFunction.of(node.regions[0], [x.dtype] * 2), [1] * x.rank
@@ -204,7 +206,7 @@ def _plain_order(body: ScalarFunction) -> tuple[int, bool] | None:
 
 
 @stablehlo_op("sort")
-def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: Node) -> list[Value]:
+def sort(*tensors: Value, dimension: int = -1, is_stable: bool = False, node: MlirNode) -> list[Value]:
     axis, dtypes = dimension % tensors[0].rank, [x.dtype for x in tensors for _ in range(2)]
     body, length = ScalarFunction.of(node.regions[0], dtypes), tensors[0].shape[axis]
     if tensors[0].size == 0:

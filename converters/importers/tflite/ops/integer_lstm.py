@@ -11,7 +11,7 @@ from converters.importers.tflite.fixed_point import Q15, inverse_root, multiply_
 from converters.importers.tflite.grids import every_value, scaled
 from converters.importers.tflite.node import Node, quantized_op
 from converters.importers.tflite.ops.layers import dense_sums
-from converters.importers.tflite.ops.lstm import CELL, FORGET, INPUT, OUTPUT, Layer, Operand, operands_of
+from converters.importers.tflite.ops.lstm import CELL, FORGET, INPUT, OUTPUT, LstmLayer, Operand, operands_of
 from converters.importers.tflite.ops.recurrent import over_time
 from converters.ir import DType, Value, ops
 from converters.ir.builder import building
@@ -77,7 +77,7 @@ def integer_lstm(
     node: Node,
 ) -> list[Value]:
     """Takes and returns int8. The gates and the cell state have 16 bits."""
-    layer, inner = Layer.of(operands_of(given, node)), node.intermediate_grids
+    layer, inner = LstmLayer.of(operands_of(given, node)), node.intermediate_grids
     if x.dtype != I8 or len(inner) != 5:
         hint = "Quantize it to int8 with TensorFlow's converter, or quantize only its weights."
         raise NodeError("this form of the integer LSTM is not supported", hint)

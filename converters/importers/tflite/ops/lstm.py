@@ -39,7 +39,7 @@ class _Gate:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LstmLayer:
     gates: dict[int, _Gate]  # A missing input gate is 1 minus the forget gate.
     projection: Operand | None
     projection_bias: Value | None
@@ -47,7 +47,7 @@ class Layer:
     memory: Operand
 
     @classmethod
-    def of(cls, given: Sequence[Operand | None]) -> "Layer":
+    def of(cls, given: Sequence[Operand | None]) -> "LstmLayer":
         """Reads 4 input weights, 4 recurrent ones, 3 peepholes, 4 biases, the projection, 2 states and 4 norms."""
         parts = [*given, *[None] * (23 - len(given))]
         peepholes, gates = [parts[8], parts[9], None, parts[10]], {}
@@ -74,7 +74,7 @@ def operands_of(values: Sequence[Value | None], node: Node) -> list[Operand | No
 
 def _float_lstm(
     x: Value,
-    layer: Layer,
+    layer: LstmLayer,
     backward: bool = False,
     *,
     fused_activation_function: int = 0,
@@ -117,7 +117,7 @@ def _float_lstm(
 
 @real_op("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", like=_float_lstm)
 def lstm(x: Value, *given: Value | None, node: Node, **options: Any) -> list[Value]:
-    return _float_lstm(x, Layer.of(operands_of(given, node)), **options)
+    return _float_lstm(x, LstmLayer.of(operands_of(given, node)), **options)
 
 
 @real_op("BIDIRECTIONAL_SEQUENCE_LSTM", like=_float_lstm)
@@ -127,6 +127,6 @@ def bidirectional_lstm(
     """Takes 17 weights for each direction, then the two states of each."""
     require_no_auxiliary_input(given[38:])
     parts = operands_of(given, node)
-    forward = _float_lstm(x, Layer.of([*parts[:17], *parts[34:36]]), time_major=time_major, **options)
-    backward = _float_lstm(x, Layer.of([*parts[17:34], *parts[36:38]]), True, time_major=time_major, **options)
+    forward = _float_lstm(x, LstmLayer.of([*parts[:17], *parts[34:36]]), time_major=time_major, **options)
+    backward = _float_lstm(x, LstmLayer.of([*parts[17:34], *parts[36:38]]), True, time_major=time_major, **options)
     return both_directions(forward, backward, merge_outputs)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import I8, I16, I32, Scalar, highest, is_float, is_integer, lowest, require
@@ -44,7 +44,7 @@ def extreme_of(x: Value, reduction: Callable[[Value], Value], kind: ops.ReduceKi
 
 
 @tosa_op("maximum", "minimum")
-def extreme(a: Value, b: Value, *, nan_mode: str = "PROPAGATE", node: Node) -> Value:
+def extreme(a: Value, b: Value, *, nan_mode: str = "PROPAGATE", node: MlirNode) -> Value:
     result = (ops.maximum if node.operation.name == "tosa.maximum" else ops.minimum)(a, b)
     return ops.select(ops.is_nan(a), b, ops.select(ops.is_nan(b), a, result)) if _ignores_nan(a, nan_mode) else result
 
@@ -55,14 +55,14 @@ def clamp(x: Value, *, min_val: Scalar, max_val: Scalar, nan_mode: str = "PROPAG
 
 
 @tosa_op("reduce_all", "reduce_any", "reduce_max", "reduce_min", "reduce_product", "reduce_sum")
-def reduce(x: Value, *, axis: int, nan_mode: str = "PROPAGATE", node: Node) -> Value:
+def reduce(x: Value, *, axis: int, nan_mode: str = "PROPAGATE", node: MlirNode) -> Value:
     kinds: dict[str, ops.ReduceKind] = {"all": "min", "any": "max", **{kind: kind for kind in ops.UFUNCS}}
     kind = kinds[node.operation.name.removeprefix("tosa.reduce_")]
     return extreme_of(x, partial(ops.reduce, kind=kind, axes=[axis]), kind, nan_mode)
 
 
 @tosa_op("argmax")
-def argmax(x: Value, *, axis: int, nan_mode: str = "PROPAGATE", node: Node) -> Value:
+def argmax(x: Value, *, axis: int, nan_mode: str = "PROPAGATE", node: MlirNode) -> Value:
     if _ignores_nan(x, nan_mode):
         x = ops.equal(x, ops.max_(ops.select(ops.is_nan(x), -math.inf, x), [axis])).astype(I8)
     return ops.argmax(x, axis=axis).reshape(x.shape[:axis] + x.shape[axis + 1 :]).astype(node.dtype)
@@ -76,7 +76,7 @@ def arithmetic_right_shift(x: Value, amount: Value, *, round: bool) -> Value:
 
 
 @tosa_op("mul")
-def mul(a: Value, b: Value, shift: Value, *, node: Node) -> Value:
+def mul(a: Value, b: Value, shift: Value, *, node: MlirNode) -> Value:
     (bits,) = known_ints(shift, "shift", 1)
     require(bits == 0 or (0 < bits < 64 and a.dtype == I32), f"it can't shift {a.dtype} by {bits}")
     return ops.multiply_shift(a, b, shift=bits) if bits else a.astype(node.dtype) * b.astype(node.dtype)
@@ -92,7 +92,7 @@ def negate(x: Value, input_zero: Value, output_zero: Value) -> Value:
 
 
 @tosa_op("cast")
-def cast(x: Value, *, input_unsigned: bool = False, node: Node) -> Value:
+def cast(x: Value, *, input_unsigned: bool = False, node: MlirNode) -> Value:
     x = ops.as_unsigned(x) if input_unsigned else x
     return ops.convert(x, dtype=node.dtype, nearest=is_float(x.dtype) and is_integer(node.dtype))
 
@@ -122,7 +122,7 @@ def rescale(
     per_channel: bool,
     input_unsigned: bool,
     output_unsigned: bool,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     """Computes an unsigned input or output as a signed one, half its range lower. INEXACT_ROUND is single rounding."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.diagnostics import NodeError
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.tosa.ops.table import known_ints, tosa_op
 from converters.ir import Value, ops
 from converters.ir.types import I32, require
@@ -75,12 +75,12 @@ def scatter(x: Value, indices: Value, updates: Value) -> Value:
 
 
 @tosa_op("cond_if")
-def cond_if(condition: Value, *arguments: Value, node: Node) -> list[Value]:
+def cond_if(condition: Value, *arguments: Value, node: MlirNode) -> list[Value]:
     return node.conditional(condition, arguments)
 
 
 @tosa_op("while_loop")
-def while_loop(*first: Value, node: Node) -> list[Value]:
+def while_loop(*first: Value, node: MlirNode) -> list[Value]:
     return node.loop(first)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from converters.importers.builders.resize import fixed_point_taps, take_nearest
-from converters.importers.mlir.walker import Node
+from converters.importers.mlir.walker import MlirNode
 from converters.importers.tosa.ops.elementwise import extreme_of
 from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Value, ops
@@ -22,13 +22,13 @@ def _window(sizes: Ints, stride: Ints, pad: Ints, dilation: Ints | None = None) 
     return ops.Window(tuple(sizes), tuple(stride), tuple(dilation or [1] * len(sizes)), pads)
 
 
-def _factors(a: Value, b: Value, node: Node) -> tuple[Value, Value]:
+def _factors(a: Value, b: Value, node: MlirNode) -> tuple[Value, Value]:
     """Converts the factors to the accumulator's type: float16 may accumulate in float32, and int16 in int48."""
     return (a, b) if ops.is_byte(b.dtype) else (a.astype(node.dtype), b.astype(node.dtype))
 
 
 @tosa_op("matmul")
-def matmul(a: Value, b: Value, a_zero: Value, b_zero: Value, *, node: Node) -> Value:
+def matmul(a: Value, b: Value, a_zero: Value, b_zero: Value, *, node: MlirNode) -> Value:
     return ops.batched_matmul(*_factors(a, b, node), zero_points(a_zero, b_zero))
 
 
@@ -45,7 +45,7 @@ def convolution(
     dilation: Ints,
     acc_type: str,
     local_bound: bool = False,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     (x, weight), groups = _factors(x, weight, node), 1
     if node.operation.name == "tosa.depthwise_conv2d":  # The weights are [height, width, channels, multiplier].
@@ -69,7 +69,7 @@ def transpose_conv2d(
     stride: Ints,
     acc_type: str,
     local_bound: bool = False,
-    node: Node,
+    node: MlirNode,
 ) -> Value:
     window = _window(weight.static_shape[1:-1], stride, [-amount for amount in out_pad])
     bias = ops.broadcast(bias, shape=weight.shape[:1])
@@ -94,7 +94,7 @@ def avg_pool2d(
 
 
 @tosa_op("resize")
-def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: Node) -> Value:
+def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, node: MlirNode) -> Value:
     """Resizes an image. Interpolated integers are not divided, so they come out times both scale numerators."""
     require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
     require(x.rank == 4, "its input does not have rank 4")

@@ -25,7 +25,7 @@ from converters.targets.hexagon.kernels.record import VECTOR
 from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.registers import (
     WORD,
-    Window,
+    ByteWindow,
     lane_bytes,
     vectors_for,
     way_of,
@@ -111,16 +111,16 @@ class _NestPrinter(HexagonPrinter):
     def _array(self, name: str, lanes: int, value: Expression) -> str:
         return f"vector {name}[{vectors_for(lanes, self._size)}]; {self._each(name, lanes, value)}"
 
-    def _address(self, first: Element, window: Window) -> str:
+    def _address(self, first: Element, window: ByteWindow) -> str:
         return f"&{first.buffer.name}[{self.index(first.index + window.start // first.dtype.itemsize)}]"
 
-    def _window(self, first: Element, window: Window) -> str:
+    def _window(self, first: Element, window: ByteWindow) -> str:
         address = self._address(first, window)
         if window.is_aligned(first):
             return f"load_aligned({address})"
         return f"load({address})" if window.may_load_whole(first) else f"load_first({address}, {window.count})"
 
-    def _picked(self, first: Element, windows: Sequence[Window]) -> str:
+    def _picked(self, first: Element, windows: Sequence[ByteWindow]) -> str:
         if not windows[0].places:
             return self._window(first, windows[0])
         text = "WORDS(0)"

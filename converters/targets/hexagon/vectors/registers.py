@@ -33,7 +33,7 @@ def vectors_for(lanes: int, item_bytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Window:
+class ByteWindow:
     """Bytes that one load or store covers, counted from an element on."""
 
     start: int
@@ -55,27 +55,27 @@ def _is_ours(x: Element) -> bool:
     return x.buffer.space in ("weights", "workspace")
 
 
-def windows_of_run(x: Element) -> list[Window]:
+def windows_of_run(x: Element) -> list[ByteWindow]:
     size = x.lanes * x.dtype.itemsize
-    return [Window(start, min(size - start, VECTOR)) for start in range(0, size, VECTOR)]
+    return [ByteWindow(start, min(size - start, VECTOR)) for start in range(0, size, VECTOR)]
 
 
 @lru_cache(maxsize=256)
-def windows_of_pattern(offsets: Numbers, item_bytes: int) -> Sequence[Sequence[Window]]:
+def windows_of_pattern(offsets: Numbers, item_bytes: int) -> Sequence[Sequence[ByteWindow]]:
     """For each vector, the loads that its bytes are picked from."""
     wanted = (np.array(offsets.values)[:, None] * item_bytes + np.arange(item_bytes)).reshape(-1)
     return [list(_covering(wanted[at : at + VECTOR].tolist())) for at in range(0, len(wanted), VECTOR)]
 
 
-def _covering(wanted: Sequence[int]) -> Iterator[Window]:
+def _covering(wanted: Sequence[int]) -> Iterator[ByteWindow]:
     if list(wanted) == list(range(wanted[0], wanted[0] + len(wanted))):
-        yield Window(wanted[0], len(wanted))
+        yield ByteWindow(wanted[0], len(wanted))
         return
     left = sorted(set(wanted))
     while left:
         start, inside = left[0], [byte for byte in left if byte < left[0] + VECTOR]
         places = bytes(byte - start if start <= byte <= inside[-1] else 255 for byte in wanted)
-        yield Window(start, inside[-1] - start + 1, places.ljust(VECTOR, b"\xff"))
+        yield ByteWindow(start, inside[-1] - start + 1, places.ljust(VECTOR, b"\xff"))
         left = left[len(inside) :]
 
 
