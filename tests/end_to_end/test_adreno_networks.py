@@ -26,6 +26,7 @@ def test_int8_resnet18_keeps_its_weights_in_8_bits(server, resnet18):
     assert job["report"]["device_use"]["peak_memory_bytes"] < resnet18.stat().st_size / 3
 
 
+@pytest.mark.extended
 def test_depthwise_network(server, depthwise_network):
     job = server.convert(depthwise_network, "adreno", device="6xx")
     assert launches(job) <= 27

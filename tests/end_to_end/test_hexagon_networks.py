@@ -3,18 +3,14 @@ import pytest
 import converters
 from tests.support import networks
 from tests.support.checks import assert_verified, codes
-from tests.support.marks import extended
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.quantized import quantized_copy
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "size", "form"),
-    [
-        extended("resnet18", 224, "qdq-int8"),
-        ("depthwise_network", 96, "qdq-uint8"),
-        extended("depthwise_network", 96, "qoperator"),
-    ],
+    [("resnet18", 224, "qdq-int8"), ("depthwise_network", 96, "qdq-uint8"), ("depthwise_network", 96, "qoperator")],
 )
 def test_quantized_networks_under_the_emulator_through_the_service(request, server, name, size, form):
     report = server.convert(quantized_copy(request.getfixturevalue(name), (1, 3, size, size), form), "hexagon")[

@@ -42,7 +42,7 @@ def transformer(tokens):
 
 @pytest.mark.parametrize(
     ("network", "sample"),
-    [(convolutional, floats(1, 32, 32, 3)), (transformer, np.zeros((2, 12), np.int32))],
+    [extended(convolutional, floats(1, 32, 32, 3)), (transformer, np.zeros((2, 12), np.int32))],
     ids=["convolutional", "transformer"],
 )
 @pytest.mark.parametrize("target", ["tosa", *map(extended, ("stablehlo", "hexagon", "adreno"))])

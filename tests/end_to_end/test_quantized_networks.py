@@ -20,13 +20,9 @@ def network(request):
     return request.getfixturevalue(request.param), SHAPES[request.param]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    ("network", "form", "target"),
-    [
-        case if case == ("depthwise_network", "qoperator", "stablehlo") else extended(*case)
-        for case in product(SHAPES, FORMS, ("tosa", "stablehlo"))
-    ],
-    indirect=["network"],
+    ("network", "form", "target"), list(product(SHAPES, FORMS, ("tosa", "stablehlo"))), indirect=["network"]
 )
 def test_quantized_networks_verify(network, form, target, tmp_path):
     report = converters.convert(quantized_copy(*network, form), target, tmp_path)
@@ -54,7 +50,8 @@ def test_batch_norms_that_the_quantizer_left_stay_integer(resnet18, tmp_path):
     assert_verified(converters.convert(model, "tosa", tmp_path, profile="int"))
 
 
-@pytest.mark.parametrize("network", ["depthwise_network", extended("resnet18")], indirect=True)
+@pytest.mark.extended
+@pytest.mark.parametrize("network", SHAPES, indirect=True)
 def test_quantized_types(network, tmp_path):
     assert_verified(
         converters.convert(quantized_copy(*network, "qdq-int8"), "stablehlo", tmp_path, quantized_types=True)

@@ -56,15 +56,15 @@ def real(net, stored, scale, zero, **attributes):
     return net.DequantizeLinear(net.feed(stored), *grid(scale, zero, stored.dtype), **attributes)
 
 
-def assert_within(steps, net, output, target, route=None, **options):
-    model = net.model(output)
-    (want,) = onnx_runtime(model, net.feeds).values()
-    report, actual = convert_and_run(model, net.feeds, target, may_show_little=np.unique(want).size == 1, **options)
-    (got,) = actual.values()
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    assert np.abs(got.astype(int) - want).max() <= steps
+def assert_within(steps, net, outputs, target, route=None, **options):
+    """Checks one output, or a list of them, against ONNX Runtime, and that every quantized op took such a route."""
+    model = net.model(*(outputs if isinstance(outputs, list) else [outputs]))
+    expected = onnx_runtime(model, net.feeds)
+    is_flat = any(np.unique(want).size == 1 for want in expected.values())
+    report, actual = convert_and_run(model, net.feeds, target, may_show_little=is_flat, **options)
+    for (name, want), got in zip(expected.items(), actual.values(), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+        assert np.abs(got.astype(int) - want).max() <= steps, name
     if route:
-        assert report.quantized_ops and {entry.route for entry in report.quantized_ops} <= set(route.split()), (
-            report.quantized_ops
-        )
+        assert report.quantized_ops and [op for op in report.quantized_ops if op.route not in route.split()] == []
     return report

@@ -9,6 +9,7 @@ from converters.ir.types import F32
 from converters.passes import PassContext
 from converters.passes.legalize import Legality, legalize
 from tests.support.checks import assert_like_runtime, codes, onnx_runtime
+from tests.support.marks import quick_on
 from tests.support.models import Net, floats
 from tests.support.properties import given_on_target
 
@@ -21,6 +22,7 @@ def batch_norm(net, x, channels):
     return net.BatchNormalization(x, *(floats(channels, seed=i) for i in range(3)), abs(floats(channels)) + 0.1)
 
 
+@quick_on("tosa")
 def test_batch_norm_folds_into_each_kind_of_layer(target):
     net = Net()
     x = batch_norm(net, net.Conv(net.feed(floats(1, 4, 5, 5)), floats(6, 2, 3, 3), floats(6), group=2), 6)
@@ -33,6 +35,7 @@ def test_batch_norm_folds_into_each_kind_of_layer(target):
     }
 
 
+@quick_on("tosa")
 def test_batch_norm_stays_when_the_convolution_has_another_use(target):
     net = Net()
     features = net.Conv(net.feed(floats(1, 2, 4, 4)), floats(3, 2, 1, 1))
@@ -76,6 +79,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.extended
 @given_on_target(
     st.lists(st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 9)), min_size=2, max_size=8), examples=40
 )

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, example
+from hypothesis import assume
 from hypothesis import strategies as st
 
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats, integers
-from tests.support.properties import given_on_target
+from tests.support.properties import given_on_target, swept
 from tests.support.quantized import assert_within, every, grid, real
 
 BYTES = st.sampled_from(["int8", "uint8"])
@@ -30,21 +31,20 @@ def on(dtype, scale, zero):
     return scale, zero + np.iinfo(dtype).min
 
 
+@quick_on("tosa", "hexagon")
 @pytest.mark.parametrize("canonicalize", [True, False])
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-@pytest.mark.parametrize("name", UNARY)
-def test_unary_ops_equal_the_reference_on_all_256_inputs(target, name, dtype, canonicalize):
+@pytest.mark.parametrize("dtype", [extended("int8"), "uint8"])
+def test_unary_ops_equal_the_reference_on_all_256_inputs(target, dtype, canonicalize):
     net = Net()  # The inputs hold zero, where rsqrt is infinite, and negative numbers, where it is NaN.
-    y = net.QuantizeLinear(
-        UNARY[name](net, real(net, every(dtype), *on(dtype, 0.0371, 40))), *grid(*on(dtype, 0.0173, 70), dtype)
-    )
-    report = assert_within(
-        0, net, y, target, "integer" if canonicalize else "float kernel", canonicalize_qnn=canonicalize
-    )
+    results = [build(net, real(net, every(dtype), *on(dtype, 0.0371, 40))) for build in UNARY.values()]
+    outputs = [net.QuantizeLinear(y, *grid(*on(dtype, 0.0173, 70), dtype)) for y in results]
+    route = "integer" if canonicalize else "float kernel"
+    report = assert_within(0, net, outputs, target, route, canonicalize_qnn=canonicalize)
     says_so = "quantized_through_float" in [found.code for found in report.diagnostics]
-    assert says_so == (report.quantized_ops[0].route == "float")
+    assert says_so == any(op.route == "float" for op in report.quantized_ops)
 
 
+@pytest.mark.extended
 @given_on_target(st.sampled_from(["sqrt then div", "tanh"]), BYTES, SCALES, ZEROS, MODERATE_SCALES, ZEROS)
 def test_unary_ops_over_scales(target, name, dtype, scale, zero, out_scale, out_zero):
     net = Net()
@@ -52,13 +52,23 @@ def test_unary_ops_over_scales(target, name, dtype, scale, zero, out_scale, out_
     assert_within(1, net, net.QuantizeLinear(y, *grid(*on(dtype, out_scale, out_zero), dtype)), target, NOT_FLOAT)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("op", ["Add", "Sub", "Mul"])
-@given_on_target(BYTES, st.tuples(SCALES, SCALES, SCALES), st.tuples(ZEROS, ZEROS, ZEROS), st.booleans())
-@example("int8", (81.3, 77.7, 0.01), (100, 130, 128), True)  # Only near cancellation stays in range.
-@example("int8", (81.3, 0.03, 0.01), (100, 130, 128), False)
-@example("uint8", (0.02, 0.03, 0.04), (120, 3, 128), False)
-@example("int8", (2.0**-40, 2.0**-40, 2.0**30), (0, 255, 128), True)  # The shift would pass 62.
-@example("int8", (2.0**30, 0.01, 0.01), (128, 128, 128), True)  # The shift would fall below 2.
+@swept(
+    BYTES,
+    st.tuples(SCALES, SCALES, SCALES),
+    st.tuples(ZEROS, ZEROS, ZEROS),
+    st.booleans(),
+    quick=[
+        ("int8", (81.3, 77.7, 0.01), (100, 130, 128), True),  # Only near cancellation stays in range.
+        ("int8", (2.0**-40, 2.0**-40, 2.0**30), (0, 255, 128), True),  # The shift would pass 62.
+    ],
+    further=[
+        ("int8", (81.3, 0.03, 0.01), (100, 130, 128), False),
+        ("uint8", (0.02, 0.03, 0.04), (120, 3, 128), False),
+        ("int8", (2.0**30, 0.01, 0.01), (128, 128, 128), True),  # The shift would fall below 2.
+    ],
+)
 def test_binary_ops_on_all_65536_pairs(target, op, dtype, scales, zeros, canonicalize):
     net = Net()
     grids = [on(dtype, scale, zero) for scale, zero in zip(scales, zeros, strict=True)]
@@ -73,14 +83,16 @@ def test_binary_ops_on_all_65536_pairs(target, op, dtype, scales, zeros, canonic
     assert_within(1, net, y, target, NOT_FLOAT if canonicalize and fits else None, canonicalize_qnn=canonicalize)
 
 
-@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Min", "Max"])
-@pytest.mark.parametrize("shapes", [((2, 5, 7), (7,)), ((3, 1, 4), (1, 6, 1)), ((), (130,))])
-def test_binary_ops_broadcast(target, op, shapes):
+@quick_on("tosa", "hexagon")
+@pytest.mark.parametrize("shapes", [extended(((2, 5, 7), (7,))), ((3, 1, 4), (1, 6, 1)), extended(((), (130,)))])
+def test_binary_ops_broadcast(target, shapes):
     net = Net()
     a, b = (real(net, integers("int8", *shape, seed=i), 0.02 + i / 100, 9 - 20 * i) for i, shape in enumerate(shapes))
-    assert_within(1, net, net.QuantizeLinear(net.Relu(getattr(net, op)(a, b)), *grid(0.03, -20)), target, NOT_FLOAT)
+    results = [net.Relu(op(a, b)) for op in (net.Add, net.Sub, net.Mul, net.Min, net.Max)]
+    assert_within(1, net, [net.QuantizeLinear(y, *grid(0.03, -20)) for y in results], target, NOT_FLOAT)
 
 
+@quick_on("tosa", "stablehlo")
 def test_quantizing_rounds_ties_as_the_reference_does(target):
     net, scale = Net(), np.float32(5 / 255)
     near_ties = np.arange(-300, 300, dtype=np.float32) / 2 * scale
@@ -99,12 +111,10 @@ def dequantized_weights(net, shape, axis, dtype, symmetric):
     return net.DequantizeLinear(weights, scales, zeros, axis=axis)
 
 
-@given_on_target(
-    st.sampled_from(["plain", "strided", "grouped", "depthwise", "transposed", "1-D", "dense"]),
-    BYTES, BYTES, st.booleans(), ZEROS, ZEROS, st.sampled_from([0.02, 0.1, 1e6]),
-)  # fmt: skip
-def test_layers(target, form, dtype, weight_dtype, symmetric, zero, out_zero, out_scale):
-    net = Net()
+LAYER_FORMS = ["plain", "strided", "grouped", "depthwise", "transposed", "1-D", "dense"]
+
+
+def quantized_layer(net, form, dtype, weight_dtype, symmetric, zero, out_zero, out_scale):
     x = real(net, integers(dtype, 2, 4, 7, *([] if form == "1-D" else [6])), *on(dtype, 0.02, zero))
     shape, axis, attributes = {
         "plain": ((8, 4, 3, 3), 0, {"pads": [1, 2, 1, 0]}),
@@ -120,10 +130,29 @@ def test_layers(target, form, dtype, weight_dtype, symmetric, zero, out_zero, ou
         y = net.Add(net.MatMul(x, weights), bias)
     else:
         y = (net.ConvTranspose if form == "transposed" else net.Conv)(x, weights, bias, **attributes)
-    y = net.QuantizeLinear(net.Clip(y, np.float32(-1), np.float32(6)), *grid(*on(dtype, out_scale, out_zero), dtype))
-    assert_within(1, net, y, target, NOT_FLOAT)
+    return net.QuantizeLinear(net.Clip(y, np.float32(-1), np.float32(6)), *grid(*on(dtype, out_scale, out_zero), dtype))
 
 
+def test_every_form_of_layer(target):
+    net = Net()
+    outputs = [
+        quantized_layer(net, form, "uint8", "int8", number % 2 == 0, 100, 30, 0.1)
+        for number, form in enumerate(LAYER_FORMS)
+    ]
+    assert_within(1, net, outputs, target, NOT_FLOAT)
+
+
+@pytest.mark.extended
+@given_on_target(
+    st.tuples(
+        st.sampled_from(LAYER_FORMS), BYTES, BYTES, st.booleans(), ZEROS, ZEROS, st.sampled_from([0.02, 0.1, 1e6])
+    )
+)
+def test_layers(target, layer):
+    assert_within(1, net := Net(), quantized_layer(net, *layer), target, NOT_FLOAT)
+
+
+@quick_on("tosa")
 @pytest.mark.parametrize("scale", [1e-8, 3e-9, 1e-20])
 def test_a_nearly_dead_channel_whose_bias_fills_int32(target, scale):
     net = Net()
@@ -132,6 +161,7 @@ def test_a_nearly_dead_channel_whose_bias_fills_int32(target, scale):
     assert_within(1, net, net.QuantizeLinear(y, *grid(0.004, -20)), target, NOT_FLOAT)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("out_scale", [1e-12, 1e-4, 1e20])
 def test_layers_with_extreme_ratios(target, out_scale):
     net = Net()  # Powers of two keep the reference exact, even where a sum cancels.
@@ -163,34 +193,29 @@ WHOLE_TENSOR = {
 }
 
 
-@pytest.mark.parametrize("name", WHOLE_TENSOR)
-@pytest.mark.parametrize(("dtype", "zero", "out_zero"), [("uint8", 131, 100), ("int8", 127, -128)])
-def test_other_ops(target, name, dtype, zero, out_zero):
-    net = Net()
-    y = WHOLE_TENSOR[name](net, real(net, integers(dtype, 1, 5, 6, 7), 0.02, zero))
-    out = (
-        grid(1 / 256, np.iinfo(dtype).min, dtype)
-        if name == "softmax"
-        else grid(0.017, -out_zero - 1 if zero == 127 else out_zero, dtype)
-    )
-    assert_within(1, net, net.QuantizeLinear(y, *out), target, NOT_FLOAT)
+@quick_on("tosa", "hexagon")
+@pytest.mark.parametrize(("dtype", "zero", "out_zero"), [("uint8", 131, 100), extended("int8", 127, 127)])
+def test_other_ops(target, dtype, zero, out_zero):
+    net, outputs = Net(), []
+    for name, build in WHOLE_TENSOR.items():
+        out = grid(1 / 256, np.iinfo(dtype).min, dtype) if name == "softmax" else grid(0.017, out_zero, dtype)
+        y = build(net, real(net, integers(dtype, 1, 5, 6, 7), 0.02, zero))
+        outputs.append(net.QuantizeLinear(y, *out, name=name))
+    assert_within(1, net, outputs, target, NOT_FLOAT)
 
 
+@quick_on("tosa")
 def test_softmax_over_many_classes(target):
     net = Net()
     y = net.Softmax(real(net, integers("int8", 3, 5000), 0.03, 0))
     assert_within(1, net, net.QuantizeLinear(y, *grid(1e-5, -128)), target, NOT_FLOAT)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("dtype", ["int16", "uint16"])
-@pytest.mark.parametrize("op", ["Add", "Mul", "Tanh", "GlobalAveragePool", "Conv"])
-def test_16_bits(target, dtype, op):
+def test_16_bits(target, dtype):
     net, middle = Net(), 0 if dtype == "int16" else 32768
     x, other = (real(net, integers(dtype, 1, 3, 20, 20, seed=i), 1e-4 * (i + 1), middle - 99 * i) for i in range(2))
-    second = {
-        "Add": [other],
-        "Mul": [other],
-        "Conv": [net.DequantizeLinear(integers("int8", 2, 3, 1, 1), *grid(0.01, 0))],
-    }
-    y = net.QuantizeLinear(getattr(net, op)(x, *second.get(op, [])), *grid(4e-4, middle + 5, dtype))
-    assert_within(1, net, y, target, NOT_FLOAT)
+    filters = net.DequantizeLinear(integers("int8", 2, 3, 1, 1), *grid(0.01, 0))
+    results = [net.Add(x, other), net.Mul(x, other), net.Tanh(x), net.GlobalAveragePool(x), net.Conv(x, filters)]
+    assert_within(1, net, [net.QuantizeLinear(y, *grid(4e-4, middle + 5, dtype)) for y in results], target, NOT_FLOAT)

@@ -10,6 +10,7 @@ import converters
 from converters.ir import ops
 from tests.support.checks import assert_like_runtime, assert_verified, codes, convert_and_run, onnx_runtime
 from tests.support.faults import with_faulty_pass
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, quantized_copy, real
 
@@ -46,13 +47,17 @@ QOPERATORS = {
 }
 
 
-@pytest.mark.parametrize("name", QOPERATORS)
-def test_qoperators(target, name):
-    net = Net()
-    y = QOPERATORS[name](net, *(net.feed(integers("uint8", 2, 3, 4, 5, seed=seed)) for seed in range(2)))
-    assert_within(1, net, (y, "uint8", None), target, "integer kernel")
+def all_qoperators(net):
+    x, y = (net.feed(integers("uint8", 2, 3, 4, 5, seed=seed)) for seed in range(2))
+    return [(build(net, x, y), "uint8", None) for build in QOPERATORS.values()]
 
 
+@quick_on("tosa")
+def test_qoperators(target):
+    assert_within(1, net := Net(), all_qoperators(net), target, "integer kernel")
+
+
+@quick_on("tosa")
 @pytest.mark.parametrize("zeros_are_inputs", [False, True])
 def test_integer_products_are_exact(target, zeros_are_inputs):
     net = Net()
@@ -87,13 +92,15 @@ def test_the_reference_does_not_saturate():
     np.testing.assert_array_equal(actual["y"], x.astype(int) @ weights)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("data", [floats(4, 9), np.zeros((4, 9), np.float32), -abs(floats(4, 9))])
 def test_dynamic_quantization(target, data):
     net = Net()
     assert_like_runtime(net, net.DynamicQuantizeLinear(net.feed(data), outputs=3), target)
 
 
-@pytest.mark.parametrize("rows", [128, 100])
+@quick_on("tosa")
+@pytest.mark.parametrize("rows", [extended(128), 100])
 @pytest.mark.parametrize("stored", [TensorProto.INT4, TensorProto.UINT4])
 def test_blocked_4_bit_weights(target, stored, rows):
     net, low = Net(), -8 if stored == TensorProto.INT4 else 0
@@ -105,6 +112,7 @@ def test_blocked_4_bit_weights(target, stored, rows):
     assert_like_runtime(net, net.MatMul(net.feed(floats(3, rows)), weights), target)
 
 
+@quick_on("tosa")
 def test_activations_by_axis_and_in_4_bits(target):
     net = Net()
     x, by_axis = net.feed(floats(2, 3, 4) * 3), (np.float32([0.1, 0.02, 0.3]), np.uint8([0, 128, 200]))
@@ -114,6 +122,7 @@ def test_activations_by_axis_and_in_4_bits(target):
     )
 
 
+@quick_on("tosa")
 def test_shared_values_stay_right(target):
     net = Net()
     stored = net.feed(integers("uint8", 300))
@@ -150,6 +159,7 @@ def through(net, x, params):
     return net.DequantizeLinear(net.QuantizeLinear(x, *params), *params)
 
 
+@quick_on("tosa")
 def test_quantized_io(target):
     net = Net()
     x = through(net, net.Reshape(net.feed(floats(6, 8)), [48]), A)
@@ -202,18 +212,16 @@ def test_tosa_uses_the_1_0_forms(tmp_path):
     assert '"tosa.const"() {values = ' in text
 
 
-@pytest.mark.parametrize("name", QOPERATORS)
-def test_quantized_types(name):
-    net = Net()
-    y = QOPERATORS[name](net, *(net.feed(integers("uint8", 2, 3, 4, 5, seed=seed)) for seed in range(2)))
-    report = assert_within(1, net, (y, "uint8", None), "stablehlo", quantized_types=True)
+def test_quantized_types():
+    report = assert_within(1, net := Net(), all_qoperators(net), "stablehlo", quantized_types=True)
     whole = {
         "QLinearConv": "convolution",
         "QGemm": "dot_general",
         "QLinearMul": "multiply",
         "QLinearSigmoid": "logistic",
     }
-    assert name not in whole or f"stablehlo.{whole[name]}" in [entry.kernel for entry in report.quantized_ops]
+    found = {(entry.op, entry.kernel) for entry in report.quantized_ops}
+    assert {(op, f"stablehlo.{kernel}") for op, kernel in whole.items()} <= found
 
 
 def test_quantized_types_with_weights_that_stay_dequantized():
@@ -239,6 +247,7 @@ def test_verification_catches_a_zero_point_that_is_off_by_one(monkeypatch, tmp_p
     assert codes(converters.convert(net.save(tmp_path / "m.onnx", y), "tosa", tmp_path)) == ["verification_mismatch"]
 
 
+@pytest.mark.extended
 def test_verification_catches_one_wrong_layer_of_a_quantized_network(monkeypatch, tmp_path, depthwise_network):
     def mirror_a_kernel(op, new):
         is_chosen = op.prim is ops.conv and op.attrs["window"].sizes == (5, 5)
@@ -253,7 +262,8 @@ def test_verification_catches_one_wrong_layer_of_a_quantized_network(monkeypatch
     assert codes(report) == ["verification_mismatch"]
 
 
-@pytest.mark.parametrize("shape", [(8, 3, 16, 16), (8, 1, 3, 16, 16), (1, 3, 16, 16)])
+@quick_on("tosa")
+@pytest.mark.parametrize("shape", [(8, 3, 16, 16), extended((8, 1, 3, 16, 16)), extended((1, 3, 16, 16))])
 def test_quantizing_a_float_model(tmp_path, example, target, shape):
     samples = floats(*shape)
     report = converters.convert(example, target, tmp_path, quantize="int8", inputs={"image": samples})

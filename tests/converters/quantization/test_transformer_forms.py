@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import example
 from hypothesis import strategies as st
 from onnx import TensorProto
 
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats, integers
-from tests.support.properties import given_on_target
+from tests.support.properties import swept
 from tests.support.quantized import assert_within, grid, real
 
 TYPES = st.sampled_from(["int8", "uint8", "int16", "uint16"])
@@ -50,8 +50,17 @@ NORMS = {
 }
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("form", NORMS)
-@given_on_target(TYPES, TYPES, st.sampled_from([3, 64, 768]), st.sampled_from([1e-3, 1, 500]), SEEDS, examples=4)
+@swept(
+    TYPES,
+    TYPES,
+    st.sampled_from([3, 64, 768]),
+    st.sampled_from([1e-3, 1, 500]),
+    SEEDS,
+    examples=4,
+    quick=[("uint8", "int16", 64, 1, 0)],
+)
 def test_norms(target, form, dtype, out_dtype, length, width, seed):
     net, (scale, zero) = Net(opset=23), spanning(dtype, width, seed)
     rows = integers(dtype, 4, length, seed=seed)
@@ -61,14 +70,23 @@ def test_norms(target, form, dtype, out_dtype, length, width, seed):
     assert_one_step(net, y, out_dtype, 16, seed, target)
 
 
+@quick_on("tosa")
 def test_instance_norm_of_a_large_image(target):
     net = Net()
     y = net.InstanceNormalization(tensor(net, "int8", 8, 0, 1, 2, 300, 300), floats(2), floats(2, seed=1))
     assert_one_step(net, y, "int8", 8, 0, target)
 
 
-@given_on_target(
-    TYPES, TYPES, st.sampled_from([2, 77, 1500]), st.sampled_from([0.1, 12, 200]), SEEDS, st.booleans(), examples=12
+@quick_on("tosa")
+@swept(
+    TYPES,
+    TYPES,
+    st.sampled_from([2, 77, 1500]),
+    st.sampled_from([0.1, 12, 200]),
+    SEEDS,
+    st.booleans(),
+    examples=12,
+    quick=[("int16", "uint8", 77, 12, 0, True)],
 )
 def test_masked_softmax(target, dtype, out_dtype, length, width, seed, is_masked):
     net, allowed = Net(), floats(3, length, seed=seed) > 0
@@ -92,12 +110,22 @@ ACTIVATIONS = {
 }
 
 
-@given_on_target(st.sampled_from(list(ACTIVATIONS)), TYPES, TYPES, st.sampled_from([4, 20, 300]), SEEDS, examples=12)
+@quick_on("tosa")
+@swept(
+    st.sampled_from(list(ACTIVATIONS)),
+    TYPES,
+    TYPES,
+    st.sampled_from([4, 20, 300]),
+    SEEDS,
+    examples=12,
+    quick=[("gelu", "int16", "int16", 20, 0)],
+)
 def test_activations(target, name, dtype, out_dtype, width, seed):
     net = Net()
     assert_one_step(net, ACTIVATIONS[name](net, tensor(net, dtype, width, seed, 3000)), out_dtype, width, seed, target)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("out_dtype", ["int8", "int16"])
 def test_embeddings_with_a_scale_for_each_row_stay_bytes(target, out_dtype):
     net, scales = Net(), np.geomspace(1e-5, 0.02, 50, dtype=np.float32)
@@ -105,9 +133,16 @@ def test_embeddings_with_a_scale_for_each_row_stay_bytes(target, out_dtype):
     assert_one_step(net, net.Gather(table, net.feed(np.int64([[0, 49, -1, 17, 33]]))), out_dtype, 5, 0, target)
 
 
-@given_on_target(TYPES, TYPES, TYPES, SEEDS, examples=12)
-@example("uint16", "int8", "int16", 1)
-@example("uint16", "uint16", "uint16", 2)
+@quick_on("tosa")
+@swept(
+    TYPES,
+    TYPES,
+    TYPES,
+    SEEDS,
+    examples=12,
+    quick=[("uint16", "uint16", "uint16", 2)],
+    further=[("uint16", "int8", "int16", 1)],
+)
 def test_products_of_two_activations(target, first, second, out_dtype, seed):
     net = Net()
     y = net.MatMul(tensor(net, first, 4, seed, 2, 3, 5, 32), tensor(net, second, 2, seed + 2, 2, 3, 32, 7))
@@ -124,8 +159,9 @@ LAYERS = {
 }
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("form", LAYERS)
-@given_on_target(st.sampled_from(["int16", "uint16"]), TYPES, TYPES, SEEDS, examples=4)
+@swept(st.sampled_from(["int16", "uint16"]), TYPES, TYPES, SEEDS, examples=4, quick=[("int16", "int8", "int16", 0)])
 def test_layers_with_16_bit_activations(target, form, dtype, weight_dtype, out_dtype, seed):
     net, (shape, axis, attributes) = Net(), LAYERS[form]
     x = tensor(net, dtype, 5, seed, 2, 4, 7, *([] if form == "1-D" else [6]))
@@ -142,7 +178,8 @@ def test_layers_with_16_bit_activations(target, form, dtype, weight_dtype, out_d
     assert_one_step(net, net.Relu(y), out_dtype, 20, seed, target)
 
 
-@pytest.mark.parametrize("scale", [1e-7, 1e-10, 1e-20])
+@quick_on("tosa")
+@pytest.mark.parametrize("scale", [extended(1e-7), 1e-10, extended(1e-20)])
 def test_a_nearly_dead_channel_with_16_bit_activations(target, scale):
     net = Net()
     weights = net.DequantizeLinear(integers("int8", 2, 8, 3, 3), np.float32([scale, 1e-3]), np.int8([0, 0]), axis=0)
@@ -164,13 +201,30 @@ OTHERS = {
 }
 
 
-@given_on_target(st.sampled_from(list(OTHERS)), TYPES, TYPES, SEEDS, examples=12)
+@quick_on("tosa")
+@swept(
+    st.sampled_from(list(OTHERS)),
+    TYPES,
+    TYPES,
+    SEEDS,
+    examples=12,
+    quick=[("batch norm", "int16", "uint8", 0), ("where", "int8", "int16", 0)],
+)
 def test_other_ops_in_any_width(target, name, dtype, out_dtype, seed):
     net, (build, width) = Net(), OTHERS[name]
     assert_one_step(net, build(net, tensor(net, dtype, 4, seed, 1, 5, 6, 7)), out_dtype, width, seed, target)
 
 
-@given_on_target(TYPES, TYPES, TYPES, st.sampled_from([1e-4, 1, 50, 1e6]), SEEDS, examples=12)
+@quick_on("tosa")
+@swept(
+    TYPES,
+    TYPES,
+    TYPES,
+    st.sampled_from([1e-4, 1, 50, 1e6]),
+    SEEDS,
+    examples=12,
+    quick=[("int8", "uint16", "int16", 50, 0)],
+)
 def test_division(target, first, second, out_dtype, width, seed):
     net, (scale, zero) = Net(), spanning(second, 2, seed)
     divisors = integers(second, 40, 1, seed=seed)
@@ -180,13 +234,11 @@ def test_division(target, first, second, out_dtype, width, seed):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int64"])
-@pytest.mark.parametrize(
-    ("scale", "zero", "out_dtype"), [(1 / 128, -128, "int8"), (1, -128, "int8"), (0.5, 0, "int16")]
-)
-def test_integers_that_are_cast_and_quantized_need_no_float(dtype, scale, zero, out_dtype):
+def test_integers_that_are_cast_and_quantized_need_no_float(dtype):
     net = Net()
     x = net.Cast(net.feed(np.int64([0, 1, 2, -1, 255, 200, 30000, -30000]).astype(dtype)), to=TensorProto.FLOAT)
-    assert_within(0, net, net.QuantizeLinear(x, *grid(scale, zero, out_dtype)), "tosa", profile="int")
+    grids = grid(1 / 128, -128), grid(1, -128), grid(0.5, 0, "int16")
+    assert_within(0, net, [net.QuantizeLinear(x, *out) for out in grids], "tosa", profile="int")
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16"])

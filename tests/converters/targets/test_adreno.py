@@ -15,19 +15,25 @@ from converters.engines.isolation import EngineError
 from converters.engines.opencl import check_without_double, find_clang
 from converters.engines.zig import zig
 from tests.support.checks import assert_like_runtime, assert_verified, codes
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import STRICT, assert_right, benchmark, build, bundle, spoil_sample, under_oclgrind
 from tests.support.quantized import grid
 from tests.support.servers import lowerdeck
 
 
-@pytest.fixture
-def built(example, tmp_path):
-    report = converters.convert(example, "adreno", tmp_path)
+@pytest.fixture(scope="module")
+def converted(example, tmp_path_factory):
+    report = converters.convert(example, "adreno", folder := tmp_path_factory.mktemp("bundle"))
     assert_verified(report)
     assert "checked by clang without doubles" in report.verification.engine
-    build(tmp_path)
-    return tmp_path
+    build(folder)
+    return folder
+
+
+@pytest.fixture
+def built(converted, tmp_path):
+    return shutil.copytree(converted, tmp_path / "bundle")
 
 
 def test_float64_is_narrowed_with_a_warning_and_no_double_is_left(tmp_path):
@@ -47,6 +53,7 @@ def test_the_check_rejects_doubles_and_ambiguous_calls(built, fault):
         check_without_double(find_clang(), built, "1.2")
 
 
+@pytest.mark.extended
 def test_ceil_log2_is_exact_around_every_power_of_two(tmp_path):
     """The one kernel of a bitwise not is made to call it, on the device."""
     lengths = np.array(sorted({2**power + off for power in range(32) for off in (-1, 0, 1)} | {2**32 - 1}), np.uint32)
@@ -60,7 +67,7 @@ def test_ceil_log2_is_exact_around_every_power_of_two(tmp_path):
     assert rounds.tolist() == [next(r for r in range(33) if 2**r >= n) for n in lengths.tolist()]
 
 
-@pytest.mark.parametrize("mask_is_an_input", [False, True])
+@pytest.mark.parametrize("mask_is_an_input", [False, extended(True)])
 def test_masks_that_overflow_half_give_no_nan(mask_is_an_input):
     net, keep = Net(), np.array([[1, 1, 0, 0, 1, 0], [0] * 6], np.float32)[:, None]  # One row is masked whole.
     lowest = np.finfo(np.float32).min
@@ -73,12 +80,14 @@ def test_masks_that_overflow_half_give_no_nan(mask_is_an_input):
     assert_like_runtime(net, [net.Softmax(net.Add(scores, mask)), other], "adreno", 1e-2, precision="fp16")
 
 
+@pytest.mark.extended
 def test_fp16_keeps_whole_numbers_that_pass_through_floats():
     net = Net()
     ids = net.Cast(net.feed(np.int32([[2049, 30_001, 70_003, 5]])), to=1)
     assert_like_runtime(net, net.Cast(net.Sub(ids, net.Transpose(ids)), to=6), "adreno", precision="fp16")
 
 
+@pytest.mark.extended
 def test_fp16_halves_weights_and_traffic(depthwise_network, tmp_path):
     whole, half = (
         converters.convert(
@@ -97,8 +106,8 @@ def test_the_report_counts_launches_bytes_and_memory(tmp_path):
     assert (use.launches, use.bytes_moved, use.peak_memory_bytes) == (1, 8 + 64 + 64, 8 + 32_000 + 64)
 
 
-@pytest.mark.parametrize("canonicalize", [True, False])
-@pytest.mark.parametrize("activations_too", [True, False])
+@pytest.mark.parametrize("canonicalize", [extended(True), False])
+@pytest.mark.parametrize("activations_too", [True, extended(False)])
 def test_quantized_weights_stay_in_8_bits_on_the_device(activations_too, canonicalize, tmp_path):
     net = Net()
 
@@ -147,6 +156,7 @@ def test_the_weights_of_another_training_are_refused(tmp_path, target):
         converters.run(tmp_path / "0", {"x": floats(2, 16)})
 
 
+@pytest.mark.extended
 def test_oclgrind_would_see_a_stray_access_and_a_race(tmp_path):
     net = Net()
     bundle(net, net.Softmax(net.feed(floats(2, 64))), tmp_path)
@@ -219,6 +229,7 @@ def test_a_cmake_project_takes_the_bundle_as_its_note_says(built, tmp_path_facto
     assert subprocess.run([built / "build/benchmark", built], capture_output=True, check=False).returncode == 0
 
 
+@pytest.mark.extended
 def test_the_host_code_cross_compiles_for_64_bit_arm(built):
     zig(built, "cc", "-target", "aarch64-linux-gnu", *STRICT, "-O2", "model.c", "benchmark.c", "-lm", "-o", "arm")
     assert Path(built / "arm").read_bytes()[18:20] == (183).to_bytes(2, "little")  # EM_AARCH64

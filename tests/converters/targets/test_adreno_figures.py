@@ -47,6 +47,7 @@ def test_any_listing_gives_figures_or_a_value_error(lines):
         assert code.loop_multiply_adds <= 4 * code.loop_slots
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("device", DEVICES)
 def test_no_tuned_kernel_spills(mesa, resnet18, depthwise_network, device, tmp_path):
     int8 = quantized_copy(resnet18, (1, 3, 224, 224), "qdq-int8")

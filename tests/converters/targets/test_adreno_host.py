@@ -8,6 +8,7 @@ import pytest
 
 import converters
 from tests.support.checks import codes
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, benchmark, bundle, changed_driver
 
@@ -70,6 +71,7 @@ static void write_truncated(write_only image2d_t image, int2 place, float4 x) {
 """
 
 
+@pytest.mark.extended
 def test_halves_are_rounded_before_a_driver_can_truncate_them(tmp_path):
     net, values = Net(), floats(1, 8, 5, 5)
     x = net.MaxPool(net.feed(values), kernel_shape=[1, 2])
@@ -116,7 +118,7 @@ int main(int count, char **arguments) {
 """
 
 
-@pytest.mark.parametrize("arguments", [[], ["context"]])
+@pytest.mark.parametrize("arguments", [[], extended(["context"])])
 def test_an_app_passes_its_own_queue_or_context_and_its_buffers(tmp_path, arguments):
     net = Net()
     bundle(net, net.Relu(net.feed(floats(6))), tmp_path)

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, convert_and_run
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import assert_right, benchmark, bundle, changed_driver, under_oclgrind
+from tests.support.properties import swept
 
-few = settings(max_examples=max(settings().max_examples // 4, 1))
 OPTIONS = st.fixed_dictionaries(
     {"storage": st.sampled_from(["image", "buffer"]), "precision": st.sampled_from(["fp32", "fp32", "fp16"])}
 )
@@ -34,15 +33,15 @@ def between_layers(net, x):
     return net.MaxPool(x, kernel_shape=[1, 2], pads=[0, 0, 0, 1])
 
 
-@few
-@given(
+@swept(
     st.tuples(st.integers(1, 9), st.integers(1, 9), st.sampled_from([1, 1, 2])),
     st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 3, 5, 8])),
     st.tuples(st.integers(1, 2), st.integers(1, 2), st.integers(0, 2), st.integers(0, 18)),
     OPTIONS,
+    examples=6,
+    quick=[((5, 7, 1), (3, 3), (1, 1, 1, 10), IMAGE)],
+    further=[((3, 4, 2), (2, 8), (2, 1, 2, 5), IMAGE | {"storage": "buffer"})],
 )
-@example((5, 7, 1), (3, 3), (1, 1, 1, 10), IMAGE)
-@example((3, 4, 2), (2, 8), (2, 1, 2, 5), IMAGE | {"storage": "buffer"})
 def test_convolution_with_bias_residual_and_activation_is_one_kernel(channels, kernel, geometry, options):
     (inputs, outputs, groups), (stride, dilation, pad, extra) = channels, geometry
     outputs *= 4 if groups > 1 and outputs % 4 else 1
@@ -57,9 +56,15 @@ def test_convolution_with_bias_residual_and_activation_is_one_kernel(channels, k
     assert [(kernel.kernel in ("conv", "depthwise"), "residual" in kernel.nodes) for kernel in fused] == [(True, True)]
 
 
-@few
-@given(st.integers(2, 11), st.sampled_from([3, 5]), st.integers(1, 2), st.integers(3, 17), OPTIONS)
-@example(7, 3, 1, 9, IMAGE)
+@swept(
+    st.integers(2, 11),
+    st.sampled_from([3, 5]),
+    st.integers(1, 2),
+    st.integers(3, 17),
+    OPTIONS,
+    examples=6,
+    quick=[(7, 3, 1, 9, IMAGE)],
+)
 def test_depthwise(channels, size, stride, width, options):
     net = Net()
     x, filters = net.feed(floats(1, channels, 4, width)), floats(channels, 1, size, size) / 3
@@ -67,9 +72,7 @@ def test_depthwise(channels, size, stride, width, options):
     check(net, net.Clip(y, np.float32(0), np.float32(6)), ["depthwise"], options)
 
 
-@few
-@given(st.integers(1, 19), st.integers(1, 13), st.integers(1, 10), OPTIONS)
-@example(9, 6, 5, IMAGE)
+@swept(st.integers(1, 19), st.integers(1, 13), st.integers(1, 10), OPTIONS, examples=6, quick=[(9, 6, 5, IMAGE)])
 def test_products_read_transposed_operands_in_place(rows, depth, columns, options):
     net = Net()
     a = net.MatMul(net.feed(floats(2, rows, depth)), floats(depth, depth) / 3)
@@ -78,9 +81,14 @@ def test_products_read_transposed_operands_in_place(rows, depth, columns, option
     assert [kernel.kernel for kernel in check(net, y, [], options).kernels] == ["matmul"] * 3
 
 
-@few
-@given(st.sampled_from([np.int8, np.uint8]), st.integers(1, 9), st.integers(1, 9), st.sampled_from(["image", "buffer"]))
-@example(np.uint8, 6, 5, "image")
+@swept(
+    st.sampled_from([np.int8, np.uint8]),
+    st.integers(1, 9),
+    st.integers(1, 9),
+    st.sampled_from(["image", "buffer"]),
+    examples=6,
+    further=[(np.uint8, 6, 5, "image")],
+)
 def test_products_of_bytes_are_exact(dtype, inputs, outputs, storage):
     net = Net()
     x, zeros = net.feed(integers(dtype, 1, inputs, 5, 11)), (dtype(7), dtype(100))
@@ -93,10 +101,14 @@ def test_products_of_bytes_are_exact(dtype, inputs, outputs, storage):
     )
 
 
-@few
-@given(st.lists(st.sampled_from([1, 3, 6, 17, 50]), min_size=3, max_size=3), st.integers(0, 2), OPTIONS)
-@example([3, 17, 1030], 2, IMAGE)
-@example([2, 300, 7], 1, IMAGE)
+@swept(
+    st.lists(st.sampled_from([1, 3, 6, 17, 50]), min_size=3, max_size=3),
+    st.integers(0, 2),
+    OPTIONS,
+    examples=6,
+    quick=[([2, 50, 3], 1, IMAGE)],
+    further=[([3, 17, 1030], 2, IMAGE), ([2, 300, 7], 1, IMAGE)],
+)
 def test_softmax_layer_norm_and_reductions(shape, axis, options):
     net, shape[axis] = Net(), max(shape[axis], 17)
     x = net.Sin(net.feed(floats(*shape)))
@@ -105,11 +117,18 @@ def test_softmax_layer_norm_and_reductions(shape, axis, options):
     check(net, outputs, ["softmax", "layer_norm", "reduce"], options, small_groups=True)
 
 
-@few
-@given(st.integers(2, 300), st.integers(0, 1), st.integers(0, 1), st.sampled_from([np.float32, np.int32, np.int64]))
-@example(2049, 1, 1, np.float32)  # Too long for local memory.
-@example(257, 0, 0, np.int64)
-@example(3, 1, 0, np.float32)
+@swept(
+    st.integers(2, 300),
+    st.integers(0, 1),
+    st.integers(0, 1),
+    st.sampled_from([np.float32, np.int32, np.int64]),
+    examples=6,
+    quick=[(3, 1, 0, np.float32)],
+    further=[
+        (2049, 1, 1, np.float32),  # Too long for local memory.
+        (257, 0, 0, np.int64),
+    ],
+)
 def test_top_k_and_running_totals(length, axis, largest, dtype):
     net = Net()
     x = net.feed(np.moveaxis(np.round(floats(2, length) * 9), 1, axis).astype(dtype, order="C"))  # With many ties.
@@ -134,6 +153,7 @@ int clEnqueueNDRangeKernel(void *queue, void *kernel, unsigned rank, void *offse
 """
 
 
+@pytest.mark.extended
 def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     net = Net()
     x = net.feed(floats(1, 8, 6, 1500))
@@ -143,6 +163,7 @@ def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     assert_right(benchmark(tmp_path, changed_driver(tmp_path, LOW_KERNEL_LIMIT)))
 
 
+@pytest.mark.extended
 def test_a_tensor_too_large_for_an_image_is_a_buffer(tmp_path):
     net = Net()
     wide = net.Relu(net.MatMul(net.feed(floats(2, 3)), floats(3, 66_001)))
@@ -151,6 +172,7 @@ def test_a_tensor_too_large_for_an_image_is_a_buffer(tmp_path):
     assert "f32[2,66001] in a buffer" in text and "f32[2,5] in a 2x2 image" in text
 
 
+@pytest.mark.extended
 def test_a_kernel_never_has_more_arguments_than_the_device_takes(tmp_path):
     net = Net()
     parts = [net.feed(floats(1, 2, seed=seed)) for seed in range(150)]
@@ -177,6 +199,7 @@ def test_float16_models_keep_their_interface():
     assert report.diagnostics == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("groups", [1, 10])
 def test_short_sums_finish_each_pixel_by_itself(tmp_path, groups):
     net = Net()
@@ -187,6 +210,7 @@ def test_short_sums_finish_each_pixel_by_itself(tmp_path, groups):
     assert "for (int p0" not in (tmp_path / "kernels.cl").read_text()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("rows", "has_groups"), [(1030, False), (30, True)])
 def test_many_short_rows_get_a_work_item_each(tmp_path, rows, has_groups):
     net = Net()

@@ -6,17 +6,17 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import converters
 from converters.engines.mesa import Mesa
 from converters.targets.adreno.schedules import products
 from tests.support.checks import assert_like_runtime, assert_verified
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.opencl import assert_right, benchmark, bundle, changed_driver, on_mesa, under_oclgrind
+from tests.support.properties import swept
 
-few = settings(max_examples=max(settings().max_examples // 4, 1))
 STORAGE = st.sampled_from(["image", "buffer"])
 WINDOWS = st.fixed_dictionaries(
     {
@@ -37,17 +37,16 @@ def packed(net, x):
     return net.MaxPool(x, kernel_shape=[1, 2], pads=[0, 0, 0, 1])
 
 
-@few
-@given(
+@swept(
     st.sampled_from([3, 8, 21, 64]),
     st.sampled_from([5, 24]),
     st.sampled_from([1, 3, 8]),
     WINDOWS,
     st.integers(0, 23),
     STORAGE,
+    examples=6,
+    further=[(64, 24, 3, PADDED, 11, "image"), (21, 24, 1, PADDED, 20, "buffer")],
 )
-@example(64, 24, 3, PADDED, 11, "image")
-@example(21, 24, 1, PADDED, 20, "buffer")
 def test_every_tile_is_right_at_the_borders(inputs, outputs, size, window, tile, storage):
     net = Net()
     y = net.Conv(
@@ -58,17 +57,17 @@ def test_every_tile_is_right_at_the_borders(inputs, outputs, size, window, tile,
         assert_right(under_oclgrind(Path(name)))
 
 
-@few
-@given(
+@swept(
     st.sampled_from([np.int8, np.uint8]),
     st.sampled_from([(np.int8, 0), (np.uint8, 131), (np.int8, -5)]),
     st.sampled_from([3, 8, 13, 32, 70]),
     st.sampled_from([1, 1, 2]),
     WINDOWS,
     st.integers(0, 23),
+    examples=6,
+    quick=[(np.int8, (np.uint8, 131), 70, 1, PADDED, 11)],
+    further=[(np.uint8, (np.int8, 0), 32, 2, PADDED, 3)],
 )
-@example(np.int8, (np.uint8, 131), 70, 1, PADDED, 11)
-@example(np.uint8, (np.int8, 0), 32, 2, PADDED, 3)
 def test_dot_products_are_exact_with_the_extension_and_without(input_type, weights, depth, groups, window, tile):
     (weight_type, weight_zero), net = weights, Net()
     shrink = 1 if input_type == weight_type else 4  # ONNX Runtime's kernels for mixed signs can saturate.
@@ -121,7 +120,7 @@ def test_qualcomms_dot_product_is_used_where_it_compiles(tmp_path):
         assert (done.returncode, "with cl_qcom_dot_product8" in done.stdout) == (0, is_used), done.stderr
 
 
-@pytest.mark.parametrize(("depth", "tile", "storage"), [(70, 11, "image"), (148, 2, "buffer")])
+@pytest.mark.parametrize(("depth", "tile", "storage"), [(70, 11, "image"), extended(148, 2, "buffer")])
 def test_half_arithmetic_is_verified_on_a_device_that_has_it(mesa, depth, tile, storage, tmp_path):
     net = Net()
     x = net.Conv(packed(net, net.feed(floats(1, depth, 3, 9))), floats(8, depth, 3, 3) / 16, floats(8), pads=[1] * 4)
@@ -132,6 +131,7 @@ def test_half_arithmetic_is_verified_on_a_device_that_has_it(mesa, depth, tile, 
     assert "has no cl_khr_fp16" in benchmark(tmp_path).stderr  # PoCL
 
 
+@pytest.mark.extended
 def test_long_half_sums_are_carried_to_float32(mesa):
     """In halves alone, a sum of ones stops at 2,048."""
     net = Net()
@@ -155,10 +155,16 @@ def heads(net, x, weights, tokens, count, perm=(0, 2, 1, 3)):
     return net.Transpose(net.Reshape(projected, [2, tokens, count, -1]), perm=perm)
 
 
-@few
-@given(st.integers(1, 19), st.sampled_from([3, 8]), st.sampled_from([4, 6, 72]), st.booleans(), STORAGE)
-@example(19, 8, 4, True, "image")
-@example(8, 3, 6, False, "buffer")
+@swept(
+    st.integers(1, 19),
+    st.sampled_from([3, 8]),
+    st.sampled_from([4, 6, 72]),
+    st.booleans(),
+    STORAGE,
+    examples=6,
+    quick=[(19, 8, 4, True, "image")],
+    further=[(8, 3, 6, False, "buffer")],
+)
 def test_attention_is_one_kernel(tokens, depth, width, is_guarded, storage):
     net = Net()
     x, allowed = net.feed(floats(2, tokens, 5)), floats(2, 1, tokens, tokens) > -0.5
@@ -178,6 +184,7 @@ def test_attention_is_one_kernel(tokens, depth, width, is_guarded, storage):
         assert [kernel.kernel for kernel in report.kernels if kernel.kernel != "loops"] == ["matmul", "attention"]
 
 
+@pytest.mark.extended
 def test_attention_whose_weights_are_wanted_too_stays_in_steps():
     net = Net()
     weights = net.Softmax(net.MatMul(net.feed(floats(2, 5, 4)), net.feed(floats(2, 4, 20))))
@@ -185,9 +192,15 @@ def test_attention_whose_weights_are_wanted_too_stays_in_steps():
     assert [kernel.kernel for kernel in report.kernels] == ["matmul", "softmax", "matmul"]
 
 
-@few
-@given(st.integers(1, 5), st.integers(2, 3), st.integers(1, 2), st.integers(0, 1), st.sampled_from([1, 2, 6]))
-@example(4, 2, 1, 1, 1)
+@swept(
+    st.integers(1, 5),
+    st.integers(2, 3),
+    st.integers(1, 2),
+    st.integers(0, 1),
+    st.sampled_from([1, 2, 6]),
+    examples=6,
+    quick=[(4, 2, 1, 1, 1)],
+)
 def test_a_transposed_convolution_multiplies_no_inserted_zeros(size, stride, dilation, pad, groups):
     net = Net()
     attributes = {"strides": [stride] * 2, "dilations": [1, dilation], "pads": [pad, 0, 0, pad], "group": groups}

@@ -4,20 +4,26 @@ import json
 import os
 
 import numpy as np
-from hypothesis import example
+import pytest
 from hypothesis import strategies as st
 
-from tests.support.checks import assert_like_runtime
+from tests.support.checks import ALL_TARGETS, assert_like_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats
-from tests.support.properties import given_on_target
+from tests.support.properties import swept
 from tests.support.servers import lowerdeck
 
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=12)
 
 
-@given_on_target(st.lists(NAMES, min_size=3, max_size=3, unique=True), examples=6)
-@example(['in"}) // \\', "*/ #error\n%0", "é,</b>$(x)??/"])
-@example(["t0", "t1", "main"])
+@swept(
+    st.lists(NAMES, min_size=3, max_size=3, unique=True),
+    examples=6,
+    quick=[
+        (['in"}) // \\', "*/ #error\n%0", "é,</b>$(x)??/"],),
+    ],
+    further=[(["t0", "t1", "main"],)],
+)
 def test_names_stay_text(target, names):
     first, second, node = names
     net = Net()
@@ -50,20 +56,14 @@ def test_unusual_interfaces_keep_their_order(target):
     assert_like_runtime(net, outputs, target)
 
 
-def test_artifacts_are_byte_identical_wherever_they_are_made(target, depthwise_network, tmp_path):
-    made = []
+@pytest.mark.parametrize(
+    ("target", "network"), [("hexagon", "example"), *(extended(name, "depthwise_network") for name in ALL_TARGETS)]
+)
+def test_artifacts_are_byte_identical_wherever_they_are_made(target, network, request, tmp_path):
+    model, made = request.getfixturevalue(network), []
     for seed in ("1", "2"):
-        out = tmp_path / f"folder{seed}"
-        done = lowerdeck(
-            "convert",
-            depthwise_network,
-            "--target",
-            target,
-            "--out",
-            out,
-            "--no-verify",
-            env=os.environ | {"PYTHONHASHSEED": seed},
-        )
+        out, environment = tmp_path / f"folder{seed}", os.environ | {"PYTHONHASHSEED": seed}
+        done = lowerdeck("convert", model, "--target", target, "--out", out, "--no-verify", env=environment)
         assert done.returncode == 0, done.stderr
         made.append(json.loads((out / "report.json").read_text())["artifacts"])
     assert made[0] == made[1]

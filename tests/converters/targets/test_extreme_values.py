@@ -8,6 +8,7 @@ from onnx import TensorProto
 import converters
 from tests.support.checks import convert_and_run, onnx_runtime
 from tests.support.iree import run_on_iree
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats
 
 TINY = [0, 1e-30, 1e-10, 1e-4]
@@ -29,6 +30,7 @@ def results(net, outputs, target, **options):
     return actual, onnx_runtime(model, net.feeds)
 
 
+@quick_on("tosa", "stablehlo", "hexagon")
 def test_activations(target):
     net = Net()
     x = net.feed(VALUES)
@@ -38,6 +40,7 @@ def test_activations(target):
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-4, atol=2e-6, err_msg=name)
 
 
+@quick_on("tosa", "stablehlo", "hexagon")
 def test_roundings_and_casts_are_exact(target):
     net = Net()
     x, small = net.feed(VALUES), net.feed(VALUES[abs(VALUES) < 2**31])
@@ -47,6 +50,7 @@ def test_roundings_and_casts_are_exact(target):
     np.testing.assert_equal(actual, expected)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("narrow", [TensorProto.FLOAT16, TensorProto.BFLOAT16])
 def test_a_cast_through_a_narrow_float_rounds(target, narrow):
     net = Net()
@@ -57,6 +61,7 @@ def test_a_cast_through_a_narrow_float_rounds(target, narrow):
         np.testing.assert_array_equal(actual[y], x.astype(onnx.helper.tensor_dtype_to_np_dtype(narrow)).astype("f4"))
 
 
+@pytest.mark.extended
 def test_bfloat16_on_a_consumer_of_tosa_that_flushes_subnormals(tmp_path):
     net = Net()
     y = net.Cast(net.Cast(net.feed(VALUES), to=TensorProto.BFLOAT16), to=TensorProto.FLOAT)
@@ -65,6 +70,7 @@ def test_bfloat16_on_a_consumer_of_tosa_that_flushes_subnormals(tmp_path):
     np.testing.assert_array_equal(run_on_iree(tmp_path / "model.tosa.mlir", "tosa", VALUES), expected)
 
 
+@quick_on("tosa")
 def test_remainders_are_exact(target):
     net = Net()
     divisors = np.float32([1e-10, 0.1, 1, 3, 60, 2 * np.pi, 86400, 1e20, -7])
@@ -73,6 +79,7 @@ def test_remainders_are_exact(target):
     np.testing.assert_array_equal(actual[y], np.fmod(VALUES[:, None], divisors))
 
 
+@quick_on("stablehlo")
 def test_whole_quotients_stay_whole(target):
     net, n = Net(), np.arange(1, 2001, dtype=np.float32)
     divisor = net.feed(n)
@@ -82,6 +89,7 @@ def test_whole_quotients_stay_whole(target):
     np.testing.assert_equal(actual, expected)
 
 
+@quick_on("tosa")
 def test_powers_of_integers(target):
     net = Net()
     base, exponent = np.int32([[0], [1], [-3], [7], [13], [31]]), np.float32([0, 1, 2, 3, 5, 6])
@@ -92,7 +100,8 @@ def test_powers_of_integers(target):
     np.testing.assert_array_equal(actual[cast], base ** exponent[:4].astype(int))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+@quick_on("tosa")
+@pytest.mark.parametrize("dtype", [extended(np.int8), extended(np.uint8), np.int32])
 def test_integers_at_their_limits(target, dtype):
     net, limits = Net(), np.iinfo(dtype)
     values = np.array([limits.min, limits.min + 1, 0, 1, 2, limits.max - 1, limits.max], dtype)
@@ -102,7 +111,8 @@ def test_integers_at_their_limits(target, dtype):
     np.testing.assert_equal(actual, expected)
 
 
-@pytest.mark.parametrize("scale", [1e-20, 1e-3, 1e3, 1e15])
+@quick_on("tosa")
+@pytest.mark.parametrize("scale", [1e-20, extended(1e-3), extended(1e3), 1e15])
 def test_normalizations_at_any_scale(target, scale):
     net = Net()
     x = net.feed(floats(3, 16) * np.float32(scale))
@@ -117,6 +127,7 @@ def written_out_norm(net, x, dtype):
     return net.Div(x, net.Sqrt(net.Add(mean_square, dtype(1e-5))))
 
 
+@quick_on("tosa")
 def test_squares_of_halves_do_not_overflow_in_a_norm(target):
     net, x = Net(), np.float16([[300, 1, 2, 3], [6e4, -6e4, 5, 0], [1, 2, 3, 4]])
     y = written_out_norm(net, net.feed(x), np.float16)
@@ -125,6 +136,7 @@ def test_squares_of_halves_do_not_overflow_in_a_norm(target):
     np.testing.assert_allclose(actual[y], exact, rtol=2e-3, atol=1e-6)
 
 
+@quick_on("tosa")
 def test_a_mean_of_halves_does_not_overflow_in_a_one_pass_variance(target):
     net, x = Net(), floats(2, 512, dtype=np.float16) * np.float16(100) + np.float16([[3], [300]])
     given, share = net.feed(x), np.float16(1 / 512)
@@ -136,6 +148,7 @@ def test_a_mean_of_halves_does_not_overflow_in_a_one_pass_variance(target):
     np.testing.assert_allclose(actual[y], exact, atol=0.01)
 
 
+@pytest.mark.extended
 def test_squares_do_not_overflow_where_adreno_stores_halves():
     net = Net()
     hidden = net.MatMul(net.feed(floats(4, 64) * 100), floats(64, 64))
@@ -144,6 +157,7 @@ def test_squares_do_not_overflow_where_adreno_stores_halves():
     np.testing.assert_allclose(actual[y], expected[y], atol=0.03)
 
 
+@quick_on("stablehlo")
 def test_a_half_divided_by_a_constant_has_no_bias(target):
     """A product with 1/6 in float16 is 0.02% too small everywhere, which adds up over a network's hard-swishes."""
     net, x = Net(), np.linspace(1, 6, 2000).astype("float16")

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import example as also
 from hypothesis import strategies as st
 
 import converters
@@ -18,6 +16,7 @@ from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
 from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
+from tests.support.properties import swept
 from tests.support.quantized import assert_within, grid, real
 
 
@@ -40,11 +39,21 @@ def image(net, batch, space, channels):
     return net.Transpose(real(net, integers("int8", batch, *space, channels), 0.05, 3), perm=[0, 3, 1, 2])
 
 
-@settings(max_examples=20)
-@given(windows(), CHANNELS, CHANNELS, st.integers(1, 2), st.booleans(), st.booleans())
-@also(({"kernel_shape": [1, 1]}, [3, 9]), 8, 192, 2, False, False)
-@also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [30, 20]), 200, 64, 1, False, False)  # More than one band.
-@also(({"kernel_shape": [3, 1], "pads": [1, 0] * 2}, [30, 19]), 200, 144, 1, False, True)  # Spills from band to band.
+@swept(
+    windows(),
+    CHANNELS,
+    CHANNELS,
+    st.integers(1, 2),
+    st.booleans(),
+    st.booleans(),
+    examples=20,
+    # The kernel's stores spill from band to band.
+    quick=[(({"kernel_shape": [3, 1], "pads": [1, 0] * 2}, [30, 19]), 200, 144, 1, False, True)],
+    further=[
+        (({"kernel_shape": [1, 1]}, [3, 9]), 8, 192, 2, False, False),
+        (({"kernel_shape": [3, 3], "pads": [1] * 4}, [30, 20]), 200, 64, 1, False, False),  # More than one band.
+    ],
+)
 def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
     (attributes, space), net = window, Net()
     shape = (inputs, 1) if is_depthwise else (outputs, inputs)
@@ -70,12 +79,19 @@ def test_convolution(window, inputs, outputs, batch, is_depthwise, at_the_edge):
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]) if at_the_edge else y, name)
 
 
-@settings(max_examples=10)
-@given(windows(), CHANNELS.filter(lambda channels: channels > 1), st.just(-127))
-@also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [4, 11]), 96, -128)
-@also(({"kernel_shape": [7, 7], "pads": [3] * 4}, [2, 9]), 24, -127)
-@also(({"kernel_shape": [1, 50]}, [1, 52]), 4, -127)
-@also(({"kernel_shape": [3, 2], "dilations": [2, 2], "pads": [1, 1, 0, 0]}, [8, 4]), 128, -127)  # Short of registers.
+@swept(
+    windows(),
+    CHANNELS.filter(lambda channels: channels > 1),
+    st.just(-127),
+    examples=10,
+    quick=[(({"kernel_shape": [3, 3], "pads": [1] * 4}, [4, 11]), 96, -128)],
+    further=[
+        (({"kernel_shape": [7, 7], "pads": [3] * 4}, [2, 9]), 24, -127),
+        (({"kernel_shape": [1, 50]}, [1, 52]), 4, -127),
+        # This one runs short of registers.
+        (({"kernel_shape": [3, 2], "dilations": [2, 2], "pads": [1, 1, 0, 0]}, [8, 4]), 128, -127),
+    ],
+)
 def test_depthwise_weights_that_fit_bytes_at_their_extremes(window, channels, lowest):
     (attributes, space), net = window, Net()
     weights = np.maximum(integers("int8", channels, 1, *attributes["kernel_shape"]), -127)
@@ -88,8 +104,15 @@ def test_depthwise_weights_that_fit_bytes_at_their_extremes(window, channels, lo
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]), name)
 
 
-@settings(max_examples=8)
-@given(windows(), st.integers(2, 5), st.sampled_from([1, 3, 8, 40]), st.sampled_from([2, 3, 16, 33]), st.booleans())
+@swept(
+    windows(),
+    st.integers(2, 5),
+    st.sampled_from([1, 3, 8, 40]),
+    st.sampled_from([2, 3, 16, 33]),
+    st.booleans(),
+    examples=8,
+    quick=[(({"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}, [6, 7]), 2, 3, 16, True)],
+)
 def test_grouped_and_transposed_convolution(window, groups, inputs, outputs, is_transposed):
     """One input to a group is a depthwise layer with a channel multiplier."""
     (attributes, space), net = window, Net()
@@ -101,8 +124,13 @@ def test_grouped_and_transposed_convolution(window, groups, inputs, outputs, is_
     check_kernel(net, y, ("hvx_conv", "hvx_depthwise"))
 
 
-@settings(max_examples=5)
-@given(windows(), st.sampled_from([3, 24, 65]), st.sampled_from(["dense", "depthwise", "product"]))
+@swept(
+    windows(),
+    st.sampled_from([3, 24, 65]),
+    st.sampled_from(["dense", "depthwise", "product"]),
+    examples=5,
+    quick=[(({"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}, [6, 7]), 24, "dense")],
+)
 def test_sixteen_bit_activations(window, channels, kind):
     (attributes, space), net = window, Net(opset=21)
     x = real(net, integers("int16", 2, channels, *space), 0.0002, 77)
@@ -123,19 +151,23 @@ def test_the_report_says_why_a_kernel_declined():
     assert ["2-D windows" in op.reason for op in report.quantized_ops if op.node == "solid"] == [True]
 
 
-@settings(max_examples=12)
-@given(windows(), CHANNELS, st.sampled_from(["MaxPool", "AveragePool", "GlobalAveragePool"]))
+@swept(
+    windows(),
+    CHANNELS,
+    st.sampled_from(["MaxPool", "AveragePool", "GlobalAveragePool"]),
+    examples=12,
+    quick=[(({"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}, [6, 7]), 65, "MaxPool")],
+)
 def test_pools(window, channels, op):
     (attributes, space), net = window, Net()
-    assume(channels > 1 or op != "GlobalAveragePool")  # That is a mean along the last axis, which loops do.
+    channels = max(channels, 2) if op == "GlobalAveragePool" else channels  # With one channel, generic loops do it.
     if attributes["kernel_shape"] == [1, 1] or space == [1, 1]:
         attributes, space = {"kernel_shape": [2, 2]}, [2, 3]
     y = getattr(net, op)(image(net, 2, space, channels), **({} if op == "GlobalAveragePool" else attributes))
     check_kernel(net, net.Transpose(y, perm=[0, 2, 3, 1]), "hvx_max_pool" if op == "MaxPool" else "hvx_average_pool")
 
 
-@settings(max_examples=8)
-@given(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans())
+@swept(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans(), examples=8, quick=[(9, 65, 40, True)])
 def test_matrix_products(rows, depth, columns, both_are_inputs):
     net, scale = Net(), 0.005 / np.sqrt(depth)
     weights = integers("int8", *((2, depth, columns) if both_are_inputs else (depth, columns)))
@@ -143,12 +175,13 @@ def test_matrix_products(rows, depth, columns, both_are_inputs):
     check_kernel(net, net.MatMul(real(net, integers("int8", 2, rows, depth), 0.05, 3), b), "hvx_matmul")
 
 
-@settings(max_examples=16)
-@given(
+@swept(
     st.sampled_from(["add", "subtract", "multiply", "tanh", "rsqrt", "requantize"]),
     st.sampled_from([2, 127, 128, 129, 1000, 1153]),
     st.sampled_from(["same", "row", "column", "scalar"]),
     st.sampled_from(["int8", "uint8"]),
+    examples=16,
+    quick=[("multiply", 129, "row", "uint8")],
 )
 def test_elementwise(op, length, broadcast, dtype):
     net = Net()
@@ -162,8 +195,7 @@ def test_elementwise(op, length, broadcast, dtype):
     check_kernel(net, y, f"hvx_{op}", dtype)
 
 
-@settings(max_examples=6)
-@given(windows(), st.integers(1, 5))
+@swept(windows(), st.integers(1, 5), examples=6)
 def test_generic_loops_under_the_sanitizers(tmp_path, window, channels):
     (attributes, space), net = window, Net()
     x, counts = net.feed(floats(2, channels, *space) * 100), net.feed(integers("int32", 7))
@@ -192,6 +224,7 @@ def bundle(depthwise_network, tmp_path_factory):
     return out
 
 
+@pytest.mark.extended
 def test_the_library_has_no_warnings_no_data_and_links_into_a_shared_object(bundle, tmp_path):
     toolchain.build_for_hexagon(bundle, tmp_path, "v68", [*STRICT, *toolchain.FOR_QUANTIZED_MODELS])
     assert (tmp_path / "libmodel.a").read_bytes() == (bundle / "libmodel.a").read_bytes()
@@ -241,7 +274,7 @@ def test_a_part_that_writes_into_the_next_one_fails_verification(tmp_path):
     source, store = out / "model.c", "out0[i0] = v0;"
     source.write_text(source.read_text().replace(store, f"{store} if (i0 < 7) out0[i0 + 1] = 0;"))
     toolchain.build_for_hexagon(out, out, "v68")
-    with pytest.raises(EngineError, match="other results in four parts"):
+    with pytest.raises(EngineError, match="split among four threads"):
         converters.run(out, net.feeds)
 
 
@@ -250,6 +283,7 @@ def test_four_threads_share_the_work(bundle):
     assert 3 < sum(step["packets"] for step in steps) / sum(step["packets_on_four_threads"] for step in steps) <= 4
 
 
+@pytest.mark.extended
 def test_nodes_that_stay_scalar_are_named(tmp_path):
     net = Net()
     y = net.MatMul(
@@ -262,9 +296,7 @@ def test_nodes_that_stay_scalar_are_named(tmp_path):
     assert (warning.code, warning.node, warning.op) == ("scalar_node", "wide", "Mul") and "int64" in warning.hint
 
 
-@pytest.mark.parametrize(
-    "arch", ["v66", "v68", extended("v69"), extended("v73"), extended("v75"), extended("v79"), "v81"]
-)
+@pytest.mark.parametrize("arch", [*map(extended, ("v66", "v68", "v69", "v73", "v75", "v79")), "v81"])
 def test_each_arch(tmp_path, example, arch):
     report = converters.convert(
         example, "hexagon", tmp_path, arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}

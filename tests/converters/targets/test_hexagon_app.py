@@ -106,6 +106,7 @@ def test_a_cmake_project_takes_the_bundle_as_its_guide_says(bundle, fastrpc, tmp
     assert (done.returncode, done.stdout) == (0, expected.tobytes())
 
 
+@pytest.mark.extended
 def test_without_optimization_the_model_fits_the_stack_of_a_fastrpc_thread(bundle, fastrpc):
     skeleton = bundle / "skeleton.c"
     skeleton.write_text(skeleton.read_text().replace("STACK_BYTES (64 << 10)", "STACK_BYTES (16 << 10)"))
@@ -118,6 +119,7 @@ def test_without_optimization_the_model_fits_the_stack_of_a_fastrpc_thread(bundl
     assert "the call of the DSP failed" in benchmark(bundle, **fastrpc).stderr
 
 
+@pytest.mark.extended
 def test_vectorizing_brings_no_qfloat_and_fast_math_is_refused(tmp_path):
     net = Net()
     x = net.feed(floats(8, 256))

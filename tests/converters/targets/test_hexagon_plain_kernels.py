@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example as also
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import converters
 from tests.support.checks import assert_like_runtime, assert_same, assert_verified, convert_and_run, onnx_runtime
 from tests.support.hexagon import CHANNELS, sanitized_host_run, windows
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
+from tests.support.properties import swept
 from tests.support.quantized import grid
 
 
@@ -26,12 +26,19 @@ def check(net, y, kernels, expected=None):
         assert sanitized_host_run(out, net.feeds) == got.tobytes()
 
 
-@settings(max_examples=6)
-@given(st.floats(-12, 12), st.integers(0, 255), st.sampled_from(["int8", "uint8"]), st.booleans())
-@also(0, 128, "uint8", False)
-@also(-36, 3, "int8", True)  # Beyond what the vector path takes.
-@also(-28.5, 0, "int8", True)
-@also(29.3, 255, "uint8", True)
+@swept(
+    st.floats(-12, 12),
+    st.integers(0, 255),
+    st.sampled_from(["int8", "uint8"]),
+    st.booleans(),
+    examples=6,
+    quick=[(0, 128, "uint8", False)],
+    further=[
+        (-36, 3, "int8", True),  # Beyond what the vector path takes.
+        (-28.5, 0, "int8", True),
+        (29.3, 255, "uint8", True),
+    ],
+)
 def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_input):
     scale, limits, random = np.float32(10.0**exponent), np.iinfo(dtype), np.random.default_rng(0)
     ties = ((np.arange(-260, 260) + 0.5) * scale).astype(np.float32)
@@ -47,20 +54,20 @@ def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_inpu
     check(net, y, ["hvx_quantize"], np.clip(steps, limits.min, limits.max).astype(dtype))
 
 
-@settings(max_examples=6)
-@given(st.integers(1, 2), st.integers(2, 8), st.integers(128, 400), st.booleans())
+@swept(st.integers(1, 2), st.integers(2, 8), st.integers(128, 400), st.booleans(), examples=6)
 def test_planes_become_pixels(batch, channels, pixels, from_floats):
     net, shape = Net(), (batch, channels, pixels)
     x = net.Transpose(net.feed(floats(*shape) if from_floats else integers("uint8", *shape)), perm=[0, 2, 1])
     check(net, net.QuantizeLinear(x, *grid(0.02, 3)) if from_floats else x, ["hvx_loops"])
 
 
-@settings(max_examples=8)
-@given(
+@swept(
     st.sampled_from(["int8", "int16", "float32", "int64"]),
     st.integers(33, 150),
     st.integers(33, 150),
     st.integers(1, 3),
+    examples=8,
+    quick=[("int16", 70, 45, 2)],
 )
 def test_transpositions(dtype, rows, columns, between):
     net = Net()
@@ -68,9 +75,16 @@ def test_transpositions(dtype, rows, columns, between):
     check(net, net.Transpose(net.feed(x), perm=[0, 3, 2, 1]), ["hvx_transpose"])
 
 
-@settings(max_examples=8)
-@given(st.integers(1, 19), CHANNELS, CHANNELS, st.booleans(), st.sampled_from(["int8", "uint8"]), st.booleans())
-@also(9, 12, 33, False, "uint8", True)
+@swept(
+    st.integers(1, 19),
+    CHANNELS,
+    CHANNELS,
+    st.booleans(),
+    st.sampled_from(["int8", "uint8"]),
+    st.booleans(),
+    examples=8,
+    quick=[(9, 12, 33, False, "uint8", True)],
+)
 def test_integer_matrix_products(rows, depth, columns, both_are_inputs, dtype, zero_is_input):
     net, a, b = (
         Net(),
@@ -83,9 +97,9 @@ def test_integer_matrix_products(rows, depth, columns, both_are_inputs, dtype, z
     check(net, y, ["hvx_matmul"], (a.astype(int) - 100) @ (b.astype(int) + 9))
 
 
-@settings(max_examples=8)
-@given(windows(), CHANNELS, CHANNELS)
-@also(({"kernel_shape": [3, 3], "pads": [1] * 4}, [5, 70]), 3, 40)
+@swept(
+    windows(), CHANNELS, CHANNELS, examples=8, further=[(({"kernel_shape": [3, 3], "pads": [1] * 4}, [5, 70]), 3, 40)]
+)
 def test_integer_convolutions(window, inputs, outputs):
     (attributes, space), net = window, Net()
     x, filters = integers("uint8", 2, inputs, *space), integers("uint8", outputs, inputs, *attributes["kernel_shape"])
@@ -93,8 +107,9 @@ def test_integer_convolutions(window, inputs, outputs):
     check(net, y, [f"hvx_conv_{'x'.join(map(str, attributes['kernel_shape']))}"])
 
 
-@settings(max_examples=4)
-@given(st.integers(4, 11), st.integers(16, 40), st.integers(4, 11), st.booleans())
+@swept(
+    st.integers(4, 11), st.integers(16, 40), st.integers(4, 11), st.booleans(), examples=4, quick=[(5, 17, 6, False)]
+)
 def test_float_products(rows, depth, columns, both_are_inputs):
     """Of whole numbers, whose sums are the same in any order."""
     net, b = Net(), integers("int8", *((2, depth, columns) if both_are_inputs else (depth, columns))).astype(np.float32)
@@ -123,7 +138,7 @@ def test_repeated_layers_are_compiled_once(tmp_path):
     assert_same(converters.run(tmp_path, net.feeds), onnx_runtime(model, net.feeds))
 
 
-@pytest.mark.parametrize("before", [29, 31])
+@pytest.mark.parametrize("before", [extended(29), 31])
 def test_a_loop_stays_in_one_dispatch_function(before):
     net = Net()
     x = net.feed(floats(3, 3))

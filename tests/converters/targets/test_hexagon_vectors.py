@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx import helper
 
@@ -16,8 +16,10 @@ from converters.ir.interpreter import interpret
 from converters.ir.types import I8, I16, I32
 from converters.targets.hexagon.vectors.arithmetic import rescale_in_words
 from tests.support.checks import assert_verified, onnx_runtime
+from tests.support.marks import extended
 from tests.support.mlir import Tosa, assert_exact
 from tests.support.models import Net, floats, integers
+from tests.support.properties import swept
 from tests.support.quantized import grid, real
 
 SHAPES = st.tuples(st.integers(2, 5), st.integers(20, 45), st.sampled_from([3, 7, 16, 24, 50, 128, 131]))
@@ -47,8 +49,13 @@ def cast(net, x, dtype):
     return net.Cast(x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-@settings(max_examples=8)
-@given(SHAPES, st.sampled_from(["int8", "uint8", "int16", "int32", "float32", "bool"]), st.integers(0, 2))
+@swept(
+    SHAPES,
+    st.sampled_from(["int8", "uint8", "int16", "int32", "float32", "bool"]),
+    st.integers(0, 2),
+    examples=8,
+    quick=[((2, 21, 50), "uint8", 1)],
+)
 def test_moves(shape, dtype, axis):
     net = Net()
     a, b = (
@@ -72,8 +79,13 @@ def test_moves(shape, dtype, axis):
     check(net, outputs, 2)
 
 
-@settings(max_examples=8)
-@given(SHAPES, st.sampled_from(["int8", "uint8", "int16", "uint16", "int32", "uint32"]), st.integers(0, 3))
+@swept(
+    SHAPES,
+    st.sampled_from(["int8", "uint8", "int16", "uint16", "int32", "uint32"]),
+    st.integers(0, 3),
+    examples=8,
+    quick=[((2, 21, 24), "int16", 1)],
+)
 def test_integer_arithmetic_wraps_as_the_source_does(shape, dtype, repeated_axis):
     net, other = Net(opset=21), [1 if axis == repeated_axis else size for axis, size in enumerate(shape)]
     a, b = net.feed(integers(dtype, *shape)), net.feed(integers(dtype, *other, seed=1))
@@ -95,8 +107,7 @@ def test_integer_arithmetic_wraps_as_the_source_does(shape, dtype, repeated_axis
     check(net, outputs, 6)
 
 
-@settings(max_examples=6)
-@given(SHAPES, st.sampled_from([[2], [1], [1, 2], [0, 2], [0, 1, 2]]))
+@swept(SHAPES, st.sampled_from([[2], [1], [1, 2], [0, 2], [0, 1, 2]]), examples=6, quick=[((3, 21, 50), [2])])
 def test_reductions(shape, axes):
     net = Net(opset=18)
     small, words = net.feed(integers("int8", *shape)), net.feed(integers("int32", *shape) >> 16)
@@ -110,8 +121,7 @@ def test_reductions(shape, axes):
     check(net, outputs, 1)
 
 
-@settings(max_examples=5)
-@given(st.sampled_from([2, 33, 128, 256, 257, 512, 513, 5000]), st.integers(300, 700))
+@swept(st.sampled_from([2, 33, 128, 256, 257, 512, 513, 5000]), st.integers(300, 700), examples=5, quick=[(257, 300)])
 def test_look_ups(entries, count):
     net, random = Net(), np.random.default_rng(1)
     indices = net.feed(np.int32([0, entries - 1, *random.integers(0, entries, count)]))
@@ -132,8 +142,7 @@ def test_runs_are_sliced_and_joined_without_a_copy():
     assert len(report.kernels) == 4  # Neg, the two parts, and the product.
 
 
-@settings(max_examples=6)
-@given(st.integers(0, 999), st.booleans())
+@swept(st.integers(0, 999), st.booleans(), examples=6, quick=[(0, True)])
 def test_rescales_are_bit_exact(seed, rounds_twice):
     """As loops and inside a layer, with shifts on both sides of 32, against TOSA's reference model."""
     m, random, channels = Tosa(), np.random.default_rng(seed), 48
@@ -221,6 +230,7 @@ def run_vectorized(net, outputs):
     return got, want, report
 
 
+@pytest.mark.extended
 def test_float_functions_in_integer_lanes():
     net = Net()
     x = net.feed(np.float32([*np.linspace(-110, 95, 9000), *floats(9000), 0, 1e-30, np.inf, -np.inf, np.nan]))
@@ -239,7 +249,7 @@ def test_attention_in_a_dynamic_model_is_as_exact_as_float():
     assert "float_matmul" not in [step.kernel for step in report.kernels]
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("int8", 150), ("int16", 128)])
+@pytest.mark.parametrize(("dtype", "length"), [("int8", 150), extended("int16", 128)])
 def test_softmax_and_layer_norm_run_on_the_vector_unit(tmp_path, dtype, length):
     net, steps = Net(opset=21), np.iinfo(dtype).max + 1
     x = real(net, integers(dtype, 200, length), 6 / steps, 0)

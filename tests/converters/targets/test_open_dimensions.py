@@ -11,6 +11,7 @@ from tests.converters.importers.test_control_flow import recurrent
 from tests.support import networks
 from tests.support.checks import assert_same, assert_verified, onnx_runtime
 from tests.support.iree import run_on_iree
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 
 
@@ -18,6 +19,7 @@ def convert(model, out, **options):
     return converters.convert(model, "stablehlo", out, dynamic=True, **options)
 
 
+@pytest.mark.extended
 def test_minilm_converts_once_and_runs_at_any_size(tmp_path):
     assert_verified(report := convert(model := networks.minilm(), tmp_path))
     assert report.outputs[0].symbolic_shape == ["batch_size", "sequence_length", 384]
@@ -78,7 +80,7 @@ def sequence_model(net):
     return outputs, {"x0": (9, 4, 5)}
 
 
-@pytest.mark.parametrize("build", [image_network, upsampling, decoding_step, sequence_model])
+@pytest.mark.parametrize("build", [image_network, extended(upsampling), decoding_step, extended(sequence_model)])
 def test_other_sizes_than_those_verified(build, tmp_path):
     outputs, shapes = build(net := Net())
     assert_verified(report := convert(model := net.save(tmp_path / "m.onnx", *outputs), tmp_path / "out"))
@@ -142,6 +144,7 @@ def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch)
     assert "differs from the source at n=1:" in report.verification.reason
 
 
+@pytest.mark.extended
 def test_iree_compiles_open_dimensions(tmp_path):
     net = Net()
     x = net.Conv(

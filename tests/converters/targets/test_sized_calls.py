@@ -9,6 +9,7 @@ import pytest
 import converters
 from tests.support.checks import assert_verified, onnx_runtime
 from tests.support.hexagon import STRICT
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.opencl import assert_right, benchmark, build
 
@@ -50,7 +51,7 @@ ON_THE_DSP = """
     [
         ("adreno", "model", ON_A_HOST.format("net"), 7),
         ("hexagon", "host", ON_A_HOST.format("net_host"), 6),
-        ("hexagon", "model", ON_THE_DSP, 4),
+        extended("hexagon", "model", ON_THE_DSP, 4),
     ],
     ids=["adreno", "fastrpc", "dsp"],
 )
@@ -82,6 +83,7 @@ def test_true_shapes_go_in_and_come_out(target, source, run, bad_size, fastrpc, 
         assert b"needs a size of 15, and its bound is 12" in too_many.stderr
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("target", "host_code"), [("adreno", "model.c"), ("hexagon", "host.c")])
 def test_the_benchmark_checks_a_padded_sample(target, host_code, fastrpc, tmp_path):
     net = Net()
