@@ -1,4 +1,4 @@
-"""A tensor in memory."""
+"""A buffer is a tensor with a place in memory."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from converters.ir import Array, DType, TensorType
 from converters.ir.types import F16
 from converters.loops.packing import Packing
 
-# Scratch is a thread's own for one step. A work-group shares local memory.
+# Scratch memory is private to one thread for one step. Local memory is shared by a GPU work-group.
 Space = Literal["input", "output", "weights", "workspace", "scratch", "local"]
 
 
@@ -16,11 +16,11 @@ class Buffer:
     name: str
     type: TensorType
     space: Space
-    number: int = 0  # Which input or output.
-    data: Array | None = None  # Of weights.
-    packing: Packing | None = None  # Without one it is dense and row-major.
-    halved: bool = False  # Its floats are stored as float16.
-    parent: "Buffer | None" = None  # It is a run of that buffer's bytes, from `offset` on.
+    number: int = 0  # The position among the program's inputs or outputs.
+    data: Array | None = None  # Only weights have data.
+    packing: Packing | None = None  # None means dense and row-major.
+    halved: bool = False  # True if its floats are stored as float16.
+    parent: "Buffer | None" = None  # A view aliases its parent's bytes, starting at `offset`.
     offset: int = 0
 
     @classmethod

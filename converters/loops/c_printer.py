@@ -16,7 +16,7 @@ FLOAT_OPERATORS = {Op.ADD: "+", Op.SUBTRACT: "-", Op.MULTIPLY: "*", Op.DIVIDE: "
 
 
 class CPrinter(Printer):
-    """Whatever C leaves undefined, such as signed overflow, goes through a function named `<op>_<type>`."""
+    """Prints C. Operations that C leaves undefined, such as signed overflow, call a helper named `<op>_<type>`."""
 
     long_suffix = "ll"
 

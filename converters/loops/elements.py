@@ -1,4 +1,4 @@
-"""How one element of each primitive is computed. Composites reach this point through their decompositions."""
+"""Rules that compute one output element of each primitive. Composite ops are decomposed before they get here."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,7 +34,7 @@ class Reader(Protocol):
         """Loads the element if the value has a buffer, and otherwise computes it in place."""
 
 
-ELEMENT_RULES = ByPrimitive[Expression]()  # Each takes the reader, the op, the position, and the op's attributes.
+ELEMENT_RULES = ByPrimitive[Expression]()  # A rule takes the reader, the op, the position and the op's attributes.
 _rule = ELEMENT_RULES.register
 
 
@@ -64,7 +64,7 @@ def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Sca
 
 @_rule(ops.quantize)
 def _quantize(reader: Reader, op: Value, position: Position, ties_away: bool) -> Expression:
-    """Its decomposition would do, but every element of a float input passes through here."""
+    """Quantizes in fewer operations than the decomposition, because every element of a float input comes here."""
     assert not ties_away, "settle_ties has run"
     x, scale, zero = (reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands)
     stored = apply(Op.ADD, apply(Op.STEPS, apply(Op.DIVIDE, x, scale)), convert(zero, I32))
@@ -104,7 +104,7 @@ def _reverse(reader: Reader, op: Value, position: Position, axes: StaticShape) -
 
 
 def _fill_from(reader: Reader, result: Local, part: Value, position: Position, starts: Sequence[int]) -> None:
-    """Takes the element from `part`, if the position lies where that has been placed."""
+    """Assigns the element of `part` to `result` if the position lies inside `part`, which is placed at `starts`."""
     spans = [
         (i, range(start, start + size)) for i, start, size in zip(position, starts, part.static_shape, strict=True)
     ]
@@ -180,9 +180,9 @@ def _reduce(reader: Reader, op: Value, position: Position, kind: ops.ReduceKind,
 def window_taps(
     nest: Nest, window: ops.Window, outputs: Position, space: StaticShape
 ) -> Iterator[tuple[list[Index], list[Index]]]:
-    """Loops over the taps that fall inside the input, so that nothing is padded. Gives the taps and their places.
+    """Loops over the window's taps that fall inside the input, so that no padded copy is needed.
 
-    It covers as many of the window's axes as `outputs` has.
+    Yields the tap indices and their input coordinates, for as many of the window's axes as `outputs` has.
     """
     taps, places = [], []
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The values of the loop IR. Each has an element type, and one lane or several.
+"""The expressions of the loop IR. An expression has an element type and one or more vector lanes.
 
 A float16 scalar is held in float32 until it is stored or converted, so those two types mix freely. Only a vector of
 float16 is computed in halves.
@@ -33,12 +33,12 @@ class Local:
 
 @dataclass(frozen=True, slots=True)
 class Element:
-    """`lanes` neighbouring elements of a buffer: a load, the place of a store, or an address in a call."""
+    """Refers to `lanes` adjacent elements of a buffer, as a load, the target of a store, or an address in a call."""
 
     buffer: Buffer
-    index: Index  # Of the first, in elements. On a GPU it is a multiple of `lanes`.
-    dtype: DType  # In registers. A vector may be wider there than in its buffer.
-    row: Index = ZERO  # In an image.
+    index: Index  # The first element's offset, in elements. On a GPU it is a multiple of `lanes`.
+    dtype: DType  # The type in registers, which for a vector may be wider than the buffer's.
+    row: Index = ZERO  # The row, if the buffer is an image.
     lanes: int = 1
 
 
@@ -47,12 +47,12 @@ class Apply:
     op: Op
     operands: tuple[Expression, ...]
     dtype: DType
-    lanes: int = 1  # An operand of one lane counts for each.
+    lanes: int = 1  # Scalar operands are broadcast to all lanes.
 
 
 @dataclass(frozen=True, slots=True)
 class Lane:
-    """One lane of a vector, as a `dtype` that holds its value. Of a mutable local it is a place too."""
+    """Selects one lane of a vector, as a `dtype` that holds its value. A lane of a mutable local can be assigned."""
 
     vector: Expression
     lane: Index
@@ -62,7 +62,7 @@ class Lane:
 
 @dataclass(frozen=True, slots=True)
 class Pack:
-    """A vector of scalars."""
+    """Builds a vector from scalars."""
 
     elements: tuple[Expression, ...]
     dtype: DType
@@ -74,7 +74,7 @@ class Pack:
 
 @dataclass(frozen=True, slots=True)
 class Choose:
-    """`options[index]`, by comparisons, so that the options stay in registers."""
+    """Selects `options[index]` by comparisons, so that the options stay in registers."""
 
     index: Index
     options: tuple[Expression, ...]
@@ -90,7 +90,7 @@ class Choose:
 
 @dataclass(frozen=True, slots=True)
 class Numbers:
-    """A known int32 for each lane."""
+    """A constant int32 vector."""
 
     values: tuple[int, ...]
     dtype: DType = I32
@@ -102,7 +102,7 @@ class Numbers:
 
 @dataclass(frozen=True, slots=True)
 class Gather:
-    """Each lane loads the element that lies its own offset past `first`. The offsets are from 0 and below `span`."""
+    """Loads, in each lane, the element at `first` plus that lane's offset. Offsets lie in [0, `span`)."""
 
     first: Element
     offsets: Expression
@@ -119,7 +119,7 @@ class Gather:
 
 @dataclass(frozen=True, slots=True)
 class Total:
-    """All lanes of a vector, combined in any order."""
+    """Reduces the lanes of a vector to a scalar, in any order."""
 
     op: Op
     vector: Local
@@ -148,7 +148,7 @@ def are_alike(a: DType, b: DType) -> bool:
 
 
 def apply(op: Op, *operands: Expression) -> Apply:
-    """Checks the operands, and works out the result's type."""
+    """Builds an operation, checking the operands and inferring the result's type."""
     dtypes, widths = list(map(dtype_of, operands)), {1, *map(lanes_of, operands)}
     data = dtypes[1:] if op is Op.SELECT else dtypes
     fits = len(operands) == op.arity and len(widths) <= 2 and all(are_alike(dtype, data[0]) for dtype in data)
@@ -167,7 +167,7 @@ def bitcast(x: Expression, dtype: DType) -> Expression:
 
 
 def map_parts(x: Expression, change: Callable[[Expression], Expression]) -> Expression:
-    """The same expression of changed parts, indices included. It is `x` itself if `change` leaves all as they are."""
+    """Applies `change` to the direct subexpressions and indices of `x`. Returns `x` itself if none of them changes."""
 
     def index(old: Index) -> Index:
         new = change(old)
@@ -197,7 +197,7 @@ def map_parts(x: Expression, change: Callable[[Expression], Expression]) -> Expr
 
 
 def with_parts(x: Expression) -> list[Expression]:
-    """The expression, and all that it is made of."""
+    """Returns the expression and all its subexpressions."""
     found = [x]
 
     def note(part: Expression) -> Expression:

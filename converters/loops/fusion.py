@@ -24,7 +24,7 @@ def is_product(op: Value) -> bool:
 
 
 def work_of(op: Value) -> int:
-    """Multiply-adds for a product, and otherwise elements touched."""
+    """Estimates an op's work: multiply-adds for a convolution or matmul, and elements touched for any other op."""
     if op.prim is call:
         return work_of(op.attrs["routine"].meaning)
     if "multiply_adds" in op.attrs:
@@ -35,11 +35,11 @@ def work_of(op: Value) -> int:
         return static(work)
     if op.prim is ops.write_cache:
         return 2 * op.operands[1].static_size
-    if op.prim is ops.gather:  # The rest of an embedding is not read.
+    if op.prim is ops.gather:  # Only the selected rows of an embedding are read.
         return op.static_size
     if "window" in op.attrs:
         return op.static_size * math.prod(op.attrs["window"].sizes)
-    if op.regions or op.prim is ops.get_result:  # Their work is that of the ops in the regions.
+    if op.regions or op.prim is ops.get_result:  # The ops inside the regions are counted instead.
         return 0
     return 0 if op.is_constant or op.prim in _FREE_VIEWS else max(x.static_size for x in (op, *op.operands[:1]))
 
@@ -53,19 +53,22 @@ def _reads_again(user: Value, operand: Value) -> bool:
 
 
 def _needs_address(user: Value, operand: Value) -> bool:
-    """Routines take pointers, and regions read their captures from memory. A loop's first state is copied anyway."""
+    """True if the operand must be in memory, as a routine's argument or as a value that a region captures.
+
+    A loop's initial state needs no address, because it is copied anyway.
+    """
     if user.prim is ops.while_:
         return operand in ops.state_and_captures(user.operands, user.regions[1])[1]
     return user.prim in (call, ops.if_)
 
 
 def buffered_values(graph: Graph, cheap: Container[Value] = (), apart: Container[Value] = ()) -> set[Value]:
-    """The `cheap` values are computed again wherever they are read, and those `apart` get a buffer in any case."""
+    """Returns the values that get a buffer. `cheap` values are recomputed at each use, and those `apart` never fuse."""
     buffered: set[Value] = set()
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Only a reshape leaves an address valid.
     chain: dict[Value, int] = {}
-    # The last op of the elementwise expression that a value is part of. Users within one share the element.
+    # Maps a value to the root of its elementwise expression. Users in one expression share the computed element.
     expression: dict[Value, Value] = {}
     for op in reversed(graph.ops):
         users = graph.users[op]

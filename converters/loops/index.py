@@ -1,4 +1,4 @@
-"""Index arithmetic. Known ranges let most divisions that a reshape brings cancel out."""
+"""Affine index arithmetic with known ranges, in which most of the divisions that reshapes introduce cancel out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Division:
-    """The dividend is never negative, so C's `/` and `%` mean the same as Python's."""
+    """A quotient or remainder. The dividend is never negative, so C's `/` and `%` agree with Python's."""
 
     dividend: Index
     operator: Literal["/", "%"]
@@ -42,7 +42,7 @@ class Division:
 
 @dataclass(frozen=True)
 class Index:
-    """A sum of multiples of terms, and an offset."""
+    """An affine index: a sum of terms with integer factors, plus an offset."""
 
     terms: tuple[tuple[Variable | Division, int], ...] = ()
     offset: int = 0
@@ -61,7 +61,7 @@ class Index:
 
     @property
     def names(self) -> set[str]:
-        """Of its variables, those in divisions too."""
+        """The names of the index's variables, including those inside divisions."""
         inner = ({term.name} if isinstance(term, Variable) else term.dividend.names for term, _ in self.terms)
         return set[str]().union(*inner)
 
@@ -80,7 +80,7 @@ class Index:
         return Index(tuple((term, own * factor) for term, own in self.terms if factor), self.offset * factor)
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
-        """(6i + j) divided by 3 is 2i and j, when j is below 3."""
+        """Divides, simplifying by ranges: divmod(6i + j, 3) is (2i, j) if j is below 3."""
         whole = Index(tuple((term, factor // divisor) for term, factor in self.terms if factor % divisor == 0))
         rest = self - whole * divisor
         carried = rest.low // divisor
@@ -94,7 +94,7 @@ class Index:
         return divmod(self, divisor)[0]
 
     def substituted(self, replace: Callable[[Variable], Index | None]) -> Index:
-        """With other indices for some variables. Divisions are worked out anew, so they may cancel."""
+        """Replaces variables by indices. Divisions are simplified again, so they may cancel."""
         total, changed = Index((), self.offset), False
         for term, factor in self.terms:
             new = replace(term) if isinstance(term, Variable) else term.substituted(replace)
@@ -106,7 +106,7 @@ class Index:
         return self.text()
 
     def text(self, wide_type: str = "") -> str:
-        """In C, where terms are cast to `wide_type` only if their sum might leave 32 bits."""
+        """Prints the index as C. Terms are cast to `wide_type` only if their sum might overflow 32 bits."""
         reach = abs(self.offset) + sum(max(-term.low, term.high) * abs(factor) for term, factor in self.terms)
         cast = f"({wide_type})" if wide_type and reach >= 2**31 else ""
         parts = [
@@ -128,7 +128,7 @@ def broadcast_position(position: Position, shape: Sequence[int]) -> list[Index]:
 
 
 def flatten(position: Position, shape: Sequence[int]) -> Index:
-    """Axes of length 1 broadcast."""
+    """Returns the row-major offset of a position. Axes of length 1 broadcast."""
     flat = ZERO
     for index, size in zip(position, shape, strict=True):
         flat = flat * size + (index if size > 1 else ZERO)

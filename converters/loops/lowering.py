@@ -1,4 +1,4 @@
-"""From a legal graph to steps over buffers."""
+"""Lowers a legalized graph to steps over buffers."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -28,33 +28,33 @@ def why_not_lowerable(op: Value) -> str | None:
 
 
 def _identifier(number: int, origins: Sequence[Origin]) -> str:
-    """Only letters and digits of a node's name reach the code."""
+    """Names a step after its source node. Only the letters and digits of the node's name reach the generated code."""
     words = re.findall(r"[A-Za-z0-9]+", origins[0].node if origins else "")
     return "_".join([f"step{number}", *words])[:56].rstrip("_")
 
 
 @dataclass
 class _Scope:
-    """The model's graph, or one region, while it is lowered."""
+    """The state of lowering one graph, which is an entry point or a control-flow region."""
 
     graph: Graph
     buffered: Container[Value]  # The values that get a step of their own.
-    buffers: dict[Value, Buffer]  # Where those lie that have been computed.
-    destinations: dict[Value, Buffer]  # Where some are wanted. They are computed straight into there.
+    buffers: dict[Value, Buffer]  # The buffers of the values computed so far.
+    destinations: dict[Value, Buffer]  # Values to compute directly into a given buffer, such as an output.
     block: list[Node] = field(default_factory=list)
-    results: dict[Value, list[Buffer]] = field(default_factory=dict)  # Of loops and conditionals.
+    results: dict[Value, list[Buffer]] = field(default_factory=dict)  # The results of loops and conditionals.
 
 
 class Lowering:
-    """For one processor, with dense buffers. A target that stores or schedules otherwise overrides the public parts."""
+    """Lowers for one processor with dense buffers. Other layouts and schedules override the public methods."""
 
-    nest: Nest  # Of the step that is being built.
+    nest: Nest  # The nest of the step being built.
     _scope: _Scope
 
     def __init__(self) -> None:
         self._weights: dict[tuple[Value, bool], tuple[Buffer, list[int]]] = {}
         self._step_count = self._buffer_count = 0
-        self._computed: dict[Value, None] = {}  # By the step that is being built.
+        self._computed: dict[Value, None] = {}  # The ops that the step being built computes.
         self._entry: str | None = None
 
     @property
@@ -66,7 +66,7 @@ class Lowering:
         return self._scope.buffers
 
     def run(self, module: Module) -> Program:
-        """The entry points share the program's inputs and outputs by name. If there are several, a byte selects one."""
+        """Lowers a module. Entry points share inputs and outputs by name; if there are several, a byte selects one."""
         has_several = len(module.entries) > 1
         taken = module.input_types | ({SELECTOR: TensorType(U8, ())} if has_several else {})
         inputs = {name: Buffer(f"in{i}", type, "input", i) for i, (name, type) in enumerate(taken.items())}
@@ -98,18 +98,18 @@ class Lowering:
         return Buffer(name, op.type, "workspace")
 
     def in_place(self, op: Value) -> Buffer | None:
-        """A buffer that already holds the op's result, so that it needs no step."""
+        """Returns a buffer that already holds the op's result, if there is one. The op then needs no step."""
         return None
 
     def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
-        """A buffer for a constant, and the order in which it holds the constant's axes."""
+        """Returns a buffer for a constant, and the order in which it stores the constant's axes."""
         order = list(range(x.rank))
         if all(user.prim is ops.matmul and user.operands[0] is not x for user in self.graph.users[x]):
-            order[-2:] = order[:-3:-1]  # A column of a matrix is read from end to end.
+            order[-2:] = order[:-3:-1]  # Column-major, since a matmul reads whole columns.
         return Buffer.of_weights(name, compact(x.array).transpose(order)), order
 
     def compute(self, op: Value) -> str:
-        """Adds the statements that fill the step's result, and gives the name of the kernel that they are."""
+        """Adds the statements that fill the step's result, and returns the kernel's name."""
         if op.prim is call and op not in self.buffers:
             return self._call(op, op.attrs["routine"])
         if op.prim is ops.scatter and op not in self.buffers:
@@ -127,11 +127,11 @@ class Lowering:
         self.nest.assign(self.nest.element_at(self.nest.result, position, op.static_shape, written=True), element)
 
     def credit(self, op: Value) -> None:
-        """Notes that the step computes this op."""
+        """Records that the current step computes this op."""
         self._computed[op] = None
 
     def stored(self, value: Value, position: Position) -> tuple[Buffer, Position, Sequence[int]] | None:
-        """If the value is in memory: its buffer, the position there, and the shape that this counts in."""
+        """Locates a value in memory. Returns its buffer, the position, and the shape that the position refers to."""
         if value.is_constant:
             if compact(value.array).size == 1:
                 return None
@@ -176,7 +176,7 @@ class Lowering:
                 scope.buffers[op] = (destination is None and self.in_place(op)) or self._step(op, destination)
 
     def _deliver(self, wanted: Sequence[Buffer]) -> None:
-        """Copies the outputs that could not be computed where they are wanted."""
+        """Copies the outputs that could not be computed directly into their buffers."""
         for value, buffer in zip(self.graph.outputs.values(), wanted, strict=True):
             if self.buffers.get(value) is not buffer and value.size:
                 self._step(value, buffer)
@@ -187,7 +187,7 @@ class Lowering:
         return self._weight(x, whole=True)[0] if x.is_constant else self.buffers[x]
 
     def _conditional(self, op: Value) -> list[Buffer]:
-        """Both branches write their results to the same buffers."""
+        """Lowers a conditional. Both branches write their results to the same buffers."""
         outer, (flag, *captures) = self._scope, map(self._address_of, op.operands)
         wanted = {reader.attrs["number"]: outer.destinations.get(reader) for reader in self.graph.users[op]}
         results = [
@@ -230,7 +230,7 @@ class Lowering:
         return self._scope.block, self.buffers.get(goes_on) or self._step(goes_on)
 
     def _hand_on(self, state: Sequence[Buffer]) -> None:
-        """Makes the body's outputs the state. All of them are in memory before any of the old state is overwritten."""
+        """Copies a loop body's outputs into the state. All outputs are computed before any old state is overwritten."""
         copies = []
         for following, buffer in zip(self.graph.outputs.values(), state, strict=True):
             source = self.buffers.get(following)
@@ -245,7 +245,7 @@ class Lowering:
         return f"t{self._buffer_count - 1}"
 
     def _step(self, op: Value, result: Buffer | None = None) -> Buffer:
-        """Adds the step that computes the op, or copies it if it is in memory."""
+        """Adds a step that computes the op, or that copies it if it is already in memory."""
         self.nest = nest = Nest(result or self.workspace(self.buffer_name(), op))
         self._computed = {}
         kernel = self.compute(op)
@@ -288,7 +288,7 @@ def _multiplies(op: Value) -> bool:
 
 
 def _only_scatters_into(body: Graph, now: Value, following: Value) -> bool:
-    """Then that part of the state is updated where it lies, and stacking a row doesn't cost a copy of all rows."""
+    """True if this loop state can be updated in place, so that appending a row does not copy all rows."""
     is_update = following.prim is ops.scatter and following.operands[0] is now is not following.operands[2]
     is_alone = body.users[now] == [following] and not body.users[following] and not body.is_output(now)
     return is_update and is_alone and list(body.outputs.values()).count(following) == 1

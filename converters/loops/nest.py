@@ -15,12 +15,12 @@ class Nest:
     def __init__(self, result: Buffer) -> None:
         self.result = result
         self.body: list[Statement] = []
-        self.buffers: dict[Buffer, bool] = {}  # All that it touches, and whether it writes them.
-        self.known: ChainMap[Hashable, Expression] = ChainMap()  # What has been computed, and is still in scope.
+        self.buffers: dict[Buffer, bool] = {}  # Maps each buffer that the step uses to whether it writes it.
+        self.known: ChainMap[Hashable, Expression] = ChainMap()  # Computed expressions that are still in scope.
         self.team_size = 1
         self._block = self.body
-        self._repeats = 1  # How often the current block runs, at most.
-        self._accesses: Counter[Buffer] = Counter()  # In elements, at most.
+        self._repeats = 1  # An upper bound on how often the current block runs.
+        self._accesses: Counter[Buffer] = Counter()  # An upper bound on the elements accessed.
         self._names: Counter[str] = Counter()
 
     @property
@@ -32,13 +32,13 @@ class Nest:
         self._block.append(statement)
 
     def touch(self, element: Element, written: bool = False) -> Element:
-        """Notes a use of the element's buffer."""
+        """Records an access to the element's buffer."""
         self.buffers[element.buffer] = self.buffers.get(element.buffer, False) or written
         self._accesses[element.buffer] += element.lanes * self._repeats
         return element
 
     def element(self, buffer: Buffer, index: Index, written: bool = False) -> Element:
-        """Of a dense buffer, by its flat index."""
+        """Accesses an element of a dense buffer by its flat index."""
         return self.touch(Element(buffer, index, buffer.type.dtype), written)
 
     def element_at(self, buffer: Buffer, position: Position, shape: Sequence[int], written: bool = False) -> Element:
@@ -55,7 +55,7 @@ class Nest:
         self.add(Assign(place, value))
 
     def index(self, value: Expression, length: int, stem: str = "at") -> Index:
-        """A computed int32 that is known to lie below `length`."""
+        """Turns a run-time int32 that is known to lie in [0, `length`) into an index."""
         return self.named(self.define(value, stem), length)
 
     def named(self, local: Local, length: int) -> Index:
@@ -71,7 +71,7 @@ class Nest:
         stop: Expression | None = None,
         step: Index | None = None,
     ) -> Iterator[Index]:
-        """`start`, `stop` and `step` narrow the range at run time."""
+        """Opens a loop of at most `length` iterations. `start`, `stop` and `step` narrow its range at run time."""
         if length == 1 and start is None and stop is None:
             yield ZERO
             return
@@ -86,7 +86,7 @@ class Nest:
 
     @contextmanager
     def vector_loop(self, first: Index, lanes: int, end: int) -> Iterator[Index]:
-        """Over `lanes` indices from `first` on, as far as they lie below `end`."""
+        """Opens a loop over the `lanes` indices that start at `first`, leaving out those at or beyond `end`."""
         name, body = self._name("lane"), list[Statement]()
         with self._inside(Loop(Axis.VECTOR, name, lanes, first, ZERO + end, body), body, min(lanes, end - first.low)):
             yield Index.of(Variable(name, first.low, min(first.high + lanes, end) - 1))
@@ -113,7 +113,7 @@ class Nest:
 
 
 def locate(buffer: Buffer, position: Position, shape: Sequence[int]) -> Element:
-    """`shape` is the buffer's, or another of as many elements."""
+    """Returns the element at a position in `shape`, which is the buffer's shape or a reshape of it."""
     if buffer.packing is None or buffer.packing.is_dense:
         return Element(buffer, flatten(position, shape), buffer.type.dtype)
     if tuple(shape) != buffer.packing.shape:

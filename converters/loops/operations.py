@@ -8,9 +8,9 @@ from converters.ir.types import BOOL, F32, I32
 
 
 class Op(Enum):
-    """Each is a name, a number of operands, and the result's type, where that is not the operands' own."""
+    """An operation has a name, an operand count and, if it differs from the operands', a result type."""
 
-    # The core primitives of the same names.
+    # These match the core primitives of the same names.
     ABS = "abs", 1
     ADD = "add", 2
     AND = "and", 2
@@ -48,36 +48,36 @@ class Op(Enum):
 
     MULTIPLY_ADD = "multiply_add", 3
     STEPS = "steps", 1, I32  # Rounds a float as `quantize` does, to within ±2^17.
-    LARGER = "larger", 2, BOOL  # As GREATER, but NaN is the largest.
+    LARGER = "larger", 2, BOOL  # Like GREATER, but NaN is the largest.
     CEIL_LOG2 = "ceil_log2", 1
-    BITONIC_LOW = "bitonic_low", 2  # The two elements that a pair compares in a round of a bitonic sort.
+    BITONIC_LOW = "bitonic_low", 2  # The lower of the two indices that a pair compares in a bitonic sort round.
     BITONIC_HIGH = "bitonic_high", 3
 
-    # Of int32, with no overflow on the way, and rounded half up.
+    # These take int32, don't overflow in between, and round half up.
     SCALE_DOWN = "scale_down", 3  # a × b / 2^(32 + c)
     SCALE_DOWN_TWICE = "scale_down_twice", 3  # The same with TOSA's double rounding.
     SHIFTED_PRODUCT = "shifted_product", 3  # a × b / 2^c, for a c from 2 to 31.
     LEADING_ZEROS = "leading_zeros", 1
 
     # A word is four bytes in an int32, the first in its lowest bits.
-    LOAD_WORDS = "load_words", 1, I32  # Of an element of 4, 8, 12 or 16 bytes.
+    LOAD_WORDS = "load_words", 1, I32  # Loads an element of 4, 8, 12 or 16 bytes.
     WORD_OF_LANES = "word_of_lanes", 1, I32
     DOT_BYTES = "dot_bytes", 3  # c + the products of a's unsigned bytes and b's signed ones. It must not overflow.
 
     # A tile is sixteen floats: four terms, each for four outputs.
-    TILE_OF_NIBBLES = "tile_of_nibbles", 4, F32  # Of a word for each output, a first bit, the scales and the offsets.
+    TILE_OF_NIBBLES = "tile_of_nibbles", 4, F32  # Unpacks a word per output, given a first bit, scales and offsets.
     TILE_OF_BYTES = "tile_of_bytes", 3, F32
-    TILE_OF_ROWS = "tile_of_rows", 4, F32  # Of four terms for each output.
-    ADD_TILE_PRODUCTS = "add_tile_products", 3  # Totals, and four terms times a tile.
-    ADD_DOT = "add_dot", 3  # A total, and the products of two texels.
+    TILE_OF_ROWS = "tile_of_rows", 4, F32  # Builds a tile from four terms per output.
+    ADD_TILE_PRODUCTS = "add_tile_products", 3  # Adds four terms times a tile to the totals.
+    ADD_DOT = "add_dot", 3  # Adds the dot product of two texels to a total.
 
-    TEXEL_OR_ZEROS = "texel_or_zeros", 1  # Of an element of an image, whose row may be -1.
+    TEXEL_OR_ZEROS = "texel_or_zeros", 1  # Reads an image. Row -1 gives zeros.
 
-    # Of so many iterations, the range that the part at hand takes.
+    # These give the range of a loop's iterations that the current thread takes.
     FIRST_OF_PART = "first_of_part", 1
     END_OF_PART = "end_of_part", 1
 
-    # Which work item of a launch this is.
+    # These identify the work item within a launch.
     GLOBAL_ID = "global_id", 0, I32
     GROUP_ID = "group_id", 0, I32
     LOCAL_ID = "local_id", 0, I32

@@ -1,4 +1,4 @@
-"""The layout of a tensor whose elements lie in short vectors, as in the texels of an image."""
+"""The layout of a tensor whose elements are packed into short vectors, such as the texels of an image."""
 
 import math
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from converters.loops.index import ZERO, Index, Position, broadcast_position, fl
 @dataclass(frozen=True)
 class Packing:
     shape: tuple[int, ...]
-    axis: int  # Neighbours along it share a vector. Lanes past its end hold nothing of meaning.
+    axis: int  # Adjacent elements along this axis share a vector. Lanes past its end are undefined.
     lanes: int
-    row_axes: int | None = None  # In an image, this many leading axes count its rows. None is linear memory.
+    row_axes: int | None = None  # The number of leading axes that index an image's rows. None means a linear buffer.
 
     def __str__(self) -> str:
         holder = "a buffer" if self.row_axes is None else "a {}x{} image".format(*self.extent)
@@ -28,7 +28,7 @@ class Packing:
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements lie as they would without it."""
+        """True if the packed layout equals the row-major one."""
         return self.row_axes is None and self.axis == len(self.shape) - 1 and self.shape[-1] % self.lanes == 0
 
     @property
@@ -37,12 +37,12 @@ class Packing:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Width and height."""
+        """The image's width and height, in texels."""
         height = math.prod(self.grid[: self.row_axes or 0])
         return self.vectors // height, height
 
     def locate(self, position: Position) -> tuple[Index, Index]:
-        """How many elements come before this one in its row, and that row."""
+        """Returns an element's offset within its image row, and the row."""
         place, split, grid = broadcast_position(position, self.shape), self.row_axes or 0, self.grid
         place[self.axis], lane = divmod(place[self.axis], self.lanes)
         row = flatten(place[:split], grid[:split]) if split else ZERO

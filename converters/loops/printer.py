@@ -1,4 +1,4 @@
-"""Prints the loop IR, as the readable stage in ir/. `c_printer` states how C differs."""
+"""Prints the loop IR as the readable text in a bundle's ir/ folder. `c_printer` overrides what differs in C."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ INDENT = "    "
 
 
 def comment_text(text: str) -> str:
-    """A user's name for a `/* */` comment: quoted ASCII with no way to end the comment or form a trigraph."""
+    """Quotes a user's name for a C comment, as ASCII that can't end the comment or form a trigraph."""
     return json.dumps(text).replace("*", "\\u002a").replace("?", "\\u003f")
 
 

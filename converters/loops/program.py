@@ -1,4 +1,4 @@
-"""A program: steps that each fill a buffer, and the loops and conditionals around them."""
+"""A program consists of steps that each fill a buffer, and of the loops and conditionals around them."""
 
 from __future__ import annotations
 
@@ -15,34 +15,34 @@ GENERIC = "loops"  # The `kernel` of a step that has no tuned one.
 
 @dataclass(frozen=True)
 class Launch:
-    """How a GPU runs a step. The host may make groups smaller, but keeps them a power of two."""
+    """The GPU launch size of a step. The host may shrink the work-groups, but keeps their size a power of two."""
 
     count: int
     group_size: int
-    counts_groups: bool  # Otherwise `count` is of work items.
+    counts_groups: bool  # True if `count` counts work-groups, and False if it counts work items.
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One loop nest or one call, which fills one buffer."""
+    """A loop nest or a routine call that fills one buffer."""
 
     name: str
     kernel: str
     origins: tuple[Origin, ...]
     result: Buffer
     body: Sequence[Statement] = ()
-    buffers: Mapping[Buffer, bool] = field(default_factory=dict)  # All that it touches, and whether it writes them.
+    buffers: Mapping[Buffer, bool] = field(default_factory=dict)  # Maps each buffer used to whether it is written.
     multiply_adds: int = 0
-    bytes_moved: int = 0  # With a perfect cache: no element counts twice.
-    vector_body: Sequence[Statement] = ()  # The same work for a vector unit, where a target has both.
-    team_size: int = 1  # How many work items share each iteration of its outer parallel loops.
-    launch: Launch | None = None  # Once those loops have become work items.
-    entry: str | None = None  # In a module that has several.
+    bytes_moved: int = 0  # Assumes a perfect cache, so no element counts twice.
+    vector_body: Sequence[Statement] = ()  # An equivalent body for the vector unit, if the target has one.
+    team_size: int = 1  # The work items that share one iteration of the outer parallel loops.
+    launch: Launch | None = None  # Set once the outer parallel loops have become work items.
+    entry: str | None = None  # The step's entry point, if the module has several.
 
 
 @dataclass(frozen=True, eq=False)
 class While:
-    """Runs `test`, and then as long as `flag` holds true, `body` and `test` again."""
+    """Runs `test`, and then repeats `body` and `test` while `flag` is true."""
 
     test: Block
     flag: Buffer  # One bool.
@@ -98,16 +98,17 @@ class Program:
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
     body: Block
-    state: Sequence[Buffer] = ()  # The part of the workspace that lasts from one run to the next.
-    entries: Mapping[str, int] = field(default_factory=dict)  # If there are several, the selector's value for each.
-    # Once memory is planned: an offset in bytes, or on a GPU, the number of a workspace buffer's memory object.
+    state: Sequence[Buffer] = ()  # The part of the workspace that persists between runs.
+    # The selector value of each entry point, if there are several.
+    entries: Mapping[str, int] = field(default_factory=dict)
+    # Set by memory planning: a byte offset or, for a workspace buffer on a GPU, the number of its memory object.
     places: Mapping[Buffer, int] = field(default_factory=dict)
     weight_bytes: int = 0
     workspace_bytes: int = 0
 
     @cached_property
     def steps(self) -> list[Step]:
-        """In the order of the text. A step's number is its place here."""
+        """All steps in program order. A step's number is its position in this list."""
         return list(steps_in(self.body))
 
     def buffers(self, space: Space) -> list[Buffer]:

@@ -1,4 +1,4 @@
-"""Tuned routines, which a target puts in place of the generic loop nest of an op."""
+"""Hand-tuned routines, which a target calls in place of an op's generic loop nest."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ RESULT, SCRATCH = "out", "scratch"
 @dataclass(frozen=True, eq=False)
 class Routine:
     name: str
-    meaning: Value  # The op that it stands for. A call's operands start with this op's.
-    reads: Mapping[str, int]  # The call's operands that the routine looks at: its name for each, and which it is.
-    # Adds the call to a nest, given buffers by those names, and by RESULT and SCRATCH.
+    meaning: Value  # The op that the routine implements. A call's operands start with this op's.
+    reads: Mapping[str, int]  # Maps the routine's name for each operand that it reads to the operand's position.
+    # Adds the call to a nest. Its buffers are keyed by the names in `reads`, RESULT and SCRATCH.
     emit: Callable[[Nest, Mapping[str, Buffer]], None]
     scratch_bytes: int = 0
-    any_sign: bool = False  # It takes and gives uint8 for int8 too, 128 higher.
+    any_sign: bool = False  # True if it also accepts and returns uint8, offset by 128, in place of int8.
 
     def __str__(self) -> str:
         return self.name

@@ -11,7 +11,7 @@ from converters.loops.statements import Axis
 
 
 def scatter_column(reader: Reader, op: Value, column: Index, owner: Index = ZERO, owners: int = 1) -> None:
-    """Fills the rows that leave `owner` when divided by `owners`. Owners share no element, so they can't race."""
+    """Scatters into one column, in the rows with row % owners == owner. Owners share no element, so they can't race."""
     (x, indices, updates), nest, kind, rows = op.operands, reader.nest, op.attrs["kind"], op.static_shape[0]
     shared = owners > 1
     if reader.buffers.get(x) is not nest.result:

@@ -11,11 +11,11 @@ from converters.loops.index import ZERO, Index
 
 
 class Axis(Enum):
-    """How the iterations of a loop relate, and so what a pass may do with them."""
+    """The dependence between a loop's iterations, which decides how a pass may reorder them."""
 
-    PARALLEL = "parallel"  # None reads what another writes, so they may run in any order, or at once.
-    VECTOR = "vector"  # The lanes of one vector. They are parallel, apart from combining terms into a total.
-    REDUCTION = "reduction"  # They only combine terms into totals that are defined outside the loop.
+    PARALLEL = "parallel"  # No iteration reads what another writes, so they may run in any order.
+    VECTOR = "vector"  # The lanes of one vector. They are independent, except that they may add to a total.
+    REDUCTION = "reduction"  # Iterations only accumulate into totals that are defined outside the loop.
     SEQUENTIAL = "sequential"
 
 
@@ -34,7 +34,7 @@ class Assign:
 
 @dataclass(frozen=True, slots=True)
 class Loop:
-    """Its variable counts from `start` while it is below `stop`, `length` times at most."""
+    """A loop whose variable counts from `start` up to `stop`, in at most `length` iterations."""
 
     axis: Axis
     variable: str
@@ -46,7 +46,7 @@ class Loop:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it simply counts up to its length."""
+        """True if the loop counts from 0 to its length in steps of 1."""
         return self.start == ZERO and self.stop == ZERO + self.length and self.step is None
 
 
@@ -60,12 +60,12 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Of a tuned routine, which takes its sizes as one struct of the type `<function>_shape`."""
+    """A call of a tuned routine, which takes its sizes as one struct of the type `<function>_shape`."""
 
     function: str
     addresses: tuple[Element, ...]
     sizes: Mapping[str, int]
-    is_shared: bool = False  # Each part of the step calls it, and it does that part of its work.
+    is_shared: bool = False  # True if every thread calls the routine, which then does that thread's share of the work.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +77,7 @@ Statement = Define | Assign | Loop | If | Call | Barrier
 
 
 def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Those inside loops and conditions too."""
+    """Yields the statements, including those nested in loops and conditions."""
     for statement in statements:
         yield statement
         if isinstance(statement, Loop | If):
@@ -89,7 +89,7 @@ def map_body(statement: Statement, change: Callable[[Sequence[Statement]], Seque
 
 
 def own_expressions(statement: Statement) -> Sequence[Expression]:
-    """Not those of its body."""
+    """Returns a statement's expressions, without those of its body."""
     match statement:
         case Define():
             return statement.local, statement.value
@@ -105,7 +105,7 @@ def own_expressions(statement: Statement) -> Sequence[Expression]:
 
 
 def expressions_in(statements: Sequence[Statement]) -> list[Expression]:
-    """All of them, at any depth."""
+    """Returns all expressions and subexpressions in the statements, at any depth."""
     return [part for statement in walk(statements) for x in own_expressions(statement) for part in with_parts(x)]
 
 
@@ -114,7 +114,7 @@ def outer_parallel_loops(statements: Sequence[Statement]) -> tuple[list[Loop], S
 
 
 def outer_loops(statements: Sequence[Statement], axis: Axis) -> tuple[list[Loop], Sequence[Statement]]:
-    """The whole loops of that kind that hold all of the statements, and the body of the innermost."""
+    """Returns the outer perfectly nested, full-range loops of the given kind, and the body of the innermost."""
     loops = []
     while len(statements) == 1 and isinstance(loop := statements[0], Loop):
         if loop.axis is not axis or not loop.is_whole:

@@ -1,1 +1,1 @@
-"""The Hexagon compiler and emulator, and Qualcomm's own."""
+"""Builds and runs Hexagon bundles, with zig and QEMU or with Qualcomm's QNN."""

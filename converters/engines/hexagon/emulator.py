@@ -22,13 +22,13 @@ from converters.ir import Array, TensorType
 
 OLDEST_ARCH = "v66"
 _ADVICE = f"Use the {WEIGHTS} that was delivered with this code, or convert the model again"
-OTHER_WEIGHTS = f"{WEIGHTS} is another model's, or is damaged. {_ADVICE}"
-SHORT_WEIGHTS = f"{WEIGHTS} is truncated, or is another model's. {_ADVICE}"
+OTHER_WEIGHTS = f"{WEIGHTS} is damaged, or belongs to another model. {_ADVICE}"
+SHORT_WEIGHTS = f"{WEIGHTS} is truncated, or belongs to another model. {_ADVICE}"
 # The exit statuses of c/system.h. The runner gives the model valid steps and aligned buffers, so the model can only
 # refuse its weights, and the inputs have been checked, so only the weights can be too short.
 _EXIT_REASONS = {2: "the emulator could not allocate the model's buffers", 3: SHORT_WEIGHTS, 5: OTHER_WEIGHTS}
 
-Emulated = tuple[list[Array], list[int]]  # The outputs, and the packets of each step, or of the longest of its parts.
+Emulated = tuple[list[Array], list[int]]  # The outputs, and each step's packets (of its longest part, if split).
 
 
 class UnknownInstruction(EngineError):
@@ -42,7 +42,7 @@ def _version_of(program: str) -> str:
 
 
 def emulator() -> tuple[list[str], str]:
-    """Its command, and its version."""
+    """Returns the emulator's command and its version."""
     program = shutil.which("qemu-hexagon") or shutil.which("qemu-hexagon-static")
     if program is None:
         raise EngineUnavailable("qemu-hexagon is not installed.", "Install it with `apt-get install qemu-user`.")
@@ -53,7 +53,7 @@ def emulator() -> tuple[list[str], str]:
 
 
 def _command(runner: Path, folder: str, in_parts: bool) -> list[str]:
-    # A download loses the permission to execute, which QEMU asks for.
+    # QEMU needs the execute permission, which a downloaded file has lost.
     (program := Path(folder, "runner")).touch(0o700, exist_ok=False)
     shutil.copyfile(runner, program)
     return [*emulator()[0], str(program), *(["parts"] if in_parts else [])]
@@ -94,7 +94,7 @@ def emulate(
 def emulating(
     runner: Path, weights: Path, outputs: Sequence[TensorType], steps: int, in_parts: bool = False
 ) -> Iterator[Callable[[Tensors], Emulated]]:
-    """For a language model, whose runner takes one call after the other."""
+    """Keeps a language model's runner alive, and yields a function that makes one call."""
     size, pipe = sum(type.nbytes for type in outputs) + 4 * steps, subprocess.PIPE
     with tempfile.TemporaryDirectory() as folder, weights.open("rb") as unsent:
         process = subprocess.Popen(_command(runner, folder, in_parts), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder)
@@ -147,7 +147,7 @@ class EmulatorEngine(Engine):
     def _emulate_all(
         self, runner: Path, described: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
     ) -> Run:
-        """The first sample also runs as four threads would share it, which must give the same bits."""
+        """Emulates all samples. The first also runs split into four parts, which must give the same bits."""
         jobs = [(samples[0], True), *((inputs, False) for inputs in samples)]
         with ThreadPoolExecutor(2) as threads:  # QEMU uses one core.
             started = [threads.submit(emulate, runner, self.folder / WEIGHTS, x, outputs, parts) for x, parts in jobs]
@@ -178,7 +178,7 @@ class LanguageEmulator(EmulatorEngine):
     def _emulate_all(
         self, runner: Path, described: str, samples: Sequence[Tensors], outputs: Sequence[TensorType]
     ) -> Run:
-        """Whole and in four parts, side by side. A step's packets are those of the call in which it took most."""
+        """Runs the calls both whole and in four parts. A step's packets are its maximum over the calls."""
 
         def in_order(in_parts: bool) -> list[Emulated]:
             with emulating(runner, self.folder / WEIGHTS, outputs, self.steps, in_parts) as call:
@@ -214,4 +214,4 @@ class LanguageEmulator(EmulatorEngine):
 
 def _require_same_bits(first: Tensors, second: Tensors) -> None:
     if any(a.tobytes() != b.tobytes() for a, b in zip(first, second, strict=True)):
-        raise EngineError("its steps give other results in four parts than whole")
+        raise EngineError("its results change when its steps are split among four threads")

@@ -1,5 +1,7 @@
-"""Runs a Hexagon bundle that is too large to emulate whole: its plain C path on this machine, and for a verdict, a
-part of each step of its DSP code under the emulator."""
+"""Runs a Hexagon bundle that is too large to emulate whole.
+
+Its plain C path runs on this machine. Verification also emulates a part of each step of its DSP code.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,7 +26,7 @@ class HostEngine(Engine):
     arch: str
     prefix: str
     kernels: Sequence[KernelInfo]
-    budget_seconds: float  # For the emulator.
+    budget_seconds: float  # The time that the emulator may take.
 
     @property
     def is_bit_exact(self) -> bool:

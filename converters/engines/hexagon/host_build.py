@@ -22,7 +22,7 @@ _MODEL_OTHER_WEIGHTS = 6  # The status that model.h declares.
 
 
 class HostBuild:
-    """Its workspace, inputs and outputs lie in one mapped file, which the emulator can map too."""
+    """The loaded model. Its workspace, inputs and outputs share one mapped file, which the emulator maps too."""
 
     def __init__(self, library: Path, folder: Path, prefix: str, outputs: Sequence[TensorType]) -> None:
         defined = re.findall(rf"^#define {prefix.upper()}_(\w+) (\d+)\b", (folder / C_HEADER).read_text(), re.MULTILINE)

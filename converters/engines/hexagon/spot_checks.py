@@ -1,4 +1,4 @@
-"""Runs a part of each step of the DSP's code under the emulator, and demands the host build's bits.
+"""Emulates a part of each step of the DSP's code, and requires the same bits as the host build gives.
 
 The host build runs the model step by step. Before a step, the emulator runs one part of it on the same memory, and so
 on true operands. Each byte that it changes must get the value that the host build then gives it.
@@ -21,10 +21,10 @@ from converters.engines.isolation import EngineError
 from converters.ir import Array, TensorType
 from converters.manifest import KernelInfo
 
-_FINEST = 1 << 20  # With so many parts, the first has the least work that a step can share out, and the last has none.
+_FINEST = 1 << 20  # With this many parts, the first has a step's smallest unit of work, and the last has none.
 _THREADS = 4
-_LEAST_PACKETS = 20_000  # Of a part that an estimate rests on. In a smaller one, starting takes most of them.
-_SHARE_FOR_WHOLE_STEPS = 0.25  # Of the budget. The rest is for the smallest parts of large steps, which always run.
+_LEAST_PACKETS = 20_000  # The smallest part to base an estimate on. In a smaller one, call overhead dominates.
+_SHARE_FOR_WHOLE_STEPS = 0.25  # The rest of the budget is for the smallest parts of large steps, which always run.
 
 
 class _Stepper:
@@ -38,7 +38,7 @@ class _Stepper:
             self._process.stdin.flush()
 
     def run(self, step: int, part: int, parts: int) -> int:
-        """Returns the packets."""
+        """Runs one part of a step, and returns its packets."""
         assert self._process.stdout and self._process.stderr
         self.send(step, part, parts)
         if len(answer := self._process.stdout.read(4)) < 4:
@@ -70,14 +70,14 @@ class _Written:
 
     @classmethod
     def by(cls, kernel: KernelInfo, host: HostBuild) -> "_Written":
-        if kernel.writes is None:  # The bundle does not say.
+        if kernel.writes is None:  # Older bundles don't record what a step writes.
             return cls([host.workspace[: host.workspace.size - host.constants["SCRATCH_BYTES"]], *host.outputs], True)
         blocks = (host.workspace if x.output is None else host.outputs[x.output] for x in kernel.writes)
         places = [block[x.offset : x.offset + x.bytes] for block, x in zip(blocks, kernel.writes, strict=True)]
         return cls(places, any(x.holds_floats for x in kernel.writes))
 
     def read(self) -> Array:
-        """Each place starts at a whole word."""
+        """Returns the bytes of all places, with each padded to a whole word."""
         return np.concatenate([np.pad(x, (0, -x.size % 4)) for x in self.places] or [np.empty(0, np.uint8)])
 
     def write(self, content: Array) -> None:
@@ -85,7 +85,7 @@ class _Written:
             place[:], content = content[: place.size], content[place.size + -place.size % 4 :]
 
     def differences(self, actual: Array, expected: Array) -> Array:
-        """Marks the bytes that differ. The DSP and the host give a NaN different bits."""
+        """Marks the bytes that differ, except in NaNs, whose bits differ between the DSP and the host."""
         differs = np.asarray(actual != expected)
         if self.holds_floats and differs.any():
             differs &= ~np.repeat(np.isnan(actual.view(np.float32)) & np.isnan(expected.view(np.float32)), 4)
@@ -94,7 +94,7 @@ class _Written:
 
 @dataclass(frozen=True)
 class _SpotCheck:
-    """Of one step, whose written memory was `before` and is `after` by the host build."""
+    """Checks one step, given the memory that it writes `before` and `after` the host build ran it."""
 
     stepper: _Stepper
     step: int
@@ -112,11 +112,16 @@ class _SpotCheck:
         changed, wrong = actual != self.before, self.written.differences(actual, self.after)
         if (wrong if len(parts) == count else wrong & changed).any():
             nodes = first_few([f'"{node}"' for node in self.kernel.nodes]) or "a copy"
-            raise EngineError(f"under the emulator, {self.kernel.name} ({nodes}) gives other bits than on the host")
+            raise EngineError(
+                f"{self.kernel.name} ({nodes}) gives different results under the emulator and on the host"
+            )
         return packets, np.count_nonzero(changed) / max(np.count_nonzero(self.after != self.before), 1)
 
     def run(self, seconds: float) -> Packets:
-        """Runs the whole step if that takes no longer than `seconds`, and else its first part and its last."""
+        """Runs the whole step if that takes at most `seconds`.
+
+        Otherwise it extrapolates from the first and last parts.
+        """
         started = time.monotonic()
         (first,), share = self._run([0], _FINEST)
         count, taken = _FINEST, time.monotonic() - started
@@ -128,7 +133,8 @@ class _SpotCheck:
         if share >= 0.99:
             return Packets(first, first)
         if not share or taken / share <= seconds:
-            parts, _ = self._run(range(_THREADS)[::-1], _THREADS)  # A part that strays into the next one spoils it.
+            # In reverse, so that writing into the next part shows.
+            parts, _ = self._run(range(_THREADS)[::-1], _THREADS)
             return Packets(sum(parts), max(parts))
         units = min(max(round(1 / share), 2), count)
         if first < _LEAST_PACKETS and units > 2:
@@ -151,7 +157,7 @@ def run_with_spot_checks(
     samples: Sequence[Tensors],
     outputs: Sequence[TensorType],
 ) -> tuple[list[Tensors], list[Packets]] | None:
-    """Returns the host build's results, and each step's packets. None if the emulator lacks an instruction.
+    """Returns the host build's results and each step's packets, or None if the emulator lacks an instruction.
 
     A step is checked on the first sample on which it does something, since a branch may skip it on others.
     """
@@ -173,7 +179,9 @@ def run_with_spot_checks(
                 elif (
                     inputs is samples[0] and stepper.run(step, 0, _FINEST) and not np.array_equal(written.read(), after)
                 ):
-                    raise EngineError(f"under the emulator, {kernel.name} writes what the host build does not")
+                    raise EngineError(
+                        f"under the emulator, {kernel.name} changes memory that the host build leaves alone"
+                    )
             results.append(host.results())
         return results, [packets.get(step, Packets(0, 0)) for step in range(len(kernels))]
     return None

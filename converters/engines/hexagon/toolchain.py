@@ -41,7 +41,7 @@ def target_flags(arch: str) -> list[str]:
 
 
 def with_runtime(folder: Path, object_file: str, target: Sequence[str]) -> str:
-    """An archive of it and of zig's compiler runtime, which has logf, memset and 64-bit division. zig caches that."""
+    """Archives an object with zig's cached compiler runtime, which provides logf, memset and 64-bit division."""
     options = ["-OReleaseFast", "-fcompiler-rt", "-fPIC", "-fstrip", "--name", "whole"]
     zig(folder, "build-lib", *target, *options, object_file)
     return "libwhole.a"
@@ -83,7 +83,7 @@ def build_for_hexagon(
     objects: Sequence[str] = (),
     prefix: str = DEFAULT_PREFIX,
 ) -> None:
-    """Makes the library, and the runner from that very library. Benchmarks pass other flags and objects."""
+    """Builds the library, and links the runner against it. Benchmarks pass other flags and objects."""
     target = target_flags(arch)
     with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
         with ThreadPoolExecutor(1) as thread:
@@ -96,7 +96,7 @@ def build_for_hexagon(
 
 
 def build_skeleton(out: Path, arch: str, prefix: str) -> str:
-    """From the very library and runtime that the runner has. Gives the file's name."""
+    """Links the FastRPC skeleton from the same library and runtime as the runner, and returns its file name."""
     name, entry = prefixed_prose(HEXAGON_SKELETON, prefix), f"{prefix}_skel_handle_invoke"
     with build_folder(out / HEXAGON_SKELETON_SOURCE, out / C_HEADER, out / HEXAGON_LIBRARY) as folder:
         (folder / "exports").write_text(f"{{ global: {entry}; local: *; }};")
@@ -118,7 +118,7 @@ def built_stepper(out: Path, arch: str, prefix: str, rebuilds: bool) -> Iterator
 
 @contextmanager
 def host_library(out: Path) -> Iterator[Path]:
-    """It gets the same runtime as the DSP's code, so that functions such as logf give the same bits."""
+    """Builds the model for the host, with the DSP's runtime so that functions such as logf give the same bits."""
     target = ["-target", f"{os.uname().machine}-linux-none"]
     with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
         zig(folder, "cc", *target, *_COMMON, "-c", C_SOURCE, "-o", "model.o")

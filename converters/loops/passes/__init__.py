@@ -1,1 +1,1 @@
-"""Passes over the loop IR. Each takes a program and gives a new one."""
+"""Passes over the loop IR. A pass takes a program and returns a new one."""

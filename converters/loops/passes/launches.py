@@ -22,12 +22,12 @@ def _launched(step: Step, wave_size: int) -> Step:
         launch = Launch(count, step.team_size, counts_groups=True)
         return replace(step, body=[Define(number, apply(Op.GROUP_ID)), *inner], launch=launch)
     launch = Launch(count, min(wave_size, 1 << ceil_log2(count)), counts_groups=False)
-    item = Index.of(Variable(number.name, 0, count + launch.group_size - 1))  # The last group may stick out.
+    item = Index.of(Variable(number.name, 0, count + launch.group_size - 1))  # The last group may overshoot.
     return replace(step, body=[Define(number, apply(Op.GLOBAL_ID)), If(((item, range(count)),), inner)], launch=launch)
 
 
 def launch_parallel_loops(program: Program, wave_size: int) -> Program:
-    """Each iteration gets a work item, or a whole work-group if the step has teams. Neighbours differ in the last loop.
+    """Gives each iteration a work item, or a work-group if the step has teams. The last loop varies fastest.
 
     for parallel i in 0 .. 3               launch 24 work items
         for parallel j in 0 .. 8      →    let item = global_id()

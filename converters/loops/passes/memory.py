@@ -18,7 +18,7 @@ def _content(buffer: Buffer) -> Hashable:
 
 
 def place_weights(program: Program, alignment: int) -> Program:
-    """One after the other, in the order of their first use. Branches often have equal ones, which get one place.
+    """Lays out the weights in order of first use. Equal weights, which branches often have, are stored once.
 
     w0: 200 bytes, w1: 8 bytes    →    w0 at weights+0, w1 at weights+256
     """
@@ -35,7 +35,7 @@ def place_weights(program: Program, alignment: int) -> Program:
 
 @dataclass
 class _Uses:
-    """The number of the first step that needs each workspace buffer, and of the last."""
+    """Records the first and the last step that needs each workspace buffer."""
 
     first: dict[Buffer, int] = field(default_factory=dict)
     last: dict[Buffer, int] = field(default_factory=dict)
@@ -53,13 +53,13 @@ class _Uses:
             for inner in node.blocks:
                 self.visit(inner)
             kept = [node.flag.owner] if node.flag.space == "workspace" else []
-            if isinstance(node, While):  # The next iteration reads again what was there before the first.
+            if isinstance(node, While):  # Buffers from before the loop are read again by every iteration.
                 kept += [buffer for buffer, first in self.first.items() if first < start <= self.last[buffer]]
             self.last.update(dict.fromkeys(kept, self.steps - 1))
 
 
 def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
-    """For each step, the workspace buffers that it is the first to need, and those that it is the last to."""
+    """Yields, for each step, the workspace buffers that become live there and those that die after it."""
     uses = _Uses()
     uses.first = dict.fromkeys(program.state, 0)
     uses.last = dict(uses.first)
@@ -73,12 +73,12 @@ def lifetimes(program: Program) -> Iterator[tuple[list[Buffer], list[Buffer]]]:
 
 
 def place_workspace(program: Program, alignment: int) -> Program:
-    """A buffer takes the lowest gap that fits, and gives it back after its last use.
+    """Places each buffer in the lowest gap that fits, and frees it after its last use.
 
     t0 = f(in0); t1 = g(t0); t2 = h(t1)    →    t0 at workspace+0, t1 after it, and t2 at workspace+0 again
     """
     places: dict[Buffer, int] = {}
-    live: list[Buffer] = []  # In the order of their places.
+    live: list[Buffer] = []  # Sorted by offset.
     total = 0
     for needed, done in lifetimes(program):
         for buffer in needed:

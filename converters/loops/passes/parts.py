@@ -1,4 +1,4 @@
-"""Lets threads share each step."""
+"""Splits each step into parts, one for each thread."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,17 +10,17 @@ from converters.loops.operations import Op
 from converters.loops.program import Program, Step
 from converters.loops.statements import Axis, Call, Define, Loop, Statement, map_body, outer_parallel_loops
 
-PLANNED_PARTS = 4  # Any number of parts is right. This is the one that the work is balanced for.
+PLANNED_PARTS = 4  # The work is balanced for this many parts. Any other number still gives the right result.
 _WELL_BALANCED = 0.9
 
 
 def balance(units: int, parts: int) -> float:
-    """The share of the threads' time that is spent on work, for so many equal units of it."""
+    """Returns the threads' utilization when `units` equal units of work are split into `parts`."""
     return units / (ceil_divide(units, parts) * parts)
 
 
 def split_into_parts(program: Program) -> Program:
-    """In each loop nest, the part at hand takes its range of one parallel loop. A routine may split its own work.
+    """Gives each part a range of one parallel loop in every loop nest. A routine may split its own work instead.
 
     for parallel i in 0 .. 64    →    for parallel i in first_of_part(64) .. end_of_part(64)
     """
@@ -32,7 +32,7 @@ def split_into_parts(program: Program) -> Program:
 
 
 def _shared(body: Sequence[Statement]) -> Iterator[Statement]:
-    """Loops at the top of a step are independent of each other if they all are parallel, and otherwise one nest."""
+    """Splits top-level loops one by one if they are all parallel. Otherwise one part runs the whole body."""
     work = [statement for statement in body if not (isinstance(statement, Define) and not statement.mutable)]
     if all(isinstance(statement, Call) or outer_parallel_loops([statement])[0] for statement in work):
         for number, statement in enumerate(body):

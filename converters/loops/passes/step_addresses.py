@@ -1,4 +1,4 @@
-"""Takes address arithmetic out of the innermost loops of sums. A GPU's compiler leaves it where it is written."""
+"""Strength-reduces the address arithmetic in innermost reduction loops, which GPU compilers leave as written."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from converters.loops.index import ZERO, Index, Variable
 from converters.loops.program import Program, Step
 from converters.loops.statements import Assign, Axis, Define, If, Loop, Statement, map_body, walk
 
-_MOST_HELD = 12  # Each takes a register. With more, addresses that differ by a constant share one.
+_MOST_HELD = 12  # A held address takes a register. Beyond this many, addresses that differ by a constant share one.
 
 
 def _names_in(x: Expression) -> set[str]:
@@ -91,7 +91,7 @@ def _is_innermost_sum(statement: Statement) -> bool:
 
 
 def step_addresses(program: Program, lanes: int) -> Program:
-    """For the vectors that such a loop reads. What is the same in each iteration is computed before it.
+    """Steps the addresses of vector loads in innermost reduction loops, and hoists loop invariants.
 
     for reduction c in 0 .. 8                          var address0 = i * 8
         let texel = t0[j * 7, i * 32 + c * 4 : 4]      let address1 = j * 7

@@ -1,4 +1,4 @@
-"""Makes vector loops, and writes their lanes out, for a processor that has vector loads but scalar arithmetic."""
+"""Creates and unrolls vector loops, for a processor that has vector loads but scalar arithmetic."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,12 +11,12 @@ from converters.loops.index import ZERO, Index, Variable, always_within
 from converters.loops.program import Program, Step
 from converters.loops.statements import Assign, Axis, Define, If, Loop, Statement, map_body, outer_parallel_loops
 
-# The element type in which a vector of this buffer lies in registers. None if it is only accessed by element.
+# Gives the register element type for vectors of a buffer, or None if the buffer is only accessed by element.
 VectorType = Callable[[Buffer], DType | None]
 
 
 def split_vector_loops(program: Program, lanes_for: Callable[[Step, int], int]) -> Program:
-    """Splits a step's innermost parallel loop. `lanes_for` is given its length, and says 1 to leave it.
+    """Splits a step's innermost parallel loop into vectors. `lanes_for` gets its length, and returns 1 to keep it.
 
     for parallel i in 0 .. 10    →    for parallel i_block in 0 .. 3
                                           for vector(4) i in i_block * 4 .. 10
@@ -63,7 +63,7 @@ class _LaneCopy:
         return self.index(x) if isinstance(x, Index) else map_parts(x, self.expression)
 
     def block(self, statements: Sequence[Statement], shared: set[str] | None = None) -> list[Statement]:
-        """`shared` has the locals that all lanes have in common, and that are defined already."""
+        """Copies statements. `shared` holds the lane-invariant locals that are already defined."""
         copied: list[Statement] = []
         for statement in statements:
             if isinstance(statement, Define):
@@ -100,7 +100,7 @@ def _guarded(ranges: Sequence[tuple[Index, range]], body: list[Statement]) -> li
 
 
 def _whole_vector(bodies: Sequence[Sequence[Statement]], lanes: int, vector_type: VectorType) -> Element | None:
-    """The vector that the lanes' last statements fill, if they store neighbouring elements of one."""
+    """Returns the vector that the lanes' last statements fill, if they store adjacent elements of one."""
     places = [body[-1].place if body and isinstance(body[-1], Assign) else None for body in bodies]
     first = places[0]
     if not isinstance(first, Element) or (dtype := vector_type(first.buffer)) is None:
@@ -139,7 +139,7 @@ def _unrolled(loop: Loop, vector_type: VectorType) -> list[Statement]:
 
 
 def unroll_vector_loops(program: Program, vector_type: VectorType) -> Program:
-    """Writes each lane out. What is the same in all lanes is computed once, and their stores become one.
+    """Unrolls vector loops. Lane-invariant values are computed once, and the lanes' stores are merged into one.
 
     for vector(2) i in 2 * b .. 10         let v0_0 = exp(in0[2 * b])
         let v0 = exp(in0[i])          →    let v0_1 = exp(in0[2 * b + 1])

@@ -19,7 +19,7 @@ class _Widener:
         self._types = {buffer: vector_type(buffer) for buffer in readable}
 
     def block(self, statements: Sequence[Statement], outer: dict[Element, Local]) -> list[Statement]:
-        """`outer` has the vectors that were loaded before the block."""
+        """Widens the loads of a block. `outer` holds the vectors that were loaded before it."""
         loaded, result = dict(outer), list[Statement]()
 
         def widened(x: Expression) -> Expression:
@@ -54,7 +54,7 @@ def _has_whole_vectors(buffer: Buffer, lanes: int) -> bool:
 
 
 def _unpacked(x: Expression) -> Expression:
-    """A pack of all the lanes of a vector, in order, is that vector."""
+    """Simplifies a pack of all lanes of a vector, in order, to that vector."""
     if isinstance(x, Pack) and isinstance(first := x.elements[0], Lane) and isinstance(vector := first.vector, Local):
         lanes = tuple(Lane(vector, ZERO + lane, x.dtype) for lane in range(vector.lanes))
         if vector.dtype == x.dtype and x.elements == lanes:
@@ -63,7 +63,7 @@ def _unpacked(x: Expression) -> Expression:
 
 
 def widen_loads(program: Program, lanes: int, vector_type: VectorType) -> Program:
-    """Wherever an element's lane is known, in a buffer that the step doesn't write.
+    """Replaces element loads by vector loads where the lane is known and the step doesn't write the buffer.
 
     let v0 = exp(in0[2 * b])               let vector0 = in0[2 * b : 2]
     let v1 = exp(in0[2 * b + 1])      →    let v0 = exp(vector0[0])

@@ -1,4 +1,4 @@
-"""The vectorizer: gives each loop nest a second body, for a vector unit, where that is quicker.
+"""The vectorizer gives a loop nest a second body for the vector unit, where that is faster.
 
 The lanes run either along neighbouring elements of the result, or along the terms of a reduction. Both bodies give
 the same values.
@@ -23,7 +23,7 @@ Body = Sequence[Statement]
 
 @dataclass(frozen=True)
 class Cost:
-    """Estimated time on each unit. It is infinite for what the vector unit can't do."""
+    """Estimated time on the vector and scalar units. It is infinite for code that the vector unit can't run."""
 
     vector: float = 0
     scalar: float = 0
@@ -34,19 +34,19 @@ class Cost:
 
 
 class VectorUnit(Protocol):
-    kernel: str  # The name of a step that spends most of its time there.
+    kernel: str  # The kernel name reported for a step that spends most of its time on this unit.
     most_lanes: int
-    fewest_lanes: int  # Fewer cost just as much.
-    least_gain: float  # Below this, a second body is not worth its code.
+    fewest_lanes: int  # Fewer lanes than this cost the same.
+    least_gain: float  # Below this gain, a second body is not worth its code size.
 
     def lanes_for(self, body: Body) -> int:
-        """How many lanes suit a body that has been widened to the most."""
+        """Returns the best lane count for a body that has been widened to `most_lanes`."""
 
     def cost(self, body: Body) -> Cost: ...
 
 
 def vectorize(program: Program, unit: VectorUnit) -> Program:
-    """Conditions are taken out of the loops first, and neighbouring loops joined.
+    """Vectorizes the generic loop nests, after splitting loops at their conditions and merging adjacent loops.
 
     for parallel i in 0 .. 8 {                     for parallel j in 0 .. 4 {
         for parallel j in 0 .. 64 {           →        let load0: i8x128 = t0[j * 128 : 128];
@@ -64,7 +64,7 @@ def _vectorized(step: Step, unit: VectorUnit) -> Step:
     for box in Box.of(step.body, Axis.PARALLEL).pieces():
         choices = [box.statements, *_along_results(box, unit), *_along_terms(box, unit)]
         cost, chosen = min(((unit.cost(choice), choice) for choice in choices), key=lambda pair: pair[0].total)
-        # A piece of a single element has no loop. It gets one, which keeps its locals apart.
+        # A single-element piece has no loop. A one-trip loop gives its locals a scope of their own.
         body += chosen if box.lengths else Box(Axis.PARALLEL, {"once": 1}, chosen).statements
         vector, scalar = vector + cost.vector, scalar + cost.scalar
     if not vector or vector + scalar > before - unit.least_gain:
@@ -73,7 +73,7 @@ def _vectorized(step: Step, unit: VectorUnit) -> Step:
 
 
 def _writes_each_element_once(step: Step) -> bool:
-    """And reads none of them, so that a tile may repeat iterations."""
+    """True if the step writes each result element once and reads none, so that tiles may overlap."""
     uses = [x for x in expressions_in(step.body) if isinstance(x, Element) and x.buffer is step.result]
     return len(uses) == 1 and not any(isinstance(x, Loop) and x.axis is Axis.SEQUENTIAL for x in walk(step.body))
 
@@ -82,7 +82,7 @@ def _tiling(box: Box, variable: str, lanes: int, unit: VectorUnit) -> Tiling:
     length, each = box.lengths[variable], Tiling(box, variable, 1).lanes
     if each > lanes:
         raise StaysScalar
-    even = ceil_divide(length, ceil_divide(length, lanes // each))  # As many tiles, with less overlap.
+    even = ceil_divide(length, ceil_divide(length, lanes // each))  # The same number of tiles, with less overlap.
     return Tiling(box, variable, min(rounded_up(even * each, unit.fewest_lanes) // each, length))
 
 
@@ -123,7 +123,7 @@ def _along_terms(box: Box, unit: VectorUnit) -> Iterator[Body]:
 
 
 def _reduced(tiling: Tiling) -> Body:
-    """Each lane keeps a total of its own."""
+    """Vectorizes a reduction by keeping a partial total in each lane."""
     *before, last = tiling.box.body
     match last:
         case Assign(Local() as total, Apply(op, (same, term))) if same == total:
@@ -134,7 +134,7 @@ def _reduced(tiling: Tiling) -> Body:
     *before, last = Widener(tiling, [totals]).block([*before, Assign(totals, term)])
     assert isinstance(last, Assign)
     term = last.value
-    if tiling.steps_back and op in (Op.ADD, Op.MULTIPLY):  # A term that comes again must not count again.
+    if tiling.steps_back and op in (Op.ADD, Op.MULTIPLY):  # Terms in the overlap of two tiles must count only once.
         is_new = apply(Op.GREATER_EQUAL, Numbers(tuple(range(tiling.lanes))), tiling.planned_row - tiling.first_row)
         term = apply(Op.SELECT, is_new, term, identity)
     return [
@@ -145,7 +145,7 @@ def _reduced(tiling: Tiling) -> Body:
 
 
 def _identity(op: Op, total: Local) -> Number:
-    """Floats are summed in the order of the scalar body, or not at all."""
+    """Returns a reduction's identity. Float sums and products stay scalar, since reordering changes their rounding."""
     kinds: list[ops.ReduceKind] = ["max", "min"] if is_float(total.dtype) else ["max", "min", "sum", "product"]
     for kind in kinds:
         if combiner(kind, total.dtype) is op:

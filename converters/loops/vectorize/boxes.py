@@ -18,7 +18,7 @@ def counter(name: str, length: int) -> Index:
 
 
 def substituted(statements: Sequence[Statement], values: Mapping[str, Index]) -> list[Statement]:
-    """With other indices for some variables. A condition that this decides is taken out."""
+    """Replaces variables by indices, and removes the conditions that this decides."""
 
     def index(old: Index) -> Index:
         return old.substituted(lambda variable: values.get(variable.name))
@@ -49,10 +49,10 @@ def substituted(statements: Sequence[Statement], values: Mapping[str, Index]) ->
 
 @dataclass(frozen=True)
 class Box:
-    """Whole loops of one kind, one inside the other, and the body of the innermost."""
+    """A perfect nest of full-range loops of one kind, with the body of the innermost."""
 
     axis: Axis
-    lengths: Mapping[str, int]  # By variable, from the outermost loop on.
+    lengths: Mapping[str, int]  # The length of each loop by its variable, outermost first.
     body: Sequence[Statement]
 
     @classmethod
@@ -68,7 +68,7 @@ class Box:
         return body
 
     def pieces(self) -> list["Box"]:
-        """Boxes that together do the same. In each, the conditions on its variables are decided."""
+        """Splits the box into pieces within which the conditions on its variables are constant."""
         done: list[Box] = []
         waiting = [self]
         while waiting:
@@ -83,7 +83,7 @@ class Box:
         return done
 
     def without_divisions(self) -> "Box":
-        """A loop of 12 whose variable is divided by 3 becomes a loop of 4 around one of 3."""
+        """Splits loops to remove divisions: a loop of 12 whose variable is divided by 3 becomes loops of 4 and 3."""
         divisions = [term for index in self._indices() for term, _ in index.terms if isinstance(term, Division)]
         for division in divisions:
             for term, factor in division.dividend.terms:
@@ -94,7 +94,7 @@ class Box:
         return self
 
     def merged(self) -> "Box":
-        """Joins two neighbouring loops where every index moves through both as through one."""
+        """Merges adjacent loops where every index is contiguous across both."""
         names, indices = list(self.lengths), self._indices()
         factors = [{term.name: n for term, n in index.terms if isinstance(term, Variable)} for index in indices]
         lengths, values = dict(self.lengths), dict[str, Index]()
@@ -105,14 +105,14 @@ class Box:
         return Box(self.axis, lengths, substituted(self.body, values)) if values else self
 
     def _indices(self) -> list[Index]:
-        """Dividends too."""
+        """Returns the indices in the body, including the dividends of divisions."""
         found = [x for x in expressions_in(self.body) if isinstance(x, Index) and x.terms]
         for index in found:
             found += [term.dividend for term, _ in index.terms if isinstance(term, Division)]
         return found
 
     def _cuts(self) -> Iterator[tuple[str, int]]:
-        """A variable, and a value of it at which a condition changes."""
+        """Yields each variable and value at which a condition changes."""
         for tested, wanted in (one for node in walk(self.body) if isinstance(node, If) for one in node.ranges):
             if not tested.terms:
                 continue

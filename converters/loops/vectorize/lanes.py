@@ -17,12 +17,12 @@ from converters.loops.vectorize.boxes import Box, counter
 
 
 class StaysScalar(Exception):
-    """The lanes would have to take different paths, or write all over memory."""
+    """Raised when lanes would take different branches or store to scattered addresses."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The lanes cover `rows` iterations of one loop of a box, and all iterations of the loops inside that."""
+    """A tiling whose lanes cover `rows` iterations of one loop of a box, and all iterations of the loops inside it."""
 
     box: Box
     variable: str
@@ -48,7 +48,7 @@ class Tiling:
 
     @property
     def steps_back(self) -> bool:
-        """Then the last tile ends with the loop, and repeats some iterations of the tile before it."""
+        """True if the last tile is moved back to end with the loop, so that it overlaps the tile before it."""
         return self.length % self.rows > 0
 
     @property
@@ -60,7 +60,7 @@ class Tiling:
         return counter(f"{self.variable}_first", self.length - self.rows + 1) if self.steps_back else self.planned_row
 
     def around(self, body: Sequence[Statement]) -> Sequence[Statement]:
-        """The loops over all tiles."""
+        """Wraps a body in the loops over all tiles."""
         if self.steps_back:
             first = apply(Op.MINIMUM, self.planned_row, ZERO + (self.length - self.rows))
             body = [Define(Local(f"{self.variable}_first", I32), first), *body]
@@ -70,7 +70,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class _Spread:
-    """An index by lanes: what they share, each lane's known offset, and multiples of vectors."""
+    """An index across lanes: a part that all lanes share, a constant offset per lane, and multiples of vectors."""
 
     shared: Index
     offsets: Array
@@ -86,7 +86,7 @@ class _Spread:
 
 
 class Widener:
-    """A value that is the same in all lanes stays scalar. Each load of a vector gets a definition of its own."""
+    """Widens scalar statements to vectors. Lane-invariant values stay scalar, and each vector load gets a local."""
 
     def __init__(self, tiling: Tiling, vectors: Sequence[Local] = ()) -> None:
         self._tiling, self._lanes = tiling, tiling.lanes

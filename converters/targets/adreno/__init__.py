@@ -12,12 +12,12 @@ from converters.targets.target import Target
 
 
 class AdrenoOptions(COptions):
-    device: DeviceName = Field("7xx", description="The Adreno series whose limits the kernels keep to.")
+    device: DeviceName = Field("7xx", description="The Adreno series whose limits the kernels must fit.")
     precision: Literal["fp32", "fp16"] = Field(
         "fp32", description="How floats are stored on the device. Arithmetic, inputs and outputs stay as they are."
     )
     arithmetic: Literal["float", "half"] = Field(
-        "float", description="`half` multiplies by weights in float16, and brings `precision=fp16` with it."
+        "float", description="`half` multiplies by weights in float16, and implies `precision=fp16`."
     )
     storage: Literal["image", "buffer"] = Field(
         "image", description="Images go through the texture cache. A tensor too large for one is a buffer anyway."

@@ -42,7 +42,7 @@ from converters.targets.adreno import AdrenoOptions, host
 from converters.targets.adreno.devices import DEVICES, Device
 from converters.targets.adreno.figures import add_mesa_figures
 from converters.targets.adreno.fuse_attention import fuse_attention
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.memory import MemoryTable, share_memory_objects
 from converters.targets.adreno.merge_projections import merge_projections
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
@@ -62,15 +62,15 @@ from converters.targets.c_language import example_files, note_entry_costs
 from converters.targets.compiler import Compiler, Sample
 from converters.targets.recorder import Recorder
 
-_MOST_PARTS = 32  # Each part of a concatenation is an argument of its kernel.
+_MOST_PARTS = 32  # Each operand of a concat is an argument of its kernel.
 _MOST_ITEMS = 2**31 - 1024
-_WORTH_TEXELS = 1024  # Elements.
+_WORTH_TEXELS = 1024  # The fewest elements for which a dense result is computed by texel.
 _WEIGHT_ALIGNMENT = 16
 
 
 def _why_illegal(op: Value) -> str | None:
     if op.prim is ops.concat and len(op.operands) > _MOST_PARTS:
-        return "a kernel can't read so many tensors"
+        return "it has more inputs than a kernel can take"
     return None if schedule_for(op) else why_not_lowerable(op)
 
 
@@ -94,7 +94,7 @@ def _transposed_by_phases(op: Value) -> Value | None:
 
 
 def _lanes_for(step: Step, length: int) -> int:
-    """A generic kernel gets a work item for each texel, unless its result is dense and small or ragged."""
+    """Gives a generic kernel one work item per texel, unless its result is dense and either small or ragged."""
     is_worth_it = step.result.type.size >= _WORTH_TEXELS and length % LANES == 0
     return LANES if step.kernel == GENERIC and (step.result.packing or is_worth_it) else 1
 
@@ -150,7 +150,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
                 halves=self.options.precision == "fp16",
                 half_arithmetic=self.options.arithmetic == "half",
             )
-            program = run_loop_passes(Kernel(storage, schedule_for).run(module), _loop_passes(device), recorder)
+            program = run_loop_passes(KernelBuilder(storage, schedule_for).run(module), _loop_passes(device), recorder)
             _refuse_huge_launches(program)
             recorder.diagnostics += _oversized_tensors(program, device)
         return program
@@ -193,21 +193,21 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
 
 
 def _refuse_taken_prefix(folder: Path, prefix: str) -> None:
-    """It is also the name of a type, so any word of C and its library would clash."""
+    """Refuses a prefix that doesn't compile. It also names a type, so C's keywords and library names clash with it."""
     if prefix != DEFAULT_PREFIX and not compiles([folder / C_SOURCE, folder / BENCHMARK], [folder / C_HEADER]):
-        message = f'Option "prefix": "{prefix}" is a name that C, its library or the host code already has.'
-        raise ConversionError(error(Code.INVALID_OPTION, message, f'Take another, such as "{prefix}_net".'))
+        message = f'Option "prefix": "{prefix}" clashes with a name in C, its library or the host code.'
+        raise ConversionError(error(Code.INVALID_OPTION, message, f'Choose another, such as "{prefix}_net".'))
 
 
 def _refuse_huge_launches(program: Program) -> None:
     for step in program.steps:
         if step.launch and step.launch.count > _MOST_ITEMS:
-            message = f"{step.name} makes {step.result.type}, more than one Adreno kernel can."
+            message = f"{step.name} computes {step.result.type}, which is too large for one kernel launch."
             raise ConversionError(error(Code.NOT_LEGALIZABLE, message, "Bind smaller dimensions."))
 
 
 def _oversized_tensors(program: Program, device: Device) -> list[Diagnostic]:
-    """Each is reported once, at the first kernel that touches it."""
+    """Warns once about each tensor above the allocation limit, at the first kernel that uses it."""
     first_steps = {buffer: step for step in reversed(program.steps) for buffer in step.buffers}
     found = []
     for buffer, step in reversed(first_steps.items()):

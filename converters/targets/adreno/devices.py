@@ -8,20 +8,20 @@ DeviceName = Literal["6xx", "7xx", "8xx"]
 
 @dataclass(frozen=True)
 class Device:
-    wave_size: int  # The most work items that run in step.
-    model: int  # The one that Mesa compiles for.
+    wave_size: int  # The most work items that run in lockstep.
+    model: int  # The GPU model that Mesa compiles for.
     cores: int
     opencl_c: str = "1.2"
     image_width: int = 16384
     image_height: int = 16384
     local_memory_bytes: int = 32768
-    work_group_size: int = 1024  # For the simplest kernel. The host asks for each kernel's own.
+    work_group_size: int = 1024  # The limit for the simplest kernel. The host queries each kernel's own.
     kernel_arguments: int = 128  # 1,024 bytes of pointers; also the most images that a kernel reads.
     largest_allocation: int = 1 << 30
 
     @property
     def full_launch(self) -> int:
-        """How many work items give every core four waves of 64."""
+        """The number of work items that gives every core four waves of 64."""
         return self.cores * 256
 
 

@@ -1,4 +1,4 @@
-"""What Mesa's compiler makes of each kernel, for the report."""
+"""Adds Mesa's figures for each kernel to the report: registers, spills and issue slots."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from converters.targets.adreno.opencl import selecting
 
 
 def machine_code(manifest: Manifest, folder: Path, mesa: Mesa, device: Device) -> dict[str | None, MachineCode]:
-    """By function, built as model.c would build it. Raises EngineError."""
+    """Compiles each kernel function with the options that model.c would use. Raises EngineError."""
     functions = list(dict.fromkeys(kernel.function for kernel in manifest.kernels))
     language = f"-cl-std=CL{device.opencl_c}"
     if manifest.device_use and manifest.device_use.takes_dot_products:
@@ -30,7 +30,7 @@ def add_mesa_figures(context: PassContext, folder: Path, mesa: Mesa, device: Dev
         compiled = machine_code(manifest, folder, mesa, device)
     except EngineError as failure:
         message = f"Mesa did not compile the kernels for an Adreno {device.model}: {failure}"
-        hint = "Only the figures are missing. Qualcomm's compiler is another, so run the bundle's benchmark on a phone."
+        hint = "Only the figures are missing. Qualcomm's compiler differs, so try the bundle's benchmark on a phone."
         context.diagnostics.append(warning(Code.NO_MESA_FIGURES, message, hint))
         return
     for kernel in manifest.kernels:

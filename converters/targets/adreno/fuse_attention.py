@@ -1,4 +1,4 @@
-"""Makes attention one op, whose scores never reach memory."""
+"""Fuses attention into one op, whose scores never reach memory."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,8 +11,8 @@ from converters.passes import Declined
 from converters.passes.attention import Attention, attention_ending_in
 from converters.targets.adreno.storage import LANES
 
-_LONGEST_FORMULA = 16  # It is written out for each key of a block.
-_WIDEST_VALUES = 128  # Wider ones are shared among work items that would each compute all the scores.
+_LONGEST_FORMULA = 16  # The score formula is unrolled for each key of a block.
+_WIDEST_VALUES = 128  # Wider values are split among work items, which would each compute all scores.
 _HEADS_LAST = (0, 2, 1, 3)
 
 
@@ -27,7 +27,10 @@ def fused_attention(
     merges_heads: bool,
     multiply_adds: int,
 ) -> TensorType:
-    """softmax(formula(queries × keys, *others)) × values. With `merges_heads` it is [batch, rows, heads × width]."""
+    """Computes softmax(formula(queries × keys, *others)) × values.
+
+    With `merges_heads` the result is [batch, rows, heads × width].
+    """
     *batch, rows, _ = queries.shape
     width = values.shape[-1]
     return TensorType(values.dtype, (batch[0], rows, batch[1] * width) if merges_heads else (*batch, rows, width))
@@ -74,13 +77,13 @@ def _fused(op: Value, found: Attention, new: Mapping[Value, Value]) -> Value:
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    """Before and after:
+    """Fuses each attention that fits the kernel.
 
     %0 = matmul(%q, %k)
     %1 = softmax(%0 * 0.125 + %mask)    →    %2 = fused_attention(%q, %k, %v, 0.125, %mask, formula=a * b + c)
     %2 = matmul(%1, %v)
 
-    It also takes in the transpose that puts the heads side by side.
+    The transpose that concatenates the heads is fused too.
     """
 
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:

@@ -23,15 +23,15 @@ def _is_elementwise(op: Value) -> bool:
 
 
 def _is_view(op: Value) -> bool:
-    """A slice counts if it keeps the texels whole."""
+    """True if the op can be read in place. A slice qualifies if it keeps texels whole."""
     if op.prim is ops.slice_:
         return bool(op.attrs["strides"][-1] == 1 and op.attrs["starts"][-1] % LANES == 0)
     return op.prim in (ops.transpose, ops.reshape)
 
 
 def _cheap_values(graph: Graph) -> set[Value]:
-    """Values that cost less to compute at each use than a launch and a trip through memory would."""
-    of_weights: set[Value] = set()  # Widening 8-bit weights ahead of their use would store them as floats.
+    """Returns the values that cost less to recompute at each use than a launch and a trip through memory."""
+    of_weights: set[Value] = set()  # Dequantizing 8-bit weights ahead of their use would store them as floats.
     for op in graph.ops:
         if op.is_constant or (op.prim.traits != Trait.NONE and of_weights.issuperset(op.operands)):
             of_weights.add(op)
@@ -47,11 +47,11 @@ def _cheap_values(graph: Graph) -> set[Value]:
             depth = 1 + max((indices.get(user, 0) for user in users), default=0)
             if only_indexes and depth <= _CHEAP_CHAIN:
                 indices[op] = depth
-    return cheap | views | indices.keys() | _on_the_way_to_a_cache(graph)
+    return cheap | views | indices.keys() | _rotary_ops(graph)
 
 
-def _on_the_way_to_a_cache(graph: Graph) -> set[Value]:
-    """The rotation of queries and keys. It reads each element twice, which costs less than a launch."""
+def _rotary_ops(graph: Graph) -> set[Value]:
+    """Returns the ops that apply the rotary embedding. Fused, it reads each element twice, which beats a launch."""
     found: set[Value] = set()
     for op in reversed(graph.ops):
         users = graph.users[op]
@@ -72,7 +72,7 @@ def _limit_arguments(graph: Graph, buffered: set[Value], most: int) -> None:
 
 
 def _best_cut(anchor: Value, graph: Graph, fed: Mapping[Value, set[Value]]) -> Value:
-    """The last of the narrowest values on the way from an anchor to where it meets another."""
+    """Chooses where to store an anchor's result before it meets another anchor: the last of the narrowest values."""
     best = op = anchor
     while len(users := graph.users[op]) == 1 and fed.get(users[0]) == {anchor}:
         op = users[0]
@@ -81,7 +81,7 @@ def _best_cut(anchor: Value, graph: Graph, fed: Mapping[Value, set[Value]]) -> V
 
 
 def kernel_results(graph: Graph, is_anchor: IsAnchor, most_arguments: int) -> set[Value]:
-    """The values that are stored. Each is the result of one kernel."""
+    """Returns the values that are stored, each of which is the result of one kernel."""
     buffered = buffered_values(graph, _cheap_values(graph))
     _limit_arguments(graph, buffered, most_arguments)
     place = {op: number for number, op in enumerate(graph.ops)}

@@ -1,4 +1,4 @@
-"""Lowers a graph to kernels. Schedules build each kernel's body through this class."""
+"""Lowers a graph to OpenCL kernels. Schedules build each kernel's body through `KernelBuilder`."""
 
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,32 +16,33 @@ from converters.loops.statements import Axis
 from converters.targets.adreno.fusion import anchor_of, kernel_results
 from converters.targets.adreno.storage import LANES, Storage
 
-_OWN_ARGUMENTS = 8  # A kernel's result, its scratch, and the planes of its filters.
-_WORTH_PLANES = 16  # Terms in a row of filters.
+_OWN_ARGUMENTS = 8  # Arguments reserved for a kernel's result, scratch and filter planes.
+_WORTH_PLANES = 16  # The shortest filter row that is split into planes.
 _VIEWS = (ops.reshape, ops.transpose, ops.slice_)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How the work of an anchor is shared among work items."""
+    """A strategy for dividing an anchor op's work among work items."""
 
     name: str
-    build: Callable[["Kernel", Value], None]
-    by_texel: bool = True  # Otherwise it finishes one element at a time.
+    build: Callable[["KernelBuilder", Value], None]
+    by_texel: bool = True  # False if it produces one element at a time.
 
 
 def texel_count(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-1], ceil_divide(shape[-1], LANES))
 
 
-class Kernel(Lowering):
+class KernelBuilder(Lowering):
     _result: Value
     _anchor: Value | None
 
     def __init__(self, storage: Storage, schedule_for: Callable[[Value], Schedule | None]) -> None:
         super().__init__()
         self.storage, self.device, self._schedule_for = storage, storage.device, schedule_for
-        self.given: dict[Value, Expression] = {}  # Elements that the schedule has computed, at the position at hand.
+        # The elements that the schedule has already computed at the current position.
+        self.given: dict[Value, Expression] = {}
         self._planes: dict[Hashable, list[Buffer]] = {}
 
     def _is_anchor(self, op: Value) -> bool:
@@ -82,8 +83,7 @@ class Kernel(Lowering):
         return value in self.buffers and self.buffers[value].stored_dtype == F16
 
     def planes(self, key: Hashable, make_filters: Callable[[], Array]) -> list[Buffer]:
-        """Stores filters, once for each key. The terms of a long row take turns among four images, so that four
-        reads share one address."""
+        """Stores filters once per key. A long row is interleaved across four images, so four reads share an address."""
         if key not in self._planes:
             filters, name = make_filters(), f"filters{len(self._planes)}"
             count, halved = LANES if filters.shape[-1] >= _WORTH_PLANES else 1, self.storage.can_halve(filters)
@@ -93,25 +93,25 @@ class Kernel(Lowering):
         return self._planes[key]
 
     def read_filters(self, planes: Sequence[Buffer], position: Position, dtype: DType) -> Local:
-        """Of four output channels."""
+        """Reads one filter term for four output channels."""
         term, number = divmod(position[-1], len(planes))
         assert not number.terms
         plane = planes[number.offset]
         return self.load(locate(plane, [*position[:-1], term], plane.type.static_shape), dtype)
 
     def load(self, first: Element, dtype: DType) -> Local:
-        """The texel that starts there."""
+        """Loads the texel that starts at `first`, unless it is already in a local."""
         texel = replace(first, dtype=dtype, lanes=LANES)
         if not isinstance(known := self.nest.known.get(texel), Local):
             known = self.nest.known[texel] = self.nest.define(self.nest.touch(texel), "texel")
         return known
 
     def at_most(self, index: Index, last: int, stem: str = "at") -> Index:
-        """Of an index that is never negative."""
+        """Clamps a non-negative index to `last`."""
         return index if index.high <= last else self.nest.index(apply(Op.MINIMUM, index, ZERO + last), last + 1, stem)
 
     def count(self, scalar: Value, most: int, stem: str) -> Index:
-        """An int32 that is read at run time, and held between 0 and `most`."""
+        """Reads a run-time int32 scalar, clamped to [0, `most`]."""
         if scalar.is_constant:
             return ZERO + min(max(int(scalar.array), 0), most)
         held = apply(Op.MINIMUM, apply(Op.MAXIMUM, self.read(scalar, []), ZERO), ZERO + most)
@@ -119,7 +119,7 @@ class Kernel(Lowering):
 
     @contextmanager
     def work_items(self, shape: Sequence[int]) -> Iterator[list[Index]]:
-        """One for each position. It must hold the whole kernel, since these loops become its launch."""
+        """Opens loops with a work item per position. They become the launch, so they must hold the whole kernel."""
         with self.nest.loops(Axis.PARALLEL, shape, "i") as position:
             yield position
 
@@ -128,14 +128,14 @@ class Kernel(Lowering):
 
     @contextmanager
     def lanes(self, shape: Sequence[int], first: Position, axis: int = -1) -> Iterator[tuple[Index, Position]]:
-        """A vector loop over the texel that starts here, as far as it is in the tensor. Gives a lane and its place."""
+        """Loops over the lanes of the texel at `first` that lie in the tensor. Yields the lane and its position."""
         with self.nest.vector_loop(first[axis], LANES, shape[axis]) as index:
             position = list(first)
             position[axis] = index
             yield index - first[axis], position
 
     def read_texel(self, value: Value, position: Position, dtype: DType, axis: int = -1) -> Expression:
-        """Four elements along an axis, as a vector of `dtype`. Lanes past the axis's end hold anything."""
+        """Reads four elements along an axis as a vector of `dtype`. Lanes past the axis's end are undefined."""
         if (first := self.packed_along(value, position, axis)) is not None:
             return self.load(first, dtype)
         gathered = self.nest.define(Number(0, dtype, LANES), "texel", mutable=True)
@@ -145,7 +145,7 @@ class Kernel(Lowering):
         return gathered
 
     def packed_along(self, value: Value, position: Position, axis: int = -1) -> Element | None:
-        """The element, if it is the first of a stored texel that runs along this axis."""
+        """Returns the element at `position` if it starts a stored texel that runs along `axis`."""
         place = self.stored(value, position)
         following = self.stored(value, [i + 1 if n == axis % value.rank else i for n, i in enumerate(position)])
         if not (place and following and (packing := place[0].packing)) or packing.shape[packing.axis] == 1:
@@ -155,7 +155,7 @@ class Kernel(Lowering):
         return first if is_first and locate(*following) == replace(first, index=first.index + 1) else None
 
     def finish(self, first: Position, anchored: Callable[[Index, Position], Expression]) -> None:
-        """Computes and stores the texel that starts here. `anchored` gives the anchor's element in a lane."""
+        """Applies the fused ops to the texel at `first` and stores it. `anchored` gives the anchor's lanes."""
         with self.lanes(self._result.static_shape, first) as (lane, position):
             self.finish_one(position, anchored(lane, position))
 

@@ -1,4 +1,4 @@
-"""Assigns each tensor to an OpenCL memory object. Tensors whose lives don't overlap share one."""
+"""Assigns each tensor to an OpenCL memory object. Tensors whose lifetimes don't overlap share one."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from converters.targets.adreno.storage import LANES
 
 @dataclass(eq=False)
 class Allocation:
-    """An image, or without a `channel_type` a buffer of `width` bytes."""
+    """An OpenCL image or, if `channel_type` is None, a buffer of `width` bytes."""
 
     channel_type: DType | None
     width: int
@@ -64,7 +64,7 @@ def share_memory_objects(program: Program, largest: int) -> Program:
 
 @dataclass(frozen=True)
 class MemoryTable:
-    """What the host allocates for a program whose memory is planned."""
+    """The memory objects that the host allocates for a program, once its memory is planned."""
 
     allocations: list[Allocation]  # The inputs, the outputs, the weights, then the workspace.
     numbers: dict[Buffer, int]

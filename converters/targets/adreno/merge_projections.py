@@ -1,4 +1,4 @@
-"""Computes the queries, keys and values of an attention in one product, where they come from one tensor."""
+"""Merges the query, key and value projections of an attention into one matmul, where they share an input."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,15 @@ from converters.ir.types import is_float
 from converters.targets.adreno.fuse_attention import fused_attention
 from converters.targets.adreno.storage import LANES
 
-_FOLLOWERS: Mapping[AnyPrimitive, int] = {ops.add: 0, ops.multiply: 1}  # In order, each with its neutral element.
+# The ops that may follow, in order, with their identities.
+_FOLLOWERS: Mapping[AnyPrimitive, int] = {ops.add: 0, ops.multiply: 1}
 
 
 @dataclass(frozen=True)
 class _Projection:
-    """A product with constant weights, then perhaps a bias and a scale."""
+    """A matmul with constant weights, optionally followed by a bias and a scale."""
 
-    steps: Sequence[Value]  # The product first.
+    steps: Sequence[Value]  # The matmul comes first.
     constants: Mapping[AnyPrimitive, Value]
 
     @property
@@ -58,19 +59,19 @@ def _merged(parts: Sequence[_Projection], x: Value) -> Value:
 
 
 def merge_projections(graph: Graph) -> Graph:
-    """Before and after:
+    """Merges the projections that feed a fused attention.
 
     %q = matmul(%x, %a)              %0 = matmul(%x, concat(%a, %b))
     %k = matmul(%x, %b)         →    fused_attention(slice(%0), slice(%0), %v)
     fused_attention(%q, %k, %v)
     """
-    siblings: dict[Value, list[_Projection]] = {}  # By the last step of each.
+    siblings: dict[Value, list[_Projection]] = {}  # Keyed by each projection's last op.
     for attention in (op for op in graph.ops if op.prim is fused_attention):
         by_input = defaultdict(list)
         for part in filter(None, (_projection_behind(x, graph) for x in attention.operands[:3])):
             by_input[part.steps[0].operands[0]].append(part)
         siblings |= {part.steps[-1]: parts for parts in by_input.values() if len(parts) > 1 for part in parts}
-    wholes: dict[Value, Value] = {}  # By the first product.
+    wholes: dict[Value, Value] = {}  # Keyed by the first matmul.
 
     def merge(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if (parts := siblings.get(op)) is None:

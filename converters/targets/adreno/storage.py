@@ -1,4 +1,4 @@
-"""Decides how each tensor lies in device memory: in an image or a buffer, packed or dense, in halves or not."""
+"""Chooses each tensor's storage on the device: image or buffer, packed or dense, float16 or float32."""
 
 import math
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from converters.loops.fusion import is_product
 from converters.loops.packing import Packing
 from converters.targets.adreno.devices import Device
 
-LANES = 4  # Of a texel.
+LANES = 4  # The elements in a texel.
 TEXEL_TYPES = (F32, F16, I8, U8)
 
-_MOST_BYTE_TERMS = 2**16  # A longer sum of their products could overflow, and the dot product instructions saturate.
+_MOST_BYTE_TERMS = 2**16  # A longer sum of byte products could overflow, and the dot product instructions saturate.
 _FEWEST_CHANNELS = 3  # With fewer, half of each texel or more would be padding.
-_WORTH_A_ROW = 64  # Channels. With as many, each pixel gets a row of its image.
+_WORTH_A_ROW = 64  # With at least this many channels, each pixel gets an image row of its own.
 _LARGE_CONSTANT = 4096  # Smaller ones are biases and scales, where halves would save nothing.
 _LARGEST_HALF = float(np.finfo(F16).max)
 _SMALLEST_PEAK = 2.0**-10  # Below it most of a tensor would be subnormal in halves, which Adreno flushes to zero.
 
 
 def texel_type(buffer: Buffer) -> DType | None:
-    """In which a texel of the buffer lies in registers. Bytes are widened on the way."""
+    """Returns the register element type for a texel of the buffer. Bytes are widened as they are loaded."""
     if buffer.type.dtype not in TEXEL_TYPES:
         return None
     return F32 if is_float(buffer.type.dtype) else I32
@@ -37,7 +37,7 @@ def is_depthwise(op: Value) -> bool:
 
 
 def known_filters(op: Value) -> Array | None:
-    """Of a product with one set of constant weights, those as [output channels, *taps, input channels]."""
+    """Returns a product's weights as [output channels, *taps, input channels], if they are one constant set."""
     weights = op.operands[1]
     if not weights.is_constant or compact(weights.array).shape != weights.shape:
         return None
@@ -47,7 +47,7 @@ def known_filters(op: Value) -> Array | None:
 
 
 def takes_words(op: Value) -> bool:
-    """Whether it is a product that can take four bytes at once, in a dot product."""
+    """True if the op is an 8-bit convolution or matmul that can use four-byte dot product instructions."""
     if not ops.is_product_of_bytes(op) or (filters := known_filters(op)) is None:
         return False
     starts_at_a_word = op.attrs.get("groups", 1) == 1 or filters.shape[-1] % LANES == 0
@@ -78,9 +78,9 @@ class Storage:
         halved, packing = self.halves and op.dtype == F32 and op not in self._unfit_for_halves, None
         if by_texel and op.dtype in TEXEL_TYPES and op.rank and op.shape[-1] >= _FEWEST_CHANNELS:
             splits = [Packing(op.static_shape, op.rank - 1, LANES, split) for split in range(op.rank + 1)]
-            # The texture cache holds squares, so the squarest image keeps the most neighbours together.
+            # The texture cache holds square tiles, so the squarest image has the best locality.
             splits.sort(key=lambda split: max(split.extent))
-            if op.shape[-1] >= _WORTH_A_ROW:  # Then all the pixels of a tile read at one x.
+            if op.shape[-1] >= _WORTH_A_ROW:  # All pixels of a tile then share one x coordinate.
                 splits.sort(key=lambda split: split.row_axes != op.rank - 1)
             packing = self._first_that_fits(splits)
             if ops.is_byte(op.dtype) and _is_read_by_words(op, graph):  # An image would give each byte a register.
@@ -98,7 +98,7 @@ class Storage:
         return replace(Buffer.of_weights(name, data), halved=halved), order
 
     def of_filters(self, name: str, data: Array, halved: bool) -> Buffer:
-        """Packed by output channel, with all that one work item reads in a row."""
+        """Packs filters by output channel, so that all that one work item reads lies in one image row."""
         splits = [Packing(data.shape, 0, LANES, split) for split in range(1, data.ndim + 1)]
         return replace(Buffer.of_weights(name, data), packing=self._first_that_fits(splits), halved=halved)
 
@@ -118,8 +118,11 @@ class Storage:
 
 
 def _unfit_for_halves(graph: Graph, half_arithmetic: bool) -> set[Value]:
-    """Masked scores, totals, and what a huge constant or an integer went into may overflow a half."""
-    # What comes into a region, or out of one, may be anything.
+    """Returns the values that may overflow float16.
+
+    Those are masked scores, reductions, and whatever is computed from a huge constant or a wide integer.
+    """
+    # The range of a region's inputs and results is unknown.
     huge = {x for op in graph.all_ops for region in op.regions for x in region.inputs.values()}
     totals: set[Value] = set()
     for op in graph.all_ops:
@@ -139,7 +142,7 @@ def _passes_on(op: Value) -> bool:
 
 
 def _in_transformers(graph: Graph) -> set[Value]:
-    """What follows a layer norm, up to a convolution. It has outliers, whose rounding would be most of the error."""
+    """Returns the values after a layer norm, up to a convolution. Rounding their outliers would dominate the error."""
     found: set[Value] = set()
     for op in graph.all_ops:
         goes_on = _passes_on(op) or (is_product(op) and op.prim is not ops.conv)
@@ -149,9 +152,9 @@ def _in_transformers(graph: Graph) -> set[Value]:
 
 
 def _may_be_huge(op: Value) -> bool:
-    if op.prim is ops.project:  # A language model has activations of tens of thousands, and few bytes of them.
+    if op.prim is ops.project:  # A language model's activations are few, and reach tens of thousands.
         return True
-    if op.prim is ops.convert:  # Halves hold whole numbers only up to 2048.
+    if op.prim is ops.convert:  # float16 holds integers exactly only up to 2048.
         return is_integer(op.operands[0].dtype) and op.operands[0].dtype.itemsize > 1 and is_float(op.dtype)
     if op.prim is ops.pad:
         return _LARGEST_HALF < math.fabs(op.attrs["value"]) < math.inf
@@ -159,7 +162,7 @@ def _may_be_huge(op: Value) -> bool:
 
 
 def _product_using(x: Value, graph: Graph) -> Value | None:
-    """The op whose filter this constant is, as it stands or once it is dequantized."""
+    """Returns the convolution or matmul that takes this constant as its weights, directly or once dequantized."""
     user = next(iter(graph.users.get(x, ())), None)
     if user is not None and user.prim in (ops.dequantize, ops.convert) and user.type.shape == x.shape:
         return _product_using(user, graph) if user.operands[0] is x else None

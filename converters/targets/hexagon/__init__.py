@@ -35,7 +35,7 @@ class HexagonOptions(COptions):
         "v68", description="The Hexagon version to build for. The default follows `soc`, and with backend=qnn is v73."
     )
     soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
-    soc_model: int | None = Field(None, ge=1, description="With backend=qnn, the chip by Qualcomm's number for it.")
+    soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
     emulation_seconds: float = Field(
         60,
         ge=0,
@@ -63,12 +63,12 @@ class HexagonOptions(COptions):
     @classmethod
     def _known_chip(cls, name: str | None) -> str | None:
         if name is not None and name.upper() not in BY_NAME:
-            raise ValueError(f"the chip is not known. {suggestion(name.upper(), BY_NAME)}")
+            raise ValueError(f"unknown chip. {suggestion(name.upper(), BY_NAME)}")
         return name and name.upper()
 
     @property
     def chip(self) -> Chip:
-        """For backend=qnn. A number that is not listed is taken on trust."""
+        """The chip that backend=qnn compiles for. An unlisted `soc_model` is passed on unchecked."""
         if self.soc:
             return BY_NAME[self.soc]
         if self.soc_model:

@@ -77,14 +77,14 @@ _PLACING_PASSES = [
     partial(place_workspace, alignment=source.ALIGNMENT),
 ]
 _ADDRESS_SPACE = 2**31
-# Roughly what qemu-hexagon does in a second, in multiply-adds or elements.
+# The rough throughput of qemu-hexagon, in multiply-adds or elements per second.
 _EMULATED_FLOAT, _EMULATED_INTEGER, _EMULATED_HVX, _EMULATED_BLOCKS = 4e6, 40e6, 400e6, 250e6
-_TOKENS_BEYOND_A_CHUNK = 40  # About what verifying a language model runs.
+_TOKENS_BEYOND_A_CHUNK = 40  # Roughly how many more tokens the verification of a language model runs.
 
 
 @_LEGALITY.rule(ops.softmax)
 def _softmax_with_one_division(op: Value) -> Value:
-    """A division takes a dozen packets."""
+    """Multiplies by the sum's reciprocal, because a division takes a dozen packets."""
     (x,), axes = op.operands, op.attrs["axes"]
     weights = ops.exp(x - ops.max_(x, axes))
     return weights * ops.reciprocal(ops.sum_(weights, axes))
@@ -99,7 +99,7 @@ def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
 
 
 def _emulation_seconds(op: Value) -> float:
-    if op.regions:  # Of a conditional's, only one runs.
+    if op.regions:  # A conditional runs only one of its regions.
         each = [sum(map(_emulation_seconds, region.ops)) for region in op.regions]
         return max(each) if op.prim is ops.if_ else sum(each)
     if op.prim is call and op.attrs["routine"].name == "hvx_projection":
@@ -119,7 +119,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return True
 
     def routing(self) -> Routing:
-        # Scalar integers are still far quicker here than scalar floats.
+        # Scalar integer code is still far faster here than scalar float code.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
 
     def legalizing_passes(self) -> list[Pass]:
@@ -144,7 +144,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def _lower(self, module: Module, recorder: Recorder) -> Program:
         manifest, graphs = recorder.manifest, list(module.entries.values())
         with recorder.stage("loops"):
-            # In a float model, the products take nearly all the time, and integer HVX is no quicker at them.
+            # Matmuls and convolutions dominate a float model, and emulating floats on integer HVX doesn't speed them
+            # up.
             unit = Hvx(takes_floats=bool(manifest.quantized_ops) or has_vector_floats(graphs[0]))
             passes = [partial(vectorize, unit=unit), *_PLACING_PASSES]
             program = run_loop_passes(lower_for_hexagon(module), passes, recorder)
@@ -208,6 +209,6 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 def _refuse_beyond_32_bits(program: Program, is_quantized: bool) -> None:
     edges = sum(x.type.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
     if (needed := program.weight_bytes + program.workspace_bytes + program.scratch_bytes + edges) >= _ADDRESS_SPACE:
-        message = f"The model needs {needed:,} bytes, and Hexagon's 32-bit indices reach 2 GB."
-        hint = f"{'Cut it into parts' if is_quantized else 'Quantize it'}, or bind smaller dimensions."
+        message = f"The model needs {needed:,} bytes, but Hexagon's 32-bit indices reach only 2 GB."
+        hint = f"{'Split the model' if is_quantized else 'Quantize it'}, or bind smaller dimensions."
         raise ConversionError(error(Code.NOT_LEGALIZABLE, message, hint))

@@ -1,4 +1,4 @@
-"""Where Hexagon's buffers differ from the plain lowering: in what is fused, and in what needs no copy."""
+"""Adapts the lowering to Hexagon: which ops fuse, and which slices and concats need no copy."""
 
 import math
 from collections.abc import Container
@@ -12,7 +12,10 @@ from converters.targets.hexagon.kernels.record import VECTOR
 
 
 def _reduces_its_last_axis(op: Value) -> bool:
-    """Its lanes run along the terms. What follows it is quicker with lanes along the results, in a step of its own."""
+    """True for a reduction over the innermost axes, which gets a step of its own.
+
+    Its lanes run along the reduced axis, while the ops after it are faster with lanes along the results.
+    """
     if op.prim is not ops.reduce or op.static_size < VECTOR // 4:
         return False
     shape = op.operands[0].static_shape
@@ -20,7 +23,7 @@ def _reduces_its_last_axis(op: Value) -> bool:
 
 
 def _start_of_slice(op: Value) -> int | None:
-    """In bytes, if the slice is one run of them that starts on a vector's boundary."""
+    """Returns a slice's byte offset if the slice is contiguous and vector-aligned."""
     if op.prim is not ops.slice_ or not op.size:
         return None
     whole, start, step = op.operands[0].static_shape, 0, op.dtype.itemsize
@@ -33,14 +36,14 @@ def _start_of_slice(op: Value) -> int | None:
 
 
 def _joins_runs(op: Value) -> bool:
-    """Whether each part of a concat is one run of its bytes, and starts on a vector's boundary."""
+    """True if every operand of a concat is a contiguous, vector-aligned part of the result."""
     if op.prim is not ops.concat or math.prod(op.static_shape[: op.attrs["axis"]]) > 1:
         return False
     return all(x.size for x in op.operands) and not any(x.type.nbytes % VECTOR for x in op.operands[:-1])
 
 
 def _producer(graph: Graph, part: Value) -> Value | None:
-    """The op that can write a part of a concat in place. Nothing else may read it."""
+    """Returns the op that can write an operand of a concat in place, which requires that it has no other user."""
     while part.prim is ops.reshape and graph.has_one_use(part):
         part = part.operands[0]
     is_free = part.operands and not part.is_constant and graph.has_one_use(part)
@@ -50,9 +53,9 @@ def _producer(graph: Graph, part: Value) -> Value | None:
 class HexagonLowering(Lowering):
     def __init__(self, module: Module) -> None:
         super().__init__()
-        # A loop's body may overwrite its state, so only these graphs have slices that are views.
+        # A loop body may overwrite its state, so slices become views only in the entry graphs.
         self._entries = list(module.entries.values())
-        self._parts: dict[Value, tuple[Value, int]] = {}  # A concat, and the place in it, by the op that writes there.
+        self._parts: dict[Value, tuple[Value, int]] = {}  # Maps a producer to its concat and its offset there.
         self._joined: dict[Value, Buffer] = {}
 
     def stored_values(self, graph: Graph) -> Container[Value]:
@@ -92,7 +95,7 @@ class HexagonLowering(Lowering):
 
 
 def _is_delivered(graph: Graph, op: Value) -> bool:
-    """Then it is written straight to the caller's buffer, or to a loop's state."""
+    """True if the op is written directly to the caller's buffer or to a loop's state."""
     return any(graph.is_output(x) for x in (op, *(user for user in graph.users[op] if user.prim is ops.reshape)))
 
 

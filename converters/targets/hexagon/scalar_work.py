@@ -1,4 +1,4 @@
-"""Tells the user what does not run on the vector unit."""
+"""Warns about the work that does not run on the vector unit."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,23 +16,23 @@ from converters.targets.c_language import note_entry_costs
 from converters.targets.hexagon.vectors.unit import Hvx
 
 _SCALAR_KERNELS = (GENERIC, "float_matmul")
-_LEAST_SHARE = 0.001  # A language model computes its rotary angles as a tiny product.
-_MOST_SCALAR = 0.1  # Of all packets.
+_LEAST_SHARE = 0.001  # A language model computes its rotary angles with a tiny float matmul.
+_MOST_SCALAR = 0.1  # The share of all packets that may be scalar without a warning.
 _FEWEST_PACKETS = 5000  # Fewer take some microseconds, which is less than a call to the DSP.
 _MOST_NAMED, _LEAST_NAMED = 5, 0.01
-_CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's start, and its multiply-adds a packet where its layer is small.
-_ON_INTEGERS = "HVX has no int64, and reads elements that lie far apart one by one. Avoid those, or use backend=qnn."
+_CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's call overhead, and its multiply-adds per packet on a small layer.
+_ON_INTEGERS = "HVX has no int64 and no fast gather from scattered addresses. Avoid those, or use backend=qnn."
 
 
 def has_vector_floats(graph: Graph) -> bool:
-    """Whether kernels take its products in floats to HVX. The floats between them are then worth vectorizing."""
+    """True if HVX kernels run the graph's float matmuls. The float ops between them are then worth vectorizing."""
     meanings = (op.attrs["routine"].meaning if op.prim is call else op for op in graph.all_ops)
     return any(op.prim is ops.cached_attention or (op.prim is ops.project and op.attrs["bits"]) for op in meanings)
 
 
 def warn_about_float_work(graph: Graph, context: PassContext) -> Graph:
-    """In a quantized model, HVX does the floats apart from their products."""
-    if any(found.code == Code.SCALAR_FLOAT for found in context.diagnostics):  # Of another entry point.
+    """Warns about scalar float work. In a quantized model, that is only its float convolutions and matmuls."""
+    if any(found.code == Code.SCALAR_FLOAT for found in context.diagnostics):  # Another entry point has warned already.
         return graph
     scalar = [op for op in graph.all_ops if op.prim is not call and not only_converts(op)]
     if context.manifest.quantized_ops or has_vector_floats(graph):
@@ -52,7 +52,7 @@ def warn_about_float_work(graph: Graph, context: PassContext) -> Graph:
 
 
 def note_packets(context: PassContext, program: Program, packets: Sequence[Packets]) -> None:
-    """With the `program`, it also warns of what stayed scalar."""
+    """Records each step's packets in the manifest, and warns about the scalar nodes of a quantized model."""
     for kernel, counted in zip(context.manifest.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
         kernel.packets_are_estimated = counted.is_estimate
@@ -62,7 +62,7 @@ def note_packets(context: PassContext, program: Program, packets: Sequence[Packe
 
 
 def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:
-    """If too much of a run is scalar, a warning for each of the nodes that take most of that."""
+    """Yields a warning for each of the costliest scalar nodes, if too much of a run is scalar."""
     by_node: Counter[Origin] = Counter()
     in_float = set()
     for step, taken in _shares(program.body, dict(zip(program.steps, packets, strict=True))):
@@ -77,7 +77,7 @@ def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnost
         if number == 0 or taken >= _LEAST_NAMED * total:
             reason = (
                 f"it takes {taken / total:.0%} of the packets, on the scalar unit. "
-                f"In all, {scalar / total:.0%} are not in vector code"
+                f"In all, {scalar / total:.0%} of the packets are scalar"
             )
             hint = "Quantize it, or use backend=qnn." if node in in_float else _ON_INTEGERS
             yield node.blame(NodeError(reason, hint, Code.SCALAR_NODE)).model_copy(update={"severity": "warning"})
@@ -89,7 +89,7 @@ def _node_of(step: Step) -> Origin:
 
 
 def _shares(block: Block, packets: dict[Step, int]) -> Iterator[tuple[Step, int]]:
-    """A loop is counted as a whole, so estimates share its packets out among its steps."""
+    """Yields each step's packets. A loop is measured as a whole, so its packets are split by estimates."""
     for node in block:
         if isinstance(node, Step):
             yield node, packets[node]

@@ -1,4 +1,4 @@
-"""Puts calls of the tuned kernels in place of ops, and leaves the rest to the generic loops."""
+"""Replaces ops by calls of the tuned kernels, and leaves the rest to the generic loops."""
 
 from collections.abc import Mapping, Sequence
 
@@ -35,7 +35,7 @@ def route_to_kernel(op: Value) -> tuple[str, Value] | None:
 
 
 def kernel_for(op: Value, kernels: Sequence[KernelRecord] = KERNELS) -> tuple[str, Value] | None:
-    """The kernel's name and its call. None if no kernel is meant for such an op. Raises Declined."""
+    """Returns the kernel's name and its call, or None if no kernel matches the op. Raises Declined."""
     for record in kernels:
         if record.matches(op):
             called = record.call_for(op)
@@ -44,7 +44,7 @@ def kernel_for(op: Value, kernels: Sequence[KernelRecord] = KERNELS) -> tuple[st
 
 
 def select_kernels(graph: Graph, kernels: Sequence[KernelRecord]) -> Graph:
-    """For the ops that are left. Quantized ones got theirs in `lower_quantized`, which reports why one was declined.
+    """Selects kernels for the remaining ops. `lower_quantized` has done so for quantized ops, and reported why not.
 
     %1 = matmul(%a, %b)    →    %1 = call(%a, %b, routine=float_matmul)
     """
@@ -67,7 +67,7 @@ def select_transpositions(graph: Graph) -> Graph:
 
 
 def quantize_before_transposing(graph: Graph) -> Graph:
-    """Bytes are less to move, and both ops then have a kernel.
+    """Quantizes before a transpose, so that fewer bytes move and both ops have a kernel.
 
     quantize(transpose(%x), %scale, %zero)    →    transpose(quantize(%x, %scale, %zero))
     """
@@ -82,7 +82,7 @@ def quantize_before_transposing(graph: Graph) -> Graph:
 
 
 def absorb_sign_flips(graph: Graph) -> Graph:
-    """Elementwise kernels read and write uint8 themselves, which saves a scalar pass over each uint8 edge.
+    """Folds uint8 conversions into elementwise kernels, which saves a scalar pass over each uint8 input and output.
 
     flip_sign(hvx_add(flip_sign(%a), %b))    →    hvx_add(%a, %b), which gives uint8
     """

@@ -35,7 +35,7 @@ def _pointer_type(buffer: Buffer, written: bool) -> str:
 
 
 def _functions(steps: Sequence[Step]) -> Iterator[str]:
-    """A step that repeats an earlier one on other buffers calls that, so a model's layers are compiled once."""
+    """Yields a C function per step. A step with the same code as an earlier one calls it, to save compile time."""
     first_with: dict[str, str] = {}
     for step in steps:
         pointers = [f"{_pointer_type(x, written)}restrict {x.name}" for x, written in step.buffers.items()]
@@ -92,7 +92,7 @@ def _statements(program: Program, block: Block, indent: str, part: str) -> Itera
 
 
 def _guarded(program: Program, block: Block, guards: Sequence[str] = ()) -> Iterator[tuple[Node, Sequence[str]]]:
-    """Each step and each outermost loop, with the conditions under which it runs."""
+    """Yields each step and each outermost loop, with the conditions under which it runs."""
     for node in block:
         if isinstance(node, Branch):
             holds = _holds(program, node)
@@ -103,7 +103,10 @@ def _guarded(program: Program, block: Block, guards: Sequence[str] = ()) -> Iter
 
 
 def _cases(program: Program) -> dict[int, list[str]]:
-    """By step. A whole loop runs as the first part of its first step, so that callers can run each step once."""
+    """Returns the switch case of each step.
+
+    A control-flow loop runs whole in part 0 of its first step, so that callers can run each step once.
+    """
     cases, number = {}, 0
     for node, guards in _guarded(program, program.body):
         lines = [f"{INDENT}case {number}:"]
@@ -138,7 +141,7 @@ def _switch(declaration: str, cases: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def _dispatchers(program: Program) -> Iterator[str]:
-    """A compiler's time grows faster than a function's length, so a long model gets several."""
+    """Yields the dispatch functions. A long model gets several, since compile time grows faster than their length."""
     cases = _cases(program)
     numbers = list(cases)
     if len(numbers) <= _STEPS_TOGETHER:
@@ -178,7 +181,7 @@ def model_header(program: Program, manifest: Manifest, weights: ChecksummedWeigh
     sizes = {
         "ALIGNMENT": ALIGNMENT,
         **weights.constants,
-        "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + scratch_bytes,  # With one thread's scratch.
+        "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + scratch_bytes,  # Includes one thread's scratch.
         "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),
     }

@@ -18,7 +18,7 @@ class StablehloOptions(Options):
     quantized_types: bool = Field(
         False, description="Emit !quant.uniform types instead of integer arithmetic. XLA can't run those directly."
     )
-    dynamic: bool = Field(False, description="Keep the dimensions that no option binds open, for an ONNX source.")
+    dynamic: bool = Field(False, description="Keep the dimensions that no option binds open.")
     for_iree: bool = Field(False, description="With `dynamic`: use only the dynamic ops that IREE compiles.")
 
     def artifact_names(self) -> list[str]:
@@ -27,7 +27,7 @@ class StablehloOptions(Options):
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:
         if self.dynamic and self.quantized_types:
-            raise ValueError("dynamic and quantized_types don't go together")
+            raise ValueError("dynamic can't be combined with quantized_types")
         if self.llm and (self.dynamic or self.quantized_types):
             raise ValueError("llm has static shapes and float types, so it takes neither dynamic nor quantized_types")
         if self.for_iree and not self.dynamic:

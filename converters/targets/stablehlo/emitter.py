@@ -22,7 +22,7 @@ _FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>
 
 @primitive(lambda x: x)
 def unfolded(x: Value) -> TensorType:
-    """Packed weights, which neither our own folding nor a consumer's may expand ahead of time."""
+    """Hides packed weights from constant folding, ours and a consumer's, so that they stay packed."""
     return x.type
 
 
@@ -33,7 +33,7 @@ class Emitter:
     def __init__(self) -> None:
         self.module = mlir.ModuleOp("jax.arg_info", "jax.result_info")
         self.refs: dict[Value, Ref] = {}
-        self.results: dict[Value, list[Ref]] = {}  # Of the ops that have several.
+        self.results: dict[Value, list[Ref]] = {}  # The results of ops that have several.
 
     def build(self, graph: Graph) -> mlir.ModuleOp:
         for name, value in graph.inputs.items():
@@ -44,7 +44,7 @@ class Emitter:
         return self.module
 
     def begin(self, graph: Graph) -> None:
-        """What comes before the first op."""
+        """Emits whatever must precede the first op. Subclasses override it."""
 
     def _emit_all(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -53,7 +53,7 @@ class Emitter:
                 self.emit(op)
 
     def region(self, graph: Graph, captures: Sequence[Value] = ()) -> mlir.Region:
-        """The graph's last inputs stand for the `captures`, which StableHLO's regions read from around them."""
+        """Emits a region. The graph's last inputs stand for `captures`, which StableHLO reads from the outer scope."""
         captured, inputs = [self.ref(x) for x in captures], list(graph.inputs.values())
         outer = self.refs
         with self.module.region([tensor_type(x.type) for x in inputs[: len(inputs) - len(captures)]]) as region:
@@ -77,7 +77,7 @@ class Emitter:
         return self.module.add(f"stablehlo.{name}", refs, text, **attributes)
 
     def ref(self, value: Value) -> Ref:
-        """Constants are written at their first use, since some users want them in another form."""
+        """Returns a value's SSA name. A constant is written at its first use, since some users need another form."""
         if value not in self.refs:
             self.refs[value] = self.constant(value.array)
         return self.refs[value]
@@ -121,7 +121,7 @@ class Emitter:
         return self.op(name, [op.operands[0], initial], type, regions=[region], **attributes)
 
 
-EMITTERS = ByPrimitive[Ref]()  # Each takes the emitter, the op, and the op's attributes.
+EMITTERS = ByPrimitive[Ref]()  # A rule takes the emitter, the op and the op's attributes.
 emits = EMITTERS.register
 
 _SAME_NAME = [

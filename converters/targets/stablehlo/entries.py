@@ -1,4 +1,4 @@
-"""Writes a module of several entry points as as many functions. They take the weights as arguments, from one file."""
+"""Writes each entry point of a module as a function. The functions take the weights as arguments, from one file."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from converters.ir.types import compact, rounded_up
 from converters.manifest import RESET
 from converters.targets.stablehlo.emitter import Emitter, unfolded
 
-_ALIGNMENT = 64  # At which XLA takes a mapped file as it is.
+_ALIGNMENT = 64  # XLA uses a mapped file without a copy at this alignment.
 
 
 def _is_weight(op: Value) -> bool:

@@ -1,7 +1,7 @@
-"""Open dimensions in the forms that IREE 3.14 compiles.
+"""Emits open dimensions in the forms that IREE 3.14 compiles.
 
-It has no `dynamic_reshape`, `dynamic_gather` or `dynamic_pad`: each becomes a gather of single elements. Nor does it
-slide a window over an open axis: that becomes slices.
+IREE has no `dynamic_reshape`, `dynamic_gather` or `dynamic_pad`, so each becomes a gather of single elements. It can't
+slide a window over an open axis either, so such windows become slices.
 """
 
 import operator
@@ -55,7 +55,7 @@ def _conv_by_slices(op: Value) -> Value:
 
 
 class _Places:
-    """Arithmetic on int32 tensors that have a result's shape, and one more axis to join coordinates along."""
+    """Builds gather coordinates: int32 tensors of a result's shape, with one more axis to concatenate along."""
 
     def __init__(self, out: OpenShapeEmitter, shape: Shape) -> None:
         self._out, self._shape, self._type = out, shape, TensorType(I32, (*shape, 1))
@@ -151,7 +151,7 @@ class IreeEmitter(OpenShapeEmitter):
     def emit(self, op: Value) -> None:
         if op.prim is ops.gather and is_symbolic(op.operands[0].shape):
             self.refs[op] = self._taken(op, op.attrs["axis"])
-        elif op.prim is ops.pad and is_symbolic(op.shape):  # Even a plain one, after a product, may not compile.
+        elif op.prim is ops.pad and is_symbolic(op.shape):  # Even a static pad may fail to compile after a product.
             self.refs[op] = self._padded(op)
         else:
             super().emit(op)

@@ -17,14 +17,20 @@ def _is_peak_of(peak: Value, x: Value) -> bool:
 
 
 def _rounds_alike(x: Value) -> bool:
-    """Whether fused or not: a sum, or a product with 1/2, 1/4 and so on. That spares most attention the remedy."""
+    """True if FMA contraction can't change `x`, because it is a sum or a product with 1/2, 1/4 and so on.
+
+    Most attention scores are of that kind, and so need no `_distance_to_peak`.
+    """
     factors = map(uniform_value, x.operands) if x.prim is ops.multiply else ()
     return x.prim is ops.add or any(f and f <= 1 and math.frexp(f)[0] == 0.5 for f in factors)
 
 
 def _follows_uniform_product(x: Value, depth: int = 4) -> bool:
-    """On the CPU, jaxlib 0.10 returns garbage for a reduce_window right after a product whose weights are all one
-    number, as in onnx's light networks. Such a pool is written as slices instead."""
+    """True if `x` closely follows a float convolution or matmul whose weights are all equal.
+
+    On the CPU, jaxlib 0.10 returns garbage for a reduce_window after such a product, which onnx's light networks have.
+    That pool is written as slices instead.
+    """
     if x.prim in (ops.conv, ops.matmul):
         weights = [compact(operand.array) for operand in x.operands[:2] if operand.is_constant]
         return is_float(x.dtype) and any((array == array.flat[0]).all() for array in weights)
@@ -38,14 +44,14 @@ def _why_illegal(op: Value) -> str | None:
     if op.prim is ops.convert and op.attrs["nearest"]:
         return "a rounding conversion does not exist"
     if op.prim is ops.subtract and _is_peak_of(op.operands[1], op.operands[0]) and not _rounds_alike(op.operands[0]):
-        return "a tensor minus its maximum can't be trusted"
+        return "XLA may contract a tensor minus its maximum into an FMA"
     if op.prim is ops.pool and _follows_uniform_product(op.operands[0]):
-        return "this pool can't be trusted"
+        return "XLA miscompiles a pool after a product with uniform weights"
     if op.prim in (ops.conv, ops.conv_transpose, ops.matmul):
         if any(op.attrs["zeros"]):
             return f"{op.prim} takes no zero points"
         if ops.is_byte(op.operands[0].dtype) and not op.operands[0].dtype == op.operands[1].dtype == I8:
-            return f"{op.prim} takes only signed bytes"
+            return f"{op.prim} takes int8, but not uint8"
     return None
 
 
@@ -57,8 +63,11 @@ LEGALITY.rule(ops.matmul)(zero_points.matmul_without_zero_points)
 
 @LEGALITY.rule(ops.subtract)
 def _distance_to_peak(op: Value) -> Value:
-    """XLA fuses a product that makes x into this subtraction, unrounded. With large x the peak is then far from 0,
-    and softmax gives NaN. The minimum changes no value, but stands between the two."""
+    """Rewrites x - max(x) as min(x, max(x)) - max(x), which has the same value and prevents FMA contraction.
+
+    XLA would fuse a multiplication that computes x into the subtraction, unrounded. With large x the maximum's own
+    difference is then far from 0, and softmax gives NaN.
+    """
     x, peak = op.operands
     return ops.minimum(x, peak) - peak
 

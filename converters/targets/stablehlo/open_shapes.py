@@ -1,4 +1,7 @@
-"""Writes a graph whose dimensions are open. Sizes are computed from the inputs' own, in ops that refinement folds."""
+"""Writes a graph with open dimensions.
+
+Sizes are computed from the inputs' sizes, in ops that shape refinement folds.
+"""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -23,7 +26,7 @@ class OpenShapeEmitter(Emitter):
         self._known: dict[Any, Ref] = {}
 
     def build(self, graph: Graph) -> mlir.ModuleOp:
-        """The assertions come first, so if writing the ops assumed anything more, it is all written again."""
+        """Builds the module. Assertions come first, so it starts again if emitting the ops added a constraint."""
         module = super().build(graph)
         return module if self._symbols.constraints == self._asserted else OpenShapeEmitter().build(graph)
 
@@ -55,10 +58,10 @@ class OpenShapeEmitter(Emitter):
         )
 
     def _assert(self, a: Ref, direction: str, b: Ref, text: str) -> None:
-        """As JAX writes it, so that its consumers check it as they refine shapes."""
+        """Emits a shape assertion in JAX's form, which consumers check while they refine shapes."""
         how = f"#stablehlo<comparison_direction {direction}>"
         holds = self.op("compare", [a, b], TensorType(BOOL, ()), comparison_direction=how)
-        message = f"{BROKEN_CONSTRAINT} {text}.".replace("{", "(").replace("}", ")")  # Braces would be formatted.
+        message = f"{BROKEN_CONSTRAINT} {text}.".replace("{", "(").replace("}", ")")  # Braces would be format fields.
         attributes = {"call_target_name": '"shape_assertion"', "error_message": mlir.string(message)}
         self.module.add_several("stablehlo.custom_call", [holds], [], (), has_side_effect="true", **attributes)
 
@@ -124,7 +127,7 @@ class OpenShapeEmitter(Emitter):
             return super().sliced(x, type, starts, limits, strides)
         first, last, steps = map(self.sizes, (starts, limits, strides))
         if isinstance(x, Value) and not all(proved_at_least(size, 1) for size in type.shape):
-            # Where it is empty, its ends may be anywhere, and StableHLO wants them in order and in range.
+            # An empty slice may have any bounds, but StableHLO needs them ordered and in range.
             lengths, zeros = self.sizes(x.shape), self.sizes([0] * x.rank)
             first = self.op("minimum", [self.op("maximum", [first, zeros], first.type), lengths], first.type)
             last = self.op("minimum", [self.op("maximum", [last, first], first.type), lengths], first.type)

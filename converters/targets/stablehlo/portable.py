@@ -20,7 +20,7 @@ _TENSOR, _RANKED_TENSOR = 15, 20  # VHLO's codes for an attribute and a type, wh
 
 
 def _varint(number: int) -> bytes:
-    """The trailing zeros of the first byte say how many bytes follow."""
+    """Encodes MLIR's prefix varint, in which the first byte's trailing zeros count the bytes that follow."""
     length = max(-(-number.bit_length() // 7), 1)
     return ((number << 1 | 1) << length - 1).to_bytes(length, "little")
 
@@ -49,7 +49,7 @@ def _bits(array: Array) -> Array:
 
 
 class Weights:
-    """The large constants of a module. Like MLIR, it keeps equal ones once, and a uniform one as its one number."""
+    """The large constants of a module. As in MLIR, equal ones are stored once, and a uniform one as a single number."""
 
     def __init__(self, module: ModuleOp) -> None:
         self._numbers: dict[Dense, bytes] = {}
@@ -70,7 +70,7 @@ class Weights:
             while (count := next(counters[array.shape])) < 256**array.itemsize:
                 if (array.shape, number := count.to_bytes(array.itemsize, "little")) not in taken:
                     return number
-            return None  # Bytes have only 256 values. Further tensors of this shape do go through text.
+            return None  # An 8-bit type has only 256 stand-ins, so further tensors of this shape go through text.
 
         for group in alike.values():
             distinct: list[tuple[Array, bytes | None]] = []
@@ -86,8 +86,8 @@ class Weights:
         return f'"0x{self._numbers[constant].hex()}"' if constant in self._numbers else None
 
     def write_into(self, bytecode: bytes, file: Sink) -> None:
-        """`bytecode` is that of the module as written with `stand_in`."""
-        reader = _Reader(bytecode, bytecode.index(b"\0", 5) + 1)  # After the magic, the version and the producer.
+        """Writes `bytecode`, which was serialized with stand-ins, with the real weights in their place."""
+        reader = _Reader(bytecode, bytecode.index(b"\0", 5) + 1)  # Skips the magic, the version and the producer.
         file.write(bytecode[: reader.at])
         sections = {}
         while reader.more:
@@ -105,10 +105,13 @@ class Weights:
                     write_array(file, part)
 
     def _replaced(self, sizes: bytes, entries: bytes) -> tuple[bytes | Array, list[bytes | Array]]:
-        """The first section lists attributes and then types, in groups by dialect, as size × 2 + a flag."""
+        """Returns both sections with the weights put in.
+
+        `sizes` lists the attributes and then the types, grouped by dialect, each as size × 2 + a flag.
+        """
         listing, contents = _Reader(sizes), _Reader(entries)
         numbers = [listing.varint(), listing.varint()]
-        found: list[tuple[int, bytes]] = []  # Each entry, after the place of its size in `numbers`.
+        found: list[tuple[int, bytes]] = []  # The position of each entry's size in `numbers`, and the entry.
         while listing.more:
             numbers += [listing.varint(), count := listing.varint()]
             for _ in range(count):

@@ -1,4 +1,4 @@
-"""`quantized_types=true`: quantized ops stay whole, on tensors of !quant.uniform types.
+"""Implements `quantized_types=true`, which keeps quantized ops whole, on tensors of !quant.uniform types.
 
 Between ops that have no quantized form, such as a max pool, `bitcast_convert` exposes the stored integers.
 """
@@ -17,7 +17,7 @@ from converters.targets.stablehlo.emitter import ELEMENTWISE_NAMES, Emitter, con
 
 
 def _only_op(op: Value) -> Value | None:
-    """The one elementwise op in a quantized op's body."""
+    """Returns the body of a quantized op if that is a single elementwise op."""
     body = op.attrs["body"].ops
     return body[0] if len(body) == 1 and body[0].prim in ELEMENTWISE_NAMES else None
 
@@ -78,7 +78,8 @@ def _element_of(grid: Quantization) -> str:
 class QuantizedEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
-        self._typed: dict[Value, tuple[Ref, str]] = {}  # Values that were made with a quantized type, and that type.
+        # Maps a value with a quantized type to its SSA name and that type.
+        self._typed: dict[Value, tuple[Ref, str]] = {}
 
     def ref(self, value: Value) -> Ref:
         if value not in self.refs and value in self._typed:
@@ -134,7 +135,7 @@ class QuantizedEmitter(Emitter):
         return self.op(str(_operator_for(op)), [refs[x] for x in (refs if inner is None else inner.operands)], type)
 
     def _sums(self, op: Value) -> Ref:
-        """The product and its bias, as int32 in the product of the two scales."""
+        """Emits the int32 accumulator with its bias. Its scale is the input's scale times the weights'."""
         (x, weight, _), (x_grid, _), sums = op.operands, op.attrs["inputs"], accumulation(op)
         unit = (sums.ratio * float(op.attrs["output"].scale)).astype(F32)
         per_axis = bool((unit != unit[0]).any())

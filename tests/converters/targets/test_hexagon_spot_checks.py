@@ -39,4 +39,4 @@ def test_a_fault_in_the_vector_code_alone_fails_the_job(tmp_path, model):
     (out / "model.c").write_text((out / "model.c").read_text().replace("vmaxb", "vminb"))
     toolchain.build_for_hexagon(out, out, "v68")
     report = recheck(model, out, tmp_path / "check", None)
-    assert codes(report) == ["artifact_rejected"] and '"pool") gives other bits' in report.errors[0].message
+    assert codes(report) == ["artifact_rejected"] and '"pool") gives different results' in report.errors[0].message

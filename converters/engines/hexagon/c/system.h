@@ -1,4 +1,4 @@
-/* What a program under qemu-hexagon needs in place of a C library. It starts in `run`, with the number of its arguments. */
+/* Stands in for a C library under qemu-hexagon. A program starts in `run`, which gets the argument count. */
 #include <stdint.h>
 
 enum { SYS_READ = 63, SYS_WRITE = 64, SYS_EXIT = 93, SYS_MMAP = 222, SYS_MPROTECT = 226 };

@@ -1,4 +1,4 @@
-/* Scalar operations, defined for every input: integers wrap, conversions saturate, and NaN wins a maximum.
+/* Scalar operations, defined for every input: integers wrap, conversions saturate, and a maximum propagates NaN.
  * Built-ins are called through typed functions, so no call is ambiguous. */
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -37,20 +37,20 @@ INLINE int ceil_log2(uint n) { return n <= 1u ? 0 : 32 - (int)clz(n - 1u); }
 INLINE int bitonic_low(int pair, int bit) { return (pair >> bit << (bit + 1)) | (pair & ((1 << bit) - 1)); }
 INLINE int bitonic_high(int low, int merge, int r) { return low ^ (r == 0 ? (2 << merge) - 1 : 1 << (merge - r)); }
 
-/* A compiler that writes a long sum out reads all its texels first, and spills them. Not all heed a pragma, but none
- * unrolls a loop whose length it can't see. Every launch has one dimension. */
+/* Hides a loop's length. A compiler that unrolls a long sum loads all its texels first, and spills them. Not all
+ * compilers obey a pragma, but none unrolls a loop of unknown length. get_work_dim() is always 1. */
 INLINE int not_unrolled(int count) { return count + (int)get_work_dim() - 1; }
 
 INLINE float lane_f32(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 INLINE int lane_i32(int4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 
-/* A driver may truncate what is written to an image of halves, so that goes through nearest_halves first. */
+/* A driver may truncate values written to a float16 image, so they are rounded with nearest_halves first. */
 #ifdef HAS_HALVES
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 INLINE ushort half_bits(float x) { return as_ushort(convert_half_rte(x)); }
 INLINE float half_from_bits(ushort bits) { return (float)as_half(bits); }
 INLINE float4 nearest_halves(float4 x) { return convert_float4(convert_half4_rte(x)); }
-#else /* Through private memory, which is slow on a GPU. */
+#else /* These go through private memory, which is slow on a GPU. */
 INLINE ushort half_bits(float x) {
     ushort bits;
     vstore_half_rte(x, 0, (private half *)&bits);
@@ -91,7 +91,7 @@ INLINE int steps_f32(float x) { return (int)rint(x > -131072.0f ? fmin(x, 131072
 
 INLINE float power_f32(float x, float y) {
     if (floor(y) != y || fabs(y) > 64.0f) return pow(x, y);
-    float result = 1.0f; /* By squaring, so that whole results are exact. */
+    float result = 1.0f; /* Exponentiation by squaring keeps integer results exact. */
     for (int bits = (int)fabs(y); bits; bits >>= 1, x *= x) result *= bits & 1 ? x : 1.0f;
     return y < 0.0f ? 1.0f / result : result;
 }

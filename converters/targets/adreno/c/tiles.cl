@@ -1,4 +1,4 @@
-/* Products with weights as the source stores them. A tile is four terms, each for four outputs. */
+/* Multiplies by weights in the source's packed layout. A tile is four terms, each for four outputs. */
 INLINE float4 weights_at(int4 words, int first_bit, int mask, float4 scales, float4 offsets) {
     return mad(convert_float4(as_int4(as_uint4(words) >> (uint4)first_bit) & mask), scales, offsets);
 }

@@ -1,4 +1,4 @@
-/* Words of four bytes. model.c says which dot product the device has. */
+/* Operations on words of four bytes. model.c defines which dot product extension the device has. */
 INLINE int4 load_words1(global const int *words) { return (int4)(*words, 0, 0, 0); }
 INLINE int4 load_words2(global const int *words) { return (int4)(vload2(0, words), 0, 0); }
 INLINE int4 load_words3(global const int *words) { return (int4)(vload3(0, words), 0); }
@@ -22,7 +22,7 @@ INLINE int dot_bytes(int x, int w, int total) {
 #endif
 }
 
-/* One word of inputs, for four output channels. */
+/* Multiplies one word of inputs by the weights of four output channels. */
 INLINE int4 dot_bytes4(int x, int4 w, int4 totals) {
 #if defined(KHRONOS_DOT_PRODUCT) || defined(QUALCOMM_DOT_PRODUCT)
     return (int4)(dot_bytes(x, w.x, totals.x), dot_bytes(x, w.y, totals.y), dot_bytes(x, w.z, totals.z),

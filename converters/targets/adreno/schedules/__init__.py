@@ -9,7 +9,7 @@ from converters.targets.adreno.kernel import Schedule
 from converters.targets.adreno.schedules import attention, caches, ordering, products, projection, reductions
 from converters.targets.adreno.storage import LANES, is_depthwise
 
-_WORTH_A_GROUP = 16  # Elements in a reduction.
+_WORTH_A_GROUP = 16  # The shortest reduction that gets a work-group.
 
 _ALWAYS = {
     fused_attention: Schedule("attention", attention.attention),

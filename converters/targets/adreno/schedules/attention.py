@@ -1,7 +1,8 @@
-"""Attention. A work item takes one query through all the keys, a block at a time, with its result in registers.
+"""Schedules fused attention with an online softmax.
 
-It keeps the largest score so far, and scales what it has summed whenever that grows. So it needs no local memory and
-no barrier, however many keys there are.
+A work item takes one query through all keys, a block at a time, with its result in registers. It tracks the largest
+score so far, and rescales its sums whenever that grows. So it needs no local memory and no barrier, however many keys
+there are.
 """
 
 import math
@@ -16,15 +17,15 @@ from converters.loops.expressions import Choose, Expression, Lane, Local, Number
 from converters.loops.index import ZERO, Index, Position
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.sums import depth_steps
 from converters.targets.adreno.storage import LANES
 
 _KEYS_IN_A_BLOCK = 8
-_MOST_TEXELS = 16  # Of one work item's result.
+_MOST_TEXELS = 16  # The most texels in one work item's result.
 
 
-def _scores(kernel: Kernel, op: Value, head: Position, row: Index, block: Position) -> list[Local]:
+def _scores(kernel: KernelBuilder, op: Value, head: Position, row: Index, block: Position) -> list[Local]:
     (queries, keys, _, *others), nest = op.operands, kernel.nest
     totals = [start_total(nest, "sum", F32) for _ in block]
     for first, count in depth_steps(nest, queries.static_shape[-1]):
@@ -43,8 +44,11 @@ def _scores(kernel: Kernel, op: Value, head: Position, row: Index, block: Positi
     return scores
 
 
-def _raise_peak(kernel: Kernel, peak: Local, scores: Sequence[Local], totals: Sequence[Local]) -> Local:
-    """Gives what to take from each score: the peak, or 0 while that is −∞, which would make masked keys NaN."""
+def _raise_peak(kernel: KernelBuilder, peak: Local, scores: Sequence[Local], totals: Sequence[Local]) -> Local:
+    """Updates the running maximum and rescales the totals.
+
+    Returns the value to subtract from the scores: the maximum, or 0 while that is −∞, which would make masked keys NaN.
+    """
     nest = kernel.nest
     before = nest.define(peak, "before")
     for score in scores:
@@ -56,7 +60,7 @@ def _raise_peak(kernel: Kernel, peak: Local, scores: Sequence[Local], totals: Se
     return base
 
 
-def _finish(kernel: Kernel, op: Value, first: Position, totals: Sequence[Local], weights: Local) -> None:
+def _finish(kernel: KernelBuilder, op: Value, first: Position, totals: Sequence[Local], weights: Local) -> None:
     (*head, row, channel), nest, width = first, kernel.nest, op.operands[2].static_shape[-1]
 
     def element(total: Local, lane: Index) -> Expression:
@@ -71,7 +75,7 @@ def _finish(kernel: Kernel, op: Value, first: Position, totals: Sequence[Local],
         kernel.finish(position, lambda lane, _: element(total, lane))
 
 
-def attention(kernel: Kernel, op: Value) -> None:
+def attention(kernel: KernelBuilder, op: Value) -> None:
     (queries, _, values, *_), nest = op.operands, kernel.nest
     length, texels = values.static_shape[-2], ceil_divide(values.static_shape[-1], LANES)
     own = max(count for count in range(1, _MOST_TEXELS + 1) if texels % count == 0)
@@ -81,7 +85,7 @@ def attention(kernel: Kernel, op: Value) -> None:
         peak, weights = start_total(nest, "max", F32), start_total(nest, "sum", F32)
         totals = [start_total(nest, "sum", F32, LANES) for _ in range(own)]
         with nest.loop(Axis.SEQUENTIAL, ceil_divide(length, size), "block") as block:
-            first = block * size  # A last block that is not full scores its last key again.
+            first = block * size  # A partial last block repeats its last key.
             scores = _scores(kernel, op, head, row, [kernel.at_most(first + n, length - 1, "key") for n in range(size)])
             base = _raise_peak(kernel, peak, scores, [weights, *totals])
             stop = apply(Op.MINIMUM, ZERO + length - first, ZERO + size) if length % size else None

@@ -1,8 +1,8 @@
-"""Writing a language model's cache, and attention over it.
+"""Schedules writing the KV cache, and attention over it.
 
-A work-group takes one head of one token through the positions that it sees, some hundreds at a time. First each member
-scores keys. Then each *unit* mixes one texel of the values for a slice of those keys, and keeps its own largest score,
-so that the group need not agree on one until the end.
+A work-group takes one head of one token through the visible positions, some hundreds at a time. First each work item
+scores keys. Then each *unit* accumulates one texel of the values for a slice of those keys. A unit keeps its own
+running maximum, so the group only combines them at the end.
 """
 
 from dataclasses import dataclass
@@ -15,17 +15,17 @@ from converters.loops.expressions import Apply, Element, Expression, Lane, Local
 from converters.loops.index import ZERO, Index
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.team import Team, whole_group
 from converters.targets.adreno.storage import LANES
 
 _ROUND_BITS = 9
 _KEYS_AT_A_TIME = 1 << _ROUND_BITS
-_LOWEST_SCORE = Number(-3e38, F32)  # Unlike −∞ it gives no NaN in a slice that has no key.
+_LOWEST_SCORE = Number(-3e38, F32)  # Unlike −∞, this gives no NaN in a slice that has no key.
 
 
-def write_cache(kernel: Kernel, op: Value) -> None:
-    """What makes the keys, such as their rotation, is computed here."""
+def write_cache(kernel: KernelBuilder, op: Value) -> None:
+    """Writes new keys and values into the cache. The keys' rotary embedding is fused into this kernel."""
     (_, keys, values, position, count), context = op.operands, op.static_shape[0]
     tokens, heads, width = keys.static_shape
     with kernel.work_items(keys.static_shape) as (token, head, column):
@@ -46,7 +46,7 @@ def _exp_of_difference(a: Expression, b: Expression) -> Expression:
 
 @dataclass
 class _Head:
-    kernel: Kernel
+    kernel: KernelBuilder
     op: Value
     team: Team
     slices: int
@@ -123,8 +123,8 @@ class _Head:
             self.kernel.finish(first, lambda lane, _: apply(Op.DIVIDE, Lane(mix, lane, F32), total))
 
 
-def attention(kernel: Kernel, op: Value) -> None:
-    """What makes the queries, such as their rotation, is computed here."""
+def attention(kernel: KernelBuilder, op: Value) -> None:
+    """Attends over the cache. The queries' rotary embedding is fused into this kernel."""
     (queries, cache, position, count), nest = op.operands, kernel.nest
     (tokens, heads, width), context, window = queries.static_shape, cache.static_shape[0], op.attrs["reach"]
     slices = max(kernel.device.wave_size * LANES // width, 1)

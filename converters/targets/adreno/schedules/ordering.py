@@ -1,4 +1,4 @@
-"""Ops in which an element depends on the order of many: sorting, running totals and scatters."""
+"""Schedules the order-dependent ops: sorts, prefix scans and scatters."""
 
 import math
 
@@ -15,10 +15,10 @@ from converters.loops.index import ZERO, Index, Position, flatten
 from converters.loops.operations import Op
 from converters.loops.scatter import scatter_column
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.team import Team, teams
 
-_BUSY_DEVICE = 4096  # Work items.
+_BUSY_DEVICE = 4096  # The work items that fill the device.
 _WAVES = 4  # Rows are often few and long, as in top-k over a vocabulary.
 
 
@@ -26,8 +26,8 @@ def _at(team: Team, axis: int, index: Index) -> Position:
     return [*team.row[:axis], index, *team.row[axis + 1 :]]
 
 
-def prefix_totals(kernel: Kernel, op: Value) -> None:
-    """Each member totals a stretch of the row, the team scans those totals, and each goes over its stretch again."""
+def prefix_totals(kernel: KernelBuilder, op: Value) -> None:
+    """Scans a row: each member reduces a segment, the team scans those totals, and each member scans its segment."""
     (x,), nest, kind, axis = op.operands, kernel.nest, op.attrs["kind"], op.attrs["axis"]
     length = x.static_shape[axis]
     with teams(kernel, ops.replaced(x.static_shape, axis, 1), length, _WAVES) as team:
@@ -54,8 +54,8 @@ def prefix_totals(kernel: Kernel, op: Value) -> None:
             kernel.finish_one(_at(team, axis, index), total)
 
 
-def scatter(kernel: Kernel, op: Value) -> None:
-    """Each owner of rows looks at every index, so there are only as many as fill the device."""
+def scatter(kernel: KernelBuilder, op: Value) -> None:
+    """Splits the rows among owners. Each owner reads every index, so there are only enough to fill the device."""
     owners = max(min(op.static_shape[0], _BUSY_DEVICE // op.static_shape[1]), 1)
     with kernel.work_items((owners, op.static_shape[1])) as (owner, column):
         scatter_column(kernel, op, column, owner, owners)
@@ -65,8 +65,8 @@ def _is_larger(a: Expression, b: Expression) -> Expression:
     return apply(Op.LARGER if is_float(dtype_of(a)) else Op.GREATER, a, b)
 
 
-def sort(kernel: Kernel, op: Value) -> None:
-    """The network of `ops.sorting_network`, in local memory if the row fits there."""
+def sort(kernel: KernelBuilder, op: Value) -> None:
+    """Sorts with the bitonic network of `ops.sorting_network`, in local memory if the row fits there."""
     (x,), nest, axis = op.operands, kernel.nest, op.attrs["axis"]
     length, rows = x.static_shape[axis], ops.replaced(x.static_shape, axis, 1)
     key_type, pairs = F32 if is_float(x.dtype) else x.dtype, max(1 << ceil_log2(length) >> 1, 1)

@@ -1,7 +1,7 @@
-"""Convolutions and matrix products. A work item computes a tile: a few texels of channels, of a run of pixels or rows.
+"""Schedules convolutions and matmuls.
 
-Each weight is then read once for the whole run, and in a window the pixels share their inputs too. A matrix product
-is a convolution whose window is one pixel.
+A work item computes a tile: a few texels of channels, for a run of pixels or rows. Each weight is then read once for
+the whole run, and overlapping windows share their inputs. A matmul is a convolution with a one-pixel window.
 """
 
 import math
@@ -15,24 +15,24 @@ from converters.loops.elements import window_taps
 from converters.loops.expressions import Choose, Expression, Lane, Local
 from converters.loops.index import ZERO, Index, Position
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.sums import DepthStep, Sums, Totals, sums_for
 from converters.targets.adreno.schedules.tiles import Tile, Work, best_tile
 from converters.targets.adreno.storage import LANES, is_depthwise
 
 _MOST_UNROLLED_TAPS = 7
-_SHORT_SUM, _WORTH_WRITING_OUT = 64, 4096  # Terms of one output, and outputs.
+_SHORT_SUM, _WORTH_WRITING_OUT = 64, 4096  # At most this many terms per output, and at least this many outputs.
 _ITEMS_SIDE_BY_SIDE = 8  # A wave covers this many tiles of the same pixels, so both operands hit the cache.
 
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a work item's tile lies."""
+    """The position of a work item's tile."""
 
-    outer: Position  # On every axis but the last two.
-    first: Index  # Its first pixel. The last run of a line is moved back until it fits,
-    first_own: Index  # and stores only from here on.
-    channels: Position  # The first of each texel.
+    outer: Position  # The position on every axis but the last two.
+    first: Index  # The first pixel. The last run of a line is moved back until it fits.
+    first_own: Index  # The first pixel to store, which skips that overlap.
+    channels: Position  # The first channel of each texel.
 
 
 def _work_of(op: Value, sums: Sums) -> Work:
@@ -52,7 +52,7 @@ def _work_of(op: Value, sums: Sums) -> Work:
 
 
 @contextmanager
-def _places(kernel: Kernel, op: Value, work: Work, tile: Tile) -> Iterator[_Place]:
+def _places(kernel: KernelBuilder, op: Value, work: Work, tile: Tile) -> Iterator[_Place]:
     columns = work.texels // tile.texels
     across = max(count for count in range(1, _ITEMS_SIDE_BY_SIDE + 1) if columns % count == 0)
     shape = (columns // across, *op.static_shape[:-2], ceil_divide(work.width, tile.run), across)
@@ -63,8 +63,8 @@ def _places(kernel: Kernel, op: Value, work: Work, tile: Tile) -> Iterator[_Plac
 
 
 @contextmanager
-def _taps(kernel: Kernel, op: Value, work: Work, place: _Place) -> Iterator[tuple[Position, Position]]:
-    """Loops over the taps that are not written out. Gives them, and the first input pixel of the run."""
+def _taps(kernel: KernelBuilder, op: Value, work: Work, place: _Place) -> Iterator[tuple[Position, Position]]:
+    """Loops over the taps that are not unrolled. Yields them, and the run's first input pixel."""
     if op.prim is ops.matmul:
         yield [], [*place.outer, place.first]
         return
@@ -78,7 +78,7 @@ def _taps(kernel: Kernel, op: Value, work: Work, place: _Place) -> Iterator[tupl
 
 
 def _shifted(position: Position, by: int) -> Position:
-    """Along the last axis, if it has any."""
+    """Moves a position along its last axis, if it has any axes."""
     return [*position[:-1], *(last + by for last in position[-1:])]
 
 
@@ -99,11 +99,12 @@ def _add_terms(sums: Sums, work: Work, place: _Place, taps: Position, pixel: Pos
                     sums.add(total, inputs[column][lane], weight)
 
 
-def _finish(kernel: Kernel, op: Value, place: _Place, totals: Totals) -> None:
-    """In a loop, so that the fused ops are written once. Choosing by comparison keeps the totals in registers.
+def _finish(kernel: KernelBuilder, op: Value, place: _Place, totals: Totals) -> None:
+    """Applies the fused ops to a tile and stores it.
 
-    After a short sum of floats that choice would cost about as much as the sum, so then each texel is written out.
-    Requantization is so long that the choice doesn't count, and written out it would spill.
+    A loop does that, so that the fused ops are emitted once, and it selects by comparison to keep the totals in
+    registers. After a short float sum the selection would cost about as much as the sum, so there the loop is unrolled.
+    Requantization is long enough to hide the selection, and unrolled it would spill.
     """
     nest, texels = kernel.nest, len(place.channels)
     in_order: Sequence[Local] = [total for own in totals for total in own]
@@ -123,7 +124,7 @@ def _finish(kernel: Kernel, op: Value, place: _Place, totals: Totals) -> None:
         finish_texel(chosen, nest.define(Choose(chosen, tuple(in_order))))
 
 
-def product(kernel: Kernel, op: Value) -> None:
+def product(kernel: KernelBuilder, op: Value) -> None:
     sums = sums_for(kernel, op)
     work = _work_of(op, sums)
     tile = best_tile(work, kernel.device)

@@ -1,8 +1,8 @@
-"""Products with a matrix that lies as the source has it, a row for each output, packed or in floats.
+"""Schedules a language model's matmuls, whose weights keep the source's layout: a row per output, packed or float.
 
-One token gives too few outputs to fill a GPU, so the depth is shared out too. A *unit* sums one slice of the depth for
-four outputs, and for a few rows. Neighbouring units read neighbouring bytes. A work-group has the units of some
-outputs, and adds up their slices in local memory.
+One token has too few outputs to fill a GPU, so the depth is split too. A *unit* sums one slice of the depth for four
+outputs and a few rows. Adjacent units read adjacent bytes. A work-group holds the units of some outputs, and adds up
+their slices in local memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,13 +17,13 @@ from converters.loops.index import ZERO, Index, unflatten
 from converters.loops.nest import locate
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.team import whole_group
 from converters.targets.adreno.storage import LANES
 
 _TILE = LANES * LANES
 _WORD_BITS = 32
-_MOST_ROWS = 8  # Of a unit. Unpacking a weight takes four instructions, which they share.
+_MOST_ROWS = 8  # The most rows in a unit. They share the four instructions that unpack a weight.
 _MOST_SLICES = 16
 _BOARD_TEXELS = 512  # 8 KB, which leaves room for several groups in a core.
 
@@ -34,19 +34,19 @@ def rows_of(op: Value) -> int:
 
 @dataclass(frozen=True)
 class _Layout:
-    rows: int  # Of a unit.
-    terms: int  # That it takes in one step.
-    steps: int  # In the whole depth.
+    rows: int  # The rows per unit.
+    terms: int  # The terms that a unit takes in one step.
+    steps: int  # The steps in the whole depth.
     slices: int
-    texels: int  # Of outputs, in a work-group.
+    texels: int  # The output texels per work-group.
 
     @classmethod
-    def of(cls, kernel: Kernel, op: Value) -> "_Layout":
+    def of(cls, kernel: KernelBuilder, op: Value) -> "_Layout":
         bits, rows, device = op.attrs["bits"], min(rows_of(op), _MOST_ROWS), kernel.device
         outputs, depth = ops.matrix_shape(ops.matrix_of(op), bits)
         if bits is None:
             terms = _TILE if rows == 1 else LANES
-        else:  # One row waits for memory, so it reads 16 bytes at a time. Several have no registers for that.
+        else:  # One row is memory-bound, so it reads 16 bytes at a time. Several rows lack the registers for that.
             words = ops.matrix_of(op)[0].static_shape[2] // LANES
             terms = (1 if rows > 1 else 2 if words % LANES else LANES) * _WORD_BITS // bits
         steps, texels = depth // terms, ceil_divide(outputs, LANES)
@@ -56,7 +56,7 @@ class _Layout:
         return cls(rows, terms, steps, slices, min(units // slices, texels))
 
 
-def _words(kernel: Kernel, packed: Value, output: Index, byte: Index, count: int) -> Local:
+def _words(kernel: KernelBuilder, packed: Value, output: Index, byte: Index, count: int) -> Local:
     place = kernel.stored(packed, [output, ZERO, ZERO])
     assert place
     row = locate(*place)
@@ -65,9 +65,9 @@ def _words(kernel: Kernel, packed: Value, output: Index, byte: Index, count: int
 
 
 def _tiles(
-    kernel: Kernel, op: Value, outputs: Sequence[Index], first: Index, terms: int
+    kernel: KernelBuilder, op: Value, outputs: Sequence[Index], first: Index, terms: int
 ) -> Iterator[tuple[Index, Local]]:
-    """Of one step, each with its first term."""
+    """Yields the weight tiles of one step, each with the index of its first term."""
     nest, bits, matrix = kernel.nest, op.attrs["bits"], ops.matrix_of(op)
     if bits is None:
         with nest.loop(Axis.REDUCTION, terms // LANES, "k") as number:
@@ -100,13 +100,13 @@ def _texel(board: Buffer, number: Index) -> Element:
 
 @dataclass(frozen=True)
 class _Group:
-    kernel: Kernel
+    kernel: KernelBuilder
     op: Value
     layout: _Layout
     first_texel: Index
     first_row: Index
-    board: Buffer  # A texel for each row and unit.
-    squares: Buffer | None  # With a norm: each unit's sum of the squares of its terms.
+    board: Buffer  # Local memory, with a texel for each row and unit.
+    squares: Buffer | None  # Each unit's sum of squared inputs, if an RMS norm is fused.
 
     def sum_slice(self, unit: Index) -> None:
         kernel, nest, layout, (x, _, gain, *_) = self.kernel, self.kernel.nest, self.layout, self.op.operands
@@ -145,18 +145,18 @@ class _Group:
             self.kernel.finish([*unflatten(row, op.static_shape[:-1]), output], lambda lane, _: Lane(total, lane, F32))
 
     def _inverse_root(self, squares: Local) -> Expression:
-        """The norm only scales a row, so it can wait until the row's products are summed."""
+        """Returns the RMS norm's factor. It only scales a row, so it is applied after the products are summed."""
         mean = apply(Op.DIVIDE, squares, Number(self.op.operands[0].static_shape[-1], F32))
         return apply(Op.RSQRT, apply(Op.ADD, mean, Number(self.op.attrs["epsilon"], F32)))
 
 
-def projection(kernel: Kernel, op: Value) -> None:
+def projection(kernel: KernelBuilder, op: Value) -> None:
     nest, layout, rows = kernel.nest, _Layout.of(kernel, op), rows_of(op)
     assert op.attrs["epsilon"] is None or rows == 1
     units = layout.texels * layout.slices
     board = kernel.scratch("board", F32, units * layout.rows * LANES)
     squares = None if op.attrs["epsilon"] is None else kernel.scratch("squares", F32, units)
-    # Groups that follow each other read the same weights, which are then still in the cache.
+    # Consecutive groups read the same weights, which are then still in the cache.
     groups = ceil_divide(op.static_shape[-1], layout.texels * LANES), ceil_divide(rows, layout.rows)
     with whole_group(kernel, groups, units) as team:
         group = _Group(kernel, op, layout, team.row[0] * layout.texels, team.row[1] * layout.rows, board, squares)

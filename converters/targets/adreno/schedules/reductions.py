@@ -1,4 +1,4 @@
-"""Pools, reductions, softmax and layer normalization."""
+"""Schedules pools, reductions, softmax and the norms."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +12,11 @@ from converters.loops.expressions import Expression, Lane, Local, Number, Pack, 
 from converters.loops.index import ZERO, Index, Position, unflatten
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel, texel_count
+from converters.targets.adreno.kernel import KernelBuilder, texel_count
 from converters.targets.adreno.schedules.team import Team, teams
 from converters.targets.adreno.storage import LANES
 
-# Takes a lane, and the element in it.
+# Maps a lane and its element to the term to reduce.
 Term = Callable[[Index, Expression], Expression]
 
 
@@ -25,11 +25,11 @@ def _total_type(dtype: DType) -> DType:
 
 
 def _in_lane(total: Local, lane: Index) -> Local | Lane:
-    """A scalar is the total of all lanes."""
+    """Returns a lane of a total. A scalar total serves all lanes."""
     return total if total.lanes == 1 else Lane(total, lane, total.dtype)
 
 
-def pool(kernel: Kernel, op: Value) -> None:
+def pool(kernel: KernelBuilder, op: Value) -> None:
     (x,), nest, kind = op.operands, kernel.nest, op.attrs["kind"]
     with kernel.work_items(texel_count(op.static_shape)) as (batch, *space, texel):
         total = start_total(nest, kind, _total_type(op.dtype), min(LANES, op.static_shape[-1]))
@@ -43,9 +43,9 @@ def pool(kernel: Kernel, op: Value) -> None:
 
 @dataclass
 class _Row:
-    """The elements of `x` that differ only along `axes`. If the last axis is not one, four such rows side by side."""
+    """The elements of `x` that differ only along `axes`. Unless those include the last axis, a texel has four rows."""
 
-    kernel: Kernel
+    kernel: KernelBuilder
     team: Team
     x: Value
     axes: Sequence[int]
@@ -56,7 +56,7 @@ class _Row:
 
     @contextmanager
     def texels(self, kind: Axis) -> Iterator[Position]:
-        """This member's share."""
+        """Loops over this team member's share of the row's texels."""
         extent = [size if axis in self.axes else 1 for axis, size in enumerate(texel_count(self.x.static_shape))]
         with self.team.share(kind, math.prod(extent)) as number:
             steps = zip(unflatten(number, extent), extent, strict=True)
@@ -65,7 +65,7 @@ class _Row:
             yield [*outer, texel * LANES]
 
     def total(self, kind: ops.ReduceKind, term: Term = lambda _, x: x) -> Local:
-        """With a lane for each row."""
+        """Reduces the row. The result has a lane for each row of the texel."""
         nest, is_one_row = self.kernel.nest, self.x.rank - 1 in self.axes
         total = start_total(
             nest, kind, _total_type(self.x.dtype), 1 if is_one_row else min(LANES, self.x.static_shape[-1])
@@ -86,21 +86,21 @@ class _Row:
 
 
 @contextmanager
-def _rows(kernel: Kernel, op: Value) -> Iterator[_Row]:
+def _rows(kernel: KernelBuilder, op: Value) -> Iterator[_Row]:
     x, axes = op.operands[0], op.attrs["axes"]
     rows = [1 if axis in axes else size for axis, size in enumerate(texel_count(x.static_shape))]
     with teams(kernel, rows, math.prod(texel_count(x.static_shape)) // math.prod(rows)) as team:
         yield _Row(kernel, team, x, axes)
 
 
-def reduce(kernel: Kernel, op: Value) -> None:
+def reduce(kernel: KernelBuilder, op: Value) -> None:
     with _rows(kernel, op) as row:
         total = row.total(op.attrs["kind"])
         with kernel.nest.within((row.team.member, range(1))):
             kernel.finish(row.start, lambda lane, _: _in_lane(total, lane))
 
 
-def softmax(kernel: Kernel, op: Value) -> None:
+def softmax(kernel: KernelBuilder, op: Value) -> None:
     with _rows(kernel, op) as row:
         peak = row.total("max")
 
@@ -111,8 +111,8 @@ def softmax(kernel: Kernel, op: Value) -> None:
         row.finish(lambda lane, x: apply(Op.MULTIPLY, weight(lane, x), _in_lane(share, lane)))
 
 
-def layer_norm(kernel: Kernel, op: Value) -> None:
-    """Two passes, since the mean of squares less the squared mean cancels."""
+def layer_norm(kernel: KernelBuilder, op: Value) -> None:
+    """Computes the variance in a second pass, since E[x²] − E[x]² suffers from cancellation."""
     count = Number(math.prod(op.shape[axis] for axis in op.attrs["axes"]), op.dtype)
     epsilon = Number(op.attrs["epsilon"], op.dtype)
     with _rows(kernel, op) as row:
@@ -132,7 +132,7 @@ def layer_norm(kernel: Kernel, op: Value) -> None:
         row.finish(lambda lane, x: apply(Op.MULTIPLY, deviation(lane, x), _in_lane(scale, lane)))
 
 
-def rms_norm(kernel: Kernel, op: Value) -> None:
+def rms_norm(kernel: KernelBuilder, op: Value) -> None:
     count = Number(math.prod(op.shape[axis] for axis in op.attrs["axes"]), op.dtype)
     epsilon = Number(op.attrs["epsilon"], op.dtype)
 

@@ -1,4 +1,4 @@
-"""The arithmetic of a product: in float32 or int32, in halves, or on four bytes at once."""
+"""The accumulators of convolutions and matmuls: float32 or int32, float16, or four-byte dot products."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,18 +16,18 @@ from converters.loops.index import ZERO, Index, Position, always_within
 from converters.loops.nest import Nest, locate
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.tiles import FLOAT_COSTS, HALF_COSTS, WORD_COSTS
 from converters.targets.adreno.storage import LANES, is_depthwise, known_filters, takes_words
 
-MOST_HALF_TERMS = 64  # That are added in halves, before their sum is carried to float32.
+MOST_HALF_TERMS = 64  # The most terms that are summed in float16 before they are added to a float32 total.
 
-Totals = Sequence[Sequence[Local]]  # By pixel, and then by texel of output channels.
+Totals = Sequence[Sequence[Local]]  # Indexed by pixel, and then by texel of output channels.
 
 
 @dataclass(frozen=True)
 class DepthStep:
-    """Up to a texel of the input's terms, and the totals that their products go to."""
+    """One step along the depth: up to a texel of input terms, and the totals that their products are added to."""
 
     first: Index
     count: int
@@ -35,7 +35,7 @@ class DepthStep:
 
 
 def depth_steps(nest: Nest, depth: int) -> Iterator[tuple[Index, int]]:
-    """Goes through so many terms a texel at a time. Gives the first of each, and how many it has."""
+    """Steps through `depth` terms a texel at a time. Yields each texel's first term and its term count."""
     if depth >= LANES:
         with nest.loop(Axis.REDUCTION, depth // LANES, "c") as texel:
             yield texel * LANES, LANES
@@ -44,14 +44,14 @@ def depth_steps(nest: Nest, depth: int) -> Iterator[tuple[Index, int]]:
 
 
 class Sums:
-    """In float32, or in int32 of bytes that are widened one by one. A term is an input channel."""
+    """Accumulates in float32, or in int32 from bytes that are widened one by one. A term is an input channel."""
 
     costs = FLOAT_COSTS
 
-    def __init__(self, kernel: Kernel, op: Value) -> None:
+    def __init__(self, kernel: KernelBuilder, op: Value) -> None:
         self.kernel, self.nest, self.op = kernel, kernel.nest, op
         self.x, self.weights = op.operands[:2]
-        self.channels = self.weights.static_shape[-1 if op.prim is ops.conv else -2]  # Of the input, in one sum.
+        self.channels = self.weights.static_shape[-1 if op.prim is ops.conv else -2]  # Input channels per output.
         self.total_dtype = F32 if is_float(op.dtype) else I32
         self.dtype, self.terms = self.total_dtype, self.channels
 
@@ -69,14 +69,14 @@ class Sums:
             yield DepthStep(first, count, totals)
 
     def inputs(self, pixel: Position, first_channel: Index, step: DepthStep) -> Sequence[Expression]:
-        """The step's terms. Beyond the input's width they are those of its padding."""
+        """Reads the step's input terms. Columns outside the input give the padding value."""
         position = [*pixel, first_channel + step.first]
         texel = self._through_border(position) or self._or_padding(position, step)
         texel = self._centered(texel, 0)
         return [texel] if is_depthwise(self.op) else self._lanes(texel, step.count)
 
     def weight(self, outer: Position, channel: Index, taps: Position, term: Index) -> Expression:
-        """Of four output channels."""
+        """Reads one term's weights for four output channels."""
         if planes := self.planes:
             texel: Expression = self.kernel.read_filters(planes, [channel, *taps, term], self.dtype)
         elif self.op.prim is ops.conv:
@@ -94,11 +94,11 @@ class Sums:
         self.nest.assign(total, apply(Op.MULTIPLY_ADD, x, weight, total))
 
     def note(self, pixel: int, x: Expression, term: Index) -> None:
-        """Is shown each term that a pixel's totals take, once for them all."""
+        """A hook that is called once for each input term of a pixel."""
         return
 
     def end(self, totals: Totals, outer: Position, channels: Position) -> None:
-        """Makes the totals the product's elements."""
+        """A hook that corrects the totals after the last term."""
         return
 
     def _lanes(self, texel: Expression, count: int) -> list[Expression]:
@@ -115,7 +115,7 @@ class Sums:
         return Number(self.op.attrs["zeros"][0], self.dtype, LANES)
 
     def _is_inside(self, column: Index) -> Expression | None:
-        """None if it always is."""
+        """Tests whether a column lies inside the input. Returns None if it always does."""
         width = self.x.static_shape[-2]
         if always_within((column, range(width))):
             return None
@@ -124,7 +124,7 @@ class Sums:
         )
 
     def _through_border(self, position: Position) -> Expression | None:
-        """An image gives zeros in row -1, so the loop over its channels needs no test."""
+        """Reads padding as the zero border in an image's row -1, so that the loop over channels needs no test."""
         first = self.kernel.packed_along(self.x, position)
         if first is None or not first.buffer.is_image or self.op.attrs["zeros"][0]:
             return None
@@ -144,11 +144,11 @@ class Sums:
 
 
 class HalfSums(Sums):
-    """Products and short sums are halves. Long sums are float32, so their error does not grow with the depth."""
+    """Multiplies and sums short runs in float16. Long sums are float32, so their error does not grow with depth."""
 
     costs = HALF_COSTS
 
-    def __init__(self, kernel: Kernel, op: Value) -> None:
+    def __init__(self, kernel: KernelBuilder, op: Value) -> None:
         super().__init__(kernel, op)
         self.dtype = F16
 
@@ -175,16 +175,18 @@ def _word_of(byte: int, count: int = LANES) -> int:
 
 
 class WordSums(Sums):
-    """A term is a word of four channels. Every Adreno that has a dot product takes unsigned bytes by signed ones.
+    """Accumulates four-byte dot products, so a term is a 32-bit word of four channels.
 
-    So with x and its zero point a made unsigned, and w and its zero point b signed:
+    Every Adreno that has a dot product multiplies unsigned bytes by signed ones.
+
+    With the input x and its zero point a made unsigned, and the weights w and their zero point b signed:
 
         Σ (x − a)(w − b)  =  Σ x w  −  a Σ (w − b)  −  b Σ x
     """
 
     costs = WORD_COSTS
 
-    def __init__(self, kernel: Kernel, op: Value) -> None:
+    def __init__(self, kernel: KernelBuilder, op: Value) -> None:
         super().__init__(kernel, op)
         filters, (x_zero, weight_zero) = known_filters(op), op.attrs["zeros"]
         assert filters is not None
@@ -202,7 +204,7 @@ class WordSums(Sums):
         return [[self.nest.define(zeros, "total", mutable=True) for _ in channels] for _ in range(run)]
 
     def steps(self, totals: Totals, taps: int) -> Iterator[DepthStep]:
-        """A last word that is not full stays out of the loop."""
+        """Steps through the depth. A partial last word stays out of the loop."""
         in_loop = self.channels // (LANES * LANES) * LANES
         for first, count in depth_steps(self.nest, in_loop):
             yield DepthStep(first, count, totals)
@@ -242,7 +244,7 @@ class WordSums(Sums):
                     self.nest.assign(total, apply(Op.ADD, total, Pack((lost,) * LANES, I32)))
 
     def _add_filter_sums(self, offsets: Sequence[Local], outer: Position, channels: Position) -> None:
-        """By rows of the window, since those outside the input are left out of the sum."""
+        """Adds the input zero point's correction by window row, since rows outside the input are not summed."""
         table = self.kernel.planes((self.weights, self.op.prim, self.op.attrs["zeros"], self.x.dtype), self._row_sums)
         rows: AbstractContextManager[tuple[list[Index], list[Index]]] = nullcontext(([], []))
         if self.op.prim is ops.conv:
@@ -267,7 +269,7 @@ class WordSums(Sums):
         return Number(_word_of(self.op.attrs["zeros"][0]), I32, LANES)
 
     def _read(self, position: Position, step: DepthStep) -> Expression:
-        """One load, if the bytes lie in a row in a buffer."""
+        """Reads the step's words, in one load if the bytes are contiguous in a buffer."""
         *pixel, channel = position
         length = min(step.count * LANES, self.channels - step.first.low * LANES)
         place, last = self.kernel.stored(self.x, position), self.kernel.stored(self.x, [*pixel, channel + length - 1])
@@ -281,10 +283,10 @@ class WordSums(Sums):
         return self.nest.define(Pack((*words, *[Number(0, I32)] * (LANES - step.count)), I32), "words")
 
 
-def sums_for(kernel: Kernel, op: Value) -> Sums:
+def sums_for(kernel: KernelBuilder, op: Value) -> Sums:
     if takes_words(op):
         return WordSums(kernel, op)
-    # A depthwise layer waits for memory, and a product of two activations, such as attention scores, is sensitive.
+    # A depthwise layer is memory-bound, and a product of two activations, such as attention scores, needs precision.
     if kernel.storage.half_arithmetic and not is_depthwise(op) and kernel.is_in_halves(op.operands[0]):
         sums = HalfSums(kernel, op)
         if sums.planes and sums.planes[0].stored_dtype == F16:

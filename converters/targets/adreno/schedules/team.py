@@ -1,4 +1,4 @@
-"""A work-group that shares one row of a tensor. Its size is a power of two that only the host knows."""
+"""A team is a work-group that shares one row of a tensor. Its size is a power of two that only the host knows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from converters.loops.expressions import (
 from converters.loops.index import ZERO, Index
 from converters.loops.operations import Op, combiner
 from converters.loops.statements import Axis, Barrier
-from converters.targets.adreno.kernel import Kernel
+from converters.targets.adreno.kernel import KernelBuilder
 
 _ENOUGH_WAVES = 8
 
@@ -27,22 +27,22 @@ def _lanes_of(total: Local) -> list[Local | Lane]:
 
 @dataclass
 class Team:
-    kernel: Kernel
+    kernel: KernelBuilder
     row: list[Index]
-    most: int  # Members. A team of one is a plain work item, and never waits.
+    most: int  # The most members. A team of one is a plain work item, and needs no barrier.
     member: Index = ZERO
     size: Index = ZERO + 1
 
     @contextmanager
     def share(self, axis: Axis, count: int, stem: str = "j") -> Iterator[Index]:
-        """Loops over this member's part of `count` things."""
+        """Loops over this member's share of `count` iterations."""
         start, step = (self.member, self.size) if self.most > 1 else (None, None)
         with self.kernel.nest.loop(axis, count, stem, start, step=step) as index:
             yield index
 
     @contextmanager
     def rounds(self, length: Index, stem: str = "round") -> Iterator[Index]:
-        """As many as it takes to double from one up to `length`."""
+        """Loops ceil(log2(`length`)) times."""
         # PoCL 3.1 miscompiles a loop with barriers if its condition calls a built-in.
         count = self.kernel.nest.define(apply(Op.CEIL_LOG2, length), f"{stem}s")
         with self.kernel.nest.loop(Axis.SEQUENTIAL, max(ceil_log2(length.high), 1), stem, stop=count) as number:
@@ -53,7 +53,7 @@ class Team:
             self.kernel.nest.add(Barrier())
 
     def board(self, total: Local) -> Buffer:
-        """Local memory in which every member has put its total, with the lanes side by side."""
+        """Writes every member's total to local memory, with its lanes side by side, and returns that buffer."""
         nest = self.kernel.nest
         board = self.kernel.scratch(f"{total.name}_board", total.dtype, self.most * total.lanes)
         for lane, part in enumerate(_lanes_of(total)):
@@ -62,7 +62,7 @@ class Team:
         return board
 
     def combine(self, kind: ops.ReduceKind, total: Local) -> None:
-        """Gives every member the whole team's total, by halving."""
+        """Gives every member the whole team's total, by a tree reduction."""
         if self.most == 1:
             return
         nest, count, board = self.kernel.nest, total.lanes, self.board(total)
@@ -78,8 +78,8 @@ class Team:
 
 
 @contextmanager
-def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Iterator[Team]:
-    """One for each row, with about a member for each two pieces of `work`, up to some `waves`."""
+def teams(kernel: KernelBuilder, rows: Sequence[int], work: int, waves: int = 1) -> Iterator[Team]:
+    """Opens a team per row, with about one member for every two pieces of `work`, and at most `waves` waves."""
     most = min(1 << ceil_log2(work) >> 1, kernel.device.wave_size * waves, kernel.device.work_group_size)
     # A small group leaves most of its wave idle. That pays only while there are too few rows to fill the waves.
     has_enough_rows = math.prod(rows) >= _ENOUGH_WAVES * kernel.device.wave_size
@@ -92,8 +92,8 @@ def teams(kernel: Kernel, rows: Sequence[int], work: int, waves: int = 1) -> Ite
 
 
 @contextmanager
-def whole_group(kernel: Kernel, rows: Sequence[int], members: int) -> Iterator[Team]:
-    """One for each row, with at least so many members where the device allows it."""
+def whole_group(kernel: KernelBuilder, rows: Sequence[int], members: int) -> Iterator[Team]:
+    """Opens a work-group per row, with at least `members` work items where the device allows it."""
     kernel.nest.team_size = most = max(1 << ceil_log2(members), 2)
     with kernel.work_items(rows) as row:
         member = kernel.nest.index(apply(Op.LOCAL_ID), most, "member")

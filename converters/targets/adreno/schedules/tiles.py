@@ -1,6 +1,6 @@
-"""How much of a product one work item computes.
+"""Chooses the tile, which is the part of a convolution or matmul that one work item computes.
 
-The constants are fitted to what Mesa's compiler makes of the tiles for an Adreno 740: `benchmarks.adreno_tiles`.
+`benchmarks.adreno_tiles` fits the constants to the code that Mesa's compiler generates for an Adreno 740.
 """
 
 import math
@@ -12,19 +12,20 @@ from converters.ir.types import ceil_divide
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.storage import LANES
 
-# By fitted registers: about where eight, six and four waves fit in a core. Fewer hide less of the wait for memory, by
-# how much is a guess. The last limit leaves room for the fit's error, as a kernel of more than 48 spills.
+# Slowdown by estimated register count, at about the limits for eight, six and four waves in a core. Fewer waves hide
+# less memory latency; the factors are a guess. The last limit leaves room for the fit's error, since a kernel of more
+# than 48 registers spills.
 _SLOWDOWNS = {24: 1.0, 35: 1.04, 40: 1.2}
 _LONGEST_RUN, _MOST_TEXELS = 8, 3
-_MOST_TOTALS = 10  # Texels. With more, no tile left room for eight waves.
+_MOST_TOTALS = 10  # In texels. No larger tile left room for eight waves.
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Of one kind of arithmetic."""
+    """The fitted cost coefficients of one kind of arithmetic."""
 
-    slots: tuple[float, float, float]  # Issue slots: for a texel of inputs, for one of weights, and for the loop.
-    registers: tuple[float, float, float, float]  # For a texel of totals, of inputs and of weights, and the rest.
+    slots: tuple[float, float, float]  # Issue slots per input texel, per weight texel, and for the loop itself.
+    registers: tuple[float, float, float, float]  # Registers per texel of totals, inputs and weights, and a constant.
 
 
 FLOAT_COSTS = Costs((3.43, 2.94, 0.47), (0.78, 1.47, 0.44, 4.67))
@@ -34,26 +35,26 @@ WORD_COSTS = Costs((12.31, 2.46, 10.83), (1.43, 1.55, 0.39, 3.39))
 
 @dataclass(frozen=True)
 class Tile:
-    run: int  # Neighbouring pixels, or rows of a matrix.
-    texels: int  # Of output channels.
+    run: int  # Adjacent pixels, or rows of a matrix.
+    texels: int  # Texels of output channels.
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a product asks for, as far as the choice of a tile goes."""
+    """The properties of a convolution or matmul that the choice of a tile depends on."""
 
     lines: int  # Rows of pixels, or matrices.
-    width: int  # Of a line.
-    texels: int  # Of output channels.
-    sharing: int  # How many of them read the same inputs.
-    taps: int  # Along the width, as far as they are written out.
+    width: int  # The pixels in a line.
+    texels: int  # Texels of output channels.
+    sharing: int  # How many of those texels read the same inputs.
+    taps: int  # The unrolled taps along the width.
     stride: int
     gap: int
-    terms: int  # That a texel of inputs adds to each output.
+    terms: int  # The terms that an input texel adds to each output.
     costs: Costs
 
     def columns(self, run: int, tap: int | None = None) -> list[int]:
-        """Of the inputs that a run reads, from its first: for one tap in the pixels' order, or for all."""
+        """Returns the input columns that a run reads, relative to its first: for one tap in pixel order, or for all."""
         if tap is None:
             return sorted({column for tap in range(self.taps) for column in self.columns(run, tap)})
         return [pixel * self.stride + tap * self.gap for pixel in range(run)]
@@ -62,11 +63,11 @@ class Work:
         return self.lines * ceil_divide(self.width, tile.run) * (self.texels // tile.texels)
 
     def reads(self, tile: Tile) -> tuple[int, int]:
-        """The texels of inputs and of weights in one pass through the innermost loop."""
+        """Counts the input and weight texels that one iteration of the innermost loop reads."""
         return len(self.columns(tile.run)), self.taps * self.terms * tile.texels
 
     def slots(self, tile: Tile) -> float:
-        """Of that pass."""
+        """Estimates the issue slots of one iteration of the innermost loop."""
         inputs, weights = self.reads(tile)
         return weights * LANES * tile.run + float(np.dot(self.costs.slots, (inputs, weights, 1)))
 
@@ -80,7 +81,7 @@ class Work:
 
 
 def best_tile(work: Work, device: Device) -> Tile:
-    """A large tile wastes few slots. But a launch takes as long as one that fills the GPU, however few its items."""
+    """Returns the cheapest tile. Large tiles waste fewer slots, but a launch that doesn't fill the GPU is no faster."""
 
     def cost(tile: Tile) -> float:
         slowdown = next((factor for most, factor in _SLOWDOWNS.items() if work.registers(tile) <= most), math.inf)

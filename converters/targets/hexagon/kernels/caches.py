@@ -1,4 +1,4 @@
-"""Plans writing a language model's cache, and attention over it. The two agree on its layout, so neither declines."""
+"""Plans the kernels that write the KV cache and attend over it. They share its layout, so neither may decline."""
 
 from converters.ir import Value, ops
 from converters.ir.types import ceil_divide
@@ -7,7 +7,7 @@ from converters.targets.hexagon.kernels.record import VECTOR, Plan
 
 
 def write_cache(op: Value) -> Plan:
-    """Its result lies where the cache does, so the kernel takes only that."""
+    """Plans an in-place update, so the kernel takes the cache only as its output."""
     cache, keys, values, position, count = op.operands
     tokens, heads, width = keys.static_shape
     sizes = {"tokens": tokens, "shared_heads": heads, "width": width, "context": cache.static_shape[0]}

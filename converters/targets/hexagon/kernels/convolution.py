@@ -17,18 +17,22 @@ from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields
 _BLOCK = defined_in("conv.h", "CONV_BLOCK")
 _MOST_PIXELS = defined_in("conv.h", "CONV_MOST_PIXELS")
 _SUMS_TOGETHER = defined_in("conv_windows.h", "CONV_SUMS_TOGETHER")
-_MOST_SUMS = 18  # In a tile. A vector of sums takes one of the 32 registers.
-_MOST_SLIDING = 1024  # Step times width, in bytes. It then takes two packets for each window.
+_MOST_SUMS = 18  # The most accumulator vectors in a tile. Each takes one of the 32 registers.
+_MOST_SLIDING = 1024  # The limit on a window's step times its width, in bytes. There, a window takes two packets.
 
 
 def _pixels_per_tile(width: int, channels: int) -> int:
-    """Each tile costs its pixels and about two more, for its loads of weights and its loop."""
+    """Chooses the tile width. A tile costs its pixels plus about two, for its weight loads and its loop."""
     most = min(width, _MOST_PIXELS, _MOST_SUMS // max(ceil_divide(channels, LANES), 1))
     return min(range(most, 0, -1), key=lambda pixels: ceil_divide(width, pixels) * (pixels + 2))
 
 
 def _tile_fields(width: int, outputs: int) -> dict[str, int]:
-    """Whole blocks go one at a time, so that their weights stay in the cache. Others fill a vector for each store."""
+    """Chooses the tile shapes.
+
+    Whole blocks of channels go one at a time, so that their weights stay in the cache. Otherwise a tile has enough
+    channels to fill a vector for each store.
+    """
     channels = VECTOR if outputs % _BLOCK else _BLOCK
     rest = outputs % channels
     return {
@@ -40,13 +44,16 @@ def _tile_fields(width: int, outputs: int) -> dict[str, int]:
 
 
 def _offset_pitch(window: ops.Window, depth: int) -> int:
-    """Narrow windows are summed at every word, which takes less than picking out each one's words."""
+    """Returns the spacing of window sums, in words.
+
+    Narrow windows are summed at every word, which is cheaper than picking out each window's words.
+    """
     step, run = window.strides[1] * depth, window.sizes[1] * depth
     return step // 4 if window.dilations[1] == 1 and run <= VECTOR and step * run <= _MOST_SLIDING else 1
 
 
 def _schedule(image: Image, outputs: int, depth: int) -> tuple[dict[str, int], int]:
-    """The tiles, the bands, how threads share them and where they lie in scratch; and the size of that."""
+    """Returns the fields for tiles, bands, thread sharing and scratch layout, and the scratch size in bytes."""
     (height, width), window = image.outputs, image.window
     fields = _tile_fields(width, outputs)
     pixels = fields["tile.pixels"], fields["rest.pixels"]
@@ -58,7 +65,7 @@ def _schedule(image: Image, outputs: int, depth: int) -> tuple[dict[str, int], i
         units = height
         band = band_rows = min(max(BAND_BYTES // (image.seen[1] * depth * window.strides[0]), 1), height)
         band_width = width
-    # Threads that share channels each stage all the rows, so that must gain clearly.
+    # Threads that split the channels each stage all rows, so that split must be clearly better balanced.
     by_channels = (
         outputs % _BLOCK == 0 and balance(outputs // _BLOCK, PLANNED_PARTS) > balance(units, PLANNED_PARTS) + 0.1
     )
@@ -71,7 +78,7 @@ def _schedule(image: Image, outputs: int, depth: int) -> tuple[dict[str, int], i
 
 
 def _staging_places(channels: int, pitch: int, depth: int) -> tuple[int, Array]:
-    """How many pixels one vector brings from their pitch to their depth, and the byte that each lane takes."""
+    """Returns how many pixels one vector repacks from `pitch` to `depth` bytes each, and each lane's source byte."""
     together, lanes = VECTOR // max(pitch, depth), np.arange(VECTOR)
     is_used = (lanes % depth < channels) & (lanes // depth < together)
     return together, np.where(is_used, lanes // depth * pitch + lanes % depth, -1).astype(I8)
@@ -83,7 +90,7 @@ def _packed(filters: Filters, depth: int) -> dict[str, Value]:
     def by_group(entries: Array) -> Value:
         return padded_to(constant(entries.reshape(form.groups, -1), I32), _BLOCK)
 
-    # The weights that round the depth up stand for 0, so what they meet does not count.
+    # The depth is padded with the weights' zero point, so the inputs there don't matter.
     weights = ops.concat(filters.weights, constant(filters.zero_weights(*kernel, depth - channels)), axis=4)
     blocks = ops.flip_sign(ops.pad_axis(weights, 1, 0, -outputs % _BLOCK, 0))
     weight_zero = constant(form.weight_zero.reshape(form.groups, -1), I32)
@@ -116,7 +123,7 @@ def convolution(op: Value) -> Plan:
     fields["weight_offset"] = int(form.weight_zero[0]) + 128 if np.ptp(form.weight_zero.astype(I32)) == 0 else -1
 
     def with_alignment(buffers: Buffers) -> dict[str, int]:
-        """The caller's own buffers may start anywhere."""
+        """Adds the fields that depend on the buffers. The caller's inputs and outputs may be unaligned."""
         staged = image.is_padded or depth != pitch or form.groups > 1 or buffers["in"].space in ("input", "output")
         return fields | {"staged": int(staged), "aligned": int(buffers["out"].space == "workspace")}
 

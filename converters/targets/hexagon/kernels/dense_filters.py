@@ -18,8 +18,8 @@ _MOST_FOLDED = 32
 @dataclass(frozen=True)
 class Filters:
     image: Image
-    weights: Value  # [sets, outputs, kernel y, kernel x, inputs], with one set, or one for each group or image.
-    bias: Value  # For the outputs of all groups, as are the arrays of `form`.
+    weights: Value  # [sets, outputs, kernel y, kernel x, inputs]. There is one set, or one per group or per image.
+    bias: Value  # Covers the output channels of all groups, as do the arrays of `form`.
     form: LayerForm
 
     @classmethod
@@ -40,12 +40,12 @@ class Filters:
         return merged._with_pixels_folded() if merged.weights.shape[0] == 1 else merged
 
     def zero_weights(self, *shape: int) -> Array:
-        """What stands for 0, for filters of [sets, outputs, *shape]."""
+        """Returns filters of shape [sets, outputs, *shape] that are filled with the weights' zero point."""
         by_group = self.form.weight_zero.astype(I8).reshape(self.form.groups, -1, 1, 1, 1)
         return np.broadcast_to(by_group, (*self.weights.static_shape[:2], *shape))
 
     def _with_groups_merged(self) -> "Filters":
-        """Neighbouring groups become one, whose filters are zero on the other groups' inputs."""
+        """Merges adjacent groups into one with block-diagonal filters, where that takes fewer packets."""
         groups, (_, outputs, *kernel, inputs) = self.form.groups, self.weights.static_shape
 
         def cost(count: int) -> float:
@@ -61,7 +61,7 @@ class Filters:
         return replace(self, weights=weights, form=replace(self.form, groups=groups // count))
 
     def _with_pixels_folded(self) -> "Filters":
-        """Neighbouring outputs become the channels of one, under a window as wide as all of theirs."""
+        """Folds adjacent output pixels into the channels of one, with a window that covers all of theirs."""
         image, window = self.image, self.image.window
         (_, outputs, rows, columns, inputs), stride = self.weights.static_shape, window.strides[1]
 
@@ -88,13 +88,16 @@ class Filters:
 
 
 def _in_rows(x: Value, count: int) -> Image:
-    """A 1×1 window sees pixels in any order, and a long row fills the tiles."""
+    """Views `x` as `count` images of one row.
+
+    A 1×1 window ignores the pixels' order, and a long row fills the tiles.
+    """
     depth = x.static_shape[-1]
     return Image((count, 1, x.static_size // (count * depth), depth), ops.Window.plain((1, 1)))
 
 
 def _packets_per_window(taps: int, inputs: int, outputs: int, is_one_group: bool) -> float:
-    """A rough count: the products, the scaling of each vector of sums, and then the window's sum and its stores."""
+    """Estimates a window's packets: the products, the rescaling of each accumulator, the window sum and the stores."""
     vectors = ceil_divide(outputs, LANES)
     products = taps * ceil_divide(inputs, 4) * max(vectors / 2, 0.6)
     return products + 3 * vectors + 5 + (2 if outputs % LANES else 0) + (8 if is_one_group else 0)

@@ -1,4 +1,4 @@
-"""Plans the kernels that keep channels apart: depthwise convolution and the pools. Their headers have the layouts."""
+"""Plans the per-channel kernels: depthwise convolution and the pools. Their C headers describe the layouts."""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _MOST_BYTE_TAPS = defined_in("depthwise.h", "DEPTHWISE_MOST_UNROLLED")
 
 
 def _deinterleaved(x: Value, times: int) -> Value:
-    """Each vector of the last axis in the order that HVX's widening gives: the even lanes, then the odd ones.
+    """Reorders each vector of the last axis as HVX's widening does: the even lanes, then the odd ones.
 
     0 1 2 3 4 5 6 7 becomes 0 2 4 6 1 3 5 7, and after a second widening, 0 4 2 6 1 5 3 7.
     """
@@ -28,14 +28,14 @@ def _deinterleaved(x: Value, times: int) -> Value:
 
 
 def _span_and_planes(image: Image) -> tuple[int, int]:
-    """The pixels of a span, and the planes that its input is dealt into, by a rough count of a row's packets."""
+    """Chooses the pixels per span, and the number of planes that the input is deinterleaved into."""
     width, channels, (stride_y, stride) = image.outputs[1], image.shape[-1], image.window.strides
     per_vector = 3 * math.prod(image.window.sizes) + 12
     is_shuffle = stride == 2 and VECTOR % channels == 0
     per_dealt_pixel = channels / VECTOR * 2 if is_shuffle else 3 + 2 * ceil_divide(channels, VECTOR)
 
     def cost(pixels: int) -> float:
-        """A chunk costs about half a vector more, for its constants."""
+        """Estimates a row's packets. A chunk costs about half a vector more, for its constants."""
         dealing = width * stride * stride_y * per_dealt_pixel if pixels > 1 and stride > 1 else 0
         return ceil_divide(pixels * channels, VECTOR) * (ceil_divide(width, pixels) + 0.5) * per_vector + dealing
 
@@ -44,13 +44,13 @@ def _span_and_planes(image: Image) -> tuple[int, int]:
 
 
 def _fit_bytes(weights: Array) -> bool:
-    """Only -128 × -128, twice, takes the sum of two products out of 16 bits."""
+    """True if the byte kernel can take the weights. Only -128 × -128, twice, overflows its 16-bit sums of pairs."""
     pairs = weights[:-1:2] + weights[1::2]
     return len(weights) <= _MOST_BYTE_TAPS and weights.min() >= -128 and weights.max() < 128 and (pairs > -256).all()
 
 
 def _scratch(image: Image, planes: int, item: int) -> tuple[dict[str, int], int]:
-    """The band and where its pieces lie, and the size of them all."""
+    """Returns the fields for the band and its scratch layout, and the scratch size in bytes."""
     (height, width), channels = image.outputs, image.shape[-1]
     row_bytes = rounded_up(image.seen[1], planes) * channels
     band = min(max(BAND_BYTES // (row_bytes * image.window.strides[0]), 1), height)
@@ -74,7 +74,10 @@ def _plan(
     divisors: Array | None = None,
     pool_fields: Mapping[str, int] | None = None,
 ) -> Plan:
-    """`taps` is [taps, channels] with no zero point left. With `divisors`, `rescaling` has a row for each."""
+    """Plans a call.
+
+    `taps` is [taps, channels], minus the zero point. With `divisors`, `rescaling` has a row for each.
+    """
     pixels, planes = _span_and_planes(image) if divisors is None else (1, 1)
     byte_weights = not pool_fields and _fit_bytes(taps)
 
@@ -106,9 +109,9 @@ def depthwise_convolution(op: Value) -> Plan:
 
 
 def _counts(image: Image) -> tuple[Array, Array]:
-    """How many elements the windows hold, each count once, and which of those each output's is."""
+    """Returns the distinct element counts of the windows, and each output's index into them."""
     counts, divisors = np.unique(np.maximum(image.window.counts(image.shape[1:3]), 1), return_inverse=True)
-    decline_unless(math.prod(image.window.sizes) < 2**23, "its sums could overflow int32")
+    decline_unless(math.prod(image.window.sizes) < 2**23, "its accumulator could overflow int32")
     return counts[:, None].repeat(image.shape[-1], 1), divisors
 
 
@@ -128,9 +131,9 @@ def average_pool(op: Value) -> Plan:
     else:
         first, last = min(attrs["axes"], default=0), max(attrs["axes"], default=0)
         count = math.prod(x.static_shape[first : last + 1])
-        decline_unless(count == x.size // op.size, "its axes are not neighbours")
+        decline_unless(count == x.size // op.size, "its reduced axes are not adjacent")
         channels = math.prod(x.static_shape[last + 1 :])
-        decline_unless(channels > 1, "it is along the last axis")
+        decline_unless(channels > 1, "it reduces the last axis")
         image = Image((math.prod(x.static_shape[:first]), 1, count, channels), ops.Window.plain((1, count)))
     counts, divisors = _counts(image)
     rescaling = rescaling_for(float(grid.scale) / float(output.scale) / counts, output)

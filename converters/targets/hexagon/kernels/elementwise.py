@@ -25,7 +25,7 @@ def flip_of(buffer: Buffer) -> int:
 
 
 def _merged(shapes: Sequence[StaticShape]) -> list[StaticShape]:
-    """Joins neighbouring axes that every operand either has or broadcasts. The last shape is the result's."""
+    """Merges adjacent axes that broadcast alike in every operand. The last shape is the result's."""
     axes = [sizes for sizes in zip(*shapes, strict=True) if sizes[-1] > 1] or [(1,) * len(shapes)]
     runs = itertools.groupby(axes, key=lambda sizes: [size > 1 for size in sizes])
     return list(zip(*([math.prod(column) for column in zip(*run, strict=True)] for _, run in runs), strict=True))
@@ -40,7 +40,9 @@ def _binary(op: Value, arithmetic: dict[str, int]) -> Plan:
     merged = _merged([(1,) * (op.rank - x.rank) + x.static_shape for x in (a, b, op)])
     shapes = dict(zip(("a", "b", "out"), merged, strict=True))
     runs, length = math.prod(shapes["out"][:-1]), shapes["out"][-1]
-    decline_unless(length > VECTOR // 2 or runs < _MANY_RUNS, "its rows are so short that loops fill more lanes")
+    decline_unless(
+        length > VECTOR // 2 or runs < _MANY_RUNS, "its rows are so short that generic loops fill more lanes"
+    )
     strides = {name: _broadcast_strides(shape)[:-1] for name, shape in shapes.items()}
 
     def fields(buffers: Buffers) -> dict[str, int]:
@@ -56,7 +58,7 @@ def sum_of_two(op: Value) -> Plan:
     factors = sum_factors(op)
     shift = min(15 - math.frexp(max(factors) * (1 + 2**-14))[1], 15)
     if shift < _FEWEST_FRACTION_BITS:
-        raise Declined("its inputs are far coarser than its output")
+        raise Declined("its input scales are far larger than its output scale")
     a, b = (round(factor * 2**shift) for factor in factors)
     b = -b if op.attrs["kind"] == "subtract" else b
     a_zero, b_zero, zero = (int(grid.zero) for grid in (*op.attrs["inputs"], op.attrs["output"]))
@@ -74,7 +76,7 @@ def product(op: Value) -> Plan:
 
 
 def lookup(op: Value) -> Plan:
-    """Any chain of elementwise ops: tanh, rsqrt, a change of scale."""
+    """Plans a lookup table, which serves any chain of unary ops, such as tanh, rsqrt or a change of scale."""
 
     def fields(buffers: Buffers) -> dict[str, int]:
         return {"count": op.static_size, "flip": flip_of(buffers["out"]), "a.flip": flip_of(buffers["in"])}

@@ -1,4 +1,4 @@
-"""What the planners of convolutions and pools share."""
+"""The image geometry that the planners of convolutions and pools share."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from converters.ir.symbols import static
 from converters.passes import decline_unless
 from converters.passes.quantized_lowering.layers import is_depthwise
 
-BAND_BYTES = 64 << 10  # Of input. With ResNet's largest block of weights, 288 KB, it fits a 512 KB cache.
+BAND_BYTES = 64 << 10  # Input bytes per band. With ResNet's largest weight block, 288 KB, this fits a 512 KB cache.
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Image:
 
     @property
     def size(self) -> int:
-        """Of one image of the batch."""
+        """The number of elements in one image of the batch."""
         return math.prod(self.shape[1:])
 
     def seen_by(self, outputs: int, axis: int) -> int:
-        """The rows or columns that so many windows cover, padding included."""
+        """Returns the input rows or columns that `outputs` windows cover, including padding."""
         return (outputs - 1) * self.window.strides[axis] + self.window.extents[axis]
 
     @property

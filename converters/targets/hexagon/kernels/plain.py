@@ -1,4 +1,4 @@
-"""Kernels for ops that are no quantized ones: quantizing itself, transposing, and float products."""
+"""Plans the kernels for quantizing, transposing and float matmul."""
 
 import math
 
@@ -32,7 +32,7 @@ def quantize(op: Value) -> Plan:
 
 
 def _runs_of_axes(op: Value) -> list[tuple[int, int]]:
-    """A transposition's axes, each as its length and its stride in the source. Those that stay together are joined."""
+    """Returns a transpose's axes as (length, source stride), merging those that stay adjacent."""
     source = op.operands[0].static_shape
     runs: list[tuple[int, int]] = []
     for axis in (axis for axis in op.attrs["perm"] if source[axis] > 1):
@@ -46,16 +46,16 @@ def transposes(op: Value) -> bool:
 
 
 def transposition(op: Value) -> Plan:
-    """Where the lanes of a loop would have to gather from far apart."""
+    """Plans a transpose. It declines unless a vectorized loop would have to gather from distant addresses."""
     runs = _runs_of_axes(op)
-    item = runs.pop()[0] if runs[-1][1] == 1 else 1  # Elements that move as one.
+    item = runs.pop()[0] if runs[-1][1] == 1 else 1  # The number of elements that move together.
     item_bytes = item * op.dtype.itemsize
     decline_unless(len(runs) > 1 and item_bytes in (1, 2, 4, 8), "its elements move in long runs")
     out_strides = [item * math.prod(length for length, _ in runs[place + 1 :]) for place in range(len(runs))]
     across = next(place for place, (_, stride) in enumerate(runs) if stride == item)
     (rows, in_pitch), columns = runs[-1], runs[across][0]
     is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item
-    decline_unless(not is_near and columns > 1, "a few loads hold a vector's elements")
+    decline_unless(not is_near and columns > 1, "a vectorized loop needs only a few loads per vector")
     sizes = {"rows": rows, "columns": columns, "item": item_bytes}
     sizes |= {"in_pitch": in_pitch * op.dtype.itemsize, "out_pitch": out_strides[across] * op.dtype.itemsize}
     others = [place for place in range(len(runs) - 1) if place != across]

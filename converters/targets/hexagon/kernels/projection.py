@@ -1,4 +1,4 @@
-"""Plans the products and the embeddings whose weights are packed in blocks. c/projection.h has the layout."""
+"""Plans the matmuls and embeddings with block-quantized weights. c/projection.h describes the layout."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -22,7 +22,7 @@ def float_bits(number: float) -> int:
 
 
 def _by_tile(rows: Array) -> Array:
-    """From [outputs, n, …] to [tiles, n, 32, …]. It is a view, unless the last tile must be filled up."""
+    """Rearranges [outputs, n, …] to [tiles, n, 32, …]. The result is a view, unless the last tile needs padding."""
     if missing := -len(rows) % LANES:
         rows = np.pad(rows, [(0, missing), *[(0, 0)] * (rows.ndim - 1)])
     return rows.reshape(-1, LANES, *rows.shape[1:]).swapaxes(1, 2)
@@ -43,7 +43,7 @@ def tiles_of(matrix: Sequence[Value]) -> Mapping[str, Value]:
     if _common_zero(matrix[2]) is None:
         zeros = np.pad(zeros, [(0, 0), (0, -zeros.shape[1] % _WORD)])
     else:
-        zeros = np.zeros((1, _WORD), zeros.dtype)  # The kernel is told the number.
+        zeros = np.zeros((1, _WORD), zeros.dtype)  # The common zero point is passed as a field instead.
     return {
         "weights": constant(_by_tile(np.ascontiguousarray(packed).reshape(len(packed), -1).view(I32))),
         "mantissas": constant(_by_tile(mantissas)),

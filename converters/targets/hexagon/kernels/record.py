@@ -1,4 +1,4 @@
-"""What is known of a tuned kernel, and how a planned call of one becomes an op."""
+"""Describes a tuned kernel, and turns a planned call of it into an op."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ Buffers = Mapping[str, Buffer]
 
 
 def defined_in(header: str, macro: str) -> int:
-    """A limit that the C and its planner must agree on stands in the C alone."""
+    """Reads a macro from a C header, so that a limit which the kernel and its planner share is stated once."""
     found = re.search(rf"^#define {macro} (\d+)\b", (FIXED_CODE / header).read_text(), re.MULTILINE)
     assert found, f"{header} does not define {macro}"
     return int(found[1])
@@ -30,15 +30,15 @@ VECTOR = defined_in("vector.h", "VECTOR_BYTES")
 
 @dataclass(frozen=True)
 class Plan:
-    """One call of a kernel. Weights are packed by ordinary ops, which fold for constants and otherwise run as steps."""
+    """One call of a kernel. Ordinary ops pack its weights: they fold for constants, and otherwise run as steps."""
 
-    name: str  # For the report.
+    name: str  # The kernel's name in the report.
     meaning: Value  # The op that it computes.
-    operands: Mapping[str, Value]  # What it reads, by the names of the C function's parameters.
-    fields: Callable[[Buffers], Mapping[str, int]]  # Of its shape struct. Some depend on where the tensors lie.
+    operands: Mapping[str, Value]  # The tensors that it reads, by the C function's parameter names.
+    fields: Callable[[Buffers], Mapping[str, int]]  # The shape struct's fields. Some depend on the buffers.
     scratch_bytes: int = 0
-    # The function is called at each position of `repeats`. A tensor in `strides` moves on by so many elements along
-    # each of its axes, and the others are passed from their start.
+    # The function is called at each position of the shape `repeats`. A tensor in `strides` advances by that many
+    # elements along each axis, and the others are passed from their start.
     repeats: Sequence[int] = ()
     strides: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
@@ -51,10 +51,10 @@ def batch_strides(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
 class KernelRecord:
     header: str
     function: str
-    parameters: Sequence[str]  # Its pointers, in order. `x_end` is the end of the whole tensor `x`.
-    matches: Callable[[Value], bool]  # Whether it is meant for such an op.
-    plan: Callable[[Value], Plan]  # Raises Declined if it can't take this one.
-    any_sign: bool = False  # It takes and gives uint8 for int8 too.
+    parameters: Sequence[str]  # The pointer parameters, in order. `x_end` is the end of the whole tensor `x`.
+    matches: Callable[[Value], bool]  # True for the kinds of op that the kernel is for.
+    plan: Callable[[Value], Plan]  # Raises Declined if the kernel can't take this particular op.
+    any_sign: bool = False  # True if it also accepts and returns uint8 in place of int8.
 
     def call_for(self, op: Value) -> Value:
         plan = self.plan(op)

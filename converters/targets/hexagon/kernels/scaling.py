@@ -8,7 +8,11 @@ _HIGH_WORD = 32
 
 
 def fits_kernels(rescaling: Rescaling) -> bool:
-    """A short shift lifts the sums, and cuts off those that would overflow. They must saturate the byte anyway."""
+    """True if the kernels can apply this rescaling.
+
+    A shift below 32 first shifts the accumulator left, with saturation. That is only right if the accumulators that
+    saturate there would saturate int8 anyway.
+    """
     multiplier, shift = rescaling.multiplier, rescaling.shift
     saturates = (shift >= _HIGH_WORD) | (multiplier == 0) | (multiplier >= 2**12)
     return bool(((multiplier >= 0) & (shift >= 2) & (shift <= 62) & saturates).all())
@@ -19,7 +23,7 @@ def downs_of(rescaling: Rescaling) -> Array:
 
 
 def grid_fields(rescaling: Rescaling | None) -> dict[str, int]:
-    """All but the zero point."""
+    """Returns the kernel's output fields, except for the zero point."""
     if rescaling is None:
         return {"raw": 1}
     twice = _ROUND_TWICE_UNSIGNED if rescaling.low >= rescaling.zero else _ROUND_TWICE

@@ -1,4 +1,4 @@
-"""Every tuned kernel. An op goes to the first that matches it, and to the generic loops if that one declines."""
+"""The table of tuned kernels. An op goes to the first that matches it, and to the generic loops if that declines."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -59,7 +59,7 @@ KERNELS = [
     KernelRecord("float_matmul.h", "float_matmul", ("a", "b", "out"), _is_float_product, plain.float_product),
 ]
 
-# It is selected last, since decompositions and the packing of weights bring transpositions too.
+# Selected last, since decompositions and weight packing add transposes too.
 TRANSPOSE = KernelRecord("transpose.h", "transpose", ("in", "out", "scratch"), plain.transposes, plain.transposition)
 
 
@@ -72,7 +72,7 @@ def _is(prim: AnyPrimitive) -> Callable[[Value], bool]:
 
 
 def language_kernels() -> list[KernelRecord]:
-    """For one conversion, in which all ops that read a matrix share its tiles."""
+    """Returns the language-model kernels for one conversion, in which all ops that read a matrix share its tiles."""
     tiler, tiles = cache(projection.tiles_of), ("weights", "mantissas", "zeros", "powers")
     return [
         KernelRecord(

@@ -1,1 +1,1 @@
-"""Convolutions and matrix products of any source, in the one form that the kernels take."""
+"""Rewrites quantized convolutions and matmuls into the forms that the kernels take."""

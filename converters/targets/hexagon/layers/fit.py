@@ -1,4 +1,4 @@
-"""Turns the layers that no kernel takes as they are into ones that a kernel does."""
+"""Rewrites transposed convolutions and channel multipliers, which have no kernel, into layers that have one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from converters.passes.quantized_lowering.layers import LayerForm, is_depthwise,
 
 
 def fit_layers(graph: Graph) -> Graph:
-    """Before and after, for strides of 2 and for a channel multiplier of 3:
+    """Rewrites the layers that have no kernel. The examples have a stride of 2 and a channel multiplier of 3.
 
     layer(%x: [1,5,5,8], conv_transpose)     →    transpose(layer(%x, conv)), with four times the filters
     layer(%x: [1,5,5,8], 24 filters of 1)    →    layer(broadcast(%x): [1,5,5,24], 24 filters of 1)

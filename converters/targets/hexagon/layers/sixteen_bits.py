@@ -16,11 +16,11 @@ from converters.passes.quantized_lowering.raise_layers import layer_like
 
 _MOST_TERMS = 2**31 // 255**2
 
-Term = tuple[Value, int]  # A layer's sums, and how many bits higher they count.
+Term = tuple[Value, int]  # An 8-bit layer's accumulator, and its left shift in the total.
 
 
 def _digits(x: Value, zero: Array) -> Iterator[tuple[Value, Array, int]]:
-    """x − zero = Σ (digit − its zero) << its place, with each digit a signed byte."""
+    """Yields signed base-256 digits, their zero points and shifts: x − zero = Σ (digit − its zero point) << shift."""
     if x.dtype == I8:
         yield x, zero, 0
         return
@@ -40,7 +40,7 @@ def _terms(op: Value, form: LayerForm) -> list[Term]:
 
 
 def _total(terms: Sequence[Term], dropped: Array) -> Value:
-    """In units of 2^dropped. A term may wrap around, as long as the total does not."""
+    """Sums the terms in units of 2^dropped. A term may wrap around, as long as the total does not."""
     parts = []
     for sums, place in terms:
         left, right = np.clip(place - dropped, 0, 31), np.clip(dropped - place, 0, 31)
@@ -59,7 +59,7 @@ def wide_quantized_product(op: Value, form: LayerForm) -> tuple[Value, Value]:
 
     dropped = np.maximum(np.frexp(mass + np.abs(bias))[1] - 30, 0)
     dropped = dropped.max() if is_fine_enough(dropped.max()) else dropped
-    decline_unless(is_fine_enough(dropped), "its output is far finer than its sums")
+    decline_unless(is_fine_enough(dropped), "its output scale is too fine for an int32 accumulator")
     # Each shift to the right loses half a unit on average.
     lost = sum(np.where(dropped > place, 0.5, 0) for _, place in terms)
     offset = one_if_all_equal(np.rint(np.ldexp(bias, -dropped) + lost))

@@ -1,1 +1,1 @@
-"""What the vectorizer needs to know of HVX, and the C that its loops become."""
+"""The vectorizer's cost model of HVX, and the printer that turns its loops into C."""

@@ -1,4 +1,4 @@
-"""Wide arithmetic as ops on 32-bit words. The usual decompositions go through int64, which HVX does not have."""
+"""Rewrites wide arithmetic as ops on 32-bit words. The default decompositions use int64, which HVX lacks."""
 
 import math
 from collections.abc import Mapping
@@ -20,11 +20,11 @@ from converters.loops.statements import Axis
 from converters.passes.quantized_lowering.layers import layer
 
 _HIGH_WORD = 32
-_MOST_TERMS = 512  # A product in fixed point keeps 21 bits for so many.
+_MOST_TERMS = 512  # A fixed-point matmul still keeps 21 bits at this depth.
 _FEWEST_COLUMNS = 16
 _ERF_DEGREE, _ERF_BITS = 20, 28
 
-# The loop IR's operations of the same meaning.
+# These map to the loop IR's SCALE_DOWN, SHIFTED_PRODUCT and LEADING_ZEROS.
 word_scale = elementwise_op("word_scale", None, "i", 3)
 word_product = elementwise_op("word_product", None, "i", 3)
 word_leading_zeros = elementwise_op("word_leading_zeros", None, "i")
@@ -66,7 +66,7 @@ def rescale_in_words(op: Value) -> Value | None:
     if is_whole or not is_legal or (x.dtype == I32 and zeros[0]) or (op.dtype == I32 and zeros[1]):
         return None
     centered, factors, shifts = x.astype(I32) - zeros[0], multiplier.astype(I32), shift.array.astype(I32)
-    is_short = shifts < _HIGH_WORD  # Only the others round twice.
+    is_short = shifts < _HIGH_WORD  # Double rounding only affects longer shifts.
     scaled = word_scale(centered, factors, constant(np.maximum(shifts - _HIGH_WORD, 0), I32), twice=op.attrs["twice"])
     if is_short.any():
         reach = highest(x.dtype) + 1 + abs(zeros[0])
@@ -76,7 +76,7 @@ def rescale_in_words(op: Value) -> Value | None:
 
 
 def _with_short_shift(x: Value, reach: float, multiplier: Value, shift: Array, dtype: DType) -> Value:
-    """x × multiplier / 2^shift for an x within ±reach. Beyond int32, it is a number that saturates `dtype` too."""
+    """Computes x × multiplier / 2^shift for |x| ≤ reach. A result beyond int32 becomes one that saturates `dtype`."""
     lift = _HIGH_WORD - shift
     if reach * 2.0 ** lift.max() < 2**31:
         return word_scale(x << constant(lift, I32), multiplier, 0, twice=False)
@@ -101,7 +101,7 @@ def leading_zeros_in_words(op: Value) -> Value | None:
 
 @primitive()
 def high_matmul(a: Value, b: Value, *, multiply_adds: int) -> TensorType:
-    """A matrix product of int32, with each term divided by 2^32 and rounded."""
+    """Multiplies int32 matrices, dividing each product by 2^32 with rounding."""
     return TensorType(I32, (*a.shape[:-1], b.shape[-1]))
 
 
@@ -122,7 +122,7 @@ def _high_matmul_element(reader: Reader, op: Value, position: Position, multiply
 
 
 def floats_in_fixed_point(graph: Graph) -> Graph:
-    """For what a quantized model still does in float, where exact float arithmetic in integers would be slowest.
+    """Rewrites a quantized model's remaining float matmuls and erfs in fixed point, since emulating them is slowest.
 
     matmul(%a, %b)    →    high_matmul(i32(%a / %row_unit), i32(%b / %column_unit)) × %row_unit × %column_unit × 2^32
     erf(%x)           →    %x × a polynomial of |%x|, which is worked out in int32
@@ -138,7 +138,7 @@ def floats_in_fixed_point(graph: Graph) -> Graph:
 
 
 def _product_in_fixed_point(a: Value, b: Value, multiply_adds: int) -> Value:
-    bits = _HIGH_WORD + 30 - ceil_log2(a.static_shape[-1])  # Of a whole term, so that the sum stays below 2^30.
+    bits = _HIGH_WORD + 30 - ceil_log2(a.static_shape[-1])  # Bits per product, so that the sum stays below 2^30.
     rows, row_unit = _in_fixed_point(a, a.rank - 1, min(bits // 2, 30))
     columns, column_unit = _in_fixed_point(b, b.rank - 2, min(bits - bits // 2, 30))
     sums = high_matmul(rows, columns, multiply_adds=multiply_adds)
@@ -147,14 +147,14 @@ def _product_in_fixed_point(a: Value, b: Value, multiply_adds: int) -> Value:
 
 @cache
 def _erf_factors() -> list[int]:
-    """Of erf(x) / x from 0 to 4, as a polynomial of x / 2 − 1. The highest power comes first."""
+    """Returns the coefficients of erf(x) / x on [0, 4], as a polynomial in x / 2 − 1, highest power first."""
     ratio = np.vectorize(lambda u: math.erf(2 * u + 2) / (2 * u + 2))
     series = np.polynomial.Chebyshev.interpolate(ratio, _ERF_DEGREE).convert(kind=np.polynomial.Polynomial)
     return [round(factor * 2**_ERF_BITS) for factor in reversed(series.coef)]
 
 
 def _erf_in_fixed_point(x: Value) -> Value:
-    """Within 3e-7, and exactly ±1 far out. Adding to a float's exponent field multiplies it by a power of two."""
+    """Computes erf to within 3e-7, and exactly ±1 for large x. Powers of two are applied to the exponent field."""
     size = ops.minimum(ops.bitcast(abs(x), dtype=I32), int(np.float32(4).view(I32)))
     centered = (ops.bitcast(size + (28 << 23), dtype=F32).astype(I32) - 2**29) << 1
     first, *others = _erf_factors()
@@ -174,6 +174,6 @@ def _is_float_product_of_activations(op: Value) -> bool:
 
 
 def _in_fixed_point(x: Value, axis: int, bits: int) -> tuple[Value, Value]:
-    """The unit follows the largest element. If that is not finite, the unit is not, and neither are the results."""
+    """Converts to int32 with a scale that follows the largest element. Infinity or NaN propagates through the scale."""
     unit = ops.maximum(ops.max_(abs(x), [axis]) * 2.0**-bits, 2.0**-126)
     return (x * ops.reciprocal(unit)).astype(I32), unit

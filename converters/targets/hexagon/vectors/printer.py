@@ -1,4 +1,4 @@
-"""Prints a vectorized loop nest as C, in the terms of c/lanes.h."""
+"""Prints a vectorized loop nest as C, using the helpers of c/lanes.h."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,7 +28,7 @@ from converters.targets.hexagon.vectors.registers import (
     ByteWindow,
     lane_bytes,
     vectors_for,
-    way_of,
+    gather_strategy,
     windows_of_pattern,
     windows_of_run,
 )
@@ -57,12 +57,14 @@ class _NestPrinter(HexagonPrinter):
     def __init__(self, nest: Statement, number: int) -> None:
         expressions = expressions_in([nest])
         self._nest, self._size = nest, lane_bytes(expressions)
-        tables = dict.fromkeys((x.first, x.span) for x in expressions if isinstance(x, Gather) and way_of(x) == "table")
+        tables = dict.fromkeys(
+            (x.first, x.span) for x in expressions if isinstance(x, Gather) and gather_strategy(x) == "table"
+        )
         self._tables = {table: f"table{number}_{place}" for place, table in enumerate(tables)}
         numbers = dict.fromkeys(x for x in expressions if isinstance(x, Numbers))
         self._numbers = {x: f"numbers{number}_{place}" for place, x in enumerate(numbers)}
         self._used_numbers: dict[Numbers, None] = {}
-        self._loaded: set[str] = set()  # These arrays hold their elements as memory does.
+        self._loaded: set[str] = set()  # These arrays keep the element width that they have in memory.
 
     def lines(self, indent: str) -> Iterator[str]:
         lines = list(self.block([self._nest], indent))
@@ -93,7 +95,7 @@ class _NestPrinter(HexagonPrinter):
             yield from (indent + line for line in lines)
 
     def loop(self, node: Loop, start: str, stop: str) -> str:
-        """A body of several vectors fills its packets as it is. Pipelining a long one would take seconds."""
+        """Turns off software pipelining for long bodies, where it takes seconds and gains nothing."""
         is_long = sum(isinstance(inner, Define) for inner in walk(node.body)) > _MOST_PIPELINED
         is_innermost = not any(isinstance(inner, Loop) for inner in walk(node.body))
         return ("AS_WRITTEN " if is_long and is_innermost else "") + super().loop(node, start, stop)
@@ -132,7 +134,7 @@ class _NestPrinter(HexagonPrinter):
         item = x.dtype.itemsize
         if isinstance(x, Element):
             vectors = [self._window(x, window) for window in windows_of_run(x)]
-        elif isinstance(x.offsets, Numbers) and way_of(x) == "pattern":
+        elif isinstance(x.offsets, Numbers) and gather_strategy(x) == "pattern":
             vectors = [self._picked(x.first, windows) for windows in windows_of_pattern(x.offsets, item)]
         else:
             return self._gather(name, x)
@@ -140,7 +142,7 @@ class _NestPrinter(HexagonPrinter):
 
     def _gather(self, name: str, x: Gather) -> list[str]:
         item, offsets, count = x.dtype.itemsize, f"{name}_offsets", vectors_for(x.lanes, WORD)
-        if way_of(x) == "table":
+        if gather_strategy(x) == "table":
             call = f"look_up({name}, &{self._tables[x.first, x.span]}, {offsets}, {count}, {x.span}, {item});"
         else:
             call = f"gather_{item}({name}, &{self.element(x.first)}, {offsets}, {x.lanes});"
@@ -164,7 +166,7 @@ class _NestPrinter(HexagonPrinter):
                 yield f"{'store_aligned' if window.is_aligned(place) else 'store'}({address}, {stored});"
 
     def _vector(self, x: Expression) -> str:
-        """Vector `q` of the value."""
+        """Prints the `q`-th vector of a value."""
         if lanes_of(x) == 1:
             return f"{'splat_float' if is_float(dtype_of(x)) else _SPLATS[self._size]}({self.expression(x)})"
         if isinstance(x, Numbers):
@@ -177,7 +179,7 @@ class _NestPrinter(HexagonPrinter):
         return self._applied(x)
 
     def _extended(self, x: Expression) -> str:
-        """With the sign, or zeros, above the bits of a narrow integer."""
+        """Prints a value with narrow integers sign- or zero-extended to the lane width."""
         dtype = dtype_of(x)
         is_known = lanes_of(x) == 1 or (isinstance(x, Local) and x.name in self._loaded)
         if is_known or dtype == BOOL or dtype.itemsize == self._size:

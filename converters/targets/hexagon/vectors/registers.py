@@ -1,4 +1,4 @@
-"""How vector values lie in registers, and how they get there from memory."""
+"""The layout of vector values in registers, and the loads that bring them there."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from converters.targets.hexagon.kernels.record import VECTOR, defined_in
 
 WORD = 4
 _MOST_TABLE_ENTRIES = defined_in("lanes.h", "MOST_TABLE_ENTRIES")
-_MOST_WINDOWS = 16  # For one vector.
+_MOST_WINDOWS = 16  # The most loads that one vector is assembled from.
 _AT_ANY_WIDTH = (Op.MAXIMUM, Op.MINIMUM, Op.AND, Op.OR, Op.XOR, Op.BITCAST)
 
 
 def lane_bytes(expressions: Sequence[Expression]) -> int:
-    """A nest computes in words, unless it only moves and compares elements of one size."""
+    """Returns a nest's lane width: a 32-bit word, unless it only moves and compares elements of one size."""
     sizes = set()
     for x in expressions:
         if isinstance(x, Total) or (lanes_of(x) > 1 and not isinstance(x, Numbers)):
@@ -34,24 +34,24 @@ def vectors_for(lanes: int, item_bytes: int) -> int:
 
 @dataclass(frozen=True)
 class ByteWindow:
-    """Bytes that one load or store covers, counted from an element on."""
+    """The bytes that one load or store covers, relative to an element."""
 
     start: int
     count: int
-    places: bytes = b""  # Which of them each byte of a vector takes, with 255 for none. If empty, all in their order.
+    places: bytes = b""  # The source byte for each vector byte, or 255 for none. Empty means all, in order.
 
     def is_aligned(self, first: Element) -> bool:
         size = first.dtype.itemsize
         steps = [first.index.offset * size + self.start, *(factor * size for _, factor in first.index.terms)]
-        return _is_ours(first) and all(step % VECTOR == 0 for step in steps)
+        return _is_vector_aligned(first) and all(step % VECTOR == 0 for step in steps)
 
     def may_load_whole(self, first: Element) -> bool:
-        end = rounded_up(first.buffer.nbytes, VECTOR) if _is_ours(first) else first.buffer.nbytes
+        end = rounded_up(first.buffer.nbytes, VECTOR) if _is_vector_aligned(first) else first.buffer.nbytes
         return first.index.high * first.dtype.itemsize + self.start + VECTOR <= end
 
 
-def _is_ours(x: Element) -> bool:
-    """Then its buffer starts and ends on a vector's boundary."""
+def _is_vector_aligned(x: Element) -> bool:
+    """True if the buffer starts and ends on a vector boundary, as weights and workspace do."""
     return x.buffer.space in ("weights", "workspace")
 
 
@@ -62,7 +62,7 @@ def windows_of_run(x: Element) -> list[ByteWindow]:
 
 @lru_cache(maxsize=256)
 def windows_of_pattern(offsets: Numbers, item_bytes: int) -> Sequence[Sequence[ByteWindow]]:
-    """For each vector, the loads that its bytes are picked from."""
+    """Returns, for each vector, the loads that its bytes are picked from."""
     wanted = (np.array(offsets.values)[:, None] * item_bytes + np.arange(item_bytes)).reshape(-1)
     return [list(_covering(wanted[at : at + VECTOR].tolist())) for at in range(0, len(wanted), VECTOR)]
 
@@ -79,7 +79,7 @@ def _covering(wanted: Sequence[int]) -> Iterator[ByteWindow]:
         left = left[len(inside) :]
 
 
-def way_of(x: Gather) -> Literal["pattern", "table", "scalar"]:
+def gather_strategy(x: Gather) -> Literal["pattern", "table", "scalar"]:
     if isinstance(x.offsets, Numbers):
         is_near = max(map(len, windows_of_pattern(x.offsets, x.dtype.itemsize))) <= _MOST_WINDOWS
         return "pattern" if is_near else "scalar"

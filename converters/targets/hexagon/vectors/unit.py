@@ -23,12 +23,12 @@ from converters.targets.hexagon.vectors.registers import (
     WORD,
     lane_bytes,
     vectors_for,
-    way_of,
+    gather_strategy,
     windows_of_pattern,
     windows_of_run,
 )
 
-# What c/words.h and c/floats.h have, and about how many instructions each takes.
+# The operations of c/words.h and c/floats.h, with their rough instruction counts.
 _ON_WORDS = {
     **dict.fromkeys([Op.ABS, Op.ADD, Op.AND, Op.NEGATE, Op.NOT, Op.OR, Op.SUBTRACT, Op.XOR, Op.LEADING_ZEROS], 1),
     **dict.fromkeys([Op.MAXIMUM, Op.MINIMUM, Op.SHIFT_LEFT, Op.SHIFT_RIGHT, Op.CONVERT], 1),
@@ -48,10 +48,10 @@ _ON_FLOATS = {
 _ON_ANY = {Op.BITCAST: 0, Op.SELECT: 2}
 _INSTRUCTIONS_A_PACKET = 2.5
 
-# In packets. Other scalar operations take half of one on integers, and a whole one on floats.
+# Costs in packets. Other scalar operations take half a packet on integers, and a whole one on floats.
 _SLOW_SCALARS = {Op.DIVIDE: 10, Op.RECIPROCAL: 10, Op.REMAINDER: 15, Op.EXP: 15, Op.SIGMOID: 25, Op.TANH: 25}
 _SCALAR_GATHER = 1.6
-_MOST_INSTRUCTIONS = 160  # In a loop of several vectors. A longer one fills its packets as it is, and compiles slowly.
+_MOST_INSTRUCTIONS = 160  # A longer loop body fills its packets without unrolling, and compiles slowly.
 
 
 def is_on_floats(x: Apply | Total) -> bool:
@@ -73,8 +73,8 @@ class Hvx:
         expressions = expressions_in(body)
         if (size := lane_bytes(expressions)) < WORD:
             return VECTOR // size
-        if any(isinstance(x, Gather) and way_of(x) == "table" for x in expressions):
-            return VECTOR  # A look-up takes as long for fewer.
+        if any(isinstance(x, Gather) and gather_strategy(x) == "table" for x in expressions):
+            return VECTOR  # A table lookup takes as long for fewer lanes.
         each = sum(self._instructions(x) for x in expressions if isinstance(x, Apply) and x.lanes > 1)
         return self.fewest_lanes * next((count for count in (4, 2) if count * each <= _MOST_INSTRUCTIONS), 1)
 
@@ -83,12 +83,14 @@ class Hvx:
         size = lane_bytes([x for x, _ in parts])
         vector = sum(self._vector_instructions(x, size) * times for x, times in parts) / _INSTRUCTIONS_A_PACKET
         own = sum(_scalar_packets(x) * times for x, times in parts)
-        gathered = sum(x.lanes * times for x, times in parts if isinstance(x, Gather) and way_of(x) == "scalar")
-        # Among vector instructions, scalar ones find free slots.
+        gathered = sum(
+            x.lanes * times for x, times in parts if isinstance(x, Gather) and gather_strategy(x) == "scalar"
+        )
+        # Scalar instructions fill free slots among the vector ones.
         return Cost(vector + own / 2, gathered * _SCALAR_GATHER) if vector else Cost(0, own)
 
     def _instructions(self, x: Apply | Total) -> float:
-        """For one vector."""
+        """Returns the instructions that the operation takes per vector."""
         dtypes = [x.dtype, *map(dtype_of, x.operands)] if isinstance(x, Apply) else [x.dtype]
         if is_on_floats(x):
             return math.inf if U32 in dtypes else self._on_floats.get(x.op, math.inf)
@@ -98,9 +100,8 @@ class Hvx:
 
     def _vector_instructions(self, x: Expression, size: int) -> float:
         if isinstance(x, Total):
-            return (
-                _INSTRUCTIONS_A_PACKET * 6 * (1 + min(self._instructions(x), 6))
-            )  # Each round waits for the one before.
+            # Each round of the reduction waits for the one before.
+            return _INSTRUCTIONS_A_PACKET * 6 * (1 + min(self._instructions(x), 6))
         if lanes_of(x) == 1:
             return 0
         vectors = vectors_for(lanes_of(x), size)
@@ -116,7 +117,7 @@ class Hvx:
 def _access_instructions(x: Element | Gather) -> float:
     if isinstance(x, Element):
         return sum(2 if window.count == VECTOR else 6 for window in windows_of_run(x))
-    if (way := way_of(x)) != "pattern":
+    if (way := gather_strategy(x)) != "pattern":
         return x.dtype.itemsize * (2 + 2 * ceil_divide(x.span, 32)) if way == "table" else 12
     assert isinstance(x.offsets, Numbers)
     if not x.first.index.terms:  # It is loaded once, before the loops.
