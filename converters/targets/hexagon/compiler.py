@@ -146,7 +146,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         with recorder.stage("loops"):
             # Matmuls and convolutions dominate a float model, and emulating floats on integer HVX doesn't speed them
             # up.
-            unit = Hvx(takes_floats=bool(manifest.quantized_ops) or has_vector_floats(graphs[0]))
+            unit = Hvx(takes_floats=bool(manifest.quantized_ops) or any(map(has_vector_floats, graphs)))
             passes = [partial(vectorize, unit=unit), *_PLACING_PASSES]
             program = run_loop_passes(lower_for_hexagon(module), passes, recorder)
             _refuse_beyond_32_bits(program, bool(manifest.quantized_ops))

@@ -4,10 +4,12 @@ import math
 from collections.abc import Container
 
 from converters.ir import Graph, Module, Value, ops
+from converters.ir.types import compact
 from converters.loops.buffers import Buffer
 from converters.loops.fusion import buffered_values
 from converters.loops.lowering import Lowering
 from converters.loops.program import Program
+from converters.loops.routines import call
 from converters.targets.hexagon.kernels.record import VECTOR
 
 
@@ -57,6 +59,14 @@ class HexagonLowering(Lowering):
         self._entries = list(module.entries.values())
         self._parts: dict[Value, tuple[Value, int]] = {}  # Maps a producer to its concat and its offset there.
         self._joined: dict[Value, Buffer] = {}
+        calls = (op for graph in self._entries for op in graph.all_ops if op.prim is call)
+        self._read_by_kernels = {op.operands[number] for op in calls for number in op.attrs["routine"].reads.values()}
+
+    def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
+        """Keeps the layout of a matrix that a kernel reads too, so that entry points share one copy of it."""
+        if len(self._entries) > 1 and x in self._read_by_kernels:
+            return Buffer.of_weights(name, compact(x.array)), list(range(x.rank))
+        return super().weight(name, x)
 
     def stored_values(self, graph: Graph) -> Container[Value]:
         apart = set(filter(_reduces_its_last_axis, graph.ops))
