@@ -28,10 +28,9 @@ def test_the_same_network_through_integer_primitives(depthwise_network, tmp_path
         quantized_copy(depthwise_network, (1, 3, 96, 96), "qdq-uint8"), "hexagon", tmp_path, canonicalize_qnn=True
     )
     assert_verified(report)
-    assert ({op.route for op in report.quantized_ops}, {step.kernel for step in report.kernels}) == (
-        {"integer"},
-        {"loops"},
-    )
+    assert {op.route for op in report.quantized_ops} == {"integer"}
+    kernels = {step.kernel for step in report.kernels}
+    assert "hvx_loops" in kernels and not any(name.startswith(("hvx_conv", "hvx_depthwise")) for name in kernels)
 
 
 @pytest.mark.extended

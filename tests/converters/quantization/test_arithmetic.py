@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume
+from hypothesis import reject
 from hypothesis import strategies as st
 
 from tests.support.marks import extended, quick_on
@@ -76,7 +76,8 @@ def test_binary_ops_on_all_65536_pairs(target, op, dtype, scales, zeros, canonic
     y = getattr(net, op)(real(net, a, *grids[0]), real(net, b, *grids[1]))
     # Beyond this, half a unit in the last place of a float32 operand is a quarter of an output step, and where the two
     # cancel, the reference no longer says what is right.
-    assume(op == "Mul" or min(scales[:2]) <= 2**14 * scales[2])
+    if op != "Mul" and min(scales[:2]) > 2**14 * scales[2]:
+        reject()
     # With the coarser input counted at its cap, int32 holds a sum's fraction up to here.
     fits = op == "Mul" or min(scales[:2]) <= 2**9 * scales[2]
     y = net.QuantizeLinear(y, *grid(*grids[2], dtype))

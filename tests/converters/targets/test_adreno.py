@@ -87,7 +87,6 @@ def test_fp16_keeps_whole_numbers_that_pass_through_floats():
     assert_like_runtime(net, net.Cast(net.Sub(ids, net.Transpose(ids)), to=6), "adreno", precision="fp16")
 
 
-@pytest.mark.extended
 def test_fp16_halves_weights_and_traffic(depthwise_network, tmp_path):
     whole, half = (
         converters.convert(
@@ -180,7 +179,7 @@ def test_errors_are_returned_with_their_cause(built):
     assert "no OpenCL device" in error(OCL_ICD_VENDORS=str(built / "nothing"))
     heading = (built / "kernels.cl").read_text().splitlines(keepends=True)[0]
     (built / "kernels.cl").write_text("kernel void other() {}")
-    assert "kernels.cl is of another conversion" in error()
+    assert "kernels.cl does not belong to this code" in error()
     (built / "kernels.cl").write_text(heading + "kernel void other() {}")
     assert "kernels.cl has no kernel step0" in error()
     (built / "kernels.cl").write_text(heading + "kernel void broken() { undeclared_name; }")

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 import converters
 from converters.engines.ir3 import read_listing
+from converters.passes import PassContext
 from converters.targets.adreno.devices import DEVICES
 from converters.targets.adreno.figures import add_mesa_figures
+from converters.targets.bundles import open_bundle
 from tests.support.models import Net, floats
 from tests.support.networks import MINILM_DIMS, minilm
 from tests.support.opencl import multiply_adds_per_slot, spilling
@@ -70,8 +72,9 @@ def test_a_spill_is_seen_and_a_failure_is_only_a_warning(mesa, tmp_path):
     report = converters.convert(model, "adreno", tmp_path, verify=False)
     assert report.kernels[0].mesa.spills == 0
     body = "float own[500]; for (int i = 0; i < 500; ++i) own[(int)x[i]] = i; x[0] = own[(int)x[1]];"
+    context = PassContext(manifest=open_bundle(tmp_path).manifest)
     for text in body, "undeclared;":
         (tmp_path / "kernels.cl").write_text(f"kernel void step0(global float *x) {{ {text} }}")
-        add_mesa_figures(report, tmp_path, mesa, DEVICES["7xx"])
-    assert report.kernels[0].mesa.spills > 0
-    assert [(found.code, "undeclared" in found.message) for found in report.diagnostics] == [("no_mesa_figures", True)]
+        add_mesa_figures(context, tmp_path, mesa, DEVICES["7xx"])
+    assert context.manifest.kernels[0].mesa.spills > 0
+    assert [(found.code, "undeclared" in found.message) for found in context.diagnostics] == [("no_mesa_figures", True)]

@@ -153,7 +153,6 @@ int clEnqueueNDRangeKernel(void *queue, void *kernel, unsigned rank, void *offse
 """
 
 
-@pytest.mark.extended
 def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     net = Net()
     x = net.feed(floats(1, 8, 6, 1500))
@@ -163,7 +162,6 @@ def test_work_groups_stay_within_a_limit_of_64(tmp_path):
     assert_right(benchmark(tmp_path, changed_driver(tmp_path, LOW_KERNEL_LIMIT)))
 
 
-@pytest.mark.extended
 def test_a_tensor_too_large_for_an_image_is_a_buffer(tmp_path):
     net = Net()
     wide = net.Relu(net.MatMul(net.feed(floats(2, 3)), floats(3, 66_001)))

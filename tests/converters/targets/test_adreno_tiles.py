@@ -45,7 +45,8 @@ def packed(net, x):
     st.integers(0, 23),
     STORAGE,
     examples=6,
-    further=[(64, 24, 3, PADDED, 11, "image"), (21, 24, 1, PADDED, 20, "buffer")],
+    quick=[(64, 24, 3, PADDED, 11, "image")],
+    further=[(21, 24, 1, PADDED, 20, "buffer")],
 )
 def test_every_tile_is_right_at_the_borders(inputs, outputs, size, window, tile, storage):
     net = Net()

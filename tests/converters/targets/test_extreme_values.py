@@ -30,7 +30,6 @@ def results(net, outputs, target, **options):
     return actual, onnx_runtime(model, net.feeds)
 
 
-@quick_on("tosa", "stablehlo", "hexagon")
 def test_activations(target):
     net = Net()
     x = net.feed(VALUES)
@@ -40,7 +39,6 @@ def test_activations(target):
         np.testing.assert_allclose(actual[name], expected[name], rtol=1e-4, atol=2e-6, err_msg=name)
 
 
-@quick_on("tosa", "stablehlo", "hexagon")
 def test_roundings_and_casts_are_exact(target):
     net = Net()
     x, small = net.feed(VALUES), net.feed(VALUES[abs(VALUES) < 2**31])

@@ -156,7 +156,10 @@ def test_the_report_says_why_a_kernel_declined():
     CHANNELS,
     st.sampled_from(["MaxPool", "AveragePool", "GlobalAveragePool"]),
     examples=12,
-    quick=[(({"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}, [6, 7]), 65, "MaxPool")],
+    quick=[
+        (({"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}, [6, 7]), 65, "MaxPool"),
+        (({"kernel_shape": [3, 3], "pads": [1] * 4}, [4, 5]), 40, "AveragePool"),
+    ],
 )
 def test_pools(window, channels, op):
     (attributes, space), net = window, Net()
@@ -296,7 +299,7 @@ def test_nodes_that_stay_scalar_are_named(tmp_path):
     assert (warning.code, warning.node, warning.op) == ("scalar_node", "wide", "Mul") and "int64" in warning.hint
 
 
-@pytest.mark.parametrize("arch", [*map(extended, ("v66", "v68", "v69", "v73", "v75", "v79")), "v81"])
+@pytest.mark.parametrize("arch", [*map(extended, ("v66", "v68", "v69", "v75", "v79", "v81")), "v73"])
 def test_each_arch(tmp_path, example, arch):
     report = converters.convert(
         example, "hexagon", tmp_path, arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}

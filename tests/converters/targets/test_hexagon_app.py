@@ -58,11 +58,11 @@ def test_errors_are_returned_with_their_cause(bundle, fastrpc, example, tmp_path
     (bundle / "weights.bin").write_bytes(weights + b"!")
     assert f"weights.bin has {len(weights) + 1} bytes, not {len(weights)}" in error()
     (bundle / "weights.bin").write_bytes(bytes([weights[0] ^ 1]) + weights[1:])
-    assert "is of another conversion" in error()
+    assert "does not belong to this code" in error()
     (bundle / "weights.bin").write_bytes(weights)
     converters.convert(example, "hexagon", tmp_path / "other", verify=False)
     shutil.copy(tmp_path / "other/libmodel_skel.so", bundle)
-    assert "is another model's" in error()
+    assert "is for another model" in error()
     (bundle / "libmodel_skel.so").unlink()
     assert "did not load libmodel_skel.so" in error()
 
@@ -116,7 +116,7 @@ def test_without_optimization_the_model_fits_the_stack_of_a_fastrpc_thread(bundl
 
     build_for_hexagon(bundle, bundle, "v68", ["-O0", "-fno-sanitize=undefined", "-D__OPTIMIZE__"])  # Unguarded.
     build_skeleton(bundle, "v68", "model")
-    assert "the call of the DSP failed" in benchmark(bundle, **fastrpc).stderr
+    assert "the call to the DSP failed" in benchmark(bundle, **fastrpc).stderr
 
 
 @pytest.mark.extended

@@ -54,7 +54,9 @@ def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_inpu
     check(net, y, ["hvx_quantize"], np.clip(steps, limits.min, limits.max).astype(dtype))
 
 
-@swept(st.integers(1, 2), st.integers(2, 8), st.integers(128, 400), st.booleans(), examples=6)
+@swept(
+    st.integers(1, 2), st.integers(2, 8), st.integers(128, 400), st.booleans(), examples=6, quick=[(1, 3, 200, True)]
+)
 def test_planes_become_pixels(batch, channels, pixels, from_floats):
     net, shape = Net(), (batch, channels, pixels)
     x = net.Transpose(net.feed(floats(*shape) if from_floats else integers("uint8", *shape)), perm=[0, 2, 1])

@@ -5,8 +5,9 @@ import pytest
 
 import converters
 from converters.diagnostics import ConversionError
-from converters.report import Report
-from converters.targets import find_target
+from converters.engines.bundle import EntryCall
+from converters.ir.module import MAIN
+from converters.targets.bundles import open_bundle
 from tests.support.checks import assert_same, assert_verified, codes, onnx_runtime
 from tests.support.models import Net
 
@@ -16,10 +17,10 @@ NARROW_TARGETS = pytest.mark.parametrize(
 
 
 def as_an_app_runs_it(folder, inputs):
-    """Returns the artifact's own outputs, which nothing has looked at."""
-    report = Report.load(folder)
-    target = find_target(report.target)
-    return target.compiler(target.parse_options(report.options)).bundle(folder, report).run(inputs)[0]
+    """Returns the artifact's raw outputs, without the checks that `converters.run` makes."""
+    bundle = open_bundle(folder)
+    (outputs,), _ = bundle.run_padded([bundle.padded(EntryCall(MAIN, inputs))])
+    return outputs
 
 
 @NARROW_TARGETS

@@ -33,7 +33,6 @@ def scaling(path, size, factor):
     return net.save(path, net.Mul(net.input("model_input", [size]), np.float32(factor), name="model_run"))
 
 
-@pytest.mark.extended
 def test_four_models_link_into_one_program(tmp_path, fastrpc):
     top, uses, ends = ["#include <stdio.h>"], [], []
     cmake = ["cmake_minimum_required(VERSION 3.16)", "project(app C)", "add_executable(app main.c)"]

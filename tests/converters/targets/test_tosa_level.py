@@ -6,6 +6,7 @@ import pytest
 import converters
 from converters.targets.bundles import open_bundle
 from tests.support.checks import assert_same, codes, onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 
 
@@ -48,7 +49,7 @@ CASES = {
 REFUSED = {"stride", "dilation"}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [extended(case) if case == "kernel" else case for case in CASES])
 def test_every_limit_of_the_level(tmp_path, case):
     net = Net()
     model = net.save(tmp_path / "m.onnx", *CASES[case](net))

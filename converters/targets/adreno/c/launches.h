@@ -1,7 +1,7 @@
-/* Running the model. */
+/* Runs the model. */
 #include "state.h"
 
-#define EDGE_COUNT (MODEL_INPUT_COUNT + MODEL_OUTPUT_COUNT) /* They are the first of the allocations. */
+#define EDGE_COUNT (MODEL_INPUT_COUNT + MODEL_OUTPUT_COUNT) /* Inputs and outputs come first among the allocations. */
 
 /* A driver may hold launches back until it is flushed, and Android resets a GPU that one batch keeps for seconds. */
 #define LAUNCHES_IN_A_BATCH 8
@@ -11,12 +11,12 @@ static void forget_event(model *self, int number) {
     self->launches[number].event = NULL;
 }
 
-/* After a failure the two functions below do nothing and every flag is false, so the program runs out. */
+/* After a failure, enqueue_launches does nothing and read_flag returns false, so the program runs to its end. */
 typedef struct {
     model *self;
     model_error *error;
     const handle *edges; /* The inputs' buffers, and then the outputs'. */
-    const void *const *inputs; /* In the host's memory, unless it is null. */
+    const void *const *inputs; /* The inputs in host memory, or null. */
     int code, launched;
 } run_state;
 
@@ -58,7 +58,7 @@ static int read_flag(run_state *run, int flag) {
     return status ? 0 : value;
 }
 
-/* The model's launches, loops and conditionals. It is generated, at the end of this file. */
+/* Enqueues the model's launches, loops and conditionals. Its generated body is at the end of this file. */
 static void run_program(run_state *run);
 
 static int enqueue_program(model *self, const handle *edges, const void *const inputs[], model_error *error) {
@@ -92,7 +92,8 @@ static int enqueue_with_copies(model *self, const void *const inputs[], void *co
 int model_run(model *self, const void *const inputs[], void *const outputs[], model_error *error) {
     if (!self) return fail(error, MODEL_BAD_ARGUMENT, 0, "model_run was given no model");
     const int code = enqueue_with_copies(self, inputs, outputs, error);
-    const int32_t status = self->cl.Finish(self->queue); /* After a failure too: the queue may still hold the inputs. */
+    /* Also after a failure: the queue may still read the inputs. */
+    const int32_t status = self->cl.Finish(self->queue);
     return code || !status ? code : opencl_failed(error, status, "finish", "the run");
 }
 
@@ -109,7 +110,7 @@ static const char *fault_of(model *self, const handle *edges, int number) {
     self->cl.GetMemObjectInfo(buffer, CL_MEM_CONTEXT, sizeof context, &context, NULL);
     self->cl.GetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
     self->cl.GetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof bytes, &bytes, NULL);
-    if (type != CL_MEM_OBJECT_BUFFER || context != self->context) return "is no buffer of the model's context";
+    if (type != CL_MEM_OBJECT_BUFFER || context != self->context) return "is not a buffer in the model's context";
     if (bytes < ALLOCATIONS[number].width) return "is too small";
     if (flags & CL_MEM_WRITE_ONLY) return "is write-only";
     if (is_output && (flags & CL_MEM_READ_ONLY)) return "is read-only";

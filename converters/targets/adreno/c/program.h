@@ -1,4 +1,5 @@
-/* Compiling the kernels, and the cache. A cache file is a hash of a driver's binary of one program, then that binary. */
+/* Compiles the kernels and caches them. A cache file holds the hash of one program's binary, followed by that binary.
+ */
 #include <unistd.h>
 
 #include "state.h"
@@ -9,7 +10,7 @@ static uint64_t hashed(uint64_t hash, const void *data, size_t bytes) { /* FNV-1
 }
 #define HASH_START 0xCBF29CE484222325u
 
-/* It changes with the kernels, the device and the driver, so a system update never loads a stale binary. */
+/* Hashes the kernels, the device and the driver, so that a system update never loads a stale binary. */
 static uint64_t cache_key(model *self, const model_config *config) {
     static const uint32_t facts[] = {CL_DEVICE_NAME, CL_DEVICE_VERSION, CL_DRIVER_VERSION};
     uint64_t hash = hashed(HASH_START, config->kernels, config->kernels_bytes);
@@ -98,7 +99,7 @@ static int has_extension(model *self, const char *name) {
     return found;
 }
 
-/* With the first dot product that the device lists and its compiler takes. The last way needs none. */
+/* Builds with the first dot product extension that the device lists and its compiler accepts, or else with none. */
 static int build_programs(model *self, const model_config *config, model_error *error) {
     static const struct {
         const char *extension, *language;

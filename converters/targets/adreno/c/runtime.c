@@ -2,7 +2,7 @@
 #include "setup.h"
 #include "launches.h"
 
-/* Its first line names it, so it may have other line endings or be edited. */
+/* Checks only the first line, so the file may be edited or have other line endings. */
 static int is_own_kernel_file(const char *text, size_t bytes) {
     const size_t length = sizeof KERNELS_HEADING - 1;
     for (size_t at = 0; at <= 3 && at + length <= bytes; ++at) /* A byte order mark may come first. */
@@ -17,9 +17,9 @@ static int set_up(model *self, const model_config *config, model_error *error) {
         return fail(error, MODEL_BAD_FILE, 0, "weights.bin has %zu bytes, not %llu", config->weights_bytes,
                     (unsigned long long)MODEL_WEIGHTS_BYTES);
     if (crc32_of(config->weights, config->weights_bytes) != MODEL_WEIGHTS_CRC32)
-        return fail(error, MODEL_BAD_FILE, 0, "weights.bin is damaged, or is of another conversion than this code");
+        return fail(error, MODEL_BAD_FILE, 0, "weights.bin is damaged, or does not belong to this code");
     if (!is_own_kernel_file(config->kernels, config->kernels_bytes))
-        return fail(error, MODEL_BAD_FILE, 0, "kernels.cl is of another conversion than this code");
+        return fail(error, MODEL_BAD_FILE, 0, "kernels.cl does not belong to this code");
     int code = open_device(self, config, error);
     if (!code) code = allocate(self, config->weights, error);
     if (!code) code = build_programs(self, config, error);

@@ -1,4 +1,4 @@
-/* Opening the device, and making its memory and kernels. */
+/* Opens the device, and creates the memory objects and kernels. */
 #include "program.h"
 
 static int open_first_device(model *self, model_error *error) {
@@ -17,7 +17,7 @@ static int open_first_device(model *self, model_error *error) {
 static int adopt_context(model *self, handle context, model_error *error) {
     handle devices[64];
     const int32_t status = self->cl.GetContextInfo(context, CL_CONTEXT_DEVICES, sizeof devices, devices, NULL);
-    if (status) return fail(error, MODEL_BAD_ARGUMENT, status, "the context is no cl_context");
+    if (status) return fail(error, MODEL_BAD_ARGUMENT, status, "the context is not a cl_context");
     self->device = devices[0];
     self->cl.RetainContext(self->context = context);
     return MODEL_OK;
@@ -27,9 +27,9 @@ static int adopt_queue(model *self, const model_config *config, model_error *err
     handle context = NULL;
     uint64_t properties = 0;
     const int32_t status = self->cl.GetCommandQueueInfo(config->queue, CL_QUEUE_CONTEXT, sizeof context, &context, NULL);
-    if (status) return fail(error, MODEL_BAD_ARGUMENT, status, "the queue is no cl_command_queue");
+    if (status) return fail(error, MODEL_BAD_ARGUMENT, status, "the queue is not a cl_command_queue");
     if (config->context && config->context != context)
-        return fail(error, MODEL_BAD_ARGUMENT, 0, "the queue is of another context");
+        return fail(error, MODEL_BAD_ARGUMENT, 0, "the queue belongs to another context");
     self->cl.GetCommandQueueInfo(config->queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
     if (properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
         return fail(error, MODEL_BAD_ARGUMENT, 0, "the queue is out of order, and the kernels must run in order");

@@ -15,7 +15,7 @@ struct model {
     char device_name[256];
     const char *dot_product;
     int timed, was_cached, has_halves;
-    int length; /* Of a language model's context. */
+    int length; /* The tokens in a language model's context. */
 #ifdef STAGING_BYTES
     _Alignas(8) char staging[STAGING_BYTES + 1];
 #endif
@@ -32,7 +32,7 @@ static int opencl_failed(model_error *error, int32_t status, const char *action,
                 action, subject, (int)status);
 }
 
-/* The whole file with a zero after it, to be freed; or null. */
+/* Returns the whole file, zero-terminated, or null. The caller frees it. */
 static char *read_file(const char *folder, const char *name, size_t *bytes) {
     char path[4096], *data = NULL;
     FILE *file = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "rb") : NULL;

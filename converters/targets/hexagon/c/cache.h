@@ -1,8 +1,8 @@
-/* A language model's cache, and attention over it, in integer HVX.
+/* The KV cache, and attention over it, in integer HVX.
  *
- * Each key and each value is in fixed point under its own exponent, and takes the bytes that floats would. For each 32
- * positions and each head there is a *page*: the values one after the other, and then the keys side by side, one in each
- * lane. The lowest byte of a key's first word is its exponent, and that of its second is its value's. */
+ * Each key and each value is stored in 32-bit fixed point with its own exponent. Every 32 positions of a head form a
+ * *page*: first the values, one after the other, and then the keys, transposed so that each has a lane. The lowest byte
+ * of a key's first word holds the key's exponent, and that of its second word holds the value's. */
 #include "portable.h"
 
 #define CACHED_BITS 30
@@ -10,7 +10,7 @@
 typedef struct {
     int tokens, heads, shared_heads, width, context;
     int window;
-    int scale, softcap; /* The bits of floats. */
+    int scale, softcap; /* float32 bit patterns. */
 } attention_shape, write_cache_shape;
 
 INLINE int page_of(int position, int head, attention_shape s) { return (position / LANES * s.shared_heads + head) * 2 * s.width; }
@@ -36,17 +36,17 @@ static __attribute__((noinline, unused)) void write_cache(const float *keys, con
     }
 }
 
-/* What one head of one token looks at. */
+/* The part of the cache that one query head of one token attends to. */
 typedef struct {
     const vector *cache;
-    int head, first, end; /* In the cache. */
-    vector *scores;       /* By position. They become the weights. */
+    int head, first, end; /* The KV head, and the range of positions. */
+    vector *scores;       /* One per position. They are later replaced by the attention weights. */
 } view;
 
 INLINE const vector *keys_at(view v, int position, attention_shape s) { return v.cache + page_of(position, v.head, s) + s.width; }
 INLINE vector powers_in(vector words) { return shifted_left(and_words(words, WORDS(255)), 23); }
 
-/* Lanes that are out of view may hold anything, even before they were first written. */
+/* Masks the lanes outside the view, which may be uninitialized. */
 INLINE vector where_in_view(view v, int start, vector seen, vector otherwise) {
     static const int32_t numbers[LANES] __attribute__((aligned(VECTOR_BYTES))) = {
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
@@ -55,9 +55,10 @@ INLINE vector where_in_view(view v, int start, vector seen, vector otherwise) {
     return select_words(is_seen, seen, otherwise);
 }
 
-/* Gives the largest score. `words` has room for the query. */
+/* Computes the scores and returns the largest. `words` is scratch for the query. */
 INLINE float score_keys(const float *query, vector *words, view v, attention_shape s) {
-    const int exponent = exponent_of_row(query, s.width), bits = leading_zeros_i32(s.width - 1) - 1; /* The sum fits. */
+    /* So the sum fits. */
+    const int exponent = exponent_of_row(query, s.width), bits = leading_zeros_i32(s.width - 1) - 1;
     const float softcap = float_of_bits((uint32_t)s.softcap), scale = float_of_bits((uint32_t)s.scale);
     const float factor = power_of(exponent) * two_to_the(3 - bits) * (s.softcap ? scale / softcap : scale);
     for (int i = 0; i < s.width; i += LANES) words[i / LANES] = to_fixed_point(load_lanes(query + i, s.width - i), WORDS(exponent), bits);
@@ -75,7 +76,7 @@ INLINE float score_keys(const float *query, vector *words, view v, attention_sha
     return float_of_bits((uint32_t)lane_of(&peaks, 0));
 }
 
-/* Turns the scores into weights in fixed point, each with its value's power. Gives what their sums are to be scaled by. */
+/* Turns the scores into fixed-point weights that include each value's exponent. Returns the factor for the sums. */
 INLINE float weigh_values(float peak, view v, attention_shape s) {
     vector shares = WORDS(0), weights = WORDS(0);
     for (int start = v.first / LANES * LANES; start < v.end; start += LANES) {
@@ -89,7 +90,7 @@ INLINE float weigh_values(float peak, view v, attention_shape s) {
     return power_of(exponent) * two_to_the(33 - 2 * CACHED_BITS) / total_of_floats(&shares);
 }
 
-/* A last vector reads on into the next value, or into the page's keys. */
+/* Sums the weighted values. A partial last vector reads on into the next value, or into the page's keys. */
 INLINE void mix_values(float factor, float *out, view v, attention_shape s) {
     for (int column = 0; column < s.width; column += LANES) {
         vector sums = WORDS(0);

@@ -1,4 +1,4 @@
-/* What host.c and skeleton.c agree on. The numbers are those of FastRPC's remote.h, in qualcomm/fastrpc. */
+/* The protocol between host.c and skeleton.c. The constants come from remote.h in qualcomm/fastrpc. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -10,15 +10,15 @@ typedef union {
     uint64_t handle;
 } rpc_argument;
 
-/* A call's arguments are the buffers that go in, those that come out, and then handles in the same way. */
+/* A call's arguments are the input buffers, the output buffers, the input handles and the output handles. */
 #define RPC_CALL(method, buffers_in, buffers_out, handles_in, handles_out) \
     ((uint32_t)(method) << 24 | (buffers_in) << 16 | (buffers_out) << 8 | (handles_in) << 4 | (handles_out))
 
 enum {
-    CALL_OPEN = RPC_CALL(0, 2, 0, 0, 1), /* FastRPC itself makes these two. */
+    CALL_OPEN = RPC_CALL(0, 2, 0, 0, 1), /* FastRPC itself makes the open and close calls. */
     CALL_CLOSE = RPC_CALL(1, 0, 0, 1, 0),
-    CALL_LOAD = RPC_CALL(2, 3, 1, 0, 0), /* A load_request, the weights and the workspace; a load_answer. */
-    CALL_RUN = RPC_CALL(3, 1, 1, 0, 0)   /* The inputs; the outputs, and after them the ticks of each step. */
+    CALL_LOAD = RPC_CALL(2, 3, 1, 0, 0), /* In: a load_request, the weights, the workspace. Out: a load_answer. */
+    CALL_RUN = RPC_CALL(3, 1, 1, 0, 0)   /* In: the inputs. Out: the outputs, then the ticks of each step. */
 };
 
 #define MOST_THREADS 8
@@ -36,7 +36,7 @@ typedef struct {
 
 static const size_t INPUT_BYTES[] = {MODEL_INPUT_BYTES 0}, OUTPUT_BYTES[] = {MODEL_OUTPUT_BYTES 0};
 
-/* Where a tensor starts in the block of inputs or of outputs. */
+/* Returns a tensor's offset in the block of inputs or of outputs. */
 static size_t offset_of(const size_t bytes[], int number) {
     size_t offset = 0;
     for (int i = 0; i < number; ++i) offset += (bytes[i] + MODEL_ALIGNMENT - 1) / MODEL_ALIGNMENT * MODEL_ALIGNMENT;
@@ -45,7 +45,7 @@ static size_t offset_of(const size_t bytes[], int number) {
 
 enum { WEIGHTS_BLOCK, WORKSPACE_BLOCK, INPUTS_BLOCK, OUTPUTS_BLOCK, BLOCK_COUNT };
 
-/* None is empty, since FastRPC would pass no address for it. Each thread's scratch follows the workspace. */
+/* No block is empty, since FastRPC would pass no address for it. Each thread's scratch follows the workspace. */
 static size_t bytes_of_block(int block) {
     const size_t bytes[] = {MODEL_WEIGHTS_BYTES, (size_t)MODEL_WORKSPACE_BYTES + MOST_THREADS * (size_t)MODEL_SCRATCH_BYTES,
                             offset_of(INPUT_BYTES, MODEL_INPUT_COUNT),

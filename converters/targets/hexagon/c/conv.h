@@ -1,8 +1,8 @@
 /* Convolution, and with a 1x1 window, the matrix product.
  *
  * vrmpy multiplies 32 lanes of four unsigned bytes by four signed bytes from a scalar register, twice a packet.
- * So the weights are the vectors, stored 128 higher, and the activations are the scalars. That offset comes back
- * out as a multiple of each window's sum.
+ * So the weights are the vectors, stored with an offset of 128, and the activations are the scalars. The offset is
+ * removed by subtracting a multiple of each window's sum.
  *
  * weights: [block of 64 outputs][kernel y][kernel x][depth / 4][64][4]
  * biases, multipliers, downs, weight_offsets: [block][64]
@@ -12,9 +12,9 @@
 #define CONV_BLOCK 64
 #define CONV_LANES 32
 #define CONV_MOST_PIXELS 8
-#define CONV_MOST_VECTORS 4 /* Of sums, for one pixel. */
+#define CONV_MOST_VECTORS 4 /* Accumulator vectors per pixel. */
 
-/* What belongs to output channels, from some channel on. */
+/* The per-output-channel data, starting at some channel. */
 typedef struct {
     const uint8_t *weights;
     const int32_t *biases, *multipliers, *downs, *weight_offsets;
@@ -31,7 +31,7 @@ INLINE conv_filters conv_filters_from(conv_filters f, int channel, conv_shape s)
 #define FOR_EACH_PIXEL(p, t) UNROLLED for (int p = 0; p < CONV_MOST_PIXELS; ++p) if (p < (t).pixels)
 #define FOR_EACH_SUM(v, t) UNROLLED for (int v = 0; v < CONV_MOST_VECTORS; ++v) if (v * CONV_LANES < (t).channels)
 
-/* One load of activations for each pixel, against the weights that go with it. */
+/* Multiplies one load of activations per pixel by the matching weights. */
 INLINE void conv_accumulate(vector sums[][CONV_MOST_VECTORS], const vector *filter, const int8_t *bytes,
                             conv_tile_shape t, conv_shape s) {
     const int next_block = CONV_BLOCK * conv_filter_bytes(s) / VECTOR_BYTES;
@@ -43,7 +43,7 @@ INLINE void conv_accumulate(vector sums[][CONV_MOST_VECTORS], const vector *filt
     }
 }
 
-/* Where the tile's outputs are one run of bytes, four vectors of sums fill a store, whichever pixels they are of. */
+/* Stores a tile whose outputs are contiguous, packing four accumulator vectors per store across pixels. */
 INLINE void conv_store_run(vector sums[][CONV_MOST_VECTORS], int8_t *out, conv_tile_shape t, conv_shape s) {
     const int each = t.channels / CONV_LANES, total = t.pixels * each;
     UNROLLED for (int first = 0; first < CONV_MOST_PIXELS * CONV_MOST_VECTORS; first += 4) {
@@ -56,7 +56,7 @@ INLINE void conv_store_run(vector sums[][CONV_MOST_VECTORS], int8_t *out, conv_t
     }
 }
 
-/* A tile whose channels don't fill a vector spills into outputs that are written later, if there is `room`. */
+/* Requantizes and stores a tile. If there is `room`, a partial vector overruns into outputs that are written later. */
 INLINE void conv_store(vector sums[][CONV_MOST_VECTORS], conv_filters f, int8_t *out, int room, conv_tile_shape t, conv_shape s) {
     if (s.raw) {
         FOR_EACH_PIXEL(p, t) FOR_EACH_SUM(v, t) {
@@ -74,7 +74,7 @@ INLINE void conv_store(vector sums[][CONV_MOST_VECTORS], conv_filters f, int8_t 
     }
     vector bytes[CONV_MOST_PIXELS];
     FOR_EACH_PIXEL(p, t) bytes[p] = pack_bytes(sums[p], (t.channels + CONV_LANES - 1) / CONV_LANES, s.grid);
-    if (s.tile.channels == CONV_BLOCK && s.aligned) { /* One half of an aligned vector, and both hold the bytes. */
+    if (s.tile.channels == CONV_BLOCK && s.aligned) { /* Stores either half of an aligned vector. */
         FOR_EACH_PIXEL(p, t) {
             const int first = (int)((uintptr_t)(out + p % 2 * (s.out_pitch % VECTOR_BYTES)) % VECTOR_BYTES);
             store_between((uintptr_t)(out + p * s.out_pitch), bytes[p], first, first + CONV_BLOCK);
@@ -89,7 +89,7 @@ INLINE void conv_store(vector sums[][CONV_MOST_VECTORS], conv_filters f, int8_t 
 }
 #endif
 
-/* The output has `room` more bytes. */
+/* Computes one tile. `room` is the number of output bytes from `out` on. */
 INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32_t *restrict offsets, int8_t *restrict out,
                       int room, conv_tile_shape t, conv_shape s) {
 #if USE_HVX
@@ -134,7 +134,7 @@ INLINE void conv_tile(const int8_t *restrict corner, conv_filters f, const int32
 #endif
 }
 
-/* A tile's channels, from `first` on, in a band of outputs. The pointers are to the band's own start. */
+/* Computes a tile's channels, starting at `first`, for a band of outputs. The pointers are to the band's start. */
 INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *restrict offsets, int8_t *restrict out, int rows,
                       int width, int first, conv_tile_shape t, conv_shape s) {
     const int item = s.raw ? 4 : 1, size = rows * width * s.out_pitch * item;
@@ -152,7 +152,7 @@ INLINE void conv_band(const int8_t *restrict in, conv_filters f, const int32_t *
     }
 }
 
-/* `zeros` has the input's and the output's. They are data, so that layers of one shape share their code. */
+/* `zeros` holds the input's and the output's zero points. They are data, so that layers of one shape share code. */
 INLINE void conv(const int8_t *in, const uint8_t *restrict weights, const int32_t *restrict biases,
                  const int32_t *restrict multipliers, const int32_t *restrict downs, const int32_t *restrict weight_offsets,
                  const int32_t *zeros, const int8_t *places, void *restrict out, uint8_t *scratch, share part, conv_shape s) {
@@ -182,7 +182,8 @@ INLINE void conv(const int8_t *in, const uint8_t *restrict weights, const int32_
             else prefetch_rows(in, next, after, s.in_pitch, row_as_column(w));
         }
         int8_t *to = (int8_t *)out + (y * w.out_width + x) * s.out_pitch * (s.raw ? 4 : 1);
-        if (s.rest.channels) conv_band(band, f, offsets, to, rows, width, whole, s.rest, s); /* First, since it spills. */
+        /* First, as it overruns. */
+        if (s.rest.channels) conv_band(band, f, offsets, to, rows, width, whole, s.rest, s);
         for (int first = channels.first; first < channels.end; first += s.tile.channels)
             conv_band(band, f, offsets, to, rows, width, first, s.tile, s);
     }

@@ -1,4 +1,4 @@
-/* Where a convolution's windows lie in its input, and what each of them sums to. */
+/* Locates a convolution's windows in its input, and computes the sum of each window. */
 #include "scaling.h"
 #include "window.h"
 
@@ -12,17 +12,17 @@ typedef struct {
     output_grid grid;
     int out_channels;
     int in_pitch, out_pitch; /* The channels of all groups. A call computes one group. */
-    int weight_offset;       /* 128 plus the weights' zero point; or -1, and `weight_offsets` has one for each channel. */
+    int weight_offset;       /* 128 plus the weights' zero point, or -1 if `weight_offsets` has one per channel. */
     int depth;               /* Input channels, rounded up to a multiple of 4. */
     int staged;              /* Whether each band's input is first copied to scratch, for padding or for alignment. */
-    int together;            /* As in a `patch`. */
+    int together;            /* Pixels per vector, as in a `patch`. */
     int aligned;             /* Whether the output starts on a vector boundary. */
     conv_tile_shape tile, rest; /* `rest` has the channels that are left over, if any are. */
-    int band;        /* How many output rows meet all the weights before the next: their input stays in the cache. */
-    int by_channels; /* Threads share the tiles of channels, and not the rows. */
-    int offsets_at, columns_at; /* Where in scratch the windows' sums go, and those of their columns. */
+    int band;        /* The output rows that go through all weights together, so that their input stays in the cache. */
+    int by_channels; /* Threads split the channel tiles instead of the rows. */
+    int offsets_at, columns_at; /* The scratch offsets of the window sums and of the column sums. */
     int offset_pitch;           /* From one window's sum to the next, as in `conv_sums_shape`. */
-    int raw;                    /* The output is the int32 sums themselves. */
+    int raw;                    /* The output is the int32 accumulator. */
 } conv_shape;
 
 /* A window is read as runs of neighbouring bytes: one for each of its rows, unless it is dilated. */
@@ -30,7 +30,7 @@ INLINE int conv_runs(conv_shape s) { return s.w.dilation_x == 1 ? 1 : s.w.kernel
 INLINE int conv_run_bytes(conv_shape s) { return s.depth * s.w.kernel_x / conv_runs(s); }
 INLINE int conv_row_bytes(conv_shape s) { return (s.staged ? columns_seen(s.w.out_width, s.w) : s.w.width) * s.depth; }
 
-/* A single row is cut into bands along its length instead. The next two then count its pixels. */
+/* An image of a single row is cut into bands along that row. "Lines" then means its pixels. */
 INLINE int conv_is_flat(conv_shape s) { return s.w.out_height == 1 && s.w.kernel_y == 1; }
 INLINE int conv_lines(conv_shape s) { return conv_is_flat(s) ? s.w.out_width : s.w.out_height; }
 INLINE int conv_fewest_lines(conv_shape s) { return conv_is_flat(s) ? maximum_i32(s.tile.pixels, s.rest.pixels) : 1; }
@@ -39,7 +39,7 @@ INLINE const int8_t *conv_run(const int8_t *corner, int run, conv_shape s) {
     return corner + run / conv_runs(s) * s.w.dilation_y * conv_row_bytes(s) + run % conv_runs(s) * s.w.dilation_x * s.depth;
 }
 
-/* How many groups of four activations one load brings. */
+/* Returns how many groups of four activations one load brings. */
 INLINE int conv_groups(conv_shape s) {
     const int is_even = s.w.stride_x * s.depth % 8 == 0 && conv_run_bytes(s) % 8 == 0 && conv_row_bytes(s) % 8 == 0;
     return is_even ? 2 : 1;
@@ -51,23 +51,23 @@ INLINE uint64_t conv_load(const int8_t *bytes, conv_shape s) {
 
 /* Windows in rows of bytes. All distances are in bytes, and multiples of 4. */
 typedef struct {
-    int rows, row_step, pixels, pixel_step; /* Of the windows. */
-    int taps, tap_step;                     /* Down one window. */
-    int runs, run_step, run_bytes;          /* Across it. */
+    int rows, row_step, pixels, pixel_step; /* The grid of windows. */
+    int taps, tap_step;                     /* The rows of one window. */
+    int runs, run_step, run_bytes;          /* The contiguous runs in one row of a window. */
     int factor;
-    int pitch; /* Of the sums, in words. Above 1 it is the pixel step: narrow windows are summed at every word. */
+    int pitch; /* Words between sums. Above 1 it is the pixel step: narrow windows are summed at every word. */
 } conv_sums_shape;
 
 #define CONV_SUMS_TOGETHER 8
 
 #if USE_HVX
-/* Adds neighbouring pieces of `bytes`, of two vectors, whose sums then take turns. */
+/* Adds adjacent pieces of `bytes` bytes within each of two vectors, and interleaves the two vectors' sums. */
 INLINE vector add_neighbours(vector a, vector b, int bytes) {
     const vector_pair pair = HVX(vshuffvdd)(b, a, bytes);
     return HVX(vaddw)(HVX(lo)(pair), HVX(hi)(pair));
 }
 
-/* The first eight lanes get the sums of eight vectors. */
+/* Returns the sums of eight vectors in the first eight lanes. */
 INLINE vector add_across_eight(const vector v[]) {
     const vector low = add_neighbours(add_neighbours(v[0], v[1], 4), add_neighbours(v[2], v[3], 4), 8);
     const vector high = add_neighbours(add_neighbours(v[4], v[5], 4), add_neighbours(v[6], v[7], 4), 8);
@@ -107,7 +107,7 @@ INLINE void conv_sliding_sums(const int8_t *restrict columns, int8_t *restrict s
 }
 #endif
 
-/* The sum of each window, times the factor. It reads the columns of up to seven windows too many, and three vectors more. */
+/* Computes each window's sum times the factor. It over-reads `columns` by up to seven windows and three vectors. */
 static __attribute__((noinline, unused)) void conv_window_sums(const int8_t *restrict in, int32_t *restrict offsets,
                                                                int8_t *restrict columns, const conv_sums_shape *shape) {
     const conv_sums_shape s = *shape;

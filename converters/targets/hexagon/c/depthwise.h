@@ -3,10 +3,10 @@
  * A vector holds a chunk of 128 neighbouring outputs of a span. A span is one pixel, or several where that fills the
  * vectors better: then its channels repeat in the weights.
  *
- * Under a stride, the input's columns are first dealt into as many planes, so that neighbouring outputs again read
+ * With a stride, the input's columns are first deinterleaved into planes, so that neighbouring outputs again read
  * neighbouring bytes.
  *
- * Widening deals the lanes out: 16-bit weights are [even, odd][64], and biases, multipliers and downs are
+ * Widening deinterleaves the lanes: 16-bit weights are [even, odd][64], and biases, multipliers and downs are
  * [lane % 4 = 0, 2, 1, 3][32]. 8-bit weights are in order.
  *
  * weights: [chunk][tap][128]      biases: [chunk][128]      multipliers, downs: [divisor][chunk][128]
@@ -17,17 +17,17 @@
 typedef struct {
     window w;
     output_grid grid;
-    int pixels;       /* In a span. */
+    int pixels;       /* The pixels in a span. */
     int planes;       /* The stride, or 1. */
-    int byte_weights; /* They fit 8 bits, and the products of two neighbouring taps sum within 16. */
+    int byte_weights; /* The weights fit int8, and the products of two adjacent taps sum within int16. */
     int pooling;      /* One set of weights serves every tap. */
     int divides;      /* `divisors` picks each output's multipliers and downs. */
-    int raw;          /* The output is the int32 sums themselves. */
+    int raw;          /* The output is the int32 accumulator. */
     int band;         /* How many output rows are staged at a time. */
-    int planes_at, plane_bytes, spare_at; /* In scratch. */
+    int planes_at, plane_bytes, spare_at; /* Offsets and sizes in scratch. */
 } depthwise_shape;
 
-/* What belongs to one chunk. */
+/* The weights and requantization data of one chunk. */
 typedef struct {
     const void *weights;
     const int32_t *biases, *multipliers, *downs;
@@ -42,7 +42,7 @@ INLINE const int8_t *depthwise_tap(const int8_t *corner, int y, int x, depthwise
     return corner + column % s.planes * s.plane_bytes + (y * s.w.dilation_y * depthwise_plane_width(s) + column / s.planes) * s.w.channels;
 }
 
-/* Pixel `i` goes to plane `i % planes`. Each plane has `pixels`, and a vector to spare. */
+/* Deinterleaves pixel `i` to plane `i % planes`. Each plane holds `pixels` pixels and a spare vector. */
 static __attribute__((noinline, unused)) void deal_pixels(int8_t *restrict to, const int8_t *restrict from, int pixels,
                                                           int channels, int planes, int plane_bytes) {
 #if USE_HVX
@@ -66,7 +66,7 @@ static __attribute__((noinline, unused)) void deal_pixels(int8_t *restrict to, c
 #if USE_HVX
 #define DEPTHWISE_MOST_UNROLLED 49
 
-/* Of the taps `first` and, if there is one, the next. */
+/* Sums the products of tap `first` and, if there is one, the next tap. */
 INLINE vector_pair depthwise_two_products(const int8_t *corner, const vector *weights, int first, depthwise_shape s) {
     const int next = first + 1, width = s.w.kernel_x;
     const vector_pair products = HVX(vmpybv)(load(depthwise_tap(corner, first / width, first % width, s)), weights[first]);
@@ -76,7 +76,7 @@ INLINE vector_pair depthwise_two_products(const int8_t *corner, const vector *we
 
 INLINE void depthwise_sums(vector sums[], const int8_t *restrict corner, depthwise_filters f, depthwise_shape s) {
     const vector *weights = f.weights;
-    /* Volatile, so that they are read each time. Kept in pairs of registers they spill, which LLVM 22 gets wrong. */
+    /* Volatile forces a reload each time. Kept in register pairs, the biases would spill, which LLVM 22 miscompiles. */
     const volatile vector *start = (const vector *)f.biases;
     vector_pair even = HVX(vcombine)(start[1], start[0]), odd = HVX(vcombine)(start[3], start[2]);
     if (s.byte_weights) {
@@ -124,13 +124,13 @@ INLINE int32_t depthwise_lane(const int8_t *restrict corner, int lane, depthwise
 }
 #endif
 
-/* One chunk of each span in a row. It has `count` outputs, and may spill up to a whole chunk. */
+/* Computes one chunk of each span in a row. The chunk has `count` outputs, but may write a whole vector. */
 INLINE void depthwise_row(const int8_t *restrict in, depthwise_filters chunk, const int16_t *divisors, int8_t *restrict out,
                           int count, depthwise_shape s) {
     const window w = s.w;
 #if USE_HVX
     (void)count;
-    vector pending = HVX(vd0)(); /* A store waits for the next span's loads, so that those overlap this one's last steps. */
+    vector pending = HVX(vd0)(); /* Delays each store, so that the next span's loads overlap this span's end. */
     int8_t *pending_at = out;
 #pragma clang loop unroll(disable)
 #endif
@@ -180,7 +180,8 @@ INLINE void depthwise(const int8_t *in, const void *restrict weights, const int3
         if (s.planes > 1) deal_pixels(image, staged, seen * width, w.channels, s.planes, s.plane_bytes);
         if (s.band < w.out_height) prefetch_rows(in, bottom, minimum_i32(bottom + s.band, rows.end), w.channels, w);
         for (int y = top; y < bottom; ++y) {
-            /* The last chunk goes first, so that others overwrite what it spills. Only the part's end has no room for it. */
+            /* The last chunk goes first, so that the others overwrite its overrun. Only the part's end has no room for
+             * that. */
             int8_t *out = (int8_t *)result + y * row_size * item;
             int8_t *row = span < lanes && (rows.end - 1 - y) * row_size < VECTOR_BYTES ? spare_row : out;
 #if USE_HVX

@@ -1,8 +1,8 @@
-/* Add, subtract, multiply and table lookup on runs of bytes. An unsigned operand is the signed one, 128 higher. */
+/* Add, subtract, multiply and table lookup on runs of bytes. A uint8 operand is the int8 one plus 128. */
 #include "scaling.h"
 
 typedef struct {
-    int repeats;  /* One element serves the whole run. */
+    int repeats;  /* One element is broadcast to the whole run. */
     int flip;     /* 0x80 for uint8. */
     int zero, factor;
 } operand;
@@ -58,7 +58,7 @@ INLINE int in_phase(const void *in, const void *out, operand x) {
         store(out + at, RESULT(at, 0));                                                                          \
     }
 
-/* Of the even, or of the odd, bytes of a vector. */
+/* Computes the even or the odd bytes of a vector, in 16-bit lanes. */
 INLINE vector binary_halves(vector a, vector b, binary_shape s) {
     if (s.kind == BINARY_SUM) {
         vector_pair sums = HVX(vcombine)(HVX(lvsplatw)(s.offset), HVX(lvsplatw)(s.offset));

@@ -1,4 +1,4 @@
-/* Whatever the flags, floats are computed as they were when the model was verified. */
+/* Makes floats compute as they did when the model was verified, whatever the build flags. */
 #if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
 #error "model.c needs infinities, NaN and its own order of sums. Build it without -ffast-math."
 #endif

@@ -3,7 +3,7 @@
 #include "library.h"
 
 enum { COMPUTE_DOMAIN = 3, CONTROL_UNSIGNED_DOMAIN = 2, CONTROL_CAPABILITY = 2, CAPABILITY_ARCH = 6 };
-enum { SYSTEM_HEAP = 25, CACHED = 1, MAP_FOR_GOOD = 0 }; /* The last keeps its address, and calls see to the caches. */
+enum { SYSTEM_HEAP = 25, CACHED = 1, MAP_FOR_GOOD = 0 }; /* A static mapping, whose caches calls maintain. */
 
 #define FASTRPC_FUNCTIONS(F)                                      \
     F(int, remote_session_control, uint32_t, void *, uint32_t)    \

@@ -1,4 +1,4 @@
-/* What the DSP's firmware exports, of QuRT and of HAP. These declarations spare the Hexagon SDK. */
+/* The QuRT and HAP functions that the DSP's firmware exports. Declaring them here avoids needing the Hexagon SDK. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -7,7 +7,7 @@ void free(void *block);
 
 typedef struct {
     uint64_t opaque[8];
-} qurt_object; /* More than a semaphore or a barrier takes. */
+} qurt_object; /* Larger than a semaphore or a barrier. */
 
 typedef struct {
     char name[16];
@@ -17,7 +17,7 @@ typedef struct {
     uint16_t trace_id;
     uint32_t stack_bytes;
     void *stack;
-    uint32_t later_fields[8]; /* As zeros, they make it joinable. */
+    uint32_t later_fields[8]; /* Zeros here make the thread joinable. */
 } thread_attributes;
 _Static_assert(offsetof(thread_attributes, stack) == 28, "QuRT's layout");
 
@@ -33,7 +33,7 @@ void qurt_sem_destroy(qurt_object *semaphore);
 int qurt_barrier_init(qurt_object *barrier, unsigned threads);
 int qurt_barrier_wait(qurt_object *barrier);
 int qurt_barrier_destroy(qurt_object *barrier);
-int qurt_hvx_get_units(void); /* Bits 8 to 15 count those of 128 bytes. */
+int qurt_hvx_get_units(void); /* Bits 8 to 15 count the 128-byte units. */
 
 enum { POWER_HVX = 2, POWER_CLIENT_CLASS = 3, POWER_CLOCKS = 12 };
 enum { COMPUTE_CLIENT = 4, PERFORMANCE_MODE = 16, HIGHEST_CORNER = 255 };

@@ -1,4 +1,5 @@
-/* Rows times a matrix of floats that has a row for each output, on the scalar unit. Four sums keep both float slots busy. */
+/* Multiplies rows by a float matrix with one row per output, on the scalar unit. Four sums keep both float slots busy.
+ */
 #include "vector.h"
 
 typedef struct {

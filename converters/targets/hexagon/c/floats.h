@@ -10,7 +10,7 @@ INLINE vector abs_floats(vector x) { return and_words(x, WORDS(INT32_MAX)); }
 INLINE vector negate_floats(vector x) { return xor_words(x, WORDS(INT32_MIN)); }
 INLINE vector sign_of_floats(vector x) { return and_words(x, WORDS(INT32_MIN)); }
 
-/* A size is mantissa * 2^(exponent - 150). */
+/* A magnitude ("size") is mantissa * 2^(exponent - 150). */
 typedef struct {
     vector mantissa, exponent;
 } unpacked;
@@ -20,17 +20,17 @@ INLINE unpacked unpack(vector size) {
     return (unpacked){subtract_words(add_words(size, WORDS(1 << 23)), HVX(vaslw)(exponent, 23)), exponent};
 }
 
-/* With the mantissa's top at bit 30. */
+/* Unpacks and normalizes, with the mantissa's top bit at bit 30. */
 INLINE unpacked unpack_to_top(vector size) {
     const unpacked x = unpack(size);
     const vector spare = HVX(vnormamtw)(x.mantissa);
     return (unpacked){HVX(vaslwv)(x.mantissa, spare), subtract_words(x.exponent, spare)};
 }
 
-/* Sets the lowest bit where something was lost, which is all that rounding needs to know of it. */
+/* Sets the sticky bit if any bits were shifted out, which is all that rounding needs to know of them. */
 INLINE vector sticky(vector bits, vector kept, vector whole) { return or_words(bits, HVX(vandnqrt)(HVX(veqw)(kept, whole), 1)); }
 
-/* The float nearest to mantissa * 2^(exponent - 156). Only with `underflows` may the exponent be negative. */
+/* Returns the float nearest to mantissa * 2^(exponent - 156). The exponent may be negative only with `underflows`. */
 INLINE vector nearest_float(vector mantissa, vector exponent, int underflows) {
     vector left = minimum_words(HVX(vnormamtw)(mantissa), exponent);
     const vector field = minimum_words(subtract_words(exponent, left), WORDS(254));
@@ -67,7 +67,7 @@ INLINE vector multiply_floats(vector a, vector b) {
     return or_words(WHERE_GREATER(INFINITY_BITS, large, size, beyond), sign_of_floats(xor_words(a, b)));
 }
 
-/* 2^60 / x to within 2, for an x whose top is bit 30: the line 48/17 - 32/17 x, and three of Newton's steps. */
+/* Returns 2^60 / x to within 2, for an x whose top bit is bit 30, by three Newton steps from 48/17 - 32/17 x. */
 INLINE vector inverse_of_mantissa(vector x) {
     vector inverse = subtract_words(WORDS(1515870810), high_product(x, WORDS(1010580540), ROUND_ONCE));
     UNROLLED for (int step = 0; step < 3; ++step) {
@@ -95,7 +95,7 @@ INLINE vector divide_floats(vector a, vector b) {
 
 INLINE vector reciprocal_floats(vector x) { return divide_floats(splat_float(1.0f), x); }
 
-/* An integer that compares as the float does. */
+/* Returns an integer that compares as the float does. */
 INLINE vector rank_of(vector x) { return with_sign_of(abs_floats(x), x); }
 
 INLINE vector unless_nan(vector a, vector b, vector result, vector otherwise) {
@@ -119,7 +119,7 @@ INLINE vector floats_of_words(vector x) { return or_words(nearest_float(HVX(vabs
 
 INLINE vector top_bits_of(vector size) { return or_words(HVX(vaslw)(size, 8), WORDS(INT32_MIN)); }
 
-/* size * 2^point, rounded down, for an unsigned result below 2^32. */
+/* Returns size * 2^point, rounded down, for an unsigned result below 2^32. */
 INLINE vector fixed_point(vector size, int point) {
     const vector down = subtract_words(WORDS(158 - point), HVX(vlsrw)(size, 23));
     return WHERE_GREATER(down, WORDS(31), WORDS(0), HVX(vlsrwv)(top_bits_of(size), down));
@@ -132,7 +132,7 @@ INLINE vector words_of_floats(vector x) {
     return unless_nan(x, x, whole, WORDS(0));
 }
 
-/* Half to even, for a size below 2^29. */
+/* Rounds half to even, for a size below 2^29. */
 INLINE vector nearest_word(vector size) {
     const vector down = minimum_words(subtract_words(WORDS(156), HVX(vlsrw)(size, 23)), WORDS(31));
     const vector bits = HVX(vlsrw)(top_bits_of(size), 2), odd = and_words(HVX(vlsrwv)(bits, down), WORDS(1));

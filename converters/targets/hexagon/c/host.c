@@ -17,7 +17,7 @@ struct model_host {
     uint64_t handle;
     char *blocks[BLOCK_COUNT];
     int is_open, mapped_blocks;
-    int length; /* Of a language model's context. */
+    int length; /* The tokens in a language model's context. */
     load_answer loaded;
     char device_name[32];
 #ifdef STAGING_BYTES
@@ -25,7 +25,8 @@ struct model_host {
 #endif
 };
 
-/* FastRPC looks for a skeleton in these folders, and then in the system's. They are set apart by semicolons. */
+/* Prepends a folder to a semicolon-separated path, which FastRPC searches for a skeleton before the system's folders.
+ */
 static int add_to_search_path(const char *variable, const char *folder) {
     const char *before = getenv(variable) ? getenv(variable) : "";
     const size_t length = strlen(folder), bytes = length + strlen(before) + 2;
@@ -46,7 +47,8 @@ static int open_dsp(model_host *self, const model_host_config *config, model_hos
     const char *missing = load_fastrpc(&self->rpc, config->fastrpc_library);
     if (missing) return fail(error, MODEL_HOST_NO_DEVICE, 0, "FastRPC can't be loaded: %s was not found", missing);
 
-    /* It is refused once the process has a domain, as it does for its second model. So only the opening can tell. */
+    /* This request fails once the process has a domain, as it does for a second model. Only opening the skeleton is
+     * decisive. */
     int unsigned_domain[] = {COMPUTE_DOMAIN, 1};
     const int refusal = self->rpc.remote_session_control(CONTROL_UNSIGNED_DOMAIN, unsigned_domain, sizeof unsigned_domain);
 
@@ -67,7 +69,7 @@ static int map_blocks(model_host *self, model_host_error *error) {
     for (int block = 0; block < BLOCK_COUNT; ++block) {
         const size_t bytes = bytes_of_block(block);
         char *data = self->blocks[block] = bytes > INT32_MAX ? NULL : self->rpc.rpcmem_alloc(SYSTEM_HEAP, CACHED, (int)bytes);
-        if (!data) return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "there are no %zu bytes of shared memory", bytes);
+        if (!data) return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "could not allocate %zu bytes of shared memory", bytes);
         const int status = self->rpc.fastrpc_mmap(COMPUTE_DOMAIN, self->rpc.rpcmem_to_fd(data), data, 0, bytes, MAP_FOR_GOOD);
         if (status)
             return fail(error, MODEL_HOST_OUT_OF_MEMORY, status, "the DSP did not map %zu bytes: FastRPC error %#x", bytes,
@@ -92,7 +94,7 @@ static int fill_weights(char *weights, const model_host_config *config, model_ho
     if (bytes != MODEL_WEIGHTS_BYTES)
         return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin has %zu bytes, not %zu", bytes, (size_t)MODEL_WEIGHTS_BYTES);
     if (crc32_of(weights, bytes) != MODEL_WEIGHTS_CRC32)
-        return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin is damaged, or is of another conversion than this code");
+        return fail(error, MODEL_HOST_BAD_FILE, 0, "weights.bin is damaged, or does not belong to this code");
     return MODEL_HOST_OK;
 }
 
@@ -103,7 +105,7 @@ static rpc_argument block_argument(const model_host *self, int block) {
 static int invoke(model_host *self, uint32_t call, rpc_argument *arguments, model_host_error *error) {
     const int status = self->rpc.remote_handle64_invoke(self->handle, call, arguments);
     if (!status) return MODEL_HOST_OK;
-    return fail(error, MODEL_HOST_DSP_ERROR, status, "the call of the DSP failed: FastRPC error %#x", (unsigned)status);
+    return fail(error, MODEL_HOST_DSP_ERROR, status, "the call to the DSP failed: FastRPC error %#x", (unsigned)status);
 }
 
 static int load_on_dsp(model_host *self, int threads, model_host_error *error) {
@@ -115,8 +117,8 @@ static int load_on_dsp(model_host *self, int threads, model_host_error *error) {
     const int code = invoke(self, CALL_LOAD, arguments, error);
     if (code || self->loaded.outcome == LOADED) return code;
     if (self->loaded.outcome == OTHER_MODEL)
-        return fail(error, MODEL_HOST_BAD_FILE, 0, "the " SKELETON " that the DSP found is another model's");
-    if (self->loaded.outcome == NO_THREADS) return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "the DSP could start no thread");
+        return fail(error, MODEL_HOST_BAD_FILE, 0, "the " SKELETON " that the DSP found is for another model");
+    if (self->loaded.outcome == NO_THREADS) return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "the DSP could not start a thread");
     return fail(error, MODEL_HOST_DSP_ERROR, 0, "the DSP mapped the shared memory to an address that is not aligned");
 }
 
@@ -168,7 +170,7 @@ int model_host_run(model_host *self, const void *const inputs[], void *const out
     return code;
 }
 
-/* A mapping can only be undone while the domain is open. The DSP's threads touch none between runs. */
+/* Unmaps first, which only works while the domain is open. The DSP's threads touch no mapping between runs. */
 void model_host_destroy(model_host *self) {
     if (!self) return;
     for (int block = 0; block < self->mapped_blocks; ++block)

@@ -1,4 +1,4 @@
-/* What vectorized loops are made of. A value is an array of up to four vectors, and `q` counts them. */
+/* The building blocks of vectorized loops. A value is an array of up to four vectors, which `q` indexes. */
 #include "words.h"
 
 #define MOST_TABLE_ENTRIES 512
@@ -15,14 +15,14 @@ INLINE vector load_aligned(const void *from) { return *(const vector *)from; }
 INLINE void store_aligned(void *to, vector bytes) { *(vector *)to = bytes; }
 INLINE vector load_first(const void *from, int count) { return load_within(from, (const int8_t *)from + count); }
 
-/* From elements as they are stored to vector `q` of their words. */
+/* These widen stored elements to words, and return vector `q` of the result. */
 INLINE vector half_of(vector_pair pair, int which) { return which ? HVX(hi)(pair) : HVX(lo)(pair); }
 INLINE vector words_of_i16(const vector stored[], int q) { return half_of(HVX(vunpackh)(stored[q / 2]), q % 2); }
 INLINE vector words_of_u16(const vector stored[], int q) { return half_of(HVX(vunpackuh)(stored[q / 2]), q % 2); }
 INLINE vector words_of_i8(const vector stored[], int q) { return half_of(HVX(vunpackh)(half_of(HVX(vunpackb)(*stored), q / 2)), q % 2); }
 INLINE vector words_of_u8(const vector stored[], int q) { return half_of(HVX(vunpackuh)(half_of(HVX(vunpackub)(*stored), q / 2)), q % 2); }
 
-/* And back, from as many of `count` vectors as fit into one. */
+/* These narrow words again, from as many of `count` vectors as fit into one. */
 INLINE vector low_halves(const vector words[], int count) { return HVX(vpackeh)(words[count > 1], words[0]); }
 INLINE vector low_bytes(const vector words[], int count) {
     const vector first = low_halves(words, count);
@@ -55,7 +55,8 @@ GATHER(gather_1, uint8_t)
 GATHER(gather_2, uint16_t)
 GATHER(gather_4, uint32_t)
 
-/* A small table in the form that vlut reads: each byte of the entries apart, 128 entries to a vector. */
+/* A small lookup table in the form that vlut reads: a plane for each byte of the entries, with 128 entries per vector.
+ */
 typedef struct {
     vector planes[4][MOST_TABLE_ENTRIES / VECTOR_BYTES];
 } lookup_table;
@@ -65,7 +66,7 @@ static __attribute__((noinline, unused)) void prepare_table(lookup_table *table,
     for (int chunk = 0; chunk * VECTOR_BYTES < count; ++chunk) {
         vector v[4];
         for (int i = 0; i < item; ++i, from += VECTOR_BYTES) v[i] = from < end ? load_within(from, end) : WORDS(0);
-        for (int pass = 1; pass < item; pass *= 2) { /* Each parts the even bytes from the odd ones. */
+        for (int pass = 1; pass < item; pass *= 2) { /* A pass separates the even bytes from the odd ones. */
             const vector old[] = {v[0], v[1], v[item - 2], v[item - 1]};
             for (int i = 0; i < item / 2; ++i) {
                 v[i] = HVX(vpackeb)(old[2 * i + 1], old[2 * i]);

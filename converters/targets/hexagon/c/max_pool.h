@@ -5,7 +5,7 @@ typedef struct {
     window w;
 } max_pool_shape;
 
-/* Of the rows that the output row `y` sees. Taps outside the image are skipped. */
+/* Takes each column's maximum over the input rows of output row `y`. Taps outside the image are skipped. */
 INLINE void max_pool_columns(const int8_t *restrict in, int8_t *restrict peaks, int y, int count, window w) {
     const int row_bytes = w.width * w.channels;
     fill_spilling(peaks, INT8_MIN, count);
@@ -23,7 +23,7 @@ INLINE void max_pool_columns(const int8_t *restrict in, int8_t *restrict peaks, 
     }
 }
 
-/* Scratch holds a padded row, and a vector before and after it. The image's own part of it starts on a boundary. */
+/* Scratch holds a padded row, with a spare vector on each side. The unpadded part starts on a vector boundary. */
 INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, uint8_t *restrict scratch, share part, max_pool_shape s) {
     const window w = s.w;
     const int seen = columns_seen(w.out_width, w), row_bytes = w.out_width * w.channels;
@@ -41,7 +41,7 @@ INLINE void max_pool(const int8_t *restrict in, int8_t *restrict out, uint8_t *r
 #if USE_HVX
                 vector peak = load(taps);
                 for (int tap = 1; tap < w.kernel_x; ++tap) peak = HVX(vmaxb)(peak, load(taps + tap * w.dilation_x * w.channels));
-                store_before(out + first, peak, end); /* What it spills, the next pixels overwrite. */
+                store_before(out + first, peak, end); /* The next pixels overwrite any overrun. */
 #else
                 (void)end;
                 out[first] = *taps;

@@ -1,4 +1,4 @@
-/* How threads share a step. */
+/* Splits a step's work among threads. */
 #include "scalar.h"
 
 /* Part `index` of `count`. */
@@ -8,7 +8,7 @@ typedef struct {
 
 #define WHOLE ((share){0, 1})
 
-/* Of `total` things, a part takes those from its first up to its end. Earlier parts take what is left over. */
+/* A part takes the iterations from first_of_part up to end_of_part. Earlier parts take the remainder. */
 static __attribute__((noinline, const, unused)) int first_of_part(int total, share part) {
     if (part.index == 0) return 0;
     if (part.index == part.count) return total;
@@ -22,7 +22,7 @@ typedef struct {
     int first, end;
 } range;
 
-/* The same in whole units. The last unit also takes the remainder, so a range is empty, a unit or more, or all. */
+/* Splits in whole units. The last unit includes the remainder, so a range is empty, at least a unit, or everything. */
 INLINE range range_of_part(int total, int unit, share part) {
     if (__builtin_constant_p(part.count) && part.count == 1) return (range){0, total};
     const int units = maximum_i32(total / unit, 1), first = first_of_part(units, part), end = end_of_part(units, part);

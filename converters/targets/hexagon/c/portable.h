@@ -16,11 +16,11 @@ INLINE vector high_nibbles(vector bytes) { return HVX(vlsrb)(bytes, 4); }
 /* Adds the products of each lane's four unsigned bytes with the four signed ones of `word`. */
 INLINE vector add_byte_products(vector total, vector bytes, int32_t word) { return HVX(vrmpybus_acc)(total, bytes, word); }
 
-/* The even bytes, and then the odd ones. */
+/* Returns the even bytes, followed by the odd ones. */
 INLINE vector deal_bytes(vector bytes) { return HVX(vdealb)(bytes); }
 INLINE vector rotate_lanes(vector x, int lanes) { return HVX(vror)(x, 4 * lanes); }
 
-/* The first `count` words at any address, which are 32 at most. The other lanes are zero. */
+/* Loads up to 32 words from any address. Lanes from `count` on are zero. */
 INLINE vector load_lanes(const void *from, int count) { return count >= LANES ? load(from) : and_words(load_first(from, 4 * count), first_bytes(4 * count)); }
 INLINE void store_lanes(void *to, vector x, int count) { count >= LANES ? store(to, x) : store_near_the_end(to, x, 4 * count); }
 #else
@@ -101,7 +101,7 @@ INLINE vector sum_across(vector x, int lanes) {
     return x;
 }
 
-/* Every lane gets the largest. */
+/* Broadcasts the largest lane to all lanes. */
 INLINE vector largest_across(vector x) {
     UNROLLED for (int by = LANES / 2; by > 0; by /= 2) x = maximum_words(x, rotate_lanes(x, by));
     return x;
@@ -113,8 +113,8 @@ static __attribute__((noinline, unused)) float total_of_floats(const vector *x) 
     return total;
 }
 
-/* A row of floats is computed with in fixed point, under the *exponent* of its largest: bits 23 to 30 of that float, and
- * at least 1. One of 255 stands for an infinity or a NaN, and its power is infinite, so the results show it. */
+/* A row of floats is processed in fixed point, scaled by the biased exponent of its largest element (bits 23 to 30, and
+ * at least 1). An exponent of 255 means infinity or NaN. Its power is infinite, so it propagates to the results. */
 INLINE int exponent_of(int32_t size) { return maximum_i32(size >> 23, 1); }
 INLINE float power_of(int exponent) { return float_of_bits((uint32_t)exponent << 23); }
 INLINE float two_to_the(int power) { return power_of(power + 127); }
@@ -126,7 +126,7 @@ INLINE int exponent_of_row(const float *row, int count) {
     return exponent_of(lane_of(&largest, 0));
 }
 
-/* x * 2^(bits - 1) / power_of(exponent), rounded. That is 2^bits at most, and `bits` is 30 at most. */
+/* Returns x * 2^(bits - 1) / power_of(exponent), rounded. That is at most 2^bits, and `bits` is at most 30. */
 INLINE vector to_fixed_point(vector x, vector exponent, int bits) {
     const vector size = abs_floats(x), own = maximum_words(shifted_right(size, 23), WORDS(1));
     const vector mantissa = subtract_words(add_words(size, WORDS(1 << 23)), shifted_left(own, 23));

@@ -1,15 +1,15 @@
-/* Rows of floats times weights of 4 or 8 bits, which stay packed.
+/* Multiplies rows of floats by 4-bit or 8-bit weights, which stay packed.
  *
- * Each 32 terms of a row become integers of 23 bits, about as exact as float32 is beside their largest. Each is three
- * signed bytes, its *digits*, and vrmpy multiplies the weights by one digit at a time. A block's scale is a 31-bit
- * mantissa, under one power of two for each output, so the blocks are summed in integers too.
+ * Every 32 terms of a row become 23-bit integers, which is about float32's precision relative to the largest of them.
+ * Each integer is three signed bytes, its *digits*, and vrmpy multiplies the weights by one digit at a time. A block's
+ * scale is a 31-bit mantissa times one power of two per output, so the blocks are summed in integers too.
  *
  * A *tile* is 32 outputs, one in each lane. It has a vector for each word of their weights, one for each block's
- * mantissas, one for the zero points of each four blocks, and one for the powers. A *run* is 32 terms of one block, or
- * 16 where the blocks' size needs that. */
+ * mantissas, one for the zero points of every four blocks, and one for the powers. A *run* is 32 terms of one block, or
+ * 16 if the block size is no multiple of 32. */
 #include "portable.h"
 
-#define PROJECTED_ROWS 4 /* So many are prepared at a time, and read a tile while it is in the cache. */
+#define PROJECTED_ROWS 4 /* These rows are prepared together, and read a tile while it is in the cache. */
 #define TERM_BITS 22
 #define LIFT_BITS 3 /* Terms that are far below the row's largest get up to 7 bits more. */
 #define LIFTS ((1 << LIFT_BITS) - 1)
@@ -17,11 +17,11 @@
 
 typedef struct {
     int rows, depth, outputs, bits, block;
-    int zero;    /* Of all blocks, or OWN_ZEROS. */
-    int epsilon; /* The bits of a float, for rows that are normalized first. Otherwise it is negative. */
+    int zero;    /* The zero point of all blocks, or OWN_ZEROS. */
+    int epsilon; /* The float32 bits of a fused RMS norm's epsilon, or negative for no norm. */
 } projection_shape;
 
-/* In the scratch, a row has two vectors for each 32 terms: their digits, and the sum of each run above its lift. */
+/* In scratch, a row has two vectors per 32 terms: the digits, and each run's sum with its lift in the low bits. */
 typedef struct {
     const vector *terms;
     int shift; /* Keeps the sum of all blocks within 32 bits. */
@@ -30,7 +30,7 @@ typedef struct {
 
 INLINE int run_of(projection_shape s) { return s.block % LANES ? LANES / 2 : LANES; }
 
-/* Puts the row times its gain into every other vector, and gives what the norm multiplies the row by. */
+/* Writes the row times its gain to every other vector of `terms`, and returns the norm's factor. */
 INLINE float apply_norm(const float *row, const float *gain, vector *terms, projection_shape s) {
     vector squares = WORDS(0);
     for (int k = 0; k < s.depth; k += LANES, terms += 2) {
@@ -65,10 +65,11 @@ static __attribute__((noinline, unused)) prepared_row prepare_row(const float *r
     return (prepared_row){terms, shift, power_of(exponent) * two_to_the(shift + s.bits - 4 + 1 - TERM_BITS) * norm};
 }
 
-/* The sum of (weight - zero) * term over one run, and for 8 bits a sixteenth of it. `digits` is where the run's start. */
+/* Returns the sum of (weight - zero) * term over one run, divided by 16 for 8-bit weights. `digits` points to the run.
+ */
 INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int32_t sum, vector zeros, projection_shape s) {
     const int bits = s.bits, run = run_of(s);
-    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8; /* Of the terms' sum, which the zero multiplies. */
+    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8; /* The terms' sum, for the zero point. */
     vector totals[] = {s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * s.zero), WORDS(0), WORDS(0)};
     if (bits == 8) totals[1] = s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * s.zero);
     UNROLLED for (int word = 0; word < run * bits / 32; ++word) {
@@ -123,7 +124,7 @@ INLINE void projection(const float *in, const int32_t *used, const float *gain, 
 
 typedef projection_shape block_rows_shape;
 
-/* An embedding, from the very tiles that a projection reads. The indices are in range. */
+/* Looks up embeddings in the same tiles that a projection reads. The indices must be in range. */
 INLINE void block_rows(const int32_t *indices, const void *weights, const void *mantissas, const void *zeros,
                        const float *powers, float *out, share part, block_rows_shape s) {
     const int words = s.depth * s.bits / 32, blocks = s.depth / s.block, in_a_word = 32 / s.bits;

@@ -1,4 +1,4 @@
-/* Floats to bytes, by one scale. HVX multiplies by its reciprocal, and divides only where that can't decide. */
+/* Quantizes floats to bytes with one scale. HVX multiplies by the reciprocal, and divides only near a rounding tie. */
 #include "floats.h"
 
 typedef struct {
@@ -18,7 +18,8 @@ static __attribute__((noinline, unused)) void quantize_one_by_one(const float *r
 #define STEP_BITS 20
 #define STEP_MARGIN 32
 
-/* |x| / scale is mantissa * reciprocal / 2^31 >> (point - exponent). A lane of `doubt` is negative if undecided. */
+/* Computes |x| / scale as mantissa * reciprocal / 2^31 >> (point - exponent). Lanes that need a division turn negative
+ * in `doubt`. */
 INLINE vector quantize_words(vector bits, vector reciprocal, vector point, vector *doubt) {
     const vector size = bits & 0x7FFFFFFF, mantissa = HVX(vlsrw)(HVX(vaslw)(bits, 8) | INT32_MIN, 1);
     const vector product = HVX(vmpyowh_sacc)(HVX(vmpyewuh)(mantissa, reciprocal), mantissa, reciprocal);
@@ -48,8 +49,8 @@ INLINE void quantize(const float *restrict in, const float *scale, const void *z
     const range own = range_of_part(s.count, VECTOR_BYTES, part);
     int done = own.first;
 #if USE_HVX
-    const uint32_t bits = bits_of_float(*scale), exponent = bits >> 23; /* With the sign. */
-    if (exponent >= 32 && exponent <= 224) { /* Then a denormal is 0 steps, and an infinity too many. */
+    const uint32_t bits = bits_of_float(*scale), exponent = bits >> 23; /* A negative scale gives over 255. */
+    if (exponent >= 32 && exponent <= 224) { /* Then a denormal rounds to 0, and infinity saturates. */
         const uint64_t inverse = ((uint64_t)1 << 54) / ((bits & 0x7FFFFF) | 0x800000);
         const vector reciprocal = HVX(lvsplatw)(inverse > INT32_MAX ? INT32_MAX : (int32_t)inverse);
         const vector point = HVX(lvsplatw)((int)exponent + 30 - STEP_BITS);

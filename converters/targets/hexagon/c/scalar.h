@@ -1,10 +1,10 @@
-/* Scalar operations, defined for every input: integers wrap, conversions saturate, and NaN wins a maximum. */
+/* Scalar operations, defined for every input: integers wrap, conversions saturate, and a maximum propagates NaN. */
 #include <stddef.h>
 #include <stdint.h>
 
 #ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline, unused))
-#else /* Each inlined variable and each vector would get its own place in a frame, and a DSP thread has 16 KB. */
+#else /* Unoptimized, each inlined variable and vector gets its own stack slot, and a DSP thread has 16 KB. */
 #define INLINE static inline __attribute__((unused))
 #undef MODEL_PLAIN_C
 #define MODEL_PLAIN_C
@@ -93,7 +93,7 @@ INLINE int32_t steps_f32(float x) {
 #define EXP_TERMS 7
 #define EXP_FACTORS 116039, 669335, 5194514, 29788400, 128972137, 372130485, 536870912
 
-/* 2^(n + f), to within one unit in the last place. It works in integers, so that HVX can give the same bits. */
+/* Computes e^x as 2^(n + f), to within one ULP. It works in integers, so that HVX can give the same bits. */
 INLINE float exp_f32(float x) {
     const int32_t fixed = (int32_t)(((uint32_t)(__builtin_fminf(abs_f32(x), EXP_LIMIT) * 0x1p25f) + 1) >> 1);
     const int64_t power = (int64_t)(x < 0.0f ? -fixed : fixed) * EXP_LOG2_E;
@@ -115,7 +115,7 @@ INLINE float tanh_f32(float x) {
 
 INLINE float power_f32(float x, float y) {
     const int is_whole = floor_f32(y) == y;
-    if (is_whole && abs_f32(y) <= 64.0f) { /* By squaring, so that whole results are exact. */
+    if (is_whole && abs_f32(y) <= 64.0f) { /* Squaring keeps integer results exact. */
         float result = 1.0f;
         for (int bits = (int)abs_f32(y); bits; bits >>= 1, x *= x) result *= bits & 1 ? x : 1.0f;
         return y < 0.0f ? 1.0f / result : result;

@@ -1,14 +1,14 @@
-/* From int32 sums to bytes, bit for bit as TOSA's RESCALE and TensorFlow Lite do it. */
+/* Requantizes int32 accumulators to bytes, bit for bit as TOSA's RESCALE and TensorFlow Lite do. */
 #include "vector.h"
 
-/* Where negative sums are all clamped away, rounding twice need not look at the sign. */
+/* If all negative results are clamped, double rounding can ignore the sign. */
 enum { ROUND_ONCE, ROUND_TWICE, ROUND_TWICE_UNSIGNED };
 
-/* A sum is multiplied, and shifted right by 32 + `down`. */
+/* An accumulator is multiplied, and then shifted right by 32 + `down`. */
 typedef struct {
     int zero, low, high;
     int rounding;
-    int lifts; /* Some `down` is negative. */
+    int lifts; /* Nonzero if any `down` is negative, which needs a left shift first. */
 } output_grid;
 
 INLINE int8_t requantize(int32_t sum, int32_t multiplier, int down, output_grid grid) {
@@ -17,7 +17,7 @@ INLINE int8_t requantize(int32_t sum, int32_t multiplier, int down, output_grid 
 }
 
 #if USE_HVX
-/* x * multiplier / 2^31, such that one more rounding shift gives the whole result. */
+/* Returns x * multiplier / 2^31, such that one more rounding shift gives the final result. */
 INLINE vector high_product(vector x, vector multiplier, int rounding) {
     const vector low = HVX(vmpyewuh)(x, multiplier);
     if (rounding == ROUND_ONCE) return HVX(vmpyowh_sacc)(low, x, multiplier);
@@ -25,7 +25,7 @@ INLINE vector high_product(vector x, vector multiplier, int rounding) {
     return rounding == ROUND_TWICE ? HVX(vaddw)(rounded, HVX(vasrw)(x, 31)) : rounded;
 }
 
-/* With the zero point added. A sum that is lifted beyond 32 bits saturates the byte anyway. */
+/* Rescales and adds the zero point. An accumulator that a left shift would overflow saturates the byte anyway. */
 INLINE vector scale_sums(vector sums, vector multipliers, vector downs, output_grid grid) {
     vector high = high_product(sums, multipliers, grid.rounding);
     if (grid.lifts) {
@@ -49,7 +49,7 @@ INLINE vector pack_bytes(const vector words[], int count, output_grid grid) {
     return clamp_bytes(HVX(vpackhb_sat)(high, low), grid);
 }
 
-/* The same for the order that widening twice leaves: lanes 0, 2, 1 and 3 of each four. */
+/* Packs like pack_bytes, from the order that widening twice leaves: lanes 0, 2, 1 and 3 of every four. */
 INLINE vector interleave_bytes(const vector words[], output_grid grid) {
     return clamp_bytes(HVX(vasrhbsat)(HVX(vsatwh)(words[3], words[2]), HVX(vsatwh)(words[1], words[0]), 0), grid);
 }

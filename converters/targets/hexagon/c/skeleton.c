@@ -34,7 +34,7 @@ static uint32_t clock_ticks(void) {
     return (uint32_t)ticks;
 }
 
-/* A language model's step of the other entry point does nothing, and is not worth a barrier. */
+/* True for the steps of a language model's other entry point, which do nothing and need no barrier. */
 static int is_idle(const session *all, int step) {
 #ifdef MODEL_PREFILL_STEPS
     return (step < MODEL_PREFILL_STEPS) != (*(const uint8_t *)all->inputs[MODEL_INPUT_COUNT - 1] != 0);
@@ -79,7 +79,7 @@ static int start_worker(session *all) {
     return 0;
 }
 
-/* The DSP may still sleep between runs. */
+/* Requests HVX and the highest clocks. The DSP may still sleep between runs. */
 static int vote_for_power(session *all) {
     const clock_vote highest = {.is_set = 1, .target = HIGHEST_CORNER, .least = HIGHEST_CORNER, .most = HIGHEST_CORNER};
     power_request requests[3];
@@ -95,7 +95,7 @@ static int vote_for_power(session *all) {
     return is_granted;
 }
 
-/* The host has mapped both blocks for good, so their addresses outlive this call. */
+/* Starts the workers. The host has mapped both blocks statically, so their addresses outlive this call. */
 static load_answer load(session *all, const load_request *request, const void *weights, void *workspace) {
     if (((uintptr_t)weights | (uintptr_t)workspace) % MODEL_ALIGNMENT) return (load_answer){.outcome = MISALIGNED};
     all->weights = weights, all->workspace = workspace;

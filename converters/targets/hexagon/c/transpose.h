@@ -1,4 +1,4 @@
-/* From [rows][columns] to [columns][rows], in square tiles of a vector's worth of items. */
+/* Transposes [rows][columns] to [columns][rows], in square tiles whose rows are one vector. */
 #include "vector.h"
 
 typedef struct {
@@ -10,7 +10,7 @@ typedef struct {
 #define TRANSPOSE_SCRATCH_VECTORS 256
 
 #if USE_HVX
-/* Riffles the first half of the vectors with the second. As many passes as their count has bits transpose them. */
+/* Interleaves the first half of the vectors with the second. log2(count) such passes transpose them. */
 INLINE void riffle(vector *restrict to, const vector *restrict from, int count, int item) {
 #pragma clang loop unroll_count(4)
     for (int i = 0; i < count / 2; ++i) {
@@ -19,7 +19,7 @@ INLINE void riffle(vector *restrict to, const vector *restrict from, int count, 
     }
 }
 
-/* With few rows, fewer passes do, and each vector then holds several columns. */
+/* A tile with few rows needs fewer passes, and each vector then holds several columns. */
 INLINE void transpose_tile(const int8_t *restrict in, int8_t *restrict out, vector *scratch, int rows, int columns, transpose_shape s) {
     vector *tile = scratch, *other = scratch + TRANSPOSE_SCRATCH_VECTORS / 2;
     int count = 8;

@@ -1,4 +1,4 @@
-/* What the tuned kernels share. Each kernel has an HVX body and a plain C one, which give the same bits. */
+/* Helpers for the tuned kernels. Each kernel has an HVX body and a plain C one, which give the same bits. */
 #include "parts.h"
 
 #define VECTOR_BYTES 128
@@ -25,13 +25,13 @@ INLINE void store(void *to, vector bytes) { *(volatile unaligned_vector *)to = b
 
 INLINE vector line_around(const int8_t *byte) { return *(const volatile vector *)(byte - (uintptr_t)byte % VECTOR_BYTES); }
 
-/* Lanes from `end` on mean nothing. It reads only aligned lines that hold a byte before `end`, so it can't fault. */
+/* Loads without faulting, by reading only aligned lines that hold a byte before `end`. Later lanes are undefined. */
 INLINE vector load_within(const void *from, const void *end) {
     const int8_t *first = from, *last = first + minimum_i32(VECTOR_BYTES, (int)((const int8_t *)end - first)) - 1;
     return HVX(valignb)(line_around(last), line_around(first), (int)(uintptr_t)from);
 }
 
-/* The same, for where the end is seldom near. */
+/* Like load_within, but faster if the end is seldom near. */
 INLINE vector load_before(const int8_t *from, const int8_t *end) {
     return __builtin_expect(end - from >= VECTOR_BYTES, 1) ? load(from) : load_within(from, end);
 }
@@ -53,7 +53,7 @@ INLINE void store_first(void *to, vector bytes, int count) {
     if (last > VECTOR_BYTES) store_between((uintptr_t)to + VECTOR_BYTES, rotated, 0, last - VECTOR_BYTES);
 }
 
-/* For rare paths, which should not grow the code. */
+/* An out-of-line store_first, so that rare paths don't grow the code. */
 static __attribute__((noinline, cold, unused)) void store_near_the_end(void *to, vector bytes, int count) {
     store_first(to, bytes, count);
 }
@@ -68,7 +68,7 @@ INLINE vector flip_bytes(vector bytes, int flip) { return flip ? HVX(vxor)(bytes
 
 #define NO_BYTE (-1)
 
-/* Ors into each lane the byte, of the first `count`, that `places` names for it. */
+/* ORs into each lane the byte that `places` selects for it, among the first `count` of `bytes`. */
 INLINE vector pick_bytes(vector into, vector bytes, vector places, int count) {
     const vector table = HVX(vshuffb)(bytes);
     UNROLLED for (int part = 0; part < 4; ++part)
@@ -79,7 +79,7 @@ INLINE vector pick_bytes(vector into, vector bytes, vector places, int count) {
 #define USE_HVX 0
 #endif
 
-/* Starts the L2 cache on bytes that are needed soon. */
+/* Prefetches bytes into the L2 cache. */
 INLINE void prefetch(const void *from, int bytes) {
 #if USE_HVX
     const uint64_t line = VECTOR_BYTES, lines = (uint64_t)minimum_i32(bytes / VECTOR_BYTES, UINT16_MAX);

@@ -7,11 +7,11 @@ typedef struct {
     int out_height, out_width;
 } window;
 
-/* How many rows, or columns, so many outputs see. */
+/* These return the input rows or columns that `outputs` windows cover. */
 INLINE int rows_seen(int outputs, window w) { return (outputs - 1) * w.stride_y + (w.kernel_y - 1) * w.dilation_y + 1; }
 INLINE int columns_seen(int outputs, window w) { return (outputs - 1) * w.stride_x + (w.kernel_x - 1) * w.dilation_x + 1; }
 
-/* These two may write a vector too much. */
+/* fill_spilling and copy_spilling may write up to one vector past the end. */
 INLINE void fill_spilling(int8_t *to, int value, int count) {
 #if USE_HVX
 #pragma clang loop unroll(disable)
@@ -21,7 +21,7 @@ INLINE void fill_spilling(int8_t *to, int value, int count) {
 #endif
 }
 
-/* It reads nothing from `end` on. */
+/* Copies without reading at or past `end`. */
 INLINE void copy_spilling(int8_t *restrict to, const int8_t *restrict from, int count, const int8_t *end) {
 #if USE_HVX
 #pragma clang loop unroll(disable)
@@ -46,12 +46,12 @@ static __attribute__((noinline, unused)) void copy_bytes(int8_t *restrict to, co
 typedef struct {
     const int8_t *image;
     int height, width, channels;
-    int pitch; /* From one pixel to the next. It is more than `channels` where those are one group's. */
+    int pitch; /* The bytes from one pixel to the next. It exceeds `channels` in a grouped convolution. */
     int top, left, rows, columns;
-    int zero;             /* What lies outside. */
-    int depth;            /* The bytes of a pixel in the copy. Those beyond `channels` mean nothing. */
-    const int8_t *places; /* Where `depth` is not `pitch`: the byte that each lane takes, for a vector of pixels. */
-    int together;         /* How many pixels that is. */
+    int zero;             /* The padding value. */
+    int depth;            /* The bytes per pixel in the copy. Those beyond `channels` are undefined. */
+    const int8_t *places; /* If `depth` differs from `pitch`, each lane's source byte for a vector of pixels. */
+    int together;         /* The pixels in that vector. */
 } patch;
 
 INLINE void stage_pixels(int8_t *restrict to, const int8_t *restrict from, int count, const int8_t *end, patch p) {
@@ -74,7 +74,7 @@ INLINE void stage_pixels(int8_t *restrict to, const int8_t *restrict from, int c
     }
 }
 
-/* Copies the patch, from its first byte to its last, and may write a vector more. */
+/* Copies the patch with its padding, in order, and may write one vector past the end. */
 static __attribute__((noinline, unused)) void stage(int8_t *restrict to, const patch *wanted) {
     const patch p = *wanted;
     const int8_t *end = p.image + (p.height * p.width - 1) * p.pitch + p.channels;
@@ -90,7 +90,7 @@ static __attribute__((noinline, unused)) void stage(int8_t *restrict to, const p
     fill_spilling(done, p.zero, (int)(to + p.rows * row_bytes - done));
 }
 
-/* For an image of one row. */
+/* Views an image of one row as an image of one column. */
 INLINE window row_as_column(window w) {
     return (window){w.width, 1, w.channels, w.kernel_x, 1, w.stride_x, 1, w.dilation_x, 1, w.left, 0, w.out_width, 1};
 }

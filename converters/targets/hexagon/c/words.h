@@ -6,7 +6,7 @@
 #define WHERE_GREATER(a, b, then, otherwise) HVX(vmux)(HVX(vgtw)(a, b), then, otherwise)
 #define WHERE_EQUAL(a, b, then, otherwise) HVX(vmux)(HVX(veqw)(a, b), then, otherwise)
 
-/* A narrower integer may leave anything above its own bits, until an operation depends on those. */
+/* A narrow integer's upper bits are undefined until an operation needs them. These extend it. */
 INLINE vector extend_i8(vector x) { return HVX(vasrw)(HVX(vaslw)(x, 24), 24); }
 INLINE vector extend_i16(vector x) { return HVX(vasrw)(HVX(vaslw)(x, 16), 16); }
 INLINE vector extend_u8(vector x) { return HVX(vand)(x, WORDS(UINT8_MAX)); }
@@ -73,7 +73,7 @@ INLINE vector shifted_product_words(vector a, vector b, vector shift) {
     return add_words(HVX(vaslwv)(HVX(hi)(product), subtract_words(WORDS(32), shift)), low);
 }
 
-/* For nests that only move and compare elements, which keep their own width. */
+/* These serve nests that only move and compare elements, which keep their own width. */
 INLINE vector maximum_of_i8(vector a, vector b) { return HVX(vmaxb)(a, b); }
 INLINE vector minimum_of_i8(vector a, vector b) { return HVX(vminb)(a, b); }
 INLINE vector maximum_of_u8(vector a, vector b) { return HVX(vmaxub)(a, b); }

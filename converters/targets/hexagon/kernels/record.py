@@ -30,7 +30,7 @@ VECTOR = defined_in("vector.h", "VECTOR_BYTES")
 
 @dataclass(frozen=True)
 class Plan:
-    """One call of a kernel. Ordinary ops pack its weights: they fold for constants, and otherwise run as steps."""
+    """A planned kernel call. Ordinary ops pack its weights: they fold for constants, and otherwise run as steps."""
 
     name: str  # The kernel's name in the report.
     meaning: Value  # The op that it computes.

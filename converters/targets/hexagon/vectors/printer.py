@@ -26,9 +26,9 @@ from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.registers import (
     WORD,
     ByteWindow,
+    gather_strategy,
     lane_bytes,
     vectors_for,
-    gather_strategy,
     windows_of_pattern,
     windows_of_run,
 )

@@ -21,9 +21,9 @@ from converters.loops.vectorize import Cost
 from converters.targets.hexagon.kernels.record import VECTOR
 from converters.targets.hexagon.vectors.registers import (
     WORD,
+    gather_strategy,
     lane_bytes,
     vectors_for,
-    gather_strategy,
     windows_of_pattern,
     windows_of_run,
 )
