@@ -178,6 +178,26 @@ class Upgrade(BaseModel):
     change: str
 
 
+class NodeCost(BaseModel):
+    node: str
+    op: str
+    value: int = Field(description="Work that several nodes share is credited to the first of them.")
+    sram_bytes: int | None = Field(None, description="The most SRAM that is in use while it runs.")
+    flash_bytes: int | None = Field(None, description="The size of its encoded weights.")
+
+
+class Cost(BaseModel):
+    """What one run of the artifact takes, by a compiler's or an emulator's count. It is not a time on a device."""
+
+    value: int
+    unit: str = Field(description="Costs in different units can't be compared.")
+    source: str = Field(description="The tool that gave the figure.")
+    nodes: list[NodeCost] = Field([], description="The source nodes, the dearest first.")
+    sram_bytes: int | None = None
+    dram_bytes: int | None = None
+    flash_bytes: int | None = None
+
+
 class PassRun(BaseModel):
     name: str
     seconds: float
@@ -202,6 +222,7 @@ class Report(BundleFacts):
     quantization_loss: list[QuantizationLoss] = Field([], description="What the option `quantize` cost, by output.")
     diagnostics: list[Diagnostic] = []
     verification: Verification = Verification()
+    cost: Cost | None = Field(None, description="Null if no artifact was made.")
     first_wrong: FirstWrong | None = None
     repro: Repro | None = None
     layers: list[LayerError] = Field([], description="The error at each node, with the option `per_layer`.")
