@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from converters.engines.isolation import EngineError, aside
+from converters.engines.isolation import EngineError, auxiliary_process
 
 
 class CommandEstimate(NamedTuple):
@@ -34,7 +34,7 @@ class Estimate:
 
 def compile_for(accelerator: str, model: Path, compiled: Path | None = None) -> Estimate:
     """Compiles a .tosa or .tflite file with Vela's default memories for the accelerator. Raises EngineError."""
-    return aside(_compile, accelerator, model, compiled)
+    return auxiliary_process(_compile, accelerator, model, compiled)
 
 
 def _compile(accelerator: str, model: Path, compiled: Path | None) -> Estimate:
