@@ -47,7 +47,7 @@ def counts(resnet: Path, folder: Path) -> None:
 
 
 def costliest(resnet: Path, folder: Path) -> None:
-    """By their share of the time on the device at hand."""
+    """Prints each model's costliest kernels, by their share of the time on the local OpenCL device."""
     print("\n| Model | First | Second | Third |\n|---|---|---|---|")
     for name, model, dims in [
         ("ResNet-18", resnet, {}),

@@ -1,4 +1,4 @@
-"""What Mesa makes of the Adreno kernels. Its compiler is not Qualcomm's, and its software device is a CPU.
+"""Reports on the Adreno kernels with Mesa. Its compiler is not Qualcomm's, and its software device is a CPU.
 
     .venv/bin/python -m benchmarks.adreno_mesa FOLDER [slots | networks | halves | sweep]... [--also MODEL...]
 
@@ -68,7 +68,7 @@ def shipped_networks(folder, further):
 
 
 def halves(folder, _):
-    """Each has random tokens and token types, and a random length."""
+    """Verifies MiniLM in float16 on 50 inputs with random tokens, token types and lengths."""
     random, outcomes = np.random.default_rng(0), Counter()
     options = {"dims": networks.MINILM_DIMS, "precision": "fp16", "storage": "buffer"}
     for _ in range(50):

@@ -22,7 +22,7 @@ TILES = [Tile(run, texels) for texels in (1, 2, 3) for run in (1, 2, 3, 4, 5, 7)
 
 
 def layer(path, arithmetic, size, stride):
-    """Between pools, so that its input and its result are packed."""
+    """Builds a convolution between pools, so that its input and its result are packed."""
     net, shape = Net(), (1, CHANNELS, SIDE + 1, SIDE + 1)
     window = {"pads": [size // 2] * 4, "strides": [stride] * 2}
     if arithmetic == "words":
@@ -36,7 +36,7 @@ def layer(path, arithmetic, size, stride):
 
 
 def measure(model, tile, arithmetic):
-    """The tile's work, and Mesa's figures of it."""
+    """Returns the tile's work, and Mesa's statistics for its kernel."""
     options = {"arithmetic": "half"} if arithmetic == "half" else {}
     with patch.object(products, "best_tile", return_value=tile) as choice:
         report = converters.convert(model, "adreno", model.with_name("out"), verify=False, **options)
@@ -45,7 +45,7 @@ def measure(model, tile, arithmetic):
 
 
 def fit(rows):
-    """Each row is the features, and then the figure."""
+    """Fits weights by relative least squares. Each row has the features, and then the measured figure."""
     features, figures = np.array(rows)[:, :-1], np.array(rows)[:, -1]
     weights = np.linalg.lstsq(features / figures[:, None], np.ones(len(rows)), rcond=None)[0]
     return weights.round(2).tolist(), float(np.std(features @ weights / figures))
@@ -58,7 +58,7 @@ def main(folder):
             model = layer(folder / "layer.onnx", arithmetic, size, stride)
             for tile in TILES:
                 work, figures = measure(model, tile, arithmetic)
-                if figures.multiply_adds_per_slot is None:  # The compiler wrote the loop out.
+                if figures.multiply_adds_per_slot is None:  # The compiler unrolled the loop.
                     continue
                 inputs, weights = work.reads(tile)
                 products_in_loop = weights * 4 * tile.run

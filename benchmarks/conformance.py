@@ -29,7 +29,7 @@ COLUMNS = {name: (name, {}) for name in TARGETS} | {"qnn": ("hexagon", {"backend
 
 @dataclass
 class Sweep:
-    """By operator."""
+    """One target's results, by operator."""
 
     passed: Counter[str] = field(default_factory=Counter)
     refusals: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))  # One text for each cause.

@@ -34,7 +34,7 @@ class Calling(nn.Module):
 
 
 def picture(side):
-    """Smooth, as photographs are."""
+    """Returns a random image that is smooth, as photographs are."""
     side = 32 if SMALL else side
     return nn.functional.interpolate(torch.randn(1, 3, 14, 14), side, mode="bicubic").contiguous()
 
@@ -58,7 +58,7 @@ def distilbert():
 
 
 def distilgpt2():
-    """One step of decoding."""
+    """Returns one decoding step of DistilGPT-2."""
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
@@ -103,7 +103,7 @@ def detr():
 
 
 def with_statistics(model, side):
-    """Batch norms that have seen data keep a random network's signal from fading."""
+    """Fills the batch norms' running statistics, which keeps a random network's signal from fading."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None

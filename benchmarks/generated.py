@@ -51,7 +51,7 @@ def _save(path: Path, nodes: list, weights: list, shape: list[int]) -> Path:
 
 
 def chain(path: Path, length: int) -> Path:
-    """Each node reads the one before it. Two in three have a constant of their own, and nothing cancels."""
+    """Writes a chain of elementwise nodes. Two in three have a constant of their own, and nothing cancels."""
     random, nodes, weights = np.random.default_rng(0), [], []
     for n in range(length):
         op, inputs = ("Mul", "Add", "Tanh")[n % 3], [f"t{n - 1}" if n else "x"]
@@ -64,7 +64,7 @@ def chain(path: Path, length: int) -> Path:
 
 
 def large(path: Path, layers: int = 37, width: int = 4112) -> Path:
-    """Residual dense layers, with 2.5 GB of weights in a file beside the model."""
+    """Writes residual dense layers, with 2.5 GB of weights in a file beside the model."""
     random, nodes, weights, x = np.random.default_rng(0), [], [], "x"
     with (data := path.with_suffix(".data")).open("wb") as file:
         for n in range(layers):

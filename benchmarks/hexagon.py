@@ -37,7 +37,7 @@ OTHER_BUILDS = {
 
 
 def measure(model: Path, feeds: dict, out: Path):
-    """The report, and each build's packets by step. Every build must give the same bits."""
+    """Returns the report, and each build's packets by step. Every build must give the same bits."""
     assert_verified(report := converters.convert(model, "hexagon", out, inputs=feeds, arch=ARCH))
     arguments = out / "weights.bin", list(feeds.values()), list(map(artifact_type, report.outputs))
     expected, packets = emulator.emulate(out / "runner", *arguments)

@@ -43,7 +43,7 @@ SCALAR_KERNELS = ("loops", "float_matmul")
 
 
 def cases(folder: Path) -> Iterator[tuple[str, Path, dict]]:
-    """A label, a model and its options. Seeded noise calibrates: the grids change no count."""
+    """Yields a label, a model and its options. Calibration uses seeded noise, since scales change no packet count."""
     random = np.random.default_rng(0)
     for label, stem in TFLITE.items():
         yield label, next(folder.rglob(f"{stem}.tflite")), {}

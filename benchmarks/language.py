@@ -83,7 +83,7 @@ def large(folder, _):
 
 
 def write_gguf(path, layers, hidden, heads, shared_heads, width, inner, vocabulary):
-    """With seeded weights and no tokenizer: llama-bench's speed depends on neither."""
+    """Writes a GGUF model with seeded weights and no tokenizer. llama-bench's speed depends on neither."""
     import gguf
 
     writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0)
@@ -112,7 +112,7 @@ def write_gguf(path, layers, hidden, heads, shared_heads, width, inner, vocabula
 
 
 def tokens_a_second(out):
-    """Of the prompt, and of what is decoded after it. The first round builds the kernels."""
+    """Measures the speed of prefill and of decode. The first round only builds the kernels."""
     language, rates = Report.load(out).language, []
     prompt = list(calls_for([1] * PROMPT, 0, language))
     decoded = [call for n in range(DECODED) for call in calls_for([1], PROMPT + n, language)]

@@ -31,7 +31,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="*", metavar="PATTERN")
     parser.add_argument("--target", action="append", choices=list(TARGETS))
-    parser.add_argument("--emulate", action="store_true", help="with --target hexagon: however long it takes")
+    parser.add_argument("--emulate", action="store_true", help="with --target hexagon: emulate even slow models")
     arguments, outcomes = parser.parse_args(), []
     for target in arguments.target or TARGETS:
         for path in sorted(arguments.folder.glob(f"{arguments.only}.onnx")):

@@ -23,7 +23,7 @@ class _Samples:
 
 
 def quantize_int8(source: OnnxFile, destination: Path, samples: Sequence[Mapping[str, Array]]) -> None:
-    """QDQ, with int8 activations by min and max, and symmetric int8 weights for each channel."""
+    """Writes a QDQ model, with min-max int8 activations and symmetric per-channel int8 weights."""
     engine_process(_quantize, source, destination, samples)
 
 

@@ -1,4 +1,5 @@
-"""Changes one thing in an ONNX model, as a faulty converter would. Each function says what, or None if it can't."""
+"""Plants one fault in an ONNX model, as a faulty converter would. Each function describes its fault, or returns None.
+"""
 
 import numpy as np
 import onnx
@@ -80,7 +81,7 @@ def attribute(model: onnx.ModelProto, random: np.random.Generator):
 
 
 def zero_point(model: onnx.ModelProto, random: np.random.Generator):
-    """One reader or writer of a quantized tensor takes it to be one higher."""
+    """Raises the zero point by one, in one reader or writer of a quantized tensor."""
     constants, positions = _constants(model), {"QuantizeLinear": 2, "DequantizeLinear": 2, "MatMulInteger": 3}
     nodes = [x for x in model.graph.node if len(x.input) > positions.get(x.op_type, len(x.input))]
     nodes = [x for x in nodes if x.input[positions[x.op_type]] in constants and x.input[0] not in constants]
@@ -94,7 +95,7 @@ def zero_point(model: onnx.ModelProto, random: np.random.Generator):
 
 
 def branch(model: onnx.ModelProto, random: np.random.Generator):
-    """A wrong operator that only one side of a conditional has."""
+    """Swaps an operator in one branch of a conditional."""
     sides = [x.g for node in model.graph.node if node.op_type == "If" for x in node.attribute]
     side = _pick(random, sides)
     what = side and operator(model, random, list(side.node))

@@ -27,7 +27,7 @@ class Run:
 
 
 def _megabytes(processes: list[psutil.Process]) -> float:
-    """Resident, with mapped files: weights and libraries. What several of the processes share counts once."""
+    """Returns the processes' resident memory, mapped files included. Shared pages count once."""
     own, files = 0, Counter()
     for process in processes:
         with suppress(OSError, IndexError):
@@ -63,7 +63,7 @@ def _run_one(command: list, sample_seconds: float, limit_seconds: float) -> Run:
 
 
 def run(commands: list[list], sample_seconds: float, limit_seconds: float) -> Run:
-    """One after the other. Sampling memory often takes time from them."""
+    """Runs the commands in sequence. Frequent memory sampling slows them down."""
     runs: list[Run] = []
     for command in commands:
         runs.append(_run_one(command, sample_seconds, limit_seconds - sum(x.seconds for x in runs)))

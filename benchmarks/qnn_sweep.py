@@ -65,7 +65,7 @@ class Example:
         return self.inputs[name]
 
     def data(self, shape=None, bits=25, dtype=None):
-        """Floats are eighths from −4 to 4: exact in float16, and full of ties."""
+        """Returns test data. Floats are eighths from −4 to 4: exact in float16, and full of ties."""
         dtype, words = dtype or self.dtype, integers("int32", *(shape or self.shape), seed=len(self.inputs))
         if dtype.kind == "f":
             return ((words >> 26) / 8).astype(dtype)
@@ -184,7 +184,7 @@ def sweep_forms() -> dict:
             (form, type_name), model = form_of(op), write_native(in_qnn_form(Graph(example.inputs, {"y": op}))[0])
             outcome = verdict(model, example.feeds)
             if outcome != "works":
-                if rank <= USUAL_RANK or type_name not in found[form]:  # Then the ranks that passed did so by luck.
+                if rank <= USUAL_RANK or type_name not in found[form]:  # The ranks that passed did so by luck.
                     found[form][type_name] = outcome
                 break
             found[form][type_name] = rank
@@ -249,7 +249,7 @@ OWN_GRIDS = {"Sigmoid": (0.5, 0), "Softmax": (0.5, 0), "Tanh": (1, 0.5), **dict.
 
 
 def group_verdict(name, build, dtype) -> str:
-    """Within 1% of the range, which is what float16 would be held to."""
+    """Checks a quantized op to within 1% of its range, which is the tolerance for float16."""
     net = Group(dtype)
     y = net.QuantizeLinear(build(net), *net.grid(*OWN_GRIDS.get(name, (8, 0.5))))
     return verdict(net.model(y), net.feeds, net.top // 100)

@@ -30,7 +30,7 @@ BORDERLINE = 0.05
 
 
 def cosine(actual, expected):
-    """The mean over the samples."""
+    """Returns the mean cosine similarity over the samples."""
     a, b = (np.reshape(x, (len(x), -1)).astype(float) for x in (actual, expected))
     return float(np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)))
 
@@ -55,14 +55,14 @@ def classes(actual, expected, inputs):
 
 
 def overlap(a, b):
-    """Of boxes given by center and size."""
+    """Returns the intersection over union of two boxes given by center and size."""
     sides = np.minimum(a[:2] + a[2:] / 2, b[:2] + b[2:] / 2) - np.maximum(a[:2] - a[2:] / 2, b[:2] - b[2:] / 2)
     shared = np.maximum(sides, 0).prod()
     return shared / max(a[2:].prod() + b[2:].prod() - shared, 1e-9)
 
 
 def detections(output, least):
-    """(anchor, score) after suppressing overlaps, whatever their class, as NudeNet does."""
+    """Returns (anchor, score) pairs after class-agnostic non-maximum suppression, as NudeNet does it."""
     scores, kept = output[4:].max(0), []
     for anchor in np.argsort(-scores)[: np.count_nonzero(scores >= least)]:
         if all(overlap(output[:4, anchor], output[:4, other]) < SAME_BOX for other, _ in kept):
@@ -71,7 +71,7 @@ def detections(output, least):
 
 
 def boxes(actual, expected, inputs):
-    """A box whose score is within the allowed error of the threshold may fall on either side."""
+    """Compares detections. A box whose score is within the allowed error of the threshold may fall on either side."""
 
     def unmatched(ours, theirs):
         others = detections(theirs, CONFIDENT - BORDERLINE)

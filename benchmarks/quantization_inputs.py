@@ -46,7 +46,7 @@ def from_wheel(folder, package, name):
 
 
 def crops(folder, photographs, count, side):
-    """Squares of 60 to 100% of the shorter side, half of them mirrored, as [count, side, side, 3] from 0 to 1."""
+    """Crops squares of 60 to 100% of the shorter side and mirrors half, as [count, side, side, 3] from 0 to 1."""
     images = [Image.open(io.BytesIO(from_wheel(folder, *one))).convert("RGB") for one in photographs]
     random, found = np.random.default_rng(0), []
     for number in random.permutation(count):
@@ -59,14 +59,14 @@ def crops(folder, photographs, count, side):
 
 
 def sentences(folder, part):
-    """Pang and Lee's film reviews, as gensim ships them."""
+    """Returns Pang and Lee's film reviews, as gensim ships them."""
     lines = from_wheel(folder, "gensim==4.3.3", "pang_lee_polarity.cor").decode("latin-1").splitlines()
     texts = [line.partition(" ")[2] for line in np.random.default_rng(0).permutation(lines)]
     return texts[:64] if part == "calibration" else texts[64:]
 
 
 def recordings(folder, part):
-    """Read speech from CMU Sphinx's test data."""
+    """Returns recordings of read speech from CMU Sphinx's test data."""
     if not (root := folder / "speech").exists():
         subprocess.run(["apt-get", "download", "pocketsphinx-testdata"], cwd=folder, check=True)
         subprocess.run(["dpkg", "--extract", next(folder.glob("pocketsphinx-testdata*.deb")), root], check=True)

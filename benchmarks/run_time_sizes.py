@@ -61,7 +61,7 @@ def packets(folder, _):
 
 
 def picture(height, width):
-    """Patches of colour. At a low threshold, the network finds several boxes in them."""
+    """Returns patches of colour, in which the network finds several boxes at a low threshold."""
     patches = np.random.default_rng(0).random((1, 3, height // 32, width // 32), np.float32)
     return patches.repeat(32, 2).repeat(32, 3)
 

@@ -46,7 +46,7 @@ def spread(milliseconds):
 
 
 def faults(folder, count=1000):
-    """Half the jobs are single uploads, each sent twice, and half are one batch."""
+    """Runs jobs while workers and Redis are killed. Half are single uploads, each sent twice, and half one batch."""
     model, port, chance = example(folder), free_port(), random.Random(0)
     with Postgres() as database, ExitStack() as stack, ExitStack() as broker:
         settings = {"broker_url": broker.enter_context(redis_server(port)), "database_url": database.url}
@@ -152,7 +152,7 @@ def status(folder, count=100_000):
                     for n in range(count)
                 ]
                 session.execute(sa.insert(Job), rows)
-            gc.freeze()  # Or this process times its own collections of the rows.
+            gc.freeze()  # Otherwise the timings would include this process's garbage collection.
             paths = {
                 "a job": "/v1/jobs/{id}",
                 "a batch of 10,000": f"/v1/batches/{batch}",
@@ -169,7 +169,7 @@ def status(folder, count=100_000):
 
 
 def large(folder):
-    """A model of 2.3 GB with external weights, from the command line to a verified result."""
+    """Times a model with 2.3 GB of external weights, from the command line to a verified result."""
     net, side, rows = Net(), 8192, np.random.default_rng(0).standard_normal((8192, 8192), np.float32) / 90
     x = net.input("x", [1, side])
     for _ in range(9):

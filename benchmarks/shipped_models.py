@@ -33,7 +33,7 @@ NAMES = ["resnet18", "minilm", *IN_WHEELS]
 
 
 def fetch(name: str, folder: Path) -> tuple[Path, dict[str, list[int]]]:
-    """The ONNX file, and the shapes of its inputs."""
+    """Returns a network's ONNX file, and the shapes of its inputs."""
     path = folder / f"{name}.onnx"
     if name == "minilm":
         return minilm(), {x: [1, 24] for x in ("input_ids", "attention_mask", "token_type_ids")}

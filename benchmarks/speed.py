@@ -35,14 +35,14 @@ BIN, ROOT = Path(sys.executable).parent, Path(__file__).parents[1]
 TVM = ["apache-tvm==0.27.0.post1", "onnx==1.21.0"]
 MODELS = {"resnet": "ResNet-18", "int8": "ResNet-18, int8", "minilm": "MiniLM", "vit": "ViT-base", "large": "2.5 GB"}
 TARGETS = {"tosa": "TOSA", "stablehlo": "StableHLO", "hexagon": "Hexagon", "adreno": "Adreno"}
-TURNS, TURN_SECONDS = 5, 15  # Up to so many runs of each side, until they have taken this long.
+TURNS, TURN_SECONDS = 5, 15  # Each side runs at most this often, and stops once it has taken this long.
 
 Row = list[object]
-Commands = Callable[[Path], list[list]]  # Given an empty folder.
+Commands = Callable[[Path], list[list]]  # Takes an empty folder, and returns the commands to run.
 
 
 def _minilm(path: Path) -> None:
-    """The peers get its sizes in the file, so we do too."""
+    """Writes MiniLM with static shapes, which is how the peers get it."""
     model = onnx.load(networks.minilm())
     for name, size in networks.MINILM_DIMS.items():
         make_dim_param_fixed(model.graph, name, size)
@@ -87,7 +87,7 @@ def once(commands: Commands, sample_seconds: float = 0.5, out: str = "out") -> R
 
 
 def side_by_side(*sides: Commands) -> list[Run]:
-    """They take turns. The time is the median; a short run is made once more, to sample its memory closely."""
+    """Runs the sides in turns, and takes the median time. A short run is repeated to sample its memory closely."""
     runs: list[list[Run]] = [[] for _ in sides]
     for _ in range(TURNS):
         for commands, done in zip(sides, runs, strict=True):
@@ -197,7 +197,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--limit", type=float, default=180, metavar="SECONDS", help="of one run (default: %(default)s)")
+    parser.add_argument("--limit", type=float, default=180, metavar="SECONDS", help="time limit per run (%(default)s)")
     ARGUMENTS = parser.parse_args()
     ARGUMENTS.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(ARGUMENTS.folder)

@@ -30,13 +30,13 @@ INELIGIBLE = re.compile(r"complex|bf16|f8E")
 
 
 def constants_of(text: str, function: str) -> list[np.ndarray]:
-    """XLA evaluates them, so that they don't depend on the parser that is being tested."""
+    """Evaluates a function's constants on XLA, so that they don't depend on the parser under test."""
     found = re.search(rf"  func\.func private @{function}\(\).*?\n  }}\n", text, re.DOTALL)
     return run_module(found[0].replace(f"private @{function}", "@main").encode(), [[]])[0] if found else []
 
 
 def with_run_time_inputs(text: str) -> str:
-    """`main` takes what it got from `@inputs`, returns what it checked, and checks nothing."""
+    """Rewrites `main` to take the values of `@inputs` as arguments, and to return what it checked."""
     checks = re.findall(r"custom_call @check\.\w+\((%[\w#]+), (%[\w#]+)\).*: \((tensor<[^>]*>)", text)
     expected = re.search(r"(%\w+)(?::\d+)? = call @expected", text)[1]
     checked = sorted((b, a, type) if b.split("#")[0] == expected else (a, b, type) for a, b, type in checks)
@@ -59,7 +59,7 @@ def first_error(report: Report) -> tuple[str, str]:
 
 
 def why_not_as_stored(folder: Path, report: Report, feeds: dict, expected: list[np.ndarray]) -> str | None:
-    """The tolerance is verification's default for the coarsest float type at either end."""
+    """Compares with the stored results, at the default tolerance for the coarsest float type at either end."""
     ends = *report.inputs, *report.outputs
     tolerance = default_tolerance(np.dtype(name) for x in ends for name in (x.dtype, x.artifact_dtype))
     try:
@@ -75,7 +75,7 @@ def why_not_as_stored(folder: Path, report: Report, feeds: dict, expected: list[
 
 
 def outcome(path: Path, target: str) -> tuple[str, str]:
-    """`stopped` is an artifact that its target's types make wrong on these inputs, where verification says so."""
+    """Classifies one program. `stopped` means that the target's types are too narrow, and verification says so."""
     text = path.read_text()
     feeds = {f"input_{number}": x for number, x in enumerate(constants_of(text, "inputs"))}
     with tempfile.TemporaryDirectory() as name:

@@ -24,7 +24,7 @@ def convolution(side: int, channels: int):
 
 
 def vectorized(function):
-    """A register tile of 4 pixels by 128 channels. TVM 0.27's `tensorize` crashes on its own vrmpy intrinsic."""
+    """Schedules a register tile of 4 pixels by 128 channels. TVM 0.27's `tensorize` crashes on its own vrmpy."""
     schedule = Schedule(function)
     block = schedule.get_sblock("sums")
     y, x, channel, ky, kx, depth = schedule.get_loops(block)

@@ -115,7 +115,7 @@ def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
         probes = []
 
         def same_probe(cut: Cut) -> AbstractContextManager[Bundle]:
-            """It doesn't depend on the seed, so it is converted once."""
+            """Converts the probe only once, since it doesn't depend on the seed."""
             if not probes:
                 probes.append(kept.enter_context(made.bundle_of(cut)))
             return nullcontext(probes[0])
@@ -131,7 +131,7 @@ def false_alarms(variant: Variant, seeds: int, first_seed: int) -> Counter[str]:
 
 
 def other_inputs(original: Conversion) -> tuple[list[dict], list[dict]]:
-    """Those that the model takes, and its results for them."""
+    """Returns further seeded samples that the model accepts, and its results for them."""
     samples, results = [], []
     for number in range(OTHER_INPUTS):
         sample = Seeder(original.module.main, OTHER_SEED).sample(number)
@@ -195,9 +195,9 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="", help='matched against names such as "minilm in int8"')
-    parser.add_argument("--faults", type=int, default=12, help="that count, for each network and precision")
-    parser.add_argument("--seeds", type=int, default=20, help="for each unchanged network and precision")
-    parser.add_argument("--seed", type=int, default=100, help="the first")
+    parser.add_argument("--faults", type=int, default=12, help="visible faults per network and precision")
+    parser.add_argument("--seeds", type=int, default=20, help="seeds per unchanged network and precision")
+    parser.add_argument("--seed", type=int, default=100, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
