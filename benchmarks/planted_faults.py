@@ -1,5 +1,4 @@
-"""Plants one fault in an ONNX model, as a faulty converter would. Each function describes its fault, or returns None.
-"""
+"""Plants one fault in an ONNX model, as a faulty converter would. Each function describes it, or returns None."""
 
 import numpy as np
 import onnx
