@@ -39,7 +39,6 @@ def open_inputs(
     for name in (name for name in names if name in options.max_dims):
         guard_at_least(options.max_dims[name], sizes[name])  # The artifact then asserts the bound.
     sizes |= {dim: formula_at(dim, sizes) for dim in formulas if dim not in bound}
-    _require_support(source, "dynamic", symbols)
     at_examples = options.model_copy(update={"dims": symbols.examples | bound})
     _, notes = bind_inputs(inputs, at_examples, {})  # For its errors and warnings.
     shapes = {one.name: tuple(sizes[dim] if isinstance(dim, str) else dim for dim in one.dims or ()) for one in inputs}
@@ -56,7 +55,6 @@ def bounded_inputs(
     if not bounds:
         return bind_inputs(source.inputs, options, sample_shapes)
     sizes: dict[str, Any] = {x: symbols.size(x, most, _least(x, named, source), most) for x, most in bounds.items()}
-    _require_support(source, "max_dims", symbols)
 
     def is_open(dim: object) -> bool:
         return isinstance(dim, str) and not bounds.keys().isdisjoint({dim, *variables_of(dim)})
@@ -79,12 +77,6 @@ def bounded_inputs(
         ]
         types[one.name] = TensorType(one.dtype, tuple(shape))  # type: ignore[arg-type]
     return types, notes
-
-
-def _require_support(source: Source, option: str, symbols: Symbols) -> None:
-    if symbols.examples and not source.takes_open_dimensions:
-        message = f'Option "{option}" does not take this source format, and the model has open dimensions: '
-        raise ConversionError(error(Code.INVALID_OPTION, f"{message}{', '.join(symbols.examples)}.", "Bind them."))
 
 
 def bound_dimensions(source: Source, types: Mapping[str, TensorType]) -> dict[str, int]:

@@ -74,7 +74,6 @@ class Source(ABC):
     upgrades: Sequence[Upgrade] = ()  # What was changed to bring an old model to today's form.
     has_bfloat16 = False
     bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
-    takes_open_dimensions = False  # Whether `import_graph` does.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
 
@@ -97,7 +96,7 @@ class Source(ABC):
         return self.import_graph(types)
 
     def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
-        """With some inputs computed, and not parameters. For a source that `takes_open_dimensions`."""
+        """Imports the graph with some inputs computed instead of passed in. Only ONNX sources implement this."""
         raise NotImplementedError
 
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:

@@ -38,7 +38,6 @@ class ModuleSource(FileSource, CuttableSource):
     """
 
     suffix = ".mlir"
-    takes_open_dimensions = True
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()

@@ -39,7 +39,6 @@ _FORMS: dict[QuantizationForm, tuple[str, ...]] = {
 
 
 class OnnxSource(LayeredSource, FileSource):
-    takes_open_dimensions = True
     suffix = ".onnx"
     onnx_file: OnnxFile
 

@@ -30,7 +30,6 @@ class TfliteSource(LayeredSource, FileSource):
     """
 
     suffix = ".tflite"
-    takes_open_dimensions = True
 
     def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
         """Wraps a model. `path` is its file, if that has the same main subgraph."""

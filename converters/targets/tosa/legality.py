@@ -1,4 +1,4 @@
-"""Which ops TOSA 1.0 takes, at which types and attributes, at level 8K.
+"""Decides which ops TOSA 1.0 takes, at which types and attributes, at level 8K.
 
 Unsigned tensors keep their bits in the signed type of the same width, so they may be moved but not computed on.
 """
