@@ -39,7 +39,7 @@ def seeded_references(source: Source, module: Module) -> Sequence[Reference]:
 
 
 class BoundModel:
-    """Its graph is static. An output whose shape the data decides is padded in it, and its sizes are an output."""
+    """A source with its open dimensions bound. Data-dependent outputs are padded, and their sizes are an output."""
 
     def __init__(self, source: Source, module: Module, sizes: Mapping[str, int]) -> None:
         self.source, self.module, self.sizes = source, module, dict(sizes)

@@ -27,7 +27,7 @@ def not_a_decoder(reason: str, hint: str = _EXPORT) -> ConversionError:
 
 
 def _computed(one: DeclaredInput, past: Dim, tokens: Dim) -> Value:
-    """An input that follows from the lengths, as it does for one sequence with no padding."""
+    """Computes a mask or positions from the lengths, as for one sequence without padding."""
     if one.name == _HAS_PAST:
         return ops.full([1] * len(one.dims or ()), past != 0, one.dtype)
     if one.name == _MASK:
@@ -93,7 +93,7 @@ class Decoder:
         return Graph(inputs, {**graph.outputs, self.logits: logits})
 
     def feeds(self, tokens: Sequence[int], past: int, earlier: Mapping[str, Array]) -> dict[str, Array]:
-        """For the source's runtime. `earlier` has the outputs of the call before, if there is a past."""
+        """Returns the inputs for the source's runtime. `earlier` has the previous call's outputs, if any."""
         feeds = {one.name: np.array(_computed(one, past, len(tokens)).array) for one in self.inputs.computed}
         for name, cache in self.inputs.caches.items():
             feeds[name] = earlier[self.presents[name]] if past else np.zeros(cache.type(0).static_shape, cache.dtype)
@@ -127,7 +127,7 @@ def _sorted_inputs(source: Source) -> tuple[DeclaredInput, list[DeclaredInput], 
 
 
 def _stated_sizes(one: DeclaredInput, dims: Mapping[str, int]) -> list[int | None]:
-    """The heads and the width of a cache."""
+    """Returns a cache's number of KV heads and head size, where they are known."""
     return [dims.get(dim) if isinstance(dim, str) else dim for dim in (one.dims or ())[1::2]]
 
 
@@ -165,7 +165,7 @@ def _presents(graph: Graph, caches: Sequence[str]) -> dict[str, str]:
 def import_decoder(
     source: Source, dims: Mapping[str, int], context: int, chunk: int, for_export: bool
 ) -> tuple[Decoder, Graph, list[Diagnostic]]:
-    """Raises ConversionError, which says why the model is none."""
+    """Imports a decoder with its lengths open. Raises ConversionError if the model is not one."""
     if source.onnx_file is None:
         raise ConversionError(error(Code.NOT_A_DECODER, 'Option "llm" takes ONNX models only.', _EXPORT))
     inputs = _decoder_inputs(source, dims)

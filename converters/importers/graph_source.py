@@ -45,7 +45,7 @@ class GraphSource(LayeredSource):
 
     @cached_property
     def _names(self) -> dict[Value, str]:
-        """Of the values that leave their source op. Inner ones are numbered as in the import's IR."""
+        """The names of the values that leave their source op. Inner ones are numbered as in the import's IR."""
         graph = self._graph
         names = {
             op: f"%{number}"

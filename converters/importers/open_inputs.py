@@ -19,7 +19,7 @@ _LEADING_EXAMPLE, _EXAMPLE = 2, 64
 def open_inputs(
     source: Source, options: Options, sample_shapes: Mapping[str, Sequence[int]], symbols: Symbols
 ) -> tuple[dict[str, TensorType], list[Diagnostic]]:
-    """Options bind dimensions. Sample inputs only give the examples that assumptions are decided by."""
+    """Leaves open each dimension that the options don't bind. Samples only give the example sizes for guards."""
     inputs = [_named(one, options, sample_shapes) for one in source.inputs]
     bound, examples = dict(options.dims), dict[str, int]()
     for one in inputs:
@@ -48,7 +48,7 @@ def open_inputs(
 def bounded_inputs(
     source: Source, options: Options, sample_shapes: Mapping[str, Sequence[int]], symbols: Symbols
 ) -> tuple[dict[str, TensorType], list[Diagnostic]]:
-    """The dimensions in `max_dims` stay open, and the others are bound as usual. Their examples are their bounds."""
+    """Leaves open the dimensions in `max_dims`, with their bounds as examples, and binds the others as usual."""
     named = [_named(one, options, sample_shapes) for one in source.inputs]
     plain = {dim for one in named for dim in one.dims or () if isinstance(dim, str)}
     bounds = {name: most for name, most in options.max_dims.items() if name in plain}
@@ -88,7 +88,7 @@ def bound_dimensions(source: Source, types: Mapping[str, TensorType]) -> dict[st
 
 
 def _least(name: str, inputs: Sequence[DeclaredInput], source: Source) -> int:
-    """A cache may be empty. Were every dimension so, far less could be proved of the shapes."""
+    """Returns a dimension's minimum: 0 for a KV cache's length, and otherwise 1, with which far more can be proved."""
     having = [one for one in inputs if name in (one.dims or ())]
     return 0 if all(name in (one.dims or ())[1:] and source.may_be_empty(one.name) for one in having) else 1
 

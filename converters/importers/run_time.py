@@ -1,4 +1,4 @@
-"""What an importer leaves to the run: sizes that the data decides, and random numbers."""
+"""Collects what an importer leaves to run time: data-dependent sizes, and random numbers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -69,7 +69,7 @@ def _run_time(reason: str) -> RunTime:
 
 
 def measured(count: Value, most: int | None = None) -> Dim:
-    """A size from a number that is computed. `most` is the bound that follows from the model, if any does."""
+    """Turns a computed number into a size. `most` is the bound that follows from the model, if any does."""
     if (known := ops.known_sizes(count)) is not None:
         size: Dim = known.item()
         return size
@@ -96,7 +96,7 @@ def measured(count: Value, most: int | None = None) -> Dim:
 
 
 def next_draw(shape: Shape, is_normal: bool) -> tuple[Value, int]:
-    """The seed, and the number of this draw."""
+    """Registers a random operator, and returns the seed and the operator's number."""
     run_time = _run_time("its result is random")
     run_time.draws.append(Draw(current_builder().origins[0], is_normal, shape))
     return run_time.seed, len(run_time.draws) - 1

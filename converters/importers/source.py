@@ -1,4 +1,4 @@
-"""What the pipeline needs from a source model, whatever its format."""
+"""The interface of a source model, whatever its format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
@@ -33,7 +33,7 @@ class Cut:
         return bool(self.inputs or self.outputs or self.signature)
 
     def require_all_read(self, inputs_of_part: Container[str]) -> None:
-        """A cut with types is our own, and may be generous."""
+        """Refuses a cut input that no output depends on. Our own cuts, which state types, may have such inputs."""
         if idle := [name for name in self.inputs if name not in inputs_of_part and name not in self.types]:
             message = f'Option "cut_inputs": no output depends on "{idle[0]}".'
             raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out, or cut elsewhere."))
@@ -45,7 +45,7 @@ def require_tensors(
     hints: Mapping[str, str] | None = None,
     otherwise: str = "ir/01-import.txt and Netron show the graph.",
 ) -> None:
-    """`hints` are for names that a user may take for a tensor's."""
+    """Refuses a cut at an unknown tensor. `hints` are for names that a user may mistake for a tensor's."""
     known, found = set(tensors), []
     for option, wanted in (("cut_inputs", cut.inputs), ("cut_outputs", cut.outputs)):
         for name in (name for name in wanted if name not in known):
@@ -89,10 +89,10 @@ class Source(ABC):
 
     @abstractmethod
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        """Nodes at fault become opaque ops, so later stages can add their own findings."""
+        """Imports the graph. Refused nodes become opaque ops, so later stages can add their own findings."""
 
     def import_with_grids(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        """With each quantized op as a float one between a dequantize and a quantize, if the format has the scales."""
+        """Imports each quantized op as dequantize → float op → quantize, if the format has the scales."""
         return self.import_graph(types)
 
     def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
@@ -100,15 +100,15 @@ class Source(ABC):
         raise NotImplementedError
 
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
-        """In which these random nodes read a vector of noise, each from the input that it is mapped to."""
+        """Returns references in which each of these random nodes reads its noise from the named input."""
         raise NotImplementedError
 
     def may_be_empty(self, input: str) -> bool:
-        """Whether the model only appends to it, as to a cache."""
+        """True if the model only appends to this input, as to a KV cache."""
         return False
 
     def quantization_forms(self) -> list[QuantizationForm]:
-        """Those that its operators belong to."""
+        """Returns the forms of quantization that the model's operators belong to."""
         return []
 
     def release_pages(self) -> None:
@@ -121,10 +121,10 @@ class FileSource(Source):
 
     @abstractmethod
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> "FileSource":
-        """The model in which these inputs are constants. The values have the inputs' types."""
+        """Returns the model with these inputs as constants. The values have the inputs' types."""
 
     def with_whole_caches(self) -> "FileSource":
-        """The decoder in which each cache grows with every token."""
+        """Returns the decoder in a form in which each KV cache grows with every token."""
         return self
 
 
@@ -145,30 +145,30 @@ class CuttableSource(Source):
     @property
     @abstractmethod
     def nodes(self) -> Sequence[SourceNode]:
-        """Those of the main graph, in order."""
+        """The nodes of the main graph, in order."""
 
     @property
     @abstractmethod
     def values(self) -> Mapping[str, Value]:
-        """What its tensors were imported as."""
+        """The IR value that each tensor was imported as."""
 
     @abstractmethod
     def part(self, cut: Cut) -> "CuttableSource": ...
 
     def save(self, path: Path) -> bool:
-        """False if it can't be written as one file."""
+        """Writes the model, or returns False if it can't be written as one file."""
         return False
 
 
 class LayeredSource(CuttableSource):
-    """One whose nodes are the model's layers. Those of an MLIR module may be calls of whole networks."""
+    """A source whose nodes are the model's layers, unlike an MLIR module's, which may call whole networks."""
 
     @abstractmethod
     def part(self, cut: Cut) -> "LayeredSource": ...
 
     @abstractmethod
     def unchained(self, names: Sequence[str]) -> Source:
-        """The model with each of these tensors as an input, and under `computed_name` as an output too.
+        """Returns the model with each of these tensors as an input, and under `computed_name` as an output too.
 
         So every layer between them is computed from given values. The model's other outputs stay.
         """
