@@ -51,12 +51,13 @@ class Scope(Flag):
     NEEDS_LLM = auto()
     NOT_WITH_LLM = auto()
     NEEDS_QUANTIZE = auto()
-    NEEDS_CALIBRATION = auto()
+    NOT_WITH_W4 = auto()
+    NEEDS_C = auto()  # It applies to generated C, which backend=qnn does not make.
 
 
 _SELECTS_MODEL = Scope.SELECTS_MODEL | Scope.WHOLE_MODEL
 _FOR_QUANTIZER = Scope.NEEDS_QUANTIZE | Scope.WHOLE_MODEL
-_FOR_CALIBRATION = _FOR_QUANTIZER | Scope.NEEDS_CALIBRATION
+_FOR_CALIBRATION = _FOR_QUANTIZER | Scope.NOT_WITH_W4
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
 )
@@ -129,7 +130,7 @@ class Options(BaseModel):
         "seeded", description="`own` lets a reproducer hold your weights and inputs, if seeded ones hide the fault."
     )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
-    quantized_io: Annotated[bool, Scope.NOT_WITH_LLM] = Field(
+    quantized_io: Annotated[bool, Scope.NOT_WITH_LLM | Scope.NOT_WITH_W4] = Field(
         False,
         description="Take and return integers instead of floats. The manifest gives their scales and zero points.",
     )
@@ -191,8 +192,14 @@ class Options(BaseModel):
     def _controls_need_quantize(self) -> Self:
         if not self.quantize and (name := self._changed(Scope.NEEDS_QUANTIZE)):
             raise ValueError(f'Option "{name}" needs the option "quantize"')
-        if self.quantize == "w4" and (name := self._changed(Scope.NEEDS_CALIBRATION)):
+        if self.quantize == "w4" and (name := self._changed(Scope.NOT_WITH_W4)):
             raise ValueError(f'quantize=w4 leaves activations alone, so it can\'t take "{name}"')
+        return self
+
+    @model_validator(mode="after")
+    def _has_no_contradiction(self) -> Self:
+        if self.per_layer and not self.verify:
+            raise ValueError('Option "per_layer" runs the artifact, which verify=false rules out')
         if both := sorted(self.dims.keys() & self.max_dims.keys()):
             raise ValueError(f'"{both[0]}" is in both "dims" and "max_dims"')
         return self

@@ -17,10 +17,11 @@ from converters.explain.parts import Parts, holder_of
 from converters.formats.npz import save_arrays
 from converters.formats.reseeding import reseed
 from converters.importers.formats import open_source
+from converters.importers.open_inputs import open_dimension_names
 from converters.importers.source import Cut, CuttableSource, Source, SourceNode
 from converters.ir import Array, Graph, TensorType, parameter
 from converters.ir.symbols import example_of, is_symbolic
-from converters.options import Scope
+from converters.options import Options, Scope
 from converters.report import Repro
 from converters.verify.seeded import seeded_inputs
 
@@ -72,10 +73,10 @@ def keep_repro(
     save_arrays(recorder.out / INPUTS, inputs)
     recorder.keep_files(name, INPUTS)
     defaults = type(whole.compiler.options)().model_dump(mode="json")
-    options = {
-        key: x for key, x in {**whole.options_for_parts, **changes}.items() if x != defaults[key] and key != "dims"
-    }
-    nodes = list(dict.fromkeys(node.name for node in part.nodes))
+    nodes, options = list(dict.fromkeys(node.name for node in part.nodes)), {**whole.options_for_parts, **changes}
+    names = {*open_dimension_names(part.inputs, Options()), *(name for x in part.nodes for name in (x.name, *x.holds))}
+    options["max_dims"] = {name: most for name, most in options["max_dims"].items() if holder_of(name, names)}
+    options = {key: x for key, x in options.items() if x != defaults[key] and key != "dims"}
     recorder.report.repro = Repro(model=name, nodes=nodes, options=options, data=data)
 
 

@@ -87,6 +87,14 @@ def bound_dimensions(source: Source, types: Mapping[str, TensorType]) -> dict[st
     return {dim: size for dim, size in pairs if isinstance(dim, str) and isinstance(size, int) and size}
 
 
+def open_dimension_names(inputs: Sequence[DeclaredInput], options: Options) -> list[str]:
+    """Returns the dimensions that neither the model nor `input_shapes` fixes, by the names that options use."""
+    named = [_named(one, options, {}) for one in inputs]
+    fixed = {dim for one in named if one.name in options.input_shapes for dim in one.dims or ()}
+    dims = (dim for one in named for dim in one.dims or () if isinstance(dim, str) and dim not in fixed)
+    return list(dict.fromkeys(name for dim in dims for name in variables_of(dim) if name not in fixed))
+
+
 def _least(name: str, inputs: Sequence[DeclaredInput], source: Source) -> int:
     """Returns a dimension's minimum: 0 for a KV cache's length, and otherwise 1, with which far more can be proved."""
     having = [one for one in inputs if name in (one.dims or ())]
@@ -97,4 +105,4 @@ def _named(one: DeclaredInput, options: Options, sample_shapes: Mapping[str, Seq
     dims = one.dims
     if dims is None and (shape := options.input_shapes.get(one.name, sample_shapes.get(one.name))) is not None:
         dims = (None,) * len(shape)
-    return replace(one, dims=dims and tuple(f"{one.name}_{n}" if dim is None else dim for n, dim in enumerate(dims)))
+    return replace(one, dims=dims).with_names()

@@ -31,7 +31,6 @@ class RunTime:
     symbols: Symbols
     max_dims: Mapping[str, int]
     instead_of_measuring: str | None = None  # A hint, where the artifact can have no size that the data decides.
-    default_bound: int | None = None  # For a size that neither the model nor `max_dims` bounds.
     measures: dict[str, Measure] = field(default_factory=dict)
     draws: list[Draw] = field(default_factory=list)
     seed: Value = field(default_factory=lambda: parameter(TensorType(I32, (1,))))
@@ -78,9 +77,7 @@ def measured(count: Value, most: int | None = None) -> Dim:
         raise NodeError("its output shape depends on data", f"{hint} Or: {CUT_BEFORE_IT}")
     count = ops.clip(count.reshape(()), 0, LARGEST).astype(I32)
     run_time.asked_for.add(origin.node)
-    bounds = [
-        x for x in (most, run_time.max_dims.get(origin.node, run_time.default_bound)) if x is not None and x < LARGEST
-    ]
+    bounds = [x for x in (most, run_time.max_dims.get(origin.node)) if x is not None and x < LARGEST]
     name = next((name for name, earlier in run_time.measures.items() if earlier.value is count), None)
     if name is None:
         if not bounds:

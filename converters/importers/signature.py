@@ -1,7 +1,7 @@
 """Gives every dimension of a model's inputs a size."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.importers.dimensions import size_of, variables_of
@@ -18,6 +18,13 @@ class DeclaredInput:
     dtype: DType
     dims: tuple[Dimension, ...] | None  # None when even the rank is unknown.
 
+    def with_names(self, only: Container[str] | None = None) -> "DeclaredInput":
+        """Names each nameless dimension after the input and its axis, such as x_1, which is how options refer to it."""
+        names = [f"{self.name}_{axis}" for axis in range(len(self.dims or ()))]
+        pairs = zip(self.dims or (), names, strict=True)
+        dims = tuple(name if dim is None and (only is None or name in only) else dim for dim, name in pairs)
+        return replace(self, dims=self.dims and dims)
+
     def __str__(self) -> str:
         dims = "any shape" if self.dims is None else ", ".join("?" if d is None else str(d) for d in self.dims)
         return f'"{self.name}" [{dims}]'
@@ -30,6 +37,7 @@ def bind_inputs(
 
     An unbound leading dimension becomes 1.
     """
+    inputs = [one.with_names(only=options.dims) for one in inputs]
     shapes = {**sample_shapes, **options.input_shapes}
     sizes = dict(options.dims)
     found = _misnamed(inputs, options)

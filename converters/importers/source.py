@@ -74,6 +74,7 @@ class Source(ABC):
     upgrades: Sequence[Upgrade] = ()  # What was changed to bring an old model to today's form.
     has_bfloat16 = False
     bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
+    inputs_before_cut: Sequence[DeclaredInput] = ()  # Set if the options had to bind them in order to cut.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
 

@@ -435,11 +435,11 @@ def guard_greater(a: Dim, b: Dim) -> bool:
 
 
 def _open_choice(a: Dim, b: Dim) -> Dim | None:
-    """Returns min(a, b) as a formula, or None unless `keeps_choices` is set and the formula stays small."""
-    if not isinstance(difference := a - b, Size) or not difference.symbols.keeps_choices:
-        return None
+    """Returns min(a, b) if that is proved, or else as a formula if `keeps_choices` is set and that stays small."""
     if proved_at_least(a, b) or proved_at_least(b, a):
         return b if proved_at_least(a, b) else a
+    if not isinstance(difference := a - b, Size) or not difference.symbols.keeps_choices:
+        return None
     if sum(x.choices for x in (a, b) if isinstance(x, Size)) >= _MOST_CHOICES:
         return None
     floor = min(0, *(x.bounds()[0] if isinstance(x, Size) else x for x in (a, b)))

@@ -23,7 +23,7 @@ from converters.passes import Pass, PassContext, PassGroup, module_pass
 from converters.passes.interface import describe_entries
 from converters.passes.padding.interface import pad_sizes
 from converters.pipeline import language
-from converters.pipeline.reading import describe_interface, import_model
+from converters.pipeline.reading import check_bounds_are_used, describe_interface, import_model
 from converters.pipeline.recording import failures_of
 from converters.report import Report
 from converters.targets import find_target
@@ -60,10 +60,13 @@ class Conversion:
         recorder, options = self.recorder, self.compiler.options
         recorder.report.upgrades = list(self.upload.upgrades)
         if not options.llm:
+            has_users_options = not (run_time or self.is_part)
             run_time = run_time or RunTime(Symbols(keeps_choices=True), options.max_dims)
             self.module, self.samples = import_model(
                 self.upload, self.samples, self.compiler, run_time, recorder.context
             )
+            if has_users_options:
+                check_bounds_are_used(self.upload, options, run_time, recorder.context)
         else:
             if self.upload.module and self.decoder:
                 self.module = self.upload.module

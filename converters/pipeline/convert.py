@@ -45,7 +45,7 @@ def _convert(
     conversion = None
     with failures_of(recorder.report):
         with recorder.stage("import"):
-            source, arrays = open_model(path, options, inputs)
+            source, arrays = open_model(path, options, inputs, compiler.keeps_dimensions_open)
             samples = samples_in(arrays, source, options)
             if options.quantize:
                 recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256

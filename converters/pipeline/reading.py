@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, warning
+from converters.diagnostics import Code, ConversionError, NodeError, error, warning
 from converters.engines.inputs import matched_to
 from converters.engines.reference import Arrays
-from converters.importers.open_inputs import bounded_inputs, open_inputs
+from converters.importers.open_inputs import bounded_inputs, open_dimension_names, open_inputs
 from converters.importers.run_time import RunTime
 from converters.importers.source import Source
 from converters.ir import Module, Origin, TensorType
@@ -17,7 +17,7 @@ from converters.ir.module import own_outputs
 from converters.ir.symbols import Constraint
 from converters.ir.types import I32
 from converters.manifest import Manifest
-from converters.options import suggestion
+from converters.options import Options, suggestion
 from converters.passes import PassContext
 from converters.passes.interface import describe_tensors
 from converters.targets.compiler import Compiler
@@ -30,7 +30,8 @@ def import_model(
     source: Source, samples: Sequence[Arrays] | None, compiler: Compiler[Any], run_time: RunTime, context: PassContext
 ) -> tuple[Module, Sequence[Arrays] | None]:
     """Returns the module, and the samples in its types. Refused nodes are opaque ops, and errors in `context`."""
-    options, symbols, stays_open = compiler.options, run_time.symbols, compiler.keeps_dimensions_open
+    options, symbols = _without_sizes_of_the_cut(source, compiler.options), run_time.symbols
+    stays_open = compiler.keeps_dimensions_open
     if source.module:
         types = {name: x.type for name, x in source.module.main.inputs.items()}
     else:
@@ -47,6 +48,13 @@ def import_model(
         samples = [{module.seed: np.array([n], I32), **sample} for n, sample in enumerate(samples, _FIRST_SEED)]
     describe_interface(module, source, context.manifest)
     return module, samples
+
+
+def _without_sizes_of_the_cut(source: Source, options: Options) -> Options:
+    """Drops the sizes that were used up in cutting an MLIR module. The part has static shapes, and other inputs."""
+    used = {*open_dimension_names(source.inputs_before_cut, Options()), *(x.name for x in source.inputs_before_cut)}
+    left = {key: {k: x for k, x in getattr(options, key).items() if k not in used} for key in ("dims", "input_shapes")}
+    return options.model_copy(update=left)
 
 
 def describe_interface(module: Module, source: Source, manifest: Manifest) -> None:
@@ -75,20 +83,23 @@ def _imported(
 
     run_time.symbols.on_equality = note_pin
     module, refusals = source.import_module(types, run_time, compiler.needs_grids)
-    context.diagnostics += [*refusals, *_unused_bounds(source, run_time)]
+    context.diagnostics += refusals
     if module is None:
         raise ConversionError
     return module
 
 
-def _unused_bounds(source: Source, run_time: RunTime) -> list[Diagnostic]:
-    names = [*(dim for one in source.inputs for dim in one.dims or () if isinstance(dim, str)), *run_time.asked_for]
-    return [
-        warning(
-            Code.INVALID_OPTION,
-            f'max_dims names "{name}", which is not a dimension or a node with a data-dependent size.',
-            suggestion(name, dict.fromkeys(names)),
-        )
-        for name in run_time.max_dims
-        if name not in run_time.asked_for and name not in run_time.symbols.examples
-    ]
+def check_bounds_are_used(source: Source, options: Options, run_time: RunTime, context: PassContext) -> None:
+    """Reports each name in `max_dims` that the model lacks.
+
+    That is an error if the name may be a misspelling: the model has a size that no option settles, which would silently
+    be fixed or unbounded. Otherwise it is a warning, since a batch gives one set of options to many models.
+    """
+    sizes = [*open_dimension_names(source.inputs, options), *sorted(run_time.asked_for)]
+    unsettled = [name for name in sizes if name not in options.dims and name not in options.max_dims]
+    may_be_misspelled = bool(unsettled) and not context.errors  # After a refusal, some nodes have not asked.
+    for name in (name for name in options.max_dims if name not in (*sizes, *run_time.symbols.examples)):
+        message, hint = f'Option "max_dims": no dimension or node is named "{name}".', suggestion(name, sizes)
+        if may_be_misspelled:
+            hint += f' If it is meant for another model, give "{unsettled[0]}" a size or a bound of its own.'
+        context.diagnostics.append((error if may_be_misspelled else warning)(Code.INVALID_OPTION, message, hint))

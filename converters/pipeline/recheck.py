@@ -26,6 +26,7 @@ from converters.report import Report, inside
 from converters.targets import find_target
 from converters.targets.bundles import open_bundle, read_report
 from converters.targets.compiler import Compiler
+from converters.targets.onnx.writer import measuring_node
 from converters.targets.recorder import Progress, Recorder
 from converters.verify.findings import not_verified
 from converters.version import build_digest
@@ -53,7 +54,9 @@ def recheck(
         changed = _changed_files(folder, stored, report)
         options = find_target(stored.target).parse_options(bundle.manifest.options)
         # A device may round differently from the local engine, and an export differently from its graph.
-        is_reproducible = stored.converter_build == build_digest() and not (device or options.quantize)
+        # That is no excuse for files that were changed.
+        may_differ = device or (options.quantize and set(changed).isdisjoint(bundle.engine.files))
+        is_reproducible = stored.converter_build == build_digest() and not may_differ
         if device:
             bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, device)
         with unpacked(model, options.archive_member) as path:
@@ -121,10 +124,8 @@ def _read(
         arrays = arrays and with_seed(arrays, stored.seed)
         # The export checks its sizes with Min or Max nodes, which must become constraints again, and not formulas.
         run_time.symbols.keeps_choices = stored.padding is not None
-        if padding := stored.padding:  # Its nodes have other names than those that were given bounds.
-            run_time.default_bound = max(
-                (x.most for x in (*padding.measured, *padding.output_dimensions)), default=None
-            )
+        if padding := stored.padding:
+            run_time.max_dims = {measuring_node(x.name): x.most for x in padding.measured}
     shapes = {} if options.llm else _stored_shapes(source, stored)
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)

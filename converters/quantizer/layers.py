@@ -56,7 +56,7 @@ class Layer:
     @property
     def multiply_adds(self) -> int:
         inner = (x for op in self.ops for region in op.regions for x in region.all_ops)
-        return sum(example_of(ops.multiply_adds(op) or 0) for op in (*self.ops, *inner))
+        return sum(example_of(work) for op in (*self.ops, *inner) if (work := ops.multiply_adds(op)) is not None)
 
     @property
     def gives_probabilities(self) -> bool:

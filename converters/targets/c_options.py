@@ -34,8 +34,8 @@ Prefix = Annotated[
 
 
 class COptions(Options):
-    prefix: Annotated[Prefix, Scope.WHOLE_MODEL] = DEFAULT_PREFIX
-    sample_data: Annotated[Literal["seeded", "own"], Scope.WHOLE_MODEL] = Field(
+    prefix: Annotated[Prefix, Scope.WHOLE_MODEL | Scope.NEEDS_C] = DEFAULT_PREFIX
+    sample_data: Annotated[Literal["seeded", "own"], Scope.WHOLE_MODEL | Scope.NEEDS_C] = Field(
         "seeded", description="`own` puts your first sample into sample.bin, for the benchmark on a device."
     )
 

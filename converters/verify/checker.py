@@ -271,6 +271,10 @@ class _Checker:
             if all_pass(as_probed):
                 cause: Explanation = "quantization" if judge.is_quantized else "precision"
                 return [_vouched_for(own, probed, cause) for own, probed in zip(plain, as_probed, strict=True)]
+            if (
+                again and again.is_foreign
+            ):  # The probe is a fresh conversion, and says nothing of a bundle that differs.
+                self._result.layers_checked = 0
         if judge.is_noisy and again and again.is_foreign and again.is_reproducible:
             # One converter rounds alike every time, so noise can't explain a difference from a fresh conversion.
             with suppress(EngineError, ConversionError), again.convert(Cut()) as twin:

@@ -4,7 +4,7 @@ A second artifact, the probe, has the tensors between layers as outputs. The ref
 probe's own values of the tensors before it. So no error propagates, and each layer must be right by itself.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, count, groupby
 
@@ -13,11 +13,14 @@ import numpy as np
 from converters.diagnostics import ConversionError
 from converters.engines.reference import Arrays
 from converters.importers.bound_model import BoundModel
+from converters.importers.graph_source import GraphSource
 from converters.importers.run_time import RunTime
 from converters.importers.source import Cut, LayeredSource, Source, computed_name
-from converters.ir import Array, Graph, TensorType, Value, ops
+from converters.ir import Array, Graph, Module, TensorType, Value, ops
+from converters.ir.module import own_outputs
 from converters.ir.symbols import Size, Symbols, size_at
 from converters.ir.types import is_float
+from converters.passes.padding.binding import bind_sizes
 from converters.report import OutputError
 from converters.verify.judge import Trial
 from converters.verify.scenario import CheckedCall, ConvertPart
@@ -44,9 +47,12 @@ def _ends_in_rounding(value: Value) -> bool:
     return ops.rounds_to_grid(last)
 
 
-def _can_be_given(value: Value) -> bool:
-    """True if the probe can return this tensor. One of data-dependent size is checked with what follows it."""
-    sizes = [size for size in value.shape if isinstance(size, Size)]
+def _can_be_given(value: Value, source: Source) -> bool:
+    """True if the probe can return this tensor, and the reference can take it.
+
+    A file's runtime decides data-dependent sizes anew, so there such a tensor is checked with what follows it.
+    """
+    sizes = [size for size in value.shape if isinstance(size, Size) and not isinstance(source, GraphSource)]
     return value.rank <= _HIGHEST_RANK and all(size.symbols.measured.isdisjoint(size.names) for size in sizes)
 
 
@@ -55,7 +61,7 @@ def quantized_tensors(source: LayeredSource) -> list[str]:
     names: dict[Value, str] = {}  # A node such as Identity gives a value a second name.
     for name in (name for node in source.nodes for name in node.gives):
         value = source.values.get(name)
-        if value is not None and _ends_in_rounding(value) and _can_be_given(value):
+        if value is not None and _ends_in_rounding(value) and _can_be_given(value, source):
             names.setdefault(value, name)
     return list(names.values())
 
@@ -68,7 +74,7 @@ def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
     names: dict[Value, str] = {}
     for name in (name for node in source.nodes for name in node.gives if name in read):
         value = source.values.get(name)
-        if value is not None and is_float(value.dtype) and not value.is_constant and _can_be_given(value):
+        if value is not None and is_float(value.dtype) and not value.is_constant and _can_be_given(value, source):
             names.setdefault(value, name)
     return list(names.values())
 
@@ -81,11 +87,20 @@ def _with_masks_of(expected: Array, actual: Array) -> Array:
 
 
 def _affordable(calls: Sequence[CheckedCall], values: Sequence[Value]) -> Sequence[CheckedCall]:
-    sizes = (sum(size_at(x.size, call.subject.model.sizes) * x.dtype.itemsize for x in values) for call in calls)
+    def bytes_at(model: BoundModel) -> int:
+        sizes = {name: most for name, (_, most) in model.module.symbols.ranges.items()} | model.sizes
+        return sum(size_at(x.size, sizes) * x.dtype.itemsize for x in values)
+
+    sizes = (bytes_at(call.subject.model) for call in calls)
     return calls[: max(sum(total <= _MOST_BYTES for total in accumulate(sizes)), 1)]
 
 
-def _bound_to(layers: Source, sample: Arrays, whole: BoundModel) -> BoundModel:
+def _bound_to(layers: Source, sample: Arrays, whole: BoundModel, measured: Mapping[str, int]) -> BoundModel:
+    """`measured` holds the data-dependent sizes that the probe found for this sample."""
+    if isinstance(layers, GraphSource) and measured:
+        graph = Graph(layers.module.main.inputs, own_outputs(layers.module.main))
+        static = layers.like(Module.of(bind_sizes(graph, {**whole.sizes, **measured})))
+        return BoundModel(static, static.module, {})
     types = {one.name: TensorType(sample[one.name].dtype, sample[one.name].shape) for one in layers.inputs}
     bounds = {origin.node: whole.module.symbols.ranges[name][1] for name, origin in whole.module.measures.items()}
     module, found = layers.import_module(types, RunTime(Symbols(keeps_choices=True), bounds))
@@ -103,13 +118,13 @@ def check_layers(
         results, _ = probe.run_calls([call.call for call in calls])
     if failure := next((result.failure for result in results if result.failure), None):
         raise ConversionError(failure)
-    probed = list(zip(calls, (result.outputs for result in results), strict=True))
-    outputs = [call.subject.model.as_in_graph({x: own[x] for x in source.outputs}) for call, own in probed]
+    probed = list(zip(calls, results, strict=True))
+    outputs = [call.subject.model.as_in_graph({x: own.outputs[x] for x in source.outputs}) for call, own in probed]
     layers, tensor_of = source.unchained(tensors), {computed_name(name): name for name in tensors}
     numbers = count()
-    for subject, group in groupby(probed, lambda pair: pair[0].subject):
-        pairs = [({**call.inputs, **{name: own[name] for name in tensors}}, own) for call, own in group]
-        model = _bound_to(layers, pairs[0][0], subject.model)
+    for (subject, measured), group in groupby(probed, lambda pair: (pair[0].subject, pair[1].measured)):
+        pairs = [({**call.inputs, **{name: own.outputs[name] for name in tensors}}, own.outputs) for call, own in group]
+        model = _bound_to(layers, pairs[0][0], subject.model, measured)
         judge, all_expected = (
             replace(subject.judge, graph=model.graph),
             model.references[0].run_all([x for x, _ in pairs]),

@@ -135,7 +135,9 @@ class ModuleSource(FileSource, CuttableSource):
             return self
         assert cut.bind
         self.import_graph(cut.bind(self.inputs))
-        return self.part(cut)
+        part = self.part(cut)
+        part.inputs_before_cut = self.inputs
+        return part
 
     def save(self, path: Path) -> bool:
         """Saves a part as text. Returns False for a whole module, or if it has fixed inputs, which the file lacks."""

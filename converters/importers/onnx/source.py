@@ -118,11 +118,12 @@ class OnnxSource(LayeredSource, FileSource):
         return True
 
     def import_graph(self, types: Mapping[str, TensorType]) -> tuple[Graph | None, list[Diagnostic]]:
-        return self.import_from({name: parameter(type) for name, type in types.items()})
+        earlier, imported = self._values, self.import_from({name: parameter(type) for name, type in types.items()})
+        self._values = earlier or self._values  # The quantizer's export imports again, with other dimensions open.
+        return imported
 
     def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
-        graph, found, values = import_model(self._model, self._weights, inputs)
-        self._values = self._values or values  # Verifying open dimensions imports again.
+        graph, found, self._values = import_model(self._model, self._weights, inputs)
         if graph is not None and any(op.dtype == F16 for op in graph.all_ops):
             graph = in_every_region(widen_half_statistics, graph)
         if self.has_bfloat16:

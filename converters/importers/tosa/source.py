@@ -112,11 +112,14 @@ class TosaSource(ModuleSource):
         def run(flatbuffer: Path) -> Sequence[Sequence[Array]]:
             return tosa.run_reference_model(flatbuffer, arrays, output_types)
 
-        if self._is_flatbuffer and not self._is_old_flatbuffer:
+        # The reference model never returns from a module with open dimensions.
+        is_static = all(x.dims is not None and None not in x.dims for x in self._arguments)
+        if is_static and self._is_flatbuffer and not self._is_old_flatbuffer:
             return run(self._path)
         with tempfile.TemporaryDirectory() as folder:
             flatbuffer, text = Path(folder, "source.tosa"), Path(folder, "source.mlir")
-            if not self.upgrades and self._main.name == "main" and all(x.dtype.kind != "u" for x in self._arguments):
+            is_plain = self._main.name == "main" and all(x.dtype.kind != "u" for x in self._arguments)
+            if is_static and is_plain and not self.upgrades:
                 with suppress(EngineError):
                     tosa.serialize(self._path, flatbuffer, keep_names=False)
                     return run(flatbuffer)

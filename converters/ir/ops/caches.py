@@ -4,6 +4,8 @@ A cache is [context, 2 × heads × width]: for each position, the values of all 
 brings `count` tokens, of which the first is at `position`. Any further rows of its tensors are padding.
 """
 
+import numpy as np
+
 from converters.ir.builder import constant, primitive
 from converters.ir.graph import Value
 from converters.ir.ops.control import while_loop
@@ -12,7 +14,7 @@ from converters.ir.ops.linear import matmul
 from converters.ir.ops.movement import concat, full, gather, iota
 from converters.ir.ops.reductions import max_, sum_
 from converters.ir.ops.scatters import scatter
-from converters.ir.types import I32, TensorType, require
+from converters.ir.types import I32, Array, TensorType, require
 
 _KEYS_AT_A_TIME = 128
 _LOWEST_SCORE = -3e38  # Unlike −∞, this gives no NaN in a fully masked row.
@@ -33,7 +35,22 @@ def _write_by_scatter(cache: Value, keys: Value, values: Value, position: Value,
     return scatter(cache, select(number < count, position + number, -1), rows, kind=None)
 
 
-@primitive()
+def _attention_in_numpy(
+    queries: Array, cache: Array, position: Array, count: Array, *, scale: float, reach: int, softcap: float
+) -> Array:
+    tokens, heads, width = queries.shape
+    values, keys = np.split(cache[: position + count].reshape(-1, cache.shape[1] // width, width), 2, axis=1)
+    values, keys = (np.repeat(x, heads // x.shape[1], axis=1) for x in (values, keys))
+    scores = np.einsum("thw,phw->htp", queries * scale, keys)
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    distances = position + np.arange(tokens)[:, None] - np.arange(len(keys))
+    scores = np.where((distances >= 0) & (distances < reach), scores, _LOWEST_SCORE)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    mixed: Array = np.einsum("htp,phw->thw", weights / weights.sum(-1, keepdims=True), values)
+    return mixed.reshape(tokens, -1)
+
+
+@primitive(_attention_in_numpy)
 def cached_attention(
     queries: Value, cache: Value, position: Value, count: Value, *, scale: float, reach: int, softcap: float
 ) -> TensorType:

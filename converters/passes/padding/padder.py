@@ -5,12 +5,14 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
+import numpy as np
+
 from converters.ir import Graph, StaticShape, Trait, Value, constant, ops
 from converters.ir.builder import ByPrimitive, building, credited_to, current_builder, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rebuilt
 from converters.ir.symbols import Atom, Dim, Least, NeedsStaticShape, Ranges, Size, most_of
-from converters.ir.types import I32, Scalar, Shape, TupleType
+from converters.ir.types import F32, I32, Scalar, Shape, TupleType
 
 PADDING_RULES = ByPrimitive[Value | None]()  # Each takes the padder, the op and its attributes. None decomposes it.
 
@@ -98,6 +100,8 @@ class Padder:
     def masked_logits(self, old: Value, axes: Sequence[int]) -> Value:
         """Masks the padding before a softmax. Quantized scores keep a single mask, as their integer form needs."""
         open_axes = [axis for axis in axes if isinstance(old.shape[axis], Size)]
+        if open_axes and old.dtype == F32 and _dequantize_behind(old) is not None:
+            return self.masked(old, axes, float(np.finfo(F32).min))
         is_masked = old.prim is ops.select and -math.inf < (uniform_value(old.operands[2]) or 0) < -1e30
         if not (open_axes and is_masked and _dequantize_behind(old.operands[1]) is not None):
             return self.masked(old, axes, -math.inf)

@@ -8,6 +8,7 @@ from converters.diagnostics import Code, first_few, warning
 from converters.ir import Graph, Role, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
+from converters.ir.symbols import NeedsStaticShape
 from converters.manifest import QuantizedOp
 from converters.passes import Declined, PassContext
 from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
@@ -68,6 +69,8 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
                 return lowered
             except Declined as impossible:
                 reason = str(impossible)
+            except NeedsStaticShape:
+                reason = 'its integer form needs a dimension that is open. "max_dims" without "dynamic" would pad that'
         record(old, "float", reason=reason)
         assert op.prim.decompose
         return op.prim.decompose(*op.operands, **op.attrs)

@@ -1,6 +1,6 @@
 """Hexagon: C with HVX kernels, or a context binary from Qualcomm's own compiler."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -17,15 +17,15 @@ from converters.formats.artifacts import (
     QNN_GUIDE,
     QNN_MODEL,
 )
-from converters.formats.prefix import DEFAULT_PREFIX, prefixed_prose
-from converters.options import CANONICALIZE_QNN, suggestion
+from converters.formats.prefix import prefixed_prose
+from converters.options import CANONICALIZE_QNN, Scope, suggestion
 from converters.targets.c_options import COptions
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
 
 
 class HexagonOptions(COptions):
-    canonicalize_qnn: bool = Field(False, description=CANONICALIZE_QNN)
+    canonicalize_qnn: Annotated[bool, Scope.NEEDS_C] = Field(False, description=CANONICALIZE_QNN)
     backend: Literal["c", "qnn"] = Field(
         "c",
         description="`c` gives C with HVX kernels. `qnn` gives ONNX for Qualcomm's compiler, and with the extra `qnn`, "
@@ -36,7 +36,7 @@ class HexagonOptions(COptions):
     )
     soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
-    emulation_seconds: float = Field(
+    emulation_seconds: Annotated[float, Scope.NEEDS_C] = Field(
         60,
         ge=0,
         allow_inf_nan=False,
@@ -81,8 +81,8 @@ class HexagonOptions(COptions):
             raise ValueError("backend=qnn needs arch v68 or later, since v66 has no HTP")
         if self.backend == "qnn" and self.quantized_io:
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
-        if self.backend == "qnn" and self.prefix != DEFAULT_PREFIX:
-            raise ValueError("backend=qnn makes no C, so it can't take a prefix")
+        if self.backend == "qnn" and (name := self._changed(Scope.NEEDS_C)):
+            raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
         if self.backend == "qnn" and self.llm:
             raise ValueError("llm needs backend=c, since a context binary keeps no state")
         if self.backend == "c" and self.soc_model:

@@ -34,6 +34,11 @@ def _name_of(size: Size) -> str:
     return size.names[0] if _is_name(size) else str(size)
 
 
+def measuring_node(symbol: str) -> str:
+    """Names the node that gives a data-dependent size in a written model. `max_dims` bounds it by that name."""
+    return f"{symbol}/size"
+
+
 def _importance(op: Value) -> int:
     """Of a source node's ops, the most important keeps its name."""
     if op.prim in (ops.quantize, ops.dequantize) or not op.operands:
@@ -97,10 +102,14 @@ class _Writer:
         return out.add("Reshape", out.add("Reshape", out.size(0), length), out.size(1))
 
     def _define_size(self, symbol: str, count: str) -> None:
+        """Writes a data-dependent size as a Range's length, which an import can bound. Over it, a Gather fails."""
         out = self._out
-        size = out.add("Reshape", out.cast(count, I64), out.size(1))
-        slack = out.add("Sub", out.size(self._symbols.declared[symbol][1]), size)
-        out.sizes[symbol] = out.add("Add", size, self._zero_if_valid(slack))
+        length, zero = out.cast(count, I64), out.constant(0, I64)
+        excess = out.add("Max", out.add("Sub", length, out.constant(self._symbols.declared[symbol][1], I64)), zero)
+        length = out.add("Add", length, out.add("Gather", out.size(0), excess))
+        places = out.add("Range", zero, length, out.constant(1, I64))
+        out.nodes[-1].name = measuring_node(symbol)
+        out.sizes[symbol] = out.add("Shape", places)
 
     def _inline(self, graph: Graph, arguments: Sequence[str]) -> list[str]:
         tensors: _Tensors = {x: [name] for x, name in zip(graph.inputs.values(), arguments, strict=True)}

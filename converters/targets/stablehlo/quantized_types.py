@@ -29,7 +29,8 @@ def _operator_for(op: Value) -> str | None:
     if kind == "unary" and not op.attrs["body"].ops:
         return "uniform_quantize"
     if kind in ("add", "subtract", "multiply", "unary"):
-        return None if (inner := _only_op(op)) is None else ELEMENTWISE_NAMES[inner.prim]
+        has_one_width = len({grid.dtype for grid in grids}) == 1  # The specification wants one storage type.
+        return ELEMENTWISE_NAMES[inner.prim] if has_one_width and (inner := _only_op(op)) is not None else None
     if kind not in ("conv", "matmul") or (kind == "conv" and op.rank != 4):
         return None
     # The specification wants a zero point of 0 for weights; other layers keep their dequantize and quantize.
