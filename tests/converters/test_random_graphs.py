@@ -32,7 +32,7 @@ ROUTES = {
     "stablehlo": ("stablehlo", {}, ["per_layer", "whole", "quantized_io", "dynamic"]),
     "hexagon": ("hexagon", {}, ["canonical", "quantized_io", "v75"]),
     "adreno": ("adreno", {}, ["canonical", "quantized_io", "fp16", "buffers"]),
-    "qnn": ("hexagon", {"backend": "qnn"}, ["canonical", "v75"]),
+    "qnn": ("hexagon", {"backend": "qnn"}, ["per_layer", "v75"]),
 }
 NEEDS = {"quantized_io": {"int8", "w8a16"}, "int_profile": {"int8"}}
 COUNTS = {"tosa": 28, "stablehlo": 28, "hexagon": 28, "adreno": 28, "qnn": 112}

@@ -28,6 +28,10 @@ def onnx_runtime(model, feeds):
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
 
 
+def snr_db(actual, expected):
+    return 10 * np.log10(np.square(expected, dtype=float).sum() / np.square(actual - expected, dtype=float).sum())
+
+
 def assert_verified(report):
     assert report.status == "succeeded", [str(found) for found in report.diagnostics]
     assert report.verification.status == "passed", report.verification

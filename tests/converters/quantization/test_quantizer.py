@@ -14,15 +14,11 @@ import converters
 from converters.engines.onnx.observing import observe
 from converters.quantizer.ranges import METHODS
 from tests.conformance.cases import all_cases
-from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.checks import assert_verified, codes, onnx_runtime, snr_db
 from tests.support.models import Net, floats
 
 LOWEST = np.finfo(np.float32).min
 TOKENS, WIDTH = 12, 16
-
-
-def snr_db(actual, expected):
-    return 10 * np.log10(np.square(expected, dtype=float).sum() / np.square(actual - expected, dtype=float).sum())
 
 
 def each(arrays):
