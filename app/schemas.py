@@ -1,14 +1,15 @@
 """The bodies of the API's responses."""
 
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field
 
 from converters.diagnostics import Diagnostic
 from converters.manifest import Artifact
 from converters.pipeline.description import Description
 from converters.report import Report, Verification
+from converters.targets.released import with_cost
 from converters.targets.support import OperatorSupport
 from workers.store.tables import Status
 
@@ -29,7 +30,9 @@ class Job(BaseModel):
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
-    report: Report | None = Field(None, description="The report, or null until the job has ended.")
+    report: Annotated[Report, AfterValidator(with_cost)] | None = Field(
+        None, description="The report, or null until the job has ended."
+    )
     verification: str | None = Field(None, description="The report's `verification.status`, once the job has ended.")
     cached: bool = Field(False, description="True if the result was copied from an earlier job.")
     batch_id: str | None = None

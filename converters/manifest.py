@@ -113,6 +113,7 @@ class KernelInfo(BaseModel):
         description="The tuned kernel that it calls, or for a generic loop nest, `loops` or `hvx_loops`."
     )
     nodes: list[str]
+    credited_to: str | None = Field(None, description="The one of `nodes` that its cost is credited to.")
     entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
     multiply_adds: int
     packets: int | None = Field(

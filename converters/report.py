@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from converters.diagnostics import Code, Diagnostic
-from converters.manifest import Artifact, BundleFacts
+from converters.manifest import DECODE, Artifact, BundleFacts
 from converters.version import __version__
 
 REPORT_NAME = "report.json"
+# A cost is that of a model's only entry point, or of a language model's `decode`.
+COSTED_ENTRIES, ONE_TOKEN = (None, DECODE), ", for one decoded token"
 
 
 QuantizationForm = Literal["qdq", "qoperator", "dynamic", "integer", "weights"]
@@ -181,7 +183,7 @@ class Upgrade(BaseModel):
 class NodeCost(BaseModel):
     node: str
     op: str
-    value: int = Field(description="Work that several nodes share is credited to the first of them.")
+    value: int = Field(description="Work that several nodes share is credited to one of them.")
     sram_bytes: int | None = Field(None, description="The most SRAM that is in use while it runs.")
     flash_bytes: int | None = Field(None, description="The size of its encoded weights.")
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from app.text import printable
-from converters.report import REPORT_NAME, FirstWrong, LossFigures, OutputError, QuantizationLoss, Report
+from converters.report import REPORT_NAME, Cost, FirstWrong, LossFigures, OutputError, QuantizationLoss, Report
 
 _WORST_LAYERS = 3
 
@@ -43,6 +43,16 @@ def _quantization(report: Report) -> list[tuple[str, str]]:
     return rows
 
 
+def _cost(cost: Cost) -> list[tuple[str, str]]:
+    rows = [("cost:", f"{cost.value:,} {cost.unit}, from {cost.source}")]
+    memories = {"SRAM": cost.sram_bytes, "DRAM": cost.dram_bytes, "flash": cost.flash_bytes}
+    if used := [f"{size:,} bytes of {name}" for name, size in memories.items() if size]:
+        rows.append(("memory:", ", ".join(used)))
+    for node in cost.nodes[:_WORST_LAYERS] if cost.value else ():
+        rows.append(("dear node:", f'{node.op} "{node.node}", {node.value:,} ({node.value / cost.value:.0%})'.lstrip()))
+    return rows
+
+
 def _findings(report: Report) -> list[tuple[str, str]]:
     check, rows = report.verification, _quantization(report)
     if check.outputs:
@@ -62,6 +72,7 @@ def _findings(report: Report) -> list[tuple[str, str]]:
     inexact = [layer for layer in report.layers if layer.snr_db is not None]
     for layer in sorted(inexact, key=lambda layer: layer.snr_db or 0)[:_WORST_LAYERS]:
         rows.append(("noisy layer:", f'{layer.op} "{layer.node}", {layer.snr_db} dB'))
+    rows += _cost(report.cost) if report.cost else []
     return [(printable(label), printable(text)) for label, text in rows]
 
 

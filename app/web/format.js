@@ -8,6 +8,7 @@ function withPrefix(count, prefixes) {
 
 export const compact = (count) => withPrefix(count, ["", " k", " M", " G", " T"]);
 export const bytes = (count) => withPrefix(count, [" B", " kB", " MB", " GB", " TB"]);
+export const percent = (share) => `${Number((share * 100).toFixed(1))}%`;
 export const whole = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const shape = (sizes) => (sizes ? `[${sizes.map((size) => size ?? "?").join(", ")}]` : "any shape");

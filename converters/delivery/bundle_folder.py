@@ -12,6 +12,7 @@ from converters.formats.tokenizer import TOKENIZER_FILES, tokenizer_files
 from converters.manifest import MANIFEST_NAME, Artifact
 from converters.report import REPORT_NAME, Report, inside
 from converters.targets import find_target
+from converters.targets.released import with_cost
 
 FAILED = "failed"  # The subfolder for a failed run's files, when the folder itself holds a better bundle.
 
@@ -39,7 +40,7 @@ class BundleFolder(OutputFolder):
             report = Report.load(self.path)
             is_ours = {"format_version", "converter_version", "artifacts"} <= report.model_fields_set
             if is_ours and all(inside(self.path, artifact.name) for artifact in report.artifacts):
-                return report
+                return with_cost(report)
         return None
 
     def require_room_for(self, target: str, options: Mapping[str, Any], *further: str) -> None:

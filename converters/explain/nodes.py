@@ -54,10 +54,8 @@ def describe_nodes(whole: Attempt, source: CuttableSource) -> NodeList:
     for name, origins in code:
         for record in {id(x): x for x in map(record_of, origins)}.values():
             became[id(record)][name] += 1
-    for kernel in report.kernels:  # A kernel that several nodes share is charged to one, so sums are right.
-        # One without a product may still hold a product's layout change, and is not that node's cost.
-        heaviest = max if kernel.multiply_adds else min
-        record = heaviest(map(record_of, kernel.nodes), key=lambda x: x.multiply_adds, default=nobody)
+    for kernel in report.kernels:
+        record = record_of(kernel.credited_to or "")
         costs = {
             "packets": kernel.packets,
             "bytes_moved": kernel.bytes_moved,

@@ -1,12 +1,13 @@
 """Lowers a legalized graph to steps over buffers."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from converters.ir import Graph, Module, Origin, TensorType, Value, ops, parameter
+from converters.ir.builder import Trait
 from converters.ir.module import SELECTOR
 from converters.ir.types import U8, compact
 from converters.loops.buffers import Buffer
@@ -249,7 +250,7 @@ class Lowering:
         self.nest = nest = Nest(result or self.workspace(self.buffer_name(), op))
         self._computed = {}
         kernel = self.compute(op)
-        origins = tuple(dict.fromkeys(origin for inner in self._computed for origin in inner.origins))
+        origins = _origins_of(self._computed)
         step = Step(
             name=_identifier(self._step_count, origins),
             kernel=kernel,
@@ -257,6 +258,7 @@ class Lowering:
             result=nest.result,
             body=nest.body,
             buffers=nest.buffers,
+            credited=_origins_of(sorted(self._computed, key=lambda x: (not _multiplies(x), _only_moves(x)))),
             multiply_adds=sum(work_of(inner) for inner in self._computed if _multiplies(inner)),
             bytes_moved=nest.bytes_moved,
             team_size=nest.team_size,
@@ -281,6 +283,14 @@ class Lowering:
             name = f"w{len(self._weights)}"
             self._weights[x, whole] = (Buffer.of_weights(name, x.array), []) if whole else self.weight(name, x)
         return self._weights[x, whole]
+
+
+def _origins_of(computed: Iterable[Value]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for op in computed for origin in op.origins))
+
+
+def _only_moves(op: Value) -> bool:
+    return Trait.MOVEMENT in op.prim.traits or not op.operands
 
 
 def _multiplies(op: Value) -> bool:

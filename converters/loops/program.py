@@ -32,6 +32,7 @@ class Step:
     result: Buffer
     body: Sequence[Statement] = ()
     buffers: Mapping[Buffer, bool] = field(default_factory=dict)  # Maps each buffer used to whether it is written.
+    credited: tuple[Origin, ...] = ()  # The origins, with those of its product, or else of its arithmetic, first.
     multiply_adds: int = 0
     bytes_moved: int = 0  # Assumes a perfect cache, so no element counts twice.
     vector_body: Sequence[Statement] = ()  # An equivalent body for the vector unit, if the target has one.

@@ -28,6 +28,7 @@ from converters.pipeline.recording import failures_of
 from converters.report import Report
 from converters.targets import find_target
 from converters.targets.compiler import Compiler
+from converters.targets.cost import counted_multiply_adds
 from converters.targets.recorder import Recorder
 
 if TYPE_CHECKING:  # A job without verification loads none of this.
@@ -136,6 +137,8 @@ class Conversion:
             if self.decoder:
                 language.copy_tokenizer(self.folder, recorder)
             self.compiler.complete(recorder)
+            assert self.for_target
+            recorder.report.cost = recorder.report.cost or counted_multiply_adds(self.for_target)
 
     @property
     def bundle(self) -> Bundle:

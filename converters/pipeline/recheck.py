@@ -51,7 +51,7 @@ def recheck(
             stored.target,
             stored.options,
         )
-        changed = _changed_files(folder, stored, report)
+        changed, report.cost = _changed_files(folder, stored, report), stored.cost
         options = find_target(stored.target).parse_options(bundle.manifest.options)
         # A device may round differently from the local engine, and an export differently from its graph.
         # That is no excuse for files that were changed.

@@ -8,7 +8,7 @@ from converters.engines.bundle import Bundle
 from converters.manifest import MANIFEST_NAME, Manifest
 from converters.report import REPORT_NAME, Report
 from converters.targets import find_target
-from converters.targets.released import manifest_from
+from converters.targets.released import manifest_from, with_cost
 
 _HINT = "Give the folder that `lowerdeck convert` wrote, or an unpacked bundle.zip."
 
@@ -20,7 +20,7 @@ def read_report(folder: Path) -> Report:
         raise ConversionError(error(Code.UNREADABLE_FILE, f"{folder} has no readable {REPORT_NAME}.", _HINT)) from None
     if report.status == "failed" and "verify" not in [stage.name for stage in report.stages]:
         raise ConversionError(error(Code.UNREADABLE_FILE, f"The conversion in {folder} made no artifact.", _HINT))
-    return report
+    return with_cost(report)
 
 
 def read_manifest(folder: Path) -> Manifest:

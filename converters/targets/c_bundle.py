@@ -17,6 +17,7 @@ from converters.loops.printer import comment_text, print_program
 from converters.loops.program import Program, Step
 from converters.manifest import KernelInfo
 from converters.targets.compiler import Sample
+from converters.targets.cost import credited_node
 from converters.targets.recorder import Recorder
 
 SHARED_CODE = Path(__file__).with_name("c")
@@ -102,9 +103,14 @@ def _write_buffers(program: Program, file: Sink) -> None:
 
 
 def describe_step(step: Step) -> KernelInfo:
-    nodes = [origin.node for origin in step.origins]
+    credited = credited_node(step.credited)
     return KernelInfo(
-        name=step.name, kernel=step.kernel, nodes=nodes, entry=step.entry, multiply_adds=step.multiply_adds
+        name=step.name,
+        kernel=step.kernel,
+        nodes=list(dict.fromkeys(origin.node for origin in step.origins)),
+        credited_to=credited.node if credited else None,
+        entry=step.entry,
+        multiply_adds=step.multiply_adds,
     )
 
 

@@ -1,10 +1,16 @@
 """Adds up what an artifact costs, by source node."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from converters.ir import Module, Origin, Role
-from converters.report import Cost, NodeCost
+from converters.ir import Graph, Module, Origin, Role, ops
+from converters.ir.symbols import example_of
+from converters.loops.program import Block, Branch, Program, Step
+from converters.manifest import DECODE
+from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost
+
+_CONTROL_FLOW = ", with each loop's body once and the dearer side of each branch"
 
 
 class Work(NamedTuple):
@@ -22,13 +28,17 @@ def origins_by_name(module: Module) -> dict[str, Origin]:
     return {origin.node: origin for origin in sorted(origins, key=lambda origin: origin.role is Role.COMPUTE)}
 
 
+def credited_node(origins: Sequence[Origin]) -> Origin | None:
+    """Picks the node that shared work is credited to: the first that does more than quantize or dequantize."""
+    return min(origins, key=lambda origin: origin.role is not Role.COMPUTE, default=None)
+
+
 def cost_by_node(unit: str, source: str, pieces: Iterable[Work]) -> Cost:
     """Credits each piece to its first computing node. A piece without a node counts toward the total only."""
     total, nodes = 0, dict[str, NodeCost]()
     for piece in pieces:
         total += piece.value
-        if piece.origins:
-            origin = next((origin for origin in piece.origins if origin.role is Role.COMPUTE), piece.origins[0])
+        if origin := credited_node(piece.origins):
             node = nodes.setdefault(origin.node, NodeCost(node=origin.node, op=origin.op, value=0))
             node.value += piece.value
             if piece.sram_bytes is not None:
@@ -37,3 +47,37 @@ def cost_by_node(unit: str, source: str, pieces: Iterable[Work]) -> Cost:
                 node.flash_bytes = (node.flash_bytes or 0) + piece.flash_bytes
     ranked = sorted((node for node in nodes.values() if node.value or node.flash_bytes), key=lambda node: -node.value)
     return Cost(value=total, unit=unit, source=source, nodes=ranked)
+
+
+def _total(pieces: Iterable[Work]) -> int:
+    return sum(piece.value for piece in pieces)
+
+
+def _products_in(graph: Graph) -> Iterator[Work]:
+    for op in graph.ops:
+        inner = [list(_products_in(region)) for region in op.regions]
+        yield from max(inner, key=_total) if op.prim is ops.if_ else chain(*inner)
+        yield Work(op.origins, example_of(ops.multiply_adds(op) or 0))
+
+
+def counted_multiply_adds(module: Module) -> Cost:
+    """Counts the work of the convolutions and matrix products, which stands in where no tool gives a figure."""
+    graph = module.entries.get(DECODE) or module.main
+    source = "Lowerdeck's own count of the convolutions and matrix products"
+    source += ONE_TOKEN * (DECODE in module.entries) + ", at the example sizes" * module.is_open
+    return cost_by_node("multiply-adds", source + _CONTROL_FLOW * graph.has_regions, _products_in(graph))
+
+
+def _launches_in(block: Block) -> Iterator[Work]:
+    for node in block:
+        if not isinstance(node, Step):
+            inner = [list(_launches_in(one)) for one in node.blocks]
+            yield from max(inner, key=_total) if isinstance(node, Branch) else chain(*inner)
+        elif node.entry in COSTED_ENTRIES:
+            yield Work(node.credited, 1)
+
+
+def counted_launches(program: Program) -> Cost:
+    source = "Lowerdeck's count of the generated kernels" + ONE_TOKEN * (DECODE in program.entries)
+    has_control_flow = not program.entries and not all(isinstance(node, Step) for node in program.body)
+    return cost_by_node("launches", source + _CONTROL_FLOW * has_control_flow, _launches_in(program.body))

@@ -1,14 +1,32 @@
-"""Opens the bundles of earlier releases. They have no manifest, so it is rebuilt from their report."""
+"""Opens the bundles and reports of earlier releases, and rebuilds what they lack: the manifest and the cost."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from converters.diagnostics import Code
-from converters.ir.module import MAIN
 from converters.manifest import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS, BundleFacts, EntryPoint, Manifest
-from converters.report import Report
+from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost, Report
 from converters.targets.hexagon.chips import BY_NUMBER
+
+
+def with_cost(report: Report) -> Report:
+    """Adds up the packets or launches in an earlier release's `kernels`, which name nodes but not their operators."""
+    steps = [step for step in report.kernels if step.entry in COSTED_ENTRIES]
+    if report.cost or not (report.device_use or any(step.packets for step in steps)):
+        return report
+    quantized, by_node = {layer.node: layer.op for layer in report.quantized_ops}, Counter[str]()
+    for step in steps:
+        node = min(step.nodes, key=lambda name: name not in quantized, default="")
+        by_node[node] += 1 if report.device_use else step.packets or 0
+    cost = Cost(
+        value=by_node.total(),
+        unit="launches" if report.device_use else "packets",
+        source="the kernels in the report of an earlier release" + ONE_TOKEN * bool(report.language),
+        nodes=[NodeCost(node=x, op=quantized.get(x, ""), value=n) for x, n in by_node.most_common() if x and n],
+    )
+    return report.model_copy(update={"cost": cost})
 
 
 def manifest_from(report: Report) -> Manifest:
@@ -34,6 +52,8 @@ def _options_in_effect(stated: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _entries(report: Report) -> dict[str, EntryPoint]:
+    from converters.ir.module import MAIN  # The API imports this file, and loads no IR.
+
     shapes = {info.name: info.shape for info in report.inputs}
     if report.language is None:
         return {MAIN: EntryPoint(inputs=shapes, outputs=[info.name for info in report.outputs])}

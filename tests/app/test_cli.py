@@ -30,7 +30,7 @@ def test_convert_then_run(tmp_path, where):
     flags = ["--dim", "n=2", "--dim", "width=3", "--input-shape", "a/b:0=2,3", "--option", "tolerance=1e-5"]
     done = lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path / "out", *flags, *where)
     assert done.returncode == 0, done.stderr
-    assert "verification passed" in done.stdout
+    assert "verification passed" in done.stdout and "cost: 0 multiply-adds" in done.stdout
     assert report_in(tmp_path / "out")["verification"]["tolerance"]["relative"] == 1e-5
 
     feeds = {"file": floats(2, 3), "a/b:0": np.arange(6).reshape(2, 3)}
@@ -44,6 +44,17 @@ def test_convert_then_run(tmp_path, where):
     save_arrays(tmp_path / "in.npz", feeds | {"a/b:0": feeds["a/b:0"] << 40})
     done = lowerdeck("run", tmp_path / "out", "--inputs", tmp_path / "in.npz", "--outputs", tmp_path / "o.npz")
     assert (done.returncode, "do not fit int32" in done.stderr) == (2, True)
+
+
+@on_one_side
+def test_it_prints_the_cost_and_the_dearest_nodes(tmp_path, where):
+    net = Net()
+    hidden = net.MatMul(net.input("x", [10, 20]), floats(20, 30), name="up")
+    model = net.save(tmp_path / "m.onnx", net.MatMul(net.Relu(hidden), floats(30, 60), name="down"))
+    done = lowerdeck("convert", model, "--target", "stablehlo", "--out", tmp_path / "out", "--no-verify", *where)
+    total, *nodes = (line.strip() for line in done.stdout.splitlines()[1:4])
+    assert total.startswith("cost: 24,000 multiply-adds, from Lowerdeck's own count")
+    assert nodes == ['dear node: MatMul "down", 18,000 (75%)', 'dear node: MatMul "up", 6,000 (25%)']
 
 
 @on_one_side

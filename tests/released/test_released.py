@@ -78,6 +78,19 @@ def test_jobs_and_batches_are_as_they_were(upgraded):
 
 
 @for_releases(*RELEASES)
+def test_its_packets_and_launches_are_its_cost(upgraded):
+    server, data = upgraded
+    units = set()
+    for path, job in json.loads((data / ANSWERS).read_text()).items():
+        if (then := job.get("report")) and then.get("kernels") and not then.get("language"):
+            cost, steps = server.get(path)["report"]["cost"], then["kernels"]
+            assert cost["value"] == (len(steps) if job["target"] == "adreno" else sum(x["packets"] for x in steps))
+            assert cost["nodes"][0]["node"] in {node for step in steps for node in step["nodes"]}
+            units.add(cost["unit"])
+    assert units == {"packets", "launches"}
+
+
+@for_releases(*RELEASES)
 def test_what_was_waiting_gets_done(upgraded):
     server, _ = upgraded
     jobs = list(server.all_jobs())

@@ -78,14 +78,15 @@ function Drawing({ nodes, centre }) {
     </div>`;
 }
 
-function Details({ record, error }) {
+function Details({ record, error, costs = [], unit }) {
+  const cost = costs.reduce((sum, node) => sum + node.value, 0);
   const facts = {
     Route: ROUTES[record.route],
     Became: Object.entries(record.became).map(([name, count]) => (count > 1 ? `${count} × ${name}` : name)).join(", "),
-    "Multiply-adds": record.multiply_adds && compact(record.multiply_adds),
+    Cost: cost && `${compact(cost)} ${unit}`,
+    "Multiply-adds": unit !== "multiply-adds" && record.multiply_adds && compact(record.multiply_adds),
     Bytes: record.bytes && bytes(record.bytes),
-    Packets: record.packets && compact(record.packets),
-    Launches: record.launches,
+    "Memory traffic": record.bytes_moved && bytes(record.bytes_moved),
     "Largest error": error && precise(error.max_abs_error),
     "Signal to error": error?.snr_db != null && decibels(error),
   };
@@ -126,7 +127,7 @@ export function Graph({ nodes, query }) {
     <${Finder} nodes=${nodes} text=${query.find ?? ""} centre=${centre} />
     <div class="split">
       <${Drawing} nodes=${nodes} centre=${centre} />
-      <${Details} record=${records[centre]} error=${nodes.layers.get(centre)} />
+      <${Details} record=${records[centre]} error=${nodes.layers.get(centre)} costs=${nodes.costs.get(centre)} unit=${nodes.unit} />
     </div>
     <p class="faint">
       ${records.length > MOST_NODES && `At most ${MOST_NODES} of ${whole(records.length)} nodes, around the selected one. `}

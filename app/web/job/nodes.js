@@ -8,6 +8,8 @@ export class Nodes {
     records.forEach((record, place) => record.reads.forEach((read) => this.readers[read].push(place)));
     const errors = report.diagnostics.filter((found) => found.severity === "error");
     this.faults = new Set(errors.flatMap((found) => this.placesOf(found)));
+    this.unit = report.cost?.unit;
+    this.costs = Map.groupBy(report.cost?.nodes ?? [], (node) => this.placesOf(node)[0]);
     this.layers = new Map(report.layers.map((layer) => [this.placesOf(layer)[0], layer]));
   }
 

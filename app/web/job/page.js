@@ -8,12 +8,13 @@ import { bytes, counted } from "../format.js";
 import { Loaded, SOON, useResource } from "../loading.js";
 import { html, useMemo } from "../view.js";
 import { ActionButton, DeleteButton, Download, Section } from "../widgets.js";
+import { Cost } from "./cost.js";
 import { Devices } from "./devices.js";
 import { Graph } from "./graph.js";
 import { Interface } from "./interface.js";
 import { Ir } from "./ir.js";
 import { Nodes } from "./nodes.js";
-import { CostPlot, ErrorPlot } from "./plots.js";
+import { ErrorPlot } from "./plots.js";
 import { Quantization } from "./quantization.js";
 import { Options, Repeat } from "./repeat.js";
 import { Verdict } from "./verdict.js";
@@ -81,13 +82,12 @@ function Findings({ job, files, records, query }) {
         <${Diagnostics} diagnostics=${report.diagnostics} showNode=${showNode} />
         ${report.repro && html`<${Reproducer} repro=${report.repro} />`}
       <//>`}
+    ${report.cost && html`<${Section} title="Cost"><${Cost} cost=${report.cost} nodes=${nodes} query=${query} showNode=${showNode} /><//>`}
     ${report.inputs.length + report.outputs.length > 0 && html`<${Section} title="Inputs and outputs"><${Interface} report=${report} /><//>`}
     <${Section} title="Downloads"><${Downloads} job=${job} files=${files} /><//>
     ${files.some((file) => file.name === "benchmark.c") && html`<${Devices} job=${job} />`}
     ${report.verification.outputs.length > 0 && html`<${Section} title="Error by layer"><${ErrorPlot} report=${report} showNode=${showNode} /><//>`}
-    ${hasGraph && html`
-      <${Section} title="Cost by layer"><${CostPlot} records=${records} measure=${query.cost} showPlace=${showPlace} /><//>
-      <${Section} title="Graph"><${Graph} nodes=${nodes} query=${query} /><//>`}
+    ${hasGraph && html`<${Section} title="Graph"><${Graph} nodes=${nodes} query=${query} /><//>`}
     ${report.stages.some((stage) => stage.ir) && html`<${Section} title="IR"><${Ir} job=${job} query=${query} /><//>`}`;
 }
 

@@ -1,8 +1,8 @@
-// Bar charts by layer. If there are more layers than bars, a bar shows the highest of several adjacent layers.
+// The bar chart of the error by layer. If there are more layers than bars, a bar shows the highest of several adjacent layers.
 
-import { bytes, compact, decibels, precise, whole } from "../format.js";
-import { html, useMemo } from "../view.js";
-import { Choice, joined, Link } from "../widgets.js";
+import { compact, decibels, precise, whole } from "../format.js";
+import { html } from "../view.js";
+import { joined, Link } from "../widgets.js";
 
 const [WIDTH, HEIGHT, LEFT, TOP, FLOOR] = [1000, 150, 68, 10, 130];
 const [MOST_BARS, WIDEST_BAR, MOST_TICKS] = [300, 60, 6];
@@ -16,7 +16,7 @@ function thinned(items) {
 }
 
 // An item has a name, an op, a value, a label and perhaps `show`. `level` maps a value to a height between 0 and 1.
-function Bars({ items, ticks, level, limit, title, ranking }) {
+function Bars({ items, ticks, level, limit, title }) {
   const shown = thinned(items);
   const step = Math.min((WIDTH - LEFT) / shown.length, WIDEST_BAR);
   const y = (value) => FLOOR - Math.min(Math.max(level(value), 0), 1) * (FLOOR - TOP);
@@ -42,7 +42,7 @@ function Bars({ items, ticks, level, limit, title, ranking }) {
         ${step < WIDEST_BAR && html`<text x=${LEFT} y=${HEIGHT - 5}>${whole(items.length)} layers, in the order that they run</text>`}
       </svg>
     </div>
-    <p class="faint">${title}${named.length > 0 && [` ${ranking}: `, joined(named), "."]}</p>`;
+    <p class="faint">${title}${named.length > 0 && [" Worst: ", joined(named), "."]}</p>`;
 }
 
 const unmeasured = (layer) => (layer.max_abs_error === 0 ? 0 : Infinity);
@@ -81,34 +81,5 @@ export function ErrorPlot({ report: { layers, language, first_wrong: wrong }, sh
   const ticks = [];
   for (let power = LEAST_POWER + 1; power <= topPower; power += stride) ticks.push([10 ** power, unit.tick(power)]);
   const level = (value) => (Math.log10(value) - LEAST_POWER) / (topPower - LEAST_POWER);
-  return html`<${Bars} items=${items} ticks=${ticks} level=${level} limit=${unit.limit} title=${unit.title} ranking="Worst" />`;
-}
-
-const COSTS = {
-  packets: { field: "packets", format: compact },
-  "multiply-adds": { field: "multiply_adds", format: compact },
-  "memory traffic": { field: "bytes_moved", format: bytes },
-  launches: { field: "launches", format: compact },
-  "results and weights": { field: "bytes", format: bytes },
-};
-
-export function CostPlot({ records, measure, showPlace }) {
-  const known = Object.keys(COSTS).filter((name) => records.some((record) => record[COSTS[name].field]));
-  const name = known.includes(measure) ? measure : known[0];
-
-  function plot() {
-    const { field, format } = COSTS[name];
-    const items = records.map((record, place) => {
-      const value = record[field] ?? 0;
-      return { name: record.name, op: record.op, value, label: format(value), show: () => showPlace(place) };
-    });
-    const most = items.reduce((high, item) => Math.max(high, item.value), 1);
-    const total = items.reduce((sum, item) => sum + item.value, 0);
-    const ticks = [0, most / 2, most].map((value) => [value, format(value)]);
-    return html`
-      <${Choice} label="Measure" name="cost" value=${name} values=${known} />
-      <${Bars} items=${items} ticks=${ticks} level=${(value) => value / most} title=${`Total ${name}: ${format(total)}.`} ranking="Highest" />`;
-  }
-
-  return useMemo(() => (name ? plot() : html`<p class="faint">No node has a known cost.</p>`), [records, name]);
+  return html`<${Bars} items=${items} ticks=${ticks} level=${level} limit=${unit.limit} title=${unit.title} />`;
 }

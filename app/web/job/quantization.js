@@ -1,13 +1,12 @@
 // Shows the accuracy that the option `quantize` lost: by output, by part of an output, and by layer.
 
 import { amend } from "../address.js";
-import { compact, counted, decibels, precise } from "../format.js";
+import { compact, counted, decibels, percent, precise } from "../format.js";
 import { html } from "../view.js";
 import { Link, Table } from "../widgets.js";
 
 const FIRST_LAYERS = 10;
 
-const percent = (share) => `${Number((share * 100).toFixed(1))}%`;
 
 // Returns a row for each output, followed by rows for its parts.
 export function lossRows(losses) {

@@ -60,6 +60,7 @@ from converters.targets.c_bundle import (
 )
 from converters.targets.c_language import example_files, note_entry_costs
 from converters.targets.compiler import Compiler, Sample
+from converters.targets.cost import counted_launches
 from converters.targets.recorder import Recorder
 
 _MOST_PARTS = 32  # Each operand of a concat is an argument of its kernel.
@@ -160,6 +161,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         with recorder.stage("emit"):
             memory, kernels = MemoryTable.of(program), KernelFile.of(program)
             _describe(manifest, program, memory, kernels)
+            recorder.report.cost = counted_launches(program)
             recorder.write_texts({OPENCL_KERNELS: kernels.text()})
             weights = write_weights(program, recorder)
             texts = {

@@ -54,7 +54,8 @@ from converters.targets.hexagon.kernels.scaling import fits_kernels
 from converters.targets.hexagon.kernels.table import KERNELS, language_kernels
 from converters.targets.hexagon.layers.fit import fit_layers
 from converters.targets.hexagon.lowering import lower_for_hexagon
-from converters.targets.hexagon.scalar_work import has_vector_floats, note_packets, warn_about_float_work
+from converters.targets.hexagon.packets import note_packets
+from converters.targets.hexagon.scalar_work import has_vector_floats, warn_about_float_work
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
@@ -155,7 +156,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def emit(self, module: Module, recorder: Recorder) -> None:
         out, manifest, graphs = recorder.out, recorder.manifest, list(module.entries.values())
         program = self._lower(module, recorder)
-        recorder.take_packets = partial(note_packets, recorder.context, program)
+        recorder.take_packets = partial(note_packets, recorder, program)
         writes = source.written_extents(program)
         manifest.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
         note_entry_costs(manifest)

@@ -1,26 +1,23 @@
 """Warns about the work that does not run on the vector unit."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from converters.diagnostics import Code, Diagnostic, NodeError, warning
-from converters.engines.engine import Packets
-from converters.ir import Graph, Origin, Role, ops
+from converters.ir import Graph, Origin, ops
 from converters.ir.types import is_float
 from converters.loops.fusion import work_of
-from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
+from converters.loops.program import GENERIC, Step
 from converters.loops.routines import call
 from converters.passes import PassContext
 from converters.passes.quantized_lowering.routes import only_converts
-from converters.targets.c_language import note_entry_costs
-from converters.targets.hexagon.vectors.unit import Hvx
+from converters.targets.cost import credited_node
 
-_SCALAR_KERNELS = (GENERIC, "float_matmul")
+SCALAR_KERNELS = (GENERIC, "float_matmul")
 _LEAST_SHARE = 0.001  # A language model computes its rotary angles with a tiny float matmul.
 _MOST_SCALAR = 0.1  # The share of all packets that may be scalar without a warning.
 _FEWEST_PACKETS = 5000  # Fewer take some microseconds, which is less than a call to the DSP.
 _MOST_NAMED, _LEAST_NAMED = 5, 0.01
-_CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's call overhead, and its multiply-adds per packet on a small layer.
 _ON_INTEGERS = "HVX has no int64 and no fast gather from scattered addresses. Avoid those, or use backend=qnn."
 
 
@@ -51,26 +48,17 @@ def warn_about_float_work(graph: Graph, context: PassContext) -> Graph:
     return graph
 
 
-def note_packets(context: PassContext, program: Program, packets: Sequence[Packets]) -> None:
-    """Records each step's packets in the manifest, and warns about the scalar nodes of a quantized model."""
-    for kernel, counted in zip(context.manifest.kernels, packets, strict=True):
-        kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
-        kernel.packets_are_estimated = counted.is_estimate
-    note_entry_costs(context.manifest)
-    if context.manifest.quantized_ops:
-        context.diagnostics += _scalar_nodes(program, [counted.whole for counted in packets])
-
-
-def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnostic]:
+def scalar_nodes(packets: Mapping[Step, int]) -> Iterator[Diagnostic]:
     """Yields a warning for each of the costliest scalar nodes, if too much of a run is scalar."""
     by_node: Counter[Origin] = Counter()
     in_float = set()
-    for step, taken in _shares(program.body, dict(zip(program.steps, packets, strict=True))):
-        if step.kernel in _SCALAR_KERNELS:
-            by_node[node := _node_of(step)] += taken
+    for step, taken in packets.items():
+        if step.kernel in SCALAR_KERNELS:
+            node = credited_node(step.credited) or Origin(step.name, "Copy")
+            by_node[node] += taken
             if any(is_float(buffer.type.dtype) for buffer in step.buffers):
                 in_float.add(node)
-    total, scalar = sum(packets), by_node.total()
+    total, scalar = sum(packets.values()), by_node.total()
     if scalar <= max(_MOST_SCALAR * total, _FEWEST_PACKETS):
         return
     for number, (node, taken) in enumerate(by_node.most_common(_MOST_NAMED)):
@@ -81,27 +69,3 @@ def _scalar_nodes(program: Program, packets: Sequence[int]) -> Iterator[Diagnost
             )
             hint = "Quantize it, or use backend=qnn." if node in in_float else _ON_INTEGERS
             yield node.blame(NodeError(reason, hint, Code.SCALAR_NODE)).model_copy(update={"severity": "warning"})
-
-
-def _node_of(step: Step) -> Origin:
-    computing = [origin for origin in step.origins if origin.role is Role.COMPUTE] or step.origins
-    return computing[-1] if computing else Origin(step.name, "Copy")
-
-
-def _shares(block: Block, packets: dict[Step, int]) -> Iterator[tuple[Step, int]]:
-    """Yields each step's packets. A loop is measured as a whole, so its packets are split by estimates."""
-    for node in block:
-        if isinstance(node, Step):
-            yield node, packets[node]
-        elif isinstance(node, Branch):
-            yield from _shares([*node.then, *node.otherwise], packets)
-        else:
-            estimates = {step: _estimate(step) for step in steps_in([node])}
-            each = sum(packets[step] for step in estimates) / sum(estimates.values())
-            yield from ((step, round(estimate * each)) for step, estimate in estimates.items())
-
-
-def _estimate(step: Step) -> float:
-    if step.kernel == GENERIC or step.vector_body:
-        return 1 + Hvx(takes_floats=True).cost(step.vector_body or step.body).total
-    return _CALL_PACKETS + step.multiply_adds / (1 if step.kernel in _SCALAR_KERNELS else _KERNEL_PACE)

@@ -82,6 +82,11 @@ def test_a_quantized_job_shows_its_loss_first(page, server, tmp_path):
     assert layers.locator("td[data-heading=Precision]").all_inner_texts() == ["int8"] * len(ranked)
     layers.get_by_role("button").first.click()
     expect(page).to_have_url(re.compile("node="))
+    cost, rows = job["report"]["cost"], region(page, "Cost").locator("td[data-heading=Node]")
+    expect(region(page, "Cost")).to_contain_text(re.compile(r"[\d.]+ k packets"))
+    assert rows.all_inner_texts() == [node["node"] for node in cost["nodes"][:10]]
+    rows.first.get_by_role("button").click()
+    expect(selected(page)).to_contain_text(re.compile(f'"{cost["nodes"][0]["node"]}".*Cost.*packets'))
     bars = region(page, "Error by layer").locator("rect title").all_text_contents()
     assert {layer["snr_db"] is None for layer in job["report"]["layers"]} == {True, False}
     assert (len(bars), [bar for bar in bars if not re.search(r": ([\d.]+ dB|equal)$", bar)]) == (

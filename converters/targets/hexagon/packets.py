@@ -1,0 +1,51 @@
+"""Records the packets that the emulator counted: by step in the manifest, and by source node as the report's cost."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+
+from converters.engines.engine import Packets
+from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
+from converters.report import COSTED_ENTRIES, ONE_TOKEN
+from converters.targets.c_language import note_entry_costs
+from converters.targets.cost import Work, cost_by_node
+from converters.targets.hexagon.scalar_work import SCALAR_KERNELS, scalar_nodes
+from converters.targets.hexagon.vectors.unit import Hvx
+from converters.targets.recorder import Recorder
+
+_CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's call overhead, and its multiply-adds per packet on a small layer.
+
+
+def note_packets(recorder: Recorder, program: Program, packets: Sequence[Packets]) -> None:
+    """Records each step's packets and their sum, and warns about the scalar nodes of a quantized model."""
+    manifest = recorder.manifest
+    for kernel, counted in zip(manifest.kernels, packets, strict=True):
+        kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
+        kernel.packets_are_estimated = counted.is_estimate
+    note_entry_costs(manifest)
+    shares = dict(_shares(program.body, {step: x.whole for step, x in zip(program.steps, packets, strict=True)}))
+    is_estimate = any(x.packets_are_estimated for x in manifest.kernels if x.entry in COSTED_ENTRIES)
+    source = "qemu-hexagon" + ", partly estimated" * is_estimate + ONE_TOKEN * bool(manifest.language)
+    pieces = (Work(step.credited, taken) for step, taken in shares.items() if step.entry in COSTED_ENTRIES)
+    recorder.report.cost = cost_by_node("packets", source, pieces)
+    if manifest.quantized_ops:
+        recorder.diagnostics += scalar_nodes(shares)
+
+
+def _shares(block: Block, packets: Mapping[Step, int]) -> Iterator[tuple[Step, int]]:
+    """Yields each step's packets. A loop is measured as a whole, so its packets are split by estimates."""
+    for node in block:
+        if isinstance(node, Step):
+            yield node, packets[node]
+        elif isinstance(node, Branch):
+            yield from _shares([*node.then, *node.otherwise], packets)
+        else:
+            steps = list(steps_in([node]))
+            total, ends = sum(packets[step] for step in steps), list(accumulate(map(_estimate, steps), initial=0.0))
+            bounds = pairwise(round(total * end / ends[-1]) for end in ends)
+            yield from zip(steps, (end - start for start, end in bounds), strict=True)
+
+
+def _estimate(step: Step) -> float:
+    if step.kernel == GENERIC or step.vector_body:
+        return 1 + Hvx(takes_floats=True).cost(step.vector_body or step.body).total
+    return _CALL_PACKETS + step.multiply_adds / (1 if step.kernel in SCALAR_KERNELS else _KERNEL_PACE)
