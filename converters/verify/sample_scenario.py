@@ -20,10 +20,18 @@ from converters.verify.scenario import Check, CheckedCall, Scenario, Subject
 from converters.verify.sizes import input_ranges, resized, sizes_of, sizes_to_run, with_batch_of_one
 
 
+def _work_of_a_call(check: Check, model: BoundModel) -> int:
+    """A padded artifact without tiers does the work of its greatest sizes in every call."""
+    if (padding := check.bundle.manifest.padding) and not padding.tiers:
+        greatest = max(sizes_to_run(check.module), key=lambda sizes: sum(sizes.values()), default=model.sizes)
+        model = model if greatest == model.sizes else BoundModel(check.source, check.module, greatest)
+    return work_in(model.graph)
+
+
 def _calls_at(check: Check, sizes: Sizes, given: Sequence[Arrays] | None, turn: int, turns: int) -> list[CheckedCall]:
     """Returns the calls at one size, on seeded samples if none are given. Raises EngineUnavailable if none runs."""
     model = BoundModel(check.source, check.module, sizes)
-    seconds = check.bundle.engine.seconds_per_sample(work_in(model.graph))
+    seconds = check.bundle.engine.seconds_per_sample(_work_of_a_call(check, model))
     sampler = Sampler(model, given, check.seed, seconds, check.samples_calibrated, turn, turns)
     known = sampler.results()
     if given and check.adds_samples and not turn:

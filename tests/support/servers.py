@@ -47,8 +47,8 @@ def is_alive(process):
     return False
 
 
-def lowerdeck(*arguments, program=LOWERDECK, **keywords):
-    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=400, **keywords)
+def lowerdeck(*arguments, program=LOWERDECK, timeout=400, **keywords):
+    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **keywords)
 
 
 @contextmanager
