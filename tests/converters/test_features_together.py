@@ -17,16 +17,12 @@ from converters.targets.bundles import open_bundle
 from tests.support.checks import ALL_TARGETS, assert_same, assert_verified, codes, onnx_runtime, snr_db
 from tests.support.decoders import decoder
 from tests.support.faults import with_faulty_pass
-from tests.support.marks import extended
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats
 from tests.support.servers import lowerdeck
 
 F = np.float32
 ROWS = {"x": floats(16, 6, 8)}
-
-
-def on_targets(quick):
-    return pytest.mark.parametrize("target", [x if x == quick else extended(x) for x in ALL_TARGETS])
 
 
 def dense_layers(path, selects_rows=False):
@@ -66,7 +62,7 @@ def assert_quantizes_and_finds_a_fault(model, target, samples, other_inputs, mon
     return report
 
 
-@on_targets(quick="tosa")
+@quick_on("tosa")
 def test_quantize_with_bounds(target, monkeypatch, tmp_path):
     model, others = dense_layers(tmp_path / "m.onnx"), [{"x": floats(1, n, 8)} for n in (1, 11)]
     report = assert_quantizes_and_finds_a_fault(model, target, ROWS, others, monkeypatch, max_dims={"n": 11})
@@ -83,7 +79,7 @@ def test_quantize_with_dynamic(monkeypatch, tmp_path):
     assert_quantizes_and_finds_a_fault(model, "stablehlo", ROWS, others, monkeypatch, dynamic=True)
 
 
-@on_targets(quick="tosa")
+@quick_on("tosa")
 def test_quantize_with_a_size_that_the_data_decides(target, monkeypatch, tmp_path):
     model, samples = dense_layers(tmp_path / "m.onnx", selects_rows=True), ROWS | {"keep": floats(16, 6) > -0.5}
     samples["keep"][:2] = [[False], [True]]

@@ -22,6 +22,7 @@ from converters.formats.onnx.loading import stored_tensors
 from converters.targets.stablehlo.portable import Weights
 from converters.targets.tosa import flatbuffer
 from tests.support.checks import assert_like_runtime, assert_verified, codes
+from tests.support.marks import quick_on
 from tests.support.models import Net, floats, integers
 
 
@@ -83,6 +84,7 @@ def test_lifting_the_weights_out_of_damaged_files_agrees_with_protobuf(edits, tw
         assert edits or skeleton.without_weights(memoryview(data)).count(skeleton.OWN_FILE.encode()) == 2 + 2 * twice
 
 
+@quick_on("tosa")
 def test_no_copy_of_the_weights_is_made(target, tmp_path):
     net = Net()
     x = net.feed(floats(4, 1024))
@@ -140,6 +142,7 @@ def test_the_portable_artifact_is_what_jaxlib_makes_of_the_text(tmp_path, dtype,
     assert (tmp_path / "model.stablehlo.mlirbc").read_bytes() == expected
 
 
+@pytest.mark.extended
 def test_more_tensors_of_bytes_than_a_byte_has_values():
     assert_like_runtime(*many_constants("int8", range(270)), "stablehlo")
 
@@ -169,6 +172,7 @@ def test_each_layout_of_the_flatbuffer(monkeypatch, most_bytes, most_tensors):
     assert_like_runtime(net, [net.Reshape(x, [size, 2]), half], "tosa", tolerance=2e-3)
 
 
+@quick_on("tosa")
 def test_a_chain_far_longer_than_the_recursion_limit(target, tmp_path):
     net = Net()
     x = net.feed(floats(4))

@@ -6,6 +6,7 @@ import pytest
 import converters
 from converters.targets.tosa.legality import MAX_NESTING
 from tests.support.checks import assert_like_runtime, assert_same, assert_verified, codes, onnx_runtime
+from tests.support.marks import quick_on
 from tests.support.mlir import assert_like_jax, ops_in
 from tests.support.models import Net, floats
 from tests.support.quantized import every, grid
@@ -120,6 +121,7 @@ def test_a_conditional_with_open_dimensions(tmp_path):
     assert_each_run_like_runtime(net, [y], "stablehlo", tmp_path, runs, dynamic=True)
 
 
+@quick_on("tosa")
 @pytest.mark.parametrize("number", [-1, 1, 7])
 def test_a_switch_from_stablehlo(target, number):
     from jax import lax
@@ -133,6 +135,7 @@ def test_a_switch_from_stablehlo(target, number):
     assert_like_jax(model, [I32(number), np.array([7, -9, 40], I32), I32(0)], target)
 
 
+@quick_on("tosa", "stablehlo")
 def test_a_conditional_inside_a_reducer_from_stablehlo(target):
     from jax import lax
 
@@ -142,6 +145,7 @@ def test_a_conditional_inside_a_reducer_from_stablehlo(target):
     assert_like_jax(lambda x: lax.reduce(x, F32(-np.inf), larger, [1]), [floats(3, 5)], target)
 
 
+@quick_on("stablehlo")
 def test_a_guarded_division_from_tosa(target, tmp_path):
     net, y, runs = guarded_division()
     model = net.save(tmp_path / "m.onnx", y)
@@ -180,5 +184,6 @@ def test_conditionals_deeper_than_tosa_allows_run_both_branches(depth, warnings)
     assert codes(report, "warning").count("both_branches_run") == warnings
 
 
+@quick_on("tosa", "stablehlo")
 def test_conditionals_nest_as_deep_as_the_file_can(target):
     assert_like_runtime(*nested(28), target, may_show_little=True)  # Protobuf stops at 32 levels of graphs.

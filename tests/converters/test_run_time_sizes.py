@@ -15,6 +15,7 @@ from converters.targets.bundles import open_bundle
 from converters.verify.comparison import default_tolerance
 from converters.verify.perturbation import Perturbation
 from tests.support.checks import assert_same, assert_verified, codes, onnx_runtime
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats
 
 F = np.float32
@@ -57,6 +58,7 @@ STEPS = {
 }
 
 
+@pytest.mark.extended
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 9))
 def test_padding_changes_no_result(tmp_path_factory, steps, batch, length):
     net, folder = Net(), tmp_path_factory.mktemp("padded")
@@ -69,6 +71,7 @@ def test_padding_changes_no_result(tmp_path_factory, steps, batch, length):
     assert_runs_alike(model, {"x": floats(batch, 4, length)}, 2e-4)
 
 
+@quick_on("tosa", "hexagon")
 def test_every_step_on_each_target(target, tmp_path):
     net = Net()
     x = net.input("x", ["batch", 4, "length"])
@@ -105,6 +108,7 @@ def test_work_follows_the_size_and_weights_are_stored_once(tmp_path):
     assert bounded < 1.25 * packets(tmp_path / "static", {"x": floats(32, 256)})
 
 
+@quick_on("tosa", "stablehlo")
 def test_shapes_that_the_data_decides(target, tmp_path):
     net = Net()
     x, count = net.input("x", [3, 5]), net.input("count", [1], np.int64)
@@ -127,7 +131,8 @@ def test_shapes_that_the_data_decides(target, tmp_path):
         converters.run(tmp_path / "out", sample | {"count": np.array([4])})
 
 
-@pytest.mark.parametrize("centered", [0, 1])
+@quick_on("tosa", "stablehlo")
+@pytest.mark.parametrize("centered", [0, extended(1)])
 def test_suppression(target, centered, tmp_path):
     net = Net()
     limits = net.input("most", [1], np.int64), F([0.2]), F([0.1])
@@ -164,6 +169,7 @@ def test_a_masked_assignment_is_a_select(tmp_path):
     assert_runs_alike(model, {"x": floats(4, 6)})
 
 
+@quick_on("tosa", "stablehlo")
 def test_random_operators_draw_from_the_seed(target, tmp_path):
     net = Net()
     x = net.input("x", [20000])

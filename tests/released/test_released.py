@@ -12,6 +12,7 @@ from tests.released.record import ANSWERS, ARCHIVES
 from tests.support import opencl
 from tests.support.checks import ALL_TARGETS, assert_same, onnx_runtime
 from tests.support.decoders import runtime_text
+from tests.support.marks import extended, quick_on
 from tests.support.models import floats
 from tests.support.servers import Server, lowerdeck, until
 
@@ -100,8 +101,9 @@ def test_what_was_waiting_gets_done(upgraded):
     assert server.metric("lowerdeck_jobs_ended_total", target="inspect", status="succeeded") >= 2
 
 
+@quick_on("hexagon")
 @for_releases(*RELEASES)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["loop.onnx", extended("example-qdq-int8-True.onnx")])
 def test_its_bundles_run(upgraded, target, name, tmp_path):
     model, (feeds, tolerance) = downloaded(upgraded, old := tmp_path / "old", name, target), RUNS[name]
     assert_same(converters.run(old, feeds), onnx_runtime(model, feeds), tolerance)
@@ -118,8 +120,9 @@ def test_its_bundles_run(upgraded, target, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "target", "options", "feeds", "tolerance"),
     [
-        *(("bounded.onnx", target, {}, {"x": floats(19, 4)}, 2e-5) for target in ALL_TARGETS),
-        ("open.onnx", "stablehlo", {}, {"x": floats(19, 4)}, 2e-5),
+        ("bounded.onnx", "tosa", {}, {"x": floats(19, 4)}, 2e-5),
+        *(extended("bounded.onnx", x, {}, {"x": floats(19, 4)}, 2e-5) for x in ALL_TARGETS if x != "tosa"),
+        extended("open.onnx", "stablehlo", {}, {"x": floats(19, 4)}, 2e-5),
         ("example.onnx", "hexagon", {"backend": "qnn"}, {"image": floats(1, 3, 16, 16)}, 1e-2),
     ],
 )
@@ -131,6 +134,7 @@ def test_its_bundles_with_open_sizes_or_a_context_binary_run(
     assert lowerdeck("verify", model, tmp_path).returncode == 0
 
 
+@quick_on("adreno")
 @for_releases("d913949")
 def test_its_quantized_bundles_run(upgraded, target, tmp_path):
     model = downloaded(upgraded, tmp_path, "example.onnx", target, quantize="int8")
@@ -140,7 +144,7 @@ def test_its_quantized_bundles_run(upgraded, target, tmp_path):
 
 
 @for_releases("d913949")
-@pytest.mark.parametrize("target", ["stablehlo", "hexagon", "adreno"])
+@pytest.mark.parametrize("target", [extended("stablehlo"), "hexagon", extended("adreno")])
 def test_its_language_models_generate(upgraded, target, tmp_path):
     model, prompt = downloaded(upgraded, tmp_path, "model.onnx", target, llm=True), list(range(3, 14))
     assert converters.generate(tmp_path, prompt, 4) == runtime_text(model, prompt, 4)

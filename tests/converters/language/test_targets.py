@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import converters
@@ -24,11 +23,11 @@ from tests.support.devices import ssh_board
 from tests.support.hexagon import sanitized_host_run
 from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, build, spilling, under_oclgrind
+from tests.support.properties import swept
 from tests.support.servers import lowerdeck
 
 TARGETS = ["stablehlo", "hexagon", "adreno"]
 PROMPT = [5, 99, 0, 17, 17, 42, 3, 64, 8, 1, 77]
-few = settings(max_examples=max(settings().max_examples // 12, 1))
 
 
 def convert(model, target, **options):
@@ -58,10 +57,13 @@ def shapes(draw):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@few
-@given(shapes(), st.sampled_from([2, 5, 9, 32]))
-@example({"layers": 1, "bits": 8, "block": 16, "hidden": 48, "has_zeros": True, "window": 33, "softcap": 1.5}, 9)
-@example({"layers": 1, "style": "written_out", "bits": None, "width": 6, "heads": 8}, 5)
+@swept(
+    shapes(),
+    st.sampled_from([2, 5, 9, 32]),
+    examples=2,
+    quick=[({"layers": 1, "bits": 8, "block": 16, "hidden": 48, "has_zeros": True, "window": 33, "softcap": 1.5}, 9)],
+    further=[({"layers": 1, "style": "written_out", "bits": None, "width": 6, "heads": 8}, 5)],
+)
 def test_awkward_shapes(target, tmp_path_factory, shape, chunk):
     convert(decoder(tmp_path_factory.mktemp("shape"), **shape), target, prefill_chunk=chunk)
 

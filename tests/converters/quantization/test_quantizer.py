@@ -15,6 +15,7 @@ from converters.engines.onnx.observing import observe
 from converters.quantizer.ranges import METHODS
 from tests.conformance.cases import all_cases
 from tests.support.checks import assert_verified, codes, onnx_runtime, snr_db
+from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats
 
 LOWEST = np.finfo(np.float32).min
@@ -207,7 +208,8 @@ def test_a_sentinel_that_reaches_no_softmax_stays_float(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", arrays)) > 20
 
 
-@pytest.mark.parametrize(("mode", "least_db"), [("int8", 20), ("w8a16", 33)])
+@quick_on("tosa", "stablehlo")
+@pytest.mark.parametrize(("mode", "least_db"), [("int8", 20), extended("w8a16", 33)])
 def test_a_whole_transformer_is_integer_on_every_target(target, mode, least_db, tmp_path):
     model, report = quantize(*transformer(), tmp_path, sentences([3, 6, 9, 12] * 4), target, mode)
     assert_verified(report)
@@ -435,6 +437,7 @@ def test_the_quantized_model_refuses_sizes_at_which_it_would_be_wrong(tmp_path):
         onnx_runtime(tmp_path / "out/model.quantized.onnx", {"x": floats(1, 11, 8)})
 
 
+@pytest.mark.extended
 def test_quantizing_for_an_artifact_with_open_dimensions(tmp_path):
     net = Net()
     y = net.Conv(net.Relu(net.Conv(net.input("x", ["n", 3, "h", "w"]), floats(4, 3, 3, 3))), floats(2, 4, 1, 1))
@@ -486,6 +489,7 @@ def test_a_model_that_we_misread_is_not_quantized(monkeypatch, tmp_path):
     assert codes(quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="w8a16")[1]) == ["verification_mismatch"]
 
 
+@pytest.mark.extended
 def test_any_operator_is_quantized_or_left_in_float(tmp_path):
     """A seeded choice of onnx's operator tests, of those that convert as they are."""
     cases = [case for case in all_cases() if [x.dtype for x in case.inputs.values()][:1] == [np.float32]]
@@ -494,8 +498,7 @@ def test_any_operator_is_quantized_or_left_in_float(tmp_path):
     for number, case in enumerate(random.Random(0).sample(cases, 40)):
         onnx.save(case.model, model := tmp_path / f"{case.name}.onnx")
         plain = converters.convert(model, "tosa", tmp_path / "out", inputs=case.inputs)
-        is_static = plain.status == "succeeded" and plain.padding is None  # The quantizer takes no run-time size.
-        if is_static and plain.verification.reference.startswith("ONNX Runtime"):
+        if plain.status == "succeeded" and plain.verification.reference.startswith("ONNX Runtime"):
             mode = ("int8", "w8a16")[number % 2]
             report = converters.convert(
                 model, "tosa", tmp_path / "out", inputs=case.inputs, quantize=mode, min_snr_db=3
