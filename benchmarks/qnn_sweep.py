@@ -43,7 +43,7 @@ def verdict(model: onnx.ModelProto, feeds: dict, steps: int = 0) -> str:
         onnx.save(model, path := Path(name, "m.onnx"))
         (expected,) = run_file(path, [feeds])
         try:
-            build_context(path, Path(name), CHIP, {})
+            build_context(path, Path(name), CHIP)
             engine = QnnEngine(Path(name), CHIP.arch, CHIP.number, list(feeds), list(expected))
             (results,) = engine.run([list(feeds.values())], []).outputs
         except (ConversionError, EngineError):

@@ -64,7 +64,7 @@ class Inserter:
     def __init__(self, corrects_bias: bool, simulator: Simulator, samples: Sequence[Arrays]) -> None:
         self._corrects_bias, self._simulator, self._samples = corrects_bias, simulator, samples
         self._rounded: dict[tuple[Value, int | None, DType], Rounded] = {}
-        self._weight_errors: dict[Value, Array] = {}
+        self._weight_errors: dict[tuple[Value, bytes], Array] = {}
 
     def graph_for(self, plan: PrecisionPlan) -> Graph:
         input_errors = self._input_errors(plan) if plan.corrects_inputs else {}
@@ -118,19 +118,22 @@ class Inserter:
         x, weight, *_ = core.operands
         if not weight.is_constant:
             return {x: self._weights(x, None, dtype).dequantized()} if x.is_constant else {}
-        rounded = self._weights(weight, weight.rank - 1 if core.prim is ops.matmul else 0, dtype)
+        rounded = self._weights(weight, axis := weight.rank - 1 if core.prim is ops.matmul else 0, dtype)
         if layer.bias is None:
             return {weight: rounded.dequantized()}
         bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)
+        grid = plan.grid_seen(layer, x)
+        least = np.abs(bias).reshape(rounded.scale.shape) / grid.scale / 2**29
+        if dtype == I8 and (least > rounded.scale).any():  # A faint channel gets a scale at which its bias fits int32.
+            rounded = Rounded.of(weight.array, axis, dtype, least)
         if self._corrects_bias and dtype == I8:
-            if core not in self._weight_errors:
-                self._weight_errors[core] = mean_result(
+            if (key := (core, rounded.scale.tobytes())) not in self._weight_errors:
+                self._weight_errors[key] = mean_result(
                     core, rounded.stored * rounded.scale - weight.array, plan.calibrated.channel_means[x]
                 )
-            bias = bias - self._weight_errors[core]
+            bias = bias - self._weight_errors[key]
         if input_errors is not None:
             bias = bias - mean_result(core, weight.array, input_errors)
-        grid = plan.grid_seen(layer, x)
         shape = (1,) * (layer.bias.rank - 1) + bias.shape
         in_sums = bias_in_sums(bias.reshape(shape), grid.scale * rounded.scale.reshape(shape))
         return {weight: rounded.dequantized(), layer.bias: in_sums}

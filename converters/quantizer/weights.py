@@ -19,12 +19,12 @@ class Rounded:
     scale: Array  # Broadcasts.
 
     @classmethod
-    def of(cls, real: Array, axis: int | None, dtype: DType = I8) -> "Rounded":
-        """Quantizes per channel along `axis`, or per tensor if that is None."""
+    def of(cls, real: Array, axis: int | None, dtype: DType = I8, least: Array | float = 0) -> "Rounded":
+        """Quantizes per channel along `axis`, or per tensor if that is None, with scales of at least `least`."""
         others = tuple(other for other in range(real.ndim) if other != axis)
         peak = np.maximum(real.max(others, keepdims=True), -real.min(others, keepdims=True))
         peak = np.maximum(peak, peak.max() * _FAINTEST)
-        scale = np.maximum(peak / highest(dtype), _SMALLEST_SCALE).astype(F32)
+        scale = np.maximum(peak / highest(dtype), np.maximum(least, _SMALLEST_SCALE), dtype=F32)
         return cls(np.rint(real / scale).astype(dtype), scale)
 
     def dequantized(self) -> Value:

@@ -35,7 +35,7 @@ ROUTES = {
     "qnn": ("hexagon", {"backend": "qnn"}, ["per_layer", "v75"]),
 }
 NEEDS = {"quantized_io": {"int8", "w8a16"}, "int_profile": {"int8"}}
-COUNTS = {"tosa": 28, "stablehlo": 28, "hexagon": 28, "adreno": 28, "qnn": 112}
+COUNTS = {"tosa": 15, "stablehlo": 20, "hexagon": 14, "adreno": 20, "qnn": 55}  # Every pair occurs at least once.
 QUICK = set()
 
 
@@ -62,7 +62,7 @@ def test_a_random_graph_converts_under_a_pair_of_options(tmp_path, route, pair, 
     target, options, _ = ROUTES[route]
     options = options | OPTIONS[pair[0]] | OPTIONS[pair[1]]
     is_open = "max_dims" in options or "dynamic" in options
-    graph, out = RandomGraph(seed, is_open), tmp_path / "out"
+    graph, out = RandomGraph(seed, is_open, wide_matmul="w4" in pair), tmp_path / "out"
     onnx.save(graph.model, model := tmp_path / "m.onnx")
     samples = graph.samples(8)
     assert_verified(

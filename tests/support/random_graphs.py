@@ -1,5 +1,6 @@
 """Seeded random ONNX graphs of a few layers, on images whose width may stay open."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ class Image(NamedTuple):
 class RandomGraph:
     """Each method in LAYERS takes an image and returns one. Weights keep the values near a magnitude of 1."""
 
-    def __init__(self, seed, open_width=False):
+    def __init__(self, seed, open_width=False, wide_matmul=False):
         self.random, self.net, self._filters, self._resamplings = np.random.default_rng(seed), Net(), {}, 0
         self.dtype = self.choice(np.float32, np.float32, np.float32, np.float16)
         self.batch, channels = self.choice(1, 1, 2), self.choice(3, 4, 8, 32)
@@ -26,6 +27,9 @@ class RandomGraph:
         self.images = [Image(self.net.input("x", shape, self.dtype), channels, 0)]
         layers = [self.choice(*LAYERS) for _ in range(self.choice(2, 3, 4, 5))]
         layers.insert(self.choice(0, 1), self.choice(RandomGraph.conv, RandomGraph.matmul))  # Something to quantize.
+        if wide_matmul:  # Weights are packed only in whole blocks.
+            at = self.random.integers(len(layers))
+            layers[at:at] = [partial(RandomGraph.matmul, channels=self.choice(32, 40, 80))] * 2
         for layer in layers:
             self.images.append(layer(self, self.images[-1]))
         outputs = [self.choice(self.head, *[lambda x: x.name] * 2)(self.images[-1]), self.choice(*self.images[1:]).name]
@@ -75,8 +79,8 @@ class RandomGraph:
         y = layer(self.net.Transpose(x.name, perm=[0, 2, 3, 1]))
         return Image(self.net.Transpose(y, perm=[0, 3, 1, 2]), channels, x.plane)
 
-    def matmul(self, x):
-        channels = self.choice(x.channels, 5, 32, 40)
+    def matmul(self, x, channels=None):
+        channels = channels or self.choice(x.channels, 5, 32, 40)
 
         def layer(rows):
             y = self.net.MatMul(rows, self.filters(x.channels, channels, axis=1))

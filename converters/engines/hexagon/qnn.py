@@ -48,7 +48,7 @@ def _devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
 
 
-def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str]) -> Any:
+def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str], dims: Mapping[str, int]) -> Any:
     import onnxruntime
     import onnxruntime_qnn
 
@@ -62,25 +62,30 @@ def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str]
     options.add_provider_for_devices(_devices(), provider | {"offload_graph_io_quantization": "0"})
     for name, value in settings.items():
         options.add_session_config_entry(name, value)
+    for name, size in dims.items():
+        options.add_free_dimension_override_by_name(name, size)
     # Without this, a provider that fails is silently replaced by the CPU.
     return onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
 
 
-def _compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
+def _compile_context(model: Path, wrapper: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
     settings = {"ep.context_enable": "1", "ep.context_file_path": str(wrapper), "ep.context_embed_mode": "0"}
-    _session(model, arch, soc_model, settings)
+    _session(model, arch, soc_model, settings, dims)
 
 
 def _run(
     wrapper: Path, arch: str, soc_model: int, samples: Sequence[Mapping[str, Array]], outputs: list[str]
 ) -> list[Tensors]:
-    session = _session(wrapper, arch, soc_model, {"session.disable_cpu_ep_fallback": "1"})
+    session = _session(wrapper, arch, soc_model, {"session.disable_cpu_ep_fallback": "1"}, {})
     return [session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}) for inputs in samples]
 
 
-def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int) -> None:
-    """Nodes that QNN rejects stay in the wrapper, where the caller finds them."""
-    engine_process(_compile_context, model, wrapper, arch, soc_model)
+def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
+    """Writes a context binary and its wrapper, with open dimensions bound to `dims`.
+
+    Nodes that QNN rejects stay in the wrapper, where the caller finds them.
+    """
+    engine_process(_compile_context, model, wrapper, arch, soc_model, dims)
 
 
 @dataclass(frozen=True)

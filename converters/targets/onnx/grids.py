@@ -1,5 +1,6 @@
 """Quantized tensors as ONNX's other tools expect them."""
 
+import math
 from collections.abc import Mapping
 
 from converters.ir import Graph, Value, ops
@@ -12,6 +13,16 @@ from converters.passes.quantized_lowering.sink import keeps_values
 
 def on_grid(x: Value, grid: Quantization) -> Value:
     return grid.dequantize(grid.quantize(x.astype(F32)))
+
+
+def kept_grid(op: Value, x: Value) -> Quantization | None:
+    """Returns the scale and zero point of `x`, if they hold every element that a data movement op makes of it."""
+    if x.prim is not ops.dequantize or (grid := Quantization.of(x)) is None or not grid.per_tensor:
+        return None
+    if op.prim is not ops.pad:
+        return grid
+    rounded = (grid.stored(op.attrs["value"]) - int(grid.zero)) * float(grid.scale)
+    return grid if math.isclose(rounded, op.attrs["value"], rel_tol=1e-6) else None
 
 
 def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
@@ -31,10 +42,9 @@ def with_grids_restated(graph: Graph) -> Graph:
         if op.prim is ops.quantize:
             return _quantized_before_reshaping(op, new[op.operands[0]])
         moves = op.attrs["op_type"] in ("MaxPool", "Gather") if "op_type" in op.attrs else keeps_values(op)
-        if not moves or op.prim is ops.concat or (x := new[op.operands[0]]).prim is not ops.dequantize:
+        if not moves or op.prim is ops.concat:
             return None
-        grid = Quantization.of(x)
-        if grid is None or not grid.per_tensor or x.operands[0].is_constant:
+        if (grid := kept_grid(op, x := new[op.operands[0]])) is None or x.operands[0].is_constant:
             return None
         return on_grid(op.with_operands(*(new[one] for one in op.operands)), grid)
 

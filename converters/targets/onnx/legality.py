@@ -78,7 +78,7 @@ def linear_convention(op: Value) -> str | None:
         center = (taps.indices * taps.weights).sum(0)
         return len(taps.indices) == 2 and np.allclose(center, np.clip(at, 0, length - 1), atol=1e-4)
 
-    if op.rank != 4 or not set(op.attrs["axes"]) <= {1, 2}:
+    if op.rank != 4 or not any(set(op.attrs["axes"]) <= plane for plane in ({1, 2}, {2, 3})):
         return None
     axes = [(op.operands[0].shape[axis], taps) for axis, taps in zip(op.attrs["axes"], op.attrs["taps"], strict=True)]
     conventions = "half_pixel", "asymmetric", "align_corners"

@@ -69,8 +69,11 @@ def _pool(op: Value, x: Value) -> Value:
 
 @_FORMS.register(ops.resize)
 def _resize(op: Value, x: Value) -> Value:
-    nothing, sizes = constant(np.zeros(0, F32)), constant(op.shape[1:3], I64)
+    nothing, is_channels_first = constant(np.zeros(0, F32)), 3 in op.attrs["axes"]
+    sizes = constant(op.shape[2:] if is_channels_first else op.shape[1:3], I64)
     attributes = {"mode": "linear", "coordinate_transformation_mode": linear_convention(op), "axes": (2, 3)}
+    if is_channels_first:
+        return native_node("Resize", op.type, x, nothing, nothing, sizes, **attributes)
     return _on_channels_first(op, "Resize", x, nothing, nothing, sizes, **attributes)
 
 

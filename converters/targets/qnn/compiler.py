@@ -20,15 +20,15 @@ from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
-from converters.passes.overflow_guards import at_risk_of_overflow, guard_overflow
+from converters.passes.overflow_guards import guard_overflow
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
 from converters.targets.onnx.writer import write_native
 from converters.targets.qnn.activations import fuse_activations
-from converters.targets.qnn.as_written import prepared_model
+from converters.targets.qnn.as_written import bound_dimensions, is_safe_as_written
 from converters.targets.qnn.constants import fit_constants
-from converters.targets.qnn.context import build_context, origin_of, usage_note
+from converters.targets.qnn.context import build_context, origin_of, origins_in, usage_note
 from converters.targets.qnn.control import flatten_control_flow
 from converters.targets.qnn.element_types import narrow_inside, widen_integers
 from converters.targets.qnn.grids import compute_other_grids, state_grids
@@ -36,7 +36,7 @@ from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
 from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
-from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results, needs_guards
+from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
 
@@ -93,9 +93,9 @@ class QnnCompiler(Compiler[HexagonOptions]):
         if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
             message = "The weights are over 2 GB, which no single ONNX file can be."
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
-        origins = {origin.node: origin for op in graph.ops for origin in op.origins}
         with recorder.stage("emit"):
             native, routes = in_qnn_form(graph)
+            origins = origins_in(native)
             written = write_native(native)
             _keep_listing(written, recorder)
             recorder.code = [
@@ -106,13 +106,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
         if in_float and not self.options.chip.has_float16:
             recorder.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
             recorder.stop_on_errors()
-        self._deliver(written, origins, bool(in_float), recorder)
+        self._deliver(written, bool(in_float), recorder, native)
 
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
-        """QNN has some fused operators that it runs only in the source's own form.
-
-        A model that needs a guard is not compiled so, since no sample need show what the guard prevents.
-        """
+        """Offers the source file to the compiler, which runs some fused operators only in their original form."""
         manifest = recorder.manifest
         if installed_version() is None or any(
             x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in recorder.context.errors
@@ -120,11 +117,11 @@ class QnnCompiler(Compiler[HexagonOptions]):
             return False
         if not (self.options.chip.has_float16 or ops.is_quantized(imported)):
             return False
-        if needs_guards(imported) or at_risk_of_overflow(imported, wraps=False):
+        if not is_safe_as_written(imported):
             return False
-        written = prepared_model(file.load(weights=True), manifest.inputs, manifest.outputs)
+        written = file.load(weights=True)
         try:
-            self._deliver(written, {}, True, recorder)
+            self._deliver(written, True, recorder, dims=bound_dimensions(written, manifest.inputs))
         except ConversionError:
             return False
         refused = [f'"{found.node}"' for found in recorder.context.errors if found.node]
@@ -138,14 +135,19 @@ class QnnCompiler(Compiler[HexagonOptions]):
         return True
 
     def _deliver(
-        self, model: onnx.ModelProto, origins: Mapping[str, Origin], has_floats: bool, recorder: Recorder
+        self,
+        model: onnx.ModelProto,
+        has_floats: bool,
+        recorder: Recorder,
+        native: Graph | None = None,
+        dims: Mapping[str, int] | None = None,
     ) -> None:
         chip, manifest, version = self.options.chip, recorder.manifest, installed_version()
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, path := Path(folder, QNN_MODEL))
             if version:
                 with recorder.stage("compile"):
-                    recorder.keep_files(*build_context(path, recorder.out, chip, origins))
+                    recorder.keep_files(*build_context(path, recorder.out, chip, native, dims))
             shutil.move(path, recorder.out / QNN_MODEL)
         recorder.keep_files(QNN_MODEL)
         if not version:

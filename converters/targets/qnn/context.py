@@ -1,4 +1,4 @@
-"""From ONNX to a context binary, its wrapper and its guide."""
+"""Compiles an ONNX file into a context binary and its wrapper, and writes the guide that goes with them."""
 
 import bisect
 import shutil
@@ -8,92 +8,105 @@ from pathlib import Path
 from string import Template
 
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.engines.hexagon.qnn import compile_context
 from converters.engines.isolation import EngineError, EngineTimeout
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
-from converters.ir import Origin
+from converters.ir import Graph, Origin, Value
 from converters.manifest import QnnNeeds
 from converters.targets.hexagon.chips import Chip
+from converters.targets.onnx.writer import write_native
 
 _REJECTED = NodeError(
     "Qualcomm's HTP backend does not take it", "Change the node, or use backend=c.", Code.NOT_LEGALIZABLE
 )
-_OLDEST_OPSET, _OLDEST_IR_VERSION = 7, 4  # Of those that ONNX Runtime supports, and that let an output be a constant.
+_OLDEST_OPSET = 7  # ONNX Runtime supports none before it.
+_OLDEST_IR_VERSION = 4  # Earlier ones allow no initializer that is not an input.
+
+
+def origins_in(graph: Graph) -> dict[str, Origin]:
+    return {origin.node: origin for op in graph.ops for origin in op.origins}
 
 
 def origin_of(name: str, origins: Mapping[str, Origin]) -> Origin | None:
-    """A written node has its source's name, perhaps with more behind a slash."""
+    """Finds the source node of a written node, which has that node's name and perhaps a suffix after a slash."""
     while name and name not in origins:
         name = name.rpartition("/")[0]
     return origins.get(name)
 
 
-def _start_of(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
-    """Its first nodes. What they compute and don't read themselves becomes the outputs."""
-    (start := onnx.ModelProto()).CopyFrom(model)
-    del start.graph.node[count:], start.graph.output[:]
-    read = {name for node in start.graph.node for name in node.input}
-    unread = (name for node in start.graph.node for name in node.output if name not in read)
-    start.graph.output.extend(map(helper.make_empty_tensor_value_info, unread))
-    return start
-
-
-def _first_failing_node(model: onnx.ModelProto, chip: Chip) -> onnx.NodeProto:
-    """The compiler names none when it fails, so the model is bisected."""
+def _first_failing_op(native: Graph, chip: Chip) -> Value | None:
+    """Bisects the graph, because the compiler names no node when it fails."""
+    steps = [op for op in native.ops if op.operands and op.origins]
 
     def fails(last: int) -> bool:
+        read = {x for op in steps[: last + 1] for x in op.operands}
+        outputs = {f"lowerdeck/{number}": op for number, op in enumerate(steps[: last + 1]) if op not in read}
         with tempfile.TemporaryDirectory() as folder:
-            onnx.save(_start_of(model, last + 1), path := Path(folder, "start.onnx"))
+            onnx.save(write_native(Graph(native.inputs, outputs)), path := Path(folder, "start.onnx"))
             try:
-                compile_context(path, Path(folder, QNN_CONTEXT_MODEL), chip.arch, chip.number)
+                compile_context(path, Path(folder, QNN_CONTEXT_MODEL), chip.arch, chip.number, {})
             except EngineError:
                 return True
         return False
 
-    return model.graph.node[bisect.bisect_left(range(len(model.graph.node) - 1), True, key=fails)]
+    return steps[bisect.bisect_left(range(len(steps) - 1), True, key=fails)] if steps else None
 
 
-def _failure(failure: EngineError, model: Path, chip: Chip, origins: Mapping[str, Origin]) -> ConversionError:
-    """The compiler's own words are of its C++ source, so they only go into the hint."""
+def _failure(failure: EngineError, chip: Chip, native: Graph | None) -> ConversionError:
+    """Explains a failure of the compiler. Its own message is about its C++ source, so that only goes into the hint."""
     ways = "backend=c" if chip.has_float16 else "quantize, a chip with float16, or backend=c"
-    hint = f"Try {ways}. It said: {str(failure)[:400]}"
-    if not origins or isinstance(failure, EngineTimeout):
+    hint = f"Try {ways}. The compiler's message: {str(failure)[:400]}"
+    if native is None or isinstance(failure, EngineTimeout) or (op := _first_failing_op(native, chip)) is None:
         return ConversionError(error(Code.NOT_LEGALIZABLE, f"Qualcomm's compiler fails for {chip.name}.", hint))
-    node = _first_failing_node(onnx.load(model), chip)
-    origin = origin_of(node.name, origins) or Origin(node.name, node.op_type)
     reason = f"Qualcomm's compiler fails on it for {chip.name}"
-    return ConversionError(origin.blame(NodeError(reason, hint, Code.NOT_LEGALIZABLE)))
+    return ConversionError(op.origins[0].blame(NodeError(reason, hint, Code.NOT_LEGALIZABLE)))
 
 
-def _hold_constants(graph: onnx.GraphProto) -> None:
-    """An output that is a constant needs no node."""
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type == "Identity" and node.input[0] in stored]:
-        graph.initializer.append(stored[node.input[0]])
-        graph.initializer[-1].name = node.output[0]
-        graph.node.remove(node)
+def _portable_wrapper(compiled: onnx.ModelProto, origins: Mapping[str, Origin]) -> onnx.ModelProto:
+    """Builds a wrapper that old releases of ONNX Runtime load, with no node but the contexts.
+
+    A constant output becomes an initializer. Raises ConversionError for any other node that QNN left to the CPU.
+    """
+    graph, stored = compiled.graph, {tensor.name: tensor for tensor in compiled.graph.initializer}
+    contexts, constants, rejected = [], [], []
+    for node in graph.node:
+        if node.op_type == "EPContext":
+            contexts.append(node)
+        elif node.op_type == "Identity" and node.input[0] in stored:
+            constants.append(numpy_helper.from_array(numpy_helper.to_array(stored[node.input[0]]), node.output[0]))
+        else:
+            rejected.append(origin_of(node.name, origins) or Origin(node.name, node.op_type))
+    if rejected:
+        raise ConversionError(*(origin.blame(_REJECTED) for origin in dict.fromkeys(rejected)))
+    initializers = [*graph.initializer, *constants]
+    return onnx.ModelProto(
+        graph=helper.make_graph(contexts, graph.name, graph.input, graph.output, initializers, None, graph.value_info),
+        ir_version=_OLDEST_IR_VERSION,
+        opset_import=[helper.make_opsetid("", _OLDEST_OPSET), helper.make_opsetid("com.microsoft", 1)],
+        producer_name=compiled.producer_name,
+        producer_version=compiled.producer_version,
+        metadata_props=compiled.metadata_props,
+    )
 
 
-def build_context(model: Path, out: Path, chip: Chip, origins: Mapping[str, Origin]) -> list[str]:
-    """Gives the names of the files that it wrote. Raises ConversionError, and then writes none."""
+def build_context(
+    model: Path, out: Path, chip: Chip, native: Graph | None = None, dims: Mapping[str, int] | None = None
+) -> list[str]:
+    """Compiles a file into `out`, and returns the names of the new files. Raises ConversionError, and then adds none.
+
+    `native` is the graph that the file was written from, and names the nodes at fault. `dims` binds open dimensions.
+    """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, QNN_CONTEXT_MODEL)
         try:
-            compile_context(model, path, chip.arch, chip.number)
+            compile_context(model, path, chip.arch, chip.number, dims or {})
         except EngineError as failure:
-            raise _failure(failure, model, chip, origins) from None
-        wrapper = onnx.load(path if path.exists() else model)  # With no node taken, no wrapper is written.
-        _hold_constants(wrapper.graph)
-        if rejected := [node for node in wrapper.graph.node if node.op_type != "EPContext"]:
-            found = (origin_of(node.name, origins) or Origin(node.name, node.op_type) for node in rejected)
-            raise ConversionError(*(origin.blame(_REJECTED) for origin in dict.fromkeys(found)))
-        wrapper.ir_version = _OLDEST_IR_VERSION
-        del wrapper.opset_import[:]
-        wrapper.opset_import.extend([helper.make_opsetid("", _OLDEST_OPSET), helper.make_opsetid("com.microsoft", 1)])
-        onnx.save(wrapper, path)
+            raise _failure(failure, chip, native) from None
+        compiled = onnx.load(path if path.exists() else model)  # If QNN takes no node, it writes no wrapper.
+        onnx.save(_portable_wrapper(compiled, origins_in(native) if native else {}), path)
         return [Path(shutil.move(made, out / made.name)).name for made in sorted(Path(folder).iterdir())]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from converters.ir import Graph, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, U16, highest, is_float
+from converters.ir.types import F16, F32, F64, I32, U8, U16, highest, is_float
 from converters.passes.quantized_lowering.sink import is_known, known_value
 from converters.targets.onnx.grids import on_grid
 from converters.targets.qnn.forms import operator_of, runs_as_group
@@ -20,6 +20,7 @@ from converters.targets.qnn.weights import stored_weights
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "Sub")
+_VECTOR_BYTES = 128
 _NORMALIZED_REACH = 4  # In standard deviations. Few elements lie further out.
 # QNN gives these results its own scale and zero point, whatever the model says.
 _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
@@ -37,7 +38,7 @@ def _input_grid(x: Value) -> Quantization | None:
     return Quantization.of(x) if x.prim is ops.dequantize else None
 
 
-def _output_grid(graph: Graph, op: Value) -> Quantization | None:
+def output_grid(graph: Graph, op: Value) -> Quantization | None:
     users = graph.users[op]
     return Quantization.of(users[0]) if graph.has_one_use(op) and users and users[0].prim is ops.quantize else None
 
@@ -49,7 +50,7 @@ def separate_clips(graph: Graph) -> Graph:
     """
 
     def separate(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim is not ops.clamp or not (grid := _output_grid(graph, op)):
+        if op.prim is not ops.clamp or not (grid := output_grid(graph, op)):
             return None
         x, low, high = new[op.operands[0]], op.attrs["low"], op.attrs["high"]
         needs_low, needs_high = grid.stored(low) > grid.low, grid.stored(high) < grid.high
@@ -66,6 +67,8 @@ def separate_clips(graph: Graph) -> Graph:
 def _with_quantized_constants(name: str, operands: list[Value], output: Quantization) -> list[Value]:
     """Quantizes the float constants beside one quantized tensor, if that moves the result by half a step at most."""
     tensors = [x for x in operands if not x.is_constant]
+    if name == "Concat" and all(map(_input_grid, tensors)):
+        return [on_grid(x, output) if x.is_constant else x for x in operands]
     if name not in _WITH_CONSTANTS or len(tensors) != 1 or is_known(tensors[0]):
         return operands
     if not (data := _input_grid(tensors[0])):
@@ -92,6 +95,12 @@ def _data_places(name: str, operands: Sequence[Value]) -> list[int]:
     return places[:2] if name in _WITH_WEIGHTS else places
 
 
+def _bias_overflows(x: Value, weights: Value, bias: Value) -> bool:
+    """True if a float bias exceeds int32 at the accumulator's scale, to which QNN quantizes it without a check."""
+    unit = x.operands[1].array.astype(F64).reshape(-1) * weights.operands[1].array.reshape(-1)
+    return bias.is_constant and bool((np.abs(bias.array) > unit * highest(I32)).any())
+
+
 def _why_float(name: str, operands: Sequence[Value], output: Quantization | None) -> str | None:
     grids = {place: _input_grid(operands[place]) for place in _data_places(name, operands)}
     if None in grids.values():
@@ -102,6 +111,8 @@ def _why_float(name: str, operands: Sequence[Value], output: Quantization | None
         is_weight, is_bias = place == 1 and name in _WITH_WEIGHTS, place == 2 and name == "LayerNormalization"
         if grid and not is_bias and (grid.dtype.itemsize > 2 or not (grid.per_tensor or is_weight)):
             return "QNN takes per-channel scales only for weights, and int32 only for a bias"
+    if name in _WITH_WEIGHTS and len(operands) == 3 and _bias_overflows(*operands):
+        return "its bias does not fit int32 at the scale of its accumulator"
     return None if runs_as_group(name, f"u{8 * output.dtype.itemsize}") else "QNN has no integer form of it"
 
 
@@ -130,20 +141,35 @@ def _as_group(op: Value, name: str, operands: list[Value], output: Quantization)
     return on_grid(result, Quantization(np.asarray(fixed[0], F32), np.asarray(fixed[1], output.dtype), 0, output.high))
 
 
+def _through_16_bits(op: Value, x: Value) -> Value | None:
+    """Quantizes float16 to uint8 in two steps, because in one the HTP truncates the last, partial vector."""
+    if op.dtype != U8 or op.static_size % _VECTOR_BYTES == 0 or not (grid := Quantization.of(op)):
+        return None
+    fine = Quantization(grid.scale / np.float32(256), grid.zero.astype(U16) << 8, 0, int(highest(U16)))
+    return grid.quantize(on_grid(x, fine))
+
+
 def settle_groups(graph: Graph) -> tuple[Graph, list[Route]]:
     """Makes each op either a group that QNN takes or plainly a float op, and returns which it is."""
     routes: list[Route] = []
+    in_half = {op for op in graph.ops if op.prim is ops.convert and op.operands[0].dtype == F16}
 
     def settle(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.quantize and op.operands[0] in in_half:
+            return _through_16_bits(op, new[op.operands[0]])
         if op.prim in (ops.quantize, ops.dequantize, ops.convert) or not any(is_float(x.dtype) for x in op.operands):
             return None
         operands = [new[x] for x in op.operands]
         if not any(map(_input_grid, operands)):
             routes.append(Route(op, False, "none of its operands is quantized"))
+            in_half.add(op)
             return None
-        name, output = operator_of(op), _output_grid(graph, op)
+        name, output = operator_of(op), output_grid(graph, op)
         operands = _with_quantized_constants(name, operands, output) if output else operands
         routes.append(Route(op, True, reason := _why_float(name, operands, output)))
-        return _as_group(op, name, operands, output) if output and not reason else _in_float(op, name, operands, output)
+        if output and not reason:
+            return _as_group(op, name, operands, output)
+        in_half.add(op)
+        return _in_float(op, name, operands, output)
 
     return rewrite_graph(graph, settle), routes

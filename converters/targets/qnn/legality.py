@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -177,13 +177,16 @@ def _erf_by_tanh(op: Value) -> Value:
     return ops.tanh(x * (x * x * 0.10277 + 2 / math.sqrt(math.pi)))
 
 
+def concat_padding(pad: Value, x: Value, axis: int) -> Value:
+    """Joins to `x` the padding that a pad op has on one axis."""
+    shapes = (ops.replaced(x.shape, axis, size) for size in pad.attrs["pads"][axis])
+    before, after = (ops.full(shape, pad.attrs["value"], x.dtype) for shape in shapes)
+    return ops.concat(before, x, after, axis=axis)
+
+
 @_rule(ops.pad)
 def _pad_by_concat(op: Value) -> Value:
-    (x,) = op.operands
-    for axis, sizes in enumerate(op.attrs["pads"]):
-        before, after = (ops.full(ops.replaced(x.shape, axis, size), op.attrs["value"], x.dtype) for size in sizes)
-        x = ops.concat(before, x, after, axis=axis)
-    return x
+    return reduce(partial(concat_padding, op), range(op.rank), op.operands[0])
 
 
 @_rule(ops.slice_)

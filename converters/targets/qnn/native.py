@@ -1,20 +1,23 @@
 """Writes a legal graph as ONNX, with the forms that are QNN's own."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from converters.ir import Graph, Trait, Value, constant, ops
+from converters.ir import Graph, TensorType, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.types import F32, I8, U8, U16
+from converters.ir.types import BOOL, F32, I8, U8, U16
 from converters.passes.quantized_lowering.sink import is_known
-from converters.targets.onnx.grids import on_grid, with_grids_restated
+from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads
-from converters.targets.qnn.groups import Route, separate_clips, settle_groups
+from converters.targets.qnn.groups import Route, output_grid, separate_clips, settle_groups
 from converters.targets.qnn.halves import behind_barrier
+from converters.targets.qnn.legality import concat_padding
 
 _LONGEST_SAFE_KERNEL = 8
+_MOST_SAFE_INDICES, _SHORTEST_SAFE_ROW = 31, 33
 
 
 def _conversion(op: Value, x: Value) -> Value | None:
@@ -55,6 +58,42 @@ def _would_take_in(user: Value, pad: Value) -> bool:
     return user.prim is not ops.conv or has_wide_pads(replace(window, pads=pads))
 
 
+def _only_feeds_windows(graph: Graph, op: Value) -> bool:
+    """True if only convolutions and pools read a value, perhaps through a quantize and a dequantize."""
+    return not graph.is_output(op) and all(
+        _only_feeds_windows(graph, x) if x.prim in (ops.quantize, ops.dequantize) else "window" in x.attrs
+        for x in graph.users[op]
+    )
+
+
+def _pad(op: Value, graph: Graph, x: Value) -> Value:
+    """Keeps a Pad only for the spatial padding of a window, and concatenates any other.
+
+    The HTP leaves garbage where a Pad extends its innermost axis, and its optimizer chooses which axis that is.
+    """
+    pads, users = op.attrs["pads"], graph.users[op]
+    if not any((*pads[0], *pads[-1])) and _only_feeds_windows(graph, op):
+        padded = op.with_operands(x)
+        return behind_barrier(padded) if any(_would_take_in(user, op) for user in users) else padded
+    grid = (output_grid(graph, op) or kept_grid(op, x)) if x.prim is ops.dequantize else None
+    for axis in (axis for axis, sizes in enumerate(pads) if any(sizes)):
+        x = concat_padding(op, x, axis)
+        x = on_grid(x, grid) if grid else x
+    return x
+
+
+def _gather(op: Value, x: Value, indices: Value) -> Value:
+    """Gathers many short rows of bytes along the last axis, because along a middle one the HTP mixes them up."""
+    axis = op.attrs["axis"]
+    indices, row = ops.clip(indices, 0, x.static_shape[axis] - 1), math.prod(x.static_shape[axis + 1 :])
+    is_narrow_data = x.prim is ops.dequantize or x.dtype == BOOL
+    if not (is_narrow_data and axis and 1 < row < _SHORTEST_SAFE_ROW and indices.static_size > _MOST_SAFE_INDICES):
+        return native_node("Gather", op.type, x, indices, axis=axis)
+    columns = ops.around_axis(x, axis).transpose((0, 2, 1))
+    type = TensorType(op.dtype, (*columns.shape[:2], indices.size))
+    return native_node("Gather", type, columns, indices.reshape((-1,)), axis=2).transpose((0, 2, 1)).reshape(op.shape)
+
+
 def _has_long_kernel_on_an_input(conv: Value) -> bool:
     """With a stride, the HTP gets that wrong. Any op between the two prevents it."""
     x, window = conv.operands[0], conv.attrs["window"]
@@ -68,14 +107,13 @@ def _with_own_forms(graph: Graph) -> Graph:
         operands = [new[x] for x in op.operands]
         if op.prim is ops.convert:
             return _conversion(op, *operands)
-        if op.prim is ops.pad and any(_would_take_in(user, op) for user in graph.users[op]):
-            return behind_barrier(op.with_operands(*operands))
+        if op.prim is ops.pad:
+            return _pad(op, graph, *operands)
         if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
             x, *others = operands
             return op.with_operands(behind_barrier(x), *others)
         if op.prim is ops.gather:
-            (x, indices), axis = operands, op.attrs["axis"]
-            return native_node("Gather", op.type, x, ops.clip(indices, 0, x.static_shape[axis] - 1), axis=axis)
+            return _gather(op, *operands)
         return _whole_layer_norm(op, graph, new) if op.prim is ops.add else None
 
     return rewrite_graph(graph, native)
