@@ -181,7 +181,7 @@ def sweep_forms() -> dict:
                 op = build(example)
             if op is None or not op.operands or not (has_form(op) or op.prim in OWN_OPS):
                 continue
-            (form, type_name), model = form_of(op), write_native(in_qnn_form(Graph(example.inputs, {"y": op}))[0])
+            (form, type_name), model = form_of(op), write_native(in_qnn_form(Graph(example.inputs, {"y": op}), CHIP)[0])
             outcome = verdict(model, example.feeds)
             if outcome != "works":
                 if rank <= USUAL_RANK or type_name not in found[form]:  # The ranks that passed did so by luck.

@@ -94,7 +94,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             message = "The weights are over 2 GB, which no single ONNX file can be."
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
         with recorder.stage("emit"):
-            native, routes = in_qnn_form(graph)
+            native, routes = in_qnn_form(graph, self.options.chip)
             origins = origins_in(native)
             written = write_native(native)
             _keep_listing(written, recorder)

@@ -11,8 +11,9 @@ import numpy as np
 from converters.ir import Graph, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F16, F32, F64, I32, U8, U16, highest, is_float
+from converters.ir.types import F16, F32, F64, I16, I32, U8, U16, highest, is_float
 from converters.passes.quantized_lowering.sink import is_known, known_value
+from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import on_grid
 from converters.targets.qnn.forms import operator_of, runs_as_group
 from converters.targets.qnn.halves import behind_barrier
@@ -21,6 +22,7 @@ from converters.targets.qnn.weights import stored_weights
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "Sub")
 _VECTOR_BYTES = 128
+_WITHOUT_INT16_PRODUCTS = ("v68", "v69")
 _NORMALIZED_REACH = 4  # In standard deviations. Few elements lie further out.
 # QNN gives these results its own scale and zero point, whatever the model says.
 _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
@@ -57,6 +59,8 @@ def separate_clips(graph: Graph) -> Graph:
         if not (needs_low or needs_high):
             return x
         x = on_grid(x, grid) if any(map(_input_grid, x.operands)) else x
+        if needs_low and needs_high and grid.dtype == U16:  # After an Add or a Mul, QNN drops a 16-bit Clip.
+            return ops.minimum(on_grid(ops.maximum(x, low) if low else ops.relu(x), grid), high)
         if needs_low and needs_high:
             return op.with_operands(x)
         return ops.minimum(x, high) if needs_high else ops.maximum(x, low) if low else ops.relu(x)
@@ -101,7 +105,13 @@ def _bias_overflows(x: Value, weights: Value, bias: Value) -> bool:
     return bias.is_constant and bool((np.abs(bias.array) > unit * highest(I32)).any())
 
 
-def _why_float(name: str, operands: Sequence[Value], output: Quantization | None) -> str | None:
+def _wide_factor(name: str, operands: Sequence[Value]) -> Quantization | None:
+    """Returns the scale and zero point of a product's second operand, if that is a uint16 activation."""
+    grid = _input_grid(operands[1]) if name in ("Gemm", "MatMul") and not is_known(operands[1]) else None
+    return grid if grid and grid.dtype == U16 else None
+
+
+def _why_float(name: str, operands: Sequence[Value], output: Quantization | None, chip: Chip) -> str | None:
     grids = {place: _input_grid(operands[place]) for place in _data_places(name, operands)}
     if None in grids.values():
         return "not all of its operands are quantized"
@@ -113,6 +123,8 @@ def _why_float(name: str, operands: Sequence[Value], output: Quantization | None
             return "QNN takes per-channel scales only for weights, and int32 only for a bias"
     if name in _WITH_WEIGHTS and len(operands) == 3 and _bias_overflows(*operands):
         return "its bias does not fit int32 at the scale of its accumulator"
+    if _wide_factor(name, operands) and chip.arch in _WITHOUT_INT16_PRODUCTS and chip.has_float16:
+        return "before v73, the HTP rounds its second operand to 8 bits"
     return None if runs_as_group(name, f"u{8 * output.dtype.itemsize}") else "QNN has no integer form of it"
 
 
@@ -125,8 +137,12 @@ def _in_float(op: Value, name: str, operands: list[Value], output: Quantization 
     return op.with_operands(*operands)
 
 
-def _as_group(op: Value, name: str, operands: list[Value], output: Quantization) -> Value:
-    """Gives constants the types that QNN takes, and the result the scale that QNN fixes for it."""
+def _as_group(op: Value, name: str, operands: list[Value], output: Quantization, chip: Chip) -> Value:
+    """Gives operands the types that QNN takes, and the result the scale that QNN fixes for it."""
+    if (grid := _wide_factor(name, operands)) and chip.arch not in _WITHOUT_INT16_PRODUCTS:
+        # QNN rounds a uint16 second operand to 8 bits, and keeps all 16 of a symmetric int16.
+        step = np.asarray(grid.scale * (grid.reach / 2**15), F32)
+        operands[1] = on_grid(operands[1], Quantization(step, np.zeros((), I16), -(2**15), 2**15 - 1))
     for place, x in enumerate(operands):
         if _input_grid(x) and is_known(x):
             is_weight, (stored, scale, zero) = place == 1 and name in _WITH_WEIGHTS, x.operands
@@ -149,7 +165,7 @@ def _through_16_bits(op: Value, x: Value) -> Value | None:
     return grid.quantize(on_grid(x, fine))
 
 
-def settle_groups(graph: Graph) -> tuple[Graph, list[Route]]:
+def settle_groups(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
     """Makes each op either a group that QNN takes or plainly a float op, and returns which it is."""
     routes: list[Route] = []
     in_half = {op for op in graph.ops if op.prim is ops.convert and op.operands[0].dtype == F16}
@@ -166,9 +182,9 @@ def settle_groups(graph: Graph) -> tuple[Graph, list[Route]]:
             return None
         name, output = operator_of(op), output_grid(graph, op)
         operands = _with_quantized_constants(name, operands, output) if output else operands
-        routes.append(Route(op, True, reason := _why_float(name, operands, output)))
+        routes.append(Route(op, True, reason := _why_float(name, operands, output, chip)))
         if output and not reason:
-            return _as_group(op, name, operands, output)
+            return _as_group(op, name, operands, output, chip)
         in_half.add(op)
         return _in_float(op, name, operands, output)
 

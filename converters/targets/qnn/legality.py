@@ -1,7 +1,6 @@
 """Which ops go to Qualcomm's compiler as they are, and rewrites for the rest."""
 
 import math
-from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -15,7 +14,7 @@ from converters.passes import PassContext, fewer_axes
 from converters.passes.legalize import Legality, blame
 from converters.targets.onnx.legality import has_form
 from converters.targets.onnx.native import native_node, onnx_node
-from converters.targets.qnn import integers
+from converters.targets.qnn import convolutions, integers
 from converters.targets.qnn.activations import OWN_OPS
 from converters.targets.qnn.forms import highest_rank, rank_of, support
 
@@ -33,6 +32,8 @@ def _why_illegal(op: Value) -> str | None:
         return None
     if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
         return "a layer norm over other axes than the last does not exist"
+    if op.prim is ops.conv and (convolutions.needs_plain_kernel(op) or convolutions.needs_one_group(op)):
+        return "this strided depthwise convolution does not exist"
     if rank_of(op) <= highest_rank(op) and (has_form(op) or op.prim in OWN_OPS):
         return None
     return f"{op.prim} of {op.operands[-1 if op.prim is ops.select else 0].dtype} does not exist in this form"
@@ -216,15 +217,7 @@ def _average_by_convolution(op: Value) -> Value | None:
     return averages if counts.min() == taps else averages * constant(taps / counts, F32)
 
 
-@_rule(ops.conv)
-def _plainer_convolution(op: Value) -> Value | None:
-    (x, weights, bias), window = op.operands, op.attrs["window"]
-    if any(map(any, window.pads)):
-        return op.with_operands(ops.pad_for(x, window, 0), weights, bias, window=window.unpadded())
-    if max(window.dilations) == 1:
-        return None
-    dense = replace(window, sizes=window.extents, dilations=(1,) * window.rank)
-    return op.with_operands(x, ops.spread(weights, (1, *window.dilations, 1), 0), bias, window=dense)
+_rule(ops.conv)(convolutions.simpler_form)
 
 
 def check_ranks(graph: Graph, context: PassContext) -> Graph:

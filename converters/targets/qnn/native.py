@@ -8,6 +8,7 @@ from converters.ir import Graph, TensorType, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import BOOL, F32, I8, U8, U16
 from converters.passes.quantized_lowering.sink import is_known
+from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.qnn.element_types import is_narrow
@@ -136,6 +137,18 @@ def _quantized_before_moving(graph: Graph) -> Graph:
     return rewrite_graph(graph, quantize)
 
 
+def _transposed_as_reals(graph: Graph) -> Graph:
+    """Makes a QDQ group of each transpose that layout propagation has moved behind a quantize."""
+
+    def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.transpose or (x := new[op.operands[0]]).prim is not ops.quantize:
+            return None
+        grid = ops.Quantization.of(x)
+        return grid.quantize(op.with_operands(grid.dequantize(x))) if grid else None
+
+    return rewrite_graph(graph, restate)
+
+
 def _quantized_once(graph: Graph) -> Graph:
     def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is not ops.quantize or (x := new[op.operands[0]]).prim is not ops.dequantize:
@@ -146,8 +159,8 @@ def _quantized_once(graph: Graph) -> Graph:
     return rewrite_graph(graph, drop)
 
 
-def in_qnn_form(graph: Graph) -> tuple[Graph, list[Route]]:
+def in_qnn_form(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
     """Returns the graph that the ONNX writer gets, and how each of its ops on real numbers runs."""
-    for change in (_with_own_forms, in_native_form, _quantized_before_moving, with_grids_restated, _quantized_once):
-        graph = change(graph)
-    return settle_groups(separate_clips(graph))
+    graph = _transposed_as_reals(in_native_form(_with_own_forms(graph)))
+    graph = _quantized_once(with_grids_restated(_quantized_before_moving(graph)))
+    return settle_groups(separate_clips(graph), chip)
