@@ -36,7 +36,7 @@ ROUTES = {
 }
 NEEDS = {"quantized_io": {"int8", "w8a16"}, "int_profile": {"int8"}}
 COUNTS = {"tosa": 15, "stablehlo": 20, "hexagon": 14, "adreno": 20, "qnn": 55}  # Every pair occurs at least once.
-QUICK = set()
+QUICK = {0, 9, 1004, 1012, 2001, 3004, 4009, 4017, 4024, 4028, 4030, 4037}
 
 
 def go_together(a, b):

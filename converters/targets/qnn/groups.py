@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.ir import Graph, Value, ops
+from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, F64, I16, I32, U8, U16, highest, is_float
@@ -99,10 +99,26 @@ def _data_places(name: str, operands: Sequence[Value]) -> list[int]:
     return places[:2] if name in _WITH_WEIGHTS else places
 
 
+def _accumulator_scale(x: Value, weights: Value) -> Array:
+    """Returns the scale of a layer's sums. ONNX Runtime merges two quantizations of `x` in a row into the finer one."""
+    stored, scale = x.operands[0], float(x.operands[1].array.min())
+    if stored.prim is ops.quantize and (earlier := _input_grid(stored.operands[0])) and earlier.dtype == stored.dtype:
+        scale = min(scale, float(earlier.scale.min()))
+    return np.asarray(scale * weights.operands[1].array.astype(F64).reshape(-1))
+
+
+def _with_usable_bias(name: str, operands: list[Value]) -> list[Value]:
+    """Dequantizes an int32 bias unless it has the accumulator's scale, which QNN assumes. QNN quantizes it anew."""
+    if name not in _WITH_WEIGHTS or len(operands) != 3 or not all(map(_input_grid, operands)):
+        return operands
+    x, weights, bias = operands
+    fits = np.allclose(bias.operands[1].array.reshape(-1), _accumulator_scale(x, weights), rtol=1e-5, atol=0)
+    return operands if fits or not is_known(bias) else [x, weights, known_value(bias)]
+
+
 def _bias_overflows(x: Value, weights: Value, bias: Value) -> bool:
     """True if a float bias exceeds int32 at the accumulator's scale, to which QNN quantizes it without a check."""
-    unit = x.operands[1].array.astype(F64).reshape(-1) * weights.operands[1].array.reshape(-1)
-    return bias.is_constant and bool((np.abs(bias.array) > unit * highest(I32)).any())
+    return bias.is_constant and bool((np.abs(bias.array) > _accumulator_scale(x, weights) * highest(I32)).any())
 
 
 def _wide_factor(name: str, operands: Sequence[Value]) -> Quantization | None:
@@ -137,19 +153,48 @@ def _in_float(op: Value, name: str, operands: list[Value], output: Quantization 
     return op.with_operands(*operands)
 
 
+def _lengthened(x: Value, axis: int, at_start: bool) -> Value:
+    """Adds a slice of another value to a quantized constant whose elements are all equal. Returns any other as is."""
+    if not is_known(x) or np.ptp(stored := x.operands[0].array):
+        return x
+    parts = [stored.take([0], axis) ^ 1, stored]
+    return x.with_operands(constant(np.concatenate(parts if at_start else parts[::-1], axis)), *x.operands[1:])
+
+
+def _concat_as_group(op: Value, operands: list[Value], output: Quantization) -> Value:
+    """Hides a uniform constant at either end, because QNN would make a Pad of it, and gets that wrong."""
+    axis, (first, *middle, last) = op.attrs["axis"], operands
+    parts = [_lengthened(first, axis, at_start=True), *middle, _lengthened(last, axis, at_start=False)]
+    joined, start = op.with_operands(*_with_stored_constants("Concat", parts)), int(parts[0] is not first)
+    if joined.shape == op.shape:
+        return joined
+    return ops.along(on_grid(joined, output), axis, slice(start, start + op.static_shape[axis]))
+
+
+def _with_stored_constants(name: str, operands: Sequence[Value]) -> list[Value]:
+    """Gives each quantized constant of a group its own initializer, of a type that QNN takes."""
+
+    def stored_form(x: Value, is_weight: bool) -> Value:
+        if not (_input_grid(x) and is_known(x)):
+            return x
+        stored, scale, zero = x.operands
+        if not is_weight and stored.dtype.kind == "i" and stored.dtype.itemsize <= 2:
+            x = ops.dequantize(ops.flip_sign(stored), scale, ops.flip_sign(zero))  # Unsigned, as activations are.
+        return stored_weights(x, may_pack=is_weight and runs_as_group(name, "i4"))
+
+    return [stored_form(x, place == 1 and name in _WITH_WEIGHTS) for place, x in enumerate(operands)]
+
+
 def _as_group(op: Value, name: str, operands: list[Value], output: Quantization, chip: Chip) -> Value:
     """Gives operands the types that QNN takes, and the result the scale that QNN fixes for it."""
+    if name == "Concat":
+        return _concat_as_group(op, operands, output)
     if (grid := _wide_factor(name, operands)) and chip.arch not in _WITHOUT_INT16_PRODUCTS:
         # QNN rounds a uint16 second operand to 8 bits, and keeps all 16 of a symmetric int16.
         step = np.asarray(grid.scale * (grid.reach / 2**15), F32)
         operands[1] = on_grid(operands[1], Quantization(step, np.zeros((), I16), -(2**15), 2**15 - 1))
-    for place, x in enumerate(operands):
-        if _input_grid(x) and is_known(x):
-            is_weight, (stored, scale, zero) = place == 1 and name in _WITH_WEIGHTS, x.operands
-            if not is_weight and stored.dtype.kind == "i" and stored.dtype.itemsize <= 2:
-                x = ops.dequantize(ops.flip_sign(stored), scale, ops.flip_sign(zero))  # Unsigned, as activations are.
-            operands[place] = stored_weights(x, may_pack=is_weight and runs_as_group(name, "i4"))
-    result, fixed = op.with_operands(*operands), _FIXED_AT_16_BITS.get(name) if output.dtype == U16 else None
+    result = op.with_operands(*_with_stored_constants(name, operands))
+    fixed = _FIXED_AT_16_BITS.get(name) if output.dtype == U16 else None
     if name == "Softmax" and output.zero:
         fixed = (1 / (highest(output.dtype) + 1), 0)
     if not fixed or fixed == (float(output.scale), int(output.zero)):
@@ -181,7 +226,7 @@ def settle_groups(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
             in_half.add(op)
             return None
         name, output = operator_of(op), output_grid(graph, op)
-        operands = _with_quantized_constants(name, operands, output) if output else operands
+        operands = _with_usable_bias(name, _with_quantized_constants(name, operands, output) if output else operands)
         routes.append(Route(op, True, reason := _why_float(name, operands, output, chip)))
         if output and not reason:
             return _as_group(op, name, operands, output, chip)

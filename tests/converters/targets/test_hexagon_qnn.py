@@ -15,7 +15,7 @@ from onnx import helper
 import converters
 from converters.engines.hexagon.qnn import installed_version
 from converters.ir import ops
-from converters.targets.qnn import forms, legality
+from converters.targets.qnn import convolutions, forms, legality
 from tests.converters.importers.tflite.networks import classifier
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.models import Net, floats, integers
@@ -137,8 +137,19 @@ def test_refused_nodes_are_all_named(tmp_path):
 def test_what_can_not_be_rewritten_is_compiled_as_it_is_written(monkeypatch, tmp_path):
     monkeypatch.setattr(legality, "highest_rank", lambda op: -1)
     net = Net()
-    assert_verified(report := convert(net, tmp_path, net.Tanh(net.feed(floats(3, 4)), name="curve")))
+    model = net.save(tmp_path / "m.onnx", net.Tanh(net.input("x", ["rows", 4]), name="curve"))
+    assert_verified(report := converters.convert(model, "hexagon", tmp_path / "out", backend="qnn", dims={"rows": 3}))
+    assert (tmp_path / "out/model.qnn.onnx").read_bytes() == model.read_bytes()
     assert codes(report, "warning") == ["compiled_as_written"] and '"curve"' in report.diagnostics[0].message
+
+
+def test_the_node_that_the_compiler_fails_on_is_named(monkeypatch, tmp_path):
+    """The compiler fails on a depthwise convolution with a stride and a dilation. Here the rewrite for that is off."""
+    monkeypatch.setattr(convolutions, "needs_plain_kernel", lambda op: False)
+    net, window = Net(), {"strides": [2, 2], "dilations": [2, 2]}
+    y = net.Conv(net.Tanh(net.feed(floats(1, 8, 9, 9))), floats(8, 1, 3, 3), group=8, name="depthwise", **window)
+    (failure,) = convert(net, tmp_path, net.Abs(net.Sin(y))).errors
+    assert (failure.code, failure.node) == ("not_legalizable", "depthwise") and "fails on it" in failure.message
 
 
 def test_the_first_wrong_node_is_named(monkeypatch, tmp_path):
@@ -215,10 +226,15 @@ def test_float16_hazards_are_rewritten(tmp_path):
     assert max(np.abs(onnx.numpy_helper.to_array(x)).max() for x in stored) <= 65504
 
 
-def test_other_float16_hazards_are_named(tmp_path):
+def test_a_factor_beyond_float16_is_applied_in_steps(tmp_path):
     net = Net()
-    x = net.feed(floats(8) * 100)
-    report = convert(net, tmp_path, net.Mul(x, np.float32(1e7), name="gain"))
+    check(net, tmp_path, net.Mul(net.feed(floats(8) / 1000), np.float32(1e7)), rtol=0.005)
+
+
+def test_a_result_beyond_float16_is_named(tmp_path):
+    """The last op writes float32 to the output, so it is the first of the two steps that overflows here."""
+    net = Net()
+    report = convert(net, tmp_path, net.Mul(net.feed(floats(8) * 1000), np.float32(1e7), name="gain"))
     assert report.status == "failed"
     assert ("unrepresentable_value", "gain") in {(x.code, x.node) for x in report.diagnostics}
 
@@ -273,14 +289,16 @@ def test_float_weights_between_two_grids_are_not_quantized():
     assert_within(1, net, net.QuantizeLinear(y, *grid(0.02, 128, "uint8")), "hexagon", backend="qnn")
 
 
-@pytest.mark.parametrize("as_written", [False, True])
-def test_one_tensor_read_with_two_scales(monkeypatch, as_written):
-    if as_written:
-        monkeypatch.setattr(legality, "highest_rank", lambda op: -1)
+def test_one_tensor_read_with_two_scales(monkeypatch, tmp_path):
     net = Net()
     x = net.feed(every("uint8")[None])
     readings = (net.DequantizeLinear(x, *grid(scale, zero, "uint8")) for scale, zero in ((0.02, 120), (0.03, 140)))
-    assert_within(1, net, net.QuantizeLinear(net.Sub(*readings), *grid(0.04, 110, "uint8")), "hexagon", backend="qnn")
+    assert_within(
+        1, net, y := net.QuantizeLinear(net.Sub(*readings), *grid(0.04, 110, "uint8")), "hexagon", backend="qnn"
+    )
+
+    monkeypatch.setattr(legality, "highest_rank", lambda op: -1)  # The file as it is written would be wrong.
+    assert set(codes(convert(net, tmp_path, y))) == {"not_legalizable"}
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import onnx
+import pytest
 
 from converters.diagnostics import ConversionError
 from converters.importers.formats import open_source
@@ -14,6 +15,7 @@ from converters.targets.onnx.writer import write_model
 from converters.verify.comparison import compare, default_tolerance
 from tests.conformance.cases import all_cases
 from tests.support.checks import onnx_runtime
+from tests.support.marks import extended
 
 
 def outcome(case, path):
@@ -38,14 +40,15 @@ def outcome(case, path):
     return "passed"
 
 
-def test_operator_tests_survive_being_written(tmp_path):
+@pytest.mark.parametrize("step", [5, extended(1)], ids=["every fifth", "all"])
+def test_operator_tests_survive_being_written(tmp_path, step):
     def caught(case):
         try:
             return outcome(case, tmp_path / f"{case.name}.onnx")
         except Exception as failure:
             return f"{type(failure).__name__}: {failure}"
 
-    outcomes = {case.name: caught(case) for case in all_cases()}
+    outcomes = {case.name: caught(case) for case in list(all_cases())[::step]}
     others = [f"{name}: {x}" for name, x in outcomes.items() if x not in ("passed", "not for quantizing")]
     assert [x for x in others if not re.fullmatch(r"test_bitcast_.*float.*: refused", x)] == []  # It is too new.
-    assert sum(x == "passed" for x in outcomes.values()) > 950
+    assert sum(x == "passed" for x in outcomes.values()) > 950 / step

@@ -5,9 +5,11 @@ import onnx
 import pytest
 
 import converters
+from converters.engines.hexagon.qnn import QnnEngine
 from converters.targets.qnn import legality
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.half_range import OPERATORS, wrong_elements
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 
 F = np.float32
@@ -23,7 +25,22 @@ def delivered_ops(folder):
     return [node.op_type for node in onnx.load(folder / "out/model.qnn.onnx").graph.node]
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+# One for each guard, and for each kind of formula.
+QUICK = {
+    "Div",
+    "Elu",
+    "Exp",
+    "Floor of Div",
+    "Gelu after Conv",
+    "LayerNormalization",
+    "Mish",
+    "Mul by 1e+06",
+    "Pow of -2",
+}
+QUICK |= {"Pow with base 0.5", "ReduceL2", "Sigmoid", "SiLU after Conv", "Softmax", "the least of a Reciprocal"}
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else extended(name) for name in OPERATORS])
 def test_an_operator_is_right_wherever_its_result_is_a_float16(tmp_path, name):
     *inputs, got, want = wrong_elements(name, tmp_path, backend="qnn")
     assert not got.size, f"{got.size} wrong, such as {got[0]} for {want[0]} at {[x[0] for x in inputs]}"
@@ -68,17 +85,20 @@ def test_a_constant_beyond_float16_is_refused_where_its_size_matters(tmp_path):
     assert_verified(convert(net, tmp_path, nearest, inputs=net.feeds))
 
 
-def test_the_chips_coarse_tables_are_told_from_a_fault(tmp_path):
+def test_the_chips_coarse_tables_are_told_from_a_fault(monkeypatch, tmp_path):
     """Fused into a convolution, SiLU is off by up to 0.02, and the layers after it amplify that."""
     net = Net()
     x = net.feed(floats(1, 32, 8, 8))
     for seed in range(4):
-        y = net.Conv(x, floats(32, 32, 1, 1, seed=seed) * (3 if seed else 0.2), np.full(32, -4, F))
+        y = net.Conv(x, floats(32, 32, 1, 1, seed=seed) * (1 if seed else 0.2), np.full(32, -3, F))
         x = net.Mul(y, net.Sigmoid(y))
     assert_verified(report := convert(net, tmp_path, x, inputs=net.feeds))
-    assert report.verification.layers_checked == 3 and "precision_loss" in codes(report, "warning")
+    assert codes(report, "warning") == ["precision_loss"]
     (got,), (want,) = (
         converters.run(tmp_path / "out", net.feeds).values(),
         onnx_runtime(tmp_path / "m.onnx", net.feeds).values(),
     )
-    np.testing.assert_allclose(got, want, atol=0.2 * np.abs(want).max())
+    np.testing.assert_allclose(got, want, atol=0.1 * np.abs(want).max())
+
+    monkeypatch.setattr(QnnEngine, "curve_error", lambda self, op: 0)  # Float16 alone does not explain that error.
+    assert "verification_mismatch" in codes(convert(net, tmp_path, x, inputs=net.feeds))
