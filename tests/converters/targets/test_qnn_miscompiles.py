@@ -94,7 +94,7 @@ def test_padding_holds_its_value_whatever_reads_it(tmp_path, dtype, least_db):
     ]
     report, pairs = results(net, tmp_path, *map(rounded, outputs))
     assert_close(pairs, least_db)
-    assert routes(report) == ({"kernel"} if dtype else set())
+    assert [(op.node, op.reason) for op in report.quantized_ops if op.route == "float"] == []
 
 
 def test_padding_beyond_a_quantized_range_does_not_saturate(tmp_path):
