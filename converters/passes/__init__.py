@@ -27,6 +27,7 @@ class PassContext:
 
     manifest: Manifest = field(default_factory=lambda: Manifest(target=""))
     diagnostics: list[Diagnostic] = field(default_factory=list)
+    left_in_float: dict[str, str] = field(default_factory=dict)  # The quantizer's reason for each such source node.
 
     @property
     def errors(self) -> list[Diagnostic]:

@@ -8,31 +8,36 @@ from collections.abc import Mapping
 from converters.ir import Graph, Value, ops
 from converters.ir.builder import credited_to
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import is_symbolic, static
+from converters.ir.symbols import is_symbolic, product_of, static
 
 _MOST_DEPTH = 6
 
 
+def _axis_before_reshape(x: Value, axis: int) -> int | None:
+    shape, wanted = x.operands[0].shape, (product_of(x.shape[:axis]), x.shape[axis])
+    return next((n for n, size in enumerate(shape) if (product_of(shape[:n]), size) == wanted), None)
+
+
 def _from_parts(x: Value, axis: int, start: int, size: int, depth: int = 0) -> Value | None:
-    """Builds the slice from whole operands of concats, or returns None if it cuts through one."""
+    """Builds the slice from the operands of the concats behind `x`, or returns None if it has none along that axis."""
     if x.shape[axis] == size:
         return x
     if depth > _MOST_DEPTH:
         return None
     with credited_to(x):
-        if x.prim is ops.reshape and x.shape[: axis + 1] == x.operands[0].shape[: axis + 1]:
-            inner = _from_parts(x.operands[0], axis, start, size, depth + 1)
+        if x.prim is ops.reshape and (earlier := _axis_before_reshape(x, axis)) is not None:
+            inner = _from_parts(x.operands[0], earlier, start, size, depth + 1)
             return None if inner is None else inner.reshape(ops.replaced(x.shape, axis, size))
         if x.prim is not ops.concat:
             return None
         if x.attrs["axis"] != axis:
             pieces = [_from_parts(part, axis, start, size, depth + 1) for part in x.operands]
             return None if any(piece is None for piece in pieces) else x.with_operands(*pieces)  # type: ignore[arg-type]
+    overlaps = []
     for part in x.operands:
-        if (start, size) == (0, part.shape[axis]):
-            return part
+        overlaps.append(ops.along(part, axis, slice(max(start, 0), max(start + size, 0))))
         start -= static(part.shape[axis])
-    return None
+    return ops.concat(*overlaps, axis=axis)
 
 
 def slice_parts(graph: Graph) -> Graph:

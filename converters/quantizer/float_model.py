@@ -14,6 +14,7 @@ from converters.ir.rewrite import in_every_region, inline_region
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.passes import PassContext, reporting, rewriting
 from converters.passes.blocks import expand_blocks
+from converters.passes.constant_scatters import join_constant_scatters
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import narrow_types, without_half_rounding
@@ -49,6 +50,7 @@ def _in_float32(graph: Graph, context: PassContext) -> Graph:
 
 _PASSES = [
     reporting(_in_float32),
+    rewriting(join_constant_scatters),
     rewriting(slice_parts),
     rewriting(fuse_normalizations),
     *SIMPLIFY,

@@ -61,6 +61,17 @@ def _residual_stream(layers: Layers) -> set[Layer]:
     return found
 
 
+def _coordinate_arithmetic(layers: Layers) -> set[Layer]:
+    """Returns the layers that compute a grid sample's coordinates, after the last product or norm."""
+    found: set[Layer] = set()
+    for layer in reversed(layers.all):
+        readers = layers.readers.get(layer.result, ())
+        is_plain = layer.kind in ("arithmetic", "unary", "join") and layer.points is None
+        if is_plain and any(x is reader.points or reader in found for reader, x in readers):
+            found.add(layer)
+    return found
+
+
 def _weighs_many_keys(layer: Layer, layers: Layers) -> bool:
     """True for attention's second product, if an open dimension can make its rows far longer than the samples'."""
     if layer.core.prim is not ops.matmul or not isinstance(keys := layer.core.operands[0].shape[-1], Size):
@@ -72,7 +83,7 @@ def _weighs_many_keys(layer: Layer, layers: Layers) -> bool:
 def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> dict[Layer, Floor]:
     layers = calibrated.layers
     kept_float, kept_wide = (named_layers(layers, patterns) for patterns in (options.keep_float, options.keep_16bit))
-    stream = _residual_stream(layers)
+    stream, coordinates = _residual_stream(layers), _coordinate_arithmetic(layers)
 
     def floor(layer: Layer) -> Floor:
         joins_unlike = calibrated.has_unlike_parts(layer) and layer.result in layers.delivered
@@ -94,6 +105,8 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
             return Floor(16, "it reads attention weights, which at the greatest length are smaller than an 8-bit step")
         if layer in stream:
             return Floor(16, "it is a norm or leads to one, where a few values dwarf the rest")
+        if layer in coordinates:
+            return Floor(16, "it computes the coordinates of a grid sample")
         return Floor(8)
 
     return {layer: floor(layer) for layer in layers.all}

@@ -49,13 +49,13 @@ def _with_grids(plan: PrecisionPlan, build: Callable[[Layer, dict[Value, Value]]
         return on_grid(result, plan.stored[op]) if op in plan.stored else result
 
     graph = rewrite_graph(layers.graph, insert)
-    with building():  # An input may be an output as it is.
-        passed_on = {
-            name: on_grid(x, plan.stored[x])
-            for name, x in graph.outputs.items()
-            if x.prim is PARAMETER and x in plan.stored
-        }
-    return Graph(graph.inputs, {**graph.outputs, **passed_on})
+    outputs = dict(graph.outputs)
+    with building() as builder:
+        for name, x in graph.outputs.items():
+            if x.prim is PARAMETER and x in plan.stored:  # An input may be an output as it is.
+                builder.origins = (Origin(name, "Output"),)
+                outputs[name] = on_grid(x, plan.stored[x])
+    return Graph(graph.inputs, outputs)
 
 
 class Inserter:
@@ -112,7 +112,8 @@ class Inserter:
                 return {table: self._weights(table, core.attrs["axis"]).dequantized()}
             return {table: self._weights(table, None, I8 if plan.bits[layer] == 8 else I16).dequantized()}
         if layer.kind == "arithmetic" and len(layer.ops) == 1 and plan.mixes_widths:
-            return {x: self._weights(x, None, I16).dequantized() for x in core.operands if _is_rounded(x, core)}
+            rounded_ones = (x for x in core.operands if x is not layer.points and _is_rounded(x, core))
+            return {x: self._weights(x, None, I16).dequantized() for x in rounded_ones}
         if layer.kind != "product":
             return {}
         x, weight, *_ = core.operands
@@ -147,13 +148,15 @@ def _is_rounded(x: Value, op: Value) -> bool:
 
 
 def with_conversion_origins(graph: Graph) -> Graph:
-    """Makes each inserted quantize and dequantize a node of its own, so that no layer is credited to another."""
-    kinds = {ops.quantize: ("QuantizeLinear", Role.QUANTIZE), ops.dequantize: ("DequantizeLinear", Role.DEQUANTIZE)}
+    """Gives each inserted quantize and dequantize its role, so that no layer is credited to another.
+
+    Each keeps the name of the user's node that it was inserted for, since errors and costs may name no other.
+    """
+    roles = {ops.quantize: Role.QUANTIZE, ops.dequantize: Role.DEQUANTIZE}
 
     def credit(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim in kinds:
-            (name, role), owner = kinds[op.prim], op.origins[0].node if op.origins else "model"
-            current_builder().origins = (Origin(f"{owner}/{name}", name, role),)
+        if op.prim in roles:
+            current_builder().origins = tuple(owner._replace(role=roles[op.prim]) for owner in op.origins[:1])
         return None
 
     return rewrite_graph(graph, credit)

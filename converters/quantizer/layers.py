@@ -59,6 +59,11 @@ class Layer:
         return sum(example_of(work) for op in (*self.ops, *inner) if (work := ops.multiply_adds(op)) is not None)
 
     @property
+    def points(self) -> Value | None:
+        """The coordinates of a grid sample. They need 16 bits: in 8, a step is a pixel of an image 256 wide."""
+        return self.core.operands[1] if self.core.prim is ops.grid_sample else None
+
+    @property
     def gives_probabilities(self) -> bool:
         return self.result.prim in (ops.softmax, ops.sigmoid)
 
@@ -149,7 +154,7 @@ def _kind_of(members: Sequence[Value], reads: Sequence[Value]) -> Kind:
         return "norm" if first.prim in _NORMS else "softmax"
     if is_chain:
         return "unary"
-    if first.prim in _ARITHMETIC or (first.prim is ops.reduce and first.attrs["kind"] == "sum"):
+    if first.prim in (*_ARITHMETIC, ops.grid_sample) or (first.prim is ops.reduce and first.attrs["kind"] == "sum"):
         return "arithmetic"
     return "join" if first.prim in _JOINS else "other"
 

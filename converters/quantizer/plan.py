@@ -38,7 +38,7 @@ class PrecisionPlan:
     def _wanted(self, layer: Layer, x: Value) -> int:
         calibrated = self.calibrated
         root = calibrated.layers.root(x)[0]
-        if self.bits[layer] > 8 or calibrated.is_far_narrower_than_its_root(x):
+        if self.bits[layer] > 8 or x is layer.points or calibrated.is_far_narrower_than_its_root(x):
             return 16
         return 16 if root in calibrated.bounds and calibrated.bounds[root].span > 255 else 8
 
@@ -84,7 +84,7 @@ class PrecisionPlan:
         """Returns the quantization that the layer needs for `x`, if it differs from the stored one."""
         if self.bits[layer] == FLOAT:
             return None
-        stored, bits = self.grid_stored(x), min(self.bits[layer], 16)
+        stored, bits = self.grid_stored(x), 16 if x is layer.points else min(self.bits[layer], 16)
         keeps_its_width = layer.kind == "product" or not self.mixes_widths
         if stored is None:
             return self.calibrated.grid(x, bits if keeps_its_width else self._wanted(layer, x), self.method)

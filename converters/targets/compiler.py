@@ -18,8 +18,10 @@ from converters.manifest import Manifest
 from converters.options import TargetOptions
 from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
+from converters.passes.constant_scatters import join_constant_scatters
 from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
+from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.overflow_guards import NARROWER
 from converters.passes.poison import poison_of
 from converters.passes.propagate_layout import propagate_layout
@@ -35,7 +37,12 @@ if TYPE_CHECKING:
 
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
 SIMPLIFY = [rewriting(drop_unused_results), rewriting(propagate_layout), rewriting(fold_batch_norm)]
-FUSE_QUANTIZED = [rewriting(sink_dequantize), rewriting(fuse_quantized), rewriting(decide_on_integers)]
+FUSE_QUANTIZED = [
+    rewriting(join_constant_scatters),
+    rewriting(sink_dequantize),
+    rewriting(fuse_quantized),
+    rewriting(decide_on_integers),
+]
 
 
 @dataclass(frozen=True)
@@ -116,7 +123,7 @@ class Compiler(ABC, Generic[TargetOptions]):
             stages.append(PassGroup("fuse-quantized", fusing))
             lowering = [reporting(lower_quantized, self.routing()), rewriting(settle_ties)]
             stages.append(PassGroup("lower-quantized", lowering))
-        return [*stages, PassGroup("legalize", self.legalizing_passes())]
+        return [*stages, PassGroup("legalize", [rewriting(expand_grid_samples), *self.legalizing_passes()])]
 
     @abstractmethod
     def legalizing_passes(self) -> list[Pass]:

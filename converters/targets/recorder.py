@@ -40,14 +40,14 @@ class Recorder:
         self._writes_ir = writes_ir
         self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
         self.manifest = Manifest(target=report.target, options=report.options)
-        self.diagnostics = report.diagnostics
+        self.diagnostics, self._left_in_float = report.diagnostics, dict[str, str]()
         self.snapshots: list[Snapshot] = []  # Only on request, since they keep their weights alive.
         self.code: list[tuple[str, list[str]]] = []  # Each op of the artifact, with its source nodes.
         self.take_packets: Callable[[Sequence[Packets]], None] = lambda _: None  # Set where an engine counts them.
 
     @property
     def context(self) -> passes.PassContext:
-        return passes.PassContext(self.manifest, self.diagnostics)
+        return passes.PassContext(self.manifest, self.diagnostics, self._left_in_float)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

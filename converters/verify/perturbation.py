@@ -15,6 +15,7 @@ from converters.ir import Array, Graph, Trait, Value, ops
 from converters.ir.graph import in_order
 from converters.ir.interpreter import Evaluate, evaluate, interpret
 from converters.ir.types import F16, F32, F64, highest, is_float, is_integer, lowest
+from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.quantized_lowering.sink import keeps_values
 from converters.report import Tolerance
 from converters.verify.comparison import Leeway, default_tolerance, float_errors
@@ -128,6 +129,7 @@ class Perturbation:
 
         Without `float_noise`, only quantization adds noise.
         """
+        graph = expand_grid_samples(graph)  # Its coordinates are rounded on the way, and meet boundaries.
         self._graph, self._inputs, self._tolerance = graph, inputs, tolerance
         self._in_half, self._float_noise, self._curve_error = in_half, float_noise, curve_error
         # A float64 op runs in float32 on most targets, and the tolerance then says so.

@@ -284,7 +284,7 @@ class Quantization:
 
 QuantizedKind = Literal[
     "conv", "conv_transpose", "matmul", "add", "subtract", "multiply", "divide", "affine", "unary", "gather",
-    "average_pool", "mean", "reduce", "resize", "softmax", "layer_norm", "rms_norm",
+    "average_pool", "mean", "reduce", "resize", "softmax", "layer_norm", "rms_norm", "grid_sample",
 ]  # fmt: skip
 
 

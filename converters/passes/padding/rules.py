@@ -185,6 +185,14 @@ def _along_axes(pad: Padder, op: Value, axes: StaticShape, **_: Any) -> Value | 
     return None if is_symbolic(op.operands[0].shape[axis] for axis in axes) else pad.same_op(op)
 
 
+@_rule(ops.grid_sample)
+def _grid_sample(pad: Padder, op: Value, **_: Any) -> Value | None:
+    if is_symbolic(op.operands[0].shape[1:-1]):
+        return None
+    image, points = map(pad, op.operands)
+    return op.with_operands(image, _fitted_axis(points, 0, image.static_shape[0]))
+
+
 @_rule(ops.argmax)
 def _argmax(pad: Padder, op: Value, axis: int) -> Value:
     return pad.same_op(op, _masked_with_identity(pad, op.operands[0], [axis], "max"))

@@ -13,7 +13,7 @@ from converters.ir import Value, constant, ops
 from converters.ir.symbols import static
 from converters.ir.types import F64, I8, I16, I32, highest, lowest
 from converters.passes import decline_unless
-from converters.passes.quantized_lowering import ratios
+from converters.passes.quantized_lowering import ratios, sampling
 from converters.passes.quantized_lowering.fixed_point import (
     multiplier_and_shift,
     on_other_grid,
@@ -172,6 +172,7 @@ INTEGER_FORMS: dict[ops.QuantizedKind, Callable[[Value], Value]] = {
     "matmul": _linear,
     "divide": ratios.quotient,
     "gather": _embedding,
+    "grid_sample": sampling.grid_sample,
     "layer_norm": ratios.normalized,
     "mean": _total,
     "multiply": _product,

@@ -186,4 +186,15 @@ def _whole_tensor(value: Value, output: Quantization) -> Value | None:
     return _fused(value.prim.name, value.operands, (), value.with_operands, output)  # type: ignore[arg-type]
 
 
-MATCHERS = [_linear, unary, _norm, _softmax, _binary, _whole_tensor, _affine]
+def _grid_sample(value: Value, output: Quantization) -> Value | None:
+    if value.prim is not ops.grid_sample or not stored_grid(value.operands[0]):
+        return None
+    image, points = value.operands
+    if not (is_known(points) or stored_grid(points)):
+        return None
+    absorb(value)
+    reals, extras = ([image], [known_value(points)]) if is_known(points) else ([image, points], [])
+    return _fused("grid_sample", reals, extras, value.with_operands, output)
+
+
+MATCHERS = [_linear, _grid_sample, unary, _norm, _softmax, _binary, _whole_tensor, _affine]

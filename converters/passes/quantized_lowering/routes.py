@@ -15,6 +15,7 @@ from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
 from converters.passes.quantized_lowering.sink import keeps_values
 
 Route = Literal["float", "integer", "kernel"]
+NO_QUANTIZED_FORM = "it has no quantized form here"
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,15 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
     """
 
     entries: dict[str, QuantizedOp] = {}
+    layers: set[str] = set()  # A conversion that the quantizer inserted has a layer's name, and must not speak for it.
     joined_outputs = _joined_outputs(graph)
 
     def record(op: Value, route: Route, kernel: str | None = None, reason: str | None = None) -> None:
-        for node, name, _ in [origin for origin in op.origins if origin.role is Role.COMPUTE] or op.origins:
-            if node not in entries or op.prim is ops.quantized or route != "integer":
+        computing = [origin for origin in op.origins if origin.role is Role.COMPUTE]
+        for node, name, _ in computing or [origin for origin in op.origins if origin.node not in layers]:
+            if node not in (layers if computing else entries) or op.prim is ops.quantized or route != "integer":
                 entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
+        layers.update(origin.node for origin in computing)
 
     def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
         route = None if old in joined_outputs else _route_of_plain_op(old)
@@ -59,7 +63,7 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
         except Declined as unfit:
             declined = str(unfit)
         if op.prim is not ops.quantized:
-            record(old, route or "integer", reason="it has no quantized form here" if route == "float" else declined)
+            record(old, route or "integer", reason=NO_QUANTIZED_FORM if route == "float" else declined)
             return op
         reason = declined or "the target has no kernel for it, and canonicalize_qnn is false"
         if routing.canonicalize or routing.fallback == "integer":

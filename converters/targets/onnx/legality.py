@@ -112,6 +112,10 @@ def has_form(op: Value) -> bool:
         return False
     if op.prim in (ops.pool, ops.average_pool):
         return _is_plain_pool(op)
+    if op.prim is ops.grid_sample:
+        image, points = op.operands
+        is_undefined = op.attrs["padding"] == "reflection" and 1 in image.shape[1:-1]  # It may divide by zero.
+        return points.dtype == F32 and not is_undefined and op.rank in ((4,) if op.attrs["mode"] == "cubic" else (4, 5))
     if op.prim is ops.conv_transpose:
         return _is_plain_conv_transpose(op)
     if op.prim is ops.resize:

@@ -77,6 +77,14 @@ def _resize(op: Value, x: Value) -> Value:
     return _on_channels_first(op, "Resize", x, nothing, nothing, sizes, **attributes)
 
 
+@_FORMS.register(ops.grid_sample)
+def _grid_sample(op: Value, image: Value, points: Value) -> Value:
+    if op.attrs["coordinates"] == "pixels":
+        points = (2 * points + 1) / constant(list(image.shape[-2:0:-1]), F32) - 1
+    attributes = {"padding_mode": op.attrs["padding"], "align_corners": int(op.attrs["coordinates"] == "centres")}
+    return _on_channels_first(op, "GridSample", image, points, mode=op.attrs["mode"], **attributes)
+
+
 @_FORMS.register(ops.layer_norm)
 def _layer_norm(op: Value, x: Value) -> Value:
     axes = sorted(op.attrs["axes"])

@@ -19,6 +19,7 @@ from converters.manifest import Manifest, QnnNeeds, QuantizedOp
 from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.legalize import legalize
 from converters.passes.overflow_guards import guard_overflow
 from converters.targets.compiler import SIMPLIFY, Compiler
@@ -65,7 +66,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
     def stages(self, imported: Graph) -> list[PassGroup]:
         return [
             PassGroup("simplify", [rewriting(flatten_control_flow), rewriting(expand_blocks), *SIMPLIFY]),
-            PassGroup("legalize", self.legalizing_passes()),
+            PassGroup("legalize", [rewriting(expand_grid_samples), *self.legalizing_passes()]),
         ]
 
     def legalizing_passes(self) -> list[Pass]:
