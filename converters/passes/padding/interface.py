@@ -16,6 +16,7 @@ from converters.passes.interface import describe_padded
 from converters.passes.padding.padder import Padder, fitted
 from converters.passes.padding.tiers import TieredSegment, pad_in_tiers, segments_of
 from converters.passes.poison import poisoned_unless
+from converters.passes.quantized_lowering.sink import sink_dequantize
 
 
 @primitive(lambda x: x)
@@ -153,6 +154,8 @@ def pad_sizes(
 ) -> Module:
     """Gives every open dimension its bound as a static size, and adds the tensors that carry the true sizes."""
     context.stop_on_errors()  # A refused node has no rule for padding.
+    if integer_edges:  # An output's dequantize must be its last op, also where a transpose or a reshape follows it.
+        module = module.map(sink_dequantize)
     opened, manifest = OpenGraph(module), context.manifest
     manifest.padding = padding = opened.described
     if in_tiers:

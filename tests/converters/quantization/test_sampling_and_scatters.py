@@ -98,6 +98,7 @@ def test_the_quantizer_keeps_scatters_in_integers(tmp_path):
     ("target", "options"),
     [
         ("tosa", {}),
+        ("tosa", {"max_dims": {"batch": 2}}),
         extended("tosa", {"quantize": "w8a16"}),
         *(extended(target, {}) for target in ("stablehlo", "hexagon", "adreno")),
         extended("hexagon", {"backend": "qnn"}),
@@ -105,7 +106,8 @@ def test_the_quantizer_keeps_scatters_in_integers(tmp_path):
 )
 def test_the_quantizer_takes_grid_samples_and_deformable_convolutions(tmp_path, target, options):
     net, width = Net(), 12 if options.get("backend") == "qnn" else 200  # The HTP computes positions in float16.
-    image, points = net.input("image", [1, 4, 6, width]), net.input("points", [1, 5, 7, 2])
+    batch = "batch" if "max_dims" in options else 1
+    image, points = net.input("image", [batch, 4, 6, width]), net.input("points", [batch, 5, 7, 2])
     warped = net.GridSample(image, net.Sub(net.Mul(points, np.float32(2)), np.float32(1)), name="warp")
     offsets, mask = (net.Conv(warped, floats(n, 4, 2, 2) / 16) for n in (16, 8))
     operands = warped, floats(6, 2, 2, 2), offsets, floats(6), net.Sigmoid(mask)

@@ -124,7 +124,7 @@ def deform_conv(
     offset_group: int = 1,
     **attributes: Any,
 ) -> Value:
-    """Samples what each kernel position sees, and convolves those samples with a kernel of one row."""
+    """Samples what each kernel position sees, and applies the weights to those samples as a 1×1 convolution."""
     sliding, groups = conv_attributes(x, weight, **attributes)
     window = replace(sliding.window, pads=tuple((static(before), static(after)) for before, after in sliding.pads))
     (batch, channels, *space), area = x.shape, math.prod(window.sizes)
@@ -136,7 +136,8 @@ def deform_conv(
         return ops.broadcast(ops.iota(sizes, axis, image.dtype), shape=sizes).reshape((-1,))
 
     def by_place(x: Value, width: int) -> Value:
-        return x.astype(image.dtype).reshape((images, area, width, places)).transpose((0, 3, 1, 2))
+        grouped = channels_last(x.astype(image.dtype)).reshape((batch, places, offset_group, area * width))
+        return grouped.transpose((0, 2, 1, 3)).reshape((images, places, area, width))
 
     regular = [
         positions(outputs, axis).reshape((places, 1)) * window.strides[axis]
@@ -149,13 +150,14 @@ def deform_conv(
     seen = seen.reshape((images, places, area, image.shape[-1]))
     if mask is not None:
         seen *= by_place(mask, 1)
-    rows = seen.reshape((batch, offset_group, *seen.shape[1:])).transpose((0, 2, 3, 1, 4))
-    filters = channels_last(weight).reshape((weight.shape[0], 1, area, weight.shape[1]))
+    seen = seen.reshape((batch, offset_group, *seen.shape[1:])).transpose((0, 2, 3, 1, 4))
+    columns = seen.reshape((batch, places, area, groups, weight.shape[1])).transpose((0, 1, 3, 2, 4))
+    ones = (1,) * window.rank
     y = ops.conv(
-        rows.reshape((batch, places, area, channels)),
-        filters.astype(image.dtype),
+        columns.reshape((batch, *outputs, area * channels)),
+        channels_last(weight).reshape((weight.shape[0], *ones, area * weight.shape[1])).astype(image.dtype),
         ops.full(weight.shape[:1], 0, image.dtype) if bias is None else bias.astype(image.dtype),
-        window=ops.Window.plain((1, area)),
+        window=ops.Window.plain(ones),
         groups=groups,
     )
-    return channels_first(y.reshape((batch, *outputs, weight.shape[0]))).astype(x.dtype)
+    return channels_first(y).astype(x.dtype)
