@@ -1,4 +1,4 @@
-"""Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
+"""Runs Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
 
 import runpy
 from collections.abc import Collection, Mapping, Sequence
@@ -24,7 +24,7 @@ FUSED_CURVE_ERRORS = CURVE_ERRORS | {"sigmoid": 4e-3, "tanh": 7e-3, "gelu": 4e-3
 
 
 def _ends_a_layer(x: Value) -> bool:
-    """Returns whether a value is a convolution or a product, apart from a bias, a batch norm and a change of layout."""
+    """True if a value is a convolution or a product, apart from a bias, a batch norm and a change of layout."""
     while x.prim in (ops.add, ops.subtract, ops.multiply) or Trait.MOVEMENT in x.prim.traits:
         if len(tensors := [operand for operand in x.operands if not operand.is_constant]) != 1:
             return False
@@ -33,7 +33,7 @@ def _ends_a_layer(x: Value) -> bool:
 
 
 def installed_version() -> str | None:
-    """Of QNN itself. It is read from the package's files, since importing that loads ONNX Runtime."""
+    """Returns QNN's version, from the package's files, since importing the package loads ONNX Runtime."""
     if (spec := find_spec("onnxruntime_qnn")) is None or spec.origin is None:
         return None
     return str(runpy.run_path(str(Path(spec.origin).with_name("build_and_package_info.py")))["qnn_version"])
@@ -130,7 +130,7 @@ class QnnEngine(Engine):
 
 @dataclass(frozen=True)
 class UncompiledEngine(Engine):
-    """For a bundle that was made without Qualcomm's package. It runs the bundle, but its results verify nothing."""
+    """Runs a bundle that was made without Qualcomm's package, on the CPU. Its results verify nothing."""
 
     folder: Path
     input_names: list[str]
@@ -150,6 +150,6 @@ class UncompiledEngine(Engine):
 
     def run_for_verdict(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         raise EngineUnavailable(
-            "It has no context binary, because Qualcomm's onnxruntime-qnn was not installed.",
+            "The bundle has no context binary, because Qualcomm's onnxruntime-qnn was not installed.",
             "Run `pip install onnxruntime-qnn`, and convert again.",
         )

@@ -1,4 +1,4 @@
-"""Quantized tensors as ONNX's other tools expect them."""
+"""Places quantize and dequantize ops where ONNX's other tools look for them. A grid is a scale with a zero point."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def kept_grid(op: Value, x: Value) -> Quantization | None:
 
 
 def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
-    """For a product that was flattened to be a Gemm."""
+    """Quantizes a product that was flattened to a Gemm before its shape is restored."""
     grid, unclamped = Quantization.of(op), x.operands[0] if x.prim is ops.clamp else x
     if grid is None or unclamped.prim is not ops.reshape or unclamped.operands[0].attrs.get("op_type") != "Gemm":
         return None
@@ -36,7 +36,7 @@ def _quantized_before_reshaping(op: Value, x: Value) -> Value | None:
 
 
 def with_grids_restated(graph: Graph) -> Graph:
-    """Other tools know that an op is quantized by a dequantize right before it, and a quantize right after."""
+    """Puts each data movement op between a dequantize and a quantize, by which other tools know a quantized op."""
 
     def restate(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is ops.quantize:

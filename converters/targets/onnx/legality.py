@@ -1,4 +1,4 @@
-"""Which ops have a form in ONNX, at types for which ONNX Runtime has kernels."""
+"""Decides which ops have a form in ONNX, at types for which ONNX Runtime has kernels, and rewrites the rest."""
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def _is_plain_conv_transpose(op: Value) -> bool:
 
 
 def linear_convention(op: Value) -> str | None:
-    """The `coordinate_transformation_mode` with which a linear Resize has the taps of this one."""
+    """Returns the `coordinate_transformation_mode` with which a linear Resize has this op's taps, if there is one."""
 
     def matches(convention: str, length: int, taps: ops.Taps) -> bool:
         index = np.arange(size := taps.indices.shape[1])
@@ -156,7 +156,7 @@ def _top_by_value(op: Value) -> Value:
 
 @LEGALITY.rule(*_NOT_OF_UINT64)
 def _uint64_as_signed(op: Value) -> Value | None:
-    """An order is kept by flipping the top bit. Choices, sums and products are the same on the bits alone."""
+    """Computes in int64. Flipping the top bit keeps an order; selections, sums and products need only the bits."""
     if _data_type(op) != U64:
         return None
     is_order = op.prim in (ops.argmax, ops.argsort) or op.attrs.get("kind") in ("max", "min")

@@ -18,7 +18,7 @@ _REDUCTIONS = {None: "none", "sum": "add", "product": "mul", "max": "max", "min"
 
 @primitive()
 def onnx_node(*operands: Value, op_type: str, type: TensorType, attributes: Sequence[tuple[str, Any]]) -> TensorType:
-    """An operator whose operands are not those of any primitive."""
+    """Stands for an ONNX operator whose operands match no primitive's."""
     return type
 
 
@@ -32,7 +32,7 @@ def native_node(op_type: str, type: TensorType, *operands: Value, **attributes: 
 
 
 def _moved(x: Value, source: int, destination: int) -> Value:
-    """Weights stay integers that are dequantized right before their layer."""
+    """Moves an axis. Quantized weights are moved as integers, so that their dequantize stays next to their layer."""
     if x.prim is ops.dequantize and x.operands[0].is_constant:
         return x.with_operands(*(ops.move_axis(part, source, destination) for part in x.operands))
     return ops.move_axis(x, source, destination)
@@ -117,7 +117,7 @@ def _gather(op: Value, new: Mapping[Value, Value]) -> Value:
 
 
 def _with_blocks(op: Value, new: Mapping[Value, Value]) -> Value:
-    """Both operators read the same bytes, so a tied embedding is stored once."""
+    """Builds a MatMulNBits or a GatherBlockQuantized. Both read the same bytes, so a tied embedding is stored once."""
     (packed, scales, _), bits = (new[x] for x in ops.matrix_of(op)), op.attrs["bits"]
     rows, blocks, block_bytes = packed.static_shape
     common = {"domain": "com.microsoft", "bits": bits, "block_size": (size := block_bytes * 8 // bits)}
@@ -132,7 +132,7 @@ def _with_blocks(op: Value, new: Mapping[Value, Value]) -> Value:
 
 @_FORMS.register(ops.scatter)
 def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
-    """Updates that are out of range go to a spare row."""
+    """Builds a ScatterND. Updates that are out of range go to a spare row, which is then cut off."""
     rows, longer = x.shape[0], ops.pad_axis(x, 0, 0, 1, 0)
     places = ops.select((indices >= 0) & (indices < rows), indices, rows).astype(I64)
     places = places.reshape((product_of(indices.shape), 1))
@@ -141,7 +141,7 @@ def _scatter(op: Value, x: Value, indices: Value, updates: Value) -> Value:
 
 
 def _gemm(op: Value, new: Mapping[Value, Value]) -> Value | None:
-    """Other tools take a bias in int32 only as an operand of its product."""
+    """Fuses a product with its int32 bias, which other tools take only as an operand of a Gemm."""
     product, bias = op.operands if op.operands[0].prim is ops.matmul else op.operands[::-1]
     if product.prim is not ops.matmul or bias.prim is not ops.dequantize or bias.operands[0].dtype != I32:
         return None
@@ -169,7 +169,7 @@ def _with_native_ops(graph: Graph) -> Graph:
 
 
 def in_native_form(graph: Graph) -> Graph:
-    """Before and after. The transposes then cancel, but for those at the edges of a channels-last model.
+    """Replaces ops with ONNX's own. The new transposes cancel, except at the edges of a channels-last model.
 
     %1 = conv(%0, w, b)    →    %1 = transpose(Conv(transpose(%0), w, b))
     """

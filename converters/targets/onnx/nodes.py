@@ -1,4 +1,4 @@
-"""The nodes of a model as it is written, with unique names, and the arithmetic on its open dimensions."""
+"""Collects the nodes of a model under unique names, and writes the arithmetic on its open dimensions."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,14 +28,14 @@ class Names:
 
 
 class Nodes:
-    """Tensors are their names here."""
+    """Builds nodes and initializers. Its methods take and return tensors by name."""
 
     def __init__(self, tensors: Names, nodes: Names, store: Callable[[Array, str], TensorProto]) -> None:
         self.tensors, self.node_names, self._store = tensors, nodes, store
         self.nodes: list[NodeProto] = []
         self.initializers: list[TensorProto] = []
         self.owner = "model"  # The source node that new nodes and tensors are named after.
-        self.sizes: dict[Any, str] = {}  # Tensors of one int64, by the size or the atom that they hold.
+        self.sizes: dict[Any, str] = {}  # Maps a symbolic size, or an atom of one, to its tensor of one int64.
 
     def several(self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
         name = self.node_names.fresh(f"{self.owner}/{op_type}")

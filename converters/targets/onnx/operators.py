@@ -1,4 +1,4 @@
-"""Each op of a graph in native form, as ONNX operators. An emitter takes the nodes, the op and its operands' names."""
+"""Writes each op of a graph in native form as ONNX nodes. An emitter takes the nodes, the op and its input names."""
 
 import math
 
@@ -67,7 +67,7 @@ def _convert(out: Nodes, op: Value, x: str) -> str:
 
 
 def _grid_operands(out: Nodes, op: Value) -> tuple[list[str], dict[str, int]]:
-    """The scale and the zero point of a quantize or a dequantize, and the attribute for their axis if they have one."""
+    """Returns the scale and zero point of a quantize or a dequantize, and their `axis` attribute if per channel."""
     scale, zero = np.broadcast_arrays(*(x.array for x in op.operands[1:]))
     if scale.size == 1:
         return [out.constant(x.reshape(())) for x in (scale, zero)], {}
@@ -75,7 +75,7 @@ def _grid_operands(out: Nodes, op: Value) -> tuple[list[str], dict[str, int]]:
 
 
 @emits(ops.quantize, ops.dequantize)
-def _change_of_grid(out: Nodes, op: Value, x: str) -> str:
+def _quantize_or_dequantize(out: Nodes, op: Value, x: str) -> str:
     operands, attributes = _grid_operands(out, op)
     return out.add("QuantizeLinear" if op.prim is ops.quantize else "DequantizeLinear", x, *operands, **attributes)
 

@@ -1,4 +1,4 @@
-"""Where a model's constants go."""
+"""Stores a model's large constants as external data."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ _PAGE = 4096  # ONNX Runtime maps what starts on a page.
 
 
 class WeightFile:
-    """External data for several models in one folder. An array that they share is written once."""
+    """Holds the external data of several models in one folder. An array that they share is written once."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""A legal graph as an ONNX model. Its nodes keep the names that they had in the source."""
+"""Writes a legal graph as an ONNX model. Its nodes keep the names that they had in the source."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
@@ -40,7 +40,7 @@ def measuring_node(symbol: str) -> str:
 
 
 def _importance(op: Value) -> int:
-    """Of a source node's ops, the most important keeps its name."""
+    """Ranks the ops that came from one source node. The highest keeps that node's name."""
     if op.prim in (ops.quantize, ops.dequantize) or not op.operands:
         return 0
     if op.prim in (onnx_node, ops.matmul, ops.softmax):
@@ -77,7 +77,7 @@ class _Writer:
         return helper.make_graph(out.nodes, "model", inputs, outputs, out.initializers)
 
     def _checked_inputs(self) -> list[str]:
-        """The graph is right only at sizes that meet its bounds and constraints. At any other, a Reshape fails."""
+        """Returns the inputs, one behind a Reshape that fails if their sizes break a bound or a constraint."""
         out, inputs, checked = self._out, self._graph.inputs, None
         for name, x in inputs.items():
             for axis, size in enumerate(x.shape):
@@ -152,7 +152,7 @@ class _Writer:
     def _subgraph(
         self, nodes: list[NodeProto], inputs: Mapping[str, TensorType], results: Sequence[tuple[str, Value]]
     ) -> GraphProto:
-        """Called inside `subgraph`. Its outputs must be tensors of its own."""
+        """Finishes a body inside `Nodes.subgraph`. Each output gets an Identity, since it must be the body's own."""
         outputs = [_info(self._out.add("Identity", name), x.type) for name, x in results]
         return helper.make_graph(nodes, "body", [_info(*one) for one in inputs.items()], outputs)
 
@@ -179,7 +179,7 @@ class _Writer:
 
 
 def write_native(graph: Graph, weights: WeightFile | None = None) -> ModelProto:
-    """Without `weights`, the constants are in the model itself."""
+    """Writes a graph that is in native form. Without `weights`, the constants are stored in the model itself."""
     domains = {dict(op.attrs["attributes"]).get("domain") for op in graph.all_ops if op.prim is onnx_node}
     return helper.make_model(
         _Writer(graph, weights).main_graph(),

@@ -1,4 +1,4 @@
-"""Finds the activations that have a better form on QNN. Each is written in many ways, so it is known by its values."""
+"""Finds the activations that have a better form on QNN. Exporters write each in many ways, so values identify it."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,7 +23,7 @@ OWN_OPS = (hard_swish, leaky_relu)
 
 @mish.decomposition
 def _mish_by_one_exponential(x: Value) -> Value:
-    """The HTP's tanh of a sum is 3e-5 at zero, which x would multiply. From 4.4 on, the gate is 1 in float16."""
+    """Computes Mish without a tanh, whose error of 3e-5 at zero x would multiply. From 4.4 on, the gate is 1."""
     power = ops.exp(ops.clip(x, -20, 4.4))
     rest = power * (power + 2)
     return x * (rest / (rest + 2))
@@ -50,9 +50,9 @@ def _emit_hard_swish(out: Nodes, op: Value, x: str) -> str:
 
 
 _POINTS = np.array([*np.linspace(-8, 8, 129), -3e4, -300, -30, 30, 300, 3e4], F32)
-_LONGEST = 10  # Ops in one activation.
+_MOST_OPS = 10  # In one activation.
 
-# For each tensor that an op is a function of, the op's values at the points, and the ops between them.
+# Maps each tensor that alone determines an op to the op's values at `_POINTS`, and to the ops between the two.
 _Functions = dict[Value, tuple[Array, tuple[Value, ...]]]
 
 
@@ -65,7 +65,7 @@ def _functions_of(op: Value, known: Mapping[Value, _Functions]) -> _Functions:
     found: _Functions = {}
     for root in (x for x in options[0] if x.dtype == F32 and all(x in others for others in options)):
         between = tuple(dict.fromkeys(inner for option in options for inner in option[root][1]))
-        if len(between) < _LONGEST:
+        if len(between) < _MOST_OPS:
             values = {x: option[root][0] for x, option in zip(tensors, options, strict=True)}
             operands = [constant(values[x]) if x in values else _as_scalar(x) for x in op.operands]
             found[root] = op.with_operands(*operands).array, (*between, op)
@@ -77,8 +77,8 @@ def _as_scalar(x: Value) -> Value:
 
 
 def _activation_with(values: Array) -> Callable[[Value], Value] | None:
-    """Each of them leaves a large positive number as it is."""
-    if not np.isclose(values[-1], _POINTS[-1]):
+    """Returns the known activation that has these values at `_POINTS`, if there is one."""
+    if not np.isclose(values[-1], _POINTS[-1]):  # Every candidate leaves a large positive number unchanged.
         return None
     known: list[Callable[[Value], Value]] = [hard_swish, *(partial(ops.gelu, approximate=x) for x in (False, True))]
     known.append(mish)
@@ -88,7 +88,10 @@ def _activation_with(values: Array) -> Callable[[Value], Value] | None:
 
 
 def fuse_activations(graph: Graph) -> Graph:
-    """%x × 0.5 × (1 + erf(%x / √2))    →    gelu(%x)"""
+    """Replaces each written-out activation with one op.
+
+    %x × 0.5 × (1 + erf(%x / √2))    →    gelu(%x)
+    """
     functions: dict[Value, _Functions] = {}
     with np.errstate(all="ignore"), building():
         for op in graph.ops:
@@ -105,7 +108,7 @@ def fuse_activations(graph: Graph) -> Graph:
 
 
 def _with_quantized_gate(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Value | None:
-    """x × sigmoid(x) between a dequantize and a quantize needs no float, once its gate has a grid."""
+    """Quantizes the gate of a quantized x × sigmoid(x), so that both ops run on integers."""
     if op.prim is not ops.multiply or not graph.users[op] or any(x.prim is not ops.quantize for x in graph.users[op]):
         return None
     for x, gate in (op.operands, op.operands[::-1]):

@@ -1,3 +1,5 @@
+"""The passes for `backend=qnn`, and the files that it delivers."""
+
 import shutil
 import tempfile
 from collections import Counter
@@ -53,14 +55,14 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
     @property
     def instead_of_measuring(self) -> str:
-        return "QNN takes no such shape: use backend=c."
+        return "QNN needs static shapes, so use backend=c."
 
     @property
     def needs_grids(self) -> bool:
         return True
 
     def poison(self, dtype: DType) -> Scalar:
-        """The HTP has no NaN, and widens the lowest int32 to a positive number."""
+        """Returns a poison value that survives the HTP, which has no NaN and widens the lowest int32 wrongly."""
         return -LARGEST_HALF if is_float(dtype) else max(super().poison(dtype), -highest(I32))
 
     def stages(self, imported: Graph) -> list[PassGroup]:
@@ -92,7 +94,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
     def emit(self, module: Module, recorder: Recorder) -> None:
         graph, manifest = module.main, recorder.manifest
         if sum(op.type.nbytes for op in graph.ops if op.is_constant) >= _LARGEST_FILE:
-            message = "The weights are over 2 GB, which no single ONNX file can be."
+            message = "The weights exceed 2 GB, the limit of a single ONNX file."
             raise ConversionError(error(Code.SIZE_LIMIT, message, "Quantize the model, or cut it into parts."))
         with recorder.stage("emit"):
             native, routes = in_qnn_form(graph, self.options.chip)
@@ -127,7 +129,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             return False
         refused = [f'"{found.node}"' for found in recorder.context.errors if found.node]
         message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
-        hint = "The rewrites that keep norms within float16 were not made. Verify it with real samples."
+        hint = "It lacks the rewrites that avoid float16 overflow and the HTP's faults. Verify it with real samples."
         recorder.diagnostics[:] = [found for found in recorder.diagnostics if found.severity != "error"]
         recorder.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))
         manifest.quantized_ops = []

@@ -25,14 +25,14 @@ def _takes_masks(op: Value) -> bool:
     return op.prim is ops.softmax or (op.prim in (ops.reduce, ops.pool) and op.attrs["kind"] == "max")
 
 
-def _ignores_size(op: Value) -> bool:
-    """Returns whether an op gives the same for any very large operand."""
+def _ignores_magnitude(op: Value) -> bool:
+    """True if an op's result is the same for any very large operand."""
     is_extreme = op.prim in (ops.reduce, ops.pool) and op.attrs["kind"] in ("max", "min")
     return is_extreme or op.prim in (*ORDERING, *_SATURATING, ops.softmax, ops.argmax)
 
 
 def _ending_in(graph: Graph, is_end: Callable[[Value], bool]) -> set[Value]:
-    """Returns the ops whose results are passed on as masks are, and reach nothing but such ends."""
+    """Returns the ops that can carry a mask, and whose results reach only ops for which `is_end` holds."""
     found: set[Value] = set()
     for op in reversed(graph.ops):
         carries = op.prim in _CARRYING_MASKS or Trait.MOVEMENT in op.prim.traits
@@ -42,7 +42,7 @@ def _ending_in(graph: Graph, is_end: Callable[[Value], bool]) -> set[Value]:
 
 
 def _as_factors(numbers: Array) -> list[Array] | None:
-    """Splits numbers that float16 lacks into factors that it has. The largest decides, since it does in the result."""
+    """Splits numbers into factors that float16 holds. Returns None if it holds the largest, which dominates."""
     with np.errstate(over="ignore"):
         largest = float(np.abs(numbers).max())
         if not np.isfinite(largest) or abs(float(F16.type(largest)) - largest) <= largest * 2**-10:
@@ -70,19 +70,19 @@ def _in_steps(op: Value, operands: list[Value]) -> Value | None:
 
 
 def fit_constants(graph: Graph, context: PassContext) -> Graph:
-    """A mask gets a size that can still be added to, and a factor that float16 lacks is applied in steps.
+    """Shrinks masks so that they can still be added, and applies a factor beyond float16 in steps.
 
     softmax(%scores + %hidden × −3.4e38)    →    softmax(%scores + %hidden × −20000)
     %x × 1e6                                →    %x × 61.04 × 16384
 
-    Any other constant beyond float16 saturates. That is refused where its size matters.
+    Any other constant beyond float16 saturates. The node is refused if that constant's magnitude matters.
     """
-    masks, sizeless = _ending_in(graph, _takes_masks), _ending_in(graph, _ignores_size)
+    masks, saturable = _ending_in(graph, _takes_masks), _ending_in(graph, _ignores_magnitude)
 
     def fitted(op: Value, data: Array) -> Array:
         sizes = np.abs(data)
         lost = sizes[(sizes > LARGEST_HALF) & (sizes < _MEANT_AS_INFINITY)]
-        if lost.size and op not in sizeless and not _ignores_size(op):
+        if lost.size and op not in saturable and not _ignores_magnitude(op):
             hint = "Rescale that part of the model, or use backend=c, which computes in float32."
             reason = f"its constant {lost.max():g} is beyond float16, in which Qualcomm's HTP computes"
             blame(op, NodeError(reason, hint, Code.FLOAT16_RANGE), context.diagnostics)

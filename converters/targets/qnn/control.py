@@ -1,4 +1,4 @@
-"""An HTP graph has no control flow."""
+"""Removes control flow, which an HTP graph can't have."""
 
 from collections.abc import Mapping
 
@@ -21,7 +21,7 @@ def _with_both_branches(graph: Graph) -> Graph:
 
 
 def flatten_control_flow(graph: Graph) -> Graph:
-    """Loops of a known length are written out, and a conditional computes both branches.
+    """Unrolls loops of a known length, and computes both branches of each conditional.
 
     %1 = if(%flag, tanh(%0), exp(%0))    →    %1 = select(%flag, tanh(%0), exp(%0))
     """

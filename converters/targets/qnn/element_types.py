@@ -1,4 +1,4 @@
-"""Between its edges, an HTP graph has only float32, which it computes as float16, int32, bool and quantized tensors."""
+"""Converts a graph to the HTP's types: float32 (computed as float16), int32, bool and quantized tensors."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ _LEFT_NARROW = {
 
 
 def narrow_inside(graph: Graph, context: PassContext) -> Graph:
-    """Inputs and outputs keep their types, where QNN can convert those.
+    """Computes in float32 and int32. Inputs and outputs keep their types where QNN can convert those.
 
     %1: i64 = add(%in0, 7)    →    %1: i64 = i64(add(i32(%in0), 7))
     """
@@ -56,7 +56,7 @@ def _wrapped(x: Value, dtype: DType) -> Value:
     return floor_remainder(x - low, 256**dtype.itemsize) + low
 
 
-def _in_words(op: Value, operands: list[Value]) -> Value:
+def _in_int32(op: Value, operands: list[Value]) -> Value:
     source = op.operands[0].dtype
     if op.prim is ops.flip_sign:
         return operands[0] + int(lowest(op.dtype) - lowest(source))
@@ -75,11 +75,11 @@ def _in_words(op: Value, operands: list[Value]) -> Value:
 
 
 def widen_integers(graph: Graph) -> Graph:
-    """Integers of 8 and 16 bits that stand for themselves are computed in int32, and wrap as they did.
+    """Computes plain, unquantized integers of 8 and 16 bits in int32, and wraps the results as their type would.
 
     %1: u8 = add(%a, %b)    →    %1: u8 = u8((i32(%a) + i32(%b)) mod 256)
     """
-    words: dict[Value, Value] = {}
+    widened: dict[Value, Value] = {}
 
     def widen(op: Value, new: Mapping[Value, Value]) -> Value | None:
         dtypes = [x.dtype for x in (op, *op.operands)]
@@ -88,11 +88,11 @@ def widen_integers(graph: Graph) -> Graph:
         if op.prim is ops.bitcast and any(map(is_float, dtypes)):
             return None
         operands = [
-            words[x] if x in words else new[x].astype(I32) if is_narrow(x.dtype) else new[x] for x in op.operands
+            widened[x] if x in widened else new[x].astype(I32) if is_narrow(x.dtype) else new[x] for x in op.operands
         ]
-        result = _in_words(op, operands)
+        result = _in_int32(op, operands)
         if is_narrow(op.dtype):
-            words[op] = result
+            widened[op] = result
         return result.astype(op.dtype)
 
     return rewrite_graph(graph, widen)

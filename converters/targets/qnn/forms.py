@@ -1,4 +1,4 @@
-"""What the HTP takes and gets right. `python -m benchmarks.qnn_sweep` writes support.json; nobody edits it by hand."""
+"""Looks up what the HTP takes and gets right in support.json, which only `python -m benchmarks.qnn_sweep` writes."""
 
 import json
 from functools import cache
@@ -17,8 +17,11 @@ SUPPORT_FILE = Path(__file__).with_name("support.json")
 
 @cache
 def support() -> Any:
-    """`forms`: by form and element type, the highest rank that works, or why none does. `groups`: by ONNX operator and
-    width, how it fares between a dequantize and a quantize."""
+    """Returns the contents of support.json.
+
+    `forms` gives, by form and element type, the highest rank that works, or why none does.
+    `groups` gives, by ONNX operator and integer width, whether it works as a QDQ group.
+    """
     return json.loads(SUPPORT_FILE.read_bytes())
 
 
@@ -38,7 +41,7 @@ def has_wide_pads(window: ops.Window) -> bool:
 
 
 def _variant(op: Value) -> str | None:
-    """What sets an op apart from others of its primitive, as far as the HTP is concerned."""
+    """Names the attributes of an op that decide whether the HTP takes it."""
     window = op.attrs.get("window")
     if window:
         traits = {
@@ -62,7 +65,7 @@ def _variant(op: Value) -> str | None:
 
 
 def form_of(op: Value) -> tuple[str, str]:
-    """Such as "reduce.sum" and "i32"."""
+    """Returns an op's keys in support.json, such as "reduce.sum" and "i32"."""
     variant, data = _variant(op), op.operands[1 if op.prim is ops.select else 0]
     return f"{op.prim.name}.{variant}" if variant else op.prim.name, short_name(data.dtype)
 
@@ -72,7 +75,7 @@ def rank_of(op: Value) -> int:
 
 
 def highest_rank(op: Value) -> int:
-    """At which the op's form works, or −1."""
+    """Returns the highest rank at which the op's form works, or −1 if there is none."""
     form, dtype = form_of(op)
     found = support()["forms"].get(form, {}).get(dtype)
     return found if isinstance(found, int) else -1

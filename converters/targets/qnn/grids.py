@@ -1,4 +1,7 @@
-"""Brings quantized tensors to the form that QNN knows: unsigned, with one grid each, and read only by a dequantize."""
+"""Brings quantized tensors to QNN's form: unsigned, with one grid each, and read only by a dequantize.
+
+A grid is a scale with a zero point.
+"""
 
 from collections.abc import Mapping
 
@@ -13,7 +16,7 @@ from converters.targets.qnn.element_types import is_narrow
 
 
 def _is_native(op: Value) -> bool:
-    """Weights may have a grid for each channel."""
+    """True if QNN has this quantize or dequantize: per tensor, or per channel for weights."""
     if (grid := Quantization.of(op)) is None or op.operands[1].dtype != F32:
         return False
     if op.prim is ops.dequantize and op.operands[0].is_constant:
@@ -23,7 +26,7 @@ def _is_native(op: Value) -> bool:
 
 
 def compute_other_grids(graph: Graph) -> Graph:
-    """Grids that vary by block, or that are known only at run time, become plain arithmetic.
+    """Turns quantization by blocks, or with scales that are known only at run time, into plain arithmetic.
 
     dequantize(%0, %scale, %zero)    →    (f32(%0) − f32(%zero)) × %scale
     """
@@ -45,7 +48,7 @@ def compute_other_grids(graph: Graph) -> Graph:
 
 
 def _data_of(op: Value) -> tuple[Value, ...]:
-    """The operands whose stored values an op hands on, if it does nothing else."""
+    """Returns the operands whose integers an op only moves or selects. Any other op has none."""
     if not is_narrow(op.dtype) or op.is_constant:
         return ()
     if op.prim is ops.select:
@@ -70,7 +73,7 @@ def _of_type(grid: Quantization, x: Value) -> Quantization:
 
 
 def _shared_grids(graph: Graph) -> dict[Value, Quantization]:
-    """One unsigned grid for all tensors that hand their values on to each other: the first that is stated for any."""
+    """Gives tensors that are linked by data movement one unsigned grid: the first that is stated for any of them."""
     linked: dict[Value, list[Value]] = {}
     for op in graph.ops:
         for x in (x for x in _data_of(op) if not x.is_constant):
@@ -90,7 +93,7 @@ def _shared_grids(graph: Graph) -> dict[Value, Quantization]:
 
 
 def _read_with(real: Value, own: Quantization, wanted: Quantization) -> Value:
-    """What the same integers mean on another grid."""
+    """Returns the real values that the same integers have on the grid `wanted`."""
     if own.same_grid(wanted):
         return real
     shift = (int(own.zero) - int(wanted.zero)) * float(wanted.scale)
@@ -111,7 +114,7 @@ def _on_reals(op: Value, operands: list[Value], grid: Quantization) -> Value:
 
 
 def state_grids(graph: Graph) -> Graph:
-    """Before and after. Signed inputs and outputs keep their types, and are converted at the edge.
+    """Makes a QDQ group of each op on quantized integers. Signed inputs and outputs are converted at the edge.
 
     %1: i8 = quantize(%0)              %1: u8 = quantize(%0)
     %2: i8 = reshape(%1)          →    %2: u8 = quantize(reshape(dequantize(%1)))

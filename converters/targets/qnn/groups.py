@@ -23,13 +23,13 @@ _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "Sub")
 _VECTOR_BYTES = 128
 _WITHOUT_INT16_PRODUCTS = ("v68", "v69")
-_NORMALIZED_REACH = 4  # In standard deviations. Few elements lie further out.
+_NORMALIZED_REACH = 4  # Few results of a layer norm lie beyond this many standard deviations.
 # QNN gives these results its own scale and zero point, whatever the model says.
 _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 
 
 class Route(NamedTuple):
-    """How an op on real numbers runs."""
+    """Says whether an op on real numbers runs on integers or in float."""
 
     op: Value
     reads_quantized: bool

@@ -1,4 +1,4 @@
-"""The HTP computes floats as float16, with no infinity and no NaN. These rewrites keep a model within that."""
+"""Keeps a model within float16's range and precision, in which the HTP computes, with no infinity and no NaN."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def _scalar(x: Value) -> float | None:
 
 
 def _total_of_squares(x: Value) -> tuple[Value, tuple[int, ...], float, float] | None:
-    """If it is factor × mean(y²) + epsilon: y, the axes, the factor and epsilon."""
+    """Matches factor × mean(y²) + epsilon, and returns y, the axes, the factor and epsilon."""
     epsilon = 0.0
     if x.prim is ops.add and (added := _scalar(x.operands[1])) is not None and added >= 0:
         x, epsilon = x.operands[0], added
@@ -49,7 +49,7 @@ def _root_of_squares(y: Value, axes: tuple[int, ...], factor: float, epsilon: fl
 
 
 def scale_statistics(graph: Graph) -> Graph:
-    """A square leaves float16 from 256 on, and a long sum may do so although its mean is small.
+    """Rescales norms and means, because a square overflows float16 from 256 on, and so may a long sum.
 
     sqrt(sum(%x × %x))    →    sqrt(mean((%x / %m)²)) × %m × √n, where %m = max(|%x|)
     sum(%x) / 4096        →    mean(%x)
@@ -75,7 +75,7 @@ def scale_statistics(graph: Graph) -> Graph:
 
 
 def sharpen_scores(graph: Graph) -> Graph:
-    """Writes out a sigmoid that is delivered. The HTP's own is off by up to 7e-4, which swamps a low score.
+    """Writes out a sigmoid that reaches an output. The HTP's own is off by up to 7e-4, which swamps a low score.
 
     sigmoid(%x)    →    %e / (%e + 1), where %e = exp(clamp(%x, -20, 9))
     """

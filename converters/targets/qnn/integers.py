@@ -1,4 +1,4 @@
-"""Bit operations as arithmetic, which is all that the HTP has for int32."""
+"""Writes bit operations as arithmetic, which is all that the HTP has for int32."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _POWERS = 2 ** np.arange(31, dtype=I32)
 
 
 def floor_quotient(x: Value, divisor: Value | int) -> Value:
-    """For a positive divisor."""
+    """Divides by a positive divisor, rounding toward minus infinity."""
     quotient = x / divisor
     return quotient - (x - quotient * divisor < 0).astype(I32)
 
@@ -35,7 +35,7 @@ def shift_right(op: Value) -> Value:
 
 
 def _bits(x: Value) -> Value:
-    """The 31 below the sign, as [elements, 31]."""
+    """Returns the 31 bits below the sign, as booleans of shape [elements, 31]."""
     return floor_remainder(floor_quotient(x.reshape((-1, 1)), constant(_POWERS[None])), 2) > 0
 
 

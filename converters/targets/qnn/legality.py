@@ -1,4 +1,4 @@
-"""Which ops go to Qualcomm's compiler as they are, and rewrites for the rest."""
+"""Decides which ops go to Qualcomm's compiler as they are, and rewrites the rest."""
 
 import math
 from functools import partial, reduce
@@ -20,7 +20,7 @@ from converters.targets.qnn.forms import highest_rank, rank_of, support
 
 _SAFE_RANK = 4
 _SERIES_RANGE = 0.15  # Up to here, three terms of a Taylor series beat a direct formula in float16.
-_MOST_TERMS = 1 << 22  # Of an integer product that is written out.
+_MOST_TERMS = 1 << 22  # The most multiplications in an integer matrix product that is written out.
 # Reshapes of a high rank cancel once their neighbours are rewritten, and `check_ranks` finds the others.
 _ALWAYS = (ops.quantize, ops.dequantize, ops.reshape, onnx_node, OPAQUE)
 
@@ -31,7 +31,7 @@ def _why_illegal(op: Value) -> str | None:
     if op.prim in _ALWAYS or not op.operands:
         return None
     if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
-        return "a layer norm over other axes than the last does not exist"
+        return "a layer norm over any axis but the last does not exist"
     if op.prim is ops.conv and (convolutions.needs_plain_kernel(op) or convolutions.needs_one_group(op)):
         return "this strided depthwise convolution does not exist"
     if rank_of(op) <= highest_rank(op) and (has_form(op) or op.prim in OWN_OPS):
@@ -108,13 +108,13 @@ def _over_rows(op: Value) -> Value:
 
 
 @_rule(ops.equal)
-def _equal_truths(op: Value) -> Value | None:
+def _equal_booleans(op: Value) -> Value | None:
     a, b = op.operands
     return ~(a ^ b) if a.dtype == BOOL else None
 
 
 @_rule()
-def _truths_as_integers(op: Value) -> Value | None:
+def _booleans_as_integers(op: Value) -> Value | None:
     data = op.operands[1:] if op.prim is ops.select else op.operands[:1] if op.prim is ops.gather else op.operands
     if op.prim in (ops.convert, ops.scatter) or data[0].dtype != BOOL:
         return None
@@ -139,7 +139,7 @@ def _negate_by_difference(op: Value) -> Value | None:
 
 @_rule(ops.divide)
 def _divide_by_a_whole_tensor(op: Value) -> Value | None:
-    """For a divisor that is one power of two, the HTP shifts, which rounds a negative quotient the wrong way."""
+    """Broadcasts a constant divisor. The HTP shifts for a scalar power of two, which rounds negative quotients down."""
     a, b = op.operands
     if not b.is_constant or rank_of(op) > _SAFE_RANK:
         return None
@@ -160,7 +160,7 @@ def _float_remainder(op: Value) -> Value | None:
 
 @_rule(ops.power)
 def _power(op: Value) -> Value | None:
-    """The HTP makes 0 of 0⁰."""
+    """Handles an exponent of zero separately, because the HTP gives 0 for 0⁰."""
     x, y = op.operands
     if rank_of(op) > _SAFE_RANK:
         return None
@@ -173,7 +173,7 @@ def _power(op: Value) -> Value | None:
 
 @_rule(ops.erf)
 def _erf_by_tanh(op: Value) -> Value:
-    """Within 4e-4, which is less than a unit of float16 near 1."""
+    """Approximates erf within 4e-4, which is less than one unit in the last place of float16 near 1."""
     x = ops.clip(op.operands[0], -4, 4)
     return ops.tanh(x * (x * x * 0.10277 + 2 / math.sqrt(math.pi)))
 
@@ -207,7 +207,7 @@ def _strides_by_gather(op: Value) -> Value | None:
 
 @_rule(ops.average_pool)
 def _average_by_convolution(op: Value) -> Value | None:
-    """The HTP gets some padded averages wrong, even where the padding is an op of its own."""
+    """Averages with a depthwise convolution. The HTP gets some padded averages wrong, even after a separate Pad."""
     (x,), window, channels = op.operands, op.attrs["window"], op.static_shape[-1]
     if window.rank > 2:
         return None
@@ -221,7 +221,7 @@ _rule(ops.conv)(convolutions.simpler_form)
 
 
 def check_ranks(graph: Graph, context: PassContext) -> Graph:
-    """Only an input or an output can still have too many axes."""
+    """Refuses tensors of too high a rank. After legalizing, only inputs and outputs can have one."""
     most = support()["forms"]["reshape"]["f32"]
     for op in graph.ops:
         if op.prim is ops.reshape and rank_of(op) > most:

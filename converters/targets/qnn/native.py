@@ -1,4 +1,4 @@
-"""Writes a legal graph as ONNX, with the forms that are QNN's own."""
+"""Brings a legal graph to the form that the ONNX writer gets, with QNN's own operators and workarounds."""
 
 import math
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ from converters.targets.qnn.halves import behind_barrier
 from converters.targets.qnn.legality import concat_padding
 
 _LONGEST_SAFE_KERNEL = 8
-_MOST_SAFE_INDICES, _SHORTEST_SAFE_ROW = 31, 33
+_MOST_SAFE_INDICES, _SHORTEST_SAFE_ROW = 31, 33  # A Gather within either bound is right on any axis.
 
 
 def _conversion(op: Value, x: Value) -> Value | None:
-    """Most narrow integers enter and leave QNN only as quantized tensors, here with a scale of 1."""
+    """Casts a narrow integer by quantizing with a scale of 1, since most enter and leave QNN in no other way."""
     if x.dtype in (I8, U16):
         return ops.dequantize(x, constant(1, F32), constant(0, x.dtype)).astype(op.dtype)
     if is_narrow(op.dtype) and op.dtype != U8:
@@ -37,7 +37,7 @@ def _by_channel(x: Value, length: int) -> Value | None:
 
 
 def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Value | None:
-    """With its factors and its offsets, it is one op between a dequantize and a quantize."""
+    """Fuses a layer norm with its scale and bias, so that it can be one QDQ group."""
     for scaled, offsets in (op.operands, op.operands[::-1]):
         for norm, factors in (scaled.operands, scaled.operands[::-1]) if scaled.prim is ops.multiply else ():
             if norm.prim is ops.layer_norm and list(norm.attrs["axes"]) == [op.rank - 1] and norm.shape == op.shape:
@@ -51,8 +51,8 @@ def _whole_layer_norm(op: Value, graph: Graph, new: Mapping[Value, Value]) -> Va
     return None
 
 
-def _would_take_in(user: Value, pad: Value) -> bool:
-    """Optimizers move a Pad into the window that follows it, where the HTP gets some padding wrong."""
+def _would_fold_badly(user: Value, pad: Value) -> bool:
+    """True if an optimizer would fold a Pad into its user's window, and make padding that the HTP gets wrong."""
     if (window := user.attrs.get("window")) is None:
         return False
     pads = tuple((a[0] + b[0], a[1] + b[1]) for a, b in zip(window.pads, pad.attrs["pads"][1:-1], strict=False))
@@ -75,8 +75,11 @@ def _pad(op: Value, graph: Graph, x: Value) -> Value:
     pads, users = op.attrs["pads"], graph.users[op]
     if not any((*pads[0], *pads[-1])) and _only_feeds_windows(graph, op):
         padded = op.with_operands(x)
-        return behind_barrier(padded) if any(_would_take_in(user, op) for user in users) else padded
-    grid = (output_grid(graph, op) or kept_grid(op, x)) if x.prim is ops.dequantize else None
+        return behind_barrier(padded) if any(_would_fold_badly(user, op) for user in users) else padded
+    source = x
+    while Trait.MOVEMENT in source.prim.traits:
+        source = source.operands[0]
+    grid = (output_grid(graph, op) or kept_grid(op, source)) if source.prim is ops.dequantize else None
     for axis in (axis for axis, sizes in enumerate(pads) if any(sizes)):
         x = concat_padding(op, x, axis)
         x = on_grid(x, grid) if grid else x
@@ -84,7 +87,7 @@ def _pad(op: Value, graph: Graph, x: Value) -> Value:
 
 
 def _gather(op: Value, x: Value, indices: Value) -> Value:
-    """Gathers many short rows of bytes along the last axis, because along a middle one the HTP mixes them up."""
+    """Gathers many short, quantized rows along the last axis, because along a middle one the HTP mixes them up."""
     axis = op.attrs["axis"]
     indices, row = ops.clip(indices, 0, x.static_shape[axis] - 1), math.prod(x.static_shape[axis + 1 :])
     is_narrow_data = x.prim is ops.dequantize or x.dtype == BOOL
@@ -96,7 +99,7 @@ def _gather(op: Value, x: Value, indices: Value) -> Value:
 
 
 def _has_long_kernel_on_an_input(conv: Value) -> bool:
-    """With a stride, the HTP gets that wrong. Any op between the two prevents it."""
+    """True for a long, strided kernel right on a graph input. The HTP gets that wrong unless an op comes between."""
     x, window = conv.operands[0], conv.attrs["window"]
     while x.prim in (ops.reshape, ops.transpose, ops.convert):
         x = x.operands[0]
@@ -121,7 +124,7 @@ def _with_own_forms(graph: Graph) -> Graph:
 
 
 def _quantized_before_moving(graph: Graph) -> Graph:
-    """An op is a group only if the quantize follows it directly, and a change of layout may have come between."""
+    """Quantizes a layer's result before its layout changes, since a QDQ group needs its quantize right after it."""
     grids: dict[Value, ops.Quantization] = {}
     for op in graph.ops:
         x, is_moved = op.operands[0] if op.prim is ops.quantize else op, False

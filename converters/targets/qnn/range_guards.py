@@ -30,12 +30,12 @@ def _limits(dtype: DType) -> Range:
 
 
 def _exponential(op: Value, ranges: list[Range], x: Value) -> Value | None:
-    """exp(%x)    →    exp(clamp(%x, -80, 80))"""
+    """Clamps the exponent: exp(%x) becomes exp(clamp(%x, -80, 80))."""
     return None if ranges[0].is_within(_EXPONENTS) else op.with_operands(ops.clip(x, *_EXPONENTS))
 
 
 def _quotient(op: Value, ranges: list[Range], a: Value, b: Value) -> Value | None:
-    """%a / %b    →    (%a × %s) / (%b × %s), where %s is a power of two that brings %b into range"""
+    """Scales both operands of a division by a power of two that brings the divisor into range."""
     sizes = ranges[1].absolute
     if b.is_constant and b.size == 1:  # `fit_constants` sees to that.
         return None
@@ -48,12 +48,15 @@ def _quotient(op: Value, ranges: list[Range], a: Value, b: Value) -> Value | Non
 
 
 def _reciprocal(op: Value, ranges: list[Range], x: Value) -> Value | None:
-    """The HTP's reciprocal of zero is negative, and its quotient of one and zero is not."""
+    """Divides instead where the operand may be zero, because the HTP's reciprocal of zero is negative."""
     return native_node("Div", op.type, constant(1, F32), x) if ranges[0].low <= 0 <= ranges[0].high else None
 
 
 def _power(op: Value, ranges: list[Range], x: Value, y: Value) -> Value | None:
-    """The HTP takes -0 for -2, is inexact for a negative base, and has the faults of its exponential."""
+    """Computes a power's sign and extremes separately.
+
+    The HTP takes a base of -0 for -2, is inexact for a negative base, and has the faults of its exponential.
+    """
     sizes, exponents = ranges[0].absolute.clipped(Range(SMALLEST_HALF, _SATURATED)), ranges[1]
     logarithms = [math.log(size) * exponent for size in sizes for exponent in exponents]
     base = x if ranges[0].low > 0 else abs(x)
@@ -69,8 +72,8 @@ def _power(op: Value, ranges: list[Range], x: Value, y: Value) -> Value | None:
     return result if is_odd.is_constant and not is_odd.array.any() else ops.select((x < 0) & is_odd, -result, result)
 
 
-def _is_between_grids(graph: Graph, op: Value) -> bool:
-    """QNN computes such an op on integers."""
+def _is_qdq_group(graph: Graph, op: Value) -> bool:
+    """True if an op is a QDQ group, which QNN computes on integers."""
     is_fed = all(x.prim is ops.dequantize or is_known(x) for x in op.operands)
     return is_fed and not graph.is_output(op) and all(user.prim is ops.quantize for user in graph.users[op])
 
@@ -81,7 +84,7 @@ def _guarded(graph: Graph, guards: Mapping[object, _Guard]) -> Graph:
     ranges = value_ranges(graph, _limits)
 
     def guard(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim not in guards or op.dtype != F32 or not op.size or _is_between_grids(graph, op):
+        if op.prim not in guards or op.dtype != F32 or not op.size or _is_qdq_group(graph, op):
             return None
         return guards[op.prim](op, [ranges[x] for x in op.operands], *(new[x] for x in op.operands))
 
@@ -89,12 +92,12 @@ def _guarded(graph: Graph, guards: Mapping[object, _Guard]) -> Graph:
 
 
 def guard_powers(graph: Graph) -> Graph:
-    """Runs before legalizing, which hides powers."""
+    """Guards powers. This runs before legalizing, which hides them."""
     return _guarded(graph, {ops.power: _power})
 
 
 def guard_ranges(graph: Graph) -> Graph:
-    """Runs after legalizing, which writes out further exponentials and quotients."""
+    """Guards exponentials and quotients. This runs after legalizing, which adds more of them."""
     return _guarded(graph, {ops.exp: _exponential, ops.divide: _quotient, ops.reciprocal: _reciprocal})
 
 
@@ -103,7 +106,7 @@ def needs_guards(graph: Graph) -> bool:
 
 
 def keep_whole_results(graph: Graph) -> Graph:
-    """The HTP's 11 / 11 is just short of 1, and its floor is 0. So where a quotient or a root is rounded next:
+    """Makes a whole quotient or root exact if it is rounded next. The HTP's 11 / 11 is just short of 1.
 
     %q = %a / %b    →    select(round(%q) × %b == %a, round(%q), %q)
     """

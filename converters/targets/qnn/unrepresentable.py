@@ -31,7 +31,7 @@ def _why(graph: Graph, op: Value, operands: list[Array], result: Array) -> str |
         return "its integers wrap around, where the HTP's saturate" if np.abs(exact).max() > highest(I32) else None
     rounds = op.prim is ops.convert or (op.prim is ops.quantize and not op.operands[1].is_constant)
     if rounds and is_float(operands[0].dtype) and np.abs(result.astype(F64)).max() > _EXACT_IN_HALF:
-        return f"it makes an integer of a float over {_EXACT_IN_HALF}, from where float16 skips whole numbers"
+        return f"it casts a float over {_EXACT_IN_HALF} to an integer, and float16 skips whole numbers from there on"
     return None
 
 
