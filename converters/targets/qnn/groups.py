@@ -15,6 +15,7 @@ from converters.ir.types import F16, F32, F64, I16, I32, U8, U16, highest, is_fl
 from converters.passes.quantized_lowering.sink import is_known, known_value
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import on_grid
+from converters.targets.qnn.activations import leaky_relu
 from converters.targets.qnn.forms import operator_of, runs_as_group
 from converters.targets.qnn.halves import behind_barrier
 from converters.targets.qnn.weights import stored_weights
@@ -66,6 +67,18 @@ def separate_clips(graph: Graph) -> Graph:
         return ops.minimum(x, high) if needs_high else ops.maximum(x, low) if low else ops.relu(x)
 
     return rewrite_graph(graph, separate)
+
+
+def split_leaky_relus(graph: Graph) -> Graph:
+    """Writes a 16-bit LeakyRelu as a Mul and a Max. After a product, QNN's own gives the lowest value for zero."""
+
+    def split(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not leaky_relu or not (grid := output_grid(graph, op)) or grid.dtype != U16:
+            return None
+        x = new[op.operands[0]]
+        return ops.maximum(x, on_grid(x * op.attrs["slope"], grid)) if _input_grid(x) else None
+
+    return rewrite_graph(graph, split)
 
 
 def _with_quantized_constants(name: str, operands: list[Value], output: Quantization) -> list[Value]:

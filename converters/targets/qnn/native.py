@@ -13,7 +13,7 @@ from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restate
 from converters.targets.onnx.native import in_native_form, native_node
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads
-from converters.targets.qnn.groups import Route, output_grid, separate_clips, settle_groups
+from converters.targets.qnn.groups import Route, output_grid, separate_clips, settle_groups, split_leaky_relus
 from converters.targets.qnn.halves import behind_barrier
 from converters.targets.qnn.legality import concat_padding
 
@@ -166,4 +166,4 @@ def in_qnn_form(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
     """Returns the graph that the ONNX writer gets, and how each of its ops on real numbers runs."""
     graph = _transposed_as_reals(in_native_form(_with_own_forms(graph)))
     graph = _quantized_once(with_grids_restated(_quantized_before_moving(graph)))
-    return settle_groups(separate_clips(graph), chip)
+    return settle_groups(split_leaky_relus(separate_clips(graph)), chip)

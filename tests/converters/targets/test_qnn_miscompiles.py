@@ -169,6 +169,15 @@ def test_quantized_gathers_clips_and_depthwise_convolutions(tmp_path, dtype):
     assert routes(report) == {"kernel"}
 
 
+def test_a_16_bit_leaky_relu_of_a_dead_channel(tmp_path):
+    net, weights = Net(), floats(5, 40)
+    weights[:, 1] = 0
+    y = net.LeakyRelu(net.MatMul(net.feed(floats(2, 6, 11, 5)), weights))
+    report, pairs = results(net, tmp_path, y, quantize="w8a16", inputs=samples_like(net))
+    assert_close(pairs, 35)
+    assert routes(report) == {"kernel"}
+
+
 def test_a_float_depthwise_convolution_with_a_stride_and_a_dilation(tmp_path):
     net = Net()
     y = net.Conv(net.feed(floats(1, 8, 9, 9)), floats(8, 1, 3, 3), group=8, strides=[2, 2], dilations=[2, 2])
