@@ -50,6 +50,7 @@ def bundle_of(files, status="succeeded"):
         ("model_ctx_qnn.bin", "hexagon", {"backend": "qnn"}),
         ("model.quantized.onnx", "tosa", {"quantize": "w4"}),
         ("report.json", "tosa", {}),
+        ("manifest.json", "tosa", {}),
         ("ir/01-import.txt", "tosa", {}),
     ],
 )
@@ -215,5 +216,5 @@ def test_run_replaces_only_its_own_outputs(example, tmp_path):
 
 def test_each_target_announces_the_files_that_it_writes(example, target, tmp_path):
     report = converters.convert(example, target, tmp_path)
-    written = {x.name for x in report.artifacts if Path(x.name).parent.name != "ir"} - {"nodes.json"}
+    written = {x.name for x in report.artifacts if Path(x.name).parent.name != "ir"} - {"manifest.json", "nodes.json"}
     assert written == set(converters.targets.find_target(target).artifacts)

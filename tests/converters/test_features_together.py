@@ -120,7 +120,10 @@ def test_a_language_model_is_measured_by_layer_and_diagnosed(target, style, monk
     def too_large(op, new):
         return ops.sigmoid(new[op.operands[0]]) * 1.1 if op.prim is ops.sigmoid else None
 
-    model, options = decoder(tmp_path, style=style, layers=1), {"llm": True, "prefill_chunk": 4, "per_layer": True}
+    model, options = (
+        decoder(tmp_path, style=style, layers=1, window=9, softcap=2.0),
+        {"llm": True, "prefill_chunk": 4, "per_layer": True},
+    )
     with_faulty_pass(monkeypatch, too_large)
     report = converters.convert(model, target, tmp_path / "out", **options)
     assert codes(report) == ["verification_mismatch"] and "not_explained" not in codes(report, "warning")

@@ -14,6 +14,7 @@ from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes
 from tests.support.decoders import STYLES, decoder, runtime_logits, runtime_text
 from tests.support.faults import with_faulty_pass
+from tests.support.marks import extended
 from tests.support.models import Net
 from tests.support.tflite import Tflite
 
@@ -24,7 +25,7 @@ def convert(model, target="stablehlo", **options):
     return converters.convert(model, target, model.parent / "out", llm=True, **options)
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", ["fused", "written_out", extended("standard")])
 def test_each_exporters_decoder_writes_the_runtimes_text(style, tmp_path):
     model = decoder(tmp_path, style=style, window=9, softcap=2.0)
     assert_verified(report := convert(model, prefill_chunk=4))
@@ -49,8 +50,8 @@ def test_the_context_is_as_long_as_the_models_positions_unless_it_is_given(tmp_p
     [
         ("alibi", "its scores get a bias by position"),
         ("looks_ahead", "its mask is not causal"),
-        ("heads_take_turns", "are no neighbours"),
-        ("no_softmax", "weights that are no plain softmax"),
+        ("heads_take_turns", "must be contiguous"),
+        ("no_softmax", "weights are not a softmax"),
     ],
 )
 def test_attention_of_another_kind_is_refused_in_every_layer(flaw, reason, tmp_path):
@@ -89,7 +90,7 @@ def with_rounded_activations(graph):
         (without_an_output, 'no output gives "past_key_values.1.value" with the new tokens appended'),
         (with_another_input, 'it also takes "image_features" [1, 9, 64]'),
         (with_a_fixed_cache, "has a fixed length on axis 2"),
-        (with_a_mean_of_the_past, 'ReduceSum "peek": it reads the cache, and is no part of attention'),
+        (with_a_mean_of_the_past, 'ReduceSum "peek": it reads the KV cache outside attention'),
         (with_rounded_activations, 'DynamicQuantizeLinear "round": it quantizes activations'),
     ],
 )
@@ -128,6 +129,7 @@ def test_options_that_do_not_go_together(target, options, said, example, tmp_pat
     assert (refusal.code, said in refusal.message) == ("invalid_option", True), refusal
 
 
+@pytest.mark.extended
 def test_a_cache_that_its_exporter_cuts_to_the_window(tmp_path):
     model = onnx.load(whole := decoder(tmp_path, window=5, layers=1))
     (attention,) = (node for node in model.graph.node if node.op_type == "GroupQueryAttention")
@@ -146,6 +148,7 @@ def test_a_model_that_takes_one_token_at_a_time(tmp_path):
     assert converters.generate(tmp_path / "out", PROMPT, 5) == runtime_text(whole, PROMPT, 5)
 
 
+@pytest.mark.extended
 @settings(max_examples=max(settings().max_examples // 5, 2))
 @given(st.integers(1, 40), st.integers(1, 9), st.data())
 def test_logits_do_not_depend_on_how_a_prompt_is_cut(tmp_path_factory, context, chunk, data):
@@ -168,10 +171,12 @@ def slightly_sharper(op, new):
     return None
 
 
-@pytest.mark.parametrize(("fault", "where"), [(off_by_one, "20, in decode"), (slightly_sharper, "3, in prefill")])
+@pytest.mark.parametrize(
+    ("fault", "where"), [(off_by_one, "20, in decode"), extended(slightly_sharper, "3, in prefill")]
+)
 def test_verification_names_the_first_token_that_a_fault_reaches(fault, where, monkeypatch, tmp_path):
     with_faulty_pass(monkeypatch, fault)
-    report = convert(decoder(tmp_path), prefill_chunk=4)
+    report = convert(decoder(tmp_path), prefill_chunk=4, diagnose_seconds=0)
     assert (report.status, codes(report)) == ("failed", ["verification_mismatch"])
     assert f"differs from the source at position {where}" in report.verification.reason
 
@@ -196,8 +201,8 @@ def test_a_bundle_is_checked_again_later_and_changed_weights_fail(tmp_path):
     assert recheck(model, tmp_path / "out", tmp_path / "again").verification.status == "failed"
 
 
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("chunk", [1, 8])
+@pytest.mark.parametrize("style", ["fused", extended("written_out"), extended("standard")])
+@pytest.mark.parametrize("chunk", [extended(1), 8])
 def test_the_context_ends_where_positions_depend_on_the_total_length(style, chunk, tmp_path):
     model, options = decoder(tmp_path, style=style, layers=1, long_rope_from=50), {"llm": True, "prefill_chunk": chunk}
     refused = converters.convert(model, "stablehlo", tmp_path / "out", context_length=64, **options)
@@ -215,4 +220,4 @@ def test_the_check_goes_beyond_a_sliding_window(monkeypatch, tmp_path):
     model = decoder(tmp_path, layers=1, window=80)
     assert_verified(converters.convert(model, "stablehlo", tmp_path / "right", llm=True))
     with_faulty_pass(monkeypatch, without_window)
-    assert codes(converters.convert(model, "stablehlo", tmp_path / "wrong", llm=True)) == ["verification_mismatch"]
+    assert codes(convert(model, diagnose_seconds=0)) == ["verification_mismatch"]

@@ -21,6 +21,7 @@ from tests.support.checks import assert_verified
 from tests.support.decoders import STYLES, decoder, runtime_logits, runtime_text
 from tests.support.devices import ssh_board
 from tests.support.hexagon import sanitized_host_run
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.opencl import STRICT, assert_right, build, spilling, under_oclgrind
 from tests.support.properties import swept
@@ -68,7 +69,7 @@ def test_awkward_shapes(target, tmp_path_factory, shape, chunk):
     convert(decoder(tmp_path_factory.mktemp("shape"), **shape), target, prefill_chunk=chunk)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [extended("stablehlo"), "hexagon", extended("adreno")])
 def test_a_context_that_is_filled_to_its_end(target, tmp_path):
     """It takes several rounds of every target's loop over the cache, and a window that moves across them."""
     model = decoder(tmp_path, layers=1, hidden=32, heads=2, positions=1100, window=600, has_zeros=True)
@@ -81,9 +82,9 @@ def test_a_context_that_is_filled_to_its_end(target, tmp_path):
 @pytest.mark.parametrize(
     ("target", "shape", "options"),
     [
-        ("stablehlo", {"dtype": np.float16, "style": "written_out", "bits": None}, {}),
-        ("hexagon", {"dtype": np.float16}, {"arch": "v81"}),
-        ("hexagon", {}, {"canonicalize_qnn": True}),
+        extended("stablehlo", {"dtype": np.float16, "style": "written_out", "bits": None}, {}),
+        extended("hexagon", {"dtype": np.float16}, {"arch": "v81"}),
+        extended("hexagon", {}, {"canonicalize_qnn": True}),
         ("adreno", {"dtype": np.float16}, {"precision": "fp16", "storage": "buffer", "device": "8xx"}),
     ],
 )
@@ -159,6 +160,7 @@ def test_a_reset_forgets_and_a_refused_call_changes_nothing(bundles, tmp_path):
     assert subprocess.run([tmp_path / "main"], cwd=bundles / "adreno").returncode == 0
 
 
+@pytest.mark.extended
 def test_a_board_follows_the_same_tokens(model, bundles, fastrpc, tmp_path):
     with ssh_board(tmp_path, fastrpc) as environment:
         done = lowerdeck("verify", model, bundles / "hexagon", "--device", "ssh:board", "--json", env=environment)
@@ -173,6 +175,7 @@ def test_adreno_takes_seven_launches_a_layer_and_reads_each_weight_once(bundles)
     assert decode.bytes_moved < 1.15 * (weights + 4 * language.cache_elements_per_token * language.context_length)
 
 
+@pytest.mark.extended
 def test_adrenos_kernels_are_clean_in_any_group_and_their_work_follows_the_length(tmp_path, mesa):
     model = decoder(tmp_path, layers=1, hidden=32, heads=2, inner=32, vocabulary=40, positions=2048, has_zeros=True)
     folder, loads = tmp_path / "out", []
@@ -216,6 +219,7 @@ def test_a_float_embedding_is_no_reason_to_leave_the_emulator(tmp_path):
     assert "qemu" in report.verification.engine
 
 
+@pytest.mark.extended
 def test_hexagons_plain_c_gives_the_bits_of_hvx_and_touches_nothing_else(tmp_path):
     model = decoder(tmp_path, layers=1, bits=8, hidden=48, block=16, has_zeros=True, softcap=3.0)
     report, folder = convert(model, "hexagon", prefill_chunk=16), tmp_path / "out"

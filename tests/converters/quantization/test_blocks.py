@@ -16,6 +16,7 @@ from converters.pipeline.recheck import recheck
 from converters.quantizer.block_rounding import in_blocks
 from tests.support.checks import assert_like_runtime, assert_same, assert_verified, codes, onnx_runtime
 from tests.support.decoders import MS, decoder, runtime_text
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.tflite import RELU, Kind, Tflite, made
 
@@ -96,7 +97,7 @@ def test_tflite_with_a_tied_embedding_and_an_activation(target, tmp_path):
 
 @pytest.mark.parametrize(
     ("changed", "said"),
-    [({"block": 64}, "has no [200, 4] scales"), ({"block": 0}, "do not fit"), ({"zero_points": 1}, "no zero")],
+    [({"block": 64}, "scales are not [200, 4]"), ({"block": 0}, "do not fit"), ({"zero_points": 1}, "no zero")],
 )
 def test_tflite_blocks_that_do_not_fit(changed, said, tmp_path):
     net = Tflite()
@@ -163,7 +164,7 @@ def test_w4_of_a_tflite_model(tmp_path):
     assert_packed(report, 4, matrices=1)
 
 
-@pytest.mark.parametrize(("vocabulary", "precision"), [(101, "int4"), (8192, "int8")])
+@pytest.mark.parametrize(("vocabulary", "precision"), [(101, "int4"), extended(8192, "int8")])
 def test_w4_of_a_decoder_ties_its_embedding(vocabulary, precision, tmp_path):
     model = decoder(tmp_path, external=True, style="written_out", bits=None, vocabulary=vocabulary, layers=1)
     assert_verified(report := converters.convert(model, "stablehlo", out := tmp_path / "out", llm=True, quantize="w4"))

@@ -15,6 +15,7 @@ from converters.verify import sampler, second_opinion
 from converters.verify.comparison import default_tolerance
 from converters.verify.judge import Judge, Trial, all_pass
 from tests.support.checks import assert_verified, codes
+from tests.support.marks import quick_on
 from tests.support.models import Net, floats, integers
 
 
@@ -24,6 +25,7 @@ def verified(tmp_path, net, *outputs, target="stablehlo", **options):
     return report
 
 
+@quick_on("tosa", "stablehlo")
 def test_integers_that_follow_floats(tmp_path, target):
     net = Net()
     features = net.Conv(net.input("x", [1, 3, 96, 96]), floats(8, 3, 3, 3) / 5, pads=[1] * 4)

@@ -18,6 +18,7 @@ from converters.verify.comparison import compare, default_tolerance
 from converters.verify.seeded import seeded_inputs
 from tests.support.checks import assert_verified, codes
 from tests.support.faults import with_faulty_pass
+from tests.support.marks import quick_on
 from tests.support.models import Net, floats
 from tests.support.networks import minilm
 
@@ -34,6 +35,7 @@ def swap_an_operator(op, new):
     return ops.average_pool(new[op.operands[0]], window=op.attrs["window"]) if op.prim is ops.pool else None
 
 
+@quick_on("tosa", "stablehlo", "hexagon")
 @pytest.mark.parametrize("fault", [change_one_weight, swap_an_operator])
 def test_a_fault_in_a_pass_fails_the_job_and_keeps_the_artifacts(monkeypatch, tmp_path, example, target, fault):
     with_faulty_pass(monkeypatch, fault)
@@ -173,12 +175,12 @@ def test_the_report_says_where_verification_spent_its_time(example, tmp_path):
 def test_a_fork_during_a_warm_up_can_still_call_an_engine():
     script = """if True:
         import functools, os, signal, time
-        from converters.engines.isolation import isolated
-        isolated.warm_up(functools.partial(time.sleep, 30))
+        from converters.engines.isolation import engine_process
+        engine_process.warm_up(functools.partial(time.sleep, 30))
         time.sleep(0.2)
         if os.fork() == 0:
             signal.alarm(20)
-            os._exit(isolated(abs, -7))
+            os._exit(engine_process(abs, -7))
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "7\n"

@@ -11,6 +11,7 @@ from converters.ir import ops
 from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.faults import with_faulty_pass
+from tests.support.marks import quick_on
 from tests.support.models import Net, floats
 from tests.support.quantized import grid, quantized_copy
 
@@ -135,6 +136,7 @@ def test_further_samples_are_sought_for_a_branch_behind_two_settings(tmp_path):
     assert report.verification.unexercised == []
 
 
+@quick_on("tosa")
 def test_a_fixed_input_is_a_constant(tmp_path, target):
     onnx.save(with_setting(3), model := tmp_path / "m.onnx")
     feeds = {"x": floats(8), "sr": np.array(16000)}
@@ -165,7 +167,7 @@ def test_an_input_of_a_module_can_be_fixed(tmp_path, source, file):
 @pytest.mark.parametrize(
     ("fixed", "inputs", "words"),
     [
-        ({"rs": 1}, None, '"rs" is no input'),
+        ({"rs": 1}, None, '"rs" is not an input'),
         ({"sr": 0.5}, None, "does not fit int64"),
         ({"sr": "high"}, None, "fixed_inputs"),
         ({"sr": [1, 2]}, None, "its rank is 0"),
@@ -193,6 +195,7 @@ def deep_quantized(models):
     return quantized_copy(path, (1, 8, 12, 12), "qdq-int8")
 
 
+@quick_on("tosa", "hexagon")
 def test_a_fault_in_one_quantized_layer_does_not_hide_in_the_noise(monkeypatch, tmp_path, deep_quantized, target):
     right = converters.convert(deep_quantized, target, tmp_path)
     assert_verified(right)
