@@ -190,6 +190,7 @@ def test_given_prompts_are_verified_and_bad_ones_named(tmp_path):
         assert (refusal.code, said in refusal.message) == ("invalid_inputs", True)
 
 
+@pytest.mark.extended
 def test_a_bundle_is_checked_again_later_and_changed_weights_fail(tmp_path):
     model = decoder(tmp_path, vocabulary=600)
     convert(model, verify=False)
