@@ -74,7 +74,7 @@ class Variant:
 def imported(path: Path, shapes: dict, target: str = "stablehlo", **options) -> Iterator[Conversion]:
     parsed = find_target(target).parse_options({"input_shapes": shapes, **options})
     with tempfile.TemporaryDirectory() as folder:
-        recorder = Recorder(Report(target=target), Path(folder), writes_ir=False)
+        recorder = Recorder(Report(target=target), Path(folder), is_delivered=False)
         compiler = find_target(target).compiler(parsed)
         conversion = Conversion(open_source(path), compiler, recorder, None, path.parent, Path(folder))
         with recorder.stage("import"):

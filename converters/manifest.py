@@ -174,6 +174,7 @@ class BundleFacts(BaseModel):
     overflow_guards: list[str] = Field([], description="The nodes that the artifact tests for overflow of 32 bits.")
     extensions: list[str] = Field([], description="The TOSA extensions that the artifact needs.")
     quantized_ops: list[QuantizedOp] = []
+    inexact_nodes: list[str] = Field([], description="The nodes of a TFLite model that may be one step from LiteRT's.")
     kernels: list[KernelInfo] = []
     device_use: DeviceUse | None = None
     qnn: QnnNeeds | None = None

@@ -34,14 +34,19 @@ class Estimate:
 
 def compile_for(accelerator: str, model: Path, compiled: Path | None = None) -> Estimate:
     """Compiles a .tosa or .tflite file with Vela's default memories for the accelerator. Raises EngineError."""
-    return auxiliary_process(_compile, accelerator, model, compiled)
+    try:
+        return auxiliary_process(_compile, accelerator, model, compiled, "Performance")
+    except EngineError as failure:
+        if "Failed to allocate" not in str(failure):  # Its fastest schedule can overrun the SRAM that it planned for.
+            raise
+        return auxiliary_process(_compile, accelerator, model, compiled, "Size")
 
 
-def _compile(accelerator: str, model: Path, compiled: Path | None) -> Estimate:
+def _compile(accelerator: str, model: Path, compiled: Path | None, goal: str) -> Estimate:
     from ethosu.vela import vela
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder, flags = Path(scratch), ["--accelerator-config", accelerator, "--enable-debug-db"]
+        folder, flags = Path(scratch), ["--accelerator-config", accelerator, "--optimise", goal, "--enable-debug-db"]
         if vela.main([str(model.absolute()), *flags, "--output-dir", scratch]):
             raise EngineError("Vela refused the model.")
         if compiled:
@@ -70,6 +75,6 @@ def _compile(accelerator: str, model: Path, compiled: Path | None) -> Estimate:
         round(float(summary[f"{memory}_memory_used"]) * 1024)
         for memory in ("sram", "dram", "on_chip_flash", "off_chip_flash")
     )
-    memories = f"{summary['system_config']}, {summary['memory_mode']}"
+    memories = f"{summary['system_config']}, {summary['memory_mode']}, optimised for {goal.lower()}"
     source = f"Vela {version('ethos-u-vela')} for {accelerator} ({memories})"
     return Estimate(source, int(summary["cycles_total"]), sram, dram, sum(flash), commands)

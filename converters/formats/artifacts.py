@@ -7,6 +7,7 @@ IR_LISTINGS = "ir/[0-9][0-9]-*.txt"
 
 TOSA_FLATBUFFER = "model.tosa"
 TOSA_TEXT = "model.tosa.mlir"
+VELA_MODEL = "model_vela.tflite"
 
 STABLEHLO_PORTABLE = "model.stablehlo.mlirbc"
 STABLEHLO_TEXT = "model.stablehlo.mlir"

@@ -10,7 +10,7 @@ from converters.diagnostics import Code, ConversionError, Diagnostic, error, war
 from converters.engines.reference import Reference
 from converters.importers.run_time import RunTime, importing_for
 from converters.importers.signature import DeclaredInput
-from converters.ir import Array, Graph, Module, Role, TensorType, Value
+from converters.ir import Array, Graph, Module, Role, TensorType, Value, ops
 from converters.options import suggestion
 from converters.report import QuantizationForm, Upgrade
 
@@ -77,6 +77,8 @@ class Source(ABC):
     inputs_before_cut: Sequence[DeclaredInput] = ()  # Set if the options had to bind them in order to cut.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
+
+    quick_forms: ops.QuickForms = "ignored"  # The target's choice, for a format that defines its integers to the bit.
 
     def import_module(
         self, types: Mapping[str, TensorType], run_time: RunTime, with_grids: bool = False

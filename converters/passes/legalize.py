@@ -23,20 +23,20 @@ class Legality:
     why_illegal: Callable[[Value], str | None]
     _rules: dict[AnyPrimitive | None, list[Rule]] = field(default_factory=lambda: defaultdict(list))
 
-    def rule(self, *prims: AnyPrimitive) -> Callable[[Rule], Rule]:
+    def rule(self, *prims: AnyPrimitive, first: bool = False) -> Callable[[Rule], Rule]:
         """Registers a rewrite for illegal ops of these primitives, or with none given, of any."""
 
         def register(rule: Rule) -> Rule:
             for prim in prims or [None]:
-                self._rules[prim].append(rule)
+                self._rules[prim].insert(0 if first else len(self._rules[prim]), rule)
             return rule
 
         return register
 
-    def stricter(self, why_illegal: Callable[[Value], str | None]) -> "Legality":
+    def stricter(self, why_illegal: Callable[[Value], str | None], target: str | None = None) -> "Legality":
         """Returns a copy with another test of legality. Rules that are added to it come after the present ones."""
         rules = {prim: list(own) for prim, own in self._rules.items()}
-        return Legality(self.target, why_illegal, defaultdict(list, rules))
+        return Legality(target or self.target, why_illegal, defaultdict(list, rules))
 
     def rules_for(self, op: Value) -> Iterator[Rule]:
         yield from self._rules[op.prim]

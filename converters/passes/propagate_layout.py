@@ -15,7 +15,7 @@ _BY_AXIS_NUMBER = {"axis", "axes"}
 _ONE_PER_AXIS = {"starts", "sizes", "strides", "pads", "shape"}
 _ANY_LAYOUT = {
     *(ops.argmax, ops.argsort, ops.broadcast, ops.concat, ops.cumulative, ops.gather, ops.layer_norm, ops.mean),
-    *(ops.pad, ops.reduce, ops.resize, ops.reverse, ops.rms_norm, ops.slice_, ops.softmax),
+    *(ops.pad, ops.reduce, ops.resize, ops.resize_nearest, ops.reverse, ops.rms_norm, ops.slice_, ops.softmax),
 }
 
 

@@ -107,6 +107,12 @@ def _of_integer_op(op: Value, ranges: Sequence[Range]) -> Range:
         return hull([first, Range(0, 0)])
     if op.prim is ops.divide:
         return Range(-first.magnitude, first.magnitude)
+    if op.prim is ops.rescale:
+        before, after = op.attrs["zeros"]
+        scaled = _at_corners(lambda x, multiplier, shift: (x - before) * multiplier / 2**shift + after, ranges)
+        return Range(math.floor(scaled.low), math.ceil(scaled.high)).clipped(Range.of_type(op.dtype))
+    if op.prim is ops.stored_constant:
+        return first
     if op.prim is ops.shift_left:
         return _at_corners(lambda x, amount: x * 2**amount, [first, last.clipped(Range(0, 63))])
     if op.prim is ops.wrap_index:

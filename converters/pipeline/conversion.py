@@ -56,6 +56,7 @@ class Conversion:
 
     def __post_init__(self) -> None:
         self.source = self.upload
+        self.upload.quick_forms = self.compiler.quick_forms
 
     def read(self, run_time: RunTime | None = None) -> None:
         recorder, options = self.recorder, self.compiler.options
@@ -226,7 +227,7 @@ class Conversion:
         samples = None if inputs is None else [{x.name: inputs[x.name] for x in part.inputs if x.name in inputs}]
         with tempfile.TemporaryDirectory() as folder:
             report = Report(target=target.name, options=options.model_dump(mode="json"))
-            recorder = Recorder(report, Path(folder), keeps_graphs=options.verify, writes_ir=False)
+            recorder = Recorder(report, Path(folder), keeps_graphs=options.verify, is_delivered=False)
             decoder = self.decoder if options.llm else None
             attempt = Conversion(
                 part, target.compiler(options), recorder, samples, self.folder, self.scratch, True, decoder

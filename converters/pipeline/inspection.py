@@ -130,7 +130,7 @@ def _guessed(inputs: Sequence[DeclaredInput], options: Options, size: int) -> Op
 
 def _conversion(source: Source, target: Target, options: Options, out: Path) -> Conversion:
     parsed = target.parse_options(options.model_dump(include=READING_OPTIONS) | {"verify": False})
-    recorder = Recorder(Report(target=target.name, options=parsed.model_dump(mode="json")), out, writes_ir=False)
+    recorder = Recorder(Report(target=target.name, options=parsed.model_dump(mode="json")), out, is_delivered=False)
     return Conversion(source, target.compiler(parsed), recorder, None, out, out)
 
 

@@ -22,7 +22,7 @@ Kind = Literal["product", "embedding", "softmax", "norm", "unary", "arithmetic",
 
 _PRODUCTS = (ops.conv, ops.conv_transpose, ops.matmul)
 _NORMS = (ops.layer_norm, ops.rms_norm)
-_ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.mean, ops.average_pool, ops.resize)
+_ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide, ops.mean, ops.average_pool, ops.resize, ops.prelu)
 _JOINS = (ops.concat, ops.select, ops.maximum, ops.minimum, ops.pad)
 
 

@@ -30,18 +30,24 @@ from converters.passes.quantized_lowering.fuse import decide_on_integers, fuse_q
 from converters.passes.quantized_lowering.routes import Routing, lower_quantized
 from converters.passes.quantized_lowering.sink import sink_dequantize
 from converters.passes.quantized_lowering.ties import settle_ties
+from converters.passes.whole_layers import raise_written_out_layers
 from converters.targets.recorder import Recorder
 
 if TYPE_CHECKING:
     from converters.formats.onnx.file import OnnxFile
 
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
-SIMPLIFY = [rewriting(drop_unused_results), rewriting(propagate_layout), rewriting(fold_batch_norm)]
 FUSE_QUANTIZED = [
     rewriting(join_constant_scatters),
     rewriting(sink_dequantize),
     rewriting(fuse_quantized),
     rewriting(decide_on_integers),
+]
+SIMPLIFY = [
+    rewriting(drop_unused_results),
+    rewriting(raise_written_out_layers),
+    rewriting(propagate_layout),
+    rewriting(fold_batch_norm),
 ]
 
 
@@ -91,6 +97,11 @@ class Compiler(ABC, Generic[TargetOptions]):
     def needs_grids(self) -> bool:
         """True if the target needs quantized layers with their scales, and not as exact integer arithmetic."""
         return False
+
+    @property
+    def quick_forms(self) -> ops.QuickForms:
+        """What it does with the forms of exact integer operators that are quicker, and may be a step off."""
+        return "ignored"
 
     @property
     def keeps_blocks(self) -> bool:

@@ -57,12 +57,13 @@ def _products_in(graph: Graph) -> Iterator[Work]:
     for op in graph.ops:
         inner = [list(_products_in(region)) for region in op.regions]
         yield from max(inner, key=_total) if op.prim is ops.if_ else chain(*inner)
-        yield Work(op.origins, example_of(ops.multiply_adds(op) or 0))
+        if (count := ops.multiply_adds(op)) is not None:
+            yield Work(op.origins, example_of(count))
 
 
 def counted_multiply_adds(module: Module) -> Cost:
     """Counts the work of the convolutions and matrix products, which stands in where no tool gives a figure."""
-    graph = module.entries.get(DECODE) or module.main
+    graph = module.entries.get(DECODE) or [*module.entries.values()][-1]
     source = "Lowerdeck's own count of the convolutions and matrix products"
     source += ONE_TOKEN * (DECODE in module.entries) + ", at the example sizes" * module.is_open
     return cost_by_node("multiply-adds", source + _CONTROL_FLOW * graph.has_regions, _products_in(graph))

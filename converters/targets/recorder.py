@@ -35,9 +35,9 @@ class Recorder:
         out: Path,
         progress: Progress | None = None,
         keeps_graphs: bool = False,
-        writes_ir: bool = True,
+        is_delivered: bool = True,
     ) -> None:
-        self._writes_ir = writes_ir
+        self.is_delivered = is_delivered  # False for the conversions that only serve a check, whose files nobody gets.
         self.report, self.out, self._progress, self._keeps_graphs = report, out, progress, keeps_graphs
         self.manifest = Manifest(target=report.target, options=report.options)
         self.diagnostics, self._left_in_float = report.diagnostics, dict[str, str]()
@@ -86,7 +86,7 @@ class Recorder:
             self.snapshots.append(Snapshot(self.report.stages[-1].name, pass_name, module))
 
     def keep_entries(self, module: Module) -> None:
-        if not self._writes_ir:
+        if not self.is_delivered:
             return
         is_plain = len(module.entries) == 1
         texts = (("" if is_plain else f"entry {name}: ") + print_graph(x) for name, x in module.entries.items())

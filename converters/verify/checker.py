@@ -243,7 +243,9 @@ class _Checker:
             return None  # That emulation is slow.
         # In a dynamically quantized model, the layers quantize their own inputs, and hand on floats.
         tensors = (judge.is_quantized and quantized_tensors(again.source)) or layer_inputs(again.source, judge.graph)
-        if len(tensors) < _LEAST_LAYERS:
+        # One layer that is a step off can move the exact layers after it by several, which only the layers can tell.
+        needs_explaining = judge.is_quantized and not all(all_pass(one.outputs) for one in outcomes)
+        if len(tensors) < (1 if needs_explaining else _LEAST_LAYERS):
             return None
         with self._timed("layers"):
             try:

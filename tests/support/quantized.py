@@ -8,6 +8,7 @@ from onnxruntime.quantization.shape_inference import quant_pre_process
 
 from tests.support.checks import convert_and_run, onnx_runtime
 from tests.support.models import floats
+from tests.support.vela import U55, U85
 
 FORMS = {
     "qdq-uint8": (QuantFormat.QDQ, QuantType.QUInt8, False),
@@ -58,6 +59,8 @@ def real(net, stored, scale, zero, **attributes):
 
 def assert_within(steps, net, outputs, target, route=None, **options):
     """Checks one output, or a list of them, against ONNX Runtime, and that every quantized op took such a route."""
+    if target in (U55, U85):
+        target, options = "tosa", {**options, "accelerator": target}
     model = net.model(*(outputs if isinstance(outputs, list) else [outputs]))
     expected = onnx_runtime(model, net.feeds)
     is_flat = any(np.unique(want).size == 1 for want in expected.values())

@@ -57,7 +57,8 @@ def nearest_indices(at: Array, mode: str, scale: float) -> Array:
 
 def take_nearest(x: Value, axis: int, indices: Array) -> Value:
     """Gathers along an axis. An index past an edge takes the edge."""
-    return ops.gather(x, constant(np.clip(indices, 0, static(x.shape[axis]) - 1).astype(I32)), axis=axis)
+    taps = ops.Taps.nearest(np.clip(indices, 0, static(x.shape[axis]) - 1))
+    return ops.resize_nearest(x, axes=[axis], taps=[taps])
 
 
 def filter_taps(at: Array, length: int, mode: str, a: float, stretch: float, exclude_outside: bool) -> ops.Taps:
@@ -77,14 +78,6 @@ def filter_taps(at: Array, length: int, mode: str, a: float, stretch: float, exc
         weights = weights * ((indices >= 0) & (indices < length))
     totals = weights.sum(0)
     return ops.Taps(np.clip(indices, 0, length - 1), weights / np.where(totals == 0, 1, totals))
-
-
-def fixed_point_taps(below: Array, fraction: Array, unit: int, length: int) -> ops.Taps:
-    """Returns linear taps for outputs at `below` + `fraction` / `unit`.
-
-    The weights are integers that add up to `unit`.
-    """
-    return ops.Taps(np.clip([below, below + 1], 0, length - 1).astype(I32), np.array([unit - fraction, fraction]))
 
 
 def resize_open_axis(x: Value, axis: int, size: Dim, mode: str, convention: str, nearest_mode: str) -> Value:

@@ -86,6 +86,11 @@ def _with_15_bits(multiplier: Array, shift: Array) -> tuple[Array, Array]:
     return np.minimum((multiplier + (1 << 15)) >> 16, 2**15 - 1), shift - 16
 
 
+def nearly(x: Value) -> Value:
+    """Changes no value, but tells the check that the source's result may be a step away."""
+    return ops.rescale(x, constant(1 << 30, I32), constant(30, I8), dtype=x.dtype, nearly=True)
+
+
 def centered(x: Value, grid: Grid) -> Value:
     return scaled(x, 1, grid.zero)
 

@@ -89,7 +89,7 @@ class TfliteSource(LayeredSource, FileSource):
     def _import(self, types: Mapping[str, TensorType], is_exact: bool) -> tuple[Graph | None, list[Diagnostic]]:
         if not self._outputs:
             raise damaged("it has no output")
-        walker = SubgraphWalker(self._model, lambda: self._litert_refusal, is_exact)
+        walker = SubgraphWalker(self._model, lambda: self._litert_refusal, is_exact, self.quick_forms)
         graph, found, values = walker.graph({name: types[name] for name in self._inputs}, self._inputs, self._outputs)
         self._values, self._forms = self._values or values, sorted(walker.forms)
         return graph, found
@@ -101,22 +101,25 @@ class TfliteSource(LayeredSource, FileSource):
         require_tensors(cut, self._places)
         shapes = {self._places[x]: _signature_of(cut.types[x]) if x in cut.types else None for x in cut.inputs}
         outputs = [self._places[name] for name in cut.outputs or self._outputs]
-        part = TfliteSource(editing.cut_model(self._model, shapes, outputs), self._data)
+        part = self._edited(editing.cut_model(self._model, shapes, outputs))
         cut.require_all_read([one.name for one in part.inputs])
         return part
 
     def unchained(self, names: Sequence[str]) -> "TfliteSource":
         shapes = {self._places[name]: _signature_of(self._values[name].type) for name in names}
         new_names = {self._places[name]: computed_name(name) for name in names}
-        return TfliteSource(editing.unchain(self._model, shapes, new_names), self._data)
+        return self._edited(editing.unchain(self._model, shapes, new_names))
 
     def with_fixed_inputs(self, values: Mapping[str, Array]) -> "TfliteSource":
         for name in (name for name in values if self._main.tensors[self._inputs[name]].isVariable):
             message = f'Option "fixed_inputs": "{name}" is state, which its layer changes.'
             raise ConversionError(error(Code.INVALID_OPTION, message, "Pass it in each call."))
-        return TfliteSource(
-            editing.fix_inputs(self._model, {self._inputs[k]: x for k, x in values.items()}), self._data
-        )
+        return self._edited(editing.fix_inputs(self._model, {self._inputs[k]: x for k, x in values.items()}))
+
+    def _edited(self, model: Model) -> "TfliteSource":
+        source = TfliteSource(model, self._data)
+        source.quick_forms = self.quick_forms
+        return source
 
     def release_pages(self) -> None:
         self._data.madvise(mmap.MADV_DONTNEED)

@@ -93,9 +93,12 @@ def _signed(x: Any, grid: Grid | None) -> Any:
 
 
 class SubgraphWalker:
-    def __init__(self, model: Model, why_invalid: Callable[[], str | None], is_exact: bool) -> None:
+    def __init__(
+        self, model: Model, why_invalid: Callable[[], str | None], is_exact: bool, quick_forms: ops.QuickForms
+    ) -> None:
         """Makes a walker. If `is_exact`, quantized operators become LiteRT's own integer arithmetic."""
         self._model, self._why_invalid, self._is_exact = model, why_invalid, is_exact
+        self._quick_forms = quick_forms
         self._context = ImportContext(_INVALID_HINT, nesting_code=Code.INVALID_MODEL)
         self.forms: set[QuantizationForm] = set()
 
@@ -183,7 +186,9 @@ class SubgraphWalker:
         dtypes = [dtype_of(subgraph.tensors[index].type) for index in written]
         stated = TensorType(dtypes[0], tuple(subgraph.tensors[written[0]].shape))
         inner, call = grids(operator.intermediates), partial(self._call, origin)
-        node = Node(origin.op, grids(operator.inputs), grids(written)[0], inner, stated, call, scales)
+        node = Node(
+            origin.op, grids(operator.inputs), grids(written)[0], inner, stated, call, scales, self._quick_forms
+        )
         results = self._apply(node, operands, (custom_options if custom else _options_of)(operator))
         require(len(results) == len(written), f"it has {len(results)} results and states, not {len(written)}")
         for result, dtype in zip(results, dtypes, strict=True):

@@ -13,6 +13,7 @@ from converters.ir.ops.movement import *  # noqa: F403
 from converters.ir.ops.projections import *  # noqa: F403
 from converters.ir.ops.quantization import *  # noqa: F403
 from converters.ir.ops.reductions import *  # noqa: F403
+from converters.ir.ops.resizing import *  # noqa: F403
 from converters.ir.ops.sampling import *  # noqa: F403
 from converters.ir.ops.scans import *  # noqa: F403
 from converters.ir.ops.scatters import *  # noqa: F403

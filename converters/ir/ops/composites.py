@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce as fold
 
 from converters.ir.builder import constant, primitive
 from converters.ir.graph import Value
 from converters.ir.ops.elementwise import (
     FLOATS,
     INTEGERS,
-    add,
     clip,
     elementwise_op,
     equal,
@@ -22,17 +19,19 @@ from converters.ir.ops.elementwise import (
     select,
     tanh,
 )
-from converters.ir.ops.movement import Ints, gather, replaced
+from converters.ir.ops.movement import Ints
 from converters.ir.ops.reductions import max_, mean, sum_
 from converters.ir.symbols import (
     Dim,
 )
-from converters.ir.types import F64, Array, TensorType, is_float, require
+from converters.ir.types import F64, TensorType, is_float, require
 
 gelu = elementwise_op("gelu", None, FLOATS)
 log1p = elementwise_op("log1p", None, FLOATS)
 expm1 = elementwise_op("expm1", None, FLOATS)
 wrap_index = elementwise_op("wrap_index", None, INTEGERS)
+prelu = elementwise_op("prelu", None, FLOATS, 2)
+prelu.decomposition(lambda x, slope: select(x < 0, slope * x, x))
 
 
 @gelu.decomposition
@@ -118,45 +117,6 @@ def rms_norm(x: Value, *, axes: Ints, epsilon: float) -> TensorType:
 @rms_norm.decomposition
 def _rms_norm(x: Value, *, axes: Ints, epsilon: float) -> Value:
     return in_float32(lambda x: x * rsqrt(mean(x * x, axes=axes) + epsilon), x)
-
-
-@dataclass(frozen=True, eq=False)
-class Taps:
-    """Interpolation along one axis: output i is the sum over t of weights[t, i] × input[indices[t, i]]."""
-
-    indices: Array
-    weights: Array
-
-    def __str__(self) -> str:
-        return f"({len(self.indices)} taps, {self.indices.shape[1]} outputs)"
-
-
-@primitive()
-def resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> TensorType:
-    """Interpolates one axis at a time. The taps encode the mode and the coordinate convention."""
-    shape = _normalized_type(x, axes).shape
-    for axis, axis_taps in zip(axes, taps, strict=True):
-        shape = replaced(shape, axis, axis_taps.indices.shape[1])
-    return TensorType(x.dtype, shape)
-
-
-def apply_taps(x: Value, axis: int, taps: Taps) -> Value:
-    shape = replaced([1] * x.rank, axis, -1)
-    terms = [
-        gather(x, constant(indices), axis=axis) * constant(weights.reshape(shape), x.dtype)
-        for indices, weights in zip(taps.indices, taps.weights, strict=True)
-    ]
-    return fold(add, terms)
-
-
-@resize.decomposition
-def _resize(x: Value, *, axes: Ints, taps: Sequence[Taps]) -> Value:
-    def formula(x: Value) -> Value:
-        for axis, axis_taps in zip(axes, taps, strict=True):
-            x = apply_taps(x, axis, axis_taps)
-        return x
-
-    return in_float32(formula, x)
 
 
 # A minimax fit of erf(x) / x as a quotient of polynomials in x², within 2.5e-8 of it up to 4, where erf rounds to 1.

@@ -4,7 +4,7 @@ Scales and zero points are operands that broadcast, so one form serves per tenso
 computed at run time. They belong to ops and not to types, since two ops may read one tensor differently.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -117,6 +117,19 @@ def _rescale_type(
 rescale = Elementwise("rescale", _rescale_type, None)
 
 
+def is_plain_shift(multiplier: Value, shift: Value, bits: int) -> bool:
+    """True if a rescale with these factors divides by 2^bits."""
+    factor, amount = uniform_value(multiplier), uniform_value(shift)
+    return factor is not None and amount is not None and factor == 2.0 ** (amount - bits)
+
+
+@rescale.simplifier
+def _rescale_by_one(
+    x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int], twice: bool, nearly: bool
+) -> Value | None:
+    return x if zeros[0] == zeros[1] and not nearly and is_plain_shift(multiplier, shift, 0) else None
+
+
 @rescale.decomposition
 def _rescale(
     x: Value, multiplier: Value, shift: Value, *, dtype: DType, zeros: Sequence[int], twice: bool, nearly: bool
@@ -134,6 +147,11 @@ def _rescale(
 
 # a × b / 2^shift of int32, rounded half up, with no overflow on the way.
 multiply_shift = elementwise_op("multiply_shift", None, "i", 2)
+
+
+# x / 2^amount of int32, rounded half up, for an amount from 0 to 31. Its decomposition needs an x within ±2^30.
+rounding_shift = elementwise_op("rounding_shift", lambda x, n: (x + (1 << n.astype(I64) >> 1)) >> n, "i", 2)
+rounding_shift.decomposition(lambda x, amount: (x + (constant(2**30, I32) >> (31 - amount))) >> amount)
 
 
 @multiply_shift.decomposition
@@ -214,6 +232,31 @@ def interpolate_entries(x: Value, entries: Value) -> Value:
 
 
 interpolated_table.decomposition(lambda x, entries: interpolate_entries(x, constant(entries.array)))
+
+
+# Keeps a quantized constant in its own type. An NPU rescales it as it reads it, and can't mix it with a wider one.
+stored_constant = Elementwise("stored_constant", lambda x: x.type, lambda x: x)
+stored_constant.worth_folding = lambda _: False
+stored_constant.decomposition(lambda x: x)
+
+QuickForms = Literal["ignored", "compared", "allowed"]
+
+
+@dataclass(frozen=True, eq=False)
+class QuickForm:
+    build: Callable[..., Value]
+
+    def __str__(self) -> str:
+        return "<within one step>"
+
+
+@primitive(lambda exact, *_, quick: exact)
+def with_quick_form(exact: Value, *operands: Value, quick: QuickForm) -> TensorType:
+    """Gives `exact`, the result of a node on `operands`. A target may build the quick form of the node in its place."""
+    return exact.type
+
+
+with_quick_form.decomposition(lambda exact, *_, quick: exact)
 
 
 def rounds_to_grid(op: Value) -> bool:

@@ -180,7 +180,7 @@ def _softmax(pad: Padder, op: Value, axes: StaticShape) -> Value:
     return pad.same_op(op, pad.masked_logits(op.operands[0], axes))
 
 
-@_rule(ops.mean, ops.layer_norm, ops.rms_norm, ops.resize)
+@_rule(ops.mean, ops.layer_norm, ops.rms_norm, ops.resize, ops.resize_nearest)
 def _along_axes(pad: Padder, op: Value, axes: StaticShape, **_: Any) -> Value | None:
     return None if is_symbolic(op.operands[0].shape[axis] for axis in axes) else pad.same_op(op)
 

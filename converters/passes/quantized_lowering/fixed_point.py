@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir import Array, Value, constant, ops
-from converters.ir.types import F64, I8, I32, ceil_log2
+from converters.ir import Array, DType, Value, constant, ops
+from converters.ir.types import F32, F64, I8, I16, I32, ceil_log2
 from converters.passes import decline_unless
 
 _LARGEST_RATIO = 2.0**17  # From here on, any value but zero saturates 16 bits.
 _LARGEST_SHIFT = 62
+PLAIN_INT16 = ops.Quantization(np.asarray(1, F32), np.asarray(0, I16), -(2**15), 2**15 - 1)
 
 
 def multiplier_and_shift(ratio: ArrayLike) -> tuple[Array, Array]:
@@ -31,6 +33,20 @@ def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
         if ratio == 1:
             return x
     return ops.rescale(x, *map(constant, multiplier_and_shift(ratio)), dtype=I32, zeros=(zero, 0))
+
+
+def saturated(x: Value, dtype: DType, zero: int = 0) -> Value:
+    """Returns x + zero in another type, saturated. With a 16-bit multiplier, a rescale takes any int32."""
+    return ops.rescale(x, constant(2**14, I16), constant(14, I8), dtype=dtype, zeros=(0, zero))
+
+
+def in_int16(x: Value, grid: ops.Quantization) -> tuple[Value, ops.Quantization]:
+    """Returns the same numbers in int16 with a zero point of 0, which is the only one that TOSA has there."""
+    decline_unless(x.dtype == I8 or not grid.zero, "its 16-bit input has a zero point")
+    if x.dtype == I16:
+        return x, grid
+    finer = ops.rescale(x, *map(constant, multiplier_and_shift(128)), dtype=I16, zeros=(int(grid.zero), 0))
+    return finer, replace(PLAIN_INT16, scale=grid.scale / 128)
 
 
 def requantized(total: Value, ratio: ArrayLike, bound: ArrayLike, output: ops.Quantization) -> Value:
@@ -69,10 +85,6 @@ def scaled_and_shifted(x: Value, slopes: Array, offsets: Array, output: ops.Quan
     return requantized(total + constant(np.rint(offsets / unit), I32), unit, 2**30 + 2, output)
 
 
-def rounded_shift(x: Value, amount: Value) -> Value:
-    return (x + (constant(2**30, I32) >> (31 - amount))) >> amount
-
-
 def headroom(x: Value) -> Value:
     """Returns the left shift that brings a positive number below 2^30 into [2^29, 2^30)."""
     return ops.count_leading_zeros(ops.maximum(x, 1)) - 2
@@ -87,18 +99,19 @@ def mantissa_and_exponent(real: float) -> tuple[int, int]:
 def long_sum(terms: Value, axes: Sequence[int], count: int) -> tuple[Value, Value]:
     """Sums `count` terms in [0, 2^30] as total × 2^shift. A rough first sum finds the smallest safe shift."""
     shift = constant(ceil_log2(count) + 1, I32)
-    total = ops.sum_(terms >> shift, axes)
+    total = ops.sum_(ops.rounding_shift(terms, shift), axes)
     for _ in range(1 + ceil_log2(count) // 15):
         shift = ops.maximum(shift - ops.maximum(headroom(total + count) - 1, 0), 0)
-        total = ops.sum_(rounded_shift(terms, shift), axes)
+        total = ops.sum_(ops.rounding_shift(terms, shift), axes)
     return total, shift
 
 
 def reciprocal(mantissa: Value) -> Value:
-    """Computes 2^59 / mantissa, for one in [2^29, 2^30). A division gives 14 bits, and a Newton step the rest."""
-    rough = (2**30 / (mantissa >> 15)) << 14
-    shortfall = 2**29 - ops.multiply_shift(mantissa, rough, shift=30)
-    return rough + ops.multiply_shift(rough, shortfall, shift=29)
+    """Computes 2^59 / mantissa, for one in [2^29, 2^30). A line is within 6%, and three Newton steps do the rest."""
+    inverse = round(48 / 17 * 2**29) - ops.multiply_shift(mantissa, round(32 / 17 * 2**29), shift=30)
+    for _ in range(3):
+        inverse = ops.multiply_shift(inverse, 2**30 - ops.multiply_shift(mantissa, inverse, shift=30), shift=29)
+    return inverse
 
 
 def reciprocal_root(mantissa: Value) -> Value:

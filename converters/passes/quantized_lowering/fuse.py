@@ -60,6 +60,11 @@ def _as_integers(value: Value, output: Quantization, depth: int = 0) -> Value | 
         if value.prim is ops.clamp:
             absorb(value)
             return _as_integers(value.operands[0], output.within(**value.attrs), depth + 1)
+        if value.prim is ops.prelu and is_known(value.operands[1]):
+            absorb(value)
+            x, slopes = value.operands[0], known_value(value.operands[1])
+            written = ops.maximum(x, x * slopes) if (slopes.array <= 1).all() else ops.select(x < 0, x * slopes, x)
+            return _as_integers(written, output, depth + 1)
         if (fused := embedding(value, output)) is not None:
             return fused
         if keeps_values(value) or value.prim in (ops.maximum, ops.minimum):

@@ -10,7 +10,7 @@ import numpy as np
 from converters.ir import Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.symbols import product_of, static
-from converters.ir.types import F64, I8, I32
+from converters.ir.types import F64, I8, I32, ceil_log2
 from converters.passes import decline_unless
 from converters.passes.quantized_lowering.fixed_point import (
     headroom,
@@ -19,7 +19,6 @@ from converters.passes.quantized_lowering.fixed_point import (
     reciprocal,
     reciprocal_root,
     requantized,
-    rounded_shift,
     scaled_and_shifted,
     widened,
 )
@@ -27,7 +26,7 @@ from converters.passes.quantized_lowering.fixed_point import (
 _MASKED = -(2**20)  # Further from any stored value than a table reaches.
 
 
-def _row_of(op: Value) -> tuple[ops.Ints, int]:
+def row_of(op: Value) -> tuple[ops.Ints, int]:
     axes = ops.core_attributes(op)["axes"]
     return axes, static(product_of(op.shape[axis] for axis in axes))
 
@@ -46,7 +45,7 @@ def _exponentials(distances: Value, grid: Quantization) -> Value:
 
 
 def softmax(op: Value) -> Value:
-    (x, *mask), (grid,), output, (axes, count) = op.operands, op.attrs["inputs"], op.attrs["output"], _row_of(op)
+    (x, *mask), (grid,), output, (axes, count) = op.operands, op.attrs["inputs"], op.attrs["output"], row_of(op)
     decline_unless(count * output.reach <= 2**28, f"it is over {count:,} classes")
     decline_unless(output.scale >= 2.0**-26, "its output steps are too fine")
     if mask:
@@ -57,36 +56,57 @@ def softmax(op: Value) -> Value:
     total, shift = long_sum(weights, axes, count)
     spare = headroom(total)
     # The largest weight is 2^30, so the sum's exponent, shift − spare, is at least 1.
-    shares = ops.multiply_shift(weights, reciprocal(total << spare), shift=30) >> (shift - spare - 1)
+    inverse = ops.rounding_shift(reciprocal(total << spare), ops.maximum(shift - spare - 1, 0))
+    shares = ops.multiply_shift(weights, inverse, shift=30)
     return requantized(shares, 2.0**-30 / float(output.scale), 2**30 + 16, output)
 
 
+def _half(count: Value) -> Value:
+    """Halves a small number that is not negative, rounding down."""
+    return ops.rounding_shift(count + 1, 1) - 1
+
+
 def normalized(op: Value) -> Value:
-    """Lowers a layer or RMS norm, with its factors and offsets. Each row is first shifted to fill 30 bits."""
-    (x, factors, offsets), (grid,), (axes, count) = op.operands, op.attrs["inputs"], _row_of(op)
+    """Lowers a layer norm or an RMS norm, with its factors and offsets.
+
+    Rows differ in size by far more than int32 has to spare, so each is scaled until its length nearly fills 30 bits:
+    first by the sum of its magnitudes, and then, as often as the output's precision needs, by the sum of its squares.
+    """
+    (x, factors, offsets), (grid,), (axes, count) = op.operands, op.attrs["inputs"], row_of(op)
+    output = op.attrs["output"]
     decline_unless(count <= 2**30 // 256**grid.dtype.itemsize, f"its rows have {count:,} elements")
-    deviations, unit = widened(x, int(grid.zero)), float(grid.scale)
+    row, unit, largest = widened(x, int(grid.zero)), float(grid.scale), grid.reach
     if op.attrs["kind"] == "layer_norm":
-        deviations, unit = deviations * count - ops.sum_(deviations, axes), unit / count
-    floor = math.sqrt(ops.core_attributes(op)["epsilon"]) / unit
-    decline_unless(floor < 2**30, "its epsilon is far above its inputs")
+        row, unit, largest = row * count - ops.sum_(row, axes), unit / count, count * 256**grid.dtype.itemsize
+    floor = math.sqrt(ops.core_attributes(op)["epsilon"] * count) / unit  # Epsilon acts as one more element.
+    dropped = max(ceil_log2(count * largest + math.ceil(floor)) - 29, 0)
+    decline_unless(dropped <= 30, "its epsilon is far larger than its inputs")
 
-    spare = headroom(ops.maximum(ops.max_(abs(deviations), axes), int(floor)))
-    deviations *= constant(1, I32) << spare
-    squares = ops.multiply_shift(deviations, deviations, shift=31)
-    if floor:
+    magnitudes = ops.multiply_shift(abs(row), 1, shift=dropped) if dropped else abs(row)
+    spare = headroom(ops.sum_(magnitudes, axes) + (math.ceil(floor / 2**dropped) + count * bool(dropped)))
+    gain = constant(1, I32) << spare
+    row = ops.multiply_shift(row, gain, shift=dropped) if dropped else row * gain
+
+    def sum_of_squares() -> Value:
+        total = ops.sum_(ops.multiply_shift(row, row, shift=30), axes)
+        if not floor:
+            return total
         mantissa, exponent = mantissa_and_exponent(floor)
-        shifted_floor = constant(mantissa, I32) >> ops.minimum(exponent - spare, 31)
-        squares += ops.multiply_shift(shifted_floor, shifted_floor, shift=31)
+        extra = ops.rounding_shift(constant(mantissa, I32), ops.clip(exponent + dropped - spare, 0, 31))
+        return total + ops.multiply_shift(extra, extra, shift=30)
 
-    total, shift = long_sum(squares, axes, count)
-    total_spare = headroom(total)
-    exponent_of_sum = shift - total_spare + 1  # The sum of the squares is mantissa × 2^(30 + this).
-    is_odd = exponent_of_sum & 1
-    root = reciprocal_root((ops.maximum(total, 1) << total_spare) >> is_odd)
-    ratios = ops.multiply_shift(deviations, root, shift=30) >> ops.maximum((exponent_of_sum + is_odd) >> 1, 0)
-    slopes = factors.array.astype(F64) * math.sqrt(count) / 2**29
-    return scaled_and_shifted(ratios, slopes, offsets.array, op.attrs["output"])
+    # The sum of a row that is not all zeros is at least `least`, and rounding its terms moves it by half their count.
+    total, least = sum_of_squares(), 2**28 / (math.sqrt(count + 1) + (4 << dropped if dropped else 1)) ** 2
+    reach = output.reach + float(np.abs(offsets.array).max() / output.scale)
+    while least < min(count * reach, 2**26):
+        more = _half(ops.maximum(headroom(total + count), 0))
+        row, spare, least = row * (constant(1, I32) << more), spare + more, 2**28 * least / (least + 2 * count)
+        total = sum_of_squares()
+
+    half, most = _half(headroom(total)), math.ceil((30 - math.log2(least)) / 2)
+    root = reciprocal_root(ops.maximum(total, 1) << (half + half))
+    ratios = ops.multiply_shift(row, ops.rounding_shift(root, ops.maximum(most - half, 0)), shift=30 - most)
+    return scaled_and_shifted(ratios, factors.array.astype(F64) * math.sqrt(count) / 2**29, offsets.array, output)
 
 
 def quotient(op: Value) -> Value:
@@ -98,6 +118,6 @@ def quotient(op: Value) -> Value:
     inverse = ops.multiply_shift(reciprocal(ops.maximum(abs(b), 1) << b_spare), mantissa, shift=30)
     product = ops.multiply_shift(a * (constant(1, I32) << a_spare), ops.select(b < 0, -inverse, inverse), shift=30)
     # Unshifted, any product but zero saturates the output.
-    steps = rounded_shift(product, ops.clip(a_spare - b_spare + (exponent - 1), 0, 31)) + int(output.zero)
+    steps = ops.rounding_shift(product, ops.clip(a_spare - b_spare + (exponent - 1), 0, 31)) + int(output.zero)
     by_zero = ops.select(a > 0, constant(output.high, I32), output.low)
     return output.clamp(ops.select(ops.equal(b, 0), by_zero, steps)).astype(output.dtype)

@@ -26,6 +26,7 @@ ELEMENTWISE_NAMES: dict[AnyPrimitive, str] = {
     ops.multiply: "Mul",
     ops.negate: "Neg",
     ops.power: "Pow",
+    ops.prelu: "PRelu",
     ops.reciprocal: "Reciprocal",
     ops.round_even: "Round",
     ops.select: "Where",
@@ -38,7 +39,17 @@ ELEMENTWISE_NAMES: dict[AnyPrimitive, str] = {
 LOGIC_NAMES: dict[AnyPrimitive, str] = {ops.and_: "And", ops.or_: "Or", ops.xor: "Xor", ops.not_: "Not"}
 
 _AT_ANY_TYPE = {
-    *(ops.broadcast, ops.concat, ops.gather, ops.reshape, ops.reverse, ops.slice_, ops.transpose, ops.convert),
+    *(
+        ops.broadcast,
+        ops.concat,
+        ops.gather,
+        ops.reshape,
+        ops.resize_nearest,
+        ops.reverse,
+        ops.slice_,
+        ops.transpose,
+        ops.convert,
+    ),
     *(ops.while_, ops.if_, ops.quantize, ops.dequantize, ops.open_iota, ops.wrap_index, DIMENSIONS, *LOGIC_NAMES),
 }
 _AT_WIDE_TYPES = {

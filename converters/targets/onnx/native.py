@@ -85,6 +85,14 @@ def _grid_sample(op: Value, image: Value, points: Value) -> Value:
     return _on_channels_first(op, "GridSample", image, points, mode=op.attrs["mode"], **attributes)
 
 
+@_FORMS.register(ops.resize_nearest)
+def _resize_nearest(op: Value, x: Value) -> Value:
+    for axis, taps in zip(op.attrs["axes"], op.attrs["taps"], strict=True):
+        type = TensorType(x.dtype, ops.replaced(x.shape, axis, taps.size))
+        x = native_node("Gather", type, x, constant(taps.indices[0], I64), axis=axis)
+    return x
+
+
 @_FORMS.register(ops.layer_norm)
 def _layer_norm(op: Value, x: Value) -> Value:
     axes = sorted(op.attrs["axes"])

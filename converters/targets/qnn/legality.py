@@ -30,6 +30,8 @@ def _why_illegal(op: Value) -> str | None:
         return "a loop that is long, or whose length depends on data, can't run"
     if op.prim in _ALWAYS or not op.operands:
         return None
+    if op.prim in (ops.prelu, ops.resize_nearest):
+        return f"{op.prim} has not been checked whole"
     if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
         return "a layer norm over any axis but the last does not exist"
     if op.prim is ops.conv and (convolutions.needs_plain_kernel(op) or convolutions.needs_one_group(op)):

@@ -12,6 +12,7 @@ from converters.ir import AnyPrimitive, Array, DType, Graph, StaticShape, Tensor
 from converters.ir.builder import ByPrimitive
 from converters.ir.types import BOOL, F32, I8, I32, I64, Scalar, is_float, signless
 from converters.targets.tosa import native
+from converters.targets.tosa.resizing import border
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ def _stored_type(x: Value) -> str:
     return type_text(x.type)
 
 
+def _is_folded_into_its_reader(op: Value) -> bool:
+    """An NPU can do that only if there is one reader, so such an op is written again for each."""
+    return (native.widens(op) and op.prim is ops.rescale) or native.has_wide_sums(op)
+
+
 class TosaModule(mlir.ModuleOp):
     def __init__(self) -> None:
         super().__init__("tosa.tensor_name", "tosa.tensor_name")
@@ -67,7 +73,8 @@ class TosaModule(mlir.ModuleOp):
             if not op.is_constant:
                 self.origins = op.origins
                 self.depths[op] = 1 + max(self.depths.get(x, 0) for x in op.operands)
-                self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
+                if graph.has_one_use(op) or not _is_folded_into_its_reader(op):
+                    self.refs[op] = EMITTERS[op.prim](self, op, **op.attrs)
 
     def emit_region(self, graph: Graph, handed_on: Sequence[Value] = ()) -> mlir.Region:
         """Emits a region that yields its outputs and then `handed_on`. Regions are isolated, so each gets its own copy
@@ -92,6 +99,8 @@ class TosaModule(mlir.ModuleOp):
         return result
 
     def ref(self, value: Value) -> Ref:
+        if value not in self.refs and not value.is_constant:
+            return EMITTERS[value.prim](self, value, **value.attrs)
         if value not in self.refs:
             self.refs[value] = self.constant(value.array)
         return self.refs[value]
@@ -195,9 +204,46 @@ def _multiply_shift(out: TosaModule, op: Value, shift: int) -> Ref:
     return out.op("mul", [*op.operands, out.single(shift, I8)], op.type)
 
 
-@emits(ops.bitcast)
-def _bitcast(out: TosaModule, op: Value, dtype: DType) -> Ref:
+@emits(ops.bitcast, ops.stored_constant)
+def _same_tensor(out: TosaModule, op: Value, **_: DType) -> Ref:
     return out.ref(op.operands[0])
+
+
+@emits(ops.rounding_shift)
+def _rounding_shift(out: TosaModule, op: Value) -> Ref:
+    return out.op("arithmetic_right_shift", op.operands, op.type, round=flag(True))
+
+
+@emits(native.tosa_resize)
+def _resize(out: TosaModule, op: Value, samplings: Sequence[ops.Sampling], sizes: StaticShape, is_linear: bool) -> Ref:
+    (x,), mode = op.operands, "BILINEAR" if is_linear else "NEAREST_NEIGHBOR"
+    scale = [number for one in samplings for number in (one.unit, one.step)]
+    borders = [border(*axis) for axis in zip(samplings, x.static_shape[1:3], sizes, strict=True)]
+    shapes = map(out.shape, (scale, [one.start for one in samplings], borders))
+    attribute = Attribute(f"#tosa.resize_mode<{mode}>", ("ResizeMode", mode.removesuffix("_NEIGHBOR")))
+    return out.op("resize", [x, *shapes], op.type, mode=attribute)
+
+
+@emits(ops.flip_sign)
+def _flip_sign(out: TosaModule, op: Value) -> Ref:
+    """TOSA's own way between uint8 and int8 is a rescale, whose unsigned side has the zero point 128."""
+    sides = (op.operands[0].dtype, op.dtype)
+    factors = out.single(2**30, I32), out.single(30, I8)
+    zeros = (out.single(-128 if dtype.kind == "u" else 0, I8) for dtype in sides)
+    return out.op(
+        "rescale", [*op.operands, *factors, *zeros], op.type, **_rescale_attributes(True, False, False, sides)
+    )
+
+
+def _rescale_attributes(scale32: bool, twice: bool, per_channel: bool, sides: Sequence[DType]) -> dict[str, Attribute]:
+    rounding = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
+    return {
+        "scale32": flag(scale32),
+        "rounding_mode": Attribute(f"#tosa.rounding_mode<{rounding}>", ("RoundingMode", rounding)),
+        "per_channel": flag(per_channel),
+        "input_unsigned": flag(sides[0].kind == "u"),
+        "output_unsigned": flag(sides[1].kind == "u"),
+    }
 
 
 @emits(ops.not_, ops.and_, ops.or_, ops.xor)
@@ -240,7 +286,6 @@ def _clamp(out: TosaModule, op: Value, low: Scalar, high: Scalar) -> Ref:
 @emits(ops.rescale)
 def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice: bool, nearly: bool) -> Ref:
     x, *factors = op.operands
-    rounding = "DOUBLE_ROUND" if twice else "SINGLE_ROUND"
     per_channel = any(factor.static_size > 1 for factor in factors)
     vectors = [
         out.constant(np.broadcast_to(f.array.reshape(-1), op.static_shape[-1] if per_channel else 1)) for f in factors
@@ -249,11 +294,7 @@ def _rescale(out: TosaModule, op: Value, dtype: DType, zeros: StaticShape, twice
         "rescale",
         [x, *vectors, out.single(zeros[0], x.dtype), out.single(zeros[1], dtype)],
         op.type,
-        scale32=flag(factors[0].dtype == I32),
-        rounding_mode=Attribute(f"#tosa.rounding_mode<{rounding}>", ("RoundingMode", rounding)),
-        per_channel=flag(per_channel),
-        input_unsigned=flag(False),
-        output_unsigned=flag(False),
+        **_rescale_attributes(factors[0].dtype == I32, twice, per_channel, (x.dtype, dtype)),
     )
 
 

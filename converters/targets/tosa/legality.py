@@ -32,7 +32,9 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_FLOAT | {I8, I16}, [ops.conv, ops.conv_transpose, native.tosa_depthwise]),
     ({I16}, [native.tosa_wide_matmul, ops.interpolated_table]),
     (_FLOAT | _INTEGER, [native.tosa_gather]),
-    ({I32}, [ops.divide, ops.multiply_shift, ops.count_leading_zeros]),
+    ({I32}, [ops.divide, ops.multiply_shift, ops.rounding_shift, ops.count_leading_zeros]),
+    (_FLOAT | {I8, U8, I16}, [native.tosa_resize]),
+    ({I8, U8}, [ops.flip_sign]),
     ({I8}, [ops.table, ops.integer_average_pool]),
     (_SIGNED | {I64}, [ops.rescale]),
     ({I32, U32}, [ops.shift_left, ops.shift_right]),
@@ -40,7 +42,7 @@ _TYPES: list[tuple[set[DType], list[AnyPrimitive]]] = [
     (_INTEGER | {BOOL}, [ops.not_, ops.and_, ops.or_, ops.xor]),
     (_ANY - {I16, U16}, [ops.concat]),
     (_ANY, [ops.select, ops.convert, ops.reduce, ops.reshape, ops.transpose, ops.broadcast]),
-    (_ANY, [ops.slice_, ops.reverse, ops.pad, ops.while_, ops.if_]),
+    (_ANY, [ops.slice_, ops.reverse, ops.pad, ops.stored_constant, ops.while_, ops.if_]),
 ]
 OPERAND_TYPES = {prim: types for types, prims in _TYPES for prim in prims}
 _REDUCED_TYPES = {
@@ -130,10 +132,19 @@ _FORMS: dict[AnyPrimitive, Callable[[Value], bool]] = {
 }
 
 
-def _why_illegal(op: Value) -> str | None:
+def needs_int16(op: Value) -> bool:
+    """True for the ops of the extension EXT-INT16."""
+    is_listed = (
+        op.prim in (ops.clamp, ops.pool, ops.integer_average_pool, native.tosa_resize) and operand_type(op) == I16
+    )
+    return is_listed or native.has_wide_sums(op) or op.prim is ops.interpolated_table
+
+
+def why_illegal(op: Value, takes_int16: bool = False) -> str | None:
+    """With `takes_int16`, an op uses EXT-INT16 even where it could be computed in int32 without the extension."""
     if op.prim not in OPERAND_TYPES:
         return f"{op.prim} does not exist"
-    if operand_type(op) not in OPERAND_TYPES[op.prim]:
+    if operand_type(op) not in OPERAND_TYPES[op.prim] and not (takes_int16 and needs_int16(op)):
         return f"{op.prim} of {operand_type(op)} does not exist"
     # High-rank reshapes appear and cancel while their neighbours are rewritten, so check_tensors judges them later.
     if op.prim is not ops.reshape and max(x.rank for x in (op, *op.operands)) > MAX_RANK:
@@ -145,7 +156,7 @@ def _why_illegal(op: Value) -> str | None:
     return None
 
 
-LEGALITY = Legality("TOSA", _why_illegal)
+LEGALITY = Legality("TOSA", why_illegal)
 
 
 def _why_illegal_tensor(value: Value) -> str | None:
@@ -177,7 +188,7 @@ def list_extensions(graph: Graph, context: PassContext) -> Graph:
     needs = {
         "controlflow": [op for op in graph.all_ops if op.regions],
         "doubleround": [op for op in graph.all_ops if op.prim is ops.rescale and op.attrs["twice"]],
-        "int16": [op for op in graph.all_ops if native.has_wide_sums(op) or op.prim is ops.interpolated_table],
+        "int16": [op for op in graph.all_ops if needs_int16(op)],
     }
     for name, users in needs.items():
         if users:

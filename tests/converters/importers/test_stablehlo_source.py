@@ -347,7 +347,8 @@ def test_quantized_types_become_rescale_on_tosa():
     report, actual = convert_source(QUANTIZED.replace("WEIGHTS", str(w.tolist())), "tosa", [x], profile="int")
     assert_verified(report)
     expected = np.clip(np.rint((x + 3.0) * 0.05 @ (w * [0.01, 0.02, 0.005]) / 0.125 + 120), 0, 255)
-    assert np.abs(actual["output_0"] - expected).max() <= 1 and ops_in(report, "emit")["tosa.rescale"] == 1
+    assert np.abs(actual["output_0"] - expected).max() <= 1
+    assert ops_in(report, "emit")["tosa.rescale"] == 2  # The second makes the result unsigned.
 
 
 @pytest.mark.extended

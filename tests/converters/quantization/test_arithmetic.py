@@ -5,7 +5,7 @@ import pytest
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from tests.support.marks import extended, quick_on
+from tests.support.marks import extended, quick_on, quick_on_and_npus
 from tests.support.models import Net, floats, integers
 from tests.support.properties import given_on_target, swept
 from tests.support.quantized import assert_within, every, grid, real
@@ -84,7 +84,7 @@ def test_binary_ops_on_all_65536_pairs(target, op, dtype, scales, zeros, canonic
     assert_within(1, net, y, target, NOT_FLOAT if canonicalize and fits else None, canonicalize_qnn=canonicalize)
 
 
-@quick_on("tosa", "hexagon")
+@quick_on_and_npus("tosa", "hexagon")
 @pytest.mark.parametrize("shapes", [extended(((2, 5, 7), (7,))), ((3, 1, 4), (1, 6, 1)), extended(((), (130,)))])
 def test_binary_ops_broadcast(target, shapes):
     net = Net()
@@ -194,7 +194,7 @@ WHOLE_TENSOR = {
 }
 
 
-@quick_on("tosa", "hexagon")
+@quick_on_and_npus("tosa", "hexagon")
 @pytest.mark.parametrize(("dtype", "zero", "out_zero"), [("uint8", 131, 100), extended("int8", 127, 127)])
 def test_other_ops(target, dtype, zero, out_zero):
     net, outputs = Net(), []
@@ -205,14 +205,14 @@ def test_other_ops(target, dtype, zero, out_zero):
     assert_within(1, net, outputs, target, NOT_FLOAT)
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 def test_softmax_over_many_classes(target):
     net = Net()
     y = net.Softmax(real(net, integers("int8", 3, 5000), 0.03, 0))
     assert_within(1, net, net.QuantizeLinear(y, *grid(1e-5, -128)), target, NOT_FLOAT)
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @pytest.mark.parametrize("dtype", ["int16", "uint16"])
 def test_16_bits(target, dtype):
     net, middle = Net(), 0 if dtype == "int16" else 32768

@@ -231,7 +231,7 @@ def detector():
 def test_boxes_and_scores_do_not_share_an_8_bit_scale(options, tmp_path):
     model, report = quantize(*detector(), tmp_path, {"image": floats(16, 3, 8, 8)}, **options)
     assert_verified(report)
-    assert codes(report, "warning") == []
+    assert codes(report, "warning") == ["needs_extension"] * bool(options)  # The joined output has 16 bits.
     got, want = delivered_and_float(model, tmp_path / "out", {"image": floats(4, 3, 8, 8, seed=1)})
     assert np.abs(got - want)[:, :, 4:].mean() < 0.015 and np.abs(want).max() > 300
     boxes, scores = report.quantization_loss[0].parts

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import strategies as st
 from onnx import TensorProto
 
-from tests.support.marks import extended, quick_on
+from tests.support.marks import extended, quick_on, quick_on_and_npus
 from tests.support.models import Net, floats, integers
 from tests.support.properties import swept
 from tests.support.quantized import assert_within, grid, real
@@ -50,7 +50,7 @@ NORMS = {
 }
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @pytest.mark.parametrize("form", NORMS)
 @swept(
     TYPES,
@@ -70,14 +70,14 @@ def test_norms(target, form, dtype, out_dtype, length, width, seed):
     assert_one_step(net, y, out_dtype, 16, seed, target)
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 def test_instance_norm_of_a_large_image(target):
     net = Net()
     y = net.InstanceNormalization(tensor(net, "int8", 8, 0, 1, 2, 300, 300), floats(2), floats(2, seed=1))
     assert_one_step(net, y, "int8", 8, 0, target)
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @swept(
     TYPES,
     TYPES,
@@ -92,7 +92,8 @@ def test_masked_softmax(target, dtype, out_dtype, length, width, seed, is_masked
     net, allowed = Net(), floats(3, length, seed=seed) > 0
     allowed[0], allowed[1] = False, np.arange(length) == 1
     scores = tensor(net, dtype, width, seed, 2, 3, length)
-    y = net.Softmax(net.Where(net.feed(allowed), scores, np.finfo(np.float32).min) if is_masked else scores)
+    mask = net.Cast(net.feed(allowed.astype("int8")), to=TensorProto.BOOL)  # A U55 takes no boolean input.
+    y = net.Softmax(net.Where(mask, scores, np.finfo(np.float32).min) if is_masked else scores)
     limits = np.iinfo(out_dtype)
     out = (
         grid(1 / limits.max, 0, out_dtype)
@@ -110,7 +111,7 @@ ACTIVATIONS = {
 }
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @swept(
     st.sampled_from(list(ACTIVATIONS)),
     TYPES,
@@ -159,7 +160,7 @@ LAYERS = {
 }
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @pytest.mark.parametrize("form", LAYERS)
 @swept(st.sampled_from(["int16", "uint16"]), TYPES, TYPES, SEEDS, examples=4, quick=[("int16", "int8", "int16", 0)])
 def test_layers_with_16_bit_activations(target, form, dtype, weight_dtype, out_dtype, seed):
@@ -201,7 +202,7 @@ OTHERS = {
 }
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa")
 @swept(
     st.sampled_from(list(OTHERS)),
     TYPES,

@@ -5,13 +5,16 @@ from functools import partial
 
 import numpy as np
 
+from converters.diagnostics import NodeError
 from converters.formats.tflite.tensors import Grid
 from converters.importers.tflite.fixed_point import Q15, inverse_root, multiply_by, rounding_shift
-from converters.importers.tflite.grids import centered, clamped, fixed_point, saturated, scaled, tabulated
+from converters.importers.tflite.grids import centered, clamped, every_value, fixed_point, saturated, scaled, tabulated
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.tables import RealFunction, looked_up
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import F32, I8, I16, I32, highest, require
+from converters.passes.quantized_lowering import fixed_point as fixed
+from converters.passes.quantized_lowering.tables import interpolated, within_a_step
 
 _RELU_BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _CURVES: dict[str, RealFunction] = {
@@ -50,7 +53,30 @@ def integer_leaky_relu(x: Value, *, alpha: float = 0, node: Node) -> Value:
         kept = scaled(steps, given.scale / output.scale)
         return saturated(ops.select(steps >= 0, kept, -leak if alpha < 0 else leak), output)
 
-    return tabulated(x, formula) if x.dtype == I8 else formula(x)
+    def without_select(x: Value) -> Value:
+        return _with_two_slopes(x, lambda x: scaled(x, given.scale * alpha / output.scale, given.zero, output), node)
+
+    return _or_by_table(x, formula, node, exact=formula if alpha < 0 else without_select)
+
+
+def _with_two_slopes(x: Value, leak: RealFunction, node: Node, steepest: RealFunction | None = None) -> Value:
+    """Rescales the elements that are not negative, and takes `leak` of the others, with no comparison or select.
+
+    `steepest` is the leak with the largest slope, if there are several. If that never crosses the other branch, the
+    result is the larger of the two.
+    """
+    given, output = node.grid(), node.output
+
+    def kept(x: Value) -> Value:
+        return scaled(x, given.scale / output.scale, given.zero, output)
+
+    every = every_value(x.dtype)
+    if (steep := (steepest or leak)(every)).is_constant:
+        excess = (steep.array.astype(I32) - kept(every).array) * np.sign(every.array.astype(I32) - given.zero)
+        if (excess <= 0).all():
+            return ops.maximum(kept(x), leak(x))
+    halves = ops.clip(kept(x), output.zero), leak(ops.clip(x, high=given.zero))
+    return scaled(centered(halves[0], output) + centered(halves[1], output), 1, onto=output)
 
 
 @real_op("PRELU")
@@ -60,10 +86,16 @@ def prelu(x: Value, slope: Value) -> Value:
 
 @quantized_op("PRELU")
 def integer_prelu(x: Value, slope: Value, *, node: Node) -> Value:
-    given, output = node.grid(0), node.output
-    steps = centered(x, given)
-    leak = scaled(steps * centered(slope, node.grid(1)), given.scale * node.grid(1).scale / output.scale)
-    return saturated(ops.select(steps >= 0, scaled(steps, given.scale / output.scale), leak), output)
+    given, slopes, output = node.grid(0), node.grid(1), node.output
+    if slope.dtype == I16:
+        raise NodeError("its slopes are int16, which LiteRT's kernel reads as bytes", "Quantize the slopes to int8.")
+
+    def leak(x: Value, slope: Value) -> Value:
+        products = centered(x, given) * centered(slope, slopes)
+        return scaled(products, given.scale * slopes.scale / output.scale, onto=output)
+
+    steepest = partial(leak, slope=ops.max_(slope, range(slope.rank)).reshape(()))
+    return _with_two_slopes(x, partial(leak, slope=node.as_stored(slope, x)), node, steepest)
 
 
 @real_op("HARD_SWISH")
@@ -135,8 +167,8 @@ def _logistic_in_steps_of_a_24th() -> Array:
     return entries
 
 
-def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
-    """Interpolates in one lookup table for both functions, since tanh(x) = 2 logistic(2x) − 1."""
+def _place_in_table(x: Value, given: Grid, is_tanh: bool) -> Value:
+    """Scales x so that the table's entries lie 256 apart for tanh, and 512 apart for the logistic."""
     power = math.log2(given.scale) + 12
     if abs(power - round(power)) < 1e-3 and round(power) in ((0, 1) if is_tanh else (0,)):
         multiplier, shift = 3.0 * 2 ** round(power), 0
@@ -145,7 +177,22 @@ def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
         while multiplier <= 32767 / 2 and shift <= 30:
             multiplier, shift = multiplier * 2, shift + 1
     require(multiplier < 2**16, "its input scale is too large")
-    place, bits = (x.astype(I32) * int(multiplier) + ((1 << shift) >> 1)) >> shift, 8 if is_tanh else 9
+    return ops.multiply_shift(x.astype(I32), int(multiplier), shift=shift) if shift else x.astype(I32) * int(multiplier)
+
+
+def _interpolated_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
+    """Uses LiteRT's entries in TOSA's own interpolation, which rounds a little differently."""
+    place = abs(_place_in_table(x, given, is_tanh))
+    place = place if is_tanh else ops.multiply_shift(place, 1, shift=1)
+    doubled = np.interp(np.arange(513), np.arange(256) * 2, 2 * _logistic_in_steps_of_a_24th() - 3 * 2**15)
+    size = interpolated(fixed.saturated(place - 2**15, I16), doubled).astype(I32) + 2**15
+    signed = size * ops.clip(x, -1, 1).astype(I32) + (0 if is_tanh else 2**16)
+    return ops.rescale(signed, constant(2**30, I32), constant(31 if is_tanh else 32, I8), dtype=I16)
+
+
+def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
+    """Interpolates in one lookup table for both functions, since tanh(x) = 2 logistic(2x) − 1."""
+    place, bits = _place_in_table(x, given, is_tanh), 8 if is_tanh else 9
     entries, index = constant(_logistic_in_steps_of_a_24th()), abs(place) >> bits
     below, above = (ops.gather(entries, index + step, axis=0) for step in (0, 1))
     upper = (below << bits) + (abs(place) & ((1 << bits) - 1)) * (above - below)
@@ -160,12 +207,30 @@ def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:
 def integer_logistic_or_tanh(x: Value, *, node: Node) -> Value:
     if x.dtype == I8:
         return looked_up(x, _CURVES[node.name], node.grid(), node.output)
-    return tabulated(x, partial(_wide_logistic_or_tanh, given=node.grid(), is_tanh=node.name == "TANH"))
+    exact, quick = (
+        partial(formula, given=node.grid(), is_tanh=node.name == "TANH")
+        for formula in (_wide_logistic_or_tanh, _interpolated_logistic_or_tanh)
+    )
+    return node.with_quick_form(tabulated(x, exact), quick, x)
+
+
+def _or_by_table(x: Value, formula: RealFunction, node: Node, exact: RealFunction | None = None) -> Value:
+    """Bytes take a table. For int16, an NPU can only interpolate in one, so that is the quick form.
+
+    `exact` computes the same as `formula`, without a table of all 65,536 results.
+    """
+    if x.dtype == I8:
+        return tabulated(x, formula)
+    result = exact(x) if exact else tabulated(x, formula)
+    return node.with_quick_form(result, lambda x: within_a_step(x, formula(every_value(I16)).array), x)
 
 
 @quantized_op("ABS")
 def integer_abs(x: Value, *, node: Node) -> Value:
-    return scaled(abs(centered(x, node.grid())), node.grid().scale / node.output.scale, onto=node.output)
+    def formula(x: Value) -> Value:
+        return scaled(abs(centered(x, node.grid())), node.grid().scale / node.output.scale, onto=node.output)
+
+    return _or_by_table(x, formula, node, exact=formula)
 
 
 @quantized_op("SQRT")
@@ -178,7 +243,7 @@ def integer_sqrt(x: Value, *, node: Node) -> Value:
         steps = np.minimum(np.sqrt(reals) / output.scale32, 1 << 16)
         return saturated(constant(steps.astype(I32)), output)
 
-    return tabulated(x, formula)
+    return _or_by_table(x, formula, node)
 
 
 @quantized_op("RSQRT")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -160,18 +160,19 @@ def _on_a_common_grid(
 
 
 def _sum_on_a_common_grid(a: Value, b: Value, node: Node, finer: Refinement) -> Value:
-    a, b, step = _on_a_common_grid(a, b, node, 15 if a.dtype == I16 else 20, finer)
+    # Operands of one scale lose nothing with fewer bits, and only so does an Ethos-U55 add them in one operation.
+    is_alike = finer is _finer_at_once and node.grid(0).scale == node.grid(1).scale
+    a, b, step = _on_a_common_grid(a, b, node, 15 if a.dtype == I16 or is_alike else 20, finer)
     return scaled(_WITH_ACTIVATION[node.name](a, b), step / node.output.scale, onto=node.output)
 
 
-def _one_rescale_suffices(node: Node) -> bool:
-    """True if one rescale of each operand is exact for every pair of bytes.
+# An NPU folds one rescale of each operand into an operation, but not two. Often one is exact for every pair of bytes.
+_REFINEMENTS = _finer, _finer_at_once
 
-    An NPU fuses one into the sum, but not two.
-    """
+
+def _largest_difference(exact: Callable[..., Value], quick: Callable[..., Value]) -> int:
     left, right = (constant(x, I8) for x in np.mgrid[-128:128, -128:128])
-    exact, quick = (_sum_on_a_common_grid(left, right, node, finer).array for finer in (_finer, _finer_at_once))
-    return np.array_equal(exact, quick)
+    return int(np.abs(exact(left, right).array.astype(I32) - quick(left, right).array).max())
 
 
 def _power_of_two(scale: float) -> int | None:
@@ -190,25 +191,37 @@ def integer_sum(
         require(max(first, second) <= last, "its output scale is smaller than an input's scale")
         terms = rounding_shift(a.astype(I32), last - first), rounding_shift(b.astype(I32), last - second)
         return activated(saturated(combine(*terms), output), fused_activation_function, output)
-    finer = _finer_at_once if a.dtype == I8 and _one_rescale_suffices(node) else _finer
-    return activated(_sum_on_a_common_grid(a, b, node, finer), fused_activation_function, output)
+    a, b = node.as_stored(a, b), node.as_stored(b, a)
+    exact, quick = (partial(_sum_on_a_common_grid, node=node, finer=finer) for finer in _REFINEMENTS)
+    is_alike = not _largest_difference(exact, quick) if a.dtype == I8 else node.grid(0).scale == node.grid(1).scale
+    total = quick(a, b) if is_alike else node.with_quick_form(exact(a, b), quick, a, b)
+    return activated(total, fused_activation_function, output)
 
 
 @quantized_op("MUL")
 def integer_product(a: Value, b: Value, *, fused_activation_function: int = 0, node: Node) -> Value:
     ratio = node.grid(0).scale * node.grid(1).scale / node.output.scale
+    a, b = node.as_stored(a, b), node.as_stored(b, a)
     result = scaled(centered(a, node.grid(0)) * centered(b, node.grid(1)), ratio, onto=node.output)
     return activated(result, fused_activation_function, node.output)
 
 
 @quantized_op("SQUARED_DIFFERENCE")
 def integer_squared_difference(a: Value, b: Value, *, node: Node) -> Value:
-    a, b, step = _on_a_common_grid(a, b, node, 7 if a.dtype == I8 else 0)
-    return scaled((a - b) * (a - b), step * step / node.output.scale, onto=node.output)
+    def formula(a: Value, b: Value, finer: Refinement) -> Value:
+        a, b, step = _on_a_common_grid(a, b, node, 7 if a.dtype == I8 else 0, finer)
+        return scaled((a - b) * (a - b), step * step / node.output.scale, onto=node.output)
+
+    a, b, exact, quick = node.as_stored(a, b), node.as_stored(b, a), *(partial(formula, finer=x) for x in _REFINEMENTS)
+    if a.dtype != I8 or (difference := _largest_difference(exact, quick)) > 1:
+        return exact(a, b)
+    return node.with_quick_form(exact(a, b), quick, a, b) if difference else quick(a, b)
 
 
 @quantized_op(*_COMPARISONS)
 def integer_comparison(a: Value, b: Value, *, node: Node) -> Value:
-    """Compares both sides as real numbers with 8 fraction bits."""
+    """Compares both sides as real numbers with 8 fraction bits. LiteRT orders int16 by the stored integers alone."""
+    if a.dtype == I16 and node.name not in ("EQUAL", "NOT_EQUAL"):
+        return _COMPARISONS[node.name](a, b)
     a, b = (_finer(x, grid, 8, grid.scale) for x, grid in ((a, node.grid(0)), (b, node.grid(1))))
     return _COMPARISONS[node.name](a, b)

@@ -1,19 +1,22 @@
 """Imports the operators that resize images."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from converters.importers.builders.resize import fixed_point_taps, resize_open_axis, take_nearest
+from converters.importers.builders.resize import resize_open_axis, take_nearest
 from converters.importers.operands import dims
 from converters.importers.tflite.grids import round_half_away, scaled
-from converters.importers.tflite.node import any_op
+from converters.importers.tflite.node import Node, any_op
 from converters.ir import Array, TensorType, Value, constant, ops
 from converters.ir.builder import check_constant_size, check_tensor_size
-from converters.ir.symbols import Dim, NeedsStaticShape, Size, guard_at_least, guard_greater, static
-from converters.ir.types import F32, F64, I32, U8, is_float, require
+from converters.ir.symbols import Dim, NeedsStaticShape, Size, guard_at_least, guard_greater, is_symbolic, static
+from converters.ir.types import F32, F64, I8, I32, U8, ceil_log2, is_float, require
 
 _BITS = 10  # The fraction bits of an integer coordinate.
+_UNIT = 1 << _BITS
 _LONGEST_CHECKED = 1 << 16  # The longest open axis on which a float32 coordinate is checked to floor exactly.
 
 
@@ -65,18 +68,41 @@ def _float_taps(length: int, size: int, align_corners: bool, half_pixel: bool) -
     return ops.Taps(np.clip([below, below + 1], 0, length - 1), np.array([below + 1 - at, at - below], F64))
 
 
-def _integer_blend(x: Value, axis: int, size: Dim, align_corners: bool, half_pixel: bool) -> Value:
-    """Interpolates int32 along one axis. The result has 10 more fraction bits."""
-    length, unit = x.shape[axis], 1 << _BITS
+def _integer_steps(length: Dim, size: Dim, align_corners: bool, half_pixel: bool) -> tuple[Value, Value]:
+    """Returns the distance between two outputs and the place of the first, with 10 fraction bits."""
     ends = int(align_corners and size != 1)
     steps = ops.maximum(constant(size - ends, I32), 1)
-    scale = (constant(length - ends, I32) * unit + (steps >> 1)) / steps
-    at = ops.iota((size,), 0) * scale + ((scale >> 1) - unit // 2 if half_pixel else 0)
-    below, fraction = at >> _BITS, at & (unit - 1)
-    if at.is_constant:
-        return ops.apply_taps(x, axis, fixed_point_taps(below.array, fraction.array, unit, static(length)))
-    weight = fraction.reshape(ops.replaced([1] * x.rank, axis, -1))
-    return ops.gather(x, below, axis=axis) * (unit - weight) + ops.gather(x, below + 1, axis=axis) * weight
+    step = (constant(length - ends, I32) * _UNIT + (steps >> 1)) / steps
+    return step, (step >> 1) - _UNIT // 2 if half_pixel else constant(0, I32)
+
+
+def _integer_taps(length: Dim, size: Dim, *convention: bool) -> ops.Taps:
+    """Returns LiteRT's taps, with weights that add up to the least power of two."""
+    step, start = (int(x.array) for x in _integer_steps(length, size, *convention))
+    common = math.gcd(_UNIT, step, start)
+    return ops.Taps.linear(ops.Sampling(_UNIT // common, step // common, start // common), static(size), static(length))
+
+
+def _integer_blend(x: Value, axis: int, size: Dim, *convention: bool) -> Value:
+    """Interpolates int32 along one axis, which may be open. The result has 10 more fraction bits."""
+    step, start = _integer_steps(x.shape[axis], size, *convention)
+    at = ops.iota((size,), 0) * step + start
+    below, weight = at >> _BITS, (at & (_UNIT - 1)).reshape(ops.replaced([1] * x.rank, axis, -1))
+    return ops.gather(x, below, axis=axis) * (_UNIT - weight) + ops.gather(x, below + 1, axis=axis) * weight
+
+
+def _byte_bilinear(x: Value, rows: ops.Taps, columns: ops.Taps) -> Value:
+    """Doubles each axis's weights, so that a double rounding's nudge of one is just enough to send ties away from 0."""
+    taps = [ops.Taps(one.indices, one.weights * 2) for one in (rows, columns)]
+    total = math.prod(int(one.weights[:, 0].sum()) for one in taps)
+    shift = constant(30 + ceil_log2(total), I8)
+    return ops.rescale(ops.resize(x, axes=[1, 2], taps=taps), constant(1 << 30, I32), shift, dtype=I8, twice=True)
+
+
+def _bilinear_in_reals(x: Value, taps: Sequence[ops.Taps]) -> Value:
+    scale, zero = constant(1, F32), constant(0, x.dtype)
+    fractions = [ops.Taps(one.indices, one.weights / one.weights.sum(0)) for one in taps]
+    return ops.quantize(ops.resize(ops.dequantize(x, scale, zero), axes=[1, 2], taps=fractions), scale, zero)
 
 
 def _integer_bilinear(x: Value, height: Dim, width: Dim, *convention: bool) -> Value:
@@ -103,11 +129,20 @@ def _float_bilinear(x: Value, axes: Sequence[tuple[int, Dim, Dim]], align_corner
 
 
 @any_op("RESIZE_BILINEAR")
-def resize_bilinear(x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
+def resize_bilinear(
+    x: Value, sizes: Value, *, align_corners: bool = False, half_pixel_centers: bool = False, node: Node
+) -> Value:
     axes = _axes(x, sizes)
     if is_float(x.dtype):
         return _float_bilinear(x, axes, align_corners, half_pixel_centers)
     if x.dtype != U8:
-        return _integer_bilinear(x, axes[0][2], axes[1][2], align_corners, half_pixel_centers)
-    blended = _float_bilinear(x.astype(F32), axes, align_corners, half_pixel_centers)
+        general = partial(_integer_bilinear, x, axes[0][2], axes[1][2], align_corners, half_pixel_centers)
+        if is_symbolic([size for _, *lengths in axes for size in lengths]):
+            return general()
+        taps = [_integer_taps(length, size, align_corners, half_pixel_centers) for _, length, size in axes]
+        exact = _byte_bilinear(x, *taps) if x.dtype == I8 else general()
+        return node.with_quick_form(exact, partial(_bilinear_in_reals, taps=taps), x)
+    blended = _float_bilinear(
+        ops.dequantize(x, constant(1, F32), constant(0, U8)), axes, align_corners, half_pixel_centers
+    )
     return ops.quantize(blended, constant(1, F32), constant(0, U8), ties_away=True)

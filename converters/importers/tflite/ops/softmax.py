@@ -4,11 +4,11 @@ import numpy as np
 
 from converters.formats.tflite.tensors import Grid
 from converters.importers.tflite.fixed_point import Q31, logarithm, reciprocal, rounding_shift
-from converters.importers.tflite.grids import fixed_point, scaled
+from converters.importers.tflite.grids import fixed_point, quantized, scaled
 from converters.importers.tflite.node import Node, quantized_op, real_op
 from converters.importers.tflite.ops.tables import interpolated, interpolation_table
 from converters.ir import Value, constant, ops
-from converters.ir.types import F64, I8, I16, I32, highest, lowest, require
+from converters.ir.types import F32, F64, I8, I16, I32, highest, lowest, require
 
 _DISTANCE_BITS = 5  # The integer bits of an element's distance from the largest.
 _SUM_BITS = 12  # The integer bits of the sum of the exponentials.
@@ -79,7 +79,7 @@ def _wide_softmax(distance: Value, step: float) -> Value:
     zeros = ops.count_leading_zeros(total)
     fraction = ops.multiply_shift(total << (zeros - 1), 1, shift=14) - (3 << 15)
     inverse = interpolated(ops.clip(fraction, lowest(I16), highest(I16)).astype(I16), inverse_table).astype(I32)
-    return ops.clip(_halved_up((exponentials * inverse) >> (30 - zeros)), 0, highest(I16)).astype(I16)
+    return ops.clip(ops.rounding_shift(exponentials * inverse, 31 - zeros), 0, highest(I16)).astype(I16)
 
 
 @quantized_op("SOFTMAX")
@@ -87,7 +87,13 @@ def integer_softmax(x: Value, *, beta: float = 0, node: Node) -> Value:
     require(beta > 0, "its beta is not positive")
     distance = _steps_below_largest(x)
     if x.dtype == I8:
-        return _byte_softmax(distance, beta * node.grid().scale, node.output)
+
+        def quick(x: Value) -> Value:
+            logits = ops.dequantize(x, constant(beta * node.grid().scale, F32), constant(0, I8))
+            return quantized(ops.softmax(logits, axes=[x.rank - 1]), node.output)
+
+        exact = _byte_softmax(distance, beta * node.grid().scale, node.output)
+        return node.with_quick_form(exact, quick, x) if exact.dtype == I8 else exact
     return _wide_softmax(distance, node.grid().scale * beta)
 
 

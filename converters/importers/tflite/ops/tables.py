@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from converters.formats.tflite.tensors import Grid
-from converters.importers.tflite.grids import round_half_away
+from converters.importers.tflite.grids import nearly, round_half_away
 from converters.ir import Array, DType, Value, constant, ops
 from converters.ir.types import F32, F64, I8, I16, I32, highest, lowest
 
@@ -32,11 +32,7 @@ def _by_byte_table(x: Value, function: RealFunction, given: Grid, output: Grid) 
         is_close = (np.abs(steps) < 256) & (np.abs(np.abs(steps) % 1 - 0.5) < np.abs(steps) * _FLOAT_ERROR)
     result = ops.table(x, entries=_stored(round_half_away(steps) + output.zero, I8))
     # If an entry is all but a tie, the last bit of a C library's function decides it.
-    return _shifted(result, 0, I8, nearly=True) if is_close.any() else result
-
-
-def _shifted(x: Value, bits: int, dtype: DType, nearly: bool) -> Value:
-    return ops.rescale(x, constant(1 << 30, I32), constant(30 + bits, I8), dtype=dtype, nearly=nearly)
+    return nearly(result) if is_close.any() else result
 
 
 def interpolation_table(function: RealFunction, given: Grid, output: Grid) -> ops.Entries:
@@ -58,7 +54,8 @@ def interpolation_table(function: RealFunction, given: Grid, output: Grid) -> op
 
 def interpolated(x: Value, entries: ops.Entries, nearly: bool = False) -> Value:
     """Interpolates in a lookup table. The result is int16, with ties rounded up."""
-    return _shifted(ops.interpolated_table(x, entries=entries), 7, I16, nearly)
+    sums = ops.interpolated_table(x, entries=entries)
+    return ops.rescale(sums, constant(1 << 30, I32), constant(37, I8), dtype=I16, nearly=nearly)
 
 
 def looked_up(x: Value, function: RealFunction, given: Grid, output: Grid) -> Value:

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from converters.importers.builders.resize import fixed_point_taps, take_nearest
+from converters.importers.builders.resize import take_nearest
 from converters.importers.mlir.walker import MlirNode
 from converters.importers.tosa.ops.elementwise import extreme_of
 from converters.importers.tosa.ops.table import known_ints, tosa_op, zero_points
 from converters.ir import Value, ops
 from converters.ir.symbols import static
-from converters.ir.types import is_float, require
+from converters.ir.types import I16, is_float, require
 
 Ints = Sequence[int]
 
@@ -98,7 +98,7 @@ def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, n
     """Resizes an image. Interpolated integers are not divided, so they come out times both scale numerators."""
     require(mode in ("BILINEAR", "NEAREST_NEIGHBOR", "NEAREST"), f"mode is {mode}")
     require(x.rank == 4, "its input does not have rank 4")
-    factors = known_ints(scale, "scale", 4)
+    factors, taps = known_ints(scale, "scale", 4), []
     for axis, up, down, start, extra in zip(
         (1, 2),
         factors[::2],
@@ -109,12 +109,10 @@ def resize(x: Value, scale: Value, offset: Value, border: Value, *, mode: str, n
     ):
         last = static(x.shape[axis]) - 1
         require(0 < up <= 2048 and down > 0, f"it can't scale by {up}/{down}")
-        below, fraction = np.divmod(np.arange((last * up - start + extra) // down + 1) * down + start, up)
-        taps = fixed_point_taps(below, fraction, up, last + 1)
+        linear = ops.Taps.linear(ops.Sampling(up, down, start), (last * up - start + extra) // down + 1, last + 1)
         if mode != "BILINEAR":
-            x = take_nearest(x, axis, np.where(2 * fraction >= up, below + 1, below))
-        elif is_float(x.dtype):
-            x = ops.resize(x, axes=[axis], taps=[ops.Taps(taps.indices, taps.weights / up)])
-        else:
-            x = ops.apply_taps(x.astype(node.dtype), axis, taps)
-    return x
+            x = take_nearest(x, axis, np.choose(2 * linear.weights[1] >= up, linear.indices))
+        taps.append(ops.Taps(linear.indices, linear.weights / up) if is_float(x.dtype) else linear)
+    if mode == "BILINEAR" and x.dtype == I16:
+        return ops.apply_taps(ops.apply_taps(x.astype(node.dtype), 1, taps[0]), 2, taps[1])
+    return ops.resize(x, axes=[1, 2], taps=taps) if mode == "BILINEAR" else x

@@ -5,10 +5,16 @@ from converters.ir.types import BOOL, I8, I32, U32
 from converters.passes import fewer_axes
 from converters.targets.tosa import native
 from converters.targets.tosa.legality import LEGALITY, MAX_OPERANDS, MAX_RANK
+from converters.targets.tosa.resizing import native_resize
 
 LEGALITY.rule(ops.pad)(fewer_axes.pad_by_axis)
 LEGALITY.rule(ops.broadcast)(fewer_axes.broadcast_by_axis)
 LEGALITY.rule(ops.transpose)(fewer_axes.transpose_by_moves)
+
+
+@LEGALITY.rule(ops.resize, ops.resize_nearest)
+def _native_resize(op: Value) -> Value | None:
+    return native_resize(op)
 
 
 def _every_nth(rows: Value, start: int, size: int, stride: int) -> Value:

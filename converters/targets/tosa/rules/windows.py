@@ -13,7 +13,7 @@ LEGALITY.rule(ops.matmul)(fewer_axes.matmul_of_rank_3)
 
 
 def _has_native_type(op: Value) -> bool:
-    return op.operands[0].dtype == I8 or is_float(op.dtype)
+    return op.operands[0].dtype in (I8, I16) or is_float(op.dtype)
 
 
 def _is_native_pool(op: Value) -> bool:

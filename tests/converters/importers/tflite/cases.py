@@ -230,7 +230,7 @@ def squared_difference(net, dtype):
     return [net.op("SQUARED_DIFFERENCE", data(net, dtype, 5, 40), data(net, dtype, 40), out=grid(net, dtype, 40))]
 
 
-@case(*BYTES, "int32")
+@case(*BYTES, "int16", "int32")
 def comparisons(net, dtype):
     a, b = data(net, dtype, 8, 20), data(net, dtype, 20)
     return [

@@ -1,0 +1,85 @@
+"""Builds lookups from TOSA's 16-bit interpolated table, which an NPU applies for free as it writes a result."""
+
+from functools import reduce
+from itertools import pairwise
+
+import numpy as np
+
+from converters.ir import Array, Value, constant, ops
+from converters.ir.builder import building
+from converters.ir.types import F64, I8, I16, I32, I64, highest, lowest
+from converters.passes import decline_unless
+from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, saturated
+
+_KNOTS = np.arange(513) * 128 - 2**15  # The inputs at which the table's entries lie.
+_MOST_PIECES = 8
+_FEWEST_LEVELS = 64  # With fewer, as in a test's 0 and 1, one step is no rounding error but another answer.
+
+
+def interpolated(x: Value, entries: Array) -> Value:
+    """Looks an int16 tensor up in 513 entries, and rounds the result to int16."""
+    decline_unless(np.abs(np.diff(entries.astype(I32))).max() < 2**15, "its lookup table is too steep")
+    sums = ops.interpolated_table(x, entries=ops.Entries(entries.astype(I16)))
+    return ops.rescale(sums, constant(2**30, I32), constant(37, I8), dtype=I16)
+
+
+def at_knots(x: Value, values: Array) -> Value:
+    """Returns values[x + 128] exactly, for an int8 x and 256 int16 values. They are every other entry of the table."""
+    places = ops.rescale(x, *map(constant, multiplier_and_shift(256)), dtype=I16)
+    return interpolated(places, np.rint(np.interp(np.arange(513), np.arange(256) * 2, values)))
+
+
+def by_thresholds(x: Value, table: Array) -> Value | None:
+    """Computes a table with an entry for each int16 exactly, if it changes only a few times, as a comparison's does."""
+    changes = np.diff(table.astype(I32))
+    if np.count_nonzero(changes) > _MOST_PIECES:
+        return None
+    steps = (ops.clip(x.astype(I32) - (int(at) - 2**15), 0, 1) * int(changes[at]) for at in np.flatnonzero(changes))
+    return saturated(reduce(ops.add, steps, ops.full(x.shape, int(table[0]), I32)), table.dtype)
+
+
+def _piece(x: Value, table: Array, start: int, end: int) -> Value:
+    """Approximates table[start:end], of even length. It gives table[start − 1] below that, and table[end − 1] above."""
+    indices = np.arange(len(table))
+    if end - start == len(table):
+        return interpolated(x, np.rint(np.interp(_KNOTS + 2**15, indices, table)))
+    center, zoom = (start + end) // 2 - 1, 2**16 / (end - start)
+    places = ops.rescale(x.astype(I32) - (center - 2**15), *map(constant, multiplier_and_shift(zoom)), dtype=I16)
+    entries = np.rint(np.interp(center + _KNOTS / zoom, indices, table))
+    entries[-1] += np.rint((entries[-1] - entries[-2]) / 127)  # The largest int16 falls just short of the last entry.
+    return interpolated(places, np.clip(entries, lowest(I16), highest(I16)))
+
+
+def _largest_error(approximation: Value, table: Array) -> int:
+    return int(np.abs(approximation.array.astype(I64) - table).max())
+
+
+def within_a_step(x: Value, table: Array) -> Value:
+    """Approximates a table with an entry for each int16, to within 1. Raises Declined.
+
+    Where 512 straight segments are too coarse, as for the knee of a GELU over a wide range, the range is cut into
+    pieces with a table each. Their results add up, since each is constant outside its own piece.
+    """
+    decline_unless(len(np.unique(table)) >= _FEWEST_LEVELS, "its results are too few to interpolate")
+    every, values = np.arange(lowest(I16), highest(I16) + 1).astype(I16), table.astype(F64)
+
+    def fits(start: int, end: int) -> bool:
+        return _largest_error(_piece(constant(every[start:end]), values, start, end), table[start:end]) <= 1
+
+    def whole(x: Value) -> Value:
+        pieces = [_piece(x, values, *ends) for ends in pairwise(edges)]
+        if len(pieces) == 1:
+            return saturated(pieces[0], table.dtype)
+        counted_twice = sum(int(table[edge - 1]) for edge in edges[1:-1])
+        return saturated(reduce(ops.add, (piece.astype(I32) for piece in pieces)) - counted_twice, table.dtype)
+
+    with building():
+        edges = [0]
+        while (start := edges[-1]) < len(table):
+            length = len(table) - start
+            while length > 256 and not fits(start, start + length):
+                length = length * 3 // 8 * 2
+            edges.append(start + length)
+            decline_unless(len(edges) <= _MOST_PIECES + 1, "its lookup table is too rough to interpolate")
+        decline_unless(_largest_error(whole(constant(every)), table) <= 1, "its lookup table can't be interpolated")
+    return whole(x)

@@ -1,0 +1,150 @@
+"""The option `accelerator`, and what integer TOSA costs by Vela's own command line."""
+
+import numpy as np
+import pytest
+
+import converters
+from benchmarks.ethos_u_operators import write
+from converters.pipeline.recheck import recheck
+from tests.converters.importers.tflite.cases import CASES, grid
+from tests.support.checks import assert_no_difference, assert_verified, codes
+from tests.support.marks import extended
+from tests.support.models import Net, floats, integers
+from tests.support.quantized import assert_within, real
+from tests.support.quantized import grid as onnx_grid
+from tests.support.tflite import Kind, Tflite
+from tests.support.vela import U55, U85, vela
+
+REFUSED_BY_U55 = {
+    *("comparisons-int8", "comparisons-uint8", "comparisons-int16", "orders-int8", "orders-uint8"),  # Booleans.
+    *("indexing-int8", "integer_lstms-int8", "square_root-int16"),  # Gathers.
+    *("batch_matmul-int16", "integer_svdf-int8", "normalized_integer_lstm-int8", "scales_that_are_not_read-int16"),
+}
+INTEGER_CASES = [name for name in CASES if name.endswith(("-int8", "-uint8", "-int16"))]
+QUICK_CASES = "bilinear-int8", "softmax-int8", "convolutions-uint8", "pools-int16"
+
+
+def convert(path, **options):
+    return converters.convert(path, "tosa", path.with_name("out"), **options)
+
+
+@pytest.mark.parametrize("accelerator", [U55, U85])
+@pytest.mark.parametrize("name", [name if name in QUICK_CASES else extended(name) for name in INTEGER_CASES])
+def test_each_integer_operator_is_placed_and_verified_or_refused_by_node(name, accelerator, tmp_path):
+    net = Tflite(7)
+    path = net.save(tmp_path / "m.tflite", *CASES[name](net))
+    report = convert(path, inputs=net.inputs, accelerator=accelerator, diagnose_seconds=0)
+    if accelerator == U55 and name in REFUSED_BY_U55:
+        assert set(codes(report)) == {"not_legalizable"} and all(found.node for found in report.errors)
+    else:
+        assert_no_difference(report)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["RESIZE_BILINEAR-4-centers", "RESIZE_NEAREST_NEIGHBOR-2-centers", "MEAN-12", "CONV_2D-4-4-1", "MUL-constant"],
+)
+def test_the_exact_form_costs_no_more_than_the_file(name, tmp_path):
+    assert_verified(report := convert(path := write(tmp_path, name, "int8", "mid"), profile="int"))
+    assert report.verification.outputs[0].max_abs_error == 0 and not (tmp_path / "out/model_vela.tflite").exists()
+    assert report.cost.value == vela(tmp_path / "out/model.tosa", tmp_path).cycles <= vela(path, tmp_path).cycles
+
+
+def test_an_accelerator_gets_velas_output_and_the_cost_of_each_node(tmp_path):
+    assert_verified(report := convert(write(tmp_path, "PRELU", "int8", "mid"), accelerator=U55))
+    theirs, cost = vela(tmp_path / "out/model.tosa", tmp_path, U55), report.cost
+    assert (tmp_path / "out/model_vela.tflite").read_bytes() == (tmp_path / "model_vela.tflite").read_bytes()
+    assert (report.options["profile"], cost.unit, U55 in cost.source) == ("int", "cycles", True)
+    assert cost.value == theirs.cycles == sum(node.value for node in cost.nodes)
+    assert sorted(node.op for node in cost.nodes) == ["CONV_2D", "CONV_2D", "PRELU"]
+    assert cost.sram_bytes >= max(node.sram_bytes for node in cost.nodes) >= 16 * 16 * 64
+    assert cost.flash_bytes >= max(node.flash_bytes for node in cost.nodes) > 64 * 64 * 0.9
+
+
+def test_only_an_accelerator_gives_up_exactness_and_both_say_so(tmp_path):
+    path = write(tmp_path, "TANH", "int16", "mid")
+    assert_verified(exact := convert(path, profile="int"))
+    (slow,) = (found for found in exact.diagnostics if found.code == "exact_but_slow")
+    assert exact.verification.outputs[0].max_abs_error == 0 and exact.inexact_nodes == []
+    assert_verified(quick := convert(path, accelerator=U85))
+    assert quick.inexact_nodes == [slow.node] and "within_one_step" in codes(quick, "warning")
+    assert quick.cost.value < exact.cost.value / 3 and "times the cycles" in slow.message
+    assert_verified(recheck(path, tmp_path / "out", tmp_path / "again"))
+
+
+@pytest.mark.parametrize("op", ["TANH", "LOGISTIC"])
+@pytest.mark.parametrize("scale", [2**-12, extended(2**-11), 3.7e-4, extended(2e-5), extended(3e-3)])
+def test_a_quick_form_is_within_a_step_on_every_input(op, scale, tmp_path):
+    net = Tflite()
+    x = net.input("x", [2**16], Kind("int16", scale), np.arange(-(2**15), 2**15))
+    report = convert(
+        net.save(tmp_path / "m.tflite", net.op(op, x, out=Kind("int16", 2**-15))), accelerator=U55, verify=False
+    )
+    (actual,), (expected,) = converters.run(tmp_path / "out", net.inputs).values(), net.expected().values()
+    assert report.inexact_nodes and np.abs(actual.astype(int) - expected).max() <= 1
+
+
+def test_every_node_that_a_u55_lacks_is_named(tmp_path):
+    net = Tflite()
+    table, rows = net.input("table", [300, 8], grid(net, "int8")), net.input("rows", [3], Kind("int32"), [0, 5, 299])
+    wide = net.input("wide", [2, 4, 4], grid(net, "int16"))
+    looked_up, product = (
+        net.op("GATHER", table, rows, name="lookup"),
+        net.op("BATCH_MATMUL", wide, wide, name="product"),
+    )
+    path = net.save(tmp_path / "m.tflite", looked_up, product, net.op("RELU", table))
+    assert {found.node: found.code for found in convert(path, accelerator=U55).errors} == dict.fromkeys(
+        ("lookup", "product"), "not_legalizable"
+    )
+    assert_verified(convert(path, accelerator=U85, inputs=net.inputs))
+
+
+def test_a_node_that_only_vela_refuses_is_found(tmp_path):
+    net = Tflite()
+    x = net.op("RELU", net.input("x", [1, 20, 20, 8], grid(net, "int8")))
+    window = {"filterHeight": 11, "filterWidth": 11, "strideH": 1, "strideW": 1}
+    (found,) = convert(
+        net.save(tmp_path / "m.tflite", net.op("AVERAGE_POOL_2D", x, name="pool", **window)), accelerator=U55
+    ).errors
+    assert (found.node, "Vela can't place it" in found.message) == ("pool", True)
+
+
+def test_a_layer_that_is_a_step_off_before_exact_ones_is_no_false_alarm(tmp_path):
+    assert_verified(report := convert(write(tmp_path, "FULLY_CONNECTED", "int16", "deep")))
+    assert report.verification.outputs[0].max_abs_error > 1
+
+
+@pytest.mark.parametrize("accelerator", [U55, U85])
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"),
+    [("int8", "int8"), extended("int16", "int8"), extended("int16", "int16"), extended("int8", "int16")],
+)
+def test_resizes_of_every_convention(accelerator, dtype, out_dtype):
+    net, outputs = Net(), []
+    scale, out_scale = (0.1 if one == "int8" else 4e-4 for one in (dtype, out_dtype))
+    x = real(net, integers(dtype, 1, 8, 6, 10), scale, -20 * (dtype == "int8"))
+    for sizes in ([12, 20], [24, 40], [11, 37], [3, 5], [6, 30]):
+        for convention in ("half_pixel", "asymmetric", "align_corners"):
+            for mode, factor in (("linear", 1), ("linear", 0.7), ("linear", 1.6), ("nearest", 1)):
+                y = net.Resize(
+                    x, "", "", np.int64([1, 8, *sizes]), mode=mode, coordinate_transformation_mode=convention
+                )
+                outputs.append(
+                    net.QuantizeLinear(y, *onnx_grid(out_scale * factor, -20 * (out_dtype == "int8"), out_dtype))
+                )
+    assert_within(1, net, outputs, accelerator, "integer")
+
+
+@pytest.mark.parametrize("accelerator", [U55, U85])
+def test_a_quantized_network_of_layers_that_an_npu_lacks(accelerator, tmp_path):
+    net = Net()
+    x = net.Conv(net.input("x", [1, 3, 32, 32]), floats(16, 3, 7, 7) / 9, strides=[4, 4], pads=[3] * 4)
+    x = net.PRelu(net.Conv(x, floats(16, 4, 3, 3) / 6, group=4, dilations=[3, 3], pads=[3] * 4), floats(16, 1, 1))
+    x = net.Mul(x, net.Sigmoid(net.GlobalAveragePool(x)))
+    x = net.DepthToSpace(net.ConvTranspose(x, floats(16, 16, 3, 3) / 4, strides=[3, 3]), blocksize=2)
+    y = net.Softmax(net.LayerNormalization(x, floats(48), floats(48, seed=1)))
+    samples = {"x": floats(8, 3, 32, 32)}
+    assert_verified(
+        report := convert(net.save(tmp_path / "m.onnx", y), accelerator=accelerator, quantize="int8", inputs=samples)
+    )
+    assert report.verification.layers_checked > 5 and "gather" not in (tmp_path / "out/model.tosa.mlir").read_text()
