@@ -69,7 +69,7 @@ def test_quantize_with_bounds(target, monkeypatch, tmp_path):
     assert {x["n"] for x in report.verification.sizes} >= {1, 6, 11}
     assert lowerdeck("verify", model, tmp_path / "out").returncode == 0
     monkeypatch.undo()
-    for name in open_bundle(tmp_path / "out").engine.files:
+    for name in (file.name for file in open_bundle(tmp_path / "wrong").manifest.files):
         shutil.copy(tmp_path / "wrong" / name, tmp_path / "out" / name)
     assert codes(recheck(model, tmp_path / "out", tmp_path / "again")) == ["verification_mismatch"]
 
