@@ -61,9 +61,8 @@ def main() -> int:
         if ratios:
             worst, over = max(ratios, key=ratios.__getitem__), sum(ratio > 1.1 for ratio in ratios.values())
             mean = statistics.geometric_mean(ratios.values())
-            print(
-                f"{accelerator}: {len(ratios)} files, geometric mean {mean:.2f}, {over} over 1.1, worst {worst} {ratios[worst]:.2f}"
-            )
+            print(f"{accelerator}: {len(ratios)} files, geometric mean {mean:.2f}, {over} over 1.1")
+            print(f"{accelerator}: the worst is {worst}, at {ratios[worst]:.2f}")
     return int(wrong > 0)
 
 

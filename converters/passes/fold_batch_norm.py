@@ -47,16 +47,26 @@ def fold_batch_norm(graph: Graph) -> Graph:
     %3 = add(%2, o)
     """
 
+    def is_private(x: Value) -> bool:
+        """True if the product behind `x` has no other reader."""
+        while x.prim in (ops.reshape, ops.multiply, ops.add) and graph.has_one_use(x):
+            x = x.operands[x.operands[0].is_constant]
+        return graph.has_one_use(x)
+
     def fold(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim not in (ops.add, ops.multiply) or op.dtype not in (F32, F64):
             return None
         for data, factor in (op.operands, op.operands[::-1]):
-            layer = new[data]
+            layer = view = new[data]
+            if view.prim is ops.reshape and view.shape[-1:] == view.operands[0].shape[-1:] and is_private(data):
+                layer = view.operands[0]  # Tokens are flattened for a batch norm, and keep their channels.
             if layer.prim in (ops.conv, ops.conv_transpose, ops.matmul) and graph.has_one_use(data):
                 vector = _as_channel_vector(new[factor], layer.shape[-1])
-                if vector is not None and (op.prim is ops.multiply or layer.prim is not ops.matmul):
+                if vector is not None and op.prim is ops.add and layer.prim is ops.matmul:
+                    return None if layer is view else (layer + vector).reshape(op.shape)
+                if vector is not None:
                     absorb(layer)
-                    return _folded(layer, op, vector)
+                    return None if (folded := _folded(layer, op, vector)) is None else folded.reshape(op.shape)
         return None
 
     return rewrite_graph(graph, fold)

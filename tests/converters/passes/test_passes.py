@@ -153,3 +153,10 @@ def test_a_factor_is_not_folded_into_float16_weights():
     weights = np.float16([1024, -1025]).reshape(1, 2, 1, 1)
     y = net.Mul(net.Conv(net.feed(np.ones((1, 2, 2, 2), np.float16)), weights), np.float16(0.7))
     assert_like_runtime(net, y, "stablehlo", tolerance=1e-3)
+
+
+def test_a_batch_norm_on_flattened_tokens_is_folded_into_their_dense_layer():
+    net, statistics = Net(), [np.abs(floats(6, seed=n)) + np.float32(0.5) for n in range(4)]
+    rows = net.Reshape(net.MatMul(net.feed(floats(2, 5, 4)), floats(4, 6)), [10, 6])
+    report = assert_like_runtime(net, net.Reshape(net.BatchNormalization(rows, *statistics), [2, 5, 6]), "tosa")
+    assert "tosa.mul" not in next(stage for stage in report.stages if stage.name == "emit").op_counts

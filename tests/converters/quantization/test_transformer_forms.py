@@ -9,6 +9,7 @@ from tests.support.marks import extended, quick_on, quick_on_and_npus
 from tests.support.models import Net, floats, integers
 from tests.support.properties import swept
 from tests.support.quantized import assert_within, grid, real
+from tests.support.vela import U55, U85
 
 TYPES = st.sampled_from(["int8", "uint8", "int16", "uint16"])
 SEEDS = st.integers(0, 1000)
@@ -101,6 +102,17 @@ def test_masked_softmax(target, dtype, out_dtype, length, width, seed, is_masked
         else grid(1 / (limits.max - limits.min), limits.min, out_dtype)
     )
     assert_within(1, net, net.QuantizeLinear(y, *out), target, INTEGER)
+
+
+@pytest.mark.parametrize("target", [U85, extended(U55)])
+@pytest.mark.parametrize("length", [49, 196, 2000])
+def test_softmax_with_a_narrow_range_of_probabilities_on_an_npu(target, length):
+    net, outputs = Net(), []
+    for width, top in ((1, 2 / length), (8, 12 / length), (30, 1)):
+        scores = integers("int8", 6, length)
+        scores[0], scores[0, 0] = -100, 127  # The many small terms are as badly rounded as they can be.
+        outputs.append(net.QuantizeLinear(net.Softmax(real(net, scores, width / 255, 0)), *grid(top / 255, -128)))
+    assert_within(1, net, outputs, target, INTEGER)
 
 
 ACTIVATIONS = {
@@ -216,7 +228,7 @@ def test_other_ops_in_any_width(target, name, dtype, out_dtype, seed):
     assert_one_step(net, build(net, tensor(net, dtype, 4, seed, 1, 5, 6, 7)), out_dtype, width, seed, target)
 
 
-@quick_on("tosa")
+@quick_on_and_npus("tosa", U85)
 @swept(
     TYPES,
     TYPES,
@@ -225,6 +237,7 @@ def test_other_ops_in_any_width(target, name, dtype, out_dtype, seed):
     SEEDS,
     examples=12,
     quick=[("int8", "uint16", "int16", 50, 0)],
+    further=[("int8", "int8", "int8", width, 1) for width in (1e-4, 1, 50, 1e6)] + [("int16", "int16", "int8", 50, 2)],
 )
 def test_division(target, first, second, out_dtype, width, seed):
     net, (scale, zero) = Net(), spanning(second, 2, seed)

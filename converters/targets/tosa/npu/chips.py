@@ -32,7 +32,7 @@ _MISSING_ON_U55: dict[object, str] = {
 def _copies_in_a_row(op: Value) -> int:
     """Returns the number of copies, for a broadcast from [rows, 1, columns] that one concat can make."""
     (x,) = op.operands
-    repeats_rows = op.rank == 3 and x.shape[::2] == op.shape[::2] and x.dtype != BOOL
+    repeats_rows = op.rank == 3 and x.shape[::2] == op.shape[::2] and x.dtype not in (BOOL, I16)
     return op.static_shape[1] if repeats_rows and op.static_shape[1] <= MAX_OPERANDS else 0
 
 

@@ -18,9 +18,11 @@ from converters.passes.quantized_lowering.fixed_point import (
     PLAIN_INT16,
     headroom,
     in_int16,
+    mantissa_and_exponent,
     multiplier_and_shift,
     reciprocal,
     requantized,
+    rescaled_to,
     saturated,
     widened,
 )
@@ -102,13 +104,39 @@ def _exponentials(places: Value, span: float) -> Value:
     return tables.interpolated(places, np.append(0, entries[1:]))
 
 
+def _share_of_terms(places: Value, span: float, axes: ops.Ints, output: Quantization) -> Value:
+    """Divides 15-bit exponentials by their sum, all in 16-bit tensors."""
+    terms = _exponentials(places, span).astype(I32)
+    spare = headroom(total := ops.sum_(terms, axes))
+    inverse = saturated(ops.rounding_shift(reciprocal(total << spare), 29 - spare), I16)
+    return requantized(terms * inverse.astype(I32), 2.0**-30 / float(output.scale), 2**30, output)
+
+
+def _share_of_squares(places: Value, span: float, axes: ops.Ints, output: Quantization, dropped: int) -> Value:
+    """Looks the exponentials' square roots up, whose squares are far more exact where they are small."""
+    roots = _exponentials(places, span / 2).astype(I32)
+    terms = ops.rescale(roots * roots, constant(2**30, I32), constant(30 + dropped, I8), dtype=I32)
+    spare, (mantissa, exponent) = (
+        headroom(total := ops.sum_(terms, axes)),
+        mantissa_and_exponent(1 / float(output.scale)),
+    )
+    inverse = ops.rounding_shift(ops.multiply_shift(reciprocal(total << spare), mantissa, shift=30), dropped - spare)
+    return _as_steps(ops.multiply_shift(terms, inverse, shift=29 + exponent - dropped), output)
+
+
+def _as_steps(steps: Value, output: Quantization) -> Value:
+    return rescaled_to(output, steps, constant(2**14, I16), constant(14, I8))
+
+
 def _softmax(op: Value, chip: Chip) -> Value:
-    """Computes in 16 bits. Over a long row their rounding would add up, so the sum is then of squared roots."""
+    """Looks the exponentials up in an interpolated table, in the cheaper of two ways that is exact enough."""
     (x, *mask), (grid,), output, (axes, count) = op.operands, op.attrs["inputs"], op.attrs["output"], row_of(op)
-    span, step, is_long = max(11.1, math.log(count) + 9), float(output.scale), count > 128
-    error_of_sum = 2.0**-15 * math.sqrt(count) + count**2 / 2**31 if is_long else count * 2.0**-16
-    error = min(1, output.reach * step) * (_INTERPOLATION_ERROR + error_of_sum) + 2.0**-15
-    decline_unless(error <= _ERROR_BUDGET * step, "its output's steps are too fine for 16-bit exponentials")
+    span, step, dropped = max(11.1, math.log(count) + 9), float(output.scale), ceil_log2(count)
+    top = min(1, output.reach * step)  # The largest probability that does not saturate.
+    allowed = _ERROR_BUDGET * step - top * _INTERPOLATION_ERROR
+    error_of_terms = top * count * 2.0**-16 + 2.0**-15
+    error_of_squares = 2.0**-15 * (top * math.sqrt(count) + math.sqrt(top)) + (top * count + 1) * 2.0 ** (dropped - 31)
+    decline_unless(min(error_of_terms, error_of_squares) <= allowed, "its output's steps are too fine for one table")
     if mask:
         decline_unless(x.dtype == I8 and 2**14 * grid.scale > span, "no int16 is far enough below its scores")
         limits = ops.select(mask[0], constant(highest(I16), I16), lowest(I16))
@@ -118,20 +146,33 @@ def _softmax(op: Value, chip: Chip) -> Value:
         x, axes = x.reshape((-1, *x.shape[-2:])), (2,)
     distances = x.astype(I32) - ops.max_(x, axes).astype(I32)
     places = requantized(distances, float(grid.scale) * 2**15 / span, 2**16, PLAIN_INT16)
-    terms, bits = _exponentials(places, span).astype(I32), 30 - ceil_log2(count) if is_long else 15
-    if is_long:
-        roots = _exponentials(places, span / 2).astype(I32)
-        total = ops.sum_(ops.rescale(roots * roots, constant(2**30, I32), constant(60 - bits, I8), dtype=I32), axes)
-    else:
-        total = ops.sum_(terms, axes)
-    spare = headroom(total)
-    inverse = saturated(ops.rounding_shift(reciprocal(total << spare), 44 - bits - spare), I16)
-    return requantized(terms * inverse.astype(I32), 2.0**-30 / step, 2**30, output)
+    if error_of_terms <= allowed:
+        return _share_of_terms(places, span, axes, output)
+    return _share_of_squares(places, span, axes, output, dropped)
+
+
+def _quotient(op: Value, chip: Chip) -> Value:
+    """Where a row shares its divisor, that becomes one factor in fixed point, which is capped where all saturates."""
+    (first, second), output = op.attrs["inputs"], op.attrs["output"]
+    most = 2 * output.reach + 2
+    bits = 28 - most.bit_length()
+    is_exact_enough = first.reach <= 2**bits and first.reach * most < 2**30
+    decline_unless(op.operands[1].size != op.size and is_exact_enough, "each element needs a reciprocal of its own")
+    a, b = (widened(x, int(grid.zero)) for x, grid in zip(op.operands, (first, second), strict=True))
+    mantissa, exponent = mantissa_and_exponent(float(first.scale) / float(second.scale) / float(output.scale))
+    sign, spare = ops.clip(b, -1, 1), headroom(abs(b))
+    inverse = ops.multiply_shift(reciprocal(ops.maximum(abs(b), 1) << spare), mantissa, shift=30)
+    # The inverse is at least 2^28, so where it would have to be shifted left, it is capped anyway.
+    factor = ops.minimum(ops.rounding_shift(inverse, ops.clip(exponent + 29 - bits - spare, 0, 31)), most << bits)
+    is_zero = 1 - abs(sign)  # Then a positive dividend gives the highest value, and any other the lowest.
+    steps = ops.multiply_shift(a, factor * sign + is_zero * (most << bits), shift=bits) - is_zero * output.reach
+    return _as_steps(steps, output)
 
 
 _FORMS: dict[ops.QuantizedKind, Callable[[Value, Chip], Value]] = {
     "add": _sum,
     "affine": _affine,
+    "divide": _quotient,
     "multiply": _product,
     "resize": bilinear_resize,
     "softmax": _softmax,

@@ -31,9 +31,8 @@ def _cycles(op: Value, lower: Lowering, chip: Chip) -> tuple[float, float]:
         except (Declined, EngineError):
             return math.inf
 
-    return measure(lambda: substituted([exact], inputs)[0]), measure(
-        lambda: quick(*(inputs.get(x, x) for x in operands))
-    )
+    arguments = [inputs.get(x, x) for x in operands]
+    return measure(lambda: substituted([exact], inputs)[0]), measure(lambda: quick(*arguments))
 
 
 def choose_forms(graph: Graph, context: PassContext, lower: Lowering, chip: Chip, may_be_inexact: bool) -> Graph:
@@ -49,9 +48,8 @@ def choose_forms(graph: Graph, context: PassContext, lower: Lowering, chip: Chip
         (exact, quick), (result, *operands) = _cycles(op, lower, chip), (new[x] for x in op.operands)
         # Vela folds the rescale into a resize, and then rounds once, whatever the rescale asks for.
         is_inexact_anyway = may_be_inexact and any(x.prim is ops.resize for x in op.operands[0].operands)
-        if quick == math.inf or not (
-            is_inexact_anyway or (exact >= _LEAST_FACTOR * quick and exact - quick > least_saving)
-        ):
+        pays = exact >= _LEAST_FACTOR * quick and exact - quick > least_saving
+        if quick == math.inf or not (is_inexact_anyway or pays):
             return result
         factors[op.origins[0].node] = exact / quick
         return op.attrs["quick"].build(*operands) if may_be_inexact else result
@@ -69,7 +67,7 @@ def choose_forms(graph: Graph, context: PassContext, lower: Lowering, chip: Chip
     elif factors:
         hint = 'The option "accelerator" takes the quicker form.'
         for node, factor in factors.items():
-            cost = "does not run" if factor == math.inf else f"takes {factor:.1f} times the cycles"
-            message = f'"{node}" is bit-exact, and so {cost} on an {chip.name}, unlike a form that is within one step.'
+            cost = "does not run, unlike" if factor == math.inf else f"takes {factor:.1f} times the cycles of"
+            message = f'"{node}" is bit-exact. On an {chip.name}, that {cost} a form that is within one step.'
             context.diagnostics.append(warning(Code.EXACT_BUT_SLOW, message, hint).model_copy(update={"node": node}))
     return graph

@@ -12,7 +12,7 @@ from converters.targets.tosa.npu.transposes import CYCLES_TO_COPY, cheapest_step
 
 _CYCLES_PER_ELEMENT, _CYCLES_PER_CHANNEL = 0.3, 20  # Of a depthwise convolution.
 _LONGEST_KERNEL = 64
-_FEW_CHANNELS = 8
+_FEW_CHANNELS, _FEW_ROWS, _WIDEST_SUM = 8, 8, 128
 
 
 def _as_three_axes(x: Value, axes: ops.Ints) -> Value:
@@ -41,7 +41,11 @@ def _sum(x: Value, axes: ops.Ints) -> Value:
     That needs several outputs for each channel to keep the NPU busy, so a whole image first has its columns summed.
     """
     if axes == (x.rank - 1,):
-        return ops.sum_(x, axes)
+        count = x.static_shape[-1]
+        width = max(n for n in range(1, _WIDEST_SUM + 1) if count % n == 0)
+        if x.static_size < _FEW_ROWS * count and count >= 4 * width >= _WIDEST_SUM:  # A row's sum is not parallel.
+            x = ops.sum_(x.reshape((-1, count // width, width)), [2]).reshape((-1, count // width))
+        return ops.sum_(x, [x.rank - 1])
     narrow, zero = narrow_source(x) or (x, 0)
     channels = (rows := _as_three_axes(narrow, axes)).static_shape[2]
     is_image = x.rank == 4 and x.shape[0] == 1 and 3 not in axes
