@@ -52,6 +52,7 @@ class Code(StrEnum):
     LARGE_ALLOCATION = "large_allocation"
     NO_MESA_FIGURES = "no_mesa_figures"
     COMPILED_AS_WRITTEN = "compiled_as_written"
+    SPILLS = "spills"
     EXPORT_FAILED = "export_failed"
     EXPORT_MISMATCH = "export_mismatch"
     MISSING_EXTRA = "missing_extra"

@@ -1,7 +1,9 @@
 """Runs Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
 
 import runpy
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -11,6 +13,7 @@ from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
+from converters.engines.hexagon.qnn_schedule import ScheduledOp, read_schedule
 from converters.engines.isolation import EngineUnavailable, engine_process
 from converters.engines.onnx.runtimes import run_file
 from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL
@@ -48,18 +51,18 @@ def _devices() -> list[Any]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
 
 
-def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str], dims: Mapping[str, int]) -> Any:
+def _chip_options(arch: str, soc_model: int) -> dict[str, str]:
+    return {"htp_arch": arch.removeprefix("v"), "soc_model": str(soc_model)}
+
+
+def _session(model: Path, provider: Mapping[str, str], settings: Mapping[str, str], dims: Mapping[str, int]) -> Any:
     import onnxruntime
     import onnxruntime_qnn
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    provider = {
-        "backend_path": onnxruntime_qnn.get_qnn_htp_path(),
-        "htp_arch": arch.removeprefix("v"),
-        "soc_model": str(soc_model),
-    }
-    options.add_provider_for_devices(_devices(), provider | {"offload_graph_io_quantization": "0"})
+    backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+    options.add_provider_for_devices(_devices(), {**backend, **provider})
     for name, value in settings.items():
         options.add_session_config_entry(name, value)
     for name, size in dims.items():
@@ -68,24 +71,33 @@ def _session(model: Path, arch: str, soc_model: int, settings: Mapping[str, str]
     return onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
 
 
-def _compile_context(model: Path, wrapper: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
+def _compile_context(
+    model: Path, wrapper: Path, provider: dict[str, str], dims: Mapping[str, int]
+) -> list[ScheduledOp]:
     settings = {"ep.context_enable": "1", "ep.context_file_path": str(wrapper), "ep.context_embed_mode": "0"}
-    _session(model, arch, soc_model, settings, dims)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # The schedule goes into the working folder.
+        _session(model, provider | {"profiling_level": "optrace", "profiling_file_path": "profile.csv"}, settings, dims)
+        texts = (path.read_text("utf-8", "replace") for path in sorted(Path().glob("*_schematic.bin")))
+        return [op for text in texts for op in read_schedule(text)]
 
 
 def _run(
     wrapper: Path, arch: str, soc_model: int, samples: Sequence[Mapping[str, Array]], outputs: list[str]
 ) -> list[Tensors]:
-    session = _session(wrapper, arch, soc_model, {"session.disable_cpu_ep_fallback": "1"}, {})
+    session = _session(wrapper, _chip_options(arch, soc_model), {"session.disable_cpu_ep_fallback": "1"}, {})
     return [session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}) for inputs in samples]
 
 
-def compile_context(model: Path, wrapper: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
-    """Writes a context binary and its wrapper, with open dimensions bound to `dims`.
+def compile_context(
+    model: Path, wrapper: Path, arch: str, soc_model: int, vtcm_mb: int | None, dims: Mapping[str, int]
+) -> list[ScheduledOp]:
+    """Writes a context binary and its wrapper, with open dimensions bound to `dims`, and returns its schedule.
 
     Nodes that QNN rejects stay in the wrapper, where the caller finds them.
     """
-    engine_process(_compile_context, model, wrapper, arch, soc_model, dims)
+    provider = _chip_options(arch, soc_model) | {"htp_graph_finalization_optimization_mode": "3"}
+    provider |= {"vtcm_mb": str(vtcm_mb)} if vtcm_mb else {}
+    return engine_process(_compile_context, model.absolute(), wrapper.absolute(), provider, dims)
 
 
 @dataclass(frozen=True)

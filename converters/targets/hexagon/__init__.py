@@ -18,7 +18,7 @@ from converters.formats.artifacts import (
     QNN_MODEL,
 )
 from converters.formats.prefix import prefixed_prose
-from converters.options import CANONICALIZE_QNN, Scope, suggestion
+from converters.options import CANONICALIZE_QNN, Scope
 from converters.targets.c_options import COptions
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
@@ -63,7 +63,9 @@ class HexagonOptions(COptions):
     @classmethod
     def _known_chip(cls, name: str | None) -> str | None:
         if name is not None and name.upper() not in BY_NAME:
-            raise ValueError(f"unknown chip. {suggestion(name.upper(), BY_NAME)}")
+            # No near name is suggested, because chips with similar names differ in architecture.
+            others = "For another, give its arch, and with backend=qnn its soc_model"
+            raise ValueError(f"unknown chip. Known: {', '.join(sorted(BY_NAME))}. {others}")
         return name and name.upper()
 
     @property

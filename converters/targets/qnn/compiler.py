@@ -34,6 +34,7 @@ from converters.targets.qnn.constants import fit_constants
 from converters.targets.qnn.context import build_context, origin_of, origins_in, usage_note
 from converters.targets.qnn.control import flatten_control_flow
 from converters.targets.qnn.element_types import narrow_inside, widen_integers
+from converters.targets.qnn.estimates import record_schedule
 from converters.targets.qnn.grids import compute_other_grids, state_grids
 from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
@@ -109,7 +110,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         if in_float and not self.options.chip.has_float16:
             recorder.diagnostics += map(self._no_float16, dict.fromkeys(in_float))
             recorder.stop_on_errors()
-        self._deliver(written, bool(in_float), recorder, native)
+        self._deliver(written, bool(in_float), recorder, origins, native)
 
     def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
         """Offers the source file to the compiler, which runs some fused operators only in their original form."""
@@ -124,7 +125,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             return False
         written = file.load(weights=True)
         try:
-            self._deliver(written, True, recorder, dims=bound_dimensions(written, manifest.inputs))
+            self._deliver(written, True, recorder, origins_in(imported), dims=bound_dimensions(written, manifest.inputs))
         except ConversionError:
             return False
         refused = [f'"{found.node}"' for found in recorder.context.errors if found.node]
@@ -142,6 +143,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         model: onnx.ModelProto,
         has_floats: bool,
         recorder: Recorder,
+        origins: Mapping[str, Origin],
         native: Graph | None = None,
         dims: Mapping[str, int] | None = None,
     ) -> None:
@@ -150,7 +152,10 @@ class QnnCompiler(Compiler[HexagonOptions]):
             onnx.save(model, path := Path(folder, QNN_MODEL))
             if version:
                 with recorder.stage("compile"):
-                    recorder.keep_files(*build_context(path, recorder.out, chip, native, dims))
+                    files, schedule = build_context(path, recorder.out, chip, native, dims)
+                    recorder.keep_files(*files)
+                    if schedule:
+                        record_schedule(schedule, origins, chip, recorder)
             shutil.move(path, recorder.out / QNN_MODEL)
         recorder.keep_files(QNN_MODEL)
         if not version:
@@ -161,7 +166,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
                 warning(Code.MISSING_EXTRA, message, f"Compile it with your own SDK. Or: {_INSTALL}")
             )
             return
-        alike = [x.name for x in CHIPS if x.arch == chip.arch and (x.has_float16 or not has_floats)]
+        alike = [x.name for x in CHIPS if x.loads_binaries_of(chip) and (x.has_float16 or not has_floats)]
         manifest.qnn = QnnNeeds(
             qnn_version=version,
             soc=chip.name,

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
 from converters.engines.hexagon.qnn import compile_context
+from converters.engines.hexagon.qnn_schedule import ScheduledOp
 from converters.engines.isolation import EngineError, EngineTimeout
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
 from converters.ir import Graph, Origin, Value
@@ -31,9 +32,9 @@ def origins_in(graph: Graph) -> dict[str, Origin]:
 
 
 def origin_of(name: str, origins: Mapping[str, Origin]) -> Origin | None:
-    """Finds the source node of a written node, which has that node's name and perhaps a suffix after a slash."""
+    """Finds the source node whose name starts a node's. We add suffixes after a slash, and ONNX Runtime after a _."""
     while name and name not in origins:
-        name = name.rpartition("/")[0]
+        name = name[: max(name.rfind("/"), name.rfind("_"), 0)]
     return origins.get(name)
 
 
@@ -47,7 +48,7 @@ def _first_failing_op(native: Graph, chip: Chip) -> Value | None:
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(write_native(Graph(native.inputs, outputs)), path := Path(folder, "start.onnx"))
             try:
-                compile_context(path, Path(folder, QNN_CONTEXT_MODEL), chip.arch, chip.number, {})
+                compile_context(path, Path(folder, QNN_CONTEXT_MODEL), chip.arch, chip.number, chip.vtcm_mb, {})
             except EngineError:
                 return True
         return False
@@ -94,20 +95,20 @@ def _portable_wrapper(compiled: onnx.ModelProto, origins: Mapping[str, Origin]) 
 
 def build_context(
     model: Path, out: Path, chip: Chip, native: Graph | None = None, dims: Mapping[str, int] | None = None
-) -> list[str]:
-    """Compiles a file into `out`, and returns the names of the new files. Raises ConversionError, and then adds none.
+) -> tuple[list[str], list[ScheduledOp]]:
+    """Compiles a file into `out`, and returns the new files and the schedule. Raises ConversionError, and adds none.
 
     `native` is the graph that the file was written from, and names the nodes at fault. `dims` binds open dimensions.
     """
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, QNN_CONTEXT_MODEL)
         try:
-            compile_context(model, path, chip.arch, chip.number, dims or {})
+            schedule = compile_context(model, path, chip.arch, chip.number, chip.vtcm_mb, dims or {})
         except EngineError as failure:
             raise _failure(failure, chip, native) from None
         compiled = onnx.load(path if path.exists() else model)  # If QNN takes no node, it writes no wrapper.
         onnx.save(_portable_wrapper(compiled, origins_in(native) if native else {}), path)
-        return [Path(shutil.move(made, out / made.name)).name for made in sorted(Path(folder).iterdir())]
+        return [Path(shutil.move(made, out / made.name)).name for made in sorted(Path(folder).iterdir())], schedule
 
 
 def usage_note(needs: QnnNeeds) -> str:
