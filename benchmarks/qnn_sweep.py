@@ -231,20 +231,25 @@ GROUPS = {
     },
     "Clip": lambda n: n.Clip(n.x(), np.float32(-1), np.float32(2)),
     "Concat": lambda n: n.Concat(n.x(), n.x(zero=0), axis=1),
+    "DepthToSpace": lambda n: n.DepthToSpace(n.x(2, 12, 6, 8), blocksize=2, mode="CRD"),
     "Div": lambda n: n.Div(n.x(), n.x(zero=0)),
     "Exp": lambda n: n.Exp(n.x(zero=0.75)),
     "Expand": lambda n: n.Expand(n.x(2, 1, 5), [2, 3, 5]),
     "Gather": lambda n: n.Gather(n.x(), n.feed(np.int32([1, 3])), axis=1),
+    "GridSample": lambda n: n.GridSample(
+        n.x(), n.DequantizeLinear(n.feed(integers(n.dtype, 2, 5, 3, 2)), *n.grid(1.2))
+    ),
     "LayerNormalization": lambda n: n.LayerNormalization(
         n.x(), *(n.DequantizeLinear(integers(n.dtype, 8), *n.grid(1)) for _ in range(2))
     ),
     "Pad": lambda n: n.Pad(n.x(), [0, 0, 1, 0, 0, 0, 1, 2], np.float32(1)),
+    "PRelu": lambda n: n.PRelu(n.x(), n.DequantizeLinear(integers(n.dtype, 1, 4, 1, 1), *n.grid(1))),
     "Reshape": lambda n: n.Reshape(n.x(), [8, 48]),
     "Resize": lambda n: n.Resize(n.x(), "", "", [2, 4, 12, 16], mode="linear"),
     "Slice": lambda n: n.Slice(n.x(), [1], [5], [2], [2]),
     "Where": lambda n: n.Where(n.feed(integers("int8", 2, 4, 6, 8) > 0), n.x(), n.x()),
 }
-KEEPING_THEIR_GRID = ("Expand", "Gather", "MaxPool", "Pad", "Reshape", "Slice", "Transpose")
+KEEPING_THEIR_GRID = ("DepthToSpace", "Expand", "Gather", "MaxPool", "Pad", "Reshape", "Slice", "Transpose")
 OWN_GRIDS = {"Sigmoid": (0.5, 0), "Softmax": (0.5, 0), "Tanh": (1, 0.5), **dict.fromkeys(KEEPING_THEIR_GRID, (4, 0.5))}
 
 

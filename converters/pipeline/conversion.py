@@ -127,11 +127,11 @@ class Conversion:
             describe_entries(module, manifest)
             self.compiler.emit(module, recorder)
             manifest.constraints += map(str, module.symbols.constraints)
-        except ConversionError:
+        except ConversionError as failure:
             assert self.module
             is_plain = was_imported and self.for_target is self.module and not self.module.seed
             file = self.source.onnx_file if is_plain else None
-            if file is None or not self.compiler.emit_as_written(file, self.module.main, recorder):
+            if file is None or not self.compiler.emit_as_written(file, self.module.main, failure, recorder):
                 raise
             describe_entries(self.module, manifest)
         recorder.write_manifest()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import ConversionError, Diagnostic
 from converters.engines.bundle import Bundle
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
@@ -148,7 +148,7 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Raises ConversionError if `emit` would refuse a legal module for its size. Writes no artifact."""
         return
 
-    def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
+    def emit_as_written(self, file: OnnxFile, imported: Graph, failure: ConversionError, recorder: Recorder) -> bool:
         """Lets a vendor's compiler try the source file itself, after a stage or `emit` failed. True if that worked."""
         return False
 

@@ -21,9 +21,10 @@ from converters.manifest import Manifest, QnnNeeds, QuantizedOp
 from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
-from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.legalize import legalize
 from converters.passes.overflow_guards import guard_overflow
+from converters.passes.permutations import merge_permutations
+from converters.passes.slice_parts import slice_parts
 from converters.targets.compiler import SIMPLIFY, Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
@@ -33,11 +34,13 @@ from converters.targets.qnn.as_written import bound_dimensions, is_safe_as_writt
 from converters.targets.qnn.constants import fit_constants
 from converters.targets.qnn.context import build_context, origin_of, origins_in, usage_note
 from converters.targets.qnn.control import flatten_control_flow
+from converters.targets.qnn.dense_layers import fold_scales
 from converters.targets.qnn.element_types import narrow_inside, widen_integers
 from converters.targets.qnn.estimates import record_schedule
 from converters.targets.qnn.grids import compute_other_grids, state_grids
 from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
+from converters.targets.qnn.layers import choose_whole_layers
 from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results
@@ -67,9 +70,12 @@ class QnnCompiler(Compiler[HexagonOptions]):
         return -LARGEST_HALF if is_float(dtype) else max(super().poison(dtype), -highest(I32))
 
     def stages(self, imported: Graph) -> list[PassGroup]:
+        # Permutations are merged before layouts are propagated too, since that moves them away from their slices.
+        before = map(rewriting, (flatten_control_flow, expand_blocks, choose_whole_layers, merge_permutations))
+        after = map(rewriting, (slice_parts, fold_scales, merge_permutations))
         return [
-            PassGroup("simplify", [rewriting(flatten_control_flow), rewriting(expand_blocks), *SIMPLIFY]),
-            PassGroup("legalize", [rewriting(expand_grid_samples), *self.legalizing_passes()]),
+            PassGroup("simplify", [*before, *SIMPLIFY, *after]),
+            PassGroup("legalize", self.legalizing_passes()),
         ]
 
     def legalizing_passes(self) -> list[Pass]:
@@ -112,24 +118,24 @@ class QnnCompiler(Compiler[HexagonOptions]):
             recorder.stop_on_errors()
         self._deliver(written, bool(in_float), recorder, origins, native)
 
-    def emit_as_written(self, file: OnnxFile, imported: Graph, recorder: Recorder) -> bool:
+    def emit_as_written(self, file: OnnxFile, imported: Graph, failure: ConversionError, recorder: Recorder) -> bool:
         """Offers the source file to the compiler, which runs some fused operators only in their original form."""
-        manifest = recorder.manifest
-        if installed_version() is None or any(
-            x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in recorder.context.errors
-        ):
+        manifest, causes = recorder.manifest, [*recorder.context.errors, *failure.diagnostics]
+        if installed_version() is None or any(x.code in (Code.FLOAT16_RANGE, Code.NO_FLOAT16) for x in causes):
             return False
         if not (self.options.chip.has_float16 or ops.is_quantized(imported)):
             return False
         if not is_safe_as_written(imported):
             return False
         written = file.load(weights=True)
+        dims = bound_dimensions(written, manifest.inputs)
         try:
-            self._deliver(written, True, recorder, origins_in(imported), dims=bound_dimensions(written, manifest.inputs))
+            self._deliver(written, True, recorder, origins_in(imported), dims=dims)
         except ConversionError:
             return False
-        refused = [f'"{found.node}"' for found in recorder.context.errors if found.node]
+        refused = list(dict.fromkeys(f'"{found.node}"' for found in causes if found.node))
         message = f"The model was compiled as it is written, since {first_few(refused) or 'it'} could not be rewritten."
+        message += "".join(f" {found.message}" for found in causes[:1])
         hint = "It lacks the rewrites that avoid float16 overflow and the HTP's faults. Verify it with real samples."
         recorder.diagnostics[:] = [found for found in recorder.diagnostics if found.severity != "error"]
         recorder.diagnostics.append(warning(Code.COMPILED_AS_WRITTEN, message, hint))

@@ -21,7 +21,7 @@ from converters.targets.qnn.halves import behind_barrier
 from converters.targets.qnn.weights import stored_weights
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "Sub")
+_WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "PRelu", "Sub")
 _VECTOR_BYTES = 128
 _WITHOUT_INT16_PRODUCTS = ("v68", "v69")
 _NORMALIZED_REACH = 4  # Few results of a layer norm lie beyond this many standard deviations.
@@ -91,7 +91,7 @@ def _with_quantized_constants(name: str, operands: list[Value], output: Quantiza
     if not (data := _input_grid(tensors[0])):
         return operands
     gains: dict[str, list[float]] = {
-        "Mul": [float(data.scale) * data.reach] * 2,
+        **{product: [float(data.scale) * data.reach] * 2 for product in ("Mul", "PRelu")},
         "LayerNormalization": [1, _NORMALIZED_REACH, 1],
     }
     rounded, error = list(operands), 0.0
@@ -198,10 +198,22 @@ def _with_stored_constants(name: str, operands: Sequence[Value]) -> list[Value]:
     return [stored_form(x, place == 1 and name in _WITH_WEIGHTS) for place, x in enumerate(operands)]
 
 
+def _with_symmetric_scale(operands: list[Value]) -> list[Value]:
+    """Centres a layer norm's 16-bit scale on zero. QNN takes another zero point only beside a bias of 8 or 16 bits."""
+    x, scale, *bias = operands
+    grid = _input_grid(scale)
+    if not grid or grid.dtype.itemsize != 2 or not is_known(scale) or any(b.operands[0].dtype != I32 for b in bias):
+        return operands
+    step = np.asarray(np.abs((real := known_value(scale)).array).max() / (2**15 - 1) or 1, F32)
+    return [x, on_grid(real, Quantization(step, np.asarray(2**15, U16), 0, 2**16 - 1)), *bias]
+
+
 def _as_group(op: Value, name: str, operands: list[Value], output: Quantization, chip: Chip) -> Value:
     """Gives operands the types that QNN takes, and the result the scale that QNN fixes for it."""
     if name == "Concat":
         return _concat_as_group(op, operands, output)
+    if name == "LayerNormalization":
+        operands = _with_symmetric_scale(operands)
     if (grid := _wide_factor(name, operands)) and chip.arch not in _WITHOUT_INT16_PRODUCTS:
         # QNN rounds a uint16 second operand to 8 bits, and keeps all 16 of a symmetric int16.
         step = np.asarray(grid.scale * (grid.reach / 2**15), F32)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial, reduce
+from itertools import groupby
 
 import numpy as np
 
@@ -17,21 +18,28 @@ from converters.targets.onnx.native import native_node, onnx_node
 from converters.targets.qnn import convolutions, integers
 from converters.targets.qnn.activations import OWN_OPS
 from converters.targets.qnn.forms import highest_rank, rank_of, support
+from converters.targets.qnn.layers import is_taken_whole
 
 _SAFE_RANK = 4
 _SERIES_RANGE = 0.15  # Up to here, three terms of a Taylor series beat a direct formula in float16.
 _MOST_TERMS = 1 << 22  # The most multiplications in an integer matrix product that is written out.
 # Reshapes of a high rank cancel once their neighbours are rewritten, and `check_ranks` finds the others.
-_ALWAYS = (ops.quantize, ops.dequantize, ops.reshape, onnx_node, OPAQUE)
+_ALWAYS = (ops.reshape, onnx_node, OPAQUE)
+
+
+def _most_axes() -> int:
+    return int(support()["forms"]["reshape"]["f32"])
 
 
 def _why_illegal(op: Value) -> str | None:
     if op.regions:
         return "a loop that is long, or whose length depends on data, can't run"
-    if op.prim in _ALWAYS or not op.operands:
+    if op.prim in _ALWAYS or not op.operands or is_taken_whole(op):
         return None
+    if op.prim in (ops.quantize, ops.dequantize):
+        return None if op.rank <= _most_axes() else f"a quantized tensor of rank {op.rank} does not exist"
     if op.prim in (ops.prelu, ops.resize_nearest):
-        return f"{op.prim} has not been checked whole"
+        return f"this form of {op.prim} does not exist"
     if op.prim is ops.layer_norm and list(op.attrs["axes"]) != [op.rank - 1]:
         return "a layer norm over any axis but the last does not exist"
     if op.prim is ops.conv and (convolutions.needs_plain_kernel(op) or convolutions.needs_one_group(op)):
@@ -92,12 +100,25 @@ _WITH_FEWER_AXES = {
 }
 
 
+def _elementwise_on_merged_axes(op: Value) -> Value:
+    """Merges neighbouring axes along which the same operands vary, so that none has to be broadcast first."""
+    axes = (axis for axis in range(op.rank) if op.shape[axis] != 1)
+    runs = [list(run) for _, run in groupby(axes, lambda axis: [x.rank and x.shape[axis] != 1 for x in op.operands])]
+    if len(runs) > _SAFE_RANK:
+        return fewer_axes.flat_elementwise(op)
+    merged = (
+        x.reshape([math.prod(x.static_shape[axis] for axis in run) for run in runs or [[]]]) if x.rank else x
+        for x in op.operands
+    )
+    return op.with_operands(*merged).reshape(op.shape)
+
+
 @_rule()
 def _with_fewer_axes(op: Value) -> Value | None:
     if rank_of(op) <= _SAFE_RANK:
         return None
     if Trait.ELEMENTWISE in op.prim.traits:
-        return fewer_axes.flat_elementwise(op)
+        return _elementwise_on_merged_axes(op)
     return _WITH_FEWER_AXES[op.prim](op) if op.prim in _WITH_FEWER_AXES else None
 
 
@@ -224,7 +245,7 @@ _rule(ops.conv)(convolutions.simpler_form)
 
 def check_ranks(graph: Graph, context: PassContext) -> Graph:
     """Refuses tensors of too high a rank. After legalizing, only inputs and outputs can have one."""
-    most = support()["forms"]["reshape"]["f32"]
+    most = _most_axes()
     for op in graph.ops:
         if op.prim is ops.reshape and rank_of(op) > most:
             hint = "Give the model's inputs and outputs fewer axes, or use backend=c."

@@ -11,10 +11,12 @@ from converters.passes.quantized_lowering.sink import is_known
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restated
 from converters.targets.onnx.native import in_native_form, native_node
+from converters.targets.qnn.dense_layers import with_vector_biases
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads
 from converters.targets.qnn.groups import Route, output_grid, separate_clips, settle_groups, split_leaky_relus
 from converters.targets.qnn.halves import behind_barrier
+from converters.targets.qnn.layers import complete_group_norms, whole_form
 from converters.targets.qnn.legality import concat_padding
 
 _LONGEST_SAFE_KERNEL = 8
@@ -67,6 +69,12 @@ def _only_feeds_windows(graph: Graph, op: Value) -> bool:
     )
 
 
+def _before_moving(x: Value) -> Value:
+    while Trait.MOVEMENT in x.prim.traits:
+        x = x.operands[0]
+    return x
+
+
 def _pad(op: Value, graph: Graph, x: Value) -> Value:
     """Keeps a Pad only for the spatial padding of a window, and concatenates any other.
 
@@ -76,9 +84,7 @@ def _pad(op: Value, graph: Graph, x: Value) -> Value:
     if not any((*pads[0], *pads[-1])) and _only_feeds_windows(graph, op):
         padded = op.with_operands(x)
         return behind_barrier(padded) if any(_would_fold_badly(user, op) for user in users) else padded
-    source = x
-    while Trait.MOVEMENT in source.prim.traits:
-        source = source.operands[0]
+    source = _before_moving(x)
     grid = (output_grid(graph, op) or kept_grid(op, source)) if source.prim is ops.dequantize else None
     for axis in (axis for axis, sizes in enumerate(pads) if any(sizes)):
         x = concat_padding(op, x, axis)
@@ -116,6 +122,8 @@ def _with_own_forms(graph: Graph) -> Graph:
         if op.prim is ops.conv and _has_long_kernel_on_an_input(op):
             x, *others = operands
             return op.with_operands(behind_barrier(x), *others)
+        if op.prim in (ops.resize_nearest, ops.layer_norm):
+            return whole_form(op, graph, *operands)
         if op.prim is ops.gather:
             return _gather(op, *operands)
         return _whole_layer_norm(op, graph, new) if op.prim is ops.add else None
@@ -130,7 +138,7 @@ def _quantized_before_moving(graph: Graph) -> Graph:
         x, is_moved = op.operands[0] if op.prim is ops.quantize else op, False
         while (Trait.MOVEMENT in x.prim.traits or x.prim is ops.clamp) and x is not op and graph.has_one_use(x):
             x, is_moved = x.operands[0], is_moved or x.prim is not ops.clamp
-        is_layer = any(operand.prim is ops.dequantize for operand in x.operands) and graph.has_one_use(x)
+        is_layer = any(_before_moving(one).prim is ops.dequantize for one in x.operands) and graph.has_one_use(x)
         if is_moved and is_layer and (grid := ops.Quantization.of(op)):
             grids[x] = grid
 
@@ -166,4 +174,5 @@ def in_qnn_form(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
     """Returns the graph that the ONNX writer gets, and how each of its ops on real numbers runs."""
     graph = _transposed_as_reals(in_native_form(_with_own_forms(graph)))
     graph = _quantized_once(with_grids_restated(_quantized_before_moving(graph)))
-    return settle_groups(split_leaky_relus(separate_clips(graph)), chip)
+    graph, routes = settle_groups(split_leaky_relus(separate_clips(graph)), chip)
+    return complete_group_norms(with_vector_biases(graph)), routes

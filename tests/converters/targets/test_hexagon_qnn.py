@@ -15,6 +15,7 @@ from onnx import helper
 import converters
 from converters.engines.hexagon.qnn import installed_version
 from converters.ir import ops
+from converters.targets.onnx.operators import EMITTERS
 from converters.targets.qnn import convolutions, forms, legality
 from tests.converters.importers.tflite.networks import classifier
 from tests.support.checks import assert_verified, codes, onnx_runtime
@@ -141,6 +142,27 @@ def test_what_can_not_be_rewritten_is_compiled_as_it_is_written(monkeypatch, tmp
     assert_verified(report := converters.convert(model, "hexagon", tmp_path / "out", backend="qnn", dims={"rows": 3}))
     assert (tmp_path / "out/model.qnn.onnx").read_bytes() == model.read_bytes()
     assert codes(report, "warning") == ["compiled_as_written"] and '"curve"' in report.diagnostics[0].message
+
+
+def test_a_fallback_keeps_the_compilers_own_refusal(monkeypatch, tmp_path):
+    """The provider takes this Relu, and refuses the Erf that is written for it here."""
+    monkeypatch.setitem(EMITTERS, ops.clamp, lambda out, op, x: out.add("Erf", x))
+    net = Net()
+    assert_verified(report := convert(net, tmp_path, net.Relu(net.feed(floats(8)), name="gate")))
+    (fallback,) = report.diagnostics
+    assert fallback.code == "compiled_as_written" and 'Relu "gate": Qualcomm' in fallback.message
+
+
+def test_a_chip_is_known_by_its_other_names_and_no_near_name_is_suggested(tmp_path, example):
+    samples = {"image": floats(4, 3, 16, 16)}
+    options = {"backend": "qnn", "quantize": "int8", "inputs": samples, "verify": False}
+    needs = converters.convert(example, "hexagon", tmp_path, soc="QCS6490", **options).qnn
+    assert (needs.soc, needs.soc_model, needs.arch) == ("QCS6490", 35, "v68")
+    assert "ADSP_LIBRARY_PATH" in (guide := (tmp_path / "QNN.md").read_text()) and "libQnnHtpV68Skel.so" in guide
+    chips = converters.convert(example, "hexagon", tmp_path, soc="SM8550", **options).qnn.chips
+    assert "SA8775" in chips and "SSG2115P" not in chips  # That one has 2 MB of VTCM.
+    (unknown,) = converters.convert(example, "hexagon", tmp_path, soc="QCS6491", **options).errors
+    assert "Did you mean" not in unknown.message + (unknown.hint or "") and "soc_model" in unknown.message
 
 
 def test_the_node_that_the_compiler_fails_on_is_named(monkeypatch, tmp_path):
