@@ -31,6 +31,11 @@ class Estimate:
     flash_bytes: int
     commands: list[CommandEstimate]
 
+    @property
+    def is_all_placed(self) -> bool:
+        """False if operators of a TFLite file stay on the CPU, whose cycles are not counted."""
+        return all(one.kind != "Passthrough" for one in self.commands)
+
 
 def compile_for(accelerator: str, model: Path, compiled: Path | None = None) -> Estimate:
     """Compiles a .tosa or .tflite file with Vela's default memories for the accelerator. Raises EngineError."""

@@ -16,6 +16,7 @@ from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
     from converters.formats.onnx.file import OnnxFile
+    from converters.formats.tflite.file import TfliteFile
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Source(ABC):
     bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
     inputs_before_cut: Sequence[DeclaredInput] = ()  # Set if the options had to bind them in order to cut.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
+    tflite_file: "TfliteFile | None" = None  # For Vela, which reads that format too.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
 
     quick_forms: ops.QuickForms = "ignored"  # The target's choice, for a format that defines its integers to the bit.

@@ -134,6 +134,8 @@ class Conversion:
             if file is None or not self.compiler.emit_as_written(file, self.module.main, failure, recorder):
                 raise
             describe_entries(self.module, manifest)
+        if self.source.tflite_file and recorder.is_delivered:
+            self.compiler.compare_with_tflite(self.source.tflite_file, recorder)
         recorder.write_manifest()
         if not self.is_part:
             if self.decoder:

@@ -35,6 +35,7 @@ from converters.targets.recorder import Recorder
 
 if TYPE_CHECKING:
     from converters.formats.onnx.file import OnnxFile
+    from converters.formats.tflite.file import TfliteFile
 
 # Constant folding and the removal of dead and repeated ops need no pass: they happen whenever a graph is built.
 FUSE_QUANTIZED = [
@@ -151,6 +152,10 @@ class Compiler(ABC, Generic[TargetOptions]):
     def emit_as_written(self, file: OnnxFile, imported: Graph, failure: ConversionError, recorder: Recorder) -> bool:
         """Lets a vendor's compiler try the source file itself, after a stage or `emit` failed. True if that worked."""
         return False
+
+    def compare_with_tflite(self, file: TfliteFile, recorder: Recorder) -> None:
+        """Lets a vendor's compiler try a TFLite source itself after `emit`, in case that is cheaper."""
+        return
 
     def complete(self, recorder: Recorder) -> None:
         """Adds, after `emit`, the files that users get but that conversions of a model's parts don't need."""

@@ -129,7 +129,9 @@ class Recorder:
             self.keep_files(path.name)
 
     def keep_files(self, *names: str) -> None:
-        self.report.artifacts += [Artifact.of(self.out, name) for name in names]
+        """Lists files that were written. One that is listed already gets its new size and hash."""
+        others = [artifact for artifact in self.report.artifacts if artifact.name not in names]
+        self.report.artifacts = [*others, *(Artifact.of(self.out, name) for name in names)]
 
     def write_manifest(self) -> None:
         self.manifest.files = [artifact for artifact in self.report.artifacts if not artifact.name.startswith("ir/")]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
@@ -76,8 +77,14 @@ class Judge:
         layout = self.layouts[name] if fits else OutputLayout()
         return compare(name, trial.actual[name], expected, self.tolerance, layout, leeway if fits else None)
 
+    def _allows_float_noise(self, name: str) -> bool:
+        """The user's tolerance replaces float noise, except in a quantized output, to which it does not apply."""
+        steps = self.layouts[name].steps
+        return self.float_noise or (steps is not None and bool(steps.all()))
+
     def _perturbation(self, graph: Graph, inputs: Arrays) -> Perturbation:
-        return Perturbation(graph, inputs, self.tolerance, self.in_half, self.float_noise, self.curve_error)
+        float_noise = all(map(self._allows_float_noise, graph.outputs))
+        return Perturbation(graph, inputs, self.tolerance, self.in_half, float_noise, self.curve_error)
 
     def by_tolerance(self, trial: Trial) -> list[OutputError]:
         """Compares by the tolerance alone."""
@@ -87,8 +94,13 @@ class Judge:
         """Compares failing outputs again, with an allowance for the model's own measured rounding noise."""
         results = {output.name: output for output in plain or self.by_tolerance(trial)}
         failing = [name for name, output in results.items() if not output.passed]
-        if not failing or any(trial.actual[x].shape != np.shape(trial.expected[x]) for x in failing):
-            return list(results.values())
+        if all(trial.actual[x].shape == np.shape(trial.expected[x]) for x in failing):
+            for _, names in groupby(sorted(failing, key=self._allows_float_noise), self._allows_float_noise):
+                results |= self._compare_with_leeway(trial, list(names))
+        return list(results.values())
+
+    def _compare_with_leeway(self, trial: Trial, failing: Sequence[str]) -> dict[str, OutputError]:
+        results: dict[str, OutputError] = {}
         graph = Graph(self.graph.inputs, {name: self.graph.outputs[name] for name in failing})
         rounds = int(np.clip(_WORK_FOR_ROUNDS / (work_in(graph) + 1), _ROUNDS[0], _ROUNDS[-1]))
         perturbation = self._perturbation(graph, trial.inputs)
@@ -102,7 +114,7 @@ class Judge:
             is_hopeless = all((results[name].error_ratio or 0) > _HOPELESS_RATIO for name in failing)
             if step and is_hopeless and not perturbation.has_boundaries:
                 break
-        return list(results.values())
+        return results
 
     def _explanation(self, name: str, is_shifted: bool) -> Explanation:
         if self.layouts[name].steps is not None:

@@ -56,7 +56,7 @@ class Check:
         manifest, engine = self.bundle.manifest, self.bundle.engine
         in_half = engine.half_precision is not None
         if self.given_tolerance:
-            return Judge(graph, self.given_tolerance, in_half, float_noise=False)
+            return Judge(graph, self.given_tolerance, in_half, float_noise=False, curve_error=engine.curve_error)
         dtypes = {value.dtype for value in (*graph.inputs.values(), *graph.all_ops)}
         dtypes |= {np.dtype(info.artifact_dtype) for info in (*manifest.inputs, *manifest.outputs)}
         if self.source.has_bfloat16:

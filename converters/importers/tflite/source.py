@@ -10,6 +10,7 @@ from typing import Any
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
 from converters.engines.litert import Litert
 from converters.formats.tflite import editing
+from converters.formats.tflite.file import TfliteFile
 from converters.formats.tflite.loading import OMITTED, Model, damaged, load_model, map_file, operator_name, text_of
 from converters.formats.tflite.tensors import dtype_of
 from converters.importers.signature import DeclaredInput
@@ -30,6 +31,7 @@ class TfliteSource(LayeredSource, FileSource):
     """
 
     suffix = ".tflite"
+    tflite_file: TfliteFile
 
     def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
         """Wraps a model. `path` is its file, if that has the same main subgraph."""
@@ -47,6 +49,7 @@ class TfliteSource(LayeredSource, FileSource):
         self.operators = Counter(operator_name(model, one) for graph in model.subgraphs for one in graph.operators)
         self._litert = Litert(model, self._inputs, self._outputs, path)
         self.references = self._litert.references()
+        self.tflite_file = TfliteFile(model, [origin_of(model, main, one) for one in main.operators])
 
     def _declared_inputs(self) -> list[DeclaredInput]:
         declared, refused = [], []
@@ -125,10 +128,7 @@ class TfliteSource(LayeredSource, FileSource):
         self._data.madvise(mmap.MADV_DONTNEED)
 
     def save(self, path: Path) -> bool:
-        if (content := editing.serialized(editing.pruned(self._model))) is None:
-            return False
-        path.write_bytes(content)
-        return True
+        return self.tflite_file.save(path)
 
 
 def _signature_of(type: TensorType) -> list[int]:

@@ -1,12 +1,13 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import converters.targets.tosa.rules  # noqa: F401  (registers the rewrites)
-from converters.diagnostics import Code, ConversionError, Diagnostic, warning
-from converters.engines import tosa, vela
+from converters.diagnostics import ConversionError, Diagnostic
+from converters.engines import tosa
 from converters.engines.isolation import EngineError
-from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT, VELA_MODEL
+from converters.formats.artifacts import TOSA_FLATBUFFER, TOSA_TEXT
 from converters.ir import Array, DType, Graph, Module, ops
 from converters.ir.rewrite import in_every_region
 from converters.ir.types import signless
@@ -24,7 +25,7 @@ from converters.passes.unroll_loops import unroll_loops
 from converters.targets.compiler import Compiler
 from converters.targets.recorder import Recorder
 from converters.targets.tosa import TosaOptions
-from converters.targets.tosa.emitter import TosaModule, build_module
+from converters.targets.tosa.emitter import build_module
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 from converters.targets.tosa.integer_profile import integer_form, refuse_floats
 from converters.targets.tosa.legality import LEGALITY, check_tensors, list_extensions
@@ -34,13 +35,16 @@ from converters.targets.tosa.npu.arithmetic import fold_rescales
 from converters.targets.tosa.npu.booleans import without_booleans
 from converters.targets.tosa.npu.chips import USUAL_ACCELERATOR, Chip
 from converters.targets.tosa.npu.convolutions import rewrite_convolutions
-from converters.targets.tosa.npu.estimates import cost_of, cycles_of, unplaced_nodes
+from converters.targets.tosa.npu.estimates import cycles_of, unplaced_nodes
 from converters.targets.tosa.npu.forms import npu_form
 from converters.targets.tosa.npu.quick_forms import choose_forms
 from converters.targets.tosa.npu.reductions import lay_out_reductions
 from converters.targets.tosa.npu.transposes import split_transposes
 from converters.targets.tosa.unrepresentable import first_unrepresentable
 from converters.targets.tosa.wide_sums import rescale_wide_sums
+
+if TYPE_CHECKING:
+    from converters.formats.tflite.file import TfliteFile
 
 
 class TosaCompiler(Compiler[TosaOptions]):
@@ -97,7 +101,7 @@ class TosaCompiler(Compiler[TosaOptions]):
             reporting(legalize, LEGALITY if self.takes_floats else self._chip.legality),
             *on_an_npu(rewriting(merge_permutations), rewriting(split_transposes), rewriting(fold_rescales)),
             reporting(check_tensors),
-            reporting(list_extensions),
+            reporting(list_extensions, warns=not self.options.accelerator),  # Every Ethos-U has those that Vela takes.
         ]
 
     def emit(self, module: Module, recorder: Recorder) -> None:
@@ -112,8 +116,20 @@ class TosaCompiler(Compiler[TosaOptions]):
                 recorder.write_files({TOSA_FLATBUFFER: partial(write_flatbuffer, written), TOSA_TEXT: written.write})
 
         if not self.takes_floats and recorder.is_delivered:
+            from converters.targets.tosa.npu import vela_output  # Other jobs don't load TFLite's schema.
+
             with recorder.stage("vela"):
-                self._compile_with_vela(module.main, written, recorder)
+                if self.options.accelerator:
+                    vela_output.compile_module(module.main, written, self.options.accelerator, recorder)
+                else:
+                    vela_output.estimate_cost(written, USUAL_ACCELERATOR, recorder)
+
+    def compare_with_tflite(self, file: "TfliteFile", recorder: Recorder) -> None:
+        if self.options.accelerator:
+            from converters.targets.tosa.npu import vela_output
+
+            with recorder.stage("vela-source"):
+                vela_output.keep_the_cheaper(file, self.options.accelerator, recorder)
 
     def check_limits(self, module: Module, recorder: Recorder) -> None:
         if self.options.accelerator:
@@ -121,22 +137,6 @@ class TosaCompiler(Compiler[TosaOptions]):
                 cycles_of(module.main, self._chip.name)
             except EngineError as failure:
                 raise ConversionError(*unplaced_nodes(module.main, self._chip.name, failure)) from None
-
-    def _compile_with_vela(self, graph: Graph, written: TosaModule, recorder: Recorder) -> None:
-        """Without `accelerator` it only estimates the cost, so a module that Vela refuses is still delivered."""
-        name, is_delivered = self._chip.name, bool(self.options.accelerator)
-        try:
-            estimate = vela.compile_for(
-                name, recorder.out / TOSA_FLATBUFFER, recorder.out / VELA_MODEL if is_delivered else None
-            )
-        except EngineError as failure:
-            if is_delivered:
-                raise ConversionError(*unplaced_nodes(graph, name, failure)) from None
-            hint = f'The option "accelerator={name}" names the nodes at fault.'
-            recorder.diagnostics.append(warning(Code.NO_ESTIMATE, f"Vela can't compile this for an {name}.", hint))
-            return
-        recorder.report.cost = cost_of(estimate, written)
-        recorder.keep_files(*[VELA_MODEL] * is_delivered)
 
     def storage_type(self, dtype: DType) -> DType:
         return signless(dtype)

@@ -183,7 +183,7 @@ def check_tensors(graph: Graph, context: PassContext) -> Graph:
     return graph
 
 
-def list_extensions(graph: Graph, context: PassContext) -> Graph:
+def list_extensions(graph: Graph, context: PassContext, warns: bool) -> Graph:
     """Records the extensions that the graph needs, and warns of each, since not every consumer has them."""
     needs = {
         "controlflow": [op for op in graph.all_ops if op.regions],
@@ -191,10 +191,10 @@ def list_extensions(graph: Graph, context: PassContext) -> Graph:
         "int16": [op for op in graph.all_ops if needs_int16(op)],
     }
     for name, users in needs.items():
-        if users:
+        context.manifest.extensions += [name] if users else []
+        if users and warns:
             nodes = list(dict.fromkeys(f'"{origin.node}"' for op in users for origin in op.origins))
             message = f"The artifact needs TOSA's extension EXT-{name.upper()}, for {first_few(nodes)}."
             hint = "Check that what runs it has the extension."
             context.diagnostics.append(warning(Code.NEEDS_EXTENSION, message, hint))
-            context.manifest.extensions.append(name)
     return graph

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import ModelT
 
 import converters
 from benchmarks.ethos_u_operators import write
+from converters.formats.tflite.editing import serialized
 from converters.pipeline.recheck import recheck
 from tests.converters.importers.tflite.cases import CASES, grid
 from tests.support.checks import assert_no_difference, assert_verified, codes
@@ -26,6 +29,20 @@ QUICK_CASES = "bilinear-int8", "softmax-int8", "convolutions-uint8", "pools-int1
 
 def convert(path, **options):
     return converters.convert(path, "tosa", path.with_name("out"), **options)
+
+
+def buffers_of(path):
+    """Returns each buffer's bytes, and its place in the file, since the NPU needs them aligned."""
+    content = path.read_bytes()
+    buffers = [bytes(x.data) for x in ModelT.InitFromPackedBuf(content).buffers if x.data is not None]
+    return [(content.index(data), data) for data in buffers]
+
+
+def edges_of(path):
+    """Returns what an application reads of the inputs and outputs. LiteRT checks the flatbuffer as it loads it."""
+    interpreter = Interpreter(str(path))
+    details = *interpreter.get_input_details(), *interpreter.get_output_details()
+    return [(x["name"], x["shape"].tolist(), x["dtype"], x["quantization"]) for x in details]
 
 
 @pytest.mark.parametrize("accelerator", [U55, U85])
@@ -51,14 +68,59 @@ def test_the_exact_form_costs_no_more_than_the_file(name, tmp_path):
 
 
 def test_an_accelerator_gets_velas_output_and_the_cost_of_each_node(tmp_path):
-    assert_verified(report := convert(write(tmp_path, "PRELU", "int8", "mid"), accelerator=U55))
+    assert_verified(report := convert(write(tmp_path, "MEAN-12", "int8", "mid"), accelerator=U55))
     theirs, cost = vela(tmp_path / "out/model.tosa", tmp_path, U55), report.cost
-    assert (tmp_path / "out/model_vela.tflite").read_bytes() == (tmp_path / "model_vela.tflite").read_bytes()
+    assert buffers_of(tmp_path / "out/model_vela.tflite") == buffers_of(tmp_path / "model_vela.tflite")
+    assert codes(report, "warning") == []
     assert (report.options["profile"], cost.unit, U55 in cost.source) == ("int", "cycles", True)
     assert cost.value == theirs.cycles == sum(node.value for node in cost.nodes)
-    assert sorted(node.op for node in cost.nodes) == ["CONV_2D", "CONV_2D", "PRELU"]
+    assert sorted(node.op for node in cost.nodes) == ["CONV_2D", "CONV_2D", "MEAN"]
     assert cost.sram_bytes >= max(node.sram_bytes for node in cost.nodes) >= 16 * 16 * 64
     assert cost.flash_bytes >= max(node.flash_bytes for node in cost.nodes) > 64 * 64 * 0.9
+
+
+def test_velas_output_has_the_inputs_and_outputs_of_a_tflite_source(tmp_path):
+    net = Tflite()
+    z, a = net.input("z", [1, 4, 4, 8], Kind("int8", 0.03, 5)), net.input("a", [1, 4, 4, 8], Kind("int8", 0.02, -9))
+    results = net.op("SUB", z, a, out=Kind("int8", 0.05, 3), name="y"), net.op("RELU", a, name="b")
+    assert_verified(report := convert(path := net.save(tmp_path / "m.tflite", *results), accelerator=U85))
+    assert edges_of(tmp_path / "out/model_vela.tflite") == edges_of(path) and codes(report, "warning") == []
+
+
+def test_velas_output_has_the_scales_that_quantizing_chose(tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "m.onnx", net.Conv(net.input("x", [1, 3, 8, 8]), floats(8, 3, 3, 3)))
+    assert_verified(report := convert(path, accelerator=U55, quantize="int8", inputs={"x": floats(8, 3, 8, 8)}))
+    expected = [(x.name, x.shape, np.int8, (x.scale, x.zero_point)) for x in (*report.inputs, *report.outputs)]
+    assert edges_of(tmp_path / "out/model_vela.tflite") == expected
+
+
+def leaky_relu(folder):
+    net = Tflite()
+    x = net.input("x", [1, 8, 8, 16], Kind("int16", 0.001))
+    return net.save(folder / "m.tflite", net.op("LEAKY_RELU", x, alpha=0.2, name="y"))
+
+
+def test_the_source_is_compiled_where_tosa_has_no_form_as_cheap(tmp_path):
+    path = leaky_relu(tmp_path)
+    assert_verified(report := convert(path, accelerator=U85))
+    assert "compiled_as_written" in codes(report, "warning")
+    assert report.cost.value == vela(path, tmp_path).cycles < vela(tmp_path / "out/model.tosa", tmp_path).cycles
+    assert [(node.node, node.op) for node in report.cost.nodes] == [("y", "LEAKY_RELU")]
+    assert edges_of(tmp_path / "out/model_vela.tflite") == edges_of(path)
+    assert "bundle_changed" not in codes(recheck(path, tmp_path / "out", tmp_path / "again"), "warning")
+
+
+def test_a_source_at_another_size_is_no_candidate(tmp_path):
+    path = leaky_relu(tmp_path)
+    model = ModelT.InitFromPackedBuf(path.read_bytes())
+    for tensor in model.subgraphs[0].tensors:
+        tensor.shapeSignature = [-1, 8, 8, 16]
+    path.write_bytes(serialized(model))
+    assert "compiled_as_written" in codes(convert(path, accelerator=U85), "warning")
+    assert_verified(report := convert(path, accelerator=U85, input_shapes={"x": [3, 8, 8, 16]}))
+    assert [shape for _, shape, *_ in edges_of(tmp_path / "out/model_vela.tflite")] == [[3, 8, 8, 16]] * 2
+    assert "compiled_as_written" not in codes(report, "warning")
 
 
 def test_only_an_accelerator_gives_up_exactness_and_both_say_so(tmp_path):

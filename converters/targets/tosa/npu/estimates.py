@@ -14,15 +14,14 @@ from converters.ir.rewrite import substituted
 from converters.passes.legalize import blame
 from converters.report import Cost
 from converters.targets.cost import Work, cost_by_node
-from converters.targets.tosa.emitter import TosaModule, build_module
+from converters.targets.tosa.emitter import build_module
 from converters.targets.tosa.flatbuffer import write_flatbuffer
 
 
-def cost_of(estimate: vela.Estimate, module: TosaModule) -> Cost:
+def cost_of(estimate: vela.Estimate, origins: Sequence[Sequence[Origin]]) -> Cost:
+    """`origins` has the source nodes of each operator in the file that Vela read."""
     pieces = (
-        Work(
-            module.ops[one.operator].origins if one.operator >= 0 else (), one.cycles, one.sram_bytes, one.weight_bytes
-        )
+        Work(origins[one.operator] if one.operator >= 0 else (), one.cycles, one.sram_bytes, one.weight_bytes)
         for one in estimate.commands
     )
     totals = {name: getattr(estimate, name) for name in ("sram_bytes", "dram_bytes", "flash_bytes")}
