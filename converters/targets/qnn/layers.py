@@ -129,12 +129,15 @@ def _instance_channel_axis(op: Value) -> int | None:
 
 
 def _is_group_norm(op: Value, graph: Graph) -> bool:
-    """True for a float layer norm between reshapes of an image to groups of its channels, and back."""
+    """True for a float layer norm between reshapes of an image to groups of its channels, and back.
+
+    QNN fuses those only for one image that is no graph input. Unfused, an instance norm costs more than a layer norm.
+    """
     if op.rank != 3 or op.operands[0].prim is not ops.reshape or (image := op.operands[0].operands[0]).rank != 4:
         return False
-    is_grouped = image.shape[0] == op.shape[0] and image.static_shape[1] % op.static_shape[1] == 0
+    is_grouped = image.shape[0] == op.shape[0] == 1 and image.static_shape[1] % op.static_shape[1] == 0
     is_restored = graph.has_one_use(op) and [x.shape for x in graph.users[op]] == [image.shape]
-    return is_grouped and is_restored and image.prim is not ops.dequantize
+    return is_grouped and is_restored and bool(image.operands) and image.prim is not ops.dequantize
 
 
 def _instance_norm(x: Value, epsilon: float) -> Value:

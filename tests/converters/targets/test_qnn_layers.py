@@ -72,15 +72,20 @@ def test_other_forms_of_those_layers_are_written_out(tmp_path):
 
 def test_instance_and_group_norms_over_the_range_of_float16(tmp_path):
     net, outputs = Net(), []
+
+    def group_norm(x, batch=1):
+        groups = net.InstanceNormalization(net.Reshape(x, [batch, 4, -1]), np.ones(4, F), np.zeros(4, F))
+        return net.Reshape(groups, [batch, 32, 20, 12])
+
     for gain, offset in (1, 0), (5000, 0), (1, 30):
-        x = net.feed((floats(2, 32, 20, 12) * gain + offset).astype(np.float16).astype(F))
-        groups = net.Reshape(
-            net.InstanceNormalization(net.Reshape(x, [2, 4, -1]), np.ones(4, F), np.zeros(4, F)), [2, 32, 20, 12]
-        )
-        scaled = net.Add(net.Mul(groups, floats(32, 1, 1)), floats(32, 1, 1, seed=1))
-        outputs += [scaled if offset else groups, net.InstanceNormalization(x, floats(32), floats(32, seed=1))]
+        x = net.feed((floats(1, 32, 20, 12) * gain + offset).astype(np.float16).astype(F))
+        y = group_norm(net.Conv(x, np.eye(32, dtype=F)[::-1].reshape(32, 32, 1, 1)))
+        outputs.append(net.Add(net.Mul(y, floats(32, 1, 1)), floats(32, 1, 1, seed=1)) if offset else y)
+        outputs.append(net.InstanceNormalization(x, floats(32), floats(32, seed=1)))
+    outputs += [group_norm(x), group_norm(net.Abs(net.feed(floats(2, 32, 20, 12))), batch=2)]
     assert_close(results(net, tmp_path, *outputs)[1], 55)
-    assert delivered(tmp_path)["InstanceNormalization"] == len(outputs)
+    found = delivered(tmp_path)
+    assert (found["InstanceNormalization"], found["LayerNormalization"]) == (6, 2)
 
 
 def test_attention_has_no_pass_for_its_scale_or_its_test_for_nan(tmp_path):
