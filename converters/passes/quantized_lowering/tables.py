@@ -54,8 +54,8 @@ def _largest_error(approximation: Value, table: Array) -> int:
     return int(np.abs(approximation.array.astype(I64) - table).max())
 
 
-def within_a_step(x: Value, table: Array) -> Value:
-    """Approximates a table with an entry for each int16, to within 1. Raises Declined.
+def approximated(x: Value, table: Array, most_error: int = 1) -> Value:
+    """Approximates a table with an entry for each int16, to within `most_error`. Raises Declined.
 
     Where 512 straight segments are too coarse, as for the knee of a GELU over a wide range, the range is cut into
     pieces with a table each. Their results add up, since each is constant outside its own piece.
@@ -64,7 +64,7 @@ def within_a_step(x: Value, table: Array) -> Value:
     every, values = np.arange(lowest(I16), highest(I16) + 1).astype(I16), table.astype(F64)
 
     def fits(start: int, end: int) -> bool:
-        return _largest_error(_piece(constant(every[start:end]), values, start, end), table[start:end]) <= 1
+        return _largest_error(_piece(constant(every[start:end]), values, start, end), table[start:end]) <= most_error
 
     def whole(x: Value) -> Value:
         pieces = [_piece(x, values, *ends) for ends in pairwise(edges)]
@@ -81,5 +81,6 @@ def within_a_step(x: Value, table: Array) -> Value:
                 length = length * 3 // 8 * 2
             edges.append(start + length)
             decline_unless(len(edges) <= _MOST_PIECES + 1, "its lookup table is too rough to interpolate")
-        decline_unless(_largest_error(whole(constant(every)), table) <= 1, "its lookup table can't be interpolated")
+        error = _largest_error(whole(constant(every)), table)
+        decline_unless(error <= most_error, "its lookup table can't be interpolated")
     return whole(x)

@@ -10,7 +10,7 @@ from benchmarks.ethos_u_operators import write
 from converters.formats.tflite.editing import serialized
 from converters.pipeline.recheck import recheck
 from tests.converters.importers.tflite.cases import CASES, grid
-from tests.support.checks import assert_no_difference, assert_verified, codes
+from tests.support.checks import assert_no_difference, assert_verified, codes, convert_and_run, onnx_runtime
 from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, real
@@ -144,6 +144,16 @@ def test_a_quick_form_is_within_a_step_on_every_input(op, scale, tmp_path):
     )
     (actual,), (expected,) = converters.run(tmp_path / "out", net.inputs).values(), net.expected().values()
     assert report.inexact_nodes and np.abs(actual.astype(int) - expected).max() <= 1
+
+
+def test_a_function_from_int16_to_int8_is_rarely_a_step_off():
+    net = Net()
+    x = real(net, np.arange(1, 2**15, dtype=np.int16), 2**-15, 0)
+    logit = net.Log(net.Div(x, net.Sub(np.float32(1), x)))
+    model = net.model(net.QuantizeLinear(logit, *onnx_grid(0.025, -10, "int8")))
+    _, actual = convert_and_run(model, net.feeds, "tosa", accelerator=U55)
+    (errors,) = (actual[name].astype(int) - want for name, want in onnx_runtime(model, net.feeds).items())
+    assert np.abs(errors).max() <= 1 and np.mean(errors != 0) < 0.02
 
 
 def test_every_node_that_a_u55_lacks_is_named(tmp_path):

@@ -15,7 +15,7 @@ from converters.passes import Declined, PassContext
 from converters.passes.legalize import legalize
 from converters.passes.permutations import merge_permutations
 from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, widened
-from converters.passes.quantized_lowering.tables import within_a_step
+from converters.passes.quantized_lowering.tables import approximated
 from converters.passes.whole_layers import raise_written_out_layers
 from converters.targets.tosa.npu.arithmetic import fold_rescales
 from converters.targets.tosa.npu.booleans import without_booleans
@@ -174,12 +174,12 @@ def test_an_interpolated_table_is_within_a_step_on_every_input(width):
     x = np.arange(-(2**15), 2**15).astype(I16)
     reals = x * (width / 2**15)
     table = np.rint(reals / (1 + np.exp(-reals)) * (32767 / width)).astype(I16)
-    assert np.abs(result_of(graph_of(lambda x: within_a_step(x, table), x), x).astype(int) - table).max() <= 1
+    assert np.abs(result_of(graph_of(lambda x: approximated(x, table), x), x).astype(int) - table).max() <= 1
 
 
 def test_a_step_function_is_not_interpolated():
     with pytest.raises(Declined):
-        within_a_step(parameter(TensorType(I16, (4,))), (np.arange(2**16) > 999).astype(I8))
+        approximated(parameter(TensorType(I16, (4,))), (np.arange(2**16) > 999).astype(I8))
 
 
 @pytest.mark.parametrize(

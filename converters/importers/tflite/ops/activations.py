@@ -14,7 +14,7 @@ from converters.importers.tflite.ops.tables import RealFunction, looked_up
 from converters.ir import Array, Value, constant, ops
 from converters.ir.types import F32, I8, I16, I32, highest, require
 from converters.passes.quantized_lowering import fixed_point as fixed
-from converters.passes.quantized_lowering.tables import interpolated, within_a_step
+from converters.passes.quantized_lowering.tables import approximated, interpolated
 
 _RELU_BOUNDS = {"RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 _CURVES: dict[str, RealFunction] = {
@@ -222,7 +222,7 @@ def _or_by_table(x: Value, formula: RealFunction, node: Node, exact: RealFunctio
     if x.dtype == I8:
         return tabulated(x, formula)
     result = exact(x) if exact else tabulated(x, formula)
-    return node.with_quick_form(result, lambda x: within_a_step(x, formula(every_value(I16)).array), x)
+    return node.with_quick_form(result, lambda x: approximated(x, formula(every_value(I16)).array), x)
 
 
 @quantized_op("ABS")

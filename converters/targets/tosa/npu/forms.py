@@ -94,8 +94,21 @@ def _lookup(op: Value, chip: Chip) -> Value:
     decline_unless(op.attrs["body"].ops and I16 in (x.dtype, op.dtype), "a plain table or a rescale does it")
     if x.dtype == I8:
         return tables.at_knots(x, table_of(op).array)
-    exact = tables.by_thresholds(x, table := table_of(op).array)
-    return tables.within_a_step(x, table) if exact is None else exact
+    if (exact := tables.by_thresholds(x, table := table_of(op).array)) is not None:
+        return exact
+    return _lookup_into_int8(op) if op.dtype == I8 else tables.approximated(x, table)
+
+
+def _lookup_into_int8(op: Value) -> Value:
+    """Interpolates with 8 fraction bits. Between entries that are rounded to int8, many results would be a step off."""
+    (x,), output = op.operands, op.attrs["output"]
+    finer = Quantization(output.scale / 256, output.zero.astype(I16) * 256, output.low * 256, output.high * 256)
+    table = table_of(op.with_operands(x, output=finer)).array
+    try:
+        fractions = tables.approximated(x, table, most_error=256 // 8)
+    except Declined:
+        fractions = tables.approximated(x, table, most_error=256 // 2)
+    return ops.rescale(fractions, constant(2**30, I32), constant(38, I8), dtype=I8)
 
 
 def _exponentials(places: Value, span: float) -> Value:
