@@ -10,11 +10,10 @@ import numpy as np
 
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.symbols import (
-    Dim,
-    Size,
-)
+from converters.ir.symbols import Dim, Size
 from converters.ir.types import F32, F64
+
+_SMALLEST_PEAK = 2.0**-10  # With a smaller largest weight, most of a layer's weights are subnormal in float16.
 
 
 def _as_channel_vector(factor: Value, channels: Dim) -> Value | None:
@@ -39,12 +38,19 @@ def _folded(layer: Value, op: Value, vector: Value) -> Value | None:
     return layer.with_operands(x, weight * vector.reshape((-1,) + (1,) * (weight.rank - 1)), bias[0] * vector)
 
 
-def fold_batch_norm(graph: Graph) -> Graph:
+def _loses_weights_in_half(layer: Value, folded: Value) -> bool:
+    before, after = layer.operands[1], folded.operands[1]
+    return after is not before and bool(np.abs(after.array).max(initial=0) < _SMALLEST_PEAK)
+
+
+def fold_batch_norm(graph: Graph, holds_halves: bool = False) -> Graph:
     """Folds multiplies and adds into the layer before them. Here w, b, s and o are constants:
 
     %1 = conv(%0, w, b)
     %2 = multiply(%1, s)    →    %3 = conv(%0, w × s, b × s + o)
     %3 = add(%2, o)
+
+    `holds_halves` says that the target will round the weights to float16.
     """
 
     def is_private(x: Value) -> bool:
@@ -66,7 +72,10 @@ def fold_batch_norm(graph: Graph) -> Graph:
                     return None if layer is view else (layer + vector).reshape(op.shape)
                 if vector is not None:
                     absorb(layer)
-                    return None if (folded := _folded(layer, op, vector)) is None else folded.reshape(op.shape)
+                    folded = _folded(layer, op, vector)
+                    if folded is None or (holds_halves and _loses_weights_in_half(layer, folded)):
+                        return None
+                    return folded.reshape(op.shape)
         return None
 
     return rewrite_graph(graph, fold)

@@ -15,6 +15,7 @@ from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.passes import PassContext, reporting, rewriting
 from converters.passes.blocks import expand_blocks
 from converters.passes.constant_scatters import join_constant_scatters
+from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.narrow_types import narrow_types, without_half_rounding
@@ -54,6 +55,7 @@ _PASSES = [
     rewriting(slice_parts),
     rewriting(fuse_normalizations),
     *SIMPLIFY,
+    rewriting(fold_batch_norm),
     reporting(legalize, LEGALITY),
 ]
 

@@ -44,12 +44,9 @@ FUSE_QUANTIZED = [
     rewriting(fuse_quantized),
     rewriting(decide_on_integers),
 ]
-SIMPLIFY = [
-    rewriting(drop_unused_results),
-    rewriting(raise_written_out_layers),
-    rewriting(propagate_layout),
-    rewriting(fold_batch_norm),
-]
+
+
+SIMPLIFY = [rewriting(drop_unused_results), rewriting(raise_written_out_layers), rewriting(propagate_layout)]
 
 
 @dataclass(frozen=True)
@@ -74,6 +71,11 @@ class Compiler(ABC, Generic[TargetOptions]):
     @property
     def takes_floats(self) -> bool:
         return True
+
+    @property
+    def holds_halves(self) -> bool:
+        """True if the artifact holds a float32 model's tensors in float16."""
+        return False
 
     @property
     def mixes_widths(self) -> bool:
@@ -121,13 +123,16 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Returns the target's choices for lowering quantized ops."""
         return Routing(self.options.canonicalize_qnn)
 
+    def simplifying_passes(self) -> list[Pass]:
+        return [*SIMPLIFY, rewriting(fold_batch_norm, self.holds_halves)]
+
     def stages(self, imported: Graph) -> list[PassGroup]:
         """Returns the target's own passes, which run between the feature passes and `emit`."""
         blocks = (
             [rewriting(pack_blocks), rewriting(tie_embeddings)] if self.keeps_blocks else [rewriting(expand_blocks)]
         )
         may_have_blocks = has_blocks(imported) or ops.is_quantized(imported)
-        stages = [PassGroup("simplify", [*blocks, *SIMPLIFY] if may_have_blocks else SIMPLIFY)]
+        stages = [PassGroup("simplify", [*blocks * may_have_blocks, *self.simplifying_passes()])]
         if self.quantized_io or ops.is_quantized(imported):
             # `quantize` works in float32, between casts from and to the model's own type.
             edges = reporting(drop_float_edges, through_casts=bool(self.options.quantize) or not self.takes_floats)

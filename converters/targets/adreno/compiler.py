@@ -114,6 +114,10 @@ def _loop_passes(device: Device) -> list[partial[Program]]:
 
 class AdrenoCompiler(Compiler[AdrenoOptions]):
     @property
+    def holds_halves(self) -> bool:
+        return self.options.precision == "fp16"
+
+    @property
     def runs_in_tiers(self) -> bool:
         return True
 
@@ -148,7 +152,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
                 module,
                 device,
                 images=self.options.storage == "image",
-                halves=self.options.precision == "fp16",
+                halves=self.holds_halves,
                 half_arithmetic=self.options.arithmetic == "half",
             )
             program = run_loop_passes(KernelBuilder(storage, schedule_for).run(module), _loop_passes(device), recorder)
@@ -181,7 +185,7 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
                 add_mesa_figures(recorder.context, recorder.out, mesa, DEVICES[self.options.device])
 
     def engine(self, folder: Path, manifest: Manifest) -> OpenClEngine:
-        halves: HalfPrecision | None = "storage" if self.options.precision == "fp16" else None
+        halves: HalfPrecision | None = "storage" if self.holds_halves else None
         if manifest.device_use and manifest.device_use.computes_halves:
             halves = "arithmetic"
         return OpenClEngine(folder, DEVICES[self.options.device].opencl_c, halves, self.options.prefix)

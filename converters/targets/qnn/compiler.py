@@ -25,7 +25,7 @@ from converters.passes.legalize import legalize
 from converters.passes.overflow_guards import guard_overflow
 from converters.passes.permutations import merge_permutations
 from converters.passes.slice_parts import slice_parts
-from converters.targets.compiler import SIMPLIFY, Compiler
+from converters.targets.compiler import Compiler
 from converters.targets.hexagon import HexagonOptions
 from converters.targets.hexagon.chips import CHIPS
 from converters.targets.onnx.writer import write_native
@@ -54,6 +54,10 @@ _LARGEST_FILE = 2**31 - 2**24
 @dataclass(frozen=True)
 class QnnCompiler(Compiler[HexagonOptions]):
     @property
+    def holds_halves(self) -> bool:
+        return True
+
+    @property
     def mixes_widths(self) -> bool:
         return False
 
@@ -74,7 +78,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         before = map(rewriting, (flatten_control_flow, expand_blocks, choose_whole_layers, merge_permutations))
         after = map(rewriting, (slice_parts, fold_scales, merge_permutations))
         return [
-            PassGroup("simplify", [*before, *SIMPLIFY, *after]),
+            PassGroup("simplify", [*before, *self.simplifying_passes(), *after]),
             PassGroup("legalize", self.legalizing_passes()),
         ]
 

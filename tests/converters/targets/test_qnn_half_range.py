@@ -7,7 +7,7 @@ import pytest
 import converters
 from converters.engines.hexagon.qnn import QnnEngine
 from converters.targets.qnn import legality
-from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.checks import assert_verified, codes, onnx_runtime, snr_db
 from tests.support.half_range import OPERATORS, wrong_elements
 from tests.support.marks import extended
 from tests.support.models import Net, floats
@@ -83,6 +83,18 @@ def test_a_constant_beyond_float16_is_refused_where_its_size_matters(tmp_path):
 
     nearest = net.ReduceMin(net.Where(net.Greater(x, F(0)), x, F(1e6)))
     assert_verified(convert(net, tmp_path, nearest, inputs=net.feeds))
+
+
+@pytest.mark.parametrize(
+    "options", [{"target": "hexagon", "backend": "qnn"}, {"target": "adreno", "precision": "fp16"}]
+)
+def test_a_small_scale_is_not_folded_into_weights_that_float16_would_lose(options, tmp_path):
+    net, weights = Net(), floats(64, 32, seed=1) / 200
+    x = floats(4, 64) * 1000
+    path = net.save(tmp_path / "m.onnx", net.Mul(net.MatMul(net.feed(x), weights), F(1e-4)))
+    assert_verified(converters.convert(path, target, tmp_path / "out", inputs=net.feeds, **options))
+    (actual,) = converters.run(tmp_path / "out", net.feeds).values()
+    assert snr_db(actual, x @ weights * 1e-4) > 50
 
 
 def test_the_chips_coarse_tables_are_told_from_a_fault(monkeypatch, tmp_path):
