@@ -85,10 +85,8 @@ def test_a_constant_beyond_float16_is_refused_where_its_size_matters(tmp_path):
     assert_verified(convert(net, tmp_path, nearest, inputs=net.feeds))
 
 
-@pytest.mark.parametrize(
-    "options", [{"target": "hexagon", "backend": "qnn"}, {"target": "adreno", "precision": "fp16"}]
-)
-def test_a_small_scale_is_not_folded_into_weights_that_float16_would_lose(options, tmp_path):
+@pytest.mark.parametrize(("target", "options"), [("hexagon", {"backend": "qnn"}), ("adreno", {"precision": "fp16"})])
+def test_a_small_scale_is_not_folded_into_weights_that_float16_would_lose(target, options, tmp_path):
     net, weights = Net(), floats(64, 32, seed=1) / 200
     x = floats(4, 64) * 1000
     path = net.save(tmp_path / "m.onnx", net.Mul(net.MatMul(net.feed(x), weights), F(1e-4)))
