@@ -121,7 +121,7 @@ def test_android_is_built_for_with_the_users_ndk(example, bundles, tmp_path, mon
     monkeypatch.setattr("os.environ", without_ndk | {"ANDROID_HOME": str(tmp_path / "sdk")})
     report = Report.load(bundles / "hexagon")
     target = find_target("hexagon")
-    benchmark = target.compiler(target.stored_options(report.options)).benchmark(bundles / "hexagon")
+    benchmark = target.compiler(target.parse_options(report.options)).benchmark(bundles / "hexagon")
     System("Pixel 0", True, "aarch64-linux-android").build(benchmark, tmp_path / "program")
     triple, *rest = (tmp_path / "arguments").read_text().split()
     assert triple == "--target=aarch64-linux-android24"
