@@ -15,6 +15,7 @@ from converters.engines.engine import Packets
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut
+from converters.ir import Graph
 from converters.ir.types import is_float
 from converters.report import Explanation, OutputError, Verification
 from converters.targets.compiler import Sample
@@ -22,7 +23,7 @@ from converters.verify import findings
 from converters.verify.coverage import Coverage
 from converters.verify.device_sample import device_sample
 from converters.verify.evidence import uninformative_outputs
-from converters.verify.judge import Trial, all_pass
+from converters.verify.judge import Trial, all_pass, work_in
 from converters.verify.layer_check import LayerFindings, check_layers, layer_inputs, quantized_tensors
 from converters.verify.scenario import Check, CheckedCall, Scenario
 from converters.verify.second_opinion import Opinion, second_opinion
@@ -30,6 +31,8 @@ from converters.verify.undefined import first_undefined
 
 _SIDE_BY_SIDE_BYTES = 1 << 31  # The largest bundle that is validated while it runs, or checked by layers.
 _LEAST_LAYERS = 3  # With fewer, a fault has no noise to hide in.
+# These apply to emulated float16 arithmetic whose outputs pass. docs/verification.md gives the reason for the margin.
+_MOST_SECONDS_FOR_LAYERS, _MARGIN_IN_HALF = 300, 5
 
 
 @dataclass
@@ -187,6 +190,9 @@ class _Checker:
     def _computes_in_half(self) -> bool:
         return self._check.bundle.engine.half_precision == "arithmetic"
 
+    def _takes_long(self, graph: Graph) -> bool:
+        return self._check.bundle.engine.seconds_per_sample(work_in(graph)) > _MOST_SECONDS_FOR_LAYERS
+
     def _compare(self, outcomes: Sequence[_Outcome]) -> None:
         """Compares the calls in order, up to the first that fails."""
         again, counted = self._check.again, list[_Outcome]()
@@ -239,17 +245,23 @@ class _Checker:
         again, judge = self._check.again, outcomes[0].call.subject.judge
         if again is None or self._check.bundle.nbytes > _SIDE_BY_SIDE_BYTES or not judge.is_noisy:
             return None
-        if (again.is_foreign or self._computes_in_half) and all(all_pass(one.outputs) for one in outcomes):
-            return None  # That emulation is slow.
+        outputs_pass, margin = all(all_pass(one.outputs) for one in outcomes), 1
+        if outputs_pass and again.is_foreign:
+            return None
+        if outputs_pass and self._computes_in_half:
+            # The HTP's quantized layers round with a bias that a single layer's bounds would call a fault.
+            if judge.is_quantized or self._takes_long(judge.graph):
+                return None
+            outcomes, margin = outcomes[:1], _MARGIN_IN_HALF  # That emulation is slow.
         # In a dynamically quantized model, the layers quantize their own inputs, and hand on floats.
         tensors = (judge.is_quantized and quantized_tensors(again.source)) or layer_inputs(again.source, judge.graph)
         # One layer that is a step off can move the exact layers after it by several, which only the layers can tell.
-        needs_explaining = judge.is_quantized and not all(all_pass(one.outputs) for one in outcomes)
+        needs_explaining = judge.is_quantized and not outputs_pass
         if len(tensors) < (1 if needs_explaining else _LEAST_LAYERS):
             return None
         with self._timed("layers"):
             try:
-                found = check_layers(again.source, tensors, again.convert, [one.call for one in outcomes])
+                found = check_layers(again.source, tensors, again.convert, [one.call for one in outcomes], margin)
             except (EngineError, ConversionError) as failure:
                 message = f"The layers were not checked one by one: {failure}"
                 hint = "A fault that is smaller than the network's rounding noise would not show."

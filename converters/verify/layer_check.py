@@ -110,9 +110,12 @@ def _bound_to(layers: Source, sample: Arrays, whole: BoundModel, measured: Mappi
 
 
 def check_layers(
-    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, calls: Sequence[CheckedCall]
+    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, calls: Sequence[CheckedCall], margin: float = 1
 ) -> LayerFindings:
-    """Compares each layer on the probe's inputs to it. Raises EngineError or ConversionError if the probe fails."""
+    """Compares each layer on the probe's inputs to it. Raises EngineError or ConversionError if the probe fails.
+
+    A layer is wrong if its error is over `margin` times what is allowed.
+    """
     calls = _affordable(calls, [source.values[name] for name in tensors])
     with convert(Cut(outputs=list(dict.fromkeys([*source.outputs, *tensors])))) as probe:
         results, _ = probe.run_calls([call.call for call in calls])
@@ -132,7 +135,8 @@ def check_layers(
         for (given, own), expected, number in zip(pairs, all_expected, numbers, strict=False):
             actual = model.as_in_graph({name: own[tensor_of.get(name, name)] for name in layers.outputs})
             actual |= {name: _with_masks_of(expected[name], actual[name]) for name in tensor_of}
-            if wrong := next((x for x in judge.with_leeway(Trial(given, expected, actual)) if not x.passed), None):
+            failing = (x for x in judge.with_leeway(Trial(given, expected, actual)) if not x.passed)
+            if wrong := next((x for x in failing if x.error_ratio is None or x.error_ratio > margin), None):
                 update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}
                 return LayerFindings(len(tensors), outputs, wrong.model_copy(update=update))
     return LayerFindings(len(tensors), outputs)

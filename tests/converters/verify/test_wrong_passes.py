@@ -214,20 +214,21 @@ def test_a_fault_in_one_quantized_layer_does_not_hide_in_the_noise(monkeypatch, 
     assert report.first_wrong.pass_name == "fault"
 
 
-def test_a_fault_in_one_half_precision_layer_is_found_though_the_output_hides_it(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("target", "options", "gain"), [("stablehlo", {}, 1.1), ("hexagon", {"backend": "qnn"}, 1.5)])
+def test_a_fault_in_a_float16_layer_is_found_though_outputs_hide_it(target, options, gain, monkeypatch, tmp_path):
     net = Net()
     x = net.input("x", [4, 16], np.float16)
     for layer in range(5):
         x = net.Tanh(net.MatMul(x, floats(16, 16, seed=layer, dtype=np.float16) / 4), name=f"layer{layer}")
     model = net.save(tmp_path / "m.onnx", net.Add(x, np.float16(1000)))
-    right = converters.convert(model, "stablehlo", tmp_path)
+    right = converters.convert(model, target, tmp_path, **options)
     assert (right.verification.status, right.verification.layers_checked) == ("passed", 4)
 
     def too_large(op, new):
-        return ops.tanh(new[op.operands[0]]) * 1.1 if op.prim is ops.tanh and op.origins[0].node == "layer1" else None
+        return ops.tanh(new[op.operands[0]]) * gain if op.prim is ops.tanh and op.origins[0].node == "layer1" else None
 
     with_faulty_pass(monkeypatch, too_large)
-    report = converters.convert(model, "stablehlo", tmp_path)
+    report = converters.convert(model, target, tmp_path, **options)
     assert all(output.passed for output in report.verification.outputs)
     assert (report.verification.status, report.first_wrong.node) == ("failed", "layer1")
 
