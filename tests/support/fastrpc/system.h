@@ -24,11 +24,17 @@ static int same_text(const char *a, const char *b) {
 
 static void say(const char *text) { call(SYS_WRITE, 2, (long)text, (long)strlen(text), 0, 0); }
 
+/* Writes the line at once, since the host appends to the same log. */
 static void note(const char *what, uint32_t number) {
-    char digits[13] = "           \n", *first = digits + 11;
+    char line[64], *first = line + sizeof line;
+    const char *end = what;
+    *--first = 0, *--first = '\n';
     do *--first = (char)('0' + number % 10);
     while (number /= 10);
-    say(what), say(first - 1);
+    *--first = ' ';
+    while (*end) end++;
+    while (end > what) *--first = *--end;
+    say(first);
 }
 
 static void leave(const char *why) { say(why), say("\n"), call(SYS_EXIT, 1, 0, 0, 0, 0); }
