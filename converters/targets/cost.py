@@ -22,12 +22,6 @@ class Work(NamedTuple):
     flash_bytes: int | None = None
 
 
-def origins_by_name(module: Module) -> dict[str, Origin]:
-    """Maps each source node's name to the node, for a tool that knows only names."""
-    origins = (origin for graph in module.entries.values() for op in graph.all_ops for origin in op.origins)
-    return {origin.node: origin for origin in sorted(origins, key=lambda origin: origin.role is Role.COMPUTE)}
-
-
 def credited_node(origins: Sequence[Origin]) -> Origin | None:
     """Picks the node that shared work is credited to: the first that does more than quantize or dequantize."""
     return min(origins, key=lambda origin: origin.role is not Role.COMPUTE, default=None)

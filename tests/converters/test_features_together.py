@@ -16,7 +16,7 @@ from converters.pipeline.recheck import recheck
 from converters.targets.bundles import open_bundle
 from tests.support.checks import ALL_TARGETS, assert_same, assert_verified, codes, onnx_runtime, snr_db
 from tests.support.decoders import decoder
-from tests.support.faults import with_faulty_pass
+from tests.support.faults import with_faulty_pass, with_wrong_zero_point
 from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats
 from tests.support.servers import lowerdeck
@@ -38,15 +38,6 @@ def dense_layers(path, selects_rows=False):
     return net.save(path, "y")
 
 
-def two_steps_too_high(op, new):
-    """Moves one layer's zero point by so little that the output stays within its rounding noise."""
-    if op.prim is not ops.quantized or "culprit" not in [origin.node for origin in op.origins]:
-        return None
-    grid = op.attrs["output"]
-    moved = ops.Quantization(grid.scale, grid.zero + np.int8(2), grid.low, grid.high)
-    return op.with_operands(*(new[x] for x in op.operands), output=moved)
-
-
 def assert_quantizes_and_finds_a_fault(model, target, samples, other_inputs, monkeypatch, **options):
     out, options = model.with_name("out"), {"quantize": "int8", "inputs": samples, **options}
     assert_verified(report := converters.convert(model, target, out, **options))
@@ -56,7 +47,7 @@ def assert_quantizes_and_finds_a_fault(model, target, samples, other_inputs, mon
     for feeds in other_inputs:
         actual, expected = converters.run(out, feeds)["y"], onnx_runtime(model, feeds)["y"]
         assert actual.shape == expected.shape and snr_db(actual, expected) > 25
-    with_faulty_pass(monkeypatch, two_steps_too_high, after="FUSE_QUANTIZED")
+    with_wrong_zero_point(monkeypatch, "culprit", steps=2)  # So little that the output stays within its rounding noise.
     wrong = converters.convert(model, target, model.with_name("wrong"), **options).first_wrong
     assert (wrong.node, wrong.is_first, wrong.pass_name) == ("culprit", True, "fault")
     return report

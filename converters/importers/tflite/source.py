@@ -72,10 +72,9 @@ class TfliteSource(LayeredSource, FileSource):
     @cached_property
     def nodes(self) -> Sequence[SourceNode]:
         found = []
-        for operator in self._main.operators:
+        for operator, (name, op, role) in zip(self._main.operators, self.tflite_file.origins, strict=True):
             state = [editing.next_state_name(self._names[x]) for x in editing.variables_of(self._main, operator)]
             reads = [self._names[x] for x in operator.inputs if x != OMITTED]
-            name, op, role = origin_of(self._model, self._main, operator)
             found.append(SourceNode(name, op, reads, [*(self._names[x] for x in operator.outputs), *state], role))
         return found
 

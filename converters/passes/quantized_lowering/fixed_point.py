@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from converters.ir import Array, DType, Value, constant, ops
-from converters.ir.types import F32, F64, I8, I16, I32, ceil_log2
+from converters.ir.types import F32, F64, I8, I16, I32, I64, ceil_log2
 from converters.passes import decline_unless
 
 _LARGEST_RATIO = 2.0**17  # From here on, any value but zero saturates 16 bits.
@@ -38,6 +38,13 @@ def widened(x: Value, zero: int, ratio: float = 1.0) -> Value:
 def saturated(x: Value, dtype: DType, zero: int = 0) -> Value:
     """Returns x + zero in another type, saturated. With a 16-bit multiplier, a rescale takes any int32."""
     return ops.rescale(x, constant(2**14, I16), constant(14, I8), dtype=dtype, zeros=(0, zero))
+
+
+def shifted_right(x: Value, bits: int, dtype: DType) -> Value:
+    """Returns x / 2^bits in `dtype`, rounded and saturated. It is a rescale, which an NPU folds into the op before."""
+    fraction_bits = 14 if x.dtype == I64 else 30
+    multiplier = constant(2**fraction_bits, I16 if x.dtype == I64 else I32)
+    return ops.rescale(x, multiplier, constant(fraction_bits + bits, I8), dtype=dtype)
 
 
 def in_int16(x: Value, grid: ops.Quantization) -> tuple[Value, ops.Quantization]:

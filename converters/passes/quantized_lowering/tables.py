@@ -7,9 +7,9 @@ import numpy as np
 
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import building
-from converters.ir.types import F64, I8, I16, I32, I64, highest, lowest
+from converters.ir.types import F64, I16, I32, I64, highest, lowest
 from converters.passes import decline_unless
-from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, saturated
+from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, saturated, shifted_right
 
 _KNOTS = np.arange(513) * 128 - 2**15  # The inputs at which the table's entries lie.
 _MOST_PIECES = 8
@@ -20,7 +20,7 @@ def interpolated(x: Value, entries: Array) -> Value:
     """Looks an int16 tensor up in 513 entries, and rounds the result to int16."""
     decline_unless(np.abs(np.diff(entries.astype(I32))).max() < 2**15, "its lookup table is too steep")
     sums = ops.interpolated_table(x, entries=ops.Entries(entries.astype(I16)))
-    return ops.rescale(sums, constant(2**30, I32), constant(37, I8), dtype=I16)
+    return shifted_right(sums, 7, I16)
 
 
 def at_knots(x: Value, values: Array) -> Value:

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 import converters
 from converters.ir import ops
 from tests.support.checks import assert_like_runtime, assert_verified, codes, convert_and_run, onnx_runtime
-from tests.support.faults import with_faulty_pass
+from tests.support.faults import with_faulty_pass, with_wrong_zero_point
 from tests.support.marks import extended, quick_on
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, grid, quantized_copy, real
@@ -232,18 +232,11 @@ def test_quantized_types_with_weights_that_stay_dequantized():
     assert_like_runtime(net, y, "stablehlo", quantized_types=True)
 
 
-def shift_zero_point(op, new):
-    if op.prim is ops.quantized and op.attrs["kind"] == "add":
-        output = op.attrs["output"]
-        moved = ops.Quantization(output.scale, output.zero + np.int8(1), output.low, output.high)
-        return op.with_operands(*(new[x] for x in op.operands), output=moved)
-    return None
-
-
 def test_verification_catches_a_zero_point_that_is_off_by_one(monkeypatch, tmp_path):
-    with_faulty_pass(monkeypatch, shift_zero_point, after="FUSE_QUANTIZED")
+    with_wrong_zero_point(monkeypatch, "sum", steps=1)
     net = Net()
-    y = through(net, net.Add(through(net, net.input("a", [500]), A), through(net, net.input("b", [500]), B)), OUT)
+    a, b = through(net, net.input("a", [500]), A), through(net, net.input("b", [500]), B)
+    y = through(net, net.Add(a, b, name="sum"), OUT)
     assert codes(converters.convert(net.save(tmp_path / "m.onnx", y), "tosa", tmp_path)) == ["verification_mismatch"]
 
 

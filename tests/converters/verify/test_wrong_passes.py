@@ -10,7 +10,7 @@ from converters.engines.onnx import known_faults
 from converters.ir import ops
 from converters.pipeline.recheck import recheck
 from tests.support.checks import assert_verified, codes, onnx_runtime
-from tests.support.faults import with_faulty_pass
+from tests.support.faults import with_faulty_pass, with_wrong_zero_point
 from tests.support.marks import quick_on
 from tests.support.models import Net, floats
 from tests.support.quantized import grid, quantized_copy
@@ -201,14 +201,7 @@ def test_a_fault_in_one_quantized_layer_does_not_hide_in_the_noise(monkeypatch, 
     assert_verified(right)
     assert right.verification.layers_checked >= 12
 
-    def wrong_zero_point(op, new):
-        if op.prim is not ops.quantized or "layer2" not in [origin.node for origin in op.origins]:
-            return None
-        output = op.attrs["output"]
-        moved = ops.Quantization(output.scale, output.zero + np.int8(1), output.low, output.high)
-        return op.with_operands(*(new[x] for x in op.operands), output=moved)
-
-    with_faulty_pass(monkeypatch, wrong_zero_point, after="FUSE_QUANTIZED")
+    with_wrong_zero_point(monkeypatch, "layer2", steps=1)
     report = converters.convert(deep_quantized, target, tmp_path)
     assert (report.verification.status, report.first_wrong.node) == ("failed", "layer2")
     assert report.first_wrong.pass_name == "fault"

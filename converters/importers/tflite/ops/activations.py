@@ -187,7 +187,7 @@ def _interpolated_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Valu
     doubled = np.interp(np.arange(513), np.arange(256) * 2, 2 * _logistic_in_steps_of_a_24th() - 3 * 2**15)
     size = interpolated(fixed.saturated(place - 2**15, I16), doubled).astype(I32) + 2**15
     signed = size * ops.clip(x, -1, 1).astype(I32) + (0 if is_tanh else 2**16)
-    return ops.rescale(signed, constant(2**30, I32), constant(31 if is_tanh else 32, I8), dtype=I16)
+    return fixed.shifted_right(signed, 1 if is_tanh else 2, I16)
 
 
 def _wide_logistic_or_tanh(x: Value, given: Grid, is_tanh: bool) -> Value:

@@ -6,11 +6,11 @@ writes it. A cast never folds, and a rescale on its own takes about four times a
 
 from collections.abc import Mapping
 
-from converters.ir import Graph, Value, constant, ops
+from converters.ir import Graph, Value, ops
 from converters.ir.builder import uniform_value
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import I8, I16, I32, converted, highest, lowest
-from converters.passes.quantized_lowering.fixed_point import saturated
+from converters.passes.quantized_lowering.fixed_point import saturated, shifted_right
 from converters.passes.value_ranges import Range, value_ranges
 from converters.targets.tosa.native import widens
 
@@ -29,7 +29,7 @@ def narrow_source(x: Value) -> tuple[Value, int] | None:
 
 
 def _unit_rescale(x: Value) -> Value:
-    return ops.rescale(x, constant(2**30, I32), constant(30, I8), dtype=I32)
+    return shifted_right(x, 0, I32)
 
 
 def _narrowed(x: Value, op: Value, bounds: Range) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.ir import DType, Value, constant, ops
+from converters.ir import Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.types import I8, I16, I32, I64, ceil_log2, highest, lowest
 from converters.passes import decline_unless
@@ -16,16 +16,11 @@ from converters.passes.quantized_lowering.fixed_point import (
     on_other_grid,
     requantized,
     rescaled_to,
+    shifted_right,
 )
 from converters.targets.tosa.native import tosa_resize
 from converters.targets.tosa.npu.chips import Chip
 from converters.targets.tosa.resizing import on_image, samplings_of
-
-
-def _shifted(sums: Value, bits: int, dtype: DType) -> Value:
-    fraction_bits = 14 if sums.dtype == I64 else 30
-    multiplier = constant(2**fraction_bits, I16 if sums.dtype == I64 else I32)
-    return ops.rescale(sums, multiplier, constant(fraction_bits + bits, I8), dtype=dtype)
 
 
 def _blended_rows(x: Value, sampling: ops.Sampling, size: int) -> Value:
@@ -59,7 +54,7 @@ class _Resize:
         clips = ends[0] + int(output.zero) < output.low - 0.75 or ends[1] + int(output.zero) > output.high + 0.75
         if self._weight == 2**bits and not clips and (grid.dtype == I8 or not grid.zero):
             rescaled = on_other_grid(image, grid, output)
-            return _shifted(
+            return shifted_right(
                 tosa_resize(rescaled, samplings=self.samplings, sizes=sizes, is_linear=True), bits, output.dtype
             )
         image, grid = in_int16(image, grid)
@@ -71,9 +66,9 @@ class _Resize:
         """The sums are int16 values times at most 2^bits, and `ratio` turns them into output steps."""
         decline_unless(ratio * 2**bits < 2**10, "its output's scale is far smaller than its input's")
         if ratio * 2**bits > 1:
-            return requantized(_shifted(sums, bits - 12, I32), ratio * 2 ** (bits - 12), 2**27, self.output)
+            return requantized(shifted_right(sums, bits - 12, I32), ratio * 2 ** (bits - 12), 2**27, self.output)
         multiplier, shift = map(constant, multiplier_and_shift(ratio * 2**bits))
-        return rescaled_to(self.output, _shifted(sums, bits, I16), multiplier, shift)
+        return rescaled_to(self.output, shifted_right(sums, bits, I16), multiplier, shift)
 
     def has_few_phases(self, image: Value, sizes: ops.Ints) -> bool:
         axes = list(zip(self.samplings, image.static_shape[1:3], sizes, strict=True))
@@ -113,13 +108,13 @@ class _Resize:
         ratio = self._ratio(grid) * 2 ** ceil_log2(rows.unit)  # After the first axis, whose sums are rounded to int16.
         decline_unless(max(rows.unit, columns.unit) <= highest(I8), "its weights need more than 7 bits")
         decline_unless(ratio * columns.unit <= 1.5, "its output's scale is smaller than its input's")
-        tall = _shifted(_blended_rows(image.transpose((0, 3, 2, 1)), rows, sizes[0]), ceil_log2(rows.unit), I16)
+        tall = shifted_right(_blended_rows(image.transpose((0, 3, 2, 1)), rows, sizes[0]), ceil_log2(rows.unit), I16)
         sums = _blended_rows(tall.transpose((0, 1, 3, 2)), columns, sizes[1])
         if self.output.dtype == I8:
             multiplier, shift = multiplier_and_shift(ratio)
             wide = rescaled_to(self.output, sums, constant(multiplier >> 16, I16), constant(shift - 16, I8))
         else:
-            wide = requantized(_shifted(sums, 0, I32), ratio, columns.unit * 2**15, self.output)
+            wide = requantized(shifted_right(sums, 0, I32), ratio, columns.unit * 2**15, self.output)
         return wide.reshape((image.shape[0], image.shape[3], *sizes)).transpose((0, 2, 3, 1))
 
 

@@ -17,6 +17,7 @@ from converters.targets.tosa.npu.gathers import without_gather
 from converters.targets.tosa.resizing import on_image, samplings_of
 
 USUAL_ACCELERATOR = "ethos-u85-256"  # Without the option `accelerator`, the cost is estimated for this one.
+LARGEST_STRIDE = 3
 _MOST_CLASSES = 127  # Of an argmax on the U55.
 _ENLARGEMENTS_OF_U55 = [[ops.Sampling(2 * factor, 2, 1 - factor)] * 2 for factor in (2, 4, 8)]  # It doubles pixels.
 _MISSING_ON_U55: dict[object, str] = {
@@ -27,6 +28,11 @@ _MISSING_ON_U55: dict[object, str] = {
     native.tosa_wide_matmul: "a product of two 16-bit tensors",
     native.tosa_gather: "a gather whose indices depend on the data",
 }
+
+
+def native_stride(stride: int) -> int:
+    """Returns the largest factor of a stride that an NPU takes in one operation."""
+    return max(step for step in range(1, LARGEST_STRIDE + 1) if stride % step == 0)
 
 
 def _copies_in_a_row(op: Value) -> int:
@@ -94,7 +100,7 @@ def _repeat_by_concat(op: Value) -> Value | None:
 def _strides_by_pooling(op: Value) -> Value | None:
     """An average over single pixels takes every second or third one."""
     (x,), strides = op.operands, op.attrs["strides"]
-    steps = [max(step for step in (1, 2, 3) if stride % step == 0) for stride in (1, 1, *strides)[-3:-1]]
+    steps = [native_stride(stride) for stride in (1, 1, *strides)[-3:-1]]
     if x.dtype not in (I8, I16) or math.prod(op.static_shape[:-3]) > 1 or max(steps) == 1 or strides[-1] > 1:
         return None
     spans = [(size - 1) * stride + 1 for size, stride in zip(op.static_shape, strides, strict=True)]

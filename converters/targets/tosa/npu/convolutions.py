@@ -14,9 +14,9 @@ from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.symbols import static
 from converters.ir.types import I8, I16, rounded_up
-from converters.targets.tosa.npu.chips import Chip
+from converters.targets.tosa.npu.chips import LARGEST_STRIDE, Chip, native_stride
 
-_LARGEST_STRIDE, _LARGEST_DILATION, _CHANNELS_AT_ONCE = 3, 2, 16
+_LARGEST_DILATION, _CHANNELS_AT_ONCE = 2, 16
 _CYCLES_TO_REARRANGE = 5  # For each element, into a mosaic and back.
 
 
@@ -37,7 +37,8 @@ class _Layer:
     def padded(self, pads: ops.Pads) -> Value:
         return ops.pad_or_crop(self.x, [(0, 0), *pads, (0, 0)], self.zeros[0])
 
-    def kernel_padded(self, pads: list[tuple[int, int]]) -> Array:
+    def kernel_in_whole_strides(self) -> Array:
+        pads = [(0, -size % stride) for size, stride in zip(self.window.sizes, self.window.strides, strict=True)]
         return np.pad(self.weights, [(0, 0), *pads, (0, 0)], constant_values=self.zeros[1])
 
     def lowered(self) -> Value:
@@ -54,10 +55,10 @@ class _Layer:
         if max(window.dilations) > _LARGEST_DILATION:
             filled = _with_gaps_filled(self)
             return _on_mosaic(self) if _is_mosaic_cheaper(self, filled) else filled.lowered()
-        if max(window.strides) > _LARGEST_STRIDE and max(window.dilations) == 1 and self.groups == 1:
+        if max(window.strides) > LARGEST_STRIDE and max(window.dilations) == 1 and self.groups == 1:
             return _on_patches(self)
-        if max(window.strides) > _LARGEST_STRIDE and not self.takes_any_stride:
-            steps = tuple(max(step for step in (1, 2, 3) if stride % step == 0) for stride in window.strides)
+        if max(window.strides) > LARGEST_STRIDE and not self.takes_any_stride:
+            steps = tuple(map(native_stride, window.strides))
             rows, columns = (stride // step for stride, step in zip(window.strides, steps, strict=True))
             return replace(self, window=replace(window, strides=steps)).lowered()[:, ::rows, ::columns]
         operands = self.x, constant(self.weights), constant(self.bias)
@@ -113,9 +114,7 @@ def _on_patches(layer: _Layer) -> Value:
     rows, columns = (n + size - 1 for n, size in zip(window.output_space(tuple(space)), sizes, strict=True))
     axes = zip(window.pads, space, (rows * tall, columns * wide), strict=True)
     x = layer.padded([(before, wanted - before - length) for (before, _), length, wanted in axes])
-    weights = layer.kernel_padded(
-        [(0, -size % stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
-    )
+    weights = layer.kernel_in_whole_strides()
     x = x.reshape((batch * rows, tall, columns, -1)).transpose((0, 2, 1, 3)).reshape((batch, rows, columns, -1))
     weights = weights.reshape(-1, sizes[0], tall, sizes[1], wide * channels).swapaxes(2, 3)
     plain = ops.Window.plain(tuple(sizes))
@@ -168,9 +167,7 @@ def _transposed(layer: _Layer, shape: ops.Ints) -> Value:
     """One plain convolution computes the outputs between two inputs as channels, which then move to their places."""
     window, rank, outputs = layer.window, layer.window.rank, len(layer.weights)
     sizes = [-(-size // stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
-    weights = layer.kernel_padded(
-        [(0, -size % stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
-    )
+    weights = layer.kernel_in_whole_strides()
     weights = weights.reshape(outputs, *itertools.chain(*zip(sizes, window.strides, strict=True)), -1)
     taps, phases = range(1, 2 * rank, 2), range(2, 2 * rank + 1, 2)
     weights = np.flip(weights, tuple(taps)).transpose(*phases, 0, *taps, -1).reshape(-1, *sizes, weights.shape[-1])

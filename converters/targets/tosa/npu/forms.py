@@ -24,6 +24,7 @@ from converters.passes.quantized_lowering.fixed_point import (
     requantized,
     rescaled_to,
     saturated,
+    shifted_right,
     widened,
 )
 from converters.passes.quantized_lowering.integer_forms import table_of
@@ -108,7 +109,7 @@ def _lookup_into_int8(op: Value) -> Value:
         fractions = tables.approximated(x, table, most_error=256 // 8)
     except Declined:
         fractions = tables.approximated(x, table, most_error=256 // 2)
-    return ops.rescale(fractions, constant(2**30, I32), constant(38, I8), dtype=I8)
+    return shifted_right(fractions, 8, I8)
 
 
 def _exponentials(places: Value, span: float) -> Value:
@@ -128,7 +129,7 @@ def _share_of_terms(places: Value, span: float, axes: ops.Ints, output: Quantiza
 def _share_of_squares(places: Value, span: float, axes: ops.Ints, output: Quantization, dropped: int) -> Value:
     """Looks the exponentials' square roots up, whose squares are far more exact where they are small."""
     roots = _exponentials(places, span / 2).astype(I32)
-    terms = ops.rescale(roots * roots, constant(2**30, I32), constant(30 + dropped, I8), dtype=I32)
+    terms = shifted_right(roots * roots, dropped, I32)
     spare, (mantissa, exponent) = (
         headroom(total := ops.sum_(terms, axes)),
         mantissa_and_exponent(1 / float(output.scale)),
