@@ -40,12 +40,14 @@ from converters.targets.qnn.estimates import record_schedule
 from converters.targets.qnn.grids import compute_other_grids, state_grids
 from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
-from converters.targets.qnn.layers import choose_whole_layers
+from converters.targets.qnn.layers import add_before_shuffling, choose_whole_layers
 from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
+from converters.targets.qnn.heads import split_heads
+from converters.targets.qnn.stems import deepen_stems
 
 _INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
 _LARGEST_FILE = 2**31 - 2**24
@@ -76,7 +78,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
     def stages(self, imported: Graph) -> list[PassGroup]:
         # Permutations are merged before layouts are propagated too, since that moves them away from their slices.
         before = map(rewriting, (flatten_control_flow, expand_blocks, choose_whole_layers, merge_permutations))
-        after = map(rewriting, (slice_parts, fold_scales, merge_permutations))
+        after = map(rewriting, (slice_parts, add_before_shuffling, fold_scales, split_heads, merge_permutations, deepen_stems))
         return [
             PassGroup("simplify", [*before, *self.simplifying_passes(), *after]),
             PassGroup("legalize", self.legalizing_passes()),

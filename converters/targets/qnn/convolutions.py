@@ -28,7 +28,7 @@ def needs_one_group(conv: Value) -> bool:
     return is_shallow and _is_strided_depthwise(conv) and conv.operands[1].prim is ops.dequantize
 
 
-def _with_zeros(weights: Value, insert_zeros: Callable[[Value], Value]) -> Value:
+def with_zeros(weights: Value, insert_zeros: Callable[[Value], Value]) -> Value:
     """Inserts zeros into each filter. Quantized filters stay quantized, and get their zero point there."""
     if weights.prim is not ops.dequantize or not is_known(weights):
         return insert_zeros(weights)
@@ -44,12 +44,12 @@ def _in_one_group(conv: Value) -> Value:
     (x, weights, bias), groups = conv.operands, conv.attrs["groups"]
     own_channel = np.repeat(np.eye(groups, dtype=bool), weights.static_shape[0] // groups, axis=0)
     mask = constant(own_channel.reshape(-1, *[1] * (weights.rank - 2), groups))
-    return conv.with_operands(x, _with_zeros(weights, lambda w: ops.select(mask, w, 0)), bias, groups=1)
+    return conv.with_operands(x, with_zeros(weights, lambda w: ops.select(mask, w, 0)), bias, groups=1)
 
 
 def _without_dilation(conv: Value) -> Value:
     (x, weights, bias), window = conv.operands, conv.attrs["window"]
-    spread = _with_zeros(weights, lambda w: ops.spread(w, (1, *window.dilations, 1), 0))
+    spread = with_zeros(weights, lambda w: ops.spread(w, (1, *window.dilations, 1), 0))
     plain = replace(window, sizes=window.extents, dilations=(1,) * window.rank)
     return conv.with_operands(x, spread, bias, window=plain)
 

@@ -1,7 +1,7 @@
 """Keeps a model within float16's range and precision, in which the HTP computes, with no infinity and no NaN."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from converters.ir import Graph, Value, constant, ops
 from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F16, F32
+from converters.ir.types import F16, F32, ceil_divide
 from converters.passes.quantized_lowering.sink import keeps_values
 from converters.targets.onnx.native import native_node
 
+_TILE, _LEAST_RESHAPED = (8, 4, 32), 4096
 LARGEST_HALF = float(np.finfo(F16).max)
 SMALLEST_HALF, SMALLEST_NORMAL = float(np.finfo(F16).smallest_subnormal), float(np.finfo(F16).smallest_normal)
 
@@ -74,6 +75,19 @@ def scale_statistics(graph: Graph) -> Graph:
     return rewrite_graph(graph, scale)
 
 
+def _in_full_tiles(x: Value) -> Value:
+    """Reshapes a large tensor to fill the HTP's tiles of 8 rows, 4 columns and 32 channels, if it can."""
+    size = x.static_size
+    divisors = [n for n in range(1, 129) if size % n == 0]
+    shapes = [(rows, size // rows // depth, depth) for depth in divisors for rows in divisors if size // depth % rows == 0]
+
+    def stored(shape: Sequence[int]) -> int:
+        return math.prod(ceil_divide(length, tile) * tile for length, tile in zip(shape, _TILE, strict=True))
+
+    best = min(shapes, key=stored)
+    return x.reshape((1, *best)) if size >= _LEAST_RESHAPED and stored(best) < 2 * size else x
+
+
 def sharpen_scores(graph: Graph) -> Graph:
     """Writes out a sigmoid that reaches an output. The HTP's own is off by up to 7e-4, which swamps a low score.
 
@@ -89,7 +103,7 @@ def sharpen_scores(graph: Graph) -> Graph:
     def sharpen(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is not ops.sigmoid or op not in delivered or op.operands[0].prim is ops.dequantize:
             return None
-        power = ops.exp(ops.clip(new[op.operands[0]], -20, 9))
-        return power / (power + 1)
+        power = ops.exp(ops.clip(_in_full_tiles(new[op.operands[0]]), -20, 9))
+        return (power / (power + 1)).reshape(op.shape)
 
     return rewrite_graph(graph, sharpen)

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from converters.ir import AnyPrimitive, Array, Graph, StaticShape, TensorType, Trait, Value, ops
+from converters.ir import AnyPrimitive, Array, Graph, StaticShape, TensorType, Trait, Value, constant, ops
 from converters.ir.builder import primitive
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32
@@ -119,6 +119,30 @@ def _upsampling(op: Value) -> tuple[int, list[int]] | None:
         if factors[axis] not in UPSAMPLING_FACTORS or not np.array_equal(taps.indices[0], repeats):
             return None
     return channel_axis, [factors[axis] for axis in sorted(_PLANES[channel_axis])]
+
+
+def add_before_shuffling(graph: Graph) -> Graph:
+    """Adds an upscaler's enlarged input before its depth-to-space, where the image still fills the HTP's tiles.
+
+    depth_to_space(%0) + resize_nearest(%1)    →    depth_to_space(%0 + the channels of %1, repeated)
+    """
+
+    def add(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        for shuffled, enlarged in (op.operands, op.operands[::-1]) if op.prim is ops.add else ():
+            if shuffled.prim is not depth_to_space or enlarged.prim is not ops.resize_nearest:
+                continue
+            size, channels = shuffled.attrs["size"], op.static_shape[1]
+            if _upsampling(enlarged) != (1, [size, size]) or shuffled.type != enlarged.type:
+                continue
+            repeated = np.repeat if shuffled.attrs["mode"] == "CRD" else np.tile
+            filters = constant(np.eye(channels, dtype=F32)[repeated(np.arange(channels), size**2), None, None])
+            absorb(shuffled, enlarged)
+            small, bias = ops.move_axis(new[enlarged.operands[0]], 1, 3), ops.full(filters.shape[:1], 0, F32)
+            copies = ops.conv(small, filters, bias, window=ops.Window.plain((1, 1)), groups=1)
+            return shuffled.with_operands(new[shuffled.operands[0]] + ops.move_axis(copies, 3, 1))
+        return None
+
+    return rewrite_graph(graph, add)
 
 
 def _instance_channel_axis(op: Value) -> int | None:

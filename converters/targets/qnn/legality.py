@@ -19,12 +19,13 @@ from converters.targets.qnn import convolutions, integers
 from converters.targets.qnn.activations import OWN_OPS
 from converters.targets.qnn.forms import highest_rank, rank_of, support
 from converters.targets.qnn.layers import is_taken_whole
+from converters.targets.qnn.top_k import largest_values, stable_top_k
 
 _SAFE_RANK = 4
 _SERIES_RANGE = 0.15  # Up to here, three terms of a Taylor series beat a direct formula in float16.
 _MOST_TERMS = 1 << 22  # The most multiplications in an integer matrix product that is written out.
 # Reshapes of a high rank cancel once their neighbours are rewritten, and `check_ranks` finds the others.
-_ALWAYS = (ops.reshape, onnx_node, OPAQUE)
+_ALWAYS = (ops.reshape, onnx_node, largest_values, OPAQUE)
 
 
 def _most_axes() -> int:
@@ -241,6 +242,7 @@ def _average_by_convolution(op: Value) -> Value | None:
 
 
 _rule(ops.conv)(convolutions.simpler_form)
+_rule(ops.argsort)(stable_top_k)
 
 
 def check_ranks(graph: Graph, context: PassContext) -> Graph:
