@@ -22,6 +22,7 @@ from converters.engines.isolation import EngineError
 from converters.engines.onnx.runtimes import run_file
 from converters.ir import Graph, TensorType, constant, ops, parameter
 from converters.ir.types import BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32
+from converters.manifest import QnnGraph
 from converters.targets.hexagon.chips import BY_NAME
 from converters.targets.onnx.legality import ELEMENTWISE_NAMES, LOGIC_NAMES, has_form
 from converters.targets.onnx.writer import write_native
@@ -43,7 +44,7 @@ def verdict(model: onnx.ModelProto, feeds: dict, steps: int = 0) -> str:
         onnx.save(model, path := Path(name, "m.onnx"))
         (expected,) = run_file(path, [feeds])
         try:
-            build_context(path, Path(name), CHIP)
+            build_context(Path(name), [QnnGraph(model=path.name)], CHIP)
             engine = QnnEngine(Path(name), CHIP.arch, CHIP.number, list(feeds), list(expected))
             (results,) = engine.run([list(feeds.values())], []).outputs
         except (ConversionError, EngineError):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field
 
 MANIFEST_NAME = "manifest.json"
+QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT = "model.qnn.onnx", "model_ctx.onnx", "model_ctx_qnn.bin"
 
 # A language model's entry points, and their tensors.
 PREFILL, DECODE, RESET = "prefill", "decode", "reset"
@@ -137,15 +138,36 @@ class DeviceUse(BaseModel):
     takes_dot_products: bool = Field(False, description="Whether int8 kernels use a dot product extension if present.")
 
 
-class QnnNeeds(BaseModel):
-    """A device's requirements for loading an HTP context binary."""
+class QnnGraph(BaseModel):
+    """One graph of a context binary."""
 
-    qnn_version: str = Field(description="The runtime must be this release of QNN, or a later one.")
+    model: str = Field(QNN_MODEL, description="The ONNX file that was compiled.")
+    wrapper: str = Field(QNN_CONTEXT_MODEL, description="The file that ONNX Runtime opens.")
+    capacities: dict[str, int] = Field({}, description="For a smaller tier, the largest sizes that it takes.")
+    shapes: dict[str, list[int]] = Field({}, description="For a smaller tier, the shapes of its inputs and outputs.")
+
+
+class QnnBinary(BaseModel):
+    """An HTP context binary, and the chips that can load it."""
+
     soc: str = Field(description="The chip that it was compiled for.")
     soc_model: int
     arch: str
     chips: list[str] = Field(description="The known chips of that architecture that have all that the model uses.")
     needs_float16: bool
+    context: str = Field(QNN_CONTEXT, description="The context binary's file.")
+    graphs: list[QnnGraph] = Field([QnnGraph()], description="Its graphs, from the largest tier to the smallest.")
+
+
+class QnnNeeds(QnnBinary):
+    """Describes the context binary for the first chip of `soc`, and lists those for the others."""
+
+    qnn_version: str = Field(description="The runtime must be this release of QNN, or a later one.")
+    further_chips: list[QnnBinary] = []
+
+    @property
+    def binaries(self) -> list[QnnBinary]:
+        return [self, *self.further_chips]
 
 
 class Artifact(BaseModel):

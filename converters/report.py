@@ -89,6 +89,7 @@ class Verification(BaseModel):
     prompt_tokens: int = Field(0, description="With `llm`: the number of tokens in all prompts.")
     decoded_tokens: int = Field(0, description="With `llm`: the number of decoded tokens whose logits were compared.")
     layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
+    further_chips: list[str] = Field([], description="The other chips of `soc`, whose binaries passed the same check.")
     unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")
     sizes: list[dict[str, int]] = Field([], description="The sizes of the open dimensions in each run.")
     tolerance: Tolerance | None = None

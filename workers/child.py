@@ -36,7 +36,8 @@ def run(request: Request) -> None:
             from converters.pipeline.recheck import recheck
 
             assert request.bundle
-            recheck(request.model, request.bundle, request.out, request.inputs, checkpoint, request.device)
+            device = request.device, request.device_libraries
+            recheck(request.model, request.bundle, request.out, request.inputs, checkpoint, *device)
         else:
             job = request.model, request.target, request.out, request.options, request.inputs
             run_pipeline(*job, checkpoint, request.references)

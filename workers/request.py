@@ -34,6 +34,7 @@ class Request(BaseModel):
     inputs: Path | None = None
     bundle: Path | None = None  # The bundle that a verification checks.
     device: str | None = None  # The user's device to verify on.
+    device_libraries: list[str] = []  # Folders on that device.
     references: Path | None = None  # See `workers.references`.
     tool_cache: Path | None = None  # Compilers use this folder between jobs, instead of the user's cache.
     confinement: Confinement | None = None

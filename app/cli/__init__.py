@@ -137,6 +137,13 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--inputs", type=Path, metavar="SAMPLES.npz", help="verify on these inputs")
     verify.add_argument("--device", metavar="adb[:SERIAL]|ssh:HOST", help="run and time it on your phone or board")
     verify.add_argument(
+        "--device-libraries",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="a folder on the device with ONNX Runtime's or QNN's libraries; may be repeated",
+    )
+    verify.add_argument(
         "--server", metavar="URL", help="store the device's result on this server; uses LOWERDECK_API_KEY"
     )
     verify.add_argument("--job", metavar="ID", help="the job on that server which made DIR")

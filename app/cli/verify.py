@@ -26,6 +26,10 @@ def _check_usage(arguments: Namespace) -> None:
             raise UsageError(f"{path} is not a file")
     if (arguments.server or arguments.job) and not (arguments.server and arguments.job and arguments.device):
         raise UsageError("storing a result needs --device, --server and --job together")
+    if arguments.device_libraries and not arguments.device:
+        raise UsageError("--device-libraries needs --device")
+    if relative := [x for x in arguments.device_libraries if not x.startswith("/")]:
+        raise UsageError(f'--device-libraries takes an absolute path on the device, not "{relative[0]}"')
     if arguments.device is not None:
         try:
             connection_to(arguments.device)
@@ -45,6 +49,7 @@ def _check(arguments: Namespace, target: str) -> Report:
             inputs=arguments.inputs,
             bundle=arguments.folder,
             device=arguments.device,
+            device_libraries=arguments.device_libraries,
         )
         return convert_in_child(launcher, request, limits)
 

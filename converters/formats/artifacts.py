@@ -2,6 +2,8 @@
 
 import re
 
+from converters import manifest
+
 NODES = "nodes.json"
 IR_LISTINGS = "ir/[0-9][0-9]-*.txt"
 
@@ -29,10 +31,10 @@ HEXAGON_HOST_HEADER = "host.h"
 HEXAGON_SKELETON_SOURCE = "skeleton.c"
 HEXAGON_SKELETON = "libmodel_skel.so"  # With the default prefix.
 HEXAGON_GUIDE = "HEXAGON.md"
-QNN_MODEL = "model.qnn.onnx"
-QNN_CONTEXT_MODEL = "model_ctx.onnx"
-QNN_CONTEXT = "model_ctx_qnn.bin"
+QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT = manifest.QNN_MODEL, manifest.QNN_CONTEXT_MODEL, manifest.QNN_CONTEXT
 QNN_GUIDE = "QNN.md"
+QNN_WEIGHTS = "model.qnn.data"  # If there are several graphs, they share this file.
+QNN_DLC = "model.dlc"
 
 OPENCL_KERNELS = "kernels.cl"
 ADRENO_GUIDE = "ADRENO.md"
@@ -41,4 +43,12 @@ QUANTIZED_MODEL = "model.quantized.onnx"
 EXPORTED_MODEL = "exported.onnx"  # From a .pt2 file.
 
 # The files of a bundle that decide what a device computes.
-RUN_ON_A_DEVICE = re.compile(r"(model|host)\.[ch]|kernels\.cl|weights\.bin|lib\w+_skel\.so")
+RUN_ON_A_DEVICE = re.compile(
+    r"(model|host)\.[ch]|kernels\.cl|weights\.bin|lib\w+_skel\.so|model\w*_ctx(\.onnx|_qnn\.bin)"
+)
+
+
+def qnn_names(*parts: str) -> tuple[str, str]:
+    """Names the ONNX file and the wrapper of one graph for QNN. The parts say which further chip or tier it is for."""
+    stem = "_".join(["model", *filter(None, parts)])
+    return f"{stem}.qnn.onnx", f"{stem}_ctx.onnx"

@@ -51,6 +51,9 @@ class Module:
     measures: Mapping[str, Origin] = field(default_factory=dict)  # The node that decides each data-dependent size.
     seed: str | None = None  # The input that random operators draw from.
     draws: Sequence[Draw] = ()
+    tiers: Mapping[str, Mapping[str, int]] = field(
+        default_factory=dict
+    )  # Entries that are `main` at smaller capacities.
 
     @classmethod
     def of(cls, graph: Graph) -> "Module":

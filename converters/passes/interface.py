@@ -37,10 +37,11 @@ def describe_padded(
 
 def describe_entries(module: Module, manifest: Manifest) -> None:
     """Lists the entry points and the state of a legal module, whose tensors the manifest already has."""
-    for name, graph in module.entries.items():
+    entries = {name: graph for name, graph in module.entries.items() if name not in module.tiers}
+    for name, graph in entries.items():
         inputs = {key: list(map(example_of, x.shape)) for key, x in graph.inputs.items() if key not in module.state}
         outputs = [key for key in own_outputs(graph) if key not in module.state]
         manifest.entries[name] = EntryPoint(number=module.numbers[name], inputs=inputs, outputs=outputs)
     manifest.state = [describe_tensor(name, type) for name, type in module.state_types.items()]
-    if len(module.entries) > 1:
+    if len(entries) > 1:
         manifest.inputs.append(TensorInfo(name=SELECTOR, shape=[], dtype=U8.name, artifact_dtype=U8.name))

@@ -18,6 +18,7 @@ from converters.importers.run_time import RunTime
 from converters.importers.source import Cut, LayeredSource, Source
 from converters.ir import Graph, Module, StaticShape
 from converters.ir.symbols import Symbols, example_of, is_symbolic
+from converters.manifest import Manifest
 from converters.options import Scope
 from converters.passes import Pass, PassContext, PassGroup, module_pass
 from converters.passes.interface import describe_entries
@@ -32,6 +33,7 @@ from converters.targets.cost import counted_multiply_adds
 from converters.targets.recorder import Recorder
 
 if TYPE_CHECKING:  # A job without verification loads none of this.
+    from converters.formats.onnx.file import OnnxFile
     from converters.verify.checker import Verdict
     from converters.verify.scenario import Check, Scenario
 
@@ -86,9 +88,7 @@ class Conversion:
         if self.decoder:
             yield PassGroup("state", language.decoder_passes(self.decoder))
         elif self.module and self.module.is_open and not (self.has_open_inputs and compiler.keeps_dimensions_open):
-            yield PassGroup(
-                "pad", [module_pass(pad_sizes, compiler.runs_in_tiers, compiler.poison, compiler.quantized_io)]
-            )
+            yield PassGroup("pad", [module_pass(pad_sizes, compiler.tiering, compiler.poison, compiler.quantized_io)])
 
     def _quantize(self, module: Module, context: PassContext) -> Module:
         from converters.quantizer.export import QuantizerJob  # Most jobs need none of this.
@@ -129,8 +129,7 @@ class Conversion:
             manifest.constraints += map(str, module.symbols.constraints)
         except ConversionError as failure:
             assert self.module
-            is_plain = was_imported and self.for_target is self.module and not self.module.seed
-            file = self.source.onnx_file if is_plain else None
+            file = self._file_as_written if was_imported else None
             if file is None or not self.compiler.emit_as_written(file, self.module.main, failure, recorder):
                 raise
             describe_entries(self.module, manifest)
@@ -145,6 +144,12 @@ class Conversion:
             recorder.report.cost = recorder.report.cost or counted_multiply_adds(self.for_target)
 
     @property
+    def _file_as_written(self) -> "OnnxFile | None":
+        """The source's ONNX file, if no feature has changed what it takes and returns."""
+        is_plain = self.module is not None and self.for_target is self.module and not self.module.seed
+        return self.source.onnx_file if is_plain else None
+
+    @property
     def bundle(self) -> Bundle:
         return self.compiler.bundle(self.recorder.out, self.recorder.manifest)
 
@@ -152,11 +157,46 @@ class Conversion:
         if self.compiler.options.verify:
             with self.recorder.stage("verify"):
                 verdict = self.judge(self.check(self.bundle))
+                if not self.is_part:
+                    verdict = self.judge_further_chips(self.recorder.out, self.recorder.manifest)
+                    self._prefer_cheaper_source(verdict)
                 if verdict.packets:
                     self.recorder.take_packets(verdict.packets)
                 if verdict.make_sample and not self.is_part:
                     self.compiler.write_sample(verdict.make_sample, self.recorder)
             self.recorder.stop_on_errors()
+
+    def judge_further_chips(
+        self, folder: Path, manifest: Manifest, is_foreign: bool = False, is_reproducible: bool = True
+    ) -> "Verdict":
+        """Checks the binaries for a bundle's other chips, and returns the first verdict that is no pass, if any."""
+        from converters.verify.checker import verify
+
+        assert self.verdict
+        first = self.compiler
+        for chip, compiler in first.for_further_chips().items() if self.verdict.has_passed else ():
+            self.compiler = compiler  # After a failure it stays, so that the diagnosis is for that chip too.
+            verdict = verify(self.check(compiler.bundle(folder, manifest), is_foreign, is_reproducible), self.scenario)
+            if not verdict.has_passed:
+                for found in verdict.diagnostics:
+                    found.message = f"For {chip}: {found.message}"
+                return self._record(verdict)
+            self.verdict.verification.further_chips.append(chip)
+        self.compiler = first
+        return self.verdict
+
+    def _prefer_cheaper_source(self, ours: "Verdict") -> None:
+        """Delivers what a vendor's compiler makes of the source itself, if that is cheaper and as accurate."""
+        from converters.verify.checker import verify
+
+        if not (ours.has_passed and self.module and (file := self._file_as_written)):
+            return
+        with self.compiler.cheaper_as_written(file, self.module.main, self.recorder) as candidate:
+            theirs = candidate and verify(replace(self.check(candidate.bundle), again=None), self.scenario)
+            if candidate and theirs and theirs.has_passed and theirs.is_as_accurate_as(ours):
+                candidate.adopt()
+                self.recorder.diagnostics[:] = [x for x in self.recorder.diagnostics if x not in ours.diagnostics]
+                self._record(theirs)
 
     def check(self, bundle: Bundle, is_foreign: bool = False, is_reproducible: bool = True) -> "Check":
         """Describes a check of `bundle` against the source. `is_foreign` says that this conversion did not make it."""
@@ -187,8 +227,10 @@ class Conversion:
     def judge(self, check: "Check") -> "Verdict":
         from converters.verify.checker import verify
 
-        self.verdict = verdict = verify(check, self.scenario)
-        self.recorder.report.verification = verdict.verification
+        return self._record(verify(check, self.scenario))
+
+    def _record(self, verdict: "Verdict") -> "Verdict":
+        self.verdict, self.recorder.report.verification = verdict, verdict.verification
         self.recorder.diagnostics += verdict.diagnostics
         return verdict
 

@@ -9,7 +9,7 @@ from typing import Any
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, first_few, warning
 from converters.engines.bundle import Bundle, with_seed
 from converters.engines.devices.connection import connection_to
-from converters.engines.devices.engine import DeviceEngine
+from converters.engines.devices.engine import Device
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.dimensions import variables_of
 from converters.importers.formats import open_source, unpacked
@@ -42,6 +42,7 @@ def recheck(
     inputs: Samples = None,
     progress: Progress | None = None,
     device: str | None = None,
+    device_libraries: Sequence[str] = (),
 ) -> Report:
     """Verifies the bundle in `folder`, and writes the report into `out`. `device` is the value of --device."""
     report = Report(target="")
@@ -58,7 +59,8 @@ def recheck(
         may_differ = device or (options.quantize and set(changed).isdisjoint(bundle.engine.files))
         is_reproducible = stored.converter_build == build_digest() and not may_differ
         if device:
-            bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, device)
+            reached = Device(connection_to(device), device_libraries)
+            bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, reached)
         with unpacked(model, options.archive_member) as path:
             with recorder.stage("import"):
                 conversion = _read(path, folder, stored, options, inputs, recorder)
@@ -67,23 +69,23 @@ def recheck(
             _require_same_interface(recorder.manifest, bundle.manifest)
             recorder.manifest = bundle.manifest.model_copy(update={"kernels": [], "quantized_ops": []})
             with recorder.stage("verify"):
-                verdict = conversion.judge(conversion.check(bundle, True, is_reproducible))
+                verdict, ran = conversion.judge(conversion.check(bundle, True, is_reproducible)), {*bundle.engine.files}
+                if not device:
+                    verdict = conversion.judge_further_chips(folder, bundle.manifest, True, is_reproducible)
+                    others = conversion.compiler.for_further_chips().values()
+                    ran |= {name for other in others for name in other.engine(folder, bundle.manifest).files}
                 known = len(verdict.diagnostics)
-                verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in bundle.engine.files])))
+                verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in ran])))
                 report.diagnostics += verdict.diagnostics[known:]
         recorder.stop_on_errors()
     return report
 
 
-def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: str) -> Bundle:
-    if (benchmark := compiler.benchmark(folder)) is None:
-        message = "Only bundles for Adreno, and for Hexagon with backend=c, run on a device."
+def _on_device(bundle: Bundle, compiler: Compiler[Any], folder: Path, device: Device) -> Bundle:
+    if (engine := compiler.device_engine(folder, bundle, device)) is None:
+        message = "Only bundles for Adreno and Hexagon run on a device."
         raise ConversionError(error(Code.INVALID_OPTION, message, "Leave --device out."))
-    needed = [benchmark.host_source, *benchmark.headers, *benchmark.data]
-    if missing := [path.name for path in needed if not path.is_file()]:
-        message = f"The bundle lacks {first_few(missing)}."
-        raise ConversionError(error(Code.UNREADABLE_FILE, message, "Download or convert it again."))
-    return replace(bundle, engine=DeviceEngine(connection_to(device), benchmark, bundle.engine.half_precision))
+    return replace(bundle, engine=engine)
 
 
 def _gaps(path: Path, folder: Path, stored: Report, unchecked: Sequence[str]) -> Iterator[Diagnostic]:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic
+from typing import TYPE_CHECKING, Generic, Self
 
 from converters.diagnostics import ConversionError, Diagnostic
 from converters.engines.bundle import Bundle
 from converters.engines.devices.benchmark import Benchmark
+from converters.engines.devices.engine import Device, DeviceEngine
 from converters.engines.engine import Engine
 from converters.ir import Array, DType, Graph, Module, ops
 from converters.ir.types import Scalar
@@ -23,6 +25,7 @@ from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.overflow_guards import NARROWER
+from converters.passes.padding.tiers import Tiering
 from converters.passes.poison import poison_of
 from converters.passes.propagate_layout import propagate_layout
 from converters.passes.quantized_lowering.edges import drop_float_edges
@@ -59,6 +62,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    """Another artifact of the same model, which replaces ours if it verifies too."""
+
+    bundle: Bundle
+    adopt: Callable[[], None]
+
+
+@dataclass(frozen=True)
 class Compiler(ABC, Generic[TargetOptions]):
     """A target's back end. It holds only its options, so no state carries over from one conversion to the next."""
 
@@ -92,9 +103,9 @@ class Compiler(ABC, Generic[TargetOptions]):
         return None
 
     @property
-    def runs_in_tiers(self) -> bool:
-        """True if a graph with bounded dimensions is built at several capacities."""
-        return False
+    def tiering(self) -> Tiering:
+        """How a graph with bounded dimensions is built at several capacities, or None if it isn't."""
+        return None
 
     @property
     def needs_grids(self) -> bool:
@@ -162,6 +173,16 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Lets a vendor's compiler try a TFLite source itself after `emit`, in case that is cheaper."""
         return
 
+    def cheaper_as_written(
+        self, file: OnnxFile, imported: Graph, recorder: Recorder
+    ) -> AbstractContextManager[Candidate | None]:
+        """Lets a vendor's compiler try an ONNX source itself after `emit`. Gives the result if that is cheaper."""
+        return nullcontext()
+
+    def for_further_chips(self) -> Mapping[str, Self]:
+        """Returns, by chip, the compilers whose engines run the bundle's other binaries. Each binary is verified."""
+        return {}
+
     def complete(self, recorder: Recorder) -> None:
         """Adds, after `emit`, the files that users get but that conversions of a model's parts don't need."""
         return
@@ -188,3 +209,7 @@ class Compiler(ABC, Generic[TargetOptions]):
     def benchmark(self, folder: Path) -> Benchmark | None:
         """Returns the program that runs the bundle on a user's device, if there is one. Raises ConversionError."""
         return None
+
+    def device_engine(self, folder: Path, bundle: Bundle, device: Device) -> Engine | None:
+        """Returns the engine that runs the bundle on a user's device, if there is one. Raises ConversionError."""
+        return DeviceEngine(device, benchmark, bundle.engine) if (benchmark := self.benchmark(folder)) else None

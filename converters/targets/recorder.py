@@ -134,7 +134,7 @@ class Recorder:
         self.report.artifacts = [*others, *(Artifact.of(self.out, name) for name in names)]
 
     def write_manifest(self) -> None:
-        self.manifest.files = [artifact for artifact in self.report.artifacts if not artifact.name.startswith("ir/")]
+        self.manifest.files = [x for x in self.report.artifacts if not x.name.startswith(("ir/", MANIFEST_NAME))]
         self.write_texts({MANIFEST_NAME: self.manifest.model_dump_json() + "\n"})
 
     def stop_on_errors(self) -> None:

@@ -44,6 +44,15 @@ class Verdict:
     make_sample: Callable[[], Sample | None] | None = None  # Costly for a quantized model, and few targets ask for it.
     wrong_tensor: str | None = None  # The first wrong tensor that the check by layers found.
 
+    @property
+    def has_passed(self) -> bool:
+        return self.verification.status == "passed"
+
+    def is_as_accurate_as(self, other: "Verdict") -> bool:
+        """True if no output has over twice the other's noise power."""
+        mine, theirs = ([x.snr_db or np.inf for x in one.verification.outputs] for one in (self, other))
+        return all(own >= least - 3 for own, least in zip(mine, theirs, strict=True))
+
     def doubt(self, gaps: Sequence[Diagnostic]) -> None:
         """Downgrades a pass to inconclusive if there are gaps in what it showed."""
         if gaps and self.verification.status in ("passed", "inconclusive"):
@@ -249,8 +258,7 @@ class _Checker:
         if outputs_pass and again.is_foreign:
             return None
         if outputs_pass and self._computes_in_half:
-            # The HTP's quantized layers round with a bias that a single layer's bounds would call a fault.
-            if judge.is_quantized or self._takes_long(judge.graph):
+            if self._takes_long(judge.graph):
                 return None
             outcomes, margin = outcomes[:1], _MARGIN_IN_HALF  # That emulation is slow.
         # In a dynamically quantized model, the layers quantize their own inputs, and hand on floats.

@@ -5,6 +5,8 @@ import platform
 import re
 import shutil
 from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from converters.report import Report
 from converters.targets import find_target
 from tests.support.devices import adb_device, ssh_board, write_program
 from tests.support.marks import extended
-from tests.support.models import floats
+from tests.support.models import Net, floats
 from tests.support.servers import lowerdeck
 
 
@@ -82,6 +84,23 @@ def test_a_device_that_can_not_be_used_is_no_mismatch(example, bundles, board, t
     with ssh_board(tmp_path, {"WITHOUT": "FastRPC"}) as plain:
         done = verify(example, bundles / "hexagon", "ssh:board", plain)
     assert done.returncode == 4 and "libcdsprpc.so was not found" in done.stderr
+
+
+def test_a_context_binary_runs_with_the_users_libraries(board, remote, tmp_path):
+    """The "device" has Qualcomm's emulation, in the folders of the two Python packages."""
+    net = Net()
+    x, _ = net.input('a "b"\\?', [2, 8]), net.input("unused", [1])
+    model = net.save(tmp_path / "m.onnx", net.Relu(net.MatMul(x, floats(8, 4))), net.Greater(x, np.float32(0.25)))
+    assert converters.convert(model, "hexagon", tmp_path / "out", backend="qnn", verify=False).status == "succeeded"
+    folders = (Path(find_spec(name).origin).parent for name in ("onnxruntime.capi", "onnxruntime_qnn"))
+    libraries = [f"--device-libraries={folder}" for folder in folders]
+
+    done = verify(model, tmp_path / "out", "ssh:board", board, *libraries, "--json")
+    assert done.returncode == 0, done.stderr
+    device = json.loads(done.stdout)["verification"]["device"]
+    assert "emulated HTP v73" in device["accelerator"] and device["latency_ms"] > 0 and list(remote.iterdir()) == []
+    done = verify(model, tmp_path / "out", "ssh:board", board, libraries[0])
+    assert done.returncode == 4 and "libQnnHtp.so" in done.stderr and "--device-libraries" in done.stderr
 
 
 def test_a_host_is_never_an_option_of_ssh(tmp_path):

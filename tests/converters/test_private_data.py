@@ -1,5 +1,7 @@
 """What people ship and share holds neither their samples nor, in a reproducer, their weights."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from converters.ir import ops
 from tests.support.checks import assert_verified, codes
 from tests.support.faults import with_faulty_pass
 from tests.support.models import Net, floats
+from tests.support.servers import lowerdeck
 from tests.support.tflite import Tflite
 
 SAMPLE, WEIGHTS = floats(4, 8, seed=71), floats(8, 8, seed=72)
@@ -70,3 +73,14 @@ def test_a_fault_that_needs_the_users_data_is_reproduced_only_on_request(monkeyp
     assert (report.repro, codes(report, "warning"), list(out.glob("repro*"))) == (None, ["no_reproducer"], [])
     report = converters.convert(model, "tosa", out, inputs={"x": sample}, repro_data="own")
     assert (report.repro.data, files_with(sample, out)) == ("own", {"repro.npz"})
+
+
+def test_onnx_runtime_starts_no_telemetry(tmp_path, example):
+    """With telemetry on, it keeps a session file among the temporary files, and a device id in the home folder."""
+    (home := tmp_path / "home").mkdir()
+    environment = {
+        name: x for name, x in os.environ.items() if name not in ("ORT_DISABLE_TELEMETRY", "XDG_CACHE_HOME", "CI")
+    }
+    environment |= {"HOME": str(home), "TMPDIR": str(home)}
+    assert lowerdeck("convert", example, "--target", "tosa", "--out", tmp_path / "out", env=environment).returncode == 0
+    assert [path for path in home.rglob("*") if path.is_file()] == []

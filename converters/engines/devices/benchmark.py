@@ -13,9 +13,18 @@ NO_DEVICE_STATUS = 4
 @dataclass(frozen=True)
 class Benchmark:
     text: str  # This release's benchmark.c, since an older bundle's can't write its outputs.
-    host_source: Path
+    host_source: Path | None
     headers: Sequence[Path]
     data: Sequence[Path]  # The files that the benchmark loads.
+    library: str | None = None  # The runtime that the user puts on the device, if the system doesn't have it.
+
+    @property
+    def sources(self) -> list[Path]:
+        return [self.host_source] if self.host_source else []
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.sources, *self.headers, *self.data]
 
 
 def read_times(printed: str, device: str) -> DeviceRun:

@@ -26,6 +26,7 @@ _QUESTIONS = {
     "machine": "uname -m",
     "host": "uname -n",
     "board": "tr -d '\\0' < /proc/device-tree/model",
+    "soc": "cat /sys/devices/soc0/machine",
 }
 
 
@@ -42,6 +43,7 @@ class System:
     name: str
     is_android: bool
     triple: str
+    chip: str = ""  # As Qualcomm names it, if the system says.
 
     @classmethod
     def behind(cls, connection: DeviceConnection) -> "System":
@@ -55,7 +57,8 @@ class System:
         if processor not in triples:
             hint = f"Known: {', '.join(triples)}. Build the bundle's benchmark with CMake instead."
             raise unavailable(f'There is no compiler for the processor "{processor}".', hint)
-        return cls((f"{name} ({detail})" if detail else name or processor)[:200], is_android, triples[processor])
+        label = f"{name} ({detail})" if detail else name or processor
+        return cls(label[:200], is_android, triples[processor], (found["chip"] or found["soc"]).upper())
 
     @property
     def temporary_folders(self) -> list[str]:
@@ -64,8 +67,9 @@ class System:
 
     def build(self, benchmark: Benchmark, program: Path) -> None:
         """Raises EngineError if the bundle's code doesn't compile."""
-        arguments = ["-std=c11", "-O2", "-g0", BENCHMARK, benchmark.host_source.name, "-lm", "-ldl", "-o", str(program)]
-        with build_folder(benchmark.host_source, *benchmark.headers) as folder:
+        sources = [BENCHMARK, *(path.name for path in benchmark.sources)]
+        arguments = ["-std=c11", "-O2", "-g0", *sources, "-lm", "-ldl", "-o", str(program)]
+        with build_folder(*benchmark.sources, *benchmark.headers) as folder:
             (folder / BENCHMARK).write_text(benchmark.text)
             if self.is_android:
                 self._build_with_ndk(folder, arguments)

@@ -1,6 +1,7 @@
 """Runs Qualcomm's HTP compiler and emulation, through ONNX Runtime."""
 
 import runpy
+import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir
@@ -14,9 +15,9 @@ from typing import Any
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
 from converters.engines.hexagon.qnn_schedule import ScheduledOp, read_schedule
-from converters.engines.isolation import EngineUnavailable, engine_process
+from converters.engines.isolation import EngineError, EngineUnavailable, engine_process
 from converters.engines.onnx.runtimes import run_file
-from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL
+from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL, QNN_WEIGHTS
 from converters.ir import Array, TensorType, Trait, Value, ops
 from converters.ir.types import I32, I64, converted
 
@@ -71,33 +72,77 @@ def _session(model: Path, provider: Mapping[str, str], settings: Mapping[str, st
     return onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
 
 
-def _compile_context(
-    model: Path, wrapper: Path, provider: dict[str, str], dims: Mapping[str, int]
-) -> list[ScheduledOp]:
-    settings = {"ep.context_enable": "1", "ep.context_file_path": str(wrapper), "ep.context_embed_mode": "0"}
+def _compiler_options(arch: str, soc_model: int, vtcm_mb: int | None) -> dict[str, str]:
+    optimized = _chip_options(arch, soc_model) | {"htp_graph_finalization_optimization_mode": "3"}
+    return optimized | ({"vtcm_mb": str(vtcm_mb)} if vtcm_mb else {})
+
+
+def _compile_graphs(
+    files: Sequence[tuple[Path, Path]], provider: dict[str, str], dims: Mapping[str, int]
+) -> list[list[ScheduledOp]]:
+    provider = provider | {"profiling_level": "optrace", "profiling_file_path": "profile.csv"}
+    sessions, schedules = [], list[list[ScheduledOp]]()  # The graphs stay loaded until the last one writes the binary.
     with tempfile.TemporaryDirectory() as folder, chdir(folder):  # The schedule goes into the working folder.
-        _session(model, provider | {"profiling_level": "optrace", "profiling_file_path": "profile.csv"}, settings, dims)
-        texts = (path.read_text("utf-8", "replace") for path in sorted(Path().glob("*_schematic.bin")))
-        return [op for text in texts for op in read_schedule(text)]
+        for number, (model, wrapper) in enumerate(files, 1):
+            settings = {"ep.context_enable": "1", "ep.context_file_path": str(wrapper), "ep.context_embed_mode": "0"}
+            if len(files) > 1:
+                settings |= {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(number == len(files)))}
+            sessions.append(_session(model, provider, settings, dims))
+            schedules.append([])
+            for path in sorted(Path().glob("*_schematic.bin")):
+                schedules[-1] += read_schedule(path.read_text("utf-8", "replace"))
+                path.unlink()
+    return schedules
+
+
+def _write_dlc(model: Path, dlc: Path, provider: dict[str, str], dims: Mapping[str, int]) -> None:
+    import onnxruntime_qnn
+
+    backend = Path(onnxruntime_qnn.get_qnn_htp_path()).with_name("libQnnIr.so")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):  # The file records the folder as it is given.
+        dumping = {"dump_qnn_ir_dlc": "1", "dump_qnn_ir_dlc_dir": ".", "qnn_ir_backend_path": str(backend)}
+        _session(model, provider | dumping, {}, dims)
+        if len(written := list(Path().glob("*.dlc"))) == 1:
+            shutil.move(written[0], dlc)
 
 
 def _run(
-    wrapper: Path, arch: str, soc_model: int, samples: Sequence[Mapping[str, Array]], outputs: list[str]
+    model: Path,
+    provider: dict[str, str],
+    settings: dict[str, str],
+    samples: Sequence[Mapping[str, Array]],
+    outputs: list[str],
 ) -> list[Tensors]:
-    session = _session(wrapper, _chip_options(arch, soc_model), {"session.disable_cpu_ep_fallback": "1"}, {})
+    session = _session(model, provider, settings, {})
     return [session.run(outputs, {one.name: inputs[one.name] for one in session.get_inputs()}) for inputs in samples]
 
 
 def compile_context(
     model: Path, wrapper: Path, arch: str, soc_model: int, vtcm_mb: int | None, dims: Mapping[str, int]
 ) -> list[ScheduledOp]:
-    """Writes a context binary and its wrapper, with open dimensions bound to `dims`, and returns its schedule.
+    """Writes a context binary of one graph, and its wrapper. Returns the schedule."""
+    return compile_graphs([(model, wrapper)], arch, soc_model, vtcm_mb, dims)[0]
 
-    Nodes that QNN rejects stay in the wrapper, where the caller finds them.
+
+def compile_graphs(
+    files: Sequence[tuple[Path, Path]], arch: str, soc_model: int, vtcm_mb: int | None, dims: Mapping[str, int]
+) -> list[list[ScheduledOp]]:
+    """Compiles each model and writes its wrapper. All share one binary and its weights. Returns their schedules.
+
+    `dims` binds open dimensions. Nodes that QNN rejects stay in a wrapper, where the caller finds them.
     """
-    provider = _chip_options(arch, soc_model) | {"htp_graph_finalization_optimization_mode": "3"}
-    provider |= {"vtcm_mb": str(vtcm_mb)} if vtcm_mb else {}
-    return engine_process(_compile_context, model.absolute(), wrapper.absolute(), provider, dims)
+    paths = [(model.absolute(), wrapper.absolute()) for model, wrapper in files]
+    try:
+        return engine_process(_compile_graphs, paths, _compiler_options(arch, soc_model, vtcm_mb), dims)
+    except EngineError:
+        if len(files) > 1:  # The provider would add the next job's graphs to the unfinished binary.
+            engine_process.close()
+        raise
+
+
+def write_dlc(model: Path, dlc: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
+    """Writes a graph in Qualcomm's own format, which is compiled for no chip, unless the provider splits the graph."""
+    engine_process(_write_dlc, model.absolute(), dlc.absolute(), _chip_options(arch, soc_model), dims)
 
 
 @dataclass(frozen=True)
@@ -107,6 +152,8 @@ class QnnEngine(Engine):
     soc_model: int
     input_names: list[str]
     output_names: list[str]
+    wrapper: str = QNN_CONTEXT_MODEL
+    context: str = QNN_CONTEXT
 
     @property
     def half_precision(self) -> HalfPrecision:
@@ -118,7 +165,11 @@ class QnnEngine(Engine):
 
     @property
     def files(self) -> Collection[str]:
-        return QNN_CONTEXT_MODEL, QNN_CONTEXT
+        return self.wrapper, self.context
+
+    def _opening(self) -> tuple[str, dict[str, str], dict[str, str]]:
+        """Returns the file to open, and the provider's and the session's options."""
+        return self.wrapper, _chip_options(self.arch, self.soc_model), {"session.disable_cpu_ep_fallback": "1"}
 
     def describe(self) -> str:
         if installed_version() is None:
@@ -131,13 +182,32 @@ class QnnEngine(Engine):
         return work / 1e8
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
-        wrapper = self.folder.absolute() / QNN_CONTEXT_MODEL
+        file, provider, settings = self._opening()
         named = [dict(zip(self.input_names, inputs, strict=True)) for inputs in samples]
         for name, x in (pair for inputs in named for pair in inputs.items()):
             if x.dtype == I64 and converted(x, I32) is None:  # The provider would cut it off.
                 message = f'Input "{name}" has values beyond int32, in which the HTP holds it.'
                 raise ConversionError(error(Code.INVALID_INPUTS, message, "Avoid such values, or use backend=c."))
-        return Run(engine_process(_run, wrapper, self.arch, self.soc_model, named, self.output_names), self.describe())
+        results = engine_process(_run, self.folder.absolute() / file, provider, settings, named, self.output_names)
+        return Run(results, self.describe())
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecompilingEngine(QnnEngine):
+    """Compiles a graph again and runs that, because the emulation can't load a binary whose graphs share weights."""
+
+    model: str
+    vtcm_mb: int | None
+
+    @property
+    def files(self) -> Collection[str]:
+        return self.model, QNN_WEIGHTS
+
+    def describe(self) -> str:
+        return f"{super().describe()}, on the graphs compiled anew, since it can't load shared weights"
+
+    def _opening(self) -> tuple[str, dict[str, str], dict[str, str]]:
+        return self.model, _compiler_options(self.arch, self.soc_model, self.vtcm_mb), {}
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from functools import cached_property
 import converters.passes.padding.rules  # noqa: F401  (fills the table)
 from converters.ir import DType, Graph, Module, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building, credited_to, primitive
-from converters.ir.module import counts_of, own_outputs
-from converters.ir.symbols import Constraint, Ranges, Size, Symbols, size_at
+from converters.ir.module import MAIN, counts_of, own_outputs
+from converters.ir.symbols import Constraint, Ranges, Size, Symbols, most_of, size_at
 from converters.ir.types import I32, Scalar
 from converters.manifest import OpenDimension, Padding
 from converters.passes import PassContext
 from converters.passes.interface import describe_padded
 from converters.passes.padding.padder import Padder, fitted
-from converters.passes.padding.tiers import TieredSegment, pad_in_tiers, segments_of
+from converters.passes.padding.tiers import Tier, TieredSegment, Tiering, pad_in_tiers, segments_of, with_capacities
 from converters.passes.poison import poisoned_unless
 from converters.passes.quantized_lowering.sink import sink_dequantize
 
@@ -42,6 +42,7 @@ class OpenGraph:
 
     module: Module
     fixed: Mapping[str, int] | None = None  # The sizes of the inputs, if only data-dependent ones are to be padded.
+    tier: Tier | None = None  # Capacities below the bounds.
 
     @cached_property
     def graph(self) -> Graph:
@@ -53,7 +54,8 @@ class OpenGraph:
 
     @cached_property
     def ranges(self) -> Ranges:
-        return self.symbols.ranges | {name: (size, size) for name, size in (self.fixed or {}).items()}
+        ranges = with_capacities(self.symbols.ranges, self.tier or {})
+        return {**ranges, **{name: (size, size) for name, size in (self.fixed or {}).items()}}
 
     @cached_property
     def input_sizes(self) -> list[Size]:
@@ -150,7 +152,7 @@ class OpenGraph:
 
 
 def pad_sizes(
-    module: Module, context: PassContext, in_tiers: bool, poison: Callable[[DType], Scalar], integer_edges: bool
+    module: Module, context: PassContext, tiering: Tiering, poison: Callable[[DType], Scalar], integer_edges: bool
 ) -> Module:
     """Gives every open dimension its bound as a static size, and adds the tensors that carry the true sizes."""
     context.stop_on_errors()  # A refused node has no rule for padding.
@@ -158,10 +160,16 @@ def pad_sizes(
         module = module.map(sink_dequantize)
     opened, manifest = OpenGraph(module), context.manifest
     manifest.padding = padding = opened.described
-    if in_tiers:
-        padding.tiers = [dict(x) for segment in opened.segments if len(segment.tiers) > 1 for x in segment.tiers]
-    graph = opened.padded(bool(padding.tiers), poison, integer_edges)
+    # A caller can choose among entry points only by the sizes of the inputs, which shape the second segment.
+    segments = opened.segments if tiering == "branches" else opened.segments[1:2] if tiering == "entries" else []
+    padding.tiers = [dict(x) for segment in segments if len(segment.tiers) > 1 for x in segment.tiers]
+    graph = opened.padded(tiering == "branches" and bool(padding.tiers), poison, integer_edges)
     manifest.inputs = describe_padded(manifest.inputs, opened.graph.inputs, graph.inputs)
     manifest.outputs = describe_padded(manifest.outputs, opened.graph.outputs, graph.outputs)
     manifest.constraints = list(map(str, module.symbols.constraints))
-    return Module.of(graph)
+    entries, capacities = {}, {}
+    for tier in padding.tiers[:-1] if tiering == "entries" else ():
+        smaller, name = OpenGraph(module, tier=tier), ", ".join(f"{x} ≤ {most}" for x, most in tier.items())
+        entries[name] = smaller.padded(False, poison, integer_edges)
+        capacities[name] = {size.label: most_of(size, smaller.ranges) for size in smaller.input_sizes}
+    return Module(entries | {MAIN: graph}, tiers=capacities)

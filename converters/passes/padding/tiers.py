@@ -10,6 +10,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Literal
 
 from converters.ir import Value, ops
 from converters.ir.graph import in_order
@@ -18,6 +19,7 @@ from converters.ir.types import TupleType, ceil_divide
 from converters.passes.padding.padder import Padder, fitted, open_names
 
 Tier = Mapping[str, int]  # The capacity of each of its dimensions.
+Tiering = Literal["branches", "entries"] | None  # A target without conditionals makes each tier an entry point.
 
 _LEAST_WORK = 1 << 22  # Multiply-adds or elements. Below it, less work would not pay for more code.
 _LEAST_SAVING = 0.75  # A tier has at most this share of the work of the one above.
@@ -32,7 +34,7 @@ class TieredSegment:
     tiers: Sequence[Tier]  # Sorted by work. The last fits every size.
 
 
-def _with_capacities(ranges: Ranges, tier: Tier) -> Ranges:
+def with_capacities(ranges: Ranges, tier: Tier) -> Ranges:
     return {name: (least, tier.get(name, most)) for name, (least, most) in ranges.items()}
 
 
@@ -44,7 +46,7 @@ def _work(some_ops: Sequence[Value], ranges: Ranges) -> int:
 
 def _tiers(some_ops: Sequence[Value], names: Sequence[str], ranges: Ranges) -> list[Tier]:
     def work(tier: Tier) -> int:
-        return _work(some_ops, _with_capacities(ranges, tier))
+        return _work(some_ops, with_capacities(ranges, tier))
 
     steps = {name: [ranges[name][1]] for name in names}
     for name, own in steps.items():
@@ -106,7 +108,7 @@ def _least_tier(
         return reduce(operator.and_, (pad(counts[name]) <= capacity for name, capacity in tier.items()))
 
     if len(tiers) == 1:
-        inner = Padder(_with_capacities(pad.ranges, tiers[0]), counts, pad)
+        inner = Padder(with_capacities(pad.ranges, tiers[0]), counts, pad)
         return [fitted(inner(op), pad.capacities(op.shape)) for op in results]
     lower, upper = tiers[: len(tiers) // 2], tiers[len(tiers) // 2 :]
     branches = (partial(_least_tier, pad, half, results, counts) for half in (lower, upper))

@@ -36,6 +36,7 @@ from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
+from converters.passes.padding.tiers import Tiering
 from converters.passes.phases import Phases
 from converters.passes.sink_reshapes import sink_reshapes
 from converters.targets.adreno import AdrenoOptions, host
@@ -118,8 +119,8 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         return self.options.precision == "fp16"
 
     @property
-    def runs_in_tiers(self) -> bool:
-        return True
+    def tiering(self) -> Tiering:
+        return "branches"
 
     @property
     def keeps_blocks(self) -> bool:

@@ -14,8 +14,11 @@ from converters.formats.artifacts import (
     HEXAGON_SKELETON_SOURCE,
     QNN_CONTEXT,
     QNN_CONTEXT_MODEL,
+    QNN_DLC,
     QNN_GUIDE,
     QNN_MODEL,
+    QNN_WEIGHTS,
+    qnn_names,
 )
 from converters.formats.prefix import prefixed_prose
 from converters.options import CANONICALIZE_QNN, Scope
@@ -34,7 +37,10 @@ class HexagonOptions(COptions):
     arch: Arch = Field(
         "v68", description="The Hexagon version to build for. The default follows `soc`, and with backend=qnn is v73."
     )
-    soc: str | None = Field(None, description="The chip, such as SM8650. It sets `arch`.")
+    soc: str | None = Field(
+        None,
+        description="The chip, such as SM8650. It sets `arch`. With backend=qnn, each of a list gets a binary.",
+    )
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
     emulation_seconds: Annotated[float, Scope.NEEDS_C] = Field(
         60,
@@ -45,7 +51,10 @@ class HexagonOptions(COptions):
 
     def artifact_names(self) -> list[str]:
         if self.backend == "qnn":
-            return [QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT, QNN_GUIDE]
+            others = [QNN_WEIGHTS, *qnn_names("*"), "model_*_ctx_qnn.bin"] * (
+                len(self.chips) > 1 or bool(self.max_dims)
+            )
+            return [QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT, QNN_DLC, QNN_GUIDE, *others]
         for_the_dsp = HEXAGON_LIBRARY, HEXAGON_RUNNER, prefixed_prose(HEXAGON_SKELETON, self.prefix)
         for_an_app = HEXAGON_SKELETON_SOURCE, HEXAGON_HOST_SOURCE, HEXAGON_HOST_HEADER, HEXAGON_GUIDE
         return [*super().artifact_names(), *for_the_dsp, *for_an_app]
@@ -53,7 +62,9 @@ class HexagonOptions(COptions):
     @model_validator(mode="before")
     @classmethod
     def _default_arch(cls, given: dict[str, Any]) -> dict[str, Any]:
-        named = BY_NAME.get(str(given.get("soc")).upper())
+        if isinstance(listed := given.get("soc"), list | tuple):
+            given = given | {"soc": ",".join(map(str, listed))}
+        named = BY_NAME.get(str(given.get("soc")).partition(",")[0].strip().upper())
         numbered = next((chip for chip in CHIPS if str(chip.number) == str(given.get("soc_model"))), None)
         if chip := named or numbered:
             return {"arch": chip.arch, **given}
@@ -61,18 +72,25 @@ class HexagonOptions(COptions):
 
     @field_validator("soc")
     @classmethod
-    def _known_chip(cls, name: str | None) -> str | None:
-        if name is not None and name.upper() not in BY_NAME:
+    def _known_chips(cls, listed: str | None) -> str | None:
+        names = list(dict.fromkeys(name.strip().upper() for name in listed.split(","))) if listed is not None else []
+        if unknown := [name for name in names if name not in BY_NAME]:
             # No near name is suggested, because chips with similar names differ in architecture.
             others = "For another, give its arch, and with backend=qnn its soc_model"
-            raise ValueError(f"unknown chip. Known: {', '.join(sorted(BY_NAME))}. {others}")
-        return name and name.upper()
+            raise ValueError(f'unknown chip "{unknown[0]}". Known: {", ".join(sorted(BY_NAME))}. {others}')
+        return ",".join(names) or None
+
+    @property
+    def chips(self) -> list[Chip]:
+        """The chips that backend=qnn compiles for. Those that QNN gives the same number share a binary."""
+        named = [BY_NAME[name] for name in self.soc.split(",")] if self.soc else [self.chip]
+        return [chip for n, chip in enumerate(named) if all(chip.number != x.number for x in named[:n])]
 
     @property
     def chip(self) -> Chip:
-        """The chip that backend=qnn compiles for. An unlisted `soc_model` is passed on unchecked."""
+        """The first of `chips`. An unlisted `soc_model` is passed on unchecked."""
         if self.soc:
-            return BY_NAME[self.soc]
+            return BY_NAME[self.soc.partition(",")[0]]
         if self.soc_model:
             return BY_NUMBER.get(self.soc_model) or Chip(f"soc_model {self.soc_model}", self.soc_model, self.arch, True)
         return default_chip(self.arch)
@@ -87,6 +105,8 @@ class HexagonOptions(COptions):
             raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
         if self.backend == "qnn" and self.llm:
             raise ValueError("llm needs backend=c, since a context binary keeps no state")
+        if self.backend == "c" and len(self.chips) > 1:
+            raise ValueError("several chips need backend=qnn. C for the oldest of them runs on the others too")
         if self.backend == "c" and self.soc_model:
             raise ValueError("soc_model needs backend=qnn")
         if self.soc and self.soc_model not in (None, self.chip.number):

@@ -13,6 +13,11 @@ class Chip(NamedTuple):
     has_float16: bool
     vtcm_mb: int | None = None  # As Qualcomm's ExecuTorch back end states it. None leaves it to the compiler.
 
+    @property
+    def shares_weights(self) -> bool:
+        """True if the graphs of one context binary can read one copy of their weights."""
+        return self.arch not in ("v68", "v69")
+
     def loads_binaries_of(self, other: "Chip") -> bool:
         """True if it has the other chip's architecture, and is known to have the VTCM that such a binary asks for."""
         has_room = (self.vtcm_mb or 0) >= (other.vtcm_mb or _DEFAULT_VTCM_MB)

@@ -35,6 +35,7 @@ from converters.passes.blocks import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
+from converters.passes.padding.tiers import Tiering
 from converters.passes.quantized_lowering.raise_layers import fuse_into_layers
 from converters.passes.quantized_lowering.routes import Routing
 from converters.targets.c_bundle import (
@@ -112,8 +113,8 @@ def _emulation_seconds(op: Value) -> float:
 
 class HexagonCompiler(Compiler[HexagonOptions]):
     @property
-    def runs_in_tiers(self) -> bool:
-        return True
+    def tiering(self) -> Tiering:
+        return "branches"
 
     @property
     def keeps_blocks(self) -> bool:

@@ -1,5 +1,6 @@
 """Stores a model's large constants as external data."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,22 @@ class WeightFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offsets: dict[tuple[Any, ...], tuple[int, Array]] = {}  # The array is kept, so its address stays taken.
+        self._by_digest: dict[bytes, int] = {}  # Passes fold equal weights again for each entry point.
+
+    def _write(self, content: Array) -> int:
+        if (digest := hashlib.sha256(content.data).digest()) not in self._by_digest:
+            with self._path.open("ab") as file:
+                file.write(bytes(-file.tell() % _PAGE))
+                self._by_digest[digest] = file.tell()
+                file.write(content.data)
+        return self._by_digest[digest]
 
     def tensor(self, array: Array, name: str) -> TensorProto:
         if array.nbytes < _LEAST_BYTES:
             return numpy_helper.from_array(array, name)
         key = array.ctypes.data, array.shape, array.strides, array.dtype
         if key not in self._offsets:
-            with self._path.open("ab") as file:
-                file.write(bytes(-file.tell() % _PAGE))
-                self._offsets[key] = file.tell(), array
-                file.write(np.ascontiguousarray(array).data)
+            self._offsets[key] = self._write(np.ascontiguousarray(array).view(np.uint8)), array
         data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
         tensor = TensorProto(name=name, dims=array.shape, data_type=data_type, data_location=TensorProto.EXTERNAL)
         place = {"location": self._path.name, "offset": self._offsets[key][0], "length": array.nbytes}

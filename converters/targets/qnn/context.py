@@ -1,9 +1,9 @@
-"""Compiles an ONNX file into a context binary and its wrapper, and writes the guide that goes with them."""
+"""Compiles ONNX files into a context binary and its wrappers, and writes the guide that goes with them."""
 
 import bisect
-import shutil
+import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from string import Template
 
@@ -11,12 +11,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
-from converters.engines.hexagon.qnn import compile_context
+from converters.engines.hexagon.qnn import compile_context, compile_graphs
 from converters.engines.hexagon.qnn_schedule import ScheduledOp
 from converters.engines.isolation import EngineError, EngineTimeout
 from converters.formats.artifacts import QNN_CONTEXT_MODEL
 from converters.ir import Graph, Origin, Value
-from converters.manifest import QnnNeeds
+from converters.manifest import QnnBinary, QnnGraph, QnnNeeds
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.writer import write_native
 
@@ -94,23 +94,34 @@ def _portable_wrapper(compiled: onnx.ModelProto, origins: Mapping[str, Origin]) 
 
 
 def build_context(
-    model: Path, out: Path, chip: Chip, native: Graph | None = None, dims: Mapping[str, int] | None = None
-) -> tuple[list[str], list[ScheduledOp]]:
-    """Compiles a file into `out`, and returns the new files and the schedule. Raises ConversionError, and adds none.
+    folder: Path,
+    graphs: Sequence[QnnGraph],
+    chip: Chip,
+    native: Graph | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> list[ScheduledOp]:
+    """Compiles the graphs in `folder` into one binary there, and returns the first's schedule. Raises ConversionError.
 
-    `native` is the graph that the file was written from, and names the nodes at fault. `dims` binds open dimensions.
+    `native` is what that one was written from, and names the nodes at fault. `dims` binds open dimensions.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, QNN_CONTEXT_MODEL)
-        try:
-            schedule = compile_context(model, path, chip.arch, chip.number, chip.vtcm_mb, dims or {})
-        except EngineError as failure:
-            raise _failure(failure, chip, native) from None
-        compiled = onnx.load(path if path.exists() else model)  # If QNN takes no node, it writes no wrapper.
-        onnx.save(_portable_wrapper(compiled, origins_in(native) if native else {}), path)
-        return [Path(shutil.move(made, out / made.name)).name for made in sorted(Path(folder).iterdir())], schedule
+    files = [(folder / graph.model, folder / graph.wrapper) for graph in graphs]
+    try:
+        schedules = compile_graphs(files, chip.arch, chip.number, chip.vtcm_mb, dims or {})
+    except EngineError as failure:
+        raise _failure(failure, chip, native) from None
+    for model, wrapper in files:
+        compiled = onnx.load(wrapper if wrapper.exists() else model)  # If QNN takes no node, it writes no wrapper.
+        onnx.save(_portable_wrapper(compiled, origins_in(native) if native else {}), wrapper)
+    return schedules[0]
 
 
 def usage_note(needs: QnnNeeds) -> str:
-    fields = needs.model_dump() | {"chips": ", ".join(needs.chips), "htp_arch": needs.arch.removeprefix("v")}
-    return Template(Path(__file__).with_name("QNN.md.in").read_text()).substitute(fields)
+    def row(binary: QnnBinary, graph: QnnGraph) -> str:
+        chip = f"{binary.soc} ({binary.arch}, `soc_model` {binary.soc_model})"
+        sizes = ", ".join(f"`{json.dumps(name)[1:-1]}` ≤ {most}" for name, most in graph.capacities.items())
+        return f"| `{graph.wrapper}` | `{binary.context}` | {chip} | {', '.join(binary.chips)} | {sizes or 'All'} |"
+
+    rows = "\n".join(row(binary, graph) for binary in needs.binaries for graph in binary.graphs)
+    fields = needs.model_dump() | {"rows": rows, "htp_arch": needs.arch.removeprefix("v")}
+    names = ["QNN.md.in", *["QNN_TIERS.md.in"] * (len(needs.graphs) > 1)]
+    return Template("\n".join(Path(__file__).with_name(name).read_text() for name in names)).substitute(fields)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from converters.ir import Graph, Value, constant, ops
-from converters.passes.attention import as_scaling
 from converters.ir.builder import credited_to
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32
+from converters.passes.attention import as_scaling
 from converters.passes.fuse_normalizations import guarded_softmax
 from converters.targets.onnx.native import native_node
 from converters.targets.qnn.halves import LARGEST_HALF

@@ -79,7 +79,9 @@ def _in_full_tiles(x: Value) -> Value:
     """Reshapes a large tensor to fill the HTP's tiles of 8 rows, 4 columns and 32 channels, if it can."""
     size = x.static_size
     divisors = [n for n in range(1, 129) if size % n == 0]
-    shapes = [(rows, size // rows // depth, depth) for depth in divisors for rows in divisors if size // depth % rows == 0]
+    shapes = [
+        (rows, size // rows // depth, depth) for depth in divisors for rows in divisors if size // depth % rows == 0
+    ]
 
     def stored(shape: Sequence[int]) -> int:
         return math.prod(ceil_divide(length, tile) * tile for length, tile in zip(shape, _TILE, strict=True))

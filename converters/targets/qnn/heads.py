@@ -13,6 +13,7 @@ from converters.targets.qnn.dense_layers import with_channel_constant
 
 _TILE_DEPTH = 32  # A slice of the channels is free if it starts at a multiple of this.
 _MOST_HEADS = 32
+_LEAST_ROWS = 64  # With fewer queries, the matrix unit loses more than the vector unit gains.
 
 
 def _columns(x: Value, part: slice) -> Value:
@@ -71,6 +72,7 @@ def _by_heads(mix: Value, graph: Graph, new: Mapping[Value, Value]) -> Value:
     factors = found.queries, found.keys, found.values
     decline_unless(all(x.shape[:2] == mix.shape[:2] and x.rank == 4 for x in factors), "its operands are broadcast")
     decline_unless(any(x.prim is ops.transpose for x in factors), "its heads are in their layout already")
+    decline_unless(scores.static_shape[0] * scores.static_shape[2] >= _LEAST_ROWS, "its heads are too small")
     is_private = all(not graph.is_output(op) and set(graph.users[op]) <= {*chain, mix} for op in chain)
     decline_unless(is_private, "its scores are read elsewhere")
 
@@ -80,7 +82,9 @@ def _by_heads(mix: Value, graph: Graph, new: Mapping[Value, Value]) -> Value:
             own = {scores: ops.matmul(queries, keys)}
         for op in chain[1:]:
             with credited_to(op):
-                operands = [own[x] if x in own else _head(_over_scores(new[x], op, scores), number) for x in op.operands]
+                operands = [
+                    own[x] if x in own else _head(_over_scores(new[x], op, scores), number) for x in op.operands
+                ]
                 if op.prim is ops.softmax:
                     own[op] = op.with_operands(*operands, axes=(2,))
                 else:

@@ -4,6 +4,7 @@ The HTP has a kernel for each of these, which moves a fraction of the bytes that
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -178,6 +179,10 @@ def is_taken_whole(op: Value) -> bool:
         return _upsampling(op) is not None
     if op.prim is ops.layer_norm:
         return _instance_channel_axis(op) is not None
+    if op.prim is ops.average_pool:  # It gets other padded averages wrong, of few channels or with counted padding.
+        x, is_small = op.operands[0], op.attrs["window"] == replace(ops.Window.plain((3, 3)), pads=((1, 1), (1, 1)))
+        is_large = op.shape[0] == 1 and min(op.static_shape[1:3]) >= 3 and op.static_shape[-1] >= 32
+        return is_small and is_large and x.prim not in (ops.pad, ops.dequantize)
     return op.prim in (depth_to_space, ops.grid_sample)
 
 

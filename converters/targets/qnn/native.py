@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from converters.ir import Graph, TensorType, Trait, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.types import BOOL, F32, I8, U8, U16
+from converters.ir.types import BOOL, F32, I8, I64, U8, U16
 from converters.passes.quantized_lowering.sink import is_known
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restated
@@ -160,6 +160,18 @@ def _transposed_as_reals(graph: Graph) -> Graph:
     return rewrite_graph(graph, restate)
 
 
+def _widened_last(graph: Graph) -> Graph:
+    """Keeps the cast of an int64 output last. The provider gets the output's size wrong if a transpose follows it."""
+
+    def swap(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim not in (ops.transpose, ops.reshape) or op.dtype != I64:
+            return None
+        cast = new[op.operands[0]]
+        return cast.with_operands(op.with_operands(*cast.operands)) if cast.prim is ops.convert else None
+
+    return rewrite_graph(graph, swap)
+
+
 def _quantized_once(graph: Graph) -> Graph:
     def drop(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op.prim is not ops.quantize or (x := new[op.operands[0]]).prim is not ops.dequantize:
@@ -172,7 +184,7 @@ def _quantized_once(graph: Graph) -> Graph:
 
 def in_qnn_form(graph: Graph, chip: Chip) -> tuple[Graph, list[Route]]:
     """Returns the graph that the ONNX writer gets, and how each of its ops on real numbers runs."""
-    graph = _transposed_as_reals(in_native_form(_with_own_forms(graph)))
+    graph = _widened_last(_transposed_as_reals(in_native_form(_with_own_forms(graph))))
     graph = _quantized_once(with_grids_restated(_quantized_before_moving(graph)))
     graph, routes = settle_groups(split_leaky_relus(separate_clips(graph)), chip)
     return complete_group_norms(with_vector_biases(graph)), routes

@@ -29,7 +29,7 @@ def stable_top_k(op: Value) -> Value | None:
     The k-th value says which elements are in. Each of those is ranked by how many of the top values exceed it.
     """
     (x,), axis, count = op.operands, op.attrs["axis"], op.attrs["count"]
-    length = x.static_shape[axis]
+    length: int = x.static_shape[axis]
     if x.dtype != F32 or not 0 < count <= _MOST_COUNT or (count + 2) * length > highest(I32):
         return None
     moved = ops.move_axis(x if op.attrs["descending"] else -x, axis, -1)
