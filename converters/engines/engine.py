@@ -42,7 +42,7 @@ class Engine(ABC):
         return None
 
     def curve_error(self, op: Value) -> float:
-        """Returns the absolute error with which its hardware approximates an op's function, beyond rounding."""
+        """Returns the absolute error with which it approximates an op, beyond rounding. A quantize's is in steps."""
         return 0
 
     @property

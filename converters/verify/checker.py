@@ -229,7 +229,7 @@ class _Checker:
         if layers and layers.wrong:
             self._blame_layer(layers.wrong, outcomes)
         if self._result.status == "passed":
-            self._find_gaps(counted, has_layers=layers is not None)
+            self._find_gaps(counted, layers)
 
     def _scale_into_half_range(self, outcome: _Outcome) -> None:
         """Replaces an added sample whose magnitude takes one of the source's own tensors beyond float16."""
@@ -269,7 +269,8 @@ class _Checker:
             return None
         with self._timed("layers"):
             try:
-                found = check_layers(again.source, tensors, again.convert, [one.call for one in outcomes], margin)
+                calls, with_grids = [one.call for one in outcomes], self._check.compiler.needs_grids
+                found = check_layers(again.source, tensors, again.convert, calls, margin, with_grids)
             except (EngineError, ConversionError) as failure:
                 message = f"The layers were not checked one by one: {failure}"
                 hint = "A fault that is smaller than the network's rounding noise would not show."
@@ -366,14 +367,18 @@ class _Checker:
             self._verdict.diagnostics.append(found := findings.wrong_layer(wrong, self._where(outcomes, wrong.sample)))
             self._result.status, self._result.reason = "failed", found.message
 
-    def _find_gaps(self, counted: Sequence[_Outcome], has_layers: bool) -> None:
+    def _find_gaps(self, counted: Sequence[_Outcome], layers: LayerFindings | None) -> None:
         """Makes the verdict inconclusive if a branch, a tier or an output was not really tested at any size."""
         are_given, by_size = self._scenario.are_given, []
         for subject, group in groupby(counted, lambda one: one.call.subject):
             by_size.append(Coverage(subject.model.graph).unexercised([one.call.inputs for one in group]))
         self._result.unexercised = [part for part in by_size[0] if all(part in others for others in by_size)]
         compared = [(one.call.subject, one.trial, one.outputs) for one in counted]
-        reasons = uninformative_outputs(compared, are_given, has_layers)
+        judge = counted[0].call.subject.judge
+        layers_vouch = layers is not None and judge.is_quantized
+        if layers and layers.are_telling and self._computes_in_half:
+            layers_vouch |= all_pass(judge.by_tolerance(replace(counted[0].trial, expected=layers.outputs[0])))
+        reasons = uninformative_outputs(compared, are_given, layers_vouch)
         self._verdict.doubt(
             [
                 *(findings.shows_too_little(name, why, are_given) for name, why in reasons.items()),

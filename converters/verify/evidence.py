@@ -63,7 +63,7 @@ def margin_db(output: OutputError, trial: Trial) -> float:
 
 
 def uninformative_outputs(
-    compared: Sequence[tuple[Subject, Trial, Sequence[OutputError]]], are_given: bool, has_layers: bool
+    compared: Sequence[tuple[Subject, Trial, Sequence[OutputError]]], are_given: bool, layers_vouch: bool
 ) -> dict[str, str]:
     """Returns each output whose comparison showed too little, with the reason."""
     subjects, trials, results = zip(*compared, strict=True)
@@ -74,7 +74,7 @@ def uninformative_outputs(
         margin = max(margin_db(*pair) for pair in compress(pairs, is_telling))
         if kind := why_uninformative([np.asarray(trial.expected[name]) for trial in trials], judge.tolerance.absolute):
             reasons[name] = f"is {kind} on both sides, so comparing it showed nothing"
-        elif margin < LEAST_DB and not (has_layers and judge.is_quantized):
+        elif margin < LEAST_DB and not layers_vouch:
             reasons[name] = f"is only {margin:g} dB above its own rounding noise, which could hide a fault"
     if not reasons:
         return {}

@@ -22,10 +22,11 @@ from converters.ir.symbols import Size, Symbols, size_at
 from converters.ir.types import is_float
 from converters.passes.padding.binding import bind_sizes
 from converters.report import OutputError
+from converters.verify.evidence import LEAST_DB, margin_db
 from converters.verify.judge import Trial
 from converters.verify.scenario import CheckedCall, ConvertPart
 
-_HIGHEST_RANK = 6  # The highest rank that every target can return as an output.
+_HIGHEST_RANK = 5  # The highest rank that every target can return as an output.
 
 
 _LARGEST_HALF, _SILENT_SCORE = 65504, -1e4
@@ -37,6 +38,7 @@ class LayerFindings:
     layers: int
     outputs: Sequence[Arrays]  # What the probe gave for the model's outputs, on the first samples.
     wrong: OutputError | None = None  # The first wrong tensor.
+    are_telling: bool = False  # Every layer was compared well above its own rounding noise.
 
 
 def _ends_in_rounding(value: Value) -> bool:
@@ -67,8 +69,8 @@ def quantized_tensors(source: LayeredSource) -> list[str]:
 
 
 def layer_inputs(source: LayeredSource, graph: Graph) -> list[str]:
-    """Returns the float inputs of products, which an artifact stores anyway, and of softmaxes, which hide errors."""
-    starts = (op for op in graph.ops if ops.multiply_adds(op) or op.prim is ops.softmax)
+    """Returns the float inputs of products, which an artifact stores anyway, and of the ops that hide errors."""
+    starts = (op for op in graph.ops if ops.multiply_adds(op) or op.prim in (ops.softmax, ops.argsort))
     readers = {origin.node for op in starts for origin in op.origins}
     read = {name for node in source.nodes if node.name in readers for name in node.reads}
     names: dict[Value, str] = {}
@@ -95,7 +97,9 @@ def _affordable(calls: Sequence[CheckedCall], values: Sequence[Value]) -> Sequen
     return calls[: max(sum(total <= _MOST_BYTES for total in accumulate(sizes)), 1)]
 
 
-def _bound_to(layers: Source, sample: Arrays, whole: BoundModel, measured: Mapping[str, int]) -> BoundModel:
+def _bound_to(
+    layers: Source, sample: Arrays, whole: BoundModel, measured: Mapping[str, int], with_grids: bool
+) -> BoundModel:
     """`measured` holds the data-dependent sizes that the probe found for this sample."""
     if isinstance(layers, GraphSource) and measured:
         graph = Graph(layers.module.main.inputs, own_outputs(layers.module.main))
@@ -103,18 +107,24 @@ def _bound_to(layers: Source, sample: Arrays, whole: BoundModel, measured: Mappi
         return BoundModel(static, static.module, {})
     types = {one.name: TensorType(sample[one.name].dtype, sample[one.name].shape) for one in layers.inputs}
     bounds = {origin.node: whole.module.symbols.ranges[name][1] for name, origin in whole.module.measures.items()}
-    module, found = layers.import_module(types, RunTime(Symbols(keeps_choices=True), bounds))
+    module, found = layers.import_module(types, RunTime(Symbols(keeps_choices=True), bounds), with_grids)
     if module is None or any(one.severity == "error" for one in found):
         raise ConversionError(*found)
     return BoundModel(layers, module, whole.sizes if layers.module else {})
 
 
 def check_layers(
-    source: LayeredSource, tensors: Sequence[str], convert: ConvertPart, calls: Sequence[CheckedCall], margin: float = 1
+    source: LayeredSource,
+    tensors: Sequence[str],
+    convert: ConvertPart,
+    calls: Sequence[CheckedCall],
+    margin: float,
+    with_grids: bool,
 ) -> LayerFindings:
     """Compares each layer on the probe's inputs to it. Raises EngineError or ConversionError if the probe fails.
 
-    A layer is wrong if its error is over `margin` times what is allowed.
+    A layer is wrong if its error is over `margin` times what is allowed. `with_grids` says that the target rounds an
+    integer model's layers in its own way.
     """
     calls = _affordable(calls, [source.values[name] for name in tensors])
     with convert(Cut(outputs=list(dict.fromkeys([*source.outputs, *tensors])))) as probe:
@@ -124,10 +134,10 @@ def check_layers(
     probed = list(zip(calls, results, strict=True))
     outputs = [call.subject.model.as_in_graph({x: own.outputs[x] for x in source.outputs}) for call, own in probed]
     layers, tensor_of = source.unchained(tensors), {computed_name(name): name for name in tensors}
-    numbers = count()
+    numbers, are_telling = count(), True
     for (subject, measured), group in groupby(probed, lambda pair: (pair[0].subject, pair[1].measured)):
         pairs = [({**call.inputs, **{name: own.outputs[name] for name in tensors}}, own.outputs) for call, own in group]
-        model = _bound_to(layers, pairs[0][0], subject.model, measured)
+        model = _bound_to(layers, pairs[0][0], subject.model, measured, with_grids)
         judge, all_expected = (
             replace(subject.judge, graph=model.graph),
             model.references[0].run_all([x for x, _ in pairs]),
@@ -135,8 +145,10 @@ def check_layers(
         for (given, own), expected, number in zip(pairs, all_expected, numbers, strict=False):
             actual = model.as_in_graph({name: own[tensor_of.get(name, name)] for name in layers.outputs})
             actual |= {name: _with_masks_of(expected[name], actual[name]) for name in tensor_of}
-            failing = (x for x in judge.with_leeway(Trial(given, expected, actual)) if not x.passed)
+            compared = judge.with_leeway(trial := Trial(given, expected, actual))
+            are_telling &= all(margin_db(x, trial) >= LEAST_DB for x in compared)
+            failing = (x for x in compared if not x.passed)
             if wrong := next((x for x in failing if x.error_ratio is None or x.error_ratio > margin), None):
                 update = {"name": tensor_of.get(wrong.name, wrong.name), "sample": number}
                 return LayerFindings(len(tensors), outputs, wrong.model_copy(update=update))
-    return LayerFindings(len(tensors), outputs)
+    return LayerFindings(len(tensors), outputs, are_telling=are_telling)

@@ -219,7 +219,8 @@ class Perturbation:
             self._drift[op] = np.maximum(drift, self._drift.get(op, 0))
         if op in self._inner_grids:
             x, scale, zero = operands
-            return evaluate(op, [(x + _DITHER * self._jitter(op.static_shape) * scale).astype(x.dtype), scale, zero])
+            dither = max(_DITHER, self._curve_error(op) if self._curve_error else 0)
+            return evaluate(op, [(x + dither * self._jitter(op.static_shape) * scale).astype(x.dtype), scale, zero])
         if op.prim is ops.rescale and op.attrs["nearly"]:
             return self._with_flips(evaluate(op, operands))
         if (plain := self._unquantized.get(op)) is not None:  # A tie that flips is a boundary, and no noise.

@@ -19,6 +19,7 @@ from converters.engines.isolation import EngineError, EngineUnavailable, engine_
 from converters.engines.onnx.runtimes import run_file
 from converters.formats.artifacts import QNN_CONTEXT, QNN_CONTEXT_MODEL, QNN_MODEL, QNN_WEIGHTS
 from converters.ir import Array, TensorType, Trait, Value, ops
+from converters.ir.builder import uniform_value
 from converters.ir.types import I32, I64, converted
 
 # The HTP takes these curves from tables, and from coarser ones where it fuses them into a convolution or a product.
@@ -160,6 +161,9 @@ class QnnEngine(Engine):
         return "arithmetic"
 
     def curve_error(self, op: Value) -> float:
+        if op.prim is ops.quantize:  # A dynamic one is left out, in ONNX's form and in LiteRT's. That is half a step.
+            scale = uniform_value(op.operands[1])
+            return 0.5 * (not op.operands[1].is_constant or (scale == 1 and op.attrs["ties_away"]))
         is_fused = op.prim.name in CURVE_ERRORS and _ends_a_layer(op.operands[0])
         return (FUSED_CURVE_ERRORS if is_fused else CURVE_ERRORS).get(op.prim.name, 0)
 

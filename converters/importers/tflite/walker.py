@@ -210,7 +210,7 @@ class SubgraphWalker:
         if not _is_activation(data):
             if is_float(node.stated.dtype) and any(map(_is_activation, node.input_grids)):
                 self.forms.add("dynamic")
-                if not self._is_exact:
+                if not self._is_exact and (node.name in _WITH_STATE or node.block_scales is not None):
                     return self._through_reals(for_reals, node, operands, options)
             assert for_reals
             return run(for_reals, operands, node)

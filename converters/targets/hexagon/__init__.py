@@ -105,7 +105,7 @@ class HexagonOptions(COptions):
             raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
         if self.backend == "qnn" and self.llm:
             raise ValueError("llm needs backend=c, since a context binary keeps no state")
-        if self.backend == "c" and len(self.chips) > 1:
+        if self.backend == "c" and self.soc and len(self.chips) > 1:
             raise ValueError("several chips need backend=qnn. C for the oldest of them runs on the others too")
         if self.backend == "c" and self.soc_model:
             raise ValueError("soc_model needs backend=qnn")

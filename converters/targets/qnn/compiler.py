@@ -45,7 +45,7 @@ from converters.targets.qnn.dense_layers import fold_scales
 from converters.targets.qnn.device import benchmark_of
 from converters.targets.qnn.dynamic_layers import drop_dynamic_quantization
 from converters.targets.qnn.element_types import narrow_inside, widen_integers
-from converters.targets.qnn.grids import compute_other_grids, state_grids
+from converters.targets.qnn.grids import compute_other_grids, state_grids, with_unsigned_outputs
 from converters.targets.qnn.groups import Route
 from converters.targets.qnn.halves import LARGEST_HALF, scale_statistics, sharpen_scores
 from converters.targets.qnn.heads import split_heads
@@ -122,6 +122,8 @@ class QnnCompiler(Compiler[HexagonOptions]):
 
     def emit(self, module: Module, recorder: Recorder) -> None:
         chips = self.options.chips if recorder.is_delivered else self.options.chips[:1]
+        if not recorder.is_delivered:
+            module = module.map(partial(with_unsigned_outputs, infos=recorder.manifest.outputs))
         nbytes = sum(op.type.nbytes for op in module.main.ops if op.is_constant)
         with tempfile.TemporaryDirectory() as folder:
             is_apart = len(chips) > 1 or module.tiers or nbytes >= _LARGEST_FILE

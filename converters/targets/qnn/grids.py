@@ -3,7 +3,7 @@
 A grid is a scale with a zero point.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from converters.ir import Graph, Trait, Value, constant, ops
 from converters.ir.ops import Quantization
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, highest, lowest
+from converters.manifest import TensorInfo
 from converters.passes.quantized_lowering.sink import below_dequantize, data_operands, is_known, keeps_values, tightest
 from converters.targets.qnn.element_types import is_narrow
 
@@ -149,3 +150,20 @@ def state_grids(graph: Graph) -> Graph:
         return stored if op.dtype.kind == "u" else _of_type(grid, op).quantize(reals[op])
 
     return rewrite_graph(graph, state) if grids else graph
+
+
+def with_unsigned_outputs(graph: Graph, infos: Sequence[TensorInfo]) -> Graph:
+    """Leaves the sign of quantized outputs to the host, and says so in `infos`.
+
+    A probe returns the result of every layer, and QNN fails to compile a signed one after a softmax or a layer norm.
+    """
+    outputs = dict(graph.outputs)
+    for info in infos:
+        if (x := outputs[info.name]).prim is not ops.quantize or x.dtype.kind != "i":
+            continue
+        real, wanted = x.operands[0], Quantization.of(x)
+        own = Quantization.of(real) if real.prim is ops.dequantize else None
+        if own and wanted and own.same_grid(_unsigned(wanted)):
+            outputs[info.name] = real.operands[0]
+            info.artifact_dtype, info.scale, info.zero_point = own.dtype.name, 1, -int(lowest(x.dtype))
+    return Graph(graph.inputs, outputs)

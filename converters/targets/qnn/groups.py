@@ -25,6 +25,7 @@ _WITH_CONSTANTS = ("Add", "LayerNormalization", "Max", "Min", "Mul", "PRelu", "S
 _VECTOR_BYTES = 128
 _WITHOUT_INT16_PRODUCTS = ("v68", "v69")
 _NORMALIZED_REACH = 4  # Few results of a layer norm lie beyond this many standard deviations.
+_FINEST_LOGITS = {1: 2.0**-5, 2: 2.0**-17}  # The least scale that a softmax takes, by the bytes of its input.
 # QNN gives these results its own scale and zero point, whatever the model says.
 _FIXED_AT_16_BITS = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 
@@ -208,12 +209,21 @@ def _with_symmetric_scale(operands: list[Value]) -> list[Value]:
     return [x, on_grid(real, Quantization(step, np.asarray(2**15, U16), 0, 2**16 - 1)), *bias]
 
 
+def _softmax_of_fine_logits(op: Value, x: Value, grid: Quantization) -> Value:
+    """Computes in 16 bits, at a scale that is coarse enough. Below that the HTP's softmax is off by up to a half."""
+    step = np.asarray(max(float(grid.scale) * grid.reach / (2**15 - 1), _FINEST_LOGITS[2]), F32)
+    logits = on_grid(x, Quantization(step, np.asarray(2**15, U16), 0, 2**16 - 1))
+    return on_grid(op.with_operands(logits), Quantization(np.asarray(2.0**-16, F32), np.zeros((), U16), 0, 2**16 - 1))
+
+
 def _as_group(op: Value, name: str, operands: list[Value], output: Quantization, chip: Chip) -> Value:
     """Gives operands the types that QNN takes, and the result the scale that QNN fixes for it."""
     if name == "Concat":
         return _concat_as_group(op, operands, output)
     if name == "LayerNormalization":
         operands = _with_symmetric_scale(operands)
+    if name == "Softmax" and (grid := _input_grid(operands[0])) and grid.scale < _FINEST_LOGITS[grid.dtype.itemsize]:
+        return _softmax_of_fine_logits(op, operands[0], grid)
     if (grid := _wide_factor(name, operands)) and chip.arch not in _WITHOUT_INT16_PRODUCTS:
         # QNN rounds a uint16 second operand to 8 bits, and keeps all 16 of a symmetric int16.
         step = np.asarray(grid.scale * (grid.reach / 2**15), F32)

@@ -133,7 +133,8 @@ def add_before_shuffling(graph: Graph) -> Graph:
             if shuffled.prim is not depth_to_space or enlarged.prim is not ops.resize_nearest:
                 continue
             size, channels = shuffled.attrs["size"], op.static_shape[1]
-            if _upsampling(enlarged) != (1, [size, size]) or shuffled.type != enlarged.type:
+            is_float = all(x.operands[0].prim is not ops.dequantize for x in op.operands)
+            if _upsampling(enlarged) != (1, [size, size]) or shuffled.type != enlarged.type or not is_float:
                 continue
             repeated = np.repeat if shuffled.attrs["mode"] == "CRD" else np.tile
             filters = constant(np.eye(channels, dtype=F32)[repeated(np.arange(channels), size**2), None, None])

@@ -329,3 +329,4 @@ def test_a_tflite_model_gets_its_scales_to_the_compiler(tmp_path, dtype):
     assert_verified(report := converters.convert(model, "hexagon", tmp_path / "out", backend="qnn"))
     assert {op.node for op in report.quantized_ops if op.route == "kernel"} >= {"stem", "spatial", "joined", "logits"}
     assert not report.qnn.needs_float16 and report.inputs[0].artifact_dtype == dtype
+    assert report.verification.layers_checked > 3

@@ -6,9 +6,11 @@ import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import converters
+from tests.converters.importers.tflite.cases import CASES
 from tests.converters.targets.test_hexagon_qnn import check, convert
 from tests.support.checks import assert_verified, onnx_runtime
 from tests.support.models import Net, floats
+from tests.support.tflite import Tflite
 
 
 def stems(net):
@@ -110,3 +112,11 @@ def test_a_dynamically_quantized_file_runs_in_float(tmp_path, weight_type, per_c
     assert written.isdisjoint({"ReduceMax", "Round", "QuantizeLinear"})
     (got,), (want,) = converters.run(tmp_path / "out", net.feeds).values(), onnx_runtime(model, net.feeds).values()
     np.testing.assert_allclose(got, want, atol=0.03 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("case", ["hybrid_products", "hybrid_convolutions"])
+def test_hybrid_tflite_layers_run_in_float(tmp_path, case):
+    (net := Tflite()).returns(*CASES[f"{case}-float32"](net))
+    (model := tmp_path / "m.tflite").write_bytes(net.content())
+    assert_verified(converters.convert(model, "hexagon", tmp_path / "out", backend="qnn"))
+    assert "ReduceMax" not in {node.op_type for node in onnx.load(tmp_path / "out/model.qnn.onnx").graph.node}

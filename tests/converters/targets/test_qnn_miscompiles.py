@@ -201,3 +201,18 @@ def test_a_quantized_output_whose_layout_changes(tmp_path):
     y = net.rounded(net.Conv(net.tensor(1, 4, 6, 8), net.filters(8, 4, 3, 3)))
     stored = net.QuantizeLinear(net.Transpose(y, perm=[0, 2, 3, 1]), *grid(2e-4, 0, "int16"))
     assert_close(results(net, tmp_path, y, stored)[1], 55)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("uint8", 5e-4), ("uint8", 4e-3), ("uint8", 0.016), ("uint16", 4e-7)])
+def test_a_softmax_of_logits_with_a_fine_scale(tmp_path, dtype, scale):
+    net, stored = Net(), integers(dtype, 1, 3, 20, 256)
+    weights = np.exp(stored * scale)
+    step = np.float32((weights / weights.sum(-1, keepdims=True)).max() / 255)
+    logits = net.DequantizeLinear(net.feed(stored), np.float32(scale), np.zeros((), dtype))
+    model = net.save(
+        tmp_path / "m.onnx",
+        net.QuantizeLinear(net.Softmax(logits), step * (dtype == "uint8") or np.float32(2**-16), np.zeros((), dtype)),
+    )
+    assert_verified(converters.convert(model, "hexagon", tmp_path / "out", backend="qnn", inputs=net.feeds))
+    (got,), (want,) = converters.run(tmp_path / "out", net.feeds).values(), onnx_runtime(model, net.feeds).values()
+    assert np.abs(got.astype(int) - want).max() <= 2
