@@ -57,6 +57,8 @@ class Op(Enum):
     SCALE_DOWN = "scale_down", 3  # a × b / 2^(32 + c)
     SCALE_DOWN_TWICE = "scale_down_twice", 3  # The same with TOSA's double rounding.
     SHIFTED_PRODUCT = "shifted_product", 3  # a × b / 2^c, for a c from 2 to 31.
+    ROUNDED_PRODUCT = "rounded_product", 2  # a × b / 2^31
+    SHORT_PRODUCT = "short_product", 2  # a × b / 2^15, for a b of 16 bits. Only this one rounds down.
     LEADING_ZEROS = "leading_zeros", 1
 
     # A word is four bytes in an int32, the first in its lowest bits.

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from converters.ir import Trait, Value, ops
+from converters.ir import Trait, Value, constant, ops
 from converters.ir.builder import uniform_value
 from converters.ir.graph import in_order
 from converters.ir.rewrite import substituted
@@ -12,6 +12,7 @@ from converters.ir.symbols import example_of
 from converters.ir.types import is_float
 from converters.passes import decline_unless
 from converters.passes.fuse_normalizations import guarded_softmax
+from converters.passes.quantized_lowering.sink import tightest
 
 MASKED = -1e4  # A score this low or lower is masked. The oldest exporters use this very number.
 
@@ -58,6 +59,14 @@ def as_scaling(op: Value) -> tuple[Value, float] | None:
         return op.operands[0], 1 / divisor
     pairs = (op.operands, op.operands[::-1]) if op.prim is ops.multiply else ()
     return next(((x, factor) for x, other in pairs if (factor := uniform_value(other)) is not None), None)
+
+
+def over_scores(x: Value, op: Value, scores: Value) -> Value:
+    """Gives an operand of an op between the two products the scores' axes. The op may see those reshaped."""
+    if x.size == 1 or op.shape == scores.shape:
+        return x.reshape((1,) * (scores.rank - x.rank) + x.shape[-scores.rank :])
+    whole = ops.broadcast_to(x, op.shape).reshape(scores.shape)
+    return constant(tightest(whole.array)) if whole.is_constant else whole
 
 
 def attention_ending_in(mix: Value, varying: Container[Value] | None = None) -> Attention:

@@ -9,10 +9,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from converters.ir import Graph, StaticShape, Trait, Value, ops
+from converters.ir import Graph, Shape, StaticShape, Trait, Value, ops
 from converters.ir.builder import credited_to
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import is_symbolic
+from converters.ir.symbols import is_symbolic, static
 
 HIGHEST_RANK = 6  # No target transposes more axes at once.
 Step = tuple[StaticShape, StaticShape]  # A shape to view a tensor in, and a permutation of that shape.
@@ -69,6 +69,17 @@ def as_transpose(factors: Sequence[Factor]) -> Step:
 def _permuted(x: Value, factors: Sequence[Factor], shape: StaticShape) -> Value:
     view, perm = as_transpose(_coalesced(factors))
     return x.reshape(view).transpose(perm).reshape(shape)
+
+
+def reshaped_before_transposing(x: Value, shape: Shape) -> Value | None:
+    """Reshapes a transpose of an image to one of tokens, or back, and keeps the transpose last. Else returns None."""
+    if x.prim is not ops.transpose or is_symbolic((*x.shape, *shape)) or not x.size or len(shape) > 4:
+        return None
+    axes = _by_axis(factors_of([x]) or [], tuple(map(static, shape)))
+    if axes is None or any(len(factors) > 1 for factors in axes):
+        return None
+    order = sorted(range(len(shape)), key=lambda axis: -axes[axis][0].stride if axes[axis] else -math.inf)
+    return x.operands[0].reshape([shape[axis] for axis in order]).transpose(ops.inverse(order))
 
 
 def _ignores_layout(op: Value) -> bool:

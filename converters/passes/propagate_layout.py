@@ -10,6 +10,7 @@ from typing import Any
 from converters.ir import Graph, Trait, Value, ops
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import example_of
+from converters.passes.permutations import reshaped_before_transposing
 
 _BY_AXIS_NUMBER = {"axis", "axes"}
 _ONE_PER_AXIS = {"starts", "sizes", "strides", "pads", "shape"}
@@ -44,10 +45,13 @@ def propagate_layout(graph: Graph) -> Graph:
 
     reaches_transpose: set[Value] = set()
     for op in reversed(graph.ops):
-        if op.prim is ops.transpose or (_works_in_any_layout(op) and not reaches_transpose.isdisjoint(graph.users[op])):
+        lets_pass = _works_in_any_layout(op) or op.prim is ops.reshape
+        if op.prim is ops.transpose or (lets_pass and not reaches_transpose.isdisjoint(graph.users[op])):
             reaches_transpose.add(op)
 
     def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is ops.reshape and op in reaches_transpose:
+            return reshaped_before_transposing(new[op.operands[0]], op.shape)
         if not _works_in_any_layout(op):
             return None
         operands = [new[operand] for operand in op.operands]

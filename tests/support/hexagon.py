@@ -1,9 +1,14 @@
 """What the tests of Hexagon's kernels share."""
 
 import subprocess
+import tempfile
 from pathlib import Path
 
+import numpy as np
 from hypothesis import strategies as st
+
+import converters
+from tests.support.checks import assert_verified, onnx_runtime
 
 CHANNELS = st.sampled_from([1, 3, 4, 12, 40, 64, 65, 100, 128, 144, 200])
 STRICT = ["-Wall", "-Wextra", "-Werror"]
@@ -28,6 +33,20 @@ def sanitized_host_run(out, feeds):
     done = subprocess.run([out / "host"], input=data, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
     assert (done.returncode, done.stderr) == (0, b""), done.stderr.decode()
     return done.stdout
+
+
+def assert_kernel_runs(net, output, kernel, steps=1):
+    """The kernel is verified under the emulator, is within `steps` of ONNX Runtime, and has the bits of plain C."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = net.save(Path(folder, "m.onnx"), output)
+        report = converters.convert(model, "hexagon", out := Path(folder, "out"), inputs=net.feeds)
+        assert_verified(report)
+        assert "qemu-hexagon" in report.verification.engine
+        assert any(step.kernel.startswith(kernel) for step in report.kernels), report.quantized_ops
+        (got,), (want,) = converters.run(out, net.feeds).values(), onnx_runtime(model, net.feeds).values()
+        assert np.abs(got.astype(int) - want).max() <= steps
+        assert sanitized_host_run(out, net.feeds) == got.tobytes()
+        return report
 
 
 @st.composite

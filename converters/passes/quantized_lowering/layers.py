@@ -84,6 +84,13 @@ class LayerForm:
             return ops.integer_matmul(x, weights, *zeros) + bias
         return ops.integer_conv(PRIMITIVES[self.kind], x, weights, bias, *zeros, window=self.window, groups=self.groups)
 
+    def rescaled(self, sums: Value) -> Value:
+        if (rescaling := self.rescaling) is None:
+            return sums
+        factors = constant(rescaling.multiplier, I32), constant(rescaling.shift, I8)
+        stored = ops.rescale(sums, *factors, dtype=I8, zeros=(0, rescaling.zero), twice=rescaling.twice)
+        return ops.clip(stored, rescaling.low, rescaling.high)
+
 
 @primitive()
 def layer(x: Value, weights: Value, bias: Value, *, form: LayerForm, multiply_adds: int) -> TensorType:
@@ -97,12 +104,7 @@ def layer(x: Value, weights: Value, bias: Value, *, form: LayerForm, multiply_ad
 
 @layer.decomposition
 def _in_plain_ops(x: Value, weights: Value, bias: Value, *, form: LayerForm, multiply_adds: int) -> Value:
-    sums = form.accumulator(x, weights, bias)
-    if (rescaling := form.rescaling) is None:
-        return sums
-    factors = constant(rescaling.multiplier, I32), constant(rescaling.shift, I8)
-    stored = ops.rescale(sums, *factors, dtype=I8, zeros=(0, rescaling.zero), twice=rescaling.twice)
-    return ops.clip(stored, rescaling.low, rescaling.high)
+    return form.rescaled(form.accumulator(x, weights, bias))
 
 
 def is_depthwise(op: Value) -> bool:

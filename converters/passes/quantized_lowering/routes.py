@@ -1,7 +1,8 @@
 """Sends each quantized op down one of three routes, and records which."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from converters.diagnostics import Code, first_few, warning
@@ -29,6 +30,11 @@ class Routing:
     integer_form: Callable[[Value], Value] = lambda op: INTEGER_FORMS[op.attrs["kind"]](op)
     # The route of an op that has no kernel.
     fallback: Literal["float", "integer"] = "float"
+    # For a kernel that takes several ops, of which this one is the last: its name, the result, and those ops.
+    # It gets an op of the graph, and the lowered value of everything before it.
+    kernel_for_chain: Callable[[Value, Graph, Mapping[Value, Value]], tuple[str, Value, Sequence[Value]] | None] = (
+        lambda *_: None
+    )
 
 
 def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Graph:
@@ -50,7 +56,11 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
                 entries[node] = QuantizedOp(node=node, op=name, route=route, kernel=kernel, reason=reason)
         layers.update(origin.node for origin in computing)
 
-    def lower(old: Value, new: Mapping[Value, Value]) -> Value | None:
+    def lower(inner: Graph, old: Value, new: Mapping[Value, Value]) -> Value | None:
+        if not routing.canonicalize and (chain := routing.kernel_for_chain(old, inner, new)):
+            for member in chain[2]:
+                record(member, "kernel", chain[0])
+            return chain[1]
         route = None if old in joined_outputs else _route_of_plain_op(old)
         if old.prim is not ops.quantized and route is None:
             return None
@@ -80,7 +90,7 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
         return op.prim.decompose(*op.operands, **op.attrs)
 
     def lower_all(graph: Graph) -> Graph:
-        return rewrite_graph(graph, lower, regions=lower_all)
+        return rewrite_graph(graph, partial(lower, graph), regions=lower_all)
 
     lowered = lower_all(graph)
     context.manifest.quantized_ops = list(entries.values())

@@ -36,6 +36,7 @@ from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.padding.tiers import Tiering
+from converters.passes.permutations import merge_permutations
 from converters.passes.quantized_lowering.raise_layers import fuse_into_layers
 from converters.passes.quantized_lowering.routes import Routing
 from converters.targets.c_bundle import (
@@ -60,11 +61,13 @@ from converters.targets.hexagon.scalar_work import has_vector_floats, warn_about
 from converters.targets.hexagon.selection import (
     absorb_sign_flips,
     quantize_before_transposing,
+    route_attention,
     route_to_kernel,
     select_kernels,
     select_transpositions,
 )
 from converters.targets.hexagon.vectors import arithmetic
+from converters.targets.hexagon.vectors.forms import integer_form
 from converters.targets.hexagon.vectors.unit import Hvx
 from converters.targets.padding_tables import PaddingTables
 from converters.targets.recorder import Recorder
@@ -122,7 +125,10 @@ class HexagonCompiler(Compiler[HexagonOptions]):
 
     def routing(self) -> Routing:
         # Scalar integer code is still far faster here than scalar float code.
-        return Routing(self.options.canonicalize_qnn, route_to_kernel, fallback="integer")
+        return Routing(self.options.canonicalize_qnn, route_to_kernel, integer_form, "integer", route_attention)
+
+    def simplifying_passes(self) -> list[Pass]:
+        return [*super().simplifying_passes(), rewriting(merge_permutations)]
 
     def legalizing_passes(self) -> list[Pass]:
         return [

@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from converters.ir import Graph, Value, ops
-from converters.ir.rewrite import rewrite_graph
+from converters.ir.builder import current_builder
+from converters.ir.rewrite import absorb, rewrite_graph, substituted
 from converters.ir.types import I8, U8
 from converters.loops.routines import call
 from converters.passes import Declined, decline_unless
 from converters.passes.quantized_lowering.layers import LayerForm, layer
 from converters.passes.quantized_lowering.raise_layers import as_layer, is_quantized_layer
+from converters.targets.hexagon.kernels.heads import QuantizedAttention
 from converters.targets.hexagon.kernels.image import kernel_name
 from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
 from converters.targets.hexagon.kernels.record import KernelRecord
-from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE
+from converters.targets.hexagon.kernels.table import HEADS, KERNELS, TRANSPOSE
 from converters.targets.hexagon.layers.sixteen_bits import wide_convolution, wide_quantized_product
 
 
@@ -21,7 +23,7 @@ def route_to_kernel(op: Value) -> tuple[str, Value] | None:
     if not is_quantized_layer(op):
         return kernel_for(op)
     form, is_wide = LayerForm.of(op), ops.is_wide_convolution(op)
-    decline_unless(form.window.rank <= 2, "the kernels take only 1-D and 2-D windows")
+    decline_unless(form.window.rank <= 3, "the kernels take windows of up to three axes")
     packed = op.operands[1:2] if is_wide else op.operands[1:]  # An int64 bias is added outside the kernel.
     is_known = all(x.is_constant for x in packed)
     decline_unless(form.groups == 1 or is_known, "it is grouped, and its filters or its bias are computed at run time")
@@ -32,6 +34,30 @@ def route_to_kernel(op: Value) -> tuple[str, Value] | None:
     else:
         first = result = as_layer(op)
     return (kernel_name(first), result) if first.prim is layer else None
+
+
+def route_attention(mix: Value, graph: Graph, new: Mapping[Value, Value]) -> tuple[str, Value, Sequence[Value]] | None:
+    """Takes quantized attention whole, also where its scores have other readers, such as the check by layers."""
+    if (found := QuantizedAttention.ending_in(mix)) is None:
+        return None
+    own = {
+        x for op in found.ops for x in (op, *graph.users[op]) if x is op or (op is not mix and x.prim is ops.reshape)
+    }
+    (rebuilt,) = substituted([mix], {x: new[x] for op in own for x in op.operands if x not in own})
+    # The kernel writes the heads in the order that the next op wants.
+    wanted = [
+        op.attrs["perm"] for op in graph.users[mix] if op.prim is ops.transpose and op.attrs["perm"][-1] == op.rank - 1
+    ]
+    result = rebuilt.transpose(wanted[0]) if wanted else rebuilt
+    result = result if result.prim is ops.transpose else rebuilt
+    origins = current_builder().origins
+    absorb(*found.ops)
+    try:
+        called = HEADS.call_for(result)
+    except Declined:
+        current_builder().origins = origins
+        return None
+    return "hvx_heads", called if result is rebuilt else called.transpose(ops.inverse(wanted[0])), found.ops
 
 
 def kernel_for(op: Value, kernels: Sequence[KernelRecord] = KERNELS) -> tuple[str, Value] | None:

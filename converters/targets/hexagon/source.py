@@ -13,14 +13,14 @@ from converters.manifest import Extent, Manifest
 from converters.targets.c_bundle import ChecksummedWeights, header_constants, pasted
 from converters.targets.c_language import language_lines
 from converters.targets.hexagon.kernels.record import FIXED_CODE, defined_in
-from converters.targets.hexagon.kernels.table import KERNELS, TRANSPOSE, language_kernels
+from converters.targets.hexagon.kernels.table import HEADS, KERNELS, TRANSPOSE, language_kernels
 from converters.targets.hexagon.printer import HexagonPrinter
 from converters.targets.hexagon.vectors.printer import vector_lines
 from converters.targets.padding_tables import PaddingTables
 
 ALIGNMENT = defined_in("vector.h", "VECTOR_BYTES")
 
-_HEADERS = {record.function: record.header for record in (*KERNELS, *language_kernels(), TRANSPOSE)}
+_HEADERS = {record.function: record.header for record in (*KERNELS, *language_kernels(), HEADS, TRANSPOSE)}
 _PARAMETERS = (
     "const uint8_t *weights, uint8_t *workspace, uint8_t *scratch, "
     "const void *const inputs[], void *const outputs[], share part"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from converters.ir import Graph, Trait, Value, constant, ops
+from converters.ir import Graph, Trait, Value, ops
 from converters.ir.builder import credited_to
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.types import F32, compact
+from converters.ir.types import F32
 from converters.passes import Declined, decline_unless
-from converters.passes.attention import attention_ending_in
+from converters.passes.attention import attention_ending_in, over_scores
 from converters.targets.qnn.dense_layers import with_channel_constant
 
 _TILE_DEPTH = 32  # A slice of the channels is free if it starts at a multiple of this.
@@ -55,17 +55,6 @@ def _head(x: Value, number: int) -> Value:
     return one.reshape((x.shape[0], *x.shape[2:]))
 
 
-def _over_scores(x: Value, op: Value, scores: Value) -> Value:
-    """Gives an operand of an op between the two products the scores' four axes. The op may see them reshaped."""
-    if x.size == 1 or op.shape == scores.shape:
-        return x.reshape((1,) * (4 - x.rank) + x.shape[-4:])
-    decline_unless(x.is_constant, "its mask is computed, and has other axes than its scores")
-    whole = ops.broadcast_to(x, op.shape).array.reshape(scores.static_shape)
-    for axis in (0, 1):
-        whole = first if ((first := whole.take([0], axis)) == whole).all() else whole
-    return constant(compact(whole))
-
-
 def _by_heads(mix: Value, graph: Graph, new: Mapping[Value, Value]) -> Value:
     found = attention_ending_in(mix)
     chain, scores, (batch, heads, rows, depth) = [*found.score_ops, *found.weight_ops], found.score_ops[0], mix.shape
@@ -82,9 +71,7 @@ def _by_heads(mix: Value, graph: Graph, new: Mapping[Value, Value]) -> Value:
             own = {scores: ops.matmul(queries, keys)}
         for op in chain[1:]:
             with credited_to(op):
-                operands = [
-                    own[x] if x in own else _head(_over_scores(new[x], op, scores), number) for x in op.operands
-                ]
+                operands = [own[x] if x in own else _head(over_scores(new[x], op, scores), number) for x in op.operands]
                 if op.prim is ops.softmax:
                     own[op] = op.with_operands(*operands, axes=(2,))
                 else:

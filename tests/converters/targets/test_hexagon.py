@@ -2,8 +2,6 @@ import json
 import os
 import re
 import subprocess
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +10,8 @@ from hypothesis import strategies as st
 import converters
 from converters.engines.hexagon import emulator, toolchain
 from converters.engines.isolation import EngineError
-from tests.support.checks import assert_verified, codes, onnx_runtime
-from tests.support.hexagon import CHANNELS, STRICT, sanitized_host_run, windows
+from tests.support.checks import assert_verified, codes
+from tests.support.hexagon import CHANNELS, STRICT, assert_kernel_runs, sanitized_host_run, windows
 from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.properties import swept
@@ -22,16 +20,8 @@ from tests.support.quantized import assert_within, grid, real
 
 def check_kernel(net, y, kernel, dtype="int8"):
     """Under the emulator, where guard pages follow each buffer, and on the host under the sanitizers."""
-    with tempfile.TemporaryDirectory() as folder:
-        model = net.save(Path(folder, "m.onnx"), net.QuantizeLinear(y, *grid(0.05, 3, dtype)))
-        report = converters.convert(model, "hexagon", out := Path(folder, "out"), inputs=net.feeds)
-        assert_verified(report)
-        assert "qemu-hexagon" in report.verification.engine
-        for listed in (report.kernels, report.quantized_ops):
-            assert any((entry.kernel or "").startswith(kernel) for entry in listed)
-        (got,), (want,) = converters.run(out, net.feeds).values(), onnx_runtime(model, net.feeds).values()
-        assert np.abs(got.astype(int) - want).max() <= 1
-        assert sanitized_host_run(out, net.feeds) == got.tobytes()
+    report = assert_kernel_runs(net, net.QuantizeLinear(y, *grid(0.05, 3, dtype)), kernel)
+    assert any((entry.kernel or "").startswith(kernel) for entry in report.quantized_ops)
 
 
 def image(net, batch, space, channels):

@@ -48,9 +48,7 @@ INLINE vector powers_in(vector words) { return shifted_left(and_words(words, WOR
 
 /* Masks the lanes outside the view, which may be uninitialized. */
 INLINE vector where_in_view(view v, int start, vector seen, vector otherwise) {
-    static const int32_t numbers[LANES] __attribute__((aligned(VECTOR_BYTES))) = {
-        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
-    const vector lanes = *(const vector *)numbers;
+    const vector lanes = lane_numbers();
     const vector is_seen = and_words(greater_words(lanes, WORDS(v.first - start - 1)), greater_words(WORDS(v.end - start), lanes));
     return select_words(is_seen, seen, otherwise);
 }

@@ -4,8 +4,10 @@
 #define LANES 32
 
 #if USE_HVX
-/* a * b / 2^31, rounded half up. */
-INLINE vector rounded_product(vector a, vector b) { return HVX(vmpyowh_rnd_sacc)(HVX(vmpyewuh)(a, b), a, b); }
+INLINE vector rounded_product(vector a, vector b) { return rounded_product_words(a, b); }
+INLINE vector doubled_high_words(vector a, vector b) { return high_product(a, b, ROUND_ONCE); } /* Rounded down. */
+INLINE vector square_of_half(vector x) { return HVX(vmpyiewuh)(x, x); } /* For an x below 2^16. */
+INLINE vector upper_half(vector x) { return HVX(vlsrw)(x, 16); }
 INLINE vector halve_rounding_up(vector x) { return HVX(vavgwrnd)(x, WORDS(0)); }
 INLINE vector shifted_left(vector x, int bits) { return HVX(vaslw)(x, bits); }
 INLINE vector shifted_right(vector x, int bits) { return HVX(vasrw)(x, bits); }
@@ -38,6 +40,7 @@ typedef struct __attribute__((may_alias)) {
         for (int i = 0; i < LANES; ++i) result.lane[i] = (int32_t)(word); \
         return result;                                                    \
     }
+typedef int32_t unaligned_word __attribute__((may_alias, aligned(1)));
 #define REAL(x) float_of_bits((uint32_t)x.lane[i])
 #define WORDS(x) same_word((int32_t)(x))
 
@@ -55,13 +58,22 @@ LANEWISE(greater_words(vector a, vector b), a.lane[i] > b.lane[i])
 LANEWISE(select_words(vector truth, vector a, vector b), truth.lane[i] ? a.lane[i] : b.lane[i])
 LANEWISE(shift_right_words(vector x, vector bits), x.lane[i] >> bits.lane[i])
 LANEWISE(with_sign_of(vector size, vector sign), sign.lane[i] < 0 ? negate_i32(size.lane[i]) : size.lane[i])
-LANEWISE(rounded_product(vector a, vector b), ((int64_t)a.lane[i] * b.lane[i] + (1 << 30)) >> 31)
+LANEWISE(shift_left_words(vector x, vector bits), shift_left_i32(x.lane[i], bits.lane[i]))
+LANEWISE(negate_words(vector x), negate_i32(x.lane[i]))
+LANEWISE(leading_zeros_words(vector x), leading_zeros_i32(x.lane[i]))
+LANEWISE(rounded_product(vector a, vector b), rounded_product_i32(a.lane[i], b.lane[i]))
+LANEWISE(short_product_words(vector a, vector b), short_product_i32(a.lane[i], b.lane[i]))
+LANEWISE(shifted_product_words(vector a, vector b, vector bits), shifted_product_i32(a.lane[i], b.lane[i], bits.lane[i]))
+LANEWISE(scale_down_words(vector x, vector factor, vector down), scale_down_i32(x.lane[i], factor.lane[i], down.lane[i]))
+LANEWISE(doubled_high_words(vector a, vector b), (int64_t)a.lane[i] * b.lane[i] >> 31)
+LANEWISE(square_of_half(vector x), multiply_i32(x.lane[i], x.lane[i]))
+LANEWISE(upper_half(vector x), (uint32_t)x.lane[i] >> 16)
 LANEWISE(halve_rounding_up(vector x), ((int64_t)x.lane[i] + 1) >> 1)
 LANEWISE(shifted_left(vector x, int bits), (uint32_t)x.lane[i] << bits)
 LANEWISE(shifted_right(vector x, int bits), x.lane[i] >> bits)
 LANEWISE(high_nibbles(vector bytes), bytes.lane[i] >> 4 & 0x0F0F0F0F)
 LANEWISE(rotate_lanes(vector x, int lanes), x.lane[(i + lanes) % LANES])
-LANEWISE(load_lanes(const void *from, int count), i < count ? ((const four_bytes *)from)[i] : 0)
+LANEWISE(load_lanes(const void *from, int count), i < count ? ((const unaligned_word *)from)[i] : 0)
 
 LANEWISE(abs_floats(vector x), x.lane[i] & INT32_MAX)
 LANEWISE(floats_of_words(vector x), bits_of_float((float)x.lane[i]))
@@ -86,13 +98,21 @@ INLINE vector deal_bytes(vector bytes) {
 }
 
 INLINE void store_lanes(void *to, vector x, int count) {
-    for (int i = 0; i < count && i < LANES; ++i) ((four_bytes *)to)[i] = (uint32_t)x.lane[i];
+    for (int i = 0; i < count && i < LANES; ++i) ((unaligned_word *)to)[i] = x.lane[i];
 }
 #endif
 
 typedef int32_t aliased_word __attribute__((may_alias));
 
 INLINE int32_t lane_of(const vector *x, int lane) { return ((const aliased_word *)x)[lane]; }
+
+INLINE vector lane_numbers(void) {
+    static const int32_t numbers[LANES] __attribute__((aligned(VECTOR_BYTES))) = {
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+    return *(const vector *)numbers;
+}
+
+INLINE vector clamped(vector x, int32_t low, int32_t high) { return minimum_words(maximum_words(x, WORDS(low)), WORDS(high)); }
 
 /* Lane 0 gets the sum of the first `lanes`, a power of two, and so on around the vector. */
 INLINE vector sum_across(vector x, int lanes) {

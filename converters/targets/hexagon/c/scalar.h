@@ -44,6 +44,8 @@ INLINE int32_t scale_down_twice_i32(int32_t x, int32_t multiplier, int32_t down)
     return (int32_t)(((((int64_t)x * multiplier + (x < 0 ? -(1 << 30) : 1 << 30)) >> (31 + down)) + 1) >> 1);
 }
 INLINE int32_t shifted_product_i32(int32_t a, int32_t b, int32_t shift) { return (int32_t)((((int64_t)a * b >> (shift - 1)) + 1) >> 1); }
+INLINE int32_t short_product_i32(int32_t a, int32_t b) { return (int32_t)((int64_t)a * (int16_t)b >> 15); }
+INLINE int32_t rounded_product_i32(int32_t a, int32_t b) { return (int32_t)minimum_i64(((int64_t)a * b + (1 << 30)) >> 31, INT32_MAX); }
 INLINE int32_t leading_zeros_i32(int32_t x) { return x ? __builtin_clz((uint32_t)x) : 32; }
 
 typedef union {

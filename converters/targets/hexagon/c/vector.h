@@ -7,6 +7,15 @@
 #else
 #define UNROLLED
 #endif
+#if defined(__HVX__) && !defined(MODEL_PLAIN_C) /* These say how often a loop's body is repeated. */
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#define BY_TWO _Pragma("clang loop unroll_count(2) pipeline(disable)")
+#define BY_FOUR _Pragma("clang loop unroll_count(4) pipeline(disable)")
+#else
+#define ROLLED
+#define BY_TWO
+#define BY_FOUR
+#endif
 
 typedef uint64_t eight_bytes __attribute__((may_alias));
 typedef uint32_t four_bytes __attribute__((may_alias));

@@ -9,15 +9,15 @@ import numpy as np
 from converters.ir import StaticShape, Value, constant, ops
 from converters.ir.types import U8
 from converters.loops.buffers import Buffer
-from converters.passes import Declined, decline_unless
-from converters.passes.quantized_lowering.integer_forms import sum_factors, table_of
+from converters.passes import decline_unless
+from converters.passes.quantized_lowering.integer_forms import table_of
 from converters.passes.quantized_lowering.raise_layers import rescaling_for
 from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan
 from converters.targets.hexagon.kernels.scaling import downs_of, grid_fields
+from converters.targets.hexagon.vectors.forms import sum_of_bytes
 
 _SUM, _PRODUCT = 0, 1
 _MANY_RUNS = 16
-_FEWEST_FRACTION_BITS = 10  # Rounding the two factors then moves a sum by at most a quarter of a step.
 
 
 def flip_of(buffer: Buffer) -> int:
@@ -55,16 +55,10 @@ def _binary(op: Value, arithmetic: dict[str, int]) -> Plan:
 
 
 def sum_of_two(op: Value) -> Plan:
-    factors = sum_factors(op)
-    shift = min(15 - math.frexp(max(factors) * (1 + 2**-14))[1], 15)
-    if shift < _FEWEST_FRACTION_BITS:
-        raise Declined("its input scales are far larger than its output scale")
-    a, b = (round(factor * 2**shift) for factor in factors)
-    b = -b if op.attrs["kind"] == "subtract" else b
-    a_zero, b_zero, zero = (int(grid.zero) for grid in (*op.attrs["inputs"], op.attrs["output"]))
-    offset = (zero << shift) + (1 << (shift - 1)) - a * a_zero - b * b_zero
-    limits = {"grid.low": op.attrs["output"].low, "grid.high": op.attrs["output"].high}
-    return _binary(op, {"kind": _SUM, "a.factor": a, "b.factor": b, "offset": offset, "shift": shift, **limits})
+    form = sum_of_bytes(op)
+    a, b = (int(factor) >> 15 for factor in form.factors)
+    limits = {"grid.low": form.output.low, "grid.high": form.output.high, "shift": form.shift}
+    return _binary(op, {"kind": _SUM, "a.factor": a, "b.factor": b, "offset": int(form.offset), **limits})
 
 
 def product(op: Value) -> Plan:

@@ -41,6 +41,8 @@ class Plan:
     # elements along each axis, and the others are passed from their start.
     repeats: Sequence[int] = ()
     strides: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # The first element of each tensor that is not read from its start.
+    starts: Mapping[str, int] = field(default_factory=dict)
 
 
 def batch_strides(batch: int, **tensors: Value) -> dict[str, Sequence[int]]:
@@ -75,7 +77,7 @@ class KernelRecord:
             addresses = []
             for name in self.parameters:
                 buffer = buffers[name.removesuffix("_end")]
-                start = ZERO + (buffer.type.static_size if name.endswith("_end") else 0)
+                start = ZERO + (buffer.type.static_size if name.endswith("_end") else plan.starts.get(name, 0))
                 steps = zip(position, plan.strides.get(name, ()), strict=False)
                 addresses.append(nest.element(buffer, sum((index * stride for index, stride in steps), start)))
             nest.add(Call(self.function, tuple(addresses), plan.fields(buffers)))

@@ -6,7 +6,16 @@ from functools import cache, partial
 from converters.ir import AnyPrimitive, Value, ops
 from converters.ir.types import F32, I8
 from converters.passes.quantized_lowering.layers import is_depthwise, layer
-from converters.targets.hexagon.kernels import caches, convolution, depthwise, elementwise, plain, projection
+from converters.targets.hexagon.kernels import (
+    caches,
+    convolution,
+    depthwise,
+    elementwise,
+    heads,
+    norms,
+    plain,
+    projection,
+)
 from converters.targets.hexagon.kernels.record import KernelRecord
 
 
@@ -25,6 +34,10 @@ def _on_bytes(prim: AnyPrimitive) -> Callable[[Value], bool]:
 
 def _is_layer(op: Value) -> bool:
     return op.prim is layer
+
+
+def _is_norm(op: Value) -> bool:
+    return op.prim is ops.quantized and op.attrs["kind"] in ("layer_norm", "rms_norm")
 
 
 def _is_max_pool(op: Value) -> bool:
@@ -59,6 +72,20 @@ KERNELS = [
     KernelRecord("float_matmul.h", "float_matmul", ("a", "b", "out"), _is_float_product, plain.float_product),
 ]
 
+KERNELS.append(
+    KernelRecord(
+        "norm.h", "norm", ("in", "factors", "offsets", "numbers", "out", "scratch"), _is_norm, norms.normalization
+    )
+)
+
+# It takes several quantized ops at once.
+HEADS = KernelRecord(
+    "heads.h",
+    "head",
+    ("queries", "keys", "values", *heads.ADDED, "numbers", "out", "scratch"),
+    lambda _: True,
+    heads.attention,
+)
 # Selected last, since decompositions and weight packing add transposes too.
 TRANSPOSE = KernelRecord("transpose.h", "transpose", ("in", "out", "scratch"), plain.transposes, plain.transposition)
 

@@ -49,6 +49,27 @@ def _total(terms: Sequence[Term], dropped: Array) -> Value:
     return reduce(ops.add, parts)
 
 
+def _top_place(op: Value) -> int:
+    return 8 * (sum(grid.dtype.itemsize for grid in op.attrs["inputs"]) - 2)
+
+
+def dropped_bits(op: Value, form: LayerForm) -> Array:
+    """Returns how many low bits an accumulator gives up, so that whatever does not saturate the output fits int32."""
+    (unit, mass), output = accumulator_range(op, form), op.attrs["output"]
+    needed = np.minimum(mass, (output.reach + 1) * float(output.scale) / unit) + 2 * np.abs(whole_bias(op, unit, mass))
+    return np.asarray(np.clip(np.frexp(needed)[1] - 29, 0, _top_place(op)))
+
+
+def _limited_total(terms: Sequence[Term], top: int, dropped: Array) -> Value:
+    """Sums the terms exactly, and rounds down to units of 2^dropped. A total beyond ±2^30 is limited to that."""
+    lower = [(sums, top - place) for sums, place in terms if place < top]
+    fraction = reduce(ops.add, [(sums & (2**bits - 1)) << (top - bits) for sums, bits in lower])
+    upper = reduce(ops.add, [sums >> (top - place) for sums, place in terms], fraction >> top)
+    limit = constant(2 ** (30 - top + dropped) - 1, I32)
+    upper = ops.minimum(ops.maximum(upper, -limit), limit) << constant(top - dropped, I32)
+    return ops.add(upper, (fraction & (2**top - 1)) >> constant(dropped, I32))
+
+
 def wide_quantized_product(op: Value, form: LayerForm) -> tuple[Value, Value]:
     """Returns one of the 8-bit layers of a fused op, and its result to within one step. Raises Declined."""
     (unit, mass), output = accumulator_range(op, form), op.attrs["output"]
@@ -59,7 +80,12 @@ def wide_quantized_product(op: Value, form: LayerForm) -> tuple[Value, Value]:
 
     dropped = np.maximum(np.frexp(mass + np.abs(bias))[1] - 30, 0)
     dropped = dropped.max() if is_fine_enough(dropped.max()) else dropped
-    decline_unless(is_fine_enough(dropped), "its output scale is too fine for an int32 accumulator")
+    if (top := _top_place(op)) and not (op.operands[1].is_constant and is_fine_enough(dropped)):
+        # The bound on the sum is far above what the output holds. c/heads.h computes this form too.
+        dropped = one_if_all_equal(dropped_bits(op, form))
+        total = _limited_total(terms, top, dropped) + constant(one_if_all_equal(np.rint(np.ldexp(bias, -dropped))), I32)
+        return terms[0][0], requantized(total, one_if_all_equal(np.ldexp(ratio, dropped)), 2**30 + 2**29, output)
+    decline_unless(is_fine_enough(dropped), "its bias is too large for an int32 accumulator")
     # Each shift to the right loses half a unit on average.
     lost = sum(np.where(dropped > place, 0.5, 0) for _, place in terms)
     offset = one_if_all_equal(np.rint(np.ldexp(bias, -dropped) + lost))

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from converters.ir import Array, DType, Graph, TensorType, Value, constant, ops
+from converters.ir import AnyPrimitive, Array, DType, Graph, TensorType, Value, constant, ops
 from converters.ir.builder import primitive, uniform_value
 from converters.ir.ops.elementwise import elementwise_op
 from converters.ir.rewrite import rewrite_graph
@@ -24,7 +24,8 @@ _MOST_TERMS = 512  # A fixed-point matmul still keeps 21 bits at this depth.
 _FEWEST_COLUMNS = 16
 _ERF_DEGREE, _ERF_BITS = 20, 28
 
-# These map to the loop IR's SCALE_DOWN, SHIFTED_PRODUCT and LEADING_ZEROS.
+# These map to the loop IR's SCALE_DOWN, SHIFTED_PRODUCT, SHORT_PRODUCT and LEADING_ZEROS.
+short_product = elementwise_op("short_product", lambda a, b: (a.astype(I64) * b) >> 15, "i", 2)
 word_scale = elementwise_op("word_scale", None, "i", 3)
 word_product = elementwise_op("word_product", None, "i", 3)
 word_leading_zeros = elementwise_op("word_leading_zeros", None, "i")
@@ -45,12 +46,21 @@ def _word_leading_zeros(x: Value) -> Value:
     return ops.count_leading_zeros(x)
 
 
-@ELEMENT_RULES.register(word_scale, word_product, word_leading_zeros)
+_OPERATIONS: dict[AnyPrimitive, Op] = {
+    short_product: Op.SHORT_PRODUCT,
+    word_product: Op.SHIFTED_PRODUCT,
+    word_leading_zeros: Op.LEADING_ZEROS,
+}
+
+
+@ELEMENT_RULES.register(word_scale, *_OPERATIONS)
 def _on_words(reader: Reader, op: Value, position: Position, twice: bool = False) -> Expression:
-    scale = Op.SCALE_DOWN_TWICE if twice else Op.SCALE_DOWN
-    chosen = scale if op.prim is word_scale else Op.SHIFTED_PRODUCT if op.prim is word_product else Op.LEADING_ZEROS
-    operands = [reader.read(x, broadcast_position(position, x.static_shape)) for x in op.operands]
-    return reader.nest.define(apply(chosen, *operands))
+    chosen, read = _OPERATIONS.get(op.prim, Op.SCALE_DOWN_TWICE if twice else Op.SCALE_DOWN), op.operands
+    if op.prim is word_product and uniform_value(read[2]) == 31:
+        chosen, read = Op.ROUNDED_PRODUCT, read[:2]
+    return reader.nest.define(
+        apply(chosen, *(reader.read(x, broadcast_position(position, x.static_shape)) for x in read))
+    )
 
 
 def rescale_in_words(op: Value) -> Value | None:

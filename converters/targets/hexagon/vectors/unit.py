@@ -32,7 +32,7 @@ from converters.targets.hexagon.vectors.registers import (
 _ON_WORDS = {
     **dict.fromkeys([Op.ABS, Op.ADD, Op.AND, Op.NEGATE, Op.NOT, Op.OR, Op.SUBTRACT, Op.XOR, Op.LEADING_ZEROS], 1),
     **dict.fromkeys([Op.MAXIMUM, Op.MINIMUM, Op.SHIFT_LEFT, Op.SHIFT_RIGHT, Op.CONVERT], 1),
-    **dict.fromkeys([Op.EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.MULTIPLY], 2),
+    **dict.fromkeys([Op.EQUAL, Op.GREATER, Op.GREATER_EQUAL, Op.MULTIPLY, Op.SHORT_PRODUCT, Op.ROUNDED_PRODUCT], 2),
     **dict.fromkeys([Op.SCALE_DOWN, Op.SCALE_DOWN_TWICE, Op.SHIFTED_PRODUCT], 6),
     **dict.fromkeys([Op.DIVIDE, Op.REMAINDER], 300),
 }
