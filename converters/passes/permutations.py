@@ -73,7 +73,9 @@ def _permuted(x: Value, factors: Sequence[Factor], shape: StaticShape) -> Value:
 
 def reshaped_before_transposing(x: Value, shape: Shape) -> Value | None:
     """Reshapes a transpose of an image to one of tokens, or back, and keeps the transpose last. Else returns None."""
-    if x.prim is not ops.transpose or is_symbolic((*x.shape, *shape)) or not x.size or len(shape) > 4:
+    if x.prim is not ops.transpose or is_symbolic((*x.shape, *shape)) or not x.size:
+        return None
+    if len(shape) > 5 or sum(size != 1 for size in shape) > 4:  # Windows and heads are left to merge_permutations.
         return None
     axes = _by_axis(factors_of([x]) or [], tuple(map(static, shape)))
     if axes is None or any(len(factors) > 1 for factors in axes):

@@ -47,6 +47,21 @@ def substituted(statements: Sequence[Statement], values: Mapping[str, Index]) ->
     return changed
 
 
+def _settled(body: Sequence[Statement]) -> Sequence[Statement]:
+    """Makes a constant of a variable that is overwritten once before anything reads it, as a concat's is."""
+    for start, first in enumerate(body):
+        if not (isinstance(first, Define) and first.mutable):
+            continue
+        writes = [x for x in walk(body) if isinstance(x, Assign) and x.place == first.local]
+        end = next((at for at, x in enumerate(body) if writes and x is writes[0]), None)
+        if len(writes) != 1 or end is None:
+            continue
+        between = [*body[start + 1 : end], Define(first.local, writes[0].value)]
+        if expressions_in(between).count(first.local) == 1:
+            return _settled([*body[:start], *between, *body[end + 1 :]])
+    return body
+
+
 @dataclass(frozen=True)
 class Box:
     """A perfect nest of full-range loops of one kind, with the body of the innermost."""
@@ -79,7 +94,7 @@ class Box:
             elif (split := box.without_divisions()) is not box:
                 waiting.append(split)
             else:
-                done.append(box.merged())
+                done.append(replace(box, body=_settled(box.body)).merged())
         return done
 
     def without_divisions(self) -> "Box":

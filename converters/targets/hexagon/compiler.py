@@ -76,6 +76,7 @@ _LEGALITY = Legality("Hexagon", why_not_lowerable)
 _LEGALITY.rule(ops.rescale)(arithmetic.rescale_in_words)
 _LEGALITY.rule(ops.multiply_shift)(arithmetic.product_in_words)
 _LEGALITY.rule(ops.count_leading_zeros)(arithmetic.leading_zeros_in_words)
+_LEGALITY.rule(ops.dequantize)(arithmetic.dequantize_without_float_sums)
 _PLACING_PASSES = [
     partial(split_into_parts),
     partial(place_weights, alignment=source.ALIGNMENT),

@@ -12,7 +12,7 @@ from converters.passes.quantized_lowering.layers import LayerForm, layer
 from converters.passes.quantized_lowering.raise_layers import as_layer, is_quantized_layer
 from converters.targets.hexagon.kernels.heads import QuantizedAttention
 from converters.targets.hexagon.kernels.image import kernel_name
-from converters.targets.hexagon.kernels.plain import quantizes_to_bytes
+from converters.targets.hexagon.kernels.plain import quantizes_by_one_scale
 from converters.targets.hexagon.kernels.record import KernelRecord
 from converters.targets.hexagon.kernels.table import HEADS, KERNELS, TRANSPOSE
 from converters.targets.hexagon.layers.sixteen_bits import wide_convolution, wide_quantized_product
@@ -99,12 +99,12 @@ def quantize_before_transposing(graph: Graph) -> Graph:
     """
 
     def swap(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if not quantizes_to_bytes(op):
+        if not quantizes_by_one_scale(op):
             return None
         x, scale, zero = (new[operand] for operand in op.operands)
         return ops.quantize(x.operands[0], scale, zero).transpose(x.attrs["perm"]) if x.prim is ops.transpose else None
 
-    return rewrite_graph(graph, swap) if any(map(quantizes_to_bytes, graph.ops)) else graph
+    return rewrite_graph(graph, swap) if any(map(quantizes_by_one_scale, graph.ops)) else graph
 
 
 def absorb_sign_flips(graph: Graph) -> Graph:

@@ -181,7 +181,8 @@ def model_header(program: Program, manifest: Manifest, weights: ChecksummedWeigh
     sizes = {
         "ALIGNMENT": ALIGNMENT,
         **weights.constants,
-        "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + scratch_bytes,  # Includes one thread's scratch.
+        # It ends with one thread's scratch, into which a load of the last tensor's last vector may reach.
+        "WORKSPACE_BYTES": program.workspace_bytes + staging_bytes + max(scratch_bytes, ALIGNMENT),
         "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),
     }

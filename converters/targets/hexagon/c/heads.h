@@ -24,7 +24,10 @@ typedef struct {
     int padded_depth, padded_width; /* Powers of two, from 8 to 128. */
     head_operand query, key, value, out;
     int weight_item;
-    int addends, masked, degree;
+    int addends, masked, degree, coarse;
+    /* Heads with few queries share the lanes. `depth` and `width` then cover all of them, and a query is zero in the
+     * channels of the others. */
+    int heads;
     int lifts; /* Nonzero if either rescaling has a `lift`. */
     int tile_steps[HEAD_MOST_ADDENDS + 1]; /* The vectors between two tiles of queries, in each addend and in the mask. */
 } head_shape;
@@ -70,6 +73,16 @@ INLINE int gather_tokens(vector *restrict to, const int8_t *restrict from, int t
     copy_tokens((int8_t *)to, padded * x.item, from, x.pitch, tokens, length * x.item, x.grain);
     if (flip) BY_TWO for (int i = 0; i < count; ++i) to[i] = xor_words(to[i], WORDS(flip));
     return count;
+}
+
+/* Gathers the queries of several heads as one tile, as gather_tokens does. */
+INLINE void gather_heads(vector *restrict to, const int8_t *restrict from, int zero, int32_t flip, head_shape s) {
+    const int count = s.padded_depth * s.query.item / 4, pitch = s.padded_depth * s.query.item, bytes = s.depth / s.heads * s.query.item;
+    const vector zeros = WORDS(s.query.item == 1 ? (zero & 255) * 0x01010101u : (zero & 65535) * 0x00010001u);
+    BY_TWO for (int i = 0; i < count; ++i) to[i] = zeros;
+    ROLLED for (int h = 0; h < s.heads; ++h)
+        copy_tokens((int8_t *)to + h * (s.queries * pitch + bytes), pitch, from + h * bytes, s.query.pitch, s.queries, bytes, s.query.grain);
+    BY_TWO for (int i = 0; i < count; ++i) to[i] = xor_words(to[i], WORDS(flip));
 }
 
 /* The digits of a product's operands. The lanes' have `words` vectors each, and the rows' are `plane` bytes apart. */
@@ -173,7 +186,7 @@ INLINE void exponentiate(vector *scores, int count, vector peaks, vector *total,
     FOUR(exponents[i] = rounded_product(x[i], WORDS(n.slope)));
     FOUR((fractions[i] = and_words(shifted_left(exponents[i], 8), WORDS(INT32_MAX)), x[i] = WORDS(n.factors[0])));
     FOR_EACH_OF(term, s.degree, HEAD_MOST_FACTORS - 1) {
-        FOUR(x[i] = rounded_product(x[i], fractions[i]));
+        FOUR(x[i] = fraction_of(x[i], fractions[i], s.coarse));
         FOUR(x[i] = add_words(x[i], WORDS(n.factors[term + 1])));
     }
     FOUR(x[i] = shift_right_words(x[i], minimum_words(shifted_right(exponents[i], 23), WORDS(31))));
@@ -194,7 +207,8 @@ INLINE void weigh_scores(vector *restrict weights, vector *restrict scores, vect
     const vector down = minimum_words(subtract_words(WORDS(n.down), spare), WORDS(31)), even = WORDS(0x00FF00FF);
     BY_TWO for (int word = 0; word < words; ++word) {
         vector w[4];
-        FOR_EACH_OF(i, 4, 4) w[i] = minimum_words(scale_down_words(scores[4 * word + i], factor, down), WORDS(n.most));
+        FOUR(w[i] = s.coarse ? upper_product(scores[4 * word + i], factor) : doubled_high_words(scores[4 * word + i], factor));
+        FOUR(w[i] = minimum_words(halve_rounding_up(shift_right_words(w[i], down)), WORDS(n.most)));
         const vector x = add_shifted_left(w[0], w[2], 16), y = add_shifted_left(w[1], w[3], 16);
         weights[word] = s.weight_item == 1 ? add_shifted_left(x, y, 8) : add_shifted_left(and_words(x, even), and_words(y, even), 8);
         if (s.weight_item == 2) weights[words + word] = add_words(and_words(shifted_right(x, 8), even), and_words(y, WORDS(0xFF00FF00u)));
@@ -235,7 +249,8 @@ INLINE void head(const void *queries, const void *keys, const void *values, cons
     ROLLED for (int tile = own.first; tile < own.end; ++tile) {
         const int count = minimum_i32(LANES, s.queries - tile * LANES), each = s.padded_depth / 4;
         const int32_t flip = (int32_t)(s.query.item == 2 ? 0x80008000u : 0x80808080u);
-        gather_tokens(area, (const int8_t *)queries + tile * LANES * s.query.pitch, count, s.depth, s.padded_depth, flip, s.query);
+        if (s.heads > 1) gather_heads(area, queries, n->query_zero, flip, s);
+        else gather_tokens(area, (const int8_t *)queries + tile * LANES * s.query.pitch, count, s.depth, s.padded_depth, flip, s.query);
         vector *digits = to_columns(area, area + tile_room, each * s.query.item, s.query.item, 1), *lanes = digits;
         vector *spare = digits == area ? area + tile_room : area;
         for (int i = s.query.item - 1; i >= 0; --i) lanes = to_columns(digits + i * each, spare + i * each, each, each, 4);
@@ -249,6 +264,7 @@ INLINE void head(const void *queries, const void *keys, const void *values, cons
 
         const int8_t *rows = (const int8_t *)to_rows(area, area + tile_room, s.padded_width / 4 * s.out.item, s.padded_width, s.out.item);
         int8_t *to = (int8_t *)out + tile * LANES * s.out.pitch;
-        copy_tokens(to, s.out.pitch, rows, s.padded_width * s.out.item, count, s.width * s.out.item, s.out.grain);
+        const int pitch = s.padded_width * s.out.item, bytes = s.width / s.heads * s.out.item;
+        ROLLED for (int h = 0; h < s.heads; ++h) copy_tokens(to + h * bytes, s.out.pitch, rows + h * (count * pitch + bytes), pitch, count, bytes, s.out.grain);
     }
 }

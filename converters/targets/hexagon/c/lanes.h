@@ -5,6 +5,7 @@
 
 #if USE_HVX
 #define AS_WRITTEN _Pragma("clang loop unroll(disable) pipeline(disable)")
+#define VECTORS(name, count) vector name[count] __attribute__((unused));
 #define AT(number, statement) { enum { q = number }; statement; }
 #define EACH1(statement) AT(0, statement)
 #define EACH2(statement) EACH1(statement) AT(1, statement)
@@ -15,6 +16,12 @@ INLINE vector load_aligned(const void *from) { return *(const vector *)from; }
 INLINE void store_aligned(void *to, vector bytes) { *(vector *)to = bytes; }
 INLINE vector load_first(const void *from, int count) { return load_within(from, (const int8_t *)from + count); }
 
+/* A store_first for bytes that cross no vector boundary. */
+INLINE void store_inside(void *to, vector bytes, int count) {
+    const int back = -(int)(uintptr_t)to;
+    HVX(vS32b_qpred_ai)(HVX(vandvrt)(HVX(vror)(first_bytes(count), back), -1), to, HVX(vror)(bytes, back));
+}
+
 /* These widen stored elements to words, and return vector `q` of the result. */
 INLINE vector half_of(vector_pair pair, int which) { return which ? HVX(hi)(pair) : HVX(lo)(pair); }
 INLINE vector words_of_i16(const vector stored[], int q) { return half_of(HVX(vunpackh)(stored[q / 2]), q % 2); }
@@ -22,11 +29,24 @@ INLINE vector words_of_u16(const vector stored[], int q) { return half_of(HVX(vu
 INLINE vector words_of_i8(const vector stored[], int q) { return half_of(HVX(vunpackh)(half_of(HVX(vunpackb)(*stored), q / 2)), q % 2); }
 INLINE vector words_of_u8(const vector stored[], int q) { return half_of(HVX(vunpackuh)(half_of(HVX(vunpackub)(*stored), q / 2)), q % 2); }
 
+/* This puts each element into the upper half of its word, and leaves the lower half undefined. */
+INLINE vector upper_halves_of_i16(const vector stored[], int q) { return half_of(HVX(vshuffvdd)(stored[q / 2], stored[q / 2], -2), q % 2); }
+
 /* These narrow words again, from as many of `count` vectors as fit into one. */
 INLINE vector low_halves(const vector words[], int count) { return HVX(vpackeh)(words[count > 1], words[0]); }
 INLINE vector low_bytes(const vector words[], int count) {
     const vector first = low_halves(words, count);
     return HVX(vpackeb)(count > 2 ? low_halves(words + 2, count - 2) : first, first);
+}
+
+/* These limit the words to a range first. */
+INLINE vector limited_bytes(const vector words[], int count, int low, int high) {
+    const vector bytes = pack_bytes(words, count, (output_grid){.low = INT8_MIN, .high = INT8_MAX});
+    return __builtin_constant_p(low + high) && high - low == UINT8_MAX ? bytes : HVX(vminb)(HVX(vmaxb)(bytes, HVX(lvsplatb)(low)), HVX(lvsplatb)(high));
+}
+INLINE vector limited_halves(const vector words[], int count, int low, int high) {
+    const vector halves = HVX(vpackwh_sat)(words[count > 1], words[0]);
+    return __builtin_constant_p(low + high) && high - low == UINT16_MAX ? halves : HVX(vminh)(HVX(vmaxh)(halves, HVX(lvsplath)(low)), HVX(lvsplath)(high));
 }
 
 /* Combines the lanes, of `item` bytes, in the first `bytes` of the vectors. */

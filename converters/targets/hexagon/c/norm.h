@@ -7,6 +7,7 @@ typedef struct {
     int rows, length;
     int in_item, out_item; /* In bytes. */
     int centers;           /* Nonzero for a layer norm. */
+    int coarse;            /* Nonzero if 16 bits of each multiplier are enough. */
     int block;             /* The rows that are taken at a time. */
 } norm_shape;
 
@@ -114,8 +115,8 @@ INLINE void scale_rows(const aliased_word *restrict words, aliased_word *restric
         FOUR(shifts[i] = lane_of(&found->shifts, row + i));
         BY_TWO for (int chunk = (s.length - 1) / LANES; chunk >= 0; --chunk) {
             FOUR(x[i] = add_shifted_left(centers[i], load_chunk(words + row * s.length, i, chunk * LANES, s), shifts[i]));
-            FOUR(x[i] = rounded_product(x[i], roots[i]));
-            FOUR(x[i] = rounded_product(x[i], factors[chunk]));
+            FOUR(x[i] = fraction_of(x[i], roots[i], s.coarse));
+            FOUR(x[i] = fraction_of(x[i], factors[chunk], s.coarse));
             FOUR(x[i] = shifted_right(add_words(x[i], offsets[chunk]), shift));
             FOUR(store_chunk(results + row * s.length, i, chunk * LANES, x[i], s));
         }

@@ -63,6 +63,7 @@ LANEWISE(negate_words(vector x), negate_i32(x.lane[i]))
 LANEWISE(leading_zeros_words(vector x), leading_zeros_i32(x.lane[i]))
 LANEWISE(rounded_product(vector a, vector b), rounded_product_i32(a.lane[i], b.lane[i]))
 LANEWISE(short_product_words(vector a, vector b), short_product_i32(a.lane[i], b.lane[i]))
+LANEWISE(upper_product(vector a, vector b), short_product_i32(a.lane[i], b.lane[i] >> 16))
 LANEWISE(shifted_product_words(vector a, vector b, vector bits), shifted_product_i32(a.lane[i], b.lane[i], bits.lane[i]))
 LANEWISE(scale_down_words(vector x, vector factor, vector down), scale_down_i32(x.lane[i], factor.lane[i], down.lane[i]))
 LANEWISE(doubled_high_words(vector a, vector b), (int64_t)a.lane[i] * b.lane[i] >> 31)
@@ -111,6 +112,9 @@ INLINE vector lane_numbers(void) {
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
     return *(const vector *)numbers;
 }
+
+/* a * b / 2^31. A coarse product takes half the time, and ignores the lower half of `b`. */
+INLINE vector fraction_of(vector a, vector b, int is_coarse) { return is_coarse ? upper_product(a, b) : rounded_product(a, b); }
 
 INLINE vector clamped(vector x, int32_t low, int32_t high) { return minimum_words(maximum_words(x, WORDS(low)), WORDS(high)); }
 

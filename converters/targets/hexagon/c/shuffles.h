@@ -18,10 +18,7 @@ INLINE void store_bytes(int8_t *to, vector x, int count) { store_before(to, x, t
 
 /* Limits words to a range that `item` bytes hold, and narrows as many vectors as fill one. */
 INLINE vector narrowed(const vector words[], int item, int low, int high) {
-    const vector first = HVX(vpackwh_sat)(words[1], words[0]);
-    if (item == 2) return HVX(vminh)(HVX(vmaxh)(first, HVX(lvsplath)(low)), HVX(lvsplath)(high));
-    const vector bytes = HVX(vpackhb_sat)(HVX(vpackwh_sat)(words[3], words[2]), first);
-    return HVX(vminb)(HVX(vmaxb)(bytes, HVX(lvsplatb)(low)), HVX(lvsplatb)(high));
+    return item == 2 ? limited_halves(words, 2, low, high) : limited_bytes(words, 4, low, high);
 }
 
 /* Sign-extends items, and returns vector `q` of the words. */

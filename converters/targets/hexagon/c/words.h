@@ -65,8 +65,9 @@ INLINE vector scale_down_twice_words(vector x, vector multiplier, vector down) {
     return HVX(vavgwrnd)(HVX(vasrwv)(high_product(x, multiplier, ROUND_TWICE), down), WORDS(0));
 }
 
-/* a * b / 2^15, rounded down, for a `b` of 16 bits. */
-INLINE vector short_product_words(vector a, vector b) { return HVX(vmpyowh)(a, HVX(vaslw)(b, 16)); }
+/* a * b / 2^15, rounded down. The first takes the upper half of `b`, and the second the lower. */
+INLINE vector upper_product(vector a, vector b) { return HVX(vmpyowh)(a, b); }
+INLINE vector short_product_words(vector a, vector b) { return upper_product(a, HVX(vaslw)(b, 16)); }
 
 /* a * b / 2^31, rounded half up. */
 INLINE vector rounded_product_words(vector a, vector b) { return HVX(vmpyowh_rnd_sacc)(HVX(vmpyewuh)(a, b), a, b); }

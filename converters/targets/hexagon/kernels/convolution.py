@@ -96,7 +96,10 @@ def _packed(filters: Filters, depth: int) -> dict[str, Value]:
     weight_zero = constant(form.weight_zero.reshape(form.groups, -1), I32)
     biases = ops.broadcast_to(filters.bias.reshape((form.groups, -1)), (sets, outputs))
     if form.input_zero:
-        sums = sum_of_bytes(filters.weights, [2, 3, 4]).reshape((sets, outputs))
+        taps = filters.weights.reshape((sets, outputs, -1))
+        is_short = taps.static_shape[2] <= LANES  # Lanes along so short a sum would be mostly empty.
+        sums = sum_of_bytes(taps.transpose((0, 2, 1)), [1]) if is_short else sum_of_bytes(taps, [2])
+        sums = sums.reshape((sets, outputs))
         biases -= form.input_zero * (sums - weight_zero * (math.prod(kernel) * channels))
     unused = np.zeros(form.groups)
     return {

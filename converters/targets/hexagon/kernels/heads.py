@@ -7,24 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.ir import Array, Graph, TensorType, Value, constant, ops, parameter
+from converters.ir import Graph, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building, primitive
 from converters.ir.graph import in_order
 from converters.ir.rewrite import inline, substituted
-from converters.ir.types import I32, ceil_divide, ceil_log2, highest, rounded_up
+from converters.ir.types import I32, highest
 from converters.loops.fusion import work_of
 from converters.passes import decline_unless
 from converters.passes.attention import over_scores
 from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift
 from converters.passes.quantized_lowering.layers import LayerForm
+from converters.targets.hexagon.kernels.head_layouts import WIDEST, HeadLayout
 from converters.targets.hexagon.kernels.projection import LANES
-from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan, defined_in
+from converters.targets.hexagon.kernels.record import Buffers, Plan, defined_in
 from converters.targets.hexagon.layers.sixteen_bits import dropped_bits
 from converters.targets.hexagon.vectors.forms import MASKED, SoftmaxForm, linear_form
 
 _MOST_ADDENDS, _MOST_FACTORS = (defined_in("heads.h", f"HEAD_MOST_{name}") for name in ("ADDENDS", "FACTORS"))
-_WIDEST = 128
-_VIEWS = (ops.reshape, ops.transpose, ops.slice_, ops.broadcast)
 ADDED = ("first_addend", "second_addend", "mask")
 
 
@@ -82,55 +81,6 @@ def _as_one_op(result: Value, leaves: Sequence[Value], multiply_adds: int) -> Va
     return fused_ops(*fresh, body=body, multiply_adds=multiply_adds)
 
 
-@dataclass(frozen=True)
-class _Tokens:
-    """A tensor [*batch, tokens, channels] as a strided view of a stored one. Its channels are contiguous."""
-
-    stored: Value
-    start: int
-    strides: Sequence[int]  # In elements, for the batch axes and the tokens.
-    channels: int
-
-    @classmethod
-    def at(cls, stored: Value, places: Array) -> "_Tokens | None":
-        """`places` has the index in `stored` of each element."""
-        start, ends = int(places.flat[0]), np.minimum(np.eye(places.ndim, dtype=int), np.array(places.shape) - 1)
-        strides = [int(places[tuple(end)]) - start for end in ends]
-        expected = start + sum(
-            stride * x for stride, x in zip([*strides[:-1], 1], np.indices(places.shape, sparse=True), strict=True)
-        )
-        return cls(stored, start, strides[:-1], places.shape[-1]) if np.array_equal(places, expected) else None
-
-    @classmethod
-    def of(cls, x: Value, batch: Sequence[int]) -> "_Tokens":
-        """Looks through as many views as strides can express."""
-
-        def behind(stored: Value) -> _Tokens | None:
-            with building():
-                (places,) = substituted(
-                    [x], {stored: constant(np.arange(stored.static_size, dtype=I32).reshape(stored.static_shape))}
-                )
-            return (
-                cls.at(stored, np.broadcast_to(places.array, (*batch, *x.static_shape[-2:])))
-                if places.is_constant
-                else None
-            )
-
-        chain = [x]
-        while chain[-1].prim in _VIEWS:
-            chain.append(chain[-1].operands[0])
-        return next(filter(None, map(behind, reversed(chain))))
-
-    def fields(self, name: str, buffers: Buffers, key: str) -> dict[str, int]:
-        item, is_aligned = self.stored.dtype.itemsize, buffers[key].space in ("weights", "workspace")
-        grain = math.gcd(8, *(n * item for n in (self.start, *self.strides, self.channels))) if is_aligned else 1
-        return {
-            f"{name}.item": item,
-            f"{name}.pitch": self.strides[-1] * item,
-            f"{name}.grain": grain if grain >= 4 else 1,
-        }
-
-
 class _Rescaling(NamedTuple):
     """The fields of a `head_rescaling`."""
 
@@ -164,6 +114,11 @@ def _in_tiles(x: Value, keys: int) -> Value:
     return ops.move_axis(tiles, -1, -2)
 
 
+def _as_limits(allowed: Value) -> Value:
+    """Turns a mask into the largest score that each key may have."""
+    return ops.select(allowed, constant(highest(I32), I32), constant(MASKED, I32))
+
+
 def _added(found: QuantizedAttention) -> tuple[dict[str, Value], list[int], list[Value]]:
     """Returns the addends and the mask, the numbers of the sums, and the values that all of them are made of."""
     tensors, numbers, sources = {}, list[int](), list[Value]()
@@ -175,15 +130,9 @@ def _added(found: QuantizedAttention) -> tuple[dict[str, Value], list[int], list
         numbers += [int(form.factors[place].flat[0]), form.shift, form.output.low, form.output.high]
         sources += [op.operands[n] for n in others]
     for allowed in found.softmax.operands[1:]:
-        limits = ops.select(allowed, constant(highest(I32), I32), constant(MASKED, I32))
-        tensors["mask"] = over_scores(limits, found.softmax, found.scores)
+        tensors["mask"] = over_scores(_as_limits(allowed), found.softmax, found.scores)
         sources.append(allowed)
-    keys = found.scores.static_shape[-1]
-    return (
-        {name: _in_tiles(x, keys) for name, x in tensors.items()},
-        numbers + [0] * (4 * _MOST_ADDENDS - len(numbers)),
-        sources,
-    )
+    return tensors, numbers + [0] * (4 * _MOST_ADDENDS - len(numbers)), sources
 
 
 def attention(result: Value) -> Plan:
@@ -192,51 +141,45 @@ def attention(result: Value) -> Plan:
     found = QuantizedAttention.ending_in(mix)
     assert found
     (queries, keys, _), values = found.scores.operands, mix.operands[1]
-    (*batch, count, length), depth, width = found.scores.static_shape, queries.static_shape[-1], mix.static_shape[-1]
-    decline_unless(max(depth, width) <= _WIDEST, f"its heads have over {_WIDEST} channels")
+    decline_unless(max(queries.static_shape[-1], mix.static_shape[-1]) <= WIDEST, f"its heads are over {WIDEST} wide")
     form, weight_grid = SoftmaxForm.of(found.softmax), found.softmax.attrs["output"]
     is_read_as_written = weight_grid.zero == mix.attrs["inputs"][0].zero
     decline_unless(weight_grid.low <= weight_grid.zero and is_read_as_written, "its weights have no exact zero")
 
-    places = np.arange(result.static_size).reshape(result.static_shape)
-    written = _Tokens.at(result, places if result is mix else places.transpose(ops.inverse(result.attrs["perm"])))
-    assert written
-    read = [_Tokens.of(x, batch) for x in (queries, ops.move_axis(keys, -1, -2), values)]
-    views = dict(zip(("queries", "keys", "values", "out"), (*read, written), strict=True))
-    added, sums, sources = _added(found)
+    layout, (added, sums, sources) = HeadLayout.of(queries, keys, values, mix, result), _added(found)
+    if not added:
+        layout, allowed = layout.with_lanes_filled()
+        added = {} if allowed is None else {"mask": _as_limits(constant(allowed))}
+    added = {name: _in_tiles(x, layout.keys.count) for name, x in added.items()}
 
     grids = *found.scores.attrs["inputs"], mix.attrs["inputs"][1]
     first, second = map(_rescaling, (found.scores, mix))
     numbers = [*(int(grid.zero) for grid in grids), *first, *second, *sums]
     numbers += [*astuple(form)[:-1], weight_grid.high - int(weight_grid.zero), *form.factors]
-    operands = {name: view.stored for name, view in views.items() if name != "out"} | added
-    operands["numbers"] = constant(numbers + [0] * (_MOST_FACTORS - len(form.factors)), I32)
+    read = {name: view.stored for name, view in layout.views.items() if name != "out"}
+    operands = read | added | {"numbers": constant(numbers + [0] * (_MOST_FACTORS - len(form.factors)), I32)}
     operands |= {name: operands["numbers"] for name in ADDED if name not in added}
 
-    padded_depth, padded_width = (max(2 ** ceil_log2(size), 8) for size in (depth, width))
-    sizes = {"queries": count, "keys": length, "depth": depth, "width": width, "padded_depth": padded_depth}
-    sizes |= {"padded_width": padded_width, "weight_item": weight_grid.dtype.itemsize, "addends": len(found.sums)}
+    lifts = first.lift > 0 or second.lift > 0
+    sizes = {"weight_item": weight_grid.dtype.itemsize, "addends": len(found.sums), "masked": int("mask" in added)}
     sizes |= {
-        "masked": int("mask" in added),
         "degree": len(form.factors) - 1,
-        "lifts": int(bool(first.lift or second.lift)),
+        "coarse": int(form.is_coarse),
+        "lifts": int(lifts),
     }
-    strides = {name: view.strides[:-1] for name, view in views.items()}
+    strides = {name: view.strides[:-1] for name, view in layout.views.items()}
     for number, name in enumerate(ADDED):
         if (x := added.get(name)) is not None:
             shape = x.static_shape
-            strides[name] = [math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(len(batch))]
-            sizes[f"tile_steps[{number}]"] = length * (shape[-3] > 1)
+            strides[name] = [math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(len(layout.batch))]
+            sizes[f"tile_steps[{number}]"] = layout.keys.count * (shape[-3] > 1)
 
-    def fields(buffers: Buffers) -> dict[str, int]:
-        names = zip(("query", "key", "value", "out"), views.items(), strict=True)
-        return sizes | {k: n for name, (key, view) in names for k, n in view.fields(name, buffers, key).items()}
-
-    tiles, words = ceil_divide(length, LANES), rounded_up(length, 8) // 4
-    for_keys = tiles * (padded_depth * (2 * keys.dtype.itemsize + 3) + padded_width * 2 * values.dtype.itemsize) // 4
-    scratch = (for_keys + 6 * words + max(padded_depth, padded_width) + 1) * VECTOR
-    stored = {view.stored for view in read} | set(sources)
+    stored = {*read.values(), *sources}
     leaves = [x for x in in_order([result], stop=stored.__contains__) if x in stored]
     meaning = _as_one_op(result, leaves, work_of(found.scores) + work_of(mix))
-    starts = {name: view.start for name, view in views.items()}
-    return Plan("hvx_heads", meaning, operands, fields, scratch, batch, strides, starts)
+    starts = {name: view.start for name, view in layout.views.items()}
+
+    def fields(buffers: Buffers) -> dict[str, int]:
+        return sizes | layout.fields(buffers)
+
+    return Plan("hvx_heads", meaning, operands, fields, layout.scratch_bytes, layout.batch, strides, starts)

@@ -38,15 +38,18 @@ def normalization(op: Value) -> Plan:
     decline_unless(gain < 2**23 and largest < 2**24, "its output is far finer than its scale and its bias")
     decline_unless(epsilon < 2**56, "its epsilon is far larger than its inputs")
     shift = min(_ROW_BITS - 1 - math.frexp(gain)[1], 30 - math.frexp(largest)[1], 24)
+    # A coarse factor is within 2⁻¹⁵ of the largest, and a coarse root within 2⁻¹³. Each costs an eighth of a step.
+    is_coarse = gain < 2**12 and output.reach + largest < 2**10 and shift == _ROW_BITS - 1 - math.frexp(gain)[1]
+    factors = np.ldexp(factors, shift + 31 - _ROW_BITS) + 2**15 * is_coarse
     operands = {
         "in": x,
-        "factors": padded_to(constant(np.rint(np.ldexp(factors, shift + 31 - _ROW_BITS)), I32), LANES),
+        "factors": padded_to(constant(np.rint(factors), I32), LANES),
         "offsets": padded_to(constant(np.rint(np.ldexp(offsets, shift)), I32), LANES),
         "numbers": constant([int(grid.zero), float_bits(epsilon), shift, output.low, output.high], I32),
     }
     rows = op.static_size // length
     block = rounded_up(min(LANES, rows, max(_BLOCK_WORDS // length, 8)), 4)
     fields = {"rows": rows, "length": length, "in_item": x.dtype.itemsize, "out_item": op.dtype.itemsize}
-    fields |= {"centers": int(op.attrs["kind"] == "layer_norm"), "block": block}
+    fields |= {"centers": int(op.attrs["kind"] == "layer_norm"), "coarse": int(is_coarse), "block": block}
     scratch = (2 * LANES + 4 + 2 * (ceil_divide(block * length, LANES) + 4)) * VECTOR
     return Plan(f"hvx_{op.attrs['kind']}", op, operands, lambda _: fields, scratch)

@@ -3,21 +3,22 @@
 import math
 
 from converters.ir import Value, ops
-from converters.ir.types import F32
+from converters.ir.types import F32, I8, I16, U8
 from converters.passes import Declined, decline_unless
 from converters.targets.hexagon.kernels.elementwise import flip_of
 from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan, batch_strides, defined_in
 
 _FEWEST_ELEMENTS = 256  # Below that, loops that fuse with their neighbours cost no more.
 _FEWEST_TRANSPOSED = 1024
-_NEAR_ENOUGH = 8
+_NEAR_ENOUGH, _LONG_ENOUGH = 8, 4
+_LARGE_ITEM = defined_in("transpose.h", "TRANSPOSE_LARGE_ITEM")
 _TRANSPOSE_SCRATCH = defined_in("transpose.h", "TRANSPOSE_SCRATCH_VECTORS")
 _FLOAT_TILE = defined_in("float_matmul.h", "FLOAT_TILE")
 _LEAST_DEPTH = 16
 
 
-def quantizes_to_bytes(op: Value) -> bool:
-    if op.prim is not ops.quantize or not ops.is_byte(op.dtype) or op.size < _FEWEST_ELEMENTS:
+def quantizes_by_one_scale(op: Value) -> bool:
+    if op.prim is not ops.quantize or op.dtype not in (I8, U8, I16) or op.size < _FEWEST_ELEMENTS:
         return False
     x, scale, zero = op.operands
     return x.dtype == F32 and scale.size == zero.size == 1
@@ -25,7 +26,8 @@ def quantizes_to_bytes(op: Value) -> bool:
 
 def quantize(op: Value) -> Plan:
     def fields(buffers: Buffers) -> dict[str, int]:
-        return {"count": op.static_size, "zero_flip": flip_of(buffers["zero_point"]), "flip": flip_of(buffers["out"])}
+        flips = {"zero_flip": flip_of(buffers["zero_point"]), "flip": flip_of(buffers["out"])}
+        return {"count": op.static_size, "item": op.dtype.itemsize, **flips}
 
     x, scale, zero = op.operands
     return Plan("hvx_quantize", op, {"in": x, "scale": scale, "zero_point": zero}, fields)
@@ -50,13 +52,19 @@ def transposition(op: Value) -> Plan:
     runs = _runs_of_axes(op)
     item = runs.pop()[0] if runs[-1][1] == 1 else 1  # The number of elements that move together.
     item_bytes = item * op.dtype.itemsize
-    decline_unless(len(runs) > 1 and item_bytes in (1, 2, 4, 8), "its elements move in long runs")
+    decline_unless(len(runs) > 1 and VECTOR % item_bytes == 0 and item_bytes < VECTOR, "its elements move in long runs")
     out_strides = [item * math.prod(length for length, _ in runs[place + 1 :]) for place in range(len(runs))]
     across = next(place for place, (_, stride) in enumerate(runs) if stride == item)
     (rows, in_pitch), columns = runs[-1], runs[across][0]
-    is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item
-    decline_unless(not is_near and columns > 1, "a vectorized loop needs only a few loads per vector")
-    sizes = {"rows": rows, "columns": columns, "item": item_bytes}
+    (few, many), side = sorted((rows, columns)), VECTOR // item_bytes
+    is_dense = (in_pitch if columns < rows else out_strides[across]) == few * item
+    is_narrow = is_dense and few.bit_count() == 1 and few < side and many >= _LONG_ENOUGH * side
+    if not is_narrow and item_bytes >= _LARGE_ITEM:
+        decline_unless(few >= side, "it is smaller than a tile")
+    elif not is_narrow:
+        is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item
+        decline_unless(not is_near, "a vectorized loop needs only a few loads per vector")
+    sizes = {"rows": rows, "columns": columns, "item": item_bytes, "narrow": int(is_narrow)}
     sizes |= {"in_pitch": in_pitch * op.dtype.itemsize, "out_pitch": out_strides[across] * op.dtype.itemsize}
     others = [place for place in range(len(runs) - 1) if place != across]
     strides = {"in": [runs[place][1] for place in others], "out": [out_strides[place] for place in others]}

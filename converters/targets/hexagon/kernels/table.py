@@ -52,6 +52,7 @@ _CONV = ("in", "weights", "biases", "multipliers", "downs", "weight_offsets", "z
 _DEPTHWISE = ("in", "weights", "biases", "multipliers", "downs", "divisors", "zeros", "out", "scratch")
 _BINARY = ("a", "a_end", "b", "b_end", "out")
 _LOOKUP = ("in", "in_end", "table", "out")
+_NORM = ("in", "factors", "offsets", "numbers", "out", "scratch")
 _QUANTIZE = ("in", "scale", "zero_point", "out")
 
 KERNELS = [
@@ -68,15 +69,10 @@ KERNELS = [
     KernelRecord("elementwise.h", "binary", _BINARY, _quantized("multiply"), elementwise.product, any_sign=True),
     KernelRecord("elementwise.h", "lookup", _LOOKUP, _quantized("unary"), elementwise.lookup, any_sign=True),
     KernelRecord("elementwise.h", "lookup", _LOOKUP, _on_bytes(ops.table), elementwise.lookup, any_sign=True),
-    KernelRecord("quantize.h", "quantize", _QUANTIZE, plain.quantizes_to_bytes, plain.quantize, any_sign=True),
+    KernelRecord("quantize.h", "quantize", _QUANTIZE, plain.quantizes_by_one_scale, plain.quantize, any_sign=True),
+    KernelRecord("norm.h", "norm", _NORM, _is_norm, norms.normalization),
     KernelRecord("float_matmul.h", "float_matmul", ("a", "b", "out"), _is_float_product, plain.float_product),
 ]
-
-KERNELS.append(
-    KernelRecord(
-        "norm.h", "norm", ("in", "factors", "offsets", "numbers", "out", "scratch"), _is_norm, norms.normalization
-    )
-)
 
 # It takes several quantized ops at once.
 HEADS = KernelRecord(

@@ -57,8 +57,8 @@ def _on_planes(op: Value) -> Value:
     raw, work = replace(flat, rescaling=None), op.attrs["multiply_adds"] // len(taps)
     filters_of = (weights[:, n : n + 1].reshape((weights.shape[0], *weights.shape[2:])) for n in range(len(taps)))
     sums = (layer(tap, own, bias * 0, form=raw, multiply_adds=work) for tap, own in zip(taps, filters_of, strict=True))
-    total: Value = reduce(ops.add, map(_without_multiplier, sums), bias)
-    return form.rescaled(total).reshape(op.shape)
+    stored: Value = form.rescaled(reduce(ops.add, map(_without_multiplier, sums), bias))
+    return stored.reshape(op.shape)
 
 
 def _by_phases(op: Value) -> Value:

@@ -22,6 +22,7 @@ from converters.passes.quantized_lowering.layers import layer
 _HIGH_WORD = 32
 _MOST_TERMS = 512  # A fixed-point matmul still keeps 21 bits at this depth.
 _FEWEST_COLUMNS = 16
+_FEWEST_LOOKED_UP = 512  # Fewer don't repay arranging the table.
 _ERF_DEGREE, _ERF_BITS = 20, 28
 
 # These map to the loop IR's SCALE_DOWN, SHIFTED_PRODUCT, SHORT_PRODUCT and LEADING_ZEROS.
@@ -98,6 +99,19 @@ def _with_short_shift(x: Value, reach: float, multiplier: Value, shift: Array, d
         return word_product(ops.minimum(ops.maximum(x, least), most), multiplier, constant(shift, I32))
     product = word_product(x, multiplier, constant(shift, I32))
     return ops.select(x > most, highest(I32), ops.select(x < least, lowest(I32), product))
+
+
+def dequantize_without_float_sums(op: Value) -> Value | None:
+    """Looks bytes up in a table, and centers wider integers before they become floats, since HVX emulates floats."""
+    x, scale, zero = op.operands
+    if x.dtype.itemsize > 2 or op.dtype != F32:
+        return None
+    grid = ops.Quantization.of(op)
+    if ops.is_byte(x.dtype) and grid and grid.per_tensor and x.size >= _FEWEST_LOOKED_UP:
+        first = int(lowest(x.dtype))
+        reals = (np.arange(first, first + 256) - int(grid.zero)).astype(F32) * grid.scale
+        return ops.gather(constant(reals, F32), (x.astype(I32) - first).reshape((-1,)), axis=0).reshape(op.shape)
+    return (x.astype(I32) - zero.astype(I32)).astype(F32) * scale
 
 
 def product_in_words(op: Value) -> Value | None:

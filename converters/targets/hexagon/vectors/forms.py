@@ -24,6 +24,8 @@ from converters.targets.hexagon.vectors.arithmetic import short_product, word_pr
 from converters.targets.hexagon.vectors.curves import by_polynomials
 
 MASKED = -(2**30)
+# With so few elements after an axis, a tap leaves most lanes empty, and transposing the image costs less.
+_NARROW_RUNS, _FEWEST_ROWS = (1, 2, 4, 8, 16, 32), 8
 _FEWEST_FRACTION_BITS = 4
 # With so many, rounding the two factors of a sum of bytes moves it by a quarter of a step at most.
 _FEWEST_BYTE_FRACTION_BITS = 10
@@ -111,12 +113,20 @@ def _resize(op: Value) -> Value:
     decline_unless(is_fine or len(steps) == 1, "its output is nearly as fine as 16 bits")
     for number, (axis, taps) in enumerate(steps, 1):
         result = output if number == len(steps) else between
-        slopes = taps.weights.astype(F64) * float(grid.scale) / float(result.scale)
-        form = LinearForm.of(
-            list(slopes.reshape(-1, *ops.replaced([1] * x.rank, axis, taps.size))), [grid] * len(slopes), 0, result
-        )
-        x, grid = form(*(ops.gather(x, constant(indices), axis=axis) for indices in taps.indices)), result
+        x, grid = _interpolated(x, axis, taps, grid, result), result
     return x
+
+
+def _interpolated(x: Value, axis: int, taps: ops.Taps, grid: Quantization, result: Quantization) -> Value:
+    run = math.prod(x.static_shape[axis + 1 :])
+    if run in _NARROW_RUNS and math.prod(x.static_shape[:axis]) >= _FEWEST_ROWS:
+        lines = x.reshape((-1, x.shape[axis], run)).transpose((1, 0, 2))
+        resized = _interpolated(lines, 0, taps, grid, result).transpose((1, 0, 2))
+        return resized.reshape(ops.replaced(x.shape, axis, taps.size))
+    slopes = taps.weights.astype(F64) * float(grid.scale) / float(result.scale)
+    slopes = slopes.reshape(-1, *ops.replaced([1] * x.rank, axis, taps.size))
+    form = LinearForm.of(list(slopes), [grid] * len(slopes), 0, result)
+    return form(*(ops.gather(x, constant(indices), axis=axis) for indices in taps.indices))
 
 
 @cache
@@ -148,12 +158,18 @@ class SoftmaxForm:
         factors = _halving_factors(3 if output.reach < 2**8 else 4 if output.reach <= 2**15 else 5)
         return cls(farthest, lift, round(per_step * 2 ** (54 - lift)), int(multiplier), int(shift) + 11, factors)
 
+    @property
+    def is_coarse(self) -> bool:
+        """True for weights of 8 bits, for which 16 bits of each multiplier are enough."""
+        return len(self.factors) == 4
+
     def weights(self, distances: Value) -> Value:
         """Computes exp(−distance × scale), with 30 fractional bits."""
         exponents = word_product(ops.minimum(distances, self.farthest) << self.lift, self.slope, 31)
         fractions, powers = (exponents << 8) & (2**31 - 1), constant(self.factors[0], I32)
         for factor in self.factors[1:]:
-            powers = word_product(powers, fractions, 31) + factor
+            product = short_product(powers, fractions >> 16) if self.is_coarse else word_product(powers, fractions, 31)
+            powers = product + factor
         return powers >> ops.minimum(exponents >> 23, 31)
 
 
@@ -167,6 +183,7 @@ def _softmax(op: Value) -> Value:
     spare = ops.count_leading_zeros(whole := upper + (rest >> 15)) - 2
     inverse = reciprocal((whole << spare) + (((rest & 32767) << spare) >> 15))
     factor, down = word_product(inverse, form.multiplier, 31), ops.minimum(form.down - spare, 31)
+    factor = factor & -(2**16) if form.is_coarse else factor
     stored: Value = output.clamp(word_scale(weights, factor, down, twice=False) + int(output.zero))
     return stored.astype(output.dtype)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from converters.ir import DType
-from converters.ir.types import BOOL, I32, U8, U32, highest, is_float, lowest, short_name
+from converters.ir.types import BOOL, I8, I16, I32, U8, U32, highest, is_float, lowest, short_name
 from converters.loops.expressions import (
     Apply,
     Element,
@@ -17,6 +17,7 @@ from converters.loops.expressions import (
     Total,
     dtype_of,
     lanes_of,
+    with_parts,
 )
 from converters.loops.operations import Op
 from converters.loops.printer import INDENT
@@ -49,6 +50,10 @@ def _literal(data: bytes) -> str:
     return f"((vector){{{', '.join(map(str, words))}}})"
 
 
+def _locals_in(x: Expression) -> set[str]:
+    return {part.name for part in with_parts(x) if isinstance(part, Local)}
+
+
 def _stored_name(dtype: DType) -> str:
     return short_name(U8 if dtype == BOOL else dtype)
 
@@ -57,6 +62,7 @@ class _NestPrinter(HexagonPrinter):
     def __init__(self, nest: Statement, number: int) -> None:
         expressions = expressions_in([nest])
         self._nest, self._size = nest, lane_bytes(expressions)
+        self._changing = {x.local.name for x in walk([nest]) if isinstance(x, Define) and x.mutable}
         tables = dict.fromkeys(
             (x.first, x.span) for x in expressions if isinstance(x, Gather) and gather_strategy(x) == "table"
         )
@@ -65,6 +71,7 @@ class _NestPrinter(HexagonPrinter):
         self._numbers = {x: f"numbers{number}_{place}" for place, x in enumerate(numbers)}
         self._used_numbers: dict[Numbers, None] = {}
         self._loaded: set[str] = set()  # These arrays keep the element width that they have in memory.
+        self._values: dict[str, Expression] = {}  # What each local holds, as far as that is known.
 
     def lines(self, indent: str) -> Iterator[str]:
         lines = list(self.block([self._nest], indent))
@@ -79,6 +86,7 @@ class _NestPrinter(HexagonPrinter):
 
     def block(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
         for node in statements:
+            self._remember(node)
             match node:
                 case Define(local, Element() | Gather() as load) if load.lanes > 1:
                     self._loaded.add(local.name)
@@ -93,6 +101,26 @@ class _NestPrinter(HexagonPrinter):
                     yield from super().block([node], indent)
                     continue
             yield from (indent + line for line in lines)
+
+    def _remember(self, node: Statement) -> None:
+        """Records the locals that never change. The printer sees through those."""
+        if isinstance(node, Define) and not node.mutable and not self._changing & _locals_in(node.value):
+            self._values[node.local.name] = node.value
+
+    def _behind(self, x: Expression) -> Expression:
+        """Returns the operation that a local stands for."""
+        while isinstance(x, Local) and isinstance(known := self._values.get(x.name), Apply | Local):
+            x = known
+        return x
+
+    def _as_limited(self, x: Expression) -> tuple[Expression, int, int] | None:
+        """Matches words that are clamped and then narrowed to a signed type, which a saturating pack does at once."""
+        match self._behind(x):
+            case Apply(Op.CONVERT, (wide,), dtype) if dtype in (I8, I16) and dtype_of(wide) == I32:
+                match self._behind(wide):
+                    case Apply(Op.MINIMUM, (Apply(Op.MAXIMUM, (words, Number(low))), Number(high))):
+                        return (words, int(low), int(high)) if lowest(dtype) <= low <= high <= highest(dtype) else None
+        return None
 
     def loop(self, node: Loop, start: str, stop: str) -> str:
         """Turns off software pipelining for long bodies, where it takes seconds and gains nothing."""
@@ -111,7 +139,7 @@ class _NestPrinter(HexagonPrinter):
         return f"EACH{vectors_for(lanes, self._size)}({name}[q] = {self._vector(value)})"
 
     def _array(self, name: str, lanes: int, value: Expression) -> str:
-        return f"vector {name}[{vectors_for(lanes, self._size)}]; {self._each(name, lanes, value)}"
+        return f"VECTORS({name}, {vectors_for(lanes, self._size)}) {self._each(name, lanes, value)}"
 
     def _address(self, first: Element, window: ByteWindow) -> str:
         return f"&{first.buffer.name}[{self.index(first.index + window.start // first.dtype.itemsize)}]"
@@ -150,18 +178,21 @@ class _NestPrinter(HexagonPrinter):
         return [f"vector {name}[{item}], {offsets}[{count}]; {each}", call]
 
     def _store(self, place: Element, value: Expression) -> Iterator[str]:
-        yield self._array("result", place.lanes, value)
+        limited = self._as_limited(value)
+        yield self._array("result", place.lanes, limited[0] if limited else value)
         count = vectors_for(place.lanes, self._size)
+        how, limits = ("limited", f", {limited[1]}, {limited[2]}") if limited else ("low", "")
         for number, window in enumerate(windows_of_run(place)):
             if place.dtype.itemsize == self._size:
                 stored = f"result[{number}]"
             elif place.dtype.itemsize == 1:
-                stored = f"low_bytes(result, {count})"
+                stored = f"{how}_bytes(result, {count}{limits})"
             else:
-                stored = f"low_halves(result + {2 * number}, {count - 2 * number})"
+                stored = f"{how}_halves(result + {2 * number}, {count - 2 * number}{limits})"
             address = self._address(place, window)
             if window.count < VECTOR:
-                yield f"store_first({address}, {stored}, {window.count});"
+                function = "store_inside" if window.lies_in_one_vector(place) else "store_first"
+                yield f"{function}({address}, {stored}, {window.count});"
             else:
                 yield f"{'store_aligned' if window.is_aligned(place) else 'store'}({address}, {stored});"
 
@@ -182,7 +213,7 @@ class _NestPrinter(HexagonPrinter):
         """Prints a value with narrow integers sign- or zero-extended to the lane width."""
         dtype = dtype_of(x)
         is_known = lanes_of(x) == 1 or (isinstance(x, Local) and x.name in self._loaded)
-        if is_known or dtype == BOOL or dtype.itemsize == self._size:
+        if is_known or self._as_limited(x) or dtype == BOOL or dtype.itemsize == self._size:
             return self._vector(x)
         return f"extend_{short_name(dtype)}({self._vector(x)})"
 
@@ -200,6 +231,10 @@ class _NestPrinter(HexagonPrinter):
             return self._vector(x.operands[0])
         if x.op is Op.CONVERT:
             return _converted(self._extended(x.operands[0]), source, x.dtype)
+        if x.op is Op.SHORT_PRODUCT:
+            match self._behind(x.operands[1]):
+                case Apply(Op.CONVERT, (Local() as stored,)) if stored.name in self._loaded and stored.dtype == I16:
+                    return f"upper_product({self._vector(x.operands[0])}, upper_halves_of_i16({stored.name}, q))"
         operands = list(map(self._extended if x.op in _READING_ALL_BITS else self._vector, x.operands))
         if x.op is Op.NOT and source == BOOL:
             return f"xor_words({operands[0]}, WORDS(1))"

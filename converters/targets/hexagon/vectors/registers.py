@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from converters.ir.types import ceil_divide, rounded_up
+from converters.ir.types import ceil_divide, ceil_log2
 from converters.loops.expressions import Apply, Element, Expression, Gather, Numbers, Total, dtype_of, lanes_of
 from converters.loops.operations import Op
 from converters.targets.hexagon.kernels.record import VECTOR, defined_in
@@ -40,18 +40,20 @@ class ByteWindow:
     count: int
     places: bytes = b""  # The source byte for each vector byte, or 255 for none. Empty means all, in order.
 
-    def is_aligned(self, first: Element) -> bool:
+    def is_aligned(self, first: Element, multiple: int = VECTOR) -> bool:
         size = first.dtype.itemsize
         steps = [first.index.offset * size + self.start, *(factor * size for _, factor in first.index.terms)]
-        return _is_vector_aligned(first) and all(step % VECTOR == 0 for step in steps)
+        return _is_ours(first) and all(step % multiple == 0 for step in steps)
+
+    def lies_in_one_vector(self, first: Element) -> bool:
+        return self.is_aligned(first, 2 ** ceil_log2(self.count))
 
     def may_load_whole(self, first: Element) -> bool:
-        end = rounded_up(first.buffer.nbytes, VECTOR) if _is_vector_aligned(first) else first.buffer.nbytes
-        return first.index.high * first.dtype.itemsize + self.start + VECTOR <= end
+        return _is_ours(first) or first.index.high * first.dtype.itemsize + self.start + VECTOR <= first.buffer.nbytes
 
 
-def _is_vector_aligned(x: Element) -> bool:
-    """True if the buffer starts and ends on a vector boundary, as weights and workspace do."""
+def _is_ours(x: Element) -> bool:
+    """True in the weights and the workspace, where a buffer starts on a vector boundary and has a vector after it."""
     return x.buffer.space in ("weights", "workspace")
 
 

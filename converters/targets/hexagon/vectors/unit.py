@@ -116,7 +116,9 @@ class Hvx:
 
 def _access_instructions(x: Element | Gather) -> float:
     if isinstance(x, Element):
-        return sum(2 if window.count == VECTOR else 6 for window in windows_of_run(x))
+        return sum(
+            2 if window.count == VECTOR else 4 if window.lies_in_one_vector(x) else 6 for window in windows_of_run(x)
+        )
     if (way := gather_strategy(x)) != "pattern":
         return x.dtype.itemsize * (2 + 2 * ceil_divide(x.span, 32)) if way == "table" else 12
     assert isinstance(x.offsets, Numbers)
