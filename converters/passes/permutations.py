@@ -80,7 +80,14 @@ def reshaped_before_transposing(x: Value, shape: Shape) -> Value | None:
     axes = _by_axis(factors_of([x]) or [], tuple(map(static, shape)))
     if axes is None or any(len(factors) > 1 for factors in axes):
         return None
-    order = sorted(range(len(shape)), key=lambda axis: -axes[axis][0].stride if axes[axis] else -math.inf)
+
+    def place(axis: int) -> float:
+        """Leading axes of length 1 stay first. Any other stays before the next axis, which a concat may join it to."""
+        if not any(axes[: axis + 1]):
+            return -math.inf
+        return next((-factors[0].stride for factors in axes[axis:] if factors), 0)
+
+    order = sorted(range(len(shape)), key=place)
     return x.operands[0].reshape([shape[axis] for axis in order]).transpose(ops.inverse(order))
 
 

@@ -4,7 +4,7 @@ Importers wrap each convolution and pool in transposes to and from channels-last
 convolutional network keeps only the ones at its edges.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from converters.ir import Graph, Trait, Value, ops
@@ -12,6 +12,7 @@ from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import example_of
 from converters.passes.permutations import reshaped_before_transposing
 
+_NORMS = (ops.layer_norm, ops.rms_norm)
 _BY_AXIS_NUMBER = {"axis", "axes"}
 _ONE_PER_AXIS = {"starts", "sizes", "strides", "pads", "shape"}
 _ANY_LAYOUT = {
@@ -24,6 +25,10 @@ def _works_in_any_layout(op: Value) -> bool:
     if op.prim is ops.gather:
         return op.operands[1].rank == 1
     return Trait.ELEMENTWISE in op.prim.traits or op.prim in _ANY_LAYOUT
+
+
+def _are_last(axes: Sequence[int], op: Value) -> bool:
+    return min(axes) == op.rank - len(axes)
 
 
 def _attributes_before(op: Value, perm: ops.Ints) -> dict[str, Any]:
@@ -61,6 +66,8 @@ def propagate_layout(graph: Graph) -> Graph:
             return None
         leader = max(transposed, key=lambda x: example_of(x.size))
         perm = leader.attrs["perm"]
+        if op.prim in _NORMS and _are_last(op.attrs["axes"], op) and not _are_last(_attributes_before(op, perm)["axes"], op):
+            return None  # Every target normalizes contiguous rows much faster.
         before = [x.transpose(ops.inverse(perm)) for x in tensors]
         # New transposes, or a larger one, pay off only if a transpose further on cancels this one.
         costs_more = example_of(leader.size) < example_of(op.size) or any(x.prim is ops.transpose for x in before)

@@ -141,6 +141,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             rewriting(arithmetic.floats_in_fixed_point),
             reporting(warn_about_float_work),
             rewriting(select_kernels, [*KERNELS, *language_kernels()]),
+            rewriting(merge_permutations),  # Packing adds transposes to a product's computed weights.
             rewriting(absorb_sign_flips),
             rewriting(hoist_invariants),
             reporting(legalize, _LEGALITY),

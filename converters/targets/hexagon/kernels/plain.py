@@ -10,8 +10,8 @@ from converters.targets.hexagon.kernels.record import VECTOR, Buffers, Plan, bat
 
 _FEWEST_ELEMENTS = 256  # Below that, loops that fuse with their neighbours cost no more.
 _FEWEST_TRANSPOSED = 1024
-_NEAR_ENOUGH, _LONG_ENOUGH = 8, 4
-_LARGE_ITEM = defined_in("transpose.h", "TRANSPOSE_LARGE_ITEM")
+_NEAR_ENOUGH = 8
+_REGISTERS = defined_in("transpose.h", "TRANSPOSE_REGISTERS")
 _TRANSPOSE_SCRATCH = defined_in("transpose.h", "TRANSPOSE_SCRATCH_VECTORS")
 _FLOAT_TILE = defined_in("float_matmul.h", "FLOAT_TILE")
 _LEAST_DEPTH = 16
@@ -58,13 +58,11 @@ def transposition(op: Value) -> Plan:
     (rows, in_pitch), columns = runs[-1], runs[across][0]
     (few, many), side = sorted((rows, columns)), VECTOR // item_bytes
     is_dense = (in_pitch if columns < rows else out_strides[across]) == few * item
-    is_narrow = is_dense and few.bit_count() == 1 and few < side and many >= _LONG_ENOUGH * side
-    if not is_narrow and item_bytes >= _LARGE_ITEM:
-        decline_unless(few >= side, "it is smaller than a tile")
-    elif not is_narrow:
-        is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item
-        decline_unless(not is_near, "a vectorized loop needs only a few loads per vector")
-    sizes = {"rows": rows, "columns": columns, "item": item_bytes, "narrow": int(is_narrow)}
+    count = min(few, side)  # The vectors of a tile.
+    in_registers = many >= side and (few >= side or is_dense) and count.bit_count() == 1 and count <= _REGISTERS
+    is_near = rows <= _NEAR_ENOUGH or in_pitch <= _NEAR_ENOUGH * item or side < _REGISTERS
+    decline_unless(in_registers or not is_near, "a vectorized loop needs only a few loads per vector")
+    sizes = {"rows": rows, "columns": columns, "item": item_bytes, "in_registers": int(in_registers)}
     sizes |= {"in_pitch": in_pitch * op.dtype.itemsize, "out_pitch": out_strides[across] * op.dtype.itemsize}
     others = [place for place in range(len(runs) - 1) if place != across]
     strides = {"in": [runs[place][1] for place in others], "out": [out_strides[place] for place in others]}
