@@ -47,6 +47,7 @@ class Code(StrEnum):
     QUANTIZATION_LOSS = "quantization_loss"
     SCALAR_FLOAT = "scalar_float"
     SCALAR_NODE = "scalar_node"
+    SLOW_NODE = "slow_node"
     NO_FLOAT16 = "no_float16"
     FLOAT16_RANGE = "float16_range"
     LARGE_ALLOCATION = "large_allocation"

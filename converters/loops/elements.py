@@ -57,9 +57,12 @@ def _bitcast(reader: Reader, op: Value, position: Position, dtype: DType) -> Exp
 
 @_rule(ops.clamp)
 def _clamp(reader: Reader, op: Value, position: Position, low: Scalar, high: Scalar) -> Expression:
-    x = reader.read(op.operands[0], position)
-    x = apply(Op.MAXIMUM, x, Number(low, op.dtype)) if low > lowest(op.dtype) else x
-    return reader.nest.define(apply(Op.MINIMUM, x, Number(high, op.dtype)) if high < highest(op.dtype) else x)
+    return reader.nest.define(clamped(reader.read(op.operands[0], position), low, high, op.dtype))
+
+
+def clamped(x: Expression, low: Scalar, high: Scalar, dtype: DType) -> Expression:
+    x = apply(Op.MAXIMUM, x, Number(low, dtype)) if low > lowest(dtype) else x
+    return apply(Op.MINIMUM, x, Number(high, dtype)) if high < highest(dtype) else x
 
 
 @_rule(ops.quantize)

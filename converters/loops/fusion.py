@@ -11,11 +11,12 @@ from converters.ir import Graph, Trait, Value, ops
 from converters.ir.symbols import (
     static,
 )
+from converters.loops.formulas import formula
 from converters.loops.routines import call
 
 _LONGEST_CHAIN = 48  # Keeps functions readable, and lowering within Python's recursion limit.
 _FREE_VIEWS = (ops.reshape, ops.broadcast)
-_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.rms_norm, ops.cumulative, ops.scatter)
+_SEVERAL_PASSES = (ops.pool, ops.softmax, ops.layer_norm, ops.rms_norm, ops.cumulative, ops.scatter, formula)
 _ALWAYS_STORED = (call, ops.scatter, ops.write_cache, ops.while_, ops.if_, ops.get_result)
 
 
@@ -62,8 +63,14 @@ def _needs_address(user: Value, operand: Value) -> bool:
     return user.prim in (call, ops.if_)
 
 
-def buffered_values(graph: Graph, cheap: Container[Value] = (), apart: Container[Value] = ()) -> set[Value]:
-    """Returns the values that get a buffer. `cheap` values are recomputed at each use, and those `apart` never fuse."""
+def buffered_values(
+    graph: Graph, cheap: Container[Value] = (), apart: Container[Value] = (), read_once: Container[Value] = ()
+) -> set[Value]:
+    """Returns the values that get a buffer.
+
+    `cheap` values are recomputed at each use, and those `apart` never fuse. The users of a value in `read_once` take
+    different parts of it.
+    """
     buffered: set[Value] = set()
     read_again: set[Value] = set()
     addressed: set[Value] = set()  # Only a reshape leaves an address valid.
@@ -78,7 +85,7 @@ def buffered_values(graph: Graph, cheap: Container[Value] = (), apart: Container
             and len({expression[user] for user in users}) == 1
         )
         if (
-            (len(users) > 1 and not is_shared)
+            (len(users) > 1 and not is_shared and op not in read_once)
             or any(_reads_again(user, op) for user in users)
             or not read_again.isdisjoint(fused_users)
         ):

@@ -60,6 +60,7 @@ class Op(Enum):
     ROUNDED_PRODUCT = "rounded_product", 2  # a × b / 2^31
     SHORT_PRODUCT = "short_product", 2  # a × b / 2^15, for a b of 16 bits. Only this one rounds down.
     LEADING_ZEROS = "leading_zeros", 1
+    DECAY = "decay", 1  # exp(x) for an x that is not positive.
 
     # A word is four bytes in an int32, the first in its lowest bits.
     LOAD_WORDS = "load_words", 1, I32  # Loads an element of 4, 8, 12 or 16 bytes.

@@ -23,7 +23,7 @@ class Factor(NamedTuple):
     stride: int
 
 
-def _by_axis(factors: Sequence[Factor], shape: StaticShape) -> list[list[Factor]] | None:
+def by_axis(factors: Sequence[Factor], shape: StaticShape) -> list[list[Factor]] | None:
     """Deals the factors out to the axes of `shape`. Returns None if an axis would end inside a factor unevenly."""
     rest, axes = list(factors), list[list[Factor]]()
     for wanted in shape:
@@ -51,7 +51,7 @@ def composed(steps: Sequence[Step]) -> list[Factor] | None:
     """Returns the factors after all these transposes, or None if one transpose can't stand for them."""
     factors = _coalesced([Factor(math.prod(steps[0][0]), 1)])
     for shape, perm in steps:
-        if (axes := _by_axis(factors, shape)) is None:
+        if (axes := by_axis(factors, shape)) is None:
             return None
         factors = _coalesced([factor for axis in perm for factor in axes[axis]])
     return factors
@@ -66,7 +66,7 @@ def as_transpose(factors: Sequence[Factor]) -> Step:
     return tuple(factor.size for factor in stored), tuple(map(stored.index, factors))
 
 
-def _permuted(x: Value, factors: Sequence[Factor], shape: StaticShape) -> Value:
+def permuted(x: Value, factors: Sequence[Factor], shape: StaticShape) -> Value:
     view, perm = as_transpose(_coalesced(factors))
     return x.reshape(view).transpose(perm).reshape(shape)
 
@@ -77,7 +77,7 @@ def reshaped_before_transposing(x: Value, shape: Shape) -> Value | None:
         return None
     if len(shape) > 5 or sum(size != 1 for size in shape) > 4:  # Windows and heads are left to merge_permutations.
         return None
-    axes = _by_axis(factors_of([x]) or [], tuple(map(static, shape)))
+    axes = by_axis(factors_of([x]) or [], tuple(map(static, shape)))
     if axes is None or any(len(factors) > 1 for factors in axes):
         return None
 
@@ -117,7 +117,7 @@ def _merged(op: Value, new: Mapping[Value, Value], graph: Graph) -> Value | None
     for step in filter(_ignores_layout, chain):
         with credited_to(step):
             x = step.with_operands(x, *(new[number].reshape(()) for number in step.operands[1:]))
-    return _permuted(x, factors_of(chain) or [], op.static_shape)
+    return permuted(x, factors_of(chain) or [], op.static_shape)
 
 
 def _sliced_first(op: Value, new: Mapping[Value, Value], graph: Graph) -> Value | None:
@@ -130,7 +130,7 @@ def _sliced_first(op: Value, new: Mapping[Value, Value], graph: Graph) -> Value 
     if not (chain and is_only_sliced and all(map(graph.has_one_use, chain[:-1]))):
         return None
     axis, *others = (axis for axis in range(op.rank) if op.shape[axis] != whole.shape[axis])
-    axes = _by_axis(factors_of(chain) or [], whole.static_shape)
+    axes = by_axis(factors_of(chain) or [], whole.static_shape)
     if others or axes is None or len(axes[axis]) != 1:
         return None
     (cut,), start, size = axes[axis], op.attrs["starts"][axis], op.static_shape[axis]
@@ -140,7 +140,7 @@ def _sliced_first(op: Value, new: Mapping[Value, Value], graph: Graph) -> Value 
         Factor(length, stride // cut.size * size if stride > cut.stride else stride)
         for length, stride in itertools.chain(*axes)
     ]
-    return _permuted(rows[:, start * cut.stride : (start + size) * cut.stride], kept, op.static_shape)
+    return permuted(rows[:, start * cut.stride : (start + size) * cut.stride], kept, op.static_shape)
 
 
 def merge_permutations(graph: Graph) -> Graph:

@@ -27,8 +27,9 @@ def _works_in_any_layout(op: Value) -> bool:
     return Trait.ELEMENTWISE in op.prim.traits or op.prim in _ANY_LAYOUT
 
 
-def _are_last(axes: Sequence[int], op: Value) -> bool:
-    return min(axes) == op.rank - len(axes)
+def _has_contiguous_rows(norm: Value, perm: Sequence[int]) -> bool:
+    axes: Sequence[int] = norm.attrs["axes"]
+    return min(perm[axis] for axis in axes) == norm.rank - len(axes)
 
 
 def _attributes_before(op: Value, perm: ops.Ints) -> dict[str, Any]:
@@ -66,11 +67,16 @@ def propagate_layout(graph: Graph) -> Graph:
             return None
         leader = max(transposed, key=lambda x: example_of(x.size))
         perm = leader.attrs["perm"]
-        if op.prim in _NORMS and _are_last(op.attrs["axes"], op) and not _are_last(_attributes_before(op, perm)["axes"], op):
+        if op.prim in _NORMS and _has_contiguous_rows(op, range(op.rank)) and not _has_contiguous_rows(op, perm):
             return None  # Every target normalizes contiguous rows much faster.
         before = [x.transpose(ops.inverse(perm)) for x in tensors]
+        added = max((example_of(x.size) for x in before if x.prim is ops.transpose), default=0)
+        # A norm that reads the leader keeps it, so one more transpose of that size would gain nothing.
+        is_kept = any(user.prim in _NORMS for user in graph.users[op.operands[operands.index(leader)]])
+        if added > example_of(leader.size) or (is_kept and added == example_of(leader.size)):
+            return None
         # New transposes, or a larger one, pay off only if a transpose further on cancels this one.
-        costs_more = example_of(leader.size) < example_of(op.size) or any(x.prim is ops.transpose for x in before)
+        costs_more = example_of(leader.size) < example_of(op.size) or added > 0
         if costs_more and op not in reaches_transpose:
             return None
         return op.prim(*before, *indices, **_attributes_before(op, perm)).transpose(perm)

@@ -23,14 +23,21 @@ def sink_reshapes(graph: Graph) -> Graph:
     %2 = tanh(%1)                            %2 = reshape(%1, shape=[2,8,64])
     """
 
+    places = {op: number for number, op in enumerate(graph.ops) if not op.is_constant}
+
+    def computed_at(x: Value) -> int:
+        return computed_at(x.operands[0]) if x.prim is ops.reshape else places.get(x, -1)
+
     def sink(op: Value, new: Mapping[Value, Value]) -> Value | None:
         operands = [new[operand] for operand in op.operands]
-        for leader in operands if Trait.ELEMENTWISE in op.prim.traits else ():
-            if leader.prim is ops.reshape and leader.shape == op.shape and leader.operands[0].operands:
-                shapes = [_shape_before(x.shape, op.shape, leader.operands[0].shape) for x in operands]
-                moved = [x.reshape(shape) for x, shape in zip(operands, shapes, strict=True) if shape is not None]
-                if len(moved) == len(operands):
-                    return op.with_operands(*moved).reshape(op.shape)
-        return None
+        if Trait.ELEMENTWISE not in op.prim.traits:
+            return None
+        # The operand that is computed last is the one whose kernel can take this op in.
+        leader = new[max(op.operands, key=lambda x: (x.shape == op.shape, computed_at(x)))]
+        if leader.prim is not ops.reshape or leader.shape != op.shape or not leader.operands[0].operands:
+            return None
+        shapes = [_shape_before(x.shape, op.shape, leader.operands[0].shape) for x in operands]
+        moved = [x.reshape(shape) for x, shape in zip(operands, shapes, strict=True) if shape is not None]
+        return op.with_operands(*moved).reshape(op.shape) if len(moved) == len(operands) else None
 
     return rewrite_graph(graph, sink)

@@ -151,7 +151,11 @@ class Compiler(ABC, Generic[TargetOptions]):
             stages.append(PassGroup("fuse-quantized", fusing))
             lowering = [reporting(lower_quantized, self.routing()), rewriting(settle_ties)]
             stages.append(PassGroup("lower-quantized", lowering))
-        return [*stages, PassGroup("legalize", [rewriting(expand_grid_samples), *self.legalizing_passes()])]
+        return [*stages, PassGroup("legalize", [*self.sampling_passes(), *self.legalizing_passes()])]
+
+    def sampling_passes(self) -> list[Pass]:
+        """Returns the passes that take grid samples apart, so that the later ones see their arithmetic."""
+        return [rewriting(expand_grid_samples)]
 
     @abstractmethod
     def legalizing_passes(self) -> list[Pass]:

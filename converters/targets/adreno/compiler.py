@@ -37,6 +37,7 @@ from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
 from converters.passes.narrow_types import narrow_types
 from converters.passes.padding.tiers import Tiering
+from converters.passes.permutations import merge_permutations
 from converters.passes.phases import Phases
 from converters.passes.sink_reshapes import sink_reshapes
 from converters.targets.adreno import AdrenoOptions, host
@@ -46,7 +47,9 @@ from converters.targets.adreno.fuse_attention import fuse_attention
 from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.memory import MemoryTable, share_memory_objects
 from converters.targets.adreno.merge_projections import merge_projections
+from converters.targets.adreno.norms_in_place import normalize_in_place
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
+from converters.targets.adreno.samplers import fuse_samplers
 from converters.targets.adreno.schedules import schedule_for
 from converters.targets.adreno.schedules.projection import rows_of
 from converters.targets.adreno.storage import LANES, Storage, texel_type
@@ -130,9 +133,16 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         if self.options.verify:
             engine_process.warm_up(keep_opencl_warm)
 
+    def simplifying_passes(self) -> list[Pass]:
+        return [*super().simplifying_passes(), rewriting(merge_permutations)]
+
+    def sampling_passes(self) -> list[Pass]:
+        return [reporting(fuse_samplers, _LEGALITY), *super().sampling_passes()]
+
     def legalizing_passes(self) -> list[Pass]:
         return [
             rewriting(fuse_normalizations),
+            rewriting(normalize_in_place),
             rewriting(fuse_norms_into_projections, lambda op: rows_of(op) == 1),
             rewriting(hoist_invariants, fuses_reads=True),
             reporting(narrow_types, {F64: F32}, "Adreno"),

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from converters.ir import Graph, TensorType, Value, ops, parameter
-from converters.ir.builder import building, primitive
+from converters.ir.builder import building, credited_to, primitive
 from converters.ir.regions import numbered_graph
 from converters.ir.rewrite import absorb, inline, rewrite_graph, substituted
 from converters.passes import Declined
-from converters.passes.attention import Attention, attention_ending_in
+from converters.passes.attention import Attention, as_scaling, attention_ending_in
 from converters.targets.adreno.storage import LANES
 
 _LONGEST_FORMULA = 16  # The score formula is unrolled for each key of a block.
 _WIDEST_VALUES = 128  # Wider values are split among work items, which would each compute all scores.
+_LEAST_SCALE = 2.0**-6  # A smaller one may be there to keep the products from overflowing.
 _HEADS_LAST = (0, 2, 1, 3)
 
 
@@ -61,14 +62,31 @@ def _fits_the_kernel(op: Value, found: Attention, graph: Graph) -> bool:
     return is_private and is_plain and is_small and all(x.prim is not ops.convert for x in found.weight_ops)
 
 
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """Takes a scale that a model applies to its queries or its keys out from under their views."""
+    if x.prim in (ops.reshape, ops.transpose):
+        source, factor = _unscaled(x.operands[0])
+        if factor != 1:
+            with credited_to(x):
+                return x.with_operands(source), factor
+    elif (scaling := as_scaling(x)) and scaling[0].type == x.type and _LEAST_SCALE <= scaling[1] <= 1:
+        absorb(x)
+        return scaling
+    return x, 1
+
+
 def _fused(op: Value, found: Attention, new: Mapping[Value, Value]) -> Value:
     product = found.score_ops[0]
     parameters = {x: parameter(x.type) for x in (product, *found.score_inputs)}
+    (queries, first), (keys, second) = _unscaled(new[found.queries]), _unscaled(new[found.keys])
     with building():
-        scores = substituted(found.score_ops[-1:], parameters)[0].reshape(product.shape)
+        scaled = parameters[product] * (first * second) if first * second != 1 else parameters[product]
+        scores = substituted(found.score_ops[-1:], parameters | {product: scaled})[0].reshape(product.shape)
     absorb(*found.score_ops, *found.weight_ops)
     return fused_attention(
-        *(new[x] for x in (found.queries, found.keys, found.values, *found.score_inputs)),
+        queries,
+        keys,
+        *(new[x] for x in (found.values, *found.score_inputs)),
         formula=numbered_graph(parameters.values(), [scores]),
         zeroes_nan=found.zeroes_nan,
         merges_heads=False,

@@ -4,10 +4,12 @@ A kernel is built around at most one *anchor*: an op with a schedule of its own,
 elementwise ops after it run on its results before they are stored.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
 from converters.ir import Graph, Trait, Value, ops
-from converters.ir.types import is_float
+from converters.ir.types import F32, is_float
+from converters.loops.formulas import formula
 from converters.loops.fusion import buffered_values, is_product
 from converters.targets.adreno.fuse_attention import fused_attention
 from converters.targets.adreno.storage import LANES
@@ -29,7 +31,54 @@ def _is_view(op: Value) -> bool:
     return op.prim in (ops.transpose, ops.reshape)
 
 
-def _cheap_values(graph: Graph) -> set[Value]:
+def keeps_zeros(op: Value) -> bool:
+    """True for a clamp that leaves a convolution's padding as it is."""
+    return op.prim is ops.clamp and bool(op.attrs["low"] <= 0 <= op.attrs["high"])
+
+
+def _keeps_texels(op: Value) -> bool:
+    return _is_view(op) and (op.prim is not ops.transpose or op.attrs["perm"][-1] == op.rank - 1)
+
+
+def _is_light(op: Value) -> bool:
+    """True if an element costs one load, and at most one operation with a constant."""
+    is_with_constant = op.prim in (ops.add, ops.subtract, ops.multiply) and any(x.is_constant for x in op.operands)
+    return is_with_constant or (Trait.MOVEMENT in op.prim.traits and op.prim is not ops.gather)
+
+
+def _sampler_operands(graph: Graph) -> set[Value]:
+    """Returns the views of a sampler's image, and the light ops that give its coordinates."""
+    images, points = set[Value](), set[Value]()
+    for op in reversed(graph.ops):
+        users = graph.users[op]
+        if _keeps_texels(op) and all(x in images or (x.prim is formula and x.operands[0] is op) for x in users):
+            images.add(op)
+        elif _is_light(op) and all(x in points or (x.prim is formula and x.operands[0] is not op) for x in users):
+            points.add(op)
+    return images | points
+
+
+def _is_prologue(op: Value, graph: Graph) -> bool:
+    """True for a ReLU, or a gate on the channels, that a convolution can apply as it reads its input."""
+    users = graph.users[op]
+    if op.dtype != F32 or len(users) != 1 or users[0].prim is not ops.conv or users[0].operands.index(op):
+        return False
+    if keeps_zeros(op):  # Where it is its operand's only user, it runs in that operand's kernel.
+        return not graph.has_one_use(op.operands[0])
+    if op.prim is not ops.multiply or users[0].attrs["window"] != ops.Window.plain((1,) * (op.rank - 2)):
+        return False
+    gate, image = sorted(op.operands, key=lambda x: x.static_size)
+    return math.prod(gate.static_shape[1:-1]) == 1 < gate.size < image.size and not graph.has_one_use(image)
+
+
+def _is_only_cut_up(op: Value, graph: Graph) -> bool:
+    """True for a move whose users are slices that together read no more than it has, as in a roll."""
+    users = graph.users[op]
+    is_move = op.prim in (ops.concat, ops.slice_, ops.pad) and all(user.prim is ops.slice_ for user in users)
+    return is_move and len(users) == 2 and sum(user.static_size for user in users) <= op.static_size
+
+
+def _cheap_values(graph: Graph, has_prologues: bool) -> set[Value]:
     """Returns the values that cost less to recompute at each use than a launch and a trip through memory."""
     of_weights: set[Value] = set()  # Dequantizing 8-bit weights ahead of their use would store them as floats.
     for op in graph.ops:
@@ -47,7 +96,10 @@ def _cheap_values(graph: Graph) -> set[Value]:
             depth = 1 + max((indices.get(user, 0) for user in users), default=0)
             if only_indexes and depth <= _CHEAP_CHAIN:
                 indices[op] = depth
-    return cheap | views | indices.keys() | _rotary_ops(graph)
+        is_part = op.prim is ops.slice_ and not graph.has_one_use(op.operands[0]) and all(map(_is_elementwise, users))
+        if is_part or (has_prologues and _is_prologue(op, graph)):
+            cheap.add(op)
+    return cheap | views | indices.keys() | _rotary_ops(graph) | _sampler_operands(graph)
 
 
 def _rotary_ops(graph: Graph) -> set[Value]:
@@ -80,9 +132,10 @@ def _best_cut(anchor: Value, graph: Graph, fed: Mapping[Value, set[Value]]) -> V
     return best
 
 
-def kernel_results(graph: Graph, is_anchor: IsAnchor, most_arguments: int) -> set[Value]:
+def kernel_results(graph: Graph, is_anchor: IsAnchor, most_arguments: int, has_prologues: bool) -> set[Value]:
     """Returns the values that are stored, each of which is the result of one kernel."""
-    buffered = buffered_values(graph, _cheap_values(graph))
+    cut_up = {op for op in graph.ops if _is_only_cut_up(op, graph)}
+    buffered = buffered_values(graph, _cheap_values(graph, has_prologues), read_once=cut_up)
     _limit_arguments(graph, buffered, most_arguments)
     place = {op: number for number, op in enumerate(graph.ops)}
     fed: dict[Value, set[Value]] = {}  # The anchors that a value's kernel would have to run.

@@ -53,7 +53,9 @@ class KernelBuilder(Lowering):
         return anchor, None if anchor is None else self._schedule_for(anchor)
 
     def stored_values(self, graph: Graph) -> Container[Value]:
-        return kernel_results(graph, self._is_anchor, self.device.kernel_arguments - _OWN_ARGUMENTS)
+        # Half arithmetic takes its operands as they are stored.
+        most_arguments, has_prologues = self.device.kernel_arguments - _OWN_ARGUMENTS, not self.storage.half_arithmetic
+        return kernel_results(graph, self._is_anchor, most_arguments, has_prologues)
 
     def workspace(self, name: str, op: Value) -> Buffer:
         schedule = self._plan(op)[1]

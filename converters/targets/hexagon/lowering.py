@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from converters.ir import Graph, Module, Value, ops
+from converters.ir import Graph, Module, Trait, Value, ops
 from converters.ir.types import compact
 from converters.loops.buffers import Buffer
 from converters.loops.fusion import buffered_values
@@ -22,6 +22,16 @@ def _reduces_its_last_axis(op: Value) -> bool:
         return False
     shape = op.operands[0].static_shape
     return bool(op.attrs["axes"]) and math.prod(shape[max(op.attrs["axes"]) + 1 :]) == 1
+
+
+def _reduced_concats(graph: Graph) -> list[Value]:
+    """Returns the concats that would fuse into a reduction, where their conditions keep its loops scalar."""
+    reduced: set[Value] = set()
+    for op in reversed(graph.ops):
+        is_fusing = Trait.ELEMENTWISE in op.prim.traits or op.prim in (ops.reshape, ops.transpose)
+        if op.prim is ops.reduce or (is_fusing and op in reduced):
+            reduced.update(op.operands)
+    return [op for op in reduced if op.prim is ops.concat]
 
 
 def _start_of_slice(op: Value) -> int | None:
@@ -69,7 +79,7 @@ class HexagonLowering(Lowering):
         return super().weight(name, x)
 
     def stored_values(self, graph: Graph) -> Container[Value]:
-        apart = set(filter(_reduces_its_last_axis, graph.ops))
+        apart = {*filter(_reduces_its_last_axis, graph.ops), *_reduced_concats(graph)}
         stored = buffered_values(graph, apart=apart)
         for op in graph.ops:
             if op in stored and _joins_runs(op) and not _is_delivered(graph, op):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from converters.engines.engine import Packets
-from converters.loops.program import GENERIC, Block, Branch, Program, Step, steps_in
+from converters.loops.program import GENERIC, Block, Branch, Program, Step, While, steps_in
 from converters.report import COSTED_ENTRIES, ONE_TOKEN
 from converters.targets.c_language import note_entry_costs
 from converters.targets.cost import Work, cost_by_node
-from converters.targets.hexagon.scalar_work import SCALAR_KERNELS, scalar_nodes
+from converters.targets.hexagon.scalar_work import SCALAR_KERNELS, scalar_nodes, slow_nodes
 from converters.targets.hexagon.vectors.unit import Hvx
 from converters.targets.recorder import Recorder
 
@@ -16,7 +16,7 @@ _CALL_PACKETS, _KERNEL_PACE = 100, 50  # A kernel's call overhead, and its multi
 
 
 def note_packets(recorder: Recorder, program: Program, packets: Sequence[Packets]) -> None:
-    """Records each step's packets and their sum, and warns about the scalar nodes of a quantized model."""
+    """Records each step's packets and their sum, and warns about slow nodes."""
     manifest = recorder.manifest
     for kernel, counted in zip(manifest.kernels, packets, strict=True):
         kernel.packets, kernel.packets_on_four_threads = counted.whole, counted.longest_part
@@ -27,8 +27,21 @@ def note_packets(recorder: Recorder, program: Program, packets: Sequence[Packets
     source = "qemu-hexagon" + ", partly estimated" * is_estimate + ONE_TOKEN * bool(manifest.language)
     pieces = (Work(step.credited, taken) for step, taken in shares.items() if step.entry in COSTED_ENTRIES)
     recorder.report.cost = cost_by_node("packets", source, pieces)
-    if manifest.quantized_ops:
-        recorder.diagnostics += scalar_nodes(shares)
+    scalar = list(scalar_nodes(shares)) if manifest.quantized_ops else []
+    looped = {step for node in _loops(program.body) for step in steps_in([node])}
+    # A step in a loop runs about as often as its estimate goes into its share.
+    runs = {step: max(taken / _estimate(step), 1) if step in looped else 1 for step, taken in shares.items()}
+    costed = {step: taken for step, taken in shares.items() if step.entry in COSTED_ENTRIES}
+    slow = [found for found in slow_nodes(costed, runs) if all(found.node != known.node for known in scalar)]
+    recorder.diagnostics += [*scalar, *slow]
+
+
+def _loops(block: Block) -> Iterator[While]:
+    for node in block:
+        if isinstance(node, Branch):
+            yield from _loops([*node.then, *node.otherwise])
+        elif isinstance(node, While):
+            yield node
 
 
 def _shares(block: Block, packets: Mapping[Step, int]) -> Iterator[tuple[Step, int]]:

@@ -1,4 +1,4 @@
-"""Warns about the work that does not run on the vector unit."""
+"""Warns about the work that does not run on the vector unit, or leaves most of it idle."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,8 @@ SCALAR_KERNELS = (GENERIC, "float_matmul")
 _LEAST_SHARE = 0.001  # A language model computes its rotary angles with a tiny float matmul.
 _MOST_SCALAR = 0.1  # The share of all packets that may be scalar without a warning.
 _FEWEST_PACKETS = 5000  # Fewer take some microseconds, which is less than a call to the DSP.
+_MULTIPLY_ADDS_A_PACKET, _ELEMENTS_A_PACKET = 256, 32  # The vector unit's rates: on bytes, and on words.
+_SLOW_RATE = _NOTABLE_SHARE = 0.1
 _MOST_NAMED, _LEAST_NAMED = 5, 0.01
 _ON_INTEGERS = "HVX has no int64 and no fast gather from scattered addresses. Avoid those, or use backend=qnn."
 
@@ -69,3 +71,34 @@ def scalar_nodes(packets: Mapping[Step, int]) -> Iterator[Diagnostic]:
             )
             hint = "Quantize it, or use backend=qnn." if node in in_float else _ON_INTEGERS
             yield node.blame(NodeError(reason, hint, Code.SCALAR_NODE)).model_copy(update={"severity": "warning"})
+
+
+def slow_nodes(packets: Mapping[Step, int], runs: Mapping[Step, float]) -> Iterator[Diagnostic]:
+    """Yields a warning for each node that takes much of a run at a low rate. `runs` says how often each step ran."""
+    steps: dict[Origin, list[Step]] = {}
+    for step, taken in packets.items():
+        if taken and (node := credited_node(step.credited)):
+            steps.setdefault(node, []).append(step)
+    total = sum(packets.values())
+    for node, own in steps.items():
+        taken = sum(packets[step] for step in own)
+        if taken <= max(_NOTABLE_SHARE * total, _FEWEST_PACKETS):
+            continue
+        if work := sum(step.multiply_adds * runs[step] for step in own):
+            unit, limit = "multiply-adds", _MULTIPLY_ADDS_A_PACKET
+        else:
+            work, unit, limit = max(_elements(step) * runs[step] for step in own), "elements", _ELEMENTS_A_PACKET
+        if work / taken < _SLOW_RATE * limit:
+            reason = (
+                f"it takes {taken / total:.0%} of the packets, with {work / taken:.2g} {unit} in each, "
+                f"where the vector unit can do {limit}"
+            )
+            hint = "The report's `kernels` lists its steps. backend=qnn may run it faster."
+            if any(step.kernel in SCALAR_KERNELS and is_float(step.result.type.dtype) for step in own):
+                hint = "Quantize it, or use backend=qnn."
+            yield node.blame(NodeError(reason, hint, Code.SLOW_NODE)).model_copy(update={"severity": "warning"})
+
+
+def _elements(step: Step) -> int:
+    """Returns the size of the largest activation that a step reads or writes."""
+    return max(x.type.static_size for x in (step.result, *step.buffers) if x.space not in ("weights", "scratch"))

@@ -53,6 +53,14 @@ def test_norms(rows, length, read, written, centers):
     )
 
 
+@swept(st.integers(1, 3), st.sampled_from([2049, 8192, 40_001]), WIDTHS, examples=4, quick=[(2, 20_001, "int16")])
+def test_norms_of_whole_groups_of_channels(groups, length, dtype):
+    net = Net()
+    x = fed(net, floats(1, groups, length) * np.float32([1, 0.03, 2])[:groups, None] - 1.3, dtype)
+    y = net.InstanceNormalization(x, np.ones(groups, "float32"), np.zeros(groups, "float32"))
+    assert_kernel_runs(net, net.QuantizeLinear(y, *spanning(-4, 4, dtype)), "hvx_layer_norm")
+
+
 @swept(
     st.tuples(st.integers(1, 2), st.integers(1, 3)),
     st.sampled_from([1, 4, 7, 32, 49, 70]),
@@ -62,6 +70,11 @@ def test_norms(rows, length, read, written, centers):
     st.sampled_from(["none", "bias", "mask"]),
     examples=16,
     quick=[((2, 3), 49, 49, 16, "int8", "bias"), ((1, 2), 7, 70, 12, "int16", "mask")],
+    further=[
+        ((2, 3), 4, 3, 12, "int8", "none"),
+        ((1, 2), 7, 70, 8, "int8", "none"),
+        ((1, 3), 1, 49, 36, "int16", "none"),
+    ],
 )
 def test_attention(batch, queries, keys, depth, dtype, added):
     net, (images, heads) = Net(), batch
@@ -132,3 +145,17 @@ def test_a_product_of_sixteen_bits_takes_any_output_scale(finer):
     assert_kernel_runs(
         net, net.QuantizeLinear(net.MatMul(a, b), *spanning(-60 / finer, 60 / finer, "int16")), "hvx_matmul"
     )
+
+
+def test_a_slow_node_is_named_and_a_fast_one_is_not():
+    """Both layers are vector code, but a single filter over a single channel leaves most lanes empty."""
+    net = Net()
+
+    def layer(x, name, *shape, **settings):
+        filters = net.DequantizeLinear(integers("int8", *shape), *grid(0.01 / np.prod(shape[1:]) ** 0.5, 0))
+        return net.Conv(x, filters, name=name, **settings)
+
+    wide = rounded(net, layer(fed(net, floats(1, 64, 19, 19), "int8"), "fast", 64, 64, 3, 3), -4, 4, "int8")
+    thin = layer(rounded(net, net.Reshape(wide, [1, 1, 64, 289]), -4, 4, "int8"), "slow", 1, 1, 3, 3, dilations=[1, 4])
+    report = assert_kernel_runs(net, net.QuantizeLinear(thin, *spanning(-4, 4, "int8")), "hvx_conv", steps=2)
+    assert [(found.code, found.node) for found in report.diagnostics] == [("slow_node", "slow")]

@@ -86,6 +86,14 @@ INLINE float sigmoid_f32(float x) { return 1.0f / (1.0f + exp(-x)); }
 INLINE float maximum_f32(float a, float b) { return a > b || a != a ? a : b; }
 INLINE float minimum_f32(float a, float b) { return a < b || a != a ? a : b; }
 
+/* exp(x) for an x that is not positive, in half of the built-in's instructions. Its error is under 2e-7 of exp(0). */
+INLINE float decay_f32(float x) {
+    const float power = x * 1.44269504f, shifted = power + 12583039.0f; /* Its low bits are the rounded power plus 127. */
+    const float f = power - (shifted - 12583039.0f);
+    const float rest = mad(mad(mad(mad(mad(0.00132646571f, f, 0.00967151103f), f, 0.055507339f), f, 0.240222421f), f, 0.693146978f), f, 1.0f);
+    return x < -87.0f ? 0.0f : rest * as_float(as_uint(shifted) << 23);
+}
+
 /* Rounds half to even, within 2^17 of zero; NaN becomes the lowest. */
 INLINE int steps_f32(float x) { return (int)rint(x > -131072.0f ? fmin(x, 131072.0f) : -131072.0f); }
 

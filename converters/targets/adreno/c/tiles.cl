@@ -1,6 +1,13 @@
 /* Multiplies by weights in the source's packed layout. A tile is four terms, each for four outputs. */
-INLINE float4 weights_at(int4 words, int first_bit, int mask, float4 scales, float4 offsets) {
-    return mad(convert_float4(as_int4(as_uint4(words) >> (uint4)first_bit) & mask), scales, offsets);
+
+/* A field is converted where it lies, and its place goes into the scale, which saves most shifts. It is taken from one
+ * word at a time, since older Adreno compilers are reported to miscompute bit operations on an int4. */
+INLINE float field_at(int word, int first_bit, uint mask) { return (float)((uint)word >> (first_bit & 16) & mask << (first_bit & 15)); }
+
+INLINE float4 weights_at(int4 words, int first_bit, uint mask, float4 scales, float4 offsets) {
+    const float4 fields = (float4)(field_at(words.x, first_bit, mask), field_at(words.y, first_bit, mask),
+                                   field_at(words.z, first_bit, mask), field_at(words.w, first_bit, mask));
+    return mad(fields, scales * (1.0f / (float)(1 << (first_bit & 15))), offsets);
 }
 
 INLINE float16 tile_of_nibbles(int4 words, int first_bit, float4 scales, float4 offsets) {

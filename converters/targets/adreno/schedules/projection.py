@@ -23,7 +23,7 @@ from converters.targets.adreno.storage import LANES
 
 _TILE = LANES * LANES
 _WORD_BITS = 32
-_MOST_ROWS = 8  # The most rows in a unit. They share the four instructions that unpack a weight.
+_MOST_ROWS = 8  # The most rows in a unit. They share the three instructions that unpack a weight.
 _MOST_SLICES = 16
 _BOARD_TEXELS = 512  # 8 KB, which leaves room for several groups in a core.
 
@@ -46,9 +46,9 @@ class _Layout:
         outputs, depth = ops.matrix_shape(ops.matrix_of(op), bits)
         if bits is None:
             terms = _TILE if rows == 1 else LANES
-        else:  # One row is memory-bound, so it reads 16 bytes at a time. Several rows lack the registers for that.
+        else:  # A step reads up to 16 bytes of a block, which then share the block's scale and its address.
             words = ops.matrix_of(op)[0].static_shape[2] // LANES
-            terms = (1 if rows > 1 else 2 if words % LANES else LANES) * _WORD_BITS // bits
+            terms = (2 if words % LANES else LANES) * _WORD_BITS // bits
         steps, texels = depth // terms, ceil_divide(outputs, LANES)
         wanted = _MOST_SLICES if rows == 1 else ceil_divide(2 * device.full_launch, texels * rows_of(op) // rows)
         slices = ceil_divide(steps, ceil_divide(steps, min(wanted, _MOST_SLICES)))

@@ -10,12 +10,13 @@ import numpy as np
 from converters.ir import Array, Value, ops
 from converters.ir.types import F16, F32, I8, I32, U8, ceil_divide, is_float
 from converters.loops.buffers import Buffer
-from converters.loops.elements import window_taps
+from converters.loops.elements import clamped, window_taps
 from converters.loops.expressions import Apply, Expression, Lane, Local, Number, Pack, apply, convert
 from converters.loops.index import ZERO, Index, Position, always_within
 from converters.loops.nest import Nest, locate
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
+from converters.targets.adreno.fusion import keeps_zeros
 from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.schedules.tiles import FLOAT_COSTS, HALF_COSTS, WORD_COSTS
 from converters.targets.adreno.storage import LANES, is_depthwise, known_filters, takes_words
@@ -125,7 +126,8 @@ class Sums:
 
     def _through_border(self, position: Position) -> Expression | None:
         """Reads padding as the zero border in an image's row -1, so that the loop over channels needs no test."""
-        first = self.kernel.packed_along(self.x, position)
+        is_clamped = self.x not in self.kernel.buffers and keeps_zeros(self.x)
+        first = self.kernel.packed_along(self.x.operands[0] if is_clamped else self.x, position)
         if first is None or not first.buffer.is_image or self.op.attrs["zeros"][0]:
             return None
         if (inside := self._is_inside(position[-2])) is None:
@@ -133,7 +135,12 @@ class Sums:
         assert first.buffer.packing
         row = self.nest.index(apply(Op.SELECT, inside, first.row, ZERO - 1), first.buffer.packing.extent[1] + 1, "row")
         texel = self.nest.touch(replace(first, row=row, dtype=self.dtype, lanes=LANES))
-        return self.nest.define(apply(Op.TEXEL_OR_ZEROS, texel), "texel")
+        read = self.nest.define(apply(Op.TEXEL_OR_ZEROS, texel), "texel")
+        if not is_clamped:
+            return read
+        self.kernel.credit(self.x)
+        lanes = (clamped(lane, **self.x.attrs, dtype=self.dtype) for lane in self._lanes(read, LANES))
+        return self.nest.define(Pack(tuple(lanes), self.dtype), "texel")
 
     def _or_padding(self, position: Position, step: DepthStep) -> Expression:
         *outer, column, channel = position

@@ -5,6 +5,7 @@
 
 typedef struct {
     int rows, length;
+    int long_length;       /* If nonzero, the rows have this length, and are scaled in pieces of `length` with equal factors. */
     int in_item, out_item; /* In bytes. */
     int centers;           /* Nonzero for a layer norm. */
     int coarse;            /* Nonzero if 16 bits of each multiplier are enough. */
@@ -33,15 +34,9 @@ INLINE vector reciprocal_root_of(vector x) {
     return root;
 }
 
-/* `squares` are the sums of squares modulo 2^32, and `uppers` the sums of their upper halves. `rests` are the sums of
- * x - mean, which are not zero because each mean is rounded. */
-static __attribute__((noinline, unused)) void finish_statistics(norm_statistics *found, const vector *squares, const vector *uppers,
-                                                                const vector *rests, int length, int32_t epsilon) {
-    const vector lowers = subtract_words(*squares, shifted_left(*uppers, 16));
-    const vector fractions = multiply_words(*rests, WORDS(((1 << 30) + length / 2) / length));
-    const vector excess = multiply_floats(floats_of_words(rounded_product(shifted_left(*rests, 15), fractions)), splat_float(-0x1p-14f));
-    vector total = add_floats(multiply_floats(floats_of_words(*uppers), splat_float(65536.0f)), floats_of_words(lowers));
-    total = add_floats(add_floats(total, excess), WORDS(epsilon));
+/* `total` is the sum of squares around the exact mean, with epsilon, as a float. The exact mean is `fractions` / 2^30
+ * above the rounded one. */
+INLINE void set_statistics(norm_statistics *found, vector total, vector fractions) {
     total = maximum_words(total, splat_float(0.25f)); /* Only a row of equal elements has less. */
 
     /* The total is mantissa * 4^half, with a mantissa from 1 to 4. */
@@ -50,6 +45,17 @@ static __attribute__((noinline, unused)) void finish_statistics(norm_statistics 
     found->roots = reciprocal_root_of(shift_left_words(mantissa, add_words(and_words(exponent, WORDS(1)), WORDS(6))));
     found->shifts = subtract_words(WORDS(29), half);
     found->centers = negate_words(add_words(shift_left_words(found->means, found->shifts), shift_right_words(fractions, add_words(half, WORDS(1)))));
+}
+
+/* `squares` are the sums of squares modulo 2^32, and `uppers` the sums of their upper halves. `rests` are the sums of
+ * x - mean, which are not zero because each mean is rounded. */
+static __attribute__((noinline, unused)) void finish_statistics(norm_statistics *found, const vector *squares, const vector *uppers,
+                                                                const vector *rests, int length, int32_t epsilon) {
+    const vector lowers = subtract_words(*squares, shifted_left(*uppers, 16));
+    const vector fractions = multiply_words(*rests, WORDS(((1 << 30) + length / 2) / length));
+    const vector excess = multiply_floats(floats_of_words(rounded_product(shifted_left(*rests, 15), fractions)), splat_float(-0x1p-14f));
+    const vector total = add_floats(multiply_floats(floats_of_words(*uppers), splat_float(65536.0f)), floats_of_words(lowers));
+    set_statistics(found, add_floats(add_floats(total, excess), WORDS(epsilon)), fractions);
 }
 
 /* Rows are taken in fours. These address 32 words of row `i` of such a group. */
@@ -123,12 +129,53 @@ INLINE void scale_rows(const aliased_word *restrict words, aliased_word *restric
     }
 }
 
+INLINE int32_t sum_of_four(const vector x[]) {
+    const vector total = sum_across(add_words(add_words(x[0], x[1]), add_words(x[2], x[3])), LANES);
+    return lane_of(&total, 0);
+}
+
+/* Gives every lane the statistics of one long row, which is read in blocks. */
+INLINE void measure_long_row(const int8_t *row, vector *restrict words, norm_statistics *found, const norm_numbers *n, norm_shape s) {
+    const int block = s.block * s.length;
+    int64_t sum = 0, sum_of_squares = 0;
+    ROLLED for (int start = 0; start < s.long_length; start += block) {
+        const int count = minimum_i32(block, s.long_length - start);
+        vector totals[4], squares[4], uppers[4], zeros[4];
+        FOUR((totals[i] = squares[i] = uppers[i] = WORDS(0), zeros[i] = WORDS(n->zero)));
+        widen_run(words, row + start * s.in_item, count, s.in_item);
+        for (int i = count; i % (4 * LANES); ++i) ((aliased_word *)words)[i] = n->zero;
+        ROLLED for (int at = 0; at < count; at += 4 * LANES) {
+            FOUR(totals[i] = add_words(totals[i], subtract_words(words[at / LANES + i], zeros[i])));
+            add_squares(squares, uppers, zeros, (const aliased_word *)words + at, 0, 0, WORDS(0), (norm_shape){.length = LANES});
+        }
+        const int32_t upper = sum_of_four(uppers);
+        sum += sum_of_four(totals);
+        sum_of_squares += (int64_t)upper * 65536 + subtract_i32(sum_of_four(squares), shift_left_i32(upper, 16));
+    }
+    const int64_t mean = s.centers ? sum / s.long_length : 0, rest = s.centers ? sum - mean * s.long_length : 0;
+    const float total = (float)(sum_of_squares - mean * (sum + rest)) - (float)rest * ((float)rest / (float)s.long_length);
+    found->means = WORDS(mean + n->zero);
+    set_statistics(found, splat_float(total + float_of_bits((uint32_t)n->epsilon)), WORDS(rest * (1 << 30) / s.long_length));
+}
+
 /* Scratch holds 64 vectors of sums, the statistics, and a block's inputs and results as words, with four spare vectors each. */
 INLINE void norm(const void *in, const void *factors, const void *offsets, const int32_t *numbers, void *out, void *scratch,
                  share part, norm_shape s) {
     vector *sums = scratch, *words = sums + 2 * LANES + 4, *results = words + (s.block * s.length + LANES - 1) / LANES + 4;
     norm_statistics *found = (norm_statistics *)(sums + 2 * LANES);
     const norm_numbers *n = (const norm_numbers *)numbers;
+    if (s.long_length) {
+        const int block = s.block * s.length, blocks = (s.long_length + block - 1) / block;
+        const range own = range_of_part(s.rows * blocks, 1, part);
+        ROLLED for (int number = own.first; number < own.end; ++number) {
+            const int row = number / blocks * s.long_length, start = number % blocks * block, count = minimum_i32(block, s.long_length - start);
+            if (number == own.first || start == 0) measure_long_row((const int8_t *)in + row * s.in_item, words, found, n, s);
+            widen_run(words, (const int8_t *)in + (row + start) * s.in_item, count, s.in_item);
+            scale_rows((const aliased_word *)words, (aliased_word *)results, (count + s.length - 1) / s.length, found, factors, offsets, n->shift, s);
+            narrow_run((int8_t *)out + (row + start) * s.out_item, results, count, s.out_item, n->low, n->high);
+        }
+        return;
+    }
     const range own = range_of_part(s.rows, minimum_i32(s.block, 8), part);
     ROLLED for (int top = own.first; top < own.end; top += s.block) {
         const int rows = minimum_i32(s.block, own.end - top), count = rows * s.length;

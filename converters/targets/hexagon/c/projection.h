@@ -7,7 +7,7 @@
  * A *tile* is 32 outputs, one in each lane. It has a vector for each word of their weights, one for each block's
  * mantissas, one for the zero points of every four blocks, and one for the powers. A *run* is 32 terms of one block, or
  * 16 if the block size is no multiple of 32. */
-#include "portable.h"
+#include "shuffles.h"
 
 #define PROJECTED_ROWS 4 /* These rows are prepared together, and read a tile while it is in the cache. */
 #define TERM_BITS 22
@@ -65,39 +65,75 @@ static __attribute__((noinline, unused)) prepared_row prepare_row(const float *r
     return (prepared_row){terms, shift, power_of(exponent) * two_to_the(shift + s.bits - 4 + 1 - TERM_BITS) * norm};
 }
 
-/* Returns the sum of (weight - zero) * term over one run, divided by 16 for 8-bit weights. `digits` points to the run.
- */
-INLINE vector sum_of_run(const vector *weights, const aliased_word *digits, int32_t sum, vector zeros, projection_shape s) {
-    const int bits = s.bits, run = run_of(s);
-    const int32_t low = bits == 4 ? sum : sum & 255, high = sum >> 8; /* The terms' sum, for the zero point. */
-    vector totals[] = {s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * s.zero), WORDS(0), WORDS(0)};
-    if (bits == 8) totals[1] = s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * s.zero);
-    UNROLLED for (int word = 0; word < run * bits / 32; ++word) {
-        const vector bytes = weights[word], even = and_words(bytes, WORDS(0x0F0F0F0F)), odd = high_nibbles(bytes);
-        UNROLLED for (int digit = 0; digit < 3; ++digit) {
-            if (bits == 8) totals[digit] = add_byte_products(totals[digit], bytes, digits[8 * digit + word]);
-            if (bits == 4) totals[digit] = add_byte_products(totals[digit], even, digits[4 * digit + word]);
-            if (bits == 4) totals[digit] = add_byte_products(totals[digit], odd, digits[16 + 4 * digit + word]);
-        }
-    }
-    const vector lowest = bits == 4 ? totals[0] : shifted_right(totals[0], 4);
-    return add_shifted_left(add_shifted_left(lowest, totals[1], 12 - bits), totals[2], 20 - bits);
+#define FOR_EACH_ROW FOR_EACH_OF(i, count, PROJECTED_ROWS)
+
+/* Adds the products of two words of a row's digits, which one load brings, with two vectors of weights. */
+INLINE vector add_two_products(vector total, const vector weights[], const aliased_word *digits) {
+    const uint64_t both = *(const eight_bytes *)digits;
+    return add_byte_products(add_byte_products(total, weights[0], (int32_t)both), weights[1], (int32_t)(both >> 32));
 }
 
-INLINE vector sum_of_tile(const vector *weights, const vector *mantissas, const vector *zeros, prepared_row row,
-                          projection_shape s) {
-    const int run = run_of(s), runs = s.depth / run;
-    vector total = WORDS(0);
-    for (unsigned number = 0; number < (unsigned)runs; ++number, weights += run * s.bits / 32) {
-        const unsigned block = number / (unsigned)(s.block / run), term = number * (unsigned)run;
-        const vector *own = row.terms + 2 * (term / LANES);
-        const aliased_word *digits = (const aliased_word *)own + term % LANES * (unsigned)s.bits / 32;
-        const vector own_zeros = s.zero == OWN_ZEROS ? and_words(shifted_right(zeros[block / 4], block % 4 * 8), WORDS(255)) : total;
-        const int32_t both = lane_of(own + 1, term % LANES);
-        const vector sum = sum_of_run(weights, digits, both >> LIFT_BITS, own_zeros, s);
-        total = add_words(total, rounded_product(sum, shifted_right(mantissas[block], row.shift + (both & LIFTS))));
+/* Computes each row's sum of (weight - zero) * term over one run, divided by 16 for 8-bit weights. `digits` point to
+ * the run, and `sums` are the terms' own sums. */
+INLINE void sums_of_run(vector results[], int count, const vector *weights, const aliased_word *const digits[], const int32_t sums[],
+                        vector zeros, projection_shape s) {
+    const int bits = s.bits;
+    vector totals[PROJECTED_ROWS][3];
+    FOR_EACH_ROW {
+        const int32_t low = bits == 4 ? sums[i] : sums[i] & 255, high = bits == 4 ? 0 : sums[i] >> 8;
+        totals[i][0] = s.zero == OWN_ZEROS ? multiply_words(zeros, WORDS(-low)) : WORDS(-low * s.zero);
+        totals[i][1] = s.zero == OWN_ZEROS && bits == 8 ? multiply_words(zeros, WORDS(-high)) : WORDS(-high * s.zero);
+        totals[i][2] = WORDS(0);
     }
-    return total;
+    UNROLLED for (int word = 0; word < run_of(s) * bits / 32; word += 2) {
+        const vector even[] = {and_words(weights[word], WORDS(0x0F0F0F0F)), and_words(weights[word + 1], WORDS(0x0F0F0F0F))};
+        const vector odd[] = {high_nibbles(weights[word]), high_nibbles(weights[word + 1])};
+        FOR_EACH_ROW FOR_EACH_OF(digit, 3, 3)
+            totals[i][digit] = add_two_products(totals[i][digit], bits == 8 ? weights + word : even, digits[i] + bits * digit + word);
+        if (bits == 8) continue;
+        FOR_EACH_ROW FOR_EACH_OF(digit, 3, 3) totals[i][digit] = add_two_products(totals[i][digit], odd, digits[i] + 16 + 4 * digit + word);
+    }
+    FOR_EACH_ROW results[i] = add_shifted_left(bits == 4 ? totals[i][0] : shifted_right(totals[i][0], 4), totals[i][1], 12 - bits);
+    FOR_EACH_ROW results[i] = add_shifted_left(results[i], totals[i][2], 20 - bits);
+}
+
+/* The rows share each load of the weights, and its unpacking. */
+INLINE void sums_of_tile(vector totals[], int count, const vector *weights, const vector *mantissas, const vector *zeros,
+                         const prepared_row rows[], projection_shape s) {
+    const int run = run_of(s), runs = s.depth / run, pitch = 2 * ((s.depth + LANES - 1) / LANES);
+    vector running[PROJECTED_ROWS], results[PROJECTED_ROWS];
+    FOR_EACH_ROW running[i] = WORDS(0);
+    ROLLED for (unsigned number = 0; number < (unsigned)runs; ++number, weights += run * s.bits / 32) {
+        const unsigned block = number / (unsigned)(s.block / run), term = number * (unsigned)run;
+        const vector *own = rows->terms + 2 * (term / LANES);
+        const aliased_word *digits[PROJECTED_ROWS];
+        int32_t both[PROJECTED_ROWS], sums[PROJECTED_ROWS];
+        FOR_EACH_ROW digits[i] = (const aliased_word *)(own + i * pitch) + term % LANES * (unsigned)s.bits / 32;
+        FOR_EACH_ROW both[i] = lane_of(own + i * pitch + 1, term % LANES), sums[i] = both[i] >> LIFT_BITS;
+        const vector own_zeros = s.zero == OWN_ZEROS ? and_words(shifted_right(zeros[block / 4], block % 4 * 8), WORDS(255)) : WORDS(0);
+        sums_of_run(results, count, weights, digits, sums, own_zeros, s);
+        FOR_EACH_ROW running[i] = add_words(running[i], rounded_product(results[i], shifted_right(mantissas[block], rows[i].shift + (both[i] & LIFTS))));
+    }
+    FOR_EACH_ROW totals[i] = running[i];
+}
+
+static __attribute__((noinline, cold, unused)) void scale_by_odd_factor(vector *x, const vector *powers, float factor) {
+    *x = multiply_floats(multiply_floats(floats_of_words(*x), *powers), splat_float(factor));
+}
+
+/* Returns sums * powers * factor. A result that would be subnormal is zero, unless the factor is subnormal itself. */
+INLINE vector scaled_to_floats(vector sums, vector powers, float factor) {
+    const uint32_t bits = bits_of_float(factor), exponent = bits >> 23;
+    if (__builtin_expect(exponent == 0 || exponent >= 255, 0)) {
+        vector both[] = {sums, powers};
+        scale_by_odd_factor(both, both + 1, factor);
+        return *both;
+    }
+    const vector product = rounded_product(sums, WORDS((bits << 8 | 1u << 31) >> 1)), size = floats_of_words(abs_words(product));
+    const vector field = clamped(add_shifted_right(add_shifted_right(WORDS((int)exponent - 253), powers, 23), size, 23), 0, 255);
+    const vector has_digits = and_words(greater_words(field, WORDS(0)), greater_words(WORDS(255), field));
+    const vector result = add_shifted_left(select_words(has_digits, and_words(size, WORDS((1 << 23) - 1)), WORDS(0)), field, 23);
+    return select_words(product, add_words(result, and_words(product, WORDS(INT32_MIN))), product);
 }
 
 INLINE void projection(const float *in, const int32_t *used, const float *gain, const void *weights, const void *mantissas,
@@ -112,12 +148,13 @@ INLINE void projection(const float *in, const int32_t *used, const float *gain, 
         for (int tile = own.first; tile < own.end; ++tile) {
             const vector *packed = (const vector *)weights + tile * words, *scales = (const vector *)mantissas + tile * blocks;
             if (tile + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + blocks, blocks * VECTOR_BYTES);
-            for (int i = 0; i < count; ++i) {
-                const vector *own_zeros = (const vector *)zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
-                const vector sums = floats_of_words(sum_of_tile(packed, scales, own_zeros, prepared[i], s));
-                const vector scaled = multiply_floats(multiply_floats(sums, ((const vector *)powers)[tile]), splat_float(prepared[i].factor));
-                store_lanes(out + (top + i) * s.outputs + tile * LANES, scaled, s.outputs - tile * LANES);
-            }
+            const vector *own_zeros = (const vector *)zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
+            vector sums[PROJECTED_ROWS];
+            if (s.rows >= PROJECTED_ROWS && count == PROJECTED_ROWS) sums_of_tile(sums, PROJECTED_ROWS, packed, scales, own_zeros, prepared, s);
+            else ROLLED for (int i = 0; i < count; ++i) sums_of_tile(sums + i, 1, packed, scales, own_zeros, prepared + i, s);
+            ROLLED for (int i = 0; i < count; ++i)
+                store_lanes(out + (top + i) * s.outputs + tile * LANES, scaled_to_floats(sums[i], ((const vector *)powers)[tile], prepared[i].factor),
+                            s.outputs - tile * LANES);
         }
     }
 }

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from converters.ir import Array, Value, constant, ops
+from converters.ir.builder import uniform_value
 from converters.ir.types import F64, I32, ceil_divide, rounded_up
 from converters.passes import decline_unless
 from converters.passes.quantized_lowering.ratios import row_of
@@ -13,6 +14,7 @@ from converters.targets.hexagon.kernels.projection import LANES, float_bits
 from converters.targets.hexagon.kernels.record import VECTOR, Plan
 
 _LONGEST_ROW = 2**14
+_LONGEST_UNIFORM_ROW = 2**23  # One scale and one bias for a whole row, as in an instance norm or a group norm.
 _BLOCK_WORDS = 2**13  # A block's inputs and results then take 64 KB.
 _ROW_BITS = 28  # The fractional bits of a normalized row.
 
@@ -21,7 +23,10 @@ def normalization(op: Value) -> Plan:
     (x, *constants), (grid,), output, (axes, length) = op.operands, op.attrs["inputs"], op.attrs["output"], row_of(op)
     first = min(axes)
     decline_unless(math.prod(op.static_shape[first:]) == length, "it does not normalize the last axes")
-    decline_unless(1 < length <= _LONGEST_ROW, f"its rows have {length:,} elements")
+    is_long = length > _BLOCK_WORDS // 4 and all(uniform_value(one) is not None for one in constants)
+    longest = _LONGEST_UNIFORM_ROW if is_long else _LONGEST_ROW
+    decline_unless(1 < length <= longest, f"its rows have {length:,} elements")
+    piece = _BLOCK_WORDS // LANES if is_long else length
     decline_unless(
         all(one.size == math.prod(one.shape[first - op.rank :]) for one in constants),
         "its scale or its bias differs from row to row",
@@ -29,7 +34,7 @@ def normalization(op: Value) -> Plan:
 
     def for_a_row(one: Value) -> Array:
         row = one.array.reshape(one.static_shape[first - op.rank :]).astype(F64) / float(output.scale)
-        return np.broadcast_to(row, op.static_shape[first:]).reshape(-1)
+        return np.broadcast_to(row, op.static_shape[first:]).flat[:piece]
 
     factors, offsets = map(for_a_row, constants)
     factors, offsets = factors * math.sqrt(length), offsets + int(output.zero) + 0.5
@@ -48,8 +53,9 @@ def normalization(op: Value) -> Plan:
         "numbers": constant([int(grid.zero), float_bits(epsilon), shift, output.low, output.high], I32),
     }
     rows = op.static_size // length
-    block = rounded_up(min(LANES, rows, max(_BLOCK_WORDS // length, 8)), 4)
-    fields = {"rows": rows, "length": length, "in_item": x.dtype.itemsize, "out_item": op.dtype.itemsize}
+    block = LANES if is_long else rounded_up(min(LANES, rows, max(_BLOCK_WORDS // length, 8)), 4)
+    fields = {"rows": rows, "length": piece, "long_length": length * is_long}
+    fields |= {"in_item": x.dtype.itemsize, "out_item": op.dtype.itemsize}
     fields |= {"centers": int(op.attrs["kind"] == "layer_norm"), "coarse": int(is_coarse), "block": block}
-    scratch = (2 * LANES + 4 + 2 * (ceil_divide(block * length, LANES) + 4)) * VECTOR
+    scratch = (2 * LANES + 4 + 2 * (ceil_divide(block * piece, LANES) + 4)) * VECTOR
     return Plan(f"hvx_{op.attrs['kind']}", op, operands, lambda _: fields, scratch)

@@ -13,12 +13,14 @@ from functools import cache, reduce
 import numpy as np
 from numpy.typing import ArrayLike
 
-from converters.ir import Array, Value, constant, ops
+from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir.builder import building
 from converters.ir.ops import Quantization
 from converters.ir.types import F64, I8, I16, I32, highest
 from converters.passes import Declined, decline_unless
+from converters.passes.attention import as_scaling
 from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, reciprocal
-from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS, sum_factors
+from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS, sum_factors, table_of
 from converters.passes.quantized_lowering.ratios import row_of
 from converters.targets.hexagon.vectors.arithmetic import short_product, word_product, word_scale
 from converters.targets.hexagon.vectors.curves import by_polynomials
@@ -84,11 +86,25 @@ def linear_form(op: Value) -> LinearForm:
             return sum_of_bytes(op)
         a, b = sum_factors(op)
         return LinearForm.of([a, b if kind == "add" else -b], grids, 0, output)
-    decline_unless(kind == "affine" or (kind == "unary" and not op.attrs["body"].ops), "it is not linear")
-    factors, offsets = (x.array.astype(F64) for x in op.operands[1:]) if kind == "affine" else (1, 0)
-    return LinearForm.of(
-        [factors * float(grids[0].scale) / float(output.scale)], grids, offsets / float(output.scale), output
-    )
+    if kind == "affine":
+        factors, offsets = (x.array.astype(F64) for x in op.operands[1:])
+    else:
+        factors, offsets = np.asarray(_slope_of(op.attrs["body"])), np.zeros(())
+    form = LinearForm.of([factors * float(grids[0].scale) / float(output.scale)], grids, offsets / output.scale, output)
+    if kind == "unary" and grids[0].dtype == output.dtype == I8:  # On its own, such an op is a lookup table.
+        with building():
+            every = form(constant(np.arange(-128, 128), I8)).array
+        decline_unless(np.array_equal(every, table_of(op).array), "it rounds ties to even")
+    return form
+
+
+def _slope_of(body: Graph) -> float:
+    """Returns the factor of a function that only scales. Raises Declined."""
+    (x,), slope = body.outputs.values(), 1.0
+    while scaling := as_scaling(x):
+        x, slope = scaling[0], slope * scaling[1]
+    decline_unless(x in body.inputs.values(), "it is not linear")
+    return slope
 
 
 def _linear(op: Value) -> Value:
@@ -97,7 +113,9 @@ def _linear(op: Value) -> Value:
 
 def _unary(op: Value) -> Value:
     decline_unless(I16 in (op.dtype, op.operands[0].dtype), "a table of bytes is cheaper")
-    return by_polynomials(op) if op.attrs["body"].ops else _linear(op)
+    with suppress(Declined):
+        return _linear(op)
+    return by_polynomials(op)
 
 
 def _resize(op: Value) -> Value:
