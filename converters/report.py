@@ -71,7 +71,7 @@ class DeviceRun(BaseModel):
     """A run on a user's own device. Each time is the least of `runs`."""
 
     name: str = Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$", description="The phone or the board.")
-    accelerator: str = Field(description="The accelerator's name, as its driver reports it.")
+    accelerator: str = Field(description="The accelerator's name, and for OpenCL the driver's version.")
     latency_ms: Milliseconds = Field(description="The time of a whole run, including input and output copies.")
     runs: int
     kernels: list[KernelTime]

@@ -36,7 +36,7 @@ def read_times(printed: str, device: str) -> DeviceRun:
     kernels = re.findall(r"^ *(\d{1,12}\.\d+) ms  (step\w+)", printed, re.MULTILINE)
     return DeviceRun(
         name=device,
-        accelerator=accelerator[1][:200],
+        accelerator=accelerator[1][:400],
         latency_ms=float(whole[1]),
         runs=int(whole[2]),
         kernels=[KernelTime(name=name, ms=float(ms)) for ms, name in kernels],

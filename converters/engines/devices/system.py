@@ -81,6 +81,7 @@ class System:
             hint = "Set ANDROID_NDK_HOME to an NDK's folder, or ANDROID_HOME to an SDK that has one."
             raise unavailable(f"{self.name} runs Android, and no NDK was found to build for it.", hint)
         command = [str(clang.absolute()), f"--target={self.triple}{_OLDEST_ANDROID}", *arguments]
+        command.append("-Wl,-z,max-page-size=16384")  # Newer phones have 16 KB pages.
         done = subprocess.run(command, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, check=False)
         if done.returncode:
             raise EngineError(f"the NDK's compiler failed: {output_tail(done)}")

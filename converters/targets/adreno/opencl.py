@@ -26,7 +26,7 @@ _MOST_UNROLLED_PRODUCTS = 64  # No compiler unrolls a loop whose body has more.
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _ON_TILES = {Op.TILE_OF_NIBBLES, Op.TILE_OF_BYTES, Op.TILE_OF_ROWS, Op.ADD_TILE_PRODUCTS, Op.ADD_DOT}
 _WITHOUT_TYPE_SUFFIX = {Op.WORD_OF_LANES, Op.CEIL_LOG2, Op.BITONIC_LOW, Op.BITONIC_HIGH, *_ON_TILES}
-_IDS = {Op.GLOBAL_ID, Op.GROUP_ID, Op.LOCAL_ID, Op.LOCAL_SIZE}
+_IDS = {Op.GLOBAL_ID, Op.GROUP_ID, Op.LOCAL_ID}
 
 
 class OpenClPrinter(CPrinter):
@@ -137,6 +137,8 @@ class OpenClPrinter(CPrinter):
         op = node.op
         if op in _IDS:
             return f"(int)get_{op.text}(0)"
+        if op is Op.LOCAL_SIZE:
+            return "group_size()"
         if op in _WITHOUT_TYPE_SUFFIX:
             return f"{op.text}({', '.join(operands)})"
         if op is Op.MULTIPLY_ADD:

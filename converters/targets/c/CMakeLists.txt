@@ -7,6 +7,10 @@ set_target_properties(model PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(model PRIVATE c_std_11)
 target_include_directories(model PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(model PRIVATE ${CMAKE_DL_LIBS})
+if(ANDROID)
+  # Google Play requires libraries that also load on phones with 16 KB pages.
+  target_link_options(model INTERFACE "-Wl,-z,max-page-size=16384")
+endif()
 
 if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   add_executable(benchmark benchmark.c)

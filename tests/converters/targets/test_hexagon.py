@@ -135,10 +135,10 @@ def test_sixteen_bit_activations(window, channels, kind):
 
 def test_the_report_says_why_a_kernel_declined():
     net = Net()
-    x = real(net, integers("int8", 1, 2, 3, 3, 3), 0.05, 3)
-    y = net.Conv(x, net.DequantizeLinear(integers("int8", 4, 2, 2, 2, 2), *grid(0.004, 0)), name="solid")
+    x = real(net, integers("int8", 1, 4, 5, 5), 0.05, 3)
+    y = net.Conv(x, real(net, integers("int8", 4, 2, 2, 2), 0.004, 0), group=2, name="grouped")
     report = assert_within(1, net, net.QuantizeLinear(y, *grid(0.05, 3)), "hexagon", "integer")
-    assert ["2-D windows" in op.reason for op in report.quantized_ops if op.node == "solid"] == [True]
+    assert ["computed at run time" in op.reason for op in report.quantized_ops if op.node == "grouped"] == [True]
 
 
 @swept(
@@ -318,8 +318,9 @@ def test_the_report_says_when_another_arch_ran(monkeypatch, tmp_path, example):
 def test_float_work_is_reported_and_a_slow_model_runs_on_the_host(tmp_path, example):
     assert_verified(report := converters.convert(example, "hexagon", tmp_path, emulation_seconds=0.001))
     assert "host build" in report.verification.engine and report.kernels[0].packets
-    (warning,) = report.diagnostics
+    warning, *named = report.diagnostics
     assert (warning.code, warning.message[:6]) == ("scalar_float", "100.0%")
+    assert {(found.code, found.op) for found in named} == {("slow_node", "Conv")}
     assert "quantize=int8" in warning.hint and "backend=qnn" in warning.hint
 
 

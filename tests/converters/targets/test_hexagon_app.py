@@ -44,6 +44,17 @@ def test_memory_is_mapped_once_power_is_voted_for_and_four_threads_run(bundle, f
     assert re.findall(r"copied (\d+)", log) == ["16", "12"]  # The request to load, and its answer.
     for line in "hvx power 1", "client class 4", "core corner 255", "bus corner 255", "votes dropped", "in use 0":
         assert line in log
+    assert "latency 100" in log
+
+
+def test_a_driver_that_maps_nothing_for_good_gets_the_memory_with_each_call(bundle, fastrpc):
+    assert_right(benchmark(bundle, runs=2, **fastrpc, FASTRPC_NO_MMAP="1", FASTRPC_LOG=str(bundle / "log")))
+    log = (bundle / "log").read_text()
+    assert "mapped" not in log and re.findall(r"copied (\d+)", log) == ["16", "12"]
+
+
+def test_a_search_path_that_the_app_has_set_is_extended(bundle, fastrpc):
+    assert_right(benchmark(bundle, **fastrpc, DSP_LIBRARY_PATH="/other"))
 
 
 def test_errors_are_returned_with_their_cause(bundle, fastrpc, example, tmp_path):
@@ -74,6 +85,7 @@ def test_the_benchmark_finds_wrong_outputs(bundle, fastrpc):
 
 
 APP = """
+#include <stdlib.h>
 #include <string.h>
 int main(int count, char **arguments) {
     static char input[MODEL_INPUT_0_BYTES], copied[MODEL_OUTPUT_0_BYTES];
@@ -87,6 +99,8 @@ int main(int count, char **arguments) {
         if (model_host_run(self, (const void *[]){in}, &out, NULL) || memcmp(out, copied, sizeof copied)) return 5;
         model_host_destroy(self);
     }
+    /* Another runtime's skeleton must still be found. */
+    if (getenv("DSP_LIBRARY_PATH") || !strstr(getenv("ADSP_LIBRARY_PATH"), ";/other")) return 6;
     fwrite(copied, 1, sizeof copied, stdout);
 }
 """
@@ -98,9 +112,12 @@ def test_a_cmake_project_takes_the_bundle_as_its_guide_says(bundle, fastrpc, tmp
     (tmp_path / "main.c").write_text(c + APP)
     header = "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(your_library main.c)\n"
     (tmp_path / "CMakeLists.txt").write_text(header + cmake.replace("path/to/this/folder", str(bundle)))
-    for command in ["cmake", "-B", "build"], ["cmake", "--build", "build"]:
+    for command in ["cmake", "-B", "build", "-DANDROID=ON"], ["cmake", "--build", "build"]:
         subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-    done = subprocess.run([tmp_path / "build/your_library", bundle], env=os.environ | fastrpc, capture_output=True)
+    program, environment = tmp_path / "build/your_library", os.environ | fastrpc | {"ADSP_LIBRARY_PATH": "/other"}
+    segments = subprocess.check_output(["readelf", "-lW", program], text=True)
+    assert set(re.findall(r"LOAD .* (\w+)\n", segments)) == {"0x4000"}
+    done = subprocess.run([program, bundle], env=environment, capture_output=True)
     (info,) = Report.load(bundle).inputs
     (expected,) = converters.run(bundle, {info.name: np.zeros(info.shape, np.float32)}).values()
     assert (done.returncode, done.stdout) == (0, expected.tobytes())

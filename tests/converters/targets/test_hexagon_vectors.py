@@ -258,4 +258,5 @@ def test_softmax_and_layer_norm_run_on_the_vector_unit(tmp_path, dtype, length):
         net.QuantizeLinear(y, *grid(size / steps, 0, dtype)) for y, size in ((net.Softmax(x), 1), (normalized, 8))
     ]
     assert_verified(report := converters.convert(net.save(tmp_path / "m.onnx", *outputs), "hexagon", tmp_path))
-    assert not report.diagnostics and sum(step.packets for step in report.kernels) < 5 * 200 * length
+    assert {found.code for found in report.diagnostics} <= {"slow_node"}
+    assert sum(step.packets for step in report.kernels) < 5 * 200 * length

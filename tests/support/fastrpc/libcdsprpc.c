@@ -1,7 +1,8 @@
 /* Stands in for Qualcomm's libcdsprpc.so. Its DSP is dsp.c, under QEMU.
  *
  * FASTRPC_DSP is the command that starts that, FASTRPC_ARCH what it claims to be, and FASTRPC_LOG a file for what both
- * halves do. A buffer that is not mapped is copied, and its copy is gone after the call. */
+ * halves do. With FASTRPC_NO_MMAP it refuses fastrpc_mmap, as a v66 is reported to. Shared memory that is not mapped for
+ * good is mapped during a call. Any other buffer is copied, and its copy is gone after the call. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdint.h>
@@ -86,24 +87,37 @@ void rpcmem_free(void *data) {
     *x = (struct block){0};
 }
 
-int fastrpc_mmap(int domain, int file, void *data, int offset, size_t bytes, int flags) {
-    struct block *x = block_at(data);
+static int map(struct block *x) {
     char path[64];
-    if (domain != COMPUTE_DOMAIN || dsp < 0 || !x || x->file != file || x->on_dsp || offset || flags) return BAD_PARAMETER;
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), file);
-    note("mapped", bytes);
-    put_word(MAP), put_text(path), put_word(bytes);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", getpid(), x->file);
+    put_word(MAP), put_text(path), put_word(x->bytes);
     const int status = get_word();
     if (!status) x->on_dsp = get_word();
     return status;
 }
 
-int fastrpc_munmap(int domain, int file, void *data, size_t bytes) {
-    struct block *x = block_at(data);
-    if (domain != COMPUTE_DOMAIN || !x || x->file != file || !x->on_dsp) return BAD_PARAMETER;
-    put_word(UNMAP), put_word(x->on_dsp), put_word(bytes);
+static int unmap(struct block *x) {
+    put_word(UNMAP), put_word(x->on_dsp), put_word(x->bytes);
     x->on_dsp = 0;
     return get_word();
+}
+
+int fastrpc_mmap(int domain, int file, void *data, int offset, size_t bytes, int flags) {
+    struct block *x = block_at(data);
+    if (domain != COMPUTE_DOMAIN || dsp < 0 || !x || x->file != file || x->on_dsp || offset || flags) return BAD_PARAMETER;
+    if (getenv("FASTRPC_NO_MMAP") || bytes != x->bytes || bytes % 4096) return BAD_PARAMETER;
+    note("mapped", bytes);
+    return map(x);
+}
+
+int fastrpc_munmap(int domain, int file, void *data, size_t bytes) {
+    struct block *x = block_at(data);
+    return domain != COMPUTE_DOMAIN || !x || x->file != file || !x->on_dsp || bytes != x->bytes ? BAD_PARAMETER : unmap(x);
+}
+
+int remote_handle64_control(uint64_t handle, uint32_t request, const uint32_t *data, uint32_t bytes) {
+    if (!handle || request != 1 || bytes != 8 || data[0] != 1) return BAD_PARAMETER;
+    return note("latency", data[1]), 0;
 }
 
 int remote_session_control(uint32_t request, const int *data, uint32_t bytes) {
@@ -121,7 +135,7 @@ int remote_handle_control(uint32_t request, uint32_t *data, uint32_t bytes) {
 }
 
 static int find_skeleton(const char *name, char path[4096]) {
-    for (const char *folder = getenv("DSP_LIBRARY_PATH"); folder; folder = strchr(folder, ';'), folder += !!folder) {
+    for (const char *folder = getenv("DSP_LIBRARY_PATH") ?: getenv("ADSP_LIBRARY_PATH"); folder; folder = strchr(folder, ';'), folder += !!folder) {
         snprintf(path, 4096, "%.*s/%s", (int)strcspn(folder, ";"), folder, name);
         if (!access(path, R_OK)) return 1;
     }
@@ -149,6 +163,11 @@ static uint32_t address_on_dsp(const argument *given) {
 int remote_handle64_invoke(uint64_t handle, uint32_t call, argument *arguments) {
     const uint32_t inputs = BUFFERS_IN(call), all = inputs + BUFFERS_OUT(call);
     if (all > MOST_BUFFERS || (call & 0xFF)) return BAD_PARAMETER;
+    struct block *passing[MOST_BUFFERS] = {0};
+    for (uint32_t i = 0; i < all; ++i) {
+        struct block *x = arguments[i].buffer.data ? block_at(arguments[i].buffer.data) : NULL;
+        if (x && !x->on_dsp && !map(x)) passing[i] = x;
+    }
     put_word(INVOKE), put_word(handle), put_word(call);
     for (uint32_t i = 0; i < all; ++i) {
         put_word(address_on_dsp(&arguments[i])), put_word(arguments[i].buffer.bytes);
@@ -159,5 +178,7 @@ int remote_handle64_invoke(uint64_t handle, uint32_t call, argument *arguments) 
     const int status = get_word();
     for (uint32_t i = inputs; i < all; ++i)
         if (!address_on_dsp(&arguments[i])) get(arguments[i].buffer.data, arguments[i].buffer.bytes);
+    for (uint32_t i = 0; i < all; ++i)
+        if (passing[i]) unmap(passing[i]);
     return is_broken ? CONNECTION_RESET : status;
 }

@@ -98,8 +98,8 @@ typedef struct {
     const void *address;
 } export;
 
-static const export EXPORTS[] = {{"malloc", allocate},
-                                 {"free", release},
+static const export EXPORTS[] = {{"__wrap_malloc", allocate},
+                                 {"__wrap_free", release},
                                  {"qurt_thread_create", thread_create},
                                  {"qurt_thread_join", thread_join},
                                  {"qurt_thread_exit", thread_exit},

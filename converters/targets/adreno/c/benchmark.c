@@ -10,13 +10,22 @@ typedef model_error bundle_error;
 #define KERNEL_COUNT MODEL_LAUNCH_COUNT
 #define run_bundle model_run
 #define close_bundle model_destroy
-#define device_name model_device_name
 #define kernel_name model_launch_name
 #define kernel_seconds model_launch_seconds
 
 static int open_bundle(const char *folder, const char *library, bundle **self, bundle_error *error) {
     const model_config config = {.folder = folder, .cache_folder = folder, .opencl_library = library, .timed = 1};
     return model_create(&config, self, error);
+}
+
+static const char *device_name(const bundle *self) {
+#ifdef MODEL_HAS_DRIVER_VERSION /* This file is also built with stored bundles. */
+    static char text[600];
+    snprintf(text, sizeof text, "%s, driver %s", model_device_name(self), model_driver_version(self));
+    return text;
+#else
+    return model_device_name(self);
+#endif
 }
 
 static void print_details(const bundle *self) {

@@ -64,6 +64,8 @@ void model_destroy(model *self) {
 
 const char *model_device_name(const model *self) { return self ? self->device_name : ""; }
 
+const char *model_driver_version(const model *self) { return self ? self->driver_version : ""; }
+
 int model_was_cached(const model *self) { return self && self->was_cached; }
 
 const char *model_dot_product(const model *self) { return self ? self->dot_product : ""; }

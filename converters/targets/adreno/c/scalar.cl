@@ -41,6 +41,16 @@ INLINE int bitonic_high(int low, int merge, int r) { return low ^ (r == 0 ? (2 <
  * compilers obey a pragma, but none unrolls a loop of unknown length. get_work_dim() is always 1. */
 INLINE int not_unrolled(int count) { return count + (int)get_work_dim() - 1; }
 
+/* Some of Qualcomm's compilers abort if one instruction takes both get_local_size(0) and another uniform value. Going
+ * through a volatile variable is reported to avoid that. Only their drivers define this extension. */
+INLINE int group_size(void) {
+#ifdef cl_qcom_ext_host_ptr
+    volatile
+#endif
+    int size = (int)get_local_size(0);
+    return size;
+}
+
 INLINE float lane_f32(float4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 INLINE int lane_i32(int4 v, int lane) { return lane == 0 ? v.x : lane == 1 ? v.y : lane == 2 ? v.z : v.w; }
 

@@ -47,6 +47,7 @@ static int open_device(model *self, const model_config *config, model_error *err
                                        : open_first_device(self, error);
     if (code) return code;
     self->cl.GetDeviceInfo(self->device, CL_DEVICE_NAME, sizeof self->device_name - 1, self->device_name, NULL);
+    self->cl.GetDeviceInfo(self->device, CL_DRIVER_VERSION, sizeof self->driver_version - 1, self->driver_version, NULL);
     self->has_halves = has_extension(self, "cl_khr_fp16");
     if (COMPUTES_HALVES && !self->has_halves)
         return fail(error, MODEL_NO_DEVICE, 0, "%s has no cl_khr_fp16, which arithmetic=half needs", self->device_name);

@@ -12,7 +12,7 @@ struct model {
         handle kernel, event;
         size_t items, group_size;
     } launches[COUNT_OF(LAUNCHES) + 1];
-    char device_name[256];
+    char device_name[256], driver_version[256];
     const char *dot_product;
     int timed, was_cached, has_halves;
     int length; /* The tokens in a language model's context. */

@@ -18,7 +18,9 @@ enum {
     CALL_OPEN = RPC_CALL(0, 2, 0, 0, 1), /* FastRPC itself makes the open and close calls. */
     CALL_CLOSE = RPC_CALL(1, 0, 0, 1, 0),
     CALL_LOAD = RPC_CALL(2, 3, 1, 0, 0), /* In: a load_request, the weights, the workspace. Out: a load_answer. */
-    CALL_RUN = RPC_CALL(3, 1, 1, 0, 0)   /* In: the inputs. Out: the outputs, then the ticks of each step. */
+    CALL_RUN = RPC_CALL(3, 1, 1, 0, 0),  /* In: the inputs. Out: the outputs, then the ticks of each step. */
+    /* Where memory can't stay mapped, each run also passes the weights in, and the workspace out. */
+    CALL_RUN_UNMAPPED = RPC_CALL(4, 2, 2, 0, 0)
 };
 
 #define MOST_THREADS 8

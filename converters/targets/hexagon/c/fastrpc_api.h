@@ -3,6 +3,7 @@
 #include "library.h"
 
 enum { COMPUTE_DOMAIN = 3, CONTROL_UNSIGNED_DOMAIN = 2, CONTROL_CAPABILITY = 2, CAPABILITY_ARCH = 6 };
+enum { CONTROL_LATENCY = 1, KEEP_CPU_AWAKE = 1, LATENCY_MICROSECONDS = 100 };
 enum { SYSTEM_HEAP = 25, CACHED = 1, MAP_FOR_GOOD = 0 }; /* A static mapping, whose caches calls maintain. */
 
 #define FASTRPC_FUNCTIONS(F)                                      \
@@ -13,13 +14,18 @@ enum { SYSTEM_HEAP = 25, CACHED = 1, MAP_FOR_GOOD = 0 }; /* A static mapping, wh
     F(int, remote_handle64_close, uint64_t)                       \
     F(void *, rpcmem_alloc, int, uint32_t, int)                   \
     F(int, rpcmem_to_fd, void *)                                  \
-    F(void, rpcmem_free, void *)                                  \
+    F(void, rpcmem_free, void *)
+
+/* Older drivers lack these. */
+#define OPTIONAL_FUNCTIONS(F)                                     \
+    F(int, remote_handle64_control, uint64_t, uint32_t, void *, uint32_t) \
     F(int, fastrpc_mmap, int, int, void *, int, size_t, int)      \
     F(int, fastrpc_munmap, int, int, void *, size_t)
 
 typedef struct {
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
     FASTRPC_FUNCTIONS(DECLARE)
+    OPTIONAL_FUNCTIONS(DECLARE)
 #undef DECLARE
 } fastrpc;
 
@@ -32,6 +38,9 @@ static const char *load_fastrpc(fastrpc *rpc, const char *given) {
 #define LOAD(result, name, ...) \
     if (!(*(void **)&rpc->name = dlsym(library, #name))) return #name;
     FASTRPC_FUNCTIONS(LOAD)
+#undef LOAD
+#define LOAD(result, name, ...) *(void **)&rpc->name = dlsym(library, #name);
+    OPTIONAL_FUNCTIONS(LOAD)
 #undef LOAD
     return NULL;
 }

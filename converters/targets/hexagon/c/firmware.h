@@ -2,8 +2,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-void *malloc(size_t bytes);
-void free(void *block);
+/* The SDK links with --wrap for these, and some firmware has no plain malloc and free. */
+void *__wrap_malloc(size_t bytes);
+void __wrap_free(void *block);
 
 typedef struct {
     uint64_t opaque[8];

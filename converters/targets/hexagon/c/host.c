@@ -9,6 +9,7 @@
 #define DRIVER_STATUS fastrpc_status
 #include "failure.h"
 
+#define PAGE_BYTES 16384 /* The larger of Android's page sizes. */
 #define SKELETON "libmodel_skel.so"
 #define URI "file:///" SKELETON "?model_skel_handle_invoke&_modver=1.0&_dom=cdsp"
 
@@ -42,7 +43,9 @@ static int open_dsp(model_host *self, const model_host_config *config, model_hos
     const char *folder = config->skeleton_folder ? config->skeleton_folder : config->folder;
     if (folder && strchr(folder, ';'))
         return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, "FastRPC can't search a folder with a semicolon in its path");
-    if (folder && !(add_to_search_path("DSP_LIBRARY_PATH", folder) && add_to_search_path("ADSP_LIBRARY_PATH", folder)))
+    /* Once DSP_LIBRARY_PATH exists, FastRPC ignores the other variable, in which QNN and LiteRT put their folders. */
+    if (folder && !(add_to_search_path("ADSP_LIBRARY_PATH", folder) &&
+                    (!getenv("DSP_LIBRARY_PATH") || add_to_search_path("DSP_LIBRARY_PATH", folder))))
         return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "out of host memory");
     const char *missing = load_fastrpc(&self->rpc, config->fastrpc_library);
     if (missing) return fail(error, MODEL_HOST_NO_DEVICE, 0, "FastRPC can't be loaded: %s was not found", missing);
@@ -60,21 +63,28 @@ static int open_dsp(model_host *self, const model_host_config *config, model_hos
                     BUILT_FOR_ARCH, arch);
 
     const int status = self->rpc.remote_handle64_open(URI, &self->handle);
-    if (!status) return self->is_open = 1, MODEL_HOST_OK;
+    if (!status) {
+        /* While calls keep coming, this keeps the CPU out of the deep sleep from which an answer must wake it. */
+        uint32_t latency[] = {KEEP_CPU_AWAKE, LATENCY_MICROSECONDS};
+        if (self->rpc.remote_handle64_control) self->rpc.remote_handle64_control(self->handle, CONTROL_LATENCY, latency, sizeof latency);
+        return self->is_open = 1, MODEL_HOST_OK;
+    }
     return fail(error, MODEL_HOST_NO_DEVICE, status, "the DSP did not load " SKELETON " from %s: FastRPC error %#x%s",
                 folder ? folder : "its search path", (unsigned)status, refusal ? ", and it refused an unsigned domain" : "");
 }
 
+/* FastRPC maps only whole pages. */
+static size_t mapped_bytes(int block) { return (bytes_of_block(block) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES; }
+
+/* Allocates the shared memory, and maps it for good if the driver and the firmware can. Those of a v66 may not. */
 static int map_blocks(model_host *self, model_host_error *error) {
+    int can_map = self->rpc.fastrpc_mmap && self->rpc.fastrpc_munmap;
     for (int block = 0; block < BLOCK_COUNT; ++block) {
-        const size_t bytes = bytes_of_block(block);
+        const size_t bytes = mapped_bytes(block);
         char *data = self->blocks[block] = bytes > INT32_MAX ? NULL : self->rpc.rpcmem_alloc(SYSTEM_HEAP, CACHED, (int)bytes);
         if (!data) return fail(error, MODEL_HOST_OUT_OF_MEMORY, 0, "could not allocate %zu bytes of shared memory", bytes);
-        const int status = self->rpc.fastrpc_mmap(COMPUTE_DOMAIN, self->rpc.rpcmem_to_fd(data), data, 0, bytes, MAP_FOR_GOOD);
-        if (status)
-            return fail(error, MODEL_HOST_OUT_OF_MEMORY, status, "the DSP did not map %zu bytes: FastRPC error %#x", bytes,
-                        (unsigned)status);
-        ++self->mapped_blocks;
+        can_map = can_map && !self->rpc.fastrpc_mmap(COMPUTE_DOMAIN, self->rpc.rpcmem_to_fd(data), data, 0, bytes, MAP_FOR_GOOD);
+        self->mapped_blocks += can_map;
     }
     return MODEL_HOST_OK;
 }
@@ -164,7 +174,8 @@ int model_host_run(model_host *self, const void *const inputs[], void *const out
         copy_unless_shared(model_host_input(self, i), inputs[i], INPUT_BYTES[i]);
     }
     rpc_argument arguments[] = {block_argument(self, INPUTS_BLOCK), block_argument(self, OUTPUTS_BLOCK)};
-    const int code = invoke(self, CALL_RUN, arguments, error);
+    rpc_argument all[] = {arguments[0], block_argument(self, WEIGHTS_BLOCK), arguments[1], block_argument(self, WORKSPACE_BLOCK)};
+    const int code = self->mapped_blocks == BLOCK_COUNT ? invoke(self, CALL_RUN, arguments, error) : invoke(self, CALL_RUN_UNMAPPED, all, error);
     for (int i = 0; i < MODEL_OUTPUT_COUNT && !code; ++i)
         if (OUTPUT_BYTES[i]) copy_unless_shared(outputs[i], model_host_output(self, i), OUTPUT_BYTES[i]);
     return code;
@@ -175,7 +186,7 @@ void model_host_destroy(model_host *self) {
     if (!self) return;
     for (int block = 0; block < self->mapped_blocks; ++block)
         self->rpc.fastrpc_munmap(COMPUTE_DOMAIN, self->rpc.rpcmem_to_fd(self->blocks[block]), self->blocks[block],
-                                 bytes_of_block(block));
+                                 mapped_bytes(block));
     if (self->is_open) self->rpc.remote_handle64_close(self->handle);
     for (int block = 0; block < BLOCK_COUNT; ++block)
         if (self->blocks[block]) self->rpc.rpcmem_free(self->blocks[block]);

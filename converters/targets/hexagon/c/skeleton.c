@@ -46,8 +46,8 @@ static int is_idle(const session *all, int step) {
 static void work(void *argument) {
     worker *self = argument;
     session *all = self->owner;
-    void *scratch = (char *)all->workspace + MODEL_WORKSPACE_BYTES + self->part * MODEL_SCRATCH_BYTES;
     for (qurt_sem_down(&self->may_run); !all->is_closing; qurt_sem_down(&self->may_run)) {
+        void *scratch = (char *)all->workspace + MODEL_WORKSPACE_BYTES + self->part * MODEL_SCRATCH_BYTES;
         for (int step = 0; step < MODEL_STEP_COUNT; ++step) {
             if (self->part == 0) all->ticks[step] = 0;
             if (is_idle(all, step)) continue;
@@ -69,13 +69,13 @@ static int start_worker(session *all) {
                                     .bus_priority = DEFAULT_BUS_PRIORITY,
                                     .trace_id = DEFAULT_TRACE_ID,
                                     .stack_bytes = STACK_BYTES,
-                                    .stack = malloc(STACK_BYTES)};
+                                    .stack = __wrap_malloc(STACK_BYTES)};
     if (!attributes.stack) return 0;
     *self = (worker){.owner = all, .part = all->threads, .stack = attributes.stack};
     qurt_sem_init_val(&self->may_run, 0);
     if (!qurt_thread_create(&self->thread, &attributes, work, self)) return 1;
     qurt_sem_destroy(&self->may_run);
-    free(self->stack);
+    __wrap_free(self->stack);
     return 0;
 }
 
@@ -95,7 +95,7 @@ static int vote_for_power(session *all) {
     return is_granted;
 }
 
-/* Starts the workers. The host has mapped both blocks statically, so their addresses outlive this call. */
+/* Starts the workers. If the host has mapped both blocks statically, their addresses outlive this call. */
 static load_answer load(session *all, const load_request *request, const void *weights, void *workspace) {
     if (((uintptr_t)weights | (uintptr_t)workspace) % MODEL_ALIGNMENT) return (load_answer){.outcome = MISALIGNED};
     all->weights = weights, all->workspace = workspace;
@@ -123,11 +123,11 @@ static void close_session(session *all) {
         qurt_sem_add(&all->workers[i].may_run, 1);
         qurt_thread_join(all->workers[i].thread, &status);
         qurt_sem_destroy(&all->workers[i].may_run);
-        free(all->workers[i].stack);
+        __wrap_free(all->workers[i].stack);
     }
     if (all->threads) qurt_barrier_destroy(&all->step_done), qurt_sem_destroy(&all->run_done);
     if (all->weights && HAP_power_destroy_client) HAP_power_destroy_client(all);
-    free(all);
+    __wrap_free(all);
 }
 
 static int is_block(const rpc_argument *argument, int block) { return argument->buffer.bytes == bytes_of_block(block); }
@@ -136,7 +136,7 @@ __attribute__((visibility("default"))) int model_skel_handle_invoke(uint64_t han
     session *all = (session *)(uintptr_t)handle;
     switch (call) {
     case CALL_OPEN:
-        if (!(all = malloc(sizeof *all))) return RPC_NO_MEMORY;
+        if (!(all = __wrap_malloc(sizeof *all))) return RPC_NO_MEMORY;
         __builtin_memset(all, 0, sizeof *all);
         arguments[2].handle = (uintptr_t)all;
         return RPC_OK;
@@ -158,6 +158,13 @@ __attribute__((visibility("default"))) int model_skel_handle_invoke(uint64_t han
         if (!all->threads || !is_block(&arguments[0], INPUTS_BLOCK) || !is_block(&arguments[1], OUTPUTS_BLOCK))
             return RPC_BAD_CALL;
         run(all, arguments[0].buffer.data, arguments[1].buffer.data);
+        return RPC_OK;
+    case CALL_RUN_UNMAPPED:
+        if (!all->threads || !is_block(&arguments[0], INPUTS_BLOCK) || !is_block(&arguments[1], WEIGHTS_BLOCK) ||
+            !is_block(&arguments[2], OUTPUTS_BLOCK) || !is_block(&arguments[3], WORKSPACE_BLOCK))
+            return RPC_BAD_CALL;
+        all->weights = arguments[1].buffer.data, all->workspace = arguments[3].buffer.data;
+        run(all, arguments[0].buffer.data, arguments[2].buffer.data);
         return RPC_OK;
     }
     return RPC_BAD_CALL;
