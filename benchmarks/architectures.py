@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--quantize", default="int8")
     arguments = parser.parse_args()
     print(
-        "| Network | Thousand packets | Multiply-adds a packet | Costliest | Launches (generic) |\n|---|---|---|---|---|"
+        "| Network | Thousand packets | Multiply-adds a packet | Costliest | Launches (generic) |\n" + "|---" * 5 + "|"
     )
     for model in arguments.models:
         print(row(model, arguments.quantize), flush=True)

@@ -52,7 +52,7 @@ def crops(folder, photographs, count, side):
     for number in random.permutation(count):
         image = images[number % len(images)]
         size = int(min(image.size) * random.uniform(0.6, 1))
-        left, top = (random.integers(length - size + 1) for length in image.size)
+        left, top = (int(random.integers(length - size + 1)) for length in image.size)
         crop = image.crop((left, top, left + size, top + size)).resize((side, side), Image.BILINEAR)
         found.append(np.asarray(ImageOps.mirror(crop) if random.random() < 0.5 else crop, np.float32) / 255)
     return np.stack(found)

@@ -39,6 +39,8 @@ Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if i
 Calibration = Literal["minmax", "percentile", "mse"]
 
 DEFAULT_MIN_SNR_DB = 25
+DEFAULT_MAX_KL, DEFAULT_KL_FOR_AUTO = 0.3, 0.03
+KEPT_FLOAT = "keep_float names it"  # The report's reason.
 DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK = 2048, 32
 
 
@@ -51,13 +53,13 @@ class Scope(Flag):
     NEEDS_LLM = auto()
     NOT_WITH_LLM = auto()
     NEEDS_QUANTIZE = auto()
-    NOT_WITH_W4 = auto()
+    NOT_WITH_PACKED_WEIGHTS = auto()
     NEEDS_C = auto()  # It applies to generated C, which backend=qnn does not make.
 
 
 _SELECTS_MODEL = Scope.SELECTS_MODEL | Scope.WHOLE_MODEL
 _FOR_QUANTIZER = Scope.NEEDS_QUANTIZE | Scope.WHOLE_MODEL
-_FOR_CALIBRATION = _FOR_QUANTIZER | Scope.NOT_WITH_W4
+_FOR_CALIBRATION = _FOR_QUANTIZER | Scope.NOT_WITH_PACKED_WEIGHTS
 CANONICALIZE_QNN = (
     "True lowers quantized ops to integer primitives. False keeps them whole, for the target's own kernels."
 )
@@ -130,7 +132,7 @@ class Options(BaseModel):
         "seeded", description="`own` lets a reproducer hold your weights and inputs, if seeded ones hide the fault."
     )
     canonicalize_qnn: bool = Field(True, description=CANONICALIZE_QNN)
-    quantized_io: Annotated[bool, Scope.NOT_WITH_LLM | Scope.NOT_WITH_W4] = Field(
+    quantized_io: Annotated[bool, Scope.NOT_WITH_LLM | Scope.NOT_WITH_PACKED_WEIGHTS] = Field(
         False,
         description="Take and return integers instead of floats. The manifest gives their scales and zero points.",
     )
@@ -138,13 +140,20 @@ class Options(BaseModel):
         None,
         description="Quantize a float model first, calibrated on the sample inputs. `w8a16` has 16-bit activations; "
         "`auto` widens only the sensitive layers, until `min_snr_db` is met. `w4` only packs weights into 4 bits, and "
-        "needs no samples.",
+        "needs no samples. With `llm`, `auto` gives each matrix 4 or 8 bits, until `max_kl` is met.",
     )
     min_snr_db: Annotated[float | None, _FOR_QUANTIZER] = Field(
         None,
         allow_inf_nan=False,
         description=f"With `quantize`: fail if an output's SNR against the float model is lower. `auto` aims at "
         f"{DEFAULT_MIN_SNR_DB} by default.",
+    )
+    max_kl: Annotated[float | None, _FOR_QUANTIZER | Scope.NEEDS_LLM] = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="With `llm` and `quantize`: fail if the mean KL divergence from the float model's predictions is "
+        f"higher. By default {DEFAULT_MAX_KL}, and `auto` aims at {DEFAULT_KL_FOR_AUTO}.",
     )
     keep_float: Annotated[Names, _FOR_QUANTIZER] = Field(
         [], description="With `quantize`: nodes that stay float, by name, pattern or operator."
@@ -162,6 +171,15 @@ class Options(BaseModel):
     @property
     def delivers_own_sample(self) -> bool:
         return False
+
+    @property
+    def packs_weights(self) -> bool:
+        """True if the weights are quantized, and the activations stay float."""
+        return self.quantize == "w4" or (self.llm and self.quantize == "auto")
+
+    @property
+    def quantizes_activations(self) -> bool:
+        return self.quantize is not None and not self.packs_weights
 
     def artifact_names(self) -> list[str]:
         """Returns the files that the target writes with these options."""
@@ -184,16 +202,17 @@ class Options(BaseModel):
             raise ValueError(f'Option "{name}" needs the option "llm"')
         if self.llm and (name := self._changed(Scope.NOT_WITH_LLM)):
             raise ValueError(f'Option "llm" can\'t take "{name}"')
-        if self.llm and self.quantize not in (None, "w4"):
-            raise ValueError('Option "llm" takes only quantize=w4, since its activations stay float')
+        if self.llm and self.quantizes_activations:
+            raise ValueError('Option "llm" takes only quantize=w4 or auto, since its activations stay float')
         return self
 
     @model_validator(mode="after")
     def _controls_need_quantize(self) -> Self:
         if not self.quantize and (name := self._changed(Scope.NEEDS_QUANTIZE)):
             raise ValueError(f'Option "{name}" needs the option "quantize"')
-        if self.quantize == "w4" and (name := self._changed(Scope.NOT_WITH_W4)):
-            raise ValueError(f'quantize=w4 leaves activations alone, so it can\'t take "{name}"')
+        if self.packs_weights and (name := self._changed(Scope.NOT_WITH_PACKED_WEIGHTS)):
+            asked = "quantize=w4" if self.quantize == "w4" else 'With "llm", quantize=auto'
+            raise ValueError(f'{asked} leaves activations alone, so it can\'t take "{name}"')
         return self
 
     @model_validator(mode="after")

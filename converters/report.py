@@ -140,9 +140,20 @@ class PartLoss(LossFigures):
     node: str | None = None
 
 
+class TextLoss(BaseModel):
+    """A language model's loss, on text that it was not calibrated on. A figure that is not finite is null."""
+
+    kl: float | None = Field(description="The mean KL divergence from the float model's predictions, in nats.")
+    perplexity: float | None
+    float_perplexity: float | None
+    tokens: int
+    text: str = Field(description="What kind of text it was.")
+
+
 class QuantizationLoss(LossFigures):
     name: str
-    top1_agreement: float | None = Field(None, description="The share of rows with the same best class.")
+    text: TextLoss | None = None
+    top1_agreement: float | None = Field(None, description="The share of rows with the same best class or token.")
     parts: list[PartLoss] = Field([], description="The loss of each part, if it joins the results of several nodes.")
 
 
@@ -156,7 +167,9 @@ class QuantizedLayer(BaseModel):
     precision: Precision = Field(description="The type of its input activations, or with quantize=w4, of its weights.")
     reason: str | None = Field(None, description="Why it is not at the lowest precision.")
     snr_db: float | None = Field(
-        None, description="The worst output's SNR with only this layer quantized. Null if nothing is lost."
+        None,
+        description="The worst output's SNR with only this layer quantized. Null if nothing is lost, or if it was "
+        "not measured alone.",
     )
     multiply_adds: int = 0
 
@@ -170,6 +183,7 @@ class QuantizationSummary(BaseModel):
         description="The samples on which the loss is measured. If 0, calibration's are used."
     )
     min_snr_db: float | None = Field(description="The SNR that was asked for.")
+    max_kl: float | None = Field(None, description="The KL divergence that was asked for.")
     snr_db: float | None = Field(description="The SNR of the worst output, or part of an output.")
     work: dict[Precision, float] = Field(description="The share of the multiply-adds at each precision.")
     layers: list[QuantizedLayer] = Field(description="The layers, sorted by the accuracy that they cost.")

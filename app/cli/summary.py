@@ -1,5 +1,6 @@
 """Prints the summary that ends `convert` and `verify`."""
 
+import math
 import sys
 from pathlib import Path
 
@@ -35,6 +36,10 @@ def _quantization(report: Report) -> list[tuple[str, str]]:
     rows = []
     for loss in report.quantization_loss:
         rows.append((f"loss in {loss.name}:", _figures(loss)))
+        if text := loss.text:
+            change = f"perplexity {text.perplexity or math.nan:.4g}, in float {text.float_perplexity or math.nan:.4g}"
+            divergence = "not finite" if text.kl is None else f"{text.kl:.3g}"
+            rows.append(("loss on text:", f"KL {divergence}, {change} ({text.tokens} tokens of {text.text})"))
         rows += [(f"loss in {loss.name}{part.place}:", _figures(part)) for part in loss.parts]
     if done := report.quantization:
         rows.append(("work:", ", ".join(f"{share:.1%} {precision}" for precision, share in done.work.items() if share)))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,17 @@ from converters.ir.types import DTYPES
 _MOST_KEPT_BYTES = 1 << 28
 
 Arrays = Mapping[str, Array]
+Call = Callable[[Arrays], dict[str, Array]]
+Result = TypeVar("Result")
+
+
+class Session(Protocol):
+    """A model that stays loaded in a helper process, for calls that depend on each other."""
+
+    def __call__(self, inputs: Arrays, /) -> dict[str, Array]: ...
+
+    def host(self, caller: Callable[[Call], Result]) -> Result:
+        """Runs `caller` in that process, so that what it passes from call to call is never copied."""
 
 
 class RuntimeFault(NamedTuple):
@@ -35,13 +46,9 @@ class Reference:
         name: str,
         run: Callable[[Sequence[Arrays]], list[dict[str, Array]]],
         faults: Sequence[RuntimeFault] = (),
-        session: Callable[[], AbstractContextManager[Callable[[Arrays], dict[str, Array]]]] | None = None,
+        session: Callable[[], AbstractContextManager[Session]] | None = None,
     ) -> None:
-        """Wraps `run`, which takes samples of the same shapes.
-
-        `faults` are those that this model runs into. A `session` keeps the model loaded, for calls that depend on each
-        other.
-        """
+        """Wraps `run`, which takes samples of the same shapes. `faults` are those that this model runs into."""
         self.name, self._run, self.faults, self.session = name, run, faults, session
         self.reused = False  # Whether the last results were all those of an earlier job.
         self._last: dict[str, dict[str, Array]] = {}

@@ -99,7 +99,9 @@ class Conversion:
         job = QuantizerJob(self.source, module, self.samples, self.compiler, self.recorder, Simulator(self.scratch))
         done, report = quantize(job, self.decoder, self.folder), self.recorder.report
         report.quantization, report.quantization_loss = done.summary, done.losses
-        context.left_in_float |= {x.node: x.reason for x in done.summary.layers if x.precision == "float" and x.reason}
+        context.left_in_float |= {
+            node: x.reason for x in done.summary.layers if x.precision == "float" and x.reason for node in x.nodes
+        }
         context.stop_on_errors()
         self.source, self.module, self.samples = done.source, done.source.module, done.samples
         if self.decoder:

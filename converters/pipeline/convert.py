@@ -49,7 +49,7 @@ def _convert(
             samples = samples_in(arrays, source, options)
             if options.quantize:
                 recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256
-            if options.quantize not in (None, "w4"):
+            if options.quantizes_activations:
                 from converters.quantizer.activations import require_calibration
 
                 require_calibration(samples, compiler)

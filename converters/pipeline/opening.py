@@ -44,5 +44,5 @@ def samples_in(arrays: Arrays | None, source: Source, options: Options) -> Seque
     """Splits a user's arrays into samples. For calibration, an open batch axis is taken to list them."""
     if not arrays and (arrays is None or options.quantize):
         return None
-    is_calibrated = options.quantize not in (None, "w4")
+    is_calibrated = options.quantizes_activations
     return [arrays] if options.llm else split_samples(source.inputs, arrays, options, 1 if is_calibrated else None)

@@ -6,6 +6,7 @@ and the measured loss would not show it.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from converters.ir.types import BOOL, is_float
 from converters.quantizer.masks import is_added_to_logits
 from converters.verify.seeded import is_mask
 from converters.verify.sizes import broken_constraint, input_ranges, resized, sizes_of, sizes_to_run
+
+Sample = TypeVar("Sample")
 
 _KEPT_SHARES = 0, 1 / 2, 0, 1 / 8  # One token gives the widest ranges.
 _ADDITIVE_PADDING = -1e4
@@ -66,3 +69,9 @@ def at_other_sizes(module: Module, samples: Sequence[Arrays], reference: Referen
                 reference.run_all(copies := [resized(sample, module, sizes) for sample in samples])
                 found += copies
     return found
+
+
+def split(samples: Sequence[Sample], count: int) -> tuple[list[Sample], list[Sample]]:
+    """Returns the samples to calibrate on, and `count` others. Those are drawn at random, as files are often sorted."""
+    held_out = set(np.random.default_rng(0).permutation(len(samples))[:count].tolist())
+    return [x for n, x in enumerate(samples) if n not in held_out], [samples[n] for n in sorted(held_out)]

@@ -112,10 +112,10 @@ class Calibrated:
             covered = METHODS[method](self.histograms[x])
         else:
             covered = hull([seen, Range(0, -seen.low)]) if reader.gives_probabilities else seen
-        return without_flat_ends(covered, lambda points: _evaluated(reader, points))
+        return without_flat_ends(covered, lambda points: evaluated(reader, points))
 
 
-def _evaluated(layer: Layer, points: Array) -> Array:
+def evaluated(layer: Layer, points: Array) -> Array:
     with building():
         (result,) = substituted([layer.result], {layer.reads[0]: constant(points)})
     return result.array.reshape(-1)

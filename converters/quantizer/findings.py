@@ -1,5 +1,6 @@
 """Reports on a quantized model, and decides when its loss fails the job."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,26 +8,25 @@ import numpy as np
 from converters.diagnostics import Code, Diagnostic, error, first_few, warning
 from converters.engines.reference import Arrays
 from converters.ir.types import is_float
-from converters.options import Options
+from converters.options import DEFAULT_MAX_KL, Options
 from converters.quantizer.calibration import CONTROL_FLOW
 from converters.quantizer.floors import Floor
 from converters.quantizer.layers import Layer
 from converters.quantizer.loss import decibels
 from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
-from converters.report import Precision, QuantizationSummary, QuantizedLayer
+from converters.quantizer.search import Sensitivities
+from converters.report import Precision, QuantizationLoss, QuantizationSummary, QuantizedLayer
 
 _PRECISIONS: dict[int, Precision] = {8: "int8", 16: "int16", WIDE_WEIGHTS: "int16", FLOAT: "float"}
 _LEAST_SNR_DB = 15
-_LEAST_SNR_DB_OF_TEXT = 3  # Most of a language model's error is in the logits of tokens that it never picks.
+_NOTICEABLE_KL = 0.15
 
 
 def noise_at(snr_db: float) -> float:
     return float(10 ** (-np.clip(snr_db, -3000, 3000) / 10))
 
 
-def ranked_layers(
-    plan: PrecisionPlan, floors: Mapping[Layer, Floor], costs: Mapping[Layer, float]
-) -> list[QuantizedLayer]:
+def ranked_layers(plan: PrecisionPlan, floors: Mapping[Layer, Floor], found: Sensitivities) -> list[QuantizedLayer]:
     def described(layer: Layer) -> QuantizedLayer:
         reason = floors[layer].reason
         if plan.bits[layer] > floors[layer].bits:
@@ -39,11 +39,11 @@ def ranked_layers(
             nodes=list(dict.fromkeys(origin.node for origin in layer.origins)),
             precision=_PRECISIONS[plan.bits[layer]],
             reason=reason,
-            snr_db=decibels(costs.get(layer, 0)),
+            snr_db=decibels(found.noises[layer]) if layer in found.measured else None,
             multiply_adds=layer.multiply_adds,
         )
 
-    return [described(layer) for layer in dict.fromkeys([*costs, *plan.bits])]
+    return [described(layer) for layer in dict.fromkeys([*found.noises, *plan.bits])]
 
 
 def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
@@ -56,7 +56,7 @@ def shares_of_work(layers: Sequence[QuantizedLayer]) -> dict[Precision, float]:
 
 
 def _remedy(done: QuantizationSummary, options: Options, takes_floats: bool) -> str:
-    if options.quantize == "w4":
+    if options.packs_weights:
         return "Name sensitive layers in keep_float. The smaller a model is, the more 4 bits cost it."
     costliest = first_few([f'"{layer.node}"' for layer in done.layers if layer.precision != "float"][:3])
     if options.quantize == "auto":
@@ -83,12 +83,36 @@ def loss_diagnostics(
                 lead = "At best" if options.quantize == "auto" else "Quantized"
                 message = f"{lead}, {part} {reached}, and min_snr_db is {done.min_snr_db:g}."
                 found.append(error(Code.QUANTIZATION_LOSS, message, hint))
-        elif noise > noise_at(floor := _LEAST_SNR_DB_OF_TEXT if options.llm else _LEAST_SNR_DB):
-            message = f"Quantizing ruins {part}: it {reached}, and the least that is accepted is {floor} dB."
-            found.append(error(Code.QUANTIZATION_LOSS, message, f"{hint} To take it as it is, set a lower min_snr_db."))
         elif noise > noise_at(_LEAST_SNR_DB):
-            message = f"Quantized, {part} {reached}, which is under {_LEAST_SNR_DB} dB."
-            found.append(warning(Code.QUANTIZATION_LOSS, message, f"Check the accuracy on your task. {hint}"))
+            message = f"Quantizing ruins {part}: it {reached}, and the least that is accepted is {_LEAST_SNR_DB} dB."
+            found.append(error(Code.QUANTIZATION_LOSS, message, f"{hint} To take it as it is, set a lower min_snr_db."))
+    return found
+
+
+def text_diagnostics(
+    loss: QuantizationLoss, noise: float, done: QuantizationSummary, options: Options
+) -> list[Diagnostic]:
+    """Judges a language model by KL. Its SNR says little, since most of the error is in tokens that it never picks."""
+    assert loss.text
+    text, found = loss.text, list[Diagnostic]()
+    if done.min_snr_db is not None:
+        found += loss_diagnostics({f'output "{loss.name}"': noise}, done, options, takes_floats=True)
+    kl, state = math.inf, "the logits have NaN or infinities that the float model lacks"
+    if text.kl is not None:
+        kl, state = text.kl, f"the KL divergence from the float model is {text.kl:.3g}"
+        if text.perplexity and text.float_perplexity:
+            state += f", and perplexity goes from {text.float_perplexity:.4g} to {text.perplexity:.4g}"
+    is_auto = options.quantize == "auto"
+    hint = "Name sensitive layers in keep_float." if is_auto else "Use quantize=auto, which gives some matrices 8 bits."
+    if done.max_kl is not None:
+        if kl > done.max_kl:
+            message = f"{'At best' if is_auto else 'Quantized'}, {state}. max_kl is {done.max_kl:g}."
+            found.append(error(Code.QUANTIZATION_LOSS, message, hint))
+    elif kl > DEFAULT_MAX_KL and done.min_snr_db is None:
+        message = f"Quantizing ruins the model: {state}. The most that is accepted is a divergence of {DEFAULT_MAX_KL}."
+        found.append(error(Code.QUANTIZATION_LOSS, message, f"{hint} To take it as it is, set a higher max_kl."))
+    elif kl > _NOTICEABLE_KL:
+        found.append(warning(Code.QUANTIZATION_LOSS, f"Quantized, {state}.", f"Check it on your task. {hint}"))
     return found
 
 

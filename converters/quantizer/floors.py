@@ -7,7 +7,7 @@ from typing import NamedTuple
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Graph, Origin, ops
 from converters.ir.symbols import Size, most_of
-from converters.options import Options, suggestion
+from converters.options import KEPT_FLOAT, Options, suggestion
 from converters.quantizer.calibration import Calibrated
 from converters.quantizer.layers import Layer, Layers
 from converters.quantizer.plan import FLOAT
@@ -84,13 +84,14 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
     layers = calibrated.layers
     kept_float, kept_wide = (named_layers(layers, patterns) for patterns in (options.keep_float, options.keep_16bit))
     stream, coordinates = _residual_stream(layers), _coordinate_arithmetic(layers)
+    divided = {x for op in layers.dividing for x in op.operands}
 
     def floor(layer: Layer) -> Floor:
         joins_unlike = calibrated.has_unlike_parts(layer) and layer.result in layers.delivered
         if reason := calibrated.why_float(layer):
             return Floor(FLOAT, reason)
         if layer in kept_float:
-            return Floor(FLOAT, "keep_float names it")
+            return Floor(FLOAT, KEPT_FLOAT)
         if joins_unlike and not integer_edges:
             return Floor(FLOAT, "it joins outputs of unlike ranges, which keep their own scales")
         if options.quantize == "w8a16":
@@ -105,6 +106,8 @@ def floors_of(calibrated: Calibrated, options: Options, integer_edges: bool) -> 
             return Floor(16, "it reads attention weights, which at the greatest length are smaller than an 8-bit step")
         if layer in stream:
             return Floor(16, "it is a norm or leads to one, where a few values dwarf the rest")
+        if layer.result in layers.dividing or (layer.kind == "unary" and layer.result in divided):
+            return Floor(16, "a few channels of this activation function dwarf the rest, until they are evened out")
         if layer in coordinates:
             return Floor(16, "it computes the coordinates of a grid sample")
         return Floor(8)

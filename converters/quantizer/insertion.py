@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, DType, Graph, Origin, Role, Value, ops
+from converters.ir import Array, Graph, Origin, Role, Value, ops
 from converters.ir.builder import PARAMETER, building, credited_to, current_builder
 from converters.ir.rewrite import rebuilt, rewrite_graph
 from converters.ir.types import I8, I16, compact
@@ -13,7 +13,7 @@ from converters.passes.quantized_lowering.sink import keeps_values, with_constan
 from converters.quantizer.layers import Layer
 from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
 from converters.quantizer.simulator import Simulator
-from converters.quantizer.weights import Rounded, bias_in_sums, mean_result
+from converters.quantizer.weights import Rounded, WeightRounder, bias_in_sums, mean_result, output_axis
 from converters.targets.onnx.grids import on_grid
 
 _LARGE_CONSTANT = 4096  # Elements. A smaller one is not worth rounding.
@@ -61,9 +61,11 @@ def _with_grids(plan: PrecisionPlan, build: Callable[[Layer, dict[Value, Value]]
 class Inserter:
     """Builds the quantized graph for a plan, and caches the rounded weights from one plan to the next."""
 
-    def __init__(self, corrects_bias: bool, simulator: Simulator, samples: Sequence[Arrays]) -> None:
+    def __init__(
+        self, corrects_bias: bool, weights: WeightRounder, simulator: Simulator, samples: Sequence[Arrays]
+    ) -> None:
         self._corrects_bias, self._simulator, self._samples = corrects_bias, simulator, samples
-        self._rounded: dict[tuple[Value, int | None, DType], Rounded] = {}
+        self._weights = weights
         self._weight_errors: dict[tuple[Value, bytes], Array] = {}
 
     def graph_for(self, plan: PrecisionPlan) -> Graph:
@@ -98,11 +100,6 @@ class Inserter:
         _, means = self._simulator.observe(_with_grids(plan, restarted), {}, errors, self._samples)
         return {product: np.clip(mean, -limits[product], limits[product]) for product, mean in means.items()}
 
-    def _weights(self, x: Value, axis: int | None, dtype: DType = I8) -> Rounded:
-        if (x, axis, dtype) not in self._rounded:
-            self._rounded[x, axis, dtype] = Rounded.of(x.array, axis, dtype)
-        return self._rounded[x, axis, dtype]
-
     def _constants_of(self, layer: Layer, plan: PrecisionPlan, input_errors: Array | None) -> dict[Value, Value]:
         """Returns a layer's constants that are quantized, each with its replacement."""
         core, dtype = layer.core, I16 if plan.bits[layer] == WIDE_WEIGHTS else I8
@@ -119,7 +116,7 @@ class Inserter:
         x, weight, *_ = core.operands
         if not weight.is_constant:
             return {x: self._weights(x, None, dtype).dequantized()} if x.is_constant else {}
-        rounded = self._weights(weight, axis := weight.rank - 1 if core.prim is ops.matmul else 0, dtype)
+        rounded = self._weights(weight, axis := output_axis(core), dtype)
         if layer.bias is None:
             return {weight: rounded.dequantized()}
         bias = np.broadcast_to(layer.bias.array.reshape(-1), rounded.scale.size)

@@ -3,8 +3,8 @@
 Between layers stand views, which only move or scale a tensor, and keep its integers as they are.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -174,7 +174,9 @@ def _layer_ending_in(result: Value, inner: set[Value]) -> Layer:
 
 
 class Layers:
-    def __init__(self, masks: RewrittenMasks, samples: Sequence[Arrays]) -> None:
+    def __init__(self, masks: RewrittenMasks, samples: Sequence[Arrays], dividing: Set[Value] = frozenset()) -> None:
+        """`dividing` are the ops that even out the channels of an activation function's result."""
+        self._masks, self._samples, self.dividing = masks, samples, dividing
         self.graph = graph = masks.graph
         self.bounds, self.wide_softmaxes = bookkeeping(graph, samples, masks.input_ranges), masks.wide_softmaxes
         self.sentinels = holding_sentinels(graph, self.bounds)
@@ -194,6 +196,9 @@ class Layers:
             for x in layer.reads:
                 self.readers.setdefault(self.root(x)[0], []).append((layer, x))
         self.outputs = {self.root(x)[0] for x in graph.outputs.values()}
+
+    def rewritten(self, graph: Graph, dividing: Set[Value]) -> "Layers":
+        return Layers(replace(self._masks, graph=graph), self._samples, dividing)
 
     def root(self, x: Value) -> tuple[Value, float]:
         """Returns the input or the layer's result that `x` is a view of, and the factor on it."""

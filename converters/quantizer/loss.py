@@ -1,7 +1,7 @@
 """Measures how far a quantized model's outputs are from the float model's, as wholes and part by part."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +10,15 @@ from converters.engines.reference import Arrays
 from converters.importers.bound_model import BoundModel
 from converters.ir import Array, Value, ops
 from converters.ir.module import own_outputs
-from converters.ir.types import F64, is_float
+from converters.ir.types import is_float
 from converters.report import PartLoss, QuantizationLoss
-from converters.verify.figures import class_axis, cosine, differences, largest, top1_agreement
+from converters.verify.figures import Sums, class_axis, top1_agreement
 from converters.verify.output_layout import computing_ops
 
 _Pairs = list[tuple[Array, Array]]  # One output of the quantized model and of the float one, for each run.
 _MOST_PARTS = 16
 _CONFIDENT_SCORE = 0.5
+_MASK_VALUE = 1e30  # Values of this size are no signal.
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class _Part:
     op: Value
     mask: Array | None  # None for the whole output.
 
-    def of(self, stacked: Array) -> Array:
-        return stacked if self.mask is None else stacked[:, self.mask]
+    def of(self, pairs: _Pairs) -> Iterator[tuple[Array, Array]]:
+        return iter(pairs) if self.mask is None else ((got[self.mask], want[self.mask]) for got, want in pairs)
 
     @property
     def place(self) -> str:
@@ -46,25 +47,20 @@ def _parts_of(output: Value) -> list[_Part]:
     return parts if 1 < len(found) <= _MOST_PARTS and parts else [_Part(computing[found[0]], None)]
 
 
-def _noise(part: _Part, actual: Array, expected: Array) -> float:
+def _noise(part: _Part, pairs: _Pairs) -> float:
     """Returns the noise-to-signal power ratio. For integers, such as classes, returns the share that differs."""
-    if not is_float(expected.dtype):
-        return float(np.mean(actual != expected)) if expected.size else 0
-    with np.errstate(all="ignore"):
-        error = float(np.square(differences(actual, expected)).sum())
-        signal = float(np.square(expected[np.abs(expected) < 1e30].astype(F64)).sum())
+    if not is_float(pairs[0][1].dtype):
+        differing, size = np.sum([((got != want).sum(), want.size) for got, want in part.of(pairs)], axis=0)
+        return float(differing / max(size, 1))
+    sums = Sums.of(part.of(pairs), _MASK_VALUE)
+    error, signal = sums.errors, sums.signal
     if part.op.prim is ops.sigmoid:  # A detector that finds nothing has next to no signal, and has lost nothing.
-        signal = max(signal, len(expected) * _CONFIDENT_SCORE**2)
+        signal = max(signal, len(pairs) * _CONFIDENT_SCORE**2)
     return 0 if error == 0 else error / signal if signal and math.isfinite(error) else math.inf
 
 
 def decibels(noise: float) -> float | None:
     return round(-10 * math.log10(noise), 2) if 0 < noise < math.inf else None
-
-
-def _rows(arrays: Sequence[Array]) -> Array:
-    """Joins runs of any shapes into one, with a leading axis as stacked runs have."""
-    return np.concatenate(arrays, axis=None)[None]
 
 
 class Loss:
@@ -90,13 +86,12 @@ class Loss:
         for name, parts in self._parts.items():
             usual, others, unequal = self._pairs(name, actual, expected)
             if usual:
-                got, want = map(np.stack, zip(*usual, strict=True))
                 for part in parts:
                     place = "" if part.mask is None else f" at {part.place}"
-                    noises[f'output "{name}"{place}'] = _noise(part, part.of(got), part.of(want))
+                    noises[f'output "{name}"{place}'] = _noise(part, usual)
             if others:
                 place, whole = " at other sizes" if usual else "", _Part(parts[0].op, None)
-                noises[f'output "{name}"{place}'] = _noise(whole, *map(_rows, zip(*others, strict=True)))
+                noises[f'output "{name}"{place}'] = _noise(whole, others)
             if unequal:
                 errors = sum((got.size - want.size) ** 2 for got, want in unequal)
                 signal = sum(np.size(run[name]) ** 2 for run in expected)
@@ -110,21 +105,21 @@ class Loss:
         return [self._of_output(name, *self._pairs(name, actual, expected)[:2]) for name in self._parts]
 
     def _of_output(self, name: str, usual: _Pairs, others: _Pairs) -> QuantizationLoss:
-        got, want = (np.stack(side) if usual else _rows(side) for side in zip(*(usual or others), strict=True))
+        pairs = usual or others
 
         def figures(part: _Part) -> dict[str, float | None]:
-            own, theirs = part.of(got), part.of(want)
+            sums = Sums.of(part.of(pairs))
             return {
-                "snr_db": decibels(_noise(part, own, theirs)),
-                "max_abs_error": largest(np.abs(differences(own, theirs))),
-                "cosine": cosine(own, theirs) if is_float(theirs.dtype) else None,
+                "snr_db": decibels(_noise(part, pairs)),
+                "max_abs_error": sums.peak if math.isfinite(sums.peak) else None,
+                "cosine": sums.cosine if is_float(pairs[0][1].dtype) else None,
             }
 
         parts = self._parts[name] if usual else [_Part(self._outputs[name], None)]
         whole = parts[0] if parts[0].mask is None else _Part(self._outputs[name], None)
         loss = QuantizationLoss(name=name, **figures(whole))
         if usual and (axis := class_axis(name, self._outputs[name])) is not None and parts[0].mask is None:
-            loss.top1_agreement = round(top1_agreement(got, want, axis + 1), 6)
+            loss.top1_agreement = round(float(np.mean([top1_agreement(got, want, axis) for got, want in usual])), 6)
         for part in (part for part in parts if part.mask is not None):
             node = part.op.origins[0].node if part.op.origins else None
             loss.parts.append(PartLoss(place=part.place, node=node, **figures(part)))

@@ -7,12 +7,13 @@ from converters.engines.isolation import EngineError
 from converters.importers.decoder import Decoder
 from converters.quantizer.activations import quantize_activations
 from converters.quantizer.export import QuantizerJob, QuantizerResult
-from converters.quantizer.four_bits import pack_decoder_weights, pack_weights
+from converters.quantizer.four_bits import pack_weights
+from converters.quantizer.language import pack_decoder_weights
 
 
 def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> QuantizerResult:
     """Quantizes the job's module. Too high a loss is an error in the recorder. `folder` holds a decoder's tokenizer."""
-    is_calibrated = job.compiler.options.quantize != "w4"
+    is_calibrated = job.compiler.options.quantizes_activations
     try:
         if is_calibrated:
             return quantize_activations(job)

@@ -1,18 +1,27 @@
 """Measures what each layer costs in accuracy, and raises the costliest until a goal is met."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 from converters.engines.reference import Arrays
+from converters.ir.symbols import example_of
+from converters.ir.types import ceil_divide
 from converters.options import Options
+from converters.quantizer.equalization import Group
 from converters.quantizer.insertion import Inserter
 from converters.quantizer.layers import Layer
 from converters.quantizer.loss import Loss
 from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
 from converters.quantizer.ranges import METHODS
 from converters.quantizer.simulator import Simulator
+from converters.targets.compiler import Compiler
+
+TRIALS_FOR_REPORT, TRIALS_FOR_AUTO = 40, 120
+_LEAST_SAVING = 0.005  # The share of the remaining noise for which one more activation function gets 16 bits.
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,58 @@ def best_calibrated(plan: PrecisionPlan, options: Options, trials: Trials) -> Pr
     return min(plans, key=trials.noise) if len(plans) > 1 and 8 in plan.bits.values() else plans[0]
 
 
-def costs_of(plan: PrecisionPlan, trials: Trials) -> dict[Layer, float]:
-    """Returns each layer's sensitivity, the highest first: its noise when all other layers are float."""
+@dataclass(frozen=True)
+class Sensitivities:
+    """The noise of each layer when all other layers are float, the highest first."""
+
+    noises: Mapping[Layer, float]
+    measured: frozenset[Layer]  # The others have an equal share of the noise of a run of layers.
+
+
+def sensitivities_of(plan: PrecisionPlan, trials: Trials, most_trials: int) -> Sensitivities:
+    """Tries each layer alone if that is affordable. Otherwise it tries runs of layers, and halves the noisiest."""
     plan, all_float = replace(plan, corrects_inputs=False), dict.fromkeys(plan.bits, FLOAT)
-    quantized = {layer: bits for layer, bits in plan.bits.items() if bits != FLOAT}
-    costs = {layer: trials.noise(replace(plan, bits=all_float | {layer: bits})) for layer, bits in quantized.items()}
-    return dict(sorted(costs.items(), key=lambda item: -item[1]))
+    layers = [layer for layer, bits in plan.bits.items() if bits != FLOAT]
+
+    def noise(run: Sequence[Layer]) -> float:
+        return trials.noise(replace(plan, bits=all_float | {layer: plan.bits[layer] for layer in run}))
+
+    length = 1 if len(layers) <= most_trials else ceil_divide(len(layers), most_trials // 3)
+    runs = {(run := tuple(layers[at : at + length])): noise(run) for at in range(0, len(layers), length)}
+    for _ in range((most_trials - len(runs)) // 2):
+        if (run := max((run for run in runs if len(run) > 1), key=runs.__getitem__, default=())) == ():
+            break
+        del runs[run]
+        runs |= {half: noise(half) for half in (run[: len(run) // 2], run[len(run) // 2 :])}
+    shares = sorted(((x, total / len(run)) for run, total in runs.items() for x in run), key=lambda pair: -pair[1])
+    return Sensitivities(dict(shares), frozenset(run[0] for run in runs if len(run) == 1))
+
+
+def nodes_worth_widening(groups: Sequence[Group], found: Sensitivities, goal: float) -> set[str]:
+    """Chooses the groups whose evening out removes the most noise, until the others have no more than the goal's."""
+    by_node = defaultdict[str, float](float)
+    for layer, own in found.noises.items():
+        by_node[layer.origins[0].node] += min(own, 1)
+
+    def saving(group: Group) -> float:
+        return sum(by_node[layer.origins[0].node] for layer in group.layers) * (1 - 1 / group.gain)
+
+    ranked, chosen = sorted(groups, key=lambda group: -saving(group) / len(group.widened)), set[str]()
+    for number, group in enumerate(ranked):
+        left = sum(map(saving, ranked[number:]))
+        if left <= goal or saving(group) < _LEAST_SAVING * left * len(group.widened):
+            break
+        chosen |= {layer.origins[0].node for layer in group.widened}
+    return chosen
+
+
+def _best_buys(noises: Mapping[Layer, float], element_cost: int) -> list[Layer]:
+    """Sorts the layers by the noise that widening one removes, for what it adds to the target's cost."""
+
+    def cost(layer: Layer) -> int:
+        return 1 + layer.multiply_adds + element_cost * max(example_of(x.size) for x in (layer.result, *layer.reads))
+
+    return sorted(noises, key=lambda layer: -noises[layer] / cost(layer))
 
 
 def _raised(plan: PrecisionPlan, layers: Sequence[Layer], bits: int) -> PrecisionPlan:
@@ -65,15 +120,16 @@ def _fewest_raised(
 
 
 def meeting_goal(
-    plan: PrecisionPlan, costs: Mapping[Layer, float], goal: float, ranking: Trials, judging: Trials, takes_floats: bool
+    plan: PrecisionPlan, found: Sensitivities, goal: float, ranking: Trials, judging: Trials, compiler: Compiler[Any]
 ) -> PrecisionPlan:
     """Returns a plan that meets the goal, or else the nearest. At least one product always stays quantized."""
     if judging.noise(plan) <= goal:
         return plan
-    narrow = [layer for layer in costs if plan.bits[layer] == 8]
+    takes_floats = compiler.takes_floats
+    narrow = [layer for layer in _best_buys(found.noises, compiler.element_cost) if plan.bits[layer] == 8]
     wide = _raised(plan, narrow, 16)
     if judging.noise(wide) > goal:
-        ranked = list(costs_of(wide, ranking))
+        ranked = _best_buys(sensitivities_of(wide, ranking, TRIALS_FOR_AUTO).noises, compiler.element_cost)
         if takes_floats:
             last = next((layer for layer in reversed(ranked) if layer.multiply_adds), ranked[-1])
             ranked.remove(last)

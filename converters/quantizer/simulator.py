@@ -1,17 +1,20 @@
 """Runs graphs on ONNX Runtime. They share one file of weights, so trying another precision costs little."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from converters.engines.onnx.observing import Histogram, observe
+from converters.engines.onnx.observing import DEEPEST_PART, Histogram, Moments, Patches, observe, second_moments
 from converters.engines.onnx.runtimes import run_file
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph, Value
 from converters.ir.module import with_outputs
+from converters.ir.symbols import static
 from converters.targets.onnx.nodes import Names
 from converters.targets.onnx.weights import WeightFile
 from converters.targets.onnx.writer import write_model
+
+_MOST_BYTES = 1 << 29  # Of second moments at a time.
 
 
 class Simulator:
@@ -29,6 +32,25 @@ class Simulator:
 
     def run(self, graph: Graph, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         return run_file(self._written(graph), samples)
+
+    def moments(
+        self,
+        graph: Graph,
+        read: Sequence[tuple[Value, Patches]],
+        samples: Sequence[Arrays],
+        most_rows: int,
+        to_legal: Callable[[Graph], Graph] = lambda x: x,
+    ) -> Iterator[tuple[tuple[Value, Patches], Moments]]:
+        """Yields the second moments of the products' inputs. A large model is run once for each share of them."""
+        sizes = ((depth := patches.depth(static(x.shape[-1]))) * min(depth, DEEPEST_PART) * 4 for x, patches in read)
+        for _, share in itertools.groupby(
+            zip(read, itertools.accumulate(sizes), strict=True), lambda x: x[1] // _MOST_BYTES
+        ):
+            names = Names(graph.inputs)
+            wanted = {names.fresh("observed"): key for key, _ in share}
+            model = self._written(to_legal(with_outputs(graph, {name: x for name, (x, _) in wanted.items()})))
+            found = second_moments(model, samples, {name: key[1] for name, key in wanted.items()}, most_rows)
+            yield from ((key, found.pop(name)) for name, key in wanted.items())
 
     def observe(
         self, graph: Graph, counted: Mapping[Value, Value], averaged: Mapping[Value, Value], samples: Sequence[Arrays]

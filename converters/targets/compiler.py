@@ -134,6 +134,11 @@ class Compiler(ABC, Generic[TargetOptions]):
         """Returns the target's choices for lowering quantized ops."""
         return Routing(self.options.canonicalize_qnn)
 
+    @property
+    def element_cost(self) -> int:
+        """What a layer's element adds to the target's cost if it gets wider, in multiply-adds that get wider."""
+        return 16
+
     def simplifying_passes(self) -> list[Pass]:
         return [*SIMPLIFY, rewriting(fold_batch_norm, self.holds_halves)]
 

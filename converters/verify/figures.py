@@ -1,6 +1,8 @@
 """The figures by which people judge how close two results are."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,12 +31,46 @@ def snr_db(signal: Array, errors: Array) -> float | None:
     return round(float(ratio), 2) if np.isfinite(ratio) else None
 
 
-def cosine(actual: Array, expected: Array) -> float | None:
-    finite = np.isfinite(expected)
-    a, b = actual[finite].astype(F64), expected[finite].astype(F64)
-    with np.errstate(all="ignore"):
-        similarity = (a * b).sum() / np.sqrt((a * a).sum()) / np.sqrt((b * b).sum())
-    return round(float(similarity), 8) if np.isfinite(similarity) else None
+@dataclass
+class Sums:
+    """What the figures need of any number of results. They are added one at a time, which bounds the memory."""
+
+    count: int = 0
+    errors: float = 0  # The sum of their squares.
+    peak: float = 0
+    # The rest counts only the elements whose expected values are under the ceiling.
+    counted: int = 0
+    signal: float = 0
+    own: float = 0
+    overlap: float = 0
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[Array, Array]], ceiling: float = np.inf) -> "Sums":
+        """Takes pairs of an actual and an expected result."""
+        sums = cls()
+        for actual, expected in pairs:
+            with np.errstate(all="ignore"):
+                errors, wide = np.abs(differences(actual, expected)), expected.astype(F64)
+                a, b = actual[kept := np.abs(wide) < ceiling].astype(F64), wide[kept]
+                sums.count, sums.counted = sums.count + errors.size, sums.counted + b.size
+                sums.errors += float(np.square(errors).sum())
+                sums.peak = float(np.maximum(sums.peak, errors.max(initial=0)))
+                sums.signal += float((b * b).sum())
+                sums.own += float((a * a).sum())
+                sums.overlap += float((a * b).sum())
+        return sums
+
+    @property
+    def snr_db(self) -> float | None:
+        with np.errstate(all="ignore"):
+            ratio = 10 * np.log10(np.divide(self.signal, self.counted) / np.divide(self.errors, self.count))
+        return round(float(ratio), 2) if np.isfinite(ratio) else None
+
+    @property
+    def cosine(self) -> float | None:
+        with np.errstate(all="ignore"):
+            similarity = self.overlap / np.sqrt(self.own) / np.sqrt(self.signal)
+        return round(float(similarity), 8) if np.isfinite(similarity) else None
 
 
 def class_axis(name: str, output: Value) -> int | None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.ir import Array, Graph, Value
-from converters.ir.types import F16, F64, is_float
+from converters.ir.types import F16, is_float
 from converters.loops.fusion import work_of
 from converters.report import Explanation, OutputError, Tolerance
 from converters.verify.comparison import Leeway, allowed_errors, compare
-from converters.verify.figures import class_axis, cosine, differences, snr_db, top1_agreement
+from converters.verify.figures import Sums, class_axis, top1_agreement
 from converters.verify.output_layout import OutputLayout, output_layouts
 from converters.verify.perturbation import Perturbation
 
@@ -157,10 +157,9 @@ class Judge:
         pairs = [self.comparable(trial, output.name) for trial in trials]
         if any(got.shape != want.shape for got, want in pairs):
             return output
-        actual, expected = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
-        if is_float(expected.dtype) or output.step:
-            output.snr_db = snr_db(expected.astype(F64), differences(actual, expected))
-            output.cosine = cosine(actual, expected)
+        if is_float(pairs[0][1].dtype) or output.step:
+            sums = Sums.of(pairs)
+            output.snr_db, output.cosine = sums.snr_db, sums.cosine
         if (axis := self.class_axis(output.name)) is not None and (filled := [x for x in pairs if x[1].size]):
             rows = [want.size // want.shape[axis] for _, want in filled]
             shares = [top1_agreement(got, want, axis) for got, want in filled]

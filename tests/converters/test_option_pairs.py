@@ -171,6 +171,9 @@ class Job:
     def min_snr_db(self):
         return 8
 
+    def max_kl(self):
+        return 0.5
+
     def keep_float(self):
         return ["head" if self.is_decoder else "third"]
 

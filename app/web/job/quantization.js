@@ -13,6 +13,11 @@ export function lossRows(losses) {
   return losses.flatMap((loss) => [loss, ...loss.parts.map((part) => ({ ...part, name: `${loss.name}${part.place}` }))]);
 }
 
+export function textLoss({ text, top1_agreement: agreement }) {
+  const perplexity = `perplexity ${precise(text.perplexity)} against ${precise(text.float_perplexity)}`;
+  return `KL divergence ${precise(text.kl)}, ${perplexity}, and the same top token for ${percent(agreement)} of ${counted(text.tokens, "token")} of ${text.text}`;
+}
+
 function Losses({ losses }) {
   const rows = lossRows(losses);
   const columns = {
@@ -25,10 +30,13 @@ function Losses({ losses }) {
   return html`<${Table} columns=${columns} items=${rows} />`;
 }
 
-function method(done) {
+function method(done, text) {
   const judged = done.held_out_samples ? `${counted(done.held_out_samples, "other")}` : "the same samples, which understates the loss";
   const work = Object.entries(done.work).filter(([, share]) => share > 0).map(([precision, share]) => `${percent(share)} in ${precision}`);
-  const goal = done.min_snr_db == null ? "" : ` The goal was ${done.min_snr_db} dB.`;
+  const goals = [done.min_snr_db != null && `${done.min_snr_db} dB`, done.max_kl != null && `a KL divergence of ${done.max_kl}`].filter(Boolean);
+  const goal = goals.length ? ` The goal was ${goals.join(" and ")}.` : "";
+  const feedback = done.calibration_samples ? `, with error feedback from ${counted(done.calibration_samples, "text")}` : "";
+  if (text) return `Only weights were rounded${feedback}. Measured on ${text.text}.${goal} Work: ${work.join(", ")}.`;
   if (!done.calibration_samples) return `Only weights were rounded. Measured on ${counted(done.held_out_samples, "sample")}.${goal} Work: ${work.join(", ")}.`;
   return `Calibrated by ${done.calibration} on ${counted(done.calibration_samples, "sample")}, and measured on ${judged}.${goal} Work: ${work.join(", ")}.`;
 }
@@ -55,6 +63,6 @@ export function Quantization({ report: { quantization_loss: losses, quantization
   return html`
     <${Losses} losses=${losses} />
     ${done && html`
-      <p class="faint">${method(done)}</p>
+      <p class="faint">${method(done, losses[0]?.text)}</p>
       <${Ranking} layers=${done.layers} showsAll=${query.ranking === "all"} showNode=${showNode} />`}`;
 }

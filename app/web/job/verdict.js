@@ -3,7 +3,7 @@
 import { link } from "../address.js";
 import { counted, decibels, isUnverified, precise } from "../format.js";
 import { html } from "../view.js";
-import { lossRows } from "./quantization.js";
+import { lossRows, textLoss } from "./quantization.js";
 
 const OUTSIDE_THE_MODEL = ["converter_crashed", "internal_error", "server_error", "worker_lost", "memory_limit", "time_limit"];
 const SHOWN_LOSSES = 3;
@@ -30,11 +30,13 @@ function outcome({ status, report }) {
 }
 
 // Shows the loss from the option `quantize`, which is usually far above the conversion's own error.
-function Loss({ losses }) {
+function Loss({ report: { quantization_loss: losses, quantization: done } }) {
   const rows = lossRows(losses);
   const worst = rows.toSorted((a, b) => (a.snr_db ?? Infinity) - (b.snr_db ?? Infinity)).slice(0, SHOWN_LOSSES);
   const texts = worst.map((loss) => `${loss.name} is off by up to ${precise(loss.max_abs_error)} (${decibels(loss)})`);
-  return html`<p><strong>Loss against the uploaded model: </strong>${texts.join("; ")}${rows.length > worst.length && "; more below"}.</p>`;
+  const onSamples = done?.held_out_samples ? `, on ${counted(done.held_out_samples, done.calibration_samples ? "held-out sample" : "sample")}` : "";
+  const stated = losses[0].text ? textLoss(losses[0]) : `${texts.join("; ")}${onSamples}${rows.length > worst.length ? "; more below" : ""}`;
+  return html`<p><strong>Loss against the uploaded model: </strong>${stated}.</p>`;
 }
 
 function FirstWrong({ wrong }) {
@@ -61,7 +63,7 @@ export function Verdict({ job }) {
         ${job.model_name} → ${job.target}${job.cached && " (from the cache)"}
         ${job.batch_id && html`, in <a href=${link(`batches/${job.batch_id}`)}>a batch</a>`}
       </p>
-      ${job.report?.quantization_loss.length > 0 && html`<${Loss} losses=${job.report.quantization_loss} />`}
+      ${job.report?.quantization_loss.length > 0 && html`<${Loss} report=${job.report} />`}
       ${job.report?.first_wrong && html`<${FirstWrong} wrong=${job.report.first_wrong} />`}
       ${detail && html`<p class="faint">${detail}</p>`}
       <${Stages} job=${job} />

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +16,8 @@ from onnx import helper
 from converters.engines.isolation import EngineError, engine_process
 from converters.engines.onnx.known_faults import faults_of_evaluator, faults_of_onnx_runtime
 from converters.engines.onnx.saturation import INTEGER_PRODUCTS, with_unsigned_weights, without_wrapping_sums
-from converters.engines.reference import Arrays, Reference
-from converters.engines.sessions import kept_open
+from converters.engines.reference import Arrays, Call, Reference, Result
+from converters.engines.sessions import Remote, kept_open
 from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
@@ -42,28 +44,40 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
     def evaluator(samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         return engine_process(_run_evaluator, file, samples)
 
-    @contextmanager
-    def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
-        with kept_open(engine_process, _loaded, file, as_it_is, has_bfloat16) as remote:
-            yield lambda inputs: remote(_run_once, inputs)
-
     return [
-        Reference(name, runtime, faults_of_onnx_runtime(model), session),
+        Reference(name, runtime, faults_of_onnx_runtime(model), partial(_session, file, as_it_is, has_bfloat16)),
         Reference(f"ONNX reference evaluator {version('onnx')}", evaluator, faults_of_evaluator(model)),
     ]
 
 
 def reference_for_export(written: Callable[[], Path]) -> Reference:
     """Returns ONNX Runtime on one of our exports. `written` gives its path, and is called only when it is run."""
-
-    @contextmanager
-    def session() -> Iterator[Callable[[Arrays], dict[str, Array]]]:
-        with kept_open(engine_process, _loaded, OnnxFile(written()), True, False) as remote:
-            yield lambda inputs: remote(_run_once, inputs)
-
     return Reference(
-        f"ONNX Runtime {version('onnxruntime')}", lambda samples: run_file(written(), samples), (), session
+        f"ONNX Runtime {version('onnxruntime')}",
+        lambda samples: run_file(written(), samples),
+        session=lambda: _session(OnnxFile(written()), as_it_is=True, has_bfloat16=False),
     )
+
+
+@dataclass(frozen=True)
+class _Session:
+    remote: Remote["onnxruntime.InferenceSession"]
+
+    def __call__(self, inputs: Arrays, /) -> dict[str, Array]:
+        return self.remote(_run_once, inputs)
+
+    def host(self, caller: Callable[[Call], Result]) -> Result:
+        return self.remote(_run_caller, caller)
+
+
+@contextmanager
+def _session(file: OnnxFile, as_it_is: bool, has_bfloat16: bool) -> Iterator[_Session]:
+    with kept_open(engine_process, _loaded, file, as_it_is, has_bfloat16) as remote:
+        yield _Session(remote)
+
+
+def _run_caller(session: "onnxruntime.InferenceSession", caller: Callable[[Call], Result]) -> Result:
+    return caller(partial(_run_once, session))
 
 
 def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:

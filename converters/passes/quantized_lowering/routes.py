@@ -11,6 +11,7 @@ from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import NeedsStaticShape
 from converters.manifest import QuantizedOp
+from converters.options import KEPT_FLOAT
 from converters.passes import Declined, PassContext
 from converters.passes.quantized_lowering.integer_forms import INTEGER_FORMS
 from converters.passes.quantized_lowering.sink import keeps_values
@@ -94,7 +95,9 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
 
     lowered = lower_all(graph)
     context.manifest.quantized_ops = list(entries.values())
-    through_float = [entry for entry in entries.values() if entry.route == "float"]
+    for entry in (entry for entry in entries.values() if entry.reason == NO_QUANTIZED_FORM):
+        entry.reason = context.left_in_float.get(entry.node, entry.reason)
+    through_float = [entry for entry in entries.values() if entry.route == "float" and entry.reason != KEPT_FLOAT]
     for reason in dict.fromkeys(entry.reason for entry in through_float):
         nodes = [f'"{entry.node}"' for entry in through_float if entry.reason == reason]
         message = f"{first_few(nodes)}: dequantized and computed in float, because {reason}."

@@ -95,7 +95,7 @@ class Storage:
         halved = (product is not None or data.size >= _LARGE_CONSTANT) and self.can_halve(data)
         if product is not None:
             return self.of_filters(name, data.transpose(order), halved), order
-        return replace(Buffer.of_weights(name, data), halved=halved), order
+        return replace(Buffer.of_weights(name, data), halved=halved or _is_exact_in_halves(data)), order
 
     def of_filters(self, name: str, data: Array, halved: bool) -> Buffer:
         """Packs filters by output channel, so that all that one work item reads lies in one image row."""
@@ -115,6 +115,14 @@ class Storage:
     @cached_property
     def _unfit_for_halves(self) -> set[Value]:
         return set[Value]().union(*(_unfit_for_halves(x, self.half_arithmetic) for x in self.module.entries.values()))
+
+
+def _is_exact_in_halves(data: Array) -> bool:
+    """True for a large constant that loses nothing in float16, such as the scales of packed weights."""
+    if data.dtype != F32 or data.size < _LARGE_CONSTANT or not _peak(data) <= _LARGEST_HALF:
+        return False
+    is_normal = (np.abs(data) >= np.finfo(np.float16).tiny) | (data == 0)
+    return bool((is_normal & (data.astype(np.float16) == data)).all())
 
 
 def _unfit_for_halves(graph: Graph, half_arithmetic: bool) -> set[Value]:

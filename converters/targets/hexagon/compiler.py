@@ -124,6 +124,10 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def keeps_blocks(self) -> bool:
         return True
 
+    @property
+    def element_cost(self) -> int:
+        return 100  # Half a packet, which does about 200 multiply-adds.
+
     def routing(self) -> Routing:
         # Scalar integer code is still far faster here than scalar float code.
         return Routing(self.options.canonicalize_qnn, route_to_kernel, integer_form, "integer", route_attention)

@@ -118,7 +118,9 @@ def test_rounding_is_no_worse_than_to_the_nearest_of_plain_steps(matrix, bits):
     step = np.where(peaks, peaks / -half, 1)
     plain = np.rint(blocks / step).clip(-half, half - 1) * step
     errors = [np.linalg.norm(x - blocks, axis=-1) for x in ((steps - float(half)) * scales[..., None], plain)]
-    assert (errors[0] <= errors[1] + 2e-3 * abs(peaks[..., 0]) + 1e-36).all()
+    # A stored scale has 11 bits, and is a multiple of 2^-15 of its row's largest.
+    of_scales = np.linalg.norm(blocks, axis=-1) / 2**10 + abs(peaks).max(1) / 2**11
+    assert (errors[0] <= errors[1] + of_scales + 1e-36).all()
 
 
 def perceptron(path):
@@ -131,7 +133,8 @@ def perceptron(path):
 def test_w4_needs_no_samples_and_its_file_keeps_open_dimensions(target, tmp_path):
     model = perceptron(tmp_path / "m.onnx")
     assert_verified(report := converters.convert(model, target, tmp_path / "out", quantize="w4"))
-    assert [(x.node, x.precision) for x in report.quantization.layers] == [("first", "int4"), ("second", "int4")]
+    precisions = {x.node: x.precision for x in report.quantization.layers}
+    assert precisions == {"first": "int4", "second": "int4", "tiny": "float"}
     assert_packed(report, 4, matrices=2.1)
     feeds = {"x": floats(50, 200)}
     (exact,), (rounded,) = (onnx_runtime(x, feeds).values() for x in (model, tmp_path / "out/model.quantized.onnx"))
@@ -145,7 +148,7 @@ def test_w4_heeds_its_controls(tmp_path):
     def convert(source=model, **options):
         return converters.convert(source, "stablehlo", tmp_path / "out", quantize="w4", **options)
 
-    assert [x.precision for x in convert(keep_float=["sec*"]).quantization.layers] == ["int4", "float"]
+    assert [x.precision for x in convert(keep_float=["sec*"]).quantization.layers] == ["int4", "float", "float"]
     assert_verified(recheck(model, tmp_path / "out", tmp_path / "again"))
     assert codes(convert(min_snr_db=40)) == ["quantization_loss"]
     assert 'Did you mean "first"' in convert(keep_float=["frist"]).errors[0].hint

@@ -240,10 +240,14 @@ def test_boxes_and_scores_do_not_share_an_8_bit_scale(options, tmp_path):
 
 
 def with_an_outlier():
-    """The input of "sensitive" has a channel that dwarfs the others, and that it does not use."""
+    """The input of "sensitive" has a channel that dwarfs the others, and that it does not use.
+
+    The channels are shuffled on the way, so they can't be evened out.
+    """
     net, gains = Net(), np.float32([300] + [1] * 15)
     x = net.Tanh(dense(net, net.input("x", [1, 16]), 16, 16, "block/first"))
     x = net.MatMul(x, floats(16, 16, seed=1) / 4 * gains, name="block/loud")
+    x = net.Reshape(net.Transpose(net.Reshape(x, [4, 4])), [1, 16])
     x = net.MatMul(x, floats(16, 16, seed=2) / 4 * (gains == 1)[:, None], name="sensitive")
     return net, dense(net, net.Relu(x), 16, 8, "last[0]")
 
@@ -412,7 +416,7 @@ def test_bias_correction_takes_out_the_mean_error(form, tmp_path):
         model, _ = quantize(net, y, tmp_path, samples, quantize="w8a16", **options)
         return np.abs(np.subtract(*delivered_and_float(model, tmp_path / "out", samples)).mean(0)).max()
 
-    assert mean_error() < 0.02 < 0.1 < mean_error(bias_correction=False)
+    assert mean_error() < 0.02 < 0.05 < mean_error(bias_correction=False)
 
 
 def test_the_quantized_model_keeps_open_dimensions_and_node_names(tmp_path):

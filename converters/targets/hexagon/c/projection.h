@@ -5,8 +5,8 @@
  * scale is a 31-bit mantissa times one power of two per output, so the blocks are summed in integers too.
  *
  * A *tile* is 32 outputs, one in each lane. It has a vector for each word of their weights, one for each block's
- * mantissas, one for the zero points of every four blocks, and one for the powers. A *run* is 32 terms of one block, or
- * 16 if the block size is no multiple of 32. */
+ * mantissas (or for two blocks', if 16 bits hold them), one for the zero points of every four blocks, and one for the
+ * powers. A *run* is 32 terms of one block, or 16 if the block size is no multiple of 32. */
 #include "shuffles.h"
 
 #define PROJECTED_ROWS 4 /* These rows are prepared together, and read a tile while it is in the cache. */
@@ -17,6 +17,7 @@
 
 typedef struct {
     int rows, depth, outputs, bits, block;
+    int has_short_mantissas;
     int zero;    /* The zero point of all blocks, or OWN_ZEROS. */
     int epsilon; /* The float32 bits of a fused RMS norm's epsilon, or negative for no norm. */
 } projection_shape;
@@ -29,6 +30,13 @@ typedef struct {
 } prepared_row;
 
 INLINE int run_of(projection_shape s) { return s.block % LANES ? LANES / 2 : LANES; }
+
+INLINE int mantissa_vectors(projection_shape s) { return (s.depth / s.block + s.has_short_mantissas) >> s.has_short_mantissas; }
+
+INLINE vector mantissas_of(const vector *tile, unsigned block, projection_shape s) {
+    if (!s.has_short_mantissas) return tile[block];
+    return and_words(shifted_left(tile[block / 2], ~block % 2 * 16), WORDS(-65536));
+}
 
 /* Writes the row times its gain to every other vector of `terms`, and returns the norm's factor. */
 INLINE float apply_norm(const float *row, const float *gain, vector *terms, projection_shape s) {
@@ -112,7 +120,8 @@ INLINE void sums_of_tile(vector totals[], int count, const vector *weights, cons
         FOR_EACH_ROW both[i] = lane_of(own + i * pitch + 1, term % LANES), sums[i] = both[i] >> LIFT_BITS;
         const vector own_zeros = s.zero == OWN_ZEROS ? and_words(shifted_right(zeros[block / 4], block % 4 * 8), WORDS(255)) : WORDS(0);
         sums_of_run(results, count, weights, digits, sums, own_zeros, s);
-        FOR_EACH_ROW running[i] = add_words(running[i], rounded_product(results[i], shifted_right(mantissas[block], rows[i].shift + (both[i] & LIFTS))));
+        const vector scales = mantissas_of(mantissas, block, s);
+        FOR_EACH_ROW running[i] = add_words(running[i], rounded_product(results[i], shifted_right(scales, rows[i].shift + (both[i] & LIFTS))));
     }
     FOR_EACH_ROW totals[i] = running[i];
 }
@@ -138,7 +147,7 @@ INLINE vector scaled_to_floats(vector sums, vector powers, float factor) {
 
 INLINE void projection(const float *in, const int32_t *used, const float *gain, const void *weights, const void *mantissas,
                        const void *zeros, const float *powers, float *out, void *scratch, share part, projection_shape s) {
-    const int rows = minimum_i32(*used, s.rows), words = s.depth * s.bits / 32, blocks = s.depth / s.block;
+    const int rows = minimum_i32(*used, s.rows), words = s.depth * s.bits / 32, blocks = s.depth / s.block, pitch = mantissa_vectors(s);
     const range own = range_of_part((s.outputs + LANES - 1) / LANES, 1, part);
     for (int top = 0; top < rows && own.first < own.end; top += PROJECTED_ROWS) {
         const int count = minimum_i32(rows - top, PROJECTED_ROWS);
@@ -146,8 +155,8 @@ INLINE void projection(const float *in, const int32_t *used, const float *gain, 
         for (int i = 0; i < count; ++i)
             prepared[i] = prepare_row(in + (top + i) * s.depth, gain, (vector *)scratch + 2 * i * ((s.depth + LANES - 1) / LANES), s);
         for (int tile = own.first; tile < own.end; ++tile) {
-            const vector *packed = (const vector *)weights + tile * words, *scales = (const vector *)mantissas + tile * blocks;
-            if (tile + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + blocks, blocks * VECTOR_BYTES);
+            const vector *packed = (const vector *)weights + tile * words, *scales = (const vector *)mantissas + tile * pitch;
+            if (tile + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + pitch, pitch * VECTOR_BYTES);
             const vector *own_zeros = (const vector *)zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
             vector sums[PROJECTED_ROWS];
             if (s.rows >= PROJECTED_ROWS && count == PROJECTED_ROWS) sums_of_tile(sums, PROJECTED_ROWS, packed, scales, own_zeros, prepared, s);
@@ -169,7 +178,8 @@ INLINE void block_rows(const int32_t *indices, const void *weights, const void *
     for (int row = own.first; row < own.end; ++row) {
         const int tile = indices[row] / LANES, lane = indices[row] % LANES;
         for (int block = 0; block < blocks; ++block) {
-            const int32_t mantissa = lane_of((const vector *)mantissas + tile * blocks + block, lane);
+            const vector of_tile = mantissas_of((const vector *)mantissas + tile * mantissa_vectors(s), (unsigned)block, s);
+            const int32_t mantissa = lane_of(&of_tile, lane);
             const float scale = (float)mantissa * 0x1p-31f * powers[indices[row]];
             int zero = s.zero;
             if (zero == OWN_ZEROS) zero = lane_of((const vector *)zeros + tile * ((blocks + 3) / 4) + block / 4, lane) >> block % 4 * 8 & 255;

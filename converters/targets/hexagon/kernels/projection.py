@@ -40,6 +40,9 @@ def tiles_of(matrix: Sequence[Value]) -> Mapping[str, Value]:
     exponents = np.frexp(largest)[1]
     mantissas = np.ldexp(scales, 31 - exponents[:, None], dtype=F32)
     mantissas = np.rint(mantissas, out=mantissas).astype(I32)
+    if mantissas.shape[1] > 1 and not (mantissas & 0xFFFF).any():
+        mantissas = np.pad((mantissas >> 16).astype(np.int16), [(0, 0), (0, mantissas.shape[1] % 2)])
+        mantissas = np.ascontiguousarray(mantissas).view(I32)
     if _common_zero(matrix[2]) is None:
         zeros = np.pad(zeros, [(0, 0), (0, -zeros.shape[1] % _WORD)])
     else:
@@ -52,7 +55,7 @@ def tiles_of(matrix: Sequence[Value]) -> Mapping[str, Value]:
     }
 
 
-def _fields(op: Value) -> dict[str, int]:
+def _fields(op: Value, tiler: Tiler) -> dict[str, int]:
     matrix, bits = ops.matrix_of(op), op.attrs["bits"]
     (outputs, depth), zero = ops.matrix_shape(matrix, bits), _common_zero(matrix[2])
     return {
@@ -61,20 +64,21 @@ def _fields(op: Value) -> dict[str, int]:
         "outputs": outputs,
         "bits": bits,
         "block": depth // matrix[0].static_shape[1],
+        "has_short_mantissas": int(tiler(tuple(matrix))["mantissas"].static_shape[1] < matrix[1].static_shape[1]),
         "zero": _OWN_ZEROS if zero is None else zero,
     }
 
 
 def projection(op: Value, tiler: Tiler) -> Plan:
     (x, used, gain, *matrix), epsilon = op.operands, op.attrs["epsilon"]
-    fields = _fields(op) | {"epsilon": _NO_NORM if epsilon is None else float_bits(epsilon)}
+    fields = _fields(op, tiler) | {"epsilon": _NO_NORM if epsilon is None else float_bits(epsilon)}
     operands = {"in": x, "used": used, "gain": constant([0], F32) if epsilon is None else gain, **tiler(tuple(matrix))}
     scratch = min(fields["rows"], _ROWS_AT_A_TIME) * 2 * ceil_divide(fields["depth"], LANES) * VECTOR
     return Plan("hvx_projection", op, operands, lambda _: fields, scratch)
 
 
 def embedding(op: Value, tiler: Tiler) -> Plan:
-    (indices, *matrix), fields = op.operands, _fields(op)
+    (indices, *matrix), fields = op.operands, _fields(op, tiler)
     wide = indices if indices.dtype.itemsize >= _WORD else indices.astype(I32)
     inside = ops.clip(wide, 0, fields["outputs"] - 1).astype(I32)
     return Plan("block_rows", op, {"indices": inside, **tiler(tuple(matrix))}, lambda _: fields)
