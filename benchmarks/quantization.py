@@ -1,4 +1,4 @@
-"""Our quantizer beside ONNX Runtime's with its defaults, on real inputs that neither was calibrated on.
+"""Our quantizer beside ONNX Runtime's with the best of three settings, on real inputs that neither was calibrated on.
 
     .venv/bin/python -m benchmarks.quantization FOLDER [--only NAME]...
 
@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+import onnx.version_converter
+from onnxruntime.quantization import CalibrationDataReader, CalibrationMethod, QuantType, quantize_static
 
 import converters
 from benchmarks.shipped_models import fetch
@@ -27,6 +28,10 @@ from tests.support.vela import vela
 
 CONFIDENT, SAME_BOX = 0.25, 0.5  # A detection's least score, and the overlap of two boxes of one object.
 BORDERLINE = 0.05
+PER_CHANNEL = {"per_channel": True, "activation_type": QuantType.QUInt8}
+PRODUCTS_ONLY = {**PER_CHANNEL, "op_types_to_quantize": ["Conv", "MatMul", "Gemm"]}
+CLIPPED = {"calibrate_method": CalibrationMethod.Percentile}
+PEER_SETTINGS = [PER_CHANNEL, PRODUCTS_ONLY, {**PRODUCTS_ONLY, **CLIPPED}]
 
 
 def cosine(actual, expected):
@@ -49,9 +54,15 @@ def features(actual, expected, inputs):
     return (found := cosine(actual, expected)) >= 0.99, f"cosine {found:.4f}"
 
 
+def snr_db(actual, expected):
+    return float(
+        10 * np.log10(np.square(expected, dtype=float).sum() / np.square(actual - expected, dtype=float).sum())
+    )
+
+
 def classes(actual, expected, inputs):
     same, found = np.mean(actual.argmax(-1) == expected.argmax(-1)), cosine(actual, expected)
-    return same >= 0.98 or found >= 0.99, f"top-1 {same:.1%}, cosine {found:.4f}"
+    return same >= 0.98 or found >= 0.99, f"top-1 {same:.1%}, cosine {found:.4f}, {snr_db(actual, expected):.1f} dB"
 
 
 def overlap(a, b):
@@ -103,6 +114,11 @@ GOALS = [
     Goal("vit", classes),
     Goal("distilbert", classes),
     Goal("whisper", features),
+    Goal("efficientnet", classes),
+    *(
+        Goal(x, classes, {"quantize": "int8", "min_snr_db": 0})
+        for x in ("efficientnet", "mobilenetv2", "regnety", "convnext", "deit")
+    ),
 ]
 
 
@@ -130,7 +146,8 @@ class Reader(CalibrationDataReader):
 
 def measure(goal, folder, out):
     model = model_file(goal.model, folder)
-    calibration, test = (dict(np.load(folder / f"{goal.model}.{part}.npz")) for part in ("calibration", "test"))
+    inputs = goal.model if (folder / f"{goal.model}.test.npz").exists() else "resnet18"
+    calibration, test = (dict(np.load(folder / f"{inputs}.{part}.npz")) for part in ("calibration", "test"))
     started = time.monotonic()
     report = converters.convert(model, goal.target, out, inputs=calibration, **goal.options)
     seconds, title = time.monotonic() - started, f"{goal.model}, {', '.join(map(str, goal.options.values()))}"
@@ -142,9 +159,14 @@ def measure(goal, folder, out):
     if goal.options.get("profile") == "int":
         is_met = is_met and not re.search(r"[x<]f(16|32)>", (out / "model.tosa.mlir").read_text())
         ours += f"; Vela leaves {vela(out / 'model.tosa', out).cpu_operators} operators to the CPU"
-    quantize_static(model, out / "theirs.onnx", Reader(calibration))
-    theirs = goal.judge(outputs_of(out / "theirs.onnx", test), expected, test)[1]
-    times = f"{report.stages[0].seconds:.0f} s, {seconds:.0f} s"
+    tried, source = [], onnx.load(model)
+    if source.opset_import[0].version < 13:  # Scales by channel need that opset.
+        onnx.save(onnx.version_converter.convert_version(source, 13), model := out / "upgraded.onnx")
+    for settings in PEER_SETTINGS:
+        quantize_static(model, out / "theirs.onnx", Reader(calibration), **settings)
+        tried.append(outputs_of(out / "theirs.onnx", test))
+    theirs = goal.judge(max(tried, key=lambda x: snr_db(x, expected)), expected, test)[1]
+    times = f"{next(x.seconds for x in report.stages if x.name == 'quantize'):.0f} s, {seconds:.0f} s"
     print(f"| {title} | {ours} | {report.quantization.work['int8']:.0%} | {times} | {theirs} |", flush=True)
     return is_met
 

@@ -1,6 +1,6 @@
-"""Writes what `benchmarks.quantization` needs: three exported models, and real inputs for all six.
+"""Writes what `benchmarks.quantization` needs: exported models, and real inputs.
 
-Run it in an environment of its own, with torch, transformers and pillow, on Debian:
+Run it in an environment of its own, with torch, transformers, timm and pillow, on Debian:
 
     python benchmarks/quantization_inputs.py FOLDER
 
@@ -15,6 +15,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 import transformers
 from PIL import Image, ImageOps
@@ -116,6 +117,15 @@ MODELS = {
     "whisper": (lambda: transformers.WhisperModel.from_pretrained(WHISPER).encoder, "hidden"),
 }
 
+# These take ResNet-18's inputs.
+CLASSIFIERS = {
+    "efficientnet": "efficientnet_b0",
+    "mobilenetv2": "mobilenetv2_100",
+    "regnety": "regnety_002",
+    "convnext": "convnext_atto",
+    "deit": "deit_tiny_patch16_224",
+}
+
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
     for part in ("calibration", "test"):
@@ -126,3 +136,11 @@ if __name__ == "__main__":
         example = tuple(torch.from_numpy(x[:1]) for x in inputs[name].values())
         names = {"input_names": list(inputs[name]), "output_names": [output]}
         torch.onnx.export(FirstOutput(load()).eval(), example, folder / f"{name}.onnx", verbose=False, **names)
+    for name, source in CLASSIFIERS.items():
+        network, names = (
+            timm.create_model(source, pretrained=True),
+            {"input_names": ["image"], "output_names": ["logits"]},
+        )
+        torch.onnx.export(
+            network.eval(), (torch.zeros(1, 3, 224, 224),), folder / f"{name}.onnx", dynamo=False, **names
+        )

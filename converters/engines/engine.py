@@ -42,7 +42,10 @@ class Engine(ABC):
         return None
 
     def curve_error(self, op: Value) -> float:
-        """Returns the absolute error with which it approximates an op, beyond rounding. A quantize's is in steps."""
+        """Returns the absolute error with which it approximates an op, beyond rounding.
+
+        A quantize's is in steps. A matmul's is the share by which the highest values of its second operand are clipped.
+        """
         return 0
 
     @property

@@ -1,6 +1,6 @@
 """The float model in the form that is quantized: simplified, in float32, and in ops that ONNX has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from converters.importers.bound_model import BoundModel, seeded_references
 from converters.importers.source import Source
 from converters.ir import Graph, Module, Value, ops, parameter
 from converters.ir.builder import building
-from converters.ir.rewrite import in_every_region, inline_region
+from converters.ir.rewrite import in_every_region, inline_region, rewrite_graph
 from converters.ir.types import BF16, F16, F32, F64, is_float
 from converters.passes import PassContext, reporting, rewriting
 from converters.passes.blocks import expand_blocks
@@ -49,12 +49,25 @@ def _in_float32(graph: Graph, context: PassContext) -> Graph:
     return Graph(inputs, outputs)
 
 
+def _as_dense_layers(graph: Graph) -> Graph:
+    """Drops the batch axes of a product's constant if they have length 1, so that it is quantized as weights."""
+
+    def rewrite(op: Value, new: Mapping[Value, Value]) -> Value | None:
+        if op.prim is not ops.matmul or not (weights := op.operands[1]).is_constant or weights.rank == 2:
+            return None
+        is_one_matrix = all(length == 1 for length in weights.shape[:-2])
+        return op.with_operands(new[op.operands[0]], weights.reshape(weights.shape[-2:])) if is_one_matrix else None
+
+    return rewrite_graph(graph, rewrite)
+
+
 _PASSES = [
     reporting(_in_float32),
     rewriting(join_constant_scatters),
     rewriting(slice_parts),
     rewriting(fuse_normalizations),
     *SIMPLIFY,
+    rewriting(_as_dense_layers),
     rewriting(fold_batch_norm),
     reporting(legalize, LEGALITY),
 ]

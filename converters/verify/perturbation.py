@@ -221,6 +221,8 @@ class Perturbation:
             x, scale, zero = operands
             dither = max(_DITHER, self._curve_error(op) if self._curve_error else 0)
             return evaluate(op, [(x + dither * self._jitter(op.static_shape) * scale).astype(x.dtype), scale, zero])
+        if op.prim is ops.matmul and self._curve_error and (share := self._curve_error(op)):
+            operands = [operands[0], np.minimum(operands[1], operands[1].max(initial=0) * (1 - share))]
         if op.prim is ops.rescale and op.attrs["nearly"]:
             return self._with_flips(evaluate(op, operands))
         if (plain := self._unquantized.get(op)) is not None:  # A tie that flips is a boundary, and no noise.
@@ -241,7 +243,9 @@ class Perturbation:
                 terms[number] = np.where(np.isinf(x), x, moved).astype(x.dtype)  # A mask of -inf must not become NaN.
         result = evaluate(op, terms)
         wide = result.astype(np.result_type(result, F32))
-        absolute = max(saturation_error(op), self._curve_error(op) if self._curve_error else 0)
+        absolute = max(
+            saturation_error(op), self._curve_error(op) if self._curve_error and op.prim is not ops.matmul else 0
+        )
         error = np.where(np.abs(wide) < 1, absolute, 0) if absolute else 0
         noisy = wide + (unit * np.abs(wide) + error) * self._jitter(result.shape)
         noisy = np.where(np.isfinite(wide), noisy, wide).astype(op.dtype)

@@ -27,6 +27,8 @@ from converters.ir.types import I32, I64, converted
 CURVE_ERRORS = {"sigmoid": 7e-4, "tanh": 4e-5, "gelu": 2e-3, "sin": 3e-4, "cos": 3e-4}
 FUSED_CURVE_ERRORS = CURVE_ERRORS | {"sigmoid": 4e-3, "tanh": 7e-3, "gelu": 4e-3}
 
+_CLIPPED_SHARE = 1 - 0x7F7F / 0x7FFF  # A product reads a 16-bit second operand as two signed bytes.
+
 
 def _ends_a_layer(x: Value) -> bool:
     """True if a value is a convolution or a product, apart from a bias, a batch norm and a change of layout."""
@@ -164,6 +166,8 @@ class QnnEngine(Engine):
         if op.prim is ops.quantize:  # A dynamic one is left out, in ONNX's form and in LiteRT's. That is half a step.
             scale = uniform_value(op.operands[1])
             return 0.5 * (not op.operands[1].is_constant or (scale == 1 and op.attrs["ties_away"]))
+        if op.prim is ops.matmul and (right := op.operands[1]).prim is ops.dequantize:
+            return _CLIPPED_SHARE * (right.operands[0].dtype.itemsize == 2)
         is_fused = op.prim.name in CURVE_ERRORS and _ends_a_layer(op.operands[0])
         return (FUSED_CURVE_ERRORS if is_fused else CURVE_ERRORS).get(op.prim.name, 0)
 

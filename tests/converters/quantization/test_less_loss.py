@@ -78,7 +78,9 @@ def uneven_channels(activation):
 
 
 @quick_on("hexagon", "tosa")
-@pytest.mark.parametrize("activation", [lambda net, x: net.Relu(x), lambda net, x: net.Mul(x, net.Sigmoid(x))], ids=["relu", "silu"])
+@pytest.mark.parametrize(
+    "activation", [lambda net, x: net.Relu(x), lambda net, x: net.Mul(x, net.Sigmoid(x))], ids=["relu", "silu"]
+)
 def test_a_few_large_channels_do_not_drown_the_others(activation, target, tmp_path):
     model, report = quantize(*uneven_channels(activation), tmp_path, {"x": floats(40, 3, 6, 6)}, target)
     assert_verified(report)
