@@ -25,7 +25,7 @@ def convert(
 ) -> Report:
     """Writes the artifacts, the IR of each stage and report.json into `out`. A refusal is returned as a report too.
 
-    `inputs` are sample inputs for verification: arrays by name, or the path of an .npz file.
+    `inputs` are sample inputs for verification: arrays by name, or the path of an .npz file, a folder or an archive.
     A failure never replaces a good bundle in `out`: its files then go into `out/failed`.
     """
     from converters.delivery.bundle_folder import BundleFolder
@@ -42,18 +42,17 @@ def convert(
         return Report(target=target).fail(*conflict.diagnostics)
 
 
-def run(out: Path | str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def run(out: Path | str, inputs: Path | str | Mapping[str, Array]) -> dict[str, Array]:
     """Runs the artifact in `out` on its target's engine, by the source's names and types.
 
+    It takes what `convert` does as `inputs`. The outputs of several samples are stacked along a new first axis.
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
     from converters.delivery.output_folder import reading
-    from converters.pipeline.generation import last_logits
-    from converters.targets.bundles import open_bundle
+    from converters.pipeline.running import run_bundle
 
     with reading(Path(out)):
-        bundle = open_bundle(Path(out))
-        return last_logits(Path(out), dict(inputs)) if bundle.manifest.language else bundle.run(inputs)
+        return run_bundle(Path(out), Path(inputs) if isinstance(inputs, str) else inputs)[0]
 
 
 def generate(

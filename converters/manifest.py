@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from converters.preprocess import Preprocess
+
 MANIFEST_NAME = "manifest.json"
 QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT = "model.qnn.onnx", "model_ctx.onnx", "model_ctx_qnn.bin"
 
@@ -189,6 +191,7 @@ class BundleFacts(BaseModel):
     options: dict[str, Any] = Field({}, description="The options as they took effect, defaults included.")
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
+    preprocess: dict[str, Preprocess] = Field({}, description="The option of that name, completed, by input.")
     constraints: list[str] = Field([], description="The conditions on the open dimensions, which the artifact checks.")
     padding: Padding | None = None
     seed: str | None = Field(None, description="The input that the random operators draw from.")

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from converters.diagnostics import Code, ConversionError, error
+from converters.preprocess import Preprocess, PreprocessByInput
 
 
 def _no_boolean(given: Any) -> Any:
@@ -102,6 +103,12 @@ class Options(BaseModel):
         default_factory=dict,
         description="Inputs that become constants, each with one value or with nested lists.",
         examples=[{"sample_rate": 16000}],
+    )
+    preprocess: Annotated[PreprocessByInput, _SELECTS_MODEL | Scope.NOT_WITH_LLM] = Field(
+        default_factory=dict,
+        description="How raw data becomes each input. With `pixels`, the artifact takes a camera's bytes, and samples "
+        "may be images.",
+        examples=[{"image": {"pixels": "rgba", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}}],
     )
     llm: bool = Field(False, description="Convert a decoder into a bundle that keeps its KV cache and generates text.")
     context_length: Annotated[Annotated[Length, Field(le=2**20)] | None, Scope.NEEDS_LLM] = Field(
@@ -247,7 +254,7 @@ def parse_options(model: type[TargetOptions], given: Mapping[str, Any]) -> Targe
         for problem in invalid.errors():
             key = ".".join(map(str, problem["loc"]))
             if problem["type"] == "extra_forbidden":
-                hint = suggestion(key, model.model_fields)
+                hint = suggestion(str(problem["loc"][-1]), (Preprocess if problem["loc"][1:] else model).model_fields)
                 found.append(error(Code.UNKNOWN_OPTION, f'Unknown option "{key}".', hint))
             else:
                 reason = problem["msg"].removeprefix("Value error, ").rstrip(".")

@@ -189,6 +189,34 @@ class QuantizationSummary(BaseModel):
     layers: list[QuantizedLayer] = Field(description="The layers, sorted by the accuracy that they cost.")
 
 
+class TopScores(BaseModel):
+    top1: float = Field(description="The share of the samples whose label is the best class.")
+    top5: float | None = Field(description="The share whose label is among the five best. Null for five or fewer.")
+
+
+class DifferingSample(BaseModel):
+    index: int
+    name: str = Field(description="Its path within the samples' folder, or else its index.")
+    snr_db: float | None = Field(description="The SNR of its worst output against the source's.")
+    label: str | None = None
+    source_class: str | None = None
+    artifact_class: str | None = None
+    picture: str | None = Field(None, description="On a server, the job's file with a thumbnail. No bundle has it.")
+
+
+class Accuracy(BaseModel):
+    """How the artifact does on the user's samples, beside the uploaded model."""
+
+    output: str | None = Field(description="The output with the classes' scores, if there is one.")
+    samples: int
+    measured_on: str = Field(description="What gave the artifact's figures.")
+    labels: str | None = Field(description="Where the labels came from. Null if there are none.")
+    source: TopScores | None
+    artifact: TopScores | None
+    agreement: float | None = Field(description="The share on which both have the same best class.")
+    differing: list[DifferingSample] = Field(description="The samples on which they differ most, the worst first.")
+
+
 class Upgrade(BaseModel):
     node: str
     op: str
@@ -240,6 +268,7 @@ class Report(BundleFacts):
     diagnostics: list[Diagnostic] = []
     verification: Verification = Verification()
     cost: Cost | None = Field(None, description="Null if no artifact was made.")
+    accuracy: Accuracy | None = Field(None, description="Null without samples of the user's, or if the check failed.")
     first_wrong: FirstWrong | None = None
     repro: Repro | None = None
     layers: list[LayerError] = Field([], description="The error at each node, with the option `per_layer`.")
@@ -252,6 +281,10 @@ class Report(BundleFacts):
     @property
     def errors(self) -> list[Diagnostic]:
         return [diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "error"]
+
+    @property
+    def pictures(self) -> list[str]:
+        return [one.picture for one in self.accuracy.differing if one.picture] if self.accuracy else []
 
     @property
     def is_unverified(self) -> bool:

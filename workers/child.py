@@ -40,4 +40,4 @@ def run(request: Request) -> None:
             recheck(request.model, request.bundle, request.out, request.inputs, checkpoint, *device)
         else:
             job = request.model, request.target, request.out, request.options, request.inputs
-            run_pipeline(*job, checkpoint, request.references)
+            run_pipeline(*job, checkpoint, request.references, request.keeps_pictures)

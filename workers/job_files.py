@@ -36,11 +36,12 @@ def prepare(settings: Settings, backend: BlobBackend, job: Job) -> Request:
         out=folder / "out",
         options=job.options,
         references=references_of(settings, job),
+        keeps_pictures=True,
     )
     request.model.parent.mkdir(parents=True)
     backend.fetch(job.model_sha256, request.model)
     if job.inputs_sha256:
-        request.inputs = folder / "inputs.npz"
+        request.inputs = folder / "inputs"
         backend.fetch(job.inputs_sha256, request.inputs)
     if settings.confine_jobs:
         request.tool_cache = _tool_cache(job.owner)

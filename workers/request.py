@@ -36,6 +36,7 @@ class Request(BaseModel):
     device: str | None = None  # The user's device to verify on.
     device_libraries: list[str] = []  # Folders on that device.
     references: Path | None = None  # See `workers.references`.
+    keeps_pictures: bool = False  # A job of the service does, for its page.
     tool_cache: Path | None = None  # Compilers use this folder between jobs, instead of the user's cache.
     confinement: Confinement | None = None
     scratch: Path = Path()

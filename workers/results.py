@@ -21,6 +21,7 @@ def publish(store: Store, job: Job, report: Report, out: Path) -> bool:
         blobs[artifact.name] = blob = NewBlob.of(inside(out, artifact.name))
         if blob.sha256 != artifact.sha256:
             raise OSError(errno.EIO, f"{artifact.name} changed after it was written")
+    blobs |= {name: NewBlob.of(inside(out, name)) for name in report.pictures}
     artifacts = [Artifact(name=name, bytes=x.bytes, sha256=x.sha256) for name, x in blobs.items()]
     with store.blobs.storing(list(blobs.values())):
         return store.leases.finish(job, report, artifacts)

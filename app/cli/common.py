@@ -11,6 +11,7 @@ from app.cli import Exit, UsageError
 from app.text import printable
 from converters.diagnostics import Code, ConversionError, Diagnostic, by_cause, first_few
 from converters.engines.isolation import EngineError, EngineUnavailable
+from converters.formats.recognition import foreign_folder
 from converters.report import Report
 from workers.settings import Limits
 
@@ -25,6 +26,15 @@ def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
     except ValidationError as invalid:
         causes = [f"LOWERDECK_{str(cause['loc'][0]).upper()}: {cause['msg']}" for cause in invalid.errors()]
         raise UsageError("; ".join(causes)) from None
+
+
+def require_model_and_inputs(arguments: Namespace) -> None:
+    if arguments.model.is_dir() and (foreign := foreign_folder(arguments.model)):
+        raise UsageError(f"{arguments.model} is {foreign[0]}. {foreign[1]}")
+    if not arguments.model.is_file():
+        raise UsageError(f"{arguments.model} is not a file")
+    if arguments.inputs and not (arguments.inputs.is_file() or arguments.inputs.is_dir()):
+        raise UsageError(f"{arguments.inputs} is not a file or a folder")
 
 
 def one_line(group: Sequence[Diagnostic]) -> str:

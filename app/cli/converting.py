@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from app.cli import Exit, UsageError
-from app.cli.common import exit_status, read_settings, show_diagnostics
+from app.cli.common import exit_status, read_settings, require_model_and_inputs, show_diagnostics
 from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
 from app.client.progress import Progress
@@ -29,9 +29,7 @@ from workers.settings import Limits
 def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
     """Converts locally through `launcher`, or on the server if `launcher` is None."""
     options = _options(arguments)
-    for path in filter(None, (arguments.model, arguments.inputs)):
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file")
+    require_model_and_inputs(arguments)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise UsageError(f"{arguments.out} is not a folder")
     folder, is_export = (

@@ -5,7 +5,16 @@ import sys
 from pathlib import Path
 
 from app.text import printable
-from converters.report import REPORT_NAME, Cost, FirstWrong, LossFigures, OutputError, QuantizationLoss, Report
+from converters.report import (
+    REPORT_NAME,
+    Accuracy,
+    Cost,
+    FirstWrong,
+    LossFigures,
+    OutputError,
+    QuantizationLoss,
+    Report,
+)
 
 _WORST_LAYERS = 3
 
@@ -48,6 +57,21 @@ def _quantization(report: Report) -> list[tuple[str, str]]:
     return rows
 
 
+def _accuracy(accuracy: Accuracy) -> list[tuple[str, str]]:
+    rows, basis = [], f"{accuracy.samples:,} samples"
+    for label, scores in (("source:", accuracy.source), ("artifact:", accuracy.artifact)):
+        if scores:
+            rows.append(
+                (label, f"top-1 {scores.top1:.1%}" + (f", top-5 {scores.top5:.1%}" if scores.top5 is not None else ""))
+            )
+    if accuracy.agreement is not None:
+        basis += f" labelled by {accuracy.labels}" if accuracy.labels else ""
+        rows.append(("agreement:", f"{accuracy.agreement:.1%} of {basis}, by {accuracy.measured_on}"))
+    for one in (x for x in accuracy.differing[:_WORST_LAYERS] if x.source_class != x.artifact_class):
+        rows.append(("differs:", f'{one.name} is "{one.artifact_class}", and for the source "{one.source_class}"'))
+    return rows
+
+
 def _cost(cost: Cost) -> list[tuple[str, str]]:
     rows = [("cost:", f"{cost.value:,} {cost.unit}, from {cost.source}")]
     memories = {"SRAM": cost.sram_bytes, "DRAM": cost.dram_bytes, "flash": cost.flash_bytes}
@@ -77,6 +101,7 @@ def _findings(report: Report) -> list[tuple[str, str]]:
     inexact = [layer for layer in report.layers if layer.snr_db is not None]
     for layer in sorted(inexact, key=lambda layer: layer.snr_db or 0)[:_WORST_LAYERS]:
         rows.append(("noisy layer:", f'{layer.op} "{layer.node}", {layer.snr_db} dB'))
+    rows += _accuracy(report.accuracy) if report.accuracy else []
     rows += _cost(report.cost) if report.cost else []
     return [(printable(label), printable(text)) for label, text in rows]
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from app.cli import Exit, UsageError
-from app.cli.common import exit_status, read_settings, show_diagnostics
+from app.cli.common import exit_status, read_settings, require_model_and_inputs, show_diagnostics
 from app.cli.summary import show_summary
 from converters.delivery.output_folder import reading
 from converters.diagnostics import ConversionError
@@ -21,9 +21,7 @@ from workers.settings import Limits
 
 
 def _check_usage(arguments: Namespace) -> None:
-    for path in filter(None, (arguments.model, arguments.inputs)):
-        if not path.is_file():
-            raise UsageError(f"{path} is not a file")
+    require_model_and_inputs(arguments)
     if (arguments.server or arguments.job) and not (arguments.server and arguments.job and arguments.device):
         raise UsageError("storing a result needs --device, --server and --job together")
     if arguments.device_libraries and not arguments.device:

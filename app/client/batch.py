@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -15,7 +15,7 @@ from app.batch_folders import job_folders
 from app.batch_request import BatchModel, BatchRequest, options_for
 from app.client.connection import Connection
 from app.client.manifest import BatchManifest, ListedModel
-from app.client.packing import packed
+from app.client.packing import packed_inputs, packed_model
 from app.client.progress import Progress
 from converters.delivery.bundle_folder import FAILED, BundleFolder
 from converters.manifest import Artifact
@@ -34,12 +34,12 @@ class Outcome:
     report: Report
 
 
-def _stored(server: Connection, kind: str, path: Path, with_tokenizer: bool = False) -> str:
+def _stored(server: Connection, kind: str, name: str, packing: AbstractContextManager[Path]) -> str:
     route = "v1/models" if kind == "model" else "v1/inputs"
-    with packed(path, with_tokenizer) if kind == "model" else nullcontext(path) as upload:
+    with packing as upload:
         digest = Artifact.of(upload.parent, upload.name).sha256
         if not server.has(f"{route}/{digest}", describe=False):
-            return str(server.call("POST", route, {kind: (path.name, upload)}, params={"describe": False})["id"])
+            return str(server.call("POST", route, {kind: (name, upload)}, params={"describe": False})["id"])
     return digest
 
 
@@ -62,9 +62,9 @@ def upload(
     listed: list[BatchModel | str] = []
     for done, model in enumerate(models):
         progress("Uploading", done, len(models))
-        inputs_id = _stored(server, "inputs", model.inputs) if model.inputs else None
+        inputs_id = model.inputs and _stored(server, "inputs", model.inputs.name, packed_inputs(model.inputs))
         own = [options_for(target, model.options) for target in manifest.targets]
-        digest = _stored(server, "model", model.path, any(options.get("llm") for options in (*shared, *own)))
+        digest = _stored(server, "model", model.path.name, packed_model(model.path, model.inputs, [*shared, *own]))
         listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=model.options))
     progress("Uploading", len(models), len(models))
     return BatchRequest(name=manifest.name, models=listed, targets=manifest.targets, option_sets=option_sets)

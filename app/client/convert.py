@@ -2,12 +2,12 @@
 
 import json
 import uuid
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from app.client.connection import FAILURES, Connection, explain
-from app.client.packing import packed
+from app.client.packing import packed_inputs, packed_model
 from app.client.progress import Progress
 from converters.diagnostics import Code, error
 from converters.report import Report
@@ -27,8 +27,10 @@ def convert_on_server(
     form = {"target": target, "options": json.dumps(options), "cache": cache}
     try:
         with closing(Connection(url)) as server:
-            with packed(model, with_tokenizer=bool(options.get("llm"))) as upload:
-                files = {"model": (model.name, upload)} | ({"inputs": (inputs.name, inputs)} if inputs else {})
+            with ExitStack() as packing:
+                files = {"model": (model.name, packing.enter_context(packed_model(model, inputs, [options])))}
+                if inputs:
+                    files["inputs"] = inputs.absolute().name, packing.enter_context(packed_inputs(inputs))
                 job = server.call(
                     "POST", "v1/jobs", files, progress, data=form, headers={"Idempotency-Key": uuid.uuid4().hex}
                 )

@@ -94,8 +94,8 @@ def listed_models(manifest: BatchManifest, folder: Path, out: Path) -> list[List
     found: dict[Path, ListedModel] = {}
     for entry in manifest.models:
         inputs = folder / _portable(entry.inputs) if entry.inputs else None
-        if inputs and not inputs.is_file():
-            raise ManifestError(f"the inputs {inputs} are not a file")
+        if inputs and not (inputs.is_file() or inputs.is_dir()):
+            raise ManifestError(f"the inputs {inputs} are not a file or a folder")
         for name in _matches(entry.path, folder, out):
             path = (folder / name).parent.resolve() / Path(name).name  # All spellings of a path give one key.
             first_name = found[path].name if path in found else printable(name)

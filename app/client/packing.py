@@ -1,14 +1,19 @@
-"""Packs an ONNX model with its external weights and its tokenizer, so that all travel as one upload."""
+"""Packs a model with the files that belong to it, or a folder of samples, so that each travels as one upload."""
 
 import mmap
 import tarfile
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from converters.diagnostics import ConversionError
+from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files
+from converters.formats.sample_files import SUFFIXES, sample_files
 from converters.formats.tokenizer import tokenizer_files
+
+_PLAIN_MODELS = {".onnx", ".tflite", ".lite", ".mlir", ".mlirbc", ".stablehlo", ".tosa"}
 
 
 def _external_data_files(model: Path) -> list[str]:
@@ -29,20 +34,56 @@ def _external_data_files(model: Path) -> list[str]:
     return sorted(name for name in locations if stays_in_folder(name) and (model.parent / name).is_file())
 
 
-@contextmanager
-def packed(model: Path, with_tokenizer: bool = False) -> Iterator[Path]:
-    """Yields a tar of the model and its files, or the model if it needs none. The tar's bytes are reproducible."""
+def _companions(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[str, Any]]) -> list[Path]:
+    """Returns the files beside the model that these jobs read."""
+    folder, used = model.parent, {name for options in option_sets for name, value in options.items() if value}
+    found = [folder / OPERATOR_FUNCTIONS] if (folder / OPERATOR_FUNCTIONS).is_file() else []
+    has_raw_samples = inputs is not None and inputs.suffix.lower() != ".npz"
+    if "llm" in used or has_raw_samples:
+        found += tokenizer_files(folder, with_configs="llm" in used)
+    return [*found, *config_files(folder)] if "preprocess" in used or has_raw_samples else found
+
+
+def model_files(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[str, Any]]) -> dict[str, Path]:
+    """Returns the model and all that goes with it, by the name that each has in an archive."""
+    suffix = model.suffix.lower()
     others = {name: model.parent / name for name in _external_data_files(model)}
-    if with_tokenizer and model.suffix.lower() == ".onnx":
-        others |= {path.name: path for path in tokenizer_files(model.parent)}
-    if not others:
-        yield model
-        return
+    others |= {path.name: path for path in _companions(model, inputs, option_sets) if suffix in _PLAIN_MODELS}
+    return {model.stem.lstrip(".") + (suffix if suffix in _PLAIN_MODELS else ".onnx"): model, **others}
+
+
+def input_files(inputs: Path) -> dict[str, Path]:
+    """Returns the samples and their labels. A folder's other files stay on this machine."""
+    if not inputs.is_dir():
+        return {inputs.name: inputs}
+    found = sample_files(inputs)
+    files = {name: inputs / name for name in (*found.samples, *found.labels.values())}
+    return files | dict.fromkeys(found.unread, Path("/dev/null"))  # The server warns of these, and needs only names.
+
+
+@contextmanager
+def _as_tar(files: Mapping[str, Path]) -> Iterator[Path]:
+    """The tar's bytes depend only on the names and the contents."""
     with tempfile.NamedTemporaryFile(suffix=".tar") as file:
         with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-            for name, path in {f"{model.stem.lstrip('.')}.onnx": model, **others}.items():
+            for name, path in (files or {".empty": Path("/dev/null")}).items():
                 (info := tarfile.TarInfo(name)).size = path.stat().st_size
                 with path.open("rb") as source:
                     archive.addfile(info, source)
         file.flush()
         yield Path(file.name)
+
+
+@contextmanager
+def packed_model(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[str, Any]]) -> Iterator[Path]:
+    files = model_files(model, inputs, option_sets)
+    with _as_tar(files) if len(files) > 1 else nullcontext(model) as path:
+        yield path
+
+
+@contextmanager
+def packed_inputs(inputs: Path) -> Iterator[Path]:
+    """A single sample goes into a tar too, so that it keeps its name."""
+    is_sample = any(inputs.suffix.lower() in own - {".npz"} for own in SUFFIXES.values())
+    with _as_tar(input_files(inputs)) if inputs.is_dir() or is_sample else nullcontext(inputs) as path:
+        yield path

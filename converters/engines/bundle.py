@@ -82,13 +82,17 @@ class Bundle:
         return sum(file.bytes for file in self.manifest.files)
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
+        return self.run_all([inputs])[0]
+
+    def run_all(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
         """Runs a bundle of one entry point on a user's arrays. Raises ConversionError if they don't fit."""
-        call = EntryCall(MAIN, self.fitted(with_seed(inputs, self.manifest.seed)))
-        (outputs,), _ = self.run_padded([self.padded(call)])
-        self._require_no_overflow(outputs)
-        if (result := self._result(call, outputs)).failure:
-            raise ConversionError(result.failure)
-        return result.outputs
+        calls, results = [EntryCall(MAIN, self.fitted(with_seed(x, self.manifest.seed))) for x in samples], []
+        for call, outputs in zip(calls, self.run_padded(list(map(self.padded, calls)))[0], strict=True):
+            self._require_no_overflow(outputs)
+            if (result := self._result(call, outputs)).failure:
+                raise ConversionError(result.failure)
+            results.append(result.outputs)
+        return results
 
     def run_calls(self, calls: Sequence[EntryCall], for_verdict: bool = False) -> tuple[list[CallResult], Run]:
         """Makes the calls in order. Also returns the run itself, for what the engine measured."""

@@ -13,7 +13,7 @@ from converters.options import suggestion
 
 _RAW_DATA = (
     "Raw pixels or audio samples are seldom what a float input expects. Scale and normalize them as in training, "
-    "or if the model does take them as they are, cast them yourself."
+    'or have the option "preprocess" do it. If the model does take them as they are, cast them yourself.'
 )
 
 
@@ -31,6 +31,20 @@ def _fits(shape: Sequence[int], wanted: Sequence[object]) -> bool:
     )
 
 
+def layout_hint(shape: Sequence[int], wanted: Sequence[object]) -> str | None:
+    """Names an image's layout, if that is all that keeps it from fitting."""
+    if len(shape) < 3 or len(wanted) < 3 or _fits(shape[-3:], wanted[-3:]):
+        return None
+    if shape[-1] in (1, 3, 4) and _fits((shape[-1], *shape[-3:-1]), wanted[-3:]):
+        return (
+            "The array has its channels last, and the model takes them first. Move them with "
+            'numpy.moveaxis(array, -1, -3), or send the pixels as bytes with the option "preprocess".'
+        )
+    if shape[-3] in (1, 3, 4) and _fits((*shape[-2:], shape[-3]), wanted[-3:]):
+        return "The array has its channels first, and the input takes them last: use numpy.moveaxis(array, -3, -1)."
+    return None
+
+
 def matched_to(
     types: Mapping[str, TensorType | Wanted], arrays: Mapping[str, Array], bfloat16: Container[str] = ()
 ) -> dict[str, Array]:
@@ -43,7 +57,9 @@ def matched_to(
         if name not in arrays:
             problems.append((f'Input "{name}" is missing.', hint))
         elif not _fits((array := np.asarray(arrays[name])).shape, type.shape):
-            problems.append((f'Input "{name}" has shape {list(array.shape)}.', hint))
+            problems.append(
+                (f'Input "{name}" has shape {list(array.shape)}.', layout_hint(array.shape, type.shape) or hint)
+            )
         elif is_float(type.dtype) and array.dtype.kind in "iu" and array.dtype.itemsize <= 2:
             problems.append((f'Input "{name}" takes {type.dtype}, and was given {array.dtype}.', _RAW_DATA))
         elif (fitted := converted(array, type.dtype)) is None:

@@ -84,12 +84,16 @@ class Reference:
         return next(filter(None, map(_kept_in, paths)), None)
 
     def _key(self, inputs: Mapping[str, Array]) -> str:
-        names = sorted(inputs)
-        types = [(name, inputs[name].dtype.name, inputs[name].shape) for name in names]
-        digest = hashlib.sha256(json.dumps([self.name, self._choice, types]).encode())
-        for name in names:
-            digest.update(np.ascontiguousarray(inputs[name]).reshape(-1).view(np.uint8).data)
-        return digest.hexdigest()
+        return digest_of(inputs, self.name, self._choice)
+
+
+def digest_of(arrays: Arrays, *context: object) -> str:
+    """Returns a key for these arrays. `context` must be JSON."""
+    by_name = sorted(arrays.items())
+    digest = hashlib.sha256(json.dumps([*context, [(name, x.dtype.name, x.shape) for name, x in by_name]]).encode())
+    for _, x in by_name:
+        digest.update(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _kept_in(path: Path) -> dict[str, Array] | None:

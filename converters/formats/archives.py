@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.recognition import head_of, is_checkpoint, is_pytorch_export
+from converters.formats.recognition import foreign_files, head_of, is_checkpoint, is_pytorch_export
 from converters.limits import current_limits, over_limit
 from converters.options import suggestion
 
@@ -46,26 +46,31 @@ class _Member:
 
 def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[str]) -> Path:
     """Unpacks an archive into `folder` and returns the model in it. Returns `path` itself if that is no archive."""
+    unpacked = unpack_archive(path, folder)
+    return path if unpacked is None else folder / _choose(unpacked[1], wanted, suffixes, unpacked[0])
+
+
+def unpack_archive(path: Path, folder: Path) -> tuple[str, list[str]] | None:
+    """Returns the kind of archive and the names of its files, or None if the file is no archive."""
     try:
         head = head_of(path)
     except OSError:
-        return path  # Opening it as a model reports the error.
+        return None  # Whatever opens it next reports the error.
     # MediaPipe's .task files are zips that may start with padding.
     if head.lstrip(b"\0").startswith(b"PK\x03\x04") and not (is_checkpoint(path) or is_pytorch_export(path)):
         kind, members = "zip", _zip_members(path)
     elif head.startswith(_COMPRESSED) or head[257:262] == b"ustar":
         kind, members = "tar", _tar_members(path, is_gzip=head.startswith(_COMPRESSED[0]))
     else:
-        return path
+        return None
     try:
-        names = _unpack(members, folder)
+        return kind, _unpack(members, folder)
     except _DAMAGE as failure:
         if getattr(failure, "errno", None) in (ENOSPC, EDQUOT):
             raise
         message = f"The {kind} archive can't be unpacked: {getattr(failure, 'strerror', None) or failure}."
         hint = "It may be truncated, damaged or encrypted. Pack it again."
         raise ConversionError(error(Code.INVALID_ARCHIVE, message, hint)) from None
-    return folder / _choose(names, wanted, suffixes, kind)
 
 
 def _zip_members(file: Path | IO[bytes], folder: str = "") -> Iterator[_Member]:
@@ -164,6 +169,8 @@ def _choose(names: list[str], wanted: str | None, suffixes: Collection[str], kin
         message = f"The archive holds {len(models)} models: {', '.join(models[:20])}."
         hint = f'Choose one with the option "archive_member", such as --option archive_member={models[0]}.'
         raise ConversionError(error(Code.AMBIGUOUS_ARCHIVE, message, hint))
+    if foreign := foreign_files(names):
+        raise ConversionError(error(Code.UNSUPPORTED_FORMAT, f"The file is {foreign[0]}.", foreign[1]))
     message = f"The {kind} archive holds no {', '.join(sorted(suffixes))} file. "
     message += f"It has: {', '.join(visible[:10]) or 'nothing'}."
     hint = 'Export the model as ONNX. If it is there under another name, give that as the option "archive_member".'

@@ -5,6 +5,7 @@ import re
 from converters import manifest
 
 NODES = "nodes.json"
+PICTURES = "pictures/"  # A server keeps thumbnails of the user's samples for the job's page, outside the bundle.
 IR_LISTINGS = "ir/[0-9][0-9]-*.txt"
 
 TOSA_FLATBUFFER = "model.tosa"

@@ -13,6 +13,17 @@ from converters.ir import Array
 from converters.ir.types import BF16, F32
 from converters.limits import current_limits, over_limit
 
+_DAMAGE = OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, TokenError
+
+
+def load_array(path: Path) -> Array:
+    try:
+        with path.open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-any-return]
+    except _DAMAGE as failure:
+        message = f"Can't read {path.name} as an .npy file: {failure}."
+        raise ConversionError(error(Code.INVALID_INPUTS, message, "Write it with numpy.save.")) from None
+
 
 def load_arrays(path: Path) -> dict[str, Array]:
     try:
@@ -24,17 +35,9 @@ def load_arrays(path: Path) -> dict[str, Array]:
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                 for name in archive.namelist()
             }
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-        TokenError,
-    ) as failure:
+    except _DAMAGE as failure:
         message = f"Can't read the sample inputs as an .npz file: {failure}."
-        hint = "Write them with numpy.savez(path, **{input_name: array})."
+        hint = "Write them with numpy.savez(path, **{input_name: array}), or give a folder of samples."
         raise ConversionError(error(Code.INVALID_INPUTS, message, hint)) from None
 
 

@@ -3,9 +3,20 @@
 import mmap
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
+_EXPORT_FROM_KERAS = "Convert it with: keras.saving.load_model(PATH).export('model.onnx', format='onnx')"
+_SAVED_MODEL = (
+    "a TensorFlow SavedModel",
+    "Convert it with: python -m tf2onnx.convert --saved-model FOLDER --output model.onnx",
+)
+_DLC = "a Qualcomm container (.dlc)", "It is converted already. Send the ONNX or TFLite file that it was made from."
+_FAILED_DOWNLOAD = re.compile(
+    rb'(?:\{"error":\s*")?((?:Entry|Repository|Revision) not found|(?:404: )?Not Found|Invalid username or password'
+    rb"|Access to model [!-~]{1,200} is restricted|Unauthorized)"
+)
 _MLIR_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|[#!][\w.]+\s*=|"?(builtin\.)?module\b|"?func[. ])')
 _EXPORTED_PROGRAM = re.compile(r"([^/]*/)?(archive_format|serialized_exported_program\.json)")
 _HELPER_DIALECTS = {"func", "arith", "tensor", "shape", "builtin"}
@@ -44,16 +55,54 @@ def is_checkpoint(path: Path) -> bool:
 
 def is_pytorch_export(path: Path) -> bool:
     """True for a .pt2 file. It goes by the names in the zip, and opens no member."""
+    return any(_EXPORTED_PROGRAM.fullmatch(name) for name in _names_in_zip(path))
+
+
+def _names_in_zip(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return any(_EXPORTED_PROGRAM.fullmatch(name) for name in archive.namelist())
+            return archive.namelist()
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
-        return False
+        return []
+
+
+def foreign_files(names: Iterable[str]) -> tuple[str, str] | None:
+    """Recognises another framework's model by the names of the files in a folder or an archive."""
+    files = {name.rpartition("/")[2] for name in names}
+    if not files.isdisjoint(("saved_model.pb", "saved_model.pbtxt")):
+        return _SAVED_MODEL
+    if "model.weights.h5" in files or any(name.endswith(".keras") for name in files):
+        return "a Keras model", _EXPORT_FROM_KERAS
+    return _DLC if any(name.startswith("dlc.metadata") for name in files) else None
+
+
+def foreign_folder(folder: Path) -> tuple[str, str] | None:
+    return foreign_files(path.name for path in folder.iterdir())
+
+
+def _tensorflow_format(path: Path, head: bytes) -> tuple[str, str] | None:
+    """A SavedModel starts as an ONNX model does, with a version of 1. Its graphs' tags then tell it apart."""
+    if re.match(rb"\x08\x01\x12[\x80-\xff]{0,4}.\x0a", head, re.DOTALL) and _search(path, rb"\x22\x05(serve|train)"):
+        return _SAVED_MODEL
+    if head[:1] == b"\x0a" and re.search(rb"\x12\x0bPlaceholder|\x12\x05Const|\x12\x04NoOp", head):
+        line = "python -m tf2onnx.convert --graphdef MODEL.pb --inputs INPUT:0 --outputs OUTPUT:0 --output model.onnx"
+        return "a frozen TensorFlow graph", f"Convert it with: {line}"
+    return None
 
 
 def foreign_format(path: Path) -> tuple[str, str] | None:
     """Recognises files that users mistake for a model. Returns what the file is, and a hint."""
     head = head_of(path)
+    if found := _tensorflow_format(path, head):
+        return found
+    if re.fullmatch(rb"ET\d\d", head[4:8]):
+        hint = "It is compiled already. Send the program before that step: torch.export.save(program, 'model.pt2')."
+        return "an ExecuTorch program (.pte)", hint
+    if head.startswith(b"\xd5\x0a") and b"NETD" in head:
+        return _DLC
+    if said := _FAILED_DOWNLOAD.match(head):
+        hint = "Check the file's address and your access, and download it with curl --fail."
+        return f'a server\'s answer "{said[1].decode()}"', hint
     if head[4:8] == b"ORTM":
         return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 28:
@@ -72,7 +121,7 @@ def foreign_format(path: Path) -> tuple[str, str] | None:
     if head.startswith((b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd")):
         return "a 7z, rar or zstd archive", "Pack it as a zip, or as a tar with gzip, bzip2 or xz."
     if head.startswith(b"\x89HDF"):
-        return "an HDF5 file, most likely a Keras model", "Export it with model.export(path, format='onnx')."
+        return "an HDF5 file, most likely a Keras model", _EXPORT_FROM_KERAS
     if head.startswith(b"GGUF"):
         return "a GGUF file", "Export the original model to ONNX."
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):

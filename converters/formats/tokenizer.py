@@ -19,13 +19,14 @@ def _home(folder: Path) -> Path:
     return folder.parent if folder.name == "onnx" and not (folder / TOKENIZER).is_file() else folder
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
-    """Returns the tokenizer and configuration files of the model in this folder."""
-    return [path for name in TOKENIZER_FILES if (path := _home(folder) / name).is_file()]
+def tokenizer_files(folder: Path, with_configs: bool = True) -> list[Path]:
+    """Returns the tokenizer's files for the model in this folder. `with_configs` adds those that generating needs."""
+    names = TOKENIZER_FILES if with_configs else (TOKENIZER, _SETTINGS, _SPECIAL_TOKENS)
+    return [path for name in names if (path := _home(folder) / name).is_file()]
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # Neither `tokenizers` nor the template code raises a narrower type.
@@ -33,16 +34,16 @@ def _reading(name: str) -> Iterator[None]:
         raise ConversionError(error(Code.UNREADABLE_FILE, message, "Take it from the model's repository.")) from None
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
-    with _reading(path.name):
+def settings_in(path: Path) -> dict[str, Any]:
+    with reading(path.name):
         return {**json.loads(path.read_bytes())} if path.is_file() else {}
 
 
 def stop_tokens(folder: Path) -> list[int]:
     """Returns the end-of-sequence token ids from the first configuration that has any. Raises ConversionError."""
     for path in (_home(folder) / name for name in _CONFIGS):
-        settings = _settings_in(path)
-        with _reading(path.name):
+        settings = settings_in(path)
+        with reading(path.name):
             if (ids := settings.get("model", settings).get("eos_token_id")) is not None:
                 return list(map(int, ids if isinstance(ids, list) else [ids]))
     return []
@@ -62,18 +63,32 @@ class Tokenizer:
         if not (path := self._folder / TOKENIZER).is_file():
             hint = "Put the model's own there, or call converters.generate with token ids."
             raise ConversionError(error(Code.NO_TOKENIZER, f"{folder} has no {TOKENIZER}.", hint))
-        with _reading(path.name):
+        with reading(path.name):
             self._compiled = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")).compile()
-        self._settings = _settings_in(self._folder / _SETTINGS)
+        self._settings = settings_in(self._folder / _SETTINGS)
 
     def encode(self, text: str, with_markers: bool = True) -> list[int]:
         """Returns the token ids.
 
         `with_markers` adds the tokenizer's special tokens, such as the beginning of a sequence.
         """
-        with _reading(TOKENIZER):
+        with reading(TOKENIZER):
             encoded = self._compiled.encode(text, add_special_tokens=with_markers, padding=None, truncation=None)
         return list(encoded.ids)
+
+    def encode_within(self, text: str, most: int) -> list[int]:
+        """Returns at most so many ids. A longer text loses its end, but not the special token after it."""
+        if len(ids := self.encode(text)) <= most:
+            return ids
+        return [*ids[: most - 1], ids[-1]] if ids[-1] != self.encode(text, with_markers=False)[-1] else ids[:most]
+
+    def _ids_of(self, special: str) -> list[int]:
+        text = self.special_tokens.get(special)
+        return [number for number, token in self._compiled.added_tokens.items() if token.content == text]
+
+    @property
+    def pad_token(self) -> int:
+        return next(iter(self._ids_of("pad_token")), 0)
 
     def decode(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """Yields the text of the tokens as it becomes complete. Bytes that are no UTF-8 become U+FFFD."""
@@ -97,7 +112,7 @@ class Tokenizer:
         """
         named = dict(self._settings)
         if "added_tokens_decoder" not in named:
-            named |= _settings_in(self._folder / _SPECIAL_TOKENS)
+            named |= settings_in(self._folder / _SPECIAL_TOKENS)
         extra = named.get("extra_special_tokens")
         named = {name: x for name, x in named.items() if name.endswith("_token")}
         named |= extra if isinstance(extra, dict) else {}
@@ -106,13 +121,12 @@ class Tokenizer:
     @property
     def end_tokens(self) -> list[int]:
         """The ids of the token that ends a chat model's turn, which its other files may not name."""
-        text = self.special_tokens.get("eos_token")
-        return [number for number, token in self._compiled.added_tokens.items() if token.content == text]
+        return self._ids_of("eos_token")
 
     @property
     def chat_template(self) -> str | None:
         path, template = self._folder / _TEMPLATE, self._settings.get("chat_template")
-        with _reading("The chat template"):
+        with reading("The chat template"):
             if path.is_file():
                 return path.read_text(encoding="utf-8-sig")
             if isinstance(template, list):

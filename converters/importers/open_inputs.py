@@ -79,6 +79,15 @@ def bounded_inputs(
     return types, notes
 
 
+def without_used_sizes(source: Source, options: Options) -> Options:
+    """Drops the sizes that describe inputs which the source no longer has."""
+    left = {
+        key: {name: size for name, size in getattr(options, key).items() if name not in source.used_sizes}
+        for key in ("dims", "input_shapes")
+    }
+    return options.model_copy(update=left)
+
+
 def bound_dimensions(source: Source, types: Mapping[str, TensorType]) -> dict[str, int]:
     """Returns the size that `types` gives each dimension that the source leaves open, unless it is open there too."""
     shapes = {name: list(map(example_of, type.shape)) for name, type in types.items()}

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
+from converters.engines.inputs import layout_hint
 from converters.importers.dimensions import size_of, variables_of
 from converters.ir import DType, TensorType
 from converters.limits import current_limits, over_limit
@@ -30,6 +31,14 @@ class DeclaredInput:
         return f'"{self.name}" [{dims}]'
 
 
+def with_bound_dimensions(one: DeclaredInput, options: Options) -> DeclaredInput:
+    """Returns the input with the sizes that `dims` and `input_shapes` give it. Its other dimensions stay open."""
+    if one.name in options.input_shapes:
+        return replace(one, dims=tuple(options.input_shapes[one.name]))
+    dims = one.with_names(only={*options.dims, *options.max_dims}).dims
+    return replace(one, dims=dims and tuple(options.dims.get(x, x) if isinstance(x, str) else x for x in dims))
+
+
 def bind_inputs(
     inputs: Sequence[DeclaredInput], options: Options, sample_shapes: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, TensorType], list[Diagnostic]]:
@@ -45,7 +54,8 @@ def bind_inputs(
         if declared.name in shapes and (conflict := _adopt(declared, shapes[declared.name], sizes)):
             code = Code.INVALID_OPTION if declared.name in options.input_shapes else Code.INVALID_INPUTS
             message = f"The shape {list(shapes[declared.name])} does not fit input {declared}: {conflict}."
-            found.append(error(code, message, "Give shapes that agree with the model and with each other."))
+            hint = layout_hint(shapes[declared.name], ["?" if dim is None else dim for dim in declared.dims or ()])
+            found.append(error(code, message, hint or "Give shapes that agree with the model and with each other."))
 
     open_inputs = [declared for declared in inputs if declared.name not in shapes]
     found += _default_leading(open_inputs, sizes)

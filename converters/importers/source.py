@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error, warning
 from converters.engines.reference import Reference
@@ -12,6 +12,7 @@ from converters.importers.run_time import RunTime, importing_for
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array, Graph, Module, Role, TensorType, Value, ops
 from converters.options import suggestion
+from converters.preprocess import Preprocess
 from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
@@ -75,7 +76,10 @@ class Source(ABC):
     upgrades: Sequence[Upgrade] = ()  # What was changed to bring an old model to today's form.
     has_bfloat16 = False
     bfloat16_edges: Container[str] = ()  # The inputs and outputs of that type, which are float32 in the graph.
-    inputs_before_cut: Sequence[DeclaredInput] = ()  # Set if the options had to bind them in order to cut.
+    # The names in `dims` and `input_shapes` that were used up in cutting it, or in putting pre-processing before it.
+    used_sizes: frozenset[str] = frozenset()
+    preprocess: Mapping[str, Preprocess] = {}  # The option, completed, by input.
+    class_names: Sequence[str] = ()  # From the model's metadata.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
     tflite_file: "TfliteFile | None" = None  # For Vela, which reads that format too.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
@@ -107,6 +111,14 @@ class Source(ABC):
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:
         """Returns references in which each of these random nodes reads its noise from the named input."""
         raise NotImplementedError
+
+    def stated_preprocessing(self, input: str) -> dict[str, Any]:
+        """Returns the fields of `Preprocess` that the model's own metadata gives for an input."""
+        return {}
+
+    def input_grid(self, input: str) -> tuple[float, int] | None:
+        """Returns the scale and the zero point of an integer input, if the format has them."""
+        return None
 
     def may_be_empty(self, input: str) -> bool:
         """True if the model only appends to this input, as to a KV cache."""

@@ -10,9 +10,10 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import EngineError
 from converters.engines.language import calls_for
+from converters.engines.reference import Arrays
 from converters.ir import Array
 from converters.ir.types import F64
-from converters.manifest import LOGITS, LanguageModel
+from converters.manifest import LOGITS, TOKEN_IDS, LanguageModel
 from converters.targets.bundles import open_bundle, read_manifest
 
 
@@ -75,12 +76,13 @@ def generated_tokens(
                 return
 
 
-def last_logits(folder: Path, inputs: dict[str, Array]) -> dict[str, Array]:
+def last_logits(folder: Path, samples: Sequence[Arrays]) -> dict[str, Array]:
     """Implements `run` for a language model: returns the logits after each prompt, as [prompts, 1, vocabulary]."""
     language = language_of(folder)
-    if (ids := np.asarray(inputs.get(language.token_input, ()))).ndim != 2 or not ids.size:
+    batches = [np.asarray(one.get(language.token_input, one.get(TOKEN_IDS, ()))) for one in samples]
+    if any(ids.ndim != 2 or not ids.size for ids in batches):
         raise _invalid(f'A language model takes "{language.token_input}", as [prompts, tokens].')
-    prompts, rows = [_checked(row, language) for row in ids.tolist()], []
+    prompts, rows = [_checked(row, language) for ids in batches for row in ids.tolist()], []
     with open_bundle(folder).session() as call:
         for prompt in prompts:
             *_, outputs = starmap(call, calls_for(prompt, 0, language))

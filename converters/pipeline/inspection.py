@@ -60,7 +60,7 @@ def inspect_model(model: Path, out: Path, given: Mapping[str, Any]) -> Report:
         unpacked(model, options.archive_member) as path,
         recorder.stage("inspect"),
     ):
-        description = _describe(find_format(path).name, open_model(path, options, None)[0], options, out)
+        description = _describe(find_format(path).name, open_model(path, options).source, options, out)
         (out / DESCRIPTION_NAME).write_text(description.model_dump_json(), encoding="utf-8")
         recorder.keep_files(DESCRIPTION_NAME)
     return report

@@ -1,26 +1,44 @@
-"""Opens a model and its samples as the options ask: cut, and with its fixed inputs as constants."""
+"""Opens a model and its samples as the options ask: cut, with its fixed inputs as constants, and pre-processed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
-from converters.formats.npz import load_arrays
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
-from converters.importers.open_inputs import open_dimension_names
-from converters.importers.samples import split_samples
-from converters.importers.signature import DeclaredInput, bind_inputs
+from converters.importers.open_inputs import open_dimension_names, without_used_sizes
+from converters.importers.preprocess.source import with_preprocessing
+from converters.importers.samples.arrays import require_names, split_samples
+from converters.importers.samples.given import GivenSamples, Interface
+from converters.importers.samples.reading import Samples, read_samples
+from converters.importers.signature import DeclaredInput, bind_inputs, with_bound_dimensions
 from converters.importers.source import Cut, Source
 from converters.ir import Array, TensorType
 from converters.options import Options
 
-Samples = Path | Mapping[str, Array] | None
+
+@dataclass(frozen=True)
+class OpenedModel:
+    source: Source
+    fixed: Mapping[str, Array]
+    folder: Path
+
+    def read_samples(self, inputs: Samples, options: Options, scratch: Path) -> GivenSamples:
+        if inputs is None:
+            return GivenSamples()
+        source, options = self.source, without_used_sizes(self.source, options)
+        declared = [with_bound_dimensions(one, options) for one in source.inputs]
+        interface = Interface(declared, source.preprocess, self.folder, options.max_dims, options.llm)
+        given = read_samples(inputs, interface, scratch)
+        if self.fixed:
+            given.stacked = given.stacked and without_fixed(given.stacked, self.fixed)
+            given.samples = [without_fixed(x, self.fixed) if self.fixed.keys() & x else x for x in given.samples]
+        return given
 
 
-def open_model(
-    path: Path, options: Options, samples: Samples, keeps_dimensions_open: bool = False
-) -> tuple[Source, Arrays | None]:
+def open_model(path: Path, options: Options, keeps_dimensions_open: bool = False) -> OpenedModel:
     def bind(inputs: Sequence[DeclaredInput]) -> Mapping[str, TensorType]:
         unbound = [name for name in open_dimension_names(inputs, options) if name not in options.dims]
         if unbound and (keeps_dimensions_open or options.max_dims):
@@ -33,16 +51,19 @@ def open_model(
 
     source = open_source(path, Cut(options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind))
     source = source.with_whole_caches() if options.llm else source
-    arrays = load_arrays(samples) if isinstance(samples, Path) else samples
-    if not options.fixed_inputs:
-        return source, arrays
     fixed = fixed_values(source, options)
-    return source.with_fixed_inputs(fixed), None if arrays is None else without_fixed(arrays, fixed)
+    source = source.with_fixed_inputs(fixed) if fixed else source
+    whole = with_preprocessing(source, options, path.parent, keeps_dimensions_open) if options.preprocess else source
+    return OpenedModel(whole, fixed, path.parent)
 
 
-def samples_in(arrays: Arrays | None, source: Source, options: Options) -> Sequence[Arrays] | None:
-    """Splits a user's arrays into samples. For calibration, an open batch axis is taken to list them."""
-    if not arrays and (arrays is None or options.quantize):
+def samples_in(given: GivenSamples, source: Source, options: Options) -> Sequence[Arrays] | None:
+    """Returns the single samples. For calibration, an open batch axis of stacked arrays is taken to list them."""
+    if given.samples:
+        for sample in () if options.llm else given.samples:
+            require_names(source.inputs, sample)
+        return given.samples
+    if not (arrays := given.stacked) and (arrays is None or options.quantize):
         return None
-    is_calibrated = options.quantizes_activations
-    return [arrays] if options.llm else split_samples(source.inputs, arrays, options, 1 if is_calibrated else None)
+    open_batch, options = 1 if options.quantizes_activations else None, without_used_sizes(source, options)
+    return [arrays] if options.llm else split_samples(source.inputs, arrays, options, open_batch)

@@ -8,8 +8,9 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, NodeError, error, warning
 from converters.engines.inputs import matched_to
 from converters.engines.reference import Arrays
-from converters.importers.open_inputs import bounded_inputs, open_dimension_names, open_inputs
+from converters.importers.open_inputs import bounded_inputs, open_dimension_names, open_inputs, without_used_sizes
 from converters.importers.run_time import RunTime
+from converters.importers.samples.stored import StoredSample
 from converters.importers.source import Source
 from converters.ir import Module, Origin, TensorType
 from converters.ir.builder import current_builder
@@ -30,7 +31,7 @@ def import_model(
     source: Source, samples: Sequence[Arrays] | None, compiler: Compiler[Any], run_time: RunTime, context: PassContext
 ) -> tuple[Module, Sequence[Arrays] | None]:
     """Returns the module, and the samples in its types. Refused nodes are opaque ops, and errors in `context`."""
-    options, symbols = _without_sizes_of_the_cut(source, compiler.options), run_time.symbols
+    options, symbols = without_used_sizes(source, compiler.options), run_time.symbols
     stays_open = compiler.keeps_dimensions_open
     if source.module:
         types = {name: x.type for name, x in source.module.main.inputs.items()}
@@ -38,7 +39,7 @@ def import_model(
         shapes = {name: np.shape(x) for name, x in samples[0].items()} if samples else {}
         types, notes = (open_inputs if stays_open else bounded_inputs)(source, options, shapes, symbols)
         context.diagnostics += notes
-    samples = samples and [matched_to(types, sample, source.bfloat16_edges) for sample in samples]
+    samples = samples and [_matched(types, sample, source) for sample in samples]
     is_dynamic = stays_open and bool(symbols.examples)
     run_time.instead_of_measuring = _BOUND_THEM if is_dynamic else compiler.instead_of_measuring
     module = source.module or _imported(source, types, compiler, run_time, context)
@@ -50,11 +51,10 @@ def import_model(
     return module, samples
 
 
-def _without_sizes_of_the_cut(source: Source, options: Options) -> Options:
-    """Drops the sizes that were used up in cutting an MLIR module. The part has static shapes, and other inputs."""
-    used = {*open_dimension_names(source.inputs_before_cut, Options()), *(x.name for x in source.inputs_before_cut)}
-    left = {key: {k: x for k, x in getattr(options, key).items() if k not in used} for key in ("dims", "input_shapes")}
-    return options.model_copy(update=left)
+def _matched(types: Mapping[str, TensorType], sample: Arrays, source: Source) -> Arrays:
+    """Casts a sample to the inputs' types. One that lies in files stays there."""
+    matched = matched_to(types, sample, source.bfloat16_edges)
+    return sample.replaced_by(matched) if isinstance(sample, StoredSample) else matched
 
 
 def describe_interface(module: Module, source: Source, manifest: Manifest) -> None:

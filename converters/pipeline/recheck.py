@@ -1,6 +1,7 @@
 """Checks an existing bundle against a model. It only reads the bundle's folder."""
 
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +15,14 @@ from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.dimensions import variables_of
 from converters.importers.formats import open_source, unpacked
 from converters.importers.run_time import RunTime
+from converters.importers.samples.reading import Samples
 from converters.importers.source import Source
 from converters.ir.symbols import Symbols
 from converters.manifest import Artifact, Manifest, TensorInfo
 from converters.options import Options, Scope, parse_options
 from converters.pipeline.conversion import Conversion
 from converters.pipeline.language import decoder_passes
-from converters.pipeline.opening import Samples, open_model, samples_in
+from converters.pipeline.opening import open_model, samples_in
 from converters.pipeline.recording import recording
 from converters.report import Report, inside
 from converters.targets import find_target
@@ -61,9 +63,9 @@ def recheck(
         if device:
             reached = Device(connection_to(device), device_libraries)
             bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, reached)
-        with unpacked(model, options.archive_member) as path:
+        with unpacked(model, options.archive_member) as path, tempfile.TemporaryDirectory() as scratch:
             with recorder.stage("import"):
-                conversion = _read(path, folder, stored, options, inputs, recorder)
+                conversion = _read(path, folder, stored, options, inputs, recorder, Path(scratch))
             report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.
             recorder.stop_on_errors()
             _require_same_interface(recorder.manifest, bundle.manifest)
@@ -115,24 +117,27 @@ def _changed_files(folder: Path, stored: Report, report: Report) -> list[str]:
 
 
 def _read(
-    path: Path, folder: Path, stored: Report, options: Options, inputs: Samples, recorder: Recorder
+    path: Path, folder: Path, stored: Report, options: Options, inputs: Samples, recorder: Recorder, scratch: Path
 ) -> Conversion:
     if options.quantize:
         _require_origin(path, folder, stored)
-    source, arrays = open_model(path, options, inputs)
+    opened = open_model(path, options)
+    source, shapes = opened.source, {} if options.llm else _stored_shapes(opened.source, stored)
+    given = opened.read_samples(inputs, options.model_copy(update={"input_shapes": shapes}), scratch)
+    recorder.diagnostics += given.notes
     run_time = RunTime(Symbols(keeps_choices=True), options.max_dims)
     if options.quantize:
         source, options = _open_export(folder, options)
-        arrays = arrays and with_seed(arrays, stored.seed)
+        given.stacked = given.stacked and with_seed(given.stacked, stored.seed)
+        given.samples = [with_seed(sample, stored.seed) for sample in given.samples]
         # The export checks its sizes with Min or Max nodes, which must become constraints again, and not formulas.
         run_time.symbols.keeps_choices = stored.padding is not None
         if padding := stored.padding:
             run_time.max_dims = {measuring_node(x.name): x.most for x in padding.measured}
-    shapes = {} if options.llm else _stored_shapes(source, stored)
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)
     compiler.warm_up()
-    conversion = Conversion(source, compiler, recorder, samples_in(arrays, source, options), path.parent, recorder.out)
+    conversion = Conversion(source, compiler, recorder, samples_in(given, source, options), path.parent, scratch)
     try:
         conversion.read(run_time)
         if (module := conversion.module) and conversion.decoder:  # Its interface is that of its entry points.

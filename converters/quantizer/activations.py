@@ -22,7 +22,7 @@ from converters.quantizer.planner import Planner, shapes_of
 from converters.report import QuantizationSummary
 from converters.targets.compiler import Compiler
 
-_HOW = "Pass real inputs as an .npz, with the samples stacked along a first axis (--inputs, or the field `inputs`)."
+_HOW = "Pass real inputs (--inputs, or the field `inputs`): a folder or an archive, or an .npz of stacked arrays."
 _ENOUGH, _MOST_HELD_OUT = 16, 32
 _RESIZED = 4  # With open dimensions, this many samples are also calibrated at each other size.
 

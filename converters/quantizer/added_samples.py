@@ -26,10 +26,10 @@ _ADDITIVE_PADDING = -1e4
 _GROWTH = 4  # An open dimension that has no bound is also calibrated at this multiple of the samples' size.
 
 
-def _padding_value(graph: Graph, name: str, arrays: Sequence[Array]) -> float | None:
+def _padding_value(graph: Graph, name: str, samples: Sequence[Arrays]) -> float | None:
     """Returns the value that marks padding, if the input is a mask that no sample pads."""
-    x, first = graph.inputs[name], arrays[0].flat[0] if arrays[0].size > 1 else None
-    if first is None or any((array != first).any() for array in arrays):
+    x, first = graph.inputs[name], samples[0][name].flat[0] if samples[0][name].size > 1 else None
+    if first is None or any((one[name] != first).any() for one in samples):
         return None
     if x.dtype == BOOL:
         return float(not first)
@@ -47,7 +47,7 @@ def _padded(mask: Array, value: float, share: float) -> Array:
 
 def with_padded_copies(graph: Graph, samples: Sequence[Arrays], every_sample: Sequence[Arrays]) -> list[Arrays]:
     """Follows each sample with a padded copy, if a mask is constant over `every_sample`."""
-    values = {name: _padding_value(graph, name, [one[name] for one in every_sample]) for name in graph.inputs}
+    values = {name: _padding_value(graph, name, every_sample) for name in graph.inputs}
     masks, result = {name: value for name, value in values.items() if value is not None}, list[Arrays]()
     for number, sample in enumerate(samples):
         result.append(sample)

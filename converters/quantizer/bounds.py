@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, Graph, Trait, Value, ops
+from converters.ir import Graph, Trait, Value, ops
 from converters.ir.builder import DIMENSIONS
 from converters.ir.symbols import LARGEST, Dim, most_of, product_of
 from converters.ir.types import BOOL, F32, F64, compact, is_float, is_integer
@@ -22,13 +22,13 @@ _POINTS = 1025
 _SENTINEL = 1e4
 
 
-def _of_input(x: Value, arrays: Sequence[Array]) -> Range | None:
+def _of_input(x: Value, name: str, samples: Sequence[Arrays]) -> Range | None:
     """Bounds an input that is not data. Zeros and ones are a mask, but zeros alone more likely an empty state.
 
     Integers of 8 or 16 bits are pixels or audio, and so are data.
     """
-    is_binary = all(((array == 0) | (array == 1)).all() for array in arrays)
-    if is_binary and (not is_float(x.dtype) or any(array.any() for array in arrays)):
+    is_binary = all((((array := one[name]) == 0) | (array == 1)).all() for one in samples)
+    if is_binary and (not is_float(x.dtype) or any(one[name].any() for one in samples)):
         return Range(0, 1)
     return UNBOUNDED if is_integer(x.dtype) and x.dtype.itemsize > 2 else None
 
@@ -96,7 +96,7 @@ def bookkeeping(
     graph: Graph, samples: Sequence[Arrays], input_ranges: Mapping[Value, Range] = {}
 ) -> dict[Value, Range]:
     """Returns the values that are not data, with bounds that hold for every input."""
-    found = {x: _of_input(x, [sample[name] for sample in samples]) for name, x in graph.inputs.items()}
+    found = {x: _of_input(x, name, samples) for name, x in graph.inputs.items()}
     bounds = {x: known for x, known in found.items() if known} | dict(input_ranges)
     for op in graph.ops:
         if known := _of_op(op, bounds):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from converters.engines.reference import Arrays
-from converters.ir import Array, Graph, Origin, Role, Value, ops
+from converters.ir import Array, Graph, Origin, Role, Value, constant, ops
 from converters.ir.builder import PARAMETER, building, credited_to, current_builder
 from converters.ir.rewrite import rebuilt, rewrite_graph
-from converters.ir.types import I8, I16, compact
+from converters.ir.types import F32, I8, I16, U8, compact
 from converters.passes.quantized_lowering.sink import keeps_values, with_constant
 from converters.quantizer.layers import Layer
 from converters.quantizer.plan import FLOAT, WIDE_WEIGHTS, PrecisionPlan
@@ -24,6 +24,12 @@ def _built(layer: Layer, operands: dict[Value, Value]) -> Value:
         with credited_to(op):
             operands[op] = rebuilt(op, [operands[x] for x in op.operands])
     return operands[layer.result]
+
+
+def _only_casts_pixels(layer: Layer, plan: PrecisionPlan) -> bool:
+    """True for a cast of bytes whose result is stored in steps of 1. They are on that grid already."""
+    is_cast, grid = layer.kind == "cast" and len(layer.ops) == 1, plan.stored.get(layer.result)
+    return is_cast and layer.core.operands[0].dtype == U8 and grid is not None and grid.dtype == I8 and grid.scale == 1
 
 
 def _with_grids(plan: PrecisionPlan, build: Callable[[Layer, dict[Value, Value]], Value]) -> Graph:
@@ -45,6 +51,8 @@ def _with_grids(plan: PrecisionPlan, build: Callable[[Layer, dict[Value, Value]]
             return None
         operands = {x: operand(x) for one in layer.ops for x in one.operands if x not in layer.ops}
         operands |= {x: on_grid(operands[x], grid) for x in layer.reads if (grid := plan.grid_read(layer, x))}
+        if _only_casts_pixels(layer, plan):
+            return ops.dequantize(new[op.operands[0]], constant(1, F32), constant(0, U8))
         result = build(layer, operands)
         return on_grid(result, plan.stored[op]) if op in plan.stored else result
 

@@ -23,6 +23,7 @@ from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie
 from converters.passes.constant_scatters import join_constant_scatters
 from converters.passes.drop_unused_results import drop_unused_results
 from converters.passes.fold_batch_norm import fold_batch_norm
+from converters.passes.fold_pixel_arithmetic import fold_pixel_arithmetic
 from converters.passes.grid_samples import expand_grid_samples
 from converters.passes.overflow_guards import NARROWER
 from converters.passes.padding.tiers import Tiering
@@ -49,7 +50,12 @@ FUSE_QUANTIZED = [
 ]
 
 
-SIMPLIFY = [rewriting(drop_unused_results), rewriting(raise_written_out_layers), rewriting(propagate_layout)]
+SIMPLIFY = [
+    rewriting(drop_unused_results),
+    rewriting(raise_written_out_layers),
+    rewriting(propagate_layout),
+    rewriting(fold_pixel_arithmetic),
+]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Verdict:
     packets: Sequence[Packets] = ()
     make_sample: Callable[[], Sample | None] | None = None  # Costly for a quantized model, and few targets ask for it.
     wrong_tensor: str | None = None  # The first wrong tensor that the check by layers found.
+    results: Sequence[tuple[CheckedCall, CallResult]] = ()  # All that the artifact returned.
 
     @property
     def has_passed(self) -> bool:
@@ -103,7 +104,8 @@ class _Checker:
                     self._begin(make_scenario(self._check))
                 result.engine = self._check.bundle.engine.describe()
                 with self._timed("run"):
-                    outcomes = self._fitting(self._run_artifact())
+                    verdict.results = self._run_artifact()
+                    outcomes = self._fitting(verdict.results)
         except EngineUnavailable as missing:
             result.status, result.reason = "unavailable", missing.reason
             verdict.diagnostics.append(findings.not_verified(missing.reason, missing.hint))

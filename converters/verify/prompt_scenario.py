@@ -25,6 +25,7 @@ from converters.verify.prompts import Transcript, centered, completed_prompts, g
 from converters.verify.scenario import Check, CheckedCall, Scenario, Subject
 from converters.verify.seeded import SEED
 
+_MOST_TEXTS = 4  # A folder may hold hundreds, for the quantizer. Arrays are one sample, whose prompts all count.
 _AFTER_A_RESET = 2
 # These are shares of the logits' range. docs/language-models.md has the errors that were measured.
 _IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
@@ -112,7 +113,7 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
     """Builds the scenario. `folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
     language, reference = check.bundle.manifest.language, check.source.references[0]
     assert language
-    given = given_prompts(check.samples, language)
+    given = given_prompts(check.samples and check.samples[:_MOST_TEXTS], language)
     prompts = given if given and not check.adds_samples else completed_prompts(given, decoder, language, folder)
     # A last, short prompt shows that nothing is left of the others.
     short = np.random.default_rng(SEED).integers(0, language.vocabulary, min(_AFTER_A_RESET, len(prompts[0]))).tolist()

@@ -14,7 +14,7 @@ from converters.formats.tokenizer import Tokenizer
 from converters.importers.decoder import Decoder
 from converters.ir import Array
 from converters.ir.types import F32, F64
-from converters.manifest import LanguageModel
+from converters.manifest import TOKEN_IDS, LanguageModel
 from converters.verify.seeded import SEED
 
 DECODED_TOKENS = 32
@@ -54,6 +54,12 @@ def given_prompts(samples: Sequence[Arrays] | None, language: LanguageModel) -> 
     if not samples:
         return []
     name, most = language.token_input, language.context_length
+    if name not in samples[0] and TOKEN_IDS in samples[0]:  # These were texts. Each leaves room for new tokens.
+        return [
+            x for sample in samples for x in given_prompts([{name: sample[TOKEN_IDS][:, : most - most // 4]}], language)
+        ]
+    if len(samples) > 1:
+        return [prompt for sample in samples for prompt in given_prompts([sample], language)]
     ids = np.asarray(samples[0].get(name, ()))
     if ids.dtype.kind not in "iu" or not ids.size or not ids.ndim or ids.shape[-1] > most:
         message = f'With "llm", the samples must have "{name}": prompts of 1 to {most:,} integers, one in each row.'

@@ -23,7 +23,10 @@ SECOND_REFERENCE_SECONDS = 10  # Second runtimes are plain interpreters, and can
 
 _SECONDS_FOR_SEEDED = 1.5  # By the engine's estimate. A slower model still gets the least number.
 _SECONDS_FOR_GIVEN = 600
-_SECONDS_FOR_CALIBRATION = 10  # Such samples come by the hundred, and were not sent to be checked.
+_SECONDS_FOR_CALIBRATION, _MOST_FOR_CALIBRATION = (
+    10,
+    100,
+)  # Such samples come by the hundred, and were not sent to be checked.
 _SEEDED = range(2, 13)
 _SEARCHED = range(6, 33)  # Candidates for reaching a branch.
 _WORK_FOR_SEARCH = 1e10
@@ -78,6 +81,7 @@ class Sampler:
         else:
             seconds = _SECONDS_FOR_CALIBRATION if self.are_for_calibration else _SECONDS_FOR_GIVEN
             count = max(int(seconds / (self.seconds_per_sample + 1e-3)), 1)
+            count = min(count, _MOST_FOR_CALIBRATION) if self.are_for_calibration else count
             samples = [self.model.rounded(sample) for sample in self.given[:count]]
         first, *others = self.model.references
         is_risky = self.given is None and self.coverage.has_open_ended_loops

@@ -15,6 +15,7 @@ from converters.engines.reference import Arrays
 from converters.formats.mlir.syntax import Function, Operation
 from converters.importers.mlir.cuts import FunctionPart, function_part, operations_within, tensor_names, values_read_by
 from converters.importers.mlir.walker import Walker
+from converters.importers.open_inputs import open_dimension_names
 from converters.importers.signature import DeclaredInput, bind_inputs
 from converters.importers.source import Cut, CuttableSource, FileSource, SourceNode, require_tensors
 from converters.ir import Array, Graph, TensorType, Value
@@ -136,7 +137,7 @@ class ModuleSource(FileSource, CuttableSource):
         assert cut.bind
         self.import_graph(cut.bind(self.inputs))
         part = self.part(cut)
-        part.inputs_before_cut = self.inputs
+        part.used_sizes = frozenset({*open_dimension_names(self.inputs, Options()), *(x.name for x in self.inputs)})
         return part
 
     def save(self, path: Path) -> bool:

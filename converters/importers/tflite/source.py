@@ -2,21 +2,23 @@
 
 import mmap
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
 from converters.engines.litert import Litert
-from converters.formats.tflite import editing
+from converters.formats.tflite import editing, metadata
 from converters.formats.tflite.file import TfliteFile
 from converters.formats.tflite.loading import OMITTED, Model, damaged, load_model, map_file, operator_name, text_of
-from converters.formats.tflite.tensors import dtype_of
+from converters.formats.tflite.tensors import dtype_of, grid_of
 from converters.importers.signature import DeclaredInput
 from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, computed_name, require_tensors
 from converters.importers.tflite.walker import SubgraphWalker, origin_of
 from converters.ir import Array, Graph, TensorType, Value
+from converters.ir.types import TypeRuleError
 from converters.options import suggestion
 from converters.report import QuantizationForm
 
@@ -32,6 +34,8 @@ class TfliteSource(LayeredSource, FileSource):
 
     suffix = ".tflite"
     tflite_file: TfliteFile
+    # Reads the metadata's mean and deviation by input. Only `preprocess` calls it, so damage there harms no other job.
+    read_normalizations: Callable[[], dict[str, tuple[list[float], list[float]]]] = dict
 
     def __init__(self, model: Model, data: mmap.mmap, path: Path | None = None) -> None:
         """Wraps a model. `path` is its file, if that has the same main subgraph."""
@@ -96,6 +100,16 @@ class TfliteSource(LayeredSource, FileSource):
         self._values, self._forms = self._values or values, sorted(walker.forms)
         return graph, found
 
+    def stated_preprocessing(self, input: str) -> dict[str, Any]:
+        mean, std = self.read_normalizations().get(input, (None, None))
+        return {"mean": [x / 255 for x in mean], "std": [x / 255 for x in std]} if mean and std else {}
+
+    def input_grid(self, input: str) -> tuple[float, int] | None:
+        with suppress(NodeError, TypeRuleError):  # The import names the fault.
+            if grid := grid_of(self._main.tensors[self._inputs[input]]):
+                return grid.scale, grid.zero
+        return None
+
     def quantization_forms(self) -> list[QuantizationForm]:
         return self._forms
 
@@ -120,7 +134,8 @@ class TfliteSource(LayeredSource, FileSource):
 
     def _edited(self, model: Model) -> "TfliteSource":
         source = TfliteSource(model, self._data)
-        source.quick_forms = self.quick_forms
+        source.quick_forms, source.read_normalizations = self.quick_forms, self.read_normalizations
+        source.class_names = self.class_names
         return source
 
     def release_pages(self) -> None:
@@ -157,4 +172,7 @@ def open_tflite(path: Path, cut: Cut | None = None) -> TfliteSource:
     signature = _signature(model, cut.signature)
     is_main = signature is None or signature.subgraphIndex == 0
     source = TfliteSource(editing.entered_at(model, signature), data, path.absolute() if is_main else None)
+    if is_main:
+        source.read_normalizations = partial(metadata.normalizations, model, [one.name for one in source.inputs])
+        source.class_names = metadata.class_names(model, path)
     return source.part(cut) if cut.inputs or cut.outputs else source

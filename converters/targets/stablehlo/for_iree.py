@@ -4,7 +4,6 @@ IREE has no `dynamic_reshape`, `dynamic_gather` or `dynamic_pad`, so each become
 slide a window over an open axis either, so such windows become slices.
 """
 
-import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -15,7 +14,7 @@ from converters.formats.mlir.writer import Ref, int_array
 from converters.ir import Shape, TensorType, Value, ops
 from converters.ir.symbols import Dim, is_symbolic
 from converters.ir.types import BOOL, I32
-from converters.targets.stablehlo.legality import LEGALITY
+from converters.targets.stablehlo.legality import LEGALITY, conv_by_slices
 from converters.targets.stablehlo.open_shapes import OpenShapeEmitter
 
 _SCALAR = TensorType(I32, ())
@@ -39,19 +38,7 @@ def _with_a_batch_of_weights(op: Value) -> Value:
     return op.with_operands(a, ops.broadcast_to(batched, (*a.shape[:-2], *b.shape[-2:])))
 
 
-@FOR_IREE.rule(ops.conv)
-def _conv_by_slices(op: Value) -> Value:
-    (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
-    taps = list(window.taps(ops.pad_for(x.astype(op.dtype), window, 0)))
-    filters, inputs = weight.static_shape[0], weight.static_shape[-1]
-    weights = weight.astype(op.dtype).reshape((filters, len(taps), inputs)).transpose((1, 2, 0))
-    if inputs == 1 and groups == filters:
-        return reduce(operator.add, (tap * weights[n : n + 1].reshape((-1,)) for n, tap in enumerate(taps)), bias)
-    results, each = [], filters // groups
-    for group in range(groups):
-        patches = ops.concat(*(tap[..., group * inputs : (group + 1) * inputs] for tap in taps), axis=x.rank - 1)
-        results.append(ops.batched_matmul(patches, weights[..., group * each : (group + 1) * each].reshape((-1, each))))
-    return ops.concat(*results, axis=x.rank - 1) + bias
+FOR_IREE.rule(ops.conv)(conv_by_slices)
 
 
 class _Places:

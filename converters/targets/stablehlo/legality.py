@@ -1,7 +1,9 @@
 """StableHLO takes nearly every primitive. Composites use their default decompositions."""
 
 import math
+import operator
 from dataclasses import replace
+from functools import reduce
 
 from converters.ir import Trait, Value, ops
 from converters.ir.builder import DIMENSIONS, uniform_value
@@ -38,6 +40,11 @@ def _follows_uniform_product(x: Value, depth: int = 4) -> bool:
     return is_light and depth > 0 and any(_follows_uniform_product(operand, depth - 1) for operand in x.operands)
 
 
+def _is_wide_and_grouped(op: Value) -> bool:
+    """XLA expands such a convolution to a dense one. A depthwise layer of 672 channels then takes 600 times as long."""
+    return op.prim is ops.conv and op.attrs["groups"] > 1 and ops.is_wide_convolution(op)
+
+
 def _why_illegal(op: Value) -> str | None:
     if op.prim not in EMITTERS and op.prim not in (DIMENSIONS, ops.open_iota):
         return f"{op.prim} does not exist"
@@ -47,6 +54,8 @@ def _why_illegal(op: Value) -> str | None:
         return "XLA may contract a tensor minus its maximum into an FMA"
     if op.prim is ops.pool and _follows_uniform_product(op.operands[0]):
         return "XLA miscompiles a pool after a product with uniform weights"
+    if _is_wide_and_grouped(op):
+        return "XLA has no 16-bit convolution in groups"
     if op.prim in (ops.conv, ops.conv_transpose, ops.matmul):
         if any(op.attrs["zeros"]):
             return f"{op.prim} takes no zero points"
@@ -59,6 +68,25 @@ LEGALITY = Legality("StableHLO", _why_illegal)
 LEGALITY.rule(ops.conv, ops.matmul)(zero_points.with_signed_operands)
 LEGALITY.rule(ops.conv)(zero_points.conv_without_zero_points)
 LEGALITY.rule(ops.matmul)(zero_points.matmul_without_zero_points)
+
+
+def conv_by_slices(op: Value) -> Value:
+    (x, weight, bias), window, groups = op.operands, op.attrs["window"], op.attrs["groups"]
+    taps = list(window.taps(ops.pad_for(x.astype(op.dtype), window, 0)))
+    filters, inputs = weight.static_shape[0], weight.static_shape[-1]
+    weights = weight.astype(op.dtype).reshape((filters, len(taps), inputs)).transpose((1, 2, 0))
+    if inputs == 1 and groups == filters:
+        return reduce(operator.add, (tap * weights[n : n + 1].reshape((-1,)) for n, tap in enumerate(taps)), bias)
+    results, each = [], filters // groups
+    for group in range(groups):
+        patches = ops.concat(*(tap[..., group * inputs : (group + 1) * inputs] for tap in taps), axis=x.rank - 1)
+        results.append(ops.batched_matmul(patches, weights[..., group * each : (group + 1) * each].reshape((-1, each))))
+    return ops.concat(*results, axis=x.rank - 1) + bias
+
+
+@LEGALITY.rule(ops.conv)
+def _wide_groups_by_slices(op: Value) -> Value | None:
+    return conv_by_slices(op) if _is_wide_and_grouped(op) and not any(op.attrs["zeros"]) else None
 
 
 @LEGALITY.rule(ops.subtract)

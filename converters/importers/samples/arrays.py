@@ -24,7 +24,7 @@ def _count(declared: DeclaredInput, array: Array, options: Options, open_batch: 
     return len(array) // batch if batch and len(array) > batch and len(array) % batch == 0 else 0
 
 
-def _require_names(inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array]) -> None:
+def require_names(inputs: Sequence[DeclaredInput], arrays: Mapping[str, Array]) -> None:
     """Checks the arrays' names. This comes before binding dimensions, which would otherwise get the blame."""
     names = [one.name for one in inputs]
     found = []
@@ -48,7 +48,7 @@ def split_samples(
     An array that fits no shape is left for `matched_to` to report. An unbound batch axis has the size `open_batch`, or
     else that of the array.
     """
-    _require_names(inputs, arrays)
+    require_names(inputs, arrays)
     stacks = {}
     for declared in inputs:
         array = np.asarray(arrays[declared.name])

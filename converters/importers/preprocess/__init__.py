@@ -1,0 +1,1 @@
+"""Puts the option `preprocess` in front of a source."""

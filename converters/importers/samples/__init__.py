@@ -1,0 +1,1 @@
+"""Turns what a user sends as samples into the inputs of a model."""

@@ -1,0 +1,63 @@
+"""Runs a bundle on whatever a conversion takes as samples."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from converters.diagnostics import Diagnostic
+from converters.engines.reference import Arrays
+from converters.importers.samples.arrays import split_samples
+from converters.importers.samples.given import Interface, invalid
+from converters.importers.samples.reading import read_samples
+from converters.importers.signature import DeclaredInput
+from converters.ir import Array
+from converters.manifest import Manifest
+from converters.options import Options
+from converters.pipeline.generation import last_logits
+from converters.targets.bundles import open_bundle
+
+_SAMPLES_AT_A_TIME = 64
+
+
+def _interface(manifest: Manifest, folder: Path) -> Interface:
+    padding = manifest.padding
+    inputs = [
+        DeclaredInput(x.name, np.dtype(x.dtype), tuple(x.symbolic_shape or x.padded_shape or x.shape))
+        for x in manifest.inputs
+        if x.name not in (manifest.seed, padding and padding.sizes)
+    ]
+    bounds = {one.name: one.most for one in padding.input_dimensions} if padding else {}
+    return Interface(inputs, manifest.preprocess, folder, bounds, takes_prompts=manifest.language is not None)
+
+
+def _stacked(results: Sequence[Arrays]) -> dict[str, Array]:
+    """Stacks each output along a new first axis. One whose shape varies becomes NAME/0, NAME/1 and so on."""
+    stacked: dict[str, Array] = {}
+    for name in results[0]:
+        arrays = [one[name] for one in results]
+        is_regular = len({x.shape for x in arrays}) == 1
+        stacked |= {name: np.stack(arrays)} if is_regular else {f"{name}/{n}": x for n, x in enumerate(arrays)}
+    return stacked
+
+
+def run_bundle(folder: Path, inputs: Path | Mapping[str, Array]) -> tuple[dict[str, Array], list[Diagnostic]]:
+    """Returns the outputs, stacked if there are several samples, and the warnings about the samples."""
+    bundle = open_bundle(folder)
+    interface = _interface(bundle.manifest, folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        given = read_samples(inputs, interface, Path(scratch))
+        if bundle.manifest.language:
+            return last_logits(folder, given.samples or [given.stacked or {}]), given.notes
+        samples, arrays = given.samples, given.stacked or {}
+        if not samples and not all(one.name in arrays for one in interface.inputs):
+            return bundle.run(arrays), given.notes  # It names what is missing.
+        if not samples:
+            own = {one.name: arrays[one.name] for one in interface.inputs}
+            samples = [{**arrays, **sample} for sample in split_samples(interface.inputs, own, Options())]
+        if not samples:
+            raise invalid("There are no samples.", f"The model takes {interface.listing}.")
+        shares = (samples[at : at + _SAMPLES_AT_A_TIME] for at in range(0, len(samples), _SAMPLES_AT_A_TIME))
+        results = [outputs for share in shares for outputs in bundle.run_all(share)]
+    return (results[0] if len(results) == 1 else _stacked(results)), given.notes
