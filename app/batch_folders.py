@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from app.text import stored_name
 
 _LONGEST_BYTES = 100
-_RESERVED = {"batch.json", "junit.xml", "summary.md"}
+_RESERVED = {"batch.json", "junit.xml", "summary.md", "summary.json", "summary.svg"}
 
 
 def _short_hash(name: str) -> str:

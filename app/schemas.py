@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field
 
+from app.results.variants import Variant
 from converters.diagnostics import Diagnostic
 from converters.manifest import Artifact
 from converters.pipeline.description import Description
@@ -116,6 +117,21 @@ class Batch(BaseModel):
 class BatchList(BaseModel):
     batches: list[Batch]
     next: str | None
+
+
+class ShownVariant(Variant):
+    accuracy: str = Field(description="The most telling of the figures, in words.")
+
+
+class ModelSummary(BaseModel):
+    name: str
+    variants: list[ShownVariant] = Field(description="Failures first, and then by cost within each unit.")
+    plot: str | None = Field(description="Accuracy against cost as SVG, if at least two variants are verified.")
+
+
+class BatchSummary(BaseModel):
+    models: list[ModelSummary]
+    is_complete: bool = Field(description="False if the batch has too many jobs, so that only the newest are here.")
 
 
 class ArtifactLink(Artifact):

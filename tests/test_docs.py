@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pytest
 import yaml
 
 import converters
@@ -18,7 +19,9 @@ from converters.ir import Graph, TensorType, Value, ops, parameter
 from converters.ir.rewrite import rewrite_graph
 from converters.targets import TARGETS
 from tests.support.checks import onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats
+from tests.support.photographs import MEAN, STD, folder_by_colour
 from tests.support.servers import LOWERDECK
 from workers.settings import Settings
 
@@ -77,7 +80,7 @@ def test_the_ci_recipes_work(server, example, tmp_path):
     }
     scripts = [step["run"] for step in github["jobs"]["convert"]["steps"] if "run" in step], gitlab["convert"]["script"]
     for install, *commands in scripts:
-        assert install.startswith("pip install")
+        assert install.endswith('pipx install "$LOWERDECK_CLIENT"')
         subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, env=variables, check=True)
     assert "1 verified" in (tmp_path / "step.md").read_text()
     assert (tmp_path / gitlab["convert"]["artifacts"]["reports"]["junit"]).exists()
@@ -105,3 +108,37 @@ def test_the_recipe_for_a_pass_works():
     x = parameter(TensorType(np.dtype("float32"), (2,)))
     before = Graph({"x": x}, {"y": ops.tanh(ops.negate(ops.negate(x)))})
     assert (len(before.ops), names["cancel_negations"](before).op_counts()) == (3, {"tanh": 1})
+
+
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("model", ["small", extended("mobilenet")])
+def test_the_tutorial_on_photographs_works(model, tmp_path):
+    export, *steps, gate, dearer = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / "docs/photographs.md"], re.DOTALL)
+
+    def run(script):
+        variables = os.environ | {"PATH": f"{LOWERDECK.parent}:{os.environ['PATH']}"}
+        return subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    folder_by_colour(tmp_path / "photos", 2, names=("0_sky", "1_grass", "2_rose"))
+    if model == "small":
+        (folder := tmp_path / "mobilenet").mkdir()
+        net, export = Net(), ""
+        x = net.Conv(
+            net.input("pixel_values", ["batch_size", "num_channels", "height", "width"]),
+            floats(8, 3, 4, 4),
+            strides=[4, 4],
+        )
+        net.save(folder / "model.onnx", net.Flatten(net.GlobalAveragePool(net.Relu(x)), outputs=["logits"]))
+        config = {"architecture": "small", "input_size": [3, 32, 32], "mean": MEAN, "std": STD, "crop_pct": 0.875}
+        (folder / "config.json").write_text(json.dumps(config))
+    done = run("".join([export, *steps, gate]))
+    assert (done.returncode, "4 jobs: 4 verified" in done.stdout, "0 of 1 jobs changed" in done.stdout) == (
+        0,
+        True,
+        True,
+    ), done.stderr
+    assert len(np.load(tmp_path / "logits.npz")["logits"]) == 6
+    done = run(dearer + gate)
+    assert (done.returncode, "The cost rose" in done.stdout, "256, 256, 4" in done.stdout) == (3, True, True), (
+        done.stderr
+    )

@@ -3,12 +3,20 @@
 import argparse
 import importlib
 import io
+import re
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
+from importlib.util import find_spec
 from pathlib import Path
 
 from converters import __version__
+
+_SAMPLES = "an .npz file, or a folder or an archive of images, WAV files, texts or .npy files"
+_ONLY_A_CLIENT = (
+    "this needs the whole of Lowerdeck, and only its client is installed. "
+    "The client has `convert --server`, `batch --server` and `compare`"
+)
 
 
 class Exit(IntEnum):
@@ -28,6 +36,12 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f'"{text}" is not a whole number')
     return int(text)
+
+
+def _threshold(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+%?", text):
+        raise argparse.ArgumentTypeError(f'"{text}" is not a number of 0 or more')
+    return float(text.removesuffix("%"))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -91,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--option", action="append", default=[], metavar="KEY=VALUE", help="set an option; VALUE is JSON or plain text"
     )
-    convert.add_argument("--inputs", type=Path, metavar="SAMPLE.npz", help="verify on these inputs")
+    convert.add_argument("--inputs", type=Path, metavar="SAMPLES", help=f"calibrate and verify on {_SAMPLES}")
     convert.add_argument(
         "--no-verify", action="store_true", help="don't run the artifact and compare it with the source"
     )
@@ -100,21 +114,34 @@ def _parser() -> argparse.ArgumentParser:
 
     batch = commands.add_parser(
         "batch",
-        help="convert the models of a manifest on a server; run it again to resume",
+        help="convert the models of a manifest, locally or on a server; run it again to resume",
         epilog="exit status: that of convert, for the job with the worst result",
     )
     batch.add_argument("manifest", type=Path, metavar="MANIFEST", help="YAML or JSON")
     batch.add_argument("--out", required=True, type=Path, metavar="DIR")
-    batch.add_argument(
-        "--server", required=True, metavar="URL", help="convert on this server; the key comes from LOWERDECK_API_KEY"
-    )
+    batch.add_argument("--server", metavar="URL", help="convert on this server; the key comes from LOWERDECK_API_KEY")
     batch.add_argument("--retry-failed", action="store_true", help="when resuming, run failed and cancelled jobs again")
     for command in (convert, batch):
-        command.add_argument("--no-cache", action="store_true", help="convert again, even if the server has the result")
+        command.add_argument("--no-cache", action="store_true", help="convert again, even if nothing has changed")
+
+    compare = commands.add_parser(
+        "compare",
+        help="show what changed between two bundles, two batch folders or two jobs",
+        epilog="exit status: 0 within the thresholds, 2 wrong usage, 3 past a threshold, 4 server error",
+    )
+    compare.add_argument("old", metavar="OLD", help="a folder, or with --server a job's id")
+    compare.add_argument("new", metavar="NEW")
+    compare.add_argument("--max-cost-increase", type=_threshold, metavar="PERCENT")
+    compare.add_argument("--max-size-increase", type=_threshold, metavar="PERCENT")
+    compare.add_argument(
+        "--max-accuracy-drop", type=_threshold, metavar="POINTS", help="of top-1, or else of agreement"
+    )
+    compare.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
+    compare.add_argument("--server", metavar="URL", help="where the jobs are; the key comes from LOWERDECK_API_KEY")
 
     run = commands.add_parser("run", help="run a converted model, with the source's tensor names and types")
     run.add_argument("folder", type=Path, metavar="DIR")
-    run.add_argument("--inputs", required=True, type=Path, metavar="IN.npz")
+    run.add_argument("--inputs", required=True, type=Path, metavar="SAMPLES", help=_SAMPLES)
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
 
     generate = commands.add_parser("generate", help="answer a prompt with a model that was converted with llm=true")
@@ -134,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("model", type=Path, metavar="MODEL")
     verify.add_argument("folder", type=Path, metavar="DIR")
-    verify.add_argument("--inputs", type=Path, metavar="SAMPLES.npz", help="verify on these inputs")
+    verify.add_argument("--inputs", type=Path, metavar="SAMPLES", help=f"verify on {_SAMPLES}")
     verify.add_argument("--device", metavar="adb[:SERIAL]|ssh:HOST", help="run and time it on your phone or board")
     verify.add_argument(
         "--device-libraries",
@@ -161,6 +188,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     arguments = _parser().parse_args(argv)
     try:
+        is_remote = arguments.command in ("convert", "batch") and arguments.server
+        if not (is_remote or arguments.command == "compare" or find_spec("onnx")):
+            raise UsageError(_ONLY_A_CLIENT)
         return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))
     except UsageError as wrong:
         print(f"lowerdeck {arguments.command}: {wrong}", file=sys.stderr)

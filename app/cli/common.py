@@ -2,20 +2,20 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from app.cli import Exit, UsageError
+from app.results.verdicts import Verdict, merged, verdict_of
 from app.text import printable
-from converters.diagnostics import Code, ConversionError, Diagnostic, by_cause, first_few
+from converters.diagnostics import ConversionError, Diagnostic, by_cause
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.formats.recognition import foreign_folder
 from converters.report import Report
-from workers.settings import Limits
 
-AnySettings = TypeVar("AnySettings", bound=Limits)
+AnySettings = TypeVar("AnySettings", bound=BaseModel)
 
 
 def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
@@ -37,38 +37,23 @@ def require_model_and_inputs(arguments: Namespace) -> None:
         raise UsageError(f"{arguments.inputs} is not a file or a folder")
 
 
-def one_line(group: Sequence[Diagnostic]) -> str:
-    """Summarizes diagnostics that have the same cause."""
-    if len(group) == 1 or not (first := group[0]).node:
-        return str(group[0])
-    names = first_few([f'"{found.node}"' for found in group])
-    return str(first.model_copy(update={"message": f"{len(group):,} × {first.op} ({names}): {first.reason}"}))
-
-
 def show_diagnostics(diagnostics: Iterable[Diagnostic]) -> None:
     for group in by_cause(diagnostics):
-        print(printable(one_line(group)), file=sys.stderr)
+        print(printable(str(merged(group))), file=sys.stderr)
 
 
-_NOT_THE_MODELS_FAULT = {
-    *(Code.CANCELLED, Code.CONVERTER_CRASHED, Code.INTERNAL_ERROR, Code.SERVER_ERROR, Code.WORKER_LOST),
-    *(Code.DEVICE_UNAVAILABLE, Code.MEMORY_LIMIT, Code.TIME_LIMIT),
+EXIT_BY_VERDICT = {
+    Verdict.VERIFIED: Exit.OK,
+    Verdict.UNVERIFIED: Exit.OK,
+    Verdict.NOT_VERIFIED: Exit.NOT_VERIFIED,
+    Verdict.REFUSED: Exit.REFUSED,
+    Verdict.MISMATCH: Exit.MISMATCH,
+    Verdict.ERROR: Exit.INTERNAL,
 }
 
 
 def exit_status(report: Report) -> Exit:
-    if report.status == "succeeded":
-        return Exit.OK
-    if report.is_unverified:
-        return Exit.NOT_VERIFIED
-    if report.verification.status == "failed" or any(found.code == Code.EXPORT_MISMATCH for found in report.errors):
-        return Exit.MISMATCH
-    return Exit.INTERNAL if any(found.code in _NOT_THE_MODELS_FAULT for found in report.errors) else Exit.REFUSED
-
-
-def severity(report: Report) -> int:
-    """Returns a sort key that is higher for a worse result."""
-    return [Exit.OK, Exit.NOT_VERIFIED, Exit.REFUSED, Exit.MISMATCH, Exit.INTERNAL].index(exit_status(report))
+    return EXIT_BY_VERDICT[verdict_of(report)]
 
 
 def running_a_bundle(command: Callable[[Namespace], Exit]) -> Callable[[Namespace], Exit]:

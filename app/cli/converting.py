@@ -22,8 +22,6 @@ from converters.report import Report
 from converters.targets import find_target
 from workers.launcher import JobLauncher
 from workers.request import Request
-from workers.sandbox import convert_in_child
-from workers.settings import Limits
 
 
 def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
@@ -69,6 +67,9 @@ def _convert(
         from app.client.convert import convert_on_server
 
         return convert_on_server(arguments.server, cache=not arguments.no_cache, progress=progress, **job)
+
+    from workers.sandbox import convert_in_child  # The client's install lacks what these need.
+    from workers.settings import Limits
 
     def watch(stages: list[str]) -> None:
         if stages:

@@ -62,7 +62,7 @@ class _Server(uvicorn.Server):
 def _supervised_worker(settings: Settings, signals: SimpleQueue[int]) -> Iterator[None]:
     """Keeps a worker running. It has its own session, so a signal reaches it only once, forwarded from here."""
     command = [
-        *python_command("app"),
+        *python_command("lowerdeck"),
         "worker",
         f"--data-dir={settings.data_dir}",
         f"--workers={settings.workers}",

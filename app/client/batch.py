@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from app.batch_folders import job_folders
 from app.batch_request import BatchModel, BatchRequest, options_for
@@ -43,12 +43,27 @@ def _stored(server: Connection, kind: str, name: str, packing: AbstractContextMa
     return digest
 
 
+class PlannedJob(NamedTuple):
+    model: ListedModel
+    target: str
+    option_set: str
+    options: dict[str, Any]
+    folder: str
+
+
+def planned_jobs(manifest: BatchManifest, models: Sequence[ListedModel]) -> Iterator[PlannedJob]:
+    folder_of = job_folders([model.name for model in models], list(manifest.option_sets))
+    for (number, model), target, name in product(
+        enumerate(models), dict.fromkeys(manifest.targets), manifest.option_sets
+    ):
+        options = options_for(target, manifest.options, manifest.option_sets[name], model.options)
+        yield PlannedJob(model, target, name, options, folder_of(number, target, name))
+
+
 def require_room(manifest: BatchManifest, models: Sequence[ListedModel], out: Path) -> None:
     """Raises FileConflict if a file is in the way of any job's results."""
-    folder_of = job_folders([model.name for model in models], list(manifest.option_sets))
-    for (number, model), target, name in product(enumerate(models), manifest.targets, manifest.option_sets):
-        options = options_for(target, manifest.options, manifest.option_sets[name], model.options)
-        BundleFolder(out / folder_of(number, target, name), model.path, model.inputs).require_room_for(target, options)
+    for job in planned_jobs(manifest, models):
+        BundleFolder(out / job.folder, job.model.path, job.model.inputs).require_room_for(job.target, job.options)
 
 
 def upload(

@@ -1,6 +1,7 @@
 """Packs a model with the files that belong to it, or a folder of samples, so that each travels as one upload."""
 
 import mmap
+import re
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,29 +9,28 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from converters.diagnostics import ConversionError
-from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files
+from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files, stays_in_folder
 from converters.formats.sample_files import SUFFIXES, sample_files
 from converters.formats.tokenizer import tokenizer_files
 
 _PLAIN_MODELS = {".onnx", ".tflite", ".lite", ".mlir", ".mlirbc", ".stablehlo", ".tosa"}
+# In protobuf, an entry of a tensor's `external_data` starts with that field's tag and its length. Its key follows.
+_EXTERNAL_DATA, _LOCATION = re.compile(rb"\x6a[\x80-\xff]?[\x00-\x7f]\Z"), b"\x0a\x08location\x12"
 
 
 def _external_data_files(model: Path) -> list[str]:
-    """Lists an ONNX model's external data files. A broken model has none here, and the server reports the fault."""
+    """Lists an ONNX model's external data files. It needs no parser, which the client's install lacks."""
+    locations = set[str]()
     with model.open("rb") as file:
         if file.read(1) != b"\x08":
             return []
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if data.find(b"\x0a\x08location\x12") < 0:  # Most models thus need no import of onnx, and no parse.
-                return []
-    from converters.formats.onnx.loading import parse_model, stored_tensors
-    from converters.formats.onnx.tensors import WeightFiles, external_files, stays_in_folder
-
-    try:
-        locations = [x for x in external_files(stored_tensors(parse_model(WeightFiles(model)))) if isinstance(x, str)]
-    except ConversionError:
-        return []
+            at = 0
+            while (at := data.find(_LOCATION, at + 1)) > 0:
+                start = at + len(_LOCATION)
+                if _EXTERNAL_DATA.search(data[max(at - 3, 0) : at]) and len(size := data[start : start + 2]) == 2:
+                    skipped, length = (1, size[0]) if size[0] < 128 else (2, size[0] - 128 + size[1] * 128)
+                    locations.add(data[start + skipped : start + skipped + length].decode(errors="replace"))
     return sorted(name for name in locations if stays_in_folder(name) and (model.parent / name).is_file())
 
 

@@ -10,6 +10,7 @@ from app.batch_folders import job_folders
 from app.batch_request import EXAMPLE, BatchRequest, options_for
 from app.bundle import Entry
 from app.operations import uploads
+from app.operations.jobs import in_bundle
 from app.problems import ProblemError
 from app.text import stored_name
 from converters.diagnostics import ConversionError
@@ -139,5 +140,5 @@ def archive_entries(caller: Caller, batch_id: str) -> list[Entry]:
     listing = [schemas.Job.without_report(job).model_dump(mode="json", exclude={"report"}) for job in jobs]
     index = json.dumps({**batch.model_dump(mode="json"), "jobs": listing}, indent=2).encode()
     backend = caller.store.blobs.backend
-    files = [Entry.of_blob(backend, artifact, f"{job.folder}/") for job in jobs for artifact in made[job.id]]
+    files = [Entry.of_blob(backend, artifact, f"{job.folder}/") for job in jobs for artifact in in_bundle(made[job.id])]
     return [Entry.of_bytes("batch.json", index), *files]

@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -7,6 +8,7 @@ from app.ir_diff import ir_diff
 from app.operations import uploads
 from app.option_text import options_from_json
 from app.problems import ProblemError
+from converters.formats.artifacts import PICTURES
 from converters.manifest import Artifact
 from converters.targets import find_target
 from workers import results
@@ -110,11 +112,20 @@ def delete(caller: Caller, job_id: str) -> None:
     uploads.free_space(caller)
 
 
-def artifacts(caller: Caller, job_id: str) -> list[Artifact]:
-    """Lists a job's artifacts. Raises ProblemError if the job has not ended."""
+def find_ended(caller: Caller, job_id: str) -> Job:
     if not has_ended(job := find(caller, job_id)):
         raise ProblemError(409, "job_not_ended", f"The job is still {job.status}. Wait for it with ?wait=SECONDS.")
-    return caller.store.jobs.artifacts(job_id)
+    return job
+
+
+def artifacts(caller: Caller, job_id: str) -> list[Artifact]:
+    """Lists a job's files. Raises ProblemError if the job has not ended."""
+    return caller.store.jobs.artifacts(find_ended(caller, job_id).id)
+
+
+def in_bundle(files: Iterable[Artifact]) -> list[Artifact]:
+    """Leaves out the pictures of the user's samples, since people pass bundles on."""
+    return [one for one in files if not one.name.startswith(PICTURES)]
 
 
 def stage_diff(caller: Caller, job_id: str, stage: str) -> str:

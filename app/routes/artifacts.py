@@ -20,7 +20,7 @@ _NOT_ENDED = documented({409: "`job_not_ended`"})
 )
 def list_artifacts(caller: CallerDependency, request: Request, id: str) -> schemas.ArtifactList:
     base = url_of(request, f"/v1/jobs/{id}/artifacts")
-    found = caller.store.jobs.artifacts(jobs.find(caller, id).id)
+    found = jobs.in_bundle(caller.store.jobs.artifacts(jobs.find(caller, id).id))
     return schemas.ArtifactList(
         artifacts=[schemas.ArtifactLink(**one.model_dump(), url=f"{base}/{one.name}") for one in found]
     )
@@ -58,5 +58,7 @@ def get_stage_diff(caller: CallerDependency, id: str, name: str) -> Response:
     responses=download_responses("application/zip") | NO_JOB | _NOT_ENDED,
 )
 def get_bundle(caller: CallerDependency, request: Request, id: str) -> Response:
-    entries = [Entry.of_blob(caller.store.blobs.backend, artifact) for artifact in jobs.artifacts(caller, id)]
+    entries = [
+        Entry.of_blob(caller.store.blobs.backend, artifact) for artifact in jobs.in_bundle(jobs.artifacts(caller, id))
+    ]
     return zip_download(request, f"{id}.zip", entries)

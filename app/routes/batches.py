@@ -9,7 +9,7 @@ from app.access import CallerDependency, guarded_router
 from app.batch_request import BatchRequest
 from app.downloads import download_responses, zip_download
 from app.events import batch_changes, event_stream
-from app.operations import batches
+from app.operations import batches, results
 from app.problems import documented
 from app.routes.parameters import (
     BAD_BODY,
@@ -79,6 +79,11 @@ async def get_batch(caller: CallerDependency, id: str, wait: Wait = 0) -> schema
 )
 def batch_events(caller: CallerDependency, id: str) -> Response:
     return event_stream(caller, partial(batches.describe, caller, id), batches.has_ended, batch_changes)
+
+
+@router.get("/{id}/summary", summary="Get the verdict, size, accuracy and cost of each ended job", responses=_NO_BATCH)
+def get_batch_summary(caller: CallerDependency, id: str) -> schemas.BatchSummary:
+    return results.batch_summary(caller, id)
 
 
 @router.post("/{id}/cancel", summary="Cancel the jobs that have not ended", responses=_NO_BATCH)

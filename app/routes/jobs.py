@@ -10,12 +10,14 @@ from pydantic import AfterValidator
 from app import schemas
 from app.access import CallerDependency, guarded_router
 from app.events import event_stream, job_changes
-from app.operations import device_checks, jobs
+from app.operations import device_checks, jobs, results
 from app.problems import documented
+from app.results.comparison import Comparison
 from app.routes.parameters import (
     BAD_BODY,
     EVENT_STREAM,
     QUEUE_FULL,
+    SAMPLES,
     After,
     IdempotencyKey,
     Limit,
@@ -85,7 +87,7 @@ async def create_job(
     ] = None,
     target: Annotated[str, Form(json_schema_extra={"enum": list(TARGETS)})],
     options: Annotated[str, Form(description="A JSON object with options from the table above.")] = "{}",
-    inputs: Annotated[UploadFile | None, File(description="Sample inputs for verification, as .npz.")] = None,
+    inputs: Annotated[UploadFile | None, File(description=SAMPLES)] = None,
     model_id: Annotated[str, Form(description="The id of a stored model, instead of `model`.")] = "",
     inputs_id: Annotated[str, Form(description="The id of stored sample inputs, instead of `inputs`.")] = "",
     model_name: Annotated[str, Form(description="The model's name in the job. The default is the file's name.")] = "",
@@ -145,6 +147,17 @@ async def get_job(caller: CallerDependency, id: str, wait: Wait = 0) -> schemas.
 )
 def job_events(caller: CallerDependency, id: str) -> Response:
     return event_stream(caller, partial(jobs.find, caller, id), jobs.has_ended, job_changes)
+
+
+@router.get(
+    "/{id}/comparison",
+    summary="Show what changed from another job to this one",
+    responses=NO_JOB | documented({409: "`job_not_ended`"}),
+)
+def compare_jobs(
+    caller: CallerDependency, id: str, old: Annotated[str, Query(description="The other job's id.")]
+) -> Comparison:
+    return results.comparison(caller, old, id)
 
 
 @router.post("/{id}/cancel", summary="Cancel a job", responses=NO_JOB | documented({409: "`job_already_ended`"}))

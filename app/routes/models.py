@@ -8,7 +8,18 @@ from app import schemas
 from app.access import Caller, CallerDependency, guarded_router
 from app.operations import uploads
 from app.problems import documented
-from app.routes.parameters import BAD_BODY, QUEUE_FULL, After, Limit, Name, Wait, next_page, position_after, url_of
+from app.routes.parameters import (
+    BAD_BODY,
+    QUEUE_FULL,
+    SAMPLES,
+    After,
+    Limit,
+    Name,
+    Wait,
+    next_page,
+    position_after,
+    url_of,
+)
 from app.waiting import wait_for
 from workers.store.tables import Upload, UploadKind
 
@@ -95,7 +106,7 @@ def delete_model(caller: CallerDependency, id: str) -> None:
     responses={200: {"model": schemas.StoredFile, "description": "The inputs were stored already."}} | BAD_BODY,
 )
 def create_inputs(
-    caller: CallerDependency, response: Response, inputs: Annotated[UploadFile, File(description="An .npz file.")]
+    caller: CallerDependency, response: Response, inputs: Annotated[UploadFile, File(description=SAMPLES)]
 ) -> schemas.StoredFile:
     return schemas.StoredFile.model_validate(_store(caller, UploadKind.INPUTS, inputs, response))
 

@@ -28,6 +28,7 @@ IdempotencyKey = Annotated[
 ]
 
 QUEUE_FULL = documented({429: "`queue_full`: try again after `Retry-After` seconds."})
+SAMPLES = "Sample inputs: an .npz file, or a zip or a tar of images, WAV files, texts or .npy files."
 BAD_BODY = documented({400: "`bad_request`", 413: "`upload_too_large` or `batch_too_large`", 507: "`storage_full`"})
 EVENT_STREAM: dict[int | str, dict[str, object]] = {200: {"content": {"text/event-stream": {}}}}
 

@@ -5,6 +5,7 @@ import { post } from "./api.js";
 import { counted } from "./format.js";
 import { describeBatch, describeCounts, isActive, JobList, Status } from "./lists.js";
 import { LATER, Loaded, SOON, useResource } from "./loading.js";
+import { Variants } from "./variants.js";
 import { html, useState } from "./view.js";
 import { ActionButton, DeleteButton, Download } from "./widgets.js";
 
@@ -51,6 +52,7 @@ export function BatchPage({ id, query }) {
     <h1>Batch ${batch.name || batch.id}</h1>
     <${Summary} batch=${batch} />
     <${Actions} batch=${batch} onChanged=${onChanged} />
+    ${!isActive(batch) && batch.total > 0 && html`<${Variants} batch=${batch} version=${`${version} ${batch.total}`} /><h2>Jobs</h2>`}
     <${JobList} query=${query} batchId=${id} version=${`${version} ${batch.status}`} onDeleted=${onChanged} />`;
   return html`<${Loaded} resource=${resource}>${page}<//>`;
 }

@@ -3,6 +3,7 @@
 import { address, link } from "./address.js";
 import { keyRefusal } from "./api.js";
 import { BatchPage } from "./batch.js";
+import { ComparePage } from "./compare.js";
 import { ConvertPage } from "./convert/page.js";
 import { JobPage } from "./job/page.js";
 import { Account, KeyPage } from "./key.js";
@@ -17,6 +18,7 @@ const PAGES = new Map([
   ["batches", { title: "Batches", Page: BatchesPage, ItemPage: BatchPage }],
   ["models", { title: "Models", Page: ModelsPage }],
   ["operators", { title: "Operators", Page: OperatorsPage, isPublic: true }],
+  ["compare", { title: "Compare", Page: ComparePage, isHidden: true }],
   ["key", { title: "API key", Page: KeyPage, isHidden: true }],
 ]);
 

@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.recognition import foreign_files, head_of, is_checkpoint, is_pytorch_export
+from converters.formats.recognition import foreign_files, head_of, is_checkpoint, is_pytorch_export, names_in_zip
 from converters.limits import current_limits, over_limit
 from converters.options import suggestion
 
@@ -46,6 +46,8 @@ class _Member:
 
 def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[str]) -> Path:
     """Unpacks an archive into `folder` and returns the model in it. Returns `path` itself if that is no archive."""
+    if foreign_files(listed := names_in_zip(path)):  # Qualcomm's containers are zips whose checksums are wrong.
+        _choose(listed, wanted, suffixes, "zip")
     unpacked = unpack_archive(path, folder)
     return path if unpacked is None else folder / _choose(unpacked[1], wanted, suffixes, unpacked[0])
 

@@ -1,7 +1,7 @@
-"""Reads what the files beside a model from the Hugging Face hub say about its inputs and classes."""
+"""Finds the files beside a model, and reads what those from the Hugging Face hub say of its inputs and classes."""
 
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from converters.diagnostics import ConversionError
@@ -9,6 +9,12 @@ from converters.formats.tokenizer import reading, settings_in
 
 PREPROCESSOR_CONFIG, CONFIG = "preprocessor_config.json", "config.json"
 OPERATOR_FUNCTIONS = "operators.onnxtxt"  # The meaning of an ONNX model's custom operators.
+
+
+def stays_in_folder(location: str) -> bool:
+    """True if a model may name this file, as it does its external weights."""
+    relative = PurePosixPath(location)
+    return not (relative.is_absolute() or ".." in relative.parts or "\0" in location or len(location) > 250)
 
 
 def config_file(folder: Path, name: str) -> Path:
@@ -20,6 +26,8 @@ def _model_config(folder: Path) -> dict[str, Any]:
     """Returns what config.json says of the model. A file of that name may be some other program's."""
     with suppress(ConversionError):
         config = settings_in(config_file(folder, CONFIG))
+        if {"architecture", "input_size", "mean", "std"} <= config.keys():  # Optimum exports timm's at the top level.
+            config["pretrained_cfg"] = dict(config)
         return {key: config[key] for key in ("pretrained_cfg", "id2label", "label_names") if config.get(key)}
     return {}
 

@@ -55,10 +55,10 @@ def is_checkpoint(path: Path) -> bool:
 
 def is_pytorch_export(path: Path) -> bool:
     """True for a .pt2 file. It goes by the names in the zip, and opens no member."""
-    return any(_EXPORTED_PROGRAM.fullmatch(name) for name in _names_in_zip(path))
+    return any(_EXPORTED_PROGRAM.fullmatch(name) for name in names_in_zip(path))
 
 
-def _names_in_zip(path: Path) -> list[str]:
+def names_in_zip(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.namelist()
@@ -98,8 +98,6 @@ def foreign_format(path: Path) -> tuple[str, str] | None:
     if re.fullmatch(rb"ET\d\d", head[4:8]):
         hint = "It is compiled already. Send the program before that step: torch.export.save(program, 'model.pt2')."
         return "an ExecuTorch program (.pte)", hint
-    if head.startswith(b"\xd5\x0a") and b"NETD" in head:
-        return _DLC
     if said := _FAILED_DOWNLOAD.match(head):
         hint = "Check the file's address and your access, and download it with curl --fail."
         return f'a server\'s answer "{said[1].decode()}"', hint

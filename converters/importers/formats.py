@@ -116,4 +116,4 @@ def open_source(path: Path, cut: Cut | None = None) -> FileSource:
         message = f'Option "signature" takes TFLite models only, and this one is {format.title}.'
         raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out."))
     opener: Callable[..., FileSource] = pkgutil.resolve_name(format.opener)
-    return opener(path, cut or None)
+    return opener(path, cut)

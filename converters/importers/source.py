@@ -31,6 +31,8 @@ class Cut:
     # Gives the model's own inputs their shapes, for a format that must know them to cut.
     bind: Callable[[Sequence[DeclaredInput]], Mapping[str, TensorType]] | None = None
 
+    numbers_inputs: bool = False  # JAX's arguments are input_0 and so on, as in the bundles of earlier releases.
+
     def __bool__(self) -> bool:
         return bool(self.inputs or self.outputs or self.signature)
 

@@ -38,7 +38,9 @@ class OpenedModel:
         return given
 
 
-def open_model(path: Path, options: Options, keeps_dimensions_open: bool = False) -> OpenedModel:
+def open_model(
+    path: Path, options: Options, keeps_dimensions_open: bool = False, numbers_inputs: bool = False
+) -> OpenedModel:
     def bind(inputs: Sequence[DeclaredInput]) -> Mapping[str, TensorType]:
         unbound = [name for name in open_dimension_names(inputs, options) if name not in options.dims]
         if unbound and (keeps_dimensions_open or options.max_dims):
@@ -49,7 +51,10 @@ def open_model(path: Path, options: Options, keeps_dimensions_open: bool = False
         shapes = {one.name: options.input_shapes[one.name] for one in inputs if one.name in options.input_shapes}
         return bind_inputs(inputs, options.model_copy(update={"input_shapes": shapes}), {})[0]
 
-    source = open_source(path, Cut(options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind))
+    cut = Cut(
+        options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind, numbers_inputs=numbers_inputs
+    )
+    source = open_source(path, cut)
     source = source.with_whole_caches() if options.llm else source
     fixed = fixed_values(source, options)
     source = source.with_fixed_inputs(fixed) if fixed else source

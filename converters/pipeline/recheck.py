@@ -18,7 +18,7 @@ from converters.importers.run_time import RunTime
 from converters.importers.samples.reading import Samples
 from converters.importers.source import Source
 from converters.ir.symbols import Symbols
-from converters.manifest import Artifact, Manifest, TensorInfo
+from converters.manifest import MANIFEST_NAME, Artifact, Manifest, TensorInfo
 from converters.options import Options, Scope, parse_options
 from converters.pipeline.conversion import Conversion
 from converters.pipeline.language import decoder_passes
@@ -121,7 +121,8 @@ def _read(
 ) -> Conversion:
     if options.quantize:
         _require_origin(path, folder, stored)
-    opened = open_model(path, options)
+    is_earlier_release = not (folder / MANIFEST_NAME).exists()
+    opened = open_model(path, options, numbers_inputs=is_earlier_release)
     source, shapes = opened.source, {} if options.llm else _stored_shapes(opened.source, stored)
     given = opened.read_samples(inputs, options.model_copy(update={"input_shapes": shapes}), scratch)
     recorder.diagnostics += given.notes

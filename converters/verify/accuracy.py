@@ -74,6 +74,7 @@ class AccuracyMeter:
         shape = self._outputs[self._scored].static_shape if self._scored else ()
         self._classes = shape[self._axis] if shape else 0
         self._predictions = math.prod(shape) // max(self._classes, 1)  # In one sample.
+        self._folder_of: dict[int, str] = {}
         self._labels, self._labelled_by = self._find_labels()
 
     def _scores_output(self) -> tuple[str | None, int]:
@@ -101,6 +102,7 @@ class AccuracyMeter:
                 return given.labels, "the array of labels"
             if given.folders and self._scored and each == 1:
                 numbers, how = classes_of(given.folders, self._names, self._classes)
+                self._folder_of = dict(zip(numbers, given.folders, strict=True))
                 return np.array(numbers), how
         except NoLabels as why:
             if given.labels is not None or len(set(given.folders)) > 1:
@@ -133,7 +135,8 @@ class AccuracyMeter:
             yield from zip(numbers[start:], self._of.source.run_all(samples), run(samples), strict=False)
 
     def _class(self, number: int) -> str:
-        return self._names[number].strip() if len(self._names) == self._classes else str(number)
+        is_named = len(self._names) == self._classes
+        return self._names[number].strip() if is_named else self._folder_of.get(number, str(number))
 
     def _compared(
         self, row: int, pairs: Mapping[str, tuple[Array, Array]], tally: _Tally

@@ -156,6 +156,10 @@ class Job:
     def fixed_inputs(self):
         return {"gain": 1} if self.is_decoder else {"matrix": MATRIX.tolist()}
 
+    def preprocess(self):
+        """The rows are a gray image, whose one channel is the batch axis."""
+        return {self.rows: {"pixels": "gray", "mean": 0.5, "std": 0.5, "channels_last": False}}
+
     def context_length(self):
         return 24
 
@@ -203,6 +207,8 @@ class Job:
         if self.is_decoder:
             return {"input_ids": np.array([PROMPT])}
         rows = {self.rows: np.tanh(floats(*leading, 1, length, WIDTH))}
+        if "preprocess" in self.chosen:
+            rows = {self.rows: np.moveaxis(np.uint8((rows[self.rows] + 1) * 127.5), -3, -1)}
         return rows if "fixed_inputs" in self.chosen else rows | {"matrix": MATRIX}
 
     def convert(self):
@@ -216,7 +222,8 @@ class Job:
             plain = decoder(self.folder / "plain", style="written_out", bits=None, layers=1)
             exact = self.folder / "out/model.quantized.onnx" if "quantize" in self.chosen else plain
             return actual, runtime_logits(exact, PROMPT)[None, -1:]
-        expected = one_network.results(feeds[self.rows], MATRIX, from_hidden=self.rows == "hidden")
+        rows = np.moveaxis(feeds[self.rows], -1, 0) / 127.5 - 1 if "preprocess" in self.chosen else feeds[self.rows]
+        expected = one_network.results(rows, MATRIX, from_hidden=self.rows == "hidden")
         return actual, expected["y" if "cut_outputs" in self.chosen else "z"]
 
 

@@ -1,5 +1,6 @@
 """The ways to install, each used from outside the checkout."""
 
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from tests.support.marks import extended
+from tests.support.photographs import RGBA, folder_by_colour
 from tests.support.servers import Server, lowerdeck
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +35,7 @@ def checkout(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", extended("git")])
-def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
+def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path, monkeypatch):
     package = f"git+file://{checkout}"
     if source == "wheel":
         subprocess.run(
@@ -65,6 +67,7 @@ def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
     for name in ("app", "workers", "converters", "celeryconfig"):
         (project / f"{name}.py").write_text("raise SystemExit('imported the wrong module')")
     installed = {"program": prefix / "bin/lowerdeck", "cwd": project}
+    monkeypatch.setenv("PYTHONPATH", ".")
     assert lowerdeck("example", **installed).returncode == 0
     with Server("data", **installed) as server:
         assert server.http.get("/v1/targets/tosa/ops").is_success
@@ -72,6 +75,34 @@ def test_an_installed_copy_serves_and_converts(source, checkout, tmp_path):
             for where in ([], ["--server", server.url])[target != "tosa" :]:
                 done = lowerdeck("convert", "example.onnx", "--target", target, "--out", "out", *where, **installed)
                 assert (done.returncode, "verification passed" in done.stdout) == (0, True), done.stderr
+
+
+def test_the_client_is_small_and_is_enough_for_ci(checkout, server, split_model, tmp_path, monkeypatch):
+    venv.create(prefix := tmp_path / "venv")
+    pip = [sys.executable, "-m", "pip", "--python", prefix / "bin/python", "install", "-q"]
+    subprocess.run(
+        [*pip, "-c", ROOT / "requirements/runtime.txt", f"git+file://{checkout}#subdirectory=client"], check=True
+    )
+    shutil.rmtree(checkout)
+    assert sum(path.lstat().st_size for path in prefix.rglob("*")) < 60e6
+
+    shutil.copytree(split_model.parent, project := tmp_path / "project")
+    (project / "app.py").write_text("raise SystemExit('imported the wrong module')")
+    monkeypatch.setenv("PYTHONPATH", ".")
+    folder_by_colour(project / "photos", 1)
+    models = [{"path": "model.onnx", "inputs": "photos"}]
+    (project / "m.yaml").write_text(json.dumps({"models": models, "targets": "tosa", "options": {"preprocess": RGBA}}))
+    client, remote = {"program": prefix / "bin/lowerdeck", "cwd": project}, ("--server", server.url)
+    for command in (
+        ("convert", "model.onnx", "--target", "tosa", "--out", "one", *remote),
+        ("batch", "m.yaml", "--out", "all", *remote),
+        ("compare", "one", "all/model.onnx/tosa/default"),
+    ):
+        done = lowerdeck(*command, **client)
+        assert done.returncode == 0, done.stderr
+    assert "uint8" in done.stdout
+    local = lowerdeck("batch", "m.yaml", "--out", "all", **client)
+    assert (local.returncode, "only its client is installed" in local.stderr) == (2, True)
 
 
 def test_the_locks_pin_every_package_without_urls():

@@ -1,7 +1,8 @@
-// Packs a model and its external weights into one tar. No file is read: the upload streams them.
+// Packs a model and its external weights, or samples, into one tar. No file is read: the upload streams them.
 
 const BLOCK = 512;
 const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tflite|lite|tosa)$/i;
+const SAMPLE_SUFFIX = /\.(jpe?g|png|hei[cf]|avif|webp|bmp|gif|tiff?|ppm|wav|np[yz]|txt)$/i;
 const encoder = new TextEncoder();
 
 // A GNU tar header. Each field is at its byte offset.
@@ -23,13 +24,24 @@ function entry(kind, blob) {
   return [header(kind, blob.size), blob, new Uint8Array((BLOCK - (blob.size % BLOCK)) % BLOCK)];
 }
 
-export function packed(files) {
-  if (files.length === 1) return files[0];
-  const sorted = files.toSorted((a, b) => (a.name < b.name ? -1 : 1)); // The same files then give the same digest.
+function tar(files, name) {
+  const pathOf = (file) => file.webkitRelativePath || file.name;
+  const sorted = files.toSorted((a, b) => (pathOf(a) < pathOf(b) ? -1 : 1)); // The same files then give the same digest.
   // An "L" entry names the file after it, at any length.
-  const parts = sorted.flatMap((file) => [...entry("L", new Blob([file.name, "\0"])), ...entry("0", file)]);
-  const model = sorted.find((file) => MODEL_SUFFIX.test(file.name)) ?? sorted[0];
-  return new File([...parts, new Uint8Array(2 * BLOCK)], `${model.name}.tar`);
+  const parts = sorted.flatMap((file) => [...entry("L", new Blob([pathOf(file), "\0"])), ...entry("0", file)]);
+  return new File([...parts, new Uint8Array(2 * BLOCK)], `${name}.tar`);
+}
+
+export function packed(files) {
+  const names = files.map((file) => file.name).sort();
+  return files.length === 1 ? files[0] : tar(files, names.find((name) => MODEL_SUFFIX.test(name)) ?? names[0]);
+}
+
+// Of a folder, only the photographs, sounds, texts and arrays are sent.
+export function packedSamples(files) {
+  const folder = files[0].webkitRelativePath.split("/")[0];
+  if (!folder) return files.length === 1 ? files[0] : tar(files, "samples");
+  return tar(files.filter((file) => SAMPLE_SUFFIX.test(file.name) && !file.webkitRelativePath.includes("/.")), folder);
 }
 
 export const wasPacked = (name) => name.endsWith(".tar") && MODEL_SUFFIX.test(name.slice(0, -".tar".length));

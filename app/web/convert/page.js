@@ -7,7 +7,7 @@ import { shape } from "../format.js";
 import { Loaded, useAction, useResource, useSettled } from "../loading.js";
 import { html, useMemo, useRef, useState } from "../view.js";
 import { ActionButton, Link, Section, Table } from "../widgets.js";
-import { packed } from "./archive.js";
+import { packed, packedSamples } from "./archive.js";
 import { OptionFields, SizeFields } from "./fields.js";
 import { ALL, chosenOptions, chosenSizes, optionsByScope } from "./options.js";
 import { chosenTargets, Targets } from "./targets.js";
@@ -52,14 +52,16 @@ function ModelFacts({ model }) {
 
 function Samples({ query, upload }) {
   const forget = () => amend({ inputs: null, inputs_name: null });
+  const send = (files) => upload.send(packedSamples(files));
   return html`
     <div class="fields">
       <label for="samples">Sample inputs</label>
       <span>
         ${query.inputs && html`<p>${query.inputs_name} <${Link} onClick=${forget}>Remove<//></p>`}
-        <${FileInput} id="samples" accept=".npz" onFiles=${([file]) => upload.send(file)} />
+        <${FileInput} id="samples" multiple onFiles=${send} />
+        <label>or a folder <${FileInput} webkitdirectory onFiles=${send} /></label>
       </span>
-      <span class="faint">An .npz with an array for each input. Without one, the result is verified on seeded random inputs.</span>
+      <span class="faint">Images (with the option preprocess), WAV files, texts or arrays: as files, a folder, an archive or an .npz. A folder for each class gives the accuracy. Without samples, the result is verified on seeded random inputs.</span>
     </div>
     ${upload.progress}`;
 }

@@ -1,6 +1,6 @@
 // One job: its stages while it runs, and then all that it found.
 
-import { amend, go } from "../address.js";
+import { amend, go, link } from "../address.js";
 import { getJson, post } from "../api.js";
 import { fieldsFor, optionsByScope } from "../convert/options.js";
 import { Diagnostics } from "../diagnostics.js";
@@ -8,6 +8,7 @@ import { bytes, counted } from "../format.js";
 import { Loaded, SOON, useResource } from "../loading.js";
 import { html, useMemo } from "../view.js";
 import { ActionButton, DeleteButton, Download, Section } from "../widgets.js";
+import { Accuracy } from "./accuracy.js";
 import { Cost } from "./cost.js";
 import { Devices } from "./devices.js";
 import { Graph } from "./graph.js";
@@ -42,6 +43,7 @@ function Actions({ job, onChanged }) {
   return html`
     <div class="row">
       <${ActionButton} does=${convertAgain}>Change and convert again<//>
+      ${job.report && html`<a href=${link("compare", { new: job.id })}>Compare with another job</a>`}
       ${!job.report && html`<${ActionButton} does=${cancel}>Cancel<//>`}
       <${DeleteButton} path=${path} what=${`the ${job.target} job of "${job.model_name}" and its files`} onDeleted=${() => go("jobs")} />
     </div>`;
@@ -75,6 +77,7 @@ function Findings({ job, files, records, query }) {
   const hasGraph = records.length > 0;
   const showNode = hasGraph ? (named) => showPlace(nodes.placesOf(named)[0]) : null;
   return html`
+    ${report.accuracy && html`<${Section} title="Accuracy"><${Accuracy} job=${job} accuracy=${report.accuracy} /><//>`}
     ${report.quantization_loss.length > 0 && html`
       <${Section} title="Loss against the float model"><${Quantization} report=${report} query=${query} showNode=${showNode} /><//>`}
     ${report.diagnostics.length > 0 && html`

@@ -20,6 +20,7 @@ from converters.engines.reference import Arrays, Call, Reference, Result
 from converters.engines.sessions import Remote, kept_open
 from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
+from converters.formats.onnx.functions import expand_group_norms, is_group_norm
 from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
 from converters.formats.onnx.ordering import main_order
 from converters.ir import Array
@@ -31,10 +32,13 @@ if TYPE_CHECKING:
 def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -> list[Reference]:
     has_integer_products = any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node)
     takes_shortcuts = bool(_accuracy_levels(model))
-    as_it_is = not (file.edits or has_bfloat16 or has_integer_products or takes_shortcuts)
+    has_group_norms = any(map(is_group_norm, all_nodes(model)))
+    as_it_is = not (file.edits or has_group_norms or has_bfloat16 or has_integer_products or takes_shortcuts)
     name = f"ONNX Runtime {version('onnxruntime')}"
     if has_bfloat16:
         name += ", in float32 with the model's casts to bfloat16: it has no kernels for that type"
+    if has_group_norms:
+        name += ", with GroupNorm in standard operators: it has that kernel only for GPUs"
     if takes_shortcuts:
         name += ", with MatMulNBits at full accuracy"
 
@@ -178,7 +182,8 @@ def _mended(file: OnnxFile, has_bfloat16: bool) -> bytes:
 
 
 def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Sorts the nodes, and drops the shape annotations that old files get wrong."""
+    """Expands GroupNorm, sorts the nodes, and drops the shape annotations that old files get wrong."""
+    expand_group_norms(model)
     for graph in all_graphs(model):
         for info in (*graph.value_info, *graph.output):
             if info.type.HasField("tensor_type"):

@@ -69,7 +69,8 @@ class ParsedModule:
             ir.RankedTensorType.get(s, dtype_to_ir_type(x.dtype))
             for s, x in zip(shapes, exported.in_avals, strict=True)
         ]
-        new = [block.add_argument(type, ir.Location.unknown()) for type in types]
+        named = dict(zip(reversed(exported.module_kept_var_idx), (x.location for x in reversed(old)), strict=False))
+        new = [block.add_argument(type, named.get(n) or ir.Location.unknown()) for n, type in enumerate(types)]
         replacements = [new[number] for number in exported.module_kept_var_idx]
         if len(exported.platforms) > 1:
             platform = exported.platforms.index("cpu") if "cpu" in exported.platforms else 0

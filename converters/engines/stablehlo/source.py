@@ -1,5 +1,6 @@
 """Reads and runs an uploaded StableHLO module. All of this runs in the helper process."""
 
+import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Interface:
     input_names: list[str | None]
     output_names: list[str | None]
     symbolic_shapes: list[tuple[int | str | None, ...]]
+    argument_names: list[str | None]  # Those of a JAX function.
 
 
 Runtime = Callable[[ModuleFile, Sequence[Sequence[Array]]], list[list[Array]]]  # The samples share their shapes.
@@ -38,6 +40,11 @@ Shapes = Sequence[StaticShape] | None  # The shape of each argument. None leaves
 _KEPT_WHOLE = {"chlo.erf": "mhlo.erf", "chlo.top_k": "mhlo.topk"}
 
 
+def _name_in(location: Any) -> str | None:
+    """JAX gives each argument its Python name as a location, such as image or params['w']."""
+    return str(location.name_str) if re.fullmatch(r'loc\("[^"]+"\)', str(location)) else None
+
+
 def read_interface(file: ModuleFile) -> Interface:
     with opened(file.path.read_bytes(), file.is_jax_export) as module:
         main = module.main
@@ -46,14 +53,16 @@ def read_interface(file: ModuleFile) -> Interface:
             found = main.attributes[listing] if listing in main.attributes else [{}] * count
             return [str(attributes[key].value) if key in attributes else None for attributes in found]
 
+        results = names("res_attrs", "jax.result_info", len(main.type.results))
         avals = module.exported.in_avals if module.exported else ()
         return Interface(
             [str(type) for type in main.type.inputs],
             [str(type) for type in main.type.results],
             uses_bfloat16(module),
             names("arg_attrs", "jax.arg_info", len(main.type.inputs)),
-            names("res_attrs", "jax.result_info", len(main.type.results)),
+            results,
             [tuple(size if isinstance(size, int) else str(size) for size in x.shape) for x in avals],
+            [_name_in(x.location) if any(results) else None for x in main.entry_block.arguments],
         )
 
 

@@ -3,13 +3,14 @@
 import math
 import mmap
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from converters.diagnostics import Code, ConversionError, NodeError, error
+from converters.formats.model_config import stays_in_folder
 from converters.formats.onnx.skeleton import OWN_FILE
 from converters.ir.builder import check_constant_size
 from converters.ir.types import DTYPES, F32, I8, U8, Array, DType, TensorType, TypeRuleError, require
@@ -69,11 +70,6 @@ def _extent(tensor: TensorProto) -> tuple[str, int, int]:
         message = f'The external data of "{tensor.name}" has an invalid offset or length.'
         raise ConversionError(error(Code.INVALID_MODEL, message, "Export the model again."))
     return entries.get("location", ""), int(offset), int(length)
-
-
-def stays_in_folder(location: str) -> bool:
-    relative = PurePosixPath(location)
-    return not (relative.is_absolute() or ".." in relative.parts or "\0" in location or len(location) > 250)
 
 
 def external_sizes(tensors: Iterable[TensorProto]) -> list[int]:

@@ -3,6 +3,7 @@
 Each edit works on the main subgraph, shares the weights, and keeps the original.
 """
 
+import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
@@ -11,9 +12,20 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from converters.formats.tflite.loading import OMITTED, Model, Operator, Subgraph, Tensor, text_of
+from converters.formats.tflite.loading import (
+    OMITTED,
+    Model,
+    Operator,
+    Subgraph,
+    Tensor,
+    numbers_of,
+    operator_name,
+    text_of,
+)
 from converters.formats.tflite.tensors import blocks_of, has_data
 from converters.ir import Array
+
+_MEDIAPIPES = "Convolution2DTransposeBias"
 
 
 def _changed(original: Any, **fields: Any) -> Any:
@@ -136,6 +148,50 @@ def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool])
         return _changed(subgraph, tensors=tensors, operators=operators)
 
     return _changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
+
+
+def with_builtin_transposed_convolutions(model: Model) -> Model:
+    """Replaces MediaPipe's Convolution2DTransposeBias by TRANSPOSE_CONV, which has since gained a bias.
+
+    Its options are a C struct: the padding (1 for SAME, 2 for VALID), and the strides of the width and the height.
+    """
+    builtin, buffers = schema.BuiltinOperator.TRANSPOSE_CONV, list(model.buffers)
+    code = _changed(schema.OperatorCodeT(), builtinCode=builtin, deprecatedBuiltinCode=builtin, version=3)
+
+    def replaced(operator: Operator, tensors: list[Tensor]) -> Operator:
+        given = bytes(numbers_of(operator.customOptions)) if operator_name(model, operator) == _MEDIAPIPES else b""
+        if len(given) < 12 or (len(operator.inputs), len(operator.outputs)) != (3, 1):
+            return operator
+        (padding, width, height), result = struct.unpack_from("<3i", given), tensors[operator.outputs[0]]
+        if padding not in (1, 2) or min(result.shapeSignature or result.shape or [0]) <= 0:
+            return operator
+        buffers.append(_changed(schema.BufferT(), data=np.array(result.shape, "<i4").view(np.uint8)))
+        stated = {
+            "name": b"",
+            "type": schema.TensorType.INT32,
+            "shape": [len(result.shape)],
+            "buffer": len(buffers) - 1,
+        }
+        tensors.append(_changed(schema.TensorT(), **stated))
+        (x, weights, bias), options = operator.inputs, schema.TransposeConvOptionsT()
+        return _changed(
+            operator,
+            opcodeIndex=len(model.operatorCodes),
+            inputs=[len(tensors) - 1, weights, x, bias],
+            customOptions=None,
+            builtinOptionsType=schema.BuiltinOptions.TransposeConvOptions,
+            builtinOptions=_changed(options, padding=padding - 1, strideW=width, strideH=height),
+        )
+
+    def edited(subgraph: Subgraph) -> Subgraph:
+        tensors = list(subgraph.tensors)
+        return _changed(subgraph, operators=[replaced(one, tensors) for one in subgraph.operators], tensors=tensors)
+
+    if not any(text_of(one.customCode) == _MEDIAPIPES for one in model.operatorCodes):
+        return model
+    return _changed(
+        model, subgraphs=[*map(edited, model.subgraphs)], operatorCodes=[*model.operatorCodes, code], buffers=buffers
+    )
 
 
 def _without_idle_tensors(subgraph: Subgraph) -> Subgraph:

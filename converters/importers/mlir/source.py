@@ -132,7 +132,7 @@ class ModuleSource(FileSource, CuttableSource):
         return part.with_fixed_inputs({name: x for name, x in self._fixed.items() if name in kept.inputs})
 
     def cut_as_asked(self, cut: Cut | None) -> Self:
-        if cut is None:
+        if not cut:
             return self
         assert cut.bind
         self.import_graph(cut.bind(self.inputs))

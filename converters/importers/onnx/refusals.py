@@ -7,6 +7,7 @@ import onnx
 
 from converters.diagnostics import NodeError
 from converters.engines.onnx.runtimes import why_node_is_invalid
+from converters.formats.model_config import OPERATOR_FUNCTIONS
 from converters.formats.onnx.loading import subgraphs
 from converters.importers.onnx.schemas import find_schema
 from converters.importers.run_time import CUT_BEFORE_IT
@@ -16,7 +17,7 @@ from converters.ir.symbols import example_of
 
 def refusal_for(domain: str, name: str, opset: int) -> NodeError:
     if domain:
-        hint = "Export the model with standard operators, or include the operator's ONNX function."
+        hint = f"Export the model with standard operators, or define this one in {OPERATOR_FUNCTIONS} beside the model."
         return NodeError(f"the operator {domain}.{name} is not supported", hint)
     if find_schema(name, opset) is None:
         return NodeError(f"ONNX opset {opset} has no such operator", "Check the model's opset and the node's domain.")

@@ -6,13 +6,16 @@ from pathlib import Path
 
 from onnx import NodeProto, TensorProto, helper
 
-from converters.diagnostics import ConversionError, Diagnostic, NodeError
+from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
+from converters.engines.isolation import EngineError, auxiliary_process
 from converters.engines.onnx.runtimes import references_for
 from converters.engines.reference import Reference
+from converters.formats.model_config import OPERATOR_FUNCTIONS
 from converters.formats.onnx.bfloat16 import uses_bfloat16
 from converters.formats.onnx.caches import has_windowed_caches, keep_whole_caches
 from converters.formats.onnx.cutting import cut_model, fix_inputs, unchain
 from converters.formats.onnx.file import OnnxFile
+from converters.formats.onnx.functions import add_functions, parsed_functions
 from converters.formats.onnx.loading import count_operators, load_model, stored_tensors
 from converters.formats.onnx.noise import take_noise
 from converters.formats.onnx.ordering import main_order, names_read_by, node_names
@@ -131,5 +134,17 @@ class OnnxSource(LayeredSource, FileSource):
         return graph, found
 
 
+def _functions_in(path: Path) -> list[bytes]:
+    try:
+        return auxiliary_process(parsed_functions, path.read_text(encoding="utf-8-sig"))
+    except (EngineError, UnicodeDecodeError) as failure:
+        hint = 'Write each as <domain: "NAME", opset_import: ["": 18]> Operator (X) => (Y) { Y = Relu(X) }.'
+        message = f"{path.name} can't be used: {str(failure)[:400].rstrip('.')}."
+        raise ConversionError(error(Code.SYNTAX_ERROR, message, hint)) from None
+
+
 def open_onnx(path: Path, cut: Cut | None = None) -> OnnxSource:
-    return OnnxSource(OnnxFile(path.absolute()), cut)
+    file = OnnxFile(path.absolute())
+    if (functions := path.parent / OPERATOR_FUNCTIONS).is_file():
+        file = file.edited(partial(add_functions, functions=_functions_in(functions)))
+    return OnnxSource(file, cut)

@@ -42,7 +42,7 @@ def _widened(type_text: str) -> Type:
 
 
 class StablehloSource(ModuleSource):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, numbers_inputs: bool = False) -> None:
         super().__init__(path)
         self.operators = {}
         self._file = jaxlib.ModuleFile(path.absolute(), is_jax_export(path))
@@ -50,12 +50,15 @@ class StablehloSource(ModuleSource):
             interface = engine_process(jaxlib.read_interface, self._file)
         except EngineError as failure:
             raise ConversionError(_unreadable(str(failure))) from None
-        names = interface_names(interface.input_names, len(interface.input_types), "input")
+        has_own_names = any(interface.input_names) or numbers_inputs
+        names = interface_names(
+            interface.input_names if has_own_names else interface.argument_names, len(interface.input_types), "input"
+        )
         arguments = declared_inputs(names, [_widened(text) for text in interface.input_types])
         if interface.symbolic_shapes:
             arguments = [replace(x, dims=dims) for x, dims in zip(arguments, interface.symbolic_shapes, strict=True)]
         self.inputs = self._arguments = arguments
-        # JAX's exporter doesn't name inputs. A module that does has real names for its results too.
+        # JAX names inputs only in their locations. A module that has attributes for them names its results too.
         results = interface.output_names if any(interface.input_names) else map(_result_name, interface.output_names)
         self.outputs = interface_names(list(results), len(interface.output_names), "output")
         edges = zip((*names, *self.outputs), (*interface.input_types, *interface.output_types), strict=True)
@@ -135,4 +138,4 @@ def _unreadable(said: str) -> Diagnostic:
 
 
 def open_stablehlo(path: Path, cut: Cut | None = None) -> StablehloSource:
-    return StablehloSource(path).cut_as_asked(cut)
+    return StablehloSource(path, cut is not None and cut.numbers_inputs).cut_as_asked(cut)

@@ -171,7 +171,10 @@ def open_tflite(path: Path, cut: Cut | None = None) -> TfliteSource:
             )
     signature = _signature(model, cut.signature)
     is_main = signature is None or signature.subgraphIndex == 0
-    source = TfliteSource(editing.entered_at(model, signature), data, path.absolute() if is_main else None)
+    builtin = editing.with_builtin_transposed_convolutions(model)
+    source = TfliteSource(
+        editing.entered_at(builtin, signature), data, path.absolute() if is_main and builtin is model else None
+    )
     if is_main:
         source.read_normalizations = partial(metadata.normalizations, model, [one.name for one in source.inputs])
         source.class_names = metadata.class_names(model, path)

@@ -2,10 +2,10 @@
 
 from converters.diagnostics import NodeError
 from converters.formats.onnx.tensors import dtype_of
-from converters.importers.onnx.registry import NodeInfo, onnx_op
+from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.importers.operands import axis_in, one_of
 from converters.ir import Value, ops
-from converters.ir.types import F16, F32
+from converters.ir.types import F16, F32, require
 
 
 def _per_channel(vector: Value, x: Value) -> Value:
@@ -63,6 +63,19 @@ def group_normalization(
     groups = ops.layer_norm(x.reshape((x.shape[0], num_groups, -1)), axes=[2], epsilon=epsilon)
     affine = groups if node.opset < 21 else groups.reshape(x.shape)  # Opset 21 went from per group to per channel.
     return (affine * _per_channel(scale, affine) + _per_channel(bias, affine)).reshape(x.shape)
+
+
+@onnx_op("GroupNorm", domain=MICROSOFT)
+def group_norm(
+    x: Value, gamma: Value, beta: Value, *, activation: int, groups: int, channels_last: int = 1, epsilon: float = 1e-5
+) -> Value:
+    require(x.rank == 4 and activation in (0, 1), "it takes a tensor of rank 4, and no activation but SiLU")
+    first = x.transpose((0, 3, 1, 2)) if channels_last else x
+    require(groups > 0 and first.shape[1] % groups == 0, f"{first.shape[1]} channels do not form {groups} groups")
+    y = ops.layer_norm(first.reshape((x.shape[0], groups, -1)), axes=[2], epsilon=epsilon).reshape(first.shape)
+    y = y * _per_channel(gamma.astype(x.dtype), y) + _per_channel(beta.astype(x.dtype), y)
+    y = y * ops.sigmoid(y) if activation else y
+    return y.transpose((0, 2, 3, 1)) if channels_last else y
 
 
 @onnx_op("LayerNormalization")
