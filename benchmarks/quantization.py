@@ -24,7 +24,6 @@ import converters
 from benchmarks.shipped_models import fetch
 from converters.engines.onnx.runtimes import run_file
 from tests.support.networks import minilm, resnet18
-from tests.support.vela import vela
 
 CONFIDENT, SAME_BOX = 0.25, 0.5  # A detection's least score, and the overlap of two boxes of one object.
 BORDERLINE = 0.05
@@ -109,7 +108,7 @@ class Goal:
 GOALS = [
     Goal("yolov8n", boxes, {"quantize": "int8"}),
     Goal("minilm", embeddings(0.9), {"quantize": "int8"}),
-    Goal("minilm", embeddings(0.99), {"quantize": "auto", "profile": "int"}, "tosa"),
+    Goal("minilm", embeddings(0.99), {"quantize": "auto", "accelerator": "ethos-u85-256"}, "tosa"),
     Goal("resnet18", classes),
     Goal("vit", classes),
     Goal("distilbert", classes),
@@ -156,9 +155,9 @@ def measure(goal, folder, out):
         return False
     expected = outputs_of(model, test)
     is_met, ours = goal.judge(outputs_of(out / "model.quantized.onnx", test), expected, test)
-    if goal.options.get("profile") == "int":
+    if "accelerator" in goal.options:
         is_met = is_met and not re.search(r"[x<]f(16|32)>", (out / "model.tosa.mlir").read_text())
-        ours += f"; Vela leaves {vela(out / 'model.tosa', out).cpu_operators} operators to the CPU"
+        ours += f"; {report.cost.value:,} {report.cost.unit}"
     tried, source = [], onnx.load(model)
     if source.opset_import[0].version < 13:  # Scales by channel need that opset.
         onnx.save(onnx.version_converter.convert_version(source, 13), model := out / "upgraded.onnx")

@@ -73,8 +73,8 @@ class Inserter:
         self, corrects_bias: bool, weights: WeightRounder, simulator: Simulator, samples: Sequence[Arrays]
     ) -> None:
         self._corrects_bias, self._simulator, self._samples = corrects_bias, simulator, samples
-        self._weights = weights
-        self._weight_errors: dict[tuple[Value, bytes], Array] = {}
+        self._weights, self._coarser = weights, dict[tuple[Value, bytes], Rounded]()
+        self._weight_errors: dict[tuple[Value, Rounded], Array] = {}
 
     def graph_for(self, plan: PrecisionPlan) -> Graph:
         input_errors = self._input_errors(plan) if plan.corrects_inputs else {}
@@ -131,9 +131,11 @@ class Inserter:
         grid = plan.grid_seen(layer, x)
         least = np.abs(bias).reshape(rounded.scale.shape) / grid.scale / 2**29
         if dtype == I8 and (least > rounded.scale).any():  # A faint channel gets a scale at which its bias fits int32.
-            rounded = Rounded.of(weight.array, axis, dtype, least)
+            if (wanted := (core, least.tobytes())) not in self._coarser:
+                self._coarser[wanted] = Rounded.of(weight.array, axis, dtype, least)
+            rounded = self._coarser[wanted]
         if self._corrects_bias and dtype == I8:
-            if (key := (core, rounded.scale.tobytes())) not in self._weight_errors:
+            if (key := (core, rounded)) not in self._weight_errors:
                 self._weight_errors[key] = mean_result(
                     core, rounded.stored * rounded.scale - weight.array, plan.calibrated.channel_means[x]
                 )

@@ -59,7 +59,8 @@ class Planner:
         is_auto, asked = self._options.quantize == "auto", self._options.min_snr_db
         self.goal = DEFAULT_MIN_SNR_DB if is_auto and asked is None else asked
         self._most_trials = TRIALS_FOR_AUTO if is_auto else TRIALS_FOR_REPORT
-        self._weights, self._widened = WeightRounder(job.simulator, calibration), set[str]()
+        self._weights = WeightRounder(job.simulator, calibration)
+        self._widened: set[str] | None = None  # The nodes that were widened, if the channels were evened out at all.
 
         usual = [x for x in calibration if shapes_of(x) == shapes_of(calibration[0])]
         usual = usual[: _affordable(self._work * _TRIALS_OF_METHODS, _MOST_FOR_METHOD)]
@@ -85,16 +86,21 @@ class Planner:
     def _ranking(self, plan: PrecisionPlan) -> Trials:
         return self._known.first(_affordable(self._work * min(len(plan.bits), self._most_trials), _MOST_FOR_RANKING))
 
-    def _equalizer(self, layers: Layers) -> Equalizer | None:
-        """With 16 bits, evening out would gain the activations nothing, and cost the weights something."""
+    def _equalizer(self, layers: Layers) -> Equalizer:
         with self._timed("measure_channels"):
-            return None if self._options.quantize == "w8a16" else Equalizer(layers, self._samples, self._job.simulator)
+            return Equalizer(layers, self._samples, self._job.simulator)
 
     def _evened_plan(self, layers: Layers) -> PrecisionPlan:
-        """Evens out what is free. While the model is below the goal of `auto`, it also widens layers for that."""
-        if (equalizer := self._equalizer(layers)) is None:
-            return self._first_plan(layers)
-        plan, goal = self._first_plan(equalizer.evened(())), noise_at(max(self.goal or 0, DEFAULT_MIN_SNR_DB))
+        """Evens out what is free. While the model is below the goal of `auto`, it also widens layers for that.
+
+        A model that is well above the goal is left alone: evened channels suit the samples, and cost other inputs more.
+        With 16 bits, they would gain the activations nothing, and cost the weights something.
+        """
+        uneven, goal = self._first_plan(layers), noise_at(max(self.goal or 0, DEFAULT_MIN_SNR_DB))
+        if self._options.quantize == "w8a16" or self._known.noise(uneven) <= goal * _SHARE_OF_GOAL:
+            return uneven
+        equalizer, self._widened = self._equalizer(layers), set()
+        plan = uneven if (evened := equalizer.evened(())) is layers else self._first_plan(evened)
         # Where a layer writes in the width that it reads, a wide activation function needs a wide product before it.
         groups = equalizer.costly_groups() if self._job.compiler.mixes_widths else []
         if not groups or (noise := self._known.noise(plan)) <= goal:
@@ -130,7 +136,7 @@ class Planner:
     def graph_like(self, plan: PrecisionPlan, legal: Graph) -> Graph | None:
         """Quantizes another form of the graph by the same plan. Returns None unless it has the same layers."""
         calibrated, twin = plan.calibrated, layers_in(legal, self._samples, self._job.compiler, self._job.simulator)
-        twin = equalizer.evened(self._widened) if (equalizer := self._equalizer(twin)) else twin
+        twin = twin if self._widened is None else self._equalizer(twin).evened(self._widened)
         if _signature(twin) != _signature(calibrated.layers):
             return None
         again = calibrate(twin, self._samples, self._job.simulator)

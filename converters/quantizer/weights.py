@@ -18,7 +18,7 @@ _SMALLEST_SCALE = 1e-20
 _FAINTEST = 2.0**-12  # The least scale, relative to the largest channel's. A finer one only makes the bias overflow.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rounded:
     """A symmetrically quantized constant."""
 

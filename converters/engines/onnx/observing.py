@@ -83,6 +83,7 @@ class Moments:
     rows: int
 
     def add(self, rows: Array) -> None:
+        rows = np.ascontiguousarray(rows)  # With its groups innermost, NumPy's product is 20 times slower.
         for number, own in enumerate(np.array_split(rows, ceil_divide(rows.shape[-1], DEEPEST_PART), axis=-1)):
             products = (own[0].T @ own[0])[None] if len(own) == 1 else own.swapaxes(1, 2) @ own
             if self.rows:

@@ -12,6 +12,7 @@ from converters.engines.onnx.observing import Moments, Patches
 from converters.ir.ops import Window
 from converters.quantizer.block_rounding import in_blocks
 from converters.quantizer.error_feedback import rounded_with_feedback
+from converters.quantizer.planner import Planner
 from converters.quantizer.search import TRIALS_FOR_REPORT
 from converters.verify.figures import Sums
 from tests.converters.quantization.test_quantizer import delivered_and_float, dense, quantize
@@ -171,3 +172,23 @@ def test_the_figures_of_many_results_take_the_memory_of_one():
     tracemalloc.stop()
     assert peak < 30 * actual.nbytes
     assert sums.snr_db == pytest.approx(snr_db(actual, expected), abs=0.01)
+
+
+def test_a_model_that_loses_little_is_not_evened_and_its_trials_leave_no_trace(tmp_path, monkeypatch):
+    """A trial with the nearest weights must not leave its bias corrections to the weights that get error feedback."""
+    net, gains = net_with(x=(1, 48)), np.float32([3, *[1] * 31])
+    y = net.Gemm(net.Relu(net.Gemm("x", floats(48, 32) * gains, floats(32))), floats(32, 8), floats(8))
+    samples = {"x": correlated(200, 48, 1) + 2}
+    assert quantize(net, y, tmp_path, samples, verify=False)[1].quantization.snr_db > 30
+    usual = (tmp_path / "out/model.quantized.onnx").read_bytes()
+    monkeypatch.setattr(Planner, "_evened_plan", Planner._first_plan)
+    quantize(net, y, tmp_path, samples, verify=False)
+    assert (tmp_path / "out/model.quantized.onnx").read_bytes() == usual
+
+
+def test_sixteen_bit_depthwise_layers_are_not_left_to_xlas_convolution(tmp_path):
+    net = net_with(x=(1, 8, 6, 6))
+    y = net.Conv("x", floats(8, 1, 3, 3), floats(8), group=8, pads=[1] * 4, strides=[2, 2])
+    model, samples = net.save(tmp_path / "m.onnx", y), {"x": floats(8, 8, 6, 6)}
+    assert_verified(converters.convert(model, "stablehlo", tmp_path / "out", inputs=samples, quantize="w8a16"))
+    assert "convolution" not in (tmp_path / "out/model.stablehlo.mlir").read_text()
