@@ -32,6 +32,11 @@ class UsageError(Exception):
     pass
 
 
+def require_whole_install() -> None:
+    if not find_spec("onnx"):
+        raise UsageError(_ONLY_A_CLIENT)
+
+
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f'"{text}" is not a whole number')
@@ -189,8 +194,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         is_remote = arguments.command in ("convert", "batch") and arguments.server
-        if not (is_remote or arguments.command == "compare" or find_spec("onnx")):
-            raise UsageError(_ONLY_A_CLIENT)
+        if not (is_remote or arguments.command == "compare"):
+            require_whole_install()
         return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))
     except UsageError as wrong:
         print(f"lowerdeck {arguments.command}: {wrong}", file=sys.stderr)

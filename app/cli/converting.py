@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from app.cli import Exit, UsageError
+from app.cli import Exit, UsageError, require_whole_install
 from app.cli.common import exit_status, read_settings, require_model_and_inputs, show_diagnostics
 from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
@@ -87,6 +87,7 @@ def _convert_export(
     out: Path,
 ) -> Report:
     """Exports a .pt2 file to ONNX with PyTorch, converts that, and adds the ONNX file to the bundle."""
+    require_whole_install()
     from app.pytorch.export import export_to_onnx
 
     progress("Exporting with PyTorch", 0, 0)

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from converters.diagnostics import Code, ConversionError, warning
-from converters.engines.isolation import EngineError
+from converters.diagnostics import Code, warning
 from converters.engines.reference import Arrays, digest_of
 from converters.formats.artifacts import PICTURES
 from converters.formats.model_config import class_names
@@ -32,7 +31,7 @@ def measure_accuracy(whole: Conversion, samples: Sequence[Arrays], given: GivenS
         )
         meter = AccuracyMeter(contenders, samples, given)
         report.accuracy = accuracy = meter.measure()
-    except (EngineError, ConversionError) as failure:
+    except Exception as failure:  # The artifact is verified, and no fault in measuring it takes that back.
         report.diagnostics.append(
             warning(Code.NOT_EXPLAINED, f"Measuring the accuracy failed: {failure}", "The verdict stands.")
         )

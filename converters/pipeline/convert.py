@@ -60,10 +60,8 @@ def _convert(
         with recorder.stage("import"):
             opened = open_model(path, options, compiler.keeps_dimensions_open)
             source, given = opened.source, opened.read_samples(inputs, options, scratch)
-            samples, recorder.manifest.preprocess = (
-                samples_in(given, source, options),
-                {**source.preprocess, **given.preprocess},
-            )
+            samples = samples_in(given, source, options)
+            recorder.manifest.preprocess = {**source.preprocess, **given.preprocess}
             recorder.diagnostics += given.notes
             if options.quantize:
                 recorder.report.quantized_from = Artifact.of(path.parent, path.name).sha256
@@ -72,12 +70,9 @@ def _convert(
 
                 require_calibration(samples, compiler)
             if references and not options.quantize:
-                source.references[0].keep_results(
-                    references,
-                    (options.model_copy(update={"preprocess": source.preprocess})).model_dump(
-                        include=options.names_in(Scope.SELECTS_MODEL)
-                    ),
-                )
+                completed = options.model_copy(update={"preprocess": source.preprocess})
+                choice = completed.model_dump(include=options.names_in(Scope.SELECTS_MODEL))
+                source.references[0].keep_results(references, choice)
             conversion = Conversion(source, compiler, recorder, samples, path.parent, scratch)
             conversion.read()
         samples = conversion.samples  # These have the inputs' types, and are still in the user's order.

@@ -109,7 +109,8 @@ def resolved_image(
         raise _invalid(f"{own} is no image of 1 or 3 channels, in bytes or IEEE floats", "Leave it out.")
 
     stated = stated_preprocessing(folder, is_image=True) | source.stated_preprocessing(name)
-    if given.mean or given.std:  # The two belong together.
+    has_no_scale = not is_float(own.dtype) and source.input_grid(name) is None  # Such a model normalizes by itself.
+    if given.mean or given.std or has_no_scale:  # The two belong together.
         stated |= {"mean": None, "std": None}
     if stays_open or not options.max_dims.keys().isdisjoint(sides):
         stated["resize"] = None

@@ -176,9 +176,9 @@ def test_the_figures_of_many_results_take_the_memory_of_one():
 
 def test_a_model_that_loses_little_is_not_evened_and_its_trials_leave_no_trace(tmp_path, monkeypatch):
     """A trial with the nearest weights must not leave its bias corrections to the weights that get error feedback."""
-    net, gains = net_with(x=(1, 48)), np.float32([3, *[1] * 31])
+    net, gains = net_with(x=(1, 48)), np.float32([2, *[1] * 31])
     y = net.Gemm(net.Relu(net.Gemm("x", floats(48, 32) * gains, floats(32))), floats(32, 8), floats(8))
-    samples = {"x": correlated(200, 48, 1) + 2}
+    samples = {"x": correlated(200, 48, 1) / 4 + 1}
     assert quantize(net, y, tmp_path, samples, verify=False)[1].quantization.snr_db > 30
     usual = (tmp_path / "out/model.quantized.onnx").read_bytes()
     monkeypatch.setattr(Planner, "_evened_plan", Planner._first_plan)
