@@ -30,10 +30,16 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def _file_digest(path: Path) -> str | None:
+    with suppress(OSError):  # The job names a file that can't be read.
+        return Artifact.of(path.parent, path.name).sha256
+    return None
+
+
 class LocalBatch:
     def __init__(self, out: Path, limits: Limits, uses_cache: bool, retries_failed: bool) -> None:
         self._out, self._limits, self._uses_cache, self._retries_failed = out, limits, uses_cache, retries_failed
-        self._hash_of = cache(lambda path: Artifact.of(path.parent, path.name).sha256)
+        self._hash_of = cache(_file_digest)
         self._record: dict[str, str] = {}  # By folder, a digest of the request and of the report that it gave.
         with suppress(OSError, ValueError, TypeError):
             self._record = {**json.loads((out / _RECORD_NAME).read_bytes())}

@@ -180,19 +180,18 @@ def compare(old: Report, new: Report) -> Comparison:
 
 
 def regressions(old: Report, new: Report | None, limits: Thresholds) -> Iterator[str]:
-    """Says how the new job is past the thresholds. A figure that it no longer has passes none."""
-    if not limits or not deployed_files(old):
+    """Says how the new job is past the thresholds. A figure that either lacks passes none."""
+    if not limits:
         return
-    if (
-        new is None
-        or (not verdict_of(new).is_success and verdict_of(new).severity > verdict_of(old).severity)
-        or not deployed_files(new)
-    ):
-        yield "The job is gone." if new is None else f'The verdict is now "{verdict_of(new)}".'
+    if new is None or not verdict_of(new).is_success:
+        yield "The job is gone." if new is None else f'The verdict is "{verdict_of(new)}".'
         return
-    if limits.cost_increase is not None and old.cost:
-        if not (new.cost and new.cost.unit == old.cost.unit):
-            yield f"The cost is no longer in {old.cost.unit}, so it can't be compared."
+    if not (old.cost or deployed_files(old)):
+        yield f'The old job is "{verdict_of(old)}", and has no figures to compare with. Renew the baseline.'
+        return
+    if limits.cost_increase is not None:
+        if not (old.cost and new.cost and new.cost.unit == old.cost.unit):
+            yield "The two jobs have no cost in the same unit, so it can't be compared."
         elif (growth := _growth(old.cost.value, new.cost.value)) > limits.cost_increase:
             yield f"The cost rose by {growth:.1f}%, and the limit is {limits.cost_increase:g}%."
     growth = _growth(*(sum(deployed_files(report).values()) for report in (old, new)))

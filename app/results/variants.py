@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from app.results.verdicts import Verdict, merged, verdict_of
 from converters.diagnostics import by_cause
-from converters.formats.artifacts import TOSA_FLATBUFFER, VELA_MODEL
+from converters.formats.artifacts import QNN_MODEL, QNN_WEIGHTS, TOSA_FLATBUFFER, VELA_MODEL
 from converters.report import Report
 
 _DEPLOYED = re.compile(
@@ -20,6 +20,7 @@ _DEPLOYED = re.compile(
 def deployed_files(report: Report) -> dict[str, int]:
     """Returns the sizes of the code and the weights that go onto one device."""
     files = {one.name: one.bytes for one in report.artifacts if _DEPLOYED.fullmatch(one.name)}
+    files = files or {one.name: one.bytes for one in report.artifacts if one.name in (QNN_MODEL, QNN_WEIGHTS)}
     return {name: size for name, size in files.items() if name != TOSA_FLATBUFFER or VELA_MODEL not in files}
 
 
@@ -46,6 +47,7 @@ class Variant(BaseModel):
     snr_db: float | None = Field(description="The SNR of the worst output against the source.")
     cost: int | None
     cost_unit: str | None = Field(description="Costs in different units can't be compared.")
+    input_shapes: dict[str, list[int]] = Field(description="The shapes that the cost is for.")
     errors: list[str]
     warnings: list[str]
 
@@ -65,6 +67,7 @@ class Variant(BaseModel):
                 "snr_db": snr_db_of(report),
                 "cost": report.cost and report.cost.value,
                 "cost_unit": report.cost and report.cost.unit,
+                "input_shapes": {x.name: x.shape for x in report.inputs} if report.cost else {},
                 "errors": [f"{x.message} {x.hint or ''}".strip() for x in said if x.severity == "error"],
                 "warnings": [x.message for x in said if x.severity == "warning"],
             }
@@ -85,6 +88,11 @@ def by_model(variants: Iterable[Variant]) -> list[list[Variant]]:
         return -one.verdict.severity * (not one.verdict.is_success), one.cost_unit or "", one.cost or 0
 
     groups = [sorted(own, key=place) for _, own in groupby(sorted(variants, key=lambda x: x.folder), folder)]
+    for own in groups:
+        name = next((name for one in own for name in one.input_shapes), "")
+        shaped = [one for one in own if name in one.input_shapes]
+        for one in shaped if len({tuple(x.input_shapes[name]) for x in shaped}) > 1 else ():
+            one.warnings.insert(0, f'Its cost is for "{name}" {one.input_shapes[name]}, unlike another variant\'s.')
     return sorted(groups, key=lambda own: place(own[0])[0])
 
 

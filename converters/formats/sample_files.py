@@ -1,6 +1,7 @@
 """Finds the samples in a folder by their names."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +40,13 @@ def _files_in(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name).relative_to(folder) for name in names if not name.startswith("."))
 
 
+def _natural_order(path: Path) -> list[list[str | int]]:
+    """Compares runs of digits as numbers, so that img2 comes before img10."""
+    return [[int(x) if n % 2 else x for n, x in enumerate(re.split("([0-9]+)", part))] for part in path.parts]
+
+
 def sample_files(folder: Path) -> SampleFiles:
-    paths = sorted(_files_in(folder), key=lambda path: path.parts)
+    paths = sorted(_files_in(folder), key=lambda path: (_natural_order(path), path))
     deepest_first = sorted(paths, key=lambda path: -len(path.parts))
     labels = {x.name.lower(): x.as_posix() for x in deepest_first if x.name.lower() in (CLASS_NAMES, LABELS)}
     unread = [x.as_posix() for x in paths if x.suffix.lower() in _UNREAD_MEDIA]

@@ -63,12 +63,13 @@ def open_model(
 
 
 def samples_in(given: GivenSamples, source: Source, options: Options) -> Sequence[Arrays] | None:
-    """Returns the single samples. For calibration, an open batch axis of stacked arrays is taken to list them."""
+    """Returns the single samples. For calibration or with labels, an open batch axis is taken to list them."""
     if given.samples:
         for sample in () if options.llm else given.samples:
             require_names(source.inputs, sample)
         return given.samples
     if not (arrays := given.stacked) and (arrays is None or options.quantize):
         return None
-    open_batch, options = 1 if options.quantizes_activations else None, without_used_sizes(source, options)
+    open_batch = 1 if options.quantizes_activations or given.labels is not None else None
+    options = without_used_sizes(source, options)
     return [arrays] if options.llm else split_samples(source.inputs, arrays, options, open_batch)

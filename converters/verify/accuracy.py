@@ -1,6 +1,7 @@
 """Measures on the user's samples how often the source and the artifact are right, and how often they agree."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -74,36 +75,47 @@ class AccuracyMeter:
         shape = self._outputs[self._scored].static_shape if self._scored else ()
         self._classes = shape[self._axis] if shape else 0
         self._predictions = math.prod(shape) // max(self._classes, 1)  # In one sample.
+        inputs = contenders.model.graph.inputs.values()
+        is_batched = self._axis > 0 and all(x.shape[:1] == shape[:1] for x in inputs)
+        self._batch = shape[0] if is_batched and not given.names else given.batch
+        self._rows = len(given.names) or len(samples) * self._batch
         self._folder_of: dict[int, str] = {}
         self._labels, self._labelled_by = self._find_labels()
 
     def _scores_output(self) -> tuple[str | None, int]:
         """Finds the output with the classes' scores. Labels show that there is one, even if it holds integers."""
         outputs = {} if self._of.model.padding else self._outputs
-        for name, x in outputs.items():
-            if (axis := class_axis(name, x)) is not None:
-                return name, axis
+        counts = len(self._names), len(set(self._given.folders))
+
+        def likelihood(candidate: tuple[str, int]) -> tuple[bool, bool]:
+            name, axis = candidate
+            return bool(re.search("logit|prob|class|score", name, re.IGNORECASE)), outputs[name].shape[axis] in counts
+
+        if candidates := [(name, axis) for name, x in outputs.items() if (axis := class_axis(name, x)) is not None]:
+            return max(candidates, key=likelihood)
         is_labelled = self._given.labels is not None or len(set(self._given.folders)) > 1
         vectors = (name for name, x in outputs.items() if x.rank in (1, 2) and x.static_shape[-1] > 1)
         narrow = next((x for x in vectors if is_labelled and self._outputs[x].dtype.itemsize <= 2), None)
         return narrow, self._outputs[narrow].rank - 1 if narrow else 0
 
     def _find_labels(self) -> tuple[Array | None, str | None]:
-        given, each = self._given, self._predictions // self._given.batch
-        wanted = len(given.names) * each if given.names else len(self._samples) * self._predictions
+        given, each = self._given, self._predictions // self._batch
+        wanted = self._rows * each
         try:
             if given.labels is not None:
                 if not self._scored:
                     raise NoLabels("no output of the model holds the scores of classes")
                 if len(given.labels) != wanted:
                     raise NoLabels(f'there are {len(given.labels):,} labels, and "{self._scored}" needs {wanted:,}')
-                if each == self._predictions == 1 and not 0 <= given.labels.min() <= given.labels.max() < self._classes:
+                if each == 1 and not 0 <= given.labels.min() <= given.labels.max() < self._classes:
                     raise NoLabels(f"a label is not from 0 to {self._classes - 1}")
                 return given.labels, "the array of labels"
             if given.folders and self._scored and each == 1:
-                numbers, how = classes_of(given.folders, self._names, self._classes)
+                numbers, how = classes_of(given.folders, self._names, self._classes, bool(given.class_names))
                 self._folder_of = dict(zip(numbers, given.folders, strict=True))
                 return np.array(numbers), how
+            if given.folders and not self._scored and any(x.rank <= 2 for x in self._outputs.values()):
+                raise NoLabels("no output of the model holds a score for each class")
         except NoLabels as why:
             if given.labels is not None or len(set(given.folders)) > 1:
                 hint = _HOW_TO_LABEL if given.labels is None else "Give the number of each sample's class, from 0."
@@ -161,10 +173,10 @@ class AccuracyMeter:
         """Returns None for arrays that have no classes to agree on. Raises EngineError."""
         if not (self._given.names or self._labels is not None or (self._scored and len(self._samples) > 1)):
             return None
-        (numbers, run, runner), tally, batch, rows = self._plan(), _Tally(), self._given.batch, []
+        (numbers, run, runner), tally, batch, rows = self._plan(), _Tally(), self._batch, []
         for number, expected, actual in self._results(numbers, run):
             whole = {name: (np.asarray(x), np.asarray(expected[name])) for name, x in actual.items()}
-            for row in range(number * batch, min((number + 1) * batch, len(self._given.names) or len(self._samples))):
+            for row in range(number * batch, min((number + 1) * batch, self._rows)):
                 own = slice(row % batch, row % batch + 1)
                 pairs = {
                     k: (a[own], b[own]) if batch > 1 and a.shape[:1] == (batch,) else (a, b)

@@ -64,6 +64,7 @@ def test_a_local_batch_ranks_its_variants_and_is_the_base_of_a_gate(project, ref
     shutil.copy(refused_model, project / "<b>.onnx")  # The good bundles stay in place, and must not pass the gate.
     assert lowerdeck("batch", "models.yaml", "--out", "results").returncode == 1
     refused = lowerdeck(*gate[:-1], "1000")
+    assert lowerdeck("compare", "results", "baseline", "--max-size-increase", "1000").returncode == 3
     assert (refused.returncode, refused.stdout.count("verified -> refused")) == (3, 4)
 
 

@@ -191,6 +191,13 @@ def test_the_files_beside_a_model_give_the_numbers(file, config, mean, std, crop
     assert (db > 90, report.preprocess["image"].crop, codes(report, "warning")) == (True, crop, [])
 
 
+def test_the_option_overrides_only_what_it_gives(tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    own, frame = {"pixels": "bgr", "order": "bgr", "std": 2}, frame_of("bgr")
+    expected = normalized(frame[0], MEAN[::-1], 2)
+    assert run_and_expect(convolution(tmp_path / "m.onnx"), "tosa", tmp_path / "out", own, frame, expected)[1] > 90
+
+
 def tflite_metadata(mean, std):
     """Builds the tables of metadata_schema.fbs from an input's NormalizationOptions up to the root."""
     builder = flatbuffers.Builder()

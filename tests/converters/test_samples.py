@@ -7,6 +7,7 @@ import sys
 import time
 import wave
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -14,7 +15,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 from scipy.io import wavfile
 
 import converters
@@ -43,9 +44,19 @@ def pixels_of(tmp_path_factory):
     return lambda inputs: converters.run(folder / "out", inputs)["image_out"]
 
 
-def turned(image, path):
-    (exif := Image.Exif())[0x0112] = 6
-    image.transpose(Image.ROTATE_90).save(path, exif=exif, quality=95)
+def turned(image, path, orientation=6):
+    """Pillow's own `exif_transpose` undoes it."""
+    undoing = {6: 8, 8: 6}.get(orientation, orientation)
+    image = image.copy()
+    image.getexif()[0x0112] = undoing
+    (exif := Image.Exif())[0x0112] = orientation
+    ImageOps.exif_transpose(image).save(path, exif=exif, quality=95)
+
+
+def turned_with_a_mistyped_tag(image, path):
+    (exif := Image.Exif()).update({0x0112: 6, 0x010F: "abc"})
+    resolution_as_text = exif.tobytes().replace(b"\x01\x0f\0\2", b"\x01\x1a\0\2")
+    image.transpose(Image.ROTATE_90).save(path, exif=resolution_as_text, quality=95)
 
 
 def with_swapped_primaries(image, path):
@@ -56,7 +67,9 @@ def with_swapped_primaries(image, path):
 
 
 SAVERS = {
-    "IMG_0001.JPG": turned,
+    **{f"IMG_000{n}.JPG": partial(turned, orientation=n) for n in range(1, 9)},
+    "odd camera.jpg": turned_with_a_mistyped_tag,
+    "turned.tif": turned,
     "wide gamut.png": with_swapped_primaries,
     "Übergröße.jpeg": lambda image, path: image.resize((4000, 3000)).save(path),
     "print.Tiff": lambda image, path: image.convert("CMYK").save(path),
@@ -96,9 +109,14 @@ def test_every_unreadable_photograph_is_named(pixels_of, tmp_path):
     folder_by_colour(tmp_path, 2)
     (cut := tmp_path / "red/IMG_0.JPG").write_bytes(cut.read_bytes()[:700])
     (tmp_path / "blue/page.jpg").write_text("<html>")
+    Image.fromarray(floats(8, 8)).save(tmp_path / "green/depth.tif")
     with pytest.raises(ConversionError) as refusal:
         pixels_of(tmp_path)
-    assert [x.message.split('"')[1] for x in refusal.value.diagnostics] == ["blue/page.jpg", "red/IMG_0.JPG"]
+    assert [x.message.split('"')[1] for x in refusal.value.diagnostics] == [
+        "blue/page.jpg",
+        "green/depth.tif",
+        "red/IMG_0.JPG",
+    ]
 
 
 def test_images_without_preprocess_are_refused_with_an_example_that_works(tmp_path):
@@ -119,7 +137,7 @@ def test_an_array_with_its_channels_last_is_named_as_such(shape, tmp_path):
 def test_each_array_file_is_a_sample(tmp_path):
     (tmp_path / "arrays").mkdir()
     for number, row in enumerate(rows := floats(3, 5)):
-        np.save(tmp_path / f"arrays/{number}.npy", row.astype(float))
+        np.save(tmp_path / f"arrays/{9 + number}.npy", row.astype(float))
     assert echo(tmp_path, {"x": ([1, 5],)}, inputs=tmp_path / "arrays").verification.samples == 3
     for inputs in (tmp_path / "arrays", shutil.make_archive(tmp_path / "a", "zip", tmp_path / "arrays"), {"x": rows}):
         np.testing.assert_array_equal(converters.run(tmp_path / "out", inputs)["x_out"], rows[:, None])
@@ -204,6 +222,8 @@ def accuracy_on(folder, names=tuple(COLOURS), files=(), batch=1, **options):
     [
         (tuple(COLOURS), {}, 1),
         (("0", "001_grass", "2"), {}, 5),
+        (("a/blue", "b/green", "b/red"), {}, 1),
+        (("sky", "grass", "fire"), {"photos/labels.txt": "0 sky\n1 grass\n2 fire\n"}, 1),
         (
             ("Sky", "fresh_grass", "n01234567"),
             {"photos/labels.txt": "sky\r\nlawn, fresh grass\r\nn01234567 rose\r\n"},
@@ -245,6 +265,14 @@ def test_an_array_of_labels_gives_top_1_and_top_5_of_both(tmp_path):
     assert differing.size and report.accuracy.agreement == pytest.approx(1 - len(differing) / 300, abs=1e-6)
     assert report.accuracy.differing[0].index in differing
     assert report.accuracy.measured_on.startswith("the artifact")
+
+
+def test_labels_split_an_open_batch_and_apply_to_the_logits(tmp_path):
+    net, labels = Net(), np.arange(6) % 3
+    latent = net.Neg(net.input("x", ["n", 3]), outputs=["latent"])
+    model = net.save(tmp_path / "m.onnx", latent, net.Neg(latent, outputs=["logits"]))
+    report = converters.convert(model, "tosa", tmp_path / "out", inputs={"x": np.eye(3)[labels], "labels": labels})
+    assert (report.inputs[0].shape, report.accuracy.samples, report.accuracy.artifact.top1) == ([1, 3], 6, 1)
 
 
 def peak_memory(*command):

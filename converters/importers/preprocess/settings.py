@@ -109,9 +109,10 @@ def resolved_image(
         raise _invalid(f"{own} is no image of 1 or 3 channels, in bytes or IEEE floats", "Leave it out.")
 
     stated = stated_preprocessing(folder, is_image=True) | source.stated_preprocessing(name)
-    has_no_scale = not is_float(own.dtype) and source.input_grid(name) is None  # Such a model normalizes by itself.
-    if given.mean or given.std or has_no_scale:  # The two belong together.
+    if not is_float(own.dtype) and source.input_grid(name) is None:  # Such a model normalizes by itself.
         stated |= {"mean": None, "std": None}
+    if given.order not in (None, stated.get("order", "rgb")):
+        stated |= {key: stated[key][::-1] for key in ("mean", "std") if isinstance(stated.get(key), list)}
     if stays_open or not options.max_dims.keys().isdisjoint(sides):
         stated["resize"] = None
     settings = _completed(given, stated)
@@ -131,8 +132,8 @@ def resolved_image(
     image, notes = ImageInput(settings, own.dtype, int(channels), len(dims) == 4, source.input_grid(name)), []
     if not is_float(own.dtype):
         image = _with_plain_integers(image, name)
-    elif settings.mean is None and settings.std is None:
-        message = f'Neither "preprocess" nor the model gives a mean for "{name}", so it gets values from 0 to 1.'
+    elif missing := [f"a {key} of {x}" for key, x in (("mean", 0), ("std", 1)) if getattr(settings, key) is None]:
+        message = f'"{name}" gets {" and ".join(missing)}, since neither "preprocess" nor the model gives another.'
         notes.append(warning(Code.NOT_NORMALIZED, message, 'Give "mean" and "std" as in training, even if 0 and 1.'))
     normalization = {"mean": image.settings.mean or [0], "std": image.settings.std or [1]}
     image = replace(image, settings=image.settings.model_copy(update=normalization))

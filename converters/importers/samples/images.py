@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pi_heif
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from converters.formats.pixels import to_yuv
 from converters.importers.preprocess.settings import may_be_image
@@ -22,6 +22,9 @@ pi_heif.register_heif_opener()
 # Pillow knows more, some of which it hands to other programs.
 _FORMATS = ["JPEG", "PNG", "HEIF", "AVIF", "WEBP", "BMP", "GIF", "TIFF", "PPM"]
 _THUMBNAIL_SIDE = 224
+# By EXIF's orientation, from 2 on.
+_TURN_NAMES = "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"
+_TURNS = {number: Image.Transpose[name] for number, name in enumerate(_TURN_NAMES, 2)}
 
 
 def is_image(path: Path) -> bool:
@@ -32,7 +35,9 @@ def is_image(path: Path) -> bool:
 
 def _in_srgb(image: Image.Image) -> Image.Image:
     """Phones save wider colour spaces, in which the same colour has other numbers."""
-    if image.mode.startswith("I"):  # Sixteen bits of gray, which `convert` would clip.
+    if image.mode in ("I", "F"):
+        raise UnreadableSample("its values have 32 bits, and so no known range")
+    if image.mode.startswith("I;16"):  # `convert` would clip it.
         image = Image.fromarray((np.asarray(image) >> 8).astype(U8))
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError):
@@ -47,10 +52,13 @@ def _upright(path: Path, least_side: int) -> Image.Image:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             image.draft(None, (least_side, least_side))  # A large JPEG is decoded at a fraction of its size.
-            return _in_srgb(ImageOps.exif_transpose(image))
+            image.load()
+            # `exif_transpose` writes the other tags again, and fails on one that a camera got wrong.
+            turn, converted = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)), _in_srgb(image)
+            return converted if turn is None else converted.transpose(turn)
     except UnidentifiedImageError:
         raise UnreadableSample("it is no image") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as failure:
+    except Exception as failure:  # Each of Pillow's decoders has errors of its own.
         raise UnreadableSample(str(failure)) from None
 
 

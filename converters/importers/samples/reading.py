@@ -94,11 +94,8 @@ def _shown(name: str) -> str:
 
 
 def _class_folders(names: Sequence[str]) -> list[str]:
-    """Returns the first folder in which the paths differ, or else the one folder that all are in."""
-    parents = [Path(name).parent.parts for name in names]
-    shared = len(os.path.commonprefix(parents))  # noqa: RUF071
-    level = shared - (max(map(len, parents)) == shared)
-    return [_shown(parts[level]) if 0 <= level < len(parts) else "" for parts in parents] if any(parents) else []
+    folders = [_shown(Path(name).parent.name) for name in names]
+    return folders if any(folders) else []
 
 
 def _array_reader(interface: Interface) -> Callable[[Path], dict[str, Array]]:
