@@ -1,8 +1,10 @@
 """Runs Vela, Arm's compiler for Ethos-U, and reads its estimates."""
 
 import csv
+import re
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -44,14 +46,22 @@ def compile_for(accelerator: str, model: Path, compiled: Path | None = None) -> 
     except EngineError as failure:
         if "Failed to allocate" not in str(failure):  # Its fastest schedule can overrun the SRAM that it planned for.
             raise
-        return auxiliary_process(_compile, accelerator, model, compiled, "Size")
+        limit = re.search(r"limit (\d+)", str(failure))
+    # Whether it does depends on the exact size, so a little less SRAM often gives a schedule that is nearly as fast.
+    for sram_bytes in (int(limit[1]) // 16 * share for share in (15, 12)) if limit else ():
+        with suppress(EngineError):
+            return auxiliary_process(_compile, accelerator, model, compiled, "Performance", sram_bytes)
+    return auxiliary_process(_compile, accelerator, model, compiled, "Size")
 
 
-def _compile(accelerator: str, model: Path, compiled: Path | None, goal: str) -> Estimate:
+def _compile(
+    accelerator: str, model: Path, compiled: Path | None, goal: str, sram_bytes: int | None = None
+) -> Estimate:
     from ethosu.vela import vela
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, flags = Path(scratch), ["--accelerator-config", accelerator, "--optimise", goal, "--enable-debug-db"]
+        flags += ["--arena-cache-size", str(sram_bytes)] if sram_bytes else []
         if vela.main([str(model.absolute()), *flags, "--output-dir", scratch]):
             raise EngineError("Vela refused the model.")
         if compiled:
@@ -81,5 +91,6 @@ def _compile(accelerator: str, model: Path, compiled: Path | None, goal: str) ->
         for memory in ("sram", "dram", "on_chip_flash", "off_chip_flash")
     )
     memories = f"{summary['system_config']}, {summary['memory_mode']}, optimised for {goal.lower()}"
+    memories += f", with --arena-cache-size {sram_bytes}" if sram_bytes else ""
     source = f"Vela {version('ethos-u-vela')} for {accelerator} ({memories})"
     return Estimate(source, int(summary["cycles_total"]), sram, dram, sum(flash), commands)
