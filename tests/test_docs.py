@@ -132,7 +132,7 @@ def test_the_tutorial_on_photographs_works(model, tmp_path):
         config = {"architecture": "small", "input_size": [3, 32, 32], "mean": MEAN, "std": STD, "crop_pct": 0.875}
         (folder / "config.json").write_text(json.dumps(config))
     done = run("".join([export, *steps, gate]))
-    assert (done.returncode, "4 jobs: 4 verified" in done.stdout, "0 of 1 jobs changed" in done.stdout) == (
+    assert (done.returncode, "4 jobs: 4 verified" in done.stdout, "Nothing changed." in done.stdout) == (
         0,
         True,
         True,

@@ -49,7 +49,7 @@ def test_a_key_sees_only_its_own(guarded, example):
         for method in operations if "{id}" in path else ():
             url = path.format(id=ids[path.split("/")[2]], name="report.json")
             body = {"verification": {}, "files": {}} if method == "post" else None
-            assert blue.http.request(method, url, json=body).status_code == 404, url
+            assert blue.http.request(method, url, json=body, params={"old": job["id"]}).status_code == 404, url
     assert [blue.get(f"/v1/{kind}")[kind] for kind in ("jobs", "batches", "models")] == [[]] * 3
     assert blue.get("/v1/jobs", batch_id=batch["id"])["jobs"] == []
     assert_problem(blue.http.post("/v1/jobs", data={"target": "tosa", "model_id": model}), 404, "model_not_found")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import converters
+from converters.report import Report
 from tests.support.checks import assert_job_verified, assert_same, assert_verified
 from tests.support.marks import extended
 from tests.support.mlir import TOOLS, Tosa, assert_round_trip, exported, ops_in
@@ -144,7 +145,8 @@ def test_random_stablehlo_goes_to_tosa_and_back(tmp_path_factory, program):
     arrays, folder = [floats(4, 4), floats(4, 4, seed=1)], tmp_path_factory.mktemp("trip")
     export = exported(lambda *given: run_steps(program, list(given)), *arrays)
     assert_round_trip(bytes(export.serialize()), "tosa", "stablehlo", arrays, folder)
-    results = converters.run(folder / "hop1", {"input_0": arrays[0], "input_1": arrays[1]})
+    names = [one.name for one in Report.load(folder / "hop1").inputs]
+    results = converters.run(folder / "hop1", dict(zip(names, arrays, strict=True)))
     assert_same(results, dict(zip(results, map(np.asarray, export.call(*arrays)), strict=True)), 1e-4)
 
 

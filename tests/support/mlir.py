@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 import converters
+from converters.diagnostics import ConversionError
 from converters.engines import tosa
+from converters.importers.formats import open_source
 from tests.support.checks import assert_no_difference, assert_same, assert_verified
 
 TOOLS = Path(sys.executable).parent
@@ -20,11 +23,19 @@ def numbered(stem, arrays):
     return {f"{stem}_{number}": np.asarray(array) for number, array in enumerate(arrays)}
 
 
+def input_names(model, count):
+    """A JAX function's inputs have the names of its arguments. A module that is refused has none to go by."""
+    with suppress(ConversionError):
+        if b"jax.result_info" in model.read_bytes():
+            return [one.name for one in open_source(model).inputs]
+    return [f"input_{number}" for number in range(count)]
+
+
 def convert_source(source, target, arrays=None, **options):
     """Converts text or bytes. Returns the report, and the artifact's results if there are inputs and an artifact."""
     with tempfile.TemporaryDirectory() as folder:
         (model := Path(folder, "model")).write_bytes(source.encode() if isinstance(source, str) else source)
-        feeds = None if arrays is None else numbered("input", arrays)
+        feeds = None if arrays is None else dict(zip(input_names(model, len(arrays)), arrays, strict=True))
         report = converters.convert(model, target, Path(folder, "out"), inputs=feeds, **options)
         has_results = feeds is not None and (report.status == "succeeded" or report.is_unverified)
         return report, converters.run(Path(folder, "out"), feeds) if has_results else None
@@ -129,7 +140,7 @@ def assert_exact(source, target, arrays, may_show_little=False, **options):
 def assert_round_trip(source, there, back, arrays, folder):
     """Converts there and back. Each step is verified against the one before it, and both results must agree."""
     (model := folder / "source").write_bytes(source.encode() if isinstance(source, str) else source)
-    feeds, results = numbered("input", arrays), []
+    feeds, results = dict(zip(input_names(model, len(arrays)), arrays, strict=True)), []
     for number, target in enumerate((there, back)):
         assert_no_difference(converters.convert(model, target, out := folder / f"hop{number}", inputs=feeds))
         results.append(converters.run(out, feeds))

@@ -32,7 +32,7 @@ def benchmark(folder, library=None, runs=1, **environment):
 
 def assert_right(done):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr[:2000]
-    assert "output 0: ok" in done.stdout
+    assert "output 0: ok" in done.stdout, done.stdout
 
 
 def under_oclgrind(folder, **environment):

@@ -77,7 +77,6 @@ function Findings({ job, files, records, query }) {
   const hasGraph = records.length > 0;
   const showNode = hasGraph ? (named) => showPlace(nodes.placesOf(named)[0]) : null;
   return html`
-    ${report.accuracy && html`<${Section} title="Accuracy"><${Accuracy} job=${job} accuracy=${report.accuracy} /><//>`}
     ${report.quantization_loss.length > 0 && html`
       <${Section} title="Loss against the float model"><${Quantization} report=${report} query=${query} showNode=${showNode} /><//>`}
     ${report.diagnostics.length > 0 && html`
@@ -85,6 +84,7 @@ function Findings({ job, files, records, query }) {
         <${Diagnostics} diagnostics=${report.diagnostics} showNode=${showNode} />
         ${report.repro && html`<${Reproducer} repro=${report.repro} />`}
       <//>`}
+    ${report.accuracy && html`<${Section} title="Accuracy"><${Accuracy} job=${job} accuracy=${report.accuracy} /><//>`}
     ${report.cost && html`<${Section} title="Cost"><${Cost} cost=${report.cost} nodes=${nodes} query=${query} showNode=${showNode} /><//>`}
     ${report.inputs.length + report.outputs.length > 0 && html`<${Section} title="Inputs and outputs"><${Interface} report=${report} /><//>`}
     <${Section} title="Downloads"><${Downloads} job=${job} files=${files} /><//>

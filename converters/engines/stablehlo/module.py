@@ -69,7 +69,11 @@ class ParsedModule:
             ir.RankedTensorType.get(s, dtype_to_ir_type(x.dtype))
             for s, x in zip(shapes, exported.in_avals, strict=True)
         ]
-        named = dict(zip(reversed(exported.module_kept_var_idx), (x.location for x in reversed(old)), strict=False))
+        # With symbolic shapes or several platforms, the arguments' names are in the function that `main` wraps.
+        functions = (op for op in self.module.body.operations if op.operation.name == "func.func")
+        inner = next((op for op in functions if op.name.value == "_wrapped_jax_export_main"), self.main)
+        locations = [x.location for x in inner.entry_block.arguments]
+        named = dict(zip(reversed(exported.module_kept_var_idx), reversed(locations), strict=False))
         new = [block.add_argument(type, named.get(n) or ir.Location.unknown()) for n, type in enumerate(types)]
         replacements = [new[number] for number in exported.module_kept_var_idx]
         if len(exported.platforms) > 1:

@@ -9,7 +9,7 @@ from tests.support.servers import Client, Process, Server, create_key, free_port
 
 
 def rows(page):
-    return page.locator("tbody tr")
+    return page.locator("tbody tr:not(.variants tr)")
 
 
 def choice(page, name):
@@ -64,7 +64,7 @@ def test_rows_follow_their_jobs_and_say_what_was_verified(page, api, example):
     page.goto(f"{api.url}/#/jobs")
     expect(page.locator("tbody .badge")).to_have_text(["queued", "queued"])
     with Process("worker", data_dir=api.data_dir, targets="tosa"):
-        expect(page.locator("tbody .badge")).to_have_text(["succeeded, not verified", "succeeded, verified"])
+        expect(rows(page).locator(".badge")).to_have_text(["succeeded, not verified", "succeeded, verified"])
     look(page, "verified-or-not")
 
 

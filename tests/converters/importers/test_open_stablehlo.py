@@ -31,7 +31,8 @@ def assert_like_jax_at(samples, function, source, folder, target="tosa", **optio
     assert "pinned_dimension" not in codes(report, "warning")
     for arrays in samples:
         expected = numbered("output", jax.tree.leaves(jax.jit(function)(*arrays)))
-        assert_same(converters.run(folder / "out", numbered("input", arrays)), expected, 1e-4)
+        feeds = {one.name: x for one, x in zip(report.inputs, arrays, strict=False)}
+        assert_same(converters.run(folder / "out", feeds), expected, 1e-4)
     return report
 
 
@@ -56,7 +57,7 @@ def test_a_transformer_takes_any_batch_and_length_within_its_bounds(target, tmp_
 
 def test_dimensions_stay_open_without_a_bound(tmp_path):
     export = polymorphic(transformer, "batch, length", "batch, length", dtypes=[np.int32])
-    sample = numbered("input", token_samples()[1])
+    sample = dict(zip(("ids", "mask"), token_samples()[1], strict=True))
     assert_like_jax_at(token_samples()[:2], transformer, export, tmp_path, "stablehlo", dynamic=True, inputs=sample)
 
 
@@ -112,7 +113,14 @@ def movement(x, start):
 def test_indexing_and_loops_along_an_open_axis(tmp_path):
     export = polymorphic(movement, "n, 3", "", dtypes=[np.float32, np.int32], constraints_str=["n >= 2"])
     samples = [[floats(n, 3), np.int32(start)] for n, start in ((2, 0), (5, 4), (8, 1))]
-    assert_like_jax_at(samples, movement, export, tmp_path, max_dims={"n": 8}, inputs=numbered("input", samples[1]))
+    assert_like_jax_at(
+        samples,
+        movement,
+        export,
+        tmp_path,
+        max_dims={"n": 8},
+        inputs=dict(zip(("x", "start"), samples[1], strict=True)),
+    )
 
 
 def test_chlo_with_open_dimensions(tmp_path):
@@ -132,7 +140,7 @@ def test_the_references_take_samples_of_different_shapes(tmp_path):
     (model := tmp_path / "model").write_bytes(bytes(polymorphic(lambda x: x * x.size, "n").serialize()))
     samples = [floats(2), floats(5), floats(2, seed=1)]
     for reference in open_source(model).references:
-        for x, results in zip(samples, reference.run_all([{"input_0": x} for x in samples]), strict=True):
+        for x, results in zip(samples, reference.run_all([{"x": x} for x in samples]), strict=True):
             assert_same(results, {"output_0": x * x.size})
 
 

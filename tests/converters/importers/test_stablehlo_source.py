@@ -36,10 +36,12 @@ def test_every_serialization_is_recognised_by_content():
     portable = exported(lambda x, unused, w: layer(x + 0 * unused, unused, w), *arrays).mlir_module_serialized
     bytecode = jax.interpreters.mlir.module_to_bytecode(module)
     generic = "// A licence.\n" * 50 + module.operation.get_asm(print_generic_op_form=True)
-    for source in (bytes(export.serialize()), lowered.as_text(), generic, bytecode, portable):
+    unnamed, named = ["input_0", "input_1", "input_2"], ["x", "unused", "w"]
+    sources = {bytes(export.serialize()): ["x", "input_1", "w"], lowered.as_text(): unnamed, generic: unnamed}
+    for source, names in (sources | {bytecode: named, portable: named}).items():
         report, actual = convert_source(source, "tosa", arrays)
         assert_verified(report)
-        assert [x.name for x in report.inputs] == ["input_0", "input_1", "input_2"]
+        assert [x.name for x in report.inputs] == names
         assert_same(actual, dict(zip(["output_0", "result[1]['peak']"], map(np.asarray, expected), strict=True)))
 
 
@@ -62,7 +64,7 @@ def test_symbolic_dimensions_are_bound_by_the_usual_options():
     assert [x.shape for x in (*report.inputs, *report.outputs)] == [[3, 5], [6, 6], [3, 5]]
     report, _ = convert_source(source, "tosa")
     assert codes(report) == ["unbound_dimension"] and "--dim length=N (" in report.errors[0].hint
-    report, _ = convert_source(source, "tosa", input_shapes={"input_0": [3, 5], "input_1": [4, 6]})
+    report, _ = convert_source(source, "tosa", input_shapes={"x": [3, 5], "y": [4, 6]})
     assert codes(report) == ["invalid_option"] and "2*batch" in report.errors[0].message
     report, _ = convert_source(export.mlir_module(), "tosa", input_shapes={"input_0": [1, 2], "input_1": [2, 3]})
     assert_verified(report)

@@ -78,7 +78,7 @@ def test_dot_products_are_exact_with_the_extension_and_without(input_type, weigh
     rows = net.feed(integers(input_type, 9, depth) // input_type(shrink))
     matrix = net.MatMulInteger(rows, integers(weight_type, depth, 6), *zeros)
     with with_tile(tile), tempfile.TemporaryDirectory() as name:
-        bundle(net, [image, matrix], folder := Path(name))
+        bundle(net, [image, matrix], folder := Path(name), sample_data="own")  # A seeded one is not shrunk.
         assert_right(under_oclgrind(folder))
         assert_right(done := on_mesa(folder, Mesa.installed()))
     assert "multiplied with cl_khr_integer_dot_product" in done.stdout
