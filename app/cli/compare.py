@@ -80,17 +80,13 @@ def _label(change: Change) -> str:
 
 def _conclusion(jobs: Sequence[_Compared], limits: Thresholds) -> str:
     changed, past = sum(bool(job.changes) for job in jobs), sum(bool(job.regressions) for job in jobs)
-    if len(jobs) == 1:
-        return (
-            "Past a threshold."
-            if past
-            else "Nothing changed."
-            if not changed
-            else "Within the thresholds."
-            if limits
-            else "Changed."
-        )
-    return f"{changed} of {len(jobs)} jobs changed" + (f", {past} past a threshold." if limits else ".")
+    if len(jobs) != 1:
+        return f"{changed} of {len(jobs)} jobs changed" + (f", {past} past a threshold." if limits else ".")
+    if past:
+        return "Past a threshold."
+    if not changed:
+        return "Nothing changed."
+    return "Within the thresholds." if limits else "Changed."
 
 
 def _as_plain_text(jobs: Sequence[_Compared]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The figures by which a user chooses among a model's targets and precisions."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Self
@@ -9,17 +8,25 @@ from pydantic import BaseModel, Field
 
 from app.results.verdicts import Verdict, merged, verdict_of
 from converters.diagnostics import by_cause
-from converters.formats.artifacts import QNN_MODEL, QNN_WEIGHTS, TOSA_FLATBUFFER, VELA_MODEL
+from converters.formats.artifacts import (
+    HEXAGON_LIBRARY,
+    OPENCL_KERNELS,
+    QNN_CONTEXT,
+    QNN_MODEL,
+    QNN_WEIGHTS,
+    STABLEHLO_PORTABLE,
+    TOSA_FLATBUFFER,
+    VELA_MODEL,
+    WEIGHTS,
+)
 from converters.report import Report
 
-_DEPLOYED = re.compile(
-    r"model\.tosa|model_vela\.tflite|model\.stablehlo\.mlirbc|weights\.bin|libmodel\.a|kernels\.cl|model_ctx_qnn\.bin"
-)
+_DEPLOYED = {TOSA_FLATBUFFER, VELA_MODEL, STABLEHLO_PORTABLE, WEIGHTS, HEXAGON_LIBRARY, OPENCL_KERNELS, QNN_CONTEXT}
 
 
 def deployed_files(report: Report) -> dict[str, int]:
     """Returns the sizes of the code and the weights that go onto one device."""
-    files = {one.name: one.bytes for one in report.artifacts if _DEPLOYED.fullmatch(one.name)}
+    files = {one.name: one.bytes for one in report.artifacts if one.name in _DEPLOYED}
     files = files or {one.name: one.bytes for one in report.artifacts if one.name in (QNN_MODEL, QNN_WEIGHTS)}
     return {name: size for name, size in files.items() if name != TOSA_FLATBUFFER or VELA_MODEL not in files}
 

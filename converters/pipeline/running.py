@@ -9,7 +9,7 @@ import numpy as np
 from converters.diagnostics import Diagnostic
 from converters.engines.reference import Arrays
 from converters.importers.samples.arrays import split_samples
-from converters.importers.samples.given import Interface, invalid
+from converters.importers.samples.given import Interface
 from converters.importers.samples.reading import read_samples
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array
@@ -56,8 +56,6 @@ def run_bundle(folder: Path, inputs: Path | Mapping[str, Array]) -> tuple[dict[s
         if not samples:
             own = {one.name: arrays[one.name] for one in interface.inputs}
             samples = [{**arrays, **sample} for sample in split_samples(interface.inputs, own, Options())]
-        if not samples:
-            raise invalid("There are no samples.", f"The model takes {interface.listing}.")
         shares = (samples[at : at + _SAMPLES_AT_A_TIME] for at in range(0, len(samples), _SAMPLES_AT_A_TIME))
         results = [outputs for share in shares for outputs in bundle.run_all(share)]
     return (results[0] if len(results) == 1 else _stacked(results)), given.notes

@@ -23,10 +23,8 @@ SECOND_REFERENCE_SECONDS = 10  # Second runtimes are plain interpreters, and can
 
 _SECONDS_FOR_SEEDED = 1.5  # By the engine's estimate. A slower model still gets the least number.
 _SECONDS_FOR_GIVEN = 600
-_SECONDS_FOR_CALIBRATION, _MOST_FOR_CALIBRATION = (
-    10,
-    100,
-)  # Such samples come by the hundred, and were not sent to be checked.
+_SECONDS_FOR_CALIBRATION = 10  # Such samples come by the hundred, and were not sent to be checked.
+_MOST_FOR_CALIBRATION = 100
 _SEEDED = range(2, 13)
 _SEARCHED = range(6, 33)  # Candidates for reaching a branch.
 _WORK_FOR_SEARCH = 1e10

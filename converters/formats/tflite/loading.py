@@ -25,7 +25,7 @@ DETECTION = "TFLite_Detection_PostProcess"  # The only custom operator that Lite
 
 _OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 _HIGHEST_RANK = 32
-_UNREADABLE = struct.error, IndexError, TypeError, ValueError, OverflowError
+UNREADABLE = struct.error, IndexError, TypeError, ValueError, OverflowError
 
 
 def damaged(reason: str) -> ConversionError:
@@ -69,7 +69,7 @@ def load_model(data: mmap.mmap) -> Model:
     try:
         _check_size(schema.Model.GetRootAs(data), len(data))
         model = schema.ModelT.InitFromPackedBuf(data)
-    except _UNREADABLE:
+    except UNREADABLE:
         raise damaged("an offset in it points outside the file") from None
     for field in ("operatorCodes", "subgraphs", "buffers", "signatureDefs"):
         setattr(model, field, getattr(model, field) or [])

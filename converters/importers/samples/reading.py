@@ -98,13 +98,21 @@ def _class_folders(names: Sequence[str]) -> list[str]:
     return folders if any(folders) else []
 
 
+def _array_loader(path: Path, interface: Interface) -> Callable[[], dict[str, Array]]:
+    """An .npz file names its arrays. An .npy file needs a model with one input, which is checked before it is read."""
+    if path.suffix.lower() == ".npz":
+        return lambda: dict(load_arrays(path))
+    name = interface.only_input(interface.inputs, "The .npy files").name
+    return lambda: {name: load_array(path)}
+
+
 def _array_reader(interface: Interface) -> Callable[[Path], dict[str, Array]]:
     ranks = {one.name: len(one.dims) for one in interface.inputs if one.dims}
 
     def read(path: Path) -> dict[str, Array]:
-        name = None if path.suffix.lower() == ".npz" else interface.only_input(interface.inputs, "The .npy files").name
+        load = _array_loader(path, interface)
         try:
-            arrays = load_arrays(path) if name is None else {name: load_array(path)}
+            arrays = load()
         except ConversionError as failure:
             raise UnreadableSample(failure.diagnostics[0].message) from None
         return {name: x[None] if x.ndim + 1 == ranks.get(name) else x for name, x in arrays.items()}
@@ -164,9 +172,10 @@ def _read_rows(folder: Path, files: SampleFiles, interface: Interface, given: Gi
     if files.kind == "text":
         from converters.importers.samples.texts import encoded
 
-        texts, given.are_texts = [_text_of(path).strip() for path in paths], True
+        contents = [_text_of(path) for path in paths]
+        texts, given.are_texts = [content.strip() for content in contents], True
         if len(texts) == 1:
-            lines = {n: line.strip() for n, line in enumerate(_text_of(paths[0]).split("\n"), 1) if line.strip()}
+            lines = {n: line.strip() for n, line in enumerate(contents[0].split("\n"), 1) if line.strip()}
             texts, given.names, given.folders = [*lines.values()], [f"{given.names[0]}:{n}" for n in lines], []
         if not (texts and all(texts)):
             empty = given.names[texts.index("")] if texts else _shown(files.samples[0])
@@ -192,9 +201,8 @@ def _read_folder(folder: Path, interface: Interface, scratch: Path) -> GivenSamp
         hint = f"Save {unread} as JPEG or WAV." if unread else "Samples are images, WAV, .txt, .npy or .npz files."
         raise invalid("The folder or archive holds no samples.", hint)
     if files.kind == "array" and len(files.samples) == 1:  # It may stack any number of samples.
-        only = folder / files.samples[0]
-        name = None if only.suffix.lower() == ".npz" else interface.only_input(interface.inputs, "The .npy files").name
-        given = read_samples(load_arrays(only) if name is None else {name: load_array(only)}, interface, scratch)
+        load = _array_loader(folder / files.samples[0], interface)
+        given = read_samples(load(), interface, scratch)
     else:
         given = GivenSamples(names=list(map(_shown, files.samples)), folders=_class_folders(files.samples))
         rows = _read_rows(folder, files, interface, given)
