@@ -42,7 +42,7 @@ Calibration = Literal["minmax", "percentile", "mse"]
 DEFAULT_MIN_SNR_DB = 25
 DEFAULT_MAX_KL, DEFAULT_KL_FOR_AUTO = 0.3, 0.03
 KEPT_FLOAT = "keep_float names it"  # The report's reason.
-DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK = 2048, 32
+DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK, DEFAULT_SOURCE_LENGTH = 2048, 32, 512
 
 
 class Scope(Flag):
@@ -118,6 +118,11 @@ class Options(BaseModel):
     )
     prefill_chunk: Annotated[Annotated[Length, Field(le=1024)] | None, Scope.NEEDS_LLM] = Field(
         None, description=f"With `llm`: how many tokens of a prompt run at once. By default {DEFAULT_PREFILL_CHUNK}."
+    )
+    source_length: Annotated[Annotated[Length, Field(le=2**16)] | None, Scope.NEEDS_LLM] = Field(
+        None,
+        description=f"With `llm`: the most tokens that an encoder takes. By default {DEFAULT_SOURCE_LENGTH}, or all "
+        "that it has positions for.",
     )
     verify: bool = Field(True, description="Run the artifact and compare it with the source.")
     tolerance: float | None = Field(

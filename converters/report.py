@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field
 
 from converters.diagnostics import Code, Diagnostic
-from converters.manifest import DECODE, Artifact, BundleFacts
+from converters.manifest import Artifact, BundleFacts
+from converters.manifest.language import DECODE
 from converters.version import __version__
 
 REPORT_NAME = "report.json"

@@ -13,7 +13,7 @@ from converters.engines.language import calls_for
 from converters.engines.reference import Arrays
 from converters.ir import Array
 from converters.ir.types import F64
-from converters.manifest import LOGITS, TOKEN_IDS, LanguageModel
+from converters.manifest.language import LOGITS, TOKEN_IDS, LanguageModel
 from converters.targets.bundles import open_bundle, read_manifest
 
 

@@ -9,7 +9,7 @@ from converters.importers.source import Source
 from converters.ir import Graph, Module, ops
 from converters.ir.module import MAIN
 from converters.ir.symbols import static
-from converters.manifest import LanguageModel
+from converters.manifest.language import LanguageModel
 from converters.options import DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK, Options
 from converters.passes import Pass, PassContext, module_pass, rewriting
 from converters.passes.decoder.attention import WITHOUT_LLM

@@ -8,6 +8,7 @@ from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
 from converters.importers.fixed_inputs import fixed_values, without_fixed
 from converters.importers.formats import open_source
+from converters.importers.language_source import as_language_model
 from converters.importers.open_inputs import open_dimension_names, without_used_sizes
 from converters.importers.preprocess.source import with_preprocessing
 from converters.importers.samples.arrays import require_names, split_samples
@@ -55,7 +56,7 @@ def open_model(
         options.cut_inputs, options.cut_outputs, signature=options.signature, bind=bind, numbers_inputs=numbers_inputs
     )
     source = open_source(path, cut)
-    source = source.with_whole_caches() if options.llm else source
+    source = as_language_model(source, path) if options.llm else source
     fixed = fixed_values(source, options)
     source = source.with_fixed_inputs(fixed) if fixed else source
     whole = with_preprocessing(source, options, path.parent, keeps_dimensions_open) if options.preprocess else source

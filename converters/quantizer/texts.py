@@ -12,7 +12,7 @@ from converters.engines.reference import Arrays, Call, Reference
 from converters.formats.tokenizer import Tokenizer
 from converters.importers.decoder import Decoder
 from converters.ir import Array
-from converters.manifest import LanguageModel
+from converters.manifest.language import LanguageModel
 from converters.quantizer.added_samples import split
 from converters.verify.prompts import given_prompts
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from string import Template
 
 from converters.formats.artifacts import GENERATE_EXAMPLE
-from converters.manifest import PREFILL, EntryCost, LanguageModel, Manifest
+from converters.manifest import Manifest
+from converters.manifest.language import PREFILL, EntryCost, LanguageModel
 from converters.targets.c_bundle import SHARED_CODE
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from converters.ir import Graph, Module, Origin, Role, ops
 from converters.ir.symbols import example_of
 from converters.loops.program import Block, Branch, Program, Step
-from converters.manifest import DECODE
+from converters.manifest.language import DECODE
 from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost
 
 _CONTROL_FLOW = ", with each loop's body once and the dearer side of each branch"

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from converters.diagnostics import Code
-from converters.manifest import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS, BundleFacts, EntryPoint, Manifest
+from converters.manifest import BundleFacts, EntryPoint, Manifest
+from converters.manifest.language import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
 from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost, Report
 from converters.targets.hexagon.chips import BY_NUMBER
 

@@ -17,7 +17,7 @@ from converters.importers.decoder import Decoder
 from converters.importers.source import Source
 from converters.ir import Array, Graph, Module
 from converters.ir.types import F16, F32
-from converters.manifest import COUNT, LOGITS, POSITION, LanguageModel
+from converters.manifest.language import COUNT, LOGITS, POSITION, LanguageModel
 from converters.report import OutputError, Tolerance
 from converters.verify.comparison import Leeway, allowed_errors, compare
 from converters.verify.judge import Judge, Trial

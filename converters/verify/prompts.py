@@ -14,7 +14,7 @@ from converters.formats.tokenizer import Tokenizer
 from converters.importers.decoder import Decoder
 from converters.ir import Array
 from converters.ir.types import F32, F64
-from converters.manifest import TOKEN_IDS, LanguageModel
+from converters.manifest.language import TOKEN_IDS, LanguageModel
 from converters.verify.seeded import SEED
 
 DECODED_TOKENS = 32

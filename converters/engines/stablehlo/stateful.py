@@ -19,7 +19,8 @@ from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.xla import compiled, on_device
 from converters.formats.artifacts import STABLEHLO_PORTABLE, WEIGHTS, WEIGHTS_INDEX
 from converters.ir import Array, TensorType
-from converters.manifest import RESET, Manifest
+from converters.manifest import Manifest
+from converters.manifest.language import RESET
 
 
 @dataclass(frozen=True)

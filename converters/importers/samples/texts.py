@@ -8,7 +8,7 @@ import numpy as np
 from converters.formats.tokenizer import TOKENIZER, Tokenizer, tokenizer_files
 from converters.importers.samples.given import Interface, invalid
 from converters.ir import Array
-from converters.manifest import TOKEN_IDS
+from converters.manifest.language import TOKEN_IDS
 
 # The first pattern that an input's name has says what it holds.
 _ROLES = {"mask": "mask", "segments": "type|segment", "positions": "position", "ids": "ids|token|input"}

@@ -9,7 +9,7 @@ from converters.ir.builder import building
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import Size, product_of
 from converters.ir.types import F16, F32, I32, compact, is_float
-from converters.manifest import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
+from converters.manifest.language import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
 from converters.passes import PassContext
 from converters.passes.blocks import pack_blocks, tie_embeddings
 from converters.passes.decoder.attention import WITHOUT_LLM, with_caches_as_state

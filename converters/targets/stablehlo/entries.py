@@ -10,7 +10,7 @@ from converters.formats.mlir import writer as mlir
 from converters.formats.streaming import LARGE_BYTES, Sink, write_array
 from converters.ir import Graph, Module, TensorType, Value, parameter
 from converters.ir.types import compact, rounded_up
-from converters.manifest import RESET
+from converters.manifest.language import RESET
 from converters.targets.stablehlo.emitter import Emitter, unfolded
 
 _ALIGNMENT = 64  # XLA uses a mapped file without a copy at this alignment.

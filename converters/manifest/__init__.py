@@ -6,14 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from converters.manifest.language import LanguageModel
 from converters.preprocess import Preprocess
 
 MANIFEST_NAME = "manifest.json"
 QNN_MODEL, QNN_CONTEXT_MODEL, QNN_CONTEXT = "model.qnn.onnx", "model_ctx.onnx", "model_ctx_qnn.bin"
-
-# A language model's entry points, and their tensors.
-PREFILL, DECODE, RESET = "prefill", "decode", "reset"
-TOKEN_IDS, POSITION, COUNT, LOGITS = "tokens", "position", "count", "logits"
 
 
 class TensorInfo(BaseModel):
@@ -53,29 +50,6 @@ class Padding(BaseModel):
     measured: list[OpenDimension]
     constraints: list[str]
     tiers: list[dict[str, int]] = Field([], description="The capacities that have code of their own.")
-
-
-class EntryCost(BaseModel):
-    """The cost of one call of an entry point, on the targets that emit code."""
-
-    steps: int = Field(description="The number of steps, which on Adreno are kernel launches.")
-    bytes_moved: int | None = Field(None, description="The memory traffic with a full context.")
-    packets: int | None = Field(
-        None, description="Hexagon packets under the emulator, at the longest verified context."
-    )
-
-
-class LanguageModel(BaseModel):
-    """Describes a bundle that the option `llm` made."""
-
-    context_length: int
-    prefill_chunk: int = Field(description="The most tokens in one call of prefill.")
-    vocabulary: int
-    cache_elements_per_token: int
-    token_input: str = Field(description="The name of the source's input of token ids.")
-    logits_output: str = Field(description="The name of the source's output of logits.")
-    stop_tokens: list[int] = Field([], description="The end-of-sequence tokens, from the files beside the model.")
-    entries: dict[str, EntryCost] = {}
 
 
 class QuantizedOp(BaseModel):
