@@ -21,7 +21,7 @@ _ALWAYS_STORED = (call, ops.scatter, ops.write_cache, ops.while_, ops.if_, ops.g
 
 
 def is_product(op: Value) -> bool:
-    return op.prim in (ops.conv, ops.matmul, ops.project) or "multiply_adds" in op.attrs
+    return op.prim in (ops.conv, ops.matmul, ops.project, ops.project_by_expert) or "multiply_adds" in op.attrs
 
 
 def work_of(op: Value) -> int:

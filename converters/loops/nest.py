@@ -4,7 +4,7 @@ from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from converters.ir.types import require
+from converters.ir.types import ceil_divide, require
 from converters.loops.buffers import Buffer
 from converters.loops.expressions import Element, Expression, Local, Place, are_alike, dtype_of, lanes_of
 from converters.loops.index import ZERO, Index, Position, Variable, always_within, flatten, unflatten
@@ -76,7 +76,8 @@ class Nest:
             yield ZERO
             return
         name, body = self._name(stem), list[Statement]()
-        with self._inside(Loop(axis, name, length, start or ZERO, stop or ZERO + length, body, step), body, length):
+        times = length if step is None or step.terms else ceil_divide(length, step.offset)
+        with self._inside(Loop(axis, name, length, start or ZERO, stop or ZERO + length, body, step), body, times):
             yield Index.of(Variable(name, 0, length - 1))
 
     @contextmanager

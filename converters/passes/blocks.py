@@ -1,6 +1,6 @@
 """Rewrites for weights that are quantized in blocks, and for the products that read them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _ROWS_COMPARED_AT_ONCE = 256
 
 
 def has_blocks(graph: Graph) -> bool:
-    return any(op.prim in (ops.project, ops.block_rows) for op in graph.all_ops)
+    return any(op.prim in ops.MATRIX_READERS for op in graph.all_ops)
 
 
 def expand_blocks(graph: Graph) -> Graph:
@@ -22,7 +22,7 @@ def expand_blocks(graph: Graph) -> Graph:
     """
 
     def expand(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim not in (ops.project, ops.block_rows):
+        if op.prim not in ops.MATRIX_READERS:
             return None
         assert op.prim.decompose
         return op.prim.decompose(*(new[x] for x in op.operands), **op.attrs)
@@ -109,35 +109,3 @@ def tie_embeddings(graph: Graph) -> Graph:
         return None
 
     return rewrite_graph(graph, tie)
-
-
-def _normalization_before(x: Value, graph: Graph) -> tuple[Value, Value] | None:
-    """Returns the rms_norm and the gain that produce `x`, if only projections read it."""
-    if x.prim is not ops.multiply or graph.is_output(x) or any(user.prim is not ops.project for user in graph.users[x]):
-        return None
-    for norm, gain in (x.operands, x.operands[::-1]):
-        is_by_row = norm.prim is ops.rms_norm and norm.attrs["axes"] == (x.rank - 1,) and norm.type == x.type
-        if is_by_row and gain.is_constant and gain.size == gain.shape[-1] == x.shape[-1] and graph.has_one_use(norm):
-            return norm, gain
-    return None
-
-
-def fuse_norms_into_projections(graph: Graph, takes_norm: Callable[[Value], bool]) -> Graph:
-    """Fuses an RMS norm into the projections that read it, if the target's `takes_norm` accepts them all.
-
-    %1 = rms_norm(%0, epsilon=1e-5) * %gain
-    %2 = project(%1, …)                        →    %2 = project(%0, …, %gain, …, epsilon=1e-5)
-    """
-
-    def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if op.prim is not ops.project or (found := _normalization_before(op.operands[0], graph)) is None:
-            return None
-        if not all(map(takes_norm, graph.users[op.operands[0]])):
-            return None
-        (norm, gain), (_, used, _, *matrix) = found, (new[x] for x in op.operands)
-        absorb(norm, op.operands[0])
-        return op.with_operands(
-            new[norm.operands[0]], used, gain.reshape((-1,)), *matrix, epsilon=norm.attrs["epsilon"]
-        )
-
-    return rewrite_graph(graph, fuse) if has_blocks(graph) else graph

@@ -34,6 +34,8 @@ class Shape:
     softcap: float = 0
     interleaved: bool = False  # Not where it is written out.
     dtype: type = np.float32
+    like_gpt2: bool = False  # Layer norms, biases and a GELU.
+    offset: float = 0  # It is added to the embeddings, and a layer norm takes it off again.
     flaw: str | None = None  # Where it is written out: what makes it no decoder that `llm` takes.
 
 
@@ -56,7 +58,14 @@ class _Builder:
         zeros = [random.integers(0, 256, (outputs, -(-blocks * shape.bits // 8)), np.uint8)] * shape.has_zeros
         return [self.net.weight(x) for x in (packed, self.number(scales), *zeros)]
 
-    def dense(self, x, size, depth, matrix=None, **named):
+    def vector(self, size):
+        return self.number(self._random.standard_normal(size) / 4)
+
+    def dense(self, x, size, depth):
+        product = self.product(x, size, depth)
+        return self.net.Add(product, self.vector(size)) if self.shape.like_gpt2 else product
+
+    def product(self, x, size, depth, matrix=None, **named):
         shape, matrix = self.shape, matrix or self.matrix(size, depth)
         if shape.bits is None:
             return self.net.MatMul(x, matrix[0].T, **named)
@@ -72,10 +81,20 @@ class _Builder:
 
     def norm(self, x):
         net, gain = self.net, self.number(1 + self._random.standard_normal(self.shape.hidden) / 4)
+        if self.shape.like_gpt2:
+            return net.LayerNormalization(x, gain, self.vector(self.shape.hidden))
         if self.shape.style != "written_out":
             return getattr(net, "RMSNormalization" if net.opset == 23 else "SimplifiedLayerNormalization")(x, gain)
         root = net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, self.number(2)), [-1]), self.number(1e-5)))
         return net.Mul(gain, net.Mul(x, net.Div(self.number(1), root)))
+
+    def feed_forward(self, x):
+        shape, net = self.shape, self.net
+        gate = self.dense(x, shape.inner, shape.hidden)
+        if shape.like_gpt2:
+            return self.dense(net.Gelu(gate), shape.hidden, shape.inner)
+        up = self.dense(x, shape.inner, shape.hidden)
+        return self.dense(net.Mul(net.Mul(gate, net.Sigmoid(gate)), up), shape.hidden, shape.inner)
 
     def build(self):
         shape, net = self.shape, self.net
@@ -90,16 +109,15 @@ class _Builder:
         attention = getattr(self, f"{shape.style}_attention")(ids, mask, tables)
         words, presents = self.matrix(shape.vocabulary, shape.hidden), []
         x = net.Mul(self.embedding(ids, words), self.number(np.sqrt(shape.hidden)))
+        x = net.Add(x, self.number(shape.offset)) if shape.offset else x
         for layer in range(shape.layers):
             cache = ["b", shape.shared_heads, "past", "kv_cache_dim" if shape.style == "fused" else shape.width]
             pasts = [net.input(f"past_key_values.{layer}.{kind}", cache, shape.dtype) for kind in ("key", "value")]
             presents += (names := [f"present.{layer}.key", f"present.{layer}.value"])
             mixed = attention(self.norm(x), pasts, names)
             x = net.Add(x, self.dense(mixed, shape.hidden, shape.heads * shape.width))
-            normed = self.norm(x)
-            gate, up = (self.dense(normed, shape.inner, shape.hidden) for _ in "gu")
-            x = net.Add(x, self.dense(net.Mul(net.Mul(gate, net.Sigmoid(gate)), up), shape.hidden, shape.inner))
-        self.dense(self.norm(x), shape.vocabulary, shape.hidden, words, name="head", outputs=["logits"])
+            x = net.Add(x, self.feed_forward(self.norm(x)))
+        self.product(self.norm(x), shape.vocabulary, shape.hidden, words, name="head", outputs=["logits"])
         return net.model(*((name, shape.dtype, None) for name in ("logits", *presents)))
 
     def fused_attention(self, ids, mask, tables):

@@ -45,7 +45,7 @@ def is_integer_product(op: Value) -> bool:
 
 def multiply_adds(op: Value) -> Dim | None:
     """Returns the op's number of multiply-adds, or None unless it is a convolution or a matrix product."""
-    if op.prim is matmul or op.prim.name == "project":
+    if op.prim is matmul or op.prim.name in ("project", "project_by_expert"):
         return op.size * op.operands[0].shape[-1]
     return op.size * product_of(op.operands[1].shape[1:]) if op.prim in (conv, conv_transpose) else None
 

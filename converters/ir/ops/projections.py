@@ -5,17 +5,22 @@ A *matrix* is [outputs, depth]. It is one operand of floats, or three if it is q
     packed  u8[outputs, blocks, bytes]    fields of `bits` bits, the low bits of a byte first
     scales  float[outputs, blocks]        weight = (field − zero) × scale
     zeros   u8[outputs, blocks]
+
+The matrices of a mixture's experts are one matrix, with the outputs of one expert after those of another.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from converters.ir.builder import constant, primitive
 from converters.ir.graph import Value
-from converters.ir.ops.composites import rms_norm
+from converters.ir.ops.composites import layer_norm, rms_norm
+from converters.ir.ops.elementwise import clip
 from converters.ir.ops.linear import batched_matmul
-from converters.ir.ops.movement import full, gather
-from converters.ir.symbols import LARGEST, guard_equal
-from converters.ir.types import I32, U8, Array, DType, TensorType, is_float, is_integer, require
+from converters.ir.ops.movement import full, gather, iota
+from converters.ir.symbols import LARGEST, guard_equal, is_symbolic
+from converters.ir.types import F32, I32, U8, Array, DType, TensorType, is_float, is_integer, require
 
 BLOCK_BITS = (4, 8)
 BLOCK_MULTIPLE = 16  # A block's size is a multiple of this, as in MatMulNBits.
@@ -45,6 +50,15 @@ def _real_weights(matrix: Sequence[Value], bits: int | None, dtype: DType) -> Va
     return weights.reshape((*scales.shape[:-1], scales.shape[-1] * fields.shape[-1]))
 
 
+def real_matrix(matrix: Sequence[Array], bits: int | None) -> Array:
+    """Dequantizes a matrix in NumPy."""
+    if bits is None:
+        return matrix[0].astype(F32)
+    packed, scales, zeros = matrix
+    fields = packed if bits == 8 else np.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape, -1)
+    return np.asarray((fields.astype(F32) - zeros[..., None]) * scales[..., None]).reshape(len(packed), -1)
+
+
 def matrix_shape(matrix: Sequence[Value], bits: int | None) -> tuple[int, int]:
     if bits is None:
         (weights,) = matrix
@@ -58,10 +72,13 @@ def matrix_shape(matrix: Sequence[Value], bits: int | None) -> tuple[int, int]:
 
 
 @primitive()
-def project(x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None, epsilon: float | None) -> TensorType:
+def project(
+    x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None, epsilon: float | None, centered: bool = False
+) -> TensorType:
     """Multiplies the rows of `x` by the transposed matrix. Result rows from index `used` on are unspecified.
 
-    With an `epsilon` the rows are rms_norm(x) × gain. Without one, the gain is not read.
+    With an `epsilon` the rows are rms_norm(x) × gain, or layer_norm(x) × gain if they are `centered`. Without one,
+    the gain is not read.
     """
     outputs, depth = matrix_shape(matrix, bits)
     fits = is_float(x.dtype) and x.rank and guard_equal(x.shape[-1], depth)
@@ -71,15 +88,56 @@ def project(x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None
 
 @project.decomposition
 def _project_by_matmul(
-    x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None, epsilon: float | None
+    x: Value, used: Value, gain: Value, *matrix: Value, bits: int | None, epsilon: float | None, centered: bool
 ) -> Value:
-    rows = x if epsilon is None else rms_norm(x, axes=[x.rank - 1], epsilon=epsilon) * gain
+    norm = layer_norm if centered else rms_norm
+    rows = x if epsilon is None else norm(x, axes=[x.rank - 1], epsilon=epsilon) * gain
     return batched_matmul(rows, _real_weights(matrix, bits, x.dtype).transpose((1, 0)))
 
 
-def projection(x: Value, matrix: Sequence[Value], bits: int | None) -> Value:
-    """Builds a `project` of all rows, with no fused normalization."""
-    return project(x, constant(LARGEST, I32), full(x.shape[-1:], 1, x.dtype), *matrix, bits=bits, epsilon=None)
+def projection(x: Value, matrix: Sequence[Value], bits: int | None, used: Value | None = None) -> Value:
+    """Builds a `project` with no fused normalization, by default of all rows."""
+    used = constant(LARGEST, I32) if used is None else used
+    return project(x, used, full(x.shape[-1:], 1, x.dtype), *matrix, bits=bits, epsilon=None)
+
+
+@primitive()
+def project_by_expert(
+    x: Value, used: Value, chosen: Value, *matrix: Value, bits: int | None, experts: int
+) -> TensorType:
+    """Multiplies each row by the transposed matrix of the expert that is chosen for it.
+
+    `chosen` is [tokens, choices], and is clamped as a gather's indices are. `x` is [tokens, choices, depth], or
+    [tokens, 1, depth] if a token's choices share their row. The results of tokens from `used` on are unspecified.
+    """
+    rows, depth = matrix_shape(matrix, bits)
+    require(chosen.dtype == I32 and chosen.rank == 2 and rows % experts == 0, f"{chosen.type} chooses no experts")
+    fits = is_float(x.dtype) and x.rank == 3 and x.shape[1] in (1, chosen.shape[1]) and x.shape[2] == depth
+    require(fits and guard_equal(x.shape[0], chosen.shape[0]), f"{x.type} does not fit experts of depth {depth}")
+    return TensorType(x.dtype, (*chosen.shape, rows // experts))
+
+
+@project_by_expert.decomposition
+def _experts_by_gathers(x: Value, used: Value, chosen: Value, *matrix: Value, bits: int | None, experts: int) -> Value:
+    """Gathers the chosen matrices if they are fewer than all. Otherwise it computes all, and gathers the results."""
+    if not is_symbolic(chosen.shape) and chosen.static_size <= experts:
+        parts = [gather(part.reshape((experts, -1, *part.shape[1:])), chosen, axis=0) for part in matrix]
+        products = batched_matmul(_real_weights(parts, bits, x.dtype), x.reshape((*x.shape, 1)))
+        return products.reshape(products.shape[:-1])
+    return chosen_results(batched_matmul(x, _real_weights(matrix, bits, x.dtype).transpose((1, 0))), chosen, experts)
+
+
+def chosen_results(products: Value, chosen: Value, experts: int) -> Value:
+    """Picks the results of a `project_by_expert` from the products of its rows with all experts."""
+    tokens, rows, width = products.shape
+    own = iota((tokens, rows), 0) * rows + iota((tokens, rows), 1)
+    by_expert = products.reshape((tokens * rows * experts, width // experts))
+    return gather(by_expert, own * experts + clip(chosen, 0, experts - 1), axis=0)
+
+
+def expert_projection(x: Value, chosen: Value, matrix: Sequence[Value], bits: int | None, experts: int) -> Value:
+    """Builds a `project_by_expert` of all tokens."""
+    return project_by_expert(x, constant(LARGEST, I32), chosen.astype(I32), *matrix, bits=bits, experts=experts)
 
 
 @primitive()
@@ -94,6 +152,13 @@ def _rows_by_gathers(indices: Value, *matrix: Value, bits: int, dtype: DType) ->
     return _real_weights([gather(part, indices, axis=0) for part in matrix], bits, dtype)
 
 
+MATRIX_READERS = (project, project_by_expert, block_rows)
+
+
+def is_packed_product(op: Value) -> bool:
+    return op.prim in (project, project_by_expert) and op.attrs["bits"] is not None
+
+
 def matrix_of(op: Value) -> Sequence[Value]:
-    """Returns the matrix operands of a `project` or a `block_rows`."""
-    return op.operands[3 if op.prim is project else 1 :]
+    """Returns the matrix operands of one of the `MATRIX_READERS`."""
+    return op.operands[1 if op.prim is block_rows else 3 :]

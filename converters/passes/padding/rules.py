@@ -61,6 +61,15 @@ def _needs_no_mask(pad: Padder, op: Value, **_: Any) -> Value:
     return pad.same_op(op)
 
 
+@_rule(ops.project_by_expert)
+def _experts_of_real_tokens(pad: Padder, op: Value, **_: Any) -> Value | None:
+    """Leaves out the padding's tokens, each of which would have more experts read."""
+    if is_symbolic(op.shape[1:]):
+        return None
+    (x, _used, chosen, *matrix), shape = map(pad, op.operands), pad.capacities(op.shape)
+    return op.with_operands(fitted(x, (shape[0], *x.static_shape[1:])), pad.extent(op.shape[0]), chosen, *matrix)
+
+
 def _matching_axes(before: Shape, after: Shape) -> Iterator[tuple[Shape, Shape]]:
     """Cuts both shapes into runs of axes that hold the same elements."""
     sides, taken = [[size for size in shape if size != 1] for shape in (before, after)], [1, 1]

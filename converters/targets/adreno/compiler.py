@@ -29,16 +29,18 @@ from converters.loops.passes.vector_loops import split_vector_loops, unroll_vect
 from converters.loops.passes.widen_loads import widen_loads
 from converters.loops.program import GENERIC, Program, Step
 from converters.manifest import DeviceUse, Manifest
-from converters.passes import Pass, reporting, rewriting
-from converters.passes.blocks import fuse_norms_into_projections
+from converters.passes import Pass, module_pass, reporting, rewriting
 from converters.passes.exact_quotients import keep_quotients_exact
 from converters.passes.fuse_normalizations import fuse_normalizations
+from converters.passes.fuse_norms import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
+from converters.passes.merge_layers import merge_projections
 from converters.passes.narrow_types import narrow_types
 from converters.passes.padding.tiers import Tiering
 from converters.passes.permutations import merge_permutations
 from converters.passes.phases import Phases
+from converters.passes.share_constants import share_constants
 from converters.passes.sink_reshapes import sink_reshapes
 from converters.targets.adreno import AdrenoOptions, host
 from converters.targets.adreno.devices import DEVICES, Device
@@ -46,7 +48,7 @@ from converters.targets.adreno.figures import add_mesa_figures
 from converters.targets.adreno.fuse_attention import fuse_attention
 from converters.targets.adreno.kernel import KernelBuilder
 from converters.targets.adreno.memory import MemoryTable, share_memory_objects
-from converters.targets.adreno.merge_projections import merge_projections
+from converters.targets.adreno.merge_projections import merge_attention_inputs
 from converters.targets.adreno.norms_in_place import normalize_in_place
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile
 from converters.targets.adreno.samplers import fuse_samplers
@@ -143,14 +145,16 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
         return [
             rewriting(fuse_normalizations),
             rewriting(normalize_in_place),
+            rewriting(merge_projections),
             rewriting(fuse_norms_into_projections, lambda op: rows_of(op) == 1),
             rewriting(hoist_invariants, fuses_reads=True),
             reporting(narrow_types, {F64: F32}, "Adreno"),
             rewriting(fuse_attention),
             rewriting(sink_reshapes),
-            rewriting(merge_projections),
+            rewriting(merge_attention_inputs),
             rewriting(keep_quotients_exact, in_quantize=False),
             reporting(legalize, _LEGALITY),
+            module_pass(share_constants),
         ]
 
     def check_limits(self, module: Module, recorder: Recorder) -> None:

@@ -92,14 +92,33 @@ def _cheap_values(graph: Graph, has_prologues: bool) -> set[Value]:
         elif _is_view(op) and all(user.prim in (ops.matmul, fused_attention) or user in views for user in users):
             views.add(op)
         elif _is_elementwise(op) and not any(is_float(x.dtype) for x in op.operands):
-            only_indexes = all(u in indices or (u.prim is ops.gather and u.operands[0] is not op) for u in users)
+            only_indexes = all(
+                u in indices or u.prim is ops.block_rows or (u.prim is ops.gather and u.operands[0] is not op)
+                for u in users
+            )
             depth = 1 + max((indices.get(user, 0) for user in users), default=0)
             if only_indexes and depth <= _CHEAP_CHAIN:
                 indices[op] = depth
         is_part = op.prim is ops.slice_ and not graph.has_one_use(op.operands[0]) and all(map(_is_elementwise, users))
         if is_part or (has_prologues and _is_prologue(op, graph)):
             cheap.add(op)
-    return cheap | views | indices.keys() | _rotary_ops(graph) | _sampler_operands(graph)
+    return (
+        cheap | views | indices.keys() | _rotary_ops(graph) | _sampler_operands(graph) | _embedding_of_one_token(graph)
+    )
+
+
+def _embedding_of_one_token(graph: Graph) -> set[Value]:
+    """Returns the lookups, and their sum, that start a decoder's token. Its first layer reads the tables in place."""
+    looked_up, found = set[Value](), set[Value]()
+    for op in (op for op in graph.ops if op.rank and op.size == op.shape[-1] and is_float(op.dtype)):
+        is_lookup = op.prim is ops.block_rows or (op.prim is ops.gather and op.operands[0].is_constant)
+        is_light = op.prim in (ops.reshape, ops.convert, ops.add, ops.multiply)
+        if is_lookup or (is_light and all(x in looked_up or x.is_constant for x in op.operands)):
+            looked_up.add(op)
+    for op in reversed(graph.ops):
+        if op in looked_up and any(user in found or user.prim is ops.project for user in graph.users[op]):
+            found.add(op)
+    return found
 
 
 def _rotary_ops(graph: Graph) -> set[Value]:

@@ -160,7 +160,8 @@ def _in_transformers(graph: Graph) -> set[Value]:
 
 
 def _may_be_huge(op: Value) -> bool:
-    if op.prim is ops.project:  # A language model's activations are few, and reach tens of thousands.
+    # A language model's activations are few, and reach tens of thousands.
+    if op.prim in (ops.project, ops.project_by_expert):
         return True
     if op.prim is ops.convert:  # float16 holds integers exactly only up to 2048.
         return is_integer(op.operands[0].dtype) and op.operands[0].dtype.itemsize > 1 and is_float(op.dtype)

@@ -30,15 +30,17 @@ from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.loops.vectorize import vectorize
 from converters.manifest import Manifest
-from converters.passes import Pass, reporting, rewriting
-from converters.passes.blocks import fuse_norms_into_projections
+from converters.passes import Pass, module_pass, reporting, rewriting
+from converters.passes.fuse_norms import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
+from converters.passes.merge_layers import merge_projections
 from converters.passes.narrow_types import narrow_types
 from converters.passes.padding.tiers import Tiering
 from converters.passes.permutations import merge_permutations
 from converters.passes.quantized_lowering.raise_layers import fuse_into_layers
 from converters.passes.quantized_lowering.routes import Routing
+from converters.passes.share_constants import share_constants
 from converters.targets.c_bundle import (
     describe_step,
     pasted,
@@ -51,6 +53,7 @@ from converters.targets.c_language import note_entry_costs
 from converters.targets.compiler import Compiler, Sample
 from converters.targets.hexagon import HexagonOptions, source
 from converters.targets.hexagon.fastrpc import app_files
+from converters.targets.hexagon.float_layers import vectorize_float_layers
 from converters.targets.hexagon.kernels.record import FIXED_CODE
 from converters.targets.hexagon.kernels.scaling import fits_kernels
 from converters.targets.hexagon.kernels.table import KERNELS, language_kernels
@@ -108,7 +111,7 @@ def _emulation_seconds(op: Value) -> float:
     if op.regions:  # A conditional runs only one of its regions.
         each = [sum(map(_emulation_seconds, region.ops)) for region in op.regions]
         return max(each) if op.prim is ops.if_ else sum(each)
-    if op.prim is call and op.attrs["routine"].name == "hvx_projection":
+    if op.prim is call and op.attrs["routine"].name in ("hvx_projection", "hvx_experts"):
         return work_of(op) / _EMULATED_BLOCKS
     if op.prim is call and (not is_float(op.dtype) or op.attrs["routine"].name.startswith("hvx_")):
         return work_of(op) / _EMULATED_HVX
@@ -138,7 +141,10 @@ class HexagonCompiler(Compiler[HexagonOptions]):
     def legalizing_passes(self) -> list[Pass]:
         return [
             reporting(narrow_types, {F64: F32, F16: F32}, "Hexagon C"),
+            rewriting(merge_projections),
+            module_pass(vectorize_float_layers),
             rewriting(fuse_norms_into_projections, lambda op: op.attrs["bits"] is not None),
+            module_pass(share_constants),
             rewriting(quantize_before_transposing),
             rewriting(fuse_into_layers, fits_kernels),
             rewriting(fit_layers),

@@ -26,7 +26,7 @@ _ON_INTEGERS = "HVX has no int64 and no fast gather from scattered addresses. Av
 def has_vector_floats(graph: Graph) -> bool:
     """True if HVX kernels run the graph's float matmuls. The float ops between them are then worth vectorizing."""
     meanings = (op.attrs["routine"].meaning if op.prim is call else op for op in graph.all_ops)
-    return any(op.prim is ops.cached_attention or (op.prim is ops.project and op.attrs["bits"]) for op in meanings)
+    return any(op.prim is ops.cached_attention or ops.is_packed_product(op) for op in meanings)
 
 
 def warn_about_float_work(graph: Graph, context: PassContext) -> Graph:

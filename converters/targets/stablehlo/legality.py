@@ -100,7 +100,7 @@ def _distance_to_peak(op: Value) -> Value:
     return ops.minimum(x, peak) - peak
 
 
-@LEGALITY.rule(ops.project)
+@LEGALITY.rule(ops.project, ops.project_by_expert)
 def _unpack_at_run_time(op: Value) -> Value:
     assert op.prim.decompose
     matrix = (x if compact(x.array).size == 1 else unfolded(x) for x in ops.matrix_of(op))

@@ -54,6 +54,7 @@ def shapes(draw):
         "window": draw(st.sampled_from([0, 1, 7, 33])),
         "softcap": draw(st.sampled_from([0, 1.5])),
         "interleaved": draw(st.booleans()),
+        "like_gpt2": draw(st.booleans()),
     }
 
 

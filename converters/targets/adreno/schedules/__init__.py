@@ -18,6 +18,7 @@ _ALWAYS = {
     ops.layer_norm: Schedule("layer_norm", reductions.layer_norm),
     ops.pool: Schedule("pool", reductions.pool),
     ops.project: Schedule("projection", projection.projection),
+    ops.project_by_expert: Schedule("experts", projection.projection),
     ops.rms_norm: Schedule("rms_norm", reductions.rms_norm),
     ops.scatter: Schedule("scatter", ordering.scatter, by_texel=False),
     ops.softmax: Schedule("softmax", reductions.softmax),

@@ -19,7 +19,9 @@ typedef struct {
     int rows, depth, outputs, bits, block;
     int has_short_mantissas;
     int zero;    /* The zero point of all blocks, or OWN_ZEROS. */
-    int epsilon; /* The float32 bits of a fused RMS norm's epsilon, or negative for no norm. */
+    int epsilon; /* The float32 bits of a fused norm's epsilon, or negative for no norm. */
+    int centered; /* True for a layer norm, and false for an RMS norm. */
+    int experts, choices, shares_rows; /* Of a mixture. `rows` then counts tokens, and `outputs` those of one expert. */
 } projection_shape;
 
 /* In scratch, a row has two vectors per 32 terms: the digits, and each run's sum with its lift in the low bits. */
@@ -38,12 +40,20 @@ INLINE vector mantissas_of(const vector *tile, unsigned block, projection_shape 
     return and_words(shifted_left(tile[block / 2], ~block % 2 * 16), WORDS(-65536));
 }
 
-/* Writes the row times its gain to every other vector of `terms`, and returns the norm's factor. */
+INLINE float mean_of_row(const float *row, int depth) {
+    vector sums = load_lanes(row, depth);
+    for (int k = LANES; k < depth; k += LANES) sums = add_floats(sums, load_lanes(row + k, depth - k));
+    return total_of_floats(&sums) / (float)depth;
+}
+
+/* Writes the row, centered and times its gain, to every other vector of `terms`, and returns the norm's factor. */
 INLINE float apply_norm(const float *row, const float *gain, vector *terms, projection_shape s) {
     vector squares = WORDS(0);
+    const vector mean = splat_float(s.centered ? mean_of_row(row, s.depth) : 0.0f);
     for (int k = 0; k < s.depth; k += LANES, terms += 2) {
-        const vector x = *terms = load_lanes(row + k, s.depth - k);
+        vector x = *terms = load_lanes(row + k, s.depth - k);
         if (s.epsilon < 0) continue;
+        if (s.centered) *terms = subtract_floats(x, mean), x = load_lanes(terms, s.depth - k); /* The spare lanes stay zero. */
         squares = add_floats(squares, multiply_floats(x, x));
         *terms = multiply_floats(x, load_lanes(gain + k, s.depth - k));
     }
@@ -145,25 +155,60 @@ INLINE vector scaled_to_floats(vector sums, vector powers, float factor) {
     return select_words(product, add_words(result, and_words(product, WORDS(INT32_MIN))), product);
 }
 
+typedef struct {
+    const vector *weights, *mantissas, *zeros, *powers;
+} tiled_matrix;
+
+/* Multiplies up to PROJECTED_ROWS rows by this thread's tiles of a matrix that starts at the tile `first`. */
+INLINE void project_rows(const float *const in[], float *const out[], int count, const float *gain, tiled_matrix matrix, int first,
+                         range own, void *scratch, projection_shape s) {
+    const int words = s.depth * s.bits / 32, blocks = s.depth / s.block, pitch = mantissa_vectors(s);
+    prepared_row prepared[PROJECTED_ROWS];
+    for (int i = 0; i < count; ++i) prepared[i] = prepare_row(in[i], gain, (vector *)scratch + 2 * i * ((s.depth + LANES - 1) / LANES), s);
+    for (int number = own.first; number < own.end; ++number) {
+        const int tile = first + number;
+        const vector *packed = matrix.weights + tile * words, *scales = matrix.mantissas + tile * pitch;
+        if (number + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + pitch, pitch * VECTOR_BYTES);
+        const vector *zeros = matrix.zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
+        vector sums[PROJECTED_ROWS];
+        if (s.rows >= PROJECTED_ROWS && count == PROJECTED_ROWS) sums_of_tile(sums, PROJECTED_ROWS, packed, scales, zeros, prepared, s);
+        else ROLLED for (int i = 0; i < count; ++i) sums_of_tile(sums + i, 1, packed, scales, zeros, prepared + i, s);
+        ROLLED for (int i = 0; i < count; ++i)
+            store_lanes(out[i] + number * LANES, scaled_to_floats(sums[i], matrix.powers[tile], prepared[i].factor), s.outputs - number * LANES);
+    }
+}
+
 INLINE void projection(const float *in, const int32_t *used, const float *gain, const void *weights, const void *mantissas,
-                       const void *zeros, const float *powers, float *out, void *scratch, share part, projection_shape s) {
-    const int rows = minimum_i32(*used, s.rows), words = s.depth * s.bits / 32, blocks = s.depth / s.block, pitch = mantissa_vectors(s);
+                       const void *zeros, const void *powers, float *out, void *scratch, share part, projection_shape s) {
+    const int rows = minimum_i32(*used, s.rows);
     const range own = range_of_part((s.outputs + LANES - 1) / LANES, 1, part);
     for (int top = 0; top < rows && own.first < own.end; top += PROJECTED_ROWS) {
         const int count = minimum_i32(rows - top, PROJECTED_ROWS);
-        prepared_row prepared[PROJECTED_ROWS];
-        for (int i = 0; i < count; ++i)
-            prepared[i] = prepare_row(in + (top + i) * s.depth, gain, (vector *)scratch + 2 * i * ((s.depth + LANES - 1) / LANES), s);
-        for (int tile = own.first; tile < own.end; ++tile) {
-            const vector *packed = (const vector *)weights + tile * words, *scales = (const vector *)mantissas + tile * pitch;
-            if (tile + 1 < own.end) prefetch(packed + words, words * VECTOR_BYTES), prefetch(scales + pitch, pitch * VECTOR_BYTES);
-            const vector *own_zeros = (const vector *)zeros + (s.zero == OWN_ZEROS ? tile * ((blocks + 3) / 4) : 0);
-            vector sums[PROJECTED_ROWS];
-            if (s.rows >= PROJECTED_ROWS && count == PROJECTED_ROWS) sums_of_tile(sums, PROJECTED_ROWS, packed, scales, own_zeros, prepared, s);
-            else ROLLED for (int i = 0; i < count; ++i) sums_of_tile(sums + i, 1, packed, scales, own_zeros, prepared + i, s);
-            ROLLED for (int i = 0; i < count; ++i)
-                store_lanes(out + (top + i) * s.outputs + tile * LANES, scaled_to_floats(sums[i], ((const vector *)powers)[tile], prepared[i].factor),
-                            s.outputs - tile * LANES);
+        const float *from[PROJECTED_ROWS];
+        float *to[PROJECTED_ROWS];
+        for (int i = 0; i < count; ++i) from[i] = in + (top + i) * s.depth, to[i] = out + (top + i) * s.outputs;
+        project_rows(from, to, count, gain, (tiled_matrix){weights, mantissas, zeros, powers}, 0, own, scratch, s);
+    }
+}
+
+typedef projection_shape expert_projection_shape;
+
+/* Takes the experts in turn, so that the tokens which chose one share its weights. Each expert starts a new tile. */
+INLINE void expert_projection(const float *in, const int32_t *used, const int32_t *chosen, const void *weights, const void *mantissas,
+                              const void *zeros, const void *powers, float *out, void *scratch, share part, expert_projection_shape s) {
+    const int choices = minimum_i32(*used, s.rows) * s.choices, tiles = (s.outputs + LANES - 1) / LANES;
+    const range own = range_of_part(tiles, 1, part);
+    for (int expert = 0; expert < s.experts && own.first < own.end; ++expert) {
+        for (int choice = 0; choice < choices;) {
+            const float *from[PROJECTED_ROWS];
+            float *to[PROJECTED_ROWS];
+            int count = 0;
+            for (; choice < choices && count < PROJECTED_ROWS; ++choice) {
+                if (minimum_i32(maximum_i32(chosen[choice], 0), s.experts - 1) != expert) continue;
+                from[count] = in + (s.shares_rows ? choice / s.choices : choice) * s.depth;
+                to[count++] = out + choice * s.outputs;
+            }
+            if (count) project_rows(from, to, count, in, (tiled_matrix){weights, mantissas, zeros, powers}, expert * tiles, own, scratch, s);
         }
     }
 }

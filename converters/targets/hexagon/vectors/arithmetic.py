@@ -155,9 +155,13 @@ def floats_in_fixed_point(graph: Graph) -> Graph:
     def fix(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if _is_float_product_of_activations(op):
             return _product_in_fixed_point(new[op.operands[0]], new[op.operands[1]], work_of(op))
+        if op.prim is ops.gelu and op.dtype == F32:
+            return _gelu_in_few_floats(new[op.operands[0]], op.attrs["approximate"])
         return _erf_in_fixed_point(new[op.operands[0]]) if op.prim is ops.erf and op.dtype == F32 else None
 
-    has_layers = any(op.prim is layer or ops.is_integer_product(op) for op in graph.all_ops)
+    has_layers = any(
+        op.prim is layer or ops.is_integer_product(op) or ops.is_packed_product(op) for op in graph.all_ops
+    )
     return rewrite_graph(graph, fix) if has_layers else graph
 
 
@@ -187,6 +191,13 @@ def _erf_in_fixed_point(x: Value) -> Value:
         ratio = word_product(ratio, centered, 30) + factor
     real = ops.bitcast(ops.bitcast(ratio.astype(F32), dtype=I32) - (_ERF_BITS << 23), dtype=F32)
     return ops.clip(x * real, -1, 1)
+
+
+def _gelu_in_few_floats(x: Value, approximate: bool) -> Value:
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        slope = 2 * math.sqrt(2 / math.pi)
+        return x * ops.sigmoid(x * (x * x * (0.044715 * slope) + slope))
+    return 0.5 * x * (1 + _erf_in_fixed_point(x * math.sqrt(0.5)))
 
 
 def _is_float_product_of_activations(op: Value) -> bool:
