@@ -1,5 +1,6 @@
 """A bundle: an artifact's files, its engine, and how the source's inputs and outputs map to its own."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,6 +47,11 @@ def from_artifact(info: TensorInfo, array: Array) -> Array:
         return np.asarray((array.astype(np.float32) - (info.zero_point or 0)) * np.float32(info.scale), info.dtype)
     with np.errstate(over="ignore"):  # A float16 result that was computed in float32.
         return array.view(_value_type(info)).astype(info.dtype)
+
+
+def start_of(array: Array, shape: Sequence[int]) -> Array:
+    """Returns the part of a bundle's tensor that an entry point with a smaller shape uses."""
+    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Array]:
@@ -138,7 +144,9 @@ class Bundle:
     def _result(self, call: EntryCall, outputs: Arrays) -> CallResult:
         manifest = self.manifest
         if (padding := manifest.padding) is None:
-            return CallResult({name: outputs[name] for name in manifest.entries[call.entry].outputs})
+            entry = manifest.entries[call.entry]
+            shorter = {name: start_of(outputs[name], shape) for name, shape in entry.output_shapes.items()}
+            return CallResult({name: outputs[name] for name in entry.outputs} | shorter)
         measured = by_name(padding.measured, outputs[padding.checks])
         if failure := failed_check(padding, outputs[padding.checks]):
             return CallResult({}, measured, failure)

@@ -172,7 +172,7 @@ class _Model:
         return bool(self._handle), said.decode(errors="replace")
 
     def run(self, inputs: Tensors, outputs: Sequence[TensorType]) -> list[Array]:
-        results = [np.empty(type.shape, type.dtype) for type in outputs]
+        results = [np.zeros(type.shape, type.dtype) for type in outputs]
         self._call("run", self._handle, pointers_to(inputs), pointers_to(results))
         return results
 

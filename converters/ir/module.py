@@ -44,8 +44,8 @@ class Draw:
 @dataclass(frozen=True)
 class Module:
     entries: Mapping[str, Graph]
-    # Each state tensor is an input and an output of the entry points that use it. No op reads the input once the output
-    # is computed, so a target updates it in place.
+    # A state tensor starts as zeros. It is an input of the entry points that read it, and an output of those that write
+    # it. Only `write_cache` requires that no op reads the input once the output is computed.
     state: Sequence[str] = ()
     symbols: Symbols = field(default_factory=Symbols)  # The dimensions that are still open.
     measures: Mapping[str, Origin] = field(default_factory=dict)  # The node that decides each data-dependent size.
@@ -90,7 +90,9 @@ class Module:
 
     @property
     def state_types(self) -> dict[str, TensorType]:
-        return self._longest([graph.inputs for graph in self.entries.values()], is_state=True)
+        sides = [side for graph in self.entries.values() for side in (graph.inputs, graph.outputs)]
+        types = self._longest(sides, is_state=True)
+        return {name: types[name] for name in self.state if name in types}
 
     def _longest(self, sides: Sequence[Mapping[str, Value]], is_state: bool) -> dict[str, TensorType]:
         types: dict[str, TensorType] = {}

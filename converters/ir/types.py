@@ -1,5 +1,6 @@
 """Element types and tensor types."""
 
+import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -157,3 +158,8 @@ def as_bfloat16(array: Array) -> Array:
 def signless(dtype: DType) -> DType:
     """Returns the signed type that holds an unsigned one's bits, for formats that have no unsigned types."""
     return np.dtype(f"i{dtype.itemsize}") if dtype.kind == "u" else dtype
+
+
+def digest_of(array: Array) -> bytes:
+    """Hashes an array's elements in row-major order, to find equal weights."""
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from converters.loops.expressions import Expression, Number
 from converters.loops.fusion import buffered_values, is_product, work_of
 from converters.loops.index import Position
 from converters.loops.nest import Nest
-from converters.loops.program import GENERIC, Block, Branch, Node, Program, Step, While
+from converters.loops.program import GENERIC, Block, Branch, Entry, Node, Program, Step, While
 from converters.loops.routines import RESULT, SCRATCH, Routine, call
 from converters.loops.scatter import scatter_column
+from converters.loops.state import writable_at_once
 from converters.loops.statements import Axis
 
 _WHOLE_STEPS = (call, ops.scatter, ops.while_, ops.if_)
@@ -72,25 +73,42 @@ class Lowering:
         taken = module.input_types | ({SELECTOR: TensorType(U8, ())} if has_several else {})
         inputs = {name: Buffer(f"in{i}", type, "input", i) for i, (name, type) in enumerate(taken.items())}
         outputs = {name: Buffer(f"out{i}", x, "output", i) for i, (name, x) in enumerate(module.output_types.items())}
-        state = {name: self.state(f"state{i}", type) for i, (name, type) in enumerate(module.state_types.items())}
+        kept = enumerate(module.state_types.items())
+        state = {name: self.state(Buffer(f"state{i}", type, "workspace"), name) for i, (name, type) in kept}
         blocks = {}
         for entry, graph in module.entries.items():
             self._entry = entry if has_several else None
-            blocks[module.numbers[entry]] = self._lower_entry(graph, inputs | state, outputs | state)
+            blocks[module.numbers[entry]] = self._lower_entry(graph, inputs, outputs, state)
         body = blocks[0]
         for number in range(1, len(blocks)):
             body = [Branch(inputs[SELECTOR], blocks[number], body, equals=number)]
-        return Program(inputs, outputs, body, list(state.values()), module.numbers if has_several else {})
+        entries = {
+            name: Entry(
+                module.numbers[name],
+                [*_bytes_of(module.input_types, graph.inputs), 1],
+                _bytes_of(outputs, graph.outputs),
+            )
+            for name, graph in module.entries.items()
+            if has_several
+        }
+        program = Program(inputs, outputs, body, entries=entries)
+        return replace(program, state=list(state.values())) if program.steps else program
 
-    def _lower_entry(self, graph: Graph, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> Block:
-        results = [outputs[name] for name in graph.outputs]
-        self._scope = self._enter(graph, [inputs[name] for name in graph.inputs], results)
+    def _lower_entry(
+        self, graph: Graph, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer], state: Mapping[str, Buffer]
+    ) -> Block:
+        buffered = self.stored_values(graph)
+        direct = {**outputs, **{name: state[name] for name in writable_at_once(graph, state, buffered)}}
+        arguments = [state.get(name) or inputs[name] for name in graph.inputs]
+        self._scope = self._enter(graph, arguments, list(map(direct.get, graph.outputs)), buffered)
         self._lower_ops()
-        self._deliver(results)
+        self._deliver((x, direct[name]) for name, x in graph.outputs.items() if name in direct)
+        self._hand_on([(x, state[name]) for name, x in graph.outputs.items() if name not in direct and x.size])
         return self._scope.block
 
-    def state(self, name: str, type: TensorType) -> Buffer:
-        return Buffer(name, type, "workspace")
+    def state(self, buffer: Buffer, name: str) -> Buffer:
+        """Returns the buffer for the state of this name, given a dense one."""
+        return buffer
 
     def stored_values(self, graph: Graph) -> Container[Value]:
         return buffered_values(graph)
@@ -152,8 +170,14 @@ class Lowering:
             self.credit(value)
         return self.nest.known[key]
 
-    def _enter(self, graph: Graph, arguments: Sequence[Buffer], wanted: Sequence[Buffer | None]) -> _Scope:
-        buffered = self.stored_values(graph)
+    def _enter(
+        self,
+        graph: Graph,
+        arguments: Sequence[Buffer],
+        wanted: Sequence[Buffer | None],
+        buffered: Container[Value] | None = None,
+    ) -> _Scope:
+        buffered = self.stored_values(graph) if buffered is None else buffered
         destinations = {x: buffer for x, buffer in zip(graph.outputs.values(), wanted, strict=True) if buffer}
         for value, buffer in list(destinations.items()):
             source = value.operands[0] if value.prim is ops.reshape else None
@@ -176,9 +200,9 @@ class Lowering:
             elif op in scope.buffered:
                 scope.buffers[op] = (destination is None and self.in_place(op)) or self._step(op, destination)
 
-    def _deliver(self, wanted: Sequence[Buffer]) -> None:
+    def _deliver(self, wanted: Iterable[tuple[Value, Buffer]]) -> None:
         """Copies the outputs that could not be computed directly into their buffers."""
-        for value, buffer in zip(self.graph.outputs.values(), wanted, strict=True):
+        for value, buffer in wanted:
             if self.buffers.get(value) is not buffer and value.size:
                 self._step(value, buffer)
 
@@ -199,7 +223,7 @@ class Lowering:
         for region in op.regions:
             self._scope = self._enter(region, captures, results)
             self._lower_ops()
-            self._deliver(results)
+            self._deliver(zip(region.outputs.values(), results, strict=True))
             blocks.append(self._scope.block)
         self._scope = outer
         outer.block.append(Branch(flag, blocks[0], blocks[1]))
@@ -219,7 +243,7 @@ class Lowering:
         updated = [buffer if is_in_place else None for buffer, is_in_place in zip(state, in_place, strict=True)]
         self._scope = self._enter(body, arguments, updated)
         self._lower_ops()
-        self._hand_on(state)
+        self._hand_on(list(zip(body.outputs.values(), state, strict=True)))
         outer.block.append(While(test, flag, self._scope.block))
         self._scope = outer
         return state
@@ -230,13 +254,13 @@ class Lowering:
         (goes_on,) = condition.outputs.values()
         return self._scope.block, self.buffers.get(goes_on) or self._step(goes_on)
 
-    def _hand_on(self, state: Sequence[Buffer]) -> None:
-        """Copies a loop body's outputs into the state. All outputs are computed before any old state is overwritten."""
-        copies = []
-        for following, buffer in zip(self.graph.outputs.values(), state, strict=True):
+    def _hand_on(self, updates: Sequence[tuple[Value, Buffer]]) -> None:
+        """Copies new values into a loop's or a module's state. All are computed before any old state is overwritten."""
+        copies, state = [], {buffer for _, buffer in updates}
+        for following, buffer in updates:
             source = self.buffers.get(following)
             if source is not buffer:
-                copies.append((self._step(following) if source is None or source in state else source, buffer))
+                copies.append((self._step(following) if source is None or source.owner in state else source, buffer))
         for source, buffer in copies:
             self._scope.buffers[copied := parameter(buffer.type)] = source
             self._step(copied, buffer)
@@ -283,6 +307,10 @@ class Lowering:
             name = f"w{len(self._weights)}"
             self._weights[x, whole] = (Buffer.of_weights(name, x.array), []) if whole else self.weight(name, x)
         return self._weights[x, whole]
+
+
+def _bytes_of(names: Iterable[str], used: Mapping[str, Value]) -> list[int]:
+    return [used[name].type.nbytes if name in used else 0 for name in names]
 
 
 def _origins_of(computed: Iterable[Value]) -> tuple[Origin, ...]:

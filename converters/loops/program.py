@@ -94,14 +94,22 @@ def _mapped(block: Block, change: Callable[[Step], Step]) -> Iterator[Node]:
             yield replace(node, then=[*_mapped(node.then, change)], otherwise=[*_mapped(node.otherwise, change)])
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One of several entry points."""
+
+    number: int  # The selector's value.
+    bytes_read: Sequence[int]  # Of each of the program's inputs, from its start.
+    bytes_written: Sequence[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
     body: Block
     state: Sequence[Buffer] = ()  # The part of the workspace that persists between runs.
-    # The selector value of each entry point, if there are several.
-    entries: Mapping[str, int] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)  # Empty unless there are several.
     # Set by memory planning: a byte offset or, for a workspace buffer on a GPU, the number of its memory object.
     places: Mapping[Buffer, int] = field(default_factory=dict)
     weight_bytes: int = 0

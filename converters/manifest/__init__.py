@@ -91,7 +91,7 @@ class KernelInfo(BaseModel):
     )
     nodes: list[str]
     credited_to: str | None = Field(None, description="The one of `nodes` that its cost is credited to.")
-    entry: str | None = Field(None, description="With `llm`, the entry point that it belongs to.")
+    entry: str | None = Field(None, description="The entry point that it belongs to, if there are several.")
     multiply_adds: int
     packets: int | None = Field(
         None, description="Hexagon packets under the emulator. They omit stalls, so are no time."
@@ -184,6 +184,7 @@ class EntryPoint(BaseModel):
     number: int = Field(0, description="With several entry points, the value of the last input that selects this one.")
     inputs: dict[str, list[int]] = Field(description="The shape of each of the bundle's inputs that it reads.")
     outputs: list[str] = Field(description="The bundle's outputs that it writes.")
+    output_shapes: dict[str, list[int]] = Field({}, description="The shape of each that is smaller than the bundle's.")
 
 
 class Manifest(BundleFacts):
@@ -196,3 +197,8 @@ class Manifest(BundleFacts):
     entries: dict[str, EntryPoint] = {}
     state: list[TensorInfo] = Field([], description="The tensors that the bundle keeps from one call to the next.")
     files: list[Artifact] = Field([], description="The code and the weights, each with its digest.")
+
+    @property
+    def takes_calls(self) -> bool:
+        """True if it has state or several entry points, so that its runs aren't independent samples of one function."""
+        return bool(self.state) or len(self.entries) > 1

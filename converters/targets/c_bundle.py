@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -39,13 +39,25 @@ def pasted(folder: Path, *names: str) -> str:
     return "".join(map(text_of, names))
 
 
+def _entry_constants(program: Program) -> list[str]:
+    def rows(table: Iterable[Sequence[int]]) -> str:
+        return " ".join("{" + "".join(f"{size}, " for size in row) + "0}," for row in table)
+
+    in_order = sorted(program.entries.values(), key=lambda entry: entry.number)
+    return [
+        "",
+        "/* The last input selects an entry point. Any input that it doesn't read, and any output that it doesn't",
+        " * write, may be null. The tables have a row for each entry point, with the bytes that it uses of each. */",
+        f"#define MODEL_ENTRIES {len(in_order)}",
+        *(f"#define MODEL_ENTRY_{name.upper()} {entry.number}" for name, entry in program.entries.items()),
+        f"#define MODEL_INPUT_BYTES_BY_ENTRY {rows(entry.bytes_read for entry in in_order)}",
+        f"#define MODEL_OUTPUT_BYTES_BY_ENTRY {rows(entry.bytes_written for entry in in_order)}",
+    ]
+
+
 def header_constants(program: Program, sizes: Mapping[str, int | str], type_name: Callable[[DType], str]) -> str:
     lines = [f"#define MODEL_{name} {size}" for name, size in sizes.items()]
-    lines += [f"#define MODEL_ENTRIES {len(program.entries)}"] if program.entries else []
-    lines += [
-        f"#define MODEL_ENTRY_{name.upper()} {number} /* The last input selects this entry point. */"
-        for name, number in program.entries.items()
-    ]
+    lines += _entry_constants(program) if program.entries else []
     for side, buffers in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
         lines += ["", f"#define MODEL_{side}_COUNT {len(buffers)}"]
         for index, (name, x) in enumerate(buffers.items()):

@@ -5,7 +5,7 @@ from string import Template
 
 from converters.formats.artifacts import GENERATE_EXAMPLE
 from converters.manifest import Manifest
-from converters.manifest.language import PREFILL, EntryCost, LanguageModel
+from converters.manifest.language import EntryCost, LanguageModel
 from converters.targets.c_bundle import SHARED_CODE
 
 
@@ -17,7 +17,6 @@ def language_lines(manifest: Manifest) -> str:
         "CONTEXT_LENGTH": language.context_length,
         "PREFILL_CHUNK": language.prefill_chunk,
         "VOCABULARY": language.vocabulary,
-        "PREFILL_STEPS": sum(kernel.entry == PREFILL for kernel in manifest.kernels),
     }
     stops = "".join(f" {token}," for token in _within_vocabulary(language))
     return "\n".join(

@@ -94,7 +94,7 @@ def emulate(
 def emulating(
     runner: Path, weights: Path, outputs: Sequence[TensorType], steps: int, in_parts: bool = False
 ) -> Iterator[Callable[[Tensors], Emulated]]:
-    """Keeps a language model's runner alive, and yields a function that makes one call."""
+    """Keeps the runner of a model that takes several calls alive, and yields a function that makes one call."""
     size, pipe = sum(type.nbytes for type in outputs) + 4 * steps, subprocess.PIPE
     with tempfile.TemporaryDirectory() as folder, weights.open("rb") as unsent:
         process = subprocess.Popen(_command(runner, folder, in_parts), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder)
@@ -103,7 +103,7 @@ def emulating(
             assert process.stdin and process.stdout
             with suppress(BrokenPipeError):
                 shutil.copyfileobj(unsent, process.stdin)
-                process.stdin.writelines(array.tobytes() for array in inputs)
+                process.stdin.write(b"".join(array.tobytes() for array in inputs) or b"\0")
                 process.stdin.flush()
             if len(answer := process.stdout.read(size)) < size:
                 raise runner_failure(process.wait(), process.stderr.read() if process.stderr else b"")
@@ -172,7 +172,9 @@ class EmulatorEngine(Engine):
 
 
 @dataclass(frozen=True)
-class LanguageEmulator(EmulatorEngine):
+class StatefulEmulator(EmulatorEngine):
+    """Makes all calls in one process, for a bundle with state or with several entry points."""
+
     steps: int
 
     def _emulate_all(

@@ -41,7 +41,10 @@ class HostBuild:
         self.workspace, *edges = (self.memory[at : at + x] for at, x in zip(self.offsets, lengths, strict=True))
         self.inputs, self.outputs = edges[: sizes["INPUT_COUNT"]], edges[sizes["INPUT_COUNT"] :]
 
-        self._run_step = ctypes.CDLL(str(library))[f"{prefix}_run_step"]
+        loaded = ctypes.CDLL(str(library))
+        self._run_step = loaded[f"{prefix}_run_step"]
+        if "STATE_BYTES" in sizes:
+            loaded[f"{prefix}_reset_state"](ctypes.c_void_p(self.memory.ctypes.data))
         addresses = [0 if self._weights is None else self._weights.ctypes.data, self.memory.ctypes.data]
         self._arguments = [*map(ctypes.c_void_p, addresses), pointers_to(self.inputs), pointers_to(self.outputs)]
 

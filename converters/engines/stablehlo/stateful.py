@@ -1,8 +1,7 @@
-"""Runs a StableHLO bundle of several entry points on XLA, with its state donated from each call to the next."""
+"""Runs a StableHLO bundle with state or several entry points on XLA. Each call donates the state to the next."""
 
 import io
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from converters.engines.bundle import start_of
 from converters.engines.engine import Run, Tensors
 from converters.engines.isolation import engine_process
 from converters.engines.sessions import Remote, kept_open
@@ -33,17 +33,22 @@ class StatefulEngine(StablehloEngine):
 
     @contextmanager
     def session(self, outputs: Sequence[TensorType]) -> Iterator[Callable[[Tensors], Tensors]]:
-        with kept_open(engine_process, _loaded, self.folder) as remote:
+        with kept_open(
+            engine_process, _loaded, self.folder, bool(self.manifest.state or self.manifest.language)
+        ) as remote:
             yield lambda inputs: self._call(remote, inputs, outputs)
 
     def _call(self, remote: "Remote[_Model]", inputs: Tensors, outputs: Sequence[TensorType]) -> Tensors:
         """Calls the entry point that the last input selects. Its function takes and returns only its own tensors."""
         manifest, given = self.manifest, dict(zip((x.name for x in self.manifest.inputs), inputs, strict=True))
-        name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == inputs[-1])
-        own = [given[key].reshape(-1)[: math.prod(shape)].reshape(shape) for key, shape in entry.inputs.items()]
-        results = dict(zip(entry.outputs, remote(_Model.call, name, own, len(entry.outputs)), strict=True))
+        number = inputs[-1] if len(manifest.entries) > 1 else 0
+        name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == number)
+        own = [start_of(given[key], shape) for key, shape in entry.inputs.items()]
         pairs = zip(manifest.outputs, outputs, strict=True)
-        return [results.get(info.name, np.zeros(type.static_shape, type.dtype)) for info, type in pairs]
+        results = {info.name: np.zeros(type.static_shape, type.dtype) for info, type in pairs}
+        for key, x in zip(entry.outputs, remote(_Model.call, name, own, len(entry.outputs)), strict=True):
+            start_of(results[key], x.shape)[...] = x
+        return list(results.values())
 
 
 def _as_main(portable: bytes, name: str) -> bytes:
@@ -61,12 +66,12 @@ def _as_main(portable: bytes, name: str) -> bytes:
 class _Model:
     """A loaded bundle and its state, in the helper process."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_state: bool) -> None:
         portable = (folder / STABLEHLO_PORTABLE).read_bytes()
         self._function = cache(lambda name: compiled(_as_main(portable, name)))
         places = json.loads((folder / WEIGHTS_INDEX).read_bytes())
         mapped = (np.memmap(folder / WEIGHTS, x["dtype"], "r", x["offset"], tuple(x["shape"])) for x in places)
-        self._weights, self._state = on_device(mapped), self._function(RESET).execute([])
+        self._weights, self._state = on_device(mapped), self._function(RESET).execute([]) if has_state else []
 
     def call(self, entry: str, inputs: Tensors, output_count: int) -> list[Array]:
         results = self._function(entry).execute([*self._weights, *on_device(inputs), *self._state])
@@ -74,5 +79,5 @@ class _Model:
         return list(map(np.asarray, results[:output_count]))
 
 
-def _loaded(folder: Path) -> AbstractContextManager[_Model]:
-    return nullcontext(_Model(folder))
+def _loaded(folder: Path, has_state: bool) -> AbstractContextManager[_Model]:
+    return nullcontext(_Model(folder, has_state))

@@ -1,20 +1,17 @@
 """The static memory plan: every buffer gets a fixed place in the weights or in the workspace."""
 
 import bisect
-import hashlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from converters.ir.types import rounded_up
+from converters.ir.types import digest_of, rounded_up
 from converters.loops.buffers import Buffer
 from converters.loops.program import Block, Branch, Program, Step, While
 
 
 def _content(buffer: Buffer) -> Hashable:
     assert buffer.data is not None
-    return buffer.type, buffer.packing, buffer.halved, hashlib.sha256(np.ascontiguousarray(buffer.data).data).digest()
+    return buffer.type, buffer.packing, buffer.halved, digest_of(buffer.data)
 
 
 def place_weights(program: Program, alignment: int) -> Program:

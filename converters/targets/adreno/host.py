@@ -77,6 +77,7 @@ def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, dev
             _table("allocation ALLOCATIONS", list(map(_allocation, memory.allocations)), "{0}"),
             _table("launch LAUNCHES", launches, "{0}"),
             _table("int ARGUMENTS", arguments, "0"),
+            _table("int STATE", [str(memory.numbers[buffer]) for buffer in program.state], "0"),
             tables.macros() if tables else "",
             pasted(
                 FIXED_CODE, "runtime.c", *["sized.c"] if tables else [], *["language.c"] if manifest.language else []
@@ -98,6 +99,8 @@ def model_header(
 ) -> str:
     tables = PaddingTables.of(manifest)
     sizes = {**weights.constants, "DEVICE_BYTES": memory.nbytes, "LAUNCH_COUNT": len(program.steps)}
+    if program.state:
+        sizes["STATE_BYTES"] = sum(buffer.nbytes for buffer in program.state)
     if kernels.takes_dot_products:
         sizes["TAKES_DOT_PRODUCTS"] = 1
     constants = header_constants(program, sizes, _type_name) + (tables.header_lines() if tables else "")

@@ -61,8 +61,8 @@ class KernelBuilder(Lowering):
         schedule = self._plan(op)[1]
         return self.storage.of_result(name, op, schedule is None or schedule.by_texel, self.graph)
 
-    def state(self, name: str, type: TensorType) -> Buffer:
-        return Buffer(name, type, "workspace", halved=self.storage.halves)
+    def state(self, buffer: Buffer, name: str) -> Buffer:
+        return replace(buffer, halved=self.storage.halves_state(name))
 
     def weight(self, name: str, x: Value) -> tuple[Buffer, list[int]]:
         return self.storage.of_weight(name, x, self.graph)

@@ -77,7 +77,7 @@ class MemoryTable:
         numbers = {buffer: number for number, buffer in enumerate(fixed)}
         allocations = {numbers[buffer]: Allocation.of(buffer, program.places.get(buffer)) for buffer in fixed}
         numbers |= {buffer: numbers[weights[program.places[buffer]]] for buffer in program.buffers("weights")}
-        for buffer in program.buffers("workspace"):
+        for buffer in (*program.state, *program.buffers("workspace")):
             number, own = len(fixed) + program.places[buffer], Allocation.of(buffer)
             numbers[buffer], allocations[number] = number, allocations.get(number, own).covering(own)
         return cls([allocations[number] for number in sorted(allocations)], numbers)

@@ -8,10 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from converters.ir import Array, DType, Graph, Module, Trait, Value, ops
+from converters.ir.graph import in_order
 from converters.ir.types import F16, F32, I8, I32, U8, compact, is_float, is_integer
 from converters.loops.buffers import Buffer
 from converters.loops.fusion import is_product
 from converters.loops.packing import Packing
+from converters.loops.state import updates_in_place
 from converters.targets.adreno.devices import Device
 
 LANES = 4  # The elements in a texel.
@@ -101,6 +103,17 @@ class Storage:
         """Packs filters by output channel, so that all that one work item reads lies in one image row."""
         splits = [Packing(data.shape, 0, LANES, split) for split in range(1, data.ndim + 1)]
         return replace(Buffer.of_weights(name, data), packing=self._first_that_fits(splits), halved=halved)
+
+    def halves_state(self, name: str) -> bool:
+        """True for a cache. State that is computed from state stays in float32, or its rounding errors would add up."""
+        if not self.halves or self.module.state_types[name].dtype != F32:
+            return False
+        for graph in self.module.entries.values():
+            if (new := graph.outputs.get(name)) is not None and not updates_in_place(new):
+                old = {graph.inputs[key] for key in self.module.state if key in graph.inputs}
+                if new is not graph.inputs.get(name) and not old.isdisjoint(in_order([new])):
+                    return False
+        return True
 
     def can_halve(self, data: Array) -> bool:
         return self.halves and data.dtype == F32 and _SMALLEST_PEAK <= _peak(data) <= _LARGEST_HALF

@@ -90,6 +90,7 @@ static void run_once(bundle *self) {
     if (run_bundle(self, (const void *const *)inputs, outputs, &error)) stop(error.message);
 }
 
+/* Afterwards, the outputs and the state are those of a model's first run. */
 static void time_runs(bundle *self, int runs) {
     static float seconds[KERNEL_COUNT + 1];
     double fastest = INFINITY;
@@ -101,6 +102,10 @@ static void time_runs(bundle *self, int runs) {
     }
     for (int i = 0; i < KERNEL_COUNT; ++i) printf("%10.3f ms  %s\n", seconds[i] * 1e3, kernel_name(i));
     printf("%10.3f ms  whole run, the fastest of %d\n", fastest * 1e3, runs);
+#ifdef MODEL_STATE_BYTES
+    reset_bundle(self);
+    run_once(self);
+#endif
 }
 
 static int check_sample(bundle *self, const char *folder, int runs) {

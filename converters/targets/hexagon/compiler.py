@@ -5,7 +5,7 @@ from pathlib import Path
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.devices.benchmark import Benchmark
 from converters.engines.engine import Engine
-from converters.engines.hexagon.emulator import EmulatorEngine, LanguageEmulator
+from converters.engines.hexagon.emulator import EmulatorEngine, StatefulEmulator
 from converters.engines.hexagon.host import HostEngine
 from converters.engines.hexagon.toolchain import FOR_QUANTIZED_MODELS, build_for_hexagon, build_skeleton
 from converters.formats.artifacts import (
@@ -30,6 +30,7 @@ from converters.loops.program import Program
 from converters.loops.routines import call
 from converters.loops.vectorize import vectorize
 from converters.manifest import Manifest
+from converters.manifest.language import DECODE, PREFILL
 from converters.passes import Pass, module_pass, reporting, rewriting
 from converters.passes.fuse_norms import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
@@ -173,15 +174,16 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return program
 
     def emit(self, module: Module, recorder: Recorder) -> None:
-        out, manifest, graphs = recorder.out, recorder.manifest, list(module.entries.values())
+        out, manifest = recorder.out, recorder.manifest
         program = self._lower(module, recorder)
         recorder.take_packets = partial(note_packets, recorder, program)
         writes = source.written_extents(program)
         manifest.kernels = [describe_step(x).model_copy(update={"writes": writes.get(x, [])}) for x in program.steps]
         note_entry_costs(manifest)
-        # The estimate counts calls of the last entry point.
-        runs = manifest.language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK if manifest.language else 1
-        manifest.emulation_estimate_seconds = round(runs * sum(map(_emulation_seconds, graphs[-1].ops)), 6)
+        language = manifest.language  # Each of its tokens counts as a call of decode.
+        runs = {PREFILL: 0, DECODE: language.prefill_chunk + _TOKENS_BEYOND_A_CHUNK} if language else {}
+        seconds = (runs.get(name, 1) * sum(map(_emulation_seconds, x.ops)) for name, x in module.entries.items())
+        manifest.emulation_estimate_seconds = round(sum(seconds), 6)
         with recorder.stage("emit"):
             tables = PaddingTables.of(manifest)
             weights = write_weights(program, recorder, stamp_bytes=source.ALIGNMENT)
@@ -221,8 +223,8 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             return HostEngine(
                 folder, self.options.arch, self.options.prefix, manifest.kernels, self.options.emulation_seconds
             )
-        if manifest.language:
-            return LanguageEmulator(folder, self.options.arch, estimate, self.options.prefix, len(manifest.kernels))
+        if manifest.language or manifest.takes_calls:
+            return StatefulEmulator(folder, self.options.arch, estimate, self.options.prefix, len(manifest.kernels))
         return EmulatorEngine(folder, self.options.arch, estimate, self.options.prefix)
 
 

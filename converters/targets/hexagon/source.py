@@ -174,11 +174,19 @@ def model_source(program: Program, tables: PaddingTables | None = None) -> str:
     )
 
 
+def _step_ranges(program: Program) -> str:
+    ranges = []
+    for name in sorted(program.entries, key=lambda name: program.entries[name].number):
+        own = [number for number, step in enumerate(program.steps) if step.entry == name]
+        ranges.append(f"{{{own[0]}, {own[-1] + 1}}}," if own else "{0, 0},")
+    return " ".join(ranges)
+
+
 def model_header(program: Program, manifest: Manifest, weights: ChecksummedWeights) -> str:
     tables = PaddingTables.of(manifest)
     scratch_bytes = rounded_up(program.scratch_bytes, ALIGNMENT)
     staging_bytes = tables.staging_bytes if tables else 0
-    sizes = {
+    sizes: dict[str, int | str] = {
         "ALIGNMENT": ALIGNMENT,
         **weights.constants,
         # It ends with one thread's scratch, into which a load of the last tensor's last vector may reach.
@@ -186,5 +194,9 @@ def model_header(program: Program, manifest: Manifest, weights: ChecksummedWeigh
         "SCRATCH_BYTES": scratch_bytes,
         "STEP_COUNT": len(program.steps),
     }
+    if program.state:
+        sizes["STATE_BYTES"] = rounded_up(max(program.places[x] + x.nbytes for x in program.state), ALIGNMENT)
+    if program.entries:
+        sizes["STEPS_BY_ENTRY"] = _step_ranges(program) + " /* The first step of each, and the one after its last. */"
     constants = header_constants(program, sizes, _C.type_name) + (tables.header_lines() if tables else "")
     return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(manifest))

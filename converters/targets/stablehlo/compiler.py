@@ -60,7 +60,7 @@ class StablehloCompiler(Compiler[StablehloOptions]):
             if problem := auxiliary_process(portable.why_unwritable, self.options.version):
                 raise ConversionError(error(Code.INVALID_OPTION, f'Option "version": {problem}.'))
             files: dict[str, Callable[[Sink], None]] = {}
-            if len(module.entries) > 1:
+            if module.state or len(module.entries) > 1:
                 weights = WeightsFile.of(module)
                 written, files[WEIGHTS] = functions_of(module, weights), weights.write
                 recorder.write_texts({WEIGHTS_INDEX: weights.index()})
@@ -85,4 +85,4 @@ class StablehloCompiler(Compiler[StablehloOptions]):
     def engine(self, folder: Path, manifest: Manifest) -> StablehloEngine:
         options = self.options
         settings = folder, options.version, options.quantized_types, options.dynamic, bool(manifest.quantized_ops)
-        return StatefulEngine(*settings, manifest=manifest) if len(manifest.entries) > 1 else StablehloEngine(*settings)
+        return StatefulEngine(*settings, manifest=manifest) if manifest.takes_calls else StablehloEngine(*settings)

@@ -1,5 +1,8 @@
 """A module of any entry points, each with its own inputs and outputs, on the targets that take several."""
 
+import os
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -16,6 +19,7 @@ from converters.targets.bundles import open_bundle
 from converters.targets.recorder import Recorder
 from tests.support.checks import assert_same
 from tests.support.models import floats
+from tests.support.opencl import STRICT
 
 MATRIX, TABLE = floats(192, 128) / np.float32(12), floats(4, 192)
 SEVERAL = pytest.mark.parametrize("target", ["hexagon", "adreno", "stablehlo"])
@@ -25,9 +29,8 @@ def taking(**types):
     return {name: parameter(TensorType(*type)) for name, type in types.items()}
 
 
-def compiled(module, target, folder):
-    on_the_host = {"emulation_seconds": 0} if target == "hexagon" else {}
-    options = find_target(target).parse_options({"verify": False, **on_the_host})
+def compiled(module, target, folder, **options):
+    options = find_target(target).parse_options({"verify": False, **options})
     recorder = Recorder(Report(target=target, options=options.model_dump(mode="json")), folder)
     recorder.manifest.inputs = [describe_tensor(*pair) for pair in module.input_types.items()]
     recorder.manifest.outputs = [describe_tensor(*pair) for pair in module.output_types.items()]
@@ -94,3 +97,91 @@ def test_each_entry_point_uses_only_its_own_part_of_the_state(target, tmp_path):
         EntryCall("read", {}),
     ]
     assert_calls_give(bundle, calls, [{"y": x + 1}, {}, {"y": -z}, {"y": 2 * x - 3 * z}])
+
+
+def streaming_module():
+    """A window that shifts, two tensors that swap, a counter that is also returned, and a large write-only input."""
+    row, window = (F32, (32,)), (F32, (96,))
+    load, clear = taking(big=(F32, (64, 32))), taking()
+    step = taking(x=row, window=window, a=row, b=row, count=(I32, (1,)), memory=row)
+    with building():
+        joined = ops.concat(step["window"], step["x"], axis=0)
+        stepped = {
+            "window": joined[32:],
+            "a": step["b"],
+            "b": step["a"] + step["window"][64:],
+            "count": step["count"] + 1,
+            "y": joined[:32] + step["memory"] - step["a"],
+            "before": step["count"],
+        }
+        entries = {
+            "load": Graph(load, {"memory": ops.sum_(load["big"], [0]).reshape((32,))}),
+            "clear": Graph(clear, {"count": constant([0], I32)}),
+            "step": Graph(step, stepped),
+        }
+    return Module(entries, state=["window", "a", "b", "count", "memory"])
+
+
+@pytest.mark.parametrize(
+    ("target", "options"), [("hexagon", {}), ("hexagon", {"emulation_seconds": 0}), ("adreno", {}), ("stablehlo", {})]
+)
+def test_state_starts_as_zeros_and_no_update_overtakes_a_read(target, options, tmp_path):
+    steps = [EntryCall("step", {"x": floats(32, seed=seed)}) for seed in range(8)]
+    calls = [*steps[:2], EntryCall("load", {"big": floats(64, 32)}), *steps[2:6], EntryCall("clear", {}), *steps[6:]]
+    (window, (a, b, memory), count), expected = (np.zeros(96, F32), np.zeros((3, 32), F32), 0), []
+    for entry, given in calls:
+        expected.append({"y": window[:32] + memory - a, "before": np.int32([count])} if entry == "step" else {})
+        if entry == "step":
+            window, a, b = np.append(window[32:], given["x"]), b, a + window[64:]
+        memory = given["big"].sum(0) if entry == "load" else memory
+        count = 0 if entry == "clear" else count + (entry == "step")
+    assert_calls_give(compiled(streaming_module(), target, tmp_path, **options), calls, expected)
+
+
+STREAM = """
+#include HEADER
+int main(void) {
+    const NAMED(config) config = {.folder = "."};
+    RECORD *self;
+    static float big[64 * 32] = {5}, x[32], y[32];
+    int32_t before;
+    const unsigned char load = MODEL_ENTRY_LOAD, step = MODEL_ENTRY_STEP, none = MODEL_ENTRIES;
+    const void *stepping[] = {0, x, &step};
+    if (NAMED(create)(&config, &self, 0)) return 1;
+    if (NAMED(run)(self, (const void *[]){big, 0, &load}, 0, 0)) return 2;
+    if (!NAMED(run)(self, (const void *[]){0, x, &load}, 0, 0)) return 3;
+    if (!NAMED(run)(self, (const void *[]){big, x, &none}, (void *[]){y, &before}, 0)) return 4;
+    if (!NAMED(run)(self, stepping, (void *[]){y, 0}, 0)) return 5;
+    for (int i = 0; i < 2; ++i)
+        if (NAMED(run)(self, stepping, (void *[]){y, &before}, 0) || before != i || y[0] != 5) return 6;
+    NAMED(reset_state)(self);
+    if (NAMED(run)(self, stepping, (void *[]){y, &before}, 0) || before || y[0]) return 7;
+    NAMED(destroy)(self);
+}
+"""
+
+
+@pytest.mark.parametrize("target", ["hexagon", "adreno"])
+def test_an_app_passes_only_what_an_entry_point_uses_and_resets_the_state(target, fastrpc, tmp_path):
+    compiled(streaming_module(), target, tmp_path)
+    (tmp_path / "main.c").write_text(STREAM)
+    stem, record = ("host", "model_host") if target == "hexagon" else ("model", "model")
+    names = [f'-DHEADER="{stem}.h"', f"-DRECORD={record}", f"-DNAMED(x)={record}_##x"]
+    subprocess.run(["gcc", *STRICT, *names, "main.c", f"{stem}.c", "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run(["./main"], cwd=tmp_path, env=os.environ | fastrpc).returncode == 0
+
+
+@SEVERAL
+def test_equal_weights_are_stored_once_and_a_model_may_have_no_inputs(target, tmp_path):
+    now = taking(total=(F32, (1, 192)))
+    with building():
+        first, second = (ops.matmul(now["total"] + n, constant(MATRIX.copy())) for n in (1, 2))
+        counting = Graph(now, {"y": first, "total": now["total"] + 1})
+    entries = {"main": counting, "peek": Graph(now, {"y": second[:, :64]})}
+    row = MATRIX.sum(0, keepdims=True)
+    calls, expected = [EntryCall("main", {})] * 2, [{"y": row}, {"y": 2 * row}]
+    (alone := tmp_path / "alone").mkdir()
+    assert_calls_give(compiled(Module({"main": counting}, ["total"]), target, alone), calls, expected)
+    bundle = compiled(Module(entries, ["total"]), target, tmp_path)
+    assert_calls_give(bundle, [*calls, EntryCall("peek", {})], [*expected, {"y": 4 * row[:, :64]}])
+    assert (tmp_path / "weights.bin").stat().st_size < 1.1 * MATRIX.nbytes

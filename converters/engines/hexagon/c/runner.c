@@ -3,7 +3,8 @@
  * Standard input: weights.bin, then each input. Standard output: each output, then the packets of each step
  * as 32-bit numbers. Every buffer ends at a page that may not be touched, so a stray access is a crash.
  *
- * A language model then takes further inputs, until there are none.
+ * A model with state or several entry points takes inputs until there are none. If it has no inputs, any byte asks for
+ * a run.
  *
  * With any argument, each step runs in four parts, and its packets are those of the longest. The last part goes first,
  * so that one which writes into the next one's range spoils the result.
@@ -41,15 +42,26 @@ static void *dirty_buffer(uint32_t bytes) {
     return (void *)buffer;
 }
 
-static int reads_again(const void *const inputs[], const uint32_t bytes[]) {
-#ifdef MODEL_CONTEXT_LENGTH
-    if (system_call(SYS_READ, 0, (long)inputs[0], 1, 0, 0) != 1) return 0;
-    for (int i = 0; i < MODEL_INPUT_COUNT; ++i)
-        transfer(SYS_READ, 0, (const uint8_t *)inputs[i] + (i == 0), bytes[i] - (i == 0), EXIT_SHORT_INPUT);
-    return 1;
+/* Reads the inputs of the next run, and returns 0 if there is none. */
+static int reads_inputs(const void *const inputs[], const uint32_t bytes[], int is_first) {
+    uint8_t first = 0;
+#if defined MODEL_STATE_BYTES || defined MODEL_ENTRIES || defined MODEL_CONTEXT_LENGTH
+    uint32_t pending = 1;
+    if (system_call(SYS_READ, 0, (long)&first, 1, 0, 0) != 1) {
+        if (is_first) leave(EXIT_SHORT_INPUT);
+        return 0;
+    }
 #else
-    return (void)inputs, (void)bytes, 0;
+    uint32_t pending = 0;
+    if (!is_first) return 0;
 #endif
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
+        if (!bytes[i]) continue;
+        if (pending) *(uint8_t *)inputs[i] = first;
+        transfer(SYS_READ, 0, (const uint8_t *)inputs[i] + pending, bytes[i] - pending, EXIT_SHORT_INPUT);
+        pending = 0;
+    }
+    return 1;
 }
 
 static void run_steps(int parts, const void *weights, void *workspace, void *const scratch[], const void *const inputs[],
@@ -72,7 +84,7 @@ __attribute__((used)) static void run(int argument_count) {
     const void *inputs[MODEL_INPUT_COUNT + 1];
     void *outputs[MODEL_OUTPUT_COUNT + 1];
     const void *weights = read_buffer(MODEL_WEIGHTS_BYTES);
-    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) inputs[i] = read_buffer(input_bytes[i]);
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) inputs[i] = guarded(input_bytes[i]);
     for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) outputs[i] = guarded(output_bytes[i]);
 
     const int parts = argument_count > 1 ? PARTS : 1;
@@ -80,10 +92,13 @@ __attribute__((used)) static void run(int argument_count) {
     for (int part = 0; part < parts; ++part) scratch[part] = dirty_buffer(MODEL_SCRATCH_BYTES);
 
     uint32_t *counts = (uint32_t *)guarded(4 * MODEL_STEP_COUNT);
-    do {
+#ifdef MODEL_STATE_BYTES
+    model_reset_state(workspace);
+#endif
+    for (int is_first = 1; reads_inputs(inputs, input_bytes, is_first); is_first = 0) {
         run_steps(parts, weights, workspace, scratch, inputs, outputs, counts);
         for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) transfer(SYS_WRITE, 1, outputs[i], output_bytes[i], EXIT_SHORT_OUTPUT);
         transfer(SYS_WRITE, 1, counts, 4 * MODEL_STEP_COUNT, EXIT_SHORT_OUTPUT);
-    } while (reads_again(inputs, input_bytes));
+    }
     leave(0);
 }

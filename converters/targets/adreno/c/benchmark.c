@@ -9,6 +9,7 @@ typedef model_error bundle_error;
 #define NO_DEVICE MODEL_NO_DEVICE
 #define KERNEL_COUNT MODEL_LAUNCH_COUNT
 #define run_bundle model_run
+#define reset_bundle model_reset_state
 #define close_bundle model_destroy
 #define kernel_name model_launch_name
 #define kernel_seconds model_launch_seconds

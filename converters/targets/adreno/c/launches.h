@@ -1,4 +1,5 @@
 /* Runs the model. */
+#include "entries.h"
 #include "state.h"
 
 #define EDGE_COUNT (MODEL_INPUT_COUNT + MODEL_OUTPUT_COUNT) /* Inputs and outputs come first among the allocations. */
@@ -17,7 +18,7 @@ typedef struct {
     model_error *error;
     const handle *edges; /* The inputs' buffers, and then the outputs'. */
     const void *const *inputs; /* The inputs in host memory, or null. */
-    int code, launched;
+    int entry, code, launched;
 } run_state;
 
 static int32_t bind_edges(run_state *run, int number) {
@@ -51,6 +52,7 @@ static int read_flag(run_state *run, int flag) {
     model *self = run->self;
     unsigned char value = 0;
     if (run->code) return 0;
+    if (ENTRY_COUNT > 1 && flag == SELECTOR && run->entry >= 0) return run->entry;
     if (run->inputs && flag < MODEL_INPUT_COUNT) return *(const unsigned char *)run->inputs[flag];
     const handle buffer = flag < EDGE_COUNT ? run->edges[flag] : self->memory[flag];
     const int32_t status = self->cl.EnqueueReadBuffer(self->queue, buffer, 1, 0, 1, &value, 0, NULL, NULL);
@@ -61,29 +63,50 @@ static int read_flag(run_state *run, int flag) {
 /* Enqueues the model's launches, loops and conditionals. Its generated body is at the end of this file. */
 static void run_program(run_state *run);
 
-static int enqueue_program(model *self, const handle *edges, const void *const inputs[], model_error *error) {
+#ifdef MODEL_STATE_BYTES
+void model_reset_state(model *self) {
+    if (self) self->has_state = 0;
+}
+#endif
+
+static int clear_state(model *self, model_error *error) {
+    static const uint32_t zero = 0;
+    for (int i = 0; i < COUNT_OF(STATE); ++i) {
+        const size_t bytes = ALLOCATIONS[STATE[i]].width;
+        if (!bytes) continue;
+        const int32_t status =
+            self->cl.EnqueueFillBuffer(self->queue, self->memory[STATE[i]], &zero, bytes % 4 ? 1 : 4, 0, bytes, 0, NULL, NULL);
+        if (status) return opencl_failed(error, status, "clear", "the state");
+    }
+    self->has_state = 1;
+    return MODEL_OK;
+}
+
+static int enqueue_program(model *self, int entry, const handle *edges, const void *const inputs[], model_error *error) {
     for (int i = 0; i < COUNT_OF(LAUNCHES); ++i) forget_event(self, i); /* A launch that is skipped takes no time. */
-    run_state run = {self, error, edges, inputs, MODEL_OK, 0};
+    run_state run = {self, error, edges, inputs, entry, self->has_state ? MODEL_OK : clear_state(self, error), 0};
     run_program(&run);
     return run.code;
 }
 
 static int enqueue_with_copies(model *self, const void *const inputs[], void *const outputs[], model_error *error) {
     int32_t status;
-    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
-        if (!self->memory[i]) continue;
+    const int entry = selected_entry(inputs);
+    if (entry >= ENTRY_COUNT) return fail(error, MODEL_BAD_ARGUMENT, 0, NO_SUCH_ENTRY);
+    const size_t *read = BYTES_READ[entry], *written = BYTES_WRITTEN[entry];
+    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) /* Checked first, so that a refused call leaves the state alone. */
+        if (written[i] && !(outputs && outputs[i])) return fail(error, MODEL_BAD_ARGUMENT, 0, "output %d is null", i);
+    for (int i = 0; i < MODEL_INPUT_COUNT - (ENTRY_COUNT > 1); ++i) { /* No kernel reads the selector. */
+        if (!read[i]) continue;
         if (!inputs || !inputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "input %d is null", i);
-        status = self->cl.EnqueueWriteBuffer(self->queue, self->memory[i], 0, 0, ALLOCATIONS[i].width, inputs[i], 0,
-                                             NULL, NULL);
+        status = self->cl.EnqueueWriteBuffer(self->queue, self->memory[i], 0, 0, read[i], inputs[i], 0, NULL, NULL);
         if (status) return opencl_failed(error, status, "write", "an input");
     }
-    const int code = enqueue_program(self, self->memory, inputs, error);
+    const int code = enqueue_program(self, entry, self->memory, inputs, error);
     if (code) return code;
     for (int i = 0, n = MODEL_INPUT_COUNT; i < MODEL_OUTPUT_COUNT; ++i, ++n) {
-        if (!self->memory[n]) continue;
-        if (!outputs || !outputs[i]) return fail(error, MODEL_BAD_ARGUMENT, 0, "output %d is null", i);
-        status = self->cl.EnqueueReadBuffer(self->queue, self->memory[n], 1, 0, ALLOCATIONS[n].width, outputs[i], 0,
-                                            NULL, NULL);
+        if (!written[i]) continue;
+        status = self->cl.EnqueueReadBuffer(self->queue, self->memory[n], 1, 0, written[i], outputs[i], 0, NULL, NULL);
         if (status) return opencl_failed(error, status, "read", "an output");
     }
     return MODEL_OK;
@@ -98,7 +121,7 @@ int model_run(model *self, const void *const inputs[], void *const outputs[], mo
 }
 
 /* Returns what is wrong with a caller's buffer, or null. */
-static const char *fault_of(model *self, const handle *edges, int number) {
+static const char *fault_of(model *self, const handle *edges, int number, size_t needed) {
     const int is_output = number >= MODEL_INPUT_COUNT;
     const handle buffer = edges[number];
     handle context = NULL;
@@ -111,7 +134,7 @@ static const char *fault_of(model *self, const handle *edges, int number) {
     self->cl.GetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
     self->cl.GetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof bytes, &bytes, NULL);
     if (type != CL_MEM_OBJECT_BUFFER || context != self->context) return "is not a buffer in the model's context";
-    if (bytes < ALLOCATIONS[number].width) return "is too small";
+    if (bytes < needed) return "is too small";
     if (flags & CL_MEM_WRITE_ONLY) return "is write-only";
     if (is_output && (flags & CL_MEM_READ_ONLY)) return "is read-only";
     for (int other = 0; is_output && other < number; ++other)
@@ -122,15 +145,24 @@ static const char *fault_of(model *self, const handle *edges, int number) {
 int model_enqueue(model *self, void *const inputs[], void *const outputs[], model_error *error) {
     if (!self) return fail(error, MODEL_BAD_ARGUMENT, 0, "model_enqueue was given no model");
     handle edges[EDGE_COUNT + 1] = {0};
+    int entry = 0;
+#ifdef MODEL_ENTRIES
+    run_state selecting = {self, error, edges, NULL, -1, MODEL_OK, 0};
+    edges[SELECTOR] = inputs ? inputs[SELECTOR] : NULL;
+    entry = fault_of(self, edges, SELECTOR, 1) ? ENTRY_COUNT : read_flag(&selecting, SELECTOR);
+    if (selecting.code) return selecting.code;
+    if (entry >= ENTRY_COUNT) return fail(error, MODEL_BAD_ARGUMENT, 0, NO_SUCH_ENTRY);
+#endif
     for (int i = 0; i < EDGE_COUNT; ++i) {
         const int is_output = i >= MODEL_INPUT_COUNT, number = is_output ? i - MODEL_INPUT_COUNT : i;
         void *const *given = is_output ? outputs : inputs;
-        if (!self->memory[i]) continue;
+        const size_t needed = is_output ? BYTES_WRITTEN[entry][number] : BYTES_READ[entry][number];
+        if (!needed) continue;
         edges[i] = given ? given[number] : NULL;
-        const char *fault = fault_of(self, edges, i);
+        const char *fault = fault_of(self, edges, i, needed);
         if (fault) return fail(error, MODEL_BAD_ARGUMENT, 0, "%s %d %s", is_output ? "output" : "input", number, fault);
     }
-    const int code = enqueue_program(self, edges, NULL, error);
+    const int code = enqueue_program(self, entry, edges, NULL, error);
     const int32_t status = self->cl.Flush(self->queue);
     return code || !status ? code : opencl_failed(error, status, "flush", "the run");
 }

@@ -52,6 +52,8 @@ enum {
       handle *)                                                                                                    \
     F(int32_t, EnqueueReadBuffer, handle, handle, uint32_t, size_t, size_t, void *, uint32_t, const handle *,      \
       handle *)                                                                                                    \
+    F(int32_t, EnqueueFillBuffer, handle, handle, const void *, size_t, size_t, size_t, uint32_t, const handle *,  \
+      handle *)                                                                                                    \
     F(int32_t, EnqueueNDRangeKernel, handle, handle, uint32_t, const size_t *, const size_t *, const size_t *,     \
       uint32_t, const handle *, handle *)                                                                          \
     F(int32_t, GetEventProfilingInfo, handle, uint32_t, size_t, void *, size_t *)                                  \

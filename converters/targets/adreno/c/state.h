@@ -15,6 +15,7 @@ struct model {
     char device_name[256], driver_version[256];
     const char *dot_product;
     int timed, was_cached, has_halves;
+    int has_state; /* Zero until a run has cleared the state. */
     int length; /* The tokens in a language model's context. */
 #ifdef STAGING_BYTES
     _Alignas(8) char staging[STAGING_BYTES + 1];

@@ -9,6 +9,7 @@ typedef model_host_error bundle_error;
 #define NO_DEVICE MODEL_HOST_NO_DEVICE
 #define KERNEL_COUNT MODEL_STEP_COUNT
 #define run_bundle model_host_run
+#define reset_bundle model_host_reset_state
 #define close_bundle model_host_destroy
 #define device_name model_host_device_name
 #define kernel_name model_host_step_name

@@ -18,6 +18,7 @@ struct model_host {
     uint64_t handle;
     char *blocks[BLOCK_COUNT];
     int is_open, mapped_blocks;
+    int has_state; /* Zero until a run has cleared the state. */
     int length; /* The tokens in a language model's context. */
     load_answer loaded;
     char device_name[32];
@@ -152,12 +153,12 @@ int model_host_create(const model_host_config *config, model_host **created, mod
 
 void *model_host_input(model_host *self, int number) {
     const int exists = self && number >= 0 && number < MODEL_INPUT_COUNT;
-    return exists ? self->blocks[INPUTS_BLOCK] + offset_of(INPUT_BYTES, number) : NULL;
+    return exists ? self->blocks[INPUTS_BLOCK] + offset_of(INPUTS_BLOCK, number) : NULL;
 }
 
 void *model_host_output(model_host *self, int number) {
     const int exists = self && number >= 0 && number < MODEL_OUTPUT_COUNT;
-    return exists ? self->blocks[OUTPUTS_BLOCK] + offset_of(OUTPUT_BYTES, number) : NULL;
+    return exists ? self->blocks[OUTPUTS_BLOCK] + offset_of(OUTPUTS_BLOCK, number) : NULL;
 }
 
 static void copy_unless_shared(void *to, const void *from, size_t bytes) {
@@ -166,20 +167,33 @@ static void copy_unless_shared(void *to, const void *from, size_t bytes) {
 
 int model_host_run(model_host *self, const void *const inputs[], void *const outputs[], model_host_error *error) {
     if (!self) return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, "model_host_run was given no model");
+    const int entry = selected_entry(inputs);
+    if (entry >= ENTRY_COUNT) return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, NO_SUCH_ENTRY);
+    const size_t *read = BYTES_READ[entry], *written = BYTES_WRITTEN[entry];
     for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i)
-        if (OUTPUT_BYTES[i] && !(outputs && outputs[i])) return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, "output %d is null", i);
+        if (written[i] && !(outputs && outputs[i])) return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, "output %d is null", i);
     for (int i = 0; i < MODEL_INPUT_COUNT; ++i) {
-        if (!INPUT_BYTES[i]) continue;
+        if (!read[i]) continue;
         if (!inputs || !inputs[i]) return fail(error, MODEL_HOST_BAD_ARGUMENT, 0, "input %d is null", i);
-        copy_unless_shared(model_host_input(self, i), inputs[i], INPUT_BYTES[i]);
+        copy_unless_shared(model_host_input(self, i), inputs[i], read[i]);
     }
-    rpc_argument arguments[] = {block_argument(self, INPUTS_BLOCK), block_argument(self, OUTPUTS_BLOCK)};
+    *(run_request *)self->blocks[INPUTS_BLOCK] = (run_request){(uint32_t)entry, (uint32_t)self->has_state};
+    rpc_argument arguments[] = {{.buffer = {self->blocks[INPUTS_BLOCK], bytes_passed(INPUTS_BLOCK, entry)}},
+                                {.buffer = {self->blocks[OUTPUTS_BLOCK], bytes_passed(OUTPUTS_BLOCK, entry)}}};
     rpc_argument all[] = {arguments[0], block_argument(self, WEIGHTS_BLOCK), arguments[1], block_argument(self, WORKSPACE_BLOCK)};
     const int code = self->mapped_blocks == BLOCK_COUNT ? invoke(self, CALL_RUN, arguments, error) : invoke(self, CALL_RUN_UNMAPPED, all, error);
     for (int i = 0; i < MODEL_OUTPUT_COUNT && !code; ++i)
-        if (OUTPUT_BYTES[i]) copy_unless_shared(outputs[i], model_host_output(self, i), OUTPUT_BYTES[i]);
+        if (written[i]) copy_unless_shared(outputs[i], model_host_output(self, i), written[i]);
+    self->has_state |= !code;
     return code;
 }
+
+#ifdef MODEL_STATE_BYTES
+/* The DSP clears the state itself, so that the CPU's cache never holds any of the workspace. */
+void model_host_reset_state(model_host *self) {
+    if (self) self->has_state = 0;
+}
+#endif
 
 /* Unmaps first, which only works while the domain is open. The DSP's threads touch no mapping between runs. */
 void model_host_destroy(model_host *self) {
@@ -203,5 +217,5 @@ const char *model_host_step_name(int step) { return step >= 0 && step < MODEL_ST
 
 float model_host_step_seconds(const model_host *self, int step) {
     if (!self || step < 0 || step >= MODEL_STEP_COUNT) return 0;
-    return (float)ticks_in(self->blocks[OUTPUTS_BLOCK])[step] / TICKS_A_SECOND;
+    return (float)((const uint32_t *)self->blocks[OUTPUTS_BLOCK])[step] / TICKS_A_SECOND;
 }

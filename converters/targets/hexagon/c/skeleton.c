@@ -22,7 +22,7 @@ typedef struct {
 struct session {
     qurt_object step_done, run_done;
     worker workers[MOST_THREADS];
-    int threads, is_closing;
+    int threads, is_closing, entry;
     const void *weights, *inputs[MODEL_INPUT_COUNT + 1];
     void *workspace, *outputs[MODEL_OUTPUT_COUNT + 1];
     uint32_t *ticks;
@@ -34,10 +34,11 @@ static uint32_t clock_ticks(void) {
     return (uint32_t)ticks;
 }
 
-/* True for the steps of a language model's other entry point, which do nothing and need no barrier. */
+/* True for the steps of the other entry points, which do nothing and need no barrier. */
 static int is_idle(const session *all, int step) {
-#ifdef MODEL_PREFILL_STEPS
-    return (step < MODEL_PREFILL_STEPS) != (*(const uint8_t *)all->inputs[MODEL_INPUT_COUNT - 1] != 0);
+#ifdef MODEL_ENTRIES
+    static const int steps[][2] = {MODEL_STEPS_BY_ENTRY};
+    return step < steps[all->entry][0] || step >= steps[all->entry][1];
 #else
     return (void)all, (void)step, 0;
 #endif
@@ -108,12 +109,22 @@ static load_answer load(session *all, const load_request *request, const void *w
     return (load_answer){LOADED, (uint32_t)all->threads, has_power};
 }
 
-static void run(session *all, const char *inputs, char *outputs) {
-    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) all->inputs[i] = inputs + offset_of(INPUT_BYTES, i);
-    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) all->outputs[i] = outputs + offset_of(OUTPUT_BYTES, i);
-    all->ticks = ticks_in(outputs);
+static int run(session *all, const rpc_argument *inputs, const rpc_argument *outputs) {
+    const run_request *request = inputs->buffer.data;
+    if (!all->threads || inputs->buffer.bytes < sizeof *request || request->entry >= ENTRY_COUNT) return RPC_BAD_CALL;
+    all->entry = (int)request->entry;
+    if (inputs->buffer.bytes != bytes_passed(INPUTS_BLOCK, all->entry) ||
+        outputs->buffer.bytes != bytes_passed(OUTPUTS_BLOCK, all->entry))
+        return RPC_BAD_CALL;
+    for (int i = 0; i < MODEL_INPUT_COUNT; ++i) all->inputs[i] = (const char *)inputs->buffer.data + offset_of(INPUTS_BLOCK, i);
+    for (int i = 0; i < MODEL_OUTPUT_COUNT; ++i) all->outputs[i] = (char *)outputs->buffer.data + offset_of(OUTPUTS_BLOCK, i);
+    all->ticks = outputs->buffer.data;
+#ifdef MODEL_STATE_BYTES
+    if (!request->keeps_state) model_reset_state(all->workspace);
+#endif
     for (int i = 0; i < all->threads; ++i) qurt_sem_add(&all->workers[i].may_run, 1);
     for (int i = 0; i < all->threads; ++i) qurt_sem_down(&all->run_done);
+    return RPC_OK;
 }
 
 static void close_session(session *all) {
@@ -155,17 +166,12 @@ __attribute__((visibility("default"))) int model_skel_handle_invoke(uint64_t han
         return RPC_OK;
     }
     case CALL_RUN:
-        if (!all->threads || !is_block(&arguments[0], INPUTS_BLOCK) || !is_block(&arguments[1], OUTPUTS_BLOCK))
-            return RPC_BAD_CALL;
-        run(all, arguments[0].buffer.data, arguments[1].buffer.data);
-        return RPC_OK;
+        return run(all, &arguments[0], &arguments[1]);
     case CALL_RUN_UNMAPPED:
-        if (!all->threads || !is_block(&arguments[0], INPUTS_BLOCK) || !is_block(&arguments[1], WEIGHTS_BLOCK) ||
-            !is_block(&arguments[2], OUTPUTS_BLOCK) || !is_block(&arguments[3], WORKSPACE_BLOCK))
+        if (!all->threads || !is_block(&arguments[1], WEIGHTS_BLOCK) || !is_block(&arguments[3], WORKSPACE_BLOCK))
             return RPC_BAD_CALL;
         all->weights = arguments[1].buffer.data, all->workspace = arguments[3].buffer.data;
-        run(all, arguments[0].buffer.data, arguments[2].buffer.data);
-        return RPC_OK;
+        return run(all, &arguments[0], &arguments[2]);
     }
     return RPC_BAD_CALL;
 }
