@@ -1,4 +1,4 @@
-"""Unpacks a zip or a tar, and finds the model in it. Only plain files are made, and only inside the given folder."""
+"""Unpacks a zip or a tar. Only plain files are made, and only inside the given folder."""
 
 import gzip
 import lzma
@@ -9,7 +9,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from errno import EDQUOT, ENOSPC
 from functools import partial
@@ -17,9 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.recognition import foreign_files, head_of, is_checkpoint, is_pytorch_export, names_in_zip
+from converters.formats.recognition import head_of, is_checkpoint, is_pytorch_export
 from converters.limits import current_limits, over_limit
-from converters.options import suggestion
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ\0")
 _DAMAGE = (
@@ -42,14 +41,6 @@ class _Member:
     size: int = 0
     open: Callable[[], IO[bytes] | None] | None = None  # It is None for a folder, a link or a device.
     link_to: str | None = None  # The link's target, relative to the archive's root.
-
-
-def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[str]) -> Path:
-    """Unpacks an archive into `folder` and returns the model in it. Returns `path` itself if that is no archive."""
-    if foreign_files(listed := names_in_zip(path)):  # Qualcomm's containers are zips whose checksums are wrong.
-        _choose(listed, wanted, suffixes, "zip")
-    unpacked = unpack_archive(path, folder)
-    return path if unpacked is None else folder / _choose(unpacked[1], wanted, suffixes, unpacked[0])
 
 
 def unpack_archive(path: Path, folder: Path) -> tuple[str, list[str]] | None:
@@ -153,27 +144,3 @@ def _unpack(members: Iterator[_Member], folder: Path) -> list[str]:
             shutil.copyfile(folder / target, folder / name)  # onnx refuses weights that are links, hard ones too.
             files[name] = None
     return list(files)
-
-
-def _choose(names: list[str], wanted: str | None, suffixes: Collection[str], kind: str) -> str:
-    visible = sorted(name for name in names if not any(part.startswith(".") for part in name.split("/")))
-    models = [name for name in visible or names if PurePosixPath(name).suffix.lower() in suffixes]
-    if wanted is not None:
-        wanted = posixpath.normpath(wanted.replace("\\", "/"))
-        matches = [name for name in names if name == wanted] or [x for x in names if x.endswith(f"/{wanted}")]
-        if not matches:
-            message = f'Option "archive_member": the archive has no "{wanted}".'
-            raise ConversionError(error(Code.INVALID_OPTION, message, suggestion(wanted, models[:20])))
-        models = matches
-    if len(models) == 1:
-        return models[0]
-    if models:
-        message = f"The archive holds {len(models)} models: {', '.join(models[:20])}."
-        hint = f'Choose one with the option "archive_member", such as --option archive_member={models[0]}.'
-        raise ConversionError(error(Code.AMBIGUOUS_ARCHIVE, message, hint))
-    if foreign := foreign_files(names):
-        raise ConversionError(error(Code.UNSUPPORTED_FORMAT, f"The file is {foreign[0]}.", foreign[1]))
-    message = f"The {kind} archive holds no {', '.join(sorted(suffixes))} file. "
-    message += f"It has: {', '.join(visible[:10]) or 'nothing'}."
-    hint = 'Export the model as ONNX. If it is there under another name, give that as the option "archive_member".'
-    raise ConversionError(error(Code.UNSUPPORTED_FORMAT, message, hint))

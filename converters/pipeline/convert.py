@@ -39,7 +39,7 @@ def run_pipeline(
     with recording(report, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)
         report.options = recorder.manifest.options = parsed.model_dump(mode="json")
-        with unpacked(model, parsed.archive_member) as path, tempfile.TemporaryDirectory() as scratch:
+        with unpacked(model, parsed.archive_member, parsed.llm) as path, tempfile.TemporaryDirectory() as scratch:
             _convert(path, parsed, inputs, recorder, references, Path(scratch), keeps_pictures)
     return report
 

@@ -63,7 +63,7 @@ def recheck(
         if device:
             reached = Device(connection_to(device), device_libraries)
             bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, reached)
-        with unpacked(model, options.archive_member) as path, tempfile.TemporaryDirectory() as scratch:
+        with unpacked(model, options.archive_member, options.llm) as path, tempfile.TemporaryDirectory() as scratch:
             with recorder.stage("import"):
                 conversion = _read(path, folder, stored, options, inputs, recorder, Path(scratch))
             report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.

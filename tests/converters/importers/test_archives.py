@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import converters
 from converters.diagnostics import ConversionError
-from converters.formats.archives import model_in
+from converters.formats.members import model_in
 from converters.limits import ModelLimits, limited_by
 from tests.support.checks import assert_verified, codes
 
@@ -82,6 +82,20 @@ def test_among_several_models_the_user_chooses(convert, example):
     assert (found.code, "m/model_int8.onnx" in found.message) == ("ambiguous_archive", True)
     assert_verified(convert(data, archive_member="model_int8.onnx"))
     assert "m/model_int8.onnx" in convert(data, archive_member="../model_int8.onnx").errors[0].hint
+
+
+def test_a_language_models_decoder_is_found_in_a_folder_or_an_archive(tmp_path):
+    stems = "encoder_model", "decoder_model", "decoder_model_merged"
+    names = [f"onnx/{stem}{variant}.onnx" for stem in stems for variant in ("", "_fp16")]
+    names += ["out/model.onnx", "out/manifest.json", "out/report.json"]
+    for name in names:
+        (tmp_path / "repo" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "repo" / name).touch()
+    (tmp_path / "repo.zip").write_bytes(archive_of("zip", dict.fromkeys(names[:6], b"")))
+    for upload in ("repo", "repo.zip"):
+        for member, variant in ((None, ""), ("encoder_model_fp16.onnx", "_fp16")):
+            found = model_in(tmp_path / upload, tmp_path / "repo", member, [".onnx"], llm=True)
+            assert found == tmp_path / f"repo/onnx/decoder_model_merged{variant}.onnx"
 
 
 @pytest.mark.parametrize("kind", ["zip", ""])
