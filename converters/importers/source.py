@@ -106,8 +106,11 @@ class Source(ABC):
         """Imports each quantized op as dequantize → float op → quantize, if the format has the scales."""
         return self.import_graph(types)
 
-    def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
-        """Imports the graph with some inputs computed instead of passed in. Only ONNX sources implement this."""
+    def import_from(self, inputs: Mapping[str, Value], prefix: str = "") -> tuple[Graph | None, list[Diagnostic]]:
+        """Imports the graph with some inputs computed instead of passed in. Only ONNX sources implement this.
+
+        `prefix` goes before each node's name, to tell the files of an export apart.
+        """
         raise NotImplementedError
 
     def references_with_noise(self, inputs: Mapping[str, str]) -> Sequence[Reference]:

@@ -27,6 +27,7 @@ class Attention:
     score_inputs: Sequence[Value]  # The other operands of the score ops, such as the scale and the mask.
     zeroes_nan: bool  # NaN weights, which a fully masked row has, become 0.
     guards: Sequence[Value]  # Conditions of selects after the softmax. A weight is kept only where all hold.
+    sinks: Value | None = None  # A further column of scores, whose weights are dropped.
 
     def mask(self) -> Value:
         """Returns the additive mask: the scores that result when queries × keys is zero."""
@@ -69,11 +70,28 @@ def over_scores(x: Value, op: Value, scores: Value) -> Value:
     return constant(tightest(whole.array)) if whole.is_constant else whole
 
 
-def attention_ending_in(mix: Value, varying: Container[Value] | None = None) -> Attention:
+def _around_sinks(weights: Value) -> tuple[Value, Value, list[Value]] | None:
+    """Matches `softmax(concat(scores, sinks))[…, :-1]`. Returns the scores, the sinks, and the ops from there on."""
+    if weights.prim is not ops.slice_ or any(weights.attrs["starts"]) or {*weights.attrs["strides"]} != {1}:
+        return None
+    (softmax,), last = weights.operands, weights.rank - 1
+    if softmax.prim is not ops.softmax or softmax.attrs["axes"] != (last,):
+        return None
+    chain, (joined,) = [softmax, weights], softmax.operands
+    if joined.prim is ops.subtract and joined.operands[1].shape[-1] == 1:  # Shifting a row changes no weight.
+        chain, joined = [joined, *chain], joined.operands[0]
+    if joined.prim is not ops.concat or joined.attrs["axis"] != last or len(joined.operands) != 2:
+        return None
+    scores, sinks = joined.operands
+    is_one_column = sinks.shape[-1] == 1 and [*map(example_of, scores.shape)] == [*map(example_of, weights.shape)]
+    return (scores, sinks, [joined, *chain]) if is_one_column else None
+
+
+def attention_ending_in(mix: Value, varying: Container[Value] | None = None, takes_sinks: bool = False) -> Attention:
     """Describes the attention whose last matmul is `mix`, or raises Declined. `varying` narrows the search for Q·Kᵀ."""
     weights, values = mix.operands
     x, weight_ops, guards, zeroes_nan = weights, list[Value](), list[Value](), False
-    while x.prim is not ops.softmax:
+    while x.prim is not ops.softmax and not (takes_sinks and _around_sinks(x)):
         decline_unless(x.prim in (ops.reshape, ops.convert, ops.select), "its attention weights are not a softmax")
         if (softmax := guarded_softmax(x)) is not None:
             weight_ops[:0], x, zeroes_nan = [x.operands[0].operands[0], x.operands[0], x], softmax, True
@@ -81,14 +99,16 @@ def attention_ending_in(mix: Value, varying: Container[Value] | None = None) -> 
             weight_ops[:0], x, guards = [x], x.operands[1], [*guards, x.operands[0]]
         else:
             weight_ops[:0], x = [x], x.operands[0]
-    is_over_keys = x.attrs["axes"] == (x.rank - 1,) and example_of(x.shape[-1]) == example_of(weights.shape[-1])
+    scores, sinks, softmax_ops = _around_sinks(x) or (x.operands[0], None, [x])
+    is_over_last = sinks is not None or x.attrs["axes"] == (x.rank - 1,)
+    is_over_keys = is_over_last and example_of(x.shape[-1]) == example_of(weights.shape[-1])
     decline_unless(is_over_keys, "its softmax is not over the keys")
 
     def keeps_places(op: Value) -> bool:
         is_in_place = Trait.ELEMENTWISE in op.prim.traits or op.prim is ops.reshape
         return is_in_place and example_of(op.size) == example_of(x.size) and (varying is None or op in varying)
 
-    reached = in_order(x.operands, stop=lambda op: not keeps_places(op))
+    reached = in_order([scores], stop=lambda op: not keeps_places(op))
     products = [op for op in reached if op.prim is ops.matmul and op.shape == weights.shape]
     score_ops = [op for op in products if op.dtype == weights.dtype] or products
     decline_unless(len(score_ops) == 1, "its scores are not one product of queries and keys, with the values' heads")
@@ -96,4 +116,6 @@ def attention_ending_in(mix: Value, varying: Container[Value] | None = None) -> 
         score_ops += [op] if keeps_places(op) and any(operand in score_ops for operand in op.operands) else []
     inputs = dict.fromkeys(operand for op in score_ops[1:] for operand in op.operands if operand not in score_ops)
     queries, keys = score_ops[0].operands
-    return Attention(queries, keys, values, score_ops, [x, *weight_ops], list(inputs), zeroes_nan, guards)
+    return Attention(
+        queries, keys, values, score_ops, [*softmax_ops, *weight_ops], list(inputs), zeroes_nan, guards, sinks
+    )

@@ -41,10 +41,17 @@ def mix_values(weights: Value, values: Value) -> Value:
     return _per_group(weights.astype(values.dtype), values)
 
 
-def attend(scores: Value, values: Value, allowed: Value | None = None) -> Value:
-    """Applies softmax to the scores, masked by `allowed`, and takes the weighted sum of the values."""
+def attend(scores: Value, values: Value, allowed: Value | None = None, sinks: Value | None = None) -> Value:
+    """Applies softmax to the scores, masked by `allowed`, and takes the weighted sum of the values.
+
+    `sinks` has one more score for each head, which takes a share of the weights and has no value.
+    """
     scores = scores if allowed is None else ops.select(allowed, scores, _FORBIDDEN)
-    return mix_values(ops.softmax(scores, axes=[3]), values)
+    if sinks is None:
+        return mix_values(ops.softmax(scores, axes=[3]), values)
+    column = ops.broadcast_to(sinks.astype(scores.dtype).reshape((1, -1, 1, 1)), (*scores.shape[:3], 1))
+    weights = ops.softmax(ops.concat(scores, column, axis=3), axes=[3])
+    return mix_values(ops.slice_(weights, starts=[0] * 4, sizes=scores.shape, strides=[1] * 4), values)
 
 
 def causal_mask(scores: Value, earlier_tokens: Dim) -> Value:

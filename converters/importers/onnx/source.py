@@ -125,8 +125,8 @@ class OnnxSource(LayeredSource, FileSource):
         self._values = earlier or self._values  # The quantizer's export imports again, with other dimensions open.
         return imported
 
-    def import_from(self, inputs: Mapping[str, Value]) -> tuple[Graph | None, list[Diagnostic]]:
-        graph, found, self._values = import_model(self._model, self._weights, inputs)
+    def import_from(self, inputs: Mapping[str, Value], prefix: str = "") -> tuple[Graph | None, list[Diagnostic]]:
+        graph, found, self._values = import_model(self._model, self._weights, inputs, prefix)
         if graph is not None and any(op.dtype == F16 for op in graph.all_ops):
             graph = in_every_region(widen_half_statistics, graph)
         if self.has_bfloat16:

@@ -67,14 +67,14 @@ def role_of(node: onnx.NodeProto) -> Role:
 
 
 def import_model(
-    model: onnx.ModelProto, files: WeightFiles, inputs: Mapping[str, Value]
+    model: onnx.ModelProto, files: WeightFiles, inputs: Mapping[str, Value], prefix: str = ""
 ) -> tuple[Graph | None, list[Diagnostic], dict[str, Value]]:
     """Returns the graph, the diagnostics, and the value of each tensor of the main graph.
 
-    Only the inputs that are parameters become inputs of the graph.
+    Only the inputs that are parameters become inputs of the graph. `prefix` goes before each node's name.
     """
     walker = _Walker(model, files, {name: x.type for name, x in inputs.items()})
-    scope = _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import))
+    scope = _Scope(ChainMap(dict(inputs)), opsets_of(model.opset_import), prefix=prefix)
     with building():
         slots = walker.graph(model.graph, scope)
         outputs = {info.name: walker.output(info, slot) for info, slot in zip(model.graph.output, slots, strict=True)}

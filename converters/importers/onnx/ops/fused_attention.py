@@ -16,7 +16,7 @@ from converters.importers.onnx.ops.fused import plus
 from converters.importers.onnx.ops.indexing import gather
 from converters.importers.onnx.registry import MICROSOFT, NodeInfo, onnx_op
 from converters.importers.operands import one_of
-from converters.ir import Value, ops
+from converters.ir import Value, constant, ops
 from converters.ir.symbols import (
     Dim,
     guard_max,
@@ -157,6 +157,13 @@ def rotary_embedding(
     return turned if x.rank == 4 else merge_heads(turned)
 
 
+def _given_positions(ids: Value, total_length: Value, tokens: Dim) -> Value:
+    """Returns the positions for the rotary embedding. Of a first prompt's, ONNX Runtime reads only the very first."""
+    counted = ids[:1, :1] + ops.iota((1, tokens), 1, ids.dtype)
+    is_first = ops.equal(total_length.reshape(()), constant(tokens, total_length.dtype))
+    return ops.select(is_first, counted, ids)
+
+
 @onnx_op("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     query: Value,
@@ -170,6 +177,7 @@ def group_query_attention(
     sin: Value | None = None,
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
+    head_sink: Value | None = None,
     *others: Value | None,
     num_heads: int,
     kv_num_heads: int,
@@ -181,8 +189,8 @@ def group_query_attention(
     smooth_softmax: int = 0,
 ) -> list[Value]:
     """Grows the KV cache by the new tokens, unless a constant total length says that it has room for them."""
-    _refuse(position_ids=position_ids, **{f"number {n}": x for n, x in enumerate(others, 11)})
-    one_of("smooth_softmax", smooth_softmax, 0, -1)
+    _refuse(**{f"number {n}": x for n, x in enumerate(others, 12)})
+    sinks = ops.full((num_heads,), 0, query.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     counts = num_heads, kv_num_heads, kv_num_heads
     is_packed = key is None or value is None or not key.size
     parts = _split(query, [n * (query.shape[2] // sum(counts)) for n in counts]) if is_packed else (query, key, value)
@@ -200,7 +208,8 @@ def group_query_attention(
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
         assert cos is not None and sin is not None
-        query, new[0] = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, new[0]))
+        turns = positions if position_ids is None else _given_positions(position_ids, total_length, tokens)
+        query, new[0] = (_rotated(x, turns, cos, sin, rotary_interleaved) for x in (query, new[0]))
 
     def appended(past: Value | None, fresh: Value) -> Value:
         if not is_full:
@@ -214,4 +223,4 @@ def group_query_attention(
     allowed = (key_at <= query_at) & (key_at < ends.reshape((batch, 1, 1, 1)))
     if local_window_size > 0:
         allowed &= key_at > query_at - local_window_size
-    return [merge_heads(attend(scores, present[1], allowed)), *present]
+    return [merge_heads(attend(scores, present[1], allowed, sinks)), *present]

@@ -57,6 +57,7 @@ class _Head:
         self.query, self.scores = scratch("query", F32, self.width), scratch("scores", F32, _KEYS_AT_A_TIME)
         self.peaks, self.weights = scratch("peaks", F32, self.units), scratch("weights", F32, self.units)
         self.mixes = scratch("mixes", F32, self.units * LANES)
+        self.bias, self.sinks = ops.bias_and_sinks(self.op.operands[4:])
 
     def _cached(self, position: Index, is_key: bool, column: Index) -> Local:
         (queries, cache, *_), shared = self.op.operands, ops.shared_heads(self.op)
@@ -78,7 +79,8 @@ class _Head:
         nest.assign(nest.element(self.weights, unit, written=True), weight)
         nest.assign(nest.touch(_texel(self.mixes, unit * LANES), written=True), mix)
 
-    def score(self, first: Index, count: Local) -> None:
+    def score(self, first: Index, count: Local, own: Index) -> None:
+        """Scores `count` keys from `first` on, for the query at the position `own`."""
         nest, team = self.kernel.nest, self.team
         with nest.loop(Axis.PARALLEL, _KEYS_AT_A_TIME, "key", team.member, count, team.size) as key:
             total = start_total(nest, "sum", F32)
@@ -88,6 +90,11 @@ class _Head:
             if softcap := self.op.attrs["softcap"]:
                 cap = Number(softcap, F32)
                 nest.assign(total, apply(Op.MULTIPLY, apply(Op.TANH, apply(Op.DIVIDE, total, cap)), cap))
+            if self.bias is not None:
+                last = self.bias.static_shape[1] - 1
+                column = apply(Op.MAXIMUM, first + key - own + (self.op.operands[1].static_shape[0] - 1), ZERO)
+                place = [team.row[1], nest.index(apply(Op.MINIMUM, column, ZERO + last), last + 1, "distance")]
+                accumulate(nest, total, "sum", self.kernel.read(self.bias, place))
             nest.assign(nest.element(self.scores, key, written=True), total)
 
     def mix(self, first: Index, count: Local) -> None:
@@ -110,7 +117,8 @@ class _Head:
     def finish(self) -> None:
         nest, texels, (token, head) = self.kernel.nest, self.width // LANES, self.team.row
         with self.team.share(Axis.PARALLEL, texels, "column") as texel:
-            peak = nest.define(_LOWEST_SCORE, "peak", mutable=True)
+            sink = _LOWEST_SCORE if self.sinks is None else self.kernel.read(self.sinks, [head])
+            peak = nest.define(sink, "peak", mutable=True)
             with nest.loop(Axis.REDUCTION, self.slices, "slice") as own:
                 accumulate(nest, peak, "max", nest.element(self.peaks, own * texels + texel))
             total, mix = start_total(nest, "sum", F32), start_total(nest, "sum", F32, LANES)
@@ -119,18 +127,22 @@ class _Head:
                 kept = nest.define(_exp_of_difference(nest.element(self.peaks, unit), peak), "kept")
                 accumulate(nest, total, "sum", apply(Op.MULTIPLY, nest.element(self.weights, unit), kept))
                 nest.assign(mix, apply(Op.MULTIPLY_ADD, kept, _texel(self.mixes, unit * LANES), mix))
+            if self.sinks is not None:
+                accumulate(nest, total, "sum", _exp_of_difference(sink, peak))
             first = [token, head * self.width + texel * LANES]
             self.kernel.finish(first, lambda lane, _: apply(Op.DIVIDE, Lane(mix, lane, F32), total))
 
 
 def attention(kernel: KernelBuilder, op: Value) -> None:
     """Attends over the cache. The queries' rotary embedding is fused into this kernel."""
-    (queries, cache, position, count), nest = op.operands, kernel.nest
+    (queries, cache, position, count, *_), nest = op.operands, kernel.nest
     (tokens, heads, width), context, window = queries.static_shape, cache.static_shape[0], op.attrs["reach"]
     slices = max(kernel.device.wave_size * LANES // width, 1)
     with whole_group(kernel, (tokens, heads), kernel.device.wave_size) as team:
         token, head = team.row[0], _Head(kernel, op, team, slices)
-        seen = apply(Op.MINIMUM, kernel.count(position, context, "position") + token + 1, ZERO + context)
+        past = kernel.count(position, context, "position")
+        own = past + token if op.attrs["is_causal"] else token
+        seen = apply(Op.MINIMUM, own + 1 if op.attrs["is_causal"] else past, ZERO + context)
         is_used = apply(Op.GREATER, kernel.count(count, tokens, "used"), token)
         end = nest.index(apply(Op.SELECT, is_used, seen, Number(0, I32)), context + 1, "end")
         start = nest.index(apply(Op.MAXIMUM, end - window, ZERO), context + 1, "start")
@@ -143,7 +155,7 @@ def attention(kernel: KernelBuilder, op: Value) -> None:
         ) as number:
             first = start + number * _KEYS_AT_A_TIME
             keys = nest.define(apply(Op.MINIMUM, end - first, ZERO + _KEYS_AT_A_TIME), "keys")
-            head.score(first, keys)
+            head.score(first, keys, own)
             team.wait()
             head.mix(first, keys)
             team.wait()

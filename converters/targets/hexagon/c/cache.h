@@ -9,7 +9,8 @@
 
 typedef struct {
     int tokens, heads, shared_heads, width, context;
-    int window;
+    int window, is_causal;
+    int distances; /* The length of a head's row of the bias, or 0 if there is none. */
     int scale, softcap; /* float32 bit patterns. */
 } attention_shape, write_cache_shape;
 
@@ -41,6 +42,8 @@ typedef struct {
     const vector *cache;
     int head, first, end; /* The KV head, and the range of positions. */
     vector *scores;       /* One per position. They are later replaced by the attention weights. */
+    const float *bias;    /* One per position. */
+    float sink;
 } view;
 
 INLINE const vector *keys_at(view v, int position, attention_shape s) { return v.cache + page_of(position, v.head, s) + s.width; }
@@ -60,7 +63,7 @@ INLINE float score_keys(const float *query, vector *words, view v, attention_sha
     const float softcap = float_of_bits((uint32_t)s.softcap), scale = float_of_bits((uint32_t)s.scale);
     const float factor = power_of(exponent) * two_to_the(3 - bits) * (s.softcap ? scale / softcap : scale);
     for (int i = 0; i < s.width; i += LANES) words[i / LANES] = to_fixed_point(load_lanes(query + i, s.width - i), WORDS(exponent), bits);
-    vector peaks = splat_float(-INFINITY_F32);
+    vector peaks = splat_float(v.sink);
     for (int start = v.first / LANES * LANES; start < v.end; start += LANES) {
         const vector *keys = keys_at(v, start, s);
         if (start + LANES < v.end) prefetch(keys_at(v, start + LANES, s) - s.width, 2 * s.width * VECTOR_BYTES);
@@ -68,6 +71,7 @@ INLINE float score_keys(const float *query, vector *words, view v, attention_sha
         for (int i = 0; i < s.width; ++i) sums = add_words(sums, rounded_product(keys[i], WORDS(lane_of(words, i))));
         vector scores = multiply_floats(multiply_floats(floats_of_words(sums), splat_float(factor)), powers_in(keys[0]));
         if (s.softcap) scores = multiply_floats(tanh_floats(scores), splat_float(softcap));
+        if (s.distances) scores = add_floats(scores, load_lanes(v.bias + start, LANES));
         peaks = maximum_floats(peaks, v.scores[start / LANES] = where_in_view(v, start, scores, splat_float(-INFINITY_F32)));
     }
     for (int by = LANES / 2; by > 0; by /= 2) peaks = maximum_floats(peaks, rotate_lanes(peaks, by));
@@ -77,6 +81,7 @@ INLINE float score_keys(const float *query, vector *words, view v, attention_sha
 /* Turns the scores into fixed-point weights that include each value's exponent. Returns the factor for the sums. */
 INLINE float weigh_values(float peak, view v, attention_shape s) {
     vector shares = WORDS(0), weights = WORDS(0);
+    if (v.sink > -INFINITY_F32) shares = select_words(greater_words(WORDS(1), lane_numbers()), exp_floats(splat_float(v.sink - peak)), shares);
     for (int start = v.first / LANES * LANES; start < v.end; start += LANES) {
         const vector own = exp_floats(subtract_floats(v.scores[start / LANES], splat_float(peak)));
         shares = add_floats(shares, own);
@@ -103,12 +108,14 @@ INLINE void mix_values(float factor, float *out, view v, attention_shape s) {
     }
 }
 
-INLINE void attention(const float *queries, const void *cache, const int32_t *position, const int32_t *count, float *out,
-                      void *scratch, share part, attention_shape s) {
+INLINE void attention(const float *queries, const void *cache, const int32_t *position, const int32_t *count, const float *bias,
+                      const float *sinks, float *out, void *scratch, share part, attention_shape s) {
     const range own = range_of_part(minimum_i32(*count, s.tokens) * s.heads, 1, part);
     for (int number = own.first; number < own.end; ++number) {
-        const int end = minimum_i32(*position + number / s.heads + 1, s.context);
-        const view v = {cache, number % s.heads / (s.heads / s.shared_heads), maximum_i32(end - s.window, 0), end, scratch};
+        const int head = number % s.heads, at = minimum_i32((s.is_causal ? *position : 0) + number / s.heads, s.context - 1);
+        const int end = s.is_causal ? at + 1 : minimum_i32(*position, s.context);
+        const float *own_bias = s.distances ? bias + head * s.distances + s.context - 1 - at : bias;
+        const view v = {cache, head / (s.heads / s.shared_heads), maximum_i32(end - s.window, 0), end, scratch, own_bias, sinks[head]};
         const float peak = score_keys(queries + number * s.width, v.scores + s.context / LANES, v, s);
         mix_values(weigh_values(peak, v, s), out + number * s.width, v, s);
     }

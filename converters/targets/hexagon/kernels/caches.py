@@ -1,7 +1,9 @@
 """Plans the kernels that write the KV cache and attend over it. They share its layout, so neither may decline."""
 
-from converters.ir import Value, ops
-from converters.ir.types import ceil_divide
+import numpy as np
+
+from converters.ir import Value, constant, ops
+from converters.ir.types import F32, ceil_divide
 from converters.targets.hexagon.kernels.projection import LANES, float_bits
 from converters.targets.hexagon.kernels.record import VECTOR, Plan
 
@@ -16,9 +18,13 @@ def write_cache(op: Value) -> Plan:
 
 
 def attention(op: Value) -> Plan:
-    queries, cache, position, count = op.operands
+    (queries, cache, position, count), (bias, sinks) = op.operands[:4], ops.bias_and_sinks(op.operands[4:])
     (tokens, heads, width), context = queries.static_shape, cache.static_shape[0]
     sizes = {"tokens": tokens, "heads": heads, "shared_heads": ops.shared_heads(op), "width": width, "context": context}
     sizes |= {"window": op.attrs["reach"], **{name: float_bits(op.attrs[name]) for name in ("scale", "softcap")}}
-    operands = {"queries": queries, "cache": cache, "position": position, "count": count}
+    # The kernel reads whole vectors of the bias.
+    table = constant([0], F32) if bias is None else ops.pad_axis(bias, 1, 0, LANES, 0)
+    sizes |= {"is_causal": int(op.attrs["is_causal"]), "distances": 0 if bias is None else table.static_shape[1]}
+    operands = {"queries": queries, "cache": cache, "position": position, "count": count, "bias": table}
+    operands["sinks"] = constant([-np.inf] * heads, F32) if sinks is None else sinks
     return Plan("hvx_attention", op, operands, lambda _: sizes, (context // LANES + ceil_divide(width, LANES)) * VECTOR)

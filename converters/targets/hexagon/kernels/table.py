@@ -129,7 +129,7 @@ def language_kernels() -> list[KernelRecord]:
         KernelRecord(
             "cache.h",
             "attention",
-            ("queries", "cache", "position", "count", "out", "scratch"),
+            ("queries", "cache", "position", "count", "bias", "sinks", "out", "scratch"),
             _is(ops.cached_attention),
             caches.attention,
         ),
