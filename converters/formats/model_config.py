@@ -81,6 +81,16 @@ def stated_preprocessing(folder: Path, is_image: bool) -> dict[str, Any]:
         return {"mean": timm["mean"], "std": timm["std"], "resize": timm["input_size"][1:], "crop": crop}
 
 
+def start_token(folder: Path) -> int | None:
+    """Returns the token with which an encoder-decoder's decoder starts. Raises ConversionError."""
+    for name in ("generation_config.json", CONFIG):
+        settings = settings_in(config_file(folder, name))
+        with reading(name):
+            if (token := settings.get("decoder_start_token_id")) is not None:
+                return int(token)
+    return None
+
+
 def class_names(folder: Path) -> list[str]:
     """Returns the names of the model's classes, if its configuration has them. Raises ConversionError."""
     config = _model_config(folder)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from converters.engines.onnx.runtimes import reference_for_export
 from converters.engines.reference import Reference
 from converters.formats.artifacts import QUANTIZED_MODEL
-from converters.importers.decoder import Decoder
+from converters.importers.decoder import Decoder, Prompt
 from converters.ir import Array
 from converters.ir.types import F32
 from converters.options import DEFAULT_KL_FOR_AUTO
@@ -22,12 +22,12 @@ from converters.quantizer.float_model import require_passed
 from converters.quantizer.four_bits import packed_source, packer_for, summary_of
 from converters.quantizer.loss import decibels
 from converters.quantizer.packing import Inputs, Matrix
-from converters.quantizer.texts import Text, Texts
+from converters.quantizer.texts import Texts
 from converters.report import QuantizationLoss, TextLoss
 from converters.verify.figures import largest
 from converters.verify.judge import Trial
 from converters.verify.prompt_scenario import logit_judge
-from converters.verify.prompts import completed_prompts, given_prompts, steps_after, transcribe
+from converters.verify.prompts import completed_prompts, given_prompts, steps_after, transcriber
 
 _MOST_STEPPED = 128  # The tokens of a text that are scored one call at a time, if a call gives only its last logits.
 _BANDS = 8  # Runs of layers whose sensitivity is measured together.
@@ -42,31 +42,33 @@ def _log_softmax(logits: Array) -> Array:
         return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)), F32)
 
 
-def _predictions(reference: Reference, decoder: Decoder, text: Text) -> Array:
-    """Returns the log-probabilities that follow each token of the text but the last."""
-    logits = transcribe(reference, decoder, text[:-1], 0).logits
-    if len(logits) < len(text) - 1:
-        logits = transcribe(reference, decoder, text[:1], len(rest := text[1:-1][:_MOST_STEPPED]), rest).logits
-    return _log_softmax(np.stack(list(logits.values())))
+def _predictions(reference: Reference, decoder: Decoder, texts: Sequence[Prompt]) -> Iterator[Array]:
+    """Yields, for each text, the log-probabilities that follow each of its tokens but the last."""
+    with transcriber(reference, decoder) as transcribe:
+        for text in texts:
+            if len(logits := transcribe(text[:-1]).logits) < len(text) - 1:
+                logits = transcribe(text[:1], len(rest := text.tokens[1:-1][:_MOST_STEPPED]), rest).logits
+            yield _log_softmax(np.stack(list(logits.values())))
 
 
 @dataclass
 class _Scorer:
     """Compares a quantized model's predictions with the float model's."""
 
-    texts: Sequence[Text]
+    texts: Sequence[Prompt]
     expected: Sequence[Array]
 
     @classmethod
-    def of(cls, reference: Reference, decoder: Decoder, texts: Sequence[Text]) -> "_Scorer":
+    def of(cls, reference: Reference, decoder: Decoder, texts: Sequence[Prompt]) -> "_Scorer":
         texts = [text for text in texts if len(text) > 1]
-        return cls(texts, [_predictions(reference, decoder, text) for text in texts])
+        return cls(texts, list(_predictions(reference, decoder, texts)))
 
     def loss(self, reference: Reference, decoder: Decoder, description: str = "") -> tuple[QuantizationLoss, float]:
         """Returns the figures, and the power of the logits' errors over that of the logits."""
         sums, peak = np.zeros(8), 0.0
-        for text, expected in zip(self.texts, self.expected, strict=True):
-            for got, want, token in zip(_predictions(reference, decoder, text), expected, text[1:], strict=False):
+        predictions = _predictions(reference, decoder, self.texts)
+        for text, expected, actual in zip(self.texts, self.expected, predictions, strict=True):
+            for got, want, token in zip(actual, expected, text.tokens[1:], strict=False):
                 with np.errstate(all="ignore"):
                     divergence = np.exp(want) @ np.where(want > -100, want - got, 0)
                     # What all of a token's logits have in common changes no probability.
@@ -109,13 +111,14 @@ def _require_same_logits(job: QuantizerJob, decoder: Decoder, in_float: Referenc
     language, reference, name = job.recorder.manifest.language, job.source.references[0], decoder.logits
     assert language
     judge = logit_judge(decoder, job.source.has_bfloat16)
-    for prompt in completed_prompts(
-        given_prompts(job.samples, language)[:_TEXTS_FOR_RANKING], decoder, language, folder
-    ):
-        wanted = transcribe(reference, decoder, prompt, steps := steps_after(prompt, language))
-        unrounded = transcribe(in_float, decoder, prompt, steps, wanted.decoded).logits
-        for position, logits in wanted.logits.items():
-            require_passed(judge.by_tolerance(Trial({}, {name: logits}, {name: unrounded[position]})), reference)
+    prompts = completed_prompts(given_prompts(job.samples, language)[:_TEXTS_FOR_RANKING], decoder, language, folder)
+    with transcriber(reference, decoder) as transcribe:
+        transcripts = [transcribe(prompt, steps_after(prompt, language)) for prompt in prompts]
+    with transcriber(in_float, decoder) as transcribe:
+        for wanted in transcripts:
+            unrounded = transcribe(wanted.prompt, len(wanted.decoded), wanted.decoded).logits
+            for position, logits in wanted.logits.items():
+                require_passed(judge.by_tolerance(Trial({}, {name: logits}, {name: unrounded[position]})), reference)
 
 
 def pack_decoder_weights(job: QuantizerJob, decoder: Decoder, folder: Path) -> QuantizerResult:

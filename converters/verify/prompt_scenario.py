@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from converters.engines.isolation import EngineError, EngineUnavailable
-from converters.engines.language import calls_for
+from converters.engines.language import calls_for, encoding
 from converters.engines.reference import Arrays
 from converters.importers.bound_model import BoundModel
-from converters.importers.decoder import Decoder
+from converters.importers.decoder import Decoder, Prompt
+from converters.importers.joined_source import JoinedSource
 from converters.importers.source import Source
 from converters.ir import Array, Graph, Module
 from converters.ir.types import F16, F32
@@ -21,7 +22,18 @@ from converters.manifest.language import COUNT, LOGITS, POSITION, LanguageModel
 from converters.report import OutputError, Tolerance
 from converters.verify.comparison import Leeway, allowed_errors, compare
 from converters.verify.judge import Judge, Trial
-from converters.verify.prompts import Transcript, centered, completed_prompts, given_prompts, steps_after, transcribe
+from converters.verify.prompts import (
+    DECODED_TOKENS,
+    Transcript,
+    centered,
+    completed_prompts,
+    given_prompts,
+    sample_of,
+    seeded_source,
+    seeded_tokens,
+    steps_after,
+    transcriber,
+)
 from converters.verify.scenario import Check, CheckedCall, Scenario, Subject
 from converters.verify.seeded import SEED
 
@@ -95,11 +107,16 @@ def _rows(watched: Mapping[str, Sequence[Array]], start: int, end: int, chunk: i
     }
 
 
-def _calls(transcript: Transcript, subject: Subject, language: LanguageModel) -> Iterator[CheckedCall]:
+def _calls(
+    transcript: Transcript, subject: Subject, decoder: Decoder, language: LanguageModel
+) -> Iterator[CheckedCall]:
     """Yields the calls of a transcript. Where the source returned no logits, the call is made but not compared."""
-    position, sample = 0, {language.token_input: np.array([transcript.prompt])}
-    for piece in (transcript.prompt, *([token] for token in transcript.decoded)):
-        for call in calls_for(piece, position, language):
+    position, prompt, sample = 0, transcript.prompt, sample_of(transcript.prompt, language)
+    if language.encoder and prompt.source is not None:
+        yield CheckedCall(encoding(prompt.source, language.encoder), None, subject, sample)
+    for piece in (prompt, *map(prompt.followed_by, transcript.decoded)):
+        ids, embeddings = decoder.embedded(piece)
+        for call in calls_for(ids, position, language, embeddings):
             start = int(call.inputs[POSITION])
             end, expected = start + int(call.inputs.get(COUNT, 1)), None
             if (logits := transcript.logits.get(end - 1)) is not None:
@@ -113,13 +130,19 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
     """Builds the scenario. `folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
     language, reference = check.bundle.manifest.language, check.source.references[0]
     assert language
+    is_text_to_text = decoder.inputs.has_source_tokens
     given = given_prompts(check.samples and check.samples[:_MOST_TEXTS], language)
     prompts = given if given and not check.adds_samples else completed_prompts(given, decoder, language, folder)
     # A last, short prompt shows that nothing is left of the others.
     short = np.random.default_rng(SEED).integers(0, language.vocabulary, min(_AFTER_A_RESET, len(prompts[0]))).tolist()
+    last = Prompt(short, seeded_source(language, folder, _AFTER_A_RESET) if is_text_to_text else prompts[-1].source)
+    # Only a model's own files keep the encoder's results, so any other form of it is given the tokens at once.
+    is_forced = language.encoder and not isinstance(check.source, JoinedSource)
+    forced = seeded_tokens(DECODED_TOKENS, language, folder) if is_forced else []
     try:
-        transcripts = [transcribe(reference, decoder, prompt, steps_after(prompt, language)) for prompt in prompts]
-        transcripts.append(transcribe(reference, decoder, short, 0))
+        with transcriber(reference, decoder) as transcribe:
+            transcripts = [transcribe(prompt, steps_after(prompt, language), forced) for prompt in prompts]
+            transcripts.append(transcribe(last))
     except EngineError as failure:
         reason = f"{reference.name} can't run the source: {failure}"
         raise EngineUnavailable(reason, "Check that the model generates text there.") from None
@@ -127,9 +150,9 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
     judge = logit_judge(decoder, has_halves, check.given_tolerance)
     subject = Subject(_DecoderModel(check.source, decoder.logits), judge, reference)
     return Scenario(
-        [call for transcript in transcripts for call in _calls(transcript, subject, language)],
+        [call for transcript in transcripts for call in _calls(transcript, subject, decoder, language)],
         are_given=bool(given),
-        public_call=lambda: next(_calls(transcripts[-1], subject, language)),
+        public_call=lambda: next(_calls(transcripts[-1], subject, decoder, language)),
         prompt_tokens=sum(map(len, prompts)),
         decoded_tokens=sum(len(transcript.decoded) for transcript in transcripts),
     )

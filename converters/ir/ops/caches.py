@@ -20,7 +20,7 @@ from converters.ir.ops.reductions import max_, sum_
 from converters.ir.ops.scatters import scatter
 from converters.ir.types import I32, Array, TensorType, require
 
-Tensor = TypeVar("Tensor", Value, Array)
+_Operand = TypeVar("_Operand", Value, Array)
 
 _KEYS_AT_A_TIME = 128
 _LOWEST_SCORE = -3e38  # Unlike −∞, this gives no NaN in a fully masked row.
@@ -41,7 +41,7 @@ def _write_by_scatter(cache: Value, keys: Value, values: Value, position: Value,
     return scatter(cache, select(number < count, position + number, -1), rows, kind=None)
 
 
-def bias_and_sinks(extras: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+def bias_and_sinks(extras: Sequence[_Operand]) -> tuple[_Operand | None, _Operand | None]:
     """Tells the optional operands of `cached_attention` apart, by their ranks."""
     by_rank = {len(x.shape): x for x in extras}
     return by_rank.get(2), by_rank.get(1)

@@ -1,18 +1,29 @@
-"""Builds a decoder's prefill and decode entry points. Both return only the logits of their last token."""
+"""Builds a language model's entry points. Prefill and decode return only the logits of their last token."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.ir import Graph, Module, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import Size, product_of
+from converters.ir.symbols import Size, is_symbolic, product_of
 from converters.ir.types import F16, F32, I32, compact, is_float
-from converters.manifest.language import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
+from converters.manifest.language import (
+    COUNT,
+    DECODE,
+    EMBEDDINGS,
+    ENCODE,
+    LOGITS,
+    POSITION,
+    PREFILL,
+    PROMPT_END,
+    TOKEN_IDS,
+)
 from converters.passes import PassContext
 from converters.passes.blocks import pack_blocks, tie_embeddings
-from converters.passes.decoder.attention import WITHOUT_LLM, with_caches_as_state
+from converters.passes.decoder.attention import WITHOUT_LLM, attend_through_caches, with_caches_as_state
+from converters.passes.decoder.encoder import Encoding, decoder_values, encoding_of
 from converters.passes.decoder.lengths import (
     PAST,
     TOKENS,
@@ -21,6 +32,8 @@ from converters.passes.decoder.lengths import (
     critical_lengths,
     trim_position_tables,
 )
+from converters.passes.decoder.long_rope import with_prompt_end
+from converters.passes.decoder.roles import Roles
 from converters.passes.interface import describe_tensor
 from converters.passes.padding.padder import Padder
 
@@ -33,18 +46,23 @@ def _is_dense_layer(op: Value) -> bool:
 
 
 def project_used_rows(graph: Graph, lengths: Lengths) -> Graph:
-    """Makes every dense layer a projection, and tells it how many tokens a call has."""
+    """Makes the dense layers projections, and tells each how many tokens a call has.
+
+    Those with many rows at a fixed length, as in an encoder of speech, stay matmuls, which reuse their weights more.
+    """
+
+    open_sizes = [size for size in (lengths.tokens, lengths.source) if isinstance(size, Size)]
 
     def rewrite(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if _is_dense_layer(op):
+        if _is_dense_layer(op) and (is_symbolic(op.shape) or product_of(op.shape[:-1]) <= lengths.chunk):
             layer = ops.projection(new[op.operands[0]], [op.operands[1].transpose((1, 0))], None)
         elif op.prim is ops.project:
             layer = op.with_operands(*(new[x] for x in op.operands))
         else:
             return None
-        if layer.prim is not ops.project or product_of(layer.shape[:-1]) != lengths.tokens:
+        if layer.prim is not ops.project or (rows := product_of(layer.shape[:-1])) not in open_sizes:
             return layer
-        return layer.with_operands(layer.operands[0], constant(lengths.tokens, I32), *layer.operands[2:])
+        return layer.with_operands(layer.operands[0], constant(rows, I32), *layer.operands[2:])
 
     return rewrite_graph(graph, rewrite)
 
@@ -77,31 +95,42 @@ def _last_mixed(logits: Value, lengths: Lengths) -> Value:
     return found
 
 
-def _entry(graph: Graph, state: Sequence[str], lengths: Lengths, rows: int, has_count: bool) -> Graph:
-    (ids,) = (x for name, x in graph.inputs.items() if name not in state)
-    (_, logits), *watched = (pair for pair in graph.outputs.items() if pair[0] not in state)
-    inputs = {TOKEN_IDS: parameter(TensorType(I32, (rows,))), POSITION: parameter(TensorType(I32, ()))}
-    if has_count:
-        inputs[COUNT] = parameter(TensorType(I32, ()))
+def _entry(
+    graph: Graph, roles: Roles, state: Sequence[str], encoding: Encoding, lengths: Lengths, is_prefill: bool
+) -> Graph:
+    logits, *watched = roles.outputs
+    rows, scalar = lengths.chunk if is_prefill else 1, TensorType(I32, ())
+    inputs = {TOKEN_IDS: parameter(TensorType(I32, (rows,))), POSITION: parameter(scalar)}
+    inputs |= {COUNT: parameter(scalar)} if is_prefill else {}
+    inputs |= {PROMPT_END: graph.inputs[PROMPT_END]} if PROMPT_END in graph.inputs else {}
 
     def padder(position: Value, count: Value, most: int) -> Padder:
-        made = Padder({PAST: (0, lengths.context - 1), TOKENS: (1, most)}, {PAST: position, TOKENS: count})
-        made.padded |= {x: x for x in (position, count, *(graph.inputs[name] for name in state))}
+        ranges = {PAST: (0, lengths.context - 1), TOKENS: (1, most), **encoding.ranges}
+        made = Padder(ranges, {PAST: position, TOKENS: count, **encoding.counts})
+        made.padded |= {x: x for x in (position, count, *inputs.values(), *(graph.inputs[name] for name in state))}
+        made.padded |= encoding.results
         return made
 
     with building():
         one = constant(1, I32)
         pad = padder(inputs[POSITION], inputs.get(COUNT, one), rows)
+        ids = graph.inputs[roles.ids]
         pad.padded[ids] = inputs[TOKEN_IDS].reshape((1, rows)).astype(ids.dtype)
-        hidden, last = _last_mixed(logits, lengths), pad.extent(lengths.tokens - 1)
+        if roles.embeddings:
+            given = graph.inputs[roles.embeddings]
+            inputs[EMBEDDINGS] = parameter(TensorType(F32, (rows, given.shape[-1])))
+            pad.padded[given] = inputs[EMBEDDINGS].reshape((1, rows, -1)).astype(given.dtype)
+        for name in roles.recurrent.keys() & state:  # So a new sequence needs no reset.
+            pad.padded[graph.inputs[name]] = ops.select(inputs[POSITION] > 0, graph.inputs[name], 0)
+        hidden, last = _last_mixed(graph.outputs[logits], lengths), pad.extent(lengths.tokens - 1)
         head = padder(pad.extent(lengths.past) + last, one, 1)
         head.padded[hidden] = ops.gather(pad(hidden), last.reshape((1,)), axis=hidden.shape.index(lengths.tokens))
-        outputs = {LOGITS: head(logits).reshape((-1,)).astype(F32)}
-        for name, x in watched:
+        outputs = {LOGITS: head(graph.outputs[logits]).reshape((-1,)).astype(F32)}
+        for name, x in ((name, graph.outputs[name]) for name in watched):
             by_token = ops.move_axis(pad.zeroed(x), x.shape.index(lengths.tokens), 0).reshape((rows, -1))
             outputs[name] = ops.pad_axis(by_token.astype(F32), 0, 0, lengths.chunk - rows, 0)
-        outputs |= {name: pad(graph.outputs[name]) for name in state}
-    return Graph(inputs | {name: graph.inputs[name] for name in state}, outputs)
+        outputs |= {name: pad(graph.outputs[name]).astype(graph.inputs[name].dtype) for name in state}
+    return Graph(inputs | {name: graph.inputs[name] for name in state} | encoding.state, outputs)
 
 
 def has_row_for_each_token(x: Value, lengths: Lengths) -> bool:
@@ -110,25 +139,29 @@ def has_row_for_each_token(x: Value, lengths: Lengths) -> bool:
     return is_float(x.dtype) and open_sizes == [lengths.tokens] and x.shape[-1] not in (1, lengths.tokens)
 
 
-def caches_to_state(
-    module: Module, context: PassContext, outputs: Sequence[str], caches: Collection[str], lengths: Lengths
-) -> Module:
-    """Replaces the past keys and values among the inputs with state. `outputs` are kept, and start with the logits."""
-    past = {module.main.inputs[name] for name in caches}
-    graph, state = with_caches_as_state(module.main, outputs, past, lengths)
-    if not state:
+def caches_to_state(module: Module, context: PassContext, roles: Roles, lengths: Lengths) -> Module:
+    """Replaces the past keys and values among the inputs with state, and keeps only the outputs that `roles` names."""
+    main, past = module.main, {module.main.inputs[name] for name in roles.caches}
+    outputs = {name: main.outputs[name] for name in roles.outputs}
+    graph = Graph(main.inputs, outputs | {name: main.outputs[present] for name, present in roles.recurrent.items()})
+    lengths.critical.update(critical_lengths(graph, lengths))
+    graph, state = with_caches_as_state(with_prompt_end(graph, lengths)[0], past, lengths)
+    if roles.source:
+        graph = attend_through_caches(graph, lengths, decoder_values(graph, roles.source))
+    if not state and not roles.recurrent:
         message = "The model is not a decoder with a KV cache: its logits do not depend on its cache."
         raise ConversionError(error(Code.NOT_A_DECODER, message, WITHOUT_LLM))
     lengths.critical.update(critical_lengths(graph, lengths))
-    return replace(module.with_main(graph), state=state)
+    return replace(module.with_main(graph), state=[*state, *roles.recurrent])
 
 
-def build_entry_points(module: Module, context: PassContext, lengths: Lengths) -> Module:
+def build_entry_points(module: Module, context: PassContext, roles: Roles, lengths: Lengths) -> Module:
     """Pads the decoder twice: to a chunk of tokens for prefill, and to one for decode. Raises NeedsStaticShape."""
     graph = project_used_rows(pack_blocks(trim_position_tables(module.main, lengths), by_channel=True), lengths)
     graph, state = tie_embeddings(in_float32(graph)), module.state
-    prefill = _entry(graph, state, lengths, lengths.chunk, has_count=True)
-    module = Module({PREFILL: prefill, DECODE: _entry(graph, state, lengths, 1, has_count=False)}, state)
+    encoding = encoding_of(graph, roles.source, lengths) if roles.source else Encoding()
+    entries = {name: _entry(graph, roles, state, encoding, lengths, name == PREFILL) for name in (PREFILL, DECODE)}
+    module = Module({ENCODE: encoding.entry, **entries} if encoding.entry else entries, [*state, *encoding.state])
     context.manifest.inputs = [describe_tensor(*pair) for pair in module.input_types.items()]
     context.manifest.outputs = [describe_tensor(*pair) for pair in module.output_types.items()]
     return module

@@ -1,7 +1,7 @@
-"""A decoder's two open sizes, and the values that follow from them alone: masks, positions, rotary angles."""
+"""A decoder's open sizes, and the values that follow from them alone: masks, positions, rotary angles."""
 
 import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,19 +12,18 @@ from converters.ir.builder import DIMENSIONS, PARAMETER, building, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import Constraint, Size, Symbols
-from converters.ir.types import I32, is_float
+from converters.ir.symbols import Constraint, Dim, Size, Symbols, example_of
+from converters.ir.types import I32, is_float, rounded_up
 from converters.passes.padding.padder import Padder
 
-PAST, TOKENS = "past", "tokens"
-_EXAMPLES = {PAST: 5, TOKENS: 3}  # Not 0 or 1, at which exporters' shape logic takes other paths.
-
-
+PAST, TOKENS, SOURCE_TOKENS = "past", "tokens", "source_tokens"
+_EXAMPLES = {PAST: 5, TOKENS: 3, SOURCE_TOKENS: 7}  # Not 0 or 1, at which exporters' shape logic takes other paths.
 _THRESHOLDS = ops.greater, ops.greater_equal, ops.equal, ops.maximum, ops.minimum, ops.clamp
+_CACHE_ROWS = 32  # Hexagon keeps this many positions side by side.
 
 
-def _at(past: int, tokens: int) -> dict[str, int]:
-    return {PAST: past, TOKENS: tokens}
+def cache_rows_for(positions: int) -> int:
+    return rounded_up(positions, _CACHE_ROWS)
 
 
 @dataclass
@@ -32,9 +31,12 @@ class Lengths:
     context: int
     chunk: int  # The most tokens in one call.
     most_tokens: int  # The most tokens that the imported graph is valid for. An export takes whole prompts.
+    takes_one_token: bool = False  # The source itself can take no more in one call.
+    longest_source: int = 1  # The most tokens that an encoder takes, if it takes tokens.
+    long_rope_after: int | None = None
     symbols: Symbols = field(default_factory=Symbols)
     critical: set[int] = field(default_factory=set)  # See `critical_lengths`. The check takes a prompt beyond them.
-    _padders: dict[tuple[int, int], Padder] = field(default_factory=dict)
+    _padders: dict[tuple[int, ...], Padder] = field(default_factory=dict)
 
     @property
     def past(self) -> Size:
@@ -44,38 +46,74 @@ class Lengths:
     def tokens(self) -> Size:
         return self.symbols.size(TOKENS, min(_EXAMPLES[TOKENS], self.chunk), 1, self.most_tokens)
 
-    def value_at(self, x: Value, past: int, tokens: int) -> Array:
-        """Evaluates a value that depends on the lengths alone, and on no input of the model."""
-        if (past, tokens) not in self._padders:
-            sizes = _at(past, tokens)
-            counts = {name: constant(size, I32) for name, size in sizes.items()}
-            self._padders[past, tokens] = Padder({name: (size, size) for name, size in sizes.items()}, counts)
-        with building():
-            return interpret(Graph({}, {"x": self._padders[past, tokens](x)}), {})["x"]
+    @property
+    def source(self) -> Dim:
+        most = self.longest_source
+        return self.symbols.size(SOURCE_TOKENS, min(_EXAMPLES[SOURCE_TOKENS], most), 1, most) if most > 1 else 1
 
-    def broken_constraint(self, context: int) -> Constraint | None:
+    @property
+    def cache_rows(self) -> int:
+        return cache_rows_for(self.context)
+
+    @property
+    def probes(self) -> list[tuple[int, int]]:
+        """The numbers of past and of new tokens at which masks are evaluated."""
+        several = min(self.chunk, self.context, 3)
+        return [(self.context - 1, 1), (0, several), ((self.context - several) // 2, several)]
+
+    def _at(self, past: int, tokens: int, source: int | None) -> dict[str, int]:
+        return {PAST: past, TOKENS: tokens, SOURCE_TOKENS: source or example_of(self.source)}
+
+    def value_at(self, x: Value, past: int, tokens: int, source: int | None = None) -> Array:
+        """Evaluates a value that depends on the lengths alone, and on no input of the model."""
+        sizes = self._at(past, tokens, source)
+        if (key := tuple(sizes.values())) not in self._padders:
+            counts = {name: constant(size, I32) for name, size in sizes.items()}
+            self._padders[key] = Padder({name: (size, size) for name, size in sizes.items()}, counts)
+        with building():
+            return interpret(Graph({}, {"x": self._padders[key](x)}), {})["x"]
+
+    def broken_constraint(self, context: int, source: int | None = None) -> Constraint | None:
         """Returns a constraint of the import that a call at either end of such a context would break."""
         most = min(self.chunk, context)
-        calls = [_at(past, tokens) for tokens in (1, most) for past in (0, context - tokens)]
+        calls = [self._at(past, tokens, source) for tokens in (1, most) for past in (0, context - tokens)]
         return next((one for one in self.symbols.constraints if not all(map(one.holds_at, calls))), None)
 
 
-def affected_by_inputs(roots: Iterable[Value]) -> set[Value]:
+def affected_by_inputs(roots: Iterable[Value], only: Container[Value] | None = None) -> set[Value]:
+    """Returns the values that depend on an input, or on `only` those."""
     found: set[Value] = set()
     for op in in_order(roots):
-        if op.prim is PARAMETER or not found.isdisjoint(op.operands):
+        if (op.prim is PARAMETER and (only is None or op in only)) or not found.isdisjoint(op.operands):
             found.add(op)
     return found
 
 
-def _rows_needed(graph: Graph, lengths: Lengths, context: int) -> dict[Value, int]:
-    """Returns, for each lookup in a position table, the number of rows that a context reaches."""
+def _rows_needed(graph: Graph, lengths: Lengths, context: int, source: int | None = None) -> dict[Value, int]:
+    """Returns, for each lookup in a position table, the number of rows that a context and a source reach."""
     affected = affected_by_inputs(graph.outputs.values())
     look_ups = (op for op in graph.ops if op.prim is ops.gather and op not in affected and op.operands[0].is_constant)
-    return {op: int(lengths.value_at(op.operands[1], 0, context).max()) + 1 for op in look_ups}
+    # The first call of a sequence and its last token have all positions and all distances between them.
+    calls = (0, min(lengths.chunk, context)), (context - 1, 1)
+    return {op: max(int(lengths.value_at(op.operands[1], *x, source).max()) for x in calls) + 1 for op in look_ups}
 
 
-def _values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
+def _outruns_a_table(graph: Graph, lengths: Lengths, context: int, source: int | None = None) -> bool:
+    needed = _rows_needed(graph, lengths, context, source).items()
+    is_beyond = any(rows > op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed)
+    return is_beyond or lengths.broken_constraint(context, source) is not None
+
+
+def _longest(most: int, is_too_long: Callable[[int], bool]) -> int:
+    return bisect.bisect_left(range(1, most), True, key=is_too_long) if is_too_long(most) else most
+
+
+def longest_source(graph: Graph, lengths: Lengths) -> int:
+    """Returns the most tokens, up to `lengths.longest_source`, that the encoder has positions for."""
+    return _longest(lengths.longest_source, lambda source: _outruns_a_table(graph, lengths, 1, source))
+
+
+def values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
     """Returns the values that follow from the lengths alone and meet the tokens' data, such as rotary angles.
 
     Masks, which have an axis over the whole context, are examined with the attention that they belong to.
@@ -90,7 +128,7 @@ def _values_by_position(graph: Graph, lengths: Lengths) -> list[Value]:
     ]
 
 
-def _depends_on_later_tokens(x: Value, lengths: Lengths, context: int) -> bool:
+def depends_on_later_tokens(x: Value, lengths: Lengths, context: int) -> bool:
     """True if a token's value differs between a prompt that fills the context and a call that ends at that token."""
     whole = lengths.value_at(x, 0, context)
     for position in {1, context // 2} if context > 1 else ():
@@ -106,26 +144,21 @@ def longest_context(graph: Graph, lengths: Lengths, takes_prompts: bool) -> int:
     The tables of positions must reach that far, and the shapes must fit. If the source takes a whole prompt in one
     call, nothing may depend on the prompt's total length, since the bundle takes it in chunks.
     """
-    by_position = _values_by_position(graph, lengths) if takes_prompts else []
+    by_position = values_by_position(graph, lengths) if takes_prompts else []
 
     def is_too_long(context: int) -> bool:
-        needed = _rows_needed(graph, lengths, context).items()
-        return (
-            lengths.broken_constraint(context) is not None
-            or any(rows > op.operands[0].static_shape[op.attrs["axis"]] for op, rows in needed)
-            or any(_depends_on_later_tokens(x, lengths, context) for x in by_position)
+        return _outruns_a_table(graph, lengths, context) or any(
+            depends_on_later_tokens(x, lengths, context) for x in by_position
         )
 
-    if not is_too_long(lengths.context):
-        return lengths.context
-    return bisect.bisect_left(range(1, lengths.context), True, key=is_too_long)
+    return _longest(lengths.context, is_too_long)
 
 
 def critical_lengths(graph: Graph, lengths: Lengths) -> list[int]:
     """Returns the lengths within the context from which the graph behaves differently, such as a sliding window's."""
     affected, found = affected_by_inputs(graph.outputs.values()), set[int]()
     for op in graph.ops:
-        if op.prim is ops.cached_attention:
+        if op.prim is ops.cached_attention and op.attrs["is_causal"]:
             found.add(op.attrs["reach"])
         elif op.prim in _THRESHOLDS and op not in affected:
             bounds = [*map(uniform_value, op.operands), op.attrs.get("low"), op.attrs.get("high")]
@@ -135,7 +168,8 @@ def critical_lengths(graph: Graph, lengths: Lengths) -> list[int]:
 
 def trim_position_tables(graph: Graph, lengths: Lengths) -> Graph:
     """Drops the table rows beyond the context. A model for 128,000 positions has 30 MB of rotary angles."""
-    needed, trimmed = _rows_needed(graph, lengths, lengths.context), dict[tuple[Value, int], Value]()
+    needed = _rows_needed(graph, lengths, lengths.context, lengths.longest_source)
+    trimmed = dict[tuple[Value, int], Value]()
 
     def trim(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if op not in needed:

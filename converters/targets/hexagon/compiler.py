@@ -32,6 +32,7 @@ from converters.loops.vectorize import vectorize
 from converters.manifest import Manifest
 from converters.manifest.language import DECODE, PREFILL
 from converters.passes import Pass, module_pass, reporting, rewriting
+from converters.passes.decoder.attention import attend_only_through_caches
 from converters.passes.fuse_norms import fuse_norms_into_projections
 from converters.passes.hoist_invariants import hoist_invariants
 from converters.passes.legalize import Legality, legalize
@@ -137,7 +138,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
         return Routing(self.options.canonicalize_qnn, route_to_kernel, integer_form, "integer", route_attention)
 
     def simplifying_passes(self) -> list[Pass]:
-        return [*super().simplifying_passes(), rewriting(merge_permutations)]
+        return [rewriting(attend_only_through_caches), *super().simplifying_passes(), rewriting(merge_permutations)]
 
     def legalizing_passes(self) -> list[Pass]:
         return [
