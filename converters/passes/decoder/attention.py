@@ -18,7 +18,7 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError
 from converters.ir import Array, Graph, TensorType, Value, constant, ops, parameter
 from converters.ir.builder import building
-from converters.ir.rewrite import absorb, rewrite_graph, substituted
+from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.symbols import Dim, example_of, is_symbolic, static
 from converters.ir.types import F16, F32, I32
 from converters.passes import Declined, decline_unless
@@ -76,6 +76,11 @@ class Reader:
     sinks: Array | None = None
 
 
+def _as_heads(transposed_keys: Value, values: Value) -> tuple[Value, Value]:
+    shape, rank = (1, -1, *values.shape[-2:]), values.rank
+    return ops.move_axis(transposed_keys, rank - 1, rank - 2).reshape(shape), values.reshape(shape)
+
+
 class CacheReaders:
     def __init__(self, graph: Graph, lengths: Lengths) -> None:
         self._lengths, self._affected = lengths, affected_by_inputs(graph.outputs.values())
@@ -131,9 +136,7 @@ class CacheReaders:
         most = length if isinstance(length, int) else lengths.longest_source
         rows = cache_rows_for(most)
         mask = self._mask(found, partial(open_mask, lengths=lengths, keys=most, rows=rows, is_across=is_across))
-        keys = ops.move_axis(found.keys, found.keys.rank - 1, found.keys.rank - 2)
-        new = (x.reshape((1, -1, length, width)) for x in (keys, found.values))
-        return Reader(found, next(new), next(new), rows, None, *found.scale_and_softcap(), mask)
+        return Reader(found, *_as_heads(found.keys, found.values), rows, None, *found.scale_and_softcap(), mask)
 
 
 def _by_token(heads: Value, tokens: Dim, width: Dim) -> Value:
@@ -229,7 +232,7 @@ def attend_through_caches(
             reader = readers.over_source(op, is_across=op in by_tokens)
             found = reader.attention
             decline_unless(found.keys not in by_tokens, "its keys depend on the tokens")
-            keys, values = substituted([reader.keys, reader.values], {x: new[x] for x in (found.keys, found.values)})
+            keys, values = _as_heads(new[found.keys], new[found.values])
             cache = written_cache(ops.full(empty_cache(reader).shape, 0, F32), reader, keys, values)
             return attended(op, reader, new[found.queries], found.queries.shape[-2], cache)
         return None
