@@ -40,6 +40,7 @@ class Code(StrEnum):
     PINNED_DIMENSION = "pinned_dimension"
     SIZE_OVERFLOW = "size_overflow"
     NOT_A_DECODER = "not_a_decoder"
+    EXPLICIT_STATE = "explicit_state"
     NO_TOKENIZER = "no_tokenizer"
     NARROWED_TYPE = "narrowed_type"
     INVALID_SCALE = "invalid_scale"

@@ -88,10 +88,12 @@ class Options(BaseModel):
         examples=[{"sequence_length": 512}],
     )
     archive_member: Annotated[str | None, _SELECTS_MODEL] = Field(
-        None, description="Which file of a zip or tar to convert, if it has several."
+        None, description="Which file of a folder, a zip or a tar to convert, if it has several."
     )
     signature: Annotated[str | None, _SELECTS_MODEL] = Field(
-        None, description="Which signature of a TFLite model to convert, if not its main one."
+        None,
+        description="Which signature of a TFLite model to convert, if not its main one. Several, with commas between "
+        "them, or `*` for all, become the entry points of one bundle.",
     )
     cut_inputs: Annotated[Names, _SELECTS_MODEL] = Field(
         [], description="Tensors that become the model's inputs; what computes them is dropped."
@@ -109,6 +111,12 @@ class Options(BaseModel):
         description="How raw data becomes each input. With `pixels`, the artifact takes a camera's bytes, and samples "
         "may be images.",
         examples=[{"image": {"pixels": "rgba", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}}],
+    )
+    state: Annotated[dict[str, str], Scope.WHOLE_MODEL | Scope.NOT_WITH_LLM] = Field(
+        default_factory=dict,
+        description="Outputs that the artifact keeps, each with the input that it becomes in the next call. A `*` in "
+        "both names matches several pairs.",
+        examples=[{"stateN": "state"}],
     )
     llm: bool = Field(False, description="Convert a decoder into a bundle that keeps its KV cache and generates text.")
     context_length: Annotated[Annotated[Length, Field(le=2**20)] | None, Scope.NEEDS_LLM] = Field(
@@ -185,6 +193,11 @@ class Options(BaseModel):
         return False
 
     @property
+    def why_stateless(self) -> str | None:
+        """The reason that the artifact can have neither state nor several entry points, or None if it can."""
+        return None
+
+    @property
     def packs_weights(self) -> bool:
         """True if the weights are quantized, and the activations stay float."""
         return self.quantize == "w4" or (self.llm and self.quantize == "auto")
@@ -216,6 +229,12 @@ class Options(BaseModel):
             raise ValueError(f'Option "llm" can\'t take "{name}"')
         if self.llm and self.quantizes_activations:
             raise ValueError('Option "llm" takes only quantize=w4 or auto, since its activations stay float')
+        return self
+
+    @model_validator(mode="after")
+    def _can_keep_state(self) -> Self:
+        if self.state and (why := self.why_stateless):
+            raise ValueError(f'Option "state" is refused, since {why}. Without it, the state stays inputs and outputs')
         return self
 
     @model_validator(mode="after")

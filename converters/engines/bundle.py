@@ -130,10 +130,19 @@ class Bundle:
         if len(manifest.entries) == 1:
             return call.inputs
         *infos, selector = manifest.inputs
-        arrays = {info.name: np.zeros(info.shape, info.dtype) for info in infos}
-        for name in manifest.entries[call.entry].inputs:
-            arrays[name].flat[: call.inputs[name].size] = call.inputs[name]
-        return arrays | {selector.name: np.array(manifest.entries[call.entry].number, selector.dtype)}
+        number = np.array(manifest.entries[call.entry].number, selector.dtype)
+        return self.filled(call.entry, call.inputs, infos, are_inputs=True) | {selector.name: number}
+
+    def filled(
+        self, entry: str, arrays: Arrays, infos: Sequence[TensorInfo], are_inputs: bool = False
+    ) -> dict[str, Array]:
+        """Puts an entry point's inputs or outputs at the start of the bundle's tensors, and zeros everywhere else."""
+        point, whole = self.manifest.entries[entry], {info.name: np.zeros(info.shape, info.dtype) for info in infos}
+        for name in point.inputs if are_inputs else point.outputs:
+            own = np.asarray(arrays[point.source_name(name)])
+            whole[name] = whole[name].astype(whole[name].dtype if are_inputs else own.dtype, copy=False)
+            whole[name].flat[: own.size] = own
+        return whole
 
     def arguments(self, padded: Arrays) -> Tensors:
         return [to_artifact(info, padded[info.name]) for info in self.manifest.inputs]
@@ -146,7 +155,7 @@ class Bundle:
         if (padding := manifest.padding) is None:
             entry = manifest.entries[call.entry]
             shorter = {name: start_of(outputs[name], shape) for name, shape in entry.output_shapes.items()}
-            return CallResult({name: outputs[name] for name in entry.outputs} | shorter)
+            return CallResult({entry.source_name(name): shorter.get(name, outputs[name]) for name in entry.outputs})
         measured = by_name(padding.measured, outputs[padding.checks])
         if failure := failed_check(padding, outputs[padding.checks]):
             return CallResult({}, measured, failure)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ai_edge_litert.schema_py_generated import TensorType
@@ -51,6 +52,12 @@ class Litert:
         except EngineError as failure:
             return str(failure)[:300]
         return None
+
+    @property
+    def runs_as_it_is(self) -> bool:
+        """True if the reference kernels run the model's operators, and their results need no mending."""
+        has_detection = any(operator_name(self.model, x) == DETECTION for x in self.model.subgraphs[0].operators)
+        return not (self._lacks_reference_kernels or self._divides_badly or has_detection)
 
     @property
     def _lacks_reference_kernels(self) -> bool:
@@ -119,14 +126,48 @@ def _run(
     interpreter = Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType[kernels])
     if not samples:  # The caller only asks whether LiteRT accepts the model.
         interpreter.allocate_tensors()
+    return [_invoke(interpreter, inputs, outputs, sample) for sample in samples]
+
+
+def _invoke(
+    interpreter: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], sample: Arrays
+) -> dict[str, Array]:
+    for name, index in inputs.items():
+        if shape := sample[name].shape:
+            interpreter.resize_tensor_input(index, shape)
+    interpreter.allocate_tensors()
+    for name, index in inputs.items():
+        interpreter.set_tensor(index, np.array(sample[name], order="C"))
+    interpreter.invoke()
+    return {name: np.asarray(interpreter.get_tensor(index)) for name, index in outputs.items()}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One signature of a file. Its tensors are by our names, each with its name there or, without a key, its index."""
+
+    path: Path
+    key: str | None
+    inputs: Mapping[str, str | int]
+    outputs: Mapping[str, str | int]
+
+
+def run_in_order(calls: Sequence[tuple[Signature, Arrays]]) -> list[dict[str, Array]]:
+    """Makes the calls on one interpreter, which keeps the file's resource variables. Raises EngineError."""
+    return engine_process(_run_in_order, calls)
+
+
+def _run_in_order(calls: Sequence[tuple[Signature, Arrays]]) -> list[dict[str, Array]]:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    content = calls[0][0].path.read_bytes()
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=OpResolverType[_PLAIN])
     results = []
-    for sample in samples:
-        for name, index in inputs.items():
-            if shape := sample[name].shape:
-                interpreter.resize_tensor_input(index, shape)
-        interpreter.allocate_tensors()
-        for name, index in inputs.items():
-            interpreter.set_tensor(index, np.array(sample[name], order="C"))
-        interpreter.invoke()
-        results.append({name: np.asarray(interpreter.get_tensor(index)) for name, index in outputs.items()})
+    for signature, sample in calls:
+        if signature.key is None:
+            results.append(_invoke(interpreter, signature.inputs, signature.outputs, sample))
+        else:
+            arrays = {str(own): np.array(sample[name], order="C") for name, own in signature.inputs.items()}
+            given = interpreter.get_signature_runner(signature.key)(**arrays)
+            results.append({name: np.array(given[own]) for name, own in signature.outputs.items()})
     return results

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -59,6 +59,10 @@ class Reference:
         """Keeps results in files whose paths start with `prefix`. Its stem stands for the upload, and files with any
         other suffix are read too. `choice` is JSON for the part of the upload that is converted."""
         self._prefix, self._choice = prefix, choice
+
+    def loaded(self) -> AbstractContextManager[Call]:
+        """Returns a function for many single calls, which loads the model only once if the runtime can."""
+        return self.session() if self.session else nullcontext(self.run)
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         return self.run_all([inputs])[0]

@@ -16,8 +16,10 @@ from converters.preprocess import Preprocess
 from converters.report import QuantizationForm, Upgrade
 
 if TYPE_CHECKING:
+    from converters.engines.litert import Signature
     from converters.formats.onnx.file import OnnxFile
     from converters.formats.tflite.file import TfliteFile
+    from converters.passes.state import StatePair
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,9 @@ class Source(ABC):
     class_names: Sequence[str] = ()  # From the model's metadata.
     onnx_file: "OnnxFile | None" = None  # For the outside tools that read only ONNX.
     tflite_file: "TfliteFile | None" = None  # For Vela, which reads that format too.
+    variables: Sequence["StatePair"] = ()  # The state that the file declares, which is among the inputs and outputs.
+    signature: "Signature | None" = None  # Set if its runtime can run the file as it is, and keep the variables.
+    signature_keys: Sequence[str] = ()  # All that the file has.
     module: Module | None = None  # Set for a source that is in the IR already, and so needs no import.
 
     quick_forms: ops.QuickForms = "ignored"  # The target's choice, for a format that defines its integers to the bit.

@@ -68,6 +68,14 @@ class Module:
     def is_open(self) -> bool:
         return bool(self.symbols.examples)
 
+    def as_one_graph(self) -> Graph:
+        """Returns all entry points side by side, for questions about the ops of any of them."""
+        if len(self.entries) == 1:
+            return next(iter(self.entries.values()))
+        inputs = {f"{entry}/{name}": x for entry, graph in self.entries.items() for name, x in graph.inputs.items()}
+        outputs = {f"{entry}/{name}": x for entry, graph in self.entries.items() for name, x in graph.outputs.items()}
+        return Graph(inputs, outputs)
+
     def with_main(self, graph: Graph) -> "Module":
         return replace(self, entries={MAIN: graph})
 

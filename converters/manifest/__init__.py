@@ -185,6 +185,10 @@ class EntryPoint(BaseModel):
     inputs: dict[str, list[int]] = Field(description="The shape of each of the bundle's inputs that it reads.")
     outputs: list[str] = Field(description="The bundle's outputs that it writes.")
     output_shapes: dict[str, list[int]] = Field({}, description="The shape of each that is smaller than the bundle's.")
+    source_names: dict[str, str] = Field({}, description="The source's name of each tensor that the bundle renamed.")
+
+    def source_name(self, name: str) -> str:
+        return self.source_names.get(name, name)
 
 
 class Manifest(BundleFacts):

@@ -20,12 +20,15 @@ def measure_accuracy(whole: Conversion, samples: Sequence[Arrays], given: GivenS
     if whole.decoder or whole.module.seed:
         return
     report, upload, started = whole.recorder.report, whole.upload, time.perf_counter()
+    results = [pair for pair in whole.verdict.results if not (whole.state and pair[0].is_added)]
+    # In a stream that was checked against the quantized model, each frame had that model's state.
+    taken = samples if whole.state else [call.inputs for call, _ in results]
     try:
         contenders = Contenders(
             upload.references[0],
             BoundModel.for_sample(whole.source, whole.module, samples[0]),
             whole.bundle,
-            {digest_of(call.inputs): result.outputs for call, result in whole.verdict.results},
+            {digest_of(inputs): result.outputs for inputs, (_, result) in zip(taken, results, strict=False)},
             None if whole.source is upload else whole.source.references[0],
             upload.class_names or (class_names(whole.folder) if given.names else ()),
         )

@@ -16,15 +16,18 @@ from converters.importers.graph_source import GraphSource
 from converters.importers.open_inputs import bound_dimensions
 from converters.importers.run_time import RunTime
 from converters.importers.source import Cut, LayeredSource, Source
+from converters.importers.state import State
 from converters.ir import Graph, Module, StaticShape
+from converters.ir.module import MAIN
 from converters.ir.symbols import Symbols, example_of, is_symbolic
 from converters.manifest import Manifest
 from converters.options import Scope
 from converters.passes import Pass, PassContext, PassGroup, module_pass
 from converters.passes.interface import describe_entries
 from converters.passes.padding.interface import pad_sizes
+from converters.passes.state import pairs_to_state, require_fitting
 from converters.pipeline import language
-from converters.pipeline.reading import check_bounds_are_used, describe_interface, import_model
+from converters.pipeline.reading import check_bounds_are_used, describe_interface, import_model, with_state
 from converters.pipeline.recording import failures_of
 from converters.report import Report
 from converters.targets import find_target
@@ -50,6 +53,7 @@ class Conversion:
     scratch: Path  # A folder that lasts as long as the conversion.
     is_part: bool = False  # It converts a part of a model, for a check or a diagnosis.
     decoder: Decoder | None = None
+    state: State = field(default_factory=State)  # It stays inputs and outputs until the last feature pass.
     # What the artifact is compared with: the upload, or once that is quantized, the quantized model.
     source: Source = field(init=False)
     module: Module | None = field(default=None, init=False)  # What `source` computes.
@@ -67,8 +71,12 @@ class Conversion:
             has_users_options = not (run_time or self.is_part)
             run_time = run_time or RunTime(Symbols(keeps_choices=True), options.max_dims)
             self.module, self.samples = import_model(
-                self.upload, self.samples, self.compiler, run_time, recorder.context
+                self.upload, self.samples, self.compiler, run_time, recorder.context, self.state
             )
+            recorder.diagnostics += self.state.notes
+            if self.state and not recorder.report.errors:
+                require_fitting(self.module, self.state.pairs)
+                self.samples = self.samples and with_state(self.samples, self.upload, self.module, self.state)
             if has_users_options:
                 check_bounds_are_used(self.upload, options, run_time, recorder.context)
         else:
@@ -89,6 +97,8 @@ class Conversion:
             yield PassGroup("state", language.decoder_passes(self.decoder))
         elif self.module and self.module.is_open and not (self.has_open_inputs and compiler.keeps_dimensions_open):
             yield PassGroup("pad", [module_pass(pad_sizes, compiler.tiering, compiler.poison, compiler.quantized_io)])
+        if self.state:
+            yield PassGroup("state", [module_pass(pairs_to_state, self.state.pairs)])
 
     def _quantize(self, module: Module, context: PassContext) -> Module:
         from converters.quantizer.export import QuantizerJob  # Most jobs need none of this.
@@ -103,7 +113,8 @@ class Conversion:
             node: x.reason for x in done.summary.layers if x.precision == "float" and x.reason for node in x.nodes
         }
         context.stop_on_errors()
-        self.source, self.module, self.samples = done.source, done.source.module, done.samples
+        self.source, self.module = done.source, done.source.module
+        self.samples = self.samples if self.state else done.samples  # A stream keeps its order.
         if self.decoder:
             self.decoder = self.decoder.without_computed_inputs()
         else:
@@ -114,7 +125,7 @@ class Conversion:
         """Runs all passes. They continue past refused nodes, so that one report names every node at fault."""
         assert self.module
         self.for_target = module = self.recorder.run_passes(self.feature_passes(), self.module)
-        module = self.recorder.run_passes(self.compiler.stages(next(iter(module.entries.values()))), module)
+        module = self.recorder.run_passes(self.compiler.stages(module.as_one_graph()), module)
         self.recorder.stop_on_errors()
         self.upload.release_pages()  # What was folded won't be read again.
         return module
@@ -207,7 +218,8 @@ class Conversion:
         assert self.module and self.layered_source
         again: Reconversion | None = None
         if not self.is_part:
-            again = Reconversion(self.layered_source, self.bundle_of, is_foreign, is_reproducible)
+            # Those artifacts have no state, so they can't give the very results of a bundle that has.
+            again = Reconversion(self.layered_source, self.bundle_of, is_foreign, is_reproducible and not self.state)
         calibrated = self.recorder.report.quantization is not None
         return Check(
             bundle,
@@ -223,7 +235,10 @@ class Conversion:
     def scenario(self, check: "Check") -> "Scenario":
         from converters.verify.prompt_scenario import prompt_scenario
         from converters.verify.sample_scenario import sample_scenario
+        from converters.verify.stream_scenario import stream_scenario
 
+        if self.state:
+            return stream_scenario({MAIN: check}, self.state)
         return prompt_scenario(check, self.decoder, self.folder) if self.decoder else sample_scenario(check)
 
     def judge(self, check: "Check") -> "Verdict":

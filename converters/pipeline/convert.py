@@ -60,7 +60,7 @@ def _convert(
         with recorder.stage("import"):
             opened = open_model(path, options, compiler.keeps_dimensions_open)
             source, given = opened.source, opened.read_samples(inputs, options, scratch)
-            samples = samples_in(given, source, options)
+            samples = samples_in(given, source, options, opened.state)
             recorder.manifest.preprocess = {**source.preprocess, **given.preprocess}
             recorder.diagnostics += given.notes
             if options.quantize:
@@ -73,7 +73,7 @@ def _convert(
                 completed = options.model_copy(update={"preprocess": source.preprocess})
                 choice = completed.model_dump(include=options.names_in(Scope.SELECTS_MODEL))
                 source.references[0].keep_results(references, choice)
-            conversion = Conversion(source, compiler, recorder, samples, path.parent, scratch)
+            conversion = Conversion(source, compiler, recorder, samples, path.parent, scratch, state=opened.state)
             conversion.read()
         samples = conversion.samples  # These have the inputs' types, and are still in the user's order.
         conversion.compile()

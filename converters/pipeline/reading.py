@@ -7,11 +7,14 @@ import numpy as np
 
 from converters.diagnostics import Code, ConversionError, NodeError, error, warning
 from converters.engines.inputs import matched_to
+from converters.engines.isolation import EngineError
 from converters.engines.reference import Arrays
+from converters.importers.bound_model import seeded_references
 from converters.importers.open_inputs import bounded_inputs, open_dimension_names, open_inputs, without_used_sizes
 from converters.importers.run_time import RunTime
 from converters.importers.samples.stored import StoredSample
 from converters.importers.source import Source
+from converters.importers.state import State
 from converters.ir import Module, Origin, TensorType
 from converters.ir.builder import current_builder
 from converters.ir.module import own_outputs
@@ -21,6 +24,7 @@ from converters.manifest import Manifest
 from converters.options import Options, suggestion
 from converters.passes import PassContext
 from converters.passes.interface import describe_tensors
+from converters.passes.state import initial_state
 from converters.targets.compiler import Compiler
 
 _BOUND_THEM = 'Bound the dimensions with "max_dims", without "dynamic".'
@@ -28,7 +32,12 @@ _FIRST_SEED = 2  # The quantizer takes an input of zeros and ones for a mask.
 
 
 def import_model(
-    source: Source, samples: Sequence[Arrays] | None, compiler: Compiler[Any], run_time: RunTime, context: PassContext
+    source: Source,
+    samples: Sequence[Arrays] | None,
+    compiler: Compiler[Any],
+    run_time: RunTime,
+    context: PassContext,
+    state: State,
 ) -> tuple[Module, Sequence[Arrays] | None]:
     """Returns the module, and the samples in its types. Refused nodes are opaque ops, and errors in `context`."""
     options, symbols = without_used_sizes(source, compiler.options), run_time.symbols
@@ -39,7 +48,8 @@ def import_model(
         shapes = {name: np.shape(x) for name, x in samples[0].items()} if samples else {}
         types, notes = (open_inputs if stays_open else bounded_inputs)(source, options, shapes, symbols)
         context.diagnostics += notes
-    samples = samples and [_matched(types, sample, source) for sample in samples]
+    taken = {name: type for name, type in types.items() if name not in state.inputs}
+    samples = samples and [_matched(taken, sample, source) for sample in samples]
     is_dynamic = stays_open and bool(symbols.examples)
     run_time.instead_of_measuring = _BOUND_THEM if is_dynamic else compiler.instead_of_measuring
     module = source.module or _imported(source, types, compiler, run_time, context)
@@ -49,6 +59,21 @@ def import_model(
         samples = [{module.seed: np.array([n], I32), **sample} for n, sample in enumerate(samples, _FIRST_SEED)]
     describe_interface(module, source, context.manifest)
     return module, samples
+
+
+def with_state(samples: Sequence[Arrays], source: Source, module: Module, state: State) -> Sequence[Arrays]:
+    """Completes the frames of a stream with the state in which the source's own runtime takes each."""
+    kept, completed = initial_state(module, state.pairs), list[Arrays]()
+    reference = seeded_references(source, module)[0]
+    try:
+        with reference.loaded() as run:
+            for sample in samples:
+                completed.append({**sample, **kept})
+                kept |= {name: x for name, x in state.written_in(run(completed[-1])).items() if name in kept}
+    except EngineError as failure:
+        message = f"{reference.name} can't run frame {max(len(completed) - 1, 0)} of the samples: {failure}"
+        raise ConversionError(error(Code.INVALID_INPUTS, message, "Check that they are valid inputs.")) from None
+    return completed
 
 
 def _matched(types: Mapping[str, TensorType], sample: Arrays, source: Source) -> Arrays:

@@ -16,10 +16,12 @@ from converters.importers.dimensions import variables_of
 from converters.importers.formats import open_source, unpacked
 from converters.importers.run_time import RunTime
 from converters.importers.samples.reading import Samples
+from converters.importers.signature import DeclaredInput
 from converters.importers.source import Source
 from converters.ir.symbols import Symbols
 from converters.manifest import MANIFEST_NAME, Artifact, Manifest, TensorInfo
 from converters.options import Options, Scope, parse_options
+from converters.passes.state import pairs_to_state
 from converters.pipeline.conversion import Conversion
 from converters.pipeline.language import decoder_passes
 from converters.pipeline.opening import open_model, samples_in
@@ -123,7 +125,7 @@ def _read(
         _require_origin(path, folder, stored)
     is_earlier_release = not (folder / MANIFEST_NAME).exists()
     opened = open_model(path, options, numbers_inputs=is_earlier_release)
-    source, shapes = opened.source, {} if options.llm else _stored_shapes(opened.source, stored)
+    source, shapes = opened.source, {} if options.llm else _stored_shapes(opened.inputs, stored)
     given = opened.read_samples(inputs, options.model_copy(update={"input_shapes": shapes}), scratch)
     recorder.diagnostics += given.notes
     run_time = RunTime(Symbols(keeps_choices=True), options.max_dims)
@@ -138,12 +140,15 @@ def _read(
     options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
     compiler = find_target(stored.target).compiler(options)
     compiler.warm_up()
-    conversion = Conversion(source, compiler, recorder, samples_in(given, source, options), path.parent, scratch)
+    samples = samples_in(given, source, options, opened.state)
+    conversion = Conversion(source, compiler, recorder, samples, path.parent, scratch, state=opened.state)
     try:
         conversion.read(run_time)
         if (module := conversion.module) and conversion.decoder:  # Its interface is that of its entry points.
             for one in decoder_passes(conversion.decoder):
                 module = one.run(module, recorder.context)
+        elif module and opened.state:
+            pairs_to_state(module, recorder.context, opened.state.pairs)
     except ConversionError as failure:
         if misfit := next((x for x in failure.diagnostics if x.code == Code.INVALID_OPTION), None):
             raise _other_model(misfit.message) from None
@@ -160,8 +165,8 @@ def _open_export(folder: Path, options: Options) -> tuple[Source, Options]:
     return source, parse_options(type(options), kept)
 
 
-def _stored_shapes(source: Source, stored: Report) -> dict[str, list[int]]:
-    names = {one.name for one in source.inputs} - {stored.seed}
+def _stored_shapes(inputs: Sequence[DeclaredInput], stored: Report) -> dict[str, list[int]]:
+    names = {one.name for one in inputs} - {stored.seed}
     own = [info for info in stored.inputs if info.name not in (stored.seed, stored.padding and stored.padding.sizes)]
     if names != {info.name for info in own}:
         raise _other_model(f"Its inputs are {sorted(names)}, and the bundle's {sorted(x.name for x in own)}.")

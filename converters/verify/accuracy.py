@@ -70,7 +70,8 @@ class AccuracyMeter:
     def __init__(self, contenders: Contenders, samples: Sequence[Arrays], given: GivenSamples) -> None:
         self._of, self._samples, self._given, self.notes = contenders, samples, given, list[Diagnostic]()
         self._names = given.class_names or contenders.class_names
-        self._outputs = {name: contenders.model.graph.outputs[name] for name in contenders.model.source.outputs}
+        delivered = (x.name for x in contenders.bundle.manifest.outputs if x.name in contenders.model.source.outputs)
+        self._outputs = {name: contenders.model.graph.outputs[name] for name in delivered}
         self._scored, self._axis = self._scores_output()
         shape = self._outputs[self._scored].static_shape if self._scored else ()
         self._classes = shape[self._axis] if shape else 0
@@ -133,8 +134,9 @@ class AccuracyMeter:
         of, every, engine = self._of, range(len(self._samples)), self._of.bundle.engine
         others = [number for number in every if digest_of(self._samples[number]) not in of.verified]
         seconds = engine.seconds_per_sample(work_in(of.model.graph)) + 1e-3
-        affordable = 0 if self._labels is None else int(_SECONDS_WITH_LABELS / seconds)
-        if len(others) > affordable and of.quantized:
+        is_stream = bool(of.bundle.manifest.state)  # Its frames can't be run alone.
+        affordable = 0 if self._labels is None or is_stream else int(_SECONDS_WITH_LABELS / seconds)
+        if len(others) > affordable and of.quantized and not is_stream:
             return every, of.quantized.run_all, f"the quantized model, on {of.quantized.name}"
         left_out = np.random.default_rng(0).permutation(others)[affordable:].tolist()
         return sorted({*every} - {*left_out}), self._run_artifact, f"the artifact, on {engine.describe()}"

@@ -173,7 +173,12 @@ class _Checker:
         try:
             results, run = bundle.run_calls([call.call for call in calls], for_verdict=True)
         except EngineError as failure:
-            if isinstance(failure, EngineUnavailable) or len(calls) == 1 or bundle.manifest.language:
+            if (
+                isinstance(failure, EngineUnavailable)
+                or len(calls) == 1
+                or bundle.manifest.language
+                or bundle.manifest.state
+            ):
                 raise
             calls, results = [call for call in calls if not self._is_undefined_seeded_sample(call)], []
             for call in calls:  # One at a time, to know which it is.
@@ -236,7 +241,7 @@ class _Checker:
     def _scale_into_half_range(self, outcome: _Outcome) -> None:
         """Replaces an added sample whose magnitude takes one of the source's own tensors beyond float16."""
         call, subject, inputs = outcome.call, outcome.call.subject, outcome.call.inputs
-        if not (subject.judge.in_half and call.is_added):
+        if not (subject.judge.in_half and call.is_added) or self._check.bundle.manifest.state:
             return
         if (overflow := first_undefined(subject.model.graph, inputs, True)) is None or not overflow.overflows_half:
             return
@@ -327,7 +332,11 @@ class _Checker:
     def _conclude(self, counted: Sequence[_Outcome]) -> None:
         result, verdict, first, judge = self._result, self._verdict, counted[0], counted[0].call.subject.judge
         assert result.tolerance
-        result.outputs = judge.summary([one.trial for one in counted], [one.outputs for one in counted])
+        result.outputs = []
+        for places in _by_source(counted):
+            own = [counted[place] for place in places]
+            worst = own[0].call.subject.judge.summary([one.trial for one in own], [one.outputs for one in own])
+            result.outputs += [x.model_copy(update={"sample": places[x.sample]}) for x in worst]
         result.samples, result.status = len(counted), "passed" if all_pass(result.outputs) else "failed"
         result.added_samples = sum(one.call.is_added for one in counted) if self._scenario.are_given else 0
         result.sizes = [sizes for sizes, _ in groupby(one.sizes for one in counted) if sizes]
@@ -371,16 +380,18 @@ class _Checker:
 
     def _find_gaps(self, counted: Sequence[_Outcome], layers: LayerFindings | None) -> None:
         """Makes the verdict inconclusive if a branch, a tier or an output was not really tested at any size."""
-        are_given, by_size = self._scenario.are_given, []
-        for subject, group in groupby(counted, lambda one: one.call.subject):
-            by_size.append(Coverage(subject.model.graph).unexercised([one.call.inputs for one in group]))
-        self._result.unexercised = [part for part in by_size[0] if all(part in others for others in by_size)]
-        compared = [(one.call.subject, one.trial, one.outputs) for one in counted]
-        judge = counted[0].call.subject.judge
+        are_given, judge, reasons = self._scenario.are_given, counted[0].call.subject.judge, dict[str, str]()
         layers_vouch = layers is not None and judge.is_quantized
         if layers and layers.are_telling and self._computes_in_half:
             layers_vouch |= all_pass(judge.by_tolerance(replace(counted[0].trial, expected=layers.outputs[0])))
-        reasons = uninformative_outputs(compared, are_given, layers_vouch)
+        for own in ([counted[place] for place in places] for places in _by_source(counted)):
+            by_size = [
+                Coverage(subject.model.graph).unexercised([one.call.inputs for one in group])
+                for subject, group in groupby(own, lambda one: one.call.subject)
+            ]
+            self._result.unexercised += [part for part in by_size[0] if all(part in others for others in by_size)]
+            compared = [(one.call.subject, one.trial, one.outputs) for one in own]
+            reasons |= uninformative_outputs(compared, are_given, layers_vouch)
         self._verdict.doubt(
             [
                 *(findings.shows_too_little(name, why, are_given) for name, why in reasons.items()),
@@ -388,6 +399,12 @@ class _Checker:
                 *self._scenario.gaps([one.sizes for one in counted]),
             ]
         )
+
+
+def _by_source(outcomes: Sequence[_Outcome]) -> list[list[int]]:
+    """Groups the outcomes' places by the file or the signature that their calls stand for."""
+    sources = [one.call.subject.model.source for one in outcomes]
+    return [[place for place, x in enumerate(sources) if x is source] for source in dict.fromkeys(sources)]
 
 
 def _vouched_for(own: OutputError, as_probed: OutputError, cause: Explanation) -> OutputError:

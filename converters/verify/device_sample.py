@@ -28,7 +28,7 @@ def device_sample(
         return None
     model, manifest = call.subject.model, bundle.manifest
     errors = call.subject.judge.allowed(call.inputs, call.expected, with_leeway)
-    for name in errors if accepted else ():
+    for name in errors.keys() & (accepted or {}):
         errors[name] = np.fmax(errors[name], _distance((accepted or {})[name], np.asarray(call.expected[name])))
     sizes = {x: call.expected[x] for x in [model.padding and model.padding.output_sizes] if isinstance(x, str)}
     expected, allowed = model.as_in_bundle(call.expected), model.as_in_bundle(errors | sizes)
@@ -38,6 +38,8 @@ def device_sample(
             return None
         expected = padded_outputs(expected, manifest.outputs, padding) | {padding.checks: checks}
         allowed = {name: np.zeros(x.shape) for name, x in expected.items()} | with_padding(allowed, manifest.outputs)
+    if len(manifest.entries) > 1:  # The benchmark finds zeros where the entry point writes nothing.
+        expected, allowed = (bundle.filled(call.call.entry, arrays, manifest.outputs) for arrays in (expected, allowed))
     stored = []
     for info in manifest.outputs:
         want = np.asarray(expected[info.name])

@@ -1,9 +1,10 @@
 """Compares all outputs of one run with the reference's, and looks for the cause where they differ."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Protocol
 
 import numpy as np
 
@@ -29,6 +30,15 @@ class Trial:
     inputs: Arrays
     expected: Arrays
     actual: Arrays
+
+
+class Noise(Protocol):
+    """The rounding noise of one call's outputs."""
+
+    @property
+    def has_boundaries(self) -> bool: ...
+
+    def leeways(self, rounds: int) -> Iterator[tuple[dict[str, Leeway], bool]]: ...
 
 
 def all_pass(outputs: Sequence[OutputError]) -> bool:
@@ -82,9 +92,14 @@ class Judge:
         steps = self.layouts[name].steps
         return self.float_noise or (steps is not None and bool(steps.all()))
 
-    def _perturbation(self, graph: Graph, inputs: Arrays) -> Perturbation:
-        float_noise = all(map(self._allows_float_noise, graph.outputs))
+    def takes_float_noise(self, graph: Graph) -> bool:
+        return all(map(self._allows_float_noise, graph.outputs))
+
+    def perturbation(self, graph: Graph, inputs: Arrays, float_noise: bool) -> Perturbation:
         return Perturbation(graph, inputs, self.tolerance, self.in_half, float_noise, self.curve_error)
+
+    def noise(self, graph: Graph, inputs: Arrays) -> Noise:
+        return self.perturbation(graph, inputs, self.takes_float_noise(graph))
 
     def by_tolerance(self, trial: Trial) -> list[OutputError]:
         """Compares by the tolerance alone."""
@@ -103,7 +118,7 @@ class Judge:
         results: dict[str, OutputError] = {}
         graph = Graph(self.graph.inputs, {name: self.graph.outputs[name] for name in failing})
         rounds = int(np.clip(_WORK_FOR_ROUNDS / (work_in(graph) + 1), _ROUNDS[0], _ROUNDS[-1]))
-        perturbation = self._perturbation(graph, trial.inputs)
+        perturbation = self.noise(graph, trial.inputs)
         for step, (leeways, is_shifted) in enumerate(perturbation.leeways(rounds)):
             for name in failing:
                 results[name] = output = self._compare(trial, name, leeways[name])
@@ -126,7 +141,7 @@ class Judge:
     def allowed(self, inputs: Arrays, expected: Arrays, with_leeway: bool) -> dict[str, Array]:
         """Returns the error that each element may have, for a check on a device, which can't measure the leeway."""
         leeways: Mapping[str, Leeway] = {}
-        for wider, _ in self._perturbation(self.graph, inputs).leeways(1) if with_leeway else ():
+        for wider, _ in self.noise(self.graph, inputs).leeways(1) if with_leeway else ():
             leeways = wider
         allowed = {}
         for name, layout in self.layouts.items():

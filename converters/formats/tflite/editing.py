@@ -28,21 +28,21 @@ from converters.ir import Array
 _MEDIAPIPES = "Convolution2DTransposeBias"
 
 
-def _changed(original: Any, **fields: Any) -> Any:
-    vars(changed := copy(original)).update(fields)
-    return changed
+def changed(original: Any, **fields: Any) -> Any:
+    vars(result := copy(original)).update(fields)
+    return result
 
 
 def _with_shape(tensor: Tensor, signature: Sequence[int]) -> Tensor:
     """Returns the tensor with another shape. An open dimension is -1 in `signature`."""
     shape = [abs(size) for size in signature]
-    return _changed(tensor, shape=shape, shapeSignature=list(signature) if -1 in signature else None)
+    return changed(tensor, shape=shape, shapeSignature=list(signature) if -1 in signature else None)
 
 
 def _with_main(model: Model, main: Subgraph) -> Model:
     """Replaces the main subgraph. Metadata and signatures refer to tensors by index, and so are dropped."""
     subgraphs = [main, *model.subgraphs[1:]]
-    return _changed(model, subgraphs=subgraphs, signatureDefs=[], metadata=None, metadataBuffer=None)
+    return changed(model, subgraphs=subgraphs, signatureDefs=[], metadata=None, metadataBuffer=None)
 
 
 def next_state_name(variable: str) -> str:
@@ -68,8 +68,8 @@ def entered_at(model: Model, signature: Any) -> Model:
         while name in taken or (tensors[index].isVariable and next_state_name(name) in taken):
             name += f"_{index}"
         taken.update([name, next_state_name(name)] if tensors[index].isVariable else [name])
-        tensors[index] = _changed(tensors[index], name=name.encode())
-    return _with_main(model, _changed(main, tensors=tensors))
+        tensors[index] = changed(tensors[index], name=name.encode())
+    return _with_main(model, changed(main, tensors=tensors))
 
 
 def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs: Sequence[int]) -> Model:
@@ -84,16 +84,16 @@ def cut_model(model: Model, inputs: Mapping[int, Sequence[int] | None], outputs:
         own = list(operator.outputs)
         # The operator stays for another of its results.
         for place in (place for place, x in enumerate(own) if x in inputs):
-            tensors.append(_changed(tensors[own[place]], name=tensors[own[place]].name + b"/unused"))
+            tensors.append(changed(tensors[own[place]], name=tensors[own[place]].name + b"/unused"))
             own[place] = len(tensors) - 1
-        operators.append(_changed(operator, outputs=own))
+        operators.append(changed(operator, outputs=own))
     for index, shape in inputs.items():
-        tensors[index] = _changed(tensors[index], buffer=0)
+        tensors[index] = changed(tensors[index], buffer=0)
         if shape is not None:
             tensors[index] = _with_shape(tensors[index], shape)
     fed = [x for x in dict.fromkeys([*inputs, *main.inputs]) if x in needed and not tensors[x].isVariable]
     given = [x for x in outputs if not tensors[x].isVariable]
-    return _with_main(model, _changed(main, tensors=tensors, operators=operators, inputs=fed, outputs=given))
+    return _with_main(model, changed(main, tensors=tensors, operators=operators, inputs=fed, outputs=given))
 
 
 def unchain(model: Model, shapes: Mapping[int, Sequence[int]], new_names: Mapping[int, str]) -> Model:
@@ -102,11 +102,11 @@ def unchain(model: Model, shapes: Mapping[int, Sequence[int]], new_names: Mappin
     tensors, computed = list(main.tensors), {}
     for index, shape in shapes.items():
         computed[index] = len(tensors)
-        tensors.append(_changed(tensors[index], name=new_names[index].encode()))
+        tensors.append(changed(tensors[index], name=new_names[index].encode()))
         tensors[index] = _with_shape(tensors[index], shape)
-    operators = [_changed(one, outputs=[computed.get(x, x) for x in one.outputs]) for one in main.operators]
+    operators = [changed(one, outputs=[computed.get(x, x) for x in one.outputs]) for one in main.operators]
     outputs = [*computed.values(), *(x for x in main.outputs if x not in computed)]
-    edited = _changed(main, tensors=tensors, operators=operators, inputs=[*main.inputs, *shapes], outputs=outputs)
+    edited = changed(main, tensors=tensors, operators=operators, inputs=[*main.inputs, *shapes], outputs=outputs)
     return _with_main(model, edited)
 
 
@@ -114,40 +114,39 @@ def fix_inputs(model: Model, values: Mapping[int, Array]) -> Model:
     main, buffers = model.subgraphs[0], list(model.buffers or [schema.BufferT()])
     tensors = list(main.tensors)
     for index, array in values.items():
-        buffers.append(_changed(schema.BufferT(), data=np.frombuffer(array.tobytes(), np.uint8)))
-        tensors[index] = _changed(tensors[index], buffer=len(buffers) - 1, shape=list(array.shape), shapeSignature=None)
-    edited = _changed(main, tensors=tensors, inputs=[x for x in main.inputs if x not in values])
-    return _with_main(_changed(model, buffers=buffers), edited)
+        buffers.append(changed(schema.BufferT(), data=np.frombuffer(array.tobytes(), np.uint8)))
+        tensors[index] = changed(tensors[index], buffer=len(buffers) - 1, shape=list(array.shape), shapeSignature=None)
+    edited = changed(main, tensors=tensors, inputs=[x for x in main.inputs if x not in values])
+    return _with_main(changed(model, buffers=buffers), edited)
 
 
 def through_float(model: Model, is_chosen: Callable[[Subgraph, Operator], bool]) -> Model:
     """Makes each chosen operator, in every subgraph, compute in float between DEQUANTIZE and QUANTIZE."""
     builtins = schema.BuiltinOperator.DEQUANTIZE, schema.BuiltinOperator.QUANTIZE
-    codes = [_changed(schema.OperatorCodeT(), builtinCode=x, deprecatedBuiltinCode=x, version=2) for x in builtins]
+    codes = [changed(schema.OperatorCodeT(), builtinCode=x, deprecatedBuiltinCode=x, version=2) for x in builtins]
     dequantize, quantize = (
-        _changed(schema.OperatorT(), opcodeIndex=len(model.operatorCodes) + n, intermediates=[]) for n in (0, 1)
+        changed(schema.OperatorT(), opcodeIndex=len(model.operatorCodes) + n, intermediates=[]) for n in (0, 1)
     )
 
     def edited(subgraph: Subgraph) -> Subgraph:
         tensors, operators = list(subgraph.tensors), []
 
         def real(index: int) -> int:
-            tensors.append(_changed(schema.TensorT(), name=b"", shape=tensors[index].shape))
+            tensors.append(changed(schema.TensorT(), name=b"", shape=tensors[index].shape))
             return len(tensors) - 1
 
         for operator in subgraph.operators:
             if not is_chosen(subgraph, operator):
                 operators.append(operator)
                 continue
-            inner = _changed(operator, inputs=[*map(real, operator.inputs)], outputs=[*map(real, operator.outputs)])
+            inner = changed(operator, inputs=[*map(real, operator.inputs)], outputs=[*map(real, operator.outputs)])
             operators.extend(
-                _changed(dequantize, inputs=[a], outputs=[b])
-                for a, b in zip(operator.inputs, inner.inputs, strict=True)
+                changed(dequantize, inputs=[a], outputs=[b]) for a, b in zip(operator.inputs, inner.inputs, strict=True)
             )
-            operators += [inner, _changed(quantize, inputs=inner.outputs, outputs=operator.outputs)]
-        return _changed(subgraph, tensors=tensors, operators=operators)
+            operators += [inner, changed(quantize, inputs=inner.outputs, outputs=operator.outputs)]
+        return changed(subgraph, tensors=tensors, operators=operators)
 
-    return _changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
+    return changed(model, operatorCodes=[*model.operatorCodes, *codes], subgraphs=[*map(edited, model.subgraphs)])
 
 
 def with_builtin_transposed_convolutions(model: Model) -> Model:
@@ -156,7 +155,7 @@ def with_builtin_transposed_convolutions(model: Model) -> Model:
     Its options are a C struct: the padding (1 for SAME, 2 for VALID), and the strides of the width and the height.
     """
     builtin, buffers = schema.BuiltinOperator.TRANSPOSE_CONV, list(model.buffers)
-    code = _changed(schema.OperatorCodeT(), builtinCode=builtin, deprecatedBuiltinCode=builtin, version=3)
+    code = changed(schema.OperatorCodeT(), builtinCode=builtin, deprecatedBuiltinCode=builtin, version=3)
 
     def replaced(operator: Operator, tensors: list[Tensor]) -> Operator:
         given = bytes(numbers_of(operator.customOptions)) if operator_name(model, operator) == _MEDIAPIPES else b""
@@ -165,31 +164,31 @@ def with_builtin_transposed_convolutions(model: Model) -> Model:
         (padding, width, height), result = struct.unpack_from("<3i", given), tensors[operator.outputs[0]]
         if padding not in (1, 2) or min(result.shapeSignature or result.shape or [0]) <= 0:
             return operator
-        buffers.append(_changed(schema.BufferT(), data=np.array(result.shape, "<i4").view(np.uint8)))
+        buffers.append(changed(schema.BufferT(), data=np.array(result.shape, "<i4").view(np.uint8)))
         stated = {
             "name": b"",
             "type": schema.TensorType.INT32,
             "shape": [len(result.shape)],
             "buffer": len(buffers) - 1,
         }
-        tensors.append(_changed(schema.TensorT(), **stated))
+        tensors.append(changed(schema.TensorT(), **stated))
         (x, weights, bias), options = operator.inputs, schema.TransposeConvOptionsT()
-        return _changed(
+        return changed(
             operator,
             opcodeIndex=len(model.operatorCodes),
             inputs=[len(tensors) - 1, weights, x, bias],
             customOptions=None,
             builtinOptionsType=schema.BuiltinOptions.TransposeConvOptions,
-            builtinOptions=_changed(options, padding=padding - 1, strideW=width, strideH=height),
+            builtinOptions=changed(options, padding=padding - 1, strideW=width, strideH=height),
         )
 
     def edited(subgraph: Subgraph) -> Subgraph:
         tensors = list(subgraph.tensors)
-        return _changed(subgraph, operators=[replaced(one, tensors) for one in subgraph.operators], tensors=tensors)
+        return changed(subgraph, operators=[replaced(one, tensors) for one in subgraph.operators], tensors=tensors)
 
     if not any(text_of(one.customCode) == _MEDIAPIPES for one in model.operatorCodes):
         return model
-    return _changed(
+    return changed(
         model, subgraphs=[*map(edited, model.subgraphs)], operatorCodes=[*model.operatorCodes, code], buffers=buffers
     )
 
@@ -202,17 +201,17 @@ def _without_idle_tensors(subgraph: Subgraph) -> Subgraph:
     numbers = {old: new for new, old in enumerate(kept)} | {OMITTED: OMITTED}
 
     def renumbered(holder: Any, *fields: str) -> Any:
-        return _changed(holder, **{field: [numbers[x] for x in getattr(holder, field)] for field in fields})
+        return changed(holder, **{field: [numbers[x] for x in getattr(holder, field)] for field in fields})
 
     def with_its_scales(tensor: Tensor) -> Tensor:
         if (blocks := blocks_of(tensor)) is None:
             return tensor
-        details = _changed(blocks, scales=numbers.get(blocks.scales, OMITTED))
-        return _changed(tensor, quantization=_changed(tensor.quantization, details=details))
+        details = changed(blocks, scales=numbers.get(blocks.scales, OMITTED))
+        return changed(tensor, quantization=changed(tensor.quantization, details=details))
 
     operators = [renumbered(one, "inputs", "outputs", "intermediates") for one in subgraph.operators]
     tensors = [with_its_scales(subgraph.tensors[index]) for index in kept]
-    return _changed(renumbered(subgraph, "inputs", "outputs"), tensors=tensors, operators=operators)
+    return changed(renumbered(subgraph, "inputs", "outputs"), tensors=tensors, operators=operators)
 
 
 def called_subgraphs(operator: Operator) -> Iterable[int]:
@@ -227,7 +226,7 @@ def pruned(model: Model) -> Model:
         subgraphs += model.subgraphs[1:]
     used = {tensor.buffer for one in subgraphs for tensor in one.tensors if has_data(model, tensor)}
     buffers = [buffer if number in used else schema.BufferT() for number, buffer in enumerate(model.buffers)]
-    return _changed(model, subgraphs=subgraphs, buffers=buffers)
+    return changed(model, subgraphs=subgraphs, buffers=buffers)
 
 
 def serialized(model: Model) -> bytes | None:

@@ -9,17 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error
-from converters.engines.litert import Litert
+from converters.engines.litert import Litert, Signature
 from converters.formats.tflite import editing, metadata
 from converters.formats.tflite.file import TfliteFile
-from converters.formats.tflite.loading import OMITTED, Model, damaged, load_model, map_file, operator_name, text_of
+from converters.formats.tflite.loading import (
+    OMITTED,
+    Model,
+    Subgraph,
+    damaged,
+    load_model,
+    map_file,
+    operator_name,
+    text_of,
+)
 from converters.formats.tflite.tensors import dtype_of, grid_of
+from converters.formats.tflite.variables import with_explicit_variables
 from converters.importers.signature import DeclaredInput
 from converters.importers.source import Cut, FileSource, LayeredSource, SourceNode, computed_name, require_tensors
 from converters.importers.tflite.walker import SubgraphWalker, origin_of
 from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.types import TypeRuleError
 from converters.options import suggestion
+from converters.passes.state import StatePair
 from converters.report import QuantizationForm
 
 # The keys are custom operators.
@@ -29,7 +40,7 @@ _COMPILERS = {"ethos-u": "Vela", "DISPATCH_OP": "LiteRT", "edgetpu-custom-op": "
 class TfliteSource(LayeredSource, FileSource):
     """A TFLite model.
 
-    A variable, the state of a recurrent layer, is one more input, and its next value one more output.
+    A resource variable, or a recurrent layer's state, is one more input, and its next value one more output.
     """
 
     suffix = ".tflite"
@@ -135,8 +146,21 @@ class TfliteSource(LayeredSource, FileSource):
     def _edited(self, model: Model) -> "TfliteSource":
         source = TfliteSource(model, self._data)
         source.quick_forms, source.read_normalizations = self.quick_forms, self.read_normalizations
-        source.class_names = self.class_names
+        source.class_names, source.variables = self.class_names, self.variables
         return source
+
+    def as_signature(self, path: Path, subgraph: Subgraph, signature: Any) -> Signature | None:
+        """Describes the file's own subgraph, unless LiteRT would keep a recurrent layer's state in it too."""
+        if any(editing.variables_of(subgraph, one) for one in subgraph.operators) or not self._litert.runs_as_it_is:
+            return None
+
+        def side(indices: Sequence[int], listed: Sequence[Any] | None) -> dict[str, str | int]:
+            names = {x: x for x in indices} if listed is None else {x.tensorIndex: text_of(x.name) for x in listed}
+            return {self._names[x]: names[x] for x in indices if x in names}
+
+        inputs = side(subgraph.inputs, signature and signature.inputs)
+        outputs = side(subgraph.outputs, signature and signature.outputs)
+        return Signature(path, signature and text_of(signature.signatureKey), inputs, outputs)
 
     def release_pages(self) -> None:
         self._data.madvise(mmap.MADV_DONTNEED)
@@ -170,11 +194,14 @@ def open_tflite(path: Path, cut: Cut | None = None) -> TfliteSource:
                 error(Code.UNSUPPORTED_FORMAT, message, "Send the .tflite file from before that step.")
             )
     signature = _signature(model, cut.signature)
-    is_main = signature is None or signature.subgraphIndex == 0
-    builtin = editing.with_builtin_transposed_convolutions(model)
+    is_main = (index := signature.subgraphIndex if signature else 0) == 0
+    edited, variables = with_explicit_variables(editing.with_builtin_transposed_convolutions(model), index)
     source = TfliteSource(
-        editing.entered_at(builtin, signature), data, path.absolute() if is_main and builtin is model else None
+        editing.entered_at(edited, signature), data, path.absolute() if is_main and edited is model else None
     )
+    source.variables = [StatePair(editing.next_state_name(name), name, x) for name, x in variables.items()]
+    source.signature = source.as_signature(path.absolute(), model.subgraphs[index], signature)
+    source.signature_keys = [text_of(one.signatureKey) for one in model.signatureDefs]
     if is_main:
         source.read_normalizations = partial(metadata.normalizations, model, [one.name for one in source.inputs])
         source.class_names = metadata.class_names(model, path)

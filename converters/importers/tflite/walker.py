@@ -25,6 +25,7 @@ from converters.formats.tflite.loading import (
     text_of,
 )
 from converters.formats.tflite.tensors import Grid, array_of, block_scales, dtype_of, grid_of, has_data
+from converters.formats.tflite.variables import RESOURCE_OPERATORS
 from converters.importers.context import REFUSALS, ImportContext, NodeImport, require_known
 from converters.importers.registry import Importer
 from converters.importers.tflite.grids import dequantized, quantized
@@ -35,7 +36,6 @@ from converters.ir.types import U8, is_float, require
 from converters.report import QuantizationForm
 
 _INVALID_HINT = "Check the dimensions that you bound, and that LiteRT runs the model."
-_RESOURCE_OPERATORS = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _FIRST_DATA_OPERAND = {"TRANSPOSE_CONV": 2}
 _ARITHMETIC_ON_ANY_TYPE = ("QUANTIZE", "RESIZE_BILINEAR")
 _TAKE_BLOCKS = ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
@@ -77,10 +77,9 @@ def _refusal(name: str, custom: bool) -> NodeError:
             "Its code is not in the file. Cut the model before it (option cut_outputs), and do it in the application."
         )
         return NodeError("it is a custom operator", hint)
-    if name in _RESOURCE_OPERATORS:
-        return NodeError(
-            "resource variables are not supported", "Export the model with its state as inputs and outputs."
-        )
+    if name in RESOURCE_OPERATORS:
+        reason = "resource variables are supported only outside loops and branches, and with constant initial values"
+        return NodeError(reason, "Export the model with its state as inputs and outputs, and use the option state.")
     return NodeError("this operator is not supported", "Express it with other operators, or cut the model before it.")
 
 

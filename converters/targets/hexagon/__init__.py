@@ -49,6 +49,10 @@ class HexagonOptions(COptions):
         description="If emulating would take longer, the model runs on the host, and a part of each step is emulated.",
     )
 
+    @property
+    def why_stateless(self) -> str | None:
+        return "backend=qnn makes one function without state" if self.backend == "qnn" else None
+
     def artifact_names(self) -> list[str]:
         if self.backend == "qnn":
             others = [QNN_WEIGHTS, *qnn_names("*"), "model_*_ctx_qnn.bin"] * (

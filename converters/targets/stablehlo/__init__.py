@@ -21,8 +21,13 @@ class StablehloOptions(Options):
     dynamic: bool = Field(False, description="Keep the dimensions that no option binds open.")
     for_iree: bool = Field(False, description="With `dynamic`: use only the dynamic ops that IREE compiles.")
 
+    @property
+    def why_stateless(self) -> str | None:
+        option = "dynamic" if self.dynamic else "quantized_types" if self.quantized_types else None
+        return option and f'"{option}" makes one function without state'
+
     def artifact_names(self) -> list[str]:
-        return [STABLEHLO_PORTABLE, STABLEHLO_TEXT, *([WEIGHTS, WEIGHTS_INDEX] if self.llm else [])]
+        return [STABLEHLO_PORTABLE, STABLEHLO_TEXT, *([WEIGHTS, WEIGHTS_INDEX] if self.llm or self.state else [])]
 
     @model_validator(mode="after")
     def _one_or_the_other(self) -> Self:

@@ -22,6 +22,10 @@ class TosaOptions(Options):
         None, description="The Ethos-U to legalize for, and to compile for with Vela. It implies profile=int."
     )
 
+    @property
+    def why_stateless(self) -> str:
+        return "a TOSA module is one function without state"
+
     def artifact_names(self) -> list[str]:
         return [TOSA_FLATBUFFER, TOSA_TEXT, *[VELA_MODEL] * bool(self.accelerator)]
 
