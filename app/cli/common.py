@@ -8,6 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from app.cli import Exit, UsageError
+from app.pytorch.sources import is_hugging_face
 from app.results.verdicts import Verdict, merged, verdict_of
 from app.text import printable
 from converters.diagnostics import ConversionError, Diagnostic, by_cause
@@ -29,10 +30,14 @@ def read_settings(kind: type[AnySettings], arguments: Namespace) -> AnySettings:
 
 
 def require_model_and_inputs(arguments: Namespace) -> None:
-    if arguments.model.is_dir() and (foreign := foreign_folder(arguments.model)):
+    if (
+        arguments.model.is_dir()
+        and not is_hugging_face(arguments.model)
+        and (foreign := foreign_folder(arguments.model))
+    ):
         raise UsageError(f"{arguments.model} is {foreign[0]}. {foreign[1]}")
-    if not arguments.model.is_file():
-        raise UsageError(f"{arguments.model} is not a file")
+    if not (arguments.model.is_file() or arguments.model.is_dir() or is_hugging_face(arguments.model)):
+        raise UsageError(f"{arguments.model} is not a file or a folder")
     if arguments.inputs and not (arguments.inputs.is_file() or arguments.inputs.is_dir()):
         raise UsageError(f"{arguments.inputs} is not a file or a folder")
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from app.cli.common import exit_status, read_settings, require_model_and_inputs,
 from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
 from app.client.progress import Progress
+from app.pytorch.sources import is_hugging_face
 from app.text import printable
 from converters.delivery.bundle_folder import BundleFolder
 from converters.diagnostics import ConversionError
@@ -30,17 +32,15 @@ def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
     require_model_and_inputs(arguments)
     if arguments.out.exists() and not arguments.out.is_dir():
         raise UsageError(f"{arguments.out} is not a folder")
-    folder, is_export = (
-        BundleFolder(arguments.out, arguments.model, arguments.inputs),
-        is_pytorch_export(arguments.model),
-    )
+    folder = BundleFolder(arguments.out, arguments.model, arguments.inputs)
+    is_export, needs_transformers = is_pytorch_export(arguments.model), is_hugging_face(arguments.model)
     try:
-        if launcher:
-            find_target(arguments.target).parse_options(options)
+        if launcher or needs_transformers:
+            _check_options(arguments.target, options, may_imply_llm=needs_transformers)
         folder.require_room_for(arguments.target, options, *([f"{EXPORTED_MODEL}*"] if is_export else []))
+        route = _convert_hugging_face if needs_transformers else _convert_export if is_export else _convert
         with showing_progress(transient=True) as progress:
-            build = partial(_convert_export if is_export else _convert, arguments, options, launcher, progress)
-            report, delivered = folder.deliver(partial(build, arguments.model))
+            report, delivered = folder.deliver(partial(route, arguments, options, launcher, progress, arguments.model))
     except ConversionError as wrong:
         show_diagnostics(wrong.diagnostics)
         return Exit.USAGE
@@ -52,6 +52,15 @@ def convert(arguments: Namespace, launcher: JobLauncher | None) -> Exit:
     else:
         show_summary(report, delivered)
     return exit_status(report)
+
+
+def _check_options(target: str, options: dict[str, Any], may_imply_llm: bool) -> None:
+    """Raises ConversionError. Whether `llm` is implied shows only after the export, so either case may hold."""
+    if may_imply_llm:
+        with suppress(ConversionError):
+            find_target(target).parse_options({"llm": True} | options)
+            return
+    find_target(target).parse_options(options)
 
 
 def _convert(
@@ -99,6 +108,28 @@ def _convert_export(
         report = _convert(arguments, options, launcher, progress, exported, out)
     report.artifacts += [Artifact.of(out, path.name) for path in sorted(out.glob(f"{EXPORTED_MODEL}*"))]
     return report
+
+
+def _convert_hugging_face(
+    arguments: Namespace,
+    options: dict[str, Any],
+    launcher: JobLauncher | None,
+    progress: Progress,
+    model: Path,
+    out: Path,
+) -> Report:
+    """Exports a Hugging Face model to ONNX with transformers, and converts that."""
+    require_whole_install()
+    from app.pytorch.hugging_face import export_hugging_face
+
+    try:
+        export = export_hugging_face(model, progress, uses_cache=not arguments.no_cache)
+    except ConversionError as failure:
+        return Report(target=arguments.target).fail(*failure.diagnostics)
+    options = export.with_implied(options, has_samples=bool(arguments.inputs))
+    find_target(arguments.target).parse_options(options)
+    BundleFolder(arguments.out, export.model, arguments.inputs).require_room_for(arguments.target, options)
+    return _convert(arguments, options, launcher, progress, export.model, out)
 
 
 def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:

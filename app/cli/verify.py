@@ -8,7 +8,9 @@ from pathlib import Path
 
 from app.cli import Exit, UsageError
 from app.cli.common import exit_status, read_settings, require_model_and_inputs, show_diagnostics
+from app.cli.progress import showing_progress
 from app.cli.summary import show_summary
+from app.pytorch.sources import is_hugging_face
 from converters.delivery.output_folder import reading
 from converters.diagnostics import ConversionError
 from converters.engines.devices.connection import connection_to
@@ -36,11 +38,19 @@ def _check_usage(arguments: Namespace) -> None:
 
 
 def _check(arguments: Namespace, target: str) -> Report:
-    limits = read_settings(Limits, arguments)
+    limits, model = read_settings(Limits, arguments), arguments.model
+    if is_hugging_face(model):
+        from app.pytorch.hugging_face import export_hugging_face
+
+        try:
+            with showing_progress(transient=True) as progress:
+                model = export_hugging_face(model, progress).model
+        except ConversionError as failure:
+            return Report(target=target).fail(*failure.diagnostics)
     with closing(JobLauncher(os.environ, [target], for_one_job=True)) as launcher, tempfile.TemporaryDirectory() as out:
         request = Request(
             kind=JobKind.VERIFICATION,
-            model=arguments.model,
+            model=model,
             target=target,
             out=Path(out),
             options={},

@@ -1,1 +1,1 @@
-"""Turns a .pt2 file into ONNX, on the user's own machine and with their PyTorch. The service never loads one."""
+"""Exports .pt2 files and Hugging Face models to ONNX, with the user's own PyTorch. The service never loads one."""

@@ -49,8 +49,9 @@ class BundleFolder(OutputFolder):
         with suppress(ConversionError):  # The conversion itself reports a wrong target or option.
             parsed = find_target(target).parse_options(options)
             names += [*parsed.artifact_names(), *([QUANTIZED_MODEL] if parsed.quantize else [])]
-            if parsed.llm and self._model and self._model.suffix.lower() == ".onnx":
-                copies = {x.name: Artifact.of(x.parent, x.name).sha256 for x in tokenizer_files(self._model.parent)}
+            if parsed.llm and (model := self._model) and (model.is_dir() or model.suffix.lower() == ".onnx"):
+                files = tokenizer_files(model if model.is_dir() else model.parent)
+                copies = {x.name: Artifact.of(x.parent, x.name).sha256 for x in files}
         self.require_free(names, copies)
 
     def deliver(self, build: Callable[[Path], Report]) -> tuple[Report, Path]:

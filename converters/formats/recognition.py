@@ -3,10 +3,18 @@
 import mmap
 import re
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+MODEL_SUFFIXES = ".onnx", ".tflite", ".lite", ".mlir", ".mlirbc", ".stablehlo", ".tosa"
+
 _EXPORT_FROM_PYTORCH = "Load it in PyTorch and export it with torch.onnx.export."
+_WITH_TRANSFORMERS = (
+    "The service runs no model's Python code. On your own machine, `lowerdeck convert {} --target TARGET --out DIR` "
+    "exports it with your transformers, with or without --server."
+)
+_TRANSFORMERS_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
+_GGUF = "a GGUF file", _WITH_TRANSFORMERS.format("FILE")
 _EXPORT_FROM_KERAS = "Convert it with: keras.saving.load_model(PATH).export('model.onnx', format='onnx')"
 _SAVED_MODEL = (
     "a TensorFlow SavedModel",
@@ -58,6 +66,14 @@ def is_pytorch_export(path: Path) -> bool:
     return any(_EXPORTED_PROGRAM.fullmatch(name) for name in names_in_zip(path))
 
 
+def is_gguf(path: Path) -> bool:
+    return head_of(path).startswith(b"GGUF")
+
+
+def has_transformers_weights(files: Collection[str]) -> bool:
+    return "config.json" in files and any(map(_TRANSFORMERS_WEIGHTS.fullmatch, files))
+
+
 def names_in_zip(path: Path) -> list[str]:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -73,6 +89,11 @@ def foreign_files(names: Iterable[str]) -> tuple[str, str] | None:
         return _SAVED_MODEL
     if "model.weights.h5" in files or any(name.endswith(".keras") for name in files):
         return "a Keras model", _EXPORT_FROM_KERAS
+    if not any(name.lower().endswith(MODEL_SUFFIXES) for name in files):  # A repository may hold an export too.
+        if has_transformers_weights(files):
+            return "a Hugging Face model, with weights but no graph", _WITH_TRANSFORMERS.format("FOLDER")
+        if any(name.endswith(".gguf") for name in files):
+            return "a GGUF file in a folder", _GGUF[1]
     return _DLC if any(name.startswith("dlc.metadata") for name in files) else None
 
 
@@ -104,7 +125,8 @@ def foreign_format(path: Path) -> tuple[str, str] | None:
     if head[4:8] == b"ORTM":
         return "in ONNX Runtime's .ort format", "Send the .onnx file that it was made from."
     if head[8:9] == b"{" and 2 <= int.from_bytes(head[:8], "little") < 1 << 28:
-        return "a safetensors file, which holds weights but no graph", _EXPORT_FROM_PYTORCH
+        hint = f"If its folder has a config.json, convert that folder. {_WITH_TRANSFORMERS.format('FOLDER')}"
+        return "a safetensors file, which holds weights but no graph", f"{hint} Otherwise use torch.onnx.export."
     if is_pytorch_export(path):
         hint = (
             "Loading one can run code, so the service never does. `lowerdeck convert` exports it with your own PyTorch."
@@ -120,8 +142,8 @@ def foreign_format(path: Path) -> tuple[str, str] | None:
         return "a 7z, rar or zstd archive", "Pack it as a zip, or as a tar with gzip, bzip2 or xz."
     if head.startswith(b"\x89HDF"):
         return "an HDF5 file, most likely a Keras model", _EXPORT_FROM_KERAS
-    if head.startswith(b"GGUF"):
-        return "a GGUF file", "Export the original model to ONNX."
+    if is_gguf(path):
+        return _GGUF
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):
         return "a web page or XML", "Download the raw file instead of the page that shows it."
     return None
