@@ -15,7 +15,7 @@ from app.batch_folders import job_folders
 from app.batch_request import BatchModel, BatchRequest, options_for
 from app.client.connection import Connection
 from app.client.manifest import BatchManifest, ListedModel
-from app.client.packing import packed_inputs, packed_model
+from app.client.packing import member_option, packed_inputs, packed_model
 from app.client.progress import Progress
 from converters.delivery.bundle_folder import FAILED, BundleFolder
 from converters.manifest import Artifact
@@ -73,14 +73,14 @@ def upload(
         name: {target: options_for(target, manifest.options, options) for target in manifest.targets}
         for name, options in manifest.option_sets.items()
     }
-    shared = [options for by_target in option_sets.values() for options in by_target.values()]
     listed: list[BatchModel | str] = []
     for done, model in enumerate(models):
         progress("Uploading", done, len(models))
         inputs_id = model.inputs and _stored(server, "inputs", model.inputs.name, packed_inputs(model.inputs))
-        own = [options_for(target, model.options) for target in manifest.targets]
-        digest = _stored(server, "model", model.path.name, packed_model(model.path, model.inputs, [*shared, *own]))
-        listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=model.options))
+        used = [options_for(*pair, model.options) for by_target in option_sets.values() for pair in by_target.items()]
+        digest = _stored(server, "model", model.path.name, packed_model(model.path, model.inputs, used))
+        options = model.options | member_option(model.path, used)
+        listed.append(BatchModel(id=digest, name=model.name, inputs_id=inputs_id, options=options))
     progress("Uploading", len(models), len(models))
     return BatchRequest(name=manifest.name, models=listed, targets=manifest.targets, option_sets=option_sets)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from app.client.connection import FAILURES, Connection, explain
-from app.client.packing import packed_inputs, packed_model
+from app.client.packing import member_option, packed_inputs, packed_model
 from app.client.progress import Progress
 from converters.diagnostics import Code, error
 from converters.report import Report
@@ -24,11 +24,12 @@ def convert_on_server(
     progress: Progress,
 ) -> Report:
     """Returns the job's report, or one of the failure. Raises ConversionError if the server rejects the request."""
-    form = {"target": target, "options": json.dumps(options), "cache": cache}
+    form = {"target": target, "options": json.dumps(options | member_option(model, [options])), "cache": cache}
     try:
         with closing(Connection(url)) as server:
             with ExitStack() as packing:
-                files = {"model": (model.name, packing.enter_context(packed_model(model, inputs, [options])))}
+                upload = packing.enter_context(packed_model(model, inputs, [options]))
+                files = {"model": (model.absolute().name, upload)}
                 if inputs:
                     files["inputs"] = inputs.absolute().name, packing.enter_context(packed_inputs(inputs))
                 job = server.call(

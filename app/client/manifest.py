@@ -108,12 +108,14 @@ def _portable(path: str) -> Path:
 
 
 def _matches(pattern: str, folder: Path, out: Path) -> list[str]:
-    if (folder / (path := _portable(pattern))).is_file():  # A name such as model[v2].onnx is not a glob.
+    """A pattern matches folders if it ends in a slash, and else files."""
+    if (folder / (path := _portable(pattern))).exists():  # A name such as model[v2].onnx is not a glob.
         return [str(path)]
     names = sorted(glob.glob(str(path), root_dir=folder, recursive=True))  # noqa: PTH207  (it may be absolute)
     results = None if folder.resolve().is_relative_to(out.resolve()) else out.resolve()
+    is_wanted = Path.is_dir if pattern.endswith(("/", "\\")) else Path.is_file
     names = [
-        x for x in names if (folder / x).is_file() and not (results and (folder / x).resolve().is_relative_to(results))
+        x for x in names if is_wanted(folder / x) and not (results and (folder / x).resolve().is_relative_to(results))
     ]
     if not names:
         raise ManifestError(f'"{pattern}" matches no file in {folder.absolute()}')

@@ -4,16 +4,21 @@ import mmap
 import re
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from converters.diagnostics import ConversionError
+from converters.formats.exports import language_files
+from converters.formats.members import files_in, model_in
 from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files, stays_in_folder
+from converters.formats.recognition import MODEL_SUFFIXES
 from converters.formats.sample_files import SUFFIXES, sample_files
 from converters.formats.tokenizer import tokenizer_files
 
-_PLAIN_MODELS = {".onnx", ".tflite", ".lite", ".mlir", ".mlirbc", ".stablehlo", ".tosa"}
+_EMPTY = Path("/dev/null")
+_MOST_NAMES = 100
 # In protobuf, an entry of a tensor's `external_data` starts with that field's tag and its length. Its key follows.
 _EXTERNAL_DATA, _LOCATION = re.compile(rb"\x6a[\x80-\xff]?[\x00-\x7f]\Z"), b"\x0a\x08location\x12"
 
@@ -44,12 +49,52 @@ def _companions(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[
     return [*found, *config_files(folder)] if "preprocess" in used or has_raw_samples else found
 
 
-def model_files(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[str, Any]]) -> dict[str, Path]:
-    """Returns the model and all that goes with it, by the name that each has in an archive."""
+def _parts(model: Path, option_sets: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns the names of the other ONNX files of a language model, if one of these jobs reads them."""
+    if not any(options.get("llm") for options in option_sets):
+        return []
+    files = language_files([path.name for path in model.parent.glob("*.onnx")], model.name)
+    is_one_of_several = files and (files.encoder or files.decoder == model.name)
+    return [name for name in files.names if name != model.name] if files and is_one_of_several else []
+
+
+def _name_in_archive(model: Path) -> str:
     suffix = model.suffix.lower()
-    others = {name: model.parent / name for name in _external_data_files(model)}
-    others |= {path.name: path for path in _companions(model, inputs, option_sets) if suffix in _PLAIN_MODELS}
-    return {model.stem.lstrip(".") + (suffix if suffix in _PLAIN_MODELS else ".onnx"): model, **others}
+    return model.stem.lstrip(".") + (suffix if suffix in MODEL_SUFFIXES else ".onnx")
+
+
+def _files_beside(model: Path, inputs: Path | None, option_sets: Sequence[Mapping[str, Any]]) -> dict[str, Path]:
+    parts = _parts(model, option_sets)
+    weights = [name for part in (model.name, *parts) for name in _external_data_files(model.with_name(part))]
+    companions = _companions(model, inputs, option_sets) if model.suffix.lower() in MODEL_SUFFIXES else []
+    return {name: model.parent / name for name in (*parts, *weights)} | {path.name: path for path in companions}
+
+
+def _folder_files(folder: Path, inputs: Path | None, option_sets: Sequence[Mapping[str, Any]]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for options in option_sets:
+        try:
+            model = model_in(folder, folder, options.get("archive_member"), MODEL_SUFFIXES, bool(options.get("llm")))
+        except ConversionError:  # The server refuses that job for the same reason, and needs only names to do so.
+            names = sorted(files_in(folder))
+            models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
+            files = dict.fromkeys((models or names)[:_MOST_NAMES], _EMPTY) | files
+        else:
+            own, home = {model.name: model, **_files_beside(model, inputs, [options])}, model.parent.relative_to(folder)
+            files |= {(home / name).as_posix(): path for name, path in own.items()}
+    return files
+
+
+def model_files(model: Path, inputs: Path | None, option_sets: Sequence[Mapping[str, Any]]) -> dict[str, Path]:
+    """Returns what these jobs read of a model's file or folder, by the name that each file has in an archive."""
+    if model.is_dir():
+        return _folder_files(model, inputs, option_sets)
+    return {_name_in_archive(model): model, **_files_beside(model, inputs, option_sets)}
+
+
+def member_option(model: Path, option_sets: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """Returns the option that tells the server which file the user named, if other ONNX files travel with it."""
+    return {"archive_member": _name_in_archive(model)} if model.is_file() and _parts(model, option_sets) else {}
 
 
 def input_files(inputs: Path) -> dict[str, Path]:
@@ -58,7 +103,7 @@ def input_files(inputs: Path) -> dict[str, Path]:
         return {inputs.name: inputs}
     found = sample_files(inputs)
     files = {name: inputs / name for name in (*found.samples, *found.labels.values())}
-    return files | dict.fromkeys(found.unread, Path("/dev/null"))  # The server warns of these, and needs only names.
+    return files | dict.fromkeys(found.unread, _EMPTY)  # The server warns of these, and needs only names.
 
 
 @contextmanager
@@ -66,7 +111,7 @@ def _as_tar(files: Mapping[str, Path]) -> Iterator[Path]:
     """The tar's bytes depend only on the names and the contents."""
     with tempfile.NamedTemporaryFile(suffix=".tar") as file:
         with tarfile.open(fileobj=file, mode="w", copybufsize=1 << 20) as archive:  # type: ignore[call-overload]
-            for name, path in (files or {".empty": Path("/dev/null")}).items():
+            for name, path in (files or {".empty": _EMPTY}).items():
                 (info := tarfile.TarInfo(name)).size = path.stat().st_size
                 with path.open("rb") as source:
                     archive.addfile(info, source)
@@ -75,9 +120,9 @@ def _as_tar(files: Mapping[str, Path]) -> Iterator[Path]:
 
 
 @contextmanager
-def packed_model(model: Path, inputs: Path | None, option_sets: Iterable[Mapping[str, Any]]) -> Iterator[Path]:
+def packed_model(model: Path, inputs: Path | None, option_sets: Sequence[Mapping[str, Any]]) -> Iterator[Path]:
     files = model_files(model, inputs, option_sets)
-    with _as_tar(files) if len(files) > 1 else nullcontext(model) as path:
+    with _as_tar(files) if len(files) > 1 or model.is_dir() else nullcontext(model) as path:
         yield path
 
 

@@ -1,6 +1,6 @@
 """Runs an export on ONNX Runtime, and compares it with the results that the exporter saved from PyTorch."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -41,13 +41,13 @@ def _logits(sequence: Arrays, tokens: Arrays, state: Arrays, call: Call) -> Arra
     return np.concatenate(rows, axis=1)
 
 
-def _generated(export: Path, sequences: Sequence[Mapping[str, Array]]) -> Iterator[Array]:
+def _generated(export: Path, sequences: Sequence[Arrays], empty_state: Arrays) -> Iterator[Array]:
     files = language_files([path.name for path in export.iterdir()])
     assert files
     decoder = reference_for_export(lambda: export / files.decoder)
     assert decoder.session
     tokens: list[dict[str, Array]] = [{"input_ids": sequence["ids"]} for sequence in sequences]
-    states = [_renamed(sequence, _PAST, _PAST) for sequence in sequences]
+    states = [{name: x.repeat(len(one["ids"]), axis=0) for name, x in empty_state.items()} for one in sequences]
     if embedder := files.embedder:
         tokens = reference_for_export(lambda: export / embedder).run_all(tokens)
     if encoder := files.encoder:
@@ -76,6 +76,7 @@ def export_difference(export: Path, expected: Path) -> str | None:
         return next(filter(None, (differences_from(export / "model.onnx", [run]) for run in runs)), None)
     sequences = [dict(load_arrays(path)) for path in sorted(expected.glob("sequence_*.npz"))]
     try:
-        return next(filter(None, map(_logit_difference, sequences, list(_generated(export, sequences)))), None)
+        logits = list(_generated(export, sequences, load_arrays(expected / "empty_state.npz")))
     except EngineError as failure:
         return f"ONNX Runtime can't run it: {failure}"
+    return next(filter(None, map(_logit_difference, sequences, logits)), None)

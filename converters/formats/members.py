@@ -22,7 +22,7 @@ def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[
     With `llm`, that is the decoder's file, if the model has several.
     """
     if path.is_dir():
-        kind, names, folder = _FOLDER, list(_files_in(path)), path
+        kind, names, folder = _FOLDER, list(files_in(path)), path
     else:
         if foreign_files(listed := names_in_zip(path)):  # Qualcomm's containers are zips whose checksums are wrong.
             _choose(listed, wanted, suffixes, "zip", llm)
@@ -32,7 +32,7 @@ def model_in(path: Path, folder: Path, wanted: str | None, suffixes: Collection[
     return folder / _choose(names, wanted, suffixes, kind, llm)
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def files_in(folder: Path) -> Iterator[str]:
     """Yields the names of a folder's files, without hidden folders and the bundles that were made in it."""
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .graphs import empty_state, plain_outputs
+from .graphs import plain_outputs
 from .rope import long_rope_threshold
 from .samples import encoder_inputs, most_tokens, text_config, token_ids
 
@@ -43,13 +43,13 @@ def _sequence(model: Any, batch: int, calls: list[int], source_tokens: int) -> d
     else:
         logits = model(**inputs).logits[:, positions]
     arrays = {"ids": ids, "ends": ends, "positions": positions, "logits": logits}
-    return arrays | {f"source.{name}": x for name, x in source.items()} | empty_state(model, batch)
+    return arrays | {f"source.{name}": x for name, x in source.items()}
 
 
 def save_expected(model: Any, folder: Path) -> None:
     """Writes sequence_N.npz for a generative model, and else inputs_N.npz and outputs_N.npz."""
     long_source = min(_LONG, most_tokens(getattr(model.config, "encoder", model.config)))
-    for number, (batch, length) in enumerate([(3, _SHORT), (1, long_source)]):
+    for number, (batch, length) in enumerate([(2, _SHORT), (1, long_source)]):
         if model.can_generate():
             calls = _long_calls(model) if number else [1, 4, *_ENDING]
             np.savez(folder / f"sequence_{number}.npz", **_sequence(model, batch, calls, length))

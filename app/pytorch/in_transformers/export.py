@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .expected import save_expected
@@ -31,7 +32,8 @@ def main(place: str, out: str, expected: str) -> None:
     torch.manual_seed(0)
     save_expected(model, Path(expected))
     make_traceable(model)
-    save_graphs(model, graphs_of(model), Path(out))
+    save_graphs(model, graphs := graphs_of(model), Path(out))
+    np.savez(Path(expected, "empty_state.npz"), **graphs[-1].empty_state)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Describes a model as the graphs that the converter takes, which are functions of named tensors."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,87 +27,82 @@ class Graph:
     file: str
     function: Callable[[Tensors], Tensors]
     example: Tensors
-    open_axes: Mapping[str, Mapping[int, str]]
+    outputs: Sequence[str]
+    sequence: str = "sequence"  # The name of the tokens' axis.
+
+    def _lengths(self, name: str) -> dict[int, str]:
+        if not name.startswith(_PAST):
+            return {} if name in ("pixel_values", "input_features") else {1: _OPEN_AXIS.get(name, self.sequence)}
+        if _is_cross(name):
+            return {2: "encoder_sequence"} if "encoder_attention_mask" in self.example else {}
+        return {2: "past_sequence"} if grows(name) else {}
+
+    @property
+    def open_axes(self) -> dict[str, dict[int, str]]:
+        return {name: {0: "batch", **self._lengths(name)} for name in self.example}
+
+    @property
+    def empty_state(self) -> Tensors:
+        """A decoder's past state at the start of one sequence."""
+        own = {name: x for name, x in self.example.items() if name.startswith(_PAST) and not _is_cross(name)}
+        return {name: torch.zeros_like(x[:1, :, :0] if grows(name) else x[:1]) for name, x in own.items()}
 
 
-def _open_axes(inputs: Tensors, sequence: str) -> dict[str, dict[int, str]]:
-    def lengths(name: str) -> dict[int, str]:
-        if name.startswith(_PAST):
-            if ".encoder." in name:
-                return {2: "encoder_sequence"} if "encoder_attention_mask" in inputs else {}
-            return {2: "past_sequence"} if grows(name) else {}
-        return {} if name in ("pixel_values", "input_features") else {1: _OPEN_AXIS.get(name, sequence)}
-
-    return {name: {0: "batch", **lengths(name)} for name in inputs}
+def _is_cross(name: str) -> bool:
+    return ".encoder." in name
 
 
-def _graph(file: str, function: Callable[[Tensors], Tensors], example: Tensors, sequence: str = "sequence") -> Graph:
-    return Graph(file, function, example, _open_axes(example, sequence))
+def _pasts(cache: Any) -> Tensors:
+    return {_PAST + name: x for name, x in tensors_of(cache).items()}
 
 
-def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: x for name, x in tensors.items()}
+def _presents(cache: Any, are_cross: bool = False) -> Tensors:
+    return {_PRESENT + name: x for name, x in tensors_of(cache).items() if _is_cross(name) == are_cross}
 
 
-def _first_cache(model: Any, **inputs: Any) -> Any:
-    """Returns the cache that the model makes for itself, which shows what state each layer has."""
-    cache = next((x for x in model(**inputs, use_cache=True).values() if isinstance(x, Cache)), None)
+def _cache_in(outputs: Any) -> Any:
+    """Returns the cache that a model made for itself, which shows what state each layer has."""
+    cache = next((x for x in outputs.values() if isinstance(x, Cache)), None)
     if cache is None or not hasattr(getattr(cache, "self_attention_cache", cache), "layers"):
-        name, release = type(model).__name__, transformers.__version__
-        raise NotImplementedError(f"{name} has a cache of its own kind in transformers {release}")
+        raise NotImplementedError(f"in transformers {transformers.__version__}, it has a cache of its own kind")
     keep_all_positions(cache)
     return cache
-
-
-def empty_state(model: Any, batch: int) -> Tensors:
-    """Returns the decoder's inputs of past state, as they are at the start of a sequence."""
-    ids = token_ids(model, 1, _PAST_TOKENS)
-    if model.config.is_encoder_decoder:
-        cache = _first_cache(model, **encoder_inputs(model, 1, _SOURCE_TOKENS), decoder_input_ids=ids)
-    else:
-        cache = _first_cache(model, input_ids=ids)
-    held = {name: x[:, :, :0] if grows(name) else x for name, x in tensors_of(cache).items()}
-    return {_PAST + name: x.new_zeros(batch, *x.shape[1:]) for name, x in held.items() if ".encoder." not in name}
 
 
 def _step(model: Any, template: Any, inputs: Tensors, **arguments: Any) -> Tensors:
     cache = with_tensors(template, {name.removeprefix(_PAST): x for name, x in inputs.items()})
     parameters = inspect.signature(model.forward).parameters
     keyword = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
-    logits = model(**arguments, **{keyword: cache}, use_cache=True).logits
-    presents = {name: x for name, x in tensors_of(cache).items() if ".encoder." not in name}
-    return {"logits": logits, **_prefixed(_PRESENT, presents)}
+    return {"logits": model(**arguments, **{keyword: cache}, use_cache=True).logits, **_presents(cache)}
 
 
 def _decoder(model: Any) -> list[Graph]:
-    cache = _first_cache(model, input_ids=token_ids(model, _BATCH, _PAST_TOKENS))
+    cache = _cache_in(model(input_ids=token_ids(model, _BATCH, _PAST_TOKENS), use_cache=True))
     tokens, graphs = {"input_ids": token_ids(model, _BATCH, _NEW_TOKENS)}, []
 
     def embed(inputs: Tensors) -> Tensors:
         return {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
 
     if hasattr(model.config, "vision_config"):  # The caller puts an image's embeddings among those of the text.
-        graphs, tokens = [_graph("embed_tokens.onnx", embed, tokens)], embed(tokens)
-
+        graphs, tokens = [Graph("embed_tokens.onnx", embed, tokens, ["inputs_embeds"])], embed(tokens)
     rope, (token_input,) = LongRope(model), tokens
 
     def decode(inputs: Tensors) -> Tensors:
         rope.choose(past_length(inputs) + inputs[token_input].shape[1])
         return _step(model, cache, inputs, **{token_input: inputs[token_input]})
 
-    return [*graphs, _graph("model.onnx", decode, tokens | _prefixed(_PAST, tensors_of(cache)))]
+    return [*graphs, Graph("model.onnx", decode, tokens | _pasts(cache), ["logits", *_presents(cache)])]
 
 
 def _encoder_decoder(model: Any) -> list[Graph]:
     source, start = encoder_inputs(model, _BATCH, _SOURCE_TOKENS), token_ids(model, _BATCH, _PAST_TOKENS)
-    cache = _first_cache(model, **source, decoder_input_ids=start)
-    width = model.get_encoder()(**source)[0].shape[-1]
+    first = model(**source, decoder_input_ids=start, use_cache=True)
+    cache, width = _cache_in(first), first.encoder_last_hidden_state.shape[-1]
 
     def encode(inputs: Tensors) -> Tensors:
         """The decoder's first step projects the encoder's states. The rest of that step is dead code."""
         ids = start[:1].expand(next(iter(inputs.values())).shape[0], -1)
-        held = tensors_of(_first_cache(model, **inputs, decoder_input_ids=ids))
-        return _prefixed(_PRESENT, {name: x for name, x in held.items() if ".encoder." in name})
+        return _presents(_cache_in(model(**inputs, decoder_input_ids=ids, use_cache=True)), are_cross=True)
 
     def decode(inputs: Tensors) -> Tensors:
         batch, _, length, _ = inputs[f"{_PAST}0.encoder.key"].shape
@@ -117,8 +113,8 @@ def _encoder_decoder(model: Any) -> list[Graph]:
     example = {"input_ids": token_ids(model, _BATCH, _NEW_TOKENS)}
     example |= {"encoder_attention_mask": source["attention_mask"]} if "attention_mask" in source else {}
     return [
-        _graph("encoder_model.onnx", encode, source, "encoder_sequence"),
-        _graph("decoder_with_past_model.onnx", decode, example | _prefixed(_PAST, tensors_of(cache))),
+        Graph("encoder_model.onnx", encode, source, list(_presents(cache, are_cross=True)), "encoder_sequence"),
+        Graph("decoder_with_past_model.onnx", decode, example | _pasts(cache), ["logits", *_presents(cache)]),
     ]
 
 
@@ -130,6 +126,8 @@ def plain_outputs(model: Any, inputs: Tensors) -> Tensors:
 
 
 def graphs_of(model: Any) -> list[Graph]:
+    """A generative model's decoder comes last."""
     if model.can_generate():
         return _encoder_decoder(model) if model.config.is_encoder_decoder else _decoder(model)
-    return [_graph("model.onnx", lambda x: plain_outputs(model, x), encoder_inputs(model, _BATCH, _SOURCE_TOKENS))]
+    function, example = partial(plain_outputs, model), encoder_inputs(model, _BATCH, _SOURCE_TOKENS)
+    return [Graph("model.onnx", function, example, list(function(example)))]

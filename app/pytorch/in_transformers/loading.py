@@ -28,6 +28,8 @@ def load(place: dict[str, Any]) -> Any:
     keywords = {"revision": place.get("revision", "main"), "trust_remote_code": False}
     keywords |= {"gguf_file": place["gguf"]} if place["gguf"] else {}
     config = transformers.AutoConfig.from_pretrained(place["weights"], **keywords)
+    if place["gguf"] and hasattr(transformers, "GgufConfig"):  # transformers 5 would keep the blocks, for its kernels.
+        keywords["quantization_config"] = transformers.GgufConfig(dequantize=True)
     model, found = _model_class(config, bool(place["gguf"])).from_pretrained(
         place["weights"], dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **keywords
     )

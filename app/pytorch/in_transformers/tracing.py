@@ -74,7 +74,7 @@ def _traced(model: Any, graph: Graph, weights: _WeightFile) -> onnx.ModelProto:
         tuple(graph.example.values()),
         written,
         input_names=list(graph.example),
-        output_names=list(graph.function(graph.example)),
+        output_names=list(graph.outputs),
         dynamic_axes=graph.open_axes,
         opset_version=_OPSET,
         dynamo=False,

@@ -3,6 +3,7 @@
 const BLOCK = 512;
 const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tflite|lite|tosa)$/i;
 const SAMPLE_SUFFIX = /\.(jpe?g|png|hei[cf]|avif|webp|bmp|gif|tiff?|ppm|wav|np[yz]|txt)$/i;
+const OTHER_WEIGHTS = /\.(safetensors|gguf|h5|msgpack|pt|pth)$|^pytorch_model.*\.bin$/i;
 const encoder = new TextEncoder();
 
 // A GNU tar header. Each field is at its byte offset.
@@ -35,6 +36,15 @@ function tar(files, name) {
 export function packed(files) {
   const names = files.map((file) => file.name).sort();
   return files.length === 1 ? files[0] : tar(files, names.find((name) => MODEL_SUFFIX.test(name)) ?? names[0]);
+}
+
+// A folder's hidden files and its weights for other frameworks are not sent.
+export function packedFolder(files) {
+  const isUnused = (file) => OTHER_WEIGHTS.test(file.name) || file.webkitRelativePath.includes("/.");
+  const hasModel = files.some((file) => MODEL_SUFFIX.test(file.name));
+  // Without a model, the names are enough for the server to say what the folder is.
+  const sent = hasModel ? files.filter((file) => !isUnused(file)) : files.map((file) => new File([], file.name));
+  return tar(sent, files[0].webkitRelativePath.split("/")[0]);
 }
 
 // Of a folder, only the photographs, sounds, texts and arrays are sent.

@@ -7,7 +7,7 @@ import { shape } from "../format.js";
 import { Loaded, useAction, useResource, useSettled } from "../loading.js";
 import { html, useMemo, useRef, useState } from "../view.js";
 import { ActionButton, Link, Section, Table } from "../widgets.js";
-import { packed, packedSamples } from "./archive.js";
+import { packed, packedFolder, packedSamples } from "./archive.js";
 import { OptionFields, SizeFields } from "./fields.js";
 import { ALL, chosenOptions, chosenSizes, optionsByScope } from "./options.js";
 import { chosenTargets, Targets } from "./targets.js";
@@ -141,5 +141,6 @@ export function ConvertPage({ query }) {
     <${DropZone} onFiles=${(files) => model.send(packed(files))}>
       Drop a model here: ONNX, TFLite, StableHLO or TOSA. If its weights are in other files, drop them with it, or as a zip or tar.
     <//>
+    <p><label>Or choose the folder of an export <${FileInput} webkitdirectory onFiles=${(files) => model.send(packedFolder(files))} /></label></p>
     ${model.progress || (query.model && html`<${Loaded} resource=${known}>${form}<//>`)}`;
 }
