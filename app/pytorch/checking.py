@@ -13,7 +13,7 @@ from converters.formats.exports import language_files
 from converters.formats.npz import load_arrays
 from converters.ir import Array
 from converters.pipeline.comparing import differences_from
-from converters.verify.prompt_scenario import _IN_FLOAT32
+from converters.verify.prompt_scenario import IN_FLOAT32
 from converters.verify.prompts import centered
 
 _PAST, _PRESENT, _SOURCE = "past_key_values.", "present.", "source."
@@ -63,7 +63,7 @@ def _generated(export: Path, sequences: Sequence[Arrays], empty_state: Arrays) -
 def _logit_difference(sequence: Arrays, logits: Array) -> str | None:
     actual, expected = centered(logits, like=sequence["logits"]), centered(sequence["logits"])
     errors, peaks = np.abs(actual - expected).max(axis=(0, 2)), np.abs(expected).max(axis=(0, 2))
-    if (is_close := errors <= _IN_FLOAT32 * peaks).all():
+    if (is_close := errors <= IN_FLOAT32 * peaks).all():
         return None
     first = int(is_close.argmin())
     where = f"at position {sequence['positions'][first]} of {sequence['ends'][-1]}"

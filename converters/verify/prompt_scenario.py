@@ -40,7 +40,7 @@ from converters.verify.seeded import SEED
 _MOST_TEXTS = 4  # A folder may hold hundreds, for the quantizer. Arrays are one sample, whose prompts all count.
 _AFTER_A_RESET = 2
 # These are shares of the logits' range. docs/language-models.md has the errors that were measured.
-_IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
+IN_FLOAT32, _IN_FLOAT16 = 2e-4, 1e-2
 
 
 class _DecoderModel(BoundModel):
@@ -95,7 +95,7 @@ def logit_judge(decoder: Decoder, has_halves: bool, given: Tolerance | None = No
     elif has_halves or any(cache.dtype == F16 for cache in decoder.inputs.caches.values()):
         relative, reason = _IN_FLOAT16, "the default for logits with float16 on either side"
     else:
-        relative, reason = _IN_FLOAT32, "the default for logits in float32"
+        relative, reason = IN_FLOAT32, "the default for logits in float32"
     tolerance = Tolerance(relative=relative, near_zero="peak", reason=f"{reason}, centered on their median")
     return LogitJudge(Graph({}, {}), tolerance, logits=decoder.logits)
 
