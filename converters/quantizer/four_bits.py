@@ -6,6 +6,7 @@ from functools import partial
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.reference import Arrays
 from converters.importers.bound_model import BoundModel
+from converters.passes.experts import raise_experts
 from converters.quantizer import findings
 from converters.quantizer.added_samples import at_other_sizes, split
 from converters.quantizer.export import ExportedSource, QuantizerJob, QuantizerResult, export
@@ -75,7 +76,9 @@ def pack_weights(job: QuantizerJob) -> QuantizerResult:
     checked = (sampler.completed(known) if given else known).samples
     resized = at_other_sizes(module, samples[:1], source.references[0]) if not module.seed else []
     require_same_results(source, module, legal_form(module.main), [*checked, *resized], job.simulator)
-    results = export(job, quantized, packer.packed, samples, partial(loss.worst, expected=expected))
+    results = export(
+        job, quantized, lambda x: packer.packed(raise_experts(x)), samples, partial(loss.worst, expected=expected)
+    )
     noises = loss.noises(results, expected)
     summary = summary_of(job, packer, max(noises.values(), default=0), len(calibration), count)
     job.recorder.diagnostics += findings.loss_diagnostics(noises, summary, job.compiler.options, takes_floats=True)

@@ -15,7 +15,7 @@ from converters.ir import Array, Graph, Origin, Value, constant, ops
 from converters.ir.builder import building
 from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
-from converters.ir.symbols import example_of, static
+from converters.ir.symbols import example_of
 from converters.ir.types import F16, F32, U8
 from converters.options import KEPT_FLOAT
 from converters.passes.blocks import are_equal
@@ -59,6 +59,8 @@ def _is_function_of_position(table: Array) -> bool:
 def _weights_of(op: Value) -> Array | None:
     if op.prim is ops.gather and op.attrs["axis"] == 0 and _is_stored_matrix(table := op.operands[0]):
         return None if table.static_shape[1] % BLOCK or _is_function_of_position(table.array) else table.array
+    if op.prim is ops.project_by_expert:
+        return weights.array if _is_stored_matrix(weights := ops.matrix_of(op)[0]) else None
     if op.prim is not ops.matmul:
         return None
     left, right = op.operands
@@ -79,11 +81,19 @@ def _last_layers(graph: Graph) -> Iterator[Value]:
             yield from _last_layers(region)
 
 
-def _why_float(matrix: Matrix, is_kept: Callable[[Origin], bool]) -> str | None:
+def _routers(graph: Graph) -> set[Value]:
+    """Returns the products whose results choose experts, among the other ops on the way."""
+    choices = [op.operands[2] for op in graph.all_ops if op.prim is ops.project_by_expert]
+    return set(in_order(choices, stop=lambda op: ops.multiply_adds(op) is not None))
+
+
+def _why_float(matrix: Matrix, is_kept: Callable[[Origin], bool], routers: set[Value]) -> str | None:
     if any(is_kept(origin) for op in matrix.readers for origin in op.origins):
         return KEPT_FLOAT if len(matrix.readers) == 1 else f"{KEPT_FLOAT}, or a node with the same weights"
     if all(op.prim is ops.gather for op in matrix.readers) and len(matrix.weights) < _LEAST_WORDS:
         return "it is a small table"
+    if any(op in routers and op.prim is ops.matmul for op in matrix.readers):
+        return "it chooses experts, and a small error would choose others"
     if matrix.weights.shape[1] < BLOCK:
         return "its rows are shorter than a block"
     return None if np.isfinite([matrix.weights.min(), matrix.weights.max()]).all() else "a weight is not finite"
@@ -110,9 +120,9 @@ class WeightPacker:
                     self.matrices.append(matrix := Matrix(weights))
                 matrix.readers.append(op)
                 self._matrix_of[op] = matrix
-        last = {op for op in _last_layers(graph) if op.prim is ops.matmul}
+        last, routers = {op for op in _last_layers(graph) if op.prim is ops.matmul}, _routers(graph)
         for matrix in self.matrices:
-            matrix.reason = _why_float(matrix, is_kept)
+            matrix.reason = _why_float(matrix, is_kept, routers)
             matrix.bits = None if matrix.reason else 4
             # With this layer in 4 bits, DistilGPT-2 is 20 times as far from its float self.
             if matrix.bits and len(matrix.weights) >= _LEAST_WORDS and not last.isdisjoint(matrix.readers):
@@ -173,8 +183,10 @@ class WeightPacker:
 def _with_blocks(op: Value, new: Mapping[Value, Value], blocks: Sequence[Value], bits: int) -> Value:
     if op.prim is ops.gather:
         return ops.block_rows(new[op.operands[1]], *blocks, bits=bits, dtype=op.dtype)
+    if op.prim is ops.project_by_expert:
+        x, used, chosen = (new[operand] for operand in op.operands[:3])
+        return op.with_operands(ops.in_whole_blocks(x, BLOCK), used, chosen, *blocks, bits=bits)
     is_on_the_right = _is_stored_matrix(op.operands[1])
     rows = new[op.operands[0]] if is_on_the_right else new[op.operands[1]].transpose((1, 0))
-    rows = ops.pad_axis(rows, rows.rank - 1, 0, -static(rows.shape[-1]) % BLOCK, 0)
-    product = ops.projection(rows, blocks, bits)
+    product = ops.projection(ops.in_whole_blocks(rows, BLOCK), blocks, bits)
     return product if is_on_the_right else product.transpose((1, 0))

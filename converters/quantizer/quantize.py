@@ -1,10 +1,12 @@
 """The quantizer's entry point."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import EngineError
 from converters.importers.decoder import Decoder
+from converters.passes.experts import raise_experts
 from converters.quantizer.activations import quantize_activations
 from converters.quantizer.export import QuantizerJob, QuantizerResult
 from converters.quantizer.four_bits import pack_weights
@@ -17,6 +19,7 @@ def quantize(job: QuantizerJob, decoder: Decoder | None, folder: Path) -> Quanti
     try:
         if is_calibrated:
             return quantize_activations(job)
+        job = replace(job, module=job.module.map(raise_experts))
         return pack_decoder_weights(job, decoder, folder) if decoder else pack_weights(job)
     except EngineError as failure:
         message = f"The model can't be run {'for calibration' if is_calibrated else 'to measure the loss'}: {failure}"

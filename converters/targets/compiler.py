@@ -22,6 +22,7 @@ from converters.passes import Pass, PassGroup, reporting, rewriting
 from converters.passes.blocks import expand_blocks, has_blocks, pack_blocks, tie_embeddings
 from converters.passes.constant_scatters import join_constant_scatters
 from converters.passes.drop_unused_results import drop_unused_results
+from converters.passes.experts import has_gathered_experts, raise_experts
 from converters.passes.fold_batch_norm import fold_batch_norm
 from converters.passes.fold_pixel_arithmetic import fold_pixel_arithmetic
 from converters.passes.grid_samples import expand_grid_samples
@@ -154,7 +155,8 @@ class Compiler(ABC, Generic[TargetOptions]):
             [rewriting(pack_blocks), rewriting(tie_embeddings)] if self.keeps_blocks else [rewriting(expand_blocks)]
         )
         may_have_blocks = has_blocks(imported) or ops.is_quantized(imported)
-        stages = [PassGroup("simplify", [*blocks * may_have_blocks, *self.simplifying_passes()])]
+        experts = [rewriting(raise_experts)] * (self.keeps_blocks and has_gathered_experts(imported))
+        stages = [PassGroup("simplify", [*experts, *blocks * may_have_blocks, *self.simplifying_passes()])]
         if self.quantized_io or ops.is_quantized(imported):
             # `quantize` works in float32, between casts from and to the model's own type.
             edges = reporting(drop_float_edges, through_casts=bool(self.options.quantize) or not self.takes_floats)

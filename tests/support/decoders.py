@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto
 
+from tests.support.mixtures import Mixture, mixture_of_experts
 from tests.support.models import Net
 
 MS = {"domain": "com.microsoft"}
@@ -35,6 +36,7 @@ class Shape:
     interleaved: bool = False  # Not where it is written out.
     dtype: type = np.float32
     like_gpt2: bool = False  # Layer norms, biases and a GELU.
+    mixture: Mixture | None = None  # It takes the place of each feed-forward layer.
     offset: float = 0  # It is added to the embeddings, and a layer norm takes it off again.
     flaw: str | None = None  # Where it is written out: what makes it no decoder that `llm` takes.
 
@@ -90,6 +92,10 @@ class _Builder:
 
     def feed_forward(self, x):
         shape, net = self.shape, self.net
+        if mixture := shape.mixture:
+            router = self.number(self._random.standard_normal((shape.hidden, mixture.experts)) / np.sqrt(shape.hidden))
+            logits = net.Reshape(net.MatMul(x, router, name=f"router{next(self._seeds)}"), [-1, mixture.experts])
+            return mixture_of_experts(net, x, logits, shape.hidden, mixture, self._random)
         gate = self.dense(x, shape.inner, shape.hidden)
         if shape.like_gpt2:
             return self.dense(net.Gelu(gate), shape.hidden, shape.inner)

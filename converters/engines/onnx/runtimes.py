@@ -22,6 +22,7 @@ from converters.formats.onnx.bfloat16 import as_float32
 from converters.formats.onnx.file import OnnxFile
 from converters.formats.onnx.functions import expand_group_norms, is_group_norm
 from converters.formats.onnx.loading import OLDEST_OPSET, all_graphs, all_nodes, domain_of
+from converters.formats.onnx.mixtures import is_restated_mixture, restate_mixtures
 from converters.formats.onnx.ordering import main_order
 from converters.ir import Array
 
@@ -33,12 +34,16 @@ def references_for(file: OnnxFile, model: onnx.ModelProto, has_bfloat16: bool) -
     has_integer_products = any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node)
     takes_shortcuts = bool(_accuracy_levels(model))
     has_group_norms = any(map(is_group_norm, all_nodes(model)))
-    as_it_is = not (file.edits or has_group_norms or has_bfloat16 or has_integer_products or takes_shortcuts)
+    has_mixtures = any(map(is_restated_mixture, all_nodes(model)))
+    lacks_kernels = has_group_norms or has_mixtures or has_bfloat16
+    as_it_is = not (file.edits or lacks_kernels or has_integer_products or takes_shortcuts)
     name = f"ONNX Runtime {version('onnxruntime')}"
     if has_bfloat16:
         name += ", in float32 with the model's casts to bfloat16: it has no kernels for that type"
     if has_group_norms:
         name += ", with GroupNorm in standard operators: it has that kernel only for GPUs"
+    if has_mixtures:
+        name += ", with mixtures of experts in the form that its CPU kernels compute exactly"
     if takes_shortcuts:
         name += ", with MatMulNBits at full accuracy"
 
@@ -85,8 +90,8 @@ def _run_caller(session: "onnxruntime.InferenceSession", caller: Callable[[Call]
 
 
 def _accuracy_levels(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
-    """Returns the attributes that let MatMulNBits round its activations, though it means the exact product."""
-    products = (node for node in all_nodes(model) if node.op_type == "MatMulNBits")
+    """Returns the attributes that let MatMulNBits and QMoE round their activations, though they mean exact products."""
+    products = (node for node in all_nodes(model) if node.op_type in ("MatMulNBits", "QMoE"))
     return [x for node in products for x in node.attribute if x.name == "accuracy_level" and x.i > 1]
 
 
@@ -176,6 +181,7 @@ def _mended(file: OnnxFile, has_bfloat16: bool) -> bytes:
         as_float32(model)
     without_wrapping_sums(model, file.path.parent)
     with_unsigned_weights(model)
+    restate_mixtures(model)
     for level in _accuracy_levels(model):
         level.i = 0
     return bytes(model.SerializeToString())

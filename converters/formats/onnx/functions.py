@@ -1,7 +1,7 @@
 """Gives custom operators their meaning: from the user's file of functions, or for a runtime that lacks them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,16 +41,29 @@ def add_functions(model: onnx.ModelProto, functions: Sequence[bytes]) -> None:
             )
 
 
-def _group_norm_nodes(node: onnx.NodeProto, element_type: int) -> list[onnx.NodeProto]:
-    given, nodes = {x.name: helper.get_attribute_value(x) for x in node.attribute}, list[onnx.NodeProto]()
+class Expansion:
+    """Collects the nodes that replace one node."""
 
-    def add(op: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(op, inputs, [name := f"{node.output[0]}/group norm {len(nodes)}"], **attributes))
+    def __init__(self, node: onnx.NodeProto) -> None:
+        self._output, self._nodes = node.output[0], list[onnx.NodeProto]()
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{self._output}/part {len(self._nodes)}"
+        self._nodes.append(helper.make_node(op, inputs, [name], **attributes))
         return name
 
-    def known(values: object, dtype: type = np.int64) -> str:
-        return add("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
+    def known(self, values: object, dtype: type = np.int64) -> str:
+        return self.add("Constant", value=numpy_helper.from_array(np.array(values, dtype)))
 
+    def finished(self) -> list[onnx.NodeProto]:
+        """Returns the nodes, of which the last gives the replaced node's output."""
+        self._nodes[-1].output[0] = self._output
+        return self._nodes
+
+
+def _group_norm_nodes(node: onnx.NodeProto, element_type: int) -> list[onnx.NodeProto]:
+    given, new = {x.name: helper.get_attribute_value(x) for x in node.attribute}, Expansion(node)
+    add, known = new.add, new.known
     x, gamma, beta = (add("Cast", name, to=TensorProto.FLOAT) for name in node.input)
     groups, is_last = given["groups"], given.get("channels_last", 1)
     x = add("Transpose", x, perm=[0, 3, 1, 2]) if is_last else x
@@ -62,8 +75,7 @@ def _group_norm_nodes(node: onnx.NodeProto, element_type: int) -> list[onnx.Node
     y = add("Add", add("Mul", add("Reshape", y, add("Shape", x)), gamma), beta)
     y = add("Mul", y, add("Sigmoid", y)) if given.get("activation") else y
     add("Cast", add("Transpose", y, perm=[0, 2, 3, 1]) if is_last else y, to=element_type)
-    nodes[-1].output[0] = node.output[0]
-    return nodes
+    return new.finished()
 
 
 def is_group_norm(node: onnx.NodeProto) -> bool:
@@ -72,16 +84,23 @@ def is_group_norm(node: onnx.NodeProto) -> bool:
 
 def expand_group_norms(model: onnx.ModelProto) -> None:
     """Writes ONNX Runtime's GroupNorm in standard operators, since it has that kernel only for GPUs."""
+    expand_nodes(model, is_group_norm, _group_norm_nodes)
+
+
+def expand_nodes(
+    model: onnx.ModelProto,
+    matches: Callable[[onnx.NodeProto], bool],
+    expand: Callable[[onnx.NodeProto, int], list[onnx.NodeProto]],
+) -> None:
+    """Replaces each matching node. `expand` also gets the element type of its first input, which is a float."""
     floats = TensorProto.FLOAT, TensorProto.FLOAT16
     for graph in reversed(all_graphs(model)):
-        if any(map(is_group_norm, graph.node)):
+        if any(map(matches, graph.node)):
             types = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.value_info, *graph.output)}
             weights = [x.data_type for x in graph.initializer if len(x.dims) > 1]
             usual = next((x for x in (*weights, *types.values()) if x in floats), TensorProto.FLOAT)
             nodes = [
-                new
-                for x in graph.node
-                for new in (_group_norm_nodes(x, types.get(x.input[0]) or usual) if is_group_norm(x) else [x])
+                new for x in graph.node for new in (expand(x, types.get(x.input[0]) or usual) if matches(x) else [x])
             ]
             graph.node.extend(nodes)
             del graph.node[: len(graph.node) - len(nodes)]

@@ -18,8 +18,8 @@ from converters.ir.graph import Value
 from converters.ir.ops.composites import layer_norm, rms_norm
 from converters.ir.ops.elementwise import clip
 from converters.ir.ops.linear import batched_matmul
-from converters.ir.ops.movement import full, gather, iota
-from converters.ir.symbols import LARGEST, guard_equal, is_symbolic
+from converters.ir.ops.movement import full, gather, iota, pad_axis
+from converters.ir.symbols import LARGEST, guard_equal, is_symbolic, static
 from converters.ir.types import F32, I32, U8, Array, DType, TensorType, is_float, is_integer, require
 
 BLOCK_BITS = (4, 8)
@@ -57,6 +57,11 @@ def real_matrix(matrix: Sequence[Array], bits: int | None) -> Array:
     packed, scales, zeros = matrix
     fields = packed if bits == 8 else np.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape, -1)
     return np.asarray((fields.astype(F32) - zeros[..., None]) * scales[..., None]).reshape(len(packed), -1)
+
+
+def in_whole_blocks(x: Value, block: int) -> Value:
+    """Pads the rows of `x` with zeros, to the depth of a matrix in such blocks."""
+    return pad_axis(x, x.rank - 1, 0, -static(x.shape[-1]) % block, 0)
 
 
 def matrix_shape(matrix: Sequence[Value], bits: int | None) -> tuple[int, int]:

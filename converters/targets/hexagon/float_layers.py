@@ -35,10 +35,6 @@ def _planes(weights: Array) -> list[Value]:
     return [constant(packed.reshape(*shape, LANES)), constant(scales.reshape(shape)), ops.full(shape, _ZERO, U8)]
 
 
-def _in_whole_blocks(x: Value) -> Value:
-    return ops.pad_axis(x, x.rank - 1, 0, -x.static_shape[-1] % LANES, 0)
-
-
 def _sum_of_planes(products: Value) -> Value:
     outputs = products.static_shape[-1] // _PLANES
     low, middle, high = (products[..., plane * outputs : (plane + 1) * outputs] for plane in range(_PLANES))
@@ -64,7 +60,7 @@ def _by_bands(x: Value, weights: Array) -> Value | None:
 def _dense_layer(x: Value, weights: Array, used: Value | None = None) -> Value:
     if (filtered := _by_bands(x, weights)) is not None:
         return filtered
-    return _sum_of_planes(ops.projection(_in_whole_blocks(x), _planes(weights[None]), 8, used))
+    return _sum_of_planes(ops.projection(ops.in_whole_blocks(x, LANES), _planes(weights[None]), 8, used))
 
 
 def _has_float_weights(op: Value) -> bool:
@@ -93,7 +89,7 @@ def _on_vectors(op: Value, x: Value, *others: Value) -> Value:
         return _dense_layer(x, others[2].array, others[0])
     used, chosen, weights = others
     planes = _planes(weights.array.reshape(op.attrs["experts"], op.static_shape[-1], -1))
-    return _sum_of_planes(op.with_operands(_in_whole_blocks(x), used, chosen, *planes, bits=8))
+    return _sum_of_planes(op.with_operands(ops.in_whole_blocks(x, LANES), used, chosen, *planes, bits=8))
 
 
 def vectorize_float_layers(module: Module, context: PassContext) -> Module:

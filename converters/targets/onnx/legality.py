@@ -137,6 +137,15 @@ def has_form(op: Value) -> bool:
 LEGALITY = Legality("ONNX", lambda op: None if has_form(op) else f"this form of {op.prim} does not exist")
 
 
+@LEGALITY.rule(ops.project_by_expert)
+def _all_experts_at_once(op: Value) -> Value | None:
+    """Keeps the weights packed, in one MatMulNBits. ONNX has no product with a chosen matrix, so it computes all."""
+    if not _has_plain_blocks(op):
+        return None
+    x, _, chosen, *matrix = op.operands
+    return ops.chosen_results(ops.projection(x, matrix, op.attrs["bits"]), chosen, op.attrs["experts"])
+
+
 @LEGALITY.rule(ops.bitcast)
 def _bitcast_of_integers(op: Value) -> Value | None:
     (x,) = op.operands

@@ -18,7 +18,6 @@ _ALWAYS = {
     ops.layer_norm: Schedule("layer_norm", reductions.layer_norm),
     ops.pool: Schedule("pool", reductions.pool),
     ops.project: Schedule("projection", projection.projection),
-    ops.project_by_expert: Schedule("experts", projection.projection),
     ops.rms_norm: Schedule("rms_norm", reductions.rms_norm),
     ops.scatter: Schedule("scatter", ordering.scatter, by_texel=False),
     ops.softmax: Schedule("softmax", reductions.softmax),
@@ -32,6 +31,10 @@ def schedule_for(op: Value) -> Schedule | None:
         return Schedule("reduce", reductions.reduce) if count >= _WORTH_A_GROUP else None
     if op.prim is ops.cached_attention:
         return None if op.operands[0].static_shape[2] % LANES else Schedule("cached_attention", caches.attention)
+    if op.prim is ops.project_by_expert:
+        return (
+            None if op.operands[0].static_shape[2] % ops.BLOCK_MULTIPLE else Schedule("experts", projection.projection)
+        )
     if op.prim not in (ops.conv, ops.matmul):
         return _ALWAYS.get(op.prim)
     if not is_float(op.dtype) and not ops.is_byte(op.operands[0].dtype):

@@ -107,6 +107,13 @@ def language_kernels() -> list[KernelRecord]:
         ),
         KernelRecord(
             "projection.h",
+            "expert_projection",
+            ("in", "used", "chosen", *tiles, "out", "scratch"),
+            lambda op: op.prim is ops.project_by_expert and op.attrs["bits"] is not None,
+            partial(projection.expert_projection, tiler=tiler),
+        ),
+        KernelRecord(
+            "projection.h",
             "block_rows",
             ("indices", *tiles, "out"),
             _is(ops.block_rows),
