@@ -42,6 +42,7 @@ Calibration = Literal["minmax", "percentile", "mse"]
 DEFAULT_MIN_SNR_DB = 25
 DEFAULT_MAX_KL, DEFAULT_KL_FOR_AUTO = 0.3, 0.03
 KEPT_FLOAT = "keep_float names it"  # The report's reason.
+ALL_SIGNATURES = "*"
 DEFAULT_CONTEXT, DEFAULT_PREFILL_CHUNK, DEFAULT_SOURCE_LENGTH = 2048, 32, 512
 
 
@@ -88,7 +89,9 @@ class Options(BaseModel):
         examples=[{"sequence_length": 512}],
     )
     archive_member: Annotated[str | None, _SELECTS_MODEL] = Field(
-        None, description="Which file of a folder, a zip or a tar to convert, if it has several."
+        None,
+        description="Which file of a folder, a zip or a tar to convert, if it has several. Several, with commas "
+        "between them, become the entry points of one bundle.",
     )
     signature: Annotated[str | None, _SELECTS_MODEL] = Field(
         None,

@@ -1,5 +1,6 @@
 """report.json: what a conversion did, and what it found."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,12 +8,19 @@ from pydantic import BaseModel, Field
 
 from converters.diagnostics import Code, Diagnostic
 from converters.manifest import Artifact, BundleFacts
-from converters.manifest.language import DECODE
+from converters.manifest.language import DECODE, PREFILL
 from converters.version import __version__
 
 REPORT_NAME = "report.json"
 # A cost is that of a model's only entry point, or of a language model's `decode`.
-COSTED_ENTRIES, ONE_TOKEN = (None, DECODE), ", for one decoded token"
+ONE_TOKEN, _ONE_CALL_OF_EACH = ", for one decoded token", ", for one call of each entry point"
+
+
+def costed(entries: Collection[str]) -> tuple[Collection[str | None], str]:
+    """Returns the entry points that a cost counts, with None for the only one, and the words that say so."""
+    if PREFILL in entries and DECODE in entries:
+        return [DECODE], ONE_TOKEN
+    return [None, *entries], _ONE_CALL_OF_EACH * (len(entries) > 1)
 
 
 QuantizationForm = Literal["qdq", "qoperator", "dynamic", "integer", "weights"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from converters.diagnostics import ConversionError
 from converters.formats.exports import language_files
-from converters.formats.members import files_in, model_in
+from converters.formats.members import files_in, models_in
 from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files, stays_in_folder
 from converters.formats.recognition import MODEL_SUFFIXES
 from converters.formats.sample_files import SUFFIXES, sample_files
@@ -74,14 +74,15 @@ def _folder_files(folder: Path, inputs: Path | None, option_sets: Sequence[Mappi
     files: dict[str, Path] = {}
     for options in option_sets:
         try:
-            model = model_in(folder, folder, options.get("archive_member"), MODEL_SUFFIXES, bool(options.get("llm")))
+            paths = models_in(folder, folder, options.get("archive_member"), MODEL_SUFFIXES, bool(options.get("llm")))
         except ConversionError:  # The server refuses that job for the same reason, and needs only names to do so.
             names = sorted(files_in(folder))
             models = [name for name in names if name.lower().endswith(MODEL_SUFFIXES)]
             files = dict.fromkeys((models or names)[:_MOST_NAMES], _EMPTY) | files
         else:
-            own, home = {model.name: model, **_files_beside(model, inputs, [options])}, model.parent.relative_to(folder)
-            files |= {(home / name).as_posix(): path for name, path in own.items()}
+            for model in paths:
+                own = {model.name: model, **_files_beside(model, inputs, [options])}
+                files |= {(model.parent.relative_to(folder) / name).as_posix(): path for name, path in own.items()}
     return files
 
 

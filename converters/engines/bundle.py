@@ -18,6 +18,7 @@ from converters.ir import Array, DType, TensorType, constant, ops
 from converters.ir.module import MAIN
 from converters.ir.types import BF16, F32, Scalar, converted, is_float
 from converters.manifest import Manifest, TensorInfo
+from converters.options import suggestion
 
 
 def artifact_type(info: TensorInfo) -> TensorType:
@@ -90,15 +91,36 @@ class Bundle:
     def run(self, inputs: Arrays) -> dict[str, Array]:
         return self.run_all([inputs])[0]
 
-    def run_all(self, samples: Sequence[Arrays]) -> list[dict[str, Array]]:
-        """Runs a bundle of one entry point on a user's arrays. Raises ConversionError if they don't fit."""
-        calls, results = [EntryCall(MAIN, self.fitted(with_seed(x, self.manifest.seed))) for x in samples], []
-        for call, outputs in zip(calls, self.run_padded(list(map(self.padded, calls)))[0], strict=True):
-            self._require_no_overflow(outputs)
-            if (result := self._result(call, outputs)).failure:
-                raise ConversionError(result.failure)
-            results.append(result.outputs)
-        return results
+    def run_all(self, samples: Sequence[Arrays], entry: str = MAIN) -> list[dict[str, Array]]:
+        """Runs a user's arrays in order, from the initial state on. Raises ConversionError if they don't fit."""
+        calls = [self._users_call(entry, sample) for sample in samples]
+        return list(map(self._users_outputs, calls, self.run_padded(list(map(self.padded, calls)))[0]))
+
+    def _users_call(self, entry: str, inputs: Arrays) -> EntryCall:
+        return EntryCall(entry, self.fitted(with_seed(inputs, self.manifest.seed), entry))
+
+    def _users_outputs(self, call: EntryCall, outputs: Arrays) -> dict[str, Array]:
+        self._require_no_overflow(outputs)
+        if (result := self._result(call, outputs)).failure:
+            raise ConversionError(result.failure)
+        return result.outputs
+
+    def entry_named(self, name: str | None) -> str:
+        """Returns the entry point that a user asks for. Only a bundle with several needs a name."""
+        entries = self.manifest.entries
+        if name in entries or (name is None and len(entries) == 1):
+            return name or next(iter(entries))
+        message = f'The bundle has no entry point "{name}".' if name else f"The bundle has {len(entries)} entry points."
+        hint = suggestion(name, entries) if name else f"Name one (--entry, or `entry`): {', '.join(entries)}."
+        raise ConversionError(error(Code.INVALID_OPTION, message, hint))
+
+    def inputs_of(self, entry: str) -> list[TensorInfo]:
+        """Returns the inputs of one entry point, by the source's names and at their own shapes."""
+        if len(self.manifest.entries) == 1:
+            return self.manifest.inputs
+        point, infos = self.manifest.entries[entry], {info.name: info for info in self.manifest.inputs}
+        own = point.inputs.items()
+        return [infos[name].model_copy(update={"name": point.source_name(name), "shape": x}) for name, x in own]
 
     def run_calls(self, calls: Sequence[EntryCall], for_verdict: bool = False) -> tuple[list[CallResult], Run]:
         """Makes the calls in order. Also returns the run itself, for what the engine measured."""
@@ -112,13 +134,14 @@ class Bundle:
         return list(map(self._by_name, run.outputs)), run
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
-        """Keeps the artifact loaded, for calls that depend on the results of earlier ones."""
+    def session(self, checks_calls: bool = False) -> Iterator[Session]:
+        """Keeps the artifact loaded, for calls that depend on earlier ones. `checks_calls` does as `run_all` does."""
         with self.engine.session(list(map(artifact_type, self.manifest.outputs))) as run_engine:
 
             def call(entry: str, inputs: Arrays) -> dict[str, Array]:
-                outputs = run_engine(self.arguments(self.padded(EntryCall(entry, inputs))))
-                return self._result(EntryCall(entry, inputs), self._by_name(outputs)).outputs
+                made = self._users_call(entry, inputs) if checks_calls else EntryCall(entry, inputs)
+                outputs = self._by_name(run_engine(self.arguments(self.padded(made))))
+                return self._users_outputs(made, outputs) if checks_calls else self._result(made, outputs).outputs
 
             yield call
 
@@ -177,9 +200,9 @@ class Bundle:
             message = f"On these inputs, the 64-bit integers of {nodes} may need more than the artifact's 32 bits."
             raise ConversionError(error(Code.UNREPRESENTABLE_VALUE, message, "Use a target that keeps 64-bit types."))
 
-    def fitted(self, inputs: Arrays) -> dict[str, Array]:
+    def fitted(self, inputs: Arrays, entry: str = MAIN) -> dict[str, Array]:
         """Casts a user's arrays to the source's types. Raises ConversionError if they don't fit."""
-        infos, padding = self.manifest.inputs, self.manifest.padding
+        infos, padding = self.inputs_of(entry), self.manifest.padding
         in_bfloat16 = {info.name for info in infos if info.dtype == BF16.name}
         types = {
             info.name: Wanted(

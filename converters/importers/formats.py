@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.members import model_in
+from converters.formats.members import models_in
 from converters.formats.recognition import foreign_format, head_of, is_jax_export, mlir_dialects
 from converters.importers.source import Cut, FileSource
 
@@ -78,10 +78,10 @@ FORMATS = [
 
 
 @contextmanager
-def unpacked(upload: Path, member: str | None, llm: bool = False) -> Iterator[Path]:
-    """Yields the model's file. The upload is that file, a folder, or an archive, which is unpacked first."""
+def unpacked(upload: Path, member: str | None, llm: bool = False) -> Iterator[list[Path]]:
+    """Yields the model's file, or one for each entry point. The upload is a file, a folder or an archive."""
     with tempfile.TemporaryDirectory() as folder:
-        yield model_in(upload, Path(folder), member, {suffix for one in FORMATS for suffix in one.suffixes}, llm)
+        yield models_in(upload, Path(folder), member, {suffix for one in FORMATS for suffix in one.suffixes}, llm)
 
 
 def find_format(path: Path) -> Format:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from converters.diagnostics import Code, Diagnostic, first_few, warning
-from converters.engines.reference import Arrays
+from converters.engines.reference import Arrays, Reference
 from converters.importers.source import FileSource, Source
 from converters.ir import Array
 from converters.options import Options, suggestion
@@ -38,6 +38,17 @@ class State:
 
     def written_in(self, outputs: Arrays) -> dict[str, Array]:
         return {pair.input: np.asarray(outputs[pair.output]) for pair in self.pairs if pair.output in outputs}
+
+    def stream(
+        self, reference: Reference, frames: Sequence[Arrays], initial: Arrays
+    ) -> Iterator[tuple[Arrays, Arrays]]:
+        """Yields each frame with the state that it meets, and its outputs. Raises EngineError."""
+        kept = dict(initial)
+        with reference.loaded() as run:
+            for frame in frames:
+                outputs = run(inputs := {**frame, **kept})
+                yield inputs, outputs
+                kept |= {name: x for name, x in self.written_in(outputs).items() if name in initial}
 
 
 def _named_pairs(sources: Sequence[Source], wanted: Mapping[str, str]) -> Iterator[StatePair]:
@@ -87,4 +98,5 @@ def find_state(sources: Mapping[str, Source], options: Options) -> State:
             raise invalid_state(f'several outputs are paired with input "{twice}"', "Choose one of them.")
     is_as_uploaded = not (options.state or options.fixed_inputs or options.preprocess or options.quantize)
     signatures = {name: source.signature for name, source in sources.items() if source.signature and is_as_uploaded}
-    return State(pairs, signatures if len(signatures) == len(sources) else {})
+    is_one_file = len(signatures) == len(sources) and len({x.path for x in signatures.values()}) == 1
+    return State(pairs, signatures if is_one_file else {})

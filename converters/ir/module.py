@@ -55,6 +55,8 @@ class Module:
         default_factory=dict
     )  # Entries that are `main` at smaller capacities.
 
+    source_names: Mapping[str, str] = field(default_factory=dict)  # Of tensors that were renamed to keep them apart.
+
     @classmethod
     def of(cls, graph: Graph) -> "Module":
         return cls({MAIN: graph})

@@ -43,8 +43,10 @@ def describe_entries(module: Module, manifest: Manifest) -> None:
         outputs = [key for key in own_outputs(graph) if key not in module.state]
         shapes = {key: graph.outputs[key].shape for key in outputs if len(entries) > 1}
         shorter = {key: list(map(example_of, x)) for key, x in shapes.items() if x != module.output_types[key].shape}
-        number = module.numbers[name]
-        manifest.entries[name] = EntryPoint(number=number, inputs=inputs, outputs=outputs, output_shapes=shorter)
+        renamed = {key: module.source_names[key] for key in (*inputs, *outputs) if key in module.source_names}
+        manifest.entries[name] = EntryPoint(
+            number=module.numbers[name], inputs=inputs, outputs=outputs, output_shapes=shorter, source_names=renamed
+        )
     manifest.state = [describe_tensor(name, type) for name, type in module.state_types.items()]
     if len(entries) > 1:
         manifest.inputs.append(TensorInfo(name=SELECTOR, shape=[], dtype=U8.name, artifact_dtype=U8.name))

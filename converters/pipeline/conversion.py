@@ -107,14 +107,13 @@ class Conversion:
 
         context.stop_on_errors()
         job = QuantizerJob(self.source, module, self.samples, self.compiler, self.recorder, Simulator(self.scratch))
-        done, report = quantize(job, self.decoder, self.folder), self.recorder.report
+        done, report = quantize(job, self.decoder, self.folder, self.state), self.recorder.report
         report.quantization, report.quantization_loss = done.summary, done.losses
         context.left_in_float |= {
             node: x.reason for x in done.summary.layers if x.precision == "float" and x.reason for node in x.nodes
         }
         context.stop_on_errors()
-        self.source, self.module = done.source, done.source.module
-        self.samples = self.samples if self.state else done.samples  # A stream keeps its order.
+        self.source, self.module, self.samples = done.source, done.source.module, done.samples
         if self.decoder:
             self.decoder = self.decoder.without_computed_inputs()
         else:

@@ -1,7 +1,7 @@
 """Converts an upload into a bundle, and verifies it."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from converters.manifest import Artifact
 from converters.options import Options, Scope
 from converters.pipeline.accuracy import measure_accuracy
 from converters.pipeline.conversion import Conversion
+from converters.pipeline.entries import JointConversion, has_several_entries
 from converters.pipeline.opening import open_model, samples_in
 from converters.pipeline.recording import failures_of, recording
 from converters.report import Report
@@ -39,9 +40,24 @@ def run_pipeline(
     with recording(report, out, progress) as recorder:
         parsed = find_target(target).parse_options(options)
         report.options = recorder.manifest.options = parsed.model_dump(mode="json")
-        with unpacked(model, parsed.archive_member, parsed.llm) as path, tempfile.TemporaryDirectory() as scratch:
-            _convert(path, parsed, inputs, recorder, references, Path(scratch), keeps_pictures)
+        with unpacked(model, parsed.archive_member, parsed.llm) as paths, tempfile.TemporaryDirectory() as scratch:
+            if has_several_entries(paths, parsed):
+                _convert_jointly(paths, parsed, inputs, recorder, Path(scratch))
+            else:
+                _convert(paths[0], parsed, inputs, recorder, references, Path(scratch), keeps_pictures)
     return report
+
+
+def _convert_jointly(
+    paths: Sequence[Path], options: Options, inputs: Samples, recorder: Recorder, scratch: Path
+) -> None:
+    compiler = find_target(recorder.report.target).compiler(options)
+    compiler.warm_up()
+    with recorder.stage("import"):
+        conversion = JointConversion.of(paths, compiler, recorder, inputs, scratch)
+        conversion.read()
+    conversion.compile()
+    conversion.verify()
 
 
 def _convert(

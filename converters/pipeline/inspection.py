@@ -1,11 +1,12 @@
 """Describes a model, and tries it against every target as far as legalization."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from converters.diagnostics import Code, Diagnostic
+from converters.diagnostics import Code, ConversionError, Diagnostic
 from converters.importers.dimensions import variables_of
 from converters.importers.formats import find_format, unpacked
 from converters.importers.signature import DeclaredInput
@@ -20,6 +21,7 @@ from converters.pipeline.description import (
     Description,
     TargetOutlook,
 )
+from converters.pipeline.entries import has_several_entries, open_entries, placed, require_support
 from converters.pipeline.opening import open_model
 from converters.pipeline.reading import describe_interface
 from converters.pipeline.recording import failures_of, recording
@@ -57,10 +59,15 @@ def inspect_model(model: Path, out: Path, given: Mapping[str, Any]) -> Report:
     options = parse_options(Options, {key: given[key] for key in READING_OPTIONS & given.keys()})
     with (
         recording(report, out) as recorder,
-        unpacked(model, options.archive_member) as path,
+        unpacked(model, options.archive_member) as paths,
         recorder.stage("inspect"),
     ):
-        description = _describe(find_format(path).name, open_model(path, options).source, options, out)
+        format = find_format(paths[0]).name
+        if has_several_entries(paths, options):
+            entries = open_entries(paths, options).items()
+            description = _of_entries({name: _describe(format, x.model.source, x.options, out) for name, x in entries})
+        else:
+            description = _describe(format, open_model(paths[0], options).source, options, out)
         (out / DESCRIPTION_NAME).write_text(description.model_dump_json(), encoding="utf-8")
         recorder.keep_files(DESCRIPTION_NAME)
     return report
@@ -100,6 +107,37 @@ def _describe(format: str, source: Source, options: Options, out: Path) -> Descr
         operators=dict(sorted(source.operators.items())),
         quantization=_quantization(source.quantization_forms()),
         targets={name: _outlook(target, best, is_guess) for name, target in TARGETS.items()},
+    )
+
+
+def _of_entries(entries: Mapping[str, Description]) -> Description:
+    """Describes a bundle of several entry points. Each tensor is named ENTRY/NAME, as the options take it."""
+
+    def outlook(target: Target) -> TargetOutlook:
+        own = {entry: one.targets[target.name] for entry, one in entries.items()}
+        blockers = [placed(found, entry) for entry, one in own.items() for found in one.blockers]
+        try:
+            require_support(list(entries), target.parse_options({}))
+        except ConversionError as refusal:
+            return TargetOutlook(convertible=False, blockers=list(refusal.diagnostics), warnings=[])
+        return TargetOutlook(
+            convertible=not blockers,
+            depends_on_sizes=bool(blockers) and all(one.depends_on_sizes for one in own.values() if one.blockers),
+            blockers=blockers,
+            warnings=[placed(found, entry) for entry, one in own.items() for found in one.warnings],
+        )
+
+    pairs = entries.items()
+    return Description(
+        format=next(iter(entries.values())).format,
+        inputs=[x.model_copy(update={"name": f"{entry}/{x.name}"}) for entry, one in pairs for x in one.inputs],
+        outputs=[f"{entry}/{name}" for entry, one in pairs for name in one.outputs],
+        unbound_dimensions=list(dict.fromkeys(name for _, one in pairs for name in one.unbound_dimensions)),
+        needs_input_shapes=[f"{entry}/{name}" for entry, one in pairs for name in one.needs_input_shapes],
+        assumed_shapes={f"{entry}/{name}": x for entry, one in pairs for name, x in one.assumed_shapes.items()},
+        operators=dict(sorted(sum((Counter(one.operators) for _, one in pairs), Counter[str]()).items())),
+        quantization=list(dict.fromkeys(form for _, one in pairs for form in one.quantization)),
+        targets={name: outlook(target) for name, target in TARGETS.items()},
     )
 
 

@@ -63,17 +63,12 @@ def import_model(
 
 def with_state(samples: Sequence[Arrays], source: Source, module: Module, state: State) -> Sequence[Arrays]:
     """Completes the frames of a stream with the state in which the source's own runtime takes each."""
-    kept, completed = initial_state(module, state.pairs), list[Arrays]()
     reference = seeded_references(source, module)[0]
     try:
-        with reference.loaded() as run:
-            for sample in samples:
-                completed.append({**sample, **kept})
-                kept |= {name: x for name, x in state.written_in(run(completed[-1])).items() if name in kept}
+        return [inputs for inputs, _ in state.stream(reference, samples, initial_state(module, state.pairs))]
     except EngineError as failure:
-        message = f"{reference.name} can't run frame {max(len(completed) - 1, 0)} of the samples: {failure}"
+        message = f"{reference.name} can't run the samples as a stream: {failure}"
         raise ConversionError(error(Code.INVALID_INPUTS, message, "Check that they are valid inputs.")) from None
-    return completed
 
 
 def _matched(types: Mapping[str, TensorType], sample: Arrays, source: Source) -> Arrays:

@@ -23,6 +23,7 @@ from converters.manifest import MANIFEST_NAME, Artifact, Manifest, TensorInfo
 from converters.options import Options, Scope, parse_options
 from converters.passes.state import pairs_to_state
 from converters.pipeline.conversion import Conversion
+from converters.pipeline.entries import JointConversion, entry_names, has_several_entries
 from converters.pipeline.language import decoder_passes
 from converters.pipeline.opening import open_model, samples_in
 from converters.pipeline.recording import recording
@@ -65,9 +66,12 @@ def recheck(
         if device:
             reached = Device(connection_to(device), device_libraries)
             bundle = _on_device(bundle, find_target(stored.target).compiler(options), folder, reached)
-        with unpacked(model, options.archive_member, options.llm) as path, tempfile.TemporaryDirectory() as scratch:
+        with unpacked(model, options.archive_member, options.llm) as paths, tempfile.TemporaryDirectory() as scratch:
             with recorder.stage("import"):
-                conversion = _read(path, folder, stored, options, inputs, recorder, Path(scratch))
+                if has_several_entries(paths, options):
+                    conversion = _read_entries(paths, bundle.manifest, options, inputs, recorder, Path(scratch))
+                else:
+                    conversion = _read(paths[0], folder, stored, options, inputs, recorder, Path(scratch))
             report.artifacts, report.stages[0].ir = [], None  # Nothing of this check is kept but its report.
             recorder.stop_on_errors()
             _require_same_interface(recorder.manifest, bundle.manifest)
@@ -79,7 +83,7 @@ def recheck(
                     others = conversion.compiler.for_further_chips().values()
                     ran |= {name for other in others for name in other.engine(folder, bundle.manifest).files}
                 known = len(verdict.diagnostics)
-                verdict.doubt(list(_gaps(path, folder, stored, [x for x in changed if x not in ran])))
+                verdict.doubt(list(_gaps(paths[0], folder, stored, [x for x in changed if x not in ran])))
                 report.diagnostics += verdict.diagnostics[known:]
         recorder.stop_on_errors()
     return report
@@ -153,6 +157,26 @@ def _read(
         if misfit := next((x for x in failure.diagnostics if x.code == Code.INVALID_OPTION), None):
             raise _other_model(misfit.message) from None
         raise
+    return conversion
+
+
+def _read_entries(
+    paths: Sequence[Path], stored: Manifest, options: Options, inputs: Samples, recorder: Recorder, scratch: Path
+) -> Conversion:
+    shapes = {
+        f"{entry}/{point.source_name(name)}": shape
+        for entry, point in stored.entries.items()
+        for name, shape in point.inputs.items()
+        if point.source_name(name) not in stored.preprocess
+    }
+    if list(stored.entries) != (own := entry_names(paths, options)):
+        raise _other_model(f"Its entry points are {own}, and the bundle's {list(stored.entries)}.")
+    options = options.model_copy(update={"input_shapes": options.input_shapes | shapes, "verify": True})
+    compiler = find_target(stored.target).compiler(options)
+    conversion = JointConversion.of(paths, compiler, recorder, inputs, scratch)
+    conversion.read()
+    if conversion.module and conversion.state:
+        pairs_to_state(conversion.module, recorder.context, conversion.state.pairs)
     return conversion
 
 

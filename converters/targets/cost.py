@@ -1,14 +1,13 @@
 """Adds up what an artifact costs, by source node."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from converters.ir import Graph, Module, Origin, Role, ops
 from converters.ir.symbols import example_of
 from converters.loops.program import Block, Branch, Program, Step
-from converters.manifest.language import DECODE
-from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost
+from converters.report import Cost, NodeCost, costed
 
 _CONTROL_FLOW = ", with each loop's body once and the dearer side of each branch"
 
@@ -57,22 +56,24 @@ def _products_in(graph: Graph) -> Iterator[Work]:
 
 def counted_multiply_adds(module: Module) -> Cost:
     """Counts the work of the convolutions and matrix products, which stands in where no tool gives a figure."""
-    graph = module.entries.get(DECODE) or [*module.entries.values()][-1]
+    entries, which = costed([name for name in module.entries if name not in module.tiers])
+    graphs = [graph for name, graph in module.entries.items() if name in entries]
     source = "Lowerdeck's own count of the convolutions and matrix products"
-    source += ONE_TOKEN * (DECODE in module.entries) + ", at the example sizes" * module.is_open
-    return cost_by_node("multiply-adds", source + _CONTROL_FLOW * graph.has_regions, _products_in(graph))
+    source += which + ", at the example sizes" * module.is_open + _CONTROL_FLOW * any(x.has_regions for x in graphs)
+    return cost_by_node("multiply-adds", source, chain(*map(_products_in, graphs)))
 
 
-def _launches_in(block: Block) -> Iterator[Work]:
+def _launches_in(block: Block, entries: Container[str | None]) -> Iterator[Work]:
     for node in block:
         if not isinstance(node, Step):
-            inner = [list(_launches_in(one)) for one in node.blocks]
-            yield from max(inner, key=_total) if isinstance(node, Branch) else chain(*inner)
-        elif node.entry in COSTED_ENTRIES:
+            inner = [list(_launches_in(one, entries)) for one in node.blocks]
+            yield from max(inner, key=_total) if isinstance(node, Branch) and node.equals is None else chain(*inner)
+        elif node.entry in entries:
             yield Work(node.credited, 1)
 
 
 def counted_launches(program: Program) -> Cost:
-    source = "Lowerdeck's count of the generated kernels" + ONE_TOKEN * (DECODE in program.entries)
+    entries, which = costed(program.entries)
     has_control_flow = not program.entries and not all(isinstance(node, Step) for node in program.body)
-    return cost_by_node("launches", source + _CONTROL_FLOW * has_control_flow, _launches_in(program.body))
+    source = "Lowerdeck's count of the generated kernels" + which + _CONTROL_FLOW * has_control_flow
+    return cost_by_node("launches", source, _launches_in(program.body, entries))

@@ -8,13 +8,13 @@ from typing import Any
 from converters.diagnostics import Code
 from converters.manifest import BundleFacts, EntryPoint, Manifest
 from converters.manifest.language import COUNT, DECODE, LOGITS, POSITION, PREFILL, TOKEN_IDS
-from converters.report import COSTED_ENTRIES, ONE_TOKEN, Cost, NodeCost, Report
+from converters.report import ONE_TOKEN, Cost, NodeCost, Report
 from converters.targets.hexagon.chips import BY_NUMBER
 
 
 def with_cost(report: Report) -> Report:
     """Adds up the packets or launches in an earlier release's `kernels`, which name nodes but not their operators."""
-    steps = [step for step in report.kernels if step.entry in COSTED_ENTRIES]
+    steps = [step for step in report.kernels if step.entry in (None, DECODE)]
     if report.cost or not (report.device_use or any(step.packets for step in steps)):
         return report
     quantized, by_node = {layer.node: layer.op for layer in report.quantized_ops}, Counter[str]()

@@ -100,7 +100,7 @@ class Job:
         self.options = {name: getattr(self, name)() if x == GIVEN else x for name, x in self.chosen.items()}
 
     def _network(self):
-        opening = {"dims": "batch", "max_dims": "n", "dynamic": "n", "input_shapes": "k"}
+        opening = {"dims": "batch", "max_dims": "n", "dynamic": "n", "input_shapes": "k", "state": "state"}
         return one_network.WRITERS[self.source](self.folder, {opening.get(name) for name in self.chosen})
 
     def _decoder(self):
@@ -151,7 +151,11 @@ class Job:
         return ["input_ids" if self.is_decoder else "hidden"]
 
     def cut_outputs(self):
-        return ["logits", "present.0.key", "present.0.value"] if self.is_decoder else ["y"]
+        kept = ["after"] if "state" in self.chosen else []
+        return ["logits", "present.0.key", "present.0.value"] if self.is_decoder else ["y", *kept]
+
+    def state(self):
+        return {"after": "before"}
 
     def fixed_inputs(self):
         return {"gain": 1} if self.is_decoder else {"matrix": MATRIX.tolist()}

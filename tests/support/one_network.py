@@ -3,6 +3,7 @@
     hidden = tanh(x @ first)    kept = tanh(hidden @ second) @ third    y = kept @ matrix    z = sigmoid(y)
 
 The inputs are x [batch, n, 32] and matrix [32, k]. Each writer leaves the named dimensions open, and returns the file.
+If "state" is among the names, there is also after = sigmoid(before), of 32 elements.
 """
 
 import numpy as np
@@ -40,7 +41,8 @@ def onnx(folder, open_names):
     x, matrix = net.input("x", rows), net.input("matrix", matrix)
     x = net.Tanh(net.MatMul(x, FIRST, name="first"), outputs=["hidden"])
     x = net.MatMul(net.Tanh(net.MatMul(x, SECOND, name="second")), THIRD, name="third")
-    return net.save(folder / "m.onnx", net.Sigmoid(net.MatMul(x, matrix, outputs=["y"]), outputs=["z"]))
+    kept = [net.Sigmoid(net.input("before", [WIDTH]), outputs=["after"])] if "state" in open_names else []
+    return net.save(folder / "m.onnx", net.Sigmoid(net.MatMul(x, matrix, outputs=["y"]), outputs=["z"]), *kept)
 
 
 def tflite(folder, open_names):
@@ -56,8 +58,10 @@ def tflite(folder, open_names):
     hidden = net.op("TANH", dense(x, FIRST, "first"), name="hidden")
     kept = dense(net.op("TANH", dense(hidden, SECOND, "second")), THIRD, "third")
     z = net.op("LOGISTIC", net.op("BATCH_MATMUL", kept, matrix, name="y"), name="z")
-    net.signature("serve", net, {"x": x, "matrix": matrix}, {"z": z})
-    return net.save(folder / "m.tflite", z)
+    before = {"before": net.input("before", [WIDTH])} if "state" in open_names else {}
+    outputs = {"z": z} | ({"after": net.op("LOGISTIC", before["before"], name="after")} if before else {})
+    net.signature("serve", net, {"x": x, "matrix": matrix, **before}, outputs)
+    return net.save(folder / "m.tflite", *outputs.values())
 
 
 def _module(open_names, name_of, constant, product, tanh, sigmoid, weight_shape):
@@ -74,8 +78,12 @@ def _module(open_names, name_of, constant, product, tanh, sigmoid, weight_shape)
     lines.append(f'%y = {product("%third", "%matrix", rows, matrix, scores)} loc("y")')
     lines.append(f'%z = "{sigmoid}"(%y) : ({scores}) -> {scores} loc("z")')
     arguments = f"%x: {rows} {name_of('x')}, %matrix: {matrix} {name_of('matrix')}"
-    header = f"func.func @main({arguments}) -> ({scores} {name_of('z')}) {{"
-    return header, "\n".join([*lines, f"return %z : {scores}", "}"])
+    declared, returned = f"{scores} {name_of('z')}", f"%z : {scores}"
+    if "state" in open_names:
+        lines.append(f'%after = "{sigmoid}"(%before) : ({(row := tensor([WIDTH]))}) -> {row} loc("after")')
+        arguments += f", %before: {row} {name_of('before')}"
+        declared, returned = f"{declared}, {row} {name_of('after')}", f"%z, %after : {scores}, {row}"
+    return f"func.func @main({arguments}) -> ({declared}) {{", "\n".join([*lines, f"return {returned}", "}"])
 
 
 def stablehlo(folder, open_names):
@@ -89,7 +97,7 @@ def stablehlo(folder, open_names):
 
     header, body = _module(
         open_names,
-        lambda name: f'{{jax.{"result" if name == "z" else "arg"}_info = "{name}"}}',
+        lambda name: f'{{jax.{"result" if name in ("z", "after") else "arg"}_info = "{name}"}}',
         lambda value, _: f"stablehlo.constant {value}",
         product,
         "stablehlo.tanh",

@@ -29,7 +29,7 @@ from converters.importers.source import Cut, FileSource, LayeredSource, SourceNo
 from converters.importers.tflite.walker import SubgraphWalker, origin_of
 from converters.ir import Array, Graph, TensorType, Value
 from converters.ir.types import TypeRuleError
-from converters.options import suggestion
+from converters.options import ALL_SIGNATURES, suggestion
 from converters.passes.state import StatePair
 from converters.report import QuantizationForm
 
@@ -177,6 +177,8 @@ def _signature_of(type: TensorType) -> list[int]:
 def _signature(model: Model, wanted: str | None) -> Any:
     """Finds a signature by its key. The default is that of the main subgraph, if it has one."""
     by_key = {text_of(one.signatureKey): one for one in model.signatureDefs}
+    if wanted == ALL_SIGNATURES and len(by_key) <= 1:
+        return next(iter(by_key.values()), None)
     if wanted is None:
         return next((one for one in by_key.values() if one.subgraphIndex == 0), None)
     if wanted not in by_key:

@@ -94,7 +94,8 @@ def lower_quantized(graph: Graph, context: PassContext, routing: Routing) -> Gra
         return rewrite_graph(graph, partial(lower, graph), regions=lower_all)
 
     lowered = lower_all(graph)
-    context.manifest.quantized_ops = list(entries.values())
+    known = context.manifest.quantized_ops  # Those of the other entry points.
+    context.manifest.quantized_ops = list(({entry.node: entry for entry in known} | entries).values())
     for entry in (entry for entry in entries.values() if entry.reason == NO_QUANTIZED_FORM):
         entry.reason = context.left_in_float.get(entry.node, entry.reason)
     through_float = [entry for entry in entries.values() if entry.route == "float" and entry.reason != KEPT_FLOAT]

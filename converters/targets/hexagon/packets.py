@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from converters.engines.engine import Packets
 from converters.loops.program import GENERIC, Block, Branch, Program, Step, While, steps_in
-from converters.report import COSTED_ENTRIES, ONE_TOKEN
+from converters.report import costed
 from converters.targets.c_language import note_entry_costs
 from converters.targets.cost import Work, cost_by_node
 from converters.targets.hexagon.scalar_work import SCALAR_KERNELS, scalar_nodes, slow_nodes
@@ -23,16 +23,17 @@ def note_packets(recorder: Recorder, program: Program, packets: Sequence[Packets
         kernel.packets_are_estimated = counted.is_estimate
     note_entry_costs(manifest)
     shares = dict(_shares(program.body, {step: x.whole for step, x in zip(program.steps, packets, strict=True)}))
-    is_estimate = any(x.packets_are_estimated for x in manifest.kernels if x.entry in COSTED_ENTRIES)
-    source = "qemu-hexagon" + ", partly estimated" * is_estimate + ONE_TOKEN * bool(manifest.language)
-    pieces = (Work(step.credited, taken) for step, taken in shares.items() if step.entry in COSTED_ENTRIES)
+    entries, which = costed(program.entries)
+    is_estimate = any(x.packets_are_estimated for x in manifest.kernels if x.entry in entries)
+    source = "qemu-hexagon" + ", partly estimated" * is_estimate + which
+    pieces = (Work(step.credited, taken) for step, taken in shares.items() if step.entry in entries)
     recorder.report.cost = cost_by_node("packets", source, pieces)
     scalar = list(scalar_nodes(shares)) if manifest.quantized_ops else []
     looped = {step for node in _loops(program.body) for step in steps_in([node])}
     # A step in a loop runs about as often as its estimate goes into its share.
     runs = {step: max(taken / _estimate(step), 1) if step in looped else 1 for step, taken in shares.items()}
-    costed = {step: taken for step, taken in shares.items() if step.entry in COSTED_ENTRIES}
-    slow = [found for found in slow_nodes(costed, runs) if all(found.node != known.node for known in scalar)]
+    counted_steps = {step: taken for step, taken in shares.items() if step.entry in entries}
+    slow = [found for found in slow_nodes(counted_steps, runs) if all(found.node != known.node for known in scalar)]
     recorder.diagnostics += [*scalar, *slow]
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import converters
 from converters.diagnostics import ConversionError
-from converters.formats.members import model_in
+from converters.formats.members import models_in
 from converters.limits import ModelLimits, limited_by
 from tests.support.checks import assert_verified, codes
 
@@ -94,7 +94,7 @@ def test_a_language_models_decoder_is_found_in_a_folder_or_an_archive(tmp_path):
     (tmp_path / "repo.zip").write_bytes(archive_of("zip", dict.fromkeys(names[:6], b"")))
     for upload in ("repo", "repo.zip"):
         for member, variant in ((None, ""), ("encoder_model_fp16.onnx", "_fp16")):
-            found = model_in(tmp_path / upload, tmp_path / "repo", member, [".onnx"], llm=True)
+            (found,) = models_in(tmp_path / upload, tmp_path / "repo", member, [".onnx"], llm=True)
             assert found == tmp_path / f"repo/onnx/decoder_model_merged{variant}.onnx"
 
 
@@ -146,7 +146,7 @@ def test_a_damaged_archive_is_a_refusal(kind, data):
     with tempfile.TemporaryDirectory() as name:
         (upload := Path(name, "upload")).write_bytes(damaged[: len(damaged) - data.draw(st.integers(0, 40))])
         try:
-            assert model_in(upload, Path(name, "in/side"), None, [".onnx"]).is_file()
+            assert models_in(upload, Path(name, "in/side"), None, [".onnx"])[0].is_file()
         except ConversionError as refusal:
             assert refusal.diagnostics[0].hint
         assert {path.name for path in Path(name).glob("in/*")} <= {"side"}
