@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from converters.formats.archives import unpack_archive
 from converters.formats.npz import load_array, load_arrays
 from converters.formats.recognition import head_of
 from converters.formats.sample_files import CLASS_NAMES, LABELS, SUFFIXES, SampleFiles, sample_files
+from converters.importers.decoder_inputs import SOURCE_INPUTS
 from converters.importers.samples.given import GivenSamples, Interface, UnreadableSample, invalid
 from converters.importers.samples.stored import StoredSample
 from converters.ir import Array
@@ -31,6 +33,8 @@ _FILES_AT_A_TIME = 16
 
 def read_samples(inputs: Path | Mapping[str, Array], interface: Interface, scratch: Path) -> GivenSamples:
     """Reads the samples. Those from single files are kept in `scratch`. Raises ConversionError."""
+    if interface.takes_prompts and (encoded := [x for x in interface.inputs if x.name in SOURCE_INPUTS.values()]):
+        interface = replace(interface, inputs=encoded)  # The samples of an encoder-decoder are what its encoder takes.
     if isinstance(inputs, Path) and (folder := _folder_of(inputs, interface, scratch / "samples")):
         return _read_folder(folder, interface, scratch)
     arrays = dict(load_arrays(inputs) if isinstance(inputs, Path) else inputs)

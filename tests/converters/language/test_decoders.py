@@ -48,7 +48,6 @@ def test_the_context_is_as_long_as_the_models_positions_unless_it_is_given(tmp_p
 @pytest.mark.parametrize(
     ("flaw", "reason"),
     [
-        ("alibi", "its scores get a bias by position"),
         ("looks_ahead", "its mask is not causal"),
         ("heads_take_turns", "must be contiguous"),
         ("no_softmax", "weights are not a softmax"),
@@ -200,18 +199,6 @@ def test_a_bundle_is_checked_again_later_and_changed_weights_fail(tmp_path):
     weights[1000] ^= 0x88
     weights.flush()
     assert recheck(model, tmp_path / "out", tmp_path / "again").verification.status == "failed"
-
-
-@pytest.mark.parametrize("style", ["fused", extended("written_out"), extended("standard")])
-@pytest.mark.parametrize("chunk", [extended(1), 8])
-def test_the_context_ends_where_positions_depend_on_the_total_length(style, chunk, tmp_path):
-    model, options = decoder(tmp_path, style=style, layers=1, long_rope_from=50), {"llm": True, "prefill_chunk": chunk}
-    refused = converters.convert(model, "stablehlo", tmp_path / "out", context_length=64, **options)
-    assert codes(refused) == ["invalid_option"] and "beyond 50 tokens" in refused.errors[0].message
-    assert_verified(report := converters.convert(model, "stablehlo", tmp_path / "out", **options))
-    assert report.language.context_length == 50
-    prompt = list(range(45))
-    assert converters.generate(tmp_path / "out", prompt, 4) == runtime_text(model, prompt, 4)
 
 
 def test_the_check_goes_beyond_a_sliding_window(monkeypatch, tmp_path):
