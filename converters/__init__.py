@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,11 @@ from converters.version import __version__
 
 if TYPE_CHECKING:
     from converters.ir import Array
+    from converters.pipeline.generation.context import Context
+    from converters.pipeline.generation.speech import Segment
     from converters.report import Report
 
-__all__ = ["__version__", "convert", "generate", "run"]
+__all__ = ["__version__", "context", "convert", "generate", "run", "transcribe"]
 
 
 def convert(
@@ -55,22 +58,75 @@ def run(out: Path | str, inputs: Path | str | Mapping[str, Array]) -> dict[str, 
         return run_bundle(Path(out), Path(inputs) if isinstance(inputs, str) else inputs)[0]
 
 
+@contextmanager
+def context(out: Path | str) -> Iterator[Context]:
+    """Loads the language model in `out`, for a loop of your own. It raises as `run` does."""
+    from converters.delivery.output_folder import reading
+    from converters.pipeline.generation.context import open_context
+
+    with reading(Path(out)), open_context(Path(out)) as loaded:
+        yield loaded
+
+
 def generate(
     out: Path | str,
-    token_ids: Sequence[int],
-    max_new_tokens: int = 128,
+    token_ids: Sequence[int] = (),
+    max_new_tokens: int | None = 128,
     *,
-    temperature: float = 0,
+    source: Sequence[int] | Array | None = None,
+    embeddings: Array | None = None,
+    temperature: float | None = 0,
+    top_k: int | None = 0,
+    top_p: float | None = 1,
+    min_p: float | None = 0,
+    repetition_penalty: float | None = 1,
     seed: int | None = None,
     stop_tokens: Collection[int] | None = None,
 ) -> list[int]:
     """Continues a prompt with the language model in `out`, which the option `llm` made, and returns the new tokens.
 
-    Decoding is greedy, unless there is a `temperature`. It ends early when the context is full, or with one
-    of `stop_tokens`, which by default are the model's own. It raises as `run` does.
+    Decoding is greedy, unless there is a `temperature`. A setting of None means the model's own. It ends early when the
+    context is full, or with one of `stop_tokens`. `source` goes to the model's encoder, and the prompt is then its
+    start token by default. `embeddings` has a row for each token that is -1. It raises as `run` does.
     """
-    from converters.delivery.output_folder import reading
-    from converters.pipeline.generation import chooser, generated_tokens
+    from converters.formats.generation_config import generation_config
+    from converters.pipeline.generation.sampler import Sampler
+    from converters.pipeline.generation.tokens import Generator
 
-    with reading(Path(out)):
-        return list(generated_tokens(Path(out), token_ids, max_new_tokens, chooser(temperature, seed), stop_tokens))
+    with context(out) as loaded:
+        config, language = generation_config(Path(out)), loaded.language
+        filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling = config.sampling(temperature=temperature, repetition_penalty=repetition_penalty, **filters)
+        if source is not None:
+            loaded.encode(source)
+        if language.encoder and not len(token_ids):
+            token_ids = [language.encoder.start_token]
+        stops = language.stop_tokens if stop_tokens is None else stop_tokens
+        generator = Generator(loaded, config, Sampler(sampling, seed), stops, max_new_tokens)
+        return list(generator.tokens(token_ids, embeddings))
+
+
+def transcribe(
+    out: Path | str,
+    audio: Path | str | Array,
+    *,
+    language: str | None = None,
+    task: str | None = None,
+    timestamps: bool = False,
+) -> list[Segment]:
+    """Transcribes a WAV file, or mono samples at the model's rate, with the Whisper bundle in `out`.
+
+    `language` is a code such as "de", and is detected by default. `task="translate"` gives English. `timestamps`
+    divides short audio into segments too. It raises as `run` does.
+    """
+    from converters.formats.generation_config import generation_config
+    from converters.formats.tokenizer import Tokenizer
+    from converters.pipeline.generation.sampler import Sampler
+    from converters.pipeline.generation.speech import Transcriber, samples_of
+    from converters.pipeline.generation.tokens import Generator
+
+    with context(out) as loaded:
+        samples = samples_of(Path(audio) if isinstance(audio, str) else audio, loaded.language)
+        config = generation_config(Path(out))
+        generator = Generator(loaded, config, Sampler(config.sampling()), loaded.language.stop_tokens)
+        return list(Transcriber(generator, Tokenizer(Path(out)), language, task).segments(samples, timestamps))

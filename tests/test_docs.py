@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -110,15 +111,36 @@ def test_the_recipe_for_a_pass_works():
     assert (len(before.ops), names["cancel_negations"](before).op_counts()) == (3, {"tanh": 1})
 
 
+def in_a_shell(folder, script):
+    variables = os.environ | {"PATH": f"{LOWERDECK.parent}:{os.environ['PATH']}"}
+    return subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(
+    ("page", "texts"),
+    [
+        ("chat", ["The capital of France is Paris.", "Ada", " ", "Paris"]),
+        ("speech", ["went to the market.", "[0.00 - ", "went to the market."]),
+    ],
+)
+def test_the_tutorials_on_language_models_work(page, texts, tmp_path):
+    """The tests' own PyTorch stands in for the one that the first lines install."""
+    _, convert, *steps = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.DOTALL)
+    done = in_a_shell(tmp_path, f"export LOWERDECK_TORCH_PYTHON={sys.prefix}/pytorch/bin/python\n{convert}")
+    assert done.returncode == 0, done.stderr
+    for step, text in zip(steps, texts, strict=True):
+        done = in_a_shell(tmp_path, step)
+        assert (done.returncode, text in done.stdout.splitlines()[-1]) == (0, True), done.stdout + done.stderr
+
+
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("model", ["small", extended("mobilenet")])
 def test_the_tutorial_on_photographs_works(model, tmp_path):
     export, *steps, gate, dearer = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / "docs/photographs.md"], re.DOTALL)
 
-    def run(script):
-        variables = os.environ | {"PATH": f"{LOWERDECK.parent}:{os.environ['PATH']}"}
-        return subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=variables, capture_output=True, text=True)
-
+    run = partial(in_a_shell, tmp_path)
     folder_by_colour(tmp_path / "photos", 2, names=("0_sky", "1_grass", "2_rose"))
     if model == "small":
         (folder := tmp_path / "mobilenet").mkdir()

@@ -49,6 +49,28 @@ def _threshold(text: str) -> float:
     return float(text.removesuffix("%"))
 
 
+def _add_generate_flags(generate: argparse.ArgumentParser) -> None:
+    generate.add_argument("folder", type=Path, metavar="DIR")
+    generate.add_argument("--prompt", metavar="TEXT", help="without it, each line of the standard input is a turn")
+    generate.add_argument("--system", metavar="TEXT", help="the system prompt")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
+    generate.add_argument("--image", type=Path, metavar="FILE", help="for a model whose encoder takes one")
+    speech = generate.add_argument_group("speech")
+    speech.add_argument("--audio", type=Path, metavar="FILE", help="a WAV file of any rate and length")
+    speech.add_argument("--language", metavar="CODE", help="such as en or de; default: detect it")
+    speech.add_argument("--task", choices=("transcribe", "translate"), help="translate gives English")
+    speech.add_argument("--timestamps", action="store_true", help="print each segment with its times")
+    decoding = generate.add_argument_group("decoding", "The defaults come from the model's generation config.")
+    decoding.add_argument("--max-new-tokens", type=_count, metavar="N")
+    decoding.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    decoding.add_argument("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
+    decoding.add_argument("--top-k", type=_count, metavar="K", help="0 keeps all tokens")
+    decoding.add_argument("--top-p", type=float, metavar="P", help="1 keeps all tokens")
+    decoding.add_argument("--min-p", type=float, metavar="P", help="0 keeps all tokens")
+    decoding.add_argument("--repetition-penalty", type=float, metavar="R", help="1 has no effect")
+    decoding.add_argument("--seed", type=_count, metavar="N", help="make sampling repeatable")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lowerdeck", description="Converts ML models, and checks every result.")
     parser.add_argument("--version", action="version", version=f"lowerdeck {__version__}")
@@ -149,14 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--inputs", required=True, type=Path, metavar="SAMPLES", help=_SAMPLES)
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
 
-    generate = commands.add_parser("generate", help="answer a prompt with a model that was converted with llm=true")
-    generate.add_argument("folder", type=Path, metavar="DIR")
-    generate.add_argument("--prompt", required=True, metavar="TEXT")
-    generate.add_argument("--system", metavar="TEXT", help="the system prompt")
-    generate.add_argument("--raw", action="store_true", help="continue the prompt without the chat template")
-    generate.add_argument("--max-new-tokens", type=_count, default=128, metavar="N", help="default: %(default)s")
-    generate.add_argument("--temperature", type=float, default=0, metavar="T", help="default: 0, greedy decoding")
-    generate.add_argument("--seed", type=_count, metavar="N", help="make sampling repeatable")
+    _add_generate_flags(commands.add_parser("generate", help="chat, translate or transcribe with a bundle of llm=true"))
 
     verify = commands.add_parser(
         "verify",

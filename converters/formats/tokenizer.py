@@ -11,7 +11,7 @@ from converters.diagnostics import Code, ConversionError, error
 TOKENIZER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 _CONFIGS = "generation_config.json", "genai_config.json", "config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
-TOKENIZER_FILES = TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _TEMPLATE, *_CONFIGS
+TOKENIZER_FILES = TOKENIZER, _SETTINGS, _SPECIAL_TOKENS, _TEMPLATE, *_CONFIGS, "preprocessor_config.json"
 
 
 def _home(folder: Path) -> Path:
@@ -39,9 +39,14 @@ def settings_in(path: Path) -> dict[str, Any]:
         return {**json.loads(path.read_bytes())} if path.is_file() else {}
 
 
+def config_paths(folder: Path) -> list[Path]:
+    """Returns the model's files that may say how it generates, with the one that counts most first."""
+    return [path for name in _CONFIGS if (path := _home(folder) / name).is_file()]
+
+
 def stop_tokens(folder: Path) -> list[int]:
     """Returns the end-of-sequence token ids from the first configuration that has any. Raises ConversionError."""
-    for path in (_home(folder) / name for name in _CONFIGS):
+    for path in config_paths(folder):
         settings = settings_in(path)
         with reading(path.name):
             if (ids := settings.get("model", settings).get("eos_token_id")) is not None:
@@ -89,6 +94,19 @@ class Tokenizer:
     @property
     def pad_token(self) -> int:
         return next(iter(self._ids_of("pad_token")), 0)
+
+    @property
+    def spellings(self) -> dict[int, str]:
+        """How the vocabulary writes each token, by its id."""
+        return {token: spelling for spelling, token in self._compiled.get_vocab().items()}
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """Returns the text of a whole sequence, without its special tokens."""
+        try:
+            return self._compiled.decode(tokens)
+        except Exception:  # This runs for each token of a vocabulary, where entering `reading` would take most time.
+            with reading(TOKENIZER):
+                raise
 
     def decode(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """Yields the text of the tokens as it becomes complete. Bytes that are no UTF-8 become U+FFFD."""

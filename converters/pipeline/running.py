@@ -15,7 +15,7 @@ from converters.importers.signature import DeclaredInput
 from converters.ir import Array
 from converters.manifest import Manifest
 from converters.options import Options
-from converters.pipeline.generation import last_logits
+from converters.pipeline.generation.tokens import last_logits
 from converters.targets.bundles import open_bundle
 
 _SAMPLES_AT_A_TIME = 64

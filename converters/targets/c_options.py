@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from converters.formats.artifacts import BENCHMARK, BUILD_FILE, C_HEADER, C_SOURCE, GENERATE_EXAMPLE, SAMPLE, WEIGHTS
+from converters.formats.artifacts import BENCHMARK, BUILD_FILE, C_HEADER, C_SOURCE, FOR_GENERATING, SAMPLE, WEIGHTS
 from converters.formats.prefix import DEFAULT_PREFIX
 from converters.options import Options, Scope
 
@@ -44,4 +44,4 @@ class COptions(Options):
         return self.sample_data == "own"
 
     def artifact_names(self) -> list[str]:
-        return [C_SOURCE, C_HEADER, WEIGHTS, BUILD_FILE, BENCHMARK, SAMPLE, *([GENERATE_EXAMPLE] if self.llm else [])]
+        return [C_SOURCE, C_HEADER, WEIGHTS, BUILD_FILE, BENCHMARK, SAMPLE, *(FOR_GENERATING if self.llm else [])]

@@ -70,7 +70,7 @@ def _planes(rgb: Array, settings: Preprocess) -> Array:
     return np.asarray(np.rint(np.concatenate([yuv[..., :1], chroma.reshape(-1, width, 1)])).clip(0, 255), U8)
 
 
-def _frame(path: Path, settings: Preprocess, size: tuple[int, int]) -> Array:
+def frame_of(path: Path, settings: Preprocess, size: tuple[int, int]) -> Array:
     # An artifact that takes whole frames crops them itself, so the photograph only gets the frame's shape.
     crop = 1 if settings.crop and settings.frame else settings.crop
     image = _upright(path, int(2 * max(size) / (crop or 1)))
@@ -103,7 +103,7 @@ def image_reader(interface: Interface) -> Callable[[Path], dict[str, Array]]:
     if not (isinstance(height, int) and isinstance(width, int)):
         raise invalid(f"Images need one size, and {declared} is open.", 'Bind it with "dims", or with "max_dims".')
     batch = (1,) * (len(dims) - 3)
-    return lambda path: {declared.name: (frame := _frame(path, own, (height, width))).reshape(*batch, *frame.shape)}
+    return lambda path: {declared.name: (frame := frame_of(path, own, (height, width))).reshape(*batch, *frame.shape)}
 
 
 def save_thumbnail(path: Path, to: Path) -> None:

@@ -64,7 +64,8 @@ from converters.targets.c_bundle import (
     write_sample,
     write_weights,
 )
-from converters.targets.c_language import example_files, note_entry_costs
+from converters.targets.c_generation import write_generation
+from converters.targets.c_language import note_entry_costs
 from converters.targets.compiler import Compiler, Sample
 from converters.targets.cost import counted_launches
 from converters.targets.recorder import Recorder
@@ -189,12 +190,12 @@ class AdrenoCompiler(Compiler[AdrenoOptions]):
                 BUILD_FILE: build_file(C_SOURCE),
                 BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
                 ADRENO_GUIDE: (FIXED_CODE / ADRENO_GUIDE).read_text(encoding="utf-8"),
-                **example_files(manifest, DEFAULT_PREFIX, C_HEADER),
             }
             write_prefixed(texts, self.options.prefix, recorder)
             _refuse_taken_prefix(recorder.out, self.options.prefix)
 
     def complete(self, recorder: Recorder) -> None:
+        write_generation(recorder, DEFAULT_PREFIX, C_HEADER, self.options.prefix)
         if mesa := Mesa.find():
             with recorder.timed_pass("compile_with_mesa"):
                 add_mesa_figures(recorder.context, recorder.out, mesa, DEVICES[self.options.device])

@@ -14,7 +14,7 @@ from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
 from converters.targets.c_bundle import ChecksummedWeights, header_constants, pasted
-from converters.targets.c_language import language_lines
+from converters.targets.c_language import language_declarations, language_lines
 from converters.targets.padding_tables import PaddingTables
 
 _CHANNEL_TYPES = {
@@ -104,4 +104,5 @@ def model_header(
     if kernels.takes_dot_products:
         sizes["TAKES_DOT_PRODUCTS"] = 1
     constants = header_constants(program, sizes, _type_name) + (tables.header_lines() if tables else "")
-    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(constants=constants + language_lines(manifest))
+    parts = {"constants": constants + language_lines(manifest), "language": language_declarations(manifest, "model")}
+    return Template((FIXED_CODE / "model.h.in").read_text()).substitute(parts)

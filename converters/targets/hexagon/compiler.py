@@ -51,6 +51,7 @@ from converters.targets.c_bundle import (
     write_sample,
     write_weights,
 )
+from converters.targets.c_generation import write_generation
 from converters.targets.c_language import note_entry_costs
 from converters.targets.compiler import Compiler, Sample
 from converters.targets.hexagon import HexagonOptions, source
@@ -203,6 +204,7 @@ class HexagonCompiler(Compiler[HexagonOptions]):
             files = app_files((out / C_SOURCE).read_bytes() + (out / C_HEADER).read_bytes(), recorder.manifest, arch)
             write_prefixed(files, prefix, recorder)
             recorder.keep_files(build_skeleton(out, arch, prefix))
+        write_generation(recorder, "model_host", HEXAGON_HOST_HEADER, prefix)
 
     def write_sample(self, make_sample: Callable[[], Sample | None], recorder: Recorder) -> None:
         write_sample(make_sample(), recorder)

@@ -13,7 +13,7 @@ from converters.formats.artifacts import (
 )
 from converters.manifest import Manifest
 from converters.targets.c_bundle import build_file, pasted
-from converters.targets.c_language import example_files
+from converters.targets.c_language import language_declarations
 from converters.targets.hexagon.kernels.record import FIXED_CODE
 from converters.targets.padding_tables import PaddingTables
 
@@ -36,9 +36,10 @@ def app_files(model_source: bytes, manifest: Manifest, arch: str) -> dict[str, s
     return {
         HEXAGON_SKELETON_SOURCE: heading + pasted(FIXED_CODE, HEXAGON_SKELETON_SOURCE),
         HEXAGON_HOST_SOURCE: "\n".join(host_lines),
-        HEXAGON_HOST_HEADER: (FIXED_CODE / "host.h.in").read_text(),
+        HEXAGON_HOST_HEADER: Template((FIXED_CODE / "host.h.in").read_text()).substitute(
+            language=language_declarations(manifest, "model_host")
+        ),
         BUILD_FILE: build_file(HEXAGON_HOST_SOURCE),
         BENCHMARK: pasted(FIXED_CODE, BENCHMARK),
         HEXAGON_GUIDE: Template((FIXED_CODE / "HEXAGON.md.in").read_text()).safe_substitute(arch=arch),
-        **example_files(manifest, "model_host", HEXAGON_HOST_HEADER),
     }

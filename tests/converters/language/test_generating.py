@@ -15,7 +15,13 @@ from hypothesis import strategies as st
 import converters
 from converters.diagnostics import ConversionError
 from converters.engines.chat_template import render_chat
+from converters.formats.generation_config import GenerationConfig, Sampling
 from converters.formats.tokenizer import Tokenizer, stop_tokens
+from converters.pipeline.generation.context import Context, language_of
+from converters.pipeline.generation.conversation import Conversation
+from converters.pipeline.generation.sampler import Sampler
+from converters.pipeline.generation.tokens import Generator
+from converters.targets.bundles import open_bundle
 from tests.support.checks import assert_verified, codes
 from tests.support.decoders import decoder, runtime_text
 from tests.support.marks import extended
@@ -230,3 +236,34 @@ def test_any_settings_are_read_or_named(tmp_path, settings):
         assert refusal.diagnostics[0].code == "unreadable_file"
     else:
         assert all(isinstance(token, int) for token in tokens)
+
+
+def test_turns_follow_each_other_and_only_new_tokens_are_computed(model, bundle):
+    with open_bundle(bundle).session() as call:
+        counts = []
+        context = Context(language_of(bundle), lambda entry, x: (counts.append(x.get("count", 1)), call(entry, x))[1])
+        generator = Generator(context, GenerationConfig(), Sampler(Sampling()), [1], most=3)
+        conversation, history = (
+            Conversation(generator, Tokenizer(bundle), TEMPLATE.replace("answer:", "assistant:")),
+            "",
+        )
+        for text in ("w9 w70", "w11"):
+            known, history = len(context.tokens), f"{history} user: {text} <end> <unk>"
+            counts.clear()
+            answer = "".join(conversation.answer(text)).split()
+            assert (answer, sum(counts)) == (words_after(model, history, 3), len(history.split()) - known + 2)
+            history += f" {' '.join(answer)} <end>"
+        for _ in range(12):
+            assert "".join(conversation.answer("w12 w13"))
+        assert "earliest turns were left out" in conversation.notes[0]
+
+
+def test_the_command_takes_turns_and_the_models_defaults(model, bundle, tmp_path):
+    shutil.copytree(bundle, tmp_path, dirs_exist_ok=True)
+    first, second = words_after(model, "w9 w70", 6), words_after(model, "w8", 6)
+    config = {"do_sample": True, "temperature": 9, "max_new_tokens": 6, "stop_strings": [f"{first[0][-1]} w"]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    greedy = lowerdeck("generate", tmp_path, "--raw", "--top-k", "1", input="w9 w70\nw8\n")
+    assert [line.split() for line in greedy.stdout.splitlines()] == [[first[0][:-1]], second], greedy.stderr
+    drawn = lowerdeck("generate", tmp_path, "--raw", "--prompt", "w8", "--seed", "3").stdout.split()
+    assert second != drawn == [WORDS[x] for x in converters.generate(tmp_path, [8], 6, temperature=9, top_k=50, seed=3)]

@@ -182,7 +182,9 @@ def test_adrenos_kernels_are_clean_in_any_group_and_their_work_follows_the_lengt
     folder, loads = tmp_path / "out", []
     for context in (64, 2048):
         assert spilling(convert(model, "adreno", context_length=context, prefill_chunk=9)) == []
-        subprocess.run(["gcc", *STRICT, "model.c", "generate.c", "-o", "generate"], cwd=folder, check=True)
+        subprocess.run(
+            ["gcc", *STRICT, "model.c", "generation.c", "generate.c", "-lm", "-o", "generate"], cwd=folder, check=True
+        )
         counting = os.environ | {"OCLGRIND_INST_COUNTS": "1", "OCLGRIND_DATA_RACES": "1"}
         command = ["oclgrind", "./generate", ".", "3", *map(str, range(11))]
         done = subprocess.run(command, cwd=folder, env=counting, capture_output=True, text=True, check=True)

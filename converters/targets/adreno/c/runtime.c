@@ -59,6 +59,9 @@ void model_destroy(model *self) {
         if (self->programs[i]) self->cl.ReleaseProgram(self->programs[i]);
     if (self->queue) self->cl.ReleaseCommandQueue(self->queue);
     if (self->context) self->cl.ReleaseContext(self->context);
+#ifdef MODEL_EMBEDDING_WIDTH
+    free(self->language.rows);
+#endif
     free(self);
 }
 

@@ -4,6 +4,10 @@
 
 #define COUNT_OF(table) ((int)(sizeof table / sizeof *table) - 1)
 
+#ifdef MODEL_CONTEXT_LENGTH
+#include "context.h"
+#endif
+
 struct model {
     opencl cl;
     handle device, context, queue, programs[COUNT_OF(PROGRAMS) + 1];
@@ -16,7 +20,9 @@ struct model {
     const char *dot_product;
     int timed, was_cached, has_halves;
     int has_state; /* Zero until a run has cleared the state. */
-    int length; /* The tokens in a language model's context. */
+#ifdef MODEL_CONTEXT_LENGTH
+    language_context language;
+#endif
 #ifdef STAGING_BYTES
     _Alignas(8) char staging[STAGING_BYTES + 1];
 #endif

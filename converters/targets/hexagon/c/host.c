@@ -13,13 +13,19 @@
 #define SKELETON "libmodel_skel.so"
 #define URI "file:///" SKELETON "?model_skel_handle_invoke&_modver=1.0&_dom=cdsp"
 
+#ifdef MODEL_CONTEXT_LENGTH
+#include "context.h"
+#endif
+
 struct model_host {
     fastrpc rpc;
     uint64_t handle;
     char *blocks[BLOCK_COUNT];
     int is_open, mapped_blocks;
     int has_state; /* Zero until a run has cleared the state. */
-    int length; /* The tokens in a language model's context. */
+#ifdef MODEL_CONTEXT_LENGTH
+    language_context language;
+#endif
     load_answer loaded;
     char device_name[32];
 #ifdef STAGING_BYTES
@@ -204,6 +210,9 @@ void model_host_destroy(model_host *self) {
     if (self->is_open) self->rpc.remote_handle64_close(self->handle);
     for (int block = 0; block < BLOCK_COUNT; ++block)
         if (self->blocks[block]) self->rpc.rpcmem_free(self->blocks[block]);
+#ifdef MODEL_EMBEDDING_WIDTH
+    free(self->language.rows);
+#endif
     free(self);
 }
 
