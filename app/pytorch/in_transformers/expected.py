@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .graphs import plain_outputs
+from .graphs import plain_outputs, takes_one_token
 from .rope import long_rope_threshold
 from .samples import encoder_inputs, most_tokens, text_config, token_ids
 
@@ -42,6 +42,7 @@ def _sequence(model: Any, batch: int, calls: list[int], source_tokens: int) -> d
         logits = model(**inputs, logits_to_keep=positions).logits
     else:
         logits = model(**inputs).logits[:, positions]
+    ends = list(range(1, ends[-1] + 1)) if takes_one_token(model) else ends
     arrays = {"ids": ids, "ends": ends, "positions": positions, "logits": logits}
     return arrays | {f"source.{name}": x for name, x in source.items()}
 

@@ -28,11 +28,12 @@ class Graph:
     function: Callable[[Tensors], Tensors]
     example: Tensors
     outputs: Sequence[str]
-    sequence: str = "sequence"  # The name of the tokens' axis.
+    sequence: str | None = "sequence"  # The name of the tokens' axis, or None if a call takes one token.
 
     def _lengths(self, name: str) -> dict[int, str]:
         if not name.startswith(_PAST):
-            return {} if name in ("pixel_values", "input_features") else {1: _OPEN_AXIS.get(name, self.sequence)}
+            is_image = name in ("pixel_values", "input_features")
+            return {1: _OPEN_AXIS.get(name, self.sequence)} if self.sequence and not is_image else {}
         if _is_cross(name):
             return {2: "encoder_sequence"} if "encoder_attention_mask" in self.example else {}
         return {2: "past_sequence"} if grows(name) else {}
@@ -76,9 +77,18 @@ def _step(model: Any, template: Any, inputs: Tensors, **arguments: Any) -> Tenso
     return {"logits": model(**arguments, **{keyword: cache}, use_cache=True).logits, **_presents(cache)}
 
 
+def _decoder_cache(model: Any) -> Any:
+    return _cache_in(model(input_ids=token_ids(model, _BATCH, _PAST_TOKENS), use_cache=True))
+
+
+def takes_one_token(model: Any) -> bool:
+    """True for a decoder with a recurrence, such as Mamba's. Its loop over the tokens can't be traced."""
+    return not model.config.is_encoder_decoder and any("recurrent" in x for x in tensors_of(_decoder_cache(model)))
+
+
 def _decoder(model: Any) -> list[Graph]:
-    cache = _cache_in(model(input_ids=token_ids(model, _BATCH, _PAST_TOKENS), use_cache=True))
-    tokens, graphs = {"input_ids": token_ids(model, _BATCH, _NEW_TOKENS)}, []
+    cache, sequence = _decoder_cache(model), None if takes_one_token(model) else "sequence"
+    tokens, graphs = {"input_ids": token_ids(model, _BATCH, _NEW_TOKENS if sequence else 1)}, []
 
     def embed(inputs: Tensors) -> Tensors:
         return {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
@@ -91,7 +101,7 @@ def _decoder(model: Any) -> list[Graph]:
         rope.choose(past_length(inputs) + inputs[token_input].shape[1])
         return _step(model, cache, inputs, **{token_input: inputs[token_input]})
 
-    return [*graphs, Graph("model.onnx", decode, tokens | _pasts(cache), ["logits", *_presents(cache)])]
+    return [*graphs, Graph("model.onnx", decode, tokens | _pasts(cache), ["logits", *_presents(cache)], sequence)]
 
 
 def _encoder_decoder(model: Any) -> list[Graph]:

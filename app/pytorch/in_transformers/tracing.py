@@ -29,7 +29,12 @@ def _by_broadcasting(mask: Callable[..., torch.Tensor], bh_indices: bool = True)
     return whole
 
 
+def _copy(graph: Any, destination: Any, source: Any, non_blocking: Any = None) -> Any:
+    return graph.op("Expand", graph.op("CastLike", source, destination), graph.op("Shape", destination))
+
+
 def make_traceable(model: Any) -> None:
+    torch.onnx.register_custom_op_symbolic("aten::copy", _copy, _OPSET)  # Recurrent layers update their state by it.
     masking_utils._vmap_for_bhqkv = _by_broadcasting  # transformers 4 builds masks with vmap, which can't be traced.
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         if not hasattr(model, "set_experts_implementation"):
@@ -82,6 +87,8 @@ def _traced(model: Any, graph: Graph, weights: _WeightFile) -> onnx.ModelProto:
         do_constant_folding=False,
     )
     proto, state = onnx.load_from_string(written.getvalue()), module.state_dict()
+    for order in (x.ints for node in proto.graph.node for x in node.attribute if x.name == "perm"):
+        order[:] = [axis % len(order) for axis in order]  # The exporter leaves negative axes, which ONNX forbids here.
     for one in [x for x in proto.graph.input if x.name not in graph.example]:
         proto.graph.initializer.append(weights.initializer(one.name, state[one.name]))
         proto.graph.input.remove(one)

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from converters.targets import TARGETS
+from tests.support.decoders import decoder
 from tests.support.models import Net, floats
 from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region, shown_job
 from tests.support.servers import Process, Server
@@ -32,6 +33,29 @@ def test_the_form_has_every_option_of_each_target(page, server, example):
         for option, described in target.options.model_fields.items():
             if option not in ("dims", "input_shapes"):
                 expect(field(page, option)).to_have_accessible_description(described.description.replace("`", ""))
+
+
+def test_the_folder_of_an_export_is_sent_without_its_other_weights(page, server, split_model, tmp_path):
+    folder = shutil.copytree(split_model.parent, tmp_path / "export")
+    (folder / "model.safetensors").write_bytes(bytes(1 << 22))
+    page.goto(server.url)
+    with page.expect_response("**/v1/models?*") as stored:
+        field(page, "Or choose the folder of an export").set_input_files(folder)
+    assert stored.value.json()["bytes"] < 1 << 22
+    tick(page, "tosa")
+    button(page, "Convert").click()
+    assert shown_job(page, server)["status"] == "succeeded"
+
+
+@pytest.mark.extended
+def test_with_llm_a_folder_may_hold_several_files(page, server, tmp_path):
+    shutil.copy(model := decoder(tmp_path / "export", layers=1), model.with_name("model_fp16.onnx"))
+    page.goto(server.url)
+    field(page, "Or choose the folder of an export").set_input_files(model.parent)
+    tick(page, "stablehlo")
+    field(page, "llm").check()
+    button(page, "Convert").click()
+    assert shown_job(page, server)["status"] == "succeeded"
 
 
 def test_an_option_that_the_pages_never_heard_of_gets_a_field(page, server, example):
