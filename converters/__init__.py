@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from converters.ir import Array
     from converters.pipeline.generation.context import Context
     from converters.pipeline.generation.speech import Segment
+    from converters.pipeline.loaded import LoadedBundle
     from converters.report import Report
 
-__all__ = ["__version__", "context", "convert", "generate", "run", "transcribe"]
+__all__ = ["__version__", "context", "convert", "generate", "load", "run", "transcribe"]
 
 
 def convert(
@@ -45,17 +46,33 @@ def convert(
         return Report(target=target).fail(*conflict.diagnostics)
 
 
-def run(out: Path | str, inputs: Path | str | Mapping[str, Array]) -> dict[str, Array]:
+def run(out: Path | str, inputs: Path | str | Mapping[str, Array], entry: str | None = None) -> dict[str, Array]:
     """Runs the artifact in `out` on its target's engine, by the source's names and types.
 
     It takes what `convert` does as `inputs`. The outputs of several samples are stacked along a new first axis.
+    For a model with state they are one stream, from the initial state on. `entry` names one of several entry points.
     Raises ConversionError when the folder or the inputs are wrong, and EngineError when the engine fails.
     """
     from converters.delivery.output_folder import reading
     from converters.pipeline.running import run_bundle
 
     with reading(Path(out)):
-        return run_bundle(Path(out), Path(inputs) if isinstance(inputs, str) else inputs)[0]
+        return run_bundle(Path(out), Path(inputs) if isinstance(inputs, str) else inputs, entry)[0]
+
+
+@contextmanager
+def load(out: Path | str) -> Iterator[LoadedBundle]:
+    """Keeps the artifact in `out` loaded, with its state, for one call after another. It raises as `run` does."""
+    from converters.delivery.output_folder import reading
+    from converters.pipeline.loaded import LoadedBundle
+    from converters.targets.bundles import open_bundle
+
+    with reading(Path(out)):
+        loaded = LoadedBundle(open_bundle(Path(out)))
+        try:
+            yield loaded
+        finally:
+            loaded.reset()
 
 
 @contextmanager

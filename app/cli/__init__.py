@@ -169,6 +169,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run a converted model, with the source's tensor names and types")
     run.add_argument("folder", type=Path, metavar="DIR")
     run.add_argument("--inputs", required=True, type=Path, metavar="SAMPLES", help=_SAMPLES)
+    run.add_argument("--entry", metavar="NAME", help="the entry point to call, if the bundle has several")
     run.add_argument("--outputs", required=True, type=Path, metavar="OUT.npz")
 
     _add_generate_flags(commands.add_parser("generate", help="chat, translate or transcribe with a bundle of llm=true"))

@@ -14,7 +14,7 @@ from converters.pipeline.running import run_bundle
 def main(arguments: Namespace) -> Exit:
     file = OutputFile(arguments.outputs, [arguments.inputs])
     with reading(arguments.folder):
-        outputs, warnings = run_bundle(arguments.folder, arguments.inputs)
+        outputs, warnings = run_bundle(arguments.folder, arguments.inputs, arguments.entry)
     show_diagnostics(warnings)
     file.save(partial(save_arrays, arrays=outputs))
     for name, array in outputs.items():

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.diagnostics import Diagnostic
+from converters.diagnostics import Code, ConversionError, Diagnostic, error
+from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
 from converters.importers.samples.arrays import split_samples
 from converters.importers.samples.given import Interface
 from converters.importers.samples.reading import read_samples
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array
-from converters.manifest import Manifest
 from converters.options import Options
 from converters.pipeline.generation.tokens import last_logits
 from converters.targets.bundles import open_bundle
@@ -21,11 +21,11 @@ from converters.targets.bundles import open_bundle
 _SAMPLES_AT_A_TIME = 64
 
 
-def _interface(manifest: Manifest, folder: Path) -> Interface:
-    padding = manifest.padding
+def _interface(bundle: Bundle, entry: str | None, folder: Path) -> Interface:
+    manifest, padding = bundle.manifest, bundle.manifest.padding
     inputs = [
         DeclaredInput(x.name, np.dtype(x.dtype), tuple(x.symbolic_shape or x.padded_shape or x.shape))
-        for x in manifest.inputs
+        for x in (bundle.inputs_of(entry) if entry else manifest.inputs)
         if x.name not in (manifest.seed, padding and padding.sizes)
     ]
     bounds = {one.name: one.most for one in padding.input_dimensions} if padding else {}
@@ -42,20 +42,27 @@ def _stacked(results: Sequence[Arrays]) -> dict[str, Array]:
     return stacked
 
 
-def run_bundle(folder: Path, inputs: Path | Mapping[str, Array]) -> tuple[dict[str, Array], list[Diagnostic]]:
+def run_bundle(
+    folder: Path, inputs: Path | Mapping[str, Array], entry: str | None = None
+) -> tuple[dict[str, Array], list[Diagnostic]]:
     """Returns the outputs, stacked if there are several samples, and the warnings about the samples."""
     bundle = open_bundle(folder)
-    interface = _interface(bundle.manifest, folder)
+    if bundle.manifest.language and entry:
+        message = "A language model's entry points are called for you."
+        raise ConversionError(error(Code.INVALID_OPTION, message, "Leave the entry point out, and give token ids."))
+    entry = None if bundle.manifest.language else bundle.entry_named(entry)
+    interface = _interface(bundle, entry, folder)
     with tempfile.TemporaryDirectory() as scratch:
         given = read_samples(inputs, interface, Path(scratch))
-        if bundle.manifest.language:
+        if entry is None:
             return last_logits(folder, given.samples or [given.stacked or {}]), given.notes
         samples, arrays = given.samples, given.stacked or {}
         if not samples and not all(one.name in arrays for one in interface.inputs):
-            return bundle.run(arrays), given.notes  # It names what is missing.
+            return bundle.run_all([arrays], entry)[0], given.notes  # It names what is missing.
         if not samples:
             own = {one.name: arrays[one.name] for one in interface.inputs}
             samples = [{**arrays, **sample} for sample in split_samples(interface.inputs, own, Options())]
-        shares = (samples[at : at + _SAMPLES_AT_A_TIME] for at in range(0, len(samples), _SAMPLES_AT_A_TIME))
-        results = [outputs for share in shares for outputs in bundle.run_all(share)]
+        step = len(samples) if bundle.manifest.state else _SAMPLES_AT_A_TIME  # Each run starts a new stream.
+        shares = (samples[at : at + step] for at in range(0, len(samples), step))
+        results = [outputs for share in shares for outputs in bundle.run_all(share, entry)]
     return (results[0] if len(results) == 1 else _stacked(results)), given.notes
