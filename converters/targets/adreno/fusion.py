@@ -102,9 +102,20 @@ def _cheap_values(graph: Graph, has_prologues: bool) -> set[Value]:
         is_part = op.prim is ops.slice_ and not graph.has_one_use(op.operands[0]) and all(map(_is_elementwise, users))
         if is_part or (has_prologues and _is_prologue(op, graph)):
             cheap.add(op)
-    return (
-        cheap | views | indices.keys() | _rotary_ops(graph) | _sampler_operands(graph) | _embedding_of_one_token(graph)
-    )
+    in_decoders = _rotary_ops(graph) | _embedding_of_one_token(graph) | _positions(graph)
+    return cheap | views | indices.keys() | in_decoders | _sampler_operands(graph)
+
+
+def _positions(graph: Graph) -> set[Value]:
+    """Returns the few integer ops on a decoder's position and count, which each kernel can repeat."""
+    if not any(op.prim is ops.cached_attention for op in graph.ops):
+        return set()
+    depths = {x: 0 for name, x in graph.inputs.items() if x.size == 1 and name not in graph.outputs}  # State changes.
+    for op in graph.ops:
+        is_light = (_is_elementwise(op) or op.prim is ops.reshape) and op.size == 1 and not is_float(op.dtype)
+        if is_light and all(x.is_constant or depths.get(x, _CHEAP_CHAIN) < _CHEAP_CHAIN for x in op.operands):
+            depths[op] = 1 + max(depths.get(x, 0) for x in op.operands)
+    return set(depths)
 
 
 def _embedding_of_one_token(graph: Graph) -> set[Value]:

@@ -1,17 +1,16 @@
-"""Finds the activations that have a better form on QNN. Exporters write each in many ways, so values identify it."""
+"""Finds the activations that have a better form on QNN."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
-from converters.ir import Array, Graph, Trait, Value, constant, ops
-from converters.ir.builder import building
+from converters.ir import Array, Graph, Value, ops
 from converters.ir.ops import Quantization
 from converters.ir.ops.elementwise import FLOATS, elementwise_op
-from converters.ir.rewrite import absorb, rewrite_graph
+from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32, highest
-from converters.passes.quantized_lowering.sink import is_known, known_value
+from converters.passes.activations import GELUS, POINTS, Activation, activation_raiser
 from converters.targets.onnx.nodes import Nodes
 from converters.targets.onnx.operators import EMITTERS
 
@@ -49,42 +48,9 @@ def _emit_hard_swish(out: Nodes, op: Value, x: str) -> str:
     return out.add("HardSwish", x)
 
 
-_POINTS = np.array([*np.linspace(-8, 8, 129), -3e4, -300, -30, 30, 300, 3e4], F32)
-_MOST_OPS = 10  # In one activation.
-
-# Maps each tensor that alone determines an op to the op's values at `_POINTS`, and to the ops between the two.
-_Functions = dict[Value, tuple[Array, tuple[Value, ...]]]
-
-
-def _functions_of(op: Value, known: Mapping[Value, _Functions]) -> _Functions:
-    tensors = [x for x in op.operands if not is_known(x)]
-    is_plain = Trait.ELEMENTWISE in op.prim.traits and op.prim not in (ops.quantize, ops.dequantize)
-    if not is_plain or not tensors or any(x.size != 1 for x in op.operands if x not in tensors):
-        return {}
-    options = [known.get(x, {}) | {x: (_POINTS, ())} for x in tensors]
-    found: _Functions = {}
-    for root in (x for x in options[0] if x.dtype == F32 and all(x in others for others in options)):
-        between = tuple(dict.fromkeys(inner for option in options for inner in option[root][1]))
-        if len(between) < _MOST_OPS:
-            values = {x: option[root][0] for x, option in zip(tensors, options, strict=True)}
-            operands = [constant(values[x]) if x in values else _as_scalar(x) for x in op.operands]
-            found[root] = op.with_operands(*operands).array, (*between, op)
-    return found
-
-
-def _as_scalar(x: Value) -> Value:
-    return (x if x.is_constant else known_value(x)).reshape(())
-
-
-def _activation_with(values: Array) -> Callable[[Value], Value] | None:
-    """Returns the known activation that has these values at `_POINTS`, if there is one."""
-    if not np.isclose(values[-1], _POINTS[-1]):  # Every candidate leaves a large positive number unchanged.
-        return None
-    known: list[Callable[[Value], Value]] = [hard_swish, *(partial(ops.gelu, approximate=x) for x in (False, True))]
-    known.append(mish)
-    if 0 < (slope := float(values[0] / _POINTS[0])) < 1:
-        known.append(partial(leaky_relu, slope=slope))
-    return next((one for one in known if np.allclose(values, one(constant(_POINTS)).array, 1e-5, 2e-6)), None)
+def _candidates(values: Array) -> list[Activation]:
+    slope = float(values[0] / POINTS[0])
+    return [hard_swish, *GELUS, mish, *([partial(leaky_relu, slope=slope)] if 0 < slope < 1 else [])]
 
 
 def fuse_activations(graph: Graph) -> Graph:
@@ -92,17 +58,11 @@ def fuse_activations(graph: Graph) -> Graph:
 
     %x × 0.5 × (1 + erf(%x / √2))    →    gelu(%x)
     """
-    functions: dict[Value, _Functions] = {}
-    with np.errstate(all="ignore"), building():
-        for op in graph.ops:
-            functions[op] = _functions_of(op, functions)
+    raised = activation_raiser(graph, _candidates)
 
     def fuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        for root, (values, between) in functions[op].items() if op.dtype == F32 else ():
-            if len(between) > 1 and root.shape == op.shape and (activation := _activation_with(values)):
-                absorb(*between[:-1])
-                return activation(new[root])
-        return _with_quantized_gate(op, graph, new)
+        found = raised(op, new)
+        return _with_quantized_gate(op, graph, new) if found is None else found
 
     return rewrite_graph(graph, fuse)
 

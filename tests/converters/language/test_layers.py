@@ -10,6 +10,7 @@ from tests.support.decoders import decoder
 from tests.support.marks import extended
 from tests.support.mixtures import Mixture
 from tests.support.models import Net, floats
+from tests.support.opencl import assert_right, build, under_oclgrind
 
 LIKE_GPT2 = {"style": "written_out", "like_gpt2": True, "hidden": 128, "inner": 256}
 
@@ -47,7 +48,7 @@ def test_hexagon_has_layer_norms_biases_and_gelu_on_its_vector_unit(shape, tmp_p
     assert len(decode_steps(report, "hvx_projection")) == 4 + 1
     scalar = [node for step in decode_steps(report, "loops") for node in step.nodes]
     assert not [node for node in scalar if node.startswith(("layernorm", "gelu", "matmul"))]
-    assert sum(step.packets for step in decode_steps(report) if "gelu" in "".join(step.nodes)) < 12 * 256
+    assert sum(step.packets for step in decode_steps(report) if "gelu" in "".join(step.nodes)) < 6 * 256
     assert stored_bytes(tmp_path) < 1.3 * model.stat().st_size
 
 
@@ -71,7 +72,7 @@ def test_a_packed_models_float_layers_are_vector_code_and_keep_their_precision(t
     assert "scalar_float" not in [found.code for found in report.diagnostics]
 
 
-@pytest.mark.parametrize(("target", "cost"), [("adreno", "bytes_moved"), ("hexagon", "packets")])
+@pytest.mark.parametrize(("target", "cost"), [extended("adreno", "bytes_moved"), ("hexagon", "packets")])
 @pytest.mark.parametrize("form", [{"bits": 4, "block": 32}, extended({"is_written_out": True})])
 def test_a_token_costs_what_its_chosen_experts_do(target, cost, form, tmp_path):
     totals, sizes = [], []
@@ -88,7 +89,7 @@ def test_a_token_costs_what_its_chosen_experts_do(target, cost, form, tmp_path):
 
 @pytest.mark.parametrize(
     ("target", "is_written_out", "quantize"),
-    [("adreno", True, "w4"), extended("hexagon", False, "w4"), extended("stablehlo", True, "auto")],
+    [("stablehlo", True, "w4"), extended("hexagon", False, "w4"), extended("adreno", True, "auto")],
 )
 def test_the_quantizer_packs_the_experts_and_leaves_their_router(target, is_written_out, quantize, tmp_path):
     mixture = Mixture(experts=16, inner=48, is_written_out=is_written_out)
@@ -99,3 +100,13 @@ def test_the_quantizer_packs_the_experts_and_leaves_their_router(target, is_writ
     exported = tmp_path / "out/model.quantized.onnx"
     assert max(stored_bytes(tmp_path), exported.stat().st_size) < model.stat().st_size / 2.5
     assert "MoE" not in {node.op_type for node in onnx.load(exported).graph.node}
+
+
+@pytest.mark.extended
+def test_adrenos_layer_norms_and_experts_are_clean_in_any_group(tmp_path):
+    sizes = {"layers": 1, "hidden": 32, "heads": 2, "vocabulary": 40}
+    model = decoder(tmp_path, **sizes, like_gpt2=True, mixture=Mixture(inner=16, bits=4))
+    convert(model, "adreno", llm=True, prefill_chunk=3, context_length=16, precision="fp16")
+    build(tmp_path / "out")
+    for most in ("2", "256"):
+        assert_right(under_oclgrind(tmp_path / "out", OCLGRIND_MAX_WGSIZE=most, OCLGRIND_DATA_RACES="1"))

@@ -1,5 +1,6 @@
 """Generic loops on HVX. Each must give the source's very bits, under the emulator's guard pages and in plain C."""
 
+import math
 import tempfile
 from pathlib import Path
 
@@ -237,6 +238,22 @@ def test_float_functions_in_integer_lanes():
     got, want, _ = run_vectorized(net, [net.Exp(x), net.Sigmoid(x), net.Tanh(x), net.Erf(x)])
     for actual, expected in zip(got, want, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=3e-7)
+
+
+def test_gelu_and_log_in_fixed_point():
+    net, edges = Net(), [0, -0.0, 1, 1e-30, 1e-42, 3e38, -3e38, np.inf, np.nan]
+    points = np.float32([*np.linspace(-8, 8, 3000), *np.logspace(-44, 38, 1000), *(1 + floats(200) / 1e4), *edges])
+    x, half = net.feed(points), np.float32(0.5)
+    written_out = net.Mul(net.Mul(x, half), net.Add(net.Erf(net.Mul(x, np.sqrt(half))), np.float32(1)))
+    (*gelus, log, _), _, _ = run_vectorized(net, [written_out, net.Gelu(x, approximate="tanh"), net.Log(x)])
+    wide = points.astype(float)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(log, np.log(wide), rtol=3e-7)
+        curves = np.vectorize(math.erf)(wide / 2**0.5), np.tanh(np.sqrt(2 / np.pi) * (wide + 0.044715 * wide**3))
+        for actual, curve in zip(gelus, curves, strict=True):
+            expected = wide * (1 + curve) / 2
+            np.testing.assert_array_equal(actual[-2:], expected[-2:])
+            assert (np.abs(actual - expected)[:-2] <= 3e-7 * np.abs(wide[:-2]) + 2e-45).all()
 
 
 def test_attention_in_a_dynamic_model_is_as_exact_as_float():

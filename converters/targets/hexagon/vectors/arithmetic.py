@@ -1,7 +1,7 @@
 """Rewrites wide arithmetic as ops on 32-bit words. The default decompositions use int64, which HVX lacks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -17,6 +17,7 @@ from converters.loops.fusion import work_of
 from converters.loops.index import Position, broadcast_position
 from converters.loops.operations import Op
 from converters.loops.statements import Axis
+from converters.passes.activations import GELUS, activation_raiser
 from converters.passes.quantized_lowering.layers import layer
 
 _HIGH_WORD = 32
@@ -24,6 +25,8 @@ _MOST_TERMS = 512  # A fixed-point matmul still keeps 21 bits at this depth.
 _FEWEST_COLUMNS = 16
 _FEWEST_LOOKED_UP = 512  # Fewer don't repay arranging the table.
 _ERF_DEGREE, _ERF_BITS = 20, 28
+_TAIL_DEGREE, _TAIL_SQUARINGS = 9, 3
+_LOG_DEGREE, _FEWEST_LOGARITHMS = 9, 256  # Fewer are as quick on the scalar unit.
 
 # These map to the loop IR's SCALE_DOWN, SHIFTED_PRODUCT, SHORT_PRODUCT and LEADING_ZEROS.
 short_product = elementwise_op("short_product", lambda a, b: (a.astype(I64) * b) >> 15, "i", 2)
@@ -146,7 +149,7 @@ def _high_matmul_element(reader: Reader, op: Value, position: Position, multiply
 
 
 def floats_in_fixed_point(graph: Graph) -> Graph:
-    """Rewrites a quantized model's remaining float matmuls and erfs in fixed point, since emulating them is slowest.
+    """Rewrites a quantized model's float matmuls, erf, GELU and log in fixed point, since they are slowest in floats.
 
     matmul(%a, %b)    →    high_matmul(i32(%a / %row_unit), i32(%b / %column_unit)) × %row_unit × %column_unit × 2^32
     erf(%x)           →    %x × a polynomial of |%x|, which is worked out in int32
@@ -155,13 +158,17 @@ def floats_in_fixed_point(graph: Graph) -> Graph:
     def fix(op: Value, new: Mapping[Value, Value]) -> Value | None:
         if _is_float_product_of_activations(op):
             return _product_in_fixed_point(new[op.operands[0]], new[op.operands[1]], work_of(op))
+        if op.prim is ops.log and op.dtype == F32 and op.static_size >= _FEWEST_LOGARITHMS:
+            return _log_in_fixed_point(new[op.operands[0]])
         if op.prim is ops.gelu and op.dtype == F32:
-            return _gelu_in_few_floats(new[op.operands[0]], op.attrs["approximate"])
+            return _gelu_in_fixed_point(new[op.operands[0]], op.attrs["approximate"])
         return _erf_in_fixed_point(new[op.operands[0]]) if op.prim is ops.erf and op.dtype == F32 else None
 
     has_layers = any(
         op.prim is layer or ops.is_integer_product(op) or ops.is_packed_product(op) for op in graph.all_ops
     )
+    if has_layers and any(op.prim in (ops.erf, ops.tanh) for op in graph.ops):
+        graph = rewrite_graph(graph, activation_raiser(graph, lambda _: GELUS))
     return rewrite_graph(graph, fix) if has_layers else graph
 
 
@@ -185,19 +192,68 @@ def _erf_in_fixed_point(x: Value) -> Value:
     """Computes erf to within 3e-7, and exactly ±1 for large x. Powers of two are applied to the exponent field."""
     size = ops.minimum(ops.bitcast(abs(x), dtype=I32), int(np.float32(4).view(I32)))
     centered = (ops.bitcast(size + (28 << 23), dtype=F32).astype(I32) - 2**29) << 1
-    first, *others = _erf_factors()
-    ratio = constant(first, I32)
-    for factor in others:
-        ratio = word_product(ratio, centered, 30) + factor
-    real = ops.bitcast(ops.bitcast(ratio.astype(F32), dtype=I32) - (_ERF_BITS << 23), dtype=F32)
-    return ops.clip(x * real, -1, 1)
+    return ops.clip(x * _as_float(_polynomial(_erf_factors(), centered, 30), _ERF_BITS), -1, 1)
 
 
-def _gelu_in_few_floats(x: Value, approximate: bool) -> Value:
-    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        slope = 2 * math.sqrt(2 / math.pi)
-        return x * ops.sigmoid(x * (x * x * (0.044715 * slope) + slope))
-    return 0.5 * x * (1 + _erf_in_fixed_point(x * math.sqrt(0.5)))
+def _polynomial(factors: Sequence[int], x: Value, bits: int) -> Value:
+    """Evaluates a polynomial, highest power first, of an `x` that has `bits` bits of fraction."""
+    total = constant(factors[0], I32)
+    for factor in factors[1:]:
+        total = word_product(total, x, bits) + factor
+    return total
+
+
+def _as_float(x: Value, bits: int) -> Value:
+    """Converts a number that is not negative from fixed point, with `bits` bits of fraction."""
+    return ops.bitcast(ops.maximum(ops.bitcast(x.astype(F32), dtype=I32) - (bits << 23), 0), dtype=F32)
+
+
+@cache
+def _log_factors() -> list[int]:
+    """Returns the coefficients of log(1 + f) / f, for 1 + f between √½ and √2, highest power first."""
+    f = 0.0607 + 0.354 * np.cos(np.linspace(0, np.pi, 200))
+    return [round(factor * 2**30) for factor in np.polyfit(f, np.log1p(f) / f, _LOG_DEGREE)]
+
+
+def _log_in_fixed_point(x: Value) -> Value:
+    """Computes log(2^n × (1 + f)) as n × log(2) + f × a polynomial of f, to within 3e-7 of the result."""
+    own = ops.bitcast(x, dtype=I32)
+    is_subnormal = own < 1 << 23
+    bits = ops.select(is_subnormal, ops.bitcast(own.astype(F32), dtype=I32), own)  # That is 2^149 times as much.
+    power = (bits - int(np.float32(math.sqrt(0.5)).view(I32))) >> 23
+    f = ops.bitcast(bits - (power << 23), dtype=F32) - 1
+    ratio = _as_float(_polynomial(_log_factors(), (f * 2.0**31).astype(I32), 31), 30)
+    result = ops.select(is_subnormal, power - 149, power).astype(F32) * math.log(2) + f * ratio
+    beyond = ops.select(ops.equal(own & highest(I32), 0), -math.inf, ops.select(own < 0, math.nan, x))
+    return ops.select((own > 0) & (own < int(np.float32(math.inf).view(I32))), result, beyond)
+
+
+@cache
+def _tail_factors(approximate: bool) -> list[int]:
+    """Returns the coefficients of (1 − Φ(x))^(1/8) on [0, 6], as a polynomial in x / 4 − 3 / 4, highest power first.
+
+    That root is so much smoother than Φ that it needs half the degree.
+    """
+    u = np.cos(np.linspace(0, np.pi, 200)) * 0.75
+    x = 4 * u + 3
+    if approximate:
+        tail = 1 / (1 + np.exp(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    else:
+        tail = np.vectorize(math.erfc)(x * math.sqrt(0.5)) / 2
+    root = tail ** (1 / 2**_TAIL_SQUARINGS)
+    return [round(factor * 2**30) for factor in np.polyfit(u, root, _TAIL_DEGREE, w=tail / root + 1e-5)]
+
+
+def _gelu_in_fixed_point(x: Value, approximate: bool) -> Value:
+    """Computes x × Φ(x) with one float product. Φ is right to 3e-7, and is exactly 0 or 1 beyond ±6."""
+    bits, reach = ops.bitcast(x, dtype=I32), int(np.float32(6).view(I32))
+    size = ops.minimum(bits & highest(I32), reach)
+    centered = (ops.bitcast(size + (28 << 23), dtype=F32).astype(I32) - (3 << 28)) << 1
+    tail = _polynomial(_tail_factors(approximate), centered, 31) << 1
+    for _ in range(_TAIL_SQUARINGS):
+        tail = word_product(tail, tail, 31)
+    tail = ops.select(size < reach, tail, 0)
+    return x * _as_float(ops.select(bits < 0, tail, highest(I32) - tail), 31)
 
 
 def _is_float_product_of_activations(op: Value) -> bool:
