@@ -54,6 +54,11 @@ class Engine(ABC):
         return False
 
     @property
+    def affordable_calls(self) -> int | None:
+        """The most tokens that a check should decode after a prompt, if the engine is too slow for the usual number."""
+        return None
+
+    @property
     def files(self) -> Collection[str]:
         """The files of the bundle that `validate` and `run` read."""
         return ()

@@ -7,6 +7,7 @@ import numpy as np
 from converters.ir import Array
 from converters.ir.types import F32, F64
 
+LOG_MEL = "LogMel"  # The operator that the front end's ops are credited to.
 LEAST_POWER, DECADES = 1e-10, 8  # Powers are clipped at the first, and at so many powers of ten below the loudest.
 _HIGHEST_HZ = 8000
 _KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / np.log(6.4)  # Slaney's scale is linear below the knee.

@@ -43,6 +43,8 @@ OPENCL_KERNELS = "kernels.cl"
 ADRENO_GUIDE = "ADRENO.md"
 
 QUANTIZED_MODEL = "model.quantized.onnx"
+# A language model for QNN has these too.
+QNN_HOST_WEIGHTS, QNN_GENERATE_EXAMPLE, GENAI_CONFIG = "host.data", "generate.py", "genai_config.json"
 EXPORTED_MODEL = "exported.onnx"  # From a .pt2 file.
 
 # The files of a bundle that decide what a device computes.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from converters.diagnostics import first_few
-from converters.engines.log_mel import LogMel
+from converters.engines.log_mel import LOG_MEL, LogMel
 from converters.engines.reference import Arrays, Call
 from converters.formats.model_config import PREPROCESSOR_CONFIG, config_file
 from converters.formats.tokenizer import reading, settings_in
@@ -118,7 +118,7 @@ class EncoderDecoderSource(JoinedSource):
         x = inputs[self._source.name]
         if self._mel:
             with building() as builder:
-                builder.origins = (Origin(self._encoded.name, "LogMel"),)
+                builder.origins = (Origin(self._encoded.name, LOG_MEL),)
                 x = log_mel(x, self._mel).astype(self._encoded.dtype)
         feeds = {self._encoded.name: x} | self._masks(self._encoder, MASK, x.shape[1])
         known = dict(imported(self._encoder, feeds, "encoder:"))

@@ -122,6 +122,25 @@ class QnnGraph(BaseModel):
     capacities: dict[str, int] = Field({}, description="For a smaller tier, the largest sizes that it takes.")
     shapes: dict[str, list[int]] = Field({}, description="For a smaller tier, the shapes of its inputs and outputs.")
 
+    @property
+    def context(self) -> str:
+        """The name that the provider gives a context binary whose first graph this is."""
+        return self.wrapper.removesuffix(".onnx") + "_qnn.bin"
+
+
+class QnnStep(BaseModel):
+    file: str = Field(description="The file that ONNX Runtime opens.")
+    compiled_from: str | None = Field(None, description="The ONNX file behind a wrapper. Null if the host runs it.")
+
+
+class QnnCall(BaseModel):
+    """An entry point of a language model at one tier of its context."""
+
+    entry: str
+    positions: int = Field(description="The length of its KV cache.")
+    steps: list[QnnStep] = Field(description="The graphs to run in order. They pass tensors on by their names.")
+    dram_bytes: int = Field(0, description="The traffic of its graphs for the HTP, by Qualcomm's schedule.")
+
 
 class QnnBinary(BaseModel):
     """An HTP context binary, and the chips that can load it."""
@@ -133,6 +152,8 @@ class QnnBinary(BaseModel):
     needs_float16: bool
     context: str = Field(QNN_CONTEXT, description="The context binary's file.")
     graphs: list[QnnGraph] = Field([QnnGraph()], description="Its graphs, from the largest tier to the smallest.")
+    further_contexts: list[str] = Field([], description="The other binaries of a language model that is split.")
+    calls: list[QnnCall] = Field([], description="A language model's calls, each from its longest tier on.")
 
 
 class QnnNeeds(QnnBinary):

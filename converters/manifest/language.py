@@ -10,6 +10,7 @@ SOURCE, SOURCE_LENGTH = "source", "source_length"  # What `encode` takes. Only t
 EMBEDDINGS = "embeddings"  # A row for each token of a call. It is read where the token's id is `GIVEN_EMBEDDING`.
 PROMPT_END = "prompt_end"  # The position after the whole prompt of which a call brings one chunk.
 GIVEN_EMBEDDING = -1
+PAST, PRESENT = "past_key_values.", "present."  # Where state is passed in and out, its two names start with these.
 
 
 class EntryCost(BaseModel):

@@ -101,7 +101,8 @@ def decoder_passes(decoder: Decoder) -> list[Pass]:
 
 
 def copy_tokenizer(folder: Path, recorder: Recorder) -> None:
-    recorder.copy_files(files := tokenizer_files(folder))
+    written = {artifact.name for artifact in recorder.report.artifacts}  # A target may have its own genai_config.json.
+    recorder.copy_files(files := [path for path in tokenizer_files(folder) if path.name not in written])
     if TOKENIZER not in (path.name for path in files):
         message = f"There is no {TOKENIZER} beside the model, so the bundle takes token ids and no text."
         hint = "Put it there, with tokenizer_config.json. For an upload, send the whole folder as a zip or a tar."

@@ -108,11 +108,11 @@ def _rows(watched: Mapping[str, Sequence[Array]], start: int, end: int, chunk: i
 
 
 def _calls(
-    transcript: Transcript, subject: Subject, decoder: Decoder, language: LanguageModel
+    transcript: Transcript, subject: Subject, decoder: Decoder, language: LanguageModel, is_encoded: bool = False
 ) -> Iterator[CheckedCall]:
     """Yields the calls of a transcript. Where the source returned no logits, the call is made but not compared."""
     position, prompt, sample = 0, transcript.prompt, sample_of(transcript.prompt, language)
-    if language.encoder and prompt.source is not None:
+    if language.encoder and prompt.source is not None and not is_encoded:
         yield CheckedCall(encoding(prompt.source, language.encoder), None, subject, sample)
     for piece in (prompt, *map(prompt.followed_by, transcript.decoded)):
         ids, embeddings = decoder.embedded(piece)
@@ -139,9 +139,10 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
     # Only a model's own files keep the encoder's results, so any other form of it is given the tokens at once.
     is_forced = language.encoder and not isinstance(check.source, JoinedSource)
     forced = seeded_tokens(DECODED_TOKENS, language, folder) if is_forced else []
+    most = check.bundle.engine.affordable_calls or DECODED_TOKENS
     try:
         with transcriber(reference, decoder) as transcribe:
-            transcripts = [transcribe(prompt, steps_after(prompt, language), forced) for prompt in prompts]
+            transcripts = [transcribe(prompt, min(steps_after(prompt, language), most), forced) for prompt in prompts]
             transcripts.append(transcribe(last))
     except EngineError as failure:
         reason = f"{reference.name} can't run the source: {failure}"
@@ -150,7 +151,13 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
     judge = logit_judge(decoder, has_halves, check.given_tolerance)
     subject = Subject(_DecoderModel(check.source, decoder.logits), judge, reference)
     return Scenario(
-        [call for transcript in transcripts for call in _calls(transcript, subject, decoder, language)],
+        [
+            call
+            for before, one in zip([None, *transcripts], transcripts, strict=False)
+            for call in _calls(
+                one, subject, decoder, language, bool(before and before.prompt.source is one.prompt.source)
+            )
+        ],
         are_given=bool(given),
         public_call=lambda: next(_calls(transcripts[-1], subject, decoder, language)),
         prompt_tokens=sum(map(len, prompts)),

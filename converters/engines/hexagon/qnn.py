@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass
-from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
+from converters.engines.hexagon.qnn_generate import qnn_devices
 from converters.engines.hexagon.qnn_schedule import ScheduledOp, read_schedule
 from converters.engines.isolation import EngineError, EngineUnavailable, engine_process
 from converters.engines.onnx.runtimes import run_file
@@ -46,16 +46,14 @@ def installed_version() -> str | None:
     return str(runpy.run_path(str(Path(spec.origin).with_name("build_and_package_info.py")))["qnn_version"])
 
 
-@cache
-def _devices() -> list[Any]:
-    import onnxruntime
-    import onnxruntime_qnn
-
-    onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == onnxruntime_qnn.EP_NAME]
+def describe_emulation() -> str:
+    """Raises EngineUnavailable."""
+    if installed_version() is None:
+        raise EngineUnavailable("Qualcomm's onnxruntime-qnn is not installed.", "Run `pip install onnxruntime-qnn`.")
+    return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
 
 
-def _chip_options(arch: str, soc_model: int) -> dict[str, str]:
+def chip_options(arch: str, soc_model: int) -> dict[str, str]:
     return {"htp_arch": arch.removeprefix("v"), "soc_model": str(soc_model)}
 
 
@@ -66,7 +64,7 @@ def _session(model: Path, provider: Mapping[str, str], settings: Mapping[str, st
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     backend = {"backend_path": onnxruntime_qnn.get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
-    options.add_provider_for_devices(_devices(), {**backend, **provider})
+    options.add_provider_for_devices(qnn_devices(), {**backend, **provider})
     for name, value in settings.items():
         options.add_session_config_entry(name, value)
     for name, size in dims.items():
@@ -75,8 +73,8 @@ def _session(model: Path, provider: Mapping[str, str], settings: Mapping[str, st
     return onnxruntime.InferenceSession(str(model), options, enable_fallback=False)
 
 
-def _compiler_options(arch: str, soc_model: int, vtcm_mb: int | None) -> dict[str, str]:
-    optimized = _chip_options(arch, soc_model) | {"htp_graph_finalization_optimization_mode": "3"}
+def compiler_options(arch: str, soc_model: int, vtcm_mb: int | None) -> dict[str, str]:
+    optimized = chip_options(arch, soc_model) | {"htp_graph_finalization_optimization_mode": "3"}
     return optimized | ({"vtcm_mb": str(vtcm_mb)} if vtcm_mb else {})
 
 
@@ -136,7 +134,7 @@ def compile_graphs(
     """
     paths = [(model.absolute(), wrapper.absolute()) for model, wrapper in files]
     try:
-        return engine_process(_compile_graphs, paths, _compiler_options(arch, soc_model, vtcm_mb), dims)
+        return engine_process(_compile_graphs, paths, compiler_options(arch, soc_model, vtcm_mb), dims)
     except EngineError:
         if len(files) > 1:  # The provider would add the next job's graphs to the unfinished binary.
             engine_process.close()
@@ -145,7 +143,7 @@ def compile_graphs(
 
 def write_dlc(model: Path, dlc: Path, arch: str, soc_model: int, dims: Mapping[str, int]) -> None:
     """Writes a graph in Qualcomm's own format, which is compiled for no chip, unless the provider splits the graph."""
-    engine_process(_write_dlc, model.absolute(), dlc.absolute(), _chip_options(arch, soc_model), dims)
+    engine_process(_write_dlc, model.absolute(), dlc.absolute(), chip_options(arch, soc_model), dims)
 
 
 @dataclass(frozen=True)
@@ -177,14 +175,10 @@ class QnnEngine(Engine):
 
     def _opening(self) -> tuple[str, dict[str, str], dict[str, str]]:
         """Returns the file to open, and the provider's and the session's options."""
-        return self.wrapper, _chip_options(self.arch, self.soc_model), {"session.disable_cpu_ep_fallback": "1"}
+        return self.wrapper, chip_options(self.arch, self.soc_model), {"session.disable_cpu_ep_fallback": "1"}
 
     def describe(self) -> str:
-        if installed_version() is None:
-            raise EngineUnavailable(
-                "Qualcomm's onnxruntime-qnn is not installed.", "Run `pip install onnxruntime-qnn`."
-            )
-        return f"Qualcomm's HTP emulation on the CPU (onnxruntime-qnn {version('onnxruntime-qnn')})"
+        return describe_emulation()
 
     def seconds_per_sample(self, work: int) -> float:
         return work / 1e8
@@ -215,7 +209,7 @@ class RecompilingEngine(QnnEngine):
         return f"{super().describe()}, on the graphs compiled anew, since it can't load shared weights"
 
     def _opening(self) -> tuple[str, dict[str, str], dict[str, str]]:
-        return self.model, _compiler_options(self.arch, self.soc_model, self.vtcm_mb), {}
+        return self.model, compiler_options(self.arch, self.soc_model, self.vtcm_mb), {}
 
 
 @dataclass(frozen=True)

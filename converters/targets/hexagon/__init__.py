@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from converters.formats.artifacts import (
+    GENAI_CONFIG,
     HEXAGON_GUIDE,
     HEXAGON_HOST_HEADER,
     HEXAGON_HOST_SOURCE,
@@ -15,7 +16,9 @@ from converters.formats.artifacts import (
     QNN_CONTEXT,
     QNN_CONTEXT_MODEL,
     QNN_DLC,
+    QNN_GENERATE_EXAMPLE,
     QNN_GUIDE,
+    QNN_HOST_WEIGHTS,
     QNN_MODEL,
     QNN_WEIGHTS,
     qnn_names,
@@ -25,6 +28,8 @@ from converters.options import CANONICALIZE_QNN, Scope
 from converters.targets.c_options import COptions
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
+
+_EMULATION_SECONDS = 60
 
 
 class HexagonOptions(COptions):
@@ -42,11 +47,12 @@ class HexagonOptions(COptions):
         description="The chip, such as SM8650. It sets `arch`. With backend=qnn, each of a list gets a binary.",
     )
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
-    emulation_seconds: Annotated[float, Scope.NEEDS_C] = Field(
-        60,
+    emulation_seconds: float = Field(
+        _EMULATION_SECONDS,
         ge=0,
         allow_inf_nan=False,
-        description="If emulating would take longer, the model runs on the host, and a part of each step is emulated.",
+        description="If emulating would take longer, the model runs on the host, and a part of each step is emulated. "
+        "With backend=qnn and `llm`, the check decodes as many tokens as take this long.",
     )
 
     @property
@@ -54,6 +60,9 @@ class HexagonOptions(COptions):
         return "backend=qnn makes one function without state" if self.backend == "qnn" else None
 
     def artifact_names(self) -> list[str]:
+        if self.backend == "qnn" and self.llm:
+            graphs = *qnn_names("*"), "model_*_ctx_qnn.bin", "host_*.onnx"
+            return [*graphs, QNN_WEIGHTS, QNN_HOST_WEIGHTS, QNN_GUIDE, QNN_GENERATE_EXAMPLE, GENAI_CONFIG]
         if self.backend == "qnn":
             others = [QNN_WEIGHTS, *qnn_names("*"), "model_*_ctx_qnn.bin"] * (
                 len(self.chips) > 1 or bool(self.max_dims)
@@ -107,8 +116,11 @@ class HexagonOptions(COptions):
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
         if self.backend == "qnn" and (name := self._changed(Scope.NEEDS_C)):
             raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
-        if self.backend == "qnn" and self.llm:
-            raise ValueError("llm needs backend=c, since a context binary keeps no state")
+        if self.backend == "qnn" and not self.llm and self.emulation_seconds != _EMULATION_SECONDS:
+            raise ValueError('backend=qnn takes "emulation_seconds" only with "llm"')
+        unfit = [x.name for x in self.chips if not (x.has_float16 and x.shares_weights)]
+        if self.backend == "qnn" and self.llm and unfit:
+            raise ValueError(f"llm with backend=qnn needs v73 or later, with float16. Use backend=c for {unfit[0]}")
         if self.backend == "c" and self.soc and len(self.chips) > 1:
             raise ValueError("several chips need backend=qnn. C for the oldest of them runs on the others too")
         if self.backend == "c" and self.soc_model:

@@ -106,8 +106,9 @@ def compiler_for(options: HexagonOptions) -> Compiler[HexagonOptions]:
     if options.backend == "c":
         return HexagonCompiler(options)
     from converters.targets.qnn.compiler import QnnCompiler
+    from converters.targets.qnn.language.compiler import QnnLanguageCompiler
 
-    return QnnCompiler(options)
+    return (QnnLanguageCompiler if options.llm else QnnCompiler)(options)
 
 
 def _emulation_seconds(op: Value) -> float:

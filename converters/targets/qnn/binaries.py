@@ -19,7 +19,7 @@ from converters.targets.qnn.context import build_context, usage_note
 from converters.targets.qnn.estimates import record_schedule
 from converters.targets.recorder import Recorder
 
-_INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
+INSTALL = "In the checkout, run `.venv/bin/pip install '.[qnn]'`, or anywhere `pip install onnxruntime-qnn`."
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,19 @@ def describe_graph(chip: str, graph: Graph | None = None, capacities: Mapping[st
     return QnnGraph(model=model, wrapper=wrapper, capacities=dict(capacities or {}), shapes=shapes)
 
 
+def chips_that_load(chip: Chip, has_floats: bool) -> list[str]:
+    return [x.name for x in CHIPS if x.loads_binaries_of(chip) and (x.has_float16 or not has_floats)]
+
+
 def _describe_binary(one: ChipGraphs) -> QnnBinary:
     chip, graphs = one.chip, [graph for graph, _ in one.models]
     return QnnBinary(
         soc=chip.name,
         soc_model=chip.number,
         arch=chip.arch,
-        chips=[x.name for x in CHIPS if x.loads_binaries_of(chip) and (x.has_float16 or not one.has_floats)],
+        chips=chips_that_load(chip, one.has_floats),
         needs_float16=one.has_floats,
-        context=graphs[0].wrapper.removesuffix(".onnx") + "_qnn.bin",
+        context=graphs[0].context,
         graphs=graphs,
     )
 
@@ -65,7 +69,8 @@ def deliver(chips: Sequence[ChipGraphs], origins: Mapping[str, Origin], folder: 
     if version:
         with recorder.stage("compile"):
             for one in chips if recorder.is_delivered or len(first.models) == 1 else ():
-                schedule = build_context(folder, [graph for graph, _ in one.models], one.chip, one.native, one.dims)
+                natives = [one.native] if one.native else []
+                schedule, *_ = build_context(folder, [graph for graph, _ in one.models], one.chip, natives, one.dims)
                 if schedule and one is first:
                     record_schedule(schedule, origins, one.chip, recorder)
             if recorder.is_delivered:
@@ -79,5 +84,5 @@ def deliver(chips: Sequence[ChipGraphs], origins: Mapping[str, Origin], folder: 
         recorder.write_texts({QNN_GUIDE: usage_note(needs)})
     else:
         message = "No context binary was made. That needs Qualcomm's onnxruntime-qnn, which has its own licence."
-        hint = f"Compile {first.models[0][0].model} with your own SDK. Or: {_INSTALL}"
+        hint = f"Compile {first.models[0][0].model} with your own SDK. Or: {INSTALL}"
         recorder.diagnostics.append(warning(Code.MISSING_EXTRA, message, hint))

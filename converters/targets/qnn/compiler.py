@@ -23,7 +23,7 @@ from converters.ir import Array, DType, Graph, Module, Origin, Role
 from converters.ir.types import I32, Scalar, highest, is_float
 from converters.manifest import Manifest, QnnBinary, QuantizedOp
 from converters.passes import Pass, PassGroup, reporting, rewriting
-from converters.passes.blocks import expand_blocks
+from converters.passes.blocks import expand_blocks, pack_blocks
 from converters.passes.fuse_normalizations import fuse_normalizations
 from converters.passes.legalize import legalize
 from converters.passes.overflow_guards import guard_overflow
@@ -52,12 +52,14 @@ from converters.targets.qnn.heads import split_heads
 from converters.targets.qnn.layers import add_before_shuffling, choose_whole_layers
 from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
+from converters.targets.qnn.packed_weights import keep_weights_packed
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results
 from converters.targets.qnn.stems import deepen_stems
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
 
 _LARGEST_FILE = 2**31 - 2**24
+_BLOCKS = pack_blocks, keep_weights_packed, expand_blocks
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
         # Permutations are merged before layouts are propagated too, since that moves them away from their slices.
         before = map(
             rewriting,
-            (flatten_control_flow, expand_blocks, drop_dynamic_quantization, choose_whole_layers, merge_permutations),
+            (flatten_control_flow, *_BLOCKS, drop_dynamic_quantization, choose_whole_layers, merge_permutations),
         )
         after = map(
             rewriting, (slice_parts, add_before_shuffling, fold_scales, split_heads, merge_permutations, deepen_stems)

@@ -97,22 +97,23 @@ def build_context(
     folder: Path,
     graphs: Sequence[QnnGraph],
     chip: Chip,
-    native: Graph | None = None,
+    natives: Sequence[Graph] = (),
     dims: Mapping[str, int] | None = None,
-) -> list[ScheduledOp]:
-    """Compiles the graphs in `folder` into one binary there, and returns the first's schedule. Raises ConversionError.
+) -> list[list[ScheduledOp]]:
+    """Compiles the graphs in `folder` into one binary there, and returns their schedules. Raises ConversionError.
 
-    `native` is what that one was written from, and names the nodes at fault. `dims` binds open dimensions.
+    `natives` are what the first ones were written from, and name the nodes at fault. `dims` binds open dimensions.
     """
+    origins = {name: origin for native in natives for name, origin in origins_in(native).items()}
     files = [(folder / graph.model, folder / graph.wrapper) for graph in graphs]
     try:
         schedules = compile_graphs(files, chip.arch, chip.number, chip.vtcm_mb, dims or {})
     except EngineError as failure:
-        raise _failure(failure, chip, native) from None
+        raise _failure(failure, chip, natives[0] if natives else None) from None
     for model, wrapper in files:
         compiled = onnx.load(wrapper if wrapper.exists() else model)  # If QNN takes no node, it writes no wrapper.
-        onnx.save(_portable_wrapper(compiled, origins_in(native) if native else {}), wrapper)
-    return schedules[0]
+        onnx.save(_portable_wrapper(compiled, origins), wrapper)
+    return schedules
 
 
 def usage_note(needs: QnnNeeds) -> str:

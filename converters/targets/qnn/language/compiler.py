@@ -1,0 +1,216 @@
+"""The passes for `backend=qnn` with `llm`, and the files that they deliver."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import Template
+
+import onnx
+
+from converters.diagnostics import Code, ConversionError, error
+from converters.engines.bundle import Bundle
+from converters.engines.devices.engine import Device
+from converters.engines.engine import Engine
+from converters.engines.hexagon import qnn_generate
+from converters.engines.hexagon.qnn import chip_options, installed_version
+from converters.engines.hexagon.qnn_language import QnnLanguageEngine
+from converters.engines.hexagon.qnn_schedule import ScheduledOp, totals
+from converters.formats.artifacts import (
+    GENAI_CONFIG,
+    QNN_GENERATE_EXAMPLE,
+    QNN_GUIDE,
+    QNN_HOST_WEIGHTS,
+    QNN_WEIGHTS,
+    qnn_names,
+)
+from converters.ir import Graph, Module, Origin, Value, ops
+from converters.ir.types import F16
+from converters.manifest import Manifest, QnnBinary, QnnCall, QnnGraph, QnnNeeds, QnnStep
+from converters.manifest.language import DECODE, ENCODE, PREFILL, LanguageModel
+from converters.passes import PassContext, PassGroup
+from converters.passes.legalize import legalize
+from converters.targets.hexagon.chips import Chip
+from converters.targets.onnx.legality import LEGALITY as HOST_LEGALITY
+from converters.targets.onnx.native import onnx_node
+from converters.targets.onnx.weights import WeightFile
+from converters.targets.onnx.writer import write_model, write_native
+from converters.targets.qnn.binaries import INSTALL, chips_that_load
+from converters.targets.qnn.compiler import QnnCompiler
+from converters.targets.qnn.context import build_context, origins_in
+from converters.targets.qnn.estimates import record_schedule
+from converters.targets.qnn.language import genai
+from converters.targets.qnn.language.caches import with_explicit_state
+from converters.targets.qnn.language.parts import AFTER, BEFORE, Placement, split
+from converters.targets.qnn.native import in_qnn_form
+from converters.targets.recorder import Recorder
+
+_SHORTEST_TIER, _TIER_FACTOR = 128, 4
+_LEAST_SAVING = 0.05  # A smaller tier must save this share of the weights' bytes in each call.
+_EMULATED_WEIGHTS_A_SECOND = 2e7
+
+
+@dataclass(frozen=True)
+class _Call:
+    entry: str
+    positions: int
+    parts: Mapping[int, Graph]
+
+    @property
+    def name(self) -> str:
+        return self.entry if self.entry == ENCODE else f"{self.entry}_{self.positions}"
+
+    def part_name(self, number: int) -> str:
+        return self.name + {BEFORE: "_before", AFTER: "_after", 0: ""}.get(number, f"_part{number + 1}")
+
+    def step(self, number: int, chip: str) -> QnnStep:
+        if number in (BEFORE, AFTER):
+            return QnnStep(file=f"host_{self.part_name(number)}.onnx")
+        return QnnStep(
+            file=qnn_names(chip, self.part_name(number))[1], compiled_from=qnn_names(self.part_name(number))[0]
+        )
+
+
+def _tiers(language: LanguageModel, weight_bytes: int) -> list[int]:
+    """Returns the lengths of context that get graphs of their own, from the longest."""
+    tiers, token_bytes = [language.context_length], language.cache_elements_per_token * F16.itemsize
+    while (shorter := tiers[-1] // _TIER_FACTOR) >= max(_SHORTEST_TIER, language.prefill_chunk):
+        if (tiers[-1] - shorter) * token_bytes < _LEAST_SAVING * weight_bytes:
+            break
+        tiers.append(shorter)
+    return tiers
+
+
+def _cache_writes(module: Module) -> dict[str, Value | None]:
+    written = {name: x for graph in module.entries.values() for name, x in graph.outputs.items()}
+    return {name: written[name] if written[name].prim is ops.write_cache else None for name in module.state}
+
+
+def _for_host(graph: Graph, context: PassContext, weights: WeightFile) -> onnx.ModelProto:
+    legality = replace(
+        HOST_LEGALITY, why_illegal=lambda op: None if op.prim is onnx_node else HOST_LEGALITY.why_illegal(op)
+    )
+    graph = legalize(graph, context, legality)
+    context.stop_on_errors()
+    return write_model(graph, weights)
+
+
+class QnnLanguageCompiler(QnnCompiler):
+    def stages(self, imported: Graph) -> list[PassGroup]:
+        """The entry points stay whole, since the manifest describes them. Their parts are legalized in `emit`."""
+        return []
+
+    def _parts(self, module: Module, recorder: Recorder) -> tuple[list[_Call], Module]:
+        """Returns the calls, and the legal graphs of their parts for the HTP, by name."""
+        language, writes = recorder.manifest.language, _cache_writes(module)
+        assert language
+        with recorder.stage("split"):
+            placement, calls = Placement.of(module.entries.values()), []
+            for entry, graph in module.entries.items():
+                for positions in _tiers(language, placement.nbytes)[: 1 if entry == ENCODE else None]:
+                    parts = split(with_explicit_state(graph, writes, positions), placement, f"{entry}_{positions}/")
+                    calls.append(_Call(entry, positions, parts))
+            for_htp = Module({x.part_name(n): one for x in calls for n, one in x.parts.items() if BEFORE < n < AFTER})
+            recorder.keep_entries(for_htp)
+        recorder.manifest.emulation_estimate_seconds = round(placement.count / _EMULATED_WEIGHTS_A_SECOND, 3)
+        for_htp = recorder.run_passes(super().stages(for_htp.as_one_graph()), for_htp)
+        recorder.stop_on_errors()
+        return calls, for_htp
+
+    def check_limits(self, module: Module, recorder: Recorder) -> None:
+        self._parts(module, recorder)
+
+    def emit(self, module: Module, recorder: Recorder) -> None:
+        if (version := installed_version()) is None:
+            message = "A language model for QNN needs Qualcomm's onnxruntime-qnn, which has its own licence."
+            raise ConversionError(error(Code.MISSING_EXTRA, message, INSTALL))
+        calls, for_htp = self._parts(module, recorder)
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            with recorder.stage("emit"):
+                natives = {name: in_qnn_form(graph, self.options.chip)[0] for name, graph in for_htp.entries.items()}
+                weights = WeightFile(folder / QNN_WEIGHTS)
+                for name, native in natives.items():
+                    onnx.save(write_native(native, weights), folder / qnn_names(name)[0])
+                self._write_host_parts(calls, folder, recorder)
+            recorder.stop_on_errors()
+            with recorder.stage("compile"):
+                chips = self.options.chips if recorder.is_delivered else self.options.chips[:1]
+                own, *others = (self._compile(calls, natives, chip, folder, recorder) for chip in chips)
+            recorder.keep_files(*(Path(shutil.move(x, recorder.out / x.name)).name for x in sorted(folder.iterdir())))
+        recorder.manifest.qnn = needs = QnnNeeds(qnn_version=version, further_chips=others, **dict(own))
+        example = Path(qnn_generate.__file__).read_text(encoding="utf-8")
+        recorder.write_texts({QNN_GUIDE: _guide(needs), QNN_GENERATE_EXAMPLE: example})
+
+    def _write_host_parts(self, calls: Sequence[_Call], folder: Path, recorder: Recorder) -> None:
+        language, weights, chip = recorder.manifest.language, WeightFile(folder / QNN_HOST_WEIGHTS), self.options.chip
+        assert language
+        steps = [(x, [(x.step(number, ""), graph) for number, graph in x.parts.items()]) for x in calls]
+        whole = {x.entry: own for x, own in steps if x.positions == language.context_length}
+        if shape := genai.cache_shape(language, whole[DECODE]):
+            for entry, rows in ((PREFILL, language.prefill_chunk), (DECODE, 1)):
+                whole[entry].insert(0, (QnnStep(file=f"host_{entry}_genai.onnx"), genai.adapter(rows)))
+            provider = chip_options(chip.arch, chip.number) | {
+                "backend_type": "htp",
+                "offload_graph_io_quantization": "0",
+            }
+            (folder / GENAI_CONFIG).write_text(json.dumps(genai.config(language, shape, whole, provider), indent=1))
+        for step, graph in (pair for _, own in steps for pair in own if not pair[0].compiled_from):
+            onnx.save(_for_host(graph, recorder.context, weights), folder / step.file)
+
+    def _compile(
+        self, calls: Sequence[_Call], natives: Mapping[str, Graph], chip: Chip, folder: Path, recorder: Recorder
+    ) -> QnnBinary:
+        """Compiles the graphs that share weights into one binary. The check compiles them anew, and needs none."""
+        label, graphs, contexts = "" if chip == self.options.chip else chip.name, list[QnnGraph](), list[str]()
+        described = [
+            QnnCall(entry=x.entry, positions=x.positions, steps=[x.step(number, label) for number in x.parts])
+            for x in calls
+        ]
+        token: tuple[list[ScheduledOp], dict[str, Origin]] = [], {}  # For one decoded token, with a full context.
+        for number in sorted({n for x in calls for n in x.parts} - {BEFORE, AFTER}):
+            sharing = [
+                (x, one, x.step(number, label)) for x, one in zip(calls, described, strict=True) if number in x.parts
+            ]
+            own = [QnnGraph(model=step.compiled_from, wrapper=step.file) for *_, step in sharing]
+            written = [natives[x.part_name(number)] for x, *_ in sharing]
+            graphs, contexts = [*graphs, *own], [*contexts, own[0].context]
+            schedules = build_context(folder, own, chip, written) if recorder.is_delivered else []
+            for (call, one, _), schedule, native in zip(sharing, schedules, written, strict=False):
+                one.dram_bytes += totals(schedule).dram_bytes
+                if call.entry == DECODE and call.positions == calls[0].positions:
+                    token[0].extend(schedule)
+                    token[1].update(origins_in(native))
+        if token[0] and not label:
+            record_schedule(*token, chip, recorder)
+        return QnnBinary(
+            soc=chip.name,
+            soc_model=chip.number,
+            arch=chip.arch,
+            chips=chips_that_load(chip, has_floats=True),
+            needs_float16=True,
+            context=contexts[0],
+            further_contexts=contexts[1:],
+            graphs=graphs,
+            calls=described,
+        )
+
+    def engine(self, folder: Path, manifest: Manifest) -> Engine:
+        chip = self.options.chip
+        return QnnLanguageEngine(folder, chip.arch, chip.number, chip.vtcm_mb, manifest, self.options.emulation_seconds)
+
+    def device_engine(self, folder: Path, bundle: Bundle, device: Device) -> Engine:
+        message = "A language model for QNN has no benchmark to run on a device."
+        raise ConversionError(error(Code.INVALID_OPTION, message, f"Run its {QNN_GENERATE_EXAMPLE} there."))
+
+
+def _guide(needs: QnnNeeds) -> str:
+    rows = "\n".join(
+        f"| {x.soc} | `{call.entry}` | {call.positions} | {', '.join(f'`{step.file}`' for step in call.steps)} |"
+        for x in needs.binaries
+        for call in x.calls
+    )
+    fields = {"rows": rows, "qnn_version": needs.qnn_version, "chips": ", ".join(needs.chips)}
+    return Template(Path(__file__).with_name("QNN.md.in").read_text()).substitute(fields)
