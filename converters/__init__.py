@@ -62,7 +62,10 @@ def run(out: Path | str, inputs: Path | str | Mapping[str, Array], entry: str | 
 
 @contextmanager
 def load(out: Path | str) -> Iterator[LoadedBundle]:
-    """Keeps the artifact in `out` loaded, with its state, for one call after another. It raises as `run` does."""
+    """Keeps the artifact in `out` loaded, with its state, for one call after another. It raises as `run` does.
+
+    A conversion into `out` waits until the block has ended.
+    """
     from converters.delivery.output_folder import reading
     from converters.pipeline.loaded import LoadedBundle
     from converters.targets.bundles import open_bundle

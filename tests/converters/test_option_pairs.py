@@ -29,6 +29,7 @@ from tests.support.one_network import SIZES, WIDTH
 GIVEN = "given"  # The value of an option whose schema lists none. `Job` has a method of that name, which makes one up.
 BOUND, PROMPT = 7, [5, 99, 0, 17, 17, 42, 3]
 NEEDS_MESA = "arithmetic", "half"
+FOR_ENCODERS = "source_length"  # No model here has an encoder. language/test_encoder_decoders.py covers it.
 MATRIX = floats(1, WIDTH, SIZES["k"]) / 4
 
 
@@ -42,7 +43,10 @@ def values_of(schema):
 
 def settings_by_target():
     schemas = {name: target.options.model_json_schema()["properties"] for name, target in TARGETS.items()}
-    return {name: [(x, value) for x in own for value in values_of(own[x])] for name, own in schemas.items()}
+    return {
+        name: [(x, value) for x in own if x != FOR_ENCODERS for value in values_of(own[x])]
+        for name, own in schemas.items()
+    }
 
 
 OPTIONS = settings_by_target()

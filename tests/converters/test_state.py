@@ -18,8 +18,10 @@ from converters.ir.builder import building
 from converters.ir.interpreter import interpret
 from converters.ir.module import Module
 from converters.ir.types import F32
+from converters.options import Options
 from converters.passes import state as state_pass
 from converters.pipeline.description import DESCRIPTION_NAME, Description
+from converters.pipeline.entries import open_entries
 from converters.pipeline.inspection import inspect_model
 from converters.pipeline.recheck import recheck
 from tests.converters.targets.test_entry_points import compiled
@@ -234,6 +236,19 @@ def test_the_main_signature_is_the_default_and_on_tosa_its_variables_are_explici
     assert "explicit_state" in codes(report, "warning")
     assert [x.name for x in (*report.inputs, *report.outputs)] == ["x", "total", "y", "total/next"]
     assert "3 entry points" in converters.convert(model, "tosa", tmp_path / "all", signature="*").errors[0].message
+
+
+@settings(max_examples=100, deadline=None)
+@given(data=st.data())
+def test_damaged_variables_are_refused_or_read(models, data):
+    damaged = bytearray(with_variables(path := models / "damaged_variables.tflite").read_bytes())
+    for _ in range(data.draw(st.integers(1, 3))):
+        damaged[data.draw(st.integers(8, len(damaged) - 1))] = data.draw(st.sampled_from([0, 1, 2, 3, 5, 9, 255]))
+    path.write_bytes(damaged)
+    try:
+        assert open_entries([path], Options(signature="*"))
+    except ConversionError as refusal:
+        assert refusal.diagnostics
 
 
 def two_parts(folder):
