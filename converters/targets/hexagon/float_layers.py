@@ -4,7 +4,8 @@ A float matrix becomes the sum of three *planes* of 8 bits each, which `hvx_proj
 times the outputs. That keeps 23 bits of each block's largest weight, as the kernel does of its activations.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -17,9 +18,12 @@ from converters.targets.hexagon.kernels.projection import LANES
 _PLANES = 3
 _ZERO = 128
 _LARGEST_DIGITS, _ALL_ZEROS = 0x7F7F7F, 0x808080
-_LEAST_WORK = 1 << 14  # Multiply-adds. Fewer are done sooner than their rows are prepared.
+_LEAST_WORK = 1 << 10  # Multiply-adds. Fewer are done sooner than their rows are prepared.
 _LARGEST_WEIGHT, _SMALLEST_PEAK = 2.0**60, 2.0**-60  # Between them, no plane's scale leaves float32's range.
 _MOST_DENSITY = 0.25  # The share of its depth that the widest band of a filter bank may have.
+_MOST_ELEMENTS = 1 << 26  # In a layer's windows or its planes' products. More could exhaust the address space.
+
+_Splitter = Callable[[Value, bool, int], list[Value]]
 
 
 def _planes(weights: Array) -> list[Value]:
@@ -57,39 +61,45 @@ def _by_bands(x: Value, weights: Array) -> Value | None:
     return sums.reshape((outputs, -1)).transpose((1, 0)).reshape((*x.shape[:-1], outputs))
 
 
-def _dense_layer(x: Value, weights: Array, used: Value | None = None) -> Value:
-    if (filtered := _by_bands(x, weights)) is not None:
-        return filtered
-    return _sum_of_planes(ops.projection(ops.in_whole_blocks(x, LANES), _planes(weights[None]), 8, used))
-
-
-def _has_float_weights(op: Value) -> bool:
+def _float_weights(op: Value) -> Value | None:
+    """Returns the op's stored float weights, if it is worth moving."""
     if op.prim in (ops.project, ops.project_by_expert) and op.attrs["bits"] is None:
         (weights,) = ops.matrix_of(op)
     elif (op.prim is ops.conv and op.attrs["groups"] == 1) or (op.prim is ops.matmul and op.operands[1].rank == 2):
         weights = op.operands[1]
     else:
-        return False
+        return None
     if op.dtype != F32 or not weights.is_constant or compact(weights.array).shape != weights.shape:
-        return False
-    is_worth_it = op.prim is ops.project_by_expert or (
-        weights.static_size // op.static_shape[-1] >= LANES // 2 and (ops.multiply_adds(op) or 0) >= _LEAST_WORK
-    )
-    return is_worth_it and _SMALLEST_PEAK < np.maximum(weights.array.max(), -weights.array.min()) < _LARGEST_WEIGHT
+        return None
+    if op.prim is not ops.project_by_expert:
+        outputs, depth = op.static_shape[-1], weights.static_size // op.static_shape[-1]
+        is_huge = op.static_size // outputs * max(depth, _PLANES * outputs) > _MOST_ELEMENTS
+        if depth < LANES // 2 or op.static_size * depth < _LEAST_WORK or is_huge:
+            return None
+    return weights if _SMALLEST_PEAK < np.maximum(weights.array.max(), -weights.array.min()) < _LARGEST_WEIGHT else None
 
 
-def _on_vectors(op: Value, x: Value, *others: Value) -> Value:
-    if op.prim is ops.matmul:
-        return _dense_layer(x, others[0].array.T)
+def _rows_of(weights: Value, is_transposed: bool) -> Array:
+    return weights.array.T if is_transposed else weights.array.reshape(weights.static_shape[0], -1)
+
+
+def _planes_of(weights: Value, is_transposed: bool, experts: int) -> list[Value]:
+    rows = _rows_of(weights, is_transposed)
+    return _planes(rows.reshape(experts, -1, rows.shape[1]))
+
+
+def _on_vectors(op: Value, operands: Sequence[Value], weights: Value, planes_of: _Splitter) -> Value:
+    x, is_transposed = operands[0], op.prim is ops.matmul
+    if op.prim is ops.project_by_expert:
+        planes = planes_of(weights, False, op.attrs["experts"])
+        return _sum_of_planes(op.with_operands(ops.in_whole_blocks(x, LANES), *operands[1:3], *planes, bits=8))
     if op.prim is ops.conv:
-        (filters, bias), window = others, op.attrs["window"]
-        windows = ops.concat(*window.taps(ops.pad(x, pads=window.tensor_pads, value=0)), axis=x.rank - 1)
-        return _dense_layer(windows, filters.array.reshape(op.static_shape[-1], -1)) + bias
-    if op.prim is ops.project:
-        return _dense_layer(x, others[2].array, others[0])
-    used, chosen, weights = others
-    planes = _planes(weights.array.reshape(op.attrs["experts"], op.static_shape[-1], -1))
-    return _sum_of_planes(op.with_operands(ops.in_whole_blocks(x, LANES), used, chosen, *planes, bits=8))
+        window = op.attrs["window"]
+        x = ops.concat(*window.taps(ops.pad(x, pads=window.tensor_pads, value=0)), axis=x.rank - 1)
+    if (product := _by_bands(x, _rows_of(weights, is_transposed))) is None:
+        planes, used = planes_of(weights, is_transposed, 1), operands[1] if op.prim is ops.project else None
+        product = _sum_of_planes(ops.projection(ops.in_whole_blocks(x, LANES), planes, 8, used))
+    return product + operands[2] if op.prim is ops.conv else product
 
 
 def vectorize_float_layers(module: Module, context: PassContext) -> Module:
@@ -103,9 +113,11 @@ def vectorize_float_layers(module: Module, context: PassContext) -> Module:
     if not is_packed and not any(op.prim is ops.project_by_expert for op in everything):
         return module
 
+    planes_of = cache(_planes_of)  # Layers that share their weights share their planes.
+
     def rewrite(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        is_wanted = (is_packed or op.prim is ops.project_by_expert) and _has_float_weights(op)
-        return _on_vectors(op, *(new[x] for x in op.operands)) if is_wanted else None
+        weights = _float_weights(op) if is_packed or op.prim is ops.project_by_expert else None
+        return None if weights is None else _on_vectors(op, [new[x] for x in op.operands], weights, planes_of)
 
     def transform(graph: Graph) -> Graph:
         return rewrite_graph(graph, rewrite)
