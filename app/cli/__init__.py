@@ -120,7 +120,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="exit status: 0 converted, 1 refused, 2 wrong usage, 3 mismatch, 4 internal or server error, "
         "5 converted but not verified",
     )
-    convert.add_argument("model", type=Path, metavar="MODEL")
+    convert.add_argument(
+        "model", type=Path, metavar="MODEL", help="a file, an archive, a folder, or OWNER/NAME on the Hugging Face hub"
+    )
     convert.add_argument("--target", required=True, help="what to convert for; `lowerdeck doctor` lists the targets")
     convert.add_argument("--out", required=True, type=Path, metavar="DIR")
     convert.add_argument(

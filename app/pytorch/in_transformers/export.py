@@ -26,13 +26,14 @@ def _implied_options(model: Any) -> dict[str, Any]:
 
 def main(place: str, out: str, expected: str) -> None:
     torch.set_grad_enabled(False)
-    model = load(located := json.loads(place))
+    model, missing = load(located := json.loads(place))
     save_companions(model, located, Path(out))
     Path(out, "options.json").write_text(json.dumps(_implied_options(model)))
     torch.manual_seed(0)
     save_expected(model, Path(expected))
     make_traceable(model)
-    save_graphs(model, graphs := graphs_of(model), Path(out))
+    if made_up := sorted(missing & save_graphs(model, graphs := graphs_of(model), Path(out))):
+        raise ValueError(f"its files lack {len(made_up)} weights of {type(model).__name__}, such as {made_up[0]}.")
     np.savez(Path(expected, "empty_state.npz"), **graphs[-1].empty_state)
 
 

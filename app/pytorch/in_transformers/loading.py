@@ -23,8 +23,8 @@ def _model_class(config: Any, is_gguf: bool) -> Any:
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def load(place: dict[str, Any]) -> Any:
-    """Loads the model that `locate` found, with its attention written out in plain operators."""
+def load(place: dict[str, Any]) -> tuple[Any, set[str]]:
+    """Returns the model that `locate` found, and the names of the weights that its files lack."""
     keywords = {"revision": place.get("revision", "main"), "trust_remote_code": False}
     keywords |= {"gguf_file": place["gguf"]} if place["gguf"] else {}
     config = transformers.AutoConfig.from_pretrained(place["weights"], **keywords)
@@ -33,9 +33,7 @@ def load(place: dict[str, Any]) -> Any:
     model, found = _model_class(config, bool(place["gguf"])).from_pretrained(
         place["weights"], dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **keywords
     )
-    if missing := sorted(found["missing_keys"]):  # transformers fills these with random numbers.
-        raise ValueError(f"its files lack {len(missing)} weights of {type(model).__name__}, such as {missing[0]}")
-    return model.eval()
+    return model.eval(), set(found["missing_keys"])
 
 
 def save_companions(model: Any, place: dict[str, Any], out: Path) -> None:

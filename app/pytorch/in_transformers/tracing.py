@@ -95,8 +95,12 @@ def _traced(model: Any, graph: Graph, weights: _WeightFile) -> onnx.ModelProto:
     return proto
 
 
-def save_graphs(model: Any, graphs: Iterable[Graph], out: Path) -> None:
+def save_graphs(model: Any, graphs: Iterable[Graph], out: Path) -> set[str]:
+    """Returns the names of the model's weights that the graphs read."""
+    read = set[str]()
     with (out / WEIGHTS).open("wb") as file:
         weights = _WeightFile(file)
         for graph in graphs:
-            onnx.save(_traced(model, graph, weights), out / graph.file)
+            onnx.save(proto := _traced(model, graph, weights), out / graph.file)
+            read |= {x.name.removeprefix("model.") for x in proto.graph.initializer}
+    return read
