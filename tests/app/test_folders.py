@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from app.client.packing import member_option, model_files
+from tests.support.checks import assert_same
 from tests.support.decoders import decoder
 from tests.support.marks import extended
+from tests.support.models import floats, two_parts
 from tests.support.servers import lowerdeck
 
 PARTS = "encoder_model", "decoder_model", "decoder_with_past_model"
@@ -66,3 +69,18 @@ def test_a_manifest_lists_folders(is_remote, repository, server, tmp_path):
     assert done.returncode == 0, done.stderr
     reports = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("out/*/stablehlo/chat/report.json"))]
     assert [report["language"]["cache_elements_per_token"] for report in reports] == [128, 64]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_the_parts_of_a_model_become_entry_points(is_remote, server, tmp_path):
+    shared, out, x = two_parts(tmp_path / "export"), tmp_path / "out", floats(3, 192)
+    np.savez(samples := tmp_path / "samples.npz", x=x)
+    command = "convert", tmp_path / "export", "--target", "stablehlo", "--dim", "n=3", "--inputs", samples
+    done = lowerdeck(*command, "--out", out, *(["--server", server.url] if is_remote else []))
+    assert done.returncode == 0, done.stderr
+    running = "run", out, "--inputs", samples, "--outputs", tmp_path / "results.npz"
+    assert "decoder, encoder" in lowerdeck(*running).stderr
+    assert lowerdeck(*running, "--entry", "encoder").returncode == 0
+    assert_same(dict(np.load(tmp_path / "results.npz")), {"code": x @ shared})
+    assert lowerdeck("verify", tmp_path / "export", out).returncode == 0

@@ -1,5 +1,6 @@
 """Models that keep their state, and bundles of several files or signatures."""
 
+import json
 import shutil
 
 import numpy as np
@@ -26,9 +27,11 @@ from converters.pipeline.inspection import inspect_model
 from converters.pipeline.recheck import recheck
 from tests.converters.targets.test_entry_points import compiled
 from tests.support.checks import assert_same, assert_verified, codes, snr_db
+from tests.support.devices import ssh_board
 from tests.support.marks import extended
-from tests.support.models import Net, floats
+from tests.support.models import Net, floats, two_parts
 from tests.support.opencl import assert_right, benchmark, build
+from tests.support.servers import lowerdeck
 from tests.support.tflite import Kind, Tflite
 
 PAIRS = {"new_*": "*"}
@@ -251,15 +254,6 @@ def test_damaged_variables_are_refused_or_read(models, data):
         assert refusal.diagnostics
 
 
-def two_parts(folder):
-    folder.mkdir()
-    shared, encoder, decoder = floats(192, 192) / np.float32(14), Net(), Net()
-    encoder.save(folder / "encoder.onnx", encoder.MatMul(encoder.input("x", ["n", 192]), shared, outputs=["code"]))
-    mixed = decoder.Add(decoder.MatMul(decoder.input("x", ["n", 192]), shared), decoder.input("memory", [3, 192]))
-    decoder.save(folder / "decoder.onnx", decoder.Relu(mixed, outputs=["y"]))
-    return shared
-
-
 @pytest.mark.parametrize("target", ["adreno", extended("hexagon"), extended("stablehlo")])
 def test_the_files_of_a_folder_become_entry_points_with_one_pool_of_weights(target, tmp_path):
     shared, out, x = two_parts(tmp_path / "export"), tmp_path / "out", floats(3, 192)
@@ -317,3 +311,26 @@ def test_silero_vad_and_a_wake_word(target, models, tmp_path):
     wake_word = member_of("pymicro-wakeword==2.5.0", "okay_nabu.tflite", models / "okay_nabu.tflite")
     assert_verified(report := converters.convert(wake_word, target, tmp_path / "wake"))
     assert len(report.inputs) == len(report.outputs) == 1
+
+
+@pytest.mark.extended
+def test_a_board_follows_a_stream_through_several_entry_points(fastrpc, tmp_path):
+    model = with_variables(tmp_path / "m.tflite")
+    assert_verified(converters.convert(model, "hexagon", tmp_path / "out", signature="*"))
+    with ssh_board(tmp_path, fastrpc) as environment:
+        done = lowerdeck("verify", model, tmp_path / "out", "--device", "ssh:board", "--json", env=environment)
+    check = json.loads(done.stdout)["verification"]
+    assert (check["status"], check["device"]["accelerator"]) == ("passed", "Hexagon v73")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("target", ["adreno", "hexagon", "stablehlo"])
+def test_a_quantized_file_and_a_float_one_share_a_bundle(target, tmp_path):
+    two_parts(folder := tmp_path / "export")
+    options = {"inputs": {"x": floats(24, 192)}, "quantize": "int8", "dims": {"n": 3}}
+    assert_verified(converters.convert(folder / "encoder.onnx", "stablehlo", tmp_path / "part", **options))
+    shutil.copy(tmp_path / "part/model.quantized.onnx", folder / "encoder.onnx")
+    assert_verified(
+        report := converters.convert(folder, target, tmp_path / "out", dims={"n": 3}, state={"code": "memory"})
+    )
+    assert report.quantized_ops

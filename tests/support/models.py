@@ -78,3 +78,13 @@ class Net:
     def save(self, path, *outputs):
         onnx.save(self.model(*outputs), path)
         return path
+
+
+def two_parts(folder):
+    """Writes an encoder and a decoder, and returns the matrix that both hold."""
+    folder.mkdir()
+    shared, encoder, decoder = floats(192, 192) / np.float32(14), Net(), Net()
+    encoder.save(folder / "encoder.onnx", encoder.MatMul(encoder.input("x", ["n", 192]), shared, outputs=["code"]))
+    mixed = decoder.Add(decoder.MatMul(decoder.input("x", ["n", 192]), shared), decoder.input("memory", [3, 192]))
+    decoder.save(folder / "decoder.onnx", decoder.Relu(mixed, outputs=["y"]))
+    return shared
