@@ -1,3 +1,4 @@
+import io
 import re
 import sys
 from argparse import Namespace
@@ -74,6 +75,8 @@ def _require_fitting_flags(arguments: Namespace, language: LanguageModel) -> Non
 def _take_turns(conversation: Conversation) -> None:
     """Answers each line of the standard input. At a terminal, a turn that is refused does not end the chat."""
     is_typed, turns = sys.stdin.isatty(), 0
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401  # Importing it gives `input` line editing and a history.

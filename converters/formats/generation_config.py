@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, Field, ValidationError
 
+from converters.formats.language_codes import language_code
 from converters.formats.tokenizer import config_paths, reading, settings_in
 
 _Task = Literal["transcribe", "translate"]
@@ -103,7 +104,7 @@ class GenerationConfig(BaseModel):
         if not self.languages:
             return "en"
         forced = dict(self.forced_decoder_ids).get(1)
-        named = (self.language or "").strip("<|>").lower().replace("english", "en")
+        named = language_code(self.language or "")
         return named or next((code for code, token in self.languages.items() if token == forced), None)
 
     @property
@@ -119,6 +120,8 @@ def generation_config(folder: Path) -> GenerationConfig:
     settings = settings_in(paths[0])
     with reading(paths[0].name):
         stated = {name: x for name, x in settings.get("search", settings).items() if x is not None}
+        if "no_timestamps_token_id" not in stated:  # Other models use these two words for other things.
+            stated |= {"language": None, "task": None}
         stated["not_followed"] = [name for name, idle in _NOT_FOLLOWED.items() if stated.get(name, idle) != idle]
         stated |= {"min_length": 0} if "min_new_tokens" in stated else {}  # The one replaces the other.
         try:

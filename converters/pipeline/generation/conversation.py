@@ -1,11 +1,13 @@
 """Answers in text, turn by turn."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer
 from converters.ir import Array
+from converters.pipeline.generation.context import invalid
 from converters.pipeline.generation.tokens import Generator
 
 _ANSWER_SHARE = 4  # Earlier turns are dropped to leave an answer a quarter of the context, if it may be so long.
@@ -41,6 +43,8 @@ class Conversation:
     def answer(self, text: str) -> Iterator[str]:
         """Yields the answer as it comes. Raises ConversionError."""
         self.notes.clear()
+        if re.search("[\ud800-\udfff]", text + (self.system or "")):  # Python keeps undecodable bytes as these.
+            raise invalid("The prompt is not UTF-8.")
         if self.generator.context.language.encoder:
             yield from self.answer_to_source(self._prompt([{"role": "user", "content": text}]))
             return

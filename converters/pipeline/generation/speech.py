@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from converters.formats.generation_config import TASKS
+from converters.formats.language_codes import language_code
 from converters.formats.tokenizer import Tokenizer
 from converters.importers.samples.given import UnreadableSample
 from converters.importers.samples.sounds import waveform
@@ -91,7 +92,7 @@ class Transcriber:
             hint = "Put the model's own generation_config.json into the bundle's folder."
             raise invalid("The bundle's configuration does not name Whisper's special tokens.", hint)
         self._rules = TimestampRules(no_timestamps + 1, min(generator.stops), config.max_initial_timestamp_index)
-        self._language = language.lower() if language else config.default_language
+        self._language = language_code(language) if language else config.default_language
         self._task = task or config.default_task
         codes, tasks = (config.languages, config.task_to_id) if config.languages else (["en"], TASKS[:1])
         if self._language not in (None, *codes):

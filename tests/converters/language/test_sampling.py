@@ -256,7 +256,7 @@ def test_the_models_defaults_and_what_is_given(tmp_path):
     assert (config.sampling(), config.not_followed) == (Sampling(0, 50), ["num_beams"])
     assert config.sampling(top_p=0.5, top_k=None) == Sampling(0.7, 50, 0.5)
     assert (config.most_new_tokens(10), config.most_new_tokens(30)) == (20, 128)
-    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": -1}')
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": -1, "task": "text-generation"}')
     assert generation_config(tmp_path).sampling() == Sampling(1)
 
 
@@ -269,7 +269,7 @@ VALUES = st.recursive(
 
 @given(st.dictionaries(st.sampled_from([*GenerationConfig.model_fields, "search"]), VALUES, max_size=2))
 def test_any_generation_config_is_read_or_named(tmp_path, settings):
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"no_timestamps_token_id": 5, **settings}))
     try:
         config = generation_config(tmp_path)
     except ConversionError as refusal:

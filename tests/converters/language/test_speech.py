@@ -91,6 +91,7 @@ def test_a_window_that_cuts_speech_off_is_followed_from_its_last_whole_segment(b
     [
         ({"is_multilingual": False}, [START, NO_TIMESTAMPS], "en"),
         ({"forced_decoder_ids": [(1, 43), (2, 44)]}, [START, 43, 44, NO_TIMESTAMPS], "de"),
+        ({"language": "German"}, [START, 43, 45, NO_TIMESTAMPS], "de"),
         ({"language": "<|en|>"}, [START, 42, 45, NO_TIMESTAMPS], "en"),
     ],
 )
@@ -137,7 +138,7 @@ def test_bad_requests_are_named(bundle, tmp_path):
         (tmp_path / "song.mp3", {}, "no WAV file"),
         (tmp_path / "none.wav", {}, "No such file"),
         (np.zeros(9, np.int16), {}, "finite floats"),
-        (np.zeros(9), {"language": "french"}, 'no language "french".*de, en'),
+        (np.zeros(9), {"language": "french"}, 'no language "fr".*de, en'),
     ):
         with pytest.raises(ConversionError, match=said):
             converters.transcribe(bundle, audio, **options)
