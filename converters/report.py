@@ -86,6 +86,14 @@ class DeviceRun(BaseModel):
     kernels: list[KernelTime]
 
 
+class Divergence(BaseModel):
+    """The mean KL divergence from the float model's predictions, on the tokens that were checked."""
+
+    artifact: float
+    weights_alone: float = Field(description="That of the quantized weights with float32 activations, or else 0.")
+    tokens: int
+
+
 class Verification(BaseModel):
     status: Literal["passed", "failed", "skipped", "unavailable", "inconclusive"] = "skipped"
     engine: str | None = Field(None, description="What ran the artifact.")
@@ -97,6 +105,7 @@ class Verification(BaseModel):
     added_samples: int = Field(0, description="How many of them were seeded, to cover what the given ones missed.")
     prompt_tokens: int = Field(0, description="With `llm`: the number of tokens in all prompts.")
     decoded_tokens: int = Field(0, description="With `llm`: the number of decoded tokens whose logits were compared.")
+    kl: Divergence | None = Field(None, description="With `llm`, if the artifact has float16 activations.")
     layers_checked: int = Field(0, description="Inner tensors that were compared one by one.")
     further_chips: list[str] = Field([], description="The other chips of `soc`, whose binaries passed the same check.")
     unexercised: list[Unexercised] = Field([], description="The branches and loop bodies that no sample ran.")

@@ -88,6 +88,9 @@ def _findings(report: Report) -> list[tuple[str, str]]:
         rows.append(("ran on", f"{check.engine}, against {check.reference}"))
     if check.prompt_tokens:
         rows.append(("tokens:", f"{check.prompt_tokens} in the prompt and {check.decoded_tokens} decoded"))
+        if kl := check.kl:
+            weights = f", and {kl.weights_alone:.3g} for its weights alone" if kl.weights_alone else ""
+            rows.append(("KL:", f"{kl.artifact:.3g} from the float model on those tokens{weights}"))
     elif check.samples:
         layers = f", and {check.layers_checked} quantized tensors one by one" if check.layers_checked else ""
         added = f" and {check.added_samples} seeded" if check.added_samples else ""

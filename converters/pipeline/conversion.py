@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from converters.diagnostics import ConversionError
 from converters.engines.bundle import Bundle
-from converters.engines.reference import Arrays
+from converters.engines.reference import Arrays, Reference
 from converters.importers.decoder import Decoder
 from converters.importers.graph_source import GraphSource
 from converters.importers.open_inputs import bound_dimensions
@@ -59,6 +59,7 @@ class Conversion:
     module: Module | None = field(default=None, init=False)  # What `source` computes.
     for_target: Module | None = field(default=None, init=False)  # What the target's own passes start from.
     verdict: "Verdict | None" = field(default=None, init=False)
+    _unquantized: tuple[Reference, Decoder] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.source = self.upload
@@ -115,6 +116,7 @@ class Conversion:
         context.stop_on_errors()
         self.source, self.module, self.samples = done.source, done.source.module, done.samples
         if self.decoder:
+            self._unquantized = self.upload.references[0], self.decoder
             self.decoder = self.decoder.without_computed_inputs()
         else:
             describe_interface(self.module, self.source, context.manifest)
@@ -238,7 +240,9 @@ class Conversion:
 
         if self.state:
             return stream_scenario({MAIN: check}, self.state)
-        return prompt_scenario(check, self.decoder, self.folder) if self.decoder else sample_scenario(check)
+        if self.decoder:
+            return prompt_scenario(check, self.decoder, self.folder, self._unquantized)
+        return sample_scenario(check)
 
     def judge(self, check: "Check") -> "Verdict":
         from converters.verify.checker import verify

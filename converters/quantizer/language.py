@@ -14,7 +14,6 @@ from converters.engines.reference import Reference
 from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.importers.decoder import Decoder, Prompt
 from converters.ir import Array
-from converters.ir.types import F32
 from converters.options import DEFAULT_KL_FOR_AUTO
 from converters.quantizer import findings
 from converters.quantizer.export import QuantizerJob, QuantizerResult, write_export
@@ -24,6 +23,7 @@ from converters.quantizer.loss import decibels
 from converters.quantizer.packing import Inputs, Matrix
 from converters.quantizer.texts import Texts
 from converters.report import QuantizationLoss, TextLoss
+from converters.verify.divergence import kl_divergence, log_softmax
 from converters.verify.figures import largest
 from converters.verify.judge import Trial
 from converters.verify.prompt_scenario import logit_judge
@@ -36,19 +36,13 @@ _TEXTS_FOR_RANKING = 2
 Bits = Mapping[Matrix, int | None]
 
 
-def _log_softmax(logits: Array) -> Array:
-    with np.errstate(all="ignore"):
-        shifted = logits - logits.max(-1, keepdims=True)
-        return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)), F32)
-
-
 def _predictions(reference: Reference, decoder: Decoder, texts: Sequence[Prompt]) -> Iterator[Array]:
     """Yields, for each text, the log-probabilities that follow each of its tokens but the last."""
     with transcriber(reference, decoder) as transcribe:
         for text in texts:
             if len(logits := transcribe(text[:-1]).logits) < len(text) - 1:
                 logits = transcribe(text[:1], len(rest := text.tokens[1:-1][:_MOST_STEPPED]), rest).logits
-            yield _log_softmax(np.stack(list(logits.values())))
+            yield log_softmax(np.stack(list(logits.values())))
 
 
 @dataclass
@@ -70,7 +64,7 @@ class _Scorer:
         for text, expected, actual in zip(self.texts, self.expected, predictions, strict=True):
             for got, want, token in zip(actual, expected, text.tokens[1:], strict=False):
                 with np.errstate(all="ignore"):
-                    divergence = np.exp(want) @ np.where(want > -100, want - got, 0)
+                    divergence = kl_divergence(want, got)
                     # What all of a token's logits have in common changes no probability.
                     a, b = got - got.mean(), want - want.mean()
                 sums += [1, divergence, got[token], want[token], got.argmax() == want.argmax(), a @ a, a @ b, b @ b]

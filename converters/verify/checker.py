@@ -15,13 +15,14 @@ from converters.engines.engine import Packets
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.reference import Arrays
 from converters.importers.source import Cut
-from converters.ir import Graph
+from converters.ir import Array, Graph
 from converters.ir.types import is_float
 from converters.report import Explanation, OutputError, Verification
 from converters.targets.compiler import Sample
 from converters.verify import findings
 from converters.verify.coverage import Coverage
 from converters.verify.device_sample import device_sample
+from converters.verify.divergence import divergence_of
 from converters.verify.evidence import uninformative_outputs
 from converters.verify.judge import Trial, all_pass, work_in
 from converters.verify.layer_check import LayerFindings, check_layers, layer_inputs, quantized_tensors
@@ -75,6 +76,10 @@ class _Outcome:
 def trial_of(call: CheckedCall, outputs: Arrays) -> Trial:
     assert call.expected is not None
     return Trial(call.inputs, call.expected, call.subject.model.rounded(call.subject.model.as_in_graph(outputs)))
+
+
+def _first(outputs: Arrays) -> Array:
+    return next(iter(outputs.values()))
 
 
 def _run_alone(bundle: Bundle, call: CheckedCall) -> Trial:
@@ -220,6 +225,8 @@ class _Checker:
                     self._scale_into_half_range(one)
                 if self._computes_in_half and not (again and again.is_foreign):
                     one.outputs = judge.with_leeway(one.trial, one.outputs)  # That is quicker than the layers.
+            measured = ((one.call.in_float, one.trial) for one in outcomes if one.call.in_float is not None)
+            self._result.kl = divergence_of([(x, _first(y.expected), _first(y.actual)) for x, y in measured])
         layers = self._check_layers(outcomes)
         with self._timed("compare"):
             for number, one in enumerate(outcomes):

@@ -4,6 +4,7 @@ So a near tie, after which the two would write different texts, hides no later f
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from converters.engines.isolation import EngineError, EngineUnavailable
 from converters.engines.language import calls_for, encoding
-from converters.engines.reference import Arrays
+from converters.engines.reference import Arrays, Reference
 from converters.importers.bound_model import BoundModel
 from converters.importers.decoder import Decoder, Prompt
 from converters.importers.joined_source import JoinedSource
@@ -122,12 +123,24 @@ def _calls(
             if (logits := transcript.logits.get(end - 1)) is not None:
                 rows = _rows(transcript.watched, start, end, language.prefill_chunk)
                 expected = {language.logits_output: logits, **rows}
-            yield CheckedCall(call, expected, subject, sample, where=f" at position {end - 1}, in {call.entry}")
+            where = f" at position {end - 1}, in {call.entry}"
+            yield CheckedCall(call, expected, subject, sample, in_float=transcript.in_float.get(end - 1), where=where)
         position += len(piece)
 
 
-def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
-    """Builds the scenario. `folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable."""
+def _add_float_logits(transcripts: Sequence[Transcript], unquantized: tuple[Reference, Decoder] | None) -> None:
+    with transcriber(*unquantized) if unquantized else nullcontext() as transcribe:
+        for one in transcripts:
+            one.in_float = transcribe(one.prompt, len(one.decoded), one.decoded).logits if transcribe else one.logits
+
+
+def prompt_scenario(
+    check: Check, decoder: Decoder, folder: Path, unquantized: tuple[Reference, Decoder] | None = None
+) -> Scenario:
+    """Builds the scenario. `folder` holds the model's tokenizer, if it has one. Raises EngineUnavailable.
+
+    `unquantized` is the upload, if the check's source was quantized from it.
+    """
     language, reference = check.bundle.manifest.language, check.source.references[0]
     assert language
     is_text_to_text = decoder.inputs.has_source_tokens
@@ -144,6 +157,8 @@ def prompt_scenario(check: Check, decoder: Decoder, folder: Path) -> Scenario:
         with transcriber(reference, decoder) as transcribe:
             transcripts = [transcribe(prompt, min(steps_after(prompt, language), most), forced) for prompt in prompts]
             transcripts.append(transcribe(last))
+        if check.bundle.engine.half_precision and check.again and not check.again.is_foreign:
+            _add_float_logits(transcripts[:-1], unquantized)
     except EngineError as failure:
         reason = f"{reference.name} can't run the source: {failure}"
         raise EngineUnavailable(reason, "Check that the model generates text there.") from None

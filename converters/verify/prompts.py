@@ -155,6 +155,7 @@ class Transcript:
     prompt: Prompt
     decoded: list[int] = field(default_factory=list)
     logits: dict[int, Array] = field(default_factory=dict)  # By the position of the token that they follow.
+    in_float: dict[int, Array] = field(default_factory=dict)  # The same before it was quantized, if that is wanted.
     watched: dict[str, list[Array]] = field(default_factory=dict)  # Each watched tensor's row for each token.
 
 

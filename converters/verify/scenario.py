@@ -12,7 +12,7 @@ from converters.engines.bundle import Bundle, EntryCall
 from converters.engines.reference import Arrays, Reference
 from converters.importers.bound_model import BoundModel
 from converters.importers.source import Cut, LayeredSource, Source
-from converters.ir import Graph, Module
+from converters.ir import Array, Graph, Module
 from converters.ir.types import BF16
 from converters.report import Tolerance
 from converters.targets.compiler import Compiler
@@ -82,6 +82,7 @@ class CheckedCall:
     sample: Arrays  # What a user would send as a sample, to make this call again.
     is_added: bool = False  # Neither the user's nor the first seeded one, so it may be meaningless to the model.
     where: str = ""  # Places the call in a message, such as " at n=5".
+    in_float: Array | None = None  # A language model's logits before it was quantized, if its divergence is measured.
 
     @property
     def inputs(self) -> Arrays:

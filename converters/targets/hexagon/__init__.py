@@ -29,8 +29,6 @@ from converters.targets.c_options import COptions
 from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
 from converters.targets.target import Target
 
-_EMULATION_SECONDS = 60
-
 
 class HexagonOptions(COptions):
     canonicalize_qnn: Annotated[bool, Scope.NEEDS_C] = Field(False, description=CANONICALIZE_QNN)
@@ -48,7 +46,7 @@ class HexagonOptions(COptions):
     )
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
     emulation_seconds: float = Field(
-        _EMULATION_SECONDS,
+        60,
         ge=0,
         allow_inf_nan=False,
         description="If emulating would take longer, the model runs on the host, and a part of each step is emulated. "
@@ -116,8 +114,6 @@ class HexagonOptions(COptions):
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
         if self.backend == "qnn" and (name := self._changed(Scope.NEEDS_C)):
             raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
-        if self.backend == "qnn" and not self.llm and self.emulation_seconds != _EMULATION_SECONDS:
-            raise ValueError('backend=qnn takes "emulation_seconds" only with "llm"')
         unfit = [x.name for x in self.chips if not (x.has_float16 and x.shares_weights)]
         if self.backend == "qnn" and self.llm and unfit:
             raise ValueError(f"llm with backend=qnn needs v73 or later, with float16. Use backend=c for {unfit[0]}")

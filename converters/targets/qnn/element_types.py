@@ -12,13 +12,14 @@ from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, is_float, is_
 from converters.passes import PassContext
 from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.quantized_lowering.sink import keeps_values
+from converters.targets.onnx.native import onnx_node
 from converters.targets.qnn.integers import floor_remainder
 
 _INSIDE = {F16: F32, F64: F32, I64: I32, U32: I32, U64: I32}
 _AT_EDGES = {F64: F32, U64: U32}  # ONNX Runtime's QNN provider converts the others itself.
 _STAYS_IN_RANGE = (ops.maximum, ops.minimum, ops.clamp, ops.select, ops.shift_right, ops.remainder, ops.concat, ops.pad)
 _LEFT_NARROW = {
-    *(ops.quantize, ops.dequantize, OPAQUE, ops.get_result),
+    *(ops.quantize, ops.dequantize, OPAQUE, ops.get_result, onnx_node),
     *(ops.conv, ops.conv_transpose, ops.rescale, ops.integer_average_pool, ops.interpolated_table),  # To be refused.
 }
 

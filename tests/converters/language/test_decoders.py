@@ -114,7 +114,6 @@ def test_models_that_are_no_decoders_at_all(example, tmp_path):
     ("target", "options", "said"),
     [
         ("tosa", {"llm": True}, "llm needs the target adreno, hexagon or stablehlo"),
-        ("hexagon", {"llm": True, "backend": "qnn"}, "llm needs backend=c"),
         ("stablehlo", {"llm": True, "dynamic": True}, "neither dynamic"),
         ("adreno", {"context_length": 64}, '"context_length" needs the option "llm"'),
         ("adreno", {"llm": True, "context_length": 0}, "context_length"),

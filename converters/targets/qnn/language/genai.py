@@ -40,7 +40,8 @@ def cache_shape(language: LanguageModel, steps: Steps) -> tuple[int, int, int] |
     """Returns the layers, KV heads and width of the cache, or None if that runtime can't drive the model."""
     caches = {name: x for _, graph in steps for name, x in graph.inputs.items() if name.startswith(PAST)}
     is_plain = not (language.encoder or language.embedding_width or language.is_recurrent or language.long_rope_after)
-    if not is_plain or language.prefill_chunk < 2 or len(shapes := {x.static_shape for x in caches.values()}) != 1:
+    has_settings = language.prefill_chunk > 1 and language.stop_tokens
+    if not (is_plain and has_settings) or len(shapes := {x.static_shape for x in caches.values()}) != 1:
         return None
     _, heads, _, width = shapes.pop()
     return len(caches) // 2, heads, width
@@ -74,7 +75,7 @@ def config(
         "context_length": language.context_length,
         "vocab_size": language.vocabulary,
         "pad_token_id": _PADDING,
-        "eos_token_id": language.stop_tokens or [_PADDING],
+        "eos_token_id": language.stop_tokens,
         "decoder": decoder,
     }
     return {"model": model, "search": {"max_length": language.context_length, "past_present_share_buffer": True}}
