@@ -87,7 +87,7 @@ def small_whisper(folder):
     vocabulary, net = NO_TIMESTAMPS + 1 + 101, Net()
     path = decoder(folder, layers=1, bits=None, vocabulary=vocabulary, positions=24)
     features = net.Transpose(net.input("input_features", ["b", 8, 200]), perm=[0, 2, 1])
-    bias = np.where(np.arange(vocabulary) > NO_TIMESTAMPS, -2.5, 0) + 2 * (np.arange(vocabulary) == END)
+    bias = np.where(np.arange(vocabulary) > NO_TIMESTAMPS, -1.5, 0)
     states = net.Add(net.Sin(net.MatMul(features, 4 * floats(8, vocabulary))), bias.astype(np.float32))
     config = {
         "decoder_start_token_id": START,
@@ -96,7 +96,7 @@ def small_whisper(folder):
         "task_to_id": TASKS,
         "no_timestamps_token_id": NO_TIMESTAMPS,
         "max_initial_timestamp_index": 10,
-        "no_repeat_ngram_size": 2,
+        "no_repeat_ngram_size": 1,
         "suppress_tokens": [0, *range(START, NO_TIMESTAMPS)],
         "begin_suppress_tokens": [END],
     }

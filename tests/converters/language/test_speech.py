@@ -61,7 +61,10 @@ def scripted(bundle, seconds, wishes, **settings):
         logits[wished] = np.arange(len(wished), 0, -1) * 20
         return {LOGITS: logits}
 
-    config, language = generation_config(bundle).model_copy(update=settings), language_of(bundle)
+    config, language = (
+        generation_config(bundle).model_copy(update={"no_repeat_ngram_size": 0, **settings}),
+        language_of(bundle),
+    )
     generator = Generator(Context(language, call), config, Sampler(config.sampling()), [END])
     clock = np.arange(int(seconds * 16000)) / 16000
     return list(Transcriber(generator, Tokenizer(bundle), None, None).segments(clock)), windows, prompts
@@ -148,3 +151,36 @@ def test_bad_requests_are_named(bundle, tmp_path):
     (copy / "generation_config.json").write_text(json.dumps({"no_timestamps_token_id": 900}))
     with pytest.raises(ConversionError, match="Whisper's special tokens"):
         converters.transcribe(copy, np.zeros(9))
+
+
+SEGMENTS = """
+#include <stdio.h>
+#include "generation.h"
+static float samples[999999];
+static int take(const speech_segment *x, void *left) {
+    printf("%.2f %.2f %s %s\\n", x->start, x->end, x->language, x->text);
+    return !--*(int *)left;
+}
+int main(void) {
+    API *self;
+    int left = 9;
+    const size_t count = fread(samples, 4, 999999, stdin);
+    if (API_create(&(API_config){.folder = "."}, &self, NULL)) return 1;
+    return API_transcribe(self, samples, count, &(speech_speech_config){.take = take, .user = &left}, NULL);
+}
+"""
+
+
+@pytest.mark.extended
+def test_segments_in_c_have_the_same_times_until_the_app_ends_the_work(bundle, fastrpc, tmp_path):
+    samples = (wavfile.read(spoken(tmp_path / "x.wav", SENTENCE * 4))[1] / 32768).astype(np.float32)
+    segments = converters.transcribe(bundle, samples)
+    assert len(segments) > 9
+    api, source = ("speech_host", "host.c") if (bundle / "host.c").exists() else ("speech", "model.c")
+    (tmp_path / "main.c").write_text(SEGMENTS.replace("API", api))
+    command = ["gcc", *STRICT, "-I.", tmp_path / "main.c", "generation.c", source, "-lm", "-o", tmp_path / "main"]
+    subprocess.run(command, cwd=bundle, check=True)
+    printed = subprocess.check_output(
+        [tmp_path / "main"], input=samples.tobytes(), cwd=bundle, env=os.environ | fastrpc
+    )
+    assert printed.decode().splitlines() == [f"{x.start:.2f} {x.end:.2f} {x.language} {x.text}" for x in segments[:9]]
