@@ -78,7 +78,7 @@ def fuse_norms_into_projections(graph: Graph, takes_norm: Callable[[Value], bool
         if op.prim is not ops.project or (found := _norm_before(op.operands[0], graph, can_fuse)) is None:
             return None
         (rows, used, _, *matrix), norm = (new[x] for x in op.operands), found.steps[-1]
-        absorb(*found.steps)
+        absorb(op, *found.steps)  # The product comes first, since the cost is credited to the first node.
         gain = ops.full(rows.shape[-1:], 1, rows.dtype) if found.gain is None else found.gain
         settings = {"epsilon": norm.attrs["epsilon"], "centered": norm.prim is ops.layer_norm}
         fused = op.with_operands(new[norm.operands[0]].reshape(rows.shape), used, gain, *matrix, **settings)

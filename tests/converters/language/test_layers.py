@@ -55,14 +55,14 @@ def test_hexagon_has_layer_norms_biases_and_gelu_on_its_vector_unit(shape, tmp_p
 def test_a_packed_models_float_layers_are_vector_code_and_keep_their_precision(tmp_path):
     """The filter bank's outputs span 100 dB in each row, so their logarithms show any error of fixed point."""
     net, random = Net(), np.random.default_rng(0)
-    spectrum, signal = net.input("spectrum", [40, 100]), net.input("signal", [1, 24, 70])
+    spectrum, signal = net.input("spectrum", [40, 100]), net.input("signal", [1, 24, 141])
     bank = np.maximum(1 - np.abs(np.arange(100)[:, None] - np.linspace(0, 99, 20)) / 5, 0).astype(np.float32)
     mel = net.Log(net.MatMul(spectrum, bank, name="bank"))
     features = net.Conv(signal, floats(40, 24, 3), floats(40), strides=[2], pads=[1, 1], name="conv")
     mixed = net.MatMul(net.Transpose(features, perm=[0, 2, 1]), floats(40, 50), name="kept")
     model = net.save(tmp_path / "model.onnx", mel, mixed, net.MatMul(mixed, floats(50, 64)))
     powers = (random.random((40, 100)) + 0.1) * np.logspace(5, -5, 100)
-    inputs = {"spectrum": powers.astype(np.float32), "signal": floats(1, 24, 70)}
+    inputs = {"spectrum": powers.astype(np.float32), "signal": floats(1, 24, 141)}
     report = convert(model, "hexagon", quantize="w4", keep_float=["bank", "kept"], inputs=inputs)
     assert all(output.snr_db > 120 for output in report.verification.outputs)
     for name in ("conv", "kept"):

@@ -10,6 +10,7 @@
 #include "shuffles.h"
 
 #define PROJECTED_ROWS 4 /* These rows are prepared together, and read a tile while it is in the cache. */
+#define SHARED_ROWS 64   /* From so many on, threads share out the rows and not the tiles, so that no two prepare one row. */
 #define TERM_BITS 22
 #define LIFT_BITS 3 /* Terms that are far below the row's largest get up to 7 bits more. */
 #define LIFTS ((1 << LIFT_BITS) - 1)
@@ -180,10 +181,11 @@ INLINE void project_rows(const float *const in[], float *const out[], int count,
 
 INLINE void projection(const float *in, const int32_t *used, const float *gain, const void *weights, const void *mantissas,
                        const void *zeros, const void *powers, float *out, void *scratch, share part, projection_shape s) {
-    const int rows = minimum_i32(*used, s.rows);
-    const range own = range_of_part((s.outputs + LANES - 1) / LANES, 1, part);
-    for (int top = 0; top < rows && own.first < own.end; top += PROJECTED_ROWS) {
-        const int count = minimum_i32(rows - top, PROJECTED_ROWS);
+    const int used_rows = minimum_i32(*used, s.rows), tiles = (s.outputs + LANES - 1) / LANES, by_rows = used_rows >= SHARED_ROWS;
+    const range rows = by_rows ? range_of_part(used_rows, PROJECTED_ROWS, part) : (range){0, used_rows};
+    const range own = by_rows ? (range){0, tiles} : range_of_part(tiles, 1, part);
+    for (int top = rows.first; top < rows.end; top += PROJECTED_ROWS) {
+        const int count = minimum_i32(rows.end - top, PROJECTED_ROWS);
         const float *from[PROJECTED_ROWS];
         float *to[PROJECTED_ROWS];
         for (int i = 0; i < count; ++i) from[i] = in + (top + i) * s.depth, to[i] = out + (top + i) * s.outputs;
