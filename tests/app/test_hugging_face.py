@@ -114,7 +114,7 @@ def test_the_user_may_say_that_it_is_no_language_model(models, tmp_path):
 @pytest.mark.parametrize(
     ("name", "file", "right", "wrong", "position"),
     [
-        ("phi3", "rope.py", "length > self._threshold", "length < 0", "32 of 69"),
+        ("phi3", "rope.py", "length > self._threshold", "length < 0", "32 of 128"),
         ("mistral", "export.py", "make_traceable(model)", "model.config.sliding_window = None", "31 of 128"),
     ],
 )
