@@ -1,20 +1,23 @@
 """Language models with `llm=true`. Nothing here runs on a device.
 
-    .venv/bin/python -m benchmarks.language FOLDER [costs | answers | large | speed]... [--llama-cpp BIN]
+    .venv/bin/python -m benchmarks.language FOLDER [costs | answers | large | speed | qnn | qnn_large]... [--llama-cpp BIN]
 
 costs: SmolLM2-135M's weights, launches, bytes and packets, and what converting it takes. answers: it and DistilGPT-2 on
 each target. large: a model of Llama-3.2-1B's shape. speed: tokens a second on PoCL, beside llama.cpp on the same CPU.
+qnn: Qualcomm's schedule and the KL divergence for SmolLM2 from its float model. qnn_large: the schedule for the large one.
 README.md here says how to fill FOLDER.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import converters
 from benchmarks import processes
@@ -26,6 +29,7 @@ from tests.support.decoders import decoder
 
 LOWERDECK = Path(sys.executable).with_name("lowerdeck")
 TARGETS = ["adreno", "hexagon", "stablehlo"]
+QNN = {"backend": "qnn", "soc": "SM8650"}
 CONTEXT, PROMPT, DECODED = 128, 64, 64
 LLAMA_1B = {"layers": 16, "hidden": 2048, "heads": 32, "shared_heads": 8, "width": 64, "inner": 8192}
 SMOLLM2 = {"layers": 30, "hidden": 576, "heads": 9, "shared_heads": 3, "width": 64, "inner": 1536, "vocabulary": 49152}
@@ -76,10 +80,45 @@ def answers(folder, _):
             print(f"| {name} | {target} | {check.engine} | {figures} | {answer} |", flush=True)
 
 
-def large(folder, _):
+def large_model(folder):
     if not (model := folder / "llama_1b/model.onnx").exists():
         decoder(model.parent, external=True, vocabulary=128256, positions=2048, **LLAMA_1B)
-    print_conversions(model, folder / "out")
+    return model
+
+
+def large(folder, _):
+    print_conversions(large_model(folder), folder / "out")
+
+
+def print_schedule(report, out):
+    """The packed weights are those of the HTP's graphs, with their scales in float16."""
+    assert report.status == "succeeded", report.errors
+    graphs = [
+        onnx.load(out / x.compiled_from, load_external_data=False).graph for x in report.qnn.calls[-1].steps[1:-1]
+    ]
+    sizes = {x.name: math.prod(x.dims) for graph in graphs for x in graph.initializer}
+    products = [node for graph in graphs for node in graph.node if node.op_type == "MatMulNBits"]
+    weights = sum(sizes[node.input[1]] + 2 * sizes[node.input[2]] for node in products)
+    binaries = sum(path.stat().st_size for path in out.glob("*_qnn.bin"))
+    print(f"The binaries are {binaries / weights:.3f} times {weights / 1e6:.0f} MB of packed weights.")
+    print({stage.name: round(stage.seconds) for stage in report.stages}, report.verification.kl)
+    moved = {(call.entry, call.positions): call.dram_bytes for call in report.qnn.calls}
+    print("| Positions | A token's DRAM bytes ÷ the weights and the cache | A chunk's ÷ a token's |")
+    for positions in sorted({positions for _, positions in moved}):
+        token, least = moved["decode", positions], weights + 2 * report.language.cache_elements_per_token * positions
+        print(f"| {positions} | {token / least:.3f} | {moved['prefill', positions] / token:.3f} |")
+
+
+def qnn(folder, _):
+    options = {"llm": True, "quantize": "w4", "emulation_seconds": 1000, **QNN}
+    print_schedule(
+        converters.convert(folder / "smollm2_float/model.onnx", "hexagon", folder / "out", **options), folder / "out"
+    )
+
+
+def qnn_large(folder, _):
+    report = converters.convert(large_model(folder), "hexagon", folder / "out", llm=True, verify=False, **QNN)
+    print_schedule(report, folder / "out")
 
 
 def write_gguf(path, layers, hidden, heads, shared_heads, width, inner, vocabulary):
@@ -138,7 +177,7 @@ def speed(folder, llama_cpp):
 
 
 def main():
-    parts = {part.__name__: part for part in (costs, answers, large, speed)}
+    parts = {part.__name__: part for part in (costs, answers, large, speed, qnn, qnn_large)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
