@@ -1,10 +1,11 @@
 """Language models with `llm=true`. Nothing here runs on a device.
 
-    .venv/bin/python -m benchmarks.language FOLDER [costs | answers | large | speed | qnn | qnn_large]... [--llama-cpp BIN]
+    .venv/bin/python -m benchmarks.language FOLDER [costs | answers | large | speed | qnn | qnn_large]...
 
 costs: SmolLM2-135M's weights, launches, bytes and packets, and what converting it takes. answers: it and DistilGPT-2 on
 each target. large: a model of Llama-3.2-1B's shape. speed: tokens a second on PoCL, beside llama.cpp on the same CPU.
-qnn: Qualcomm's schedule and the KL divergence for SmolLM2 from its float model. qnn_large: the schedule for the large one.
+qnn: Qualcomm's schedule and the KL divergence for SmolLM2 from its float model.
+qnn_large: that schedule for the large one.
 README.md here says how to fill FOLDER.
 """
 

@@ -54,6 +54,7 @@ from converters.targets.qnn.legality import LEGALITY, check_ranks
 from converters.targets.qnn.native import in_qnn_form
 from converters.targets.qnn.packed_weights import keep_weights_packed
 from converters.targets.qnn.range_guards import guard_powers, guard_ranges, keep_whole_results
+from converters.targets.qnn.rms_norms import keep_rms_norms_whole
 from converters.targets.qnn.stems import deepen_stems
 from converters.targets.qnn.unrepresentable import first_unrepresentable
 from converters.targets.recorder import Recorder
@@ -111,6 +112,7 @@ class QnnCompiler(Compiler[HexagonOptions]):
             rewriting(widen_integers),
             rewriting(fuse_normalizations),
             rewriting(fuse_activations),
+            rewriting(keep_rms_norms_whole),
             rewriting(scale_statistics),
             rewriting(sharpen_scores),
             rewriting(keep_whole_results),

@@ -34,7 +34,7 @@ for _ in range(6):
 
 
 def convert(model, out, **options):
-    options = {"prefill_chunk": 4, "context_length": 24, "emulation_seconds": 0.004} | options
+    options = {"prefill_chunk": 4, "context_length": 24, "emulation_seconds": 0.04} | options
     return converters.convert(model, "hexagon", out, llm=True, **QNN | options)
 
 

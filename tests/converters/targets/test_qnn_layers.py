@@ -8,6 +8,7 @@ import pytest
 
 from converters.targets.qnn.layers import UPSAMPLING_FACTORS
 from tests.converters.targets.test_qnn_miscompiles import QdqNet, assert_close, results, routes, samples_like
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 
 F = np.float32
@@ -86,6 +87,16 @@ def test_instance_and_group_norms_over_the_range_of_float16(tmp_path):
     assert_close(results(net, tmp_path, *outputs)[1], 55)
     found = delivered(tmp_path)
     assert (found["InstanceNormalization"], found["LayerNormalization"]) == (6, 2)
+
+
+@pytest.mark.parametrize("soc", ["SM8650", extended("SA8295"), extended("SM8450"), extended("SM8850")])
+def test_rms_norms_over_the_range_of_float16(soc, tmp_path):
+    net, outputs = Net(23), []
+    for shape, size in ((1, 1, 96), 1e-4), ((2, 3, 5, 64), 1), ((7, 37), 12000):
+        x = net.feed((floats(*shape) * size).astype(np.float16).astype(F))
+        outputs.append(net.RMSNormalization(net.Neg(x), floats(shape[-1]), epsilon=1e-6))
+    assert_close(results(net, tmp_path, *outputs, soc=soc)[1], 55)
+    assert (delivered(tmp_path)["SimplifiedLayerNormalization"], delivered(tmp_path)["Div"]) == (3, 0)
 
 
 def test_attention_has_no_pass_for_its_scale_or_its_test_for_nan(tmp_path):

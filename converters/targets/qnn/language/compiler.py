@@ -49,7 +49,7 @@ from converters.targets.recorder import Recorder
 
 _SHORTEST_TIER, _TIER_FACTOR = 128, 4
 _LEAST_SAVING = 0.05  # A smaller tier must save this share of the weights' bytes in each call.
-_EMULATED_WEIGHTS_A_SECOND = 2e7
+_EMULATED_WEIGHTS_A_SECOND = 3e6  # When they are packed. Floats are ten times as quick.
 
 
 @dataclass(frozen=True)
