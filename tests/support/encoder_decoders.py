@@ -21,6 +21,7 @@ class Form:
     layout: str = "split"  # Optimum's two decoders, its "merged" one, or "direct": the encoder gives keys and values.
     positions: int = 40
     continues_without_a_mask: bool = False  # As a decoder does that was traced with one token.
+    counts_positions: bool = False  # They are the number of tokens so far that are no padding.
     gates_by_the_source: bool = False  # The decoder reads the encoder's results outside attention too.
 
 
@@ -59,6 +60,9 @@ def _additive(net, mask):
 
 
 def _embedded(net, ids, places, form, name):
+    if form.counts_positions:
+        counts = net.CumSum(net.Cast(net.Not(net.Equal(ids, VOCABULARY)), to=TensorProto.INT64), 1)
+        places = net.Add(counts, net.Sub(net.ReduceMin(places), 1))
     words = net.Gather(8 * _weights("words", VOCABULARY, HIDDEN), ids)
     return net.Add(words, net.Gather(_weights(name, form.positions, HIDDEN), places))
 

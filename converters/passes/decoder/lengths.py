@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import converters.passes.padding.rules  # noqa: F401  (fills the table)
-from converters.ir import Array, Graph, Value, constant, ops
+from converters.ir import Array, Graph, TensorType, Value, constant, ops
 from converters.ir.builder import DIMENSIONS, PARAMETER, building, uniform_value
 from converters.ir.graph import in_order
 from converters.ir.interpreter import interpret
-from converters.ir.rewrite import rewrite_graph
+from converters.ir.rewrite import rewrite_graph, substituted
 from converters.ir.symbols import Constraint, Dim, Size, Symbols, example_of
 from converters.ir.types import I32, is_float, rounded_up
 from converters.passes.padding.padder import Padder
@@ -89,13 +89,32 @@ def affected_by_inputs(roots: Iterable[Value], only: Container[Value] | None = N
     return found
 
 
+def _counting_all(indices: Value) -> Value | None:
+    """Returns the highest values of positions that count the tokens which are no padding, as M2M100's do.
+
+    None if the indices depend on the tokens in any other way.
+    """
+    before = in_order([indices], stop=lambda x: isinstance(x.type, TensorType) and is_float(x.dtype))
+    if not any(x.prim is ops.cumulative for x in before):
+        return None
+    tests = [x for x in before if x.prim is ops.equal and any(y.prim is PARAMETER for y in x.operands)]
+    with building():
+        (counted,) = substituted([indices], {x: ops.full(x.shape, False, x.dtype) for x in tests})
+    return None if affected_by_inputs([counted]) else counted
+
+
 def _rows_needed(graph: Graph, lengths: Lengths, context: int, source: int | None = None) -> dict[Value, int]:
     """Returns, for each lookup in a position table, the number of rows that a context and a source reach."""
     affected = affected_by_inputs(graph.outputs.values())
-    look_ups = (op for op in graph.ops if op.prim is ops.gather and op not in affected and op.operands[0].is_constant)
+    look_ups = (op for op in graph.ops if op.prim is ops.gather and op.operands[0].is_constant)
+    indices = {op: _counting_all(op.operands[1]) if op in affected else op.operands[1] for op in look_ups}
     # The first call of a sequence and its last token have all positions and all distances between them.
     calls = (0, min(lengths.chunk, context)), (context - 1, 1)
-    return {op: max(int(lengths.value_at(op.operands[1], *x, source).max()) for x in calls) + 1 for op in look_ups}
+    return {
+        op: max(int(lengths.value_at(x, *call, source).max()) for call in calls) + 1
+        for op, x in indices.items()
+        if x is not None
+    }
 
 
 def _outruns_a_table(graph: Graph, lengths: Lengths, context: int, source: int | None = None) -> bool:

@@ -70,6 +70,11 @@ def test_logits_do_not_depend_on_the_capacities(tmp_path_factory, most, chunk, g
     np.testing.assert_allclose(bundle_logits(folder.parent / "out", source, tokens), expected, atol=2e-4)
 
 
+def test_positions_that_count_the_tokens_bound_the_lengths_too(tmp_path):
+    language = convert(encoder_decoder(tmp_path / "model", counts_positions=True), verify=False).language
+    assert (language.encoder.shape, language.context_length) == ([40], 40)
+
+
 def test_a_decoder_that_was_traced_without_a_mask_takes_one_token_at_a_time(tmp_path):
     folder = encoder_decoder(tmp_path / "model", continues_without_a_mask=True, gates_by_the_source=True)
     assert_verified(report := convert(folder, context_length=12))
