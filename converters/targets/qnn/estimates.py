@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from converters.diagnostics import Code, warning
 from converters.engines.hexagon.qnn_schedule import ScheduledOp, totals
 from converters.ir import Origin
+from converters.report import ONE_TOKEN
 from converters.targets.cost import Work, cost_by_node
 from converters.targets.hexagon.chips import Chip
 from converters.targets.qnn.context import origin_of
@@ -17,6 +18,7 @@ def record_schedule(
     found = {name: [origin] for name in {op.node for op in schedule} if (origin := origin_of(name, origins))}
     pieces = (Work(found.get(op.node, ()), op.bytes) for op in schedule if op.unit != "other")
     source, sums = f"what the vector and matrix units touch in Qualcomm's schedule for {chip.name}", totals(schedule)
+    source += ONE_TOKEN if recorder.manifest.language else ""
     recorder.report.cost = cost_by_node("bytes", source, pieces).model_copy(update={"dram_bytes": sums.dram_bytes})
     if sums.spilled_bytes:
         message = (
