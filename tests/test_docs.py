@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,18 +23,42 @@ from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.photographs import MEAN, STD, folder_by_colour
 from tests.support.servers import LOWERDECK
+from tests.support.tflite import Kind, Tflite
 from workers.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 
 
-def test_the_readmes_commands_work(server, tmp_path):
-    _, *blocks = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / "README.md"], re.DOTALL)
-    script = "".join(blocks).replace("http://127.0.0.1:8000", server.url).replace(".venv/bin/lowerdeck", str(LOWERDECK))
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, check=True)
+def shell_blocks(page):
+    return re.findall(r"```sh\n(.*?)```", PAGES[ROOT / page], re.DOTALL)
+
+
+def in_a_shell(folder, script):
+    variables = os.environ | {"PATH": f"{LOWERDECK.parent}:{os.environ['PATH']}"}
+    return subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+
+
+def output_of(folder, script):
+    done = in_a_shell(folder, script)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_readmes_first_conversion_works(tmp_path):
+    assert "verification passed" in output_of(tmp_path, shell_blocks("README.md")[1])
+
+
+def test_the_tutorial_on_the_service_sends_its_jobs(server, tmp_path):
+    _, by_command, by_curl, *_ = shell_blocks("docs/service.md")
+    output_of(tmp_path, (by_command + by_curl).replace("http://127.0.0.1:8000", server.url))
     assert (tmp_path / "model.tosa").read_bytes()[4:8] == b"TOSA"
     assert (tmp_path / "out/model.stablehlo.mlirbc").exists()
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[ROOT / "README.md"])
+    assert set(ROOT.glob("docs/*.md")) - {ROOT / name for name in listed} == set()
 
 
 def test_every_code_option_and_setting_is_documented():
@@ -46,7 +69,7 @@ def test_every_code_option_and_setting_is_documented():
 
 
 def test_links_lead_somewhere():
-    pages = PAGES | {(path := ROOT / "benchmarks/README.md"): path.read_text()}
+    pages = PAGES | {path: path.read_text() for path in (ROOT / "benchmarks/README.md", ROOT / "CHANGELOG.md")}
     links = [(path, *link) for path, text in pages.items() for link in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text)]
 
     def leads_somewhere(page, file, anchor):
@@ -60,7 +83,7 @@ def test_links_lead_somewhere():
 
 def test_the_lines_that_load_an_artifact_work(target, example, tmp_path):
     language, code = re.search(
-        rf"## {target}\n.*?```(\w+)\n(.*?)```", PAGES[ROOT / "docs/loading.md"], re.DOTALL
+        rf"## {target}\n.*?```(\w+)\n(.*?)```", PAGES[ROOT / "docs/bundles.md"], re.DOTALL
     ).groups()
     converters.convert(example, target, tmp_path, verify=False)
     (image := floats(1, 3, 16, 16)).tofile(tmp_path / "input.raw")
@@ -111,9 +134,29 @@ def test_the_recipe_for_a_pass_works():
     assert (len(before.ops), names["cancel_negations"](before).op_counts()) == (3, {"tanh": 1})
 
 
-def in_a_shell(folder, script):
-    variables = os.environ | {"PATH": f"{LOWERDECK.parent}:{os.environ['PATH']}"}
-    return subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+def test_the_tutorial_on_ci_fails_a_dearer_commit(tmp_path):
+    baseline, gate, dearer = shell_blocks("docs/ci.md")
+    assert "Nothing changed." in output_of(tmp_path, baseline + gate)
+    done = in_a_shell(tmp_path, dearer + gate)
+    assert (done.returncode, "The cost rose" in done.stdout, "64, 64, 4" in done.stdout) == (3, True, True), done.stderr
+
+
+@pytest.mark.extended
+def test_the_tutorial_on_android_puts_the_files_where_its_code_reads_them(tmp_path):
+    output_of(tmp_path, shell_blocks("docs/android.md")[0])
+    assert {x.name for x in (tmp_path / "app/src/main/assets/model").iterdir()} == {"kernels.cl", "weights.bin"}
+    assert (tmp_path / "app/src/main/cpp/model/model.h").exists()
+
+
+@pytest.mark.extended
+def test_the_tutorial_on_ethos_u_works(tmp_path):
+    """A small network stands in for the one that the first lines download."""
+    net = Tflite()
+    x = net.input("x", [1, 12], Kind("int8", 0.1))
+    net.save(tmp_path / "kws.tflite", net.op("SOFTMAX", x, out=Kind("int8", 1 / 256, -128), beta=1.0))
+    _, *steps = shell_blocks("docs/ethos-u.md")
+    assert "3 jobs: 3 verified" in output_of(tmp_path, "".join(steps))
+    assert (tmp_path / "kws/model_vela.tflite").exists() and any((tmp_path / "board").iterdir())
 
 
 @pytest.mark.extended
@@ -127,9 +170,8 @@ def in_a_shell(folder, script):
 )
 def test_the_tutorials_on_language_models_work(page, texts, tmp_path):
     """The tests' own PyTorch stands in for the one that the first lines install."""
-    _, convert, *steps = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.DOTALL)
-    done = in_a_shell(tmp_path, f"export LOWERDECK_TORCH_PYTHON={sys.prefix}/pytorch/bin/python\n{convert}")
-    assert done.returncode == 0, done.stderr
+    _, convert, *steps = shell_blocks(f"docs/{page}.md")
+    output_of(tmp_path, f"export LOWERDECK_TORCH_PYTHON={sys.prefix}/pytorch/bin/python\n{convert}")
     for step, text in zip(steps, texts, strict=True):
         done = in_a_shell(tmp_path, step)
         assert (done.returncode, text in done.stdout.splitlines()[-1]) == (0, True), done.stdout + done.stderr
@@ -138,9 +180,7 @@ def test_the_tutorials_on_language_models_work(page, texts, tmp_path):
 @pytest.mark.timeout(3000)
 @pytest.mark.parametrize("model", ["small", extended("mobilenet")])
 def test_the_tutorial_on_photographs_works(model, tmp_path):
-    export, *steps, gate, dearer = re.findall(r"```sh\n(.*?)```", PAGES[ROOT / "docs/photographs.md"], re.DOTALL)
-
-    run = partial(in_a_shell, tmp_path)
+    export, *steps = shell_blocks("docs/photographs.md")
     folder_by_colour(tmp_path / "photos", 2, names=("0_sky", "1_grass", "2_rose"))
     if model == "small":
         (folder := tmp_path / "mobilenet").mkdir()
@@ -153,14 +193,5 @@ def test_the_tutorial_on_photographs_works(model, tmp_path):
         net.save(folder / "model.onnx", net.Flatten(net.GlobalAveragePool(net.Relu(x)), outputs=["logits"]))
         config = {"architecture": "small", "input_size": [3, 32, 32], "mean": MEAN, "std": STD, "crop_pct": 0.875}
         (folder / "config.json").write_text(json.dumps(config))
-    done = run("".join([export, *steps, gate]))
-    assert (done.returncode, "4 jobs: 4 verified" in done.stdout, "Nothing changed." in done.stdout) == (
-        0,
-        True,
-        True,
-    ), done.stderr
+    assert "4 jobs: 4 verified" in output_of(tmp_path, "".join([export, *steps]))
     assert len(np.load(tmp_path / "logits.npz")["logits"]) == 6
-    done = run(dearer + gate)
-    assert (done.returncode, "The cost rose" in done.stdout, "256, 256, 4" in done.stdout) == (3, True, True), (
-        done.stderr
-    )
