@@ -48,7 +48,7 @@ class GivenSamples:
     notes: list[Diagnostic] = field(default_factory=list)
 
 
-def invalid(message: str, hint: str) -> ConversionError:
+def invalid(message: str, hint: str | None = None) -> ConversionError:
     return ConversionError(error(Code.INVALID_INPUTS, message, hint))
 
 

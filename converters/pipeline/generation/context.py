@@ -11,14 +11,11 @@ import numpy as np
 from converters.diagnostics import Code, ConversionError, error
 from converters.engines.bundle import Session
 from converters.engines.language import calls_for, encoding
+from converters.importers.samples.given import invalid
 from converters.ir import Array
 from converters.ir.types import F32
 from converters.manifest.language import GIVEN_EMBEDDING, LOGITS, LanguageModel
 from converters.targets.bundles import open_bundle, read_manifest
-
-
-def invalid(message: str, hint: str | None = None) -> ConversionError:
-    return ConversionError(error(Code.INVALID_INPUTS, message, hint))
 
 
 def language_of(folder: Path) -> LanguageModel:

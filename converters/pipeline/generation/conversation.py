@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from converters.engines.chat_template import render_chat
 from converters.formats.tokenizer import Tokenizer
+from converters.importers.samples.given import invalid
 from converters.ir import Array
-from converters.pipeline.generation.context import invalid
 from converters.pipeline.generation.tokens import Generator
 
 _ANSWER_SHARE = 4  # Earlier turns are dropped to leave an answer a quarter of the context, if it may be so long.

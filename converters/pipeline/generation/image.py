@@ -6,12 +6,11 @@ import numpy as np
 from pydantic import ValidationError
 
 from converters.formats.model_config import PREPROCESSOR_CONFIG, stated_preprocessing
-from converters.importers.samples.given import UnreadableSample
+from converters.importers.samples.given import UnreadableSample, invalid
 from converters.importers.samples.images import frame_of
 from converters.ir import Array
 from converters.ir.types import F32
 from converters.manifest.language import LanguageModel
-from converters.pipeline.generation.context import invalid
 from converters.preprocess import Preprocess
 
 

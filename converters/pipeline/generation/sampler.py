@@ -7,9 +7,9 @@ import numpy as np
 
 from converters.engines.isolation import EngineError
 from converters.formats.generation_config import GenerationConfig, Sampling
+from converters.importers.samples.given import invalid
 from converters.ir import Array
 from converters.ir.types import F32, F64
-from converters.pipeline.generation.context import invalid
 
 _WORD = 2**64
 

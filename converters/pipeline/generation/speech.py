@@ -11,12 +11,11 @@ import numpy as np
 from converters.formats.generation_config import TASKS
 from converters.formats.language_codes import language_code
 from converters.formats.tokenizer import Tokenizer
-from converters.importers.samples.given import UnreadableSample
+from converters.importers.samples.given import UnreadableSample, invalid
 from converters.importers.samples.sounds import waveform
 from converters.ir import Array
 from converters.ir.types import F64
 from converters.manifest.language import LanguageModel
-from converters.pipeline.generation.context import invalid
 from converters.pipeline.generation.tokens import Generator
 
 _TIMESTAMPS_PER_SECOND, _FRAMES_PER_SECOND = 50, 100
@@ -114,7 +113,8 @@ class Transcriber:
             tokens = self._tokens_after(prompt, has_timestamps)
             parts, resumes_at = _split(tokens, first) if has_timestamps else ([tokens], None)
             for part in parts:
-                times = [(token - first) / _TIMESTAMPS_PER_SECOND for token in part if token >= first] or [0]
+                stamps = [token - first for token in part if has_timestamps and token >= first]
+                times = [stamp / _TIMESTAMPS_PER_SECOND for stamp in stamps] or [0]
                 end = times[-1] if len(times) > 1 else len(window) / self._rate
                 text = self._tokenizer.text_of([token for token in part if token < self._rules.end_of_text])
                 yield Segment(round(at / self._rate + times[0], 2), round(at / self._rate + end, 2), text, language)

@@ -8,9 +8,10 @@ import numpy as np
 
 from converters.engines.reference import Arrays
 from converters.formats.generation_config import GenerationConfig
+from converters.importers.samples.given import invalid
 from converters.ir import Array
 from converters.manifest.language import GIVEN_EMBEDDING, SOURCE, TOKEN_IDS, LanguageModel
-from converters.pipeline.generation.context import Context, invalid, open_context
+from converters.pipeline.generation.context import Context, open_context
 from converters.pipeline.generation.sampler import Sampler, constrained
 
 # Changes the scores of the next token, given the tokens that were generated so far.

@@ -16,3 +16,6 @@ typedef struct {
     float chunk[MODEL_PREFILL_CHUNK][MODEL_EMBEDDING_WIDTH];
 #endif
 } language_context;
+
+/* Once the state is cleared, it stands for no tokens and no source. */
+static inline void forget_context(language_context *context) { context->length = context->taken = context->is_encoded = 0; }

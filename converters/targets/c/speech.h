@@ -95,7 +95,8 @@ static void give_segment(transcription_state *work, const int32_t tokens[], int 
     size_t start = 0, end = work->window_length, length = 0;
     model_text stream = {0};
     for (int i = 0; i < count; ++i) {
-        if (is_timestamp(tokens[i])) *(i ? &end : &start) = (size_t)(tokens[i] - FIRST_TIMESTAMP) * SAMPLES_PER_TIMESTAMP;
+        if (work->has_timestamps && is_timestamp(tokens[i]))
+            *(i ? &end : &start) = (size_t)(tokens[i] - FIRST_TIMESTAMP) * SAMPLES_PER_TIMESTAMP;
         if (tokens[i] >= END_OF_TEXT) continue;
         model_text_add(&stream, tokens[i]);
         memcpy(work->text + length, stream.text, stream.length);

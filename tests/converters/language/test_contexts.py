@@ -33,6 +33,7 @@ int main(void) {
         if (fread(tokens, 4, head[1], stdin) + fread(floats, 4, head[2], stdin) != 0u + head[1] + head[2]) return 2;
         int32_t code = 0;
         if (head[0] == 'r') code = API_rewind(self, tokens[0], NULL);
+        if (head[0] == 's') API_reset_state(self);
         if (head[0] == 'p' && !head[2]) code = API_prefill(self, tokens, head[1], logits, NULL);
 #ifdef MODEL_EMBEDDING_WIDTH
         if (head[0] == 'p' && head[2]) code = API_prefill_embeddings(self, tokens, floats, head[1], logits, NULL);
@@ -66,6 +67,9 @@ class InC:
 
     def rewind(self, length):
         self._call("r", [length])
+
+    def reset_state(self):
+        self._call("s")
 
     def encode(self, source):
         self._call("e", *([source] if isinstance(source, list) else [(), source]))
@@ -170,6 +174,11 @@ def test_the_decoder_attends_to_the_last_source(loaded, tmp_path):
             assert_near(context.prefill([3, 8]), runtime_logits(plain, [3, 8])[-1] + STATES[source].mean(0))
             context.rewind(0)
             assert_near(context.prefill([3]), runtime_logits(plain, [3])[-1] + STATES[source].mean(0))
+        if isinstance(context, InC):  # Clearing the state takes the source and the tokens with it.
+            context.reset_state()
+            for wrong, arguments in ((context.prefill, [3]), (context.rewind, 1)):
+                with pytest.raises(ValueError, match="refused"):
+                    wrong(arguments)
 
 
 @pytest.mark.extended

@@ -102,6 +102,10 @@ def test_short_audio_has_the_prompt_of_the_configuration(bundle, settings, promp
     assert scripted(bundle, 2, [[END, 1], 2, END], **settings) == ([(0, 2, "w1 w2", language)], [0], [prompt])
 
 
+def test_a_timestamp_that_was_not_asked_for_sets_no_time(bundle):
+    assert scripted(bundle, 2, [1, ZERO + 30, 2, END], language="en")[0] == [(0, 2, "w1 w2", "en")]
+
+
 def in_c(bundle, environment, *arguments):
     command = [bundle / "build/transcribe", bundle, *arguments]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, errors="replace")

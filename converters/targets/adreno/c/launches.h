@@ -65,7 +65,11 @@ static void run_program(run_state *run);
 
 #ifdef MODEL_STATE_BYTES
 void model_reset_state(model *self) {
-    if (self) self->has_state = 0;
+    if (!self) return;
+    self->has_state = 0;
+#ifdef MODEL_CONTEXT_LENGTH
+    forget_context(&self->language);
+#endif
 }
 #endif
 

@@ -197,7 +197,11 @@ int model_host_run(model_host *self, const void *const inputs[], void *const out
 #ifdef MODEL_STATE_BYTES
 /* The DSP clears the state itself, so that the CPU's cache never holds any of the workspace. */
 void model_host_reset_state(model_host *self) {
-    if (self) self->has_state = 0;
+    if (!self) return;
+    self->has_state = 0;
+#ifdef MODEL_CONTEXT_LENGTH
+    forget_context(&self->language);
+#endif
 }
 #endif
 
