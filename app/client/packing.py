@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.diagnostics import ConversionError
-from converters.formats.exports import language_files
+from converters.formats.exports import language_files_with
 from converters.formats.members import files_in, models_in
 from converters.formats.model_config import OPERATOR_FUNCTIONS, config_files, stays_in_folder
 from converters.formats.recognition import MODEL_SUFFIXES
@@ -53,9 +53,8 @@ def _parts(model: Path, option_sets: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns the names of the other ONNX files of a language model, if one of these jobs reads them."""
     if not any(options.get("llm") for options in option_sets):
         return []
-    files = language_files([path.name for path in model.parent.glob("*.onnx")], model.name)
-    is_one_of_several = files and (files.encoder or files.decoder == model.name)
-    return [name for name in files.names if name != model.name] if files and is_one_of_several else []
+    files = language_files_with(model.name, [path.name for path in model.parent.glob("*.onnx")])
+    return [name for name in files.names if name != model.name]
 
 
 def _name_in_archive(model: Path) -> str:

@@ -12,11 +12,12 @@ from converters.engines.reference import Arrays, Call
 from converters.formats.exports import language_files
 from converters.formats.npz import load_arrays
 from converters.ir import Array
+from converters.manifest.language import PAST, PRESENT
 from converters.pipeline.comparing import differences_from
 from converters.verify.prompt_scenario import IN_FLOAT32
 from converters.verify.prompts import centered
 
-_PAST, _PRESENT, _SOURCE = "past_key_values.", "present.", "source."
+_SOURCE = "source."
 
 
 def saved_runs(folder: Path) -> list[tuple[list[Array], list[Array]]]:
@@ -36,7 +37,7 @@ def _logits(sequence: Arrays, tokens: Arrays, state: Arrays, call: Call) -> Arra
     rows, positions, ends = [], sequence["positions"], sequence["ends"]
     for start, end in zip([0, *ends], ends, strict=False):
         outputs = call({**state, **{name: x[:, start:end] for name, x in tokens.items()}})
-        state = {**state, **_renamed(outputs, _PRESENT, _PAST)}
+        state = {**state, **_renamed(outputs, PRESENT, PAST)}
         rows.append(outputs["logits"][:, positions[(start <= positions) & (positions < end)] - start])
     return np.concatenate(rows, axis=1)
 
@@ -54,7 +55,7 @@ def _generated(export: Path, sequences: Sequence[Arrays], empty_state: Arrays) -
         sources = [_renamed(sequence, _SOURCE, "") for sequence in sequences]
         encoded = reference_for_export(lambda: export / encoder).run_all(sources)
         for state, source, outputs in zip(states, sources, encoded, strict=True):
-            state |= _renamed(outputs, _PRESENT, _PAST) | _renamed(source, "attention_mask", "encoder_attention_mask")
+            state |= _renamed(outputs, PRESENT, PAST) | _renamed(source, "attention_mask", "encoder_attention_mask")
     with decoder.session() as session:
         for arguments in zip(sequences, tokens, states, strict=True):
             yield session.host(partial(_logits, *arguments))

@@ -55,6 +55,12 @@ def language_files(names: Collection[str], chosen: str | None = None) -> Languag
     return LanguageFiles(decoder, embedder=first_of(*_EMBEDDERS))
 
 
+def language_files_with(chosen: str, names: Collection[str]) -> LanguageFiles:
+    """Returns the files that are read when a user names one. A whole model is read alone, whatever lies beside it."""
+    files = language_files(names, chosen)
+    return files if files and (files.encoder or files.decoder == chosen) else LanguageFiles(chosen)
+
+
 def entry_files(names: Sequence[str]) -> list[str] | None:
     """Returns the files that are the parts of one model, or None if any of them may be a variant of another.
 

@@ -96,8 +96,10 @@ def _sizes(one: DeclaredInput, first_axis: int) -> StaticShape:
 
 
 def _is_recurrent(one: DeclaredInput, outputs: Sequence[str]) -> bool:
-    is_state = is_float(one.dtype) and one.name != present_name(one.name) in outputs
-    return is_state and not re.search(r"(?<!past_)key|(?<!key_)value", one.name) and not _grows(one)
+    """True for state of a fixed shape. A KV cache of a fixed length is none, and its name tells it apart."""
+    has_next_value = (present := present_name(one.name)) != one.name and present in outputs
+    is_named_as_cache = re.search("key|value", one.name.replace("past_key_values", ""))
+    return is_float(one.dtype) and has_next_value and not is_named_as_cache and not _grows(one)
 
 
 def _grows(one: DeclaredInput) -> bool:

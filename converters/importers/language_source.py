@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.formats.exports import LanguageFiles, language_files
+from converters.formats.exports import language_files_with
 from converters.importers.decoder_inputs import EMBEDDINGS_INPUT, EXPORT
 from converters.importers.embedding_source import EmbeddingSource
 from converters.importers.encoder_decoder import EncoderDecoderSource, reads_an_encoder
@@ -15,9 +15,7 @@ def as_language_model(source: FileSource, path: Path) -> FileSource:
     """Returns the whole language model that the file at `path` belongs to. `source` is that file, opened."""
     if source.onnx_file is None:
         raise ConversionError(error(Code.NOT_A_DECODER, 'Option "llm" takes ONNX models only.', EXPORT))
-    files = language_files([x.name for x in path.parent.iterdir()], path.name)
-    # A file that holds a whole model stays what the user asked for, whatever lies beside it.
-    files = files if files and (files.encoder or files.decoder == path.name) else LanguageFiles(path.name)
+    files = language_files_with(path.name, [x.name for x in path.parent.iterdir()])
 
     def opened(name: str) -> FileSource:
         return source if name == path.name else open_source(path.with_name(name))

@@ -6,7 +6,7 @@ import numpy as np
 
 from converters.ir import Array, Graph, Value, constant, ops
 from converters.ir.rewrite import absorb, rewrite_graph
-from converters.ir.types import U8, highest, lowest
+from converters.ir.types import U8, compact, highest, is_float, lowest
 
 _ROWS_COMPARED_AT_ONCE = 256
 
@@ -91,16 +91,38 @@ def are_equal(a: Array, b: Array) -> bool:
     return all(np.array_equal(a[part], b[part]) for part in parts)
 
 
+def is_dense_layer(op: Value) -> bool:
+    """True for a matmul with stored float weights that a `project` can take."""
+    if op.prim is not ops.matmul or not is_float(op.dtype) or not (weights := op.operands[1]).is_constant:
+        return False
+    is_whole = weights.rank == 2 and compact(weights.array).shape == weights.shape
+    return is_whole and weights.static_shape[0] % ops.BLOCK_MULTIPLE == 0
+
+
+def _float_tables(graph: Graph) -> list[Value]:
+    gathered = (op.operands[0] for op in graph.ops if op.prim is ops.gather)
+    return [x for x in gathered if x.is_constant and x.rank == 2]
+
+
+def tied_layers(graph: Graph) -> dict[Value, Value]:
+    """Returns each dense layer whose weights are the transpose of an embedding table, with that table."""
+    tables, layers = _float_tables(graph), filter(is_dense_layer, graph.ops)
+    return {op: table for op in layers for table in tables if are_equal(table.array, op.operands[1].array.T)}
+
+
+def project_tied_layers(graph: Graph, tied: Mapping[Value, Value]) -> Graph:
+    """Makes the `tied_layers` read their tables, so that no transposed copy is stored."""
+    return rewrite_graph(
+        graph, lambda op, new: ops.projection(new[op.operands[0]], [tied[op]], None) if op in tied else None
+    )
+
+
 def tie_embeddings(graph: Graph) -> Graph:
     """Makes a projection share the embedding table that equals its matrix, so that tied weights are stored once."""
     if not has_blocks(graph):
         return graph
     tables = [ops.matrix_of(op) for op in graph.ops if op.prim is ops.block_rows]
-    tables += [
-        op.operands[:1]
-        for op in graph.ops
-        if op.prim is ops.gather and op.operands[0].is_constant and op.operands[0].rank == 2
-    ]
+    tables += [[table] for table in _float_tables(graph)]
 
     def tie(op: Value, new: Mapping[Value, Value]) -> Value | None:
         for table in tables if op.prim is ops.project else ():

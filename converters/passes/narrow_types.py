@@ -50,7 +50,7 @@ def without_half_rounding(graph: Graph) -> Graph:
 
 
 def _notice(graph: Graph, wide: DType, narrow: DType, target: str) -> Diagnostic:
-    names = [f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide]
+    names = dict.fromkeys(f'"{name}"' for name, x in (*graph.inputs.items(), *graph.outputs.items()) if x.dtype == wide)
     where = f"{', '.join(names)} and all other {wide} tensors" if names else f"{wide} tensors inside the model"
     if narrow.itemsize > wide.itemsize:
         hint = "That costs memory, not precision."

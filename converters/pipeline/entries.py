@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error, warning
 from converters.engines.bundle import Bundle
 from converters.engines.reference import Arrays
+from converters.formats.artifacts import QUANTIZED_MODEL
 from converters.formats.exports import language_files
 from converters.formats.npz import load_arrays
 from converters.importers.dimensions import variables_of
@@ -25,6 +26,8 @@ from converters.ir import DType, Graph, Module, Value
 from converters.ir.module import SELECTOR
 from converters.manifest.language import RESET
 from converters.options import ALL_SIGNATURES, Options, suggestion
+from converters.passes import PassGroup, rewriting
+from converters.passes.blocks import project_tied_layers, tied_layers
 from converters.passes.interface import describe_tensor
 from converters.passes.state import require_fitting
 from converters.pipeline.conversion import Conversion
@@ -116,17 +119,27 @@ def _refuse_unrelated(sources: Sequence[FileSource], paths: Sequence[Path], are_
             raise ConversionError(error(Code.AMBIGUOUS_ARCHIVE, message, f"{hint} A list of them makes one bundle."))
 
 
-def require_support(names: Sequence[str], options: Options) -> None:
+def require_support(names: Sequence[str], options: Options, is_language_model: bool = False) -> None:
     """Refuses a target or an option that takes one entry point only."""
     listed = f"{len(names)} entry points ({', '.join(names[:8])})"
     if why := options.why_stateless:
         raise ConversionError(error(Code.INVALID_OPTION, f"The model has {listed}, and {why}.", _ONE_AT_A_TIME))
     if option := next((name for name in _FOR_ONE_ENTRY if getattr(options, name)), None):
-        message = f'Option "{option}" takes one entry point, and the model has {listed}.'
-        raise ConversionError(error(Code.INVALID_OPTION, message, _ONE_AT_A_TIME))
+        message, hint = f'Option "{option}" takes one entry point, and the model has {listed}.', _ONE_AT_A_TIME
+        if is_language_model and option in ("quantize", "max_dims"):
+            hint = "For a language model, add --option llm=true, which takes quantize=w4 and needs no sizes."
+        elif option == "quantize":
+            hint += f" Each gives a {QUANTIZED_MODEL}, and a folder of those converts into one bundle."
+        elif option == "max_dims":
+            hint = f'Bind the sizes with "dims", where ENTRY/NAME sets one entry point\'s. {_ONE_AT_A_TIME}'
+        raise ConversionError(error(Code.INVALID_OPTION, message, hint))
     if len(names) > _MOST_ENTRIES:
         message = f"The model has {listed}, and a bundle at most {_MOST_ENTRIES}."
         raise ConversionError(error(Code.INVALID_OPTION, message, _ONE_AT_A_TIME))
+
+
+def _is_language_model(paths: Sequence[Path]) -> bool:
+    return language_files([path.name for path in paths]) is not None
 
 
 def open_entries(paths: Sequence[Path], options: Options) -> dict[str, Entry]:
@@ -138,7 +151,7 @@ def open_entries(paths: Sequence[Path], options: Options) -> dict[str, Entry]:
             sources[name] = open_file(path, Options(signature=signature))
     if len(paths) > 1:
         _refuse_unrelated(list(sources.values()), paths, are_listed=bool(options.archive_member))
-    require_support(list(chosen), options)
+    require_support(list(chosen), options, _is_language_model(paths))
     state, entries = find_state(sources, options), {}
     inputs = {name: [one.name for one in source.inputs] for name, source in sources.items()}
     dims = {name: _dimension_names(source) for name, source in sources.items()}
@@ -210,7 +223,7 @@ class JointConversion(Conversion):
         cls, paths: Sequence[Path], compiler: Compiler[Any], recorder: Recorder, inputs: Samples, scratch: Path
     ) -> "JointConversion":
         opened = open_entries(paths, compiler.options)
-        if language_files([path.name for path in paths]) and not compiler.options.state:
+        if _is_language_model(paths) and not compiler.options.state:
             message = "These files are named as a language model's, and their KV cache stays inputs and outputs."
             hint = "With --option llm=true the bundle keeps its cache, and needs no sizes."
             recorder.diagnostics.append(warning(Code.EXPLICIT_STATE, message, hint))
@@ -249,6 +262,12 @@ class JointConversion(Conversion):
         self.recorder.manifest.inputs = [describe_tensor(*pair) for pair in module.input_types.items()]
         self.recorder.manifest.outputs = [describe_tensor(*pair) for pair in module.output_types.items()]
         self.recorder.keep_entries(module)
+
+    def feature_passes(self) -> Iterator[PassGroup]:
+        assert self.module
+        if tied := tied_layers(self.module.as_one_graph()):
+            yield PassGroup("tie", [rewriting(project_tied_layers, tied)])
+        yield from super().feature_passes()
 
     @property
     def layered_source(self) -> None:

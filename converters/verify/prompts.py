@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.diagnostics import Code, ConversionError, error
 from converters.engines.isolation import EngineError, auxiliary_process
 from converters.engines.reference import Arrays, Call, Reference
 from converters.formats.tokenizer import Tokenizer
 from converters.importers.decoder import Decoder, Prompt
 from converters.importers.decoder_inputs import EMBEDDINGS_INPUT
+from converters.importers.samples.given import invalid
 from converters.ir import Array
 from converters.ir.types import F32, F64
 from converters.manifest.language import GIVEN_EMBEDDING, TOKEN_IDS, LanguageModel
@@ -81,18 +81,14 @@ def _seeded_prompt(language: LanguageModel, folder: Path, beyond: int = 0) -> Pr
     return Prompt(tokens, seeded_source(language, folder, _SOURCE_TOKENS))
 
 
-def _invalid(message: str, hint: str) -> ConversionError:
-    return ConversionError(error(Code.INVALID_INPUTS, message, hint))
-
-
 def _rows_of_ids(sample: Arrays, name: str, most: int, language: LanguageModel) -> list[list[int]]:
     ids = np.asarray(sample.get(name, ()))
     if ids.dtype.kind not in "iu" or not ids.size or not ids.ndim or ids.shape[-1] > most:
         message = f'With "llm", the samples must have "{name}": prompts of 1 to {most:,} integers, one in each row.'
-        raise _invalid(message, "The other inputs are not needed.")
+        raise invalid(message, "The other inputs are not needed.")
     if ids.min() < 0 or ids.max() >= language.vocabulary:
         message = f'"{name}" has ids outside the vocabulary of {language.vocabulary:,}.'
-        raise _invalid(message, "Use the model's own tokenizer.")
+        raise invalid(message, "Use the model's own tokenizer.")
     return list(ids.reshape(-1, ids.shape[-1]).tolist())
 
 
@@ -102,7 +98,7 @@ def _rows_of_floats(sample: Arrays, name: str, shape: Sequence[int]) -> Array:
     own = x.shape[-len(shape) :]
     if x.dtype.kind != "f" or len(own) < len(shape) or any(b not in (a, -1) for a, b in zip(own, shape, strict=True)):
         wanted = ", ".join(str(size).replace("-1", "tokens") for size in shape)
-        raise _invalid(f'With "llm", the samples must have "{name}": floats as [rows, {wanted}].', "Send only that.")
+        raise invalid(f'With "llm", the samples must have "{name}": floats as [rows, {wanted}].', "Send only that.")
     return x.reshape(-1, *own)
 
 

@@ -98,6 +98,20 @@ def test_a_stream_gives_the_sources_results_and_starts_anew_after_a_reset(target
         assert_right(benchmark(out, runs=3))
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("target", ["adreno", "hexagon", "stablehlo"])
+def test_state_may_have_any_type(target, tmp_path):
+    net, counters = Net(), []
+    y = net.input("x", [1, 8])
+    for name, dtype in {"i": np.int64, "u": np.uint8, "h": np.float16, "d": np.float64}.items():
+        counters.append(net.Add(net.input(name, [1, 3], dtype), np.ones((1, 3), dtype), outputs=[f"new_{name}"]))
+        y = net.Add(y, net.ReduceSum(net.Cast(name, to=1)))
+    y = net.Where(net.input("b", [1], bool), y, net.Neg(y))
+    model = net.save(tmp_path / "m.onnx", y, *counters, net.Not("b", outputs=["new_b"]))
+    assert_verified(report := converters.convert(model, target, tmp_path / "out", state=PAIRS))
+    assert all(found.message.count('"d"') < 2 for found in report.diagnostics)
+
+
 def test_the_quantizers_loss_is_that_of_the_whole_stream(tmp_path):
     """A running total is exact enough in any one frame, and drifts."""
     net, frames = Net(), floats(200, 1, 16) / 20
@@ -270,6 +284,34 @@ def test_the_files_of_a_folder_become_entry_points_with_one_pool_of_weights(targ
         assert_right(benchmark(out))
 
 
+@pytest.mark.parametrize("target", ["stablehlo", extended("hexagon"), extended("adreno")])
+@pytest.mark.parametrize("dtype", [np.float32, extended(np.float16)])
+def test_a_last_layer_shares_the_embedding_table_that_it_is_the_transpose_of(target, dtype, tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    table, encoder, decoder = (floats(2001, 64) / 8).astype(dtype), Net(), Net()
+    encoder.save(folder / "encoder.onnx", encoder.Gather(table, encoder.input("ids", [1, 4], np.int64)))
+    decoder.save(folder / "decoder.onnx", decoder.MatMul(decoder.input("x", [1, 11, 64], dtype), table.T.copy()))
+    assert_verified(converters.convert(folder, target, tmp_path / "out"))
+    assert (tmp_path / "out/weights.bin").stat().st_size < 1.1 * table.size * (
+        4 if target == "hexagon" else table.itemsize
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "said"),
+    [
+        ("joiner", {"quantize": "int8"}, "a folder of those converts into one bundle"),
+        ("joiner", {"max_dims": {"n": 3}}, 'Bind the sizes with "dims"'),
+        ("decoder_with_past_model", {"quantize": "w4"}, "llm=true"),
+    ],
+)
+def test_an_option_for_one_entry_point_is_refused_with_a_way_out(name, options, said, tmp_path):
+    two_parts(folder := tmp_path / "export")
+    (folder / "decoder.onnx").rename(folder / f"{name}.onnx")
+    (found,) = converters.convert(folder, "adreno", tmp_path / "out", **options).errors
+    assert (f'"{next(iter(options))}" takes one entry point' in found.message, said in found.hint) == (True, True)
+
+
 def test_a_folder_is_inspected_and_run_by_entry_point(tmp_path):
     shared, out, x = two_parts(folder := tmp_path / "export"), tmp_path / "out", floats(3, 192)
     assert inspect_model(folder, tmp_path / "described", {"dims": {"n": 3}}).errors == []
@@ -278,7 +320,6 @@ def test_a_folder_is_inspected_and_run_by_entry_point(tmp_path):
     assert [name for name, outlook in description.targets.items() if not outlook.convertible] == ["tosa"]
     assert_verified(converters.convert(folder, "stablehlo", out, dims={"n": 3}))
     assert_same(converters.run(out, {"x": x}, entry="encoder"), {"code": x @ shared})
-    assert '"quantize" takes one entry' in converters.convert(folder, "adreno", out, quantize="w4").errors[0].message
     shutil.copy(folder / "encoder.onnx", folder / "other.onnx")
     assert codes(converters.convert(folder, "stablehlo", out)) == ["ambiguous_archive"]
     assert_verified(converters.convert(folder, "stablehlo", out, archive_member="encoder.onnx,other.onnx"))

@@ -8,7 +8,7 @@ from converters.ir import Graph, Module, TensorType, Value, constant, ops, param
 from converters.ir.builder import building
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.symbols import Size, is_symbolic, product_of
-from converters.ir.types import F16, F32, I32, compact, is_float
+from converters.ir.types import F16, F32, I32, is_float
 from converters.manifest.language import (
     COUNT,
     DECODE,
@@ -21,7 +21,7 @@ from converters.manifest.language import (
     TOKEN_IDS,
 )
 from converters.passes import PassContext
-from converters.passes.blocks import pack_blocks, tie_embeddings
+from converters.passes.blocks import is_dense_layer, pack_blocks, tie_embeddings
 from converters.passes.decoder.attention import WITHOUT_LLM, attend_through_caches, with_caches_as_state
 from converters.passes.decoder.encoder import Encoding, decoder_values, encoding_of
 from converters.passes.decoder.lengths import (
@@ -38,13 +38,6 @@ from converters.passes.interface import describe_tensor
 from converters.passes.padding.padder import Padder
 
 
-def _is_dense_layer(op: Value) -> bool:
-    if op.prim is not ops.matmul or not is_float(op.dtype) or not (weights := op.operands[1]).is_constant:
-        return False
-    is_whole = weights.rank == 2 and compact(weights.array).shape == weights.shape
-    return is_whole and weights.static_shape[0] % ops.BLOCK_MULTIPLE == 0
-
-
 def project_used_rows(graph: Graph, lengths: Lengths) -> Graph:
     """Makes the dense layers projections, and tells each how many tokens a call has.
 
@@ -54,7 +47,7 @@ def project_used_rows(graph: Graph, lengths: Lengths) -> Graph:
     open_sizes = [size for size in (lengths.tokens, lengths.source) if isinstance(size, Size)]
 
     def rewrite(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        if _is_dense_layer(op) and (is_symbolic(op.shape) or product_of(op.shape[:-1]) <= lengths.chunk):
+        if is_dense_layer(op) and (is_symbolic(op.shape) or product_of(op.shape[:-1]) <= lengths.chunk):
             layer = ops.projection(new[op.operands[0]], [op.operands[1].transpose((1, 0))], None)
         elif op.prim is ops.project:
             layer = op.with_operands(*(new[x] for x in op.operands))
