@@ -134,3 +134,41 @@ def test_an_app_passes_its_own_queue_or_context_and_its_buffers(tmp_path, argume
         "0 6",
         "7",
     ]
+
+
+THREADS = r"""
+#define _POSIX_C_SOURCE 200809L
+#include <pthread.h>
+#include <stdio.h>
+#include "det/model.h"
+#include "rec/model.h"
+static pthread_barrier_t start;
+#define USE(api) static void *use_##api(void *result) { \
+    api *self; \
+    api##_error error; \
+    pthread_barrier_wait(&start); \
+    if (api##_create(&(api##_config){.folder = #api}, &self, &error) || \
+        api##_run(self, (const void *[]){&(float){1}}, &result, &error)) puts(error.message); \
+    return api##_destroy(self), NULL; \
+}
+USE(det) USE(rec)
+int main(void) {
+    pthread_t threads[4];
+    float results[4] = {0};
+    pthread_barrier_init(&start, NULL, 4);
+    for (int i = 0; i < 4; ++i) pthread_create(&threads[i], NULL, i % 2 ? use_rec : use_det, &results[i]);
+    for (int i = 0; i < 4; ++i) pthread_join(threads[i], NULL), printf("%g ", results[i]);
+}
+"""
+
+
+def test_threads_create_their_models_at_the_same_time(tmp_path):
+    for prefix, factor in ("det", 2), ("rec", 3):
+        net = Net()
+        model = net.save(tmp_path / f"{prefix}.onnx", net.Mul(net.input("x", [1]), np.float32(factor)))
+        converters.convert(model, "adreno", tmp_path / prefix, prefix=prefix, verify=False)
+    (tmp_path / "app.c").write_text(THREADS)
+    subprocess.run(["gcc", *STRICT, "app.c", "det/model.c", "rec/model.c", "-o", "app"], cwd=tmp_path, check=True)
+    for _ in range(3):
+        done = subprocess.run(["./app"], cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert (done.returncode, done.stdout) == (0, "2 3 2 3 "), done.stderr

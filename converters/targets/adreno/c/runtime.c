@@ -20,7 +20,9 @@ static int set_up(model *self, const model_config *config, model_error *error) {
         return fail(error, MODEL_BAD_FILE, 0, "weights.bin is damaged, or does not belong to this code");
     if (!is_own_kernel_file(config->kernels, config->kernels_bytes))
         return fail(error, MODEL_BAD_FILE, 0, "kernels.cl does not belong to this code");
+    pthread_mutex_lock(&lowerdeck_opencl_lock);
     int code = open_device(self, config, error);
+    pthread_mutex_unlock(&lowerdeck_opencl_lock);
     if (!code) code = allocate(self, config->weights, error);
     if (!code) code = build_programs(self, config, error);
     return code ? code : prepare_launches(self, error);

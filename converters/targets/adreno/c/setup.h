@@ -1,5 +1,11 @@
 /* Opens the device, and creates the memory objects and kernels. */
+#include <pthread.h>
+
 #include "program.h"
+
+/* A driver sets itself up during its first calls, and PoCL crashes if a second thread calls it meanwhile.
+   The symbol is weak, so all models that are linked together share one lock, whatever their prefixes. */
+__attribute__((weak)) pthread_mutex_t lowerdeck_opencl_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static int open_first_device(model *self, model_error *error) {
     static const uint64_t best_first[] = {CL_DEVICE_TYPE_GPU, CL_DEVICE_TYPE_ACCELERATOR, CL_DEVICE_TYPE_CPU};
