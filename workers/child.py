@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 from converters.engines.isolation import fork_helpers
+from converters.engines.zig import zig_cache
 from converters.limits import limited_by
 from converters.pipeline.convert import run_pipeline
 from converters.report import Report
@@ -12,6 +13,8 @@ from workers.request import CHECKPOINT_NAME, JobKind, Request
 
 
 def run(request: Request) -> None:
+    if not request.confinement:  # The cache may be among the temporary files, and must outlast the scratch folder.
+        os.environ["ZIG_GLOBAL_CACHE_DIR"] = str(zig_cache() or request.scratch)
     tempfile.tempdir = os.environ["TMPDIR"] = str(request.scratch)
     os.environ.setdefault("POCL_CACHE_DIR", str(request.scratch))  # Otherwise PoCL keeps all jobs' kernels forever.
     if request.confinement:

@@ -1,8 +1,8 @@
 """Lays out the folder that a job runs in, and lists the other paths that the job may access."""
 
-import os
 from pathlib import Path
 
+from converters.engines.caches import cache_folder
 from workers.references import references_of
 from workers.request import Confinement, JobKind, Request
 from workers.settings import Settings
@@ -12,19 +12,6 @@ from workers.store.tables import Job
 
 def work_folder(settings: Settings, job: Job) -> Path:
     return settings.folder("work") / f"{job.id}-{job.lease}"
-
-
-def _tool_cache(owner: str) -> Path | None:
-    """Returns the owner's compiler cache, or None if it can't be created, which only makes jobs slower.
-
-    Owners must not share a cache, because what a job leaves there is linked into later artifacts.
-    """
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    try:
-        (folder := caches.expanduser() / "lowerdeck" / (owner or "anyone")).mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return None
-    return folder.absolute()
 
 
 def prepare(settings: Settings, backend: BlobBackend, job: Job) -> Request:
@@ -44,7 +31,8 @@ def prepare(settings: Settings, backend: BlobBackend, job: Job) -> Request:
         request.inputs = folder / "inputs"
         backend.fetch(job.inputs_sha256, request.inputs)
     if settings.confine_jobs:
-        request.tool_cache = _tool_cache(job.owner)
+        # Owners must not share a cache, because what a job leaves there is linked into later artifacts.
+        request.tool_cache = cache_folder(f"lowerdeck/{job.owner or 'anyone'}")
         references = request.references.parent if request.references else None
         request.confinement = Confinement(
             readable=[*filter(None, (request.model, request.inputs)), *map(Path, settings.tool_paths)],

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -16,6 +15,7 @@ from app.client.progress import Progress
 from app.pytorch.checking import export_difference
 from app.pytorch.python import python_with, run_exporter
 from converters.diagnostics import Code, ConversionError, error
+from converters.engines.caches import cache_folder
 
 _EXPORTER = Path(__file__).with_name("in_transformers")
 # The exporter's package is imported by its path, so that nothing else of this project gets onto the user's sys.path.
@@ -52,7 +52,9 @@ class Export:
 
 
 def _kept_exports() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lowerdeck", "exports").absolute()
+    if (folder := cache_folder("lowerdeck/exports")) is None:
+        raise OSError("there is no writable folder to export the model into. Set XDG_CACHE_HOME to one.")
+    return folder
 
 
 def _remove_unused(exports: Path) -> None:
@@ -79,7 +81,6 @@ def export_hugging_face(model: Path, progress: Progress, uses_cache: bool = True
         kept.touch()
         return Export(kept)
 
-    kept.parent.mkdir(parents=True, exist_ok=True)
     _remove_unused(kept.parent)
     with tempfile.TemporaryDirectory(dir=kept.parent) as expected:
         (export := Path(expected, "export")).mkdir()

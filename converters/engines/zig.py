@@ -10,15 +10,20 @@ from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 
+from converters.engines.caches import cache_folder
 from converters.engines.isolation import EngineError, describe_exit
 from converters.ir import Array
+
+
+def zig_cache() -> Path | None:
+    """Returns the folder in which zig keeps its compiler runtime, which takes many seconds to build."""
+    return Path(chosen) if (chosen := os.environ.get("ZIG_GLOBAL_CACHE_DIR")) else cache_folder("zig")
 
 
 def zig(folder: Path, *arguments: str) -> None:
     program = str(distribution("ziglang").locate_file("ziglang/zig"))
     environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
-    if not os.access(os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK):
-        environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(folder / "cache"))  # Slower, but it works.
+    environment["ZIG_GLOBAL_CACHE_DIR"] = str(zig_cache() or folder / "cache")
     done = subprocess.run(
         [program, *arguments], cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL, check=False
     )
