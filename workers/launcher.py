@@ -79,8 +79,10 @@ class JobLauncher:
 
     @property
     def may_be_loading(self) -> bool:
-        with suppress(ChildProcessError):
-            if os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+        import psutil  # The client's install lacks it.
+
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
                 return False
         return time.monotonic() - self._started_at < _LOADING_SECONDS
 

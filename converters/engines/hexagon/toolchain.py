@@ -1,6 +1,6 @@
 """Builds the generated C, for the DSP and for the host."""
 
-import os
+import platform
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +23,7 @@ _PROGRAMS = Path(__file__).with_name("c")
 # Without contraction the emulator and the host round alike, and the emulator is faster.
 _COMMON = ["-std=c11", "-O2", "-g0", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-stack-protector"]
 _COMMON += ["-ffreestanding", "-nostdlib", "-Wall", "-Wextra"]
+_WITH_RUNTIME = ["-OReleaseFast", "-fcompiler-rt", "-fPIC", "-fstrip"]
 # These passes tidy scalar code. They take half of the compiler's time, and save under half a percent of packets.
 _SLOW_PASSES = ["-hexagon-bit=false", "-hexagon-insert=false", "-hexagon-loop-resched=false", "-rdf-opt=false"]
 _QUICKER = [word for option in (*_SLOW_PASSES, "-disable-hexagon-amodeopt") for word in ("-mllvm", option)]
@@ -42,8 +43,7 @@ def target_flags(arch: str) -> list[str]:
 
 def with_runtime(folder: Path, object_file: str, target: Sequence[str]) -> str:
     """Archives an object with zig's cached compiler runtime, which provides logf, memset and 64-bit division."""
-    options = ["-OReleaseFast", "-fcompiler-rt", "-fPIC", "-fstrip", "--name", "whole"]
-    zig(folder, "build-lib", *target, *options, object_file)
+    zig(folder, "build-lib", *target, *_WITH_RUNTIME, "--name", "whole", object_file)
     return "libwhole.a"
 
 
@@ -119,9 +119,13 @@ def built_stepper(out: Path, arch: str, prefix: str, rebuilds: bool) -> Iterator
 @contextmanager
 def host_library(out: Path) -> Iterator[Path]:
     """Builds the model for the host, with the DSP's runtime so that functions such as logf give the same bits."""
-    target = ["-target", f"{os.uname().machine}-linux-none"]
+    is_mac = platform.system() == "Darwin"
+    target = ["-target", "aarch64-macos" if is_mac else f"{platform.machine()}-linux-none"]
     with build_folder(out / C_SOURCE, out / C_HEADER) as folder:
         zig(folder, "cc", *target, *_COMMON, "-c", C_SOURCE, "-o", "model.o")
-        archive = with_runtime(folder, "model.o", target)
-        zig(folder, "ld.lld", "-shared", "-Bsymbolic", "--whole-archive", archive, "-o", "model.so")
+        if is_mac:  # zig links Mach-O itself, without lld.
+            zig(folder, "build-lib", *target, *_WITH_RUNTIME, "-dynamic", "model.o", "-femit-bin=model.so")
+        else:
+            archive = with_runtime(folder, "model.o", target)
+            zig(folder, "ld.lld", "-shared", "-Bsymbolic", "--whole-archive", archive, "-o", "model.so")
         yield folder / "model.so"
