@@ -32,7 +32,7 @@ def _job_of(path: Path) -> str:
 def forget_references(settings: Settings, store: Store) -> None:
     """Deletes the references of deleted jobs, expired ones, and the oldest ones beyond the size limit."""
     files = []
-    for path in settings.folder("references").rglob("*"):
+    for path in (settings.data_dir / "references").rglob("*"):
         with suppress(FileNotFoundError):
             if path.is_file():
                 files.append((path.stat(), path))

@@ -14,6 +14,7 @@ from workers.references import forget_references
 from workers.runner import Runner
 from workers.store.blobs import LONGEST_WRITE
 from workers.store.database import UNAVAILABLE
+from workers.store.reserve import reserve_released
 from workers.store.retention import delete_some_older_than
 from workers.store.tables import new_id, now
 
@@ -76,9 +77,10 @@ class Upkeep:
             recover_abandoned_jobs(settings, self._store)
 
     def _clean(self) -> None:
-        if days := self._settings.retention_days:
-            while deleted := delete_some_older_than(self._store.database, now() - timedelta(days=days)):
-                logger.info("Retention deleted %d jobs, batches and uploads", deleted)
-        while self._store.blobs.collect() and not self._runner.draining.is_set():
-            pass
+        with reserve_released(self._settings.data_dir):
+            if days := self._settings.retention_days:
+                while deleted := delete_some_older_than(self._store.database, now() - timedelta(days=days)):
+                    logger.info("Retention deleted %d jobs, batches and uploads", deleted)
+            while self._store.blobs.collect() and not self._runner.draining.is_set():
+                pass
         self._store.blobs.backend.tidy((now() - LONGEST_WRITE).timestamp())

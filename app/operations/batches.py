@@ -129,8 +129,9 @@ def retry(caller: Caller, batch_id: str, cancelled: bool) -> schemas.Batch:
 
 
 def delete(caller: Caller, batch_id: str) -> None:
-    caller.store.batches.delete(find(caller, batch_id).id)
-    uploads.free_space(caller)
+    batch = find(caller, batch_id)
+    with uploads.freeing_space(caller):
+        caller.store.batches.delete(batch.id)
 
 
 def archive_entries(caller: Caller, batch_id: str) -> list[Entry]:

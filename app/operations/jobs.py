@@ -108,8 +108,9 @@ def cancel(caller: Caller, job_id: str) -> Job:
 
 
 def delete(caller: Caller, job_id: str) -> None:
-    caller.store.jobs.delete(find(caller, job_id).id)
-    uploads.free_space(caller)
+    job = find(caller, job_id)
+    with uploads.freeing_space(caller):
+        caller.store.jobs.delete(job.id)
 
 
 def find_ended(caller: Caller, job_id: str) -> Job:

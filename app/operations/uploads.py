@@ -1,5 +1,6 @@
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from app import schemas
@@ -14,6 +15,8 @@ from workers.references import forget_references
 from workers.request import JobKind
 from workers.store.blobs import NewBlob
 from workers.store.cache import converter_fingerprint
+from workers.store.database import UNAVAILABLE
+from workers.store.reserve import reserve_released
 from workers.store.submission import NewJob, NotStored
 from workers.store.tables import ACTIVE, Job, Status, Upload, UploadKind
 
@@ -41,14 +44,19 @@ def find(caller: Caller, kind: UploadKind, digest: str) -> Upload:
 
 
 def delete(caller: Caller, kind: UploadKind, digest: str) -> None:
-    caller.store.uploads.delete(find(caller, kind, digest))
-    free_space(caller)
+    upload = find(caller, kind, digest)
+    with freeing_space(caller):
+        caller.store.uploads.delete(upload)
 
 
-def free_space(caller: Caller) -> None:
-    with suppress(OSError):  # The workers' upkeep removes anything that is left.
-        forget_references(caller.service.settings, caller.store)
-        caller.store.blobs.collect(200)
+@contextmanager
+def freeing_space(caller: Caller) -> Iterator[None]:
+    """Lets the block delete rows even on a full disk, and then removes the files that they used."""
+    with reserve_released(caller.service.settings.data_dir):
+        yield
+        with suppress(OSError, *UNAVAILABLE):  # The workers' upkeep removes anything that is left.
+            forget_references(caller.service.settings, caller.store)
+            caller.store.blobs.collect(200)
 
 
 def inspection_options(text: str, archive_member: str | None) -> dict[str, Any]:

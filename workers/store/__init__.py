@@ -10,13 +10,15 @@ from workers.store.device_checks import DeviceChecks
 from workers.store.jobs import Jobs
 from workers.store.keys import Keys
 from workers.store.leases import Leases
+from workers.store.reserve import reserve_released
 from workers.store.submission import Submission
 from workers.store.uploads import Uploads
 
 
 class Store:
     def __init__(self, settings: Settings) -> None:
-        self.database = database = open_database(settings)
+        with reserve_released(settings.folder(".")):  # The service must start on a full disk, to take deletions.
+            self.database = database = open_database(settings)
         self.blobs = Blobs(database, open_backend(settings))
         self.submission = Submission(database, settings.max_queued_jobs)
         self.leases = Leases(database)
