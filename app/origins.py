@@ -59,7 +59,8 @@ class RefuseForeignPages:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, service = self._app, self._service
-        is_guarded = scope["type"] == "http" and scope["path"] != "/healthz" and not service.settings.require_keys
+        health_check = f"{service.settings.root_path}/healthz"
+        is_guarded = scope["type"] == "http" and scope["path"] != health_check and not service.settings.require_keys
         if is_guarded and (refusal := self._refusal(request := Request(scope))):
             try:
                 if not await run_in_threadpool(service.store.keys.exist):

@@ -1,5 +1,6 @@
 """Settings, read from LOWERDECK_* environment variables. docs/deployment.md lists them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -53,6 +54,7 @@ class Settings(Limits):
     require_keys: bool = False
     allow_no_keys: bool = False
     allowed_hosts: Names = []
+    root_path: str = ""
     log_format: Literal["auto", "json", "text"] = "auto"
 
     @field_validator("data_dir")
@@ -66,6 +68,15 @@ class Settings(Limits):
         if url and not url.startswith(("/", "s3://")):
             raise ValueError("give an absolute path, or s3://BUCKET/PREFIX")
         return url
+
+    @field_validator("root_path")
+    @classmethod
+    def _url_prefix(cls, prefix: str) -> str:
+        """Returns "" or a path like /a/b. It goes into headers and HTML, so it may hold nothing that needs escaping."""
+        parts = [part for part in prefix.split("/") if part]
+        if not all(re.fullmatch(r"[A-Za-z0-9._~@-]+", part) and part.strip(".") for part in parts):
+            raise ValueError("give only the path of the URL, such as /lowerdeck, in letters, digits and . _ ~ @ -")
+        return "".join(f"/{part}" for part in parts)
 
     @field_validator("targets")
     @classmethod

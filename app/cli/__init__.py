@@ -10,6 +10,7 @@ from enum import IntEnum
 from importlib.util import find_spec
 from pathlib import Path
 
+from app.cli.termination import Terminated, unwinding_on_termination
 from converters import __version__
 
 _SAMPLES = "an .npz file, or a folder or an archive of images, WAV files, texts or .npy files"
@@ -79,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = commands.add_parser("serve", help="start the HTTP API, and a worker")
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=_count, default=8000, help="default: %(default)s; 0 picks a free one")
+    serve.add_argument("--root-path", metavar="PREFIX", help="the path prefix that a proxy strips, such as /lowerdeck")
     serve.add_argument(
         "--require-keys", action="store_true", default=None, help="require an API key even before the first is created"
     )
@@ -214,12 +216,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         is_remote = arguments.command in ("convert", "batch") and arguments.server
         if not (is_remote or arguments.command == "compare"):
             require_whole_install()
-        return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))
+        with unwinding_on_termination():
+            return int(importlib.import_module(f"{__name__}.{arguments.command}").main(arguments))
     except UsageError as wrong:
         print(f"lowerdeck {arguments.command}: {wrong}", file=sys.stderr)
         return Exit.USAGE
     except OSError as failure:
         print(f"lowerdeck {arguments.command}: {failure}", file=sys.stderr)
         return Exit.INTERNAL
+    except Terminated as stop:
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 130

@@ -45,7 +45,12 @@ class _Server(uvicorn.Server):
         app = create_app(service)
         super().__init__(
             uvicorn.Config(
-                app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=_STOP_SECONDS
+                app,
+                root_path=service.settings.root_path,
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                timeout_graceful_shutdown=_STOP_SECONDS,
             )
         )
         logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
@@ -133,6 +138,7 @@ def main(arguments: Namespace) -> Exit:
         with _supervised_worker(settings, server.signals) if settings.workers else nullcontext():
             host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
             url = f"http://{host}:{listener.getsockname()[1]}"
-            print(f"Lowerdeck is at {url} (Swagger UI: {url}/docs). Ctrl-C stops it.", flush=True)
+            note = f"for a proxy to serve at {settings.root_path}/" if settings.root_path else f"Swagger UI: {url}/docs"
+            print(f"Lowerdeck is at {url} ({note}). Ctrl-C stops it.", flush=True)
             server.run([listener])
     return Exit.OK

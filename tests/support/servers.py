@@ -236,6 +236,42 @@ def redis_server(port=None, *flags):
             process.terminate()
 
 
+_NGINX = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {{}}
+http {{
+    access_log off;
+    {temporary_folders}
+    server {{
+        listen 127.0.0.1:{port};
+        location {prefix}/ {{
+            proxy_pass {url}/;
+            proxy_redirect off;
+            proxy_set_header Host $http_host;
+            proxy_http_version 1.1;
+        }}
+        location / {{ return 404; }}
+    }}
+}}
+"""
+
+
+@contextmanager
+def prefix_stripping_proxy(url, prefix, folder):
+    """Runs nginx in front of a server, and yields the URL of the prefix. It rewrites nothing in the answers."""
+    port, kinds = free_port(), ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    folders = " ".join(f"{kind}_temp_path {kind};" for kind in kinds)
+    (folder / "nginx.conf").write_text(_NGINX.format(temporary_folders=folders, port=port, prefix=prefix, url=url))
+    with subprocess.Popen(["/usr/sbin/nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            until(lambda: _accepts_connections(port))
+            yield f"http://127.0.0.1:{port}{prefix}"
+        finally:
+            process.terminate()
+
+
 class Postgres:
     def __init__(self):
         self._programs, self._port = max(Path("/usr/lib/postgresql").glob("*/bin")), free_port()

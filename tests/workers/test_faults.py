@@ -5,11 +5,12 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.servers import LOWERDECK, Process, Server, assert_problem, free_port, is_alive, lowerdeck, until
 
@@ -238,23 +239,71 @@ def test_a_client_that_hangs_up_leaves_nothing(tmp_path):
         assert "Traceback" not in api.log
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, extended(signal.SIGHUP)])
+def test_a_terminated_command_leaves_no_folder_and_no_process(tmp_path, slow_model, number):
+    command = "convert", slow_model, "--target", "tosa", "--out", tmp_path / "out"
+    with Process(*command, environment={"TMPDIR": str(tmp_path)}) as converting:
+        until(lambda: "Stage verify" in converting.log)
+        family = converting.family()
+        assert list(tmp_path.glob("lowerdeck-*")) and list(tmp_path.glob("out/.lowerdeck-staging-*"))
+        for _ in range(2):  # As `timeout` does.
+            converting.process.send_signal(number)
+        assert (converting.process.wait(30), list(tmp_path.iterdir())) == (128 + number, [])
+        until(lambda: not any(map(is_alive, family)), 5)
+        assert "Traceback" not in converting.log
+
+
+@contextmanager
+def small_disk(folder):
+    """Yields a command prefix that sees a disk of 32 MB at `folder`, and the path of that disk for this process."""
+    folder.mkdir()
+    mounting = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs -o size=32m disk "$0"; echo; exec cat', folder]
+    with subprocess.Popen(mounting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        entering = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
+        yield entering, Path(f"/proc/{holder.pid}/root{folder}")
+
+
+def fill(disk):
+    with pytest.raises(OSError, match="No space"), (disk / "filler").open("ab") as file:
+        file.write(bytes(32 << 20))
+
+
+@pytest.mark.parametrize("restarts", [False, extended(True)])
+def test_deleting_frees_space_on_a_full_disk(tmp_path, example, restarts):
+    (model := tmp_path / "model.onnx").write_bytes(bytes(2 << 20))
+    with small_disk(data := tmp_path / "data") as (entering, disk), ExitStack() as servers:
+        api = servers.enter_context(Server(data, "--workers", 0, prefix=entering))
+        paths = [f"jobs/{api.submit(example, 'tosa')}", f"batches/{api.batch([example]).json()['id']}"]
+        paths.append(f"models/{api.store(model, describe=False)['id']}")
+        if restarts:
+            servers.close()
+            fill(disk)
+            api = servers.enter_context(Server(data, "--workers", 0, prefix=entering))
+        for path in paths:
+            fill(disk)
+            assert_problem(api.post(model, "tosa"), 507, "storage_full")
+            assert api.http.delete(f"/v1/{path}").status_code == 204
+            assert api.http.get(f"/v1/{path}").status_code == 404
+        assert api.post(example, "tosa").status_code == 202
+
+
 @pytest.mark.extended
 def test_a_full_disk_refuses_uploads_and_delays_jobs(tmp_path, example):
-    (data := tmp_path / "data").mkdir()
-    small_disk = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs -o size=24m disk "$0"; exec "$@"', data]
     net = Net()
     too_large = net.save(tmp_path / "large.onnx", net.MatMul(net.input("x", [1, 1024]), net.weight(floats(1024, 2048))))
-    with Server(data, prefix=small_disk, targets="tosa", min_free_mb=1, lease_seconds=4, max_attempts=2) as server:
+    with (
+        small_disk(data := tmp_path / "data") as (entering, disk),
+        Server(data, prefix=entering, targets="tosa", min_free_mb=1, lease_seconds=4, max_attempts=2) as server,
+    ):
         job_id, launcher = hold_a_job(server, server, example)
-        filler = Path(f"/proc/{server.process.pid}/root{data}/filler")
-        with pytest.raises(OSError, match="No space"):
-            filler.write_bytes(bytes(24 << 20))
+        fill(disk)
         assert_problem(server.post(too_large, "tosa"), 507, "storage_full")
         assert "blobs" in assert_problem(server.http.get("/readyz"), 503, "not_ready")["detail"]
         launcher.resume()
         until(lambda: "Taking no jobs" in server.log or "Jobs wait" in server.log)
         assert server.job(job_id, wait=1)["status"] in ("queued", "running")
-        filler.unlink()
+        (disk / "filler").unlink()
         server.assert_whole(server.job(job_id, wait=60))
 
         job = server.convert(too_large, "tosa")  # Its artifacts alone fill the disk.

@@ -150,8 +150,9 @@ class EmulatorEngine(Engine):
         """Emulates all samples. The first also runs split into four parts, which must give the same bits."""
         jobs = [(samples[0], True), *((inputs, False) for inputs in samples)]
         with ThreadPoolExecutor(2) as threads:  # QEMU uses one core.
-            started = [threads.submit(emulate, runner, self.folder / WEIGHTS, x, outputs, parts) for x, parts in jobs]
-        (shared, longest), *runs = (job.result() for job in started)
+            (shared, longest), *runs = threads.map(
+                lambda job: emulate(runner, self.folder / WEIGHTS, job[0], outputs, job[1]), jobs
+            )
         first, packets = runs[0]
         _require_same_bits(shared, first)
         return Run([results for results, _ in runs], described, list(map(Packets, packets, longest)))
