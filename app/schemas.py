@@ -39,15 +39,22 @@ class Job(BaseModel):
     batch_id: str | None = None
     option_set: str | None = Field(None, description="The name of the job's option set, if it is in a batch.")
     folder: str | None = Field(None, description="The job's folder in its batch's archive.")
+    retry: int = Field(0, description="1 for the first retry of a batch's job, 2 for the second, and so on.")
+    superseded: bool = Field(False, description="True if a retry has replaced the job in its batch.")
 
     @classmethod
     def without_report(cls, row: object) -> Self:
         return cls(**{name: getattr(row, name) for name in cls.model_fields if name != "report"})
 
 
-class JobList(BaseModel):
+class Paged(BaseModel):
+    previous: str | None = Field(description="The value of `before` for the newer page, or null on the first page.")
+    next: str | None = Field(description="The value of `after` for the older page, or null on the last page.")
+
+
+class JobList(Paged):
     jobs: list[Job]
-    next: str | None = Field(description="The value of `after` for the next page, or null on the last page.")
+    batch_names: dict[str, str] = Field(description="The names of these jobs' batches, by id.")
 
 
 class NewDeviceCheck(BaseModel):
@@ -91,9 +98,8 @@ class Model(StoredFile):
     diagnostics: list[Diagnostic] = Field([], description="The errors, if the status is `unreadable`.")
 
 
-class ModelList(BaseModel):
+class ModelList(Paged):
     models: list[StoredFile]
-    next: str | None
 
 
 class Counts(BaseModel):
@@ -114,9 +120,8 @@ class Batch(BaseModel):
     created_at: datetime
 
 
-class BatchList(BaseModel):
+class BatchList(Paged):
     batches: list[Batch]
-    next: str | None
 
 
 class ShownVariant(Variant):

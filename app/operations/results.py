@@ -9,6 +9,7 @@ from app.results.variants import Variant, accuracy_text, by_model
 from converters.report import Report
 from converters.targets.released import with_cost
 from workers.store.jobs import JobFilter
+from workers.store.paging import PageRequest
 from workers.store.tables import Job
 
 _MOST_JOBS = 200  # Each report is read whole.
@@ -19,12 +20,11 @@ def _report(job: Job) -> Report:
 
 
 def batch_summary(caller: Caller, batch_id: str) -> schemas.BatchSummary:
-    found = caller.store.jobs.page(
-        caller.owner, JobFilter(batch_id=batches.find(caller, batch_id).id), _MOST_JOBS + 1, None
-    )
+    only = JobFilter(batch_id=batches.find(caller, batch_id).id)
+    page = caller.store.jobs.page(caller.owner, only, PageRequest(_MOST_JOBS))
     models = by_model(
         Variant.of(_report(job), model=job.model_name, option_set=job.option_set, folder=job.folder, job_id=job.id)
-        for job in found[:_MOST_JOBS]
+        for job in page.rows
         if jobs.has_ended(job)
     )
     summaries = [
@@ -35,7 +35,7 @@ def batch_summary(caller: Caller, batch_id: str) -> schemas.BatchSummary:
         )
         for own in models
     ]
-    return schemas.BatchSummary(models=summaries, is_complete=len(found) <= _MOST_JOBS)
+    return schemas.BatchSummary(models=summaries, is_complete=page.next is None)
 
 
 def comparison(caller: Caller, old_id: str, new_id: str) -> Comparison:

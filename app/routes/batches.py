@@ -15,13 +15,10 @@ from app.routes.parameters import (
     BAD_BODY,
     EVENT_STREAM,
     QUEUE_FULL,
-    After,
     IdempotencyKey,
-    Limit,
     Name,
+    Paging,
     Wait,
-    next_page,
-    position_after,
     url_of,
 )
 from app.waiting import wait_for
@@ -57,12 +54,10 @@ async def create_batch(
 
 
 @router.get("", summary="List batches, newest first")
-def list_batches(
-    caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
-) -> schemas.BatchList:
-    found = caller.store.batches.page(caller.owner, name, limit + 1, position_after(after))
-    listed = [batches.summary(caller, batch) for batch in found[:limit]]
-    return schemas.BatchList(batches=listed, next=next_page(found, limit))
+def list_batches(caller: CallerDependency, paging: Paging, name: Name = None) -> schemas.BatchList:
+    page = caller.store.batches.page(caller.owner, name, paging)
+    listed = [batches.summary(caller, batch) for batch in page.rows]
+    return schemas.BatchList(batches=listed, previous=page.previous, next=page.next)
 
 
 @router.get("/{id}", summary="Get a batch's counts by status", responses=_NO_BATCH)

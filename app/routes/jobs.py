@@ -18,13 +18,10 @@ from app.routes.parameters import (
     EVENT_STREAM,
     QUEUE_FULL,
     SAMPLES,
-    After,
     IdempotencyKey,
-    Limit,
     Name,
+    Paging,
     Wait,
-    next_page,
-    position_after,
     url_of,
 )
 from app.waiting import wait_for
@@ -115,6 +112,7 @@ def _file_or_id(part: UploadFile | None, stored_id: str, name: str = "") -> jobs
 @router.get("", summary="List jobs, newest first")
 def list_jobs(
     caller: CallerDependency,
+    paging: Paging,
     status: Status | None = None,
     target: Word = None,
     batch_id: Word = None,
@@ -123,13 +121,12 @@ def list_jobs(
     created_after: Time = None,
     created_before: Time = None,
     reports: Annotated[bool, Query(description="False leaves the reports out, which is quicker.")] = True,
-    limit: Limit = 50,
-    after: After = None,
 ) -> schemas.JobList:
     only = JobFilter(status, target, batch_id, model_id, created_after, created_before, name)
-    found = caller.store.jobs.page(caller.owner, only, limit + 1, position_after(after), reports)
-    listed = [(schemas.Job.model_validate if reports else schemas.Job.without_report)(job) for job in found[:limit]]
-    return schemas.JobList(jobs=listed, next=next_page(found, limit))
+    page = caller.store.jobs.page(caller.owner, only, paging, reports)
+    listed = [(schemas.Job.model_validate if reports else schemas.Job.without_report)(job) for job in page.rows]
+    batch_names = caller.store.batches.names({job.batch_id for job in listed if job.batch_id})
+    return schemas.JobList(jobs=listed, batch_names=batch_names, previous=page.previous, next=page.next)
 
 
 @router.get("/{id}", summary="Get a job and its report", responses=NO_JOB)

@@ -12,12 +12,9 @@ from app.routes.parameters import (
     BAD_BODY,
     QUEUE_FULL,
     SAMPLES,
-    After,
-    Limit,
     Name,
+    Paging,
     Wait,
-    next_page,
-    position_after,
     url_of,
 )
 from app.waiting import wait_for
@@ -66,12 +63,10 @@ async def create_model(
 
 
 @router.get("/models", summary="List stored models, newest first")
-def list_models(
-    caller: CallerDependency, name: Name = None, limit: Limit = 50, after: After = None
-) -> schemas.ModelList:
-    found = caller.store.uploads.page(caller.owner, UploadKind.MODEL, name, limit + 1, position_after(after))
-    models = [schemas.StoredFile.model_validate(upload) for upload in found[:limit]]
-    return schemas.ModelList(models=models, next=next_page(found, limit))
+def list_models(caller: CallerDependency, paging: Paging, name: Name = None) -> schemas.ModelList:
+    page = caller.store.uploads.page(caller.owner, UploadKind.MODEL, name, paging)
+    models = [schemas.StoredFile.model_validate(upload) for upload in page.rows]
+    return schemas.ModelList(models=models, previous=page.previous, next=page.next)
 
 
 @router.get(

@@ -1,22 +1,19 @@
 """Parameters and responses that several routes share."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
-from fastapi import Header, Query, Request
+from fastapi import Depends, Header, Query, Request
 from pydantic import AfterValidator
 
 from app.problems import ProblemError, documented
 from app.text import printable
-from workers.store.paging import Position, Row
+from workers.store.paging import PageRequest, Position
 
 Wait = Annotated[float, Query(ge=0, le=86400, description="Wait up to this many seconds for the work to end.")]
-Limit = Annotated[int, Query(ge=1, le=500)]
-After = Annotated[str | None, Query(description="The `next` value of the previous page.")]
 Name = Annotated[
     str | None,
-    AfterValidator(lambda x: x and printable(x)),
-    Query(max_length=255, description="Text that the name contains."),
+    AfterValidator(lambda x: x and printable(x.strip())),
+    Query(max_length=255, description="Text that the name contains, in any case. Spaces around it are ignored."),
 ]
 IdempotencyKey = Annotated[
     str | None,
@@ -37,14 +34,22 @@ def url_of(request: Request, path: str) -> str:
     return f"{request.scope.get('root_path', '')}{path}"
 
 
-def position_after(after: str | None) -> Position | None:
-    if not after:
+def _position(cursor: str | None, parameter: str, field: str) -> Position | None:
+    if not cursor:
         return None
-    if (position := Position.parse(after)) is None:
-        raise ProblemError(422, "invalid_request", "after: it must be the `next` value of the previous page")
+    if (position := Position.parse(cursor)) is None:
+        raise ProblemError(422, "invalid_request", f"{parameter}: it must be the `{field}` value of a page")
     return position
 
 
-def next_page(found: Sequence[Row], limit: int) -> str | None:
-    """Returns the cursor of the next page, or None. `found` must be fetched with `limit + 1`."""
-    return str(Position.of(found[limit - 1])) if len(found) > limit else None
+async def _page_request(
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    after: Annotated[str | None, Query(description="A page's `next` value, for the older page.")] = None,
+    before: Annotated[str | None, Query(description="A page's `previous` value, for the newer page.")] = None,
+) -> PageRequest:
+    if after and before:
+        raise ProblemError(422, "invalid_request", "Give `after` or `before`, and not both.")
+    return PageRequest(limit, _position(after, "after", "next"), _position(before, "before", "previous"))
+
+
+Paging = Annotated[PageRequest, Depends(_page_request)]

@@ -10,6 +10,8 @@ from tests.support.servers import assert_problem
 @pytest.mark.parametrize("kind", ["jobs", "batches", "models"])
 def test_a_page_starts_only_after_a_cursor(api, kind):
     assert "`next`" in assert_problem(api.http.get(f"/v1/{kind}?after=abc"), 422, "invalid_request")["detail"]
+    assert "`previous`" in assert_problem(api.http.get(f"/v1/{kind}?before=abc"), 422, "invalid_request")["detail"]
+    assert_problem(api.http.get(f"/v1/{kind}?before=1-a&after=2-b"), 422, "invalid_request")
 
 
 def test_paging_goes_on_after_the_last_row_is_deleted(api, example):
@@ -24,8 +26,15 @@ def test_paging_goes_on_after_the_last_row_is_deleted(api, example):
 def test_a_search_takes_its_text_literally(api, example, tmp_path):
     for name in ("50%_Sparse.onnx", "50 a sparse.onnx"):
         api.submit(shutil.copy(example, tmp_path / name), "tosa")
-    found = {text: len(api.get("/v1/jobs", name=text)["jobs"]) for text in ("SPARSE", "%_s", "dense", "\0")}
-    assert found == {"SPARSE": 2, "%_s": 1, "dense": 0, "\0": 0}
+    found = {text: len(api.get("/v1/jobs", name=text)["jobs"]) for text in ("SPARSE", "%_s", "dense", "\0", "\t 50 ")}
+    assert found == {"SPARSE": 2, "%_s": 1, "dense": 0, "\0": 0, "\t 50 ": 2}
+
+
+def test_converting_a_job_again_does_not_rename_its_stored_model(api, example):
+    model = api.store(example, describe=False)
+    api.batch([{"id": model["id"], "name": "other"}])
+    assert api.http.post(f"/v1/jobs/{api.get('/v1/jobs')['jobs'][0]['id']}/store").is_success
+    assert [one["name"] for one in api.get("/v1/models")["models"]] == [example.name]
 
 
 def test_a_deleted_job_still_counts_for_its_batch(server, example, refused_model):

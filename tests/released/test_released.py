@@ -79,6 +79,14 @@ def test_jobs_and_batches_are_as_they_were(upgraded):
 
 
 @for_releases(*RELEASES)
+def test_what_was_stored_is_found_by_name(upgraded):
+    server, _ = upgraded
+    for kind, field in (("jobs", "model_name"), ("batches", "name"), ("models", "name")):
+        oldest = server.get(f"/v1/{kind}", limit=500)[kind][-1]
+        assert oldest["id"] in [one["id"] for one in server.get(f"/v1/{kind}", name=oldest[field].upper())[kind]]
+
+
+@for_releases(*RELEASES)
 def test_its_packets_and_launches_are_its_cost(upgraded):
     server, data = upgraded
     units = set()

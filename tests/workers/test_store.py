@@ -1,4 +1,5 @@
 import hashlib
+import io
 import json
 import random
 import threading
@@ -20,9 +21,11 @@ from workers.results import cancel, publish
 from workers.settings import Settings
 from workers.store import Store, migrations
 from workers.store.blobs import NewBlob
+from workers.store.jobs import JobFilter
+from workers.store.paging import PageRequest, Position
 from workers.store.retention import delete_some_older_than
 from workers.store.submission import NewJob, QueueFull
-from workers.store.tables import Base, Batch, UploadKind, new_id, now
+from workers.store.tables import Base, Batch, Job, UploadKind, new_id, now
 
 TOSA = ["tosa"]
 SUCCESS = Report(target="tosa", status="succeeded")
@@ -59,9 +62,75 @@ def add_batch(store, name, count, digest="0" * 64):
     return store.submission.add_batch(batch, [order(name, digest, batch_id=batch.id)] * count, [])
 
 
+def tables_at(connection, revision):
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(migrations.__file__).parent))
+    command.upgrade(config, revision)
+    (found := sa.MetaData()).reflect(connection)
+    return found.tables
+
+
 def test_migrations_make_the_tables_that_the_code_expects(store):
     with store.database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Base.metadata) == []
+
+
+def found_by(store, text):
+    """Returns how many jobs, batches and models a search finds."""
+    wanted = PageRequest(50)
+    pages = (
+        store.jobs.page("", JobFilter(name=text), wanted),
+        store.batches.page("", text, wanted),
+        store.uploads.page("", UploadKind.MODEL, text, wanted),
+    )
+    return [len(page.rows) for page in pages]
+
+
+def test_a_search_ignores_case_in_every_script_and_how_accents_are_encoded(store):
+    searches = {"Übersetzer": "übersetzer", "Cafe\u0301": "CAFÉ", "Größe": "GRÖSSE", "МОДЕЛЬ": "модель", "5%_": "%_"}
+    for name in searches:
+        add_batch(store, name, 1)
+        for given in ("renamed", name):
+            store.uploads.add("", UploadKind.MODEL, given, NewBlob.of(io.BytesIO(name.encode())))
+    assert {text: found_by(store, text) for text in searches.values()} == {x: [1, 1, 1] for x in searches.values()}
+    assert found_by(store, "renamed") == [0, 0, 0]
+
+
+@pytest.mark.parametrize("limit", [3, 4])
+def test_paging_back_gives_the_same_pages(store, limit):
+    add_batch(store, "b", 9)
+    with store.database.transaction() as session:  # Ids must break the ties.
+        session.execute(sa.update(Job).values(created_at=now()))
+
+    def page(**cursor):
+        return store.jobs.page("", JobFilter(), PageRequest(limit, **{k: Position.parse(x) for k, x in cursor.items()}))
+
+    down = [page()]
+    while down[-1].next:
+        down.append(page(after=down[-1].next))
+    up = [down[-1]]
+    while up[-1].previous:
+        up.append(page(before=up[-1].previous))
+    there, back = ([([job.id for job in x.rows], x.previous, x.next) for x in pages] for pages in (down, up[::-1]))
+    assert (there, len({job for ids, _, _ in there for job in ids})) == (back, 9)
+
+
+def test_stored_names_become_searchable_and_stored_retries_are_counted(settings):
+    with sa.create_engine(settings.database_url, poolclass=sa.NullPool).begin() as connection:
+        tables, name, digest = tables_at(connection, "0005"), "Übersetzer", "0" * 64
+        row = {"target": "tosa", "options": {}, "model_name": name, "model_sha256": digest, "stages": []}
+        row |= {"attempts": 0, "status": "failed", "batch_id": "b"}
+        for number, folder in enumerate("abaa"):
+            own = {"id": str(number), "folder": folder, "superseded": number in (0, 2), "created_at": now()}
+            connection.execute(tables["jobs"].insert().values(row | own))
+        named = {"owner": "", "name": name, "created_at": now()}
+        connection.execute(tables["batches"].insert().values(id="b", request_sha256="", **named))
+        upload = {"sha256": digest, "kind": "model", "bytes": 1, "used_at": now()}
+        connection.execute(tables["uploads"].insert().values(upload | named))
+    store = Store(settings)
+    assert found_by(store, "übers") == [4, 1, 1]
+    assert [store.jobs.get("", job).retry for job in "0123"] == [0, 0, 1, 2]
+    store.database.engine.dispose()
 
 
 def test_each_job_is_claimed_once(store):
@@ -229,16 +298,13 @@ def test_a_database_of_revision_0001_opens_whole(settings, tmp_path, example):
         (tmp_path / "blobs" / digest[:2]).mkdir(parents=True, exist_ok=True)
         (tmp_path / "blobs" / digest[:2] / digest).write_bytes(blobs[name])
     with sa.create_engine(settings.database_url, poolclass=sa.NullPool).begin() as connection:
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(Path(migrations.__file__).parent))
-        command.upgrade(config, "0001")
-        (old := sa.MetaData()).reflect(connection)
+        old = tables_at(connection, "0001")
         row = {"target": "tosa", "options": {}, "model_name": "m", "model_sha256": digests["model"], "stages": []}
         row |= {"attempts": 0, "created_at": datetime(2020, 1, 1, tzinfo=UTC)}
-        connection.execute(old.tables["jobs"].insert().values(id="done", status="succeeded", report=report, **row))
-        connection.execute(old.tables["jobs"].insert().values(id="waiting", status="queued", **row))
+        connection.execute(old["jobs"].insert().values(id="done", status="succeeded", report=report, **row))
+        connection.execute(old["jobs"].insert().values(id="waiting", status="queued", **row))
         connection.execute(
-            old.tables["artifacts"].insert().values(("done", "report.json", len(blobs["report"]), digests["report"]))
+            old["artifacts"].insert().values(("done", "report.json", len(blobs["report"]), digests["report"]))
         )
 
     with Server(tmp_path, targets="tosa", database_url=settings.database_url) as server:

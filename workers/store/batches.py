@@ -1,7 +1,7 @@
 """Reads and deletes batches. A batch's state is derived from its jobs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import defer
@@ -9,7 +9,7 @@ from sqlalchemy.orm import defer
 from converters.manifest import Artifact
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
-from workers.store.paging import Position, named_like, newest_first
+from workers.store.paging import Page, PageRequest, named_like, read_page
 from workers.store.tables import Batch, Job, JobArtifact
 
 
@@ -22,11 +22,14 @@ class Batches:
             batch = session.get(Batch, batch_id) if is_id(batch_id) else None
         return batch if batch and batch.owner == owner else None
 
-    def page(self, owner: str, name: str | None, limit: int, after: Position | None) -> Sequence[Batch]:
-        theirs = select(Batch).where(Batch.owner == owner, *named_like(Batch.name, name))
-        query = newest_first(theirs, Batch.id, limit, after)
+    def page(self, owner: str, name: str | None, wanted: PageRequest) -> Page[Batch]:
+        theirs = select(Batch).where(Batch.owner == owner, *named_like(Batch, name))
         with self._transaction() as session:
-            return session.scalars(query).all()
+            return read_page(session, theirs, Batch.id, wanted)
+
+    def names(self, batch_ids: Collection[str]) -> dict[str, str]:
+        with self._transaction() as session:
+            return dict(session.execute(select(Batch.id, Batch.name).where(Batch.id.in_(batch_ids))).all())
 
     def counts(self, batch_id: str) -> Counter[str]:
         query = select(Job.status, func.count()).filter_by(batch_id=batch_id, superseded=False).group_by(Job.status)

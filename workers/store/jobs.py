@@ -1,7 +1,7 @@
 """Reads and deletes jobs. `submission` adds them, and `leases` runs them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, defer
 from converters.manifest import Artifact
 from workers.store.blobs import release_blobs
 from workers.store.database import Database, Lock
-from workers.store.paging import Position, named_like, newest_first
+from workers.store.paging import Page, PageRequest, named_like, read_page
 from workers.store.tables import ACTIVE, IS_CONVERSION, Batch, DeviceCheck, Job, JobArtifact, Status
 
 _IDS_PER_QUERY = 500
@@ -36,7 +36,7 @@ class JobFilter:
             found.append(Job.created_at > self.created_after)
         if self.created_before:
             found.append(Job.created_at < self.created_before)
-        return found + named_like(Job.model_name, self.name)
+        return found + named_like(Job, self.name)
 
 
 def is_id(text: str) -> bool:
@@ -68,13 +68,11 @@ class Jobs:
         with self._transaction() as session:
             return session.scalar(select(Job).where(Job.id == job_id, Job.owner == owner, IS_CONVERSION))
 
-    def page(
-        self, owner: str, only: JobFilter, limit: int, after: Position | None, reports: bool = True
-    ) -> Sequence[Job]:
+    def page(self, owner: str, only: JobFilter, wanted: PageRequest, reports: bool = True) -> Page[Job]:
         theirs = select(Job).where(Job.owner == owner, IS_CONVERSION, *only.conditions())
-        query = newest_first(theirs, Job.id, limit, after)
+        query = theirs if reports else theirs.options(defer(Job.report, raiseload=True))
         with self._transaction() as session:
-            return session.scalars(query if reports else query.options(defer(Job.report, raiseload=True))).all()
+            return read_page(session, query, Job.id, wanted)
 
     def existing(self, job_ids: Iterable[str]) -> set[str]:
         """Returns the ids whose jobs still exist."""

@@ -44,6 +44,7 @@ class NewJob:
     folder: str | None = None
     kind: JobKind = JobKind.CONVERSION
     inputs_name: str | None = None
+    retry: int = 0
 
     @property
     def queue(self) -> str:
@@ -56,7 +57,8 @@ class NewJob:
 
     @classmethod
     def repeating(cls, job: Job) -> "NewJob":
-        return replace(cls(**{field.name: getattr(job, field.name) for field in fields(cls)}), use_cache=False)
+        same = cls(**{field.name: getattr(job, field.name) for field in fields(cls)})
+        return replace(same, use_cache=False, retry=job.retry + 1)
 
 
 Stored = Sequence[tuple[UploadKind, str]]  # The uploads that a request names by id.

@@ -1,12 +1,13 @@
 """The tables. A change here needs a migration in migrations/versions."""
 
+import unicodedata
 import uuid
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, Text, TypeDecorator, false, true
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, validates
 
 from workers.request import JobKind
 
@@ -54,7 +55,23 @@ class Base(DeclarativeBase):
     pass
 
 
-class Job(Base):
+def folded(name: str) -> str:
+    """Returns the form in which names are compared: without case, and with one encoding for each letter."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+class Searchable:
+    """Keeps a folded copy of a row's name. SQLite, and PostgreSQL in the C locale, fold only ASCII letters."""
+
+    folded_name: Mapped[str] = mapped_column(Text, server_default="")
+
+    @validates("name", "model_name")
+    def _keep_folded(self, _: str, name: str) -> str:
+        self.folded_name = folded(name)
+        return name
+
+
+class Job(Searchable, Base):
     __tablename__ = "jobs"
     __table_args__ = (
         Index("ix_jobs_queue", "status", "queue", "owner", "turn", "created_at"),
@@ -94,6 +111,7 @@ class Job(Base):
     option_set: Mapped[str | None] = mapped_column(Text)
     folder: Mapped[str | None] = mapped_column(Text)  # The job's folder in its batch's archive.
     superseded: Mapped[bool] = mapped_column(server_default=false())  # True if a retry replaced the job.
+    retry: Mapped[int] = mapped_column(server_default="0")  # 1 for the first retry of a batch's job, and so on.
     inputs_name: Mapped[str | None] = mapped_column(Text)
     verification: Mapped[str | None] = mapped_column(String(16))  # The report's verdict, copied for lists.
 
@@ -121,7 +139,7 @@ class DeviceCheck(Base):
     verification: Mapped[dict[str, Any]] = mapped_column(JSON)
 
 
-class Batch(Base):
+class Batch(Searchable, Base):
     __tablename__ = "batches"
     __table_args__ = (
         Index("ix_batches_list", "owner", "created_at", "id"),
@@ -137,7 +155,7 @@ class Batch(Base):
     deleted: Mapped[dict[str, int] | None] = mapped_column(JSON(none_as_null=True))  # Job counts by last status.
 
 
-class Upload(Base):
+class Upload(Searchable, Base):
     """A model or a set of sample inputs, stored for later jobs."""
 
     __tablename__ = "uploads"

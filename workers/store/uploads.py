@@ -9,7 +9,7 @@ from workers.request import JobKind
 from workers.store.blobs import NewBlob, release_blobs
 from workers.store.database import Database, Lock
 from workers.store.jobs import delete_jobs, is_id
-from workers.store.paging import Position, named_like, newest_first
+from workers.store.paging import Page, PageRequest, named_like, read_page
 from workers.store.tables import Job, Status, Upload, UploadKind, now
 
 
@@ -31,11 +31,11 @@ class Uploads:
     def __init__(self, database: Database) -> None:
         self._transaction = database.transaction
 
-    def add(self, owner: str, kind: UploadKind, name: str, blob: NewBlob) -> tuple[Upload, bool]:
-        """Returns the upload and whether it is new. A known one is renamed, and its failed inspections are dropped."""
+    def add(self, owner: str, kind: UploadKind, name: str, blob: NewBlob, renames: bool = True) -> tuple[Upload, bool]:
+        """Returns the upload and whether it is new. A known one loses its failed inspections, and may be renamed."""
         with self._transaction(Lock.SUBMISSION) as session:
             if known := session.get(Upload, (blob.sha256, owner, kind)):
-                known.name, known.used_at = name, now()
+                known.name, known.used_at = name if renames else known.name, now()
                 delete_jobs(session, *_inspections_of(known), Job.status == Status.FAILED)
                 return known, False
             session.add(new := _new_upload(owner, kind, name, blob.sha256, blob.bytes))
@@ -48,20 +48,17 @@ class Uploads:
                 return None
             if (upload := session.get(Upload, (digest, job.owner, kind))) is None:
                 session.add(upload := _new_upload(job.owner, kind, name, digest, size))
-            upload.name, upload.used_at = name, now()
+            upload.used_at = now()
             return upload
 
     def get(self, owner: str, kind: UploadKind, digest: str) -> Upload | None:
         with self._transaction() as session:
             return session.get(Upload, (digest, owner, kind)) if is_id(digest) else None
 
-    def page(
-        self, owner: str, kind: UploadKind, name: str | None, limit: int, after: Position | None
-    ) -> Sequence[Upload]:
-        theirs = select(Upload).where(Upload.owner == owner, Upload.kind == kind, *named_like(Upload.name, name))
-        query = newest_first(theirs, Upload.sha256, limit, after)
+    def page(self, owner: str, kind: UploadKind, name: str | None, wanted: PageRequest) -> Page[Upload]:
+        theirs = select(Upload).where(Upload.owner == owner, Upload.kind == kind, *named_like(Upload, name))
         with self._transaction() as session:
-            return session.scalars(query).all()
+            return read_page(session, theirs, Upload.sha256, wanted)
 
     def inspections(self, model: Upload) -> Sequence[Job]:
         """Returns the model's inspection jobs, newest first."""
