@@ -26,6 +26,6 @@ export function go(path, query) {
 
 // Changes the query, without adding a history entry.
 export function amend(changes) {
-  history.replaceState(null, "", changedLink(changes));
+  history.replaceState(history.state, "", changedLink(changes));
   address.set(read());
 }

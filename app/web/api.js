@@ -7,7 +7,6 @@ const PROXY_FAILURES = [502, 503, 504];
 
 export const secret = new Shared(localStorage.getItem(STORED_KEY) ?? "");
 export const keyRefusal = new Shared(null); // The service's message, if it rejected the key.
-export const isOffline = new Shared(false);
 
 export function setSecret(text) {
   localStorage.setItem(STORED_KEY, text);
@@ -30,14 +29,13 @@ class Problem extends Error {
   constructor(status, body) {
     super(body?.detail ?? (status ? `The server answered ${status}.` : "The service can't be reached."));
     this.status = status;
-    this.isTransient = status === 0 || PROXY_FAILURES.includes(status);
-    this.isUnanswered = this.isTransient && !body?.code;
+    this.isTransient = status === 0 || status === 429 || status >= 500;
+    this.isOutage = status === 0 || (body?.code ? body.code === "database_unavailable" : PROXY_FAILURES.includes(status));
   }
 }
 
 function failure(status, body, sentKey) {
   const problem = new Problem(status, body);
-  isOffline.set(problem.isUnanswered);
   if (status === 401 && sentKey === secret.value) keyRefusal.set(problem.message);
   return problem;
 }
@@ -52,7 +50,6 @@ export async function request(path, { key = secret.value, ...init } = {}) {
     throw init.signal?.aborted ? error : failure(0);
   }
   if (!response.ok) throw failure(response.status, await response.json().catch(() => null), key);
-  isOffline.set(false);
   return response;
 }
 

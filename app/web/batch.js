@@ -3,7 +3,7 @@
 import { amend, go } from "./address.js";
 import { post } from "./api.js";
 import { counted } from "./format.js";
-import { describeBatch, describeCounts, isActive, JobList, Status } from "./lists.js";
+import { describeBatch, describeCounts, FIRST_PAGE, isActive, JobList, Status } from "./lists.js";
 import { LATER, Loaded, SOON, useResource } from "./loading.js";
 import { Variants } from "./variants.js";
 import { html, useState } from "./view.js";
@@ -11,10 +11,9 @@ import { ActionButton, DeleteButton, Download } from "./widgets.js";
 
 function Summary({ batch }) {
   const left = batch.counts.queued + batch.counts.running;
-  const counts = [describeCounts(batch.counts), describeCounts(batch.deleted, "deleted that had ")].filter(Boolean);
   return html`
     <div role="status">
-      <p><${Status} of=${batch} />: ${counts.join("; ")}</p>
+      <p><${Status} of=${batch} />: ${describeCounts(batch)}</p>
       ${left > 0 && html`<progress value=${batch.total - left} max=${batch.total} aria-label="Jobs ended" />`}
     </div>`;
 }
@@ -30,7 +29,7 @@ function Actions({ batch, onChanged }) {
 
   async function retry() {
     await post(`${path}/retry?cancelled=true`);
-    amend({ after: null }); // The new jobs are the newest.
+    amend(FIRST_PAGE); // The new jobs are the newest.
     onChanged();
     return `Started ${counted(unfinished, "job")} again, at ${new Date().toLocaleTimeString()}.`;
   }

@@ -1,13 +1,14 @@
 // Compares two jobs.
 
 import { amend, link, withQuery } from "./address.js";
+import { describeOptions } from "./format.js";
 import { Loaded, useResource } from "./loading.js";
 import { html } from "./view.js";
 import { Badge, Table } from "./widgets.js";
 
 function describe(job) {
   const made = new Date(job.created_at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
-  return [job.model_name || job.id, job.target, job.option_set ?? job.options.quantize, made].filter(Boolean).join(", ");
+  return [job.model_name || job.id, job.target, describeOptions(job), job.retry > 0 && `retry ${job.retry}`, made].filter(Boolean).join(", ");
 }
 
 function JobChoice({ label, name, id = "", recent }) {

@@ -1,5 +1,7 @@
 // Formats numbers and shapes.
 
+const LONGEST_VALUE = 100; // An option may hold a whole tensor.
+
 function withPrefix(count, prefixes) {
   const rounded = Number(count.toPrecision(3));
   const power = Math.min(Math.floor(Math.log10(Math.max(rounded, 1)) / 3), prefixes.length - 1);
@@ -23,6 +25,14 @@ export function precise(number) {
 export function decibels({ snr_db: ratio, max_abs_error: error }) {
   if (ratio != null) return `${ratio.toFixed(1)} dB`;
   return error === 0 ? "equal" : `off by ${precise(error)}`;
+}
+
+// Says what sets a job apart from others of its model and target: its option set, its options and its samples.
+export function describeOptions(job) {
+  const shortened = (text) => (text.length > LONGEST_VALUE ? `${text.slice(0, LONGEST_VALUE)}…` : text);
+  const options = Object.entries(job.options).map(([name, value]) => `${name}=${shortened(typeof value === "string" ? value : JSON.stringify(value))}`);
+  const settings = [...options, job.inputs_sha256 && `samples ${job.inputs_name ?? job.inputs_sha256.slice(0, 8)}`].filter(Boolean);
+  return [job.option_set, settings.join(", ")].filter(Boolean).join(": ");
 }
 
 // True if a verification neither passed nor failed.

@@ -1,34 +1,65 @@
 // The hooks with which every page loads data, makes changes, and shows failures.
 
 import { getJson, secret } from "./api.js";
-import { notice } from "./notices.js";
+import { notice, reportFailure, setStale } from "./notices.js";
 import { html, useEffect, useRef, useShared, useState } from "./view.js";
 
 export const SOON = 500; // Milliseconds, for `refresh`.
 export const LATER = 4000;
-const RETRY = 1500;
+const FIRST_RETRY = 1000;
+const LONGEST_RETRY = 8000;
+const OVERDUE = 8000; // An answer that takes longer gets a warning. A long poll must be shorter.
+const FIRST_DEADLINE = 20_000; // It doubles after each miss, so that a slow answer arrives in the end.
+
+const NO_ANSWER = "The service does not answer.";
 
 const sleep = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
+function useWarning(reason) {
+  const holder = useRef();
+  useEffect(() => {
+    setStale(holder, reason);
+    return () => setStale(holder, null);
+  }, [reason]);
+}
+
 // Loads `path`, unless that is null. `refresh(data)` says after how long to ask again, or null for never.
-// A new `version` asks again at once. An answer for an earlier path is never shown, and a lost connection is waited out.
+// A new `version` asks again at once. An answer for an earlier path is never shown.
+// While the service fails or hangs, the last data stays with a warning, and the request is repeated.
 export function useResource(path, { read = getJson, refresh = () => null, version } = {}) {
   const key = useShared(secret);
   const [loaded, setLoaded] = useState({});
   const [reloads, setReloads] = useState(0);
 
+  // Adds to what is known of this path, and drops what was known of another.
+  const update = (change) => setLoaded((before) => ({ path, key, ...change(before.path === path && before.key === key ? before : {}) }));
+
   async function follow(signal) {
-    for (let pause = 0; pause !== null; await sleep(pause)) {
+    let [retry, deadline] = [FIRST_RETRY, FIRST_DEADLINE];
+    for (let pause = 0; pause !== null && !signal.aborted; await sleep(pause)) {
+      const late = new AbortController();
+      const timers = [
+        setTimeout(() => signal.aborted || update((before) => ({ ...before, trouble: NO_ANSWER })), OVERDUE),
+        setTimeout(() => late.abort(), deadline),
+      ];
       try {
-        const data = await read(path, { signal });
+        const data = await read(path, { signal: AbortSignal.any([signal, late.signal]) });
         if (signal.aborted) return;
-        setLoaded({ path, key, data });
-        pause = refresh(data);
+        update(() => ({ data }));
+        [pause, retry] = [refresh(data), FIRST_RETRY];
       } catch (error) {
         if (signal.aborted) return;
-        const isTransient = error.isTransient ?? error instanceof TypeError; // A truncated response is a TypeError.
-        setLoaded((before) => (isTransient && before.path === path && before.data ? before : { path, key, error }));
-        pause = isTransient ? RETRY : null;
+        if (late.signal.aborted) {
+          [pause, deadline] = [0, 2 * deadline];
+        } else if (error.isTransient ?? error instanceof TypeError) { // A truncated response is a TypeError.
+          update(({ data }) => (data === undefined ? { error } : { data, trouble: error.message }));
+          [pause, retry] = [retry, Math.min(2 * retry, LONGEST_RETRY)];
+        } else {
+          update(() => ({ error }));
+          pause = null;
+        }
+      } finally {
+        timers.forEach(clearTimeout);
       }
     }
   }
@@ -39,7 +70,8 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
     return () => leaving.abort();
   }, [path, key, reloads, version]);
 
-  const { data, error } = loaded.path === path && loaded.key === key ? loaded : {};
+  const { data, error, trouble = null } = loaded.path === path && loaded.key === key ? loaded : {};
+  useWarning(trouble);
   return { data, error, reload: () => setReloads((count) => count + 1) };
 }
 
@@ -51,13 +83,16 @@ export function Loaded({ resource, children }) {
 }
 
 // Runs `change`, one at a time. Its failure becomes a notice, and so does a text that it returns.
-export function useAction(change) {
+// The notice starts with `failure`, or else names the control that was used.
+export function useAction(change, failure) {
   const isRunning = useRef(false);
   const [isBusy, setBusy] = useState(false);
 
   async function run(event) {
     event.preventDefault();
     if (isRunning.current) return;
+    const control = event.submitter ?? event.currentTarget;
+    const what = failure ?? `“${control.textContent.trim()}” failed.`;
     isRunning.current = true;
     setBusy(true);
     notice.set(null);
@@ -65,7 +100,7 @@ export function useAction(change) {
       const text = await change(event);
       if (typeof text === "string") notice.set({ text });
     } catch (error) {
-      notice.set({ text: error.message, isError: true });
+      reportFailure(what, error);
     } finally {
       isRunning.current = false;
       setBusy(false);

@@ -10,6 +10,7 @@ import { Account, KeyPage } from "./key.js";
 import { BatchesPage, JobsPage, ModelsPage } from "./lists.js";
 import { notice, Notices } from "./notices.js";
 import { OperatorsPage } from "./operators.js";
+import { keepScrollPositions } from "./scrolling.js";
 import { html, render, useLayoutEffect, useRef, useShared } from "./view.js";
 
 const PAGES = new Map([
@@ -39,7 +40,7 @@ function App() {
   useLayoutEffect(() => {
     document.title = `${PAGES.get(name)?.title ?? "No such page"} · Lowerdeck`;
     if (notice.value?.isError) notice.set(null);
-    if (!main.current.contains(document.activeElement)) main.current.focus();
+    if (!main.current.contains(document.activeElement)) main.current.focus({ preventScroll: true });
   }, [path]);
 
   const links = [...PAGES].filter(([, page]) => !page.isHidden);
@@ -52,8 +53,8 @@ function App() {
       </nav>
       <${Account} />
     </header>
-    <main ref=${main} tabindex="-1"><${Page} key=${path} id=${id && encodeURIComponent(id)} query=${query} /></main>
-    <${Notices} />`;
+    <${Notices} />
+    <main ref=${main} tabindex="-1"><${Page} key=${path} id=${id && encodeURIComponent(id)} query=${query} /></main>`;
 }
 
 // Ignores a double click's second click, since the first may already have put another control in that place.
@@ -64,4 +65,5 @@ function ignoreSecondClick(event) {
 }
 
 addEventListener("click", ignoreSecondClick, { capture: true });
+keepScrollPositions();
 render(html`<${App} />`, document.querySelector("#app"));

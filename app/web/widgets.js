@@ -27,16 +27,16 @@ export function Table({ columns, items }) {
 }
 
 export function Time({ at }) {
-  return html`<time datetime=${at}>${new Date(at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}</time>`;
+  return html`<time datetime=${at}>${new Date(at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" })}</time>`;
 }
 
 // Choice and Search set the address's parameter `name`, and clear those in `resets`.
-export function Choice({ label, name, value = "", values, resets }) {
+export function Choice({ label, name, value = "", values, blank = "any", resets }) {
   return html`
     <label>
       ${label}
       <select value=${value} onChange=${(event) => amend({ ...resets, [name]: event.target.value })}>
-        ${values.map((one) => html`<option value=${one}>${one || "any"}</option>`)}
+        ${values.map((one) => html`<option value=${one}>${one || blank}</option>`)}
       </select>
     </label>`;
 }
@@ -46,8 +46,8 @@ export function Search({ label, name, value = "", resets }) {
   return html`<label>${label}<input type="search" maxlength="255" value=${value} onInput=${onInput} /></label>`;
 }
 
-export function ActionButton({ does, children, ...attributes }) {
-  const action = useAction(does);
+export function ActionButton({ does, failure, children, ...attributes }) {
+  const action = useAction(does, failure);
   return html`<button type="button" aria-busy=${action.isBusy} onClick=${action.run} ...${attributes}>${children}</button>`;
 }
 
@@ -58,7 +58,7 @@ export function DeleteButton({ path, what, onDeleted, ...attributes }) {
     onDeleted();
     return `Deleted ${what}.`;
   }
-  return html`<${ActionButton} does=${ask} ...${attributes}>Delete<//>`;
+  return html`<${ActionButton} does=${ask} failure=${`Could not delete ${what}.`} ...${attributes}>Delete<//>`;
 }
 
 export function Download({ path, name, children = name }) {
@@ -67,6 +67,6 @@ export function Download({ path, name, children = name }) {
     const url = URL.createObjectURL(await (await request(path)).blob());
     Object.assign(document.createElement("a"), { href: url, download: name }).click();
     setTimeout(() => URL.revokeObjectURL(url), 60_000);
-  });
+  }, `Could not download ${name}.`);
   return html`<a href=${path} download=${name} aria-busy=${withKey.isBusy} onClick=${secret.value ? withKey.run : null}>${children}</a>`;
 }

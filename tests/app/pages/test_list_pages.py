@@ -1,19 +1,13 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from app.cli import main
+from tests.app.pages.lists import choice, rows
 from tests.support.pages import button, expect_heading, field, look
 from tests.support.servers import Client, Process, Server, create_key, free_port
-
-
-def rows(page):
-    return page.locator("tbody tr:not(.variants tr)")
-
-
-def choice(page, name):
-    return page.get_by_role("combobox", name=name)
 
 
 def large_batch(api, example):
@@ -27,7 +21,7 @@ def test_filters_and_paging_outlast_back_reload_and_deletions(page, api, example
     page.goto(f"{api.url}/#/jobs")
     choice(page, "Target").select_option("tosa")
     expect(rows(page).filter(has_text="tosa")).to_have_count(50)
-    api.http.delete(f"/v1/{rows(page).last.get_by_role('link').get_attribute('href').removeprefix('#/')}")
+    api.http.delete(f"/v1/{rows(page).last.locator('a').first.get_attribute('href').removeprefix('#/')}")
     page.get_by_role("link", name="Older").dblclick()
     expect(rows(page).last).to_contain_text("needle.onnx")
     count = rows(page).count()
@@ -40,6 +34,62 @@ def test_filters_and_paging_outlast_back_reload_and_deletions(page, api, example
     expect(choice(page, "Target")).to_have_value("tosa")
     field(page, "Name").press_sequentially("NEED")
     expect(rows(page)).to_have_count(1)
+
+
+def test_newer_leads_back_and_back_returns_to_the_scroll_position(page, api, example):
+    large_batch(api, example)
+    page.goto(f"{api.url}/#/jobs")
+    seen = []
+    for step in ("Older", "Older", "Newer", "Newer"):
+        seen.append(rows(page).first.get_by_role("link").first.get_attribute("href"))
+        page.get_by_role("link", name=step).click()
+        expect(rows(page).first.get_by_role("link").first).not_to_have_attribute("href", seen[-1])
+    assert (seen[3], rows(page).first.get_by_role("link").first.get_attribute("href")) == (seen[1], seen[0])
+    expect(page.get_by_role("link", name="Newer")).to_have_count(0)
+
+    (link := rows(page).nth(40).get_by_role("link").first).scroll_into_view_if_needed()
+    assert (position := page.evaluate("new Promise((done) => requestAnimationFrame(() => done(scrollY)))")) > 500
+    link.click()
+    expect_heading(page, "Waiting for a worker")
+    assert page.evaluate("scrollY") == 0
+    for way_back in (page.go_back, page.reload):
+        way_back()
+        expect(link).to_be_in_viewport()
+        assert page.evaluate("scrollY") == position
+
+
+def test_jobs_show_their_options_batch_and_retry(page, api, example):
+    api.submit(example, "tosa", profile="int")
+    batch = api.batch([example], name="nightly", option_sets={"loose": {"tolerance": 0.5}}).json()
+    api.http.post(f"/v1/batches/{batch['id']}/cancel")
+    api.http.post(f"/v1/batches/{batch['id']}/retry?cancelled=true")
+    page.goto(f"{api.url}/#/jobs")
+    expect(page.locator("[data-heading=Options]")).to_have_text(["loose: tolerance=0.5"] * 2 + ["profile=int"])
+    expect(page.locator("[data-heading=Status]")).to_contain_text(["retry 1", "replaced by a retry", "queued"])
+    expect(page.locator("[data-heading=Batch]")).to_have_text(["nightly", "nightly", ""])
+    look(page, "jobs")
+    page.get_by_role("link", name="nightly").first.click()
+    expect_heading(page, "Batch nightly")
+
+
+def test_long_names_leave_delete_in_sight_and_are_found_in_any_case(page, api, example, tmp_path):
+    name = f"Übersetzer{'x' * 200}"
+    api.batch([Path(shutil.copy(example, tmp_path / name))], name=name, option_sets={name: {}})
+    for kind in ("jobs", "batches", "models"):
+        page.goto(f"{api.url}/#/{kind}?name=+übersetzer")
+        expect_heading(page, kind.title())
+        for width in (380, 720, 1100):
+            page.set_viewport_size({"width": width, "height": 1200})
+            expect(button(page, "Delete")).to_be_in_viewport(ratio=1)
+        look(page, f"long-{kind}")
+
+
+def test_the_list_of_batches_names_the_deleted_jobs_that_decide_a_status(page, api, example):
+    batch = api.batch([example], ["tosa", "adreno"]).json()
+    api.http.post(f"/v1/batches/{batch['id']}/cancel")
+    api.http.delete(f"/v1/jobs/{api.get('/v1/jobs')['jobs'][0]['id']}")
+    page.goto(f"{api.url}/#/batches")
+    expect(page.locator("[data-heading=Jobs]")).to_have_text("1 cancelled; 1 deleted that had been cancelled")
 
 
 def test_a_slow_answer_does_not_replace_a_newer_one(page, api, example):
@@ -93,6 +143,8 @@ def test_a_quick_retry_shows_and_a_deleted_failure_still_counts(page, server, ex
     expect(link).not_to_have_attribute("href", before)
     rows(page).filter(has_text="failed").get_by_role("button", name="Delete").click()
     expect(page.locator("main").get_by_role("status")).to_have_text("failed: 1 succeeded; 1 deleted that had failed")
+    page.get_by_role("link", name="Batches").click()
+    expect(rows(page).first).to_contain_text("1 succeeded; 1 deleted that had failed")
 
 
 def test_jobs_batches_and_models_can_be_deleted(page, api, example):
@@ -113,7 +165,7 @@ def test_a_lost_connection_is_shown_until_it_is_back(page, tmp_path, example):
         job_id = api.submit(example, "tosa")
         page.goto(f"{api.url}/#/jobs")
         expect(rows(page)).to_have_count(1)
-    expect(page.get_by_role("alert")).to_contain_text("The connection is lost")
+    expect(page.get_by_role("alert")).to_contain_text("may be out of date. The service can't be reached.")
     expect(rows(page)).to_have_count(1)
     with Server(*arguments) as api:
         api.http.post(f"/v1/jobs/{job_id}/cancel")
@@ -143,20 +195,6 @@ def test_signing_in_and_out(page, api):
         way_out()
         expect_heading(page, "Sign in")
         expect(page.locator("header")).not_to_contain_text("ann")
-
-
-def test_the_support_table_has_every_source_and_says_what_is_refused(page, server):
-    page.goto(f"{server.url}/#/operators")
-    field(page, "Search").fill("maxp")
-    expect(page.locator("tbody td:first-child")).to_have_text(["GlobalMaxPool", "MaxPool"])
-    field(page, "Search").fill("cast")
-    expect(rows(page).filter(has_text="CastLike").locator("td").nth(1)).to_have_text("6 of 6")
-    expect(rows(page).filter(has_text="BitCast").locator(".refusal").first).to_contain_text("TOSA")
-    expect(rows(page).filter(has_text="tosa.cast")).to_have_count(1)
-    look(page, "operators")
-    field(page, "Search").fill("nbits")
-    page.reload()
-    expect(rows(page)).to_contain_text("com.microsoft.MatMulNBits")
 
 
 @pytest.mark.extended
