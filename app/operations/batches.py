@@ -48,7 +48,10 @@ def _new_jobs(caller: Caller, request: BatchRequest, batch_id: str) -> list[NewJ
     models, option_sets = request.listed_models, request.named_option_sets
     if any(model.id == EXAMPLE for model in models):
         example = uploads.store_example(caller).sha256
-        models = [x.model_copy(update={"id": example}) if x.id == EXAMPLE else x for x in models]
+        models = [
+            x.model_copy(update={"id": example, "name": x.name or uploads.EXAMPLE_NAME}) if x.id == EXAMPLE else x
+            for x in models
+        ]
     names = [stored_name(x.name or uploads.find(caller, UploadKind.MODEL, x.id).name) for x in models]
     inputs_ids = {model.inputs_id for model in models if model.inputs_id}
     inputs_names = {digest: uploads.find(caller, UploadKind.INPUTS, digest).name for digest in inputs_ids}

@@ -20,21 +20,24 @@ from workers.store.reserve import reserve_released
 from workers.store.submission import NewJob, NotStored
 from workers.store.tables import ACTIVE, Job, Status, Upload, UploadKind
 
+EXAMPLE_NAME = "example.onnx"
+
 
 def shown_name(file_name: str) -> str:
     return stored_name(file_name.replace("\\", "/").rpartition("/")[2])
 
 
-def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO) -> tuple[Upload, bool]:
+def store(caller: Caller, kind: UploadKind, name: str, file: BinaryIO, renames: bool = True) -> tuple[Upload, bool]:
     """Stores a file, and returns its row and whether it is new to the caller."""
     with caller.store.blobs.storing([blob := NewBlob.of(file)]):
-        return caller.store.uploads.add(caller.owner, kind, shown_name(name), blob)
+        return caller.store.uploads.add(caller.owner, kind, shown_name(name), blob, renames)
 
 
 def store_example(caller: Caller) -> Upload:
     from app.example import example_model  # Imported late, since few requests need onnx in the API process.
 
-    return store(caller, UploadKind.MODEL, "example.onnx", io.BytesIO(example_model().SerializeToString()))[0]
+    file = io.BytesIO(example_model().SerializeToString())
+    return store(caller, UploadKind.MODEL, EXAMPLE_NAME, file, renames=False)[0]
 
 
 def find(caller: Caller, kind: UploadKind, digest: str) -> Upload:

@@ -17,13 +17,15 @@ function Plot({ svg }) {
 
 function Model({ model }) {
   const notes = (variant) => (variant.errors.length ? variant.errors : variant.warnings);
+  const isKnown = (field) => model.variants.some((variant) => variant[field] != null && variant[field] !== "");
   const columns = {
     Variant: (variant) => html`<a href=${link(`jobs/${variant.job_id}`)}>${variant.target}, ${variant.option_set}</a>`,
     Result: (variant) => html`<${Badge} tone=${TONES[variant.verdict] ?? "bad"}>${variant.verdict}<//>`,
-    Size: (variant) => variant.bytes != null && bytes(variant.bytes),
-    Accuracy: (variant) => variant.accuracy,
-    Cost: (variant) => variant.cost != null && `${compact(variant.cost)} ${variant.cost_unit}`,
-    "Causes and warnings": (variant) => notes(variant).slice(0, 3).map((text) => html`<div class="faint">${text}</div>`),
+    Size: isKnown("bytes") && ((variant) => variant.bytes != null && bytes(variant.bytes)),
+    Accuracy: isKnown("accuracy") && ((variant) => variant.accuracy),
+    Cost: isKnown("cost") && ((variant) => variant.cost != null && `${compact(variant.cost)} ${variant.cost_unit}`),
+    "Causes and warnings": model.variants.some((variant) => notes(variant).length)
+      && ((variant) => notes(variant).slice(0, 3).map((text) => html`<div class="faint">${text}</div>`)),
   };
   return html`
     <h3>${model.name}</h3>

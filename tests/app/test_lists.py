@@ -30,6 +30,15 @@ def test_a_search_takes_its_text_literally(api, example, tmp_path):
     assert found == {"SPARSE": 2, "%_s": 1, "dense": 0, "\0": 0, "\t 50 ": 2}
 
 
+def test_the_example_does_not_rename_a_stored_model_with_its_bytes(api, example, tmp_path):
+    (mine := tmp_path / "mine.onnx").write_bytes(example.read_bytes())
+    model = api.store(mine, describe=False)
+    api.batch(["example"])
+    (job,) = api.get("/v1/jobs")["jobs"]
+    assert (job["model_name"], job["model_sha256"]) == ("example.onnx", model["id"])
+    assert [one["name"] for one in api.get("/v1/models")["models"]] == ["mine.onnx"]
+
+
 def test_converting_a_job_again_does_not_rename_its_stored_model(api, example):
     model = api.store(example, describe=False)
     api.batch([{"id": model["id"], "name": "other"}])

@@ -36,6 +36,7 @@ def test_filters_and_paging_outlast_back_reload_and_deletions(page, api, example
     expect(rows(page)).to_have_count(1)
 
 
+@pytest.mark.extended
 def test_newer_leads_back_and_back_returns_to_the_scroll_position(page, api, example):
     large_batch(api, example)
     page.goto(f"{api.url}/#/jobs")
