@@ -14,7 +14,12 @@ _LEAST_EPSILON = 1e-12  # With none, a row of zeros would be divided by zero.
 def _is_taken(op: Value) -> bool:
     if op.prim is not ops.rms_norm or op.dtype != F32 or op.operands[0].prim is ops.dequantize:
         return False
-    return 2 <= op.rank <= 4 and op.attrs["axes"] == (op.rank - 1,) and op.attrs["epsilon"] >= _LEAST_EPSILON
+    # The compiler gets some norms of each head wrong, where a reshape has split a product's last axis.
+    (x,) = op.operands
+    is_of_heads = op.rank > 3 or (x.prim is ops.reshape and x.operands[0].shape[-1] != x.shape[-1])
+    return (
+        op.rank > 1 and not is_of_heads and op.attrs["axes"] == (op.rank - 1,) and op.attrs["epsilon"] >= _LEAST_EPSILON
+    )
 
 
 def keep_rms_norms_whole(graph: Graph) -> Graph:

@@ -92,11 +92,18 @@ def test_instance_and_group_norms_over_the_range_of_float16(tmp_path):
 @pytest.mark.parametrize("soc", ["SM8650", extended("SA8295"), extended("SM8450"), extended("SM8850")])
 def test_rms_norms_over_the_range_of_float16(soc, tmp_path):
     net, outputs = Net(23), []
-    for shape, size in ((1, 1, 96), 1e-4), ((2, 3, 5, 64), 1), ((7, 37), 12000):
+    for shape, size in ((1, 1, 96), 1e-4), ((2, 5, 64), 1), ((7, 37), 12000):
         x = net.feed((floats(*shape) * size).astype(np.float16).astype(F))
         outputs.append(net.RMSNormalization(net.Neg(x), floats(shape[-1]), epsilon=1e-6))
     assert_close(results(net, tmp_path, *outputs, soc=soc)[1], 55)
     assert (delivered(tmp_path)["SimplifiedLayerNormalization"], delivered(tmp_path)["Div"]) == (3, 0)
+
+
+def test_rms_norms_of_narrow_heads_are_written_out(tmp_path):
+    net = Net(23)
+    product = net.MatMul(net.feed(floats(1, 32, 64)), floats(64, 64) / 8)
+    norms = [net.RMSNormalization(net.Reshape(product, shape), floats(16)) for shape in ([1, 32, 4, 16], [32, 4, 16])]
+    assert_close(results(net, tmp_path, *(net.Mul(x, floats(32, 4, 16)) for x in norms))[1], 50)
 
 
 def test_attention_has_no_pass_for_its_scale_or_its_test_for_nan(tmp_path):
