@@ -289,6 +289,17 @@ def test_deleting_frees_space_on_a_full_disk(tmp_path, example, restarts):
 
 
 @pytest.mark.extended
+def test_a_batch_whose_rows_exceed_the_reserve_is_deleted_on_a_full_disk(tmp_path, example):
+    with small_disk(data := tmp_path / "data") as (entering, disk), ExitStack() as servers:
+        with Server(data, "--workers", 0, prefix=entering) as api:  # Stopping it removes SQLite's enlarged log.
+            batch = api.batch([example], option_sets=[{"dims": {"n" * 50_000: 1}}] * 200).raise_for_status().json()
+        api = servers.enter_context(Server(data, "--workers", 0, prefix=entering))
+        fill(disk)
+        assert api.http.delete(f"/v1/batches/{batch['id']}").status_code == 204
+        assert api.get("/v1/jobs")["jobs"] == []
+
+
+@pytest.mark.extended
 def test_a_full_disk_refuses_uploads_and_delays_jobs(tmp_path, example):
     net = Net()
     too_large = net.save(tmp_path / "large.onnx", net.MatMul(net.input("x", [1, 1024]), net.weight(floats(1024, 2048))))
