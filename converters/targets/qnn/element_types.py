@@ -20,6 +20,7 @@ _AT_EDGES = {F64: F32, U64: U32}  # ONNX Runtime's QNN provider converts the oth
 _STAYS_IN_RANGE = (ops.maximum, ops.minimum, ops.clamp, ops.select, ops.shift_right, ops.remainder, ops.concat, ops.pad)
 _LEFT_NARROW = {
     *(ops.quantize, ops.dequantize, OPAQUE, ops.get_result, onnx_node),
+    ops.resize,  # It takes no int32, and is decomposed later.
     *(ops.conv, ops.conv_transpose, ops.rescale, ops.integer_average_pool, ops.interpolated_table),  # To be refused.
 }
 

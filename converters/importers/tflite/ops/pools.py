@@ -21,7 +21,8 @@ def _window(
 @real_op("MAX_POOL_2D", like=_window)
 @quantized_op("MAX_POOL_2D", like=_window)
 def max_pool(x: Value, *, fused_activation_function: int = 0, node: Node, **window: Any) -> Value:
-    return activated(_window(x, **window).pool(x, "max"), fused_activation_function, node.output_grid)
+    grid = node.output_grid if node.input_grids[0] else None  # A quantized pool may be given dequantized values.
+    return activated(_window(x, **window).pool(x, "max"), fused_activation_function, grid)
 
 
 @real_op("AVERAGE_POOL_2D", like=_window)

@@ -42,6 +42,14 @@ def test_the_import_computes_what_litert_does(name, tmp_path):
         assert_as_litert(name, interpret(graph, net.inputs), net.expected())
 
 
+@pytest.mark.parametrize("name", ["pools-int8", "pools-uint8", "pools-int16"])
+def test_a_fused_activation_clamps_real_values_in_the_form_for_qnn(name, tmp_path):
+    net, path = built(name, 0, tmp_path)
+    graph, _ = open_source(path).import_with_grids({k: TensorType(x.dtype, x.shape) for k, x in net.inputs.items()})
+    for got, want in zip(interpret(graph, net.inputs).values(), net.expected().values(), strict=True):
+        np.testing.assert_allclose(got.astype(int), want, rtol=0, atol=1)  # An average rounds its ties differently.
+
+
 def test_every_importer_has_a_case():
     used = set()
     for add in CASES.values():
