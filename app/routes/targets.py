@@ -6,7 +6,7 @@ from app import schemas
 from app.problems import ProblemError, documented
 from converters.options import suggestion
 from converters.targets import TARGETS
-from converters.targets.support import OperatorSource, operator_support
+from converters.targets.support import COLUMNS, OperatorSource, operator_support
 
 router = APIRouter(prefix="/v1/targets", tags=["Targets"])
 
@@ -30,11 +30,12 @@ def list_targets() -> schemas.TargetList:
 @router.get(
     "/{target}/ops",
     summary="List a source format's operators, and whether a target supports each",
+    description="The target may also be `qnn`, which is `hexagon` with `backend=qnn`.",
     responses=documented({404: "`unknown_target`", 422: "`invalid_request`"}),
 )
 def list_operators(target: str, source: Literal[OperatorSource, "all"] = "onnx") -> schemas.OperatorList:
-    if target not in TARGETS:
-        raise ProblemError(404, "unknown_target", f"There is no such target. {suggestion(target, TARGETS)}")
+    if target not in COLUMNS:
+        raise ProblemError(404, "unknown_target", f"There is no such target. {suggestion(target, COLUMNS)}")
     return schemas.OperatorList(
         target=target, ops=[op for op in operator_support(target) if source in (op.source, "all")]
     )

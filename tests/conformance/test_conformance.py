@@ -8,10 +8,13 @@ from itertools import groupby
 
 import pytest
 
-from converters.targets.support import SUPPORT_FILE
+from benchmarks.conformance import sweep
+from benchmarks.operator_page import PAGE, page
+from converters.targets.support import COLUMNS, SUPPORT_FILE
 from tests.conformance import refusals
 from tests.conformance.cases import all_cases, run_case, run_case_with_open_dimensions
 from tests.conformance.operators import known_operators
+from tests.conformance.programs import all_programs
 from tests.support.checks import ALL_TARGETS
 from tests.support.marks import extended
 
@@ -66,7 +69,25 @@ def test_with_open_dimensions(tmp_path):
 def test_the_listed_refusals_are_those_of_the_support_table(target):
     listed = Counter(case.op for case in all_cases() if case.name in refusals.ON_TARGET[target])
     assert listed.total() == len(refusals.ON_TARGET[target])
-    assert listed == +Counter({op: row["cases"] - row["passed"].get(target, 0) for op, row in SUPPORT.items()})
+    standard = {op: row for op, row in SUPPORT.items() if row["source"] == "onnx"}
+    assert listed == +Counter({op: row["cases"] - row["passed"].get(target, 0) for op, row in standard.items()})
+
+
+@pytest.mark.parametrize("column", [extended(name) for name in COLUMNS])
+def test_the_rows_of_the_other_sources_are_up_to_date(column):
+    rows = {op: row for op, row in SUPPORT.items() if row["source"] != "onnx"}
+    found = sweep(column, rows.keys())
+    assert (found.wrong, found.passed) == (0, +Counter({op: row["passed"].get(column, 0) for op, row in rows.items()}))
+
+
+def test_an_integer_resize_reaches_qnn():
+    assert sweep("qnn", {"tosa.resize"}).passed == {"tosa.resize": SUPPORT["tosa.resize"]["cases"]}
+
+
+def test_the_support_table_counts_every_program_and_the_manual_shows_it():
+    counted = Counter(name for program in all_programs() for name in program.rows.values())
+    assert counted == +Counter({op: row["cases"] for op, row in SUPPORT.items() if row["source"] != "onnx"})
+    assert PAGE.read_text() == page(SUPPORT)
 
 
 def test_the_support_table_knows_every_importer():

@@ -172,7 +172,7 @@ def test_rescale_is_bit_exact_in_stablehlo_and_back(tmp_path_factory, data):
     assert_round_trip(m.text(*outputs), "stablehlo", "tosa", m.arrays, tmp_path_factory.mktemp("trip"))
 
 
-def test_double_rounding_differs_from_single_and_is_kept(target):
+def roundings():
     m = Tosa()
     x = m.feed(np.arange(-64, 64, dtype=I32))
     flags = {"scale32": True, "per_channel": False, "input_unsigned": False, "output_unsigned": False}
@@ -180,6 +180,11 @@ def test_double_rounding_differs_from_single_and_is_kept(target):
         m.rescale(x, I32(2**30), I8(33), I32(0), I32(0), rounding_mode=f"{n}_ROUND", **flags)
         for n in ("SINGLE", "DOUBLE")
     ]
+    return m, outputs
+
+
+def test_double_rounding_differs_from_single_and_is_kept(target):
+    m, outputs = roundings()
     report, results = assert_exact(m.text(*outputs), target, m.arrays, may_show_little=True)
     assert (results["output_0"] != results["output_1"]).any()
     assert ("needs_extension" in codes(report, "warning")) == (target == "tosa")
