@@ -1,5 +1,6 @@
 """Gives every dimension of a model's inputs a size."""
 
+import re
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,10 @@ from converters.limits import current_limits, over_limit
 from converters.options import Options, suggestion
 
 Dimension = int | str | None  # A size, a name, or neither.
+
+_BATCH_NAME = re.compile(r".*batch.*|[nb]|bs|bsz|(n|num)_?(images|examples)", re.IGNORECASE)
+# What tf2onnx, torch.export, torch.onnx, Paddle and others call a dimension that its author did not name.
+_GENERATED_NAME = re.compile(r"unk_*\d*|[sd]\d+|.*dynamic.*|(.*_)?dim_?\d+|none_?\d*|[?*]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,27 @@ class DeclaredInput:
         return f'"{self.name}" [{dims}]'
 
 
+def has_open_batch(one: DeclaredInput, inputs: Sequence[DeclaredInput]) -> bool:
+    """True if the leading dimension of `one` is open, and is plausibly a batch size.
+
+    A name decides: `batch` and `N` are, and `seq` is not. A nameless dimension is, unless another axis is called the
+    batch. That of a vector, such as a waveform, is only if an input of a higher rank has an open batch too.
+    """
+    if not one.dims or isinstance(leading := one.dims[0], int):
+        return False
+    if leading is not None and leading != f"{one.name}_0" and not _GENERATED_NAME.fullmatch(leading):
+        return leading not in one.dims[1:] and all(map(_BATCH_NAME.fullmatch, variables_of(leading)))
+    if len(one.dims) == 1:
+        return any(has_open_batch(other, inputs) for other in inputs if len(other.dims or ()) > 1)
+    return not any("batch" in str(dim).lower().removeprefix(one.name.lower()) for dim in one.dims[1:])
+
+
+def batch_dimensions(inputs: Sequence[DeclaredInput]) -> set[str]:
+    """Returns the dimensions that become 1 if nothing binds them, by the names that options use."""
+    leading = (dim for one in inputs if has_open_batch(one, inputs) for dim in (one.with_names().dims or ())[:1])
+    return {name for dim in leading for name in variables_of(str(dim))}
+
+
 def with_bound_dimensions(one: DeclaredInput, options: Options) -> DeclaredInput:
     """Returns the input with the sizes that `dims` and `input_shapes` give it. Its other dimensions stay open."""
     if one.name in options.input_shapes:
@@ -44,7 +70,7 @@ def bind_inputs(
 ) -> tuple[dict[str, TensorType], list[Diagnostic]]:
     """Binds each dimension from the options, and then from the sample inputs.
 
-    An unbound leading dimension becomes 1.
+    An unbound batch size becomes 1.
     """
     inputs = [one.with_names(only=options.dims) for one in inputs]
     shapes = {**sample_shapes, **options.input_shapes}
@@ -58,15 +84,16 @@ def bind_inputs(
             found.append(error(code, message, hint or "Give shapes that agree with the model and with each other."))
 
     open_inputs = [declared for declared in inputs if declared.name not in shapes]
-    found += _default_leading(open_inputs, sizes)
+    batched = [declared for declared in open_inputs if has_open_batch(declared, inputs)]
+    found += _default_batch(batched, sizes)
     for declared in open_inputs:
         dims = [size_of(dim, sizes) if isinstance(dim, str) else dim for dim in declared.dims or ()]
-        if declared.dims and declared.dims[0] is None:
+        if declared in batched and declared.dims and declared.dims[0] is None:
             dims[0] = 1
         if declared.dims is not None and None not in dims:
             shapes[declared.name] = [dim for dim in dims if dim is not None]
     if unbound := [declared for declared in inputs if declared.name not in shapes]:
-        found.append(_unbound(unbound, sizes))
+        found.append(_unbound(unbound, batched, sizes))
     found += _unused_dims(inputs, options, matters=bool(found))
 
     if any(diagnostic.severity == "error" for diagnostic in found):
@@ -117,7 +144,7 @@ def _adopt(declared: DeclaredInput, shape: Sequence[int], sizes: dict[str, int])
     return None
 
 
-def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> list[Diagnostic]:
+def _default_batch(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> list[Diagnostic]:
     found = []
     for declared in inputs:
         leading = declared.dims[0] if declared.dims else 0
@@ -130,15 +157,15 @@ def _default_leading(inputs: Sequence[DeclaredInput], sizes: dict[str, int]) -> 
             hint = f'For another size, pass --input-shape {declared.name}=... (option "input_shapes").'
         else:
             continue
-        message = f"The leading dimension of input {declared} is unbound, and was set to 1."
+        message = f"The leading dimension of input {declared} is unbound. It was taken for a batch size, and set to 1."
         found.append(warning(Code.DEFAULTED_DIMENSION, message, hint))
     return found
 
 
-def _unbound(inputs: Sequence[DeclaredInput], sizes: Mapping[str, int]) -> Diagnostic:
+def _unbound(inputs: Sequence[DeclaredInput], batched: Sequence[DeclaredInput], sizes: Mapping[str, int]) -> Diagnostic:
     symbols = [d for one in inputs for d in one.dims or () if isinstance(d, str) and size_of(d, sizes) is None]
     names = dict.fromkeys(name for d in symbols for name in variables_of(d) if name not in sizes)
-    nameless = [one.name for one in inputs if one.dims is None or None in one.dims[1:]]
+    nameless = [one.name for one in inputs if one.dims is None or None in one.dims[1 if one in batched else 0 :]]
     ways = []
     if names:
         ways.append(" ".join(f"--dim {name}=N" for name in names) + ' (option "dims")')

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, error
-from converters.importers.signature import DeclaredInput
+from converters.importers.signature import DeclaredInput, has_open_batch
 from converters.ir import Array
 from converters.options import Options, suggestion
 
@@ -52,7 +52,7 @@ def split_samples(
     stacks = {}
     for declared in inputs:
         array = np.asarray(arrays[declared.name])
-        if count := _count(declared, array, options, open_batch):
+        if count := _count(declared, array, options, open_batch if has_open_batch(declared, inputs) else None):
             rank = len(options.input_shapes.get(declared.name, declared.dims or ()))
             stacks[declared.name] = array if array.ndim > rank else np.stack(np.split(array, count))
     counts = {name: len(stack) for name, stack in stacks.items()}

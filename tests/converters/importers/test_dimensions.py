@@ -16,11 +16,43 @@ def convert(tmp_path):
     return convert
 
 
-@pytest.mark.parametrize("leading", ["batch", None, -1])
-def test_an_unbound_leading_dimension_is_1_with_a_warning(convert, leading):
+@pytest.mark.parametrize("leading", ["batch", "N", "unk__12", "s77", None, -1])
+def test_an_unbound_batch_size_is_1_with_a_warning(convert, leading):
     report = convert({"x": [leading, 3]})
     assert_verified(report)
     assert (report.inputs[0].shape, codes(report, "warning")) == ([1, 3], ["defaulted_dimension"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        (["seq", 3], "--dim seq=N"),
+        (["num_points", 3], "--dim num_points=N"),
+        (["n", "n"], "--dim n=N"),
+        (["2*frames", 3], "--dim frames=N"),
+        ([None], "--input-shape x="),
+        ([None, "batch", 3], "--input-shape x="),
+    ],
+)
+def test_a_leading_dimension_that_is_no_batch_size_is_asked_for(convert, shape, words):
+    report = convert({"x": shape})
+    assert (codes(report), codes(report, "warning")) == (["unbound_dimension"], [])
+    assert words in report.errors[0].hint
+
+
+def test_a_leading_dimension_is_asked_for_beside_a_bounded_one(convert):
+    assert codes(convert({"x": ["seq", "width"]}, max_dims={"width": 4})) == ["unbound_dimension"]
+
+
+def test_a_vector_beside_a_batch_of_images_has_a_batch_size(convert):
+    report = convert({"image": [None, 3, 2, 2], "step": [None]}, verify=False)
+    assert [one.shape for one in report.inputs] == [[1, 3, 2, 2], [1]]
+
+
+@pytest.mark.parametrize(("leading", "size"), [("batch", 1), ("seq", 20)])
+def test_calibration_samples_are_split_only_along_a_batch(convert, leading, size):
+    report = convert({"x": [leading, 3]}, inputs={"x": floats(20, 3)}, quantize="int8", verify=False)
+    assert report.inputs[0].shape == [size, 3]
 
 
 def test_other_unbound_dimensions_are_listed_with_the_option_to_pass(convert):
@@ -68,7 +100,7 @@ def test_bindings_that_do_not_fit(convert, options, words):
         (["2*n", 4], {}, [2, 4]),
         (["n - 1", 4], {}, [1, 4]),
         (["batch-size", "seq-len"], {"seq-len": 7}, [1, 7]),
-        (["__import__('os')", 2], {}, [1, 2]),
+        (["__import__('os')", 2], {"__import__('os')": 3}, [3, 2]),
     ],
 )
 def test_dimensions_that_are_formulas(dims, given, shape, tmp_path):

@@ -119,7 +119,8 @@ def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
     serialized = f"""func.func @main(%a: tensor<2xi64>) -> tensor<2xi64> {{
       %0 = tosa.ceil %a : (tensor<2xi64>) -> tensor<3xi64> loc("{secret}":1:1)
       return %0 : tensor<3xi64> }}"""
-    assert "too short" in (report := convert_source(refined, "tosa")[0]).errors[0].message
+    report, _ = convert_source(refined, "tosa", input_shapes={"input_0": [1]})
+    assert "too short" in report.errors[0].message
     assert "hunter2" not in report.to_json()
     (tmp_path / "model.mlir").write_text(serialized)
     with pytest.raises(EngineError) as failure:
