@@ -122,16 +122,23 @@ class Options(BaseModel):
         examples=[{"stateN": "state"}],
     )
     llm: bool = Field(False, description="Convert a decoder into a bundle that keeps its KV cache and generates text.")
-    context_length: Annotated[Annotated[Length, Field(le=2**20)] | None, Scope.NEEDS_LLM] = Field(
+    context_length: Annotated[int | None, Scope.NEEDS_LLM] = Field(
         None,
+        ge=1,
+        le=2**20,
         description=f"With `llm`: the KV cache's length in tokens. By default {DEFAULT_CONTEXT}, or all that the "
         "model has positions for.",
     )
-    prefill_chunk: Annotated[Annotated[Length, Field(le=1024)] | None, Scope.NEEDS_LLM] = Field(
-        None, description=f"With `llm`: how many tokens of a prompt run at once. By default {DEFAULT_PREFILL_CHUNK}."
-    )
-    source_length: Annotated[Annotated[Length, Field(le=2**16)] | None, Scope.NEEDS_LLM] = Field(
+    prefill_chunk: Annotated[int | None, Scope.NEEDS_LLM] = Field(
         None,
+        ge=1,
+        le=1024,
+        description=f"With `llm`: how many tokens of a prompt run at once. By default {DEFAULT_PREFILL_CHUNK}.",
+    )
+    source_length: Annotated[int | None, Scope.NEEDS_LLM] = Field(
+        None,
+        ge=1,
+        le=2**16,
         description=f"With `llm`: the most tokens that an encoder takes. By default {DEFAULT_SOURCE_LENGTH}, or all "
         "that it has positions for.",
     )

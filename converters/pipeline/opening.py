@@ -28,6 +28,7 @@ class OpenedModel:
     fixed: Mapping[str, Array]
     folder: Path
     state: State = field(default_factory=State)
+    signatures: Sequence[str] = ()  # All that its file has.
 
     @property
     def inputs(self) -> list[DeclaredInput]:
@@ -91,11 +92,12 @@ def prepared(
     if both := sorted(state.inputs & {*options.fixed_inputs, *options.preprocess}):
         message = f'Input "{both[0]}" is state, so neither "fixed_inputs" nor "preprocess" can take it.'
         raise ConversionError(error(Code.INVALID_OPTION, message, "Leave it out there."))
+    signatures = source.signature_keys
     source = as_language_model(source, path) if options.llm else source
     fixed = {**constants, **fixed_values(source, options)}
     source = source.with_fixed_inputs(fixed) if fixed else source
     whole = with_preprocessing(source, options, path.parent, keeps_dimensions_open) if options.preprocess else source
-    return OpenedModel(whole, fixed, path.parent, state)
+    return OpenedModel(whole, fixed, path.parent, state, signatures)
 
 
 def samples_in(given: GivenSamples, source: Source, options: Options, state: State) -> Sequence[Arrays] | None:

@@ -54,6 +54,18 @@ def test_what_stands_in_the_way_is_told_for_each_target(server, tmp_path, refuse
     assert (described["needs_input_shapes"], described["assumed_shapes"]) == (["x"], {"x": [1] + [2] * 6})
 
 
+def test_open_dimensions_are_described_and_only_a_batch_is_tried_at_1(server, tmp_path):
+    net = Net()
+    outputs = [net.Relu(net.input(name, shape)) for name, shape in {"x": ["seq", None], "y": [None, "seq"]}.items()]
+    described = server.store(net.save(tmp_path / "m.onnx", *outputs), wait=60)["description"]
+    assert [(one["name"], one["kind"], one["inputs"]) for one in described["dimensions"]] == [
+        ("seq", "input", ["x", "y"]),
+        ("x_1", "input", ["x"]),
+        ("y_0", "batch", ["y"]),
+    ]
+    assert described["assumed_shapes"] == {"x": [32, 32], "y": [1, 32]}
+
+
 def test_other_formats_and_unreadable_files(server, tmp_path, example):
     converters.convert(example, "stablehlo", tmp_path, verify=False)
     described = server.store(tmp_path / "model.stablehlo.mlirbc", wait=60)["description"]

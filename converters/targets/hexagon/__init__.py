@@ -43,6 +43,7 @@ class HexagonOptions(COptions):
     soc: str | None = Field(
         None,
         description="The chip, such as SM8650. It sets `arch`. With backend=qnn, each of a list gets a binary.",
+        json_schema_extra={"x-list-of": [*sorted(BY_NAME)]},
     )
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
     emulation_seconds: float = Field(
