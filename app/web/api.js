@@ -42,10 +42,10 @@ function failure(status, body, sentKey) {
 
 const authorization = (key) => (key ? { Authorization: `Bearer ${key}` } : {});
 
-export async function request(path, { key = secret.value, ...init } = {}) {
+export async function request(path, { key = secret.value, headers, ...init } = {}) {
   let response;
   try {
-    response = await fetch(path, { ...init, headers: authorization(key) });
+    response = await fetch(path, { ...init, headers: { ...headers, ...authorization(key) } });
   } catch (error) {
     throw init.signal?.aborted ? error : failure(0);
   }
@@ -55,8 +55,8 @@ export async function request(path, { key = secret.value, ...init } = {}) {
 
 export const getJson = async (path, init) => (await request(path, init)).json();
 export const getText = async (path, init) => (await request(path, init)).text();
-export const post = (path, body) => getJson(path, { method: "POST", body });
-export const postJson = (path, body) => post(path, new Blob([JSON.stringify(body)], { type: "application/json" }));
+export const post = (path, body, init) => getJson(path, { ...init, method: "POST", body });
+export const postJson = (path, body, init) => post(path, new Blob([JSON.stringify(body)], { type: "application/json" }), init);
 export const remove = (path) => request(path, { method: "DELETE" });
 
 export function formData(fields) {

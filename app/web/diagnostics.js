@@ -1,5 +1,6 @@
 // Diagnostics, one card for each cause.
 
+import { withFieldNames } from "./convert/hints.js";
 import { html } from "./view.js";
 import { Badge, joined, Link } from "./widgets.js";
 
@@ -28,7 +29,7 @@ function Card({ group, showNode }) {
         <${Badge} tone=${TONES[first.severity]}>${first.code}<//>
         ${" "}${named.length > 1 ? `${named.length} × ${first.op}: ${reason(first)}` : first.message}
       </p>
-      ${first.hint && html`<p class="faint">${first.hint}</p>`}
+      ${first.hint && html`<p class="faint">${withFieldNames(first.hint)}</p>`}
       ${nodes.length > 0 && html`<p>${nodes.length > 1 ? "Nodes: " : "Node: "}${joined(nodes.slice(0, SHOWN_NODES))}</p>`}
       ${rest.length > 0 && html`<details><summary>${rest.length} more</summary>${joined(rest)}</details>`}
     </div>`;

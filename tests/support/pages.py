@@ -5,6 +5,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
+from converters.targets import TARGETS
 from tests.support.models import Net, floats
 
 HOSTILE = "<img src=x onerror=alert(1)>'\""
@@ -35,6 +36,18 @@ def field(page, name):
 
 def expect_heading(page, text):
     expect(page.get_by_role("heading", level=1)).to_have_text(text)
+
+
+def choose(page, *files):
+    """Gives the form a model, and waits until it has been inspected."""
+    with page.expect_response("**/v1/models?*"):
+        page.locator(".drop input").set_input_files(files)
+    expect(region(page, "Targets")).to_be_visible()
+
+
+def tick(page, *targets):
+    for name in TARGETS:
+        page.locator(f"input[value={name}]").set_checked(name in targets)
 
 
 def shown_job(page, server):

@@ -1,9 +1,9 @@
 // Packs a model and its external weights, or samples, into one tar. No file is read: the upload streams them.
 
-const BLOCK = 512;
-const MODEL_SUFFIX = /\.(onnx|mlir|mlirbc|stablehlo|tflite|lite|tosa)$/i;
-const SAMPLE_SUFFIX = /\.(jpe?g|png|hei[cf]|avif|webp|bmp|gif|tiff?|ppm|wav|np[yz]|txt)$/i;
+import { folderOf, isHidden, isModel, isSample, MODEL_SUFFIX, pathOf } from "./files.js";
+
 const OTHER_WEIGHTS = /\.(safetensors|gguf|h5|msgpack|pt|pth)$|^pytorch_model.*\.bin$/i;
+const BLOCK = 512;
 const encoder = new TextEncoder();
 
 // A GNU tar header. Each field is at its byte offset.
@@ -26,32 +26,31 @@ function entry(kind, blob) {
 }
 
 function tar(files, name) {
-  const pathOf = (file) => file.webkitRelativePath || file.name;
   const sorted = files.toSorted((a, b) => (pathOf(a) < pathOf(b) ? -1 : 1)); // The same files then give the same digest.
   // An "L" entry names the file after it, at any length.
   const parts = sorted.flatMap((file) => [...entry("L", new Blob([pathOf(file), "\0"])), ...entry("0", file)]);
   return new File([...parts, new Uint8Array(2 * BLOCK)], `${name}.tar`);
 }
 
-export function packed(files) {
+// A folder's hidden files and its weights for other frameworks are not sent.
+function packedFolder(files, folder) {
+  const isUsed = (file) => !OTHER_WEIGHTS.test(file.name) && !isHidden(file);
+  // Without a model, the names are enough for the server to say what the folder is.
+  return tar(files.some(isModel) ? files.filter(isUsed) : files.map((file) => new File([], file.name)), folder);
+}
+
+export function packedModel(files) {
+  const folder = folderOf(files);
+  if (folder) return packedFolder(files, folder);
   const names = files.map((file) => file.name).sort();
   return files.length === 1 ? files[0] : tar(files, names.find((name) => MODEL_SUFFIX.test(name)) ?? names[0]);
 }
 
-// A folder's hidden files and its weights for other frameworks are not sent.
-export function packedFolder(files) {
-  const isUnused = (file) => OTHER_WEIGHTS.test(file.name) || file.webkitRelativePath.includes("/.");
-  const hasModel = files.some((file) => MODEL_SUFFIX.test(file.name));
-  // Without a model, the names are enough for the server to say what the folder is.
-  const sent = hasModel ? files.filter((file) => !isUnused(file)) : files.map((file) => new File([], file.name));
-  return tar(sent, files[0].webkitRelativePath.split("/")[0]);
-}
-
 // Of a folder, only the photographs, sounds, texts and arrays are sent.
 export function packedSamples(files) {
-  const folder = files[0].webkitRelativePath.split("/")[0];
-  if (!folder) return files.length === 1 ? files[0] : tar(files, "samples");
-  return tar(files.filter((file) => SAMPLE_SUFFIX.test(file.name) && !file.webkitRelativePath.includes("/.")), folder);
+  const folder = folderOf(files);
+  if (!folder && files.length === 1) return files[0];
+  return tar(files.filter((file) => pathOf(file) === file.name || (isSample(file) && !isHidden(file))), folder ?? "samples");
 }
 
 export const wasPacked = (name) => name.endsWith(".tar") && MODEL_SUFFIX.test(name.slice(0, -".tar".length));

@@ -3,16 +3,35 @@
 import { amend } from "../address.js";
 import { html, useLayoutEffect, useRef } from "../view.js";
 import { Prose } from "../widgets.js";
-import { fieldKey, mistakeIn, textsOf } from "./options.js";
+import { fieldKey, mistakeIn } from "./options.js";
 
-const SHAPE_PATTERN = String.raw`\[?[0-9,x× ]*\]?`;
+// Returns a ref for a control, which keeps the form from being sent unless `mistake` is empty.
+export function useValidity(mistake) {
+  const element = useRef();
+  useLayoutEffect(() => element.current.setCustomValidity(mistake));
+  return element;
+}
+
+// Edits a text of names with commas between them: a list for each name, and one more to add another.
+function ListControl({ option, id, text, common }) {
+  const chosen = text ? text.split(",") : [];
+  function list(name, place) {
+    const onChange = (event) => amend({ [id]: chosen.toSpliced(place, 1, event.target.value).filter(Boolean).join(",") });
+    const choices = new Set([...option.listOf.filter((choice) => choice === name || !chosen.includes(choice)), name]);
+    return html`
+      <select ...${place === 0 ? common : { "aria-label": `${option.name} ${place + 1}` }} value=${name} onChange=${onChange}>
+        <option value="">${chosen.length === 0 ? "default" : name ? "remove" : "add another"}</option>
+        ${[...choices].filter(Boolean).map((choice) => html`<option value=${choice}>${choice}</option>`)}
+      </select>`;
+  }
+  return [...chosen, ""].map(list);
+}
 
 function Control({ option, id, text }) {
-  const element = useRef();
-  useLayoutEffect(() => element.current.setCustomValidity(mistakeIn(option, text)), [text]);
-  const common = { ref: element, id, "aria-describedby": `${id}-help` };
+  const common = { ref: useValidity(option.refusal ?? mistakeIn(option, text)), id, "aria-describedby": `${id}-help` };
   const onInput = (event) => amend({ [id]: event.target.value });
 
+  if (option.listOf) return html`<${ListControl} ...${{ option, id, text, common }} />`;
   if (option.kind === "boolean") {
     const onChange = ({ target }) => amend({ [id]: target.checked === option.default ? null : target.checked });
     return html`<input ...${common} type="checkbox" checked=${text ? text === "true" : option.default} onChange=${onChange} />`;
@@ -20,7 +39,7 @@ function Control({ option, id, text }) {
   if (option.choices) {
     return html`
       <select ...${common} value=${text} onChange=${onInput}>
-        <option value="">default: ${option.default ?? "none"}</option>
+        <option value="">default${option.default != null && `: ${option.default}`}</option>
         ${option.choices.map((choice) => html`<option value=${choice}>${choice}</option>`)}
       </select>`;
   }
@@ -38,48 +57,10 @@ export function OptionFields({ scope, options, query }) {
     return html`
       <label for=${id}>${option.name}</label>
       <span><${Control} option=${option} id=${id} text=${query[id] ?? ""} /></span>
-      <span class="faint" id=${`${id}-help`}><${Prose} text=${option.description ?? ""} /></span>`;
+      <span class="faint" id=${`${id}-help`}>
+        ${option.refusal && html`<p class="card warn">${option.refusal}</p>`}
+        <${Prose} text=${option.description ?? ""} />
+      </span>`;
   }
   return html`<div class="fields">${options.map(field)}</div>`;
-}
-
-// Returns the dimensions and shapes that the user must give. A leading dimension defaults to 1.
-function neededSizes(model, shapes) {
-  const open = model.inputs.filter((input) => !shapes.has(input.name));
-  const given = new Set(model.inputs.filter((input) => shapes.has(input.name)).flatMap((input) => input.shape ?? []));
-  const leading = new Set(open.map((input) => input.shape?.[0]));
-  return {
-    dims: model.unbound_dimensions.filter((name) => !leading.has(name) && !given.has(name)),
-    shapes: open.filter((input) => !input.shape || input.shape.includes(null, 1)).map((input) => input.name),
-  };
-}
-
-// `fallback` is the help text for a blank size, if samples or `dynamic` cover it. `bounds` is the option max_dims.
-export function SizeFields({ model, query, fallback, bounds }) {
-  const [dims, shapes] = [textsOf(query, "dims"), textsOf(query, "input_shapes")];
-  const needed = neededSizes(model, shapes);
-  const isBounded = (name) => Object.hasOwn(bounds ?? {}, name);
-
-  function field(scope, name, label, isNeeded, attributes) {
-    const id = fieldKey(scope, name);
-    const onInput = (event) => amend({ [id]: event.target.value });
-    const blank = isBounded(name) ? "Blank: any size up to its bound." : fallback;
-    const help = blank ?? (isNeeded ? "Required." : "Optional: the batch size defaults to 1.");
-    return html`
-      <label for=${id}>${label}</label>
-      <span><input id=${id} required=${isNeeded && !blank} value=${query[id] ?? ""} onInput=${onInput} ...${attributes} /></span>
-      <span class="faint">${!query[id] && help}</span>`;
-  }
-
-  const dimension = (name) => field("dims", name, `Dimension ${name}`, needed.dims.includes(name), { type: "number", min: 1 });
-  function wholeShape(name) {
-    const attributes = { pattern: SHAPE_PATTERN, placeholder: model.assumed_shapes[name]?.join(", ") };
-    return field("input_shapes", name, `Shape of ${name}`, needed.shapes.includes(name), attributes);
-  }
-
-  return html`
-    <div class="fields">
-      ${[...new Set([...model.unbound_dimensions, ...dims.keys()])].map(dimension)}
-      ${[...new Set([...model.needs_input_shapes, ...shapes.keys()])].map(wholeShape)}
-    </div>`;
 }

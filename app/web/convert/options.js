@@ -1,10 +1,13 @@
 // Converts between the form's texts and a job's options.
 //
 // The address holds each field's text under `scope:name`. The scope is a target, "all" for an option that every target
-// has alike, "dims" for a named dimension, or "input_shapes" for an input.
+// has alike, "dims" or "max_dims" for a dimension's size or bound, or "input_shapes" for an input.
 
 export const ALL = "all";
-const SIZE_OPTIONS = ["dims", "input_shapes"];
+export const [SIZES, BOUNDS, SHAPES] = ["dims", "max_dims", "input_shapes"];
+export const SIZE_LABELS = { [SIZES]: "Dimension", [BOUNDS]: "Bound of", [SHAPES]: "Shape of" };
+export const SAMPLES_LABEL = "Sample inputs";
+const SIZE_OPTIONS = Object.keys(SIZE_LABELS);
 
 export const fieldKey = (scope, name) => `${scope}:${name}`;
 
@@ -23,7 +26,7 @@ function describeOption(name, property, definitions) {
   let kind = "json";
   if (["boolean", "integer", "number", "string"].includes(form.type)) kind = form.type;
   else if (form.type === "array" && form.items?.type === "string") kind = "names";
-  return { ...form, ...property, name, kind, choices };
+  return { ...form, ...property, name, kind, choices, listOf: property["x-list-of"] };
 }
 
 // Groups the targets' options by scope.
@@ -62,11 +65,19 @@ export function chosenOptions(query, scope, options) {
   return Object.fromEntries(given.map((option) => [option.name, parseOption(option, texts.get(option.name))]));
 }
 
+// Reads a shape as people type it: (1, 6, 8), [1,6,8], 1x6x8 or 1 6 8. Returns null for any other text.
+export function parseShape(text) {
+  const inner = text.trim().replace(/^\((.*)\)$|^\[(.*)\]$/, "$1$2").trim().replace(/\s*,$/, "");
+  const sizes = inner ? inner.split(/\s*[,x×*]\s*|\s+/i) : [];
+  return text.trim() && sizes.every((size) => /^0*[1-9]\d*$/.test(size)) ? sizes.map(Number) : null;
+}
+
+// Returns the sizes, bounds and shapes. A malformed one is left out, as in `chosenOptions`.
 export function chosenSizes(query) {
-  const parsers = { dims: Number, input_shapes: (text) => text.match(/\d+/g)?.map(Number) ?? [] };
   const sizes = {};
   for (const scope of SIZE_OPTIONS) {
-    const entries = [...textsOf(query, scope)].map(([name, text]) => [name, parsers[scope](text)]);
+    const parse = scope === SHAPES ? parseShape : Number;
+    const entries = [...textsOf(query, scope)].map(([name, text]) => [name, parse(text)]).filter(([, size]) => size);
     if (entries.length) sizes[scope] = Object.fromEntries(entries);
   }
   return sizes;

@@ -1,146 +1,91 @@
 // Drop a model, see what it needs, and convert it.
 
-import { address, amend, go, withQuery } from "../address.js";
-import { formData, getJson, post, postJson } from "../api.js";
-import { Diagnostics } from "../diagnostics.js";
-import { shape } from "../format.js";
-import { Loaded, useAction, useResource, useSettled } from "../loading.js";
-import { html, useMemo, useRef, useState } from "../view.js";
-import { ActionButton, Link, Section, Table } from "../widgets.js";
-import { packed, packedFolder, packedSamples } from "./archive.js";
-import { OptionFields, SizeFields } from "./fields.js";
-import { ALL, chosenOptions, chosenSizes, optionsByScope } from "./options.js";
-import { chosenTargets, Targets } from "./targets.js";
+import { address, amend, go } from "../address.js";
+import { counted } from "../format.js";
+import { Loaded, useResource } from "../loading.js";
+import { notice } from "../notices.js";
+import { html, useRef, useState } from "../view.js";
+import { Link } from "../widgets.js";
+import { packedModel, packedSamples } from "./archive.js";
+import { areCompanions, isModel, sorted, withCompanions } from "./files.js";
+import { Form } from "./form.js";
 import { DropZone, FileInput, useUpload } from "./uploads.js";
 
-const TYPING_MILLISECONDS = 600;
-const LONG_POLL_SECONDS = 5;
+// Uploads what is dropped: a model, its samples, or files that complete the model.
+function useFiles() {
+  const [stored, setStored] = useState({ count: 0 }); // The last upload, and the settings that it displaced.
+  const sending = useRef({}); // The model's files, and what its form keeps.
 
-// Inspects the model again whenever the options change, and keeps the last description meanwhile.
-function useInspection(id, options) {
-  const path = withQuery(`v1/models/${encodeURIComponent(id)}`, {
-    options: useSettled(JSON.stringify(options), TYPING_MILLISECONDS),
-  });
-  const resource = useResource(`${path}&wait=${LONG_POLL_SECONDS}`, { refresh: (model) => (model.status === "inspecting" ? 0 : null) });
-  const description = useRef();
-  description.current = resource.data?.description ?? description.current;
-
-  async function retry() {
-    await getJson(`${path}&retry=true`);
-    resource.reload();
-  }
-
-  return { ...resource, description: description.current, retry };
-}
-
-function InspectionState({ inspection }) {
-  if (inspection.error) return html`<p class="card bad" role="alert">${inspection.error.message}</p>`;
-  if (inspection.data?.status === "ready") return null;
-  if (inspection.data?.status === "unreadable") {
-    return html`<${Diagnostics} diagnostics=${inspection.data.diagnostics} /><${ActionButton} does=${inspection.retry}>Inspect again<//>`;
-  }
-  return !inspection.description && html`<p class="faint">Waiting for a worker to inspect it…</p><progress aria-label="Inspection" />`;
-}
-
-function ModelFacts({ model }) {
-  const operators = Object.entries(model.operators).map(([name, count]) => `${count} ${name}`);
-  const columns = { Input: (input) => input.name, Type: (input) => input.dtype, Shape: (input) => shape(input.shape) };
-  return html`
-    <${Table} columns=${columns} items=${model.inputs} />
-    <p class="faint">${model.format}${model.quantization.length > 0 && `, quantized (${model.quantization.join(", ")})`}: ${operators.join(", ")}</p>`;
-}
-
-function Samples({ query, upload }) {
-  const forget = () => amend({ inputs: null, inputs_name: null });
-  const send = (files) => upload.send(packedSamples(files));
-  return html`
-    <div class="fields">
-      <label for="samples">Sample inputs</label>
-      <span>
-        ${query.inputs && html`<p>${query.inputs_name} <${Link} onClick=${forget}>Remove<//></p>`}
-        <${FileInput} id="samples" multiple onFiles=${send} />
-        <label>or a folder <${FileInput} webkitdirectory onFiles=${send} /></label>
-      </span>
-      <span class="faint">Images (with the option preprocess), WAV files, texts or arrays: as files, a folder, an archive or an .npz. A folder for each class gives the accuracy. Without samples, the result is verified on seeded random inputs.</span>
-    </div>
-    ${upload.progress}`;
-}
-
-// Starts a batch for several targets, or else a single job, which the queue runs ahead of batches.
-async function start(query, chosen, common, own) {
-  const { model: id, name, inputs: inputsId } = query;
-  if (chosen.length > 1) {
-    const models = [{ id, name, inputs_id: inputsId, options: { ...common, ...own } }];
-    return `batches/${(await postJson("v1/batches", { name, models, targets: chosen })).id}`;
-  }
-  const [target] = chosen;
-  const options = JSON.stringify({ ...common, ...own[target] });
-  return `jobs/${(await post("v1/jobs", formData({ model_id: id, model_name: name, inputs_id: inputsId, target, options }))).id}`;
-}
-
-function sizeFallback(query, chosen, own) {
-  if (query.inputs) return "Blank: as in the samples.";
-  return chosen.length > 0 && chosen.every((name) => own[name].dynamic) ? "Blank: it stays open." : null;
-}
-
-function Form({ query, targets }) {
-  const scopes = useMemo(() => optionsByScope(targets), [targets]);
-  const common = { ...chosenSizes(query), ...chosenOptions(query, ALL, scopes.get(ALL)) };
-  const inspection = useInspection(query.model, common);
-  const model = inspection.description;
-  const chosen = chosenTargets(query, targets, model);
-  const own = Object.fromEntries(chosen.map((name) => [name, chosenOptions(query, name, scopes.get(name))]));
-  const samples = useUpload("v1/inputs", "inputs", (stored, file) => amend({ inputs: stored.id, inputs_name: file.name }));
-
-  const convert = useAction(async () => {
-    if (!chosen.length) throw new Error("Tick at least one target.");
-    if (samples.progress) throw new Error("The sample inputs are still being uploaded.");
-    go(await start(query, chosen, common, own));
+  const samples = useUpload("v1/inputs", "inputs", ({ id }, file) => amend({ inputs: id, inputs_name: file.name }));
+  const model = useUpload("v1/models?describe=false", "model", ({ id }, file) => {
+    const { model: lastId, name, inputs, inputs_name: inputsName, ...settings } = address.value.query;
+    const keepsAll = sending.current.completes || id === lastId;
+    const ownSamples = keepsAll || sending.current.hasSamples || !lastId ? { inputs, inputs_name: inputsName } : null;
+    const displaced = keepsAll ? {} : { ...settings, ...(inputs && !ownSamples && { inputs, inputs_name: inputsName }) };
+    sending.current.id = id;
+    go("", { ...(keepsAll && settings), ...ownSamples, model: id, name: file.name });
+    setStored(({ count }) => ({ count: count + 1, id, earlier: Object.keys(displaced).length > 0 && { name, displaced } }));
   });
 
-  // The options also show if the model is unreadable, since an option may be the cause or the cure.
-  const isAmbiguous = inspection.data?.diagnostics.some((found) => found.code === "ambiguous_archive");
-  const hasOptions = useRef(false);
-  const hasFailed = inspection.error || inspection.data?.status === "unreadable";
-  hasOptions.current ||= Boolean(model || isAmbiguous || (hasFailed && Object.keys(common).length));
-  const settings = hasOptions.current && html`
-    <${Section} title="Targets"><${Targets} ...${{ targets, model, scopes, chosen, query }} /><//>
-    <${Section} title="Options">
-      <${Samples} query=${query} upload=${samples} />
-      <${OptionFields} scope=${ALL} options=${scopes.get(ALL)} query=${query} />
-    <//>
-    <div class="submit">
-      <button class="primary" aria-busy=${convert.isBusy}>Convert</button>
-      <span class="faint">${chosen.length > 0 && `for ${chosen.join(", ")}`}</span>
-    </div>`;
+  function sendSamples(files) {
+    sending.current.hasSamples = true;
+    samples.send(packedSamples(files));
+  }
 
-  return html`
-    <form onSubmit=${convert.run}>
-      <${Section} title=${query.name ?? "The model"}>
-        ${model && html`<${ModelFacts} model=${model} /><${SizeFields} bounds=${common.max_dims} model=${model} query=${query} fallback=${sizeFallback(query, chosen, own)} />`}
-        <${InspectionState} inspection=${inspection} />
-      <//>
-      ${settings}
-    </form>`;
+  function sendModel(files) {
+    const [last, shownId] = [sending.current, address.value.query.model];
+    if (!areCompanions(files) || !(shownId || model.progress)) {
+      if (shownId) samples.stop();
+      sending.current = { files };
+    } else if (last.files?.some(isModel) && (model.progress || last.id === shownId)) {
+      sending.current = { ...last, files: withCompanions(last.files, files), completes: last.completes || !model.progress };
+    } else {
+      notice.set({ text: `${files[0].name} is not a model. Drop it together with the model that it belongs to.`, isError: true });
+      return;
+    }
+    model.send(packedModel(sending.current.files));
+  }
+
+  function take(files) {
+    const found = sorted(files);
+    if (found.model.length) sendModel(found.model);
+    if (found.samples.length) sendSamples(found.samples);
+    sending.current.unused ??= found.unused;
+  }
+
+  function reuse() {
+    amend(stored.earlier.displaced);
+    setStored({ ...stored, earlier: null });
+  }
+
+  const isShown = stored.id === address.value.query.model;
+  return {
+    take,
+    reuse,
+    progress: model.progress,
+    samples: { send: sendSamples, progress: samples.progress, unused: (isShown && sending.current.unused) || [] },
+    count: stored.count,
+    earlier: isShown && stored.earlier,
+  };
 }
 
 export function ConvertPage({ query }) {
   const known = useResource("v1/targets");
-  const [uploads, setUploads] = useState(0);
-
-  // A new version of the same file keeps the form. Another model starts with an empty one.
-  const model = useUpload("v1/models?describe=false", "model", (stored, file) => {
-    const kept = address.value.query.name === file.name ? address.value.query : {};
-    go("", { ...kept, model: stored.id, name: file.name });
-    setUploads((count) => count + 1);
-  });
-
-  const form = ({ targets }) => html`<${Form} key=${`${query.model} ${uploads}`} query=${query} targets=${targets} />`;
+  const { take, reuse, progress, samples, count, earlier } = useFiles();
+  const form = ({ targets }) => html`
+    ${earlier && html`<p class="faint">This is another file, so the form starts empty. <${Link} onClick=${reuse}>Use the settings of the previous ${earlier.name}<//></p>`}
+    ${samples.unused.length > 0 && !query.inputs && html`
+      <p class="card warn">
+        The model's folder has ${counted(samples.unused.length, "file")} that may be samples, such as ${samples.unused[0].name}.
+        ${" "}<${Link} onClick=${() => samples.send(samples.unused)}>Use as sample inputs<//>
+      </p>`}
+    <${Form} key=${`${query.model} ${count}`} ...${{ query, targets, samples }} />`;
+  const waitingSamples = samples.progress || (query.inputs && html`<p class="card">${query.inputs_name} will be the sample inputs. Now drop the model.</p>`);
   return html`
     <h1>Convert a model</h1>
-    <${DropZone} onFiles=${(files) => model.send(packed(files))}>
-      Drop a model here: ONNX, TFLite, StableHLO or TOSA. If its weights are in other files, drop them with it, or as a zip or tar.
+    <${DropZone} onFiles=${take}>
+      Drop a model here: ONNX, TFLite, StableHLO or TOSA, as files, a folder, a zip or a tar. Its weights and sample inputs may come with it, or later.
     <//>
-    <p><label>Or choose the folder of an export <${FileInput} webkitdirectory onFiles=${(files) => model.send(packedFolder(files))} /></label></p>
-    ${model.progress || (query.model && html`<${Loaded} resource=${known}>${form}<//>`)}`;
+    <p><label>Or choose the folder of an export <${FileInput} webkitdirectory onFiles=${take} /></label></p>
+    ${progress || (query.model ? html`<${Loaded} resource=${known}>${form}<//>` : waitingSamples)}`;
 }

@@ -5,6 +5,7 @@ import { bytes } from "../format.js";
 import { notice } from "../notices.js";
 import { html, useEffect, useRef, useState } from "../view.js";
 import { Link } from "../widgets.js";
+import { droppedFiles } from "./files.js";
 
 // Sends a file as the form field `field`. A later file cancels an upload in progress.
 export function useUpload(path, field, onStored) {
@@ -31,7 +32,7 @@ export function useUpload(path, field, onStored) {
   const progress = sending && html`
     <p class="faint">Uploading ${sending.file.name} (${bytes(sending.file.size)}) <${Link} onClick=${stop}>Stop<//></p>
     <progress value=${sending.share} aria-label=${`Upload of ${sending.file.name}`} />`;
-  return { send, progress };
+  return { send, stop, progress };
 }
 
 export function FileInput({ onFiles, ...attributes }) {
@@ -51,13 +52,14 @@ export function DropZone({ onFiles, children }) {
     setOver(true);
   }
 
-  function onDrop(event) {
+  async function onDrop(event) {
     event.preventDefault();
     setOver(false);
-    if ([...event.dataTransfer.items].some((item) => item.webkitGetAsEntry()?.isDirectory)) {
-      notice.set({ text: "That is a folder. Drop the files in it, or a zip or tar of it.", isError: true });
-    } else if (event.dataTransfer.files.length) {
-      onFiles([...event.dataTransfer.files]);
+    try {
+      const files = await droppedFiles(event.dataTransfer);
+      if (files.length) onFiles(files);
+    } catch (error) {
+      notice.set({ text: `What you dropped can't be read. ${error.message}`, isError: true });
     }
   }
 

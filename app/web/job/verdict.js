@@ -39,6 +39,12 @@ function Loss({ report: { quantization_loss: losses, quantization: done } }) {
   return html`<p><strong>Loss against the uploaded model: </strong>${stated}.</p>`;
 }
 
+// Shows how far a language model's predictions are from the float model's, if its activations are float16.
+function Divergence({ kl }) {
+  const weights = kl.weights_alone > 0 ? ` The quantized weights alone give ${precise(kl.weights_alone)}.` : "";
+  return html`<p><strong>KL divergence of the artifact from the float model: </strong>${precise(kl.artifact)}, on ${counted(kl.tokens, "token")}.${weights}</p>`;
+}
+
 function FirstWrong({ wrong }) {
   const parts = [wrong.node && `${wrong.op} "${wrong.node}"`, wrong.stage && `stage ${wrong.stage}`, wrong.pass_name && `pass ${wrong.pass_name}`];
   const where = parts.filter(Boolean).join(", ");
@@ -64,6 +70,7 @@ export function Verdict({ job }) {
         ${job.batch_id && html`, in <a href=${link(`batches/${job.batch_id}`)}>a batch</a>`}
       </p>
       ${job.report?.quantization_loss.length > 0 && html`<${Loss} report=${job.report} />`}
+      ${job.report?.verification.kl && html`<${Divergence} kl=${job.report.verification.kl} />`}
       ${job.report?.first_wrong && html`<${FirstWrong} wrong=${job.report.first_wrong} />`}
       ${detail && html`<p class="faint">${detail}</p>`}
       <${Stages} job=${job} />

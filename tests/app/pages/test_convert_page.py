@@ -10,19 +10,19 @@ from playwright.sync_api import expect
 from converters.targets import TARGETS
 from tests.support.decoders import decoder
 from tests.support.models import Net, floats
-from tests.support.pages import HOSTILE, button, classifier, expect_heading, field, look, region, shown_job
+from tests.support.pages import (
+    HOSTILE,
+    button,
+    choose,
+    classifier,
+    expect_heading,
+    field,
+    look,
+    region,
+    shown_job,
+    tick,
+)
 from tests.support.servers import Process, Server
-
-
-def choose(page, *files):
-    with page.expect_response("**/v1/models?*"):
-        page.locator(".drop input").set_input_files(files)
-    expect(region(page, "Targets")).to_be_visible()
-
-
-def tick(page, *targets):
-    for name in TARGETS:
-        page.locator(f"input[value={name}]").set_checked(name in targets)
 
 
 def test_the_form_has_every_option_of_each_target(page, server, example):
@@ -31,7 +31,7 @@ def test_the_form_has_every_option_of_each_target(page, server, example):
     for name, target in TARGETS.items():
         tick(page, name)
         for option, described in target.options.model_fields.items():
-            if option not in ("dims", "input_shapes"):
+            if option not in ("dims", "max_dims", "input_shapes"):
                 expect(field(page, option)).to_have_accessible_description(described.description.replace("`", ""))
 
 
@@ -124,7 +124,7 @@ def test_a_bounded_dimension_needs_no_size(page, server, tmp_path):
     page.goto(server.url)
     choose(page, classifier(tmp_path / "m.onnx"))
     tick(page, "stablehlo")
-    field(page, "max_dims").fill('{"side": 12}')
+    field(page, "Bound of side").fill("12")
     button(page, "Convert").click()
     assert shown_job(page, server)["report"]["inputs"][0]["padded_shape"] == [1, 3, "side", "side"]
 
@@ -151,6 +151,8 @@ def test_a_job_gets_the_file_as_it_is_now_and_under_its_present_name(page, serve
     server.store(classifier(tmp_path / "older name.onnx", seed=20), describe=False)
     choose(page, classifier(model, seed=20))
     expect(page).to_have_url(re.compile(digest := hashlib.sha256(model.read_bytes()).hexdigest()))
+    button(page, "Use the settings of the previous m.onnx").click()
+    expect(field(page, "Dimension side")).to_have_value("8")
     button(page, "Convert").click()
     job = shown_job(page, server)
     assert (job["model_name"], job["model_sha256"], job["options"]) == ("m.onnx", digest, {"dims": {"side": 8}})
@@ -165,7 +167,7 @@ def test_a_model_can_come_with_its_weights(page, server, example, tmp_path):
     page.locator(".drop input").set_input_files(model)
     expect(page.locator("main")).to_contain_text("missing_external_data")
     look(page, "unreadable")
-    choose(page, tmp_path / weights, model)
+    choose(page, tmp_path / weights)
     button(page, "Convert").click()
     expect_heading(page, "Converted and verified")
 
