@@ -314,3 +314,17 @@ def test_a_database_of_revision_0001_opens_whole(settings, tmp_path, example):
         server.http.headers["Authorization"] = f"Bearer {key.stdout.strip()}"
         assert {job["id"] for job in server.get("/v1/jobs")["jobs"]} == {"done", "waiting"}
         assert server.http.get("/v1/jobs/done/artifacts/report.json").content == blobs["report"]
+
+
+def test_cancelling_takes_few_statements_and_spares_a_job_that_ended_meanwhile(store, tmp_path):
+    batch = add_batch(store, "large", 300)
+    jobs, statements = store.batches.jobs(batch.id), []
+    publish(store, done := store.leases.claim_next(TOSA, 30), SUCCESS, tmp_path)
+    sa.event.listen(store.database.engine, "before_cursor_execute", lambda *event: statements.append(event[2]))
+    cancel(store, jobs)
+    assert len(statements) < 60
+    assert store.batches.counts(batch.id) == {"cancelled": 299, "succeeded": 1}
+    assert store.jobs.get("", done.id).report["status"] == "succeeded"
+    last = store.jobs.get("", next(job.id for job in reversed(jobs) if job.id != done.id))
+    assert (last.report["diagnostics"][0]["code"], last.finished_at is None) == ("cancelled", False)
+    assert [len(own) for own in store.batches.artifacts(batch.id).values()] == [1] * 300

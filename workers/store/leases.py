@@ -28,22 +28,21 @@ def _holds(job: Job) -> tuple[ColumnElement[bool], ...]:
     return Job.id == job.id, Job.status == job.status, Job.lease == job.lease
 
 
-def _end(
-    session: Session,
-    conditions: Sequence[ColumnElement[bool]],
-    report: Report,
-    artifacts: Sequence[Artifact],
-    **values: Any,
-) -> Sequence[Job]:
-    """Ends the matching jobs, so that the status, the report and the artifacts become visible together."""
-    result = {
-        "report": report.model_dump(mode="json"),
-        "verification": report.verification.status,
-        "stages": [stage.name for stage in report.stages],
-    }
-    for job in (ended := _update(session, *conditions, finished_at=now(), **values, **result, **_NO_LEASE)):
-        session.execute(insert(JobArtifact), [{"job_id": job.id, **artifact.model_dump()} for artifact in artifacts])
-    return ended
+def _store_results(session: Session, endings: Sequence[tuple[Job, Report, Sequence[Artifact]]]) -> None:
+    """Stores the results of jobs. Call it in the transaction that sets their status, so that all shows together."""
+    results = [
+        {
+            "id": job.id,
+            "report": report.model_dump(mode="json"),
+            "verification": report.verification.status,
+            "stages": [stage.name for stage in report.stages],
+        }
+        for job, report, _ in endings
+    ]
+    files = [{"job_id": job.id, **artifact.model_dump()} for job, _, artifacts in endings for artifact in artifacts]
+    if endings:
+        session.execute(update(Job), results, execution_options={"synchronize_session": False})
+        session.execute(insert(JobArtifact), files)
 
 
 class Leases:
@@ -98,17 +97,20 @@ class Leases:
     def finish(self, job: Job, report: Report, artifacts: Sequence[Artifact]) -> bool:
         with self._transaction() as session:
             cache_key = cache.key_of(job) if cache.is_repeatable(report) else None
-            ended = _end(session, _holds(job), report, artifacts, status=report.status, cache_key=cache_key)
+            ended = _update(
+                session, *_holds(job), status=report.status, cache_key=cache_key, finished_at=now(), **_NO_LEASE
+            )
+            _store_results(session, [(one, report, artifacts) for one in ended])
             count_ended(self._database, session, ended)
             return bool(ended)
 
     def cancel(self, endings: Sequence[tuple[Job, Report, Artifact]]) -> None:
         """Cancels jobs without their leases. The lock keeps two requests from locking rows in different orders."""
-        ended: list[Job] = []
+        results = {job.id: (report, [artifact]) for job, report, artifact in endings}
+        are_active = Job.id.in_(results), Job.status.in_(ACTIVE)
         with self._transaction(Lock.SUBMISSION) as session:
-            for job, report, artifact in endings:
-                is_active = Job.id == job.id, Job.status.in_(ACTIVE)
-                ended += _end(session, is_active, report, [artifact], status=Status.CANCELLED)
+            ended = _update(session, *are_active, status=Status.CANCELLED, finished_at=now(), **_NO_LEASE)
+            _store_results(session, [(job, *results[job.id]) for job in ended])
             count_ended(self._database, session, ended)
 
     def finish_from_cache(self, job: Job) -> bool:
