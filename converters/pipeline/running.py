@@ -1,24 +1,26 @@
 """Runs a bundle on whatever a conversion takes as samples."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, error
-from converters.engines.bundle import Bundle
+from converters.engines.bundle import Bundle, artifact_type
 from converters.engines.reference import Arrays
 from converters.importers.samples.arrays import split_samples
 from converters.importers.samples.given import Interface
 from converters.importers.samples.reading import read_samples
 from converters.importers.signature import DeclaredInput
 from converters.ir import Array
+from converters.manifest import Manifest
 from converters.options import Options
 from converters.pipeline.generation.tokens import last_logits
 from converters.targets.bundles import open_bundle
 
-_SAMPLES_AT_A_TIME = 64
+# The engine loads the artifact anew for each group of samples, so a group has at least this much of both.
+_GROUP_SAMPLES, _GROUP_BYTES = 64, 64 << 20
 
 
 def _interface(bundle: Bundle, entry: str | None, folder: Path) -> Interface:
@@ -42,6 +44,20 @@ def _stacked(results: Sequence[Arrays]) -> dict[str, Array]:
     return stacked
 
 
+def _groups(samples: Sequence[Arrays], manifest: Manifest) -> Iterator[list[Arrays]]:
+    """Divides the samples into runs of the engine. A stream is one run, since each starts from the initial state."""
+    padded = sum(artifact_type(x).nbytes for x in (*manifest.inputs, *manifest.outputs))
+    group: list[Arrays] = []
+    size = 0
+    for sample in samples:
+        if len(group) >= _GROUP_SAMPLES and size >= _GROUP_BYTES and not manifest.state:
+            yield group
+            group, size = [], 0
+        group.append(sample)
+        size += max(padded, sum(np.asarray(x).nbytes for x in sample.values()))
+    yield group
+
+
 def run_bundle(
     folder: Path, inputs: Path | Mapping[str, Array], entry: str | None = None
 ) -> tuple[dict[str, Array], list[Diagnostic]]:
@@ -62,7 +78,5 @@ def run_bundle(
         if not samples:
             own = {one.name: arrays[one.name] for one in interface.inputs}
             samples = [{**arrays, **sample} for sample in split_samples(interface.inputs, own, Options())]
-        step = len(samples) if bundle.manifest.state else _SAMPLES_AT_A_TIME  # Each run starts a new stream.
-        shares = (samples[at : at + step] for at in range(0, len(samples), step))
-        results = [outputs for share in shares for outputs in bundle.run_all(share, entry)]
+        results = [outputs for group in _groups(samples, bundle.manifest) for outputs in bundle.run_all(group, entry)]
     return (results[0] if len(results) == 1 else _stacked(results)), given.notes
