@@ -1,11 +1,13 @@
 """Implements the option `llm`: the import of a decoder, its passes, and its tokenizer."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from converters.diagnostics import Code, ConversionError, Diagnostic, NodeError, error, warning
+from converters.formats.artifacts import GENAI_CONFIG
 from converters.formats.model_config import start_token
-from converters.formats.tokenizer import TOKENIZER, stop_tokens, tokenizer_files
+from converters.formats.tokenizer import TOKENIZER, reading, settings_in, stop_tokens, tokenizer_files
 from converters.importers.decoder import Decoder, import_decoder
 from converters.importers.decoder_inputs import SOURCE_INPUTS, DecoderInputs, decoder_inputs, not_a_decoder
 from converters.importers.encoder_decoder import front_end_in
@@ -100,10 +102,21 @@ def decoder_passes(decoder: Decoder) -> list[Pass]:
     ]
 
 
+def _add_search_settings(original: Path, recorder: Recorder) -> None:
+    """Carries the model's defaults for sampling over into the genai_config.json that a target has written."""
+    config, theirs = settings_in(recorder.out / GENAI_CONFIG), settings_in(original)
+    with reading(original.name):
+        config["search"] = {**theirs.get("search", {}), **config["search"]}
+    recorder.write_texts({GENAI_CONFIG: json.dumps(config, indent=1)})
+    recorder.write_manifest()
+
+
 def copy_tokenizer(folder: Path, recorder: Recorder) -> None:
-    written = {artifact.name for artifact in recorder.report.artifacts}  # A target may have its own genai_config.json.
-    recorder.copy_files(files := [path for path in tokenizer_files(folder) if path.name not in written])
-    if TOKENIZER not in (path.name for path in files):
+    files = {path.name: path for path in tokenizer_files(folder)}
+    if GENAI_CONFIG in files and (recorder.out / GENAI_CONFIG).exists():
+        _add_search_settings(files.pop(GENAI_CONFIG), recorder)
+    recorder.copy_files(list(files.values()))
+    if TOKENIZER not in files:
         message = f"There is no {TOKENIZER} beside the model, so the bundle takes token ids and no text."
         hint = "Put it there, with tokenizer_config.json. For an upload, send the whole folder as a zip or a tar."
         recorder.diagnostics.append(warning(Code.NO_TOKENIZER, message, hint))

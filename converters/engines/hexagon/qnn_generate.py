@@ -92,6 +92,8 @@ def main() -> None:
     provider = {"htp_arch": qnn["arch"].removeprefix("v"), "soc_model": str(qnn["soc_model"])}
     model = Model(qnn["calls"], lambda step: open_step(arguments.folder, step, provider, arguments.emulate))
     if encoder := language["encoder"]:  # `run` pads each input with zeros, to the size that the graph takes.
+        if arguments.source is None:
+            parser.error("this model has an encoder, so it needs --source")
         source = arguments.source.astype(np.int32 if encoder["kind"] == "tokens" else np.float32)
         model.run("encode", {"source": source, "source_length": np.array(len(source), np.int32)})
     tokens, position = list(arguments.ids), 0

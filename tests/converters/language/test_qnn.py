@@ -51,7 +51,7 @@ def operators_in(path):
 def chat(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     model = decoder(folder, window=7, softcap=4.0, layers=1)
-    (folder / "genai_config.json").write_text('{"model": {"eos_token_id": 100}}')
+    (folder / "genai_config.json").write_text('{"model": {"eos_token_id": 100}, "search": {"top_k": 7}}')
     assert_verified(report := convert(model, folder / "out"))
     return model, folder / "out", report
 
@@ -68,6 +68,7 @@ def test_weights_stay_packed_and_the_htp_returns_only_new_keys_and_values(chat):
     ]
     assert sorted(returned) == [[1, 1, 101], [1, 2, 1, 16], [1, 2, 1, 16]]
     assert [path.name for path in out.glob("*.bin")] == [report.qnn.context]
+    assert json.loads((out / "genai_config.json").read_text())["search"]["top_k"] == 7
     assert report.cost.dram_bytes == report.qnn.calls[1].dram_bytes > 0
     assert 0 < report.verification.kl.artifact < 1e-3
     assert 0 < report.verification.decoded_tokens < 5  # The time that it was given allows no more.
