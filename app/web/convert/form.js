@@ -97,7 +97,7 @@ export function Form({ query, targets, samples }) {
     <div class="submit">
       <button class="primary" aria-busy=${convert.isBusy}>Convert</button>
       <span class="faint">${chosen.length > 0 && `for ${chosen.join(", ")}`}</span>
-      ${model && !hasFailed && inspection.data?.status !== "ready" && html`<span class="faint">Inspecting the model with these options…</span>`}
+      ${model && !hasFailed && inspection.data?.status !== "ready" && html`<span class="faint">Inspecting…</span>`}
     </div>`;
 
   return html`

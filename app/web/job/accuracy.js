@@ -24,7 +24,7 @@ function Sample({ job, sample }) {
     <figure>
       ${sample.picture && html`<${Picture} path=${`v1/jobs/${job.id}/artifacts/${sample.picture}`} name=${sample.name} />`}
       <figcaption>
-        <div class="faint">${sample.name}${sample.snr_db != null && `, ${sample.snr_db.toFixed(1)} dB`}</div>
+        <div class="faint">${sample.name}${sample.snr_db != null && `, ${sample.snr_db.toFixed(1)}\u00a0dB`}</div>
         ${sample.label != null && html`<div>Label: ${sample.label}</div>`}
         ${sample.source_class != null && html`<div>${differs ? "Source" : "Both"}: ${sample.source_class}</div>`}
         ${differs && html`<div class="warn differs">Artifact: ${sample.artifact_class}</div>`}

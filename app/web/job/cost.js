@@ -27,7 +27,7 @@ export function Cost({ cost, nodes, query, showNode }) {
   const memories = Object.entries({ SRAM: cost.sram_bytes, DRAM: cost.dram_bytes, flash: cost.flash_bytes });
   const used = memories.filter(([, size]) => size).map(([name, size]) => `, ${bytes(size)} of ${name}`);
   return html`
-    <p><strong>${compact(cost.value)} ${cost.unit}</strong>${used}</p>
+    <p><strong>${cost.unit === "bytes" ? bytes(cost.value) : `${compact(cost.value)} ${cost.unit}`}</strong>${used}</p>
     <p class="faint">From ${cost.source}. This is not a time on a device.</p>
     ${cost.nodes.length > 0 && html`<${Ranking} cost=${cost} nodes=${nodes} showsAll=${query.cost === "all"} showNode=${showNode} />`}`;
 }

@@ -61,8 +61,7 @@ const IN_TOLERANCES = {
   limit: 1,
 };
 
-export function ErrorPlot({ report: { layers, language, first_wrong: wrong, quantization }, showNode }) {
-  if (language) return html`<p class="faint">To see it, convert with the option per_layer and without llm.</p>`;
+export function ErrorPlot({ report: { layers, first_wrong: wrong, quantization }, showNode }) {
   if (!layers.length) return html`<p class="faint">Convert with the option per_layer to see it.</p>`;
   if (layers.every((layer) => layer.max_abs_error === 0)) return html`<p class="faint">Every layer equals the ${quantization ? "quantized model" : "source"}'s on the sample that was measured.</p>`;
   // A quantized layer has no tolerance, so one of them puts the whole plot in decibels.

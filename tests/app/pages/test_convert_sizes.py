@@ -150,4 +150,16 @@ def test_a_language_model_for_qnn_shows_its_kl_divergence(page, server, tmp_path
     expect_heading(page, "Converted and verified")
     shown = page.get_by_role("status").locator("p", has_text="KL divergence").inner_text()
     assert float(shown.partition(": ")[2].partition(",")[0]) == pytest.approx(kl["artifact"], rel=0.01)
+    expect(region(page, "Cost").locator("strong")).to_contain_text("kB")
+    button(page, "head").first.click()
+    expect(region(page, "Graph").get_by_role("status")).to_contain_text("on the HTP")
     look(page, "job-llm")
+
+
+@pytest.mark.extended
+def test_a_language_models_job_plots_its_layers(page, server, tmp_path):
+    job = server.convert(decoder(tmp_path / "export", layers=1), "stablehlo", llm=True, per_layer=True)
+    page.goto(f"{server.url}/#/jobs/{job['id']}")
+    expect(region(page, "Error by layer").locator("rect")).to_have_count(len(job["report"]["layers"]))
+    assert job["report"]["layers"]
+    look(page, "job-llm-layers")

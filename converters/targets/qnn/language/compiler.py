@@ -111,6 +111,18 @@ def _for_host(graph: Graph, context: PassContext, weights: WeightFile) -> onnx.M
     return write_model(graph, weights)
 
 
+def _code(calls: Sequence[_Call], for_htp: Module) -> list[tuple[str, list[str]]]:
+    """Lists each op with where it runs, and with its source nodes."""
+    on_host = [graph for call in calls for number, graph in call.parts.items() if number in (BEFORE, AFTER)]
+    return [
+        (f"{op.prim.name} on the {place}", [origin.node for origin in op.origins])
+        for place, graphs in (("HTP", for_htp.entries.values()), ("host", on_host))
+        for graph in graphs
+        for op in graph.all_ops
+        if not op.is_constant
+    ]
+
+
 class QnnLanguageCompiler(QnnCompiler):
     def stages(self, imported: Graph) -> list[PassGroup]:
         """The entry points stay whole, since the manifest describes them. Their parts are legalized in `emit`."""
@@ -152,6 +164,7 @@ class QnnLanguageCompiler(QnnCompiler):
                 for name, native in natives.items():
                     onnx.save(write_native(native, weights), folder / qnn_names(name)[0])
                 self._write_host_parts(calls, folder, recorder)
+                recorder.code = _code(calls, for_htp)
             recorder.stop_on_errors()
             with recorder.stage("compile"):
                 chips = self.options.chips if recorder.is_delivered else self.options.chips[:1]
