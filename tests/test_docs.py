@@ -70,7 +70,7 @@ def test_every_code_option_and_setting_is_documented():
 
 def test_links_lead_somewhere():
     pages = PAGES | {path: path.read_text() for path in (ROOT / "benchmarks/README.md", ROOT / "CHANGELOG.md")}
-    links = [(path, *link) for path, text in pages.items() for link in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", text)]
+    links = [(path, *link) for path, text in pages.items() for link in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text)]
 
     def leads_somewhere(page, file, anchor):
         target = page.parent / file if file else page

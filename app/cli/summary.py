@@ -78,7 +78,7 @@ def _cost(cost: Cost) -> list[tuple[str, str]]:
     if used := [f"{size:,} bytes of {name}" for name, size in memories.items() if size]:
         rows.append(("memory:", ", ".join(used)))
     for node in cost.nodes[:_WORST_LAYERS] if cost.value else ():
-        rows.append(("dear node:", f'{node.op} "{node.node}", {node.value:,} ({node.value / cost.value:.0%})'.lstrip()))
+        rows.append(("costly:", f'{node.op} "{node.node}", {node.value:,} ({node.value / cost.value:.0%})'.lstrip()))
     return rows
 
 

@@ -23,10 +23,10 @@ def python_with(packages: list[str], subject: str) -> str:
         if subprocess.run(command, cwd=_HERE, capture_output=True, check=False).returncode == 0:
             return python
     names = f"{', '.join(packages[:-1])} and {packages[-1]}"
-    message = f"{subject} needs the packages {names}, and {chosen or 'the Python on the PATH'} lacks one."
-    hint = (
-        f"Run `pip install {' '.join(packages[1:])}` in PyTorch's environment. Activate that, or set {PYTHON_VARIABLE}."
-    )
+    lack = f"{chosen} does not have them all" if chosen else "no Python on the PATH has them all"
+    message = f"{subject} needs the packages {names}, and {lack}."
+    install = f"pip install {' '.join(packages)}"
+    hint = f"Run `{install}` in another environment than Lowerdeck's, and set {PYTHON_VARIABLE} to its Python."
     raise ConversionError(error(Code.MISSING_EXTRA, message, hint))
 
 

@@ -54,7 +54,7 @@ def test_it_prints_the_cost_and_the_dearest_nodes(tmp_path, where):
     done = lowerdeck("convert", model, "--target", "stablehlo", "--out", tmp_path / "out", "--no-verify", *where)
     total, *nodes = (line.strip() for line in done.stdout.splitlines()[1:4])
     assert total.startswith("cost: 24,000 multiply-adds, from Lowerdeck's own count")
-    assert nodes == ['dear node: MatMul "down", 18,000 (75%)', 'dear node: MatMul "up", 6,000 (25%)']
+    assert nodes == ['costly: MatMul "down", 18,000 (75%)', 'costly: MatMul "up", 6,000 (25%)']
 
 
 @on_one_side

@@ -151,7 +151,7 @@ def test_a_models_own_code_is_never_run(checkpoint, tmp_path):
 def test_without_transformers_it_says_what_to_install(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("LOWERDECK_TORCH_PYTHON", sys.executable)
     done = convert(checkpoint, tmp_path / "out", "--option", "context_length=64")
-    assert (done.returncode, "pip install transformers onnx" in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, "pip install torch transformers onnx" in done.stderr) == (1, True), done.stderr
 
 
 def test_a_mistyped_path_is_no_name_on_the_hub(checkpoint, monkeypatch):

@@ -94,7 +94,7 @@ def test_a_bad_export_stops_there(name, status, code, words, folder, tmp_path):
 
 def test_without_pytorch_it_says_what_to_install(folder, tmp_path):
     (found,) = convert(folder / "classifier.pt2", tmp_path, python=sys.executable)[1]["diagnostics"]
-    assert (found["code"], "pip install onnxscript" in found["hint"]) == ("missing_extra", True)
+    assert (found["code"], "pip install torch onnxscript" in found["hint"]) == ("missing_extra", True)
 
 
 def test_the_service_never_loads_one(folder, server):
