@@ -4,11 +4,13 @@ RUN apt-get update && apt-get install -y --no-install-recommends make
 
 WORKDIR /opt/lowerdeck
 COPY . .
-RUN PIP_NO_CACHE_DIR=1 make install && rm -rf /var/lib/apt/lists/*
+# `make install` only warns if apt can't install the engines, but an image must have them.
+RUN PIP_NO_CACHE_DIR=1 make install && command -v qemu-hexagon && rm -rf /var/lib/apt/lists/*
 
 RUN useradd --system --create-home --uid 10001 lowerdeck && install -d -o lowerdeck /data
 USER lowerdeck
-ENV PATH=/opt/lowerdeck/.venv/bin:$PATH LOWERDECK_DATA_DIR=/data
+# The compilers' cache is on the volume, or each new container would build zig's runtime again for each key.
+ENV PATH=/opt/lowerdeck/.venv/bin:$PATH LOWERDECK_DATA_DIR=/data XDG_CACHE_HOME=/data/cache
 VOLUME /data
 EXPOSE 8000
 
