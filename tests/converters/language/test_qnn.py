@@ -70,7 +70,7 @@ def test_weights_stay_packed_and_the_htp_returns_only_new_keys_and_values(chat):
     assert [path.name for path in out.glob("*.bin")] == [report.qnn.context]
     assert json.loads((out / "genai_config.json").read_text())["search"]["top_k"] == 7
     assert report.cost.dram_bytes == report.qnn.calls[1].dram_bytes > 0
-    assert 0 < report.verification.kl.artifact < 1e-3
+    assert report.verification.kl.artifact < 1e-4 and report.verification.kl.tokens > 3
     assert 0 < report.verification.decoded_tokens < 5  # The time that it was given allows no more.
 
 
