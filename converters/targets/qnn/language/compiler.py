@@ -27,7 +27,6 @@ from converters.formats.artifacts import (
     qnn_names,
 )
 from converters.ir import Graph, Module, Origin, Value, ops
-from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16
 from converters.manifest import Manifest, QnnBinary, QnnCall, QnnGraph, QnnNeeds, QnnStep
 from converters.manifest.language import DECODE, ENCODE, PREFILL, LanguageModel
@@ -42,10 +41,10 @@ from converters.targets.qnn.binaries import INSTALL, chips_that_load
 from converters.targets.qnn.compiler import QnnCompiler
 from converters.targets.qnn.context import build_context, origins_in
 from converters.targets.qnn.estimates import record_schedule
-from converters.targets.qnn.halves import behind_barrier
 from converters.targets.qnn.language import genai
 from converters.targets.qnn.language.caches import with_explicit_state
 from converters.targets.qnn.language.parts import AFTER, BEFORE, Placement, split
+from converters.targets.qnn.language.precision import refine_kernels
 from converters.targets.qnn.native import in_qnn_form
 from converters.targets.recorder import Recorder
 
@@ -90,18 +89,6 @@ def _cache_writes(module: Module) -> dict[str, Value | None]:
     return {name: written[name] if written[name].prim is ops.write_cache else None for name in module.state}
 
 
-def _unfuse_activations(graph: Graph) -> Graph:
-    """Keeps the HTP from fusing a sigmoid or a GELU into the product before it, where its table is 20 dB coarser.
-
-    Fused, the gates of SmolLM2 caused most of the error in its logits.
-    """
-
-    def unfuse(op: Value, new: Mapping[Value, Value]) -> Value | None:
-        return op.with_operands(behind_barrier(new[op.operands[0]])) if op.prim in (ops.sigmoid, ops.gelu) else None
-
-    return rewrite_graph(graph, unfuse)
-
-
 def _for_host(graph: Graph, context: PassContext, weights: WeightFile) -> onnx.ModelProto:
     legality = replace(
         HOST_LEGALITY, why_illegal=lambda op: None if op.prim is onnx_node else HOST_LEGALITY.why_illegal(op)
@@ -129,7 +116,7 @@ class QnnLanguageCompiler(QnnCompiler):
         return []
 
     def legalizing_passes(self) -> list[Pass]:
-        return [*super().legalizing_passes(), rewriting(_unfuse_activations)]
+        return [*super().legalizing_passes(), rewriting(refine_kernels)]
 
     def _parts(self, module: Module, recorder: Recorder) -> tuple[list[_Call], Module]:
         """Returns the calls, and the legal graphs of their parts for the HTP, by name."""
