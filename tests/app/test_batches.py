@@ -37,7 +37,7 @@ def test_models_times_targets_times_option_sets(server, example, refused_model):
     for job in server.get("/v1/jobs", batch_id=events[0]["id"])["jobs"]:
         earlier = jobs[job["folder"]]
         assert ((job["id"] == earlier["id"]), job["cached"]) == (earlier["status"] == "succeeded", False)
-        assert server.job(earlier["id"]) == earlier
+        assert server.job(earlier["id"]) == earlier | {"superseded": earlier["status"] == "failed"}
     assert server.http.delete(url).status_code == 204
     assert_problem(server.http.get(url), 404, "batch_not_found")
     assert {server.http.get(f"/v1/jobs/{job['id']}").status_code for job in jobs.values()} == {404}

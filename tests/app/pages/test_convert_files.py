@@ -40,6 +40,7 @@ def test_samples_and_weights_join_the_model_and_another_model_inherits_nothing(p
     assert job["report"]["inputs"][0]["shape"] == [3, 3, 8, 8]
 
     page.go_back()
+    expect(field(page, "tolerance")).to_have_value("0.01")
     drop(page, tmp_path / "m.onnx.data")
     expect(page.get_by_role("alert")).to_contain_text("Drop it together with the model")
     expect(field(page, "tolerance")).to_have_value("0.01")
