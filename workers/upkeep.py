@@ -73,7 +73,8 @@ class Upkeep:
         if waiting and len(runner.running) < settings.workers and runner.storage_works():
             wake_workers(self._celery, waiting)
         # No lease could be renewed during a database outage, so live workers first get time to renew theirs.
-        if time.monotonic() - self._database_away_at > settings.lease_seconds:
+        # The outage may have lasted until just before this sweep, a sweep's interval after it was last seen.
+        if time.monotonic() - self._database_away_at > settings.lease_seconds + _SWEEP_SECONDS:
             recover_abandoned_jobs(settings, self._store)
 
     def _clean(self) -> None:
