@@ -111,14 +111,16 @@ def print_schedule(report, out):
 
 
 def qnn(folder, _):
-    options = {"llm": True, "quantize": "w4", "emulation_seconds": 1000, **QNN}
+    options = {"llm": True, "quantize": "w4", "context_length": 1024, **QNN}
     print_schedule(
         converters.convert(folder / "smollm2_float/model.onnx", "hexagon", folder / "out", **options), folder / "out"
     )
 
 
 def qnn_large(folder, _):
-    report = converters.convert(large_model(folder), "hexagon", folder / "out", llm=True, verify=False, **QNN)
+    report = converters.convert(
+        large_model(folder), "hexagon", folder / "out", llm=True, verify=False, context_length=512, **QNN
+    )
     print_schedule(report, folder / "out")
 
 
