@@ -16,7 +16,7 @@ def refine_kernels(graph: Graph) -> Graph:
 
     A sigmoid or a GELU that is fused into the product before it has a table that is 20 dB coarser, so a barrier goes
     between. The HTP's softmax is 10 dB coarser than its parts, so it is written out, except in an encoder, where the
-    scores are many and their errors average out.
+    scores are so many that it would be dear.
     """
     is_decoder = any(name.startswith(PAST) for name in graph.inputs)
 
