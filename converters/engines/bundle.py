@@ -60,6 +60,27 @@ def with_seed(inputs: Mapping[str, Array], name: str | None) -> Mapping[str, Arr
     return {**inputs, name: np.reshape(inputs.get(name, 0), -1)} if name else inputs
 
 
+def call_selected_entry(
+    manifest: Manifest,
+    inputs: Tensors,
+    outputs: Sequence[TensorType],
+    call: Callable[[str, Arrays, Sequence[str]], Tensors],
+) -> Tensors:
+    """Serves an engine whose entry points take and return only their own tensors. The last input selects one.
+
+    `call` gets that entry point's name, its inputs, and the names of its outputs.
+    """
+    given = dict(zip((info.name for info in manifest.inputs), inputs, strict=True))
+    number = inputs[-1] if len(manifest.entries) > 1 else 0
+    name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == number)
+    own = {key: start_of(given[key], shape) for key, shape in entry.inputs.items()}
+    pairs = zip(manifest.outputs, outputs, strict=True)
+    results = {info.name: np.zeros(type.static_shape, type.dtype) for info, type in pairs}
+    for key, x in zip(entry.outputs, call(name, own, entry.outputs), strict=True):
+        start_of(results[key], x.shape)[...] = x
+    return list(results.values())
+
+
 class EntryCall(NamedTuple):
     """One call of an entry point. The inputs have the source's names, types and true shapes."""
 

@@ -27,6 +27,7 @@ from converters.ir.types import I32, I64, converted
 CURVE_ERRORS = {"sigmoid": 7e-4, "tanh": 4e-5, "gelu": 2e-3, "sin": 3e-4, "cos": 3e-4}
 FUSED_CURVE_ERRORS = CURVE_ERRORS | {"sigmoid": 4e-3, "tanh": 7e-3, "gelu": 4e-3}
 
+COMPILED_ANEW = "on the graphs compiled anew, since it can't load shared weights"
 _CLIPPED_SHARE = 1 - 0x7F7F / 0x7FFF  # A product reads a 16-bit second operand as two signed bytes.
 
 
@@ -206,7 +207,7 @@ class RecompilingEngine(QnnEngine):
         return self.model, QNN_WEIGHTS
 
     def describe(self) -> str:
-        return f"{super().describe()}, on the graphs compiled anew, since it can't load shared weights"
+        return f"{super().describe()}, {COMPILED_ANEW}"
 
     def _opening(self) -> tuple[str, dict[str, str], dict[str, str]]:
         return self.model, compiler_options(self.arch, self.soc_model, self.vtcm_mb), {}

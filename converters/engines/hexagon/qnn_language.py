@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from converters.engines.bundle import start_of
+from converters.engines.bundle import call_selected_entry
 from converters.engines.engine import Engine, HalfPrecision, Run, Tensors
-from converters.engines.hexagon.qnn import compiler_options, describe_emulation
+from converters.engines.hexagon.qnn import COMPILED_ANEW, compiler_options, describe_emulation
 from converters.engines.hexagon.qnn_generate import Model, open_step
 from converters.engines.isolation import engine_process
 from converters.engines.reference import Arrays
@@ -51,7 +49,7 @@ class QnnLanguageEngine(Engine):
         return max(int(self.most_seconds / max(self.manifest.emulation_estimate_seconds or 0, 1e-3)), tiers)
 
     def describe(self) -> str:
-        return f"{describe_emulation()}, on the graphs compiled anew, since it can't load shared weights"
+        return f"{describe_emulation()}, {COMPILED_ANEW}"
 
     def run(self, samples: Sequence[Tensors], outputs: Sequence[TensorType]) -> Run:
         with self.session(outputs) as call:
@@ -71,14 +69,10 @@ class QnnLanguageEngine(Engine):
         self.describe()
         calls, provider = manifest.qnn.model_dump()["calls"], compiler_options(self.arch, self.soc_model, self.vtcm_mb)
 
-        def call(inputs: Tensors) -> Tensors:
-            given = dict(zip((info.name for info in manifest.inputs), inputs, strict=True))
-            name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == inputs[-1])
-            own = {key: start_of(given[key], shape) for key, shape in entry.inputs.items()}
-            results = dict(zip(entry.outputs, remote(_call, name, own, entry.outputs, turns[name]), strict=True))
-            turns[name] += takes_turns
-            pairs = zip(manifest.outputs, outputs, strict=True)
-            return [np.resize(results.get(info.name, 0), type.static_shape).astype(type.dtype) for info, type in pairs]
+        def call(entry: str, inputs: Arrays, names: Sequence[str]) -> Tensors:
+            results = remote(_call, entry, inputs, names, turns[entry])
+            turns[entry] += takes_turns
+            return results
 
         with kept_open(engine_process, _loaded, self.folder.absolute(), calls, provider) as remote:
-            yield call
+            yield lambda inputs: call_selected_entry(manifest, inputs, outputs, call)

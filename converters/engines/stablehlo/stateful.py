@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.engines.bundle import start_of
+from converters.engines.bundle import call_selected_entry
 from converters.engines.engine import Run, Tensors
 from converters.engines.isolation import engine_process
-from converters.engines.sessions import Remote, kept_open
+from converters.engines.reference import Arrays
+from converters.engines.sessions import kept_open
 from converters.engines.stablehlo.engine import StablehloEngine
 from converters.engines.stablehlo.module import opened
 from converters.engines.stablehlo.xla import compiled, on_device
@@ -36,19 +37,9 @@ class StatefulEngine(StablehloEngine):
         with kept_open(
             engine_process, _loaded, self.folder, bool(self.manifest.state or self.manifest.language)
         ) as remote:
-            yield lambda inputs: self._call(remote, inputs, outputs)
-
-    def _call(self, remote: "Remote[_Model]", inputs: Tensors, outputs: Sequence[TensorType]) -> Tensors:
-        """Calls the entry point that the last input selects. Its function takes and returns only its own tensors."""
-        manifest, given = self.manifest, dict(zip((x.name for x in self.manifest.inputs), inputs, strict=True))
-        number = inputs[-1] if len(manifest.entries) > 1 else 0
-        name, entry = next(pair for pair in manifest.entries.items() if pair[1].number == number)
-        own = [start_of(given[key], shape) for key, shape in entry.inputs.items()]
-        pairs = zip(manifest.outputs, outputs, strict=True)
-        results = {info.name: np.zeros(type.static_shape, type.dtype) for info, type in pairs}
-        for key, x in zip(entry.outputs, remote(_Model.call, name, own, len(entry.outputs)), strict=True):
-            start_of(results[key], x.shape)[...] = x
-        return list(results.values())
+            yield lambda inputs: call_selected_entry(
+                self.manifest, inputs, outputs, lambda entry, own, names: remote(_Model.call, entry, own, names)
+            )
 
 
 def _as_main(portable: bytes, name: str) -> bytes:
@@ -73,10 +64,10 @@ class _Model:
         mapped = (np.memmap(folder / WEIGHTS, x["dtype"], "r", x["offset"], tuple(x["shape"])) for x in places)
         self._weights, self._state = on_device(mapped), self._function(RESET).execute([]) if has_state else []
 
-    def call(self, entry: str, inputs: Tensors, output_count: int) -> list[Array]:
-        results = self._function(entry).execute([*self._weights, *on_device(inputs), *self._state])
-        self._state = results[output_count:]
-        return list(map(np.asarray, results[:output_count]))
+    def call(self, entry: str, inputs: Arrays, outputs: Sequence[str]) -> list[Array]:
+        results = self._function(entry).execute([*self._weights, *on_device(inputs.values()), *self._state])
+        self._state = results[len(outputs) :]
+        return list(map(np.asarray, results[: len(outputs)]))
 
 
 def _loaded(folder: Path, has_state: bool) -> AbstractContextManager[_Model]:

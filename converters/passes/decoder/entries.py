@@ -113,7 +113,7 @@ def _entry(
             given = graph.inputs[roles.embeddings]
             inputs[EMBEDDINGS] = parameter(TensorType(F32, (rows, given.shape[-1])))
             pad.padded[given] = inputs[EMBEDDINGS].reshape((1, rows, -1)).astype(given.dtype)
-        for name in roles.recurrent.keys() & state:  # So a new sequence needs no reset.
+        for name in roles.recurrent:  # So a new sequence needs no reset.
             pad.padded[graph.inputs[name]] = ops.select(inputs[POSITION] > 0, graph.inputs[name], 0)
         hidden, last = _last_mixed(graph.outputs[logits], lengths), pad.extent(lengths.tokens - 1)
         head = padder(pad.extent(lengths.past) + last, one, 1)
