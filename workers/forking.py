@@ -20,7 +20,6 @@ from pathlib import Path
 
 _ALWAYS = ["workers.child", "converters.importers.onnx.source"]
 _VERIFYING = [
-    "workers.confinement",
     "converters.verify.checker",
     "converters.verify.sample_scenario",
     "converters.explain.first_wrong",
@@ -40,8 +39,10 @@ def _load(targets: list[str], with_engines: bool) -> None:
     modules = [*_ALWAYS, *(TARGETS[name].compiler_class.partition(":")[0] for name in targets if name in TARGETS)]
     if with_engines:
         from converters.engines.stablehlo.xla import start_jax
+        from workers.confinement.files import landlock_abi
 
         start_jax()
+        landlock_abi()  # The first call starts `ldconfig` to find libc, which no job should do before it is confined.
         modules += [*_VERIFYING, *(module for name in targets for module in _ENGINES.get(name, ()))]
     for module in modules:
         with suppress(Exception):  # The job that needs the module reports the error.

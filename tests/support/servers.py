@@ -111,9 +111,14 @@ class Process:
         return until(find)
 
     def job_processes(self):
-        """Waits until the one running job has reached its engine, and returns its processes."""
-        keeper = self.descendant("lowerdeck-keep")
-        return until(lambda: len(tree := keeper.children(recursive=True)) > 1 and tree)
+        """Waits until the one running job has forked its engines, and returns its processes, the job's own first."""
+
+        def find():
+            with suppress(psutil.Error):  # The keeper may be that of a job which has just ended.
+                tree = list(filter(is_alive, self.descendant("lowerdeck-keep").children(recursive=True)))
+                return len(tree) > 1 and tree
+
+        return until(find)
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

@@ -115,7 +115,7 @@ def jobs_have_own_seccomp_filters(server, slow_model):
         return next(x for x in Path(f"/proc/{pid}/status").read_text().splitlines() if x.startswith("Seccomp_filters"))
 
     job_id = server.submit(slow_model, "tosa")
-    (answer,) = {filters(x.pid) != filters(server.process.pid) for x in server.job_processes()}
+    answer = filters(server.job_processes()[0].pid) != filters(server.process.pid)  # All others inherit from it.
     server.http.delete(f"/v1/jobs/{job_id}")
     return answer
 
