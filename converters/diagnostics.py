@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 
 class Code(StrEnum):
-    """Stable diagnostic codes. docs/diagnostics.md explains each."""
+    """Stable diagnostic codes. docs/debugging.md explains each."""
 
     UNKNOWN_TARGET = "unknown_target"
     UNKNOWN_OPTION = "unknown_option"

@@ -1,4 +1,18 @@
-"""Decides when two results count as the same. docs/verification.md gives the reasons for the numbers."""
+"""Decides when two results count as the same.
+
+The default tolerances have these reasons:
+
+- float32: it is that of ONNX's own tests. Another order of summation stays far below it, and a swapped operator goes
+  far above.
+- float16: about 20 units in the last place, since ONNX Runtime computes most ops in float32, while artifacts round
+  after each.
+- bfloat16: about 3 units, since both sides compute in float32, and may round an output or a cast apart.
+- float64: ONNX attributes are float32, and `erf` is a formula of that accuracy.
+- Sums in float16: a result carries about ten units of the tensor's large values, however small it is itself.
+
+In a quantized network, differences of one step cascade: ONNX Runtime's own integer kernels and its float simulation
+agree to only about 38 dB on int8 ResNet-18. So the noise that `perturbation` measures widens the bounds.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

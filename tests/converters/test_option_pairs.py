@@ -1,4 +1,4 @@
-"""Every pair of options, sources and targets verifies, or is refused as docs/options.md says.
+"""Every pair of options, sources and targets verifies, or is refused as docs/usage.md says.
 
 The options come from the targets' schemas, so a new one is tested as soon as it exists.
 """
@@ -58,13 +58,13 @@ def settings_in(text):
     found = []
     for name, _, value in (word.partition("=") for word in re.findall("`(.*?)`", text)):
         found += (matching := [x for x in SETTINGS if x[0] == name and value in ("", x[1])])
-        assert matching, f"docs/options.md names {name}={value}, which no target has."
+        assert matching, f"docs/usage.md names {name}={value}, which no target has."
     return found
 
 
 def documented_refusals():
     """Returns the sets of settings that are refused together, and each setting with those of which it needs one."""
-    page = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/usage.md").read_text()
     together, needing = [], []
     for subject, word, others in re.findall(r"^\| (`.*?) \| (with|without) (.*?) \|", page, re.MULTILINE):
         if word == "with":

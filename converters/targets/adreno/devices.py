@@ -1,4 +1,18 @@
-"""The limits of each Adreno series. docs/adreno.md names the source of each figure."""
+"""The limits of each Adreno series.
+
+The host checks the image, allocation and work-group limits on the real device, so a wrong figure is an error and not
+a wrong result. A figure that is known for one series is assumed for the others. They come from:
+
+- images and work-groups: the driver's figures for an Adreno 643 in https://github.com/ggml-org/whisper.cpp/issues/3935,
+  and for an 830 in https://github.com/ggml-org/llama.cpp/pull/17370;
+- images and kernel arguments: `clinfo` on Qualcomm's driver, in https://github.com/BOINC/boinc/issues/3613;
+- the largest allocation: the driver's figure for an 830, in llama.cpp's docs/backend/OPENCL.md;
+- local memory, waves and cores (`num_ccu`): Mesa's src/freedreno/common/freedreno_devices.py. The 608 to 613 have 16 KB
+  of local memory, and those from the 725 up have 32 KB. The 8xx has no double-size waves.
+
+The kernels also avoid two reported faults of Qualcomm's compilers: https://github.com/qualcomm/GenieX/issues/1250 in
+c/scalar.cl, and https://github.com/ggml-org/llama.cpp/issues/26476 in c/tiles.cl.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,7 @@
-"""Writes each chip's graphs as ONNX, and has them compiled into that chip's context binary."""
+"""Writes each chip's graphs as ONNX, and has them compiled into that chip's context binary.
+
+QNN can also put several chips into one binary, but its emulation can't load that, so it could not be verified.
+"""
 
 import shutil
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,11 @@
-"""A stand-in for FastRPC's transport and the DSP's firmware: real host code reaches a real skeleton under QEMU."""
+"""A stand-in for FastRPC's transport and the DSP's firmware: real host code reaches a real skeleton under QEMU.
+
+It implements libcdsprpc.so, and the firmware's threads and power votes. Its threads take turns, and it has no caches.
+It follows remote.h and mod_table.c of https://github.com/qualcomm/fastrpc. With a few more C functions exported, it
+runs that repository's `calculator` and `multithreading` examples, from their Arm libraries to their v68 skeletons. That
+repository's `hap_example` sets the bus clock's vote at the same offsets as our skeleton. The firmware's other struct
+layouts follow open-source programs that use them.
+"""
 
 import shlex
 import subprocess
