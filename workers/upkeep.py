@@ -78,10 +78,14 @@ class Upkeep:
             recover_abandoned_jobs(settings, self._store)
 
     def _clean(self) -> None:
+        """Removes the files after each step, so that a full disk has room again early."""
+        days, total = self._settings.retention_days, 0
         with reserve_released(self._settings.data_dir):
-            if days := self._settings.retention_days:
-                while deleted := delete_some_older_than(self._store.database, now() - timedelta(days=days)):
-                    logger.info("Retention deleted %d jobs, batches and uploads", deleted)
-            while self._store.blobs.collect() and not self._runner.draining.is_set():
-                pass
+            while not self._runner.draining.is_set():
+                deleted = delete_some_older_than(self._store.database, now() - timedelta(days=days)) if days else 0
+                total += deleted
+                if not (self._store.blobs.collect() or deleted):
+                    break
+        if total:
+            logger.info("Retention deleted %d jobs, batches and uploads", total)
         self._store.blobs.backend.tidy((now() - LONGEST_WRITE).timestamp())

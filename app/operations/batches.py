@@ -133,10 +133,7 @@ def retry(caller: Caller, batch_id: str, cancelled: bool) -> schemas.Batch:
 
 def delete(caller: Caller, batch_id: str) -> None:
     batch = find(caller, batch_id)
-    with uploads.freeing_space(caller) as is_nearly_full:
-        if is_nearly_full:  # The log of one transaction for all jobs could outgrow the reserve.
-            for job in caller.store.batches.jobs(batch.id):
-                caller.store.jobs.delete(job.id)
+    with uploads.freeing_space(caller):
         caller.store.batches.delete(batch.id)
 
 

@@ -53,10 +53,10 @@ def delete(caller: Caller, kind: UploadKind, digest: str) -> None:
 
 
 @contextmanager
-def freeing_space(caller: Caller) -> Iterator[bool]:
-    """Lets the block delete rows even on a full disk, and then removes their files. Yields whether the disk is full."""
-    with reserve_released(caller.service.settings.data_dir) as is_nearly_full:
-        yield is_nearly_full
+def freeing_space(caller: Caller) -> Iterator[None]:
+    """Lets the block delete rows even on a full disk, and then removes the files that they used."""
+    with reserve_released(caller.service.settings.data_dir):
+        yield
         with suppress(OSError, *UNAVAILABLE):  # The workers' upkeep removes anything that is left.
             forget_references(caller.service.settings, caller.store)
             caller.store.blobs.collect(200)

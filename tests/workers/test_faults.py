@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -254,10 +255,10 @@ def test_a_terminated_command_leaves_no_folder_and_no_process(tmp_path, slow_mod
 
 
 @contextmanager
-def small_disk(folder):
-    """Yields a command prefix that sees a disk of 32 MB at `folder`, and the path of that disk for this process."""
+def small_disk(folder, mb=32):
+    """Yields a command prefix that sees a disk of that size at `folder`, and the path of that disk for this process."""
     folder.mkdir()
-    mounting = ["unshare", "-rm", "sh", "-ec", 'mount -t tmpfs -o size=32m disk "$0"; echo; exec cat', folder]
+    mounting = ["unshare", "-rm", "sh", "-ec", f'mount -t tmpfs -o size={mb}m disk "$0"; echo; exec cat', folder]
     with subprocess.Popen(mounting, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline()
         entering = ["nsenter", f"--target={holder.pid}", "--user", "--mount", "--preserve-credentials"]
@@ -289,14 +290,32 @@ def test_deleting_frees_space_on_a_full_disk(tmp_path, example, restarts):
 
 
 @pytest.mark.extended
-def test_a_batch_whose_rows_exceed_the_reserve_is_deleted_on_a_full_disk(tmp_path, example):
-    with small_disk(data := tmp_path / "data") as (entering, disk), ExitStack() as servers:
+@pytest.mark.parametrize("free_mb", [0, 9])
+def test_a_batch_whose_rows_exceed_the_reserve_is_deleted_on_a_full_disk(tmp_path, example, free_mb):
+    with small_disk(data := tmp_path / "data", 32 + free_mb) as (entering, disk), ExitStack() as servers:
         with Server(data, "--workers", 0, prefix=entering) as api:  # Stopping it removes SQLite's enlarged log.
             batch = api.batch([example], option_sets=[{"dims": {"n" * 50_000: 1}}] * 200).raise_for_status().json()
         api = servers.enter_context(Server(data, "--workers", 0, prefix=entering))
         fill(disk)
+        os.truncate(disk / "filler", (disk / "filler").stat().st_size - (free_mb << 20))
         assert api.http.delete(f"/v1/batches/{batch['id']}").status_code == 204
         assert api.get("/v1/jobs")["jobs"] == []
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("in_a_batch", [False, True])
+def test_retention_deletes_rows_that_exceed_the_reserve_on_a_full_disk(tmp_path, example, in_a_batch):
+    with small_disk(data := tmp_path / "data") as (entering, disk):
+        with Server(data, "--workers", 0, prefix=entering) as api:
+            api.batch([example], option_sets=[{"dims": {"n" * 50_000: 1}}] * 200).raise_for_status()
+        ended = "UPDATE jobs SET status = 'failed', finished_at = created_at"
+        script = f"PRAGMA journal_mode=OFF; {ended}" + ("" if in_a_batch else ", batch_id = NULL")
+        change = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2]).connection.close()"
+        subprocess.run([*entering, sys.executable, "-c", change, data / "jobs.sqlite", script], check=True)
+        fill(disk)
+        with Server(data, prefix=entering, targets="tosa", retention_days=1e-5) as server:
+            until(lambda: "Retention deleted" in server.log)
+            assert [server.get(f"/v1/{kind}")[kind] for kind in ("jobs", "batches", "models")] == [[], [], []]
 
 
 @pytest.mark.extended

@@ -4,18 +4,26 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from sqlalchemy import delete, func, select
-from sqlalchemy.orm import defer
+from sqlalchemy.orm import Session, defer
 
 from converters.manifest import Artifact
 from workers.store.database import Database, Lock
-from workers.store.jobs import delete_jobs, is_id
+from workers.store.jobs import delete_job, delete_jobs, is_id
 from workers.store.paging import Page, PageRequest, named_like, read_page
 from workers.store.tables import Batch, Job, JobArtifact
 
 
+def delete_batch_step(session: Session, batch_id: str, in_bulk: bool) -> int:
+    """Deletes a whole batch, or without `in_bulk` one of its jobs while it has any. Returns the number of rows."""
+    if not in_bulk and (job_id := session.scalar(select(Job.id).filter_by(batch_id=batch_id).limit(1))):
+        return delete_job(session, job_id)
+    jobs = delete_jobs(session, Job.batch_id == batch_id)
+    return jobs + len(session.scalars(delete(Batch).filter_by(id=batch_id).returning(Batch.id)).all())
+
+
 class Batches:
     def __init__(self, database: Database) -> None:
-        self._transaction = database.transaction
+        self._database, self._transaction = database, database.transaction
 
     def get(self, owner: str, batch_id: str) -> Batch | None:
         with self._transaction() as session:
@@ -53,6 +61,7 @@ class Batches:
         return found
 
     def delete(self, batch_id: str) -> None:
-        with self._transaction(Lock.SUBMISSION) as session:
-            delete_jobs(session, Job.batch_id == batch_id)
-            session.execute(delete(Batch).filter_by(id=batch_id))
+        while True:
+            with self._transaction(Lock.SUBMISSION) as session:
+                if not delete_batch_step(session, batch_id, self._database.has_room_for_bulk_deletion()):
+                    return

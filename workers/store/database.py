@@ -1,6 +1,7 @@
 """Opens the database, and brings its schema up to date."""
 
 import fcntl
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -43,6 +44,11 @@ class Database:
             elif lock:
                 session.execute(select(func.pg_advisory_xact_lock(lock.value)))
             yield session
+
+    def has_room_for_bulk_deletion(self) -> bool:
+        """False if the disk might not hold SQLite's log of a large deletion, which can be the database's size."""
+        file = Path(self.engine.url.database or "")
+        return not self._is_sqlite or shutil.disk_usage(file).free > 2 * file.stat().st_size
 
     def insert(self, table: Any) -> sqlite.Insert | postgresql.Insert:
         """Returns the dialect's own INSERT, which supports ON CONFLICT."""

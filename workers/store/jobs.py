@@ -58,6 +58,15 @@ def delete_jobs(session: Session, *conditions: ColumnElement[bool]) -> int:
     return len(uploaded)
 
 
+def delete_job(session: Session, job_id: str) -> int:
+    """Deletes a job. Its batch keeps counting its status, or deleting a failure would make the batch a success."""
+    in_batch = select(Batch, Job.status).join(Job, Job.batch_id == Batch.id)
+    for batch, status in session.execute(in_batch.where(Job.id == job_id, ~Job.superseded).with_for_update()):
+        ending = Status.CANCELLED if status in ACTIVE else status
+        batch.deleted = dict(Counter(batch.deleted) + Counter([ending]))
+    return delete_jobs(session, Job.id == job_id)
+
+
 class Jobs:
     def __init__(self, database: Database) -> None:
         self._transaction = database.transaction
@@ -88,10 +97,5 @@ class Jobs:
             return [Artifact(name=row.name, bytes=row.bytes, sha256=row.sha256) for row in rows]
 
     def delete(self, job_id: str) -> None:
-        """Deletes a job. Its batch keeps counting its status, or deleting a failure would make the batch a success."""
         with self._transaction(Lock.SUBMISSION) as session:
-            in_batch = select(Batch, Job.status).join(Job, Job.batch_id == Batch.id)
-            for batch, status in session.execute(in_batch.where(Job.id == job_id, ~Job.superseded).with_for_update()):
-                ending = Status.CANCELLED if status in ACTIVE else status
-                batch.deleted = dict(Counter(batch.deleted) + Counter([ending]))
-            delete_jobs(session, Job.id == job_id)
+            delete_job(session, job_id)

@@ -11,18 +11,14 @@ _RESERVE_BYTES = 8 << 20  # Twice the size at which SQLite starts its write-ahea
 
 
 @contextmanager
-def reserve_released(data_dir: Path) -> Iterator[bool]:
-    """Yields whether the disk is nearly full. If so, the block has the reserve's space.
-
-    The reserve is refilled afterwards, as far as there is room.
-    """
+def reserve_released(data_dir: Path) -> Iterator[None]:
+    """Frees the reserve for the block if the disk is nearly full, and afterwards refills it as far as there is room."""
     with (path := data_dir / ".reserve").open("ab", buffering=0) as file:
-        is_nearly_full = shutil.disk_usage(data_dir).free < _RESERVE_BYTES
-        if is_nearly_full:
+        if shutil.disk_usage(data_dir).free < _RESERVE_BYTES:
             fcntl.flock(file, fcntl.LOCK_EX)  # Another deletion must not refill it meanwhile.
             file.truncate(0)
         try:
-            yield is_nearly_full
+            yield
         finally:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
