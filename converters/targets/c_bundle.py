@@ -15,7 +15,7 @@ from converters.ir import DType
 from converters.ir.types import F32
 from converters.loops.printer import comment_text, print_program
 from converters.loops.program import Program, Step
-from converters.manifest import KernelInfo
+from converters.manifest import KernelInfo, Manifest
 from converters.targets.compiler import Sample
 from converters.targets.cost import credited_node
 from converters.targets.recorder import Recorder
@@ -37,6 +37,11 @@ def pasted(folder: Path, *names: str) -> str:
         return re.sub(r'#include "(\w+\.h)"\n', lambda match: text_of(match[1]), path.read_text()) + "\n"
 
     return "".join(map(text_of, names))
+
+
+def host_headers(manifest: Manifest) -> list[str]:
+    """Returns the fixed C of the functions that host code has for run-time sizes and for a language model."""
+    return [*["sized_on_host.h"] * bool(manifest.padding), *["language.h"] * bool(manifest.language)]
 
 
 def _entry_constants(program: Program) -> list[str]:

@@ -13,7 +13,7 @@ from converters.manifest import Manifest
 from converters.targets.adreno.devices import Device
 from converters.targets.adreno.memory import Allocation, MemoryTable
 from converters.targets.adreno.opencl import FIXED_CODE, KernelFile, arguments_of, selecting
-from converters.targets.c_bundle import ChecksummedWeights, header_constants, pasted
+from converters.targets.c_bundle import ChecksummedWeights, header_constants, host_headers, pasted
 from converters.targets.c_language import language_declarations, language_lines
 from converters.targets.padding_tables import PaddingTables
 
@@ -79,9 +79,7 @@ def model_source(program: Program, memory: MemoryTable, kernels: KernelFile, dev
             _table("int ARGUMENTS", arguments, "0"),
             _table("int STATE", [str(memory.numbers[buffer]) for buffer in program.state], "0"),
             tables.macros() if tables else "",
-            pasted(
-                FIXED_CODE, "runtime.c", *["sized.c"] if tables else [], *["language.c"] if manifest.language else []
-            ),
+            pasted(FIXED_CODE, "runtime.c", *host_headers(manifest)),
             "static void run_program(run_state *run) {",
             f"{INDENT}(void)run, (void)enqueue_launches, (void)read_flag;",
             *_control_flow(program.body, launch_numbers, memory, INDENT),

@@ -1,8 +1,8 @@
-/* The includer defines MODEL_RECORD, PLAIN_RUN and SIZED_RUN, and CODE to name its codes. */
+/* The includer defines MODEL_RECORD; NAMED, which gives the names of its functions; and CODE, those of its codes. */
 #include "sized.h"
 
-int SIZED_RUN(MODEL_RECORD *self, const int32_t sizes[], const void *const inputs[], void *const outputs[],
-              int32_t output_sizes[], ERROR_RECORD *error) {
+int NAMED(run_sized)(MODEL_RECORD *self, const int32_t sizes[], const void *const inputs[], void *const outputs[],
+                     int32_t output_sizes[], ERROR_RECORD *error) {
     if (!self || !outputs || (!sizes && MODEL_SIZE_COUNT > 0) || (!inputs && MODEL_OWN_INPUT_COUNT > 0))
         return fail(error, CODE(BAD_ARGUMENT), 0, "%s was given a null pointer", __func__);
     const int bad = first_bad_size(sizes);
@@ -11,7 +11,7 @@ int SIZED_RUN(MODEL_RECORD *self, const int32_t sizes[], const void *const input
                     (int)SIZE_RANGES[bad].least, (int)SIZE_RANGES[bad].most);
     sized_run run;
     prepare_run(&run, self->staging, sizes, inputs, outputs);
-    const int code = PLAIN_RUN(self, run.inputs, run.outputs, error);
+    const int code = NAMED(run)(self, run.inputs, run.outputs, error);
     if (code) return code;
     const int failed = first_failed_check(&run);
     if (failed >= MEASURED_COUNT)

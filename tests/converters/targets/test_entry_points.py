@@ -141,22 +141,22 @@ def test_state_starts_as_zeros_and_no_update_overtakes_a_read(target, options, t
 STREAM = """
 #include HEADER
 int main(void) {
-    const NAMED(config) config = {.folder = "."};
+    const API(config) config = {.folder = "."};
     RECORD *self;
     static float big[64 * 32] = {5}, x[32], y[32];
     int32_t before;
     const unsigned char load = MODEL_ENTRY_LOAD, step = MODEL_ENTRY_STEP, none = MODEL_ENTRIES;
     const void *stepping[] = {0, x, &step};
-    if (NAMED(create)(&config, &self, 0)) return 1;
-    if (NAMED(run)(self, (const void *[]){big, 0, &load}, 0, 0)) return 2;
-    if (!NAMED(run)(self, (const void *[]){0, x, &load}, 0, 0)) return 3;
-    if (!NAMED(run)(self, (const void *[]){big, x, &none}, (void *[]){y, &before}, 0)) return 4;
-    if (!NAMED(run)(self, stepping, (void *[]){y, 0}, 0)) return 5;
+    if (API(create)(&config, &self, 0)) return 1;
+    if (API(run)(self, (const void *[]){big, 0, &load}, 0, 0)) return 2;
+    if (!API(run)(self, (const void *[]){0, x, &load}, 0, 0)) return 3;
+    if (!API(run)(self, (const void *[]){big, x, &none}, (void *[]){y, &before}, 0)) return 4;
+    if (!API(run)(self, stepping, (void *[]){y, 0}, 0)) return 5;
     for (int i = 0; i < 2; ++i)
-        if (NAMED(run)(self, stepping, (void *[]){y, &before}, 0) || before != i || y[0] != 5) return 6;
-    NAMED(reset_state)(self);
-    if (NAMED(run)(self, stepping, (void *[]){y, &before}, 0) || before || y[0]) return 7;
-    NAMED(destroy)(self);
+        if (API(run)(self, stepping, (void *[]){y, &before}, 0) || before != i || y[0] != 5) return 6;
+    API(reset_state)(self);
+    if (API(run)(self, stepping, (void *[]){y, &before}, 0) || before || y[0]) return 7;
+    API(destroy)(self);
 }
 """
 
@@ -166,7 +166,7 @@ def test_an_app_passes_only_what_an_entry_point_uses_and_resets_the_state(target
     compiled(streaming_module(), target, tmp_path)
     (tmp_path / "main.c").write_text(STREAM)
     stem, record = ("host", "model_host") if target == "hexagon" else ("model", "model")
-    names = [f'-DHEADER="{stem}.h"', f"-DRECORD={record}", f"-DNAMED(x)={record}_##x"]
+    names = [f'-DHEADER="{stem}.h"', f"-DRECORD={record}", f"-DAPI(x)={record}_##x"]
     subprocess.run(["gcc", *STRICT, *names, "main.c", f"{stem}.c", "-lm", "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.run(["./main"], cwd=tmp_path, env=os.environ | fastrpc).returncode == 0
 

@@ -63,15 +63,7 @@ static int read_flag(run_state *run, int flag) {
 /* Enqueues the model's launches, loops and conditionals. Its generated body is at the end of this file. */
 static void run_program(run_state *run);
 
-#ifdef MODEL_STATE_BYTES
-void model_reset_state(model *self) {
-    if (!self) return;
-    self->has_state = 0;
-#ifdef MODEL_CONTEXT_LENGTH
-    forget_context(&self->language);
-#endif
-}
-#endif
+#include "reset.h"
 
 static int clear_state(model *self, model_error *error) {
     static const uint32_t zero = 0;

@@ -28,6 +28,9 @@ struct model {
 #endif
 };
 
+#define MODEL_RECORD model
+#define NAMED(name) model_##name
+#define CODE(name) MODEL_##name
 #define ERROR_RECORD model_error
 #define DRIVER_STATUS opencl_status
 #include "failure.h"

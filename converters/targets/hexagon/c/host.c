@@ -5,6 +5,9 @@
 #include "crc32.h"
 #include "fastrpc_api.h"
 
+#define MODEL_RECORD model_host
+#define NAMED(name) model_host_##name
+#define CODE(name) MODEL_HOST_##name
 #define ERROR_RECORD model_host_error
 #define DRIVER_STATUS fastrpc_status
 #include "failure.h"
@@ -194,16 +197,8 @@ int model_host_run(model_host *self, const void *const inputs[], void *const out
     return code;
 }
 
-#ifdef MODEL_STATE_BYTES
 /* The DSP clears the state itself, so that the CPU's cache never holds any of the workspace. */
-void model_host_reset_state(model_host *self) {
-    if (!self) return;
-    self->has_state = 0;
-#ifdef MODEL_CONTEXT_LENGTH
-    forget_context(&self->language);
-#endif
-}
-#endif
+#include "reset.h"
 
 /* Unmaps first, which only works while the domain is open. The DSP's threads touch no mapping between runs. */
 void model_host_destroy(model_host *self) {
