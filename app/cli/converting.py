@@ -1,6 +1,7 @@
 """Implements `lowerdeck convert`, from its flags to its exit status."""
 
 import json
+import re
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -134,7 +135,8 @@ def _convert_hugging_face(
 
 def _sizes(flag: str, pair: str) -> tuple[str, list[int]]:
     name, _, text = pair.rpartition("=")
-    sizes = [part.strip() for part in text.strip("[]() ").replace("x", ",").split(",") if part.strip()]
+    inner = text.strip("[]() ").removesuffix(",").strip()
+    sizes = re.split(r"\s*[,xX×*]\s*|\s+", inner) if inner else []
     if not name or not all(size.isdecimal() for size in sizes) or (flag == "--dim" and len(sizes) != 1):
         raise UsageError(f'{flag} takes {"NAME=N" if flag == "--dim" else "NAME=N,N,..."}, got "{pair}"')
     return name, list(map(int, sizes))

@@ -41,11 +41,12 @@ def has_open_batch(one: DeclaredInput, inputs: Sequence[DeclaredInput]) -> bool:
 
     A name decides: `batch` and `N` are, and `seq` is not. A nameless dimension is, unless another axis is called the
     batch. That of a vector, such as a waveform, is only if an input of a higher rank has an open batch too.
+    The side of a square matrix never is.
     """
-    if not one.dims or isinstance(leading := one.dims[0], int):
+    if not one.dims or isinstance(leading := one.dims[0], int) or (leading and leading in one.dims[1:]):
         return False
     if leading is not None and leading != f"{one.name}_0" and not _GENERATED_NAME.fullmatch(leading):
-        return leading not in one.dims[1:] and all(map(_BATCH_NAME.fullmatch, variables_of(leading)))
+        return all(map(_BATCH_NAME.fullmatch, variables_of(leading)))
     if len(one.dims) == 1:
         return any(has_open_batch(other, inputs) for other in inputs if len(other.dims or ()) > 1)
     return not any("batch" in str(dim).lower().removeprefix(one.name.lower()) for dim in one.dims[1:])

@@ -19,7 +19,7 @@ class DescribedInput(BaseModel):
     shape: list[int | str | None] | None = Field(description="A size, a name or null for each axis. Null: any rank.")
 
 
-class OpenDimension(BaseModel):
+class DescribedDimension(BaseModel):
     name: str = Field(description="Its name in `dims` and `max_dims`. A nameless one is INPUT_AXIS, such as x_1.")
     kind: Literal["batch", "input", "computed"] = Field(
         description="A `batch` size defaults to 1. A size that a node has `computed` from data takes only a bound."
@@ -40,7 +40,7 @@ class Description(BaseModel):
     outputs: list[str]
     signatures: list[str] = Field(description="All of a TFLite file's, for the option `signature`.")
     entry_points: list[str] = Field([], description="Their names, if there are several.")
-    dimensions: list[OpenDimension] = Field(description="Each size that the options can bind or bound.")
+    dimensions: list[DescribedDimension] = Field(description="Each size that the options can bind or bound.")
     unbound_dimensions: list[str] = Field(description="Names for the option `dims`.")
     needs_input_shapes: list[str] = Field(description="Inputs with nameless open dimensions, for `input_shapes`.")
     assumed_shapes: dict[str, list[int]] = Field(description="The input shapes at which the targets were tried.")

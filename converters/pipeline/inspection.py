@@ -18,9 +18,9 @@ from converters.pipeline.conversion import Conversion
 from converters.pipeline.description import (
     DESCRIPTION_NAME,
     READING_OPTIONS,
+    DescribedDimension,
     DescribedInput,
     Description,
-    OpenDimension,
     TargetOutlook,
 )
 from converters.pipeline.entries import has_several_entries, open_entries, placed, require_support
@@ -115,28 +115,28 @@ def _describe(format: str, model: OpenedModel, options: Options, out: Path) -> D
     )
 
 
-def _open_dimensions(inputs: Sequence[DeclaredInput], options: Options, trial: _Trial) -> list[OpenDimension]:
+def _open_dimensions(inputs: Sequence[DeclaredInput], options: Options, trial: _Trial) -> list[DescribedDimension]:
     if options.llm and not any(found.code == Code.UNBOUND_DIMENSION for found in trial.errors):
         return []  # A language model's sizes follow from its context length.
     batches, module = batch_dimensions(inputs), trial.conversion.module
     names = {one.name: open_dimension_names([one], Options()) for one in inputs}
     of_inputs = [
-        OpenDimension(
+        DescribedDimension(
             name=name, kind="batch" if name in batches else "input", inputs=[x for x in names if name in names[x]]
         )
         for name in open_dimension_names(inputs, Options())
     ]
     nodes = dict.fromkeys(origin.node for origin in module.measures.values()) if module else {}
-    return of_inputs + [OpenDimension(name=node, kind="computed") for node in nodes]
+    return of_inputs + [DescribedDimension(name=node, kind="computed") for node in nodes]
 
 
-def _joint_dimensions(entries: Mapping[str, Description]) -> list[OpenDimension]:
+def _joint_dimensions(entries: Mapping[str, Description]) -> list[DescribedDimension]:
     """Entry points share a dimension by its name. A nameless one is each entry point's own."""
-    joint: dict[str, OpenDimension] = {}
+    joint: dict[str, DescribedDimension] = {}
     for entry, one in entries.items():
         for own in one.dimensions:
             name = own.name if own.name in one.unbound_dimensions else f"{entry}/{own.name}"
-            shared = joint.setdefault(name, OpenDimension(name=name, kind=own.kind))
+            shared = joint.setdefault(name, DescribedDimension(name=name, kind=own.kind))
             shared.kind = own.kind if shared.kind == "batch" else shared.kind
             shared.inputs += [f"{entry}/{x}" for x in own.inputs]
     return list(joint.values())

@@ -27,7 +27,7 @@ def test_convert_then_run(tmp_path, where):
     net = Net()
     total = net.Add(net.input("file", ["n", "width"]), net.Cast(net.input("a/b:0", [None, None], np.int64), to=1))
     model = net.save(tmp_path / "m.onnx", total)
-    flags = ["--dim", "n=2", "--dim", "width=3", "--input-shape", "a/b:0=2,3", "--option", "tolerance=1e-5"]
+    flags = ["--dim", "n=2", "--dim", "width=3", "--input-shape", "a/b:0=(2 X 3)", "--option", "tolerance=1e-5"]
     done = lowerdeck("convert", model, "--target", "tosa", "--out", tmp_path / "out", *flags, *where)
     assert done.returncode == 0, done.stderr
     assert "verification passed" in done.stdout and "cost: 0 multiply-adds" in done.stdout
@@ -83,6 +83,7 @@ def test_a_mismatch_exits_3_and_keeps_the_artifacts(tmp_path, example, where):
         (["--option", "verify"], "KEY=VALUE"),
         (["--dim", "n=two"], "NAME=N"),
         (["--input-shape", "1,2"], "NAME=N,N"),
+        (["--input-shape", "x=1,,2"], "NAME=N,N"),
         (["--target", "tossa"], 'Did you mean "tosa"'),
         (["--inputs", "missing.npz"], "missing.npz"),
     ],

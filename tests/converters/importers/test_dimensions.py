@@ -29,6 +29,7 @@ def test_an_unbound_batch_size_is_1_with_a_warning(convert, leading):
         (["seq", 3], "--dim seq=N"),
         (["num_points", 3], "--dim num_points=N"),
         (["n", "n"], "--dim n=N"),
+        (["s77", "s77"], "--dim s77=N"),
         (["2*frames", 3], "--dim frames=N"),
         ([None], "--input-shape x="),
         ([None, "batch", 3], "--input-shape x="),
