@@ -8,7 +8,7 @@ import { Badge, Table } from "./widgets.js";
 
 function describe(job) {
   const made = new Date(job.created_at).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
-  return [job.model_name || job.id, job.target, describeOptions(job), job.retry > 0 && `retry ${job.retry}`, made].filter(Boolean).join(", ");
+  return [job.model_name || job.id, job.target, made, job.retry > 0 && `retry ${job.retry}`, describeOptions(job)].filter(Boolean).join(", ");
 }
 
 function JobChoice({ label, name, id = "", recent }) {

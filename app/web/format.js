@@ -1,6 +1,7 @@
 // Formats numbers and shapes.
 
 const LONGEST_VALUE = 100; // An option may hold a whole tensor.
+const ONLY_OPTION_SET = "default"; // Its name in a batch that was given none.
 
 function withPrefix(count, prefixes) {
   const rounded = Number(count.toPrecision(3));
@@ -32,7 +33,7 @@ export function describeOptions(job) {
   const shortened = (text) => (text.length > LONGEST_VALUE ? `${text.slice(0, LONGEST_VALUE)}…` : text);
   const options = Object.entries(job.options).map(([name, value]) => `${name}=${shortened(typeof value === "string" ? value : JSON.stringify(value))}`);
   const settings = [...options, job.inputs_sha256 && `samples ${job.inputs_name ?? job.inputs_sha256.slice(0, 8)}`].filter(Boolean);
-  return [job.option_set, settings.join(", ")].filter(Boolean).join(": ");
+  return [job.option_set !== ONLY_OPTION_SET && job.option_set, settings.join(", ")].filter(Boolean).join(": ");
 }
 
 // True if a verification neither passed nor failed.

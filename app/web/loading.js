@@ -15,7 +15,7 @@ const NO_ANSWER = "The service does not answer.";
 
 const sleep = (milliseconds) => new Promise((resume) => setTimeout(resume, milliseconds));
 
-function useWarning(reason) {
+function useStaleWarning(reason) {
   const holder = useRef();
   useEffect(() => {
     setStale(holder, reason);
@@ -39,7 +39,7 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
     for (let pause = 0; pause !== null && !signal.aborted; await sleep(pause)) {
       const late = new AbortController();
       const timers = [
-        setTimeout(() => signal.aborted || update((before) => ({ ...before, trouble: NO_ANSWER })), OVERDUE),
+        setTimeout(() => signal.aborted || update((before) => ({ ...before, staleReason: NO_ANSWER })), OVERDUE),
         setTimeout(() => late.abort(), deadline),
       ];
       try {
@@ -52,7 +52,7 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
         if (late.signal.aborted) {
           [pause, deadline] = [0, 2 * deadline];
         } else if (error.isTransient ?? error instanceof TypeError) { // A truncated response is a TypeError.
-          update(({ data }) => (data === undefined ? { error } : { data, trouble: error.message }));
+          update(({ data }) => (data === undefined ? { error } : { data, staleReason: error.message }));
           [pause, retry] = [retry, Math.min(2 * retry, LONGEST_RETRY)];
         } else {
           update(() => ({ error }));
@@ -70,8 +70,8 @@ export function useResource(path, { read = getJson, refresh = () => null, versio
     return () => leaving.abort();
   }, [path, key, reloads, version]);
 
-  const { data, error, trouble = null } = loaded.path === path && loaded.key === key ? loaded : {};
-  useWarning(trouble);
+  const { data, error, staleReason = null } = loaded.path === path && loaded.key === key ? loaded : {};
+  useStaleWarning(staleReason);
   return { data, error, reload: () => setReloads((count) => count + 1) };
 }
 

@@ -1,6 +1,7 @@
 // Shows each model of a batch with its variants' verdicts, sizes, accuracies and costs.
 
 import { link } from "./address.js";
+import { withFieldNames } from "./convert/hints.js";
 import { bytes, compact } from "./format.js";
 import { Loaded, useResource } from "./loading.js";
 import { html, useLayoutEffect, useRef } from "./view.js";
@@ -15,6 +16,8 @@ function Plot({ svg }) {
   return html`<div class="scroll scatter" ref=${holder}></div>`;
 }
 
+const hasCosts = (model) => model.variants.some((variant) => variant.cost != null);
+
 function Model({ model }) {
   const notes = (variant) => (variant.errors.length ? variant.errors : variant.warnings);
   const isKnown = (field) => model.variants.some((variant) => variant[field] != null && variant[field] !== "");
@@ -23,9 +26,9 @@ function Model({ model }) {
     Result: (variant) => html`<${Badge} tone=${TONES[variant.verdict] ?? "bad"}>${variant.verdict}<//>`,
     Size: isKnown("bytes") && ((variant) => variant.bytes != null && bytes(variant.bytes)),
     Accuracy: isKnown("accuracy") && ((variant) => variant.accuracy),
-    Cost: isKnown("cost") && ((variant) => variant.cost != null && `${compact(variant.cost)} ${variant.cost_unit}`),
+    Cost: hasCosts(model) && ((variant) => variant.cost != null && `${compact(variant.cost)} ${variant.cost_unit}`),
     "Causes and warnings": model.variants.some((variant) => notes(variant).length)
-      && ((variant) => notes(variant).slice(0, 3).map((text) => html`<div class="faint">${text}</div>`)),
+      && ((variant) => notes(variant).slice(0, 3).map((text) => html`<div class="faint">${withFieldNames(text)}</div>`)),
   };
   return html`
     <h3>${model.name}</h3>
@@ -37,7 +40,7 @@ export function Variants({ batch, version }) {
   const summary = ({ models, is_complete: isComplete }) => html`
     ${models.map((model) => html`<${Model} model=${model} />`)}
     <p class="faint">
-      A cost is a count, and not a time. Those of one unit are ranked, the cheapest first.
+      ${models.some(hasCosts) && "A cost is a count, and not a time. Those of one unit are ranked, the cheapest first."}
       ${!isComplete && " These are the newest jobs. The command line sums up all."}
     </p>`;
   const resource = useResource(`v1/batches/${batch.id}/summary`, { version });

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from converters.explain.attempt import Attempt
 from converters.explain.parts import holder_of
-from converters.importers.source import CuttableSource
+from converters.importers.source import PREPROCESS_OP, CuttableSource
 from converters.ir import ops
 from converters.ir.symbols import example_of
 
@@ -31,12 +31,13 @@ class NodeList(BaseModel):
 
 def describe_nodes(whole: Attempt, source: CuttableSource) -> NodeList:
     report, places = whole.recorder.report, {x: n for n, node in enumerate(source.nodes) for x in node.gives}
+    places |= {x: n for n, node in enumerate(source.nodes) if node.op == PREPROCESS_OP for x in node.reads}
     listed, by_name = [], dict[str | None, NodeRecord]()
-    for node in source.nodes:
+    for place, node in enumerate(source.nodes):
         tensors = [*node.gives, *(x for x in node.reads if x in source.values and source.values[x].is_constant)]
         values = [source.values[x] for x in tensors if x in source.values]
         size = sum(example_of(x.size) * x.dtype.itemsize for x in values)
-        reads = list(dict.fromkeys(places[x] for x in node.reads if x in places))
+        reads = list(dict.fromkeys(places[x] for x in node.reads if places.get(x, place) != place))
         listed.append(record := NodeRecord(name=node.name, op=node.op, reads=reads, bytes=size))
         by_name.setdefault(node.name, record)
     nobody = NodeRecord(name="", op="", reads=[])

@@ -72,6 +72,9 @@ class SourceNode:
     holds: Sequence[str] = ()  # The nodes in its regions and callees, where their names don't tell.
 
 
+PREPROCESS_OP = "Preprocess"  # The node of the option `preprocess`. It changes an input, which keeps its name.
+
+
 class Source(ABC):
     inputs: Sequence[DeclaredInput]
     outputs: Sequence[str]

@@ -1,6 +1,6 @@
 // Packs a model and its external weights, or samples, into one tar. No file is read: the upload streams them.
 
-import { folderOf, isHidden, isModel, isSample, MODEL_SUFFIX, pathOf } from "./files.js";
+import { folderOf, isHidden, isLoose, isModel, isSample, MODEL_SUFFIX, pathOf } from "./files.js";
 
 const OTHER_WEIGHTS = /\.(safetensors|gguf|h5|msgpack|pt|pth)$|^pytorch_model.*\.bin$/i;
 const BLOCK = 512;
@@ -50,7 +50,7 @@ export function packedModel(files) {
 export function packedSamples(files) {
   const folder = folderOf(files);
   if (!folder && files.length === 1) return files[0];
-  return tar(files.filter((file) => pathOf(file) === file.name || (isSample(file) && !isHidden(file))), folder ?? "samples");
+  return tar(files.filter((file) => isLoose(file) || (isSample(file) && !isHidden(file))), folder ?? "samples");
 }
 
 export const wasPacked = (name) => name.endsWith(".tar") && MODEL_SUFFIX.test(name.slice(0, -".tar".length));

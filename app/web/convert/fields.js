@@ -3,7 +3,7 @@
 import { amend } from "../address.js";
 import { html, useLayoutEffect, useRef } from "../view.js";
 import { Prose } from "../widgets.js";
-import { fieldKey, mistakeIn } from "./options.js";
+import { fieldKey, mistakeIn, textsOf, withDependencies } from "./options.js";
 
 // Returns a ref for a control, which keeps the form from being sent unless `mistake` is empty.
 export function useValidity(mistake) {
@@ -24,7 +24,7 @@ function ListControl({ option, id, text, common }) {
         ${[...choices].filter(Boolean).map((choice) => html`<option value=${choice}>${choice}</option>`)}
       </select>`;
   }
-  return [...chosen, ""].map(list);
+  return (option.takesOne && chosen.length > 0 ? chosen : [...chosen, ""]).map(list);
 }
 
 function Control({ option, id, text }) {
@@ -62,5 +62,6 @@ export function OptionFields({ scope, options, query }) {
         <${Prose} text=${option.description ?? ""} />
       </span>`;
   }
-  return html`<div class="fields">${options.map(field)}</div>`;
+  const texts = textsOf(query, scope);
+  return html`<div class="fields">${options.map((option) => field(withDependencies(option, texts)))}</div>`;
 }

@@ -13,7 +13,7 @@ export const pathOf = (file) => droppedPaths.get(file) ?? (file.webkitRelativePa
 export const isHidden = (file) => pathOf(file).includes("/.");
 export const isModel = (file) => MODEL_SUFFIX.test(file.name);
 export const isSample = (file) => SAMPLE_SUFFIX.test(file.name) && !EXPORTED_TEXT.test(file.name);
-const isLoose = (file) => pathOf(file) === file.name;
+export const isLoose = (file) => pathOf(file) === file.name;
 const topOf = (file) => pathOf(file).split("/")[0];
 
 // Returns the name of the folder that holds all the files, or null if there is none.
@@ -38,7 +38,7 @@ export async function droppedFiles({ items }) {
 
 // Returns the model's files and the samples. A folder goes to one side as a whole.
 // What lies in an export's folder is never taken for samples, since it may be a model card's pictures: it is `unused`.
-export function sorted(files) {
+export function splitModelAndSamples(files) {
   const hasModel = files.some(isModel);
   function areSamples(group) {
     if (isLoose(group[0]) && hasModel && ARCHIVE_SUFFIX.test(group[0].name)) return true;

@@ -53,7 +53,7 @@ function sizeFallback(query, { chosen, common, own }) {
 }
 
 // Adds to the options' schemas what this model and the other fields say of them.
-function completed(options, model, { quantize, llm }, hasSamples) {
+function optionsForModel(options, model, { quantize, llm }, hasSamples) {
   const calibrates = quantize && quantize !== "w4" && !llm;
   const further = {
     signature: model?.signatures.length > 1 && { listOf: [...model.signatures, "*"] },
@@ -84,7 +84,7 @@ export function Form({ query, targets, samples }) {
   const mayBeCured = inspection.data?.diagnostics.some((found) => !BAD_FILE.includes(found.code));
   hasOptions.current ||= Boolean(model || mayBeCured || (hasFailed && Object.keys(common).length));
 
-  const options = completed(scopes.get(ALL), model, common, query.inputs || samples.progress);
+  const options = optionsForModel(scopes.get(ALL), model, common, query.inputs || samples.progress);
   // These options choose what is read, and so come before the sizes.
   const isFirst = { archive_member: ARCHIVE_SUFFIX.test(query.name), signature: model?.signatures.length > 1, llm: true };
   const { first, later } = Object.groupBy(options, ({ name }) => (isFirst[name] ? "first" : "later"));

@@ -11,7 +11,9 @@ const REWRITES = [
   [/--input-shape (.+?)=(?:N,N,)?\.\.\./g, field(SHAPES)],
   [/--option 'max_dims=\{"(.+?)": N\}'/g, field(BOUNDS)],
   [/--option 'max_dims=\{"(.+?)": (\d+)\}'/g, (flag, name, size) => `${size} in ${field(BOUNDS)(flag, name)}`],
+  [/\badd --option (\w+)=true/g, 'tick "$1"'],
   [/--option (\w+)=true/g, '"$1" ticked'],
+  [/"?\bmax_dims\b"?/g, `the "${SIZE_LABELS[BOUNDS]}" fields`],
   [/, such as --option \w+=/g, ", such as "],
   [/\(--inputs, or the (upload )?field `inputs`\)/g, `under "${SAMPLES_LABEL}"`],
 ];

@@ -29,6 +29,21 @@ function describeOption(name, property, definitions) {
   return { ...form, ...property, name, kind, choices, listOf: property["x-list-of"] };
 }
 
+// Applies what an option's schema says of the other fields of its scope, whose texts are given.
+// "x-default-by" has pairs of an option and the default for each of its values, where a list counts as its first name.
+// "x-several-need" has the values without which a list takes only one name.
+export function withDependencies(option, texts) {
+  const implied = (option["x-default-by"] ?? []).map(([name, defaults]) => defaults[texts.get(name)?.split(",")[0]]);
+  const unmet = Object.entries(option["x-several-need"] ?? {}).find(([name, value]) => texts.get(name) !== value);
+  const isRefused = unmet && texts.get(option.name)?.includes(",");
+  return {
+    ...option,
+    default: implied.find(Boolean) ?? option.default,
+    takesOne: Boolean(unmet),
+    ...(isRefused && { refusal: `Several need ${unmet.join("=")}. Choose that, or keep one.` }),
+  };
+}
+
 // Groups the targets' options by scope.
 export function optionsByScope(targets) {
   const propertyOf = (target, name) => JSON.stringify(target.options.properties[name]);

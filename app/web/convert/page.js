@@ -7,7 +7,7 @@ import { notice } from "../notices.js";
 import { html, useRef, useState } from "../view.js";
 import { Link } from "../widgets.js";
 import { packedModel, packedSamples } from "./archive.js";
-import { areCompanions, isModel, sorted, withCompanions } from "./files.js";
+import { areCompanions, isModel, splitModelAndSamples, withCompanions } from "./files.js";
 import { Form } from "./form.js";
 import { DropZone, FileInput, useUpload } from "./uploads.js";
 
@@ -47,7 +47,7 @@ function useFiles() {
   }
 
   function take(files) {
-    const found = sorted(files);
+    const found = splitModelAndSamples(files);
     if (found.model.length) sendModel(found.model);
     if (found.samples.length) sendSamples(found.samples);
     sending.current.unused ??= found.unused;

@@ -11,7 +11,7 @@ from converters.engines.reference import Arrays, Reference
 from converters.importers.preprocess.settings import ResolvedImage, by_input, resolved_image
 from converters.importers.preprocess.steps import model_input
 from converters.importers.run_time import RunTime
-from converters.importers.source import Cut, LayeredSource, Source, SourceNode
+from converters.importers.source import PREPROCESS_OP, Cut, LayeredSource, Source, SourceNode
 from converters.ir import Array, Graph, Module, Origin, TensorType, Value, parameter
 from converters.ir.builder import building
 from converters.ir.rewrite import substituted
@@ -49,7 +49,7 @@ class PreprocessedSource(Source):
         frames, computed = {name: parameter(types[name]) for name in self._images}, {}
         with building() as builder:
             for name, one in self._images.items():
-                builder.origins = (Origin(name, "Preprocess"),)
+                builder.origins = (Origin(name, PREPROCESS_OP),)
                 computed[name] = model_input(frames[name], one.image)
         self._inner.quick_forms = self.quick_forms
         return frames, computed
@@ -98,7 +98,7 @@ class _LayeredPreprocessedSource(PreprocessedSource, LayeredSource):
 
     @property
     def nodes(self) -> Sequence[SourceNode]:
-        return [*(SourceNode(name, "Preprocess", [name], []) for name in self._images), *self._inner.nodes]
+        return [*(SourceNode(name, PREPROCESS_OP, [name], []) for name in self._images), *self._inner.nodes]
 
     @property
     def values(self) -> Mapping[str, Value]:

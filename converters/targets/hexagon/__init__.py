@@ -26,8 +26,15 @@ from converters.formats.artifacts import (
 from converters.formats.prefix import prefixed_prose
 from converters.options import CANONICALIZE_QNN, Scope
 from converters.targets.c_options import COptions
-from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, CHIPS, Arch, Chip, default_chip
+from converters.targets.hexagon.chips import BY_NAME, BY_NUMBER, Arch, Chip, default_chip
 from converters.targets.target import Target
+
+# The default of `arch`, by the values of other options. The first option that has an entry decides.
+_ARCH_BY: dict[str, Any] = {
+    "soc": {name: chip.arch for name, chip in BY_NAME.items()},
+    "soc_model": {str(number): chip.arch for number, chip in BY_NUMBER.items()},
+    "backend": {"qnn": "v73"},
+}
 
 
 class HexagonOptions(COptions):
@@ -38,12 +45,14 @@ class HexagonOptions(COptions):
         "an HTP context binary.",
     )
     arch: Arch = Field(
-        "v68", description="The Hexagon version to build for. The default follows `soc`, and with backend=qnn is v73."
+        "v68",
+        description="The Hexagon version to build for. The default follows `soc`, and with backend=qnn is v73.",
+        json_schema_extra={"x-default-by": [[name, table] for name, table in _ARCH_BY.items()]},
     )
     soc: str | None = Field(
         None,
         description="The chip, such as SM8650. It sets `arch`. With backend=qnn, each of a list gets a binary.",
-        json_schema_extra={"x-list-of": [*sorted(BY_NAME)]},
+        json_schema_extra={"x-list-of": [*sorted(BY_NAME)], "x-several-need": {"backend": "qnn"}},
     )
     soc_model: int | None = Field(None, ge=1, description="With backend=qnn, QNN's number for the chip.")
     emulation_seconds: float = Field(
@@ -76,11 +85,9 @@ class HexagonOptions(COptions):
     def _default_arch(cls, given: dict[str, Any]) -> dict[str, Any]:
         if isinstance(listed := given.get("soc"), list | tuple):
             given = given | {"soc": ",".join(map(str, listed))}
-        named = BY_NAME.get(str(given.get("soc")).partition(",")[0].strip().upper())
-        numbered = next((chip for chip in CHIPS if str(chip.number) == str(given.get("soc_model"))), None)
-        if chip := named or numbered:
-            return {"arch": chip.arch, **given}
-        return {"arch": "v73", **given} if given.get("backend") == "qnn" else given
+        values = given | {"soc": str(given.get("soc")).partition(",")[0].strip().upper()}
+        implied = (table.get(str(values.get(name))) for name, table in _ARCH_BY.items())
+        return {"arch": arch, **given} if (arch := next(filter(None, implied), None)) else given
 
     @field_validator("soc")
     @classmethod

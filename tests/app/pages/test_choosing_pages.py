@@ -1,10 +1,11 @@
 """From a folder of photographs to a choice among variants, and a comparison of two jobs."""
 
 import json
+import re
 
 from playwright.sync_api import expect
 
-from tests.support.pages import HOSTILE, button, expect_heading, field, look, region
+from tests.support.pages import HOSTILE, button, expect_heading, field, look, region, shown_job
 from tests.support.photographs import RGBA, colour_classifier, folder_by_colour
 
 MIDDLE_PIXEL = "canvas => [...canvas.getContext('2d').getImageData(32, 24, 1, 1).data]"
@@ -28,6 +29,8 @@ def test_photographs_give_accuracy_a_summary_and_a_comparison(page, server, tmp_
     expect(variants.get_by_text("top-1 100.0% (source 100.0%)")).to_have_count(2, timeout=120_000)
     expect(variants.locator("svg circle")).to_have_count(2)
     look(page, "variants")
+    expect(page.locator(".list [data-heading=Options]").first).to_have_text(re.compile("^preprocess="))
+    assert page.locator(".list a").first.evaluate("link => link.getClientRects().length") == 1  # It is not broken.
     variants.get_by_role("link", name="tosa, default").click()
 
     accuracy = region(page, "Accuracy")
@@ -37,6 +40,8 @@ def test_photographs_give_accuracy_a_summary_and_a_comparison(page, server, tmp_
     red, green, *_ = picture.evaluate(MIDDLE_PIXEL)
     assert red > green + 50
     look(page, "accuracy")
+    nodes = server.get(f"/v1/jobs/{shown_job(page, server)['id']}/artifacts/nodes.json")["nodes"]
+    assert [(node["op"], node["reads"]) for node in nodes[:2]] == [("Preprocess", []), ("Conv", [0])]
 
     dearer = server.convert(colour_classifier(tmp_path / "dearer.onnx", further_layers=1), "tosa", preprocess=RGBA)
     page.get_by_role("link", name="Compare with another job").click()

@@ -1,5 +1,7 @@
 """What the form does with the files that it is given, and what it checks before it sends a job."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -88,14 +90,24 @@ def test_quantize_asks_for_samples_and_chips_are_lists(page, server, example):
 
     tick(page, "tosa", "hexagon")
     field(page, "accelerator").select_option("ethos-u55-128")
+    arch = field(page, "arch").locator("option:checked")
+    expect(arch).to_have_text("default: v68")
     field(page, "soc").select_option("SM8650")
+    expect(arch).to_have_text("default: v75")
+    expect(field(page, "soc 2")).to_have_count(0)
+    field(page, "backend").select_option("qnn")
     field(page, "soc 2").select_option("SM8550")
     field(page, "soc 3").select_option("SM8750")
     field(page, "soc").select_option(label="remove")
+    expect(arch).to_have_text("default: v73")
+    field(page, "backend").select_option("c")
+    expect(page.locator("select:invalid")).to_have_accessible_description(re.compile("Several need backend=qnn"))
+    look(page, "chips")
+    field(page, "backend").select_option("qnn")
     page.route("**/v1/batches", lambda route: route.abort())
     with page.expect_request("**/v1/batches") as sent:
         button(page, "Convert").click()
-    own = {"tosa": {"accelerator": "ethos-u55-128"}, "hexagon": {"soc": "SM8550,SM8750"}}
+    own = {"tosa": {"accelerator": "ethos-u55-128"}, "hexagon": {"backend": "qnn", "soc": "SM8550,SM8750"}}
     assert sent.value.post_data_json["models"][0]["options"] == {"quantize": "w4", **own}
 
 

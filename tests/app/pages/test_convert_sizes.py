@@ -83,6 +83,15 @@ def test_a_jobs_hints_name_fields(page, server, tmp_path):
         page.goto(f"{server.url}/#/jobs/{job['id']}")
         expect(region(page, "Diagnostics")).to_contain_text(hint)
 
+    page.goto(f"{server.url}/#/batches/{server.batch([tanh(tmp_path / 'm.onnx', ['seq', 2])]).json()['id']}")
+    expect(page.locator(".variants")).to_contain_text('Fill in "Dimension seq".')
+    expect(page.locator("main")).not_to_contain_text("A cost is a count")
+    for hint, shown in {
+        "For a language model, add --option llm=true, which": 'For a language model, tick "llm", which',
+        'Add a sample of that size, or lower "max_dims".': 'Add a sample of that size, or lower the "Bound of" fields.',
+    }.items():
+        assert page.evaluate("async (x) => (await import('./web/convert/hints.js')).withFieldNames(x)", hint) == shown
+
 
 @pytest.mark.extended
 def test_signatures_are_listed_and_the_chosen_ones_are_read(page, server, tmp_path):
