@@ -189,8 +189,7 @@ def transcriber(reference: Reference, decoder: Decoder) -> Iterator[Callable[...
             return replace(whole, prompt=prompt, decoded=list(forced[:steps]))
         return _continue(call, decoder, prompt, steps, forced, stops)
 
-    assert reference.session
-    with reference.session() as call:
+    with reference.loaded() as call:
         yield transcribe
 
 

@@ -115,7 +115,9 @@ def test_the_check_notices_an_encoder_that_attends_to_its_padding(monkeypatch, t
         return op.with_operands(queries, cache, position + 1, *others)
 
     with_faulty_pass(monkeypatch, one_key_more)
-    assert "verification_mismatch" in codes(convert(encoder_decoder(tmp_path / "model"), diagnose_seconds=60))
+    report = convert(encoder_decoder(tmp_path / "model"), diagnose_seconds=60)
+    assert codes(report) == ["verification_mismatch"]
+    assert report.first_wrong.node and report.first_wrong.pass_name == "fault"
 
 
 @pytest.mark.parametrize(
