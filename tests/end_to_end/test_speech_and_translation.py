@@ -43,6 +43,13 @@ def test_whisper_gives_the_transcripts_of_transformers(tmp_path):
     assert subprocess.check_output(["./a.out", ".", cases["long"][0]], cwd=bundle, text=True) == long + "\n"
 
 
+def test_whisper_transcribes_under_qualcomms_emulation(tmp_path):
+    name, case = next(iter(recordings(tmp_path).items()))
+    bundle = converted(WHISPER, "hexagon", tmp_path / "qnn", "--option", "backend=qnn", "--option", "soc=SM8650")
+    done = lowerdeck("generate", bundle, "--audio", case[0], timeout=1000)
+    assert done.stdout.strip() == transformers_transcripts(WHISPER, {name: case})[name]
+
+
 def test_t5_translates(tmp_path):
     bundle = converted("google-t5/t5-small", "stablehlo", tmp_path)
     done = lowerdeck("generate", bundle, "--prompt", "translate English to German: The house is wonderful.")

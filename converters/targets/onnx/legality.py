@@ -7,6 +7,7 @@ from converters.ir.builder import DIMENSIONS, uniform_value
 from converters.ir.symbols import is_symbolic
 from converters.ir.types import BOOL, F32, I32, I64, U32, U64, is_float, is_integer
 from converters.passes.legalize import Legality
+from converters.targets.onnx.native_node import onnx_node
 
 ELEMENTWISE_NAMES: dict[AnyPrimitive, str] = {
     ops.abs_: "Abs",
@@ -51,6 +52,7 @@ _AT_ANY_TYPE = {
         ops.convert,
     ),
     *(ops.while_, ops.if_, ops.quantize, ops.dequantize, ops.open_iota, ops.wrap_index, DIMENSIONS, *LOGIC_NAMES),
+    onnx_node,
 }
 _AT_WIDE_TYPES = {
     *(ops.argmax, ops.argsort, ops.clamp, ops.matmul, ops.pad, ops.reduce, ops.remainder, ops.scatter),

@@ -1,34 +1,21 @@
 """Brings a legal graph to ONNX's own forms: channels first, and indices that must be in range."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from converters.ir import Graph, TensorType, Value, constant, ops
-from converters.ir.builder import ByPrimitive, primitive
+from converters.ir.builder import ByPrimitive
 from converters.ir.rewrite import absorb, in_every_region, rewrite_graph
 from converters.ir.symbols import Dim, Size, product_of
 from converters.ir.types import F32, I32, I64
 from converters.passes.propagate_layout import propagate_layout
 from converters.targets.onnx.legality import linear_convention
+from converters.targets.onnx.native_node import native_node
 
 _REDUCTIONS = {None: "none", "sum": "add", "product": "mul", "max": "max", "min": "min"}
-
-
-@primitive()
-def onnx_node(*operands: Value, op_type: str, type: TensorType, attributes: Sequence[tuple[str, Any]]) -> TensorType:
-    """Stands for an ONNX operator whose operands match no primitive's."""
-    return type
-
-
-onnx_node.worth_folding = lambda *_, **__: False
-
 _FORMS = ByPrimitive[Value]()  # Each takes the op, and its new operands.
-
-
-def native_node(op_type: str, type: TensorType, *operands: Value, **attributes: Any) -> Value:
-    return onnx_node(*operands, op_type=op_type, type=type, attributes=tuple(attributes.items()))
 
 
 def _moved(x: Value, source: int, destination: int) -> Value:

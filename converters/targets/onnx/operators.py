@@ -9,7 +9,7 @@ from converters.ir.builder import DIMENSIONS, ByPrimitive
 from converters.ir.symbols import Size, is_symbolic
 from converters.ir.types import BOOL, I32, I64, highest, lowest
 from converters.targets.onnx.legality import ELEMENTWISE_NAMES, LOGIC_NAMES
-from converters.targets.onnx.native import onnx_node
+from converters.targets.onnx.native_node import onnx_node
 from converters.targets.onnx.nodes import Nodes
 
 EMITTERS = ByPrimitive[str]()

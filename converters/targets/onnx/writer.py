@@ -9,7 +9,8 @@ from converters.ir import Graph, TensorType, Trait, Value, ops
 from converters.ir.module import counts_of, own_outputs
 from converters.ir.symbols import LARGEST, Size, Symbols
 from converters.ir.types import BOOL, I64, compact
-from converters.targets.onnx.native import in_native_form, onnx_node
+from converters.targets.onnx.native import in_native_form
+from converters.targets.onnx.native_node import onnx_node
 from converters.targets.onnx.nodes import Names, Nodes
 from converters.targets.onnx.operators import EMITTERS
 from converters.targets.onnx.weights import WeightFile

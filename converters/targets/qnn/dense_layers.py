@@ -10,7 +10,7 @@ from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32
 from converters.passes.attention import as_scaling
 from converters.passes.fuse_normalizations import guarded_softmax
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 from converters.targets.qnn.halves import LARGEST_HALF
 
 _MOST_GAIN = 16  # A factor beyond this, or below its inverse, could make weights subnormal or sums overflow.

@@ -12,7 +12,7 @@ from converters.ir.types import F16, F32, F64, I32, I64, U32, U64, is_float, is_
 from converters.passes import PassContext
 from converters.passes.narrow_types import narrow_types, without_half_rounding
 from converters.passes.quantized_lowering.sink import keeps_values
-from converters.targets.onnx.native import onnx_node
+from converters.targets.onnx.native_node import onnx_node
 from converters.targets.qnn.integers import floor_remainder
 
 _INSIDE = {F16: F32, F64: F32, I64: I32, U32: I32, U64: I32}

@@ -11,7 +11,7 @@ from converters.ir.graph import in_order
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, ceil_divide
 from converters.passes.quantized_lowering.sink import keeps_values
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 
 _TILE, _LEAST_RESHAPED = (8, 4, 32), 4096
 LARGEST_HALF = float(np.finfo(F16).max)

@@ -15,7 +15,7 @@ from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32
 from converters.passes.permutations import Step, composed, factors_of
 from converters.passes.quantized_lowering.sink import is_known
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 from converters.targets.onnx.nodes import Nodes
 from converters.targets.onnx.operators import EMITTERS
 

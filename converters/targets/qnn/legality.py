@@ -14,7 +14,7 @@ from converters.ir.types import BOOL, F32, I32, is_float
 from converters.passes import PassContext, fewer_axes
 from converters.passes.legalize import Legality, blame
 from converters.targets.onnx.legality import has_form
-from converters.targets.onnx.native import native_node, onnx_node
+from converters.targets.onnx.native_node import native_node, onnx_node
 from converters.targets.qnn import convolutions, integers
 from converters.targets.qnn.activations import OWN_OPS
 from converters.targets.qnn.forms import highest_rank, rank_of, support

@@ -10,7 +10,8 @@ from converters.ir.types import BOOL, F32, I8, I64, U8, U16
 from converters.passes.quantized_lowering.sink import is_known
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.grids import kept_grid, on_grid, with_grids_restated
-from converters.targets.onnx.native import in_native_form, native_node
+from converters.targets.onnx.native import in_native_form
+from converters.targets.onnx.native_node import native_node
 from converters.targets.qnn.dense_layers import with_vector_biases
 from converters.targets.qnn.element_types import is_narrow
 from converters.targets.qnn.forms import has_wide_pads

@@ -9,7 +9,7 @@ from converters.ir.builder import uniform_value
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F32
 from converters.passes.blocks import has_blocks
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 
 
 def _product(x: Value, matrix: list[Value], bits: int) -> Value | None:

@@ -12,7 +12,7 @@ from converters.ir.types import F32
 from converters.passes.exact_quotients import is_rounded
 from converters.passes.quantized_lowering.sink import is_known
 from converters.passes.value_ranges import Range, value_ranges
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 from converters.targets.qnn.halves import LARGEST_HALF, SMALLEST_HALF, SMALLEST_NORMAL
 
 # The HTP's exponential has float32's exponent inside, and gives garbage once that overflows, at about ±88.

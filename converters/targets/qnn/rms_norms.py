@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from converters.ir import Graph, Value, ops
 from converters.ir.rewrite import absorb, rewrite_graph
 from converters.ir.types import F32
-from converters.targets.onnx.native import native_node
+from converters.targets.onnx.native_node import native_node
 from converters.targets.qnn.dense_layers import with_channel_constant
 
 _LEAST_EPSILON = 1e-12  # With none, a row of zeros would be divided by zero.

@@ -11,9 +11,9 @@ import onnxruntime_qnn
 import pytest
 
 import converters
-from converters.ir import ops
-from converters.targets.qnn.language import parts
-from tests.support.checks import assert_verified, codes
+from converters.ir import constant, ops
+from converters.targets.qnn.language import parts, precision
+from tests.support.checks import assert_verified, codes, onnx_runtime
 from tests.support.decoders import decoder, runtime_text
 from tests.support.encoder_decoders import START, encoder_decoder, runtime_logits
 from tests.support.faults import with_faulty_pass
@@ -138,6 +138,20 @@ def test_the_example_takes_an_encoders_input(tmp_path):
     tokens = [START, *printed_tokens(sys.executable, "generate.py", ".", 4, START, *flags, folder=out)]
     assert runtime_logits(folder, source, tokens[:-1]).argmax(-1).tolist() == tokens[1:]
     assert json.loads((out / "manifest.json").read_text())["qnn"]["calls"][0]["entry"] == "encode"
+
+
+@pytest.mark.extended
+def test_a_decoders_gelu_is_written_out(tmp_path):
+    assert_verified(report := convert(decoder(tmp_path, like_gpt2=True, layers=1), out := tmp_path / "out"))
+    assert "Gelu" not in operators_in(out / report.qnn.calls[1].steps[1].compiled_from)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_written_out_gelu_is_the_runtimes(approximate, tmp_path):
+    net, x = Net(21), np.array([*np.linspace(-9, 9, 1801), -6e4, 6e4], np.float32)
+    expected = onnx_runtime(net.save(tmp_path / "m.onnx", net.Gelu(net.feed(x), approximate=approximate)), net.feeds)
+    written_out = precision._gelu(constant(x), approximate == "tanh").array
+    np.testing.assert_allclose(written_out, *expected.values(), atol=1e-4)
 
 
 def test_a_chip_that_can_not_share_weights_is_refused(example, tmp_path):

@@ -13,7 +13,7 @@ from converters.ir.builder import building
 from converters.ir.rewrite import rewrite_graph
 from converters.ir.types import F16, F32, I64
 from converters.manifest.language import LOGITS, PAST, PRESENT
-from converters.targets.onnx.native import native_node, onnx_node
+from converters.targets.onnx.native_node import native_node, onnx_node
 
 _MASKED = -20_000  # The HTP has no infinity, and a score is added to this.
 _KINDS = "key", "value"

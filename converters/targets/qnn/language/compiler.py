@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
@@ -26,7 +26,7 @@ from converters.formats.artifacts import (
     QNN_WEIGHTS,
     qnn_names,
 )
-from converters.ir import Graph, Module, Origin, Value, ops
+from converters.ir import Graph, Module, Value, ops
 from converters.ir.types import F16
 from converters.manifest import Manifest, QnnBinary, QnnCall, QnnGraph, QnnNeeds, QnnStep
 from converters.manifest.language import DECODE, ENCODE, PREFILL, LanguageModel
@@ -34,7 +34,6 @@ from converters.passes import Pass, PassContext, PassGroup, rewriting
 from converters.passes.legalize import legalize
 from converters.targets.hexagon.chips import Chip
 from converters.targets.onnx.legality import LEGALITY as HOST_LEGALITY
-from converters.targets.onnx.native import onnx_node
 from converters.targets.onnx.weights import WeightFile
 from converters.targets.onnx.writer import write_model, write_native
 from converters.targets.qnn.binaries import INSTALL, chips_that_load
@@ -50,7 +49,6 @@ from converters.targets.recorder import Recorder
 
 _SHORTEST_TIER, _TIER_FACTOR = 128, 4
 _LEAST_SAVING = 0.05  # A smaller tier must save this share of the weights' bytes in each call.
-_EMULATED_WEIGHTS_A_SECOND = 3e6  # When they are packed. Floats are ten times as quick.
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,10 @@ class _Call:
     @property
     def name(self) -> str:
         return self.entry if self.entry == ENCODE else f"{self.entry}_{self.positions}"
+
+    @property
+    def on_the_htp(self) -> dict[str, Graph]:
+        return {self.part_name(number): graph for number, graph in self.parts.items() if BEFORE < number < AFTER}
 
     def part_name(self, number: int) -> str:
         return self.name + {BEFORE: "_before", AFTER: "_after", 0: ""}.get(number, f"_part{number + 1}")
@@ -90,10 +92,7 @@ def _cache_writes(module: Module) -> dict[str, Value | None]:
 
 
 def _for_host(graph: Graph, context: PassContext, weights: WeightFile) -> onnx.ModelProto:
-    legality = replace(
-        HOST_LEGALITY, why_illegal=lambda op: None if op.prim is onnx_node else HOST_LEGALITY.why_illegal(op)
-    )
-    graph = legalize(graph, context, legality)
+    graph = legalize(graph, context, HOST_LEGALITY)
     context.stop_on_errors()
     return write_model(graph, weights)
 
@@ -128,9 +127,9 @@ class QnnLanguageCompiler(QnnCompiler):
                 for positions in _tiers(language, placement.nbytes)[: 1 if entry == ENCODE else None]:
                     parts = split(with_explicit_state(graph, writes, positions), placement, f"{entry}_{positions}/")
                     calls.append(_Call(entry, positions, parts))
-            for_htp = Module({x.part_name(n): one for x in calls for n, one in x.parts.items() if BEFORE < n < AFTER})
+            for_htp = Module({name: graph for x in calls for name, graph in x.on_the_htp.items()})
             recorder.keep_entries(for_htp)
-        recorder.manifest.emulation_estimate_seconds = round(placement.count / _EMULATED_WEIGHTS_A_SECOND, 3)
+        recorder.manifest.emulation_estimate_seconds = round(placement.emulation_seconds, 3)
         for_htp = recorder.run_passes(super().stages(for_htp.as_one_graph()), for_htp)
         recorder.stop_on_errors()
         return calls, for_htp
@@ -182,26 +181,30 @@ class QnnLanguageCompiler(QnnCompiler):
     ) -> QnnBinary:
         """Compiles the graphs that share weights into one binary. The check compiles them anew, and needs none."""
         label, graphs, contexts = "" if chip == self.options.chip else chip.name, list[QnnGraph](), list[str]()
+        schedules = dict[str, list[ScheduledOp]]()  # By the name of the part.
+        for number in sorted({n for x in calls for n in x.parts} - {BEFORE, AFTER}):
+            steps = {x.part_name(number): x.step(number, label) for x in calls if number in x.parts}
+            sharing = [QnnGraph(model=step.compiled_from, wrapper=step.file) for step in steps.values()]
+            graphs, contexts = [*graphs, *sharing], [*contexts, sharing[0].context]
+            if recorder.is_delivered:
+                schedules |= zip(steps, build_context(folder, sharing, chip, [natives[x] for x in steps]), strict=True)
+
+        def schedule_of(call: _Call) -> list[ScheduledOp]:
+            return [op for name in call.on_the_htp for op in schedules.get(name, ())]
+
+        token = next(x for x in calls if x.entry == DECODE)  # The first has the full context.
+        if schedules and not label:
+            origins = {node: x for name in token.on_the_htp for node, x in origins_in(natives[name]).items()}
+            record_schedule(schedule_of(token), origins, chip, recorder)
         described = [
-            QnnCall(entry=x.entry, positions=x.positions, steps=[x.step(number, label) for number in x.parts])
+            QnnCall(
+                entry=x.entry,
+                positions=x.positions,
+                steps=[x.step(number, label) for number in x.parts],
+                dram_bytes=totals(schedule_of(x)).dram_bytes,
+            )
             for x in calls
         ]
-        token: tuple[list[ScheduledOp], dict[str, Origin]] = [], {}  # For one decoded token, with a full context.
-        for number in sorted({n for x in calls for n in x.parts} - {BEFORE, AFTER}):
-            sharing = [
-                (x, one, x.step(number, label)) for x, one in zip(calls, described, strict=True) if number in x.parts
-            ]
-            own = [QnnGraph(model=step.compiled_from, wrapper=step.file) for *_, step in sharing]
-            written = [natives[x.part_name(number)] for x, *_ in sharing]
-            graphs, contexts = [*graphs, *own], [*contexts, own[0].context]
-            schedules = build_context(folder, own, chip, written) if recorder.is_delivered else []
-            for (call, one, _), schedule, native in zip(sharing, schedules, written, strict=False):
-                one.dram_bytes += totals(schedule).dram_bytes
-                if call.entry == DECODE and call.positions == calls[0].positions:
-                    token[0].extend(schedule)
-                    token[1].update(origins_in(native))
-        if token[0] and not label:
-            record_schedule(*token, chip, recorder)
         return QnnBinary(
             soc=chip.name,
             soc_model=chip.number,

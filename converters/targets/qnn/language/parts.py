@@ -21,6 +21,7 @@ from converters.targets.qnn.language.caches import is_written_by_host
 
 MOST_CONTEXT_BYTES = 1 << 30  # The HTP addresses 32 bits, and maps each context's weights in one piece.
 BEFORE, AFTER = -1, 1 << 16  # The host's parts. The HTP's are numbered from 0.
+_PACKED_A_SECOND, _FLOATS_A_SECOND = 3e6, 3e7  # The weights that Qualcomm's emulation gets through.
 
 
 def _weights_of(op: Value) -> list[Value]:
@@ -40,13 +41,18 @@ def _key(weights: Value) -> Any:
     return weights.array.ctypes.data, weights.shape
 
 
+def _emulation_seconds(layer: Value, weights: Value) -> float:
+    bits: int | None = layer.attrs.get("bits")
+    return weights.static_size * 8 / bits / _PACKED_A_SECOND if bits else weights.static_size / _FLOATS_A_SECOND
+
+
 @dataclass(frozen=True)
 class Placement:
     """Says which context binary holds each layer's weights, for all entry points and tiers."""
 
     binaries: Mapping[Any, int]
     nbytes: int  # Of all those weights, as the HTP holds them.
-    count: int  # How many numbers they are.
+    emulation_seconds: float  # How long Qualcomm's emulation takes to go through them once.
 
     @classmethod
     def of(cls, graphs: Iterable[Graph]) -> "Placement":
@@ -58,8 +64,7 @@ class Placement:
             if filled[-1] and (filled[-1] >= share or filled[-1] + size > MOST_CONTEXT_BYTES):
                 filled.append(0)
             binaries[key], filled[-1] = len(filled) - 1, filled[-1] + size
-        count = sum(weights[0].static_size * (2 if op.attrs.get("bits") == 4 else 1) for op, weights in layers.values())
-        return cls(binaries, sum(sizes), count)
+        return cls(binaries, sum(sizes), sum(_emulation_seconds(op, weights[0]) for op, weights in layers.values()))
 
 
 def _parts_of(graph: Graph, placement: Placement) -> dict[Value, int]:
