@@ -19,6 +19,8 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("ADRENO_MESA", "off")  # It adds seconds to each conversion. The fixture `mesa` turns it on.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For subprocesses. Each core has a test running, and idle threads spin.
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # PyTorch is installed without bytecode, and is imported many times.
+
 
 def pytest_configure():
     # A shell starts background jobs with SIGINT ignored. The commands that tests interrupt would inherit that.

@@ -98,16 +98,22 @@ class Sampler:
         missing = set(self.coverage.places) - self.coverage.reached_by_any(known.samples)
         flat = [x for x in self.graph.outputs if "constant" in (why_uninformative(_column(known.expected, x)) or "")]
         flat = sorted(set(flat) - set(constant_outputs(self.graph))) if flat else flat
+        endless = 0
         for number in range(self._searched if missing else self._seeder.count if flat else 0):
-            if not (missing or flat):
+            if not (missing or flat) or endless == _MOST_ENDLESS:
                 break
             sample = self._sample(number)
             given = known.samples[0]  # Some of its inputs stay in every other candidate, since a branch may need both.
             is_kept = np.random.default_rng(number).random(len(given)) < number % 2 / 2
             sample = {**sample, **dict(compress(given.items(), is_kept))}
-            with suppress(EngineError, EndlessLoop):
-                if not ((reached := self.coverage.reached_by(sample) & missing) or flat):
-                    continue
+            try:
+                reached = self.coverage.reached_by(sample) & missing
+            except EndlessLoop:
+                endless += 1
+                continue
+            if not (reached or flat):
+                continue
+            with suppress(EngineError):
                 expected = [*known.expected, self.model.rounded(known.reference.run(sample))]
                 still_flat = [name for name in flat if why_uninformative(_column(expected, name))]
                 if (reached or still_flat != flat) and _nonfinite_flags(expected[-1]) <= _nonfinite_flags(expected[0]):

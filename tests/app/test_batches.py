@@ -43,6 +43,7 @@ def test_models_times_targets_times_option_sets(server, example, refused_model):
     assert {server.http.get(f"/v1/jobs/{job['id']}").status_code for job in jobs.values()} == {404}
 
 
+@pytest.mark.extended
 def test_a_large_batch_lets_an_upload_pass_and_can_be_cancelled(server, example):
     batch = server.batch([example], option_sets=[{"tolerance": n} for n in range(1, 601)]).json()
     url = f"/v1/batches/{batch['id']}"

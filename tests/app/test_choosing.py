@@ -33,6 +33,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.extended
 def test_a_local_batch_ranks_its_variants_and_is_the_base_of_a_gate(project, refused_model):
     done = lowerdeck("batch", "models.yaml", "--out", "results")
     assert (done.returncode, "4 jobs: 4 verified" in done.stdout) == (0, True), done.stderr

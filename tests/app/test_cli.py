@@ -133,6 +133,7 @@ def test_example_does_not_overwrite(tmp_path):
     )
 
 
+@pytest.mark.extended
 def test_serve_explains_why_it_cannot_start(api, tmp_path):
     done = lowerdeck("serve", "--data-dir", tmp_path, "--port", api.url.rpartition(":")[2])
     assert (done.returncode, "--port" in done.stderr) == (4, True)

@@ -39,6 +39,7 @@ def test_the_verdict_is_the_exit_status_and_the_folder_stays(example, retrained,
     assert contents(out) == before
 
 
+@pytest.mark.extended
 def test_what_can_not_be_compared(example, tmp_path):
     converters.convert(example, "tosa", out := tmp_path / "out", verify=False)
     net = Net()
@@ -63,6 +64,7 @@ def test_a_damaged_artifact_fails(example, tmp_path, damage):
     assert (done.returncode, "bundle_changed" in done.stderr, "artifact_rejected" in done.stderr) == (3, True, True)
 
 
+@pytest.mark.extended
 def test_the_bundles_options_apply(tmp_path):
     net = Net()
     scaled = net.Mul(net.input("x", ["batch", "length"]), net.input("gain", []), outputs=["scaled"])

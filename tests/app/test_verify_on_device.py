@@ -126,6 +126,7 @@ def test_adb_reaches_a_linux_board(example, bundles, fastrpc, tmp_path):
         assert done.returncode == 4 and "not found" in done.stderr
 
 
+@pytest.mark.extended
 def test_android_is_built_for_with_the_users_ndk(example, bundles, tmp_path, monkeypatch):
     """No NDK can be installed here, so this checks how it is found and called. zig then builds for that processor."""
     answers = 'case $1 in *abi) echo arm64-v8a;; *product.model) echo "Pixel 0";; *soc.model) echo SM8550;; esac'
@@ -148,6 +149,7 @@ def test_android_is_built_for_with_the_users_ndk(example, bundles, tmp_path, mon
     assert (tmp_path / "program").read_bytes()[18:20] == (183).to_bytes(2, "little")  # EM_AARCH64
 
 
+@pytest.mark.extended
 def test_a_result_is_stored_beside_its_job_by_device(example, bundles, board, server, tmp_path):
     assert (
         lowerdeck("convert", example, "--target", "adreno", "--out", tmp_path, "--server", server.url).returncode == 0

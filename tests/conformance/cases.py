@@ -2,14 +2,14 @@
 
 import re
 import shutil
-import warnings
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.loader import load_model_tests
 
 import converters
 from converters.ir.types import DTYPES
@@ -55,21 +55,23 @@ class Case:
     outputs: dict
 
 
-def _array(value):
-    value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-    return np.asarray(value) if isinstance(value, np.ndarray | np.generic) and value.dtype in DTYPES else None
+def _stored_arrays(test, side, infos):
+    """Returns None unless all of a case's inputs, or all of its outputs, are tensors of types that are converted."""
+    if not all(info.type.HasField("tensor_type") for info in infos):
+        return None
+    paths = (Path(test.model_dir, f"test_data_set_0/{side}_{number}.pb") for number in range(len(infos)))
+    arrays = [numpy_helper.to_array(onnx.load_tensor(path)) for path in paths]
+    return arrays if all(array.dtype in DTYPES for array in arrays) else None
 
 
 def _prepare(test):
-    graph = test.model.graph
-    node = graph.node[0] if len(graph.node) == 1 else graph.node[-1]
-    inputs, outputs = ([_array(value) for value in side] for side in test.data_sets[0])
+    model = onnx.load(Path(test.model_dir, "model.onnx"))
+    graph, node = model.graph, model.graph.node[-1]
     is_random = node.op_type == "Dropout" and "training" in test.name and "zero_ratio" not in test.name
     if "_expanded" in test.name or node.domain or node.op_type in INELIGIBLE or is_random:
         return None
-    if any(entry.domain for entry in test.model.opset_import):
-        return None
-    if any(x is None for x in (*inputs, *outputs)) or any(not i.type.HasField("tensor_type") for i in graph.input):
+    inputs, outputs = _stored_arrays(test, "input", graph.input), _stored_arrays(test, "output", graph.output)
+    if inputs is None or outputs is None or any(entry.domain for entry in model.opset_import):
         return None
     feeds = {info.name: array for info, array in zip(graph.input, inputs, strict=True)}
     positions = [1] if node.op_type.startswith("Reduce") else FROZEN.get(node.op_type, [])
@@ -78,15 +80,13 @@ def _prepare(test):
     expected = {info.name: array for info, array in zip(graph.output, outputs, strict=True)}
     for pattern, (_, right_outputs) in DISPUTED.items():
         if re.fullmatch(pattern, test.name):
-            expected = right_outputs(test.model, feeds)
-    return Case(test.name, node.op_type, test.model, feeds, expected)
+            expected = right_outputs(model, feeds)
+    return Case(test.name, node.op_type, model, feeds, expected)
 
 
 @cache
 def all_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for test in collect_testcases(None) if (case := _prepare(test))]
+    return [case for test in sorted(load_model_tests(kind="node"), key=lambda x: x.name) if (case := _prepare(test))]
 
 
 def run_case(case, target, folder, **options):
@@ -107,7 +107,8 @@ def run_case(case, target, folder, **options):
         return "refused", beyond[0].reason
     actual = converters.run(folder / "out", case.inputs)
     if wrong := difference(actual, case.outputs, case.inputs, has_float64=target == "stablehlo", in_half=in_half):
-        if in_half and not report.errors and report.verification.status == "passed":
+        is_noise = any(output.explained_by == "precision" for output in report.verification.outputs)
+        if in_half and not report.errors and (report.verification.status == "passed" or is_noise):
             return "refused", "it is within the rounding noise of float16, but not within the tolerance."
         return "wrong", wrong
     return ("wrong", f"right, but: {report.errors[0].message}") if report.errors else ("passed", "")

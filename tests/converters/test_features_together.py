@@ -65,11 +65,13 @@ def test_quantize_with_bounds(target, monkeypatch, tmp_path):
     assert codes(recheck(model, tmp_path / "out", tmp_path / "again")) == ["verification_mismatch"]
 
 
+@pytest.mark.extended
 def test_quantize_with_dynamic(monkeypatch, tmp_path):
     model, others = dense_layers(tmp_path / "m.onnx"), [{"x": floats(1, 19, 8)}]
     assert_quantizes_and_finds_a_fault(model, "stablehlo", ROWS, others, monkeypatch, dynamic=True)
 
 
+@pytest.mark.extended
 @quick_on("tosa")
 def test_quantize_with_a_size_that_the_data_decides(target, monkeypatch, tmp_path):
     model, samples = dense_layers(tmp_path / "m.onnx", selects_rows=True), ROWS | {"keep": floats(16, 6) > -0.5}
@@ -105,6 +107,7 @@ def test_a_bound_for_another_model_of_a_batch_is_only_a_warning(options, tmp_pat
     assert (report.status, codes(report, "warning")) == ("succeeded", ["invalid_option"])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["stablehlo", extended("hexagon"), extended("adreno")])
 @pytest.mark.parametrize("style", ["fused", extended("written_out"), extended("standard")])
 def test_a_language_model_is_measured_by_layer_and_diagnosed(target, style, monkeypatch, tmp_path):

@@ -112,7 +112,7 @@ def test_normalizing_folds_into_the_first_layer(pad, tmp_path):
     "own",
     [
         {"pixels": "nv12"},
-        {"pixels": "rgb", "frame": [240, 320]},
+        extended({"pixels": "rgb", "frame": [240, 320]}),
         extended({"pixels": "nv21", "frame": [240, 320], "crop": 0.875}),
     ],
 )

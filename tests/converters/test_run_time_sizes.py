@@ -91,6 +91,7 @@ def test_a_missing_mask_is_caught(tmp_path, monkeypatch):
     assert converters.convert(model, "tosa", tmp_path / "out", max_dims={"n": 8}).verification.status == "failed"
 
 
+@pytest.mark.extended
 def test_work_follows_the_size_and_weights_are_stored_once(tmp_path):
     net = Net()
     model, report = converted(

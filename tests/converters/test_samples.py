@@ -191,6 +191,7 @@ def test_texts_go_through_the_models_tokenizer(tmp_path):
     assert outputs["attention_mask_out"].sum(-1).ravel().tolist() == [4, 6]
 
 
+@pytest.mark.extended
 def test_texts_are_a_language_models_prompts(tmp_path):
     model = decoder(tmp_path, layers=1)
     vocabulary = {"model": {"type": "WordLevel", "vocab": {"?": 0, "a": 5, "b": 9}, "unk_token": "?"}}

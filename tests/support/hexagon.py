@@ -18,7 +18,7 @@ def sanitized_host_run(out, feeds):
     command = [
         "gcc",
         "-std=c11",
-        "-O1",
+        "-O0",
         *STRICT,
         "-ffp-contract=off",
         "-fsanitize=address,undefined,float-cast-overflow",

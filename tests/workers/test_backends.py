@@ -66,6 +66,7 @@ def test_a_long_job_runs_once_though_its_message_comes_again(tmp_path, example):
                 assert job_id not in second.log
 
 
+@pytest.mark.extended
 def test_the_database_goes_away_for_longer_than_a_lease(tmp_path, example):
     with Postgres() as database, Server(tmp_path, database_url=database.url, targets="tosa", lease_seconds=1) as server:
         running, launcher = hold_a_job(server, server, example)

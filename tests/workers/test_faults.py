@@ -36,6 +36,7 @@ def hold_a_job(server, worker, example):
     return job_id, launcher
 
 
+@pytest.mark.extended
 def test_ctrl_c_stops_everything_and_jobs_survive(tmp_path, example, slow_model):
     with Server(tmp_path, targets="tosa") as server:
         done = server.convert(example, "tosa")

@@ -35,6 +35,7 @@ def test_the_form_has_every_option_of_each_target(page, server, example):
                 expect(field(page, option)).to_have_accessible_description(described.description.replace("`", ""))
 
 
+@pytest.mark.extended
 def test_the_folder_of_an_export_is_sent_without_its_other_weights(page, server, split_model, tmp_path):
     folder = shutil.copytree(split_model.parent, tmp_path / "export")
     (folder / "model.safetensors").write_bytes(bytes(1 << 22))
@@ -58,6 +59,7 @@ def test_with_llm_a_folder_may_hold_several_files(page, server, tmp_path):
     assert shown_job(page, server)["status"] == "succeeded"
 
 
+@pytest.mark.extended
 def test_an_option_that_the_pages_never_heard_of_gets_a_field(page, server, example):
     def with_another_option(route):
         known = route.fetch().json()
@@ -72,6 +74,7 @@ def test_an_option_that_the_pages_never_heard_of_gets_a_field(page, server, exam
     expect(page.get_by_role("alert")).to_contain_text('Unknown option "tiles"')
 
 
+@pytest.mark.extended
 def test_the_form_outlasts_back_and_reload_and_a_job_fills_it_again(page, server, tmp_path):
     np.savez(tmp_path / "four images.npz", image=floats(4, 3, 16, 16))
     page.goto(server.url)

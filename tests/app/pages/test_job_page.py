@@ -66,6 +66,7 @@ def test_from_upload_to_download_with_a_key_and_a_keyboard(page, tmp_path):
         assert json.loads((tmp_path / "out/report.json").read_text())["options"] == job["report"]["options"]
 
 
+@pytest.mark.extended
 def test_a_quantized_job_shows_its_loss_first(page, server, tmp_path):
     np.savez(tmp_path / "in.npz", image=floats(4, 1, 3, 32, 32))
     options = {"quantize": "int8", "per_layer": True, "dims": {"batch": 1, "side": 32}}

@@ -119,6 +119,7 @@ def test_recurrent_layers_by_their_attributes(kind, direction, data):
     assert_like_runtime(net, outputs, "tosa")
 
 
+@pytest.mark.extended
 def test_a_long_sequence_stays_a_loop(target):
     net = Net()
     outputs = [*recurrent(net, "LSTM", 600, direction="bidirectional"), *recurrent(net, "GRU", 600, extras=False)]
@@ -126,6 +127,7 @@ def test_a_long_sequence_stays_a_loop(target):
     assert ops_after(report)["while"] == 3 and max(stage.ops for stage in report.stages) < 1500
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("steps", [10, 10_000])
 def test_stacking_a_row_does_not_copy_the_others(steps):
     net = Net()

@@ -55,6 +55,7 @@ def test_a_transformer_takes_any_batch_and_length_within_its_bounds(target, tmp_
     assert_like_jax_at(token_samples(), transformer, export, tmp_path, target, max_dims={"batch": 3, "length": 12})
 
 
+@pytest.mark.extended
 def test_dimensions_stay_open_without_a_bound(tmp_path):
     export = polymorphic(transformer, "batch, length", "batch, length", dtypes=[np.int32])
     sample = dict(zip(("ids", "mask"), token_samples()[1], strict=True))
@@ -110,6 +111,7 @@ def movement(x, start):
     )
 
 
+@pytest.mark.extended
 def test_indexing_and_loops_along_an_open_axis(tmp_path):
     export = polymorphic(movement, "n, 3", "", dtypes=[np.float32, np.int32], constraints_str=["n >= 2"])
     samples = [[floats(n, 3), np.int32(start)] for n, start in ((2, 0), (5, 4), (8, 1))]

@@ -128,6 +128,7 @@ def test_errors_never_quote_a_file_that_a_location_names(tmp_path):
     assert "hunter2" not in str(failure.value)
 
 
+@pytest.mark.extended
 def test_a_float_export_is_quantized():
     def network(x):
         hidden = jax.nn.gelu(x @ (floats(16, 32) / 4) + floats(32))
@@ -282,6 +283,7 @@ def test_convolution_with_any_dimension_numbers(data):
     )
 
 
+@pytest.mark.extended
 @some
 @given(st.permutations("abcde"), st.permutations("abdfg"), st.integers(2, 5), st.sampled_from([np.float32, np.int8]))
 def test_general_products(left, right, count, dtype):

@@ -190,6 +190,7 @@ def test_double_rounding_differs_from_single_and_is_kept(target):
     assert ("needs_extension" in codes(report, "warning")) == (target == "tosa")
 
 
+@pytest.mark.extended
 def test_the_whole_integer_profile_survives_a_trip_through_stablehlo(tmp_path):
     m, outputs = integer_program()
     outputs.append(m.table(m.feed(every(I16)[::7].copy()), np.sort(integers(I16, 513)), dtype=I32))

@@ -137,6 +137,7 @@ def test_a_cache_that_its_exporter_cuts_to_the_window(tmp_path):
     assert converters.generate(tmp_path / "out", PROMPT, 5) == runtime_text(whole, PROMPT, 5)
 
 
+@pytest.mark.extended
 def test_a_model_that_takes_one_token_at_a_time(tmp_path):
     model = onnx.load(whole := decoder(tmp_path, style="written_out"))
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 1
@@ -200,6 +201,7 @@ def test_a_bundle_is_checked_again_later_and_changed_weights_fail(tmp_path):
     assert recheck(model, tmp_path / "out", tmp_path / "again").verification.status == "failed"
 
 
+@pytest.mark.extended
 def test_the_check_goes_beyond_a_sliding_window(monkeypatch, tmp_path):
     def without_window(op, new):
         return op.with_operands(*(new[x] for x in op.operands), reach=96) if op.prim is ops.cached_attention else None

@@ -75,6 +75,7 @@ def test_positions_that_count_the_tokens_bound_the_lengths_too(tmp_path):
     assert (language.encoder.shape, language.context_length) == ([40], 40)
 
 
+@pytest.mark.extended
 def test_a_decoder_that_was_traced_without_a_mask_takes_one_token_at_a_time(tmp_path):
     folder = encoder_decoder(tmp_path / "model", continues_without_a_mask=True, gates_by_the_source=True)
     assert_verified(report := convert(folder, context_length=12))

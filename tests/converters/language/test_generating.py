@@ -238,6 +238,7 @@ def test_any_settings_are_read_or_named(tmp_path, settings):
         assert all(isinstance(token, int) for token in tokens)
 
 
+@pytest.mark.extended
 def test_turns_follow_each_other_and_only_new_tokens_are_computed(model, bundle):
     with open_bundle(bundle).session() as call:
         counts = []

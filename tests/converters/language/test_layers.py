@@ -72,6 +72,7 @@ def test_a_packed_models_float_layers_are_vector_code_and_keep_their_precision(t
     assert "scalar_float" not in [found.code for found in report.diagnostics]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("target", "cost"), [extended("adreno", "bytes_moved"), ("hexagon", "packets")])
 @pytest.mark.parametrize("form", [{"bits": 4, "block": 32}, extended({"is_written_out": True})])
 def test_a_token_costs_what_its_chosen_experts_do(target, cost, form, tmp_path):

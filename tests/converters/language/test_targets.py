@@ -70,6 +70,7 @@ def test_awkward_shapes(target, tmp_path_factory, shape, chunk):
     convert(decoder(tmp_path_factory.mktemp("shape"), **shape), target, prefill_chunk=chunk)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", [extended("stablehlo"), "hexagon", extended("adreno")])
 def test_a_context_that_is_filled_to_its_end(target, tmp_path):
     """It takes several rounds of every target's loop over the cache, and a window that moves across them."""

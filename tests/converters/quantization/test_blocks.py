@@ -167,6 +167,7 @@ def test_w4_of_a_tflite_model(tmp_path):
     assert_packed(report, 4, matrices=1)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("vocabulary", "precision"), [(101, "int4"), extended(8192, "int8")])
 def test_w4_of_a_decoder_ties_its_embedding(vocabulary, precision, tmp_path):
     model = decoder(tmp_path, external=True, style="written_out", bits=None, vocabulary=vocabulary, layers=1)

@@ -78,7 +78,7 @@ def uneven_channels(activation):
     return net, net.Conv(spread, floats(4, 8, 1, 1, seed=2) / sizes.reshape(1, 8, 1, 1), name="last")
 
 
-@quick_on("hexagon", "tosa")
+@quick_on("tosa")
 @pytest.mark.parametrize(
     "activation", [lambda net, x: net.Relu(x), lambda net, x: net.Mul(x, net.Sigmoid(x))], ids=["relu", "silu"]
 )
@@ -101,6 +101,7 @@ def test_features_of_unlike_ranges_that_a_concat_joins(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", samples(3, 5))) > 25
 
 
+@pytest.mark.extended
 def test_a_deep_model_is_ranked_by_a_bounded_number_of_trials(tmp_path):
     net, x = net_with(x=(1, 8)), "x"
     for number in range(30):
@@ -150,6 +151,7 @@ def test_a_language_models_loss_is_its_divergence_on_held_out_prompts(tmp_path):
     assert (stated.kl, stated.perplexity) == pytest.approx(divergence(model, out / "model.quantized.onnx", text), 0.01)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["hexagon", extended("adreno"), extended("stablehlo")])
 def test_auto_gives_some_matrices_8_bits_to_meet_max_kl(target, tmp_path):
     model = decoder(tmp_path, bits=None)

@@ -108,7 +108,7 @@ def sentences(lengths, seed=0, tokens=TOKENS):
     return {"ids": ids, "mask": (np.arange(tokens) < np.array(lengths)[:, None]).astype(np.int64)}
 
 
-@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("masking", [x if x in ("where", "times the lowest float") else extended(x) for x in MASKINGS])
 def test_masks_are_not_calibrated_as_data(masking, tmp_path):
     calibration = sentences([TOKENS] * 16)  # No sample shows what a mask does.
     model, report = quantize(*transformer(masking), tmp_path, calibration, quantize="w8a16", profile="int")
@@ -117,6 +117,7 @@ def test_masks_are_not_calibrated_as_data(masking, tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", sentences([1, 3, 7], seed=1))) > 33
 
 
+@pytest.mark.extended
 def test_a_count_of_tokens_is_not_calibrated_on_short_sentences(tmp_path):
     model, report = quantize(
         *transformer(mask_type=np.float32), tmp_path, sentences([1, 2, 3, 4] * 8), quantize="w8a16"
@@ -126,7 +127,7 @@ def test_a_count_of_tokens_is_not_calibrated_on_short_sentences(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", long | {"mask": np.float32(long["mask"])})) > 25
 
 
-@pytest.mark.parametrize("forbidding", [-np.inf, LOWEST, -1e4])
+@pytest.mark.parametrize("forbidding", [-np.inf, extended(LOWEST), extended(-1e4)])
 def test_a_mask_that_comes_in_as_a_bias(forbidding, tmp_path):
     def biased(arrays):
         return arrays | {"mask": np.where(arrays["mask"], 0, forbidding).astype(np.float32)}
@@ -148,6 +149,7 @@ def test_a_large_negative_bias_is_no_mask(classes, tmp_path):
     np.testing.assert_allclose(converters.run(tmp_path / "out", {"x": centres[2:3]})[y], [[0, 0, 1, 0]], atol=0.02)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{}, {"profile": "int"}])
 @pytest.mark.parametrize("calibrated_on", [-1e4, 0])
 def test_a_bias_input_may_take_values_that_the_samples_lack(options, calibrated_on, tmp_path):
@@ -208,7 +210,7 @@ def test_a_sentinel_that_reaches_no_softmax_stays_float(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", arrays)) > 20
 
 
-@quick_on("tosa", "stablehlo")
+@quick_on("tosa")
 @pytest.mark.parametrize(("mode", "least_db"), [("int8", 20), extended("w8a16", 33)])
 def test_a_whole_transformer_is_integer_on_every_target(target, mode, least_db, tmp_path):
     model, report = quantize(*transformer(), tmp_path, sentences([3, 6, 9, 12] * 4), target, mode)
@@ -298,6 +300,7 @@ def test_auto_raises_weights_where_there_are_no_floats(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", {"x": floats(8, 16, seed=1) * in_use})) > 40
 
 
+@pytest.mark.extended
 def test_a_layer_norm_as_flax_writes_it(tmp_path):
     net = Net()
     x = net.input("x", [1, 5, 16])
@@ -310,6 +313,7 @@ def test_a_layer_norm_as_flax_writes_it(tmp_path):
     assert snr_db(*delivered_and_float(model, tmp_path / "out", {"x": floats(2, 5, 16, seed=1)})) > 50
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{"profile": "int"}, {}])
 def test_a_goal_out_of_reach_fails_and_says_how_near_it_came(options, tmp_path):
     _, report = quantize(*with_an_outlier(), tmp_path, SAMPLES, quantize="auto", min_snr_db=90, **options)

@@ -242,6 +242,7 @@ def test_the_library_has_no_warnings_no_data_and_links_into_a_shared_object(bund
     assert b"model_run" in (tmp_path / "skel.so").read_bytes()
 
 
+@pytest.mark.extended
 def test_the_notes_emulator_command_works(bundle):
     (commands,) = re.findall(r"```sh\n(chmod.*?)```", (bundle / "HEXAGON.md").read_text(), re.DOTALL)
     floats(1, 3, 96, 96).tofile(bundle / "input.raw")

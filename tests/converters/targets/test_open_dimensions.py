@@ -144,6 +144,7 @@ def test_an_artifact_that_is_right_at_one_size_only_fails(tmp_path, monkeypatch)
     assert "differs from the source at n=1:" in report.verification.reason
 
 
+@pytest.mark.extended
 def test_iree_compiles_open_dimensions(tmp_path):
     net = Net()
     x = net.Conv(

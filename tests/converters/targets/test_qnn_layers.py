@@ -24,6 +24,7 @@ def nearest(net, x, sizes, **modes):
     return net.Resize(x, "", "", sizes, mode="nearest", **modes)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("dtype", [None, "uint8", "uint16"])
 def test_upsampling_by_each_factor_is_one_resize(tmp_path, dtype):
     net = QdqNet(dtype)

@@ -195,7 +195,7 @@ def deep_quantized(models):
     return quantized_copy(path, (1, 8, 12, 12), "qdq-int8")
 
 
-@quick_on("tosa", "hexagon")
+@quick_on("tosa")
 def test_a_fault_in_one_quantized_layer_does_not_hide_in_the_noise(monkeypatch, tmp_path, deep_quantized, target):
     right = converters.convert(deep_quantized, target, tmp_path)
     assert_verified(right)
