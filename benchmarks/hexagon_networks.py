@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 import converters
 from benchmarks import shipped_models
@@ -42,6 +43,13 @@ QUANTIZED_HERE = {
 SCALAR_KERNELS = ("loops", "float_matmul")
 
 
+def page_of_text(height: int, width: int) -> np.ndarray:
+    """On noise the detector finds no text, and an output that is constant verifies nothing."""
+    page = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(page).text((8, 8), "Three lines\n\nof printed\n\ntext", "black", font_size=22)
+    return np.asarray(page, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
+
+
 def cases(folder: Path) -> Iterator[tuple[str, Path, dict]]:
     """Yields a label, a model and its options. Calibration uses seeded noise, since scales change no packet count."""
     random = np.random.default_rng(0)
@@ -60,6 +68,7 @@ def cases(folder: Path) -> Iterator[tuple[str, Path, dict]]:
         ((tensor, shape),) = shapes.items()
         shape = other_shape or shape
         sample = random.integers(0, 256, shape, np.int32) if name == "magika" else random.random(shape, np.float32)
+        sample = page_of_text(*shape[2:]) if name == "text_detector" else sample
         yield label, model, {"input_shapes": {tensor: shape}, "quantize": "int8", "inputs": {tensor: sample}}
 
 

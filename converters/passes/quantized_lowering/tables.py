@@ -1,5 +1,6 @@
 """Builds lookups from TOSA's 16-bit interpolated table, which an NPU applies for free as it writes a result."""
 
+from contextlib import suppress
 from functools import reduce
 from itertools import pairwise
 
@@ -8,11 +9,19 @@ import numpy as np
 from converters.ir import Array, Value, constant, ops
 from converters.ir.builder import building
 from converters.ir.types import F64, I16, I32, I64, highest, lowest
-from converters.passes import decline_unless
-from converters.passes.quantized_lowering.fixed_point import multiplier_and_shift, saturated, shifted_right
+from converters.passes import Declined, decline_unless
+from converters.passes.quantized_lowering.fixed_point import (
+    PLAIN_INT16,
+    multiplier_and_shift,
+    requantized,
+    saturated,
+    shifted_right,
+)
 
 _KNOTS = np.arange(513) * 128 - 2**15  # The inputs at which the table's entries lie.
 _MOST_PIECES = 8
+_ZOOMS = 1, 2, 4, 8, 16, 32, 64
+_SMALL_BIAS, _BIAS_SPAN = 0.2, 512  # In steps, over so many neighbouring inputs.
 _FEWEST_LEVELS = 64  # With fewer, as in a test's 0 and 1, one step is no rounding error but another answer.
 
 
@@ -54,11 +63,48 @@ def _largest_error(approximation: Value, table: Array) -> int:
     return int(np.abs(approximation.array.astype(I64) - table).max())
 
 
+def _gated(x: Value, table: Array, zoom: int) -> Value:
+    """Approximates a table as x × gate(x), for a gate that is constant outside the middle 1 / `zoom` of the range.
+
+    That is the shape of SiLU, GELU and their kin.
+    """
+    last = max(int(np.argmax(table[2**15 :])), 2)  # From here on, the results saturate.
+    linear = np.arange(max(last - 128, 1), last)  # One rounded result would give too rough a slope.
+    knots, slope = np.minimum(_KNOTS[_KNOTS != 0] // zoom, last), table[linear + 2**15].sum() / linear.sum()
+    gates = np.interp(_KNOTS, _KNOTS[_KNOTS != 0], table[knots + 2**15] / knots)  # Zero says nothing of the gate.
+    gates[-2:] = slope
+    decline_unless(slope > 0, "it does not rise")
+    entries = np.rint(gates / np.abs(gates).max() * highest(I16))
+    gate = interpolated(ops.rescale(x, *map(constant, multiplier_and_shift(zoom)), dtype=I16), entries)
+    return requantized(x.astype(I32) * gate.astype(I32), slope / entries[-1], 2**30, PLAIN_INT16)
+
+
+def _zoom_of_gate(table: Array, most_error: int) -> int | None:
+    """Returns the zoom at which `_gated` has the least bias, or None if it can't serve or one table is good enough.
+
+    Straight segments all lie on one side of a curve, so a table that is within its error may still be biased.
+    """
+    if not (table.dtype == I16 and table[2**15] == 0 < table[-1]):
+        return None
+    values, biases = table.astype(F64), dict[int | None, float]()
+    with building():
+        every = constant(np.arange(lowest(I16), highest(I16) + 1), I16)
+        for zoom in (None, *_ZOOMS):
+            with suppress(Declined):
+                found = _gated(every, values, zoom) if zoom else _piece(every, values, 0, len(table))
+                if np.abs(errors := found.array - values).max() <= most_error:
+                    biases[zoom] = np.abs(errors.reshape(-1, _BIAS_SPAN).mean(1)).max()
+                    if biases[zoom] <= _SMALL_BIAS * most_error:
+                        break
+    return min(biases, key=biases.__getitem__, default=None)
+
+
 def approximated(x: Value, table: Array, most_error: int = 1) -> Value:
     """Approximates a table with an entry for each int16, to within `most_error`. Raises Declined.
 
-    Where 512 straight segments are too coarse, as for the knee of a GELU over a wide range, the range is cut into
-    pieces with a table each. Their results add up, since each is constant outside its own piece.
+    Where 512 straight segments are too coarse, as for the knee of a GELU over a wide range, only its gate is looked up.
+    Failing that, the range is cut into pieces with a table each. Their results add up, since each is constant outside
+    its own piece.
     """
     decline_unless(len(np.unique(table)) >= _FEWEST_LEVELS, "its results are too few to interpolate")
     every, values = np.arange(lowest(I16), highest(I16) + 1).astype(I16), table.astype(F64)
@@ -73,6 +119,8 @@ def approximated(x: Value, table: Array, most_error: int = 1) -> Value:
         counted_twice = sum(int(table[edge - 1]) for edge in edges[1:-1])
         return saturated(reduce(ops.add, (piece.astype(I32) for piece in pieces)) - counted_twice, table.dtype)
 
+    if zoom := _zoom_of_gate(table, most_error):
+        return _gated(x, values, zoom)
     with building():
         edges = [0]
         while (start := edges[-1]) < len(table):

@@ -146,6 +146,23 @@ def test_a_quick_form_is_within_a_step_on_every_input(op, scale, tmp_path):
     assert report.inexact_nodes and np.abs(actual.astype(int) - expected).max() <= 1
 
 
+@pytest.mark.parametrize(
+    ("function", "scale"),
+    [("SiLU", 0.0025), extended("SiLU", 0.02), extended("Gelu", 0.006), extended("HardSwish", 0.002)],
+)
+def test_a_16_bit_activation_over_a_wide_range_is_one_table_without_bias(function, scale):
+    net = Net()
+    x = real(net, np.arange(-(2**15), 2**15, dtype=np.int16).reshape(1, 64, 64, 16), scale, 0)
+    y = net.Mul(x, net.Sigmoid(x)) if function == "SiLU" else getattr(net, function)(x)
+    wide = net.QuantizeLinear(y, *(steps := onnx_grid(0.8 * scale, 0, "int16")))
+    evened = net.Mul(net.DequantizeLinear(wide, *steps), np.geomspace(1, 0.05, 16, dtype=np.float32))
+    model = net.model(wide, net.QuantizeLinear(evened, *onnx_grid(0.05, -120)))
+    report, actual = convert_and_run(model, net.feeds, "tosa", accelerator=U55)
+    errors = [np.int64(actual[name]) - expected for name, expected in onnx_runtime(model, net.feeds).items()]
+    assert max(np.abs(x).max() for x in errors) <= 1 and np.abs(errors[0].reshape(-1, 512).mean(1)).max() < 0.3
+    assert report.cost.value < 8 * 2**16  # Tables for pieces of the range would take over 20 cycles for each element.
+
+
 def test_a_function_from_int16_to_int8_is_rarely_a_step_off():
     net = Net()
     x = real(net, np.arange(1, 2**15, dtype=np.int16), 2**-15, 0)

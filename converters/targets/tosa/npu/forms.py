@@ -76,12 +76,17 @@ def _product(op: Value, chip: Chip) -> Value:
 
 
 def _affine(op: Value, chip: Chip) -> Value:
-    """A factor and an offset for each channel are a 1×1 depthwise convolution."""
+    """A factor and an offset for each channel are a 1×1 depthwise convolution. Positive factors alone are a rescale."""
     (x, *constants), (grid,), output = op.operands, op.attrs["inputs"], op.attrs["output"]
     by_channel = x.rank and all(one.size in (1, x.shape[-1]) and one.size == (1, *one.shape)[-1] for one in constants)
-    decline_unless(by_channel and x.dtype == I8, "its factors do not follow the channels of an int8 tensor")
+    decline_unless(by_channel, "its factors do not follow the channels")
     factors, offsets = (np.broadcast_to(one.array.reshape(-1).astype(F64), x.static_shape[-1:]) for one in constants)
     slopes, intercepts = factors * float(grid.scale) / float(output.scale), offsets / float(output.scale)
+    if x.dtype == I16:
+        is_rescale = not (grid.zero or intercepts.any()) and slopes.min() > 0 and slopes.max() * grid.reach < 2**28
+        decline_unless(is_rescale, "a convolution of 16 bits has no room for its factors")
+        multiplier, shift = map(constant, multiplier_and_shift(slopes))
+        return rescaled_to(output, x, multiplier, shift)
     unit = np.maximum(np.abs(slopes) / 127, 2.0**-10)
     decline_unless(unit.max() <= 1 and np.abs(intercepts / unit).max() < 2**30, "its factors are too large")
     weights, bias = constant(np.rint(slopes / unit).reshape(-1, 1, 1, 1), I8), constant(np.rint(intercepts / unit), I32)
