@@ -51,7 +51,7 @@ def page_of_text(height: int, width: int) -> np.ndarray:
 
 
 def cases(folder: Path) -> Iterator[tuple[str, Path, dict]]:
-    """Yields a label, a model and its options. Calibration uses seeded noise, since scales change no packet count."""
+    """Yields a label, a model and its options. Calibration uses seeded noise where that gives varied outputs."""
     random = np.random.default_rng(0)
     for label, stem in TFLITE.items():
         yield label, next(folder.rglob(f"{stem}.tflite")), {}

@@ -156,7 +156,7 @@ def status(folder, count=100_000):
             paths = {
                 "a job": "/v1/jobs/{id}",
                 "a batch of 10,000": f"/v1/batches/{batch}",
-                "50 jobs with reports": "/v1/jobs?after={id}",
+                "50 jobs with reports": "/v1/jobs?created_before={created_at:%Y-%m-%dT%H:%M:%SZ}",
                 "50 failed jobs of a target": "/v1/jobs?status=failed&target={target}",
                 "50 jobs of the batch": f"/v1/jobs?batch_id={batch}",
                 "50 jobs of a model": "/v1/jobs?model_id={model_sha256}",

@@ -141,6 +141,7 @@ def test_without_keys_other_websites_are_refused(server, example, headers, code)
     assert_problem(server.http.get("/metrics", headers=headers), 403, code)
 
 
+@pytest.mark.extended
 def test_a_listed_host_and_a_service_with_keys_take_any_name(tmp_path):
     with Server(tmp_path, "--workers", 0, allowed_hosts="*.team.example") as api:
         for headers in (

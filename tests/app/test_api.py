@@ -164,6 +164,7 @@ def test_an_ended_job_cannot_be_cancelled(server, example):
     assert server.job(job["id"]) == job
 
 
+@pytest.mark.extended
 def test_uploads_stream_to_disk_and_the_api_loads_no_compiler(tmp_path):
     with (tmp_path / "big.onnx").open("wb") as file:
         file.truncate(300 << 20)

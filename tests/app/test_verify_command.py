@@ -77,6 +77,7 @@ def test_the_bundles_options_apply(tmp_path):
         assert (done.returncode, "verification passed" in done.stdout) == (0, True), done.stderr
 
 
+@pytest.mark.extended
 def test_a_bundle_that_was_quantized_here_is_tied_to_its_float_model(example, retrained, tmp_path):
     converters.convert(example, "tosa", tmp_path, inputs={"image": floats(4, 3, 16, 16)}, quantize="int8")
     statuses = [

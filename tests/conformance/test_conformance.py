@@ -20,6 +20,7 @@ from tests.support.marks import extended
 
 SUPPORT = json.loads(SUPPORT_FILE.read_text())
 PARTS = 3  # The spread is cut into parts, so that both test processes share it.
+SMALL_PARTS = 9  # Where `make test` runs only the first.
 
 
 def spread(target):
@@ -46,17 +47,17 @@ def test_each_case_is_right_or_refused_as_listed(target, part, tmp_path):
     assert_right_or_refused_as_listed(cases, lambda case: run_case(case, target, tmp_path), refusals.ON_TARGET[target])
 
 
-@pytest.mark.parametrize("part", first_quick(PARTS))
+@pytest.mark.parametrize("part", first_quick(SMALL_PARTS))
 def test_on_qnn(part, tmp_path):
     run = partial(run_case, target="hexagon", folder=tmp_path, backend="qnn")
-    assert_right_or_refused_as_listed(list(spread("qnn"))[part::PARTS], run, refusals.ON_QNN)
+    assert_right_or_refused_as_listed(list(spread("qnn"))[part::SMALL_PARTS], run, refusals.ON_QNN)
 
 
-@pytest.mark.parametrize("part", first_quick(PARTS))
+@pytest.mark.parametrize("part", first_quick(SMALL_PARTS))
 def test_with_bounded_dimensions(part, tmp_path):
     run = partial(run_case_with_open_dimensions, folder=tmp_path, are_bounded=True)
     listed = refusals.WITH_BOUNDS | refusals.ON_TARGET["tosa"]
-    assert_right_or_refused_as_listed(list(spread("open"))[part::PARTS], run, listed)
+    assert_right_or_refused_as_listed(list(spread("open"))[part::SMALL_PARTS], run, listed)
 
 
 @pytest.mark.extended

@@ -44,7 +44,7 @@ def test_nodes_with_one_name_are_told_apart(tmp_path):
     assert [found.node for found in converters.convert(model, "tosa", tmp_path / "out").errors] == ["n#1"]
 
 
-@quick_on("tosa", "hexagon")
+@quick_on("hexagon")
 @pytest.mark.parametrize("remote", [False, True])
 def test_paths_that_are_not_utf_8(tmp_path, split_model, request, target, remote):
     folder = shutil.copytree(split_model.parent, tmp_path / os.fsdecode(b"caf\xe9"))

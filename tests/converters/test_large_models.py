@@ -172,6 +172,7 @@ def test_each_layout_of_the_flatbuffer(monkeypatch, most_bytes, most_tensors):
     assert_like_runtime(net, [net.Reshape(x, [size, 2]), half], "tosa", tolerance=2e-3)
 
 
+@pytest.mark.extended
 @quick_on("tosa")
 def test_a_chain_far_longer_than_the_recursion_limit(target, tmp_path):
     net = Net()

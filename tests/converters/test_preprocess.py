@@ -63,6 +63,7 @@ def test_the_artifact_takes_a_cameras_bytes(pixels, target, tmp_path):
     assert db > 90
 
 
+@pytest.mark.extended
 @settings(max_examples=20)
 @given(
     pixels=st.sampled_from(list(CHANNELS)),

@@ -210,6 +210,7 @@ def test_masks_and_counts_that_were_rounded_get_no_noise():
     assert leeways["frames"].low == leeways["frames"].high
 
 
+@pytest.mark.extended
 def test_many_clamped_sizes_in_a_row(tmp_path):
     """Each is a choice within the one before, and a proof doubles in time with each."""
     net = Net()

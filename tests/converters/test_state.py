@@ -112,6 +112,7 @@ def test_state_may_have_any_type(target, tmp_path):
     assert all(found.message.count('"d"') < 2 for found in report.diagnostics)
 
 
+@pytest.mark.extended
 def test_the_quantizers_loss_is_that_of_the_whole_stream(tmp_path):
     """A running total is exact enough in any one frame, and drifts."""
     net, frames = Net(), floats(200, 1, 16) / 20

@@ -1,6 +1,8 @@
+import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.extended
 def test_swagger_ui_converts_a_model_with_no_internet(page, server, example):
     page.goto(f"{server.url}/docs")
     page.locator("button.authorize").click()

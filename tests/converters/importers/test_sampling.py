@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.checks import assert_like_runtime, assert_same, convert_and_run
+from tests.support.marks import extended
 from tests.support.models import Net, floats
 from tests.support.properties import given_on_target
 
@@ -127,8 +128,9 @@ def indices_and_slices(net, data):
 
 
 BUILDERS = [
-    *(scatter_elements, scatter_nd, affine_grid, grid_sample, roi_align, deform_conv, col2im, max_unpool),
-    *(determinant, reverse_sequence, tf_idf, stft, indices_and_slices),
+    *(scatter_elements, scatter_nd, grid_sample, col2im, max_unpool, determinant, reverse_sequence, stft),
+    indices_and_slices,
+    *map(extended, (affine_grid, roi_align, deform_conv, tf_idf)),
 ]
 
 

@@ -146,6 +146,7 @@ def test_a_convolution_of_int32_reaches_tosa():
     assert_like_jax(lambda x, w: lax.conv(x, w, (1, 2), "SAME"), arrays, "tosa")
 
 
+@pytest.mark.extended
 def test_loops_and_branches(target):
     def program(x, steps, branch):
         def collatz(state):
@@ -265,6 +266,7 @@ def test_gradients_of_pools_and_convolutions(target):
     assert_like_jax(jax.grad(loss, (0, 1)), [floats(2, 3, 6, 5), floats(4, 3, 3, 2)], target, 2e-4)
 
 
+@pytest.mark.extended
 @some
 @given(st.data())
 def test_convolution_with_any_dimension_numbers(data):
@@ -310,6 +312,7 @@ def test_reduce_window(data, reduction):
     )
 
 
+@pytest.mark.extended
 @some
 @given(st.data())
 def test_gather_and_scatter_with_any_dimension_numbers(data):

@@ -229,6 +229,7 @@ SPELLINGS = [
 ]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=" ".join)
 def test_each_tools_spelling_means_the_same(spelling):
     m, outputs = float_program(F32)

@@ -53,6 +53,7 @@ def nodes(graph, op_type):
     return [node for node in graph.node if node.op_type == op_type]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", TARGETS)
 def test_alibi_within_a_sliding_window(target, tmp_path):
     convert(model := decoder(tmp_path, style="written_out", flaw="alibi", layers=1, window=7), target)
@@ -69,6 +70,7 @@ def test_a_bias_that_does_not_follow_from_the_distance_is_refused(tmp_path):
     assert (refusal.node, "does not follow from the distance alone" in refusal.message) == ("mix0", True)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("target", TARGETS)
 def test_attention_sinks_and_given_positions(target, tmp_path):
     def with_both(graph, net):

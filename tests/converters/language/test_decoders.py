@@ -180,6 +180,7 @@ def test_verification_names_the_first_token_that_a_fault_reaches(fault, where, m
     assert f"differs from the source at position {where}" in report.verification.reason
 
 
+@pytest.mark.extended
 def test_given_prompts_are_verified_and_bad_ones_named(tmp_path):
     model = decoder(tmp_path)
     assert_verified(report := convert(model, inputs={"input_ids": np.array([PROMPT, PROMPT[::-1]])}))

@@ -96,6 +96,7 @@ def words_after(model, prompt, count):
     return [WORDS[token].replace("\x1b", "\\x1b") for token in text[: (*text, 1).index(1)]]
 
 
+@pytest.mark.extended
 def test_a_server_gets_the_tokenizer_and_the_command_applies_the_template(model, server, tmp_path):
     flags = "--option", "llm=true", "--option", "context_length=40", "--server", server.url
     done = lowerdeck("convert", model, "--target", "stablehlo", "--out", tmp_path, *flags)

@@ -88,6 +88,7 @@ def test_a_token_costs_what_its_chosen_experts_do(target, cost, form, tmp_path):
     assert totals[1] < 1.25 * totals[0]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("target", "is_written_out", "quantize"),
     [("stablehlo", True, "w4"), extended("hexagon", False, "w4"), extended("adreno", True, "auto")],

@@ -194,7 +194,7 @@ WHOLE_TENSOR = {
 }
 
 
-@quick_on_and_npus("tosa", "hexagon")
+@quick_on_and_npus("tosa")
 @pytest.mark.parametrize(("dtype", "zero", "out_zero"), [("uint8", 131, 100), extended("int8", 127, 127)])
 def test_other_ops(target, dtype, zero, out_zero):
     net, outputs = Net(), []

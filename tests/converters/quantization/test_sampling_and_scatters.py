@@ -94,6 +94,7 @@ def test_the_quantizer_keeps_scatters_in_integers(tmp_path):
     assert min(snrs) > 30
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("target", "options"),
     [

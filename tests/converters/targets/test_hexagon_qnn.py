@@ -19,6 +19,7 @@ from converters.targets.onnx.operators import EMITTERS
 from converters.targets.qnn import convolutions, forms, legality
 from tests.converters.importers.tflite.networks import classifier
 from tests.support.checks import assert_verified, codes, onnx_runtime
+from tests.support.marks import extended
 from tests.support.models import Net, floats, integers
 from tests.support.quantized import assert_within, every, grid, real
 
@@ -50,10 +51,10 @@ def cast(net, x, dtype):
     [
         ({}, "SM8550", "v73"),
         ({"arch": "v68"}, "SM8350", "v68"),
-        ({"arch": "v69"}, "SM8450", "v69"),
+        extended({"arch": "v69"}, "SM8450", "v69"),
         ({"soc": "sm8650"}, "SM8650", "v75"),
-        ({"soc_model": 69}, "SM8750", "v79"),
-        ({"arch": "v81"}, "SM8850", "v81"),
+        extended({"soc_model": 69}, "SM8750", "v79"),
+        extended({"arch": "v81"}, "SM8850", "v81"),
     ],
     ids=str,
 )

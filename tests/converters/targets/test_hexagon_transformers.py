@@ -137,6 +137,7 @@ def test_convolutions_in_three_dimensions(window, stride, is_depthwise):
     assert_kernel_runs(net, net.QuantizeLinear(y, *grid(0.05, 3)), "hvx_depthwise" if is_depthwise else "hvx_conv")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("finer", [30, extended(1), extended(3000)])
 def test_a_product_of_sixteen_bits_takes_any_output_scale(finer):
     """Calibration may find the sums far below their bound, as with attention's nearly uniform weights."""

@@ -93,6 +93,7 @@ def wasteful(monkeypatch):
     monkeypatch.setattr(compiler.QnnCompiler, "legalizing_passes", lambda self: [rewriting(with_detour), *own(self)])
 
 
+@pytest.mark.extended
 def test_the_source_itself_is_delivered_if_it_is_cheaper(tmp_path, wasteful):
     model, out = sequence_model(tmp_path / "m.onnx"), tmp_path / "out"
     unverified = convert(model, out, dims={"rows": 64}, verify=False)

@@ -226,6 +226,7 @@ def test_a_fault_in_a_float16_layer_is_found_though_outputs_hide_it(target, opti
     assert (report.verification.status, report.first_wrong.node) == ("failed", "layer1")
 
 
+@pytest.mark.extended
 def test_noise_does_not_excuse_a_bundle_of_another_quantized_model(tmp_path, deep_quantized):
     right, wrong = onnx.load(deep_quantized), onnx.load(deep_quantized)
     tensor = next(x for x in wrong.graph.initializer if list(x.dims) == [8, 8, 3, 3])

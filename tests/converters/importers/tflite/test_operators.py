@@ -32,6 +32,7 @@ def assert_as_litert(name, actual, expected):
             np.testing.assert_allclose(got.astype(int), want, rtol=0, atol=int(name in WITHIN_A_STEP), err_msg=output)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", CASES)
 def test_the_import_computes_what_litert_does(name, tmp_path):
     for seed in range(5):
