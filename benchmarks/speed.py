@@ -178,7 +178,10 @@ def verification() -> Iterator[Row]:
     yield ["Model", "Target", "Whole job", "Verification", *(f"`{part}`" for part in parts), "Status"]
     for name in (name for name in ARGUMENTS.models if name in ("resnet", "int8", "minilm")):
         for target, label in TARGETS.items():
-            seconds, report = once(lowerdeck(model(name), target)).seconds, Report.load(Path("out"))
+            if (job := once(lowerdeck(model(name), target))).failure:
+                yield [MODELS[name], label, f"{job.seconds:.1f}", "", *("" for _ in parts), job.failure]
+                continue
+            seconds, report = job.seconds, Report.load(Path("out"))
             times = [seconds, report.stages[-1].seconds, *(report.verification.seconds.get(x, 0) for x in parts)]
             yield [MODELS[name], label, *(f"{x:.1f}" for x in times), report.verification.status]
 

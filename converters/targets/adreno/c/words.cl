@@ -23,16 +23,26 @@ INLINE int dot_bytes(int x, int w, int total) {
 }
 
 /* Multiplies one word of inputs by the weights of four output channels. */
-INLINE int4 dot_bytes4(int x, int4 w, int4 totals) {
 #if defined(KHRONOS_DOT_PRODUCT) || defined(QUALCOMM_DOT_PRODUCT)
+INLINE int4 dot_bytes4(int x, int4 w, int4 totals) {
     return (int4)(dot_bytes(x, w.x, totals.x), dot_bytes(x, w.y, totals.y), dot_bytes(x, w.z, totals.z),
                   dot_bytes(x, w.w, totals.w));
+}
+#elif defined(POCL_DEVICE_ADDRESS_BITS)
+/* A kernel has about a hundred of these. On a CPU, PoCL builds it in half the time if they stay calls, and one wide
+ * product wins back what the calls cost. */
+__attribute__((noinline)) static int4 dot_bytes4(int x, int4 w, int4 totals) {
+    const int16 products = convert_int16(as_char16(w)) * convert_int16(as_uchar16((int4)x));
+    const int8 pairs = products.even + products.odd;
+    return add_i32x4(totals, pairs.even + pairs.odd);
+}
 #else
+INLINE int4 dot_bytes4(int x, int4 w, int4 totals) {
     const int4 inputs = convert_int4(as_uchar4(x));
     const char16 weights = as_char16(w);
     totals = mad24((int4)inputs.x, convert_int4(weights.s048c), totals);
     totals = mad24((int4)inputs.y, convert_int4(weights.s159d), totals);
     totals = mad24((int4)inputs.z, convert_int4(weights.s26ae), totals);
     return mad24((int4)inputs.w, convert_int4(weights.s37bf), totals);
-#endif
 }
+#endif
