@@ -22,6 +22,7 @@ from app.routes.parameters import (
     Name,
     Paging,
     Wait,
+    file_name,
     url_of,
 )
 from app.waiting import wait_for
@@ -106,7 +107,7 @@ async def create_job(
 def _file_or_id(part: UploadFile | None, stored_id: str, name: str = "") -> jobs.FileOrId:
     if part is None or not (part.filename or part.size):  # An empty file picker still sends a part.
         return jobs.FileOrId(None, stored_id, name)
-    return jobs.FileOrId(part.file, stored_id, name or part.filename or "")
+    return jobs.FileOrId(part.file, stored_id, name or file_name(part))
 
 
 @router.get("", summary="List jobs, newest first")

@@ -15,6 +15,7 @@ from app.routes.parameters import (
     Name,
     Paging,
     Wait,
+    file_name,
     url_of,
 )
 from app.waiting import wait_for
@@ -34,7 +35,7 @@ async def _described(caller: Caller, digest: str, options: dict[str, Any], wait:
 
 
 def _store(caller: Caller, kind: UploadKind, file: UploadFile, response: Response) -> Upload:
-    upload, is_new = uploads.store(caller, kind, file.filename or "", file.file)
+    upload, is_new = uploads.store(caller, kind, file_name(file), file.file)
     file.file.close()
     response.status_code = 201 if is_new else 200
     return upload

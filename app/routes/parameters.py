@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Header, Query, Request
+from fastapi import Depends, Header, Query, Request, UploadFile
 from pydantic import AfterValidator
 
 from app.problems import ProblemError, documented
@@ -28,6 +28,11 @@ QUEUE_FULL = documented({429: "`queue_full`: try again after `Retry-After` secon
 SAMPLES = "Sample inputs: an .npz file, or a zip or a tar of images, WAV files, texts or .npy files."
 BAD_BODY = documented({400: "`bad_request`", 413: "`upload_too_large` or `batch_too_large`", 507: "`storage_full`"})
 EVENT_STREAM: dict[int | str, dict[str, object]] = {200: {"content": {"text/event-stream": {}}}}
+
+
+def file_name(part: UploadFile) -> str:
+    """Browsers and curl send a quotation mark in a file's name as %22, and leave a percent sign as it is."""
+    return (part.filename or "").replace("%22", '"')
 
 
 def url_of(request: Request, path: str) -> str:

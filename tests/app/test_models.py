@@ -11,6 +11,12 @@ from tests.support.models import Net, floats
 from tests.support.servers import assert_problem, lowerdeck
 
 
+def test_a_files_name_keeps_its_quotation_marks_and_percent_signs(api, example):
+    files = {"model": (name := '"best" at 50%20.onnx', example.read_bytes())}
+    assert api.http.post("/v1/models", files=files, params={"describe": False}).json()["name"] == name
+    assert api.http.post("/v1/jobs", files=files, data={"target": "tosa"}).json()["model_name"] == name
+
+
 def test_a_model_is_stored_once_described_and_converted_by_id(server, tmp_path):
     net = Net()
     product = net.MatMul(net.input("x", ["batch", "length", 8]), net.weight(floats(8, 4)))
