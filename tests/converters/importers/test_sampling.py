@@ -130,11 +130,11 @@ def indices_and_slices(net, data):
 BUILDERS = [
     *(scatter_elements, scatter_nd, grid_sample, col2im, max_unpool, determinant, reverse_sequence, stft),
     indices_and_slices,
-    *map(extended, (affine_grid, roi_align, deform_conv, tf_idf)),
 ]
+SLOW_BUILDERS = [affine_grid, roi_align, deform_conv, tf_idf]
 
 
-@pytest.mark.parametrize("build", BUILDERS)
+@pytest.mark.parametrize("build", [*BUILDERS, *map(extended, SLOW_BUILDERS)])
 @given(data=st.data())
 def test_over_attributes_ranks_and_types(build, data):
     net = Net()
@@ -145,7 +145,7 @@ def test_over_attributes_ranks_and_types(build, data):
 @given_on_target(data=st.data(), examples=2)
 def test_all_of_them_on_each_target(target, data):
     net = Net()
-    assert_like_runtime(net, [build(net, data) for build in BUILDERS], target, tolerance=1e-4)
+    assert_like_runtime(net, [build(net, data) for build in BUILDERS + SLOW_BUILDERS], target, tolerance=1e-4)
 
 
 @given(st.integers(1, 9), st.integers(1, 12), st.sampled_from(["fft", "ifft", "rfft", "irfft"]), st.integers(0, 1))
