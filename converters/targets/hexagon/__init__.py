@@ -122,8 +122,8 @@ class HexagonOptions(COptions):
             raise ValueError("backend=qnn keeps the model's own inputs and outputs, so it can't take quantized_io")
         if self.backend == "qnn" and (name := self._changed(Scope.NEEDS_C)):
             raise ValueError(f'backend=qnn makes no C, so it can\'t take "{name}"')
-        unfit = [x.name for x in self.chips if not (x.has_float16 and x.shares_weights)]
-        if self.backend == "qnn" and self.llm and unfit:
+        generating = self.chips if self.backend == "qnn" and self.llm else []
+        if unfit := [x.name for x in generating if not (x.has_float16 and x.shares_weights)]:
             raise ValueError(f"llm with backend=qnn needs v73 or later, with float16. Use backend=c for {unfit[0]}")
         if self.backend == "c" and self.soc and len(self.chips) > 1:
             raise ValueError("several chips need backend=qnn. C for the oldest of them runs on the others too")

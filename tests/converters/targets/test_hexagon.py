@@ -290,7 +290,7 @@ def test_nodes_that_stay_scalar_are_named(tmp_path):
     assert (warning.code, warning.node, warning.op) == ("scalar_node", "wide", "Mul") and "int64" in warning.hint
 
 
-@pytest.mark.parametrize("arch", [*map(extended, ("v66", "v68", "v69", "v75", "v79", "v81")), "v73"])
+@pytest.mark.parametrize("arch", [*map(extended, ("v68", "v69", "v75", "v79", "v81")), "v66", "v73"])
 def test_each_arch(tmp_path, example, arch):
     report = converters.convert(
         example, "hexagon", tmp_path, arch=arch, quantize="int8", inputs={"image": floats(4, 3, 16, 16)}

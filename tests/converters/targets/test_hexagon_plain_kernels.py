@@ -60,7 +60,9 @@ def test_quantize_is_exact_around_every_tie(exponent, zero, dtype, scale_is_inpu
 def test_planes_become_pixels(batch, channels, pixels, from_floats):
     net, shape = Net(), (batch, channels, pixels)
     x = net.Transpose(net.feed(floats(*shape) if from_floats else integers("uint8", *shape)), perm=[0, 2, 1])
-    check(net, net.QuantizeLinear(x, *grid(0.02, 3)) if from_floats else x, ["hvx_loops"])
+    is_shuffled = channels in (2, 4, 8) and np.prod(shape) >= 1024
+    kernel = "hvx_transpose" if is_shuffled else "hvx_loops"
+    check(net, net.QuantizeLinear(x, *grid(0.02, 3)) if from_floats else x, [kernel])
 
 
 @swept(
