@@ -114,7 +114,7 @@ def test_normalizing_folds_into_the_first_layer(pad, tmp_path):
     [
         {"pixels": "nv12"},
         extended({"pixels": "rgb", "frame": [240, 320]}),
-        extended({"pixels": "nv21", "frame": [240, 320], "crop": 0.875}),
+        {"pixels": "nv21", "frame": [240, 320], "crop": 0.875},
     ],
 )
 def test_in_int8_all_of_it_is_vector_code_on_hexagon(own, tmp_path):

@@ -34,6 +34,13 @@ def _reduced_concats(graph: Graph) -> list[Value]:
     return [op for op in reduced if op.prim is ops.concat]
 
 
+def _regrouped_for_concats(graph: Graph) -> list[Value]:
+    """Returns the values whose rows are cut up anew for a concat. If they fused, each lane would need a division."""
+    parts = (x for op in graph.ops if op.prim is ops.concat for x in op.operands if x.prim is ops.reshape and x.size)
+    lengths = ((x.operands[0], sorted(math.prod(y.static_shape[-1:]) for y in (x, *x.operands))) for x in parts)
+    return [whole for whole, (short, long) in lengths if long % short and Trait.ELEMENTWISE in whole.prim.traits]
+
+
 def _start_of_slice(op: Value) -> int | None:
     """Returns a slice's byte offset if the slice is contiguous and vector-aligned."""
     if op.prim is not ops.slice_ or not op.size:
@@ -79,7 +86,7 @@ class HexagonLowering(Lowering):
         return super().weight(name, x)
 
     def stored_values(self, graph: Graph) -> Container[Value]:
-        apart = {*filter(_reduces_its_last_axis, graph.ops), *_reduced_concats(graph)}
+        apart = {*filter(_reduces_its_last_axis, graph.ops), *_reduced_concats(graph), *_regrouped_for_concats(graph)}
         stored = buffered_values(graph, apart=apart)
         for op in graph.ops:
             if op in stored and _joins_runs(op) and not _is_delivered(graph, op):
