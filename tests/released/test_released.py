@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import subprocess
 import tarfile
 import zipfile
 
@@ -160,8 +161,8 @@ def test_its_language_models_generate(upgraded, target, tmp_path):
 
 
 def interface_of(bundle):
-    """The functions that model.h declares, and the names that it defines."""
-    header = re.sub(r"/\*.*?\*/", "", (bundle / "model.h").read_text(), flags=re.DOTALL)
+    """The functions that model.h declares, and the names that it defines, as a compiler sees them."""
+    header = subprocess.check_output(["gcc", "-E", "-P", "-dD", bundle / "model.h"], text=True)
     functions = {" ".join(found.split()) for found in re.findall(r"^\w[^;{}#]*\([^;{}]*\);", header, re.MULTILINE)}
     assert any("model_run" in function for function in functions)
-    return functions | set(re.findall(r"#define (\w+)", header))
+    return {x for x in functions | set(re.findall(r"#define (\w+)", header)) if "model" in x.lower()}

@@ -14,11 +14,13 @@ HOSTILE = "<img src=x onerror=alert(1)>'\""
 def look(page, name):
     """Asserts that the page has no horizontal overflow, wide or narrow, and no image or alert."""
     expect(page.locator(".loading")).to_have_count(0)
+    scrolled = page.evaluate("scrollY")
     for width in (380, 1100):
         page.set_viewport_size({"width": width, "height": 800})
         if folder := os.environ.get("SCREENSHOTS"):
             page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.evaluate("y => scrollTo(0, y)", scrolled)  # Chromium would jump back by itself, in the middle of a click.
     assert page.locator("main img, [role=alert]").count() == 0
 
 
