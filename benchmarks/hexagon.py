@@ -36,8 +36,9 @@ OTHER_BUILDS = {
 }
 
 
-def measure(model: Path, feeds: dict, out: Path):
+def measure(model: Path, feeds: dict, scratch: Path):
     """Returns the report, and each build's packets by step. Every build must give the same bits."""
+    out = Path(tempfile.mkdtemp(dir=scratch))  # The other builds change the bundle, so no conversion would replace it.
     assert_verified(report := converters.convert(model, "hexagon", out, inputs=feeds, arch=ARCH))
     arguments = out / "weights.bin", list(feeds.values()), list(map(artifact_type, report.outputs))
     expected, packets = emulator.emulate(out / "runner", *arguments)
